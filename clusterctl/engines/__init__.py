@@ -1,0 +1,1 @@
+"""One module per trainer: a job becomes a command and a resource demand. No I/O."""

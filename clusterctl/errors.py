@@ -1,0 +1,13 @@
+"""Errors that reach the user as a message and an exit status, never as a traceback."""
+
+
+class Error(Exception):
+    """Something failed. The message gives the place, the cause and the fix."""
+
+    exit_code = 1
+
+
+class BadInput(Error):
+    """A file or an argument is wrong, or the job does not fit."""
+
+    exit_code = 2

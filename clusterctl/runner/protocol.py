@@ -1,0 +1,30 @@
+"""The names and exit statuses on which the control side, the runner and the trainer agree."""
+
+FORMAT = 1  # of a run folder, stored in its job.json and state.json
+
+# Variables that the runner gives the engine.
+RUN_DIR = "CLUSTERCTL_RUN_DIR"
+START = "CLUSTERCTL_START"
+FRESH = "fresh"  # a new run
+RESUME = "resume"  # `submit --resume`: no checkpoint is an error
+RETRY = "retry"  # after a failure: from the checkpoint, or from step 0 if none was due yet
+
+# Files in a run folder.
+JOB = "job.json"  # {"format": FORMAT, "job": the resolved job, ...}
+STATE = "state.json"
+LOG = "log.txt"  # the engine's stdout and stderr
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+CHECKPOINTS = "checkpoints"
+MODEL = "model"
+CODE = "code"
+STOP = "stop"  # its presence asks the engine to save and leave with EXIT_STOPPED
+ERROR = "error.txt"  # the engine's own account of its failure, shown to the user in place of the log
+
+# The engine's exit statuses. Any other that is not 0 is a failure worth another try.
+EXIT_FATAL = 64  # a retry cannot help: bad data, a reward that raises
+EXIT_STOPPED = 65
+
+# Lines of the engine's output that begin so are shown in the live view.
+NOTE = "note: "
+WARNING = "warning: "
