@@ -1,0 +1,253 @@
+"""A job for the built-in trainer. docs/trainer.md explains every key."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from clusterctl.config.base import Section, Text
+from clusterctl.config.job import Job
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Score = Literal["eval/reward", "eval/length", "reward/mean", "response/length", "kl", "entropy"]
+
+GROUPED = ("grpo", "dr_grpo", "rloo")  # these compare the responses to one prompt with each other
+DEFAULT_STEPS = 100
+
+
+class Model(Section):
+    path: Text
+
+
+class Data(Section):
+    train: Text
+    eval: Text | None = None
+    subset: Text | None = None  # this and the splits are for hub data sets
+    train_split: Text = "train"
+    eval_split: Text = "test"
+    prompt: Text = "prompt"
+    answer: Text = "answer"
+    template: Text | None = None
+    max_prompt_tokens: PositiveInt = 512
+    overlong: Literal["skip", "error"] = "skip"
+    max_eval_prompts: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _template_takes_the_prompt(self) -> Self:
+        if self.template not in (None, "chat") and "{prompt}" not in str(self.template):
+            raise ValueError(
+                f'data.template is {self.template!r}, but must be "chat" or hold {{prompt}}; '
+                "put {prompt} where the prompt goes"
+            )
+        return self
+
+
+class Reward(Section):
+    rule: Literal["math"] | None = None
+    function: Text | None = None
+    model: Text | None = None
+    url: Text | None = None
+    timeout: PositiveFloat = 60
+    retries: NonNegativeInt = 3
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        given = [key for key in ("rule", "function", "model", "url") if getattr(self, key) is not None]
+        if len(given) != 1:
+            raise ValueError(
+                f"reward has {' and '.join(given) or 'no source'}; "
+                "give exactly one of rule, function, model and url"
+            )
+        if self.function is not None:
+            file, _, name = self.function.rpartition(":")
+            if not file.endswith(".py") or not name.isidentifier():
+                raise ValueError(
+                    f"reward.function is {self.function!r}, but must name a file and a function in it; "
+                    'write it like "reward.py:score"'
+                )
+        if self.url is not None and not self.url.startswith(("http://", "https://")):
+            raise ValueError(
+                'reward.url must begin with http:// or https://, like "http://scorer:5000/score"'
+            )
+        return self
+
+
+class Algorithm(Section):
+    advantage: Literal["gae", "grpo", "dr_grpo", "rloo", "reinforce++"] = "gae"
+    kl_coef: NonNegativeFloat = 0.01
+    kl_in: Literal["reward", "loss"] | None = None
+    kl_estimator: Literal["k1", "k2", "k3"] | None = None
+    gamma: Share = 1.0
+    lam: Share = 1.0
+    clip: PositiveFloat = 0.2
+    dual_clip: Annotated[float, Field(gt=1)] = 3.0
+    value_clip: PositiveFloat = 0.5
+    entropy_coef: NonNegativeFloat = 0.0
+    mismatch_cap: Annotated[float, Field(ge=1)] = 2.0
+    max_mismatch: PositiveFloat = 0.25
+
+    @property
+    def kl_place(self) -> str:
+        return self.kl_in or ("loss" if self.advantage in ("grpo", "dr_grpo") else "reward")
+
+    @property
+    def kl_kind(self) -> str:
+        return self.kl_estimator or ("k3" if self.kl_place == "loss" else "k1")
+
+    @model_validator(mode="after")
+    def _kl_loss_pulls_somewhere(self) -> Self:
+        if self.kl_place == "loss" and self.kl_kind == "k1":
+            raise ValueError(
+                'algorithm.kl_estimator is "k1" with the KL as a loss, where its gradient averages to zero; '
+                'use "k2" or "k3", or set algorithm.kl_in = "reward"'
+            )
+        return self
+
+
+class Rollout(Section):
+    backend: Literal["auto", "vllm", "transformers"] = "auto"
+    prompts: PositiveInt = 64
+    samples: PositiveInt = 1
+    max_new_tokens: PositiveInt = 512
+    temperature: PositiveFloat = 1.0
+    eval_temperature: NonNegativeFloat = 0.0
+    max_sequences: PositiveInt = 64  # that the transformers back end decodes at once
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None  # the planner fills it in
+    enforce_eager: bool = False
+    weight_transfer: Literal["auto", "plain"] = "auto"
+
+    @property
+    def sequences(self) -> int:
+        return self.prompts * self.samples
+
+
+class Train(Section):
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    eval_every: NonNegativeInt = 0
+    batch: PositiveInt | None = None
+    ppo_epochs: PositiveInt = 1
+    micro_batch: PositiveInt | None = None
+    micro_tokens: PositiveInt | None = None
+    lr: PositiveFloat = 1e-6
+    critic_lr: PositiveFloat = 1e-5
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    critic_warmup: NonNegativeInt = 0
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
+    zero_stage: Annotated[int, Field(ge=0, le=3)] = 2
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    offload: bool = False
+    gradient_checkpointing: bool | None = None
+    lora_rank: NonNegativeInt = 0
+    lora_alpha: PositiveFloat | None = None
+    lora_targets: Annotated[list[Text], Field(min_length=1)] | None = None
+    seed: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        for one, other in (("steps", "epochs"), ("micro_batch", "micro_tokens")):
+            if getattr(self, one) and getattr(self, other):
+                raise ValueError(
+                    f"train.{one} is {getattr(self, one)} and train.{other} is {getattr(self, other)}, "
+                    "but they are two ways to say one thing; remove one"
+                )
+        if self.offload and self.zero_stage == 0:
+            raise ValueError("train.offload needs ZeRO, but train.zero_stage is 0; set it to 1, 2 or 3")
+        if not self.lora_rank and (self.lora_alpha or self.lora_targets):
+            raise ValueError(
+                "train.lora_alpha and train.lora_targets need LoRA, but train.lora_rank is 0; set a rank"
+            )
+        return self
+
+
+class Placement(Section):
+    """The planner fills in whatever is None."""
+
+    mode: Literal["shared", "split"] = "shared"
+    device: Literal["cuda", "cpu"] | None = None
+    learners: PositiveInt | None = None
+    critics: NonNegativeInt = 0
+    engines: PositiveInt | None = None
+    tensor_parallel: PositiveInt = 1
+    cpus: PositiveInt | None = None  # for each GPU, or for each process where there is no GPU
+    timeout: PositiveFloat = 600
+
+    def bundles(self) -> list[dict[str, float]]:
+        """What the job holds: the engines' bundles, then the learners' that those lack, then the critics'."""
+        assert self.learners and self.engines and self.cpus, "the planner has not filled these in"
+        shared = self.engines * self.tensor_parallel if self.mode == "shared" else 0
+        widths = [self.tensor_parallel] * self.engines + [1] * (self.learners - shared + self.critics)
+        if self.device == "cpu":
+            return [{"CPU": self.cpus} for _ in widths]
+        return [{"CPU": self.cpus * width, "GPU": width} for width in widths]
+
+
+class Checkpoint(Section):
+    every: NonNegativeInt = 20
+    keep: NonNegativeInt = 0
+    score: Score | None = None
+    order: Literal["max", "min"] = "max"
+
+
+class PpoJob(Job):
+    engine: Literal["builtin"] = "builtin"
+    model: Model
+    data: Data
+    reward: Reward
+    algorithm: Algorithm = Field(default_factory=Algorithm)
+    rollout: Rollout = Field(default_factory=Rollout)
+    train: Train = Field(default_factory=Train)
+    placement: Placement = Field(default_factory=Placement)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+
+    @property
+    def batch(self) -> int:
+        """Sequences in one optimizer step."""
+        return self.train.batch or self.rollout.sequences
+
+    @property
+    def has_critic(self) -> bool:
+        return self.algorithm.advantage == "gae"
+
+    @property
+    def score(self) -> str:
+        """The metric that ranks checkpoints."""
+        return self.checkpoint.score or ("eval/reward" if self.data.eval else "reward/mean")
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        advantage = self.algorithm.advantage
+        if advantage in GROUPED and self.rollout.samples < 2:
+            raise ValueError(
+                f'algorithm.advantage = "{advantage}" compares the responses to one prompt, but '
+                f"rollout.samples is {self.rollout.samples}; set it to 2 or more"
+            )
+        for key, value in (
+            ("placement.critics", self.placement.critics),
+            ("train.critic_warmup", self.train.critic_warmup),
+        ):
+            if value and not self.has_critic:
+                raise ValueError(
+                    f'{key} is {value}, but algorithm.advantage = "{advantage}" has no critic; '
+                    'remove it, or use "gae"'
+                )
+        if self.data.eval is None and self.score.startswith("eval/"):
+            raise ValueError(
+                f'checkpoint.score is "{self.score}", but there is no data.eval; '
+                'add one, or use "reward/mean"'
+            )
+        if self.data.eval is None and self.train.eval_every:
+            raise ValueError(
+                f"train.eval_every is {self.train.eval_every}, but there is no data.eval; add one, or remove it"
+            )
+        if self.checkpoint.keep and not self.checkpoint.every:
+            raise ValueError(
+                f"checkpoint.keep is {self.checkpoint.keep}, but checkpoint.every = 0 saves none; set both"
+            )
+        if self.placement.tensor_parallel > 1 and self.rollout.backend == "transformers":
+            raise ValueError(
+                f"placement.tensor_parallel is {self.placement.tensor_parallel}, but only vLLM can split a "
+                'model; set it to 1, or rollout.backend to "vllm"'
+            )
+        return self

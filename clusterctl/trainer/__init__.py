@@ -1,0 +1,1 @@
+"""Runs in the runtime: the built-in PPO, on Ray, DeepSpeed and vLLM."""
