@@ -48,6 +48,7 @@ class Reward(Section):
     url: Text | None = None
     timeout: PositiveFloat = 60
     retries: NonNegativeInt = 3
+    workers: PositiveInt = 1
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

@@ -1,0 +1,86 @@
+"""Scores with a reward model: a sequence classifier that has one output."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from clusterctl.errors import BadInput, Error
+from clusterctl.rewards.base import Sample, as_reward, samples
+from clusterctl.trainer.hub import model_folder
+
+BATCH_TOKENS = 8192  # in one forward pass, padding included
+
+
+class ModelScorer:
+    def __init__(self, source: str) -> None:
+        self.source, folder = source, model_folder(source)
+        cuda = torch.cuda.is_available()
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(folder)
+            model, loading = AutoModelForSequenceClassification.from_pretrained(
+                folder, dtype=torch.bfloat16 if cuda else torch.float32, output_loading_info=True
+            )
+        except (OSError, ValueError) as error:
+            raise BadInput(f"reward.model: {source} does not load as a classifier: {error}") from None
+        if missing := sorted(loading["missing_keys"]):
+            raise BadInput(
+                f"reward.model: {source} has no weights for {', '.join(missing[:3])}, so its rewards would "
+                "be random; name a model that was trained as a reward model"
+            )
+        if model.config.num_labels != 1:
+            raise BadInput(
+                f"reward.model: {source} has {model.config.num_labels} outputs, but a reward model has one; "
+                "to choose among them, call it from a reward.function"
+            )
+        self.model = model.to("cuda" if cuda else "cpu").eval()
+        config = model.config.get_text_config()
+        self.context = getattr(config, "max_position_embeddings", None) or self.tokenizer.model_max_length
+        # A decoder finds its last token by the config's padding id; without one, it takes a text at a time.
+        pad = getattr(config, "pad_token_id", None)
+        self.pads = pad is not None and pad == self.tokenizer.pad_token_id
+
+    @torch.inference_mode()
+    def score(
+        self, prompts: Sequence[str], responses: Sequence[str], answers: Sequence[str | None]
+    ) -> list[float]:
+        todo = samples(prompts, responses, answers)
+        encoded = [self._encode(sample) for sample in todo]
+        rewards = [0.0] * len(todo)
+        for batch in self._batches([len(inputs["input_ids"]) for inputs in encoded]):
+            inputs = self.tokenizer.pad(
+                [encoded[index] for index in batch], len(batch) > 1, padding_side="right", return_tensors="pt"
+            )
+            values = self.model(**inputs.to(self.model.device)).logits[:, 0].tolist()
+            for index, value in zip(batch, values, strict=True):
+                if as_reward(value) is None:
+                    raise Error(f"the reward model {self.source} returned {value}\n{todo[index]}")
+                rewards[index] = value
+        torch.cuda.empty_cache()  # others may share the GPU
+        return rewards
+
+    def close(self) -> None:
+        self.model = None
+        torch.cuda.empty_cache()
+
+    def _encode(self, sample: Sample) -> dict[str, list[int]]:
+        if self.tokenizer.chat_template:
+            chat = [{"role": "user", "content": sample.prompt}]
+            chat += [{"role": "assistant", "content": sample.response}]
+            inputs = self.tokenizer.apply_chat_template(chat, return_dict=True)
+        else:
+            inputs = self.tokenizer(sample.prompt, sample.response)
+        if (length := len(inputs["input_ids"])) > self.context:
+            raise Error(
+                f"the reward model {self.source} reads {self.context} tokens, but a sample has "
+                f"{length}; lower rollout.max_new_tokens or data.max_prompt_tokens\n{sample}"
+            )
+        return dict(inputs)
+
+    def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
+        """Indices of texts of like length, longest first."""
+        order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        while order:
+            size = max(1, BATCH_TOKENS // max(1, lengths[order[0]])) if self.pads else 1
+            yield order[:size]
+            order = order[size:]
