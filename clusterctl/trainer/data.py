@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -15,6 +16,7 @@ from clusterctl.trainer.tables import read_table
 
 Messages = list[dict[str, str]]
 ABSENT = object()
+DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),(\d{1,2}|\d{4,})")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,12 @@ def load_prompts(
         print(f"{WARNING}{report} and are left out; raise the limit to keep them", flush=True)
     if not prompts:
         raise BadInput(f"{name} has no rows; add at least one prompt")
+    if needs_answer and (odd := [p.answer for p in prompts if DECIMAL_COMMA.fullmatch(p.answer or "")]):
+        print(
+            f"{WARNING}{name}: {len(odd)} answers such as {odd[0]!r} are read as lists of two numbers; "
+            "if these are decimal commas, write decimal points",
+            flush=True,
+        )
     return prompts
 
 

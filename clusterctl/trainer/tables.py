@@ -47,6 +47,7 @@ def _data_set(
     import datasets
 
     datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a usage report, sent even for a folder
     if source.startswith(MODELSCOPE):
         folder = hub.modelscope_data_folder(source)
     try:
