@@ -16,6 +16,7 @@ class Job(Section):
 
     format: Literal[1] = 1
     name: Name = "job"
+    working_dir: Text | None = None
     env: Env = Field(default_factory=dict)
     recovery: Recovery = Field(default_factory=Recovery)
 

@@ -2,6 +2,12 @@
 
 FORMAT = 1  # of a run folder, stored in its job.json and state.json
 
+ORDER = "CLUSTERCTL_ORDER"  # the variable in which `submit` tells the runner what to run: JSON in base64
+
+# A run's statuses: Ray's words, and QUEUED.
+PENDING, QUEUED, RUNNING = LIVE = ("PENDING", "QUEUED", "RUNNING")
+SUCCEEDED, FAILED, STOPPED = ("SUCCEEDED", "FAILED", "STOPPED")
+
 # Variables that the runner gives the engine.
 RUN_DIR = "CLUSTERCTL_RUN_DIR"
 START = "CLUSTERCTL_START"

@@ -1,0 +1,62 @@
+PYTHON ?= python3
+VENV := .venv
+CONTROL := .build/control
+UV := $(VENV)/bin/uv
+CPU_TORCH := torch==2.13.0
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
+EXTRAS := $(if $(filter 0,$(GPU)),train,vllm),dev
+PACKAGES := openssh-server openssh-client iproute2 nftables procps python3 g++ tcsh fish zsh libpam-oath
+TEST_MODELS := distilbert/distilgpt2
+PYTEST := CLUSTERCTL_TEST_INSTALL=$(CONTROL) $(VENV)/bin/pytest
+
+.PHONY: demo setup system-packages control test-setup test test-slow lint lab
+
+# `down` runs however the job ends.
+demo: setup
+	$(VENV)/bin/clusterctl up
+	trap '$(VENV)/bin/clusterctl down --force' EXIT; trap 'exit 130' INT; $(VENV)/bin/clusterctl submit ppo.toml
+
+setup: $(VENV)/.ready
+
+# Without a GPU, a CPU build of torch saves several GB. Where none is to be had, the usual one serves.
+$(VENV)/.ready: pyproject.toml
+	test -x $(UV) || { $(PYTHON) -m venv $(VENV) && $(VENV)/bin/pip install -q uv; }
+ifeq ($(GPU),0)
+	$(VENV)/bin/pip install -q --no-compile --no-deps '$(CPU_TORCH)+cpu' 2>/dev/null \
+	  || $(UV) pip install -q -p $(VENV) --torch-backend cpu '$(CPU_TORCH)' || true
+endif
+	$(UV) pip install -q -p $(VENV) --compile-bytecode -e '.[$(EXTRAS)]'
+	touch $@
+
+system-packages:
+	@missing=$$(for p in $(PACKAGES); do dpkg -s $$p >/dev/null 2>&1 || echo $$p; done); \
+	if [ -z "$$missing" ]; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+	  apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $$missing >/dev/null; \
+	else echo "Not installed, so some tests will be skipped:" $$missing; fi
+
+# What a user gets from `pip install .`. The lab's laptop runs this one.
+control:
+	test -x $(CONTROL)/bin/pip || $(PYTHON) -m venv $(CONTROL)
+	$(CONTROL)/bin/pip install -q .
+
+# The lab has no route out, so models are fetched first.
+test-setup: setup system-packages control
+	$(VENV)/bin/python -c 'import sys; from clusterctl.trainer.hub import model_folder; [*map(model_folder, sys.argv[1:])]' $(TEST_MODELS)
+
+test: test-setup
+	$(PYTEST) $(ARGS)
+
+test-slow: test-setup
+	$(PYTEST) -m slow $(ARGS)
+
+lint: setup
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+lab: setup system-packages
+	$(VENV)/bin/python -m tests.lab $(HOSTS)
+
+include $(wildcard mk/*.mk)

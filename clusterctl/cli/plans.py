@@ -1,0 +1,5 @@
+"""The verbs that judge and translate jobs."""
+
+import click
+
+VERBS: list[click.Command] = []

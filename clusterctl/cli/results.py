@@ -1,0 +1,5 @@
+"""The verbs that show runs."""
+
+import click
+
+VERBS: list[click.Command] = []

@@ -1,0 +1,57 @@
+"""Tables of nodes and runs."""
+
+import time
+
+from rich.text import Text
+
+from clusterctl import console
+from clusterctl.cluster.status import Status
+from clusterctl.jobs.runs import Run
+
+_COLOURS = {"alive": "green", "SUCCEEDED": "green", "RUNNING": "cyan", "FAILED": "red", "dead": "red"}
+
+
+def state(word: str) -> Text:
+    return Text(word, _COLOURS.get(word, "yellow"))
+
+
+def status(found: Status) -> None:
+    rows: list[list[str | Text]] = []
+    for node in found.nodes:
+        left = dict(node.resources)
+        amounts = [f"{left.pop(key, 0):g}" if node.resources else "" for key in ("CPU", "GPU")]
+        memory = left.pop("memory", 0) + left.pop("object_store_memory", 0)
+        other = ", ".join(f"{key}={amount:g}" for key, amount in left.items())
+        name = f"{node.name} (head)" if node.head else node.name
+        rows.append(
+            [
+                name,
+                node.ip or "",
+                state(node.state),
+                *amounts,
+                f"{memory / 2**30:.0f} GiB" if memory else "",
+                other,
+            ]
+        )
+    if rows:
+        extra = any(row[-1] for row in rows)
+        console.table(
+            ["NODE", "IP", "STATE", "CPUS", "GPUS", "MEMORY", "OTHER"][: 6 + extra],
+            [row[: 6 + extra] for row in rows],
+        )
+    for job in found.jobs:
+        console.say(f"job {job['id']}: {job['status']}")
+    if found.problem:
+        console.fail(found.problem)
+
+
+def runs(found: list[Run]) -> None:
+    if not found:
+        return console.say("No runs yet")
+    rows: list[list[str | Text]] = []
+    for run in found:
+        ended = run.ended or (time.time() if run.live else None)
+        took = console.duration(max(0, ended - run.started)) if ended else ""
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started))
+        rows.append([run.id, state(run.status), started, took, run.message.partition("\n")[0][:80]])
+    console.table(["ID", "STATUS", "STARTED", "TIME", "NOTE"], rows)

@@ -1,0 +1,94 @@
+"""What every verb shares: the inventory, the sessions to the nodes, and `--json`."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from clusterctl.errors import Error
+
+if TYPE_CHECKING:
+    from clusterctl.config.inventory import Inventory
+    from clusterctl.jobs.runs import Target
+    from clusterctl.remote.fleet import Fleet
+
+
+class Call:
+    """One call of a verb. It is handed to the verb as its first argument."""
+
+    def __init__(self, inventory_path: str, as_json: bool) -> None:
+        self.inventory_path, self.as_json = inventory_path, as_json
+        self._reported = False
+
+    @functools.cached_property
+    def inventory(self) -> Inventory:
+        from clusterctl.config.inventory import load_inventory
+
+        return load_inventory(self.inventory_path)
+
+    @functools.cached_property
+    def fleet(self) -> Fleet:
+        from clusterctl.remote.fleet import Fleet
+
+        return click.get_current_context().with_resource(Fleet())
+
+    @functools.cached_property
+    def target(self) -> Target:
+        from clusterctl.cluster.access import reach
+
+        return reach(self.inventory, self.fleet)
+
+    def hint(self, *words: str) -> str:
+        """A command that the user can paste."""
+        import shlex
+
+        given = (
+            click.get_current_context().get_parameter_source("inventory")
+            is click.core.ParameterSource.COMMANDLINE
+        )
+        return shlex.join(["clusterctl", *words, *(["-i", self.inventory_path] if given else [])])
+
+    def report(self, document: Any) -> None:
+        """With --json, print the one document that stdout may hold."""
+        import dataclasses
+        import json
+
+        if self.as_json and not self._reported:
+            self._reported = True
+            print(json.dumps(document, indent=2, default=dataclasses.asdict))
+
+
+def verb(function: Callable[..., int | None]) -> click.Command:
+    """Make a command of `function`, which returns its exit status or None."""
+
+    @click.command(function.__name__.rstrip("_"))
+    @click.option(
+        "-i",
+        "--inventory",
+        default="inventory.toml",
+        envvar="CLUSTERCTL_INVENTORY",
+        type=click.Path(),
+        metavar="FILE",
+        help="Default: ./inventory.toml, or CLUSTERCTL_INVENTORY.",
+    )
+    @click.option(
+        "--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else, on stdout."
+    )
+    @functools.wraps(function)
+    def command(inventory: str, as_json: bool, **options: Any) -> None:
+        from clusterctl import console
+
+        call = Call(inventory, as_json)
+        if as_json:
+            console.reserve_stdout()
+        try:
+            sys.exit(function(call, **options))
+        except Error as error:
+            call.report({"error": str(error)})
+            raise
+
+    return command

@@ -1,0 +1,1 @@
+"""Stage 1: up, status, down and doctor."""

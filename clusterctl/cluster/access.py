@@ -1,0 +1,51 @@
+"""From an inventory to what the job module needs: an address, a token and the run folders."""
+
+from typing import Any
+
+from clusterctl.config.inventory import Inventory
+from clusterctl.config.load import read_text
+from clusterctl.errors import BadInput
+from clusterctl.jobs.api import RayApi
+from clusterctl.jobs.runs import Target
+from clusterctl.jobs.store import RayStore, SshStore
+from clusterctl.remote.fleet import Fleet
+from clusterctl.remote.host import Host
+from clusterctl.remote.http import Address
+
+
+def reach(inventory: Inventory, fleet: Fleet) -> Target:
+    if inventory.cluster.address:
+        api = outside_api(inventory, fleet)
+        return Target(RayStore(api, inventory.runs_dir), api)
+    head = fleet.one(inventory.head, inventory.login(inventory.head))
+    service = head.call("service.access", cluster=inventory.cluster.name)
+    answers = service["phase"] in ("healthy", "unsupervised")
+    return Target(SshStore(head, inventory.runs_dir), head_api(head, service) if answers else None)
+
+
+def head_api(head: Host, service: dict[str, Any]) -> RayApi:
+    return RayApi(Address(f"http://127.0.0.1:{service['spec']['dashboard_port']}", head), service["token"])
+
+
+def outside_api(inventory: Inventory, fleet: Fleet) -> RayApi:
+    """The API of a head that somebody else started."""
+    cluster = inventory.cluster
+    assert cluster.address
+    via = fleet.one(f"via {cluster.via}", inventory.login_at(cluster.via)) if cluster.via else None
+    api = RayApi(Address(cluster.address, via))
+    if api.wants_token():
+        api.token = _token(inventory)
+    return api
+
+
+def _token(inventory: Inventory) -> str:
+    if not inventory.cluster.token_file:
+        raise BadInput(
+            f"{inventory.path}: Ray at {inventory.cluster.address} wants a token; copy the head's "
+            "~/.ray/auth_token to a private file here, and name that as cluster.token_file"
+        )
+    path = inventory.local_file(inventory.cluster.token_file)
+    token = read_text(path).strip()
+    if not token or not token.isascii() or not token.isprintable():
+        raise BadInput(f"{path}: cluster.token_file must hold the token alone, on one line")
+    return token

@@ -1,0 +1,78 @@
+"""What a node's Ray is started with. No I/O."""
+
+import json
+from typing import Any
+
+from clusterctl.config.inventory import Inventory
+from clusterctl.jobs.api import NODE_LABEL
+
+DEFAULT_PORT = 6379
+_HEAD_ARGUMENTS = ["--head", "--include-dashboard=true", "--dashboard-host=127.0.0.1", "--no-monitor"]
+
+
+def arguments(inventory: Inventory, name: str, ip: str) -> list[str]:
+    """For `ray start`, less those that depend on the head's ports."""
+    node = inventory.nodes[name]
+    resources = dict(node.resources) | ({"NPU": _count(node.npus)} if node.npus else {})
+    labels = node.labels | {NODE_LABEL: name}
+    options = {
+        "node-ip-address": ip,
+        "num-cpus": node.cpus,
+        "num-gpus": _count(node.gpus),
+        "object-store-memory": node.object_store_memory,
+        "resources": json.dumps(resources) if resources else None,
+        "labels": ",".join(f"{key}={value}" for key, value in labels.items()),
+        "min-worker-port": 0,  # the kernel picks them, so two clusters on a host cannot collide
+        "max-worker-port": 0,
+    }
+    return [f"--{option}={value}" for option, value in options.items() if value is not None]
+
+
+def variables(inventory: Inventory, name: str, ip: str, interface: str) -> dict[str, str]:
+    """Left alone, these libraries take the address that the hostname resolves to, or the first card."""
+    node = inventory.nodes[name]
+    found = {
+        "GLOO_SOCKET_IFNAME": interface,
+        "TP_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": f"={interface}",  # without the sign, eth1 would match eth10 too
+        "VLLM_HOST_IP": ip,
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    if isinstance(node.gpus, list):
+        found |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, node.gpus))}
+    return found
+
+
+def _count(devices: int | list[int] | None) -> int | None:
+    return len(devices) if isinstance(devices, list) else devices
+
+
+def node_spec(
+    inventory: Inventory, name: str, ip: str, interface: str, runtime: dict[str, Any], head_ip: str
+) -> dict[str, Any]:
+    """What the supervisor stores as spec.json, less the ports, which the head may choose."""
+    head = name == inventory.head
+    return {
+        "cluster": inventory.cluster.name,
+        "node": name,
+        "head": head,
+        "ip": ip,
+        "head_ip": head_ip,
+        "arguments": (_HEAD_ARGUMENTS if head else []) + arguments(inventory, name, ip),
+        "runtime": runtime | {"env": variables(inventory, name, ip, interface) | runtime["env"]},
+    }
+
+
+def differences(running: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """The names of what changed. Values are left out, since a variable may hold a secret."""
+
+    def flat(spec: dict[str, Any]) -> dict[str, Any]:
+        options = dict(argument.removeprefix("--").partition("=")[::2] for argument in spec["arguments"])
+        runtime = {key: value for key, value in spec["runtime"].items() if key != "env"}
+        return options | runtime | spec["runtime"]["env"] | {"the head's IP": spec["head_ip"]}
+
+    old, new = flat(running), flat(wanted)
+    if wanted.get("port"):
+        old["port"], new["port"] = running["port"], wanted["port"]
+    return sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))

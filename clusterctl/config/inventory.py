@@ -1,0 +1,254 @@
+"""The inventory: which machines make the cluster, and how to reach them."""
+
+import ipaddress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainValidator,
+    PrivateAttr,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+
+from clusterctl.config.base import Env, HostName, Name, Section, Text
+from clusterctl.config.load import read_toml, validate
+from clusterctl.errors import BadInput
+
+LOCAL = "local"  # the host that is this machine, reached without SSH
+
+
+def _ip(text: str) -> str:
+    try:
+        return str(ipaddress.IPv4Address(text))
+    except ValueError:
+        raise ValueError(f'"{text}" is not an IPv4 address like "10.0.0.1"; a name goes in host') from None
+
+
+def _devices(value: Any) -> int | list[int]:
+    numbers = value if isinstance(value, list) else [value]
+    if all(type(n) is int and 0 <= n <= 1024 for n in numbers) and len(set(numbers)) == len(numbers):
+        return value
+    raise ValueError(f"{value!r} must be a count, like 8, or a list of different indices, like [0, 1]")
+
+
+def _size(value: Any) -> int:
+    try:
+        if type(value) in (int, str):
+            return int(TypeAdapter(ByteSize).validate_python(value))
+    except ValidationError:
+        pass
+    raise ValueError(f'{value!r} is not a size; write it like "16GiB"')
+
+
+def _address(text: str) -> str:
+    parts = urlsplit(text if "://" in text else f"http://{text}")
+    if parts.username or parts.password:
+        raise ValueError("must hold no user or password; name the token's file in cluster.token_file")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port in (6379, 10001):
+        raise ValueError(
+            f'"{text}" is not the address of Ray\'s dashboard; use "http://{parts.hostname or "HEAD"}:8265"'
+        )
+    return parts.geturl().rstrip("/")
+
+
+def _folder(text: str) -> str:
+    if not text.startswith(("/", "~")):
+        raise ValueError(f'"{text}" lies on the nodes, so it must begin with / or ~')
+    return text
+
+
+Ip = Annotated[str, AfterValidator(_ip)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Devices = Annotated[int | list[int], PlainValidator(_devices, json_schema_input_type=int | list[int])]
+Size = Annotated[int, PlainValidator(_size, json_schema_input_type=int | str)]
+Folder = Annotated[Text, AfterValidator(_folder)]
+
+
+class Cluster(Section):
+    name: Name = "default"
+    head: Name | None = None
+    port: Annotated[int, Field(ge=1024, le=65535)] | None = None
+    storage: Folder | None = None
+    address: Annotated[str, AfterValidator(_address)] | None = None
+    token_file: Text | None = None
+    via: HostName | None = None
+
+
+class Ssh(Section):
+    user: HostName | None = None
+    port: Port | None = None
+    key: Text | None = None
+    forward_agent: bool | None = None
+    jump: HostName | None = None
+
+
+class Login(Ssh):
+    """All that is needed to reach one machine."""
+
+    host: HostName
+
+
+class Runtime(Section):
+    python: Text | None = None
+    activate: Text | None = None
+    preset: Literal["builtin", "openrlhf", "verl", "ray"] | None = None
+    packages: list[Text] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _exists_or_is_built(self) -> Self:
+        if (self.python or self.activate) and (self.preset or self.packages):
+            raise ValueError(
+                "python and activate name an environment that exists, while preset and packages build one; "
+                "keep one kind"
+            )
+        return self
+
+
+class Node(Ssh):
+    host: HostName | None = None
+    ip: Ip | None = None
+    gpus: Devices | None = None
+    npus: Devices | None = None
+    gpu_memory: Size | None = None
+    cpus: NonNegativeInt | None = None
+    object_store_memory: Size | None = None
+    resources: dict[Name, NonNegativeFloat] = Field(default_factory=dict)
+    labels: dict[Name, Name] = Field(default_factory=dict)
+    data_dir: Folder | None = None
+    python: Text | None = None
+    activate: Text | None = None
+    env: Env = Field(default_factory=dict)
+    prestarted: bool = False
+
+    @model_validator(mode="after")
+    def _ray_accepts_it(self) -> Self:
+        if self.gpus and self.npus:
+            raise ValueError("has both gpus and npus, but Ray takes one kind on a node; remove one")
+        if self.object_store_memory is not None and self.object_store_memory < 75 << 20:
+            raise ValueError(
+                f"object_store_memory is {self.object_store_memory} bytes, below Ray's least of 75 MiB; "
+                'write a size like "16GiB"'
+            )
+        for name in {"CPU", "GPU", "NPU"} & set(self.resources):
+            raise ValueError(f"resources.{name} is Ray's own; set {name.lower()}s instead")
+        return self
+
+
+class Inventory(Section):
+    format: Literal[1] = 1
+    cluster: Cluster = Field(default_factory=Cluster)
+    ssh: Ssh = Field(default_factory=Ssh)
+    runtime: Runtime = Field(default_factory=Runtime)
+    env: Env = Field(default_factory=dict)
+    nodes: dict[Name, Node] = Field(default_factory=dict)
+    _path: Path = PrivateAttr(default=Path("inventory.toml"))
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def head(self) -> str:
+        return self.cluster.head or next(iter(self.nodes), "")
+
+    @property
+    def managed(self) -> list[str]:
+        """The nodes that clusterctl logs in to. An address with no node marked means none at all."""
+        names = [name for name, node in self.nodes.items() if not node.prestarted]
+        return [] if self.cluster.address and len(names) == len(self.nodes) else names
+
+    def local_file(self, text: str) -> Path:
+        """A file on this machine, counted from the inventory's folder."""
+        return self._path.absolute().parent / Path(text).expanduser()
+
+    def login(self, name: str) -> Login:
+        node = self.nodes[name]
+        return self.login_at(
+            node.host or name, node.model_dump(include=set(Ssh.model_fields), exclude_none=True)
+        )
+
+    def login_at(self, host: str, overrides: dict[str, Any] | None = None) -> Login:
+        settings = self.ssh.model_dump() | (overrides or {})
+        if settings["key"]:
+            settings["key"] = str(self.local_file(settings["key"]))
+        if settings["jump"] == host:
+            settings["jump"] = None
+        return Login(host=host, **settings)
+
+    def declared_ip(self, name: str) -> str | None:
+        """A node that is never probed may give its IP as its host."""
+        node = self.nodes[name]
+        if node.ip or name in self.managed:
+            return node.ip
+        try:
+            return _ip(node.host or name)
+        except ValueError:
+            return None
+
+    def data_dir(self, name: str) -> str:
+        node = self.nodes.get(name)
+        return (node and node.data_dir) or f"~/.clusterctl/{self.cluster.name}"
+
+    @property
+    def runs_dir(self) -> str:
+        return f"{(self.cluster.storage or self.data_dir(self.head)).rstrip('/')}/runs"
+
+    @model_validator(mode="after")
+    def _is_one_cluster(self) -> Self:
+        cluster = self.cluster
+        if not self.nodes and not cluster.address:
+            raise ValueError(
+                'there is no node; add one, like [nodes.gpu1], or host = "local" under it for this machine'
+            )
+        if cluster.head and cluster.head not in self.nodes:
+            raise ValueError(
+                f'cluster.head is "{cluster.head}", which is no node; use one of {", ".join(self.nodes)}'
+            )
+        for key in ("token_file", "via"):
+            if getattr(cluster, key) and not cluster.address:
+                raise ValueError(
+                    f"cluster.{key} serves a head started elsewhere; add cluster.address, or remove it"
+                )
+        if self.nodes and self.nodes[self.head].prestarted and not cluster.address:
+            raise ValueError(
+                f'the head {self.head} is prestarted, so add its dashboard as cluster.address = "http://IP:8265"'
+            )
+        if cluster.address and self.head in self.managed:
+            raise ValueError(
+                f"cluster.address means a head started elsewhere; add prestarted = true to nodes.{self.head}"
+            )
+        owners: dict[str, str] = {}
+        for name, node in self.nodes.items():
+            ip = self.declared_ip(name)
+            if node.prestarted and not ip:
+                raise ValueError(
+                    f"nodes.{name} is prestarted, so it is never probed and needs an ip; add one"
+                )
+            if ip and owners.setdefault(ip, name) != name:
+                raise ValueError(
+                    f"nodes.{name}.ip is {ip}, and so is nodes.{owners[ip]}.ip; give each node its own address"
+                )
+            if ip and ip.startswith("127.") and len(self.nodes) > 1:
+                raise ValueError(
+                    f"nodes.{name}.ip is {ip}, which other nodes cannot reach; use its network address"
+                )
+        return self
+
+
+def load_inventory(path: str | Path) -> Inventory:
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise BadInput(
+            f"{path}: no such file; name the inventory with -i, or write one with `clusterctl init HOST...`"
+        )
+    inventory = validate(Inventory, read_toml(path), path)
+    inventory._path = path
+    return inventory

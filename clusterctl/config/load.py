@@ -1,0 +1,134 @@
+"""Reads a TOML file into a model, and words what is wrong with it."""
+
+import codecs
+import difflib
+import json
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from clusterctl.config.base import PATTERN_RULES
+from clusterctl.errors import BadInput
+
+MAX_BYTES = 4 << 20
+Model = TypeVar("Model", bound=BaseModel)
+
+_KINDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "string": "text in quotes",
+    "bool": "true or false",
+    "list": "a list, like [a, b]",
+    "dict": "a table",
+    "model": "a table",
+}
+
+
+def read_text(path: Path) -> str:
+    """A small text file, as any editor saves it."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise BadInput(f"{path}: no such file (looked for {path.absolute()}); check the path") from None
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
+    if len(raw) > MAX_BYTES:
+        raise BadInput(f"{path}: larger than {MAX_BYTES >> 20} MiB, the limit for settings; check the path")
+    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{path}: line {line} is not UTF-8 text; save the file as UTF-8") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except RecursionError:
+        raise BadInput(f"{path}: its lists or tables are nested too deeply") from None
+    except ValueError as error:
+        hint = '; text needs straight quotes, like key = "text"' if "Invalid value" in str(error) else ""
+        raise BadInput(f"{path}: not valid TOML: {error}{hint}") from None
+
+
+def override(document: dict[str, Any], setting: str) -> None:
+    """Apply one `--set KEY=VALUE`. A value that is not TOML is text."""
+    key, equals, text = setting.partition("=")
+    *tables, last = key.strip().split(".")
+    if not equals or not all([*tables, last]):
+        raise BadInput(f"--set {setting}: write it as KEY=VALUE, like --set train.steps=10")
+    for table in tables:
+        document = document.setdefault(table, {})
+        if not isinstance(document, dict):
+            raise BadInput(f"--set {setting}: {table} is a value, not a table; check the key")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        value = text
+    document[last] = text if tables == ["env"] and not isinstance(value, str) else value
+
+
+def validate(model: type[Model], document: dict[str, Any], place: object) -> Model:
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        raise BadInput("\n".join(f"{place}: {line}" for line in _problems(model, error.errors()))) from None
+
+
+def _problems(model: type[BaseModel], errors: list[Any]) -> Iterator[str]:
+    meant = {
+        error["loc"]: _nearest(model, error["loc"]) for error in errors if error["type"] == "extra_forbidden"
+    }
+    misspelt = {(*loc[:-1], key) for loc, key in meant.items()}
+    for error in errors:
+        loc = error["loc"]
+        key = ".".join(str(part + 1 if isinstance(part, int) else part) for part in loc if part != "[key]")
+        if loc in meant:
+            known = ", ".join(_keys(model, loc[:-1]))
+            advice = f"did you mean {meant[loc]}?" if meant[loc] else f"the keys here are {known}"
+            yield f"unknown key {key}; {advice}"
+        elif error["type"] == "missing":
+            if loc not in misspelt:
+                yield f"{key} is missing; add it"
+        elif error["type"] == "value_error":
+            text = str(error["ctx"]["error"])
+            yield text if text.startswith(key) else f"{key}: {text}"
+        else:
+            shown = "" if "env" in loc else f" = {_show(error['input'])}"  # a variable may hold a secret
+            yield f"{key}{'' if '[key]' in loc else shown}: {_rule(error)}"
+
+
+def _show(value: object) -> str:
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _rule(error: Mapping[str, Any]) -> str:
+    kind = _KINDS.get(error["type"].removesuffix("_type"))
+    if kind:
+        quoted = isinstance(error["input"], str) and error["input"].replace(".", "").lstrip("-").isdigit()
+        return f"must be {kind}{'; remove the quotes' if quoted else ''}"
+    if error["type"] == "string_pattern_mismatch" and error["ctx"]["pattern"] in PATTERN_RULES:
+        return PATTERN_RULES[error["ctx"]["pattern"]]
+    return error["msg"].replace("Input should", "must").replace("String should", "must")
+
+
+def _keys(model: Any, loc: tuple[Any, ...]) -> list[str]:
+    """The keys of the table at `loc`."""
+    for part in loc:
+        if part in getattr(model, "model_fields", {}):
+            model = model.model_fields[part].annotation
+            model = get_args(model)[0] if type(None) in get_args(model) else model
+        elif get_args(model):
+            model = get_args(model)[-1]
+    return list(getattr(model, "model_fields", {}))
+
+
+def _nearest(model: type[BaseModel], loc: tuple[Any, ...]) -> str | None:
+    matches = difflib.get_close_matches(str(loc[-1]).lower(), _keys(model, loc[:-1]), n=1)
+    return matches[0] if matches else None

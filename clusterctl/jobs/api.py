@@ -1,0 +1,145 @@
+"""Ray's Jobs and state REST APIs."""
+
+import base64
+import hashlib
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlencode
+
+from clusterctl.errors import Error
+from clusterctl.remote.http import Address
+
+NODE_LABEL = "clusterctl/node"
+BOOT = "python3 clusterctl/node/boot.py"
+
+
+class Denied(Error):
+    """The cluster wants another token."""
+
+
+@dataclass(frozen=True)
+class RayNode:
+    id: str
+    name: str
+    ip: str
+    alive: bool
+    head: bool
+    started: int
+    resources: dict[str, float]
+    labels: dict[str, str]
+
+
+@dataclass
+class RayApi:
+    address: Address
+    token: str | None = field(default=None, repr=False)
+
+    def wants_token(self) -> bool:
+        """Asked with no token, since a cluster without authentication refuses requests that carry one."""
+        status, body = self.address.request("GET", "/api/authentication_mode", {}, seconds=10)
+        text = b"".join(body)
+        return status == 200 and b'"authentication_mode"' in text and b"disabled" not in text
+
+    def nodes(self) -> list[RayNode]:
+        """Oldest first. A restarted node's earlier self stays listed, for some seconds as alive."""
+        found = [
+            RayNode(
+                id=row["node_id"],
+                name=(row.get("labels") or {}).get(NODE_LABEL, row["node_ip"]),
+                ip=row["node_ip"],
+                alive=row["state"] == "ALIVE",
+                head=row["is_head_node"],
+                started=row.get("start_time_ms") or 0,
+                resources=row["resources_total"],
+                labels=row.get("labels") or {},
+            )
+            for row in self.state("nodes")
+        ]
+        return sorted(found, key=lambda node: node.started)
+
+    def state(self, kind: str) -> list[dict[str, Any]]:
+        return self._json("GET", f"/api/v0/{kind}?detail=1&limit=10000")["data"]["result"]["result"]
+
+    def jobs(self) -> list[dict[str, Any]]:
+        return self._json("GET", "/api/jobs/")
+
+    def job(self, submission: str) -> dict[str, Any] | None:
+        return self._json("GET", f"/api/jobs/{submission}", missing_ok=True)
+
+    def job_log(self, submission: str) -> str:
+        return self._json("GET", f"/api/jobs/{submission}/logs")["logs"]
+
+    def stop(self, submission: str) -> None:
+        self._json("POST", f"/api/jobs/{submission}/stop")
+
+    def forget(self, submission: str) -> None:
+        self._json("DELETE", f"/api/jobs/{submission}")
+
+    def upload(self, package: bytes) -> str:
+        """Send a zip unless Ray has it, and return its URI. Asking also keeps it from being dropped."""
+        name = f"_ray_pkg_{hashlib.sha256(package).hexdigest()[:24]}.zip"
+        if self._request("GET", f"/api/packages/gcs/{name}", missing_ok=True) is None:
+            self._request("PUT", f"/api/packages/gcs/{name}", package)
+        return f"gcs://{name}"
+
+    def submit(
+        self, submission: str, arguments: str, runtime_env: dict[str, Any], metadata: dict[str, str]
+    ) -> None:
+        """Run Ray's Python with `arguments` on the head. The ID makes a second try safe."""
+        body = {"entrypoint": f"exec {BOOT} {arguments}", "submission_id": submission}
+        data = json.dumps(body | {"runtime_env": runtime_env, "metadata": metadata}).encode()
+        for tries_left in (2, 1, 0):
+            try:
+                self._request("POST", "/api/jobs/", data)
+                return
+            except Error:
+                if self.job(submission):
+                    return
+                if not tries_left:
+                    raise
+                time.sleep(1)
+
+    def log_file(self, node: str, name: str) -> Iterator[bytes]:
+        """A file below a node's log folder; nothing if it is not there."""
+        query = urlencode({"node_id": node, "filename": name, "lines": -1, "timeout": 86400})
+        status, body = self.address.request("GET", f"/api/v0/logs/file?{query}", self._headers)
+        if status == 200:
+            yield from body
+        elif b"not found" not in (text := b"".join(body)).lower() and b"not find" not in text:
+            raise self._refusal(status, text)
+
+    @property
+    def _headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.token}"} if self.token else {}
+
+    def _request(self, method: str, path: str, data: bytes = b"", missing_ok: bool = False) -> bytes | None:
+        status, pieces = self.address.request(method, path, self._headers, data)
+        body = b"".join(pieces)
+        if status == 404 and missing_ok:
+            return None
+        if status != 200:
+            raise self._refusal(status, body)
+        return body
+
+    def _json(self, method: str, path: str, missing_ok: bool = False) -> Any:
+        body = self._request(method, path, missing_ok=missing_ok)
+        try:
+            return None if body is None else json.loads(body)
+        except ValueError:
+            raise Error(
+                f"{self.address.url} is not Ray's dashboard; check the address and its port"
+            ) from None
+
+    def _refusal(self, status: int, body: bytes) -> Error:
+        if status in (401, 403):
+            return Denied(f"Ray at {self.address.url} refused the token; check cluster.token_file")
+        last = body.decode(errors="replace").strip().splitlines()[-1:]
+        return Error(f"{self.address.url} answered {status}: {''.join(last)[:400]}")
+
+
+def encode(value: object) -> str:
+    """Safe from the shell, and from Ray's expansion of variables."""
+    return base64.b64encode(json.dumps(value).encode()).decode()

@@ -1,0 +1,144 @@
+"""Runs and their statuses. The folder is the record; Ray says whether its runner still lives."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from clusterctl.errors import BadInput, Error
+from clusterctl.jobs.api import RayApi
+from clusterctl.jobs.store import HELPER, Store, read_json
+from clusterctl.runner import protocol
+
+RUN = "clusterctl_run"  # in a Ray job's metadata
+LOST = "the cluster went down under it"
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where jobs go. While the cluster is down there is no API, and the run folders can still be read."""
+
+    store: Store
+    api: RayApi | None
+
+    @property
+    def live_api(self) -> RayApi:
+        if self.api is None:
+            raise Error("the cluster is not up; start it with `clusterctl up`")
+        return self.api
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    name: str
+    status: str
+    message: str
+    started: float
+    ended: float | None
+    submission: str  # Ray's ID for the latest start
+    has_folder: bool
+
+    @property
+    def live(self) -> bool:
+        return self.status in protocol.LIVE
+
+
+def _merge(run_id: str, state: dict[str, Any], job: dict[str, Any] | None) -> Run:
+    """`job` is Ray's record of the latest start. Read it first: the state is written before Ray's changes."""
+    facts = dict(state)
+    if job and job["submission_id"] != state.get("submission"):  # its runner has not taken the folder
+        status = (
+            protocol.PENDING
+            if job["status"] == protocol.RUNNING and RUN in job["metadata"]
+            else job["status"]
+        )
+        facts |= {
+            "status": status,
+            "submission": job["submission_id"],
+            "ended": (job["end_time"] or 0) / 1000 or None,
+        }
+        facts |= {"message": job["message"] if status == protocol.FAILED else ""}
+        facts = {"name": job["metadata"].get("name", ""), "started": job["start_time"] / 1000} | facts
+    elif job and job["status"] in protocol.LIVE:
+        facts["status"] = state["status"] if state["status"] in protocol.LIVE else protocol.RUNNING
+    elif state["status"] in protocol.LIVE:  # the runner never wrote how it ended
+        facts["status"] = job["status"] if job else protocol.FAILED
+        facts["message"] = job["message"] if job else LOST
+    keys = ("name", "status", "message", "started", "ended", "submission")
+    return Run(run_id, *(facts[key] for key in keys), has_folder=bool(state))  # type: ignore[misc]
+
+
+def _submissions(api: RayApi | None) -> dict[str, dict[str, Any]]:
+    """Ray's latest job for each run. Jobs that came from other clients count as runs without a folder."""
+    jobs = [
+        job | {"metadata": job["metadata"] or {}}
+        for job in (api.jobs() if api else [])
+        if job["submission_id"]
+    ]
+    jobs.sort(key=lambda job: job["start_time"])
+    return {
+        job["metadata"].get(RUN, job["submission_id"]): job for job in jobs if HELPER not in job["metadata"]
+    }
+
+
+def list_runs(target: Target) -> list[Run]:
+    """Oldest first."""
+    jobs = _submissions(target.api)
+    states = target.store.call("documents", "", name=protocol.STATE)
+    if any(state["status"] in protocol.LIVE and run_id not in jobs for run_id, state in states.items()):
+        jobs = _submissions(target.api) | jobs  # submitted between the two looks
+    runs = [
+        _merge(run_id, states.get(run_id, {}), jobs.get(run_id)) for run_id in states.keys() | jobs.keys()
+    ]
+    return sorted(runs, key=lambda run: run.started)
+
+
+def busy(api: RayApi) -> dict[str, str]:
+    """The status of each job that runs or waits, whoever submitted it."""
+    return {
+        run_id: job["status"] for run_id, job in _submissions(api).items() if job["status"] in protocol.LIVE
+    }
+
+
+def refresh(target: Target, run: Run) -> Run:
+    job = target.api and target.api.job(run.submission)
+    state = read_json(target.store, f"{run.id}/{protocol.STATE}")
+    if not job and not state:
+        raise Error(f"{run.id} is gone: {LOST} before it started; submit it again")
+    return _merge(run.id, state, job | {"metadata": job["metadata"] or {}} if job else None)
+
+
+def find(target: Target, text: str) -> Run:
+    """By its ID, the start of its ID, its name (the latest of that name) or `last`."""
+    runs = list_runs(target)
+    exact = [run for run in runs if run.id == text] or [run for run in runs if text in (run.name, "last")]
+    matches = exact[-1:] or [run for run in runs if run.id.startswith(text)]
+    if len(matches) > 1:
+        raise BadInput(
+            f"{text!r} could be any of {', '.join(run.id for run in matches[-8:])}; give more of the ID"
+        )
+    if not matches:
+        raise BadInput(f"there is no run {text!r}; `clusterctl jobs` lists them")
+    return matches[0]
+
+
+def wait(target: Target, run: Run, seconds: float) -> Run:
+    """The run once it has ended, or as it is after `seconds`."""
+    deadline = time.monotonic() + seconds
+    while run.live and time.monotonic() < deadline:
+        time.sleep(0.2)
+        run = refresh(target, run)
+    return run
+
+
+def stop(target: Target, run: Run, seconds: float) -> Run:
+    """Ask the run to save and leave. After `seconds`, Ray ends it."""
+    if run.status != protocol.PENDING and run.has_folder:
+        target.store.call("write", f"{run.id}/{protocol.STOP}")
+        run = wait(target, run, seconds)
+    if run.live:
+        target.live_api.stop(run.submission)
+        run = wait(target, run, 60)
+    if run.live:
+        raise Error(f"Ray has not ended {run.id} after 60 s; `clusterctl down --force` will")
+    return run

@@ -1,0 +1,70 @@
+"""Answers calls on stdin and stdout, so that one SSH session carries commands, files and HTTP.
+
+A frame is a line of JSON, then as many bytes as its "size" says. A call names a function of this package
+and gets the frame's bytes as `data`. A function that yields bytes is answered by a frame for each piece.
+The last frame holds "result" or "error".
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import traceback
+from importlib import import_module
+from types import GeneratorType
+from typing import IO, Any
+
+from . import Refusal
+
+READY = b"\n\x00clusterctl agent ready\x00\n"  # whatever comes before it was printed by login scripts
+
+
+def frame(head: dict[str, Any], data: bytes = b"") -> bytes:
+    return json.dumps({**head, "size": len(data)}).encode() + b"\n" + data
+
+
+def serve() -> None:
+    # Private copies of the two pipes, which no child process can read from or write into.
+    calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    _send(replies, READY)
+    for line in calls:
+        call = json.loads(line)
+        data = calls.read(call["size"])
+        if len(data) < call["size"]:
+            return
+        _send(replies, frame(_answer(call, data, replies)))
+
+
+def _answer(call: dict[str, Any], data: bytes, replies: IO[bytes]) -> dict[str, Any]:
+    module, _, name = call["function"].partition(".")
+    try:
+        function = getattr(import_module("." + module, __package__), name)
+        result = function(**call["args"], **({"data": data} if call["has_data"] else {}))
+        if not isinstance(result, GeneratorType):
+            return {"result": result}
+        try:
+            for piece in result:
+                _send(replies, frame({}, piece))
+        finally:
+            result.close()
+        return {"result": None}
+    except (Refusal, OSError) as error:
+        return {"error": describe(error)}
+    except Exception:
+        return {"error": "a fault in clusterctl itself; please report it:\n" + traceback.format_exc()}
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)
+
+
+def _send(replies: IO[bytes], data: bytes) -> None:
+    try:
+        replies.write(data)
+        replies.flush()
+    except BrokenPipeError:
+        raise SystemExit(0) from None  # the control side has left

@@ -1,0 +1,32 @@
+"""The first code that a node runs: it imports the rest of the package from memory, leaving no file."""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Dict, Optional
+
+PACKAGE = "clusterctl_node"
+
+
+class Importer:
+    def __init__(self, sources: Dict[str, str]) -> None:
+        self.sources = {(PACKAGE + "." + k).replace(".__init__", ""): v for k, v in sources.items()}
+
+    def find_spec(self, name: str, *_: object) -> Optional[ModuleSpec]:
+        if name not in self.sources:
+            return None
+        return ModuleSpec(name, self, is_package=name == PACKAGE)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        exec(compile(self.sources[module.__name__], module.__name__, "exec"), module.__dict__)
+
+
+def main(sources: Dict[str, str]) -> None:
+    if sys.version_info < (3, 8):  # noqa: UP036
+        sys.exit("its python3 is " + sys.version.split()[0] + "; put 3.8 or later first on its PATH")
+    sys.meta_path.insert(0, Importer(sources))  # type: ignore[arg-type]
+    import_module(PACKAGE + ".agent").serve()

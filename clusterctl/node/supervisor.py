@@ -1,0 +1,165 @@
+"""Owns one cluster's Ray processes on this node, and starts them again when Ray stops answering."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from . import Refusal, files, net, paths, procs, runtime, web
+
+START_SECONDS = 180  # for Ray's first answer, counted from when the head can be reached
+SILENT_SECONDS = 60  # a loaded node may be slow to answer; one that says no, or refuses, is not
+DENIED_SECONDS = 3
+SESSIONS_KEPT = 5
+LOG_BYTES = 1 << 20
+PR_SET_CHILD_SUBREAPER = 36
+
+
+class Supervisor:
+    def __init__(self, cluster: str) -> None:
+        self.cluster = cluster
+        self.live = paths.live_dir(cluster)
+        self.spec = files.read_json(self.live / "spec.json")
+        self.state = files.read_json(self.live / "state.json")
+        self.proven = "ray" in self.state  # settings that never worked are reported, not retried
+
+    def run(self) -> None:
+        pause = 0.5
+        while True:
+            began = time.monotonic()
+            try:
+                if not procs.living(self.state.get("ray")):
+                    self.launch()
+                cause = self.watch()
+            except (Refusal, OSError) as error:
+                cause = str(error)
+            log(cause)
+            with contextlib.suppress(Refusal):
+                procs.end(self.cluster, [self.state["supervisor"], self.state.get("ray")], grace=1)
+            if not self.proven:
+                self.record(phase="failed", cause=cause)
+                return
+            self.record(phase="restarting", cause=cause, restarts=self.state.get("restarts", 0) + 1)
+            pause = 0.5 if time.monotonic() - began > 60 else min(2 * pause, 30)
+            time.sleep(pause)
+
+    def record(self, **changes: Any) -> None:
+        self.state.update(changes)
+        try:
+            files.write_json(self.live / "state.json", self.state)
+        except OSError as error:  # a full disk is no reason to stop Ray
+            log(f"cannot record the state: {error}")
+
+    def launch(self) -> None:
+        self.prune()
+        spec, agent_port = self.spec, net.free_port()
+        python, env = runtime.resolve(**spec["runtime"])
+        env.update(self.variables(env))
+        arguments = [
+            f"--temp-dir={self.live}",
+            f"--dashboard-agent-listen-port={agent_port}",
+            *spec["arguments"],
+        ]
+        if spec["head"]:
+            arguments += [f"--port={spec['port']}", f"--dashboard-port={spec['dashboard_port']}"]
+        else:
+            arguments += [f"--address={spec['head_ip']}:{spec['port']}"]
+        log("ray start " + " ".join(arguments))
+        entry = Path(__file__).absolute().with_name("ray_entry.py")
+        # Run as text: as a script, it would put this package's modules ahead of Ray's on the import path.
+        script = f"exec(compile(open({str(entry)!r}).read(), {entry.name!r}, 'exec'))"
+        child = subprocess.Popen(
+            [python, "-c", script, *arguments], env=env, cwd=self.live, stdin=subprocess.DEVNULL
+        )
+        self.record(ray=procs.identity(child.pid), agent_port=agent_port)
+
+    def variables(self, env: dict[str, str]) -> dict[str, str]:
+        token = self.live / "token"
+        ours = {procs.MARK: self.cluster, "SPT_NOENV": "1", "DASHBOARD_METRIC_PORT": str(net.free_port())}
+        if token.read_text():
+            ours.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(token))
+        else:
+            ours.update(RAY_AUTH_MODE="disabled")
+        direct = ["localhost", "127.0.0.1", self.spec["ip"], self.spec["head_ip"]]
+        for name in ("no_proxy", "NO_PROXY"):
+            before = env.get(name) or env.get(name.swapcase())
+            ours[name] = before if before == "*" else ",".join(filter(None, [before, *direct]))
+        return ours
+
+    def watch(self) -> str:
+        """Returns the cause when Ray has to be started again."""
+        healthy, since = False, time.monotonic()
+        while True:
+            _reap()
+            if not procs.living(self.state["ray"]):
+                return "Ray exited"
+            answer = self.ask()
+            if answer and not healthy:
+                healthy = self.proven = True
+                log("Ray is healthy")
+                self.record(phase="healthy")
+            if answer or (not healthy and self.proven and not self.head_listens()):
+                since = time.monotonic()
+            limit = START_SECONDS if not healthy else SILENT_SECONDS if answer is None else DENIED_SECONDS
+            if time.monotonic() - since > limit:
+                return f"Ray gave no healthy answer for {limit} s"
+            time.sleep(1 if healthy else 0.1)
+
+    def ask(self) -> bool | None:
+        """Whether Ray calls this node healthy; None if it does not answer in time."""
+        urls = [f"http://{self.spec['ip']}:{self.state['agent_port']}/api/local_raylet_healthz"]
+        if self.spec["head"]:
+            urls.append(f"http://127.0.0.1:{self.spec['dashboard_port']}/api/gcs_healthz")
+        began = time.monotonic()
+        try:
+            if all(next(web.request("GET", url, {}, 10)) == b"200" for url in urls):
+                return True
+        except Refusal:
+            pass
+        return None if time.monotonic() - began > 5 else False
+
+    def head_listens(self) -> bool:
+        head = {"ip": self.spec["head_ip"], "port": self.spec["port"], "greeting": None}
+        return self.spec["head"] or "error" not in net.dial([head], 2)[0]
+
+    def prune(self) -> None:
+        for session in sorted(self.live.glob("session_2*"))[:-SESSIONS_KEPT]:
+            shutil.rmtree(session, ignore_errors=True)
+        if os.fstat(1).st_size > LOG_BYTES:
+            os.ftruncate(1, 0)
+
+
+def log(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(1, f"{time.strftime('%F %T')} supervisor: {text}\n".encode())
+
+
+def _reap() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def main(cluster: str) -> None:
+    sys.stdin.read()
+    # Processes that detach themselves become our children, so `down` finds them.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # systemd-tmpfiles leaves a locked folder alone, however old its files are.
+    fcntl.flock(os.open(paths.live_dir(cluster), os.O_RDONLY), fcntl.LOCK_SH)
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
+        hard = resource.getrlimit(limit)[1]
+        resource.setrlimit(limit, (min(hard, 1 << 20) if limit == resource.RLIMIT_NOFILE else hard, hard))
+    Supervisor(cluster).run()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

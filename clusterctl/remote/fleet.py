@@ -1,0 +1,110 @@
+"""Many machines at once: logging in to them, and running a step on each."""
+
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self, TypeVar
+
+import fabric
+
+from clusterctl import console
+from clusterctl.config.inventory import Login
+from clusterctl.errors import BadInput, Error
+from clusterctl.remote import openssh
+from clusterctl.remote.diagnose import Unreachable, Why
+from clusterctl.remote.host import Host
+
+T = TypeVar("T")
+Connect = Callable[[Login], fabric.Connection]
+Failures = dict[str, Error]
+
+WIDTH = 64  # machines that are worked on at one time
+JUMP_WIDTH = 8  # sshd drops logins beyond 10 that are under way, and all of these pass through one
+
+
+def each(
+    hosts: Iterable[Host], step: Callable[[Host], T], width: int = WIDTH
+) -> tuple[dict[str, T], Failures]:
+    """Run `step` on all hosts, let every one finish, and return the results and the failures by name."""
+    pool = ThreadPoolExecutor(width)
+    results: dict[str, T] = {}
+    failures: Failures = {}
+    try:
+        for name, future in [(host.name, pool.submit(step, host)) for host in hosts]:
+            try:
+                results[name] = future.result()
+            except Error as error:
+                failures[name] = error
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return results, failures
+
+
+def failed(failures: Mapping[str, Error], title: str = "") -> Error:
+    """One error that names every failed node. Nodes with the same cause share a line."""
+    causes: dict[str, list[str]] = {}
+    for name, error in failures.items():
+        causes.setdefault(str(error), []).append(name)
+    lines = [f"{', '.join(names)}: {cause}".replace("\n", "\n    ") for cause, names in causes.items()]
+    kind = BadInput if all(isinstance(error, BadInput) for error in failures.values()) else Error
+    return kind("\n  ".join([title, *lines]) if title else "\n".join(lines))
+
+
+class Fleet:
+    """The sessions of one command. The logins under them outlive it, until `log_out`."""
+
+    def __init__(self, connect: Connect = openssh.connect) -> None:
+        self._connect = connect
+        self._hosts: dict[str, Host] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for host in self._hosts.values():
+            host.close()
+
+    def open(self, logins: Mapping[str, Login]) -> tuple[dict[str, Host], Failures]:
+        """Log in to all at once; then, at a terminal, one at a time to those that ask questions."""
+        for name, login in logins.items():
+            if name not in self._hosts:
+                self._hosts[name] = Host(name, self._connect(login))
+        hosts = {name: self._hosts[name] for name in logins}
+        width = JUMP_WIDTH if any(login.jump for login in logins.values()) else WIDTH
+        _, failures = each(hosts.values(), Host.open, width)
+        for name in list(failures):
+            _refuse_changed_keys(failures)
+            if _why(failures[name]) is Why.NEEDS_PERSON and console.can_ask():
+                del failures[name]
+                failures |= each([hosts[name]], Host.open)[1] if _log_in(hosts[name]) else {name: _GAVE_UP}
+        _refuse_changed_keys(failures)
+        return {name: host for name, host in hosts.items() if name not in failures}, failures
+
+    def one(self, name: str, login: Login) -> Host:
+        hosts, failures = self.open({name: login})
+        if failures:
+            raise failed(failures)
+        return hosts[name]
+
+    def log_out(self) -> None:
+        shared = [host for host in self._hosts.values() if isinstance(host.connection, openssh.OpenSSH)]
+        each(shared, lambda host: host.connection.log_out())
+
+
+_GAVE_UP = Unreachable("the login failed; ssh gave the reason above. Check `user` and `key` in the inventory")
+
+
+def _log_in(host: Host) -> bool:
+    if not isinstance(host.connection, openssh.OpenSSH):
+        return False
+    console.say(f"Logging in to {host.name}")
+    return host.connection.log_in()
+
+
+def _why(error: Error) -> Why | None:
+    return error.why if isinstance(error, Unreachable) else None
+
+
+def _refuse_changed_keys(failures: Failures) -> None:
+    changed = {name: error for name, error in failures.items() if _why(error) is Why.CHANGED_KEY}
+    if changed:
+        raise failed(changed, "stopped before anything was done:")

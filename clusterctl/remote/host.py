@@ -1,0 +1,144 @@
+"""One machine, and the agent that answers our calls on it (see node/agent.py)."""
+
+import contextlib
+import json
+import shlex
+import sys
+import threading
+import time
+from collections.abc import Generator
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import fabric
+import paramiko
+
+from clusterctl.errors import Error
+from clusterctl.node.agent import READY, frame
+from clusterctl.remote.diagnose import Unreachable, Why, explain
+from clusterctl.remote.openssh import Local
+
+OPEN_SECONDS = 45
+CALL_SECONDS = 120
+
+
+@cache
+def node_code() -> dict[str, str]:
+    sources = (file for file in files("clusterctl.node").iterdir() if file.name.endswith(".py"))
+    return {file.name.removesuffix(".py"): file.read_text("utf-8") for file in sources}
+
+
+class Host:
+    """Calls go one at a time through one session, which is opened again if it was lost."""
+
+    def __init__(self, name: str, connection: fabric.Connection) -> None:
+        self.name, self.connection = name, connection
+        self._channel: Any = None
+        self._buffer = bytearray()
+        self._said = bytearray()
+
+    def call(self, function: str, data: bytes | None = None, wait: float = CALL_SECONDS, **args: Any) -> Any:
+        """Run `function` of clusterctl.node there, such as "files.write"."""
+        pieces = self.stream(function, data, wait, **args)
+        while True:
+            try:
+                next(pieces)
+            except StopIteration as end:
+                return end.value
+
+    def stream(
+        self, function: str, data: bytes | None = None, wait: float = CALL_SECONDS, **args: Any
+    ) -> Generator[bytes, None, Any]:
+        """The pieces that `function` yields. `wait` is the longest silence. Leaving early ends the session."""
+        self.open()
+        channel = self._channel
+        try:
+            channel.settimeout(wait)
+            channel.sendall(
+                frame({"function": function, "args": args, "has_data": data is not None}, data or b"")
+            )
+            while True:
+                head = json.loads(self._take(channel, until=b"\n"))
+                if "result" in head or "error" in head:
+                    break
+                yield self._take(channel, size=head["size"])
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError | EOFError):
+                raise self._lost(error, wait) from None
+            raise
+        if "error" in head:
+            raise Error(head["error"])
+        return head["result"]
+
+    def open(self) -> None:
+        if self._channel:
+            return
+        script = f"{node_code()['loader']}\nmain({node_code()!a})".encode()
+        # The same words to sh, csh and fish. The code comes on stdin, away from any shell.
+        python = shlex.quote(sys.executable) if isinstance(self.connection, Local) else "python3"
+        command = f"{python} -IS -c 'import sys;exec(sys.stdin.buffer.read({len(script)}))'"
+        self._buffer, self._said = bytearray(), bytearray()
+        channel = self._session(command)
+        self._channel = channel
+        self._listener = threading.Thread(target=_collect, args=(channel, self._said), daemon=True)
+        self._listener.start()
+        try:
+            channel.settimeout(OPEN_SECONDS)
+            with contextlib.suppress(BrokenPipeError):
+                channel.sendall(script)
+            self._take(channel, until=READY, deadline=time.monotonic() + OPEN_SECONDS)
+        except (OSError, EOFError) as error:
+            failure = self._lost(error, OPEN_SECONDS)
+            self.close()
+            raise failure from None
+
+    def close(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close()
+
+    def _session(self, command: str) -> Any:
+        try:
+            channel = self.connection.create_session()
+            channel.exec_command(command)
+        except paramiko.BadHostKeyException:
+            raise explain(self.connection.host, "REMOTE HOST IDENTIFICATION HAS CHANGED") from None
+        except (paramiko.SSHException, OSError) as error:
+            raise Unreachable(f"cannot log in: {error}") from None
+        return channel
+
+    def _take(self, channel: Any, until: bytes = b"", size: int = 0, deadline: float = float("inf")) -> bytes:
+        buffer = self._buffer
+        while (until not in buffer) if until else len(buffer) < size:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            more = channel.recv(1 << 20)
+            if not more:
+                raise EOFError
+            buffer += more
+        end = buffer.index(until) + len(until) if until else size
+        taken = bytes(buffer[:end])
+        del buffer[:end]
+        return taken
+
+    def _lost(self, error: BaseException, wait: float) -> Unreachable:
+        if isinstance(error, TimeoutError):
+            return Unreachable(
+                f"no answer for {wait:g} s. Check that `ssh {self.connection.host} true` works", Why.OTHER
+            )
+        self._listener.join(0.5)  # a jump host's ssh may hold the pipe open
+        return explain(self.connection.host, self._said.decode(errors="replace"))
+
+
+def _collect(channel: Any, said: bytearray) -> None:
+    """Keep the end of stderr, which would otherwise fill its pipe."""
+    while True:
+        try:
+            more = channel.recv_stderr(1 << 16)
+        except TimeoutError:
+            continue
+        if not more:
+            return
+        said[:] = (said + more)[-8000:]

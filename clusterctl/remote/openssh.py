@@ -1,0 +1,126 @@
+"""Fabric connections that drive the system's OpenSSH, over one shared login for each host.
+
+Paramiko checks no host keys, reads only part of ~/.ssh/config and cannot reuse a login with a one-time code.
+"""
+
+import contextlib
+import hashlib
+import os
+import pwd
+import shutil
+import subprocess
+from functools import cached_property
+from pathlib import Path
+
+import fabric
+import paramiko
+
+from clusterctl.config.inventory import LOCAL, Login
+from clusterctl.errors import BadInput, Error
+from clusterctl.node import Refusal, files, paths
+from clusterctl.remote.channel import ProcessChannel
+
+LOGIN_SECONDS = 300  # for a person to answer ssh's questions
+
+# Given with -F, which unlike -o also reaches the ssh that dials a jump host. The first value of an
+# option counts, so what stands before the user's files is forced, and what follows is a default.
+_CONFIG = """\
+BatchMode {batch}
+ControlMaster auto
+LogLevel INFO
+RemoteCommand none
+Include "{home}/.ssh/config"
+Include /etc/ssh/ssh_config
+Match all
+ControlPath {socket}
+ControlPersist 12h
+ConnectTimeout 8
+ServerAliveInterval 10
+"""
+_SESSION = ["-T", "-x", "-o", "ClearAllForwardings=yes", "-o", "PermitLocalCommand=no"]
+
+
+class _Connection(fabric.Connection):
+    def __init__(self, login: Login) -> None:
+        super().__init__(login.host, config=fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True))
+        self._set(login=login)
+
+    def open(self) -> None:
+        """Each session logs in by itself, or joins the shared login."""
+
+
+class Local(_Connection):
+    def create_session(self) -> ProcessChannel:
+        return ProcessChannel(["sh", "-c"])
+
+
+class OpenSSH(_Connection):
+    def create_session(self) -> ProcessChannel:
+        return ProcessChannel(
+            self._command(*_SESSION, *self._amendments), os.environ | {"SSH_ASKPASS_REQUIRE": "never"}
+        )
+
+    def log_in(self) -> bool:
+        """Let ssh ask at the terminal, and keep the login for the sessions that follow."""
+        command = self._command(*_SESSION, *self._amendments, batch=False)
+        try:
+            done = subprocess.run(
+                [*command, "exit"], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, timeout=LOGIN_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            return False
+        return done.returncode != 255
+
+    def log_out(self) -> None:
+        """End the shared login once its sessions have ended, unless it is the user's own."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run(self._command("-S", self._socket, "-O", "stop"), capture_output=True, timeout=5)
+
+    @cached_property
+    def _socket(self) -> str:
+        """A shared login forwards the agent that it began with, so each agent gets one of its own."""
+        try:
+            folder = paths.private(paths.private(paths.user_tmp()) / "ssh")
+        except Refusal as error:
+            raise Error(str(error)) from None
+        agent = os.environ.get("SSH_AUTH_SOCK", "") if self.login.forward_agent else ""
+        return f"{folder}/%C" + (f"-{_digest(agent)}" if agent else "")
+
+    @cached_property
+    def _amendments(self) -> list[str]:
+        """Where the user's settings would accept a changed host key, or forbid a shared login."""
+        try:
+            done = subprocess.run(self._command("-G"), capture_output=True, text=True, timeout=30)
+        except subprocess.TimeoutExpired:
+            raise Error("`ssh -G` did not end in 30 s; check the Match exec lines of ~/.ssh/config") from None
+        settings = dict(line.partition(" ")[::2] for line in done.stdout.splitlines())
+        options = [] if "controlpath" in settings else ["-S", self._socket]
+        if settings.get("stricthostkeychecking") == "false":
+            options += ["-o", "StrictHostKeyChecking=accept-new"]
+        return options
+
+    def _command(self, *options: str, batch: bool = True) -> list[str]:
+        login = self.login
+        if not shutil.which("ssh"):
+            raise Error("there is no `ssh` on this machine's PATH; install OpenSSH's client")
+        if login.key and not Path(login.key).is_file():
+            raise BadInput(f"the key {login.key} is not a file; mend `key` in the inventory")
+        home = pwd.getpwuid(os.getuid()).pw_dir  # where ssh itself looks, whatever HOME says
+        text = _CONFIG.format(batch="yes" if batch else "no", home=home, socket=self._socket)
+        config = Path(self._socket).with_name(f"config-{_digest(text)}")
+        if not config.exists():
+            files.write(config, text.encode())
+        command = ["ssh", "-F", str(config), *options]
+        for flag, value in (("-l", login.user), ("-p", login.port), ("-i", login.key), ("-J", login.jump)):
+            command += [flag, str(value)] if value else []
+        command += ["-o", "IdentitiesOnly=yes"] if login.key else []
+        command += [] if login.forward_agent is None else ["-A" if login.forward_agent else "-a"]
+        return [*command, "--", login.host]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def connect(login: Login) -> fabric.Connection:
+    return Local(login) if login.host == LOCAL else OpenSSH(login)

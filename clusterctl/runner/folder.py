@@ -1,0 +1,84 @@
+"""A run folder, as its runner sees it."""
+
+import contextlib
+import fcntl
+import os
+import platform
+import shutil
+import sys
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+from clusterctl import __version__
+from clusterctl.node import files
+from clusterctl.node.runtime import PACKAGES
+from clusterctl.runner import protocol
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.state: dict[str, Any] = {"format": protocol.FORMAT, "started": time.time()}
+        self.state |= files.read_json(path / protocol.STATE)
+
+    @classmethod
+    def take(cls, order: dict[str, Any]) -> Self:
+        """Make the folder, or take it over for a resume, and store the job and its code in it."""
+        folder = cls(Path(order["runs"]).expanduser() / order["id"])
+        folder.path.mkdir(parents=True, exist_ok=True)
+        folder._lock()
+        for name in (protocol.STOP, protocol.CODE):
+            files.delete(folder.path / name)
+        shutil.copytree(Path.cwd(), folder.path / protocol.CODE, ignore=shutil.ignore_patterns("__pycache__"))
+        stored = {key: order[key] for key in ("id", "job", "asked", "command", "bundles")}
+        files.write_json(
+            folder.path / protocol.JOB, {"format": protocol.FORMAT, **stored, "versions": _versions()}
+        )
+        folder.state |= {
+            "name": order["job"]["name"],
+            "submission": order["submission"],
+            "message": "",
+            "ended": None,
+        }
+        return folder
+
+    def _lock(self) -> None:
+        """Held until this process ends. Some network disks have no locks; `submit` checks first too."""
+        try:
+            fcntl.flock(
+                os.open(self.path / ".lock", os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB
+            )
+        except BlockingIOError:
+            sys.exit(f"{self.path.name} is running already")
+        except OSError:
+            pass
+
+    def record(self, **changes: Any) -> None:
+        self.state |= changes
+        try:
+            files.write_json(self.path / protocol.STATE, self.state)
+        except OSError as error:  # on a full disk, Ray's record of the job still tells how it ended
+            print(f"cannot write {protocol.STATE}: {error}")
+
+    def log(self, line: str) -> None:
+        with contextlib.suppress(OSError), (self.path / protocol.LOG).open("a", encoding="utf-8") as log:
+            print(line, file=log)
+
+    def stop_asked(self) -> bool:
+        return (self.path / protocol.STOP).exists()
+
+    def explain(self, code: int) -> str:
+        """The engine's own account of its failure, or else the end of its log."""
+        account = files.tail(self.path / protocol.ERROR, 60)
+        ending = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
+        return account or f"the job {ending}. Its log ends:\n{files.tail(self.path / protocol.LOG)}"
+
+
+def _versions() -> dict[str, str]:
+    found = {"clusterctl": __version__, "python": platform.python_version()}
+    for package in PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found

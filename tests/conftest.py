@@ -1,0 +1,45 @@
+import contextlib
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.lab import Lab, why_not
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@contextlib.contextmanager
+def _labs():
+    if reason := why_not():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(Lab(*args, **options))
+
+
+@pytest.fixture
+def make_lab():
+    """Makes labs that end with the test; see `Lab` for the arguments."""
+    with _labs() as make:
+        yield make
+
+
+@pytest.fixture(scope="module")
+def make_module_lab():
+    with _labs() as make:
+        yield make
+
+
+@pytest.fixture
+def lab(make_lab):
+    """Three nodes and an inventory of them. Ray is not started."""
+    return make_lab()
+
+
+@pytest.fixture(scope="module")
+def cluster(make_module_lab):
+    """A lab of two nodes that is up, shared by the tests of one file."""
+    lab = make_module_lab(2)
+    lab.run("up")
+    return lab
