@@ -111,6 +111,7 @@ class Rollout(Section):
     max_new_tokens: PositiveInt = 512
     temperature: PositiveFloat = 1.0
     eval_temperature: NonNegativeFloat = 0.0
+    warn_cut_off: Share = 0.5
     max_sequences: PositiveInt = 64  # that the transformers back end decodes at once
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None  # the planner fills it in
     enforce_eager: bool = False
@@ -144,6 +145,7 @@ class Train(Section):
     lora_alpha: PositiveFloat | None = None
     lora_targets: Annotated[list[Text], Field(min_length=1)] | None = None
     seed: NonNegativeInt = 0
+    timeout: PositiveFloat = 7200
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -240,7 +242,8 @@ class PpoJob(Job):
             )
         if self.data.eval is None and self.train.eval_every:
             raise ValueError(
-                f"train.eval_every is {self.train.eval_every}, but there is no data.eval; add one, or remove it"
+                f"train.eval_every is {self.train.eval_every}, but there is no data.eval; "
+                "add one, or remove this key"
             )
         if self.checkpoint.keep and not self.checkpoint.every:
             raise ValueError(

@@ -1,0 +1,55 @@
+"""`python -m clusterctl.trainer`: the driver, which the runner starts on the head."""
+
+import contextlib
+import errno
+import json
+import os
+import sys
+from pathlib import Path
+
+import ray
+import torch
+
+from clusterctl.config.ppo import PpoJob
+from clusterctl.errors import Error
+from clusterctl.runner import protocol
+from clusterctl.trainer import loop
+from clusterctl.trainer.actors import Lost
+
+
+def main() -> int:
+    folder = Path(os.environ[protocol.RUN_DIR])
+    job = PpoJob.model_validate(json.loads((folder / protocol.JOB).read_bytes())["job"])
+    if job.reward.model is None:
+        torch.set_num_threads(1)  # the learners need the cores
+    ray.init(logging_level="warning")
+    try:
+        loop.train(job, folder, os.environ.get(protocol.START, protocol.FRESH))
+    except loop.Stopped:
+        return protocol.EXIT_STOPPED
+    except Error as error:
+        return _fail(folder, str(error), protocol.EXIT_FATAL)
+    except (Lost, ConnectionError, ray.exceptions.RayError) as error:
+        return _fail(folder, str(error), 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        message = (
+            f"cannot write in {folder}: {error.strerror}. Earlier checkpoints are whole. A save needs room "
+            "beside the last one; make some, then resume"
+        )
+        return _fail(folder, message, protocol.EXIT_FATAL)
+    finally:
+        ray.shutdown()
+    return 0
+
+
+def _fail(folder: Path, message: str, status: int) -> int:
+    with contextlib.suppress(OSError):  # the disk may be full
+        (folder / protocol.ERROR).write_text(message + "\n", encoding="utf-8")
+    print(f"error: {message}", flush=True)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

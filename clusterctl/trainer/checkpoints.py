@@ -1,0 +1,160 @@
+"""Checkpoints on the head's disk. A folder under its own name is whole; docs/trainer.md has the format."""
+
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from clusterctl.errors import Error
+from clusterctl.trainer.stream import CHUNK_BYTES
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+SCORE = "score.json"
+BEST = "best"
+PARTIAL = ".partial"  # ends the name of a folder that is being written or removed
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    prompts: int  # how many have been drawn from the data
+    checksums: dict[str, int]  # of each role's file
+
+    def read(self, role: str) -> Iterator[bytes]:
+        file = self.folder / f"{role}.safetensors"
+        if role not in self.checksums:
+            raise Error(
+                f"{self.folder} holds no {role}; resume with the algorithm.advantage that it was run with"
+            )
+        if not file.is_file() or _checksum(_chunks(file)) != self.checksums[role]:
+            raise Error(f"{file} is missing or damaged; put back a good copy, or start a new run")
+        return _chunks(file)
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def latest(self) -> Checkpoint | None:
+        folder = max(_steps(self.folder).items(), default=(0, None))[1]
+        if folder is None:
+            return None
+        try:
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            if manifest["format"] != FORMAT:
+                raise Error(
+                    f"{folder} has format {manifest['format']}, but this clusterctl reads format {FORMAT}; "
+                    "resume with the version that wrote it"
+                )
+            return Checkpoint(folder, manifest["step"], manifest["prompts"], manifest["crc32"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise Error(
+                f"{folder / MANIFEST} is missing or damaged ({error!r}); put back a good copy, or start a new run"
+            ) from None
+
+    def save(self, step: int, prompts: int, states: dict[str, Iterable[bytes]]) -> None:
+        """The one before is removed only when this one is whole."""
+        with atomically(self.folder / _name(step)) as folder:
+            sums = {role: write(folder / f"{role}.safetensors", chunks) for role, chunks in states.items()}
+            manifest = {"format": FORMAT, "step": step, "prompts": prompts, "crc32": sums}
+            (folder / MANIFEST).write_text(json.dumps(manifest))
+        self.cut_back(step)
+
+    def cut_back(self, step: int) -> None:
+        """Remove what a save that was interrupted has left, given the step of the latest whole checkpoint."""
+        for partial in [*self.folder.glob(f"*{PARTIAL}"), *self.folder.glob(f"{BEST}/*{PARTIAL}")]:
+            shutil.rmtree(partial)
+        older = [folder for at, folder in _steps(self.folder).items() if at < step]
+        ahead = [folder for at, folder in _steps(self.folder / BEST).items() if at > step]
+        for folder in older + ahead:
+            _remove(folder)
+
+    def offer(self, step: int, score: float, keep: int, order: str, export: Callable[[Path], None]) -> None:
+        """Save the policy if it is among the `keep` best. `prune` removes the one that it pushes out."""
+        if step in _ranking(self._scores() | {step: score}, order)[:keep]:
+            with atomically(self.folder / BEST / _name(step)) as folder:
+                export(folder)
+                (folder / SCORE).write_text(json.dumps({"step": step, "score": score}))
+
+    def prune(self, keep: int, order: str) -> None:
+        for step in _ranking(self._scores(), order)[keep:]:
+            _remove(self.folder / BEST / _name(step))
+
+    def _scores(self) -> dict[int, float]:
+        folders = _steps(self.folder / BEST)
+        return {step: json.loads((folder / SCORE).read_bytes())["score"] for step, folder in folders.items()}
+
+
+def _ranking(scores: dict[int, float], order: str) -> list[int]:
+    """Steps, the best first. Of equals, the later one wins."""
+    sign = 1 if order == "max" else -1
+    return sorted(scores, key=lambda step: (sign * scores[step], step), reverse=True)
+
+
+@contextmanager
+def atomically(target: Path) -> Iterator[Path]:
+    """A folder to fill, which takes the name `target` once all of it is on the disk."""
+    partial = target.with_name(target.name + PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        for path in [*partial.rglob("*"), partial]:
+            _sync(path)
+        if target.exists():
+            _remove(target)
+        partial.rename(target)
+        _sync(target.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write(file: Path, chunks: Iterable[bytes]) -> int:
+    """Returns the checksum."""
+    checksum = 0
+    with file.open("wb") as out:
+        for chunk in chunks:
+            out.write(chunk)
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _chunks(file: Path) -> Iterator[bytes]:
+    with file.open("rb") as source:
+        while chunk := source.read(CHUNK_BYTES):
+            yield chunk
+
+
+def _checksum(chunks: Iterable[bytes]) -> int:
+    checksum = 0
+    for chunk in chunks:
+        checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def _steps(folder: Path) -> dict[int, Path]:
+    return {int(number): path for path in folder.glob("step-*") if (number := path.name[5:]).isdecimal()}
+
+
+def _remove(folder: Path) -> None:
+    doomed = folder.with_name(f"{folder.name}.old{PARTIAL}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,33 @@
+"""Two settings for a process that computes on CPUs. Neither changes the precision."""
+
+import ctypes
+
+import torch
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+NEVER = -1
+ROUNDING = 1e-3  # in the product below, fp32 errs by about 1e-5 and bf16 by about 0.1
+
+
+def tune() -> None:
+    _keep_freed_memory()
+    _multiply_with_onednn()
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands every large tensor back to the kernel, which must then clear its pages for the next."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, NEVER)
+
+
+def _multiply_with_onednn() -> None:
+    """On AMD's CPUs oneDNN is over twice as fast as MKL, but torch takes it only with leave to round to bf16.
+
+    Most CPUs make no use of that leave. On one that does, it is withdrawn.
+    """
+    matrix = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
+    exact = matrix.double() @ matrix.double()
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    if (matrix @ matrix - exact).abs().max() > ROUNDING:
+        torch.backends.mkldnn.matmul.fp32_precision = "none"

@@ -1,0 +1,84 @@
+"""The trainer without Ray: the real loop and the real learner, called in this process."""
+
+import json
+import os
+
+import torch
+import torch.distributed as dist
+
+from clusterctl.config.ppo import PpoJob
+from clusterctl.engines.base import Capacity
+from clusterctl.engines.builtin import prepare
+from clusterctl.runner import protocol
+from clusterctl.trainer import loop, zero
+from clusterctl.trainer.actors import Group, Slot
+from clusterctl.trainer.learner import Learner
+
+HERE = Slot(0, "here", "127.0.0.1", ())
+
+
+def join_alone():
+    if not dist.is_initialized():
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        zero.join(dist.HashStore(), 0, 1, torch.device("cpu"), 60)
+
+
+class LocalLearner(Learner):
+    """All of them share this process's group of one."""
+
+    def listen(self, ip):
+        return 0
+
+    def load(self, ip, port, roles):
+        join_alone()
+        self.build(roles)
+
+
+class LocalGroup(Group):
+    def __init__(self, name):
+        super().__init__(name, [None], [HERE], 0)
+        self.calls = []
+
+    def submit(self, method, *args, each=None):
+        args = (*(each or ()), *args)
+        self.calls.append(method)
+        if method == "construct":
+            self.members = [LocalLearner(*args[0])]
+            return lambda: [None]
+        result = getattr(self.members[0], method)(*args)
+        return lambda: [result]
+
+    @staticmethod
+    def share(value):
+        return value
+
+
+class LocalSite:
+    def __init__(self, job):
+        self.learners, self.critics, self.engines = [HERE], [HERE] * job.placement.critics, []
+        self.groups = {}
+
+    def start(self, name, kind, slots):
+        assert kind is Learner
+        self.groups[name] = LocalGroup(name)
+        return self.groups[name]
+
+
+def resolve(settings, **changes):
+    """The job, with each section of `changes` laid over that of `settings`."""
+    merged = settings | {name: settings.get(name, {}) | section for name, section in changes.items()}
+    merged["rollout"] = {"backend": "transformers"} | merged.get("rollout", {})
+    merged["placement"] = {"learners": 1} | merged.get("placement", {})
+    return prepare(PpoJob.model_validate(merged), [Capacity("here", 4, 0)]).job
+
+
+def train(job, folder, start=protocol.FRESH):
+    """Returns the site, whose groups know which calls they were given."""
+    folder.mkdir(exist_ok=True)
+    site = LocalSite(job)
+    loop.train(job, folder, start, lambda *_: site)
+    return site
+
+
+def lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
