@@ -1,0 +1,140 @@
+"""Receives files. Each grows under a hidden name, and takes its own only once its checksum is right.
+
+A file is described by its `size`, `mtime` in nanoseconds, `mode` and, where needed, `sha256`.
+Its name is counted from `root`; the name "" is the root itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import stat
+from pathlib import Path
+from typing import Any, Dict
+
+from . import Refusal, files
+
+Files = Dict[str, Dict[str, Any]]
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        for piece in iter(lambda: file.read(files.PIECE), b""):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def claim(path: str, ticket: str, node: str) -> str:
+    """The first node to claim `path` with this ticket. Making a link is atomic, on NFS too."""
+    marker = _marker(path, ticket)
+    try:
+        marker.symlink_to(node)
+    except FileExistsError:
+        return os.readlink(marker)
+    except OSError:  # the work that follows says what is wrong with the folder
+        pass
+    return node
+
+
+def release(path: str, ticket: str) -> None:
+    with contextlib.suppress(OSError):
+        _marker(path, ticket).unlink()
+
+
+def _marker(path: str, ticket: str) -> Path:
+    target = Path(path).expanduser().absolute()
+    folder = next(above for above in [target, *target.parents] if above.is_dir())
+    return folder / f".clusterctl-{ticket}-{hashlib.sha256(os.fsencode(target)).hexdigest()[:8]}"
+
+
+def unsure(root: str, wanted: Files) -> list[str]:
+    """The files whose size, time or mode is not as wanted. Reads none."""
+
+    def settled(path: Path, facts: dict[str, Any]) -> bool:
+        found = path.stat() if path.is_file() else None
+        return bool(found) and _facts(found) == (facts["size"], facts["mtime"], facts["mode"])
+
+    return [name for name, facts in wanted.items() if not settled(Path(root, name).expanduser(), facts)]
+
+
+def _facts(found: Any) -> tuple[int, int, int]:
+    return found.st_size, found.st_mtime_ns, stat.S_IMODE(found.st_mode)
+
+
+def lacking(root: str, wanted: Files, check: bool) -> dict[str, int | None]:
+    """For each file that differs, the bytes that are here already; None if only its mode differed."""
+    found: dict[str, int | None] = {}
+    for name, facts in wanted.items():
+        path = Path(root, name).expanduser()
+        if path.is_dir():
+            raise Refusal(f"{path} is a folder, so no file can go there; give the file's whole path")
+        if path.is_file() and path.stat().st_size == facts["size"] and sha256(path) == facts["sha256"]:
+            if stat.S_IMODE(path.stat().st_mode) != facts["mode"]:
+                found[name] = None
+            if not check:
+                _stamp(path, facts)
+        else:
+            part = part_of(path, facts["sha256"])
+            found[name] = min(part.stat().st_size, facts["size"]) if part.exists() else 0
+    return found
+
+
+def part_of(path: Path, digest: str) -> Path:
+    """Named by the content: two senders of a file write the same bytes, and a changed file starts anew."""
+    name = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:8]
+    return path.with_name(f".clusterctl-{name}-{digest[:16]}")
+
+
+def write(root: str, pieces: list[dict[str, Any]], data: bytes) -> list[str]:
+    """`data` holds `length` bytes for each piece. Returns the files that were damaged, and are dropped."""
+    damaged, rest = [], memoryview(data)
+    for piece in pieces:
+        path = Path(root, piece["name"]).expanduser()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        part = part_of(path, piece["sha256"])
+        if piece["offset"] == 0 and piece["length"] < piece["size"]:
+            for stale in set(path.parent.glob(part.name[:-16] + "*")) - {part}:
+                stale.unlink(missing_ok=True)
+        with os.fdopen(os.open(part, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(piece["offset"])
+            file.write(rest[: piece["length"]])
+        rest = rest[piece["length"] :]
+        if piece["offset"] + piece["length"] == piece["size"] and not _finish(part, path, piece):
+            damaged.append(piece["name"])
+    return damaged
+
+
+def _finish(part: Path, path: Path, facts: dict[str, Any]) -> bool:
+    if sha256(part) != facts["sha256"]:
+        part.unlink()
+        return False
+    with part.open("rb") as file:
+        os.fsync(file.fileno())
+    _stamp(part, facts)
+    part.replace(path)
+    return True
+
+
+def _stamp(path: Path, facts: dict[str, Any]) -> None:
+    if stat.S_IMODE(path.stat().st_mode) != facts["mode"]:
+        path.chmod(facts["mode"])
+    with contextlib.suppress(PermissionError):  # the time only spares the next look a checksum
+        os.utime(path, ns=(facts["mtime"], facts["mtime"]))
+
+
+def prune(root: str, keep: list[str], check: bool) -> list[str]:
+    """Remove all below `root` but the files in `keep`, and return their names. Links are not followed."""
+    top, home = Path(root).expanduser(), Path.home().resolve()
+    if top.resolve() in (home, *home.parents) or len(top.resolve().parts) < 3:
+        raise Refusal(f"syncing to {top} would delete all else in it; name a folder of its own, or use copy")
+    kept = {top / name for name in keep}
+    kept |= {above for path in kept for above in path.parents}
+    extra = []
+    for folder, folders, names in os.walk(top):
+        extra += [Path(folder, name) for name in folders + names if Path(folder, name) not in kept]
+        folders[:] = [name for name in folders if Path(folder, name) in kept]
+    for path in [] if check else extra:
+        files.delete(path)
+    return sorted(path.relative_to(top).as_posix() for path in extra)

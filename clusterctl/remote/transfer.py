@@ -1,0 +1,186 @@
+"""Sends files to nodes: streamed, verified, resumed after a break, and only those that differ."""
+
+import secrets
+import stat
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from clusterctl import console
+from clusterctl.errors import BadInput, Error
+from clusterctl.node.inbox import sha256
+from clusterctl.remote.fleet import WIDTH, Failures, each
+from clusterctl.remote.host import Host
+
+T = TypeVar("T")
+Place = str | Mapping[str, str]  # a path on the nodes: the same for all, or one for each by name
+
+PIECE = 4 << 20
+SENDERS = 8  # they share one uplink, and each holds a few pieces in memory
+DISK_SECONDS = 1800  # for a node to checksum what it holds
+
+
+def send(
+    hosts: Iterable[Host],
+    local: Path | Mapping[str, Path],
+    remote: Place,
+    *,
+    mode: int | None = None,
+    delete: bool = False,
+    check: bool = False,
+) -> tuple[dict[str, list[str]], Failures]:
+    """Make `remote` hold the file `local`, or the files of that folder, or these files by name.
+
+    Returns, as `each` does, the names that changed on each node, and the failures. `delete` removes
+    all else from the folder, and `check` only looks.
+    """
+    parcel = _Parcel(_listing(local) if isinstance(local, Path) else local, mode)
+    hosts = list(hosts)
+    changed, failures = each(hosts, lambda host: parcel.differing(host, at(remote, host), check))
+    needy = [host for host in hosts if changed.get(host.name) and not check]
+    if needy:
+        title = f"Sending {local.name if isinstance(local, Path) else console.count(len(local), 'file')}"
+        turns = Turns(needy, remote)
+        total = sum(parcel.bytes_left(changed[host.name]) for host in turns.first)
+        with console.bytes_bar(title, total) as advance:
+            failures |= turns.run(lambda host: parcel.deliver(host, at(remote, host), advance), SENDERS)[1]
+    names = {name: list(found) for name, found in changed.items() if name not in failures}
+    if delete:
+        hosts, keep = [host for host in hosts if host.name in names], list(parcel.files)
+
+        def prune(host: Host) -> list[str]:
+            return host.call("inbox.prune", wait=DISK_SECONDS, root=at(remote, host), keep=keep, check=check)
+
+        removed, more = each(hosts, prune) if check else Turns(hosts, remote).run(prune)
+        names, failures = {name: names[name] + removed[name] for name in removed}, failures | more
+    return names, failures
+
+
+def at(place: Place, host: Host) -> str:
+    return place if isinstance(place, str) else place[host.name]
+
+
+class Turns:
+    """Of the nodes that share a folder, one works in it first. The others then find the work done."""
+
+    def __init__(self, hosts: list[Host], place: Place) -> None:
+        self._hosts, self._failures = hosts, Failures()
+        self._leader = {host.name: host.name for host in hosts}
+        if len(hosts) > 1:
+            ticket = secrets.token_hex(4)
+            self._leader, self._failures = each(
+                hosts,
+                lambda host: host.call("inbox.claim", path=at(place, host), ticket=ticket, node=host.name),
+            )
+            each(self.first, lambda host: host.call("inbox.release", path=at(place, host), ticket=ticket))
+
+    @property
+    def first(self) -> list[Host]:
+        return [host for host in self._hosts if self._leader.get(host.name) == host.name]
+
+    def run(self, step: Callable[[Host], T], width: int = WIDTH) -> tuple[dict[str, T], Failures]:
+        results, failures = each(self.first, step, width)
+        failures |= self._failures
+        followers = [host for host in self._hosts if host.name not in results and host.name not in failures]
+        for host in followers:
+            if error := failures.get(self._leader[host.name]):
+                failures[host.name] = Error(str(error))
+        more, worse = each([host for host in followers if host.name not in failures], step, width)
+        return results | more, failures | worse
+
+
+def _listing(local: Path, name: str = "") -> dict[str, Path]:
+    """Links are followed, since a hub's cache is made of them."""
+    if not local.is_dir():
+        if not local.is_file() and not name:
+            raise BadInput(f"{local}: no such file or folder; check the path")
+        return {name: local} if local.is_file() else {}
+    if name and any(local.samefile(above) for above in local.parents):
+        return {}
+    try:
+        entries = sorted(local.iterdir())
+    except OSError as error:
+        raise _unreadable(error) from None
+    return {
+        below: file
+        for entry in entries
+        for below, file in _listing(entry, f"{name}/{entry.name}" if name else entry.name).items()
+    }
+
+
+def _unreadable(error: OSError) -> BadInput:
+    return BadInput(f"{error.filename}: cannot be read here: {error.strerror}")
+
+
+class _Parcel:
+    """The files to send, described as node/inbox.py wants them. Each is checksummed at most once."""
+
+    def __init__(self, files: Mapping[str, Path], mode: int | None) -> None:
+        self.files, self._lock = files, threading.Lock()
+        try:
+            found = {name: file.stat() for name, file in files.items()}
+        except OSError as error:
+            raise _unreadable(error) from None
+        self._facts: dict[str, dict[str, Any]] = {
+            name: {"size": s.st_size, "mtime": s.st_mtime_ns, "mode": mode or stat.S_IMODE(s.st_mode) & 0o777}
+            for name, s in found.items()
+        }
+
+    def _summed(self, name: str) -> dict[str, Any]:
+        with self._lock:
+            if "sha256" not in self._facts[name]:
+                self._facts[name] = self._facts[name] | {"sha256": sha256(self.files[name])}
+        return self._facts[name]
+
+    def differing(self, host: Host, root: str, check: bool) -> dict[str, int | None]:
+        unsure = host.call("inbox.unsure", wait=DISK_SECONDS, root=root, wanted=self._facts)
+        try:
+            wanted = {name: self._summed(name) for name in unsure}
+        except OSError as error:
+            raise _unreadable(error) from None
+        return wanted and host.call("inbox.lacking", wait=DISK_SECONDS, root=root, wanted=wanted, check=check)
+
+    def bytes_left(self, offsets: dict[str, int | None]) -> int:
+        return sum(self._facts[name]["size"] - had for name, had in offsets.items() if had is not None)
+
+    def deliver(self, host: Host, root: str, advance: Callable[[int], None]) -> None:
+        for _ in range(2):  # what a power cut left of an earlier try may be damaged
+            damaged = []
+            for pieces, data in self._batches(self.differing(host, root, check=False)):
+                damaged += host.call("inbox.write", data, DISK_SECONDS, root=root, pieces=pieces)
+                advance(len(data))
+            if not damaged:
+                return
+        raise Error(
+            f"{self.files[damaged[0]]} arrived with a wrong checksum twice; "
+            "check that nothing writes to it here, and check the node's disk"
+        )
+
+    def _batches(self, offsets: dict[str, int | None]) -> Iterator[tuple[list[dict[str, Any]], bytes]]:
+        """Large files in pieces, and small ones together."""
+        pieces: list[dict[str, Any]] = []
+        data = b""
+        for name, offset in offsets.items():
+            while offset is not None:
+                facts = self._summed(name)
+                more = self._read(name, offset, min(PIECE - len(data), facts["size"] - offset))
+                pieces.append(facts | {"name": name, "offset": offset, "length": len(more)})
+                data += more
+                offset = offset + len(more) if offset + len(more) < facts["size"] else None
+                if len(data) == PIECE or len(pieces) == 200:
+                    yield pieces, data
+                    pieces, data = [], b""
+        if pieces:
+            yield pieces, data
+
+    def _read(self, name: str, offset: int, length: int) -> bytes:
+        try:
+            with self.files[name].open("rb") as file:
+                file.seek(offset)
+                data = file.read(length)
+        except OSError as error:
+            raise _unreadable(error) from None
+        if len(data) < length:
+            raise Error(f"{self.files[name]} shrank while it was sent; try again once nothing writes to it")
+        return data
