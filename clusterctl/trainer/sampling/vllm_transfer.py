@@ -89,7 +89,7 @@ def _ipc_problem(client: Client, rank: int) -> str | None:
     """
     offer: dict[str, tuple] | str
     try:
-        probe = torch.tensor(PROBE, device="cuda")
+        probe = torch.tensor(PROBE).cuda()
         torch.cuda.synchronize()
         offer = {gpu_uuid(): reduce_tensor(probe)[1]}
     except Exception as error:
