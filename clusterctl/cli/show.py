@@ -5,10 +5,14 @@ import time
 from rich.text import Text
 
 from clusterctl import console
+from clusterctl.cluster.checks import Finding
+from clusterctl.cluster.doctor import Report, fold
 from clusterctl.cluster.status import Status
 from clusterctl.jobs.runs import Run
 
 _COLOURS = {"alive": "green", "SUCCEEDED": "green", "RUNNING": "cyan", "FAILED": "red", "dead": "red"}
+_COLOURS |= {"ok": "green", "fail": "red", "BLOCKED": "red"}
+MATRIX_NODES = 12  # more do not fit a terminal; --json has them all
 
 
 def state(word: str) -> Text:
@@ -53,5 +57,47 @@ def runs(found: list[Run]) -> None:
         ended = run.ended or (time.time() if run.live else None)
         took = console.duration(max(0, ended - run.started)) if ended else ""
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started))
-        rows.append([run.id, state(run.status), started, took, run.message.partition("\n")[0][:80]])
+        rows.append(
+            [
+                run.id,
+                state(run.status),
+                started,
+                took,
+                (run.message.partition("\n")[0] or " ".join(run.settings))[:80],
+            ]
+        )
     console.table(["ID", "STATUS", "STARTED", "TIME", "NOTE"], rows)
+
+
+def findings(report: Report) -> None:
+    """A line for each check that passed, the links, and then what needs attention."""
+    passed: dict[str, list[Finding]] = {}
+    for finding in report.checks:
+        if finding.level == "ok":
+            passed.setdefault(finding.name, []).append(finding)
+    rows: list[list[str | Text]] = []
+    for name, found in passed.items():
+        detail = found[0].detail if len(fold(found)) == 1 else f"{found[0].node}: {found[0].detail}"
+        rows.append([state("ok"), name, str(len({finding.node for finding in found})), detail])
+    if rows:
+        console.table(["", "CHECK", "NODES", "FOUND"], rows)
+    if 1 < len(report.links) <= MATRIX_NODES:
+        console.say("")
+        cells = [[row.get(target, "-") for target in report.links] for row in report.links.values()]
+        console.table(
+            ["FROM \\ TO", *report.links],
+            [
+                [name, *(state(c) if c in _COLOURS else c for c in row)]
+                for name, row in zip(report.links, cells, strict=True)
+            ],
+        )
+    levels = {level: [found for found in report.checks if found.level == level] for level in ("warn", "fail")}
+    for nodes, finding in fold(levels["warn"] + levels["fail"]):
+        console.out.print(
+            Text.assemble("\n", state(finding.level), console.plain(f" {nodes}: {finding.detail}"))
+        )
+        console.say(f"     fix: {finding.fix}" if finding.fix else "")
+    console.say(
+        f"\n{console.count(len(levels['fail']), 'failure')}, {console.count(len(levels['warn']), 'warning')}",
+        "bold",
+    )

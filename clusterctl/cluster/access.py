@@ -6,21 +6,42 @@ from clusterctl.config.inventory import Inventory
 from clusterctl.config.load import read_text
 from clusterctl.errors import BadInput
 from clusterctl.jobs.api import RayApi
+from clusterctl.jobs.courier import Courier
 from clusterctl.jobs.runs import Target
 from clusterctl.jobs.store import RayStore, SshStore
-from clusterctl.remote.fleet import Fleet
+from clusterctl.node import paths
+from clusterctl.remote.fleet import Fleet, failed
 from clusterctl.remote.host import Host
 from clusterctl.remote.http import Address
 
 
 def reach(inventory: Inventory, fleet: Fleet) -> Target:
     if inventory.cluster.address:
-        api = outside_api(inventory, fleet)
-        return Target(RayStore(api, inventory.runs_dir), api)
+        outside = outside_api(inventory, fleet)
+        return Target(RayStore(outside, inventory.runs_dir), outside)
+    name = inventory.cluster.name
     head = fleet.one(inventory.head, inventory.login(inventory.head))
-    service = head.call("service.access", cluster=inventory.cluster.name)
+    service = head.call("service.access", cluster=name)
     answers = service["phase"] in ("healthy", "unsupervised")
-    return Target(SshStore(head, inventory.runs_dir), head_api(head, service) if answers else None)
+    api = head_api(head, service) if answers else None
+    return Target(SshStore(head, inventory.runs_dir), api, name, courier(inventory, fleet))
+
+
+def courier(inventory: Inventory, fleet: Fleet) -> Courier | None:
+    """None unless clusterctl may log in to every node."""
+
+    def hosts() -> list[Host]:
+        found, failures = fleet.open({name: inventory.login(name) for name in inventory.nodes})
+        if failures:
+            raise failed(failures, "the job's secrets or large files must reach every node:")
+        return list(found.values())
+
+    if inventory.cluster.address or len(inventory.managed) < len(inventory.nodes):
+        return None
+    folders = {inventory.data_dir(name) for name in inventory.nodes}
+    home = f"{paths.HOME}/{inventory.cluster.name}"
+    common = inventory.cluster.storage or (folders.pop() if len(folders) == 1 else home)
+    return Courier(hosts, f"{home}/secrets", f"{common.rstrip('/')}/inputs")
 
 
 def head_api(head: Host, service: dict[str, Any]) -> RayApi:

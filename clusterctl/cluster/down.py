@@ -2,14 +2,11 @@
 
 from clusterctl import console
 from clusterctl.cluster import reconcile
-from clusterctl.cluster.access import head_api, outside_api
 from clusterctl.cluster.site import Site
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import Error
-from clusterctl.jobs import runs
-from clusterctl.jobs.runs import Target
-from clusterctl.jobs.store import SshStore
 from clusterctl.remote.fleet import Fleet, failed
+from clusterctl.remote.host import Host
 
 SIGN_OFF_SECONDS = 2  # for workers whose head lives on
 
@@ -18,14 +15,15 @@ def down(inventory: Inventory, fleet: Fleet, force: bool = False) -> dict[str, l
     """Returns the nodes that were stopped, and those that are not ours to stop."""
     site = Site.connect(inventory, fleet)
     site.facts = site.each(lambda host: host.call("facts.brief", cluster=site.cluster))
-    _settle_jobs(site, force)
+    if not force:
+        _refuse_if_busy(site)
     for name in [name for name in site.hosts if not force and reconcile.is_foreign(site, name)]:
         console.warn(f"{name}: left running: {reconcile.foreign_advice(site, name)}")
         del site.hosts[name]
     gone = reconcile.departed(site)
     grace = SIGN_OFF_SECONDS if inventory.cluster.address else 0
     removed, lost = reconcile.stop_departed(site, gone, grace)
-    ended = site.each(lambda host: host.call("service.stop", cluster=site.cluster, grace=grace))
+    ended = site.each(lambda host: _stop(site, host, grace))
     for name, error in lost.items():
         console.warn(f"{name}: could not be stopped: {error}")
     if gone:
@@ -38,34 +36,20 @@ def down(inventory: Inventory, fleet: Fleet, force: bool = False) -> dict[str, l
     return {"stopped": stopped, "left_running": left}
 
 
-def _settle_jobs(site: Site, force: bool) -> None:
-    """Refuse while jobs run. When forced, end them so that their folders say STOPPED."""
-    for name, host in site.hosts.items():
-        service = site.facts[name]["service"]
-        if not service["running"] or not (service["spec"]["head"] or site.inventory.cluster.address):
-            continue
-        try:
-            own = service["spec"]["head"]
-            api = (
-                head_api(host, host.call("service.access", cluster=site.cluster))
-                if own
-                else outside_api(site.inventory, site.fleet)
-            )
-            busy = runs.busy(api)
-            if busy and force and own:
-                target = Target(SshStore(host, site.inventory.runs_dir), api)
-                for run in runs.list_runs(target):
-                    if run.live:
-                        api.stop(run.submission)
-                        runs.wait(target, run, 5)
-        except Error:  # a head that does not answer must not keep anyone from stopping it
-            return
-        if busy and not force:
-            raise Error(
-                f"{console.count(len(busy), 'job')} not ended: {', '.join(busy)}. "
-                "`clusterctl stop ID` saves a job first; `clusterctl down --force` does not"
-            )
-        return
+def _refuse_if_busy(site: Site) -> None:
+    if busy := reconcile.busy(site):
+        raise Error(
+            f"{console.count(len(busy), 'job')} not ended: {', '.join(busy)}. "
+            "`clusterctl stop ID` saves a job first; `clusterctl down --force` does not"
+        )
+
+
+def _stop(site: Site, host: Host, grace: float) -> int:
+    ended = host.call("service.leave", cluster=site.cluster, grace=grace)
+    if host.name == site.inventory.head:
+        for run_id in host.call("unfinished.abandon", runs=site.inventory.runs_dir, cluster=site.cluster):
+            console.say(f"{run_id} had not ended, and is now STOPPED")
+    return ended
 
 
 def _report(inventory: Inventory, stopped: list[str], left: list[str], failures: bool) -> None:

@@ -13,6 +13,7 @@ ALONE = "127.0.0.2"  # for one node with no network. Ray would swap 127.0.0.1 fo
 _VIRTUAL = ("docker", "virbr", "br-", "cni", "podman", "lxdbr", "lxcbr", "flannel")
 
 Pair = tuple[str, str]
+Link = tuple[str, str, int]  # from, to, port
 
 
 def choose_ips(site: Site) -> dict[str, str]:
@@ -92,7 +93,8 @@ def candidates(facts: dict[str, dict[str, Any]], fixed: dict[str, str]) -> list[
 
 def _connected(site: Site, ips: dict[str, str]) -> bool:
     with listening(site, [0]) as listeners:
-        return not any("error" in answer for answer in dial(site, ips, listeners, few_pairs(site)).values())
+        answers = dial(site, targets(ips, listeners, few_pairs(site)))
+    return not any("error" in answer for answer in answers.values())
 
 
 def few_pairs(site: Site) -> list[Pair]:
@@ -109,26 +111,32 @@ def listening(site: Site, ports: list[int]) -> Iterator[dict[str, dict[str, Any]
     site.each(lambda host: host.call("net.hang_up"))
 
 
-def dial(
-    site: Site, ips: dict[str, str], listeners: dict[str, Any], pairs: list[Pair]
-) -> dict[Pair, dict[str, Any]]:
-    """Dial the first port of each pair's second node from its first."""
-    wanted: dict[str, list[str]] = {}
-    for source, target in pairs:
-        if target in listeners:
-            wanted.setdefault(source, []).append(target)
+def targets(ips: dict[str, str], listeners: dict[str, Any], pairs: list[Pair]) -> dict[Link, dict[str, Any]]:
+    """For each pair, what its first node must dial to reach the second's listener."""
+    return {
+        (source, name, found["ports"][0]): {
+            "ip": ips[name],
+            "port": found["ports"][0],
+            "greeting": found["greeting"],
+        }
+        for source, name in pairs
+        if (found := listeners.get(name))
+    }
 
-    def targets(source: str) -> list[dict[str, Any]]:
-        return [
-            {"ip": ips[name], "port": listeners[name]["ports"][0], "greeting": listeners[name]["greeting"]}
-            for name in wanted[source]
-        ]
 
+def dial(site: Site, wanted: dict[Link, dict[str, Any]]) -> dict[Link, dict[str, Any]]:
+    """All at once, so that dropped packets cost one time-out in all. See node/net.py for the answers."""
+    links: dict[str, list[Link]] = {}
+    for link in wanted:
+        links.setdefault(link[0], []).append(link)
     answers = site.each(
-        lambda host: host.call("net.dial", targets=targets(host.name), seconds=DIAL_SECONDS), wanted
+        lambda host: host.call(
+            "net.dial", targets=[wanted[link] for link in links[host.name]], seconds=DIAL_SECONDS
+        ),
+        links,
     )
     return {
-        (source, target): answer
+        link: answer
         for source, found in answers.items()
-        for target, answer in zip(wanted[source], found, strict=True)
+        for link, answer in zip(links[source], found, strict=True)
     }

@@ -4,9 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl import console
+from clusterctl.cluster.access import head_api, outside_api
 from clusterctl.cluster.site import Site
 from clusterctl.cluster.spec import differences
 from clusterctl.config.inventory import Login
+from clusterctl.errors import Error
+from clusterctl.jobs import runs
 from clusterctl.remote.fleet import Failures, each
 
 GRACE_SECONDS = 5  # for a node to sign off, so that Ray does not go on listing it
@@ -29,11 +32,28 @@ def foreign_advice(site: Site, name: str) -> str:
     )
 
 
+def busy(site: Site) -> dict[str, str]:
+    """The jobs that stopping our nodes could kill, on whichever node is the head now."""
+    running = {name: spec for name in site.hosts if (spec := site.running(name))}
+    heads = [site.hosts[name] for name, spec in running.items() if spec["head"]]
+    try:
+        if heads:
+            return runs.busy(head_api(heads[0], heads[0].call("service.access", cluster=site.cluster)))
+        return (
+            runs.busy(outside_api(site.inventory, site.fleet))
+            if running and site.inventory.cluster.address
+            else {}
+        )
+    except Error:  # a head that does not answer must not keep anyone from mending or stopping it
+        return {}
+
+
 def restart_changed(site: Site, specs: dict[str, dict[str, Any]], busy: dict[str, str]) -> None:
     """Stop the nodes whose settings changed, so that they start anew; but never under a job."""
     running = {name: spec for name in site.hosts if (spec := site.running(name))}
     changed = {name: found for name in running if (found := differences(running[name], specs[name]))}
-    if any(running[name]["head"] for name in changed):
+    head = site.inventory.head
+    if any(running[name]["head"] for name in changed) or (head in site.hosts and head not in running):
         changed = {name: ["its head"] for name in running} | changed
     for name, found in changed.items():
         if busy:
@@ -72,7 +92,7 @@ def stop_departed(site: Site, gone: dict[str, Login], grace: float) -> tuple[lis
         for name, known in facts.items()
         if known["machine"] not in present and known["service"].get("spec", {}).get("head_ip") in head_ips
     ]
-    stopped, most = each(ours, lambda host: host.call("service.stop", cluster=site.cluster, grace=grace))
+    stopped, most = each(ours, lambda host: host.call("service.leave", cluster=site.cluster, grace=grace))
     return list(stopped), failures | more | most
 
 

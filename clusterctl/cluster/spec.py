@@ -59,6 +59,7 @@ def node_spec(
         "head": head,
         "ip": ip,
         "head_ip": head_ip,
+        "runs": inventory.runs_dir if head else None,
         "arguments": (_HEAD_ARGUMENTS if head else []) + arguments(inventory, name, ip),
         "runtime": runtime | {"env": variables(inventory, name, ip, interface) | runtime["env"]},
     }
@@ -70,7 +71,12 @@ def differences(running: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     def flat(spec: dict[str, Any]) -> dict[str, Any]:
         options = dict(argument.removeprefix("--").partition("=")[::2] for argument in spec["arguments"])
         runtime = {key: value for key, value in spec["runtime"].items() if key != "env"}
-        return options | runtime | spec["runtime"]["env"] | {"the head's IP": spec["head_ip"]}
+        return (
+            options
+            | runtime
+            | spec["runtime"]["env"]
+            | {"the head's IP": spec["head_ip"], "runs folder": spec["runs"]}
+        )
 
     old, new = flat(running), flat(wanted)
     if wanted.get("port"):

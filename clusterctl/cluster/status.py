@@ -81,3 +81,13 @@ def entries_of(inventory: Inventory, name: str, listed: list[RayNode]) -> list[R
 def _describe(name: str, entry: RayNode) -> NodeStatus:
     resources = {key: amount for key, amount in entry.resources.items() if not key.startswith(_HIDDEN)}
     return NodeStatus(name, entry.ip, ALIVE if entry.alive else "dead", entry.head, resources)
+
+
+def node_logs(inventory: Inventory, fleet: Fleet, name: str, lines: int) -> dict[str, str]:
+    """The end of the supervisor's log and of Ray's own, by path."""
+    if name not in inventory.managed:
+        raise BadInput(
+            f"--node {name}: not a node that clusterctl starts; those are {', '.join(inventory.managed) or 'none'}"
+        )
+    host = fleet.one(name, inventory.login(name))
+    return host.call("service.logs", cluster=inventory.cluster.name, node=name, lines=lines)

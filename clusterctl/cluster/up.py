@@ -1,22 +1,20 @@
 """`up`: make the cluster match the inventory."""
 
 import time
-from collections.abc import Callable, Iterable
 from typing import Any
 
 from clusterctl import console
-from clusterctl.cluster import network, prestarted, reconcile, runtimes, spec
+from clusterctl.cluster import doctor, network, prestarted, reconcile, runtimes, spec
 from clusterctl.cluster.access import head_api
-from clusterctl.cluster.checks import Finding, addresses, links, software
+from clusterctl.cluster.checks import links
 from clusterctl.cluster.site import Site
 from clusterctl.cluster.status import ALIVE, Status, ask, entries_of
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import Error
-from clusterctl.jobs import runs
 from clusterctl.jobs.api import RayApi
 from clusterctl.remote.diagnose import Unreachable
 from clusterctl.remote.fleet import Fleet, failed
-from clusterctl.remote.host import Host, node_code
+from clusterctl.remote.host import Host
 
 TIMEOUT_SECONDS = 300
 LISTING_SECONDS = 90  # for Ray's list to catch up with nodes that are healthy, or gone
@@ -29,11 +27,12 @@ def up(inventory: Inventory, fleet: Fleet, timeout: float = TIMEOUT_SECONDS) -> 
     _inspect(site)
     _check(site)
     specs = _specs(site, api)
-    busy = _busy(site, api)
+    busy = reconcile.busy(site)
     reconcile.restart_changed(site, specs, busy)
     api, head = _start(site, specs, api)
     reconcile.drain_removed(site, busy)
     _await_healthy(site, head, timeout)
+    _arrange_boot(site)
     return _await_listed(site, api, head, timeout)
 
 
@@ -46,15 +45,17 @@ def _inspect(site: Site) -> None:
 
 
 def _check(site: Site) -> None:
-    """Drop the nodes that would hang."""
-    checks: list[Callable[[Site], Iterable[Finding]]] = [addresses.identity, software.ray]
-    if len(site.hosts) > 1 and not all(map(site.running, site.hosts)):
-        checks.append(links.quick)
-    for check in checks:
+    """Drop the nodes that would hang. Before any starts, also tell of what may hurt later."""
+    starting = not all(map(site.running, site.hosts))
+    for check in doctor.BLOCKING + ([links.quick] if starting and len(site.hosts) > 1 else []):
         for finding in list(check(site)):
             if finding.level == "fail":
                 site.drop(finding.node, Error(str(finding)))
     _need_head(site)
+    if starting:
+        for nodes, finding in doctor.fold(found for found in doctor.quick(site) if found.level != "ok"):
+            console.warn(f"{nodes}: {finding}")
+        _need_head(site)
 
 
 def _need_head(site: Site) -> None:
@@ -76,27 +77,13 @@ def _specs(site: Site, api: RayApi | None) -> Specs:
     return specs
 
 
-def _busy(site: Site, api: RayApi | None) -> dict[str, str]:
-    """The jobs on whichever node is the head now."""
-    for name, host in site.hosts.items():
-        service = site.facts[name]["service"]
-        if service["phase"] in ("healthy", "unsupervised") and service["spec"]["head"]:
-            api = head_api(host, host.call("service.access", cluster=site.cluster))
-    try:
-        return runs.busy(api) if api else {}
-    except Error:  # a head that does not answer runs no job that could be saved
-        return {}
-
-
 def _start(site: Site, specs: Specs, api: RayApi | None) -> tuple[RayApi, dict[str, Any]]:
     """Workers start while the head is still starting. Returns the head's API, and its IP and port."""
     inventory = site.inventory
     head = {"head_ip": site.ips[inventory.head], "port": inventory.cluster.port or spec.DEFAULT_PORT}
 
     def start(host: Host, ports: dict[str, Any], token: str | None) -> dict[str, Any]:
-        needed = site.facts[host.name]["service"]["phase"] != "healthy" or not site.running(host.name)
-        code = node_code() if needed or specs[host.name]["head"] else {}
-        return host.call("service.start", spec=specs[host.name] | ports, secret=token, code=code)
+        return host.call("service.start", spec=specs[host.name] | ports, secret=token)
 
     if starting := [name for name in site.hosts if not site.running(name)]:
         console.say(f"Starting Ray on {', '.join(starting)}")
@@ -135,6 +122,14 @@ def _await_healthy(site: Site, head: dict[str, Any], timeout: float) -> None:
         site.each(lambda host: host.call("service.stop", cluster=site.cluster), started)
     _need_head(site)
     site.each(joined, [name for name in site.hosts if name != site.inventory.head])
+
+
+def _arrange_boot(site: Site) -> None:
+    wanted = site.inventory.cluster.start_at_boot
+    changing = [name for name in site.hosts if site.facts[name]["starts_at_boot"] != wanted]
+    function = "autostart.install" if wanted else "autostart.remove"
+    for name, means in site.each(lambda host: host.call(function, cluster=site.cluster), changing).items():
+        console.say(f"{name}: starts at boot, by {means}" if wanted else f"{name}: no longer starts at boot")
 
 
 def _await_listed(site: Site, api: RayApi, head: dict[str, Any], timeout: float) -> Status:

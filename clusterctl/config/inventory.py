@@ -80,6 +80,7 @@ class Cluster(Section):
     address: Annotated[str, AfterValidator(_address)] | None = None
     token_file: Text | None = None
     via: HostName | None = None
+    start_at_boot: bool = False
 
 
 class Ssh(Section):

@@ -2,9 +2,12 @@
 
 import codecs
 import difflib
+import itertools
 import json
+import math
+import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -14,6 +17,7 @@ from clusterctl.config.base import PATTERN_RULES
 from clusterctl.errors import BadInput
 
 MAX_BYTES = 4 << 20
+MAX_SWEEP = 64  # each waiting run keeps a few processes on the head
 Model = TypeVar("Model", bound=BaseModel)
 
 _KINDS = {
@@ -132,3 +136,17 @@ def _keys(model: Any, loc: tuple[Any, ...]) -> list[str]:
 def _nearest(model: type[BaseModel], loc: tuple[Any, ...]) -> str | None:
     matches = difflib.get_close_matches(str(loc[-1]).lower(), _keys(model, loc[:-1]), n=1)
     return matches[0] if matches else None
+
+
+def sweep(options: Sequence[str]) -> list[list[str]]:
+    """Each combination of the values of `--sweep KEY=A,B` options, as settings for `override`."""
+    axes = []
+    for option in options:
+        key, _, text = option.partition("=")
+        values = re.findall(r"""(?:"[^"]*"|'[^']*'|\[[^]]*]|[^,])+""", text)  # commas in quotes or lists stay
+        if not values:
+            raise BadInput(f"--sweep {option}: write it as KEY=A,B, like --sweep train.lr=1e-6,3e-6")
+        axes.append([f"{key}={value.strip()}" for value in values])
+    if (size := math.prod(map(len, axes))) > MAX_SWEEP:
+        raise BadInput(f"--sweep makes {size} runs, above the limit of {MAX_SWEEP}; give fewer values")
+    return [list(settings) for settings in itertools.product(*axes)]

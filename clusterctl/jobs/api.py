@@ -1,19 +1,18 @@
 """Ray's Jobs and state REST APIs."""
 
-import base64
+import contextlib
 import hashlib
 import json
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from clusterctl.errors import Error
 from clusterctl.remote.http import Address
 
 NODE_LABEL = "clusterctl/node"
-BOOT = "python3 clusterctl/node/boot.py"
 
 
 class Denied(Error):
@@ -63,20 +62,24 @@ class RayApi:
     def state(self, kind: str) -> list[dict[str, Any]]:
         return self._json("GET", f"/api/v0/{kind}?detail=1&limit=10000")["data"]["result"]["result"]
 
+    def node_summaries(self) -> list[dict[str, Any]]:
+        return self._json("GET", "/nodes?view=summary")["data"]["summary"]
+
     def jobs(self) -> list[dict[str, Any]]:
-        return self._json("GET", "/api/jobs/")
+        return [job | {"metadata": job["metadata"] or {}} for job in self._json("GET", "/api/jobs/")]
 
     def job(self, submission: str) -> dict[str, Any] | None:
-        return self._json("GET", f"/api/jobs/{submission}", missing_ok=True)
+        job = self._json("GET", f"/api/jobs/{quote(submission)}", missing_ok=True)
+        return job and job | {"metadata": job["metadata"] or {}}
 
     def job_log(self, submission: str) -> str:
-        return self._json("GET", f"/api/jobs/{submission}/logs")["logs"]
+        return self._json("GET", f"/api/jobs/{quote(submission)}/logs")["logs"]
 
     def stop(self, submission: str) -> None:
-        self._json("POST", f"/api/jobs/{submission}/stop")
+        self._json("POST", f"/api/jobs/{quote(submission)}/stop")
 
     def forget(self, submission: str) -> None:
-        self._json("DELETE", f"/api/jobs/{submission}")
+        self._json("DELETE", f"/api/jobs/{quote(submission)}")
 
     def upload(self, package: bytes) -> str:
         """Send a zip unless Ray has it, and return its URI. Asking also keeps it from being dropped."""
@@ -85,22 +88,20 @@ class RayApi:
             self._request("PUT", f"/api/packages/gcs/{name}", package)
         return f"gcs://{name}"
 
-    def submit(
-        self, submission: str, arguments: str, runtime_env: dict[str, Any], metadata: dict[str, str]
-    ) -> None:
-        """Run Ray's Python with `arguments` on the head. The ID makes a second try safe."""
-        body = {"entrypoint": f"exec {BOOT} {arguments}", "submission_id": submission}
-        data = json.dumps(body | {"runtime_env": runtime_env, "metadata": metadata}).encode()
+    def submit(self, request: dict[str, Any]) -> None:
+        """Ray refuses an ID that it has, so trying again after a lost reply cannot make two jobs."""
+        data = json.dumps(request).encode()
         for tries_left in (2, 1, 0):
             try:
                 self._request("POST", "/api/jobs/", data)
                 return
             except Error:
-                if self.job(submission):
-                    return
+                time.sleep(1)
+                with contextlib.suppress(Error):
+                    if self.job(request["submission_id"]):
+                        return
                 if not tries_left:
                     raise
-                time.sleep(1)
 
     def log_file(self, node: str, name: str) -> Iterator[bytes]:
         """A file below a node's log folder; nothing if it is not there."""
@@ -138,8 +139,3 @@ class RayApi:
             return Denied(f"Ray at {self.address.url} refused the token; check cluster.token_file")
         last = body.decode(errors="replace").strip().splitlines()[-1:]
         return Error(f"{self.address.url} answered {status}: {''.join(last)[:400]}")
-
-
-def encode(value: object) -> str:
-    """Safe from the shell, and from Ray's expansion of variables."""
-    return base64.b64encode(json.dumps(value).encode()).decode()

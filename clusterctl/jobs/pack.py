@@ -1,5 +1,6 @@
 """Gathers what travels with a job: our own code, the working folder, the reward file and local data."""
 
+import hashlib
 import io
 import os
 import zipfile
@@ -15,6 +16,7 @@ from clusterctl.config.job import Job
 from clusterctl.errors import BadInput
 
 MAX_BYTES = 100 << 20  # Ray's limit for an upload, which no setting lifts
+BULK_BYTES = 30 << 20  # an input above this goes over SSH, where there is any
 TRAVELLING = ("__init__.py", "errors.py", "config", "node", "runner", "trainer", "rewards")
 NEVER = [".git", ".venv", "venv", "__pycache__"]
 FILE_ENDINGS = {".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".gz", ".xlsx", ".py"}
@@ -32,13 +34,15 @@ Files = dict[str, Path]  # by their names in the archive
 @dataclass
 class Shipment:
     job: Job  # with its sources spelt as config/sources.py says
+    inputs_dir: str | None = None
     files: Files = field(default_factory=dict)
+    bulk: Files = field(default_factory=dict)  # too large for Ray, by their paths on the nodes
     notes: list[str] = field(default_factory=list)
 
 
-def gather(job: Job, folder: Path) -> Shipment:
+def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> Shipment:
     """Find what `job` names, counting paths from `folder`."""
-    shipment = Shipment(job.model_copy(deep=True))
+    shipment = Shipment(job.model_copy(deep=True), inputs_dir)
     if job.working_dir:
         root = folder / Path(job.working_dir).expanduser()
         if not root.is_dir():
@@ -76,6 +80,15 @@ def _source(key: str, text: str, folder: Path, shipment: Shipment) -> str:
         found = {f"inputs/{key}/{file.name}": file for file in beside if file.is_file()}
     if not found:
         raise BadInput(f'{key} is "{text}", but {path.absolute()} holds no file; check the path')
+    facts = [(name, file.stat().st_size, file.stat().st_mtime_ns) for name, file in found.items()]
+    if shipment.inputs_dir and path.suffix != ".py" and sum(size for _, size, _ in facts) > BULK_BYTES:
+        version = hashlib.sha256(repr(facts).encode()).hexdigest()[
+            :12
+        ]  # a queued job keeps what it was given
+        remote = f"{shipment.inputs_dir}/{version}/{Path(target).name}"
+        shipment.bulk[remote] = path
+        shipment.notes.append(f"{key}: {text}, copied to {remote} on the nodes")
+        return sources.ON_NODE + remote
     shipment.files |= found
     shipment.notes.append(f"{key}: {text}, shipped")
     return sources.SHIPPED + target

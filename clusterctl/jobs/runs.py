@@ -1,16 +1,19 @@
 """Runs and their statuses. The folder is the record; Ray says whether its runner still lives."""
 
+import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from clusterctl.errors import BadInput, Error
 from clusterctl.jobs.api import RayApi
+from clusterctl.jobs.courier import Courier
 from clusterctl.jobs.store import HELPER, Store, read_json
 from clusterctl.runner import protocol
+from clusterctl.runner.protocol import RUN
 
-RUN = "clusterctl_run"  # in a Ray job's metadata
 LOST = "the cluster went down under it"
+ORPHANED = "goes on when the head is back"
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Target:
 
     store: Store
     api: RayApi | None
+    cluster: str | None = None  # the name of a cluster whose head we supervise, and so bring back
+    courier: Courier | None = None  # where there is SSH to every node
 
     @property
     def live_api(self) -> RayApi:
@@ -37,6 +42,7 @@ class Run:
     ended: float | None
     submission: str  # Ray's ID for the latest start
     has_folder: bool
+    settings: list[str] = field(default_factory=list)  # given with --set or --sweep
 
     @property
     def live(self) -> bool:
@@ -61,21 +67,24 @@ def _merge(run_id: str, state: dict[str, Any], job: dict[str, Any] | None) -> Ru
         facts = {"name": job["metadata"].get("name", ""), "started": job["start_time"] / 1000} | facts
     elif job and job["status"] in protocol.LIVE:
         facts["status"] = state["status"] if state["status"] in protocol.LIVE else protocol.RUNNING
-    elif state["status"] in protocol.LIVE:  # the runner never wrote how it ended
-        facts["status"] = job["status"] if job else protocol.FAILED
-        facts["message"] = job["message"] if job else LOST
+    elif state["status"] in protocol.LIVE and job:  # the runner never wrote how it ended
+        facts |= {"status": job["status"], "message": job["message"]}
+    elif state["status"] in protocol.LIVE:
+        revived = {"status": protocol.QUEUED, "message": ORPHANED}
+        facts |= revived if state["cluster"] else {"status": protocol.FAILED, "message": LOST}
     keys = ("name", "status", "message", "started", "ended", "submission")
-    return Run(run_id, *(facts[key] for key in keys), has_folder=bool(state))  # type: ignore[misc]
+    return Run(
+        run_id,
+        **{key: facts[key] for key in keys},
+        has_folder=bool(state),
+        settings=state.get("settings", []),
+    )
 
 
 def _submissions(api: RayApi | None) -> dict[str, dict[str, Any]]:
     """Ray's latest job for each run. Jobs that came from other clients count as runs without a folder."""
-    jobs = [
-        job | {"metadata": job["metadata"] or {}}
-        for job in (api.jobs() if api else [])
-        if job["submission_id"]
-    ]
-    jobs.sort(key=lambda job: job["start_time"])
+    listed = [job for job in (api.jobs() if api else []) if job["submission_id"]]
+    jobs = sorted(listed, key=lambda job: job["start_time"])
     return {
         job["metadata"].get(RUN, job["submission_id"]): job for job in jobs if HELPER not in job["metadata"]
     }
@@ -85,6 +94,12 @@ def list_runs(target: Target) -> list[Run]:
     """Oldest first."""
     jobs = _submissions(target.api)
     states = target.store.call("documents", "", name=protocol.STATE)
+    # Clusters that share `storage` see each other's runs once those have ended.
+    states = {
+        run_id: state
+        for run_id, state in states.items()
+        if state["status"] not in protocol.LIVE or state["cluster"] == target.cluster or run_id in jobs
+    }
     if any(state["status"] in protocol.LIVE and run_id not in jobs for run_id, state in states.items()):
         jobs = _submissions(target.api) | jobs  # submitted between the two looks
     runs = [
@@ -105,7 +120,9 @@ def refresh(target: Target, run: Run) -> Run:
     state = read_json(target.store, f"{run.id}/{protocol.STATE}")
     if not job and not state:
         raise Error(f"{run.id} is gone: {LOST} before it started; submit it again")
-    return _merge(run.id, state, job | {"metadata": job["metadata"] or {}} if job else None)
+    if not job and state["submission"] != run.submission:  # a new head took it up
+        return refresh(target, replace(run, submission=state["submission"]))
+    return _merge(run.id, state, job or None)
 
 
 def find(target: Target, text: str) -> Run:
@@ -122,23 +139,42 @@ def find(target: Target, text: str) -> Run:
     return matches[0]
 
 
-def wait(target: Target, run: Run, seconds: float) -> Run:
-    """The run once it has ended, or as it is after `seconds`."""
+def wait(target: Target, run: Run, seconds: float, during: tuple[str, ...] = protocol.LIVE) -> Run:
+    """The run once its status is none of `during`, or as it is after `seconds`."""
     deadline = time.monotonic() + seconds
-    while run.live and time.monotonic() < deadline:
-        time.sleep(0.2)
+    while run.status in during and time.monotonic() < deadline:
+        time.sleep(0.1)
         run = refresh(target, run)
     return run
 
 
 def stop(target: Target, run: Run, seconds: float) -> Run:
     """Ask the run to save and leave. After `seconds`, Ray ends it."""
-    if run.status != protocol.PENDING and run.has_folder:
+    run = wait(target, run, 30, during=(protocol.PENDING,))
+    if run.live and run.has_folder and run.message != ORPHANED:
         target.store.call("write", f"{run.id}/{protocol.STOP}")
         run = wait(target, run, seconds)
-    if run.live:
+    if run.live and run.message != ORPHANED:
         target.live_api.stop(run.submission)
-        run = wait(target, run, 60)
-    if run.live:
-        raise Error(f"Ray has not ended {run.id} after 60 s; `clusterctl down --force` will")
+        if (run := wait(target, run, 60)).live:
+            raise Error(f"Ray has not ended {run.id} after 60 s; `clusterctl down --force` will")
+    path = f"{run.id}/{protocol.STATE}"
+    if target.cluster and (state := read_json(target.store, path)).get("status") in protocol.LIVE:
+        # Its runner could not record the end, and the next head would take it up again.
+        state |= {"status": protocol.STOPPED, "message": "it was ended without saving", "ended": time.time()}
+        target.store.call("write", path, data=json.dumps(state).encode())
+        run = refresh(target, run)
     return run
+
+
+def remove(target: Target, run: Run) -> int:
+    """Delete the run's folder and Ray's record of it, and return the bytes freed."""
+    if run.live:
+        raise BadInput(f"{run.id} is {run.status}; stop it first with `clusterctl stop {run.id}`")
+    size = sum(facts[0] for facts in target.store.call("tree", run.id).values()) if run.has_folder else 0
+    if run.has_folder:
+        target.store.call("delete", run.id)
+    for job in target.api.jobs() if target.api else []:
+        if run.id in (job["metadata"].get(RUN), job["submission_id"]):
+            target.live_api.forget(job["submission_id"])
+    return size

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from clusterctl.errors import Error
 from clusterctl.jobs import pack
-from clusterctl.jobs.api import RayApi, encode
+from clusterctl.jobs.api import RayApi
 from clusterctl.remote.host import Host
 from clusterctl.runner import errand, protocol
 
@@ -23,7 +23,7 @@ class Store(Protocol):
         """A file below the root, from `offset` on; nothing if it is not there."""
 
     def call(self, function: str, path: str, **args: Any) -> Any:
-        """`documents`, `tree`, `write` or `delete` of node/files.py, on a path below the root."""
+        """`documents`, `tree`, `checksums`, `write` or `delete` of node/files.py, on a path below the root."""
 
 
 class SshStore:
@@ -52,17 +52,22 @@ class RayStore:
                 yield piece[offset:]
             offset = max(0, offset - len(piece))
 
-    def call(self, function: str, path: str, **args: Any) -> Any:
+    def call(self, function: str, path: str, wait: float = 120, **args: Any) -> Any:
         submission = f"clusterctl-helper-{secrets.token_hex(6)}"
-        request = encode({"root": self.root, "function": function, "path": path, "args": args})
+        request = protocol.encode({"root": self.root, "function": function, "path": path, "args": args})
         self.api.submit(
-            submission, f"-m {errand.__name__} {request}", {"working_dir": self._package}, {HELPER: "1"}
+            {
+                "entrypoint": f"{protocol.BOOT} -m {errand.__name__} {request}",
+                "submission_id": submission,
+                "runtime_env": {"working_dir": self._package},
+                "metadata": {HELPER: "1"},
+            }
         )
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + wait
         while (self.api.job(submission) or {}).get("status") in protocol.LIVE:
             if time.monotonic() > deadline:
                 self.api.stop(submission)
-                raise Error("Ray did not run a small job on its head in 120 s; look at its dashboard")
+                raise Error(f"Ray did not run a small job on its head in {wait:.0f} s; look at its dashboard")
             time.sleep(0.1)
         log = self.api.job_log(submission)
         self.api.forget(submission)

@@ -1,6 +1,7 @@
 """From a job file to a started run: read, plan, ship, start."""
 
 import contextlib
+import os
 import secrets
 import tempfile
 import time
@@ -10,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl import console
+from clusterctl.config.job import Job
 from clusterctl.config.load import override, read_toml, validate
 from clusterctl.engines import Engine, engine_of
 from clusterctl.engines.base import Capacity
 from clusterctl.errors import BadInput
 from clusterctl.jobs import fetch, pack
-from clusterctl.jobs.api import RayApi, encode
-from clusterctl.jobs.runs import RUN, Run, Target
+from clusterctl.jobs.api import RayApi
+from clusterctl.jobs.runs import Run, Target
 from clusterctl.jobs.store import read_json
 from clusterctl.runner import protocol
+from clusterctl.runner import secrets as job_secrets
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,12 @@ class Draft:
     engine: Engine
     shipment: pack.Shipment
     package: bytes
+    settings: list[str]
 
 
-def read(path: Path, settings: Sequence[str] = ()) -> Draft:
-    return _draft(read_toml(path), settings, path.parent, str(path))
+def read(path: Path, settings: Sequence[str] = (), inputs_dir: str | None = None) -> Draft:
+    """Large inputs go to `inputs_dir` on the nodes, where a courier can take them there."""
+    return _draft(read_toml(path), settings, path.parent, str(path), inputs_dir)
 
 
 def recall(target: Target, run: Run, settings: Sequence[str] = ()) -> Draft:
@@ -51,14 +56,16 @@ def recall(target: Target, run: Run, settings: Sequence[str] = ()) -> Draft:
         return _draft(stored["asked"], settings, Path(folder), run.id)
 
 
-def _draft(document: dict[str, Any], settings: Sequence[str], folder: Path, place: str) -> Draft:
+def _draft(
+    document: dict[str, Any], settings: Sequence[str], folder: Path, place: str, inputs_dir: str | None = None
+) -> Draft:
     for setting in settings:
         override(document, setting)
     engine = engine_of(document, place)
     job = validate(engine.model, document, f"{place} with --set" if settings else place)
     with _about(place):
-        shipment = pack.gather(job, folder)
-        return Draft(place, engine, shipment, pack.archive(shipment.files))
+        shipment = pack.gather(job, folder, inputs_dir)
+        return Draft(place, engine, shipment, pack.archive(shipment.files), list(settings))
 
 
 @contextlib.contextmanager
@@ -76,7 +83,7 @@ def capacity(api: RayApi) -> list[Capacity]:
     return [Capacity(node.name, node.resources.get("CPU", 0), node.resources.get("GPU", 0)) for node in nodes]
 
 
-def submit(target: Target, draft: Draft, resume: Run | None = None) -> Run:
+def submit(target: Target, draft: Draft, resume: Run | None = None, force: bool = False) -> Run:
     api, job = target.live_api, draft.shipment.job
     if resume:
         _check_resumable(target, draft, resume)
@@ -86,7 +93,7 @@ def submit(target: Target, draft: Draft, resume: Run | None = None) -> Run:
         console.say(f"  {note}", "dim")
     run_id = resume.id if resume else f"{job.name[:40]}-{time.strftime('%m%d-%H%M')}-{secrets.token_hex(2)}"
     submission = f"{run_id}-{secrets.token_hex(2)}" if resume else run_id
-    order = {
+    order: dict[str, Any] = {
         "id": run_id,
         "submission": submission,
         "runs": target.store.root,
@@ -96,11 +103,28 @@ def submit(target: Target, draft: Draft, resume: Run | None = None) -> Run:
         "bundles": launch.bundles,
         "resume": bool(resume),
         "resumes": draft.engine.resumes,
+        "cluster": target.cluster,
+        "settings": [setting for setting in draft.settings if not setting.startswith("env.")],
+        "runtime_env": _runtime_env(target, job, run_id),
     }
-    variables = {name: _literal(value) for name, value in job.env.items()} | {protocol.ORDER: encode(order)}
-    runtime_env = {"working_dir": api.upload(draft.package), "env_vars": variables}
-    api.submit(submission, "-m clusterctl.runner", runtime_env, {RUN: run_id, "name": job.name})
-    return Run(run_id, job.name, protocol.PENDING, "", time.time(), None, submission, bool(resume))
+    for remote, local in draft.shipment.bulk.items():
+        assert target.courier
+        target.courier.send_files(local, remote)
+    api.submit(protocol.job_request(order, api.upload(draft.package)))
+    return Run(
+        run_id, job.name, protocol.PENDING, "", time.time(), None, submission, bool(resume), order["settings"]
+    )
+
+
+def _runtime_env(target: Target, job: Job, run_id: str) -> dict[str, Any]:
+    variables = {name: _literal(value) for name, value in job.env.items()}
+    if not job.secrets or not target.courier:  # without SSH, a secret must be on the nodes already
+        return {"env_vars": variables}
+    if missing := [name for name in job.secrets if name not in os.environ]:
+        raise BadInput(f"secrets names {missing[0]}, which is not set here; export it before you submit")
+    path = target.courier.send_secrets(run_id, {name: os.environ[name] for name in job.secrets})
+    hook = f"{job_secrets.__name__}.load"
+    return {"env_vars": variables | {job_secrets.FILE: path}, "worker_process_setup_hook": hook}
 
 
 def _literal(value: str) -> str:

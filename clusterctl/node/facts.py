@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
+import re
 import shutil
 import socket
 import subprocess
 from pathlib import Path
 from typing import Any
 
-from . import Refusal, net, procs, service
+from . import Refusal, autostart, net, procs, service
 from .runtime import versions
 
 
@@ -33,7 +35,8 @@ def gather(cluster: str, runtime: dict[str, Any] | None) -> dict[str, Any]:
         "cpus": len(os.sched_getaffinity(0)),
         "memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         "gpus": gpus(),
-        "npus": len(list(Path("/dev").glob("davinci[0-9]*"))),
+        "npus": npus(),
+        "starts_at_boot": autostart.installed(cluster),
         "versions": {},
     }
     try:
@@ -64,3 +67,37 @@ def gpus() -> list[dict[str, Any]]:
         {"index": int(index), "uuid": uuid, "memory": int(mib) << 20 if mib.isdigit() else 0, "name": name}
         for index, uuid, mib, name in rows
     ]
+
+
+def npus() -> int:
+    counted = re.search(r"Total Count\s*:\s*(\d+)", tool("npu-smi", "info", "-l"))
+    return len(list(Path("/dev").glob("davinci[0-9]*"))) or (int(counted[1]) if counted else 0)
+
+
+def pythons() -> dict[str, dict[str, Any]]:
+    """The interpreters in the usual places, with the versions of what they hold."""
+    from concurrent.futures import ThreadPoolExecutor  # slow to import, and only `init` needs it
+
+    home = [
+        "*",
+        ".venv",
+        "*/.venv",
+        "*/envs/*",
+        ".conda/envs/*",
+        ".pyenv/versions/*",
+        "venvs/*",
+        ".virtualenvs/*",
+    ]
+    found = [
+        f"~/{path.relative_to(Path.home())}" for at in home for path in Path.home().glob(f"{at}/bin/python")
+    ]
+    found += [str(path) for at in ("*", "*/envs/*") for path in Path("/opt").glob(f"{at}/bin/python")]
+
+    def probe(python: str) -> dict[str, Any]:
+        with contextlib.suppress(Refusal, OSError):
+            return versions(python, None, {})
+        return {}
+
+    paths = [*dict.fromkeys(filter(None, [shutil.which("python3"), *sorted(found)[:50]]))]
+    with ThreadPoolExecutor(8) as pool:
+        return {path: known for path, known in zip(paths, pool.map(probe, paths)) if known}

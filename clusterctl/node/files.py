@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import shutil
@@ -24,9 +25,11 @@ def read(path: str, offset: int = 0) -> Iterator[bytes]:
         yield from iter(lambda: file.read(PIECE), b"")
 
 
-def write(path: str | Path, data: bytes = b"") -> None:
+def write(path: str | Path, data: bytes = b"", parents: bool = False) -> None:
     """Readers, and the disk after a power cut, hold the old file or the new one, for this user alone."""
     target = Path(path).expanduser()
+    if parents:
+        target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     handle, temporary = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     try:
         with os.fdopen(handle, "wb") as file:
@@ -67,6 +70,19 @@ def tree(path: str) -> dict[str, list[int]]:
                 continue
             found[file.relative_to(root).as_posix()] = [facts.st_size, facts.st_mtime_ns]
     return found
+
+
+def checksum(path: Path, size: int) -> str:
+    """Of the first `size` bytes."""
+    digest = hashlib.sha256()
+    for piece in read(str(path)):
+        digest.update(piece[:size])
+        size = max(0, size - len(piece))
+    return digest.hexdigest()
+
+
+def checksums(path: str, sizes: dict[str, int]) -> dict[str, str]:
+    return {name: checksum(Path(path, name), size) for name, size in sizes.items()}
 
 
 def delete(path: str | Path) -> None:

@@ -11,6 +11,7 @@ PACKAGE = "clusterctl_node"
 
 class Importer:
     def __init__(self, sources: Dict[str, str]) -> None:
+        self.files = sources
         self.sources = {(PACKAGE + "." + k).replace(".__init__", ""): v for k, v in sources.items()}
 
     def find_spec(self, name: str, *_: object) -> Optional[ModuleSpec]:
@@ -28,5 +29,5 @@ class Importer:
 def main(sources: Dict[str, str]) -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit("its python3 is " + sys.version.split()[0] + "; put 3.8 or later first on its PATH")
-    sys.meta_path.insert(0, Importer(sources))  # type: ignore[arg-type]
+    sys.meta_path.insert(0, Importer(sources))
     import_module(PACKAGE + ".agent").serve()

@@ -74,13 +74,22 @@ def _bind(port: int) -> socket.socket:
     return server
 
 
-def free_port(*wishes: int | None) -> int:
-    """The first of `wishes` that is free, else any free port."""
-    for port in filter(None, wishes):
-        with contextlib.suppress(OSError), _bind(port):
-            return port
+def free_port() -> int:
     with _bind(0) as server:
         return server.getsockname()[1]
+
+
+def reserve(ports: list[int | None]) -> tuple[int, socket.socket] | None:
+    """The first port that is free, and a socket that keeps other clusters off it while Ray starts."""
+    for port in filter(None, ports):
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0clusterctl port {port}")
+            _bind(port).close()
+            return port, claim
+        except OSError:
+            claim.close()
+    return None
 
 
 def listen(ports: list[int]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import Refusal, files, net, paths, procs
+from . import Refusal, autostart, files, net, paths, procs
 from .loader import PACKAGE
 
 FORMAT = 1  # of spec.json, state.json and members.json
@@ -70,43 +71,62 @@ def _turn(cluster: str) -> Iterator[None]:
         yield
 
 
-def start(spec: dict[str, Any], secret: str | None, code: dict[str, str]) -> dict[str, Any]:
+def start(spec: dict[str, Any], secret: str | None, at_boot: bool = False) -> dict[str, Any]:
     """Start the supervisor unless it runs. The head chooses the ports and the token, and reports them."""
     cluster = spec["cluster"]
     paths.prepare(cluster, spec["node"])
-    with _turn(cluster):
-        found = state(cluster)
-        if not found.get("running"):
-            procs.end(cluster, [found.get("supervisor")])
+    with _turn(cluster), contextlib.ExitStack() as reservations:
+        found = access(cluster)
+        stale = (
+            found["running"]
+            and not spec["head"]
+            and (found["spec"]["port"], found["token"]) != (spec["port"], secret)
+        )
+        if found["running"] and not stale and found["phase"] != "unsupervised":
+            return found
+        first = {key: found[key] for key in ("ray", "agent_port")} if found["running"] and not stale else {}
+        held: list[int] = []
+        if first:
+            spec = found["spec"]
+        else:
+            procs.end(cluster, [found.get("supervisor"), found.get("ray")])
             if spec["head"]:
-                spec, secret = {**spec, **_ports(spec)}, _head_token(cluster)
-            _store({**spec, "format": FORMAT}, secret, code)
-            _spawn(cluster, spec["node"], {})
-        elif found["phase"] == "unsupervised":
-            _spawn(cluster, found["spec"]["node"], {key: found[key] for key in ("ray", "agent_port")})
+                spec, secret = {**spec, **_ports(spec, reservations, held)}, _head_token(cluster)
+            _store({**spec, "format": FORMAT}, secret)
+        _spawn(cluster, spec["node"], {**first, "proven": at_boot or bool(first)}, held)
         return access(cluster)
 
 
-def _ports(spec: dict[str, Any]) -> dict[str, int]:
+def _ports(spec: dict[str, Any], reservations: contextlib.ExitStack, held: list[int]) -> dict[str, int]:
+    """The same as last time where they are free, so that workers and clients find the head again."""
     before = _stored(paths.node_dir(spec["cluster"], spec["node"]) / "spec.json")
-    wanted = spec["port"]
-    port = net.free_port(wanted) if wanted else net.free_port(before.get("port"), 6379)
-    if wanted and port != wanted:
-        raise Refusal(f"port {wanted} is in use; change [cluster] port, or leave it out to get a free one")
-    return {"port": port, "dashboard_port": net.free_port(before.get("dashboard_port"), 8265)}
+    wishes = {
+        "port": [spec["port"]] if spec["port"] else [before.get("port"), *range(6379, 6479)],
+        "dashboard_port": [before.get("dashboard_port"), *range(8265, 8365)],
+    }
+    chosen = {}
+    for key, ports in wishes.items():
+        reserved = net.reserve(ports)
+        if not reserved:
+            raise Refusal(
+                f"port {ports[-1]} is in use; change [cluster] port, or leave it out to get a free one"
+            )
+        chosen[key] = reserved[0]
+        held.append(reservations.enter_context(reserved[1]).fileno())
+    return chosen
 
 
-def _store(spec: dict[str, Any], secret: str | None, code: dict[str, str]) -> None:
+def _store(spec: dict[str, Any], secret: str | None) -> None:
     live, kept = paths.live_dir(spec["cluster"]), paths.node_dir(spec["cluster"], spec["node"])
     for folder in (live, kept):
         files.write_json(folder / "spec.json", spec)
         files.write(folder / "token", (secret or "").encode())
     (kept / PACKAGE).mkdir(exist_ok=True)
-    for name, source in code.items():
+    for name, source in getattr(__spec__.loader, "files", {}).items():  # none if we run from that folder
         (kept / PACKAGE / f"{name}.py").write_text(source, encoding="utf-8")
 
 
-def _spawn(cluster: str, node: str, adopted: dict[str, Any]) -> None:
+def _spawn(cluster: str, node: str, adopted: dict[str, Any], held: list[int]) -> None:
     kept = paths.node_dir(cluster, node)
     with (kept / "supervisor.log").open("ab") as log:
         child = subprocess.Popen(
@@ -116,6 +136,7 @@ def _spawn(cluster: str, node: str, adopted: dict[str, Any]) -> None:
             stdout=log,
             stderr=log,
             start_new_session=True,
+            pass_fds=held,
         )
     first = {"format": FORMAT, "phase": "starting", "supervisor": procs.identity(child.pid), **adopted}
     files.write_json(paths.live_dir(cluster) / "state.json", first)
@@ -139,6 +160,27 @@ def wait(cluster: str, seconds: float) -> dict[str, Any]:
     return {**found, "log_path": str(log), "log": files.tail(log)}
 
 
+def logs(cluster: str, node: str, lines: int) -> dict[str, str]:
+    session = paths.live_dir(cluster) / "session_latest/logs"
+    names = (
+        "gcs_server.out",
+        "gcs_server.err",
+        "raylet.out",
+        "raylet.err",
+        "dashboard.log",
+        "dashboard_agent.log",
+    )
+    found = [paths.node_dir(cluster, node) / "supervisor.log", *(session / name for name in names)]
+    return {str(path): text for path in found if (text := files.tail(path, lines))}
+
+
+def leave(cluster: str, grace: float = 0) -> int:
+    """Stop, and for good: no start at the next boot, and no secret left behind."""
+    autostart.remove(cluster)
+    shutil.rmtree(paths.cluster_dir(cluster) / "secrets", ignore_errors=True)
+    return stop(cluster, grace)
+
+
 def stop(cluster: str, grace: float = 0) -> int:
     """Returns the number of processes that were ended. Logs and run folders stay."""
     live = paths.live_dir(cluster)
@@ -159,3 +201,7 @@ def members(cluster: str, nodes: dict[str, Any] | None = None) -> dict[str, Any]
     if nodes is not None and nodes != before and path.parent.exists():
         files.write_json(path, {"format": FORMAT, "nodes": nodes})
     return before
+
+
+if __name__ == "__main__":  # at boot, in the node's folder
+    start(_stored(Path("spec.json")), Path("token").read_text() or None, at_boot=True)

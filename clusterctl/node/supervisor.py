@@ -10,11 +10,12 @@ import resource
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
 
-from . import Refusal, files, net, paths, procs, runtime, web
+from . import Refusal, files, net, paths, procs, runtime, unfinished, web
 
 START_SECONDS = 180  # for Ray's first answer, counted from when the head can be reached
 SILENT_SECONDS = 60  # a loaded node may be slow to answer; one that says no, or refuses, is not
@@ -30,7 +31,8 @@ class Supervisor:
         self.live = paths.live_dir(cluster)
         self.spec = files.read_json(self.live / "spec.json")
         self.state = files.read_json(self.live / "state.json")
-        self.proven = "ray" in self.state  # settings that never worked are reported, not retried
+        self.proven = self.state["proven"]  # settings that never worked are reported, not retried
+        self.reviver: threading.Thread | None = None  # submits the last head's unfinished runs to this one
 
     def run(self) -> None:
         pause = 0.5
@@ -81,6 +83,14 @@ class Supervisor:
             [python, "-c", script, *arguments], env=env, cwd=self.live, stdin=subprocess.DEVNULL
         )
         self.record(ray=procs.identity(child.pid), agent_port=agent_port)
+        if spec["head"]:
+            found, url = (
+                unfinished.find(spec["runs"], self.cluster),
+                f"http://127.0.0.1:{spec['dashboard_port']}",
+            )
+            self.reviver = threading.Thread(
+                target=unfinished.revive, args=(found, python, env, url), daemon=True
+            )
 
     def variables(self, env: dict[str, str]) -> dict[str, str]:
         token = self.live / "token"
@@ -107,6 +117,9 @@ class Supervisor:
                 healthy = self.proven = True
                 log("Ray is healthy")
                 self.record(phase="healthy")
+                if self.reviver:
+                    self.reviver.start()
+                    self.reviver = None
             if answer or (not healthy and self.proven and not self.head_listens()):
                 since = time.monotonic()
             limit = START_SECONDS if not healthy else SILENT_SECONDS if answer is None else DENIED_SECONDS

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from clusterctl.errors import Error
 from clusterctl.node import Refusal, web
@@ -17,14 +18,16 @@ class Address:
         self, method: str, path: str, headers: dict[str, str], data: bytes = b"", seconds: float = 60
     ) -> tuple[int, Iterator[bytes]]:
         """The status, and the body in pieces, which must be read before the next request."""
-        pieces = self._pieces(data, method=method, url=self.url + path, headers=headers, seconds=seconds)
+        pieces = self._pieces(
+            {"method": method, "url": self.url + path, "headers": headers, "seconds": seconds}, data
+        )
         return int(next(pieces)), pieces
 
-    def _pieces(self, data: bytes, seconds: float, **request: object) -> Iterator[bytes]:
-        if self.via:
-            yield from self.via.stream("web.request", data, seconds + 15, seconds=seconds, **request)  # type: ignore[arg-type]
-            return
+    def _pieces(self, request: dict[str, Any], data: bytes) -> Iterator[bytes]:
         try:
-            yield from web.request(data=data, seconds=seconds, **request)  # type: ignore[arg-type]
+            if self.via:
+                yield from self.via.stream("web.request", data, request["seconds"] + 15, **request)
+            else:
+                yield from web.request(data=data, **request)
         except Refusal as error:
             raise Error(str(error)) from None

@@ -1,5 +1,9 @@
 """The names and exit statuses on which the control side, the runner and the trainer agree."""
 
+import base64
+import json
+from typing import Any
+
 FORMAT = 1  # of a run folder, stored in its job.json and state.json
 
 ORDER = "CLUSTERCTL_ORDER"  # the variable in which `submit` tells the runner what to run: JSON in base64
@@ -24,6 +28,7 @@ SAMPLES = "samples.jsonl"
 CHECKPOINTS = "checkpoints"
 MODEL = "model"
 CODE = "code"
+ORDER_FILE = ".order.json"  # kept for submitting the run again after a restart of the head
 STOP = "stop"  # its presence asks the engine to save and leave with EXIT_STOPPED
 ERROR = "error.txt"  # the engine's own account of its failure, shown to the user in place of the log
 
@@ -34,3 +39,23 @@ EXIT_STOPPED = 65
 # Lines of the engine's output that begin so are shown in the live view.
 NOTE = "note: "
 WARNING = "warning: "
+
+RUN = "clusterctl_run"  # in the metadata of the runner's Ray job: the run's ID
+BOOT = "exec python3 clusterctl/node/boot.py"  # runs its arguments with Ray's own Python
+
+
+def encode(value: object) -> str:
+    """Safe from the shell, and from Ray's expansion of variables."""
+    return base64.b64encode(json.dumps(value).encode()).decode()
+
+
+def job_request(order: dict[str, Any], package: str) -> dict[str, Any]:
+    """What Ray's Jobs API is sent to start the runner on `order`."""
+    runtime_env = order["runtime_env"]
+    variables = runtime_env.get("env_vars", {}) | {ORDER: encode(order)}
+    return {
+        "entrypoint": f"{BOOT} -m clusterctl.runner",
+        "submission_id": order["submission"],
+        "runtime_env": runtime_env | {"working_dir": package, "env_vars": variables},
+        "metadata": {RUN: order["id"], "name": order["job"]["name"]},
+    }

@@ -182,7 +182,19 @@ class Machine:
             uid,
         ]
         return list(
-            map(str, [*enter, "env", "-i", "-C", home, *(f"{k}={v}" for k, v in variables.items()), *command])
+            map(
+                str,
+                [
+                    *enter,
+                    "env",
+                    "--default-signal",
+                    "-i",
+                    "-C",
+                    home,
+                    *(f"{k}={v}" for k, v in variables.items()),
+                    *command,
+                ],
+            )
         )
 
     def sh(self, script, user="ada", env=None, **options):

@@ -1,8 +1,10 @@
-"""Is each IP on its node, and do the nodes share its network?"""
+"""Is each IP on its node, and will traffic take the direct way to it?"""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from clusterctl.cluster.checks import Finding
+from clusterctl.cluster.network import network_of
 from clusterctl.cluster.site import Site
 
 
@@ -22,3 +24,41 @@ def identity(site: Site) -> Iterator[Finding]:
             yield Finding("ip", name, "fail", detail, "check its cable, or use another ip")
         else:
             yield Finding("ip", name, "ok", f"{site.ips[name]} on {interface['name']}")
+
+
+def shared_network(site: Site) -> Iterator[Finding]:
+    networks = {name: network_of(found) for name in site.hosts if (found := site.interface(name))}
+    usual = Counter(networks.values()).most_common(1)
+    for name, network in networks.items():
+        if network == usual[0][0]:
+            yield Finding("network", name, "ok", str(network))
+        else:
+            detail = (
+                f"its ip is in {network} and the others' in {usual[0][0]}, so their traffic must be routed"
+            )
+            yield Finding("network", name, "warn", detail, f"if it has an address in {usual[0][0]}, use that")
+
+
+def hostname(site: Site) -> Iterator[Finding]:
+    for name, address in site.each(lambda host: host.call("health.own_address")).items():
+        own = site.facts[name]["hostname"]
+        if address and address.startswith("127.") and len(site.inventory.nodes) > 1:
+            fix = "jobs are told the right interface; for programs that ask the hostname, mend /etc/hosts"
+            yield Finding(
+                "hostname", name, "warn", f"its hostname resolves to {address}, which only it can reach", fix
+            )
+        else:
+            yield Finding("hostname", name, "ok", f"{own} resolves to {address or 'nothing'}")
+
+
+def proxies(site: Site) -> Iterator[Finding]:
+    for name in site.hosts:
+        known = site.facts[name]
+        direct = {entry.strip() for entry in known["no_proxy"].split(",")}
+        caught = [ip for ip in site.ips.values() if ip not in direct]
+        if known["proxies"] and caught and "*" not in direct:
+            detail = f"{', '.join(known['proxies'])} would send HTTP between the nodes to a proxy"
+            fix = f'add no_proxy = "localhost,127.0.0.1,{",".join(site.ips.values())}" under [env]'
+            yield Finding("proxy", name, "warn", detail, fix)
+        else:
+            yield Finding("proxy", name, "ok", "no proxy catches the cluster's traffic")

@@ -1,0 +1,78 @@
+"""`doctor --bundle`: findings, versions and logs for a bug report, with no secret in them."""
+
+import dataclasses
+import json
+import platform
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from clusterctl import __version__
+from clusterctl.cluster.doctor import Report
+from clusterctl.cluster.site import Site
+from clusterctl.errors import BadInput
+
+LOG_LINES = 300
+HIDDEN = "[hidden]"
+_PRIVATE_KEYS = ("env", "activate", "packages")  # free text, where people put tokens and passwords
+_PATTERNS = [
+    r"(?<=://)[^/\s@]+(?=@)",  # a login in a URL
+    r"env_vars.*",  # Ray logs a job's variables
+    r"(?i)(?<=token|ecret|sword|i_key)\w*\W?[=:] ?\S+",
+    r"\bhf_\w{8,}",
+]
+
+
+def write(path: Path, site: Site, report: Report) -> None:
+    secrets: set[str] = set()
+    documents = {
+        "findings.json": dataclasses.asdict(report),
+        "inventory.json": _without_private(
+            site.inventory.model_dump(mode="json", exclude_unset=True), secrets
+        ),
+        "nodes.json": _without_private(site.facts, set()),
+        "control.json": {
+            "clusterctl": __version__,
+            "python": platform.python_version(),
+            "os": platform.platform(),
+        },
+    }
+    texts = {name: json.dumps(document, indent=2) for name, document in documents.items()}
+    logs = site.each(
+        lambda host: host.call("service.logs", cluster=site.cluster, node=host.name, lines=LOG_LINES)
+    )
+    texts |= {
+        f"logs/{node}/{Path(file).name}": text for node, found in logs.items() for file, text in found.items()
+    }
+    tokens = site.each(lambda host: host.call("service.access", cluster=site.cluster)["token"])
+    secrets |= set(filter(None, tokens.values()))
+    try:
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, text in texts.items():
+                archive.writestr(name, _scrub(text, secrets))
+    except OSError as error:
+        raise BadInput(f"--bundle {path}: {error.strerror}; choose another place") from None
+
+
+def _without_private(value: Any, found: set[str], private: bool = False) -> Any:
+    """`value` with the text under private keys replaced. That text is added to `found`."""
+    if isinstance(value, dict):
+        return {
+            key: _without_private(item, found, private or key in _PRIVATE_KEYS) for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_without_private(item, found, private) for item in value]
+    if private and isinstance(value, str):
+        found.add(value)
+        return HIDDEN
+    return value
+
+
+def _scrub(text: str, secrets: set[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= 6:  # to blank "1" everywhere would garble the logs
+            text = text.replace(secret, HIDDEN).replace(json.dumps(secret)[1:-1], HIDDEN)
+    for pattern in _PATTERNS:
+        text = re.sub(pattern, HIDDEN, text)
+    return text

@@ -1,0 +1,56 @@
+"""Runs this node's ranks of a real all-reduce, in the runtime's Python."""
+
+from __future__ import annotations
+
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from . import Refusal, files
+from .runtime import resolve
+
+_RANK = """
+import os, sys, time, torch, torch.distributed as dist
+backend, size, rounds = sys.argv[1], int(sys.argv[2]), 5
+if backend == "nccl":
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+dist.init_process_group(backend)
+data = torch.ones(size // 4, device="cuda" if backend == "nccl" else "cpu")
+dist.all_reduce(data)
+assert data.min().item() == data.max().item() == dist.get_world_size(), "the sum is wrong"
+began = time.perf_counter()
+for _ in range(rounds):
+    dist.all_reduce(data)
+data[0].item()
+print("\\nseconds", (time.perf_counter() - began) / rounds, flush=True)
+dist.destroy_process_group()
+"""
+
+
+def all_reduce(runtime: dict[str, Any], ranks: list[int], backend: str, size: int, seconds: float) -> float:
+    """The seconds that one all-reduce of `size` bytes takes."""
+    python, env = resolve(**runtime)
+    deadline = time.monotonic() + seconds
+    with tempfile.NamedTemporaryFile("ab") as log:
+        children = [
+            subprocess.Popen(
+                [python, "-c", _RANK, backend, str(size)],
+                env={**env, "RANK": str(rank), "LOCAL_RANK": str(local)},
+                stdout=log,
+                stderr=log,
+            )
+            for local, rank in enumerate(ranks)
+        ]
+        codes: list[int | None] = [None]
+        while None in codes and not any(codes) and time.monotonic() < deadline:
+            time.sleep(0.1)
+            codes = [child.poll() for child in children]
+        for child in children:
+            child.kill()
+        if set(codes) != {0}:
+            cause = "failed" if any(codes) else f"did not end in {seconds:g} s"
+            raise Refusal(f"the all-reduce {cause}: {files.tail(Path(log.name), 3) or 'it printed nothing'}")
+        lines = Path(log.name).read_text(errors="replace").splitlines()
+    return max(float(line.split()[1]) for line in lines if line.startswith("seconds "))

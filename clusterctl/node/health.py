@@ -1,0 +1,107 @@
+"""The facts that `doctor` judges, beyond those that every `up` needs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+import re
+import resource
+import shutil
+import socket
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from . import Refusal, facts, procs, service
+from .runtime import resolve
+
+PROXIES = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
+
+
+def gather(cluster: str, runtime: dict[str, Any], data_dir: str) -> dict[str, Any]:
+    try:
+        env = resolve(**runtime)[1]
+    except Refusal:  # the check of the runtime reports it
+        env = dict(os.environ)
+    available = re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
+    return {
+        "proxies": sorted(name for name in env if name.lower() in PROXIES and env[name]),
+        "no_proxy": env.get("no_proxy") or env.get("NO_PROXY") or "",
+        "compiler": shutil.which(env.get("CXX") or "c++", path=env.get("PATH")),
+        "driver": facts.tool("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader").partition(
+            "\n"
+        )[0],
+        "gpu_users": _gpu_users(cluster),
+        "free": {folder: _free(folder) for folder in ("/dev/shm", "/tmp", data_dir)},
+        "free_memory": int(available[1]) << 10 if available else None,
+        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+        "locked_memory": resource.getrlimit(resource.RLIMIT_MEMLOCK)[1],
+        "rdma": any(Path("/sys/class/infiniband").glob("*")),
+        "logind": _logind(),
+    }
+
+
+def now() -> float:
+    return time.time()
+
+
+def own_address() -> str | None:
+    """What this node's hostname resolves to here. A name server may take long to say nothing."""
+    found: list[str] = []
+
+    def look_up() -> None:
+        with contextlib.suppress(OSError):
+            found.append(socket.gethostbyname(socket.gethostname()))
+
+    thread = threading.Thread(target=look_up, daemon=True)
+    thread.start()
+    thread.join(1)
+    return found[0] if found else None
+
+
+def _free(folder: str) -> int:
+    """Bytes free on the disk where `folder` is, or would be made."""
+    path = Path(folder).expanduser()
+    return shutil.disk_usage(next(place for place in (path, *path.parents) if os.access(place, os.F_OK))).free
+
+
+def _user(uid: int) -> str:
+    with contextlib.suppress(KeyError):
+        return pwd.getpwuid(uid).pw_name
+    return str(uid)
+
+
+def _gpu_users(cluster: str) -> list[dict[str, Any]]:
+    """Processes on the GPUs that are not this cluster's."""
+    text = facts.tool("nvidia-smi", "--query-compute-apps=gpu_uuid,pid,used_memory", "--format=csv,noheader")
+    state = service.state(cluster)
+    ours = procs.members(cluster, [state.get("supervisor"), state.get("ray")]) if text else set()
+    found = []
+    for uuid, pid, memory in re.findall(r"^(\S+), (\d+), (.*)$", text, re.M):
+        if int(pid) not in ours:
+            process = Path("/proc", pid)
+            owner = _user(process.stat().st_uid) if process.exists() else "someone"
+            found.append({"uuid": uuid, "pid": int(pid), "memory": memory, "user": owner})
+    return found
+
+
+def _logind() -> dict[str, bool]:
+    """What systemd-logind does to this user's things at logout."""
+    if not Path("/run/systemd/seats").exists():
+        return {"kills": False, "removes_ipc": False}
+    folders = [Path(root, "systemd") for root in ("/usr/lib", "/run", "/etc")]
+    extras = {file.name: file for folder in folders for file in folder.glob("logind.conf.d/*.conf")}
+    settings = {"KillUserProcesses": "no", "RemoveIPC": "yes", "KillExcludeUsers": "root"}
+    for file in [*(folder / "logind.conf" for folder in folders), *(extras[name] for name in sorted(extras))]:
+        with contextlib.suppress(OSError):
+            settings.update(re.findall(r"^\s*(\w+)\s*=\s*(.*?)\s*$", file.read_text(), re.M))
+    user, yes = _user(os.getuid()), ("yes", "true", "on", "1")
+    only = settings.get("KillOnlyUsers", "").split()
+    kills = user in only if only else settings["KillUserProcesses"].lower() in yes
+    lingers = Path("/var/lib/systemd/linger", user).exists()
+    return {
+        "kills": kills and user not in settings["KillExcludeUsers"].split(),
+        "removes_ipc": settings["RemoveIPC"].lower() in yes and os.getuid() >= 1000 and not lingers,
+    }
