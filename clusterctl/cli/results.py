@@ -1,5 +1,81 @@
-"""The verbs that show runs."""
+"""The verbs that show runs, and the one that describes the files."""
+
+from pathlib import Path
 
 import click
 
-VERBS: list[click.Command] = []
+from clusterctl.cli.verb import Call, verb
+from clusterctl.errors import BadInput
+
+
+@verb
+@click.argument("run_id", metavar="[ID]", required=False)
+@click.option("--once", is_flag=True, help="Print one frame, as where there is no terminal.")
+def watch(call: Call, run_id: str | None, once: bool) -> None:
+    """Show nodes, the queue, and each run's curves and samples, live."""
+    from clusterctl.cli.watch import watch
+
+    watch(call, run_id, once)
+
+
+@verb
+@click.argument("run_ids", metavar="ID...", nargs=-1, required=True)
+@click.option(
+    "-o",
+    "--output",
+    default="report.html",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="[report.html]",
+)
+def report(call: Call, run_ids: tuple[str, ...], output: Path) -> None:
+    """Write one HTML page that compares runs. Works after `down`."""
+    from clusterctl import console
+    from clusterctl.cli.report import page
+    from clusterctl.jobs import runs
+
+    found = {run.id: run for run in (runs.find(call.target, text) for text in run_ids)}
+    text, output = page(call.target.store, list(found.values())), output.expanduser()
+    try:
+        output.write_text(text, "utf-8", errors="replace")
+    except OSError as error:
+        raise BadInput(f"{output}: cannot be written: {error.strerror}; name another file with -o") from None
+    call.report({"file": str(output), "ids": list(found)})
+    console.say(f"Wrote {output}, on {console.count(len(found), 'run')}. Open it in a browser")
+
+
+@verb
+@click.option(
+    "--port", default=0, type=click.IntRange(0, 65535), metavar="N", help="On loopback [a free one]."
+)
+@click.option("--no-browser", is_flag=True, help="Only print the address.")
+def dashboard(call: Call, port: int, no_browser: bool) -> None:
+    """Open Ray's dashboard through SSH, until Ctrl-C."""
+    import sys
+
+    from clusterctl import console
+    from clusterctl.cli.browser import opened
+    from clusterctl.jobs.dashboard import Dashboard
+
+    call.target.live_api.nodes()  # a wrong address or token shows here, not in the browser
+    with Dashboard(call.target.live_api, port) as server:
+        call.report({"url": server.url})
+        sys.stdout.flush()
+        console.say(f"Ray's dashboard is at {server.url}", "bold")
+        console.say("That address is for you alone, and works until Ctrl-C")
+        with opened(None if no_browser or not console.can_ask() else server.url):
+            server.serve_forever()
+
+
+@verb
+@click.argument("kind", type=click.Choice(["inventory", "job", "playbook"]))
+def schema(call: Call, kind: str) -> None:
+    """Print a file's JSON Schema, for editors."""
+    import json
+
+    from clusterctl.cli.schema import schema
+
+    print(json.dumps(schema(kind), indent=2))
+
+
+VERBS = [watch, report, dashboard, schema]

@@ -1,0 +1,220 @@
+"""One frame of `watch`. It needs 80 columns, and says nothing by colour alone."""
+
+import time
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from rich.console import Console, Group, RenderableType
+from rich.rule import Rule
+from rich.table import Table
+from rich.text import Text
+
+from clusterctl import console
+from clusterctl.cli import show
+from clusterctl.cluster.status import ALIVE, NodeStatus
+from clusterctl.jobs.records import Curve, Metrics, Sample, latest, thin
+from clusterctl.jobs.runs import Run
+from clusterctl.jobs.usage import Usage
+
+BLOCKS = " ▁▂▃▄▅▆▇█"
+CURVES = {"reward/mean": "reward", "kl": "KL", "response/length": "length"}
+COLOURS = ("green", "magenta", "blue")
+
+
+@dataclass(frozen=True)
+class Progress:
+    run: Run
+    metrics: Metrics
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class Frame:
+    cluster: str
+    nodes: list[tuple[NodeStatus, Usage | None]]
+    queue: list[Run]
+    runs: list[Progress]
+    problem: str
+    taken: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class Room:
+    """The most lines for each part."""
+
+    listed: int  # nodes, and queued runs
+    curve: int
+    samples: int
+
+
+ROOMS = [Room(10_000, 5, 4), Room(8, 4, 3), Room(4, 3, 2), Room(3, 2, 1), Room(3, 1, 1), Room(2, 1, 0)]
+
+
+def draw(frame: Frame, screen: Console, height: int | None = None) -> Group:
+    """The roomiest drawing that is no higher than `height`."""
+    for room in ROOMS:
+        parts = [*_heading(frame), *_nodes(frame, room), *_queue(frame.queue, room)]
+        for progress in frame.runs:
+            parts += _run(progress, room, screen.width)
+        if not frame.runs and not frame.queue:
+            parts += ["", _line("No runs yet", "dim")]
+        drawing = Group(*parts)
+        if height is None or len(screen.render_lines(drawing, pad=False)) <= height:
+            break
+    return drawing
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(" ".join(console.plain(text).split()), style, no_wrap=True, overflow="ellipsis")
+
+
+def _heading(frame: Frame) -> list[RenderableType]:
+    alive = sum(node.state == ALIVE for node, _ in frame.nodes)
+    line = Table.grid(expand=True)
+    line.add_column()
+    line.add_column(justify="right")
+    line.add_row(
+        Text.assemble(
+            (frame.cluster, "bold"), f"  {alive} of {console.count(len(frame.nodes), 'node')} alive"
+        ),
+        _line(time.strftime("%H:%M:%S", time.localtime(frame.taken)), "dim"),
+    )
+    return [line, _line(frame.problem, "red")] if frame.problem else [line]
+
+
+def _nodes(frame: Frame, room: Room) -> list[RenderableType]:
+    nodes = frame.nodes
+    if len(nodes) > room.listed:  # those in trouble must stay in sight
+        nodes = sorted(nodes, key=lambda pair: pair[0].state == ALIVE)
+    with_gpus = any(node.resources.get("GPU") or (used and used.gpus) for node, used in nodes)
+    header = ["NODE", "STATE", "CPU", "MEMORY", "GPU USE", "GPU MEMORY"][: 6 if with_gpus else 4]
+    table = Table(*header, box=None, pad_edge=False, header_style="dim")
+    for node, used in nodes[: room.listed]:
+        name = _line(f"{node.name} (head)" if node.head else node.name)
+        name.truncate(20, overflow="ellipsis")
+        table.add_row(*[name, show.state(node.state), *_usage(node, used)][: len(header)])
+    return ["", table, *_more(len(nodes) - room.listed)]
+
+
+def _usage(node: NodeStatus, used: Usage | None) -> list[Text]:
+    cells = (
+        [Text(f"{used.cpu_percent:3.0f}%"), _share(used.memory_used, used.memory_total)]
+        if used
+        else [Text()] * 2
+    )
+    if not used or not used.gpus:
+        count = node.resources.get("GPU")
+        return [*cells, Text(f"{count:g}, not measured" if count else "", "dim")]
+    bars = "".join("?" if gpu.percent is None else BLOCKS[1 + round(gpu.percent * 0.07)] for gpu in used.gpus)
+    known = [gpu.percent for gpu in used.gpus if gpu.percent is not None]
+    return [
+        *cells,
+        Text.assemble((bars, "cyan"), f" {fmean(known):3.0f}%" if known else ""),
+        _share(sum(gpu.memory_used for gpu in used.gpus), sum(gpu.memory_total for gpu in used.gpus)),
+    ]
+
+
+def _share(used: int, total: int) -> Text:
+    return Text(f"{used / 2**30:.0f}/{total / 2**30:.0f} GiB")
+
+
+def _more(count: int) -> list[RenderableType]:
+    return [_line(f"and {count} more", "dim")] if count > 0 else []
+
+
+def _queue(queue: list[Run], room: Room) -> list[RenderableType]:
+    lines = [
+        Text.assemble(
+            show.state(run.status),
+            "  ",
+            _line(run.id),
+            "  ",
+            _line(run.message, "dim"),
+            no_wrap=True,
+            overflow="ellipsis",
+        )
+        for run in queue[: room.listed]
+    ]
+    return ["", *lines, *_more(len(queue) - room.listed)] if queue else []
+
+
+def _run(progress: Progress, room: Room, width: int) -> list[RenderableType]:
+    run, metrics = progress.run, progress.metrics
+    title = Text.assemble(_line(run.id, "bold"), "  ", show.state(run.status), _pace(run, metrics))
+    parts: list[RenderableType] = ["", Rule(title, align="left", style="dim")]
+    if remark := run.message.partition("\n")[0] or " ".join(run.settings):
+        parts.append(_line(remark, "dim"))
+    if metrics.curves:
+        parts.append(_curves(metrics.curves, width, room.curve))
+    else:
+        parts.append(_line(f"No metrics{' yet' if run.live else ''}", "dim"))
+    if progress.samples and room.samples:
+        parts += [""] * (room.samples > 2) + [_samples(progress.samples[: room.samples], width)]
+    return parts
+
+
+def _pace(run: Run, metrics: Metrics) -> str:
+    text = f"  step {metrics.step}" + (f"/{metrics.steps}" if metrics.steps else "") if metrics.curves else ""
+    times = list(metrics.curves.get("time/step", {}).values())[-10:]
+    if run.live and times and metrics.steps:
+        return f"{text}  {console.duration(max(0, metrics.steps - metrics.step) * fmean(times))} left"
+    ended = time.time() if run.live else run.ended
+    return f"{text}  {console.duration(max(0, ended - run.started))}" if ended else text
+
+
+def _curves(curves: dict[str, Curve], width: int, height: int) -> Table:
+    """Those of PPO, or else the first that the job wrote."""
+    names = sorted(curves, key=lambda name: [*CURVES, name].index(name))[: len(COLOURS)]
+    each = (width - 2 * (len(names) - 1)) // len(names)
+    grid = Table.grid(padding=(0, 2))
+    grid.add_row(
+        *(
+            _curve(CURVES.get(name, name), curves[name], colour, each, height)
+            for name, colour in zip(names, COLOURS, strict=False)
+        )
+    )
+    return grid
+
+
+def _curve(title: str, curve: Curve, colour: str, width: int, height: int) -> Text:
+    """Columns of blocks, from the least value to the greatest, which stand at the left."""
+    span = max(1, width - 7)
+    points = [value for _, value in thin(curve, span)]
+    values = [points[column * len(points) // span] for column in range(span)]
+    low, high = min(values), max(values)
+    levels = [1 + round((value - low) / ((high - low) or 1) * (8 * height - 1)) for value in values]
+    labels = {0: figure(low), height - 1: figure(high)} if height > 1 and high > low else {}
+    heading = _line(title)
+    heading.truncate(max(1, span - 7), overflow="ellipsis")
+    text = Text.assemble(" " * 7, heading, " ", (figure(latest(curve)), "bold"), no_wrap=True)
+    for row in reversed(range(height)):
+        text.append(f"\n{labels.get(row, ''):>6} ", "dim")
+        text.append("".join(BLOCKS[min(8, max(0, level - 8 * row))] for level in levels), colour)
+    return text
+
+
+def figure(value: float) -> str:
+    """In six characters at most."""
+    texts = (f"{value:.{digits}g}" for digits in (3, 2, 1))
+    return (
+        f"{value:.0f}"
+        if 100 <= abs(value) < 99_999
+        else next((t for t in texts if len(t) <= 6), f"{value:.0e}")
+    )
+
+
+def _samples(samples: list[Sample], width: int) -> Table:
+    """The end of each prompt, which is where prompts differ, and the start of its response."""
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    room = (width - 10) * 2 // 5
+    table.add_column("REWARD", justify="right", width=6)
+    table.add_column(f"PROMPT (step {samples[0].step})", max_width=room)
+    table.add_column("RESPONSE", max_width=width - 10 - room, no_wrap=True)
+    for sample in samples:
+        prompt = _line(sample.prompt).plain
+        table.add_row(
+            "" if sample.reward is None else figure(sample.reward),
+            _line(prompt if len(prompt) <= room else "…" + prompt[1 - room :], "dim"),
+            _line(sample.response),
+        )
+    return table

@@ -1,0 +1,56 @@
+"""JSON Schemas of the files that people write, for editors."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from clusterctl.config.inventory import Inventory
+from clusterctl.engines import ENGINES
+
+Schema = dict[str, Any]
+
+
+class _ForToml(GenerateJsonSchema):
+    """TOML has no null: a key that may be None is one that may be left out."""
+
+    def nullable_schema(self, schema: Any) -> Schema:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: Any) -> Schema:
+        return {key: value for key, value in super().default_schema(schema).items() if value is not None}
+
+    def dict_schema(self, schema: Any) -> Schema:
+        found = super().dict_schema(schema)
+        return found | ({"additionalProperties": False} if "patternProperties" in found else {})
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def schema(kind: str) -> Schema:
+    body = _job() if kind == "job" else _of(Inventory)
+    return {"$schema": _ForToml.schema_dialect} | body | {"title": f"clusterctl {kind}"}
+
+
+def _of(model: type[BaseModel]) -> Schema:
+    return model.model_json_schema(schema_generator=_ForToml)
+
+
+def _job() -> Schema:
+    """The key `engine` picks the model, so that an editor names the faults against that one alone."""
+    models = {name: engine.model for name, engine in ENGINES.items()}
+    links, definitions = models_json_schema(
+        [(model, "validation") for model in models.values()], schema_generator=_ForToml
+    )
+    cases = [
+        {
+            "if": {
+                "properties": {"engine": {"const": name}},
+                "required": [] if name == "builtin" else ["engine"],
+            },
+            "then": links[model, "validation"],
+        }
+        for name, model in models.items()
+    ]
+    return {"type": "object", "properties": {"engine": {"enum": list(models)}}, "allOf": cases} | definitions

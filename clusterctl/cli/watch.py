@@ -1,0 +1,120 @@
+"""`watch`: look at the cluster, draw it, and do so again."""
+
+import io
+import sys
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rich.live import Live
+
+from clusterctl import console
+from clusterctl.cli import frame
+from clusterctl.cli.verb import Call
+from clusterctl.cluster import status
+from clusterctl.cluster.access import reach
+from clusterctl.config.inventory import Inventory
+from clusterctl.errors import Error
+from clusterctl.jobs import runs
+from clusterctl.jobs.follow import PATIENCE_SECONDS
+from clusterctl.jobs.records import Metrics, Samples
+from clusterctl.jobs.usage import Usage, usage
+from clusterctl.runner import protocol
+
+SAMPLE_BYTES = 1 << 20  # from the end of samples.jsonl
+
+
+@dataclass
+class Watcher:
+    """Each look reads only what the run folders have gained since the one before."""
+
+    call: Call
+    run_id: str | None
+    records: dict[str, tuple[Metrics, Samples]] = field(default_factory=dict)
+
+    def look(self) -> frame.Frame:
+        inventory = self.call.inventory
+        target = reach(inventory, self.call.fleet)  # anew, since the cluster may come and go
+        if target.api:
+            found, used = status.ask(inventory, target.api), usage(target.api)
+        else:
+            found, used = status.blank(inventory, "down", "the cluster is not up; run `clusterctl up`"), {}
+        every = runs.list_runs(target)
+        shown = [run for run in every if run.id == self.run_id] if self.run_id else _current(every)
+        self.records = {
+            run.id: self.records.get(run.id)
+            or (Metrics(target.store, run.id), Samples(target.store, run.id, SAMPLE_BYTES))
+            for run in shown
+        }
+        return frame.Frame(
+            found.cluster,
+            [(node, _ours(inventory, node, used.get(node.ip or ""))) for node in found.nodes],
+            queue=[run for run in every if run.status in (protocol.PENDING, protocol.QUEUED)],
+            runs=[
+                frame.Progress(run, metrics.update(), samples.update().newest)
+                for run, (metrics, samples) in zip(shown, self.records.values(), strict=True)
+            ],
+            problem=found.problem,
+        )
+
+
+def _current(every: list[runs.Run]) -> list[runs.Run]:
+    """Those that run, or else the one that ended last."""
+    ended = sorted((run for run in every if not run.live), key=lambda run: run.ended or run.started)
+    return [run for run in every if run.status == protocol.RUNNING] or ended[-1:]
+
+
+def _ours(inventory: Inventory, node: status.NodeStatus, used: Usage | None) -> Usage | None:
+    """Ray measures every card of a machine, also those that the inventory leaves to others."""
+    declared = inventory.nodes.get(node.name)
+    indices = declared and (declared.npus or declared.gpus)
+    if used is None or indices is None:
+        return used
+    ours = (
+        [gpu for gpu in used.gpus if gpu.index in indices]
+        if isinstance(indices, list)
+        else used.gpus[:indices]
+    )
+    return replace(used, gpus=ours)
+
+
+def document(seen: frame.Frame) -> dict[str, Any]:
+    return {
+        "cluster": seen.cluster,
+        "problem": seen.problem,
+        "nodes": [vars(node) | {"usage": used} for node, used in seen.nodes],
+        "jobs": [
+            vars(one.run)
+            | {"step": one.metrics.step, "steps": one.metrics.steps, "samples": one.samples}
+            | {"curves": {name: sorted(curve.items()) for name, curve in one.metrics.curves.items()}}
+            for one in seen.runs
+        ]
+        + [run for run in seen.queue if all(run.id != one.run.id for one in seen.runs)],
+    }
+
+
+def watch(call: Call, run_id: str | None, once: bool) -> None:
+    watcher = Watcher(call, None if run_id is None else runs.find(call.target, run_id).id)
+    seen = watcher.look()
+    if call.as_json:
+        return call.report(document(seen))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model writes what the terminal's encoding may lack
+    if once or not console.out.is_terminal or console.out.is_dumb_terminal:
+        return console.out.print(frame.draw(seen, console.out), soft_wrap=False)
+    try:
+        with Live(console=console.out, screen=True, auto_refresh=False) as screen:
+            answered, cost = time.monotonic(), 0.0
+            while not run_id or any(one.run.live for one in seen.runs):
+                screen.update(frame.draw(seen, console.out, console.out.height), refresh=True)
+                time.sleep(min(max(2, 4 * cost), 30))  # mostly idle, however slow a look is
+                asked = time.monotonic()
+                try:
+                    seen, answered = watcher.look(), time.monotonic()
+                    cost = answered - asked
+                except Error as error:
+                    if asked - answered > PATIENCE_SECONDS:
+                        raise
+                    seen = replace(seen, problem=f"lost touch, and trying again: {error}")
+    finally:
+        console.out.print(frame.draw(seen, console.out), soft_wrap=False)

@@ -1,0 +1,2 @@
+# The report is tested in a real browser.
+PACKAGES += chromium
