@@ -13,8 +13,9 @@ GPU_MEMORY_UTILIZATION = {"shared": 0.4, "split": 0.85}
 def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
     if job.rollout.sequences % job.batch:
         raise BadInput(
-            f"train.batch is {job.batch}, which does not divide the {job.rollout.sequences} sequences of a step "
-            f"({job.rollout.prompts} rollout.prompts x {job.rollout.samples} rollout.samples); change one of them"
+            f"train.batch is {job.batch}, which does not divide the {job.rollout.sequences} sequences of a "
+            f"step ({job.rollout.prompts} rollout.prompts x {job.rollout.samples} rollout.samples); "
+            "change one of them"
         )
     placement = _place(job, nodes)
     utilization = job.rollout.gpu_memory_utilization or GPU_MEMORY_UTILIZATION[placement.mode]
@@ -29,7 +30,7 @@ def _place(job: PpoJob, nodes: list[Capacity]) -> Placement:
     device = wanted.device or ("cuda" if any(node.gpus >= 1 for node in nodes) else "cpu")
     if device == "cpu" and wanted.tensor_parallel > 1:
         raise BadInput(
-            f"placement.tensor_parallel is {wanted.tensor_parallel}, but the job would run on CPUs; set it to 1"
+            f"placement.tensor_parallel is {wanted.tensor_parallel}, but the job runs on CPUs; set it to 1"
         )
     for key, ranks in (("learners", wanted.learners or 1), ("critics", wanted.critics or 1)):
         if not _divides(job, ranks):

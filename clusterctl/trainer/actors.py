@@ -3,8 +3,8 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -30,6 +30,11 @@ class Slot:
     node: str
     ip: str
     gpus: tuple[str, ...]
+    threads: str = "1"
+
+    def split(self) -> list[Self]:
+        """One for each GPU."""
+        return [replace(self, gpus=(gpu,)) for gpu in self.gpus] or [self]
 
     def __str__(self) -> str:
         return f"{self.node} ({self.ip})" + (f", GPU {','.join(self.gpus)}" if self.gpus else "")
@@ -90,8 +95,8 @@ def _explain(error: ray.exceptions.RayTaskError, who: str) -> Exception:
     summary = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
     if type(cause).__name__ == "OutOfMemoryError":
         return Error(
-            f"{who} ran out of memory ({summary}); lower train.micro_tokens or rollout.gpu_memory_utilization, "
-            "or use train.zero_stage = 3, train.offload or train.lora_rank"
+            f"{who} ran out of memory ({summary}); lower train.micro_tokens or "
+            "rollout.gpu_memory_utilization, or use train.zero_stage = 3, train.offload or train.lora_rank"
         )
     print(error.traceback_str, flush=True)
     return Lost(f"{who} failed with {summary}")
@@ -108,16 +113,13 @@ class Site:
         self._wait_for_room(bundles, check_stop)
         locate = ray.remote(_locate)
         calls = [
-            locate.options(num_cpus=0, num_gpus=bundle.get("GPU", 0), **self._in(index)).remote(index)
-            for index, bundle in enumerate(bundles)
+            locate.options(num_cpus=held["CPU"], num_gpus=held.get("GPU", 0), **self._in(index)).remote(index)
+            for index, held in enumerate(bundles)
         ]
         whole: list[Slot] = ray.get(calls, timeout=layout.timeout)
         self.engines = whole[: layout.engines]
-        singles = [
-            Slot(slot.bundle, slot.node, slot.ip, gpu)
-            for slot in (whole if layout.mode == "shared" else whole[layout.engines :])
-            for gpu in [(gpu,) for gpu in slot.gpus] or [()]
-        ]
+        training = whole if layout.mode == "shared" else whole[layout.engines :]
+        singles = [single for slot in training for single in slot.split()]
         self.learners, self.critics = singles[: layout.learners], singles[layout.learners :]
 
     def _wait_for_room(self, bundles: list[dict[str, float]], check_stop: Callable[[], None]) -> None:
@@ -144,7 +146,7 @@ class Site:
         for slot in slots:
             # The group holds the resources. Ray's own share-out could not give two actors the same GPUs.
             variables = {
-                "OMP_NUM_THREADS": str(self.job.placement.cpus),
+                "OMP_NUM_THREADS": slot.threads,
                 "CUDA_VISIBLE_DEVICES": ",".join(slot.gpus),
                 "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             }
@@ -156,7 +158,8 @@ class Site:
 def _locate(bundle: int) -> Slot:
     node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
     gpus = tuple(map(str, ray.get_gpu_ids()))
-    return Slot(bundle, node["NodeManagerHostname"], ray.util.get_node_ip_address(), gpus)
+    threads = os.environ.get("OMP_NUM_THREADS", "1")  # the user's, or else Ray's: the CPUs of this task
+    return Slot(bundle, node["NodeManagerHostname"], ray.util.get_node_ip_address(), gpus, threads)
 
 
 def _deferred(kind: type) -> type:

@@ -43,13 +43,13 @@ def advantages(
         lam = algorithm.lam if algorithm.advantage == "gae" else 1.0
         raw = gae(rewards, values * mask, algorithm.gamma, lam)
         return whiten(raw, mask), (raw + values) * mask
-    totals = rewards.sum(1).view(-1, samples)
+    totals = rewards.sum(1).view(-1, samples).double()  # or grpo would blow up the rounding of equal rewards
     relative = totals - totals.mean(1, keepdim=True)
     if algorithm.advantage == "grpo":
         relative /= totals.std(1, keepdim=True) + 1e-6
     elif algorithm.advantage == "rloo":
         relative *= samples / (samples - 1)  # the same as leaving each response out of its own baseline
-    return relative.view(-1, 1) * mask, totals.view(-1, 1) * mask
+    return relative.float().view(-1, 1) * mask, totals.float().view(-1, 1) * mask
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:

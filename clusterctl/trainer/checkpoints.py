@@ -29,9 +29,7 @@ class Checkpoint:
     def read(self, role: str) -> Iterator[bytes]:
         file = self.folder / f"{role}.safetensors"
         if role not in self.checksums:
-            raise Error(
-                f"{self.folder} holds no {role}; resume with the algorithm.advantage that it was run with"
-            )
+            raise Error(f"{self.folder} holds no {role}; resume with the same algorithm.advantage")
         if not file.is_file() or _checksum(_chunks(file)) != self.checksums[role]:
             raise Error(f"{file} is missing or damaged; put back a good copy, or start a new run")
         return _chunks(file)
@@ -55,7 +53,8 @@ class Checkpoints:
             return Checkpoint(folder, manifest["step"], manifest["prompts"], manifest["crc32"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(
-                f"{folder / MANIFEST} is missing or damaged ({error!r}); put back a good copy, or start a new run"
+                f"{folder / MANIFEST} is missing or damaged ({error!r}); "
+                "put back a good copy, or start a new run"
             ) from None
 
     def save(self, step: int, prompts: int, states: dict[str, Iterable[bytes]]) -> None:

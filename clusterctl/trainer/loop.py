@@ -39,7 +39,8 @@ def train(job: PpoJob, folder: Path, start: str, site_of: Callable[..., Site] = 
     work = task.Task(job)
     if checkpoint and checkpoint.step > work.steps:
         raise Error(
-            f"the checkpoint is of step {checkpoint.step}, past the {work.steps} of the job; raise train.steps"
+            f"the checkpoint is of step {checkpoint.step}, but the job ends at {work.steps}; "
+            "raise train.steps"
         )
     backend = choose_backend(job)
     on_gpu = job.reward.model is not None and job.placement.device == "cuda"

@@ -119,7 +119,10 @@ def make_trainable(model: Any, train: Train) -> Any:
         _add_lora(model, train)
     checkpointing = train.gradient_checkpointing
     if model.device.type == "cuda" if checkpointing is None else checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = (
+            getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        )
+        enable({"use_reentrant": False})
     return model.train()
 
 

@@ -69,8 +69,9 @@ class Warnings:
         if metrics["response/cut_off"] > self.rollout.warn_cut_off:
             self._tell(
                 "cut off",
-                f"{metrics['response/cut_off']:.0%} of the responses of step {metrics['step']} were cut off at "
-                f"rollout.max_new_tokens = {self.rollout.max_new_tokens}; raise it if the reward needs their ends",
+                f"{metrics['response/cut_off']:.0%} of the responses of step {metrics['step']} were cut off "
+                f"at rollout.max_new_tokens = {self.rollout.max_new_tokens}; "
+                "raise it if the reward needs their ends",
             )
 
     def _tell(self, kind: str, text: str) -> None:

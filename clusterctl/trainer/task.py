@@ -49,8 +49,9 @@ class Task:
         context = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if context and longest + new > context:
             raise BadInput(
-                f"the longest prompt ({longest} tokens) and rollout.max_new_tokens ({new}) make {longest + new}, "
-                f"but the model reads {context}; lower rollout.max_new_tokens or data.max_prompt_tokens"
+                f"the longest prompt ({longest} tokens) and rollout.max_new_tokens ({new}) make "
+                f"{longest + new}, but the model reads {context}; "
+                "lower rollout.max_new_tokens or data.max_prompt_tokens"
             )
         if self.job.train.critic_warmup >= self.steps:
             raise BadInput(

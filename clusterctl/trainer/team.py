@@ -1,7 +1,7 @@
 """The roles that a job needs, started on their slots: learners, critics, samplers and the reward."""
 
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +17,7 @@ from clusterctl.trainer.sampling import EngineSpec, Request, Response
 
 def choose_backend(job: PpoJob) -> ModuleType:
     wanted = job.rollout.backend
-    reasons = []
+    reasons: list[str] = []
     for name in ("vllm", "transformers") if wanted == "auto" else (wanted,):
         backend = importlib.import_module(f"{sampling.__name__}.{name}")
         reason = backend.unusable(job)
@@ -34,7 +34,9 @@ class RewardModel:
     def __init__(self, reward: Reward) -> None:
         self.scorer = load_scorer(reward)
 
-    def score(self, prompts: list[str], responses: list[str], answers: list[str | None]) -> list[float]:
+    def score(
+        self, prompts: Sequence[str], responses: Sequence[str], answers: Sequence[str | None]
+    ) -> list[float]:
         return self.scorer.score(prompts, responses, answers)
 
 
@@ -43,7 +45,9 @@ class RemoteScorer:
         self.group = site.start("reward model", RewardModel, (site.critics or site.learners)[-1:])
         self.group.call("construct", (reward,))
 
-    def score(self, prompts: list[str], responses: list[str], answers: list[str | None]) -> list[float]:
+    def score(
+        self, prompts: Sequence[str], responses: Sequence[str], answers: Sequence[str | None]
+    ) -> list[float]:
         return self.group.call("score", prompts, responses, answers)[0]
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""DeepSpeed: the process group, a model with its optimizer, and their state in a form that fits any layout."""
+"""DeepSpeed: the process group, a model with its optimizer, and their state in a form for any layout."""
 
 import logging
 import os

@@ -82,3 +82,11 @@ def train(job, folder, start=protocol.FRESH):
 
 def lines(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def outcome(folder):
+    """A run's metrics, less those that depend on the machine."""
+    return [
+        {name: value for name, value in line.items() if not name.startswith(("time/", "memory/"))}
+        for line in lines(folder / "metrics.jsonl")
+    ]

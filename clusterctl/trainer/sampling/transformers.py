@@ -1,4 +1,4 @@
-"""Sampling with the model of transformers. It runs inside a learner, on the policy itself, or as an engine."""
+"""Samples with a model of transformers: inside a learner, on the policy itself, or as an engine."""
 
 from typing import Any
 
