@@ -46,7 +46,8 @@ class Cluster:
         """Returns once the job runs or is queued. `settings` override its keys, like {"train.lr": 1e-6}."""
         target = self._target()
         overrides = [_setting(key, value) for key, value in (settings or {}).items()]
-        draft = submit.read(Path(job).expanduser(), overrides, target.courier and target.courier.inputs_dir)
+        inputs_dir = target.courier.inputs_dir if target.courier else None
+        draft = submit.read(Path(job).expanduser(), overrides, inputs_dir)
         return runs.wait(target, submit.submit(target, draft), 120, during=("PENDING",))
 
     def wait(self, run: Run | str, timeout: float | None = None) -> Run:
@@ -79,11 +80,11 @@ def _find(target: runs.Target, run: Run | str) -> Run:
 
 def _setting(key: str, value: Any) -> str:
     """As `--set` takes it."""
-    holder = tomlkit.inline_table()  # in which a dict, too, stays on one line
+    holder = tomlkit.array()  # in which a dict, too, stays on one line
     try:
-        holder["value"] = json.loads(json.dumps(value, default=os.fspath))
+        holder.append(json.loads(json.dumps(value, default=os.fspath)))
     except (TypeError, ValueError):
         raise BadInput(
             f"{key} = {value!r}: a setting is text, a number, a bool, or a list or dict of those"
         ) from None
-    return f"{key}={holder.item('value').as_string()}"
+    return f"{key}={holder.as_string()[1:-1]}"

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
 from rich.rule import Rule
 from rich.table import Table
@@ -15,6 +16,7 @@ from clusterctl.cluster.status import ALIVE, NodeStatus
 from clusterctl.jobs.records import Curve, Metrics, Sample, latest, thin
 from clusterctl.jobs.runs import Run
 from clusterctl.jobs.usage import Usage
+from clusterctl.runner.protocol import RUNNING
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
 CURVES = {"reward/mean": "reward", "kl": "KL", "response/length": "length"}
@@ -70,13 +72,16 @@ def _line(text: str, style: str = "") -> Text:
 
 def _heading(frame: Frame) -> list[RenderableType]:
     alive = sum(node.state == ALIVE for node, _ in frame.nodes)
+    running = sum(one.run.status == RUNNING for one in frame.runs)
+    counts = [f"{alive} of {console.count(len(frame.nodes), 'node')} alive"]
+    counts += [
+        f"{count} {word}" for count, word in ((running, "running"), (len(frame.queue), "queued")) if count
+    ]
     line = Table.grid(expand=True)
     line.add_column()
     line.add_column(justify="right")
     line.add_row(
-        Text.assemble(
-            (frame.cluster, "bold"), f"  {alive} of {console.count(len(frame.nodes), 'node')} alive"
-        ),
+        Text.assemble((frame.cluster, "bold"), "  ", ", ".join(counts)),
         _line(time.strftime("%H:%M:%S", time.localtime(frame.taken)), "dim"),
     )
     return [line, _line(frame.problem, "red")] if frame.problem else [line]
@@ -206,15 +211,21 @@ def figure(value: float) -> str:
 def _samples(samples: list[Sample], width: int) -> Table:
     """The end of each prompt, which is where prompts differ, and the start of its response."""
     table = Table(box=None, pad_edge=False, header_style="dim")
-    room = (width - 10) * 2 // 5
+    room = max(1, (width - 10) * 2 // 5)
     table.add_column("REWARD", justify="right", width=6)
     table.add_column(f"PROMPT (step {samples[0].step})", max_width=room)
     table.add_column("RESPONSE", max_width=width - 10 - room, no_wrap=True)
     for sample in samples:
-        prompt = _line(sample.prompt).plain
         table.add_row(
             "" if sample.reward is None else figure(sample.reward),
-            _line(prompt if len(prompt) <= room else "…" + prompt[1 - room :], "dim"),
+            _line(_end(_line(sample.prompt).plain, room), "dim"),
             _line(sample.response),
         )
     return table
+
+
+def _end(text: str, width: int) -> str:
+    end = text[-width - 1 :]
+    while cell_len(end) > width:
+        end = "…" + end[2:]
+    return end

@@ -6,9 +6,11 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from clusterctl.config.inventory import Inventory
+from clusterctl.config.playbook import Playbook
 from clusterctl.engines import ENGINES
 
 Schema = dict[str, Any]
+_MODELS: dict[str, type[BaseModel]] = {"inventory": Inventory, "playbook": Playbook}
 
 
 class _ForToml(GenerateJsonSchema):
@@ -29,12 +31,8 @@ class _ForToml(GenerateJsonSchema):
 
 
 def schema(kind: str) -> Schema:
-    body = _job() if kind == "job" else _of(Inventory)
+    body = _job() if kind == "job" else _MODELS[kind].model_json_schema(schema_generator=_ForToml)
     return {"$schema": _ForToml.schema_dialect} | body | {"title": f"clusterctl {kind}"}
-
-
-def _of(model: type[BaseModel]) -> Schema:
-    return model.model_json_schema(schema_generator=_ForToml)
 
 
 def _job() -> Schema:

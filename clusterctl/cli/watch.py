@@ -67,7 +67,7 @@ def _current(every: list[runs.Run]) -> list[runs.Run]:
 def _ours(inventory: Inventory, node: status.NodeStatus, used: Usage | None) -> Usage | None:
     """Ray measures every card of a machine, also those that the inventory leaves to others."""
     declared = inventory.nodes.get(node.name)
-    indices = declared and (declared.npus or declared.gpus)
+    indices = (declared.npus or declared.gpus) if declared else None
     if used is None or indices is None:
         return used
     ours = (

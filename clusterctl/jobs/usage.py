@@ -32,7 +32,7 @@ def usage(api: RayApi) -> dict[str, Usage]:
             gpus=[_device(gpu, "utilizationGpu", unit=1 << 20) for gpu in node.get("gpus") or []]
             + [_device(npu, "utilizationAicore", unit=1) for npu in node.get("npus") or []],
         )
-        for node in api._json("GET", "/nodes?view=summary")["data"]["summary"]
+        for node in api.node_summaries()
         if node.get("mem") and node["raylet"].get("state") == "ALIVE"
     }
 

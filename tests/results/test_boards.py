@@ -1,6 +1,5 @@
 """What the runner feeds TensorBoard and Weights & Biases, read back by their own code."""
 
-import json
 import sys
 
 import pytest
@@ -45,7 +44,8 @@ def test_tensorboard_follows_a_run_that_is_cut_back(tmp_path):
 
 def test_only_numbers_reach_tensorboard(tmp_path):
     with boards.publishing(tmp_path, {}, pytest.fail):
-        text = '{"损失": 1, "a": "x", "b": true}\n\n[]\n{"损失": NaN}\n{"损失": 1e300}\n{"损失": 2, "step": -1}\n{"损'
+        text = '{"损失": 1, "a": "x", "b": true}\n\n[]\n'
+        text += '{"损失": NaN}\n{"损失": 1e300}\n{"损失": 2, "step": -1}\n{"损'
         (tmp_path / "metrics.jsonl").write_text(text, "utf-8")
     assert scalars(EventAccumulator(str(tmp_path / "tensorboard"))) == [(1, 1), (4, 2)]
 
