@@ -5,11 +5,11 @@ UV := $(VENV)/bin/uv
 CPU_TORCH := torch==2.13.0
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 EXTRAS := $(if $(filter 0,$(GPU)),train,vllm),dev
-PACKAGES := openssh-server openssh-client iproute2 nftables procps python3 g++ tcsh fish zsh libpam-oath oathtool faketime cron curl
+PACKAGES := openssh-server openssh-client iproute2 nftables procps python3 g++ tcsh fish zsh libpam-oath oathtool faketime cron curl rsync
 TEST_MODELS := distilbert/distilgpt2
 PYTEST := CLUSTERCTL_TEST_INSTALL=$(CONTROL) $(VENV)/bin/pytest
 
-.PHONY: demo setup system-packages control test-setup test test-slow lint lab
+.PHONY: demo setup system-packages control test-setup test test-slow soak bench-cluster lint lab
 
 # `down` runs however the job ends.
 demo: setup
@@ -49,6 +49,12 @@ test: test-setup
 
 test-slow: test-setup
 	$(PYTEST) -m slow $(ARGS)
+
+soak: test-setup
+	$(PYTEST) -m soak -s
+
+bench-cluster: setup system-packages
+	$(VENV)/bin/python -m benchmarks.cluster $(ARGS)
 
 lint: setup
 	$(VENV)/bin/ruff check .

@@ -18,13 +18,13 @@ from clusterctl.remote.http import Address
 def reach(inventory: Inventory, fleet: Fleet) -> Target:
     if inventory.cluster.address:
         outside = outside_api(inventory, fleet)
-        return Target(RayStore(outside, inventory.runs_dir), outside)
+        return Target(RayStore(outside, inventory.runs_dir), outside, inventory=inventory)
     name = inventory.cluster.name
     head = fleet.one(inventory.head, inventory.login(inventory.head))
     service = head.call("service.access", cluster=name)
     answers = service["phase"] in ("healthy", "unsupervised")
     api = head_api(head, service) if answers else None
-    return Target(SshStore(head, inventory.runs_dir), api, name, courier(inventory, fleet))
+    return Target(SshStore(head, inventory.runs_dir), api, name, courier(inventory, fleet), inventory)
 
 
 def courier(inventory: Inventory, fleet: Fleet) -> Courier | None:

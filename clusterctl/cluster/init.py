@@ -70,7 +70,8 @@ def _render(site: Site, given: dict[str, Any], pythons: dict[str, dict[str, Any]
             settings["npus"] = min(facts["npus"], slots or facts["npus"])
         parts.append(_table(f"nodes.{tomlkit.key(name).as_string()}", settings, found))
         console.say(
-            f"{name}: {site.ips[name]} on {interface['name']}{speed}; {found}, {console.count(len(gpus), 'GPU')}"
+            f"{name}: {site.ips[name]} on {interface['name']}{speed}; {found}, "
+            f"{console.count(len(gpus), 'GPU')}"
         )
     return "\n".join(filter(None, parts))
 

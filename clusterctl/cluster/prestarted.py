@@ -73,6 +73,9 @@ def command(inventory: Inventory, name: str, port: int, head_ip: str, token: boo
         node.activate or inventory.runtime.activate,
         f"nic=$(ip -o -4 addr show to {ip} | awk '{{print $2}}')",
         " ".join(f'{key}="{value}"' for key, value in variables.items())
-        + f" {python} -m ray.scripts.scripts start {shlex.join(arguments + spec.arguments(inventory, name, ip))}",
+        + (
+            f" {python} -m ray.scripts.scripts start "
+            f"{shlex.join(arguments + spec.arguments(inventory, name, ip))}"
+        ),
     ]
     return " && ".join(filter(None, steps))

@@ -27,7 +27,8 @@ def is_foreign(site: Site, name: str) -> bool:
 
 def foreign_advice(site: Site, name: str) -> str:
     return (
-        f'it serves another cluster named "{site.cluster}", whose head is {site.facts[name]["service"]["spec"]["head_ip"]}. '
+        f'it serves another cluster named "{site.cluster}", '
+        f"whose head is {site.facts[name]['service']['spec']['head_ip']}. "
         "Give yours another cluster.name, or stop that one with `clusterctl down --force`"
     )
 
@@ -108,7 +109,8 @@ def drain_removed(site: Site, busy: dict[str, str]) -> None:
     gone = departed(site)
     if gone and busy:
         console.warn(
-            f"{', '.join(gone)} left the inventory, and will be stopped by an `up` after {', '.join(busy)} ends"
+            f"{', '.join(gone)} left the inventory, "
+            f"and will be stopped by an `up` after {', '.join(busy)} ends"
         )
     elif gone:
         stopped, failures = stop_departed(site, gone, GRACE_SECONDS)

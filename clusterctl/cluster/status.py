@@ -87,7 +87,8 @@ def node_logs(inventory: Inventory, fleet: Fleet, name: str, lines: int) -> dict
     """The end of the supervisor's log and of Ray's own, by path."""
     if name not in inventory.managed:
         raise BadInput(
-            f"--node {name}: not a node that clusterctl starts; those are {', '.join(inventory.managed) or 'none'}"
+            f"--node {name}: not a node that clusterctl starts; "
+            f"those are {', '.join(inventory.managed) or 'none'}"
         )
     host = fleet.one(name, inventory.login(name))
     return host.call("service.logs", cluster=inventory.cluster.name, node=name, lines=lines)

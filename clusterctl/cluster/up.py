@@ -156,7 +156,8 @@ def _conclude(site: Site, status: Status, timeout: float) -> Status:
     for node in status.nodes:
         if node.state == ALIVE and isinstance(failures.get(node.name), Unreachable):
             console.warn(
-                f"{node.name}: accepted because Ray lists it as alive, though SSH failed: {failures.pop(node.name)}"
+                f"{node.name}: accepted because Ray lists it as alive, though SSH failed: "
+                f"{failures.pop(node.name)}"
             )
         elif node.state != ALIVE and site.inventory.nodes[node.name].prestarted:
             failures[node.name] = Error(
@@ -167,7 +168,10 @@ def _conclude(site: Site, status: Status, timeout: float) -> Status:
                 node.name, Error("Ray lists no live node at its IP; check its `ip`, and that Ray runs there")
             )
     if failures:
-        title = f"{console.count(len(failures), 'node')} of {len(status.nodes)} failed. The next `up` goes on from here:"
+        title = (
+            f"{console.count(len(failures), 'node')} of {len(status.nodes)} failed. "
+            "The next `up` goes on from here:"
+        )
         raise Incomplete(str(failed(failures, title)), status)
     return status
 

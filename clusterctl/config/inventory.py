@@ -235,7 +235,8 @@ class Inventory(Section):
                 )
             if ip and owners.setdefault(ip, name) != name:
                 raise ValueError(
-                    f"nodes.{name}.ip is {ip}, and so is nodes.{owners[ip]}.ip; give each node its own address"
+                    f"nodes.{name}.ip is {ip}, and so is nodes.{owners[ip]}.ip; "
+                    "give each node its own address"
                 )
             if ip and ip.startswith("127.") and len(self.nodes) > 1:
                 raise ValueError(

@@ -12,7 +12,8 @@ KINDS = [
     (
         r"CUDA out of memory|CUDA error: out of memory|NPU out of memory|No available memory for the cache",
         "a GPU ran out of memory. Lower train.micro_tokens or rollout.gpu_memory_utilization, or set "
-        "train.zero_stage = 3, train.offload = true or train.lora_rank; `clusterctl doctor` shows others on the GPU",
+        "train.zero_stage = 3, train.offload = true or train.lora_rank; "
+        "`clusterctl doctor` shows others on the GPU",
     ),
     (
         r"running low on memory|ray\.exceptions\.OutOfMemoryError|\bMemoryError|can(no|')t allocate memory",

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from clusterctl.config.inventory import Inventory
 from clusterctl.errors import BadInput, Error
 from clusterctl.jobs.api import RayApi
 from clusterctl.jobs.courier import Courier
@@ -24,6 +25,7 @@ class Target:
     api: RayApi | None
     cluster: str | None = None  # the name of a cluster whose head we supervise, and so bring back
     courier: Courier | None = None  # where there is SSH to every node
+    inventory: Inventory | None = None  # for what the plan needs and Ray does not know, such as GPU memory
 
     @property
     def live_api(self) -> RayApi:

@@ -23,7 +23,7 @@ class Store(Protocol):
         """A file below the root, from `offset` on; nothing if it is not there."""
 
     def call(self, function: str, path: str, **args: Any) -> Any:
-        """`documents`, `tree`, `checksums`, `write` or `delete` of node/files.py, on a path below the root."""
+        """A function of node/files.py, such as `tree` or `delete`, on a path below the root."""
 
 
 class SshStore:

@@ -21,7 +21,8 @@ class Unreachable(Error):
 # What ssh says, what it means, and what to do. The first match counts.
 _CAUSES = [
     (
-        r"Host key for .* has changed.*|.*host key .*(revoked|does not match).*|.*HOST IDENTIFICATION HAS CHANGED.*",
+        r"Host key for .* has changed.*|.*host key .*(revoked|does not match).*|.*HOST IDENTIFICATION HAS "
+        r"CHANGED.*",
         Why.CHANGED_KEY,
         "its host key has changed, so nothing was sent to it. If its admin confirms the new key, "
         "remove the old one with `ssh-keygen -R HOST`",
@@ -29,7 +30,8 @@ _CAUSES = [
     (
         r"Host key verification failed",
         Why.NEEDS_PERSON,
-        "its host key is not known. Run this at a terminal to see and accept it, or add it to ~/.ssh/known_hosts",
+        "its host key is not known. Run this at a terminal to see and accept it, "
+        "or add it to ~/.ssh/known_hosts",
     ),
     (
         r".*(Permission denied \(.*\)|Too many authentication failures)",
@@ -48,7 +50,8 @@ _CAUSES = [
         "it cannot be reached. Check that it is on, and that `ssh {host}` works",
     ),
     (
-        r".*python3.*(not found|[Uu]nknown command|No such file).*|.*(not found|[Uu]nknown command).*python3.*",
+        r".*python3.*(not found|[Uu]nknown command|No such file).*|.*(not found|[Uu]nknown "
+        r"command).*python3.*",
         Why.OTHER,
         "it has no python3 on the PATH of an SSH command. Install Python 3.8 or later there",
     ),

@@ -50,7 +50,7 @@ class Host:
     def stream(
         self, function: str, data: bytes | None = None, wait: float = CALL_SECONDS, **args: Any
     ) -> Generator[bytes, None, Any]:
-        """The pieces that `function` yields. `wait` is the longest silence. Leaving early ends the session."""
+        """What `function` yields. `wait` is the longest silence. Leaving early ends the session."""
         self.open()
         channel = self._channel
         try:

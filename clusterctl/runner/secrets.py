@@ -1,4 +1,4 @@
-"""A job's secrets. Ray shows a job's variables to every client, so they lie in a private file on each node."""
+"""A job's secrets. Ray shows a job's variables to every client, so these lie in private files."""
 
 import os
 from pathlib import Path

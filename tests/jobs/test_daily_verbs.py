@@ -1,8 +1,6 @@
 """submit, jobs, logs, stop, fetch and rm, on one cluster."""
 
 import json
-import os
-import signal
 
 import pytest
 
@@ -25,7 +23,8 @@ def test_a_job_sees_the_real_home_and_its_text_as_it_was_written(cluster):
     cluster.write(
         "src/main.py",
         "import os, ray\nray.init(log_to_driver=False)\n"
-        "look = ray.remote(lambda: [os.environ[k] for k in ('HOME', 'TEXT', 'GLOO_SOCKET_IFNAME', 'VLLM_HOST_IP')])\n"
+        "look = ray.remote(lambda: [os.environ[k] for k in ('HOME', 'TEXT', 'GLOO_SOCKET_IFNAME', "
+        "'VLLM_HOST_IP')])\n"
         "for ip in ('198.18.1.11', '198.18.1.12'):\n"
         "    print(*ray.get(look.options(resources={'node:' + ip: 0.01}).remote()), sep='|')\n",
     )
@@ -54,8 +53,8 @@ def test_ctrl_c_detaches_and_logs_follow_through_a_cut_connection_and_stop_ends_
     command = "trap 'echo saved; exit' TERM; for i in $(seq 9999); do echo line $i; sleep 0.05; done"
     submit = cluster.start("submit", job(cluster, command, name="counter"))
     until(lambda: submit.stdout.readline().startswith("line"))
-    os.killpg(submit.pid, signal.SIGINT)
-    assert "Detached" in submit.communicate(timeout=30)[0]
+    assert "Detached" in cluster.interrupt(submit)
+    assert submit.returncode == 130
     assert "counter-" in cluster.run("down", code=1).stderr
 
     follow = cluster.start("logs", "counter", "-f")

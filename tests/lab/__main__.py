@@ -13,7 +13,8 @@ with Lab(int(sys.argv[1]) if sys.argv[1:] else 3) as lab:
     shutil.copytree(REPO / "examples", lab.home / "examples")
     lab.write("ppo.toml", (REPO / "ppo.toml").read_text())
     print(
-        f"Nodes {', '.join(lab.hosts)} are on. Try `ssh n1`, `clusterctl up` and `clusterctl submit ppo.toml`."
+        f"Nodes {', '.join(lab.hosts)} are on. Try `ssh n1`, "
+        "`clusterctl up` and `clusterctl submit ppo.toml`."
     )
     variables = {"PATH": f"{CONTROL}/bin:{PATH}", "TERM": "xterm-256color", "PS1": r"ada@laptop:\w\$ "}
     subprocess.run(lab.laptop.argv("bash", "--norc", env=variables))

@@ -1,8 +1,10 @@
 """The lab: a switch with no uplink, a laptop, and nodes n1, n2 and so on that run sshd."""
 
+import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -59,7 +61,8 @@ class Lab:
     read-only model cache. With `runtime=None` the nodes have nothing but the system's python3.
     """
 
-    def __init__(self, hosts=3, runtime=Path(sys.prefix), shared_home=False):
+    def __init__(self, hosts=3, runtime=Path(sys.prefix), shared_home=False, control_on_nodes=False):
+        self.control_on_nodes = control_on_nodes
         self.runtime, self.shared_home = runtime and Path(runtime).absolute(), shared_home
         self.root = Path(tempfile.mkdtemp(prefix="clusterctl-lab-", dir="/var/tmp"))
         self.shared = self.root / "shared"
@@ -90,8 +93,9 @@ class Lab:
 
     def binds(self, machine):
         """What a machine sees of ours: (source, target, read-only)."""
-        environments = [self.runtime] if machine.is_node else [CONTROL, self.runtime]
-        folders = [] if machine.is_node else [REPO]
+        controls = self.control_on_nodes or not machine.is_node
+        environments = [CONTROL, self.runtime] if controls else [self.runtime]
+        folders = [REPO] if controls else []
         folders += [path for found in environments if found for path in (base_of(found), found)]
         seen = [(folder, folder, True) for folder in dict.fromkeys(folders) if folder != Path("/usr")]
         return [
@@ -162,6 +166,13 @@ class Lab:
         """clusterctl in the background."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return subprocess.Popen(self.argv(*arguments, **options), text=True, start_new_session=True, **pipes)
+
+    def interrupt(self, process, number=signal.SIGINT):
+        """Signal the clusterctl that `start` began, and return its output."""
+        for pid in run(["ps", "-o", "pid=", "--ppid", process.pid], check=False).stdout.split():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), number)
+        return process.communicate(timeout=60)[0]
 
     def run_dir(self, run_id, cluster="lab"):
         """A run's folder on n1, as a path that the test can read."""

@@ -132,7 +132,8 @@ class Machine:
     def power_off(self):
         if self.process:
             self.lab.switch(
-                f"ip link del v0-{self.number}-{self._boots}; ip link del v1-{self.number}-{self._boots}; true"
+                f"ip link del v0-{self.number}-{self._boots}; "
+                f"ip link del v1-{self.number}-{self._boots}; true"
             )
             os.kill(self.pid, signal.SIGKILL)
             self.process.communicate(timeout=60)

@@ -39,7 +39,8 @@ def in_use(site: Site) -> Iterator[Finding]:
         others = [user for user in known["gpu_users"] if user["uuid"] in ours]
         if others:
             detail = ", ".join(
-                f"GPU {ours[user['uuid']]} is used by {user['user']} (process {user['pid']}, {user['memory']})"
+                f"GPU {ours[user['uuid']]} is used by {user['user']} (process {user['pid']}, "
+                f"{user['memory']})"
                 for user in others
             )
             free = sorted(set(ours.values()) - {ours[user["uuid"]] for user in others})

@@ -55,7 +55,10 @@ def limits(site: Site) -> Iterator[Finding]:
         else:
             yield Finding("open files", name, "ok", f"the limit is {known['open_files']}")
         if known["rdma"] and known["locked_memory"] >= 0:
-            detail = f"locked memory is limited to {_size(known['locked_memory'])}, and NCCL over RDMA needs no limit"
+            detail = (
+                f"locked memory is limited to {_size(known['locked_memory'])}, "
+                "and NCCL over RDMA needs no limit"
+            )
             yield Finding("locked memory", name, "warn", detail, RAISE_LIMITS)
         elif known["rdma"]:
             yield Finding("locked memory", name, "ok", "unlimited")

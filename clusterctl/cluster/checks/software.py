@@ -87,7 +87,10 @@ def compiler(site: Site) -> Iterator[Finding]:
         if found := site.facts[name]["compiler"]:
             yield Finding("compiler", name, "ok", found)
         elif "deepspeed" in site.facts[name]["versions"]:
-            detail = "it has no C++ compiler, and DeepSpeed compiles its kernels on first use, as for train.offload"
+            detail = (
+                "it has no C++ compiler, and DeepSpeed compiles its kernels on first use, "
+                "as for train.offload"
+            )
             yield Finding("compiler", name, "warn", detail, "install g++, or name one as CXX under [env]")
 
 
