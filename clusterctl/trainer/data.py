@@ -42,10 +42,11 @@ def load_prompts(
     name, limit = source.removeprefix(SHIPPED), data.max_prompt_tokens
     prompts, overlong = [], []
     for place, row in read_table(data, source, name, split or data.train_split):
-        if all(map(_blank, row.values())):
-            continue
         try:
-            prompt = _prompt(row, data, tokenizer, needs_answer)
+            if not (found := check_row(row, data, needs_answer)):
+                continue
+            text, messages, answer = found
+            prompt = Prompt(text, _tokens(text, messages, data.template, tokenizer), answer)
         except BadRow as problem:
             raise BadInput(f"{name}, {place}: {problem}") from None
         if len(prompt.tokens) <= limit:
@@ -73,7 +74,12 @@ def load_prompts(
     return prompts
 
 
-def _prompt(row: dict[str, Any], data: Data, tokenizer: Any, needs_answer: bool) -> Prompt:
+def check_row(
+    row: dict[str, Any], data: Data, needs_answer: bool
+) -> tuple[str, Messages | None, str | None] | None:
+    """The text, the chat if it is one, and the answer; None for a blank row. It needs no tokenizer."""
+    if all(map(_blank, row.values())):
+        return None
     cell, answer = _cell(row, data.prompt), _cell(row, data.answer)
     if cell is ABSENT:
         raise _no_column(row, "prompt", data.prompt)
@@ -90,8 +96,7 @@ def _prompt(row: dict[str, Any], data: Data, tokenizer: Any, needs_answer: bool)
         text.encode()
     except UnicodeEncodeError as error:
         raise BadRow(f"the prompt holds {text[error.start]!r}, half of a character; remove it") from None
-    tokens = _tokens(text, messages, data.template, tokenizer)
-    return Prompt(text, tokens, None if _blank(answer) else _text(answer).strip())
+    return (text, messages, None if _blank(answer) else _text(answer).strip())
 
 
 def _cell(row: Any, column: str) -> Any:

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import io
 import itertools
 import json
 import re
@@ -18,16 +19,21 @@ SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv")
 DELIMITERS = ",;\t|"
 TITLE_LINES = 30  # how far down a CSV file's header may be
 NO_DELIMITER = "\x1f"
+PIECE = 1 << 16  # characters of JSON read at a time, since a whole file may be one line
+
+_DECODER, _FILLED = json.JSONDecoder(), re.compile(r"\S")
 
 
 def read_rows(path: Path, name: str, column: str) -> Iterator[Row]:
     """The rows that are not blank. `column` marks a CSV file's header, and messages call the file `name`.
 
-    Rows are read as they are asked for, except that a file which is one JSON document is parsed whole.
+    Rows are read as they are asked for, except that an object like {"data": [...]} is parsed whole.
     """
-    reader = _json_rows if path.suffix.lower() in JSON_SUFFIXES else _csv_rows
     try:
-        yield from reader(_lines(path, name), name, column)
+        if path.suffix.lower() in JSON_SUFFIXES:
+            yield from _json_rows(_JsonText(_lines(path, name, PIECE), name), column)
+        else:
+            yield from _csv_rows(_lines(path, name), name, column)
     except OSError as error:
         raise BadInput(f"{name} cannot be read: {error.strerror}") from None
 
@@ -37,7 +43,8 @@ def fold(column: str) -> str:
     return column.strip().casefold()
 
 
-def _lines(path: Path, name: str) -> Iterator[str]:
+def _lines(path: Path, name: str, limit: int = -1) -> Iterator[str]:
+    """A line longer than `limit` comes in pieces."""
     with path.open("rb") as raw:
         start = raw.read(4)
     if start in (b"PK\x03\x04", b"PAR1") or start.startswith(b"\x1f\x8b"):
@@ -46,13 +53,15 @@ def _lines(path: Path, name: str) -> Iterator[str]:
     errors = "surrogateescape" if encoding == "utf-8" else "strict"
     try:
         with path.open(encoding=encoding, errors=errors) as file:
-            for number, line in enumerate(file, 1):
+            number = 1
+            while line := file.readline(limit):
                 if stray := re.search("[\udc80-\udcff]", line):
                     raise BadInput(
                         f"{name}, line {number}: the byte {ord(stray[0]) & 0xFF:#x} is not UTF-8; "
                         'save the file as UTF-8 ("CSV UTF-8" in Excel)'
                     )
                 yield line.removeprefix("\ufeff")  # files that were joined have more than one
+                number += line.endswith("\n")
     except UnicodeError as error:
         raise BadInput(f"{name} is not whole {encoding} ({error}); save it again as UTF-8") from None
 
@@ -67,59 +76,95 @@ def _encoding(start: bytes) -> str:
     return "utf-8"
 
 
-def _json_rows(lines: Iterator[str], name: str, column: str) -> Iterator[Row]:
-    """An object on each line, whatever the file's suffix; failing that, one document."""
-    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    for number, line in filled:
-        try:
-            value = json.loads(line)
-        except ValueError as error:
-            if line.lstrip().startswith("[") or line.strip() == "{":
-                yield from _document_rows("\n" * (number - 1) + line + "".join(lines), name, column)
-                return
-            raise _not_json(name, number, error, line) from None
-        yield from _objects(value, f"line {number}", name, column)
+class _JsonText:
+    """A window that moves over JSON text, so that memory holds little more than one value."""
+
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self.pieces, self.name = pieces, name
+        self.text, self.position, self.line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not blank; "" at the end."""
+        while not (found := _FILLED.search(self.text, self.position)):
+            self._move(len(self.text))
+            if not self._extend():
+                return ""
+        self._move(found.start())
+        return found[0]
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self.position += found
+        return found
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.position)
+            except json.JSONDecodeError as error:
+                cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - len("-Infinity")
+                if not (cut and self._extend()):
+                    raise self.not_json(error.msg.removesuffix(" at"), error.pos) from None
+            except (ValueError, RecursionError) as error:
+                raise self.not_json(str(error), self.position) from None
+            else:
+                self._move(end)
+                return value
+
+    def items(self) -> Iterator[Any]:
+        """Those of the list whose opening bracket was just taken."""
+        while not self.take("]"):
+            yield self.value()
+            if not self.take(",") and self.peek() != "]":
+                raise self.not_json("Expecting ',' or ']'", self.position)
+
+    def not_json(self, cause: str, at: int) -> BadInput:
+        last = self.line + self.text.count("\n", self.position, at)
+        lines = f"line {last}" if last == self.line else f"lines {self.line} to {last}"
+        near = self.text[max(self.position, at - 30) : at + 30]
+        return BadInput(f"{self.name}, {lines}: not valid JSON ({cause}) near {near!r}; correct or remove it")
+
+    def _move(self, to: int) -> None:
+        self.line += self.text.count("\n", self.position, to)
+        self.position = to
+
+    def _extend(self) -> bool:
+        """At least double what is left in the window. False at the end of the file."""
+        left, more = self.text[self.position :], io.StringIO()
+        while more.tell() <= len(left) and (piece := next(self.pieces, None)) is not None:
+            more.write(piece)
+        if more.tell():
+            self.text, self.position = left + more.getvalue(), 0
+        return bool(more.tell())
 
 
-def _document_rows(text: str, name: str, column: str) -> Iterator[Row]:
-    """The rest of a file, in which values span lines."""
-    decoder, filled = json.JSONDecoder(), re.compile(r"\S")
-    position = counted = 0
-    number = 1
-    while start := filled.search(text, position):
-        number, counted = number + text.count("\n", counted, start.start()), start.start()
-        try:
-            value, position = decoder.raw_decode(text, start.start())
-        except ValueError as error:
-            number = getattr(error, "lineno", number)
-            raise _not_json(name, number, error, text.split("\n")[number - 1]) from None
-        yield from _objects(value, f"line {number}", name, column)
+def _json_rows(text: _JsonText, column: str) -> Iterator[Row]:
+    """Objects one after another, or in a list, whatever the file's suffix."""
+    while text.peek():
+        place = f"line {text.line}"
+        value = text.items() if text.take("[") else _unwrapped(text.value(), column)
+        many = isinstance(value, list | Iterator)
+        for number, row in enumerate(value if many else [value], 1):
+            place = f"row {number}" if many else place
+            if not isinstance(row, dict):
+                raise BadInput(
+                    f'{text.name}, {place}: {repr(row)[:80]} is not an object like {{"{column}": ...}}'
+                )
+            if row:
+                yield place, row
 
 
-def _objects(value: Any, place: str, name: str, column: str) -> Iterator[Row]:
-    """The rows in a JSON value: itself, its items, or those that it wraps, as in {"data": [...]}."""
-    if isinstance(value, dict) and not _has(value, column):
-        lists = [inner for inner in value.values() if isinstance(inner, list) and inner]
-        value = next((rows for rows in lists if isinstance(rows[0], dict) and _has(rows[0], column)), value)
-    many = isinstance(value, list)
-    for number, row in enumerate(value if many else [value], 1):
-        where = f"row {number}" if many else place
-        if not isinstance(row, dict):
-            raise BadInput(f'{name}, {where}: {repr(row)[:80]} is not an object; write {{"{column}": ...}}')
-        if row:
-            yield where, row
+def _unwrapped(value: Any, column: str) -> Any:
+    """The rows in an object such as {"data": [...]}; any other value as it is."""
+    if not isinstance(value, dict) or _has(value, column):
+        return value
+    lists = [inner for inner in value.values() if isinstance(inner, list) and inner]
+    return next((rows for rows in lists if isinstance(rows[0], dict) and _has(rows[0], column)), value)
 
 
 def _has(names: Iterable[str], column: str) -> bool:
     return any(fold(name) in (fold(column), fold(column.partition(".")[0])) for name in names)
-
-
-def _not_json(name: str, number: int, error: ValueError, line: str) -> BadInput:
-    at = getattr(error, "colno", 1)
-    return BadInput(
-        f"{name}, line {number}, column {at}: not valid JSON ({getattr(error, 'msg', error)}) near "
-        f"{line[max(0, at - 30) : at + 30].strip()!r}; correct or remove the line"
-    )
 
 
 def _csv_rows(lines: Iterator[str], name: str, column: str) -> Iterator[Row]:

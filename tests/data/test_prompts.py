@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import tracemalloc
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -115,9 +117,29 @@ def test_whatever_csv_writes_is_read_back(tmp_path_factory, cells, delimiter, en
     assert [tuple(row.values()) for _, row in read_rows(path, "any.csv", "prompt")] == cells
 
 
-def test_rows_come_before_the_rest_is_read(tmp_path):
-    (tmp_path / "a.jsonl").write_text(JSONL + "broken")
-    assert next(read_rows(tmp_path / "a.jsonl", "a.jsonl", "prompt")) == ("line 1", ROWS[0])
+VALUE = st.one_of(st.none(), st.booleans(), st.floats(allow_nan=False), st.text('"\\\n ]😀a'))
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.fixed_dictionaries({"prompt": VALUE})), st.sampled_from([None, 1]), st.integers(1, 20))
+def test_json_reads_the_same_wherever_the_pieces_are_cut(tmp_path_factory, rows, indent, piece):
+    path = tmp_path_factory.getbasetemp() / "any.json"
+    path.write_text(json.dumps(rows, indent=indent))
+    with mock.patch("clusterctl.trainer.rows.PIECE", piece):
+        assert [row for _, row in read_rows(path, "any.json", "prompt")] == rows
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv"])
+def test_memory_does_not_grow_with_the_file(tmp_path, name):
+    rows = [json.dumps({"prompt": "x" * 5000})] * 2000
+    lines = {"a.json": ["[" + ",".join(rows) + "]"], "a.jsonl": rows, "a.csv": ["prompt", *rows]}[name]
+    (tmp_path / name).write_text("\n".join(lines))
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in read_rows(tmp_path / name, name, "prompt")) == 2000
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_parquet_with_messages_and_a_nested_answer(load):
@@ -196,8 +218,10 @@ def test_overlong_prompts_are_counted_and_never_cut(load, capsys):
         ("a.parquet", "text", {}, "a.parquet cannot be read as Parquet"),
         ("a.csv", CSV.encode("cp1252"), {}, "a.csv, line 2: the byte 0xe9 is not UTF-8"),
         ("a.csv", CSV.encode("utf-16")[:-1], {}, "a.csv is not whole utf-16"),
-        ("a.jsonl", JSONL + '{"prompt": "cut', {}, "a.jsonl, line 3, column 12: not valid JSON"),
-        ("a.json", '\n[\n{"prompt": "a"},\n{"prompt" 1}]', {}, "a.json, line 4, column 11: not valid JSON"),
+        ("a.jsonl", JSONL + '{"prompt": "cut', {}, "a.jsonl, line 3: not valid JSON"),
+        ("a.json", '\n[\n{"prompt": "a"},\n{"prompt" 1}]', {}, "a.json, line 4: not valid JSON"),
+        ("a.json", '[{"prompt": "a"}\n', {}, "a.json, line 2: not valid JSON (Expecting ',' or ']')"),
+        ("a.jsonl", '{"prompt": "a"\n' + JSONL, {}, "a.jsonl, lines 1 to 2: not valid JSON"),
         ("a.json", '["Hi"]', {}, "a.json, row 1: 'Hi' is not an object"),
         ("a.jsonl", [{"question": "?"}], {}, "line 1: there is no column 'prompt', only 'question'"),
         (

@@ -2,6 +2,7 @@
 
 import os
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def unusable(job: PpoJob) -> str | None:
         return "vLLM is not installed in the runtime"
     if not package.version.startswith(RELEASE):
         return f"the runtime has vLLM {package.version}, and the trainer is written for {RELEASE}x"
-    if job.placement.device == "cpu" and not package.locate_file("vllm/_C.abi3.so").exists():
+    if job.placement.device == "cpu" and not Path(str(package.locate_file("vllm/_C.abi3.so"))).exists():
         return "the job runs on CPUs, and the runtime's vLLM has no CPU kernels"
     if job.placement.device == "cuda" and package.version.endswith("+cpu"):
         return "the job runs on GPUs, and the runtime's vLLM is built for CPUs"
