@@ -6,7 +6,6 @@ import resource
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
-from clusterctl.trainer import algorithms, cpu, models, stream, zero
+from clusterctl.trainer import algorithms, cpu, models, rendezvous, stream, zero
 from clusterctl.trainer.packing import Pack
 from clusterctl.trainer.sampling import Request, Response
 from clusterctl.trainer.sampling import transformers as embedded
@@ -52,13 +51,13 @@ class Learner:
 
     def listen(self, ip: str) -> int:
         """On rank 0 alone. Returns the port for `load`."""
-        store = self.store = zero.open_store(ip, self.job.placement.timeout)
+        store = self.store = rendezvous.listen(ip, self.job.placement.timeout)
         return store.port
 
     def load(self, ip: str, port: int, roles: list[str]) -> None:
         """Meet the other ranks and build the models."""
         timeout = self.job.placement.timeout
-        store = self.store or dist.TCPStore(ip, port, timeout=timedelta(seconds=timeout))
+        store = self.store or rendezvous.connect(ip, port, timeout)
         zero.join(store, self.rank, self.ranks, self.device, timeout)
         self.build(roles)
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -18,19 +17,6 @@ from clusterctl.trainer.stream import Metadata
 PARTS = ("weight", "exp_avg", "exp_avg_sq")  # of each parameter's state, all in fp32
 STEP = "step"  # Adam's count of updates
 BUCKET = 25_000_000  # numbers in one collective
-
-
-def open_store(ip: str, timeout: float) -> dist.TCPStore:
-    """Rank 0's meeting point, on a free port of that address alone."""
-    listener = socket.create_server((ip, 0))
-    return dist.TCPStore(
-        ip,
-        listener.getsockname()[1],
-        is_master=True,
-        timeout=timedelta(seconds=timeout),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
 
 
 def join(store: dist.Store, rank: int, ranks: int, device: torch.device, timeout: float) -> None:

@@ -35,7 +35,8 @@ for mode, layout in json.loads(os.environ["LAYOUTS"]).items():
     layout |= {"mode": mode, "device": "cuda", "cpus": 1}
     job = {"model": {"path": "m"}, "data": {"train": "t"}, "reward": {"rule": "math"}, "placement": layout}
     site = Site(PpoJob.model_validate(job), lambda: None)
-    groups = {role: site.start(role, Probe, getattr(site, role)) for role in ("learners", "critics", "engines")}
+    roles = ("learners", "critics", "engines")
+    groups = {role: site.start(role, Probe, getattr(site, role)) for role in roles}
     found[mode] = {role: group.call("where") for role, group in groups.items()}
     if mode == "shared":
         found["error"] = failure(groups["learners"], "construct", each=[(False,), (True,)])

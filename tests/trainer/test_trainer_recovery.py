@@ -98,6 +98,7 @@ def test_learners_are_on_both_hosts_and_nothing_leaves_the_lab(lab, unbroken):
     assert lab.packets_to_outside() == 0
 
 
+@pytest.mark.slow
 def test_a_power_cut_costs_only_the_steps_since_the_checkpoint(lab, unbroken):
     _, folder = submit_and_hold_in_step_5(lab, recovery={"max_failures": 1})
     saved = lines(folder / "metrics.jsonl")[:3]

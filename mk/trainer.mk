@@ -1,0 +1,13 @@
+# The built-in trainer beside TRL's. See docs/trainer.md.
+
+TRL_VERSION := 1.12.0
+TRL := .build/trl-$(TRL_VERSION)
+
+.PHONY: bench-ppo
+
+bench-ppo: test-setup $(TRL)/trl/__init__.py
+	@PYTHONPATH=$(TRL) $(VENV)/bin/python -m benchmarks.ppo $(ARGS)
+
+# Without its dependencies, so that both trainers run on the same torch and transformers.
+$(TRL)/trl/__init__.py: | setup
+	$(UV) pip install -q -p $(VENV) --no-deps --target $(TRL) trl==$(TRL_VERSION)
