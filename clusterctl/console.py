@@ -1,6 +1,7 @@
 """The terminal. Nobody's text is read as markup."""
 
 import contextlib
+import io
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -8,6 +9,9 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+if isinstance(sys.stdout, io.TextIOWrapper):  # a log or a model may print what the locale cannot
+    sys.stdout.reconfigure(errors="replace")
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)

@@ -28,7 +28,8 @@ def up(call: Call, timeout: float) -> None:
     show.status(status)
     took = time.monotonic() - began
     console.say(
-        f"Cluster {status.cluster} is up ({took:.1f} s). Next: {call.hint('submit', 'ppo.toml')}", "green"
+        f"Cluster {status.cluster} is up ({took:.1f} s). Next: {call.hint('submit', str(call.inventory.path.with_name('ppo.toml')))}",
+        "green",
     )
 
 
@@ -93,11 +94,11 @@ def init(call: Call, hosts: tuple[str, ...], name: str, **ssh: str | None) -> No
     """
     from clusterctl import console
     from clusterctl.cluster.init import init
+    from clusterctl.config.sources import user_path
 
     given = {key: value for key, value in ssh.items() if value}
     written = [
-        str(path)
-        for path in init(Path(call.inventory_path).expanduser(), list(hosts), name, given, call.fleet)
+        str(path) for path in init(user_path(call.inventory_path), list(hosts), name, given, call.fleet)
     ]
     call.report({"written": written})
     console.say(f"Wrote {', '.join(written)}. Next: {call.hint('up')}", "green")

@@ -30,6 +30,7 @@ def submit(
     from clusterctl.cli.live import View
     from clusterctl.cluster.access import courier
     from clusterctl.config import load
+    from clusterctl.config.sources import user_path
     from clusterctl.jobs import runs, submit
 
     if job is None and resume is None:
@@ -38,7 +39,7 @@ def submit(
         raise click.UsageError("--sweep starts new runs and --resume continues one; give only one of them.")
     carrier = courier(call.inventory, call.fleet)
     drafts = [
-        submit.read(job, [*settings, *more], carrier.inputs_dir if carrier else None)
+        submit.read(user_path(job), [*settings, *more], carrier.inputs_dir if carrier else None)
         for more in load.sweep(sweep)
         if job
     ]
@@ -138,11 +139,12 @@ def stop(call: Call, run_id: str, timeout: float) -> None:
 def fetch(call: Call, run_id: str, folder: Path, only: tuple[str, ...], best: bool) -> None:
     """Copy a run folder's contents into DIR. Works after `down`."""
     from clusterctl import console
+    from clusterctl.config.sources import user_path
     from clusterctl.jobs import fetch, runs
 
     if best and only:
         raise click.UsageError("Give --best or --only, not both.")
-    run, store, folder = runs.find(call.target, run_id), call.target.store, folder.expanduser()
+    run, store, folder = runs.find(call.target, run_id), call.target.store, user_path(folder)
     size = fetch.best(store, run.id, folder) if best else fetch.fetch(store, run.id, folder, only)
     call.report({"id": run.id, "folder": str(folder), "bytes": size})
     console.say(f"Copied {run.id} to {folder} ({size / 1e6:.1f} MB)")

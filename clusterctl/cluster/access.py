@@ -3,6 +3,7 @@
 from typing import Any
 
 from clusterctl.config.inventory import Inventory
+from clusterctl.config.job import Job
 from clusterctl.config.load import read_text
 from clusterctl.errors import BadInput
 from clusterctl.jobs.api import RayApi
@@ -36,12 +37,17 @@ def courier(inventory: Inventory, fleet: Fleet) -> Courier | None:
             raise failed(failures, "the job's secrets or large files must reach every node:")
         return list(found.values())
 
+    def supply(job: Job) -> None:
+        from clusterctl.playbook import hubs  # slow to import, and only `submit` needs it
+
+        hubs.supply(inventory, fleet, job)
+
     if inventory.cluster.address or len(inventory.managed) < len(inventory.nodes):
         return None
     folders = {inventory.data_dir(name) for name in inventory.nodes}
     home = f"{paths.HOME}/{inventory.cluster.name}"
     common = inventory.cluster.storage or (folders.pop() if len(folders) == 1 else home)
-    return Courier(hosts, f"{home}/secrets", f"{common.rstrip('/')}/inputs")
+    return Courier(hosts, supply, f"{home}/secrets", f"{common.rstrip('/')}/inputs")
 
 
 def head_api(head: Host, service: dict[str, Any]) -> RayApi:

@@ -70,7 +70,7 @@ def quick(site: Site) -> Iterator[Finding]:
         lambda node: node.call(
             "health.gather",
             cluster=site.cluster,
-            runtime=site.runtimes[node.name],
+            runtime=site.runtimes.get(node.name),
             data_dir=site.inventory.data_dir(node.name),
         )
     )

@@ -20,6 +20,7 @@ from pydantic import (
 
 from clusterctl.config.base import Env, HostName, Name, Section, Text
 from clusterctl.config.load import read_toml, validate
+from clusterctl.config.sources import user_path
 from clusterctl.errors import BadInput
 
 LOCAL = "local"  # the host that is this machine, reached without SSH
@@ -168,7 +169,7 @@ class Inventory(Section):
 
     def local_file(self, text: str) -> Path:
         """A file on this machine, counted from the inventory's folder."""
-        return self._path.absolute().parent / Path(text).expanduser()
+        return self._path.absolute().parent / user_path(text)
 
     def login(self, name: str) -> Login:
         node = self.nodes[name]
@@ -246,7 +247,7 @@ class Inventory(Section):
 
 
 def load_inventory(path: str | Path) -> Inventory:
-    path = Path(path).expanduser()
+    path = user_path(path)
     if not path.exists():
         raise BadInput(
             f"{path}: no such file; name the inventory with -i, or write one with `clusterctl init HOST...`"

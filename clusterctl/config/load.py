@@ -7,6 +7,7 @@ import json
 import math
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -17,6 +18,7 @@ from clusterctl.config.base import PATTERN_RULES
 from clusterctl.errors import BadInput
 
 MAX_BYTES = 4 << 20
+MAX_DEPTH = 100
 MAX_SWEEP = 64  # each waiting run keeps a few processes on the head
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -44,20 +46,39 @@ def read_text(path: Path) -> str:
         raise BadInput(f"{path}: larger than {MAX_BYTES >> 20} MiB, the limit for settings; check the path")
     encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        text = raw.decode(encoding).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise BadInput(f"{path}: holds NUL bytes, as UTF-32 and unmarked UTF-16 do; save the file as UTF-8")
+    return text
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    too_deep = BadInput(f"{path}: its lists or tables are nested too deeply; the limit is {MAX_DEPTH} levels")
+    if re.search(rf"""(?:[\w"'-] *\. *[\w"'-]*+){{{MAX_DEPTH}}}""", text):  # would take tomllib minutes
+        raise too_deep
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except RecursionError:
-        raise BadInput(f"{path}: its lists or tables are nested too deeply") from None
+        raise too_deep from None
     except ValueError as error:
-        hint = '; text needs straight quotes, like key = "text"' if "Invalid value" in str(error) else ""
-        raise BadInput(f"{path}: not valid TOML: {error}{hint}") from None
+        raise BadInput(f"{path}: not valid TOML: {error}{_syntax_advice(text, str(error))}") from None
+
+
+def _syntax_advice(text: str, error: str) -> str:
+    """The line itself is not shown, since it may hold a secret."""
+    place = re.search(r"line (\d+), column (\d+)", error)
+    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :] if place else ""
+    if rest and not rest[0].isascii():
+        return f"; there stands a {unicodedata.name(rest[0], 'stray character')}, where plain ASCII belongs"
+    if rest.startswith("```"):
+        return "; remove the ``` lines around it"
+    if "hex value" in error or "Unescaped" in error:
+        return "; text with backslashes goes in 'single quotes'"
+    return '; text needs straight quotes, like key = "text"' if "Invalid value" in error else ""
 
 
 def override(document: dict[str, Any], setting: str) -> None:
@@ -93,9 +114,7 @@ def _problems(model: type[BaseModel], errors: list[Any]) -> Iterator[str]:
         loc = error["loc"]
         key = ".".join(str(part + 1 if isinstance(part, int) else part) for part in loc if part != "[key]")
         if loc in meant:
-            known = ", ".join(_keys(model, loc[:-1]))
-            advice = f"did you mean {meant[loc]}?" if meant[loc] else f"the keys here are {known}"
-            yield f"unknown key {key}; {advice}"
+            yield f"unknown key {key}; {_advice(model, loc, error['input'], meant[loc])}"
         elif error["type"] == "missing":
             if loc not in misspelt:
                 yield f"{key} is missing; add it"
@@ -107,12 +126,25 @@ def _problems(model: type[BaseModel], errors: list[Any]) -> Iterator[str]:
             yield f"{key}{'' if '[key]' in loc else shown}: {_rule(error)}"
 
 
+def _advice(model: type[BaseModel], loc: tuple[Any, ...], value: object, nearest: str | None) -> str:
+    here = _keys(model, loc[:-1])
+    if loc == ("command",):
+        return 'to run it, add engine = "command"'
+    if loc[0] == "nodes" and len(loc) == 3 and isinstance(value, dict) and "." not in loc[1] and not nearest:
+        return 'a dot in a table\'s name nests it; name the node briefly, and give it host = "its.full.name"'
+    if table := next((table for table in here if loc[-1] in _keys(model, (*loc[:-1], table))), None):
+        return f"it belongs under [{'.'.join(map(str, (*loc[:-1], table)))}]"
+    return f"did you mean {nearest}?" if nearest else f"the keys here are {', '.join(here)}"
+
+
 def _show(value: object) -> str:
     text = json.dumps(value, default=str, ensure_ascii=False)
     return text if len(text) <= 60 else text[:57] + "..."
 
 
 def _rule(error: Mapping[str, Any]) -> str:
+    if error["type"] == "list_type" and isinstance(error["input"], dict):
+        return f"must be a list of tables; begin each with [[{error['loc'][-1]}]]"
     kind = _KINDS.get(error["type"].removesuffix("_type"))
     if kind:
         quoted = isinstance(error["input"], str) and error["input"].replace(".", "").lstrip("-").isdigit()
@@ -130,11 +162,11 @@ def _keys(model: Any, loc: tuple[Any, ...]) -> list[str]:
             model = get_args(model)[0] if type(None) in get_args(model) else model
         elif get_args(model):
             model = get_args(model)[-1]
-    return list(getattr(model, "model_fields", {}))
+    return [field.alias or name for name, field in getattr(model, "model_fields", {}).items()]
 
 
 def _nearest(model: type[BaseModel], loc: tuple[Any, ...]) -> str | None:
-    matches = difflib.get_close_matches(str(loc[-1]).lower(), _keys(model, loc[:-1]), n=1)
+    matches = difflib.get_close_matches(str(loc[-1]).lower(), _keys(model, loc[:-1]), 1, 0.7)
     return matches[0] if matches else None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from clusterctl.config.job import Job
 from clusterctl.remote.fleet import each, failed
 from clusterctl.remote.host import Host
 from clusterctl.remote.transfer import send
@@ -13,6 +14,7 @@ from clusterctl.remote.transfer import send
 @dataclass(frozen=True)
 class Courier:
     hosts: Callable[[], list[Host]]  # logs in to every node
+    supply: Callable[[Job], None]  # sends the job's hub models to nodes that cannot get them
     secrets_dir: str  # this and the next are the same path on every node
     inputs_dir: str
 

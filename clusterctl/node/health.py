@@ -20,9 +20,9 @@ from .runtime import resolve
 PROXIES = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
 
 
-def gather(cluster: str, runtime: dict[str, Any], data_dir: str) -> dict[str, Any]:
+def gather(cluster: str, runtime: dict[str, Any] | None, data_dir: str) -> dict[str, Any]:
     try:
-        env = resolve(**runtime)[1]
+        env = resolve(**runtime)[1] if runtime else dict(os.environ)
     except Refusal:  # the check of the runtime reports it
         env = dict(os.environ)
     available = re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())

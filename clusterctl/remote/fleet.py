@@ -60,7 +60,9 @@ class Fleet:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for host in self._hosts.values():
+        while self._hosts:
+            host = self._hosts.popitem()[1]
+            host.retired = True
             host.close()
 
     def open(self, logins: Mapping[str, Login]) -> tuple[dict[str, Host], Failures]:

@@ -34,6 +34,7 @@ class Host:
 
     def __init__(self, name: str, connection: fabric.Connection) -> None:
         self.name, self.connection = name, connection
+        self.retired = False
         self._channel: Any = None
         self._buffer = bytearray()
         self._said = bytearray()
@@ -75,6 +76,8 @@ class Host:
     def open(self) -> None:
         if self._channel:
             return
+        if self.retired:  # after Ctrl-C, a step that is still under way must not carry on
+            raise Error("interrupted")
         script = f"{node_code()['loader']}\nmain({node_code()!a})".encode()
         # The same words to sh, csh and fish. The code comes on stdin, away from any shell.
         python = shlex.quote(sys.executable) if isinstance(self.connection, Local) else "python3"

@@ -1,6 +1,5 @@
 """Each fault is built in the lab, and must be named with its node and a fix."""
 
-import glob
 import re
 import zipfile
 
@@ -62,7 +61,7 @@ def test_links(make_lab):
     lab = make_lab(4)
     n1, n2, n3, n4 = lab.hosts.values()
     firewall(n1, f"ip saddr {n2.ip} tcp dport 6379 drop")
-    firewall(n3, f"ip saddr {n4.ip} tcp flags syn drop")
+    firewall(n3, f"ip saddr {n4.ip} tcp flags & (syn | ack) == syn drop")
     firewall(n2, "meta length > 1400 drop")  # as a switch with a smaller MTU would
     n4.sh("ip link set ib0 mtu 1450", user="root")
     found = findings(lab)
@@ -75,7 +74,7 @@ def test_links(make_lab):
 
 def test_up_refuses_a_node_behind_a_firewall_and_a_port_in_use(make_lab):
     lab = make_lab(2)
-    firewall(lab["n2"], "tcp flags syn drop")
+    firewall(lab["n2"], "tcp flags & (syn | ack) == syn drop")
     lab["n1"].sh("setsid -f python3 -m http.server 7000 >/dev/null 2>&1")
     lab.inventory(cluster={"port": 7000})
     assert "fail: port 7000 is in use" in findings(lab)["port", "n1"]
@@ -100,11 +99,10 @@ def test_software_and_accelerators(make_lab):
     nvidia(n2, 2, driver="535.104")
     nvidia(n3, 1, driver="580.65")
     n4.install("npu-smi", "#!/bin/sh\necho '  Total Count : 4'\n")
-    (faketime,) = glob.glob("/usr/lib/*/faketime/libfaketime.so.1")  # noqa: PTH207
-    n4.install(
-        "python3",
-        f'#!/bin/sh\nLD_PRELOAD={faketime} FAKETIME=+90 DONT_FAKE_MONOTONIC=1 exec /usr/bin/python3 "$@"\n',
+    ahead = (
+        "import time; real = time.time; time.time = lambda: real() + 90"  # namespaces share the wall clock
     )
+    n4.install("python3", f'#!/bin/sh\nexec /usr/bin/python3 "$1" "$2" "{ahead}; $3"\n')
     nodes = {
         "n2": {"gpus": 8, "gpu_memory": "141GiB"},
         "n3": {"env": {"CXX": "no-such-c++"}},

@@ -61,8 +61,10 @@ class Lab:
     read-only model cache. With `runtime=None` the nodes have nothing but the system's python3.
     """
 
-    def __init__(self, hosts=3, runtime=Path(sys.prefix), shared_home=False, control_on_nodes=False):
-        self.control_on_nodes = control_on_nodes
+    def __init__(
+        self, hosts=3, runtime=Path(sys.prefix), shared_home=False, control=CONTROL, control_on_nodes=False
+    ):
+        self.control, self.control_on_nodes = control, control_on_nodes
         self.runtime, self.shared_home = runtime and Path(runtime).absolute(), shared_home
         self.root = Path(tempfile.mkdtemp(prefix="clusterctl-lab-", dir="/var/tmp"))
         self.shared = self.root / "shared"
@@ -94,8 +96,8 @@ class Lab:
     def binds(self, machine):
         """What a machine sees of ours: (source, target, read-only)."""
         controls = self.control_on_nodes or not machine.is_node
-        environments = [CONTROL, self.runtime] if controls else [self.runtime]
-        folders = [REPO] if controls else []
+        environments = [self.control, self.runtime] if controls else [self.runtime]
+        folders = [REPO] if controls and self.control == CONTROL else []
         folders += [path for found in environments if found for path in (base_of(found), found)]
         seen = [(folder, folder, True) for folder in dict.fromkeys(folders) if folder != Path("/usr")]
         return [
@@ -147,7 +149,7 @@ class Lab:
         return self.laptop.write(name, text, 0o644, user)
 
     def argv(self, *arguments, user="ada", env=None, on=None):
-        return (on or self.laptop).argv(CONTROL / "bin/clusterctl", *arguments, user=user, env=env)
+        return (on or self.laptop).argv(self.control / "bin/clusterctl", *arguments, user=user, env=env)
 
     def run(self, *arguments, code=0, user="ada", env=None, on=None, timeout=600):
         """Run clusterctl on the laptop, with no terminal. `.output` is stdout and stderr together."""
@@ -156,7 +158,9 @@ class Lab:
         assert code is None or done.returncode == code, (
             f"clusterctl {arguments}: {done.returncode}\n{done.output}"
         )
-        assert str(CONTROL) + '/bin/clusterctl", line' not in done.stderr, done.stderr  # a traceback of ours
+        assert str(self.control) + '/bin/clusterctl", line' not in done.stderr, (
+            done.stderr
+        )  # a traceback of ours
         return done
 
     def json(self, verb, *arguments, **options):

@@ -16,6 +16,15 @@ FIX = 'mend the other findings first; for NCCL, NCCL_DEBUG = "INFO" under [env] 
 def all_reduce(site: Site, seconds: float) -> Iterator[Finding]:
     """A rank on each GPU over NCCL, or without GPUs a rank on each node over Gloo."""
     names = [name for name in site.hosts if site.interface(name)]
+    if unbuilt := [name for name in names if name not in site.runtimes]:
+        yield Finding(
+            "collective",
+            unbuilt[0],
+            "fail",
+            "it has no environment to run in yet",
+            "run `clusterctl up` first",
+        )
+        return
     gpus = {
         name: len(indices(site.inventory.nodes[name].gpus, len(site.facts[name]["gpus"]))) for name in names
     }

@@ -24,7 +24,11 @@ def ray(site: Site) -> Iterator[Finding]:
     for name in site.hosts:
         found = site.facts[name]["versions"]
         differing = [key for key in ("python", "ray") if key in wanted and found.get(key) != wanted[key]]
-        if error := site.facts[name].get("runtime_error"):
+        if name not in site.runtimes:
+            yield Finding(
+                "runtime", name, "warn", "its environment is not built yet", "`clusterctl up` builds it"
+            )
+        elif error := site.facts[name].get("runtime_error"):
             cause, _, fix = error.rpartition("; ") if "; " in error else (error, "", "mend [runtime]")
             yield Finding("runtime", name, "fail", cause, fix)
         elif "ray" not in found or "aiohttp" not in found:

@@ -1,0 +1,88 @@
+"""The manual's examples parse, its links lead somewhere, and its reference names every key and verb."""
+
+import re
+import tomllib
+from typing import get_args
+
+import pytest
+from pydantic import BaseModel
+
+from clusterctl.cli import cli
+from clusterctl.config.inventory import Inventory
+from clusterctl.config.load import validate
+from clusterctl.config.playbook import Playbook
+from clusterctl.engines import ENGINES, engine_of
+from tests.lab.lab import REPO, merged
+
+PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+MANUAL = "\n".join(page.read_text() for page in PAGES)
+FILES = [
+    *REPO.glob("examples/**/*.toml"),
+    *REPO.glob("playbooks/*.toml"),
+    REPO / "ppo.toml",
+    REPO / "inventory.toml",
+]
+EXAMPLES = {str(file.relative_to(REPO)): file.read_text() for file in FILES} | {
+    f"{page.name} {number}": text
+    for page in PAGES
+    for number, text in enumerate(re.findall(r"```toml\n(.*?)```", page.read_text(), re.S))
+}
+SMALLEST_JOB = {"model": {"path": "a/b"}, "data": {"train": "a/b"}}
+
+
+@pytest.mark.parametrize("name", sorted(EXAMPLES))
+def test_every_example_parses(name):
+    """An example in a page may show only some tables."""
+    document = tomllib.loads(EXAMPLES[name])
+    if document.keys() & {"step", "steps"}:
+        model = Playbook
+    elif document.keys() & {"nodes", "cluster", "runtime", "ssh"}:
+        model = Inventory
+        document = document if document.keys() & {"nodes", "cluster"} else document | {"nodes": {"a": {}}}
+    else:
+        model = engine_of(document, name).model
+        if ".md" in name and "model" in model.model_fields and document.get("task") != "sft":
+            document = {"reward": {"rule": "math"}} | merged(SMALLEST_JOB, document)
+    assert validate(model, document, name)
+
+
+def keys(kind):
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        for name, field in kind.model_fields.items():
+            yield field.alias or name
+            yield from keys(field.annotation)
+    for inner in get_args(kind):
+        yield from keys(inner)
+
+
+@pytest.mark.parametrize("model", [Inventory, Playbook, *(engine.model for engine in ENGINES.values())])
+def test_every_key_is_in_the_manual(model):
+    code = " ".join(re.findall(r"```.*?```|`[^`\n]+`", MANUAL, re.S))
+    assert set(keys(model)) - set(re.findall(r"\w+", code)) == set()
+
+
+def test_every_verb_and_option_is_in_the_manual_and_the_reverse():
+    for name, command in cli.commands.items():
+        assert re.search(rf"(`|clusterctl ){name}\b", MANUAL), name
+        for option in (
+            option for parameter in command.params for option in parameter.opts if option[0] == "-"
+        ):
+            assert option in MANUAL or any(
+                other in MANUAL for p in command.params if option in p.opts for other in p.opts
+            ), option
+    for verb, rest in re.findall(
+        r"^(?:\$ )?clusterctl (\w+)([^#\n]*)", "\n".join(re.findall(r"```.*?```", MANUAL, re.S)), re.M
+    ):
+        known = {option for parameter in cli.commands[verb].params for option in parameter.opts}
+        assert set(re.findall(r"(?<= )--?[a-z][\w-]*", rest.partition(" -- ")[0])) <= known, (verb, rest)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        assert not anchor or anchor in {
+            re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
+        }, anchor
