@@ -58,7 +58,7 @@ def read_text(path: Path) -> str:
 def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path)
     too_deep = BadInput(f"{path}: its lists or tables are nested too deeply; the limit is {MAX_DEPTH} levels")
-    if re.search(rf"""(?:[\w"'-] *\. *[\w"'-]*+){{{MAX_DEPTH}}}""", text):  # would take tomllib minutes
+    if re.search(rf"""(?:\.\s*+[\w"'-]++\s*+){{{MAX_DEPTH}}}""", text):  # tomllib would take gigabytes for it
         raise too_deep
     try:
         return tomllib.loads(text)

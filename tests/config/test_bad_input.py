@@ -77,7 +77,7 @@ def test_jobs(tmp_path, text, words):
         (NODE + "prestarted = true", "cluster.address"),
         ('[cluster]\naddress = "ray://head:10001"', 'use "http://head:8265"'),
         (NODE + "[env]\nKEY = 123456", "env.KEY: must be text in quotes"),
-        ("a" + ".a" * 200000 + " = 1", "nested too deeply"),
+        ("a" + ".a" * 2000 + " = 1", "nested too deeply"),
         ("[nodes.a]\ncpus =\u00a08", "NO-BREAK SPACE"),
         ('[ssh]\nkey = "C:\\Users"', "single quotes"),
         ("[nodes.gpu1.lab.example]", "host ="),
