@@ -12,6 +12,7 @@ import tomlkit
 from clusterctl.cluster import access, down, status, up
 from clusterctl.cluster.status import Status
 from clusterctl.config.inventory import load_inventory
+from clusterctl.config.sources import user_path
 from clusterctl.errors import BadInput, Error
 from clusterctl.jobs import follow, records, runs, submit
 from clusterctl.jobs.runs import Run
@@ -47,7 +48,7 @@ class Cluster:
         target = self._target()
         overrides = [_setting(key, value) for key, value in (settings or {}).items()]
         inputs_dir = target.courier.inputs_dir if target.courier else None
-        draft = submit.read(Path(job).expanduser(), overrides, inputs_dir)
+        draft = submit.read(user_path(job), overrides, inputs_dir)
         return runs.wait(target, submit.submit(target, draft), 120, during=("PENDING",))
 
     def wait(self, run: Run | str, timeout: float | None = None) -> Run:

@@ -32,10 +32,11 @@ def report(call: Call, run_ids: tuple[str, ...], output: Path) -> None:
     """Write one HTML page that compares runs. Works after `down`."""
     from clusterctl import console
     from clusterctl.cli.report import page
+    from clusterctl.config.sources import user_path
     from clusterctl.jobs import runs
 
     found = {run.id: run for run in (runs.find(call.target, text) for text in run_ids)}
-    text, output = page(call.target.store, list(found.values())), output.expanduser()
+    text, output = page(call.target.store, list(found.values())), user_path(output)
     try:
         output.write_text(text, "utf-8", errors="replace")
     except OSError as error:

@@ -1,7 +1,5 @@
 """`watch`: look at the cluster, draw it, and do so again."""
 
-import io
-import sys
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -98,8 +96,6 @@ def watch(call: Call, run_id: str | None, once: bool) -> None:
     seen = watcher.look()
     if call.as_json:
         return call.report(document(seen))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model writes what the terminal's encoding may lack
     if once or not console.out.is_terminal or console.out.is_dumb_terminal:
         return console.out.print(frame.draw(seen, console.out), soft_wrap=False)
     try:
