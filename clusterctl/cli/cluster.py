@@ -27,9 +27,9 @@ def up(call: Call, timeout: float) -> None:
     call.report(status)
     show.status(status)
     took = time.monotonic() - began
+    job = call.inventory.path.with_name("ppo.toml")
     console.say(
-        f"Cluster {status.cluster} is up ({took:.1f} s). Next: {call.hint('submit', str(call.inventory.path.with_name('ppo.toml')))}",
-        "green",
+        f"Cluster {status.cluster} is up ({took:.1f} s). Next: {call.hint('submit', str(job))}", "green"
     )
 
 

@@ -18,8 +18,8 @@ HIDDEN = "[hidden]"
 _PRIVATE_KEYS = ("env", "activate", "packages")  # free text, where people put tokens and passwords
 _PATTERNS = [
     r"(?<=://)[^/\s@]+(?=@)",  # a login in a URL
-    r"env_vars.*",  # Ray logs a job's variables
-    r"(?i)(?<=token|ecret|sword|i_key)\w*\W?[=:] ?\S+",
+    r"(?<=env_vars).*",  # Ray logs a job's variables
+    r"(?i)(?:(?<=token=)|(?<=secret=)|(?<=password=)|(?<=key=)|(?<=bearer ))[^\s\"]+",
     r"\bhf_\w{8,}",
 ]
 

@@ -40,7 +40,7 @@ def test_a_healthy_lab_has_no_failure_and_a_real_all_reduce_ends(make_lab):
 
 def test_an_all_reduce_that_hangs_meets_its_deadline(make_lab):
     lab = make_lab(2)
-    lab.inventory(nodes={"n2": {"env": {"GLOO_SOCKET_IFNAME": "docker0"}}})
+    lab.inventory(env={"GLOO_SOCKET_IFNAME": "docker0"})  # each rank then dials its own node
     assert "fail: gloo: the all-reduce" in findings(lab, "--collective", "--timeout", "5")["collective", "n1"]
     assert [node.processes() for node in lab.hosts.values()] == [{}, {}]
 

@@ -131,10 +131,8 @@ class Machine:
 
     def power_off(self):
         if self.process:
-            self.lab.switch(
-                f"ip link del v0-{self.number}-{self._boots}; "
-                f"ip link del v1-{self.number}-{self._boots}; true"
-            )
+            for net in range(1 + self.is_node):  # first, so that no peer is told of the end
+                self.lab.switch(f"ip link del v{net}-{self.number}-{self._boots}")
             os.kill(self.pid, signal.SIGKILL)
             self.process.communicate(timeout=60)
             self.process = self.pid = self._sshd = None
