@@ -7,7 +7,6 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, mo
 
 from clusterctl.config.base import Env, Name, Section, Text, Variable
 
-
 MAX_WORKERS = 100_000
 # An early verl placed its driver by these variables.
 DRIVER_VARIABLES = {"VERL_DRIVER_NUM_GPUS": "gpus", "VERL_DRIVER_RESOURCES": "resources"}
@@ -48,6 +47,12 @@ class Driver(Resources):
     labels: dict[Text, Text] = Field(default_factory=dict)
 
 
+class Wandb(Section):
+    project: Text
+    entity: Text | None = None
+    mode: Literal["online", "offline"] | None = None  # default: as WANDB_MODE says, else online
+
+
 class Recovery(Section):
     max_failures: NonNegativeInt = 0
 
@@ -63,6 +68,7 @@ class Job(Section):
     pip: list[Text] | Text = Field(default_factory=list)  # requirements, or a file of them
     recovery: Recovery = Field(default_factory=Recovery)
     driver: Driver = Field(default_factory=Driver)
+    wandb: Wandb | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -1,22 +1,84 @@
 """What an engine is given, and what it answers."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from clusterctl.config.job import Job
+from clusterctl.engines.batches import Batches
+from clusterctl.engines.memory import Workload
+
+Resources = dict[str, float]
+Settings = dict[str, Any]  # as for --set; None leaves a key to the planner
+
+# How Ray is asked for a claim's bundles. The first four are its strategies for a placement group.
+PACK, SPREAD, STRICT_PACK, STRICT_SPREAD = "PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"
+ACTORS = "actors"  # no group: each goes wherever there is room
+PINNED = "pinned"  # each to another node, chosen without regard to room
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """What one live node offers in all, whether or not it is in use now."""
+    """What one node offers in all, whether or not it is in use now."""
 
     name: str
     cpus: float
     gpus: float
+    resources: Resources = field(default_factory=dict)  # the others, NPU among them
+    labels: dict[str, str] = field(default_factory=dict)
+    gpu_memory: int | None = None  # of each GPU or NPU
+    memory: int | None = None
+    head: bool = False
+
+    @property
+    def offer(self) -> Resources:
+        return {"CPU": self.cpus, "GPU": self.gpus} | self.resources
+
+    @property
+    def devices(self) -> int:
+        return int(self.gpus or self.resources.get("NPU", 0))
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`count` equal bundles, each on one node. Under STRICT_PACK a bundle stands for a whole group."""
+
+    roles: tuple[str, ...]
+    count: int
+    bundle: Resources
+    strategy: str = PACK
+    labels: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return " + ".join(self.roles)
+
+    @property
+    def devices(self) -> float:
+        """The GPUs or NPUs of one bundle."""
+        return self.bundle.get("GPU") or self.bundle.get("NPU", 0)
+
+
+@dataclass
+class Demand:
+    """All that a trainer's command will ask of the cluster, and the rules that it must keep."""
+
+    command: list[str]  # the trainer's own
+    claims: list[Claim]  # in the order in which they are made
+    batches: Batches | None = None
+    workload: Workload | None = None
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    misfit: str | None = None  # the engine's own words for why the claims cannot be met
+    moves: list[Settings] = field(default_factory=list)  # changes that may help if it does not fit
+
+    def total(self, resource: str) -> float:
+        return round(sum(claim.count * claim.bundle.get(resource, 0) for claim in self.claims), 4)
 
 
 @dataclass(frozen=True)
 class Launch:
     job: Job  # with everything that the user left to the planner filled in
     command: list[str]  # run by the runner; a first word of "python" is the runtime's interpreter
-    bundles: list[dict[str, float]]  # Ray resources that the job will hold, each on one node
+    bundles: list[Resources]  # Ray resources that the job will hold, each on one node
     notes: list[str] = field(default_factory=list)  # the layout in words, shown before the start
+    demand: Demand = field(default_factory=lambda: Demand([], []))

@@ -1,21 +1,30 @@
 """Any other program."""
 
+import json
+
 from clusterctl.config.job import CommandJob
-from clusterctl.engines.base import Capacity, Launch
-from clusterctl.errors import BadInput
+from clusterctl.engines import placement
+from clusterctl.engines.base import Capacity, Claim, Demand, Launch
 
 
 def prepare(job: CommandJob, nodes: list[Capacity]) -> Launch:
-    needs = job.needs
-    worker = {name: amount for name, amount in (("CPU", needs.cpus), ("GPU", needs.gpus)) if amount}
-    if worker:
-        room = sum(
-            int(min({"CPU": node.cpus, "GPU": node.gpus}[name] / amount for name, amount in worker.items()))
-            for node in nodes
+    needs, command = job.needs, ["sh", "-c", job.command]
+    bundle = needs.bundle or ({"CPU": 1.0} if job.per_worker else {})
+    claim = Claim(("worker",), needs.workers, bundle)
+    demand = Demand(command, [claim] if bundle else [])
+    if bundle and (room := placement.room(claim, nodes)) < needs.workers:
+        each = " and ".join(f"{amount:g} {name}" for name, amount in bundle.items())
+        demand.misfit = (
+            f"needs.workers is {needs.workers}, each with {each}, but the nodes hold {room} such workers; "
+            "ask for less, or add a node"
         )
-        if room < needs.workers:
-            raise BadInput(
-                f"needs.workers is {needs.workers}, each with {needs.cpus:g} CPUs and {needs.gpus:g} GPUs, "
-                f"but the nodes hold {room} such workers; ask for less, or add a node"
-            )
-    return Launch(job, ["sh", "-c", job.command], [worker] * needs.workers if worker else [])
+        demand.moves = [{"needs.cpus": cpus} for cpus in range(min(int(needs.cpus), 256) - 1, 0, -1)]
+        demand.moves += [{"needs.workers": room}] if room else []
+        demand.moves += [{"needs.gpus": most} for most in {max(n.gpus for n in nodes)} if most < needs.gpus]
+    return Launch(job, placed(claim, command, ranks=True) if job.per_worker else command, [], demand=demand)
+
+
+def placed(claim: Claim, command: list[str], ranks: bool = False) -> list[str]:
+    """The command that runs `command` once in each of the claim's bundles."""
+    order = {"count": claim.count, "bundle": claim.bundle, "labels": claim.labels, "ranks": ranks}
+    return ["python", "-m", "clusterctl.runner.place", json.dumps(order), *command]

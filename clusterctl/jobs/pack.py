@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,11 +14,12 @@ import pathspec
 import clusterctl
 from clusterctl.config import sources
 from clusterctl.config.job import Job
+from clusterctl.config.load import read_text
 from clusterctl.errors import BadInput
 
 MAX_BYTES = 100 << 20  # Ray's limit for an upload, which no setting lifts
 BULK_BYTES = 30 << 20  # an input above this goes over SSH, where there is any
-TRAVELLING = ("__init__.py", "errors.py", "config", "node", "runner", "trainer", "rewards")
+TRAVELLING = ("__init__.py", "errors.py", "config", "node", "runner", "trainer", "rewards", "bridge")
 NEVER = [".git", ".venv", "venv", "__pycache__"]
 FILE_ENDINGS = {".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".gz", ".xlsx", ".py"}
 SOURCE_KEYS = [
@@ -44,11 +46,13 @@ def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> Shipment:
     """Find what `job` names, counting paths from `folder`."""
     shipment = Shipment(job.model_copy(deep=True), inputs_dir)
     if job.working_dir:
-        root = folder / Path(job.working_dir).expanduser()
+        root = folder / sources.user_path(job.working_dir)
         if not root.is_dir():
             raise BadInput(f'working_dir is "{job.working_dir}", but {root} is not a folder; check the path')
         shipment.files |= {file.relative_to(root).as_posix(): file for file in _walk(root, [])}
         shipment.job.working_dir = "."
+    if isinstance(job.pip, str):
+        shipment.job.pip = _requirements(folder / sources.user_path(job.pip), [])
     for table, key in SOURCE_KEYS:
         section = getattr(shipment.job, table, None)
         if text := getattr(section, key, None):
@@ -59,12 +63,24 @@ def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> Shipment:
     return shipment
 
 
+def _requirements(file: Path, within: list[Path]) -> list[str]:
+    """The lines of a requirements file, with those of the files that it includes."""
+    lines: list[str] = []
+    for line in read_text(file).replace("\\\n", " ").splitlines():
+        line = re.sub(r"(^|\s)#.*", "", line).strip()
+        if not (included := re.fullmatch(r"(?:-r|--requirement)[\s=]*(.+)", line)):
+            lines += [line] if line else []
+        elif file.resolve() not in within:
+            lines += _requirements(file.parent / included[1], [*within, file.resolve()])
+    return lines
+
+
 def _source(key: str, text: str, folder: Path, shipment: Shipment) -> str:
     if text.startswith(sources.ON_NODE):
         shipment.notes.append(f"{key}: {text.removeprefix(sources.ON_NODE)} on the nodes")
         return text
-    path = folder / os.path.expanduser(text)  # noqa: PTH111  (an unknown ~user is a missing file)
-    if not os.path.exists(path):  # noqa: PTH110  (so is a name that is too long)
+    path = folder / sources.user_path(text)
+    if not os.path.exists(path):  # noqa: PTH110  (a name that is too long is missing)
         if text.startswith((".", "/", "~")) or path.suffix.lower() in FILE_ENDINGS or text.count("/") > 1:
             raise BadInput(
                 f'{key} is "{text}", but there is no {path.absolute()}; '
@@ -139,6 +155,7 @@ def _too_large(files: Files, sizes: dict[str, int]) -> BadInput:
     largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
     listing = "".join(f"\n  {sizes[name] / 2**20:8.1f} MiB  {files[name]}" for name in largest)
     return BadInput(
-        f"the job's files pack to more than Ray's limit of {MAX_BYTES >> 20} MiB. Put the large ones on the nodes "
-        f'and name them as "{sources.ON_NODE}/path", or list them in .rayignore. The largest:{listing}'
+        f"the job's files pack to more than Ray's limit of {MAX_BYTES >> 20} MiB. Put the large ones on the "
+        f'nodes and name them as "{sources.ON_NODE}/path", or list them in .rayignore. '
+        f"The largest:{listing}"
     )

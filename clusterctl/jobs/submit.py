@@ -1,43 +1,33 @@
 """From a job file to a started run: read, plan, ship, start."""
 
-import contextlib
 import os
 import secrets
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from clusterctl import console
 from clusterctl.config.job import Job
-from clusterctl.config.load import override, read_toml, validate
-from clusterctl.engines import Engine, engine_of
-from clusterctl.engines.base import Capacity
+from clusterctl.config.load import read_toml
+from clusterctl.engines import placement
+from clusterctl.engines.base import Launch
 from clusterctl.errors import BadInput
-from clusterctl.jobs import fetch, pack
-from clusterctl.jobs.api import RayApi
+from clusterctl.jobs import draft as drafts
+from clusterctl.jobs import drawing, fetch, plan, survey
+from clusterctl.jobs.courier import Courier
+from clusterctl.jobs.draft import Draft
 from clusterctl.jobs.runs import Run, Target
 from clusterctl.jobs.store import read_json
 from clusterctl.runner import protocol
 from clusterctl.runner import secrets as job_secrets
 
 
-@dataclass(frozen=True)
-class Draft:
-    """A job that has passed every check that needs no cluster."""
-
-    place: str
-    engine: Engine
-    shipment: pack.Shipment
-    package: bytes
-    settings: list[str]
-
-
 def read(path: Path, settings: Sequence[str] = (), inputs_dir: str | None = None) -> Draft:
     """Large inputs go to `inputs_dir` on the nodes, where a courier can take them there."""
-    return _draft(read_toml(path), settings, path.parent, str(path), inputs_dir)
+    return drafts.make(read_toml(path), settings, path.parent, str(path), inputs_dir)
 
 
 def recall(target: Target, run: Run, settings: Sequence[str] = ()) -> Draft:
@@ -53,78 +43,73 @@ def recall(target: Target, run: Run, settings: Sequence[str] = ()) -> Draft:
             if not name.startswith("clusterctl/")
         }
         fetch.copy(target.store, code, Path(folder), theirs)
-        return _draft(stored["asked"], settings, Path(folder), run.id)
-
-
-def _draft(
-    document: dict[str, Any], settings: Sequence[str], folder: Path, place: str, inputs_dir: str | None = None
-) -> Draft:
-    for setting in settings:
-        override(document, setting)
-    engine = engine_of(document, place)
-    job = validate(engine.model, document, f"{place} with --set" if settings else place)
-    with _about(place):
-        shipment = pack.gather(job, folder, inputs_dir)
-        return Draft(place, engine, shipment, pack.archive(shipment.files), list(settings))
-
-
-@contextlib.contextmanager
-def _about(place: str) -> Iterator[None]:
-    try:
-        yield
-    except BadInput as error:
-        raise BadInput(f"{place}: {error}") from None
-    except OSError as error:
-        raise BadInput(f"{place}: cannot read {error.filename}: {error.strerror}") from None
-
-
-def capacity(api: RayApi) -> list[Capacity]:
-    nodes = [node for node in api.nodes() if node.alive]
-    return [Capacity(node.name, node.resources.get("CPU", 0), node.resources.get("GPU", 0)) for node in nodes]
+        return drafts.make(stored["asked"], settings, Path(folder), run.id)
 
 
 def submit(target: Target, draft: Draft, resume: Run | None = None, force: bool = False) -> Run:
     api, job = target.live_api, draft.shipment.job
     if resume:
         _check_resumable(target, draft, resume)
-    with _about(draft.place):
-        launch = draft.engine.prepare(job, capacity(api))
-    for note in draft.shipment.notes + launch.notes:
-        console.say(f"  {note}", "dim")
+    launch = _planned(target, draft, force)
     run_id = resume.id if resume else f"{job.name[:40]}-{time.strftime('%m%d-%H%M')}-{secrets.token_hex(2)}"
-    submission = f"{run_id}-{secrets.token_hex(2)}" if resume else run_id
-    order: dict[str, Any] = {
+    order = order_for(draft, launch, run_id, target.store.root, target.cluster)
+    if resume:
+        order |= {"resume": True, "submission": f"{run_id}-{secrets.token_hex(2)}"}
+    if target.courier:  # without SSH, a secret must be on the nodes already
+        _send_secrets(target.courier, job, order)
+        for remote, local in draft.shipment.bulk.items():
+            target.courier.send_files(local, remote)
+    api.submit(protocol.job_request(order, api.upload(draft.package)))
+    started = (protocol.PENDING, "", time.time(), None, order["submission"], bool(resume), order["settings"])
+    return Run(run_id, job.name, *started)
+
+
+def order_for(
+    draft: Draft, launch: Launch, run_id: str, runs_dir: str, cluster: str | None
+) -> dict[str, Any]:
+    """What the runner is told, for a new run."""
+    job = draft.shipment.job
+    variables = {name: _literal(value) for name, value in job.env.items()}
+    return {
         "id": run_id,
-        "submission": submission,
-        "runs": target.store.root,
+        "submission": run_id,
+        "runs": runs_dir,
         "asked": job.model_dump(mode="json", exclude_unset=True),
         "job": launch.job.model_dump(mode="json"),
         "command": launch.command,
         "bundles": launch.bundles,
-        "resume": bool(resume),
+        "resume": False,
         "resumes": draft.engine.resumes,
-        "cluster": target.cluster,
+        "cluster": cluster,
         "settings": [setting for setting in draft.settings if not setting.startswith("env.")],
-        "runtime_env": _runtime_env(target, job, run_id),
+        "runtime_env": {"env_vars": variables} | ({"pip": job.pip} if job.pip else {}),
     }
-    for remote, local in draft.shipment.bulk.items():
-        assert target.courier
-        target.courier.send_files(local, remote)
-    api.submit(protocol.job_request(order, api.upload(draft.package)))
-    return Run(
-        run_id, job.name, protocol.PENDING, "", time.time(), None, submission, bool(resume), order["settings"]
-    )
 
 
-def _runtime_env(target: Target, job: Job, run_id: str) -> dict[str, Any]:
-    variables = {name: _literal(value) for name, value in job.env.items()}
-    if not job.secrets or not target.courier:  # without SSH, a secret must be on the nodes already
-        return {"env_vars": variables}
+def _planned(target: Target, draft: Draft, force: bool) -> Launch:
+    assert target.inventory
+    cluster = survey.live(target.inventory, target.live_api)
+    found = plan.for_job(draft, cluster, online=any(node.devices for node in cluster.nodes))
+    assert found.launch
+    for note in found.notes:
+        console.say(f"  {note}", "dim")
+    if found.devices:
+        drawing.layout(found)
+    for warning in found.warnings + (found.problems if force else []):
+        console.warn(warning)
+    if not found.fits and not force:
+        raise BadInput(f"{draft.place}: {drawing.refusal(found)}\nTo submit it as it is, add --force")
+    # What can never fit would hold up the queue for ever.
+    return replace(found.launch, bundles=[]) if found.outcome.verdict == placement.NEVER else found.launch
+
+
+def _send_secrets(courier: Courier, job: Job, order: dict[str, Any]) -> None:
     if missing := [name for name in job.secrets if name not in os.environ]:
         raise BadInput(f"secrets names {missing[0]}, which is not set here; export it before you submit")
-    path = target.courier.send_secrets(run_id, {name: os.environ[name] for name in job.secrets})
-    hook = f"{job_secrets.__name__}.load"
-    return {"env_vars": variables | {job_secrets.FILE: path}, "worker_process_setup_hook": hook}
+    if job.secrets:
+        path = courier.send_secrets(order["id"], {name: os.environ[name] for name in job.secrets})
+        order["runtime_env"]["env_vars"][job_secrets.FILE] = path
+        order["runtime_env"]["worker_process_setup_hook"] = f"{job_secrets.__name__}.load"
 
 
 def _literal(value: str) -> str:

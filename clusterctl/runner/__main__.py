@@ -12,7 +12,7 @@ import time
 from typing import Any
 
 from clusterctl.node import boot
-from clusterctl.runner import protocol, secrets
+from clusterctl.runner import boards, protocol, secrets
 from clusterctl.runner.folder import RunFolder
 from clusterctl.runner.queue import Ticket
 
@@ -66,10 +66,14 @@ def run(order: dict[str, Any], folder: RunFolder) -> tuple[str, str]:
 
 def attempt(order: dict[str, Any], folder: RunFolder, start: str) -> int:
     program, *arguments = order["command"]
+    python, variables = sys.executable, {protocol.RUN_DIR: str(folder.path), protocol.START: start}
+    if order["job"].get("pip"):  # Ray has built an environment for the job, and activated it
+        python = f"{os.environ['VIRTUAL_ENV']}/bin/python"
+        variables["PATH"] = f"{os.environ['VIRTUAL_ENV']}/bin:{os.environ['PATH']}"
     (folder.path / protocol.ERROR).unlink(missing_ok=True)
     engine = subprocess.Popen(
-        [sys.executable if program == "python" else program, *arguments],
-        env=ENVIRONMENT | {protocol.RUN_DIR: str(folder.path), protocol.START: start},
+        [python if program == "python" else program, *arguments],
+        env=ENVIRONMENT | variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -112,7 +116,8 @@ def main() -> int:
     ENVIRONMENT.update(os.environ)
     _ticket = await_turn(order, folder)
     signal.signal(signal.SIGTERM, lambda *_: terminated(folder))
-    status, message = run(order, folder)
+    with boards.publishing(folder.path, order["job"], folder.log):
+        status, message = run(order, folder)
     folder.record(status=status, message=message, ended=time.time())
     print(f"{status} {message}\nThe job's output is in {folder.path / protocol.LOG}")
     return 0 if status == protocol.SUCCEEDED else 1

@@ -50,7 +50,8 @@ class RunFolder:
         """Held until this process ends. Some network disks have no locks; `submit` checks first too."""
         try:
             fcntl.flock(
-                os.open(self.path / ".lock", os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB
+                os.open(self.path / protocol.LOCK, os.O_WRONLY | os.O_CREAT, 0o600),
+                fcntl.LOCK_EX | fcntl.LOCK_NB,
             )
         except BlockingIOError:
             sys.exit(f"{self.path.name} is running already")

@@ -18,7 +18,7 @@ Resources = dict[str, float]
 
 
 def fits(bundles: list[Resources], nodes: list[Resources]) -> bool:
-    """Whether each bundle finds a node: the choosiest and largest first, each on the node that it fills best."""
+    """Whether each bundle finds a node: the choosiest and largest first, each where it fits best."""
     left = [dict(node) for node in nodes]
     for bundle in sorted(bundles, key=lambda b: (bool(b.keys() - {"CPU", "GPU"}), _size(b)), reverse=True):
         room = [node for node in left if all(node.get(key, 0) >= need - 1e-6 for key, need in bundle.items())]

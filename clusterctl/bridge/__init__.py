@@ -1,0 +1,1 @@
+"""Runs around OpenRLHF and verl, in their environments: data goes in, metrics and a model come out."""

@@ -1,0 +1,75 @@
+"""Writes a job's prompts and reward as the trainer reads them.
+
+The template is applied here, by the built-in trainer's own code, so every trainer sees the same tokens.
+"""
+
+import itertools
+import json
+import random
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from clusterctl.config.external import ExternalPpoJob, SftJob
+from clusterctl.config.ppo import DEFAULT_STEPS
+from clusterctl.trainer.data import Prompt, load_prompts
+
+ADAPTER = """from clusterctl.rewards.adapters import Adapter
+
+_adapter = Adapter({!r}, {!r})
+reward_func, compute_score = _adapter.openrlhf, _adapter.verl
+"""
+
+
+def write(job: ExternalPpoJob | SftJob, tokenizer: Any, folder: Path) -> int:
+    """Returns the number of steps that the run will take."""
+    data, sft = job.data, isinstance(job, SftJob)
+    reward = None if isinstance(job, SftJob) else job.reward
+    each_step = job.batch if isinstance(job, SftJob) else job.rollout.prompts
+    needs_answer = sft or bool(reward and reward.rule)
+    if isinstance(job, SftJob):  # OpenRLHF would drop longer ones, and so end early
+        data = data.model_copy(
+            update={"max_prompt_tokens": min(data.max_prompt_tokens, job.data.max_tokens - 3)}
+        )
+    prompts = load_prompts(data, data.train, tokenizer, data.train_split, needs_answer)
+    epoch = max(1, len(prompts) // each_step)  # whole steps, since a short one can hang OpenRLHF
+    steps = epoch * job.train.epochs if job.train.epochs else job.train.steps or DEFAULT_STEPS
+    if job.engine == "verl":
+        count = max(len(prompts), each_step)
+    else:  # OpenRLHF has no limit on steps: it ends with its data
+        count = each_step * (epoch if job.train.epochs else steps)
+    folder.mkdir(exist_ok=True)
+    _write_rows(
+        job, itertools.islice(_epochs(prompts, job.train.seed), count), tokenizer, folder / "train.jsonl"
+    )
+    if data.eval:
+        prompts = load_prompts(data, data.eval, tokenizer, data.eval_split, needs_answer)
+        _write_rows(job, prompts[: data.max_eval_prompts], tokenizer, folder / "eval.jsonl")
+    if reward and not reward.model:
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        special = sorted({*tokenizer.all_special_tokens, *added})
+        (folder / "reward.py").write_text(ADAPTER.format(reward.model_dump(), special), encoding="utf-8")
+    return steps
+
+
+def _epochs(prompts: list[Prompt], seed: int) -> Iterator[Prompt]:
+    chance = random.Random(seed)
+    while True:
+        yield from chance.sample(prompts, len(prompts))
+
+
+def _write_rows(job: ExternalPpoJob | SftJob, prompts: Iterable[Prompt], tokenizer: Any, file: Path) -> None:
+    with file.open("w", encoding="utf-8") as out:
+        for index, prompt in enumerate(prompts):
+            text, label = tokenizer.decode(prompt.tokens), json.dumps([prompt.text, prompt.answer])
+            row: dict[str, Any] = {"input": text, "label": label}
+            if isinstance(job, SftJob):
+                row = {"input": text, "output": prompt.answer}
+            elif job.engine == "verl":
+                row = {
+                    "prompt": [{"role": "user", "content": text}],
+                    "data_source": "job",
+                    "reward_model": {"style": "rule", "ground_truth": prompt.answer or ""},
+                    "extra_info": {"index": index, "label": label},
+                }
+            print(json.dumps(row), file=out)

@@ -1,0 +1,114 @@
+"""Reads a trainer's output, and writes the metrics.jsonl that the built-in trainer would."""
+
+import math
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from clusterctl.trainer import records
+
+Row = dict[str, Any]
+_NUMBER = r"(?:[\w.]+\()?(-?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf))"  # also as np.float64(0.5) or tensor(0.5)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+OPENRLHF_NAMES = {
+    "rollout/reward_mean": "reward/mean",
+    "rollout/response_length_mean": "response/length",
+    "rollout/truncated_rate": "response/cut_off",
+    "timing/step_total": "time/step",
+    "timing/generation": "time/generate",
+    "timing/make_experience": "time/score",
+    "timing/ppo_train": "time/train",
+    "timing/broadcast": "time/sync",
+    "kl": "kl",
+    "eval_default_pass1": "eval/reward",
+}
+VERL_NAMES = {
+    "critic/score/mean": "reward/mean",
+    "response_length/mean": "response/length",
+    "response_length/clip_ratio": "response/cut_off",
+    "timing_s/step": "time/step",
+    "timing_s/gen": "time/generate",
+    "timing_s/update_actor": "time/train",
+    "timing_s/update_weights": "time/sync",
+    "actor/reward_kl_penalty": "kl",
+    "actor/kl_loss": "kl",
+    "actor/entropy": "entropy",
+    "val-core/job/acc/mean@1": "eval/reward",
+    "val-core/job/reward/mean@1": "eval/reward",
+}
+
+
+def openrlhf_ppo(line: str) -> Row | None:
+    found = re.search(r"(?:Global step|Evaluation completed .* global_step) (\d+)[:,].*?(\{.*)", line)
+    return found and _row(
+        found[1], re.findall(rf"'([^']+)': {_NUMBER}", found[2]), OPENRLHF_NAMES, "openrlhf"
+    )
+
+
+def verl(line: str) -> Row | None:
+    found = re.search(r"\bstep:(\d+)( - .*)", line)
+    return found and _row(found[1], re.findall(rf" - ([^:]+):{_NUMBER}", found[2]), VERL_NAMES, "verl")
+
+
+class SftBar:
+    """OpenRLHF's SFT reports only on its progress bar: once for each pass, after it has counted a batch's."""
+
+    def __init__(self, passes: int, steps_in_epoch: int) -> None:
+        self._passes, self._epoch_passes = passes, passes * steps_in_epoch
+        self._losses: list[float] = []
+        self._last, self._at, self._since = "", (0, 0), time.monotonic()
+
+    def __call__(self, line: str) -> Row | None:
+        found = re.search(r"Train step of epoch (\d+):.*\| *(\d+)/(\d+) \[.*?, (gpt_loss=.*)\]", line)
+        if not found or found[4] == self._last:  # the bar is drawn again as it advances
+            return None
+        epoch, done, total = map(int, found.groups()[:3])
+        values = {name: float(text) for name, text in re.findall(rf"(\w+)={_NUMBER}", found[4])}
+        self._losses = [*(self._losses if self._at == (epoch, done) else []), values.pop("gpt_loss")]
+        self._last, self._at = found[4], (epoch, done)
+        if len(self._losses) != self._passes:
+            return None
+        took, self._since = time.monotonic() - self._since, time.monotonic()
+        step = ((epoch + 1) * self._epoch_passes - total + done) // self._passes  # a resumed bar is shorter
+        values |= {"loss": statistics.fmean(self._losses), "time/step": took}
+        return {"step": step} | {name: _finite(value) for name, value in values.items()}
+
+
+class Metrics:
+    """One line for each step. An evaluation joins its step's line, and a resume cuts the later ones off."""
+
+    def __init__(self, file: Path, read: Callable[[str], Row | None], steps: int | None) -> None:
+        self._file, self._read, self._steps = file, read, steps
+        self._last: Row = {}
+        self._before: Row = {}
+
+    def take(self, line: str) -> None:
+        row = self._read(_COLOUR.sub("", line))
+        if not row:
+            return
+        if row["step"] == 0:  # verl evaluates once before it trains
+            self._before = {"eval/reward_before": row["eval/reward"]} if "eval/reward" in row else {}
+            return
+        if "time/step" not in row:
+            if row["step"] != self._last.get("step"):
+                return
+            row = self._last | row
+        if row["step"] != self._last.get("step", -1) + 1:
+            records.cut_back(self._file, row["step"] - 1)
+        defaults = ({"steps": self._steps} if self._steps else {}) | ({} if "loss" in row else {"kl": None})
+        self._last, self._before = {"step": row["step"]} | defaults | self._before | row, {}
+        records.append(self._file, [self._last])
+
+
+def _row(step: str, pairs: list[tuple[str, str]], names: dict[str, str], trainer: str) -> Row:
+    return {"step": int(step)} | {
+        names.get(key, f"{trainer}/{key}"): _finite(float(text)) for key, text in pairs
+    }
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,59 @@
+"""Jobs for OpenRLHF and verl. They take the built-in trainer's keys; docs/engines.md says which."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, PositiveInt
+
+from clusterctl.config.job import Job
+from clusterctl.config.ppo import Checkpoint, Data, Model, Placement, PpoJob, Reward, Train
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of nested tables, under dotted keys."""
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _options(table: dict[str, Any]) -> dict[str, Any]:
+    options = {key.removeprefix("--"): value for key, value in flatten(table)}
+    for key, value in options.items():
+        if not key or any(character.isspace() or character == "=" for character in key):
+            raise ValueError(f"{key!r} is not an option's name; write it like ds.zero_stage = 3")
+        for item in value if isinstance(value, list) else [value]:
+            if not isinstance(item, str | int | float) or "\0" in str(item):
+                raise ValueError(f"extra.{key} must be text, a number, true, false, or a list of those")
+    return options
+
+
+Extra = Annotated[dict[str, Any], AfterValidator(_options)]
+
+
+class ExternalPpoJob(PpoJob):
+    engine: Literal["openrlhf", "verl"]  # type: ignore[assignment]
+    task: Literal["ppo"] = "ppo"
+    reward: Reward | None = None  # type: ignore[assignment]  # None: the trainer's own, on unconverted data
+    extra: Extra = Field(default_factory=dict)
+
+
+class SftData(Data):
+    max_tokens: Annotated[int, Field(ge=8)] = 2048  # of a prompt and its answer together
+    max_prompt_tokens: PositiveInt = 10**9  # `max_tokens` bounds it anyway
+
+
+class SftJob(Job):
+    engine: Literal["openrlhf"]
+    task: Literal["sft"]
+    model: Model
+    data: SftData
+    train: Train = Field(default_factory=Train)
+    placement: Placement = Field(default_factory=Placement)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    extra: Extra = Field(default_factory=dict)
+
+    @property
+    def batch(self) -> int:
+        return self.train.batch or 128

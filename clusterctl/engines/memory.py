@@ -1,0 +1,171 @@
+"""An estimate of memory from a model's config. docs/planning.md gives the formulas."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+POLICY, CRITIC, REFERENCE, REWARD, SAMPLER = "policy", "critic", "reference", "reward", "sampler"
+TRAINED, FROZEN = (POLICY, CRITIC), (REFERENCE, REWARD)
+
+GIB = 1 << 30
+CONTEXT = GIB  # CUDA and NCCL, in each process
+LOGIT_COPIES = 2  # in fp32: the logits and their gradient
+LAYER_BYTES = 34  # one layer's activations, for each token and hidden unit, with flash attention
+CHECKPOINT_BYTES = 14  # for each trained parameter
+PLAIN_MLP = (
+    "gpt2",
+    "gpt_neo",
+    "gpt_neox",
+    "gptj",
+    "gpt_bigcode",
+    "opt",
+    "bloom",
+    "falcon",
+    "phi",
+    "starcoder2",
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: int
+    layers: int
+    hidden: int
+    vocabulary: int
+    heads: int
+    kv_heads: int
+    head_size: int
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> Self:
+        """From a decoder's config.json. Raises ValueError if that does not give the sizes."""
+        config = config | config.get("text_config", {})
+
+        def size(*names: str, default: int | None = None) -> int:
+            found = next((config[name] for name in names if config.get(name)), default)
+            if not isinstance(found, int) or found < 0:
+                raise ValueError(f"it has no {names[0]}")
+            return found
+
+        hidden, layers = size("hidden_size", "n_embd"), size("num_hidden_layers", "n_layer")
+        heads, vocabulary = size("num_attention_heads", "n_head"), size("vocab_size")
+        kv_heads = size("num_key_value_heads", default=heads)
+        head_size = size("head_dim", default=hidden // heads)
+        inner = size("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
+        if experts := size("num_local_experts", "num_experts", "n_routed_experts", default=0):
+            inner = experts * size("moe_intermediate_size", default=inner)
+        kind = config.get("model_type")
+        qkv = (heads + 2 * kv_heads) * head_size
+        attention = hidden * (qkv + heads * head_size) + (qkv if kind == "qwen2" else 0)
+        layer = attention + (2 if kind in PLAIN_MLP else 3) * hidden * inner + 2 * hidden
+        tied = config.get("tie_word_embeddings", str(kind).startswith(("gpt2", "gemma", "opt", "bloom")))
+        embeddings = hidden * (vocabulary * (1 if tied else 2) + size("n_positions", default=0))
+        return cls(
+            layers * layer + embeddings + hidden, layers, hidden, vocabulary, heads, kv_heads, head_size
+        )
+
+    def kv_bytes(self, tensor_parallel: int = 1) -> int:
+        """Of one token, on one GPU."""
+        return 4 * self.layers * self.kv_heads * self.head_size // min(tensor_parallel, self.kv_heads)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What decides a job's memory, but for the model's shape. Every role is taken to have the policy's."""
+
+    model: str
+    ranks: dict[str, int]  # over which each role's state is split; for the sampler, its tensor parallelism
+    zero_stage: int
+    length: int  # of the longest sequence
+    tokens: int  # in one backward pass
+    offload: bool = False  # the optimizer's state is on the host
+    lora: bool = False
+    recompute: bool = True
+    whole_logits: bool = True  # False if log-probs are computed in chunks
+    utilization: float = 0.0
+    sleepers: tuple[str, ...] = ()  # the roles that leave the GPU while another works
+    checkpoints: int = 0  # on disk at once
+
+
+@dataclass
+class Usage:
+    """Bytes, for one GPU."""
+
+    floor: float = 0  # weights and optimizer state alone
+    phases: dict[str, float] = field(default_factory=dict)
+    host: float = 0
+
+
+def zero_bytes(
+    parameters: float, stage: int, ranks: int, offload: bool = False
+) -> tuple[float, float, float]:
+    """Weights, gradients and Adam's state on one GPU in mixed precision, as in the ZeRO paper."""
+    weights = 2 * parameters / (ranks if stage >= 3 else 1)
+    gradients = 0 if offload and stage >= 2 else 2 * parameters / (ranks if stage >= 2 else 1)
+    return weights, gradients, 0 if offload else 12 * parameters / (ranks if stage >= 1 else 1)
+
+
+def trained_bytes(parameters: float, largest_layer: float, stage: int, ranks: int, offload: bool) -> float:
+    """The same with fp32 gradients and gathered weights, as DeepSpeed's own estimator counts them."""
+    if stage == 3:
+        return (2 if offload else 18) * parameters / ranks + 4 * largest_layer
+    if stage == 2:
+        return 2 * parameters if offload else 4 * parameters + 16 * parameters / ranks
+    return sum(zero_bytes(parameters, stage, ranks, offload))
+
+
+def host_bytes(parameters: float, ranks: int, offload: bool) -> float:
+    """For one rank: an fp32 copy while it loads, or its share of an offloaded optimizer, and half again."""
+    return 1.5 * parameters * max(4, 16 / ranks if offload else 0)
+
+
+def cache_room(budget: float, weights: float, working: float) -> float:
+    """What is left of vLLM's share of a GPU for its KV cache."""
+    return budget - weights - working
+
+
+def sampler_need(shape: Shape, work: Workload) -> tuple[float, float]:
+    """The sampler's weights on one GPU, and what else it needs to hold one sequence."""
+    width = work.ranks[SAMPLER]
+    return 2 * shape.parameters / width, CONTEXT + shape.kv_bytes(width) * work.length
+
+
+def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | None) -> Usage:
+    """Of a GPU that `roles` share."""
+    size, stage = shape.parameters, work.zero_stage
+    floor, held, found = {}, {}, Usage()
+    for role in (role for role in roles if role in work.ranks):
+        ranks = work.ranks[role]
+        weights, _, optimizer = zero_bytes(size, stage, ranks, work.offload)
+        if role == SAMPLER:
+            floor[role], rest = sampler_need(shape, work)
+            held[role] = max(floor[role] + rest, work.utilization * (gpu_memory or 0))
+        elif role in FROZEN or work.lora:
+            floor[role] = held[role] = weights
+        else:
+            floor[role] = weights + optimizer
+            held[role] = trained_bytes(size, shape.vocabulary * shape.hidden, stage, ranks, work.offload)
+            loading = host_bytes(size, ranks, work.offload)
+            found.host += loading if stage < 3 else 1.5 * size * (16 if work.offload else 4) / ranks
+        found.host += floor[role] if role in work.sleepers else 0
+
+    def beside(active: str, amounts: dict[str, float]) -> float:
+        return sum(amount for role, amount in amounts.items() if role == active or role not in work.sleepers)
+
+    tokens = work.tokens * shape.hidden
+    layers = tokens * (2 * shape.layers + LAYER_BYTES if work.recompute else LAYER_BYTES * shape.layers)
+    logits = 4 * shape.vocabulary * (work.tokens if work.whole_logits else min(work.tokens, 1024))
+    working = {SAMPLER: 0, POLICY: layers + LOGIT_COPIES * logits, CRITIC: layers}
+    for role in held:
+        phase = "generate" if role == SAMPLER else "train" if role in TRAINED else "score"
+        peak = beside(role, held) + working.get(role, LAYER_BYTES * tokens + logits) + CONTEXT * len(held)
+        found.phases[phase] = max(found.phases.get(phase, 0), peak)
+        found.floor = max(found.floor, beside(role, floor))
+    if POLICY in held and SAMPLER in held:
+        found.phases["sync"] = beside(POLICY, held | {SAMPLER: 0}) + floor[SAMPLER] + CONTEXT * len(held)
+    return found
+
+
+def checkpoint_bytes(shape: Shape, work: Workload) -> float:
+    models = sum(role in work.ranks for role in TRAINED)
+    return models * shape.parameters * (2 if work.lora else CHECKPOINT_BYTES)

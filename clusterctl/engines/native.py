@@ -1,0 +1,151 @@
+"""What the translators to other trainers share."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from clusterctl.config import sources
+from clusterctl.config.external import ExternalPpoJob, SftJob, flatten
+from clusterctl.config.job import Job
+from clusterctl.config.ppo import DEFAULT_STEPS, Placement
+from clusterctl.engines import placement
+from clusterctl.engines.base import Capacity, Demand, Launch, Settings
+from clusterctl.engines.batches import JOB_KEYS
+from clusterctl.errors import BadInput
+
+Options = dict[str, Any]  # a trainer's own, by their names
+Table = Mapping[str, tuple[str, ...]]  # the options that take each key's value as it is
+External = ExternalPpoJob | SftJob
+
+BRIDGE = ["python", "-m", "clusterctl.bridge"]
+CONVERTED_KEYS = {"data.subset", "data.overlong", "data.max_eval_prompts"}  # honoured by converting the data
+SHARED_KEYS = {
+    *(
+        f"data.{key}"
+        for key in ("train", "eval", "train_split", "eval_split", "prompt", "answer", "template")
+    ),
+    *("data.max_prompt_tokens", "model.path", "placement.learners", "checkpoint.every", "checkpoint.keep"),
+    *("train.steps", "train.epochs", "train.eval_every", "train.batch", "train.micro_batch"),
+    *("train.gradient_checkpointing", "train.warmup_steps"),
+}
+SHARED_VALUES = {"train.precision": ("auto", "bf16"), "placement.device": ("cuda",)}
+MICRO_TOKENS = 8192
+
+
+def given(job: Job) -> dict[str, Any]:
+    """The keys that the user set in the tables that a trainer reads."""
+    tables = {"model", "data", "algorithm", "rollout", "train", "placement", "checkpoint"}
+    return dict(flatten(job.model_dump(include=tables, exclude_unset=True)))
+
+
+def refuse_the_rest(
+    job: External, trainer: str, keys: Iterable[str], values: Mapping[str, tuple[Any, ...]]
+) -> None:
+    """No key is dropped: it is one of `keys`, or has one of its `values`."""
+    converted = isinstance(job, SftJob) or job.reward is not None
+    keys, values = {*keys, *SHARED_KEYS, *(CONVERTED_KEYS if converted else ())}, {**SHARED_VALUES, **values}
+    refused = []
+    for key, value in given(job).items():
+        if key in values and value not in values[key]:
+            known = " or ".join(map(repr, values[key]))
+            refused.append(f"{key} is {value!r}, which {trainer} cannot honour; it takes {known}")
+        elif key not in values and key not in keys:
+            refused.append(f"{key} has no equivalent in {trainer}; remove it, or use an option in [extra]")
+    if refused:
+        raise BadInput("\n".join(refused))
+
+
+def direct(job: Job, table: Table) -> Options:
+    return {name: reduce(getattr, key.split("."), job) for key, names in table.items() for name in names}
+
+
+def with_extra(job: External, options: Options, table: Table) -> Options:
+    for key in given(job).keys() & table.keys():
+        for name in table[key][:1]:
+            if job.extra.get(name, options[name]) != options[name]:
+                raise BadInput(f"{key} and extra.{name} set the same thing differently; remove one")
+    return {name: value for name, value in (options | job.extra).items() if value is not None}
+
+
+def path(key: str, source: str | None) -> str | None:
+    """A source as a trainer takes it. Where that is known only on the nodes, the bridge fills in {key}."""
+    if source and source.startswith((sources.MODELSCOPE, f"{sources.ON_NODE}~")):
+        return f"{{{key}}}"
+    return source and source.removeprefix(sources.ON_NODE)
+
+
+def steps(job: External) -> int | None:
+    return job.train.steps or (None if job.train.epochs else DEFAULT_STEPS)
+
+
+def warmup_share(job: External) -> float:
+    if not job.train.warmup_steps:
+        return 0.0
+    if not (total := steps(job)):
+        raise BadInput(
+            "train.warmup_steps needs train.steps in OpenRLHF, which warms up for a share of the run"
+        )
+    return min(1.0, job.train.warmup_steps / total)
+
+
+def lora_alpha(job: External) -> int | None:
+    alpha = job.train.lora_alpha or 2 * job.train.lora_rank
+    if alpha % 1:
+        raise BadInput(f"train.lora_alpha is {alpha}, but {job.engine} takes a whole number; round it")
+    return int(alpha) or None
+
+
+def number(options: Options, name: str, default: Any, least: int = 1) -> Any:
+    """An option that the plan depends on. The type of `default` says whether it must be whole."""
+    value = options.get(name, default)
+    if value in (None, "null"):
+        return default
+    kinds = (int, float) if isinstance(default, float) else (int,)
+    if type(value) not in kinds or not (0 if isinstance(default, float) else least) <= value < 1 << 31:
+        rule = "a number" if isinstance(default, float) else f"a whole number from {least}"
+        raise BadInput(f"{name} is {value!r}, but must be {rule}; write its value")
+    return value
+
+
+def choose(job: External, layouts: Iterable[tuple[Settings, Demand]], nodes: list[Capacity]) -> Launch:
+    """The first layout that is sure to work; else the first that may; else the last and smallest."""
+    chosen: tuple[Settings, Demand] | None = None
+    possible = False
+    for layout, demand in layouts:
+        divides = demand.batches is None or demand.batches.divide
+        verdict = placement.place(demand.claims, nodes).verdict if divides else placement.NEVER
+        if verdict == placement.ALWAYS or not possible:
+            chosen, possible = (layout, demand), verdict != placement.NEVER
+        if verdict == placement.ALWAYS:
+            break
+    assert chosen
+    layout, demand = chosen
+    demand.moves += placement_moves(job.placement)
+    if batches := demand.batches:  # its messages name the keys that the user can set
+        names = {size: f"extra.{name}" for size, name in batches.names.items() if name in job.extra}
+        if batches.in_prompts and "batch" not in names:
+            batches = replace(batches, batch=batches.sequences, in_prompts=False, whole_groups=True)
+        demand.batches = replace(batches, names=JOB_KEYS | names)
+    job = job.model_copy(update={"placement": job.placement.model_copy(update=layout)})
+    return Launch(job, [*BRIDGE, *demand.command], [], demand=demand)
+
+
+def placement_moves(wanted: Placement) -> list[Settings]:
+    keys = ("engines", "critics", "learners", "tensor_parallel", "cpus", "mode")
+    return [{f"placement.{key}": None} for key in keys if key in wanted.model_fields_set]
+
+
+def counts(wanted: int | None, most: int, batch: int) -> list[int]:
+    """The numbers of ranks worth trying, largest first."""
+    return [wanted] if wanted else [count for count in range(max(most, 1), 0, -1) if batch % count == 0]
+
+
+def per_node(total: int, nodes: list[Capacity]) -> list[int]:
+    """The ways to cut `total` GPUs into equal parts that fit on a node, largest first."""
+    return counts(None, min(total, max((node.devices for node in nodes), default=1)), total)
+
+
+def device(nodes: list[Capacity]) -> str:
+    """Ray's name for the cluster's accelerators."""
+    return "NPU" if any(node.devices for node in nodes) and not any(node.gpus for node in nodes) else "GPU"

@@ -1,0 +1,143 @@
+"""Whether Ray can place a job's claims: always, never, or depending on the nodes that it happens to choose.
+
+Ray places claims one after another and never moves one. So they always fit if, however the earlier ones lie,
+there is room for the next; and they never fit if no way of laying the earlier ones leaves room for the last.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from clusterctl.engines.base import PINNED, STRICT_SPREAD, Capacity, Claim, Resources
+
+ALWAYS, MAYBE, NEVER = "always", "maybe", "never"
+Counts = tuple[int, ...]  # bundles of each claim
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: str
+    homes: list[Counts] = field(default_factory=list)  # for each node, in one layout that works
+    blocked: Claim | None = None  # the first claim that may find no room
+
+
+def place(claims: list[Claim], nodes: list[Capacity]) -> Outcome:
+    for name in {name for claim in claims for name in claim.bundle}:
+        needed = sum(claim.count * claim.bundle.get(name, 0) for claim in claims)
+        if needed > sum(node.offer.get(name, 0) for node in nodes) + 1e-6:
+            return Outcome(NEVER)
+    for claim in claims:
+        if room(claim, nodes) < claim.count:
+            return Outcome(NEVER, blocked=claim)
+    doubt = next((claim for end, claim in enumerate(claims) if not _sure(claims[:end], claim, nodes)), None)
+    if doubt is None:
+        return Outcome(ALWAYS, _fill(claims, nodes))
+    most, homes = _extreme(claims[:-1], claims[-1], nodes, +1)
+    if most < claims[-1].count:
+        return Outcome(NEVER, blocked=doubt)
+    return Outcome(MAYBE, homes, doubt)
+
+
+def room(claim: Claim, nodes: list[Capacity]) -> int:
+    """How many of its bundles the nodes hold."""
+    return sum(_room(claim, node, node.offer) for node in nodes)
+
+
+def without(claim: Claim, nodes: list[Capacity]) -> list[Capacity]:
+    """The nodes once `claim` has taken its share, as far as it can."""
+    left = []
+    for node, (count,) in zip(nodes, _fill([claim], nodes), strict=True):
+        free = _less(node.offer, claim, count)
+        left.append(replace(node, cpus=free.pop("CPU"), gpus=free.pop("GPU"), resources=free))
+    return left
+
+
+def _sure(earlier: list[Claim], claim: Claim, nodes: list[Capacity]) -> bool:
+    needed = len(nodes) if claim.strategy == PINNED else claim.count
+    if room(claim, nodes) - sum(other.count * _harm(other, claim) for other in earlier) >= needed:
+        return True
+    return _extreme(earlier, claim, nodes, -1)[0] >= needed
+
+
+def _harm(other: Claim, claim: Claim) -> int:
+    """The most bundles of `claim` that one of `other` can displace."""
+    most = max((math.ceil(_need(other, name) / _need(claim, name)) for name in claim.bundle), default=0)
+    return min(most, 1) if claim.strategy in (STRICT_SPREAD, PINNED) else most
+
+
+def _extreme(
+    earlier: list[Claim], claim: Claim, nodes: list[Capacity], sign: int
+) -> tuple[int, list[Counts]]:
+    """The most (+1) or least (-1) room that the earlier claims can leave for `claim`, and how they lie then.
+
+    Node by node, it keeps the best way to have placed each number of bundles so far.
+    """
+    goal = tuple(other.count for other in earlier)
+    best: dict[Counts, tuple[int, Any]] = {(0,) * len(goal): (0, None)}
+    for node in nodes:
+        loads = [(load, _room(claim, node, free)) for load, free in _loads(earlier, node, node.offer)]
+        before, best = best, {}
+        for placed, (total, trail) in before.items():
+            for load, left in loads:
+                after = tuple(map(int.__add__, placed, load))
+                if after in best and sign * (total + left) <= sign * best[after][0]:
+                    continue
+                if all(map(int.__le__, after, goal)):
+                    best[after] = (total + left, (trail, load, left))
+    total, trail = best.get(goal, (-1, None))
+    homes, wanted = [], claim.count
+    while trail:
+        trail, load, left = trail
+        homes.append((*load, min(left, wanted)))
+        wanted -= min(left, wanted)
+    return total, homes[::-1]
+
+
+def _loads(claims: list[Claim], node: Capacity, free: Resources) -> Iterator[tuple[Counts, Resources]]:
+    """Every mix of bundles that one node can hold, and what it then has left."""
+    if not claims:
+        yield (), free
+        return
+    for count in range(_room(claims[0], node, free) + 1):
+        for rest, left in _loads(claims[1:], node, _less(free, claims[0], count)):
+            yield (count, *rest), left
+
+
+def _fill(claims: list[Claim], nodes: list[Capacity]) -> list[Counts]:
+    """Each claim on as few nodes as it can."""
+    free = [node.offer for node in nodes]
+    homes = [[0] * len(claims) for _ in nodes]
+    for number, claim in enumerate(claims):
+        wanted = claim.count
+        rooms = [_room(claim, node, left) for node, left in zip(nodes, free, strict=True)]
+        for index in sorted(range(len(nodes)), key=lambda index: -rooms[index]):
+            homes[index][number] = count = min(rooms[index], wanted)
+            free[index], wanted = _less(free[index], claim, count), wanted - count
+    return [tuple(counts) for counts in homes]
+
+
+def _room(claim: Claim, node: Capacity, free: Resources) -> int:
+    if not all(_selects(selector, node.labels.get(key)) for key, selector in claim.labels.items()):
+        return 0
+    most = 1 if claim.strategy in (STRICT_SPREAD, PINNED) else claim.count
+    return max(0, min([most, *(int(free.get(name, 0) / _need(claim, name) + 1e-6) for name in claim.bundle)]))
+
+
+def _need(claim: Claim, name: str) -> float:
+    """A share of a device cannot span two, so 0.4 of one counts as half."""
+    amount = claim.bundle.get(name, 0)
+    return 1 / int(1 / amount + 1e-6) if name in ("GPU", "NPU") and 0 < amount < 1 else amount
+
+
+def _less(free: Resources, claim: Claim, count: int) -> Resources:
+    return {name: amount - count * _need(claim, name) for name, amount in free.items()}
+
+
+def _selects(selector: str, value: str | None) -> bool:
+    """Ray's label selectors: v, !v, in(a,b) and !in(a,b)."""
+    wanted = selector.removeprefix("!")
+    listed = re.fullmatch(r"in\((.*)\)", wanted)
+    values = [text.strip() for text in listed[1].split(",")] if listed else [wanted]
+    return (value in values) != selector.startswith("!")

@@ -1,0 +1,179 @@
+"""Takes the job's keys out of OpenRLHF's flags. With `own`, the job stays with OpenRLHF."""
+
+from clusterctl.engines import openrlhf, openrlhf_rules
+from clusterctl.engines.memory import CRITIC, POLICY
+from clusterctl.engines.native import Options, Table, number
+from clusterctl.jobs.scripts.imported import Imported
+from clusterctl.jobs.scripts.launch import BOX, Script
+
+# Where OpenRLHF's defaults differ from a job's.
+PPO_DEFAULTS = {
+    "rollout.batch_size": 1024,
+    "train.batch_size": 128,
+    "critic.adam.lr": 9e-6,
+    "train.seed": 42,
+    "data.input_key": "input",
+}
+BOX_DEFAULTS = {"algo.advantage.lambd": 0.95, "critic.value_clip": 0.2, "train.micro_batch_size": 4}
+SFT_DEFAULTS = {"train.batch_size": 128, "adam.lr": 5e-6, "train.seed": 42, "data.input_key": "input"}
+SCHEDULE = {"lr_scheduler": "cosine_with_min_lr", "lr_warmup_ratio": 0.03}
+ADVANTAGES = {theirs: ours for ours, theirs in openrlhf.ESTIMATORS.items()}
+
+
+def ppo(script: Script, flags: Options, result: Imported, own: bool) -> None:
+    box = script.trainer == BOX
+    flags |= PPO_DEFAULTS | (BOX_DEFAULTS if box else {}) | flags
+    _placement(flags, result, box, own)
+    _reward(flags, result, box, own)
+    _schedule(flags, result, ("actor.", "critic."), own)
+    move(flags, result, openrlhf.PPO_FLAGS, but="train.schedule")
+    _shared(flags, result, "actor", "data.prompt_dataset")
+    result.set("data.answer", flags.pop("data.label_key", None))
+    result.set("data.train_split", flags.pop("data.prompt_split", None))
+    length = number(flags, "data.max_len", 2048)
+    new = result.job["rollout"].setdefault("max_new_tokens", length // 2)
+    result.set("data.max_prompt_tokens", length - new if isinstance(new, int) and length > new else None)
+    result.set("train.epochs", flags.pop("train.num_episodes", 1))
+    if flags.pop("train.dynamic_batch_enable", False):
+        result.set("train.micro_tokens", flags.pop("train.max_tokens_per_gpu", 16192))
+        flags.pop("train.micro_batch_size", None)
+    else:
+        result.set("train.micro_batch", flags.pop("train.micro_batch_size", 1))
+        if flags.get("rollout.micro_batch_size") == result.job["train"]["micro_batch"]:
+            del flags["rollout.micro_batch_size"]
+    estimator = flags.get("algo.advantage.estimator", "gae")
+    result.set("algorithm.advantage", ADVANTAGES.get(str(estimator), "reinforce++"))
+    result.set("algorithm.kl_in", "loss" if flags.pop("algo.kl.use_loss", False) else "reward")
+    kind = "k3" if flags.pop("use_kl_estimator_k3", False) else flags.pop("algo.kl.estimator", None)
+    result.set("algorithm.kl_estimator", kind)
+    result.set("algorithm.entropy_coef", flags.pop("actor.entropy_coef", None))
+    result.set("algorithm.dual_clip", flags.pop("actor.dual_clip", None))
+    result.set("rollout.gpu_memory_utilization", flags.pop("vllm.gpu_memory_utilization", None))
+    result.set("train.critic_warmup", number(flags, "critic.freezing_steps", -1, -1) + 1 or None)
+    spent = ["data.max_len", "prompt_max_len", "critic.freezing_steps"]
+    spent += ["algo.advantage.estimator"] * (str(estimator) in ADVANTAGES)
+    for name in spent:
+        flags.pop(name, None)
+    for name in [name for name in flags if name.endswith(("is_correction_enable", "is_correction_type"))]:
+        result.dropped.append(f"{name}, which 0.11.2 no longer has; see algorithm.mismatch_cap")
+        del flags[name]
+    if own and "reward.clip_range" not in flags:
+        flags["reward.clip_range"] = [-10, 10]
+
+
+def sft(script: Script, flags: Options, result: Imported, own: bool) -> None:
+    result.set("task", "sft")
+    flags |= SFT_DEFAULTS | flags
+    if not flags.get("data.apply_chat_template"):
+        flags.setdefault("data.input_template", "User: {}\nAssistant: ")
+    _schedule(flags, result, ("",), own)
+    if isinstance(targets := flags.get("ds.lora.target_modules"), str):
+        flags["ds.lora.target_modules"] = None if targets == "all-linear" else [targets]
+    move(flags, result, openrlhf.SFT_FLAGS, but="train.schedule")
+    _shared(flags, result, "model", "data.dataset")
+    result.set("data.answer", flags.pop("data.output_key", None))
+    result.set("train.epochs", flags.pop("train.max_epochs", 2))
+    result.set("train.micro_batch", flags.pop("train.micro_batch_size", 8))
+    alpha = flags.pop("ds.lora.alpha", 16)
+    result.set("train.lora_alpha", alpha if result.job["train"].get("lora_rank") else None)
+    hosts, each = script.ranks()
+    result.set("placement.learners", each and hosts * each)
+    if flags.pop("data.multiturn", None) or "answer" not in result.job["data"]:
+        result.dropped.append("training on whole texts or chats; set data.answer to the column to learn")
+
+
+def move(options: Options, result: Imported, table: Table, but: str = "") -> None:
+    """The options that are keys under another name. One that differs from its twin stays."""
+    for key, (name, *twins) in table.items():
+        if key == but:
+            continue
+        result.set(key, value := options.pop(name, None))
+        for twin in twins:
+            if options.get(twin, value) == value:
+                options.pop(twin, None)
+
+
+def _shared(flags: Options, result: Imported, model: str, dataset: str) -> None:
+    result.set("model.path", flags.pop(f"{model}.model_name_or_path", None))
+    result.set("data.train", flags.pop(dataset, None))
+    result.set("data.eval", flags.pop("eval.dataset", None))
+    result.set("data.prompt", flags.pop("data.input_key"))
+    text = str(flags.pop("data.input_template", "{}")).replace("{}", "{prompt}")
+    chat = flags.pop("data.apply_chat_template", False)
+    result.set("data.template", "chat" if chat else text.replace("{{", "{").replace("}}", "}"))
+    result.set("train.batch", flags.pop("train.batch_size"))
+    result.set("train.gradient_checkpointing", flags.pop(f"{model}.gradient_checkpointing_enable", False))
+    if "eval" in result.job["data"]:
+        result.set("data.eval_split", flags.pop("eval.split", "train"))
+        result.set("train.eval_every", max(0, number(flags, "eval.steps", -1, -1)) or None)
+    result.set("checkpoint.every", max(0, number(flags, "ckpt.save_steps", -1, -1)))
+    keep = flags.pop("ckpt.max_num", 3)
+    result.set("checkpoint.keep", keep if result.job["checkpoint"]["every"] else None)
+    if paths := [str(flags.pop(name)) for name in ("ckpt.output_dir", "ckpt.path") if name in flags]:
+        result.dropped.append(f"saving to {paths[0]}: the model and the checkpoints go to the run folder")
+    if flags.pop("ds.param_dtype", "bf16") != "bf16":
+        flags["ds.param_dtype"] = "fp16"
+    for name in ("eval.steps", "ckpt.save_steps", "ckpt.load_enable", "bf16", "flash_attn"):
+        flags.pop(name, None)  # the last three are always on
+
+
+def _schedule(flags: Options, result: Imported, prefixes: tuple[str, ...], own: bool) -> None:
+    """No key says OpenRLHF's default: a warm-up of 3%, then a cosine down to a tenth."""
+    chosen = {name: flags.pop(f"{prefixes[0]}{name}", default) for name, default in SCHEDULE.items()}
+    if own:
+        flags |= {
+            prefix + name: flags.get(prefix + name, chosen[name]) for name in chosen for prefix in prefixes
+        }
+    else:
+        schedule = str(chosen["lr_scheduler"]).partition("_")[0]
+        result.set("train.schedule", schedule if schedule in ("constant", "linear", "cosine") else None)
+        result.dropped.append(f"a warm-up for {chosen['lr_warmup_ratio']} of the run; see train.warmup_steps")
+
+
+def _placement(flags: Options, result: Imported, box: bool, own: bool) -> None:
+    gpus = {role: hosts * each for role, (hosts, each) in openrlhf_rules.role_sizes(flags, box).items()}
+    shared = flags.get("train.colocate_all") and not flags.get("train.async_enable")
+    apart = flags.get("train.colocate_critic_reward") or not flags.get("train.colocate_all")
+    result.set("placement.mode", "shared" if shared else "split")
+    result.set("placement.learners", gpus[POLICY])
+    result.set("placement.critics", gpus.get(CRITIC) if apart else None)
+    result.set("placement.engines", flags.pop("vllm.num_engines", None) or None)
+    for name in [name for name in flags if name.endswith(("num_nodes", "num_gpus_per_node"))]:
+        del flags[name]
+    if not (flags.pop("train.colocate_actor_ref", False) or flags.get("train.colocate_all")):
+        result.notes.append("the reference now shares the policy's GPUs")
+    if own and flags.get("train.colocate_all") and not shared:  # only the samplers are apart
+        flags["train.colocate_critic_reward"] = bool(apart)
+        return
+    for name in (
+        "train.colocate_all",
+        "train.colocate_critic_reward",
+        "vllm.enable_sleep",
+        "ds.enable_sleep",
+    ):
+        flags.pop(name, None)
+
+
+def _reward(flags: Options, result: Imported, box: bool, own: bool) -> None:
+    url = flags.get("reward.remote_url") or flags.get("train.agent_func_path")
+    if not url and "reward.model_name_or_path" in flags:
+        result.set("reward.model", flags.pop("reward.model_name_or_path"))
+    elif box:
+        flags.setdefault("data.label_key", "answer")
+        result.set("reward.rule", "math")
+        result.notes.append(
+            f"simpleRL-reason's trainer becomes the engine {result.job['engine']}, and its reward the rule "
+            "math: 1 for a right answer, else 0, with no penalty for a missing box"
+        )
+    elif own:
+        result.notes.append("there is no [reward]: OpenRLHF calls the script's own, on the data as it is")
+        if str(url).endswith(".py") and not str(url).startswith("/"):
+            result.job.setdefault("working_dir", ".")
+    elif str(url).endswith(".py"):
+        result.set("reward.function", f"{url}:score")
+        result.notes.append(f"add score(prompt, response, answer) to {url}, which is written for OpenRLHF")
+    else:
+        result.set("reward.url", url and str(url).partition(",")[0])
+        result.notes.append("the reward service is now sent prompts, responses and answers; adapt it")
+    if not own:
+        flags.pop("reward.remote_url", None)

@@ -1,0 +1,32 @@
+"""A job in the making, and what there is to say about it."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import tomlkit
+
+TABLES = ["model", "data", "reward", "algorithm", "rollout", "train", "placement", "checkpoint", "needs"]
+TABLES += ["recovery", "driver", "env", "extra"]
+
+
+@dataclass
+class Imported:
+    job: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)  # what could not be carried over
+
+    def set(self, key: str, value: Any) -> None:
+        """None sets nothing."""
+        table, _, name = key.partition(".")
+        if value is not None:
+            (self.job.setdefault(table, {}) if name else self.job)[name or table] = value
+
+    def name(self, text: object) -> None:
+        self.job["name"] = re.sub(r"[^A-Za-z0-9_.-]+", "-", str(text))[:63].strip("_.-") or "job"
+
+    def toml(self) -> str:
+        remarks = self.notes + [f"Not carried over: {thing}" for thing in self.dropped]
+        comments = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in text)}\n" for text in remarks)
+        keys = sorted(self.job, key=lambda key: TABLES.index(key) if key in TABLES else -1)
+        return comments + "\n" * bool(comments) + tomlkit.dumps({key: self.job[key] for key in keys})

@@ -1,0 +1,135 @@
+"""Runs a command elsewhere than on the head: once, as a driver, or once for each rank.
+
+Arguments: JSON with `count`, `bundle`, `labels` and `ranks`, then the command. Its output, its exit status
+and its run folder come back as if it had run here.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from clusterctl.runner import mirror, protocol
+from clusterctl.runner.seat import VISIBLE, Seat
+
+ROOM_SECONDS = 600
+LIVE_FILES = (protocol.METRICS, protocol.SAMPLES)
+# What the runner and Ray's job supervisor set, beyond the job's own variables.
+HANDED_ON = (protocol.START, "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_ADDRESS", "PYTHONUNBUFFERED")
+
+
+def reserve(order: dict[str, Any], folder: Path) -> list[Any]:
+    """A seat in each bundle. Ranks take all or none; a driver is a plain actor, so as not to trap its own."""
+    bundle, seat = dict(order["bundle"]), ray.remote(Seat)
+    options = {"num_cpus": bundle.pop("CPU", 0), "num_gpus": bundle.pop("GPU", 0), "resources": bundle}
+    if order["ranks"]:
+        group = ray.util.placement_group([order["bundle"]] * order["count"], "PACK")
+        strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(order["count"])]
+        seats = [seat.options(**options, scheduling_strategy=where).remote() for where in strategies]
+    else:
+        labels = {"label_selector": order["labels"]} if order["labels"] else {}
+        seats = [seat.options(**options, **labels).remote()]
+    ready, deadline = [seat.locate.remote() for seat in seats], time.monotonic() + ROOM_SECONDS
+    while ray.wait(ready, num_returns=len(ready), timeout=0.5)[1]:
+        if (folder / protocol.STOP).exists():
+            sys.exit(protocol.EXIT_STOPPED)
+        if time.monotonic() > deadline:
+            sys.exit(f"no node had room for {order['bundle']} in {ROOM_SECONDS} s; see `clusterctl status`")
+    return seats
+
+
+def rank_variables(places: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """What torchrun and DeepSpeed's launcher set. `places` is in order of rank, with each node's together."""
+    nodes = list(dict.fromkeys(place["node"] for place in places))
+    found = []
+    for rank, place in enumerate(places):
+        near = [index for index, other in enumerate(places) if other["node"] == place["node"]]
+        numbers = {
+            ("RANK", "ROLE_RANK"): rank,
+            ("WORLD_SIZE", "ROLE_WORLD_SIZE"): len(places),
+            ("LOCAL_RANK",): near.index(rank),
+            ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"): len(near),
+            ("GROUP_RANK", "NODE_RANK", "CROSS_RANK"): nodes.index(place["node"]),
+            ("GROUP_WORLD_SIZE", "CROSS_SIZE"): len(nodes),
+            ("MASTER_ADDR",): places[0]["ip"],
+            ("MASTER_PORT",): places[0]["port"],
+        }
+        variables = {name: str(value) for names, value in numbers.items() for name in names}
+        for kind, name in VISIBLE.items():  # each rank sees all of its node's, and picks by LOCAL_RANK
+            if devices := [device for index in near for device in places[index]["devices"].get(kind, [])]:
+                variables[name] = ",".join(dict.fromkeys(devices))
+        found.append(variables)
+    return found
+
+
+def watch(seats: list[Any], away: list[Any], folder: Path) -> int:
+    """Relay output until all have ended well or one has failed, and return the status."""
+    here, told, terminated, running = mirror.Folder(str(folder)), False, [], dict(enumerate(seats))
+    signal.signal(signal.SIGTERM, lambda *_: terminated.append(True))
+    while running:
+        news = ray.get([seat.poll.remote() for seat in running.values()])
+        for rank, (output, code) in zip(list(running), news, strict=True):
+            sys.stdout.buffer.write(output)
+            sys.stdout.flush()
+            if code:
+                if len(seats) > 1:
+                    print(f"rank {rank} ended with status {code}")
+                return 128 - code if code < 0 else code
+            if code == 0:
+                del running[rank]
+        if terminated:
+            terminated.clear()
+            ray.get([seat.send.remote(signal.SIGTERM) for seat in seats])
+        if not told and (told := (folder / protocol.STOP).exists()):
+            for there in away:
+                mirror.copy(here, there, only=(protocol.STOP,))
+        for there in away[:1]:
+            mirror.copy(there, here, only=LIVE_FILES)
+    return 0
+
+
+def run(order: dict[str, Any], command: list[str], folder: Path) -> int:
+    seats = reserve(order, folder)
+    places = ray.get([seat.locate.remote() for seat in seats])
+    ranked = sorted(zip(places, seats, strict=True), key=lambda pair: (not pair[0]["head"], pair[0]["node"]))
+    places, seats = [place for place, _ in ranked], [seat for _, seat in ranked]
+    folders = mirror.on_nodes(folder, [place["node"] for place in places], elsewhere=True)
+    here, away = mirror.Folder(str(folder)), [there for there in folders.values() if there]
+    for there in away:
+        mirror.copy(here, there, skip=(protocol.CODE, protocol.LOG, protocol.STATE, protocol.ORDER_FILE))
+    before = [set(there.tree()) for there in away]
+    variables = rank_variables(places) if order["ranks"] else [{}]
+    command = [str(places[0]["port"]) if word == "{port}" else word for word in command]
+    for place, seat, own in zip(places, seats, variables, strict=True):
+        own |= {name: os.environ[name] for name in HANDED_ON if name in os.environ}
+        ray.get(seat.start.remote(command, own | {protocol.RUN_DIR: (folders[place["node"]] or here).root}))
+    try:
+        code = watch(seats, away, folder)
+    finally:
+        ray.wait([seat.send.remote(signal.SIGKILL) for seat in seats], num_returns=len(seats), timeout=10)
+    for there, sent in reversed(list(zip(away, before, strict=True))):  # rank 0 has the last word
+        mirror.copy(there, here, skip=(protocol.JOB, protocol.STOP))
+        for name in sent - set(there.tree()):
+            here.delete(name)
+    for there in away:  # only now, since two may share a disk
+        there.delete("")
+    return code
+
+
+def main() -> int:
+    ray.init(log_to_driver=False, logging_level="error")
+    try:
+        return run(json.loads(sys.argv[1]), sys.argv[2:], Path(os.environ[protocol.RUN_DIR]))
+    except ray.exceptions.RayError as error:
+        print(f"lost a process on another node: {error}")
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

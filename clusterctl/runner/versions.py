@@ -1,0 +1,24 @@
+"""Tells the control side which version of a package the runtime has, without importing it."""
+
+import json
+import sys
+from importlib import metadata, util
+from pathlib import Path
+
+REPLY = "clusterctl version: "
+
+
+def of(package: str) -> str | None:
+    """None if it is not there, and "" if it does not say. A source tree may, in a version.txt beside it."""
+    spec = util.find_spec(package)
+    if spec is None or spec.origin is None:
+        return None
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        file = Path(spec.origin).parent.with_name("version.txt")
+        return file.read_text().strip() if file.exists() else ""
+
+
+if __name__ == "__main__":
+    print(REPLY + json.dumps(of(sys.argv[1])))
