@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -68,6 +69,7 @@ def _tensorboard(rows: Rows, folder: Path) -> None:
 
 def _wandb(rows: Rows, sent: set[int], folder: Path, job: dict[str, Any], log: Callable[[str], None]) -> None:
     """W&B cannot take a row back, so a step that is done again after a resume shows twice."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # no crash reports to a third party
     try:
         from wandb import Settings, init
     except ImportError:
