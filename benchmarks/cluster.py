@@ -137,10 +137,15 @@ def checks() -> None:
     wall = "table ip wall { chain i { type filter hook input priority 0; iifname ib0 drop; }; }"
     for hosts in (4, 16, 64):
         with Lab(hosts) as lab:
-            print(f"{hosts} hosts: doctor {_cost(lab, 'doctor')}", flush=True)
+            # The head's port is taken, so `up` ends when it has logged in and run its quick checks.
+            lab["n1"].sh("setsid -f python3 -m http.server 7000 >/dev/null 2>&1")
+            lab.inventory(cluster={"port": 7000})
+            print(f"{hosts} hosts: the quick checks {_cost(lab, 'up')}", flush=True)
+            lab.run("down")
+            print(f"  doctor {_cost(lab, 'doctor')}", flush=True)
             if hosts == 4:
                 lab["n3"].sh("nft -f -", user="root", input=wall)
-                print(f"  with a firewall that drops packets: {_cost(lab, 'doctor')}", flush=True)
+                print(f"  doctor, with a firewall that drops packets {_cost(lab, 'doctor')}", flush=True)
     with Lab(0) as lab:
         bare = median(lambda: lab.laptop.sh(f"{sys.executable} -c 'import click'"), 15)
         row(
@@ -153,7 +158,7 @@ def checks() -> None:
 
 def _cost(lab: Lab, verb: str) -> str:
     began = time.perf_counter()
-    process = subprocess.Popen(lab.argv(verb), stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(lab.argv(verb), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     peak = os.wait4(process.pid, 0)[2].ru_maxrss
     return f"{time.perf_counter() - began:.1f} s, {peak / 1024:.0f} MiB on the laptop"
 

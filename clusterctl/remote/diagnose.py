@@ -9,6 +9,7 @@ from clusterctl.errors import Error
 class Why(Enum):
     CHANGED_KEY = "changed key"
     NEEDS_PERSON = "needs a person"  # ssh may get in if it can ask at the terminal
+    TURNED_AWAY = "turned away"  # as by an sshd that is busy
     OTHER = "other"
 
 
@@ -48,6 +49,11 @@ _CAUSES = [
         r".*(connect to host|connect failed|timed out|administratively prohibited).*",
         Why.OTHER,
         "it cannot be reached. Check that it is on, and that `ssh {host}` works",
+    ),
+    (
+        r"kex_exchange_identification.*",
+        Why.TURNED_AWAY,
+        "sshd closed the connection before the login. Check that `ssh {host}` works",
     ),
     (
         r".*python3.*(not found|[Uu]nknown command|No such file).*|.*(not found|[Uu]nknown "

@@ -1,5 +1,6 @@
 """Many machines at once: logging in to them, and running a step on each."""
 
+import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
@@ -18,7 +19,6 @@ Connect = Callable[[Login], fabric.Connection]
 Failures = dict[str, Error]
 
 WIDTH = 64  # machines that are worked on at one time
-JUMP_WIDTH = 8  # sshd drops logins beyond 10 that are under way, and all of these pass through one
 
 
 def each(
@@ -71,8 +71,7 @@ class Fleet:
             if name not in self._hosts:
                 self._hosts[name] = Host(name, self._connect(login))
         hosts = {name: self._hosts[name] for name in logins}
-        width = JUMP_WIDTH if any(login.jump for login in logins.values()) else WIDTH
-        _, failures = each(hosts.values(), Host.open, width)
+        _, failures = each(hosts.values(), _open)
         for name in list(failures):
             _refuse_changed_keys(failures)
             if _why(failures[name]) is Why.NEEDS_PERSON and console.can_ask():
@@ -93,6 +92,18 @@ class Fleet:
 
 
 _GAVE_UP = Unreachable("the login failed; ssh gave the reason above. Check `user` and `key` in the inventory")
+
+
+def _open(host: Host) -> None:
+    """A jump host turns logins away while many are under way. By the next try, one is there to share."""
+    for pause in (0.5, 1.5):
+        try:
+            return host.open()
+        except Unreachable as error:
+            if error.why is not Why.TURNED_AWAY:
+                raise
+        time.sleep(pause)
+    host.open()
 
 
 def _log_in(host: Host) -> bool:

@@ -127,6 +127,15 @@ def test_jump_hosts_from_the_inventory_and_from_an_included_config(make_lab):
     assert f"from {lab['n2'].ip}" in (lab["n3"].disk / "etc/sshd.log").read_text()
 
 
+def test_many_hosts_behind_a_jump_host_that_takes_one_login_at_a_time(make_lab):
+    lab = make_lab(5)
+    lab["n1"].sshd("MaxStartups 1")
+    lab.laptop.write(".ssh/config", "Host 198.18.0.*\n ProxyJump n1\n")
+    names = list(lab.hosts)[1:]
+    lab.inventory(names, nodes={name: {"host": lab[name].ssh_ip} for name in names})
+    assert works(lab)
+
+
 def test_a_login_that_the_user_holds_open_is_used_and_left_open(lab):
     lab.laptop.write(".ssh/config", "ControlPath ~/.ssh/%h.sock\n")
     lab.laptop.sh("for n in n1 n2; do ssh -MNf $n >/dev/null 2>&1; done; rm .ssh/id_ed25519")

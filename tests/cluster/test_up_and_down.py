@@ -144,11 +144,15 @@ def test_the_cluster_heals_with_no_laptop(make_lab):
     lab.laptop.power_off()
     lab.laptop.power_on()
 
+    live = next((n2.disk / "tmp").glob("clusterctl-*/*/state.json")).parent
+    n2.sh(f"cd /tmp/clusterctl-*/{live.name} && mkdir session_2001-{{1..7}}")
     for node, mark, number in ((n2, "raylet/raylet ", "TERM"), (n1, "gcs_server --", "KILL")):
         raylet = pid_of(n2, "raylet/raylet ")
         node.sh(f"kill -{number} {pid_of(node, mark)}")  # `ray start` itself outlives a raylet's SIGTERM
         until(lambda: "raylet/raylet " in str(n2.processes()) and raylet not in n2.processes(), 120, mark)  # noqa: B023
         until(lambda: lab.run("status", code=None).returncode == 0, 120, mark)
+
+    assert len(list(live.glob("session_2*"))) == 6  # the last five, and this one
 
     ray = pid_of(n1, "ray_entry")
     n1.sh(f"kill -KILL {pid_of(n1, '.supervisor')}")
