@@ -1,5 +1,85 @@
-"""The verbs that prepare nodes and run commands on them."""
+"""The verbs that prepare nodes, run commands on them, and describe them to Kubernetes."""
+
+from collections.abc import Callable
+from typing import Any
 
 import click
 
-VERBS: list[click.Command] = []
+from clusterctl.cli.verb import Call, verb
+
+
+def _on_some_nodes(function: Callable[..., int]) -> Callable[..., int]:
+    nodes = click.option("--nodes", multiple=True, metavar="NAME,...", help="Only these; gpu* is a pattern.")
+    labels = click.option("--label", "labels", multiple=True, metavar="KEY=VALUE", help="Only those with it.")
+    return nodes(labels(function))
+
+
+@verb
+@click.argument("playbook", required=False)
+@click.option("--check", is_flag=True, help="Show what would change, and change nothing.")
+@click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="A variable of the playbook.")
+@_on_some_nodes
+def play(call: Call, playbook: str | None, check: bool, settings: list[str], **which: list[str]) -> int:
+    """Prepare nodes by a playbook: a file, or a shipped one. Without one, list those."""
+    from clusterctl import console
+    from clusterctl.config.playbook import load_playbook
+    from clusterctl.playbook import choice, play
+
+    if playbook is None:
+        call.report({"playbooks": play.descriptions()})
+        console.table(["playbook", "does"], [[*row] for row in play.descriptions().items()])
+        return 0
+    book, names = load_playbook(play.find(playbook), settings), choice.chosen(call.inventory, **which)
+    marks = play.play(call.inventory, call.fleet, book, names, check)
+    counts = play.summary(marks, names)
+    changed, failed = (sum(mark.state == state for mark in marks) for state in (play.CHANGED, play.FAILED))
+    call.report({"changed": changed, "failed": failed, "check": check, "nodes": counts, "steps": marks})
+    console.table(["node", *play.STATES], [[name, *map(str, row.values())] for name, row in counts.items()])
+    if check:
+        console.say(f"Nothing was changed. A real run would make {console.count(changed, 'change')}")
+    elif changed and book.note:
+        console.say(book.note)
+    return 1 if failed else 0
+
+
+@verb
+@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
+@_on_some_nodes
+@click.option("--stream", is_flag=True, help="Print lines as they come, without folding.")
+@click.option("--runtime", "in_runtime", is_flag=True, help="Inside the runtime, so python is Ray's.")
+@click.option("--sudo", is_flag=True, help="As root.")
+@click.option(
+    "--timeout", "seconds", default=3600.0, type=click.FloatRange(0), metavar="SECONDS", help="[3600]"
+)
+def exec_(call: Call, nodes: list[str], labels: list[str], **how: Any) -> int:
+    """Run a command on the nodes. One quoted word is a shell line."""
+    from clusterctl.playbook import choice, execute
+
+    names = choice.chosen(call.inventory, nodes, labels)
+    how["stream"] |= len(names) == 1 and not call.as_json  # there is nothing to fold
+    order = execute.Order(**how)
+    replies = execute.execute(call.inventory, call.fleet, names, order)
+    call.report({"nodes": replies})
+    execute.show(replies, with_output=not order.stream and not call.as_json)
+    return 0 if all(reply.status == 0 for reply in replies) else 1
+
+
+@verb
+@click.argument("form", type=click.Choice(["kuberay"]))
+@click.argument("job", required=False)
+@click.option("--image", metavar="NAME", help="Default: the inventory's [runtime] image.")
+@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a key of the job.")
+def export(call: Call, form: str, job: str | None, image: str | None, settings: list[str]) -> None:
+    """Print the inventory, and a job, as manifests for Kubernetes."""
+    from clusterctl.cluster import kuberay
+    from clusterctl.config.sources import user_path
+    from clusterctl.jobs import submit
+
+    draft = submit.read(user_path(job), settings) if job else None
+    manifests = kuberay.export(call.inventory, image, draft)
+    call.report({"apiVersion": "v1", "kind": "List", "items": manifests})
+    if not call.as_json:
+        print(kuberay.as_yaml(manifests), end="")
+
+
+VERBS = [play, exec_, export]

@@ -41,6 +41,10 @@ def variables(inventory: Inventory, name: str, ip: str, interface: str) -> dict[
     }
     if isinstance(node.gpus, list):
         found |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, node.gpus))}
+    if node.npus:
+        found |= {"HCCL_IF_IP": ip, "HCCL_SOCKET_IFNAME": f"={interface}"}
+    if isinstance(node.npus, list) and not inventory.runtime.image:  # a container has only those, from 0 on
+        found["ASCEND_RT_VISIBLE_DEVICES"] = ",".join(map(str, sorted(node.npus)))
     return found
 
 

@@ -1,6 +1,7 @@
 """The inventory: which machines make the cluster, and how to reach them."""
 
 import ipaddress
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -66,6 +67,12 @@ def _folder(text: str) -> str:
     return text
 
 
+def _image(text: str) -> str:
+    if not re.fullmatch(r"\w[\w./:@-]*", text):
+        raise ValueError(f'"{text}" is not the name of an image; write it like "org/name:tag"')
+    return text
+
+
 Ip = Annotated[str, AfterValidator(_ip)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Devices = Annotated[int | list[int], PlainValidator(_devices, json_schema_input_type=int | list[int])]
@@ -103,13 +110,19 @@ class Runtime(Section):
     activate: Text | None = None
     preset: Literal["builtin", "openrlhf", "verl", "ray"] | None = None
     packages: list[Text] = Field(default_factory=list)
+    image: Annotated[str, AfterValidator(_image)] | None = None
+    tool: Literal["docker", "podman"] | None = None
+    mounts: list[Folder] = Field(default_factory=list)
+    options: list[Text] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _exists_or_is_built(self) -> Self:
-        if (self.python or self.activate) and (self.preset or self.packages):
+        if (self.tool or self.mounts or self.options) and not self.image:
+            raise ValueError("tool, mounts and options are for a container; add image, or remove them")
+        if (self.python or self.activate or self.image) and (self.preset or self.packages):
             raise ValueError(
-                "python and activate name an environment that exists, while preset and packages build one; "
-                "keep one kind"
+                "python, activate and image name an environment that exists, "
+                "while preset and packages build one; keep one kind"
             )
         return self
 

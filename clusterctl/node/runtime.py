@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import Refusal
+from .container import stand_in
 
 PACKAGES = ("ray", "aiohttp", "torch", "deepspeed", "transformers", "vllm")
 
@@ -29,11 +30,15 @@ print("\\n" + json.dumps(found))
 """
 
 
-def resolve(python: str | None, activate: str | None, env: dict[str, str]) -> tuple[str, dict[str, str]]:
+def resolve(
+    python: str | None, activate: str | None, env: dict[str, str], container: dict[str, Any] | None = None
+) -> tuple[str, dict[str, str]]:
     """The interpreter's path, and the variables that it runs with.
 
     Ray variables of the user's login could point at another cluster, and SSH's die with the session.
     """
+    if container:
+        return stand_in(container, python, activate, env)
     variables = _activated(activate) if activate else dict(os.environ)
     variables = {k: v for k, v in variables.items() if not k.startswith(("RAY_", "SSH_", "CLUSTERCTL_"))}
     variables.update(env)
@@ -54,9 +59,10 @@ def _activated(activate: str) -> dict[str, str]:
     return dict(entry.split("=", 1) for entry in output.split("\0") if "=" in entry)
 
 
-def versions(python: str | None, activate: str | None, env: dict[str, str]) -> dict[str, Any]:
-    interpreter, variables = resolve(python, activate, env)
-    output = _run([interpreter, "-c", _PROBE, *PACKAGES], variables, f"the runtime's Python {interpreter}")
+def versions(**runtime: Any) -> dict[str, Any]:
+    interpreter, variables = resolve(**runtime)
+    what = "the runtime's container" if runtime.get("container") else f"the runtime's Python {interpreter}"
+    output = _run([interpreter, "-c", _PROBE, *PACKAGES], variables, what)
     try:
         return json.loads(output.splitlines()[-1])
     except (IndexError, ValueError):

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import Refusal, autostart, files, net, paths, procs
+from . import Refusal, autostart, container, files, net, paths, procs
 from .loader import PACKAGE
 
 FORMAT = 1  # of spec.json, state.json and members.json
@@ -191,6 +191,7 @@ def stop(cluster: str, grace: float = 0) -> int:
         ended = procs.end(cluster, [found.get("supervisor"), found.get("ray")], grace)
         for name in ("state.json", "spec.json", "token"):
             files.delete(live / name)
+        container.remove(found.get("spec", {}).get("runtime", {}).get("container"))
         return ended
 
 

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import Refusal, files, net, paths, procs, runtime, unfinished, web
+from . import Refusal, container, files, net, paths, procs, runtime, unfinished, web
 
 START_SECONDS = 180  # for Ray's first answer, counted from when the head can be reached
 SILENT_SECONDS = 60  # a loaded node may be slow to answer; one that says no, or refuses, is not
@@ -64,6 +64,7 @@ class Supervisor:
     def launch(self) -> None:
         self.prune()
         spec, agent_port = self.spec, net.free_port()
+        container.remove(spec["runtime"].get("container"))
         python, env = runtime.resolve(**spec["runtime"])
         env.update(self.variables(env))
         arguments = [

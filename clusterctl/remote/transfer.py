@@ -1,5 +1,6 @@
 """Sends files to nodes: streamed, verified, resumed after a break, and only those that differ."""
 
+import contextlib
 import secrets
 import stat
 import threading
@@ -43,7 +44,7 @@ def send(
         title = f"Sending {local.name if isinstance(local, Path) else console.count(len(local), 'file')}"
         turns = Turns(needy, remote)
         total = sum(parcel.bytes_left(changed[host.name]) for host in turns.first)
-        with console.bytes_bar(title, total) as advance:
+        with console.bytes_bar(title, total) as advance, contextlib.closing(parcel):
             failures |= turns.run(lambda host: parcel.deliver(host, at(remote, host), advance), SENDERS)[1]
     names = {name: list(found) for name, found in changed.items() if name not in failures}
     if delete:
@@ -79,14 +80,16 @@ class Turns:
     def first(self) -> list[Host]:
         return [host for host in self._hosts if self._leader.get(host.name) == host.name]
 
+    def shared(self, failures: Failures) -> Failures:
+        """The failures of the first nodes, also for those that share their folders."""
+        inherited = {name: failures[leader] for name, leader in self._leader.items() if leader in failures}
+        return self._failures | inherited
+
     def run(self, step: Callable[[Host], T], width: int = WIDTH) -> tuple[dict[str, T], Failures]:
         results, failures = each(self.first, step, width)
-        failures |= self._failures
+        failures = self.shared(failures)
         followers = [host for host in self._hosts if host.name not in results and host.name not in failures]
-        for host in followers:
-            if error := failures.get(self._leader[host.name]):
-                failures[host.name] = Error(str(error))
-        more, worse = each([host for host in followers if host.name not in failures], step, width)
+        more, worse = each(followers, step, width)
         return results | more, failures | worse
 
 
@@ -118,6 +121,7 @@ class _Parcel:
 
     def __init__(self, files: Mapping[str, Path], mode: int | None) -> None:
         self.files, self._lock = files, threading.Lock()
+        self._closed = False
         try:
             found = {name: file.stat() for name, file in files.items()}
         except OSError as error:
@@ -126,6 +130,10 @@ class _Parcel:
             name: {"size": s.st_size, "mtime": s.st_mtime_ns, "mode": mode or stat.S_IMODE(s.st_mode) & 0o777}
             for name, s in found.items()
         }
+
+    def close(self) -> None:
+        """After Ctrl-C, the threads that send must not go on."""
+        self._closed = True
 
     def _summed(self, name: str) -> dict[str, Any]:
         with self._lock:
@@ -139,7 +147,9 @@ class _Parcel:
             wanted = {name: self._summed(name) for name in unsure}
         except OSError as error:
             raise _unreadable(error) from None
-        return wanted and host.call("inbox.lacking", wait=DISK_SECONDS, root=root, wanted=wanted, check=check)
+        if not wanted:
+            return {}
+        return host.call("inbox.lacking", wait=DISK_SECONDS, root=root, wanted=wanted, check=check)
 
     def bytes_left(self, offsets: dict[str, int | None]) -> int:
         return sum(self._facts[name]["size"] - had for name, had in offsets.items() if had is not None)
@@ -175,6 +185,8 @@ class _Parcel:
             yield pieces, data
 
     def _read(self, name: str, offset: int, length: int) -> bytes:
+        if self._closed:
+            raise Error("interrupted")
         try:
             with self.files[name].open("rb") as file:
                 file.seek(offset)

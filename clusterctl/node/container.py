@@ -1,0 +1,168 @@
+"""Runs the runtime's Python inside a Docker or Podman container, as this user and on the host's network.
+
+`settings` holds the `cluster`, the inventory's `image`, `tool`, `mounts` and `options`, the `folders`
+that runs are kept in, and the node's `gpus` and `npus`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import pwd
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import Refusal, files, paths, procs
+
+PLAN = "CLUSTERCTL_CONTAINER"
+PULL_SECONDS = 3600
+ASCEND_DEVICES = ("/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc")
+ASCEND_DRIVER = (
+    "/usr/local/dcmi",
+    "/usr/local/bin/npu-smi",
+    "/usr/local/sbin/npu-smi",
+    "/usr/local/Ascend/driver/lib64",
+    "/usr/local/Ascend/driver/version.info",
+    "/etc/ascend_install.info",
+    "/etc/hccn.conf",
+)
+
+# Stands in for the image's Python. Its variables reach the container in one variable, on no command line,
+# and the tool itself gets the login's. Only what the supervisor starts is labelled as the cluster's.
+_STAND_IN = f"""
+import json, os, shlex, sys
+plan = json.loads(os.environ.pop("{PLAN}"))
+exports = "".join("export %s=%s\\n" % (name, shlex.quote(value)) for name, value in os.environ.items())
+options = ["--workdir=" + os.getcwd()] + (plan["label"] if "{procs.MARK}" in os.environ else [])
+command = plan["before"] + options + plan["after"] + sys.argv[1:]
+os.execve(command[0], command, dict(plan["login"], CLUSTERCTL_SETUP=plan["activate"] + exports))
+"""
+_START = """
+setup=$CLUSTERCTL_SETUP; unset CLUSTERCTL_SETUP; arguments=("$@"); set --; eval "$setup"
+python=$(command -v "$0" || command -v "${0}3") || { echo "the image has no $0" >&2; exit 127; }
+PATH=${python%/*}:$PATH exec "$python" "${arguments[@]}"
+"""
+
+
+def stand_in(
+    settings: dict[str, Any], python: str | None, activate: str | None, env: dict[str, str]
+) -> tuple[str, dict[str, str]]:
+    """As runtime.resolve: a program that acts as the runtime's Python, and the variables to run it with."""
+    live = paths.private(paths.private(paths.user_tmp()) / paths.live_dir(settings["cluster"]).name)
+    files.write(live / "python", f"#!{sys.executable} -IS{_STAND_IN}".encode())
+    (live / "python").chmod(0o700)
+    tool, rootless = _tool(settings["tool"])
+    plan = {
+        "before": [tool, "run", *options(settings, Path(tool).name, rootless)],
+        "label": [f"--label={_label(settings)}"],
+        "after": [settings.get("id") or settings["image"], "-c", _START, python or "python"],
+        "activate": f"{{ {activate}\n}} >&2 || exit\n" if activate else "",
+        "login": dict(os.environ),
+    }
+    user = {"HOME": str(Path.home()), "USER": pwd.getpwuid(os.getuid()).pw_name, "PYTHONNOUSERSITE": "1"}
+    return str(live / "python"), {**user, **env, PLAN: json.dumps(plan)}
+
+
+def options(settings: dict[str, Any], tool: str, rootless: bool) -> list[str]:
+    found = ["--rm", "--interactive", "--pull=never", "--log-driver=none", "--security-opt=label=disable"]
+    found += ["--network=host", "--ipc=host", "--pid=host", "--uts=host"]
+    if rootless:  # its root is this user
+        found += ["--user=0:0", *(["--group-add=keep-groups"] if tool == "podman" else [])]
+    else:
+        found += [
+            f"--user={os.getuid()}:{os.getgid()}",
+            *(f"--group-add={group}" for group in os.getgroups()),
+        ]
+        found += ["--ulimit=memlock=-1"]
+    if settings["gpus"] != 0 and not settings["npus"] and shutil.which("nvidia-smi"):
+        found += ["--gpus=all" if tool == "docker" else "--device=nvidia.com/gpu=all"]
+    found += [f"--device={device}" for device in _devices(settings["npus"])]
+    found += [f"--volume={volume}" for volume in _volumes(settings)]
+    return [*found, "--env=CLUSTERCTL_SETUP", "--entrypoint=bash", *settings["options"]]
+
+
+def _devices(npus: int | list[int] | None) -> list[str]:
+    found = [str(path) for path in Path("/dev").glob("infiniband")]
+    if npus:
+        present = sorted(int(path.name[7:]) for path in Path("/dev").glob("davinci[0-9]*"))
+        chosen = npus if isinstance(npus, list) else present[:npus]
+        if not set(chosen) <= set(present) or (isinstance(npus, int) and npus > len(present)):
+            raise Refusal(f"npus is {npus}, but /dev/davinci* has {present}; try `clusterctl play ascend`")
+        found += [*(f"/dev/davinci{index}" for index in chosen), *ASCEND_DEVICES]
+    return found
+
+
+def _volumes(settings: dict[str, Any]) -> list[str]:
+    # Images keep software in /root, which root's own home would cover.
+    home = ["~"] if Path.home() != Path("/root") else [paths.HOME, "~/.cache"]
+    folders = {Path(folder).expanduser() for folder in [*home, *settings["folders"]]} | {paths.user_tmp()}
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+    folders |= {folder.resolve() for folder in folders}  # ~/.clusterctl may be a link to a larger disk
+    found = [f"{folder}:{folder}" for folder in sorted(folders) if not folders & set(folder.parents)]
+    found += [f"{path}:{path}:ro" for path in ASCEND_DRIVER if settings["npus"] and Path(path).exists()]
+    for mount in settings["mounts"]:
+        source, _, target = mount.partition(":")
+        path = Path(source).expanduser()
+        if not path.exists():  # Docker would make it, for root
+            raise Refusal(f"[runtime] mounts names {source}, which is not on this node; check the path")
+        found.append(f"{path}:{target if target.startswith('/') else f'{path}:{target}'}".rstrip(":"))
+    return found
+
+
+def _tool(named: str | None) -> tuple[str, bool]:
+    """The program, and whether it runs containers without root."""
+    docker, podman = shutil.which("docker"), shutil.which("podman")
+    said = f"it has no {named or 'docker or podman'}"
+    if docker and named != "podman":
+        done = _run([docker, "info", "--format", "{{.SecurityOptions}}"])
+        if not done.returncode:
+            return docker, "rootless" in done.stdout
+        said = f"Docker does not serve this user ({done.stderr.strip()[-200:]})"
+    if podman and named != "docker":
+        return podman, os.getuid() != 0
+    raise Refusal(f"{said}; install Podman or join the group docker, or use [runtime] preset")
+
+
+def _run(command: list[str], seconds: float = 90) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise Refusal(f"`{shlex.join(command)}` did not end in {seconds:g} s") from None
+
+
+def _label(settings: dict[str, Any]) -> str:
+    """One Docker serves all users of a host."""
+    return f"clusterctl.cluster={os.getuid()}/{settings['cluster']}"
+
+
+def image(settings: dict[str, Any]) -> str | None:
+    """The image's ID, if it is here."""
+    command = [_tool(settings["tool"])[0], "image", "inspect", "--format", "{{.Id}}", settings["image"]]
+    return _run(command).stdout.strip() or None
+
+
+def pull(settings: dict[str, Any]) -> str | None:
+    done = _run([_tool(settings["tool"])[0], "pull", "--quiet", settings["image"]], PULL_SECONDS)
+    if done.returncode:
+        raise Refusal(
+            f"the image {settings['image']} is not here and cannot be pulled ({done.stderr.strip()[-300:]}); "
+            "check its name, log in to its registry there, or load it from a file"
+        )
+    return image(settings)
+
+
+def remove(settings: dict[str, Any] | None) -> None:
+    """Remove this cluster's containers, and no others."""
+    if not settings:
+        return
+    tool, _ = _tool(settings["tool"])
+    listing = [tool, "ps", "--all", "--quiet", f"--filter=label={_label(settings)}"]
+    if ours := _run(listing).stdout.split():
+        done = _run([tool, "rm", "--force", *ours])
+        if done.returncode and "in progress" not in done.stderr and _run(listing).stdout.split():
+            raise Refusal(f"cannot remove the containers {' '.join(ours)}: {done.stderr.strip()[-300:]}")

@@ -1,0 +1,108 @@
+"""Downloads files whose checksums are known, and resumes after a break. The laptop uses it too.
+
+A file is a dict of `name`, `sha256` and `url`, and perhaps the `login` that its server wants.
+"""
+
+from __future__ import annotations
+
+import http.client
+import os
+import queue
+import threading
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from . import Refusal, inbox
+from .agent import describe
+from .files import PIECE
+
+SILENT_SECONDS = 15
+STREAMS = 4
+
+
+def fetch(folder: str, files: list[dict[str, Any]], env: dict[str, str]) -> Iterator[bytes]:
+    """Yields the number of bytes since the last piece. Afterwards each file is right, or absent."""
+    target = Path(folder).expanduser()
+    target.mkdir(parents=True, exist_ok=True)
+    session = _Session(env)
+    with ThreadPoolExecutor(STREAMS) as pool:
+        jobs = [pool.submit(session.get, file, target / file["name"]) for file in files]
+        try:
+            pending = True
+            while pending:
+                pending = bool(wait(jobs, 0.3).not_done)
+                yield str(sum(session.arrived.get() for _ in range(session.arrived.qsize()))).encode()
+        finally:
+            session.stopped.set()
+    for job in jobs:
+        job.result()
+
+
+def absent(folder: str, names: list[str]) -> list[str]:
+    return [name for name in names if not Path(folder, name).expanduser().exists()]
+
+
+def opener(env: dict[str, str]) -> urllib.request.OpenerDirector:
+    """One that takes the proxies of `env`, and of the login."""
+    ours = {name.lower()[:-6]: value for name, value in env.items() if name.lower().endswith("_proxy")}
+    return urllib.request.build_opener(urllib.request.ProxyHandler({**urllib.request.getproxies(), **ours}))
+
+
+class _Session:
+    def __init__(self, env: dict[str, str]) -> None:
+        self._opener = opener(env)
+        self._dead: dict[str, Refusal] = {}  # servers that are not tried again
+        self.arrived: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self.stopped = threading.Event()
+
+    def get(self, file: dict[str, Any], path: Path) -> None:
+        if self.stopped.is_set() or (path.exists() and inbox.sha256(path) == file["sha256"]):
+            return
+        path.unlink(missing_ok=True)
+        server = urlsplit(file["url"]).netloc
+        if not file["url"].startswith("http"):
+            return
+        part = inbox.part_of(path, file["sha256"] or "")
+        for tries_left in (2, 1, 0):
+            if server in self._dead:
+                raise self._dead[server]
+            try:
+                self._extend(part, file)
+                cause = "its checksum is not the one that the index gave"
+            except (OSError, http.client.HTTPException) as error:
+                cause = describe(error)
+                if not part.exists():
+                    self._dead[server] = Refusal(f"cannot download from {server}: {cause}")
+                    raise self._dead[server] from None
+            else:
+                if self.stopped.is_set():
+                    return
+                if file["sha256"] in (None, inbox.sha256(part)):
+                    part.replace(path)
+                    return
+                part.unlink()
+            if not tries_left:
+                raise Refusal(f"cannot download {file['name']} from {server}: {cause}")
+
+    def _extend(self, part: Path, file: dict[str, Any]) -> None:
+        had = part.stat().st_size if part.exists() else 0
+        request = urllib.request.Request(file["url"], headers={"User-Agent": "clusterctl"})
+        if had:
+            had -= 1  # a range that begins at the end would be refused
+            request.add_header("Range", f"bytes={had}-")
+        if file.get("login"):
+            request.add_unredirected_header("Authorization", file["login"])
+        with self._opener.open(request, timeout=SILENT_SECONDS) as response:
+            with os.fdopen(os.open(part, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as out:
+                out.seek(had if response.status == 206 else 0)
+                for piece in iter(lambda: response.read(PIECE), b""):
+                    out.write(piece)
+                    self.arrived.put(len(piece))
+                    if self.stopped.is_set():
+                        return
+            if response.length:
+                raise ConnectionError("the connection ended early")

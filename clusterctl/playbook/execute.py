@@ -1,0 +1,98 @@
+"""`exec`: one command on many nodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from clusterctl import console
+from clusterctl.config.inventory import Inventory
+from clusterctl.playbook import commands, environment
+from clusterctl.remote.fleet import Fleet, each
+from clusterctl.remote.host import Host
+
+
+@dataclass(frozen=True)
+class Reply:
+    name: str
+    status: int | None  # None if the command did not start or end
+    output: str
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Order:
+    words: Sequence[str]  # one is a shell line; several are a program and its arguments
+    seconds: float
+    stream: bool = False
+    sudo: bool = False
+    in_runtime: bool = False
+
+
+def execute(inventory: Inventory, fleet: Fleet, names: list[str], order: Order) -> list[Reply]:
+    opened, failures = fleet.open({name: inventory.login(name) for name in names})
+    hosts = list(opened.values())
+    runtimes: dict[str, environment.Runtime] = {}
+    if order.in_runtime:
+        runtimes, more = environment.require(inventory, hosts)
+        hosts, failures = [host for host in hosts if host.name in runtimes], failures | more
+    width = max(map(len, names))
+
+    def run(host: Host) -> commands.Result:
+        def show(line: str) -> None:
+            console.say(f"{host.name:{width}} | {line}")
+
+        command = order.words[0] if len(order.words) == 1 else list(order.words)
+        env = {} if order.in_runtime else environment.variables(inventory, host.name)
+        how = {"env": env | {"NODE": host.name}, "seconds": order.seconds, "inside": runtimes.get(host.name)}
+        return commands.run(host, command, show if order.stream else None, **how)
+
+    with commands.Sudo().on(hosts, order.sudo) as (hosts, denied):
+        results, lost = each(hosts, run)
+    failures |= denied | lost
+    return [
+        Reply(name, results[name].status, results[name].output)
+        if name in results
+        else Reply(name, None, "", str(failures[name]))
+        for name in names
+    ]
+
+
+def show(replies: list[Reply], with_output: bool) -> None:
+    """Nodes that answered alike share their lines."""
+    groups: dict[tuple[str, int | None, str], list[str]] = {}
+    for reply in replies:
+        groups.setdefault((reply.output if with_output else "", reply.status, reply.error), []).append(
+            reply.name
+        )
+    labels = {answer: fold(names) for answer, names in groups.items()}
+    width = min(24, max(map(len, labels.values())))
+    for (output, status, error), label in labels.items():
+        lines = output.removesuffix("\n").split("\n") if output else []
+        if lines:
+            console.say("\n".join(f"{label:{width}} | {line}" for line in lines))
+        if status != 0:
+            console.say(f"{label:{width}} ! {error or f'exit status {status}'}", "red")
+
+
+def fold(names: list[str]) -> str:
+    """n1, n2, n3 and n7 as n[1-3],n7."""
+    runs: list[list[str]] = []
+    for name in names:
+        if runs and name == _next(runs[-1][-1]):
+            runs[-1].append(name)
+        else:
+            runs.append([name])
+    return ",".join(
+        f"{_stem(run[0])}[{run[0].removeprefix(_stem(run[0]))}-{run[-1].removeprefix(_stem(run[0]))}]"
+        if len(run) > 2
+        else ",".join(run)
+        for run in runs
+    )
+
+
+def _stem(name: str) -> str:
+    return name.rstrip("0123456789")
+
+
+def _next(name: str) -> str:
+    number = name.removeprefix(_stem(name))
+    return f"{_stem(name)}{int(number) + 1:0{len(number)}}" if number else ""
