@@ -59,9 +59,11 @@ def _activated(activate: str) -> dict[str, str]:
     return dict(entry.split("=", 1) for entry in output.split("\0") if "=" in entry)
 
 
-def versions(**runtime: Any) -> dict[str, Any]:
-    interpreter, variables = resolve(**runtime)
-    what = "the runtime's container" if runtime.get("container") else f"the runtime's Python {interpreter}"
+def versions(
+    python: str | None, activate: str | None, env: dict[str, str], container: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    interpreter, variables = resolve(python, activate, env, container)
+    what = "the runtime's container" if container else f"the runtime's Python {interpreter}"
     output = _run([interpreter, "-c", _PROBE, *PACKAGES], variables, what)
     try:
         return json.loads(output.splitlines()[-1])

@@ -37,7 +37,8 @@ def cache() -> Path:
 
 def uv_for(resolver: Resolver) -> File:
     if sys.platform == "linux" and platform.machine() == resolver.platform.arch:
-        return _local(Path(find_uv_bin()))
+        file = _local(Path(find_uv_bin()))
+        return file | {"name": f"uv-{str(file['sha256'])[:12]}"}  # two locks may hold two releases
     return summed(resolver.files(["uv>=0.10"]))[0]
 
 

@@ -57,7 +57,7 @@ def existing(inventory: Inventory, name: str) -> Runtime | None:
 
 def _runtime(inventory: Inventory, name: str, python: str | None) -> Runtime:
     node, runtime = inventory.nodes[name], inventory.runtime
-    activate = "\n".join(filter(None, [node.npus and CANN, node.activate or runtime.activate]))
+    activate = "\n".join(filter(None, [CANN if node.npus else None, node.activate or runtime.activate]))
     found: Runtime = {"python": python, "activate": activate or None, "env": variables(inventory, name)}
     if runtime.image:
         found["container"] = runtime.model_dump(include={"image", "tool", "mounts", "options"}) | {

@@ -43,7 +43,9 @@ def supply(inventory: Inventory, fleet: Fleet, job: Job) -> None:
         seen, _ = _look(inventory, hosts, source, probe=True)  # a node that is away is no part of the job
         cut_off = {name for name, found in seen.items() if not found["whole"] and not found["online"]}
         if failures := _send_model([host for host in hosts if host.name in cut_off], source, seen):
-            raise failed(failures, f"the model {source} is not on these nodes, which cannot reach its hub:")
+            console.warn(
+                str(failed(failures, f"the job is likely to fail, since {source} could not be sent:"))
+            )
 
 
 def model(inventory: Inventory, hosts: list[Host], source: str, check: bool) -> tuple[list[str], Failures]:
