@@ -1,5 +1,6 @@
 """Feeds TensorBoard's files, and Weights & Biases if the job asks, from the run's metrics.jsonl."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -38,7 +39,7 @@ def publishing(folder: Path, job: dict[str, Any], log: Callable[[str], None]) ->
         try:
             feed()
         except Exception as error:
-            log(f"{protocol.WARNING}{name} gets no more metrics from this run: {error}")
+            log(f"{protocol.WARNING}{name} gets no more metrics from this run: {str(error) or repr(error)}")
 
     feeds = {"TensorBoard": lambda: _tensorboard(rows(), folder / TENSORBOARD)}
     if job.get("wandb"):
@@ -56,6 +57,7 @@ def publishing(folder: Path, job: dict[str, Any], log: Callable[[str], None]) ->
             thread.join(max(0, deadline - time.monotonic()))
             if thread.is_alive():
                 log(f"{protocol.WARNING}{thread.name} has not taken all metrics after {FINISH_SECONDS} s")
+                atexit._clear()  # where wandb would wait on, while the runner keeps its place in the queue
 
 
 def _tensorboard(rows: Rows, folder: Path) -> None:
