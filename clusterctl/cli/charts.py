@@ -25,7 +25,7 @@ _LOOK = {
 def lines(curves: list[Curve]) -> str:
     """One line for each run. A run without the metric has an empty curve."""
     series = [thin(curve, MAX_POINTS) for curve in curves]
-    last = max(step for curve in curves for step in curve)
+    last = max(step for curve in curves for step in curve) or 1
     chart = pygal.XY(**_LOOK, height=240, dots_size=2.5, x_value_formatter=lambda step: f"{step:.9g}")
     chart.x_labels = [step for step in _ticks([0, last]) if step <= last and step == int(step)]
     chart.y_labels = _ticks([value for points in series for _, value in points])

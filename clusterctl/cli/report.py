@@ -112,7 +112,7 @@ def _discreet(key: str, values: list[str]) -> Setting:
 
 def _pairs(samples: Samples) -> list[tuple[Sample | None, Sample]]:
     """The latest samples, each with the first answer to the same prompt, if there is one."""
-    split = "eval" if "eval" in samples.last else next(iter(samples.last), "")
-    last = samples.last.get(split, [])
-    before = {one.prompt: one for one in samples.first.get(split, []) if one.step != last[0].step}
+    evaluated_twice = samples.first.get("eval") is not samples.last.get("eval")
+    last = samples.last["eval"] if evaluated_twice else samples.newest
+    before = {one.prompt: one for one in samples.first[last[0].split] if one.step != last[0].step}
     return [(before.get(one.prompt), one) for one in last]
