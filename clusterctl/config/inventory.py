@@ -62,8 +62,8 @@ def _address(text: str) -> str:
 
 
 def _folder(text: str) -> str:
-    if not text.startswith(("/", "~")):
-        raise ValueError(f'"{text}" lies on the nodes, so it must begin with / or ~')
+    if not f"{text}/".startswith(("/", "~/")):
+        raise ValueError(f'"{text}" lies on the nodes, so it must begin with / or ~/')
     return text
 
 

@@ -66,11 +66,10 @@ class RayApi:
         return self._json("GET", "/nodes?view=summary")["data"]["summary"]
 
     def jobs(self) -> list[dict[str, Any]]:
-        return [job | {"metadata": job["metadata"] or {}} for job in self._json("GET", "/api/jobs/")]
+        return [job for job in map(_real, self._json("GET", "/api/jobs/")) if job]
 
     def job(self, submission: str) -> dict[str, Any] | None:
-        job = self._json("GET", f"/api/jobs/{quote(submission)}", missing_ok=True)
-        return job and job | {"metadata": job["metadata"] or {}}
+        return _real(self._json("GET", f"/api/jobs/{quote(submission)}", missing_ok=True))
 
     def job_log(self, submission: str) -> str:
         return self._json("GET", f"/api/jobs/{quote(submission)}/logs")["logs"]
@@ -139,3 +138,8 @@ class RayApi:
             return Denied(f"Ray at {self.address.url} refused the token; check cluster.token_file")
         last = body.decode(errors="replace").strip().splitlines()[-1:]
         return Error(f"{self.address.url} answered {status}: {''.join(last)[:400]}")
+
+
+def _real(job: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Ray writes a job that was deleted just after its end back into its list, as FAILED and with no start."""
+    return job | {"metadata": job["metadata"] or {}} if job and job["start_time"] else None
