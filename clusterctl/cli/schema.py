@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from clusterctl.config.inventory import Inventory
 from clusterctl.config.playbook import Playbook
-from clusterctl.engines import ENGINES
+from clusterctl.engines import ENGINES, SFT
 
 Schema = dict[str, Any]
 _MODELS: dict[str, type[BaseModel]] = {"inventory": Inventory, "playbook": Playbook}
@@ -36,19 +36,23 @@ def schema(kind: str) -> Schema:
 
 
 def _job() -> Schema:
-    """The key `engine` picks the model, so that an editor names the faults against that one alone."""
-    models = {name: engine.model for name, engine in ENGINES.items()}
+    """`engine` and `task` pick the model, so that an editor names the faults against that one alone."""
     links, definitions = models_json_schema(
-        [(model, "validation") for model in models.values()], schema_generator=_ForToml
+        [(engine.model, "validation") for engine in [*ENGINES.values(), SFT]], schema_generator=_ForToml
     )
-    cases = [
-        {
-            "if": {
-                "properties": {"engine": {"const": name}},
-                "required": [] if name == "builtin" else ["engine"],
-            },
-            "then": links[model, "validation"],
-        }
-        for name, model in models.items()
+    by_engine = [
+        {"if": _has("engine", name, by_default=name == "builtin"), "then": links[engine.model, "validation"]}
+        for name, engine in ENGINES.items()
     ]
-    return {"type": "object", "properties": {"engine": {"enum": list(models)}}, "allOf": cases} | definitions
+    return {
+        "type": "object",
+        "properties": {"engine": {"enum": list(ENGINES)}},
+        "if": _has("task", "sft"),
+        "then": links[SFT.model, "validation"],
+        "else": {"allOf": by_engine},
+        **definitions,
+    }
+
+
+def _has(key: str, value: str, by_default: bool = False) -> Schema:
+    return {"properties": {key: {"const": value}}, "required": [] if by_default else [key]}
