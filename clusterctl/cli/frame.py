@@ -211,9 +211,11 @@ def figure(value: float) -> str:
 def _samples(samples: list[Sample], width: int) -> Table:
     """The end of each prompt, which is where prompts differ, and the start of its response."""
     table = Table(box=None, pad_edge=False, header_style="dim")
-    room = max(1, (width - 10) * 2 // 5)
+    heading = f"PROMPT (step {samples[0].step})"
+    longest = max(len(heading), *(_line(sample.prompt).cell_len for sample in samples))
+    room = max(1, min(longest, (width - 10) * 2 // 5))
     table.add_column("REWARD", justify="right", width=6)
-    table.add_column(f"PROMPT (step {samples[0].step})", max_width=room)
+    table.add_column(heading, max_width=room)
     table.add_column("RESPONSE", max_width=width - 10 - room, no_wrap=True)
     for sample in samples:
         table.add_row(
