@@ -73,8 +73,10 @@ def _survey(call: Call, offline: bool) -> Survey:
 
     declared = survey.declared(call.inventory)
     if not offline:
+        from clusterctl.jobs.live_survey import live
+
         try:
-            return survey.live(call.inventory, call.target.live_api)
+            return live(call.inventory, call.target.live_api)
         except Error as error:
             if not declared.nodes:
                 raise

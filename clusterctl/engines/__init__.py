@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from clusterctl.config.external import ExternalPpoJob, SftJob
-from clusterctl.config.job import CommandJob, Job
+from clusterctl.config.job import MAX_WORKERS, CommandJob, Job
 from clusterctl.config.ppo import PpoJob
 from clusterctl.engines import builtin_demand, command, openrlhf, openrlhf_rules, placement, verl, verl_rules
 from clusterctl.engines.base import Capacity, Claim, Launch
@@ -23,17 +23,24 @@ class Engine:
 
     def prepare(self, job: Job, nodes: list[Capacity]) -> Launch:
         """The launch, also of a job that does not fit: its demand says what is wrong."""
-        if job.driver.bundle or job.driver.labels:
-            driver = Claim((DRIVER,), 1, job.driver.bundle, labels=job.driver.labels)
-            launch = self.translate(job, placement.without(driver, nodes))
-            launch.demand.claims.insert(0, driver)
-            launch = replace(launch, command=command.placed(driver, launch.command))
-        else:
-            launch = self.translate(job, nodes)
-        claims = [claim for claim in launch.demand.claims if claim.bundle]
-        return replace(
-            launch, bundles=[claim.bundle for claim in claims for _ in range(min(claim.count, 10**5))]
+        for key, value in vars(job.placement).items() if hasattr(job, "placement") else ():
+            if type(value) is int and value > MAX_WORKERS:
+                raise BadInput(f"placement.{key} is {value}, above the limit of {MAX_WORKERS}; lower it")
+        launch = (
+            self._driven(job, nodes) if job.driver.bundle or job.driver.labels else self.translate(job, nodes)
         )
+        claims = [claim for claim in launch.demand.claims if claim.bundle and claim.count <= MAX_WORKERS]
+        return replace(launch, bundles=[claim.bundle for claim in claims for _ in range(claim.count)])
+
+    def _driven(self, job: Job, nodes: list[Capacity]) -> Launch:
+        """The job is laid out in what its driver leaves."""
+        driver = Claim((DRIVER,), 1, job.driver.bundle, labels=job.driver.labels)
+        for left in [*placement.without(driver, nodes)] or [nodes]:
+            launch = self.translate(job, left)
+            if not launch.demand.misfit:
+                break
+        launch.demand.claims.insert(0, driver)
+        return replace(launch, command=command.placed(driver, launch.command))
 
 
 ENGINES = {

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 
 from clusterctl.config.ppo import PpoJob
-from clusterctl.engines import builtin, native
+from clusterctl.engines import builtin, native, placement
 from clusterctl.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
 from clusterctl.engines.batches import Batches
 from clusterctl.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER, Workload
@@ -12,15 +12,14 @@ from clusterctl.errors import BadInput
 
 
 def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
-    refusal = None
-    try:
-        launch = builtin.prepare(job, nodes)
-    except BadInput as error:
-        launch, refusal = _as_asked(job, nodes), str(error)
-    assert isinstance(launch.job, PpoJob)
-    demand = _demand(launch.job, launch.command)
-    if refusal and demand.batches and demand.batches.divide:
-        demand.misfit = refusal
+    launch = _as_asked(job, nodes)
+    demand = _demand(launch)
+    if placement.place(demand.claims, nodes).verdict != placement.NEVER:
+        try:
+            launch = builtin.prepare(job, nodes)
+            demand = _demand(launch)
+        except BadInput as error:
+            demand.misfit = str(error) if demand.batches and demand.batches.divide else None
     demand.moves = [*native.placement_moves(job.placement), {"train.zero_stage": 3}, {"train.offload": True}]
     demand.moves += [{"placement.tensor_parallel": width} for width in (2, 4, 8)]
     return replace(launch, demand=demand)
@@ -43,7 +42,9 @@ def _as_asked(job: PpoJob, nodes: list[Capacity]) -> Launch:
     return Launch(job, ["python", "-m", "clusterctl.trainer"], [])
 
 
-def _demand(job: PpoJob, command: list[str]) -> Demand:
+def _demand(launch: Launch) -> Demand:
+    job = launch.job
+    assert isinstance(job, PpoJob)
     layout, train = job.placement, job.train
     assert layout.learners and layout.engines
     shared, on_gpus = layout.mode == "shared", layout.device == "cuda"
@@ -79,4 +80,4 @@ def _demand(job: PpoJob, command: list[str]) -> Demand:
         sleepers=(SAMPLER,) if shared and on_gpus else (),
         checkpoints=job.checkpoint.keep + 2 if job.checkpoint.every else 0,  # the best, the last and the next
     )
-    return Demand(command, claims, batches, work)
+    return Demand(launch.command, claims, batches, work)

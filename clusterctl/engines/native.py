@@ -11,7 +11,7 @@ from clusterctl.config.job import Job
 from clusterctl.config.ppo import DEFAULT_STEPS, Placement
 from clusterctl.engines import placement
 from clusterctl.engines.base import Capacity, Demand, Launch, Settings
-from clusterctl.engines.batches import JOB_KEYS
+from clusterctl.engines.batches import JOB_KEYS, Batches
 from clusterctl.errors import BadInput
 
 Options = dict[str, Any]  # a trainer's own, by their names
@@ -113,8 +113,9 @@ def choose(job: External, layouts: Iterable[tuple[Settings, Demand]], nodes: lis
     chosen: tuple[Settings, Demand] | None = None
     possible = False
     for layout, demand in layouts:
-        divides = demand.batches is None or demand.batches.divide
-        verdict = placement.place(demand.claims, nodes).verdict if divides else placement.NEVER
+        assert demand.batches
+        demand.batches = _as_keys(job, demand.batches)
+        verdict = placement.place(demand.claims, nodes).verdict if demand.batches.divide else placement.NEVER
         if verdict == placement.ALWAYS or not possible:
             chosen, possible = (layout, demand), verdict != placement.NEVER
         if verdict == placement.ALWAYS:
@@ -122,13 +123,16 @@ def choose(job: External, layouts: Iterable[tuple[Settings, Demand]], nodes: lis
     assert chosen
     layout, demand = chosen
     demand.moves += placement_moves(job.placement)
-    if batches := demand.batches:  # its messages name the keys that the user can set
-        names = {size: f"extra.{name}" for size, name in batches.names.items() if name in job.extra}
-        if batches.in_prompts and "batch" not in names:
-            batches = replace(batches, batch=batches.sequences, in_prompts=False, whole_groups=True)
-        demand.batches = replace(batches, names=JOB_KEYS | names)
     job = job.model_copy(update={"placement": job.placement.model_copy(update=layout)})
     return Launch(job, [*BRIDGE, *demand.command], [], demand=demand)
+
+
+def _as_keys(job: External, batches: Batches) -> Batches:
+    """In the job's own terms, but for the sizes that [extra] sets."""
+    names = {size: f"extra.{name}" for size, name in batches.names.items() if name in job.extra}
+    if batches.in_prompts and "batch" not in names:
+        batches = replace(batches, batch=job.batch, in_prompts=False, whole_groups=True, padded=False)
+    return replace(batches, names=JOB_KEYS | names)
 
 
 def placement_moves(wanted: Placement) -> list[Settings]:

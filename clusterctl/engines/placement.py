@@ -45,13 +45,13 @@ def room(claim: Claim, nodes: list[Capacity]) -> int:
     return sum(_room(claim, node, node.offer) for node in nodes)
 
 
-def without(claim: Claim, nodes: list[Capacity]) -> list[Capacity]:
-    """The nodes once `claim` has taken its share, as far as it can."""
-    left = []
-    for node, (count,) in zip(nodes, _fill([claim], nodes), strict=True):
-        free = _less(node.offer, claim, count)
-        left.append(replace(node, cpus=free.pop("CPU"), gpus=free.pop("GPU"), resources=free))
-    return left
+def without(claim: Claim, nodes: list[Capacity]) -> Iterator[list[Capacity]]:
+    """The nodes after one bundle has gone to each kind of node that holds it, the smallest first."""
+    kinds = {(node.devices, node.cpus): node for node in nodes if room(claim, [node])}
+    for _, home in sorted(kinds.items()):
+        free = _less(home.offer, claim, 1)
+        left = replace(home, cpus=free.pop("CPU"), gpus=free.pop("GPU"), resources=free)
+        yield [left if node is home else node for node in nodes]
 
 
 def _sure(earlier: list[Claim], claim: Claim, nodes: list[Capacity]) -> bool:

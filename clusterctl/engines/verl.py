@@ -1,7 +1,6 @@
 """A job becomes the Hydra overrides of verl 0.9.1."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from clusterctl.config.external import ExternalPpoJob
 from clusterctl.engines import native
@@ -81,8 +80,6 @@ def prepare(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
             f"verl samples on all {wanted.learners} placement.learners, which is not {wanted.engines} "
             f"placement.engines x {wanted.tensor_parallel} tensor_parallel; remove one of the two keys"
         )
-    if job.batch % job.rollout.samples and found.batches:  # the override holds it rounded
-        found.batches = replace(found.batches, batch=job.batch)
     if job.train.lora_rank:
         found.warnings.append("with LoRA, verl leaves its adapter in the last checkpoint, and no model/")
     found.moves += [{"train.offload": True}, {"train.zero_stage": 3}]

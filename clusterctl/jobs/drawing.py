@@ -19,7 +19,7 @@ def show(plan: Plan) -> None:
     for note in plan.notes:
         console.say(f"  {note}", "dim")
     if plan.demand.claims:
-        _heading("Placement", "on the live cluster" if plan.survey.api else "on the inventory's nodes")
+        _heading("Placement", "on the live cluster" if plan.survey.installed else "on the inventory's nodes")
         layout(plan)
     if plan.demand.batches and plan.demand.batches.divide:
         _heading("Batches")

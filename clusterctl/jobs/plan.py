@@ -13,7 +13,6 @@ from clusterctl.config.ppo import PpoJob
 from clusterctl.engines import DRIVER, native, placement
 from clusterctl.engines.base import Settings
 from clusterctl.engines.memory import Shape
-from clusterctl.jobs import survey as surveys
 from clusterctl.jobs.draft import Draft, about
 from clusterctl.jobs.model_files import ModelFiles, Unknown
 from clusterctl.jobs.survey import Survey
@@ -130,10 +129,10 @@ def _check_checkpoints(plan: Plan, job: Job) -> None:
 def _check_runtime(plan: Plan, job: Job, known: str | None) -> None:
     if not isinstance(job, PpoJob | SftJob) or job.pip:
         return
-    engine, api, preset = job.engine, plan.survey.api, plan.survey.inventory.runtime.preset
+    engine, installed, preset = job.engine, plan.survey.installed, plan.survey.inventory.runtime.preset
     fix = f'set [runtime] preset = "{engine}" in {plan.survey.inventory.path}, and run `clusterctl up`'
-    if api and known:
-        version = surveys.installed(api, engine)
+    if installed and known:
+        version = installed(engine)
         if version is None:
             plan.problems.append(f"the cluster's runtime has no {engine}; {fix}")
         elif version != known:

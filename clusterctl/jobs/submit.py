@@ -16,9 +16,10 @@ from clusterctl.engines import placement
 from clusterctl.engines.base import Launch
 from clusterctl.errors import BadInput
 from clusterctl.jobs import draft as drafts
-from clusterctl.jobs import drawing, fetch, plan, survey
+from clusterctl.jobs import drawing, fetch, plan
 from clusterctl.jobs.courier import Courier
 from clusterctl.jobs.draft import Draft
+from clusterctl.jobs.live_survey import live
 from clusterctl.jobs.runs import Run, Target
 from clusterctl.jobs.store import read_json
 from clusterctl.runner import protocol
@@ -56,6 +57,7 @@ def submit(target: Target, draft: Draft, resume: Run | None = None, force: bool 
     if resume:
         order |= {"resume": True, "submission": f"{run_id}-{secrets.token_hex(2)}"}
     if target.courier:  # without SSH, a secret must be on the nodes already
+        target.courier.supply(job)
         _send_secrets(target.courier, job, order)
         for remote, local in draft.shipment.bulk.items():
             target.courier.send_files(local, remote)
@@ -88,7 +90,7 @@ def order_for(
 
 def _planned(target: Target, draft: Draft, force: bool) -> Launch:
     assert target.inventory
-    cluster = survey.live(target.inventory, target.live_api)
+    cluster = live(target.inventory, target.live_api)
     found = plan.for_job(draft, cluster, online=any(node.devices for node in cluster.nodes))
     assert found.launch
     for note in found.notes:

@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from clusterctl.runner import mirror, protocol
+from clusterctl.runner import boards, mirror, protocol
 from clusterctl.runner.seat import VISIBLE, Seat
 
 ROOM_SECONDS = 600
+RUNNERS_OWN = (protocol.CODE, protocol.LOG, protocol.STATE, protocol.ORDER_FILE, boards.TENSORBOARD)
 LIVE_FILES = (protocol.METRICS, protocol.SAMPLES)
 # What the runner and Ray's job supervisor set, beyond the job's own variables.
 HANDED_ON = (protocol.START, "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_ADDRESS", "PYTHONUNBUFFERED")
@@ -69,29 +71,29 @@ def rank_variables(places: list[dict[str, Any]]) -> list[dict[str, str]]:
 
 
 def watch(seats: list[Any], away: list[Any], folder: Path) -> int:
-    """Relay output until all have ended well or one has failed, and return the status."""
-    here, told, terminated, running = mirror.Folder(str(folder)), False, [], dict(enumerate(seats))
-    signal.signal(signal.SIGTERM, lambda *_: terminated.append(True))
-    while running:
+    """Relay output, and return the status. A failure ends it at once, unless all have been asked to end."""
+    here, running, status = mirror.Folder(str(folder)), dict(enumerate(seats)), 0
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    passed_on = False
+    while running and (passed_on or not status):
         news = ray.get([seat.poll.remote() for seat in running.values()])
         for rank, (output, code) in zip(list(running), news, strict=True):
+            if code and len(seats) > 1:
+                output += f"rank {rank} ended with status {code}\n".encode()
             sys.stdout.buffer.write(output)
             sys.stdout.flush()
-            if code:
-                if len(seats) > 1:
-                    print(f"rank {rank} ended with status {code}")
-                return 128 - code if code < 0 else code
-            if code == 0:
+            if code is not None:
+                status = status or (128 - code if code < 0 else code)
                 del running[rank]
-        if terminated:
-            terminated.clear()
+        if terminated.is_set() and not passed_on:
             ray.get([seat.send.remote(signal.SIGTERM) for seat in seats])
-        if not told and (told := (folder / protocol.STOP).exists()):
-            for there in away:
-                mirror.copy(here, there, only=(protocol.STOP,))
+            passed_on = True
+        for there in away if (folder / protocol.STOP).exists() else ():
+            mirror.copy(here, there, only=(protocol.STOP,))
         for there in away[:1]:
             mirror.copy(there, here, only=LIVE_FILES)
-    return 0
+    return status
 
 
 def run(order: dict[str, Any], command: list[str], folder: Path) -> int:
@@ -102,8 +104,8 @@ def run(order: dict[str, Any], command: list[str], folder: Path) -> int:
     folders = mirror.on_nodes(folder, [place["node"] for place in places], elsewhere=True)
     here, away = mirror.Folder(str(folder)), [there for there in folders.values() if there]
     for there in away:
-        mirror.copy(here, there, skip=(protocol.CODE, protocol.LOG, protocol.STATE, protocol.ORDER_FILE))
-    before = [set(there.tree()) for there in away]
+        mirror.copy(here, there, skip=RUNNERS_OWN)
+    before = [there.tree() for there in away]
     variables = rank_variables(places) if order["ranks"] else [{}]
     command = [str(places[0]["port"]) if word == "{port}" else word for word in command]
     for place, seat, own in zip(places, seats, variables, strict=True):
@@ -114,8 +116,9 @@ def run(order: dict[str, Any], command: list[str], folder: Path) -> int:
     finally:
         ray.wait([seat.send.remote(signal.SIGKILL) for seat in seats], num_returns=len(seats), timeout=10)
     for there, sent in reversed(list(zip(away, before, strict=True))):  # rank 0 has the last word
-        mirror.copy(there, here, skip=(protocol.JOB, protocol.STOP))
-        for name in sent - set(there.tree()):
+        now = there.tree()
+        mirror.copy(there, here, only=tuple(name for name in now if now[name] != sent.get(name)))
+        for name in sent.keys() - now.keys():
             here.delete(name)
     for there in away:  # only now, since two may share a disk
         there.delete("")

@@ -81,6 +81,10 @@ def _sources(script: Script, result: Imported) -> None:
         folders = [Path(), Path(result.job.get("working_dir", ".")), script.path.parent]
         here = next(filter(None, (inputs.local(text, folder) for folder in folders)), None)
         spelt = text
+        if _UNKNOWN.search(text):
+            result.notes.append(
+                f"{table}.{key} is {text}, which only running the script can fill in; mend it"
+            )
         if here:
             spelt = str(here)
         elif text.startswith(("/", "~")):
@@ -88,11 +92,7 @@ def _sources(script: Script, result: Imported) -> None:
         elif "models--" in text and (repo := hub_id(text)):
             spelt = repo
             result.notes.append(f"{table}.{key} is the hub's {repo}, whose cached copy the script named")
-        elif (
-            _UNKNOWN.search(text)
-            or text.count("/") > 1
-            or Path(text).suffix in (".json", ".jsonl", ".parquet")
-        ):
+        elif text.count("/") > 1 or Path(text).suffix in (".json", ".jsonl", ".parquet"):
             result.notes.append(f"{table}.{key} is {text}, which is not here; mend it, or write node:/path")
         elif script.written.get("use_ms"):
             spelt = sources.MODELSCOPE + text

@@ -4,8 +4,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-import tomlkit
-
 TABLES = ["model", "data", "reward", "algorithm", "rollout", "train", "placement", "checkpoint", "needs"]
 TABLES += ["recovery", "driver", "env", "extra"]
 
@@ -26,6 +24,8 @@ class Imported:
         self.job["name"] = re.sub(r"[^A-Za-z0-9_.-]+", "-", str(text))[:63].strip("_.-") or "job"
 
     def toml(self) -> str:
+        import tomlkit
+
         remarks = self.notes + [f"Not carried over: {thing}" for thing in self.dropped]
         comments = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in text)}\n" for text in remarks)
         keys = sorted(self.job, key=lambda key: TABLES.index(key) if key in TABLES else -1)
