@@ -19,7 +19,7 @@ from tests.lab import REPO, Lab, why_not
 
 DEMO = REPO / "examples/demo"
 WINDOW = 5  # steps over which the reward is averaged
-STOCK_STEPS = 6
+STOCK_STEPS = 4
 JOB = {
     "model": {"path": "distilbert/distilgpt2"},
     "data": {"train": "prompts.jsonl"},
@@ -113,7 +113,7 @@ def trl(name: str, settings: dict, cores: int, tuned: bool) -> Result:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--target", type=float, default=0.4, help=f"the mean reward of {WINDOW} steps to reach"

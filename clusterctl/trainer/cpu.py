@@ -1,11 +1,13 @@
 """Two settings for a process that computes on CPUs. Neither changes the precision."""
 
 import ctypes
+import os
 
 import torch
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
 NEVER = -1
+KERNELS = "32"
 ROUNDING = 1e-3  # in the product below, fp32 errs by about 1e-5 and bf16 by about 0.1
 
 
@@ -19,6 +21,7 @@ def _keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, NEVER)
+        mallopt(M_MXFAST, 0)  # or small free blocks would keep large ones from merging
 
 
 def _multiply_with_onednn() -> None:
@@ -26,6 +29,8 @@ def _multiply_with_onednn() -> None:
 
     Most CPUs make no use of that leave. On one that does, it is withdrawn.
     """
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, KERNELS)  # each pack has new shapes, and 1024 kernels take gigabytes
     matrix = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
     exact = matrix.double() @ matrix.double()
     torch.backends.mkldnn.matmul.fp32_precision = "bf16"
