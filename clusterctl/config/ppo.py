@@ -46,7 +46,7 @@ class Reward(Section):
     function: Text | None = None
     model: Text | None = None
     url: Text | None = None
-    timeout: PositiveFloat = 60
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 60
     retries: NonNegativeInt = 3
     workers: PositiveInt = 1
 
