@@ -24,10 +24,6 @@ def test_the_demo_learns_with_an_engine_on_another_host(request):
         "placement.mode=split",
         f"train.steps={STEPS}",
     ]
-    # torch looks up the name of its own address. With that known, any name look-up would be vLLM's.
-    names = "".join(f"{node.ip} {name}-ib\n::ffff:{node.ip} {name}-ib\n" for name, node in lab.hosts.items())
-    for node in lab.hosts.values():
-        node.write_etc("hosts", f"127.0.0.1 localhost\n127.0.1.1 {node.name}\n{names}")
     lab.run("up")
     run = lab.json("submit", "ppo.toml", *(f"--set={setting}" for setting in settings), timeout=850)
 
