@@ -9,6 +9,7 @@ import http.client
 import os
 import queue
 import threading
+import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -22,6 +23,7 @@ from .files import PIECE
 
 SILENT_SECONDS = 15
 STREAMS = 4
+TRIES = 3
 
 
 def fetch(folder: str, files: list[dict[str, Any]], env: dict[str, str]) -> Iterator[bytes]:
@@ -55,7 +57,7 @@ def opener(env: dict[str, str]) -> urllib.request.OpenerDirector:
 class _Session:
     def __init__(self, env: dict[str, str]) -> None:
         self._opener = opener(env)
-        self._dead: dict[str, Refusal] = {}  # servers that are not tried again
+        self._dead: dict[str, str] = {}  # servers that are not tried again, and why
         self.arrived: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.stopped = threading.Event()
 
@@ -67,26 +69,31 @@ class _Session:
         if not file["url"].startswith("http"):
             return
         part = inbox.part_of(path, file["sha256"] or "")
-        for tries_left in (2, 1, 0):
-            if server in self._dead:
-                raise self._dead[server]
-            try:
-                self._extend(part, file)
-                cause = "its checksum is not the one that the index gave"
-            except (OSError, http.client.HTTPException) as error:
-                cause = describe(error)
-                if not part.exists():
-                    self._dead[server] = Refusal(f"cannot download from {server}: {cause}")
-                    raise self._dead[server] from None
-            else:
-                if self.stopped.is_set():
-                    return
-                if file["sha256"] in (None, inbox.sha256(part)):
-                    part.replace(path)
-                    return
-                part.unlink()
-            if not tries_left:
-                raise Refusal(f"cannot download {file['name']} from {server}: {cause}")
+        if not file["sha256"]:  # nothing could vouch for what an earlier try left
+            part.unlink(missing_ok=True)
+        for _ in range(TRIES):
+            cause = self._dead.get(server) or self._attempt(part, file, server)
+            if self.stopped.is_set():
+                return
+            if not cause:
+                part.replace(path)
+                return
+        raise Refusal(f"cannot download {file['name']} from {server}: {cause}")
+
+    def _attempt(self, part: Path, file: dict[str, Any], server: str) -> str:
+        """Why the file is not whole yet; "" if it is."""
+        try:
+            self._extend(part, file)
+        except urllib.error.HTTPError as error:
+            return str(error)
+        except (OSError, http.client.HTTPException) as error:
+            if not part.exists():
+                self._dead[server] = describe(error)
+            return describe(error) or "no answer"
+        if self.stopped.is_set() or file["sha256"] in (None, inbox.sha256(part)):
+            return ""
+        part.unlink()
+        return "its checksum is not the one that the index gave"
 
     def _extend(self, part: Path, file: dict[str, Any]) -> None:
         had = part.stat().st_size if part.exists() else 0

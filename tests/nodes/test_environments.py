@@ -196,12 +196,12 @@ def test_the_oldest_ray_runs_a_job_and_stays_silent(make_lab):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_three_bare_hosts_train_by_ppo_with_no_step_by_hand(make_lab):
-    lab = make_lab(3, runtime=None)
+    lab = make_lab(3, runtime=None, shared_home=True)  # so torch is byte-compiled once
     prepared(lab, "builtin")
     (lab.home / "inventory.toml").unlink()
     laptop = OFFLINE | {"HF_HUB_CACHE": "/mnt/hub", "HF_HUB_OFFLINE": "1"}
     lab.run("init", "n[1-3]")
-    print(lab.run("up", env=laptop, timeout=1200).output)
+    print(lab.run("up", env=laptop, timeout=1200).output, flush=True)
     short = ["--set", "train.steps=2", "--set", "rollout.prompts=6"]
     run = lab.json("submit", "ppo.toml", *short, env=laptop)
     lab.run("fetch", run["id"], "result")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from clusterctl.playbook.execute import fold
 from tests.lab.machine import run, until
 
-# Runs a command, then prints the peak memory in KiB and the CPU seconds of its own process.
+# Runs a command, then prints its peak memory in KiB and its CPU seconds.
 METER = """
 import os, subprocess, sys
 usage = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)[2]
