@@ -25,6 +25,7 @@ Job = ExternalPpoJob | SftJob
 SOURCES = ("model.path", "reward.model", "data.train", "data.eval")
 DOWNLOAD_SECONDS = 4 * 3600
 GRACE_SECONDS = 20
+ENVIRONMENT = dict(os.environ)  # as it is before this process connects to Ray
 
 
 def prepare(job: Job, folder: Path) -> int | None:
@@ -63,7 +64,7 @@ def train(command: list[str], metrics: logs.Metrics, folder: Path) -> int:
     trainer = subprocess.Popen(
         [sys.executable if command[0] == "python" else command[0], *command[1:]],
         # Both pass Ray some variables of their own, which it would refuse if the job set them too.
-        env=os.environ | {"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1", "PYTHONUNBUFFERED": "1"},
+        env=ENVIRONMENT | {"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1", "PYTHONUNBUFFERED": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -130,9 +131,11 @@ def run(job: Job, command: list[str], folder: Path) -> int:
     if isinstance(job, SftJob):
         passes = job.batch // ((job.placement.learners or 1) * (job.train.micro_batch or 1))
         read = logs.SftBar(max(1, passes), (steps or 1) // (job.train.epochs or 1))
-    code = train(command, logs.Metrics(folder / protocol.METRICS, read, steps), folder)
+    cut_off = 1 if isinstance(job, SftJob) else job.rollout.warn_cut_off
+    code = train(command, logs.Metrics(folder / protocol.METRICS, read, steps, cut_off), folder)
     if code == 0:
-        collect(job, folder, away)
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}  # an idle node may have gone
+        collect(job, folder, [there for there in away if there.node in alive])
     return code
 
 

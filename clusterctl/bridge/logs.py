@@ -63,6 +63,8 @@ class SftBar:
         self._last, self._at, self._since = "", (0, 0), time.monotonic()
 
     def __call__(self, line: str) -> Row | None:
+        if found := re.search(rf"Eval stage of steps (\d+): 100%.*gpt_loss={_NUMBER}", line):
+            return {"step": int(found[1]), "eval/loss": _finite(float(found[2]))}
         found = re.search(r"Train step of epoch (\d+):.*\| *(\d+)/(\d+) \[.*?, (gpt_loss=.*)\]", line)
         if not found or found[4] == self._last:  # the bar is drawn again as it advances
             return None
@@ -81,8 +83,11 @@ class SftBar:
 class Metrics:
     """One line for each step. An evaluation joins its step's line, and a resume cuts the later ones off."""
 
-    def __init__(self, file: Path, read: Callable[[str], Row | None], steps: int | None) -> None:
+    def __init__(
+        self, file: Path, read: Callable[[str], Row | None], steps: int | None, cut_off: float = 1
+    ) -> None:
         self._file, self._read, self._steps = file, read, steps
+        self._cut_off = cut_off  # the share of responses above which it warns, once
         self._last: Row = {}
         self._before: Row = {}
 
@@ -102,6 +107,11 @@ class Metrics:
         defaults = ({"steps": self._steps} if self._steps else {}) | ({} if "loss" in row else {"kl": None})
         self._last, self._before = {"step": row["step"]} | defaults | self._before | row, {}
         records.append(self._file, [self._last])
+        if (share := row.get("response/cut_off") or 0) > self._cut_off:
+            self._cut_off = 1
+            records.warn(
+                f"{share:.0%} of step {row['step']}'s responses were cut off; see rollout.max_new_tokens"
+            )
 
 
 def _row(step: str, pairs: list[tuple[str, str]], names: dict[str, str], trainer: str) -> Row:

@@ -20,7 +20,8 @@ def prepare(job: CommandJob, nodes: list[Capacity]) -> Launch:
         )
         demand.moves = [{"needs.cpus": cpus} for cpus in range(min(int(needs.cpus), 256) - 1, 0, -1)]
         demand.moves += [{"needs.workers": room}] if room else []
-        demand.moves += [{"needs.gpus": most} for most in {max(n.gpus for n in nodes)} if most < needs.gpus]
+        most = int(max((node.gpus for node in nodes), default=0))
+        demand.moves += [{"needs.gpus": most}] if most < needs.gpus else []
     return Launch(job, placed(claim, command, ranks=True) if job.per_worker else command, [], demand=demand)
 
 

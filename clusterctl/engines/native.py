@@ -27,7 +27,7 @@ SHARED_KEYS = {
     ),
     *("data.max_prompt_tokens", "model.path", "placement.learners", "checkpoint.every", "checkpoint.keep"),
     *("train.steps", "train.epochs", "train.eval_every", "train.batch", "train.micro_batch"),
-    *("train.gradient_checkpointing", "train.warmup_steps"),
+    *("train.gradient_checkpointing", "train.warmup_steps", "rollout.warn_cut_off"),
 }
 SHARED_VALUES = {"train.precision": ("auto", "bf16"), "placement.device": ("cuda",)}
 MICRO_TOKENS = 8192

@@ -1,5 +1,6 @@
 """What the Hydra overrides of verl 0.9.1 ask of a cluster."""
 
+import math
 import re
 from typing import Any
 
@@ -18,8 +19,9 @@ BATCH_KEYS = {
     "micro": f"{ACTOR}.ppo_micro_batch_size_per_gpu",
     "forward": f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu",
 }
+SPLITS = ("ulysses_sequence", "megatron.tensor_model", "megatron.pipeline_model", "megatron.context")
 STORAGE_UNITS = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
-_BARE = re.compile(r"(?!(true|false|inf|nan)$)[a-z_/][\w/.-]*", re.IGNORECASE | re.ASCII)
+_BARE = re.compile(r"(?!(true|false|inf|nan)$)[a-z_/][\w/.-]*|\{\w+:.*\}", re.IGNORECASE | re.ASCII)
 
 
 def words(options: Options) -> list[str]:
@@ -47,7 +49,7 @@ def demand(overrides: Options, nodes: list[Capacity]) -> Demand:
     hosts, each = number(options, "trainer.nnodes", 1), number(options, "trainer.n_gpus_per_node", 8)
     gpus, width = hosts * each, number(options, f"{ROLLOUT}.tensor_model_parallel_size", 2)
     roles = _roles(options)
-    ranks = max(1, gpus // number(options, f"{ACTOR}.ulysses_sequence_parallel_size", 1))
+    ranks = max(1, gpus // math.prod(number(options, f"{ACTOR}.{name}_parallel_size", 1) for name in SPLITS))
     dynamic = options.get(f"{ACTOR}.use_dynamic_bsz") is True
     batches = Batches(
         batch=number(options, BATCH_KEYS["batch"], 256),
@@ -162,7 +164,7 @@ def _traps(options: Options, batches: Batches) -> list[str]:
         "the batch does not divide a step, so verl pads the last update with dummy sequences": (
             batches.divide and (batches.prompts or 0) % batches.batch
         ),
-        "the batch and memory figures are those of FSDP; Megatron's parallelism is not counted": any(
+        "the memory figures are those of FSDP, not of Megatron": any(
             "megatron" in f"{name}={value}" for name, value in options.items()
         ),
     }

@@ -92,7 +92,8 @@ def smallest_change(attempt: Callable[[Settings], Plan], rounds: Iterable[Iterab
 
 def amounts(bundle: dict[str, float]) -> str:
     words = (
-        count(n, name) if name in ("CPU", "GPU", "NPU") else f"{n:g} {name}" for name, n in bundle.items()
+        count(n, name) if name in ("CPU", "GPU", "NPU") else f"{n:g} of the resource {name}"
+        for name, n in bundle.items()
     )
     return " and ".join(words) or "nothing"
 

@@ -67,7 +67,7 @@ class Remote:
     """The same on another node."""
 
     def __init__(self, root: str, node: str) -> None:
-        self.root = root
+        self.root, self.node = root, node
         self.actor = ray.remote(Folder).options(**pinned(node)).remote(root)
 
     def __getattr__(self, name: str) -> Any:

@@ -30,7 +30,7 @@ def cluster(make_module_lab):
 
 def submit(lab, command, *options, code=0, **keys):
     lab.write("job.toml", {"engine": "command", "command": command} | keys)
-    run = lab.json("submit", "job.toml", *options, code=code)
+    run = lab.json("submit", "job.toml", *options, code=code, env={"KEY": "123456789"})
     return run, lab.run_dir(run.get("id", ""))
 
 
@@ -52,9 +52,10 @@ def test_the_driver_lands_on_the_node_that_has_its_resource(cluster):
 def test_a_placed_driver_reaches_ray_with_the_jobs_files_and_its_status_comes_back(cluster):
     cluster.write("src/note.txt", "shipped")
     task = "ray.get(ray.remote(lambda: open('note.txt').read()).remote())"
-    command = f'hostname; python -c "import ray; print({task})" 2>/dev/null; exit 7'
-    run, folder = submit(cluster, command, code=1, driver={"labels": {"rack": "b"}}, working_dir="src")
-    assert (folder / "log.txt").read_text() == "n2\nshipped\n" and "status 7" in run["message"]
+    command = f'hostname; echo ${{#KEY}}; python -c "import ray; print({task})" 2>/dev/null; exit 7'
+    keys = {"driver": {"labels": {"rack": "b"}}, "working_dir": "src", "secrets": ["KEY"]}
+    run, folder = submit(cluster, command, code=1, **keys)
+    assert (folder / "log.txt").read_text() == "n2\n9\nshipped\n" and "status 7" in run["message"]
 
 
 def test_ranks_find_each_other_across_nodes(cluster):
@@ -91,6 +92,13 @@ def test_submit_plans_first_unless_forced(cluster):
     refusal, _ = submit(cluster, "true", code=2, needs={"workers": 4, "gpus": 1})
     assert "--set needs.workers=3" in refusal["error"]
     assert cluster.json("submit", "job.toml", "--force")["status"] == "SUCCEEDED"
+
+
+def test_a_default_actor_needs_no_free_cpu(cluster):
+    """The plan counts none for the controllers of OpenRLHF and verl."""
+    hold = "g = ray.util.placement_group([{'CPU': 1}] * 6); assert g.wait(60)"
+    start = "ray.get(ray.remote(type('A', (), {})).remote().__ray_ready__.remote(), timeout=30)"
+    assert submit(cluster, f'python -c "import ray; {hold}; {start}"')[0]["status"] == "SUCCEEDED"
 
 
 def test_a_trainer_that_the_runtime_lacks_is_refused(cluster):
@@ -153,9 +161,7 @@ def test_the_ray_train_example_recovers_from_a_killed_worker(make_lab):
     assert lab.json("jobs")["jobs"][0]["status"] == "SUCCEEDED" and "goes on from step" in log, log
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").open()]
     assert [row["step"] for row in rows] == list(range(1, 301)) and rows[-1]["loss"] < rows[0]["loss"] / 2
-    assert sorted(path.name for path in folder.glob("checkpoints/step-*")) == [
-        "step-200",
-        "step-250",
-        "step-300",
-    ]
+    ranked = sorted(range(50, 301, 50), key=lambda end: sum(row["loss"] for row in rows[end - 50 : end]))
+    kept = {int(path.name.removeprefix("step-")) for path in folder.glob("checkpoints/step-*")}
+    assert kept == {*ranked[:3], 300}  # Ray keeps the latest too
     assert list(folder.glob("tensorboard/*tfevents*")) and (folder / "model/model.safetensors").exists()

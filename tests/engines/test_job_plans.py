@@ -5,6 +5,7 @@ import json
 import shlex
 import subprocess
 import threading
+from dataclasses import replace
 
 import pytest
 import tomlkit
@@ -13,7 +14,9 @@ from hypothesis import strategies as st
 
 from clusterctl.config.load import read_toml
 from clusterctl.errors import BadInput
-from tests.engines.kit import JOB, QWEN, inventory, model_folder, planned, run
+from clusterctl.jobs import draft
+from clusterctl.jobs.plan import for_job
+from tests.engines.kit import JOB, QWEN, inventory, model_folder, planned, run, surveyed
 from tests.lab import REPO
 from tests.lab.lab import CONTROL, merged
 
@@ -72,6 +75,14 @@ def test_changing_the_engine_moves_a_job(engine):
     assert (plan.problems, plan.devices, plan.launch.job.placement.learners) == ([], 16, 16)
     limit = {"openrlhf": "--data.max_samples 448", "verl": "trainer.total_training_steps=7", "builtin": ""}
     assert limit[engine] in " ".join(plan.demand.command)
+
+
+@pytest.mark.parametrize("engine", TRAINERS)
+@pytest.mark.parametrize(
+    "file", [REPO / "ppo.toml", REPO / "examples/gsm8k.toml"], ids=lambda file: file.name
+)
+def test_the_shipped_jobs_suit_every_trainer(file, engine):
+    assert planned(inventory(8), read_toml(file), file.parent, engine=engine).problems == []
 
 
 def test_verl_cuts_uneven_nodes_into_equal_groups():
@@ -304,6 +315,20 @@ def test_an_engine_that_the_preset_lacks_is_refused():
     assert (
         'preset = "verl"' in planned(inventory(8, runtime={"preset": "builtin"}), engine="verl").problems[0]
     )
+
+
+@pytest.mark.parametrize(
+    "job", [*(JOB | {"engine": name} for name in TRAINERS), COMMAND | {"needs": {"gpus": 1}}]
+)
+def test_nothing_fits_on_an_inventory_without_nodes(job):
+    plan = planned({"cluster": {"address": "http://head:8265"}}, job)
+    assert not plan.fits and plan.warnings[0] == "the inventory lists no nodes"
+
+
+def test_a_version_that_is_not_known_is_named():
+    cluster = replace(surveyed(inventory(8)), installed={"verl": "0.10.0"}.get)
+    found = for_job(draft.make(JOB | {"engine": "verl"}, [], REPO, "job.toml", ship=False), cluster)
+    assert found.fits and "verl 0.10.0, and these options are those of 0.9.1" in found.warnings[-1]
 
 
 def test_npus_take_sft_and_refuse_ppo(tmp_path):

@@ -207,6 +207,11 @@ def test_a_script_that_ray_is_told_to_run_is_followed(tmp_path):
     )
 
 
+def test_a_command_under_srun_is_found(tmp_path):
+    text = 'N=2; srun bash -c "cd /w && python -m verl.trainer.main_ppo trainer.nnodes=$N"'
+    assert script_plan(inventory(8, 8), tmp_path, text).devices == 16
+
+
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_an_imported_job_gives_its_trainer_what_the_script_did(tmp_path, name):
     before = script_plan(inventory(8), tmp_path, SCRIPTS[name])

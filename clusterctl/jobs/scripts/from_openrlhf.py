@@ -78,6 +78,10 @@ def sft(script: Script, flags: Options, result: Imported, own: bool) -> None:
     result.set("train.lora_alpha", alpha if result.job["train"].get("lora_rank") else None)
     hosts, each = script.ranks()
     result.set("placement.learners", each and hosts * each)
+    if not each:
+        result.notes.append(
+            "the script takes one node's GPUs, the job all that it can; see placement.learners"
+        )
     if flags.pop("data.multiturn", None) or "answer" not in result.job["data"]:
         result.dropped.append("training on whole texts or chats; set data.answer to the column to learn")
 

@@ -104,6 +104,9 @@ def address_advice(address: object) -> list[str]:
 def _search(script: Script, path: Path, arguments: list[str], depth: int) -> bool:
     shell = Shell(arguments)
     shell.read(read_text(path), path)
+    for command in [command for command in shell.commands if command.words[-2:-1] == ["-c"]]:
+        if _stem(command.words[max(0, len(command.words) - 3)]) in ("sh", "bash"):  # as under srun
+            shell.read(command.words[-1], path)
     launches = [command for command in shell.commands if _entry(command.words) is not None]
     launches = launches or [command for command in shell.commands if _submit(command.words) is not None]
     if not launches:

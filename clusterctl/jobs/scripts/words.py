@@ -12,6 +12,7 @@ Variables = dict[str, list[str]]  # a plain variable is an array of one
 
 _SIMPLE = re.compile(r"\\.|\$[A-Za-z_]\w*|\$[\d@*#?$!]", re.DOTALL)
 _QUOTED = re.compile(r"\$'(?:\\.|[^'\\])*'|'[^']*'", re.DOTALL)
+_FIELD = re.compile(r"(?:\$\([^)]*\)|\S)+")  # a $(...) that could not be filled in stays whole
 _CLOSERS = {"$(": ")", "${": "}", '"': '"', "`": "`"}
 _PARAMETER = re.compile(r"(\w+|[@*])(?:\[([@*]|\d+)\])?(?:(:?[-=+?])(.*))?", re.DOTALL)
 _OPERATORS: dict[type, Any] = {
@@ -87,7 +88,7 @@ class Expander:
             elif (values := self._values(piece)) is None:
                 yield piece
             else:
-                parts = [part for value in values for part in value.split()] if split else values
+                parts = [part for value in values for part in _FIELD.findall(value)] if split else values
                 yield from [item for part in parts for item in (None, part)][1:]
 
     def _values(self, piece: str) -> list[str] | None:

@@ -1,0 +1,118 @@
+"""The bridge's data, adapters and metrics, without the trainers."""
+
+import json
+import runpy
+import sys
+
+import pytest
+
+from clusterctl.bridge import convert, logs
+from clusterctl.bridge.__main__ import collect, train
+from clusterctl.config.external import ExternalPpoJob
+from clusterctl.errors import BadInput, Error
+from clusterctl.runner import protocol
+from tests.engines.kit import JOB
+from tests.lab.lab import merged
+from tests.trainer import tiny
+
+ECHO = """def score(prompt, response, answer):
+    assert (prompt, response.split(), answer) == ("k", ["yes", "a"], None)
+    return 0.25
+"""
+
+
+@pytest.fixture
+def converted(tmp_path):
+    import transformers
+
+    def write(engine, **changes):
+        job = ExternalPpoJob.model_validate(merged(task, {"engine": engine} | changes))
+        steps = convert.write(job, tokenizer, tmp_path / "converted")
+        return steps, [json.loads(line) for line in (tmp_path / "converted/train.jsonl").open()]
+
+    task = merged(tiny.save_task(tmp_path), {"data": {"template": "t {prompt}"}})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    return write
+
+
+def test_openrlhf_gets_whole_steps_and_no_more(converted):
+    steps, rows = converted("openrlhf", train={"steps": 7})
+    assert (steps, len(rows), len({row["input"] for row in rows[:10]})) == (7, 28, 10)
+    steps, rows = converted("openrlhf", train={"steps": None, "epochs": 3})
+    assert (steps, len(rows)) == (6, 8)
+
+
+def test_verl_gets_at_least_one_step(converted):
+    assert len(converted("verl", rollout={"prompts": 16})[1]) == 16
+
+
+def test_one_function_sees_the_same_sample_from_both_trainers(converted, tmp_path, capsys):
+    (tmp_path / "reward.py").write_text(ECHO)
+    converted("openrlhf")
+    first = json.loads((tmp_path / "converted/eval.jsonl").open().readline())
+    adapter = runpy.run_path(str(tmp_path / "converted/reward.py"))
+    query = first["input"] + " yes a <end>"
+    assert adapter["reward_func"]([query], [first["input"]], [first["label"]]) == {"rewards": 0.25}
+    converted("verl")
+    first = json.loads((tmp_path / "converted/eval.jsonl").open().readline())
+    assert (
+        adapter["compute_score"](solution_str="yes a", extra_info=first["extra_info"], data_source="") == 0.25
+    )
+
+    with pytest.raises(Error):
+        adapter["compute_score"](solution_str="no", extra_info=first["extra_info"])
+    goes_on = f"import time; print({'(Actor pid=1) ' + capsys.readouterr().out!r}); time.sleep(600)"
+    with pytest.raises(BadInput, match="raised AssertionError"):
+        train(["python", "-c", goes_on], logs.Metrics(tmp_path / "m", logs.verl, 1), tmp_path)
+
+
+def test_verls_last_checkpoint_gives_the_model(tmp_path):
+    for step in (9, 10):
+        (folder := tmp_path / f"checkpoints/global_step_{step}/actor/huggingface").mkdir(parents=True)
+        (folder / "config.json").write_text(str(step))
+    collect(ExternalPpoJob.model_validate(JOB | {"engine": "verl"}), tmp_path, [])
+    assert (tmp_path / "model/config.json").read_text() == "10"
+
+
+def test_the_bar_of_sft_gives_steps_also_after_a_resume():
+    bar = "Train step of epoch 1:  50%|##  | {}/4 [00:01<00:00,  9.86it/s, gpt_loss={}, lr=3e-5, grad_norm=1]"
+    read = logs.SftBar(passes=2, steps_in_epoch=3)  # the first step of this epoch was taken before
+    rows = [
+        read(bar.format(*shown)) for shown in ((2, 1.0), (2, 2.0), (3, 2.0), (4, 3.0), (4, 5.0), (4, 5.0))
+    ]
+    assert [(row["step"], row["loss"], row["lr"]) for row in rows if row] == [(5, 1.5, 3e-5), (6, 4.0, 3e-5)]
+
+
+def test_responses_that_are_cut_off_get_one_warning(tmp_path, capsys):
+    metrics = logs.Metrics(tmp_path / "metrics.jsonl", logs.verl, 3, cut_off=0.5)
+    for step, share in enumerate((0.5, 0.75, 1.0), 1):
+        metrics.take(f"step:{step} - response_length/clip_ratio:{share} - timing_s/step:1")
+    assert [line[:22] for line in capsys.readouterr().out.splitlines()] == ["warning: 75% of step 2"]
+
+
+def test_a_stop_ends_the_trainer(tmp_path):
+    asks = f"import time; open({str(tmp_path / protocol.STOP)!r}, 'w'); time.sleep(600)"
+    metrics = logs.Metrics(tmp_path / "m", logs.verl, 1)
+    assert train([sys.executable, "-c", asks], metrics, tmp_path) == protocol.EXIT_STOPPED
+
+
+def test_evaluations_join_their_step_and_a_resume_cuts_back(tmp_path):
+    def step(number, reward):
+        status = {"rollout/reward_mean": reward, "timing/step_total": 1.5, "policy_loss": float("nan")}
+        return f"\x1b[36m(PPOTrainer pid=7)\x1b[0m INFO ✨ Global step {number}: {status}"
+
+    evaluation = (
+        "✨ Evaluation completed in 0:00:01, global_step 2, eval_metrics: {'eval_default_pass1': 0.5}"
+    )
+    for lines in (
+        [step(1, 0.1), "noise", step(2, 0.2), evaluation, step(3, 0.3), step(4, 0.4)],
+        [step(3, -3e-05)],
+    ):
+        metrics = logs.Metrics(tmp_path / "metrics.jsonl", logs.openrlhf_ppo, 9)
+        for line in lines:
+            metrics.take(line)
+    rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").open()]
+    assert [(row["step"], row["reward/mean"]) for row in rows] == [(1, 0.1), (2, 0.2), (3, -3e-05)]
+    assert (
+        rows[1].items() >= {"steps": 9, "kl": None, "eval/reward": 0.5, "openrlhf/policy_loss": None}.items()
+    )
