@@ -141,5 +141,5 @@ class RayApi:
 
 
 def _real(job: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Ray writes a job that was deleted just after its end back into its list, as FAILED and with no start."""
+    """Ray writes a job that was deleted just after its end back into its list, with no start."""
     return job | {"metadata": job["metadata"] or {}} if job and job["start_time"] else None

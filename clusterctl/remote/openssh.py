@@ -9,7 +9,7 @@ import os
 import pwd
 import shutil
 import subprocess
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import fabric
@@ -40,9 +40,15 @@ ServerAliveInterval 10
 _SESSION = ["-T", "-x", "-o", "ClearAllForwardings=yes", "-o", "PermitLocalCommand=no"]
 
 
+@cache
+def _fabric_config() -> fabric.Config:
+    """With an empty ssh_config, so that Paramiko's parser never reads the user's."""
+    return fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
+
+
 class _Connection(fabric.Connection):
     def __init__(self, login: Login) -> None:
-        super().__init__(login.host, config=fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True))
+        super().__init__(login.host, config=_fabric_config())
         self._set(login=login)
 
     def open(self) -> None:

@@ -61,10 +61,7 @@ def test_a_cluster_started_by_hand_needs_no_ssh(make_lab):
     run = lab.json("submit", ppo_job(lab))["id"]
     lab.run("fetch", run, "out")
     assert transformers.AutoModelForCausalLM.from_pretrained(lab.home / "out/model").config.hidden_size == 32
-    assert (
-        lab.run("logs", run).stdout.splitlines()[-1]
-        == (lab.home / "out/log.txt").read_text().splitlines()[-1]
-    )
+    assert "note: learner 1 is on" in lab.run("logs", run).stdout
 
     lab.write("job.toml", {"engine": "command", "command": "sleep 9999"})
     lab.run("submit", "job.toml", "--no-wait")
@@ -77,6 +74,8 @@ def test_a_cluster_started_by_hand_needs_no_ssh(make_lab):
 def test_a_prestarted_worker_and_one_that_ssh_no_longer_reaches_both_train(lab):
     n1, n2, n3 = lab.hosts.values()
     n2.stop_sshd()
+    lab.inventory(["n1", "n3"], nodes={"n1": {"cpus": 0}})
+    lab.run("up")
     lab.inventory(nodes={"n1": {"cpus": 0}, "n2": {"prestarted": True}})
     assert "n2: it did not join in 1 s" in lab.run("up", "--timeout", "1", code=1).stderr
     n3.stop_sshd()

@@ -32,8 +32,9 @@ def until(condition, seconds=60, what=""):
 
 def start_namespace(command):
     """Returns the process, and the PID of the namespace's first process. It ends when we do."""
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-    assert process.stdout.readline() == b"ready\n", f"{command[:12]} did not start"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    process = subprocess.Popen(command, start_new_session=True, **pipes)
+    assert process.stdout.readline() == b"ready\n", process.communicate(timeout=30)[0].decode()
     pid = process.pid
     while children := run(["ps", "-o", "pid=", "--ppid", pid], check=False).stdout.split():
         pid = int(children[0])
