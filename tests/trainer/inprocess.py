@@ -35,15 +35,15 @@ class LocalLearner(Learner):
 
 
 class LocalGroup(Group):
-    def __init__(self, name):
+    def __init__(self, name, kind):
         super().__init__(name, [None], [HERE], 0)
-        self.calls = []
+        self.kind, self.calls = kind, []
 
     def submit(self, method, *args, each=None):
         args = (*(each or ()), *args)
         self.calls.append(method)
         if method == "construct":
-            self.members = [LocalLearner(*args[0])]
+            self.members = [self.kind(*args[0])]
             return lambda: [None]
         result = getattr(self.members[0], method)(*args)
         return lambda: [result]
@@ -55,12 +55,11 @@ class LocalGroup(Group):
 
 class LocalSite:
     def __init__(self, job):
-        self.learners, self.critics, self.engines = [HERE], [HERE] * job.placement.critics, []
+        self.learners, self.critics, self.engines = [HERE], [HERE] * job.placement.critics, [HERE]
         self.groups = {}
 
     def start(self, name, kind, slots):
-        assert kind is Learner
-        self.groups[name] = LocalGroup(name)
+        self.groups[name] = LocalGroup(name, LocalLearner if kind is Learner else kind)
         return self.groups[name]
 
 

@@ -58,7 +58,8 @@ def found(make_module_lab):
     lab.inventory(nodes={name: {"gpus": 2} for name in lab.hosts})
     lab.write("job/slots.py", SCRIPT)
     variables = {"LAYOUTS": json.dumps(LAYOUTS)}
-    lab.write("job/job.toml", {"engine": "command", "command": "python slots.py", "env": variables})
+    job = {"engine": "command", "command": "python slots.py", "working_dir": ".", "env": variables}
+    lab.write("job/job.toml", job)
     lab.run("up")
     log = (lab.run_dir(lab.json("submit", "job/job.toml")["id"]) / "log.txt").read_text()
     return json.loads(log.partition("found ")[2].splitlines()[0])
