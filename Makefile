@@ -11,10 +11,12 @@ PYTEST := CLUSTERCTL_TEST_INSTALL=$(CONTROL) $(VENV)/bin/pytest
 
 .PHONY: demo setup system-packages control test-setup test test-slow soak bench-cluster lint lab
 
-# `down` runs however the job ends.
+# Always on the shipped inventory, whatever cluster the shell names. `down` runs however the job ends.
+demo: export CLUSTERCTL_INVENTORY = inventory.toml
 demo: setup
 	$(VENV)/bin/clusterctl up
-	trap '$(VENV)/bin/clusterctl down --force' EXIT; trap 'exit 130' INT; $(VENV)/bin/clusterctl submit ppo.toml
+	trap '$(VENV)/bin/clusterctl stop demo --timeout 0 >/dev/null 2>&1; $(VENV)/bin/clusterctl down' EXIT; \
+	  trap 'exit 130' INT; $(VENV)/bin/clusterctl submit ppo.toml
 
 setup: $(VENV)/.ready
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from clusterctl.cli.verb import Call, verb
+from clusterctl.errors import Error
 
 run_argument = click.argument("run_id", metavar="ID")
 
@@ -48,6 +49,7 @@ def submit(
         drafts = [submit.recall(call.target, earlier, settings)]
     views = [View(call.target, earlier, draft.shipment.job) for draft in drafts]
     started: list[runs.Run] = []
+    problem: dict[str, str] = {}
     try:
         for draft in drafts:
             started.append(submit.submit(call.target, draft, earlier, force))
@@ -71,9 +73,12 @@ def submit(
                 f"Detached. Follow: {call.hint('logs', run.id, '-f')}   Stop: {call.hint('stop', run.id)}"
             )
         return 130
+    except Error as error:
+        problem = {"error": str(error)}
+        raise
     finally:
         if started:
-            call.report(vars(started[-1]) | ({"jobs": started} if sweep else {}))
+            call.report(vars(started[-1]) | ({"jobs": started} if sweep else {}) | problem)
     return int(any(run.status in ("FAILED", "STOPPED") for run in started))
 
 
@@ -124,7 +129,7 @@ def stop(call: Call, run_id: str, timeout: float) -> None:
     run = runs.find(call.target, run_id)
     if run.live:
         console.say(f"Asking {run.id} to save and end; waiting up to {timeout:g} s")
-        run = runs.stop(call.target, run, timeout)
+    run = runs.stop(call.target, run, timeout)
     call.report(run)
     console.say(f"{run.id} is {run.status}" + (f": {run.message}" if run.message else ""))
 

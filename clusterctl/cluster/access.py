@@ -19,7 +19,9 @@ from clusterctl.remote.http import Address
 def reach(inventory: Inventory, fleet: Fleet) -> Target:
     if inventory.cluster.address:
         outside = outside_api(inventory, fleet)
-        return Target(RayStore(outside, inventory.runs_dir), outside, inventory=inventory)
+        return Target(
+            RayStore(outside, inventory.runs_dir), outside, inventory.cluster.address, None, inventory
+        )
     name = inventory.cluster.name
     head = fleet.one(inventory.head, inventory.login(inventory.head))
     service = head.call("service.access", cluster=name)

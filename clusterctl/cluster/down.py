@@ -24,10 +24,14 @@ def down(inventory: Inventory, fleet: Fleet, force: bool = False) -> dict[str, l
     grace = SIGN_OFF_SECONDS if inventory.cluster.address else 0
     removed, lost = reconcile.stop_departed(site, gone, grace)
     ended = site.each(lambda host: _stop(site, host, grace))
-    for name, error in lost.items():
-        console.warn(f"{name}: could not be stopped: {error}")
-    if gone:
+    if force:  # a machine that is gone for good must not fail every `down`
+        for name, error in lost.items():
+            console.warn(f"{name}: could not be stopped, and is forgotten: {error}")
         reconcile.record_members(site, {})
+    else:
+        site.failures |= {
+            name: Error(f"{error}. If it is gone for good, use --force") for name, error in lost.items()
+        }
     stopped = [name for name, count in ended.items() if count] + removed
     left = [name for name in inventory.nodes if name not in inventory.managed]
     _report(inventory, stopped, left, bool(site.failures))

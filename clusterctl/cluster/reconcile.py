@@ -45,8 +45,13 @@ def busy(site: Site) -> dict[str, str]:
             if running and site.inventory.cluster.address
             else {}
         )
-    except Error:  # a head that does not answer must not keep anyone from mending or stopping it
-        return {}
+    except Error:  # Ray does not answer, so go by the run folders
+        found = (
+            heads[0].call("unfinished.ids", runs=site.inventory.runs_dir, cluster=site.cluster)
+            if heads
+            else []
+        )
+        return dict.fromkeys(found, "RUNNING")
 
 
 def restart_changed(site: Site, specs: dict[str, dict[str, Any]], busy: dict[str, str]) -> None:
@@ -83,7 +88,10 @@ def departed(site: Site) -> dict[str, Login]:
 
 
 def stop_departed(site: Site, gone: dict[str, Login], grace: float) -> tuple[list[str], Failures]:
-    """The names that were stopped, and the failures. One that is a present node by another name is kept."""
+    """The names that were stopped, and the failures, which stay in the head's record.
+
+    A machine that is a present node by another name is left running.
+    """
     hosts, failures = site.fleet.open({f"{name} (removed)": login for name, login in gone.items()})
     facts, more = each(hosts.values(), lambda host: host.call("facts.brief", cluster=site.cluster))
     present = {known["machine"] for known in site.facts.values()}
@@ -94,7 +102,9 @@ def stop_departed(site: Site, gone: dict[str, Login], grace: float) -> tuple[lis
         if known["machine"] not in present and known["service"].get("spec", {}).get("head_ip") in head_ips
     ]
     stopped, most = each(ours, lambda host: host.call("service.leave", cluster=site.cluster, grace=grace))
-    return list(stopped), failures | more | most
+    failures |= more | most
+    record_members(site, {name: login for name, login in gone.items() if f"{name} (removed)" in failures})
+    return list(stopped), failures
 
 
 def record_members(site: Site, leftover: dict[str, Login]) -> None:
@@ -112,11 +122,9 @@ def drain_removed(site: Site, busy: dict[str, str]) -> None:
             f"{', '.join(gone)} left the inventory, "
             f"and will be stopped by an `up` after {', '.join(busy)} ends"
         )
-    elif gone:
-        stopped, failures = stop_departed(site, gone, GRACE_SECONDS)
-        for name in stopped:
-            console.say(f"Stopped {name}")
-        for name, error in failures.items():
-            console.warn(f"{name}: could not be stopped: {error}")
-        gone = {name: login for name, login in gone.items() if f"{name} (removed)" in failures}
-    record_members(site, gone)
+        return record_members(site, gone)
+    stopped, failures = stop_departed(site, gone, GRACE_SECONDS)
+    for name in stopped:
+        console.say(f"Stopped {name}")
+    for name, error in failures.items():
+        console.warn(f"{name}: could not be stopped: {error}")

@@ -10,9 +10,8 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from clusterctl.errors import Error
+from clusterctl.jobs.survey import NODE_LABEL
 from clusterctl.remote.http import Address
-
-NODE_LABEL = "clusterctl/node"
 
 
 class Denied(Error):

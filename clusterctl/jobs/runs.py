@@ -23,7 +23,7 @@ class Target:
 
     store: Store
     api: RayApi | None
-    cluster: str | None = None  # the name of a cluster whose head we supervise, and so bring back
+    cluster: str | None = None  # its name; or its address, if somebody else started the head
     courier: Courier | None = None  # where there is SSH to every node
     inventory: Inventory | None = None  # for what the plan needs and Ray does not know, such as GPU memory
 
@@ -45,10 +45,16 @@ class Run:
     submission: str  # Ray's ID for the latest start
     has_folder: bool
     settings: list[str] = field(default_factory=list)  # given with --set or --sweep
+    cluster: str | None = None
 
     @property
     def live(self) -> bool:
         return self.status in protocol.LIVE
+
+
+def _supervised(cluster: str | None) -> bool:
+    """Whether a supervisor of ours brings the head back, and its unfinished runs with it."""
+    return cluster is not None and "://" not in cluster
 
 
 def _merge(run_id: str, state: dict[str, Any], job: dict[str, Any] | None) -> Run:
@@ -73,13 +79,14 @@ def _merge(run_id: str, state: dict[str, Any], job: dict[str, Any] | None) -> Ru
         facts |= {"status": job["status"], "message": job["message"]}
     elif state["status"] in protocol.LIVE:
         revived = {"status": protocol.QUEUED, "message": ORPHANED}
-        facts |= revived if state["cluster"] else {"status": protocol.FAILED, "message": LOST}
+        facts |= revived if _supervised(state["cluster"]) else {"status": protocol.FAILED, "message": LOST}
     keys = ("name", "status", "message", "started", "ended", "submission")
     return Run(
         run_id,
         **{key: facts[key] for key in keys},
         has_folder=bool(state),
         settings=state.get("settings", []),
+        cluster=state.get("cluster"),
     )
 
 
@@ -96,6 +103,8 @@ def list_runs(target: Target) -> list[Run]:
     """Oldest first."""
     jobs = _submissions(target.api)
     states = target.store.call("documents", "", name=protocol.STATE)
+    if newer := [run_id for run_id, state in states.items() if state.get("format", 1) > protocol.FORMAT]:
+        raise Error(f"{target.store.root}/{newer[0]} was written by a newer clusterctl; upgrade this one")
     # Clusters that share `storage` see each other's runs once those have ended.
     states = {
         run_id: state
@@ -130,8 +139,9 @@ def refresh(target: Target, run: Run) -> Run:
 def find(target: Target, text: str) -> Run:
     """By its ID, the start of its ID, its name (the latest of that name) or `last`."""
     runs = list_runs(target)
-    exact = [run for run in runs if run.id == text] or [run for run in runs if text in (run.name, "last")]
-    matches = exact[-1:] or [run for run in runs if run.id.startswith(text)]
+    ours = [run for run in runs if run.name and run.cluster in (None, target.cluster)]
+    exact = [run for run in runs if run.id == text] or [run for run in ours if text in (run.name, "last")]
+    matches = exact[-1:] or [run for run in runs if text and run.id.startswith(text)]
     if len(matches) > 1:
         raise BadInput(
             f"{text!r} could be any of {', '.join(run.id for run in matches[-8:])}; give more of the ID"
@@ -161,9 +171,13 @@ def stop(target: Target, run: Run, seconds: float) -> Run:
         if (run := wait(target, run, 60)).live:
             raise Error(f"Ray has not ended {run.id} after 60 s; `clusterctl down --force` will")
     path = f"{run.id}/{protocol.STATE}"
-    if target.cluster and (state := read_json(target.store, path)).get("status") in protocol.LIVE:
+    if (
+        _supervised(target.cluster)
+        and (state := read_json(target.store, path)).get("status") in protocol.LIVE
+    ):
         # Its runner could not record the end, and the next head would take it up again.
-        state |= {"status": protocol.STOPPED, "message": "it was ended without saving", "ended": time.time()}
+        ending = (protocol.STOPPED, "it was ended without saving") if run.live else (run.status, run.message)
+        state |= {"status": ending[0], "message": ending[1], "ended": time.time()}
         target.store.call("write", path, data=json.dumps(state).encode())
         run = refresh(target, run)
     return run

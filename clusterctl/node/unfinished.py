@@ -16,9 +16,14 @@ def find(runs: str, cluster: str) -> list[tuple[Path, dict[str, Any]]]:
     found = [
         (Path(runs).expanduser() / name, state)
         for name, state in files.documents(runs, "state.json").items()
-        if state.get("cluster") == cluster and state.get("status") in ("QUEUED", "RUNNING")
+        if (state.get("format"), state.get("cluster")) == (1, cluster)
+        and state.get("status") in ("QUEUED", "RUNNING")
     ]
     return sorted(found, key=lambda entry: entry[1]["queued"])
+
+
+def ids(runs: str, cluster: str) -> list[str]:
+    return [folder.name for folder, _ in find(runs, cluster)]
 
 
 def revive(
@@ -31,9 +36,9 @@ def revive(
             subprocess.run(command, cwd=folder / "code", env=env, timeout=300)
 
 
-def abandon(runs: str, cluster: str, only: str | None = None) -> list[str]:
+def abandon(runs: str, cluster: str) -> list[str]:
     """Mark them as stopped, so that the next head does not take them up. Returns their IDs."""
-    found = [(folder, state) for folder, state in find(runs, cluster) if only in (None, folder.name)]
+    found = find(runs, cluster)
     for folder, state in found:
         ending = {"status": "STOPPED", "message": "the cluster was down, or taken down", "ended": time.time()}
         files.write_json(folder / "state.json", {**state, **ending})

@@ -15,6 +15,8 @@ MAX_REVIVALS = 5  # a job may itself be what brings the head down
 
 
 def revive(run: Path, dashboard: str) -> None:
+    if files.read_json(run / protocol.STATE)["status"] not in protocol.LIVE:
+        return  # it was stopped while the head was starting
     order = files.read_json(run / protocol.ORDER_FILE)
     order |= {"revivals": order.get("revivals", 0) + 1, "submission": f"{order['id']}-{os.urandom(2).hex()}"}
     if order["revivals"] > MAX_REVIVALS:

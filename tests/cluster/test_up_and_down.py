@@ -130,7 +130,11 @@ def test_up_reconciles_and_never_under_a_job(lab):
     assert n3.processes() == {}
 
     lab.inventory(["n1"])
-    assert lab.json("down")["stopped"] == ["n1", "n2 (removed)"]
+    n2.stop_sshd()
+    n2.sh("pkill -x sshd", user="root")
+    assert "n2 (removed): it cannot be reached" in lab.run("down", code=1).stderr
+    n2.sshd()
+    assert lab.json("down")["stopped"] == ["n2 (removed)"]
     assert (n1.processes(), n2.processes()) == ({}, {})
 
 

@@ -46,6 +46,7 @@ def test_a_failed_job_shows_its_end_after_the_allowed_retries(cluster):
     assert "status 3" in done.stderr
     lines = cluster.run("logs", run["id"]).stdout.splitlines()
     assert [line for line in lines if line.startswith("start")] == ["start: fresh", "start: retry"]
+    assert "no run" in cluster.run("stop", "", code=2).stderr  # as from a variable that is not set
     assert cluster.run("logs", "last", "--tail", "1").stdout == "start: retry\n"
 
 
