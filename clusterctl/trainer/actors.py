@@ -93,7 +93,7 @@ def _explain(error: ray.exceptions.RayTaskError, who: str) -> Exception:
     if isinstance(cause, Error):
         return Error(f"{who}: {cause}")
     summary = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
-    if type(cause).__name__ == "OutOfMemoryError":
+    if type(cause).__name__ == "OutOfMemoryError" or "out of memory" in str(cause):
         return Error(
             f"{who} ran out of memory ({summary}); lower train.micro_tokens or "
             "rollout.gpu_memory_utilization, or use train.zero_stage = 3, train.offload or train.lora_rank"

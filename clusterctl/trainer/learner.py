@@ -41,6 +41,7 @@ class Learner:
         self.store: dist.Store | None = None
         if self.device.type == "cpu":
             cpu.tune()
+        models.folder_of(job.model.path)  # a download ends before any rank waits for another
 
     def dtype(self) -> str:
         precision = self.job.train.precision

@@ -3,6 +3,10 @@
 import json
 
 import pytest
+from ray.exceptions import RayTaskError
+
+from clusterctl.errors import Error
+from clusterctl.trainer import actors
 
 SCRIPT = """
 import json, os, time
@@ -82,3 +86,11 @@ def test_a_failure_names_the_worker_and_does_not_wait_for_the_others(found):
     assert found["error"].startswith("Error: learners 1 on n") and found["error"].endswith("bad luck")
     assert found["lost"].startswith("Lost: learners 1 on n") and "was lost" in found["lost"]
     assert "did not finish `wait` within train.timeout = 0.5 s" in found["late"]
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"), [("GPU driver error: out of memory", Error), ("connection reset", actors.Lost)]
+)
+def test_a_lack_of_memory_is_not_worth_another_try(text, kind):
+    error = RayTaskError("update", "a traceback", RuntimeError(text), proctitle="worker", pid=1, ip="ip")
+    assert type(actors._explain(error, "learner 0")) is kind
