@@ -160,9 +160,8 @@ def _run(progress: Progress, room: Room, width: int) -> list[RenderableType]:
 
 def _pace(run: Run, metrics: Metrics) -> str:
     text = f"  step {metrics.step}" + (f"/{metrics.steps}" if metrics.steps else "") if metrics.curves else ""
-    times = list(metrics.curves.get("time/step", {}).values())[-10:]
-    if run.live and times and metrics.steps:
-        return f"{text}  {console.duration(max(0, metrics.steps - metrics.step) * fmean(times))} left"
+    if run.live and metrics.seconds_left is not None:
+        return f"{text}  {console.duration(metrics.seconds_left)} left"
     ended = time.time() if run.live else run.ended
     return f"{text}  {console.duration(max(0, ended - run.started))}" if ended else text
 

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from statistics import fmean
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
@@ -69,8 +68,8 @@ class View:
             for key, label in SHOWN.items()
             if key in metrics.curves
         ]
-        if metrics.steps and (times := list(metrics.curves.get("time/step", {}).values())[-10:]):
-            parts.append(f"{console.duration(max(0, metrics.steps - metrics.step) * fmean(times))} left")
+        if metrics.seconds_left is not None:
+            parts.append(f"{console.duration(metrics.seconds_left)} left")
         text = "  ".join(parts)
         self._bar.update(self._task, description=text, completed=metrics.step, total=metrics.steps)
         if not console.out.is_terminal:

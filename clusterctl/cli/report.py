@@ -1,9 +1,7 @@
 """`report`: one HTML page that compares runs. It holds no script and loads nothing."""
 
 import json
-import re
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.resources import files
 from statistics import fmean
@@ -13,10 +11,12 @@ import jinja2
 
 from clusterctl import __version__, console
 from clusterctl.cli import charts
+from clusterctl.config.external import flatten
 from clusterctl.jobs.records import Metrics, Sample, Samples, latest
 from clusterctl.jobs.runs import Run
 from clusterctl.jobs.store import Store, read_json
 from clusterctl.runner import protocol
+from clusterctl.runner.scrub import without_passwords
 
 HEADLINES = {
     "reward/mean": "Reward",
@@ -86,28 +86,21 @@ def _phases(entries: list[Entry]) -> str | None:
 
 
 def _settings(entries: list[Entry]) -> list[Setting]:
+    tables = [entry.stored.get("job", {}) | {"versions": entry.stored.get("versions")} for entry in entries]
     flat = [
-        dict(_flatten(entry.stored.get("job", {}) | {"versions": entry.stored.get("versions")}))
-        for entry in entries
+        {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(table) if value is not None}
+        for table in map(without_passwords, tables)
     ]
     keys = {key: 0 for run in flat for key in run}
     return [_discreet(key, [run.get(key, "") for run in flat]) for key in keys]
 
 
-def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield prefix + key, json.dumps(value, ensure_ascii=False)
-
-
 def _discreet(key: str, values: list[str]) -> Setting:
-    """The page gets passed around, and a variable or a URL may hold a password."""
+    """The page gets passed around, and a variable may hold a password."""
     if key.startswith("env."):
         kinds = list(dict.fromkeys(filter(None, values)))
         return key, [value and f"hidden value {kinds.index(value) + 1}" for value in values]
-    return key, [re.sub(r'(?<=://)[^/\s"]*@|(?<=\?)\w+=[^\s"]*', "…", value) for value in values]
+    return key, values
 
 
 def _pairs(samples: Samples) -> list[tuple[Sample | None, Sample]]:

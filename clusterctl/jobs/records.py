@@ -36,6 +36,12 @@ class Metrics:
                 self.curves.setdefault(name, {})[step] = value
         return self
 
+    @property
+    def seconds_left(self) -> float | None:
+        """At the pace of the last ten steps."""
+        times = list(self.curves.get("time/step", {}).values())[-10:]
+        return max(0, self.steps - self.step) * fmean(times) if self.steps and times else None
+
 
 def latest(curve: Curve) -> float:
     return curve[max(curve)]

@@ -13,6 +13,7 @@ from typing import Any
 from clusterctl.node import files
 from clusterctl.runner import protocol
 from clusterctl.runner.events import EventFile
+from clusterctl.runner.scrub import without_passwords
 from clusterctl.runner.tail import Row, Tail, measures
 
 TENSORBOARD = "tensorboard"  # in the run folder
@@ -83,7 +84,7 @@ def _wandb(rows: Rows, sent: set[int], folder: Path, job: dict[str, Any], log: C
         name=folder.name,
         resume="allow",
         dir=folder,
-        config={key: value for key, value in job.items() if key != "env"},
+        config=without_passwords({key: value for key, value in job.items() if key != "env"}),
         settings=Settings(console="off", silent=True, disable_git=True, x_disable_stats=True),
     )
     if not run.offline:

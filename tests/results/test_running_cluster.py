@@ -144,6 +144,7 @@ def wandb_records(file):
 
 def test_wandb_gets_each_row_once_across_a_resume(up):
     command = 'cd "$CLUSTERCTL_RUN_DIR"; echo "{\\"loss\\": $LOSS}" >> metrics.jsonl'
+    command += " # https://ada:hunter2@hub/x"
     job = {"engine": "command", "command": command, "env": {"LOSS": "2"}, "secrets": ["WANDB_API_KEY"]}
     up.write("wandb.toml", job | {"wandb": {"project": "ours", "mode": "offline"}})
     key, packets = {"WANDB_API_KEY": "f00d" * 10}, up.packets_to_outside()
@@ -155,6 +156,8 @@ def test_wandb_gets_each_row_once_across_a_resume(up):
         record for file in sorted(folder.glob("wandb/offline-*/*.wandb")) for record in wandb_records(file)
     ]
     assert {(r.run.project, r.run.run_id) for r in records if r.HasField("run")} == {("ours", run_id)}
+    configs = str([record.run.config for record in records])
+    assert "hub/x" in configs and "hunter2" not in configs
     rows = [
         {i.key or i.nested_key[0]: i.value_json for i in r.history.item} for r in records if r.history.item
     ]
