@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from clusterctl import console
+from clusterctl.cluster.spec import count
 from clusterctl.config.inventory import Inventory, Node
 from clusterctl.errors import BadInput
 from clusterctl.jobs import drawing, plan, submit, survey
@@ -74,9 +75,9 @@ def ray_cluster(inventory: Inventory, image: str, secrets: list[str]) -> Manifes
     head["rayStartParams"] |= {"dashboard-host": "0.0.0.0", "disable-usage-stats": "true"}
     workers: list[Manifest] = []
     for group in groups.values():
-        count, number = list(groups.values()).count(group), len(workers) + 1
+        alike, number = list(groups.values()).count(group), len(workers) + 1
         if not any(group.items() <= known.items() for known in workers):
-            sizes = dict.fromkeys(["replicas", "minReplicas", "maxReplicas"], count)
+            sizes = dict.fromkeys(["replicas", "minReplicas", "maxReplicas"], alike)
             workers.append({"groupName": f"workers-{number}", **sizes, **group})
     spec: Manifest = {"rayVersion": RAY_VERSION, "authOptions": {"mode": "token"}}
     spec |= {"headGroupSpec": head, "workerGroupSpecs": workers}
@@ -95,8 +96,8 @@ def _group(inventory: Inventory, name: str, image: str, secrets: list[str]) -> M
         {"name": key, "valueFrom": {"secretKeyRef": {"name": f"{cluster}-secrets", "key": key}}}
         for key in secrets
     ]
-    devices = {"nvidia.com/gpu": _count(node.gpus), "huawei.com/Ascend910": _count(node.npus)}
-    limits = {kind: count for kind, count in devices.items() if count}
+    devices = {"nvidia.com/gpu": count(node.gpus), "huawei.com/Ascend910": count(node.npus)}
+    limits = {kind: number for kind, number in devices.items() if number}
     resources = {"requests": {"cpu": node.cpus} | limits, "limits": limits}
     container = {"name": "ray", "image": image, "env": env, "resources": resources}
     pod: Manifest = {"containers": [container]}
@@ -113,16 +114,12 @@ def _storage(inventory: Inventory) -> str:
     return storage
 
 
-def _count(devices: int | list[int] | None) -> int:
-    return len(devices) if isinstance(devices, list) else devices or 0
-
-
 def _start_parameters(node: Node) -> dict[str, str]:
     """KubeRay puts them into a shell line as they are."""
-    resources = node.resources | ({"NPU": _count(node.npus)} if node.npus else {})
+    resources = node.resources | ({"NPU": count(node.npus)} if node.npus else {})
     found = {
         "num-cpus": node.cpus,
-        "num-gpus": _count(node.gpus),
+        "num-gpus": count(node.gpus) or 0,
         "object-store-memory": node.object_store_memory,
         "resources": shlex.quote(json.dumps(resources)) if resources else None,
     }

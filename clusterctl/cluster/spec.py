@@ -13,12 +13,12 @@ _HEAD_ARGUMENTS = ["--head", "--include-dashboard=true", "--dashboard-host=127.0
 def arguments(inventory: Inventory, name: str, ip: str) -> list[str]:
     """For `ray start`, less those that depend on the head's ports."""
     node = inventory.nodes[name]
-    resources = dict(node.resources) | ({"NPU": _count(node.npus)} if node.npus else {})
+    resources = dict(node.resources) | ({"NPU": count(node.npus)} if node.npus else {})
     labels = node.labels | {NODE_LABEL: name}
     options = {
         "node-ip-address": ip,
         "num-cpus": node.cpus,
-        "num-gpus": _count(node.gpus),
+        "num-gpus": count(node.gpus),
         "object-store-memory": node.object_store_memory,
         "resources": json.dumps(resources) if resources else None,
         "labels": ",".join(f"{key}={value}" for key, value in labels.items()),
@@ -48,7 +48,7 @@ def variables(inventory: Inventory, name: str, ip: str, interface: str) -> dict[
     return found
 
 
-def _count(devices: int | list[int] | None) -> int | None:
+def count(devices: int | list[int] | None) -> int | None:
     return len(devices) if isinstance(devices, list) else devices
 
 

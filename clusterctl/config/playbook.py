@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, PositiveFloat, PrivateAttr, model_validator
 
 from clusterctl.config.base import Env, Name, Section, Text
+from clusterctl.config.inventory import Folder
 from clusterctl.config.load import read_toml, validate
 from clusterctl.config.sources import user_path
 from clusterctl.errors import BadInput
@@ -36,12 +37,6 @@ def _mode(text: str) -> str:
     return text
 
 
-def _place(text: str) -> str:
-    if not f"{text}/".startswith(("/", "~/")):
-        raise ValueError(f'"{text}" lies on the nodes, so it must begin with / or ~/')
-    return text
-
-
 def _package(text: str) -> str:
     if not re.fullmatch(r"\w[\w.+:-]*[\w+]", text):
         raise ValueError(f'"{text}" is not the name of a package; write one name in each pair of quotes')
@@ -55,9 +50,6 @@ def _requirement(text: str) -> str:
         return str(Requirement(text))
     except InvalidRequirement:
         raise ValueError(f'"{text}" is not a requirement; write it like "wandb>=0.20"') from None
-
-
-Place = Annotated[Text, AfterValidator(_place)]
 
 
 class Step(Section):
@@ -79,15 +71,15 @@ class Step(Section):
     dataset: Text | None = None
     runtime: Literal[True] | None = None
 
-    creates: Place | None = None
+    creates: Folder | None = None
     unless: Text | None = None
-    cwd: Place = "~"
+    cwd: Folder = "~"
     in_runtime: bool = False
     timeout: PositiveFloat = 3600
     fix: Text | None = None
-    to: Place | None = None
+    to: Folder | None = None
     mode: Annotated[str, AfterValidator(_mode)] | None = None
-    python: Place | None = None
+    python: Folder | None = None
 
     @property
     def _given(self) -> set[str]:
@@ -113,6 +105,8 @@ class Step(Section):
             raise ValueError(f"{self.action} takes no {', '.join(sorted(stray))}; remove that")
         if "to" in ACTIONS[self.action] and not self.to:
             raise ValueError(f'{self.action} needs a place on the nodes; add one, like to = "~/data"')
+        if self.sudo and self.in_runtime:
+            raise ValueError("the runtime is the user's, not root's; remove sudo or in_runtime")
         if self.system and not self.sudo:
             raise ValueError("system packages need root; add sudo = true to allow that")
         return self

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import pwd
 import stat
 from pathlib import Path
 from typing import Any, Dict
@@ -19,11 +20,7 @@ Files = Dict[str, Dict[str, Any]]
 
 
 def sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        for piece in iter(lambda: file.read(files.PIECE), b""):
-            digest.update(piece)
-    return digest.hexdigest()
+    return files.checksum(path, path.stat().st_size)
 
 
 def claim(path: str, ticket: str, node: str) -> str:
@@ -124,11 +121,21 @@ def _stamp(path: Path, facts: dict[str, Any]) -> None:
         os.utime(path, ns=(facts["mtime"], facts["mtime"]))
 
 
+def may_prune(root: str) -> None:
+    """Refuse a top-level folder, any account's home, and a folder that holds one."""
+    top = Path(root).expanduser().resolve()
+    accounts = pwd.getpwall()
+    with contextlib.suppress(OSError, KeyError):  # a directory service may not list its accounts
+        accounts.append(pwd.getpwuid(top.stat().st_uid))
+    homes = [Path.home(), *(Path(account.pw_dir) for account in accounts if account.pw_dir)]
+    homes += [home.resolve() for home in homes if home.name == top.name or home == Path.home()]
+    if len(top.parts) < 3 or any(top in (home, *home.parents) for home in homes):
+        raise Refusal(f"syncing to {top} would delete all else in it; name a folder of its own, or use copy")
+
+
 def prune(root: str, keep: list[str], check: bool) -> list[str]:
     """Remove all below `root` but the files in `keep`, and return their names. Links are not followed."""
-    top, home = Path(root).expanduser(), Path.home().resolve()
-    if top.resolve() in (home, *home.parents) or len(top.resolve().parts) < 3:
-        raise Refusal(f"syncing to {top} would delete all else in it; name a folder of its own, or use copy")
+    top = Path(root).expanduser()
     kept = {top / name for name in keep}
     kept |= {above for path in kept for above in path.parents}
     extra = []

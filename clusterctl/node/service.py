@@ -176,9 +176,11 @@ def logs(cluster: str, node: str, lines: int) -> dict[str, str]:
 
 def leave(cluster: str, grace: float = 0) -> int:
     """Stop, and for good: no start at the next boot, and no secret left behind."""
-    autostart.remove(cluster)
-    shutil.rmtree(paths.cluster_dir(cluster) / "secrets", ignore_errors=True)
-    return stop(cluster, grace)
+    try:
+        return stop(cluster, grace)
+    finally:
+        shutil.rmtree(paths.cluster_dir(cluster) / "secrets", ignore_errors=True)
+        autostart.remove(cluster)
 
 
 def stop(cluster: str, grace: float = 0) -> int:

@@ -36,7 +36,9 @@ class Found:
 
 def folder(inventory: Inventory, host: Host) -> str:
     """Where a node keeps its environments; see node/envs.py."""
-    return f"{inventory.data_dir(host.name).rstrip('/')}/envs"
+    envs = f"{inventory.data_dir(host.name).rstrip('/')}/envs"
+    shareable = inventory.nodes[host.name].data_dir  # with another cluster, whose runtime we must not prune
+    return f"{envs}/{inventory.cluster.name}" if shareable else envs
 
 
 def variables(inventory: Inventory, name: str) -> dict[str, str]:

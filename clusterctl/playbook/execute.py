@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from clusterctl import console
 from clusterctl.config.inventory import Inventory
+from clusterctl.errors import BadInput
 from clusterctl.playbook import commands, environment
 from clusterctl.remote.fleet import Fleet, each
 from clusterctl.remote.host import Host
@@ -28,6 +29,8 @@ class Order:
 
 
 def execute(inventory: Inventory, fleet: Fleet, names: list[str], order: Order) -> list[Reply]:
+    if order.sudo and order.in_runtime:
+        raise BadInput("the runtime is the user's, not root's; leave out --sudo or --runtime")
     opened, failures = fleet.open({name: inventory.login(name) for name in names})
     hosts = list(opened.values())
     runtimes: dict[str, environment.Runtime] = {}

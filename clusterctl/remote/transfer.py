@@ -38,7 +38,13 @@ def send(
     """
     parcel = _Parcel(_listing(local) if isinstance(local, Path) else local, mode)
     hosts = list(hosts)
-    changed, failures = each(hosts, lambda host: parcel.differing(host, at(remote, host), check))
+
+    def look(host: Host) -> dict[str, int | None]:
+        if delete:
+            host.call("inbox.may_prune", root=at(remote, host))
+        return parcel.differing(host, at(remote, host), check)
+
+    changed, failures = each(hosts, look)
     needy = [host for host in hosts if changed.get(host.name) and not check]
     if needy:
         title = f"Sending {local.name if isinstance(local, Path) else console.count(len(local), 'file')}"

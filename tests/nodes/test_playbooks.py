@@ -169,6 +169,7 @@ def test_a_mistake_in_a_later_step_stops_the_first(lab):
         ('run = "a"\nto = "~/b"', "run takes no to"),
         ('copy = "a"', "needs a place"),
         ('copy = "a"\nto = "~b"', "must begin with / or ~"),
+        ('run = "a"\nsudo = true\nin_runtime = true', "not root's"),
         ('coppy = "a"', "did you mean copy"),
         ('system = ["git"]', "add sudo = true"),
         ('system = ["-y git"]\nsudo = true', "not the name of a package"),

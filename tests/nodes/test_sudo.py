@@ -53,6 +53,13 @@ def test_limits_settle(lab):
     assert lab["n1"].sh("stat -c '%U %a' /etc/security/limits.d/*").stdout == "root 644\n"
 
 
+def test_root_may_not_sync_over_a_users_home(lab):
+    lab.write("few/file", "")
+    lab.write("book.toml", {"steps": [{"sync": "few", "to": "/home/ada", "sudo": True}]})
+    assert "would delete all else" in lab.run("play", "book.toml", code=1).output
+    assert (lab["n1"].home / ".ssh").exists() and not (lab["n1"].home / "file").exists()
+
+
 def test_system_packages_settle_and_then_need_no_root(lab):
     lab.write("book.toml", {"steps": [{"system": ["tool"], "sudo": True}]})
     settles(lab, "book.toml")

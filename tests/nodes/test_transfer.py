@@ -91,9 +91,12 @@ def test_bad_places_are_named(hosts, tmp_path):
     assert "is a folder" in str(send(hosts[:1], tmp_path / "file", str(tmp_path))[1]["a"])
 
 
-def test_a_sync_never_empties_the_home_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    (tmp_path / "thesis").touch()
-    with pytest.raises(inbox.Refusal, match="would delete all else"):
-        inbox.prune("~", [], check=False)
-    assert (tmp_path / "thesis").exists()
+def test_a_sync_to_the_home_folder_is_refused_before_anything_is_sent(tmp_path, monkeypatch):
+    for folder in ("home", "source"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "thesis").write_text(folder)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    with Fleet() as fleet:
+        _, failures = send([fleet.one("a", Login(host="local"))], tmp_path / "source", "~", delete=True)
+    assert "would delete all else" in str(failures["a"])
+    assert contents(tmp_path / "home") == {"thesis": b"home"}
