@@ -13,6 +13,8 @@ from clusterctl.runner import protocol
 
 Metrics = dict[str, float]
 
+EARLY_STEPS = 10  # later, equal rewards more likely mean that the task is solved
+
 
 def note(text: str) -> None:
     print(protocol.NOTE + text, flush=True)
@@ -60,7 +62,7 @@ class Warnings:
         self.told: set[str] = set()
 
     def check(self, metrics: Metrics) -> None:
-        if metrics["reward/min"] == metrics["reward/max"]:
+        if metrics["step"] <= EARLY_STEPS and metrics["reward/min"] == metrics["reward/max"]:
             self._tell(
                 "flat",
                 f"every response of step {metrics['step']} got the reward {metrics['reward/max']:g}, which "
