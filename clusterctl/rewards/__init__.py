@@ -13,12 +13,15 @@ if TYPE_CHECKING:
 __all__ = ["Scorer", "load_scorer", "math_reward"]
 
 
-def load_scorer(reward: Reward) -> Scorer:
-    """The scorer that a job's [reward] asks for. Each kind's libraries are imported only if it is used."""
+def load_scorer(reward: Reward, gpu: bool = True) -> Scorer:
+    """The scorer that a job's [reward] asks for. Each kind's libraries are imported only if it is used.
+
+    A reward model takes a GPU if it sees one, so a caller that holds none passes `gpu=False`.
+    """
     if reward.model is not None:
         from clusterctl.rewards.model import ModelScorer
 
-        return ModelScorer(reward.model)
+        return ModelScorer(reward.model, gpu)
     if reward.url is not None:
         from clusterctl.rewards.service import ServiceScorer
 

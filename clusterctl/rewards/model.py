@@ -13,9 +13,9 @@ BATCH_TOKENS = 8192  # in one forward pass, padding included
 
 
 class ModelScorer:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, gpu: bool) -> None:
         self.source, folder = source, model_folder(source)
-        cuda = torch.cuda.is_available()
+        cuda = gpu and torch.cuda.is_available()
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder)
             model, loading = AutoModelForSequenceClassification.from_pretrained(

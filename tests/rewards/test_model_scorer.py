@@ -64,6 +64,13 @@ def test_an_unfit_model_is_refused(tmp_path, settings, error, expected):
         score(tmp_path)
 
 
+def test_a_gpu_that_the_caller_does_not_hold_is_left_alone(tmp_path, monkeypatch):
+    save(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    model = load_scorer(Reward(model=f"node:{tmp_path}"), gpu=False).model
+    assert (model.device.type, model.dtype) == ("cpu", torch.float32)
+
+
 def test_nan_is_named(tmp_path):
     model = save(tmp_path)
     model.score.weight.data.fill_(float("nan"))
