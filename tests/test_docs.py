@@ -40,6 +40,7 @@ def test_every_example_parses(name):
         model = Inventory
         document = document if document.keys() & {"nodes", "cluster"} else document | {"nodes": {"a": {}}}
     else:
+        document = ({"engine": "verl"} if "extra" in document else {}) | document  # either outside engine
         model = engine_of(document, name).model
         if ".md" in name and "model" in model.model_fields and document.get("task") != "sft":
             document = {"reward": {"rule": "math"}} | merged(SMALLEST_JOB, document)
