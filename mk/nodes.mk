@@ -1,5 +1,5 @@
 # The lab has no route out, so the wheels from which its laptop builds runtimes are fetched first.
-PACKAGES += sudo podman crun
+PACKAGES += sudo podman crun uidmap
 WHEELS := .build/wheels
 DOWNLOAD = $(VENV)/bin/pip download -q --dest $@ \
 	--python-version $$(/usr/bin/python3 -c 'import platform; print(platform.python_version())')
