@@ -46,8 +46,9 @@ control:
 test-setup: setup system-packages control
 	$(VENV)/bin/python -c 'import sys; from clusterctl.trainer.hub import model_folder; [*map(model_folder, sys.argv[1:])]' $(TEST_MODELS)
 
+# Two files at a time, since a lab spends much of its time waiting.
 test: test-setup
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile --durations 15 $(ARGS)
 
 test-slow: test-setup
 	$(PYTEST) -m slow $(ARGS)
