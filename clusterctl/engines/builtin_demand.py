@@ -66,9 +66,11 @@ def _demand(launch: Launch) -> Demand:
     trained = {role: ranks[role] for role in (POLICY, CRITIC) if role in ranks}
     batches = Batches(job.batch, train.micro_batch or 1, trained, job.rollout.prompts, job.rollout.samples)
     length = job.data.max_prompt_tokens + job.rollout.max_new_tokens
+    plain = job.rollout.backend == "transformers"
+    embedded = plain and shared and train.zero_stage < 3  # the learners sample from their own weights
     work = Workload(
         model=job.model.path,
-        ranks=ranks | {SAMPLER: layout.tensor_parallel},
+        ranks=ranks if embedded else ranks | {SAMPLER: layout.tensor_parallel},
         zero_stage=train.zero_stage,
         length=length,
         tokens=train.micro_batch * length if train.micro_batch else train.micro_tokens or native.MICRO_TOKENS,
@@ -76,8 +78,12 @@ def _demand(launch: Launch) -> Demand:
         lora=train.lora_rank > 0,
         recompute=on_gpus if train.gradient_checkpointing is None else train.gradient_checkpointing,
         whole_logits=False,
-        utilization=job.rollout.gpu_memory_utilization or 0,
+        utilization=0 if plain else job.rollout.gpu_memory_utilization or 0,
+        weight_bytes=4 if train.precision == "fp32" else 2,
+        loads_whole=True,
+        parks=False,
         sleepers=(SAMPLER,) if shared and on_gpus else (),
-        checkpoints=job.checkpoint.keep + 2 if job.checkpoint.every else 0,  # the best, the last and the next
+        checkpoints=2 if job.checkpoint.every else 0,  # the last, and the next while it is written
+        models_kept=1 + job.checkpoint.keep,
     )
     return Demand(launch.command, claims, batches, work)

@@ -84,7 +84,11 @@ class Workload:
     whole_logits: bool = True  # False if log-probs are computed in chunks
     utilization: float = 0.0
     sleepers: tuple[str, ...] = ()  # the roles that leave the GPU while another works
+    weight_bytes: int = 2
+    loads_whole: bool = False  # a model is on the GPU in one piece before ZeRO-3 splits it
+    parks: bool = True  # a sleeping sampler keeps its weights on the host
     checkpoints: int = 0  # on disk at once
+    models_kept: int = 1  # the final one, and the best that are kept as weights alone
 
 
 @dataclass
@@ -127,7 +131,7 @@ def cache_room(budget: float, weights: float, working: float) -> float:
 def sampler_need(shape: Shape, work: Workload) -> tuple[float, float]:
     """The sampler's weights on one GPU, and what else it needs to hold one sequence."""
     width = work.ranks[SAMPLER]
-    return 2 * shape.parameters / width, CONTEXT + shape.kv_bytes(width) * work.length
+    return work.weight_bytes * shape.parameters / width, CONTEXT + shape.kv_bytes(width) * work.length
 
 
 def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | None) -> Usage:
@@ -137,6 +141,8 @@ def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | 
     for role in (role for role in roles if role in work.ranks):
         ranks = work.ranks[role]
         weights, _, optimizer = zero_bytes(size, stage, ranks, work.offload)
+        weights *= work.weight_bytes / 2
+        optimizer *= 1 if work.weight_bytes == 2 else 8 / 12  # fp32 weights need no master copy
         if role == SAMPLER:
             floor[role], rest = sampler_need(shape, work)
             held[role] = max(floor[role] + rest, work.utilization * (gpu_memory or 0))
@@ -145,9 +151,10 @@ def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | 
         else:
             floor[role] = weights + optimizer
             held[role] = trained_bytes(size, shape.vocabulary * shape.hidden, stage, ranks, work.offload)
+            held[role] += (work.weight_bytes - 2) * 2 * weights / work.weight_bytes
             loading = host_bytes(size, ranks, work.offload)
             found.host += loading if stage < 3 else 1.5 * size * (16 if work.offload else 4) / ranks
-        found.host += floor[role] if role in work.sleepers else 0
+        found.host += floor[role] if role in work.sleepers and work.parks else 0
 
     def beside(active: str, amounts: dict[str, float]) -> float:
         return sum(amount for role, amount in amounts.items() if role == active or role not in work.sleepers)
@@ -161,6 +168,10 @@ def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | 
         peak = beside(role, held) + working.get(role, LAYER_BYTES * tokens + logits) + CONTEXT * len(held)
         found.phases[phase] = max(found.phases.get(phase, 0), peak)
         found.floor = max(found.floor, beside(role, floor))
+    if work.loads_whole and stage == 3 and held.keys() - {SAMPLER}:
+        found.floor = max(found.floor, whole := work.weight_bytes * size)
+        split = sorted(amount for role, amount in held.items() if role != SAMPLER)
+        found.phases["load"] = whole + sum(split[1:]) + CONTEXT * len(held)
     if POLICY in held and SAMPLER in held:
         found.phases["sync"] = beside(POLICY, held | {SAMPLER: 0}) + floor[SAMPLER] + CONTEXT * len(held)
     return found

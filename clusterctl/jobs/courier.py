@@ -28,6 +28,6 @@ class Courier:
             raise failed(failures, "cannot store the job's secrets:")
         return path
 
-    def send_files(self, local: Path, remote: str) -> None:
+    def send_files(self, local: Path | dict[str, Path], remote: str) -> None:
         if failures := send(self.hosts(), local, remote)[1]:
-            raise failed(failures, f"cannot copy {local}:")
+            raise failed(failures, f"cannot copy to {remote}:")

@@ -10,7 +10,7 @@ from clusterctl.engines import memory
 from clusterctl.engines.base import Capacity, Claim
 from clusterctl.jobs.verdict import Plan, amounts, size
 
-PHASES = ("generate", "score", "train", "sync")
+PHASES = ("load", "generate", "score", "train", "sync")
 MAX_DRAWN = 16  # GPUs of one node
 
 
@@ -116,4 +116,6 @@ def _memory(plan: Plan, shape: memory.Shape, work: memory.Workload) -> None:
         console.say(f"Host memory: up to {size(host)} on one node")
     one = memory.checkpoint_bytes(shape, work)
     kept = f"{size(one * work.checkpoints)} for {work.checkpoints} x {size(one)} of checkpoints, and "
-    console.say(f"Disk: {kept * bool(work.checkpoints)}{size(2 * shape.parameters)} for the model")
+    console.say(
+        f"Disk: {kept * bool(work.checkpoints)}{size(2 * shape.parameters * work.models_kept)} for models"
+    )

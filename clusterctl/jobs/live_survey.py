@@ -1,8 +1,5 @@
 """The survey of a cluster that is up, from Ray."""
 
-import json
-import secrets
-import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,12 +7,10 @@ from functools import partial
 
 from clusterctl.config.inventory import Inventory
 from clusterctl.engines.base import Capacity
-from clusterctl.errors import Error
-from clusterctl.jobs import pack
 from clusterctl.jobs.api import RayApi, RayNode
-from clusterctl.jobs.store import HELPER
+from clusterctl.jobs.store import RayStore
 from clusterctl.jobs.survey import Survey, some
-from clusterctl.runner import protocol, versions
+from clusterctl.runner import versions
 
 
 def live(inventory: Inventory, api: RayApi) -> Survey:
@@ -38,24 +33,7 @@ def live(inventory: Inventory, api: RayApi) -> Survey:
 
 def _installed(api: RayApi, package: str) -> str | None:
     """The package's version in the head's runtime: "" if it does not say, None if it is not there."""
-    submission = f"clusterctl-helper-{secrets.token_hex(6)}"
-    api.submit(
-        {
-            "entrypoint": f"{protocol.BOOT} -m {versions.__name__} {package}",
-            "submission_id": submission,
-            "runtime_env": {"working_dir": api.upload(pack.archive(pack.our_code()))},
-            "metadata": {HELPER: "1"},
-        }
-    )
-    deadline = time.monotonic() + 120
-    while (api.job(submission) or {}).get("status") in protocol.LIVE and time.monotonic() < deadline:
-        time.sleep(0.1)
-    log = api.job_log(submission)
-    if versions.REPLY not in log:
-        api.stop(submission)
-        raise Error(f"Ray did not tell which {package} its head has; look at its dashboard\n{log[-1000:]}")
-    api.forget(submission)
-    return json.loads(log.partition(versions.REPLY)[2].splitlines()[0])
+    return RayStore(api, "").ask(f"{versions.__name__} {package}", versions.REPLY, f"look for {package}")
 
 
 def _capacity(node: RayNode, held: Mapping[str, float], gpu_memory: int | None) -> Capacity:

@@ -38,7 +38,7 @@ class Shipment:
     job: Job  # with its sources spelt as config/sources.py says
     inputs_dir: str | None = None
     files: Files = field(default_factory=dict)
-    bulk: Files = field(default_factory=dict)  # too large for Ray, by their paths on the nodes
+    bulk: dict[str, Path | Files] = field(default_factory=dict)  # too large for Ray, by path on the nodes
     notes: list[str] = field(default_factory=list)
 
 
@@ -98,11 +98,10 @@ def _source(key: str, text: str, folder: Path, shipment: Shipment) -> str:
         raise BadInput(f'{key} is "{text}", but {path.absolute()} holds no file; check the path')
     facts = [(name, file.stat().st_size, file.stat().st_mtime_ns) for name, file in found.items()]
     if shipment.inputs_dir and path.suffix != ".py" and sum(size for _, size, _ in facts) > BULK_BYTES:
-        version = hashlib.sha256(repr(facts).encode()).hexdigest()[
-            :12
-        ]  # a queued job keeps what it was given
+        version = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]  # a queued job keeps its own
         remote = f"{shipment.inputs_dir}/{version}/{Path(target).name}"
-        shipment.bulk[remote] = path
+        within = {name.removeprefix(f"{target}/"): file for name, file in found.items()}
+        shipment.bulk[remote] = within if path.is_dir() else path
         shipment.notes.append(f"{key}: {text}, copied to {remote} on the nodes")
         return sources.ON_NODE + remote
     shipment.files |= found
@@ -143,6 +142,8 @@ def archive(files: Files) -> bytes:
         for name in sorted(files):
             if sizes[name] > 5 * MAX_BYTES:
                 raise _too_large(files, sizes)
+            if re.search("[\udc80-\udcff]", name):
+                raise BadInput(f"the name of {os.fsencode(files[name])!r} is not UTF-8; rename the file")
             entry = zipfile.ZipInfo(name)
             entry.external_attr = (0o100755 if os.access(files[name], os.X_OK) else 0o100644) << 16
             package.writestr(entry, files[name].read_bytes(), zipfile.ZIP_DEFLATED, 1)

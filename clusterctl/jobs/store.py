@@ -53,11 +53,18 @@ class RayStore:
             offset = max(0, offset - len(piece))
 
     def call(self, function: str, path: str, wait: float = 120, **args: Any) -> Any:
-        submission = f"clusterctl-helper-{secrets.token_hex(6)}"
         request = protocol.encode({"root": self.root, "function": function, "path": path, "args": args})
+        purpose = f"reach the run folders in {self.root}"
+        reply = self.ask(f"{errand.__name__} {request}", errand.REPLY, purpose, wait)
+        self._link = reply["link"]
+        return reply["result"]
+
+    def ask(self, module: str, mark: str, purpose: str, wait: float = 120) -> Any:
+        """Run a module of ours on the head, and return the JSON that it prints after `mark`."""
+        submission = f"clusterctl-helper-{secrets.token_hex(6)}"
         self.api.submit(
             {
-                "entrypoint": f"{protocol.BOOT} -m {errand.__name__} {request}",
+                "entrypoint": f"{protocol.BOOT} -m {module}",
                 "submission_id": submission,
                 "runtime_env": {"working_dir": self._package},
                 "metadata": {HELPER: "1"},
@@ -71,11 +78,9 @@ class RayStore:
             time.sleep(0.1)
         log = self.api.job_log(submission)
         self.api.forget(submission)
-        if errand.REPLY not in log:
-            raise Error(f"cannot reach the run folders in {self.root} on the head:\n{log[-1000:]}")
-        reply = json.loads(log.partition(errand.REPLY)[2].splitlines()[0])
-        self._link = reply["link"]
-        return reply["result"]
+        if mark not in log:
+            raise Error(f"cannot {purpose} on the head:\n{log[-1000:]}")
+        return json.loads(log.partition(mark)[2].splitlines()[0])
 
     @cached_property
     def _package(self) -> str:

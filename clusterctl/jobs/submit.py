@@ -1,7 +1,9 @@
 """From a job file to a started run: read, plan, ship, start."""
 
+import atexit
 import os
 import secrets
+import shutil
 import tempfile
 import time
 from collections.abc import Sequence
@@ -10,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl import console
+from clusterctl.config import sources
 from clusterctl.config.job import Job
 from clusterctl.config.load import read_toml
 from clusterctl.engines import placement
 from clusterctl.engines.base import Launch
 from clusterctl.errors import BadInput
 from clusterctl.jobs import draft as drafts
-from clusterctl.jobs import drawing, fetch, plan
+from clusterctl.jobs import drawing, fetch, inputs, pack, plan
 from clusterctl.jobs.courier import Courier
 from clusterctl.jobs.draft import Draft
 from clusterctl.jobs.live_survey import live
@@ -36,15 +39,22 @@ def recall(target: Target, run: Run, settings: Sequence[str] = ()) -> Draft:
     stored = read_json(target.store, f"{run.id}/{protocol.JOB}")
     if not stored:
         raise BadInput(f"{run.id} never started, so there is nothing to resume; submit its job again")
-    with tempfile.TemporaryDirectory() as folder:
-        code = f"{run.id}/{protocol.CODE}"
-        theirs = {
-            name: facts
-            for name, facts in target.store.call("tree", code).items()
-            if not name.startswith("clusterctl/")
-        }
-        fetch.copy(target.store, code, Path(folder), theirs)
-        return drafts.make(stored["asked"], settings, Path(folder), run.id)
+    folder, code = Path(tempfile.mkdtemp()), f"{run.id}/{protocol.CODE}"
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)  # the plan reads from it too
+    shipped = target.store.call("tree", code)
+    theirs = {name: facts for name, facts in shipped.items() if not name.startswith("clusterctl/")}
+    fetch.copy(target.store, code, folder, theirs)
+    return drafts.make(stored["asked"], [*map(_from_here, settings)], folder, run.id)
+
+
+def _from_here(setting: str) -> str:
+    """With no job file to count from, a path in --set counts from the current folder."""
+    key, _, value = setting.partition("=")
+    if key in ("working_dir", "pip") or tuple(key.split(".")) in pack.SOURCE_KEYS:
+        text = value.strip("\"'")
+        if inputs.local(text.rpartition(":")[0] if key == "reward.function" else text, Path()):
+            return f"{key}={sources.user_path(text).absolute()}"
+    return setting
 
 
 def submit(target: Target, draft: Draft, resume: Run | None = None, force: bool = False) -> Run:
@@ -122,7 +132,17 @@ def _literal(value: str) -> str:
 def _check_resumable(target: Target, draft: Draft, run: Run) -> None:
     if run.live:
         raise BadInput(f"{run.id} is {run.status}; only a run that has ended can be resumed")
+    earlier = read_json(target.store, f"{run.id}/{protocol.JOB}").get("job")
+    was, now = earlier and _identity(earlier), _identity(draft.shipment.job.model_dump())
+    if was and was != now:
+        raise BadInput(f"{run.id} is a run of {was}, but {draft.place} is for {now}; name that run's own job")
     if draft.engine.resumes and not target.store.call("tree", f"{run.id}/{protocol.CHECKPOINTS}"):
         raise BadInput(
             f"{run.id} has no checkpoint to resume from; submit the job without --resume to start afresh"
         )
+
+
+def _identity(job: dict[str, Any]) -> str:
+    """What a checkpoint belongs to. The model may have moved, so its name alone counts."""
+    model = job.get("model", {}).get("path", "").rstrip("/").rpartition("/")[2]
+    return f"the engine {job['engine']}" + f" on {model}" * bool(model)

@@ -146,7 +146,7 @@ def _weigh(plan: Plan, shape: Shape, work: memory.Workload) -> None:
         elif smallest and use.phases[phase] > smallest:
             peak = f"{size(use.phases[phase])} on each GPU to {phase}"
             strains.append(f"{claim.name} may need {peak}, and the smallest has {size(smallest)}")
-        if smallest and SAMPLER in claim.roles:
+        if smallest and SAMPLER in claim.roles and SAMPLER in work.ranks and work.utilization:
             budget = work.utilization * smallest
             if memory.cache_room(budget, *memory.sampler_need(shape, work)) < 0:
                 strains.append(f"vLLM's share of a GPU, {size(budget)}, cannot hold the model and a sequence")

@@ -103,9 +103,12 @@ def run(order: dict[str, Any], command: list[str], folder: Path) -> int:
     places, seats = [place for place, _ in ranked], [seat for _, seat in ranked]
     folders = mirror.on_nodes(folder, [place["node"] for place in places], elsewhere=True)
     here, away = mirror.Folder(str(folder)), [there for there in folders.values() if there]
-    for there in away:
+    for there in away:  # an attempt that was cut short may have left files there, to go on from
+        there.delete(protocol.STOP)
+        there.delete(protocol.ERROR)
         mirror.copy(here, there, skip=RUNNERS_OWN)
-    before = [there.tree() for there in away]
+    ours = here.tree() if away else {}
+    before = [{name: facts for name, facts in there.tree().items() if name in ours} for there in away]
     variables = rank_variables(places) if order["ranks"] else [{}]
     command = [str(places[0]["port"]) if word == "{port}" else word for word in command]
     for place, seat, own in zip(places, seats, variables, strict=True):

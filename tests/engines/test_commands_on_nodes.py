@@ -58,6 +58,19 @@ def test_a_placed_driver_reaches_ray_with_the_jobs_files_and_its_status_comes_ba
     assert (folder / "log.txt").read_text() == "n2\n9\nshipped\n" and "status 7" in run["message"]
 
 
+def test_a_resume_keeps_what_an_earlier_driver_left_and_checks_its_job(cluster):
+    run, folder = submit(cluster, "true")
+    left = f".clusterctl/lab/runs/{run['id']}"
+    cluster["n2"].sh(f"mkdir -p {left} && cd {left} && touch stop saved")
+    cluster.write("src/new.txt", "")
+    command = "command=test ! -e $CLUSTERCTL_RUN_DIR/stop && test -e new.txt"
+    settings = ["--set", "driver.labels.rack=b", "--set", "working_dir=src", "--set", command]
+    assert cluster.json("submit", "--resume", run["id"], *settings)["status"] == "SUCCEEDED"
+    assert (folder / "saved").exists()
+    cluster.write("other.toml", JOB)
+    assert "the engine command" in cluster.run("submit", "other.toml", "--resume", run["id"], code=2).stderr
+
+
 def test_ranks_find_each_other_across_nodes(cluster):
     cluster.write("src/rank.py", RANK)
     keys = {"needs": {"workers": 3, "gpus": 1}, "per_worker": True, "working_dir": "src"}
@@ -141,7 +154,7 @@ def test_the_ray_train_example_recovers_from_a_killed_worker(make_lab):
 
     lab = make_lab(2)
     lab.inventory(cluster={"storage": "/mnt/shared"}, nodes={"n1": {"cpus": 1}, "n2": {"cpus": 1}})
-    tiny.save_model(lab.shared / "model")
+    tiny.save_task(lab.shared)  # for its model, which it makes readable
     (lab.shared / "texts.jsonl").write_text('{"text": "a b c d e f"}\n{"text": "g h i j"}\n')
     lab.run("up")
     options = "--model /mnt/shared/model --data /mnt/shared/texts.jsonl --steps 300 --save-every 50 --lr 1e-3"

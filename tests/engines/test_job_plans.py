@@ -194,9 +194,21 @@ def test_only_weights_and_optimizer_state_refuse_a_job(tmp_path):
 
 
 def test_a_sampler_too_large_for_one_gpu_is_split_unasked(tmp_path):
-    changes = {"model": {"path": model_folder(tmp_path, "7B")}, "train": {"zero_stage": 3, "lora_rank": 8}}
+    changes = {"model": {"path": model_folder(tmp_path, "7B")}, "engine": "verl", "train": {"lora_rank": 8}}
     plan = planned(inventory({"gpus": 8, "gpu_memory": "12GiB"}), **changes)
     assert plan.fits and plan.launch.job.placement.tensor_parallel > 1
+
+
+def test_the_built_in_trainers_own_ways_count(tmp_path):
+    def floor(backend="auto", **train):
+        changes = {"model": {"path": model_folder(tmp_path, "7B")}, "rollout": {"backend": backend}}
+        plan = planned(
+            inventory(8), algorithm={"advantage": "grpo"}, train={"lora_rank": 8} | train, **changes
+        )
+        return plan.usage[0].floor / plan.shape.parameters
+
+    assert (floor(), floor("transformers"), floor("transformers", precision="fp32")) == (4, 2, 4)
+    assert floor(zero_stage=3) >= 2  # it loads the model whole
 
 
 LLAMA_8B = QWEN["7B"] | {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
