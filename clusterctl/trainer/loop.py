@@ -45,7 +45,7 @@ def train(job: PpoJob, folder: Path, start: str, site_of: Callable[..., Site] = 
     backend = choose_backend(job)
     on_gpu = job.reward.model is not None and job.placement.device == "cuda"
     with ExitStack() as stack:
-        scorer = None if on_gpu else stack.enter_context(closing(load_scorer(job.reward)))
+        scorer = None if on_gpu else stack.enter_context(closing(load_scorer(job.reward, gpu=False)))
         site = site_of(job, check_stop)
         team = Team(job, site, backend, work.stop_tokens)
         run = Run(folder, work, team, scorer or RemoteScorer(job.reward, site), store)
