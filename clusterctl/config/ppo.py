@@ -12,6 +12,7 @@ Score = Literal["eval/reward", "eval/length", "reward/mean", "response/length", 
 
 GROUPED = ("grpo", "dr_grpo", "rloo")  # these compare the responses to one prompt with each other
 DEFAULT_STEPS = 100
+MICRO_TOKENS = {"cuda": 8192, "cpu": 2048}
 
 
 class Model(Section):

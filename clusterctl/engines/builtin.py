@@ -62,6 +62,8 @@ def _layouts(job: PpoJob, nodes: list[Capacity], device: str) -> Iterator[Placem
     if wanted.mode == "shared":
         counts = [count for count in counts if count >= (wanted.engines or 1) * width] or counts
     most_cpus = 1 if device == "cuda" else min(MAX_CPUS, int(max([1, *(node.cpus for node in nodes)])))
+    if device == "cuda" and job.train.offload:  # Adam then runs on the CPUs
+        most_cpus = max(1, min([MAX_CPUS, *(int(node.cpus // node.gpus) for node in nodes if node.gpus)]))
     for learners in [wanted.learners] if wanted.learners else counts:
         spare = learners if wanted.mode == "shared" else room - learners
         for engines in [wanted.engines] if wanted.engines else range(max(spare // width, 1), 0, -1):

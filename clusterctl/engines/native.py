@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from clusterctl.config import sources
+from clusterctl.config import ppo, sources
 from clusterctl.config.external import ExternalPpoJob, SftJob, flatten
 from clusterctl.config.job import Job
 from clusterctl.config.ppo import DEFAULT_STEPS, Placement
@@ -30,7 +30,7 @@ SHARED_KEYS = {
     *("train.gradient_checkpointing", "train.warmup_steps", "rollout.warn_cut_off"),
 }
 SHARED_VALUES = {"train.precision": ("auto", "bf16"), "placement.device": ("cuda",)}
-MICRO_TOKENS = 8192
+MICRO_TOKENS = ppo.MICRO_TOKENS["cuda"]
 
 
 def given(job: Job) -> dict[str, Any]:

@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.config.ppo import MICRO_TOKENS, PpoJob
 from clusterctl.trainer import packing
 from clusterctl.trainer.packing import Pack, Plan
 from clusterctl.trainer.sampling import Response
-
-MICRO_TOKENS = {"cuda": 8192, "cpu": 2048}
 
 
 class Rollout:

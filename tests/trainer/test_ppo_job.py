@@ -125,3 +125,8 @@ def test_the_manual_has_every_key():
         assert issubclass(section, Section)
         part = manual.split(f"### [{name}]")[1].split("\n#")[0]
         assert [key for key in section.model_fields if f"`{key}`" not in part] == []
+
+
+def test_offload_gives_each_learner_its_share_of_the_cpus():
+    assert prepare(job(), nodes(2, gpus=8)).job.placement.cpus == 1
+    assert prepare(job(train={"offload": True}), nodes(2, gpus=8)).job.placement.cpus == 4

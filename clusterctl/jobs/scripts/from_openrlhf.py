@@ -2,8 +2,8 @@
 
 from clusterctl.engines import openrlhf, openrlhf_rules
 from clusterctl.engines.memory import CRITIC, POLICY
-from clusterctl.engines.native import Options, Table, number
-from clusterctl.jobs.scripts.imported import Imported
+from clusterctl.engines.native import Options, number
+from clusterctl.jobs.scripts.imported import Imported, move
 from clusterctl.jobs.scripts.launch import BOX, Script
 
 # Where OpenRLHF's defaults differ from a job's.
@@ -84,17 +84,6 @@ def sft(script: Script, flags: Options, result: Imported, own: bool) -> None:
         )
     if flags.pop("data.multiturn", None) or "answer" not in result.job["data"]:
         result.dropped.append("training on whole texts or chats; set data.answer to the column to learn")
-
-
-def move(options: Options, result: Imported, table: Table, but: str = "") -> None:
-    """The options that are keys under another name. One that differs from its twin stays."""
-    for key, (name, *twins) in table.items():
-        if key == but:
-            continue
-        result.set(key, value := options.pop(name, None))
-        for twin in twins:
-            if options.get(twin, value) == value:
-                options.pop(twin, None)
 
 
 def _shared(flags: Options, result: Imported, model: str, dataset: str) -> None:

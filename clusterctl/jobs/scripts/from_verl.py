@@ -5,8 +5,7 @@ from typing import Any
 from clusterctl.engines import verl, verl_rules
 from clusterctl.engines.native import Options, number
 from clusterctl.engines.verl_rules import ACTOR, MODEL, REF, ROLLOUT
-from clusterctl.jobs.scripts.from_openrlhf import move
-from clusterctl.jobs.scripts.imported import Imported
+from clusterctl.jobs.scripts.imported import Imported, move
 from clusterctl.jobs.scripts.launch import Script
 
 # Where verl's defaults differ from a job's.

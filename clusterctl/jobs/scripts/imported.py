@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from clusterctl.engines.native import Options, Table
+
 TABLES = ["model", "data", "reward", "algorithm", "rollout", "train", "placement", "checkpoint", "needs"]
 TABLES += ["recovery", "driver", "env", "extra"]
 
@@ -30,3 +32,14 @@ class Imported:
         comments = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in text)}\n" for text in remarks)
         keys = sorted(self.job, key=lambda key: TABLES.index(key) if key in TABLES else -1)
         return comments + "\n" * bool(comments) + tomlkit.dumps({key: self.job[key] for key in keys})
+
+
+def move(options: Options, result: Imported, table: Table, but: str = "") -> None:
+    """The options that are keys under another name. One that differs from its twin stays."""
+    for key, (name, *twins) in table.items():
+        if key == but:
+            continue
+        result.set(key, value := options.pop(name, None))
+        for twin in twins:
+            if options.get(twin, value) == value:
+                options.pop(twin, None)
