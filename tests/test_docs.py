@@ -75,7 +75,7 @@ def test_every_verb_and_option_is_in_the_manual_and_the_reverse():
         r"^(?:\$ )?clusterctl (\w+)([^#\n]*)", "\n".join(re.findall(r"```.*?```", MANUAL, re.S)), re.M
     ):
         known = {option for parameter in cli.commands[verb].params for option in parameter.opts}
-        assert set(re.findall(r"(?<= )--?[a-z][\w-]*", rest.partition(" -- ")[0])) <= known, (verb, rest)
+        assert set(re.findall(r"(?<= )--?[a-z][\w-]*", re.split(r" -- |\|", rest)[0])) <= known, (verb, rest)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,9 +1,12 @@
 """A local process with the face of a Paramiko channel, which is all that Fabric asks of a session."""
 
 import contextlib
+import math
 import os
 import selectors
 import subprocess
+import threading
+import time
 from typing import IO, cast
 
 
@@ -11,6 +14,7 @@ class ProcessChannel:
     def __init__(self, prefix: list[str], env: dict[str, str] | None = None) -> None:
         self._prefix, self._env = prefix, env
         self._timeout: float | None = None
+        self._closed, self._stdin_lock = False, threading.Lock()
 
     def exec_command(self, command: str) -> None:
         # Its own session has no terminal, so nothing that it starts can prompt.
@@ -30,18 +34,29 @@ class ProcessChannel:
         self._timeout = seconds
 
     def _ready(self, pipe: IO[bytes] | None, event: int) -> int:
-        if pipe is None or pipe.closed:
-            raise BrokenPipeError
+        """Waits in slices, since `close` from another thread, as after Ctrl-C, wakes no waiter."""
+        assert pipe
+        deadline = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
         with selectors.DefaultSelector() as selector:
-            selector.register(pipe, event)
-            if not selector.select(self._timeout):
-                raise TimeoutError
-        return pipe.fileno()
+            with self._stdin_lock:
+                if pipe.closed:
+                    raise BrokenPipeError
+                descriptor = selector.register(pipe, event).fd
+            while not selector.select(0.25):
+                if self._closed:
+                    raise BrokenPipeError
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+        return descriptor
 
     def sendall(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            rest = rest[os.write(self._ready(self._stdin, selectors.EVENT_WRITE), rest) :]
+            descriptor = self._ready(self._stdin, selectors.EVENT_WRITE)
+            with self._stdin_lock:  # once it is closed, its number may be another file's
+                if self._stdin.closed:
+                    raise BrokenPipeError
+                rest = rest[os.write(descriptor, rest) :]
 
     def recv(self, size: int) -> bytes:
         return os.read(self._ready(self._process.stdout, selectors.EVENT_READ), size)
@@ -50,7 +65,8 @@ class ProcessChannel:
         return os.read(self._ready(self._process.stderr, selectors.EVENT_READ), size)
 
     def shutdown_write(self) -> None:
-        self._stdin.close()
+        with self._stdin_lock:
+            self._stdin.close()
 
     def exit_status_ready(self) -> bool:
         return self._process.poll() is not None
@@ -59,6 +75,7 @@ class ProcessChannel:
         return self._process.wait()
 
     def close(self) -> None:
+        self._closed = True
         self.shutdown_write()
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):

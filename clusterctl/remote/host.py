@@ -142,6 +142,8 @@ def _collect(channel: Any, said: bytearray) -> None:
             more = channel.recv_stderr(1 << 16)
         except TimeoutError:
             continue
+        except OSError:
+            return
         if not more:
             return
         said[:] = (said + more)[-8000:]
