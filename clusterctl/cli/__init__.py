@@ -1,5 +1,7 @@
 """The verbs: parse, call, show. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -22,6 +24,8 @@ for module in (cluster, nodes, plans, jobs, results):
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # importing makes many objects and no garbage
+    atexit.register(gc.freeze)  # nor is a last collection worth the wait
     try:
         sys.exit(cli.main(prog_name="clusterctl", standalone_mode=False))
     except click.ClickException as error:
