@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import fcntl
 import os
+import random
 import resource
 import shutil
 import subprocess
@@ -20,6 +21,9 @@ from . import Refusal, container, files, net, paths, procs, runtime, unfinished,
 START_SECONDS = 180  # for Ray's first answer, counted from when the head can be reached
 SILENT_SECONDS = 60  # a loaded node may be slow to answer; one that says no, or refuses, is not
 DENIED_SECONDS = 3
+# Wrong settings fail sooner. A start that fails later met one of Ray's fixed time-outs, as when many
+# nodes import from one cold disk, and is tried twice more.
+SLOW_START_SECONDS = 20
 SESSIONS_KEPT = 5
 LOG_BYTES = 1 << 20
 PR_SET_CHILD_SUBREAPER = 36
@@ -35,7 +39,7 @@ class Supervisor:
         self.reviver: threading.Thread | None = None  # submits the last head's unfinished runs to this one
 
     def run(self) -> None:
-        pause = 0.5
+        pause, slow_starts = 0.5, 2
         while True:
             began = time.monotonic()
             try:
@@ -47,6 +51,10 @@ class Supervisor:
             log(cause)
             with contextlib.suppress(Refusal):
                 procs.end(self.cluster, [self.state["supervisor"], self.state.get("ray")], grace=1)
+            if not self.proven and slow_starts and time.monotonic() - began > SLOW_START_SECONDS:
+                slow_starts -= 1
+                time.sleep(random.uniform(0, SLOW_START_SECONDS))  # apart from the nodes that failed with it
+                continue
             if not self.proven:
                 self.record(phase="failed", cause=cause)
                 return
