@@ -74,7 +74,7 @@ def test_the_real_entry_point_accepts_every_command(engine, tmp_path):
     )
     for command, answer in zip(found, answers, strict=True):
         # verl's last check, of a LoRA rank, imports vLLM, which its environment here lacks.
-        lora = engine == "verl" and any("lora_rank=" in word for word in command)
+        lora = engine == "verl" and any("lora_rank=" in word and not word.endswith("=0") for word in command)
         assert "vllm version None" in answer if lora else answer == "accepted", command
     assert "no_such_key" in refusal.replace(".such_flag", "_such_key")
 
