@@ -7,7 +7,7 @@ from typing import Any
 from clusterctl.config.external import ExternalPpoJob, SftJob
 from clusterctl.config.job import MAX_WORKERS, CommandJob, Job
 from clusterctl.config.ppo import PpoJob
-from clusterctl.engines import builtin_demand, command, openrlhf, openrlhf_rules, placement, verl, verl_rules
+from clusterctl.engines import builtin, command, openrlhf, openrlhf_rules, placement, verl, verl_rules
 from clusterctl.engines.base import Capacity, Claim, Launch
 from clusterctl.errors import BadInput
 
@@ -44,7 +44,7 @@ class Engine:
 
 
 ENGINES = {
-    "builtin": Engine(PpoJob, builtin_demand.prepare, resumes=True),
+    "builtin": Engine(PpoJob, builtin.prepare, resumes=True),
     "openrlhf": Engine(ExternalPpoJob, openrlhf.prepare_ppo, resumes=True, version=openrlhf_rules.VERSION),
     "verl": Engine(ExternalPpoJob, verl.prepare, resumes=True, version=verl_rules.VERSION),
     "command": Engine(CommandJob, command.prepare, resumes=False),

@@ -1,9 +1,13 @@
-"""The built-in trainer: fill in the placement, and refuse a job that the cluster cannot hold."""
+"""The built-in trainer: fill in the placement, and say what that layout asks of the cluster."""
 
+import itertools
 from collections.abc import Iterator
 
 from clusterctl.config.ppo import Placement, PpoJob
-from clusterctl.engines.base import Capacity, Launch
+from clusterctl.engines import native, placement
+from clusterctl.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
+from clusterctl.engines.batches import Batches
+from clusterctl.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER, Workload
 from clusterctl.errors import BadInput
 
 MAX_CPUS = 16  # for one process; more threads than this gain little
@@ -11,105 +15,122 @@ GPU_MEMORY_UTILIZATION = {"shared": 0.4, "split": 0.85}
 
 
 def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
-    if job.rollout.sequences % job.batch:
-        raise BadInput(
-            f"train.batch is {job.batch}, which does not divide the {job.rollout.sequences} sequences of a "
-            f"step ({job.rollout.prompts} rollout.prompts x {job.rollout.samples} rollout.samples); "
-            "change one of them"
-        )
-    placement = _place(job, nodes)
-    utilization = job.rollout.gpu_memory_utilization or GPU_MEMORY_UTILIZATION[placement.mode]
+    """With the largest layout that fits. If none does, with the smallest that has the user's numbers."""
+    wanted, least = job.placement, _least(job.placement, nodes)
+
+    def fits(layout: Placement) -> bool:
+        return placement.place(_claims(job, layout), nodes).verdict != placement.NEVER
+
+    layout = next(filter(fits, _layouts(job, least, nodes)), least) if fits(least) else least
+    utilization = job.rollout.gpu_memory_utilization or GPU_MEMORY_UTILIZATION[layout.mode]
     rollout = job.rollout.model_copy(update={"gpu_memory_utilization": utilization})
-    job = job.model_copy(update={"placement": placement, "rollout": rollout})
-    return Launch(job, ["python", "-m", "clusterctl.trainer"], placement.bundles(), _describe(job, nodes))
+    job = job.model_copy(update={"placement": layout, "rollout": rollout})
+    assert layout.learners
+    command = ["python", "-m", "clusterctl.trainer"]
+    demand = Demand(command, _claims(job, layout), _batches(job, layout.learners), _workload(job))
+    if _beside(layout) > layout.learners:
+        demand.problems.append(
+            f"placement has {layout.engines} engines x {layout.tensor_parallel} tensor_parallel = "
+            f"{_beside(layout)}, but in shared mode they must fit beside the {layout.learners} learners; "
+            'lower them, or set placement.mode = "split"'
+        )
+    demand.moves = [*native.placement_moves(wanted), {"train.zero_stage": 3}, {"train.offload": True}]
+    demand.moves += [{"placement.tensor_parallel": width} for width in (2, 4, 8)]
+    return Launch(job, command, layout.bundles(), _describe(job, nodes), demand)
 
 
-def _place(job: PpoJob, nodes: list[Capacity]) -> Placement:
-    """The largest layout that fits. If none does, the error is about the smallest."""
-    wanted = job.placement
+def _beside(layout: Placement) -> int:
+    """The learners that share their GPU with a sampler."""
+    return (layout.engines or 1) * layout.tensor_parallel if layout.mode == "shared" else 0
+
+
+def _least(wanted: Placement, nodes: list[Capacity]) -> Placement:
     device = wanted.device or ("cuda" if any(node.gpus >= 1 for node in nodes) else "cpu")
     if device == "cpu" and wanted.tensor_parallel > 1:
         raise BadInput(
             f"placement.tensor_parallel is {wanted.tensor_parallel}, but the job runs on CPUs; set it to 1"
         )
-    for key, ranks in (("learners", wanted.learners or 1), ("critics", wanted.critics or 1)):
-        if not _divides(job, ranks):
-            micro = f" x {job.train.micro_batch} train.micro_batch" if job.train.micro_batch else ""
-            raise BadInput(
-                f"train.batch is {job.batch}, which does not divide by {ranks} placement.{key}{micro}; "
-                f"make it a multiple of {ranks * (job.train.micro_batch or 1)}, or change the others"
-            )
-    for layout in _layouts(job, nodes, device):
-        problem = _problem(layout, nodes)
-        if problem is None:
-            return layout
-    raise BadInput(problem)
+    least = {"device": device, "learners": _beside(wanted) or 1, "engines": 1, "cpus": 1}
+    return wanted.model_copy(update={key: getattr(wanted, key) or value for key, value in least.items()})
 
 
-def _divides(job: PpoJob, ranks: int) -> bool:
-    return job.batch % (ranks * (job.train.micro_batch or 1)) == 0
-
-
-def _layouts(job: PpoJob, nodes: list[Capacity], device: str) -> Iterator[Placement]:
-    """Every way to fill in what the user left out, best first. There is at least one."""
-    wanted = job.placement
-    width = wanted.tensor_parallel
-    room = sum(int(node.gpus) if device == "cuda" else node.cpus >= 1 for node in nodes) - wanted.critics
+def _layouts(job: PpoJob, least: Placement, nodes: list[Capacity]) -> Iterator[Placement]:
+    """Every way to fill in what the user left out that keeps the rules, best first."""
+    wanted, width, on_gpus = job.placement, least.tensor_parallel, least.device == "cuda"
+    room = sum(int(node.gpus) if on_gpus else node.cpus >= 1 for node in nodes) - wanted.critics
     most = room
     if wanted.mode == "split":
         most = room - wanted.engines * width if wanted.engines else room // 2
-    counts = [count for count in range(max(most, width), 0, -1) if _divides(job, count)]
-    if wanted.mode == "shared":
-        counts = [count for count in counts if count >= (wanted.engines or 1) * width] or counts
-    most_cpus = 1 if device == "cuda" else min(MAX_CPUS, int(max([1, *(node.cpus for node in nodes)])))
-    if device == "cuda" and job.train.offload:  # Adam then runs on the CPUs
-        most_cpus = max(1, min([MAX_CPUS, *(int(node.cpus // node.gpus) for node in nodes if node.gpus)]))
-    for learners in [wanted.learners] if wanted.learners else counts:
+    for learners in native.counts(wanted.learners, max(most, least.learners or 1), job.batch):
+        if learners < _beside(wanted) or not _batches(job, learners).divide:
+            continue
         spare = learners if wanted.mode == "shared" else room - learners
         for engines in [wanted.engines] if wanted.engines else range(max(spare // width, 1), 0, -1):
-            for cpus in [wanted.cpus] if wanted.cpus else _cpu_shares(nodes, most_cpus):
-                filled = {"device": device, "learners": learners, "engines": engines, "cpus": cpus}
-                yield wanted.model_copy(update=filled)
+            for cpus in [wanted.cpus] if wanted.cpus else range(_most_cpus(job, on_gpus, nodes), 0, -1):
+                yield least.model_copy(update={"learners": learners, "engines": engines, "cpus": cpus})
 
 
-def _cpu_shares(nodes: list[Capacity], most: int) -> range:
-    """Ranks move in step, so none gains from more CPUs than the smallest node has."""
-    return range(min([most, *(int(node.cpus) for node in nodes if node.cpus >= 1)]), 0, -1)
+def _most_cpus(job: PpoJob, on_gpus: bool, nodes: list[Capacity]) -> int:
+    """Ranks move in step, so none gains from more CPUs than the smallest node can give."""
+    if on_gpus and not job.train.offload:  # with it, Adam runs on the CPUs
+        return 1
+    shares = (node.cpus // node.gpus for node in nodes if node.gpus) if on_gpus else (n.cpus for n in nodes)
+    return min([MAX_CPUS, *(int(share) for share in shares if share >= 1)])
 
 
-def _problem(layout: Placement, nodes: list[Capacity]) -> str | None:
+def _ranks(job: PpoJob, learners: int) -> dict[str, int]:
+    """Of the roles that DeepSpeed runs. With LoRA, the reference is the policy without its adapter."""
+    ranks = {POLICY: learners}
+    ranks |= {REFERENCE: learners} if job.algorithm.kl_coef and not job.train.lora_rank else {}
+    return ranks | ({CRITIC: job.placement.critics or learners} if job.has_critic else {})
+
+
+def _batches(job: PpoJob, learners: int) -> Batches:
+    trained = {role: count for role, count in _ranks(job, learners).items() if role != REFERENCE}
+    return Batches(job.batch, job.train.micro_batch or 1, trained, job.rollout.prompts, job.rollout.samples)
+
+
+def _claims(job: PpoJob, layout: Placement) -> list[Claim]:
+    """The layout's bundles, with the roles that each holds."""
     assert layout.learners and layout.engines
-    engines = f"{layout.engines} engines x {layout.tensor_parallel} tensor_parallel"
-    if layout.mode == "shared" and layout.engines * layout.tensor_parallel > layout.learners:
-        return (
-            f"placement has {engines} = {layout.engines * layout.tensor_parallel}, but in shared mode they "
-            f'must fit beside the {layout.learners} learners; lower them, or set placement.mode = "split"'
-        )
-    roles = [f"{layout.learners} learners"]
-    roles += [f"{layout.critics} critics"] if layout.critics else []
-    roles += [engines] if layout.mode == "split" else []
-    bundles = layout.bundles()
-    for resource, offered in (("GPU", sum(n.gpus for n in nodes)), ("CPU", sum(n.cpus for n in nodes))):
-        needed = sum(bundle.get(resource, 0) for bundle in bundles)
-        each = f", at {layout.cpus} placement.cpus each" if resource == "CPU" else ""
-        if needed > offered:
-            return (
-                f"placement needs {needed:g} {resource}s ({' + '.join(roles)}{each}), but the cluster has "
-                f"{offered:g}; lower these numbers or add a node"
-            )
-    free = [{"CPU": node.cpus, "GPU": node.gpus} for node in nodes]
-    for bundle in sorted(bundles, key=lambda bundle: -bundle["CPU"]):
-        home = next((node for node in free if all(node[key] >= bundle[key] for key in bundle)), None)
-        if home is None:
-            shape = " and ".join(f"{amount:g} {key}s" for key, amount in bundle.items())
-            sizes = ", ".join(f"{node.name}: {node.gpus:g} GPUs, {node.cpus:g} CPUs" for node in nodes)
-            return (
-                f"placement ({' + '.join(roles)}) needs {shape} together on one node, and none has that left "
-                f"({sizes}); lower placement.tensor_parallel, engines or cpus"
-            )
-        for key, amount in bundle.items():
-            home[key] -= amount
-    return None
+    on_gpus = layout.device == "cuda"
+    learner = tuple(role for role in _ranks(job, layout.learners) if role != CRITIC or not layout.critics)
+    holders = [(*learner, SAMPLER) if layout.mode == "shared" else (SAMPLER,)] * layout.engines
+    holders += [learner] * (layout.learners - _beside(layout)) + [(CRITIC,)] * layout.critics
+    if job.reward.model and on_gpus:  # whole, beside the last of the learners or critics
+        holders[-1] = (*holders[-1], REWARD)
+    return [
+        Claim(roles, len(list(alike)), bundle, PACK if on_gpus else SPREAD)
+        for (roles, bundle), alike in itertools.groupby(zip(holders, layout.bundles(), strict=False))
+    ]
+
+
+def _workload(job: PpoJob) -> Workload:
+    layout, train = job.placement, job.train
+    assert layout.learners
+    shared, on_gpus = layout.mode == "shared", layout.device == "cuda"
+    ranks = _ranks(job, layout.learners) | ({REWARD: 1} if job.reward.model and on_gpus else {})
+    length = job.data.max_prompt_tokens + job.rollout.max_new_tokens
+    plain = job.rollout.backend == "transformers"
+    embedded = plain and shared and train.zero_stage < 3  # the learners sample from their own weights
+    return Workload(
+        model=job.model.path,
+        ranks=ranks if embedded else ranks | {SAMPLER: layout.tensor_parallel},
+        zero_stage=train.zero_stage,
+        length=length,
+        tokens=train.micro_batch * length if train.micro_batch else train.micro_tokens or native.MICRO_TOKENS,
+        offload=train.offload,
+        lora=train.lora_rank > 0,
+        recompute=on_gpus if train.gradient_checkpointing is None else train.gradient_checkpointing,
+        whole_logits=False,
+        utilization=0 if plain else job.rollout.gpu_memory_utilization or 0,
+        weight_bytes=4 if train.precision == "fp32" else 2,
+        loads_whole=True,
+        parks=False,
+        sleepers=(SAMPLER,) if shared and on_gpus else (),
+        checkpoints=2 if job.checkpoint.every else 0,  # the last, and the next while it is written
+        models_kept=1 + job.checkpoint.keep,
+    )
 
 
 def _describe(job: PpoJob, nodes: list[Capacity]) -> list[str]:

@@ -7,7 +7,6 @@ from clusterctl.config.load import read_toml, validate
 from clusterctl.config.ppo import PpoJob
 from clusterctl.engines.base import Capacity
 from clusterctl.engines.builtin import prepare
-from clusterctl.errors import BadInput
 from clusterctl.trainer.hub import model_folder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -34,11 +33,6 @@ def test_an_example_fills_its_cluster(name, gpus, roles):
     layout = launch.job.placement
     assert (layout.learners, layout.critics, layout.engines) == roles
     assert sum(bundle["GPU"] for bundle in launch.bundles) == sum(gpus)
-
-
-def test_the_large_example_is_refused_on_two_nodes():
-    with pytest.raises(BadInput, match="needs 32 GPUs"):
-        place("simplerl-7b.toml", [8, 8])
 
 
 @pytest.mark.slow

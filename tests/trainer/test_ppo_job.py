@@ -13,6 +13,8 @@ from clusterctl.config.ppo import PpoJob
 from clusterctl.engines.base import Capacity
 from clusterctl.engines.builtin import prepare
 from clusterctl.errors import BadInput
+from clusterctl.jobs.survey import Survey
+from clusterctl.jobs.verdict import judge
 
 LEAST = {"model": {"path": "org/model"}, "data": {"train": "./train.jsonl"}, "reward": {"rule": "math"}}
 
@@ -23,6 +25,13 @@ def job(**sections):
 
 def nodes(count, gpus=0, cpus=32):
     return [Capacity(f"n{i}", cpus, gpus) for i in range(count)]
+
+
+def problems(asked, cluster):
+    try:
+        return judge(prepare(asked, cluster).demand, Survey(None, cluster), None).problems
+    except BadInput as error:
+        return [str(error)]
 
 
 @pytest.mark.parametrize(
@@ -78,24 +87,23 @@ def test_the_planner_fills_in_what_is_left_out(placement, cluster, learners, eng
         (
             {"placement": {"mode": "split", "learners": 8, "engines": 2}},
             nodes(1, gpus=8),
-            "needs 10 GPUs (8 learners + 2 engines x 1 tensor_parallel), but the cluster has 8",
+            "needs 10 GPUs (2 sampler, 8 policy + reference + critic), but the cluster has 8",
         ),
         ({"placement": {"mode": "split"}}, nodes(1, gpus=1), "needs 2 GPUs"),
-        ({"placement": {"device": "cuda"}}, nodes(1), "needs 1 GPUs"),
+        ({"placement": {"device": "cuda"}}, nodes(1), "needs 1 GPU "),
         ({"placement": {"learners": 8}}, nodes(2, cpus=2), "needs 8 CPUs"),
         ({}, [], "but the cluster has 0"),
-        ({"placement": {"tensor_parallel": 4}}, nodes(4, gpus=2), "4 GPUs together on one node"),
+        ({"placement": {"tensor_parallel": 4}}, nodes(4, gpus=2), "4 GPUs), each on one node"),
         ({"placement": {"tensor_parallel": 4}}, nodes(1, gpus=2), "needs 4 GPUs"),
         ({"placement": {"tensor_parallel": 2}}, nodes(1), "runs on CPUs"),
         ({"placement": {"learners": 2, "engines": 4}}, nodes(1, gpus=8), "must fit beside the 2 learners"),
         ({"train": {"batch": 48}}, nodes(1), "does not divide the 64 sequences"),
-        ({"placement": {"learners": 3}}, nodes(3), "does not divide by 3 placement.learners"),
+        ({"placement": {"learners": 3}}, nodes(3), "does not divide by the policy's 3 ranks"),
         ({"train": {"micro_batch": 5}}, nodes(1), "x 5 train.micro_batch"),
     ],
 )
 def test_a_job_that_cannot_fit_is_refused_with_the_sums(sections, cluster, message):
-    with pytest.raises(BadInput, match=re.escape(message)):
-        prepare(job(**sections), cluster)
+    assert message in problems(job(**sections), cluster)[0]
 
 
 @given(
@@ -108,14 +116,14 @@ def test_a_job_that_cannot_fit_is_refused_with_the_sums(sections, cluster, messa
     ),
 )
 def test_a_plan_keeps_what_was_asked_fits_and_survives_the_trip_to_the_trainer(cluster, placement):
-    try:
-        launch = prepare(job(placement=placement), cluster)
-    except BadInput:
+    if problems(job(placement=placement), cluster):
         return
+    launch = prepare(job(placement=placement), cluster)
     assert placement.items() <= launch.job.placement.model_dump().items()
     assert sum(bundle["CPU"] for bundle in launch.bundles) <= sum(node.cpus for node in cluster)
     assert sum(bundle.get("GPU", 0) for bundle in launch.bundles) <= sum(node.gpus for node in cluster)
-    assert prepare(PpoJob.model_validate(launch.job.model_dump(mode="json")), cluster) == launch
+    again = prepare(PpoJob.model_validate(launch.job.model_dump(mode="json")), cluster)
+    assert (again.job.model_dump(), again.bundles) == (launch.job.model_dump(), launch.bundles)
 
 
 def test_the_manual_has_every_key():
