@@ -76,7 +76,7 @@ def _survey(call: Call, offline: bool) -> Survey:
         from clusterctl.jobs.live_survey import live
 
         try:
-            return live(call.inventory, call.target.live_api)
+            return live(call.target)
         except Error as error:
             if not declared.nodes:
                 raise

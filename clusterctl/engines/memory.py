@@ -79,6 +79,7 @@ class Workload:
     length: int  # of the longest sequence
     tokens: int  # in one backward pass
     offload: bool = False  # the optimizer's state is on the host
+    offload_weights: bool = False  # and so are the weights, but for the layer at work
     lora: bool = False
     recompute: bool = True
     whole_logits: bool = True  # False if log-probs are computed in chunks
@@ -109,10 +110,12 @@ def zero_bytes(
     return weights, gradients, 0 if offload else 12 * parameters / (ranks if stage >= 1 else 1)
 
 
-def trained_bytes(parameters: float, largest_layer: float, stage: int, ranks: int, offload: bool) -> float:
+def trained_bytes(
+    parameters: float, largest_layer: float, stage: int, ranks: int, offload: bool, weights_too: bool = False
+) -> float:
     """The same with fp32 gradients and gathered weights, as DeepSpeed's own estimator counts them."""
     if stage == 3:
-        return (2 if offload else 18) * parameters / ranks + 4 * largest_layer
+        return (0 if weights_too else 2 if offload else 18) * parameters / ranks + 4 * largest_layer
     if stage == 2:
         return 2 * parameters if offload else 4 * parameters + 16 * parameters / ranks
     return sum(zero_bytes(parameters, stage, ranks, offload))
@@ -149,8 +152,9 @@ def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | 
         elif role in FROZEN or work.lora:
             floor[role] = held[role] = weights
         else:
-            floor[role] = weights + optimizer
-            held[role] = trained_bytes(size, shape.vocabulary * shape.hidden, stage, ranks, work.offload)
+            floor[role] = 0 if work.offload_weights else weights + optimizer
+            largest = shape.vocabulary * shape.hidden
+            held[role] = trained_bytes(size, largest, stage, ranks, work.offload, work.offload_weights)
             held[role] += (work.weight_bytes - 2) * 2 * weights / work.weight_bytes
             loading = host_bytes(size, ranks, work.offload)
             found.host += loading if stage < 3 else 1.5 * size * (16 if work.offload else 4) / ranks
@@ -180,3 +184,8 @@ def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | 
 def checkpoint_bytes(shape: Shape, work: Workload) -> float:
     models = sum(role in work.ranks for role in TRAINED)
     return models * shape.parameters * (2 if work.lora else CHECKPOINT_BYTES)
+
+
+def disk_bytes(shape: Shape, work: Workload) -> float:
+    """The most that the run's folder holds at once."""
+    return checkpoint_bytes(shape, work) * work.checkpoints + 2 * shape.parameters * work.models_kept

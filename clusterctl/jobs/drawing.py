@@ -80,6 +80,7 @@ def document(plan: Plan) -> dict[str, Any]:
         "change": plan.change,
         "advice": plan.advice,
         "groups": groups,
+        "disk": {"needed": plan.disk_needed, "free": plan.disk_free},
         "command": plan.demand.command,
     }
 
@@ -116,6 +117,6 @@ def _memory(plan: Plan, shape: memory.Shape, work: memory.Workload) -> None:
         console.say(f"Host memory: up to {size(host)} on one node")
     one = memory.checkpoint_bytes(shape, work)
     kept = f"{size(one * work.checkpoints)} for {work.checkpoints} x {size(one)} of checkpoints, and "
-    console.say(
-        f"Disk: {kept * bool(work.checkpoints)}{size(2 * shape.parameters * work.models_kept)} for models"
-    )
+    models = f"{size(2 * shape.parameters * work.models_kept)} for models"
+    free = "" if plan.disk_free is None else f"; {size(plan.disk_free)} are free"
+    console.say(f"Disk: {kept * bool(work.checkpoints)}{models}{free}")

@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from clusterctl.config.inventory import Inventory
 from clusterctl.engines.base import Capacity
 from clusterctl.jobs.api import RayApi, RayNode
-from clusterctl.jobs.store import RayStore
+from clusterctl.jobs.runs import Run, Target
+from clusterctl.jobs.store import RayStore, Store
 from clusterctl.jobs.survey import Survey, some
-from clusterctl.runner import versions
+from clusterctl.runner import protocol, versions
 
 
-def live(inventory: Inventory, api: RayApi) -> Survey:
+def live(target: Target, resume: Run | None = None) -> Survey:
+    inventory, api = target.inventory, target.live_api
+    assert inventory
     latest = {
         (node.name, node.id if node.name == node.ip else ""): node for node in api.nodes() if node.alive
     }
@@ -28,7 +30,15 @@ def live(inventory: Inventory, api: RayApi) -> Survey:
     free = [_capacity(node, held[node.id], None) for node in alive]
     absent = [name for name in inventory.nodes if name not in {node.name for node in alive}]
     warnings = [f"not alive, so not counted: {some(absent)}"] if absent and inventory.managed else []
-    return Survey(inventory, nodes, free, partial(_installed, api), warnings)
+    return Survey(
+        inventory, nodes, free, partial(_installed, api), warnings, partial(_disk, target.store, resume)
+    )
+
+
+def _disk(store: Store, resume: Run | None) -> int:
+    """A run that goes on replaces the checkpoints that it has."""
+    held = store.call("tree", f"{resume.id}/{protocol.CHECKPOINTS}") if resume else {}
+    return int(store.call("free_bytes", "") + sum(size for size, _ in held.values()))
 
 
 def _installed(api: RayApi, package: str) -> str | None:

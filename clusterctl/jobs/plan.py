@@ -16,7 +16,7 @@ from clusterctl.engines.memory import Shape
 from clusterctl.jobs.draft import Draft, about
 from clusterctl.jobs.model_files import ModelFiles, Unknown
 from clusterctl.jobs.survey import Survey
-from clusterctl.jobs.verdict import Plan, judge, smallest_change
+from clusterctl.jobs.verdict import Plan, judge, size, smallest_change
 
 MEMORY_MOVES = ("train.zero_stage", "train.offload", "placement.tensor_parallel")
 MAX_MOVES = 4
@@ -44,6 +44,7 @@ def for_job(draft: Draft, survey: Survey, online: bool = False) -> Plan:
     plan.problems += draft.problems
     _check_template(plan, job, files)
     _check_checkpoints(plan, job)
+    _check_disk(plan)
     _check_runtime(plan, job, draft.engine.version)
     return plan
 
@@ -123,6 +124,18 @@ def _check_checkpoints(plan: Plan, job: Job) -> None:
     elif any(claim.roles == (DRIVER,) and placement.room(claim, others) for claim in plan.demand.claims):
         plan.warnings.append(
             f"checkpoints stay on the driver's node until it ends, and are lost with it; {fix}"
+        )
+
+
+def _check_disk(plan: Plan) -> None:
+    if not plan.disk_needed or not plan.survey.disk:
+        return
+    plan.disk_free = plan.survey.disk()
+    if plan.disk_needed > plan.disk_free:
+        plan.warnings.append(
+            f"by the estimate, checkpoints and models take {size(plan.disk_needed)}, and "
+            f"{plan.survey.inventory.runs_dir} has {size(plan.disk_free)} free; delete runs with "
+            "`clusterctl rm`, lower checkpoint.keep, or set cluster.storage to a larger disk"
         )
 
 

@@ -25,6 +25,7 @@ from clusterctl.jobs.draft import Draft
 from clusterctl.jobs.live_survey import live
 from clusterctl.jobs.runs import Run, Target
 from clusterctl.jobs.store import read_json
+from clusterctl.jobs.survey import Survey
 from clusterctl.runner import protocol
 from clusterctl.runner import secrets as job_secrets
 
@@ -61,7 +62,7 @@ def submit(target: Target, draft: Draft, resume: Run | None = None, force: bool 
     api, job = target.live_api, draft.shipment.job
     if resume:
         _check_resumable(target, draft, resume)
-    launch = _planned(target, draft, force)
+    launch = _planned(live(target, resume), draft, force)
     run_id = resume.id if resume else f"{job.name[:40]}-{time.strftime('%m%d-%H%M')}-{secrets.token_hex(2)}"
     order = order_for(draft, launch, run_id, target.store.root, target.cluster)
     if resume:
@@ -98,9 +99,7 @@ def order_for(
     }
 
 
-def _planned(target: Target, draft: Draft, force: bool) -> Launch:
-    assert target.inventory
-    cluster = live(target.inventory, target.live_api)
+def _planned(cluster: Survey, draft: Draft, force: bool) -> Launch:
     found = plan.for_job(draft, cluster, online=any(node.devices for node in cluster.nodes))
     assert found.launch
     for note in found.notes:

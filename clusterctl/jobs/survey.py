@@ -16,9 +16,10 @@ ASSUMED_CPUS = 256
 class Survey:
     inventory: Inventory
     nodes: list[Capacity]
-    free: list[Capacity] | None = None  # what no job holds now; this and the next need a live cluster
+    free: list[Capacity] | None = None  # what no job holds now; this, `installed` and `disk` need it up
     installed: Callable[[str], str | None] | None = None  # the version of a package in the runtime
     warnings: list[str] = field(default_factory=list)
+    disk: Callable[[], int] | None = None  # the bytes that the run's folder may take
 
 
 def declared(inventory: Inventory) -> Survey:

@@ -28,6 +28,7 @@ class Plan:
     tight: bool = False  # by the estimate, memory runs out
     change: Settings = field(default_factory=dict)  # that would make it fit
     launch: Launch | None = None  # a script has none
+    disk_free: int | None = None  # for the run's folder
 
     @property
     def fits(self) -> bool:
@@ -42,6 +43,11 @@ class Plan:
     @property
     def devices(self) -> float:
         return self.demand.total("GPU") + self.demand.total("NPU")
+
+    @property
+    def disk_needed(self) -> int | None:
+        work = self.demand.workload
+        return int(memory.disk_bytes(self.shape, work)) if self.shape and work else None
 
     @property
     def advice(self) -> str:

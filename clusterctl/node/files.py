@@ -72,6 +72,12 @@ def tree(path: str) -> dict[str, list[int]]:
     return found
 
 
+def free_bytes(path: str) -> int:
+    """On the disk that holds `path`, or will once it is made."""
+    target = Path(path).expanduser().absolute()
+    return shutil.disk_usage(next(at for at in (target, *target.parents) if os.access(at, os.F_OK))).free
+
+
 def checksum(path: Path, size: int) -> str:
     """Of the first `size` bytes."""
     digest = hashlib.sha256()

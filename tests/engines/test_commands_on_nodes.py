@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from tests.engines.kit import JOB
+from tests.engines.kit import JOB, QWEN
 from tests.lab import REPO
 
 WHERE = 'hostname; echo "gpus=$CUDA_VISIBLE_DEVICES from=$VERL_DRIVER_RESOURCES"; '
@@ -117,6 +117,19 @@ def test_a_default_actor_needs_no_free_cpu(cluster):
 def test_a_trainer_that_the_runtime_lacks_is_refused(cluster):
     cluster.write("verl.toml", JOB | {"engine": "verl"})
     assert "the cluster's runtime has no verl" in cluster.run("submit", "verl.toml", code=2).stderr
+
+
+def test_checkpoints_are_held_against_the_free_disk(cluster):
+    def plan(layers):
+        cluster.write("model/config.json", json.dumps(QWEN["0.5B"] | {"num_hidden_layers": layers}))
+        return cluster.json("plan", "ppo.toml")
+
+    cluster.write("ppo.toml", JOB | {"model": {"path": "./model"}, "algorithm": {"advantage": "grpo"}})
+    small, large = plan(1), plan(100_000)
+    free = int(cluster["n1"].sh("df -B1 --output=avail . | tail -1").stdout)
+    assert small["disk"]["needed"] < small["disk"]["free"] == pytest.approx(free, rel=0.1)
+    assert ["larger disk" in str(found["warnings"]) for found in (small, large)] == [False, True]
+    assert large["fits"]
 
 
 @pytest.mark.slow

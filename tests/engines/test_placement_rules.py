@@ -108,6 +108,7 @@ def test_the_figures_of_the_zero_paper():
 def test_the_figures_of_deepspeeds_estimator():
     found = [memory.trained_bytes(2851e6, 32e6, stage, 8, off) for stage in (2, 3) for off in (False, True)]
     assert [size / GIB for size in found] == pytest.approx([15.93, 5.31, 6.09, 0.78], abs=0.01)
+    assert memory.trained_bytes(2851e6, 32e6, 3, 8, True, True) / GIB == pytest.approx(0.12, abs=0.005)
     assert 8 * memory.host_bytes(2851e6, 8, offload=True) / GIB == pytest.approx(127.45, abs=0.01)
 
 
