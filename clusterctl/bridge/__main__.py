@@ -1,31 +1,27 @@
 """`python -m clusterctl.bridge COMMAND...`: prepares a job for its trainer, runs that, and collects."""
 
-import contextlib
 import json
 import os
-import re
-import signal
-import subprocess
 import sys
-import threading
+from functools import partial
 from pathlib import Path
 
 import ray
 import transformers
 
-from clusterctl.bridge import convert, logs
+from clusterctl.bridge import convert, logs, saving
+from clusterctl.bridge.collect import collect
+from clusterctl.bridge.process import Trainer
 from clusterctl.config.external import ExternalPpoJob, SftJob
 from clusterctl.config.sources import local_path
 from clusterctl.errors import BadInput, Error
-from clusterctl.rewards import adapters, load_scorer
+from clusterctl.rewards import load_scorer
 from clusterctl.runner import mirror, protocol
-from clusterctl.trainer import hub, records
+from clusterctl.trainer import hub
 
 Job = ExternalPpoJob | SftJob
 SOURCES = ("model.path", "reward.model", "data.train", "data.eval")
 DOWNLOAD_SECONDS = 4 * 3600
-GRACE_SECONDS = 20
-ENVIRONMENT = dict(os.environ)  # as it is before this process connects to Ray
 
 
 def prepare(job: Job, folder: Path) -> int | None:
@@ -59,62 +55,20 @@ def _find(source: str, is_model: bool) -> str:
     )
 
 
-def train(command: list[str], metrics: logs.Metrics, folder: Path) -> int:
-    """Neither trainer can save on request, so a stop just ends it."""
-    trainer = subprocess.Popen(
-        [sys.executable if command[0] == "python" else command[0], *command[1:]],
-        # Both pass Ray some variables of their own, which it would refuse if the job set them too.
-        env=ENVIRONMENT | {"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1", "PYTHONUNBUFFERED": "1"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-    failures: list[str] = []
-
-    def relay() -> None:
-        for line in trainer.stdout or ():
-            print(line, end="", flush=True)
-            metrics.take(line)
-            if found := re.search(f'{adapters.FAILED}(".*")', line):
-                failures.append(json.loads(found[1]))
-
-    reader = threading.Thread(target=relay, daemon=True)
-    reader.start()
-    while not failures and not (folder / protocol.STOP).exists():
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            trainer.wait(0.2)
-            break
-    stopped = trainer.poll() is None
-    trainer.send_signal(signal.SIGTERM)
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        trainer.wait(GRACE_SECONDS)
-    trainer.kill()
-    reader.join(5)
-    if failures:
-        raise BadInput(failures[0])
-    if stopped:
-        records.warn("this trainer cannot save on request; a resume goes on from its last checkpoint")
-    return protocol.EXIT_STOPPED if stopped else trainer.wait() and 1
+def metrics_of(job: Job, folder: Path, steps: int | None) -> logs.Metrics:
+    if isinstance(job, SftJob):
+        passes = job.batch // ((job.placement.learners or 1) * (job.train.micro_batch or 1))
+        bar = logs.SftBar(max(1, passes), (steps or 1) // (job.train.epochs or 1))
+        return logs.Metrics(folder / protocol.METRICS, bar, steps)
+    limit = job.extra.get("data.max_response_length", job.rollout.max_new_tokens)
+    read = partial(logs.verl, max_new_tokens=limit) if job.engine == "verl" else logs.openrlhf_ppo
+    return logs.Metrics(folder / protocol.METRICS, read, steps, job.rollout.warn_cut_off)
 
 
-def collect(job: Job, folder: Path, away: list[mirror.Remote]) -> None:
-    """Bring the model from the node of rank 0. verl leaves it in its last checkpoint."""
-    here, name = mirror.Folder(str(folder)), protocol.MODEL
-    if job.engine == "verl" and not job.train.lora_rank:
-        saved = [
-            *here.tree(protocol.CHECKPOINTS),
-            *(f for far in away for f in far.tree(protocol.CHECKPOINTS)),
-        ]
-        steps = [int(found[1]) for file in saved if (found := re.search(r"/global_step_(\d+)/", file))]
-        name = f"{protocol.CHECKPOINTS}/global_step_{max(steps, default=0)}/actor/huggingface"
-    for there in away:
-        mirror.copy(there, here, only=(name,))
-        there.delete(protocol.MODEL)
-        there.delete(protocol.CONVERTED)
-    if name != protocol.MODEL and (folder / name).exists():
-        here.delete(protocol.MODEL)
-        (folder / name).rename(folder / protocol.MODEL)
+def living(away: list[mirror.Remote]) -> list[mirror.Remote]:
+    """An idle node may have gone."""
+    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    return [there for there in away if there.node in alive]
 
 
 def run(job: Job, command: list[str], folder: Path) -> int:
@@ -122,20 +76,23 @@ def run(job: Job, command: list[str], folder: Path) -> int:
     ray.init(log_to_driver=False, logging_level="error")
     nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
     away = [there for there in mirror.on_nodes(folder, nodes).values() if there]
+    here = mirror.Folder(str(folder))
     for there in away:  # Ray may put the trainer's controller on any node
-        mirror.copy(mirror.Folder(str(folder)), there, only=(protocol.CONVERTED,))
+        there.delete(protocol.STOP)
+        mirror.copy(here, there, only=(protocol.CONVERTED,))
     named = {f"{{{key}}}": resolve(job, key, nodes) for key in SOURCES if f"{{{key}}}" in " ".join(command)}
     for mark, path in ({"{run}": str(folder)} | named).items():
         command = [word.replace(mark, path) for word in command]
-    read = logs.verl if job.engine == "verl" else logs.openrlhf_ppo
-    if isinstance(job, SftJob):
-        passes = job.batch // ((job.placement.learners or 1) * (job.train.micro_batch or 1))
-        read = logs.SftBar(max(1, passes), (steps or 1) // (job.train.epochs or 1))
-    cut_off = 1 if isinstance(job, SftJob) else job.rollout.warn_cut_off
-    code = train(command, logs.Metrics(folder / protocol.METRICS, read, steps, cut_off), folder)
+
+    def stop_asked() -> bool:
+        asked = (folder / protocol.STOP).exists()
+        for there in living(away) if asked else ():
+            mirror.copy(here, there, only=(protocol.STOP,))
+        return asked
+
+    code = Trainer(saving.wrapped(command), metrics_of(job, folder, steps)).finish(stop_asked)
     if code == 0:
-        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}  # an idle node may have gone
-        collect(job, folder, [there for there in away if there.node in alive])
+        collect(job.engine, folder, living(away))
     return code
 
 

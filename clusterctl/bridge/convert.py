@@ -13,7 +13,9 @@ from typing import Any
 from clusterctl.config.external import ExternalPpoJob, SftJob
 from clusterctl.config.ppo import DEFAULT_STEPS
 from clusterctl.trainer.data import Prompt, load_prompts
+from clusterctl.trainer.records import TRAIN_SAMPLES
 
+EVAL_SAMPLES = 32  # they travel in the trainer's log, so not all are shown
 ADAPTER = """from clusterctl.rewards.adapters import Adapter
 
 _adapter = Adapter({!r}, {!r})
@@ -39,12 +41,14 @@ def write(job: ExternalPpoJob | SftJob, tokenizer: Any, folder: Path) -> int:
     else:  # OpenRLHF has no limit on steps: it ends with its data
         count = each_step * (epoch if job.train.epochs else steps)
     folder.mkdir(exist_ok=True)
-    _write_rows(
-        job, itertools.islice(_epochs(prompts, job.train.seed), count), tokenizer, folder / "train.jsonl"
-    )
+    shown = range(0, count, max(1, each_step // TRAIN_SAMPLES))
+    drawn = itertools.islice(_epochs(prompts, job.train.seed), count)
+    _write_rows(job, drawn, tokenizer, folder / "train.jsonl", shown)
     if data.eval:
         prompts = load_prompts(data, data.eval, tokenizer, data.eval_split, needs_answer)
-        _write_rows(job, prompts[: data.max_eval_prompts], tokenizer, folder / "eval.jsonl")
+        _write_rows(
+            job, prompts[: data.max_eval_prompts], tokenizer, folder / "eval.jsonl", range(EVAL_SAMPLES)
+        )
     if reward and not reward.model:
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         special = sorted({*tokenizer.all_special_tokens, *added})
@@ -58,10 +62,14 @@ def _epochs(prompts: list[Prompt], seed: int) -> Iterator[Prompt]:
         yield from chance.sample(prompts, len(prompts))
 
 
-def _write_rows(job: ExternalPpoJob | SftJob, prompts: Iterable[Prompt], tokenizer: Any, file: Path) -> None:
+def _write_rows(
+    job: ExternalPpoJob | SftJob, prompts: Iterable[Prompt], tokenizer: Any, file: Path, shown: range
+) -> None:
+    """The responses to the rows in `shown` go to samples.jsonl."""
     with file.open("w", encoding="utf-8") as out:
         for index, prompt in enumerate(prompts):
-            text, label = tokenizer.decode(prompt.tokens), json.dumps([prompt.text, prompt.answer])
+            text = tokenizer.decode(prompt.tokens)
+            label = json.dumps([prompt.text, prompt.answer, file.stem if index in shown else None])
             row: dict[str, Any] = {"input": text, "label": label}
             if isinstance(job, SftJob):
                 row = {"input": text, "output": prompt.answer}

@@ -1,5 +1,7 @@
-"""Reads a trainer's output, and writes the metrics.jsonl that the built-in trainer would."""
+"""Reads a trainer's output, and writes the metrics.jsonl and samples.jsonl of the built-in trainer."""
 
+import contextlib
+import json
 import math
 import re
 import statistics
@@ -8,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from clusterctl.rewards import adapters
+from clusterctl.runner import protocol
 from clusterctl.trainer import records
 
 Row = dict[str, Any]
@@ -49,9 +53,13 @@ def openrlhf_ppo(line: str) -> Row | None:
     )
 
 
-def verl(line: str) -> Row | None:
-    found = re.search(r"\bstep:(\d+)( - .*)", line)
-    return found and _row(found[1], re.findall(rf" - ([^:]+):{_NUMBER}", found[2]), VERL_NAMES, "verl")
+def verl(line: str, max_new_tokens: int = 0) -> Row | None:
+    if not (found := re.search(r"\bstep:(\d+)( - .*)", line)):
+        return None
+    row = _row(found[1], re.findall(rf" - ([^:]+):{_NUMBER}", found[2]), VERL_NAMES, "verl")
+    if (row.get("verl/response_length/max") or max_new_tokens) < max_new_tokens:
+        row["response/cut_off"] = 0.0  # verl counts those that are as long as the step's longest
+    return row
 
 
 class SftBar:
@@ -80,6 +88,39 @@ class SftBar:
         return {"step": step} | {name: _finite(value) for name, value in values.items()}
 
 
+class Samples:
+    """What the reward's adapter prints. It knows no steps, so a sample waits for the next line with one."""
+
+    LATE_SECONDS = 2  # Ray forwards each process's output on its own, so an evaluation's may trail its line
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._begun = file, False
+        self._waiting: dict[str, dict[str, Row]] = {"train": {}, "eval": {}}  # by prompt
+        self._evaluated = (0, -math.inf)  # the step, and when
+
+    def take(self, line: str) -> None:
+        with contextlib.suppress(ValueError):  # Ray cut the line, or added how often it was repeated
+            sample = json.loads(line.partition(adapters.SAMPLE)[2])
+            self._waiting[sample["split"]].setdefault(sample["prompt"], sample)
+        step, when = self._evaluated
+        if time.monotonic() < when + self.LATE_SECONDS:
+            self._write("eval", step)
+
+    def close(self, row: Row) -> None:
+        if "time/step" in row:
+            self._write("train", row["step"], records.TRAIN_SAMPLES)
+        if "eval/reward" in row:
+            self._evaluated = (row["step"], time.monotonic())
+            self._write("eval", row["step"])
+
+    def _write(self, split: str, step: int, most: int | None = None) -> None:
+        if samples := [{"step": step} | sample for sample in self._waiting[split].values()][:most]:
+            if not self._begun:  # an earlier attempt may have come further
+                records.cut_back(self._file, step if split == "eval" and step else step - 1)
+            self._begun, self._waiting[split] = True, {}
+            records.append(self._file, samples)
+
+
 class Metrics:
     """One line for each step. An evaluation joins its step's line, and a resume cuts the later ones off."""
 
@@ -90,13 +131,20 @@ class Metrics:
         self._cut_off = cut_off  # the share of responses above which it warns, once
         self._last: Row = {}
         self._before: Row = {}
+        self.samples = Samples(file.with_name(protocol.SAMPLES))
+
+    @property
+    def step(self) -> int:
+        """The last that this attempt has taken; 0 before its first."""
+        return int(self._last.get("step", 0))
 
     def take(self, line: str) -> None:
         row = self._read(_COLOUR.sub("", line))
         if not row:
             return
+        self.samples.close(row)
         if row["step"] == 0:  # verl evaluates once before it trains
-            self._before = {"eval/reward_before": row["eval/reward"]} if "eval/reward" in row else {}
+            self._before = {"initial/reward": row["eval/reward"]} if "eval/reward" in row else {}
             return
         if "time/step" not in row:
             if row["step"] != self._last.get("step"):

@@ -210,7 +210,7 @@ def prepare_sft(job: SftJob, nodes: list[Capacity]) -> Launch:
     launch = native.choose(job, layouts, nodes)
     demand = launch.demand
     demand.moves += [{"train.zero_stage": 3}, {"train.offload": True}]
-    placed = command.placed(demand.claims[0], demand.command, ranks=demand.command[0] == "python")
+    placed = command.placed(demand.claims[0], demand.command, ranks="--no_ssh" in demand.command)
     return replace(launch, command=[*native.BRIDGE, *placed])
 
 

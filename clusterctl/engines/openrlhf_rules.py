@@ -18,6 +18,10 @@ BATCH_FLAGS = {
     "forward": "rollout.micro_batch_size",
 }
 GROUPED = ("rloo", "reinforce_baseline", "group_norm", "dr_grpo")
+ON_EACH_NODE = [  # of DeepSpeed's launcher; runner/place.py fills these in
+    *("--no_ssh", "--hostfile", "{hostfile}", "--include", "{devices}"),
+    *("--node_rank", "{node_rank}", "--master_addr", "{master}"),
+]
 ONE = {"GPU": 1.0, "CPU": 1.0}
 
 Sizes = dict[str, tuple[int, int]]  # each role's nodes, and its GPUs on each
@@ -107,10 +111,17 @@ def sft_demand(flags: Options, hosts: int, gpus: int, kind: str) -> Demand:
     batch, micro = number(flags, "train.batch_size", 128), number(flags, "train.micro_batch_size", 8)
     batches = Batches(batch, micro, {POLICY: max(1, gpus // copies)}, names=BATCH_FLAGS)
     claim = Claim((POLICY,), gpus, {kind: 1, "CPU": 1})
-    command = ["python", "-m", SFT, *words(flags)]
     if hosts == 1:
         claim = Claim((POLICY,), 1, {kind: gpus, "CPU": gpus}, STRICT_PACK)
-        command[:2] = ["deepspeed", "--master_port", "{port}", "--module"]
+    command = [
+        "deepspeed",
+        *ON_EACH_NODE * (hosts > 1),
+        "--master_port",
+        "{port}",
+        "--module",
+        SFT,
+        *words(flags),
+    ]
     problems = []
     flash = "flash" in str(flags.get("ds.attn_implementation", "flash")) or flags.get("ds.packing_samples")
     if kind == "NPU" and flash:

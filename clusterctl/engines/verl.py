@@ -6,7 +6,7 @@ from clusterctl.config.external import ExternalPpoJob
 from clusterctl.engines import native
 from clusterctl.engines.base import Capacity, Demand, Launch, Settings
 from clusterctl.engines.native import Options
-from clusterctl.engines.verl_rules import ACTOR, MODEL, REF, ROLLOUT, dead_keys, demand
+from clusterctl.engines.verl_rules import ACTOR, CRITIC_TOKENS, MODEL, REF, ROLLOUT, dead_keys, demand
 from clusterctl.errors import BadInput
 from clusterctl.runner import protocol
 
@@ -80,8 +80,6 @@ def prepare(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
             f"verl samples on all {wanted.learners} placement.learners, which is not {wanted.engines} "
             f"placement.engines x {wanted.tensor_parallel} tensor_parallel; remove one of the two keys"
         )
-    if job.train.lora_rank:
-        found.warnings.append("with LoRA, verl leaves its adapter in the last checkpoint, and no model/")
     found.moves += [{"train.offload": True}, {"train.zero_stage": 3}]
     found.moves += [{"placement.tensor_parallel": width} for width in (2, 4, 8)]
     found.moves += [{"extra.transfer_queue.backend.SimpleStorage.num_data_storage_units": 1}]
@@ -109,12 +107,13 @@ def _overrides(job: ExternalPpoJob) -> Options:
     reshard = native.given(job).get("train.zero_stage") != 2
     options = {f"{MODEL}.path": model, "critic.model.path": model} | _inputs(job)
     options |= native.direct(job, OVERRIDES) | _algorithm(job)
+    tokens = (train.micro_batch or 0) * length or train.micro_tokens or max(length, native.MICRO_TOKENS)
+    options[f"+{CRITIC_TOKENS}"] = tokens
     if train.micro_batch:
         sizes = [*_both("ppo_micro_batch_size_per_gpu")]
         sizes += [f"{role}.log_prob_micro_batch_size_per_gpu" for role in (ROLLOUT, REF)]
         options |= dict.fromkeys(sizes, train.micro_batch)
     else:
-        tokens = train.micro_tokens or max(length, native.MICRO_TOKENS)
         options |= {f"{ACTOR}.use_dynamic_bsz": True} | dict.fromkeys(
             _both("ppo_max_token_len_per_gpu"), tokens
         )
@@ -140,6 +139,8 @@ def _overrides(job: ExternalPpoJob) -> Options:
         "trainer.save_freq": every or AT_THE_END,
         "trainer.max_actor_ckpt_to_keep": job.checkpoint.keep or 2,
         "trainer.max_critic_ckpt_to_keep": job.checkpoint.keep or 2,
+        "trainer.checkpoint_callback_class": "clusterctl.bridge.saving.VerlCallback",
+        "+trainer.stop_file": f"{{run}}/{protocol.STOP}",
         "trainer.experiment_name": job.name,
         "trainer.logger": ["console"],
     }

@@ -21,6 +21,8 @@ BATCH_KEYS = {
 }
 SPLITS = ("ulysses_sequence", "megatron.tensor_model", "megatron.pipeline_model", "megatron.context")
 STORAGE_UNITS = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
+CRITIC_TOKENS = "critic.ppo_infer_max_token_len_per_gpu"  # the only size that the V1 trainer's critic heeds
+MAX_LORA_RANK = 512
 _BARE = re.compile(r"(?!(true|false|inf|nan)$)[a-z_/][\w/.-]*|\{\w+:.*\}", re.IGNORECASE | re.ASCII)
 
 
@@ -69,6 +71,13 @@ def demand(overrides: Options, nodes: list[Capacity]) -> Demand:
     if gpus % replica:
         problems.append(
             f"{gpus} GPUs do not divide into samplers of {replica}; change the tensor parallelism"
+        )
+    if (
+        number(options, f"{MODEL}.lora_rank", 0, 0) > MAX_LORA_RANK
+        and options.get(f"{ROLLOUT}.name") == "vllm"
+    ):
+        problems.append(
+            f"the LoRA rank is {options[f'{MODEL}.lora_rank']}, above vLLM's {MAX_LORA_RANK}; lower it"
         )
     if f"{ROLLOUT}.name" not in options:
         problems.append(f"{ROLLOUT}.name is missing; set it to vllm")
@@ -161,6 +170,9 @@ def _traps(options: Options, batches: Batches) -> list[str]:
         "without critic.model.path, verl takes an unrelated 7B model as the critic": (
             CRITIC in batches.trained and "critic.model.path" not in options
         ),
+        f"the critic ignores its micro batch, and takes 32768 tokens in a pass; set +{CRITIC_TOKENS}": (
+            CRITIC in batches.trained and CRITIC_TOKENS not in options and options.get("trainer.use_v1", True)
+        ),
         "the batch does not divide a step, so verl pads the last update with dummy sequences": (
             batches.divide and (batches.prompts or 0) % batches.batch
         ),
@@ -176,6 +188,7 @@ def _workload(options: Options, ranks: dict[str, int], batches: Batches, dynamic
     sleepers = [SAMPLER] if options.get(f"{ROLLOUT}.free_cache_engine", True) else []
     sleepers += [REFERENCE, REWARD]
     sleepers += TRAINED if options.get(f"{ACTOR}.fsdp_config.optimizer_offload") else ()
+    on_host = bool(options.get(f"{ACTOR}.fsdp_config.offload_policy"))
     return Workload(
         model=str(options.get(f"{MODEL}.path", "")),
         ranks=ranks,
@@ -184,7 +197,8 @@ def _workload(options: Options, ranks: dict[str, int], batches: Batches, dynamic
         tokens=number(options, f"{ACTOR}.ppo_max_token_len_per_gpu", 16384)
         if dynamic
         else batches.micro * length,
-        offload=bool(options.get(f"{ACTOR}.fsdp_config.offload_policy")),
+        offload=on_host,
+        offload_weights=on_host,
         lora=bool(options.get(f"{MODEL}.lora_rank")),
         recompute=bool(options.get(f"{MODEL}.enable_gradient_checkpointing", True)),
         utilization=number(options, f"{ROLLOUT}.gpu_memory_utilization", 0.5),

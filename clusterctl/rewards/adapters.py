@@ -4,6 +4,7 @@ import json
 import os
 import queue
 import re
+import sys
 from typing import Any
 
 from clusterctl.config.ppo import Reward
@@ -11,6 +12,7 @@ from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, load_scorer
 
 FAILED = "clusterctl: the reward failed: "  # both trainers would log the error and go on; the bridge does not
+SAMPLE = "clusterctl: a sample: "  # the bridge moves these lines from the log to samples.jsonl
 
 
 class Adapter:
@@ -27,20 +29,25 @@ class Adapter:
         """It passes one sample at a time. A query is the prompt and the response, with special tokens."""
         [query], [prompt], [label] = queries, prompts, labels
         response = query[len(os.path.commonprefix([query, prompt])) :]  # noqa: RUF071
-        raw_prompt, answer = json.loads(label)
-        return {"rewards": self._score(raw_prompt, self._special.sub("", response), answer)}
+        return {"rewards": self._score(label, self._special.sub("", response))}
 
     def verl(self, solution_str: str, extra_info: dict[str, Any], **_: Any) -> float:
-        raw_prompt, answer = json.loads(extra_info["label"])
-        return self._score(raw_prompt, solution_str, answer)
+        return self._score(extra_info["label"], solution_str)
 
-    def _score(self, prompt: str, response: str, answer: str | None) -> float:
+    def _score(self, label: str, response: str) -> float:
+        """A label is the prompt before its template, the answer, and the split if it is one to be shown."""
+        prompt, answer, split = json.loads(label)
         scorer = self._idle.get()
         try:
             scorer = scorer or load_scorer(self._reward)
-            return scorer.score([prompt], [response], [answer])[0]
+            [reward] = scorer.score([prompt], [response], [answer])
         except Error as error:
             print(FAILED + json.dumps(str(error)), flush=True)
             raise
         finally:
             self._idle.put(scorer)
+        if split:
+            sample = {"split": split, "prompt": prompt, "response": response, "reward": reward}
+            sys.stdout.write(f"{SAMPLE}{json.dumps(sample)}\n")  # in one piece, among many threads
+            sys.stdout.flush()
+        return reward

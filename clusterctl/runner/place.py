@@ -1,7 +1,8 @@
 """Runs a command elsewhere than on the head: once, as a driver, or once for each rank.
 
 Arguments: JSON with `count`, `bundle`, `labels` and `ranks`, then the command. Its output, its exit status
-and its run folder come back as if it had run here.
+and its run folder come back as if it had run here. A command with the word {node_rank} is a launcher: it runs
+once on each node, and starts that node's ranks itself.
 """
 
 import json
@@ -20,6 +21,7 @@ from clusterctl.runner import boards, mirror, protocol
 from clusterctl.runner.seat import VISIBLE, Seat
 
 ROOM_SECONDS = 600
+HOSTFILE = ".hostfile"
 RUNNERS_OWN = (protocol.CODE, protocol.LOG, protocol.STATE, protocol.ORDER_FILE, boards.TENSORBOARD)
 LIVE_FILES = (protocol.METRICS, protocol.SAMPLES)
 # What the runner and Ray's job supervisor set, beyond the job's own variables.
@@ -70,6 +72,19 @@ def rank_variables(places: list[dict[str, Any]]) -> list[dict[str, str]]:
     return found
 
 
+def launcher_words(places: list[dict[str, Any]], folder: Path) -> dict[str, str]:
+    """What DeepSpeed's launcher is told. Without SSH it never looks the hosts' names up."""
+    held: dict[str, list[int]] = {}
+    for place in places:
+        held.setdefault(place["node"], []).extend(
+            int(n) for kind in VISIBLE for n in place["devices"].get(kind, [])
+        )
+    hosts = {f"node{rank}": sorted(devices) for rank, devices in enumerate(held.values())}
+    (folder / HOSTFILE).write_text("".join(f"{name} slots={ids[-1] + 1}\n" for name, ids in hosts.items()))
+    devices = "@".join(f"{name}:{','.join(map(str, ids))}" for name, ids in hosts.items())
+    return {"{devices}": devices, "{master}": places[0]["ip"]}
+
+
 def watch(seats: list[Any], away: list[Any], folder: Path) -> int:
     """Relay output, and return the status. A failure ends it at once, unless all have been asked to end."""
     here, running, status = mirror.Folder(str(folder)), dict(enumerate(seats)), 0
@@ -103,6 +118,8 @@ def run(order: dict[str, Any], command: list[str], folder: Path) -> int:
     places, seats = [place for place, _ in ranked], [seat for _, seat in ranked]
     folders = mirror.on_nodes(folder, [place["node"] for place in places], elsewhere=True)
     here, away = mirror.Folder(str(folder)), [there for there in folders.values() if there]
+    launcher = "{node_rank}" in command
+    words = {"{port}": str(places[0]["port"])} | (launcher_words(places, folder) if launcher else {})
     for there in away:  # an attempt that was cut short may have left files there, to go on from
         there.delete(protocol.STOP)
         there.delete(protocol.ERROR)
@@ -110,12 +127,20 @@ def run(order: dict[str, Any], command: list[str], folder: Path) -> int:
     ours = here.tree() if away else {}
     before = [{name: facts for name, facts in there.tree().items() if name in ours} for there in away]
     variables = rank_variables(places) if order["ranks"] else [{}]
-    command = [str(places[0]["port"]) if word == "{port}" else word for word in command]
+    started = []
     for place, seat, own in zip(places, seats, variables, strict=True):
+        root = (folders[place["node"]] or here).root
+        if launcher:
+            if own["LOCAL_RANK"] != "0":  # this seat only holds its device
+                continue
+            words |= {"{node_rank}": own["NODE_RANK"], "{hostfile}": f"{root}/{HOSTFILE}"}
         own |= {name: os.environ[name] for name in HANDED_ON if name in os.environ}
-        ray.get(seat.start.remote(command, own | {protocol.RUN_DIR: (folders[place["node"]] or here).root}))
+        ray.get(
+            seat.start.remote([words.get(word, word) for word in command], own | {protocol.RUN_DIR: root})
+        )
+        started.append(seat)
     try:
-        code = watch(seats, away, folder)
+        code = watch(started, away, folder)
     finally:
         ray.wait([seat.send.remote(signal.SIGKILL) for seat in seats], num_returns=len(seats), timeout=10)
     for there, sent in reversed(list(zip(away, before, strict=True))):  # rank 0 has the last word

@@ -20,8 +20,6 @@ from clusterctl.trainer.rollout import Rollout
 from clusterctl.trainer.sampling import Request, Response
 from clusterctl.trainer.team import RemoteScorer, Team, choose_backend
 
-TRAIN_SAMPLES = 4  # written down at each step
-
 
 class Stopped(Exception):
     """The user asked for it, and all is saved."""
@@ -167,7 +165,7 @@ class Run:
             for prompt, text, score in zip(prompts, texts, scores, strict=True)
         ]
         if split == "train":
-            lines = lines[:: max(1, len(lines) // TRAIN_SAMPLES)][:TRAIN_SAMPLES]
+            lines = lines[:: max(1, len(lines) // records.TRAIN_SAMPLES)][: records.TRAIN_SAMPLES]
         records.append(self.folder / protocol.SAMPLES, lines)
         return scores
 

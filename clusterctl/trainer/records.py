@@ -13,6 +13,7 @@ from clusterctl.runner import protocol
 
 Metrics = dict[str, float]
 
+TRAIN_SAMPLES = 4  # written down at each step
 EARLY_STEPS = 10  # later, equal rewards more likely mean that the task is solved
 
 

@@ -2,16 +2,15 @@
 
 import json
 import runpy
-import sys
 
 import pytest
 
-from clusterctl.bridge import convert, logs
-from clusterctl.bridge.__main__ import collect, train
+from clusterctl.bridge import convert, logs, process, saving
+from clusterctl.bridge.collect import collect
 from clusterctl.config.external import ExternalPpoJob
 from clusterctl.errors import BadInput, Error
+from clusterctl.rewards.adapters import SAMPLE
 from clusterctl.runner import protocol
-from tests.engines.kit import JOB
 from tests.lab.lab import merged
 from tests.trainer import tiny
 
@@ -19,6 +18,17 @@ ECHO = """def score(prompt, response, answer):
     assert (prompt, response.split(), answer) == ("k", ["yes", "a"], None)
     return 0.25
 """
+
+
+def train(folder, program):
+    """Runs `program` as verl, with `step(n)` to log a step and `stop()` to ask for a stop."""
+    stop = folder / protocol.STOP
+    helpers = f"""import time
+step = lambda n: print(f"step:{{n}} - timing_s/step:1")
+stop = lambda: time.sleep(0.5) or open({str(stop)!r}, "w") and time.sleep(0.5)
+"""
+    metrics = logs.Metrics(folder / protocol.METRICS, logs.verl, 9)
+    return process.Trainer(["python", "-c", helpers + program], metrics).finish(stop.exists)
 
 
 @pytest.fixture
@@ -59,18 +69,23 @@ def test_one_function_sees_the_same_sample_from_both_trainers(converted, tmp_pat
         adapter["compute_score"](solution_str="yes a", extra_info=first["extra_info"], data_source="") == 0.25
     )
 
+    shown = {"split": "eval", "prompt": "k", "response": "yes a", "reward": 0.25}
+    assert capsys.readouterr().out.splitlines()[-1] == SAMPLE + json.dumps(shown)
+
     with pytest.raises(Error):
         adapter["compute_score"](solution_str="no", extra_info=first["extra_info"])
-    goes_on = f"import time; print({'(Actor pid=1) ' + capsys.readouterr().out!r}); time.sleep(600)"
+    goes_on = f"print({'(Actor pid=1) ' + capsys.readouterr().out!r}); time.sleep(600)"
     with pytest.raises(BadInput, match="raised AssertionError"):
-        train(["python", "-c", goes_on], logs.Metrics(tmp_path / "m", logs.verl, 1), tmp_path)
+        train(tmp_path, goes_on)
 
 
 def test_verls_last_checkpoint_gives_the_model(tmp_path):
     for step in (9, 10):
         (folder := tmp_path / f"checkpoints/global_step_{step}/actor/huggingface").mkdir(parents=True)
         (folder / "config.json").write_text(str(step))
-    collect(ExternalPpoJob.model_validate(JOB | {"engine": "verl"}), tmp_path, [])
+        folder.with_name("model_world_size_1_rank_0.pt").touch()
+    for _ in ("the run", "a resume after its last step"):
+        collect("verl", tmp_path, [])
     assert (tmp_path / "model/config.json").read_text() == "10"
 
 
@@ -90,10 +105,43 @@ def test_responses_that_are_cut_off_get_one_warning(tmp_path, capsys):
     assert [line[:22] for line in capsys.readouterr().out.splitlines()] == ["warning: 75% of step 2"]
 
 
-def test_a_stop_ends_the_trainer(tmp_path):
-    asks = f"import time; open({str(tmp_path / protocol.STOP)!r}, 'w'); time.sleep(600)"
-    metrics = logs.Metrics(tmp_path / "m", logs.verl, 1)
-    assert train([sys.executable, "-c", asks], metrics, tmp_path) == protocol.EXIT_STOPPED
+def test_verls_longest_responses_are_cut_off_only_at_the_limit():
+    line = "step:1 - response_length/max:{} - response_length/clip_ratio:0.75"
+    assert [logs.verl(line.format(longest), 6)["response/cut_off"] for longest in (5.0, 6.0)] == [0, 0.75]
+
+
+@pytest.mark.parametrize(
+    ("program", "code", "last_line"),
+    [
+        ("print('loading'); stop()", protocol.EXIT_STOPPED, "loading"),
+        (f"step(1); stop(); step(2); print({saving.SAVED!r})", protocol.EXIT_STOPPED, "checkpoint of step 2"),
+        ("step(1); stop(); step(2); step(3); step(4)", protocol.EXIT_STOPPED, "did not save on request"),
+        ("step(8); stop(); step(9); exit()", 0, "step:9"),
+    ],
+)
+def test_a_stop_waits_for_a_save_that_may_come(tmp_path, capsys, monkeypatch, program, code, last_line):
+    monkeypatch.setattr(process, "PATIENCE_SECONDS", 0)
+    assert train(tmp_path, f"{program}; time.sleep(600)") == code
+    assert last_line in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_samples_leave_the_log_and_join_their_steps(tmp_path, capsys):
+    def sample(split, prompt, response="r"):
+        return SAMPLE + json.dumps({"split": split, "prompt": prompt, "response": response, "reward": 1})
+
+    evaluation = "step:{} - val-core/job/acc/mean@1:0.5"
+    first = [sample("eval", "e"), evaluation.format(0), sample("eval", "late")]
+    first += [sample("train", prompt, "step:7 - timing_s/step:1") for prompt in "aabcde"]
+    first += [sample("train", "f") + " [repeated 2x across cluster]", "step:1 - timing_s/step:1"]
+    first += [sample("train", "lost"), "step:2 - timing_s/step:1"]
+    resumed = [sample("eval", "e"), evaluation.format(1), sample("train", "g"), "step:2 - timing_s/step:1"]
+    for lines in (first, resumed):
+        assert train(tmp_path, f"print(*{lines!r}, sep='\\n')") == 0
+    rows = [json.loads(line) for line in (tmp_path / protocol.SAMPLES).open()]
+    assert " ".join(f"{row['step']}{row['prompt']}" for row in rows) == "0e 0late 1a 1b 1c 1d 1e 2g"
+    metrics = [json.loads(line) for line in (tmp_path / protocol.METRICS).open()]
+    assert [(row["step"], row.get("initial/reward")) for row in metrics] == [(1, 0.5), (2, None)]
+    assert SAMPLE not in capsys.readouterr().out
 
 
 def test_evaluations_join_their_step_and_a_resume_cuts_back(tmp_path):

@@ -90,6 +90,15 @@ def test_verl_cuts_uneven_nodes_into_equal_groups():
     assert {"trainer.nnodes=3", "trainer.n_gpus_per_node=4"} <= set(plan.demand.command)
 
 
+def test_verls_critic_gets_the_one_size_that_it_heeds():
+    plan = planned(inventory(8), engine="verl", train={"micro_batch": 2}, data={"max_prompt_tokens": 488})
+    assert "+critic.ppo_infer_max_token_len_per_gpu=2000" in plan.demand.command
+
+
+def test_a_lora_rank_that_vllm_lacks_is_refused():
+    assert "above vLLM's 512" in planned(inventory(8), engine="verl", train={"lora_rank": 513}).problems[0]
+
+
 @pytest.mark.parametrize(("cpus", "fits"), [(32, False), (33, True)])
 def test_verl_hides_nine_cpus_beside_three_for_each_gpu(cpus, fits):
     plan = planned(inventory({"gpus": 8, "cpus": cpus}), engine="verl", placement={"learners": 8})
