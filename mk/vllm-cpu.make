@@ -1,5 +1,6 @@
 # Builds the CPU kernels of vLLM from its source package, beside the official wheel's Python side.
-# Run by `make vllm-cpu` inside the unpacked source, with PYTHON naming the environment's interpreter.
+# Run inside the unpacked source, with PYTHON naming the environment's interpreter, and for another
+# release than the trainer's, KERNELS its source files.
 #
 # One AVX2 build serves every x86 machine. It leaves out oneDNN and Triton's CPU fork, which no
 # registry supplies: linear layers go to torch, and the model runner is the one vLLM has for Arm.
@@ -8,7 +9,7 @@ SITE := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('platli
 HEADERS := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('include'))")
 TORCH := $(SITE)/torch
 
-KERNELS := activation block_table cpu_attn cpu_fused_moe cpu_isa dynamic_4bit_int_moe_cpu fp8_quant \
+KERNELS ?= activation block_table cpu_attn cpu_fused_moe cpu_isa dynamic_4bit_int_moe_cpu fp8_quant \
 	input_batch layernorm mamba_cpu mla_decode pos_encoding sampling_kernels sgl-kernels/fla \
 	spec_decode_utils topk_topp_sampler utils bindings
 CXXFLAGS := -std=gnu++20 -O2 -w -fPIC -fopenmp -mavx2 -mf16c -DNDEBUG \

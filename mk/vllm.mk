@@ -2,8 +2,15 @@
 
 VLLM_VERSION := $(shell sed -n 's/.*"vllm==\([0-9.]*\)".*/\1/p' pyproject.toml)
 VLLM_ENV := .build/vllm
-VLLM_SOURCE := .build/vllm-$(VLLM_VERSION)
 VLLM_JOBS ?= 2
+VLLM_TOOLS := pip setuptools-rust setuptools-scm wheel
+
+# Both take an environment and a version. pip asks a source package for its metadata, and these variables
+# keep that from compiling anything.
+vllm-source = test -e .build/vllm-$2/setup.py || { VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$2 \
+	$1/bin/python -m pip download -q --no-deps --no-binary vllm --no-build-isolation --dest .build vllm==$2 \
+	&& tar -xzf .build/vllm-$2.tar.gz -C .build; }
+vllm-kernels = $(MAKE) -j $(VLLM_JOBS) -C .build/vllm-$2 -f $(abspath mk/vllm-cpu.make) PYTHON=$(abspath $1)/bin/python
 
 .PHONY: vllm-cpu test-vllm gpu-check
 
@@ -18,16 +25,11 @@ gpu-check: setup
 # Triton goes, because vLLM would take its GPU build for the CPU one.
 $(VLLM_ENV)/installed: pyproject.toml | setup system-packages
 	$(UV) venv -q --allow-existing -p $(VENV)/bin/python $(VLLM_ENV)
-	$(UV) pip install -q -p $(VLLM_ENV) --compile-bytecode -e '.[vllm,dev]' pip setuptools-rust setuptools-scm wheel
+	$(UV) pip install -q -p $(VLLM_ENV) --compile-bytecode -e '.[vllm,dev]' $(VLLM_TOOLS)
 	$(UV) pip uninstall -q -p $(VLLM_ENV) triton
 	touch $@
 
-# pip asks a source package for its metadata; these variables keep that from compiling anything.
-$(VLLM_SOURCE)/setup.py: | $(VLLM_ENV)/installed
-	VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$(VLLM_VERSION) $(VLLM_ENV)/bin/python -m pip download -q \
-		--no-deps --no-binary vllm --no-build-isolation --dest .build vllm==$(VLLM_VERSION)
-	tar -xzf $(VLLM_SOURCE).tar.gz -C .build
-
-$(VLLM_ENV)/built: mk/vllm-cpu.make $(VLLM_ENV)/installed $(VLLM_SOURCE)/setup.py
-	$(MAKE) -j $(VLLM_JOBS) -C $(VLLM_SOURCE) -f $(abspath $<) PYTHON=$(abspath $(VLLM_ENV))/bin/python
+$(VLLM_ENV)/built: mk/vllm-cpu.make $(VLLM_ENV)/installed
+	$(call vllm-source,$(VLLM_ENV),$(VLLM_VERSION))
+	$(call vllm-kernels,$(VLLM_ENV),$(VLLM_VERSION))
 	touch $@

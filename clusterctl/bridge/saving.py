@@ -70,15 +70,23 @@ def _save_on_request(trainer: Any, stop: Path) -> None:
     trainer.save_logs_and_checkpoints = after_step
 
 
+def _adapt(module_name: str, name: str) -> None:
+    import ray
+
+    module = import_module(f"openrlhf.trainer.{module_name}")
+    found = getattr(module, name)
+    trainer = getattr(found, "__ray_actor_class__", found)
+    _save_on_request(trainer, Path(os.environ[protocol.RUN_DIR], protocol.STOP))
+    if trainer is not found:  # an actor class has copies of the methods, which Ray sends to the actor
+        setattr(module, name, ray.remote(trainer))
+
+
 def main() -> None:
     entry = next(word for word in sys.argv if word in OPENRLHF_TRAINERS)  # DeepSpeed puts --local_rank first
     sys.argv.remove(entry)
     for place in OPENRLHF_TRAINERS[entry]:
-        module, name = place.split(".")
         try:
-            found = getattr(import_module(f"openrlhf.trainer.{module}"), name)
-            trainer = getattr(found, "__ray_actor_class__", found)  # Ray sends this class to the actor
-            _save_on_request(trainer, Path(os.environ[protocol.RUN_DIR], protocol.STOP))
+            _adapt(*place.split("."))
         except (ImportError, AttributeError) as error:
             print(f"{protocol.WARNING}this OpenRLHF may not save on `stop`: {error}", flush=True)
     runpy.run_module(entry, run_name="__main__", alter_sys=True)

@@ -9,17 +9,41 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.engines.verl import AS_WRITTEN
 from clusterctl.errors import BadInput
 from tests.engines.kit import JOB, inventory, planned
+from tests.engines.test_commands_on_nodes import until
 from tests.engines.test_job_plans import VALUES
 from tests.engines.test_launch_scripts import SCRIPTS, imported
 from tests.lab import REPO
 from tests.lab.lab import merged
 
-pytestmark = pytest.mark.slow
+PATIENCE = 1200  # seconds; a start of verl imports torch in a dozen processes
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3 * PATIENCE)]
 HERE = Path(__file__).parent
 STAND_INS = {"PYTHONPATH": str(HERE / "absent")}
+ROLLOUT = "actor_rollout_ref.rollout"
+ON_CPUS = {  # what each trainer needs where there is no GPU
+    "openrlhf": {
+        "env": {"PYTHONPATH": "/mnt/shared/absent"},
+        "job": {"extra": {"ds.attn_implementation": "eager", "ds.enable_sleep": False}},
+    },
+    "verl": {
+        "env": {"PYTHONPATH": "/mnt/shared", "VERL_USE_EXTERNAL_MODULES": "verl_on_cpu"}
+        | {
+            "VERL_ENGINE_DEVICE": "cuda",
+            "VLLM_CPU_KVCACHE_SPACE": "1",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        },
+        "job": {
+            "data": {"max_prompt_tokens": 16},
+            "rollout": {"enforce_eager": True},
+            "extra": {f"{ROLLOUT}.free_cache_engine": False, f"+{ROLLOUT}.enable_sleep_mode": False}
+            | {f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 8}
+            | {f"{ROLLOUT}.agent.num_workers": 1, "reward.num_workers": 1, "data.dataloader_num_workers": 0}
+            | {"transfer_queue.backend.SimpleStorage.num_data_storage_units": 1},
+        },
+    },
+}
 
 
 def environment(name):
@@ -72,82 +96,143 @@ def test_the_real_entry_point_accepts_every_command(engine, tmp_path):
     *answers, refusal = json.loads(
         ask(engine, "ask_trainer.py", tmp_path, env=env, input=json.dumps([*found, wrong]))[-1]
     )
-    for command, answer in zip(found, answers, strict=True):
-        # verl's last check, of a LoRA rank, imports vLLM, which its environment here lacks.
-        lora = engine == "verl" and any("lora_rank=" in word and not word.endswith("=0") for word in command)
-        assert "vllm version None" in answer if lora else answer == "accepted", command
+    assert answers == ["accepted"] * len(found)
     assert "no_such_key" in refusal.replace(".such_flag", "_such_key")
 
 
-def trainer_lab(make_lab, engine, nodes, **job):
-    """A cluster with logical GPUs and no shared storage, and a tiny job for it."""
+def trainer_lab(make_lab, engine, nodes, storage=None, **job):
+    """A cluster with logical GPUs, and a tiny job for it."""
     from tests.trainer import tiny
 
     lab = make_lab(len(nodes), runtime=environment(engine))
     shutil.copytree(HERE / "absent", lab.shared / "absent")
+    shutil.copy(HERE / "verl_on_cpu.py", lab.shared)
     task = merged(tiny.save_task(lab.shared, "/mnt/shared"), {"engine": engine, "rollout": {"backend": None}})
-    lab.write("job.toml", merged(task, job))
-    env = {"PYTHONPATH": "/mnt/shared/absent"} if engine == "openrlhf" else {}
-    lab.inventory(nodes=nodes, env=env | {"TORCHDYNAMO_DISABLE": "1"})
+    tiny.save_model(lab.shared / "model", hidden_size=128, attention_dropout=0.0)  # vLLM's smallest heads
+    for file in (lab.shared / "model").iterdir():
+        file.chmod(0o644)
+    lab.write(
+        "job.toml", merged(merged(task, ON_CPUS[engine]["job"]), job | {"recovery": {"max_failures": 0}})
+    )
+    env = ON_CPUS[engine]["env"] | {"TORCHDYNAMO_DISABLE": "1"}
+    lab.inventory(nodes=nodes, env=env, cluster={"storage": storage})
     lab.run("up")
     return lab
 
 
-def finished(lab, *options, code=0):
-    done = lab.run("submit", "job.toml", "--json", *options, code=None)
+def folder_of(lab, run):
+    return next((at for at in [lab.shared / "runs" / run["id"]] if at.exists()), lab.run_dir(run["id"]))
+
+
+def finished(lab, *arguments):
+    done = lab.run("submit", "--json", *arguments or ["job.toml"], code=None, timeout=PATIENCE)
     run = json.loads(done.stdout)
-    folder = lab.run_dir(run.get("id", ""))
-    assert done.returncode == code, done.output + (
-        (folder / "log.txt").read_text()[-9000:] if "id" in run else ""
-    )
-    return run, folder, done.output
+    log = (folder_of(lab, run) / "log.txt").read_text()[-9000:] if "id" in run else ""
+    assert done.returncode == 0, done.output + log
+    return folder_of(lab, run), done.output
 
 
 def rows(file):
-    return [json.loads(line) for line in file.open()]
+    return [json.loads(line) for line in file.open()] if file.exists() else []
 
 
-def test_openrlhf_ppo_runs_to_its_end_with_stand_ins_for_cuda_and_vllm(make_lab):
-    """Its one GPU is not on the head, and it gets just the CPU that the plan counts."""
-    extra = {"ds.attn_implementation": "eager", "ds.enable_sleep": False}
-    keys = {"train": {"steps": 2, "micro_batch": 4}, "algorithm": {"kl_coef": 0.0}, "extra": extra}
+def stopped_and_resumed(lab, after, more):
+    """Stops an endless run once it has taken `after` steps, and has it take `more` from its checkpoint."""
+    run = lab.json("submit", "job.toml", "--no-wait", "--set", "train.steps=5000")
+
+    def under_way():
+        folder = folder_of(lab, run)
+        ended = any(
+            row.get("ended") for row in map(json.loads, map(Path.read_text, folder.glob("state.json")))
+        )
+        assert not ended, (folder / "log.txt").read_text()[-9000:]
+        return len(rows(folder / "metrics.jsonl")) >= after
+
+    until(under_way, PATIENCE)
+    stopped, folder = lab.json("stop", run["id"], "--timeout", "300"), folder_of(lab, run)
+    before, log = rows(folder / "metrics.jsonl"), (folder / "log.txt").read_text()
+    assert (stopped["status"], stopped["message"]) == ("STOPPED", ""), log[-9000:]
+    assert f"saved the checkpoint of step {len(before)}\n" in log, log[-9000:]
+    finished(lab, "--resume", run["id"], "--set", f"train.steps={len(before) + more}")
+    metrics = rows(folder / "metrics.jsonl")
+    assert metrics[: len(before)] == before
+    assert [row["step"] for row in metrics] == list(range(1, len(before) + more + 1))
+    return folder, metrics
+
+
+def yes_share(model):
+    """The chance that the model, as transformers loads it, says the rewarded word next."""
+    import torch
+    import transformers
+
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(model, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    words = transformers.AutoTokenizer.from_pretrained(model)
+    prompts = torch.tensor([words.encode(prompt) for prompt in "abcdefgh"])
+    return (
+        loaded(prompts).logits[:, -1].float().softmax(-1)[:, words.convert_tokens_to_ids("yes")].mean().item()
+    )
+
+
+def test_openrlhf_ppo_runs_to_its_end_away_from_the_head(make_lab):
+    """There is no shared storage, and it gets just the CPU that the plan counts."""
     nodes = {"n1": {"cpus": 0}, "n2": {"gpus": 1, "cpus": 1}}
-    lab = trainer_lab(make_lab, "openrlhf", nodes, env={"NCCL_DEBUG": "WARN"}, **keys)
-    _, folder, shown = finished(lab)
+    keys = {"train": {"steps": 2, "micro_batch": 4}, "algorithm": {"kl_coef": 0.0}}
+    folder, shown = finished(trainer_lab(make_lab, "openrlhf", nodes, env={"NCCL_DEBUG": "WARN"}, **keys))
     metrics = rows(folder / "metrics.jsonl")
     assert [(row["step"], row["steps"], row["response/length"]) for row in metrics] == [(1, 2, 4), (2, 2, 4)]
     assert [metrics[0]["reward/mean"], metrics[1]["eval/reward"]] == pytest.approx([2 / 6] * 2)
     assert "step 2/2" in shown and (folder / "model/config.json").exists()
+    samples = {(row["step"], row["split"], row["response"].strip()) for row in rows(folder / "samples.jsonl")}
+    assert samples == {(1, "train", "yes yes a"), (2, "train", "yes yes a"), (2, "eval", "yes yes a")}
 
 
-def test_openrlhf_sft_runs_to_its_end_with_a_stand_in_for_cuda(make_lab):
-    train = {"steps": 3, "batch": 4, "micro_batch": 2, "lora_rank": 4, "critic_lr": None}
+def test_openrlhf_ppo_saves_on_stop(make_lab):
+    keys = {"train": {"micro_batch": 4}, "checkpoint": {"every": 0}}
+    stopped_and_resumed(trainer_lab(make_lab, "openrlhf", {"n1": {"gpus": 1}}, **keys), after=2, more=2)
+
+
+def sft_lab(make_lab, nodes, **options):
+    train = {"steps": 3, "batch": 6, "micro_batch": 1, "lora_rank": 4, "critic_lr": None}
     keys = {"task": "sft", "reward": None, "rollout": None, "train": train, "data": {"answer": "prompt"}}
-    nodes = {"n1": {}, "n2": {"gpus": 1}}
-    _, folder, _ = finished(
-        trainer_lab(make_lab, "openrlhf", nodes, extra={"ds.attn_implementation": "eager"}, **keys)
-    )
+    keys |= {"checkpoint": {"every": 0}, "extra": {"ds.enable_sleep": None}}
+    return trainer_lab(make_lab, "openrlhf", nodes, **keys, **options)
+
+
+def test_openrlhf_sft_runs_to_its_end_away_from_the_head(make_lab):
+    folder, _ = finished(sft_lab(make_lab, {"n1": {}, "n2": {"gpus": 1}}))
     metrics = rows(folder / "metrics.jsonl")
     assert [row["step"] for row in metrics] == [1, 2, 3] and all(1 < row["loss"] < 6 for row in metrics)
     assert 1 < metrics[-1]["eval/loss"] < 6
     assert json.loads((folder / "model/adapter_config.json").read_text())["r"] == 4
 
 
-def test_verl_takes_what_was_planned_and_reads_the_converted_job(make_lab, tmp_path):
-    """It ends where its workers want CUDA. Its own code for the later steps then gets the converted files."""
-    from clusterctl.bridge import logs
+def test_openrlhf_sft_spans_uneven_nodes_and_saves_on_stop(make_lab):
+    lab = sft_lab(make_lab, {"n1": {"gpus": [3]}, "n2": {"gpus": [1, 2]}}, storage="/mnt/shared")
+    folder, metrics = stopped_and_resumed(lab, after=20, more=3)
+    assert "WORLD INFO DICT: {'node0': [3], 'node1': [1, 2]}" in (folder / "log.txt").read_text()
+    assert metrics[-1]["loss"] < metrics[0]["loss"]
 
-    extra = {"transfer_queue.backend.SimpleStorage.num_data_storage_units": 1}
-    keys = {"algorithm": {"advantage": "grpo"}, "data": {"template": "t {prompt}"}, "extra": extra}
-    lab = trainer_lab(make_lab, "verl", {"n1": {"gpus": 1, "cpus": 5}}, **keys)
-    assert lab.json("plan", "job.toml")["cpus_needed"] == 5
-    _, folder, _ = finished(lab, code=1)
-    log = (folder / "log.txt").read_text()
-    assert "train dataset size: 10" in log and "WorkerDict" in log, log[-9000:]
 
-    reward = folder / "converted/reward.py"
-    reward.write_text(reward.read_text().replace("/mnt/shared", str(lab.shared)))
-    arguments = (folder / "converted", lab.shared / "model", AS_WRITTEN)
-    *_, line, tokens = ask("verl", "ask_verl_data.py", tmp_path, *arguments, env={"PYTHONPATH": str(REPO)})
-    assert json.loads(tokens) == [22, 13]  # "t k"
-    assert logs.verl(line) == {"step": 1, "reward/mean": 0.5, "time/step": 2.5, "kl": 1e-5}
+def test_verl_ppo_spans_two_hosts_and_saves_on_stop(make_lab):
+    """With a critic and a reference, and with just the CPUs that the plan counts."""
+    nodes = {"n1": {"gpus": 1, "cpus": 5}, "n2": {"gpus": 1, "cpus": 4}}
+    units = {"extra": {"transfer_queue.backend.SimpleStorage.num_data_storage_units": 2}}
+    lab = trainer_lab(make_lab, "verl", nodes, "/mnt/shared", checkpoint={"every": 0}, **units)
+    folder, metrics = stopped_and_resumed(lab, after=2, more=2)
+    assert all(row["verl/training/rollout_probs_diff_mean"] < 0.01 for row in metrics)  # vLLM follows FSDP
+    assert metrics[-1]["kl"] > 0.05 and {"initial/reward"} <= metrics[0].keys()
+    assert "eval/reward" in metrics[-1] and "verl/critic/vf_loss" in metrics[-1]
+    assert yes_share(folder / "model") != yes_share(lab.shared / "model")
+
+
+def test_verl_learns_with_lora_away_from_the_head(make_lab):
+    keys = {"algorithm": {"advantage": "grpo", "kl_coef": 0.0}, "data": {"template": "t {prompt}"}}
+    keys |= {"train": {"steps": 20, "lora_rank": 8, "lr": 0.01, "critic_lr": None}, "rollout": {"samples": 8}}
+    lab = trainer_lab(make_lab, "verl", {"n1": {"cpus": 2}, "n2": {"gpus": 1, "cpus": 5}}, **keys)
+    folder, shown = finished(lab)
+    rewards = [row["reward/mean"] for row in rows(folder / "metrics.jsonl")]
+    print("rewards:", *(f"{reward:.2f}" for reward in rewards))
+    assert len(rewards) == 20 and sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.3
+    assert yes_share(folder / "model") > yes_share(lab.shared / "model") + 0.3
+    assert "Before (step 0)" in shown and "After (step 20)" in shown
