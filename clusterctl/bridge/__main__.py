@@ -9,7 +9,7 @@ from pathlib import Path
 import ray
 import transformers
 
-from clusterctl.bridge import convert, logs, saving
+from clusterctl.bridge import convert, hooks, logs
 from clusterctl.bridge.collect import collect
 from clusterctl.bridge.process import Trainer
 from clusterctl.config.external import ExternalPpoJob, SftJob
@@ -57,9 +57,7 @@ def _find(source: str, is_model: bool) -> str:
 
 def metrics_of(job: Job, folder: Path, steps: int | None) -> logs.Metrics:
     if isinstance(job, SftJob):
-        passes = job.batch // ((job.placement.learners or 1) * (job.train.micro_batch or 1))
-        bar = logs.SftBar(max(1, passes), (steps or 1) // (job.train.epochs or 1))
-        return logs.Metrics(folder / protocol.METRICS, bar, steps)
+        return logs.Metrics(folder / protocol.METRICS, logs.openrlhf_sft, steps)
     limit = job.extra.get("data.max_response_length", job.rollout.max_new_tokens)
     read = partial(logs.verl, max_new_tokens=limit) if job.engine == "verl" else logs.openrlhf_ppo
     return logs.Metrics(folder / protocol.METRICS, read, steps, job.rollout.warn_cut_off)
@@ -90,7 +88,7 @@ def run(job: Job, command: list[str], folder: Path) -> int:
             mirror.copy(here, there, only=(protocol.STOP,))
         return asked
 
-    code = Trainer(saving.wrapped(command), metrics_of(job, folder, steps)).finish(stop_asked)
+    code = Trainer(hooks.wrapped(command, steps), metrics_of(job, folder, steps)).finish(stop_asked)
     if code == 0:
         collect(job.engine, folder, living(away))
     return code

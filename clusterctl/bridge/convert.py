@@ -13,7 +13,7 @@ from typing import Any
 from clusterctl.config.external import ExternalPpoJob, SftJob
 from clusterctl.config.ppo import DEFAULT_STEPS
 from clusterctl.trainer.data import Prompt, load_prompts
-from clusterctl.trainer.records import TRAIN_SAMPLES
+from clusterctl.trainer.records import TRAIN_SAMPLES, warn
 
 EVAL_SAMPLES = 32  # they travel in the trainer's log, so not all are shown
 ADAPTER = """from clusterctl.rewards.adapters import Adapter
@@ -46,9 +46,10 @@ def write(job: ExternalPpoJob | SftJob, tokenizer: Any, folder: Path) -> int:
     _write_rows(job, drawn, tokenizer, folder / "train.jsonl", shown)
     if data.eval:
         prompts = load_prompts(data, data.eval, tokenizer, data.eval_split, needs_answer)
-        _write_rows(
-            job, prompts[: data.max_eval_prompts], tokenizer, folder / "eval.jsonl", range(EVAL_SAMPLES)
-        )
+        prompts = prompts[: data.max_eval_prompts]
+        if job.engine == "openrlhf" and not sft and not job.train.epochs and count < len(prompts):
+            warn(f"OpenRLHF evaluates on only {count} of {len(prompts)} prompts, as many as it trains on")
+        _write_rows(job, prompts, tokenizer, folder / "eval.jsonl", range(EVAL_SAMPLES))
     if reward and not reward.model:
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         special = sorted({*tokenizer.all_special_tokens, *added})
@@ -72,10 +73,13 @@ def _write_rows(
             label = json.dumps([prompt.text, prompt.answer, file.stem if index in shown else None])
             row: dict[str, Any] = {"input": text, "label": label}
             if isinstance(job, SftJob):
-                row = {"input": text, "output": prompt.answer}
+                row = {
+                    "input": text,
+                    "output": f"{prompt.answer}{tokenizer.eos_token}",
+                }  # else it adds a space
             elif job.engine == "verl":
                 row = {
-                    "prompt": [{"role": "user", "content": text}],
+                    "prompt": [{"role": "user", "content": prompt.text, "templated": text}],
                     "data_source": "job",
                     "reward_model": {"style": "rule", "ground_truth": prompt.answer or ""},
                     "extra_info": {"index": index, "label": label},

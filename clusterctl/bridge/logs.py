@@ -4,18 +4,18 @@ import contextlib
 import json
 import math
 import re
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from clusterctl.bridge import hooks
 from clusterctl.rewards import adapters
 from clusterctl.runner import protocol
 from clusterctl.trainer import records
 
 Row = dict[str, Any]
-_NUMBER = r"(?:[\w.]+\()?(-?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf))"  # also as np.float64(0.5) or tensor(0.5)
+_NUMBER = r"(?:[\w.]+\()?(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"  # also as np.float64(0.5) or tensor(0.5)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 OPENRLHF_NAMES = {
@@ -62,30 +62,14 @@ def verl(line: str, max_new_tokens: int = 0) -> Row | None:
     return row
 
 
-class SftBar:
-    """OpenRLHF's SFT reports only on its progress bar: once for each pass, after it has counted a batch's."""
-
-    def __init__(self, passes: int, steps_in_epoch: int) -> None:
-        self._passes, self._epoch_passes = passes, passes * steps_in_epoch
-        self._losses: list[float] = []
-        self._last, self._at, self._since = "", (0, 0), time.monotonic()
-
-    def __call__(self, line: str) -> Row | None:
-        if found := re.search(rf"Eval stage of steps (\d+): 100%.*gpt_loss={_NUMBER}", line):
-            return {"step": int(found[1]), "eval/loss": _finite(float(found[2]))}
-        found = re.search(r"Train step of epoch (\d+):.*\| *(\d+)/(\d+) \[.*?, (gpt_loss=.*)\]", line)
-        if not found or found[4] == self._last:  # the bar is drawn again as it advances
-            return None
-        epoch, done, total = map(int, found.groups()[:3])
-        values = {name: float(text) for name, text in re.findall(rf"(\w+)={_NUMBER}", found[4])}
-        self._losses = [*(self._losses if self._at == (epoch, done) else []), values.pop("gpt_loss")]
-        self._last, self._at = found[4], (epoch, done)
-        if len(self._losses) != self._passes:
-            return None
-        took, self._since = time.monotonic() - self._since, time.monotonic()
-        step = ((epoch + 1) * self._epoch_passes - total + done) // self._passes  # a resumed bar is shorter
-        values |= {"loss": statistics.fmean(self._losses), "time/step": took}
-        return {"step": step} | {name: _finite(value) for name, value in values.items()}
+def openrlhf_sft(line: str) -> Row | None:
+    """It reports only on progress bars, so the steps are those that our hook prints."""
+    if found := re.search(rf"Eval stage of steps (\d+): 100%.*gpt_loss={_NUMBER}", line):
+        return {"step": int(found[1]), "eval/loss": _finite(float(found[2]))}
+    if found := re.search(rf"{hooks.STEP}(\d+)( .*)", line):
+        values = re.findall(rf" (\S+)={_NUMBER}", found[2])
+        return {"step": int(found[1])} | {name: _finite(float(text)) for name, text in values}
+    return None
 
 
 class Samples:

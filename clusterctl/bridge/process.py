@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from clusterctl.bridge import logs, saving
+from clusterctl.bridge import hooks, logs
 from clusterctl.errors import BadInput
 from clusterctl.rewards import adapters
 from clusterctl.runner import protocol
@@ -75,11 +75,16 @@ class Trainer:
 
     def _relay(self) -> None:
         for line in self._process.stdout or ():
-            if adapters.SAMPLE in line:  # a model's words must not pass for the trainer's
-                self._metrics.samples.take(line)
-                continue
-            print(line, end="", flush=True)
-            self._metrics.take(line)
-            self._saved |= line.rstrip().endswith(saving.SAVED)
-            if found := re.search(f'{adapters.FAILED}(".*")', line):
-                self._failure = self._failure or json.loads(found[1])
+            try:
+                self._take(line)
+            except OSError as error:  # if nothing read on, the trainer would wait for ever to write
+                self._failure = self._failure or f"cannot write the run's records: {error}; free some disk"
+
+    def _take(self, line: str) -> None:
+        if adapters.SAMPLE in line:  # a model's words must not pass for the trainer's
+            return self._metrics.samples.take(line)
+        print(line, end="", flush=True)
+        self._metrics.take(line)
+        self._saved |= line.rstrip().endswith(hooks.SAVED)
+        if found := re.search(f'{adapters.FAILED}("(?:[^"\\\\]|\\\\.)*")', line):
+            self._failure = self._failure or json.loads(found[1])

@@ -34,9 +34,11 @@ def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
             f"{_beside(layout)}, but in shared mode they must fit beside the {layout.learners} learners; "
             'lower them, or set placement.mode = "split"'
         )
+    if not wanted.device and native.device(nodes) == "NPU":
+        demand.warnings.append('the built-in trainer cannot use NPUs, and runs on CPUs; see task = "sft"')
     demand.moves = [*native.placement_moves(wanted), {"train.zero_stage": 3}, {"train.offload": True}]
     demand.moves += [{"placement.tensor_parallel": width} for width in (2, 4, 8)]
-    return Launch(job, command, layout.bundles(), _describe(job, nodes), demand)
+    return Launch(job, command, layout.bundles(), _describe(job, nodes, wanted), demand)
 
 
 def _beside(layout: Placement) -> int:
@@ -55,15 +57,15 @@ def _least(wanted: Placement, nodes: list[Capacity]) -> Placement:
 
 
 def _layouts(job: PpoJob, least: Placement, nodes: list[Capacity]) -> Iterator[Placement]:
-    """Every way to fill in what the user left out that keeps the rules, best first."""
+    """Every way to fill in what the user left out, best first. They keep the batches' rules if any does."""
     wanted, width, on_gpus = job.placement, least.tensor_parallel, least.device == "cuda"
     room = sum(int(node.gpus) if on_gpus else node.cpus >= 1 for node in nodes) - wanted.critics
     most = room
     if wanted.mode == "split":
         most = room - wanted.engines * width if wanted.engines else room // 2
-    for learners in native.counts(wanted.learners, max(most, least.learners or 1), job.batch):
-        if learners < _beside(wanted) or not _batches(job, learners).divide:
-            continue
+    counts = native.counts(wanted.learners, max(most, least.learners or 1), native.share(job))
+    counts = [count for count in counts if count >= _beside(wanted)]
+    for learners in [count for count in counts if _batches(job, count).divide] or counts:
         spare = learners if wanted.mode == "shared" else room - learners
         for engines in [wanted.engines] if wanted.engines else range(max(spare // width, 1), 0, -1):
             for cpus in [wanted.cpus] if wanted.cpus else range(_most_cpus(job, on_gpus, nodes), 0, -1):
@@ -133,7 +135,7 @@ def _workload(job: PpoJob) -> Workload:
     )
 
 
-def _describe(job: PpoJob, nodes: list[Capacity]) -> list[str]:
+def _describe(job: PpoJob, nodes: list[Capacity], wanted: Placement) -> list[str]:
     layout = job.placement
     each = "1 GPU" if layout.device == "cuda" else f"{layout.cpus} CPU{'s' * (layout.cpus != 1)}"
     models = ["policy"]
@@ -148,5 +150,8 @@ def _describe(job: PpoJob, nodes: list[Capacity]) -> list[str]:
     notes.append(f"samplers: {layout.engines} {where}")
     idle = sum(int(node.gpus) for node in nodes) - sum(bundle.get("GPU", 0) for bundle in layout.bundles())
     if idle > 0:
-        notes.append(f"unused GPUs: {idle:g}; the learners must divide train.batch = {job.batch}")
+        chosen = layout.device == "cuda" and not wanted.learners
+        notes.append(
+            f"unused GPUs: {idle:g}" + f"; the learners must divide train.batch = {job.batch}" * chosen
+        )
     return notes

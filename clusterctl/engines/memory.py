@@ -12,6 +12,7 @@ CONTEXT = GIB  # CUDA and NCCL, in each process
 LOGIT_COPIES = 2  # in fp32: the logits and their gradient
 LAYER_BYTES = 34  # one layer's activations, for each token and hidden unit, with flash attention
 CHECKPOINT_BYTES = 14  # for each trained parameter
+MANY_CHECKPOINTS = 100  # a limit above this is a way of saying that none is deleted
 PLAIN_MLP = (
     "gpt2",
     "gpt_neo",
@@ -140,7 +141,7 @@ def sampler_need(shape: Shape, work: Workload) -> tuple[float, float]:
 def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | None) -> Usage:
     """Of a GPU that `roles` share."""
     size, stage = shape.parameters, work.zero_stage
-    floor, held, found = {}, {}, Usage()
+    floor, held, found, loading = {}, {}, Usage(), 0.0
     for role in (role for role in roles if role in work.ranks):
         ranks = work.ranks[role]
         weights, _, optimizer = zero_bytes(size, stage, ranks, work.offload)
@@ -156,9 +157,12 @@ def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | 
             largest = shape.vocabulary * shape.hidden
             held[role] = trained_bytes(size, largest, stage, ranks, work.offload, work.offload_weights)
             held[role] += (work.weight_bytes - 2) * 2 * weights / work.weight_bytes
-            loading = host_bytes(size, ranks, work.offload)
-            found.host += loading if stage < 3 else 1.5 * size * (16 if work.offload else 4) / ranks
+            on_host = host_bytes(size, ranks, work.offload)
+            on_host = on_host if stage < 3 else 1.5 * size * (16 if work.offload else 4) / ranks
+            found.host += on_host if work.offload else 0
+            loading = max(loading, on_host)  # the models load one after another, and before any sleeps
         found.host += floor[role] if role in work.sleepers and work.parks else 0
+    found.host = max(found.host, loading)
 
     def beside(active: str, amounts: dict[str, float]) -> float:
         return sum(amount for role, amount in amounts.items() if role == active or role not in work.sleepers)
@@ -187,5 +191,6 @@ def checkpoint_bytes(shape: Shape, work: Workload) -> float:
 
 
 def disk_bytes(shape: Shape, work: Workload) -> float:
-    """The most that the run's folder holds at once."""
-    return checkpoint_bytes(shape, work) * work.checkpoints + 2 * shape.parameters * work.models_kept
+    """The most that the run's folder holds at once; where no checkpoint is deleted, the least."""
+    kept = work.checkpoints if work.checkpoints <= MANY_CHECKPOINTS else 1
+    return checkpoint_bytes(shape, work) * kept + 2 * shape.parameters * work.models_kept

@@ -12,6 +12,7 @@ from clusterctl.config.ppo import DEFAULT_STEPS, Placement
 from clusterctl.engines import placement
 from clusterctl.engines.base import Capacity, Demand, Launch, Settings
 from clusterctl.engines.batches import JOB_KEYS, Batches
+from clusterctl.engines.memory import POLICY
 from clusterctl.errors import BadInput
 
 Options = dict[str, Any]  # a trainer's own, by their names
@@ -61,11 +62,17 @@ def direct(job: Job, table: Table) -> Options:
 
 
 def with_extra(job: External, options: Options, table: Table) -> Options:
-    for key in given(job).keys() & table.keys():
-        for name in table[key][:1]:
-            if job.extra.get(name, options[name]) != options[name]:
-                raise BadInput(f"{key} and extra.{name} set the same thing differently; remove one")
+    """[extra] may not undo a key: the first option that `table` gives for it must keep its value."""
+    for key in sorted(given(job).keys() & table.keys()):
+        name = table[key][0]
+        if job.extra.get(name, options.get(name)) != options.get(name):
+            raise BadInput(f"{key} and extra.{name} set the same thing differently; remove one")
     return {name: value for name, value in (options | job.extra).items() if value is not None}
+
+
+def estimator_option(job: External, name: str, estimators: Mapping[str, str]) -> Table:
+    """An estimator for which there is no word in a job refines algorithm.advantage, and does not undo it."""
+    return {"algorithm.advantage": (name,)} if job.extra.get(name) in [*estimators.values()] else {}
 
 
 def path(key: str, source: str | None) -> str | None:
@@ -109,19 +116,26 @@ def number(options: Options, name: str, default: Any, least: int = 1) -> Any:
 
 
 def choose(job: External, layouts: Iterable[tuple[Settings, Demand]], nodes: list[Capacity]) -> Launch:
-    """The first layout that is sure to work; else the first that may; else the last and smallest."""
+    """The first layout that is sure to work; else that may; else that can be placed; else the smallest."""
     chosen: tuple[Settings, Demand] | None = None
-    possible = False
+    best = (False, False)
     for layout, demand in layouts:
         assert demand.batches
         demand.batches = _as_keys(job, demand.batches)
-        verdict = placement.place(demand.claims, nodes).verdict if demand.batches.divide else placement.NEVER
-        if verdict == placement.ALWAYS or not possible:
-            chosen, possible = (layout, demand), verdict != placement.NEVER
-        if verdict == placement.ALWAYS:
+        verdict = placement.place(demand.claims, nodes).verdict
+        placed = verdict != placement.NEVER
+        works = placed and demand.batches.divide
+        if (sure := works and verdict == placement.ALWAYS) or (placed, works) > best or not best[0]:
+            chosen, best = (layout, demand), (placed, works)
+        if sure:
             break
     assert chosen
     layout, demand = chosen
+    if job.placement.learners and demand.workload and demand.workload.ranks[POLICY] != layout["learners"]:
+        raise BadInput(
+            f"placement.learners is {job.placement.learners}, but [extra] gives the policy "
+            f"{demand.workload.ranks[POLICY]} GPUs; remove one"
+        )
     demand.moves += placement_moves(job.placement)
     job = job.model_copy(update={"placement": job.placement.model_copy(update=layout)})
     return Launch(job, [*BRIDGE, *demand.command], [], demand=demand)
@@ -143,6 +157,11 @@ def placement_moves(wanted: Placement) -> list[Settings]:
 def counts(wanted: int | None, most: int, batch: int) -> list[int]:
     """The numbers of ranks worth trying, largest first."""
     return [wanted] if wanted else [count for count in range(max(most, 1), 0, -1) if batch % count == 0]
+
+
+def share(job: ppo.PpoJob) -> int:
+    """What the ranks must divide: the batch, or the step if the batch has to change anyway."""
+    return job.rollout.sequences if job.rollout.sequences % job.batch else job.batch
 
 
 def per_node(total: int, nodes: list[Capacity]) -> list[int]:

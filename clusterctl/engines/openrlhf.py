@@ -21,6 +21,36 @@ _DEEPSPEED = {
     "train.offload": ("ds.adam_offload",),
     "train.seed": ("train.seed",),
 }
+_DERIVED = {  # the flags that are worked out from a key
+    "train.batch": ("train.batch_size",),
+    "train.micro_batch": ("train.micro_batch_size",),
+    "train.eval_every": ("eval.steps",),
+    "checkpoint.every": ("ckpt.save_steps",),
+    "checkpoint.keep": ("ckpt.max_num",),
+}
+PPO_DERIVED = _DERIVED | {
+    "model.path": ("actor.model_name_or_path",),
+    "algorithm.kl_in": ("algo.kl.use_loss",),
+    "algorithm.kl_estimator": ("algo.kl.estimator",),
+    "algorithm.entropy_coef": ("actor.entropy_coef",),
+    "algorithm.dual_clip": ("actor.dual_clip",),
+    "rollout.gpu_memory_utilization": ("vllm.gpu_memory_utilization",),
+    "train.steps": ("data.max_samples",),
+    "train.epochs": ("train.num_episodes",),
+    "train.micro_tokens": ("train.max_tokens_per_gpu",),
+    "train.warmup_steps": ("actor.lr_warmup_ratio",),
+    "train.critic_warmup": ("critic.freezing_steps",),
+    "train.gradient_checkpointing": ("actor.gradient_checkpointing_enable",),
+    "placement.engines": ("vllm.num_engines",),
+}
+SFT_DERIVED = _DERIVED | {
+    "model.path": ("model.model_name_or_path",),
+    "train.steps": ("data.max_samples",),
+    "train.epochs": ("train.max_epochs",),
+    "train.warmup_steps": ("lr_warmup_ratio",),
+    "train.lora_alpha": ("ds.lora.alpha",),
+    "train.gradient_checkpointing": ("model.gradient_checkpointing_enable",),
+}
 PPO_FLAGS = _DEEPSPEED | {
     "algorithm.kl_coef": ("algo.kl.init_coef",),
     "algorithm.gamma": ("algo.advantage.gamma",),
@@ -85,6 +115,11 @@ def prepare_ppo(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
             'remove the key, or set placement.mode = "shared"'
         )
     launch = native.choose(job, _ppo_layouts(job, nodes), nodes)
+    if job.reward is None and job.train.steps:
+        launch.demand.warnings.append(
+            f"without a [reward] the data is not repeated, so the run ends before train.steps unless it has "
+            f"{job.train.steps * job.rollout.prompts} rows"
+        )
     launch.demand.moves += [{"train.zero_stage": 3}, {"train.offload": True}]
     launch.demand.moves += [{"placement.tensor_parallel": width} for width in (2, 4, 8)]
     return launch
@@ -92,6 +127,11 @@ def prepare_ppo(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
 
 def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Settings, Demand]]:
     wanted, flags = job.placement, _ppo_flags(job)
+    guarded = {
+        **PPO_FLAGS,
+        **PPO_DERIVED,
+        **native.estimator_option(job, "algo.advantage.estimator", ESTIMATORS),
+    }
     width, shared = wanted.tensor_parallel, wanted.mode == "shared"
     room = int(sum(min(node.gpus, node.cpus) for node in nodes))
     scorer = int(bool(job.reward and job.reward.model) and not shared and not job.has_critic)
@@ -100,7 +140,7 @@ def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[S
     if not shared:
         most = (most - wanted.engines * width) // (1 + twins) if wanted.engines else most // (2 + twins)
     fixed = wanted.learners or (wanted.engines and shared and wanted.engines * width) or None
-    counts = native.counts(fixed, most, job.batch)
+    counts = native.counts(fixed, most, native.share(job))
     for learners in [count for count in counts if not shared or count % width == 0] or [fixed or width]:
         critics = learners if twins else wanted.critics
         spare = learners if shared else room - learners - critics - scorer
@@ -111,7 +151,7 @@ def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[S
         for role, total in sizes.items():
             each = next((each for each in native.per_node(total, nodes) if each > 1), total)
             layout |= {f"{role}.num_nodes": total // each, f"{role}.num_gpus_per_node": each}
-        demand = ppo_demand(_with_extra(job, flags | layout, PPO_FLAGS), nodes)
+        demand = ppo_demand(_with_extra(job, flags | layout, guarded), nodes)
         yield {"learners": learners, "critics": critics, "engines": engines}, demand
 
 
@@ -119,6 +159,7 @@ def _ppo_flags(job: ExternalPpoJob) -> Options:
     algorithm, train, given = job.algorithm, job.train, native.given(job)
     shared, steps = job.placement.mode == "shared", native.steps(job)
     length = job.data.max_prompt_tokens + job.rollout.max_new_tokens
+    ranked = job.checkpoint.keep or job.checkpoint.score
     flags = {"actor.model_name_or_path": native.path("model.path", job.model.path)} | _ppo_inputs(job)
     flags |= native.direct(job, PPO_FLAGS) | _saving(job)
     flags |= dict.fromkeys(_both("lr_warmup_ratio"), native.warmup_share(job))
@@ -138,6 +179,7 @@ def _ppo_flags(job: ExternalPpoJob) -> Options:
         "train.num_episodes": train.epochs or 1,
         "train.batch_size": job.batch,
         "eval.n_samples_per_prompt": 1,
+        "ckpt.best_metric_key": "none" if job.data.eval and not ranked else None,  # else it saves one more
         "algo.advantage.estimator": ESTIMATORS[algorithm.advantage],
         "algo.kl.use_loss": algorithm.kl_place == "loss",
         "algo.kl.estimator": algorithm.kl_kind,
@@ -201,7 +243,7 @@ def prepare_sft(job: SftJob, nodes: list[Capacity]) -> Launch:
         "ds.lora.alpha": native.lora_alpha(job),
         "ds.attn_implementation": "eager" if device == "NPU" else None,
     }
-    options = _with_extra(job, options, SFT_FLAGS)
+    options = _with_extra(job, options, SFT_FLAGS | SFT_DERIVED)
     largest = max((node.devices for node in nodes), default=0)
     layouts = (
         ({"learners": count}, sft_demand(options, 1 + (count > largest), count, device))

@@ -22,6 +22,10 @@ ON_EACH_NODE = [  # of DeepSpeed's launcher; runner/place.py fills these in
     *("--no_ssh", "--hostfile", "{hostfile}", "--include", "{devices}"),
     *("--node_rank", "{node_rank}", "--master_addr", "{master}"),
 ]
+NOT_ON_NPUS = (
+    "OpenRLHF's PPO asks Ray for GPU bundles, which Ascend nodes do not offer (theirs are NPU), so it would "
+    'wait for ever; only task = "sft" runs there'
+)
 ONE = {"GPU": 1.0, "CPU": 1.0}
 
 Sizes = dict[str, tuple[int, int]]  # each role's nodes, and its GPUs on each
@@ -96,13 +100,9 @@ def ppo_demand(flags: Options, nodes: list[Capacity], box: bool = False) -> Dema
         work, sleepers=tuple(sleepers), utilization=number(flags, "vllm.gpu_memory_utilization", 0.95)
     )
     problems += _box_rules(flags, gpus) if box else _rules(flags, sizes, batches)
-    if device(nodes) == "NPU":
-        problems.append(
-            "OpenRLHF's PPO asks Ray for GPU bundles, which Ascend nodes do not offer (theirs are NPU), so "
-            'it would wait for ever; only task = "sft" runs there'
-        )
     warnings = _traps(flags, batches, hybrid) + _straddling(nodes, width)
-    return Demand(["python", "-m", PPO, *words(flags)], claims, batches, work, problems, warnings)
+    demand = Demand(["python", "-m", PPO, *words(flags)], claims, batches, work, problems, warnings)
+    return replace(demand, workload=None, misfit=NOT_ON_NPUS) if device(nodes) == "NPU" else demand
 
 
 def sft_demand(flags: Options, hosts: int, gpus: int, kind: str) -> Demand:
@@ -180,6 +180,7 @@ def _workload(flags: Options, model: str, ranks: dict[str, int], batches: Batche
     length = number(flags, "data.max_len", 2048)
     dynamic = flags.get("train.dynamic_batch_enable")
     saves = number(flags, "ckpt.save_steps", -1, -1) > 0
+    best = model == "actor" and "eval.dataset" in flags and flags.get("ckpt.best_metric_key") != "none"
     return Workload(
         model=str(flags.get(f"{model}.model_name_or_path", "")),
         ranks=ranks,
@@ -189,7 +190,7 @@ def _workload(flags: Options, model: str, ranks: dict[str, int], batches: Batche
         offload=bool(flags.get("ds.adam_offload")),
         lora=number(flags, "ds.lora.rank", 0, 0) > 0,
         recompute=bool(flags.get(f"{model}.gradient_checkpointing_enable")),
-        checkpoints=number(flags, "ckpt.max_num", 3) if saves else 0,
+        checkpoints=number(flags, "ckpt.max_num", 3) * saves + best,
     )
 
 

@@ -6,7 +6,17 @@ from clusterctl.config.external import ExternalPpoJob
 from clusterctl.engines import native
 from clusterctl.engines.base import Capacity, Demand, Launch, Settings
 from clusterctl.engines.native import Options
-from clusterctl.engines.verl_rules import ACTOR, CRITIC_TOKENS, MODEL, REF, ROLLOUT, dead_keys, demand
+from clusterctl.engines.verl_rules import (
+    ACTOR,
+    CRITIC_TOKENS,
+    MODEL,
+    PADS,
+    REF,
+    ROLLOUT,
+    STORAGE_UNITS,
+    dead_keys,
+    demand,
+)
 from clusterctl.errors import BadInput
 from clusterctl.runner import protocol
 
@@ -43,6 +53,20 @@ OVERRIDES = {
     "train.seed": ("data.seed", f"{ROLLOUT}.seed"),
     "placement.tensor_parallel": (f"{ROLLOUT}.tensor_model_parallel_size",),
 }
+DERIVED = {  # the options that are worked out from a key
+    "model.path": (f"{MODEL}.path",),
+    "train.batch": (f"{ACTOR}.ppo_mini_batch_size",),
+    "train.micro_batch": (f"{ACTOR}.ppo_micro_batch_size_per_gpu",),
+    "train.micro_tokens": (f"{ACTOR}.ppo_max_token_len_per_gpu",),
+    "train.steps": ("trainer.total_training_steps",),
+    "train.epochs": ("trainer.total_epochs",),
+    "train.eval_every": ("trainer.test_freq",),
+    "train.critic_warmup": ("trainer.critic_warmup",),
+    "train.lora_alpha": (f"{MODEL}.lora_alpha",),
+    "train.gradient_checkpointing": (f"{MODEL}.enable_gradient_checkpointing",),
+    "checkpoint.every": ("trainer.save_freq",),
+    "checkpoint.keep": ("trainer.max_actor_ckpt_to_keep",),
+}
 KEYS = {
     *(f"algorithm.{key}" for key in ("advantage", "kl_coef", "kl_in", "kl_estimator", "mismatch_cap")),
     *("train.micro_tokens", "train.critic_warmup", "train.lora_alpha", "placement.engines"),
@@ -61,9 +85,12 @@ ESTIMATORS = {
     "rloo": "rloo",
     "reinforce++": "reinforce_plus_plus",
 }
-AS_WRITTEN = (
-    "{% for message in messages %}{{ message.content }}{% endfor %}"  # the bridge applied the template
-)
+KL = {  # by where the penalty goes: its switch, its weight and its estimator
+    "reward": ("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef", "algorithm.kl_penalty"),
+    "loss": (f"{ACTOR}.use_kl_loss", f"{ACTOR}.kl_loss_coef", f"{ACTOR}.kl_loss_type"),
+}
+# The bridge has applied the template. A message's content stays bare, for a reward model's own template.
+AS_WRITTEN = "{% for message in messages %}{{ message.templated or message.content }}{% endfor %}"
 AT_THE_END = 10**9  # as an interval: verl always counts the last step
 
 
@@ -75,6 +102,8 @@ def prepare(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
         raise BadInput(f"{min(ours)} needs a [reward]: without one, verl reads the data as it is; add one")
     launch = native.choose(job, _layouts(job, nodes), nodes)
     wanted, found = job.placement, launch.demand
+    if found.batches and not found.batches.padded:  # a job's batch has to divide
+        found.warnings = [warning for warning in found.warnings if warning != PADS]
     if wanted.learners and wanted.engines and wanted.learners != wanted.engines * wanted.tensor_parallel:
         found.problems.append(
             f"verl samples on all {wanted.learners} placement.learners, which is not {wanted.engines} "
@@ -82,20 +111,22 @@ def prepare(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
         )
     found.moves += [{"train.offload": True}, {"train.zero_stage": 3}]
     found.moves += [{"placement.tensor_parallel": width} for width in (2, 4, 8)]
-    found.moves += [{"extra.transfer_queue.backend.SimpleStorage.num_data_storage_units": 1}]
+    found.moves += [{f"extra.{STORAGE_UNITS}": 1}]
     return launch
 
 
 def _layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Settings, Demand]]:
     wanted, options = job.placement, _overrides(job)
-    width = wanted.tensor_parallel
+    width, kl = wanted.tensor_parallel, KL[job.algorithm.kl_place]
+    guarded = {**OVERRIDES, **DERIVED, "algorithm.kl_coef": kl[1:], "algorithm.kl_estimator": kl[2:]}
+    guarded |= native.estimator_option(job, "algorithm.adv_estimator", ESTIMATORS)
     fixed = wanted.learners or (wanted.engines and wanted.engines * width) or None
-    counts = native.counts(fixed, sum(node.devices for node in nodes), job.batch)
+    counts = native.counts(fixed, sum(node.devices for node in nodes), native.share(job))
     for total in [count for count in counts if count % width == 0] or [fixed or width]:
         parts = native.per_node(total, nodes)
         for each in [each for each in parts if each % width == 0] or parts[:1]:
             layout = {"trainer.nnodes": total // each, "trainer.n_gpus_per_node": each}
-            found = demand(native.with_extra(job, options | layout, OVERRIDES), nodes)
+            found = demand(native.with_extra(job, options | layout, guarded), nodes)
             yield {"learners": total, "engines": max(1, total // width)}, found
 
 
@@ -139,7 +170,7 @@ def _overrides(job: ExternalPpoJob) -> Options:
         "trainer.save_freq": every or AT_THE_END,
         "trainer.max_actor_ckpt_to_keep": job.checkpoint.keep or 2,
         "trainer.max_critic_ckpt_to_keep": job.checkpoint.keep or 2,
-        "trainer.checkpoint_callback_class": "clusterctl.bridge.saving.VerlCallback",
+        "trainer.checkpoint_callback_class": "clusterctl.bridge.hooks.VerlCallback",
         "+trainer.stop_file": f"{{run}}/{protocol.STOP}",
         "trainer.experiment_name": job.name,
         "trainer.logger": ["console"],
@@ -152,11 +183,9 @@ def _algorithm(job: ExternalPpoJob) -> Options:
     if algorithm.advantage == "dr_grpo":
         options["algorithm.norm_adv_by_std_in_grpo"] = False
         options[f"{ACTOR}.loss_agg_mode"] = "seq-mean-token-sum-norm"
+        options[f"{ACTOR}.loss_scale_factor"] = job.rollout.max_new_tokens  # else a pass's longest response
     if algorithm.kl_coef:
-        names = ("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef", "algorithm.kl_penalty")
-        if algorithm.kl_place == "loss":
-            names = (f"{ACTOR}.use_kl_loss", f"{ACTOR}.kl_loss_coef", f"{ACTOR}.kl_loss_type")
-        options |= zip(names, (True, algorithm.kl_coef, algorithm.kl_kind), strict=True)
+        options |= zip(KL[algorithm.kl_place], (True, algorithm.kl_coef, algorithm.kl_kind), strict=True)
     if "algorithm.mismatch_cap" in native.given(job):
         options["algorithm.rollout_correction.rollout_is"] = "token"
         options["algorithm.rollout_correction.rollout_is_threshold"] = algorithm.mismatch_cap

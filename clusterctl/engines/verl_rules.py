@@ -6,7 +6,16 @@ from typing import Any
 
 from clusterctl.engines.base import ACTORS, PINNED, STRICT_PACK, Capacity, Claim, Demand
 from clusterctl.engines.batches import Batches
-from clusterctl.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER, TRAINED, Workload
+from clusterctl.engines.memory import (
+    CRITIC,
+    MANY_CHECKPOINTS,
+    POLICY,
+    REFERENCE,
+    REWARD,
+    SAMPLER,
+    TRAINED,
+    Workload,
+)
 from clusterctl.engines.native import Options, device, number
 
 VERSION = "0.9.1"
@@ -23,6 +32,7 @@ SPLITS = ("ulysses_sequence", "megatron.tensor_model", "megatron.pipeline_model"
 STORAGE_UNITS = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
 CRITIC_TOKENS = "critic.ppo_infer_max_token_len_per_gpu"  # the only size that the V1 trainer's critic heeds
 MAX_LORA_RANK = 512
+PADS = "the batch does not divide a step, so verl pads the last update with dummy sequences"
 _BARE = re.compile(r"(?!(true|false|inf|nan)$)[a-z_/][\w/.-]*|\{\w+:.*\}", re.IGNORECASE | re.ASCII)
 
 
@@ -173,9 +183,7 @@ def _traps(options: Options, batches: Batches) -> list[str]:
         f"the critic ignores its micro batch, and takes 32768 tokens in a pass; set +{CRITIC_TOKENS}": (
             CRITIC in batches.trained and CRITIC_TOKENS not in options and options.get("trainer.use_v1", True)
         ),
-        "the batch does not divide a step, so verl pads the last update with dummy sequences": (
-            batches.divide and (batches.prompts or 0) % batches.batch
-        ),
+        PADS: (batches.divide and (batches.prompts or 0) % batches.batch),
         "the memory figures are those of FSDP, not of Megatron": any(
             "megatron" in f"{name}={value}" for name, value in options.items()
         ),
@@ -203,6 +211,6 @@ def _workload(options: Options, ranks: dict[str, int], batches: Batches, dynamic
         recompute=bool(options.get(f"{MODEL}.enable_gradient_checkpointing", True)),
         utilization=number(options, f"{ROLLOUT}.gpu_memory_utilization", 0.5),
         sleepers=tuple(sleepers),
-        checkpoints=number(options, "trainer.max_actor_ckpt_to_keep", 1)
+        checkpoints=number(options, "trainer.max_actor_ckpt_to_keep", MANY_CHECKPOINTS + 1)
         * (number(options, "trainer.save_freq", -1, -1) > 0),
     )

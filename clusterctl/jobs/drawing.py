@@ -8,6 +8,7 @@ from typing import Any
 from clusterctl import console
 from clusterctl.engines import memory
 from clusterctl.engines.base import Capacity, Claim
+from clusterctl.engines.native import device
 from clusterctl.jobs.verdict import Plan, amounts, size
 
 PHASES = ("load", "generate", "score", "train", "sync")
@@ -48,7 +49,7 @@ def layout(plan: Plan) -> None:
         rows.append(
             [", ".join(names) if len(names) < 4 else f"{names[0]} ... {names[-1]} ({len(names)})", *cells]
         )
-    console.table(["NODE", "GPUS", "CPUS", "ALSO"], rows)
+    console.table(["NODE", f"{device(nodes)}S", "CPUS", "ALSO"], rows)
     sums = (
         f"{plan.demand.total(name):g} of {sum(node.offer.get(name, 0) for node in nodes):g} {name}s"
         for name in ("GPU", "NPU", "CPU")
@@ -58,7 +59,8 @@ def layout(plan: Plan) -> None:
 
 
 def refusal(plan: Plan) -> str:
-    return "\n".join([*plan.problems, *([f"This fits: {plan.advice}"] if plan.change else [])])
+    offer = f"This {'may fit, though ' + plan.doubt if plan.doubt else 'fits'}: {plan.advice}"
+    return "\n".join([*plan.problems, *([offer] if plan.change else [])])
 
 
 def document(plan: Plan) -> dict[str, Any]:
@@ -109,14 +111,17 @@ def _memory(plan: Plan, shape: memory.Shape, work: memory.Workload) -> None:
         for index, use in plan.usage.items()
     ]
     if rows:
-        console.table(["EACH GPU", "WEIGHTS+OPTIMIZER", *map(str.upper, PHASES)], rows)
+        kind = device(plan.survey.nodes)
+        console.table([f"EACH {kind}", "WEIGHTS+OPTIMIZER", *map(str.upper, PHASES)], rows)
         sizes = sorted({node.gpu_memory for node in plan.survey.nodes if node.gpu_memory})
         has = " or ".join(map(size, sizes)) or "a size that is not known; give gpu_memory in the inventory"
-        console.say(f"The GPUs have {has}")
+        console.say(f"The {kind}s have {has}")
     if host := max(plan.host_bytes(), default=0):
         console.say(f"Host memory: up to {size(host)} on one node")
     one = memory.checkpoint_bytes(shape, work)
     kept = f"{size(one * work.checkpoints)} for {work.checkpoints} x {size(one)} of checkpoints, and "
+    if work.checkpoints > memory.MANY_CHECKPOINTS:
+        kept = f"{size(one)} for each checkpoint, none of which is deleted, and "
     models = f"{size(2 * shape.parameters * work.models_kept)} for models"
     free = "" if plan.disk_free is None else f"; {size(plan.disk_free)} are free"
     console.say(f"Disk: {kept * bool(work.checkpoints)}{models}{free}")

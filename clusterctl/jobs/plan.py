@@ -36,7 +36,8 @@ def for_job(draft: Draft, survey: Survey, online: bool = False) -> Plan:
             left_out = all(
                 key.startswith("placement.") and key not in native.given(job) for key in better.change
             )
-            plan.change, better.change = better.change, {}
+            plan.offer(better)
+            better.change = {}
             plan = better if left_out else plan
     assert plan.launch
     plan.notes = draft.shipment.notes + plan.launch.notes
@@ -45,6 +46,7 @@ def for_job(draft: Draft, survey: Survey, online: bool = False) -> Plan:
     _check_template(plan, job, files)
     _check_checkpoints(plan, job)
     _check_disk(plan)
+    _check_dialect(plan, job)
     _check_runtime(plan, job, draft.engine.version)
     return plan
 
@@ -90,7 +92,7 @@ def _rounds(job: Job, plan: Plan) -> Iterator[Iterator[Settings]]:
     """One move, then two, and so on."""
     moves: list[Settings] = [*plan.demand.batches.nearest()] if plan.demand.batches else []
     for move in plan.demand.moves:
-        [(key, value)] = move.items()
+        key, value = next(iter(move.items()))
         if value is None or (value != _value(job, key) and (plan.shape or key not in MEMORY_MOVES)):
             moves.append(move)
     for length in range(1, MAX_MOVES + 1):
@@ -115,7 +117,11 @@ def _check_checkpoints(plan: Plan, job: Job) -> None:
     others = [node for node in plan.survey.nodes if not node.head]
     fix = "set cluster.storage in the inventory to a folder that all nodes share"
     if isinstance(job, ExternalPpoJob | SftJob):
-        if job.checkpoint.every and any(node.devices for node in others):
+        if (
+            plan.demand.workload
+            and (job.checkpoint.every or job.checkpoint.score)
+            and any(node.devices for node in others)
+        ):
             asked = "every" in job.checkpoint.model_fields_set
             (plan.problems if asked else plan.warnings).append(
                 f"{job.engine} writes checkpoints on each rank's own node, where a resume may not find them "
@@ -125,6 +131,17 @@ def _check_checkpoints(plan: Plan, job: Job) -> None:
         plan.warnings.append(
             f"checkpoints stay on the driver's node until it ends, and are lost with it; {fix}"
         )
+
+
+def _check_dialect(plan: Plan, job: Job) -> None:
+    if isinstance(job, ExternalPpoJob | SftJob) and job.engine == "openrlhf" and job.extra:
+        from clusterctl.jobs.scripts import dialects
+
+        flat = dialects.FLAT_SFT if isinstance(job, SftJob) else dialects.FLAT_PPO
+        for name in [name for name in job.extra if flat.get(name, name) != name]:
+            plan.problems.append(
+                f"extra.{name} is a flag of OpenRLHF before 0.10.2; write extra.{flat[name]}"
+            )
 
 
 def _check_disk(plan: Plan) -> None:

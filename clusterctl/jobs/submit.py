@@ -32,6 +32,8 @@ from clusterctl.runner import secrets as job_secrets
 
 def read(path: Path, settings: Sequence[str] = (), inputs_dir: str | None = None) -> Draft:
     """Large inputs go to `inputs_dir` on the nodes, where a courier can take them there."""
+    if path.suffix.lower() in (".sh", ".bash", ".yaml", ".yml"):
+        raise BadInput(f"{path} is not a job file; make one with `clusterctl import {path} > job.toml`")
     return drafts.make(read_toml(path), settings, path.parent, str(path), inputs_dir)
 
 

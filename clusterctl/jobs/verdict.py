@@ -27,6 +27,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     tight: bool = False  # by the estimate, memory runs out
     change: Settings = field(default_factory=dict)  # that would make it fit
+    doubt: str = ""  # of that change
     launch: Launch | None = None  # a script has none
     disk_free: int | None = None  # for the run's folder
 
@@ -53,6 +54,11 @@ class Plan:
     def advice(self) -> str:
         options = [f"{key}={str(v).lower() if isinstance(v, bool) else v}" for key, v in self.change.items()]
         return shlex.join(word for option in options for word in ("--set", option))
+
+    def offer(self, better: "Plan") -> None:
+        self.change = better.change
+        self.doubt = "memory runs out by the estimate" if better.tight else ""
+        self.doubt = self.doubt or ("Ray may choose badly" if better.outcome.blocked else "")
 
     def host_bytes(self) -> list[float]:
         """For each node, in the layout that is drawn."""

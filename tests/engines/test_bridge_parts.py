@@ -5,9 +5,9 @@ import runpy
 
 import pytest
 
-from clusterctl.bridge import convert, logs, process, saving
+from clusterctl.bridge import convert, hooks, logs, process
 from clusterctl.bridge.collect import collect
-from clusterctl.config.external import ExternalPpoJob
+from clusterctl.config.external import ExternalPpoJob, SftJob
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards.adapters import SAMPLE
 from clusterctl.runner import protocol
@@ -35,8 +35,8 @@ stop = lambda: time.sleep(0.5) or open({str(stop)!r}, "w") and time.sleep(0.5)
 def converted(tmp_path):
     import transformers
 
-    def write(engine, **changes):
-        job = ExternalPpoJob.model_validate(merged(task, {"engine": engine} | changes))
+    def write(engine, kind=ExternalPpoJob, **changes):
+        job = kind.model_validate(merged(task, {"engine": engine} | changes))
         steps = convert.write(job, tokenizer, tmp_path / "converted")
         return steps, [json.loads(line) for line in (tmp_path / "converted/train.jsonl").open()]
 
@@ -83,19 +83,33 @@ def test_verls_last_checkpoint_gives_the_model(tmp_path):
     for step in (9, 10):
         (folder := tmp_path / f"checkpoints/global_step_{step}/actor/huggingface").mkdir(parents=True)
         (folder / "config.json").write_text(str(step))
+        (folder / "model.safetensors").touch()
         folder.with_name("model_world_size_1_rank_0.pt").touch()
     for _ in ("the run", "a resume after its last step"):
         collect("verl", tmp_path, [])
     assert (tmp_path / "model/config.json").read_text() == "10"
 
 
-def test_the_bar_of_sft_gives_steps_also_after_a_resume():
-    bar = "Train step of epoch 1:  50%|##  | {}/4 [00:01<00:00,  9.86it/s, gpt_loss={}, lr=3e-5, grad_norm=1]"
-    read = logs.SftBar(passes=2, steps_in_epoch=3)  # the first step of this epoch was taken before
-    rows = [
-        read(bar.format(*shown)) for shown in ((2, 1.0), (2, 2.0), (3, 2.0), (4, 3.0), (4, 5.0), (4, 5.0))
-    ]
-    assert [(row["step"], row["loss"], row["lr"]) for row in rows if row] == [(5, 1.5, 3e-5), (6, 4.0, 3e-5)]
+def test_verl_without_a_checkpoint_says_that_there_is_no_model(tmp_path, capsys):
+    collect("verl", tmp_path, [])
+    assert "there is no model" in capsys.readouterr().out
+
+
+def test_verls_reward_model_gets_the_prompt_without_the_policys_template(converted):
+    [message] = converted("verl")[1][0]["prompt"]
+    assert message["templated"] == f"t {message['content']}"
+
+
+def test_an_answer_of_sft_ends_without_a_space(converted):
+    keys = {"reward": None, "rollout": None, "data": {"answer": "prompt"}, "train": {"critic_lr": None}}
+    row = converted("openrlhf", SftJob, task="sft", **keys)[1][0]
+    assert row["output"] == row["input"].removeprefix("t ") + "<end>"
+
+
+def test_records_that_cannot_be_written_end_the_trainer(tmp_path):
+    (tmp_path / protocol.METRICS).mkdir()
+    with pytest.raises(BadInput, match="cannot write the run's records"):
+        train(tmp_path, "step(1); time.sleep(600)")
 
 
 def test_responses_that_are_cut_off_get_one_warning(tmp_path, capsys):
@@ -114,7 +128,7 @@ def test_verls_longest_responses_are_cut_off_only_at_the_limit():
     ("program", "code", "last_line"),
     [
         ("print('loading'); stop()", protocol.EXIT_STOPPED, "loading"),
-        (f"step(1); stop(); step(2); print({saving.SAVED!r})", protocol.EXIT_STOPPED, "checkpoint of step 2"),
+        (f"step(1); stop(); step(2); print({hooks.SAVED!r})", protocol.EXIT_STOPPED, "checkpoint of step 2"),
         ("step(1); stop(); step(2); step(3); step(4)", protocol.EXIT_STOPPED, "did not save on request"),
         ("step(8); stop(); step(9); exit()", 0, "step:9"),
     ],

@@ -129,6 +129,27 @@ def test_a_batch_that_does_not_divide_gets_the_nearest_that_do(engine):
     assert "train.batch = 64, or train.batch = 128" in plan.problems[0]
 
 
+@pytest.mark.parametrize("engine", TRAINERS)
+@pytest.mark.parametrize("train", [{"batch": 100}, {"micro_batch": 5}])
+def test_a_wrong_batch_is_the_only_problem(tmp_path, engine, train):
+    model = {"path": model_folder(tmp_path, "7B")}
+    plan = planned(inventory(8), engine=engine, model=model, train=train | {"zero_stage": 3})
+    assert (len(plan.problems), plan.devices) == (1, 8) and "pads" not in str(plan.warnings)
+
+
+def test_a_flat_flag_in_extra_gets_its_new_name():
+    [problem] = planned(inventory(8), engine="openrlhf", extra={"packing_samples": True}).problems
+    assert problem.endswith("write extra.ds.packing_samples")
+
+
+def test_openrlhf_saves_a_best_checkpoint_only_where_the_job_ranks_them():
+    def kept(**checkpoint):
+        plan = planned(inventory(8), engine="openrlhf", data={"eval": "org/prompts"}, checkpoint=checkpoint)
+        return plan.demand.workload.checkpoints, "none" in plan.demand.command
+
+    assert [kept(every=0), kept(every=5, keep=3)] == [(0, True), (4, False)]
+
+
 @pytest.mark.parametrize(
     ("engine", "changes", "words"),
     [
@@ -141,6 +162,18 @@ def test_a_batch_that_does_not_divide_gets_the_nearest_that_do(engine):
         ("openrlhf", {"train": {"lr": 0.1}, "extra": {"actor.adam.lr": 0.2}}, "set the same thing"),
         ("openrlhf", {"extra": {"logger.wandb.key": "abc123"}}, "secret on the command line"),
         ("openrlhf", {"extra": {"actor.num_nodes": "many"}}, "must be a whole number"),
+        ("openrlhf", {"train": {"batch": 256}, "extra": {"train.batch_size": 128}}, "set the same thing"),
+        ("verl", {"checkpoint": {"every": 5}, "extra": {"trainer.save_freq": -1}}, "set the same thing"),
+        (
+            "verl",
+            {"algorithm": {"advantage": "gae"}, "extra": {"algorithm.adv_estimator": "rloo"}},
+            "same thing",
+        ),
+        (
+            "verl",
+            {"placement": {"learners": 4}, "extra": {"trainer.n_gpus_per_node": 8}},
+            "gives the policy 8",
+        ),
         ("builtin", {"extra": {"a": 1}}, "unknown key extra"),
         ("verl", {"task": "sft"}, 'use engine = "openrlhf"'),
     ],
@@ -353,7 +386,12 @@ def test_a_version_that_is_not_known_is_named():
 
 
 def test_npus_take_sft_and_refuse_ppo(tmp_path):
-    assert "Ascend" in planned(inventory({"npus": 8}), engine="openrlhf").problems[0]
+    [problem] = planned(inventory({"npus": 8}), engine="openrlhf").problems
+    assert "Ascend" in problem and "cannot use NPUs" in planned(inventory({"npus": 8})).warnings[0]
+    assert planned(inventory({"npus": 8}), COMMAND, needs={"gpus": 1}).change == {
+        "needs.gpus": 0,
+        "needs.npus": 1,
+    }
     example = REPO / "examples/ascend-sft"
     done = run(
         tmp_path, "plan", example / "job.toml", "-i", example / "inventory.toml", "--offline", "--json"

@@ -194,8 +194,9 @@ def test_rules_that_the_trainers_check_late_or_never(tmp_path, text, setting, wo
     assert words in " ".join(script_plan(inventory(8), tmp_path, text, [setting]).problems)
 
 
-def test_a_comment_that_cuts_a_command_is_pointed_out(tmp_path):
-    plan = script_plan(inventory(8), tmp_path, DOTTED.replace("  --vllm.num", "  # engines \\\n  --vllm.num"))
+@pytest.mark.parametrize("cut", ["# engines \\", "\\ "])
+def test_a_comment_or_a_space_that_cuts_a_command_is_pointed_out(tmp_path, cut):
+    plan = script_plan(inventory(8), tmp_path, DOTTED.replace("  --vllm.num", f"  {cut}\n  --vllm.num"))
     assert plan.fits and any("line 5: a shell would end" in warning for warning in plan.warnings)
 
 
@@ -246,11 +247,56 @@ def test_a_script_can_move_to_any_engine(tmp_path, name, engine):
     assert result.job["engine"] == engine and planned(inventory(8), result.job).problems == []
 
 
+def test_an_import_keeps_the_defaults_that_a_key_would_change(tmp_path):
+    def given(text, parse):
+        return parse(planned(inventory(8), imported(tmp_path, text).job).demand.command)[0]
+
+    more = "$ARR.actor.clip_ratio_low=0.1 $ARR.actor.optim.weight_decay=0.1 algorithm.adv_estimator=gae"
+    verl = given(VERL.replace("algorithm.adv_estimator=grpo", more), dialects.overrides)
+    assert (verl["actor_rollout_ref.actor.clip_ratio_high"], verl["critic.optim.weight_decay"]) == (0.2, 0.01)
+    flags = given(DOTTED.replace("--rollout.max_new_tokens 300", "--eval.dataset org/tests"), dialects.flags)
+    assert (flags["data.max_len"], flags["eval.temperature"], flags["eval.n_samples_per_prompt"]) == (
+        900,
+        0.6,
+        4,
+    )
+    assert "rollout.max_new_tokens" not in flags
+
+
+def test_a_layout_survives_a_move_or_is_left_to_the_plan(tmp_path):
+    assert imported(tmp_path, VERL, "builtin").job["placement"]["tensor_parallel"] == 2
+    plan = planned(inventory(8), imported(tmp_path, box_script(2, 2, 4), "verl").job)
+    assert (plan.problems, plan.devices) == ([], 8)
+
+
+def test_what_only_a_shell_could_fill_in_is_pointed_out(tmp_path):
+    result = imported(tmp_path, VERL.replace("trainer.test_freq=5", "$ARR.actor.optim.lr=$LR"))
+    assert "train.lr is $LR" in str(result.notes)
+    result = imported(tmp_path, 'ray job submit -- echo "$HOME/a b" --out=$HOME')
+    said = subprocess.run(
+        ["sh", "-c", result.job["command"]], env={"HOME": "/h"}, capture_output=True, text=True
+    )
+    assert said.stdout == "/h/a b --out=/h\n" and "mend it" not in str(result.notes)
+
+
+def test_a_misspelt_setting_is_pointed_out(tmp_path):
+    plan = script_plan(inventory(8), tmp_path, FLAT, ["vllm_num_engins=9", "actor_num_nodes=1"])
+    assert [text for text in plan.warnings if "--set" in text] == [
+        "--set vllm_num_engins adds an option to the script; did you mean vllm_num_engines?"
+    ]
+
+
 def test_any_other_submission_becomes_a_command(tmp_path):
     runtime_env = '{"pip": ["six"], "env_vars": {"A": "b"}}'
     text = f"ray job submit --runtime-env-json '{runtime_env}' -- python t.py 'x y'"
     job = imported(tmp_path, text).job
     assert (job["command"], job["pip"], job["env"]) == ("python t.py 'x y'", ["six"], {"A": "b"})
+
+
+def test_a_script_in_place_of_a_job_points_to_import(tmp_path):
+    (tmp_path / "run.sh").write_text(FLAT)
+    done = run(tmp_path, "export", "kuberay", "run.sh", code=2, inventory=inventory(8))
+    assert "`clusterctl import run.sh > job.toml`" in done.stderr
 
 
 def test_a_ray_train_yaml(tmp_path):

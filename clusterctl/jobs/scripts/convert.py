@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.config import sources
+from clusterctl.config.external import flatten
 from clusterctl.config.load import validate
 from clusterctl.engines import engine_of
+from clusterctl.engines.base import Capacity
 from clusterctl.errors import BadInput
 from clusterctl.jobs import inputs
 from clusterctl.jobs.draft import about
@@ -32,9 +34,9 @@ def convert(script: Script, engine: str | None) -> Imported:
     result.job |= {"engine": engine or ENGINES[script.trainer]} | script.submit
     _variables(script, result)
     if script.trainer == OTHER:
-        result.set("command", shlex.join(script.start))
+        result.set("command", " ".join(map(_quoted, script.start)))
         result.notes.append("add [needs], so that the plan and the queue know what it takes")
-        return result
+        return _with_unknowns(result)
     own = script.trainer != BOX and result.job["engine"] == ENGINES[script.trainer]
     options = script.options
     for name in [name for name in options if is_secret(name)]:
@@ -51,6 +53,21 @@ def convert(script: Script, engine: str | None) -> Imported:
     _sources(script, result)
     if not own:
         _keep_what_runs(result)
+    return _with_unknowns(result)
+
+
+def _quoted(word: str) -> str:
+    """$HOME was read as ~, which a shell expands only outside quotes, and only at a word's start."""
+    found = re.fullmatch(r"([\w.-]+=)?~(/.*)?", word, re.DOTALL)
+    return (
+        f'{found[1] or ""}"$HOME"{shlex.quote(found[2]) if found[2] else ""}' if found else shlex.quote(word)
+    )
+
+
+def _with_unknowns(result: Imported) -> Imported:
+    for key, value in flatten(result.job):
+        if _UNKNOWN.search(str(value).replace('"$HOME"', "")):
+            result.notes.append(f"{key} is {value}, which only running the script can fill in; mend it")
     return result
 
 
@@ -81,10 +98,6 @@ def _sources(script: Script, result: Imported) -> None:
         folders = [Path(), Path(result.job.get("working_dir", ".")), script.path.parent]
         here = next(filter(None, (inputs.local(text, folder) for folder in folders)), None)
         spelt = text
-        if _UNKNOWN.search(text):
-            result.notes.append(
-                f"{table}.{key} is {text}, which only running the script can fill in; mend it"
-            )
         if here:
             spelt = str(here)
         elif text.startswith(("/", "~")):
@@ -105,7 +118,7 @@ def _keep_what_runs(result: Imported) -> None:
     while True:
         try:
             engine = engine_of(result.job, "")
-            engine.prepare(validate(engine.model, result.job, ""), [])
+            engine.prepare(validate(engine.model, result.job, ""), [Capacity("any", 64, 8)])
             return
         except BadInput as error:
             refusal = str(error).lstrip(": ").partition("\n")[0]
@@ -116,3 +129,10 @@ def _keep_what_runs(result: Imported) -> None:
         result.dropped.append(
             f"{table}.{key} = {section.pop(key)}, which {result.job['engine']} cannot honour"
         )
+        if (table, key) == ("placement", "mode"):  # the numbers were those of roles that are apart
+            sizes = [
+                f"{section.pop(role)} {role}"
+                for role in ("learners", "critics", "engines")
+                if role in section
+            ]
+            result.dropped.append(f"{', '.join(sizes)}: the plan now chooses the GPUs that they share")

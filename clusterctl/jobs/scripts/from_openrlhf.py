@@ -1,7 +1,7 @@
 """Takes the job's keys out of OpenRLHF's flags. With `own`, the job stays with OpenRLHF."""
 
 from clusterctl.engines import openrlhf, openrlhf_rules
-from clusterctl.engines.memory import CRITIC, POLICY
+from clusterctl.engines.memory import CRITIC, MANY_CHECKPOINTS, POLICY
 from clusterctl.engines.native import Options, number
 from clusterctl.jobs.scripts.imported import Imported, move
 from clusterctl.jobs.scripts.launch import BOX, Script
@@ -14,6 +14,8 @@ PPO_DEFAULTS = {
     "train.seed": 42,
     "data.input_key": "input",
 }
+EVAL_DEFAULTS = {"eval.temperature": 0.6, "eval.n_samples_per_prompt": 4}
+TWINS = {"critic.adam.weight_decay": 0.0, "critic.max_norm": 1.0}  # a flat flag set both roles'
 BOX_DEFAULTS = {"algo.advantage.lambd": 0.95, "critic.value_clip": 0.2, "train.micro_batch_size": 4}
 SFT_DEFAULTS = {"train.batch_size": 128, "adam.lr": 5e-6, "train.seed": 42, "data.input_key": "input"}
 SCHEDULE = {"lr_scheduler": "cosine_with_min_lr", "lr_warmup_ratio": 0.03}
@@ -22,17 +24,17 @@ ADVANTAGES = {theirs: ours for ours, theirs in openrlhf.ESTIMATORS.items()}
 
 def ppo(script: Script, flags: Options, result: Imported, own: bool) -> None:
     box = script.trainer == BOX
-    flags |= PPO_DEFAULTS | (BOX_DEFAULTS if box else {}) | flags
+    flags |= (
+        PPO_DEFAULTS | (BOX_DEFAULTS if box else EVAL_DEFAULTS if "eval.dataset" in flags else {}) | flags
+    )
     _placement(flags, result, box, own)
     _reward(flags, result, box, own)
     _schedule(flags, result, ("actor.", "critic."), own)
-    move(flags, result, openrlhf.PPO_FLAGS, but="train.schedule")
+    move(flags, result, openrlhf.PPO_FLAGS, {} if script.flat else TWINS, but="train.schedule")
     _shared(flags, result, "actor", "data.prompt_dataset")
     result.set("data.answer", flags.pop("data.label_key", None))
     result.set("data.train_split", flags.pop("data.prompt_split", None))
-    length = number(flags, "data.max_len", 2048)
-    new = result.job["rollout"].setdefault("max_new_tokens", length // 2)
-    result.set("data.max_prompt_tokens", length - new if isinstance(new, int) and length > new else None)
+    _lengths(flags, result, own)
     result.set("train.epochs", flags.pop("train.num_episodes", 1))
     if flags.pop("train.dynamic_batch_enable", False):
         result.set("train.micro_tokens", flags.pop("train.max_tokens_per_gpu", 16192))
@@ -50,7 +52,7 @@ def ppo(script: Script, flags: Options, result: Imported, own: bool) -> None:
     result.set("algorithm.dual_clip", flags.pop("actor.dual_clip", None))
     result.set("rollout.gpu_memory_utilization", flags.pop("vllm.gpu_memory_utilization", None))
     result.set("train.critic_warmup", number(flags, "critic.freezing_steps", -1, -1) + 1 or None)
-    spent = ["data.max_len", "prompt_max_len", "critic.freezing_steps"]
+    spent = ["prompt_max_len", "critic.freezing_steps"]
     spent += ["algo.advantage.estimator"] * (str(estimator) in ADVANTAGES)
     for name in spent:
         flags.pop(name, None)
@@ -61,6 +63,21 @@ def ppo(script: Script, flags: Options, result: Imported, own: bool) -> None:
         flags["reward.clip_range"] = [-10, 10]
 
 
+def _lengths(flags: Options, result: Imported, own: bool) -> None:
+    length, new = number(flags, "data.max_len", 2048), result.job["rollout"].get("max_new_tokens")
+    flags.pop("data.max_len", None)
+    if new is None:  # a response may take all that its prompt leaves
+        new = length // 2
+        if own:
+            flags |= {"data.max_len": length, "rollout.max_new_tokens": False}
+        else:
+            result.set("rollout.max_new_tokens", new)
+            result.notes.append(
+                f"the {length} tokens of a sequence are split evenly; see rollout.max_new_tokens"
+            )
+    result.set("data.max_prompt_tokens", length - new if isinstance(new, int) and length > new else None)
+
+
 def sft(script: Script, flags: Options, result: Imported, own: bool) -> None:
     result.set("task", "sft")
     flags |= SFT_DEFAULTS | flags
@@ -69,7 +86,7 @@ def sft(script: Script, flags: Options, result: Imported, own: bool) -> None:
     _schedule(flags, result, ("",), own)
     if isinstance(targets := flags.get("ds.lora.target_modules"), str):
         flags["ds.lora.target_modules"] = None if targets == "all-linear" else [targets]
-    move(flags, result, openrlhf.SFT_FLAGS, but="train.schedule")
+    move(flags, result, openrlhf.SFT_FLAGS, {}, but="train.schedule")
     _shared(flags, result, "model", "data.dataset")
     result.set("data.answer", flags.pop("data.output_key", None))
     result.set("train.epochs", flags.pop("train.max_epochs", 2))
@@ -101,7 +118,10 @@ def _shared(flags: Options, result: Imported, model: str, dataset: str) -> None:
         result.set("train.eval_every", max(0, number(flags, "eval.steps", -1, -1)) or None)
     result.set("checkpoint.every", max(0, number(flags, "ckpt.save_steps", -1, -1)))
     keep = flags.pop("ckpt.max_num", 3)
-    result.set("checkpoint.keep", keep if result.job["checkpoint"]["every"] else None)
+    if isinstance(keep, int) and keep > MANY_CHECKPOINTS:
+        result.dropped.append(f"keeping {keep} checkpoints; see checkpoint.keep")
+    elif result.job["checkpoint"]["every"]:
+        result.set("checkpoint.keep", keep)
     if paths := [str(flags.pop(name)) for name in ("ckpt.output_dir", "ckpt.path") if name in flags]:
         result.dropped.append(f"saving to {paths[0]}: the model and the checkpoints go to the run folder")
     if flags.pop("ds.param_dtype", "bf16") != "bf16":

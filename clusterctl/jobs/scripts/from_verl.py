@@ -15,6 +15,14 @@ DEFAULTS = {
     f"{ACTOR}.optim.weight_decay": 0.01,
     f"{ROLLOUT}.tensor_model_parallel_size": 2,
 }
+TWINS = {  # the defaults of options that a job's key sets together with another
+    f"{ACTOR}.clip_ratio_high": 0.2,
+    "critic.optim.lr_scheduler_type": "constant",
+    "critic.optim.lr_warmup_steps": -1,
+    "critic.optim.weight_decay": 0.01,
+    "critic.optim.clip_grad": 1.0,
+    "critic.fsdp.optimizer_offload": False,
+}
 ADVANTAGES = {theirs: ours for ours, theirs in reversed(verl.ESTIMATORS.items())}
 KL_KINDS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3", "k1": "k1", "k2": "k2", "k3": "k3"}
 
@@ -30,7 +38,9 @@ def ppo(script: Script, options: Options, result: Imported, own: bool) -> None:
     result.set("placement.learners", gpus)
     if isinstance(options.get(f"{MODEL}.target_modules"), str):
         result.dropped += [f"target_modules = {options.pop(f'{MODEL}.target_modules')}"]
-    move(options, result, verl.OVERRIDES)
+    critic = options.get("algorithm.adv_estimator", "gae") == "gae"
+    twins = {name: value for name, value in TWINS.items() if critic or not name.startswith("critic.")}
+    move(options, result, verl.OVERRIDES, twins)
     result.set("model.path", model := options.pop(f"{MODEL}.path", None))
     result.set("train.zero_stage", 3)
     result.set("train.gradient_checkpointing", options.pop(f"{MODEL}.enable_gradient_checkpointing", None))
@@ -43,6 +53,8 @@ def ppo(script: Script, options: Options, result: Imported, own: bool) -> None:
     )
     result.set(*(("train.epochs", epochs) if steps == "null" else ("train.steps", steps)))
     result.set("checkpoint.every", max(0, number(options, "trainer.save_freq", -1, -1)))
+    if result.job["checkpoint"]["every"] and "trainer.max_actor_ckpt_to_keep" not in options:
+        result.dropped.append("keeping every checkpoint: the job keeps the last 2; see checkpoint.keep")
     result.name(options.pop("trainer.experiment_name", script.path.stem))
     _data(options, result, own)
     _algorithm(options, result)
@@ -100,9 +112,7 @@ def _algorithm(options: Options, result: Imported) -> None:
     if estimator in ADVANTAGES:
         _drop(options, "algorithm.adv_estimator")
     in_loss, in_reward = options.get(f"{ACTOR}.use_kl_loss"), options.get("algorithm.use_kl_in_reward")
-    names = ("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef", "algorithm.kl_penalty")
-    if in_loss:
-        names = (f"{ACTOR}.use_kl_loss", f"{ACTOR}.kl_loss_coef", f"{ACTOR}.kl_loss_type")
+    names = verl.KL["loss" if in_loss else "reward"]
     if in_loss or in_reward:
         result.set("algorithm.kl_in", "loss" if in_loss else "reward")
         result.set("algorithm.kl_coef", options.pop(names[1], 0.001))

@@ -34,12 +34,14 @@ class Imported:
         return comments + "\n" * bool(comments) + tomlkit.dumps({key: self.job[key] for key in keys})
 
 
-def move(options: Options, result: Imported, table: Table, but: str = "") -> None:
-    """The options that are keys under another name. One that differs from its twin stays."""
+def move(options: Options, result: Imported, table: Table, defaults: Options, but: str = "") -> None:
+    """The options that are keys under another name. A twin that differs, if only by its default, stays."""
     for key, (name, *twins) in table.items():
         if key == but:
             continue
         result.set(key, value := options.pop(name, None))
         for twin in twins:
+            if value is not None and twin in defaults:
+                options.setdefault(twin, defaults[twin])
             if options.get(twin, value) == value:
                 options.pop(twin, None)

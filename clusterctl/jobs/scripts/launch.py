@@ -1,5 +1,6 @@
 """Finds the command in a script that starts a trainer, and what `ray job submit` gives it."""
 
+import difflib
 import json
 import re
 from collections.abc import Sequence
@@ -47,7 +48,10 @@ class Script:
             options = {"prompt_max_len": 1024, "rollout.max_new_tokens": 1024} | options
         lengths = options.get("prompt_max_len"), options.get("rollout.max_new_tokens", 1024)
         if isinstance(lengths[0], int) and isinstance(lengths[1], int):
-            options.setdefault("data.max_len", lengths[0] + lengths[1])
+            options = {
+                "data.max_len": lengths[0] + lengths[1],
+                "rollout.max_new_tokens": lengths[1],
+            } | options
         if isinstance(limit := options.get("data.max_samples"), float):
             options["data.max_samples"] = int(limit)
         return options
@@ -82,6 +86,10 @@ def read(path: Path, settings: Sequence[str] = ()) -> Script:
             raise BadInput(
                 f"--set {setting}: write it as OPTION=VALUE, with the script's name for the option"
             )
+        known = [*script.written, *dialects.FLAT_PPO.values(), *dialects.FLAT_SFT.values(), *script.flat]
+        for name in found.keys() - known:
+            for like in difflib.get_close_matches(name, known, 1, cutoff=0.92):
+                script.notes.append(f"--set {name} adds an option to the script; did you mean {like}?")
         script.written |= {script.spelling(name): value for name, value in found.items()}
     return script
 

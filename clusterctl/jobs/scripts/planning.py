@@ -33,7 +33,7 @@ def plan(script: Script, survey: Survey, online: bool) -> Plan:
     shape, unknown = shape_of(ModelFiles(model, inputs.local(model, script.path.parent), online))
     found = attempt({})
     if not found.fits and (better := smallest_change(attempt, _rounds(script, found))):
-        found.change = better.change
+        found.offer(better)
     found.notes = [f"{script.path}: a launch of {script.trainer}"]
     found.warnings += script.notes + unknown + _checkpoints(script, found)
     found.warnings += [
@@ -67,7 +67,8 @@ def _rounds(script: Script, plan: Plan) -> Iterator[list[Settings]]:
     """Other batch sizes; other layouts, with the fewest changes and the most GPUs first; then both."""
     options, nodes, batches = script.options, plan.survey.nodes, plan.demand.batches
     sizes: list[Settings] = [*batches.nearest()] if batches else []
-    yield sizes
+    fewer_cpus: list[Settings] = [{verl_rules.STORAGE_UNITS: 1}] if script.trainer == VERL else []
+    yield sizes + fewer_cpus
     if batches is None or script.trainer == SFT:
         return
     layouts = (_verl_layouts if script.trainer == VERL else _openrlhf_layouts)(
@@ -79,7 +80,7 @@ def _rounds(script: Script, plan: Plan) -> Iterator[list[Settings]]:
     ]
     ranked.sort(key=lambda found: (len(found[2]), -found[0], -found[1]))
     for _, alike in itertools.groupby(ranked, lambda found: len(found[2])):
-        yield [layout | size for _, _, layout in alike for size in [{}, *sizes[:2]]]
+        yield [layout | size for _, _, layout in alike for size in [{}, *sizes[:2], *fewer_cpus]]
 
 
 def _now(options: Options, name: str) -> object:
