@@ -25,15 +25,19 @@ ROLLOUT = "actor_rollout_ref.rollout"
 ON_CPUS = {  # what each trainer needs where there is no GPU
     "openrlhf": {
         "env": {"PYTHONPATH": "/mnt/shared/absent"},
-        "job": {"extra": {"ds.attn_implementation": "eager", "ds.enable_sleep": False}},
+        "job": {
+            "data": {"max_prompt_tokens": 16},
+            "rollout": {"enforce_eager": True},
+            "extra": {
+                "ds.attn_implementation": "eager",
+                "ds.enable_sleep": False,
+                "vllm.enable_sleep": False,
+            },
+        },
     },
     "verl": {
         "env": {"PYTHONPATH": "/mnt/shared", "VERL_USE_EXTERNAL_MODULES": "verl_on_cpu"}
-        | {
-            "VERL_ENGINE_DEVICE": "cuda",
-            "VLLM_CPU_KVCACHE_SPACE": "1",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        },
+        | {"VERL_ENGINE_DEVICE": "cuda"},
         "job": {
             "data": {"max_prompt_tokens": 16},
             "rollout": {"enforce_eager": True},
@@ -47,7 +51,7 @@ ON_CPUS = {  # what each trainer needs where there is no GPU
 
 
 def environment(name):
-    if not (REPO / ".build" / name / ".ready").exists():
+    if not (REPO / ".build" / name / ".built").exists():
         pytest.skip("run `make trainers` first")
     return REPO / ".build" / name
 
@@ -115,6 +119,7 @@ def trainer_lab(make_lab, engine, nodes, storage=None, **job):
         "job.toml", merged(merged(task, ON_CPUS[engine]["job"]), job | {"recovery": {"max_failures": 0}})
     )
     env = ON_CPUS[engine]["env"] | {"TORCHDYNAMO_DISABLE": "1"}
+    env |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     lab.inventory(nodes=nodes, env=env, cluster={"storage": storage})
     lab.run("up")
     return lab
@@ -174,17 +179,31 @@ def yes_share(model):
     )
 
 
-def test_openrlhf_ppo_runs_to_its_end_away_from_the_head(make_lab):
+def learns(lab):
+    folder, shown = finished(lab)
+    metrics = rows(folder / "metrics.jsonl")
+    rewards = [row["reward/mean"] for row in metrics]
+    print("rewards:", *(f"{reward:.2f}" for reward in rewards))
+    assert len(rewards) == 20 and sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.3
+    assert yes_share(folder / "model") > yes_share(lab.shared / "model") + 0.3
+    assert metrics[-1]["eval/reward"] > 0.3 and "step 20/20" in shown
+    samples = rows(folder / "samples.jsonl")
+    assert {row["split"] for row in samples} == {"train", "eval"} and len(
+        {row["step"] for row in samples}
+    ) > 15
+    assert all(row["reward"] == row["response"].split().count("yes") / 6 for row in samples)
+    return metrics
+
+
+GRPO = {"algorithm": {"advantage": "grpo", "kl_coef": 0.0}, "data": {"template": "t {prompt}"}}
+GRPO |= {"rollout": {"samples": 8}, "train": {"steps": 20, "critic_lr": None, "eval_every": 15}}
+
+
+def test_openrlhf_learns_away_from_the_head(make_lab):
     """There is no shared storage, and it gets just the CPU that the plan counts."""
     nodes = {"n1": {"cpus": 0}, "n2": {"gpus": 1, "cpus": 1}}
-    keys = {"train": {"steps": 2, "micro_batch": 4}, "algorithm": {"kl_coef": 0.0}}
-    folder, shown = finished(trainer_lab(make_lab, "openrlhf", nodes, env={"NCCL_DEBUG": "WARN"}, **keys))
-    metrics = rows(folder / "metrics.jsonl")
-    assert [(row["step"], row["steps"], row["response/length"]) for row in metrics] == [(1, 2, 4), (2, 2, 4)]
-    assert [metrics[0]["reward/mean"], metrics[1]["eval/reward"]] == pytest.approx([2 / 6] * 2)
-    assert "step 2/2" in shown and (folder / "model/config.json").exists()
-    samples = {(row["step"], row["split"], row["response"].strip()) for row in rows(folder / "samples.jsonl")}
-    assert samples == {(1, "train", "yes yes a"), (2, "train", "yes yes a"), (2, "eval", "yes yes a")}
+    keys = GRPO | {"train": GRPO["train"] | {"micro_batch": 8, "lr": 1e-3}, "env": {"NCCL_DEBUG": "WARN"}}
+    learns(trainer_lab(make_lab, "openrlhf", nodes, **keys))
 
 
 def test_openrlhf_ppo_saves_on_stop(make_lab):
@@ -195,7 +214,7 @@ def test_openrlhf_ppo_saves_on_stop(make_lab):
 def sft_lab(make_lab, nodes, **options):
     train = {"steps": 3, "batch": 6, "micro_batch": 1, "lora_rank": 4, "critic_lr": None}
     keys = {"task": "sft", "reward": None, "rollout": None, "train": train, "data": {"answer": "prompt"}}
-    keys |= {"checkpoint": {"every": 0}, "extra": {"ds.enable_sleep": None}}
+    keys |= {"checkpoint": {"every": 0}, "extra": {"ds.enable_sleep": None, "vllm.enable_sleep": None}}
     return trainer_lab(make_lab, "openrlhf", nodes, **keys, **options)
 
 
@@ -227,12 +246,6 @@ def test_verl_ppo_spans_two_hosts_and_saves_on_stop(make_lab):
 
 
 def test_verl_learns_with_lora_away_from_the_head(make_lab):
-    keys = {"algorithm": {"advantage": "grpo", "kl_coef": 0.0}, "data": {"template": "t {prompt}"}}
-    keys |= {"train": {"steps": 20, "lora_rank": 8, "lr": 0.01, "critic_lr": None}, "rollout": {"samples": 8}}
-    lab = trainer_lab(make_lab, "verl", {"n1": {"cpus": 2}, "n2": {"gpus": 1, "cpus": 5}}, **keys)
-    folder, shown = finished(lab)
-    rewards = [row["reward/mean"] for row in rows(folder / "metrics.jsonl")]
-    print("rewards:", *(f"{reward:.2f}" for reward in rewards))
-    assert len(rewards) == 20 and sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.3
-    assert yes_share(folder / "model") > yes_share(lab.shared / "model") + 0.3
-    assert "Before (step 0)" in shown and "After (step 20)" in shown
+    keys = GRPO | {"train": GRPO["train"] | {"lora_rank": 8, "lr": 0.01}}
+    metrics = learns(trainer_lab(make_lab, "verl", {"n1": {"cpus": 2}, "n2": {"gpus": 1, "cpus": 5}}, **keys))
+    assert min(row["verl/prompt_length/min"] for row in metrics) == 2  # "t a": the template, once
