@@ -45,7 +45,7 @@ def await_alive(lab: Lab, count: int) -> None:
         time.sleep(0.1)
         return lab["n1"].sh("curl -s 127.0.0.1:8265/api/v0/nodes", check=False).stdout.count('"ALIVE"')
 
-    until(lambda: alive() >= count, 600, "every node is alive")
+    until(lambda: alive() >= count, 120, "every node is alive")
 
 
 def reboot(lab: Lab) -> None:
@@ -121,11 +121,14 @@ def compare(hosts: int, delay: int) -> None:
         mine = ours(lab, daily)
         reboot(lab)
         hand = by_hand(lab)
+        row("up", mine["up"], "ray start, by hand", hand["up"])
+        row("up", mine["up"], "the head alone", hand["head alone"])
         reboot(lab)
-        theirs = launcher(lab, daily)
+        try:
+            theirs = launcher(lab, daily)
+        except AssertionError as error:  # it sometimes never starts some workers
+            return print(f"  ray up: {error}; our down took {mine['down']:.2f} s")
     row("up", mine["up"], "ray up", theirs["up"])
-    row("up", mine["up"], "ray start, by hand", hand["up"])
-    row("up", mine["up"], "the head alone", hand["head alone"])
     row("down", mine["down"], "ray down", theirs["down"])
     if daily:
         row("job", mine["job"], "ray job submit", theirs["job"])

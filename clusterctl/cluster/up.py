@@ -1,6 +1,8 @@
 """`up`: make the cluster match the inventory."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from clusterctl import console
@@ -9,6 +11,7 @@ from clusterctl.cluster.access import head_api
 from clusterctl.cluster.checks import links
 from clusterctl.cluster.site import Site
 from clusterctl.cluster.status import ALIVE, Status, ask, entries_of
+from clusterctl.cluster.waves import Waves
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import Error
 from clusterctl.jobs.api import RayApi
@@ -19,6 +22,7 @@ from clusterctl.remote.host import Host
 TIMEOUT_SECONDS = 300
 LISTING_SECONDS = 90  # for Ray's list to catch up with nodes that are healthy, or gone
 Specs = dict[str, dict[str, Any]]
+Start = Callable[[Host], object]
 
 
 def up(inventory: Inventory, fleet: Fleet, timeout: float = TIMEOUT_SECONDS) -> Status:
@@ -29,9 +33,10 @@ def up(inventory: Inventory, fleet: Fleet, timeout: float = TIMEOUT_SECONDS) -> 
     specs = _specs(site, api)
     busy = reconcile.busy(site)
     reconcile.restart_changed(site, specs, busy)
-    api, head = _start(site, specs, api)
+    waves = Waves(site)
+    api, head, start = _start(site, specs, api, waves)
     reconcile.drain_removed(site, busy)
-    _await_healthy(site, head, timeout)
+    _await_healthy(site, head, timeout, waves, start)
     _arrange_boot(site)
     return _await_listed(site, api, head, timeout)
 
@@ -77,8 +82,10 @@ def _specs(site: Site, api: RayApi | None) -> Specs:
     return specs
 
 
-def _start(site: Site, specs: Specs, api: RayApi | None) -> tuple[RayApi, dict[str, Any]]:
-    """Workers start while the head is still starting. Returns the head's API, and its IP and port."""
+def _start(
+    site: Site, specs: Specs, api: RayApi | None, waves: Waves
+) -> tuple[RayApi, dict[str, Any], Start]:
+    """Workers start while the head still does. Returns its API, IP and port, and how to start the rest."""
     inventory = site.inventory
     head = {"head_ip": site.ips[inventory.head], "port": inventory.cluster.port or spec.DEFAULT_PORT}
 
@@ -92,13 +99,12 @@ def _start(site: Site, specs: Specs, api: RayApi | None) -> tuple[RayApi, dict[s
         _need_head(site)
         api = head_api(site.hosts[inventory.head], service[inventory.head])
         head = {key: service[inventory.head]["spec"][key] for key in head}
-    site.each(
-        lambda host: start(host, head, api.token), [name for name in site.hosts if name != inventory.head]
-    )
-    return api, head
+    worker = partial(start, ports=head, token=api.token)
+    site.each(worker, [name for name in site.hosts if name != inventory.head and name not in waves.later])
+    return api, head, worker
 
 
-def _await_healthy(site: Site, head: dict[str, Any], timeout: float) -> None:
+def _await_healthy(site: Site, head: dict[str, Any], timeout: float, waves: Waves, start: Start) -> None:
     def healthy(host: Host, seconds: float = timeout) -> None:
         state = host.call("service.wait", wait=seconds + 30, cluster=site.cluster, seconds=seconds)
         if state["phase"] != "healthy":
@@ -114,7 +120,10 @@ def _await_healthy(site: Site, head: dict[str, Any], timeout: float) -> None:
             raise Error(
                 f"it cannot reach the head at {head['head_ip']}:{head['port']} ({error}); {links.OPEN_UP}"
             )
-        healthy(host)
+        with waves.turn(host.name):
+            if host.name in waves.later:
+                start(host)
+            healthy(host)
 
     site.each(healthy, [site.inventory.head])
     if site.inventory.head in site.failures:

@@ -1,9 +1,11 @@
 """up, status and down on real hosts."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
+from clusterctl.cluster.waves import Waves
 from tests.lab.machine import until
 
 WHERE = {"engine": "command", "command": "echo $RAY_ADDRESS"}
@@ -205,3 +207,16 @@ def test_a_head_that_cannot_start_is_named_with_its_cause(make_lab, changes, wor
     assert words in done.stderr
     assert words in json.loads(done.stdout)["error"]
     assert lab["n1"].processes() == {}
+
+
+def test_nodes_that_share_a_kernel_start_in_waves():
+    kernels = ["a"] * 8 + ["b", "c"]
+    facts = {f"n{n}": {"machine": f"{kernel} {n}", "cpus": 2} for n, kernel in enumerate(kernels)}
+    site = SimpleNamespace(
+        hosts=facts, facts=facts, inventory=SimpleNamespace(head="n0"), running="n1".__eq__
+    )
+    waves = Waves(site)
+    assert waves.later == {"n6", "n7"}
+    assert [waves.turn(name).acquire(blocking=False) for name in facts] == [True] * 4 + [False] * 4 + [
+        True
+    ] * 2
