@@ -65,7 +65,7 @@ def with_extra(job: External, options: Options, table: Table) -> Options:
     """[extra] may not undo a key: the first option that `table` gives for it must keep its value."""
     for key in sorted(given(job).keys() & table.keys()):
         name = table[key][0]
-        if job.extra.get(name, options.get(name)) != options.get(name):
+        if name in options and job.extra.get(name, options[name]) != options[name]:
             raise BadInput(f"{key} and extra.{name} set the same thing differently; remove one")
     return {name: value for name, value in (options | job.extra).items() if value is not None}
 

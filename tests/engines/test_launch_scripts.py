@@ -263,6 +263,11 @@ def test_an_import_keeps_the_defaults_that_a_key_would_change(tmp_path):
     assert "rollout.max_new_tokens" not in flags
 
 
+def test_a_weight_of_a_penalty_that_is_off_is_no_conflict(tmp_path):
+    job = imported(tmp_path, VERL.replace("use_kl_loss=True", "use_kl_loss=False")).job
+    assert job["algorithm"]["kl_coef"] == 0 and planned(inventory(8), job).fits
+
+
 def test_a_layout_survives_a_move_or_is_left_to_the_plan(tmp_path):
     assert imported(tmp_path, VERL, "builtin").job["placement"]["tensor_parallel"] == 2
     plan = planned(inventory(8), imported(tmp_path, box_script(2, 2, 4), "verl").job)
