@@ -42,12 +42,15 @@ def for_job(draft: Draft, survey: Survey, online: bool = False) -> Plan:
     assert plan.launch
     plan.notes = draft.shipment.notes + plan.launch.notes
     plan.warnings += unknown if plan.devices else []
+    of_layout = len(plan.problems)
     plan.problems += draft.problems
     _check_template(plan, job, files)
     _check_checkpoints(plan, job)
     _check_disk(plan)
     _check_dialect(plan, job)
     _check_runtime(plan, job, draft.engine.version)
+    if len(plan.problems) > of_layout:
+        plan.change, plan.doubt = plan.change if of_layout else {}, "it mends only the layout and the batches"
     return plan
 
 

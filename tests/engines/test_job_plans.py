@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from clusterctl.config.load import read_toml
 from clusterctl.errors import BadInput
-from clusterctl.jobs import draft
+from clusterctl.jobs import draft, drawing
 from clusterctl.jobs.plan import for_job
 from tests.engines.kit import JOB, QWEN, inventory, model_folder, planned, run, surveyed
 from tests.lab import REPO
@@ -135,6 +135,13 @@ def test_a_wrong_batch_is_the_only_problem(tmp_path, engine, train):
     model = {"path": model_folder(tmp_path, "7B")}
     plan = planned(inventory(8), engine=engine, model=model, train=train | {"zero_stage": 3})
     assert (len(plan.problems), plan.devices) == (1, 8) and "pads" not in str(plan.warnings)
+
+
+def test_advice_promises_no_more_than_it_mends(tmp_path):
+    changes = {"model": {"path": model_folder(tmp_path, "7B")}, "data": {"template": "chat"}}
+    assert planned(inventory(8), **changes).advice == ""  # its memory is tight, but the template refuses it
+    refusal = drawing.refusal(planned(inventory(8), train={"batch": 100}, **changes))
+    assert "This may fit, though it mends only" in refusal
 
 
 def test_a_flat_flag_in_extra_gets_its_new_name():
