@@ -72,11 +72,8 @@ def _write_rows(
             text = tokenizer.decode(prompt.tokens)
             label = json.dumps([prompt.text, prompt.answer, file.stem if index in shown else None])
             row: dict[str, Any] = {"input": text, "label": label}
-            if isinstance(job, SftJob):
-                row = {
-                    "input": text,
-                    "output": f"{prompt.answer}{tokenizer.eos_token}",
-                }  # else it adds a space
+            if isinstance(job, SftJob):  # OpenRLHF would put a space before the end token
+                row = {"input": text, "output": f"{prompt.answer}{tokenizer.eos_token}"}
             elif job.engine == "verl":
                 row = {
                     "prompt": [{"role": "user", "content": prompt.text, "templated": text}],

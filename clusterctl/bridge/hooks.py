@@ -64,13 +64,10 @@ def _hook(trainer: Any, stop: Path, last_step: int) -> None:
 
         step = next((arg for arg in args if isinstance(arg, int)), -1)
         values = next((arg for arg in args if isinstance(arg, dict)), {})
-        settings, asked, speaks = self.strategy.args, stop.exists(), True
-        if (
-            distributed.is_initialized()
-        ):  # a save is collective, and ranks may see the file at different times
-            shared = self.strategy.all_reduce(
-                {"asked": float(asked), "loss": values.get("loss_mean", math.nan)}
-            )
+        settings, asked, speaks = self.strategy.args, stop.exists() and step != last_step, True
+        if distributed.is_initialized():  # a save is collective, and one rank may see the file first
+            mine = {"asked": float(asked), "loss": values.get("loss_mean", math.nan)}
+            shared = self.strategy.all_reduce(mine)
             asked, speaks = shared["asked"] > 0, distributed.get_rank() == 0
             row = values | {"loss": shared["loss"], "time/step": time.monotonic() - clock[0]}
             shown = (f"{name}={row[name]}" for name in SFT_METRICS if name in row)

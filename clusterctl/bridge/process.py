@@ -16,6 +16,7 @@ from clusterctl.rewards import adapters
 from clusterctl.runner import protocol
 from clusterctl.trainer import records
 
+OPENRLHF_SAMPLE = "] Sample: ["  # it logs a response of each step
 GRACE_SECONDS = 20
 COPY_SECONDS = 3600  # without shared storage, SFT's checkpoint comes to the head as its ranks end
 # A trainer that goes on for this long and for this many steps after a request is not going to save.
@@ -84,6 +85,8 @@ class Trainer:
         if adapters.SAMPLE in line:  # a model's words must not pass for the trainer's
             return self._metrics.samples.take(line)
         print(line, end="", flush=True)
+        if OPENRLHF_SAMPLE in line:
+            return None
         self._metrics.take(line)
         self._saved |= line.rstrip().endswith(hooks.SAVED)
         if found := re.search(f'{adapters.FAILED}("(?:[^"\\\\]|\\\\.)*")', line):

@@ -147,6 +147,7 @@ def test_samples_leave_the_log_and_join_their_steps(tmp_path, capsys):
     first = [sample("eval", "e"), evaluation.format(0), sample("eval", "late")]
     first += [sample("train", prompt, "step:7 - timing_s/step:1") for prompt in "aabcde"]
     first += [sample("train", "f") + " [repeated 2x across cluster]", "step:1 - timing_s/step:1"]
+    first += ["INFO ppo_trainer.py:224] Sample: ['step:1 - timing_s/step:1', 0.5]"]
     first += [sample("train", "lost"), "step:2 - timing_s/step:1"]
     resumed = [sample("eval", "e"), evaluation.format(1), sample("train", "g"), "step:2 - timing_s/step:1"]
     for lines in (first, resumed):
