@@ -249,3 +249,30 @@ def test_verl_learns_with_lora_away_from_the_head(make_lab):
     keys = GRPO | {"train": GRPO["train"] | {"lora_rank": 8, "lr": 0.01}}
     metrics = learns(trainer_lab(make_lab, "verl", {"n1": {"cpus": 2}, "n2": {"gpus": 1, "cpus": 5}}, **keys))
     assert min(row["verl/prompt_length/min"] for row in metrics) == 2  # "t a": the template, once
+
+
+def test_verls_reward_model_gives_the_rewards_that_ours_does(make_lab):
+    import torch
+    import transformers
+
+    from clusterctl.rewards.model import ModelScorer
+
+    judge = "reward.reward_model.rollout"
+    extra = {f"{judge}.free_cache_engine": False, f"+{judge}.enable_sleep_mode": False}
+    extra |= {f"{judge}.max_model_len": 64, "trainer.rollout_data_dir": "/mnt/shared/rollouts"}
+    keys = GRPO | {"train": {"steps": 1, "critic_lr": None}, "extra": extra}
+    keys |= {"reward": {"function": None, "model": "node:/mnt/shared/judge"}}
+    keys["data"] = {"template": "t {prompt}", "eval": None}
+    lab = trainer_lab(make_lab, "verl", {"n1": {"gpus": 1, "cpus": 5}}, **keys)
+    torch.manual_seed(0)
+    classifier = transformers.AutoModelForSequenceClassification
+    classifier.from_pretrained(lab.shared / "model", num_labels=1).save_pretrained(lab.shared / "judge")
+    words = transformers.AutoTokenizer.from_pretrained(lab.shared / "model")
+    words.chat_template = "{% for message in messages %}{{ message.content }} s {% endfor %}"
+    words.save_pretrained(lab.shared / "judge")
+    subprocess.run(["chmod", "-R", "a+rX", lab.shared / "judge"], check=True)
+    finished(lab)
+    given = rows(lab.shared / "rollouts/1.jsonl")
+    prompts, responses = [row["input"].removeprefix("t ") for row in given], [row["output"] for row in given]
+    ours = ModelScorer(f"node:{lab.shared}/judge", gpu=False).score(prompts, responses, [None] * len(given))
+    assert [row["score"] for row in given] == pytest.approx(ours, abs=0.15) and max(ours) - min(ours) > 1
