@@ -7,9 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import ray
-import transformers
 
-from clusterctl.bridge import convert, hooks, logs
+from clusterctl.bridge import convert, hooks, logs, reward_model
 from clusterctl.bridge.collect import collect
 from clusterctl.bridge.process import Trainer
 from clusterctl.config.external import ExternalPpoJob, SftJob
@@ -26,15 +25,14 @@ DOWNLOAD_SECONDS = 4 * 3600
 
 def prepare(job: Job, folder: Path) -> int | None:
     """Find the faults of the data and the reward before a GPU is taken. Returns the steps, if known."""
-    if isinstance(job, ExternalPpoJob) and job.reward is None:
-        return job.train.steps
-    if isinstance(job, ExternalPpoJob) and job.reward and not job.reward.model:
-        load_scorer(job.reward).close()
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(hub.model_folder(job.model.path))
-    except (OSError, ValueError) as error:
-        raise BadInput(f"model.path: transformers cannot load {job.model.path}: {error}") from None
-    return convert.write(job, tokenizer, folder / protocol.CONVERTED)
+    if isinstance(job, ExternalPpoJob):
+        if job.reward is None:
+            return job.train.steps
+        if job.reward.model:
+            reward_model.check(job, job.reward.model)
+        else:
+            load_scorer(job.reward).close()
+    return convert.write(job, convert.tokenizer_of("model.path", job.model.path), folder / protocol.CONVERTED)
 
 
 def resolve(job: Job, key: str, nodes: list[str]) -> str:

@@ -10,8 +10,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from clusterctl.config.external import ExternalPpoJob, SftJob
 from clusterctl.config.ppo import DEFAULT_STEPS
+from clusterctl.errors import BadInput
+from clusterctl.trainer import hub
 from clusterctl.trainer.data import Prompt, load_prompts
 from clusterctl.trainer.records import TRAIN_SAMPLES, warn
 
@@ -21,6 +25,13 @@ ADAPTER = """from clusterctl.rewards.adapters import Adapter
 _adapter = Adapter({!r}, {!r})
 reward_func, compute_score = _adapter.openrlhf, _adapter.verl
 """
+
+
+def tokenizer_of(key: str, source: str) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(hub.model_folder(source))
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{key}: transformers cannot load {source}: {error}") from None
 
 
 def write(job: ExternalPpoJob | SftJob, tokenizer: Any, folder: Path) -> int:

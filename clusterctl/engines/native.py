@@ -31,6 +31,12 @@ SHARED_KEYS = {
     *("train.gradient_checkpointing", "train.warmup_steps", "rollout.warn_cut_off"),
 }
 SHARED_VALUES = {"train.precision": ("auto", "bf16"), "placement.device": ("cuda",)}
+INPUTS = {  # the trainers' options that would take the place of a job's converted data, or of its reward
+    **dict.fromkeys(("data.prompt_dataset", "data.dataset", "data.train_files"), "data.train"),
+    **dict.fromkeys(("eval.dataset", "data.val_files"), "data.eval"),
+    **dict.fromkeys(("reward.remote_url", "reward.model_name_or_path", "train.agent_func_path"), "[reward]"),
+    **dict.fromkeys(("reward.custom_reward_function.path", "reward.reward_model.model_path"), "[reward]"),
+}
 MICRO_TOKENS = ppo.MICRO_TOKENS["cuda"]
 
 
@@ -53,6 +59,10 @@ def refuse_the_rest(
             refused.append(f"{key} is {value!r}, which {trainer} cannot honour; it takes {known}")
         elif key not in values and key not in keys:
             refused.append(f"{key} has no equivalent in {trainer}; remove it, or use an option in [extra]")
+    for name in job.extra if converted else ():
+        if key := INPUTS.get(name.lstrip("+"), ""):
+            otherwise = "" if isinstance(job, SftJob) else f", or remove [reward] to use {trainer}'s own"
+            refused.append(f"extra.{name} would take the place of {key}; remove it and set that{otherwise}")
     if refused:
         raise BadInput("\n".join(refused))
 

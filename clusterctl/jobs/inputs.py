@@ -14,6 +14,11 @@ from clusterctl.trainer import rows
 from clusterctl.trainer.data import BadRow, check_row
 
 VERL_COLUMNS = ("data_source", "reward_model")
+ARGUMENTS = {  # of a job's reward function, and of each trainer's own
+    "job": ("prompt", "response", "answer"),
+    "openrlhf": ("queries", "prompts", "labels"),
+    "verl": ("data_source", "solution_str", "ground_truth", "extra_info"),
+}
 
 
 def local(source: str | None, folder: Path) -> Path | None:
@@ -38,9 +43,29 @@ def problems(job: Job, folder: Path) -> list[str]:
     if reward and reward.function:
         source, _, name = reward.function.rpartition(":")
         if path := local(source, folder):
-            problem = _check_function(path, name)
+            problem = _check_function(path, name, "job")
             found.append(problem and f"the reward function {reward.function} {problem}")
+    if isinstance(job, ExternalPpoJob) and not reward:
+        found.append(_check_trainers_own(job, folder))
     return [problem for problem in found if problem]
+
+
+def _check_trainers_own(job: ExternalPpoJob, folder: Path) -> str | None:
+    """The function that [extra] names. A relative path counts from working_dir; others lie on the nodes."""
+    option, name = "reward.remote_url", "reward_func"
+    if job.engine == "verl":
+        option = "reward.custom_reward_function.path"
+        name = str(job.extra.get("reward.custom_reward_function.name", "compute_score"))
+    file = str(job.extra.get(option))
+    if not file.endswith(".py") or file.startswith("/") or "://" in file or "{" in file:
+        return None
+    root = local(job.working_dir, folder)
+    if not (path := root and local(file, root)) or not path.is_file():
+        return f"extra.{option} is {file}, which is not in working_dir; set that to the folder that has it"
+    if any(key.lstrip("+").startswith("reward.reward_manager.") for key in job.extra):
+        return None  # a manager decides how the function is called
+    problem = _check_function(path, name, job.engine)
+    return problem and f"the reward function {file}:{name} {problem}"
 
 
 @functools.cache  # the runs of a sweep share their files
@@ -60,7 +85,7 @@ def _check_rows(
     return None if place else f"{name} has no rows; add at least one prompt"
 
 
-def _check_function(path: Path, name: str) -> str | None:
+def _check_function(path: Path, name: str, caller: str) -> str | None:
     """What only running the file could tell, such as a decorator's effect, is checked on the nodes."""
     try:
         tree = ast.parse(path.read_bytes(), path.name)
@@ -75,17 +100,16 @@ def _check_function(path: Path, name: str) -> str | None:
         return None
     if function is None:
         return f"does not exist; the file's functions are: {', '.join(functions) or 'none'}"
-    if isinstance(function, ast.AsyncFunctionDef):
+    takes, wanted = function.args, ARGUMENTS[caller]
+    if caller == "verl":  # it passes them by name, may add others, and can await
+        fits = bool(takes.kwarg) or {*wanted} <= {each.arg for each in takes.args + takes.kwonlyargs}
+    elif isinstance(function, ast.AsyncFunctionDef):
         return "is async; make it a plain function"
-    takes = function.args
-    positional = len(takes.posonlyargs + takes.args)
-    if (
-        positional - len(takes.defaults) > 3
-        or (positional < 3 and not takes.vararg)
-        or None in takes.kw_defaults
-    ):
-        return f"takes ({ast.unparse(takes)}); make it take (prompt, response, answer)"
-    return None
+    else:
+        most = len(takes.posonlyargs + takes.args)
+        fits = most - len(takes.defaults) <= len(wanted) and (most >= len(wanted) or bool(takes.vararg))
+        fits &= None not in takes.kw_defaults
+    return None if fits else f"takes ({ast.unparse(takes)}); make it take ({', '.join(wanted)})"
 
 
 def _binds(node: ast.AST) -> str | None:

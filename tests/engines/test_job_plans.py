@@ -181,6 +181,10 @@ def test_openrlhf_saves_a_best_checkpoint_only_where_the_job_ranks_them():
             {"placement": {"learners": 4}, "extra": {"trainer.n_gpus_per_node": 8}},
             "gives the policy 8",
         ),
+        ("openrlhf", {"extra": {"train.agent_func_path": "a.py"}}, r"take the place of \[reward\]"),
+        ("openrlhf", {"extra": {"data.prompt_dataset": "org/other"}}, "take the place of data.train"),
+        ("verl", {"extra": {"++reward.custom_reward_function.path": "r.py"}}, r"place of \[reward\]"),
+        ("verl", {"extra": {"data.val_files": ["a", "b"]}}, "take the place of data.eval"),
         ("builtin", {"extra": {"a": 1}}, "unknown key extra"),
         ("verl", {"task": "sft"}, 'use engine = "openrlhf"'),
     ],
@@ -327,6 +331,27 @@ def test_the_config_comes_from_the_hub_unless_offline(tmp_path):
 def test_the_rewards_signature_is_read_not_run(tmp_path, source, problem):
     (tmp_path / "r.py").write_text(source)
     plan = planned(inventory(8), folder=tmp_path, reward={"rule": None, "function": "r.py:score"})
+    assert problem in plan.problems[0] if problem else plan.fits
+
+
+@pytest.mark.parametrize(
+    ("engine", "file", "source", "problem"),
+    [
+        ("openrlhf", "r.py", "def reward_func(queries, prompts, labels, **more): ...", None),
+        ("openrlhf", "r.py", "def reward_func(queries, prompts): ...", "take (queries, prompts, labels)"),
+        ("openrlhf", "r.py", "def score(a, b, c): ...", "r.py:reward_func does not exist"),
+        ("openrlhf", "other.py", "", "other.py, which is not in working_dir"),
+        ("openrlhf", "/on/the/nodes.py", "", None),
+        ("verl", "r.py", "async def compute_score(solution_str, ground_truth, **rest): ...", None),
+        ("verl", "r.py", "def compute_score(data_source, solution_str, ground_truth): ...", "extra_info)"),
+        ("verl", "pkg://some/module.py", "", None),
+    ],
+)
+def test_a_trainers_own_reward_is_checked_too(tmp_path, engine, file, source, problem):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/r.py").write_text(source)
+    extra = {"reward.custom_reward_function.path" if engine == "verl" else "reward.remote_url": file}
+    plan = planned(inventory(8), folder=tmp_path, engine=engine, reward=None, extra=extra, working_dir="code")
     assert problem in plan.problems[0] if problem else plan.fits
 
 

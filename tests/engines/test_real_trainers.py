@@ -1,5 +1,6 @@
 """OpenRLHF and verl themselves, each in its environment from `make trainers`, as far as a CPU takes them."""
 
+import ast
 import json
 import os
 import random
@@ -211,6 +212,32 @@ def test_openrlhf_ppo_saves_on_stop(make_lab):
     stopped_and_resumed(trainer_lab(make_lab, "openrlhf", {"n1": {"gpus": 1}}, **keys), after=2, more=2)
 
 
+def test_openrlhf_ppo_takes_its_rewards_from_a_reward_model(make_lab):
+    """A policy that is passed off as one is refused before the trainer starts."""
+    import torch
+    import transformers
+
+    from tests.trainer import tiny
+
+    keys = {"reward": {"function": None, "model": "node:/mnt/shared/judge"}, "data": {"eval": None}}
+    keys |= {"train": {"steps": 2, "micro_batch": 4}}
+    lab = trainer_lab(make_lab, "openrlhf", {"n1": {"gpus": 1}}, **keys)
+    judge = tiny.save_judge(lab.shared / "model", lab.shared / "judge")
+    wrong = lab.run("submit", "job.toml", "--json", "--set", "reward.model=node:/mnt/shared/model", code=None)
+    assert wrong.returncode and "has no head with one output" in wrong.output
+    assert len((folder_of(lab, json.loads(wrong.stdout)) / "log.txt").read_text().splitlines()) < 10
+
+    folder, _ = finished(lab)
+    assert [row["step"] for row in rows(folder / "metrics.jsonl")] == [1, 2]
+    lines = (folder / "log.txt").read_text().splitlines()
+    logged = [ast.literal_eval(line.partition("] Sample: ")[2]) for line in lines if "] Sample: [" in line]
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(judge)
+    words = transformers.AutoTokenizer.from_pretrained(judge)
+    ours = [model(torch.tensor([words.encode(text)])).logits.item() for text, _ in logged]
+    print(logged, ours)
+    assert len(logged) == 2 and [reward for _, reward in logged] == pytest.approx(ours, abs=0.1)
+
+
 def sft_lab(make_lab, nodes, **options):
     train = {"steps": 3, "batch": 6, "micro_batch": 1, "lora_rank": 4, "critic_lr": None}
     keys = {"task": "sft", "reward": None, "rollout": None, "train": train, "data": {"answer": "prompt"}}
@@ -252,10 +279,8 @@ def test_verl_learns_with_lora_away_from_the_head(make_lab):
 
 
 def test_verls_reward_model_gives_the_rewards_that_ours_does(make_lab):
-    import torch
-    import transformers
-
     from clusterctl.rewards.model import ModelScorer
+    from tests.trainer import tiny
 
     judge = "reward.reward_model.rollout"
     extra = {f"{judge}.free_cache_engine": False, f"+{judge}.enable_sleep_mode": False}
@@ -264,13 +289,7 @@ def test_verls_reward_model_gives_the_rewards_that_ours_does(make_lab):
     keys |= {"reward": {"function": None, "model": "node:/mnt/shared/judge"}}
     keys["data"] = {"template": "t {prompt}", "eval": None}
     lab = trainer_lab(make_lab, "verl", {"n1": {"gpus": 1, "cpus": 5}}, **keys)
-    torch.manual_seed(0)
-    classifier = transformers.AutoModelForSequenceClassification
-    classifier.from_pretrained(lab.shared / "model", num_labels=1).save_pretrained(lab.shared / "judge")
-    words = transformers.AutoTokenizer.from_pretrained(lab.shared / "model")
-    words.chat_template = "{% for message in messages %}{{ message.content }} s {% endfor %}"
-    words.save_pretrained(lab.shared / "judge")
-    subprocess.run(["chmod", "-R", "a+rX", lab.shared / "judge"], check=True)
+    tiny.save_judge(lab.shared / "model", lab.shared / "judge")
     finished(lab)
     given = rows(lab.shared / "rollouts/1.jsonl")
     prompts, responses = [row["input"].removeprefix("t ") for row in given], [row["output"] for row in given]

@@ -43,6 +43,21 @@ def save_model(folder, family="llama", **changes):
     return folder
 
 
+def save_judge(policy, folder, labels=1, chat=True):
+    """A reward model with the body and the words of `policy`."""
+    torch.manual_seed(0)
+    classifier = transformers.AutoModelForSequenceClassification
+    classifier.from_pretrained(policy, num_labels=labels).save_pretrained(folder)
+    words = transformers.AutoTokenizer.from_pretrained(policy)
+    words.chat_template = (
+        "{% for message in messages %}{{ message.content }} s {% endfor %}" if chat else None
+    )
+    words.save_pretrained(folder)
+    for file in folder.iterdir():
+        file.chmod(0o644)
+    return folder
+
+
 def save_task(folder, seen_as=None):
     """Returns a job's settings. `seen_as` is the folder's path on the nodes."""
     save_model(folder / "model")

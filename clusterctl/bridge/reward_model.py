@@ -1,0 +1,66 @@
+"""Refuses a reward model that a trainer would fail on late, or take meaningless rewards from."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from clusterctl.bridge.convert import tokenizer_of
+from clusterctl.config.external import ExternalPpoJob
+from clusterctl.errors import BadInput
+from clusterctl.trainer import hub
+
+OTHERWISE = 'name another, or set engine = "builtin"'
+
+
+def check(job: ExternalPpoJob, source: str) -> None:
+    """No weights are loaded."""
+    folder, words = hub.model_folder(source), tokenizer_of("reward.model", source)
+    try:
+        heads = [name for name, shape in _shapes(folder) if len(shape) == 2 and shape[0] == 1]
+    except (SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
+        raise BadInput(
+            f"reward.model: cannot read the weights in {folder}: {error}; copy them anew"
+        ) from None
+    if not heads:
+        raise BadInput(
+            f"reward.model: {source} has no head with one output; name a model that was trained as a reward "
+            "model, or call this one from a reward.function"
+        )
+    if job.engine == "verl":
+        if not words.chat_template:
+            raise BadInput(f"reward.model: {source} has no chat template, which verl needs; {OTHERWISE}")
+        return
+    config = json.loads((folder / "config.json").read_bytes())
+    head = config.get("value_head_prefix", job.extra.get("ds.value_head_prefix", "score"))
+    ours, theirs = _ordinary(tokenizer_of("model.path", job.model.path)), words.get_vocab()
+    if differing := sum(theirs.get(token) != number for token, number in ours.items()):
+        raise BadInput(
+            f"reward.model: {source} numbers {differing} of the policy's {len(ours)} tokens otherwise, but "
+            f"OpenRLHF gives it the policy's numbers, so its rewards would mean nothing; {OTHERWISE}"
+        )
+    if f"{head}.weight" not in heads:
+        raise BadInput(
+            f"reward.model: {source} has {heads[-1]}, but OpenRLHF reads {head}.weight, so its rewards would "
+            'be random; set extra.ds.value_head_prefix if the head is one layer, or engine = "builtin"'
+        )
+
+
+def _ordinary(tokenizer: Any) -> dict[str, int]:
+    """Models of one family name their spare and padding tokens as they like."""
+    added = tokenizer.get_added_vocab()
+    return {token: number for token, number in tokenizer.get_vocab().items() if token not in added}
+
+
+def _shapes(folder: Path) -> Iterator[tuple[str, list[int]]]:
+    files = sorted(folder.glob("model*.safetensors"))
+    for file in files:
+        with safe_open(file, "pt") as weights:
+            yield from ((name, weights.get_slice(name).get_shape()) for name in list(weights.keys()))
+    for file in () if files else folder.glob("pytorch_model*.bin"):
+        tensors = torch.load(file, map_location="meta", weights_only=True)
+        yield from ((name, list(tensor.shape)) for name, tensor in tensors.items())
