@@ -47,7 +47,9 @@ VERL_NAMES = {
 
 
 def openrlhf_ppo(line: str) -> Row | None:
-    found = re.search(r"(?:Global step|Evaluation completed .* global_step) (\d+)[:,].*?(\{.*)", line)
+    found = re.search(
+        r"(?:Global step|Eval at step|Evaluation completed .* global_step) (\d+)[:,].*?(\{.*)", line
+    )
     return found and _row(
         found[1], re.findall(rf"'([^']+)': {_NUMBER}", found[2]), OPENRLHF_NAMES, "openrlhf"
     )
@@ -126,6 +128,8 @@ class Metrics:
         row = self._read(_COLOUR.sub("", line))
         if not row:
             return
+        if "time/step" not in row and row["step"] < self.step:  # it ran beside a later step
+            row["step"] = self.step
         self.samples.close(row)
         if row["step"] == 0:  # verl evaluates once before it trains
             self._before = {"initial/reward": row["eval/reward"]} if "eval/reward" in row else {}

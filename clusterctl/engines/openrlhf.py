@@ -114,6 +114,11 @@ def prepare_ppo(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
             "placement.critics is 0, but OpenRLHF's critic shares the learners' GPUs only when all roles do; "
             'remove the key, or set placement.mode = "shared"'
         )
+    if job.extra.get("train.async_enable") and job.data.eval and not job.train.eval_every:
+        raise BadInput(
+            "data.eval needs train.eval_every with extra.train.async_enable, since OpenRLHF then evaluates "
+            "only between steps, and not after the last two; set it, or remove data.eval"
+        )
     launch = native.choose(job, _ppo_layouts(job, nodes), nodes)
     if job.reward is None and job.train.steps:
         launch.demand.warnings.append(

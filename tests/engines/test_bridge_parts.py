@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from argparse import Namespace
 
 import pytest
 
@@ -157,6 +158,31 @@ def test_samples_leave_the_log_and_join_their_steps(tmp_path, capsys):
     metrics = [json.loads(line) for line in (tmp_path / protocol.METRICS).open()]
     assert [(row["step"], row.get("initial/reward")) for row in metrics] == [(1, 0.5), (2, None)]
     assert SAMPLE not in capsys.readouterr().out
+
+
+def test_an_asynchronous_evaluation_joins_the_step_that_it_ran_beside(tmp_path):
+    metrics = logs.Metrics(tmp_path / "metrics.jsonl", logs.openrlhf_ppo, 9)
+    step = "Global step {}: {{'timing/step_total': 1.5}}".format
+    for line in (step(1), step(2), "Eval at step 1: {'eval_default_pass1': 0.5}", step(3)):
+        metrics.take(line)
+    rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").open()]
+    assert [(row["step"], row.get("eval/reward")) for row in rows] == [(1, None), (2, 0.5), (3, None)]
+
+
+@pytest.mark.parametrize(("step", "saves", "evaluates"), [(4, True, False), (5, False, True)])
+def test_a_stop_on_openrlhfs_last_step_lets_it_finish(tmp_path, capsys, monkeypatch, step, saves, evaluates):
+    class Trainer:
+        strategy = Namespace(args=Namespace(ckpt=Namespace(save_steps=9), eval=Namespace(steps=9)))
+
+        def save_logs_and_checkpoints(self, *_):
+            seen.append((self.strategy.args.ckpt.save_steps == 1, self.strategy.args.eval.steps == 1))
+
+    seen = []
+    monkeypatch.setattr(hooks, "HOLD_SECONDS", 0)
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)
+    hooks._hook(Trainer, stop=tmp_path, last_step=5)
+    Trainer().save_logs_and_checkpoints(step, {})
+    assert seen == [(saves, evaluates)] and (hooks.SAVED in capsys.readouterr().out) == saves
 
 
 def test_evaluations_join_their_step_and_a_resume_cuts_back(tmp_path):

@@ -185,6 +185,7 @@ def test_openrlhf_saves_a_best_checkpoint_only_where_the_job_ranks_them():
         ("openrlhf", {"extra": {"data.prompt_dataset": "org/other"}}, "take the place of data.train"),
         ("verl", {"extra": {"++reward.custom_reward_function.path": "r.py"}}, r"place of \[reward\]"),
         ("verl", {"extra": {"data.val_files": ["a", "b"]}}, "take the place of data.eval"),
+        ("openrlhf", {"data": {"eval": "org/more"}, "extra": {"train.async_enable": True}}, "eval_every"),
         ("builtin", {"extra": {"a": 1}}, "unknown key extra"),
         ("verl", {"task": "sft"}, 'use engine = "openrlhf"'),
     ],

@@ -212,6 +212,22 @@ def test_openrlhf_ppo_saves_on_stop(make_lab):
     stopped_and_resumed(trainer_lab(make_lab, "openrlhf", {"n1": {"gpus": 1}}, **keys), after=2, more=2)
 
 
+def test_openrlhf_learns_asynchronously_on_split_gpus_and_saves_on_stop(make_lab):
+    """With just the CPUs that the plan counts."""
+    keys = GRPO | {"train": GRPO["train"] | {"micro_batch": 8, "lr": 1e-3, "eval_every": 5}}
+    keys |= {
+        "placement": {"mode": "split"},
+        "extra": {"train.async_enable": True},
+        "checkpoint": {"every": 0},
+    }
+    lab = trainer_lab(make_lab, "openrlhf", {"n1": {"gpus": 2, "cpus": 2}}, **keys)
+    _, metrics = stopped_and_resumed(lab, after=20, more=2)
+    rewards = [row["reward/mean"] for row in metrics]
+    print("rewards:", *(f"{reward:.2f}" for reward in rewards))
+    assert sum(rewards[-2:]) / 2 > sum(rewards[:4]) / 4 + 0.3  # so the resumed samplers got the weights
+    assert [row["step"] for row in metrics[:20] if "eval/reward" in row] == [6, 11, 16]
+
+
 def test_openrlhf_ppo_takes_its_rewards_from_a_reward_model(make_lab):
     """A policy that is passed off as one is refused before the trainer starts."""
     import torch
