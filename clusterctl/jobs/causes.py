@@ -36,6 +36,7 @@ KINDS = [
     ),
 ]
 _ERROR = re.compile(r"(?:^|\) |: )(?:[\w.]+\.)?\w*(Error|Exception)(\(\w+\))?: \S")
+_VLLM = re.compile(r"ERROR [\d-]+ [\d:]+ \[\S+:\d+\] ")  # before each line of its tracebacks
 _IP = re.compile(r"(?:\bip[=:]|IP:|address:) ?(\d+\.\d+\.\d+\.\d+)")
 
 
@@ -50,7 +51,7 @@ def first_cause(lines: Iterable[str]) -> Cause | None:
     """Of the last attempt. An error of a known kind goes before any other."""
     known = other = None
     recent_ip = None
-    for line in map(console.plain, lines):
+    for line in (_VLLM.sub("", console.plain(line)) for line in lines):
         if line.startswith(protocol.WARNING) and "starting it again" in line:
             known = other = recent_ip = None
         found = _IP.search(line)

@@ -60,6 +60,15 @@ def test_only_the_last_attempt_counts():
     assert first_cause(["all is well"]) is None
 
 
+def test_vllms_own_error_goes_before_its_echo_and_its_warnings_are_none():
+    lines = [
+        "(Sampler pid=8) WARNING 01-02 20:26:44 [import_utils.py:9] ImportError: no optional kernels",
+        "(Sampler pid=8) ERROR 01-02 20:26:45 [multiproc_executor.py:944] ValueError: 14 heads, 4 ranks",
+        "(Sampler pid=8) (EngineCore pid=9) Exception: WorkerProc initialization failed",
+    ]
+    assert first_cause(lines).line == "(Sampler pid=8) ValueError: 14 heads, 4 ranks"
+
+
 def test_submit_names_the_first_error_and_its_node(cluster):
     code = (
         "import ray; ray.get(ray.remote(resources={'node:198.18.1.12': 0.1})(lambda: open('/dev/full', "

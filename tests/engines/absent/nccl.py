@@ -11,6 +11,10 @@ class PyNcclCommunicator:
         tensor.copy_(self._group.broadcast_obj(tensor.clone(), src))
 
 
+def register_nccl_symmetric_ops(_):
+    """vLLM imports it."""
+
+
 def empty(*args, real=torch.empty, **options):
     return real(*args, **options | ({"device": "cpu"} if options.get("device") == "cuda" else {}))
 
