@@ -177,7 +177,7 @@ def test_the_ray_train_example_recovers_from_a_killed_worker(make_lab):
     folder = lab.shared / "runs" / run["id"]
     until(
         lambda: (
-            (folder / "metrics.jsonl").exists() and '"step": 70,' in (folder / "metrics.jsonl").read_text()
+            (folder / "metrics.jsonl").exists() and '"step": 120,' in (folder / "metrics.jsonl").read_text()
         ),
         300,
     )
