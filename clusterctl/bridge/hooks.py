@@ -20,15 +20,17 @@ SAVED = "clusterctl: saved on request"
 STEP = "clusterctl: step "
 SFT_METRICS = ("loss", "aux_loss", "lr", "grad_norm", "time/step")
 HOLD_SECONDS = 600
-OPENRLHF_TRAINERS = {  # of each entry point: the classes that decide when to save
+FORWARD_SECONDS = 15
+ENTRY_POINTS: dict[str, dict[str, str]] = {  # with OpenRLHF's classes that decide when to save
     "openrlhf.cli.train_ppo_ray": {"ppo_trainer": "PPOTrainer", "ppo_trainer_async": "TrainingActor"},
     "openrlhf.cli.train_sft": {"sft_trainer": "SFTTrainer"},
+    "verl.trainer.main_ppo": {},
 }
 
 
 def wrapped(command: list[str], steps: int | None) -> list[str]:
-    """OpenRLHF has no hook, so `python -m` and `deepspeed --module` run its entry point through this one."""
-    at = next((index for index, word in enumerate(command) if word in OPENRLHF_TRAINERS), None)
+    """Has `python -m` or `deepspeed --module` run the trainer's entry point through this module."""
+    at = next((index for index, word in enumerate(command) if word in ENTRY_POINTS), None)
     return command if at is None else [*command[:at], __name__, str(steps or 0), *command[at:]]
 
 
@@ -95,16 +97,27 @@ def _adapt(module_name: str, name: str, last_step: int) -> None:
         setattr(module, name, ray.remote(trainer))
 
 
+def await_last_line(metrics: Path, last_step: int) -> None:
+    """An actor prints the steps, and a driver that ends gives Ray only 0.5 s to forward what is left."""
+    deadline, line = time.monotonic() + FORWARD_SECONDS, f'{{"step": {last_step},'.encode()
+    while time.monotonic() < deadline and not (metrics.exists() and line in metrics.read_bytes()):
+        time.sleep(0.2)
+
+
 def main() -> None:
-    at = next(index for index, word in enumerate(sys.argv) if word in OPENRLHF_TRAINERS)
+    import ray
+
+    at = next(index for index, word in enumerate(sys.argv) if word in ENTRY_POINTS)
     last_step, entry = int(sys.argv[at - 1]), sys.argv[at]
     del sys.argv[at - 1 : at + 1]  # DeepSpeed has put --local_rank before them
-    for module, name in OPENRLHF_TRAINERS[entry].items():
+    for module, name in ENTRY_POINTS[entry].items():
         try:
             _adapt(module, name, last_step)
         except (ImportError, AttributeError) as error:
             print(f"{protocol.WARNING}this OpenRLHF may not save on `stop`: {error}", flush=True)
     runpy.run_module(entry, run_name="__main__", alter_sys=True)
+    if ray.is_initialized():
+        await_last_line(Path(os.environ[protocol.RUN_DIR], protocol.METRICS), last_step)
 
 
 if __name__ == "__main__":

@@ -185,6 +185,15 @@ def test_a_stop_on_openrlhfs_last_step_lets_it_finish(tmp_path, capsys, monkeypa
     assert seen == [(saves, evaluates)] and (hooks.SAVED in capsys.readouterr().out) == saves
 
 
+def test_a_driver_waits_for_its_last_line_but_not_for_ever(tmp_path, monkeypatch):
+    metrics, lines = logs.Metrics(tmp_path / protocol.METRICS, logs.verl, 2), [1, 2, 3]
+    monkeypatch.setattr("time.sleep", lambda _: metrics.take(f"step:{lines.pop(0)} - timing_s/step:1"))
+    hooks.await_last_line(tmp_path / protocol.METRICS, last_step=2)
+    monkeypatch.setattr(hooks, "FORWARD_SECONDS", 0)
+    hooks.await_last_line(tmp_path / protocol.METRICS, last_step=3)
+    assert lines == [3]
+
+
 def test_evaluations_join_their_step_and_a_resume_cuts_back(tmp_path):
     def step(number, reward):
         status = {"rollout/reward_mean": reward, "timing/step_total": 1.5, "policy_loss": float("nan")}

@@ -4,8 +4,12 @@ import ast
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -288,9 +292,34 @@ def test_verl_ppo_spans_two_hosts_and_saves_on_stop(make_lab):
     assert yes_share(folder / "model") != yes_share(lab.shared / "model")
 
 
+def delay_the_last_lines(lab, ended):
+    """As on busy nodes, Ray forwards step 20's line only some seconds after it was printed."""
+    monitors = [
+        (lab[name], pid, re.search(r"--logs-dir=(\S+)", command)[1])
+        for name in ("n1", "n2")
+        for pid, command in lab[name].processes().items()
+        if "log_monitor.py" in command
+    ]
+    assert len(monitors) == 2
+
+    def printed(step):
+        searches = ((host, f"grep -s '^step:{step} - ' {logs}/worker-*.out") for host, _, logs in monitors)
+        return ended() or any(host.sh(search, check=False).stdout for host, search in searches)
+
+    for step, pause, signal in ((18, 0, "STOP"), (20, 8, "CONT")):
+        until(partial(printed, step), PATIENCE)
+        time.sleep(pause)
+        for host, pid, _ in monitors:
+            host.sh(f"kill -{signal} {pid}")
+
+
 def test_verl_learns_with_lora_away_from_the_head(make_lab):
     keys = GRPO | {"train": GRPO["train"] | {"lora_rank": 8, "lr": 0.01}}
-    metrics = learns(trainer_lab(make_lab, "verl", {"n1": {"cpus": 2}, "n2": {"gpus": 1, "cpus": 5}}, **keys))
+    lab = trainer_lab(make_lab, "verl", {"n1": {"cpus": 2}, "n2": {"gpus": 1, "cpus": 5}}, **keys)
+    with ThreadPoolExecutor() as beside:
+        run = beside.submit(learns, lab)
+        delay_the_last_lines(lab, run.done)
+    metrics = run.result()
     assert min(row["verl/prompt_length/min"] for row in metrics) == 2  # "t a": the template, once
 
 
