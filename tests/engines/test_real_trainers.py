@@ -253,7 +253,14 @@ def test_openrlhf_ppo_takes_its_rewards_from_a_reward_model(make_lab):
     logged = [ast.literal_eval(line.partition("] Sample: ")[2]) for line in lines if "] Sample: [" in line]
     model = transformers.AutoModelForSequenceClassification.from_pretrained(judge)
     words = transformers.AutoTokenizer.from_pretrained(judge)
-    ours = [model(torch.tensor([words.encode(text)])).logits.item() for text, _ in logged]
+    prompts = [row["prompt"] for row in rows(lab.shared / "train.jsonl")]
+
+    def tokens(text):
+        """The log leaves out the end token, which closes a response of fewer than six words."""
+        [response] = [text.removeprefix(prompt) for prompt in prompts if text.startswith(prompt)]
+        return words.encode(text) + [tiny.END] * (len(response.split()) < 6)
+
+    ours = [model(torch.tensor([tokens(text)])).logits.item() for text, _ in logged]
     print(logged, ours)
     assert len(logged) == 2 and [reward for _, reward in logged] == pytest.approx(ours, abs=0.1)
 
