@@ -63,9 +63,10 @@ def test_an_agent_which_is_forwarded_only_on_request(lab):
     assert "Could not open" in lab.run("exec", "--", "ssh-add -l", env=agent, code=1).output
     lab.inventory(ssh={"forward_agent": True})
     assert "ED25519" in lab.run("exec", "--", "ssh-add -l", env=agent).stdout
-    assert not any(
-        node.sh("grep -rl 'PRIVATE KEY' /home/ada /tmp", check=False).stdout for node in lab.hosts.values()
-    )
+    # Only the user's files: a checkout under /tmp shows its libraries there.
+    search = "find /home/ada /tmp -user ada -type f -exec grep -l 'PRIVATE KEY' {} +"
+    assert "/home/ada/hidden" in lab.laptop.sh(search, check=False).stdout
+    assert not any(node.sh(search, check=False).stdout for node in lab.hosts.values())
 
 
 def test_a_login_node_that_has_only_a_forwarded_agent(make_lab):
