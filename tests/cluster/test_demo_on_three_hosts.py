@@ -52,7 +52,7 @@ def test_up_submit_down_fetch_gives_a_model(lab):
     assert sum(fast > 300e6 for _, fast in sent.values()) >= 2, sent  # the model alone is 330 MB
     assert all(slow < 5e6 for slow, _ in sent.values()), sent
     lab.run("down")
-    assert [node.processes() for node in lab.hosts.values()] == [{}] * 3
+    assert [node.leftovers() for node in lab.hosts.values()] == [{}] * 3
 
     lab.run("fetch", "demo", "out")
     out = lab.home / "out"

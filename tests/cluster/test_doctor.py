@@ -35,14 +35,14 @@ def test_a_healthy_lab_has_no_failure_and_a_real_all_reduce_ends(make_lab):
     assert "n1, n2: its hostname resolves to 127.0.1.1" in said
     assert "0 failures" in said
     assert not any(lab.shared.iterdir())
-    assert [node.processes() for node in lab.hosts.values()] == [{}, {}]
+    assert [node.leftovers() for node in lab.hosts.values()] == [{}, {}]
 
 
 def test_an_all_reduce_that_hangs_meets_its_deadline(make_lab):
     lab = make_lab(2)
     lab.inventory(env={"GLOO_SOCKET_IFNAME": "docker0"})  # each rank then dials its own node
     assert "fail: gloo: the all-reduce" in findings(lab, "--collective", "--timeout", "5")["collective", "n1"]
-    assert [node.processes() for node in lab.hosts.values()] == [{}, {}]
+    assert [node.leftovers() for node in lab.hosts.values()] == [{}, {}]
 
 
 def test_addresses(make_lab):
@@ -81,7 +81,7 @@ def test_up_refuses_a_node_behind_a_firewall_and_a_port_in_use(make_lab):
     error = lab.run("up", code=1).stderr
     assert "n2: n1 cannot reach n2" in error
     assert "n1: port 7000 is in use" in error
-    assert lab["n2"].processes() == {}
+    assert lab["n2"].leftovers() == {}
 
 
 def test_software_and_accelerators(make_lab):

@@ -105,5 +105,5 @@ def test_a_prestarted_head_with_no_token_behind_an_ssh_host(make_lab):
     assert up.wait(120) == 0, up.stdout.read()
     assert lab.json("submit", ppo_job(lab))["status"] == "SUCCEEDED"
     assert lab.json("down") == {"stopped": ["n2"], "left_running": ["n1"]}
-    assert n2.processes() == {}
+    assert n2.leftovers() == {}
     assert "gcs_server" in str(n1.processes())

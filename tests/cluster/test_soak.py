@@ -88,4 +88,4 @@ def test_the_cluster_survives(make_lab, rounds):
     lab.run("up")
     lab.run("submit", "job.toml")
     lab.run("down")
-    assert [node.processes() for node in lab.hosts.values()] == [{}] * len(lab.hosts)
+    assert [node.leftovers() for node in lab.hosts.values()] == [{}] * len(lab.hosts)

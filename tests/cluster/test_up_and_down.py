@@ -28,7 +28,7 @@ def pid_of(node, mark):
 def test_the_life_of_a_cluster(lab):
     n1, n2, n3 = lab.hosts.values()
     n2.sh("setsid -f bash -c 'exec -a gpu_monitor.py sleep 9999' >/dev/null 2>&1")  # `ray stop` would kill it
-    bystander = n2.processes()
+    bystander = n2.leftovers()
     n2.write(".bashrc", "export RAY_ADDRESS=198.18.1.99:1 RAY_AUTH_TOKEN=stray\n")
     assert set(states(lab).values()) == {"down"}
 
@@ -38,7 +38,7 @@ def test_the_life_of_a_cluster(lab):
     assert "n3: Ray did not start" in error
     assert "this Ray is broken" in error
     assert states(lab) == {"n1": "alive", "n2": "alive", "n3": "absent"}
-    assert n3.processes() == {}
+    assert n3.leftovers() == {}
     first = [daemons(n1), daemons(n2)]
 
     lab.inventory()
@@ -68,10 +68,10 @@ def test_the_life_of_a_cluster(lab):
     assert "n3: accepted because Ray lists it as alive" in lab.run("up").stderr
     error = lab.run("down", code=1).stderr
     assert "n3: it cannot be reached" in error
-    assert (n1.processes(), n2.processes()) == ({}, bystander)
+    assert (n1.leftovers(), n2.leftovers()) == ({}, bystander)
     n3.sshd()
     assert lab.json("down")["stopped"] == ["n3"]
-    assert n3.processes() == {}
+    assert n3.leftovers() == {}
     assert lab.json("down")["stopped"] == []
     until(lambda: lab.laptop.processes() == {}, 10, "the shared logins end")
 
@@ -129,7 +129,7 @@ def test_up_reconciles_and_never_under_a_job(lab):
         ("n1", 2),
         ("n2", 3),
     ]
-    assert n3.processes() == {}
+    assert n3.leftovers() == {}
 
     lab.inventory(["n1"])
     n2.stop_sshd()
@@ -137,7 +137,7 @@ def test_up_reconciles_and_never_under_a_job(lab):
     assert "n2 (removed): it cannot be reached" in lab.run("down", code=1).stderr
     n2.sshd()
     assert lab.json("down")["stopped"] == ["n2 (removed)"]
-    assert (n1.processes(), n2.processes()) == ({}, {})
+    assert (n1.leftovers(), n2.leftovers()) == ({}, {})
 
 
 def test_the_cluster_heals_with_no_laptop(make_lab):
@@ -165,7 +165,7 @@ def test_the_cluster_heals_with_no_laptop(make_lab):
     lab.run("up")
     assert pid_of(n1, "ray_entry") == ray  # adopted, so a job would have lived
     lab.run("down")
-    assert (n1.processes(), n2.processes()) == ({}, {})
+    assert (n1.leftovers(), n2.leftovers()) == ({}, {})
 
 
 def test_a_node_starts_at_boot_by_cron_until_down(make_lab):
@@ -206,7 +206,7 @@ def test_a_head_that_cannot_start_is_named_with_its_cause(make_lab, changes, wor
     done = lab.run("up", "--json", code=1)
     assert words in done.stderr
     assert words in json.loads(done.stdout)["error"]
-    assert lab["n1"].processes() == {}
+    assert lab["n1"].leftovers() == {}
 
 
 def test_nodes_that_share_a_kernel_start_in_waves():

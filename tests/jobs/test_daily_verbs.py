@@ -214,7 +214,7 @@ def test_forced_down_stops_jobs_and_their_folders_outlive_it(cluster):
     )["id"]
     until(lambda: "sleep 9999" in cluster["n1"].processes().values())
     cluster.run("down", "--force")
-    assert [node.processes() for node in cluster.hosts.values()] == [{}, {}]
+    assert [node.leftovers() for node in cluster.hosts.values()] == [{}, {}]
     assert not list(cluster["n2"].home.glob(".clusterctl/lab/secrets/*"))
     assert status(cluster, run)["status"] == "STOPPED"
     assert cluster.run("logs", run).stdout == "hello\n"

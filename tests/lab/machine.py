@@ -206,5 +206,12 @@ class Machine:
         rows = (line.split(None, 2) for line in lines)
         return {int(pid): args for pid, stat, args in rows if stat[0] != "Z" and not args.startswith("sshd")}
 
+    def leftovers(self):
+        """The processes that outlast a command. Its agent gets a moment to see that the session has ended."""
+        deadline = time.monotonic() + 10
+        while "sys.stdin.buffer.read(" in str(found := self.processes()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return found
+
     def sent(self, card):
         return int(self.sh(f"cat /sys/class/net/{card}/statistics/tx_bytes").stdout)

@@ -62,7 +62,7 @@ def up(make_module_lab):
     assert python(lab, "result = [node.state for node in cluster.up().nodes]") == ["alive"]
     yield lab
     assert python(lab, "cluster.down(force=True)\nresult = cluster.status().whole") is False
-    assert lab["n1"].processes() == {}
+    assert lab["n1"].leftovers() == {}
 
 
 def terminal(lab, *arguments, **env):
