@@ -10,11 +10,14 @@ import runpy
 import sys
 import threading
 import time
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from clusterctl.node import files
 from clusterctl.runner import protocol
+from clusterctl.runner.tail import Tail
 
 SAVED = "clusterctl: saved on request"
 STEP = "clusterctl: step "
@@ -99,8 +102,8 @@ def _adapt(module_name: str, name: str, last_step: int) -> None:
 
 def await_last_line(metrics: Path, last_step: int) -> None:
     """An actor prints the steps, and a driver that ends gives Ray only 0.5 s to forward what is left."""
-    deadline, line = time.monotonic() + FORWARD_SECONDS, f'{{"step": {last_step},'.encode()
-    while time.monotonic() < deadline and not (metrics.exists() and line in metrics.read_bytes()):
+    deadline, rows = time.monotonic() + FORWARD_SECONDS, Tail(partial(files.read, str(metrics)))
+    while time.monotonic() < deadline and not any(row and row["step"] == last_step for row in rows.new()):
         time.sleep(0.2)
 
 
