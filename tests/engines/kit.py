@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from clusterctl.jobs import draft, plan, survey
 from clusterctl.jobs.scripts import launch, planning
 from tests.lab.lab import CONTROL, merged
 
+COMMAND = {"engine": "command", "command": "true"}
 JOB = {
     "model": {"path": "org/model"},
     "data": {"train": "org/prompts"},
@@ -62,6 +64,10 @@ def surveyed(cluster):
 def planned(cluster, job=JOB, folder=Path("/nonexistent"), settings=(), **changes):
     document = copy.deepcopy(merged(job, changes))
     return plan.for_job(draft.make(document, settings, folder, "job.toml", ship=False), surveyed(cluster))
+
+
+def advised(plan):
+    return shlex.split(plan.advice)[1::2]
 
 
 def script_plan(cluster, folder, text, settings=()):
