@@ -1,13 +1,13 @@
 """Command jobs on a real cluster with logical GPUs: the driver, ranks, and plans against what is free."""
 
 import json
-import time
 import zipfile
 
 import pytest
 
 from tests.engines.kit import JOB, QWEN
 from tests.lab import REPO
+from tests.lab.machine import until
 
 WHERE = 'hostname; echo "gpus=$CUDA_VISIBLE_DEVICES from=$VERL_DRIVER_RESOURCES"; '
 WHERE += "hostname > $CLUSTERCTL_RUN_DIR/where"
@@ -32,13 +32,6 @@ def submit(lab, command, *options, code=0, **keys):
     lab.write("job.toml", {"engine": "command", "command": command} | keys)
     run = lab.json("submit", "job.toml", *options, code=code, env={"KEY": "123456789"})
     return run, lab.run_dir(run.get("id", ""))
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.3)
 
 
 def test_the_driver_lands_on_the_node_that_has_its_resource(cluster):

@@ -16,11 +16,11 @@ import pytest
 
 from clusterctl.errors import BadInput
 from tests.engines.kit import JOB, inventory, planned
-from tests.engines.test_commands_on_nodes import until
 from tests.engines.test_job_keys import VALUES
 from tests.engines.test_launch_scripts import SCRIPTS, imported
 from tests.lab import REPO
 from tests.lab.lab import merged
+from tests.lab.machine import until
 
 PATIENCE = 1200  # seconds; a start of verl imports torch in a dozen processes
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3 * PATIENCE)]

@@ -208,10 +208,8 @@ class Machine:
 
     def leftovers(self):
         """The processes that outlast a command. Its agent gets a moment to see that the session has ended."""
-        deadline = time.monotonic() + 10
-        while "sys.stdin.buffer.read(" in str(found := self.processes()) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return found
+        until(lambda: "sys.stdin.buffer.read(" not in str(self.processes()), 10, "the agent ends")
+        return self.processes()
 
     def sent(self, card):
         return int(self.sh(f"cat /sys/class/net/{card}/statistics/tx_bytes").stdout)
