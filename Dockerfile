@@ -4,6 +4,8 @@
 #   docker build -t clusterctl-trainer .                            for NVIDIA's driver 580 or later
 #   docker build -t clusterctl-trainer --build-arg EXTRA=train \
 #       --build-arg TORCH=cpu .                                     without GPUs
+#   docker build -t clusterctl-trainer --build-arg EXTRA=train \
+#       --build-arg TORCH=cu126 .                                   for V100 or P100, or driver 525 to 579
 FROM python:3.12-slim
 
 # Triton compiles at run time, and KubeRay's probes may use wget.

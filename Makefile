@@ -21,6 +21,7 @@ demo: setup
 setup: $(VENV)/.ready
 
 # Without a GPU, a CPU build of torch saves several GB. Where none is to be had, the usual one serves.
+# Lab hosts cannot write bytecode, and uv makes it only for what it installs itself.
 $(VENV)/.ready: pyproject.toml
 	test -x $(UV) || { $(PYTHON) -m venv $(VENV) && $(VENV)/bin/pip install -q uv; }
 ifeq ($(GPU),0)
@@ -28,6 +29,7 @@ ifeq ($(GPU),0)
 	  || $(UV) pip install -q -p $(VENV) --torch-backend cpu '$(CPU_TORCH)' || true
 endif
 	$(UV) pip install -q -p $(VENV) --compile-bytecode -e '.[$(EXTRAS)]'
+	$(VENV)/bin/python -m compileall -qq -j 2 $(VENV)/lib/python*/site-packages/torch || true
 	touch $@
 
 system-packages:
@@ -42,9 +44,10 @@ control:
 	test -x $(CONTROL)/bin/pip || $(PYTHON) -m venv $(CONTROL)
 	$(CONTROL)/bin/pip install -q .
 
-# The lab has no route out, so models are fetched first.
+# The lab has no route out, so models are fetched first. Its users must be able to read them.
 test-setup: setup system-packages control
-	$(VENV)/bin/python -c 'import sys; from clusterctl.trainer.hub import model_folder; [*map(model_folder, sys.argv[1:])]' $(TEST_MODELS)
+	$(VENV)/bin/python -m compileall -q clusterctl
+	$(VENV)/bin/python -c 'import sys; from clusterctl.data.hub import model_folder; from tests.lab.modes import open_to_all; [open_to_all(model_folder(name).parents[1]) for name in sys.argv[1:]]' $(TEST_MODELS)
 
 # Two files at a time, since a lab spends much of its time waiting.
 test: test-setup

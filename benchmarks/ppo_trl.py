@@ -14,7 +14,8 @@ import transformers
 from datasets import Dataset
 from trl.experimental.ppo import PPOConfig, PPOTrainer
 
-from clusterctl.trainer import cpu, hub
+from clusterctl.data import hub
+from clusterctl.trainer.model import cpu
 from examples.demo.reward import score
 
 UNUSED_TOKEN = "Ā"  # the byte 0. TRL needs a padding token that is not the end of text

@@ -1,34 +1,51 @@
-"""clusterctl from Python. docs/python-api.md describes it; the package's other modules may change freely."""
+"""clusterctl from Python, as docs/python-api.md describes it. The verbs and the Fabric tasks call this too.
 
+What only some methods need is imported in them, so that `up` starts quickly.
+"""
+
+from __future__ import annotations
+
+import itertools
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import tomlkit
+import fabric
 
+from clusterctl import console
 from clusterctl.cluster import access, down, status, up
+from clusterctl.cluster.doctor import Report, doctor
+from clusterctl.cluster.nodes import Nodes
 from clusterctl.cluster.status import Status
-from clusterctl.config.inventory import load_inventory
+from clusterctl.config import load
+from clusterctl.config.inventory import Inventory, load_inventory
 from clusterctl.config.sources import user_path
 from clusterctl.errors import BadInput, Error
-from clusterctl.jobs import follow, records, runs, submit
-from clusterctl.jobs.runs import Run
-from clusterctl.remote.fleet import Fleet
+from clusterctl.playbook import choice
+from clusterctl.remote.fleet import Fleet, failed
+from clusterctl.runs import runs
+from clusterctl.runs.runs import Run
 
-__all__ = ["BadInput", "Cluster", "Error", "Run", "Status"]
+if TYPE_CHECKING:
+    from clusterctl.jobs.load import LoadedJob
+    from clusterctl.playbook.execute import ExecRequest, Reply
+
+__all__ = ["BadInput", "Cluster", "Error", "Report", "Run", "Status", "try_job"]
+
+Overrides = Mapping[str, Any] | Sequence[str]  # values by dotted key, or "KEY=VALUE" as for --set
 
 
 class Cluster:
     """The cluster of one inventory. Leaving a `with` block ends its SSH sessions, and leaves it running."""
 
-    def __init__(self, inventory: str | Path | None = None) -> None:
-        self._inventory = load_inventory(
-            inventory or os.environ.get("CLUSTERCTL_INVENTORY") or "inventory.toml"
-        )
-        self._fleet = Fleet()
+    def __init__(self, inventory: str | Path | Inventory | None = None, fleet: Fleet | None = None) -> None:
+        given = inventory or os.environ.get("CLUSTERCTL_INVENTORY") or "inventory.toml"
+        self.inventory = given if isinstance(given, Inventory) else load_inventory(given)
+        self._fleet = fleet or Fleet()
+        self._target: runs.Target | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -36,51 +53,197 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self._fleet.__exit__()
 
+    # Nodes
+
     def up(self, timeout: float = up.TIMEOUT_SECONDS) -> Status:
         """Make the cluster match the inventory. Returns when every node is alive."""
-        return up.up(self._inventory, self._fleet, timeout)
+        return up.up(self.inventory, self._fleet, timeout)
 
     def status(self) -> Status:
-        return status.status(self._inventory, self._fleet)
+        return status.status(self.inventory, self._fleet)
 
-    def submit(self, job: str | Path, settings: Mapping[str, Any] | None = None) -> Run:
+    def down(self, force: bool = False) -> dict[str, list[str]]:
+        """Stop the cluster and keep its run folders. Refuses while jobs run or wait, unless forced."""
+        stopped = down.down(self.inventory, self._fleet, force)
+        self._fleet.log_out()
+        return stopped
+
+    def doctor(self, collective: bool = False, timeout: float = 120, bundle: Path | None = None) -> Report:
+        """Check every node and link. `bundle` names a zip file to write for a bug report."""
+        from clusterctl.cluster.bundle import write
+
+        nodes = Nodes.connect(self.inventory, self._fleet)
+        report = doctor(nodes, timeout if collective else None)
+        if bundle:
+            write(Path(bundle), nodes, report)
+        return report
+
+    def play(
+        self,
+        playbook: str | Path,
+        settings: Sequence[str] = (),
+        nodes: Sequence[str] = (),
+        labels: Sequence[str] = (),
+        check: bool = False,
+    ) -> dict[str, Any]:
+        """Run a playbook, and return what `play --json` prints."""
+        from clusterctl.config.playbook import load_playbook
+        from clusterctl.playbook import play
+
+        book = load_playbook(play.find(str(playbook)), settings)
+        names = choice.chosen(self.inventory, nodes, labels)
+        steps = play.play(self.inventory, self._fleet, book, names, check)
+        counts = play.summary(steps, names)
+        totals = {state: sum(row[state] for row in counts.values()) for state in (play.CHANGED, play.FAILED)}
+        console.table(["node", *play.STATES], [[n, *map(str, row.values())] for n, row in counts.items()])
+        if check:
+            changes = console.count(totals[play.CHANGED], "change")
+            console.say(f"Nothing was changed. A real run would make {changes}")
+        elif totals[play.CHANGED] and book.note:
+            console.say(book.note)
+        return totals | {"check": check, "nodes": counts, "steps": steps}
+
+    def execute(
+        self, request: ExecRequest, nodes: Sequence[str] = (), labels: Sequence[str] = ()
+    ) -> list[Reply]:
+        from clusterctl.playbook.execute import execute
+
+        return execute(self.inventory, self._fleet, choice.chosen(self.inventory, nodes, labels), request)
+
+    def group(self, nodes: Sequence[str] = (), labels: Sequence[str] = ()) -> fabric.ThreadingGroup:
+        """The nodes as a Fabric group, logged in as for `up`."""
+        names = choice.chosen(self.inventory, nodes, labels)
+        hosts, failures = self._fleet.open_nodes(self.inventory, names)
+        if failures:
+            raise failed(failures)
+        return fabric.ThreadingGroup.from_connections(host.connection for host in hosts.values())
+
+    # Runs
+
+    def submit(
+        self, job: str | Path | None, settings: Overrides | None = None, resume: Run | str | None = None
+    ) -> Run:
         """Returns once the job runs or is queued. `settings` override its keys, like {"train.lr": 1e-6}."""
-        target = self._target()
-        overrides = [_setting(key, value) for key, value in (settings or {}).items()]
-        inputs_dir = target.courier.inputs_dir if target.courier else None
-        draft = submit.read(user_path(job), overrides, inputs_dir)
-        return runs.wait(target, submit.submit(target, draft), 120, during=("PENDING",))
+        earlier = None if resume is None else self.find(resume)
+        [run] = self.start(self.load(job, settings or (), resume=earlier), earlier)
+        return self.accepted(run)
+
+    def sweep(
+        self, job: str | Path, values: Mapping[str, Sequence[Any]], settings: Overrides = ()
+    ) -> list[Run]:
+        """Queue a run for each combination of `values`, like {"train.lr": [1e-6, 3e-6]}."""
+        return [self.accepted(run) for run in self.start(self.load(job, settings, values))]
+
+    def load(
+        self, job: str | Path | None, settings: Overrides, sweep: Overrides = (), resume: Run | None = None
+    ) -> list[LoadedJob]:
+        """Read and check every job of a sweep. Without `job`, it is the one that `resume` last ran."""
+        from clusterctl.jobs import resume as resuming
+        from clusterctl.jobs import submit
+
+        settings = _settings(settings)
+        if job is None:
+            if resume is None:
+                raise BadInput("name a job file, or a run to resume")
+            return [submit.recall(self.target(), resume, settings)]
+        kept = resuming.kept_settings(self.target(), resume, settings, user_path(job)) if resume else []
+        if kept:
+            shown = " ".join(map(resuming.without_value, kept))
+            console.say(f"Keeping the last attempt's --set {shown}; give another --set to change one")
+        uploader = access.uploader(self.inventory, self._fleet)
+        inputs_dir = uploader.inputs_dir if uploader else None
+        return [
+            submit.read(user_path(job), [*kept, *settings, *own], inputs_dir) for own in _combinations(sweep)
+        ]
+
+    def start(self, jobs: list[LoadedJob], resume: Run | None = None, force: bool = False) -> Iterator[Run]:
+        """Submit loaded jobs so that they queue in this order, and yield each run as soon as it has an ID."""
+        from clusterctl.jobs import submit
+
+        for job in jobs:
+            run = submit.submit(self.target(), job, resume, force)
+            yield run
+            if job is not jobs[-1]:
+                self.accepted(run)
+
+    def accepted(self, run: Run) -> Run:
+        """The run once it has left PENDING, or as it is after two minutes."""
+        return runs.wait(self.target(), run, 120, during=("PENDING",))
+
+    def jobs(self) -> list[Run]:
+        """All runs, oldest first."""
+        return runs.list_runs(self.target())
+
+    def find(self, run: Run | str) -> Run:
+        """The run as it is now, by its ID, the start of its ID, its name or "last"."""
+        return runs.find(self.target(), run if isinstance(run, str) else run.id)
 
     def wait(self, run: Run | str, timeout: float | None = None) -> Run:
         """The run once it has ended, well or not. TimeoutError after `timeout` seconds leaves it running."""
-        began, target = time.monotonic(), self._target()
+        from clusterctl.runs.follow import follow
+
+        began = time.monotonic()
 
         def check(now: Run) -> None:
             if now.live and timeout is not None and time.monotonic() - began >= timeout:
                 raise TimeoutError(f"{now.id} is still {now.status} after {timeout:g} s")
 
-        return follow.follow(target, _find(target, run), check)
+        return follow(self.target(), self.find(run), check)
 
     def metrics(self, run: Run | str) -> dict[str, dict[int, float]]:
         """Each metric's values by step, as far as the run has come. Works after `down`."""
-        target = self._target()
-        return records.Metrics(target.store, _find(target, run).id).update().curves
+        from clusterctl.runs.metrics import MetricsReader
 
-    def down(self, force: bool = False) -> None:
-        """Stop the cluster and keep its run folders. Refuses while jobs run or wait, unless forced."""
-        down.down(self._inventory, self._fleet, force)
-        self._fleet.log_out()
+        return MetricsReader(self.target().store, self.find(run).id).update().curves
 
-    def _target(self) -> runs.Target:
-        return access.reach(self._inventory, self._fleet)
+    def stop(self, run: Run | str, timeout: float = 900) -> Run:
+        """Ask the run to save and end, and kill it after `timeout` seconds."""
+        run = self.find(run)
+        if run.live:
+            console.say(f"Asking {run.id} to save and end; waiting up to {timeout:g} s")
+        return runs.stop(self.target(), run, timeout)
+
+    def fetch(self, run: Run | str, folder: str | Path, only: Sequence[str] = (), best: bool = False) -> int:
+        """Copy the run folder, `only` some of its entries, or its `best` model. Returns the bytes."""
+        from clusterctl.runs import fetch
+
+        if best and only:
+            raise BadInput("give `best` or `only`, not both")
+        where = self.target().store, (run if isinstance(run, Run) else self.find(run)).id, user_path(folder)
+        return fetch.best(*where) if best else fetch.fetch(*where, only)
+
+    def rm(self, run: Run | str) -> int:
+        """Delete a run that has ended. Returns the bytes freed."""
+        return runs.remove(self.target(), self.find(run))
+
+    def target(self) -> runs.Target:
+        """Ray's API and the run folders. A head of ours is asked each time, since it may come and go."""
+        if not (self._target and self.inventory.cluster.address):
+            self._target = access.reach(self.inventory, self._fleet)
+        return self._target
 
 
-def _find(target: runs.Target, run: Run | str) -> Run:
-    return runs.find(target, run if isinstance(run, str) else run.id)
+def try_job(job: str | Path, settings: Overrides = (), response: str | None = None) -> dict[str, Any]:
+    """Return what `try --json` prints. It needs no cluster, and runs the job's reward on this machine."""
+    from clusterctl.jobs import submit, trial
+
+    return trial.try_job(submit.read(user_path(job), _settings(settings), ship=False), response)
+
+
+def _settings(settings: Overrides) -> Sequence[str]:
+    return [_setting(*pair) for pair in settings.items()] if isinstance(settings, Mapping) else settings
+
+
+def _combinations(sweep: Overrides) -> Iterable[Sequence[str]]:
+    if isinstance(sweep, Mapping):
+        return itertools.product(*([_setting(key, one) for one in values] for key, values in sweep.items()))
+    return load.sweep(sweep)
 
 
 def _setting(key: str, value: Any) -> str:
-    """As `--set` takes it."""
+    """KEY=VALUE, as `--set` takes it."""
+    import tomlkit
+
     holder = tomlkit.array()  # in which a dict, too, stays on one line
     try:
         holder.append(json.loads(json.dumps(value, default=os.fspath)))

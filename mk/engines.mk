@@ -14,7 +14,20 @@ verl_VLLM := 0.24.0
 verl_KERNELS := $(KERNELS)
 verl_NEEDS := 'verl[vllm]==0.9.1' trl==0.27.0 orjson
 
-.PHONY: trainers test-engines
+.PHONY: trainers test-engines option-lists
+
+# The two wheels without their dependencies, which are only read. OpenRLHF's is tagged for x86-64.
+.build/trainer-sources/.built: mk/engines.mk | $(VENV)/.ready
+	rm -rf $(@D)
+	$(UV) pip install -q -p $(VENV) --target $(@D) hydra-core==1.3.2
+	$(UV) pip install -q -p $(VENV) --target $(@D) --no-deps --python-version 3.11 \
+	  --python-platform x86_64-manylinux_2_28 $(openrlhf_PACKAGE) $(verl_PACKAGE)
+	touch $@
+
+option-lists: .build/trainer-sources/.built
+	$(VENV)/bin/python tests/engines/make_option_lists.py $(<D) clusterctl/engines
+
+test-setup: .build/trainer-sources/.built
 
 trainers: .build/openrlhf/.built .build/verl/.built
 
@@ -33,4 +46,4 @@ trainers: .build/openrlhf/.built .build/verl/.built
 test-slow: trainers
 
 test-engines: test-setup trainers
-	$(PYTEST) -m 'slow or not slow' tests/engines $(ARGS)
+	$(PYTEST) -m 'slow or not slow' tests/engines tests/bridge $(ARGS)

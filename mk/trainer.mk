@@ -1,4 +1,4 @@
-# The built-in trainer beside TRL's. See docs/trainer.md.
+# The built-in trainer beside TRL's. See docs/benchmarks.md.
 
 TRL_VERSION := 1.12.0
 TRL := .build/trl-$(TRL_VERSION)

@@ -16,11 +16,13 @@ CXXFLAGS := -std=gnu++20 -O2 -w -fPIC -fopenmp -mavx2 -mf16c -DNDEBUG \
 	-DVLLM_CPU_EXTENSION -DVLLM_STANDALONE_CPU_MRV2 -DVLLM_NUMA_DISABLED \
 	-Icsrc -I$(HEADERS) -I$(TORCH)/include -I$(TORCH)/include/torch/csrc/api/include
 
-# vLLM picks one of three names by the processor's features.
+# vLLM picks one of three names by the processor's features, and on a newer processor kernels that this build lacks.
+NEWER_CPU := torch\.cpu\._is_(avx512_bf16|amx_tile)_supported\(\)
 install: kernels.so
 	for name in _C _C_AVX512 _C_AVX2; do install kernels.so $(SITE)/vllm/$$name.abi3.so; done
 	sed -i -e 's/if .*X86 and not HAS_TRITON:/if False:/' -e 's/\(return not HAS_TRITON\) and .*X86/\1/' \
 		$(SITE)/vllm/platforms/cpu.py
+	grep -rlE '$(NEWER_CPU)' --include='*.py' $(SITE)/vllm/model_executor/layers | xargs -r sed -i -E 's/$(NEWER_CPU)/False/'
 
 kernels.so: $(KERNELS:%=csrc/cpu/%.o)
 	$(CXX) -shared -fopenmp -o $@ $^ -L$(TORCH)/lib -lc10 -ltorch_cpu -ltorch

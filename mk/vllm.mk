@@ -1,4 +1,4 @@
-# vLLM: a CPU build for the tests, and the check for owners of a GPU. See docs/vllm.md.
+# vLLM: a CPU build for the tests, and the check for owners of a GPU. See docs/vllm.md and docs/hardware.md.
 
 VLLM_VERSION := $(shell sed -n 's/.*"vllm==\([0-9.]*\)".*/\1/p' pyproject.toml)
 VLLM_ENV := .build/vllm
@@ -17,10 +17,11 @@ vllm-kernels = $(MAKE) -j $(VLLM_JOBS) -C .build/vllm-$2 -f $(abspath mk/vllm-cp
 vllm-cpu: $(VLLM_ENV)/built
 
 test-vllm: test-setup vllm-cpu
-	CLUSTERCTL_TEST_INSTALL=$(CONTROL) $(VLLM_ENV)/bin/pytest -m vllm tests/vllm_engine $(ARGS)
+	CLUSTERCTL_TEST_INSTALL=$(CONTROL) $(VLLM_ENV)/bin/pytest -m vllm tests/trainer/sampling tests/gpu_check $(ARGS)
 
-gpu-check: setup
-	$(VENV)/bin/python tests/vllm_engine/gpu_check.py $(ARGS)
+# GPU_ENV names an environment that already has clusterctl and vLLM, as on a machine with no network.
+gpu-check: $(if $(GPU_ENV),,setup)
+	$(or $(GPU_ENV),$(VENV))/bin/python -m tests.gpu_check.check $(ARGS)
 
 # Triton goes, because vLLM would take its GPU build for the CPU one.
 $(VLLM_ENV)/installed: pyproject.toml | setup system-packages

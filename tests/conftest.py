@@ -6,6 +6,8 @@ from hypothesis import settings
 
 from tests.lab import Lab, why_not
 
+os.umask(0o022)  # the lab's users read what tests write
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a stray call would start a Ray outside the lab
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -1,1 +1,1 @@
-"""Runs around OpenRLHF and verl, in their environments: data goes in, metrics and a model come out."""
+"""Wraps OpenRLHF and verl in their runtimes: converts the data, and records the metrics and the model."""

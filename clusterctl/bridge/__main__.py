@@ -1,4 +1,4 @@
-"""`python -m clusterctl.bridge COMMAND...`: prepares a job for its trainer, runs that, and collects."""
+"""`python -m clusterctl.bridge COMMAND...`: prepares a job, runs its trainer and collects the model."""
 
 import json
 import os
@@ -10,96 +10,89 @@ import ray
 
 from clusterctl.bridge import convert, hooks, logs, reward_model
 from clusterctl.bridge.collect import collect
-from clusterctl.bridge.process import Trainer
-from clusterctl.config.external import ExternalPpoJob, SftJob
+from clusterctl.bridge.process import TrainerProcess
+from clusterctl.config.external import ExternalJob, ExternalPpoJob, SftJob
 from clusterctl.config.sources import local_path
+from clusterctl.data import hub
 from clusterctl.errors import BadInput, Error
-from clusterctl.rewards import load_scorer
-from clusterctl.runner import mirror, protocol
-from clusterctl.trainer import hub
+from clusterctl.runfolder import protocol
+from clusterctl.runner import mirror
 
-Job = ExternalPpoJob | SftJob
 SOURCES = ("model.path", "reward.model", "data.train", "data.eval")
 DOWNLOAD_SECONDS = 4 * 3600
 
 
-def prepare(job: Job, folder: Path) -> int | None:
-    """Find the faults of the data and the reward before a GPU is taken. Returns the steps, if known."""
+def prepare(job: ExternalJob, folder: Path) -> int | None:
+    """Check the reward and convert the data before a GPU is taken. Returns the number of steps, if known."""
     if isinstance(job, ExternalPpoJob):
         if job.reward is None:
             return job.train.steps
         if job.reward.model:
             reward_model.check(job, job.reward.model)
-        else:
-            load_scorer(job.reward).close()
     return convert.write(job, convert.tokenizer_of("model.path", job.model.path), folder / protocol.CONVERTED)
 
 
-def resolve(job: Job, key: str, nodes: list[str]) -> str:
-    """The path of a source that the trainer cannot find by its name. It must be the same on every node."""
-    table, name = key.split(".")
-    source = getattr(getattr(job, table), name)
+def resolve(job: ExternalJob, key: str, nodes: list[str]) -> str:
+    """Return the path of a source that the trainer cannot find by name. All nodes must agree on it."""
+    table, name, *number = key.split(".")
+    source = job.data.sources[int(number[0]) - 1] if number else getattr(getattr(job, table), name)
     find = ray.remote(_find)
     calls = [find.options(**mirror.pinned(node)).remote(source, table != "data") for node in nodes]
-    paths = set(ray.get(calls, timeout=DOWNLOAD_SECONDS))
+    paths = {str(path) for path in ray.get(calls, timeout=DOWNLOAD_SECONDS)}
     if len(paths) > 1:
         raise BadInput(f"{key} lies at {' and '.join(sorted(paths))} on different nodes; put it at one path")
     return paths.pop()
 
 
-def _find(source: str, is_model: bool) -> str:
-    return str(
-        hub.model_folder(source) if is_model else local_path(source) or hub.modelscope_data_folder(source)
-    )
+def _find(source: str, is_model: bool) -> Path:
+    return hub.model_folder(source) if is_model else local_path(source) or hub.modelscope_data_folder(source)
 
 
-def metrics_of(job: Job, folder: Path, steps: int | None) -> logs.Metrics:
+def metrics_of(job: ExternalJob, folder: Path, steps: int | None) -> logs.MetricsWriter:
     if isinstance(job, SftJob):
-        return logs.Metrics(folder / protocol.METRICS, logs.openrlhf_sft, steps)
+        return logs.MetricsWriter(folder / protocol.METRICS, logs.openrlhf_sft, steps)
     limit = job.extra.get("data.max_response_length", job.rollout.max_new_tokens)
     read = partial(logs.verl, max_new_tokens=limit) if job.engine == "verl" else logs.openrlhf_ppo
-    return logs.Metrics(folder / protocol.METRICS, read, steps, job.rollout.warn_cut_off)
+    return logs.MetricsWriter(folder / protocol.METRICS, read, steps, job.rollout.warn_cut_off)
 
 
-def living(away: list[mirror.Remote]) -> list[mirror.Remote]:
-    """An idle node may have gone."""
+def living(away: list[mirror.RemoteFolder]) -> list[mirror.RemoteFolder]:
+    """Return the folders whose nodes are alive. An idle node may have left without ending the run."""
     alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-    return [there for there in away if there.node in alive]
+    return [remote for remote in away if remote.node in alive]
 
 
-def run(job: Job, command: list[str], folder: Path) -> int:
+def run(job: ExternalJob, command: list[str], folder: Path) -> int:
     steps = prepare(job, folder)
     ray.init(log_to_driver=False, logging_level="error")
     nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-    away = [there for there in mirror.on_nodes(folder, nodes).values() if there]
-    here = mirror.Folder(str(folder))
-    for there in away:  # Ray may put the trainer's controller on any node
-        there.delete(protocol.STOP)
-        mirror.copy(here, there, only=(protocol.CONVERTED,))
-    named = {f"{{{key}}}": resolve(job, key, nodes) for key in SOURCES if f"{{{key}}}" in " ".join(command)}
-    for mark, path in ({"{run}": str(folder)} | named).items():
+    remotes = [remote for remote in mirror.on_nodes(folder, nodes).values() if remote]
+    local = mirror.LocalFolder(str(folder))
+    for remote in remotes:  # Ray may put the trainer's controller on any node
+        remote.delete(protocol.STOP)
+        mirror.copy(local, remote, only=(protocol.CONVERTED,))
+    keys = [*SOURCES, *(f"data.train.{number + 1}" for number in range(len(job.data.sources)))]
+    named = {f"{{{key}}}": resolve(job, key, nodes) for key in keys if f"{{{key}}}" in " ".join(command)}
+    for mark, path in ({"{run}": str(folder), "{home}": str(Path.home())} | named).items():
         command = [word.replace(mark, path) for word in command]
 
     def stop_asked() -> bool:
         asked = (folder / protocol.STOP).exists()
-        for there in living(away) if asked else ():
-            mirror.copy(here, there, only=(protocol.STOP,))
+        for remote in living(remotes) if asked else ():
+            mirror.copy(local, remote, only=(protocol.STOP,))
         return asked
 
-    code = Trainer(hooks.wrapped(command, steps), metrics_of(job, folder, steps)).finish(stop_asked)
+    code = TrainerProcess(hooks.wrapped(command, steps), metrics_of(job, folder, steps)).finish(stop_asked)
     if code == 0:
-        collect(job.engine, folder, living(away))
+        collect(job.engine, folder, living(remotes))
     return code
 
 
 def main() -> int:
     folder = Path(os.environ[protocol.RUN_DIR])
     document = json.loads((folder / protocol.JOB).read_bytes())["job"]
-    job = (
-        SftJob.model_validate(document)
-        if document["task"] == "sft"
-        else ExternalPpoJob.model_validate(document)
-    )
+    model: type[ExternalJob] = SftJob if document["task"] == "sft" else ExternalPpoJob
+    job = model.model_validate(document)
     try:
         return run(job, sys.argv[1:], folder)
     except (Error, OSError, ray.exceptions.RayError) as error:

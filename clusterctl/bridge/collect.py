@@ -9,47 +9,48 @@ from pathlib import Path
 import transformers
 
 from clusterctl.errors import BadInput
-from clusterctl.runner import mirror, protocol
-from clusterctl.trainer.records import warn
+from clusterctl.runfolder import protocol
+from clusterctl.runfolder.records import warn
+from clusterctl.runner import mirror
 
 LORA = "lora_train_meta.json"  # in a checkpoint of verl's
 MERGE_SECONDS = 4 * 3600
 
 
-def collect(engine: str, folder: Path, away: list[mirror.Remote]) -> None:
-    here = mirror.Folder(str(folder))
+def collect(engine: str, folder: Path, away: list[mirror.RemoteFolder]) -> None:
+    local = mirror.LocalFolder(str(folder))
     if engine == "verl":
-        _from_checkpoint(here, away)
-    for there in away:
-        mirror.copy(there, here, only=(protocol.MODEL,))
-        there.delete(protocol.MODEL)
-        there.delete(protocol.CONVERTED)
+        _from_checkpoint(local, away)
+    for remote in away:
+        mirror.copy(remote, local, only=(protocol.MODEL,))
+        remote.delete(protocol.MODEL)
+        remote.delete(protocol.CONVERTED)
 
 
-def _from_checkpoint(here: mirror.Folder, away: list[mirror.Remote]) -> None:
-    """verl leaves the model in its last checkpoint: in a shard for each rank, and whole if asked to."""
-    saved = set(here.tree(protocol.CHECKPOINTS)).union(*(there.tree(protocol.CHECKPOINTS) for there in away))
+def _from_checkpoint(local: mirror.LocalFolder, remotes: list[mirror.RemoteFolder]) -> None:
+    """Take the model from verl's last checkpoint, which has a shard per rank and perhaps a whole copy."""
+    folders: list[mirror.LocalFolder | mirror.RemoteFolder] = [local, *remotes]
+    saved = {name for folder in folders for name in folder.tree(protocol.CHECKPOINTS)}
     steps = [int(found[1]) for name in saved if (found := re.search(r"/global_step_(\d+)/", name))]
     actor = f"{protocol.CHECKPOINTS}/global_step_{max(steps, default=0)}/actor"
     whole = f"{actor}/huggingface"
     if f"{whole}/config.json" not in saved:  # a run that was resumed after its last step has moved it already
-        if not here.tree(protocol.MODEL):
+        if not local.tree(protocol.MODEL):
             warn("verl saved no checkpoint, so there is no model; see trainer.save_freq in [extra]")
         return
-    ready = f"{actor}/{LORA}" not in saved and any(
-        re.match(rf"{whole}/.*\.safetensors$", name) for name in saved
-    )
+    has_weights = any(name.startswith(f"{whole}/") and name.endswith(".safetensors") for name in saved)
+    ready = has_weights and f"{actor}/{LORA}" not in saved
     parts = [name for name in saved if name.startswith(f"{actor}/") and "/optim_" not in name]
-    for there in away:
-        mirror.copy(there, here, only=(whole,) if ready else tuple(parts))
-    with tempfile.TemporaryDirectory(dir=here.root, prefix=".merging-") as scratch:
-        model = Path(here.root, whole) if ready else _merged(Path(here.root, actor), Path(scratch))
-        here.delete(protocol.MODEL)
-        model.rename(Path(here.root, protocol.MODEL))
+    for remote in remotes:
+        mirror.copy(remote, local, only=(whole,) if ready else tuple(parts))
+    with tempfile.TemporaryDirectory(dir=local.root, prefix=".merging-") as scratch:
+        model = Path(local.root, whole) if ready else _merged(Path(local.root, actor), Path(scratch))
+        local.delete(protocol.MODEL)
+        model.rename(Path(local.root, protocol.MODEL))
 
 
 def _merged(checkpoint: Path, scratch: Path) -> Path:
-    """verl's merger joins the shards. With LoRA that gives a base model and an adapter, which peft joins."""
+    """Join the shards with verl's merger. With LoRA, peft then merges the adapter into the base model."""
     import peft
 
     base, merged = scratch / "base", scratch / "merged"

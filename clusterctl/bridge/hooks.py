@@ -1,10 +1,11 @@
-"""What runs inside OpenRLHF and verl. They save and evaluate only at intervals, so those are set to 1.
+"""Runs inside OpenRLHF and verl, so that they save on `stop` and OpenRLHF evaluates after its last step.
 
-After a save for `stop`, the trainer says so and waits for the bridge to end it, so that no later checkpoint
-is half written.
+Both save and evaluate only at intervals, so a hook sets the interval to 1 when the time has come. After a
+save for `stop`, the trainer reports it and waits for the bridge to end it, so that no later checkpoint is
+half written. The hooks use private parts of the trainers, and end the run if one of those is missing.
 """
 
-import math
+import json
 import os
 import runpy
 import sys
@@ -12,15 +13,18 @@ import threading
 import time
 from functools import partial
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from clusterctl.node import files
-from clusterctl.runner import protocol
-from clusterctl.runner.tail import Tail
+from clusterctl.runfolder import protocol
+from clusterctl.runfolder.tail import Tail
 
 SAVED = "clusterctl: saved on request"
 STEP = "clusterctl: step "
+UNSUPPORTED = "clusterctl: cannot hook into the trainer: "  # the bridge ends the run at this line
+TESTED = {"openrlhf": "0.11.2", "verl": "0.9.1", "ray": "2.61"}
 SFT_METRICS = ("loss", "aux_loss", "lr", "grad_norm", "time/step")
 HOLD_SECONDS = 600
 FORWARD_SECONDS = 15
@@ -32,21 +36,39 @@ ENTRY_POINTS: dict[str, dict[str, str]] = {  # with OpenRLHF's classes that deci
 
 
 def wrapped(command: list[str], steps: int | None) -> list[str]:
-    """Has `python -m` or `deepspeed --module` run the trainer's entry point through this module."""
+    """Rewrite a `python -m` or `deepspeed --module` command to start the trainer through this module."""
     at = next((index for index, word in enumerate(command) if word in ENTRY_POINTS), None)
     return command if at is None else [*command[:at], __name__, str(steps or 0), *command[at:]]
 
 
+def _unsupported(package: str, part: str) -> RuntimeError:
+    message = f"this {package} lacks {part}, which clusterctl needs; install the tested {package} "
+    message += TESTED[package]
+    print(f"\n{UNSUPPORTED}{json.dumps(message)}", flush=True)
+    return RuntimeError(message)
+
+
+def _require(package: str, owner: Any, *names: str) -> None:
+    """Check for private attributes. Setting one that a package no longer reads would fail in silence."""
+    for name in names:
+        try:
+            attrgetter(name)(owner)
+        except AttributeError:
+            raise _unsupported(package, name) from None
+
+
 def hold(speaks: bool = True) -> None:
+    """Wait to be ended, after reporting the save if `speaks`."""
     if speaks:
         print(f"\n{SAVED}", flush=True)
     time.sleep(HOLD_SECONDS)
 
 
 class VerlCallback:
-    """verl's `trainer.checkpoint_callback_class`. It gets the very config that the loop reads."""
+    """verl's `trainer.checkpoint_callback_class`. It shares its config object with verl's training loop."""
 
     def __init__(self, config: Any) -> None:
+        _require("verl", config, "trainer.save_freq")
         self._settings, self._asked = config.trainer, False
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -57,22 +79,29 @@ class VerlCallback:
 
     def on_save(self, trainer: Any, async_save: bool = False, **_: Any) -> None:
         if self._asked and not async_save:
-            trainer.on_step_begin = hold  # it has yet to log this step
+            _require("verl", trainer, "on_step_begin")
+            trainer.on_step_begin = hold  # not at once, since verl has yet to log this step
 
 
 def _hook(trainer: Any, stop: Path, last_step: int) -> None:
-    """Into the method that OpenRLHF calls after each step: in PPO's controller, or in each rank of SFT."""
-    usual, clock = trainer.save_logs_and_checkpoints, [time.monotonic()]
+    """Wrap the method that OpenRLHF calls after each step, in PPO's controller or in each rank of SFT."""
+    _require("openrlhf", trainer, "save_logs_and_checkpoints")
+    original, clock = trainer.save_logs_and_checkpoints, [time.monotonic()]
 
     def after_step(self: Any, *args: Any, **options: Any) -> None:
         from torch import distributed
 
-        step = next((arg for arg in args if isinstance(arg, int)), -1)
+        _require("openrlhf", self, "strategy.args.ckpt.save_steps", "strategy.args.eval.steps")
+        step = next((arg for arg in args if isinstance(arg, int)), None)
+        if step is None:
+            raise _unsupported("openrlhf", "the step as an argument of save_logs_and_checkpoints")
         values = next((arg for arg in args if isinstance(arg, dict)), {})
         settings, asked, speaks = self.strategy.args, stop.exists() and step != last_step, True
         if distributed.is_initialized():  # a save is collective, and one rank may see the file first
-            mine = {"asked": float(asked), "loss": values.get("loss_mean", math.nan)}
-            shared = self.strategy.all_reduce(mine)
+            _require("openrlhf", self, "strategy.all_reduce")
+            if "loss_mean" not in values:
+                raise _unsupported("openrlhf", "loss_mean among a step's logs")
+            shared = self.strategy.all_reduce({"asked": float(asked), "loss": values["loss_mean"]})
             asked, speaks = shared["asked"] > 0, distributed.get_rank() == 0
             row = values | {"loss": shared["loss"], "time/step": time.monotonic() - clock[0]}
             shown = (f"{name}={row[name]}" for name in SFT_METRICS if name in row)
@@ -81,7 +110,7 @@ def _hook(trainer: Any, stop: Path, last_step: int) -> None:
             settings.ckpt.save_steps = 1
         if step == last_step:
             settings.eval.steps = 1
-        usual(self, *args, **options)
+        original(self, *args, **options)
         clock[0] = time.monotonic()
         if asked:
             hold(speaks)
@@ -89,19 +118,27 @@ def _hook(trainer: Any, stop: Path, last_step: int) -> None:
     trainer.save_logs_and_checkpoints = after_step
 
 
-def _adapt(module_name: str, name: str, last_step: int) -> None:
+def _hook_class(module_name: str, name: str, last_step: int) -> None:
     import ray
 
-    module = import_module(f"openrlhf.trainer.{module_name}")
-    found = getattr(module, name)
-    trainer = getattr(found, "__ray_actor_class__", found)
+    try:
+        module = import_module(f"openrlhf.trainer.{module_name}")
+    except ModuleNotFoundError as error:
+        if str(error.name).startswith("openrlhf."):
+            raise _unsupported("openrlhf", str(error.name)) from None
+        raise
+    _require("openrlhf", module, name)
+    trainer = getattr(module, name)
+    if is_actor := isinstance(trainer, ray.actor.ActorClass):
+        _require("ray", trainer, "__ray_actor_class__")
+        trainer = trainer.__ray_actor_class__
     _hook(trainer, Path(os.environ[protocol.RUN_DIR], protocol.STOP), last_step)
-    if trainer is not found:  # an actor class has copies of the methods, which Ray sends to the actor
+    if is_actor:  # an actor class has copies of the methods, which Ray sends to the actor
         setattr(module, name, ray.remote(trainer))
 
 
 def await_last_line(metrics: Path, last_step: int) -> None:
-    """An actor prints the steps, and a driver that ends gives Ray only 0.5 s to forward what is left."""
+    """Wait for the last step's metrics, since an exiting driver gives Ray only 0.5 s to forward them."""
     deadline, rows = time.monotonic() + FORWARD_SECONDS, Tail(partial(files.read, str(metrics)))
     while time.monotonic() < deadline and not any(row and row["step"] == last_step for row in rows.new()):
         time.sleep(0.2)
@@ -114,10 +151,7 @@ def main() -> None:
     last_step, entry = int(sys.argv[at - 1]), sys.argv[at]
     del sys.argv[at - 1 : at + 1]  # DeepSpeed has put --local_rank before them
     for module, name in ENTRY_POINTS[entry].items():
-        try:
-            _adapt(module, name, last_step)
-        except (ImportError, AttributeError) as error:
-            print(f"{protocol.WARNING}this OpenRLHF may not save on `stop`: {error}", flush=True)
+        _hook_class(module, name, last_step)
     runpy.run_module(entry, run_name="__main__", alter_sys=True)
     if ray.is_initialized():
         await_last_line(Path(os.environ[protocol.RUN_DIR], protocol.METRICS), last_step)

@@ -1,4 +1,4 @@
-"""Reads a trainer's output, and writes the metrics.jsonl and samples.jsonl of the built-in trainer."""
+"""Reads a trainer's output, and writes metrics.jsonl and samples.jsonl in the built-in trainer's format."""
 
 import contextlib
 import json
@@ -11,10 +11,10 @@ from typing import Any
 
 from clusterctl.bridge import hooks
 from clusterctl.rewards import adapters
-from clusterctl.runner import protocol
-from clusterctl.trainer import records
+from clusterctl.rewards.base import Grade, summary
+from clusterctl.runfolder import protocol, records
 
-Row = dict[str, Any]
+LogRecord = dict[str, Any]
 _NUMBER = r"(?:[\w.]+\()?(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"  # also as np.float64(0.5) or tensor(0.5)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
@@ -46,16 +46,14 @@ VERL_NAMES = {
 }
 
 
-def openrlhf_ppo(line: str) -> Row | None:
-    found = re.search(
-        r"(?:Global step|Eval at step|Evaluation completed .* global_step) (\d+)[:,].*?(\{.*)", line
-    )
-    return found and _row(
-        found[1], re.findall(rf"'([^']+)': {_NUMBER}", found[2]), OPENRLHF_NAMES, "openrlhf"
-    )
+def openrlhf_ppo(line: str) -> LogRecord | None:
+    heading = r"(?:Global step|Eval at step|Evaluation completed .* global_step)"
+    if not (found := re.search(heading + r" (\d+)[:,].*?(\{.*)", line)):
+        return None
+    return _row(found[1], re.findall(rf"'([^']+)': {_NUMBER}", found[2]), OPENRLHF_NAMES, "openrlhf")
 
 
-def verl(line: str, max_new_tokens: int = 0) -> Row | None:
+def verl(line: str, max_new_tokens: int = 0) -> LogRecord | None:
     if not (found := re.search(r"\bstep:(\d+)( - .*)", line)):
         return None
     row = _row(found[1], re.findall(rf" - ([^:]+):{_NUMBER}", found[2]), VERL_NAMES, "verl")
@@ -64,24 +62,24 @@ def verl(line: str, max_new_tokens: int = 0) -> Row | None:
     return row
 
 
-def openrlhf_sft(line: str) -> Row | None:
-    """It reports only on progress bars, so the steps are those that our hook prints."""
+def openrlhf_sft(line: str) -> LogRecord | None:
+    """Parse the steps that our hook prints, since OpenRLHF's SFT reports only on progress bars."""
     if found := re.search(rf"Eval stage of steps (\d+): 100%.*gpt_loss={_NUMBER}", line):
-        return {"step": int(found[1]), "eval/loss": _finite(float(found[2]))}
+        return {"step": int(found[1]), "eval/loss": _finite(found[2])}
     if found := re.search(rf"{hooks.STEP}(\d+)( .*)", line):
         values = re.findall(rf" (\S+)={_NUMBER}", found[2])
-        return {"step": int(found[1])} | {name: _finite(float(text)) for name, text in values}
+        return {"step": int(found[1])} | {name: _finite(text) for name, text in values}
     return None
 
 
-class Samples:
-    """What the reward's adapter prints. It knows no steps, so a sample waits for the next line with one."""
+class SampleWriter:
+    """Records the samples that the reward adapter prints, under the next step that the trainer logs."""
 
     LATE_SECONDS = 2  # Ray forwards each process's output on its own, so an evaluation's may trail its line
 
     def __init__(self, file: Path) -> None:
         self._file, self._begun = file, False
-        self._waiting: dict[str, dict[str, Row]] = {"train": {}, "eval": {}}  # by prompt
+        self._waiting: dict[str, dict[str, LogRecord]] = {"train": {}, "eval": {}}  # by prompt
         self._evaluated = (0, -math.inf)  # the step, and when
 
     def take(self, line: str) -> None:
@@ -92,7 +90,7 @@ class Samples:
         if time.monotonic() < when + self.LATE_SECONDS:
             self._write("eval", step)
 
-    def close(self, row: Row) -> None:
+    def close(self, row: LogRecord) -> None:
         if "time/step" in row:
             self._write("train", row["step"], records.TRAIN_SAMPLES)
         if "eval/reward" in row:
@@ -107,41 +105,48 @@ class Samples:
             records.append(self._file, samples)
 
 
-class Metrics:
-    """One line for each step. An evaluation joins its step's line, and a resume cuts the later ones off."""
+class MetricsWriter:
+    """Writes a line for each step, which includes its evaluation. A resume drops the later lines."""
 
     def __init__(
-        self, file: Path, read: Callable[[str], Row | None], steps: int | None, cut_off: float = 1
+        self, file: Path, read: Callable[[str], LogRecord | None], steps: int | None, cut_off: float = 1
     ) -> None:
         self._file, self._read, self._steps = file, read, steps
-        self._cut_off = cut_off  # the share of responses above which it warns, once
-        self._last: Row = {}
-        self._before: Row = {}
-        self.samples = Samples(file.with_name(protocol.SAMPLES))
+        self._cut_off = cut_off  # warn once if a larger share of responses is cut off
+        self._last: LogRecord = {}
+        self._initial: LogRecord = {}
+        self._grades: list[Grade] = []  # of the responses since the last step, if they have parts or failed
+        self.samples = SampleWriter(file.with_name(protocol.SAMPLES))
 
     @property
     def step(self) -> int:
-        """The last that this attempt has taken; 0 before its first."""
+        """The last step of this attempt, or 0 before its first."""
         return int(self._last.get("step", 0))
+
+    def take_grade(self, line: str) -> None:
+        with contextlib.suppress(ValueError):  # Ray cut the line
+            self._grades.append(Grade(0.0, **json.loads(line.partition(adapters.GRADE)[2])))
 
     def take(self, line: str) -> None:
         row = self._read(_COLOUR.sub("", line))
         if not row:
             return
-        if "time/step" not in row and row["step"] < self.step:  # it ran beside a later step
+        if "time/step" not in row and row["step"] < self.step:  # a late asynchronous evaluation
             row["step"] = self.step
         self.samples.close(row)
         if row["step"] == 0:  # verl evaluates once before it trains
-            self._before = {"initial/reward": row["eval/reward"]} if "eval/reward" in row else {}
+            self._initial = {"initial/reward": row["eval/reward"]} if "eval/reward" in row else {}
             return
         if "time/step" not in row:
             if row["step"] != self._last.get("step"):
                 return
             row = self._last | row
+        else:
+            row, self._grades = row | summary(self._grades, counts_errors=False), []
         if row["step"] != self._last.get("step", -1) + 1:
             records.cut_back(self._file, row["step"] - 1)
         defaults = ({"steps": self._steps} if self._steps else {}) | ({} if "loss" in row else {"kl": None})
-        self._last, self._before = {"step": row["step"]} | defaults | self._before | row, {}
+        self._last, self._initial = {"step": row["step"]} | defaults | self._initial | row, {}
         records.append(self._file, [self._last])
         if (share := row.get("response/cut_off") or 0) > self._cut_off:
             self._cut_off = 1
@@ -150,11 +155,9 @@ class Metrics:
             )
 
 
-def _row(step: str, pairs: list[tuple[str, str]], names: dict[str, str], trainer: str) -> Row:
-    return {"step": int(step)} | {
-        names.get(key, f"{trainer}/{key}"): _finite(float(text)) for key, text in pairs
-    }
+def _row(step: str, pairs: list[tuple[str, str]], names: dict[str, str], trainer: str) -> LogRecord:
+    return {"step": int(step)} | {names.get(key, f"{trainer}/{key}"): _finite(text) for key, text in pairs}
 
 
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def _finite(text: str) -> float | None:
+    return float(text) if math.isfinite(float(text)) else None

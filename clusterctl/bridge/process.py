@@ -1,4 +1,4 @@
-"""Runs the trainer: relays and reads its output, and ends it on a stop or a failed reward."""
+"""Runs the trainer, relays and parses its output, and ends it on a stop, a failed reward or a failed hook."""
 
 import contextlib
 import json
@@ -8,40 +8,50 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from clusterctl.bridge import hooks, logs
 from clusterctl.errors import BadInput
 from clusterctl.rewards import adapters
-from clusterctl.runner import protocol
-from clusterctl.trainer import records
+from clusterctl.runfolder import protocol, records
 
-OPENRLHF_SAMPLE = "] Sample: ["  # it logs a response of each step
+OPENRLHF_SAMPLE = "] Sample: ["  # marks the response that OpenRLHF logs at each step
 GRACE_SECONDS = 20
 COPY_SECONDS = 3600  # without shared storage, SFT's checkpoint comes to the head as its ranks end
 # A trainer that goes on for this long and for this many steps after a request is not going to save.
 PATIENCE_SECONDS, PATIENCE_STEPS = 90, 3
+# Ray would fold the reward's lines from several processes into one.
+EVERY_LINE = {"PYTHONUNBUFFERED": "1", "RAY_DEDUP_LOGS_ALLOW_REGEX": f"{adapters.GRADE}|{adapters.SAMPLE}"}
 ENVIRONMENT = dict(os.environ)  # as it is before this process connects to Ray
 
 
-class Trainer:
-    def __init__(self, command: list[str], metrics: logs.Metrics) -> None:
+def _lines(pipe: int) -> Iterator[str]:
+    """Yield each line as soon as it ends, including a progress bar's, which ends in \\r."""
+    rest = b""
+    while piece := os.read(pipe, 1 << 16):
+        lines = (rest + piece).splitlines(keepends=True)
+        rest = b"" if lines[-1].endswith((b"\n", b"\r")) else lines.pop()
+        yield from (line.decode(errors="replace") for line in lines)
+    if rest:
+        yield rest.decode(errors="replace")
+
+
+class TrainerProcess:
+    def __init__(self, command: list[str], metrics: logs.MetricsWriter) -> None:
         self._metrics, self._saved = metrics, False
         self._failure: str | None = None
         self._process = subprocess.Popen(
             [sys.executable if command[0] == "python" else command[0], *command[1:]],
-            # Both pass Ray some variables of their own, which it would refuse if the job set them too.
-            env=ENVIRONMENT | {"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1", "PYTHONUNBUFFERED": "1"},
+            # Both trainers pass Ray variables of their own, which it would refuse if the job set them too.
+            env=ENVIRONMENT | {"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"} | EVERY_LINE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
         )
         self._reader = threading.Thread(target=self._relay, daemon=True)
         self._reader.start()
 
     def finish(self, stop_asked: Callable[[], bool]) -> int:
-        """Returns the bridge's exit status."""
+        """Wait until the trainer ends, or has saved after a stop. Returns the bridge's exit status."""
         try:
             self._wait(stop_asked)
             step, deadline = self._metrics.step, time.monotonic() + PATIENCE_SECONDS
@@ -75,19 +85,22 @@ class Trainer:
         self._reader.join(5)
 
     def _relay(self) -> None:
-        for line in self._process.stdout or ():
+        assert self._process.stdout
+        for line in _lines(self._process.stdout.fileno()):
             try:
                 self._take(line)
-            except OSError as error:  # if nothing read on, the trainer would wait for ever to write
+            except OSError as error:  # keep reading, or the trainer would block on a full pipe
                 self._failure = self._failure or f"cannot write the run's records: {error}; free some disk"
 
     def _take(self, line: str) -> None:
-        if adapters.SAMPLE in line:  # a model's words must not pass for the trainer's
+        if adapters.SAMPLE in line:  # a response must not be parsed as the trainer's output
             return self._metrics.samples.take(line)
+        if adapters.GRADE in line:
+            return self._metrics.take_grade(line)
         print(line, end="", flush=True)
         if OPENRLHF_SAMPLE in line:
             return None
         self._metrics.take(line)
         self._saved |= line.rstrip().endswith(hooks.SAVED)
-        if found := re.search(f'{adapters.FAILED}("(?:[^"\\\\]|\\\\.)*")', line):
+        if found := re.search(f'(?:{adapters.FAILED}|{hooks.UNSUPPORTED})("(?:[^"\\\\]|\\\\.)*")', line):
             self._failure = self._failure or json.loads(found[1])

@@ -11,15 +11,15 @@ from safetensors import SafetensorError, safe_open
 
 from clusterctl.bridge.convert import tokenizer_of
 from clusterctl.config.external import ExternalPpoJob
+from clusterctl.data import hub
 from clusterctl.errors import BadInput
-from clusterctl.trainer import hub
 
 OTHERWISE = 'name another, or set engine = "builtin"'
 
 
 def check(job: ExternalPpoJob, source: str) -> None:
-    """No weights are loaded."""
-    folder, words = hub.model_folder(source), tokenizer_of("reward.model", source)
+    """Check the model's head, chat template and vocabulary, without loading its weights."""
+    folder, tokenizer = hub.model_folder(source), tokenizer_of("reward.model", source)
     try:
         heads = [name for name, shape in _shapes(folder) if len(shape) == 2 and shape[0] == 1]
     except (SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
@@ -32,15 +32,15 @@ def check(job: ExternalPpoJob, source: str) -> None:
             "model, or call this one from a reward.function"
         )
     if job.engine == "verl":
-        if not words.chat_template:
+        if not tokenizer.chat_template:
             raise BadInput(f"reward.model: {source} has no chat template, which verl needs; {OTHERWISE}")
         return
     config = json.loads((folder / "config.json").read_bytes())
     head = config.get("value_head_prefix", job.extra.get("ds.value_head_prefix", "score"))
-    ours, theirs = _ordinary(tokenizer_of("model.path", job.model.path)), words.get_vocab()
-    if differing := sum(theirs.get(token) != number for token, number in ours.items()):
+    policy, vocabulary = _base_vocabulary(tokenizer_of("model.path", job.model.path)), tokenizer.get_vocab()
+    if differing := sum(vocabulary.get(token) != number for token, number in policy.items()):
         raise BadInput(
-            f"reward.model: {source} numbers {differing} of the policy's {len(ours)} tokens otherwise, but "
+            f"reward.model: {source} numbers {differing} of the policy's {len(policy)} tokens otherwise, but "
             f"OpenRLHF gives it the policy's numbers, so its rewards would mean nothing; {OTHERWISE}"
         )
     if f"{head}.weight" not in heads:
@@ -50,8 +50,8 @@ def check(job: ExternalPpoJob, source: str) -> None:
         )
 
 
-def _ordinary(tokenizer: Any) -> dict[str, int]:
-    """Models of one family name their spare and padding tokens as they like."""
+def _base_vocabulary(tokenizer: Any) -> dict[str, int]:
+    """Leave out added tokens, since models of one family differ in their spare and padding tokens."""
     added = tokenizer.get_added_vocab()
     return {token: number for token, number in tokenizer.get_vocab().items() if token not in added}
 

@@ -1,6 +1,8 @@
 """The verbs: parse, call, show. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import atexit
+import contextlib
+import errno
 import gc
 import os
 import sys
@@ -8,7 +10,7 @@ import sys
 import click
 
 from clusterctl import __version__
-from clusterctl.cli import cluster, jobs, nodes, plans, results
+from clusterctl.cli import cluster, jobs, nodes, plans, results, streams
 from clusterctl.errors import Error
 
 
@@ -26,17 +28,41 @@ for module in (cluster, nodes, plans, jobs, results):
 def main() -> None:
     gc.set_threshold(200_000)  # importing makes many objects and no garbage
     atexit.register(gc.freeze)  # nor is a last collection worth the wait
+    streams.guard()
     try:
-        sys.exit(cli.main(prog_name="clusterctl", standalone_mode=False))
+        try:
+            status = _run()
+        finally:
+            print(end="", flush=True)
+    except streams.OutputFailed as error:
+        status = 1
+        with contextlib.suppress(streams.OutputFailed):
+            if not error.reader_left:
+                print(f"error: {error}", file=sys.stderr, flush=True)
+    sys.exit(status)
+
+
+def _run() -> int | None:
+    try:
+        return cli.main(prog_name="clusterctl", standalone_mode=False)
     except click.ClickException as error:
         error.show()
-        sys.exit(error.exit_code)
+        return error.exit_code
     except click.Abort:
-        sys.exit(130)
+        return 130
     except Error as error:
-        from clusterctl import console
-
-        if os.environ.get("CLUSTERCTL_DEBUG"):
+        return _fail(error)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        console.fail(str(error))
-        sys.exit(error.exit_code)
+        file = error.filename or "a file"
+        return _fail(Error(f"cannot write {file} on this machine: {error.strerror}; free some space"))
+
+
+def _fail(error: Error) -> int:
+    from clusterctl import console
+
+    if os.environ.get("CLUSTERCTL_DEBUG"):
+        raise error
+    console.fail(str(error))
+    return error.exit_code

@@ -1,4 +1,4 @@
-"""The verbs of stage 1."""
+"""The verbs that start, check and stop the cluster."""
 
 import time
 from pathlib import Path
@@ -15,33 +15,29 @@ from clusterctl.cli.verb import Call, verb
 def up(call: Call, timeout: float) -> None:
     """Make the cluster match the inventory."""
     from clusterctl import console
-    from clusterctl.cli import show
-    from clusterctl.cluster.up import Incomplete, up
+    from clusterctl.cli.views import tables
+    from clusterctl.cluster.up import Incomplete
 
     began = time.monotonic()
     try:
-        status = up(call.inventory, call.fleet, timeout)
+        status = call.cluster.up(timeout)
     except Incomplete as error:
         call.report(vars(error.status) | {"error": str(error)})
         raise
     call.report(status)
-    show.status(status)
-    took = time.monotonic() - began
-    job = call.inventory.path.with_name("ppo.toml")
-    console.say(
-        f"Cluster {status.cluster} is up ({took:.1f} s). Next: {call.hint('submit', str(job))}", "green"
-    )
+    tables.status(status)
+    submit = call.hint("submit", str(call.inventory.path.with_name("ppo.toml")))
+    console.say(f"Cluster {status.cluster} is up ({time.monotonic() - began:.1f} s). Next: {submit}", "green")
 
 
 @verb
 def status(call: Call) -> int:
     """Show nodes and jobs. Exit 1 unless all are alive."""
-    from clusterctl.cli import show
-    from clusterctl.cluster.status import status
+    from clusterctl.cli.views import tables
 
-    found = status(call.inventory, call.fleet)
+    found = call.cluster.status()
     call.report(found)
-    show.status(found)
+    tables.status(found)
     return 0 if found.whole else 1
 
 
@@ -49,10 +45,7 @@ def status(call: Call) -> int:
 @click.option("--force", is_flag=True, help="Even while jobs run or wait.")
 def down(call: Call, force: bool) -> None:
     """Stop this cluster, and keep its run folders."""
-    from clusterctl.cluster.down import down
-
-    call.report(down(call.inventory, call.fleet, force))
-    call.fleet.log_out()
+    call.report(call.cluster.down(force))
 
 
 @verb
@@ -66,17 +59,12 @@ def down(call: Call, force: bool) -> None:
 def doctor(call: Call, collective: bool, timeout: float, bundle: Path | None) -> int:
     """Check every node and link. Exit 1 if one fails."""
     from clusterctl import console
-    from clusterctl.cli import show
-    from clusterctl.cluster.bundle import write
-    from clusterctl.cluster.doctor import doctor
-    from clusterctl.cluster.site import Site
+    from clusterctl.cli.views import tables
 
-    site = Site.connect(call.inventory, call.fleet)
-    report = doctor(site, timeout if collective else None)
+    report = call.cluster.doctor(collective, timeout, bundle)
     call.report(report)
-    show.findings(report)
+    tables.findings(report)
     if bundle:
-        write(bundle, site, report)
         console.say(f"Wrote {bundle}. It holds host names and addresses, and no token or variable's value")
     return int(report.failed)
 
@@ -90,16 +78,15 @@ def doctor(call: Call, collective: bool, timeout: float, bundle: Path | None) ->
 def init(call: Call, hosts: tuple[str, ...], name: str, **ssh: str | None) -> None:
     """Write an inventory and a starter job.
 
-    A HOST is a name, user@name:port, a range such as 'gpu[01-04]', or an MPI or DeepSpeed hostfile.
+    A HOST is a name, user@name:port, a range such as 'gpu[01-04]', or a file: an MPI or DeepSpeed
+    hostfile, an Ansible inventory, or the YAML of `ray up`.
     """
     from clusterctl import console
     from clusterctl.cluster.init import init
     from clusterctl.config.sources import user_path
 
     given = {key: value for key, value in ssh.items() if value}
-    written = [
-        str(path) for path in init(user_path(call.inventory_path), list(hosts), name, given, call.fleet)
-    ]
+    written = list(map(str, init(user_path(call.inventory_path), list(hosts), name, given, call.fleet)))
     call.report({"written": written})
     console.say(f"Wrote {', '.join(written)}. Next: {call.hint('up')}", "green")
 

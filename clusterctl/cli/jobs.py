@@ -1,4 +1,4 @@
-"""The verbs of stage 2."""
+"""The verbs that submit jobs and manage their runs."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ run_argument = click.argument("run_id", metavar="ID")
 @click.option("--sweep", multiple=True, metavar="KEY=A,B", help="Queue one run for each value.")
 @click.option("--no-wait", is_flag=True, help="Return once the job runs or is queued.")
 @click.option("--resume", metavar="ID", help="Go on from that run's checkpoint. JOB is then optional.")
-@click.option("--force", is_flag=True, help="Submit even if the plan says that it does not fit.")
+@click.option("--force", is_flag=True, help="Even if it does not fit by the plan; skip the trial too.")
 def submit(
     call: Call,
     job: Path | None,
@@ -28,47 +28,30 @@ def submit(
 ) -> int:
     """Plan, ship, start and follow a job. Ctrl-C only detaches."""
     from clusterctl import console
-    from clusterctl.cli.live import View
-    from clusterctl.cluster.access import courier
-    from clusterctl.config import load
-    from clusterctl.config.sources import user_path
-    from clusterctl.jobs import runs, submit
+    from clusterctl.cli.views.live import View
 
     if job is None and resume is None:
         raise click.UsageError("Name a job file, or a run with --resume.")
     if sweep and resume is not None:
         raise click.UsageError("--sweep starts new runs and --resume continues one; give only one of them.")
-    carrier = courier(call.inventory, call.fleet)
-    drafts = [
-        submit.read(user_path(job), [*settings, *more], carrier.inputs_dir if carrier else None)
-        for more in load.sweep(sweep)
-        if job
-    ]
-    earlier = runs.find(call.target, resume) if resume is not None else None
-    if earlier and not drafts:
-        drafts = [submit.recall(call.target, earlier, settings)]
-    views = [View(call.target, earlier, draft.shipment.job) for draft in drafts]
-    started: list[runs.Run] = []
-    problem: dict[str, str] = {}
+    earlier = None if resume is None else call.cluster.find(resume)
+    jobs = call.cluster.load(job, settings, sweep, earlier)
+    views = [View(call.target, earlier, one.shipment.job) for one in jobs]
+    started, problem = [], {}
     try:
-        for draft in drafts:
-            started.append(submit.submit(call.target, draft, earlier, force))
-            console.say(
-                f"Submitted {started[-1].id} {' '.join(started[-1].settings) if sweep else ''}".strip(),
-                "bold",
-            )
-            if no_wait or sweep:  # so that the next one cannot overtake it
-                started[-1] = runs.wait(call.target, started[-1], 120, during=("PENDING",))
-        for index, (view, run) in enumerate(zip(views, started, strict=True)):
+        for run in call.cluster.start(jobs, earlier, force):
+            started.append(run)
+            console.say(f"Submitted {run.id} {' '.join(run.settings) if sweep else ''}".strip(), "bold")
+        for index, view in enumerate(views):
+            run = started[index] = call.cluster.accepted(started[index]) if no_wait else started[index]
             if no_wait and run.live:
-                console.say(
-                    f"{run.status} {run.message}".strip() + f". Follow: {call.hint('logs', run.id, '-f')}"
-                )
+                state = f"{run.status} {run.message}".strip()
+                console.say(f"{state}. Follow: {call.hint('logs', run.id, '-f')}")
             else:
                 started[index] = view.follow(run)
                 view.conclude(started[index], call)
     except KeyboardInterrupt:
-        for run in started:
+        for run in started or ([earlier] if earlier else []):
             console.say(
                 f"Detached. Follow: {call.hint('logs', run.id, '-f')}   Stop: {call.hint('stop', run.id)}"
             )
@@ -79,18 +62,17 @@ def submit(
     finally:
         if started:
             call.report(vars(started[-1]) | ({"jobs": started} if sweep else {}) | problem)
-    return int(any(run.status in ("FAILED", "STOPPED") for run in started))
+    return int(any(run.status in ("FAILED", "STOPPED") or run.undone for run in started))
 
 
 @verb
 def jobs(call: Call) -> None:
     """List runs, past ones too."""
-    from clusterctl.cli import show
-    from clusterctl.jobs import runs
+    from clusterctl.cli.views import tables
 
-    found = runs.list_runs(call.target)
+    found = call.cluster.jobs()
     call.report({"jobs": found})
-    show.runs(found)
+    tables.runs(found)
 
 
 @verb
@@ -100,20 +82,23 @@ def jobs(call: Call) -> None:
 @click.option("--node", metavar="NAME", help="That node's own Ray logs, in place of a run's.")
 def logs(call: Call, run_id: str | None, follow: bool, tail: int | None, node: str | None) -> None:
     """Print a run's output."""
-    from clusterctl import console
+    from clusterctl.cli.views.log_printer import LogPrinter
     from clusterctl.cluster.status import node_logs
-    from clusterctl.jobs import logs, runs
+    from clusterctl.runs import logs, runs
 
-    lines: list[str] = []
-    show = lines.append if call.as_json else lambda line: print(console.plain(line), flush=follow)
     if (run_id is None) == (node is None) or (node and follow):
         raise click.UsageError("Name a run, or a node with --node. Only a run can be followed.")
-    if run_id is not None:
-        logs.read(call.target, runs.find(call.target, run_id), show, follow, tail)
-    for name, text in node_logs(call.inventory, call.fleet, node, tail or 30).items() if node else ():
-        for line in [f"==> {name} <==", *text.splitlines()]:
-            show(line)
+    run = None if run_id is None else call.cluster.find(run_id)
+    lines: list[str] = []
+    with LogPrinter() as printer:
+        show = logs.each_text(lines.append) if call.as_json else printer.show
+        if run:
+            logs.read_lines(call.target, run, show, follow, tail)
+        for name, text in node_logs(call.inventory, call.fleet, node, tail or 30).items() if node else ():
+            show(map(logs.Line, [f"==> {name} <==", *text.splitlines()]))
     call.report({"lines": lines})
+    if run:
+        runs.warn_of_lost_lines(runs.refresh(call.target, run) if follow and run.live else run)
 
 
 @verb
@@ -124,14 +109,21 @@ def logs(call: Call, run_id: str | None, follow: bool, tail: int | None, node: s
 def stop(call: Call, run_id: str, timeout: float) -> None:
     """Ask a run to save and end."""
     from clusterctl import console
-    from clusterctl.jobs import runs
+    from clusterctl.runs import history
 
-    run = runs.find(call.target, run_id)
-    if run.live:
-        console.say(f"Asking {run.id} to save and end; waiting up to {timeout:g} s")
-    run = runs.stop(call.target, run, timeout)
-    call.report(run)
+    run = call.cluster.stop(run_id, timeout)
+    step = history.checkpoint_step(call.target.store, run.id) if run.has_folder else None
+    call.report(vars(run) | {"checkpoint": step})
     console.say(f"{run.id} is {run.status}" + (f": {run.message}" if run.message else ""))
+    if run.status != "STOPPED" or not run.has_folder:
+        return
+    resume = call.hint("submit", "--resume", run.id)
+    if step is not None:
+        console.say(f"{'It last saved' if run.message else 'It has saved'} step {step}. Go on with: {resume}")
+    elif history.stored_job(call.target.store, run.id).get("job", {}).get("engine") == "command":
+        console.say(f"Run it again, with its run folder as it is: {resume}")
+    else:
+        console.say("It has no checkpoint on the head")
 
 
 @verb
@@ -145,12 +137,11 @@ def fetch(call: Call, run_id: str, folder: Path, only: tuple[str, ...], best: bo
     """Copy a run folder's contents into DIR. Works after `down`."""
     from clusterctl import console
     from clusterctl.config.sources import user_path
-    from clusterctl.jobs import fetch, runs
 
     if best and only:
         raise click.UsageError("Give --best or --only, not both.")
-    run, store, folder = runs.find(call.target, run_id), call.target.store, user_path(folder)
-    size = fetch.best(store, run.id, folder) if best else fetch.fetch(store, run.id, folder, only)
+    run, folder = call.cluster.find(run_id), user_path(folder)
+    size = call.cluster.fetch(run, folder, only, best)
     call.report({"id": run.id, "folder": str(folder), "bytes": size})
     console.say(f"Copied {run.id} to {folder} ({size / 1e6:.1f} MB)")
     if run.live:
@@ -162,10 +153,9 @@ def fetch(call: Call, run_id: str, folder: Path, only: tuple[str, ...], best: bo
 def rm(call: Call, run_id: str) -> None:
     """Delete a run that has ended, with its model and checkpoints."""
     from clusterctl import console
-    from clusterctl.jobs import runs
 
-    run = runs.find(call.target, run_id)
-    size = runs.remove(call.target, run)
+    run = call.cluster.find(run_id)
+    size = call.cluster.rm(run)
     call.report({"id": run.id, "bytes": size})
     console.say(f"Deleted {run.id} ({size / 1e6:.1f} MB)")
 

@@ -22,24 +22,15 @@ def _on_some_nodes(function: Callable[..., int]) -> Callable[..., int]:
 def play(call: Call, playbook: str | None, check: bool, settings: list[str], **which: list[str]) -> int:
     """Prepare nodes by a playbook: a file, or a shipped one. Without one, list those."""
     from clusterctl import console
-    from clusterctl.config.playbook import load_playbook
-    from clusterctl.playbook import choice, play
+    from clusterctl.playbook import play
 
     if playbook is None:
         call.report({"playbooks": play.descriptions()})
         console.table(["playbook", "does"], [[*row] for row in play.descriptions().items()])
         return 0
-    book, names = load_playbook(play.find(playbook), settings), choice.chosen(call.inventory, **which)
-    marks = play.play(call.inventory, call.fleet, book, names, check)
-    counts = play.summary(marks, names)
-    changed, failed = (sum(mark.state == state for mark in marks) for state in (play.CHANGED, play.FAILED))
-    call.report({"changed": changed, "failed": failed, "check": check, "nodes": counts, "steps": marks})
-    console.table(["node", *play.STATES], [[name, *map(str, row.values())] for name, row in counts.items()])
-    if check:
-        console.say(f"Nothing was changed. A real run would make {console.count(changed, 'change')}")
-    elif changed and book.note:
-        console.say(book.note)
-    return 1 if failed else 0
+    result = call.cluster.play(playbook, settings, check=check, **which)
+    call.report(result)
+    return 1 if result["failed"] else 0
 
 
 @verb
@@ -55,12 +46,11 @@ def exec_(call: Call, nodes: list[str], labels: list[str], **how: Any) -> int:
     """Run a command on the nodes. One quoted word is a shell line."""
     from clusterctl.playbook import choice, execute
 
-    names = choice.chosen(call.inventory, nodes, labels)
-    how["stream"] |= len(names) == 1 and not call.as_json  # there is nothing to fold
-    order = execute.Order(**how)
-    replies = execute.execute(call.inventory, call.fleet, names, order)
+    one_node = len(choice.chosen(call.inventory, nodes, labels)) == 1
+    how["stream"] |= one_node and not call.as_json  # there are no equal lines to group
+    replies = call.cluster.execute(execute.ExecRequest(**how), nodes, labels)
     call.report({"nodes": replies})
-    execute.show(replies, with_output=not order.stream and not call.as_json)
+    execute.show(replies, with_output=not how["stream"] and not call.as_json)
     return 0 if all(reply.status == 0 for reply in replies) else 1
 
 
@@ -71,12 +61,12 @@ def exec_(call: Call, nodes: list[str], labels: list[str], **how: Any) -> int:
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a key of the job.")
 def export(call: Call, form: str, job: str | None, image: str | None, settings: list[str]) -> None:
     """Print the inventory, and a job, as manifests for Kubernetes."""
-    from clusterctl.cluster import kuberay
     from clusterctl.config.sources import user_path
+    from clusterctl.convert import kuberay
     from clusterctl.jobs import submit
 
-    draft = submit.read(user_path(job), settings) if job else None
-    manifests = kuberay.export(call.inventory, image, draft)
+    loaded = submit.read(user_path(job), settings) if job else None
+    manifests = kuberay.export(call.inventory, image, loaded)
     call.report({"apiVersion": "v1", "kind": "List", "items": manifests})
     if not call.as_json:
         print(kuberay.as_yaml(manifests), end="")

@@ -1,4 +1,4 @@
-"""The verbs that judge and translate jobs."""
+"""The verbs `try`, `plan` and `import`."""
 
 from __future__ import annotations
 
@@ -11,56 +11,80 @@ from clusterctl.cli.verb import Call, verb
 from clusterctl.errors import BadInput, Error
 
 if TYPE_CHECKING:
-    from clusterctl.jobs.survey import Survey
+    from clusterctl.jobs.planning.capacity import ClusterCapacity
+
+
+@verb
+@click.argument("job", type=click.Path(path_type=Path))
+@click.option("--response", metavar="TEXT", help="Score this, in place of each row's own answer.")
+@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override a key of the job.")
+def try_(call: Call, job: Path, response: str | None, settings: tuple[str, ...]) -> None:
+    """Show a job's first prompts as the model sees them, and their rewards. Needs no cluster."""
+    from clusterctl import api
+    from clusterctl.cli.views import trial
+
+    result = api.try_job(job, settings, response)
+    call.report(result)
+    trial.show(result)
 
 
 @verb
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override a key, or a flag.")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Override a key or a flag, or give a script's variable.",
+)
 @click.option("--offline", is_flag=True, help="Trust the inventory, and use no network.")
 def plan(call: Call, file: Path, settings: tuple[str, ...], offline: bool) -> int:
     """Show where each role of a job or a launch script goes, and whether it fits."""
     from clusterctl import console
     from clusterctl.config.load import read_toml
-    from clusterctl.jobs import draft, drawing, plan, scripts
-    from clusterctl.jobs.scripts import launch, planning
+    from clusterctl.convert import scripts
+    from clusterctl.convert.scripts import given_values, launch, planning
+    from clusterctl.jobs import load
+    from clusterctl.jobs.planning import plan, render
 
     try:
         if scripts.is_script(file):
-            found = planning.plan(launch.read(file, settings), _survey(call, offline), online=not offline)
+            script, capacity = launch.read(file, settings), _capacity(call, offline)
+            with given_values.explained(script):
+                found = planning.plan(script, capacity, online=not offline)
         elif scripts.is_yaml(file):
             imported = scripts.to_job(file)
-            job = draft.make(imported.job, settings, Path(), str(file), ship=False)
-            found = plan.for_job(job, _survey(call, offline))
+            job = load.make(imported.job, settings, Path(), str(file), ship=False)
+            found = plan.for_job(job, _capacity(call, offline))
             found.warnings += imported.notes
         else:
-            job = draft.make(read_toml(file), settings, file.parent, str(file), ship=False)
-            found = plan.for_job(job, _survey(call, offline), online=not offline)
+            job = load.make(read_toml(file), settings, file.parent, str(file), ship=False)
+            found = plan.for_job(job, _capacity(call, offline), online=not offline)
     except BadInput as error:
         call.report({"fits": False, "gpus_needed": None, "problems": [str(error)], "error": str(error)})
         raise
-    call.report(drawing.document(found))
-    drawing.show(found)
+    call.report(render.document(found))
+    render.show(found)
     for warning in found.warnings:
         console.warn(warning)
     if not found.fits:
-        raise BadInput(f"{file}: {drawing.refusal(found)}")
+        raise BadInput(f"{file}: {render.refusal(found)}")
     if found.change:
         console.say(f"By the estimate, this is safer: {found.advice}")
-    verdict = "It may fit" if found.outcome.blocked else "It fits"
-    console.say(verdict + (", but the cluster is busy now: it would wait" if found.busy else ""), "green")
+    console.say(render.verdict(found), "green" if found.demand.known else "yellow")
     return 0
 
 
 @verb
 @click.argument("script", type=click.Path(path_type=Path))
 @click.option("--engine", type=click.Choice(["builtin", "openrlhf", "verl"]), help="Default: the script's.")
-def import_(call: Call, script: Path, engine: str | None) -> None:
+@click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="Give a variable, or a flag.")
+def import_(call: Call, script: Path, engine: str | None, settings: tuple[str, ...] = ()) -> None:
     """Print the job file for a launch script or a Ray Train YAML. The script is never run."""
     from clusterctl import console
-    from clusterctl.jobs import scripts
+    from clusterctl.convert import scripts
 
-    imported = scripts.to_job(script, engine)
+    imported = scripts.to_job(script, engine, settings)
     call.report(vars(imported))
     if not call.as_json:
         click.echo(imported.toml(), nl=False)
@@ -68,12 +92,12 @@ def import_(call: Call, script: Path, engine: str | None) -> None:
         console.warn(note)
 
 
-def _survey(call: Call, offline: bool) -> Survey:
-    from clusterctl.jobs import survey
+def _capacity(call: Call, offline: bool) -> ClusterCapacity:
+    from clusterctl.jobs.planning import capacity
 
-    declared = survey.declared(call.inventory)
+    declared = capacity.declared(call.inventory)
     if not offline:
-        from clusterctl.jobs.live_survey import live
+        from clusterctl.jobs.planning.live_capacity import live
 
         try:
             return live(call.target)
@@ -84,4 +108,4 @@ def _survey(call: Call, offline: bool) -> Survey:
     return declared
 
 
-VERBS = [plan, import_]
+VERBS = [try_, plan, import_]

@@ -1,6 +1,4 @@
-"""The verbs that show runs, and the one that describes the files."""
-
-from pathlib import Path
+"""The verbs that show runs, and `schema`."""
 
 import click
 
@@ -20,29 +18,21 @@ def watch(call: Call, run_id: str | None, once: bool) -> None:
 
 @verb
 @click.argument("run_ids", metavar="ID...", nargs=-1, required=True)
-@click.option(
-    "-o",
-    "--output",
-    default="report.html",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="[report.html]",
-)
-def report(call: Call, run_ids: tuple[str, ...], output: Path) -> None:
+@click.option("-o", "--output", default="report.html", metavar="FILE", help="[report.html]")
+def report(call: Call, run_ids: tuple[str, ...], output: str) -> None:
     """Write one HTML page that compares runs. Works after `down`."""
     from clusterctl import console
-    from clusterctl.cli.report import page
+    from clusterctl.cli.views.report import page
     from clusterctl.config.sources import user_path
-    from clusterctl.jobs import runs
 
-    found = {run.id: run for run in (runs.find(call.target, text) for text in run_ids)}
-    text, output = page(call.target.store, list(found.values())), user_path(output)
+    found = {run.id: run for run in map(call.cluster.find, run_ids)}
+    text, file = page(call.target.store, list(found.values())), user_path(output)
     try:
-        output.write_text(text, "utf-8", errors="replace")
+        file.write_text(text, "utf-8", errors="replace")
     except OSError as error:
-        raise BadInput(f"{output}: cannot be written: {error.strerror}; name another file with -o") from None
-    call.report({"file": str(output), "ids": list(found)})
-    console.say(f"Wrote {output}, on {console.count(len(found), 'run')}. Open it in a browser")
+        raise BadInput(f"{file}: cannot be written: {error.strerror}; name another file with -o") from None
+    call.report({"file": str(file), "ids": list(found)})
+    console.say(f"Wrote {file}, on {console.count(len(found), 'run')}. Open it in a browser")
 
 
 @verb
@@ -56,7 +46,7 @@ def dashboard(call: Call, port: int, no_browser: bool) -> None:
 
     from clusterctl import console
     from clusterctl.cli.browser import opened
-    from clusterctl.jobs.dashboard import Dashboard
+    from clusterctl.remote.dashboard import Dashboard
 
     call.target.live_api.nodes()  # a wrong address or token shows here, not in the browser
     with Dashboard(call.target.live_api, port) as server:

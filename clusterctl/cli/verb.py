@@ -12,13 +12,14 @@ import click
 from clusterctl.errors import Error
 
 if TYPE_CHECKING:
+    from clusterctl.api import Cluster
     from clusterctl.config.inventory import Inventory
-    from clusterctl.jobs.runs import Target
     from clusterctl.remote.fleet import Fleet
+    from clusterctl.runs.runs import Target
 
 
 class Call:
-    """One call of a verb. It is handed to the verb as its first argument."""
+    """The context of one command, which each verb gets as its first argument."""
 
     def __init__(self, inventory_path: str, as_json: bool) -> None:
         self.inventory_path, self.as_json = inventory_path, as_json
@@ -37,19 +38,21 @@ class Call:
         return click.get_current_context().with_resource(Fleet())
 
     @functools.cached_property
-    def target(self) -> Target:
-        from clusterctl.cluster.access import reach
+    def cluster(self) -> Cluster:
+        from clusterctl.api import Cluster
 
-        return reach(self.inventory, self.fleet)
+        return Cluster(self.inventory, self.fleet)
+
+    @functools.cached_property
+    def target(self) -> Target:
+        return self.cluster.target()
 
     def hint(self, *words: str) -> str:
-        """A command that the user can paste."""
+        """Returns a clusterctl command for the user to paste, with the same -i as this one."""
         import shlex
 
-        given = (
-            click.get_current_context().get_parameter_source("inventory")
-            is click.core.ParameterSource.COMMANDLINE
-        )
+        source = click.get_current_context().get_parameter_source("inventory")
+        given = source is click.core.ParameterSource.COMMANDLINE
         return shlex.join(["clusterctl", *words, *(["-i", self.inventory_path] if given else [])])
 
     def report(self, document: Any) -> None:

@@ -1,4 +1,4 @@
-"""`watch`: look at the cluster, draw it, and do so again."""
+"""`watch`: polls the cluster and its runs, and redraws them."""
 
 import time
 from dataclasses import dataclass, field, replace
@@ -7,49 +7,45 @@ from typing import Any
 from rich.live import Live
 
 from clusterctl import console
-from clusterctl.cli import frame
 from clusterctl.cli.verb import Call
+from clusterctl.cli.views import watch_frame
 from clusterctl.cluster import status
-from clusterctl.cluster.access import reach
+from clusterctl.cluster.usage import NodeUsage, usage
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import Error
-from clusterctl.jobs import runs
-from clusterctl.jobs.follow import PATIENCE_SECONDS
-from clusterctl.jobs.records import Metrics, Samples
-from clusterctl.jobs.usage import Usage, usage
-from clusterctl.runner import protocol
+from clusterctl.runfolder import protocol
+from clusterctl.runs import runs
+from clusterctl.runs.follow import PATIENCE_SECONDS
+from clusterctl.runs.metrics import MetricsReader, SampleReader
 
 SAMPLE_BYTES = 1 << 20  # from the end of samples.jsonl
 
 
 @dataclass
 class Watcher:
-    """Each look reads only what the run folders have gained since the one before."""
+    """Each poll reads only what has been appended to the run folders since the last one."""
 
     call: Call
     run_id: str | None
-    records: dict[str, tuple[Metrics, Samples]] = field(default_factory=dict)
+    records: dict[str, tuple[MetricsReader, SampleReader]] = field(default_factory=dict)
 
-    def look(self) -> frame.Frame:
+    def look(self) -> watch_frame.Frame:
         inventory = self.call.inventory
-        target = reach(inventory, self.call.fleet)  # anew, since the cluster may come and go
-        if target.api:
-            found, used = status.ask(inventory, target.api), usage(target.api)
-        else:
-            found, used = status.blank(inventory, "down", "the cluster is not up; run `clusterctl up`"), {}
+        target = self.call.cluster.target()
+        found, used = status.of(inventory, target), usage(target.api) if target.api else {}
         every = runs.list_runs(target)
         shown = [run for run in every if run.id == self.run_id] if self.run_id else _current(every)
         self.records = {
             run.id: self.records.get(run.id)
-            or (Metrics(target.store, run.id), Samples(target.store, run.id, SAMPLE_BYTES))
+            or (MetricsReader(target.store, run.id), SampleReader(target.store, run.id, SAMPLE_BYTES))
             for run in shown
         }
-        return frame.Frame(
+        return watch_frame.Frame(
             found.cluster,
             [(node, _ours(inventory, node, used.get(node.ip or ""))) for node in found.nodes],
             queue=[run for run in every if run.status in (protocol.PENDING, protocol.QUEUED)],
             runs=[
-                frame.Progress(run, metrics.update(), samples.update().newest)
+                watch_frame.Progress(run, metrics.update(), samples.update().newest)
                 for run, (metrics, samples) in zip(shown, self.records.values(), strict=True)
             ],
             problem=found.problem,
@@ -57,26 +53,23 @@ class Watcher:
 
 
 def _current(every: list[runs.Run]) -> list[runs.Run]:
-    """Those that run, or else the one that ended last."""
+    """The running runs, or else the run that ended last."""
     ended = sorted((run for run in every if not run.live), key=lambda run: run.ended or run.started)
     return [run for run in every if run.status == protocol.RUNNING] or ended[-1:]
 
 
-def _ours(inventory: Inventory, node: status.NodeStatus, used: Usage | None) -> Usage | None:
+def _ours(inventory: Inventory, node: status.NodeStatus, used: NodeUsage | None) -> NodeUsage | None:
     """Ray measures every card of a machine, also those that the inventory leaves to others."""
     declared = inventory.nodes.get(node.name)
     indices = (declared.npus or declared.gpus) if declared else None
     if used is None or indices is None:
         return used
-    ours = (
-        [gpu for gpu in used.gpus if gpu.index in indices]
-        if isinstance(indices, list)
-        else used.gpus[:indices]
-    )
-    return replace(used, gpus=ours)
+    if isinstance(indices, int):  # a count takes the largest cards
+        indices = [gpu.index for gpu in sorted(used.gpus, key=lambda gpu: -gpu.memory_total)[:indices]]
+    return replace(used, gpus=[gpu for gpu in used.gpus if gpu.index in indices])
 
 
-def document(seen: frame.Frame) -> dict[str, Any]:
+def document(seen: watch_frame.Frame) -> dict[str, Any]:
     return {
         "cluster": seen.cluster,
         "problem": seen.problem,
@@ -92,17 +85,17 @@ def document(seen: frame.Frame) -> dict[str, Any]:
 
 
 def watch(call: Call, run_id: str | None, once: bool) -> None:
-    watcher = Watcher(call, None if run_id is None else runs.find(call.target, run_id).id)
+    watcher = Watcher(call, None if run_id is None else call.cluster.find(run_id).id)
     seen = watcher.look()
     if call.as_json:
         return call.report(document(seen))
     if once or not console.out.is_terminal or console.out.is_dumb_terminal:
-        return console.out.print(frame.draw(seen, console.out), soft_wrap=False)
+        return console.out.print(watch_frame.draw(seen, console.out), soft_wrap=False)
     try:
         with Live(console=console.out, screen=True, auto_refresh=False) as screen:
             answered, cost = time.monotonic(), 0.0
             while not run_id or any(one.run.live for one in seen.runs):
-                screen.update(frame.draw(seen, console.out, console.out.height), refresh=True)
+                screen.update(watch_frame.draw(seen, console.out, console.out.height), refresh=True)
                 time.sleep(min(max(2, 4 * cost), 30))  # mostly idle, however slow a look is
                 asked = time.monotonic()
                 try:
@@ -113,4 +106,4 @@ def watch(call: Call, run_id: str | None, once: bool) -> None:
                         raise
                     seen = replace(seen, problem=f"lost touch, and trying again: {error}")
     finally:
-        console.out.print(frame.draw(seen, console.out), soft_wrap=False)
+        console.out.print(watch_frame.draw(seen, console.out), soft_wrap=False)

@@ -1,1 +1,1 @@
-"""Stage 1: up, status, down and doctor."""
+"""Starts, checks and stops a cluster: `init`, `up`, `status`, `down` and `doctor`."""

@@ -1,46 +1,53 @@
-"""From an inventory to what the job module needs: an address, a token and the run folders."""
-
-from typing import Any
+"""Finds from an inventory what the job verbs need: Ray's address, its token and the run folders."""
 
 from clusterctl.config.inventory import Inventory
 from clusterctl.config.job import Job
 from clusterctl.config.load import read_text
 from clusterctl.errors import BadInput
-from clusterctl.jobs.api import RayApi
-from clusterctl.jobs.courier import Courier
-from clusterctl.jobs.runs import Target
-from clusterctl.jobs.store import RayStore, SshStore
 from clusterctl.node import paths
-from clusterctl.remote.fleet import Fleet, failed
+from clusterctl.node.records import ServiceState
+from clusterctl.node.service import access
+from clusterctl.remote.fleet import Failures, Fleet, failed
 from clusterctl.remote.host import Host
 from clusterctl.remote.http import Address
+from clusterctl.remote.ray_api import RayApi
+from clusterctl.remote.uploads import Uploader
+from clusterctl.runs.runs import Target
+from clusterctl.runs.store import RayStore, SshStore
 
 
 def reach(inventory: Inventory, fleet: Fleet) -> Target:
     if inventory.cluster.address:
-        outside = outside_api(inventory, fleet)
-        return Target(
-            RayStore(outside, inventory.runs_dir), outside, inventory.cluster.address, None, inventory
-        )
+        return target_of(inventory, outside_api(inventory, fleet))
     name = inventory.cluster.name
     head = fleet.one(inventory.head, inventory.login(inventory.head))
-    service = head.call("service.access", cluster=name)
+    service = head.remote(access)(name)
     answers = service["phase"] in ("healthy", "unsupervised")
     api = head_api(head, service) if answers else None
-    return Target(SshStore(head, inventory.runs_dir), api, name, courier(inventory, fleet), inventory)
+    return Target(SshStore(head, inventory.runs_dir), api, name, uploader(inventory, fleet), inventory)
 
 
-def courier(inventory: Inventory, fleet: Fleet) -> Courier | None:
-    """None unless clusterctl may log in to every node."""
+def target_of(inventory: Inventory, api: RayApi) -> Target:
+    """Returns the target for a head that answers at `api`, with no uploader."""
+    if inventory.cluster.address or not api.address.via:
+        return Target(RayStore(api, inventory.runs_dir), api, inventory.cluster.address, None, inventory)
+    return Target(SshStore(api.address.via, inventory.runs_dir), api, inventory.cluster.name, None, inventory)
+
+
+def uploader(inventory: Inventory, fleet: Fleet) -> Uploader | None:
+    """Returns None unless clusterctl may log in to every node."""
+
+    def reachable() -> tuple[dict[str, Host], Failures]:
+        return fleet.open_nodes(inventory, inventory.nodes)
 
     def hosts() -> list[Host]:
-        found, failures = fleet.open({name: inventory.login(name) for name in inventory.nodes})
+        found, failures = reachable()
         if failures:
             raise failed(failures, "the job's secrets or large files must reach every node:")
         return list(found.values())
 
     def supply(job: Job) -> None:
-        from clusterctl.playbook import hubs  # slow to import, and only `submit` needs it
+        from clusterctl.runtimes import hubs  # slow to import, and only `submit` needs it
 
         hubs.supply(inventory, fleet, job)
 
@@ -49,15 +56,15 @@ def courier(inventory: Inventory, fleet: Fleet) -> Courier | None:
     folders = {inventory.data_dir(name) for name in inventory.nodes}
     home = f"{paths.HOME}/{inventory.cluster.name}"
     common = inventory.cluster.storage or (folders.pop() if len(folders) == 1 else home)
-    return Courier(hosts, supply, f"{home}/secrets", f"{common.rstrip('/')}/inputs")
+    return Uploader(hosts, supply, f"{home}/secrets", f"{common.rstrip('/')}/inputs", reachable)
 
 
-def head_api(head: Host, service: dict[str, Any]) -> RayApi:
+def head_api(head: Host, service: ServiceState) -> RayApi:
     return RayApi(Address(f"http://127.0.0.1:{service['spec']['dashboard_port']}", head), service["token"])
 
 
 def outside_api(inventory: Inventory, fleet: Fleet) -> RayApi:
-    """The API of a head that somebody else started."""
+    """Returns the API of a head that somebody else started."""
     cluster = inventory.cluster
     assert cluster.address
     via = fleet.one(f"via {cluster.via}", inventory.login_at(cluster.via)) if cluster.via else None

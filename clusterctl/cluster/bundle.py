@@ -10,8 +10,9 @@ from typing import Any
 
 from clusterctl import __version__
 from clusterctl.cluster.doctor import Report
-from clusterctl.cluster.site import Site
+from clusterctl.cluster.nodes import Nodes
 from clusterctl.errors import BadInput
+from clusterctl.node import service
 
 LOG_LINES = 300
 HIDDEN = "[hidden]"
@@ -24,28 +25,21 @@ _PATTERNS = [
 ]
 
 
-def write(path: Path, site: Site, report: Report) -> None:
+def write(path: Path, site: Nodes, report: Report) -> None:
     secrets: set[str] = set()
+    inventory = site.inventory.model_dump(mode="json", exclude_unset=True)
+    control = {"clusterctl": __version__, "python": platform.python_version(), "os": platform.platform()}
     documents = {
         "findings.json": dataclasses.asdict(report),
-        "inventory.json": _without_private(
-            site.inventory.model_dump(mode="json", exclude_unset=True), secrets
-        ),
+        "inventory.json": _without_private(inventory, secrets),
         "nodes.json": _without_private(site.facts, set()),
-        "control.json": {
-            "clusterctl": __version__,
-            "python": platform.python_version(),
-            "os": platform.platform(),
-        },
+        "control.json": control,
     }
     texts = {name: json.dumps(document, indent=2) for name, document in documents.items()}
-    logs = site.each(
-        lambda host: host.call("service.logs", cluster=site.cluster, node=host.name, lines=LOG_LINES)
-    )
-    texts |= {
-        f"logs/{node}/{Path(file).name}": text for node, found in logs.items() for file, text in found.items()
-    }
-    tokens = site.each(lambda host: host.call("service.access", cluster=site.cluster)["token"])
+    logs = site.each(lambda host: host.remote(service.logs)(site.cluster, host.name, LOG_LINES))
+    for node, found in logs.items():
+        texts |= {f"logs/{node}/{Path(file).name}": text for file, text in found.items()}
+    tokens = site.each(lambda host: host.remote(service.access)(site.cluster)["token"])
     secrets |= set(filter(None, tokens.values()))
     try:
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -56,11 +50,9 @@ def write(path: Path, site: Site, report: Report) -> None:
 
 
 def _without_private(value: Any, found: set[str], private: bool = False) -> Any:
-    """`value` with the text under private keys replaced. That text is added to `found`."""
+    """Returns `value` with the text under private keys hidden. That text is added to `found`."""
     if isinstance(value, dict):
-        return {
-            key: _without_private(item, found, private or key in _PRIVATE_KEYS) for key, item in value.items()
-        }
+        return {k: _without_private(v, found, private or k in _PRIVATE_KEYS) for k, v in value.items()}
     if isinstance(value, list):
         return [_without_private(item, found, private) for item in value]
     if private and isinstance(value, str):

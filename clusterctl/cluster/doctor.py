@@ -1,40 +1,28 @@
-"""`doctor`: check every node and link. It starts no Ray, and leaves nothing behind."""
+"""`doctor`: checks every node and link. It starts no Ray, and leaves nothing behind."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from clusterctl.cluster import network, runtimes
-from clusterctl.cluster.checks import (
-    Finding,
-    accelerators,
-    addresses,
-    collective,
-    host,
-    links,
-    software,
-    storage,
-)
-from clusterctl.cluster.site import Site
+from clusterctl.cluster import network
+from clusterctl.cluster.checks import Finding, accelerators, addresses, host, links, software, storage
+from clusterctl.cluster.checks.collective import all_reduce
+from clusterctl.cluster.nodes import Nodes, locate_runtimes
 from clusterctl.cluster.status import ALIVE, status
+from clusterctl.node import health
+from clusterctl.node.records import NodeFacts
+from clusterctl.remote.fleet import grouped
+from clusterctl.remote.host import Host
+from clusterctl.runtimes.environment import variables
 
-Check = Callable[[Site], Iterable[Finding]]
+Check = Callable[[Nodes], Iterable[Finding]]
 
 # `up` starts no node that fails one of these, since Ray would hang or refuse it.
-BLOCKING: list[Check] = [addresses.identity, software.ray]
+BLOCKING: list[Check] = [addresses.identity, software.ray, accelerators.usable]
+_NETWORK: list[Check] = [addresses.shared_network, addresses.proxies, links.mtu]
+_SOFTWARE: list[Check] = [software.packages, software.driver, software.compiler]
+_ACCELERATORS: list[Check] = [accelerators.left_out, accelerators.declared, accelerators.in_use]
 # `up` only warns of these.
-QUICK: list[Check] = [
-    addresses.shared_network,
-    addresses.proxies,
-    links.mtu,
-    software.packages,
-    software.driver,
-    software.compiler,
-    accelerators.declared,
-    accelerators.in_use,
-    host.room,
-    host.limits,
-    host.logout,
-]
+QUICK: list[Check] = [*_NETWORK, *_SOFTWARE, *_ACCELERATORS, host.room, host.limits, host.logout]
 SLOWER: list[Check] = [addresses.hostname, software.clocks, storage.shared]
 
 
@@ -48,48 +36,44 @@ class Report:
         return any(finding.level == "fail" for finding in self.checks)
 
 
-def doctor(site: Site, collective_seconds: float | None = None) -> Report:
-    site.survey(runtimes.locate(site))
+def doctor(site: Nodes, collective_seconds: float | None = None) -> Report:
+    site.gather_facts(locate_runtimes(site))
     network.choose_ips(site)
     report = Report()
     for check in [*BLOCKING, quick, *SLOWER]:
         report.checks += check(site)
     report.checks += links.thorough(site, report.links)
     if collective_seconds:
-        report.checks += collective.all_reduce(site, collective_seconds)
+        report.checks += all_reduce(site, collective_seconds)
     report.checks += _ray(site)
-    report.checks[:0] = [Finding("ssh", name, "ok", "logged in") for name in site.hosts]
-    report.checks[:0] = [
-        Finding("ssh", name, "fail", *_split(str(error))) for name, error in site.failures.items()
-    ]
+    lost = [Finding("ssh", name, "fail", *_split(str(error))) for name, error in site.failures.items()]
+    report.checks[:0] = lost + [Finding("ssh", name, "ok", "logged in") for name in site.hosts]
     return report
 
 
-def quick(site: Site) -> Iterator[Finding]:
-    more = site.each(
-        lambda node: node.call(
-            "health.gather",
-            cluster=site.cluster,
-            runtime=site.runtimes.get(node.name),
-            data_dir=site.inventory.data_dir(node.name),
-        )
-    )
-    for name, facts in more.items():
+def quick(site: Nodes) -> Iterator[Finding]:
+    def gather(node: Host) -> NodeFacts:
+        name, inventory = node.name, site.inventory
+        runtime, env = site.runtimes.get(name), variables(inventory, name)
+        with_gpus = bool(site.facts[name]["gpus"])
+        return node.remote(health.gather)(site.cluster, runtime, inventory.data_dir(name), env, with_gpus)
+
+    for name, facts in site.each(gather).items():
         site.facts[name] |= facts
     for check in QUICK:
         yield from check(site)
 
 
-def _ray(site: Site) -> Iterator[Finding]:
-    """What a running cluster says of its nodes. It is all that can be known of pre-started ones."""
-    inventory = site.inventory
-    if not inventory.cluster.address and not (inventory.head in site.hosts and site.running(inventory.head)):
+def _ray(nodes: Nodes) -> Iterator[Finding]:
+    """Reports each node's state in a running Ray. Nothing else can be known of prestarted nodes."""
+    inventory = nodes.inventory
+    head_runs = inventory.head in nodes.hosts and nodes.running(inventory.head)
+    if not head_runs and not inventory.cluster.address:
         return
-    found = status(inventory, site.fleet)
+    found = status(inventory, nodes.fleet)
     if found.problem:
-        yield Finding(
-            "ray", inventory.head or "head", "fail", found.problem, "see that the head runs, and its logs"
-        )
+        fix = "see that the head runs, and its logs"
+        yield Finding("ray", inventory.head or "head", "fail", found.problem, fix)
     for node in [] if found.problem else found.nodes:
         if node.state == ALIVE:
             note = "" if node.name in inventory.managed else "; nothing else is checked without SSH"
@@ -104,8 +88,6 @@ def _split(message: str) -> tuple[str, str]:
 
 
 def fold(findings: Iterable[Finding]) -> list[tuple[str, Finding]]:
-    """Each different finding once, with the nodes that have it."""
-    nodes: dict[Finding, list[str]] = {}
-    for finding in findings:
-        nodes.setdefault(replace(finding, node=""), []).append(finding.node)
+    """Returns each different finding once, with the nodes that have it."""
+    nodes = grouped((replace(finding, node=""), finding.node) for finding in findings)
     return [(", ".join(names), finding) for finding, names in nodes.items()]

@@ -1,4 +1,4 @@
-"""`init`: look at the hosts, and write an inventory and a starter job. Nothing is overwritten."""
+"""`init`: inspects the hosts, and writes an inventory and a starter job. Nothing is overwritten."""
 
 import re
 from pathlib import Path
@@ -9,13 +9,17 @@ import tomlkit
 import clusterctl
 from clusterctl import console
 from clusterctl.cluster import network
-from clusterctl.cluster.site import Site
+from clusterctl.cluster.nodes import Nodes
 from clusterctl.config import hosts
+from clusterctl.config.host_entry import HostEntry
 from clusterctl.config.inventory import Inventory
 from clusterctl.config.load import validate
-from clusterctl.errors import BadInput
+from clusterctl.errors import BadInput, Error
+from clusterctl.node import facts
 from clusterctl.remote.fleet import Fleet, failed
+from clusterctl.runtimes import gpu_choice
 
+LOGIN = ("user", "port", "key", "jump")
 NEEDED = ("python", "ray", "aiohttp", "torch", "deepspeed", "transformers")
 STARTER = ("ppo.toml", "examples/demo/reward.py", "examples/demo/train.jsonl", "examples/demo/eval.jsonl")
 
@@ -24,56 +28,74 @@ def init(path: Path, words: list[str], name: str, ssh: dict[str, Any], fleet: Fl
     """Returns the files that were written."""
     if path.exists():
         raise BadInput(f"{path} exists, and init overwrites nothing; name another file with -i")
-    slots = hosts.parse(words)
-    document = {"cluster": {"name": name}, "ssh": ssh, "nodes": _nodes(list(slots))}
-    site = Site.connect(validate(Inventory, document, "init"), fleet)
-    site.survey({})
-    pythons = site.each(lambda host: host.call("facts.pythons"))
-    network.choose_ips(site)
-    if site.failures:
-        raise failed(site.failures, "nothing was written:")
-    for node, wanted in zip(document["nodes"].values(), slots.values(), strict=True):
-        node["slots"] = wanted
-    return _write({path: _render(site, document, pythons).encode()}) + _starter(path.parent)
+    entries = hosts.entries(words)
+    for warning in dict.fromkeys(entry.warning for entry in entries if entry.warning):
+        console.warn(warning)
+    common = _common_login(entries)
+    ssh = common | ssh
+    document = {"cluster": {"name": name}, "ssh": ssh, "nodes": _node_tables(entries, common)}
+    nodes = Nodes.connect(validate(Inventory, document, "init"), fleet)
+    nodes.gather_facts({})
+    for node in list(nodes.hosts):
+        if problem := nodes.gpus(node).refusal:
+            fix = f"{gpu_choice.repair(problem.cause)}, or leave the host out"
+            nodes.drop(node, Error(f"{problem.cause}; {fix}"))
+    pythons = nodes.each(lambda host: host.remote(facts.pythons)())
+    network.choose_ips(nodes)
+    if nodes.failures:
+        raise failed(nodes.failures, "nothing was written:")
+    tables = [
+        "# Written by `clusterctl init`. The first node is the head.\nformat = 1\n",
+        _table("cluster", document["cluster"]) + '# storage = "/nfs/runs"  # a folder that all nodes share\n',
+        _table("ssh", ssh, "~/.ssh/config applies too") if ssh else "",
+        _runtime(pythons),
+    ]
+    for (node, settings), entry in zip(document["nodes"].items(), entries, strict=True):
+        tables.append(_describe(nodes, node, settings, entry.slots))
+    return _write({path: "\n".join(filter(None, tables)).encode()}) + _starter(path.parent)
 
 
-def _nodes(words: list[str]) -> dict[str, Any]:
-    """A node is named after its host, less the domain where that leaves it distinct."""
-    addresses = [re.fullmatch(r"(?:(.*)@)?(.*?)(?::(\d+))?", word).groups() for word in words]  # type: ignore[union-attr]
-    short = [host if re.fullmatch(r"[\d.]+", host) else host.partition(".")[0] for _, host, _ in addresses]
+def _common_login(entries: list[HostEntry]) -> dict[str, Any]:
+    """Returns what an Ansible inventory or a `ray up` file says of all of its hosts alike."""
+    values = {key: {getattr(entry, key) if entry.name else None for entry in entries} for key in LOGIN}
+    return {key: found.pop() for key, found in values.items() if len(found) == 1 and None not in found}
+
+
+def _node_tables(entries: list[HostEntry], common: dict[str, Any]) -> dict[str, Any]:
+    """Names each node as its list does, without the domain if the name stays distinct."""
+    names = [entry.name or entry.host for entry in entries]
+    short = [name if re.fullmatch(r"[\d.]+", name) else name.partition(".")[0] for name in names]
     nodes = {}
-    for index, (user, host, port) in enumerate(addresses):
+    for index, entry in enumerate(entries):
         name = short[index] if short.count(short[index]) == 1 else f"{short[index]}-{index + 1}"
-        settings = {"host": host if host != name else None, "user": user, "port": port and int(port)}
+        settings = {"host": entry.host if entry.host != name else None}
+        settings |= {key: getattr(entry, key) for key in LOGIN if key not in common}
         nodes[name] = {key: value for key, value in settings.items() if value}
     return nodes
 
 
-def _render(site: Site, given: dict[str, Any], pythons: dict[str, dict[str, Any]]) -> str:
-    parts = ["# Written by `clusterctl init`. The first node is the head.\nformat = 1\n"]
-    parts.append(
-        _table("cluster", given["cluster"]) + '# storage = "/nfs/runs"  # a folder that all nodes share\n'
-    )
-    parts.append(_table("ssh", given["ssh"], "~/.ssh/config applies too") if given["ssh"] else "")
-    parts.append(_runtime(pythons))
-    for name, node in given["nodes"].items():
-        facts, interface = site.facts[name], site.interface(name) or {}
-        found = f"{facts['cpus']} CPUs, {facts['memory'] / 2**30:.0f} GiB"
-        speed = f", {interface['speed'] / 1000:g} Gbit/s" if interface["speed"] else ""
-        slots, ip = node.pop("slots"), tomlkit.item(site.ips[name]).comment(f"{interface['name']}{speed}")
-        settings = node | {"ip": ip}
-        if gpus := facts["gpus"]:
-            settings["gpus"] = tomlkit.item(min(len(gpus), slots or len(gpus))).comment(gpus[0]["name"])
-            if least := min(gpu["memory"] for gpu in gpus):
-                settings["gpu_memory"] = f"{round(least / 2**30)}GiB"
-        elif facts["npus"]:
-            settings["npus"] = min(facts["npus"], slots or facts["npus"])
-        parts.append(_table(f"nodes.{tomlkit.key(name).as_string()}", settings, found))
-        console.say(
-            f"{name}: {site.ips[name]} on {interface['name']}{speed}; {found}, "
-            f"{console.count(len(gpus), 'GPU')}"
-        )
-    return "\n".join(filter(None, parts))
+def _describe(nodes: Nodes, name: str, login: dict[str, Any], slots: int | None) -> str:
+    """Reports what a node has, and returns its table. `slots` limits the number of its accelerators."""
+    known, interface, gpus = nodes.facts[name], nodes.interface(name), nodes.gpus(name)
+    assert interface
+    found = f"{known['cpus']} CPUs, {known['memory'] / 2**30:.0f} GiB"
+    link = interface["name"] + (f", {interface['speed'] / 1000:g} Gbit/s" if interface["speed"] else "")
+    settings = login | {"ip": tomlkit.item(nodes.ips[name]).comment(link)}
+    for problem in gpus.warnings:
+        console.warn(f"{name}: {problem}")
+    if slots and slots < len(gpus.cards):
+        gpus = gpu_choice.narrowed(gpus, slots)
+    if gpus.cards:
+        models = ", ".join(dict.fromkeys(card["name"] for card in gpus.cards))
+        settings["gpus"] = tomlkit.item(gpus.gpus or len(gpus.cards)).comment(models)
+        if gpus.memory:
+            settings["gpu_memory"] = f"{round(gpus.memory / 2**30)}GiB"
+    elif gpus.gpus == 0:
+        settings["gpus"] = tomlkit.item(0).comment(gpus.warnings[0].cause)
+    elif known["npus"]:
+        settings["npus"] = min(known["npus"], slots or known["npus"])
+    console.say(f"{name}: {nodes.ips[name]} on {link}; {found}, {console.count(len(gpus.cards), 'GPU')}")
+    return _table(f"nodes.{tomlkit.key(name).as_string()}", settings, found)
 
 
 def _table(title: str, settings: dict[str, Any], comment: str = "") -> str:
@@ -81,30 +103,22 @@ def _table(title: str, settings: dict[str, Any], comment: str = "") -> str:
 
 
 def _runtime(pythons: dict[str, dict[str, Any]]) -> str:
-    """An environment that is complete and the same on every node, or else one that `up` builds."""
+    """Returns [runtime]: a complete environment that is the same on every node, or else a preset."""
     first = next(iter(pythons.values()))
     for python, versions in first.items():
-        if all(key in versions for key in NEEDED) and all(
-            found.get(python) == versions for found in pythons.values()
-        ):
+        everywhere = all(found.get(python) == versions for found in pythons.values())
+        if everywhere and all(key in versions for key in NEEDED):
             held = ", ".join(f"{key} {versions[key]}" for key in NEEDED if key != "aiohttp")
             return _table("runtime", {"python": python}, f"found on every node, with {held}")
-    seen = sorted(
-        {f"{path!r} ({known['python']})" for found in pythons.values() for path, known in found.items()}
-    )
+    seen = {f"{path!r} ({known['python']})" for found in pythons.values() for path, known in found.items()}
     text = _table("runtime", {"preset": "builtin"}, "`up` builds it on every node, with no root")
-    return (
-        text
-        + '# Or name an environment that has Ray: python = "/path/bin/python". Pythons found:\n'
-        + "".join(f"#   {python}\n" for python in seen)
-    )
+    text += '# Or name an environment that has Ray: python = "/path/bin/python". Pythons found:\n'
+    return text + "".join(f"#   {python}\n" for python in sorted(seen))
 
 
 def _starter(folder: Path) -> list[Path]:
     package = Path(clusterctl.__file__).parent
-    source = (
-        package / "starter" if (package / "starter").is_dir() else package.parent
-    )  # a wheel, or a checkout
+    source = package / "starter" if (package / "starter").is_dir() else package.parent  # wheel or checkout
     if taken := [folder / name for name in STARTER if (folder / name).exists()]:
         console.say(f"{taken[0]} exists, so no starter job was written")
         return []
@@ -118,7 +132,6 @@ def _write(contents: dict[Path, bytes]) -> list[Path]:
             with path.open("xb") as file:
                 file.write(content)
     except OSError as error:
-        raise BadInput(
-            f"cannot write {error.filename}: {error.strerror}; name another place with -i"
-        ) from None
+        cause = f"cannot write {error.filename}: {error.strerror}"
+        raise BadInput(f"{cause}; name another place with -i") from None
     return list(contents)

@@ -1,4 +1,4 @@
-"""Nodes on which somebody else starts Ray: what they should run, and waiting for a head of theirs."""
+"""Handles nodes on which somebody else starts Ray: prints their command, and waits for such a head."""
 
 import shlex
 import time
@@ -8,12 +8,12 @@ from clusterctl.cluster import spec
 from clusterctl.cluster.access import outside_api
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import BadInput, Error
-from clusterctl.jobs.api import Denied, RayApi
 from clusterctl.remote.fleet import Fleet
+from clusterctl.remote.ray_api import Denied, RayApi
 
 
 def await_head(inventory: Inventory, fleet: Fleet, seconds: float) -> RayApi:
-    """A head that the inventory marks `prestarted` is waited for. A bare address must answer now."""
+    """Waits for a head that the inventory marks `prestarted`. A bare address must answer at once."""
     marked = bool(inventory.nodes) and inventory.nodes[inventory.head].prestarted
     deadline, told = time.monotonic() + seconds, False
     while True:
@@ -38,9 +38,8 @@ def await_head(inventory: Inventory, fleet: Fleet, seconds: float) -> RayApi:
 
 
 def instruct(inventory: Inventory, name: str, port: int, head_ip: str, token: bool, seconds: float) -> None:
-    console.say(
-        f"{name} is prestarted and has not joined. Waiting up to {seconds:g} s. On {name}, run:", "bold"
-    )
+    title = f"{name} is prestarted and has not joined. Waiting up to {seconds:g} s. On {name}, run:"
+    console.say(title, "bold")
     if token:
         cluster = inventory.cluster
         source = cluster.token_file or f"{_token_path(inventory)} on {inventory.head}"
@@ -54,12 +53,11 @@ def _token_path(inventory: Inventory) -> str:
 
 
 def command(inventory: Inventory, name: str, port: int, head_ip: str, token: bool) -> str:
-    """For sh or bash. The inventory's [env] is left out, since it may hold secrets."""
+    """Returns the sh line that starts Ray there. The inventory's [env] is left out: it may hold secrets."""
     node, ip = inventory.nodes[name], inventory.declared_ip(name)
     assert ip
-    variables = spec.variables(inventory, name, ip, "${nic}") | {
-        "RAY_AUTH_MODE": "token" if token else "disabled"
-    }
+    variables = spec.variables(inventory, name, ip, "${nic}")
+    variables["RAY_AUTH_MODE"] = "token" if token else "disabled"
     variables |= {"RAY_AUTH_TOKEN_PATH": _token_path(inventory).replace("~", "$HOME")} if token else {}
     arguments = [f"--address={head_ip}:{port}"]
     if name == inventory.head:
@@ -69,13 +67,11 @@ def command(inventory: Inventory, name: str, port: int, head_ip: str, token: boo
         arguments += [f"--dashboard-port={dashboard}"] if dashboard.isdigit() else []
     python = node.python or inventory.runtime.python or "python"
     python = "~/" + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
+    arguments += spec.arguments(inventory, name, ip)
+    assignments = " ".join(f'{key}="{value}"' for key, value in variables.items())
     steps = [
         node.activate or inventory.runtime.activate,
         f"nic=$(ip -o -4 addr show to {ip} | awk '{{print $2}}')",
-        " ".join(f'{key}="{value}"' for key, value in variables.items())
-        + (
-            f" {python} -m ray.scripts.scripts start "
-            f"{shlex.join(arguments + spec.arguments(inventory, name, ip))}"
-        ),
+        f"{assignments} {python} -m ray.scripts.scripts start {shlex.join(arguments)}",
     ]
     return " && ".join(filter(None, steps))

@@ -1,31 +1,33 @@
-"""Deals with nodes that run with other settings than the inventory's, or have left it."""
+"""Restarts nodes whose settings differ from the inventory's, and stops nodes that have left it."""
 
+import contextlib
 from pathlib import Path
-from typing import Any
 
 from clusterctl import console
-from clusterctl.cluster.access import head_api, outside_api
-from clusterctl.cluster.site import Site
+from clusterctl.cluster.access import head_api, outside_api, target_of
+from clusterctl.cluster.nodes import Nodes
 from clusterctl.cluster.spec import differences
 from clusterctl.config.inventory import Login
 from clusterctl.errors import Error
-from clusterctl.jobs import runs
+from clusterctl.node import facts, service
+from clusterctl.node.records import NodeSpec
 from clusterctl.remote.fleet import Failures, each
+from clusterctl.runs import runs
+from clusterctl.runs.store import SshStore
 
-GRACE_SECONDS = 5  # for a node to sign off, so that Ray does not go on listing it
+GRACE_SECONDS = 5  # for a node to deregister, so that Ray does not go on listing it
 
 
-def is_foreign(site: Site, name: str) -> bool:
+def is_foreign(site: Nodes, name: str) -> bool:
     """Whether the node serves a cluster of the same name whose head is not in this inventory."""
     running, head = site.running(name), site.inventory.head
     if not running or running["head"] or site.inventory.cluster.address or head not in site.facts:
         return False
-    ours = {found["ip"] for facts in site.facts.values() for found in facts["interfaces"]}
-    ours |= {site.inventory.declared_ip(node) for node in site.inventory.nodes}
-    return running["head_ip"] not in ours
+    ours = {found["ip"] for known in site.facts.values() for found in known["interfaces"]}
+    return running["head_ip"] not in {*ours, *map(site.inventory.declared_ip, site.inventory.nodes)}
 
 
-def foreign_advice(site: Site, name: str) -> str:
+def foreign_advice(site: Nodes, name: str) -> str:
     return (
         f'it serves another cluster named "{site.cluster}", '
         f"whose head is {site.facts[name]['service']['spec']['head_ip']}. "
@@ -33,95 +35,81 @@ def foreign_advice(site: Site, name: str) -> str:
     )
 
 
-def busy(site: Site) -> dict[str, str]:
-    """The jobs that stopping our nodes could kill, on whichever node is the head now."""
+def busy(site: Nodes) -> dict[str, str]:
+    """Returns the jobs that stopping our nodes could kill. It asks the node that is the head now."""
     running = {name: spec for name in site.hosts if (spec := site.running(name))}
-    heads = [site.hosts[name] for name, spec in running.items() if spec["head"]]
-    try:
-        if heads:
-            return runs.busy(head_api(heads[0], heads[0].call("service.access", cluster=site.cluster)))
-        return (
-            runs.busy(outside_api(site.inventory, site.fleet))
-            if running and site.inventory.cluster.address
-            else {}
-        )
-    except Error:  # Ray does not answer, so go by the run folders
-        found = (
-            heads[0].call("unfinished.ids", runs=site.inventory.runs_dir, cluster=site.cluster)
-            if heads
-            else []
-        )
-        return dict.fromkeys(found, "RUNNING")
+    if name := next((name for name, spec in running.items() if spec["head"]), None):
+        head = site.hosts[name]
+        state = head.remote(service.access)(site.cluster)
+        api = head_api(head, state) if state["running"] else None
+        return runs.unended(runs.Target(SshStore(head, str(running[name]["runs"])), api, site.cluster))
+    with contextlib.suppress(Error):  # a head that is gone has no jobs
+        if running and site.inventory.cluster.address:
+            return runs.unended(target_of(site.inventory, outside_api(site.inventory, site.fleet)))
+    return {}
 
 
-def restart_changed(site: Site, specs: dict[str, dict[str, Any]], busy: dict[str, str]) -> None:
-    """Stop the nodes whose settings changed, so that they start anew; but never under a job."""
+def restart_changed(site: Nodes, specs: dict[str, NodeSpec], busy: dict[str, str]) -> None:
+    """Stops the nodes whose settings changed, so that they start anew; but never while a job runs."""
     running = {name: spec for name in site.hosts if (spec := site.running(name))}
     changed = {name: found for name in running if (found := differences(running[name], specs[name]))}
     head = site.inventory.head
     if any(running[name]["head"] for name in changed) or (head in site.hosts and head not in running):
         changed = {name: ["its head"] for name in running} | changed
     for name, found in changed.items():
+        reasons, jobs = ", ".join(found), ", ".join(busy)
         if busy:
-            console.warn(
-                f"{name} needs a restart for: {', '.join(found)}. Run `up` again after {', '.join(busy)} ends"
-            )
+            console.warn(f"{name} needs a restart for: {reasons}. Run `up` again after {jobs} ends")
         else:
-            console.say(f"Restarting {name} for: {', '.join(found)}")
+            console.say(f"Restarting {name} for: {reasons}")
     if not busy:
-        for name in site.each(
-            lambda host: host.call("service.stop", cluster=site.cluster, grace=GRACE_SECONDS), changed
-        ):
+        for name in site.each(lambda host: host.remote(service.stop)(site.cluster, GRACE_SECONDS), changed):
             site.facts[name]["service"]["running"] = False
 
 
-def departed(site: Site) -> dict[str, Login]:
-    """Machines that an earlier `up` started and the inventory no longer has, from the head's record."""
+def departed(site: Nodes) -> dict[str, Login]:
+    """Returns the machines that an earlier `up` started and the inventory no longer has."""
     head = site.hosts.get(site.inventory.head)
-    record = head.call("service.members", cluster=site.cluster) if head else {}
+    record = head.remote(service.members)(site.cluster) if head else {}
     hosts = {site.inventory.login(name).host for name in site.inventory.nodes}
-    for login in record.values():  # a key that another laptop used
-        login["key"] = (
-            login["key"] if Path(login.get("key") or "").is_file() else site.inventory.login_at("any").key
-        )
+    for login in record.values():
+        if not Path(login.get("key") or "").is_file():  # such as a key of another laptop
+            login["key"] = site.inventory.login_at("any").key
     return {name: Login(**login) for name, login in record.items() if login["host"] not in hosts}
 
 
-def stop_departed(site: Site, gone: dict[str, Login], grace: float) -> tuple[list[str], Failures]:
-    """The names that were stopped, and the failures, which stay in the head's record.
+def stop_departed(site: Nodes, gone: dict[str, Login], grace: float) -> tuple[list[str], Failures]:
+    """Returns the names that were stopped, and the failures, which stay in the head's record.
 
-    A machine that is a present node by another name is left running.
+    A machine that is still in the inventory under another name is left running.
     """
     hosts, failures = site.fleet.open({f"{name} (removed)": login for name, login in gone.items()})
-    facts, more = each(hosts.values(), lambda host: host.call("facts.brief", cluster=site.cluster))
+    seen, unseen = each(hosts.values(), lambda host: host.remote(facts.brief)(site.cluster))
     present = {known["machine"] for known in site.facts.values()}
     head_ips = {found["ip"] for found in site.facts[site.inventory.head]["interfaces"]} if gone else set()
     ours = [
         hosts[name]
-        for name, known in facts.items()
-        if known["machine"] not in present and known["service"].get("spec", {}).get("head_ip") in head_ips
+        for name, known in seen.items()
+        if (spec := known["service"].get("spec")) and spec["head_ip"] in head_ips
+        if known["machine"] not in present
     ]
-    stopped, most = each(ours, lambda host: host.call("service.leave", cluster=site.cluster, grace=grace))
-    failures |= more | most
+    stopped, unstopped = each(ours, lambda host: host.remote(service.leave)(site.cluster, grace))
+    failures |= unseen | unstopped
     record_members(site, {name: login for name, login in gone.items() if f"{name} (removed)" in failures})
     return list(stopped), failures
 
 
-def record_members(site: Site, leftover: dict[str, Login]) -> None:
+def record_members(site: Nodes, leftover: dict[str, Login]) -> None:
     logins = leftover | {name: site.inventory.login(name) for name in site.inventory.managed}
     nodes = {name: login.model_dump(exclude_none=True) for name, login in logins.items()}
-    site.each(
-        lambda host: host.call("service.members", cluster=site.cluster, nodes=nodes), [site.inventory.head]
-    )
+    site.each(lambda host: host.remote(service.members)(site.cluster, nodes), [site.inventory.head])
 
 
-def drain_removed(site: Site, busy: dict[str, str]) -> None:
+def drain_removed(site: Nodes, busy: dict[str, str]) -> None:
     gone = departed(site)
     if gone and busy:
-        console.warn(
-            f"{', '.join(gone)} left the inventory, "
-            f"and will be stopped by an `up` after {', '.join(busy)} ends"
-        )
+        names, jobs = ", ".join(gone), ", ".join(busy)
+        console.warn(f"{names} left the inventory, and will be stopped by an `up` after {jobs} ends")
         return record_members(site, gone)
     stopped, failures = stop_departed(site, gone, GRACE_SECONDS)
     for name in stopped:

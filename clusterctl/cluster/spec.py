@@ -1,17 +1,19 @@
-"""What a node's Ray is started with. No I/O."""
+"""Computes the arguments and variables with which a node's Ray is started. No I/O."""
 
 import json
 from typing import Any
 
 from clusterctl.config.inventory import Inventory
-from clusterctl.jobs.api import NODE_LABEL
+from clusterctl.node.records import NodeSpec, RuntimeSpec
+from clusterctl.remote.ray_api import NODE_LABEL
+from clusterctl.runtimes.gpu_choice import count
 
 DEFAULT_PORT = 6379
 _HEAD_ARGUMENTS = ["--head", "--include-dashboard=true", "--dashboard-host=127.0.0.1", "--no-monitor"]
 
 
 def arguments(inventory: Inventory, name: str, ip: str) -> list[str]:
-    """For `ray start`, less those that depend on the head's ports."""
+    """Returns the arguments of `ray start`, except those that depend on the head's ports."""
     node = inventory.nodes[name]
     resources = dict(node.resources) | ({"NPU": count(node.npus)} if node.npus else {})
     labels = node.labels | {NODE_LABEL: name}
@@ -29,7 +31,7 @@ def arguments(inventory: Inventory, name: str, ip: str) -> list[str]:
 
 
 def variables(inventory: Inventory, name: str, ip: str, interface: str) -> dict[str, str]:
-    """Left alone, these libraries take the address that the hostname resolves to, or the first card."""
+    """Names the network interface. Otherwise these libraries go by the hostname, or take the first one."""
     node = inventory.nodes[name]
     found = {
         "GLOO_SOCKET_IFNAME": interface,
@@ -48,14 +50,10 @@ def variables(inventory: Inventory, name: str, ip: str, interface: str) -> dict[
     return found
 
 
-def count(devices: int | list[int] | None) -> int | None:
-    return len(devices) if isinstance(devices, list) else devices
-
-
 def node_spec(
-    inventory: Inventory, name: str, ip: str, interface: str, runtime: dict[str, Any], head_ip: str
-) -> dict[str, Any]:
-    """What the supervisor stores as spec.json, less the ports, which the head may choose."""
+    inventory: Inventory, name: str, ip: str, interface: str, runtime: RuntimeSpec, head_ip: str
+) -> NodeSpec:
+    """Returns the node's spec without the ports, which the head may choose."""
     head = name == inventory.head
     return {
         "cluster": inventory.cluster.name,
@@ -69,18 +67,14 @@ def node_spec(
     }
 
 
-def differences(running: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    """The names of what changed. Values are left out, since a variable may hold a secret."""
+def differences(running: NodeSpec, wanted: NodeSpec) -> list[str]:
+    """Returns the names of the changed settings, but no values, since a variable may hold a secret."""
 
-    def flat(spec: dict[str, Any]) -> dict[str, Any]:
+    def flat(spec: NodeSpec) -> dict[str, Any]:
         options = dict(argument.removeprefix("--").partition("=")[::2] for argument in spec["arguments"])
         runtime = {key: value for key, value in spec["runtime"].items() if key != "env"}
-        return (
-            options
-            | runtime
-            | spec["runtime"]["env"]
-            | {"the head's IP": spec["head_ip"], "runs folder": spec["runs"]}
-        )
+        others = {"the head's IP": spec["head_ip"], "runs folder": spec["runs"]}
+        return {**options, **runtime, **spec["runtime"]["env"], **others}
 
     old, new = flat(running), flat(wanted)
     if wanted.get("port"):

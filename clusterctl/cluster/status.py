@@ -1,23 +1,24 @@
-"""What Ray says of the inventory's nodes."""
+"""`status`: the inventory's nodes as Ray lists them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from clusterctl.cluster.access import reach
+from clusterctl.cluster.access import reach, target_of
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import BadInput, Error
-from clusterctl.jobs import runs
-from clusterctl.jobs.api import RayApi, RayNode
+from clusterctl.node import service
 from clusterctl.remote.fleet import Fleet
+from clusterctl.remote.ray_api import RayApi, RayNode
+from clusterctl.runs import runs
 
 ALIVE = "alive"
-_HIDDEN = ("node:", "accelerator_type:")  # Ray's own resources that say nothing here
+_HIDDEN = ("node:", "accelerator_type:")  # Ray's own resources, which are not shown
 
 
 @dataclass(frozen=True)
 class NodeStatus:
     name: str
     ip: str | None
-    state: str  # alive; dead; absent: never joined; down: the cluster is; unknown: the head cannot be asked
+    state: str  # alive, dead, absent (never joined), down (the whole cluster) or unknown (no head answers)
     head: bool
     resources: dict[str, float] = field(default_factory=dict)
 
@@ -36,45 +37,44 @@ class Status:
 
 def status(inventory: Inventory, fleet: Fleet) -> Status:
     try:
-        api = reach(inventory, fleet).api
-        return (
-            ask(inventory, api)
-            if api
-            else blank(inventory, "down", "the cluster is not up; run `clusterctl up`")
-        )
+        return of(inventory, reach(inventory, fleet))
     except BadInput:
         raise
     except Error as error:
         return blank(inventory, "unknown", str(error))
 
 
+def of(inventory: Inventory, target: runs.Target) -> Status:
+    if target.api:
+        return ask(inventory, target.api)
+    return replace(blank(inventory, "down", "the cluster is not up; run `clusterctl up`"), jobs=_jobs(target))
+
+
+def _jobs(target: runs.Target) -> list[dict[str, str]]:
+    return [{"id": run_id, "status": state} for run_id, state in runs.unended(target).items()]
+
+
 def blank(inventory: Inventory, state: str, problem: str) -> Status:
-    nodes = [
-        NodeStatus(name, inventory.declared_ip(name), state, name == inventory.head)
-        for name in inventory.nodes
-    ]
+    head = inventory.head
+    nodes = [NodeStatus(name, inventory.declared_ip(name), state, name == head) for name in inventory.nodes]
     return Status(inventory.cluster.name, nodes, problem=problem)
 
 
 def ask(inventory: Inventory, api: RayApi) -> Status:
     listed = api.nodes()
     nodes, known = [], set()
-    for name in inventory.nodes:
-        entries = entries_of(inventory, name, listed)
+    for node in blank(inventory, "absent", "").nodes:
+        entries = entries_of(inventory, node.name, listed)
         known |= {entry.id for entry in entries}
-        absent = NodeStatus(name, inventory.declared_ip(name), "absent", name == inventory.head)
-        nodes.append(_describe(name, entries[-1]) if entries else absent)
+        nodes.append(_describe(node.name, entries[-1]) if entries else node)
     nodes += [_describe(entry.name, entry) for entry in listed if entry.alive and entry.id not in known]
-    jobs = [{"id": run_id, "status": state} for run_id, state in runs.busy(api).items()]
-    return Status(inventory.cluster.name, nodes, jobs)
+    return Status(inventory.cluster.name, nodes, _jobs(target_of(inventory, api)))
 
 
 def entries_of(inventory: Inventory, name: str, listed: list[RayNode]) -> list[RayNode]:
-    """Ray's entries for one node of the inventory, with the one that counts last."""
+    """Returns Ray's entries for one node of the inventory, with the live one last."""
     ips = {inventory.declared_ip(name), inventory.nodes[name].host or name}
-    entries = [
-        entry for entry in listed if entry.name == name or (entry.name == entry.ip and entry.ip in ips)
-    ]
+    entries = [node for node in listed if node.name == name or (node.name == node.ip and node.ip in ips)]
     return sorted(entries, key=lambda entry: entry.alive)
 
 
@@ -84,11 +84,9 @@ def _describe(name: str, entry: RayNode) -> NodeStatus:
 
 
 def node_logs(inventory: Inventory, fleet: Fleet, name: str, lines: int) -> dict[str, str]:
-    """The end of the supervisor's log and of Ray's own, by path."""
+    """Returns the end of the supervisor's log and of Ray's own logs, by path."""
     if name not in inventory.managed:
-        raise BadInput(
-            f"--node {name}: not a node that clusterctl starts; "
-            f"those are {', '.join(inventory.managed) or 'none'}"
-        )
+        managed = ", ".join(inventory.managed) or "none"
+        raise BadInput(f"--node {name}: not a node that clusterctl starts; those are {managed}")
     host = fleet.one(name, inventory.login(name))
-    return host.call("service.logs", cluster=inventory.cluster.name, node=name, lines=lines)
+    return host.remote(service.logs)(inventory.cluster.name, name, lines)

@@ -1,149 +1,150 @@
-"""`up`: make the cluster match the inventory."""
+"""`up`: makes the cluster match the inventory."""
 
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from clusterctl import console
-from clusterctl.cluster import doctor, network, prestarted, reconcile, runtimes, spec
+from clusterctl.cluster import doctor, network, prestarted, reconcile, spec
 from clusterctl.cluster.access import head_api
 from clusterctl.cluster.checks import links
-from clusterctl.cluster.site import Site
+from clusterctl.cluster.nodes import Nodes, provide_runtimes
+from clusterctl.cluster.start_limit import StartLimiter
 from clusterctl.cluster.status import ALIVE, Status, ask, entries_of
-from clusterctl.cluster.waves import Waves
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import Error
-from clusterctl.jobs.api import RayApi
+from clusterctl.node import autostart, net, service
+from clusterctl.node.records import NodeSpec
 from clusterctl.remote.diagnose import Unreachable
 from clusterctl.remote.fleet import Fleet, failed
 from clusterctl.remote.host import Host
+from clusterctl.remote.ray_api import RayApi
 
 TIMEOUT_SECONDS = 300
 LISTING_SECONDS = 90  # for Ray's list to catch up with nodes that are healthy, or gone
-Specs = dict[str, dict[str, Any]]
+Specs = dict[str, NodeSpec]
 Start = Callable[[Host], object]
 
 
+class _Head(NamedTuple):
+    api: RayApi
+    ip: str
+    port: int
+
+
 def up(inventory: Inventory, fleet: Fleet, timeout: float = TIMEOUT_SECONDS) -> Status:
-    site = Site.connect(inventory, fleet)
+    nodes = Nodes.connect(inventory, fleet)
     api = prestarted.await_head(inventory, fleet, timeout) if inventory.cluster.address else None
-    _inspect(site)
-    _check(site)
-    specs = _specs(site, api)
-    busy = reconcile.busy(site)
-    reconcile.restart_changed(site, specs, busy)
-    waves = Waves(site)
-    api, head, start = _start(site, specs, api, waves)
-    reconcile.drain_removed(site, busy)
-    _await_healthy(site, head, timeout, waves, start)
-    _arrange_boot(site)
-    return _await_listed(site, api, head, timeout)
+    _inspect(nodes)
+    _check(nodes)
+    specs = _specs(nodes, api)
+    busy = reconcile.busy(nodes)
+    reconcile.restart_changed(nodes, specs, busy)
+    limiter = StartLimiter(nodes)
+    head = _start_head(nodes, specs, api)
+    start = partial(_start_worker, specs, head)
+    nodes.each(start, [name for name in nodes.hosts if name != inventory.head and name not in limiter.later])
+    reconcile.drain_removed(nodes, busy)
+    _await_healthy(nodes, head, timeout, limiter, start)
+    _arrange_boot(nodes)
+    return _await_listed(nodes, head, timeout)
 
 
-def _inspect(site: Site) -> None:
-    site.survey(runtimes.provide(site))
-    for name in [name for name in site.hosts if reconcile.is_foreign(site, name)]:
-        site.drop(name, Error(reconcile.foreign_advice(site, name)))
-    for name, ip in network.choose_ips(site).items():
-        console.say(f"{name}: using {ip} on {(site.interface(name) or {}).get('name')}")
+def _inspect(nodes: Nodes) -> None:
+    nodes.gather_facts(provide_runtimes(nodes))
+    for name in [name for name in nodes.hosts if reconcile.is_foreign(nodes, name)]:
+        nodes.drop(name, Error(reconcile.foreign_advice(nodes, name)))
+    for name, ip in network.choose_ips(nodes).items():
+        console.say(f"{name}: using {ip} on {nodes.interface_name(name)}")
 
 
-def _check(site: Site) -> None:
-    """Drop the nodes that would hang. Before any starts, also tell of what may hurt later."""
-    starting = not all(map(site.running, site.hosts))
-    for check in doctor.BLOCKING + ([links.quick] if starting and len(site.hosts) > 1 else []):
-        for finding in list(check(site)):
+def _check(nodes: Nodes) -> None:
+    """Drops the nodes on which Ray would hang. If any is to start, also runs the checks that only warn."""
+    starting = not all(map(nodes.running, nodes.hosts))
+    for check in doctor.BLOCKING + ([links.quick] if starting and len(nodes.hosts) > 1 else []):
+        for finding in list(check(nodes)):
             if finding.level == "fail":
-                site.drop(finding.node, Error(str(finding)))
-    _need_head(site)
+                nodes.drop(finding.node, Error(str(finding)))
+    _need_head(nodes)
     if starting:
-        for nodes, finding in doctor.fold(found for found in doctor.quick(site) if found.level != "ok"):
-            console.warn(f"{nodes}: {finding}")
-        _need_head(site)
+        for names, finding in doctor.fold(found for found in doctor.quick(nodes) if found.level != "ok"):
+            console.warn(f"{names}: {finding}")
+        _need_head(nodes)
 
 
-def _need_head(site: Site) -> None:
-    if site.inventory.head in site.failures:
-        raise failed(site.failures, f"the head {site.inventory.head} failed, so the cluster is not up:")
+def _need_head(nodes: Nodes) -> None:
+    if nodes.inventory.head in nodes.failures:
+        raise failed(nodes.failures, f"the head {nodes.inventory.head} failed, so the cluster is not up:")
 
 
-def _specs(site: Site, api: RayApi | None) -> Specs:
-    inventory = site.inventory
-    head_ip = (
-        next(node.ip for node in api.nodes() if node.head and node.alive) if api else site.ips[inventory.head]
-    )
+def _specs(nodes: Nodes, api: RayApi | None) -> Specs:
+    inventory = nodes.with_chosen_gpus()
+    head_ip = next(n.ip for n in api.nodes() if n.head and n.alive) if api else nodes.ips[inventory.head]
     specs = {}
-    for name in site.hosts:
-        interface = (site.interface(name) or {})["name"]
-        found = spec.node_spec(inventory, name, site.ips[name], interface, site.runtimes[name], head_ip)
-        specs[name] = found | {"port": inventory.cluster.port}
-    site.ips.setdefault(inventory.head, head_ip)
+    for name in nodes.hosts:
+        interface = str(nodes.interface_name(name))
+        found = spec.node_spec(inventory, name, nodes.ips[name], interface, nodes.runtimes[name], head_ip)
+        specs[name] = found | {"port": inventory.cluster.port or 0}
+    nodes.ips.setdefault(inventory.head, head_ip)
     return specs
 
 
-def _start(
-    site: Site, specs: Specs, api: RayApi | None, waves: Waves
-) -> tuple[RayApi, dict[str, Any], Start]:
-    """Workers start while the head still does. Returns its API, IP and port, and how to start the rest."""
-    inventory = site.inventory
-    head = {"head_ip": site.ips[inventory.head], "port": inventory.cluster.port or spec.DEFAULT_PORT}
-
-    def start(host: Host, ports: dict[str, Any], token: str | None) -> dict[str, Any]:
-        return host.call("service.start", spec=specs[host.name] | ports, secret=token)
-
-    if starting := [name for name in site.hosts if not site.running(name)]:
+def _start_head(nodes: Nodes, specs: Specs, api: RayApi | None) -> _Head:
+    """Returns before the head is healthy, so that the workers start meanwhile."""
+    name = nodes.inventory.head
+    if starting := [node for node in nodes.hosts if not nodes.running(node)]:
         console.say(f"Starting Ray on {', '.join(starting)}")
-    if api is None:
-        service = site.each(lambda host: start(host, {}, None), [inventory.head])
-        _need_head(site)
-        api = head_api(site.hosts[inventory.head], service[inventory.head])
-        head = {key: service[inventory.head]["spec"][key] for key in head}
-    worker = partial(start, ports=head, token=api.token)
-    site.each(worker, [name for name in site.hosts if name != inventory.head and name not in waves.later])
-    return api, head, worker
+    if api:
+        return _Head(api, nodes.ips[name], nodes.inventory.cluster.port or spec.DEFAULT_PORT)
+    states = nodes.each(lambda host: host.remote(service.start)(specs[name], None), [name])
+    _need_head(nodes)
+    chosen = states[name]["spec"]
+    return _Head(head_api(nodes.hosts[name], states[name]), chosen["head_ip"], chosen["port"])
 
 
-def _await_healthy(site: Site, head: dict[str, Any], timeout: float, waves: Waves, start: Start) -> None:
-    def healthy(host: Host, seconds: float = timeout) -> None:
-        state = host.call("service.wait", wait=seconds + 30, cluster=site.cluster, seconds=seconds)
+def _start_worker(specs: Specs, head: _Head, host: Host) -> None:
+    host.remote(service.start)(specs[host.name] | {"head_ip": head.ip, "port": head.port}, head.api.token)
+
+
+def _await_healthy(nodes: Nodes, head: _Head, timeout: float, limiter: StartLimiter, start: Start) -> None:
+    def healthy(host: Host) -> None:
+        state = host.remote(service.wait, wait=timeout + 30)(nodes.cluster, timeout)
         if state["phase"] != "healthy":
-            cause = state.get("cause") or f"it is {state['phase']} after {seconds:g} s"
+            cause = state.get("cause") or f"it is {state['phase']} after {timeout:g} s"
             log = f"\nThe end of {state['log_path']}:\n{state['log']}" if state.get("log") else ""
             raise Error(f"Ray did not start: {cause}{log}")
 
     def joined(host: Host) -> None:
-        target = {"ip": head["head_ip"], "port": head["port"], "greeting": None}
-        if error := host.call("net.dial", targets=[target], seconds=network.DIAL_SECONDS)[0].get("error"):
-            if not site.running(host.name):
-                host.call("service.stop", cluster=site.cluster)
-            raise Error(
-                f"it cannot reach the head at {head['head_ip']}:{head['port']} ({error}); {links.OPEN_UP}"
-            )
-        with waves.turn(host.name):
-            if host.name in waves.later:
+        target = {"ip": head.ip, "port": head.port, "greeting": None}
+        if error := host.remote(net.dial)([target], network.DIAL_SECONDS)[0].get("error"):
+            if not nodes.running(host.name):
+                host.remote(service.stop)(nodes.cluster)
+            raise Error(f"it cannot reach the head at {head.ip}:{head.port} ({error}); {links.OPEN_UP}")
+        with limiter.turn(host.name):
+            if host.name in limiter.later:
                 start(host)
             healthy(host)
 
-    site.each(healthy, [site.inventory.head])
-    if site.inventory.head in site.failures:
-        started = [name for name in site.hosts if not site.running(name)]
-        site.each(lambda host: host.call("service.stop", cluster=site.cluster), started)
-    _need_head(site)
-    site.each(joined, [name for name in site.hosts if name != site.inventory.head])
+    nodes.each(healthy, [nodes.inventory.head])
+    if nodes.inventory.head in nodes.failures:
+        started = [name for name in nodes.hosts if not nodes.running(name)]
+        nodes.each(lambda host: host.remote(service.stop)(nodes.cluster), started)
+    _need_head(nodes)
+    nodes.each(joined, [name for name in nodes.hosts if name != nodes.inventory.head])
 
 
-def _arrange_boot(site: Site) -> None:
-    wanted = site.inventory.cluster.start_at_boot
-    changing = [name for name in site.hosts if site.facts[name]["starts_at_boot"] != wanted]
-    function = "autostart.install" if wanted else "autostart.remove"
-    for name, means in site.each(lambda host: host.call(function, cluster=site.cluster), changing).items():
+def _arrange_boot(nodes: Nodes) -> None:
+    wanted = nodes.inventory.cluster.start_at_boot
+    changing = [name for name in nodes.hosts if nodes.facts[name]["starts_at_boot"] != wanted]
+    change = autostart.install if wanted else autostart.remove
+    for name, means in nodes.each(lambda host: host.remote(change)(nodes.cluster), changing).items():
         console.say(f"{name}: starts at boot, by {means}" if wanted else f"{name}: no longer starts at boot")
 
 
-def _await_listed(site: Site, api: RayApi, head: dict[str, Any], timeout: float) -> Status:
-    """Wait until Ray lists each node as alive, and no longer lists its earlier self."""
-    inventory = site.inventory
+def _await_listed(nodes: Nodes, head: _Head, timeout: float) -> Status:
+    """Waits until Ray lists each node as alive exactly once. A restarted node is briefly listed twice."""
+    inventory, api = nodes.inventory, head.api
     by_hand = [name for name, node in inventory.nodes.items() if node.prestarted]
     began, told = time.monotonic(), False
     while True:
@@ -152,36 +153,31 @@ def _await_listed(site: Site, api: RayApi, head: dict[str, Any], timeout: float)
         waited = time.monotonic() - began
         absent = [name for name in by_hand if not alive[name]]
         for name in [] if told else absent:
-            prestarted.instruct(inventory, name, head["port"], head["head_ip"], bool(api.token), timeout)
+            prestarted.instruct(inventory, name, head.port, head.ip, bool(api.token), timeout)
         told = True
-        settling = any(alive[name] != 1 for name in site.hosts) and waited < LISTING_SECONDS
+        settling = any(alive[name] != 1 for name in nodes.hosts) and waited < LISTING_SECONDS
         if not settling and not (absent and waited < timeout):
-            return _conclude(site, ask(inventory, api), timeout)
+            return _final_status(nodes, ask(inventory, api), timeout)
         time.sleep(0.2)
 
 
-def _conclude(site: Site, status: Status, timeout: float) -> Status:
-    failures = site.failures
+def _final_status(nodes: Nodes, status: Status, timeout: float) -> Status:
+    failures = nodes.failures
     for node in status.nodes:
-        if node.state == ALIVE and isinstance(failures.get(node.name), Unreachable):
-            console.warn(
-                f"{node.name}: accepted because Ray lists it as alive, though SSH failed: "
-                f"{failures.pop(node.name)}"
-            )
-        elif node.state != ALIVE and site.inventory.nodes[node.name].prestarted:
-            failures[node.name] = Error(
-                f"it did not join in {timeout:g} s; run the command above there, then `up` again"
-            )
-        elif node.state != ALIVE:
-            failures.setdefault(
-                node.name, Error("Ray lists no live node at its IP; check its `ip`, and that Ray runs there")
-            )
+        name = node.name
+        if node.state == ALIVE:
+            if isinstance(failures.get(name), Unreachable):
+                error = failures.pop(name)
+                console.warn(f"{name}: accepted because Ray lists it as alive, though SSH failed: {error}")
+        elif nodes.inventory.nodes[name].prestarted:
+            fix = "run the command above there, then `up` again"
+            failures[name] = Error(f"it did not join in {timeout:g} s; {fix}")
+        elif name not in failures:
+            fix = "check its `ip`, and that Ray runs there"
+            failures[name] = Error(f"Ray lists no live node at its IP; {fix}")
     if failures:
-        title = (
-            f"{console.count(len(failures), 'node')} of {len(status.nodes)} failed. "
-            "The next `up` goes on from here:"
-        )
-        raise Incomplete(str(failed(failures, title)), status)
+        title = f"{console.count(len(failures), 'node')} of {len(status.nodes)} failed."
+        raise Incomplete(str(failed(failures, f"{title} The next `up` goes on from here:")), status)
     return status
 
 

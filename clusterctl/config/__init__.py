@@ -1,1 +1,1 @@
-"""TOML files become validated models."""
+"""Reads inventories, jobs and playbooks from TOML into validated models."""

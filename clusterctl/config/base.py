@@ -1,8 +1,12 @@
-"""What the models of all files share."""
+"""The base classes and string types that inventories, jobs and playbooks share."""
 
-from typing import Annotated
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, WrapValidator
+
+from clusterctl.config.sources import user_path
 
 
 class Section(BaseModel):
@@ -11,6 +15,42 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
     )
+
+
+class SettingsFile(Section):
+    """A whole file, which knows where it lies."""
+
+    format: Literal[1] = 1
+    _path: Path
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    def local_file(self, text: str) -> Path:
+        """Resolve a path on this machine, relative to the file's folder."""
+        return self._path.absolute().parent / user_path(text)
+
+
+def matching(pattern: str, problem: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.DOTALL):
+            raise ValueError(f'"{text}" {problem}')
+        return text
+
+    return AfterValidator(check)
+
+
+def either(kinds: str) -> WrapValidator:
+    """Gives one message for a union, in place of one for each of its members."""
+
+    def check(value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"must be {kinds}, not {value!r:.60}") from None
+
+    return WrapValidator(check)
 
 
 _NAME = r"^[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$"  # Ray's rule for labels

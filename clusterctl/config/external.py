@@ -10,7 +10,7 @@ from clusterctl.config.ppo import Checkpoint, Data, Model, Placement, PpoJob, Re
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The values of nested tables, under dotted keys."""
+    """Yield the values of nested tables under dotted keys."""
     for key, value in table.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")
@@ -35,7 +35,7 @@ Extra = Annotated[dict[str, Any], AfterValidator(_options)]
 class ExternalPpoJob(PpoJob):
     engine: Literal["openrlhf", "verl"]  # type: ignore[assignment]
     task: Literal["ppo"] = "ppo"
-    reward: Reward | None = None  # type: ignore[assignment]  # None: the trainer's own, on unconverted data
+    reward: Reward | None = None  # type: ignore[assignment]  # None: the trainer's reward, on unconverted data
     extra: Extra = Field(default_factory=dict)
 
 
@@ -57,3 +57,6 @@ class SftJob(Job):
     @property
     def batch(self) -> int:
         return self.train.batch or 128
+
+
+ExternalJob = ExternalPpoJob | SftJob

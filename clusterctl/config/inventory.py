@@ -1,30 +1,21 @@
 """The inventory: which machines make the cluster, and how to reach them."""
 
+import contextlib
 import ipaddress
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    ByteSize,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PlainValidator,
-    PrivateAttr,
-    TypeAdapter,
-    ValidationError,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PlainValidator, model_validator
 
-from clusterctl.config.base import Env, HostName, Name, Section, Text
+from clusterctl.config.base import Env, HostName, Name, Section, SettingsFile, Text, matching
 from clusterctl.config.load import read_toml, validate
 from clusterctl.config.sources import user_path
 from clusterctl.errors import BadInput
 
 LOCAL = "local"  # the host that is this machine, reached without SSH
+NODE_LABEL = "clusterctl/node"  # the Ray label that holds a node's name
 
 
 def _ip(text: str) -> str:
@@ -42,11 +33,9 @@ def _devices(value: Any) -> int | list[int]:
 
 
 def _size(value: Any) -> int:
-    try:
-        if type(value) in (int, str):
-            return int(TypeAdapter(ByteSize).validate_python(value))
-    except ValidationError:
-        pass
+    if type(value) in (int, str):
+        with contextlib.suppress(pydantic.ValidationError):
+            return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(value))
     raise ValueError(f'{value!r} is not a size; write it like "16GiB"')
 
 
@@ -61,23 +50,12 @@ def _address(text: str) -> str:
     return parts.geturl().rstrip("/")
 
 
-def _folder(text: str) -> str:
-    if not f"{text}/".startswith(("/", "~/")):
-        raise ValueError(f'"{text}" lies on the nodes, so it must begin with / or ~/')
-    return text
-
-
-def _image(text: str) -> str:
-    if not re.fullmatch(r"\w[\w./:@-]*", text):
-        raise ValueError(f'"{text}" is not the name of an image; write it like "org/name:tag"')
-    return text
-
-
 Ip = Annotated[str, AfterValidator(_ip)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Devices = Annotated[int | list[int], PlainValidator(_devices, json_schema_input_type=int | list[int])]
 Size = Annotated[int, PlainValidator(_size, json_schema_input_type=int | str)]
-Folder = Annotated[Text, AfterValidator(_folder)]
+Folder = Annotated[Text, matching("~|~?/.*", "lies on the nodes, so it must begin with / or ~/")]
+_IMAGE_RULE = matching(r"\w[\w./:@-]*", 'is not the name of an image; write it like "org/name:tag"')
 
 
 class Cluster(Section):
@@ -85,6 +63,7 @@ class Cluster(Section):
     head: Name | None = None
     port: Annotated[int, Field(ge=1024, le=65535)] | None = None
     storage: Folder | None = None
+    run_readers: Literal["owner", "group", "everyone"] = "owner"
     address: Annotated[str, AfterValidator(_address)] | None = None
     token_file: Text | None = None
     via: HostName | None = None
@@ -100,7 +79,7 @@ class Ssh(Section):
 
 
 class Login(Ssh):
-    """All that is needed to reach one machine."""
+    """The SSH settings for one machine."""
 
     host: HostName
 
@@ -110,13 +89,13 @@ class Runtime(Section):
     activate: Text | None = None
     preset: Literal["builtin", "openrlhf", "verl", "ray"] | None = None
     packages: list[Text] = Field(default_factory=list)
-    image: Annotated[str, AfterValidator(_image)] | None = None
+    image: Annotated[str, _IMAGE_RULE] | None = None
     tool: Literal["docker", "podman"] | None = None
     mounts: list[Folder] = Field(default_factory=list)
     options: list[Text] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _exists_or_is_built(self) -> Self:
+    def _check_kind(self) -> Self:
         if (self.tool or self.mounts or self.options) and not self.image:
             raise ValueError("tool, mounts and options are for a container; add image, or remove them")
         if (self.python or self.activate or self.image) and (self.preset or self.packages):
@@ -144,7 +123,7 @@ class Node(Ssh):
     prestarted: bool = False
 
     @model_validator(mode="after")
-    def _ray_accepts_it(self) -> Self:
+    def _check_resources(self) -> Self:
         if self.gpus and self.npus:
             raise ValueError("has both gpus and npus, but Ray takes one kind on a node; remove one")
         if self.object_store_memory is not None and self.object_store_memory < 75 << 20:
@@ -157,18 +136,13 @@ class Node(Ssh):
         return self
 
 
-class Inventory(Section):
-    format: Literal[1] = 1
+class Inventory(SettingsFile):
     cluster: Cluster = Field(default_factory=Cluster)
     ssh: Ssh = Field(default_factory=Ssh)
     runtime: Runtime = Field(default_factory=Runtime)
     env: Env = Field(default_factory=dict)
     nodes: dict[Name, Node] = Field(default_factory=dict)
-    _path: Path = PrivateAttr(default=Path("inventory.toml"))
-
-    @property
-    def path(self) -> Path:
-        return self._path
+    _path: Path = Path("inventory.toml")
 
     @property
     def head(self) -> str:
@@ -176,19 +150,14 @@ class Inventory(Section):
 
     @property
     def managed(self) -> list[str]:
-        """The nodes that clusterctl logs in to. An address with no node marked means none at all."""
+        """The nodes that clusterctl logs in to. Empty if `address` is set and no node is `prestarted`."""
         names = [name for name, node in self.nodes.items() if not node.prestarted]
         return [] if self.cluster.address and len(names) == len(self.nodes) else names
 
-    def local_file(self, text: str) -> Path:
-        """A file on this machine, counted from the inventory's folder."""
-        return self._path.absolute().parent / user_path(text)
-
     def login(self, name: str) -> Login:
         node = self.nodes[name]
-        return self.login_at(
-            node.host or name, node.model_dump(include=set(Ssh.model_fields), exclude_none=True)
-        )
+        overrides = node.model_dump(include=set(Ssh.model_fields), exclude_none=True)
+        return self.login_at(node.host or name, overrides)
 
     def login_at(self, host: str, overrides: dict[str, Any] | None = None) -> Login:
         settings = self.ssh.model_dump() | (overrides or {})
@@ -199,7 +168,7 @@ class Inventory(Section):
         return Login(host=host, **settings)
 
     def declared_ip(self, name: str) -> str | None:
-        """A node that is never probed may give its IP as its host."""
+        """Return the IP that the inventory gives. A node that we never log in to may give it as its host."""
         node = self.nodes[name]
         if node.ip or name in self.managed:
             return node.ip
@@ -217,7 +186,7 @@ class Inventory(Section):
         return f"{(self.cluster.storage or self.data_dir(self.head)).rstrip('/')}/runs"
 
     @model_validator(mode="after")
-    def _is_one_cluster(self) -> Self:
+    def _check_cluster(self) -> Self:
         cluster = self.cluster
         if not self.nodes and not cluster.address:
             raise ValueError(
@@ -240,7 +209,7 @@ class Inventory(Section):
             raise ValueError(
                 f"cluster.address means a head started elsewhere; add prestarted = true to nodes.{self.head}"
             )
-        owners: dict[str, str] = {}
+        owners: dict[str, str] = {}  # the node of each IP
         for name, node in self.nodes.items():
             ip = self.declared_ip(name)
             if node.prestarted and not ip:

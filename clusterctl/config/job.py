@@ -18,15 +18,15 @@ def _whole_or_share(amount: float) -> float:
     return amount
 
 
-Devices = Annotated[NonNegativeFloat, AfterValidator(_whole_or_share)]
+DeviceShare = Annotated[NonNegativeFloat, AfterValidator(_whole_or_share)]
 
 
 class Resources(Section):
-    """What one process holds."""
+    """The resources that one process reserves."""
 
     cpus: NonNegativeFloat = 0
-    gpus: Devices = 0
-    npus: Devices = 0
+    gpus: DeviceShare = 0
+    npus: DeviceShare = 0
     resources: dict[Text, NonNegativeFloat] = Field(default_factory=dict)
 
     @property
@@ -35,7 +35,7 @@ class Resources(Section):
         return {name: amount for name, amount in amounts.items() if amount}
 
     @model_validator(mode="after")
-    def _names_are_custom(self) -> Self:
+    def _check_names(self) -> Self:
         for name in {"CPU", "GPU"} & set(self.resources):
             raise ValueError(f"resources.{name} is Ray's own; set {name.lower()}s instead")
         return self
@@ -58,7 +58,7 @@ class Recovery(Section):
 
 
 class Job(Section):
-    """What every engine takes."""
+    """The keys that every engine takes."""
 
     format: Literal[1] = 1
     name: Name = "job"
@@ -81,7 +81,7 @@ class Job(Section):
                 continue
             try:
                 value = json.loads(str(env[variable]))
-            except ValueError:
+            except (ValueError, RecursionError):
                 like = "1" if key == "gpus" else '{"driver": 1}'
                 raise ValueError(f"env.{variable} is not JSON; write it like '{like}'") from None
             if driver.get(key, value) != value:

@@ -1,7 +1,7 @@
-"""Reads a TOML file into a model, and words what is wrong with it."""
+"""Reads a TOML file into a model, and turns its faults into messages."""
 
-import codecs
 import difflib
+import io
 import itertools
 import json
 import math
@@ -15,13 +15,22 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from clusterctl.config.base import PATTERN_RULES
+from clusterctl.config.nesting import MAX_DEPTH, TOO_DEEP, is_too_deep
+from clusterctl.config.text import BOM, open_text
 from clusterctl.errors import BadInput
 
 MAX_BYTES = 4 << 20
-MAX_DEPTH = 100
+MAX_PARTS = 50_000  # keys, values and tables; tomllib reads that many in half a second
+MAX_PROBLEMS = 20  # shown for one file
 MAX_SWEEP = 64  # each waiting run keeps a few processes on the head
-Model = TypeVar("Model", bound=BaseModel)
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
+# A string, a comment, or else a mark of TOML's structure. No branch can fail once begun, so none backtracks.
+_TOKEN = re.compile(
+    r'''"""(?:[^"\\]+|\\.|"(?!""))*"{0,5}|"(?:[^"\\\n]+|\\.)*"?'''
+    r"""|'''(?:[^']+|'(?!''))*'{0,5}|'[^'\n]*'?|#[^\n]*|([.=,\[])""",
+    re.DOTALL,
+)
 _KINDS = {
     "int": "a whole number",
     "float": "a number",
@@ -34,7 +43,7 @@ _KINDS = {
 
 
 def read_text(path: Path) -> str:
-    """A small text file, as any editor saves it."""
+    """Read a small text file, such as settings, a hostfile or a script."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -44,32 +53,47 @@ def read_text(path: Path) -> str:
         raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
     if len(raw) > MAX_BYTES:
         raise BadInput(f"{path}: larger than {MAX_BYTES >> 20} MiB, the limit for settings; check the path")
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = raw.decode(encoding).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        text = open_text(io.BytesIO(raw)).read().lstrip(BOM)
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8 text; save the file as UTF-8") from None
     if "\0" in text:
-        raise BadInput(f"{path}: holds NUL bytes, as UTF-32 and unmarked UTF-16 do; save the file as UTF-8")
+        raise BadInput(f"{path}: holds NUL bytes, so it is not text that can be read; save the file as UTF-8")
     return text
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path)
-    too_deep = BadInput(f"{path}: its lists or tables are nested too deeply; the limit is {MAX_DEPTH} levels")
-    if re.search(rf"""(?:\.\s*+[\w"'-]++\s*+){{{MAX_DEPTH}}}""", text):  # tomllib would take gigabytes for it
-        raise too_deep
     try:
-        return tomllib.loads(text)
-    except RecursionError:
-        raise too_deep from None
+        return _parse(text, path)
     except ValueError as error:
         raise BadInput(f"{path}: not valid TOML: {error}{_syntax_advice(text, str(error))}") from None
 
 
+def _parse(text: str, place: object) -> dict[str, Any]:
+    """Check the limits before parsing, since tomllib's time and memory are quadratic in a key's dots."""
+    too_deep, dots = BadInput(f"{place}: its lists or tables are {TOO_DEEP}"), 0
+    for count, mark in enumerate(token[1] for token in _TOKEN.finditer(text) if token[1]):
+        dots = dots + 1 if mark == "." else 0
+        if dots > MAX_DEPTH:
+            raise too_deep
+        if count == MAX_PARTS:
+            raise BadInput(
+                f"{place}: holds more than {MAX_PARTS:,} keys and values, the limit for settings; "
+                "check the path, or move data to a file of its own"
+            )
+    try:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    if is_too_deep(document):
+        raise too_deep
+    return document
+
+
 def _syntax_advice(text: str, error: str) -> str:
-    """The line itself is not shown, since it may hold a secret."""
+    """Suggest a fix for a syntax error. The line itself is not shown, since it may hold a secret."""
     place = re.search(r"line (\d+), column (\d+)", error)
     rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :] if place else ""
     if rest and not rest[0].isascii():
@@ -87,34 +111,39 @@ def override(document: dict[str, Any], setting: str) -> None:
     *tables, last = key.strip().split(".")
     if not equals or not all([*tables, last]):
         raise BadInput(f"--set {setting}: write it as KEY=VALUE, like --set train.steps=10")
+    if len(tables) >= MAX_DEPTH:
+        raise BadInput(f"--set {_short(key)}: its tables are {TOO_DEEP}")
     for table in tables:
         document = document.setdefault(table, {})
         if not isinstance(document, dict):
             raise BadInput(f"--set {setting}: {table} is a value, not a table; check the key")
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
+        value = _parse(f"value = {text}", key)["value"]
+    except (ValueError, BadInput):
         value = text
     document[last] = text if tables == ["env"] and not isinstance(value, str) else value
 
 
-def validate(model: type[Model], document: dict[str, Any], place: object) -> Model:
+def validate(model: type[ModelT], document: dict[str, Any], place: object) -> ModelT:
     try:
         return model.model_validate(document)
     except ValidationError as error:
-        raise BadInput("\n".join(f"{place}: {line}" for line in _problems(model, error.errors()))) from None
+        errors = error.errors(include_url=False)
+    lines = [*_problems(model, errors[:MAX_PROBLEMS])]
+    if len(errors) > MAX_PROBLEMS:
+        lines.append(f"and {len(errors) - MAX_PROBLEMS:,} more problems")
+    raise BadInput("\n".join(f"{place}: {line}" for line in lines))
 
 
 def _problems(model: type[BaseModel], errors: list[Any]) -> Iterator[str]:
-    meant = {
-        error["loc"]: _nearest(model, error["loc"]) for error in errors if error["type"] == "extra_forbidden"
-    }
+    unknown = [error["loc"] for error in errors if error["type"] == "extra_forbidden"]
+    meant = {loc: _nearest(model, loc) for loc in unknown}
     misspelt = {(*loc[:-1], key) for loc, key in meant.items()}
     for error in errors:
         loc = error["loc"]
         key = ".".join(str(part + 1 if isinstance(part, int) else part) for part in loc if part != "[key]")
         if loc in meant:
-            yield f"unknown key {key}; {_advice(model, loc, error['input'], meant[loc])}"
+            yield f"unknown key {_short(key, 200)}; {_advice(model, loc, error['input'], meant[loc])}"
         elif error["type"] == "missing":
             if loc not in misspelt:
                 yield f"{key} is missing; add it"
@@ -122,8 +151,9 @@ def _problems(model: type[BaseModel], errors: list[Any]) -> Iterator[str]:
             text = str(error["ctx"]["error"])
             yield text if text.startswith(key) else f"{key}: {text}"
         else:
-            shown = "" if "env" in loc else f" = {_show(error['input'])}"  # a variable may hold a secret
-            yield f"{key}{'' if '[key]' in loc else shown}: {_rule(error)}"
+            value = _short(json.dumps(error["input"], default=str, ensure_ascii=False))
+            hidden = "env" in loc or "[key]" in loc  # a variable may hold a secret
+            yield f"{key}: {_rule(error)}" if hidden else f"{key} = {value}: {_rule(error)}"
 
 
 def _advice(model: type[BaseModel], loc: tuple[Any, ...], value: object, nearest: str | None) -> str:
@@ -137,16 +167,14 @@ def _advice(model: type[BaseModel], loc: tuple[Any, ...], value: object, nearest
     return f"did you mean {nearest}?" if nearest else f"the keys here are {', '.join(here)}"
 
 
-def _show(value: object) -> str:
-    text = json.dumps(value, default=str, ensure_ascii=False)
-    return text if len(text) <= 60 else text[:57] + "..."
+def _short(text: str, width: int = 60) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def _rule(error: Mapping[str, Any]) -> str:
     if error["type"] == "list_type" and isinstance(error["input"], dict):
         return f"must be a list of tables; begin each with [[{error['loc'][-1]}]]"
-    kind = _KINDS.get(error["type"].removesuffix("_type"))
-    if kind:
+    if kind := _KINDS.get(error["type"].removesuffix("_type")):
         quoted = isinstance(error["input"], str) and error["input"].replace(".", "").lstrip("-").isdigit()
         return f"must be {kind}{'; remove the quotes' if quoted else ''}"
     if error["type"] == "string_pattern_mismatch" and error["ctx"]["pattern"] in PATTERN_RULES:
@@ -155,7 +183,7 @@ def _rule(error: Mapping[str, Any]) -> str:
 
 
 def _keys(model: Any, loc: tuple[Any, ...]) -> list[str]:
-    """The keys of the table at `loc`."""
+    """Return the keys that the table at `loc` takes."""
     for part in loc:
         if part in getattr(model, "model_fields", {}):
             model = model.model_fields[part].annotation
@@ -166,12 +194,12 @@ def _keys(model: Any, loc: tuple[Any, ...]) -> list[str]:
 
 
 def _nearest(model: type[BaseModel], loc: tuple[Any, ...]) -> str | None:
-    matches = difflib.get_close_matches(str(loc[-1]).lower(), _keys(model, loc[:-1]), 1, 0.7)
+    matches = difflib.get_close_matches(_short(str(loc[-1])).lower(), _keys(model, loc[:-1]), 1, 0.7)
     return matches[0] if matches else None
 
 
 def sweep(options: Sequence[str]) -> list[list[str]]:
-    """Each combination of the values of `--sweep KEY=A,B` options, as settings for `override`."""
+    """Expand `--sweep KEY=A,B` options into every combination, as settings for `override`."""
     axes = []
     for option in options:
         key, _, text = option.partition("=")

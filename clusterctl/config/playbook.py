@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, PrivateAttr, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
-from clusterctl.config.base import Env, Name, Section, Text
+from clusterctl.config.base import Env, Name, Section, SettingsFile, Text, matching
 from clusterctl.config.inventory import Folder
 from clusterctl.config.load import read_toml, validate
-from clusterctl.config.sources import user_path
 from clusterctl.errors import BadInput
 
-# Each action, and the keys that go with it besides those of every step.
+# Each action, with the keys that it takes besides the common ones.
 ACTIONS = {
     "run": {"creates", "unless", "cwd", "in_runtime", "timeout", "sudo"},
     "require": {"fix", "cwd", "in_runtime", "timeout", "sudo"},
@@ -29,18 +28,10 @@ ACTIONS = {
 _COMMON = {"name", "nodes", "labels", "when", "env"}
 _SHELL = {"run", "require", "unless", "when"}
 _PLACEHOLDER = re.compile(r"\{\{ *(\w+) *\}\}")
-
-
-def _mode(text: str) -> str:
-    if not re.fullmatch("0?[1-7][0-7]{2}", text):
-        raise ValueError(f'"{text}" is not a mode; write it like "644"')
-    return text
-
-
-def _package(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.+:-]*[\w+]", text):
-        raise ValueError(f'"{text}" is not the name of a package; write one name in each pair of quotes')
-    return text
+_Mode = Annotated[str, matching("0?[1-7][0-7]{2}", 'is not a mode; write it like "644"')]
+_Package = Annotated[
+    str, matching(r"\w[\w.+:-]*[\w+]", "is not the name of a package; write one name in each pair of quotes")
+]
 
 
 def _requirement(text: str) -> str:
@@ -66,7 +57,7 @@ class Step(Section):
     sync: Text | None = None
     content: str | None = None
     pip: list[Annotated[str, AfterValidator(_requirement)]] | None = None
-    system: list[Annotated[str, AfterValidator(_package)]] | None = None
+    system: list[_Package] | None = None
     model: Text | None = None
     dataset: Text | None = None
     runtime: Literal[True] | None = None
@@ -78,7 +69,7 @@ class Step(Section):
     timeout: PositiveFloat = 3600
     fix: Text | None = None
     to: Folder | None = None
-    mode: Annotated[str, AfterValidator(_mode)] | None = None
+    mode: _Mode | None = None
     python: Folder | None = None
 
     @property
@@ -96,7 +87,7 @@ class Step(Section):
         return self.name or f"{self.action} {subject}".removesuffix(" True").partition("\n")[0][:80]
 
     @model_validator(mode="after")
-    def _does_one_thing(self) -> Self:
+    def _check_action(self) -> Self:
         actions = [action for action in ACTIONS if action in self._given]
         if len(actions) != 1:
             has = " and ".join(actions) or "no action"
@@ -112,20 +103,12 @@ class Step(Section):
         return self
 
 
-class Playbook(Section):
-    format: Literal[1] = 1
+class Playbook(SettingsFile):
     description: str = ""
     note: str = ""  # shown if anything changed
     vars: Env = Field(default_factory=dict)
     steps: list[Step] = Field(min_length=1)
-    _path: Path = PrivateAttr(default=Path("playbook.toml"))
-
-    @property
-    def path(self) -> Path:
-        return self._path
-
-    def local_file(self, text: str) -> Path:
-        return self._path.absolute().parent / user_path(text)
+    _path: Path = Path("playbook.toml")
 
 
 def load_playbook(path: Path, settings: Sequence[str] = ()) -> Playbook:
@@ -141,7 +124,7 @@ def load_playbook(path: Path, settings: Sequence[str] = ()) -> Playbook:
         raise BadInput(f"{path.name} needs a value for {name}; give one with --set {name}=VALUE")
     if isinstance(document.get("steps"), list):
         document["steps"] = [
-            _filled(step, "", variables, f"{path}: steps.{number}")
+            _substitute(step, "", variables, f"{path}: steps.{number}")
             for number, step in enumerate(document["steps"], 1)
         ]
     playbook = validate(Playbook, document | {"vars": variables}, path)
@@ -153,8 +136,8 @@ class _Variables(Section):
     vars: Env
 
 
-def _filled(value: Any, key: str, variables: dict[str, str], place: str) -> Any:
-    """`{{name}}` is replaced everywhere but in commands, where a value must never be read as code."""
+def _substitute(value: Any, key: str, variables: dict[str, str], place: str) -> Any:
+    """Replace `{{name}}` everywhere but in commands, where a value must never be read as code."""
 
     def replacement(match: re.Match[str]) -> str:
         name = match[1]
@@ -165,7 +148,7 @@ def _filled(value: Any, key: str, variables: dict[str, str], place: str) -> Any:
         return variables.get(name, match[0])
 
     if isinstance(value, dict):
-        return {name: _filled(item, key or name, variables, place) for name, item in value.items()}
+        return {name: _substitute(item, key or name, variables, place) for name, item in value.items()}
     if isinstance(value, list):
-        return [_filled(item, key, variables, place) for item in value]
+        return [_substitute(item, key, variables, place) for item in value]
     return _PLACEHOLDER.sub(replacement, value) if isinstance(value, str) else value

@@ -1,10 +1,19 @@
 """A job for the built-in trainer. docs/trainer.md explains every key."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from clusterctl.config.base import Section, Text
+from clusterctl.config.base import Section, Text, either
 from clusterctl.config.job import Job
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -13,6 +22,15 @@ Score = Literal["eval/reward", "eval/length", "reward/mean", "response/length", 
 GROUPED = ("grpo", "dr_grpo", "rloo")  # these compare the responses to one prompt with each other
 DEFAULT_STEPS = 100
 MICRO_TOKENS = {"cuda": 8192, "cpu": 2048}
+# These are arguments of transformers' apply_chat_template, or are set by it.
+_CHAT_ARGUMENTS = {
+    "messages",
+    "conversation",
+    "tokenize",
+    "add_generation_prompt",
+    "chat_template",
+    "documents",
+}
 
 
 class Model(Section):
@@ -20,7 +38,7 @@ class Model(Section):
 
 
 class Data(Section):
-    train: Text
+    train: Annotated[Text | Annotated[list[Text], Field(min_length=1)], either("text, or a list of texts")]
     eval: Text | None = None
     subset: Text | None = None  # this and the splits are for hub data sets
     train_split: Text = "train"
@@ -28,15 +46,24 @@ class Data(Section):
     prompt: Text = "prompt"
     answer: Text = "answer"
     template: Text | None = None
+    system: Text | None = None
+    chat_options: dict[str, JsonValue] = Field(default_factory=dict)
     max_prompt_tokens: PositiveInt = 512
     overlong: Literal["skip", "error"] = "skip"
     max_eval_prompts: PositiveInt | None = None
 
+    @property
+    def sources(self) -> list[str]:
+        """The training sources."""
+        return [self.train] if isinstance(self.train, str) else self.train
+
     @model_validator(mode="after")
-    def _template_takes_the_prompt(self) -> Self:
-        if self.template not in (None, "chat") and "{prompt}" not in str(self.template):
+    def _check_template(self) -> Self:
+        if taken := _CHAT_ARGUMENTS & self.chat_options.keys():
+            raise ValueError(f"data.chat_options.{min(taken)} is not an option of a template; remove it")
+        if self.template not in (None, "chat") and not re.search(r"\{[^\W\d][\w. -]*\}", str(self.template)):
             raise ValueError(
-                f'data.template is {self.template!r}, but must be "chat" or hold {{prompt}}; '
+                f'data.template is {self.template!r}, but must be "chat" or hold {{prompt}} or a column; '
                 "put {prompt} where the prompt goes"
             )
         return self
@@ -49,16 +76,26 @@ class Reward(Section):
     url: Text | None = None
     timeout: Annotated[float, Field(gt=0, le=86400)] = 60
     retries: NonNegativeInt = 3
-    workers: PositiveInt = 1
+    workers: PositiveInt = 1  # for the rule, the planner fills in the head's cores
+    on_error: Annotated[
+        Literal["fail"] | Annotated[float, Field(ge=-1e30, le=1e30)], either('"fail" or a number')
+    ] = "fail"
+
+    @property
+    def fallback(self) -> float | None:
+        """The score of a response on which the reward fails, or None if that ends the run."""
+        return None if isinstance(self.on_error, str) else self.on_error
 
     @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
+    def _check_source(self) -> Self:
         given = [key for key in ("rule", "function", "model", "url") if getattr(self, key) is not None]
         if len(given) != 1:
             raise ValueError(
                 f"reward has {' and '.join(given) or 'no source'}; "
                 "give exactly one of rule, function, model and url"
             )
+        if self.model and self.fallback is not None:
+            raise ValueError("reward.on_error is for a function or a url, not for a reward model; remove it")
         if self.function is not None:
             file, _, name = self.function.rpartition(":")
             if not file.endswith(".py") or not name.isidentifier():
@@ -96,7 +133,7 @@ class Algorithm(Section):
         return self.kl_estimator or ("k3" if self.kl_place == "loss" else "k1")
 
     @model_validator(mode="after")
-    def _kl_loss_pulls_somewhere(self) -> Self:
+    def _check_kl(self) -> Self:
         if self.kl_place == "loss" and self.kl_kind == "k1":
             raise ValueError(
                 'algorithm.kl_estimator is "k1" with the KL as a loss, where its gradient averages to zero; '
@@ -112,6 +149,7 @@ class Rollout(Section):
     max_new_tokens: PositiveInt = 512
     temperature: PositiveFloat = 1.0
     eval_temperature: NonNegativeFloat = 0.0
+    stop: list[Text] = Field(default_factory=list)  # a response ends with the first of these
     warn_cut_off: Share = 0.5
     max_sequences: PositiveInt = 64  # that the transformers back end decodes at once
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None  # the planner fills it in
@@ -147,9 +185,10 @@ class Train(Section):
     lora_targets: Annotated[list[Text], Field(min_length=1)] | None = None
     seed: NonNegativeInt = 0
     timeout: PositiveFloat = 7200
+    _lora_on_experts: bool = False  # not a key: it is set from the checkpoint that a run resumes
 
     @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
+    def _check_keys(self) -> Self:
         for one, other in (("steps", "epochs"), ("micro_batch", "micro_tokens")):
             if getattr(self, one) and getattr(self, other):
                 raise ValueError(
@@ -178,7 +217,7 @@ class Placement(Section):
     timeout: PositiveFloat = 600
 
     def bundles(self) -> list[dict[str, float]]:
-        """What the job holds: the engines' bundles, then the learners' that those lack, then the critics'."""
+        """Return Ray's bundles: for the engines, for learners that share none of those, for the critics."""
         assert self.learners and self.engines and self.cpus, "the planner has not filled these in"
         shared = self.engines * self.tensor_parallel if self.mode == "shared" else 0
         widths = [self.tensor_parallel] * self.engines + [1] * (self.learners - shared + self.critics)
@@ -207,8 +246,13 @@ class PpoJob(Job):
 
     @property
     def batch(self) -> int:
-        """Sequences in one optimizer step."""
+        """The number of sequences in one optimizer step."""
         return self.train.batch or self.rollout.sequences
+
+    @property
+    def length(self) -> int:
+        """The length of the longest sequence, in tokens."""
+        return self.data.max_prompt_tokens + self.rollout.max_new_tokens
 
     @property
     def has_critic(self) -> bool:
@@ -220,7 +264,7 @@ class PpoJob(Job):
         return self.checkpoint.score or ("eval/reward" if self.data.eval else "reward/mean")
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
+    def _check_sections(self) -> Self:
         advantage = self.algorithm.advantage
         if advantage in GROUPED and self.rollout.samples < 2:
             raise ValueError(

@@ -1,39 +1,46 @@
 """One module per trainer: a job becomes a command and a resource demand. No I/O."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from clusterctl.config.external import ExternalPpoJob, SftJob
 from clusterctl.config.job import MAX_WORKERS, CommandJob, Job
 from clusterctl.config.ppo import PpoJob
-from clusterctl.engines import builtin, command, openrlhf, openrlhf_rules, placement, verl, verl_rules
+from clusterctl.engines import builtin, command, placement
 from clusterctl.engines.base import Capacity, Claim, Launch
+from clusterctl.engines.openrlhf import flags
+from clusterctl.engines.openrlhf import rules as openrlhf_rules
+from clusterctl.engines.verl import overrides
+from clusterctl.engines.verl import rules as verl_rules
 from clusterctl.errors import BadInput
 
 DRIVER = "driver"
+# Otherwise vLLM compiles FlashInfer's sampler when it starts, for which it needs a CUDA toolkit.
+_VLLM_ENV = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
 
 
 @dataclass(frozen=True)
-class Engine:
+class JobEngine:
     model: type[Job]
     translate: Callable[[Any, list[Capacity]], Launch]
     resumes: bool  # it watches for a request to stop, and goes on from a checkpoint
-    version: str | None = None  # of another project's trainer: the one whose options are known
+    version: str | None = None  # of an external trainer: the release whose options we write
+    variables: dict[str, str] = field(default_factory=dict, hash=False)  # defaults for the job's [env]
 
     def prepare(self, job: Job, nodes: list[Capacity]) -> Launch:
-        """The launch, also of a job that does not fit: its demand says what is wrong."""
+        """Returns a launch even for a job that does not fit. Its demand then lists the problems."""
         for key, value in vars(job.placement).items() if hasattr(job, "placement") else ():
             if type(value) is int and value > MAX_WORKERS:
                 raise BadInput(f"placement.{key} is {value}, above the limit of {MAX_WORKERS}; lower it")
-        launch = (
-            self._driven(job, nodes) if job.driver.bundle or job.driver.labels else self.translate(job, nodes)
-        )
+        launch = self._with_driver(job, nodes)
         claims = [claim for claim in launch.demand.claims if claim.bundle and claim.count <= MAX_WORKERS]
         return replace(launch, bundles=[claim.bundle for claim in claims for _ in range(claim.count)])
 
-    def _driven(self, job: Job, nodes: list[Capacity]) -> Launch:
-        """The job is laid out in what its driver leaves."""
+    def _with_driver(self, job: Job, nodes: list[Capacity]) -> Launch:
+        """Places the job's [driver] first, and lays the job out in the capacity that is left."""
+        if not (job.driver.bundle or job.driver.labels):
+            return self.translate(job, nodes)
         driver = Claim((DRIVER,), 1, job.driver.bundle, labels=job.driver.labels)
         for left in [*placement.without(driver, nodes)] or [nodes]:
             launch = self.translate(job, left)
@@ -44,15 +51,15 @@ class Engine:
 
 
 ENGINES = {
-    "builtin": Engine(PpoJob, builtin.prepare, resumes=True),
-    "openrlhf": Engine(ExternalPpoJob, openrlhf.prepare_ppo, resumes=True, version=openrlhf_rules.VERSION),
-    "verl": Engine(ExternalPpoJob, verl.prepare, resumes=True, version=verl_rules.VERSION),
-    "command": Engine(CommandJob, command.prepare, resumes=False),
+    "builtin": JobEngine(PpoJob, builtin.prepare, resumes=True),
+    "openrlhf": JobEngine(ExternalPpoJob, flags.prepare_ppo, True, openrlhf_rules.VERSION, _VLLM_ENV),
+    "verl": JobEngine(ExternalPpoJob, overrides.prepare, True, verl_rules.VERSION, _VLLM_ENV),
+    "command": JobEngine(CommandJob, command.prepare, resumes=False),
 }
-SFT = replace(ENGINES["openrlhf"], model=SftJob, translate=openrlhf.prepare_sft)
+SFT = replace(ENGINES["openrlhf"], model=SftJob, translate=flags.prepare_sft)
 
 
-def engine_of(document: dict[str, Any], place: object) -> Engine:
+def engine_of(document: dict[str, Any], place: object) -> JobEngine:
     name = document.get("engine", "builtin")
     if not isinstance(name, str) or name not in ENGINES:
         raise BadInput(f"{place}: engine = {name!r} is not known; use one of {', '.join(ENGINES)}")

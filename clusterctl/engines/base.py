@@ -1,4 +1,4 @@
-"""What an engine is given, and what it answers."""
+"""An engine's input, the nodes' capacity, and its output, a command with its resource demand."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,8 +7,8 @@ from clusterctl.config.job import Job
 from clusterctl.engines.batches import Batches
 from clusterctl.engines.memory import Workload
 
-Resources = dict[str, float]
-Settings = dict[str, Any]  # as for --set; None leaves a key to the planner
+Bundle = dict[str, float]
+Settings = dict[str, Any]  # dotted keys, as for --set; None leaves a key to the planner
 
 # How Ray is asked for a claim's bundles. The first four are its strategies for a placement group.
 PACK, SPREAD, STRICT_PACK, STRICT_SPREAD = "PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"
@@ -23,14 +23,14 @@ class Capacity:
     name: str
     cpus: float
     gpus: float
-    resources: Resources = field(default_factory=dict)  # the others, NPU among them
+    resources: Bundle = field(default_factory=dict)  # NPU and custom resources
     labels: dict[str, str] = field(default_factory=dict)
     gpu_memory: int | None = None  # of each GPU or NPU
     memory: int | None = None
     head: bool = False
 
     @property
-    def offer(self) -> Resources:
+    def offer(self) -> Bundle:
         return {"CPU": self.cpus, "GPU": self.gpus} | self.resources
 
     @property
@@ -44,7 +44,7 @@ class Claim:
 
     roles: tuple[str, ...]
     count: int
-    bundle: Resources
+    bundle: Bundle
     strategy: str = PACK
     labels: dict[str, str] = field(default_factory=dict)
 
@@ -60,7 +60,7 @@ class Claim:
 
 @dataclass
 class Demand:
-    """All that a trainer's command will ask of the cluster, and the rules that it must keep."""
+    """The resources that a trainer's command will request, and the rules that it must obey."""
 
     command: list[str]  # the trainer's own
     claims: list[Claim]  # in the order in which they are made
@@ -68,8 +68,10 @@ class Demand:
     workload: Workload | None = None
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    misfit: str | None = None  # the engine's own words for why the claims cannot be met
+    misfit: str | None = None  # the engine's message for why the claims cannot be met
     moves: list[Settings] = field(default_factory=list)  # changes that may help if it does not fit
+    options: dict[str, Any] = field(default_factory=dict)  # those of OpenRLHF's or verl's command
+    known: bool = True  # otherwise the command may take more than the claims
 
     def total(self, resource: str) -> float:
         return round(sum(claim.count * claim.bundle.get(resource, 0) for claim in self.claims), 4)
@@ -79,6 +81,6 @@ class Demand:
 class Launch:
     job: Job  # with everything that the user left to the planner filled in
     command: list[str]  # run by the runner; a first word of "python" is the runtime's interpreter
-    bundles: list[Resources]  # Ray resources that the job will hold, each on one node
+    bundles: list[Bundle]  # Ray resources that the job will hold, each on one node
     notes: list[str] = field(default_factory=list)  # the layout in words, shown before the start
     demand: Demand = field(default_factory=lambda: Demand([], []))

@@ -19,7 +19,7 @@ class Batches:
     batch: int  # of one optimizer step: sequences, or prompts if `in_prompts`
     micro: int  # sequences in one backward pass; 1 where they are packed by tokens
     trained: dict[str, int]  # the data-parallel ranks of each role that trains
-    prompts: int | None = None  # of one step; None where no rule bears on a step
+    prompts: int | None = None  # of one step; None for SFT, which has no rollout
     samples: int = 1
     forward: int = 1  # sequences in one pass without gradients
     scoring: dict[str, int] = field(default_factory=dict)  # the ranks that share a step's passes evenly
@@ -39,21 +39,19 @@ class Batches:
             updates = f"{step / self.sequences:g} x {self.sequences} in an update"
             lines.append(f"a step: {self.prompts} prompts x {self.samples} = {step} sequences = {updates}")
         for role, ranks in self.trained.items():
-            passes = f" = {self.sequences / ranks / self.micro:g} passes x {self.micro}" * (self.micro > 1)
-            lines.append(
-                f"{role}: {self.sequences} / {ranks} ranks = {self.sequences / ranks:g} each{passes}"
-            )
+            each = self.sequences / ranks
+            passes = f" = {each / self.micro:g} passes x {self.micro}" * (self.micro > 1)
+            lines.append(f"{role}: {self.sequences} / {ranks} ranks = {each:g} each{passes}")
         return lines
 
     def problems(self) -> list[str]:
-        broken = next(self._broken(), None)
-        if broken is None:
+        if self.divide:
             return []
         offers = [" with ".join(f"{key} = {size}" for key, size in fix.items()) for fix in self.nearest()]
-        return [broken + (f"; the nearest that work: {', or '.join(offers)}" if offers else "")]
+        return [next(self._broken()) + (f"; the nearest that work: {', or '.join(offers)}" if offers else "")]
 
     def nearest(self) -> list[dict[str, int]]:
-        """The nearest size below and above of each key that can mend it alone; else two keys together."""
+        """The nearest valid sizes, below and above, changing one key. If there are none, changing two."""
         if self.divide:
             return []
         unit = math.lcm(*(ranks * self.micro for ranks in self.trained.values()))

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from clusterctl.config.ppo import Placement, PpoJob
-from clusterctl.engines import native, placement
+from clusterctl.config.ppo import Placement, PpoJob, Reward
+from clusterctl.engines import external, placement
 from clusterctl.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
 from clusterctl.engines.batches import Batches
 from clusterctl.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER, Workload
@@ -12,10 +12,12 @@ from clusterctl.errors import BadInput
 
 MAX_CPUS = 16  # for one process; more threads than this gain little
 GPU_MEMORY_UTILIZATION = {"shared": 0.4, "split": 0.85}
+MAX_RULE_WORKERS = 16
+LEAST_LORA_RATE = 1e-5  # LoRA needs about ten times the rate of full training, whose default is 1e-6
 
 
 def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
-    """With the largest layout that fits. If none does, with the smallest that has the user's numbers."""
+    """Chooses the largest layout that fits. If none does, the smallest that keeps the user's numbers."""
     wanted, least = job.placement, _least(job.placement, nodes)
 
     def fits(layout: Placement) -> bool:
@@ -24,7 +26,7 @@ def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
     layout = next(filter(fits, _layouts(job, least, nodes)), least) if fits(least) else least
     utilization = job.rollout.gpu_memory_utilization or GPU_MEMORY_UTILIZATION[layout.mode]
     rollout = job.rollout.model_copy(update={"gpu_memory_utilization": utilization})
-    job = job.model_copy(update={"placement": layout, "rollout": rollout})
+    job = job.model_copy(update={"placement": layout, "rollout": rollout, "reward": _reward(job, nodes)})
     assert layout.learners
     command = ["python", "-m", "clusterctl.trainer"]
     demand = Demand(command, _claims(job, layout), _batches(job, layout.learners), _workload(job))
@@ -34,15 +36,27 @@ def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
             f"{_beside(layout)}, but in shared mode they must fit beside the {layout.learners} learners; "
             'lower them, or set placement.mode = "split"'
         )
-    if not wanted.device and native.device(nodes) == "NPU":
+    if not wanted.device and external.device(nodes) == "NPU":
         demand.warnings.append('the built-in trainer cannot use NPUs, and runs on CPUs; see task = "sft"')
-    demand.moves = [*native.placement_moves(wanted), {"train.zero_stage": 3}, {"train.offload": True}]
-    demand.moves += [{"placement.tensor_parallel": width} for width in (2, 4, 8)]
+    if job.train.lora_rank and job.train.lr < LEAST_LORA_RATE:
+        demand.warnings.append(
+            f"train.lr is {job.train.lr:g}, at which LoRA learns next to nothing: it needs about ten times "
+            f"the rate of full training; set train.lr to {LEAST_LORA_RATE:g} or more"
+        )
+    demand.moves = [*external.placement_moves(wanted), *external.ZERO_MOVES, *external.TENSOR_PARALLEL_MOVES]
     return Launch(job, command, layout.bundles(), _describe(job, nodes, wanted), demand)
 
 
+def _reward(job: PpoJob, nodes: list[Capacity]) -> Reward:
+    """The rule `math` gets the head's cores, which idle while the driver waits for its scores."""
+    if not job.reward.rule or "workers" in job.reward.model_fields_set:
+        return job.reward
+    cores = next((int(node.cpus) for node in nodes if node.head), 1)
+    return job.reward.model_copy(update={"workers": max(1, min(cores, MAX_RULE_WORKERS))})
+
+
 def _beside(layout: Placement) -> int:
-    """The learners that share their GPU with a sampler."""
+    """The number of learners that share their GPU with a rollout engine."""
     return (layout.engines or 1) * layout.tensor_parallel if layout.mode == "shared" else 0
 
 
@@ -57,13 +71,13 @@ def _least(wanted: Placement, nodes: list[Capacity]) -> Placement:
 
 
 def _layouts(job: PpoJob, least: Placement, nodes: list[Capacity]) -> Iterator[Placement]:
-    """Every way to fill in what the user left out, best first. They keep the batches' rules if any does."""
+    """Yields the ways to fill in [placement], best first: those that divide the batch, if there are any."""
     wanted, width, on_gpus = job.placement, least.tensor_parallel, least.device == "cuda"
     room = sum(int(node.gpus) if on_gpus else node.cpus >= 1 for node in nodes) - wanted.critics
     most = room
     if wanted.mode == "split":
         most = room - wanted.engines * width if wanted.engines else room // 2
-    counts = native.counts(wanted.learners, max(most, least.learners or 1), native.share(job))
+    counts = external.counts(wanted.learners, max(most, least.learners or 1), external.share(job))
     counts = [count for count in counts if count >= _beside(wanted)]
     for learners in [count for count in counts if _batches(job, count).divide] or counts:
         spare = learners if wanted.mode == "shared" else room - learners
@@ -73,7 +87,7 @@ def _layouts(job: PpoJob, least: Placement, nodes: list[Capacity]) -> Iterator[P
 
 
 def _most_cpus(job: PpoJob, on_gpus: bool, nodes: list[Capacity]) -> int:
-    """Ranks move in step, so none gains from more CPUs than the smallest node can give."""
+    """Data-parallel ranks wait for each other, so none gains from more CPUs than the smallest node has."""
     if on_gpus and not job.train.offload:  # with it, Adam runs on the CPUs
         return 1
     shares = (node.cpus // node.gpus for node in nodes if node.gpus) if on_gpus else (n.cpus for n in nodes)
@@ -81,7 +95,7 @@ def _most_cpus(job: PpoJob, on_gpus: bool, nodes: list[Capacity]) -> int:
 
 
 def _ranks(job: PpoJob, learners: int) -> dict[str, int]:
-    """Of the roles that DeepSpeed runs. With LoRA, the reference is the policy without its adapter."""
+    """The data-parallel ranks of each role. With LoRA, the reference is the policy without its adapter."""
     ranks = {POLICY: learners}
     ranks |= {REFERENCE: learners} if job.algorithm.kl_coef and not job.train.lora_rank else {}
     return ranks | ({CRITIC: job.placement.critics or learners} if job.has_critic else {})
@@ -112,26 +126,27 @@ def _workload(job: PpoJob) -> Workload:
     assert layout.learners
     shared, on_gpus = layout.mode == "shared", layout.device == "cuda"
     ranks = _ranks(job, layout.learners) | ({REWARD: 1} if job.reward.model and on_gpus else {})
-    length = job.data.max_prompt_tokens + job.rollout.max_new_tokens
     plain = job.rollout.backend == "transformers"
     embedded = plain and shared and train.zero_stage < 3  # the learners sample from their own weights
     return Workload(
         model=job.model.path,
         ranks=ranks if embedded else ranks | {SAMPLER: layout.tensor_parallel},
         zero_stage=train.zero_stage,
-        length=length,
-        tokens=train.micro_batch * length if train.micro_batch else train.micro_tokens or native.MICRO_TOKENS,
+        length=job.length,
+        tokens=(train.micro_batch or 0) * job.length or train.micro_tokens or external.MICRO_TOKENS,
         offload=train.offload,
         lora=train.lora_rank > 0,
         recompute=on_gpus if train.gradient_checkpointing is None else train.gradient_checkpointing,
         whole_logits=False,
         utilization=0 if plain else job.rollout.gpu_memory_utilization or 0,
         weight_bytes=4 if train.precision == "fp32" else 2,
-        loads_whole=True,
-        parks=False,
+        loads_on_host=False,
+        fp32_sums=True,
+        parks=train.lora_rank > 0,  # the base model stays while only the adapter changes
         sleepers=(SAMPLER,) if shared and on_gpus else (),
         checkpoints=2 if job.checkpoint.every else 0,  # the last, and the next while it is written
         models_kept=1 + job.checkpoint.keep,
+        export_bytes=4 if train.lora_rank or train.precision == "fp32" else 2,
     )
 
 
@@ -151,7 +166,6 @@ def _describe(job: PpoJob, nodes: list[Capacity], wanted: Placement) -> list[str
     idle = sum(int(node.gpus) for node in nodes) - sum(bundle.get("GPU", 0) for bundle in layout.bundles())
     if idle > 0:
         chosen = layout.device == "cuda" and not wanted.learners
-        notes.append(
-            f"unused GPUs: {idle:g}" + f"; the learners must divide train.batch = {job.batch}" * chosen
-        )
+        reason = f"; the learners must divide train.batch = {job.batch}" if chosen else ""
+        notes.append(f"unused GPUs: {idle:g}{reason}")
     return notes

@@ -13,18 +13,9 @@ LOGIT_COPIES = 2  # in fp32: the logits and their gradient
 LAYER_BYTES = 34  # one layer's activations, for each token and hidden unit, with flash attention
 CHECKPOINT_BYTES = 14  # for each trained parameter
 MANY_CHECKPOINTS = 100  # a limit above this is a way of saying that none is deleted
-PLAIN_MLP = (
-    "gpt2",
-    "gpt_neo",
-    "gpt_neox",
-    "gptj",
-    "gpt_bigcode",
-    "opt",
-    "bloom",
-    "falcon",
-    "phi",
-    "starcoder2",
-)
+# The model types whose MLP has two matrices. A gated one has three.
+PLAIN_MLP: tuple[str, ...] = ("gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode")
+PLAIN_MLP += ("opt", "bloom", "falcon", "phi", "starcoder2")
 
 
 @dataclass(frozen=True)
@@ -39,7 +30,7 @@ class Shape:
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
-        """From a decoder's config.json. Raises ValueError if that does not give the sizes."""
+        """Reads a decoder's config.json. Raises ValueError if that does not give the sizes."""
         config = config | config.get("text_config", {})
 
         def size(*names: str, default: int | None = None) -> int:
@@ -61,18 +52,17 @@ class Shape:
         layer = attention + (2 if kind in PLAIN_MLP else 3) * hidden * inner + 2 * hidden
         tied = config.get("tie_word_embeddings", str(kind).startswith(("gpt2", "gemma", "opt", "bloom")))
         embeddings = hidden * (vocabulary * (1 if tied else 2) + size("n_positions", default=0))
-        return cls(
-            layers * layer + embeddings + hidden, layers, hidden, vocabulary, heads, kv_heads, head_size
-        )
+        parameters = layers * layer + embeddings + hidden
+        return cls(parameters, layers, hidden, vocabulary, heads, kv_heads, head_size)
 
     def kv_bytes(self, tensor_parallel: int = 1) -> int:
-        """Of one token, on one GPU."""
+        """The KV cache of one token, on one GPU."""
         return 4 * self.layers * self.kv_heads * self.head_size // min(tensor_parallel, self.kv_heads)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What decides a job's memory, but for the model's shape. Every role is taken to have the policy's."""
+    """The settings that decide a job's memory. Every role's model is taken to have the policy's shape."""
 
     model: str
     ranks: dict[str, int]  # over which each role's state is split; for the sampler, its tensor parallelism
@@ -91,11 +81,14 @@ class Workload:
     parks: bool = True  # a sleeping sampler keeps its weights on the host
     checkpoints: int = 0  # on disk at once
     models_kept: int = 1  # the final one, and the best that are kept as weights alone
+    export_bytes: int = 2  # for each parameter of those
+    loads_on_host: bool = True  # False if tensors go from their files straight to the GPUs
+    fp32_sums: bool = False  # the gradients of micro-batches are summed in an fp32 buffer of their own
 
 
 @dataclass
-class Usage:
-    """Bytes, for one GPU."""
+class GpuMemory:
+    """The bytes that one GPU's roles need, on the GPU and on its host."""
 
     floor: float = 0  # weights and optimizer state alone
     phases: dict[str, float] = field(default_factory=dict)
@@ -114,7 +107,7 @@ def zero_bytes(
 def trained_bytes(
     parameters: float, largest_layer: float, stage: int, ranks: int, offload: bool, weights_too: bool = False
 ) -> float:
-    """The same with fp32 gradients and gathered weights, as DeepSpeed's own estimator counts them."""
+    """`zero_bytes` with fp32 gradients and gathered weights, as DeepSpeed's own estimator counts them."""
     if stage == 3:
         return (0 if weights_too else 2 if offload else 18) * parameters / ranks + 4 * largest_layer
     if stage == 2:
@@ -122,8 +115,15 @@ def trained_bytes(
     return sum(zero_bytes(parameters, stage, ranks, offload))
 
 
+def fp32_sum_bytes(parameters: float, stage: int, ranks: int, offload: bool) -> float:
+    """The fp32 gradient accumulation buffer, where `trained_bytes` does not already count it."""
+    if stage == 2:
+        return 4 * parameters / ranks if offload else 0
+    return 4 * parameters if stage < 2 else 0
+
+
 def host_bytes(parameters: float, ranks: int, offload: bool) -> float:
-    """For one rank: an fp32 copy while it loads, or its share of an offloaded optimizer, and half again."""
+    """One rank's host memory: an fp32 copy while loading, or its offloaded optimizer shard, plus 50%."""
     return 1.5 * parameters * max(4, 16 / ranks if offload else 0)
 
 
@@ -138,10 +138,10 @@ def sampler_need(shape: Shape, work: Workload) -> tuple[float, float]:
     return work.weight_bytes * shape.parameters / width, CONTEXT + shape.kv_bytes(width) * work.length
 
 
-def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | None) -> Usage:
-    """Of a GPU that `roles` share."""
+def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | None) -> GpuMemory:
+    """Estimates the memory of one GPU that `roles` share, in each phase of a step."""
     size, stage = shape.parameters, work.zero_stage
-    floor, held, found, loading = {}, {}, Usage(), 0.0
+    floor, held, found, loading = {}, {}, GpuMemory(), 0.0
     for role in (role for role in roles if role in work.ranks):
         ranks = work.ranks[role]
         weights, _, optimizer = zero_bytes(size, stage, ranks, work.offload)
@@ -157,12 +157,14 @@ def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | 
             largest = shape.vocabulary * shape.hidden
             held[role] = trained_bytes(size, largest, stage, ranks, work.offload, work.offload_weights)
             held[role] += (work.weight_bytes - 2) * 2 * weights / work.weight_bytes
+            if work.fp32_sums and work.weight_bytes == 2:
+                held[role] += fp32_sum_bytes(size, stage, ranks, work.offload)
             on_host = host_bytes(size, ranks, work.offload)
             on_host = on_host if stage < 3 else 1.5 * size * (16 if work.offload else 4) / ranks
             found.host += on_host if work.offload else 0
             loading = max(loading, on_host)  # the models load one after another, and before any sleeps
         found.host += floor[role] if role in work.sleepers and work.parks else 0
-    found.host = max(found.host, loading)
+    found.host = max(found.host, loading if work.loads_on_host else 0)
 
     def beside(active: str, amounts: dict[str, float]) -> float:
         return sum(amount for role, amount in amounts.items() if role == active or role not in work.sleepers)
@@ -191,6 +193,6 @@ def checkpoint_bytes(shape: Shape, work: Workload) -> float:
 
 
 def disk_bytes(shape: Shape, work: Workload) -> float:
-    """The most that the run's folder holds at once; where no checkpoint is deleted, the least."""
+    """The peak size of the run folder. If checkpoints are never deleted, it counts only the first."""
     kept = work.checkpoints if work.checkpoints <= MANY_CHECKPOINTS else 1
-    return checkpoint_bytes(shape, work) * kept + 2 * shape.parameters * work.models_kept
+    return checkpoint_bytes(shape, work) * kept + work.export_bytes * shape.parameters * work.models_kept

@@ -10,43 +10,43 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from clusterctl.engines.base import PINNED, STRICT_SPREAD, Capacity, Claim, Resources
+from clusterctl.engines.base import PINNED, STRICT_SPREAD, Bundle, Capacity, Claim
 
 ALWAYS, MAYBE, NEVER = "always", "maybe", "never"
 Counts = tuple[int, ...]  # bundles of each claim
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PlacementResult:
     verdict: str
     homes: list[Counts] = field(default_factory=list)  # for each node, in one layout that works
     blocked: Claim | None = None  # the first claim that may find no room
 
 
-def place(claims: list[Claim], nodes: list[Capacity]) -> Outcome:
+def place(claims: list[Claim], nodes: list[Capacity]) -> PlacementResult:
     for name in {name for claim in claims for name in claim.bundle}:
         needed = sum(claim.count * claim.bundle.get(name, 0) for claim in claims)
         if needed > sum(node.offer.get(name, 0) for node in nodes) + 1e-6:
-            return Outcome(NEVER)
+            return PlacementResult(NEVER)
     for claim in claims:
         if room(claim, nodes) < claim.count:
-            return Outcome(NEVER, blocked=claim)
+            return PlacementResult(NEVER, blocked=claim)
     doubt = next((claim for end, claim in enumerate(claims) if not _sure(claims[:end], claim, nodes)), None)
     if doubt is None:
-        return Outcome(ALWAYS, _fill(claims, nodes))
+        return PlacementResult(ALWAYS, _fill(claims, nodes))
     most, homes = _extreme(claims[:-1], claims[-1], nodes, +1)
     if most < claims[-1].count:
-        return Outcome(NEVER, blocked=doubt)
-    return Outcome(MAYBE, homes, doubt)
+        return PlacementResult(NEVER, blocked=doubt)
+    return PlacementResult(MAYBE, homes, doubt)
 
 
 def room(claim: Claim, nodes: list[Capacity]) -> int:
-    """How many of its bundles the nodes hold."""
+    """How many of the claim's bundles the empty nodes can hold."""
     return sum(_room(claim, node, node.offer) for node in nodes)
 
 
 def without(claim: Claim, nodes: list[Capacity]) -> Iterator[list[Capacity]]:
-    """The nodes after one bundle has gone to each kind of node that holds it, the smallest first."""
+    """Yields the capacity left after placing one bundle, for each kind of node that fits, smallest first."""
     kinds = {(node.devices, node.cpus): node for node in nodes if room(claim, [node])}
     for _, home in sorted(kinds.items()):
         free = _less(home.offer, claim, 1)
@@ -95,7 +95,7 @@ def _extreme(
     return total, homes[::-1]
 
 
-def _loads(claims: list[Claim], node: Capacity, free: Resources) -> Iterator[tuple[Counts, Resources]]:
+def _loads(claims: list[Claim], node: Capacity, free: Bundle) -> Iterator[tuple[Counts, Bundle]]:
     """Every mix of bundles that one node can hold, and what it then has left."""
     if not claims:
         yield (), free
@@ -106,7 +106,7 @@ def _loads(claims: list[Claim], node: Capacity, free: Resources) -> Iterator[tup
 
 
 def _fill(claims: list[Claim], nodes: list[Capacity]) -> list[Counts]:
-    """Each claim on as few nodes as it can."""
+    """Places each claim on as few nodes as possible."""
     free = [node.offer for node in nodes]
     homes = [[0] * len(claims) for _ in nodes]
     for number, claim in enumerate(claims):
@@ -118,7 +118,7 @@ def _fill(claims: list[Claim], nodes: list[Capacity]) -> list[Counts]:
     return [tuple(counts) for counts in homes]
 
 
-def _room(claim: Claim, node: Capacity, free: Resources) -> int:
+def _room(claim: Claim, node: Capacity, free: Bundle) -> int:
     if not all(_selects(selector, node.labels.get(key)) for key, selector in claim.labels.items()):
         return 0
     most = 1 if claim.strategy in (STRICT_SPREAD, PINNED) else claim.count
@@ -131,7 +131,7 @@ def _need(claim: Claim, name: str) -> float:
     return 1 / int(1 / amount + 1e-6) if name in ("GPU", "NPU") and 0 < amount < 1 else amount
 
 
-def _less(free: Resources, claim: Claim, count: int) -> Resources:
+def _less(free: Bundle, claim: Claim, count: int) -> Bundle:
     return {name: amount - count * _need(claim, name) for name, amount in free.items()}
 
 

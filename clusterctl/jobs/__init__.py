@@ -1,1 +1,1 @@
-"""The job module. Of a cluster it knows an address, a token and a way to read run folders."""
+"""Loads, plans and submits jobs. It needs only Ray's address, a token and access to the run folders."""

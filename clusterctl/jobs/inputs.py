@@ -1,17 +1,21 @@
 """Checks the prompt files and the reward function that lie on this machine. No code of the user's is run."""
 
-import ast
 import functools
 import os
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from clusterctl.config import sources
 from clusterctl.config.external import ExternalPpoJob, SftJob
 from clusterctl.config.job import Job
 from clusterctl.config.ppo import Data, PpoJob
+from clusterctl.data import cells, rows, tables, templates
+from clusterctl.data.prompts import check_row, placed
 from clusterctl.errors import BadInput
-from clusterctl.trainer import rows
-from clusterctl.trainer.data import BadRow, check_row
+from clusterctl.jobs import reward_source
+from clusterctl.rewards.base import FunctionContext
 
 VERL_COLUMNS = ("data_source", "reward_model")
 ARGUMENTS = {  # of a job's reward function, and of each trainer's own
@@ -19,6 +23,27 @@ ARGUMENTS = {  # of a job's reward function, and of each trainer's own
     "openrlhf": ("queries", "prompts", "labels"),
     "verl": ("data_source", "solution_str", "ground_truth", "extra_info"),
 }
+
+
+MAX_DISTINCT = 100_000  # prompts that are remembered, to count duplicates
+# The data sources for which verl 0.9.1's default_compute_score has a reward.
+VERL_SOURCES = re.compile(
+    r"openai/gsm8k|lighteval/MATH|DigitalLearningGmbH/MATH-lighteval|HuggingFaceH4/MATH-500|aime.*"
+    r"|math(_dapo(_reasoning)?)?|numina_(aops_forum|synthetic_math|amc_aime|synthetic_amc|cn_k12|olympiads)"
+    r"|codecontests|apps|codeforces|taco|hiyouga/geometry3k"
+    r"|searchR1_(nq|triviaqa|popqa|hotpotqa|2wikimultihopqa|musique|bamboogle)"
+)
+
+
+@dataclass
+class Scan:
+    """What one pass over a data file has found."""
+
+    problem: str | None = None
+    rows: int = 0
+    prompts: set[int] = field(default_factory=set)  # their hashes
+    columns: dict[str, None] = field(default_factory=dict)
+    filled: set[str] = field(default_factory=set)  # the fields of the template that have a column
 
 
 def local(source: str | None, folder: Path) -> Path | None:
@@ -29,90 +54,105 @@ def local(source: str | None, folder: Path) -> Path | None:
 
 
 def problems(job: Job, folder: Path) -> list[str]:
+    return check(job, folder)[0]
+
+
+def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
+    """Returns the problems and the warnings."""
     if not isinstance(job, PpoJob | SftJob):
-        return []
-    reward = job.reward if isinstance(job, PpoJob) else None
+        return [], []
+    reward, data = job.reward if isinstance(job, PpoJob) else None, job.data
     needs_answer = isinstance(job, SftJob) or bool(reward and reward.rule)
-    columns = VERL_COLUMNS if isinstance(job, ExternalPpoJob) and job.engine == "verl" and not reward else ()
-    keys = job.data.model_dump_json(include={"train", "prompt", "answer"})
-    found = []
-    for source in dict.fromkeys((job.data.train, job.data.eval)):
+    scans: dict[str, Scan | None] = {}
+    for source in [*data.sources, *([data.eval] if data.eval else [])]:
         path = local(source, folder)
-        if path and path.is_file() and path.suffix.lower() in rows.SUFFIXES:
-            found.append(_check_rows(path, path.stat().st_mtime_ns, source, keys, needs_answer, columns))
+        readable = path and path.is_file() and path.suffix.lower() in (*rows.SUFFIXES, ".parquet")
+        how = type(data), data.model_dump_json(), needs_answer, _verl_checks(job)
+        scans[source] = _scan(path, path.stat().st_mtime_ns, source, *how) if path and readable else None
+    whole = {source: scan for source, scan in scans.items() if scan and not scan.problem}
+    found = [scan.problem for scan in scans.values() if scan]
     if reward and reward.function:
         source, _, name = reward.function.rpartition(":")
-        if path := local(source, folder):
-            problem = _check_function(path, name, "job")
-            found.append(problem and f"the reward function {reward.function} {problem}")
+        columns = list(dict.fromkeys(column for scan in whole.values() for column in scan.columns))
+        context = FunctionContext(columns, data.prompt, data.answer) if len(whole) == len(scans) else None
+        if (path := local(source, folder)) and (problem := reward_source.problem(path, name, context)):
+            found.append(f"the reward function {reward.function} {problem}")
     if isinstance(job, ExternalPpoJob) and not reward:
-        found.append(_check_trainers_own(job, folder))
-    return [problem for problem in found if problem]
+        found.append(_check_extra_reward(job, folder))
+    warnings = [f"{s}: {text}" for s, scan in whole.items() for text in templates.warnings(data, scan.filled)]
+    warnings += _duplicates([whole[source] for source in data.sources if source in whole])
+    return [problem for problem in found if problem], warnings
 
 
-def _check_trainers_own(job: ExternalPpoJob, folder: Path) -> str | None:
-    """The function that [extra] names. A relative path counts from working_dir; others lie on the nodes."""
+def _duplicates(scans: list[Scan]) -> list[str]:
+    count, distinct = sum(scan.rows for scan in scans), len(set().union(*(scan.prompts for scan in scans)))
+    if 2 * distinct >= count or distinct >= MAX_DISTINCT:
+        return []
+    return [
+        f"most prompts are duplicates: data.train has {count:,} rows and {distinct:,} different prompts; "
+        "if another column tells them apart, name it in data.prompt or data.template"
+    ]
+
+
+def _verl_checks(job: Job) -> str:
+    """Without a [reward], verl needs its own `columns`; and with no other reward, known data `sources`."""
+    if not isinstance(job, ExternalPpoJob) or job.engine != "verl" or job.reward:
+        return ""
+    others = (
+        "custom_reward_function.path",
+        "reward_model.enable",
+        "reward_manager.",
+        "custom_cls.",
+        "agent.",
+    )
+    named = any(value and any(part in key for part in others) for key, value in job.extra.items())
+    return "columns" if named else "sources"
+
+
+def _check_extra_reward(job: ExternalPpoJob, folder: Path) -> str | None:
+    """Check the reward function that [extra] names, if its path is relative and so lies in working_dir."""
     option, name = "reward.remote_url", "reward_func"
     if job.engine == "verl":
         option = "reward.custom_reward_function.path"
         name = str(job.extra.get("reward.custom_reward_function.name", "compute_score"))
     file = str(job.extra.get(option))
-    if not file.endswith(".py") or file.startswith("/") or "://" in file or "{" in file:
+    if not file.endswith(".py") or file.startswith(("/", "~/")) or "://" in file or "{" in file:
         return None
     root = local(job.working_dir, folder)
     if not (path := root and local(file, root)) or not path.is_file():
         return f"extra.{option} is {file}, which is not in working_dir; set that to the folder that has it"
     if any(key.lstrip("+").startswith("reward.reward_manager.") for key in job.extra):
         return None  # a manager decides how the function is called
-    problem = _check_function(path, name, job.engine)
+    problem = reward_source.own_problem(path, name, ARGUMENTS[job.engine], by_name=job.engine == "verl")
     return problem and f"the reward function {file}:{name} {problem}"
 
 
 @functools.cache  # the runs of a sweep share their files
-def _check_rows(
-    path: Path, _changed: int, name: str, keys: str, needs_answer: bool, columns: tuple[str, ...]
-) -> str | None:
-    data, place = Data.model_validate_json(keys), None
+def _scan(
+    path: Path, _changed: int, name: str, kind: type[Data], keys: str, needs_answer: bool, verl: str
+) -> Scan:
+    data, scan = kind.model_validate_json(keys), Scan()
     try:
-        for place, row in rows.read_rows(path, name, data.prompt):
-            check_row(row, data, needs_answer)
-            if lacking := [column for column in columns if column not in row]:
-                return f"{name}, {place}: verl's own rewards need a column {lacking[0]!r}; add a [reward]"
-    except BadRow as problem:
-        return f"{name}, {place}: {problem}"
+        for place, row in tables.read_table(
+            data, f"{sources.ON_NODE}{path.absolute()}", name, data.train_split
+        ):
+            with placed(name, place):
+                if verl:  # it reads images and chats by itself
+                    _check_verl_row(row, data, verl == "sources")
+                elif found := check_row(row, data, needs_answer):
+                    scan.filled |= templates.filled_columns(data, row)
+                    if len(scan.prompts) < MAX_DISTINCT:
+                        scan.prompts.add(hash(templates.fill(data, found[0], row, scan.filled)))
+                    scan.rows += 1
+            scan.columns.update(dict.fromkeys(row))
     except BadInput as error:
-        return str(error)
-    return None if place else f"{name} has no rows; add at least one prompt"
+        return Scan(str(error))
+    return scan if scan.columns else Scan(f"{name} has no rows; add at least one prompt")
 
 
-def _check_function(path: Path, name: str, caller: str) -> str | None:
-    """What only running the file could tell, such as a decorator's effect, is checked on the nodes."""
-    try:
-        tree = ast.parse(path.read_bytes(), path.name)
-    except (SyntaxError, ValueError) as error:
-        return f"is not valid Python: {error}; correct it"
-    functions = {
-        node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-    }
-    function = functions.get(name)
-    others = (node for node in ast.walk(tree) if node is not function)
-    if any(_binds(node) in (name, "*") for node in others) or (function and function.decorator_list):
-        return None
-    if function is None:
-        return f"does not exist; the file's functions are: {', '.join(functions) or 'none'}"
-    takes, wanted = function.args, ARGUMENTS[caller]
-    if caller == "verl":  # it passes them by name, may add others, and can await
-        fits = bool(takes.kwarg) or {*wanted} <= {each.arg for each in takes.args + takes.kwonlyargs}
-    elif isinstance(function, ast.AsyncFunctionDef):
-        return "is async; make it a plain function"
-    else:
-        most = len(takes.posonlyargs + takes.args)
-        fits = most - len(takes.defaults) <= len(wanted) and (most >= len(wanted) or bool(takes.vararg))
-        fits &= None not in takes.kw_defaults
-    return None if fits else f"takes ({ast.unparse(takes)}); make it take ({', '.join(wanted)})"
-
-
-def _binds(node: ast.AST) -> str | None:
-    if isinstance(node, ast.Name):
-        return node.id if isinstance(node.ctx, ast.Store) else None
-    return getattr(node, "asname", None) or getattr(node, "name", None)
+def _check_verl_row(row: dict[str, Any], data: Data, needs_known_source: bool) -> None:
+    if lacking := [column for column in (*VERL_COLUMNS, data.prompt) if column not in row]:
+        fix = "set data.prompt" if lacking[0] == data.prompt else "add a [reward]"
+        raise cells.BadRow(f"verl's own rewards need a column {lacking[0]!r}; {fix}")
+    if needs_known_source and not VERL_SOURCES.fullmatch(source := str(row["data_source"])):
+        raise cells.BadRow(f"verl has no reward of its own for the data_source {source!r}; add a [reward]")

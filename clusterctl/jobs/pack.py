@@ -1,40 +1,30 @@
 """Gathers what travels with a job: our own code, the working folder, the reward file and local data."""
 
+import functools
 import hashlib
-import io
-import os
 import re
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pathspec
 
-import clusterctl
 from clusterctl.config import sources
 from clusterctl.config.job import Job
 from clusterctl.config.load import read_text
 from clusterctl.errors import BadInput
+from clusterctl.jobs import inputs, reward_files
+from clusterctl.remote.job_package import Files, our_code
 
-MAX_BYTES = 100 << 20  # Ray's limit for an upload, which no setting lifts
 BULK_BYTES = 30 << 20  # an input above this goes over SSH, where there is any
-TRAVELLING = ("__init__.py", "errors.py", "config", "node", "runner", "trainer", "rewards", "bridge")
 NEVER = [".git", ".venv", "venv", "__pycache__"]
 FILE_ENDINGS = {".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".gz", ".xlsx", ".py"}
-SOURCE_KEYS = [
-    ("model", "path"),
-    ("data", "train"),
-    ("data", "eval"),
-    ("reward", "model"),
-    ("reward", "function"),
-]
-
-Files = dict[str, Path]  # by their names in the archive
+SOURCE_KEYS = [("model", "path"), ("data", "train"), ("data", "eval")]
+SOURCE_KEYS += [("reward", "model"), ("reward", "function")]
 
 
 @dataclass
-class Shipment:
+class JobFiles:
     job: Job  # with its sources spelt as config/sources.py says
     inputs_dir: str | None = None
     files: Files = field(default_factory=dict)
@@ -42,29 +32,34 @@ class Shipment:
     notes: list[str] = field(default_factory=list)
 
 
-def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> Shipment:
+def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> JobFiles:
     """Find what `job` names, counting paths from `folder`."""
-    shipment = Shipment(job.model_copy(deep=True), inputs_dir)
+    gathered = JobFiles(job.model_copy(deep=True), inputs_dir)
     if job.working_dir:
         root = folder / sources.user_path(job.working_dir)
         if not root.is_dir():
             raise BadInput(f'working_dir is "{job.working_dir}", but {root} is not a folder; check the path')
-        shipment.files |= {file.relative_to(root).as_posix(): file for file in _walk(root, [])}
-        shipment.job.working_dir = "."
+        gathered.files |= {file.relative_to(root).as_posix(): file for file in _walk(root, [])}
+        gathered.job.working_dir = "."
     if isinstance(job.pip, str):
-        shipment.job.pip = _requirements(folder / sources.user_path(job.pip), [])
+        gathered.job.pip = _requirements(folder / sources.user_path(job.pip), [])
     for table, key in SOURCE_KEYS:
-        section = getattr(shipment.job, table, None)
-        if text := getattr(section, key, None):
+        section = getattr(gathered.job, table, None)
+        if isinstance(text := getattr(section, key, None), list):
+            spelt_all = [
+                _source(f"{table}.{key}.{n}", one, folder, gathered) for n, one in enumerate(text, 1)
+            ]
+            setattr(section, key, spelt_all)
+        elif text:
             place, _, function = text.rpartition(":") if key == "function" else (text, "", "")
-            spelt = _source(f"{table}.{key}", place, folder, shipment)
+            spelt = _source(f"{table}.{key}", place, folder, gathered)
             setattr(section, key, f"{spelt}:{function}" if function else spelt)
-    shipment.files |= our_code()
-    return shipment
+    gathered.files |= our_code()
+    return gathered
 
 
 def _requirements(file: Path, within: list[Path]) -> list[str]:
-    """The lines of a requirements file, with those of the files that it includes."""
+    """Returns the lines of a requirements file, with those of the files that it includes."""
     lines: list[str] = []
     for line in read_text(file).replace("\\\n", " ").splitlines():
         line = re.sub(r"(^|\s)#.*", "", line).strip()
@@ -75,88 +70,81 @@ def _requirements(file: Path, within: list[Path]) -> list[str]:
     return lines
 
 
-def _source(key: str, text: str, folder: Path, shipment: Shipment) -> str:
+def _source(key: str, text: str, folder: Path, gathered: JobFiles) -> str:
     if text.startswith(sources.ON_NODE):
-        shipment.notes.append(f"{key}: {text.removeprefix(sources.ON_NODE)} on the nodes")
+        gathered.notes.append(f"{key}: {text.removeprefix(sources.ON_NODE)} on the nodes")
         return text
     path = folder / sources.user_path(text)
-    if not os.path.exists(path):  # noqa: PTH110  (a name that is too long is missing)
+    if not inputs.local(text, folder):
         if text.startswith((".", "/", "~")) or path.suffix.lower() in FILE_ENDINGS or text.count("/") > 1:
             raise BadInput(
                 f'{key} is "{text}", but there is no {path.absolute()}; '
                 f'mend the path, or write "{sources.ON_NODE}/path" for one that lies on the nodes'
             )
-        shipment.notes.append(f"{key}: {text} from the hub")
+        gathered.notes.append(f"{key}: {text} from the hub")
         return text
     target = f"inputs/{key}/{path.resolve().name if path.is_dir() else path.name}"
     if path.is_dir():
         found = {f"{target}/{file.relative_to(path).as_posix()}": file for file in _walk(path, None)}
-    else:  # a reward file may import those beside it
-        beside = path.parent.glob("*.py") if path.suffix == ".py" else [path]
-        found = {f"inputs/{key}/{file.name}": file for file in beside if file.is_file()}
+    else:
+        beside = _beside(path, gathered) if path.suffix == ".py" else [path] * path.is_file()
+        found = {f"inputs/{key}/{file.relative_to(path.parent).as_posix()}": file for file in beside}
     if not found:
         raise BadInput(f'{key} is "{text}", but {path.absolute()} holds no file; check the path')
     facts = [(name, file.stat().st_size, file.stat().st_mtime_ns) for name, file in found.items()]
-    if shipment.inputs_dir and path.suffix != ".py" and sum(size for _, size, _ in facts) > BULK_BYTES:
+    if gathered.inputs_dir and path.suffix != ".py" and sum(size for _, size, _ in facts) > BULK_BYTES:
         version = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]  # a queued job keeps its own
-        remote = f"{shipment.inputs_dir}/{version}/{Path(target).name}"
+        remote = f"{gathered.inputs_dir}/{version}/{Path(target).name}"
         within = {name.removeprefix(f"{target}/"): file for name, file in found.items()}
-        shipment.bulk[remote] = within if path.is_dir() else path
-        shipment.notes.append(f"{key}: {text}, copied to {remote} on the nodes")
+        gathered.bulk[remote] = within if path.is_dir() else path
+        gathered.notes.append(f"{key}: {text}, copied to {remote} on the nodes")
         return sources.ON_NODE + remote
-    shipment.files |= found
-    shipment.notes.append(f"{key}: {text}, shipped")
+    gathered.files |= found
+    gathered.notes.append(f"{key}: {text}, shipped")
     return sources.SHIPPED + target
 
 
+def _beside(reward: Path, gathered: JobFiles) -> list[Path]:
+    shipped = [file for name, file in gathered.files.items() if name.startswith("inputs/")]
+    for bulk in gathered.bulk.values():
+        shipped += [bulk] if isinstance(bulk, Path) else bulk.values()
+    ignores = functools.cache(_ignores)
+
+    def is_ignored(path: Path) -> bool:
+        """By the lists of every folder above it, up to its repository's root."""
+        for folder in (path := path.absolute()).parents:
+            listed = ignores(folder).check_file(f"{path.relative_to(folder)}{'/' * path.is_dir()}").include
+            if listed is not None or (folder / ".git").exists():
+                return bool(listed)
+        return False
+
+    files, left_out = reward_files.beside(
+        reward,
+        {file.resolve() for file in shipped},
+        lambda entry: _walk(entry, None) if entry.is_dir() else iter([entry] * entry.is_file()),
+        lambda path: path.name in NEVER or is_ignored(path),
+    )
+    if left_out:
+        gathered.notes.append(f"reward.function: too large to go with it unnamed: {', '.join(left_out[:8])}")
+    return files
+
+
+def _ignores(folder: Path) -> pathspec.PathSpec:
+    lists = [file for file in (folder / ".gitignore", folder / ".rayignore") if file.is_file()]
+    lines = [line for file in lists for line in file.read_text("utf-8-sig", "replace").splitlines()]
+    return pathspec.GitIgnoreSpec.from_lines(lines)
+
+
 def _walk(folder: Path, ignores: list[tuple[Path, pathspec.PathSpec]] | None) -> Iterator[Path]:
-    """Files below `folder`. Unless `ignores` is None, those that an ignore file names are left out."""
+    """Yields the files below `folder`. Unless `ignores` is None, it obeys .gitignore and .rayignore."""
     if ignores is not None:
-        lists = [file for file in (folder / ".gitignore", folder / ".rayignore") if file.is_file()]
-        lines = [line for file in lists for line in file.read_text("utf-8-sig", "replace").splitlines()]
-        ignores = [(folder, pathspec.GitIgnoreSpec.from_lines(lines)), *ignores]
+        ignores = [(folder, _ignores(folder)), *ignores]
     for entry in sorted(folder.iterdir()):
         ending = "/" if entry.is_dir() else ""
-        verdicts = (
-            spec.check_file(f"{entry.relative_to(base)}{ending}").include for base, spec in ignores or []
-        )
-        if entry.name in NEVER or next((verdict for verdict in verdicts if verdict is not None), False):
+        checks = (spec.check_file(f"{entry.relative_to(base)}{ending}") for base, spec in ignores or [])
+        if entry.name in NEVER or next((c.include for c in checks if c.include is not None), False):
             continue
         if entry.is_file():
             yield entry
         elif ending and not any(entry.samefile(above) for above in entry.parents):
             yield from _walk(entry, ignores)
-
-
-def our_code() -> Files:
-    root = Path(clusterctl.__file__).parent
-    found = (file for file in root.rglob("*.py") if file.relative_to(root).parts[0] in TRAVELLING)
-    return {file.relative_to(root.parent).as_posix(): file for file in found}
-
-
-def archive(files: Files) -> bytes:
-    """The same files give the same bytes, so Ray is sent each archive once."""
-    sizes = {name: file.stat().st_size for name, file in files.items()}
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as package:
-        for name in sorted(files):
-            if sizes[name] > 5 * MAX_BYTES:
-                raise _too_large(files, sizes)
-            if re.search("[\udc80-\udcff]", name):
-                raise BadInput(f"the name of {os.fsencode(files[name])!r} is not UTF-8; rename the file")
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = (0o100755 if os.access(files[name], os.X_OK) else 0o100644) << 16
-            package.writestr(entry, files[name].read_bytes(), zipfile.ZIP_DEFLATED, 1)
-            if buffer.tell() > MAX_BYTES - (1 << 20):
-                raise _too_large(files, sizes)
-    return buffer.getvalue()
-
-
-def _too_large(files: Files, sizes: dict[str, int]) -> BadInput:
-    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
-    listing = "".join(f"\n  {sizes[name] / 2**20:8.1f} MiB  {files[name]}" for name in largest)
-    return BadInput(
-        f"the job's files pack to more than Ray's limit of {MAX_BYTES >> 20} MiB. Put the large ones on the "
-        f'nodes and name them as "{sources.ON_NODE}/path", or list them in .rayignore. '
-        f"The largest:{listing}"
-    )

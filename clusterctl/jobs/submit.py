@@ -1,6 +1,7 @@
 """From a job file to a started run: read, plan, ship, start."""
 
 import atexit
+import hashlib
 import os
 import secrets
 import shutil
@@ -9,7 +10,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from clusterctl import console
 from clusterctl.config import sources
@@ -17,37 +17,49 @@ from clusterctl.config.job import Job
 from clusterctl.config.load import read_toml
 from clusterctl.engines import placement
 from clusterctl.engines.base import Launch
-from clusterctl.errors import BadInput
-from clusterctl.jobs import draft as drafts
-from clusterctl.jobs import drawing, fetch, inputs, pack, plan
-from clusterctl.jobs.courier import Courier
-from clusterctl.jobs.draft import Draft
-from clusterctl.jobs.live_survey import live
-from clusterctl.jobs.runs import Run, Target
-from clusterctl.jobs.store import read_json
-from clusterctl.jobs.survey import Survey
-from clusterctl.runner import protocol
+from clusterctl.errors import BadInput, Error
+from clusterctl.jobs import inputs, load, pack, trial
+from clusterctl.jobs import resume as resuming
+from clusterctl.jobs.load import LoadedJob
+from clusterctl.jobs.planning import plan, render
+from clusterctl.jobs.planning.capacity import ClusterCapacity
+from clusterctl.jobs.planning.live_capacity import live
+from clusterctl.node import files, ray_packages, run_state
+from clusterctl.remote import temp_space
+from clusterctl.remote.uploads import Uploader
+from clusterctl.runfolder import protocol
+from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runner import secrets as job_secrets
+from clusterctl.runner.trial import SECONDS as TRIAL_SECONDS
+from clusterctl.runs import fetch, history, runs
+from clusterctl.runs.runs import Run, Target
+from clusterctl.runs.store import SshStore
+
+RESUME_SECONDS = 1800  # for its runner to start, before which Ray may install `pip` packages
 
 
-def read(path: Path, settings: Sequence[str] = (), inputs_dir: str | None = None) -> Draft:
-    """Large inputs go to `inputs_dir` on the nodes, where a courier can take them there."""
+def read(
+    path: Path, settings: Sequence[str] = (), inputs_dir: str | None = None, ship: bool = True
+) -> LoadedJob:
+    """Load a job file. With `inputs_dir`, large inputs will be sent to that folder over SSH."""
     if path.suffix.lower() in (".sh", ".bash", ".yaml", ".yml"):
         raise BadInput(f"{path} is not a job file; make one with `clusterctl import {path} > job.toml`")
-    return drafts.make(read_toml(path), settings, path.parent, str(path), inputs_dir)
+    return load.make(read_toml(path), settings, path.parent, str(path), inputs_dir, ship)
 
 
-def recall(target: Target, run: Run, settings: Sequence[str] = ()) -> Draft:
-    """The job of an earlier run as the user gave it, with the files that were shipped then."""
-    stored = read_json(target.store, f"{run.id}/{protocol.JOB}")
+def recall(target: Target, run: Run, settings: Sequence[str] = ()) -> LoadedJob:
+    """Load an earlier run's job as the user wrote it, with the files that were shipped then."""
+    stored = history.stored_job(target.store, run.id)
+    if "asked" not in stored and run.has_folder:
+        raise BadInput(f"{run.id}'s {protocol.JOB} is missing or damaged; name the job file as well")
     if not stored:
         raise BadInput(f"{run.id} never started, so there is nothing to resume; submit its job again")
-    folder, code = Path(tempfile.mkdtemp()), f"{run.id}/{protocol.CODE}"
+    folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)  # the plan reads from it too
-    shipped = target.store.call("tree", code)
-    theirs = {name: facts for name, facts in shipped.items() if not name.startswith("clusterctl/")}
-    fetch.copy(target.store, code, folder, theirs)
-    return drafts.make(stored["asked"], [*map(_from_here, settings)], folder, run.id)
+    fetch.copy(target.store, f"{run.id}/{protocol.CODE}", folder, history.shipped_tree(target.store, run.id))
+    loaded = load.make(stored["asked"], [*map(_from_here, settings)], folder, run.id)
+    kept = resuming.kept_settings(target, run, settings)
+    return replace(loaded, settings=kept + loaded.settings, recalled=folder)
 
 
 def _from_here(setting: str) -> str:
@@ -60,35 +72,73 @@ def _from_here(setting: str) -> str:
     return setting
 
 
-def submit(target: Target, draft: Draft, resume: Run | None = None, force: bool = False) -> Run:
+def submit(target: Target, draft: LoadedJob, resume: Run | None = None, force: bool = False) -> Run:
     api, job = target.live_api, draft.shipment.job
+    _check_temp_space(target, draft)
     if resume:
-        _check_resumable(target, draft, resume)
+        resuming.check(target, draft, resume)
     launch = _planned(live(target, resume), draft, force)
     run_id = resume.id if resume else f"{job.name[:40]}-{time.strftime('%m%d-%H%M')}-{secrets.token_hex(2)}"
-    order = order_for(draft, launch, run_id, target.store.root, target.cluster)
+    spec = run_spec(draft, launch, run_id, target.store.root, target.cluster)
+    spec["trial"] = trial.can_try(job) and not force and not (job.driver.bundle or job.driver.labels)
     if resume:
-        order |= {"resume": True, "submission": f"{run_id}-{secrets.token_hex(2)}"}
+        resuming.describe(target.store, resume, draft, launch.job)
+        spec |= {"resume": True, "submission": f"{run_id}-{secrets.token_hex(2)}", "after": resume.submission}
+    if target.inventory:
+        spec["readers"] = target.inventory.cluster.run_readers
     if target.courier:  # without SSH, a secret must be on the nodes already
         target.courier.supply(job)
-        _send_secrets(target.courier, job, order)
+        _send_secrets(target.courier, job, spec)
         for remote, local in draft.shipment.bulk.items():
             target.courier.send_files(local, remote)
-    api.submit(protocol.job_request(order, api.upload(draft.package)))
-    started = (protocol.PENDING, "", time.time(), None, order["submission"], bool(resume), order["settings"])
-    return Run(run_id, job.name, *started)
+    api.submit(protocol.job_request(spec, _upload(target, draft.package, run_id)))
+    started = (protocol.PENDING, "", time.time(), None, spec["submission"], bool(resume), spec["settings"])
+    run = Run(run_id, job.name, *started)
+    return _resumed(target, run) if resume else run
 
 
-def order_for(
-    draft: Draft, launch: Launch, run_id: str, runs_dir: str, cluster: str | None
-) -> dict[str, Any]:
-    """What the runner is told, for a new run."""
+def _upload(target: Target, package: bytes, run_id: str) -> str:
+    """Upload the package under a new name, and return its URI. With SSH, the same files are sent once."""
+    api, name = target.live_api, ray_packages.name_for(run_id)
+    if not isinstance(target.store, SshStore) or not target.cluster:
+        return api.upload(package, name)
+    publish = target.store.host.remote(ray_packages.publish)
+    where = target.cluster, api.address.url, hashlib.sha256(package).hexdigest(), name
+    if not publish(*where):
+        publish(*where, package)
+    return f"gcs://{name}"
+
+
+def _resumed(target: Target, run: Run) -> Run:
+    """Returns the run once the new runner has taken it over. Until then the run is unchanged."""
+    api, deadline = target.live_api, time.monotonic() + RESUME_SECONDS + TRIAL_SECONDS
+    while True:
+        job, now = api.job(run.submission), runs.refresh(target, run)
+        if now.submission == run.submission:
+            return now
+        if not job:
+            raise Error(f"{run_state.LOST}, so {run.id} may not have been resumed; see `clusterctl jobs`")
+        if job["status"] not in protocol.LIVE:
+            runs.forget(api, run.submission)
+            if protocol.REFUSED in job["message"]:
+                raise BadInput(job["message"].partition(protocol.REFUSED)[2].strip())
+            raise Error(f"{run.id} was not resumed, and is as it was: {job['message']}")
+        if time.monotonic() > deadline:
+            api.stop(run.submission)
+            raise Error(f"Ray did not start {run.id} again in time; look at its dashboard")
+        time.sleep(0.2)
+
+
+def run_spec(draft: LoadedJob, launch: Launch, run_id: str, runs_dir: str, cluster: str | None) -> RunSpec:
     job = draft.shipment.job
-    variables = {name: _literal(value) for name, value in job.env.items()}
+    variables = {name: _literal(value) for name, value in (draft.engine.variables | job.env).items()}
     return {
         "id": run_id,
         "submission": run_id,
+        "after": None,
         "runs": runs_dir,
+        "readers": "owner",
+        "set": draft.settings,
         "asked": job.model_dump(mode="json", exclude_unset=True),
         "job": launch.job.model_dump(mode="json"),
         "command": launch.command,
@@ -101,49 +151,41 @@ def order_for(
     }
 
 
-def _planned(cluster: Survey, draft: Draft, force: bool) -> Launch:
-    found = plan.for_job(draft, cluster, online=any(node.devices for node in cluster.nodes))
+def _check_temp_space(target: Target, loaded: LoadedJob) -> None:
+    """Refuse if the head's /tmp is full. A full worker only gets a warning: the job may not need it."""
+    if isinstance(target.store, SshStore):
+        head = target.store.host
+        free = head.remote(files.free_bytes)("/tmp")
+        if free < temp_space.LEAST_BYTES + 2 * len(loaded.package):
+            raise Error(temp_space.describe(f"the head {head.name}", "/tmp", free))
+    for line in temp_space.full_nodes(target.live_api):
+        console.warn(line)
+
+
+def _planned(cluster: ClusterCapacity, loaded: LoadedJob, force: bool) -> Launch:
+    found = plan.for_job(loaded, cluster, online=any(node.devices for node in cluster.nodes))
     assert found.launch
     for note in found.notes:
         console.say(f"  {note}", "dim")
     if found.devices:
-        drawing.layout(found)
+        render.layout(found)
     for warning in found.warnings + (found.problems if force else []):
         console.warn(warning)
     if not found.fits and not force:
-        raise BadInput(f"{draft.place}: {drawing.refusal(found)}\nTo submit it as it is, add --force")
+        raise BadInput(f"{loaded.place}: {render.refusal(found)}\nTo submit it as it is, add --force")
     # What can never fit would hold up the queue for ever.
     return replace(found.launch, bundles=[]) if found.outcome.verdict == placement.NEVER else found.launch
 
 
-def _send_secrets(courier: Courier, job: Job, order: dict[str, Any]) -> None:
+def _send_secrets(uploader: Uploader, job: Job, spec: RunSpec) -> None:
     if missing := [name for name in job.secrets if name not in os.environ]:
         raise BadInput(f"secrets names {missing[0]}, which is not set here; export it before you submit")
     if job.secrets:
-        path = courier.send_secrets(order["id"], {name: os.environ[name] for name in job.secrets})
-        order["runtime_env"]["env_vars"][job_secrets.FILE] = path
-        order["runtime_env"]["worker_process_setup_hook"] = f"{job_secrets.__name__}.load"
+        path = uploader.send_secrets(spec["submission"], {name: os.environ[name] for name in job.secrets})
+        spec["runtime_env"]["env_vars"][job_secrets.FILE] = path
+        spec["runtime_env"]["worker_process_setup_hook"] = f"{job_secrets.__name__}.load"
 
 
 def _literal(value: str) -> str:
-    """Ray expands $NAME in a job's variables, then drops any ${UNSET} that is left."""
+    """Escapes a variable's value: Ray expands $NAME in it, then drops any ${UNSET} that is left."""
     return value.replace("$", "$${CLUSTERCTL_UNSET}")
-
-
-def _check_resumable(target: Target, draft: Draft, run: Run) -> None:
-    if run.live:
-        raise BadInput(f"{run.id} is {run.status}; only a run that has ended can be resumed")
-    earlier = read_json(target.store, f"{run.id}/{protocol.JOB}").get("job")
-    was, now = earlier and _identity(earlier), _identity(draft.shipment.job.model_dump())
-    if was and was != now:
-        raise BadInput(f"{run.id} is a run of {was}, but {draft.place} is for {now}; name that run's own job")
-    if draft.engine.resumes and not target.store.call("tree", f"{run.id}/{protocol.CHECKPOINTS}"):
-        raise BadInput(
-            f"{run.id} has no checkpoint to resume from; submit the job without --resume to start afresh"
-        )
-
-
-def _identity(job: dict[str, Any]) -> str:
-    """What a checkpoint belongs to. The model may have moved, so its name alone counts."""
-    model = job.get("model", {}).get("path", "").rstrip("/").rpartition("/")[2]
-    return f"the engine {job['engine']}" + f" on {model}" * bool(model)

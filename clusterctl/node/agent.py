@@ -1,12 +1,13 @@
-"""Answers calls on stdin and stdout, so that one SSH session carries commands, files and HTTP.
+"""The agent answers calls on stdin and stdout, so that one SSH session carries commands, files and HTTP.
 
-A frame is a line of JSON, then as many bytes as its "size" says. A call names a function of this package
-and gets the frame's bytes as `data`. A function that yields bytes is answered by a frame for each piece.
+A frame is a line of JSON, then as many bytes as its "size" says. A call names a function of this package,
+which gets the frame's bytes as `data`. A function that yields bytes is answered by a frame for each piece.
 The last frame holds "result" or "error".
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import traceback
@@ -44,11 +45,9 @@ def _answer(call: dict[str, Any], data: bytes, replies: IO[bytes]) -> dict[str, 
         result = function(**call["args"], **({"data": data} if call["has_data"] else {}))
         if not isinstance(result, GeneratorType):
             return {"result": result}
-        try:
+        with contextlib.closing(result):
             for piece in result:
                 _send(replies, frame({}, piece))
-        finally:
-            result.close()
         return {"result": None}
     except (Refusal, OSError) as error:
         return {"error": describe(error)}
@@ -67,4 +66,4 @@ def _send(replies: IO[bytes], data: bytes) -> None:
         replies.write(data)
         replies.flush()
     except BrokenPipeError:
-        raise SystemExit(0) from None  # the control side has left
+        raise SystemExit(0) from None  # the control side has disconnected

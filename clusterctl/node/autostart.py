@@ -1,8 +1,7 @@
-"""Starts the supervisor at boot with no root: by a user unit of systemd, or else by cron."""
+"""Starts the supervisor at boot without root: by a systemd user unit, or else by cron."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shlex
 import socket
@@ -10,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from . import Refusal, files, paths
+from . import Refusal, files, paths, shell
 from .loader import PACKAGE
 
 _UNIT = """\
@@ -31,7 +30,7 @@ WantedBy=default.target
 
 
 def _name(cluster: str) -> str:
-    """With the host in it, since all nodes may share one home folder."""
+    """Returns the entry's name. It includes the host, since all nodes may share one home folder."""
     return f"clusterctl-{cluster}-{socket.gethostname()}"
 
 
@@ -41,15 +40,6 @@ def _marker(cluster: str) -> Path:
 
 def _unit(cluster: str) -> Path:
     return Path.home() / ".config/systemd/user" / f"{_name(cluster)}.service"
-
-
-def _run(*command: str, text: str = "") -> str | None:
-    """Its output, or None if it failed."""
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        return subprocess.run(
-            command, input=text, capture_output=True, text=True, timeout=20, check=True
-        ).stdout
-    return None
 
 
 def installed(cluster: str) -> bool:
@@ -69,12 +59,12 @@ def install(cluster: str) -> str:
 
 
 def _by_systemd(cluster: str, folder: Path) -> bool:
-    if _run("loginctl", "--no-ask-password", "enable-linger") is None:  # else units wait for a login
-        return False
+    if shell.output("loginctl", "--no-ask-password", "enable-linger") is None:
+        return False  # without lingering, user units wait for a login
     places = {"folder": str(folder).replace("%", "%%"), "python": sys.executable.replace("%", "%%")}
     text = _UNIT.format(cluster=cluster, host=socket.gethostname(), package=PACKAGE, **places)
     files.write(_unit(cluster), text.encode(), parents=True)
-    if _run("systemctl", "--user", "enable", _unit(cluster).name) is None:
+    if shell.output("systemctl", "--user", "enable", _unit(cluster).name) is None:
         _unit(cluster).unlink()
     return _unit(cluster).exists()
 
@@ -82,37 +72,29 @@ def _by_systemd(cluster: str, folder: Path) -> bool:
 def _by_cron(cluster: str, folder: Path) -> bool:
     start = f"cd {shlex.quote(str(folder))} && {shlex.quote(sys.executable)} -E -S -m {PACKAGE}.service"
     # A home folder on the network may be mounted after cron has started.
-    patient = f"for i in 1 2 3 4 5 6 7 8 9 10; do {start} && break; sleep 30; done >/dev/null 2>&1"
-    return _set_crontab(cluster, ["@reboot " + patient.replace("%", "\\%") + f" # {_name(cluster)}"])
+    retrying = f"for i in 1 2 3 4 5 6 7 8 9 10; do {start} && break; sleep 30; done >/dev/null 2>&1"
+    return _set_crontab(cluster, ["@reboot " + retrying.replace("%", "\\%") + f" # {_name(cluster)}"])
 
 
 def _set_crontab(cluster: str, ours: list[str]) -> bool:
+    english = {**os.environ, "LC_ALL": "C"}
     try:
-        listing = subprocess.run(
-            ["crontab", "-l"], capture_output=True, text=True, timeout=20, env=_english()
-        )
+        listing = subprocess.run(["crontab", "-l"], capture_output=True, text=True, timeout=20, env=english)
     except (OSError, subprocess.SubprocessError):
         return False
-    if (
-        listing.returncode and "no crontab" not in listing.stderr
-    ):  # never replace a table that we could not read
-        return False
+    if listing.returncode and "no crontab" not in listing.stderr:
+        return False  # never replace a table that we could not read
     theirs = [line for line in listing.stdout.splitlines() if not line.endswith(f" # {_name(cluster)}")]
-    return _run("crontab", "-", text="".join(f"{line}\n" for line in theirs + ours)) is not None
-
-
-def _english() -> dict[str, str]:
-    return {**os.environ, "LC_ALL": "C"}
+    return shell.output("crontab", "-", stdin="".join(f"{line}\n" for line in theirs + ours)) is not None
 
 
 def remove(cluster: str) -> None:
     if not installed(cluster):
         return
     if _marker(cluster).read_text() == "systemd":
-        _run("systemctl", "--user", "disable", _unit(cluster).name)
+        shell.output("systemctl", "--user", "disable", _unit(cluster).name)
         files.delete(_unit(cluster))
     elif not _set_crontab(cluster, []):
-        raise Refusal(
-            f"cannot edit the crontab; remove its line that ends in {_name(cluster)} with `crontab -e`"
-        )
+        name = _name(cluster)
+        raise Refusal(f"cannot edit the crontab; remove its line that ends in {name} with `crontab -e`")
     _marker(cluster).unlink()

@@ -9,17 +9,28 @@ import sys
 from pathlib import Path
 
 
-def raylet_flag(name: str) -> str:
-    """An option of the raylet from which this process descends."""
-    flag, pid = f"--{name}=", os.getppid()
+def raylet() -> int:
+    """Returns the PID of the raylet from which this process descends, or 0 if there is none."""
+    pid = os.getppid()
     try:
-        while True:
-            for word in Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0"):
-                if word.startswith(flag) and Path(f"/proc/{pid}/exe").resolve().name == "raylet":
-                    return word[len(flag) :]
+        while not _words(pid)[0].endswith("/raylet"):
             pid = int(Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()[1])
     except OSError:
+        return 0
+    return pid
+
+
+def raylet_flag(name: str) -> str:
+    """Returns the value of one of that raylet's options, or "" if it has no such option."""
+    flag = f"--{name}="
+    try:
+        return next((word[len(flag) :] for word in _words(raylet()) if word.startswith(flag)), "")
+    except OSError:
         return ""
+
+
+def _words(pid: int) -> "list[str]":  # quoted for Python 3.8
+    return Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
 
 
 if __name__ == "__main__":

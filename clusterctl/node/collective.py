@@ -6,9 +6,9 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from . import Refusal, files
+from .records import RuntimeSpec
 from .runtime import resolve
 
 _RANK = """
@@ -29,20 +29,16 @@ dist.destroy_process_group()
 """
 
 
-def all_reduce(runtime: dict[str, Any], ranks: list[int], backend: str, size: int, seconds: float) -> float:
-    """The seconds that one all-reduce of `size` bytes takes."""
+def all_reduce(runtime: RuntimeSpec, ranks: list[int], backend: str, size: int, seconds: float) -> float:
+    """Returns the seconds that one all-reduce of `size` bytes takes."""
     python, env = resolve(**runtime)
+    command = [python, "-c", _RANK, backend, str(size)]
     deadline = time.monotonic() + seconds
     with tempfile.NamedTemporaryFile("ab") as log:
-        children = [
-            subprocess.Popen(
-                [python, "-c", _RANK, backend, str(size)],
-                env={**env, "RANK": str(rank), "LOCAL_RANK": str(local)},
-                stdout=log,
-                stderr=log,
-            )
-            for local, rank in enumerate(ranks)
-        ]
+        children = []
+        for local, rank in enumerate(ranks):
+            variables = {**env, "RANK": str(rank), "LOCAL_RANK": str(local)}
+            children.append(subprocess.Popen(command, env=variables, stdout=log, stderr=log))
         codes: list[int | None] = [None]
         while None in codes and not any(codes) and time.monotonic() < deadline:
             time.sleep(0.1)

@@ -1,8 +1,4 @@
-"""Runs the runtime's Python inside a Docker or Podman container, as this user and on the host's network.
-
-`settings` holds the `cluster`, the inventory's `image`, `tool`, `mounts` and `options`, the `folders`
-that runs are kept in, and the node's `gpus` and `npus`.
-"""
+"""Runs the runtime's Python inside a Docker or Podman container, as this user and on the host's network."""
 
 from __future__ import annotations
 
@@ -14,9 +10,9 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 from . import Refusal, files, paths, procs
+from .records import ContainerSpec
 
 PLAN = "CLUSTERCTL_CONTAINER"
 PULL_SECONDS = 3600
@@ -31,9 +27,9 @@ ASCEND_DRIVER = (
     "/etc/hccn.conf",
 )
 
-# Stands in for the image's Python. Its variables reach the container in one variable, on no command line,
-# and the tool itself gets the login's. Only what the supervisor starts is labelled as the cluster's.
-_STAND_IN = f"""
+# A script that acts as the image's Python. It passes its environment to the container in one variable, never
+# on a command line. Docker or Podman runs in the login's environment. Only Ray's containers are labelled.
+_WRAPPER = f"""
 import json, os, shlex, sys
 plan = json.loads(os.environ.pop("{PLAN}"))
 exports = "".join("export %s=%s\\n" % (name, shlex.quote(value)) for name, value in os.environ.items())
@@ -49,11 +45,11 @@ PATH=${python%/*}:$PATH exec "$python" "${arguments[@]}"
 
 
 def stand_in(
-    settings: dict[str, Any], python: str | None, activate: str | None, env: dict[str, str]
+    settings: ContainerSpec, python: str | None, activate: str | None, env: dict[str, str]
 ) -> tuple[str, dict[str, str]]:
-    """As runtime.resolve: a program that acts as the runtime's Python, and the variables to run it with."""
+    """Returns a program that acts as the runtime's Python, and the variables to run it with."""
     live = paths.private(paths.private(paths.user_tmp()) / paths.live_dir(settings["cluster"]).name)
-    files.write(live / "python", f"#!{sys.executable} -IS{_STAND_IN}".encode())
+    files.write(live / "python", f"#!{sys.executable} -IS{_WRAPPER}".encode())
     (live / "python").chmod(0o700)
     tool, rootless = _tool(settings["tool"])
     plan = {
@@ -67,17 +63,14 @@ def stand_in(
     return str(live / "python"), {**user, **env, PLAN: json.dumps(plan)}
 
 
-def options(settings: dict[str, Any], tool: str, rootless: bool) -> list[str]:
+def options(settings: ContainerSpec, tool: str, rootless: bool) -> list[str]:
     found = ["--rm", "--interactive", "--pull=never", "--log-driver=none", "--security-opt=label=disable"]
     found += ["--network=host", "--ipc=host", "--pid=host", "--uts=host"]
-    if rootless:  # its root is this user
+    if rootless:  # root in the container is this user
         found += ["--user=0:0", *(["--group-add=keep-groups"] if tool == "podman" else [])]
     else:
-        found += [
-            f"--user={os.getuid()}:{os.getgid()}",
-            *(f"--group-add={group}" for group in os.getgroups()),
-        ]
-        found += ["--ulimit=memlock=-1"]
+        groups = [f"--group-add={group}" for group in os.getgroups()]
+        found += [f"--user={os.getuid()}:{os.getgid()}", *groups, "--ulimit=memlock=-1"]
     if settings["gpus"] != 0 and not settings["npus"] and shutil.which("nvidia-smi"):
         found += ["--gpus=all" if tool == "docker" else "--device=nvidia.com/gpu=all"]
     found += [f"--device={device}" for device in _devices(settings["npus"])]
@@ -96,7 +89,7 @@ def _devices(npus: int | list[int] | None) -> list[str]:
     return found
 
 
-def _volumes(settings: dict[str, Any]) -> list[str]:
+def _volumes(settings: ContainerSpec) -> list[str]:
     # Images keep software in /root, which root's own home would cover.
     home = ["~"] if Path.home() != Path("/root") else [paths.HOME, "~/.cache"]
     folders = {Path(folder).expanduser() for folder in [*home, *settings["folders"]]} | {paths.user_tmp()}
@@ -108,14 +101,14 @@ def _volumes(settings: dict[str, Any]) -> list[str]:
     for mount in settings["mounts"]:
         source, _, target = mount.partition(":")
         path = Path(source).expanduser()
-        if not path.exists():  # Docker would make it, for root
+        if not path.exists():  # Docker would create it, owned by root
             raise Refusal(f"[runtime] mounts names {source}, which is not on this node; check the path")
         found.append(f"{path}:{target if target.startswith('/') else f'{path}:{target}'}".rstrip(":"))
     return found
 
 
 def _tool(named: str | None) -> tuple[str, bool]:
-    """The program, and whether it runs containers without root."""
+    """Returns the path of Docker or Podman, and whether it runs containers without root."""
     docker, podman = shutil.which("docker"), shutil.which("podman")
     said = f"it has no {named or 'docker or podman'}"
     if docker and named != "podman":
@@ -135,18 +128,18 @@ def _run(command: list[str], seconds: float = 90) -> subprocess.CompletedProcess
         raise Refusal(f"`{shlex.join(command)}` did not end in {seconds:g} s") from None
 
 
-def _label(settings: dict[str, Any]) -> str:
-    """One Docker serves all users of a host."""
+def _label(settings: ContainerSpec) -> str:
+    """Returns the cluster's label. It includes the user, since one Docker serves all users of a host."""
     return f"clusterctl.cluster={os.getuid()}/{settings['cluster']}"
 
 
-def image(settings: dict[str, Any]) -> str | None:
-    """The image's ID, if it is here."""
+def image(settings: ContainerSpec) -> str | None:
+    """Returns the image's ID, or None if this node does not have the image."""
     command = [_tool(settings["tool"])[0], "image", "inspect", "--format", "{{.Id}}", settings["image"]]
     return _run(command).stdout.strip() or None
 
 
-def pull(settings: dict[str, Any]) -> str | None:
+def pull(settings: ContainerSpec) -> str | None:
     done = _run([_tool(settings["tool"])[0], "pull", "--quiet", settings["image"]], PULL_SECONDS)
     if done.returncode:
         raise Refusal(
@@ -156,8 +149,8 @@ def pull(settings: dict[str, Any]) -> str | None:
     return image(settings)
 
 
-def remove(settings: dict[str, Any] | None) -> None:
-    """Remove this cluster's containers, and no others."""
+def remove(settings: ContainerSpec | None) -> None:
+    """Removes this cluster's containers, and no others."""
     if not settings:
         return
     tool, _ = _tool(settings["tool"])

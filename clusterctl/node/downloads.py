@@ -1,7 +1,4 @@
-"""Downloads files whose checksums are known, and resumes after a break. The laptop uses it too.
-
-A file is a dict of `name`, `sha256` and `url`, and perhaps the `login` that its server wants.
-"""
+"""Downloads files, verifies their checksums, and resumes after a break. The laptop uses it too."""
 
 from __future__ import annotations
 
@@ -14,20 +11,20 @@ import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from . import Refusal, inbox
 from .agent import describe
 from .files import PIECE
+from .records import File
 
 SILENT_SECONDS = 15
 STREAMS = 4
 TRIES = 3
 
 
-def fetch(folder: str, files: list[dict[str, Any]], env: dict[str, str]) -> Iterator[bytes]:
-    """Yields the number of bytes since the last piece. Afterwards each file is right, or absent."""
+def fetch(folder: str, files: list[File], env: dict[str, str]) -> Iterator[bytes]:
+    """Yields the count of new bytes from time to time. Afterwards each file is either correct or absent."""
     target = Path(folder).expanduser()
     target.mkdir(parents=True, exist_ok=True)
     session = _Session(env)
@@ -49,7 +46,7 @@ def absent(folder: str, names: list[str]) -> list[str]:
 
 
 def opener(env: dict[str, str]) -> urllib.request.OpenerDirector:
-    """One that takes the proxies of `env`, and of the login."""
+    """Returns an opener that uses the proxies of `env` and of the login."""
     ours = {name.lower()[:-6]: value for name, value in env.items() if name.lower().endswith("_proxy")}
     return urllib.request.build_opener(urllib.request.ProxyHandler({**urllib.request.getproxies(), **ours}))
 
@@ -61,7 +58,7 @@ class _Session:
         self.arrived: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.stopped = threading.Event()
 
-    def get(self, file: dict[str, Any], path: Path) -> None:
+    def get(self, file: File, path: Path) -> None:
         if self.stopped.is_set() or (path.exists() and inbox.sha256(path) == file["sha256"]):
             return
         path.unlink(missing_ok=True)
@@ -69,7 +66,7 @@ class _Session:
         if not file["url"].startswith("http"):
             return
         part = inbox.part_of(path, file["sha256"] or "")
-        if not file["sha256"]:  # nothing could vouch for what an earlier try left
+        if not file["sha256"]:  # a partial download could not be verified
             part.unlink(missing_ok=True)
         for _ in range(TRIES):
             cause = self._dead.get(server) or self._attempt(part, file, server)
@@ -80,8 +77,8 @@ class _Session:
                 return
         raise Refusal(f"cannot download {file['name']} from {server}: {cause}")
 
-    def _attempt(self, part: Path, file: dict[str, Any], server: str) -> str:
-        """Why the file is not whole yet; "" if it is."""
+    def _attempt(self, part: Path, file: File, server: str) -> str:
+        """Downloads the rest of a file. Returns why it is still incomplete, or "" if it is complete."""
         try:
             self._extend(part, file)
         except urllib.error.HTTPError as error:
@@ -95,14 +92,14 @@ class _Session:
         part.unlink()
         return "its checksum is not the one that the index gave"
 
-    def _extend(self, part: Path, file: dict[str, Any]) -> None:
+    def _extend(self, part: Path, file: File) -> None:
         had = part.stat().st_size if part.exists() else 0
         request = urllib.request.Request(file["url"], headers={"User-Agent": "clusterctl"})
         if had:
             had -= 1  # a range that begins at the end would be refused
             request.add_header("Range", f"bytes={had}-")
-        if file.get("login"):
-            request.add_unredirected_header("Authorization", file["login"])
+        if login := file.get("login"):
+            request.add_unredirected_header("Authorization", login)
         with self._opener.open(request, timeout=SILENT_SECONDS) as response:
             with os.fdopen(os.open(part, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as out:
                 out.seek(had if response.status == 206 else 0)

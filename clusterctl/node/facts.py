@@ -1,4 +1,4 @@
-"""What a node is and has. Changes nothing."""
+"""Reports a node's hardware, software and Ray. Nothing here changes the node."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ import platform
 import re
 import shutil
 import socket
-import subprocess
 from pathlib import Path
-from typing import Any
 
-from . import Refusal, autostart, net, procs, service
+from . import Refusal, autostart, net, procs, service, shell
+from .gpus import detect
+from .records import Card, NodeFacts, RuntimeSpec
 from .runtime import versions
 
+_VENVS = ("*", ".venv", "*/.venv", "venvs/*", ".virtualenvs/*")
 
-def brief(cluster: str) -> dict[str, Any]:
-    """Which machine this is, and what it runs."""
+
+def brief(cluster: str) -> NodeFacts:
+    """Returns which machine this is, and the state of its Ray."""
     if platform.system() != "Linux":
         raise Refusal(f"it runs {platform.system()}, and a node must run Linux")
     return {
@@ -27,14 +29,17 @@ def brief(cluster: str) -> dict[str, Any]:
     }
 
 
-def gather(cluster: str, runtime: dict[str, Any] | None) -> dict[str, Any]:
-    facts = {
+def gather(cluster: str, runtime: RuntimeSpec | None, with_gpus: bool = True) -> NodeFacts:
+    found = detect(with_gpus)
+    facts: NodeFacts = {
         **brief(cluster),
         "hostname": socket.gethostname(),
         "ssh_ip": [*os.environ.get("SSH_CONNECTION", "").split()[2:3], None][0],
         "cpus": len(os.sched_getaffinity(0)),
         "memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-        "gpus": gpus(),
+        "gpus": found["cards"],
+        "driver": found["driver"],
+        "gpu_survey": found,
         "npus": npus(),
         "starts_at_boot": autostart.installed(cluster),
         "versions": {},
@@ -48,25 +53,12 @@ def gather(cluster: str, runtime: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def tool(*command: str) -> str:
-    """What a vendor's tool prints; nothing if it is absent, fails or hangs."""
-    if not shutil.which(command[0]):
-        return ""
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=20)
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return "" if done.returncode else done.stdout
+    """Returns what a program prints, or "" if it is absent, fails or hangs."""
+    return shell.output(*command) or ""
 
 
-def gpus() -> list[dict[str, Any]]:
-    text = tool("nvidia-smi", "--query-gpu=index,uuid,memory.total,name", "--format=csv,noheader,nounits")
-    rows = [
-        [cell.strip() for cell in line.split(",", 3)] for line in text.splitlines() if line.count(",") >= 3
-    ]
-    return [
-        {"index": int(index), "uuid": uuid, "memory": int(mib) << 20 if mib.isdigit() else 0, "name": name}
-        for index, uuid, mib, name in rows
-    ]
+def gpus() -> list[Card]:
+    return detect()["cards"]
 
 
 def npus() -> int:
@@ -74,26 +66,16 @@ def npus() -> int:
     return len(list(Path("/dev").glob("davinci[0-9]*"))) or (int(counted[1]) if counted else 0)
 
 
-def pythons() -> dict[str, dict[str, Any]]:
-    """The interpreters in the usual places, with the versions of what they hold."""
+def pythons() -> dict[str, dict[str, str]]:
+    """Returns the interpreters in the usual places, with the versions of their packages."""
     from concurrent.futures import ThreadPoolExecutor  # slow to import, and only `init` needs it
 
-    home = [
-        "*",
-        ".venv",
-        "*/.venv",
-        "*/envs/*",
-        ".conda/envs/*",
-        ".pyenv/versions/*",
-        "venvs/*",
-        ".virtualenvs/*",
-    ]
-    found = [
-        f"~/{path.relative_to(Path.home())}" for at in home for path in Path.home().glob(f"{at}/bin/python")
-    ]
+    home = Path.home()
+    places = (*_VENVS, "*/envs/*", ".conda/envs/*", ".pyenv/versions/*")
+    found = [f"~/{path.relative_to(home)}" for at in places for path in home.glob(f"{at}/bin/python")]
     found += [str(path) for at in ("*", "*/envs/*") for path in Path("/opt").glob(f"{at}/bin/python")]
 
-    def probe(python: str) -> dict[str, Any]:
+    def probe(python: str) -> dict[str, str]:
         with contextlib.suppress(Refusal, OSError):
             return versions(python, None, {})
         return {}

@@ -1,4 +1,4 @@
-"""The facts that `doctor` judges, beyond those that every `up` needs."""
+"""Gathers the facts that `doctor` checks, beyond those that every `up` needs."""
 
 from __future__ import annotations
 
@@ -7,34 +7,40 @@ import os
 import pwd
 import re
 import resource
-import shutil
 import socket
 import threading
 import time
 from pathlib import Path
 from typing import Any
 
-from . import Refusal, facts, procs, service
+from . import Refusal, files, gpus, procs, service, toolchain
+from .records import NodeFacts, RuntimeSpec
 from .runtime import resolve
 
 PROXIES = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
 
 
-def gather(cluster: str, runtime: dict[str, Any] | None, data_dir: str) -> dict[str, Any]:
+def gather(
+    cluster: str,
+    runtime: RuntimeSpec | None,
+    data_dir: str,
+    variables: dict[str, str] | None = None,
+    with_gpus: bool = True,
+) -> NodeFacts:
+    """`variables` are the inventory's [env]. They are used if the node's runtime is not built yet."""
     try:
         env = resolve(**runtime)[1] if runtime else dict(os.environ)
+        tools = toolchain.find(runtime, variables or {})
     except Refusal:  # the check of the runtime reports it
-        env = dict(os.environ)
+        env, tools = dict(os.environ), {}
     available = re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
     return {
         "proxies": sorted(name for name in env if name.lower() in PROXIES and env[name]),
         "no_proxy": env.get("no_proxy") or env.get("NO_PROXY") or "",
-        "compiler": shutil.which(env.get("CXX") or "c++", path=env.get("PATH")),
-        "driver": facts.tool("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader").partition(
-            "\n"
-        )[0],
-        "gpu_users": _gpu_users(cluster),
-        "free": {folder: _free(folder) for folder in ("/dev/shm", "/tmp", data_dir)},
+        "compiler": tools.get("c++"),
+        "tools": tools,
+        "gpu_users": _gpu_users(cluster) if with_gpus else [],
+        "free": {folder: files.free_bytes(folder) for folder in ("/dev/shm", "/tmp", data_dir)},
         "free_memory": int(available[1]) << 10 if available else None,
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
         "locked_memory": resource.getrlimit(resource.RLIMIT_MEMLOCK)[1],
@@ -48,7 +54,7 @@ def now() -> float:
 
 
 def own_address() -> str | None:
-    """What this node's hostname resolves to here. A name server may take long to say nothing."""
+    """Returns what this node's hostname resolves to here. A silent name server gets one second."""
     found: list[str] = []
 
     def look_up() -> None:
@@ -61,12 +67,6 @@ def own_address() -> str | None:
     return found[0] if found else None
 
 
-def _free(folder: str) -> int:
-    """Bytes free on the disk where `folder` is, or would be made."""
-    path = Path(folder).expanduser()
-    return shutil.disk_usage(next(place for place in (path, *path.parents) if os.access(place, os.F_OK))).free
-
-
 def _user(uid: int) -> str:
     with contextlib.suppress(KeyError):
         return pwd.getpwuid(uid).pw_name
@@ -74,8 +74,11 @@ def _user(uid: int) -> str:
 
 
 def _gpu_users(cluster: str) -> list[dict[str, Any]]:
-    """Processes on the GPUs that are not this cluster's."""
-    text = facts.tool("nvidia-smi", "--query-compute-apps=gpu_uuid,pid,used_memory", "--format=csv,noheader")
+    """Returns the processes on the GPUs that do not belong to this cluster."""
+    try:
+        text = gpus.smi("--query-compute-apps=gpu_uuid,pid,used_memory", "--format=csv,noheader")
+    except Refusal:  # the check of the driver reports it
+        return []
     state = service.state(cluster)
     ours = procs.members(cluster, [state.get("supervisor"), state.get("ray")]) if text else set()
     found = []
@@ -88,7 +91,7 @@ def _gpu_users(cluster: str) -> list[dict[str, Any]]:
 
 
 def _logind() -> dict[str, bool]:
-    """What systemd-logind does to this user's things at logout."""
+    """Returns whether systemd-logind kills this user's processes, or removes their IPC, at logout."""
     if not Path("/run/systemd/seats").exists():
         return {"kills": False, "removes_ipc": False}
     folders = [Path(root, "systemd") for root in ("/usr/lib", "/run", "/etc")]

@@ -1,4 +1,4 @@
-"""Where the hubs' clients keep a model on this node, and whether they could download it."""
+"""Finds a model in a hub's cache on this node, and checks whether the node could download it."""
 
 from __future__ import annotations
 
@@ -10,31 +10,51 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from . import downloads, files
+from . import Refusal, downloads, files, runtime
+from .records import RuntimeSpec
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# Each asks a hub's client for its cache folder, its endpoint, and whether it is set to stay offline.
+_ASK_HUGGING_FACE = """
+import json; from huggingface_hub import constants as c
+print(json.dumps([c.HF_HUB_CACHE, c.ENDPOINT, c.HF_HUB_OFFLINE]))
+"""
+_ASK_MODELSCOPE = """
+import json; from modelscope_hub import HubConfig; c = HubConfig()
+print(json.dumps([str(c.cache_dir), c.endpoint, False]))
+"""
 
 
-def look(repo: str, modelscope: bool, env: dict[str, str], probe: bool) -> dict[str, Any]:
-    """`folder` holds the model's snapshots. `online` is asked only with `probe`, of a node that lacks it."""
-    env = {**os.environ, **env}
+def look(
+    repo: str, modelscope: bool, env: dict[str, str], probe: bool, inside: RuntimeSpec | None = None
+) -> dict[str, Any]:
+    """Returns the model's cache `folder`, whether it is `whole`, and with `probe` if the hub is `online`."""
+    env, answer = {**os.environ, **env}, None
+    if inside and "container" not in inside:  # a path in a container may not exist on the node
+        with contextlib.suppress(Refusal):
+            python, env = runtime.resolve(**inside)
+            answer = runtime.probe(python, env, _ASK_MODELSCOPE if modelscope else _ASK_HUGGING_FACE)
+    cache, endpoint, offline = answer or _defaults(modelscope, env)
+    folder = Path(cache, ("models/" if modelscope else "models--") + repo.replace("/", "--")).expanduser()
+    revision = "master" if modelscope else files.contents(folder / "refs/main").decode().strip()
+    whole = _whole(folder / "snapshots" / revision)
+    online = probe and not offline and not whole and _answers(endpoint, env)
+    return {"folder": str(folder), "whole": whole, "online": online}
+
+
+def _defaults(modelscope: bool, env: dict[str, str]) -> tuple[str, str, bool]:
+    """Returns the same three from the client's documented variables, where no client is installed."""
     if modelscope:
         cache = env.get("MODELSCOPE_CACHE") or "~/.cache/modelscope"
-        folder = Path(cache, "models", repo.replace("/", "--")).expanduser()
-        revision, hub = "master", env.get("MODELSCOPE_ENDPOINT", "https://modelscope.cn")
-    else:
-        home = env.get("HF_HOME") or env.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface"
-        cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or home + "/hub"
-        folder = Path(os.path.expandvars(cache), "models--" + repo.replace("/", "--")).expanduser()
-        revision = b"".join(files.read(str(folder / "refs/main"))).decode().strip()
-        hub = env.get("HF_ENDPOINT", "https://huggingface.co")
-        probe = probe and env.get("HF_HUB_OFFLINE", "").upper() not in ("1", "ON", "YES", "TRUE")
-    whole = _whole(folder / "snapshots" / revision)
-    return {"folder": str(folder), "whole": whole, "online": probe and not whole and _answers(hub, env)}
+        return cache, env.get("MODELSCOPE_ENDPOINT", "https://modelscope.cn"), False
+    home = env.get("HF_HOME") or env.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface"
+    cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or home + "/hub"
+    offline = env.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    return os.path.expandvars(cache), env.get("HF_ENDPOINT", "https://huggingface.co"), offline
 
 
 def _whole(snapshot: Path) -> bool:
-    """The weights arrive last, from the hub and from the laptop alike."""
+    """Whether a snapshot is complete. The weights arrive last, from the hub and from the laptop alike."""
     for name in WEIGHTS:
         shards = files.read_json(snapshot / f"{name}.index.json").get("weight_map", {"": name}).values()
         if all((snapshot / file).exists() for file in {"config.json", *shards}):
@@ -43,10 +63,10 @@ def _whole(snapshot: Path) -> bool:
 
 
 def _answers(url: str, env: dict[str, str]) -> bool:
-    with contextlib.suppress(OSError, ValueError, http.client.HTTPException):
-        try:
-            downloads.opener(env).open(urllib.request.Request(url, method="HEAD"), timeout=5).close()
-        except urllib.error.HTTPError as error:
-            return error.code not in (403, 407) and error.code < 502  # else a proxy speaks
-        return True
-    return False
+    try:
+        downloads.opener(env).open(urllib.request.Request(url, method="HEAD"), timeout=5).close()
+    except urllib.error.HTTPError as error:
+        return error.code not in (403, 407) and error.code < 502  # those come from a proxy
+    except (OSError, ValueError, http.client.HTTPException):
+        return False
+    return True

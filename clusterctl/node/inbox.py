@@ -1,7 +1,7 @@
-"""Receives files. Each grows under a hidden name, and takes its own only once its checksum is right.
+"""Receives files. Each is written under a hidden name, and renamed once its checksum is right.
 
 A file is described by its `size`, `mtime` in nanoseconds, `mode` and, where needed, `sha256`.
-Its name is counted from `root`; the name "" is the root itself.
+Its name is relative to `root`; the name "" is the root itself.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, Dict
 
 from . import Refusal, files
 
-Files = Dict[str, Dict[str, Any]]
+IncomingFiles = Dict[str, Dict[str, Any]]
 
 
 def sha256(path: Path) -> str:
@@ -24,7 +24,7 @@ def sha256(path: Path) -> str:
 
 
 def claim(path: str, ticket: str, node: str) -> str:
-    """The first node to claim `path` with this ticket. Making a link is atomic, on NFS too."""
+    """Returns the first node that claimed `path` with this ticket. Making a link is atomic, on NFS too."""
     marker = _marker(path, ticket)
     try:
         marker.symlink_to(node)
@@ -46,22 +46,20 @@ def _marker(path: str, ticket: str) -> Path:
     return folder / f".clusterctl-{ticket}-{hashlib.sha256(os.fsencode(target)).hexdigest()[:8]}"
 
 
-def unsure(root: str, wanted: Files) -> list[str]:
-    """The files whose size, time or mode is not as wanted. Reads none."""
-
-    def settled(path: Path, facts: dict[str, Any]) -> bool:
-        found = path.stat() if path.is_file() else None
-        return bool(found) and _facts(found) == (facts["size"], facts["mtime"], facts["mode"])
-
-    return [name for name, facts in wanted.items() if not settled(Path(root, name).expanduser(), facts)]
+def unsure(root: str, wanted: IncomingFiles) -> list[str]:
+    """Returns the files whose size, time or mode is not as wanted. Their content is not read."""
+    return [name for name, facts in wanted.items() if not _matches(Path(root, name).expanduser(), facts)]
 
 
-def _facts(found: Any) -> tuple[int, int, int]:
-    return found.st_size, found.st_mtime_ns, stat.S_IMODE(found.st_mode)
+def _matches(path: Path, facts: dict[str, Any]) -> bool:
+    if not path.is_file():
+        return False
+    found, wanted = path.stat(), (facts["size"], facts["mtime"], facts["mode"])
+    return (found.st_size, found.st_mtime_ns, stat.S_IMODE(found.st_mode)) == wanted
 
 
-def lacking(root: str, wanted: Files, check: bool) -> dict[str, int | None]:
-    """For each file that differs, the bytes that are here already; None if only its mode differed."""
+def lacking(root: str, wanted: IncomingFiles, check: bool) -> dict[str, int | None]:
+    """Returns how many bytes of each differing file are here already, or None if only its mode differs."""
     found: dict[str, int | None] = {}
     for name, facts in wanted.items():
         path = Path(root, name).expanduser()
@@ -79,13 +77,13 @@ def lacking(root: str, wanted: Files, check: bool) -> dict[str, int | None]:
 
 
 def part_of(path: Path, digest: str) -> Path:
-    """Named by the content: two senders of a file write the same bytes, and a changed file starts anew."""
+    """Names a partial file by its content, so two senders write the same bytes and a change starts anew."""
     name = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:8]
     return path.with_name(f".clusterctl-{name}-{digest[:16]}")
 
 
 def write(root: str, pieces: list[dict[str, Any]], data: bytes) -> list[str]:
-    """`data` holds `length` bytes for each piece. Returns the files that were damaged, and are dropped."""
+    """`data` holds `length` bytes for each piece. Returns the files that were dropped as damaged."""
     damaged, rest = [], memoryview(data)
     for piece in pieces:
         path = Path(root, piece["name"]).expanduser()
@@ -117,12 +115,12 @@ def _finish(part: Path, path: Path, facts: dict[str, Any]) -> bool:
 def _stamp(path: Path, facts: dict[str, Any]) -> None:
     if stat.S_IMODE(path.stat().st_mode) != facts["mode"]:
         path.chmod(facts["mode"])
-    with contextlib.suppress(PermissionError):  # the time only spares the next look a checksum
+    with contextlib.suppress(PermissionError):  # the time only saves a checksum at the next transfer
         os.utime(path, ns=(facts["mtime"], facts["mtime"]))
 
 
 def may_prune(root: str) -> None:
-    """Refuse a top-level folder, any account's home, and a folder that holds one."""
+    """Refuses a top-level folder, any account's home, and a folder that holds one."""
     top = Path(root).expanduser().resolve()
     accounts = pwd.getpwall()
     with contextlib.suppress(OSError, KeyError):  # a directory service may not list its accounts
@@ -134,7 +132,7 @@ def may_prune(root: str) -> None:
 
 
 def prune(root: str, keep: list[str], check: bool) -> list[str]:
-    """Remove all below `root` but the files in `keep`, and return their names. Links are not followed."""
+    """Removes all below `root` except `keep`, and returns the removed names. Links are not followed."""
     top = Path(root).expanduser()
     kept = {top / name for name in keep}
     kept |= {above for path in kept for above in path.parents}

@@ -13,30 +13,22 @@ from pathlib import Path
 from typing import Any
 
 from .agent import describe
+from .records import Interface
 
 _listeners: list[socket.socket] = []
 
 
-def interfaces() -> list[dict[str, Any]]:
-    """Every IPv4 address of this node. `speed` is in Mbit/s, or 0 where the driver does not say."""
-    found = []
-    for index, ip, prefix in _addresses():
-        name = socket.if_indextoname(index)
-        found.append(
-            {
-                "name": name,
-                "ip": ip,
-                "prefix": prefix,
-                "speed": _number(name, "speed"),
-                "mtu": _number(name, "mtu"),
-                "up": _number(name, "carrier", unknown=1) == 1,
-            }
-        )
-    return found
+def interfaces() -> list[Interface]:
+    return [_interface(socket.if_indextoname(index), ip, prefix) for index, ip, prefix in _addresses()]
+
+
+def _interface(name: str, ip: str, prefix: int) -> Interface:
+    speed, mtu, carrier = _number(name, "speed"), _number(name, "mtu"), _number(name, "carrier", unknown=1)
+    return Interface(name=name, ip=ip, prefix=prefix, speed=speed, mtu=mtu, up=carrier == 1)
 
 
 def _addresses() -> Iterator[tuple[int, str, int]]:
-    """Asks the kernel over netlink, since `ip` is not on every node."""
+    """Yields every IPv4 address. It asks the kernel over netlink, since `ip` is not on every node."""
     get_addresses, dump_request, new_address, local_address = 22, 0x301, 20, 2
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as link:
         link.settimeout(5)
@@ -80,7 +72,7 @@ def free_port() -> int:
 
 
 def reserve(ports: list[int | None]) -> tuple[int, socket.socket] | None:
-    """The first port that is free, and a socket that keeps other clusters off it while Ray starts."""
+    """Returns the first free port, and a socket that keeps other clusters off it while Ray starts."""
     for port in filter(None, ports):
         claim = socket.socket(socket.AF_UNIX)
         try:
@@ -93,7 +85,7 @@ def reserve(ports: list[int | None]) -> tuple[int, socket.socket] | None:
 
 
 def listen(ports: list[int]) -> dict[str, Any]:
-    """Answer `dial` on each port (0: a high one) until `hang_up`. A port that is taken comes back as None.
+    """Answers `dial` on each port (0 for a high one) until `hang_up`. A port in use comes back as None.
 
     The greeting is random, so a caller can tell this node from another that has the same address.
     """
@@ -121,10 +113,10 @@ def hang_up() -> None:
 def _greet(server: socket.socket, greeting: bytes) -> None:
     with contextlib.suppress(OSError):
         while True:
-            threading.Thread(target=_swallow, args=(server.accept()[0], greeting), daemon=True).start()
+            threading.Thread(target=_discard_input, args=(server.accept()[0], greeting), daemon=True).start()
 
 
-def _swallow(peer: socket.socket, greeting: bytes) -> None:
+def _discard_input(peer: socket.socket, greeting: bytes) -> None:
     with peer, contextlib.suppress(OSError):
         peer.settimeout(10)
         peer.sendall(greeting)
@@ -133,7 +125,7 @@ def _swallow(peer: socket.socket, greeting: bytes) -> None:
 
 
 def dial(targets: list[dict[str, Any]], seconds: float) -> list[dict[str, Any]]:
-    """Try each {ip, port, greeting} at once. Each answer has `error`, or `delay` in seconds.
+    """Connects to all {ip, port, greeting} at once. Each answer has `error`, or `delay` in seconds.
 
     With `flood`, a target is also sent data for that many seconds, and the answer has `rate` in bit/s.
     """

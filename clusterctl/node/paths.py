@@ -1,10 +1,13 @@
-"""Where a cluster keeps its things on a node."""
+"""The folders and file locks of a cluster on a node."""
 
 from __future__ import annotations
 
+import errno
+import fcntl
 import hashlib
 import os
 import stat
+import time
 from pathlib import Path
 
 from . import Refusal
@@ -13,7 +16,7 @@ HOME = "~/.clusterctl"
 
 
 def private(folder: Path) -> Path:
-    """Make `folder` for this user alone. In /tmp, anyone could have made it first."""
+    """Creates `folder` for this user alone. In /tmp, another user could have created it first."""
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
@@ -28,12 +31,12 @@ def user_tmp() -> Path:
 
 
 def live_dir(cluster: str) -> Path:
-    """On the node's own disk, and short: Ray's socket paths leave 36 bytes for it."""
+    """Returns a folder on the node's own disk. Ray's socket paths leave only 36 bytes for its path."""
     return user_tmp() / hashlib.sha256(cluster.encode()).hexdigest()[:8]
 
 
 def cluster_dir(cluster: str) -> Path:
-    """Outlives a reboot, and may be the same folder on every node."""
+    """Returns a folder that outlives a reboot. All nodes may share it."""
     return Path(HOME).expanduser() / cluster
 
 
@@ -46,3 +49,19 @@ def prepare(cluster: str, node: str) -> None:
     private(live_dir(cluster))
     private(Path(HOME).expanduser().resolve())
     node_dir(cluster, node).mkdir(parents=True, exist_ok=True)
+
+
+def await_lock(handle: int, seconds: float, busy: str) -> None:
+    """Locks an open file. Refuses with the message `busy` if another process holds it for `seconds`."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise Refusal(busy) from None
+            time.sleep(0.05)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            return None  # Lustre is often mounted without locks

@@ -1,8 +1,9 @@
-"""Finds and ends the processes of one cluster, and no others. Names are never used."""
+"""Finds and ends the processes of one cluster or one run, and no others. It never goes by their names."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import signal
 import time
@@ -12,6 +13,13 @@ from pathlib import Path
 from . import Refusal
 
 MARK = "CLUSTERCTL_MEMBER_OF"  # in the environment of everything that Ray starts for a cluster
+RUN_MARK = "CLUSTERCTL_PROCESS_OF"  # the same for a run's job; its value is the submission
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Become a subreaper: descendants that detach themselves stay below, where `members` finds them."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def boot_id() -> str:
@@ -19,7 +27,7 @@ def boot_id() -> str:
 
 
 def _stat(pid: int) -> list[str] | None:
-    """The fields of /proc/PID/stat that follow the name; None once every thread has ended."""
+    """Returns the fields of /proc/PID/stat after the name, or None once every thread has ended."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
     except OSError:
@@ -28,31 +36,42 @@ def _stat(pid: int) -> list[str] | None:
 
 
 def identity(pid: int) -> str | None:
-    """Names one process for ever: a PID alone is used again."""
+    """Returns a name for the process that, unlike its PID, is never reused."""
     fields = _stat(pid)
     return f"{pid} {fields[19]} {boot_id()}" if fields else None
 
 
 def living(name: str | None) -> int | None:
-    """The PID of the process with this identity, while it runs."""
+    """Returns the PID of the process with this identity, or None once it has ended."""
     if not name:
         return None
     pid = int(name.split()[0])
     return pid if identity(pid) == name else None
 
 
-def members(cluster: str, roots: Iterable[str | None]) -> set[int]:
-    """The roots, this user's processes that carry the cluster's mark, and all below either."""
-    mark = f"{MARK}={cluster}".encode()
+def outlives(name: str | None, seconds: float) -> bool:
+    """Returns whether the process with this identity still runs `seconds` from now."""
+    deadline = time.monotonic() + seconds
+    while living(name) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return bool(living(name))
+
+
+def members(cluster: str | None, roots: Iterable[str | None], mark: str = MARK) -> set[int]:
+    """Returns the roots, this user's processes whose variable `mark` is `cluster`, and their descendants.
+
+    With RUN_MARK, pass a run's submission as `cluster`.
+    """
+    variable = f"{mark}={cluster}".encode()
     found = {pid for pid in map(living, roots) if pid}
     children: dict[int, list[int]] = {}
     for entry in Path("/proc").glob("[0-9]*"):
-        fields = _stat(int(entry.name))
-        if not fields:
+        if not (fields := _stat(int(entry.name))):
             continue
         children.setdefault(int(fields[1]), []).append(int(entry.name))
         with contextlib.suppress(OSError):
-            if entry.stat().st_uid == os.getuid() and mark in (entry / "environ").read_bytes().split(b"\0"):
+            mine = cluster is not None and entry.stat().st_uid == os.getuid()
+            if mine and variable in (entry / "environ").read_bytes().split(b"\0"):
                 found.add(int(entry.name))
     queue = list(found)
     while queue:
@@ -62,36 +81,36 @@ def members(cluster: str, roots: Iterable[str | None]) -> set[int]:
     return found - {os.getpid()}
 
 
-def end(cluster: str, roots: list[str | None], grace: float = 0) -> int:
-    """End the cluster's processes and return how many there were. `grace` lets Ray sign off first.
+def end(cluster: str | None, roots: list[str | None], grace: float = 0, mark: str = MARK) -> int:
+    """End the `members` and return how many there were. `grace` lets Ray shut down first.
 
-    The first root, the supervisor, adopts orphans. It is frozen and dies last, so that none can slip away.
+    The first root, the supervisor, adopts orphans. It is frozen and killed last, so that no process escapes.
     """
-    keeper = {pid for pid in [living(roots[0])] if pid and pid != os.getpid()}
-    _signal(keeper, signal.SIGSTOP)
-    seen = members(cluster, roots)
+    adopter = {pid for pid in [living(roots[0])] if pid and pid != os.getpid()}
+    send(adopter, signal.SIGSTOP)
+    seen = members(cluster, roots, mark)
     if grace:
-        _signal(seen - keeper, signal.SIGTERM)
+        send(seen - adopter, signal.SIGTERM)
         deadline = time.monotonic() + grace
-        while time.monotonic() < deadline and any(map(_stat, seen - keeper)):
+        while time.monotonic() < deadline and any(map(_stat, seen - adopter)):
             time.sleep(0.05)
     roots = [*roots, *map(identity, seen)]
     deadline = time.monotonic() + 30  # a process may take long to give a GPU back
-    while True:
-        left = members(cluster, roots)
-        if not left:
-            return len(seen)
+    while left := members(cluster, roots, mark):
         if time.monotonic() > deadline:
-            _signal(keeper, signal.SIGKILL)
+            send(adopter, signal.SIGKILL)
             raise Refusal(
-                f"processes {sorted(left - keeper)} outlived SIGKILL by 30 s: they are stuck in a driver "
+                f"processes {sorted(left - adopter)} outlived SIGKILL by 30 s: they are stuck in a driver "
                 "or a network disk, or belong to another user"
             )
-        _signal(left - keeper or keeper, signal.SIGKILL)
+        send(left - adopter or adopter, signal.SIGKILL)
         time.sleep(0.02)
+    return len(seen)
 
 
-def _signal(pids: set[int], number: int) -> None:
-    for pid in pids:
+def send(pids: Iterable[int], number: int) -> None:
+    """Signal the oldest process first: a shell whose child dies before it would exit without its `trap`."""
+    started = {pid: int(fields[19]) for pid in pids if (fields := _stat(pid))}
+    for pid in sorted(started, key=lambda pid: (started[pid], pid)):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

@@ -1,4 +1,4 @@
-"""Carries one HTTP exchange as it is, for a browser on the control side."""
+"""Relays one HTTP exchange unchanged, for a browser on the control side."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .files import PIECE
 
 
 def exchange(url: str, seconds: float, data: bytes) -> Iterator[bytes]:
-    """Send `data` to the server of `url`, and yield what it answers until it closes the connection."""
+    """Sends `data` to the server of `url`, and yields its answer until it closes the connection."""
     parts = urlsplit(url)
     secure = parts.scheme == "https"
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
@@ -11,11 +12,13 @@ from typing import Any
 
 from . import Refusal
 from .container import stand_in
+from .records import ContainerSpec
 
-PACKAGES = ("ray", "aiohttp", "torch", "deepspeed", "transformers", "vllm")
+PACKAGES = ("ray", "aiohttp", "torch", "deepspeed", "transformers", "vllm", "openrlhf")
+TOOLKIT = "cuda-toolkit"  # the folder of a built environment that serves as CUDA_HOME; see toolchain.py
 
 # Reads versions without importing any package, which would take seconds.
-_PROBE = """
+_VERSIONS = """
 import json, os, re, sys
 found = {"python": "%d.%d.%d" % sys.version_info[:3]}
 for folder in filter(os.path.isdir, reversed(sys.path[1:])):
@@ -31,11 +34,11 @@ print("\\n" + json.dumps(found))
 
 
 def resolve(
-    python: str | None, activate: str | None, env: dict[str, str], container: dict[str, Any] | None = None
+    python: str | None, activate: str | None, env: dict[str, str], container: ContainerSpec | None = None
 ) -> tuple[str, dict[str, str]]:
-    """The interpreter's path, and the variables that it runs with.
+    """Returns the interpreter's path, and the variables that it runs with.
 
-    Ray variables of the user's login could point at another cluster, and SSH's die with the session.
+    The login's Ray variables are dropped, as they could point at another cluster. SSH's end with the session.
     """
     if container:
         return stand_in(container, python, activate, env)
@@ -50,6 +53,9 @@ def resolve(
             "set [runtime] python to an interpreter on that node"
         )
     interpreter = Path(found).absolute()
+    toolkit = interpreter.parent.parent / TOOLKIT
+    if toolkit.is_dir() and "CUDA_HOME" not in env:
+        variables["CUDA_HOME"] = str(toolkit)
     return str(interpreter), {**variables, "PATH": f"{interpreter.parent}:{search}"}
 
 
@@ -60,15 +66,24 @@ def _activated(activate: str) -> dict[str, str]:
 
 
 def versions(
-    python: str | None, activate: str | None, env: dict[str, str], container: dict[str, Any] | None = None
-) -> dict[str, Any]:
+    python: str | None, activate: str | None, env: dict[str, str], container: ContainerSpec | None = None
+) -> dict[str, str]:
     interpreter, variables = resolve(python, activate, env, container)
     what = "the runtime's container" if container else f"the runtime's Python {interpreter}"
-    output = _run([interpreter, "-c", _PROBE, *PACKAGES], variables, what)
+    output = _run([interpreter, "-c", _VERSIONS, *PACKAGES], variables, what)
     try:
         return json.loads(output.splitlines()[-1])
     except (IndexError, ValueError):
         raise Refusal(f"{interpreter} is not a Python interpreter; mend [runtime] python") from None
+
+
+def probe(python: str, env: dict[str, str], code: str, seconds: float = 60) -> Any:
+    """Runs `code` in `python`, and returns the JSON that it prints last, or None if that fails."""
+    with contextlib.suppress(subprocess.TimeoutExpired, IndexError, ValueError):
+        command = [python, "-B", "-c", code]
+        done = subprocess.run(command, env=env, cwd="/", capture_output=True, timeout=seconds)
+        return json.loads(done.stdout.splitlines()[-1])
+    return None
 
 
 def _run(command: list[str], env: dict[str, str] | None, what: str) -> str:

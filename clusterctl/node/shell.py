@@ -1,4 +1,4 @@
-"""Runs a command, and ends it with all that it started when its time is up or the control side leaves."""
+"""Runs a command, and ends it and its children when time is up or the control side disconnects."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from . import Refusal, runtime
+from .records import RuntimeSpec
 
 OUTPUT, STATUS = b"o", b"s"  # the first byte of each piece
 
@@ -24,9 +25,9 @@ def run(
     env: dict[str, str],
     seconds: float,
     cwd: str = "~",
-    inside: dict[str, Any] | None = None,
+    inside: RuntimeSpec | None = None,
 ) -> Iterator[bytes]:
-    """Yields the output as it comes, then the status. Text is a shell line; `inside` is a runtime."""
+    """Yields the output as it comes, then the exit status. A `command` that is a string is a shell line."""
     if isinstance(command, str):
         command = ["bash" if shutil.which("bash") else "sh", "-c", command]
     python, variables = runtime.resolve(**inside) if inside else ("", dict(os.environ))
@@ -37,8 +38,16 @@ def run(
     yield from _pieces(command, seconds, env={**variables, **env}, cwd=Path(cwd).expanduser())
 
 
+def output(*command: str, stdin: str = "") -> str | None:
+    """Returns what a short program prints, or None if it is absent, fails or hangs."""
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        done = subprocess.run(command, input=stdin, capture_output=True, errors="replace", timeout=20)
+        return None if done.returncode else done.stdout
+    return None
+
+
 def checked(what: str, command: list[Any], seconds: float, **options: Any) -> Iterator[bytes]:
-    """Yields empty signs of life, and refuses with the end of the output if the command fails."""
+    """Yields empty keep-alive pieces, and refuses with the end of the output if the command fails."""
     said = b""
     with contextlib.closing(_pieces(list(map(str, command)), seconds, **options)) as pieces:
         for piece in pieces:
@@ -59,7 +68,7 @@ def _pieces(command: list[str], seconds: float, **options: Any) -> Generator[byt
     assert child.stdout
     pipe, ended = child.stdout.fileno(), None
     try:
-        while ended is None or time.monotonic() < ended + 1:  # a daemon that it left may hold the pipe
+        while ended is None or time.monotonic() < ended + 1:  # its daemons may keep the pipe open
             if ended is None and child.poll() is not None:
                 ended = time.monotonic()
             if ended is None and time.monotonic() > deadline:
@@ -71,7 +80,7 @@ def _pieces(command: list[str], seconds: float, **options: Any) -> Generator[byt
                     child.wait(0.5)
                     break
             began = time.monotonic()
-            yield OUTPUT + more  # an empty one tells us if the control side has left
+            yield OUTPUT + more  # sending even an empty piece detects a lost connection
             ended = ended and ended + time.monotonic() - began  # a slow reader loses nothing
     finally:
         if child.poll() is None:
@@ -89,14 +98,13 @@ def _end(child: subprocess.Popen[bytes]) -> None:
 
 
 def sudo_refusal(data: bytes = b"") -> str:
-    """Why sudo does not serve us, with the password `data` or with none; "" if it does."""
+    """Returns why sudo refuses, with the password `data` or with none; or "" if it works."""
     if not shutil.which("sudo"):
         return "there is no sudo"
     command = ["sudo", "-k", *(["-S", "-p", ""] if data else ["-n"]), "python3", "-IS", "-c", ""]
+    english = {**os.environ, "LC_ALL": "C"}
     try:
-        done = subprocess.run(
-            command, input=data, capture_output=True, timeout=60, env={**os.environ, "LC_ALL": "C"}
-        )
+        done = subprocess.run(command, input=data, capture_output=True, timeout=60, env=english)
     except subprocess.TimeoutExpired:
         return "sudo did not answer in 60 s"
     said = " ".join(done.stderr.decode(errors="replace").split())

@@ -1,12 +1,12 @@
-"""Owns one cluster's Ray processes on this node, and starts them again when Ray stops answering."""
+"""The supervisor owns one cluster's Ray processes on this node, and restarts them if Ray stops answering."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import random
+import re
 import resource
 import shutil
 import subprocess
@@ -14,29 +14,29 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from . import Refusal, container, files, net, paths, procs, runtime, unfinished, web
+from .records import NodeSpec, ServiceState
 
 START_SECONDS = 180  # for Ray's first answer, counted from when the head can be reached
-SILENT_SECONDS = 60  # a loaded node may be slow to answer; one that says no, or refuses, is not
-DENIED_SECONDS = 3
+SILENT_SECONDS = 60  # for no answer, since a loaded node may be slow
+DENIED_SECONDS = 3  # for an unhealthy answer or a refused connection
 # Wrong settings fail sooner. A start that fails later met one of Ray's fixed time-outs, as when many
 # nodes import from one cold disk, and is tried twice more.
 SLOW_START_SECONDS = 20
 SESSIONS_KEPT = 5
 LOG_BYTES = 1 << 20
-PR_SET_CHILD_SUBREAPER = 36
+RECOVER_SECONDS = 2
 
 
 class Supervisor:
     def __init__(self, cluster: str) -> None:
         self.cluster = cluster
         self.live = paths.live_dir(cluster)
-        self.spec = files.read_json(self.live / "spec.json")
-        self.state = files.read_json(self.live / "state.json")
+        self.spec = cast(NodeSpec, files.read_json(self.live / "spec.json"))
+        self.state = cast(ServiceState, files.read_json(self.live / "state.json"))
         self.proven = self.state["proven"]  # settings that never worked are reported, not retried
-        self.reviver: threading.Thread | None = None  # submits the last head's unfinished runs to this one
 
     def run(self) -> None:
         pause, slow_starts = 0.5, 2
@@ -53,7 +53,7 @@ class Supervisor:
                 procs.end(self.cluster, [self.state["supervisor"], self.state.get("ray")], grace=1)
             if not self.proven and slow_starts and time.monotonic() - began > SLOW_START_SECONDS:
                 slow_starts -= 1
-                time.sleep(random.uniform(0, SLOW_START_SECONDS))  # apart from the nodes that failed with it
+                time.sleep(random.uniform(0, SLOW_START_SECONDS))  # so that nodes do not all retry at once
                 continue
             if not self.proven:
                 self.record(phase="failed", cause=cause)
@@ -63,7 +63,7 @@ class Supervisor:
             time.sleep(pause)
 
     def record(self, **changes: Any) -> None:
-        self.state.update(changes)
+        self.state.update(cast(ServiceState, changes))
         try:
             files.write_json(self.live / "state.json", self.state)
         except OSError as error:  # a full disk is no reason to stop Ray
@@ -73,13 +73,9 @@ class Supervisor:
         self.prune()
         spec, agent_port = self.spec, net.free_port()
         container.remove(spec["runtime"].get("container"))
-        python, env = runtime.resolve(**spec["runtime"])
-        env.update(self.variables(env))
-        arguments = [
-            f"--temp-dir={self.live}",
-            f"--dashboard-agent-listen-port={agent_port}",
-            *spec["arguments"],
-        ]
+        python, env = self._python()
+        arguments = [f"--temp-dir={self.live}", f"--dashboard-agent-listen-port={agent_port}"]
+        arguments += spec["arguments"]
         if spec["head"]:
             arguments += [f"--port={spec['port']}", f"--dashboard-port={spec['dashboard_port']}"]
         else:
@@ -92,22 +88,33 @@ class Supervisor:
             [python, "-c", script, *arguments], env=env, cwd=self.live, stdin=subprocess.DEVNULL
         )
         self.record(ray=procs.identity(child.pid), agent_port=agent_port)
-        if spec["head"]:
-            found, url = (
-                unfinished.find(spec["runs"], self.cluster),
-                f"http://127.0.0.1:{spec['dashboard_port']}",
-            )
-            self.reviver = threading.Thread(
-                target=unfinished.revive, args=(found, python, env, url), daemon=True
-            )
+
+    def recover_runs(self, ray: str) -> None:
+        """While `ray` lives, ends runs whose runner died, and resubmits those that a head restart cut off."""
+        url = f"http://127.0.0.1:{self.spec['dashboard_port']}"
+        while procs.living(ray):
+            began = time.thread_time()
+            try:
+                token = (self.live / "token").read_text()
+                if found := unfinished.orphans(str(self.spec["runs"]), self.cluster, url, token):
+                    python, env = self._python()
+                    for folder, state in found:
+                        if procs.living(ray):
+                            unfinished.revive([(folder, state)], python, env, url)
+            except (Refusal, OSError) as error:
+                log(f"cannot check the runs: {error}")
+            time.sleep(RECOVER_SECONDS + 100 * (time.thread_time() - began))  # at most 1% of a CPU
+
+    def _python(self) -> tuple[str, dict[str, str]]:
+        python, env = runtime.resolve(**self.spec["runtime"])
+        return python, {**env, **self.variables(env)}
 
     def variables(self, env: dict[str, str]) -> dict[str, str]:
         token = self.live / "token"
         ours = {procs.MARK: self.cluster, "SPT_NOENV": "1", "DASHBOARD_METRIC_PORT": str(net.free_port())}
+        ours["RAY_AUTH_MODE"] = "disabled"
         if token.read_text():
             ours.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(token))
-        else:
-            ours.update(RAY_AUTH_MODE="disabled")
         direct = ["localhost", "127.0.0.1", self.spec["ip"], self.spec["head_ip"]]
         for name in ("no_proxy", "NO_PROXY"):
             before = env.get(name) or env.get(name.swapcase())
@@ -115,8 +122,9 @@ class Supervisor:
         return ours
 
     def watch(self) -> str:
-        """Returns the cause when Ray has to be started again."""
-        healthy, since = False, time.monotonic()
+        """Waits until Ray has to be started again, and returns the cause."""
+        healthy = False
+        since = denied_since = time.monotonic()
         while True:
             _reap()
             if not procs.living(self.state["ray"]):
@@ -126,28 +134,31 @@ class Supervisor:
                 healthy = self.proven = True
                 log("Ray is healthy")
                 self.record(phase="healthy")
-                if self.reviver:
-                    self.reviver.start()
-                    self.reviver = None
+                if self.spec["head"]:
+                    threading.Thread(target=self.recover_runs, args=(self.state["ray"],), daemon=True).start()
             if answer or (not healthy and self.proven and not self.head_listens()):
                 since = time.monotonic()
+            if answer is not False:
+                denied_since = time.monotonic()
             limit = START_SECONDS if not healthy else SILENT_SECONDS if answer is None else DENIED_SECONDS
-            if time.monotonic() - since > limit:
+            if time.monotonic() - (denied_since if limit == DENIED_SECONDS else since) > limit:
                 return f"Ray gave no healthy answer for {limit} s"
             time.sleep(1 if healthy else 0.1)
 
     def ask(self) -> bool | None:
-        """Whether Ray calls this node healthy; None if it does not answer in time."""
+        """Returns whether Ray calls this node healthy, or None if Ray or its GCS does not answer in time."""
         urls = [f"http://{self.spec['ip']}:{self.state['agent_port']}/api/local_raylet_healthz"]
         if self.spec["head"]:
             urls.append(f"http://127.0.0.1:{self.spec['dashboard_port']}/api/gcs_healthz")
         began = time.monotonic()
         try:
-            if all(next(web.request("GET", url, {}, 10)) == b"200" for url in urls):
-                return True
+            for url in urls:
+                status, *body = web.request("GET", url, {}, 10)
+                if status != b"200":  # Ray waits only 0.1 s for its GCS
+                    return None if re.search(rb"(?i)timed? ?out|deadline", b"".join(body)) else False
+            return True
         except Refusal:
-            pass
-        return None if time.monotonic() - began > 5 else False
+            return None if time.monotonic() - began > 5 else False
 
     def head_listens(self) -> bool:
         head = {"ip": self.spec["head_ip"], "port": self.spec["port"], "greeting": None}
@@ -173,8 +184,7 @@ def _reap() -> None:
 
 def main(cluster: str) -> None:
     sys.stdin.read()
-    # Processes that detach themselves become our children, so `down` finds them.
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    procs.adopt_orphans()
     # systemd-tmpfiles leaves a locked folder alone, however old its files are.
     fcntl.flock(os.open(paths.live_dir(cluster), os.O_RDONLY), fcntl.LOCK_SH)
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):

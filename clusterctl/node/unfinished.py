@@ -1,23 +1,22 @@
-"""On the head: the runs that had not ended when Ray did."""
+"""Finds, revives and abandons the runs that have not ended. It runs on the head."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import subprocess
-import time
 from pathlib import Path
-from typing import Any
 
-from . import files
+from . import ray_packages, run_state
+from .run_state import RunState
 
 
-def find(runs: str, cluster: str) -> list[tuple[Path, dict[str, Any]]]:
-    """Their folders and states, oldest first. Clusters may share a folder of runs."""
+def find(runs: str, cluster: str, ray: run_state.RayJobs | None = None) -> list[tuple[Path, RunState]]:
+    """Returns the folders and states of `cluster`'s live runs, oldest first. Clusters may share `runs`."""
     found = [
         (Path(runs).expanduser() / name, state)
-        for name, state in files.documents(runs, "state.json").items()
-        if (state.get("format"), state.get("cluster")) == (1, cluster)
-        and state.get("status") in ("QUEUED", "RUNNING")
+        for name, state in run_state.look_all(runs, cluster, ray).items()
+        if state["status"] in run_state.LIVE and state.get("cluster") == cluster
     ]
     return sorted(found, key=lambda entry: entry[1]["queued"])
 
@@ -26,20 +25,29 @@ def ids(runs: str, cluster: str) -> list[str]:
     return [folder.name for folder, _ in find(runs, cluster)]
 
 
-def revive(
-    found: list[tuple[Path, dict[str, Any]]], python: str, env: dict[str, str], dashboard: str
-) -> None:
-    """Each run is submitted again by its own code, which knows the format of its folder."""
-    for folder, _ in found:
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            command = [python, "-B", "-m", "clusterctl.runner.revive", dashboard]
-            subprocess.run(command, cwd=folder / "code", env=env, timeout=300)
+def orphans(runs: str, cluster: str, dashboard: str, token: str) -> list[tuple[Path, RunState]]:
+    """Returns the runs whose runner went down with the head."""
+    found = find(runs, cluster)
+    if any("revision" not in state for _, state in found):  # an older runner may not record its end
+        jobs = json.loads(ray_packages.ask_ray("GET", f"{dashboard}/api/jobs/", token))
+        found = find(runs, cluster, {job["submission_id"]: [job["status"], job["message"]] for job in jobs})
+    return [(folder, state) for folder, state in found if state.get("orphaned")]
+
+
+def revive(found: list[tuple[Path, RunState]], python: str, env: dict[str, str], dashboard: str) -> None:
+    """Submit runs again, each with the copy of clusterctl that was shipped with it and knows its folder."""
+    command = [python, "-B", "-m", "clusterctl.runner.revive", dashboard]
+    for folder, state in found:
+        if (folder / "code/clusterctl").exists():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                subprocess.run(command, cwd=folder / "code", env=env, timeout=300)
+        else:
+            message = "it was not started again after a restart of the head: its folder `code` is gone"
+            run_state.abandon(str(folder), state["submission"], run_state.FAILED, message)
 
 
 def abandon(runs: str, cluster: str) -> list[str]:
-    """Mark them as stopped, so that the next head does not take them up. Returns their IDs."""
-    found = find(runs, cluster)
-    for folder, state in found:
-        ending = {"status": "STOPPED", "message": "the cluster was down, or taken down", "ended": time.time()}
-        files.write_json(folder / "state.json", {**state, **ending})
-    return [folder.name for folder, _ in found]
+    """Mark the runs that have no runner as stopped, so that no head revives them. Returns their IDs."""
+    ending = run_state.STOPPED, "the cluster was down, or taken down"
+    found = find(runs, cluster, {})
+    return [at.name for at, state in found if run_state.abandon(str(at), state["submission"], *ending)]

@@ -1,4 +1,4 @@
-"""HTTP with no proxy and no redirect, so that a token goes to the address given and nowhere else."""
+"""Makes HTTP requests with no proxy and no redirect, so that a token goes only to the address given."""
 
 from __future__ import annotations
 
@@ -18,10 +18,9 @@ def request(
     parts = urlsplit(url)
     kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
     connection = kind(parts.netloc, timeout=seconds)
+    target = parts.path + (f"?{parts.query}" if parts.query else "")
     try:
-        connection.request(
-            method, parts.path + (f"?{parts.query}" if parts.query else ""), data or None, headers
-        )
+        connection.request(method, target, data or None, headers)
         response = connection.getresponse()
         yield str(response.status).encode()
         yield from iter(lambda: response.read(PIECE), b"")

@@ -10,7 +10,7 @@ from clusterctl.errors import BadInput
 def matching(
     inventory: Inventory, patterns: Sequence[str], labels: Mapping[str, str], place: str
 ) -> list[str]:
-    """The nodes that we log in to which match one of the patterns, such as gpu*, and have all the labels."""
+    """Returns the managed nodes that match one of the patterns, such as gpu*, and have all the labels."""
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in inventory.nodes):
             raise BadInput(f'{place}: "{pattern}" matches no node; there are {", ".join(inventory.nodes)}')
@@ -23,7 +23,7 @@ def matching(
 
 
 def chosen(inventory: Inventory, nodes: Sequence[str], labels: Sequence[str]) -> list[str]:
-    """From the options --nodes and --label."""
+    """Returns the nodes that the options --nodes and --label select."""
     for label in [label for label in labels if "=" not in label]:
         raise BadInput(f"--label {label}: write it as KEY=VALUE, like --label rack=a")
     patterns = [pattern.strip() for given in nodes for pattern in given.split(",")]

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from string import digits
 
 from clusterctl import console
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import BadInput
-from clusterctl.playbook import commands, environment
-from clusterctl.remote.fleet import Fleet, each
+from clusterctl.node.records import RuntimeSpec
+from clusterctl.remote import commands
+from clusterctl.remote.fleet import Fleet, each, grouped
 from clusterctl.remote.host import Host
+from clusterctl.runtimes import environment
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Order:
+class ExecRequest:
     words: Sequence[str]  # one is a shell line; several are a program and its arguments
     seconds: float
     stream: bool = False
@@ -28,12 +31,12 @@ class Order:
     in_runtime: bool = False
 
 
-def execute(inventory: Inventory, fleet: Fleet, names: list[str], order: Order) -> list[Reply]:
+def execute(inventory: Inventory, fleet: Fleet, names: list[str], order: ExecRequest) -> list[Reply]:
     if order.sudo and order.in_runtime:
         raise BadInput("the runtime is the user's, not root's; leave out --sudo or --runtime")
-    opened, failures = fleet.open({name: inventory.login(name) for name in names})
+    opened, failures = fleet.open_nodes(inventory, names)
     hosts = list(opened.values())
-    runtimes: dict[str, environment.Runtime] = {}
+    runtimes: dict[str, RuntimeSpec] = {}
     if order.in_runtime:
         runtimes, more = environment.require(inventory, hosts)
         hosts, failures = [host for host in hosts if host.name in runtimes], failures | more
@@ -45,8 +48,9 @@ def execute(inventory: Inventory, fleet: Fleet, names: list[str], order: Order) 
 
         command = order.words[0] if len(order.words) == 1 else list(order.words)
         env = {} if order.in_runtime else environment.variables(inventory, host.name)
-        how = {"env": env | {"NODE": host.name}, "seconds": order.seconds, "inside": runtimes.get(host.name)}
-        return commands.run(host, command, show if order.stream else None, **how)
+        env, inside = env | {"NODE": host.name}, runtimes.get(host.name)
+        on_line = show if order.stream else None
+        return commands.run(host, command, on_line, env=env, seconds=order.seconds, inside=inside)
 
     with commands.Sudo().on(hosts, order.sudo) as (hosts, denied):
         results, lost = each(hosts, run)
@@ -60,12 +64,8 @@ def execute(inventory: Inventory, fleet: Fleet, names: list[str], order: Order) 
 
 
 def show(replies: list[Reply], with_output: bool) -> None:
-    """Nodes that answered alike share their lines."""
-    groups: dict[tuple[str, int | None, str], list[str]] = {}
-    for reply in replies:
-        groups.setdefault((reply.output if with_output else "", reply.status, reply.error), []).append(
-            reply.name
-        )
+    """Prints the replies. Nodes that answered alike share their lines."""
+    groups = grouped(((r.output if with_output else "", r.status, r.error), r.name) for r in replies)
     labels = {answer: fold(names) for answer, names in groups.items()}
     width = min(24, max(map(len, labels.values())))
     for (output, status, error), label in labels.items():
@@ -77,25 +77,22 @@ def show(replies: list[Reply], with_output: bool) -> None:
 
 
 def fold(names: list[str]) -> str:
-    """n1, n2, n3 and n7 as n[1-3],n7."""
+    """Abbreviates names: n1, n2, n3 and n7 become n[1-3],n7."""
     runs: list[list[str]] = []
     for name in names:
         if runs and name == _next(runs[-1][-1]):
             runs[-1].append(name)
         else:
             runs.append([name])
-    return ",".join(
-        f"{_stem(run[0])}[{run[0].removeprefix(_stem(run[0]))}-{run[-1].removeprefix(_stem(run[0]))}]"
-        if len(run) > 2
-        else ",".join(run)
-        for run in runs
-    )
+    return ",".join(_as_range(run) if len(run) > 2 else ",".join(run) for run in runs)
 
 
-def _stem(name: str) -> str:
-    return name.rstrip("0123456789")
+def _as_range(run: list[str]) -> str:
+    stem = run[0].rstrip(digits)
+    return f"{stem}[{run[0].removeprefix(stem)}-{run[-1].removeprefix(stem)}]"
 
 
 def _next(name: str) -> str:
-    number = name.removeprefix(_stem(name))
-    return f"{_stem(name)}{int(number) + 1:0{len(number)}}" if number else ""
+    stem = name.rstrip(digits)
+    number = name.removeprefix(stem)
+    return f"{stem}{int(number) + 1:0{len(number)}}" if number else ""

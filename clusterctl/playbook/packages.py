@@ -1,6 +1,4 @@
-"""Installs Python packages into an environment of the user's, and system packages."""
-
-from typing import Any
+"""Installs Python packages into a user's own environment, and system packages."""
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -8,13 +6,13 @@ from packaging.utils import canonicalize_name
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import Error
 from clusterctl.node import envs
-from clusterctl.playbook import commands, depot, environment
-from clusterctl.playbook.resolver import Platform, Resolver
+from clusterctl.node.records import InstallSet, NodePlatform, RuntimeSpec
+from clusterctl.remote import commands
 from clusterctl.remote.fleet import WIDTH, Failures, each
 from clusterctl.remote.host import Host
 from clusterctl.remote.transfer import Turns
-
-Node = dict[str, Any]  # as node/envs.py describes it
+from clusterctl.runtimes import downloads, environment
+from clusterctl.runtimes.resolver import Platform, Resolver
 
 _ABSENT = """
 for name; do
@@ -45,65 +43,66 @@ def install_on_system(root: Host, names: list[str], env: dict[str, str], seconds
 def pip(
     inventory: Inventory, hosts: list[Host], wanted: list[str], python: str | None, check: bool
 ) -> tuple[dict[str, list[str]], Failures]:
-    """Returns the packages that each node lacked."""
+    """Installs the `wanted` requirements. Returns the packages that each node lacked."""
 
-    def describe(host: Host) -> Node:
-        own: environment.Runtime = {"python": python, "activate": None, "env": {}}
+    def describe(host: Host) -> NodePlatform:
+        own: RuntimeSpec = {"python": python, "activate": None, "env": {}}
         if not (inside := own if python else environment.existing(inventory, host.name)):
             raise Error("its runtime is built from a lock; list the packages in [runtime] packages instead")
         if inside.get("container"):
             raise Error("its runtime is a container; add the packages to the image instead")
-        return host.call("envs.describe", inside=inside)
+        gpus = environment.detect_gpus(inventory, host)
+        if gpus.refusal:
+            raise Error(str(gpus.refusal))
+        node = host.remote(envs.describe)(inside, with_gpus=False)
+        return node | {"driver": gpus.driver, "capabilities": gpus.capabilities}
 
     nodes, failures = each(hosts, describe)
     lacking = {name: unmet(wanted, node) for name, node in nodes.items()}
     alike: dict[tuple[Platform, str], list[Host]] = {}
     for host in [] if check else [host for host in hosts if lacking.get(host.name)]:
-        node, found = nodes[host.name], nodes[host.name]["pythons"][0]
-        platform = Platform(node["arch"], node["glibc"], found["version"], node["driver"])
-        alike.setdefault((platform, found["path"]), []).append(host)
+        found = nodes[host.name]["pythons"][0]
+        alike.setdefault((Platform.of(nodes[host.name], found["version"]), found["path"]), []).append(host)
     for (platform, path), group in alike.items():
         turns, resolver = Turns(group, path), Resolver(platform)
-        kept = [set(map(canonicalize_name, nodes[h.name]["installed"])) - set(lacking[h.name]) for h in group]
-        # First as if all that is installed will do, which spares fetching torch. If not, with everything.
-        failing = _add(inventory, turns.first, resolver, path, wanted, set.intersection(*kept))  # type: ignore[arg-type]
+        kept = [set(_installed(nodes[host.name])) - set(lacking[host.name]) for host in group]
+        # First assume that what is installed will do, which saves fetching torch. If that fails, fetch all.
+        failing = _add(inventory, turns.first, resolver, path, wanted, set.intersection(*kept))
         again = [host for host in turns.first if host.name in failing]
-        failures |= turns.shared(_add(inventory, again, resolver, path, wanted, set()) if again else {})
+        failures |= turns.shared(_add(inventory, again, resolver, path, wanted, set()))
     return lacking, failures
 
 
 def _add(
-    inventory: Inventory,
-    hosts: list[Host],
-    resolver: Resolver,
-    python: str,
-    wanted: list[str],
-    without: set[str],
+    inventory: Inventory, hosts: list[Host], resolver: Resolver, path: str, wanted: list[str], kept: set[str]
 ) -> Failures:
     if not hosts:
         return {}
-    files = depot.summed(resolver.files(wanted, without))
-    lock: dict[str, Any] = {"python": {"path": python}, "uv": depot.uv_for(resolver), "wheels": []}
+    files = downloads.summed(resolver.files(wanted, without=kept))
+    lock = InstallSet(python={"path": path}, uv=downloads.uv_for(resolver), wheels=[])
     lock["wheels"] = [
-        file if file["name"].endswith(".whl") else depot.built(inventory, hosts[0], resolver, lock, file)
+        file if file["name"].endswith(".whl") else downloads.built(inventory, hosts[0], resolver, lock, file)
         for file in files
     ]
     folders = {host.name: environment.folder(inventory, host) for host in hosts}
     stores = Turns(hosts, folders)
-    failures = stores.shared(depot.deliver(inventory, stores.first, envs.files_of(lock)))
+    failures = stores.shared(downloads.deliver(inventory, stores.first, envs.files_of(lock)))
     names = [line.partition("@")[0] for line in wanted]  # what a URL names is in the store by now
 
     def add(host: Host) -> None:
-        host.call("envs.add", folder=folders[host.name], lock=lock, requirements=names)
+        list(host.remote(envs.add)(folders[host.name], lock, names))
 
     width = WIDTH if len(stores.first) == len(hosts) else 1  # a store serves one node at a time
     return failures | each([host for host in hosts if host.name not in failures], add, width)[1]
 
 
-def unmet(wanted: list[str], node: Node) -> list[str]:
-    """The names of the packages that are absent or of a wrong version, among `wanted` and all they need."""
-    installed = {canonicalize_name(name): found for name, found in node["installed"].items()}
-    version = node["pythons"][0]["version"]
+def _installed(node: NodePlatform) -> dict[str, tuple[str, list[str]]]:
+    return {canonicalize_name(name): found for name, found in node["installed"].items()}
+
+
+def unmet(wanted: list[str], node: NodePlatform) -> list[str]:
+    """Returns the packages that are absent or of a wrong version, among `wanted` and all they need."""
+    installed, version = _installed(node), node["pythons"][0]["version"]
     markers = {"python_full_version": version, "python_version": version.rpartition(".")[0]}
     markers |= {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": node["arch"]}
     lacking, seen, queue = set(), set(), [(line, "") for line in wanted]

@@ -1,4 +1,4 @@
-"""`play`: each step on all its nodes at once, then the next. A node that fails takes no further part."""
+"""`play`: runs each step on all its nodes at once, then the next. A node that fails runs no more steps."""
 
 import os
 from collections import Counter
@@ -11,17 +11,20 @@ from clusterctl.config.load import read_toml
 from clusterctl.config.playbook import Playbook
 from clusterctl.config.sources import user_path
 from clusterctl.errors import BadInput, Error
-from clusterctl.playbook import choice, commands, environment, steps
+from clusterctl.node import net
+from clusterctl.playbook import choice, steps
 from clusterctl.playbook.execute import fold
-from clusterctl.remote.fleet import Failures, Fleet, each, failed
+from clusterctl.remote import commands
+from clusterctl.remote.fleet import Failures, Fleet, each, failed, grouped
 from clusterctl.remote.host import Host
+from clusterctl.runtimes import environment
 
 OK, CHANGED, SKIPPED, FAILED = STATES = ("ok", "changed", "skipped", "failed")
 _STYLES = {OK: "green", CHANGED: "yellow", SKIPPED: "dim", FAILED: "red"}
 
 
 @dataclass(frozen=True)
-class Mark:
+class StepStatus:
     step: str
     node: str
     state: str
@@ -46,11 +49,13 @@ def find(name: str) -> Path:
     return user_path(name)
 
 
-def play(inventory: Inventory, fleet: Fleet, playbook: Playbook, names: list[str], check: bool) -> list[Mark]:
+def play(
+    inventory: Inventory, fleet: Fleet, playbook: Playbook, names: list[str], check: bool
+) -> list[StepStatus]:
     targets = _targets(inventory, playbook)
-    hosts, failures = fleet.open({name: inventory.login(name) for name in names})
-    marks = [Mark("log in", name, FAILED, str(error)) for name, error in failures.items()]
-    _show(marks, check)
+    hosts, failures = fleet.open_nodes(inventory, names)
+    statuses = [StepStatus("log in", name, FAILED, str(error)) for name, error in failures.items()]
+    _show(statuses, check)
     facts = {"CLUSTER": inventory.cluster.name}
     if hosts and "NODE_IPS" in playbook.model_dump_json():
         facts["NODE_IPS"] = " ".join(_node_ips(inventory, fleet))
@@ -60,34 +65,31 @@ def play(inventory: Inventory, fleet: Fleet, playbook: Playbook, names: list[str
             console.say(f"{number}/{len(playbook.steps)} {step.title}", "bold")
             found = _perform(steps.Work(inventory, playbook, step, check, sudo, facts, {}), chosen)
             _show(found, check)
-            marks += found
-            if not all(later.require for later in playbook.steps[number - 1 :]):  # checks are seen whole
-                for mark in [mark for mark in found if mark.state == FAILED]:
-                    del hosts[mark.node]
-    return marks
+            statuses += found
+            if not all(later.require for later in playbook.steps[number - 1 :]):  # closing checks all run
+                for name in [status.node for status in found if status.state == FAILED]:
+                    del hosts[name]
+    return statuses
 
 
 def _targets(inventory: Inventory, playbook: Playbook) -> list[set[str]]:
-    """The nodes of each step. Whatever can be found wrong from here is, before anything is done."""
+    """Returns the nodes of each step, and reports mistakes in the playbook before anything is done."""
     targets = []
     for number, step in enumerate(playbook.steps, 1):
         place = f"{playbook.path}: steps.{number}"
         source = playbook.local_file(step.copy_ or step.sync or ".")
-        if not (source.is_dir() if step.sync else source.exists()):
-            raise BadInput(
-                f"{place}: there is no {'folder' if step.sync else 'file'} {source}; check the path"
-            )
+        kind, found = ("folder", source.is_dir()) if step.sync else ("file", source.exists())
+        if not found:
+            raise BadInput(f"{place}: there is no {kind} {source}; check the path")
         targets.append(set(choice.matching(inventory, step.nodes, step.labels, f"{place}.nodes")))
     return targets
 
 
 def _node_ips(inventory: Inventory, fleet: Fleet) -> list[str]:
-    """Where a node declares none, all that `up` might pick: those that no other node has too."""
+    """Returns the declared IPs, and for other nodes all that `up` might pick: those unique to a node."""
     declared = {name: inventory.declared_ip(name) for name in inventory.nodes}
-    hosts, failures = fleet.open(
-        {name: inventory.login(name) for name in inventory.managed if not declared[name]}
-    )
-    cards, more = each(hosts.values(), lambda host: host.call("net.interfaces"))
+    hosts, failures = fleet.open_nodes(inventory, [name for name in inventory.managed if not declared[name]])
+    cards, more = each(hosts.values(), lambda host: host.remote(net.interfaces)())
     if failures | more:
         raise failed(failures | more, "the playbook needs every node's address; set `ip` for these:")
     seen = Counter(card["ip"] for found in cards.values() for card in found if card["up"])
@@ -95,12 +97,12 @@ def _node_ips(inventory: Inventory, fleet: Fleet) -> list[str]:
     return [*filter(None, declared.values()), *probed]
 
 
-def _perform(work: steps.Work, hosts: list[Host]) -> list[Mark]:
+def _perform(work: steps.Work, hosts: list[Host]) -> list[StepStatus]:
     step, names = work.step, [host.name for host in hosts]
     failures: Failures = {}
     if step.in_runtime:
         work.runtimes, failures = environment.require(work.inventory, hosts)
-    as_root = step.sudo and step.system is None  # which becomes root only if there is something to install
+    as_root = step.sudo and step.system is None  # `system` becomes root only if it has to install
     with work.sudo.on([host for host in hosts if host.name not in failures], as_root) as (hosts, denied):
         applies, lost = each(hosts, lambda host: not step.when or work.shell(host, step.when).status == 0)
         hosts = [host for host in hosts if applies.get(host.name)]
@@ -110,25 +112,23 @@ def _perform(work: steps.Work, hosts: list[Host]) -> list[Mark]:
             changes, more = {}, {host.name: error for host in hosts}
     failures |= denied | lost | more
 
-    def mark(name: str) -> Mark:
+    def status(name: str) -> StepStatus:
         if name in failures:
-            return Mark(step.title, name, FAILED, str(failures[name]))
+            return StepStatus(step.title, name, FAILED, str(failures[name]))
         state = SKIPPED if not applies[name] else CHANGED if changes.get(name) else OK
-        return Mark(step.title, name, state, changes.get(name, ""))
+        return StepStatus(step.title, name, state, changes.get(name, ""))
 
-    return [mark(name) for name in names]
+    return [status(name) for name in names]
 
 
-def _show(marks: list[Mark], check: bool) -> None:
-    groups: dict[tuple[str, str], list[str]] = {}
-    for mark in marks:
-        groups.setdefault((mark.state, mark.detail), []).append(mark.node)
+def _show(statuses: list[StepStatus], check: bool) -> None:
+    groups = grouped(((status.state, status.detail), status.node) for status in statuses)
     for (state, detail), names in groups.items():
         word = "would change" if check and state == CHANGED else state
         said = f": {detail}".replace("\n", "\n      ") if detail else ""
         console.say(f"  {fold(names)}  {word}{said}", _STYLES[state])
 
 
-def summary(marks: list[Mark], names: list[str]) -> dict[str, dict[str, int]]:
-    counts = Counter((mark.node, mark.state) for mark in marks)
+def summary(marks: list[StepStatus], names: list[str]) -> dict[str, dict[str, int]]:
+    counts = Counter((status.node, status.state) for status in marks)
     return {name: {state: counts[name, state] for state in STATES} for name in names}

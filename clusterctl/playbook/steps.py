@@ -1,25 +1,29 @@
-"""What each kind of step does. All look first, and with `check` they only look."""
+"""The action of each kind of step. Each inspects the node first, and with `check` changes nothing."""
 
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from clusterctl.config.inventory import Inventory
 from clusterctl.config.playbook import Playbook, Step
 from clusterctl.errors import Error
-from clusterctl.playbook import commands, environment, hubs, packages
+from clusterctl.node import shell
+from clusterctl.node.records import RuntimeSpec
+from clusterctl.playbook import packages
+from clusterctl.remote import commands
 from clusterctl.remote.fleet import Failures, each
 from clusterctl.remote.host import Host
 from clusterctl.remote.transfer import Turns, send
+from clusterctl.runtimes import environment, hubs, provision
 
-Changes = dict[str, str]  # what changed on each node, in a few words; nothing for one that was as wanted
-Outcome = tuple[Changes, Failures]
+Changes = dict[str, str]  # what changed on each node, in a few words; absent or empty if nothing did
+StepResult = tuple[Changes, Failures]
 
 
 @dataclass
 class Work:
-    """One step of one run."""
+    """One step of a playbook, with all that its action needs."""
 
     inventory: Inventory
     playbook: Playbook
@@ -27,24 +31,22 @@ class Work:
     check: bool
     sudo: commands.Sudo
     facts: dict[str, str]  # variables that every command gets
-    runtimes: dict[str, environment.Runtime]
+    runtimes: dict[str, RuntimeSpec]
 
     def env(self, host: Host) -> dict[str, str]:
         ours = environment.variables(self.inventory, host.name) if not self.step.in_runtime else {}
         return ours | self.facts | {"NODE": host.name} | self.playbook.vars | self.step.env
 
     def shell(self, host: Host, command: str | list[str], cwd: str = "~") -> commands.Result:
-        inside = self.runtimes.get(host.name)
-        return commands.run(
-            host, command, env=self.env(host), seconds=self.step.timeout, cwd=cwd, inside=inside
-        )
+        env, inside = self.env(host), self.runtimes.get(host.name)
+        return commands.run(host, command, env=env, seconds=self.step.timeout, cwd=cwd, inside=inside)
 
 
-def run(work: Work, hosts: list[Host]) -> Outcome:
+def run(work: Work, hosts: list[Host]) -> StepResult:
     step = work.step
 
     def due(host: Host) -> bool:
-        if step.creates and host.call("shell.exists", path=step.creates):
+        if step.creates and host.remote(shell.exists)(step.creates):
             return False
         return not step.unless or work.shell(host, step.unless).status != 0
 
@@ -54,7 +56,7 @@ def run(work: Work, hosts: list[Host]) -> Outcome:
         done = work.shell(host, str(step.run), step.cwd)
         if done.status:
             raise Error(f"exit status {done.status}\n{done.tail()}".strip())
-        if step.creates and not host.call("shell.exists", path=step.creates):
+        if step.creates and not host.remote(shell.exists)(step.creates):
             raise Error(f"the command ended well but made no {step.creates}; mend `creates`")
         return "ran"
 
@@ -66,38 +68,35 @@ def run(work: Work, hosts: list[Host]) -> Outcome:
     return changes, failures | more
 
 
-def require(work: Work, hosts: list[Host]) -> Outcome:
+def require(work: Work, hosts: list[Host]) -> StepResult:
     def verify(host: Host) -> None:
         done = work.shell(host, str(work.step.require), work.step.cwd)
         if done.status:
-            raise Error(
-                "\n".join(filter(None, [work.step.fix or f"exit status {done.status}", done.tail(5)]))
-            )
+            cause = work.step.fix or f"exit status {done.status}"
+            raise Error(f"{cause}\n{done.tail(5)}".strip())
 
     return {}, each(hosts, verify)[1]
 
 
-def copy(work: Work, hosts: list[Host]) -> Outcome:
-    step = work.step
+def copy(work: Work, hosts: list[Host]) -> StepResult:
+    step, to = work.step, str(work.step.to)
     mode = int(step.mode, 8) if step.mode else None
     with tempfile.TemporaryDirectory() as folder:
         if step.content is None:
             source = work.playbook.local_file(str(step.copy_ or step.sync))
         else:
-            source, mode = Path(folder, Path(str(step.to)).name or "content"), mode or 0o644
+            source, mode = Path(folder, Path(to).name or "content"), mode or 0o644
             source.write_text(step.content, "utf-8")
-        names, failures = send(
-            hosts, source, str(step.to), mode=mode, delete=bool(step.sync), check=work.check
-        )
-    return {node: _few(name or str(step.to) for name in found) for node, found in names.items()}, failures
+        names, failures = send(hosts, source, to, mode=mode, delete=bool(step.sync), check=work.check)
+    return {node: _few([name or to for name in found]) for node, found in names.items()}, failures
 
 
-def pip(work: Work, hosts: list[Host]) -> Outcome:
+def pip(work: Work, hosts: list[Host]) -> StepResult:
     lacking, failures = packages.pip(work.inventory, hosts, work.step.pip or [], work.step.python, work.check)
     return {name: _few(found) for name, found in lacking.items()}, failures
 
 
-def system(work: Work, hosts: list[Host]) -> Outcome:
+def system(work: Work, hosts: list[Host]) -> StepResult:
     absent, failures = each(hosts, lambda host: packages.absent_from_system(host, work.step.system or []))
 
     def install(root: Host) -> None:
@@ -109,27 +108,26 @@ def system(work: Work, hosts: list[Host]) -> Outcome:
     return {name: _few(found) for name, found in absent.items()}, failures
 
 
-def model(work: Work, hosts: list[Host]) -> Outcome:
+def model(work: Work, hosts: list[Host]) -> StepResult:
     names, failures = hubs.model(work.inventory, hosts, str(work.step.model), work.check)
     return dict.fromkeys(names, str(work.step.model)), failures
 
 
-def dataset(work: Work, hosts: list[Host]) -> Outcome:
+def dataset(work: Work, hosts: list[Host]) -> StepResult:
     names, failures = hubs.dataset(hosts, str(work.step.dataset), str(work.step.to), work.check)
     return dict.fromkeys(names, str(work.step.dataset)), failures
 
 
-def runtime(work: Work, hosts: list[Host]) -> Outcome:
-    found = environment.provide(work.inventory, hosts, work.check)
+def runtime(work: Work, hosts: list[Host]) -> StepResult:
+    found = provision.provide(work.inventory, hosts, work.check)
     return dict.fromkeys(found.changed, "the runtime"), found.failures
 
 
-def _few(names: Iterable[str]) -> str:
-    names = list(names)
+def _few(names: list[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
-ACTIONS: dict[str, Callable[[Work, list[Host]], Outcome]] = {
+ACTIONS: dict[str, Callable[[Work, list[Host]], StepResult]] = {
     "run": run,
     "require": require,
     "copy": copy,

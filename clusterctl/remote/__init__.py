@@ -1,1 +1,1 @@
-"""Reaches nodes: the connection, the agent on it, fan-out, and HTTP through it."""
+"""Reaches nodes over SSH: logins, calls to the agent, fan-out, file transfer and Ray's REST API."""

@@ -1,12 +1,13 @@
-"""A local process with the face of a Paramiko channel, which is all that Fabric asks of a session."""
+"""A local process with the interface of a Paramiko channel, for Fabric's commands and for SFTP."""
 
 import contextlib
 import math
 import os
+import select
 import selectors
-import subprocess
 import threading
 import time
+from subprocess import PIPE, Popen, TimeoutExpired
 from typing import IO, cast
 
 
@@ -17,15 +18,10 @@ class ProcessChannel:
         self._closed, self._stdin_lock = False, threading.Lock()
 
     def exec_command(self, command: str) -> None:
+        words = [*self._prefix, command]
         # Its own session has no terminal, so nothing that it starts can prompt.
-        pipe = subprocess.PIPE
-        self._process = subprocess.Popen(
-            [*self._prefix, command],
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            env=self._env,
-            start_new_session=True,
+        self._process = Popen(
+            words, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=self._env, start_new_session=True
         )
         self._stdin = cast(IO[bytes], self._process.stdin)
         os.set_blocking(self._stdin.fileno(), False)
@@ -58,6 +54,23 @@ class ProcessChannel:
                     raise BrokenPipeError
                 rest = rest[os.write(descriptor, rest) :]
 
+    def send(self, data: bytes | str) -> int:
+        self.sendall(data.encode() if isinstance(data, str) else data)
+        return len(data)
+
+    def recv_ready(self) -> bool:
+        return bool(select.select([cast(IO[bytes], self._process.stdout)], [], [], 0)[0])
+
+    def get_name(self) -> str:
+        return self._prefix[-1]
+
+    def get_pty(self, **size: int) -> None:
+        """Asks ssh for a terminal. The size is ignored, since this ssh has no terminal to copy it from."""
+        self._prefix = ["-tt" if word == "-T" else word for word in self._prefix]
+
+    def resize_pty(self, width: int, height: int) -> None:
+        pass
+
     def recv(self, size: int) -> bytes:
         return os.read(self._ready(self._process.stdout, selectors.EVENT_READ), size)
 
@@ -78,5 +91,5 @@ class ProcessChannel:
         self._closed = True
         self.shutdown_write()
         self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with contextlib.suppress(TimeoutExpired):
             self._process.wait(2)

@@ -1,4 +1,4 @@
-"""Turns what ssh said into a cause and a fix."""
+"""Turns ssh's error output into a cause and a fix."""
 
 import re
 from enum import Enum
@@ -19,55 +19,41 @@ class Unreachable(Error):
         self.why = why
 
 
-# What ssh says, what it means, and what to do. The first match counts.
-_CAUSES = [
-    (
-        r"Host key for .* has changed.*|.*host key .*(revoked|does not match).*|.*HOST IDENTIFICATION HAS "
-        r"CHANGED.*",
-        Why.CHANGED_KEY,
-        "its host key has changed, so nothing was sent to it. If its admin confirms the new key, "
-        "remove the old one with `ssh-keygen -R HOST`",
-    ),
-    (
-        r"Host key verification failed",
-        Why.NEEDS_PERSON,
-        "its host key is not known. Run this at a terminal to see and accept it, "
-        "or add it to ~/.ssh/known_hosts",
-    ),
-    (
-        r".*(Permission denied \(.*\)|Too many authentication failures)",
-        Why.NEEDS_PERSON,
-        "it refused the login. Check `user` and `key` in the inventory, or load the key with `ssh-add`; "
-        "passwords and codes are asked for only at a terminal",
-    ),
-    (
-        r".*Could not resolve hostname.*",
-        Why.OTHER,
-        "its name is not known here. Check `host` in the inventory",
-    ),
-    (
-        r".*(connect to host|connect failed|timed out|administratively prohibited).*",
-        Why.OTHER,
-        "it cannot be reached. Check that it is on, and that `ssh {host}` works",
-    ),
-    (
-        r"kex_exchange_identification.*",
-        Why.TURNED_AWAY,
-        "sshd closed the connection before the login. Check that `ssh {host}` works",
-    ),
-    (
-        r".*python3.*(not found|[Uu]nknown command|No such file).*|.*(not found|[Uu]nknown "
-        r"command).*python3.*",
-        Why.OTHER,
-        "it has no python3 on the PATH of an SSH command. Install Python 3.8 or later there",
-    ),
-]
+_CHANGED = r"Host key for .* has changed.*|.*host key .*(revoked|does not match).*"
+_CHANGED += r"|.*HOST IDENTIFICATION HAS CHANGED.*"
+_UNKNOWN_KEY = r"Host key verification failed"
+_DENIED = r".*(Permission denied \(.*\)|Too many authentication failures)"
+_UNKNOWN_NAME = r".*Could not resolve hostname.*"
+_NO_ROUTE = r".*(connect to host|connect failed|timed out|administratively prohibited).*"
+_CLOSED = r"kex_exchange_identification.*"
+_NO_PYTHON = r".*python3.*(not found|[Uu]nknown command|No such file).*"
+_NO_PYTHON += r"|.*(not found|[Uu]nknown command).*python3.*"
+
+_ADVICE = {  # the first pattern that matches counts
+    _CHANGED: "its host key has changed, so nothing was sent to it. If its admin confirms the new key, "
+    "remove the old one with `ssh-keygen -R HOST`",
+    _UNKNOWN_KEY: "its host key is not known. Run this at a terminal to see and accept it, "
+    "or add it to ~/.ssh/known_hosts",
+    _DENIED: "it refused the login. Check `user` and `key` in the inventory, or load the key with `ssh-add`; "
+    "passwords and codes are asked for only at a terminal",
+    _UNKNOWN_NAME: "its name is not known here. Check `host` in the inventory",
+    _NO_ROUTE: "it cannot be reached. Check that it is on, and that `ssh {host}` works",
+    _CLOSED: "sshd closed the connection before the login. Check that `ssh {host}` works",
+    _NO_PYTHON: "it has no python3 on the PATH of an SSH command. Install Python 3.8 or later there",
+}
+_WHY = {
+    _CHANGED: Why.CHANGED_KEY,
+    _UNKNOWN_KEY: Why.NEEDS_PERSON,
+    _DENIED: Why.NEEDS_PERSON,
+    _CLOSED: Why.TURNED_AWAY,
+}
 
 
 def explain(host: str, said: str) -> Unreachable:
     said = said.replace("\r", "")
-    for pattern, why, advice in _CAUSES:
+    for pattern, advice in _ADVICE.items():
         if matches := list(re.finditer(pattern, said)):
+            why = _WHY.get(pattern, Why.OTHER)
             return Unreachable(f"{advice.format(host=host)} [{matches[-1][0].strip('@ .')}]", why)
     last = " / ".join(said.strip().splitlines()[-3:]) or "no reason given"
     return Unreachable(f"the connection ended. Check that `ssh {host} python3 -V` works [{last}]")

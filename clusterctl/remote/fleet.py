@@ -8,13 +8,14 @@ from typing import Self, TypeVar
 import fabric
 
 from clusterctl import console
-from clusterctl.config.inventory import Login
+from clusterctl.config.inventory import Inventory, Login
 from clusterctl.errors import BadInput, Error
 from clusterctl.remote import openssh
 from clusterctl.remote.diagnose import Unreachable, Why
 from clusterctl.remote.host import Host
 
 T = TypeVar("T")
+K = TypeVar("K")
 Connect = Callable[[Login], fabric.Connection]
 Failures = dict[str, Error]
 
@@ -24,7 +25,7 @@ WIDTH = 64  # machines that are worked on at one time
 def each(
     hosts: Iterable[Host], step: Callable[[Host], T], width: int = WIDTH
 ) -> tuple[dict[str, T], Failures]:
-    """Run `step` on all hosts, let every one finish, and return the results and the failures by name."""
+    """Runs `step` on all hosts, lets every one finish, and returns the results and failures by name."""
     pool = ThreadPoolExecutor(width)
     results: dict[str, T] = {}
     failures: Failures = {}
@@ -39,18 +40,24 @@ def each(
     return results, failures
 
 
+def grouped(pairs: Iterable[tuple[K, T]]) -> dict[K, list[T]]:
+    """Returns the values of each key, in the order of first appearance."""
+    groups: dict[K, list[T]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
+
+
 def failed(failures: Mapping[str, Error], title: str = "") -> Error:
-    """One error that names every failed node. Nodes with the same cause share a line."""
-    causes: dict[str, list[str]] = {}
-    for name, error in failures.items():
-        causes.setdefault(str(error), []).append(name)
+    """Returns one error that names every failed node. Nodes with the same cause share a line."""
+    causes = grouped((str(error), name) for name, error in failures.items())
     lines = [f"{', '.join(names)}: {cause}".replace("\n", "\n    ") for cause, names in causes.items()]
     kind = BadInput if all(isinstance(error, BadInput) for error in failures.values()) else Error
     return kind("\n  ".join([title, *lines]) if title else "\n".join(lines))
 
 
 class Fleet:
-    """The sessions of one command. The logins under them outlive it, until `log_out`."""
+    """The SSH sessions of one command. Their shared logins stay open after it, until `log_out`."""
 
     def __init__(self, connect: Connect = openssh.connect) -> None:
         self._connect = connect
@@ -66,7 +73,7 @@ class Fleet:
             host.close()
 
     def open(self, logins: Mapping[str, Login]) -> tuple[dict[str, Host], Failures]:
-        """Log in to all at once; then, at a terminal, one at a time to those that ask questions."""
+        """Logs in to all hosts at once; then, at a terminal, one at a time to those where ssh must prompt."""
         for name, login in logins.items():
             if name not in self._hosts:
                 self._hosts[name] = Host(name, self._connect(login))
@@ -79,6 +86,9 @@ class Fleet:
                 failures |= each([hosts[name]], Host.open)[1] if _log_in(hosts[name]) else {name: _GAVE_UP}
         _refuse_changed_keys(failures)
         return {name: host for name, host in hosts.items() if name not in failures}, failures
+
+    def open_nodes(self, inventory: Inventory, names: Iterable[str]) -> tuple[dict[str, Host], Failures]:
+        return self.open({name: inventory.login(name) for name in names})
 
     def one(self, name: str, login: Login) -> Host:
         hosts, failures = self.open({name: login})
@@ -95,7 +105,7 @@ _GAVE_UP = Unreachable("the login failed; ssh gave the reason above. Check `user
 
 
 def _open(host: Host) -> None:
-    """A jump host turns logins away while many are under way. By the next try, one is there to share."""
+    """Retries, since a jump host refuses logins while many are under way. A retry shares one of those."""
     for pause in (0.5, 1.5):
         try:
             return host.open()

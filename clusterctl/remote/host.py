@@ -1,32 +1,44 @@
 """One machine, and the agent that answers our calls on it (see node/agent.py)."""
 
 import contextlib
+import inspect
 import json
 import shlex
 import sys
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import fabric
 import paramiko
 
 from clusterctl.errors import Error
 from clusterctl.node.agent import READY, frame
-from clusterctl.remote.diagnose import Unreachable, Why, explain
+from clusterctl.remote.diagnose import Unreachable, explain
 from clusterctl.remote.openssh import Local
 
 OPEN_SECONDS = 45
 CALL_SECONDS = 120
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 @cache
 def node_code() -> dict[str, str]:
     sources = (file for file in files("clusterctl.node").iterdir() if file.name.endswith(".py"))
     return {file.name.removesuffix(".py"): file.read_text("utf-8") for file in sources}
+
+
+def wire_name(function: Callable[..., object]) -> str:
+    return f"{function.__module__.removeprefix('clusterctl.node.')}.{function.__name__}"
+
+
+def by_name(function: Callable[..., object], args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(inspect.signature(function).parameters, args, strict=False)) | named
 
 
 class Host:
@@ -39,8 +51,16 @@ class Host:
         self._buffer = bytearray()
         self._said = bytearray()
 
+    def remote(self, function: Callable[P, R], wait: float = CALL_SECONDS) -> Callable[P, R]:
+        """Binds a function of clusterctl.node to this host: `host.remote(files.tree)(path)`.
+
+        Arguments and results cross as JSON, except `data` and what a generator yields, which are bytes.
+        """
+        send: Any = self.stream if inspect.isgeneratorfunction(function) else self.call
+        return lambda *args, **named: send(wire_name(function), wait=wait, **by_name(function, args, named))
+
     def call(self, function: str, data: bytes | None = None, wait: float = CALL_SECONDS, **args: Any) -> Any:
-        """Run `function` of clusterctl.node there, such as "files.write"."""
+        """The untyped form of `remote`, with a name such as "files.write"."""
         pieces = self.stream(function, data, wait, **args)
         while True:
             try:
@@ -51,14 +71,12 @@ class Host:
     def stream(
         self, function: str, data: bytes | None = None, wait: float = CALL_SECONDS, **args: Any
     ) -> Generator[bytes, None, Any]:
-        """What `function` yields. `wait` is the longest silence. Leaving early ends the session."""
+        """Yields what `function` yields, with at most `wait` s of silence. Leaving early ends the session."""
         self.open()
-        channel = self._channel
+        channel, call = self._channel, {"function": function, "args": args, "has_data": data is not None}
         try:
             channel.settimeout(wait)
-            channel.sendall(
-                frame({"function": function, "args": args, "has_data": data is not None}, data or b"")
-            )
+            channel.sendall(frame(call, data or b""))
             while True:
                 head = json.loads(self._take(channel, until=b"\n"))
                 if "result" in head or "error" in head:
@@ -79,12 +97,11 @@ class Host:
         if self.retired:  # after Ctrl-C, a step that is still under way must not carry on
             raise Error("interrupted")
         script = f"{node_code()['loader']}\nmain({node_code()!a})".encode()
-        # The same words to sh, csh and fish. The code comes on stdin, away from any shell.
+        # This line means the same in sh, csh and fish. The code comes on stdin, so no shell parses it.
         python = shlex.quote(sys.executable) if isinstance(self.connection, Local) else "python3"
         command = f"{python} -IS -c 'import sys;exec(sys.stdin.buffer.read({len(script)}))'"
         self._buffer, self._said = bytearray(), bytearray()
-        channel = self._session(command)
-        self._channel = channel
+        self._channel = channel = self._session(command)
         self._listener = threading.Thread(target=_collect, args=(channel, self._said), daemon=True)
         self._listener.start()
         try:
@@ -127,23 +144,18 @@ class Host:
         return taken
 
     def _lost(self, error: BaseException, wait: float) -> Unreachable:
+        host = self.connection.host
         if isinstance(error, TimeoutError):
-            return Unreachable(
-                f"no answer for {wait:g} s. Check that `ssh {self.connection.host} true` works", Why.OTHER
-            )
+            return Unreachable(f"no answer for {wait:g} s. Check that `ssh {host} true` works")
         self._listener.join(0.5)  # a jump host's ssh may hold the pipe open
-        return explain(self.connection.host, self._said.decode(errors="replace"))
+        return explain(host, self._said.decode(errors="replace"))
 
 
 def _collect(channel: Any, said: bytearray) -> None:
-    """Keep the end of stderr, which would otherwise fill its pipe."""
-    while True:
-        try:
-            more = channel.recv_stderr(1 << 16)
-        except TimeoutError:
-            continue
-        except OSError:
-            return
-        if not more:
-            return
-        said[:] = (said + more)[-8000:]
+    """Drains stderr, which would otherwise fill its pipe, and keeps its end."""
+    with contextlib.suppress(OSError):
+        while True:
+            with contextlib.suppress(TimeoutError):
+                if not (more := channel.recv_stderr(1 << 16)):
+                    return
+                said[:] = (said + more)[-8000:]

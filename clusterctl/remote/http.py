@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from clusterctl.errors import Error
 from clusterctl.node import Refusal, web
@@ -17,17 +16,15 @@ class Address:
     def request(
         self, method: str, path: str, headers: dict[str, str], data: bytes = b"", seconds: float = 60
     ) -> tuple[int, Iterator[bytes]]:
-        """The status, and the body in pieces, which must be read before the next request."""
-        pieces = self._pieces(
-            {"method": method, "url": self.url + path, "headers": headers, "seconds": seconds}, data
-        )
-        return int(next(pieces)), pieces
+        """Returns the status, and the body in pieces, which must be read before the next request."""
+        url = self.url + path
+        request = self.via.remote(web.request, seconds + 15) if self.via else web.request
 
-    def _pieces(self, request: dict[str, Any], data: bytes) -> Iterator[bytes]:
-        try:
-            if self.via:
-                yield from self.via.stream("web.request", data, request["seconds"] + 15, **request)
-            else:
-                yield from web.request(data=data, **request)
-        except Refusal as error:
-            raise Error(str(error)) from None
+        def reply() -> Iterator[bytes]:
+            try:
+                yield from request(method=method, url=url, headers=headers, seconds=seconds, data=data)
+            except Refusal as error:
+                raise Error(str(error)) from None
+
+        pieces = reply()
+        return int(next(pieces)), pieces

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 from functools import cache, cached_property
 from pathlib import Path
+from subprocess import DEVNULL
 
 import fabric
 import paramiko
@@ -21,6 +22,7 @@ from clusterctl.node import Refusal, files, paths
 from clusterctl.remote.channel import ProcessChannel
 
 LOGIN_SECONDS = 300  # for a person to answer ssh's questions
+SFTP_SECONDS = 120  # of silence
 
 # Given with -F, which unlike -o also reaches the ssh that dials a jump host. The first value of an
 # option counts, so what stands before the user's files is forced, and what follows is a default.
@@ -37,48 +39,69 @@ ControlPersist 12h
 ConnectTimeout 8
 ServerAliveInterval 10
 """
+_SFTP_FOLDERS = "/usr/lib/openssh:/usr/lib/ssh:/usr/libexec/openssh:/usr/libexec"
 _SESSION = ["-T", "-x", "-o", "ClearAllForwardings=yes", "-o", "PermitLocalCommand=no"]
 
 
 @cache
 def _fabric_config() -> fabric.Config:
-    """With an empty ssh_config, so that Paramiko's parser never reads the user's."""
+    """Fabric's defaults with an empty ssh_config, so that Paramiko's parser never reads the user's."""
     return fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
 
 
 class _Connection(fabric.Connection):
+    _sftp: paramiko.SFTPClient | None  # Fabric's, which its `close` closes
+
     def __init__(self, login: Login) -> None:
-        super().__init__(login.host, config=_fabric_config())
+        super().__init__(login.host, login.user, login.port, config=_fabric_config())
         self._set(login=login)
 
     def open(self) -> None:
         """Each session logs in by itself, or joins the shared login."""
+
+    def sftp(self) -> paramiko.SFTPClient:
+        """For Fabric's `put` and `get`."""
+        if self._sftp is None:
+            channel = self._sftp_session()
+            channel.settimeout(SFTP_SECONDS)
+            try:
+                self._sftp = paramiko.SFTPClient(channel)
+            except (paramiko.SSHException, OSError):
+                channel.close()
+                raise Error(f"{self.host} has no SFTP server; check that `sftp {self.host}` works") from None
+        return self._sftp
 
 
 class Local(_Connection):
     def create_session(self) -> ProcessChannel:
         return ProcessChannel(["sh", "-c"])
 
+    def _sftp_session(self) -> ProcessChannel:
+        channel = self.create_session()
+        channel.exec_command(f"PATH={_SFTP_FOLDERS} sftp-server")
+        return channel
+
 
 class OpenSSH(_Connection):
-    def create_session(self) -> ProcessChannel:
-        return ProcessChannel(
-            self._command(*_SESSION, *self._amendments), os.environ | {"SSH_ASKPASS_REQUIRE": "never"}
-        )
+    def create_session(self, *options: str) -> ProcessChannel:
+        command = self._command(*_SESSION, *self._amendments, *options)
+        return ProcessChannel(command, os.environ | {"SSH_ASKPASS_REQUIRE": "never"})
+
+    def _sftp_session(self) -> ProcessChannel:
+        channel = self.create_session("-s")
+        channel.exec_command("sftp")
+        return channel
 
     def log_in(self) -> bool:
-        """Let ssh ask at the terminal, and keep the login for the sessions that follow."""
-        command = self._command(*_SESSION, *self._amendments, batch=False)
-        try:
-            done = subprocess.run(
-                [*command, "exit"], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, timeout=LOGIN_SECONDS
-            )
-        except subprocess.TimeoutExpired:
-            return False
-        return done.returncode != 255
+        """Lets ssh prompt at the terminal, and keeps the login for the sessions that follow."""
+        command = [*self._command(*_SESSION, *self._amendments, batch=False), "exit"]
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            done = subprocess.run(command, stdin=DEVNULL, stdout=DEVNULL, timeout=LOGIN_SECONDS)
+            return done.returncode != 255
+        return False
 
     def log_out(self) -> None:
-        """End the shared login once its sessions have ended, unless it is the user's own."""
+        """Ends the shared login once its sessions have ended, unless it is the user's own."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             subprocess.run(self._command("-S", self._socket, "-O", "stop"), capture_output=True, timeout=5)
 
@@ -94,7 +117,7 @@ class OpenSSH(_Connection):
 
     @cached_property
     def _amendments(self) -> list[str]:
-        """Where the user's settings would accept a changed host key, or forbid a shared login."""
+        """Options that override the user's where those accept a changed host key or forbid a shared login."""
         try:
             done = subprocess.run(self._command("-G"), capture_output=True, text=True, timeout=30)
         except subprocess.TimeoutExpired:

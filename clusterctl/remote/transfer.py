@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from clusterctl import console
 from clusterctl.errors import BadInput, Error
-from clusterctl.node.inbox import sha256
+from clusterctl.node import inbox
 from clusterctl.remote.fleet import WIDTH, Failures, each
 from clusterctl.remote.host import Host
 
@@ -31,33 +31,33 @@ def send(
     delete: bool = False,
     check: bool = False,
 ) -> tuple[dict[str, list[str]], Failures]:
-    """Make `remote` hold the file `local`, or the files of that folder, or these files by name.
+    """Makes `remote` hold the file `local`, or the files of that folder, or these files by name.
 
-    Returns, as `each` does, the names that changed on each node, and the failures. `delete` removes
-    all else from the folder, and `check` only looks.
+    Returns the names that changed on each node, and the failures. `delete` removes all else from the
+    folder. With `check`, nothing is changed.
     """
-    parcel = _Parcel(_listing(local) if isinstance(local, Path) else local, mode)
+    sender = _Sender(_listing(local) if isinstance(local, Path) else local, mode)
     hosts = list(hosts)
 
     def look(host: Host) -> dict[str, int | None]:
         if delete:
-            host.call("inbox.may_prune", root=at(remote, host))
-        return parcel.differing(host, at(remote, host), check)
+            host.remote(inbox.may_prune)(at(remote, host))
+        return sender.differing(host, at(remote, host), check)
 
     changed, failures = each(hosts, look)
-    needy = [host for host in hosts if changed.get(host.name) and not check]
-    if needy:
+    outdated = [host for host in hosts if changed.get(host.name) and not check]
+    if outdated:
         title = f"Sending {local.name if isinstance(local, Path) else console.count(len(local), 'file')}"
-        turns = Turns(needy, remote)
-        total = sum(parcel.bytes_left(changed[host.name]) for host in turns.first)
-        with console.bytes_bar(title, total) as advance, contextlib.closing(parcel):
-            failures |= turns.run(lambda host: parcel.deliver(host, at(remote, host), advance), SENDERS)[1]
+        turns = Turns(outdated, remote)
+        total = sum(sender.bytes_left(changed[host.name]) for host in turns.first)
+        with console.bytes_bar(title, total) as advance, contextlib.closing(sender):
+            failures |= turns.run(lambda host: sender.deliver(host, at(remote, host), advance), SENDERS)[1]
     names = {name: list(found) for name, found in changed.items() if name not in failures}
     if delete:
-        hosts, keep = [host for host in hosts if host.name in names], list(parcel.files)
+        hosts, keep = [host for host in hosts if host.name in names], list(sender.files)
 
         def prune(host: Host) -> list[str]:
-            return host.call("inbox.prune", wait=DISK_SECONDS, root=at(remote, host), keep=keep, check=check)
+            return host.remote(inbox.prune, wait=DISK_SECONDS)(at(remote, host), keep, check)
 
         removed, more = each(hosts, prune) if check else Turns(hosts, remote).run(prune)
         names, failures = {name: names[name] + removed[name] for name in removed}, failures | more
@@ -69,7 +69,7 @@ def at(place: Place, host: Host) -> str:
 
 
 class Turns:
-    """Of the nodes that share a folder, one works in it first. The others then find the work done."""
+    """Serialises work on a shared folder: one node of each sharing set leads, and the others follow it."""
 
     def __init__(self, hosts: list[Host], place: Place) -> None:
         self._hosts, self._failures = hosts, Failures()
@@ -77,17 +77,16 @@ class Turns:
         if len(hosts) > 1:
             ticket = secrets.token_hex(4)
             self._leader, self._failures = each(
-                hosts,
-                lambda host: host.call("inbox.claim", path=at(place, host), ticket=ticket, node=host.name),
+                hosts, lambda host: host.remote(inbox.claim)(at(place, host), ticket, host.name)
             )
-            each(self.first, lambda host: host.call("inbox.release", path=at(place, host), ticket=ticket))
+            each(self.first, lambda host: host.remote(inbox.release)(at(place, host), ticket))
 
     @property
     def first(self) -> list[Host]:
         return [host for host in self._hosts if self._leader.get(host.name) == host.name]
 
     def shared(self, failures: Failures) -> Failures:
-        """The failures of the first nodes, also for those that share their folders."""
+        """Extends the first nodes' failures to the nodes that share their folders."""
         inherited = {name: failures[leader] for name, leader in self._leader.items() if leader in failures}
         return self._failures | inherited
 
@@ -100,62 +99,56 @@ class Turns:
 
 
 def _listing(local: Path, name: str = "") -> dict[str, Path]:
-    """Links are followed, since a hub's cache is made of them."""
+    """Lists the files by name. Links are followed, since a hub's cache is made of them."""
     if not local.is_dir():
         if not local.is_file() and not name:
             raise BadInput(f"{local}: no such file or folder; check the path")
         return {name: local} if local.is_file() else {}
     if name and any(local.samefile(above) for above in local.parents):
         return {}
+    files: dict[str, Path] = {}
+    with _reading():
+        for entry in sorted(local.iterdir()):
+            files |= _listing(entry, f"{name}/{entry.name}" if name else entry.name)
+    return files
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
     try:
-        entries = sorted(local.iterdir())
+        yield
     except OSError as error:
-        raise _unreadable(error) from None
-    return {
-        below: file
-        for entry in entries
-        for below, file in _listing(entry, f"{name}/{entry.name}" if name else entry.name).items()
-    }
+        raise BadInput(f"{error.filename}: cannot be read here: {error.strerror}") from None
 
 
-def _unreadable(error: OSError) -> BadInput:
-    return BadInput(f"{error.filename}: cannot be read here: {error.strerror}")
-
-
-class _Parcel:
-    """The files to send, described as node/inbox.py wants them. Each is checksummed at most once."""
+class _Sender:
+    """The files to send, with the metadata that node/inbox.py takes. Each is checksummed at most once."""
 
     def __init__(self, files: Mapping[str, Path], mode: int | None) -> None:
         self.files, self._lock = files, threading.Lock()
         self._closed = False
-        try:
+        with _reading():
             found = {name: file.stat() for name, file in files.items()}
-        except OSError as error:
-            raise _unreadable(error) from None
         self._facts: dict[str, dict[str, Any]] = {
             name: {"size": s.st_size, "mtime": s.st_mtime_ns, "mode": mode or stat.S_IMODE(s.st_mode) & 0o777}
             for name, s in found.items()
         }
 
     def close(self) -> None:
-        """After Ctrl-C, the threads that send must not go on."""
+        """Stops the sending threads, which must not go on after Ctrl-C."""
         self._closed = True
 
     def _summed(self, name: str) -> dict[str, Any]:
         with self._lock:
             if "sha256" not in self._facts[name]:
-                self._facts[name] = self._facts[name] | {"sha256": sha256(self.files[name])}
+                self._facts[name] = self._facts[name] | {"sha256": inbox.sha256(self.files[name])}
         return self._facts[name]
 
     def differing(self, host: Host, root: str, check: bool) -> dict[str, int | None]:
-        unsure = host.call("inbox.unsure", wait=DISK_SECONDS, root=root, wanted=self._facts)
-        try:
+        unsure = host.remote(inbox.unsure, wait=DISK_SECONDS)(root, self._facts)
+        with _reading():
             wanted = {name: self._summed(name) for name in unsure}
-        except OSError as error:
-            raise _unreadable(error) from None
-        if not wanted:
-            return {}
-        return host.call("inbox.lacking", wait=DISK_SECONDS, root=root, wanted=wanted, check=check)
+        return host.remote(inbox.lacking, wait=DISK_SECONDS)(root, wanted, check) if wanted else {}
 
     def bytes_left(self, offsets: dict[str, int | None]) -> int:
         return sum(self._facts[name]["size"] - had for name, had in offsets.items() if had is not None)
@@ -164,7 +157,7 @@ class _Parcel:
         for _ in range(2):  # what a power cut left of an earlier try may be damaged
             damaged = []
             for pieces, data in self._batches(self.differing(host, root, check=False)):
-                damaged += host.call("inbox.write", data, DISK_SECONDS, root=root, pieces=pieces)
+                damaged += host.remote(inbox.write, wait=DISK_SECONDS)(root, pieces, data)
                 advance(len(data))
             if not damaged:
                 return
@@ -174,7 +167,7 @@ class _Parcel:
         )
 
     def _batches(self, offsets: dict[str, int | None]) -> Iterator[tuple[list[dict[str, Any]], bytes]]:
-        """Large files in pieces, and small ones together."""
+        """Yields batches of pieces: a large file is split, and small files share a batch."""
         pieces: list[dict[str, Any]] = []
         data = b""
         for name, offset in offsets.items():
@@ -193,12 +186,9 @@ class _Parcel:
     def _read(self, name: str, offset: int, length: int) -> bytes:
         if self._closed:
             raise Error("interrupted")
-        try:
-            with self.files[name].open("rb") as file:
-                file.seek(offset)
-                data = file.read(length)
-        except OSError as error:
-            raise _unreadable(error) from None
+        with _reading(), self.files[name].open("rb") as file:
+            file.seek(offset)
+            data = file.read(length)
         if len(data) < length:
             raise Error(f"{self.files[name]} shrank while it was sent; try again once nothing writes to it")
         return data

@@ -1,24 +1,37 @@
-"""A job's [reward] in the shapes that OpenRLHF and verl call."""
+"""Offers a job's [reward] through the function signatures that OpenRLHF and verl call."""
 
 import json
 import os
 import queue
 import re
-import sys
+from pathlib import Path
 from typing import Any
 
 from clusterctl.config.ppo import Reward
 from clusterctl.errors import Error
-from clusterctl.rewards import Scorer, load_scorer
+from clusterctl.rewards import Scorer, grade, load_scorer
+from clusterctl.rewards.base import Completion, FunctionContext, sample_record
 
 FAILED = "clusterctl: the reward failed: "  # both trainers would log the error and go on; the bridge does not
 SAMPLE = "clusterctl: a sample: "  # the bridge moves these lines from the log to samples.jsonl
+GRADE = "clusterctl: a grade: "  # and makes metrics of these
 
 
 class Adapter:
-    """Both trainers call from many threads. A scorer serves one at a time, so there are `reward.workers`."""
+    """A pool of `reward.workers` scorers. Both trainers call from many threads, and a scorer serves one."""
 
-    def __init__(self, reward: dict[str, Any], special_tokens: list[str]) -> None:
+    def __init__(
+        self,
+        reward: dict[str, Any],
+        special_tokens: list[str],
+        context: dict[str, Any] | None = None,
+        tokenizer: Path | None = None,
+    ) -> None:
+        self._context, self._tokenizer = FunctionContext(**context or {}), None
+        if tokenizer and tokenizer.exists():
+            from tokenizers import Tokenizer
+
+            self._tokenizer = Tokenizer.from_file(str(tokenizer))
         self._reward = Reward.model_validate(reward | {"workers": 1})
         self._special = re.compile("|".join(map(re.escape, sorted(special_tokens, key=len)[::-1])) or "$^")
         self._idle: queue.LifoQueue[Scorer | None] = queue.LifoQueue()
@@ -26,28 +39,35 @@ class Adapter:
             self._idle.put(None)
 
     def openrlhf(self, queries: list[str], prompts: list[str], labels: list[str]) -> dict[str, float]:
-        """It passes one sample at a time. A query is the prompt and the response, with special tokens."""
+        """OpenRLHF passes one sample at a time. A query is prompt and response, with special tokens."""
         [query], [prompt], [label] = queries, prompts, labels
         response = query[len(os.path.commonprefix([query, prompt])) :]  # noqa: RUF071
-        return {"rewards": self._score(label, self._special.sub("", response))}
+        return {"rewards": self._score(label, self._special.sub("", response), response)}
 
     def verl(self, solution_str: str, extra_info: dict[str, Any], **_: Any) -> float:
-        return self._score(extra_info["label"], solution_str)
+        return self._score(extra_info["label"], solution_str, solution_str)
 
-    def _score(self, label: str, response: str) -> float:
-        """A label is the prompt before its template, the answer, and the split if it is one to be shown."""
-        prompt, answer, split = json.loads(label)
+    def _score(self, label: str, response: str, raw: str) -> float:
+        """`label` holds the prompt, the answer, a recorded sample's split, and fields of a Completion."""
+        prompt, answer, split, *more = json.loads(label)
+        fields, trains = more or ({}, False)
+        tokens = self._tokenizer.encode(raw, add_special_tokens=False).ids if self._tokenizer else []
+        completion = Completion(prompt, response, answer, raw_response=raw, tokens=tokens, **fields)
         scorer = self._idle.get()
         try:
-            scorer = scorer or load_scorer(self._reward)
-            [reward] = scorer.score([prompt], [response], [answer])
+            scorer = scorer or load_scorer(self._reward, context=self._context)
+            [paid] = grade(scorer, [completion])
         except Error as error:
             print(FAILED + json.dumps(str(error)), flush=True)
             raise
         finally:
             self._idle.put(scorer)
+        if trains and (paid.parts or paid.error):
+            _print(GRADE, {"parts": paid.parts, "error": paid.error and "failed"})
         if split:
-            sample = {"split": split, "prompt": prompt, "response": response, "reward": reward}
-            sys.stdout.write(f"{SAMPLE}{json.dumps(sample)}\n")  # in one piece, among many threads
-            sys.stdout.flush()
-        return reward
+            _print(SAMPLE, {"split": split} | sample_record(completion, paid))
+        return paid.total
+
+
+def _print(mark: str, record: dict[str, Any]) -> None:
+    print(f"{mark}{json.dumps(record)}\n", end="", flush=True)  # one write, as other threads print

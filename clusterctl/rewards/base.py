@@ -1,20 +1,23 @@
-"""What all scorers share: the interface, the test of a reward, and how a sample is shown."""
+"""The scorers' interface, the check of a reward's value, and the display of a sample in messages."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+Texts = Sequence[str]
+Answers = Sequence[str | None]  # None where a row has no answer
 LARGEST = 3.4e38  # beyond it a reward is infinite as a 32-bit float
+TOO_DEEP = "is nested too deeply for Python; split its longest expression"
 
 
 class Scorer(Protocol):
-    def score(
-        self, prompts: Sequence[str], responses: Sequence[str], answers: Sequence[str | None]
-    ) -> list[float]:
-        """A finite reward for each response, in order, or `clusterctl.errors.Error`."""
+    def score(self, prompts: Texts, responses: Texts, answers: Answers) -> list[float]:
+        """Return a finite reward for each response, in order, or raise `clusterctl.errors.Error`."""
 
     def close(self) -> None:
-        """Give back its processes and memory."""
+        """Release the scorer's processes and memory."""
 
 
 class Sample(NamedTuple):
@@ -26,12 +29,71 @@ class Sample(NamedTuple):
         return "\n".join(f"  {name}: {brief(value)}" for name, value in self._asdict().items())
 
 
-def samples(prompts: Sequence[str], responses: Sequence[str], answers: Sequence[str | None]) -> list[Sample]:
+@dataclass(frozen=True)
+class Completion:
+    """A response, with all that a reward function may ask about it. It can be written as JSON."""
+
+    prompt: str
+    response: str
+    answer: str | None
+    row: dict[str, Any] = field(default_factory=dict)
+    answer_cell: Any = None  # the answer as the data has it, such as a list
+    ground_truth: Any = None  # where verl would find one in the row
+    messages: list[dict[str, Any]] | None = None  # the prompt, if the data has a chat
+    rendered: str = ""  # the prompt as the model read it
+    raw_response: str = ""  # with special tokens
+    tokens: list[int] = field(default_factory=list)  # the response's
+    progress: dict[str, int] | None = None  # TRL's `global_step` and `max_steps`
+
+    @property
+    def sample(self) -> Sample:
+        return Sample(self.prompt, self.response, self.answer)
+
+
+@dataclass(frozen=True)
+class Grade:
+    total: float
+    parts: dict[str, float] = field(default_factory=dict)  # its named components
+    error: str | None = None  # why the reward failed; `total` then stands in for it
+
+
+@runtime_checkable
+class Grader(Protocol):
+    """A scorer that reads more of a response than `score` passes, or tells more than a number."""
+
+    def grade(self, completions: Sequence[Completion]) -> list[Grade]: ...
+
+
+@dataclass(frozen=True)
+class FunctionContext:
+    """What decides how a reward function is called."""
+
+    columns: list[str] = field(default_factory=list)
+    prompt_column: str = "prompt"
+    answer_column: str = "answer"
+    keeps_folder: bool = False  # the job has a working_dir; else the function runs in its file's folder
+
+
+def summary(grades: Sequence[Grade], counts_errors: bool) -> dict[str, float]:
+    """Return each part's mean over the responses that have it, and the number of failures."""
+    names = dict.fromkeys(name for one in grades for name in one.parts)
+    means = {f"reward/parts/{n}": fmean(one.parts[n] for one in grades if n in one.parts) for n in names}
+    errors = sum(one.error is not None for one in grades)
+    return means | ({"reward/errors": errors} if errors or counts_errors else {})
+
+
+def sample_record(completion: Completion, grade: Grade) -> dict[str, Any]:
+    """Return a line of samples.jsonl, without its step and split. An error's text may hold a secret."""
+    record = completion.sample._asdict() | {"reward": grade.total, "parts": grade.parts}
+    return record | ({"error": True} if grade.error else {})
+
+
+def samples(prompts: Texts, responses: Texts, answers: Answers) -> list[Sample]:
     return [Sample(*parts) for parts in zip(prompts, responses, answers, strict=True)]
 
 
 def as_reward(value: Any) -> float | None:
-    """`value` as a float if it is one finite number, of Python, NumPy or torch. "1.0" is not."""
+    """Return `value` as a float if it is one finite number, of Python, NumPy or torch. "1.0" is not."""
     if isinstance(value, str | bytes):
         return None
     try:

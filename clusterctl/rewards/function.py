@@ -1,6 +1,7 @@
 """Scores with a Python function, which runs in worker processes."""
 
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -8,56 +9,77 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from clusterctl.config.sources import local_path
 from clusterctl.errors import BadInput, Error
-from clusterctl.rewards import maths
-from clusterctl.rewards.base import Sample, samples
-from clusterctl.runner.protocol import WARNING
+from clusterctl.rewards import maths, results
+from clusterctl.rewards.base import Answers, Completion, FunctionContext, Grade, Sample, Texts, samples
+from clusterctl.runfolder.records import warn
 
 LOAD_SECONDS = 600  # the file may import torch and load a model
 GRACE_SECONDS = 10  # a worker keeps its own deadline; this is for one that is frozen
+RULE_SHARE = 16  # responses for which the rule math starts another worker
 
 
-class Lost(Error):
+class RewardProcessLost(Error):
     """The function hung or crashed, and its process is gone."""
 
 
-class Worker:
-    """One process, which has at most one request at a time."""
+class RewardProcess:
+    """A worker process that runs the reward function, on one request at a time."""
 
-    def __init__(self, file: Path, name: str) -> None:
-        self.file, self.name = file, name
+    def __init__(self, file: Path, name: str, context: FunctionContext | None = None) -> None:
+        self.file, self.name, self.context = file, name, context or FunctionContext()
         self.stack = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        self.pipe, theirs = Pipe()
-        descriptors = (theirs.fileno(), self.stack.fileno())
+        self.pipe, worker_end = Pipe()
+        descriptors = (worker_end.fileno(), self.stack.fileno())
         self.process = subprocess.Popen(
             [sys.executable, "-uPm", "clusterctl.rewards.worker", file, name, *map(str, descriptors)],
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
+            },
         )
-        theirs.close()
+        worker_end.close()
         self.ask(None, LOAD_SECONDS)
 
-    def ask(self, sample: Sample | None, seconds: float) -> None:
-        self.sample, self.seconds, self.deadline = sample, seconds, monotonic() + seconds + GRACE_SECONDS
-        with contextlib.suppress(ConnectionError):  # `reply` says why it has gone
-            self.pipe.send((seconds, sample))
+    def send(self, completions: list[Completion], seconds: float) -> None:
+        """With no completions, it loads the file."""
+        self.sample = completions[0].sample if completions else None
+        self.seconds, self.deadline = (
+            seconds,
+            monotonic() + seconds * max(1, len(completions)) + GRACE_SECONDS,
+        )
+        with contextlib.suppress(ConnectionError):  # `receive` says why it has gone
+            self.pipe.send((seconds, completions or self.context))
 
-    def reply(self) -> float:
+    def receive(self) -> Any:
         try:
             if not self.pipe.poll(max(0, self.deadline - monotonic())):
                 raise TimeoutError
-            reward, problem = self.pipe.recv()
+            result, problem = self.pipe.recv()
         except (EOFError, OSError):
-            raise Lost(self._message(self._how_it_ended())) from None
+            raise RewardProcessLost(self.message(self._how_it_ended(), self.sample)) from None
         if problem is not None:
-            raise (Error if self.sample else BadInput)(self._message(problem))
-        return reward
+            raise (Error if self.sample else BadInput)(self.message(problem, self.sample))
+        return result
+
+    def ask(self, sample: Sample | None, seconds: float) -> None:
+        self.send([Completion(*sample)] if sample else [], seconds)
+
+    def reply(self) -> float:
+        """The reward for the sample that `ask` sent."""
+        result = self.receive()
+        if self.sample and result[0].error:
+            raise Error(self.message(result[0].error, self.sample))
+        return result[0].total if self.sample else 0.0
 
     def close(self) -> None:
         self.pipe.close()
@@ -67,9 +89,9 @@ class Worker:
         self.process.wait()
         self.stack.close()
 
-    def _message(self, problem: str) -> str:
+    def message(self, problem: str, sample: Sample | None) -> str:
         subject = f"the reward function {self.file.name}:{self.name}"
-        return f"{subject} {problem}\n{self.sample}" if self.sample else f"{subject} {problem}"
+        return f"{subject} {problem}\n{sample}" if sample else f"{subject} {problem}"
 
     def _how_it_ended(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -84,73 +106,119 @@ class Worker:
         else:
             problem = f"ended its process with status {status}"
         frames = re.findall(r'File "(.+)", line (\d+)', stack)  # innermost first
-        own = [(Path(file).name, line) for file, line in frames if Path(file).parent == self.file.parent]
+        own = [
+            (Path(file).name, line) for file, line in frames if Path(file).is_relative_to(self.file.parent)
+        ]
         return "\n".join([problem, *(f"  at {file}, line {line}" for file, line in own[:1])])
 
 
 class FunctionScorer:
-    def __init__(self, function: str, timeout: float, workers: int) -> None:
+    def __init__(
+        self,
+        function: str,
+        timeout: float,
+        workers: int,
+        on_error: float | None = None,
+        context: FunctionContext | None = None,
+    ) -> None:
         source, _, self.name = function.rpartition(":")
         self.file = local_path(source) or Path(source).absolute()
         if not self.file.is_file():
             raise BadInput(f"reward.function: there is no file {self.file} on this node; correct the path")
-        self.timeout, self.size = timeout, workers
-        self.workers: list[Worker] = []
-        self._fill()
+        self.timeout, self.size, self.on_error, self.context = timeout, workers, on_error, context
+        self.workers: list[RewardProcess] = []
+        self.most = 1  # completions in one request
+        self._start_workers(self._wanted(0))
 
-    def score(
-        self, prompts: Sequence[str], responses: Sequence[str], answers: Sequence[str | None]
-    ) -> list[float]:
-        waiting = list(enumerate(samples(prompts, responses, answers)))[::-1]
-        rewards = [0.0] * len(waiting)
-        busy: dict[Worker, int] = {}
+    def score(self, prompts: Texts, responses: Texts, answers: Answers) -> list[float]:
+        completions = [Completion(*sample) for sample in samples(prompts, responses, answers)]
+        return [grade.total for grade in self.grade(completions)]
+
+    def grade(self, completions: Sequence[Completion]) -> list[Grade]:
+        waiting, grades = _batches(completions, self.most)[::-1], [Grade(0.0)] * len(completions)
+        busy: dict[RewardProcess, list[int]] = {}
         try:
             while waiting or busy:
-                self._fill()
+                self._start_workers(self._wanted(len(completions)))
                 for worker in self.workers:
                     if waiting and worker not in busy:
-                        busy[worker], sample = waiting.pop()
-                        worker.ask(sample, self.timeout)
+                        busy[worker] = waiting.pop()
+                        worker.send([completions[index] for index in busy[worker]], self.timeout)
                 first = min(busy, key=lambda worker: worker.deadline)
                 ready = wait([worker.pipe for worker in busy], max(0, first.deadline - monotonic()))
                 for worker in [worker for worker in busy if worker.pipe in ready] or [first]:
-                    rewards[busy.pop(worker)] = self._reward(worker)
+                    batch = busy.pop(worker)
+                    found = self._receive(worker, [completions[index] for index in batch])
+                    if len(batch) > 1 and all(grade.error for grade in found):
+                        waiting += [[index] for index in batch]  # one sample may have failed them all
+                    for index, grade in zip(batch, found, strict=True):
+                        grades[index] = grade
         except BaseException:
             self.close()
             raise
-        return rewards
+        return grades
 
     def close(self) -> None:
         while self.workers:
             self.workers.pop().close()
 
-    def _fill(self) -> None:
-        new = [Worker(self.file, self.name) for _ in range(self.size - len(self.workers))]
+    def _wanted(self, completions: int) -> int:
+        return self.size
+
+    def _start_workers(self, count: int) -> None:
+        new = [RewardProcess(self.file, self.name, self.context) for _ in range(count - len(self.workers))]
         self.workers += new
         try:
             for worker in new:
-                worker.reply()
+                self.most = worker.receive()
         except BaseException:
             self.close()
             raise
 
-    def _reward(self, worker: Worker) -> float:
-        return worker.reply()
+    def _receive(self, worker: RewardProcess, batch: list[Completion]) -> list[Grade]:
+        try:
+            grades: list[Grade] = worker.receive()
+        except RewardProcessLost as lost:
+            self.workers.remove(worker)
+            worker.close()
+            return [self._lost(lost, batch[0])] * len(batch)
+        for index, grade in enumerate(grades):
+            if grade.error:
+                message = worker.message(grade.error, batch[index].sample)
+                if self.on_error is None and grade.error != results.NOT_APPLICABLE:
+                    raise Error(message)
+                grades[index] = replace(grade, total=self.on_error or 0.0, error=message)
+        return grades
+
+    def _lost(self, error: RewardProcessLost, completion: Completion) -> Grade:
+        if self.on_error is None:
+            raise error
+        return Grade(self.on_error, error=str(error))
 
 
 class RuleScorer(FunctionScorer):
-    """The rule `math`. A formula that SymPy chokes on is a wrong answer, and no reason to end a run."""
+    """The rule `math`. A formula that hangs or crashes SymPy counts as wrong, and the run goes on."""
 
     def __init__(self, timeout: float, workers: int) -> None:
-        super().__init__(f"{maths.__file__}:{maths.math_reward.__name__}", timeout, workers)
+        context = FunctionContext(keeps_folder=True)
+        super().__init__(f"{maths.__file__}:{maths.rule.__name__}", timeout, workers, context=context)
 
-    def _reward(self, worker: Worker) -> float:
-        try:
-            return worker.reply()
-        except Lost:
-            print(
-                f"{WARNING}the rule math gave up on this answer, so it is wrong\n{worker.sample}", flush=True
-            )
-            self.workers.remove(worker)
-            worker.close()
-            return 0.0
+    def _wanted(self, completions: int) -> int:
+        """Each worker loads SymPy, which a small batch does not repay."""
+        return max(1, min(self.size, completions // RULE_SHARE))
+
+    def _lost(self, error: RewardProcessLost, completion: Completion) -> Grade:
+        warn(f"the rule math gave up on this answer, so it is wrong\n{completion.sample}")
+        return Grade(0.0)
+
+
+def _batches(completions: Sequence[Completion], most: int) -> list[list[int]]:
+    """Cut the indices into requests. A prompt's responses stay together, as a function may compare them."""
+    batches: list[list[int]] = []
+    groups = itertools.groupby(range(len(completions)), lambda i: completions[i].prompt if most > 1 else i)
+    for group in (list(indices) for _, indices in groups):
+        if batches and len(batches[-1]) + len(group) <= most:
+            batches[-1] += group
+        else:
+            batches.append(group)
+    return batches

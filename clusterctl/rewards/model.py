@@ -1,13 +1,13 @@
 """Scores with a reward model: a sequence classifier that has one output."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from clusterctl.data.hub import model_folder
 from clusterctl.errors import BadInput, Error
-from clusterctl.rewards.base import Sample, as_reward, samples
-from clusterctl.trainer.hub import model_folder
+from clusterctl.rewards.base import Answers, Sample, Texts, as_reward, samples
 
 BATCH_TOKENS = 8192  # in one forward pass, padding included
 
@@ -41,9 +41,7 @@ class ModelScorer:
         self.pads = pad is not None and pad == self.tokenizer.pad_token_id
 
     @torch.inference_mode()
-    def score(
-        self, prompts: Sequence[str], responses: Sequence[str], answers: Sequence[str | None]
-    ) -> list[float]:
+    def score(self, prompts: Texts, responses: Texts, answers: Answers) -> list[float]:
         todo = samples(prompts, responses, answers)
         encoded = [self._encode(sample) for sample in todo]
         rewards = [0.0] * len(todo)
@@ -78,7 +76,7 @@ class ModelScorer:
         return dict(inputs)
 
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
-        """Indices of texts of like length, longest first."""
+        """Yield batches of indices of texts of similar length, longest first."""
         order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
         while order:
             size = max(1, BATCH_TOKENS // max(1, lengths[order[0]])) if self.pads else 1

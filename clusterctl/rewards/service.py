@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import aiohttp
 
 from clusterctl.errors import BadInput, Error
-from clusterctl.rewards.base import Sample, as_reward, brief, samples
-from clusterctl.runner.protocol import WARNING
+from clusterctl.rewards.base import Answers, Completion, Grade, Sample, Texts, as_reward, brief, samples
+from clusterctl.runfolder.records import warn
 
 BATCH = 32  # samples in one request
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # seconds before a retry; they double
@@ -18,11 +18,14 @@ TOKEN = "CLUSTERCTL_REWARD_TOKEN"  # if set, it is sent as a bearer token
 
 
 class Transient(Exception):
-    """Another try may help."""
+    """A failure of a request that a retry may mend."""
 
 
 class ServiceScorer:
-    def __init__(self, url: str, timeout: float, retries: int, workers: int) -> None:
+    def __init__(
+        self, url: str, timeout: float, retries: int, workers: int, on_error: float | None = None
+    ) -> None:
+        self.on_error = on_error
         self.url, self.timeout, self.retries, self.workers = url, timeout, retries, workers
         try:
             parts = urlsplit(url)
@@ -37,18 +40,20 @@ class ServiceScorer:
         password, values = parts.password or "", [value for _, value in parse_qsl(parts.query)]
         self.secrets = [text for text in (parts.query, password, unquote(password), token, *values) if text]
 
-    def score(
-        self, prompts: Sequence[str], responses: Sequence[str], answers: Sequence[str | None]
-    ) -> list[float]:
+    def score(self, prompts: Texts, responses: Texts, answers: Answers) -> list[float]:
+        completions = [Completion(*sample) for sample in samples(prompts, responses, answers)]
+        return [grade.total for grade in self.grade(completions)]
+
+    def grade(self, completions: Sequence[Completion]) -> list[Grade]:
         try:
-            return asyncio.run(self._score(samples(prompts, responses, answers)))
+            return asyncio.run(self._score([one.sample for one in completions]))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
     def close(self) -> None:
-        """Connections last for one call of `score`."""
+        """Do nothing, since connections last for only one call of `score`."""
 
-    async def _score(self, todo: list[Sample]) -> list[float]:
+    async def _score(self, todo: list[Sample]) -> list[Grade]:
         slots = asyncio.Semaphore(self.workers)
         deadline = aiohttp.ClientTimeout(total=self.timeout)
         async with (
@@ -56,14 +61,27 @@ class ServiceScorer:
             asyncio.TaskGroup() as group,
         ):
             tasks = [
-                group.create_task(self._insist(session, slots, todo[start : start + BATCH]))
+                group.create_task(self._grade_batch(session, slots, todo[start : start + BATCH]))
                 for start in range(0, len(todo), BATCH)
             ]
         return [reward for task in tasks for reward in task.result()]
 
-    async def _insist(
+    async def _grade_batch(
         self, session: aiohttp.ClientSession, slots: asyncio.Semaphore, batch: list[Sample]
-    ) -> list[float]:
+    ) -> list[Grade]:
+        try:
+            return await self._post_with_retries(session, slots, batch)
+        except Error as error:
+            return [self._failed(str(error))] * len(batch)
+
+    def _failed(self, message: str) -> Grade:
+        if self.on_error is None:
+            raise Error(message) from None
+        return Grade(self.on_error, error=message)
+
+    async def _post_with_retries(
+        self, session: aiohttp.ClientSession, slots: asyncio.Semaphore, batch: list[Sample]
+    ) -> list[Grade]:
         async with slots:
             for attempt in range(self.retries + 1):
                 try:
@@ -71,7 +89,7 @@ class ServiceScorer:
                 except Transient as transient:
                     problem = f"{self.subject} {transient}"
                 if attempt < self.retries:
-                    print(f"{WARNING}{problem}; trying again", flush=True)
+                    warn(f"{problem}; trying again")
                     await asyncio.sleep(min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE))
         raise Error(
             f"{problem}, on try {self.retries + 1} of {self.retries + 1}; check the service, or raise "
@@ -96,21 +114,23 @@ class ServiceScorer:
             raise Transient(problem)
         raise Error(f"{self.subject} {problem}; check reward.url and its credentials")
 
-    def _rewards(self, text: str, batch: list[Sample]) -> list[float]:
+    def _rewards(self, text: str, batch: list[Sample]) -> list[Grade]:
         try:
             values = json.loads(text)["rewards"]
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, RecursionError):
             values = None
         if not isinstance(values, list) or len(values) != len(batch):
             raise Error(
                 f"{self.subject} answered {self._shown(text)}; "
                 f'it must answer {{"rewards": [...]}} with a number for each of the {len(batch)} samples sent'
             )
-        for value, sample in zip(values, batch, strict=True):
-            if as_reward(value) is None:
-                shown = self._shown(json.dumps(value))
-                raise Error(f"{self.subject} returned {shown}; a reward is one finite number\n{sample}")
-        return [float(value) for value in values]
+        return [*map(self._reward, values, batch)]
+
+    def _reward(self, value: object, sample: Sample) -> Grade:
+        if (reward := as_reward(value)) is not None:
+            return Grade(reward)
+        shown = self._shown(json.dumps(value))
+        return self._failed(f"{self.subject} returned {shown}; a reward is one finite number\n{sample}")
 
     def _shown(self, text: str) -> str:
         for secret in self.secrets:

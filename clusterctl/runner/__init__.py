@@ -1,1 +1,1 @@
-"""Runs in the runtime, for every engine: owns the run folder, starts the engine, retries."""
+"""Supervises a job of any engine on the cluster: it owns the run folder, starts the engine and retries."""

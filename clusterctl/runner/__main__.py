@@ -1,26 +1,48 @@
 """Every job's entry point. It runs on the head, holds no resources, and owns the run folder."""
 
 import base64
-import contextlib
 import json
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
-from typing import Any
+import traceback
+from pathlib import Path
 
-from clusterctl.node import boot
-from clusterctl.runner import boards, protocol, secrets
+from clusterctl.node import Refusal, boot, procs, run_state
+from clusterctl.runfolder import protocol
+from clusterctl.runfolder.spec import RunSpec
+from clusterctl.runner import secrets, trackers, trial
+from clusterctl.runner.engine_process import EngineProcess, job_python
 from clusterctl.runner.folder import RunFolder
 from clusterctl.runner.queue import Ticket
 
-ENVIRONMENT: dict[str, str] = {}  # as it was before the queue connected to Ray
+ENVIRONMENT: dict[str, str] = {}  # the engine's: this process's, before connecting to Ray changes it
 
 
-def await_turn(order: dict[str, Any], folder: RunFolder) -> object:
-    """Returns the ticket, which holds the job's place for as long as it is kept."""
+def try_job(spec: RunSpec) -> tuple[str | None, list[str]]:
+    """Try the data and the reward before the run is touched. Returns the fault, if any, and the warnings."""
+    names = spec["job"]["secrets"]
+    if not spec.get("trial") or "revivals" in spec or not os.environ.keys() >= {*names}:
+        return None, []
+
+    def stopped() -> bool:  # by `ray job stop`; the signal stays pending, for `await_sigterm`
+        return signal.SIGTERM in signal.sigpending()
+
+    env = ENVIRONMENT | {procs.RUN_MARK: spec["submission"]}
+    result, lines = trial.run(job_python(spec, env), {"job": spec["job"]}, env, Path.cwd(), stopped)
+    if stopped():
+        sys.exit(1)
+    warnings = [line for line in lines if line.startswith(protocol.WARNING)]
+    fault = secrets.hide(result.get("error", "").encode(errors="replace"), names).decode()
+    if fault and "exit_code" not in result:  # the trial itself broke, which says nothing of the job
+        return None, [f"{protocol.WARNING}{' '.join(fault.split())}; the job goes on without it"]
+    return fault and f"{fault}\nThe trial before the queue found this; --force skips it", warnings
+
+
+def await_turn(order: RunSpec, folder: RunFolder) -> object:
+    """Wait in the queue. Returns the ticket, which holds the job's resources until it is dropped."""
     if not order["bundles"]:
         return None
     ticket = Ticket(order["id"], folder.state["queued"], order["bundles"])
@@ -31,94 +53,95 @@ def await_turn(order: dict[str, Any], folder: RunFolder) -> object:
     return ticket
 
 
-def run(order: dict[str, Any], folder: RunFolder) -> tuple[str, str]:
+def run(order: RunSpec, folder: RunFolder, engine: EngineProcess | None = None) -> tuple[str, str]:
     """Start the engine, and again after each failure that the job allows. Returns a status and a message."""
     if missing := [name for name in order["job"]["secrets"] if name not in os.environ]:
-        return (
-            protocol.FAILED,
-            f"the secret {missing[0]} is not set on the head; export it where Ray is started",
-        )
-    if folder.stop_asked():
-        return protocol.STOPPED, ""
-    start = (
-        protocol.RESUME if order["resume"] else protocol.RETRY if order.get("revivals") else protocol.FRESH
-    )
-    allowed = order["job"]["recovery"]["max_failures"]
+        message = f"the secret {missing[0]} is not set on the head; export it where Ray is started"
+        return protocol.FAILED, message
+    engine = engine or EngineProcess(order, folder, ENVIRONMENT)
+    start = protocol.RESUME if order["resume"] else protocol.RETRY if "revivals" in order else protocol.FRESH
+    saves, allowed = order["resumes"], order["job"]["recovery"]["max_failures"]
     failures = 0
-    while True:
+    while not folder.stop_asked():
         folder.record(status=protocol.RUNNING, message="", failures=failures)
-        code = attempt(order, folder, start)
-        if code == 0 and (order["resumes"] or not folder.stop_asked()):
+        code = engine.run(start)
+        stop = folder.stop_asked()
+        if code == 0 and (saves or not stop):
             return protocol.SUCCEEDED, ""
-        if folder.stop_asked():
-            saved = order["resumes"] and code == protocol.EXIT_STOPPED
-            return protocol.STOPPED, "" if saved or not order["resumes"] else folder.explain(code)
-        leave_if_head_went_down()
+        if stop == run_state.KILL and code == -signal.SIGKILL:
+            return protocol.STOPPED, run_state.UNSAVED
+        if stop or (saves and code == protocol.EXIT_STOPPED and (folder.path / protocol.STOP).exists()):
+            return protocol.STOPPED, folder.explain(code) if saves and code != protocol.EXIT_STOPPED else ""
+        leave_if_head_went_down(folder.head, run_state.HEAD_SECONDS if code < 0 or code > 128 else 0)
+        engine.clean_up()
+        leave_if_head_went_down(folder.head)
         failures += 1
-        if failures > allowed or (order["resumes"] and code == protocol.EXIT_FATAL):
+        if failures > allowed or (saves and code == protocol.EXIT_FATAL):
             return protocol.FAILED, folder.explain(code)
-        folder.log(
-            f"{protocol.WARNING}the job ended with status {code}; starting it again ({failures} of {allowed})"
-        )
+        again = f"starting it again ({failures} of {allowed})"
+        folder.log(f"{protocol.WARNING}the job ended with status {code}; {again}")
         start = protocol.RETRY
-        time.sleep(min(2**failures / 2, 30))
+        pause_ends = time.monotonic() + min(2 ** min(failures, 6) / 2, 30)
+        while time.monotonic() < pause_ends and not folder.stop_asked():
+            time.sleep(0.2)
+    return protocol.STOPPED, ""
 
 
-def attempt(order: dict[str, Any], folder: RunFolder, start: str) -> int:
-    program, *arguments = order["command"]
-    python, variables = sys.executable, {protocol.RUN_DIR: str(folder.path), protocol.START: start}
-    if order["job"].get("pip"):  # Ray has built an environment for the job, and activated it
-        python = f"{os.environ['VIRTUAL_ENV']}/bin/python"
-        variables["PATH"] = f"{os.environ['VIRTUAL_ENV']}/bin:{os.environ['PATH']}"
-    (folder.path / protocol.ERROR).unlink(missing_ok=True)
-    engine = subprocess.Popen(
-        [python if program == "python" else program, *arguments],
-        env=ENVIRONMENT | variables,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
-    reader = threading.Thread(target=folder.keep_output, args=(engine.stdout,), daemon=True)
-    reader.start()
-    told = order["resumes"]  # such an engine watches for the request itself
-    while True:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            engine.wait(0.2)
-            reader.join(2)  # something that the engine left behind may hold the pipe
-            return engine.returncode
-        if not told and folder.stop_asked():
-            told = True
-            os.killpg(0, signal.SIGTERM)  # Ray gives each job a process group of its own
+def attempt(order: RunSpec, folder: RunFolder, start: str) -> int:
+    """Run the engine once, with no retry, and return its exit status."""
+    return EngineProcess(order, folder, ENVIRONMENT).run(start)
 
 
-def leave_if_head_went_down() -> None:
-    """Then the run must stay unfinished, for the next head to take up."""
-    if not boot.raylet_flag("log_dir"):
+def leave_if_head_went_down(head: str | None = None, seconds: float = 0) -> None:
+    """Exit if the head's raylet ends within `seconds`. The run stays live, for the next head to revive."""
+    if not procs.outlives(head or procs.identity(boot.raylet()), seconds):
         os._exit(1)
 
 
 def terminated(folder: RunFolder) -> None:
-    """SIGTERM comes from Ray's stop, which kills 3 s later, or from a machine that is shutting down."""
-    if not folder.stop_asked():
-        time.sleep(1)
-        leave_if_head_went_down()
-        (folder.path / protocol.STOP).touch()
-        folder.record(status=protocol.STOPPED, ended=time.time())
+    """Treat `ray job stop` as a user's request to stop."""
+    run_state.stop(str(folder.path), folder.state.get("attempt", 1))
+
+
+def await_sigterm(folder: RunFolder) -> None:
+    """SIGTERM from Ray's job supervisor means `ray job stop`. From any other sender it acts like SIGKILL."""
+    parent = os.getppid()
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid == parent:
+        terminated(folder)
+    os._exit(1)
 
 
 def main() -> int:
-    order = json.loads(base64.b64decode(os.environ.pop(protocol.ORDER)))
-    try:
-        folder = RunFolder.take(order)
-    except OSError as error:
-        sys.exit(f"cannot write the run folder: {error}. Check `storage` or `data_dir` in the inventory")
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    spec: RunSpec = json.loads(base64.b64decode(os.environ.pop(protocol.ORDER)))
     secrets.load()
     ENVIRONMENT.update(os.environ)
-    _ticket = await_turn(order, folder)
-    signal.signal(signal.SIGTERM, lambda *_: terminated(folder))
-    with boards.publishing(folder.path, order["job"], folder.log):
-        status, message = run(order, folder)
-    folder.record(status=status, message=message, ended=time.time())
+    fault, warnings = try_job(spec)
+    if fault and spec["resume"]:  # Ray keeps only the last lines of a job's output
+        sys.exit(f"{protocol.REFUSED}{' '.join(fault.split())}")
+    try:
+        folder = RunFolder.take(spec)
+    except Refusal as error:
+        sys.exit(f"{protocol.REFUSED}{error}")
+    except OSError as error:
+        sys.exit(f"cannot write the run folder: {error}. Check `storage` or `data_dir` in the inventory")
+    threading.Thread(target=await_sigterm, args=(folder,), daemon=True).start()
+    for line in [*warnings, f"error: {fault}"] if fault else warnings:
+        folder.log(line)
+    engine = EngineProcess(spec, folder, ENVIRONMENT)
+    try:
+        if fault:
+            folder.record_outcome(protocol.FAILED, fault)
+        else:
+            _ticket = await_turn(spec, folder)
+            with trackers.publishing(folder.path, spec["job"], folder.log):
+                folder.record_outcome(*run(spec, folder, engine))
+    except Exception as error:
+        leave_if_head_went_down(folder.head, run_state.HEAD_SECONDS)
+        folder.log(traceback.format_exc())
+        folder.record_outcome(protocol.FAILED, f"its runner on the head failed: {error}")
+    engine.clean_up()
+    status, message = folder.end()
     print(f"{status} {message}\nThe job's output is in {folder.path / protocol.LOG}")
     return 0 if status == protocol.SUCCEEDED else 1
 

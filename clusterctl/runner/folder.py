@@ -1,95 +1,155 @@
-"""A run folder, as its runner sees it."""
+"""The runner's access to its run folder: it takes the folder, and writes the state and the log."""
 
 import contextlib
-import fcntl
 import os
 import platform
 import shutil
-import sys
 import time
 from importlib import metadata
-from io import BufferedReader
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Self, Unpack
 
 from clusterctl import __version__
-from clusterctl.node import files
+from clusterctl.node import Refusal, boot, files, procs, run_state
+from clusterctl.node.run_state import EarlierSuccess, RunState
 from clusterctl.node.runtime import PACKAGES
-from clusterctl.runner import protocol, secrets
+from clusterctl.runfolder import protocol
+from clusterctl.runfolder.spec import RunSpec
+from clusterctl.runner import attempts, secrets
+from clusterctl.runner.log import LogWriter
+
+MODES = {"owner": 0o700, "group": 0o750, "everyone": 0o755}
+END_SECONDS = 3600  # to wait for room on a file system that needs some even to overwrite a file
 
 
 class RunFolder:
     def __init__(self, path: Path, secret_names: list[str]) -> None:
+        """Open a folder without owning it. A runner uses `take`."""
         self.path, self._secrets = path, secret_names
-        self.state: dict[str, Any] = {"format": protocol.FORMAT, "started": time.time()}
-        self.state |= files.read_json(path / protocol.STATE)
+        self.state = run_state.read(path)
+        self.lock: int | None = None
+        self.head = procs.identity(boot.raylet())
+        self._log = LogWriter(path / protocol.LOG, secret_names)
+        self._lost_recorded = 0
 
     @classmethod
-    def take(cls, order: dict[str, Any]) -> Self:
-        """Make the folder, or take it over for a resume, and store the job and its code in it."""
+    def take(cls, order: RunSpec) -> Self:
+        """Make the folder, or take it over. A Refusal or an OSError leaves the run as it was."""
         folder = cls(Path(order["runs"]).expanduser() / order["id"], order["job"]["secrets"])
-        folder.path.mkdir(parents=True, exist_ok=True)
-        folder._lock()
-        if not order.get("revivals"):
-            for name in (protocol.STOP, protocol.CODE):
-                files.delete(folder.path / name)
-            shutil.copytree(
-                Path.cwd(), folder.path / protocol.CODE, ignore=shutil.ignore_patterns("__pycache__")
-            )
-            folder.state["queued"] = time.time()
-        stored = {key: order[key] for key in ("id", "job", "asked", "command", "bundles")}
-        files.write_json(
-            folder.path / protocol.JOB, {"format": protocol.FORMAT, **stored, "versions": _versions()}
-        )
-        files.write_json(folder.path / protocol.ORDER_FILE, order)
-        folder.state |= {key: order[key] for key in ("submission", "cluster", "settings")}
-        folder.state |= {"name": order["job"]["name"], "message": "", "ended": None}
+        if order["after"] is not None:
+            folder._acquire(order, run_state.REVIVE if "revivals" in order else run_state.RESUME)
+            return folder
+        folder.path.mkdir(0o700, parents=True)
+        try:
+            folder._acquire(order, run_state.BEGIN)
+        except OSError:
+            shutil.rmtree(folder.path, ignore_errors=True)
+            raise
         return folder
 
-    def _lock(self) -> None:
-        """Held until this process ends. Some network disks have no locks; `submit` checks first too."""
-        try:
-            fcntl.flock(
-                os.open(self.path / protocol.LOCK, os.O_WRONLY | os.O_CREAT, 0o600),
-                fcntl.LOCK_EX | fcntl.LOCK_NB,
-            )
-        except BlockingIOError:
-            sys.exit(f"{self.path.name} is running already")
-        except OSError:
-            pass
+    def _acquire(self, spec: RunSpec, how: str) -> None:
+        facts = RunState(submission=spec["submission"], cluster=spec["cluster"], settings=spec["settings"])
+        supervised = os.environ.get(procs.MARK) == spec["cluster"]
+        facts |= {"name": spec["job"]["name"], "head": self.head, "supervised": supervised}
+        with run_state.acquire(self.path, how, spec["after"], facts) as (earlier, state, self.lock):
+            self.state = state
+            if how == run_state.REVIVE:
+                state["restarts"] += earlier["status"] == protocol.RUNNING
+                return
+            if how == run_state.BEGIN:
+                self.path.chmod(MODES[spec["readers"]] | self.path.stat().st_mode & 0o2000)
+            else:
+                attempts.keep(self.path, earlier)
+            state |= {"restarts": 0, "first_step": attempts.first_step(self.path)}
+            state |= {"before": self._success(earlier)}
+            files.write_json(self.path / protocol.ORDER_FILE, spec)
+            stored = {key: spec[key] for key in ("id", "job", "asked", "set", "command", "bundles")}
+            more = {"format": protocol.FORMAT, "attempt": state["attempt"], "versions": _versions()}
+            attempts.install(self.path, Path.cwd(), stored | more)
+            files.delete(self.path / protocol.STOP)
 
-    def record(self, **changes: Any) -> None:
-        self.state |= changes
-        try:
-            files.write_json(self.path / protocol.STATE, self.state)
-        except OSError as error:  # on a full disk, Ray's record of the job still tells how it ended
-            print(f"cannot write {protocol.STATE}: {error}")
+    def _success(self, earlier: RunState) -> EarlierSuccess | None:
+        if earlier.get("status") != protocol.SUCCEEDED:
+            return None
+        restored = earlier["before"] if earlier.get("undone") else None
+        number = restored["attempt"] if restored else earlier.get("attempt", 1)
+        results = attempts.results_digest(self.path)
+        return {"attempt": number, "settings": earlier.get("settings", []), "results": results}
 
     def log(self, line: str) -> None:
-        self._append(f"{line}\n".encode())
+        self._log.append(f"{line}\n".encode(errors="replace"))
 
-    def keep_output(self, pipe: BufferedReader) -> None:
-        """Copy the engine's output to the log by whole lines, so that no secret is split and missed."""
+    def keep_output(self, pipe: IO[bytes]) -> None:
+        """Copy the pipe to the log by whole lines, so that no secret is split and missed."""
         rest = b""
-        while piece := pipe.read1(1 << 16):
+        while piece := os.read(pipe.fileno(), 1 << 16):
             rest += piece
             end = len(rest) if len(rest) > 1 << 20 else max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
-            self._append(rest[:end])
+            self._log.append(rest[:end])  # a progress bar's line ends in \r
             rest = rest[end:]
-        self._append(rest and rest + b"\n")
+        self._log.append(rest and rest + b"\n")
 
-    def _append(self, lines: bytes) -> None:
-        with contextlib.suppress(OSError), (self.path / protocol.LOG).open("ab") as log:
-            log.write(secrets.hide(lines, self._secrets))
+    def record(self, **changes: Unpack[RunState]) -> None:
+        """Change the run's state. A final status ends the run."""
+        if changes.get("status") in run_state.ENDED:
+            self.record_outcome(changes["status"], changes.get("message", ""))
+            self.end()
+            return
+        self.state |= changes
+        try:
+            run_state.record(self.path, self.state, changes)
+        except (Refusal, OSError) as error:  # `end` retries
+            self.log(f"{protocol.WARNING}cannot record the run's state: {error}")
 
-    def stop_asked(self) -> bool:
-        return (self.path / protocol.STOP).exists()
+    def record_lost_lines(self) -> None:
+        if lost := self._log.lost_lines - self._lost_recorded:
+            self._lost_recorded += lost
+            self.record(lost_lines=self.state.get("lost_lines", 0) + lost)
+
+    def stop_asked(self) -> str | None:
+        """Returns ASK or KILL if a user wants the run stopped."""
+        if self.lock is None:
+            return run_state.ASK if (self.path / protocol.STOP).exists() else None
+        stored = run_state.read(self.path)
+        if "revision" not in stored and self.path.exists():  # the job has emptied its folder
+            self.record()
+        if how := stored.get("stop"):
+            with contextlib.suppress(OSError):  # engines that can save watch for this file
+                (self.path / protocol.STOP).touch()
+        return how
+
+    def record_outcome(self, status: str, message: str) -> None:
+        """Record the final status, which then holds even if the head goes down before `end`."""
+        before, undo = self.state.get("before"), RunState()
+        if status == protocol.FAILED and before and before["results"] == attempts.results_digest(self.path):
+            with contextlib.suppress(OSError):
+                ending = RunState(status=status, message=message, ended=time.time())
+                attempts.keep(self.path, self.state | ending)
+                attempts.restore(self.path, before["attempt"])
+            undo = {"undone": True, "settings": before["settings"]}
+            status, message = protocol.SUCCEEDED, f"a resume failed, and changed no result: {message}"
+        self.record(**undo | {"outcome": [status, run_state.clipped(message)]})
+
+    def end(self) -> list[str]:
+        """End the run with the recorded outcome, and return its status and message."""
+        self._log.append(b"")  # marks a gap in the log, if there is room by now
+        self.record_lost_lines()
+        outcome, deadline = self.state["outcome"], time.monotonic() + END_SECONDS
+        assert outcome
+        while True:
+            try:
+                run_state.end(self.path, self.state, self.lock, outcome)
+                return outcome
+            except OSError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(1)
 
     def explain(self, code: int) -> str:
-        """The engine's own account of its failure, or else the end of its log."""
-        account = secrets.hide(files.tail(self.path / protocol.ERROR, 60).encode(), self._secrets).decode()
+        """Returns the engine's description of its failure, or else the end of its log."""
+        error = secrets.hide(files.tail(self.path / protocol.ERROR, 60).encode(), self._secrets).decode()
         ending = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-        return account or f"the job {ending}. Its log ends:\n{files.tail(self.path / protocol.LOG)}"
+        return error or f"the job {ending}. Its log ends:\n{files.tail(self.path / protocol.LOG)}"
 
 
 def _versions() -> dict[str, str]:

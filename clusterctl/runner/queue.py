@@ -1,7 +1,7 @@
-"""The queue that Ray lacks. Without one, two jobs can each hold half of the GPUs for ever.
+"""The job queue, which Ray lacks. Without one, two jobs can each hold half of the GPUs for ever.
 
-A runner's ticket is a locked file in the folder of Ray's session on the head, so it needs no server, and
-it ends with its runner however that ends. Tickets are served in order; none overtakes another.
+A runner's ticket is a locked file in the folder of Ray's session on the head. So the queue needs no server,
+and a ticket lapses when its runner ends in any way. Tickets are admitted first come, first served.
 """
 
 import contextlib
@@ -14,11 +14,11 @@ from typing import Any
 
 from clusterctl.node import boot
 
-Resources = dict[str, float]
+Amounts = dict[str, float]
 
 
-def fits(bundles: list[Resources], nodes: list[Resources]) -> bool:
-    """Whether each bundle finds a node: the choosiest and largest first, each where it fits best."""
+def fits(bundles: list[Amounts], nodes: list[Amounts]) -> bool:
+    """Returns whether all bundles fit, by best fit: those with custom resources first, then by size."""
     left = [dict(node) for node in nodes]
     for bundle in sorted(bundles, key=lambda b: (bool(b.keys() - {"CPU", "GPU"}), _size(b)), reverse=True):
         room = [node for node in left if all(node.get(key, 0) >= need - 1e-6 for key, need in bundle.items())]
@@ -29,11 +29,11 @@ def fits(bundles: list[Resources], nodes: list[Resources]) -> bool:
     return True
 
 
-def _size(resources: Resources) -> tuple[float, float]:
+def _size(resources: Amounts) -> tuple[float, float]:
     return resources.get("GPU", 0) + resources.get("NPU", 0), resources.get("CPU", 0)
 
 
-def _words(bundles: list[Resources]) -> str:
+def _describe(bundles: list[Amounts]) -> str:
     total: Counter[str] = Counter()
     for bundle in bundles:
         total.update(bundle)
@@ -41,51 +41,48 @@ def _words(bundles: list[Resources]) -> str:
 
 
 class Ticket:
-    def __init__(self, run_id: str, queued: float, bundles: list[Resources]) -> None:
+    def __init__(self, run_id: str, queued: float, bundles: list[Amounts]) -> None:
         self._folder = Path(boot.raylet_flag("log_dir")).parent / "clusterctl-queue"
         self._folder.mkdir(exist_ok=True)
         self._path = self._folder / f"{queued:020.6f}-{run_id}.ticket"
         self._mine: dict[str, Any] = {"id": run_id, "bundles": bundles, "admitted": False}
-        self._ray: Any = None
-        with self._turn():
+        with self._locked():
             self._file = self._path.open("w")
             fcntl.flock(self._file, fcntl.LOCK_EX)
-            self._save()
+            try:
+                self._save()
+            except OSError:
+                self._path.unlink()
+                raise
 
     def obstacle(self) -> str | None:
-        """What the job waits for, in words; or None, and from then on it counts as running."""
-        with self._turn():
-            ahead = [
-                ticket["id"]
-                for path, ticket in self._others()
-                if path < self._path and not ticket["admitted"]
-            ]
-        if ahead:
+        """Returns a message that says what the job waits for, or admits the job and returns None."""
+        with self._locked():
+            waiting = {path: ticket["id"] for path, ticket in self._others() if not ticket["admitted"]}
+        if ahead := [run_id for path, run_id in waiting.items() if path < self._path]:
             return f"waits behind {ahead[-1]}"
-        total, free = self._capacity()
-        with self._turn():
+        import ray
+
+        if not ray.is_initialized():
+            ray.init(log_to_driver=False, logging_level="error")
+        total = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        try:
+            free = list(ray._private.state.available_resources_per_node().values())
+        except AttributeError:  # without this private part of Ray, only the tickets count
+            free = total
+        with self._locked():
             running = [ticket for _, ticket in self._others() if ticket["admitted"]]
             mine = self._mine["bundles"]
             # A job that was just admitted holds nothing yet, and one from another client has no ticket.
-            if fits([bundle for ticket in running for bundle in ticket["bundles"]] + mine, total) and fits(
-                mine, free
-            ):
+            held = [bundle for ticket in running for bundle in ticket["bundles"]]
+            if fits(held + mine, total) and fits(mine, free):
                 self._mine["admitted"] = True
                 self._save()
-                self._ray.shutdown()
+                ray.shutdown()
                 return None
         holders = ", ".join(ticket["id"] for ticket in running) or "other clients of Ray"
         cause = f"in use by {holders}" if fits(mine, total) else "more than the live nodes have"
-        return f"waits for {_words(mine)}: {cause}"
-
-    def _capacity(self) -> tuple[list[Resources], list[Resources]]:
-        import ray
-
-        if not self._ray:
-            self._ray = ray
-            ray.init(log_to_driver=False, logging_level="error")
-        total = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return total, list(ray._private.state.available_resources_per_node().values())
+        return f"waits for {_describe(mine)}: {cause}"
 
     def _others(self) -> Iterator[tuple[Path, dict[str, Any]]]:
         for path in sorted(set(self._folder.glob("*.ticket")) - {self._path}):
@@ -99,11 +96,10 @@ class Ticket:
 
     def _save(self) -> None:
         self._file.seek(0)
-        self._file.truncate()
-        print(json.dumps(self._mine), file=self._file, flush=True)
+        print(json.dumps(self._mine), file=self._file, end=" ", flush=True)  # in place, so on a full disk too
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         with (self._folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield

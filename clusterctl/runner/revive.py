@@ -7,51 +7,59 @@ import sys
 import time
 import zipfile
 from pathlib import Path
+from typing import cast
 
-from clusterctl.node import Refusal, files, web
-from clusterctl.runner import protocol
+from clusterctl.node import Refusal, files, ray_packages, run_state
+from clusterctl.runfolder import protocol
+from clusterctl.runfolder.spec import RunSpec
 
 MAX_REVIVALS = 5  # a job may itself be what brings the head down
+START_SECONDS = 240
 
 
 def revive(run: Path, dashboard: str) -> None:
-    if files.read_json(run / protocol.STATE)["status"] not in protocol.LIVE:
-        return  # it was stopped while the head was starting
-    order = files.read_json(run / protocol.ORDER_FILE)
-    order |= {"revivals": order.get("revivals", 0) + 1, "submission": f"{order['id']}-{os.urandom(2).hex()}"}
-    if order["revivals"] > MAX_REVIVALS:
-        raise Refusal(f"the head was restarted {order['revivals']} times under it")
+    """Submit the run again if it waits for a head, or end it if it cannot go on.
+
+    A Refusal means that Ray does not answer now.
+    """
+    state = run_state.read(run)
+    orphaned = run_state.look(str(run), state.get("cluster")).get("orphaned")
+    if orphaned and (cause := _submit(run, state, dashboard)):
+        message = f"it was not started again after a restart of the head: {cause}"
+        run_state.abandon(str(run), state["submission"], protocol.FAILED, message)
+
+
+def _submit(run: Path, state: run_state.RunState, dashboard: str) -> str | None:
+    """Returns the reason if the run cannot go on."""
+    if state["status"] == protocol.RUNNING and state["restarts"] >= MAX_REVIVALS:
+        return f"the head was restarted {state['restarts'] + 1} times under it"
+    if not (spec := cast(RunSpec, files.read_json(run / protocol.ORDER_FILE))):
+        return f"its {protocol.ORDER_FILE} is missing or damaged"
+    spec |= {"revivals": 1, "after": state["submission"], "submission": f"{spec['id']}-{os.urandom(4).hex()}"}
+    token, name = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text(), ray_packages.name_for(spec["id"])
+    ray_packages.upload(dashboard, token, name, _package(run / protocol.CODE))
+    request = json.dumps(protocol.job_request(spec, f"gcs://{name}")).encode()
+    ray_packages.ask_ray("POST", f"{dashboard}/api/jobs/", token, request)
+    deadline = time.monotonic() + START_SECONDS  # the next run must not overtake this one
+    while run_state.read(run) == state and time.monotonic() < deadline:
+        job = json.loads(ray_packages.ask_ray("GET", f"{dashboard}/api/jobs/{spec['submission']}", token))
+        if job["status"] not in protocol.LIVE:
+            time.sleep(run_state.HEAD_SECONDS)  # if the head is going down again, this process ends too
+            return str(job["message"])
+        time.sleep(0.2)
+    return None
+
+
+def _package(code: Path) -> bytes:
     package = io.BytesIO()
     with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for name in files.tree(str(run / protocol.CODE)):
-            archive.write(run / protocol.CODE / name, name)
-    name = f"_ray_pkg_{os.urandom(12).hex()}.zip"
-    _request("GET", f"{dashboard}/api/packages/gcs/{name}", expected=b"404")  # keeps it from being dropped
-    _request("PUT", f"{dashboard}/api/packages/gcs/{name}", package.getvalue())
-    _request(
-        "POST", f"{dashboard}/api/jobs/", json.dumps(protocol.job_request(order, f"gcs://{name}")).encode()
-    )
-    deadline = time.monotonic() + 120  # the next run must not overtake this one
-    while files.read_json(run / protocol.STATE)["submission"] != order["submission"]:
-        if time.monotonic() > deadline:
-            raise Refusal("its runner did not start in 120 s")
-        time.sleep(0.1)
-
-
-def _request(method: str, url: str, data: bytes = b"", expected: bytes = b"200") -> None:
-    token = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text()
-    status, *body = web.request(method, url, {"Authorization": f"Bearer {token}"}, 60, data)
-    if status != expected:
-        raise Refusal(f"Ray answered {status.decode()}: {b''.join(body)[-300:].decode(errors='replace')}")
+        for name in files.tree(code):
+            archive.write(code / name, name)
+    return package.getvalue()
 
 
 if __name__ == "__main__":
-    folder = Path.cwd().parent
     try:
-        revive(folder, sys.argv[1])
+        revive(Path.cwd().parent, sys.argv[1])
     except Refusal as error:
-        ending = {
-            "status": protocol.FAILED,
-            "message": f"it was not started again after a restart of the head: {error}",
-        }
-        files.write_json(folder / protocol.STATE, files.read_json(folder / protocol.STATE) | ending)
+        sys.exit(f"{Path.cwd().parent.name} will be submitted again later: {error}")

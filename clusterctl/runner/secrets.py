@@ -1,4 +1,4 @@
-"""A job's secrets. Ray shows a job's variables to every client, so these lie in private files."""
+"""A job's secrets. Ray shows a job's variables to every client, so secrets are kept in private files."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ FILE = "CLUSTERCTL_SECRETS"  # the variable that holds the file's path
 
 
 def load() -> None:
-    """Ray calls this in each worker of the job."""
+    """Put the secrets in this process's environment. Ray calls it in each worker of the job."""
     if path := os.environ.get(FILE):
         os.environ.update(read_json(Path(path).expanduser()).get("secrets", {}))
 

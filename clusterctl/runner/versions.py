@@ -9,7 +9,7 @@ REPLY = "clusterctl version: "
 
 
 def of(package: str) -> str | None:
-    """None if it is not there, and "" if it does not say. A source tree may, in a version.txt beside it."""
+    """Returns None if it is missing, and "" if it has no version. A source tree may have a version.txt."""
     spec = util.find_spec(package)
     if spec is None or spec.origin is None:
         return None

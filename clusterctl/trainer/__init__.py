@@ -1,1 +1,4 @@
-"""Runs in the runtime: the built-in PPO, on Ray, DeepSpeed and vLLM."""
+"""The built-in trainer, on Ray, DeepSpeed and vLLM. It runs on the cluster.
+
+Imports point down this list: loop, objectives, rollout, workers, sampling, model.
+"""

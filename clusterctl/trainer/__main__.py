@@ -12,9 +12,9 @@ import torch
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
-from clusterctl.runner import protocol
+from clusterctl.runfolder import protocol
 from clusterctl.trainer import loop
-from clusterctl.trainer.actors import Lost
+from clusterctl.trainer.workers.actors import ActorLost
 
 
 def main() -> int:
@@ -29,7 +29,7 @@ def main() -> int:
         return protocol.EXIT_STOPPED
     except Error as error:
         return _fail(folder, str(error), protocol.EXIT_FATAL)
-    except (Lost, ConnectionError, ray.exceptions.RayError) as error:
+    except (ActorLost, ConnectionError, ray.exceptions.RayError) as error:
         return _fail(folder, str(error), 1)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):

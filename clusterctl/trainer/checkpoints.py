@@ -1,16 +1,19 @@
-"""Checkpoints on the head's disk. A folder under its own name is whole; docs/trainer.md has the format."""
+"""Checkpoints on the head's disk. A folder is renamed only once complete; docs/trainer.md has the format."""
 
 import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 
+import safetensors
+
 from clusterctl.errors import Error
-from clusterctl.trainer.stream import CHUNK_BYTES
+from clusterctl.trainer.tensor_stream import CHUNK_BYTES
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -20,7 +23,7 @@ PARTIAL = ".partial"  # ends the name of a folder that is being written or remov
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class SavedCheckpoint:
     folder: Path
     step: int
     prompts: int  # how many have been drawn from the data
@@ -34,12 +37,20 @@ class Checkpoint:
             raise Error(f"{file} is missing or damaged; put back a good copy, or start a new run")
         return _chunks(file)
 
+    def tensor_names(self, role: str) -> list[str]:
+        """Returns no names for a damaged file, which `read` then refuses."""
+        try:
+            with safetensors.safe_open(self.folder / f"{role}.safetensors", "np") as file:
+                return file.keys()
+        except (OSError, safetensors.SafetensorError):
+            return []
+
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def latest(self) -> Checkpoint | None:
+    def latest(self) -> SavedCheckpoint | None:
         folder = max(_steps(self.folder).items(), default=(0, None))[1]
         if folder is None:
             return None
@@ -50,15 +61,15 @@ class Checkpoints:
                     f"{folder} has format {manifest['format']}, but this clusterctl reads format {FORMAT}; "
                     "resume with the version that wrote it"
                 )
-            return Checkpoint(folder, manifest["step"], manifest["prompts"], manifest["crc32"])
+            return SavedCheckpoint(folder, manifest["step"], manifest["prompts"], manifest["crc32"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(
                 f"{folder / MANIFEST} is missing or damaged ({error!r}); "
                 "put back a good copy, or start a new run"
             ) from None
 
-    def save(self, step: int, prompts: int, states: dict[str, Iterable[bytes]]) -> None:
-        """The one before is removed only when this one is whole."""
+    def save(self, step: int, prompts: int, states: Mapping[str, Iterable[bytes]]) -> None:
+        """Writes a checkpoint, and removes the previous one only when this one is complete."""
         with atomically(self.folder / _name(step)) as folder:
             sums = {role: write(folder / f"{role}.safetensors", chunks) for role, chunks in states.items()}
             manifest = {"format": FORMAT, "step": step, "prompts": prompts, "crc32": sums}
@@ -66,7 +77,7 @@ class Checkpoints:
         self.cut_back(step)
 
     def cut_back(self, step: int) -> None:
-        """Remove what a save that was interrupted has left, given the step of the latest whole checkpoint."""
+        """Removes older checkpoints and what an interrupted save left. `step` is the latest complete one."""
         for partial in [*self.folder.glob(f"*{PARTIAL}"), *self.folder.glob(f"{BEST}/*{PARTIAL}")]:
             shutil.rmtree(partial)
         older = [folder for at, folder in _steps(self.folder).items() if at < step]
@@ -75,7 +86,7 @@ class Checkpoints:
             _remove(folder)
 
     def offer(self, step: int, score: float, keep: int, order: str, export: Callable[[Path], None]) -> None:
-        """Save the policy if it is among the `keep` best. `prune` removes the one that it pushes out."""
+        """Saves the policy if it is among the `keep` best. `prune` removes the one that it displaces."""
         if step in _ranking(self._scores() | {step: score}, order)[:keep]:
             with atomically(self.folder / BEST / _name(step)) as folder:
                 export(folder)
@@ -91,14 +102,14 @@ class Checkpoints:
 
 
 def _ranking(scores: dict[int, float], order: str) -> list[int]:
-    """Steps, the best first. Of equals, the later one wins."""
+    """Returns the steps, the best first. A tie goes to the later step."""
     sign = 1 if order == "max" else -1
     return sorted(scores, key=lambda step: (sign * scores[step], step), reverse=True)
 
 
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the name `target` once all of it is on the disk."""
+    """Yields a folder to fill, which takes the name `target` once all of it is on the disk."""
     partial = target.with_name(target.name + PARTIAL)
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -131,10 +142,7 @@ def _chunks(file: Path) -> Iterator[bytes]:
 
 
 def _checksum(chunks: Iterable[bytes]) -> int:
-    checksum = 0
-    for chunk in chunks:
-        checksum = zlib.crc32(chunk, checksum)
-    return checksum
+    return reduce(lambda checksum, chunk: zlib.crc32(chunk, checksum), chunks, 0)
 
 
 def _name(step: int) -> str:
@@ -146,9 +154,9 @@ def _steps(folder: Path) -> dict[int, Path]:
 
 
 def _remove(folder: Path) -> None:
-    doomed = folder.with_name(f"{folder.name}.old{PARTIAL}")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(folder.rename(doomed))
+    renamed = folder.with_name(f"{folder.name}.old{PARTIAL}")
+    shutil.rmtree(renamed, ignore_errors=True)
+    shutil.rmtree(folder.rename(renamed))
 
 
 def _sync(path: Path) -> None:

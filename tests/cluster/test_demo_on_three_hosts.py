@@ -2,12 +2,12 @@
 
 import json
 import re
-import shutil
 import subprocess
 
 import pytest
 import transformers
 
+from tests.lab import copy_for_all
 from tests.lab.lab import CONTROL, REPO
 from tests.trainer import tiny
 
@@ -15,7 +15,7 @@ from tests.trainer import tiny
 @pytest.fixture(scope="module")
 def lab(make_module_lab):
     lab = make_module_lab(3)
-    shutil.copytree(REPO / "examples/demo", lab.home / "examples/demo")
+    copy_for_all(REPO / "examples", lab.home)
     lab.write("ppo.toml", (REPO / "ppo.toml").read_text())
     lab.run("up")
     return lab

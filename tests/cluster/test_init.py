@@ -52,6 +52,21 @@ def test_init_finds_the_fast_network_and_the_gpus_and_overwrites_nothing(lab):
     assert (lab.home / "ppo.toml").read_text() == "mine"
 
 
+def test_init_reads_other_tools_lists(make_lab):
+    lab = make_lab(2)
+    one, two = lab["n1"], lab["n2"]
+    nvidia(two, 8)
+    lab.write("hosts", f"{one.ssh_ip}:4\n{two.ssh_ip}:4\n")
+    lab.write("hosts.ini", f"[gpu]\nfirst ansible_host={one.ssh_ip}\nn2\n[gpu:vars]\nansible_user=nobody\n")
+    lab.write("ray.yaml", "provider: {type: local, head_ip: n2, worker_ips: [n1]}\nauth: {ssh_user: ada}\n")
+    for file in ("hosts", "hosts.ini", "ray.yaml"):
+        lab.run("init", file, "-i", f"{file}.toml", *(["--user", "ada"] if file != "ray.yaml" else []))
+        assert read(lab, f"{file}.toml")["ssh"] == {"user": "ada"}
+    assert read(lab, "hosts.toml")["nodes"][two.ssh_ip]["gpus"] == 4
+    assert read(lab, "hosts.ini.toml")["nodes"]["first"] == {"host": one.ssh_ip, "ip": one.ip}
+    assert list(read(lab, "ray.yaml.toml")["nodes"]) == ["n2", "n1"]
+
+
 def test_init_writes_nothing_if_a_host_fails(make_lab):
     lab = make_lab(1)
     assert "nothing was written" in lab.run("init", "n1", "n9", "-i", "new.toml", code=1).stderr

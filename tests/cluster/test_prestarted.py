@@ -71,6 +71,7 @@ def test_a_cluster_started_by_hand_needs_no_ssh(make_lab):
     lab.run("status")
 
 
+@pytest.mark.slow
 def test_a_prestarted_worker_and_one_that_ssh_no_longer_reaches_both_train(lab):
     n1, n2, n3 = lab.hosts.values()
     n2.stop_sshd()

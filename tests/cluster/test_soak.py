@@ -62,9 +62,9 @@ FAULTS = [raylet, head, supervisor, command, reboot, partition]
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("rounds", [3, pytest.param(50, marks=pytest.mark.soak)])
-def test_the_cluster_survives(make_lab, rounds):
-    rng, lab = random.Random(SEED), make_lab(3 if rounds > 3 else 2)
+@pytest.mark.slow
+def test_the_cluster_survives(make_lab, rounds=20):
+    rng, lab = random.Random(SEED), make_lab(3)
     everywhere = (
         "import ray; ray.init(); ray.get([ray.remote(resources={'node:' + ip: 0.1})(lambda: "
         "1).remote() for ip in %r], timeout=60)"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from clusterctl.cluster.waves import Waves
+from clusterctl.cluster.start_limit import StartLimiter
 from tests.lab.machine import until
 
 WHERE = {"engine": "command", "command": "echo $RAY_ADDRESS"}
@@ -212,11 +212,11 @@ def test_a_head_that_cannot_start_is_named_with_its_cause(make_lab, changes, wor
 def test_nodes_that_share_a_kernel_start_in_waves():
     kernels = ["a"] * 8 + ["b", "c"]
     facts = {f"n{n}": {"machine": f"{kernel} {n}", "cpus": 2} for n, kernel in enumerate(kernels)}
-    site = SimpleNamespace(
+    nodes = SimpleNamespace(
         hosts=facts, facts=facts, inventory=SimpleNamespace(head="n0"), running="n1".__eq__
     )
-    waves = Waves(site)
-    assert waves.later == {"n6", "n7"}
-    assert [waves.turn(name).acquire(blocking=False) for name in facts] == [True] * 4 + [False] * 4 + [
+    limiter = StartLimiter(nodes)
+    assert limiter.later == {"n6", "n7"}
+    assert [limiter.turn(name).acquire(blocking=False) for name in facts] == [True] * 4 + [False] * 4 + [
         True
     ] * 2

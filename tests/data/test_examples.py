@@ -5,9 +5,9 @@ import pytest
 
 from clusterctl.config.load import read_toml, validate
 from clusterctl.config.ppo import PpoJob
+from clusterctl.data.hub import model_folder
 from clusterctl.engines.base import Capacity
 from clusterctl.engines.builtin import prepare
-from clusterctl.trainer.hub import model_folder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k"

@@ -11,8 +11,8 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
+from clusterctl.data.hub import model_folder
 from clusterctl.errors import BadInput
-from clusterctl.trainer.hub import model_folder
 
 pytest.importorskip("huggingface_hub")
 
@@ -84,8 +84,8 @@ def hub(tmp_path):
             program = (
                 "from clusterctl.config.ppo import Data\n"
                 "from clusterctl.errors import Error\n"
-                "from clusterctl.trainer.hub import model_folder\n"
-                "from clusterctl.trainer.tables import read_table\n"
+                "from clusterctl.data.hub import model_folder\n"
+                "from clusterctl.data.tables import read_table\n"
                 f"try: print({code})\n"
                 "except Error as error: print(type(error).__name__, error)"
             )

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clusterctl.config.ppo import Data
+from clusterctl.data.prompts import load_prompts
+from clusterctl.data.rows import read_rows
 from clusterctl.errors import BadInput
-from clusterctl.trainer.data import load_prompts
-from clusterctl.trainer.rows import read_rows
 
 tokenizers = pytest.importorskip("tokenizers")
 transformers = pytest.importorskip("transformers")
@@ -64,6 +64,9 @@ SAVED = {
     "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in JSONL.splitlines(keepends=True)),
     "crlf.jsonl": JSONL.replace("\n", "\r\n"),
     "utf16.jsonl": JSONL.encode("utf-16"),
+    "joined-utf16.jsonl": b"".join(line.encode("utf-16") for line in JSONL.splitlines(keepends=True)),
+    "utf32.jsonl": JSONL.encode("utf-32"),
+    "utf32-unmarked.jsonl": JSONL.encode("utf-32-be"),
     "blank.jsonl": "\n" + JSONL.replace("\n", '\n \n{}\n{"prompt": "", "answer": null}\n'),
     "numbers.jsonl": JSONL.replace('"5"', "5.0").replace('"0.5"', "5e-1"),
     "case.JSONL": JSONL.replace("prompt", "Prompt"),
@@ -125,8 +128,13 @@ VALUE = st.one_of(st.none(), st.booleans(), st.floats(allow_nan=False), st.text(
 def test_json_reads_the_same_wherever_the_pieces_are_cut(tmp_path_factory, rows, indent, piece):
     path = tmp_path_factory.getbasetemp() / "any.json"
     path.write_text(json.dumps(rows, indent=indent))
-    with mock.patch("clusterctl.trainer.rows.PIECE", piece):
+    with mock.patch("clusterctl.data.rows.PIECE", piece):
         assert [row for _, row in read_rows(path, "any.json", "prompt")] == rows
+
+
+def test_a_zero_width_space_stays_where_a_piece_begins(load, monkeypatch):
+    monkeypatch.setattr("clusterctl.data.rows.PIECE", len('{"prompt": "a'))
+    assert pairs(load("a.jsonl", '{"prompt": "a\ufeffb"}')) == [("a\ufeffb", None)]
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv"])
@@ -173,6 +181,14 @@ def test_a_data_set_has_subsets_and_splits(load, tmp_path, monkeypatch):
 
     datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
     assert pairs(load("saved")) == EXPECTED
+
+
+def test_a_datasets_that_may_report_its_use_is_refused(load, tmp_path, monkeypatch):
+    monkeypatch.delattr(pytest.importorskip("datasets").config, "HF_UPDATE_DOWNLOAD_COUNTS")
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: pytest.fail("it went on"))
+    (tmp_path / "set").mkdir()
+    with pytest.raises(BadInput, match="install the tested datasets 5"):
+        load("set")
 
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
@@ -251,3 +267,12 @@ def test_bad_data_is_refused_with_its_place_and_cause(load, name, content, keys,
     with pytest.raises(BadInput) as caught:
         load(name, content, **keys)
     assert expected in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "row", ["@", '{"prompt": @}', '{"prompt": "a", "answer": @}', '{"prompt": "a", "answer": {"b": @}}']
+)
+def test_no_depth_of_nesting_gives_a_traceback(load, row):
+    for depth in [101, *range(850, 1000), 100_000]:
+        with pytest.raises(BadInput, match=r"nested too deeply|is not an object"):
+            load("a.jsonl", row.replace("@", "[" * depth + "]" * depth))

@@ -10,8 +10,9 @@ from pathlib import Path
 import tomlkit
 
 from clusterctl.config.inventory import Inventory
-from clusterctl.jobs import draft, plan, survey
-from clusterctl.jobs.scripts import launch, planning
+from clusterctl.convert.scripts import launch, planning
+from clusterctl.jobs import load
+from clusterctl.jobs.planning import capacity, plan
 from tests.lab.lab import CONTROL, merged
 
 COMMAND = {"engine": "command", "command": "true"}
@@ -58,12 +59,12 @@ def inventory(*nodes, **tables):
 
 
 def surveyed(cluster):
-    return survey.declared(Inventory.model_validate(cluster))
+    return capacity.declared(Inventory.model_validate(cluster))
 
 
 def planned(cluster, job=JOB, folder=Path("/nonexistent"), settings=(), **changes):
     document = copy.deepcopy(merged(job, changes))
-    return plan.for_job(draft.make(document, settings, folder, "job.toml", ship=False), surveyed(cluster))
+    return plan.for_job(load.make(document, settings, folder, "job.toml", ship=False), surveyed(cluster))
 
 
 def advised(plan):

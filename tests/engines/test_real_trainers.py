@@ -5,7 +5,6 @@ import json
 import os
 import random
 import re
-import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +14,10 @@ from pathlib import Path
 import pytest
 
 from clusterctl.errors import BadInput
+from tests.convert.test_launch_scripts import SCRIPTS, imported
 from tests.engines.kit import JOB, inventory, planned
 from tests.engines.test_job_keys import VALUES
-from tests.engines.test_launch_scripts import SCRIPTS, imported
-from tests.lab import REPO
+from tests.lab import REPO, copy_for_all
 from tests.lab.lab import merged
 from tests.lab.machine import until
 
@@ -53,6 +52,11 @@ ON_CPUS = {  # what each trainer needs where there is no GPU
         },
     },
 }
+REWARD = """\
+async def score(completions, **columns):
+    counts = [completion[0]["content"].split().count("yes") for completion in completions]
+    return [{"score": count / 6, "yes": count} for count in counts]
+"""  # as one writes it for TRL, with a part
 
 
 def environment(name):
@@ -114,9 +118,10 @@ def trainer_lab(make_lab, engine, nodes, storage=None, **job):
     from tests.trainer import tiny
 
     lab = make_lab(len(nodes), runtime=environment(engine))
-    shutil.copytree(HERE / "absent", lab.shared / "absent")
-    shutil.copy(HERE / "verl_on_cpu.py", lab.shared)
+    copy_for_all(HERE / "absent", lab.shared)
+    copy_for_all(HERE / "verl_on_cpu.py", lab.shared)
     task = merged(tiny.save_task(lab.shared, "/mnt/shared"), {"engine": engine, "rollout": {"backend": None}})
+    (lab.shared / "reward.py").write_text(REWARD)
     tiny.save_model(lab.shared / "model", hidden_size=128, attention_dropout=0.0)  # vLLM's smallest heads
     for file in (lab.shared / "model").iterdir():
         file.chmod(0o644)
@@ -184,7 +189,8 @@ def yes_share(model):
     )
 
 
-def learns(lab):
+def learns(lab, on_time=20):
+    """`on_time` counts the steps whose lines Ray forwards without delay."""
     folder, shown = finished(lab)
     metrics = rows(folder / "metrics.jsonl")
     rewards = [row["reward/mean"] for row in metrics]
@@ -197,6 +203,8 @@ def learns(lab):
         {row["step"] for row in samples}
     ) > 15
     assert all(row["reward"] == row["response"].split().count("yes") / 6 for row in samples)
+    parts = [row["reward/parts/yes"] / 6 for row in metrics[:on_time]]
+    assert parts == pytest.approx(rewards[:on_time], abs=0.01)
     return metrics
 
 
@@ -324,7 +332,7 @@ def test_verl_learns_with_lora_away_from_the_head(make_lab):
     keys = GRPO | {"train": GRPO["train"] | {"lora_rank": 8, "lr": 0.01}}
     lab = trainer_lab(make_lab, "verl", {"n1": {"cpus": 2}, "n2": {"gpus": 1, "cpus": 5}}, **keys)
     with ThreadPoolExecutor() as beside:
-        run = beside.submit(learns, lab)
+        run = beside.submit(learns, lab, on_time=17)
         delay_the_last_lines(lab, run.done)
     metrics = run.result()
     assert min(row["verl/prompt_length/min"] for row in metrics) == 2  # "t a": the template, once

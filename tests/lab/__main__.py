@@ -1,16 +1,16 @@
 """`python -m tests.lab [HOSTS]`: a shell on the laptop of a new lab, which ends with the shell."""
 
-import shutil
 import subprocess
 import sys
 
+from tests.lab import copy_for_all
 from tests.lab.lab import CONTROL, REPO, Lab, why_not
 from tests.lab.machine import PATH
 
 if reason := why_not():
     sys.exit(reason)
 with Lab(int(sys.argv[1]) if sys.argv[1:] else 3) as lab:
-    shutil.copytree(REPO / "examples", lab.home / "examples")
+    copy_for_all(REPO / "examples", lab.home)
     lab.write("ppo.toml", (REPO / "ppo.toml").read_text())
     print(
         f"Nodes {', '.join(lab.hosts)} are on. Try `ssh n1`, "

@@ -1,6 +1,7 @@
 """The lab: a switch with no uplink, a laptop, and nodes n1, n2 and so on that run sshd."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -12,14 +13,16 @@ from pathlib import Path
 
 import tomlkit
 
-from tests.lab.machine import GATEWAY, PATH, UNSHARE, USERS, Machine, run, start_namespace
+from tests.lab.machine import GATEWAY, PATH, REPO, UNSHARE, USERS, Machine, run, start_namespace
+from tests.lab.modes import copy_for_all, is_open, open_to_all
 
-REPO = Path(__file__).parents[2]
 # The install that the laptop runs. `make test` points it at one that has neither Ray nor torch.
 CONTROL = Path(os.environ.get("CLUSTERCTL_TEST_INSTALL", sys.prefix)).absolute()
 HUB = Path(
     os.environ.get("HF_HUB_CACHE") or Path(os.environ.get("HF_HOME", "~/.cache/huggingface"), "hub")
 ).expanduser()
+# What the laptop sees of the checkout.
+COPIED = ("clusterctl", "playbooks", "examples", "tests", "ppo.toml", "inventory.toml")
 
 _SWITCH = f"""
 ip link set lo up
@@ -46,12 +49,20 @@ def why_not():
         return f"the lab needs {', '.join(missing)}; run `make system-packages`"
     if run([*UNSHARE, "true"], check=False).returncode:
         return "the lab needs namespaces, which this container does not allow"
+    if not is_open(base := base_of(Path(sys.prefix))):
+        return f"the lab's users cannot run this Python; run `chmod -R go+rX {base}`"
     return None
 
 
 def base_of(environment):
     """The Python installation under a virtual environment."""
     return (environment / "bin/python").resolve().parents[1]
+
+
+@functools.cache
+def _open_environment(environment):
+    if environment and (environment / "pyvenv.cfg").exists():
+        open_to_all(environment)
 
 
 class Lab:
@@ -64,12 +75,17 @@ class Lab:
     def __init__(
         self, hosts=3, runtime=Path(sys.prefix), shared_home=False, control=CONTROL, control_on_nodes=False
     ):
+        os.umask(0o022)
         self.control, self.control_on_nodes = control, control_on_nodes
         self.runtime, self.shared_home = runtime and Path(runtime).absolute(), shared_home
         self.root = Path(tempfile.mkdtemp(prefix="clusterctl-lab-", dir="/var/tmp"))
         self.shared = self.root / "shared"
         self.shared.mkdir()
         self.shared.chmod(0o1777)
+        (self.root / "checkout").mkdir()
+        self._checkout = [copy_for_all(REPO / name, self.root / "checkout") for name in COPIED]
+        for environment in (self.control, self.runtime):
+            _open_environment(environment)
         self.process, self.pid = start_namespace([*UNSHARE, "sh", "-c", "echo ready; exec cat"])
         self.switch(_SWITCH)
         self.laptop = Machine(self, "laptop", 2, is_node=False)
@@ -97,17 +113,12 @@ class Lab:
         """What a machine sees of ours: (source, target, read-only)."""
         controls = self.control_on_nodes or not machine.is_node
         environments = [self.control, self.runtime] if controls else [self.runtime]
-        folders = [REPO] if controls and self.control == CONTROL else []
-        folders += [path for found in environments if found for path in (base_of(found), found)]
+        folders = [path for found in environments if found for path in (base_of(found), found)]
         seen = [(folder, folder, True) for folder in dict.fromkeys(folders) if folder != Path("/usr")]
-        return [
-            *seen,
-            (self.shared, "/mnt/shared", False),
-            *([(HUB, "/mnt/hub", True)] if HUB.exists() else []),
-        ]
-
-    def hidden(self, machine):
-        return [REPO] if machine.is_node else []
+        if controls and self.control == CONTROL:
+            seen += [(copy, REPO / copy.name, True) for copy in self._checkout]
+        seen += [(entry, f"/mnt/hub/{entry.name}", True) for entry in HUB.glob("[!.]*") if is_open(entry)]
+        return [*seen, (self.shared, "/mnt/shared", False)]
 
     def _hand_out_keys(self):
         names = "".join(f"{node.ssh_ip} {name}\n" for name, node in self.hosts.items())

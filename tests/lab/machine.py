@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+REPO = Path(__file__).parents[2]
 USERS = {"ada": 41000, "bob": 41001}
 PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 GATEWAY = "198.18.0.1"
@@ -105,7 +106,7 @@ class Machine:
         etc = ("hosts", "resolv.conf", "passwd", "group", "shadow")
         binds += [(self.disk / "etc" / name, f"/etc/{name}", False) for name in etc]
         binds += self.lab.binds(self)
-        plan = json.dumps({"name": self.name, "binds": binds, "hidden": self.lab.hidden(self)}, default=str)
+        plan = json.dumps({"name": self.name, "binds": binds, "hidden": [REPO]}, default=str)
         boot = [sys.executable, "-IS", str(Path(__file__).with_name("boot.py")), plan]
         inside_lab = ["nsenter", "-t", str(self.lab.pid), "--net", "--pid", "--mount"]
         self.process, self.pid = start_namespace([*inside_lab, *UNSHARE, "--uts", "--ipc", *boot])

@@ -1,21 +1,108 @@
-"""Stand-ins for what this machine lacks: NVIDIA's tool, and environments with other versions."""
+"""Stand-ins for what this machine lacks: GPUs, their vendors' tools, and environments with other versions.
+
+Names, sizes, messages and exit statuses are those that the real tools give.
+"""
+
+import shlex
+import uuid
+from typing import NamedTuple
 
 
-def nvidia(node, count, driver="580.65", users=None):
-    """`users` gives a PID for each GPU that is in use."""
-    gpus = "".join(f"{index}, GPU-{index}, 81559, NVIDIA H100 80GB HBM3\n" for index in range(count))
-    apps = "".join(f"GPU-{index}, {pid}, 9000 MiB\n" for index, pid in (users or {}).items())
-    node.install(
-        "nvidia-smi",
-        f"""#!/bin/sh
-case "$1" in
-  --query-gpu=index,uuid,memory.total,name) printf '{gpus}' ;;
-  --query-gpu=driver_version) echo {driver} ;;
-  --query-compute-apps=gpu_uuid,pid,used_memory) printf '{apps}' ;;
-  *) exit 2 ;;
-esac
-""",
+class Card(NamedTuple):
+    name: str
+    mib: int | str
+    capability: str
+    mig: str = "[N/A]"
+
+
+H100 = Card("NVIDIA H100 80GB HBM3", 81559, "9.0", "Disabled")
+A100 = Card("NVIDIA A100-SXM4-80GB", 81920, "8.0", "Disabled")
+MIG = A100._replace(mig="Enabled")
+V100 = Card("Tesla V100-SXM2-32GB", 32768, "7.0")
+P100 = Card("Tesla P100-PCIE-16GB", 16384, "6.0")
+T4 = Card("Tesla T4", 15360, "7.5")
+RTX_5090 = Card("NVIDIA GeForce RTX 5090", 32607, "12.0")
+GB10 = Card("NVIDIA GB10", "[N/A]", "12.1")
+DISPLAY = Card("NVIDIA DGX Display", 3911, "7.5")
+DGX_STATION = [A100, A100, A100, DISPLAY, A100]
+
+MISMATCH = 18, "Failed to initialize NVML: Driver/library version mismatch\nNVML library version: 580.178"
+NOT_LOADED = (
+    9,
+    "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver. "
+    "Make sure that the latest NVIDIA driver is installed and running.\n",
+)
+NO_DEVICES = 6, "No devices were found"
+LOST = "Unable to determine the device handle for GPU1: 0000:C1:00.0: Unknown Error"
+
+_SMI = """#!/usr/bin/python3 -IS
+import sys
+kind, _, fields = sys.argv[1].partition("=")
+rows = {rows!r}[kind]
+for field in fields.split(","):
+    if rows and field not in rows[0]:
+        print('Field "%s" is not a valid field to query.\\n' % field)
+        sys.exit(2)
+for row in rows:
+    print(", ".join(str(row[field]) for field in fields.split(",")))
+"""
+_NVCC = """nvcc: NVIDIA (R) Cuda compiler driver
+Copyright (c) 2005-2025 NVIDIA Corporation
+Cuda compilation tools, release {0}, V{0}.88
+Build cuda_{0}.r{0}/compiler.36424714_0"""
+_EPYC = "cpu_cores_count 96\nsimd_count 0\ngfx_target_version 0\nvendor_id 0\n"
+_MI300X = "cpu_cores_count 0\nsimd_count 1216\ngfx_target_version 90402\nvendor_id 4098\ndevice_id 29857\n"
+
+
+def gpu_uuid(index):
+    return f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, str(index))}"
+
+
+def smi(cards, driver="580.65.06", users=None):
+    """The text of an nvidia-smi. `users` gives a PID for each GPU that is in use."""
+    gpus = [
+        {"index": index, "uuid": gpu_uuid(index), "name": card.name, "memory.total": card.mib}
+        | {"driver_version": driver, "mig.mode.current": card.mig}
+        | ({"compute_cap": card.capability} if int(driver.split(".")[0]) >= 510 else {})
+        for index, card in enumerate(cards)
+    ]
+    apps = [
+        {"gpu_uuid": gpu_uuid(index), "pid": pid, "used_memory": "9000 MiB"}
+        for index, pid in (users or {}).items()
+    ]
+    return _SMI.format(rows={"--query-gpu": gpus, "--query-compute-apps": apps})
+
+
+def saying(status, text):
+    return f"#!/bin/sh\necho {shlex.quote(text)}\nexit {status}\n"
+
+
+def nvcc(release):
+    return saying(0, _NVCC.format(release))
+
+
+def nvidia(node, cards, driver="580.65.06", users=None):
+    """A number stands for so many H100s."""
+    node.install("nvidia-smi", smi([H100] * cards if isinstance(cards, int) else cards, driver, users))
+
+
+def nvidia_on_the_bus(node):
+    """The kernel's record of an A100, whatever the state of its driver."""
+    device = "/sys/bus/pci/devices/0000:07:00.0"
+    node.sh(
+        f"mount -t tmpfs x /sys/bus && mkdir -p {device} && cd {device}"
+        " && echo 0x10de >vendor && echo 0x030200 >class",
+        user="root",
     )
+
+
+def amd(node, count):
+    """The kernel's list of a machine with MI300X cards. It hides /sys/class, less the network cards."""
+    nodes = "/sys/class/kfd/kfd/topology/nodes"
+    script = ["cp -a /sys/class/net /run/net", "mount -t tmpfs x /sys/class", "cp -a /run/net /sys/class/net"]
+    for index, text in enumerate([_EPYC] + [_MI300X] * count):
+        script += [f"mkdir -p {nodes}/{index}", f"printf {shlex.quote(text)} >{nodes}/{index}/properties"]
+    node.sh(" && ".join(script), user="root")
 
 
 def fake_runtime(node, versions, cuda):

@@ -95,7 +95,7 @@ def test_booleans_and_numpy_numbers_are_rewards(scorer):
         ("return -1e300", "returned -1e+300;"),
         ("return None", "returned None;"),
         ("return '1.0'", "returned '1.0';"),
-        ("return {'score': 1}", "returned {'score': 1};"),
+        ("return {'points': 1}", "returned {'points': 1};"),
     ],
 )
 def test_a_failure_names_the_function_the_cause_and_the_sample(scorer, statement, expected):
@@ -115,7 +115,7 @@ def test_a_frozen_worker_is_given_up(scorer, monkeypatch):
     ("source", "expected"),
     [
         ("def reward(p, r, a): pass", "does not exist; the file's functions are: reward"),
-        ("def score(response): pass", r"takes \(response\); make it take \(prompt, response, answer\)"),
+        ("def score(text): pass", r"takes \(text\), and none .* make it take \(prompt, response, answer\)"),
         ("\ndef score(:", r"raised SyntaxError.*\n  at reward.py, line 2"),
         ("import absent_package", r"No module named 'absent_package'\n  at reward.py, line 1"),
     ],
@@ -151,3 +151,9 @@ def test_the_rule_scores_and_outlives_its_worker(capsys):
     finally:
         rule.close()
     assert "warning: the rule math gave up on this answer" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("expression", ["1" + "+1" * 100_000, "-" * 100_000 + "1"], ids=["sum", "signs"])
+def test_a_file_that_is_too_deep_for_python(scorer, expression):
+    with pytest.raises(BadInput, match="is nested too deeply"):
+        scorer(f"def score(prompt, response, answer): return {expression}")

@@ -9,10 +9,13 @@ import torch.distributed as dist
 from clusterctl.config.ppo import PpoJob
 from clusterctl.engines.base import Capacity
 from clusterctl.engines.builtin import prepare
-from clusterctl.runner import protocol
-from clusterctl.trainer import loop, zero
-from clusterctl.trainer.actors import Group, Slot
-from clusterctl.trainer.learner import Learner
+from clusterctl.runfolder import protocol
+from clusterctl.trainer import loop
+from clusterctl.trainer.model import zero
+from clusterctl.trainer.objectives.ppo import Ppo
+from clusterctl.trainer.sampling import plain
+from clusterctl.trainer.workers.actors import ActorGroup, Slot
+from clusterctl.trainer.workers.learner import Learner
 
 HERE = Slot(0, "here", "127.0.0.1", ())
 
@@ -34,18 +37,25 @@ class LocalLearner(Learner):
         self.build(roles)
 
 
-class LocalGroup(Group):
+def learner_alone(job):
+    """A learner with all of PPO's models."""
+    learner = LocalLearner(job, 0, 1, Ppo(job).loss)
+    learner.load("", 0, Ppo(job).roles)
+    return learner
+
+
+class LocalGroup(ActorGroup):
     def __init__(self, name, kind):
         super().__init__(name, [None], [HERE], 0)
         self.kind, self.calls = kind, []
 
-    def submit(self, method, *args, each=None):
+    def submit(self, method, *args, each=None, **named):
         args = (*(each or ()), *args)
         self.calls.append(method)
         if method == "construct":
             self.members = [self.kind(*args[0])]
             return lambda: [None]
-        result = getattr(self.members[0], method)(*args)
+        result = getattr(self.members[0], method)(*args, **named)
         return lambda: [result]
 
     @staticmethod
@@ -53,7 +63,7 @@ class LocalGroup(Group):
         return value
 
 
-class LocalSite:
+class LocalSlots:
     def __init__(self, job):
         self.learners, self.critics, self.engines = [HERE], [HERE] * job.placement.critics, [HERE]
         self.groups = {}
@@ -61,6 +71,11 @@ class LocalSite:
     def start(self, name, kind, slots):
         self.groups[name] = LocalGroup(name, LocalLearner if kind is Learner else kind)
         return self.groups[name]
+
+
+def sender(job, engines, weights, rank):
+    """A back end's, for an engine in this process."""
+    return lambda: [engines[0].load_weights(bucket) for bucket in plain.buckets(weights, 5000)]
 
 
 def resolve(settings, **changes):
@@ -72,11 +87,11 @@ def resolve(settings, **changes):
 
 
 def train(job, folder, start=protocol.FRESH):
-    """Returns the site, whose groups know which calls they were given."""
+    """Returns the slots, whose groups know which calls they were given."""
     folder.mkdir(exist_ok=True)
-    site = LocalSite(job)
-    loop.train(job, folder, start, lambda *_: site)
-    return site
+    slots = LocalSlots(job)
+    loop.train(job, folder, start, lambda *_: slots)
+    return slots
 
 
 def lines(file):

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from clusterctl.errors import Error
-from clusterctl.trainer import records, stream
+from clusterctl.runfolder import records
+from clusterctl.trainer import tensor_stream
 from clusterctl.trainer.checkpoints import Checkpoints
 from clusterctl.trainer.sampling.plain import buckets
 
@@ -30,12 +31,12 @@ def names(folder):
 @given(st.integers(1, 600), st.integers(1, 600))
 def test_a_stream_is_a_safetensors_file_in_small_chunks_and_reads_back(limit, size):
     header, *chunks = (
-        torch.cat(c).numpy().tobytes() for c in stream.encode(METADATA, TENSORS.items(), limit)
+        torch.cat(c).numpy().tobytes() for c in tensor_stream.encode(METADATA, TENSORS.items(), limit)
     )
     assert max(map(len, chunks)) <= limit
     file = b"".join([header, *chunks])
     assert_close(safetensors.torch.load(file), TENSORS)
-    decoder = stream.Decoder(METADATA)
+    decoder = tensor_stream.TensorDecoder(METADATA)
     found = [pair for start in range(0, len(file), size) for pair in decoder.feed(file[start : start + size])]
     assert_close(dict(found), TENSORS)
 

@@ -13,8 +13,8 @@ from clusterctl.config.ppo import PpoJob
 from clusterctl.engines.base import Capacity
 from clusterctl.engines.builtin import prepare
 from clusterctl.errors import BadInput
-from clusterctl.jobs.survey import Survey
-from clusterctl.jobs.verdict import judge
+from clusterctl.jobs.planning.capacity import ClusterCapacity
+from clusterctl.jobs.planning.fit import judge
 
 LEAST = {"model": {"path": "org/model"}, "data": {"train": "./train.jsonl"}, "reward": {"rule": "math"}}
 
@@ -29,7 +29,7 @@ def nodes(count, gpus=0, cpus=32):
 
 def problems(asked, cluster):
     try:
-        return judge(prepare(asked, cluster).demand, Survey(None, cluster), None).problems
+        return judge(prepare(asked, cluster).demand, ClusterCapacity(None, cluster), None).problems
     except BadInput as error:
         return [str(error)]
 

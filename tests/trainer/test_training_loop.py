@@ -1,6 +1,8 @@
 """Whole runs on the tiny model, in this process."""
 
 import dataclasses
+import functools
+import itertools
 import re
 import tomllib
 from pathlib import Path
@@ -14,11 +16,12 @@ from torch.testing import assert_close
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
-from clusterctl.runner.protocol import RESUME, RETRY
+from clusterctl.rewards.function import FunctionScorer
+from clusterctl.runfolder.protocol import RESUME, RETRY
 from clusterctl.trainer import loop
-from clusterctl.trainer.learner import Learner
-from clusterctl.trainer.task import Task
-from clusterctl.trainer.team import Team
+from clusterctl.trainer.rollout.prompt_set import PromptSet
+from clusterctl.trainer.workers.learner import Learner
+from clusterctl.trainer.workers.roles import BACKENDS, Workers
 from tests.trainer import tiny
 from tests.trainer.inprocess import lines, outcome, resolve, train
 
@@ -75,8 +78,8 @@ def test_the_demo_is_learnt(tmp_path, advantage, seed):
 
 
 def test_the_first_mini_batch_has_ratio_one_against_a_pass_of_its_own(settings, tmp_path):
-    site = train(resolve(settings, train={"precision": "bf16", "ppo_epochs": 2}), tmp_path)
-    assert site.groups["learner"].calls.count("logprobs") == 4
+    slots = train(resolve(settings, train={"precision": "bf16", "ppo_epochs": 2}), tmp_path)
+    assert slots.groups["learner"].calls.count("logprobs") == 4
     assert column(tmp_path, "policy/first_ratio") == [1.0] * 4
     assert all(ratio != 1.0 for ratio in column(tmp_path, "policy/ratio"))
 
@@ -102,9 +105,9 @@ def test_only_the_passes_and_models_that_are_needed_run(settings, tmp_path, chan
 
 def test_skipped_passes_and_micro_batches_change_no_result(settings, tmp_path, monkeypatch):
     train(resolve(settings), tmp_path / "quick")
-    monkeypatch.setattr(Team, "exact", property(lambda _: False, lambda *_: None), raising=False)
-    site = train(resolve(settings, train={"micro_tokens": 12}, placement={"critics": 1}), tmp_path / "full")
-    assert "logprobs" in site.groups["learner"].calls and "values" in site.groups["critic"].calls
+    monkeypatch.setattr(Workers, "exact", property(lambda _: False, lambda *_: None), raising=False)
+    slots = train(resolve(settings, train={"micro_tokens": 12}, placement={"critics": 1}), tmp_path / "full")
+    assert "logprobs" in slots.groups["learner"].calls and "values" in slots.groups["critic"].calls
     for quick, full in zip(outcome(tmp_path / "quick"), outcome(tmp_path / "full"), strict=True):
         assert quick == pytest.approx(full, rel=1e-3, abs=1e-5)
 
@@ -142,12 +145,34 @@ def test_a_resumed_run_is_the_unbroken_one(settings, tmp_path, monkeypatch, chan
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     train(job, whole)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(loop.Run, "save", lambda run, save=loop.Run.save: 1 / (4 - run.step) and save(run))
+        patch.setattr(
+            loop.Trainer, "save", lambda run, save=loop.Trainer.save: 1 / (4 - run.step_number) and save(run)
+        )
         train(job, broken)
     assert column(broken, "step") == [1, 2, 3, 4]
     assert train(job, broken, RETRY).groups["learner"].calls.count("update") == 4 * 2 * 2
     assert outcome(broken) == outcome(whole)
     assert lines(broken / "samples.jsonl") == lines(whole / "samples.jsonl")
+    assert_close(weights(broken / "model"), weights(whole / "model"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("call", "saved"), [(4, 2), (6, 4)], ids=["in a step", "in an evaluation"])
+def test_the_steps_so_far_are_saved_when_the_reward_raises(settings, tmp_path, monkeypatch, call, saved):
+    job, calls = resolve(settings, train={"steps": 6, "eval_every": 4}), itertools.count(1)
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    train(job, whole)
+
+    def score(*args, score=FunctionScorer.grade):
+        if next(calls) == call:
+            raise Error("the judge is down")
+        return score(*args)
+
+    monkeypatch.setattr(FunctionScorer, "grade", score)
+    with pytest.raises(Error, match="the judge is down"):
+        train(job, broken)
+    assert [path.name for path in (broken / "checkpoints").iterdir()] == [f"step-00000{saved}"]
+    train(job, broken, RESUME)
+    assert column(broken, "reward/mean") == column(whole, "reward/mean")
     assert_close(weights(broken / "model"), weights(whole / "model"), rtol=0, atol=0)
 
 
@@ -198,13 +223,20 @@ def test_the_best_checkpoints_are_models_ranked_by_a_fresh_evaluation(settings, 
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["best", "step-000007"]
 
 
-def test_a_sampler_that_disagrees_ends_the_run_before_anything_is_saved(settings, tmp_path, monkeypatch):
+@pytest.mark.parametrize("as_vllm", [False, True])
+def test_a_sampler_that_disagrees_ends_the_run_before_anything_is_saved(
+    settings, tmp_path, monkeypatch, as_vllm
+):
+    @functools.wraps(Learner.generate)  # a call to an actor goes by the method's name
     def wrong(*args, generate=Learner.generate):
         return [dataclasses.replace(r, logprobs=[p - 0.5 for p in r.logprobs]) for r in generate(*args)]
 
     monkeypatch.setattr(Learner, "generate", wrong)
-    with pytest.raises(Error, match=r"differ from the trainer's by 0\.5 .* weight sync has failed"):
+    if as_vllm:
+        monkeypatch.setattr("clusterctl.trainer.objectives.ppo.vllm", BACKENDS["transformers"])
+    with pytest.raises(Error, match=r"differ from the trainer's by 0\.5 .* the same model") as error:
         train(resolve(settings, checkpoint={"every": 1}), tmp_path)
+    assert ('set rollout.backend = "transformers"' in str(error.value)) == as_vllm
     assert not (tmp_path / "checkpoints").exists()
 
 
@@ -222,7 +254,7 @@ def test_equal_rewards_and_cut_off_responses_are_each_warned_of_once(settings, t
 
 
 def test_every_prompt_comes_once_an_epoch_in_a_new_order(settings):
-    task = Task(PpoJob.model_validate(settings | {"train": {"epochs": 2}}))
+    task = PromptSet(PpoJob.model_validate(settings | {"train": {"epochs": 2}}))
     drawn = [prompt.text for step in range(task.steps) for prompt in task.draw(4 * step)]
     assert sorted(drawn[:10]) == sorted(drawn[10:]) == sorted(prompt.text for prompt in task.train)
     assert drawn[:10] != drawn[10:]
@@ -237,7 +269,7 @@ def test_every_prompt_comes_once_an_epoch_in_a_new_order(settings):
 )
 def test_a_job_that_cannot_work_is_refused_at_the_start(settings, changes, message):
     with pytest.raises(Error, match=message):
-        Task(resolve(settings, **changes))
+        PromptSet(resolve(settings, **changes))
 
 
 def test_the_manual_has_every_metric(settings, tmp_path):

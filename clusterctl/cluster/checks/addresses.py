@@ -1,14 +1,15 @@
-"""Is each IP on its node, and will traffic take the direct way to it?"""
+"""Checks that each IP is on its node, and that traffic goes to it directly."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from clusterctl.cluster.checks import Finding
 from clusterctl.cluster.network import network_of
-from clusterctl.cluster.site import Site
+from clusterctl.cluster.nodes import Nodes
+from clusterctl.node import health
 
 
-def identity(site: Site) -> Iterator[Finding]:
+def identity(site: Nodes) -> Iterator[Finding]:
     machines: dict[str, str] = {}
     for name in site.hosts:
         facts, interface = site.facts[name], site.interface(name)
@@ -26,32 +27,28 @@ def identity(site: Site) -> Iterator[Finding]:
             yield Finding("ip", name, "ok", f"{site.ips[name]} on {interface['name']}")
 
 
-def shared_network(site: Site) -> Iterator[Finding]:
+def shared_network(site: Nodes) -> Iterator[Finding]:
     networks = {name: network_of(found) for name in site.hosts if (found := site.interface(name))}
-    usual = Counter(networks.values()).most_common(1)
     for name, network in networks.items():
-        if network == usual[0][0]:
+        if network == (usual := Counter(networks.values()).most_common(1)[0][0]):
             yield Finding("network", name, "ok", str(network))
         else:
-            detail = (
-                f"its ip is in {network} and the others' in {usual[0][0]}, so their traffic must be routed"
-            )
-            yield Finding("network", name, "warn", detail, f"if it has an address in {usual[0][0]}, use that")
+            detail = f"its ip is in {network} and the others' in {usual}, so their traffic must be routed"
+            yield Finding("network", name, "warn", detail, f"if it has an address in {usual}, use that")
 
 
-def hostname(site: Site) -> Iterator[Finding]:
-    for name, address in site.each(lambda host: host.call("health.own_address")).items():
+def hostname(site: Nodes) -> Iterator[Finding]:
+    for name, address in site.each(lambda host: host.remote(health.own_address)()).items():
         own = site.facts[name]["hostname"]
         if address and address.startswith("127.") and len(site.inventory.nodes) > 1:
             fix = "jobs are told the right interface; for programs that ask the hostname, mend /etc/hosts"
-            yield Finding(
-                "hostname", name, "warn", f"its hostname resolves to {address}, which only it can reach", fix
-            )
+            detail = f"its hostname resolves to {address}, which only it can reach"
+            yield Finding("hostname", name, "warn", detail, fix)
         else:
             yield Finding("hostname", name, "ok", f"{own} resolves to {address or 'nothing'}")
 
 
-def proxies(site: Site) -> Iterator[Finding]:
+def proxies(site: Nodes) -> Iterator[Finding]:
     for name in site.hosts:
         known = site.facts[name]
         direct = {entry.strip() for entry in known["no_proxy"].split(",")}

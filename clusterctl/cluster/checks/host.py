@@ -1,9 +1,9 @@
-"""Has each node room, high enough limits, and a login manager that leaves Ray alone?"""
+"""Checks each node's free space and memory, its limits, and that a logout does not end Ray."""
 
 from collections.abc import Iterator
 
 from clusterctl.cluster.checks import Finding
-from clusterctl.cluster.site import Site
+from clusterctl.cluster.nodes import Nodes
 
 GIB = 1 << 30
 OPEN_FILES = 8192
@@ -14,7 +14,7 @@ def _size(amount: float) -> str:
     return f"{amount / GIB:.1f} GiB" if amount >= GIB else f"{amount / 2**20:.0f} MiB"
 
 
-def room(site: Site) -> Iterator[Finding]:
+def room(site: Nodes) -> Iterator[Finding]:
     for name in site.hosts:
         free = dict(site.facts[name]["free"])
         shm, store = free.pop("/dev/shm"), site.inventory.nodes[name].object_store_memory
@@ -26,17 +26,12 @@ def room(site: Site) -> Iterator[Finding]:
         else:
             yield Finding("shared memory", name, "ok", f"{_size(shm)} free")
         for folder, amount in free.items():
+            detail = f"{folder} has {_size(amount)} free"
             if amount < 10 * GIB:
                 fix = "free some space" + ("" if folder == "/tmp" else ", or set data_dir to a larger disk")
-                yield Finding(
-                    "disk",
-                    name,
-                    "fail" if amount < GIB / 2 else "warn",
-                    f"{folder} has {_size(amount)} free",
-                    fix,
-                )
+                yield Finding("disk", name, "fail" if amount < GIB / 2 else "warn", detail, fix)
             else:
-                yield Finding("disk", name, "ok", f"{folder} has {_size(amount)} free")
+                yield Finding("disk", name, "ok", detail)
         memory = site.facts[name]["free_memory"]
         if memory is not None and memory < max(2 * GIB, site.facts[name]["memory"] / 10):
             fix = "see who holds it with `top`; Ray kills jobs when 95% is in use"
@@ -45,8 +40,8 @@ def room(site: Site) -> Iterator[Finding]:
             yield Finding("memory", name, "ok", f"{_size(memory)} free")
 
 
-def limits(site: Site) -> Iterator[Finding]:
-    """The supervisor raises each soft limit to the hard one, so only those count."""
+def limits(site: Nodes) -> Iterator[Finding]:
+    """Only the hard limits count, since the supervisor raises each soft limit to the hard one."""
     for name in site.hosts:
         known = site.facts[name]
         if 0 <= known["open_files"] < OPEN_FILES:
@@ -55,16 +50,14 @@ def limits(site: Site) -> Iterator[Finding]:
         else:
             yield Finding("open files", name, "ok", f"the limit is {known['open_files']}")
         if known["rdma"] and known["locked_memory"] >= 0:
-            detail = (
-                f"locked memory is limited to {_size(known['locked_memory'])}, "
-                "and NCCL over RDMA needs no limit"
-            )
+            limit = _size(known["locked_memory"])
+            detail = f"locked memory is limited to {limit}, and NCCL over RDMA needs no limit"
             yield Finding("locked memory", name, "warn", detail, RAISE_LIMITS)
         elif known["rdma"]:
             yield Finding("locked memory", name, "ok", "unlimited")
 
 
-def logout(site: Site) -> Iterator[Finding]:
+def logout(site: Nodes) -> Iterator[Finding]:
     for name in site.hosts:
         logind = site.facts[name]["logind"]
         if logind["kills"]:

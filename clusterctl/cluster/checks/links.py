@@ -1,4 +1,4 @@
-"""Can the nodes reach each other?"""
+"""Checks that the nodes can reach each other, and how fast."""
 
 import itertools
 from collections import Counter
@@ -7,22 +7,20 @@ from typing import Any
 
 from clusterctl.cluster import network
 from clusterctl.cluster.checks import Finding
-from clusterctl.cluster.site import Site
+from clusterctl.cluster.nodes import Nodes
 from clusterctl.cluster.spec import DEFAULT_PORT
+from clusterctl.node import net
 
 OPEN_UP = "let the nodes reach each other on all TCP ports (see `clusterctl play firewall`), or use other IPs"
 FLOOD_SECONDS = 0.2
+_SAME_MTU = "give the cards and the switch the same MTU"
 
 
-def quick(site: Site) -> Iterator[Finding]:
-    """A few links for each node. Blames the node that is cut off, so that the rest can start."""
+def quick(site: Nodes) -> Iterator[Finding]:
+    """Checks a few links of each node. It fails only the node that is cut off, so the rest can start."""
     with network.listening(site, [0]) as listeners:
         answers = network.dial(site, network.targets(site.ips, listeners, network.few_pairs(site)))
-    broken = {
-        (source, target): answer["error"]
-        for (source, target, _), answer in answers.items()
-        if "error" in answer
-    }
+    broken = {link[:2]: answer["error"] for link, answer in answers.items() if "error" in answer}
     head = site.inventory.head
     cut_off = {name for pair in broken if head in pair for name in pair if name != head}
     for (source, target), error in broken.items():
@@ -31,8 +29,8 @@ def quick(site: Site) -> Iterator[Finding]:
             yield Finding("link", source if target == head else target, "fail", detail, OPEN_UP)
 
 
-def thorough(site: Site, matrix: dict[str, dict[str, str]]) -> Iterator[Finding]:
-    """Every pair in both directions, on a high port and on Ray's own. Fills in `matrix`."""
+def thorough(site: Nodes, matrix: dict[str, dict[str, str]]) -> Iterator[Finding]:
+    """Checks every pair in both directions, on a high port and on Ray's own. Fills in `matrix`."""
     names = [name for name in site.hosts if site.interface(name)]
     pairs = list(itertools.permutations(names, 2))
     with network.listening(site, [0]) as listeners:
@@ -42,16 +40,13 @@ def thorough(site: Site, matrix: dict[str, dict[str, str]]) -> Iterator[Finding]
         own = {(source, name, found["port"]): found for source, name in pairs if (found := ports.get(name))}
         answers = network.dial(site, high | own)
         ring = set(zip(names, names[1:] + names[:1], strict=True))
-        floods = {key: found | {"flood": FLOOD_SECONDS} for key, found in high.items() if key[:2] in ring}
-        rates = network.dial(
-            site, {key: found for key, found in floods.items() if "delay" in answers.get(key, {})}
-        )
+        timed = [link for link in high if link[:2] in ring and "delay" in answers.get(link, {})]
+        rates = network.dial(site, {link: high[link] | {"flood": FLOOD_SECONDS} for link in timed})
     for source in names:
         mine = {key: answer for key, answer in answers.items() if key[0] == source}
         broken = {key: answer["error"] for key, answer in mine.items() if "error" in answer}
-        matrix[source] = {
-            key[1]: f"{1000 * found['delay']:.1f} ms" for key, found in mine.items() if "delay" in found
-        }
+        delays = {key[1]: 1000 * answer["delay"] for key, answer in mine.items() if "delay" in answer}
+        matrix[source] = {target: f"{delay:.1f} ms" for target, delay in delays.items()}
         matrix[source] |= {target: "BLOCKED" for _, target, _ in broken}
         for key, error in broken.items():
             port = "a high port" if key in high else f"Ray's port {key[2]}"
@@ -64,48 +59,42 @@ def thorough(site: Site, matrix: dict[str, dict[str, str]]) -> Iterator[Finding]
         yield _bandwidth(source, target, answer.get("rate", 0))
 
 
-def _ray_ports(site: Site, names: list[str], ports: dict[str, dict[str, Any]]) -> Iterator[Finding]:
-    """Find a port of Ray's to dial on each node. On a head that is down, we listen in its place."""
-    wanted = site.inventory.cluster.port
+def _ray_ports(nodes: Nodes, names: list[str], ports: dict[str, dict[str, Any]]) -> Iterator[Finding]:
+    """Finds a port of Ray's to dial on each node. On a head that is down, the agent listens on it."""
+    wanted = nodes.inventory.cluster.port
     for name in names:
-        service, target = site.facts[name]["service"], {"ip": site.ips[name], "greeting": None}
+        service, target = nodes.facts[name]["service"], {"ip": nodes.ips[name], "greeting": None}
         if service["phase"] == "healthy":
-            ports[name] = target | {
-                "port": service["spec"]["port"] if service["spec"]["head"] else service["agent_port"]
-            }
-        elif name == site.inventory.head and name in site.hosts and not service["running"]:
+            port = service["spec"]["port"] if service["spec"]["head"] else service["agent_port"]
+            ports[name] = target | {"port": port}
+        elif name == nodes.inventory.head and name in nodes.hosts and not service["running"]:
             port = wanted or DEFAULT_PORT
-            if site.hosts[name].call("net.listen", ports=[port])["ports"][0]:
+            if nodes.hosts[name].remote(net.listen)([port])["ports"][0]:
                 ports[name] = target | {"port": port}
                 yield Finding("port", name, "ok", f"{port} is free")
             elif wanted:
-                yield Finding(
-                    "port", name, "fail", f"port {port} is in use", "change cluster.port, or leave it out"
-                )
+                fix = "change cluster.port, or leave it out"
+                yield Finding("port", name, "fail", f"port {port} is in use", fix)
             else:
                 yield Finding("port", name, "ok", f"{port} is in use, so `up` will take another")
 
 
 def _bandwidth(source: str, target: str, rate: float) -> Finding:
     if not rate:
-        detail = (
-            f"small packets reach {target} and large ones do not: something between them has a smaller MTU"
-        )
-        return Finding("bandwidth", source, "fail", detail, "give the cards and the switch the same MTU")
+        detail = f"small packets reach {target} and large ones do not: the path has a smaller MTU"
+        return Finding("bandwidth", source, "fail", detail, _SAME_MTU)
     if rate < 0.5e9:
         detail = f"{rate / 1e6:.0f} Mbit/s to {target} will slow training"
-        return Finding(
-            "bandwidth", source, "warn", detail, "use the IPs of a faster network, if there is one"
-        )
+        fix = "use the IPs of a faster network, if there is one"
+        return Finding("bandwidth", source, "warn", detail, fix)
     return Finding("bandwidth", source, "ok", f"{rate / 1e9:.1f} Gbit/s to {target}, in one TCP stream")
 
 
-def mtu(site: Site) -> Iterator[Finding]:
+def mtu(site: Nodes) -> Iterator[Finding]:
     sizes = {name: found["mtu"] for name in site.hosts if (found := site.interface(name))}
-    usual = Counter(sizes.values()).most_common(1)
     for name, size in sizes.items():
-        if size == usual[0][0]:
+        if size == (usual := Counter(sizes.values()).most_common(1)[0][0]):
             yield Finding("mtu", name, "ok", str(size))
         else:
-            detail = f"its MTU is {size} and the others' is {usual[0][0]}, which can hang large transfers"
-            yield Finding("mtu", name, "warn", detail, "give the cards and the switch the same MTU")
+            detail = f"its MTU is {size} and the others' is {usual}, which can hang large transfers"
+            yield Finding("mtu", name, "warn", detail, _SAME_MTU)

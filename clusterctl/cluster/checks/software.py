@@ -1,33 +1,32 @@
-"""Does each node have a runtime that Ray will accept, and that agrees with the others?"""
+"""Checks that each node has a runtime that Ray will accept, and that agrees with the other nodes'."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from clusterctl.cluster.checks import Finding
-from clusterctl.cluster.site import Site
+from clusterctl.cluster.nodes import Nodes
+from clusterctl.node import health
 from clusterctl.remote.host import Host
+from clusterctl.runtimes import cuda
+from clusterctl.runtimes.cuda import numbers
+from clusterctl.runtimes.environment import existing, variables
+from clusterctl.runtimes.gpu_choice import Problem
 
 OLDEST_RAY = (2, 55)
-OLDEST_DRIVERS = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
+OLDEST_DRIVERS = cuda.OLDEST_DRIVERS
 TRAINING = ("torch", "deepspeed", "transformers", "vllm")
 CLOCK_SECONDS = 2
 
 
-def numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
-
-
-def ray(site: Site) -> Iterator[Finding]:
+def ray(site: Nodes) -> Iterator[Finding]:
     """Ray refuses a node whose Ray, or Python down to the patch number, differs from the head's."""
     head = site.inventory.head
     wanted = site.facts.get(head, {}).get("versions", {})
     for name in site.hosts:
         found = site.facts[name]["versions"]
-        differing = [key for key in ("python", "ray") if key in wanted and found.get(key) != wanted[key]]
         if name not in site.runtimes:
-            yield Finding(
-                "runtime", name, "warn", "its environment is not built yet", "`clusterctl up` builds it"
-            )
+            fix = "`clusterctl up` builds it"
+            yield Finding("runtime", name, "warn", "its environment is not built yet", fix)
         elif error := site.facts[name].get("runtime_error"):
             cause, _, fix = error.rpartition("; ") if "; " in error else (error, "", "mend [runtime]")
             yield Finding("runtime", name, "fail", cause, fix)
@@ -37,75 +36,97 @@ def ray(site: Site) -> Iterator[Finding]:
         elif numbers(found["ray"]) < OLDEST_RAY:
             fix = "upgrade it to {}.{} or later".format(*OLDEST_RAY)
             yield Finding("runtime", name, "fail", f"its Ray {found['ray']} is too old", fix)
-        elif differing:
-            detail = ", ".join(
-                f"its {key} is {found[key]} and {head}'s is {wanted[key]}" for key in differing
-            )
+        elif detail := _mismatch(found, wanted, head, [key for key in ("python", "ray") if key in wanted]):
             yield Finding("runtime", name, "fail", detail, "Ray needs the same on every node")
         else:
             yield Finding("runtime", name, "ok", f"Python {found['python']}, Ray {found['ray']}")
 
 
-def packages(site: Site) -> Iterator[Finding]:
+def packages(site: Nodes) -> Iterator[Finding]:
     known = {name: found for name in site.hosts if (found := site.facts[name]["versions"])}
-    first = site.inventory.head if site.inventory.head in known else next(iter(known), "")
+    first = site.reference(known)
     for name, found in known.items():
-        differing = [
-            f"its {key} is {found.get(key, 'missing')} and {first}'s is {known[first].get(key, 'missing')}"
-            for key in TRAINING
-            if found.get(key) != known[first].get(key)
-        ]
-        if differing:
-            yield Finding(
-                "packages", name, "fail", ", ".join(differing), "install the same versions on every node"
-            )
+        if detail := _mismatch(found, known[first], first, TRAINING):
+            yield Finding("packages", name, "fail", detail, "install the same versions on every node")
         else:
             held = ", ".join(f"{key} {found[key]}" for key in TRAINING if key in found)
             yield Finding("packages", name, "ok", held or "no trainer is installed")
 
 
-def driver(site: Site) -> Iterator[Finding]:
+def _mismatch(found: dict[str, str], wanted: dict[str, str], other: str, keys: Iterable[str]) -> str:
+    """Describes the versions in which a node differs from the node `other`."""
+    pairs = [(key, found.get(key, "missing"), wanted.get(key, "missing")) for key in keys]
+    return ", ".join(f"its {key} is {own} and {other}'s is {its}" for key, own, its in pairs if own != its)
+
+
+def driver(site: Nodes) -> Iterator[Finding]:
+    """Checks that torch suits the driver and the chosen GPUs, or that an unbuilt preset can be built."""
+    inventory = site.inventory
     for name in site.hosts:
-        known = site.facts[name]
-        cuda, version = known["versions"].get("cuda"), known["driver"]
-        if not version or "torch" not in known["versions"] or site.inventory.nodes[name].gpus == 0:
+        versions, gpus = site.facts[name]["versions"], site.gpus(name)
+        if name not in site.runtimes:
+            from clusterctl.runtimes.needs import obstacle
+
+            preset, wanted = inventory.runtime.preset or "builtin", inventory.runtime.packages
+            if problem := obstacle(preset, gpus.driver, gpus.capabilities, wanted):
+                yield Finding("driver", name, "fail", *problem)
+        elif gpus.cards and "torch" in versions:
+            torch = cuda.Torch(versions["torch"], versions.get("cuda"))
+            if problem := torch.problem(gpus.driver, gpus.capabilities):
+                fix = problem.fix if existing(inventory, name) else "`clusterctl up` builds another runtime"
+                yield Finding("driver", name, "fail", problem.cause, fix)
+            else:
+                detail = f"driver {site.facts[name]['driver']} and the GPUs suit CUDA {torch.cuda}"
+                yield Finding("driver", name, "ok", detail)
+
+
+def compiler(site: Nodes) -> Iterator[Finding]:
+    """Checks the compilers inside the runtime. For an image, they are not the node's."""
+    image = site.inventory.runtime.image
+    where, fix_where = (f"in the image {image}, ", "in the image, ") if image else ("", "")
+    for name in site.hosts:
+        if not (tools := site.facts[name]["tools"]):
             continue
-        least = OLDEST_DRIVERS.get(numbers(cuda)[0], max(OLDEST_DRIVERS.values())) if cuda else 0
-        if not cuda:
-            yield Finding(
-                "driver", name, "fail", "it has GPUs, but its torch is a CPU build", "install a CUDA build"
-            )
-        elif numbers(version) < (least,):
-            detail = (
-                f"torch is built for CUDA {cuda}, which needs driver {least} or later, and it has {version}"
-            )
-            yield Finding(
-                "driver", name, "fail", detail, "upgrade the driver, or install torch for an older CUDA"
-            )
-        else:
-            yield Finding("driver", name, "ok", f"driver {version} suits CUDA {cuda}")
+        if problem := _for_vllm(site, name):
+            yield Finding("compiler", name, "fail", where + problem.cause, fix_where + problem.fix)
+        elif problem := _for_deepspeed(site, name):
+            yield Finding("compiler", name, "warn", where + problem.cause, fix_where + problem.fix)
+        elif tools["c++"]:
+            yield Finding("compiler", name, "ok", tools["c++"])
 
 
-def compiler(site: Site) -> Iterator[Finding]:
-    for name in site.hosts:
-        if found := site.facts[name]["compiler"]:
-            yield Finding("compiler", name, "ok", found)
-        elif "deepspeed" in site.facts[name]["versions"]:
-            detail = (
-                "it has no C++ compiler, and DeepSpeed compiles its kernels on first use, "
-                "as for train.offload"
-            )
-            yield Finding("compiler", name, "warn", detail, "install g++, or name one as CXX under [env]")
+def _for_vllm(nodes: Nodes, name: str) -> Problem | None:
+    gpus, tools = nodes.gpus(name), nodes.facts[name]["tools"]
+    if not gpus.cards:
+        return None
+    if name in nodes.runtimes:
+        return cuda.triton_problem(tools) if "vllm" in nodes.facts[name]["versions"] else None
+    from clusterctl.runtimes.needs import without_vllm
+
+    gets_vllm = nodes.inventory.runtime.preset != "ray" and not without_vllm(gpus.driver, gpus.capabilities)
+    return cuda.triton_problem(tools | {"headers": True}) if gets_vllm else None  # a preset has Python.h
 
 
-def clocks(site: Site) -> Iterator[Finding]:
+def _for_deepspeed(nodes: Nodes, name: str) -> Problem | None:
+    """This is only a warning, since a user's own environment may have its kernels compiled already."""
+    versions, tools = nodes.facts[name]["versions"], nodes.facts[name]["tools"]
+    if "openrlhf" in versions and versions.get("cuda") and nodes.gpus(name).cards:
+        exact = variables(nodes.inventory, name).get("DS_SKIP_CUDA_CHECK") != "1"
+        return cuda.nvcc_problem(tools, versions["cuda"], "OpenRLHF's optimizer", exact)
+    if "deepspeed" in versions and not tools["c++"]:
+        cause = "it has no C++ compiler, which DeepSpeed needs to build kernels, as for train.offload"
+        return Problem(cause, "install g++, or name one as CXX under [env]")
+    return None
+
+
+def clocks(site: Nodes) -> Iterator[Finding]:
     def offset(host: Host) -> tuple[float, float]:
-        """From this machine's clock, and how far off that may be."""
-        before, theirs, after = time.time(), host.call("health.now"), time.time()
+        """Returns the node's offset from this machine's clock, and the uncertainty of that."""
+        before, theirs, after = time.time(), host.remote(health.now)(), time.time()
         return theirs - (before + after) / 2, (after - before) / 2
 
     offsets = site.each(offset)
-    first = site.inventory.head if site.inventory.head in offsets else next(iter(offsets), "")
+    first = site.reference(offsets)
     for name, (seconds, doubt) in offsets.items():
         gap = seconds - offsets[first][0]
         if abs(gap) > CLOCK_SECONDS + doubt + offsets[first][1]:

@@ -1,31 +1,26 @@
-"""The one interface behind which responses are sampled, and how new weights reach a sampler.
+"""The interface behind which responses are sampled, and by which new weights reach a sampler.
 
-A back end is the module `clusterctl.trainer.sampling.<rollout.backend>`. It exports three names:
-
-`unusable(job: PpoJob) -> str | None`
-    Why it cannot run this job, in words for the user, or None. Called in the driver, which may see no GPU.
-`Engine(spec: EngineSpec)`
-    A plain class that is a `Sampler`. The trainer wraps it in a Ray actor whose CUDA_VISIBLE_DEVICES holds
-    exactly its `placement.tensor_parallel` GPUs, all on one node, so it needs nothing more from Ray.
-`sender(job: PpoJob, engines: list[ActorHandle], weights: Weights, rank: int) -> Callable[[], None]`
-    Called once on every learner rank at the same time, with torch.distributed up and the engines built.
-    So is the function that it returns, at every sync. `plain.sender` works everywhere.
-
-One sync is `begin_update` on every engine, the senders on every rank, then `end_update` on every engine.
+One weight sync is `begin_update` on every engine, the senders on every learner rank, then `end_update` on
+every engine. The driver then compares each engine's `checksums` with those of what was sent.
 On shared GPUs, engines `sleep` once they are built and after each round of sampling, and a sync always comes
 between a `sleep` and the next `generate`.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar
+
+from torch import Tensor
 
 from clusterctl.config.ppo import PpoJob
+from clusterctl.trainer.tensor_stream import Metadata
 
-if TYPE_CHECKING:
-    import torch
+WeightForm = Literal["checkpoint", "module", "adapter"]  # `model/weights.py` has a class for each
+
+Actor = TypeVar("Actor")
+P = ParamSpec("P")
+R = TypeVar("R")
+Method = Callable[Concatenate[Actor, P], R]  # names a call to another process, so that mypy checks it
 
 
 @dataclass(frozen=True)
@@ -45,36 +40,67 @@ class Request:
 
 @dataclass(frozen=True)
 class Response:
-    tokens: list[int]  # at least one; the stop token is included
+    tokens: list[int]  # at least one; the one that ends it is included
     logprobs: list[float]  # of each token, after the temperature; no top-k, top-p or penalty
-    finished: bool  # by a stop token, and not by `rollout.max_new_tokens`
+    finished: bool  # by a stop token or a string of `rollout.stop`, and not by `rollout.max_new_tokens`
 
 
 class Sampler(Protocol):
+    """A sampling engine: a plain class, which the trainer runs as a Ray actor.
+
+    CUDA_VISIBLE_DEVICES holds exactly its `placement.tensor_parallel` GPUs, so it needs nothing from Ray.
+    """
+
+    def __init__(self, spec: EngineSpec) -> None: ...
+
     def generate(self, requests: list[Request], temperature: float) -> list[Response]:
-        """One response to each request, in order. Temperature 0 is greedy."""
+        """Returns one response to each request, in order. Temperature 0 is greedy."""
 
     def sleep(self) -> None:
-        """Give the GPU memory back. The weights may be dropped."""
+        """Frees the GPU memory. The weights may be dropped."""
+
+    def form(self) -> WeightForm:
+        """Returns the form in which it takes weights."""
 
     def begin_update(self) -> None:
-        """Make room for the weights, if asleep."""
+        """Makes room for the weights, if it is asleep."""
 
     def load_weights(self, bucket: bytes) -> None:
-        """Take some whole tensors, under their Hugging Face names, as `safetensors.torch.save` packs them."""
+        """Takes in some whole tensors, as `safetensors.torch.save` packs them."""
 
     def end_update(self) -> None:
-        """Wake up fully, and forget whatever was computed with the old weights."""
+        """Wakes up fully, and drops whatever was computed with the old weights."""
+
+    def checksums(self) -> list[dict[str, int]]:
+        """Returns, for each of its workers, the checksums of the tensors from the last sync."""
 
 
-class Weights(Protocol):
-    """The policy's current weights under their Hugging Face names. Tied weights come once."""
+class SendableWeights(Protocol):
+    """The policy's current weights, in one `WeightForm`. Tied weights come once."""
 
-    def metadata(self) -> list[tuple[str, torch.dtype, tuple[int, ...]]]:
-        """Name, dtype and full shape, in the order of iteration. Involves no other rank."""
+    def metadata(self) -> Metadata:
+        """Returns each name, dtype and full shape, in the order of iteration. Involves no other rank."""
 
-    def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whole tensors on the learner's device: ZeRO-3 gathered, LoRA merged. They stay valid; read only.
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields whole tensors on the learner's device, gathered under ZeRO-3. They stay valid; read only.
 
         This is a collective: every rank must run it to the end.
+        """
+
+
+class Backend(Protocol):
+    """What the module of a sampling back end exports. `workers.roles.BACKENDS` lists them."""
+
+    __name__: str
+    ENGINE: type[Sampler]
+
+    def unusable(self, job: PpoJob) -> str | None:
+        """Tells the user why it cannot run this job. The driver calls this, and may see no GPU."""
+
+    def sender(
+        self, job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int
+    ) -> Callable[[], None]:
+        """Returns the function that sends the weights to these actors. `plain.sender` works everywhere.
+
+        All learner ranks call both at the same time, with torch.distributed up and the engines built.
         """

@@ -1,5 +1,6 @@
-"""Weights reach the engines in buckets, through Ray's object store. It works on any device."""
+"""Sends weights to the engines in buckets, through Ray's object store. This works on any device."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,13 +9,38 @@ import safetensors.torch
 import torch
 
 from clusterctl.config.ppo import PpoJob
-from clusterctl.trainer.sampling import Weights
+from clusterctl.trainer.sampling import Method, P, Sampler, SendableWeights
 
 BUCKET_BYTES = 32 << 20
 
 
+class EngineFailed(RuntimeError):
+    """An engine failed in a weight sync. The learner that was sending raises this."""
+
+
+def start(engines: list[Any], method: Method[Any, P, object], *args: P.args, **named: P.kwargs) -> list[Any]:
+    """Starts a call from a learner to every engine's actor."""
+    return [getattr(engine, method.__name__).remote(*args, **named) for engine in engines]
+
+
+def wait(calls: list[ray.ObjectRef], timeout: float) -> list[Any]:
+    """Waits for calls to engines. The first that fails ends the wait."""
+    try:
+        return ray.get(calls, timeout=timeout)
+    except ray.exceptions.RayTaskError as error:
+        print(error, flush=True)  # Ray keeps only its text and its cause
+        where = "".join(f" on {ip}" for ip in re.findall(r"\bip=([\d.]+)", str(error))[:1])
+        cause = f"{type(error.cause).__name__}: {error.cause}"
+        raise EngineFailed(f"a sampler{where} failed in the weight sync with {cause}") from None
+    except ray.exceptions.GetTimeoutError:
+        late = f"a sampler did not take the weights within placement.timeout = {timeout:g} s"
+        raise EngineFailed(late) from None
+    except ray.exceptions.RayError as error:
+        raise EngineFailed(f"a sampler was lost in the weight sync: {error}") from None
+
+
 def buckets(tensors: Iterable[tuple[str, torch.Tensor]], limit: int = BUCKET_BYTES) -> Iterator[bytes]:
-    """Pack whole tensors. A bucket exceeds `limit` only if it holds a single tensor."""
+    """Packs whole tensors. A bucket exceeds `limit` only if it holds a single tensor."""
     held: dict[str, torch.Tensor] = {}
     size = 0
     for name, tensor in tensors:
@@ -27,14 +53,13 @@ def buckets(tensors: Iterable[tuple[str, torch.Tensor]], limit: int = BUCKET_BYT
         yield safetensors.torch.save(held)
 
 
-def sender(job: PpoJob, engines: list[Any], weights: Weights, rank: int) -> Callable[[], None]:
+def sender(job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int) -> Callable[[], None]:
     def send() -> None:
         loading: list[ray.ObjectRef] = []
         for bucket in buckets(weights):  # packed while the engines load the one before
-            ray.get(loading, timeout=job.placement.timeout)
-            stored = ray.put(bucket)
-            loading = [engine.load_weights.remote(stored) for engine in engines]
-        ray.get(loading, timeout=job.placement.timeout)
+            wait(loading, job.placement.timeout)
+            loading = start(engines, Sampler.load_weights, ray.put(bucket))
+        wait(loading, job.placement.timeout)
 
     def take_part() -> None:
         for _ in weights:

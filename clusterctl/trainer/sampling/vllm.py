@@ -1,20 +1,26 @@
-"""Samples with vLLM. `vllm_transfer` brings it the weights, and `vllm_worker` runs in its workers."""
+"""Samples with vLLM. `vllm_transfer` sends it weights; `vllm_rpc` and `vllm_worker` run in its workers."""
 
 import os
+import socket
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from clusterctl.config.ppo import PpoJob
+from clusterctl.data.hub import model_folder
 from clusterctl.errors import BadInput
-from clusterctl.trainer.hub import model_folder
-from clusterctl.trainer.sampling import EngineSpec, Request, Response
-from clusterctl.trainer.sampling.vllm_transfer import route, sender
+from clusterctl.runfolder.records import warn
+from clusterctl.trainer import private
+from clusterctl.trainer.model import loading
+from clusterctl.trainer.sampling import EngineSpec, Request, Response, Sampler, WeightForm
+from clusterctl.trainer.sampling.stop_strings import StopStrings, stop_strings_of
+from clusterctl.trainer.sampling.vllm_adapter import LoraAdapter, can_apply
+from clusterctl.trainer.sampling.vllm_rpc import PRIVATE_PARTS, WorkerExtension, call_workers
+from clusterctl.trainer.sampling.vllm_transfer import TransferReceiver, route, sender
 
-__all__ = ["Engine", "sender", "unusable"]
+__all__ = ["ENGINE", "sender", "unusable"]
 
 RELEASE = "0.35."  # its interface for weights changes from one release to the next
 CPU_CACHE_BYTES = 1 << 30  # VLLM_CPU_KVCACHE_SPACE overrides it
@@ -36,7 +42,7 @@ def unusable(job: PpoJob) -> str | None:
 
 
 def environment(job: PpoJob) -> dict[str, str]:
-    """vLLM reads these when it is imported."""
+    """Returns the variables that vLLM reads when it is imported."""
     return {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_LOGGING_LEVEL": os.environ.get("VLLM_LOGGING_LEVEL", "WARNING"),
@@ -44,26 +50,36 @@ def environment(job: PpoJob) -> dict[str, str]:
         # workers without VLLM_ALLOW_INSECURE_SERIALIZATION.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        # FlashInfer's sampler is for top-k and top-p, and takes a CUDA toolkit to compile.
+        "VLLM_USE_FLASHINFER_SAMPLER": os.environ.get("VLLM_USE_FLASHINFER_SAMPLER", "0"),
         **(ON_CPUS if job.placement.device == "cpu" else {}),
     }
 
 
+def cache_folder(spec: EngineSpec) -> Path:
+    """Gives each engine its own, or those that start together on a node would race to write the graphs."""
+    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "vllm").expanduser()
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or str(spec.index)
+    return Path(os.environ.get("VLLM_CACHE_ROOT", default), f"engine-{socket.gethostname()}-{gpus}")
+
+
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     job, folder = spec.job, model_folder(spec.job.model.path)
-    length = job.data.max_prompt_tokens + job.rollout.max_new_tokens
-    context = getattr(AutoConfig.from_pretrained(folder).get_text_config(), "max_position_embeddings", length)
+    config = loading.config_of(job.model.path)
+    context = getattr(config.get_text_config(), "max_position_embeddings", job.length)
     arguments = {
         "model": str(folder),
         "dtype": spec.dtype,
         "seed": job.train.seed % 2**32,
-        "max_model_len": min(length, context),
+        "max_model_len": min(job.length, context),
+        "language_model_only": loading.has_tower(config),
         "use_tqdm_on_load": False,
         "generation_config": "vllm",  # and not the model's own top-k, top-p and penalties
         "logprobs_mode": "processed_logprobs",  # after the temperature
         "enable_prefix_caching": True,
         "tensor_parallel_size": job.placement.tensor_parallel,
         "distributed_executor_backend": "mp" if job.placement.tensor_parallel > 1 else "uni",
-        "worker_extension_cls": "clusterctl.trainer.sampling.vllm_worker.Extension",
+        "worker_extension_cls": "clusterctl.trainer.sampling.vllm_worker.WorkerExtension",
         # Plain buckets need one too, for its start and finish.
         "weight_transfer_config": {"backend": "ipc" if route(job) == "ipc" else "nccl"},
     }
@@ -77,23 +93,42 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     }
 
 
-class Engine:
+class VllmEngine(TransferReceiver):
     def __init__(self, spec: EngineSpec) -> None:
-        os.environ.update(environment(spec.job))
+        os.environ.update(environment(spec.job), VLLM_CACHE_ROOT=str(cache_folder(spec)))
         from vllm import LLM
 
-        self.spec = spec
+        for path in PRIVATE_PARTS:  # checked here, since vLLM hides why a worker failed to start
+            private.require("vllm", path)
+        self.spec, self.stop_strings = spec, stop_strings_of(spec.job)
         self.asleep = self.loading = False
         if spec.job.placement.device == "cpu" and spec.job.placement.cpus:
             torch.set_num_threads(spec.job.placement.cpus)
+        self.adapter: LoraAdapter | None = None
         try:
-            self.llm = LLM(**engine_arguments(spec))
+            self.llm = LLM(**self._with_lora(engine_arguments(spec)))
         except ValueError as error:  # how it refuses a model, a layout or too little memory
             raise BadInput(
                 f"vLLM cannot run {spec.job.model.path} as the job asks: {error}\n"
                 "Check rollout.gpu_memory_utilization and placement.tensor_parallel, "
                 'or set rollout.backend = "transformers"'
             ) from None
+        call_workers(self.llm, WorkerExtension.sum_what_is_loaded)
+
+    def _with_lora(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Keeps the adapter separate, or else samples in fp32. Merging into bf16 would round it away."""
+        job = self.spec.job
+        if not job.train.lora_rank or self.spec.dtype == "float32":
+            return arguments
+        if can_apply(job, arguments):
+            self.adapter = LoraAdapter(job)
+            return arguments | self.adapter.engine_arguments()
+        if self.spec.index == 0:
+            warn("vLLM cannot apply this LoRA adapter, so it samples in fp32, which takes twice the memory")
+        return arguments | {"dtype": "float32"}
+
+    def form(self) -> WeightForm:
+        return "adapter" if self.adapter else "checkpoint"
 
     def generate(self, requests: list[Request], temperature: float) -> list[Response]:
         from vllm import SamplingParams
@@ -112,16 +147,51 @@ class Engine:
             for request in requests
         ]
         prompts = [{"prompt_token_ids": request.prompt} for request in requests]
-        outputs = [result.outputs[0] for result in self.llm.generate(prompts, settings, use_tqdm=False)]
+        adapter = self.adapter.request if self.adapter else None
+        if self.stop_strings:
+            return self._generate_until(self.stop_strings, prompts, settings, adapter)
+        results = self.llm.generate(prompts, settings, use_tqdm=False, lora_request=adapter)
+        outputs = [result.outputs[0] for result in results]
         return [
             Response(list(output.token_ids), list(output.logprobs.logprobs), output.finish_reason == "stop")
             for output in outputs
         ]
 
+    def _generate_until(
+        self, strings: StopStrings, prompts: list[Any], settings: list[Any], adapter: Any
+    ) -> list[Response]:
+        """Steps the engine, and aborts each request at its stop string.
+
+        vLLM's own `stop` reads another text than the reward does: its decoder starts within the prompt,
+        and holds a token back while that ends in part of a character.
+        """
+        from vllm.sampling_params import RequestOutputKind
+
+        engine = self.llm.llm_engine
+        for row, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
+            setting.output_kind = RequestOutputKind.DELTA
+            engine.add_request(str(row), prompt, setting, lora_request=adapter)
+        tokens: list[list[int]] = [[] for _ in prompts]
+        logprobs: list[list[float]] = [[] for _ in prompts]
+        finished = [False] * len(prompts)
+        while engine.has_unfinished_requests():
+            for result in engine.step():
+                row, output = int(result.request_id), result.outputs[0]
+                finished[row] = output.finish_reason == "stop"
+                for token, logprob in zip(output.token_ids, output.logprobs.logprobs, strict=True):
+                    tokens[row].append(token)
+                    logprobs[row].append(logprob)
+                    if strings.completed_by_last(tokens[row]):
+                        finished[row] = True
+                        engine.abort_request([result.request_id])
+                        break
+        return [*map(Response, tokens, logprobs, finished)]
+
     def sleep(self) -> None:
-        # Level 2 drops the weights too, since new ones come before the next use. There is no connector to
-        # reset; saying so makes vLLM first finish the batch that it scheduled ahead.
-        self.llm.sleep(level=2, reset_connector=False)
+        # Level 2 drops the weights too, since new ones come before the next use. Under an adapter none come,
+        # and level 1 keeps them on the host. There is no connector to reset; saying so makes vLLM first
+        # finish the batch that it scheduled ahead.
+        self.llm.sleep(level=1 if self.adapter else 2, reset_connector=False)
         self.asleep = True
 
     def begin_update(self) -> None:
@@ -129,36 +199,31 @@ class Engine:
             self.llm.wake_up(["weights"])  # the cache waits until the learners' buffers are gone
 
     def load_weights(self, bucket: bytes) -> None:
+        if self.adapter:
+            self.adapter.receive(bucket)
+            return
         if not self.loading:
             self.llm.start_weight_update()
             self.loading = True
-        self.llm.collective_rpc("load_bucket", args=(bucket,))
+        call_workers(self.llm, WorkerExtension.load_bucket, bucket)
 
     def end_update(self) -> None:
         if self.loading:
             self.llm.finish_weight_update()
+            if self.spec.job.placement.device == "cpu":
+                call_workers(self.llm, WorkerExtension.repack_experts)
         if self.asleep:
             self.llm.wake_up()
         self.asleep = self.loading = False
+        if self.adapter:
+            self.adapter.install(self.llm)
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which was computed with the old weights")
 
-    # The rest serves `vllm_transfer`.
+    def checksums(self) -> list[dict[str, int]]:
+        if self.adapter:
+            return [self.adapter.checksums]
+        return call_workers(self.llm, WorkerExtension.take_checksums)
 
-    def ipc_problems(self, handles: dict[str, tuple]) -> list[str | None]:
-        return self.llm.collective_rpc("ipc_problem", args=(handles,))
 
-    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        if "rank_offset" in init_info:  # all engines join one NCCL group, and each counts its workers from 0
-            before = self.spec.index * self.spec.job.placement.tensor_parallel
-            init_info = {**init_info, "rank_offset": init_info["rank_offset"] + before}
-        self.llm.init_weight_transfer_engine({"init_info": init_info})
-
-    def start_weight_update(self) -> None:
-        self.llm.start_weight_update()
-
-    def update_weights(self, update_info: dict[str, Any]) -> None:
-        self.llm.update_weights({"update_info": update_info})
-
-    def finish_weight_update(self, weight_version: str | None) -> None:
-        self.llm.finish_weight_update(weight_version)
+ENGINE: type[Sampler] = VllmEngine

@@ -1,7 +1,9 @@
-"""The learners' side of a weight sync with vLLM: CUDA IPC on shared GPUs, NCCL on split ones, else plain."""
+"""Sends weights to vLLM: by CUDA IPC on shared GPUs, by NCCL on split ones, and else in plain buckets."""
 
 import os
+import queue
 import socket
+import threading
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -9,18 +11,19 @@ from typing import Any
 import ray
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.reductions import reduce_tensor
 
 from clusterctl.config.ppo import PpoJob
-from clusterctl.runner.protocol import NOTE, WARNING
-from clusterctl.trainer.sampling import Weights, plain
+from clusterctl.runfolder.records import note, warn
+from clusterctl.trainer import private
+from clusterctl.trainer.sampling import EngineSpec, Method, P, R, SendableWeights, plain
+from clusterctl.trainer.sampling.vllm_rpc import PROBE, WorkerExtension, call_workers, gpu_uuid
 
 BUCKET_BYTES = 256 << 20  # NCCL keeps two in flight on each GPU, IPC one
-PROBE = [3, 1, 4, 1, 5]
+reduce_tensor = private.require("torch", "multiprocessing.reductions.reduce_tensor")
 
 
 def route(job: PpoJob) -> str:
-    """The way that the weights take, if it works."""
+    """Returns the route to try first: ipc, nccl or plain."""
     placement = job.placement
     if placement.device != "cuda" or job.rollout.weight_transfer == "plain":
         return "plain"
@@ -30,14 +33,16 @@ def route(job: PpoJob) -> str:
     return "ipc" if (placement.engines or 0) * placement.tensor_parallel == placement.learners else "plain"
 
 
-def sender(job: PpoJob, engines: list[Any], weights: Weights, rank: int) -> Callable[[], None]:
-    client, way = Client(engines, job.placement.timeout), route(job)
+def sender(job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int) -> Callable[[], None]:
+    client, way = TransferClient(engines, job.placement.timeout), route(job)
+    if all(".lora_" in name for name, _, _ in weights.metadata()):  # vLLM loads an adapter from a file
+        way = "plain"
     if way == "ipc" and (problem := _ipc_problem(client, rank)):
         way = "plain"
         if rank == 0:
-            print(f"{WARNING}CUDA IPC does not work here ({problem}), so weight syncs are slower", flush=True)
+            warn(f"CUDA IPC does not work here ({problem}), so weight syncs are slower")
     if rank == 0:
-        print(f"{NOTE}weight transfer: {way}", flush=True)
+        note(f"weight transfer: {way}")
     if way == "plain":
         return plain.sender(job, engines, weights, rank)
 
@@ -48,44 +53,87 @@ def sender(job: PpoJob, engines: list[Any], weights: Weights, rank: int) -> Call
     transfer = WeightTransferTrainerFactory.trainer_init(info, client=client, source=_source(weights))
 
     def send() -> None:
-        transfer.send_weights()
+        client.until_an_engine_fails(transfer.send_weights)
         torch.cuda.empty_cache()  # the engines' cache is about to take the buffers' place
 
     return send
 
 
-class Client:
+class TransferReceiver:
+    """The part of `VllmEngine` that `TransferClient` calls."""
+
+    llm: Any
+    spec: EngineSpec
+
+    def ipc_problems(self, handles: dict[str, tuple]) -> list[str | None]:
+        return call_workers(self.llm, WorkerExtension.ipc_problem, handles)
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        if "rank_offset" in init_info:  # all engines join one NCCL group, and each counts its workers from 0
+            before = self.spec.index * self.spec.job.placement.tensor_parallel
+            init_info = {**init_info, "rank_offset": init_info["rank_offset"] + before}
+        self.llm.init_weight_transfer_engine({"init_info": init_info})
+
+    def start_weight_update(self) -> None:
+        self.llm.start_weight_update()
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self.llm.update_weights({"update_info": update_info})
+
+    def finish_weight_update(self, weight_version: str | None) -> None:
+        self.llm.finish_weight_update(weight_version)
+
+
+class TransferClient:
     """What vLLM's sender calls to reach the engines. Unlike vLLM's own client, it waits with a deadline."""
 
     def __init__(self, engines: list[Any], timeout: float) -> None:
         self.engines, self.timeout = engines, timeout
+        self.outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
-    def call(self, method: str, *args: Any) -> list[Any]:
-        return ray.get(
-            [getattr(engine, method).remote(*args) for engine in self.engines], timeout=self.timeout
-        )
+    def run(self, method: Method[TransferReceiver, P, R], *args: P.args, **named: P.kwargs) -> list[R]:
+        return self.call(method.__name__, *args, **named)
+
+    def call(self, method: str, *args: Any, **named: Any) -> list[Any]:
+        """The untyped form of `run`."""
+        try:
+            calls = [getattr(engine, method).remote(*args, **named) for engine in self.engines]
+            return plain.wait(calls, self.timeout)
+        except Exception as error:
+            self.outcomes.put(error)
+            raise
+
+    def until_an_engine_fails(self, send: Callable[[], None]) -> None:
+        """Runs `send` in a thread, which is abandoned if it waits in a broadcast for a failed engine."""
+
+        def run() -> None:
+            try:
+                send()
+                self.outcomes.put(None)
+            except Exception as error:
+                self.outcomes.put(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        if error := self.outcomes.get():  # each call to the engines has a deadline, and so has the driver
+            raise error
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        self.call("init_weight_transfer_engine", init_info)
+        self.run(TransferReceiver.init_weight_transfer_engine, init_info)
 
     def start_weight_update(self) -> None:
-        self.call("start_weight_update")
+        self.run(TransferReceiver.start_weight_update)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        self.call("update_weights", update_info)
+        self.run(TransferReceiver.update_weights, update_info)
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
-        self.call("finish_weight_update", weight_version)
+        self.run(TransferReceiver.finish_weight_update, weight_version)
 
 
-def gpu_uuid() -> str:
-    return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+def _ipc_problem(client: TransferClient, rank: int) -> str | None:
+    """Has the engines read a few bytes of each learner, and returns the first failure to all ranks.
 
-
-def _ipc_problem(client: Client, rank: int) -> str | None:
-    """Have the engines read a few bytes of each learner. All ranks get the same answer.
-
-    A sync that failed half-way would leave the ranks in different collectives, so this is found out first.
+    A sync that failed half-way would leave the ranks in different collectives, so this is tried first.
     """
     offer: dict[str, tuple] | str
     try:
@@ -100,10 +148,11 @@ def _ipc_problem(client: Client, rank: int) -> str | None:
     problems: list[str | None] = [offer for offer in offers if isinstance(offer, str)]
     if rank == 0 and not problems:
         handles = {uuid: handle for offer in offers for uuid, handle in offer.items()}
-        problems = [problem for found in client.call("ipc_problems", handles) for problem in found]
-    verdict = [next(filter(None, problems), None)]
-    dist.broadcast_object_list(verdict, src=0)
-    return verdict[0]
+        engines = client.run(TransferReceiver.ipc_problems, handles)
+        problems = [problem for workers in engines for problem in workers]
+    first = [next(filter(None, problems), None)]
+    dist.broadcast_object_list(first, src=0)
+    return first[0]
 
 
 def _ipc_info(rank: int) -> Any:
@@ -114,7 +163,7 @@ def _ipc_info(rank: int) -> Any:
 
 
 def _nccl_info(rank: int, workers: int) -> Any:
-    """A group of rank 0 and the engines' workers. The other ranks only gather, and use no address."""
+    """Describes a group of rank 0 and the engines' workers. Other ranks only gather, and use no address."""
     from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
     address = ray.util.get_node_ip_address()
@@ -129,8 +178,8 @@ def _nccl_info(rank: int, workers: int) -> Any:
     )
 
 
-def _source(weights: Weights) -> Any:
-    """vLLM's own source knows neither ZeRO-3 nor LoRA."""
+def _source(weights: SendableWeights) -> Any:
+    """Wraps the weights for vLLM, whose own `WeightSource` handles neither ZeRO-3 nor LoRA."""
     from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 
     class Source(WeightSource):

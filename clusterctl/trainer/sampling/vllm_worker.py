@@ -1,26 +1,25 @@
-"""Methods that vLLM adds to each of its workers, for `LLM.collective_rpc` to call by name."""
+"""Each of vLLM's workers imports this, before it compiles the model. It patches how LoRA is applied."""
 
 from typing import Any
 
-import safetensors.torch
 import torch
-from torch.multiprocessing.reductions import rebuild_cuda_tensor
-from vllm.config import set_current_vllm_config
-from vllm.distributed.weight_transfer.packed_tensor import local_rebuild_args
 
-from clusterctl.trainer.sampling.vllm_transfer import PROBE, gpu_uuid
+from clusterctl.trainer import private
+from clusterctl.trainer.sampling.vllm_rpc import LORA_LAYER, WorkerExtension
+
+__all__ = ["WorkerExtension"]
+
+_round_then_add = private.require("vllm", f"{LORA_LAYER}._apply_sync")
 
 
-class Extension:
-    def load_bucket(self: Any, bucket: bytes) -> None:
-        """The model's own loaders fuse the tensors and keep this worker's part of each."""
-        with set_current_vllm_config(self.vllm_config), torch.no_grad():
-            self.get_model().load_weights(safetensors.torch.load(bucket).items())
+def _add_then_round(layer: Any, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """Matches the learners. vLLM adds LoRA's change to a rounded product, which drops most of a small one."""
+    weight, rows = layer.base_layer.weight, inputs.flatten(0, -2)
+    if weight.dim() != 2:  # a CPU kernel has repacked the weight
+        return _round_then_add(layer, inputs, bias)
+    change = layer._apply_lora_to_output(rows, rows.new_zeros(rows.shape[0], weight.shape[0]))
+    output = torch.addmm(change, rows, weight.T).view(*inputs.shape[:-1], -1)
+    return output if bias is None else output + bias
 
-    def ipc_problem(self: Any, handles: dict[str, tuple]) -> str | None:
-        """Why this worker cannot read its learner's memory. An exception would upset the other workers."""
-        try:
-            arguments = local_rebuild_args(handles, gpu_uuid(), self.device.index)
-            return None if rebuild_cuda_tensor(*arguments).tolist() == PROBE else "it reads the wrong bytes"
-        except Exception as error:
-            return str(error).partition("\n")[0] or repr(error)
+
+private.require("vllm", LORA_LAYER)._apply_sync = _add_then_round

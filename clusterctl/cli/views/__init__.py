@@ -1,0 +1,1 @@
+"""What the verbs draw: tables, the live view, `watch` and the HTML report."""

@@ -1,0 +1,132 @@
+"""What `submit` shows while a job runs, and when it has ended."""
+
+import itertools
+import re
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from clusterctl import console
+from clusterctl.cli.verb import Call
+from clusterctl.cli.views.log_printer import LogPrinter
+from clusterctl.config.job import CommandJob, Job
+from clusterctl.node import files
+from clusterctl.remote import temp_space
+from clusterctl.runfolder import protocol
+from clusterctl.runs.failures import first_cause
+from clusterctl.runs.follow import follow
+from clusterctl.runs.logs import LogReader
+from clusterctl.runs.metrics import MetricsReader, SampleReader, latest
+from clusterctl.runs.runs import Run, Target, warn_of_lost_lines
+
+SAMPLES_SHOWN = 3
+SHOWN = {"reward/mean": "reward", "kl": "KL", "loss": "loss"}
+# Ray puts the actor's name in brackets before what it prints.
+_FOR_USER = re.compile(rf"(\([^)]*\) )?({protocol.NOTE}|{protocol.WARNING})(.*)")
+
+
+class View:
+    """Shows a run's progress: a bar on a terminal, and elsewhere a line for each new step."""
+
+    def __init__(self, target: Target, earlier: Run | None, job: Job) -> None:
+        self.target, self.whole_log = target, isinstance(job, CommandJob)
+        self._before = target.store.remote(files.tree)(earlier.id) if earlier else {}
+        self._log_start = self._before.get(protocol.LOG, [0])[0]
+        self._waiting = ""
+        text = TextColumn("{task.description}", markup=False)
+        self._bar = Progress(
+            SpinnerColumn(), BarColumn(20), text, console=console.out, disable=not console.out.is_terminal
+        )
+        self._task = self._bar.add_task("starting", total=None)
+
+    def follow(self, run: Run) -> Run:
+        self._log = LogReader(self.target.store, run.id, self._log_start)
+        self._metrics = MetricsReader(self.target.store, run.id)
+        if self._before:
+            self._metrics.update()
+        if self.whole_log or not console.out.is_terminal:
+            with LogPrinter() as self._printer:
+                return follow(self.target, run, self._look)
+        with self._bar:
+            return follow(self.target, run, self._look)
+
+    def _look(self, run: Run) -> None:
+        if run.status == protocol.QUEUED and run.message != self._waiting:
+            self._waiting = run.message
+            console.say(f"{run.status}: {run.message}", "yellow")
+        lines = self._log.new(to_end=not run.live)
+        if self.whole_log:
+            self._printer.show(lines)
+            return
+        for line in lines:
+            if not line.repeated and (found := _FOR_USER.fullmatch(console.plain(line.text))):
+                (console.warn if found[2] == protocol.WARNING else console.say)(found[3])
+        before = self._metrics.step
+        if self._metrics.update().step not in (before, 0):
+            self._show_step()
+
+    def _show_step(self) -> None:
+        metrics = self._metrics
+        parts = [f"step {metrics.step}" + (f"/{metrics.steps}" if metrics.steps else "")]
+        parts += [
+            f"{label} {latest(metrics.curves[key]):.3f}"
+            for key, label in SHOWN.items()
+            if key in metrics.curves
+        ]
+        if metrics.seconds_left is not None:
+            parts.append(f"{console.duration(metrics.seconds_left)} left")
+        text = "  ".join(parts)
+        self._bar.update(self._task, description=text, completed=metrics.step, total=metrics.steps)
+        if not console.out.is_terminal:
+            console.say(text)
+
+    def _explain(self, run: Run) -> None:
+        full = temp_space.full_nodes(self.target.api) if self.target.api else []
+        for line in full:
+            console.say(f"A possible cause: {line}", "bold")
+        log = LogReader(self.target.store, run.id, self._log_start)
+        texts = (line.text for line in log.new(to_end=True) if not line.progress)
+        cause = first_cause(itertools.chain(texts, run.message.splitlines()))
+        if not cause or (full and "No space left" in cause.line):
+            return
+        nodes = self.target.api.nodes() if self.target.api else []
+        names = (node.name for node in nodes if (node.ip == cause.ip if cause.ip else node.head))
+        node = next(names, cause.ip or "the head")
+        if cause.advice or cause.ip or cause.line not in run.message:
+            console.say(f"The first error, on {node}: {cause.line}", "bold")
+        if cause.advice:
+            console.say(f"What to change: {cause.advice}")
+
+    def conclude(self, run: Run, call: Call) -> None:
+        """Say how the run ended and what to do next."""
+        warn_of_lost_lines(run)
+        store = self.target.store
+        if run.status != protocol.SUCCEEDED or run.undone:
+            status = f"stays {run.status}" if run.undone else run.status
+            console.fail(f"{run.id} {status}" + (f": {run.message}" if run.message else ""))
+            if run.status != protocol.STOPPED:
+                self._explain(run)
+            console.say(f"The whole log: {call.hint('logs', run.id)}")
+            if not self.whole_log and store.remote(files.tree)(f"{run.id}/{protocol.CHECKPOINTS}"):
+                console.say(f"Go on from its checkpoint: {call.hint('submit', '--resume', run.id)}")
+            return
+        folder = f"{store.root}/{run.id}"
+        fetch = "fetch", run.id, f"runs/{run.id}"
+        if self.whole_log:
+            console.say(f"{run.id} {run.status}. Its folder is {folder} on the head", "green")
+            console.say(f"Fetch it with: {call.hint(*fetch)}")
+            return
+        _show_samples(SampleReader(store, run.id).update())
+        console.say(f"{run.id} {run.status}. The model is in {folder}/{protocol.MODEL} on the head", "green")
+        console.say(f"Fetch it with: {call.hint(*fetch, '--only', protocol.MODEL)}")
+
+
+def _show_samples(samples: SampleReader) -> None:
+    """Print responses from the first and the last step. With an evaluation, their prompts are the same."""
+    split = "eval" if "eval" in samples.first else "train"
+    if split not in samples.first:
+        return
+    for title, groups in (("Before", samples.first), ("After", samples.last)):
+        console.say(f"{title} (step {groups[split][0].step})", "bold")
+        for sample in groups[split][:SAMPLES_SHOWN]:
+            prompt, response = (" ".join(text.split()) for text in (sample.prompt, sample.response))
+            console.say(f"  {sample.reward or 0:5.2f}  {prompt[-60:]} -> {response[:100]}")

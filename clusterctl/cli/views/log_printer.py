@@ -1,0 +1,37 @@
+"""Prints a run's log. On a terminal a progress bar is redrawn in place; elsewhere each update is a line."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from rich.cells import set_cell_size
+
+from clusterctl import console
+from clusterctl.runs.logs import Line
+
+ERASE_LINE = "\r\x1b[K"
+
+
+class LogPrinter:
+    def __init__(self) -> None:
+        self._file = console.out.file  # rich would take 50 times as long for each line
+        self._redraws = self._file.isatty() and not console.out.is_dumb_terminal
+        self._in_bar = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._in_bar:
+            print(file=self._file, flush=True)
+
+    def show(self, lines: Iterable[Line]) -> None:
+        width = console.out.width - 1  # an update that wrapped could not be erased
+        for line in lines:
+            text = console.plain(line.text)
+            if self._redraws:
+                drawn = set_cell_size(text.expandtabs(), width).rstrip() if line.progress else f"{text}\n"
+                self._file.write(ERASE_LINE * self._in_bar + drawn)
+                self._in_bar = line.progress
+            elif not line.repeated:
+                self._file.write(f"{text}\n")
+        self._file.flush()

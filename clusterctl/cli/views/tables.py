@@ -1,0 +1,80 @@
+"""Tables of nodes and runs."""
+
+import time
+
+from rich.text import Text
+
+from clusterctl import console
+from clusterctl.cluster.checks import Finding
+from clusterctl.cluster.doctor import Report, fold
+from clusterctl.cluster.status import Status
+from clusterctl.runs.runs import Run
+
+_COLOURS = {"alive": "green", "SUCCEEDED": "green", "RUNNING": "cyan", "FAILED": "red", "dead": "red"}
+_COLOURS |= {"ok": "green", "fail": "red", "BLOCKED": "red"}
+MATRIX_NODES = 12  # more do not fit a terminal; --json has them all
+
+
+def state(word: str) -> Text:
+    return Text(word, _COLOURS.get(word, "yellow"))
+
+
+def status(found: Status) -> None:
+    rows: list[list[str | Text]] = []
+    for node in found.nodes:
+        left = dict(node.resources)
+        amounts = [f"{left.pop(key, 0):g}" if node.resources else "" for key in ("CPU", "GPU")]
+        memory = left.pop("memory", 0) + left.pop("object_store_memory", 0)
+        other = ", ".join(f"{key}={amount:g}" for key, amount in left.items())
+        name = f"{node.name} (head)" if node.head else node.name
+        size = f"{memory / 2**30:.0f} GiB" if memory else ""
+        rows.append([name, node.ip or "", state(node.state), *amounts, size, other])
+    if rows:
+        header = ["NODE", "IP", "STATE", "CPUS", "GPUS", "MEMORY"] + ["OTHER"] * any(row[-1] for row in rows)
+        console.table(header, [row[: len(header)] for row in rows])
+    for job in found.jobs:
+        console.say(f"job {job['id']}: {job['status']}")
+    if found.problem:
+        console.fail(found.problem)
+
+
+def runs(found: list[Run]) -> None:
+    if not found:
+        return console.say("No runs yet")
+    rows: list[list[str | Text]] = []
+    for run in found:
+        ended = run.ended or (time.time() if run.live else None)
+        took = console.duration(max(0, ended - run.started)) if ended else ""
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started)) if run.started else ""
+        lost = f"{run.lost_lines} lines of its log were lost" if run.lost_lines else ""
+        note = run.message.partition("\n")[0] or lost or " ".join(run.settings)
+        rows.append([run.id, state(run.status), started, took, note[:80]])
+    console.table(["ID", "STATUS", "STARTED", "TIME", "NOTE"], rows)
+
+
+def findings(report: Report) -> None:
+    """A line for each check that passed, the links, and then what needs attention."""
+    passed: dict[str, list[Finding]] = {}
+    for finding in report.checks:
+        if finding.level == "ok":
+            passed.setdefault(finding.name, []).append(finding)
+    rows: list[list[str | Text]] = []
+    for name, found in passed.items():
+        detail = found[0].detail if len(fold(found)) == 1 else f"{found[0].node}: {found[0].detail}"
+        rows.append([state("ok"), name, str(len({finding.node for finding in found})), detail])
+    if rows:
+        console.table(["", "CHECK", "NODES", "FOUND"], rows)
+    if 1 < len(report.links) <= MATRIX_NODES:
+        console.say("")
+        rows = []
+        for name, links in report.links.items():
+            cells = (links.get(target, "-") for target in report.links)
+            rows.append([name, *(state(cell) if cell in _COLOURS else cell for cell in cells)])
+        console.table(["FROM \\ TO", *report.links], rows)
+    warnings, failures = ([one for one in report.checks if one.level == level] for level in ("warn", "fail"))
+    for nodes, finding in fold(warnings + failures):
+        detail = console.plain(f" {nodes}: {finding.detail}")
+        console.out.print(Text.assemble("\n", state(finding.level), detail))
+        console.say(f"     fix: {finding.fix}" if finding.fix else "")
+    counts = console.count(len(failures), "failure"), console.count(len(warnings), "warning")
+    console.say("\n" + ", ".join(counts), "bold")

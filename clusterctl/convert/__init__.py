@@ -1,0 +1,1 @@
+"""Other tools' formats: launch scripts become jobs, and inventories become KubeRay manifests."""

@@ -1,0 +1,1 @@
+"""Data files, prompts and hubs, for the planner and for every trainer."""

@@ -1,0 +1,65 @@
+"""Loads a job, and checks all that can be checked without a cluster."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clusterctl.config.load import override, validate
+from clusterctl.engines import JobEngine, engine_of
+from clusterctl.errors import BadInput
+from clusterctl.jobs import inputs, pack
+from clusterctl.remote import job_package
+
+
+@dataclass(frozen=True)
+class LoadedJob:
+    place: str  # names the job in messages: its file, or the run that it came from
+    engine: JobEngine
+    shipment: pack.JobFiles
+    package: bytes
+    settings: list[str]
+    model: tuple[str, Path | None]  # as the user named it, and its folder on this machine
+    problems: list[str]  # found in the job's files
+    recalled: Path | None = None  # the local copy of the last attempt's files, for a resume with no job file
+    warnings: list[str] = field(default_factory=list)  # about the job's files
+
+
+def make(
+    document: dict[str, Any],
+    settings: Sequence[str],
+    folder: Path,
+    place: str,
+    inputs_dir: str | None = None,
+    ship: bool = True,
+) -> LoadedJob:
+    """Paths count from `folder`. Without `ship`, nothing is packed, and a missing file is no error."""
+    for setting in settings:
+        override(document, setting)
+    engine = engine_of(document, place)
+    job = validate(engine.model, document, f"{place} with --set" if settings else place)
+    model = job.model.path if hasattr(job, "model") else ""
+    with about(place):
+        problems, warnings = inputs.check(job, folder)
+        try:
+            gathered = pack.gather(job, folder, inputs_dir)
+        except BadInput as error:
+            if ship:
+                raise
+            gathered, problems = pack.JobFiles(job), [str(error), *problems]
+        package = job_package.archive(gathered.files) if ship else b""
+    local_model = inputs.local(model, folder)
+    return LoadedJob(
+        place, engine, gathered, package, list(settings), (model, local_model), problems, None, warnings
+    )
+
+
+@contextlib.contextmanager
+def about(place: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{place}: {error}") from None
+    except OSError as error:
+        raise BadInput(f"{place}: cannot read {error.filename}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""`plan`: whether a job fits a cluster, before any GPU is taken."""

@@ -1,0 +1,88 @@
+"""Reads a running cluster's capacity from Ray."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from clusterctl.config.inventory import Inventory
+from clusterctl.engines.base import Capacity
+from clusterctl.jobs.planning.capacity import ClusterCapacity, some
+from clusterctl.node import files
+from clusterctl.remote.ray_api import RayApi, RayNode
+from clusterctl.runfolder import protocol
+from clusterctl.runner import versions
+from clusterctl.runs.runs import Run, Target
+from clusterctl.runs.store import RayStore, Store
+
+
+def live(target: Target, resume: Run | None = None) -> ClusterCapacity:
+    inventory, api = target.inventory, target.live_api
+    assert inventory
+    listed = [node for node in api.nodes() if node.alive]
+    latest = {(node.name, node.id if node.name == node.ip else ""): node for node in listed}
+    names = {inventory.declared_ip(name): name for name in inventory.nodes}
+    alive = [replace(node, name=names.get(node.name, node.name)) for node in latest.values()]
+    alive.sort(key=lambda node: (not node.head, len(node.name), node.name))
+    sizes = {name: node.gpu_memory for name, node in inventory.nodes.items()}
+    unsized = any(node.resources.get("GPU") and not sizes.get(node.name) for node in alive)
+    seen = _gpu_memory(api, inventory, alive) if unsized else {}
+    held = _held(api)
+    nodes = [_capacity(node, {}, sizes.get(node.name) or seen.get(node.id)) for node in alive]
+    free = [_capacity(node, held[node.id], None) for node in alive]
+    absent = [name for name in inventory.nodes if name not in {node.name for node in alive}]
+    warnings = [f"not alive, so not counted: {some(absent)}"] if absent and inventory.managed else []
+    if amd := [node.name for node in alive if node.resources.get("GPU") and _is_amd(node)]:
+        warnings.append(f"{some(amd)}: the GPUs are AMD's, which clusterctl does not support")
+    disk = partial(_disk, target.store, resume)
+    return ClusterCapacity(inventory, nodes, free, partial(_installed, api), warnings, disk)
+
+
+def _disk(store: Store, resume: Run | None) -> int:
+    """The free bytes for run folders. A resumed run's checkpoints count as free, since it replaces them."""
+    held = store.remote(files.tree)(f"{resume.id}/{protocol.CHECKPOINTS}") if resume else {}
+    return store.remote(files.free_bytes)("") + sum(size for size, _ in held.values())
+
+
+def _installed(api: RayApi, package: str) -> str | None:
+    """The package's version in the head's runtime: "" if it does not say, None if it is not there."""
+    return RayStore(api, "").ask(f"{versions.__name__} {package}", versions.REPLY, f"look for {package}")
+
+
+def _capacity(node: RayNode, held: Mapping[str, float], gpu_memory: int | None) -> Capacity:
+    left = {name: max(0, amount - held.get(name, 0)) for name, amount in node.resources.items()}
+    memory = int(left.get("memory", 0) + left.get("object_store_memory", 0)) or None
+    cpus, gpus = left.pop("CPU", 0), left.pop("GPU", 0)
+    return Capacity(node.name, cpus, gpus, left, node.labels, gpu_memory, memory, node.head)
+
+
+def _held(api: RayApi) -> dict[str, Counter[str]]:
+    """The resources in use, by node. Those of an actor in a placement group have the group's own names."""
+    held: dict[str, Counter[str]] = defaultdict(Counter)
+    for group in api.state("placement_groups"):
+        for bundle in group["bundles"] if group["state"] == "CREATED" else ():
+            held[bundle["node_id"]].update(bundle["unit_resources"])
+    for actor in api.state("actors"):
+        if actor["state"] == "ALIVE":
+            held[actor["node_id"]].update(actor["required_resources"] or {})
+    return held
+
+
+def _is_amd(node: RayNode) -> bool:
+    return any(name.startswith("accelerator_type:AMD") for name in node.resources)
+
+
+def _gpu_memory(api: RayApi, inventory: Inventory, alive: list[RayNode]) -> dict[str, int]:
+    """The memory of each node's smallest GPU. Ray's agent reports all GPUs, also those not given to Ray."""
+    read = {node["raylet"]["nodeId"]: node.get("gpus") for node in api.node_summaries() if "raylet" in node}
+    found = {}
+    for node in alive:
+        listed = inventory.nodes[node.name].gpus if node.name in inventory.nodes else None
+        sizes = [
+            int(gpu.get("memoryTotal") or 0) << 20
+            for gpu in read.get(node.id) or []
+            if not isinstance(listed, list) or gpu.get("index") in listed
+        ]
+        if largest := sorted(sizes, reverse=True)[: int(node.resources.get("GPU", 0))]:
+            found[node.id] = largest[-1]
+    return found

@@ -1,0 +1,221 @@
+"""Plans a job: where its roles go, and all that can be known to go wrong before a GPU is taken."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from functools import partial, reduce
+from typing import Any
+
+from clusterctl.config import architecture
+from clusterctl.config.external import ExternalJob, SftJob
+from clusterctl.config.job import Job
+from clusterctl.config.load import validate
+from clusterctl.config.ppo import PpoJob
+from clusterctl.config.sources import ON_NODE, SHIPPED
+from clusterctl.data.model_files import Unknown
+from clusterctl.engines import DRIVER, external, placement
+from clusterctl.engines.base import Settings
+from clusterctl.engines.memory import Shape
+from clusterctl.engines.openrlhf import options as openrlhf_options
+from clusterctl.engines.verl import options as verl_options
+from clusterctl.jobs.load import LoadedJob, about
+from clusterctl.jobs.planning.capacity import ClusterCapacity
+from clusterctl.jobs.planning.fit import Plan, judge, size, smallest_change
+from clusterctl.jobs.planning.model_shape import ModelFiles
+
+MEMORY_MOVES = ("train.zero_stage", "train.offload", "placement.tensor_parallel")
+MAX_MOVES = 4
+SAMPLERS = {"sglang": "sglang", "trtllm": "tensorrt_llm"}  # verl's names, and their packages
+
+
+def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False) -> Plan:
+    """`online` lets it ask the model's hub for its config."""
+    job, files = draft.shipment.job, ModelFiles(*draft.model, online)
+    shape, unknown = shape_of(files)
+    with about(draft.place):
+        plan = _attempt(draft, survey, shape, {})
+    if not plan.fits or plan.tight:
+        better = smallest_change(partial(_attempt, draft, survey, shape), _rounds(job, plan))
+        if better and (not plan.fits or not better.tight):
+            given = external.given(job)
+            left_to_planner = all(key.startswith("placement.") and key not in given for key in better.change)
+            plan.offer(better)
+            better.change = {}
+            plan = better if left_to_planner else plan
+    assert plan.launch
+    plan.notes = draft.shipment.notes + plan.launch.notes
+    plan.warnings += unknown if plan.devices else []
+    of_layout = len(plan.problems)
+    plan.problems += draft.problems
+    plan.warnings += draft.warnings
+    _check_model(plan, job, files)
+    _check_checkpoints(plan, job)
+    _check_disk(plan)
+    _check_values(plan, job)
+    other_version = _check_runtime(plan, job, draft.engine.version)
+    _check_options(plan, job, other_version)
+    if len(plan.problems) > of_layout:
+        plan.change, plan.doubt = plan.change if of_layout else {}, "it mends only the layout and the batches"
+    return plan
+
+
+def shape_of(files: ModelFiles) -> tuple[Shape | None, list[str]]:
+    """The model's shape, or a warning."""
+    try:
+        return files.shape() if files.source else None, []
+    except Unknown as reason:
+        return None, [f"memory is not estimated, since the config of {files.source} cannot be had: {reason}"]
+
+
+def _attempt(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, settings: Settings) -> Plan:
+    """The plan with `settings` applied. Its `change` spells out those that the planner chose."""
+    job = draft.shipment.job
+    changed = _changed(job, settings) if settings else job
+    launch = draft.engine.prepare(changed, survey.nodes)
+    plan = judge(launch.demand, survey, shape)
+    chosen = {key: _value(launch.job, key) if value is None else value for key, value in settings.items()}
+    plan.launch = launch
+    plan.change = {key: value for key, value in chosen.items() if value != _value(job, key)}
+    return plan
+
+
+def _changed(job: Job, settings: Settings) -> Job:
+    document = job.model_dump(exclude_unset=True)
+    for key, value in settings.items():
+        table, name = key.split(".", 1)
+        document.setdefault(table, {}).pop(name, None)
+        document[table] |= {} if value is None else {name: value}
+    return validate(type(job), document, "")
+
+
+def _value(job: Job, key: str) -> Any:
+    table, name = key.split(".", 1)
+    section = getattr(job, table)
+    return section.get(name) if isinstance(section, dict) else getattr(section, name)
+
+
+def _rounds(job: Job, plan: Plan) -> Iterator[Iterator[Settings]]:
+    """Yields the changes to try: single moves first, then pairs of them, and so on."""
+    moves: list[Settings] = [*plan.demand.batches.nearest()] if plan.demand.batches else []
+    for move in plan.demand.moves:
+        key, value = next(iter(move.items()))
+        if value is None or (value != _value(job, key) and (plan.shape or key not in MEMORY_MOVES)):
+            moves.append(move)
+    for length in range(1, MAX_MOVES + 1):
+        together = itertools.combinations(moves, length)
+        merged = ((reduce(dict.__or__, some), sum(map(len, some))) for some in together)
+        yield (settings for settings, keys in merged if len(settings) == keys)
+
+
+def _check_model(plan: Plan, job: Job, files: ModelFiles) -> None:
+    """If a file is out of reach here, the cluster repeats its check, still before any GPU is taken."""
+    with contextlib.suppress(Unknown):
+        if isinstance(job, PpoJob) and (reason := architecture.untrainable(files.config())):
+            plan.problems.append(f"model.path: the built-in trainer cannot train {files.source}: {reason}")
+    with contextlib.suppress(Unknown):
+        if isinstance(job, PpoJob | SftJob) and job.data.template == "chat" and not files.has_chat_template():
+            plan.problems.append(
+                f'data.template is "chat", but {files.source} has no chat template; use an instruct model, '
+                'or a text template such as "Question: {prompt}\\nAnswer:"'
+            )
+
+
+def _check_checkpoints(plan: Plan, job: Job) -> None:
+    """The built-in trainer sends its state to the driver. In the others, every rank writes its own."""
+    if plan.survey.inventory.cluster.storage or not isinstance(job, PpoJob | SftJob):
+        return
+    others = [node for node in plan.survey.nodes if not node.head]
+    fix = "set cluster.storage in the inventory to a folder that all nodes share"
+    if isinstance(job, ExternalJob):
+        saves = plan.demand.workload and (job.checkpoint.every or job.checkpoint.score)
+        if saves and any(node.devices for node in others):
+            asked = "every" in job.checkpoint.model_fields_set
+            (plan.problems if asked else plan.warnings).append(
+                f"{job.engine} writes checkpoints on each rank's own node, where a resume may not find them "
+                f"and would start from step 0; {fix}, or checkpoint.every to 0"
+            )
+    elif any(claim.roles == (DRIVER,) and placement.room(claim, others) for claim in plan.demand.claims):
+        plan.warnings.append(
+            f"checkpoints stay on the driver's node until it ends, and are lost with it; {fix}"
+        )
+
+
+def _check_options(plan: Plan, job: Job, other_version: bool) -> None:
+    """Another version of the trainer may have other options, so there a fault is only a warning."""
+    if not isinstance(job, ExternalJob):
+        return
+    if job.engine == "verl":
+        faults = verl_options.problems(plan.demand.options, "VERL_USE_EXTERNAL_MODULES" in job.env)
+    else:
+        faults = openrlhf_options.problems(plan.demand.options, isinstance(job, SftJob), "extra.")
+    faults = ["extra." * (fault.partition(" ")[0] in job.extra) + fault for fault in faults]
+    (plan.warnings if other_version else plan.problems).extend(faults)
+
+
+def _check_values(plan: Plan, job: Job) -> None:
+    """Finds what `import` could not fill in. A path on the nodes may really hold a $."""
+    if not isinstance(job, PpoJob | SftJob):
+        return
+    reward = getattr(job, "reward", None)
+    values: list[tuple[str, Any]] = [
+        ("model.path", job.model.path),
+        *(("data.train", source) for source in job.data.sources),
+    ]
+    values += [("data.eval", job.data.eval), ("reward.model", reward and reward.model)]
+    values += [("reward.url", reward and reward.url), ("reward.function", reward and reward.function)]
+    values += [(f"extra.{name}", value) for name, value in getattr(job, "extra", {}).items()]
+    for key, value in values:
+        if external.unresolved(key, value) and (key.startswith("extra.") or not value.startswith(SHIPPED)):
+            on_node = not key.startswith("extra.") and value.startswith(ON_NODE)
+            (plan.warnings if on_node else plan.problems).append(
+                f"{key} is {value}, which no shell will fill in; write its value"
+            )
+
+
+def _check_disk(plan: Plan) -> None:
+    if not plan.disk_needed or not plan.survey.disk:
+        return
+    plan.disk_free = plan.survey.disk()
+    if plan.disk_needed > plan.disk_free:
+        plan.warnings.append(
+            f"by the estimate, checkpoints and models take {size(plan.disk_needed)}, and "
+            f"{plan.survey.inventory.runs_dir} has {size(plan.disk_free)} free; delete runs with "
+            "`clusterctl rm`, lower checkpoint.keep, or set cluster.storage to a larger disk"
+        )
+
+
+def _check_runtime(plan: Plan, job: Job, known: str | None) -> bool:
+    """Returns whether the job may get another version of its trainer than `known`."""
+    if not isinstance(job, PpoJob | SftJob) or job.pip:
+        return any(getattr(job, "engine", "") in line.lower() for line in job.pip)
+    engine, installed, runtime = job.engine, plan.survey.installed, plan.survey.inventory.runtime
+    fix = f'set [runtime] preset = "{engine}" in {plan.survey.inventory.path}, and run `clusterctl up`'
+    _check_sampler(plan)
+    if installed and known:
+        version = installed(engine)
+        if version is None:
+            plan.problems.append(f"the cluster's runtime has no {engine}; {fix}")
+        elif version != known:
+            plan.warnings.append(
+                f"the runtime has {engine} {version or 'of an unknown version'}, and these options are those "
+                f"of {known}; they change between releases"
+            )
+            return True
+    elif runtime.preset not in (None, engine) and not runtime.packages:
+        plan.problems.append(
+            f'engine is "{engine}", but the cluster runs the preset "{runtime.preset}"; {fix}'
+        )
+    return False
+
+
+def _check_sampler(plan: Plan) -> None:
+    """verl can sample with other engines than vLLM, but its preset has none of them."""
+    installed, runtime = plan.survey.installed, plan.survey.inventory.runtime
+    for name, value in plan.demand.options.items():
+        package = name.endswith("rollout.name") and SAMPLERS.get(str(value))
+        if package and not (installed and installed(package) is not None):
+            lacking = installed or (runtime.preset and not runtime.packages)
+            (plan.problems if lacking else plan.warnings).append(
+                f"extra.{name} is {value}, which the preset verl does not install; set it to vllm, or add "
+                f"{package} to the runtime"
+            )

@@ -1,0 +1,174 @@
+"""The typed records that the control side and a node exchange. They are sent and stored as plain JSON."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict
+
+if TYPE_CHECKING:  # Python 3.8 lacks it, and never evaluates these annotations
+    from typing import NotRequired
+
+
+class ContainerSpec(TypedDict):
+    cluster: str
+    image: str  # this key and the next three are those of the inventory's [runtime]
+    tool: str | None
+    mounts: list[str]
+    options: list[str]
+    folders: list[str]  # where runs are kept
+    gpus: int | list[int] | None
+    npus: int | list[int] | None
+    id: NotRequired[str | None]  # the image's ID on this node
+
+
+class RuntimeSpec(TypedDict):
+    """How to run the Python that has Ray: the arguments of `runtime.resolve`."""
+
+    python: str | None
+    activate: str | None
+    env: dict[str, str]
+    container: NotRequired[ContainerSpec]
+
+
+class NodeSpec(TypedDict):
+    """The settings with which a supervisor starts Ray. It keeps them in spec.json."""
+
+    cluster: str
+    node: str
+    head: bool
+    ip: str
+    head_ip: str
+    runs: str | None  # the folder of runs, on the head
+    arguments: list[str]  # for `ray start`
+    runtime: RuntimeSpec
+    port: NotRequired[int]  # the head's; 0 lets the head choose
+    dashboard_port: NotRequired[int]
+    format: NotRequired[int]
+
+
+class ServiceState(TypedDict, total=False):
+    """The state of a node's Ray. The supervisor keeps the keys before `running` in state.json."""
+
+    format: int
+    phase: str  # down, starting, healthy, restarting, failed; or unsupervised, if only Ray is left
+    supervisor: str | None  # a process, as `procs.identity` names it
+    ray: str | None
+    agent_port: int
+    proven: bool  # Ray has been healthy with these settings before
+    cause: str  # of the last failure
+    restarts: int
+    running: bool
+    spec: NodeSpec
+    token: str | None  # only from `service.access`
+    log_path: str  # only from `service.wait`, as is `log`
+    log: str
+
+
+class Interface(TypedDict):
+    name: str
+    ip: str
+    prefix: int
+    speed: int  # Mbit/s; 0 if the driver does not say
+    mtu: int
+    up: bool
+
+
+class Card(TypedDict):
+    index: int
+    uuid: str
+    memory: int  # bytes; 0 if the driver does not say
+    name: str
+    capability: float | None
+    mig: bool
+
+
+class GpuFacts(TypedDict):
+    cards: list[Card]  # NVIDIA's GPUs
+    driver: str
+    fault: str  # why nvidia-smi failed, if it did
+    on_bus: int  # the number of NVIDIA GPUs on the PCI bus
+    amd: int  # the number of AMD GPUs
+
+
+# The compilers' paths, whether Python.h exists, and nvcc's CUDA release.
+Toolchain = TypedDict(
+    "Toolchain",
+    {"c": "str | None", "c++": "str | None", "headers": bool, "nvcc": str, "cuda": "str | None"},
+    total=False,
+)
+
+
+class NodeFacts(TypedDict, total=False):
+    # From `facts.brief`:
+    machine: str  # the kernel's boot ID, then the network namespace
+    interfaces: list[Interface]
+    service: ServiceState
+    # Added by `facts.gather`:
+    hostname: str
+    ssh_ip: str | None
+    cpus: int
+    memory: int
+    gpus: list[Card]
+    driver: str
+    gpu_survey: GpuFacts
+    npus: int
+    starts_at_boot: bool
+    versions: dict[str, str]  # of the runtime's Python, packages and CUDA
+    runtime_error: str
+    # From `health.gather`:
+    proxies: list[str]
+    no_proxy: str
+    compiler: str | None
+    tools: Toolchain
+    gpu_users: list[dict[str, Any]]
+    free: dict[str, int]  # bytes, by folder
+    free_memory: int | None
+    open_files: int
+    locked_memory: int
+    rdma: bool
+    logind: dict[str, bool]
+
+
+class File(TypedDict):
+    name: str
+    url: str
+    sha256: str | None  # None if the index gives none, until the file is downloaded
+    size: int
+    login: NotRequired[str | None]  # an Authorization header, which never leaves the laptop
+
+
+class Interpreter(TypedDict, total=False):
+    version: str
+    path: str
+    headers: bool
+    archive: File  # in place of `path`, for a Python that is sent to the nodes
+
+
+class NodePlatform(TypedDict, total=False):
+    """The facts that decide which wheels fit a node. The control side adds the last three keys."""
+
+    arch: str
+    glibc: str
+    driver: int  # the major version of NVIDIA's; 0 with no GPU
+    pythons: list[Interpreter]
+    installed: dict[str, tuple[str, list[str]]]  # each package's version and requirements
+    capabilities: tuple[float, ...]
+    tools: Toolchain
+    env: dict[str, str]
+
+
+class InstallSet(TypedDict):
+    python: Interpreter
+    uv: File
+    wheels: list[File]
+    toolkit: NotRequired[list[File]]  # the wheels of CUDA's compiler; see toolchain.py
+
+
+class Lock(InstallSet):
+    """Everything that an environment is built from, kept in its lock.json."""
+
+    name: str  # the environment's folder
+    wish: str  # a digest of the requirements that the inventory asked for
+    arch: str  # this key and the next two are the least that a node must have
+    glibc: str
+    driver: int
+    format: NotRequired[int]

@@ -1,0 +1,39 @@
+"""Sends over SSH what must not or cannot go through Ray: secrets, and files above its upload limit."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from clusterctl.config.job import Job
+from clusterctl.node import files, ray_packages
+from clusterctl.remote.fleet import Failures, each, failed
+from clusterctl.remote.host import Host
+from clusterctl.remote.transfer import send
+
+
+@dataclass(frozen=True)
+class Uploader:
+    hosts: Callable[[], list[Host]]  # logs in to every node
+    supply: Callable[[Job], None]  # sends the job's hub models to nodes that cannot get them
+    secrets_dir: str  # this and the next are the same path on every node
+    inputs_dir: str
+    reachable: Callable[[], tuple[dict[str, Host], Failures]] | None = None  # `hosts`, less those that fail
+
+    def send_secrets(self, run_id: str, secrets: dict[str, str]) -> str:
+        """Stores the secrets on every node, and returns their path. A resume passes its submission ID."""
+        path = f"{self.secrets_dir}/{run_id}.json"
+        data = json.dumps({"format": 1, "secrets": secrets}).encode()
+        if failures := each(self.hosts(), lambda host: host.remote(files.write)(path, data, parents=True))[1]:
+            raise failed(failures, "cannot store the job's secrets:")
+        return path
+
+    def delete_run(self, cluster: str, run_id: str, folder: str | None) -> Failures:
+        """Deletes what a run has left on the nodes. Returns the nodes on which that failed."""
+        hosts, failures = self.reachable() if self.reachable else ({}, {})
+        delete = ray_packages.delete_run
+        return failures | each(hosts.values(), lambda host: host.remote(delete)(cluster, run_id, folder))[1]
+
+    def send_files(self, local: Path | dict[str, Path], remote: str) -> None:
+        if failures := send(self.hosts(), local, remote)[1]:
+            raise failed(failures, f"cannot copy to {remote}:")

@@ -1,0 +1,165 @@
+"""Finds the final answer of a text.
+
+math-verify can search a text too, but it takes the 5 of "To answer this, add 5 and 13: 18", and it reads
+two prices as a formula.
+"""
+
+import re
+
+from clusterctl.rewards.math_notation import (
+    CURRENCY,
+    EVASION,
+    FORMULA,
+    FRACTIONS,
+    FUNCTIONS,
+    NUMBER,
+    SCALES,
+    TEXT,
+    UNITS,
+    is_product,
+    tidy,
+)
+
+_MINUS = r"(?:(?<![\w)])-)?"  # not the dash of "3-5"
+_FRACTION = rf"{_MINUS}(?:{CURRENCY})?(?:\d+ )?\d+/\d+(?![.,]?\d)"
+_AMOUNT = rf"{_MINUS}(?:{CURRENCY})?{_MINUS}(?:{NUMBER})(?:[eE][-+]?\d{{1,3}}\b)?(?: ?\\?%)?"
+_LAST_QUANTITY = re.compile(rf"(?:{_FRACTION}|{_AMOUNT})(?=(?P<rest>\D*)$)")
+# What a last number cannot be taken out of: LaTeX, a power, a base, a product, a time or a pair.
+_SYMBOLIC = re.compile(
+    rf"{FORMULA}|\\[a-zA-Z]|[\^_]|\b(?:{FUNCTIONS})\b|\d(?![mgL]\b)[a-zA-Z]\b"
+    r"|\d:\d|[(\[]-?[\d.]+, *-?[\d.]+[)\]]$"
+)
+
+_HASHES = re.compile(r"####(?!#)\s*(.+)")
+_HEADING = re.compile(r"[^\w\\]*(?:\d+[.):] +\D|[^\W\d]{2})")  # Markdown's "#### Step 2" and "#### 2. Add"
+_TAGGED = re.compile(r"(?is)(?:<answer>|^)((?:(?!</?answer>).)*)</answer>")  # a prompt may have opened it
+_ANNOUNCEMENT = re.compile(r"(?i)answer(?: is\b|\*?\s*:)[\s:*]*")
+_WHOLE = rf"{FORMULA}|\\begin\{{(?s:.{{1,1000}}?)\\end\{{\w+\}}|{TEXT}"  # no line or word ends within these
+_SENTENCE = re.compile(rf"(?:[A-J]\. (?=[-\d$\\]))?(?:{_WHOLE}|(?!\.\s|</\w+>).)*")
+_ASIDE = re.compile(r"(?<=\S)[ ,(]+(?:because|since|which|where|as|so)\b.*|(?<=\d) \([^a-zA-Z\\()]*\)\.?$")
+_CHOICE = re.compile(r"(?i:option |choice )?(?:\([A-J]\)|[A-J][.):])\s|(?i:option|choice) \(?[A-J]\b")
+_TOKEN = re.compile(rf"{_WHOLE}|\\[a-zA-Z]+|(?P<word>[^\W\d_]+(?:['\u2019][a-z]+)?|\n|\.\s|[?;\u3002])|.")
+_OPERATOR = r"(?:[+=^_/{}]| - )"
+_JOINS = r"(?:and|or|to)"
+_PUNCTUATION = ' \t\r,.:;*"([/-\u2013\u2014'
+
+
+def expected_answer(cell: str) -> str:
+    """Return the answer that stands alone, or is marked in a worked solution."""
+    cell = tidy(cell)
+    marked = _HASHES.findall(cell)
+    return (marked[-1] if marked else _boxed(cell) or (_TAGGED.findall(cell) or [cell])[-1]).strip()
+
+
+def final_answer(response: str, expects_number: bool) -> str:
+    """Return the last `<answer>`, box, `####` line, "answer is" or quantity, in that order."""
+    text = tidy(response)
+    tags = [tag for tag in _TAGGED.finditer(text) if tag[1].strip()]
+    if tags and not _boxed(text[tags[-1].end() :]):
+        text = tags[-1][1].strip()
+    if boxed := _boxed(text):
+        return boxed
+    hashes = _HASHES.findall(text)
+    if marked := [line for line in hashes if not _HEADING.match(line)]:
+        line = _sentence(marked[-1])
+    elif announcements := [*_ANNOUNCEMENT.finditer(text)]:
+        last = announcements[-1]
+        line = _sentence(text[last.end() :])
+        line = line if ":" in last[0] else line.removesuffix("!")
+        text = text[last.end() :] if ":" in last[0] or len(line) == 1 else text
+    elif _sentence(text) == text.removesuffix(".") and (tags or _CHOICE.match(text) or _is_formula(text)):
+        line = text
+    else:
+        return _last_quantity(text) or (hashes or [text])[-1]
+    line = _ASIDE.sub("", line).strip()
+    return _stated(line) or (expects_number and _last_quantity(text)) or line
+
+
+def _boxed(text: str) -> str | None:
+    """Return the content of the last \\boxed{} that is closed and not empty."""
+    for box in reversed(list(re.finditer(r"\\(?:boxed|fbox)\s*\{", text))):
+        depth = 1
+        for brace in re.compile(r"(?<!\\)[{}]").finditer(text, box.end()):
+            depth += 1 if brace[0] == "{" else -1
+            if depth == 0:
+                if content := text[box.end() : brace.start()].strip():
+                    return content
+                break
+    return None
+
+
+def _sentence(text: str) -> str:
+    found = _SENTENCE.match(text)
+    return found[0].strip().removesuffix(".") if found else ""
+
+
+def _is_formula(text: str) -> bool:
+    return _formulas(text) == [text.removesuffix(".")] and "<<" not in text
+
+
+def _stated(line: str) -> str | None:
+    """Return the answer in a line that gives one: the result of its calculation, or its first formula."""
+    formulas = _formulas(line)
+    hedges = len(formulas) > 1 and re.search(r"\bor\b", line)
+    if hedges or EVASION.search(line) or _CHOICE.match(line):
+        return line
+    return next(iter([formula for formula in formulas if "=" in formula][-1:] or formulas), None)
+
+
+def _last_quantity(text: str) -> str | None:
+    for formula in reversed(_formulas(text)):
+        formula = (
+            re.split(r">>|[:,] (?![^()]*[)\]])| and | or ", formula)[-1] if "$" not in formula else formula
+        )
+        if not re.search(r"[\d\\]", formula):
+            continue
+        if delimited := [found[0] for found in re.finditer(FORMULA, formula) if formula.endswith(found[0])]:
+            return delimited[0]
+        last = _LAST_QUANTITY.search(formula)
+        return (
+            formula
+            if not last or _SYMBOLIC.search(formula)
+            else last[0] + re.sub(r"^[mgL]\b|[)\]!\"']", "", last["rest"])
+        )
+    return None
+
+
+def _formulas(text: str) -> list[str]:
+    """Return the stretches of mathematics between a text's words, each with its unit."""
+    stretches = [""]
+    for token in _TOKEN.finditer(text):
+        if token["word"] and not _belongs(token, stretches[-1]):
+            stretches.append("")
+        else:
+            stretches[-1] += token[0]
+    return [found for found in map(_trimmed, stretches) if re.search(r"[\d\\+^=]|\w ?[-/] ?\w|\bpi\b", found)]
+
+
+def _belongs(token: re.Match[str], before: str) -> bool:
+    """Whether a word is part of the mathematics `before` it, or begins some."""
+    word, after = token[0], token.string[token.end() : token.end() + 4]
+    if re.fullmatch(FUNCTIONS, word) or (word == ";" and before.strip()):
+        return True
+    if not re.fullmatch(r"[a-zA-Z\u0370-\u03ff]+", word):
+        return False
+    if len(word) == 1:
+        return not (
+            word in "aAI" and re.match(r" [a-z]{2}", after) and not re.search(r"(?:\d|[+=-] ?)$", before[-2:])
+        )
+    if re.search(r"[\d\\]", before) and (
+        word.lower() in {*UNITS, *SCALES, "percent", "base", "squared", "cubed"} - {"in"}
+        or re.fullmatch(FRACTIONS, word)
+        or re.fullmatch(_JOINS, word)
+        or is_product(word)
+    ):
+        return True
+    touches = re.search(rf"(?:{_OPERATOR} ?|\d)$", before[-4:]) or re.match(rf" ?{_OPERATOR}", after)
+    return len(word) <= 3 and word != "the" and bool(touches)
+
+
+def _trimmed(stretch: str) -> str:
+    """Remove the punctuation of the sentence around it."""
+    stretch = re.sub(r"^(?:[\s,:*\"')\]>\u2013\u2014]|\.(?!\d)|- )+", "", stretch)
+    stretch = re.sub(rf"\b{_JOINS}$|(?<![\d)])!$", "", stretch.rstrip(_PUNCTUATION)).rstrip(_PUNCTUATION)
+    unclosed = sum(map(stretch.count, "([")) - sum(map(stretch.count, ")]"))
+    return stretch.removeprefix("(") if unclosed > 0 else stretch.removesuffix(")") if unclosed else stretch

@@ -1,0 +1,1 @@
+"""The run folder's file names and records. Standard library only."""

@@ -1,0 +1,72 @@
+"""The names and exit statuses on which the control side, the runner and the trainer agree."""
+
+import base64
+import json
+from typing import Any
+
+from clusterctl.node import run_state, run_storage
+from clusterctl.runfolder.spec import RunSpec
+
+FORMAT = run_state.FORMAT  # of a run folder, stored in its job.json and state.json
+
+ORDER = "CLUSTERCTL_ORDER"  # the variable that gives the runner its RunSpec, as JSON in base64
+
+REFUSED = "clusterctl refused: "  # begins the exit message of a runner that may not take the run
+
+PENDING, QUEUED, RUNNING = LIVE = run_state.LIVE
+SUCCEEDED, FAILED, STOPPED = run_state.ENDED
+
+# Variables that the runner gives the engine.
+RUN_DIR = "CLUSTERCTL_RUN_DIR"
+START = "CLUSTERCTL_START"
+FRESH = "fresh"  # a new run
+RESUME = "resume"  # `submit --resume`: no checkpoint is an error
+RETRY = "retry"  # after a failure: from the checkpoint, or from step 0 if none was due yet
+
+# Files in a run folder.
+JOB = "job.json"  # {"format": FORMAT, "job": the resolved job, ...}
+STATE = run_state.COPY
+LOG = "log.txt"  # the engine's stdout and stderr
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+CHECKPOINTS = "checkpoints"
+MODEL = "model"
+ADAPTER = "adapter"  # LoRA's, beside the model that has it merged
+CODE = "code"
+CONVERTED = "converted"  # the data and the reward, as another project's trainer reads them
+ATTEMPTS = "attempts"  # see runner/attempts.py
+ATTEMPT = "attempt.json"
+RANKS = "ranks"  # what a rank on another node wrote under a name that a lower rank has used
+LOCK = run_storage.LOCK  # held by the runner
+ORDER_FILE = ".order.json"  # the RunSpec, for submitting the run again after a restart of the head
+PRIVATE = (LOCK, ORDER_FILE, *run_storage.SLOTS)  # the runner's files, which are never copied
+STOP = run_state.STOP  # its presence asks the engine to save and leave with EXIT_STOPPED
+ERROR = "error.txt"  # the engine's description of its failure, shown to the user in place of the log
+
+# The engine's exit statuses. Any other that is not 0 is a failure worth another try.
+EXIT_FATAL = 64  # a retry cannot help: bad data, a reward that raises
+EXIT_STOPPED = 65
+
+# Lines of the engine's output that begin so are shown in the live view.
+NOTE = "note: "
+WARNING = "warning: "
+
+RUN = "clusterctl_run"  # in the metadata of the runner's Ray job: the run's ID
+BOOT = "exec python3 clusterctl/node/boot.py"  # runs its arguments with Ray's own Python
+
+
+def encode(value: object) -> str:
+    """Returns JSON in base64, which neither the shell nor Ray's expansion of variables changes."""
+    return base64.b64encode(json.dumps(value).encode()).decode()
+
+
+def job_request(order: RunSpec, package: str) -> dict[str, Any]:
+    """Returns the request to Ray's Jobs API that starts a runner with this spec."""
+    runtime_env = order["runtime_env"]
+    variables = runtime_env.get("env_vars", {}) | {ORDER: encode(order)}
+    return {
+        "entrypoint": f"{BOOT} -m clusterctl.runner",
+        "submission_id": order["submission"],
+        "runtime_env": runtime_env | {"working_dir": package, "env_vars": variables},
+        "metadata": {RUN: order["id"], "name": order["job"]["name"]},
+    }

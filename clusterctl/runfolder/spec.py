@@ -1,0 +1,34 @@
+"""The specs that the control side sends to the runner, as JSON."""
+
+from typing import Any, NotRequired, TypedDict
+
+
+class RunSpec(TypedDict):
+    """What to run, for one Ray job: a new run, a resume, or a revival after a restart of the head."""
+
+    id: str
+    submission: str  # the ID of the Ray job
+    after: str | None  # the submission that this one follows; None for a new run
+    cluster: str | None
+    runs: str  # the folder that holds the run folders
+    readers: str  # the inventory's `run_readers`
+    asked: dict[str, Any]  # the job as the user wrote it
+    job: dict[str, Any]  # the job as planned, with every default
+    set: list[str]  # the --set values
+    settings: list[str]  # the same without `env.` values, which may be passwords
+    command: list[str]
+    bundles: list[dict[str, float]]  # the resources that the job waits for in the queue
+    runtime_env: dict[str, Any]  # Ray's
+    resume: bool  # `submit --resume` made this spec
+    resumes: bool  # the engine saves when asked to stop, and can go on from a checkpoint
+    trial: NotRequired[bool]  # the data and the reward are tried before the job queues
+    revivals: NotRequired[int]  # 1 for a revival
+
+
+class PlacementSpec(TypedDict):
+    """Where runner/place.py runs a command."""
+
+    count: int  # of bundles
+    bundle: dict[str, float]
+    labels: dict[str, str]  # that a driver's node must have
+    ranks: bool  # the command runs once in each bundle, with torchrun's variables

@@ -1,0 +1,51 @@
+"""Follows metrics.jsonl or samples.jsonl, which grow, and which a resume truncates."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+Record = dict[str, Any]
+
+
+class Tail:
+    def __init__(self, read: Callable[[int], Iterable[bytes]], offset: int = 0) -> None:
+        """`read` yields the file from an offset on. A line that `offset` cuts in two is skipped."""
+        self._read, self._offset, self._last = read, offset, b""
+
+    def new(self) -> Iterator[Record | None]:
+        """Yields the rows added since the last call. After a truncation it yields None, then every row."""
+        lines = _lines(self._read(self._offset - len(self._last)))
+        if self._last and next(lines, None) != self._last:
+            for _ in lines:  # a stream over SSH must be read to its end
+                pass
+            self._offset, self._last = 0, b""
+            yield None
+            lines = _lines(self._read(0))
+        for line in lines:
+            self._offset, self._last = self._offset + len(line), line
+            try:
+                row = json.loads(line.decode("utf-8-sig", "replace"))
+            except (ValueError, RecursionError):  # a failure cut it short
+                continue
+            if isinstance(row, dict):
+                yield row
+
+
+def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for piece in pieces:
+        *whole, rest = (rest + piece).split(b"\n")
+        yield from (line + b"\n" for line in whole)
+
+
+def is_number(value: object) -> bool:
+    """Returns whether it can be plotted. A command job may write anything, and a diverging run writes NaN."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 3e38
+
+
+def measures(row: Record, count: int) -> tuple[int, dict[str, float]]:
+    """Returns the step and the numbers of the `count`-th row of metrics. The step defaults to `count`."""
+    found = {name: value for name, value in row.items() if is_number(value)}
+    found.pop("steps", None)
+    step = found.pop("step", count)
+    return int(step) if 0 <= step < 2**63 else count, found

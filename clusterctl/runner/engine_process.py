@@ -1,0 +1,71 @@
+"""Runs a job's engine on the head, and ends all of its processes afterwards."""
+
+import json
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from clusterctl.node import boot, procs, run_state, subreaper
+from clusterctl.runfolder import protocol
+from clusterctl.runfolder.spec import RunSpec
+from clusterctl.runner import cleanup
+from clusterctl.runner.folder import RunFolder
+
+JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # from which a driver takes the variables of its workers
+
+
+def job_python(spec: RunSpec, env: Mapping[str, str]) -> str:
+    """For a job's `pip`, Ray has built an environment and activated it."""
+    return f"{env['VIRTUAL_ENV']}/bin/python" if spec["job"].get("pip") else sys.executable
+
+
+class EngineProcess:
+    def __init__(self, spec: RunSpec, folder: RunFolder, env: dict[str, str]) -> None:
+        self._spec, self._folder, self._mark = spec, folder, spec["submission"]
+        config = json.loads(env.get(JOB_CONFIG, '{"runtime_env": {}}'))
+        config["runtime_env"].setdefault("env_vars", {})[procs.RUN_MARK] = self._mark
+        self._env = env | {JOB_CONFIG: json.dumps(config), procs.RUN_MARK: self._mark}
+        self._env[protocol.RUN_DIR] = str(folder.path)
+        if spec["job"].get("pip"):
+            self._env["PATH"] = f"{env['VIRTUAL_ENV']}/bin:{env['PATH']}"
+        program, *arguments = spec["command"]
+        self._command = [job_python(spec, env) if program == "python" else program, *arguments]
+        self._ray_logs = Path(boot.raylet_flag("log_dir"))
+        self._drivers_before: set[Path] | None = None
+
+    def run(self, start: str) -> int:
+        """Returns the engine's exit status, once its processes on the head are gone. See `clean_up`."""
+        folder = self._folder
+        (folder.path / protocol.ERROR).unlink(missing_ok=True)
+        self._drivers_before = self._drivers()
+        env = self._env | {protocol.START: start}
+        process = subreaper.Command(self._command, env, cleanup.command(self._mark), folder.lock)
+        reader = threading.Thread(target=folder.keep_output, args=(process.output,), daemon=True)
+        reader.start()
+        told = self._spec["resumes"]  # such an engine watches for the request itself
+        while (code := process.wait(0.3)) is None:
+            folder.record_lost_lines()
+            if (how := folder.stop_asked()) == run_state.KILL:
+                process.send(signal.SIGKILL)
+            elif how and not told:
+                told = True
+                process.send(signal.SIGTERM)
+        procs.end(self._mark, [None], mark=procs.RUN_MARK)
+        reader.join(10)
+        return code
+
+    def clean_up(self) -> None:
+        """End the engine's processes on the other nodes. It has none there unless it connected to Ray."""
+        before, self._drivers_before = self._drivers_before, None
+        if before is None or self._drivers() == before:
+            return
+        done = subprocess.run(cleanup.command(self._mark), capture_output=True, text=True, errors="replace")
+        if done.returncode or done.stdout:
+            cause = (done.stdout or done.stderr.strip().rpartition("\n")[2] or "Ray did not answer").strip()
+            self._folder.log(f"{protocol.WARNING}some of the job's processes may be left: {cause}")
+
+    def _drivers(self) -> set[Path]:
+        return set(self._ray_logs.glob("python-core-driver-*"))

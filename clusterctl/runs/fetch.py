@@ -1,0 +1,75 @@
+"""Chooses what `fetch` copies of a run folder, and says what it leaves out."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from clusterctl import console
+from clusterctl.errors import BadInput, Error
+from clusterctl.node import files
+from clusterctl.node import listing as node_listing
+from clusterctl.runfolder import protocol
+from clusterctl.runs.download import Entries, download, shown
+from clusterctl.runs.store import RayStore, Store, read_json
+
+Listing = dict[str, list[int]]  # the size and the modification time, by name
+
+
+def fetch(store: Store, run_id: str, folder: Path, only: Sequence[str] = ()) -> int:
+    """Copy the run folder, or the parts of it named in `only`, and return their size."""
+    other = files.read_json(folder / protocol.JOB).get("id", run_id) if os.access(folder, os.X_OK) else run_id
+    if other != run_id:
+        raise BadInput(
+            f"{folder} holds the run {other}, which this would mix with {run_id}; choose another folder"
+        )
+    parts = [part.strip("/") for part in only]
+    entries = _entries(store, run_id, [*parts, protocol.JOB] if parts else [])
+    if not entries:
+        raise Error(
+            f"{run_id} has no folder in {store.root}: it never started, or did not come from clusterctl"
+        )
+    if missing := [part for part in parts if part not in entries]:
+        there = ", ".join(shown(name) for name in _entries(store, run_id) if "/" not in name)
+        raise BadInput(f"--only {missing[0]}: {run_id} has no such part; it has {there}")
+    return _copy(store, run_id, folder, entries)
+
+
+def best(store: Store, run_id: str, folder: Path) -> int:
+    """Copy the checkpoint that ranks first by the job's [checkpoint] score and order."""
+    root = f"{run_id}/{protocol.CHECKPOINTS}/best"
+    documents = store.remote(files.documents)(root, "score.json")
+    scores = {name: found for name, found in documents.items() if "." not in name}
+    if not scores:
+        raise Error(
+            f"{run_id} has kept no best checkpoint; that needs checkpoint.keep of 1 or more in the job"
+        )
+    sign = 1 if read_json(store, f"{run_id}/{protocol.JOB}")["job"]["checkpoint"]["order"] == "max" else -1
+    name = max(scores, key=lambda name: (sign * scores[name]["score"], scores[name]["step"]))
+    console.say(f"The best is step {scores[name]['step']}, with a score of {scores[name]['score']:.4g}")
+    return _copy(store, f"{root}/{name}", folder, store.remote(node_listing.entries)(f"{root}/{name}"))
+
+
+def copy(store: Store, source: str, folder: Path, listing: Listing) -> int:
+    """Copy the files of `listing`, a `tree` of `source`."""
+    entries = store.remote(node_listing.entries)(source)
+    return _copy(store, source, folder, {name: entry for name, entry in entries.items() if name in listing})
+
+
+def _entries(store: Store, run_id: str, only: Sequence[str] = ()) -> Entries:
+    entries = store.remote(node_listing.entries)(run_id, only)
+    return {name: entry for name, entry in entries.items() if name not in protocol.PRIVATE}
+
+
+def _copy(store: Store, source: str, folder: Path, entries: Entries) -> int:
+    if isinstance(store, RayStore):
+        refused = {"kind": "omitted", "reason": "its name is not UTF-8, which Ray's API needs; rename it"}
+        entries = entries | {name: refused for name in entries if re.search("[\udc80-\udcff]", name)}
+    size = download(store, source, folder, entries)
+    for name, entry in entries.items():
+        if entry["kind"] == "omitted":
+            console.warn(f"left out {shown(name)}: {shown(entry['reason'])}")
+        elif entry["kind"] == "file" and "link" in entry:
+            link = shown(entry["link"])
+            console.say(f"{shown(name)} is a link to {link}; that file is copied in its place")
+    return size

@@ -1,0 +1,229 @@
+"""Lists, finds, stops and removes runs. Ray's record stands in for the state of a job with no folder."""
+
+import contextlib
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from clusterctl import console
+from clusterctl.config.inventory import Inventory
+from clusterctl.errors import BadInput, Error
+from clusterctl.node import run_state
+from clusterctl.remote.ray_api import Denied, RayApi, RayJob
+from clusterctl.remote.uploads import Uploader
+from clusterctl.runfolder import protocol
+from clusterctl.runfolder.protocol import RUN
+from clusterctl.runs.store import HELPER, RayStore, Store
+
+KILL_SECONDS = 180  # for a runner to end its processes, also on a node that has just gone silent
+
+
+class Gone(Error):
+    """The run no longer exists."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The cluster that jobs go to. While it is down there is no API, but run folders can still be read."""
+
+    store: Store
+    api: RayApi | None
+    cluster: str | None = None  # its name; or its address, if somebody else started the head
+    courier: Uploader | None = None  # where there is SSH to every node
+    inventory: Inventory | None = None  # for what the plan needs and Ray does not know, such as GPU memory
+
+    @property
+    def live_api(self) -> RayApi:
+        if self.api is None:
+            raise Error("the cluster is not up; start it with `clusterctl up`")
+        return self.api
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    name: str
+    status: str
+    message: str
+    started: float
+    ended: float | None
+    submission: str  # Ray's ID for the latest start
+    has_folder: bool
+    settings: list[str] = field(default_factory=list)  # given with --set or --sweep
+    cluster: str | None = None
+    attempt: int = 1  # each resume is another
+    first_step: int = 1  # of the latest attempt
+    undone: bool = False  # the latest attempt failed and changed nothing, so the run stays SUCCEEDED
+    lost_lines: int = 0  # of its output, for which the disk had no room
+
+    @property
+    def live(self) -> bool:
+        return self.status in protocol.LIVE
+
+
+def _from_state(run_id: str, state: run_state.RunState) -> Run:
+    facts = state["name"], state["status"], state["message"], state["started"], state.get("ended")
+    optional = ("settings", "cluster", "attempt", "first_step", "undone", "lost_lines")
+    more: dict[str, Any] = {key: value for key, value in state.items() if key in optional and value}
+    return Run(run_id, *facts, state["submission"], has_folder=True, **more)
+
+
+def _from_ray(job: RayJob) -> Run:
+    """Describes another client's job, or a run whose runner has not made its folder yet."""
+    status = protocol.PENDING if job["status"] in protocol.LIVE and RUN in job["metadata"] else job["status"]
+    message = job["message"] if status == protocol.FAILED else ""
+    times = job["start_time"] / 1000, (job["end_time"] or 0) / 1000 or None
+    name = job["metadata"].get("name", "")
+    return Run(job["submission_id"], name, status, message, *times, job["submission_id"], has_folder=False)
+
+
+def _ray_jobs(target: Target) -> dict[str, RayJob]:
+    """Returns Ray's jobs by submission. With SSH, Ray's silence is no error: the folders still answer."""
+    try:
+        return _submitted(target.api.jobs()) if target.api else {}
+    except Error as error:
+        if isinstance(error, Denied) or isinstance(target.store, RayStore):
+            raise
+        return {}
+
+
+def _submitted(jobs: list[RayJob]) -> dict[str, RayJob]:
+    """Leaves out drivers that bypassed the Jobs API, and a RayStore's own jobs."""
+    submitted = (job for job in jobs if job["submission_id"])
+    return {job["submission_id"]: job for job in submitted if HELPER not in job["metadata"]}
+
+
+def _look(target: Target, run_id: str, job: RayJob | None = None) -> run_state.RunState:
+    ray = {job["submission_id"]: [job["status"], (job["message"] or "")[-2000:]]} if job else None
+    return target.store.remote(run_state.look)(run_id, target.cluster, ray)
+
+
+def list_runs(target: Target) -> list[Run]:
+    """Returns all runs, oldest first. Clusters that share `storage` see each other's ended runs."""
+    return _runs(target, _ray_jobs(target))
+
+
+def _runs(target: Target, jobs: dict[str, RayJob]) -> list[Run]:
+    """`jobs` is read first, since a runner writes its state before Ray's record changes."""
+    states = target.store.remote(run_state.look_all)("", target.cluster)
+    runs = [
+        _from_ray(job)
+        for submission, job in jobs.items()
+        if job["metadata"].get(RUN, submission) == submission and submission not in states
+    ]
+    for run_id, state in states.items():
+        ours, job = state.get("cluster") == target.cluster, jobs.get(state["submission"])
+        if state["status"] in protocol.LIVE and job and not (ours and "revision" in state):
+            state = _look(target, run_id, job)
+        if state and (ours or job or state["status"] not in protocol.LIVE):
+            runs.append(_from_state(run_id, state))
+    return sorted(runs, key=lambda run: run.started)
+
+
+def unended(target: Target) -> dict[str, str]:
+    """Returns the status of each job that runs or waits, whoever submitted it."""
+    jobs = _ray_jobs(target)
+    live = [job for job in jobs.values() if job["status"] in protocol.LIVE]
+    if isinstance(target.store, RayStore) and not any(RUN in job["metadata"] for job in live):
+        return {job["submission_id"]: job["status"] for job in live}  # spares a job on the head
+    return {run.id: run.status for run in _runs(target, jobs) if run.live}
+
+
+def busy(api: RayApi) -> dict[str, str]:
+    """Like `unended`, but from Ray's records alone, in which a queued run is RUNNING."""
+    live = [job for job in _submitted(api.jobs()).values() if job["status"] in protocol.LIVE]
+    return {job["metadata"].get(RUN, job["submission_id"]): job["status"] for job in live}
+
+
+def refresh(target: Target, run: Run) -> Run:
+    store = target.store
+    if isinstance(store, RayStore):  # there a call costs a Ray job, and reading a file does not
+        job = target.live_api.job(run.submission)
+        if job and job["status"] in protocol.LIVE:
+            contents = [b"".join(store.read(f"{run.id}/{name}")) for name in run_state.FILES]
+            state = run_state.parse(run.id, contents)
+            if state.get("status") != run_state.UNKNOWN:
+                return _from_state(run.id, state) if state else _from_ray(job)
+    elif "revision" in (state := _look(target, run.id)):
+        return _from_state(run.id, state)
+    else:
+        job = target.api.job(run.submission) if target.api else None
+    state = _look(target, run.id, job)
+    unreadable = state["status"] == run_state.UNKNOWN and not state.get("newer") if state else run.has_folder
+    if unreadable and run.live and job and job["status"] in protocol.LIVE:
+        return run  # the job has emptied its folder, and its runner is about to write the state again
+    if state:
+        return _from_state(run.id, state)
+    if run.has_folder:
+        raise Gone(f"{run.id} has been deleted")
+    if not job:
+        raise Gone(f"{run.id} is gone: {run_state.LOST} before it started; submit it again")
+    return _from_ray(job)
+
+
+def find(target: Target, text: str) -> Run:
+    """Finds a run by its ID, the start of its ID, its name (the latest of that name) or `last`."""
+    runs = list_runs(target)
+    ours = [run for run in runs if run.name and run.cluster in (None, target.cluster)]
+    exact = [run for run in runs if run.id == text] or [run for run in ours if text in (run.name, "last")]
+    matches = exact[-1:] or [run for run in runs if text and run.id.startswith(text)]
+    if len(matches) > 1:
+        ids = ", ".join(run.id for run in matches[-8:])
+        raise BadInput(f"{text!r} could be any of {ids}; give more of the ID")
+    if not matches:
+        raise BadInput(f"there is no run {text!r}; `clusterctl jobs` lists them")
+    return matches[0]
+
+
+def wait(target: Target, run: Run, seconds: float, during: tuple[str, ...] = protocol.LIVE) -> Run:
+    """Returns the run once its status is none of `during`, or as it is after `seconds`."""
+    deadline = time.monotonic() + seconds
+    while run.status in during and time.monotonic() < deadline:
+        time.sleep(0.1)
+        run = refresh(target, run)
+    return run
+
+
+def warn_of_lost_lines(run: Run) -> None:
+    if run.lost_lines:
+        console.warn(f"{run.lost_lines} lines of {run.id}'s output were lost: its log could not be written")
+
+
+def stop(target: Target, run: Run, seconds: float) -> Run:
+    """Ask the run to save and end. After `seconds` its runner kills it; failing that, Ray does."""
+    run = run if run.has_folder else wait(target, run, 30, during=(protocol.PENDING,))
+    attempt = run.attempt
+    for how, patience in ((run_state.ASK, seconds), (run_state.KILL, KILL_SECONDS)):
+        if run.live and run.has_folder and run.attempt == attempt:
+            if target.store.remote(run_state.stop)(run.id, attempt, how):
+                run = wait(target, run, patience)
+            run = refresh(target, run)
+    if run.live and run.attempt == attempt:
+        target.live_api.stop(run.submission)
+        if (run := wait(target, run, 60)).live:
+            raise Error(f"Ray has not ended {run.id} after 60 s; `clusterctl down --force` will")
+    return run
+
+
+def remove(target: Target, run: Run) -> int:
+    """Delete the run's folder, what it left on the nodes and Ray's record of it. Returns the bytes freed."""
+    if run.live:
+        raise BadInput(f"{run.id} is {run.status}; stop it first with `clusterctl stop {run.id}`")
+    size = target.store.remote(run_state.remove, wait=3600)(run.id) if run.has_folder else 0
+    if target.courier and target.cluster and (run.has_folder or run.name):
+        copy = f"{target.store.root}/{run.id}" if run.has_folder else None
+        for name, error in target.courier.delete_run(target.cluster, run.id, copy).items():
+            console.warn(f"{name} keeps any secrets of {run.id} until `down`: {error}")
+    for submission, job in _ray_jobs(target).items():
+        if run.id in (job["metadata"].get(RUN), submission):
+            forget(target.live_api, submission)
+    return size
+
+
+def forget(api: RayApi, submission: str) -> None:
+    """Delete Ray's record of a job. Ray allows that once the runner has exited, just after the run's end."""
+    deadline = time.monotonic() + 30
+    with contextlib.suppress(Error):
+        while api.is_live(submission) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        api.forget(submission)

@@ -1,0 +1,132 @@
+"""Reads the run folders on the head, over SSH or, where there is none, through Ray."""
+
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, Protocol
+
+from clusterctl.errors import Error
+from clusterctl.node import files
+from clusterctl.remote import job_package, temp_space
+from clusterctl.remote.host import CALL_SECONDS, Host, P, R, by_name, wire_name
+from clusterctl.remote.ray_api import RayApi
+from clusterctl.runfolder import protocol
+from clusterctl.runner import file_request
+
+HELPER = "clusterctl_helper"  # in the metadata of the short Ray jobs that a RayStore submits
+
+
+class Store(Protocol):
+    root: str
+
+    def read(self, path: str, offset: int = 0) -> Iterator[bytes]:
+        """Yields a file below the root from `offset` on, or nothing if it is missing."""
+
+    def call(self, function: str, path: str, **args: Any) -> Any:
+        """The untyped form of `remote`, with a name such as "run_state.look", or "tree" for files.tree."""
+
+    def remote(self, function: Callable[P, R], wait: float = CALL_SECONDS) -> Callable[P, R]:
+        """`function` of clusterctl.node, to be called on the head: `store.remote(files.tree)(run_id)`.
+
+        Its first parameter must be `path`, which is counted from the root.
+        """
+        name = wire_name(function)
+        return lambda *args, **named: self.call(name, wait=wait, **by_name(function, args, named))
+
+
+def _qualified(function: str) -> str:
+    return function if "." in function else f"files.{function}"
+
+
+class SshStore(Store):
+    def __init__(self, host: Host, root: str) -> None:
+        self.host, self.root = host, root
+
+    def read(self, path: str, offset: int = 0) -> Iterator[bytes]:
+        return self.host.remote(files.read)(f"{self.root}/{path}", offset)
+
+    def call(self, function: str, path: str, **args: Any) -> Any:
+        return self.host.call(_qualified(function), path=f"{self.root}/{path}", **args)
+
+
+class RayStore(Store):
+    """Calls are small jobs on the head. Files come through Ray's log API, by a link in its log folder."""
+
+    def __init__(self, api: RayApi, root: str) -> None:
+        self.api, self.root = api, root
+        self._link = ""
+
+    def read(self, path: str, offset: int = 0) -> Iterator[bytes]:
+        if not self._link:
+            self.remote(files.tree)(".none")  # any reply names the link
+        for piece in self.api.log_file(self._head, f"{self._link}/{path}"):
+            if offset < len(piece):  # the API has no ranges
+                yield piece[offset:]
+            offset = max(0, offset - len(piece))
+
+    def call(self, function: str, path: str, wait: float = 120, **args: Any) -> Any:
+        request = {"root": self.root, "function": _qualified(function), "path": path, "args": args}
+        program = f"{file_request.__name__} {protocol.encode(request)}"
+        reply = self.ask(program, file_request.REPLY, f"reach the run folders in {self.root}", wait)
+        self._link = reply["link"]
+        if "error" in reply:
+            raise Error(reply["error"])
+        return reply["result"]
+
+    def ask(self, module: str, mark: str, purpose: str, wait: float = 120) -> Any:
+        """Run a module of ours on the head, and return the JSON that it prints after `mark`."""
+        submission = f"clusterctl-helper-{secrets.token_hex(6)}"
+        job = {"entrypoint": f"{protocol.BOOT} -m {module}", "runtime_env": {"working_dir": self._package}}
+        self.api.submit({**job, "submission_id": submission, "metadata": {HELPER: "1"}})
+        deadline = time.monotonic() + wait
+        while self.api.is_live(submission):
+            if time.monotonic() > deadline:
+                self.api.stop(submission)
+                raise Error(f"Ray did not run a small job on its head in {wait:.0f} s; look at its dashboard")
+            time.sleep(0.1)
+        log = self.api.job_log(submission)
+        self.api.forget(submission)
+        if mark not in log:
+            cause = "\n".join(temp_space.full_nodes(self.api)) or log[-1000:]
+            raise Error(f"cannot {purpose} on the head:\n{cause}")
+        return json.loads(log.partition(mark)[2].splitlines()[0])
+
+    @cached_property
+    def _package(self) -> str:
+        return self.api.upload(job_package.archive(job_package.our_code()))
+
+    @cached_property
+    def _head(self) -> str:
+        return next(node.id for node in self.api.nodes() if node.head and node.alive)
+
+
+def read_json(store: Store, path: str) -> dict[str, Any]:
+    try:
+        document = json.loads(b"".join(store.read(path)) or "{}")
+    except (ValueError, RecursionError):
+        raise Error(f"{store.root}/{path} is damaged: it is not JSON") from None
+    if not isinstance(document, dict) or not isinstance(document.get("format", 1), int):
+        raise Error(f"{store.root}/{path} is damaged: it is not what clusterctl wrote there")
+    if document.get("format", protocol.FORMAT) > protocol.FORMAT:
+        raise Error(f"{store.root}/{path} was written by a newer clusterctl; upgrade this one")
+    return document
+
+
+class Lines:
+    """Reads the whole lines that a growing file has gained since the last call."""
+
+    def __init__(self, store: Store, path: str, offset: int = 0) -> None:
+        self.store, self.path, self.offset = store, path, offset
+
+    def new(self, to_end: bool = False) -> Iterator[str]:
+        rest = b""
+        for piece in self.store.read(self.path, self.offset):
+            *lines, rest = (rest + piece).split(b"\n")
+            for line in lines:
+                self.offset += len(line) + 1
+                yield line.decode(errors="replace")
+        if to_end and rest:
+            self.offset += len(rest)
+            yield rest.decode(errors="replace")

@@ -1,0 +1,145 @@
+"""Fabric tasks for a fabfile of your own: see examples/fabfile.py and docs/python-api.md.
+
+`fab up` logs in through the system's OpenSSH, as the command line does. Given a stock `fabric.Connection`,
+as by `fab -H gpu1 up`, a task uses it for that host, and Paramiko with the same settings for the others.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import fabric
+import invoke
+import paramiko
+
+from clusterctl import console
+from clusterctl.api import Cluster, Error, Report, Run, Status
+from clusterctl.cli.views import live, tables
+from clusterctl.config.inventory import LOCAL, Login
+from clusterctl.remote import openssh
+from clusterctl.remote.fleet import Fleet
+
+INVENTORY = "inventory.toml"
+
+
+@fabric.task
+def up(c: invoke.Context, inventory: str = INVENTORY) -> Status:
+    """Make the cluster match the inventory."""
+    with _cluster(c, inventory) as cluster:
+        return _require_alive(cluster.up())
+
+
+@fabric.task
+def status(c: invoke.Context, inventory: str = INVENTORY) -> Status:
+    """Show the nodes. Fails unless all are alive."""
+    with _cluster(c, inventory) as cluster:
+        return _require_alive(cluster.status())
+
+
+@fabric.task
+def down(c: invoke.Context, inventory: str = INVENTORY, force: bool = False) -> None:
+    """Stop this cluster, and keep its run folders."""
+    with _cluster(c, inventory) as cluster:
+        cluster.down(force)
+
+
+@fabric.task
+def doctor(c: invoke.Context, inventory: str = INVENTORY, collective: bool = False) -> Report:
+    """Check every node and link. Fails if a check does."""
+    with _cluster(c, inventory) as cluster:
+        tables.findings(report := cluster.doctor(collective))
+        if report.failed:
+            raise Error("a check has failed")
+        return report
+
+
+@fabric.task(iterable=["set"])
+def play(
+    c: invoke.Context,
+    playbook: str,
+    inventory: str = INVENTORY,
+    set: list[str] | None = None,
+    check: bool = False,
+) -> dict[str, Any]:
+    """Prepare the nodes by a playbook. Fails if a step does."""
+    with _cluster(c, inventory) as cluster:
+        if (result := cluster.play(playbook, set or (), check=check))["failed"]:
+            raise Error("a step has failed")
+        return result
+
+
+@fabric.task(iterable=["set"])
+def submit(c: invoke.Context, job: str, inventory: str = INVENTORY, set: list[str] | None = None) -> Run:
+    """Submit a job and follow it. Fails unless it succeeds."""
+    with _cluster(c, inventory) as cluster:
+        [loaded] = cluster.load(job, set or ())
+        [run] = cluster.start([loaded])
+        console.say(f"Submitted {run.id}", "bold")
+        run = live.View(cluster.target(), None, loaded.shipment.job).follow(run)
+        if run.status != "SUCCEEDED":
+            raise Error(f"{run.id} {run.status}: {run.message}")
+        console.say(f"{run.id} {run.status}", "green")
+        return run
+
+
+@contextlib.contextmanager
+def group(
+    c: invoke.Context, inventory: str = INVENTORY, nodes: Sequence[str] = (), labels: Sequence[str] = ()
+) -> Iterator[fabric.ThreadingGroup]:
+    """The inventory's nodes as a Fabric group, with the settings of `fab`, such as sudo's password."""
+    with _cluster(c, inventory) as cluster, cluster.group(nodes, labels) as connections:
+        for connection in connections:
+            connection.config = c.config
+        yield connections
+
+
+def _require_alive(found: Status) -> Status:
+    for node in found.nodes:
+        console.say(f"{node.name}: {node.state}")
+    if not found.whole:
+        raise Error(found.problem or "not every node is alive; run `up`")
+    return found
+
+
+@contextlib.contextmanager
+def _cluster(c: invoke.Context, inventory: str) -> Iterator[Cluster]:
+    with contextlib.ExitStack() as stack:
+
+        def connect(login: Login) -> fabric.Connection:
+            if login.host == LOCAL or not isinstance(c, fabric.Connection):
+                return openssh.connect(login)
+            given = login.host == c.original_host
+            return _checked(c if given else stack.enter_context(_stock(login, c.config)))
+
+        try:
+            yield stack.enter_context(Cluster(inventory, Fleet(connect)))
+        except Error as error:
+            raise invoke.Exit(f"error: {error}", error.exit_code) from None
+
+
+def _stock(login: Login, config: fabric.Config) -> fabric.Connection:
+    return fabric.Connection(
+        login.host,
+        user=login.user,
+        port=login.port,
+        config=config,
+        gateway=fabric.Connection(login.jump, config=config) if login.jump else None,
+        forward_agent=login.forward_agent,
+        connect_timeout=10,
+        connect_kwargs={"key_filename": [login.key]} if login.key else None,
+    )
+
+
+def _checked(connection: fabric.Connection) -> fabric.Connection:
+    """Make Paramiko check host keys. Fabric accepts any, and we are about to send the cluster's token."""
+    hop = connection
+    while isinstance(hop, fabric.Connection):
+        try:
+            hop.client.load_system_host_keys()
+        except paramiko.hostkeys.InvalidHostKey:
+            raise Error(
+                "Paramiko cannot read ~/.ssh/known_hosts; run `fab` without -H, to use OpenSSH"
+            ) from None
+        hop.client.set_missing_host_key_policy(paramiko.RejectPolicy())
+        hop = hop.gateway
+    return connection

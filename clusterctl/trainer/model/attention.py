@@ -1,0 +1,106 @@
+"""Attention over sequences that lie end to end, plugged into any model of transformers.
+
+A model set to the implementation NAME takes an `attend=` argument, and calls it in every attention layer.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+NAME = "clusterctl_packed"
+FLASH_HEAD_SIZES = range(8, 257, 8)
+
+# It takes a layer; queries, keys and values as [tokens, heads, head size]; the scale; and the window, which
+# is how many tokens each token sees, itself included.
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
+
+
+class PackedAttention:
+    """Causal attention within each sequence. Its cost is the sum of the squared lengths."""
+
+    kernels: ClassVar[set[str]] = set()  # names, for the log, of those that this process has used
+
+    def __init__(self, lengths: list[int], device: torch.device, fused: bool = True) -> None:
+        self.lengths, self.fused = lengths, fused
+        self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        self.calls = 0
+
+    def __call__(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        self.calls += 1
+        if self.fused and _suits_flash(q, v) and (kernel := _flash_kernel()):
+            self.kernels.add("FlashAttention")
+            options = {"enable_gqa": q.shape[1] != k.shape[1]}
+            if "enable_gqa" not in inspect.signature(kernel).parameters:  # torch 2.11 lacks it
+                share, options = q.shape[1] // k.shape[1], {}
+                k, v = (part.repeat_interleave(share, 1) for part in (k, v))
+            longest = max(self.lengths)
+            return kernel(
+                *(part.contiguous() for part in (q, k, v)),
+                *(self.bounds, self.bounds, longest, longest),
+                scale=scale,
+                window_size=(window - 1 if window else -1, 0),
+                **options,
+            )
+        if self.fused:
+            self.kernels.add("torch's attention on each sequence")
+        sequences = zip(*(part.split(self.lengths) for part in (q, k, v)), strict=True)
+        return torch.cat([_causal(q, k, v, scale, window) for q, k, v in sequences])
+
+
+def use(model: Any, implementation: str) -> None:
+    """Sets the attention implementation of the language model. A vision or audio tower keeps its own."""
+    text = model.config.get_text_config()
+    parts = {key: implementation for key in model.config.sub_configs if getattr(model.config, key) is text}
+    model.set_attn_implementation(parts or implementation)
+
+
+def _suits_flash(q: Tensor, v: Tensor) -> bool:
+    size = q.shape[2]
+    return q.is_cuda and q.dtype == torch.bfloat16 and size in FLASH_HEAD_SIZES and size == v.shape[2]
+
+
+def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+    mask = None
+    if window and len(q) > window:
+        mask = torch.ones(len(q), len(q), dtype=torch.bool, device=q.device).tril().triu(1 - window)
+    q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
+    gqa = q.shape[1] != k.shape[1]
+    output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=gqa)
+    return output[0].transpose(0, 1)
+
+
+@functools.cache
+def _flash_kernel() -> Callable[..., Tensor] | None:
+    """Returns variable-length FlashAttention, if this torch and this GPU have it."""
+    try:
+        from torch.nn.attention.varlen import varlen_attn
+    except ImportError:
+        return None
+    complete = {"scale", "window_size"} <= inspect.signature(varlen_attn).parameters.keys()
+    return varlen_attn if complete and torch.cuda.get_device_capability() >= (8, 0) else None
+
+
+def _forward(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+) -> tuple[Tensor, None]:
+    if "attend" not in options:
+        raise NotImplementedError("its layers do not pass arguments on to their attention")
+    if options.get("softcap"):
+        raise NotImplementedError("its attention has a soft cap")
+    if options.get("s_aux") is not None:
+        raise NotImplementedError("its attention has sinks")
+    q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
+    output = options["attend"](layer, q, k, v, options.get("scaling"), options.get("sliding_window"))
+    return output[None], None
+
+
+AttentionInterface.register(NAME, _forward)

@@ -1,0 +1,38 @@
+"""Two settings for a process that computes on CPUs. Neither changes the precision."""
+
+import ctypes
+import os
+
+import torch
+
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
+NEVER = -1
+KERNELS = "32"
+ROUNDING = 1e-3  # in the product below, fp32 errs by about 1e-5 and bf16 by about 0.1
+
+
+def tune() -> None:
+    _keep_freed_memory()
+    _multiply_with_onednn()
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands every large tensor back to the kernel, which must then clear its pages for the next."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, NEVER)
+        mallopt(M_MXFAST, 0)  # or small free blocks would keep large ones from merging
+
+
+def _multiply_with_onednn() -> None:
+    """On AMD's CPUs oneDNN is much faster than MKL, but torch uses it only if it may round to bf16.
+
+    Most CPUs still compute in fp32. On one that does round, the setting is undone.
+    """
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, KERNELS)  # each pack has new shapes, and 1024 kernels take gigabytes
+    matrix = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
+    exact = matrix.double() @ matrix.double()
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    if (matrix @ matrix - exact).abs().max() > ROUNDING:
+        torch.backends.mkldnn.matmul.fp32_precision = "none"

@@ -1,0 +1,103 @@
+"""The policy, the reference and the critic: models of transformers that read packs of sequences."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from clusterctl.config.ppo import Train
+from clusterctl.trainer import private
+from clusterctl.trainer.model import attention, forward_pass, loading, lora
+from clusterctl.trainer.model.forward_pass import ForwardPass
+from clusterctl.trainer.model.logprobs import LogprobHead, of_logits
+from clusterctl.trainer.model.packing import Pack
+
+
+def hidden_states(backbone: nn.Module, tokens: Tensor, positions: Tensor, attend: attention.Attend) -> Tensor:
+    output = backbone(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)
+    return output.last_hidden_state[0]
+
+
+def _picked(module: nn.Module, way: ForwardPass, pack: Pack) -> Tensor:
+    """Returns the module's first output, at the places that predict the response tokens."""
+    if way.packed:
+        attend = attention.PackedAttention(pack.lengths, pack.tokens.device)
+        return hidden_states(module, pack.tokens, pack.positions, attend)[pack.picks]
+    sequences = pack.tokens.split(pack.lengths)
+    if way.alone:
+        outputs = [module(input_ids=row[None], use_cache=False)[0][0] for row in sequences]
+        return torch.cat(outputs)[pack.picks]
+    # The padding follows each sequence, where a causal model cannot see it.
+    rows = nn.utils.rnn.pad_sequence(list(sequences), batch_first=True)
+    row_of = torch.arange(len(rows)).repeat_interleave(torch.tensor(pack.lengths)).to(rows.device)
+    return module(input_ids=rows, use_cache=False)[0][row_of[pack.picks], pack.positions[pack.picks]]
+
+
+class Policy(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.way: ForwardPass = model.forward_pass
+        if self.way.logits:
+            self.head = LogprobHead(model.get_output_embeddings(), self.way.logits)
+        # Through `partial`, so that the backbone is not registered as a submodule twice.
+        self.picked = partial(_picked, loading.backbone(model) if self.way.logits else model, self.way)
+
+    def forward(self, pack: Pack, temperature: float, entropy: bool = False) -> Tensor:
+        """Returns log-probs as [1, response tokens], with the entropies in a second row if asked for."""
+        head = self.head if self.way.logits else of_logits
+        return head(self.picked(pack), pack.targets, temperature, entropy)
+
+
+class Critic(nn.Module):
+    """The policy's body under a new head, which starts at zero."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        output = model.get_output_embeddings()
+        self.way: ForwardPass = model.forward_pass
+        self.backbone = loading.backbone(model)
+        self.value = nn.Linear(output.in_features, 1, device=output.weight.device, dtype=output.weight.dtype)
+        nn.init.zeros_(self.value.weight)
+        nn.init.zeros_(self.value.bias)
+
+    def forward(self, pack: Pack) -> Tensor:
+        """Returns the value of the state in which each response token was chosen."""
+        return self.value(_picked(self.backbone, self.way, pack))[:, 0].float()
+
+
+def load(
+    source: str, dtype: torch.dtype, device: torch.device, check: bool = False, length: int | None = None
+) -> Any:
+    """Loads a language model without dropout, with its `forward_pass` chosen for up to `length` tokens.
+
+    Every model is checked, whatever `check` says.
+    """
+    way = forward_pass.choose(source, dtype, device, length)
+    model = loading.pretrained(source, dtype, device)
+    if way.packed or way.eager:
+        attention.use(model, attention.NAME if way.packed else "eager")
+    model.forward_pass = way
+    return model
+
+
+def make_trainable(model: Any, train: Train) -> Any:
+    """Adds LoRA and gradient checkpointing as the job asks.
+
+    The layers stay in evaluation mode, since in training mode some routers add noise or draw their experts.
+    """
+    if train.lora_rank:
+        lora.add(model, train)
+    model.eval()
+    checkpointing = train.gradient_checkpointing
+    if checkpointing is None:
+        checkpointing = model.device.type == "cuda" and model.supports_gradient_checkpointing
+    if checkpointing:
+        enable = getattr(model, "activation_checkpointing_enable", None)  # its newer name
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+        for module in model.modules():  # a layer checkpoints only in training mode
+            module.training = getattr(module, "gradient_checkpointing", False)
+        if not any(module.training for module in model.modules()):
+            raise private.missing("transformers", "gradient_checkpointing")
+    return model

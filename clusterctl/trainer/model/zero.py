@@ -1,0 +1,234 @@
+"""Runs a model and its optimizer under DeepSpeed. Their saved state fits any stage and number of ranks."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from clusterctl.config.ppo import Train
+from clusterctl.trainer import private
+from clusterctl.trainer.tensor_stream import Metadata
+
+PARTS = ("weight", "exp_avg", "exp_avg_sq")  # of each parameter's state, all in fp32
+STEP = "step"  # Adam's count of updates
+BUCKET = 25_000_000  # numbers in one collective
+
+
+def join(store: dist.Store, rank: int, ranks: int, device: torch.device, timeout: float) -> None:
+    os.environ.update(
+        DS_ACCELERATOR=device.type,
+        RANK=str(rank),
+        WORLD_SIZE=str(ranks),
+        LOCAL_RANK="0",  # each process sees one GPU
+        LOCAL_SIZE="1",
+    )
+    import deepspeed  # reads DS_ACCELERATOR
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # Its shared-memory collectives need a compiler, and all ranks on one host.
+    private.require("deepspeed", "ops.__compatible_ops__")["deepspeed_shm_comm"] = False
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    limit = timedelta(seconds=timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=limit)
+    deepspeed.init_distributed(backend, timeout=limit)
+
+
+def gathered(parameters: list[Tensor], change: bool = False) -> AbstractContextManager:
+    """Returns a context in which parameters that ZeRO-3 has split are whole. This is a collective."""
+    split = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    if not split:
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(split, modifier_rank=0 if change else None)
+
+
+def full_shape(parameter: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+@contextmanager
+def splitting(train: Train, dtype: torch.dtype) -> Iterator[None]:
+    """Under ZeRO-3, makes transformers split each tensor as it loads. Only rank 0 reads the files."""
+    from transformers.integrations import deepspeed as integration
+
+    split = train.zero_stage == 3 and not train._lora_on_experts  # peft needs the experts' whole shapes
+    held = integration.HfDeepSpeedConfig(_config(dtype, 3)) if split else None
+    try:
+        yield
+    finally:
+        del held  # transformers has a weak reference to it
+        private.require("transformers", "unset_hf_deepspeed_config", integration)()
+
+
+def frozen(module: nn.Module, train: Train) -> nn.Module:
+    """Prepares a model that only runs forward. ZeRO-3 splits it too."""
+    module.requires_grad_(False).eval()
+    if train.zero_stage < 3:
+        return module
+    import deepspeed
+
+    return deepspeed.initialize(model=module, config=_config(_dtype(module), 3))[0]
+
+
+def _dtype(module: nn.Module) -> torch.dtype:
+    """A model in bf16 may keep a few parameters in fp32."""
+    return torch.bfloat16 if any(p.dtype == torch.bfloat16 for p in module.parameters()) else torch.float32
+
+
+def _config(dtype: torch.dtype, stage: int) -> dict[str, Any]:
+    return {
+        # The losses come scaled, and the caller says which micro-batch is the last.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        # Gradients are summed in fp32, over ranks and over micro-batches. Stage 0 refuses the second.
+        "communication_data_type": "fp32",
+        "data_types": {"grad_accum_dtype": "fp32"} if stage else {},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": BUCKET},
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused Adam needs no compiler
+    }
+
+
+class ZeroModel:
+    """A model under DeepSpeed, with AdamW. Every method is a collective."""
+
+    def __init__(self, module: nn.Module, train: Train) -> None:
+        import deepspeed
+
+        self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self.max_norm = train.max_grad_norm
+        self.ranks = dist.get_world_size()
+        fp32 = _dtype(module) == torch.float32
+        # Alone and in fp32, stages 1 and 2 have nothing to split, and would only copy.
+        idle = self.ranks == 1 and fp32 and train.zero_stage < 3 and not train.offload
+        self.stage = 0 if idle else train.zero_stage
+        self.bare = self.stage == 0 and fp32  # Adam works on the model's own parameters
+
+        config = _config(_dtype(module), self.stage)
+        config["gradient_clipping"] = 0.0 if self.bare else self.max_norm
+        if train.offload:
+            config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
+        self.adam = torch.optim.AdamW(self.parameters.values(), weight_decay=train.weight_decay, fused=True)
+        with redirect_stdout(None):  # at stage 1 in bf16 it prints its use of memory
+            self.engine = deepspeed.initialize(model=module, optimizer=self.adam, config=config)[0]
+        self._require_private_parts()
+        self.engine.enable_backward_allreduce = self.stage > 0
+        self.sums: dict[str, Tensor] = {}  # of the gradients so far, at stage 0 in bf16
+        if self.stage == 0:
+            self.masters = dict(zip(self.parameters, self.adam.param_groups[0]["params"], strict=True))
+
+    def _require_private_parts(self) -> None:
+        """Without these, gradients would be summed twice, go unclipped, or weights be exported in pieces."""
+        private.require("deepspeed", "enable_backward_allreduce", self.engine)
+        if self.bare:
+            private.require("torch", "_step_supports_amp_scaling", self.adam)  # then it reads `grad_scale`
+        if self.stage == 3:
+            for name in ("ds_id", "ds_shape"):
+                private.require("deepspeed", name, next(iter(self.parameters.values())))
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Adds this loss's gradient to the sum over all micro-batches of all ranks, which `step` applies."""
+        self.engine.set_gradient_accumulation_boundary(last)
+        self.engine.backward(loss * self.ranks)  # DeepSpeed takes the mean over the ranks
+        if self.stage == 0:
+            self._sum_gradients(last)
+        if not last:
+            self.engine.step()  # only counts the micro-batch
+
+    def _sum_gradients(self, last: bool) -> None:
+        """Sums in fp32, as DeepSpeed does at the other stages. A parameter that was not used gets zeros."""
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None and not self.bare:
+                total = self.sums.get(name)
+                self.sums[name] = parameter.grad.float() if total is None else total.add_(parameter.grad)
+                parameter.grad = None
+            if last:
+                total = self.sums.pop(name, parameter.grad)
+                total = torch.zeros_like(parameter, dtype=torch.float32) if total is None else total
+                if self.ranks > 1:
+                    dist.all_reduce(total.div_(self.ranks))
+                parameter.grad = total.to(parameter.dtype)
+
+    def step(self, rate: float) -> float:
+        """Returns the norm of the gradient before clipping."""
+        for group in self.adam.param_groups:
+            group["lr"] = rate
+        if not self.bare:
+            self.engine.step()
+            return float(self.engine.get_global_grad_norm())
+        norm = nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
+        self.adam.grad_scale = (norm / self.max_norm).clamp(min=1)  # fused Adam divides as it goes
+        self.engine.step()
+        return float(norm)
+
+    def prime(self, output: Tensor) -> None:
+        """Creates Adam's state, by a step that changes nothing."""
+        self.backward(output.sum() * 0, last=True)
+        self.step(0.0)
+        self.restore(STEP, torch.zeros(()))
+
+    def release(self) -> None:
+        """Frees whatever ZeRO-3 has gathered ahead of need."""
+        if self.stage == 3:
+            self.engine.empty_partition_cache()
+
+    def metadata(self) -> Metadata:
+        return [(STEP, torch.float32, ())] + [
+            (f"{name}/{part}", torch.float32, full_shape(parameter))
+            for name, parameter in self.parameters.items()
+            for part in PARTS
+        ]
+
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields whole tensors, one at a time, as `metadata` lists them."""
+        from deepspeed import utils
+
+        yield STEP, next(iter(self.adam.state.values()))[STEP]
+        for name, parameter in self.parameters.items():
+            for part in PARTS:
+                if self.stage == 0:
+                    tensor = self._unsplit(name, part)
+                elif part == "weight":
+                    tensor = utils.safe_get_full_fp32_param(parameter)
+                else:
+                    tensor = utils.safe_get_full_optimizer_state(parameter, part)
+                yield f"{name}/{part}", tensor
+
+    @torch.no_grad()
+    def restore(self, key: str, tensor: Tensor) -> None:
+        """Loads one tensor of `state`, whichever stage and number of ranks saved it."""
+        from deepspeed import utils
+
+        if key == STEP:
+            for state in self.adam.state.values():
+                state[STEP].fill_(tensor.item())
+            return
+        name, _, part = key.rpartition("/")
+        parameter = self.parameters[name]
+        if self.stage == 0:
+            self._unsplit(name, part).copy_(tensor)
+        elif self.stage == 3:  # DeepSpeed's setter of whole tensors fails where the ranks do not divide them
+            padded = nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % self.ranks))
+            own = padded.chunk(self.ranks)[dist.get_rank()]
+            if part == "weight":
+                utils.safe_set_local_fp32_param(parameter, own)
+            else:
+                utils.safe_set_local_optimizer_state(parameter, own, part)
+        elif part == "weight":
+            utils.safe_set_full_fp32_param(parameter, tensor)
+        else:
+            utils.safe_set_full_optimizer_state(parameter, tensor, part)
+        if part == "weight":
+            with gathered([parameter], change=True):
+                parameter.data.copy_(tensor)
+
+    def _unsplit(self, name: str, part: str) -> Tensor:
+        master = self.masters[name]
+        return master if part == "weight" else self.adam.state[master][part]

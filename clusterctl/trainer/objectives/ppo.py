@@ -1,0 +1,170 @@
+"""PPO and its critic-free relatives: estimate advantages, then optimize the clipped loss in minibatches."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clusterctl.config.ppo import PpoJob
+from clusterctl.errors import Error
+from clusterctl.runfolder.records import Metrics
+from clusterctl.trainer.model.packing import Pack
+from clusterctl.trainer.objectives import algorithms
+from clusterctl.trainer.rollout.batch import RolloutBatch
+from clusterctl.trainer.sampling import vllm
+from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, TokenLoss
+from clusterctl.trainer.workers.roles import Workers
+
+
+@dataclass(frozen=True)
+class Experience:
+    """One step's trajectories, ready to train on. Each tensor is a table of `RolloutBatch`."""
+
+    batch: RolloutBatch
+    minibatches: list[list[int]]  # the rows of each optimizer step, through all epochs
+    rates: dict[str, float]  # the learning rate of each role that trains in this step
+    old: Tensor  # the policy's log-probs before this step; the first update may fill in its own rows
+    recomputed: list[int]  # the rows whose `old` comes from the learners; the rest have the sampler's
+    reference: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+class Ppo:
+    """Implements `Objective`."""
+
+    def __init__(self, job: PpoJob) -> None:
+        self.job, self.algorithm = job, job.algorithm
+        self.roles = [POLICY] + [REFERENCE] * (job.algorithm.kl_coef > 0) + [CRITIC] * job.has_critic
+        self.kl_place = job.algorithm.kl_place if REFERENCE in self.roles else None
+
+    def prepare(
+        self, workers: Workers, batch: RolloutBatch, step: int, steps: int, rng: np.random.Generator
+    ) -> Experience:
+        epochs = [batch.batches(self.job.batch, rng) for _ in range(self.job.train.ppo_epochs)]
+        rates = self._rates(step, steps)
+
+        # The learners compute old log-probs, reference log-probs and values, while the scorer runs.
+        old, reference, values = batch.sampled.clone(), batch.zeros(), batch.zeros()
+        unknown = self._needing_old_logprobs(epochs[0], workers.exact, POLICY in rates)
+        passes = [(POLICY, unknown, old), (REFERENCE, epochs[0], reference), (CRITIC, epochs[0], values)]
+        pending = [
+            batch.start_forward(workers, role, minibatches, table)
+            for role, minibatches, table in passes
+            if minibatches and role in self.roles
+        ]
+        scores = torch.tensor([trajectory.reward().total for trajectory in batch.trajectories])
+        for wait in pending:
+            wait()
+
+        # Scores and KL penalties make each token's reward, and the rewards make advantages and returns.
+        algorithm, samples, penalties = self.algorithm, self.job.rollout.samples, batch.zeros()
+        if self.kl_place == "reward":
+            penalties = algorithm.kl_coef * algorithms.kl(old, reference, algorithm.kl_kind)
+        rewards = algorithms.token_rewards(scores, penalties, batch.mask)
+        advantages, returns = algorithms.advantages(algorithm, samples, rewards, values, batch.mask)
+        minibatches, recomputed = list(chain(*epochs)), list(chain(*unknown))
+        return Experience(batch, minibatches, rates, old, recomputed, reference, values, advantages, returns)
+
+    def update(self, workers: Workers, prepared: Experience) -> Metrics:
+        seen: dict[str, list[float]] = defaultdict(list)
+        for rows in prepared.minibatches:
+            for wait in [self._start_update(workers, prepared, role, rows) for role in prepared.rates]:
+                for name, value in wait().items():
+                    seen[name].append(value)
+            gap = self._check_gap(workers, prepared)
+
+        batch, old = prepared.batch, prepared.old
+        metrics = {name: fmean(values) for name, values in seen.items()}
+        if POLICY in prepared.rates:
+            metrics["policy/first_ratio"] = seen["policy/ratio"][0]
+        if CRITIC in self.roles:
+            metrics["critic/value"] = batch.mean(prepared.values)
+        kl = batch.mean(algorithms.kl(old, prepared.reference, "k3")) if REFERENCE in self.roles else 0.0
+        return {"kl": kl, "entropy": -batch.mean(old), "rollout/gap": gap, **metrics}
+
+    def loss(self, role: str, model: nn.Module, pack: Pack) -> TokenLoss:
+        algorithm, given = self.algorithm, pack.columns
+        if role == CRITIC:
+            values, old, returns = model(pack), given["values"], given["returns"]
+            loss, clipped = algorithms.value_loss(values, old, returns, algorithm.value_clip)
+            return TokenLoss(loss, values, {"loss": loss, "clipped": clipped})
+
+        output = model(pack, self.job.rollout.temperature, algorithm.entropy_coef > 0)
+        logprobs, advantages = output[0], given["advantages"]
+        old = given.get("old", logprobs.detach())  # the first minibatch may come without them
+        loss, clipped = algorithms.policy_loss(logprobs, old, advantages, algorithm.clip, algorithm.dual_clip)
+        loss = loss * algorithms.mismatch_weights(old, given["sampled"], algorithm.mismatch_cap)
+        metrics = {"loss": loss, "clipped": clipped, "ratio": (logprobs - old).exp()}
+        if self.kl_place == "loss":
+            loss = loss + algorithm.kl_coef * algorithms.kl(logprobs, given["reference"], algorithm.kl_kind)
+        if algorithm.entropy_coef:
+            loss = loss - algorithm.entropy_coef * output[1]
+        return TokenLoss(loss, logprobs, metrics)
+
+    def _rates(self, step: int, steps: int) -> dict[str, float]:
+        train, rates = self.job.train, {}
+        if CRITIC in self.roles:
+            rates[CRITIC] = train.critic_lr * algorithms.rate_factor(train, step - 1, steps)
+        if (warmup := train.critic_warmup) < step:
+            rates[POLICY] = train.lr * algorithms.rate_factor(train, step - 1 - warmup, steps - warmup)
+        return rates
+
+    def _needing_old_logprobs(self, epoch: list[list[int]], exact: bool, trains: bool) -> list[list[int]]:
+        """Returns the minibatches whose old log-probs need a forward pass of their own.
+
+        The first minibatch gets them from its own update, unless a KL term in the reward needs them sooner.
+        An `exact` sampler's log-probs serve for the others. With no update, the first is for `rollout/gap`.
+        """
+        if self.kl_place == "reward" and not exact:
+            return epoch
+        if not trains:
+            return epoch[:1]
+        return [] if exact else epoch[1:]
+
+    def _start_update(
+        self, workers: Workers, prepared: Experience, role: str, rows: list[int]
+    ) -> Callable[[], Metrics]:
+        """Starts one optimizer step. The returned function waits for it, and gives its metrics."""
+        batch, rate = prepared.batch, prepared.rates[role]
+        plan = batch.plan(self.job, rows, len(workers.holder(role)), workers.forward_pass)
+        finds_old = role == POLICY and rows is prepared.minibatches[0] and rows[0] not in prepared.recomputed
+        if role == CRITIC:
+            tables = {"values": prepared.values, "returns": prepared.returns}
+        else:
+            tables = {"advantages": prepared.advantages, "sampled": batch.sampled}
+            tables |= {"reference": prepared.reference} if self.kl_place == "loss" else {}
+            tables |= {} if finds_old else {"old": prepared.old}
+        divisor = tokens = int(batch.lengths[rows].sum())
+        if self.algorithm.advantage == "dr_grpo":
+            divisor = len(rows) * self.job.rollout.max_new_tokens
+        pending = workers.start_update(role, batch.packs(plan, **tables), divisor, rate)
+
+        def wait() -> Metrics:
+            ranks = pending()
+            if finds_old:
+                batch.fill(prepared.old, plan, [rank.outputs for rank in ranks])
+                prepared.recomputed.extend(rows)
+            metrics = {name: sum(rank.sums[name] for rank in ranks) / tokens for name in ranks[0].sums}
+            metrics |= {"grad_norm": ranks[0].grad_norm, "lr": rate}
+            return {f"{role}/{name}": value for name, value in metrics.items()}
+
+        return wait
+
+    def _check_gap(self, workers: Workers, prepared: Experience) -> float:
+        gap = prepared.batch.mean((prepared.old - prepared.batch.sampled).abs(), prepared.recomputed)
+        limit = self.algorithm.max_mismatch
+        if not gap <= limit:
+            switch = 'set rollout.backend = "transformers", or ' if workers.backend is vllm else ""
+            raise Error(
+                f"the sampler's log-probs differ from the trainer's by {gap:.3g} a token, above "
+                f"algorithm.max_mismatch = {limit:g}, so the two do not compute the same model; "
+                f"{switch}raise the limit if this model rounds badly, and resume"
+            )
+        return gap

@@ -1,0 +1,112 @@
+"""The driver's side of the model and the data: the tokenizer, the prompts and their order."""
+
+import contextlib
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import transformers
+
+from clusterctl.config import architecture
+from clusterctl.config.ppo import DEFAULT_STEPS, PpoJob
+from clusterctl.data.prompts import Prompt, load_prompts, load_training_prompts
+from clusterctl.errors import BadInput
+from clusterctl.runfolder.records import warn
+from clusterctl.trainer.model import forward_pass, loading
+from clusterctl.trainer.sampling import Response
+from clusterctl.trainer.sampling.stop_strings import StopStrings
+
+GENERATION_CONFIG = "generation_config.json"
+ORDER, SAMPLING, EVALUATION = range(3)  # the uses of randomness
+
+
+def random(job: PpoJob, use: int, count: int) -> np.random.Generator:
+    """All randomness follows from the seed and a count of steps or epochs, so there is no state to save."""
+    return np.random.default_rng([job.train.seed, use, count])
+
+
+class PromptSet:
+    def __init__(self, job: PpoJob) -> None:
+        self.job, data = job, job.data
+        self.folder = loading.folder_of(job.model.path)
+        try:
+            if reason := architecture.untrainable(json.loads((self.folder / "config.json").read_bytes())):
+                raise BadInput(f"model.path: the built-in trainer cannot train {job.model.path}: {reason}")
+            self.config = transformers.AutoConfig.from_pretrained(self.folder)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
+        except (OSError, ValueError) as error:
+            raise BadInput(f"model.path: transformers cannot load {job.model.path}: {error}") from None
+        self.stop_strings = StopStrings(self.tokenizer, job.rollout.stop) if job.rollout.stop else None
+
+        needs_answer = job.reward.rule is not None
+        self.train = load_training_prompts(data, self.tokenizer, needs_answer)
+        self.eval: list[Prompt] = []
+        if data.eval:
+            self.eval = load_prompts(data, data.eval, self.tokenizer, data.eval_split, needs_answer)
+            self.eval = self.eval[: data.max_eval_prompts]
+        self.steps = job.train.steps or DEFAULT_STEPS
+        if job.train.epochs:
+            self.steps = -(-job.train.epochs * len(self.train) // job.rollout.prompts)
+        self.longest_prompt = max(len(prompt.tokens) for prompt in self.train + self.eval)
+        self._check()
+
+    @property
+    def job_at_real_lengths(self) -> PpoJob:
+        """The job, with `data.max_prompt_tokens` lowered to the length of its longest prompt."""
+        data = self.job.data.model_copy(update={"max_prompt_tokens": self.longest_prompt})
+        return self.job.model_copy(update={"data": data})
+
+    def _check(self) -> None:
+        longest, new = self.longest_prompt, self.job.rollout.max_new_tokens
+        context = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if context and longest + new > context:
+            raise BadInput(
+                f"the longest prompt ({longest} tokens) and rollout.max_new_tokens ({new}) make "
+                f"{longest + new}, but the model reads {context}; "
+                "lower rollout.max_new_tokens or data.max_prompt_tokens"
+            )
+        if switch := forward_pass.rope_switch(self.config.get_text_config(), longest + new):
+            warn(
+                f"this model's RoPE changes beyond {switch} tokens, and sequences reach {longest + new}, so "
+                "the sampler and the trainer will differ a little; watch rollout/gap, or keep them shorter"
+            )
+        if self.job.train.critic_warmup >= self.steps:
+            raise BadInput(
+                f"train.critic_warmup is {self.job.train.critic_warmup} and the run has {self.steps} steps, "
+                "so the policy would never train; lower it"
+            )
+
+    @functools.cached_property
+    def stop_tokens(self) -> list[int]:
+        found = [self.tokenizer.eos_token_id, getattr(self.config.get_text_config(), "eos_token_id", None)]
+        with contextlib.suppress(OSError):
+            found.append(transformers.GenerationConfig.from_pretrained(self.folder).eos_token_id)
+        lists = [ids if isinstance(ids, list) else [ids] for ids in found if ids is not None]
+        return sorted({token for ids in lists for token in ids})
+
+    def draw(self, position: int) -> list[Prompt]:
+        """Returns one step's prompts, after `position` have been drawn. Each epoch is shuffled anew."""
+        prompts: list[Prompt] = []
+        while lacking := self.job.rollout.prompts - len(prompts):
+            epoch, start = divmod(position + len(prompts), len(self.train))
+            order = random(self.job, ORDER, epoch).permutation(len(self.train))
+            prompts += [self.train[index] for index in order[start : start + lacking]]
+        return prompts
+
+    def text(self, response: Response) -> str:
+        """Returns what the reward reads: with a stop string, and without a stop token."""
+        tokens = response.tokens
+        if self.stop_strings:
+            return self.stop_strings.text(tokens[:-1] if tokens[-1] in self.stop_tokens else tokens)
+        tokens = tokens[:-1] if response.finished else tokens
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def save_settings(self, folder: Path, dtype: str) -> None:
+        """Writes the config, the tokenizer and the other files of a model's folder, but no weights."""
+        self.config.dtype = self.config.get_text_config().dtype = dtype
+        self.config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        for file in [*self.folder.glob(GENERATION_CONFIG), *self.folder.glob("*processor_config.json")]:
+            shutil.copyfile(file, folder / file.name)

@@ -1,0 +1,67 @@
+"""The methods that vLLM adds to each worker, and how an engine calls them. This imports without vLLM."""
+
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from clusterctl.trainer import private
+from clusterctl.trainer.sampling import Method, P, R
+from clusterctl.trainer.sampling.checksums import Checksums
+
+PROBE = [3, 1, 4, 1, 5]  # the tensor with which CUDA IPC is tried
+LORA_LAYER = "lora.layers.base_linear.BaseLinearLayerWithLoRA"
+REBUILD_ARGS = "distributed.weight_transfer.packed_tensor.local_rebuild_args"
+PRIVATE_PARTS = (f"{LORA_LAYER}._apply_sync", f"{LORA_LAYER}._apply_lora_to_output", REBUILD_ARGS)
+rebuild_cuda_tensor = private.require("torch", "multiprocessing.reductions.rebuild_cuda_tensor")
+
+
+def call_workers(llm: Any, method: Method[Any, P, R], *args: P.args, **named: P.kwargs) -> list[R]:
+    return llm.collective_rpc(method.__name__, args=args, kwargs=named)
+
+
+def gpu_uuid() -> str:
+    return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+
+
+class WorkerExtension:
+    def sum_what_is_loaded(self: Any) -> None:
+        """Takes checksums in the model's `load_weights`, where every transfer route ends."""
+        model, self.loaded_sums = self.get_model(), Checksums()
+        load = model.load_weights
+        model.load_weights = lambda weights: load(self.loaded_sums.passing(weights))
+
+    def take_checksums(self: Any) -> dict[str, int]:
+        return self.loaded_sums.take()
+
+    def idle_adapter_layers(self: Any, adapter: int) -> list[str]:
+        """Returns the adapter's layers that match no layer of the model, which vLLM would skip silently."""
+        manager = private.require("vllm", "model_runner.lora_manager._adapter_manager", self)
+        weights_of = private.require("vllm", "_get_lora_layer_weights", manager)
+        loaded = manager.get_adapter(adapter)
+        used = {id(weights_of(loaded, name)) for name in manager.modules}
+        return [name for name, weights in loaded.loras.items() if id(weights) not in used]
+
+    def load_bucket(self: Any, bucket: bytes) -> None:
+        """The model's own loaders fuse the tensors and keep this worker's part of each."""
+        from vllm.config import set_current_vllm_config
+
+        with set_current_vllm_config(self.vllm_config), torch.no_grad():
+            self.get_model().load_weights(safetensors.torch.load(bucket).items())
+
+    def repack_experts(self: Any) -> None:
+        """On CPUs, vLLM lays experts out for its kernel after the first load only."""
+        experts = [layer for layer in self.get_model().modules() if hasattr(layer, "w13_weight")]
+        if self.vllm_config.model_config.is_moe and not experts:
+            raise private.missing("vllm", "w13_weight")
+        for layer in experts:
+            kernel = private.require("vllm", "quant_method.moe_kernel.fused_experts", layer)
+            kernel.process_weights_after_loading(layer)
+
+    def ipc_problem(self: Any, handles: dict[str, tuple]) -> str | None:
+        """Returns why this worker cannot read its learner's memory. Raising would upset the other workers."""
+        try:
+            arguments = private.require("vllm", REBUILD_ARGS)(handles, gpu_uuid(), self.device.index)
+            return None if rebuild_cuda_tensor(*arguments).tolist() == PROBE else "it reads the wrong bytes"
+        except Exception as error:
+            return str(error).partition("\n")[0] or repr(error)

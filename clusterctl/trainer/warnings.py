@@ -1,0 +1,34 @@
+"""Warnings from a step's metrics."""
+
+from clusterctl.config.ppo import Rollout
+from clusterctl.runfolder.records import Metrics, warn
+
+EARLY_STEPS = 10  # later, equal rewards more likely mean that the task is solved
+
+
+class Warnings:
+    """Warns, once for each kind, of signs that a run will learn nothing."""
+
+    def __init__(self, rollout: Rollout) -> None:
+        self.rollout = rollout
+        self.given: set[str] = set()
+
+    def check(self, metrics: Metrics) -> None:
+        if metrics["step"] <= EARLY_STEPS and metrics["reward/min"] == metrics["reward/max"]:
+            self._warn_once(
+                "flat",
+                f"every response of step {metrics['step']} got the reward {metrics['reward/max']:g}, which "
+                "teaches nothing; if that goes on, check the reward and data.answer against samples.jsonl",
+            )
+        if metrics["response/cut_off"] > self.rollout.warn_cut_off:
+            self._warn_once(
+                "cut off",
+                f"{metrics['response/cut_off']:.0%} of the responses of step {metrics['step']} were cut off "
+                f"at rollout.max_new_tokens = {self.rollout.max_new_tokens}; "
+                "raise it if the reward needs their ends",
+            )
+
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self.given:
+            self.given.add(kind)
+            warn(text)

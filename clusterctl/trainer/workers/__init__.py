@@ -1,0 +1,1 @@
+"""The Ray actors that hold the models, and where they run."""

@@ -1,0 +1,222 @@
+"""Reserves a Ray placement group, starts plain classes as actors in it, and calls them with a deadline."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Concatenate, Generic, TypeVar
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from clusterctl.config.ppo import Placement, PpoJob
+from clusterctl.errors import Error
+from clusterctl.node import net
+from clusterctl.runfolder.records import note
+from clusterctl.trainer.sampling import Actor, Method, P, R
+from clusterctl.trainer.sampling.plain import EngineFailed
+from clusterctl.trainer.workers import gpu_shares
+from clusterctl.trainer.workers.slot import Slot, locate
+
+Item = TypeVar("Item")
+Pending = Callable[[], list[R]]  # waits for a call, and returns each member's result
+PATIENCE = 15  # seconds before a wait is announced
+
+
+class ActorLost(Exception):
+    """A worker or a node is gone or stuck. Another try may help."""
+
+
+RoleSlots = tuple[list[Slot], list[Slot], list[Slot]]  # the learners, the critics and the engines
+
+
+class ActorGroup(Generic[Actor]):
+    """Actors of one class, which are called together: `learners.run(Learner.listen, ip)`."""
+
+    def __init__(self, name: str, members: list[Any], slots: list[Slot], timeout: float) -> None:
+        self.name, self.members, self.slots, self.timeout = name, members, slots, timeout
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def construct(self, constructors: Sequence[partial[Actor]]) -> Pending[None]:
+        """Starts building each member, from the positional arguments of its own `partial`."""
+        return self.submit("construct", each=[constructor.args for constructor in constructors])
+
+    def start(self, method: Method[Actor, P, R], *args: P.args, **named: P.kwargs) -> Pending[R]:
+        """Starts the same call on every member."""
+        return self.submit(method.__name__, *args, each=None, **named)
+
+    def run(self, method: Method[Actor, P, R], *args: P.args, **named: P.kwargs) -> list[R]:
+        return self.start(method, *args, **named)()
+
+    def scatter(
+        self,
+        method: Callable[Concatenate[Actor, Item, P], R],
+        items: Sequence[Item],
+        *args: P.args,
+        **named: P.kwargs,
+    ) -> Pending[R]:
+        """Starts a call on the first `len(items)` members. Each gets its own item as the first argument."""
+        return self.submit(method.__name__, *args, each=items, **named)
+
+    def submit(
+        self, method: str, *args: Any, each: Sequence[Any] | None = None, **named: Any
+    ) -> Pending[Any]:
+        """The untyped form of `start`, and with `each` of `scatter`."""
+        own = [(item,) for item in each] if each is not None else [()] * len(self)
+        calls = [
+            getattr(member, method).remote(*first, *args, **named)
+            for member, first in zip(self.members, own, strict=False)
+        ]
+        return lambda: self._wait(method, calls)
+
+    def call(self, method: str, *args: Any, each: Sequence[Any] | None = None) -> list[Any]:
+        return self.submit(method, *args, each=each)()
+
+    @staticmethod
+    def share(value: Any) -> Any:
+        """Puts a large argument in Ray's object store, once for all members."""
+        return ray.put(value)
+
+    def _wait(self, method: str, calls: list[ray.ObjectRef]) -> list[Any]:
+        """The first failure ends the wait, since the others may be waiting for the one that failed."""
+        deadline = time.monotonic() + self.timeout
+        results = {}
+        while waiting := [call for call in calls if call not in results]:
+            ready, _ = ray.wait(waiting, timeout=max(0, deadline - time.monotonic()), fetch_local=False)
+            index = calls.index((ready or waiting)[0])
+            who = f"{self.name} {index} on {self.slots[index]}"
+            try:
+                results[calls[index]] = ray.get(calls[index], timeout=max(0, deadline - time.monotonic()))
+            except ray.exceptions.RayTaskError as error:
+                raise _explain(error, who) from None
+            except ray.exceptions.GetTimeoutError:
+                raise ActorLost(
+                    f"{who} did not finish `{method}` within train.timeout = {self.timeout:g} s; "
+                    "raise it if this work does take longer"
+                ) from None
+            except ray.exceptions.RayError as error:
+                raise ActorLost(f"{who} was lost: {error}") from None
+        return [results[call] for call in calls]
+
+
+def _explain(error: ray.exceptions.RayTaskError, who: str) -> Exception:
+    cause = error.cause
+    if isinstance(cause, Error):
+        return Error(f"{who}: {cause}")
+    first_line = str(cause).strip().partition("\n")[0]
+    of_engine = isinstance(cause, EngineFailed)  # then `who` has only passed it on
+    summary = first_line if of_engine else f"{type(cause).__name__}: {first_line}"
+    if type(cause).__name__ == "OutOfMemoryError" or "out of memory" in str(cause):
+        return Error(
+            f"{'a sampler' if of_engine else who} ran out of memory ({summary}); lower train.micro_tokens or "
+            "rollout.gpu_memory_utilization, or use train.zero_stage = 3, train.offload or train.lora_rank"
+        )
+    if of_engine:
+        return ActorLost(summary)
+    print(error, flush=True)  # with its traceback
+    return ActorLost(f"{who} failed with {summary}")
+
+
+class Slots:
+    """The job's placement group, divided into a slot for each process."""
+
+    def __init__(self, job: PpoJob, check_stop: Callable[[], None]) -> None:
+        self.job = job
+        layout = job.placement
+        bundles = layout.bundles()
+        self.group = ray.util.placement_group(bundles, "PACK" if layout.device == "cuda" else "SPREAD")
+        self._wait_for_room(bundles, check_stop)
+        task = ray.remote(locate)
+        calls = [
+            task.options(num_cpus=layout.cpus, num_gpus=held.get("GPU", 0), **self._in(index)).remote(index)
+            for index, held in enumerate(bundles)
+        ]
+        whole: list[Slot] = ray.get(calls, timeout=layout.timeout)
+        assign = assign_gpus if layout.device == "cuda" else _assign_cpus
+        self.learners, self.critics, self.engines = assign(whole, layout)
+
+    def _wait_for_room(self, bundles: list[dict[str, float]], check_stop: Callable[[], None]) -> None:
+        timeout = self.job.placement.timeout
+        needs = " and ".join(f"{sum(bundle[key] for bundle in bundles):g} {key}s" for key in bundles[0])
+        start, announced = time.monotonic(), False
+        while not self.group.wait(1):
+            check_stop()
+            if time.monotonic() - start > timeout:
+                raise ActorLost(
+                    f"{needs} did not come free within placement.timeout = {timeout:g} s; "
+                    "see `clusterctl status` for nodes that are down or busy"
+                )
+            if not announced and time.monotonic() - start > PATIENCE:
+                announced = True
+                note(f"waiting up to {timeout:g} s for {needs}; a node may be down or busy")
+
+    def _in(self, bundle: int) -> dict[str, Any]:
+        return {"scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, bundle)}
+
+    def start(self, name: str, kind: type[Actor], slots: list[Slot]) -> ActorGroup[Actor]:
+        """Starts an actor of `kind` in each slot. Its constructor runs in `ActorGroup.construct`."""
+        members = []
+        for rank, slot in enumerate(slots):
+            note(f"{name} {rank} is on {slot}")
+            # The placement group holds the resources. Ray's own assignment cannot share GPUs between actors.
+            variables = {
+                "OMP_NUM_THREADS": slot.threads,
+                "CUDA_VISIBLE_DEVICES": ",".join(slot.gpus),
+                "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+            }
+            options = {"num_cpus": 0, "runtime_env": {"env_vars": variables}, **self._in(slot.bundle)}
+            members.append(ray.remote(_deferred(kind)).options(**options).remote())
+        return ActorGroup(name, members, slots, self.job.train.timeout)
+
+
+def assign_gpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
+    """Puts each role on as few nodes as possible, and gives the ranks of a node consecutive numbers.
+
+    Ray lays bundles on the nodes in no order, so a node's GPUs are pooled, whichever bundle holds them.
+    """
+    nodes: dict[str, list[Slot]] = {}
+    singles = [single for bundle in bundles for single in bundle.split()]
+    for single in sorted(singles, key=lambda slot: (slot.ip, len(slot.gpus[0]), slot.gpus)):
+        nodes.setdefault(single.node_id, []).append(single)
+    shares = gpu_shares.divide([len(gpus) for gpus in nodes.values()], layout)
+
+    learners, critics, engines = [], [], []
+    width = layout.tensor_parallel
+    # Learners without an engine come last, since a reward model joins the last one.
+    for share, gpus in sorted(zip(shares, nodes.values(), strict=True), key=lambda node: node[0].learners):
+        sampling = share.engines * width
+        for first in range(0, sampling, width):
+            own = gpus[first : first + width]
+            engines.append(replace(own[0], gpus=tuple(slot.gpus[0] for slot in own)))
+        learners += gpus[0 if layout.mode == "shared" else sampling : sampling + share.learners]
+        critics += gpus[sampling + share.learners :]
+    return learners, critics, engines
+
+
+def _assign_cpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
+    """Assigns the roles in the order of the bundles, which Ray has spread over the nodes."""
+    training = bundles if layout.mode == "shared" else bundles[layout.engines :]
+    return training[: layout.learners], training[layout.learners :], bundles[: layout.engines]
+
+
+def _deferred(kind: type) -> type:
+    """Returns a subclass that is built by a call, since Ray turns a constructor's error into plain text."""
+
+    def construct(self: Any, args: tuple[Any, ...]) -> None:
+        _use_the_nodes_address()
+        kind.__init__(self, *args)  # type: ignore[misc]
+
+    return type(kind.__name__, (kind,), {"__init__": lambda self: None, "construct": construct})
+
+
+def _use_the_nodes_address() -> None:
+    """Binds Gloo, NCCL and vLLM to Ray's address. On a cluster we did not start, they use the hostname."""
+    ip = ray.util.get_node_ip_address()
+    os.environ.setdefault("VLLM_HOST_IP", ip)
+    for interface in net.interfaces():
+        if interface["ip"] == ip:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface["name"])
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface['name']}")

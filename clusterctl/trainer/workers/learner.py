@@ -1,0 +1,210 @@
+"""One data-parallel rank, as a plain class. The driver calls the same method on every rank at once."""
+
+import importlib
+import math
+import resource
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from clusterctl.config.ppo import PpoJob
+from clusterctl.errors import Error
+from clusterctl.trainer import tensor_stream
+from clusterctl.trainer.model import attention, cpu, forward_pass, loading, lora, networks, zero
+from clusterctl.trainer.model.packing import Pack
+from clusterctl.trainer.model.weights import AdapterWeights, ModuleWeights, PolicyWeights
+from clusterctl.trainer.sampling import Backend, Request, Response, SendableWeights, WeightForm, transformers
+from clusterctl.trainer.sampling.checksums import ChecksummedWeights
+from clusterctl.trainer.sampling.stop_strings import stop_strings_of
+from clusterctl.trainer.workers import rendezvous
+
+POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"  # the roles
+WEIGHTS = "weights"  # the policy without its optimizer
+ADAPTER = "adapter"  # the policy's LoRA matrices
+FORMS: dict[WeightForm, Callable[[Any], SendableWeights]] = {
+    "checkpoint": PolicyWeights,
+    "module": ModuleWeights,
+    "adapter": AdapterWeights,
+}
+
+
+class TokenLoss(NamedTuple):
+    """An objective's result for one micro-batch. Each tensor has a number for each sampled token."""
+
+    loss: Tensor
+    output: Tensor  # the model's log-probs or values
+    metrics: dict[str, Tensor]
+
+
+LossFunction = Callable[[str, nn.Module, Pack], TokenLoss]  # of a role, its model and a micro-batch
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    """One rank's results of one optimizer step."""
+
+    sums: dict[str, float]  # of metrics, over its response tokens
+    grad_norm: float  # of all ranks together
+    outputs: list[Tensor]  # for each pack, the log-probs or values before the step
+
+
+class Learner:
+    def __init__(self, job: PpoJob, rank: int, ranks: int, loss: LossFunction) -> None:
+        self.job, self.rank, self.ranks, self.loss = job, rank, ranks, loss
+        self.device = torch.device(job.placement.device or "cpu")
+        self.trained: dict[str, zero.ZeroModel] = {}
+        self.store: dist.Store | None = None
+        if self.device.type == "cpu":
+            cpu.tune()
+        loading.folder_of(job.model.path)  # a download ends before any rank waits for another
+        self.stop_strings = stop_strings_of(job)
+
+    def dtype(self) -> str:
+        precision = self.job.train.precision
+        if precision == "auto":
+            fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            precision = "bf16" if fast else "fp32"
+        return {"bf16": "bfloat16", "fp32": "float32"}[precision]
+
+    def listen(self, ip: str) -> int:
+        """Opens the rendezvous store, on rank 0 alone. Returns its port, for `load`."""
+        store = self.store = rendezvous.listen(ip, self.job.placement.timeout)
+        return store.port
+
+    def load(self, ip: str, port: int, roles: list[str]) -> None:
+        """Joins the other ranks in a process group, and builds the models."""
+        timeout = self.job.placement.timeout
+        store = self.store or rendezvous.connect(ip, port, timeout)
+        zero.join(store, self.rank, self.ranks, self.device, timeout)
+        self.build(roles)
+
+    def build(self, roles: list[str]) -> None:
+        """Builds the models of these roles. The process group must exist."""
+        train = self.job.train
+        probe = Pack.of([([0], [0, 0])]).to(self.device)
+
+        source, dtype, length = self.job.model.path, getattr(torch, self.dtype()), self.job.length
+        # The choice is cached here, outside `zero.splitting`, so that ZeRO-3 does not split its replica.
+        forward_pass.choose(source, dtype, self.device, length)
+
+        def load() -> Any:
+            with zero.splitting(train, dtype):
+                return networks.load(source, dtype, self.device, length=length)
+
+        if POLICY in roles:
+            self.model = networks.make_trainable(load(), train)
+            self.weights = PolicyWeights(self.model)
+            policy = self.trained[POLICY] = zero.ZeroModel(networks.Policy(self.model), train)
+            policy.prime(policy.engine(probe, 1.0))
+        if REFERENCE in roles and not train.lora_rank:  # with LoRA, the policy's base model is the reference
+            self.reference = zero.frozen(networks.Policy(load()), train)
+        if CRITIC in roles:
+            critic = zero.ZeroModel(networks.Critic(networks.make_trainable(load(), train)), train)
+            critic.prime(critic.engine(probe))
+            self.trained[CRITIC] = critic
+
+    def describe(self) -> tuple[forward_pass.ForwardPass, list[str]]:
+        """Returns how the policy's forward pass runs, and notes on that for the user."""
+        way = self.model.forward_pass
+        kernels = " and ".join(sorted(attention.PackedAttention.kernels))
+        notes = [f"forward pass: {way}" + f", with {kernels}" * way.packed]
+        if loading.has_tower(self.model.config):
+            notes.append("only the model's text half is trained; the rest is saved unchanged")
+        train = self.job.train
+        if train.lora_rank and not train._lora_on_experts and lora.has_fused_experts(self.model):
+            notes.append("LoRA leaves the routed experts and their routers unchanged")
+        return way, notes
+
+    def adapter_config(self) -> Any:
+        return self.model.peft_config[lora.ADAPTER]
+
+    def generate(self, requests: list[Request], temperature: float, stop_tokens: list[int]) -> list[Response]:
+        rollout, strings = self.job.rollout, self.stop_strings
+        return transformers.generate(self.model, requests, temperature, rollout, stop_tokens, strings)
+
+    def logprobs(self, packs: list[Pack]) -> list[Tensor]:
+        return self._logprobs(self.trained[POLICY].engine, packs)
+
+    def reference_logprobs(self, packs: list[Pack]) -> list[Tensor]:
+        if not self.job.train.lora_rank:
+            return self._logprobs(self.reference, packs)
+        with lora.disabled(self.model):
+            return self.logprobs(packs)
+
+    @torch.no_grad()
+    def _logprobs(self, policy: Any, packs: list[Pack]) -> list[Tensor]:
+        return [policy(pack.to(self.device), self.job.rollout.temperature)[0].cpu() for pack in packs]
+
+    @torch.no_grad()
+    def values(self, packs: list[Pack]) -> list[Tensor]:
+        return [self.trained[CRITIC].engine(pack.to(self.device)).cpu() for pack in packs]
+
+    def update(self, packs: list[Pack], role: str, divisor: int, rate: float) -> UpdateResult:
+        """Takes one optimizer step on the sum of all ranks' token losses, divided by `divisor`."""
+        trained = self.trained[role]
+        sums: Counter[str] = Counter()
+        outputs = []
+        for pack in packs:
+            loss, output, metrics = self.loss(role, trained.engine, pack.to(self.device))
+            trained.backward(loss.sum() / divisor, last=pack is packs[-1])
+            outputs.append(output.detach())
+            sums.update({name: metric.detach().sum() for name, metric in metrics.items()})
+        norm = trained.step(rate)
+        if not (0 <= norm < math.inf and all(map(math.isfinite, sums.values()))):
+            key = "train.lr" if role == POLICY else "train.critic_lr"
+            raise Error(f"the {role}'s loss or gradient is not finite; lower {key}, then resume or restart")
+        totals = {name: float(total) for name, total in sums.items()}
+        return UpdateResult(totals, norm, [output.cpu() for output in outputs])
+
+    def connect(self, backend: str, engines: list[Any], form: WeightForm = "checkpoint") -> None:
+        """Prepares `send_weights`. `backend` is the name of a `sampling.Backend` module."""
+        weights = FORMS[form](self.model)
+        self.checksummed = ChecksummedWeights(weights)
+        module: Backend = importlib.import_module(backend)
+        self.sender = module.sender(self.job, engines, weights if self.rank else self.checksummed, self.rank)
+
+    def send_weights(self) -> dict[str, int | None]:
+        """Rank 0 returns the checksums of what it sent."""
+        self.sender()
+        self.release()
+        return {} if self.rank else self.checksummed.sent()
+
+    def release(self) -> None:
+        """Frees the GPU memory that is not in use, for an engine that shares the GPU."""
+        for trained in self.trained.values():
+            trained.release()
+        torch.cuda.empty_cache()
+
+    def peak_memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+    def begin_save(self, what: str) -> None:
+        """Starts the file that `next_chunk` streams: a role's whole state, or WEIGHTS or ADAPTER."""
+        self.release()
+        if what in self.trained:
+            self.chunks = tensor_stream.encode(self.trained[what].metadata(), self.trained[what].state())
+        else:
+            weights = self.weights if what == WEIGHTS else AdapterWeights(self.model)
+            self.chunks = tensor_stream.encode(weights.metadata(), weights)
+
+    def next_chunk(self) -> Any:
+        """Rank 0 returns the next bytes of the file, or None after the last."""
+        pieces = next(self.chunks, None)
+        if pieces is None or self.rank:
+            return None
+        return torch.cat([piece.cpu() for piece in pieces]).numpy()
+
+    def begin_restore(self, role: str) -> None:
+        self.release()
+        self.decoder = tensor_stream.TensorDecoder(self.trained[role].metadata())
+
+    def restore_chunk(self, role: str, chunk: bytes) -> None:
+        for key, tensor in self.decoder.feed(chunk):
+            self.trained[role].restore(key, tensor)

@@ -1,0 +1,47 @@
+"""The TCP store at which data-parallel ranks meet. Rank 0 serves it, on its node's address alone."""
+
+import ctypes
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from torch.distributed import TCPStore
+
+
+def listen(ip: str, timeout: float) -> TCPStore:
+    listener = socket.create_server((ip, 0))
+    with _without_dns():
+        return TCPStore(
+            ip,
+            listener.getsockname()[1],
+            is_master=True,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+
+
+def connect(ip: str, port: int, timeout: float) -> TCPStore:
+    with _without_dns():
+        return TCPStore(ip, port, timeout=timedelta(seconds=timeout))
+
+
+@contextmanager
+def _without_dns() -> Iterator[None]:
+    """torch asks DNS for the name of its peer, only to log it, and stalls where no server answers.
+
+    This sets `_res.retry` of resolv.h to 0 for this thread. After one failed look-up torch makes no more.
+    """
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "__res_init"):  # not glibc
+        yield
+        return
+    libc.__res_init()
+    libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
+    state = libc.__res_state()
+    tries, state[1] = state[1], 0
+    try:
+        yield
+    finally:
+        state[1] = tries

@@ -1,0 +1,37 @@
+"""Finds the node and the GPUs of a placement group's bundle.
+
+Ray starts a process for each bundle to run `locate`, so this module must not import torch.
+"""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Self
+
+import ray
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where one process runs."""
+
+    bundle: int
+    node: str
+    ip: str
+    gpus: tuple[str, ...]
+    threads: str = "1"
+    node_id: str = ""
+
+    def split(self) -> list[Self]:
+        """Returns a slot for each of this slot's GPUs."""
+        return [replace(self, gpus=(gpu,)) for gpu in self.gpus] or [self]
+
+    def __str__(self) -> str:
+        return f"{self.node} ({self.ip})" + (f", GPU {','.join(self.gpus)}" if self.gpus else "")
+
+
+def locate(bundle: int) -> Slot:
+    node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
+    gpus = tuple(map(str, ray.get_gpu_ids()))
+    threads = os.environ.get("OMP_NUM_THREADS", "1")  # the user's, or else Ray's: the CPUs of this task
+    ip = ray.util.get_node_ip_address()
+    return Slot(bundle, node["NodeManagerHostname"], ip, gpus, threads, node["NodeID"])

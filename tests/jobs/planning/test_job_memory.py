@@ -1,0 +1,140 @@
+"""The plan's estimate of memory, from the model's config."""
+
+import http.server
+import json
+import threading
+
+import pytest
+
+from clusterctl.jobs.planning import render
+from tests.engines.kit import JOB, QWEN, advised, inventory, model_folder, planned, run
+
+
+def test_only_weights_and_optimizer_state_refuse_a_job(tmp_path):
+    model = {"path": model_folder(tmp_path, "7B")}
+    refused = planned(inventory(4), model=model)
+    assert "weights and optimizer state alone take 99.3 GiB" in refused.problems[0]
+    assert planned(inventory(4), model=model, settings=advised(refused)).fits
+    tight = planned(inventory(8), model=model)
+    assert tight.fits and tight.warnings[0].startswith("by the estimate") and tight.change
+
+
+def test_the_disk_that_is_shown_is_the_disk_that_is_checked(tmp_path, capsys):
+    model = {"path": model_folder(tmp_path, "7B")}
+    plan = planned(inventory(8), model=model, train={"lora_rank": 8}, checkpoint={"every": 0})
+    render.show(plan)
+    assert f"Disk: {plan.disk_needed / (1 << 30):.1f} GiB for models" in "".join(capsys.readouterr())
+
+
+def test_a_sampler_too_large_for_one_gpu_is_split_unasked(tmp_path):
+    changes = {"model": {"path": model_folder(tmp_path, "7B")}, "engine": "verl", "train": {"lora_rank": 8}}
+    plan = planned(inventory({"gpus": 8, "gpu_memory": "12GiB"}), **changes)
+    assert plan.fits and plan.launch.job.placement.tensor_parallel > 1
+
+
+def test_the_built_in_trainers_own_ways_count(tmp_path):
+    def floor(backend="auto", **train):
+        changes = {"model": {"path": model_folder(tmp_path, "7B")}, "rollout": {"backend": backend}}
+        plan = planned(
+            inventory(8), algorithm={"advantage": "grpo"}, train={"lora_rank": 8} | train, **changes
+        )
+        return plan.usage[0].floor / plan.shape.parameters
+
+    assert (floor(), floor("transformers"), floor("transformers", precision="fp32")) == (4, 2, 4)
+
+
+def test_under_zero_3_a_model_need_not_fit_one_gpu(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    changes = {"algorithm": {"advantage": "grpo"}, "train": {"zero_stage": 3, "lora_rank": 8, "lr": 1e-5}}
+    plan = planned(inventory(8, 8), model={"path": str(tmp_path)}, placement={"mode": "split"}, **changes)
+    assert plan.fits and 2 * plan.shape.parameters > 80 << 30
+    assert not plan.warnings
+
+
+LLAMA_8B = QWEN["7B"] | {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+LLAMA_8B |= {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256}
+LLAMA_70B = LLAMA_8B | {"hidden_size": 8192, "num_hidden_layers": 80, "intermediate_size": 28672}
+LLAMA_70B |= {"num_attention_heads": 64}
+GRPO = {"engine": "verl", "algorithm": {"advantage": "grpo"}}
+SPLIT = {"mode": "split", "learners": 8, "critics": 8, "engines": 4, "tensor_parallel": 4}
+
+
+@pytest.mark.parametrize(
+    ("config", "nodes", "changes"),
+    [
+        (QWEN["0.5B"], [{"gpus": 1, "gpu_memory": "24GB"}], {"engine": "verl"}),
+        (QWEN["7B"], [2], GRPO),
+        (QWEN["7B"], [1], GRPO | {"train": {"lora_rank": 32}}),
+        (LLAMA_70B, [8] * 4, GRPO | {"placement": {"tensor_parallel": 8}}),
+        (LLAMA_70B, [8], GRPO | {"train": {"lora_rank": 32}, "placement": {"tensor_parallel": 8}}),
+        (LLAMA_8B, [8], {"engine": "openrlhf", "train": {"zero_stage": 3}}),
+        (
+            LLAMA_70B,
+            [8] * 4,
+            {"engine": "openrlhf", "train": {"zero_stage": 3, "offload": True}, "placement": SPLIT},
+        ),
+    ],
+)
+def test_setups_that_their_makers_ran_are_not_refused(tmp_path, config, nodes, changes):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    plan = planned(inventory(*nodes), model={"path": str(tmp_path)}, **changes)
+    assert plan.shape and plan.problems == []
+
+
+def test_the_config_comes_from_the_hub_unless_offline(tmp_path):
+    asked = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(200 if self.path == "/org/model/resolve/main/config.json" else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps(QWEN["1.5B"]).encode())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{hub.server_port}"
+        env = {"HF_ENDPOINT": url, "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"}
+        files = {"job": JOB, "inventory": inventory(8, cluster={"address": url})}
+        offline = run(tmp_path, "plan", "job.toml", "--offline", env=env, **files)
+        assert "memory is not estimated" in offline.stderr and not asked
+        online = run(tmp_path, "plan", "job.toml", env=env)
+        hub.shutdown()
+    assert "1.54B parameters" in online.stdout and "planned from the inventory" in online.stderr
+
+
+@pytest.mark.parametrize("prefix", ["", "modelscope:"])
+def test_the_hubs_clients_find_their_token_and_their_cache(tmp_path, prefix):
+    config, tokens = json.dumps(QWEN["1.5B"]), []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            tokens.append(self.headers["Authorization"])
+            self.send_response(200 if self.path.endswith("/config.json") else 404)
+            self.end_headers()
+            self.wfile.write(config.encode())
+
+    (tmp_path / "elsewhere").write_text("secret\n")
+    env = {"HF_TOKEN": "", "HF_TOKEN_PATH": str(tmp_path / "elsewhere"), "MODELSCOPE_API_TOKEN": "secret"}
+    env |= {"MODELSCOPE_CACHE": str(tmp_path / "scope"), "MODELSCOPE_HOME": str(tmp_path / "scope")}
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{hub.server_port}"
+        env |= {
+            "HF_ENDPOINT": url,
+            "MODELSCOPE_ENDPOINT": url,
+            "HF_HUB_OFFLINE": "0",
+            "no_proxy": "127.0.0.1",
+        }
+        job = JOB | {"model": {"path": f"{prefix}org/model"}}
+        online = run(
+            tmp_path, "plan", "job.toml", env=env, job=job, inventory=inventory(8, cluster={"address": url})
+        )
+        hub.shutdown()
+    assert "1.54B parameters" in online.stdout and "Bearer secret" in tokens
+
+    cached = tmp_path / ("scope/models/org--model" if prefix else "hub/models--org--model")
+    for name, text in {"refs/main": "master", "snapshots/master/config.json": config}.items():
+        (cached / name).parent.mkdir(parents=True)
+        (cached / name).write_text(text)
+    assert "1.54B parameters" in run(tmp_path, "plan", "job.toml", "--offline", env=env).stdout

@@ -1,0 +1,37 @@
+"""The runner on a Ray that lacks the private parts which it uses."""
+
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+
+from clusterctl.node import boot
+from clusterctl.runner import cleanup
+from clusterctl.runner.queue import Ticket
+
+
+@pytest.fixture
+def ray(monkeypatch):
+    ray = MagicMock()
+    del ray._private
+    node = {"Alive": True, "NodeID": "far", "NodeManagerAddress": "far", "Resources": {"GPU": 2}}
+    ray.nodes.return_value = [node]
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setitem(sys.modules, "ray.util.placement_group", ray.util.placement_group)
+    monkeypatch.setitem(sys.modules, "clusterctl.runner.mirror", SimpleNamespace(pinned=lambda node: {}))
+    return ray
+
+
+def test_the_queue_still_counts_its_tickets(ray, tmp_path, monkeypatch):
+    monkeypatch.setattr(boot, "raylet_flag", lambda name: str(tmp_path / "logs"))
+    first, second, third = (Ticket(name, time, [{"GPU": 2}]) for time, name in enumerate("abc"))
+    assert first.obstacle() is None
+    assert second.obstacle() == "waits for 2 GPU: in use by a"
+    assert third.obstacle() == "waits behind b"
+
+
+def test_the_clean_up_warns_and_still_ends_processes(ray, capsys):
+    cleanup.clean_up("run")
+    assert "cannot find its detached actors" in capsys.readouterr().out
+    ray.get.assert_called_once()

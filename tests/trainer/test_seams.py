@@ -1,0 +1,96 @@
+"""The loop runs any objective, and the released classes still drive a run."""
+
+import numpy as np
+
+from clusterctl.rewards import load_scorer
+from clusterctl.trainer import loop
+from clusterctl.trainer.checkpoints import Checkpoints
+from clusterctl.trainer.model.packing import Pack
+from clusterctl.trainer.rollout.prompt_set import SAMPLING, PromptSet, random
+from clusterctl.trainer.rollout.source import SynchronousSource
+from clusterctl.trainer.sampling import transformers
+from clusterctl.trainer.workers.learner import POLICY, TokenLoss
+from tests.trainer.inprocess import LocalSlots, outcome, resolve, train
+
+
+class Imitation:
+    """Raises the likelihood of whatever was sampled."""
+
+    def __init__(self, job):
+        self.job, self.roles, self.seen = job, [POLICY], []
+
+    def prepare(self, workers, batch, step, steps, rng):
+        self.seen.append(batch.trajectories)
+        return batch
+
+    def update(self, workers, batch):
+        packs = batch.packs(batch.plan(self.job, list(range(len(batch))), 1))
+        [rank] = workers.start_update(POLICY, packs, int(batch.lengths.sum()), 1e-2)()
+        return {"loss": rank.sums["loss"] / int(batch.lengths.sum())}
+
+    def loss(self, role, model, pack):
+        logprobs = model(pack, 1.0)[0]
+        return TokenLoss(-logprobs, logprobs, {"loss": -logprobs})
+
+
+def test_another_objective_trains_with_only_its_own_roles(settings, tmp_path, monkeypatch):
+    job = resolve(settings, train={"steps": 12}, placement={"critics": 1})
+    objective = Imitation(job)
+    monkeypatch.setattr(loop, "Ppo", lambda _: objective)
+    groups = train(job, tmp_path).groups
+    [learner] = groups["learner"].members
+    assert list(groups) == ["learner"] and list(learner.trained) == [POLICY]
+    assert not hasattr(learner, "reference")
+    assert outcome(tmp_path)[-1]["loss"] < outcome(tmp_path)[0]["loss"] - 0.1
+    third = objective.seen[2]
+    assert [trajectory.group for trajectory in third] == np.repeat(range(4), 4).tolist()
+    assert all(trajectory.versions == [2] * len(trajectory.places) for trajectory in third)
+
+
+def test_the_forward_passes_have_started_when_the_scorer_runs(settings, tmp_path, monkeypatch):
+    job = resolve(settings, train={"steps": 1})
+    slots, calls = LocalSlots(job), {}
+
+    def score(source, step, split, *args, score=SynchronousSource.score):
+        calls.setdefault(split, []).append(list(slots.groups["learner"].calls))
+        return score(source, step, split, *args)
+
+    monkeypatch.setattr(SynchronousSource, "score", score)
+    loop.train(job, tmp_path, "fresh", lambda *_: slots)
+    [before] = calls["train"]
+    assert before[-3:] == ["generate", "reference_logprobs", "values"]
+
+
+def test_tokens_that_were_not_sampled_are_read_but_not_predicted():
+    pack = Pack.at([([1, 2, 3, 4, 5], [1, 4]), ([6, 7], [1])])
+    assert pack.tokens.tolist() == [1, 2, 3, 4, 6]
+    assert (pack.tokens[pack.picks].tolist(), pack.targets.tolist()) == ([1, 4, 6], [2, 5, 7])
+
+
+def test_the_released_classes_take_the_same_steps(settings, tmp_path):
+    from clusterctl.trainer.ppo import Step
+    from clusterctl.trainer.team import Team
+
+    from clusterctl.trainer.loop import Run
+    from clusterctl.trainer.rollout import Rollout
+
+    job = resolve(settings, train={"steps": 2})
+    train(job, tmp_path / "new")
+    expected, scorer = outcome(tmp_path / "new"), load_scorer(job.reward)
+
+    def start():
+        team = Team(job, LocalSlots(job), transformers, PromptSet(job).stop_tokens)
+        run = Run(tmp_path, PromptSet(job), team, scorer, Checkpoints(tmp_path / "checkpoints"))
+        run.begin(None)
+        return team, run
+
+    start()[1].finish()
+    assert outcome(tmp_path) == expected
+
+    (team, run), rng = start(), random(job, SAMPLING, 1)
+    prompts, responses = run.sample(PromptSet(job).draw(0), 4, 1.0, rng)
+    step = Step(team, Rollout([prompt.tokens for prompt in prompts], responses), 1, 2, rng)
+    step.begin()
+    step.measure()
+    assert step.learn(run.score("train", prompts, responses)).items() <= expected[0].items()
+    scorer.close()

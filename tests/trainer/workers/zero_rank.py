@@ -1,0 +1,96 @@
+"""One rank of test_zero_stages.py: `zero_rank.py FOLDER RANK IP`, where IP is that of rank 0."""
+
+import sys
+import time
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from clusterctl.config.ppo import PpoJob
+from clusterctl.trainer.model import loading
+from clusterctl.trainer.objectives.ppo import Ppo
+from clusterctl.trainer.workers.learner import CRITIC, POLICY, WEIGHTS, Learner
+
+ROLES = [POLICY, CRITIC]
+
+
+def read(learner, what):
+    learner.begin_save(what)
+    return b"".join(torch.cat(pieces).numpy().tobytes() for pieces in learner.chunks)
+
+
+def update(learner, packs, case):
+    return {role: learner.update(packs, role, case["tokens"], case["rate"]).grad_norm for role in ROLES}
+
+
+def work(learner, packs, case):
+    """Two steps. Then back to the state that one learner alone had after the first, and the second again."""
+    found = {"reference": learner.reference_logprobs(packs), "norms": [update(learner, packs, case)]}
+    first = {role: read(learner, role) for role in ROLES}
+    found["logprobs"] = learner.logprobs(packs)
+    found["norms"].append(update(learner, packs, case))
+    found["state"] = {role: read(learner, role) for role in ROLES}
+    found["weights"] = read(learner, WEIGHTS)
+    for role in ROLES:
+        learner.begin_restore(role)
+        learner.restore_chunk(role, case.get("first", first)[role])
+    update(learner, packs, case)
+    found["resumed"] = {role: read(learner, role) for role in ROLES}
+    return found | {"first": first}
+
+
+def steps(learner, packs, case):
+    """Two steps, and the weights after them."""
+    return {"norms": [update(learner, packs, case) for _ in range(2)], "weights": read(learner, WEIGHTS)}
+
+
+def sums(learner, packs, case):
+    """The gradient of many micro-batches, and of one batch with all their rows, from Adam's first moment."""
+    found, before = {}, 0
+    for key, given in packs.items():
+        learner.update(given, POLICY, 100 * case["tokens"], 0.0)  # too small to be clipped
+        moments = [tensor for name, tensor in learner.trained[POLICY].state() if name.endswith("/exp_avg")]
+        moment = torch.cat([tensor.flatten() for tensor in moments])
+        found[key], before = moment - 0.9 * before, moment
+    return found
+
+
+def tensors(files):
+    return {
+        f"{role} {name}": t
+        for role, file in files.items()
+        for name, t in safetensors.torch.load(file).items()
+    }
+
+
+def main(folder, rank, ip):
+    results, split, pretrained = {}, [], loading.pretrained
+
+    def watched(*args):
+        model = pretrained(*args)
+        split.append(all(parameter.numel() == 0 for parameter in model.parameters()))
+        return model
+
+    loading.pretrained = watched
+    for name, case in torch.load(folder / "cases.pt", weights_only=False).items():
+        ppo = Ppo(PpoJob.model_validate(case["job"]))
+        learner = Learner(ppo.job, rank, 2, ppo.loss)
+        if results:
+            learner.build([POLICY] if case.get("function") == "sums" else ppo.roles)
+        else:
+            if rank == 0:
+                (folder / "port.new").write_text(str(learner.listen(ip)))
+                (folder / "port.new").rename(folder / "port")
+            while not (folder / "port").exists():  # the test has the deadline
+                time.sleep(0.1)
+            learner.load(ip, int((folder / "port").read_text()), ppo.roles)
+        function = {"steps": steps, "sums": sums}.get(case.get("function"), work)
+        results[name] = function(learner, case["packs"][rank], case)
+        results[name]["split at load"], split[:] = split[:], []
+        results[name]["stage"] = learner.trained[POLICY].engine.zero_optimization_stage()
+    torch.save(results, folder / f"results{rank}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
