@@ -117,12 +117,16 @@ class Algorithm(Section):
     kl_estimator: Literal["k1", "k2", "k3"] | None = None
     gamma: Share = 1.0
     lam: Share = 1.0
+    loss: Literal["ppo", "gspo", "cispo"] = "ppo"
     clip: PositiveFloat = 0.2
+    clip_high: PositiveFloat | None = None  # the upper clip range, where it differs from `clip`
     dual_clip: Annotated[float, Field(gt=1)] = 3.0
     value_clip: PositiveFloat = 0.5
     entropy_coef: NonNegativeFloat = 0.0
     mismatch_cap: Annotated[float, Field(ge=1)] = 2.0
     max_mismatch: PositiveFloat = 0.25
+    overlong_tokens: NonNegativeInt = 0  # the penalty grows over the last so many of rollout.max_new_tokens
+    overlong_penalty: PositiveFloat = 1.0
 
     @property
     def kl_place(self) -> str:
@@ -150,6 +154,9 @@ class Rollout(Section):
     temperature: PositiveFloat = 1.0
     eval_temperature: NonNegativeFloat = 0.0
     stop: list[Text] = Field(default_factory=list)  # a response ends with the first of these
+    lag: NonNegativeInt = 0  # how many updates a response may be behind
+    refill: bool = False  # replace groups whose rewards are all equal
+    refill_rounds: PositiveInt = 10  # a step looks at no more than so many times `prompts` groups
     warn_cut_off: Share = 0.5
     max_sequences: PositiveInt = 64  # that the transformers back end decodes at once
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None  # the planner fills it in
@@ -270,6 +277,11 @@ class PpoJob(Job):
             raise ValueError(
                 f'algorithm.advantage = "{advantage}" compares the responses to one prompt, but '
                 f"rollout.samples is {self.rollout.samples}; set it to 2 or more"
+            )
+        if self.rollout.refill and self.rollout.samples < 2:
+            raise ValueError(
+                "rollout.refill compares the responses to one prompt, but rollout.samples is 1; "
+                "set it to 2 or more"
             )
         for key, value in (
             ("placement.critics", self.placement.critics),
