@@ -63,6 +63,11 @@ def use(model: Any, implementation: str) -> None:
     model.set_attn_implementation(parts or implementation)
 
 
+def avoid_cudnn() -> None:
+    """Keeps this process's attention off cuDNN, which builds a graph for each shape. Ours seldom repeat."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def _suits_flash(q: Tensor, v: Tensor) -> bool:
     size = q.shape[2]
     return q.is_cuda and q.dtype == torch.bfloat16 and size in FLASH_HEAD_SIZES and size == v.shape[2]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from clusterctl.config.ppo import Train
 from clusterctl.trainer import private
@@ -74,6 +75,7 @@ def load(
 
     Every model is checked, whatever `check` says.
     """
+    attention.avoid_cudnn()
     way = forward_pass.choose(source, dtype, device, length)
     model = loading.pretrained(source, dtype, device)
     if way.packed or way.eager:
@@ -93,11 +95,17 @@ def make_trainable(model: Any, train: Train) -> Any:
     checkpointing = train.gradient_checkpointing
     if checkpointing is None:
         checkpointing = model.device.type == "cuda" and model.supports_gradient_checkpointing
-    if checkpointing:
-        enable = getattr(model, "activation_checkpointing_enable", None)  # its newer name
-        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-        for module in model.modules():  # a layer checkpoints only in training mode
-            module.training = getattr(module, "gradient_checkpointing", False)
-        if not any(module.training for module in model.modules()):
-            raise private.missing("transformers", "gradient_checkpointing")
+    set_recomputation(model, checkpointing)
     return model
+
+
+def set_recomputation(model: nn.Module, on: bool) -> None:
+    """Switches gradient checkpointing, at any time between passes. `model` may be a `Policy` or a `Critic`."""
+    inner: Any = next(part for part in model.modules() if isinstance(part, PreTrainedModel))
+    if on and not any(getattr(module, "gradient_checkpointing", False) for module in inner.modules()):
+        enable = getattr(inner, "activation_checkpointing_enable", None)  # its newer name
+        (enable or inner.gradient_checkpointing_enable)({"use_reentrant": False})
+    for module in inner.modules():  # a layer checkpoints only in training mode
+        module.training = on and getattr(module, "gradient_checkpointing", False)
+    if on and not any(module.training for module in inner.modules()):
+        raise private.missing("transformers", "gradient_checkpointing")

@@ -1,5 +1,6 @@
 """PPO and its critic-free relatives: estimate advantages, then optimize the clipped loss in minibatches."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class Experience:
     batch: RolloutBatch
     minibatches: list[list[int]]  # the rows of each optimizer step, through all epochs
     rates: dict[str, float]  # the learning rate of each role that trains in this step
+    current: Tensor  # true for the tokens that the policy's present weights sampled
     old: Tensor  # the policy's log-probs before this step; the first update may fill in its own rows
     recomputed: list[int]  # the rows whose `old` comes from the learners; the rest have the sampler's
     reference: Tensor
@@ -52,7 +54,9 @@ class Ppo:
 
         # The learners compute old log-probs, reference log-probs and values, while the scorer runs.
         old, reference, values = batch.sampled.clone(), batch.zeros(), batch.zeros()
-        unknown = self._needing_old_logprobs(epochs[0], workers.exact, POLICY in rates)
+        current = batch.sampled_by(step - 1) if self.job.rollout.lag else batch.mask
+        known = (current == batch.mask).all(1) & workers.exact
+        unknown = self._needing_old_logprobs(epochs[0], known, POLICY in rates)
         passes = [(POLICY, unknown, old), (REFERENCE, epochs[0], reference), (CRITIC, epochs[0], values)]
         pending = [
             batch.start_forward(workers, role, minibatches, table)
@@ -70,7 +74,9 @@ class Ppo:
         rewards = algorithms.token_rewards(scores, penalties, batch.mask)
         advantages, returns = algorithms.advantages(algorithm, samples, rewards, values, batch.mask)
         minibatches, recomputed = list(chain(*epochs)), list(chain(*unknown))
-        return Experience(batch, minibatches, rates, old, recomputed, reference, values, advantages, returns)
+        return Experience(
+            batch, minibatches, rates, current, old, recomputed, reference, values, advantages, returns
+        )
 
     def update(self, workers: Workers, prepared: Experience) -> Metrics:
         seen: dict[str, list[float]] = defaultdict(list)
@@ -78,7 +84,8 @@ class Ppo:
             for wait in [self._start_update(workers, prepared, role, rows) for role in prepared.rates]:
                 for name, value in wait().items():
                     seen[name].append(value)
-            gap = self._check_gap(workers, prepared)
+            if rows is prepared.minibatches[0]:  # from here on, `old` is complete
+                gap = self._check_gap(workers, prepared)
 
         batch, old = prepared.batch, prepared.old
         metrics = {name: fmean(values) for name, values in seen.items()}
@@ -87,7 +94,7 @@ class Ppo:
         if CRITIC in self.roles:
             metrics["critic/value"] = batch.mean(prepared.values)
         kl = batch.mean(algorithms.kl(old, prepared.reference, "k3")) if REFERENCE in self.roles else 0.0
-        return {"kl": kl, "entropy": -batch.mean(old), "rollout/gap": gap, **metrics}
+        return {"kl": kl, "entropy": -batch.mean(old), **gap, **metrics}
 
     def loss(self, role: str, model: nn.Module, pack: Pack) -> TokenLoss:
         algorithm, given = self.algorithm, pack.columns
@@ -102,6 +109,8 @@ class Ppo:
         loss, clipped = algorithms.policy_loss(logprobs, old, advantages, algorithm.clip, algorithm.dual_clip)
         loss = loss * algorithms.mismatch_weights(old, given["sampled"], algorithm.mismatch_cap)
         metrics = {"loss": loss, "clipped": clipped, "ratio": (logprobs - old).exp()}
+        if self.job.rollout.lag:
+            metrics["capped"] = old - given["sampled"] > math.log(algorithm.mismatch_cap)
         if self.kl_place == "loss":
             loss = loss + algorithm.kl_coef * algorithms.kl(logprobs, given["reference"], algorithm.kl_kind)
         if algorithm.entropy_coef:
@@ -116,24 +125,25 @@ class Ppo:
             rates[POLICY] = train.lr * algorithms.rate_factor(train, step - 1 - warmup, steps - warmup)
         return rates
 
-    def _needing_old_logprobs(self, epoch: list[list[int]], exact: bool, trains: bool) -> list[list[int]]:
+    def _needing_old_logprobs(self, epoch: list[list[int]], known: Tensor, trains: bool) -> list[list[int]]:
         """Returns the minibatches whose old log-probs need a forward pass of their own.
 
-        The first minibatch gets them from its own update, unless a KL term in the reward needs them sooner.
-        An `exact` sampler's log-probs serve for the others. With no update, the first is for `rollout/gap`.
+        For the `known` rows the sampler's serve. The first minibatch gets them from its own update, unless a
+        KL term in the reward needs them sooner. With no update, the first is for `rollout/gap`.
         """
-        if self.kl_place == "reward" and not exact:
-            return epoch
+        unknown = [rows for rows in epoch if not known[rows].all()]
+        if self.kl_place == "reward" and unknown:
+            return unknown
         if not trains:
             return epoch[:1]
-        return [] if exact else epoch[1:]
+        return [rows for rows in unknown if rows is not epoch[0]]
 
     def _start_update(
         self, workers: Workers, prepared: Experience, role: str, rows: list[int]
     ) -> Callable[[], Metrics]:
         """Starts one optimizer step. The returned function waits for it, and gives its metrics."""
         batch, rate = prepared.batch, prepared.rates[role]
-        plan = batch.plan(self.job, rows, len(workers.holder(role)), workers.forward_pass)
+        plan = batch.plan(workers.job, rows, len(workers.holder(role)), workers.forward_pass)
         finds_old = role == POLICY and rows is prepared.minibatches[0] and rows[0] not in prepared.recomputed
         if role == CRITIC:
             tables = {"values": prepared.values, "returns": prepared.returns}
@@ -157,8 +167,13 @@ class Ppo:
 
         return wait
 
-    def _check_gap(self, workers: Workers, prepared: Experience) -> float:
-        gap = prepared.batch.mean((prepared.old - prepared.batch.sampled).abs(), prepared.recomputed)
+    def _check_gap(self, workers: Workers, prepared: Experience) -> Metrics:
+        """Compares the sampler with the learners, on the tokens for which both had the same weights."""
+        rows = prepared.recomputed
+        gaps = (prepared.old[rows] - prepared.batch.sampled[rows])[prepared.current[rows]].abs()
+        if not len(gaps):
+            return {}
+        gap = gaps.mean().item()
         limit = self.algorithm.max_mismatch
         if not gap <= limit:
             switch = 'set rollout.backend = "transformers", or ' if workers.backend is vllm else ""
@@ -167,4 +182,4 @@ class Ppo:
                 f"algorithm.max_mismatch = {limit:g}, so the two do not compute the same model; "
                 f"{switch}raise the limit if this model rounds badly, and resume"
             )
-        return gap
+        return {"rollout/gap": gap}

@@ -31,6 +31,11 @@ class RolloutBatch:
     def zeros(self) -> Tensor:
         return torch.zeros(self.mask.shape)
 
+    def sampled_by(self, version: int) -> Tensor:
+        """Returns a mask of the tokens that were sampled with the weights after `version` steps."""
+        versions = np.fromiter(chain.from_iterable(t.versions for t in self.trajectories), np.int64)
+        return self.mask.masked_scatter(self.mask, torch.from_numpy(versions == version))
+
     def batches(self, size: int, rng: np.random.Generator) -> list[list[int]]:
         """Shuffles the rows into the minibatches of one epoch."""
         return rng.permutation(len(self)).reshape(-1, size).tolist()
