@@ -1,0 +1,54 @@
+"""This machine's cards, and the memory that is in use."""
+
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from clusterctl.engines.memory import GIB
+from clusterctl.errors import BadInput
+from tests.gpu_check import gpu_memory
+
+QUERY = ["nvidia-smi", "--query-gpu=index,name,memory.total", "--format=csv,noheader,nounits"]
+MOST_CARDS = 16  # the smallest batch divides by this
+
+
+@dataclass(frozen=True)
+class Cards:
+    """The GPUs that both trainers get."""
+
+    indices: list[int]
+    name: str
+    memory: int  # bytes of each
+
+    def __str__(self) -> str:
+        return f"{len(self.indices)} x {self.name}, {self.memory / GIB:.0f} GiB each"
+
+
+def choose(listing: str, wanted: list[int] | None) -> Cards | None:
+    """The largest kind of card in nvidia-smi's listing: a power of two of them, so that batches divide."""
+    rows = re.findall(r"^(\d+), (.*), (\d+)$", listing, re.MULTILINE)
+    found = {int(index): (int(mib) << 20, name) for index, name, mib in rows}
+    if missing := set(wanted or ()) - found.keys():
+        raise BadInput(f"--gpus names {min(missing)}, but nvidia-smi lists {[*found]}; choose among those")
+    if not found:
+        return None
+    memory, name = largest = max(found[index] for index in wanted or found)
+    alike = [index for index in sorted({*(wanted or found)}) if found[index] == largest][:MOST_CARDS]
+    return Cards(alike[: 1 << len(alike).bit_length() - 1], name, memory)
+
+
+def find_cards(wanted: list[int] | None) -> Cards | None:
+    if not shutil.which(QUERY[0]):
+        return choose("", wanted)
+    return choose(subprocess.run(QUERY, capture_output=True, text=True, timeout=60).stdout, wanted)
+
+
+def memory_used(cards: Cards | None) -> list[int]:
+    """Bytes on each card; with none, in the host's memory."""
+    if cards:
+        used = gpu_memory.used()
+        return [used[index] for index in cards.indices]
+    kib = dict(re.findall(r"(\w+): +(\d+)", Path("/proc/meminfo").read_text()))
+    return [(int(kib["MemTotal"]) - int(kib["MemAvailable"])) << 10]

@@ -1,0 +1,86 @@
+"""The work that both trainers get: a job file, prompts, and the settings that suit it to the cards."""
+
+import json
+import random
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.gpu.machine import Cards
+from clusterctl.config.load import override, validate
+from clusterctl.config.ppo import PpoJob
+from clusterctl.engines.memory import GIB, Shape
+
+JOBS = Path(__file__).with_name("jobs")
+CASES = ("ppo", "grpo")
+FULL_SIZE = 64 * GIB  # cards with less memory in all are slower too, and get fewer prompts a step
+STATE_SHARE = 0.6  # of a card; where weights, gradients and Adam's state would take more, both use LoRA
+LORA = ["train.lora_rank=32", "train.lr=1e-5"]
+TINY = {"ppo": ["rollout.prompts=16"], "grpo": ["rollout.prompts=4", "rollout.samples=4"]}
+TINY_TOO = ["train.batch=8", "rollout.max_new_tokens=48", "rollout.enforce_eager=true"]
+QUESTIONS = (
+    "What is {a} times {b}, less {c}?",
+    "A tank holds {a} litres and loses {c} percent of its water a day. When are fewer than {b} litres left?",
+    "Find all whole numbers x and y for which {a} x + {b} y = {c}, or prove that there are none.",
+    "How many numbers below {a}{b} have digits that add up to {c}? Check your count in a second way.",
+)
+
+
+@dataclass(frozen=True)
+class Work:
+    case: str
+    shape: Shape
+    settings: list[str]  # for `--set`, on both sides
+
+    @property
+    def file(self) -> Path:
+        return JOBS / f"{self.case}.toml"
+
+    @property
+    def job(self) -> PpoJob:
+        return job_of(self.case, self.settings)
+
+    def __str__(self) -> str:
+        rollout, rank = self.job.rollout, self.job.train.lora_rank
+        return (
+            f"{self.case}: {self.shape.parameters / 1e6:,.1f}M parameters, {rollout.prompts} prompts x "
+            f"{rollout.samples}, up to {rollout.max_new_tokens} tokens" + f", LoRA {rank}" * (rank > 0)
+        )
+
+
+def job_of(case: str, settings: list[str]) -> PpoJob:
+    document = tomllib.loads((JOBS / f"{case}.toml").read_text())
+    for setting in settings:
+        override(document, setting)
+    return validate(PpoJob, document, f"{case}.toml with --set")
+
+
+def state_bytes(job: PpoJob, shape: Shape, cards: Cards) -> float:
+    """On each card: bf16 weights and gradients, a share of the fp32 ones and of Adam, and the reference."""
+    each = 2 if job.train.lora_rank else 4 + 16 / len(cards.indices)
+    return shape.parameters * (each * (1 + job.has_critic) + 2)
+
+
+def suited(case: str, shape: Shape, cards: Cards | None) -> list[str]:
+    """The settings that make the job fit the cards, and the time."""
+    if cards is None:
+        return TINY[case] + TINY_TOO
+    job, count = job_of(case, []), len(cards.indices)
+    settings = [f"placement.learners={count}"]
+    if (total := count * cards.memory) < FULL_SIZE:
+        part = 2 if 2 * total >= FULL_SIZE else 4
+        settings += [f"rollout.prompts={job.rollout.prompts // part}", f"train.batch={job.batch // part}"]
+    return settings + (LORA if state_bytes(job, shape, cards) > STATE_SHARE * cards.memory else [])
+
+
+def prompts(count: int) -> str:
+    """As JSON lines. They all differ, and run from easy to hard, so that responses differ in length."""
+    rng = random.Random(0)
+
+    def question(number: int) -> str:
+        text = rng.choice(QUESTIONS).format(
+            a=rng.randint(200, 999), b=rng.randint(11, 99), c=rng.randint(5, 30)
+        )
+        return f"Problem {number}. {text} Reason step by step, and put the answer in \\boxed{{}}."
+
+    return "".join(json.dumps({"prompt": question(number)}) + "\n" for number in range(count))
