@@ -5,14 +5,15 @@ A model set to the implementation NAME takes an `attend=` argument, and calls it
 
 import functools
 import inspect
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
+
+from clusterctl.trainer.model.packing import Layout
 
 NAME = "clusterctl_packed"
 FLASH_HEAD_SIZES = range(8, 257, 8)
@@ -23,13 +24,18 @@ Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None, int | None],
 
 
 class PackedAttention:
-    """Causal attention within each sequence. Its cost is the sum of the squared lengths."""
+    """Causal attention within each sequence, and from it to its prefix. `layout` must be on the device."""
 
     kernels: ClassVar[set[str]] = set()  # names, for the log, of those that this process has used
 
-    def __init__(self, lengths: list[int], device: torch.device, fused: bool = True) -> None:
+    def __init__(
+        self, lengths: list[int], device: torch.device, fused: bool = True, layout: Layout | None = None
+    ) -> None:
         self.lengths, self.fused = lengths, fused
-        self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        self.layout = layout or Layout.of(lengths).to(device)
+        self.bounds = self.layout.bounds
+        self.longest = max(lengths)
+        self.most_keys = max(own + p.length for own, p in zip(lengths, self.layout.prefixes, strict=True))
         self.calls = 0
 
     def __call__(
@@ -38,22 +44,41 @@ class PackedAttention:
         self.calls += 1
         if self.fused and _suits_flash(q, v) and (kernel := _flash_kernel()):
             self.kernels.add("FlashAttention")
-            options = {"enable_gqa": q.shape[1] != k.shape[1]}
-            if "enable_gqa" not in inspect.signature(kernel).parameters:  # torch 2.11 lacks it
-                share, options = q.shape[1] // k.shape[1], {}
-                k, v = (part.repeat_interleave(share, 1) for part in (k, v))
-            longest = max(self.lengths)
-            return kernel(
-                *(part.contiguous() for part in (q, k, v)),
-                *(self.bounds, self.bounds, longest, longest),
-                scale=scale,
-                window_size=(window - 1 if window else -1, 0),
-                **options,
-            )
+            return self._flash(kernel, q, k, v, scale, window)
         if self.fused:
             self.kernels.add("torch's attention on each sequence")
-        sequences = zip(*(part.split(self.lengths) for part in (q, k, v)), strict=True)
-        return torch.cat([_causal(q, k, v, scale, window) for q, k, v in sequences])
+        sequences = zip(q.split(self.lengths), self._seen(k), self._seen(v), strict=True)
+        return torch.cat([_causal(q, k, v, scale, window) for q, k, v in sequences if len(q)])
+
+    def _seen(self, keys: Tensor) -> Iterator[Tensor]:
+        """Yields each sequence's keys or values, after those of its prefix."""
+        parts = keys.split(self.lengths)
+        for own, (source, shared) in zip(parts, self.layout.prefixes, strict=True):
+            yield torch.cat([parts[source][:shared], own]) if shared else own
+
+    def _flash(
+        self,
+        kernel: Callable[..., Tensor],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor:
+        """Where there are more keys than queries, the kernel aligns the last query with the last key."""
+        if self.layout.keys is not None:
+            k, v = k[self.layout.keys], v[self.layout.keys]
+        options = {"enable_gqa": q.shape[1] != k.shape[1]}
+        if "enable_gqa" not in inspect.signature(kernel).parameters:  # torch 2.11 lacks it
+            share, options = q.shape[1] // k.shape[1], {}
+            k, v = (part.repeat_interleave(share, 1) for part in (k, v))
+        return kernel(
+            *(part.contiguous() for part in (q, k, v)),
+            *(self.bounds, self.layout.key_bounds, self.longest, self.most_keys),
+            scale=scale,
+            window_size=(window - 1 if window else -1, 0),
+            **options,
+        )
 
 
 def use(model: Any, implementation: str) -> None:
@@ -74,9 +99,11 @@ def _suits_flash(q: Tensor, v: Tensor) -> bool:
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-    mask = None
-    if window and len(q) > window:
-        mask = torch.ones(len(q), len(q), dtype=torch.bool, device=q.device).tril().triu(1 - window)
+    """The queries are those of the last keys."""
+    mask, before = None, len(k) - len(q)
+    if before or (window and len(k) > window):
+        mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(before)
+        mask = mask.triu(before + 1 - window) if window else mask
     q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
     gqa = q.shape[1] != k.shape[1]
     output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=gqa)

@@ -15,10 +15,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from clusterctl.trainer.model import attention, loading
 from clusterctl.trainer.model.logprobs import IDENTITY, LogitTransform
+from clusterctl.trainer.model.packing import Layout, Prefix
 
 TRIAL = "clusterctl_trial"  # an implementation of attention and of masks, as transformers names them
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 TOKENS = 6  # of each sequence of a trial
+HALF = TOKENS // 2
 MAX_ERROR = 1e-3  # of hidden states in fp32, relative to their size
 SMALL, LARGE = 2.0**-12, 2.0**40  # logits that show a scale, and a cap
 
@@ -117,7 +119,7 @@ class _Trial:
 
     def problem(self, model: Any, tokens: Tensor) -> str | None:
         backbone, device = loading.backbone(model), tokens.device
-        expected = backbone(input_ids=tokens, use_cache=False)[0][0]
+        expected = backbone(input_ids=tokens, use_cache=False)[0][0, HALF:]
         positions = torch.arange(TOKENS, device=device)[None]
         layers = model.config.get_text_config().num_hidden_layers
         try:
@@ -127,13 +129,16 @@ class _Trial:
             if attend.calls != layers:
                 return "not all of its layers use the attention interface of transformers"
             attention.use(model, attention.NAME)
-            with model.get_input_embeddings().register_forward_hook(_spoil_first_sequence):
+            # The tokens come twice, and then their second half again, with the first half as its prefix.
+            lengths = [TOKENS, TOKENS, TOKENS - HALF]
+            layout = Layout.of(lengths, [Prefix(), Prefix(), Prefix(1, HALF)]).to(device)
+            with model.get_input_embeddings().register_forward_hook(_spoil_others):
                 found = backbone(
-                    input_ids=tokens.repeat(1, 2),
-                    position_ids=positions.repeat(1, 2),
+                    input_ids=tokens[:, layout.positions],
+                    position_ids=layout.positions[None],
                     use_cache=False,
-                    attend=attention.PackedAttention([TOKENS, TOKENS], device, fused=False),
-                )[0][0, TOKENS:]
+                    attend=attention.PackedAttention(lengths, device, fused=False, layout=layout),
+                )[0][0, HALF - TOKENS :]
         except NotImplementedError as error:
             return str(error)
         except (TypeError, AttributeError, ValueError, IndexError, KeyError):
@@ -168,9 +173,12 @@ def _attend(
     return AttentionInterface()[attention.NAME](layer, query, key, value, **options)
 
 
-def _spoil_first_sequence(_: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
-    """Fills the first sequence with NaN, which spreads to all that depends on it."""
-    return embeddings.index_fill(1, torch.arange(TOKENS, device=embeddings.device), math.nan)
+def _spoil_others(_: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
+    """Spoils what the last sequence must not see. NaN spreads to all that depends on it."""
+    embeddings = embeddings.clone()
+    embeddings[:, :TOKENS] = math.nan
+    embeddings[:, TOKENS + HALF : 2 * TOKENS] *= -1  # not NaN, which would pass a causal mask
+    return embeddings
 
 
 def _error(found: Tensor, expected: Tensor) -> float:

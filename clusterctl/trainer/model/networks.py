@@ -23,16 +23,18 @@ def hidden_states(backbone: nn.Module, tokens: Tensor, positions: Tensor, attend
 def _picked(module: nn.Module, way: ForwardPass, pack: Pack) -> Tensor:
     """Returns the module's first output, at the places that predict the response tokens."""
     if way.packed:
-        attend = attention.PackedAttention(pack.lengths, pack.tokens.device)
-        return hidden_states(module, pack.tokens, pack.positions, attend)[pack.picks]
+        attend = attention.PackedAttention(pack.lengths, pack.tokens.device, layout=pack.layout)
+        states = hidden_states(module, pack.tokens, pack.positions, attend)
+        # A shared prompt's end is picked many times. On each device, this sums its gradient in a fixed order.
+        return states[pack.picks] if states.is_cuda else states.index_select(0, pack.picks)
     sequences = pack.tokens.split(pack.lengths)
     if way.alone:
         outputs = [module(input_ids=row[None], use_cache=False)[0][0] for row in sequences]
         return torch.cat(outputs)[pack.picks]
     # The padding follows each sequence, where a causal model cannot see it.
     rows = nn.utils.rnn.pad_sequence(list(sequences), batch_first=True)
-    row_of = torch.arange(len(rows)).repeat_interleave(torch.tensor(pack.lengths)).to(rows.device)
-    return module(input_ids=rows, use_cache=False)[0][row_of[pack.picks], pack.positions[pack.picks]]
+    row_of = torch.searchsorted(pack.layout.bounds.long(), pack.picks, right=True) - 1
+    return module(input_ids=rows, use_cache=False)[0][row_of, pack.positions[pack.picks]]
 
 
 class Policy(nn.Module):
@@ -100,7 +102,7 @@ def make_trainable(model: Any, train: Train) -> Any:
 
 
 def set_recomputation(model: nn.Module, on: bool) -> None:
-    """Switches gradient checkpointing, at any time between passes. `model` may be a `Policy` or a `Critic`."""
+    """Switches gradient checkpointing between passes. `model` may also be a `Policy` or a `Critic`."""
     inner: Any = next(part for part in model.modules() if isinstance(part, PreTrainedModel))
     if on and not any(getattr(module, "gradient_checkpointing", False) for module in inner.modules()):
         enable = getattr(inner, "activation_checkpointing_enable", None)  # its newer name

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, zip_longest
 from statistics import fmean
 
 import numpy as np
@@ -49,7 +49,8 @@ class Ppo:
     def prepare(
         self, workers: Workers, batch: RolloutBatch, step: int, steps: int, rng: np.random.Generator
     ) -> Experience:
-        epochs = [batch.batches(self.job.batch, rng) for _ in range(self.job.train.ppo_epochs)]
+        algorithm, samples = self.algorithm, self.job.rollout.samples
+        epochs = [batch.batches(self.job.batch, rng, samples) for _ in range(self.job.train.ppo_epochs)]
         rates = self._rates(step, steps)
 
         # The learners compute old log-probs, reference log-probs and values, while the scorer runs.
@@ -68,7 +69,7 @@ class Ppo:
             wait()
 
         # Scores and KL penalties make each token's reward, and the rewards make advantages and returns.
-        algorithm, samples, penalties = self.algorithm, self.job.rollout.samples, batch.zeros()
+        penalties = batch.zeros()
         if self.kl_place == "reward":
             penalties = algorithm.kl_coef * algorithms.kl(old, reference, algorithm.kl_kind)
         rewards = algorithms.token_rewards(scores, penalties, batch.mask)
@@ -80,8 +81,11 @@ class Ppo:
 
     def update(self, workers: Workers, prepared: Experience) -> Metrics:
         seen: dict[str, list[float]] = defaultdict(list)
-        for rows in prepared.minibatches:
-            for wait in [self._start_update(workers, prepared, role, rows) for role in prepared.rates]:
+        for rows, following in zip_longest(prepared.minibatches, prepared.minibatches[1:]):
+            pending = [self._start_update(workers, prepared, role, rows) for role in prepared.rates]
+            for role in prepared.rates if following else ():  # while the learners are busy
+                prepared.batch.lay_out(workers, role, following)
+            for wait in pending:
                 for name, value in wait().items():
                     seen[name].append(value)
             if rows is prepared.minibatches[0]:  # from here on, `old` is complete
@@ -143,7 +147,6 @@ class Ppo:
     ) -> Callable[[], Metrics]:
         """Starts one optimizer step. The returned function waits for it, and gives its metrics."""
         batch, rate = prepared.batch, prepared.rates[role]
-        plan = batch.plan(workers.job, rows, len(workers.holder(role)), workers.forward_pass)
         finds_old = role == POLICY and rows is prepared.minibatches[0] and rows[0] not in prepared.recomputed
         if role == CRITIC:
             tables = {"values": prepared.values, "returns": prepared.returns}
@@ -154,7 +157,8 @@ class Ppo:
         divisor = tokens = int(batch.lengths[rows].sum())
         if self.algorithm.advantage == "dr_grpo":
             divisor = len(rows) * self.job.rollout.max_new_tokens
-        pending = workers.start_update(role, batch.packs(plan, **tables), divisor, rate)
+        plan, packs = batch.lay_out(workers, role, rows, **tables)
+        pending = workers.start_update(role, packs, divisor, rate)
 
         def wait() -> Metrics:
             ranks = pending()
