@@ -101,6 +101,21 @@ def refuse_the_rest(
         raise BadInput("\n".join(refused))
 
 
+def refuse(rules: Mapping[str, object]) -> None:
+    """Raises the messages whose values are true."""
+    if broken := [text for text, applies in rules.items() if applies]:
+        raise BadInput("\n".join(broken))
+
+
+def overlong_rule(job: ppo.PpoJob) -> dict[str, bool]:
+    """Both trainers check this only after they have taken their GPUs."""
+    tokens, most = job.algorithm.overlong_tokens, job.rollout.max_new_tokens
+    return {
+        f"algorithm.overlong_tokens is {tokens}, above rollout.max_new_tokens = {most}; lower it": tokens
+        > most
+    }
+
+
 def direct(job: Job, table: Table) -> Options:
     return {name: reduce(getattr, key.split("."), job) for key, names in table.items() for name in names}
 
@@ -108,9 +123,10 @@ def direct(job: Job, table: Table) -> Options:
 def with_extra(job: ExternalJob, options: Options, table: Table) -> Options:
     """Merges [extra] into the options, but refuses to override a set key's first option in `table`."""
     extra = {name.lstrip("+"): value for name, value in job.extra.items()}
+    ours = {name.lstrip("+"): value for name, value in options.items()}
     for key in sorted(given(job).keys() & table.keys()):
         name = table[key][0]
-        if name in options and extra.get(name, options[name]) != options[name]:
+        if name in ours and extra.get(name, ours[name]) != ours[name]:
             raise BadInput(f"{key} and extra.{name} set the same thing differently; remove one")
     kept = {
         name: value for name, value in options.items() if name in job.extra or name.lstrip("+") not in extra

@@ -25,6 +25,7 @@ def place(name, gpus):
         ("gsm8k.toml", [1], (1, 0, 1)),
         ("simplerl-1.5b.toml", [6], (2, 2, 2)),
         ("simplerl-1.5b.toml", [4, 2], (2, 2, 2)),
+        ("dapo.toml", [8], (8, 0, 8)),
         ("simplerl-7b.toml", [8] * 4, (8, 8, 16)),
     ],
 )

@@ -62,9 +62,10 @@ VALUES = {
     "data": {"max_prompt_tokens": 77},
     "algorithm": {"advantage": "rloo", "kl_coef": 0.3, "kl_in": "loss", "kl_estimator": "k2", "gamma": 0.3}
     | {"lam": 0.3, "clip": 0.3, "dual_clip": 7.0, "value_clip": 0.3, "entropy_coef": 0.3}
-    | {"mismatch_cap": 7.0, "max_mismatch": 0.3},
+    | {"mismatch_cap": 7.0, "max_mismatch": 0.3, "clip_high": 0.4, "loss": "gspo", "overlong_tokens": 5},
     "rollout": {"prompts": 8, "samples": 8, "max_new_tokens": 7, "temperature": 0.3, "eval_temperature": 0.3}
-    | {"max_sequences": 7, "gpu_memory_utilization": 0.3, "enforce_eager": True, "weight_transfer": "plain"},
+    | {"max_sequences": 7, "gpu_memory_utilization": 0.3, "enforce_eager": True, "weight_transfer": "plain"}
+    | {"lag": 1, "refill": True, "refill_rounds": 7},
     "train": {"steps": 7, "epochs": 7, "eval_every": 7, "batch": 64, "ppo_epochs": 7, "micro_batch": 2}
     | {"micro_tokens": 7777, "lr": 0.3, "critic_lr": 0.3, "schedule": "cosine", "warmup_steps": 7}
     | {"critic_warmup": 7, "weight_decay": 0.3, "max_grad_norm": 0.3, "zero_stage": 1, "precision": "fp32"}

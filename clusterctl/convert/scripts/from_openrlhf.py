@@ -7,7 +7,7 @@ from clusterctl.convert.scripts.launch import BOX, Script
 from clusterctl.engines.external import Options, number
 from clusterctl.engines.memory import CRITIC, MANY_CHECKPOINTS, POLICY
 from clusterctl.engines.openrlhf import flags as openrlhf
-from clusterctl.engines.openrlhf import rules
+from clusterctl.engines.openrlhf import recipes, rules
 from clusterctl.engines.openrlhf.options import CORRECTION
 
 # Where OpenRLHF's defaults differ from a job's.
@@ -35,6 +35,8 @@ def ppo(script: Script, flags: Options, result: Imported, own: bool) -> None:
     _placement(flags, result, box, own)
     _reward(flags, result, box, own)
     _schedule(flags, result, ("actor.", "critic."), own)
+    _correction(flags, result)
+    _recipes(flags, result, own)
     move(flags, result, openrlhf.PPO_FLAGS, {} if script.flat else TWINS, but="train.schedule")
     _shared(flags, result, "actor", "data.prompt_dataset")
     result.set("data.answer", flags.pop("data.label_key", None))
@@ -61,13 +63,35 @@ def ppo(script: Script, flags: Options, result: Imported, own: bool) -> None:
     result.set("train.critic_warmup", number(flags, "critic.freezing_steps", -1, -1) + 1 or None)
     for name in ("prompt_max_len", "critic.freezing_steps"):
         flags.pop(name, None)
+    if own:
+        flags.setdefault("reward.clip_range", [-10, 10])
+
+
+def _correction(flags: Options, result: Imported) -> None:
     scheme = str(flags.pop(f"{CORRECTION}type", "tis"))
     if flags.pop(f"{CORRECTION}enable", False):
         level, mode = _CORRECTIONS.get(scheme, (scheme, "mask"))
         flags |= {f"{CORRECTION}level": level, f"{CORRECTION}mode": mode}
         result.notes.append(f"the correction {scheme} is now {CORRECTION}level {level}, with the mode {mode}")
-    if own:
-        flags.setdefault("reward.clip_range", [-10, 10])
+
+
+def _recipes(flags: Options, result: Imported, own: bool) -> None:
+    """A flag that means something else than the key of its name stays a flag."""
+    if isinstance(clips := flags.get(recipes.CLIPS), list) and len(clips) == 2:
+        flags["actor.eps_clip"], high = flags.pop(recipes.CLIPS)
+        result.set("algorithm.clip_high", high)
+    loss = flags.get(recipes.LOSS)
+    if loss == "ppo" or (loss == "gspo" and not recipes.gspo_fault(flags)):
+        result.set("algorithm.loss", flags.pop(recipes.LOSS))
+    tokens, factor = flags.get(recipes.OVERLONG), flags.get(recipes.PENALTY, 1.0)
+    if isinstance(tokens, int | float) and tokens % 1 == 0 and factor and "rollout.max_new_tokens" in flags:
+        result.set("algorithm.overlong_tokens", int(flags.pop(recipes.OVERLONG)))
+        result.set("algorithm.overlong_penalty", flags.pop(recipes.PENALTY, None))
+    if flags.get(recipes.FILTER) and not own:
+        result.notes.append(
+            "OpenRLHF filters groups by their mean reward; if every reward is 0 or 1, and its range is "
+            "0 to 1, rollout.refill = true drops the same groups"
+        )
 
 
 def _lengths(flags: Options, result: Imported, own: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from clusterctl.convert.scripts.imported import Imported, move
 from clusterctl.convert.scripts.launch import Script
 from clusterctl.engines.external import Options, number, option_list
-from clusterctl.engines.verl import overrides, rules
+from clusterctl.engines.verl import overrides, recipes, rules
 from clusterctl.engines.verl.options import renamed, spelling
 from clusterctl.engines.verl.rules import ACTOR, MODEL, REF, ROLLOUT
 
@@ -26,6 +26,7 @@ TWINS = {  # verl's defaults for the second option, where one job key sets two
     "critic.fsdp.optimizer_offload": False,
 }
 ADVANTAGES = {theirs: ours for ours, theirs in reversed(overrides.ESTIMATORS.items())}
+LOSSES = {theirs: ours for ours, theirs in recipes.LOSSES.items()}
 KL_KINDS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3", "k1": "k1", "k2": "k2", "k3": "k3"}
 FUNCTION, JUDGE = "reward.custom_reward_function", "reward.reward_model"
 # How an older verl ran its reward model, which does not change the scores.
@@ -61,8 +62,11 @@ def ppo(script: Script, options: Options, result: Imported, own: bool) -> None:
         result.dropped.append("keeping every checkpoint: the job keeps the last 2; see checkpoint.keep")
     result.name(options.pop("trainer.experiment_name", script.path.stem))
     _data(options, result)
+    _overlong(options, result, own)
+    _refill(options, result, own)
     _reward(options, result, own)
     _algorithm(options, result)
+    _loss(options, result)
     _micro_batch(options, result, gpus)
     if "trainer.default_local_dir" in options:
         result.dropped.append(f"saving to {options['trainer.default_local_dir']}: all goes to the run folder")
@@ -176,6 +180,51 @@ def _algorithm(options: Options, result: Imported) -> None:
             result.notes.append(f"{names[1]} did nothing without {names[0]}, so algorithm.kl_coef is 0")
     _drop(options, names[0])
     _drop(options, f"{ACTOR}.use_kl_loss", "algorithm.use_kl_in_reward", value=False)
+
+
+def _loss(options: Options, result: Imported) -> None:
+    if options.get(recipes.CLIP_HIGH) != "null":
+        result.set("algorithm.clip_high", options.pop(recipes.CLIP_HIGH, None))
+    loss = LOSSES.get(str(options.get(recipes.LOSS)))
+    if loss:
+        result.set("algorithm.loss", loss)
+        del options[recipes.LOSS]
+    if loss == "gspo":  # the key also chooses the means, which a script has to do itself
+        mean = options.setdefault(recipes.AGGREGATION, "token-mean")
+        if result.job["algorithm"]["advantage"] == "gae":
+            options.setdefault("critic.loss_agg_mode", mean)
+            _drop(options, "critic.loss_agg_mode", value="token-mean")
+    _drop(options, recipes.AGGREGATION, value=recipes.GSPO_MEAN if loss == "gspo" else "token-mean")
+
+
+def _overlong(options: Options, result: Imported, own: bool) -> None:
+    """A penalty that does not end at the longest response has no keys, and stays as it is."""
+    bare = {name.lstrip("+"): value for name, value in options.items()}
+    tokens, factor = (bare.get(f"{recipes.OVERLONG}.{name}") for name in ("len", "penalty_factor"))
+    bare[recipes.RESPONSE] = result.job["rollout"].get("max_new_tokens", 512)
+    if not (recipes.penalises(bare) and tokens and factor):
+        return
+    result.set("algorithm.overlong_tokens", tokens)
+    result.set("algorithm.overlong_penalty", factor)
+    used = [f"{recipes.OVERLONG}.{name}" for name in ("enable", "len", "penalty_factor")]
+    used += [recipes.LONGEST, f"{recipes.MANAGER}.name"]
+    if not (own and bare.get(f"{recipes.OVERLONG}.log")):
+        used.append(f"{recipes.OVERLONG}.log")
+    _drop(options, *(name for name in [*options] if name.lstrip("+") in used))
+
+
+def _refill(options: Options, result: Imported, own: bool) -> None:
+    enable, metric, rounds = (
+        f"{recipes.FILTER}.{name}" for name in ("enable", "metric", "max_num_gen_batches")
+    )
+    grouped = result.job["rollout"].get("samples", 1) > 1
+    if not (options.get(enable) is True and grouped and recipes.filters(options)):
+        return
+    result.set("rollout.refill", options.pop(enable))
+    options.setdefault(metric, "reward")
+    _drop(options, metric, value=recipes.filter_metric("overlong_tokens" in result.job.get("algorithm", {})))
+    if not own and number(options, rounds, 0, -1) > 0:  # verl itself no longer heeds it
+        result.set("rollout.refill_rounds", options.pop(rounds))
 
 
 def _micro_batch(options: Options, result: Imported, gpus: int) -> None:

@@ -7,6 +7,7 @@ from clusterctl.config.external import ExternalJob, ExternalPpoJob, SftJob
 from clusterctl.engines import command, external
 from clusterctl.engines.base import Capacity, Demand, Launch, Settings
 from clusterctl.engines.external import Options
+from clusterctl.engines.openrlhf import recipes
 from clusterctl.engines.openrlhf.rules import ppo_demand, sft_demand
 from clusterctl.errors import BadInput
 from clusterctl.runfolder import protocol
@@ -71,7 +72,7 @@ PPO_FLAGS = _DEEPSPEED | {
     "train.max_grad_norm": _both("max_norm"),
     "placement.tensor_parallel": ("vllm.tensor_parallel_size",),
 }
-PPO_KEYS = {*PPO_DERIVED, "algorithm.advantage", "algorithm.mismatch_cap"}
+PPO_KEYS = {*PPO_DERIVED, *recipes.KEYS, "algorithm.advantage", "algorithm.mismatch_cap"}
 PPO_KEYS |= {"placement.mode", "placement.critics"}
 PPO_VALUES = {
     "rollout.backend": ("auto", "vllm"),
@@ -112,6 +113,7 @@ def prepare_ppo(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
             "only between steps, and not after the last two; set it, or remove data.eval"
         )
     launch = external.choose(job, _ppo_layouts(job, nodes), nodes)
+    recipes.check(job, launch.demand.options)
     if job.reward is None and job.train.steps:
         launch.demand.warnings.append(
             f"without a [reward] the data is not repeated, so the run ends before train.steps unless it has "
@@ -124,7 +126,7 @@ def prepare_ppo(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
 def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Settings, Demand]]:
     wanted, flags = job.placement, _ppo_flags(job)
     estimator = external.estimator_option(job, "algo.advantage.estimator", ESTIMATORS)
-    guarded = {**PPO_FLAGS, **PPO_DERIVED, **estimator}
+    guarded = {**PPO_FLAGS, **PPO_DERIVED, **recipes.KEYS, **estimator}
     width, shared = wanted.tensor_parallel, wanted.mode == "shared"
     room = int(sum(min(node.gpus, node.cpus) for node in nodes))
     scorer = int(bool(job.reward and job.reward.model) and not shared and not job.has_critic)
@@ -153,7 +155,7 @@ def _ppo_flags(job: ExternalPpoJob) -> Options:
     shared, steps = job.placement.mode == "shared", external.steps(job)
     ranked = job.checkpoint.keep or job.checkpoint.score
     flags = {"actor.model_name_or_path": external.path("model.path", job.model.path)} | _ppo_inputs(job)
-    flags |= external.direct(job, PPO_FLAGS) | _saving(job)
+    flags |= external.direct(job, PPO_FLAGS) | recipes.flags(job) | _saving(job)
     flags |= dict.fromkeys(_both("lr_warmup_ratio"), external.warmup_share(job))
     if train.warmup_steps and train.schedule == "constant":
         flags |= dict.fromkeys(_both("lr_scheduler"), "constant_with_warmup")

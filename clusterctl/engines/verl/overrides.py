@@ -6,7 +6,7 @@ from clusterctl.config.external import ExternalPpoJob
 from clusterctl.engines import external
 from clusterctl.engines.base import Capacity, Demand, Launch, Settings
 from clusterctl.engines.external import Options
-from clusterctl.engines.verl import rules
+from clusterctl.engines.verl import recipes, rules
 from clusterctl.engines.verl.rules import ACTOR, MODEL, REF, ROLLOUT
 from clusterctl.errors import BadInput
 from clusterctl.runfolder import protocol
@@ -58,7 +58,7 @@ DERIVED = {  # the options that are worked out from a key
     "checkpoint.every": ("trainer.save_freq",),
     "checkpoint.keep": ("trainer.max_actor_ckpt_to_keep",),
 }
-KEYS = {*DERIVED, "placement.engines"}
+KEYS = {*DERIVED, *recipes.KEYS, "placement.engines"}
 KEYS |= {f"algorithm.{key}" for key in ("advantage", "kl_coef", "kl_in", "kl_estimator", "mismatch_cap")}
 VALUES = {
     "rollout.backend": ("auto", "vllm"),
@@ -91,6 +91,8 @@ def prepare(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
         raise BadInput(f"{min(ours)} needs a [reward]: without one, verl reads the data as it is; add one")
     launch = external.choose(job, _layouts(job, nodes), nodes)
     wanted, found = job.placement, launch.demand
+    recipes.check(job, found.options)
+    found.warnings += [recipes.NO_LIMIT] * job.rollout.refill
     if found.batches and not found.batches.padded:  # a job's batch has to divide
         found.warnings = [warning for warning in found.warnings if warning != rules.PADS]
     if wanted.learners and wanted.engines and wanted.learners != wanted.engines * wanted.tensor_parallel:
@@ -107,6 +109,7 @@ def _layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Setti
     wanted, options = job.placement, _overrides(job)
     width, kl = wanted.tensor_parallel, KL[job.algorithm.kl_place]
     guarded = {**OVERRIDES, **DERIVED, "algorithm.kl_coef": kl[1:], "algorithm.kl_estimator": kl[2:]}
+    guarded |= recipes.KEYS
     guarded |= external.estimator_option(job, "algorithm.adv_estimator", ESTIMATORS)
     fixed = wanted.learners or (wanted.engines and wanted.engines * width) or None
     counts = external.counts(fixed, sum(node.devices for node in nodes), external.share(job))
@@ -124,7 +127,7 @@ def _overrides(job: ExternalPpoJob) -> Options:
     recompute = train.gradient_checkpointing is not False
     reshard = external.given(job).get("train.zero_stage") != 2
     options = {f"{MODEL}.path": model, "critic.model.path": model} | _inputs(job)
-    options |= external.direct(job, OVERRIDES) | _algorithm(job)
+    options |= external.direct(job, OVERRIDES) | _algorithm(job) | recipes.overrides(job)
     tokens = (train.micro_batch or 0) * job.length or external.micro_tokens(job)
     options[f"+{rules.CRITIC_TOKENS}"] = tokens
     if train.micro_batch:
