@@ -16,6 +16,7 @@ from clusterctl.errors import Error
 from clusterctl.runfolder import protocol
 from clusterctl.runs import runs
 from clusterctl.runs.follow import PATIENCE_SECONDS
+from clusterctl.runs.forecast import Forecaster
 from clusterctl.runs.metrics import MetricsReader, SampleReader
 
 SAMPLE_BYTES = 1 << 20  # from the end of samples.jsonl
@@ -27,17 +28,17 @@ class Watcher:
 
     call: Call
     run_id: str | None
-    records: dict[str, tuple[MetricsReader, SampleReader]] = field(default_factory=dict)
+    records: dict[str, tuple[MetricsReader, SampleReader, Forecaster]] = field(default_factory=dict)
 
     def look(self) -> watch_frame.Frame:
         inventory = self.call.inventory
         target = self.call.cluster.target()
         found, used = status.of(inventory, target), usage(target.api) if target.api else {}
-        every = runs.list_runs(target)
+        every, store = runs.list_runs(target), target.store
         shown = [run for run in every if run.id == self.run_id] if self.run_id else _current(every)
         self.records = {
             run.id: self.records.get(run.id)
-            or (MetricsReader(target.store, run.id), SampleReader(target.store, run.id, SAMPLE_BYTES))
+            or (MetricsReader(store, run.id), SampleReader(store, run.id, SAMPLE_BYTES), Forecaster(store))
             for run in shown
         }
         return watch_frame.Frame(
@@ -45,8 +46,10 @@ class Watcher:
             [(node, _ours(inventory, node, used.get(node.ip or ""))) for node in found.nodes],
             queue=[run for run in every if run.status in (protocol.PENDING, protocol.QUEUED)],
             runs=[
-                watch_frame.Progress(run, metrics.update(), samples.update().newest)
-                for run, (metrics, samples) in zip(shown, self.records.values(), strict=True)
+                watch_frame.Progress(
+                    run, metrics.update(), samples.update().newest, forecaster.look(run, metrics)
+                )
+                for run, (metrics, samples, forecaster) in zip(shown, self.records.values(), strict=True)
             ],
             problem=found.problem,
         )
@@ -77,6 +80,7 @@ def document(seen: watch_frame.Frame) -> dict[str, Any]:
         "jobs": [
             vars(one.run)
             | {"step": one.metrics.step, "steps": one.metrics.steps, "samples": one.samples}
+            | vars(one.forecast)
             | {"curves": {name: sorted(curve.items()) for name, curve in one.metrics.curves.items()}}
             for one in seen.runs
         ]

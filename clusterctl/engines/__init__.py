@@ -57,6 +57,18 @@ ENGINES = {
     "command": JobEngine(CommandJob, command.prepare, resumes=False),
 }
 SFT = replace(ENGINES["openrlhf"], model=SftJob, translate=flags.prepare_sft)
+_OPTIONS = {
+    "openrlhf": flags.PPO_FLAGS | flags.PPO_DERIVED,
+    "verl": overrides.OVERRIDES | overrides.DERIVED,
+}
+
+
+def takes(job: PpoJob, key: str) -> bool:
+    """Whether a new value of this key surely reaches the job's trainer, past its [extra]."""
+    if not isinstance(job, ExternalPpoJob):
+        return True
+    names = _OPTIONS[job.engine].get(key)
+    return names is not None and all(name.lstrip("+") not in names for name in job.extra)
 
 
 def engine_of(document: dict[str, Any], place: object) -> JobEngine:

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from clusterctl.config.external import flatten
+from pydantic import ValidationError
+
+from clusterctl.config.external import ExternalPpoJob, flatten
+from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
 from clusterctl.node import files
 from clusterctl.runfolder import protocol
@@ -16,6 +19,8 @@ from clusterctl.runs.store import Store, read_json
 FileHashes = dict[str, str]  # by the name of a shipped file
 OURS = "clusterctl/"  # the prefix of our own code among the shipped files
 _ADDED_KEYS = {"reward.on_error": "fail", "rollout.stop": []}  # what a job of release 0.1 meant without them
+_ADDED_KEYS |= {"algorithm.loss": "ppo", "algorithm.overlong_tokens": 0, "algorithm.overlong_penalty": 1.0}
+_ADDED_KEYS |= {"rollout.lag": 0, "rollout.refill": False, "rollout.refill_rounds": 10}
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,18 @@ def stored_job(store: Store, folder: str) -> dict[str, Any]:
             raise
         return {}
     return stored if isinstance(stored.get("job"), dict) else {}
+
+
+def ppo_job(stored: dict[str, Any]) -> PpoJob | None:
+    """Returns the job of a job.json as it was planned, or None if it is of another kind or release."""
+    document = stored.get("job", {})
+    try:
+        job = (PpoJob if document.get("engine") == "builtin" else ExternalPpoJob).model_validate(document)
+    except ValidationError:
+        return None
+    if job.reward and "reward.workers" not in dict(flatten(stored.get("asked") or {})):
+        job.reward.model_fields_set.discard("workers")  # the planner chose them
+    return job
 
 
 def shipped_tree(store: Store, folder: str) -> dict[str, list[int]]:

@@ -39,7 +39,7 @@ class MetricsReader:
 
     @property
     def seconds_left(self) -> float | None:
-        """Estimates the remaining time from the last ten steps."""
+        """Estimates the remaining time from the last ten steps. `Forecaster` also knows the job."""
         times = list(self.curves.get("time/step", {}).values())[-10:]
         return max(0, self.steps - self.step) * fmean(times) if self.steps and times else None
 

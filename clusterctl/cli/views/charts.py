@@ -22,13 +22,15 @@ _LOOK = {
 }
 
 
-def lines(curves: list[Curve]) -> str:
-    """One line for each run. A run without the metric has an empty curve."""
+def lines(curves: list[Curve], shares: bool = False) -> str:
+    """One line for each run. A run without the metric has an empty curve. `shares` go from 0 to 100%."""
     series = [thin(curve, MAX_POINTS) for curve in curves]
     last = max(step for curve in curves for step in curve) or 1
     chart = pygal.XY(**_LOOK, height=240, dots_size=2.5, x_value_formatter=lambda step: f"{step:.9g}")
     chart.x_labels = [step for step in _ticks([0, last]) if step <= last and step == int(step)]
-    chart.y_labels = _ticks([value for points in series for _, value in points])
+    chart.y_labels = _ticks([value for points in series for _, value in points] + [0, 1] * shares)
+    if shares:
+        chart.config.value_formatter = lambda value: f"{value:.0%}"
     for points in series:
         chart.add("", points, show_dots=len(points) <= FEW_POINTS)
     return _svg(chart)

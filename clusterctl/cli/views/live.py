@@ -8,12 +8,14 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from clusterctl import console
 from clusterctl.cli.verb import Call
 from clusterctl.cli.views.log_printer import LogPrinter
+from clusterctl.cli.views.time_left import time_left
 from clusterctl.config.job import CommandJob, Job
 from clusterctl.node import files
 from clusterctl.remote import temp_space
 from clusterctl.runfolder import protocol
 from clusterctl.runs.failures import first_cause
 from clusterctl.runs.follow import follow
+from clusterctl.runs.forecast import Forecast, Forecaster
 from clusterctl.runs.logs import LogReader
 from clusterctl.runs.metrics import MetricsReader, SampleReader, latest
 from clusterctl.runs.runs import Run, Target, warn_of_lost_lines
@@ -31,7 +33,8 @@ class View:
         self.target, self.whole_log = target, isinstance(job, CommandJob)
         self._before = target.store.remote(files.tree)(earlier.id) if earlier else {}
         self._log_start = self._before.get(protocol.LOG, [0])[0]
-        self._waiting = ""
+        self._waiting, self._forecaster = "", Forecaster(target.store)
+        self._advised: set[str] = set()  # the keys that have been named
         text = TextColumn("{task.description}", markup=False)
         self._bar = Progress(
             SpinnerColumn(), BarColumn(20), text, console=console.out, disable=not console.out.is_terminal
@@ -62,9 +65,9 @@ class View:
                 (console.warn if found[2] == protocol.WARNING else console.say)(found[3])
         before = self._metrics.step
         if self._metrics.update().step not in (before, 0):
-            self._show_step()
+            self._show_step(self._forecaster.look(run, self._metrics))
 
-    def _show_step(self) -> None:
+    def _show_step(self, forecast: Forecast) -> None:
         metrics = self._metrics
         parts = [f"step {metrics.step}" + (f"/{metrics.steps}" if metrics.steps else "")]
         parts += [
@@ -72,12 +75,15 @@ class View:
             for key, label in SHOWN.items()
             if key in metrics.curves
         ]
-        if metrics.seconds_left is not None:
-            parts.append(f"{console.duration(metrics.seconds_left)} left")
+        if forecast.ends:
+            parts.append(time_left(forecast.ends))
         text = "  ".join(parts)
         self._bar.update(self._task, description=text, completed=metrics.step, total=metrics.steps)
         if not console.out.is_terminal:
             console.say(text)
+        if forecast.advice and not self._advised & forecast.advice.settings.keys():
+            self._advised |= forecast.advice.settings.keys()
+            console.say(str(forecast.advice), "cyan")
 
     def _explain(self, run: Run) -> None:
         full = temp_space.full_nodes(self.target.api) if self.target.api else []

@@ -15,8 +15,9 @@ from clusterctl.cli.views import charts
 from clusterctl.config.external import flatten
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.redact import without_passwords
-from clusterctl.runs import history
-from clusterctl.runs.metrics import MetricsReader, SampleReader, SampleRecord, latest
+from clusterctl.runs import history, pace
+from clusterctl.runs.advice import Advice, advise
+from clusterctl.runs.metrics import Curve, MetricsReader, SampleReader, SampleRecord, latest
 from clusterctl.runs.runs import Run
 from clusterctl.runs.store import Store
 
@@ -26,7 +27,12 @@ HEADLINES = {
     "kl": "KL",
     "response/length": "Response length",
     "time/step": "Seconds per step",
+    "speed/tokens": "Tokens a second",
+    "idle/learners": "Learners idle",
+    "idle/samplers": "Samplers idle",
+    "reward/no_signal": "Groups with no signal",
 }
+SHARES = ("idle/learners", "idle/samplers", "reward/no_signal")  # shown in percent
 MAX_OTHER_CHARTS = 60
 MAX_FILES = 200
 MAX_DIFF_LINES = 300
@@ -52,7 +58,7 @@ def page(store: Store, runs: list[Run]) -> str:
             run,
             COLOURS[index] if index < len(COLOURS) else f"hsl({index * 137.5 % 360:g} 55% 50%)",
             history.stored_job(store, run.id),
-            MetricsReader(store, run.id).update(),
+            _metrics(store, run),
             SampleReader(store, run.id).update(),
             history.shipped(store, run.id),
             history.earlier_attempts(store, run.id) if run.attempt > 1 else [],
@@ -63,7 +69,7 @@ def page(store: Store, runs: list[Run]) -> str:
     others = sorted(names - HEADLINES.keys())
     settings, shipped = _settings(entries), _different_files(entries)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.globals |= {"latest": latest, "pairs": _pairs, "duration": console.duration}
+    environment.globals |= {"figure": _figure, "pairs": _pairs, "duration": console.duration}
     template = files("clusterctl.cli.views").joinpath("report.html").read_text("utf-8")
     return environment.from_string(template).render(
         entries=entries,
@@ -71,6 +77,7 @@ def page(store: Store, runs: list[Run]) -> str:
             (name, title, _lines(entries, name)) for name, title in HEADLINES.items() if name in names
         ],
         phases=_phases(entries),
+        advised=[(entry, advice) for entry in entries if (advice := _advice(entry))],
         others=[(name, _lines(entries, name)) for name in others[:MAX_OTHER_CHARTS]],
         left_out=others[MAX_OTHER_CHARTS:],
         different=[(key, values) for key, values in settings if len(set(values)) > 1],
@@ -84,8 +91,25 @@ def page(store: Store, runs: list[Run]) -> str:
     )
 
 
+def _metrics(store: Store, run: Run) -> MetricsReader:
+    metrics = MetricsReader(store, run.id).update()
+    if rates := pace.tokens_per_second(metrics.curves):
+        metrics.curves["speed/tokens"] = rates
+    return metrics
+
+
+def _advice(entry: ReportedRun) -> Advice | None:
+    job, metrics = history.ppo_job(entry.stored), entry.metrics
+    return advise(job, metrics.curves, metrics.steps or 0, entry.run.first_step) if job else None
+
+
+def _figure(name: str, curve: Curve) -> str:
+    value = latest(curve)
+    return f"{value:.0%}" if name in SHARES else f"{value:,.0f}" if 1e3 <= value < 1e9 else f"{value:.4g}"
+
+
 def _lines(entries: list[ReportedRun], name: str) -> str:
-    return charts.lines([entry.metrics.curves.get(name, {}) for entry in entries])
+    return charts.lines([entry.metrics.curves.get(name, {}) for entry in entries], name in SHARES)
 
 
 def _phases(entries: list[ReportedRun]) -> str | None:

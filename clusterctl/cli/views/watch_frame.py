@@ -12,9 +12,11 @@ from rich.text import Text
 
 from clusterctl import console
 from clusterctl.cli.views import tables
+from clusterctl.cli.views.time_left import time_left
 from clusterctl.cluster.status import ALIVE, NodeStatus
 from clusterctl.cluster.usage import NodeUsage
 from clusterctl.runfolder.protocol import RUNNING
+from clusterctl.runs.forecast import Forecast
 from clusterctl.runs.metrics import Curve, MetricsReader, SampleRecord, latest, thin
 from clusterctl.runs.runs import Run
 
@@ -28,6 +30,7 @@ class Progress:
     run: Run
     metrics: MetricsReader
     samples: list[SampleRecord]
+    forecast: Forecast = field(default_factory=Forecast)
 
 
 @dataclass(frozen=True)
@@ -133,10 +136,12 @@ def _queue(queue: list[Run], limits: LineLimits) -> list[RenderableType]:
 
 def _run(progress: Progress, limits: LineLimits, width: int) -> list[RenderableType]:
     run, metrics = progress.run, progress.metrics
-    title = Text.assemble(_line(run.id, "bold"), "  ", tables.state(run.status), _pace(run, metrics))
+    title = Text.assemble(_line(run.id, "bold"), "  ", tables.state(run.status), _pace(progress))
     parts: list[RenderableType] = ["", Rule(title, align="left", style="dim")]
     if remark := run.message.partition("\n")[0] or " ".join(run.settings):
         parts.append(_line(remark, "dim"))
+    if progress.forecast.advice and limits.samples:
+        parts.append(Text(str(progress.forecast.advice), "cyan"))
     if metrics.curves:
         parts.append(_curves(metrics.curves, width, limits.curve))
     else:
@@ -146,10 +151,11 @@ def _run(progress: Progress, limits: LineLimits, width: int) -> list[RenderableT
     return parts
 
 
-def _pace(run: Run, metrics: MetricsReader) -> str:
+def _pace(progress: Progress) -> str:
+    run, metrics = progress.run, progress.metrics
     text = f"  step {metrics.step}" + (f"/{metrics.steps}" if metrics.steps else "") if metrics.curves else ""
-    if run.live and metrics.seconds_left is not None:
-        return f"{text}  {console.duration(metrics.seconds_left)} left"
+    if progress.forecast.ends:
+        return f"{text}  {time_left(progress.forecast.ends)}"
     ended = time.time() if run.live else run.ended
     return f"{text}  {console.duration(max(0, ended - run.started))}" if ended else text
 
