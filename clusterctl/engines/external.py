@@ -107,15 +107,6 @@ def refuse(rules: Mapping[str, object]) -> None:
         raise BadInput("\n".join(broken))
 
 
-def overlong_rule(job: ppo.PpoJob) -> dict[str, bool]:
-    """Both trainers check this only after they have taken their GPUs."""
-    tokens, most = job.algorithm.overlong_tokens, job.rollout.max_new_tokens
-    return {
-        f"algorithm.overlong_tokens is {tokens}, above rollout.max_new_tokens = {most}; lower it": tokens
-        > most
-    }
-
-
 def direct(job: Job, table: Table) -> Options:
     return {name: reduce(getattr, key.split("."), job) for key, names in table.items() for name in names}
 

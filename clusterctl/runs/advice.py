@@ -56,7 +56,8 @@ def _lag(job: PpoJob, mean: Means) -> Iterator[Candidate]:
     lag, sampling, split = job.rollout.lag, mean["time/generate"], job.placement.mode == "split"
     more = {"rollout.lag": lag + 1}
     if lag < MOST_LAG and mean["response/longest"] > 0:
-        empty = 1 - (lag + 1) * mean["response/length"] / mean["response/longest"]  # of the decoding slots
+        length = mean["response/length"] * (1 + mean["rollout/dropped"] / job.rollout.prompts)  # with refills
+        empty = 1 - (lag + 1) * length / mean["response/longest"]  # of the decoding slots
         saved = sampling * empty / (lag + 2)
         if split and lag:  # samplers that never rest gain nothing from a longer lead
             saved = min(saved, mean["idle/samplers"] * mean["time/step"])

@@ -65,7 +65,7 @@ def job_of(folder, text, engine=None):
 def test_verls_own_config_takes_the_recipe():
     if not (sources := REPO / ".build/trainer-sources").exists():
         pytest.skip("run `make test-setup` first")
-    job = merged(merged(JOB, DAPO_KEYS), {"engine": "verl", "algorithm": {"loss": "gspo"}})
+    job = merged(merged(JOB, DAPO_KEYS), {"engine": "verl", "algorithm": {"loss": "gspo", "clip": 0.2}})
     command = [sys.executable, "-c", f"import sys; sys.path[0] = {str(sources)!r}\n{COMPOSE}"]
     words = planned(inventory(8), job).demand.command[3:]
     config = json.loads(subprocess.run([*command, *words], capture_output=True, check=True).stdout)
@@ -90,12 +90,18 @@ def test_the_keys_give_verl_what_extra_gave_it():
 
 
 def test_the_keys_give_openrlhf_what_extra_gave_it():
-    keys = {"loss": "gspo", "clip_high": 0.28, "overlong_tokens": 128, "overlong_penalty": 0.5}
+    keys = DAPO_KEYS["algorithm"] | {"loss": "gspo", "clip": 0.2}
     extra = {"actor.policy_loss_type": "gspo", "actor.eps_clip_low_high": [0.2, 0.28]}
     extra |= {"reward.overlong_buffer_len": 128, "reward.overlong_penalty_factor": 0.5}
     assert options(engine="openrlhf", algorithm=keys) == options(engine="openrlhf", extra=extra)
     flags = options(engine="openrlhf", algorithm={"clip_high": 0.3}, extra={"actor.eps_clip": 0.1})
     assert flags["actor.eps_clip_low_high"] == [0.1, 0.3]
+
+
+def test_gspo_takes_its_own_clips_to_both_trainers():
+    assert options(engine="openrlhf", algorithm={"loss": "gspo"})["actor.eps_clip_low_high"] == [3e-4, 4e-4]
+    found = options(engine="verl", algorithm={"loss": "gspo"})
+    assert [found[f"{ACTOR}.clip_ratio_{side}"] for side in ("low", "high")] == [3e-4, 4e-4]
 
 
 @pytest.mark.parametrize("engine", ["verl", "openrlhf"])
@@ -175,9 +181,13 @@ def test_verl_gets_from_an_imported_job_what_its_script_gave(tmp_path, more):
     assert {name: found.get(name) for name in written} == written
 
 
-def test_an_imported_gspo_keeps_the_mean_that_its_script_left_to_verl(tmp_path):
+def test_an_imported_gspo_keeps_what_its_script_left_to_the_trainer(tmp_path):
     text = VERL + f"{ACTOR}.policy_loss.loss_mode=gspo"
-    assert options(job_of(tmp_path, text))[f"{ACTOR}.loss_agg_mode"] == "token-mean"
+    found = options(job_of(tmp_path, text))
+    names = ("loss_agg_mode", "clip_ratio_low", "clip_ratio_high")
+    assert [found[f"{ACTOR}.{name}"] for name in names] == ["token-mean", 0.2, 0.2]
+    flags = options(job_of(tmp_path, SERVICE + GSPO_FLAGS.replace("--actor.eps_clip_low_high 3e-4 4e-4", "")))
+    assert flags["actor.eps_clip"] == 0.2 and "actor.eps_clip_low_high" not in flags
     assert "loss_agg_mode = token-mean" in str(imported(tmp_path, text, "builtin").dropped)
 
 

@@ -114,7 +114,7 @@ def test_tokens_a_second_from_what_each_trainer_records(row, rate):
         ({"rollout": {"backend": "transformers"}, "placement": {"device": "cpu"}}, {}, None),
         ({"engine": "openrlhf", "rollout": {"enforce_eager": True}}, {}, {"rollout.enforce_eager": False}),
         ({"engine": "verl", "extra": {"trainer.save_freq": 1}}, {pace.VERL_SAVE: 90}, None),
-        ({"rollout": {"refill": True}}, {"reward/no_signal": 0.9}, None),
+        ({"rollout": {"refill": True}}, TAIL | {"reward/no_signal": 0.9, "rollout/dropped": 500}, None),
     ],
 )
 def test_the_advice_names_the_bottleneck_and_the_job_takes_it(changes, row, advised):

@@ -83,8 +83,10 @@ def _recipes(flags: Options, result: Imported, own: bool) -> None:
     loss = flags.get(recipes.LOSS)
     if loss == "ppo" or (loss == "gspo" and not recipes.gspo_fault(flags)):
         result.set("algorithm.loss", flags.pop(recipes.LOSS))
+        flags.setdefault("actor.eps_clip", 0.2)  # a job's GSPO has other defaults
     tokens, factor = flags.get(recipes.OVERLONG), flags.get(recipes.PENALTY, 1.0)
-    if isinstance(tokens, int | float) and tokens % 1 == 0 and factor and "rollout.max_new_tokens" in flags:
+    whole = isinstance(tokens, int | float) and tokens > 0 and tokens % 1 == 0
+    if whole and factor and "rollout.max_new_tokens" in flags:
         result.set("algorithm.overlong_tokens", int(flags.pop(recipes.OVERLONG)))
         result.set("algorithm.overlong_penalty", flags.pop(recipes.PENALTY, None))
     if flags.get(recipes.FILTER) and not own:

@@ -189,7 +189,8 @@ def _loss(options: Options, result: Imported) -> None:
     if loss:
         result.set("algorithm.loss", loss)
         del options[recipes.LOSS]
-    if loss == "gspo":  # the key also chooses the means, which a script has to do itself
+    if loss == "gspo":  # the key also chooses the clips and the means, which a script has to do itself
+        result.job["algorithm"].setdefault("clip", 0.2)
         mean = options.setdefault(recipes.AGGREGATION, "token-mean")
         if result.job["algorithm"]["advantage"] == "gae":
             options.setdefault("critic.loss_agg_mode", mean)

@@ -64,6 +64,5 @@ def check(job: ExternalPpoJob, flags: Options) -> None:
             f"rollout.refill_rounds is {rollout.refill_rounds}, but OpenRLHF has no refill; remove it": (
                 rollout.refill_rounds != Rollout().refill_rounds
             ),
-            **external.overlong_rule(job),
         }
     )

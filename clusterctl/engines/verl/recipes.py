@@ -95,6 +95,5 @@ def check(job: ExternalPpoJob, overrides: Options) -> None:
             "max_resp_len at the longest response, and no reward model; remove it, or change those": (
                 algorithm.overlong_tokens and not penalises(options)
             ),
-            **external.overlong_rule(job),
         }
     )
