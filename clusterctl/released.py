@@ -107,7 +107,7 @@ MOVED = {
     "CRITIC=trainer.workers.learner:CRITIC WEIGHTS=trainer.workers.learner:WEIGHTS",
     "trainer.logprobs": "trainer.model.logprobs Head=LogprobHead",
     "trainer.loop": "Run=trainer.compat:ReleasedRun Trainer.begin=restore Trainer.finish=train "
-    "Trainer.improve=step Trainer.conclude=after_step",
+    "Trainer.improve=step",
     "trainer.models": "trainer.model.networks folder_of=trainer.model.loading:folder_of "
     "lora_layers=trainer.model.lora:layers without_lora=trainer.model.lora:disabled "
     "MAX_PACKING_ERROR=trainer.compat:MAX_PACKING_ERROR",
@@ -126,7 +126,9 @@ MOVED = {
     "trainer.stream": "trainer.tensor_stream Decoder=TensorDecoder",
     "trainer.tables": "data.tables",
     "trainer.task": "trainer.rollout.prompt_set Task=PromptSet",
-    "trainer.team": "trainer.workers.roles Team=trainer.compat:ReleasedTeam Workers.rest=sleep_engines",
+    "trainer.team": "trainer.workers.roles Team=trainer.compat:ReleasedTeam Workers.rest=sleep_engines "
+    "RewardModel=trainer.workers.reward_model:RewardModel "
+    "RemoteScorer=trainer.workers.reward_model:RemoteScorer",
     "trainer.weights": "trainer.model.weights",
     "trainer.zero": "trainer.model.zero Trained=ZeroModel",
 }

@@ -11,7 +11,7 @@ from clusterctl.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
 from clusterctl.errors import BadInput
 
 MAX_CPUS = 16  # for one process; more threads than this gain little
-GPU_MEMORY_UTILIZATION = {"shared": 0.4, "split": 0.85}
+GPU_MEMORY_UTILIZATION = {"shared": 0.4, "split": 0.85}  # for the estimate; an engine takes what is free
 MAX_RULE_WORKERS = 16
 LEAST_LORA_RATE = 1e-5  # LoRA needs about ten times the rate of full training, whose default is 1e-6
 
@@ -24,9 +24,7 @@ def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
         return placement.place(_claims(job, layout), nodes).verdict != placement.NEVER
 
     layout = next(filter(fits, _layouts(job, least, nodes)), least) if fits(least) else least
-    utilization = job.rollout.gpu_memory_utilization or GPU_MEMORY_UTILIZATION[layout.mode]
-    rollout = job.rollout.model_copy(update={"gpu_memory_utilization": utilization})
-    job = job.model_copy(update={"placement": layout, "rollout": rollout, "reward": _reward(job, nodes)})
+    job = job.model_copy(update={"placement": layout, "reward": _reward(job, nodes)})
     assert layout.learners
     command = ["python", "-m", "clusterctl.trainer"]
     demand = Demand(command, _claims(job, layout), _batches(job, layout.learners), _workload(job))
@@ -113,8 +111,9 @@ def _claims(job: PpoJob, layout: Placement) -> list[Claim]:
     learner = tuple(role for role in _ranks(job, layout.learners) if role != CRITIC or not layout.critics)
     holders = [(*learner, SAMPLER) if layout.mode == "shared" else (SAMPLER,)] * layout.engines
     holders += [learner] * (layout.learners - _beside(layout)) + [(CRITIC,)] * layout.critics
-    if job.reward.model and on_gpus:  # whole, beside the last of the learners or critics
-        holders[-1] = (*holders[-1], REWARD)
+    if job.reward.model and on_gpus:  # whole, beside each critic, or else beside each learner
+        host = CRITIC if layout.critics else POLICY
+        holders = [(*roles, REWARD) if host in roles else roles for roles in holders]
     return [
         Claim(roles, len(list(alike)), bundle, PACK if on_gpus else SPREAD)
         for (roles, bundle), alike in itertools.groupby(zip(holders, layout.bundles(), strict=False))
@@ -138,7 +137,7 @@ def _workload(job: PpoJob) -> Workload:
         lora=train.lora_rank > 0,
         recompute=on_gpus if train.gradient_checkpointing is None else train.gradient_checkpointing,
         whole_logits=False,
-        utilization=0 if plain else job.rollout.gpu_memory_utilization or 0,
+        utilization=0 if plain else job.rollout.gpu_memory_utilization or GPU_MEMORY_UTILIZATION[layout.mode],
         weight_bytes=4 if train.precision == "fp32" else 2,
         loads_on_host=False,
         fp32_sums=True,

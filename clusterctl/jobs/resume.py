@@ -19,7 +19,7 @@ from clusterctl.runs.runs import Run, Target
 from clusterctl.runs.store import Store, read_json
 
 FILES_SHOWN = 10
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMATS = (1, 2)
 
 
 def kept_settings(
@@ -77,7 +77,8 @@ def _check_checkpoint(store: Store, folder: str, job: PpoJob, earlier: dict[str,
     """Refuse a checkpoint of the built-in trainer that is incomplete or does not match the job."""
     manifest, present = read_json(store, f"{folder}/checkpoint.json"), store.remote(files.tree)(folder)
     roles = manifest.get("crc32", {})
-    if manifest.get("format") != CHECKPOINT_FORMAT or any(f"{r}.safetensors" not in present for r in roles):
+    known = manifest.get("format") in CHECKPOINT_FORMATS
+    if not known or any(f"{role}.safetensors" not in present for role in roles):
         raise BadInput(f"{store.root}/{folder} is not whole; put back a good copy, or start a new run")
     if job.has_critic and "critic" not in roles:
         raise BadInput(

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -16,6 +16,7 @@ from clusterctl.errors import Error
 from clusterctl.trainer.tensor_stream import CHUNK_BYTES
 
 FORMAT = 1
+FORMAT_WITH_UNTRAINED = 2  # a reader of format 1 would skip these prompts
 MANIFEST = "checkpoint.json"
 SCORE = "score.json"
 BEST = "best"
@@ -28,6 +29,7 @@ class SavedCheckpoint:
     step: int
     prompts: int  # how many have been drawn from the data
     checksums: dict[str, int]  # of each role's file
+    untrained: tuple[int, ...] = ()  # the positions, below `prompts`, of those that no step has trained on
 
     def read(self, role: str) -> Iterator[bytes]:
         file = self.folder / f"{role}.safetensors"
@@ -56,23 +58,30 @@ class Checkpoints:
             return None
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
-            if manifest["format"] != FORMAT:
+            if manifest["format"] not in (FORMAT, FORMAT_WITH_UNTRAINED):
                 raise Error(
-                    f"{folder} has format {manifest['format']}, but this clusterctl reads format {FORMAT}; "
-                    "resume with the version that wrote it"
+                    f"{folder} has format {manifest['format']}, but this clusterctl reads up to "
+                    f"format {FORMAT_WITH_UNTRAINED}; resume with the version that wrote it"
                 )
-            return SavedCheckpoint(folder, manifest["step"], manifest["prompts"], manifest["crc32"])
+            untrained = tuple(manifest["untrained"]) if manifest["format"] != FORMAT else ()
+            return SavedCheckpoint(
+                folder, manifest["step"], manifest["prompts"], manifest["crc32"], untrained
+            )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(
                 f"{folder / MANIFEST} is missing or damaged ({error!r}); "
                 "put back a good copy, or start a new run"
             ) from None
 
-    def save(self, step: int, prompts: int, states: Mapping[str, Iterable[bytes]]) -> None:
+    def save(
+        self, step: int, prompts: int, states: Mapping[str, Iterable[bytes]], untrained: Sequence[int] = ()
+    ) -> None:
         """Writes a checkpoint, and removes the previous one only when this one is complete."""
         with atomically(self.folder / _name(step)) as folder:
             sums = {role: write(folder / f"{role}.safetensors", chunks) for role, chunks in states.items()}
             manifest = {"format": FORMAT, "step": step, "prompts": prompts, "crc32": sums}
+            if untrained:
+                manifest |= {"format": FORMAT_WITH_UNTRAINED, "untrained": untrained}
             (folder / MANIFEST).write_text(json.dumps(manifest))
         self.cut_back(step)
 
@@ -85,9 +94,12 @@ class Checkpoints:
         for folder in older + ahead:
             _remove(folder)
 
+    def would_keep(self, step: int, score: float, keep: int, order: str) -> bool:
+        return step in _ranking(self._scores() | {step: score}, order)[:keep]
+
     def offer(self, step: int, score: float, keep: int, order: str, export: Callable[[Path], None]) -> None:
         """Saves the policy if it is among the `keep` best. `prune` removes the one that it displaces."""
-        if step in _ranking(self._scores() | {step: score}, order)[:keep]:
+        if self.would_keep(step, score, keep, order):
             with atomically(self.folder / BEST / _name(step)) as folder:
                 export(folder)
                 (folder / SCORE).write_text(json.dumps({"step": step, "score": score}))

@@ -1,6 +1,7 @@
 """The classes of release 0.1 whose constructors or methods have changed. Only `released.MOVED` leads here."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +32,11 @@ class ReleasedRun(Trainer):
     ) -> None:
         self.synchronous = SynchronousSource(folder, work, team, scorer)
         super().__init__(folder, work, team, self.synchronous, Ppo(work.job))
-        self.store = store
+        self.saver.store = store
+
+    def conclude(self, metrics: Metrics) -> None:
+        self.after_step(metrics)
+        self.saver.wait()
 
     def sample(
         self, prompts: list[Prompt], samples: int, temperature: float, rng: np.random.Generator
@@ -39,7 +44,8 @@ class ReleasedRun(Trainer):
         return self.synchronous.sample(prompts, samples, temperature, rng)
 
     def score(self, split: str, prompts: list[Prompt], responses: list[Response]) -> list[float]:
-        return [grade.total for grade in self.synchronous.score(self.step_number, split, prompts, responses)]
+        scores = self.synchronous.grade(self.step_number - (split == "train"), prompts, responses)
+        return [grade.total for grade in self.synchronous.record(self.step_number, split, scores, {})]
 
 
 class ReleasedRollout(RolloutBatch):
@@ -75,3 +81,7 @@ class ReleasedLearner(learner.Learner):
 
     def build(self, roles: list[str]) -> None:
         super().build([*roles, REFERENCE] if POLICY in roles and self.job.algorithm.kl_coef else roles)
+
+    def next_chunk(self) -> Any:
+        pieces = next(self.chunks, None)
+        return None if pieces is None or self.rank else torch.cat([piece.cpu() for piece in pieces]).numpy()

@@ -3,25 +3,29 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from statistics import fmean, pstdev
 
-from clusterctl.config import sources
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
 from clusterctl.rewards import context_of, load_scorer
 from clusterctl.runfolder import protocol, records
-from clusterctl.runfolder.records import Metrics, note, timed
+from clusterctl.runfolder.records import Metrics, note, timed, warn
 from clusterctl.trainer import checkpoints, warnings
 from clusterctl.trainer.model import lora
 from clusterctl.trainer.objectives import Objective
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.rollout.batch import RolloutBatch
+from clusterctl.trainer.rollout.lagged import LaggedSource
+from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import SAMPLING, PromptSet, random
 from clusterctl.trainer.rollout.source import RewardFailed, RolloutSource, SynchronousSource
-from clusterctl.trainer.rollout.trajectory import Trajectory
-from clusterctl.trainer.workers.actors import Slots
-from clusterctl.trainer.workers.learner import ADAPTER, POLICY, REFERENCE, WEIGHTS, Learner
-from clusterctl.trainer.workers.roles import RemoteScorer, Workers, choose_backend
+from clusterctl.trainer.rollout.trajectory import summarize
+from clusterctl.trainer.saving import Saver
+from clusterctl.trainer.workers.actors import OutOfMemory, Slots
+from clusterctl.trainer.workers.learner import POLICY, REFERENCE
+from clusterctl.trainer.workers.reward_model import RemoteScorer
+from clusterctl.trainer.workers.roles import Workers, choose_backend
+
+MAX_BACKOFFS = 3
 
 
 class Stopped(Exception):
@@ -47,17 +51,30 @@ def train(job: PpoJob, folder: Path, start: str, site_of: Callable[..., Slots] =
         )
     backend, objective = choose_backend(job), Ppo(job)
     on_gpu = job.reward.model is not None and job.placement.device == "cuda"
+    source_of = LaggedSource if job.rollout.lag or job.rollout.refill else SynchronousSource
     with ExitStack() as stack:
         context = context_of(job.data, prompts.train + prompts.eval, job.working_dir)
-        scorer = None if on_gpu else stack.enter_context(closing(load_scorer(job.reward, False, context)))
+        local = None if on_gpu else stack.enter_context(closing(load_scorer(job.reward, False, context)))
         slots = site_of(job, check_stop)
-        workers = Workers(
-            prompts.job_at_real_lengths, slots, backend, prompts.stop_tokens, objective.roles, objective.loss
-        )
-        source = SynchronousSource(folder, prompts, workers, scorer or RemoteScorer(job.reward, slots))
-        trainer = Trainer(folder, prompts, workers, source, objective)
-        trainer.restore(checkpoint)
-        trainer.train()
+        for backoff in range(MAX_BACKOFFS + 1):
+            scorer = local or RemoteScorer(job.reward, slots)
+            loaded = scorer.loaded if isinstance(scorer, RemoteScorer) else lambda: None
+            sized, stop_tokens = prompts.job_at_real_lengths, prompts.stop_tokens
+            workers = Workers(
+                sized, slots, backend, stop_tokens, objective.roles, objective.loss, loaded, backoff
+            )
+            source = source_of(folder, prompts, workers, scorer)
+            try:
+                with closing(Trainer(folder, prompts, workers, source, objective)) as trainer:
+                    trainer.restore(checkpoint)
+                    return trainer.train()
+            except OutOfMemory:
+                if backoff == MAX_BACKOFFS or not workers.chose_memory:
+                    raise
+            checkpoint = store.latest()
+            step = checkpoint.step if checkpoint else 0
+            warn(f"a GPU ran out of memory, so the run goes on from step {step} and leaves more of it free")
+            slots.clear()
 
 
 class Trainer:
@@ -68,49 +85,53 @@ class Trainer:
     ) -> None:
         self.folder, self.prompts, self.workers = folder, prompts, workers
         self.job, self.source, self.objective = prompts.job, source, objective
-        self.store = checkpoints.Checkpoints(folder / protocol.CHECKPOINTS)
+        self.saver = Saver(checkpoints.Checkpoints(folder / protocol.CHECKPOINTS), prompts, workers)
         self.trained_roles = [role for role in objective.roles if role != REFERENCE]
         self.warnings = warnings.Warnings(self.job.rollout)
-        self.step_number = self.position = 0  # the last finished step, and the source's position after it
+        self.step_number, self.position = 0, DataPosition()  # the last finished step, and the data after it
         self.saved: int | None = None  # the step of the latest checkpoint
+        self.carried: Metrics = {}  # what belongs on the next step's line
 
     def train(self) -> None:
-        before = self.evaluate() if self.step_number == 0 and self.prompts.eval else {}
+        if self.step_number == 0 and self.prompts.eval:
+            self.carried = {
+                name.replace("eval/", "initial/"): value for name, value in self.evaluate().items()
+            }
         while self.step_number < self.prompts.steps:
             if (self.folder / protocol.STOP).exists():
                 self.save()
                 raise Stopped
             metrics: Metrics = {"step": self.step_number + 1, "steps": self.prompts.steps}
             try:
-                with timed(metrics, "step"):
-                    self.step(metrics)
-                if self.step_number == 1:
-                    metrics |= {name.replace("eval/", "initial/"): value for name, value in before.items()}
+                self.step(metrics)
                 self.after_step(metrics)
             except RewardFailed:
                 if self.step_number:
                     self.save()
                 raise
+        self.saver.wait()
         with checkpoints.atomically(self.folder / protocol.MODEL) as folder:
             self.export(folder)
         if self.job.train.lora_rank:
             with checkpoints.atomically(self.folder / protocol.ADAPTER) as folder:
-                self.export_adapter(folder)
+                self.saver.export_adapter(folder, self.workers.read)
 
     def step(self, metrics: Metrics) -> None:
         number = self.step_number + 1
-        rng = random(self.job, SAMPLING, number)
-        batch = RolloutBatch(self.source.collect(number, rng, metrics))
-        with timed(metrics, "forward"):
-            prepared = self.objective.prepare(self.workers, batch, number, self.prompts.steps, rng)
-        with timed(metrics, "update"):
-            metrics |= self.objective.update(self.workers, prepared)
-        metrics |= _summary(batch.trajectories)
-        metrics["memory/learner"] = max(self.workers.learners.run(Learner.peak_memory))
-        self.step_number, self.position = number, self.source.position
+        rng, self.workers.sampling = random(self.job, SAMPLING, number), 0.0
+        with timed(metrics, "step"):
+            batch = RolloutBatch(self.source.collect(number, rng, metrics))
+            with timed(metrics, "forward"):
+                prepared = self.objective.prepare(self.workers, batch, number, self.prompts.steps, rng)
+            with timed(metrics, "update"):
+                metrics |= self.objective.update(self.workers, prepared)
+            metrics |= summarize(batch.trajectories, self.source.dropped)
+        metrics |= self.workers.usage(metrics["time/step"]) | self.carried
+        metrics["speed/tokens"] = metrics["response/tokens"] / metrics["time/step"]
+        self.step_number, self.position, self.carried = number, self.source.position, {}
 
     def after_step(self, metrics: Metrics) -> None:
-        """Records the step. Evaluates and saves a checkpoint when these are due."""
+        """Records the step. Evaluates and starts a checkpoint when these are due."""
         step, wanted = self.step_number, self.job.checkpoint
         last = step == self.prompts.steps
         saving = wanted.every > 0 and (last or step % wanted.every == 0)
@@ -123,16 +144,14 @@ class Trainer:
         finally:  # the step counts even if its evaluation fails
             records.append(self.folder / protocol.METRICS, [metrics])
         self.warnings.check(metrics)
-        if ranking:
-            self.store.offer(step, metrics[self.job.score], wanted.keep, wanted.order, self.export_both)
+        self.saver.check()
         if saving:
-            self.save()
-        if ranking:
-            self.store.prune(wanted.keep, wanted.order)
+            with timed(self.carried, "save"):
+                self.start_save(metrics[self.job.score] if ranking else None)
 
     def evaluate(self) -> Metrics:
         trajectories = self.source.evaluate(self.step_number)
-        summary = _summary(trajectories)
+        summary = summarize(trajectories)
         reward = summary["reward/mean"]
         note(f"step {self.step_number}: reward {reward:.3f} on {len(trajectories)} held-out prompts")
         return {"eval/reward": reward, "eval/length": summary["response/length"]}
@@ -143,50 +162,24 @@ class Trainer:
             for role in self.trained_roles:
                 self.workers.restore(role, checkpoint.read(role))
             self.step_number = self.saved = checkpoint.step
-            self.position = self.source.position = checkpoint.prompts
+            self.position = self.source.position = DataPosition(checkpoint.prompts, checkpoint.untrained)
             note(f"resumed from the checkpoint of step {checkpoint.step}")
-        self.store.cut_back(self.step_number)
+        self.saver.store.cut_back(self.step_number)
         for file in (protocol.METRICS, protocol.SAMPLES):
             records.cut_back(self.folder / file, self.step_number or -1)
 
+    def start_save(self, score: float | None = None) -> None:
+        if self.saved != self.step_number:
+            self.saver.start(self.step_number, self.position, self.trained_roles, score)
+            self.saved = self.step_number
+
     def save(self) -> None:
-        if self.saved == self.step_number:
-            return
-        spent: Metrics = {}
-        with timed(spent, "save"):
-            states = {role: self.workers.read(role) for role in self.trained_roles}
-            self.store.save(self.step_number, self.position, states)
-        self.saved = self.step_number
-        note(f"saved the checkpoint of step {self.saved} in {spent['time/save']:.1f} s")
+        self.start_save()
+        self.saver.wait()
 
     def export(self, folder: Path) -> None:
-        """Writes the policy in the form that transformers loads."""
-        self.prompts.save_settings(folder, "float32" if self.job.train.lora_rank else self.workers.dtype)
-        checkpoints.write(folder / "model.safetensors", self.workers.read(WEIGHTS))
+        self.saver.export(folder, self.workers.read)
 
-    def export_adapter(self, folder: Path) -> None:
-        """Writes the LoRA adapter in the form that peft and vLLM load."""
-        config = self.workers.learners.run(Learner.adapter_config)[0]
-        base = sources.local_path(self.job.model.path) or self.job.model.path.removeprefix(sources.MODELSCOPE)
-        config.base_model_name_or_path, config.inference_mode = str(base), True
-        config.save_pretrained(folder)
-        checkpoints.write(folder / lora.WEIGHTS_FILE, self.workers.read(ADAPTER))
-
-    def export_both(self, folder: Path) -> None:
-        self.export(folder)
-        if self.job.train.lora_rank:
-            self.export_adapter(folder / protocol.ADAPTER)
-
-
-def _summary(trajectories: list[Trajectory]) -> Metrics:
-    scores = [trajectory.reward().total for trajectory in trajectories]
-    lengths = [len(trajectory.places) for trajectory in trajectories]
-    return {
-        "reward/mean": fmean(scores),
-        "reward/std": pstdev(scores),
-        "reward/min": min(scores),
-        "reward/max": max(scores),
-        "response/tokens": sum(lengths),
-        "response/length": fmean(lengths),
-        "response/cut_off": fmean(not trajectory.finished for trajectory in trajectories),
-    }
+    def close(self) -> None:
+        self.source.close()
+        self.saver.close()

@@ -45,6 +45,11 @@ def encode(
         yield chunk
 
 
+def chunk_count(metadata: Metadata) -> int:
+    shapes = ((name, torch.empty(shape, dtype=dtype, device="meta")) for name, dtype, shape in metadata)
+    return sum(1 for _ in encode(metadata, shapes))
+
+
 def _header(metadata: Metadata) -> bytearray:
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0

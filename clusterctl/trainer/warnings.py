@@ -27,6 +27,13 @@ class Warnings:
                 f"at rollout.max_new_tokens = {self.rollout.max_new_tokens}; "
                 "raise it if the reward needs their ends",
             )
+        if metrics.get("rollout/dropped") == (self.rollout.refill_rounds - 1) * self.rollout.prompts > 0:
+            self._warn_once(
+                "refill",
+                f"step {metrics['step']} has dropped {metrics['rollout/dropped']} groups of equal rewards, "
+                f"all that rollout.refill_rounds = {self.rollout.refill_rounds} allows, so it may train on "
+                "such groups too; the prompts are too easy or too hard for the model",
+            )
 
     def _warn_once(self, kind: str, text: str) -> None:
         if kind not in self.given:

@@ -1,5 +1,6 @@
 """The trainer without Ray: the real loop and the real learner, called in this process."""
 
+import copy
 import json
 import os
 
@@ -18,6 +19,7 @@ from clusterctl.trainer.workers.actors import ActorGroup, Slot
 from clusterctl.trainer.workers.learner import Learner
 
 HERE = Slot(0, "here", "127.0.0.1", ())
+TIMED = ("time/", "memory/", "speed/", "idle/")
 
 
 def join_alone():
@@ -46,7 +48,7 @@ def learner_alone(job):
 
 class LocalGroup(ActorGroup):
     def __init__(self, name, kind):
-        super().__init__(name, [None], [HERE], 0)
+        super().__init__(name, [object.__new__(kind)], [HERE], 0)
         self.kind, self.calls = kind, []
 
     def submit(self, method, *args, each=None, **named):
@@ -57,6 +59,13 @@ class LocalGroup(ActorGroup):
             return lambda: [None]
         result = getattr(self.members[0], method)(*args, **named)
         return lambda: [result]
+
+    def start_stored(self, method, items):
+        stored = copy.deepcopy(self.scatter(method, items)()[0][1])
+        return lambda: [lambda: stored]
+
+    def store_bytes(self):
+        return 1 << 30
 
     @staticmethod
     def share(value):
@@ -71,6 +80,9 @@ class LocalSlots:
     def start(self, name, kind, slots):
         self.groups[name] = LocalGroup(name, LocalLearner if kind is Learner else kind)
         return self.groups[name]
+
+    def clear(self):
+        self.groups.clear()
 
 
 def sender(job, engines, weights, rank):
@@ -101,6 +113,6 @@ def lines(file):
 def outcome(folder):
     """A run's metrics, less those that depend on the machine."""
     return [
-        {name: value for name, value in line.items() if not name.startswith(("time/", "memory/"))}
+        {name: value for name, value in line.items() if not name.startswith(TIMED)}
         for line in lines(folder / "metrics.jsonl")
     ]

@@ -86,7 +86,7 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(tmp_path, mome
     [
         ("policy.safetensors", "dada", "policy.safetensors is missing or damaged"),
         ("checkpoint.json", "{", "checkpoint.json is missing or damaged"),
-        ("checkpoint.json", '{"format": 2}', "has format 2, but this clusterctl reads format 1"),
+        ("checkpoint.json", '{"format": 3}', "has format 3, but this clusterctl reads up to format 2"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_trusted_is_refused(tmp_path, file, content, message):

@@ -49,15 +49,15 @@ def test_another_objective_trains_with_only_its_own_roles(settings, tmp_path, mo
 
 def test_the_forward_passes_have_started_when_the_scorer_runs(settings, tmp_path, monkeypatch):
     job = resolve(settings, train={"steps": 1})
-    slots, calls = LocalSlots(job), {}
+    slots, calls = LocalSlots(job), []
 
-    def score(source, step, split, *args, score=SynchronousSource.score):
-        calls.setdefault(split, []).append(list(slots.groups["learner"].calls))
-        return score(source, step, split, *args)
+    def grade(*args, grade=SynchronousSource.grade):
+        calls.append(list(slots.groups["learner"].calls))
+        return grade(*args)
 
-    monkeypatch.setattr(SynchronousSource, "score", score)
+    monkeypatch.setattr(SynchronousSource, "grade", grade)
     loop.train(job, tmp_path, "fresh", lambda *_: slots)
-    [before] = calls["train"]
+    _, before, _ = calls  # between two evaluations
     assert before[-3:] == ["generate", "reference_logprobs", "values"]
 
 

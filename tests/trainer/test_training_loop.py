@@ -145,9 +145,8 @@ def test_a_resumed_run_is_the_unbroken_one(settings, tmp_path, monkeypatch, chan
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     train(job, whole)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(
-            loop.Trainer, "save", lambda run, save=loop.Trainer.save: 1 / (4 - run.step_number) and save(run)
-        )
+        start = loop.Trainer.start_save
+        patch.setattr(loop.Trainer, "start_save", lambda run, s: 1 / (4 - run.step_number) and start(run, s))
         train(job, broken)
     assert column(broken, "step") == [1, 2, 3, 4]
     assert train(job, broken, RETRY).groups["learner"].calls.count("update") == 4 * 2 * 2

@@ -19,12 +19,17 @@ from clusterctl.trainer.sampling import Response
 from clusterctl.trainer.sampling.stop_strings import StopStrings
 
 GENERATION_CONFIG = "generation_config.json"
-ORDER, SAMPLING, EVALUATION = range(3)  # the uses of randomness
+ORDER, SAMPLING, EVALUATION, CONTINUATION = range(4)  # the uses of randomness
 
 
 def random(job: PpoJob, use: int, count: int) -> np.random.Generator:
     """All randomness follows from the seed and a count of steps or epochs, so there is no state to save."""
     return np.random.default_rng([job.train.seed, use, count])
+
+
+@functools.lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, prompts: int) -> np.ndarray:
+    return np.random.default_rng([seed, ORDER, epoch]).permutation(prompts)
 
 
 class PromptSet:
@@ -86,14 +91,14 @@ class PromptSet:
         lists = [ids if isinstance(ids, list) else [ids] for ids in found if ids is not None]
         return sorted({token for ids in lists for token in ids})
 
+    def at(self, position: int) -> Prompt:
+        """Returns the prompt that comes after `position` others. Each epoch is shuffled anew."""
+        epoch, index = divmod(position, len(self.train))
+        return self.train[_order(self.job.train.seed, epoch, len(self.train))[index]]
+
     def draw(self, position: int) -> list[Prompt]:
-        """Returns one step's prompts, after `position` have been drawn. Each epoch is shuffled anew."""
-        prompts: list[Prompt] = []
-        while lacking := self.job.rollout.prompts - len(prompts):
-            epoch, start = divmod(position + len(prompts), len(self.train))
-            order = random(self.job, ORDER, epoch).permutation(len(self.train))
-            prompts += [self.train[index] for index in order[start : start + lacking]]
-        return prompts
+        """Returns one step's prompts, after `position` have been drawn."""
+        return [self.at(position + offset) for offset in range(self.job.rollout.prompts)]
 
     def text(self, response: Response) -> str:
         """Returns what the reward reads: with a stop string, and without a stop token."""

@@ -10,13 +10,16 @@ import numpy as np
 from clusterctl.data.prompts import Prompt
 from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, completion_of, grade
-from clusterctl.rewards.base import Grade, sample_record, summary
+from clusterctl.rewards.base import Completion, Grade, sample_record, summary
 from clusterctl.runfolder import protocol, records
 from clusterctl.runfolder.records import Metrics, timed
+from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import EVALUATION, PromptSet, random
 from clusterctl.trainer.rollout.trajectory import Trajectory
 from clusterctl.trainer.sampling import Request, Response
 from clusterctl.trainer.workers.roles import Workers
+
+Scored = tuple[Completion, Grade]
 
 
 class RewardFailed(Error):
@@ -24,13 +27,17 @@ class RewardFailed(Error):
 
 
 class RolloutSource(Protocol):
-    position: int  # how many prompts it has drawn from the data; a checkpoint stores this
+    position: DataPosition  # after the last `collect`; a checkpoint stores this
+    dropped: list[Trajectory]  # those that the last `collect` scored and left out
 
     def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Trajectory]:
         """Returns the trajectories that `step` trains on, and adds its timings to `metrics`."""
 
     def evaluate(self, step: int) -> list[Trajectory]:
         """Returns a trajectory for each held-out prompt, sampled with the weights after `step`."""
+
+    def close(self) -> None:
+        """Ends its threads."""
 
 
 class SynchronousSource:
@@ -39,11 +46,12 @@ class SynchronousSource:
     def __init__(self, folder: Path, prompts: PromptSet, workers: Workers, scorer: Scorer) -> None:
         self.folder, self.prompts, self.workers, self.scorer = folder, prompts, workers, scorer
         self.rollout, self.data = prompts.job.rollout, prompts.job.data
-        self.position = 0
+        self.position = DataPosition()
+        self.dropped: list[Trajectory] = []
 
     def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Trajectory]:
-        drawn = self.prompts.draw(self.position)
-        self.position += len(drawn)
+        positions = self.position.next(self.rollout.prompts)
+        drawn, self.position = [*map(self.prompts.at, positions)], self.position.after(set(positions))
         with timed(metrics, "sync"):
             self.workers.sync()
         with timed(metrics, "generate"):
@@ -53,17 +61,18 @@ class SynchronousSource:
         @functools.cache
         def scores() -> list[Grade]:
             with timed(metrics, "reward"):
-                grades = self.score(step, "train", prompts, responses)
-            metrics.update(summary(grades, counts_errors=self.prompts.job.reward.fallback is not None))
-            return grades
+                return self.record(step, "train", self.grade(step - 1, prompts, responses), metrics)
 
         return single_turns([p.tokens for p in prompts], responses, scores, self.rollout.samples, step - 1)
 
     def evaluate(self, step: int) -> list[Trajectory]:
         rng = random(self.prompts.job, EVALUATION, 0)
         prompts, responses = self.sample(self.prompts.eval, 1, self.rollout.eval_temperature, rng)
-        scores = self.score(step, "eval", prompts, responses)
+        scores = self.record(step, "eval", self.grade(step, prompts, responses), {})
         return single_turns([p.tokens for p in prompts], responses, lambda: scores, 1, step)
+
+    def close(self) -> None:
+        """It has no threads."""
 
     def sample(
         self, prompts: list[Prompt], samples: int, temperature: float, rng: np.random.Generator
@@ -76,23 +85,27 @@ class SynchronousSource:
         repeated = [prompt for prompt in prompts for _ in range(samples)]
         return repeated, self.workers.generate(groups, temperature)
 
-    def score(self, step: int, split: str, prompts: list[Prompt], responses: list[Response]) -> list[Grade]:
-        """Scores the responses, and records them in samples.jsonl."""
-        progress = {"global_step": step - (split == "train"), "max_steps": self.prompts.steps}
+    def grade(self, version: int, prompts: list[Prompt], responses: list[Response]) -> list[Scored]:
+        """Scores responses, at a time when the run has taken `version` steps."""
+        progress = {"global_step": version, "max_steps": self.prompts.steps}
         completions = [
             completion_of(prompt, self.prompts.text(one), self.data, self.raw(one), one.tokens, progress)
             for prompt, one in zip(prompts, responses, strict=True)
         ]
         try:
-            scores = grade(self.scorer, completions)
+            return list(zip(completions, grade(self.scorer, completions), strict=True))
         except Error as error:
             raise RewardFailed(str(error)) from None
-        pairs = zip(completions, scores, strict=True)
-        lines = [{"step": step, "split": split} | sample_record(*pair) for pair in pairs]
+
+    def record(self, step: int, split: str, scores: list[Scored], metrics: Metrics) -> list[Grade]:
+        """Writes samples to samples.jsonl, and adds the reward's parts to `metrics`."""
+        grades = [grade for _, grade in scores]
+        metrics |= summary(grades, counts_errors=self.prompts.job.reward.fallback is not None)
         if split == "train":
-            lines = lines[:: max(1, len(lines) // records.TRAIN_SAMPLES)][: records.TRAIN_SAMPLES]
+            scores = scores[:: max(1, len(scores) // records.TRAIN_SAMPLES)][: records.TRAIN_SAMPLES]
+        lines = [{"step": step, "split": split} | sample_record(*pair) for pair in scores]
         records.append(self.folder / protocol.SAMPLES, lines)
-        return scores
+        return grades
 
     def raw(self, response: Response) -> str:
         """The response with its special tokens, which only a reward function can ask for."""

@@ -1,9 +1,11 @@
 """What a rollout source gives to an objective."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean, pstdev
 
 from clusterctl.rewards.base import Grade
+from clusterctl.runfolder.records import Metrics
 
 
 @dataclass(frozen=True)
@@ -17,3 +19,25 @@ class Trajectory:
     group: int  # the trajectories of one prompt share this number, and are neighbours in a step's list
     finished: bool  # it ended with a stop token or a stop string, and was not cut off
     reward: Callable[[], Grade]  # the first call scores the step, so other work can overlap it
+
+
+def summarize(trajectories: Sequence[Trajectory], dropped: Sequence[Trajectory] = ()) -> Metrics:
+    """The rewards include the dropped trajectories, or a refill would hide how the policy does."""
+    groups: dict[int, list[float]] = {}
+    for trajectory in [*trajectories, *dropped]:
+        groups.setdefault(trajectory.group, []).append(trajectory.reward().total)
+    scores = [score for group in groups.values() for score in group]
+    lengths = [len(trajectory.places) for trajectory in trajectories]
+    metrics = {
+        "reward/mean": fmean(scores),
+        "reward/std": pstdev(scores),
+        "reward/min": min(scores),
+        "reward/max": max(scores),
+        "response/tokens": sum(lengths),
+        "response/length": fmean(lengths),
+        "response/longest": max(lengths),
+        "response/cut_off": fmean(not trajectory.finished for trajectory in trajectories),
+    }
+    if len(groups) < len(scores):
+        metrics["reward/no_signal"] = fmean(min(group) == max(group) for group in groups.values())
+    return metrics

@@ -3,11 +3,11 @@
 One weight sync is `begin_update` on every engine, the senders on every learner rank, then `end_update` on
 every engine. The driver then compares each engine's `checksums` with those of what was sent.
 On shared GPUs, engines `sleep` once they are built and after each round of sampling, and a sync always comes
-between a `sleep` and the next `generate`.
+between a `sleep` and the next `generate` or `poll`. No request is in progress during a sync.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar
 
 from torch import Tensor
@@ -30,19 +30,28 @@ class EngineSpec:
     dtype: str  # "bfloat16" or "float32", as the learners have it
     stop_tokens: list[int]  # any of them ends a response
     sleeps: bool  # it shares its GPUs with learners
+    backoff: int = 0  # how often this run has run out of GPU memory
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
     seed: int  # below 2**31; the same weights, prompt and seed give the same response
+    sampled: list[int] = field(default_factory=list)  # the response so far, which this request continues
 
 
 @dataclass(frozen=True)
 class Response:
-    tokens: list[int]  # at least one; the one that ends it is included
+    tokens: list[int]  # those after `Request.sampled`; the one that ends it is included
     logprobs: list[float]  # of each token, after the temperature; no top-k, top-p or penalty
     finished: bool  # by a stop token or a string of `rollout.stop`, and not by `rollout.max_new_tokens`
+
+
+@dataclass(frozen=True)
+class PollResult:
+    ended: dict[int, Response]  # by the keys of their requests
+    rounds: int  # of decoding; a round gives each running request a token
+    seconds: float
 
 
 class Sampler(Protocol):
@@ -53,8 +62,17 @@ class Sampler(Protocol):
 
     def __init__(self, spec: EngineSpec) -> None: ...
 
+    def preload(self, spec: EngineSpec) -> None:
+        """Imports its libraries, and takes no GPU memory. This may come before the constructor."""
+
     def generate(self, requests: list[Request], temperature: float) -> list[Response]:
         """Returns one response to each request, in order. Temperature 0 is greedy."""
+
+    def poll(self, added: dict[int, Request], rounds: int) -> PollResult:
+        """Queues requests under new keys, and decodes for about so many rounds, the oldest first."""
+
+    def abort(self) -> dict[int, Response]:
+        """Ends all requests of `poll`, and returns the tokens that each has so far."""
 
     def sleep(self) -> None:
         """Frees the GPU memory. The weights may be dropped."""

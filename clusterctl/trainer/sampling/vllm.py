@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ import torch
 from clusterctl.config.ppo import PpoJob
 from clusterctl.data.hub import model_folder
 from clusterctl.errors import BadInput
-from clusterctl.runfolder.records import warn
+from clusterctl.runfolder.records import note, warn
 from clusterctl.trainer import private
-from clusterctl.trainer.model import loading
-from clusterctl.trainer.sampling import EngineSpec, Request, Response, Sampler, WeightForm
-from clusterctl.trainer.sampling.stop_strings import StopStrings, stop_strings_of
+from clusterctl.trainer.model import gpu_memory, loading
+from clusterctl.trainer.sampling import EngineSpec, PollResult, Request, Response, Sampler, WeightForm
+from clusterctl.trainer.sampling.responses import ResponseBuilder
+from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 from clusterctl.trainer.sampling.vllm_adapter import LoraAdapter, can_apply
 from clusterctl.trainer.sampling.vllm_rpc import PRIVATE_PARTS, WorkerExtension, call_workers
 from clusterctl.trainer.sampling.vllm_transfer import TransferReceiver, route, sender
@@ -60,7 +62,8 @@ def cache_folder(spec: EngineSpec) -> Path:
     """Gives each engine its own, or those that start together on a node would race to write the graphs."""
     default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "vllm").expanduser()
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or str(spec.index)
-    return Path(os.environ.get("VLLM_CACHE_ROOT", default), f"engine-{socket.gethostname()}-{gpus}")
+    root, name = Path(os.environ.get("VLLM_CACHE_ROOT", default)), f"engine-{socket.gethostname()}-{gpus}"
+    return root if root.name == name else root / name
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
@@ -88,20 +91,30 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     return {
         **arguments,
         "enforce_eager": job.rollout.enforce_eager,
-        "gpu_memory_utilization": job.rollout.gpu_memory_utilization,
+        "gpu_memory_utilization": job.rollout.gpu_memory_utilization or _free_share(spec),
         "enable_sleep_mode": spec.sleeps,
     }
 
 
+def _free_share(spec: EngineSpec) -> float:
+    """On a shared GPU, the learner's models are loaded by now."""
+    free, total = torch.cuda.mem_get_info()
+    share = gpu_memory.engine_share(free, total, spec.backoff)
+    if spec.index == 0:
+        note(
+            f"rollout.gpu_memory_utilization = {share:g}, for {free / gpu_memory.GIB:.1f} GiB of free memory"
+        )
+    return share
+
+
 class VllmEngine(TransferReceiver):
     def __init__(self, spec: EngineSpec) -> None:
-        os.environ.update(environment(spec.job), VLLM_CACHE_ROOT=str(cache_folder(spec)))
+        self.preload(spec)
         from vllm import LLM
 
-        for path in PRIVATE_PARTS:  # checked here, since vLLM hides why a worker failed to start
-            private.require("vllm", path)
         self.spec, self.stop_strings = spec, stop_strings_of(spec.job)
         self.asleep = self.loading = False
+        self.running: dict[str, ResponseBuilder] = {}
         if spec.job.placement.device == "cpu" and spec.job.placement.cpus:
             torch.set_num_threads(spec.job.placement.cpus)
         self.adapter: LoraAdapter | None = None
@@ -114,6 +127,12 @@ class VllmEngine(TransferReceiver):
                 'or set rollout.backend = "transformers"'
             ) from None
         call_workers(self.llm, WorkerExtension.sum_what_is_loaded)
+
+    def preload(self, spec: EngineSpec) -> None:
+        os.environ.update(environment(spec.job), VLLM_CACHE_ROOT=str(cache_folder(spec)))
+        private.require("vllm", "LLM")
+        for path in PRIVATE_PARTS:  # checked here, since vLLM hides why a worker failed to start
+            private.require("vllm", path)
 
     def _with_lora(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Keeps the adapter separate, or else samples in fp32. Merging into bf16 would round it away."""
@@ -131,61 +150,69 @@ class VllmEngine(TransferReceiver):
         return "adapter" if self.adapter else "checkpoint"
 
     def generate(self, requests: list[Request], temperature: float) -> list[Response]:
-        from vllm import SamplingParams
+        keys = range(len(requests))
+        self._add(dict(zip(keys, requests, strict=True)), temperature, streams=bool(self.stop_strings))
+        ended: dict[int, Response] = {}
+        while self.running:
+            ended |= self._step()
+        return [ended[key] for key in keys]
 
-        settings = [
-            SamplingParams(
+    def poll(self, added: dict[int, Request], rounds: int) -> PollResult:
+        start, done = time.perf_counter(), 0
+        self._add(added, self.spec.job.rollout.temperature, streams=True)
+        ended: dict[int, Response] = {}
+        while self.running and done < rounds:
+            ended |= self._step()
+            done += 1
+        return PollResult(ended, done, time.perf_counter() - start)
+
+    def abort(self) -> dict[int, Response]:
+        running, self.running = self.running, {}
+        self.llm.llm_engine.abort_request(list(running))
+        self.llm.llm_engine.step()  # discards the batch that was scheduled ahead, which reads the weights
+        return {int(key): row.response() for key, row in running.items()}
+
+    def _add(self, requests: dict[int, Request], temperature: float, streams: bool) -> None:
+        """With `streams`, each token comes as it is drawn. Otherwise they come together, which costs less."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        longest, adapter = self.spec.job.rollout.max_new_tokens, self.adapter and self.adapter.request
+        for key, request in requests.items():
+            row = ResponseBuilder(request, longest, self.spec.stop_tokens, self.stop_strings)
+            settings = SamplingParams(
                 temperature=temperature,
                 seed=request.seed,
-                max_tokens=self.spec.job.rollout.max_new_tokens,
+                max_tokens=row.room,
                 stop_token_ids=self.spec.stop_tokens,
                 ignore_eos=True,  # the stop tokens alone end a response
                 logprobs=0,  # of the sampled token only
                 flat_logprobs=True,
                 detokenize=False,
+                output_kind=RequestOutputKind.DELTA if streams else RequestOutputKind.FINAL_ONLY,
             )
-            for request in requests
-        ]
-        prompts = [{"prompt_token_ids": request.prompt} for request in requests]
-        adapter = self.adapter.request if self.adapter else None
-        if self.stop_strings:
-            return self._generate_until(self.stop_strings, prompts, settings, adapter)
-        results = self.llm.generate(prompts, settings, use_tqdm=False, lora_request=adapter)
-        outputs = [result.outputs[0] for result in results]
-        return [
-            Response(list(output.token_ids), list(output.logprobs.logprobs), output.finish_reason == "stop")
-            for output in outputs
-        ]
+            prompt = {"prompt_token_ids": row.context}
+            self.llm.llm_engine.add_request(str(key), prompt, settings, lora_request=adapter)
+            self.running[str(key)] = row
 
-    def _generate_until(
-        self, strings: StopStrings, prompts: list[Any], settings: list[Any], adapter: Any
-    ) -> list[Response]:
-        """Steps the engine, and aborts each request at its stop string.
+    def _step(self) -> dict[int, Response]:
+        """Decodes one round, and returns the responses that it ends.
 
-        vLLM's own `stop` reads another text than the reward does: its decoder starts within the prompt,
-        and holds a token back while that ends in part of a character.
+        Stop strings are ours to find. vLLM's own `stop` reads another text than the reward does: its decoder
+        starts within the prompt, and holds a token back while that ends in part of a character.
         """
-        from vllm.sampling_params import RequestOutputKind
-
-        engine = self.llm.llm_engine
-        for row, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
-            setting.output_kind = RequestOutputKind.DELTA
-            engine.add_request(str(row), prompt, setting, lora_request=adapter)
-        tokens: list[list[int]] = [[] for _ in prompts]
-        logprobs: list[list[float]] = [[] for _ in prompts]
-        finished = [False] * len(prompts)
-        while engine.has_unfinished_requests():
-            for result in engine.step():
-                row, output = int(result.request_id), result.outputs[0]
-                finished[row] = output.finish_reason == "stop"
-                for token, logprob in zip(output.token_ids, output.logprobs.logprobs, strict=True):
-                    tokens[row].append(token)
-                    logprobs[row].append(logprob)
-                    if strings.completed_by_last(tokens[row]):
-                        finished[row] = True
-                        engine.abort_request([result.request_id])
-                        break
-        return [*map(Response, tokens, logprobs, finished)]
+        ended = {}
+        for result in self.llm.llm_engine.step():
+            key, output = result.request_id, result.outputs[0]
+            row = self.running[key]
+            for token, logprob in zip(output.token_ids, output.logprobs.logprobs, strict=True):
+                row.add(token, logprob)
+            if row.ended and not result.finished:
+                self.llm.llm_engine.abort_request([key])
+            if result.finished and not row.ended:
+                raise RuntimeError(f"vLLM ended a response before its end, for {output.finish_reason!r}")
+            if row.ended:
+                ended[int(key)] = self.running.pop(key).response()
+        return ended
 
     def sleep(self) -> None:
         # Level 2 drops the weights too, since new ones come before the next use. Under an adapter none come,

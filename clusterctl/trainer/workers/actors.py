@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,6 +27,10 @@ PATIENCE = 15  # seconds before a wait is announced
 
 class ActorLost(Exception):
     """A worker or a node is gone or stuck. Another try may help."""
+
+
+class OutOfMemory(Error):
+    """A worker's GPU is full. Another try helps only with smaller passes or a smaller engine."""
 
 
 RoleSlots = tuple[list[Slot], list[Slot], list[Slot]]  # the learners, the critics and the engines
@@ -75,19 +80,44 @@ class ActorGroup(Generic[Actor]):
     def call(self, method: str, *args: Any, each: Sequence[Any] | None = None) -> list[Any]:
         return self.submit(method, *args, each=each)()
 
+    def start_stored(
+        self, method: Callable[[Actor, Item], tuple[None, R]], items: Sequence[Item]
+    ) -> Pending[Callable[[], R]]:
+        """Like `scatter`, but a result stays in its node's object store until its function is called."""
+        name = method.__name__
+        calls = [
+            getattr(member, name).options(num_returns=2).remote(item)
+            for member, item in zip(self.members, items, strict=True)
+        ]
+
+        def fetch(index: int, result: ray.ObjectRef) -> R:
+            return self._wait(name, [result], index)[0]
+
+        def wait() -> list[Callable[[], R]]:
+            self._wait(name, [ended for ended, _ in calls])
+            return [partial(fetch, index, result) for index, (_, result) in enumerate(calls)]
+
+        return wait
+
+    def store_bytes(self) -> float:
+        """Returns how much the nodes' object stores can hold, if each member puts as much there."""
+        sizes = {node["NodeID"]: node["Resources"].get("object_store_memory", 0) for node in ray.nodes()}
+        members = Counter(slot.node_id for slot in self.slots)
+        return len(self) * min(sizes[node] / count for node, count in members.items())
+
     @staticmethod
     def share(value: Any) -> Any:
         """Puts a large argument in Ray's object store, once for all members."""
         return ray.put(value)
 
-    def _wait(self, method: str, calls: list[ray.ObjectRef]) -> list[Any]:
+    def _wait(self, method: str, calls: list[ray.ObjectRef], first: int = 0) -> list[Any]:
         """The first failure ends the wait, since the others may be waiting for the one that failed."""
         deadline = time.monotonic() + self.timeout
         results = {}
         while waiting := [call for call in calls if call not in results]:
             ready, _ = ray.wait(waiting, timeout=max(0, deadline - time.monotonic()), fetch_local=False)
             index = calls.index((ready or waiting)[0])
-            who = f"{self.name} {index} on {self.slots[index]}"
+            who = f"{self.name} {first + index} on {self.slots[first + index]}"
             try:
                 results[calls[index]] = ray.get(calls[index], timeout=max(0, deadline - time.monotonic()))
             except ray.exceptions.RayTaskError as error:
@@ -110,7 +140,7 @@ def _explain(error: ray.exceptions.RayTaskError, who: str) -> Exception:
     of_engine = isinstance(cause, EngineFailed)  # then `who` has only passed it on
     summary = first_line if of_engine else f"{type(cause).__name__}: {first_line}"
     if type(cause).__name__ == "OutOfMemoryError" or "out of memory" in str(cause):
-        return Error(
+        return OutOfMemory(
             f"{'a sampler' if of_engine else who} ran out of memory ({summary}); lower train.micro_tokens or "
             "rollout.gpu_memory_utilization, or use train.zero_stage = 3, train.offload or train.lora_rank"
         )
@@ -125,6 +155,7 @@ class Slots:
 
     def __init__(self, job: PpoJob, check_stop: Callable[[], None]) -> None:
         self.job = job
+        self.actors: list[Any] = []
         layout = job.placement
         bundles = layout.bundles()
         self.group = ray.util.placement_group(bundles, "PACK" if layout.device == "cuda" else "SPREAD")
@@ -169,7 +200,13 @@ class Slots:
             }
             options = {"num_cpus": 0, "runtime_env": {"env_vars": variables}, **self._in(slot.bundle)}
             members.append(ray.remote(_deferred(kind)).options(**options).remote())
+        self.actors += members
         return ActorGroup(name, members, slots, self.job.train.timeout)
+
+    def clear(self) -> None:
+        """Ends the actors, and keeps the slots for others."""
+        while self.actors:
+            ray.kill(self.actors.pop())
 
 
 def assign_gpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
@@ -185,7 +222,7 @@ def assign_gpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
 
     learners, critics, engines = [], [], []
     width = layout.tensor_parallel
-    # Learners without an engine come last, since a reward model joins the last one.
+    # Learners without an engine come last, as in `Placement.bundles`.
     for share, gpus in sorted(zip(shares, nodes.values(), strict=True), key=lambda node: node[0].learners):
         sampling = share.engines * width
         for first in range(0, sampling, width):

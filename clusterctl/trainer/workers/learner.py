@@ -1,8 +1,10 @@
 """One data-parallel rank, as a plain class. The driver calls the same method on every rank at once."""
 
+import functools
 import importlib
 import math
 import resource
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +17,22 @@ from torch import Tensor, nn
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
 from clusterctl.trainer import tensor_stream
-from clusterctl.trainer.model import attention, cpu, forward_pass, loading, lora, networks, zero
+from clusterctl.trainer.model import attention, cpu, forward_pass, gpu_memory, loading, lora, networks, zero
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.model.weights import AdapterWeights, ModuleWeights, PolicyWeights
-from clusterctl.trainer.sampling import Backend, Request, Response, SendableWeights, WeightForm, transformers
+from clusterctl.trainer.sampling import (
+    Backend,
+    Method,
+    P,
+    PollResult,
+    R,
+    Request,
+    Response,
+    SendableWeights,
+    WeightForm,
+)
 from clusterctl.trainer.sampling.checksums import ChecksummedWeights
+from clusterctl.trainer.sampling.decoding import Decoder
 from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 from clusterctl.trainer.workers import rendezvous
 
@@ -53,6 +66,19 @@ class UpdateResult:
     outputs: list[Tensor]  # for each pack, the log-probs or values before the step
 
 
+def _counted(method: Method[Any, P, R]) -> Method[Any, P, R]:
+    """Adds a method's time to `Learner.busy`."""
+
+    @functools.wraps(method)
+    def timed(learner: Any, /, *args: P.args, **named: P.kwargs) -> R:
+        start = time.perf_counter()
+        result = method(learner, *args, **named)
+        learner.busy += time.perf_counter() - start
+        return result
+
+    return timed
+
+
 class Learner:
     def __init__(self, job: PpoJob, rank: int, ranks: int, loss: LossFunction) -> None:
         self.job, self.rank, self.ranks, self.loss = job, rank, ranks, loss
@@ -61,6 +87,9 @@ class Learner:
         self.store: dist.Store | None = None
         if self.device.type == "cpu":
             cpu.tune()
+        attention.avoid_cudnn()
+        self.busy = 0.0  # seconds in passes so far
+        self.sampler: Decoder | None = None
         loading.folder_of(job.model.path)  # a download ends before any rank waits for another
         self.stop_strings = stop_strings_of(job)
 
@@ -123,9 +152,42 @@ class Learner:
     def adapter_config(self) -> Any:
         return self.model.peft_config[lora.ADAPTER]
 
+    def pass_memory(self) -> gpu_memory.PassMemory | None:
+        """Measures a pass of each trained model, by a step that changes nothing. None on a CPU."""
+        if gpu_memory.free_bytes(self.device) is None:
+            return None
+        tokens = min(gpu_memory.PROBE_TOKENS, self.job.length - 1)
+        probe, sizes = Pack.of([([0], [0] * tokens)]).to(self.device), [0]
+        for role, trained in self.trained.items():
+            networks.set_recomputation(trained.engine, False)
+            arguments = (probe, 1.0) if role == POLICY else (probe,)
+            output, size = gpu_memory.saved_bytes(functools.partial(trained.engine, *arguments))
+            trained.prime(output)
+            sizes.append(size)
+        self.release()
+        config = loading.config_of(self.job.model.path).get_text_config()
+        layers, per_token = config.num_hidden_layers, max(sizes) / tokens
+        inputs = layers * config.hidden_size * getattr(torch, self.dtype()).itemsize  # of each layer
+        room = gpu_memory.free_bytes(self.device) or 0
+        return gpu_memory.PassMemory(room, per_token, min(per_token, inputs + 2 * per_token / layers))
+
+    def set_recomputation(self, on: bool) -> None:
+        for trained in self.trained.values():
+            networks.set_recomputation(trained.engine, on)
+
     def generate(self, requests: list[Request], temperature: float, stop_tokens: list[int]) -> list[Response]:
-        rollout, strings = self.job.rollout, self.stop_strings
-        return transformers.generate(self.model, requests, temperature, rollout, stop_tokens, strings)
+        return self._sampler(stop_tokens).generate(requests, temperature)
+
+    def poll(self, added: dict[int, Request], rounds: int, stop_tokens: list[int]) -> PollResult:
+        return self._sampler(stop_tokens).poll(added, rounds)
+
+    def abort(self) -> dict[int, Response]:
+        return self.sampler.abort() if self.sampler else {}
+
+    def _sampler(self, stop_tokens: list[int]) -> Decoder:
+        self.sampler = self.sampler or Decoder(self.model, self.job.rollout, stop_tokens, self.stop_strings)
+        self.sampler.stop_tokens = stop_tokens
+        return self.sampler
 
     def logprobs(self, packs: list[Pack]) -> list[Tensor]:
         return self._logprobs(self.trained[POLICY].engine, packs)
@@ -136,14 +198,19 @@ class Learner:
         with lora.disabled(self.model):
             return self.logprobs(packs)
 
+    @_counted
     @torch.no_grad()
     def _logprobs(self, policy: Any, packs: list[Pack]) -> list[Tensor]:
-        return [policy(pack.to(self.device), self.job.rollout.temperature)[0].cpu() for pack in packs]
+        outputs = [policy(pack.to(self.device), self.job.rollout.temperature)[0] for pack in packs]
+        return [output.cpu() for output in outputs]  # the host waits only after the last pass
 
+    @_counted
     @torch.no_grad()
     def values(self, packs: list[Pack]) -> list[Tensor]:
-        return [self.trained[CRITIC].engine(pack.to(self.device)).cpu() for pack in packs]
+        outputs = [self.trained[CRITIC].engine(pack.to(self.device)) for pack in packs]
+        return [output.cpu() for output in outputs]
 
+    @_counted
     def update(self, packs: list[Pack], role: str, divisor: int, rate: float) -> UpdateResult:
         """Takes one optimizer step on the sum of all ranks' token losses, divided by `divisor`."""
         trained = self.trained[role]
@@ -185,21 +252,26 @@ class Learner:
             return torch.cuda.max_memory_allocated()
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
-    def begin_save(self, what: str) -> None:
-        """Starts the file that `next_chunk` streams: a role's whole state, or WEIGHTS or ADAPTER."""
+    def usage(self) -> tuple[int, float]:
+        """Returns the peak memory, and the seconds in passes since the last call."""
+        busy, self.busy = self.busy, 0.0
+        return self.peak_memory(), busy
+
+    def begin_save(self, what: str) -> int:
+        """Starts a file of a role's whole state, or of WEIGHTS or ADAPTER. Returns its number of chunks."""
         self.release()
         if what in self.trained:
-            self.chunks = tensor_stream.encode(self.trained[what].metadata(), self.trained[what].state())
+            metadata, tensors = self.trained[what].metadata(), self.trained[what].state()
         else:
             weights = self.weights if what == WEIGHTS else AdapterWeights(self.model)
-            self.chunks = tensor_stream.encode(weights.metadata(), weights)
+            metadata, tensors = weights.metadata(), iter(weights)
+        self.chunks = tensor_stream.encode(metadata, tensors)
+        return tensor_stream.chunk_count(metadata)
 
-    def next_chunk(self) -> Any:
-        """Rank 0 returns the next bytes of the file, or None after the last."""
-        pieces = next(self.chunks, None)
-        if pieces is None or self.rank:
-            return None
-        return torch.cat([piece.cpu() for piece in pieces]).numpy()
+    def copy_chunk(self, mine: bool) -> tuple[None, list[Any]]:
+        """Gathers the file's next chunk. One rank returns its pieces, which Ray copies as it stores them."""
+        pieces = next(self.chunks)
+        return None, [piece.cpu().numpy() for piece in pieces if mine]
 
     def begin_restore(self, role: str) -> None:
         self.release()

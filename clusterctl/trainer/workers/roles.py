@@ -1,21 +1,35 @@
-"""Starts the roles that a job needs on their slots: learners, critics, samplers and the reward model."""
+"""Starts the roles that a job needs on their slots: learners, critics and samplers."""
 
-from collections.abc import Iterable, Iterator
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
-from clusterctl.config.ppo import PpoJob, Reward
+from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import BadInput, Error
-from clusterctl.rewards import load_scorer
-from clusterctl.rewards.base import Answers, Texts
-from clusterctl.runfolder.records import note
+from clusterctl.runfolder.records import Metrics, note
+from clusterctl.trainer.model import gpu_memory
 from clusterctl.trainer.model.packing import Pack
-from clusterctl.trainer.sampling import Backend, EngineSpec, Request, Response, Sampler, transformers, vllm
+from clusterctl.trainer.sampling import (
+    Backend,
+    EngineSpec,
+    PollResult,
+    Request,
+    Response,
+    Sampler,
+    transformers,
+    vllm,
+)
+from clusterctl.trainer.tensor_stream import CHUNK_BYTES
 from clusterctl.trainer.workers.actors import ActorGroup, Pending, Slots
 from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, Learner, LossFunction, UpdateResult
 
+STORE_SHARE = 0.5  # of the nodes' object stores, for a checkpoint that is being written
+CHUNKS_AHEAD = 4  # calls that wait at a learner while it copies a chunk
 BACKENDS: dict[str, Backend] = {"vllm": vllm, "transformers": transformers}  # in the order of preference
 
 
@@ -31,28 +45,6 @@ def choose_backend(job: PpoJob) -> Backend:
     raise BadInput(f'rollout.backend is "{wanted}", but it cannot run ({"; ".join(reasons)})')
 
 
-class RewardModel:
-    """The actor that runs a reward model on a learner's GPU. `RemoteScorer` calls it from the driver."""
-
-    def __init__(self, reward: Reward) -> None:
-        self.scorer = load_scorer(reward)
-
-    def score(self, prompts: Texts, responses: Texts, answers: Answers) -> list[float]:
-        return self.scorer.score(prompts, responses, answers)
-
-
-class RemoteScorer:
-    def __init__(self, reward: Reward, site: Slots) -> None:
-        self.group = site.start("reward model", RewardModel, (site.critics or site.learners)[-1:])
-        self.group.construct([partial(RewardModel, reward)])()
-
-    def score(self, prompts: Texts, responses: Texts, answers: Answers) -> list[float]:
-        return self.group.run(RewardModel.score, prompts, responses, answers)[0]
-
-    def close(self) -> None:
-        """Its actor ends with the job."""
-
-
 class Workers:
     """The learners and sampling engines of a job, as the driver sees them."""
 
@@ -64,8 +56,12 @@ class Workers:
         stop_tokens: list[int],
         roles: list[str],
         loss: LossFunction,
+        neighbours: Callable[[], object] = lambda: None,
+        backoff: int = 0,
     ) -> None:
-        self.job, self.backend, self.stop_tokens = job, backend, stop_tokens
+        """`neighbours` waits until others on these GPUs have loaded. `backoff` counts full GPUs so far."""
+        self.job, self.backend, self.stop_tokens, self.backoff = job, backend, stop_tokens, backoff
+        self.sampling = 0.0  # the samplers' seconds at work in this step
         shared = job.placement.mode == "shared"
         # Where each learner holds the whole policy, transformers samples from that, and no engine is started.
         embedded = shared and backend is transformers and job.train.zero_stage < 3
@@ -76,10 +72,16 @@ class Workers:
         if slots.critics and CRITIC in roles:
             self.critics = slots.start("critic", Learner, slots.critics)
         self.engines = None if embedded else slots.start("sampler", backend.ENGINE, slots.engines)
-        self._load_models(roles, loss)
+        self.samplers = len(self.engines or self.learners)
+        self.groups = list(dict.fromkeys(map(self.holder, roles)))  # of learners
+        self._load_models(roles, loss, neighbours)
         self.forward_pass, notes = self.learners.run(Learner.describe)[0]
         for text in notes:
             note(text)
+        on_gpus = job.placement.device == "cuda"
+        self.chose_memory = on_gpus and backend is vllm and not job.rollout.gpu_memory_utilization
+        if gpu_memory.is_left_open(job):
+            self._choose_pass()
         # Whether the sampler's log-probs equal the learners'. Where RoPE changes with the length they do not,
         # since a response's last tokens change the log-probs of its first.
         self.exact = embedded and self.dtype == "float32" and not self.forward_pass.alone
@@ -87,27 +89,51 @@ class Workers:
             form = self.engines.run(Sampler.form)[0]
             self.learners.run(Learner.connect, backend.__name__, self.engines.members, form)
 
-    def _load_models(self, roles: list[str], loss: LossFunction) -> None:
-        groups = dict.fromkeys(map(self.holder, roles))
-        for group in groups:
-            ranks = len(group)
-            group.construct([partial(Learner, self.job, rank, ranks, loss) for rank in range(ranks)])()
+    def _load_models(self, roles: list[str], loss: LossFunction, neighbours: Callable[[], object]) -> None:
+        building = [
+            group.construct(
+                [partial(Learner, self.job, rank, len(group), loss) for rank in range(len(group))]
+            )
+            for group in self.groups
+        ]
+        for built in building:
+            built()
         self.dtype = self.learners.run(Learner.dtype)[0]
 
-        loading = []
-        if self.engines:
-            indices = range(len(self.engines))
-            specs = [EngineSpec(self.job, i, self.dtype, self.stop_tokens, self.sleeps) for i in indices]
-            loading.append(self.engines.construct([partial(self.backend.ENGINE, spec) for spec in specs]))
-            if self.sleeps:  # an engine measures the free memory, so it loads first
-                loading.pop()()
-                self.engines.run(Sampler.sleep)
-        for group in groups:
+        loading = [neighbours]
+        for group in self.groups:
             ip, own = group.slots[0].ip, [role for role in roles if self.holder(role) is group]
             [port] = group.scatter(Learner.listen, [ip])()
             loading.append(group.start(Learner.load, ip, port, own))
+        if self.engines:
+            spec = partial(EngineSpec, self.job, dtype=self.dtype, stop_tokens=self.stop_tokens)
+            specs = [spec(i, sleeps=self.sleeps, backoff=self.backoff) for i in range(len(self.engines))]
+            if self.sleeps:  # an engine takes the memory that the others leave, so only its imports overlap
+                loading += [
+                    self.learners.start(Learner.release),
+                    self.engines.scatter(Sampler.preload, specs),
+                ]
+                while loading:
+                    loading.pop(0)()
+            loading.append(self.engines.construct([partial(self.backend.ENGINE, spec) for spec in specs]))
+            loading += [self.engines.start(Sampler.sleep)] if self.sleeps else []
         for wait in loading:
             wait()
+
+    def _choose_pass(self) -> None:
+        """Fills in the tokens of a pass and the recomputation, from the memory that is free by now."""
+        measuring = [group.start(Learner.pass_memory) for group in self.groups]
+        if ranks := [rank for wait in measuring for rank in wait() if rank]:
+            tokens, recompute = gpu_memory.choose_pass(self.job, ranks, self.backoff)
+            for group in self.groups:
+                group.run(Learner.set_recomputation, recompute)
+            train = self.job.train.model_copy(update={"micro_tokens": tokens})
+            self.job, self.chose_memory = self.job.model_copy(update={"train": train}), True
+            note(
+                (f"train.micro_tokens = {tokens} and " if tokens else "")
+                + f"train.gradient_checkpointing = {str(recompute).lower()}, for "
+                f"{min(rank.room for rank in ranks) / gpu_memory.GIB:.1f} GiB of free memory"
+            )
 
     def holder(self, what: str) -> ActorGroup[Learner]:
         return self.critics if what == CRITIC else self.learners
@@ -136,7 +162,7 @@ class Workers:
     def generate(self, groups: list[list[Request]], temperature: float) -> list[Response]:
         """Returns the responses to all requests, in order. A group shares a prompt, and so a sampler."""
         self.sync()
-        samplers = len(self.engines or self.learners)
+        samplers, start = self.samplers, time.perf_counter()
         if len(groups) < samplers:
             groups = [[request] for group in groups for request in group]
         count = min(samplers, len(groups))
@@ -146,7 +172,34 @@ class Workers:
         else:
             pending = self.learners.scatter(Learner.generate, shares, temperature, self.stop_tokens)
         answers = [iter(share) for share in pending()]
+        self.sampling += time.perf_counter() - start
         return [next(answers[index % count]) for index, group in enumerate(groups) for _ in group]
+
+    def start_poll(self, added: list[dict[int, Request]], rounds: int) -> Pending[PollResult]:
+        """Starts `Sampler.poll` on every sampler, with its own new requests."""
+        if self.engines:
+            pending = self.engines.scatter(Sampler.poll, added, rounds)
+        else:
+            pending = self.learners.scatter(Learner.poll, added, rounds, self.stop_tokens)
+
+        def wait() -> list[PollResult]:
+            results = pending()
+            self.sampling += fmean(result.seconds for result in results)
+            return results
+
+        return wait
+
+    def abort(self) -> list[dict[int, Response]]:
+        return self.engines.run(Sampler.abort) if self.engines else self.learners.run(Learner.abort)
+
+    def usage(self, seconds: float) -> Metrics:
+        """Returns the learners' peak memory, and each side's idle share of a step of so many seconds."""
+        peaks, busy = zip(*(rank for group in self.groups for rank in group.run(Learner.usage)), strict=True)
+        return {
+            "memory/learner": max(peaks[: len(self.learners)]),
+            "idle/learners": max(0.0, 1 - fmean(busy) / seconds),
+            "idle/samplers": max(0.0, 1 - self.sampling / seconds),
+        }
 
     def sleep_engines(self) -> None:
         """Has the engines that share GPUs free their memory for the learners."""
@@ -156,13 +209,25 @@ class Workers:
 
     def read(self, what: str) -> Iterator[Any]:
         """Streams a role's state, or the policy's WEIGHTS or ADAPTER, as the bytes of a safetensors file."""
+        for fetch in self.copy_out(what):
+            yield from fetch()
+
+    def copy_out(self, what: str) -> Iterator[Callable[[], list[Any]]]:
+        """Has the ranks store the chunks of `read` in turn. Yields a function that fetches each."""
         self.sleep_engines()
         group = self.holder(what)
-        group.run(Learner.begin_save, what)
-        pending = group.start(Learner.next_chunk)
-        while (chunk := pending()[0]) is not None:
-            pending = group.start(Learner.next_chunk)
-            yield chunk
+        chunks, ranks = group.run(Learner.begin_save, what)[0], range(len(group))
+        calls: deque[Pending[Callable[[], list[Any]]]] = deque()
+        for chunk in range(chunks):
+            for next_one in range(chunk + len(calls), min(chunks, chunk + CHUNKS_AHEAD)):
+                calls.append(
+                    group.start_stored(Learner.copy_chunk, [r == next_one % len(ranks) for r in ranks])
+                )
+            yield calls.popleft()()[chunk % len(ranks)]
+
+    def room_for_chunks(self) -> int:
+        """Returns how many chunks of `copy_out` may wait to be fetched."""
+        return int(STORE_SHARE * min(group.store_bytes() for group in self.groups) / CHUNK_BYTES)
 
     def restore(self, role: str, chunks: Iterable[bytes]) -> None:
         group = self.holder(role)

@@ -25,7 +25,7 @@ class SleepingEngine(transformers.TransformersEngine):
     def sleep(self):
         super().sleep()
         SleepingEngine.awake = False
-        for parameter in self.model.parameters():
+        for parameter in self._weights().tensors.values():
             torch.nn.init.normal_(parameter)
 
     def end_update(self):

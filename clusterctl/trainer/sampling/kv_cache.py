@@ -1,0 +1,72 @@
+"""The KV cache with which the `transformers` back end decodes a model that can be packed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from clusterctl.trainer.model import attention, loading, networks
+
+
+class KvCache:
+    """Holds keys and values as [rows, heads, places, head size], allocated once."""
+
+    def __init__(self, model: Any, prompts: list[list[int]], new_tokens: list[int]) -> None:
+        self.backbone, self.device = loading.backbone(model), model.device
+        self.prompts = prompts
+        self.ends = torch.tensor([len(prompt) for prompt in prompts], device=self.device)
+        self.used = max(map(len, prompts))
+        # A row that has ended may stay in the batch, but must not pass the model's last position.
+        self.limits = self.ends + torch.tensor(new_tokens, device=self.device) - 1
+        self.places = max(len(prompt) + count for prompt, count in zip(prompts, new_tokens, strict=True))
+        self.layers: dict[nn.Module, list[Tensor]] = {}
+
+    def prefill(self) -> Tensor:
+        """Returns the hidden state after each prompt. Equal prompts are computed once."""
+        unique = list(dict.fromkeys(map(tuple, self.prompts)))
+        lengths = [len(prompt) for prompt in unique]
+        packed = attention.PackedAttention(lengths, self.device)
+        starts = packed.bounds[[unique.index(tuple(prompt)) for prompt in self.prompts]].long()
+        # Places after a prompt's end repeat its last token. They are masked until they are overwritten.
+        offsets = torch.arange(self.used, device=self.device).minimum(self.ends[:, None] - 1)
+        sources = starts[:, None] + offsets
+
+        def attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+            self.layers[layer] = []
+            for part in (k, v):
+                store = part.new_zeros(len(self.prompts), part.shape[1], self.places, part.shape[2])
+                store[:, :, : self.used] = part[sources].transpose(1, 2)
+                self.layers[layer].append(store)
+            return packed(layer, q, k, v, *options)
+
+        tokens = torch.tensor([token for prompt in unique for token in prompt], device=self.device)
+        positions = torch.cat([torch.arange(length) for length in lengths]).to(self.device)
+        return networks.hidden_states(self.backbone, tokens, positions, attend)[sources[:, -1]]
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        """Returns the hidden state after one more token in each row."""
+        self.used = min(self.used + 1, self.places)
+        rows = torch.arange(len(tokens), device=self.device)
+        ages = (self.ends[:, None] - torch.arange(self.used, device=self.device))[:, None, None]
+        visible = ages >= 0
+
+        def attend(
+            layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
+        ) -> Tensor:
+            keys, values = self.layers[layer]
+            keys[rows, :, self.ends], values[rows, :, self.ends] = k, v
+            keys, values = keys[:, :, : self.used], values[:, :, : self.used]
+            # The query heads that share a key head stand in for as many tokens, so no key is copied.
+            grouped = q.reshape(len(rows), k.shape[1], -1, q.shape[2])
+            mask = visible & (ages < window) if window else visible
+            return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
+
+        states = networks.hidden_states(self.backbone, tokens, self.ends, attend)
+        self.ends = (self.ends + 1).minimum(self.limits)
+        return states
+
+    def keep(self, rows: list[int]) -> None:
+        self.ends, self.limits = self.ends[rows], self.limits[rows]
+        for stores in self.layers.values():
+            stores[:] = [store[rows] for store in stores]
