@@ -18,7 +18,8 @@ from clusterctl.runs.store import Store, read_json
 
 FileHashes = dict[str, str]  # by the name of a shipped file
 OURS = "clusterctl/"  # the prefix of our own code among the shipped files
-_ADDED_KEYS = {"reward.on_error": "fail", "rollout.stop": []}  # what a job of release 0.1 meant without them
+# What a job of release 0.1 meant without these keys.
+_ADDED_KEYS: dict[str, Any] = {"reward.on_error": "fail", "rollout.stop": []}
 _ADDED_KEYS |= {"algorithm.loss": "ppo", "algorithm.overlong_tokens": 0, "algorithm.overlong_penalty": 1.0}
 _ADDED_KEYS |= {"rollout.lag": 0, "rollout.refill": False, "rollout.refill_rounds": 10}
 
