@@ -1,12 +1,15 @@
-# The built-in trainer beside TRL's. See docs/benchmarks.md.
+# The built-in trainer beside TRL's, and with shared prompts beside without. See docs/benchmarks.md.
 
 TRL_VERSION := 1.12.0
 TRL := .build/trl-$(TRL_VERSION)
 
-.PHONY: bench-ppo
+.PHONY: bench-ppo bench-shared-prompts
 
 bench-ppo: test-setup $(TRL)/trl/__init__.py
 	@PYTHONPATH=$(TRL) $(VENV)/bin/python -m benchmarks.ppo $(ARGS)
+
+bench-shared-prompts: test-setup
+	@$(VENV)/bin/python -m benchmarks.shared_prompts $(ARGS)
 
 # Without its dependencies, so that both trainers run on the same torch and transformers.
 $(TRL)/trl/__init__.py: | setup

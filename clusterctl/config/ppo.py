@@ -20,6 +20,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Score = Literal["eval/reward", "eval/length", "reward/mean", "response/length", "kl", "entropy"]
 
 GROUPED = ("grpo", "dr_grpo", "rloo")  # these compare the responses to one prompt with each other
+GSPO_CLIP, GSPO_CLIP_HIGH = 3e-4, 4e-4  # a whole response's ratio moves far less than a token's
 DEFAULT_STEPS = 100
 MICRO_TOKENS = {"cuda": 8192, "cpu": 2048}
 # These are arguments of transformers' apply_chat_template, or are set by it.
@@ -136,6 +137,22 @@ class Algorithm(Section):
     def kl_kind(self) -> str:
         return self.kl_estimator or ("k3" if self.kl_place == "loss" else "k1")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_clips(cls, keys: object) -> object:
+        if isinstance(keys, dict) and keys.get("loss") == "gspo" and "clip" not in keys:
+            return {"clip": GSPO_CLIP, "clip_high": GSPO_CLIP_HIGH} | keys
+        return keys
+
+    @model_validator(mode="after")
+    def _check_overlong(self) -> Self:
+        if self.overlong_penalty != 1 and not self.overlong_tokens:
+            raise ValueError(
+                f"algorithm.overlong_penalty is {self.overlong_penalty:g}, but algorithm.overlong_tokens "
+                "is 0, so no response would get it; set over how many of the last tokens it grows"
+            )
+        return self
+
     @model_validator(mode="after")
     def _check_kl(self) -> Self:
         if self.kl_place == "loss" and self.kl_kind == "k1":
@@ -159,7 +176,7 @@ class Rollout(Section):
     refill_rounds: PositiveInt = 10  # a step looks at no more than so many times `prompts` groups
     warn_cut_off: Share = 0.5
     max_sequences: PositiveInt = 64  # that the transformers back end decodes at once
-    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None  # the planner fills it in
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None  # None: what is free
     enforce_eager: bool = False
     weight_transfer: Literal["auto", "plain"] = "auto"
 
@@ -277,6 +294,11 @@ class PpoJob(Job):
             raise ValueError(
                 f'algorithm.advantage = "{advantage}" compares the responses to one prompt, but '
                 f"rollout.samples is {self.rollout.samples}; set it to 2 or more"
+            )
+        if self.algorithm.overlong_tokens > self.rollout.max_new_tokens:
+            raise ValueError(
+                f"algorithm.overlong_tokens is {self.algorithm.overlong_tokens}, above "
+                f"rollout.max_new_tokens = {self.rollout.max_new_tokens}; lower it"
             )
         if self.rollout.refill and self.rollout.samples < 2:
             raise ValueError(

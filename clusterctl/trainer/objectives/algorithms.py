@@ -12,6 +12,7 @@ from torch import Tensor
 from clusterctl.config.ppo import Algorithm, Train
 
 MAX_LOG_RATIO = 20.0
+MAX_RESPONSE_LOG_RATIO = 10.0
 
 
 def kl(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
@@ -23,6 +24,12 @@ def kl(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
         return log_ratio.square() / 2
     log_ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return (torch.expm1(-log_ratio) + log_ratio).clamp(max=10)
+
+
+def overlong_rewards(algorithm: Algorithm, lengths: Tensor, longest: int) -> Tensor:
+    """Returns DAPO's addition to each score. It falls from 0 over the last `overlong_tokens` of `longest`."""
+    excess = lengths - (longest - algorithm.overlong_tokens)
+    return (-excess / algorithm.overlong_tokens * algorithm.overlong_penalty).clamp(max=0)
 
 
 def token_rewards(scores: Tensor, penalties: Tensor, mask: Tensor) -> Tensor:
@@ -73,15 +80,46 @@ def mismatch_weights(old: Tensor, sampled: Tensor, cap: float) -> Tensor:
 
 
 def policy_loss(
-    logprobs: Tensor, old: Tensor, advantages: Tensor, clip: float, dual_clip: float
+    logprobs: Tensor,
+    old: Tensor,
+    advantages: Tensor,
+    clip: float,
+    dual_clip: float,
+    clip_high: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the clipped loss, and a mask of the tokens that were clipped."""
     ratio = (logprobs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+    loss, clipped = _pessimistic(ratio, advantages, clip, clip_high or clip)
+    return torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss), clipped
+
+
+def gspo_loss(
+    logprobs: Tensor, old: Tensor, advantages: Tensor, responses: Tensor, clip: float, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """Clips one ratio for each response, the geometric mean of its tokens'. Each token keeps its gradient.
+
+    The tokens lie end to end, and `responses` has a number for each that changes where a response begins.
+    """
+    index = (responses.diff(prepend=responses[:1]) != 0).cumsum(0)
+    changes = (logprobs - old).detach()
+    means = torch.zeros_like(changes).scatter_reduce(0, index, changes, "mean", include_self=False)
+    log_ratio = logprobs - logprobs.detach() + means[index]
+    return _pessimistic(log_ratio.clamp(max=MAX_RESPONSE_LOG_RATIO).exp(), advantages, clip, clip_high)
+
+
+def cispo_loss(
+    logprobs: Tensor, old: Tensor, advantages: Tensor, clip: float, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """The clipped ratio only weights the log-prob, so a clipped token still has a gradient."""
+    ratio = (logprobs.detach() - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+    weights = ratio.clamp(1 - clip, 1 + clip_high)
+    return -weights * advantages * logprobs, weights != ratio
+
+
+def _pessimistic(ratio: Tensor, advantages: Tensor, clip: float, clip_high: float) -> tuple[Tensor, Tensor]:
     unclipped = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - clip, 1 + clip)
-    loss = torch.maximum(unclipped, clipped)
-    loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)
-    return loss, clipped > unclipped
+    clipped = -advantages * ratio.clamp(1 - clip, 1 + clip_high)
+    return torch.maximum(unclipped, clipped), clipped > unclipped
 
 
 def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:

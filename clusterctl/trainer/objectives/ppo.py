@@ -69,7 +69,7 @@ class Ppo:
             wait()
 
         # Scores and KL penalties make each token's reward, and the rewards make advantages and returns.
-        penalties = batch.zeros()
+        scores, penalties = scores + self._overlong(batch), batch.zeros()
         if self.kl_place == "reward":
             penalties = algorithm.kl_coef * algorithms.kl(old, reference, algorithm.kl_kind)
         rewards = algorithms.token_rewards(scores, penalties, batch.mask)
@@ -97,6 +97,8 @@ class Ppo:
             metrics["policy/first_ratio"] = seen["policy/ratio"][0]
         if CRITIC in self.roles:
             metrics["critic/value"] = batch.mean(prepared.values)
+        if self.algorithm.overlong_tokens:
+            metrics["reward/overlong"] = self._overlong(batch).mean().item()
         kl = batch.mean(algorithms.kl(old, prepared.reference, "k3")) if REFERENCE in self.roles else 0.0
         return {"kl": kl, "entropy": -batch.mean(old), **gap, **metrics}
 
@@ -108,18 +110,33 @@ class Ppo:
             return TokenLoss(loss, values, {"loss": loss, "clipped": clipped})
 
         output = model(pack, self.job.rollout.temperature, algorithm.entropy_coef > 0)
-        logprobs, advantages = output[0], given["advantages"]
+        logprobs = output[0]
         old = given.get("old", logprobs.detach())  # the first minibatch may come without them
-        loss, clipped = algorithms.policy_loss(logprobs, old, advantages, algorithm.clip, algorithm.dual_clip)
+        loss, clipped = self._clipped_loss(logprobs, old, given)
         loss = loss * algorithms.mismatch_weights(old, given["sampled"], algorithm.mismatch_cap)
-        metrics = {"loss": loss, "clipped": clipped, "ratio": (logprobs - old).exp()}
+        weights = given.get("weights", 1.0)
+        metrics = {"loss": loss * weights, "clipped": clipped, "ratio": (logprobs - old).exp()}
         if self.job.rollout.lag:
             metrics["capped"] = old - given["sampled"] > math.log(algorithm.mismatch_cap)
         if self.kl_place == "loss":
             loss = loss + algorithm.kl_coef * algorithms.kl(logprobs, given["reference"], algorithm.kl_kind)
         if algorithm.entropy_coef:
             loss = loss - algorithm.entropy_coef * output[1]
-        return TokenLoss(loss, logprobs, metrics)
+        return TokenLoss(loss * weights, logprobs, metrics)
+
+    def _clipped_loss(self, logprobs: Tensor, old: Tensor, given: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        algorithm, advantages = self.algorithm, given["advantages"]
+        low, high = algorithm.clip, algorithm.clip_high or algorithm.clip
+        if algorithm.loss == "gspo":
+            return algorithms.gspo_loss(logprobs, old, advantages, given["responses"], low, high)
+        if algorithm.loss == "cispo":
+            return algorithms.cispo_loss(logprobs, old, advantages, low, high)
+        return algorithms.policy_loss(logprobs, old, advantages, low, algorithm.dual_clip, high)
+
+    def _overlong(self, batch: RolloutBatch) -> Tensor:
+        if not self.algorithm.overlong_tokens:
+            return torch.zeros(len(batch))
+        return algorithms.overlong_rewards(self.algorithm, batch.lengths, self.job.rollout.max_new_tokens)
 
     def _rates(self, step: int, steps: int) -> dict[str, float]:
         train, rates = self.job.train, {}
@@ -155,7 +172,10 @@ class Ppo:
             tables |= {"reference": prepared.reference} if self.kl_place == "loss" else {}
             tables |= {} if finds_old else {"old": prepared.old}
         divisor = tokens = int(batch.lengths[rows].sum())
-        if self.algorithm.advantage == "dr_grpo":
+        if role == POLICY and self.algorithm.loss == "gspo":  # responses count alike, whatever their lengths
+            each = {"responses": torch.arange(len(batch)), "weights": tokens / len(rows) / batch.lengths}
+            tables |= {name: column[:, None].expand(batch.mask.shape) for name, column in each.items()}
+        elif self.algorithm.advantage == "dr_grpo":
             divisor = len(rows) * self.job.rollout.max_new_tokens
         plan, packs = batch.lay_out(workers, role, rows, **tables)
         pending = workers.start_update(role, packs, divisor, rate)
