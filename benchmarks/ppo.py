@@ -1,7 +1,8 @@
 """`make bench-ppo`: the built-in trainer and TRL's, one after the other, on the same work and cores.
 
-Ours runs through `clusterctl submit` on one lab host, so Ray's costs count. TRL runs twice: as it comes, and
-with the CPU settings that our learners make for themselves. The speed-up is against the faster of the two.
+Ours runs through `clusterctl submit` on one lab host, so Ray's costs count. TRL runs for a few steps as it
+comes, and on every seed with the CPU settings that our learners make for themselves. The speed-up is against
+the faster of the two.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from tests.lab import REPO, Lab, why_not
 
 DEMO = REPO / "examples/demo"
 WINDOW = 5  # steps over which the reward is averaged
-STOCK_STEPS = 4
+STOCK_STEPS = 3
 JOB = {
     "model": {"path": "distilbert/distilgpt2"},
     "data": {"train": "prompts.jsonl"},
@@ -33,31 +34,39 @@ JOB = {
 }
 
 
+Run = list[dict[str, float]]  # the metrics of each step
+
+
 @dataclass(frozen=True)
 class Result:
     name: str
-    steps: list[dict[str, float]]
+    runs: list[Run]  # one for each seed
 
     @property
     def speed(self) -> float:
-        """Response tokens a second. The first step warms up."""
-        tokens, seconds = (
-            sum(step[key] for step in self.steps[1:]) for key in ("response/tokens", "time/step")
-        )
-        return tokens / seconds
+        """Response tokens a second, over all runs. The first step of each warms up."""
+        steps = [step for run in self.runs for step in run[1:]]
+        return sum(step["response/tokens"] for step in steps) / sum(step["time/step"] for step in steps)
 
     def row(self, target: float) -> str:
-        rewards = [step["reward/mean"] for step in self.steps]
-        ends = range(WINDOW, len(rewards) + 1)
-        end = next((end for end in ends if fmean(rewards[end - WINDOW : end]) >= target), None)
-        reached = f"not in {len(rewards)} steps"
-        if end:
-            seconds = sum(step["time/step"] for step in self.steps[:end])
-            reached = f"{seconds:.0f} s, {end * JOB['rollout']['prompts']} samples"
-        memory = self.steps[-1]["memory/learner"] / 2**30
-        return (
-            f"{self.name:<24}{self.speed:>10.1f}{memory:>10.2f}{fmean(rewards[-WINDOW:]):>13.2f}   {reached}"
-        )
+        memory = max(run[-1]["memory/learner"] for run in self.runs) / 2**30
+        speed = f"{self.name:<24}{self.speed:>10.1f}{memory:>10.2f}"
+        if len(self.runs[0]) < WINDOW:
+            return speed
+        rewards = [reward(run) for run in self.runs]
+        final = f"{fmean(rewards):.2f} ({' '.join(f'{one:.2f}' for one in rewards)})"
+        return f"{speed}   {final:<26}{', '.join(time_to(target, run) for run in self.runs)}"
+
+
+def reward(run: Run) -> float:
+    return fmean(step["reward/mean"] for step in run[-WINDOW:])
+
+
+def time_to(target: float, run: Run) -> str:
+    for end in range(WINDOW, len(run) + 1):
+        if reward(run[:end]) >= target:
+            return f"{sum(step['time/step'] for step in run[:end]):.0f} s"
+    return "not reached"
 
 
 def prompts() -> str:
@@ -79,22 +88,25 @@ def job(steps: int, seed: int) -> dict:
     return JOB | {"train": JOB["train"] | {"steps": steps, "seed": seed}}
 
 
-def read(file: Path) -> list[dict[str, float]]:
+def read(file: Path) -> Run:
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
-def ours(settings: dict, cores: int) -> Result:
+def ours(jobs: list[dict], cores: int) -> list[Run]:
     with Lab(1) as lab:
         lab.inventory(nodes={"n1": {"cpus": cores}}, env={"OMP_NUM_THREADS": str(cores)})
         lab.write("prompts.jsonl", prompts())
         lab.write("reward.py", (DEMO / "reward.py").read_text())
-        lab.write("job.toml", settings)
         lab.run("up")
-        run = lab.json("submit", "job.toml", timeout=3600)
-        return Result("clusterctl", read(lab.run_dir(run["id"]) / "metrics.jsonl"))
+        runs = []
+        for settings in jobs:
+            lab.write("job.toml", settings)
+            run = lab.json("submit", "job.toml", timeout=3600)
+            runs.append(read(lab.run_dir(run["id"]) / "metrics.jsonl"))
+        return runs
 
 
-def trl(name: str, settings: dict, cores: int, tuned: bool) -> Result:
+def trl(settings: dict, cores: int, tuned: bool) -> Run:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "prompts.jsonl").write_text(prompts())
@@ -108,38 +120,39 @@ def trl(name: str, settings: dict, cores: int, tuned: bool) -> Result:
         )
         if done.returncode:
             sys.exit(f"TRL failed:\n{done.stderr}")
-        return Result(name, read(folder / "metrics.jsonl"))
+        return read(folder / "metrics.jsonl")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=24)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument(
         "--target", type=float, default=0.4, help=f"the mean reward of {WINDOW} steps to reach"
     )
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps must be 2 or more, since the first only warms up")
+    if options.seeds < 1 or options.seed < 0:
+        parser.error("--seeds must be 1 or more, and --seed 0 or more")
     if reason := why_not():
         sys.exit(reason)
     cores = len(os.sched_getaffinity(0))
-    settings = job(options.steps, options.seed)
+    jobs = [job(options.steps, options.seed + index) for index in range(options.seeds)]
 
     def shown(result: Result) -> Result:
         print(result.row(options.target), flush=True)
         return result
 
     print(f"{JOB['model']['path']}, PPO with a critic and a reference, fp32, {cores} cores")
-    print(
-        f"{'':<24}{'tokens/s':>10}{'peak GiB':>10}{'last reward':>13}   to reward {options.target}",
-        flush=True,
-    )
+    heads = f"{'tokens/s':>10}{'peak GiB':>10}   {'final reward (by seed)':<26}to reward {options.target}"
+    print(f"{'':<24}{heads}", flush=True)
     peers = [
-        shown(trl("TRL", job(min(STOCK_STEPS, options.steps), options.seed), cores, tuned=False)),
-        shown(trl("TRL, our CPU settings", settings, cores, tuned=True)),
+        shown(Result("TRL", [trl(job(min(STOCK_STEPS, options.steps), options.seed), cores, tuned=False)])),
+        shown(Result("TRL, our CPU settings", [trl(settings, cores, tuned=True) for settings in jobs])),
     ]
-    speed = shown(ours(settings, cores)).speed
+    speed = shown(Result("clusterctl", ours(jobs, cores))).speed
     print(f"speed-up {speed / max(peer.speed for peer in peers):.2f}")
 
 

@@ -63,6 +63,7 @@ def main(folder: Path) -> None:
     source, options = hub.model_folder(job["model"]["path"]), {}
     if job["tuned"]:
         cpu.tune()
+        torch.nn.functional.scaled_dot_product_attention = cpu.attention  # type: ignore[assignment]
         options = {"activation_function": "gelu_pytorch_tanh"}
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         source, padding_side="left", pad_token=UNUSED_TOKEN

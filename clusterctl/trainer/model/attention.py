@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from clusterctl.trainer.model import cpu
 from clusterctl.trainer.model.packing import Layout
 
 NAME = "clusterctl_packed"
@@ -106,7 +106,7 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | 
         mask = mask.triu(before + 1 - window) if window else mask
     q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
     gqa = q.shape[1] != k.shape[1]
-    output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=gqa)
+    output = cpu.attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=gqa)
     return output[0].transpose(0, 1)
 
 

@@ -1,19 +1,49 @@
-"""Two settings for a process that computes on CPUs. Neither changes the precision."""
+"""Settings for a process that computes on CPUs. None changes the precision."""
 
 import ctypes
 import os
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
 NEVER = -1
 KERNELS = "32"
 ROUNDING = 1e-3  # in the product below, fp32 errs by about 1e-5 and bf16 by about 0.1
+FEW_QUERIES = 512  # below this, oneDNN costs attention more than it saves
 
 
 def tune() -> None:
     _keep_freed_memory()
     _multiply_with_onednn()
+
+
+def attention(query: Tensor, *args: Any, **options: Any) -> Tensor:
+    """Is torch's attention, on any device. After `tune` it keeps short sequences off oneDNN, both ways.
+
+    oneDNN compiles kernels for each new length, which takes several times as long as the attention itself.
+    """
+    matmul = torch.backends.mkldnn.matmul
+    if not query.is_cpu or query.shape[-2] >= FEW_QUERIES or matmul.fp32_precision != "bf16":
+        return scaled_dot_product_attention(query, *args, **options)
+
+    def off(*_: object) -> None:
+        matmul.fp32_precision = "none"
+
+    def on(*_: object) -> None:
+        matmul.fp32_precision = "bf16"
+
+    off()
+    try:
+        output = scaled_dot_product_attention(query, *args, **options)
+    finally:
+        on()
+    if output.grad_fn:
+        output.grad_fn.register_prehook(off)
+        output.grad_fn.register_hook(on)
+    return output
 
 
 def _keep_freed_memory() -> None:
