@@ -59,7 +59,7 @@ def write(job: ExternalJob, tokenizer: Any, folder: Path) -> int:
     _write_rows(job, drawn, tokenizer, folder / "train.jsonl", shown)
     every = prompts
     if data.eval:
-        prompts = load_prompts(data, data.eval, tokenizer, data.eval_split, needs_answer)
+        prompts = load_prompts(data, data.eval_sets["eval"], tokenizer, data.eval_split, needs_answer)
         every = every + prompts
         prompts = prompts[: data.max_eval_prompts]
         if job.engine == "openrlhf" and not sft and not job.train.epochs and count < len(prompts):

@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from clusterctl.config.inventory import Inventory
 from clusterctl.config.playbook import Playbook
-from clusterctl.engines import ENGINES, SFT
+from clusterctl.engines import ENGINES, TASKS
 
 Schema = dict[str, Any]
 _MODELS: dict[str, type[BaseModel]] = {"inventory": Inventory, "playbook": Playbook}
@@ -38,18 +38,26 @@ def schema(kind: str) -> Schema:
 def _job() -> Schema:
     """`engine` and `task` pick the model, so that an editor names the faults against that one alone."""
     links, definitions = models_json_schema(
-        [(engine.model, "validation") for engine in [*ENGINES.values(), SFT]], schema_generator=_ForToml
+        [(engine.model, "validation") for engine in [*ENGINES.values(), *TASKS.values()]],
+        schema_generator=_ForToml,
     )
-    by_engine = [
-        {"if": _has("engine", name, by_default=name == "builtin"), "then": links[engine.model, "validation"]}
-        for name, engine in ENGINES.items()
+    kinds = {(name, "ppo"): engine for name, engine in ENGINES.items()} | TASKS
+    cases = [
+        {
+            "if": {"allOf": [_has("engine", name, name == "builtin"), _has("task", task, task == "ppo")]},
+            "then": links[engine.model, "validation"],
+        }
+        for (name, task), engine in kinds.items()
+    ]
+    tasks = {name: [task for engine, task in kinds if engine == name] for name in ENGINES}
+    cases += [
+        {"if": _has("engine", name, name == "builtin"), "then": {"properties": {"task": {"enum": known}}}}
+        for name, known in tasks.items()
     ]
     return {
         "type": "object",
         "properties": {"engine": {"enum": list(ENGINES)}},
-        "if": _has("task", "sft"),
-        "then": links[SFT.model, "validation"],
-        "else": {"allOf": by_engine},
+        "allOf": cases,
         **definitions,
     }
 

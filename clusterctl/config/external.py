@@ -34,7 +34,6 @@ Extra = Annotated[dict[str, Any], AfterValidator(_options)]
 
 class ExternalPpoJob(PpoJob):
     engine: Literal["openrlhf", "verl"]  # type: ignore[assignment]
-    task: Literal["ppo"] = "ppo"
     reward: Reward | None = None  # type: ignore[assignment]  # None: the trainer's reward, on unconverted data
     extra: Extra = Field(default_factory=dict)
 

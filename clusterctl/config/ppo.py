@@ -1,7 +1,7 @@
 """A job for the built-in trainer. docs/trainer.md explains every key."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -10,14 +10,16 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    StringConstraints,
     model_validator,
 )
 
-from clusterctl.config.base import Section, Text, either
+from clusterctl.config.base import Name, Section, Text, either
 from clusterctl.config.job import Job
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Score = Literal["eval/reward", "eval/length", "reward/mean", "response/length", "kl", "entropy"]
+SetScore = Annotated[str, StringConstraints(pattern=r"^eval/[^/]+/reward$")]  # of a named set
 
 GROUPED = ("grpo", "dr_grpo", "rloo")  # these compare the responses to one prompt with each other
 GSPO_CLIP, GSPO_CLIP_HIGH = 3e-4, 4e-4  # a whole response's ratio moves far less than a token's
@@ -40,7 +42,10 @@ class Model(Section):
 
 class Data(Section):
     train: Annotated[Text | Annotated[list[Text], Field(min_length=1)], either("text, or a list of texts")]
-    eval: Text | None = None
+    eval: Annotated[
+        Text | Annotated[dict[Name, Text], Field(min_length=1)] | None,
+        either('text, or a table of named sets such as { gsm8k = "test.jsonl" }'),
+    ] = None
     subset: Text | None = None  # this and the splits are for hub data sets
     train_split: Text = "train"
     eval_split: Text = "test"
@@ -57,6 +62,11 @@ class Data(Section):
     def sources(self) -> list[str]:
         """The training sources."""
         return [self.train] if isinstance(self.train, str) else self.train
+
+    @property
+    def eval_sets(self) -> dict[str, str]:
+        """The held-out sources by name. A single one is named `eval`."""
+        return {"eval": self.eval} if isinstance(self.eval, str) else self.eval or {}
 
     @model_validator(mode="after")
     def _check_template(self) -> Self:
@@ -170,6 +180,7 @@ class Rollout(Section):
     max_new_tokens: PositiveInt = 512
     temperature: PositiveFloat = 1.0
     eval_temperature: NonNegativeFloat = 0.0
+    eval_samples: PositiveInt = 1  # the K of pass@K
     stop: list[Text] = Field(default_factory=list)  # a response ends with the first of these
     lag: NonNegativeInt = 0  # how many updates a response may be behind
     refill: bool = False  # replace groups whose rewards are all equal
@@ -253,12 +264,15 @@ class Placement(Section):
 class Checkpoint(Section):
     every: NonNegativeInt = 20
     keep: NonNegativeInt = 0
-    score: Score | None = None
+    score: Annotated[
+        Score | SetScore | None, either(f"one of {', '.join(get_args(Score))} and eval/NAME/reward")
+    ] = None
     order: Literal["max", "min"] = "max"
 
 
 class PpoJob(Job):
     engine: Literal["builtin"] = "builtin"
+    task: Literal["ppo"] = "ppo"
     model: Model
     data: Data
     reward: Reward
@@ -318,6 +332,17 @@ class PpoJob(Job):
             raise ValueError(
                 f'checkpoint.score is "{self.score}", but there is no data.eval; '
                 'add one, or use "reward/mean"'
+            )
+        sets = self.data.eval if isinstance(self.data.eval, dict) else {}
+        if self.score.count("/") == 2 and self.score.split("/")[1] not in sets:
+            raise ValueError(
+                f'checkpoint.score is "{self.score}", but data.eval has no set of that name; '
+                'name one of its sets, or use "eval/reward"'
+            )
+        if self.rollout.eval_samples > 1 and not self.rollout.eval_temperature:
+            raise ValueError(
+                f"rollout.eval_samples is {self.rollout.eval_samples}, but at rollout.eval_temperature = 0 "
+                "all samples are the same; set that above 0, such as 0.6"
             )
         if self.data.eval is None and self.train.eval_every:
             raise ValueError(

@@ -65,7 +65,7 @@ def structure(cell: Any) -> Any:
     return cell
 
 
-def as_chat(cell: Any) -> Messages | None:
+def as_chat(cell: Any, may_be_whole: bool = False) -> Messages | None:
     """Return the chat that a prompt's cell holds, or None for a plain prompt."""
     if isinstance(cell, str) and (_CHAT_AS_TEXT.match(cell) or (cell.startswith("[") and '"role"' in cell)):
         parsed = structure(cell)
@@ -77,7 +77,7 @@ def as_chat(cell: Any) -> Messages | None:
     if is_too_deep(cell):
         raise BadRow(f"the prompt is {TOO_DEEP}")
     messages = [_message(message) for message in (cell if isinstance(cell, list) else [cell])]
-    if messages[-1]["role"] == "assistant":
+    if messages[-1]["role"] == "assistant" and not may_be_whole:
         raise BadRow("the last message is the assistant's, which is the one to be sampled; remove it")
     return messages
 

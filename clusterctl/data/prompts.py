@@ -10,6 +10,7 @@ from typing import Any
 from clusterctl.config.external import SftData
 from clusterctl.config.ppo import Data
 from clusterctl.config.sources import SHIPPED
+from clusterctl.config.tasks import ChatData
 from clusterctl.data import cells, templates
 from clusterctl.data.cells import ABSENT, BadRow, Messages
 from clusterctl.data.tables import read_table
@@ -43,7 +44,9 @@ def load_prompts(
     most: int | None = None,
 ) -> list[Prompt]:
     """Return the prompts that fit, from the first `most` rows. `split` defaults to `data.train_split`."""
-    name, limit = source.removeprefix(SHIPPED), data.max_prompt_tokens
+    name, limit, key = source.removeprefix(SHIPPED), data.max_prompt_tokens, "data.max_prompt_tokens ="
+    if isinstance(data, ChatData) and data.max_tokens <= limit:  # the answer needs a token at least
+        limit, key = data.max_tokens - 1, "data.max_tokens less one,"
     notes = templates.check_model(data, tokenizer)
     table = list(itertools.islice(read_table(data, source, name, split or data.train_split), most))
     columns: set[str] = set()  # a row that lacks a column of the others gets an empty cell
@@ -63,7 +66,7 @@ def load_prompts(
         longest, place = max(overlong, key=lambda found: found[0])
         report = (
             f"{name}: {len(overlong)} of {len(overlong) + len(prompts)} prompts are longer than "
-            f"data.max_prompt_tokens = {limit} (the longest, {place}, has {longest} tokens)"
+            f"{key} {limit} (the longest, {place}, has {longest} tokens)"
         )
         if data.overlong == "error" or not (prompts or len(table) == most):
             raise BadInput(f"{report}; raise the limit, or remove them")
@@ -94,6 +97,18 @@ def check_row(
     """Return a row's prompt text, its messages if it is a chat, and its answer; None for a blank row."""
     if all(map(cells.is_blank, row.values())):
         return None
+    if chat := whole_chat(row, data):  # its prompt is what comes before the first reply
+        first = [message["role"] for message in chat].index("assistant")
+        if not first or data.template not in (None, "chat"):
+            fix = "remove data.template" if first else "begin it with a message of the user's"
+            raise BadRow(
+                f"the row is a whole chat, whose replies the model's chat template must prompt for; {fix}"
+            )
+        return (
+            "\n\n".join(message["content"] for message in chat[:first]),
+            chat[:first],
+            chat[first]["content"],
+        )
     text, messages = _text(row, data)
     try:
         text.encode()
@@ -102,6 +117,12 @@ def check_row(
     if "<image>" in text and not cells.is_blank(cells.find(row, "images")):
         raise BadRow("the prompt refers to its column 'images', and only text is read; remove such rows")
     return text, messages, _answer(row, data, needs_answer)
+
+
+def whole_chat(row: dict[str, Any], data: Data) -> Messages | None:
+    """Return the row's chat, if the job trains on whole chats and this one ends with a reply."""
+    chat = cells.as_chat(cells.find(row, data.prompt), True) if isinstance(data, ChatData) else None
+    return chat if chat and chat[-1]["role"] == "assistant" else None
 
 
 def _prompt(

@@ -93,7 +93,7 @@ def render(
     as_is = data.template in (None, "chat")
     if tokenizer.chat_template and (as_is or ((data.system or data.chat_options) and not several)):
         chat = messages if messages and as_is else [{"role": "user", "content": text}]
-        text = _chat(data, chat, tools, tokenizer)
+        text = chat_text(data, chat, tools, tokenizer)
         return text, tokenizer.encode(text, add_special_tokens=False, verbose=False)
     if several or tools:
         subject = "the row has tools" if tools else f"the prompt is a chat of {len(messages or ())} messages"
@@ -106,7 +106,10 @@ def render(
     return text, tokenizer.encode(text, add_special_tokens=not has_start, verbose=False)
 
 
-def _chat(data: Data, messages: Messages, tools: list[dict[str, Any]] | None, tokenizer: Any) -> str:
+def chat_text(
+    data: Data, messages: Messages, tools: list[dict[str, Any]] | None, tokenizer: Any, asks: bool = True
+) -> str:
+    """Applies the chat template. If it `asks`, the text ends with the start of the assistant's turn."""
     template = str(tokenizer.chat_template)
     if (mark := _TURN_MARK.match(messages[0]["content"])) and mark[1] in template:
         raise BadRow(
@@ -120,6 +123,6 @@ def _chat(data: Data, messages: Messages, tools: list[dict[str, Any]] | None, to
         messages = [{"role": "system", "content": data.system}, *messages]
     options = data.chat_options | ({"tools": tools} if tools else {})
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=asks, **options)
     except Exception as error:  # a template is a program, and may raise anything
         raise BadRow(f"the model's chat template refuses it ({error}); change the messages") from None

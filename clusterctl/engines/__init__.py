@@ -7,7 +7,8 @@ from typing import Any
 from clusterctl.config.external import ExternalPpoJob, SftJob
 from clusterctl.config.job import MAX_WORKERS, CommandJob, Job
 from clusterctl.config.ppo import PpoJob
-from clusterctl.engines import builtin, command, placement
+from clusterctl.config.tasks import BuiltinSftJob, EvalJob
+from clusterctl.engines import builtin, command, evaluation, placement
 from clusterctl.engines.base import Capacity, Claim, Launch
 from clusterctl.engines.openrlhf import flags
 from clusterctl.engines.openrlhf import rules as openrlhf_rules
@@ -57,6 +58,11 @@ ENGINES = {
     "command": JobEngine(CommandJob, command.prepare, resumes=False),
 }
 SFT = replace(ENGINES["openrlhf"], model=SftJob, translate=flags.prepare_sft)
+TASKS = {  # other than "ppo", by engine and task
+    ("openrlhf", "sft"): SFT,
+    ("builtin", "sft"): JobEngine(BuiltinSftJob, builtin.prepare, resumes=True),
+    ("builtin", "eval"): JobEngine(EvalJob, evaluation.prepare, resumes=False),
+}
 _OPTIONS = {
     "openrlhf": flags.PPO_FLAGS | flags.PPO_DERIVED,
     "verl": overrides.OVERRIDES | overrides.DERIVED,
@@ -75,8 +81,13 @@ def engine_of(document: dict[str, Any], place: object) -> JobEngine:
     name = document.get("engine", "builtin")
     if not isinstance(name, str) or name not in ENGINES:
         raise BadInput(f"{place}: engine = {name!r} is not known; use one of {', '.join(ENGINES)}")
-    if document.get("task") != "sft":
+    task = document.get("task", "ppo")
+    if task == "ppo":
         return ENGINES[name]
-    if name != "openrlhf":
-        raise BadInput(f'{place}: task = "sft" is not for engine = "{name}"; use engine = "openrlhf"')
-    return SFT
+    engines = [engine for engine, known in TASKS if known == task]
+    if not engines:
+        raise BadInput(f'{place}: task = {task!r} is not known; use "ppo", "sft" or "eval"')
+    if name not in engines:
+        others = " or ".join(f'"{engine}"' for engine in engines)
+        raise BadInput(f'{place}: task = "{task}" is not for engine = "{name}"; use engine = {others}')
+    return TASKS[name, task]

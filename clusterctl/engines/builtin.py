@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Iterator
 
 from clusterctl.config.ppo import Placement, PpoJob, Reward
+from clusterctl.config.tasks import BuiltinSftJob
 from clusterctl.engines import external, placement
 from clusterctl.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
 from clusterctl.engines.batches import Batches
 from clusterctl.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER, Workload
 from clusterctl.errors import BadInput
 
+COMMAND = ("python", "-m", "clusterctl.trainer")
 MAX_CPUS = 16  # for one process; more threads than this gain little
 GPU_MEMORY_UTILIZATION = {"shared": 0.4, "split": 0.85}  # for the estimate; an engine takes what is free
 MAX_RULE_WORKERS = 16
@@ -18,15 +20,15 @@ LEAST_LORA_RATE = 1e-5  # LoRA needs about ten times the rate of full training, 
 
 def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
     """Chooses the largest layout that fits. If none does, the smallest that keeps the user's numbers."""
-    wanted, least = job.placement, _least(job.placement, nodes)
+    wanted, least = job.placement, least_layout(job.placement, nodes)
 
     def fits(layout: Placement) -> bool:
         return placement.place(_claims(job, layout), nodes).verdict != placement.NEVER
 
     layout = next(filter(fits, _layouts(job, least, nodes)), least) if fits(least) else least
-    job = job.model_copy(update={"placement": layout, "reward": _reward(job, nodes)})
+    job = job.model_copy(update={"placement": layout, "reward": reward_of(job, nodes)})
     assert layout.learners
-    command = ["python", "-m", "clusterctl.trainer"]
+    command = [*COMMAND]
     demand = Demand(command, _claims(job, layout), _batches(job, layout.learners), _workload(job))
     if _beside(layout) > layout.learners:
         demand.problems.append(
@@ -35,7 +37,9 @@ def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
             'lower them, or set placement.mode = "split"'
         )
     if not wanted.device and external.device(nodes) == "NPU":
-        demand.warnings.append('the built-in trainer cannot use NPUs, and runs on CPUs; see task = "sft"')
+        demand.warnings.append(
+            'the built-in trainer cannot use NPUs, and runs on CPUs; see task = "sft" of OpenRLHF'
+        )
     if job.train.lora_rank and job.train.lr < LEAST_LORA_RATE:
         demand.warnings.append(
             f"train.lr is {job.train.lr:g}, at which LoRA learns next to nothing: it needs about ten times "
@@ -45,9 +49,9 @@ def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
     return Launch(job, command, layout.bundles(), _describe(job, nodes, wanted), demand)
 
 
-def _reward(job: PpoJob, nodes: list[Capacity]) -> Reward:
+def reward_of(job: PpoJob, nodes: list[Capacity]) -> Reward:
     """The rule `math` gets the head's cores, which idle while the driver waits for its scores."""
-    if not job.reward.rule or "workers" in job.reward.model_fields_set:
+    if not job.reward or not job.reward.rule or "workers" in job.reward.model_fields_set:
         return job.reward
     cores = next((int(node.cpus) for node in nodes if node.head), 1)
     return job.reward.model_copy(update={"workers": max(1, min(cores, MAX_RULE_WORKERS))})
@@ -58,7 +62,7 @@ def _beside(layout: Placement) -> int:
     return (layout.engines or 1) * layout.tensor_parallel if layout.mode == "shared" else 0
 
 
-def _least(wanted: Placement, nodes: list[Capacity]) -> Placement:
+def least_layout(wanted: Placement, nodes: list[Capacity]) -> Placement:
     device = wanted.device or ("cuda" if any(node.gpus >= 1 for node in nodes) else "cpu")
     if device == "cpu" and wanted.tensor_parallel > 1:
         raise BadInput(
@@ -80,11 +84,11 @@ def _layouts(job: PpoJob, least: Placement, nodes: list[Capacity]) -> Iterator[P
     for learners in [count for count in counts if _batches(job, count).divide] or counts:
         spare = learners if wanted.mode == "shared" else room - learners
         for engines in [wanted.engines] if wanted.engines else range(max(spare // width, 1), 0, -1):
-            for cpus in [wanted.cpus] if wanted.cpus else range(_most_cpus(job, on_gpus, nodes), 0, -1):
+            for cpus in [wanted.cpus] if wanted.cpus else range(most_cpus(job, on_gpus, nodes), 0, -1):
                 yield least.model_copy(update={"learners": learners, "engines": engines, "cpus": cpus})
 
 
-def _most_cpus(job: PpoJob, on_gpus: bool, nodes: list[Capacity]) -> int:
+def most_cpus(job: PpoJob, on_gpus: bool, nodes: list[Capacity]) -> int:
     """Data-parallel ranks wait for each other, so none gains from more CPUs than the smallest node has."""
     if on_gpus and not job.train.offload:  # with it, Adam runs on the CPUs
         return 1
@@ -101,6 +105,8 @@ def _ranks(job: PpoJob, learners: int) -> dict[str, int]:
 
 def _batches(job: PpoJob, learners: int) -> Batches:
     trained = {role: count for role, count in _ranks(job, learners).items() if role != REFERENCE}
+    if isinstance(job, BuiltinSftJob):
+        return Batches(job.batch, job.train.micro_batch or 1, trained)
     return Batches(job.batch, job.train.micro_batch or 1, trained, job.rollout.prompts, job.rollout.samples)
 
 
@@ -109,9 +115,10 @@ def _claims(job: PpoJob, layout: Placement) -> list[Claim]:
     assert layout.learners and layout.engines
     on_gpus = layout.device == "cuda"
     learner = tuple(role for role in _ranks(job, layout.learners) if role != CRITIC or not layout.critics)
-    holders = [(*learner, SAMPLER) if layout.mode == "shared" else (SAMPLER,)] * layout.engines
+    both = learner if isinstance(job, BuiltinSftJob) else (*learner, SAMPLER)
+    holders = [both if layout.mode == "shared" else (SAMPLER,)] * layout.engines
     holders += [learner] * (layout.learners - _beside(layout)) + [(CRITIC,)] * layout.critics
-    if job.reward.model and on_gpus:  # whole, beside each critic, or else beside each learner
+    if job.reward and job.reward.model and on_gpus:  # whole, beside each critic, or else beside each learner
         host = CRITIC if layout.critics else POLICY
         holders = [(*roles, REWARD) if host in roles else roles for roles in holders]
     return [
@@ -124,12 +131,16 @@ def _workload(job: PpoJob) -> Workload:
     layout, train = job.placement, job.train
     assert layout.learners
     shared, on_gpus = layout.mode == "shared", layout.device == "cuda"
-    ranks = _ranks(job, layout.learners) | ({REWARD: 1} if job.reward.model and on_gpus else {})
+    ranks = _ranks(job, layout.learners) | (
+        {REWARD: 1} if job.reward and job.reward.model and on_gpus else {}
+    )
     plain = job.rollout.backend == "transformers"
     embedded = plain and shared and train.zero_stage < 3  # the learners sample from their own weights
     return Workload(
         model=job.model.path,
-        ranks=ranks if embedded else ranks | {SAMPLER: layout.tensor_parallel},
+        ranks=ranks
+        if embedded or isinstance(job, BuiltinSftJob)
+        else ranks | {SAMPLER: layout.tensor_parallel},
         zero_stage=train.zero_stage,
         length=job.length,
         tokens=(train.micro_batch or 0) * job.length or train.micro_tokens or external.MICRO_TOKENS,
@@ -161,7 +172,7 @@ def _describe(job: PpoJob, nodes: list[Capacity], wanted: Placement) -> list[str
     if layout.tensor_parallel > 1:
         each = f"{layout.tensor_parallel} GPUs"
     where = "taking turns with the learners" if layout.mode == "shared" else f"with {each} each"
-    notes.append(f"samplers: {layout.engines} {where}")
+    notes += [] if isinstance(job, BuiltinSftJob) else [f"samplers: {layout.engines} {where}"]
     idle = sum(int(node.gpus) for node in nodes) - sum(bundle.get("GPU", 0) for bundle in layout.bundles())
     if idle > 0:
         chosen = layout.device == "cuda" and not wanted.learners

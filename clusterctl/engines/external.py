@@ -86,6 +86,8 @@ def refuse_the_rest(
             refused.append(f"{key} is {value!r}, which {trainer} cannot honour; it takes {known}")
         elif key not in values and key not in keys:
             refused.append(f"{key} has no equivalent in {trainer}; remove it, or use an option in [extra]")
+    if isinstance(job.data.eval, dict):
+        refused.append(f"data.eval has named sets, which only the built-in trainer takes; give {trainer} one")
     if not converted and not templates.needs_prompt_column(job.data):
         refused.append(
             f"data.template without {{prompt}} needs a [reward]: without one, {trainer} reads the data as it "

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.config import sources
-from clusterctl.config.external import ExternalPpoJob, SftJob
+from clusterctl.config.external import ExternalPpoJob, SftData, SftJob
 from clusterctl.config.job import Job
 from clusterctl.config.ppo import Data, PpoJob
 from clusterctl.data import cells, rows, tables, templates
@@ -47,7 +47,7 @@ class Scan:
 
 
 def local(source: str | None, folder: Path) -> Path | None:
-    if not source or source.startswith(sources.ON_NODE):
+    if not source or source.startswith((sources.ON_NODE, "run:")):
         return None
     path = folder / sources.user_path(source)
     return path if os.path.exists(path) else None  # noqa: PTH110  (a name that is too long is missing)
@@ -62,9 +62,9 @@ def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
     if not isinstance(job, PpoJob | SftJob):
         return [], []
     reward, data = job.reward if isinstance(job, PpoJob) else None, job.data
-    needs_answer = isinstance(job, SftJob) or bool(reward and reward.rule)
+    needs_answer = isinstance(data, SftData) or bool(reward and reward.rule)
     scans: dict[str, Scan | None] = {}
-    for source in [*data.sources, *([data.eval] if data.eval else [])]:
+    for source in [*data.sources, *data.eval_sets.values()]:
         path = local(source, folder)
         readable = path and path.is_file() and path.suffix.lower() in (*rows.SUFFIXES, ".parquet")
         how = type(data), data.model_dump_json(), needs_answer, _verl_checks(job)

@@ -50,6 +50,11 @@ def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> JobFiles:
                 _source(f"{table}.{key}.{n}", one, folder, gathered) for n, one in enumerate(text, 1)
             ]
             setattr(section, key, spelt_all)
+        elif isinstance(text, dict):
+            named = {
+                name: _source(f"{table}.{key}.{name}", one, folder, gathered) for name, one in text.items()
+            }
+            setattr(section, key, named)
         elif text:
             place, _, function = text.rpartition(":") if key == "function" else (text, "", "")
             spelt = _source(f"{table}.{key}", place, folder, gathered)
@@ -73,6 +78,8 @@ def _requirements(file: Path, within: list[Path]) -> list[str]:
 def _source(key: str, text: str, folder: Path, gathered: JobFiles) -> str:
     if text.startswith(sources.ON_NODE):
         gathered.notes.append(f"{key}: {text.removeprefix(sources.ON_NODE)} on the nodes")
+        return text
+    if text.startswith("run:"):  # `submit` resolves it
         return text
     path = folder / sources.user_path(text)
     if not inputs.local(text, folder):

@@ -62,14 +62,15 @@ def check(target: Target, loaded: LoadedJob, run: Run) -> None:
     checkpoints = f"{run.id}/{protocol.CHECKPOINTS}"
     saved = target.store.remote(files.tree)(checkpoints)
     step = attempts.checkpoint_step(saved)
-    if not saved or (step is None and type(job) is PpoJob):
+    builtin = getattr(job, "engine", None) == "builtin"
+    if not saved or (step is None and builtin):
         raise BadInput(
             f"{run.id} has no checkpoint to resume from; submit the job without --resume to start afresh"
         )
     steps = getattr(getattr(job, "train", None), "steps", None)
     if step and steps and steps < step:
         raise BadInput(f"train.steps is {steps}, but {run.id} has a checkpoint of step {step}; raise it")
-    if type(job) is PpoJob:
+    if builtin and isinstance(job, PpoJob):
         _check_checkpoint(target.store, f"{checkpoints}/step-{step:06d}", job, earlier)
 
 
@@ -94,7 +95,8 @@ def _check_checkpoint(store: Store, folder: str, job: PpoJob, earlier: dict[str,
 def _identity(job: dict[str, Any]) -> str:
     """Names the engine and model that a checkpoint belongs to. The model's folder may have moved."""
     model = job.get("model", {}).get("path", "").rstrip("/").rpartition("/")[2]
-    return f"the engine {job.get('engine')}" + f" on {model}" * bool(model)
+    task = job.get("task", "ppo")
+    return f"the engine {job.get('engine')}" + f" for {task}" * (task != "ppo") + f" on {model}" * bool(model)
 
 
 def describe(store: Store, run: Run, loaded: LoadedJob, job: Job) -> None:

@@ -15,6 +15,7 @@ from typing import Any, NotRequired, TypedDict
 from clusterctl.config.external import SftData
 from clusterctl.config.ppo import Data, Reward
 from clusterctl.config.sources import local_path
+from clusterctl.config.tasks import ChatData, EvalData
 from clusterctl.data.model_files import ModelReader, Unknown
 from clusterctl.data.prompts import Prompt, load_prompts
 from clusterctl.data.tokenizer import LightTokenizer
@@ -51,11 +52,13 @@ class TrialResult(TypedDict):
 
 def trial(request: TrialRequest) -> list[TrialRow]:
     job, response = request["job"], request.get("response")
-    data = (SftData if job.get("task") == "sft" else Data).model_validate(job["data"])
+    supervised = ChatData if job.get("engine") == "builtin" else SftData
+    kinds: dict[object, type[Data]] = {"sft": supervised, "eval": EvalData}
+    data = kinds.get(job.get("task"), Data).model_validate(job["data"])
     reward = Reward.model_validate(job["reward"] | {"workers": 1}) if job.get("reward") else None
     with redirect_stdout(sys.stdout if request.get("on_laptop") else io.StringIO()):
         tokenizer, loaded = _first_prompts(job["model"]["path"], data, bool(reward and reward.rule))
-    prompts = [prompt for some in loaded[: len(data.sources)] for prompt in some[:ROWS_TRIED]]
+    prompts = [prompt for some in loaded[: len(data.sources) or None] for prompt in some[:ROWS_TRIED]]
     completions = [completion_of(prompt, "", data) for prompt in prompts]
     answers = [_own_answer(one.ground_truth, one.answer_cell, one.answer) for one in completions]
     responses = [answer or NO_ANSWER for answer in answers] if response is None else [response] * len(prompts)
@@ -133,7 +136,7 @@ def _first_prompts(model: str, data: Data, has_rule: bool) -> tuple[LightTokeniz
         warn(f"the prompts are shown without the chat template of {model}, since {reason}")
         tokenizer, data = LightTokenizer(), data.model_copy(update={"chat_options": {}})
     sources = [(source, data.train_split) for source in data.sources]
-    sources += [(data.eval, data.eval_split)] if data.eval else []
+    sources += [(source, data.eval_split) for source in data.eval_sets.values()]
     needs_answer = has_rule or isinstance(data, SftData)
     return tokenizer, [
         load_prompts(data, s, tokenizer, split, needs_answer, ROWS_READ) for s, split in sources

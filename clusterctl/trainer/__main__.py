@@ -10,21 +10,25 @@ from pathlib import Path
 import ray
 import torch
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.config.tasks import TASKS, EvalJob
 from clusterctl.errors import Error
 from clusterctl.runfolder import protocol
-from clusterctl.trainer import loop
+from clusterctl.trainer import evaluation, loop
 from clusterctl.trainer.workers.actors import ActorLost
 
 
 def main() -> int:
     folder = Path(os.environ[protocol.RUN_DIR])
-    job = PpoJob.model_validate(json.loads((folder / protocol.JOB).read_bytes())["job"])
-    if job.reward.model is None:
+    document = json.loads((folder / protocol.JOB).read_bytes())["job"]
+    job = TASKS[document.get("task", "ppo")].model_validate(document)
+    if not (job.reward and job.reward.model):
         torch.set_num_threads(1)  # the learners need the cores
     ray.init(logging_level="warning")
     try:
-        loop.train(job, folder, os.environ.get(protocol.START, protocol.FRESH))
+        if isinstance(job, EvalJob):
+            evaluation.evaluate(job, folder)
+        else:
+            loop.train(job, folder, os.environ.get(protocol.START, protocol.FRESH))
     except loop.Stopped:
         return protocol.EXIT_STOPPED
     except Error as error:

@@ -1,42 +1,32 @@
 """The training loop: a run from its start, or from its checkpoint, to the trained model."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from clusterctl.config.ppo import PpoJob
+from clusterctl.config.tasks import BuiltinSftJob
 from clusterctl.errors import Error
-from clusterctl.rewards import context_of, load_scorer
 from clusterctl.runfolder import protocol, records
 from clusterctl.runfolder.records import Metrics, note, timed, warn
 from clusterctl.trainer import checkpoints, warnings
 from clusterctl.trainer.model import lora
 from clusterctl.trainer.objectives import Objective
-from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.rollout.batch import RolloutBatch
-from clusterctl.trainer.rollout.lagged import LaggedSource
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import SAMPLING, PromptSet, random
-from clusterctl.trainer.rollout.source import RewardFailed, RolloutSource, SynchronousSource
-from clusterctl.trainer.rollout.trajectory import summarize
+from clusterctl.trainer.rollout.source import RewardFailed, RolloutSource
 from clusterctl.trainer.saving import Saver
+from clusterctl.trainer.tasks import Reinforcement, Stopped, Supervised, check_stop
 from clusterctl.trainer.workers.actors import OutOfMemory, Slots
 from clusterctl.trainer.workers.learner import POLICY, REFERENCE
-from clusterctl.trainer.workers.reward_model import RemoteScorer
 from clusterctl.trainer.workers.roles import Workers, choose_backend
 
 MAX_BACKOFFS = 3
 
 
-class Stopped(Exception):
-    """The user asked the run to stop, and its state is saved."""
-
-
 def train(job: PpoJob, folder: Path, start: str, site_of: Callable[..., Slots] = Slots) -> None:
-    def check_stop() -> None:
-        if (folder / protocol.STOP).exists():
-            raise Stopped
-
     store = checkpoints.Checkpoints(folder / protocol.CHECKPOINTS)
     checkpoint = None if start == protocol.FRESH else store.latest()
     if checkpoint is None and start == protocol.RESUME:
@@ -49,23 +39,18 @@ def train(job: PpoJob, folder: Path, start: str, site_of: Callable[..., Slots] =
             f"the checkpoint is of step {checkpoint.step}, but the job ends at {prompts.steps}; "
             "raise train.steps"
         )
-    backend, objective = choose_backend(job), Ppo(job)
-    on_gpu = job.reward.model is not None and job.placement.device == "cuda"
-    source_of = LaggedSource if job.rollout.lag or job.rollout.refill else SynchronousSource
-    with ExitStack() as stack:
-        context = context_of(job.data, prompts.train + prompts.eval, job.working_dir)
-        local = None if on_gpu else stack.enter_context(closing(load_scorer(job.reward, False, context)))
-        slots = site_of(job, check_stop)
+    task = (
+        Supervised(job, prompts)
+        if isinstance(job, BuiltinSftJob)
+        else Reinforcement(folder, prompts, choose_backend(job))
+    )
+    with closing(task):
+        slots, objective = site_of(job, partial(check_stop, folder)), task.objective
+        shape = prompts.job_at_real_lengths, slots, task.backend, prompts.stop_tokens
         for backoff in range(MAX_BACKOFFS + 1):
-            scorer = local or RemoteScorer(job.reward, slots)
-            loaded = scorer.loaded if isinstance(scorer, RemoteScorer) else lambda: None
-            sized, stop_tokens = prompts.job_at_real_lengths, prompts.stop_tokens
-            workers = Workers(
-                sized, slots, backend, stop_tokens, objective.roles, objective.loss, loaded, backoff
-            )
-            source = source_of(folder, prompts, workers, scorer)
+            workers = Workers(*shape, objective.roles, objective.loss, task.start_scorer(slots), backoff)
             try:
-                with closing(Trainer(folder, prompts, workers, source, objective)) as trainer:
+                with closing(Trainer(folder, prompts, workers, task.source(workers), objective)) as trainer:
                     trainer.restore(checkpoint)
                     return trainer.train()
             except OutOfMemory:
@@ -95,7 +80,7 @@ class Trainer:
     def train(self) -> None:
         if self.step_number == 0 and self.prompts.eval:
             self.carried = {
-                name.replace("eval/", "initial/"): value for name, value in self.evaluate().items()
+                name.replace("eval/", "initial/", 1): value for name, value in self.evaluate().items()
             }
         while self.step_number < self.prompts.steps:
             if (self.folder / protocol.STOP).exists():
@@ -125,7 +110,7 @@ class Trainer:
                 prepared = self.objective.prepare(self.workers, batch, number, self.prompts.steps, rng)
             with timed(metrics, "update"):
                 metrics |= self.objective.update(self.workers, prepared)
-            metrics |= summarize(batch.trajectories, self.source.dropped)
+            metrics |= self.source.summarize(batch.trajectories)
         metrics |= self.workers.usage(metrics["time/step"]) | self.carried
         metrics["speed/tokens"] = metrics["response/tokens"] / metrics["time/step"]
         self.step_number, self.position, self.carried = number, self.source.position, {}
@@ -150,11 +135,7 @@ class Trainer:
                 self.start_save(metrics[self.job.score] if ranking else None)
 
     def evaluate(self) -> Metrics:
-        trajectories = self.source.evaluate(self.step_number)
-        summary = summarize(trajectories)
-        reward = summary["reward/mean"]
-        note(f"step {self.step_number}: reward {reward:.3f} on {len(trajectories)} held-out prompts")
-        return {"eval/reward": reward, "eval/length": summary["response/length"]}
+        return self.source.evaluate(self.step_number)
 
     def restore(self, checkpoint: checkpoints.SavedCheckpoint | None) -> None:
         """Loads the checkpoint, if there is one, and removes whatever the run folder holds of later steps."""

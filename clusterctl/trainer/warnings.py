@@ -14,6 +14,8 @@ class Warnings:
         self.given: set[str] = set()
 
     def check(self, metrics: Metrics) -> None:
+        if "reward/mean" not in metrics:  # SFT
+            return
         if metrics["step"] <= EARLY_STEPS and metrics["reward/min"] == metrics["reward/max"]:
             self._warn_once(
                 "flat",

@@ -50,7 +50,7 @@ def test_openrlhf_saves_a_best_checkpoint_only_where_the_job_ranks_them():
         ("verl", {"extra": {"data.val_files": ["a", "b"]}}, "take the place of data.eval"),
         ("openrlhf", {"data": {"eval": "org/more"}, "extra": {"train.async_enable": True}}, "eval_every"),
         ("builtin", {"extra": {"a": 1}}, "unknown key extra"),
-        ("verl", {"task": "sft"}, 'use engine = "openrlhf"'),
+        ("verl", {"task": "sft"}, 'use engine = "openrlhf" or "builtin"'),
     ],
 )
 def test_what_an_engine_cannot_honour_is_an_error(engine, changes, words):

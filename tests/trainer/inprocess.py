@@ -7,9 +7,8 @@ import os
 import torch
 import torch.distributed as dist
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.engines import engine_of
 from clusterctl.engines.base import Capacity
-from clusterctl.engines.builtin import prepare
 from clusterctl.runfolder import protocol
 from clusterctl.trainer import loop
 from clusterctl.trainer.model import zero
@@ -95,7 +94,14 @@ def resolve(settings, **changes):
     merged = settings | {name: settings.get(name, {}) | section for name, section in changes.items()}
     merged["rollout"] = {"backend": "transformers"} | merged.get("rollout", {})
     merged["placement"] = {"learners": 1} | merged.get("placement", {})
-    return prepare(PpoJob.model_validate(merged), [Capacity("here", 4, 0)]).job
+    return planned(merged)
+
+
+def planned(document):
+    """The job as the trainer reads it from its run folder."""
+    engine = engine_of(document, "job")
+    job = engine.prepare(engine.model.model_validate(document), [Capacity("here", 4, 0)]).job
+    return engine.model.model_validate(job.model_dump(mode="json"))
 
 
 def train(job, folder, start=protocol.FRESH):

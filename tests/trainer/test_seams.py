@@ -3,7 +3,7 @@
 import numpy as np
 
 from clusterctl.rewards import load_scorer
-from clusterctl.trainer import loop
+from clusterctl.trainer import loop, tasks
 from clusterctl.trainer.checkpoints import Checkpoints
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.rollout.prompt_set import SAMPLING, PromptSet, random
@@ -36,7 +36,7 @@ class Imitation:
 def test_another_objective_trains_with_only_its_own_roles(settings, tmp_path, monkeypatch):
     job = resolve(settings, train={"steps": 12}, placement={"critics": 1})
     objective = Imitation(job)
-    monkeypatch.setattr(loop, "Ppo", lambda _: objective)
+    monkeypatch.setattr(tasks, "Ppo", lambda _: objective)
     groups = train(job, tmp_path).groups
     [learner] = groups["learner"].members
     assert list(groups) == ["learner"] and list(learner.trained) == [POLICY]

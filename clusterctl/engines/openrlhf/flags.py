@@ -195,7 +195,7 @@ def _ppo_inputs(job: ExternalPpoJob) -> Options:
         return {
             "data.prompt_dataset": ",".join(external.train_paths(job)),
             "data.prompt_split": data.train_split,
-            "eval.dataset": external.path("data.eval", data.eval),
+            "eval.dataset": external.path("data.eval", data.eval_sets.get("eval")),
             "eval.split": data.eval and data.eval_split,
             "data.input_key": data.prompt,
             "data.label_key": external.given(job).get("data.answer"),

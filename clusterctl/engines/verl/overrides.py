@@ -188,7 +188,7 @@ def _inputs(job: ExternalPpoJob) -> Options:
     if job.reward is None:
         files = external.train_paths(job)
         options["data.train_files"] = files if isinstance(data.train, list) else files[0]
-        options["data.val_files"] = external.path("data.eval", data.eval) or files[0]
+        options["data.val_files"] = external.path("data.eval", data.eval_sets.get("eval")) or files[0]
         return options | {"data.prompt_key": data.prompt}
     options |= {
         "data.train_files": f"{converted}/train.jsonl",

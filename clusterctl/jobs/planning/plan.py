@@ -161,7 +161,8 @@ def _check_values(plan: Plan, job: Job) -> None:
         ("model.path", job.model.path),
         *(("data.train", source) for source in job.data.sources),
     ]
-    values += [("data.eval", job.data.eval), ("reward.model", reward and reward.model)]
+    values += [("data.eval", source) for source in job.data.eval_sets.values()]
+    values += [("reward.model", reward and reward.model)]
     values += [("reward.url", reward and reward.url), ("reward.function", reward and reward.function)]
     values += [(f"extra.{name}", value) for name, value in getattr(job, "extra", {}).items()]
     for key, value in values:

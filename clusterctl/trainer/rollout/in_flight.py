@@ -14,7 +14,7 @@ from clusterctl.rewards.base import Completion, Grade
 from clusterctl.trainer.rollout.prompt_set import CONTINUATION
 from clusterctl.trainer.sampling import PollResult, Request, Response
 from clusterctl.trainer.workers.actors import Pending
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.samplers import Samplers
 
 POLLS = 64  # for the longest response; a pause waits for two of them
 MOST_ROUNDS = 16  # of one poll
@@ -50,7 +50,7 @@ class PromptGroup:
 class InFlight:
     """All samplers are polled together, for a fixed number of rounds. So the order of ends is repeatable."""
 
-    def __init__(self, workers: Workers, on_end: Callable[[list[PromptGroup]], None]) -> None:
+    def __init__(self, workers: Samplers, on_end: Callable[[list[PromptGroup]], None]) -> None:
         self.workers, self.on_end, self.job = workers, on_end, workers.job
         self.running: list[dict[int, tuple[PromptGroup, PartialResponse]]] = self._for_each_sampler()
         self.unsent: list[dict[int, Request]] = self._for_each_sampler()

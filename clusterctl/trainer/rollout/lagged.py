@@ -15,7 +15,7 @@ from clusterctl.trainer.rollout.in_flight import InFlight, PartialResponse, Prom
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.rollout.source import SynchronousSource
 from clusterctl.trainer.rollout.trajectory import Trajectory
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.samplers import Samplers
 
 
 class LaggedSource(SynchronousSource):
@@ -24,7 +24,7 @@ class LaggedSource(SynchronousSource):
     A group that has reached the bound is waited for. Dropping it would punish long responses.
     """
 
-    def __init__(self, folder: Path, prompts: PromptSet, workers: Workers, scorer: Scorer) -> None:
+    def __init__(self, folder: Path, prompts: PromptSet, workers: Samplers, scorer: Scorer) -> None:
         super().__init__(folder, prompts, workers, scorer)
         self.pool: list[PromptGroup] = []  # begun and not yet trained on, the oldest first
         self.in_flight = InFlight(workers, self._score_soon)
@@ -62,7 +62,7 @@ class LaggedSource(SynchronousSource):
         self.dropped = _trajectories(dropped, record)
         return _trajectories(chosen, record)
 
-    def evaluate(self, step: int) -> list[Trajectory]:
+    def evaluate(self, step: int) -> Metrics:
         self.in_flight.pause()
         self.scoring.submit(self._score).result()  # a scorer serves one thread at a time
         return super().evaluate(step)

@@ -11,6 +11,7 @@ import transformers
 
 from clusterctl.config import architecture
 from clusterctl.config.ppo import DEFAULT_STEPS, PpoJob
+from clusterctl.config.tasks import BuiltinSftJob
 from clusterctl.data.prompts import Prompt, load_prompts, load_training_prompts
 from clusterctl.errors import BadInput
 from clusterctl.runfolder.records import warn
@@ -45,17 +46,21 @@ class PromptSet:
             raise BadInput(f"model.path: transformers cannot load {job.model.path}: {error}") from None
         self.stop_strings = StopStrings(self.tokenizer, job.rollout.stop) if job.rollout.stop else None
 
-        needs_answer = job.reward.rule is not None
+        needs_answer = isinstance(job, BuiltinSftJob) or job.reward.rule is not None
         self.train = load_training_prompts(data, self.tokenizer, needs_answer)
-        self.eval: list[Prompt] = []
-        if data.eval:
-            self.eval = load_prompts(data, data.eval, self.tokenizer, data.eval_split, needs_answer)
-            self.eval = self.eval[: data.max_eval_prompts]
+        self.eval_sets = {
+            name: load_prompts(data, source, self.tokenizer, data.eval_split, needs_answer)[
+                : data.max_eval_prompts
+            ]
+            for name, source in data.eval_sets.items()
+        }
+        self.eval = [prompt for prompts in self.eval_sets.values() for prompt in prompts]
         self.steps = job.train.steps or DEFAULT_STEPS
         if job.train.epochs:
             self.steps = -(-job.train.epochs * len(self.train) // job.rollout.prompts)
         self.longest_prompt = max(len(prompt.tokens) for prompt in self.train + self.eval)
-        self._check()
+        if not isinstance(job, BuiltinSftJob):  # its examples are checked whole
+            self._check()
 
     @property
     def job_at_real_lengths(self) -> PpoJob:
@@ -63,15 +68,16 @@ class PromptSet:
         data = self.job.data.model_copy(update={"max_prompt_tokens": self.longest_prompt})
         return self.job.model_copy(update={"data": data})
 
+    def check_length(self, tokens: int, subject: str, keys: str) -> None:
+        """Refuses sequences that the model cannot read."""
+        context = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if context and tokens > context:
+            raise BadInput(f"{subject} {tokens} tokens, but the model reads {context}; lower {keys}")
+
     def _check(self) -> None:
         longest, new = self.longest_prompt, self.job.rollout.max_new_tokens
-        context = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        if context and longest + new > context:
-            raise BadInput(
-                f"the longest prompt ({longest} tokens) and rollout.max_new_tokens ({new}) make "
-                f"{longest + new}, but the model reads {context}; "
-                "lower rollout.max_new_tokens or data.max_prompt_tokens"
-            )
+        subject = f"the longest prompt ({longest} tokens) and rollout.max_new_tokens ({new}) make"
+        self.check_length(longest + new, subject, "rollout.max_new_tokens or data.max_prompt_tokens")
         if switch := forward_pass.rope_switch(self.config.get_text_config(), longest + new):
             warn(
                 f"this model's RoPE changes beyond {switch} tokens, and sequences reach {longest + new}, so "

@@ -12,12 +12,13 @@ from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, completion_of, grade
 from clusterctl.rewards.base import Completion, Grade, sample_record, summary
 from clusterctl.runfolder import protocol, records
-from clusterctl.runfolder.records import Metrics, timed
+from clusterctl.runfolder.records import Metrics, note, timed
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import EVALUATION, PromptSet, random
-from clusterctl.trainer.rollout.trajectory import Trajectory
+from clusterctl.trainer.rollout.scores import SetScores, metrics_of, score_set
+from clusterctl.trainer.rollout.trajectory import Trajectory, summarize
 from clusterctl.trainer.sampling import Request, Response
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.samplers import Samplers
 
 Scored = tuple[Completion, Grade]
 
@@ -28,13 +29,15 @@ class RewardFailed(Error):
 
 class RolloutSource(Protocol):
     position: DataPosition  # after the last `collect`; a checkpoint stores this
-    dropped: list[Trajectory]  # those that the last `collect` scored and left out
 
     def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Trajectory]:
         """Returns the trajectories that `step` trains on, and adds its timings to `metrics`."""
 
-    def evaluate(self, step: int) -> list[Trajectory]:
-        """Returns a trajectory for each held-out prompt, sampled with the weights after `step`."""
+    def summarize(self, trajectories: list[Trajectory]) -> Metrics:
+        """Describes what the last `collect` gave, once it has been trained on."""
+
+    def evaluate(self, step: int) -> Metrics:
+        """Scores the weights after `step` on the held-out sets."""
 
     def close(self) -> None:
         """Ends its threads."""
@@ -43,11 +46,11 @@ class RolloutSource(Protocol):
 class SynchronousSource:
     """Samples single-turn responses with the newest weights, and waits for all of them."""
 
-    def __init__(self, folder: Path, prompts: PromptSet, workers: Workers, scorer: Scorer) -> None:
+    def __init__(self, folder: Path, prompts: PromptSet, workers: Samplers, scorer: Scorer) -> None:
         self.folder, self.prompts, self.workers, self.scorer = folder, prompts, workers, scorer
         self.rollout, self.data = prompts.job.rollout, prompts.job.data
         self.position = DataPosition()
-        self.dropped: list[Trajectory] = []
+        self.dropped: list[Trajectory] = []  # those that the last `collect` scored and left out
 
     def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Trajectory]:
         positions = self.position.next(self.rollout.prompts)
@@ -65,11 +68,29 @@ class SynchronousSource:
 
         return single_turns([p.tokens for p in prompts], responses, scores, self.rollout.samples, step - 1)
 
-    def evaluate(self, step: int) -> list[Trajectory]:
-        rng = random(self.prompts.job, EVALUATION, 0)
-        prompts, responses = self.sample(self.prompts.eval, 1, self.rollout.eval_temperature, rng)
-        scores = self.record(step, "eval", self.grade(step, prompts, responses), {})
-        return single_turns([p.tokens for p in prompts], responses, lambda: scores, 1, step)
+    def summarize(self, trajectories: list[Trajectory]) -> Metrics:
+        return summarize(trajectories, self.dropped)
+
+    def evaluate(self, step: int) -> Metrics:
+        return metrics_of(self.prompts.job, self.scores(step))
+
+    def scores(self, step: int, before_each: Callable[[], None] = lambda: None) -> dict[str, SetScores]:
+        scores = {}
+        for name, prompts in self.prompts.eval_sets.items():
+            before_each()
+            scores[name] = score_set(self.held_out(step, name, prompts), self.rollout.eval_samples)
+            where = f" of {name}" * isinstance(self.data.eval, dict)
+            note(
+                f"step {step}: reward {scores[name]['reward']:.3f} on {len(prompts)} held-out prompts{where}"
+            )
+        return scores
+
+    def held_out(self, step: int, name: str, prompts: list[Prompt]) -> list[Trajectory]:
+        """Returns `rollout.eval_samples` trajectories for each prompt of a set."""
+        rng, samples = random(self.prompts.job, EVALUATION, 0), self.rollout.eval_samples
+        prompts, responses = self.sample(prompts, samples, self.rollout.eval_temperature, rng)
+        grades = self.record(step, "eval", self.grade(step, prompts, responses), {}, name)
+        return single_turns([p.tokens for p in prompts], responses, lambda: grades, samples, step)
 
     def close(self) -> None:
         """It has no threads."""
@@ -97,13 +118,18 @@ class SynchronousSource:
         except Error as error:
             raise RewardFailed(str(error)) from None
 
-    def record(self, step: int, split: str, scores: list[Scored], metrics: Metrics) -> list[Grade]:
+    def record(
+        self, step: int, split: str, scores: list[Scored], metrics: Metrics, name: str = ""
+    ) -> list[Grade]:
         """Writes samples to samples.jsonl, and adds the reward's parts to `metrics`."""
         grades = [grade for _, grade in scores]
         metrics |= summary(grades, counts_errors=self.prompts.job.reward.fallback is not None)
         if split == "train":
             scores = scores[:: max(1, len(scores) // records.TRAIN_SAMPLES)][: records.TRAIN_SAMPLES]
-        lines = [{"step": step, "split": split} | sample_record(*pair) for pair in scores]
+        place = {"step": step, "split": split} | (
+            {"set": name} if name and isinstance(self.data.eval, dict) else {}
+        )
+        lines = [place | sample_record(*pair) for pair in scores]
         records.append(self.folder / protocol.SAMPLES, lines)
         return grades
 

@@ -7,9 +7,10 @@ between a `sleep` and the next `generate` or `poll`. No request is in progress d
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 from clusterctl.config.ppo import PpoJob
@@ -27,10 +28,22 @@ Method = Callable[Concatenate[Actor, P], R]  # names a call to another process, 
 class EngineSpec:
     job: PpoJob  # with its placement filled in; `hub.model_folder(job.model.path)` finds the model
     index: int  # among the job's engines
-    dtype: str  # "bfloat16" or "float32", as the learners have it
+    dtype: str  # "bfloat16" or "float32", as the learners have it; with no learners, "auto"
     stop_tokens: list[int]  # any of them ends a response
     sleeps: bool  # it shares its GPUs with learners
     backoff: int = 0  # how often this run has run out of GPU memory
+
+    def with_dtype(self) -> Self:
+        return replace(self, dtype=dtype_of(self.job)) if self.dtype == "auto" else self
+
+
+def dtype_of(job: PpoJob) -> str:
+    """Resolves `train.precision` for this process's device."""
+    precision = job.train.precision
+    if precision == "auto":
+        fast = job.placement.device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = "bf16" if fast else "fp32"
+    return {"bf16": "bfloat16", "fp32": "float32"}[precision]
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def unusable(job: PpoJob) -> str | None:
 
 class TransformersEngine:
     def __init__(self, spec: EngineSpec) -> None:
-        self.spec = spec
+        self.spec = spec = spec.with_dtype()
         self.device = torch.device(spec.job.placement.device or "cpu")
         if self.device.type == "cpu":
             cpu.tune()

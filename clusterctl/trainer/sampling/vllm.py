@@ -112,6 +112,7 @@ class VllmEngine(TransferReceiver):
         self.preload(spec)
         from vllm import LLM
 
+        spec = spec.with_dtype()
         self.spec, self.stop_strings = spec, stop_strings_of(spec.job)
         self.asleep = self.loading = False
         self.running: dict[str, ResponseBuilder] = {}

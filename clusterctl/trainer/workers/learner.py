@@ -30,6 +30,7 @@ from clusterctl.trainer.sampling import (
     Response,
     SendableWeights,
     WeightForm,
+    dtype_of,
 )
 from clusterctl.trainer.sampling.checksums import ChecksummedWeights
 from clusterctl.trainer.sampling.decoding import Decoder
@@ -94,11 +95,7 @@ class Learner:
         self.stop_strings = stop_strings_of(job)
 
     def dtype(self) -> str:
-        precision = self.job.train.precision
-        if precision == "auto":
-            fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-            precision = "bf16" if fast else "fp32"
-        return {"bf16": "bfloat16", "fp32": "float32"}[precision]
+        return dtype_of(self.job)
 
     def listen(self, ip: str) -> int:
         """Opens the rendezvous store, on rank 0 alone. Returns its port, for `load`."""

@@ -1,6 +1,5 @@
 """Starts the roles that a job needs on their slots: learners, critics and samplers."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -17,9 +16,6 @@ from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.sampling import (
     Backend,
     EngineSpec,
-    PollResult,
-    Request,
-    Response,
     Sampler,
     transformers,
     vllm,
@@ -27,6 +23,7 @@ from clusterctl.trainer.sampling import (
 from clusterctl.trainer.tensor_stream import CHUNK_BYTES
 from clusterctl.trainer.workers.actors import ActorGroup, Pending, Slots
 from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, Learner, LossFunction, UpdateResult
+from clusterctl.trainer.workers.samplers import Samplers
 
 STORE_SHARE = 0.5  # of the nodes' object stores, for a checkpoint that is being written
 CHUNKS_AHEAD = 4  # calls that wait at a learner while it copies a chunk
@@ -45,14 +42,14 @@ def choose_backend(job: PpoJob) -> Backend:
     raise BadInput(f'rollout.backend is "{wanted}", but it cannot run ({"; ".join(reasons)})')
 
 
-class Workers:
+class Workers(Samplers):
     """The learners and sampling engines of a job, as the driver sees them."""
 
     def __init__(
         self,
         job: PpoJob,
         slots: Slots,
-        backend: Backend,
+        backend: Backend | None,
         stop_tokens: list[int],
         roles: list[str],
         loss: LossFunction,
@@ -60,9 +57,8 @@ class Workers:
         backoff: int = 0,
     ) -> None:
         """`neighbours` waits until others on these GPUs have loaded. `backoff` counts full GPUs so far."""
-        self.job, self.backend, self.stop_tokens, self.backoff = job, backend, stop_tokens, backoff
-        self.sampling = 0.0  # the samplers' seconds at work in this step
-        shared = job.placement.mode == "shared"
+        super().__init__(job, backend, stop_tokens)
+        self.backoff, shared = backoff, job.placement.mode == "shared"
         # Where each learner holds the whole policy, transformers samples from that, and no engine is started.
         embedded = shared and backend is transformers and job.train.zero_stage < 3
         self.sleeps = shared and not embedded and job.placement.device == "cuda"
@@ -71,8 +67,8 @@ class Workers:
         self.learners = self.critics = slots.start("learner", Learner, slots.learners)
         if slots.critics and CRITIC in roles:
             self.critics = slots.start("critic", Learner, slots.critics)
-        self.engines = None if embedded else slots.start("sampler", backend.ENGINE, slots.engines)
-        self.samplers = len(self.engines or self.learners)
+        if backend and not embedded:
+            self.engines = slots.start("sampler", backend.ENGINE, slots.engines)
         self.groups = list(dict.fromkeys(map(self.holder, roles)))  # of learners
         self._load_models(roles, loss, neighbours)
         self.forward_pass, notes = self.learners.run(Learner.describe)[0]
@@ -85,7 +81,7 @@ class Workers:
         # Whether the sampler's log-probs equal the learners'. Where RoPE changes with the length they do not,
         # since a response's last tokens change the log-probs of its first.
         self.exact = embedded and self.dtype == "float32" and not self.forward_pass.alone
-        if self.engines:
+        if backend and self.engines:
             form = self.engines.run(Sampler.form)[0]
             self.learners.run(Learner.connect, backend.__name__, self.engines.members, form)
 
@@ -105,7 +101,7 @@ class Workers:
             ip, own = group.slots[0].ip, [role for role in roles if self.holder(role) is group]
             [port] = group.scatter(Learner.listen, [ip])()
             loading.append(group.start(Learner.load, ip, port, own))
-        if self.engines:
+        if self.backend and self.engines:
             spec = partial(EngineSpec, self.job, dtype=self.dtype, stop_tokens=self.stop_tokens)
             specs = [spec(i, sleeps=self.sleeps, backoff=self.backoff) for i in range(len(self.engines))]
             if self.sleeps:  # an engine takes the memory that the others leave, so only its imports overlap
@@ -159,50 +155,14 @@ class Workers:
             _check_sync(self.engines, sent)
             self.stale = False
 
-    def generate(self, groups: list[list[Request]], temperature: float) -> list[Response]:
-        """Returns the responses to all requests, in order. A group shares a prompt, and so a sampler."""
-        self.sync()
-        samplers, start = self.samplers, time.perf_counter()
-        if len(groups) < samplers:
-            groups = [[request] for group in groups for request in group]
-        count = min(samplers, len(groups))
-        shares = [[request for group in groups[first::count] for request in group] for first in range(count)]
-        if self.engines:
-            pending = self.engines.scatter(Sampler.generate, shares, temperature)
-        else:
-            pending = self.learners.scatter(Learner.generate, shares, temperature, self.stop_tokens)
-        answers = [iter(share) for share in pending()]
-        self.sampling += time.perf_counter() - start
-        return [next(answers[index % count]) for index, group in enumerate(groups) for _ in group]
-
-    def start_poll(self, added: list[dict[int, Request]], rounds: int) -> Pending[PollResult]:
-        """Starts `Sampler.poll` on every sampler, with its own new requests."""
-        if self.engines:
-            pending = self.engines.scatter(Sampler.poll, added, rounds)
-        else:
-            pending = self.learners.scatter(Learner.poll, added, rounds, self.stop_tokens)
-
-        def wait() -> list[PollResult]:
-            results = pending()
-            self.sampling += fmean(result.seconds for result in results)
-            return results
-
-        return wait
-
-    def abort(self) -> list[dict[int, Response]]:
-        return self.engines.run(Sampler.abort) if self.engines else self.learners.run(Learner.abort)
-
     def usage(self, seconds: float) -> Metrics:
         """Returns the learners' peak memory, and each side's idle share of a step of so many seconds."""
         peaks, busy = zip(*(rank for group in self.groups for rank in group.run(Learner.usage)), strict=True)
-        return {
-            "memory/learner": max(peaks[: len(self.learners)]),
-            "idle/learners": max(0.0, 1 - fmean(busy) / seconds),
-            "idle/samplers": max(0.0, 1 - self.sampling / seconds),
-        }
+        idle = {"learners": fmean(busy)} | ({"samplers": self.sampling} if self.backend else {})
+        shares = {f"idle/{side}": max(0.0, 1 - worked / seconds) for side, worked in idle.items()}
+        return {"memory/learner": max(peaks[: len(self.learners)]), **shares}
 
     def sleep_engines(self) -> None:
-        """Has the engines that share GPUs free their memory for the learners."""
         if self.engines and self.sleeps and not self.stale:
             self.engines.run(Sampler.sleep)
             self.stale = True

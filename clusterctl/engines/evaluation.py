@@ -1,0 +1,46 @@
+"""An evaluation: sampling engines alone, as many as fit."""
+
+from clusterctl.config.ppo import Placement
+from clusterctl.config.tasks import EvalJob
+from clusterctl.engines import builtin, external, placement
+from clusterctl.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
+from clusterctl.engines.memory import REWARD, SAMPLER, Workload
+
+
+def prepare(job: EvalJob, nodes: list[Capacity]) -> Launch:
+    wanted, least = job.placement, builtin.least_layout(job.placement, nodes)
+    width, on_gpus = least.tensor_parallel, least.device == "cuda"
+    ranks = {SAMPLER: width} | ({REWARD: 1} if job.reward.model and on_gpus else {})
+
+    def claim(layout: Placement) -> Claim:
+        return Claim(tuple(ranks), layout.engines or 1, layout.bundles()[0], PACK if on_gpus else SPREAD)
+
+    room = sum(int(node.gpus) // width if on_gpus else node.cpus >= 1 for node in nodes)
+    layouts = (
+        least.model_copy(update={"engines": engines, "learners": engines * width, "cpus": cpus})
+        for engines in ([wanted.engines] if wanted.engines else range(room, 0, -1))
+        for cpus in ([wanted.cpus] if wanted.cpus else range(builtin.most_cpus(job, on_gpus, nodes), 0, -1))
+    )
+    layout = next(
+        (one for one in layouts if placement.place([claim(one)], nodes).verdict != placement.NEVER), least
+    )
+    job = job.model_copy(update={"placement": layout, "reward": builtin.reward_of(job, nodes)})
+    workload = Workload(
+        model=job.model.path,
+        ranks=ranks,
+        zero_stage=0,
+        length=job.length,
+        tokens=external.MICRO_TOKENS,
+        whole_logits=False,
+        utilization=job.rollout.gpu_memory_utilization or 0,
+        weight_bytes=4 if job.train.precision == "fp32" else 2,
+        loads_on_host=False,
+        models_kept=0,
+    )
+    demand = Demand(
+        [*builtin.COMMAND], [claim(layout)], None, workload, moves=[*external.TENSOR_PARALLEL_MOVES]
+    )
+    each = f"{width} GPU{'s' * (width > 1)}" if on_gpus else f"{layout.cpus} CPU{'s' * (layout.cpus != 1)}"
+    return Launch(
+        job, demand.command, layout.bundles(), [f"samplers: {layout.engines} with {each} each"], demand
+    )

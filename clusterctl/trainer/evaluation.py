@@ -1,0 +1,36 @@
+"""A run that samples and scores the held-out sets, and starts no learner."""
+
+import json
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from clusterctl.config.ppo import PpoJob
+from clusterctl.runfolder import protocol, records
+from clusterctl.runfolder.records import Metrics, timed
+from clusterctl.trainer import tasks
+from clusterctl.trainer.rollout.prompt_set import PromptSet
+from clusterctl.trainer.rollout.scores import metrics_of
+from clusterctl.trainer.workers.actors import Slots
+from clusterctl.trainer.workers.roles import choose_backend
+from clusterctl.trainer.workers.samplers import Samplers
+
+SCORES = "scores.json"
+FORMAT = 1
+
+
+def evaluate(job: PpoJob, folder: Path, site_of: Callable[..., Slots] = Slots) -> None:
+    prompts, backend = PromptSet(job), choose_backend(job)
+    for file in (protocol.METRICS, protocol.SAMPLES):  # of a try that failed
+        records.cut_back(folder / file, -1)
+    with closing(tasks.Reinforcement(folder, prompts, backend)) as task:
+        slots = site_of(job, partial(tasks.check_stop, folder))
+        loaded = task.start_scorer(slots)
+        samplers = Samplers(prompts.job_at_real_lengths, backend, prompts.stop_tokens)
+        samplers.start_alone(slots, loaded)
+        metrics: Metrics = {"step": 0}
+        with closing(task.source(samplers)) as source, timed(metrics, "eval"):
+            scores = source.scores(0, partial(tasks.check_stop, folder))
+    (folder / SCORES).write_text(json.dumps({"format": FORMAT, "scores": scores}), "utf-8")
+    records.append(folder / protocol.METRICS, [metrics | metrics_of(job, scores)])

@@ -1,0 +1,74 @@
+"""What each task gives the loop: its objective, its sampling back end and its source of trajectories."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from clusterctl.config.tasks import BuiltinSftJob
+from clusterctl.rewards import Scorer, context_of, load_scorer
+from clusterctl.runfolder import protocol
+from clusterctl.trainer.objectives import Objective
+from clusterctl.trainer.objectives.ppo import Ppo
+from clusterctl.trainer.objectives.sft import Sft
+from clusterctl.trainer.rollout.examples import ExampleSource, build_examples
+from clusterctl.trainer.rollout.lagged import LaggedSource
+from clusterctl.trainer.rollout.prompt_set import PromptSet
+from clusterctl.trainer.rollout.source import SynchronousSource
+from clusterctl.trainer.sampling import Backend
+from clusterctl.trainer.workers.actors import Slots
+from clusterctl.trainer.workers.reward_model import RemoteScorer
+from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.samplers import Samplers
+
+
+class Stopped(Exception):
+    """The user asked the run to stop, and its state is saved."""
+
+
+def check_stop(folder: Path) -> None:
+    if (folder / protocol.STOP).exists():
+        raise Stopped
+
+
+class Reinforcement:
+    """Its constructor loads the reward, so that a fault in that shows before any GPU is taken."""
+
+    def __init__(self, folder: Path, prompts: PromptSet, backend: Backend) -> None:
+        job = self.job = prompts.job
+        self.folder, self.prompts, self.backend = folder, prompts, backend
+        self.objective: Objective = Ppo(job)
+        self.on_gpus = job.reward.model is not None and job.placement.device == "cuda"
+        context = context_of(job.data, prompts.train + prompts.eval, job.working_dir)
+        self.scorer: Scorer | None = None if self.on_gpus else load_scorer(job.reward, False, context)
+
+    def start_scorer(self, slots: Slots) -> Callable[[], object]:
+        """Starts a reward model on the GPUs, if the job has one. The returned function waits for it."""
+        if not self.on_gpus:
+            return lambda: None
+        remote = self.scorer = RemoteScorer(self.job.reward, slots)
+        return remote.loaded
+
+    def source(self, samplers: Samplers) -> SynchronousSource:
+        assert self.scorer
+        kind = LaggedSource if self.job.rollout.lag or self.job.rollout.refill else SynchronousSource
+        return kind(self.folder, self.prompts, samplers, self.scorer)
+
+    def close(self) -> None:
+        if self.scorer:
+            self.scorer.close()
+
+
+class Supervised:
+    backend = None
+
+    def __init__(self, job: BuiltinSftJob, prompts: PromptSet) -> None:
+        self.prompts, self.examples = prompts, build_examples(job, prompts)
+        self.objective: Objective = Sft(job)
+
+    def start_scorer(self, slots: Slots) -> Callable[[], object]:
+        return lambda: None
+
+    def source(self, workers: Workers) -> ExampleSource:
+        return ExampleSource(self.prompts, workers, self.examples)
+
+    def close(self) -> None:
+        """It holds no process."""
