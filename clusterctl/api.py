@@ -22,6 +22,7 @@ from clusterctl.cluster.nodes import Nodes
 from clusterctl.cluster.status import Status
 from clusterctl.config import load
 from clusterctl.config.inventory import Inventory, load_inventory
+from clusterctl.config.nearest import nearest_inventory
 from clusterctl.config.sources import user_path
 from clusterctl.errors import BadInput, Error
 from clusterctl.playbook import choice
@@ -42,7 +43,7 @@ class Cluster:
     """The cluster of one inventory. Leaving a `with` block ends its SSH sessions, and leaves it running."""
 
     def __init__(self, inventory: str | Path | Inventory | None = None, fleet: Fleet | None = None) -> None:
-        given = inventory or os.environ.get("CLUSTERCTL_INVENTORY") or "inventory.toml"
+        given = inventory or os.environ.get("CLUSTERCTL_INVENTORY") or nearest_inventory()
         self.inventory = given if isinstance(given, Inventory) else load_inventory(given)
         self._fleet = fleet or Fleet()
         self._target: runs.Target | None = None
@@ -160,8 +161,9 @@ class Cluster:
         """Submit loaded jobs so that they queue in this order, and yield each run as soon as it has an ID."""
         from clusterctl.jobs import submit
 
+        sweep = submit.new_id(f"{jobs[0].shipment.job.name[:40]}-sweep") if len(jobs) > 1 else None
         for job in jobs:
-            run = submit.submit(self.target(), job, resume, force)
+            run = submit.submit(self.target(), job, resume, force, sweep)
             yield run
             if job is not jobs[-1]:
                 self.accepted(run)
@@ -171,12 +173,17 @@ class Cluster:
         return runs.wait(self.target(), run, 120, during=("PENDING",))
 
     def jobs(self) -> list[Run]:
-        """All runs, oldest first."""
-        return runs.list_runs(self.target())
+        """All runs, oldest first, with their steps and latest scores."""
+        target = self.target()
+        return runs.with_progress(target, runs.list_runs(target))
 
     def find(self, run: Run | str) -> Run:
         """The run as it is now, by its ID, the start of its ID, its name or "last"."""
         return runs.find(self.target(), run if isinstance(run, str) else run.id)
+
+    def find_all(self, run: Run | str) -> list[Run]:
+        """The runs of a sweep, by its ID or its job's name; or else the one run that `find` gives."""
+        return runs.find_all(self.target(), run if isinstance(run, str) else run.id)
 
     def wait(self, run: Run | str, timeout: float | None = None) -> Run:
         """The run once it has ended, well or not. TimeoutError after `timeout` seconds leaves it running."""
@@ -197,11 +204,15 @@ class Cluster:
         return MetricsReader(self.target().store, self.find(run).id).update().curves
 
     def stop(self, run: Run | str, timeout: float = 900) -> Run:
-        """Ask the run to save and end, and kill it after `timeout` seconds."""
-        run = self.find(run)
-        if run.live:
-            console.say(f"Asking {run.id} to save and end; waiting up to {timeout:g} s")
-        return runs.stop(self.target(), run, timeout)
+        """Ask the run to save and end, and kill it after `timeout` seconds. A sweep gives its last run."""
+        return self.stop_all(run, timeout)[-1]
+
+    def stop_all(self, run: Run | str, timeout: float = 900) -> list[Run]:
+        found = self.find_all(run)
+        if ids := ", ".join(one.id for one in found if one.live):
+            console.say(f"Asking {ids} to save and end; waiting up to {timeout:g} s")
+        target = self.target()
+        return runs.stop_all(target, found, timeout) if found[1:] else [runs.stop(target, found[0], timeout)]
 
     def fetch(self, run: Run | str, folder: str | Path, only: Sequence[str] = (), best: bool = False) -> int:
         """Copy the run folder, `only` some of its entries, or its `best` model. Returns the bytes."""
@@ -213,8 +224,15 @@ class Cluster:
         return fetch.best(*where) if best else fetch.fetch(*where, only)
 
     def rm(self, run: Run | str) -> int:
-        """Delete a run that has ended. Returns the bytes freed."""
-        return runs.remove(self.target(), self.find(run))
+        """Delete a run that has ended, or a whole sweep. Returns the bytes freed."""
+        return sum(size for _, size in self.rm_all(run))
+
+    def rm_all(self, run: Run | str) -> Iterator[tuple[Run, int]]:
+        """Yields each run as it is deleted, with the bytes freed. Deletes none if one of them must stay."""
+        found, target = self.find_all(run), self.target()
+        runs.check_removable(found)
+        for one in found:
+            yield one, runs.remove(target, one)
 
     def target(self) -> runs.Target:
         """Ray's API and the run folders. A head of ours is asked each time, since it may come and go."""

@@ -16,10 +16,9 @@ from clusterctl import console
 from clusterctl.api import Cluster, Error, Report, Run, Status
 from clusterctl.cli.views import live, tables
 from clusterctl.config.inventory import LOCAL, Login
+from clusterctl.config.nearest import INVENTORY, nearest_inventory
 from clusterctl.remote import openssh
 from clusterctl.remote.fleet import Fleet
-
-INVENTORY = "inventory.toml"
 
 
 @fabric.task
@@ -111,8 +110,9 @@ def _cluster(c: invoke.Context, inventory: str) -> Iterator[Cluster]:
             given = login.host == c.original_host
             return _checked(c if given else stack.enter_context(_stock(login, c.config)))
 
+        path = nearest_inventory() if inventory == INVENTORY else inventory
         try:
-            yield stack.enter_context(Cluster(inventory, Fleet(connect)))
+            yield stack.enter_context(Cluster(path, Fleet(connect)))
         except Error as error:
             raise invoke.Exit(f"error: {error}", error.exit_code) from None
 

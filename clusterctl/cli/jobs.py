@@ -1,11 +1,17 @@
 """The verbs that submit jobs and manage their runs."""
 
+from __future__ import annotations
+
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from clusterctl.cli.verb import Call, verb
 from clusterctl.errors import Error
+
+if TYPE_CHECKING:
+    from clusterctl.runs.runs import Run
 
 run_argument = click.argument("run_id", metavar="ID")
 
@@ -28,7 +34,9 @@ def submit(
 ) -> int:
     """Plan, ship, start and follow a job. Ctrl-C only detaches."""
     from clusterctl import console
+    from clusterctl.cli.views import tables
     from clusterctl.cli.views.live import View
+    from clusterctl.runs.runs import with_progress
 
     if job is None and resume is None:
         raise click.UsageError("Name a job file, or a run with --resume.")
@@ -42,6 +50,8 @@ def submit(
         for run in call.cluster.start(jobs, earlier, force):
             started.append(run)
             console.say(f"Submitted {run.id} {' '.join(run.settings) if sweep else ''}".strip(), "bold")
+        if group := started[0].sweep:
+            console.say(f"They are the sweep {group}. Stop them all: {call.hint('stop', group)}")
         for index, view in enumerate(views):
             run = started[index] = call.cluster.accepted(started[index]) if no_wait else started[index]
             if no_wait and run.live:
@@ -50,6 +60,11 @@ def submit(
             else:
                 started[index] = view.follow(run)
                 view.conclude(started[index], call)
+        if group and not no_wait:
+            started = with_progress(call.target, started)
+            console.say("")
+            tables.sweep(started, [one.settings for one in jobs])
+            console.say(f"Compare them: {call.hint('report', group)}")
     except KeyboardInterrupt:
         for run in started or ([earlier] if earlier else []):
             console.say(
@@ -107,13 +122,21 @@ def logs(call: Call, run_id: str | None, follow: bool, tail: int | None, node: s
     "--timeout", default=900.0, type=click.FloatRange(0), metavar="SECONDS", help="For it to save [900]."
 )
 def stop(call: Call, run_id: str, timeout: float) -> None:
-    """Ask a run to save and end."""
+    """Ask a run, or all runs of a sweep, to save and end."""
+    from clusterctl.runs import history
+
+    stopped = []
+    for run in call.cluster.stop_all(run_id, timeout):
+        step = history.checkpoint_step(call.target.store, run.id) if run.has_folder else None
+        stopped.append(vars(run) | {"checkpoint": step})
+        _say_stopped(call, run, step)
+    call.report(stopped[-1] | ({"jobs": stopped} if stopped[1:] else {}))
+
+
+def _say_stopped(call: Call, run: Run, step: int | None) -> None:
     from clusterctl import console
     from clusterctl.runs import history
 
-    run = call.cluster.stop(run_id, timeout)
-    step = history.checkpoint_step(call.target.store, run.id) if run.has_folder else None
-    call.report(vars(run) | {"checkpoint": step})
     console.say(f"{run.id} is {run.status}" + (f": {run.message}" if run.message else ""))
     if run.status != "STOPPED" or not run.has_folder:
         return
@@ -151,13 +174,15 @@ def fetch(call: Call, run_id: str, folder: Path, only: tuple[str, ...], best: bo
 @verb
 @run_argument
 def rm(call: Call, run_id: str) -> None:
-    """Delete a run that has ended, with its model and checkpoints."""
+    """Delete a run that has ended, or a whole sweep, with its models and checkpoints."""
     from clusterctl import console
 
-    run = call.cluster.find(run_id)
-    size = call.cluster.rm(run)
-    call.report({"id": run.id, "bytes": size})
-    console.say(f"Deleted {run.id} ({size / 1e6:.1f} MB)")
+    sizes = {}
+    for run, size in call.cluster.rm_all(run_id):
+        sizes[run.id] = size
+        console.say(f"Deleted {run.id} ({size / 1e6:.1f} MB)")
+    deleted = {"id": [*sizes][-1], "bytes": sum(sizes.values())}
+    call.report(deleted | ({"ids": [*sizes]} if len(sizes) > 1 else {}))
 
 
 VERBS = [submit, jobs, logs, stop, fetch, rm]

@@ -28,8 +28,10 @@ class Call:
     @functools.cached_property
     def inventory(self) -> Inventory:
         from clusterctl.config.inventory import load_inventory
+        from clusterctl.config.nearest import nearest_inventory
 
-        return load_inventory(self.inventory_path)
+        named = _inventory_source() is not click.core.ParameterSource.DEFAULT
+        return load_inventory(self.inventory_path if named else nearest_inventory())
 
     @functools.cached_property
     def fleet(self) -> Fleet:
@@ -51,8 +53,7 @@ class Call:
         """Returns a clusterctl command for the user to paste, with the same -i as this one."""
         import shlex
 
-        source = click.get_current_context().get_parameter_source("inventory")
-        given = source is click.core.ParameterSource.COMMANDLINE
+        given = _inventory_source() is click.core.ParameterSource.COMMANDLINE
         return shlex.join(["clusterctl", *words, *(["-i", self.inventory_path] if given else [])])
 
     def report(self, document: Any) -> None:
@@ -63,6 +64,11 @@ class Call:
         if self.as_json and not self._reported:
             self._reported = True
             print(json.dumps(document, indent=2, default=dataclasses.asdict))
+
+
+def _inventory_source() -> click.core.ParameterSource | None:
+    context = click.get_current_context(silent=True)
+    return context.get_parameter_source("inventory") if context else None
 
 
 def verb(function: Callable[..., int | None]) -> click.Command:
@@ -76,7 +82,7 @@ def verb(function: Callable[..., int | None]) -> click.Command:
         envvar="CLUSTERCTL_INVENTORY",
         type=click.Path(),
         metavar="FILE",
-        help="Default: ./inventory.toml, or CLUSTERCTL_INVENTORY.",
+        help="Default: CLUSTERCTL_INVENTORY, or inventory.toml here or in a folder above.",
     )
     @click.option(
         "--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else, on stdout."

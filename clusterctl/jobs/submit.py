@@ -72,18 +72,26 @@ def _from_here(setting: str) -> str:
     return setting
 
 
-def submit(target: Target, draft: LoadedJob, resume: Run | None = None, force: bool = False) -> Run:
+def new_id(name: str) -> str:
+    return f"{name}-{time.strftime('%m%d-%H%M')}-{secrets.token_hex(2)}"
+
+
+def submit(
+    target: Target, draft: LoadedJob, resume: Run | None = None, force: bool = False, sweep: str | None = None
+) -> Run:
     api, job = target.live_api, draft.shipment.job
     _check_temp_space(target, draft)
     if resume:
         resuming.check(target, draft, resume)
     launch = _planned(live(target, resume), draft, force)
-    run_id = resume.id if resume else f"{job.name[:40]}-{time.strftime('%m%d-%H%M')}-{secrets.token_hex(2)}"
+    run_id = resume.id if resume else new_id(job.name[:40])
     spec = run_spec(draft, launch, run_id, target.store.root, target.cluster)
     spec["trial"] = trial.can_try(job) and not force and not (job.driver.bundle or job.driver.labels)
     if resume:
         resuming.describe(target.store, resume, draft, launch.job)
         spec |= {"resume": True, "submission": f"{run_id}-{secrets.token_hex(2)}", "after": resume.submission}
+    if sweep:
+        spec["sweep"] = sweep
     if target.inventory:
         spec["readers"] = target.inventory.cluster.run_readers
     if target.courier:  # without SSH, a secret must be on the nodes already
@@ -93,7 +101,7 @@ def submit(target: Target, draft: LoadedJob, resume: Run | None = None, force: b
             target.courier.send_files(local, remote)
     api.submit(protocol.job_request(spec, _upload(target, draft.package, run_id)))
     started = (protocol.PENDING, "", time.time(), None, spec["submission"], bool(resume), spec["settings"])
-    run = Run(run_id, job.name, *started)
+    run = Run(run_id, job.name, *started, sweep=sweep)
     return _resumed(target, run) if resume else run
 
 

@@ -60,6 +60,7 @@ class RunState(TypedDict, total=False):
     status: str
     message: str
     name: str
+    sweep: str  # the ID of the sweep that it is part of
     cluster: str | None
     submission: str  # the ID of the latest Ray job
     settings: list[str]

@@ -63,10 +63,12 @@ def encode(value: object) -> str:
 def job_request(order: RunSpec, package: str) -> dict[str, Any]:
     """Returns the request to Ray's Jobs API that starts a runner with this spec."""
     runtime_env = order["runtime_env"]
+    metadata = {RUN: order["id"], "name": order["job"]["name"]}
+    metadata |= {"sweep": order["sweep"]} if "sweep" in order else {}
     variables = runtime_env.get("env_vars", {}) | {ORDER: encode(order)}
     return {
         "entrypoint": f"{BOOT} -m clusterctl.runner",
         "submission_id": order["submission"],
         "runtime_env": runtime_env | {"working_dir": package, "env_vars": variables},
-        "metadata": {RUN: order["id"], "name": order["job"]["name"]},
+        "metadata": metadata,
     }

@@ -22,6 +22,7 @@ class RunSpec(TypedDict):
     resume: bool  # `submit --resume` made this spec
     resumes: bool  # the engine saves when asked to stop, and can go on from a checkpoint
     trial: NotRequired[bool]  # the data and the reward are tried before the job queues
+    sweep: NotRequired[str]  # the ID of the sweep that the run is part of
     revivals: NotRequired[int]  # 1 for a revival
 
 

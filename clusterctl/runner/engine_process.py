@@ -11,6 +11,7 @@ from pathlib import Path
 from clusterctl.node import boot, procs, run_state, subreaper
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
+from clusterctl.runfolder.steps import StepLines
 from clusterctl.runner import cleanup
 from clusterctl.runner.folder import RunFolder
 
@@ -42,11 +43,13 @@ class EngineProcess:
         (folder.path / protocol.ERROR).unlink(missing_ok=True)
         self._drivers_before = self._drivers()
         env = self._env | {protocol.START: start}
+        steps = None if self._spec["job"].get("engine") == "command" else StepLines(folder.path)
         process = subreaper.Command(self._command, env, cleanup.command(self._mark), folder.lock)
         reader = threading.Thread(target=folder.keep_output, args=(process.output,), daemon=True)
         reader.start()
         told = self._spec["resumes"]  # such an engine watches for the request itself
         while (code := process.wait(0.3)) is None:
+            self._log_steps(steps)
             folder.record_lost_lines()
             if (how := folder.stop_asked()) == run_state.KILL:
                 process.send(signal.SIGKILL)
@@ -55,7 +58,12 @@ class EngineProcess:
                 process.send(signal.SIGTERM)
         procs.end(self._mark, [None], mark=procs.RUN_MARK)
         reader.join(10)
+        self._log_steps(steps)
         return code
+
+    def _log_steps(self, steps: StepLines | None) -> None:
+        for line in steps.new() if steps else ():
+            self._folder.log(line)
 
     def clean_up(self) -> None:
         """End the engine's processes on the other nodes. It has none there unless it connected to Ray."""

@@ -51,6 +51,8 @@ class RunFolder:
         facts = RunState(submission=spec["submission"], cluster=spec["cluster"], settings=spec["settings"])
         supervised = os.environ.get(procs.MARK) == spec["cluster"]
         facts |= {"name": spec["job"]["name"], "head": self.head, "supervised": supervised}
+        if "sweep" in spec:
+            facts["sweep"] = spec["sweep"]
         with run_state.acquire(self.path, how, spec["after"], facts) as (earlier, state, self.lock):
             self.state = state
             if how == run_state.REVIVE:

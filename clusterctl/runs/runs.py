@@ -2,13 +2,13 @@
 
 import contextlib
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from clusterctl import console
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import BadInput, Error
-from clusterctl.node import run_state
+from clusterctl.node import progress, run_state
 from clusterctl.remote.ray_api import Denied, RayApi, RayJob
 from clusterctl.remote.uploads import Uploader
 from clusterctl.runfolder import protocol
@@ -55,6 +55,12 @@ class Run:
     first_step: int = 1  # of the latest attempt
     undone: bool = False  # the latest attempt failed and changed nothing, so the run stays SUCCEEDED
     lost_lines: int = 0  # of its output, for which the disk had no room
+    sweep: str | None = None  # the ID of the sweep that it is part of
+    # Only `with_progress` fills these in.
+    step: int | None = None
+    steps: int | None = None
+    metric: str | None = None  # the name of its latest score
+    score: float | None = None
 
     @property
     def live(self) -> bool:
@@ -63,7 +69,7 @@ class Run:
 
 def _from_state(run_id: str, state: run_state.RunState) -> Run:
     facts = state["name"], state["status"], state["message"], state["started"], state.get("ended")
-    optional = ("settings", "cluster", "attempt", "first_step", "undone", "lost_lines")
+    optional = ("settings", "cluster", "attempt", "first_step", "undone", "lost_lines", "sweep")
     more: dict[str, Any] = {key: value for key, value in state.items() if key in optional and value}
     return Run(run_id, *facts, state["submission"], has_folder=True, **more)
 
@@ -73,8 +79,8 @@ def _from_ray(job: RayJob) -> Run:
     status = protocol.PENDING if job["status"] in protocol.LIVE and RUN in job["metadata"] else job["status"]
     message = job["message"] if status == protocol.FAILED else ""
     times = job["start_time"] / 1000, (job["end_time"] or 0) / 1000 or None
-    name = job["metadata"].get("name", "")
-    return Run(job["submission_id"], name, status, message, *times, job["submission_id"], has_folder=False)
+    name, sweep = job["metadata"].get("name", ""), job["metadata"].get("sweep")
+    return Run(job["submission_id"], name, status, message, *times, job["submission_id"], False, sweep=sweep)
 
 
 def _ray_jobs(target: Target) -> dict[str, RayJob]:
@@ -120,6 +126,13 @@ def _runs(target: Target, jobs: dict[str, RayJob]) -> list[Run]:
     return sorted(runs, key=lambda run: run.started)
 
 
+def with_progress(target: Target, runs: list[Run]) -> list[Run]:
+    """Adds each run's step and latest score."""
+    ids = [run.id for run in runs if run.has_folder]
+    found = target.store.remote(progress.latest)("", ids) if ids else {}
+    return [replace(run, **found.get(run.id, {})) for run in runs]
+
+
 def unended(target: Target) -> dict[str, str]:
     """Returns the status of each job that runs or waits, whoever submitted it."""
     jobs = _ray_jobs(target)
@@ -163,7 +176,23 @@ def refresh(target: Target, run: Run) -> Run:
 
 def find(target: Target, text: str) -> Run:
     """Finds a run by its ID, the start of its ID, its name (the latest of that name) or `last`."""
+    return _one(target, list_runs(target), text)
+
+
+def find_all(target: Target, text: str) -> list[Run]:
+    """Like `find`, but a sweep's ID means all its runs. So does a job's name, if its latest run is in one."""
     runs = list_runs(target)
+    if members := [run for run in runs if run.sweep == text]:
+        return members
+    run = _one(target, runs, text)
+    if run.sweep and text == run.name:
+        return [other for other in runs if (other.sweep, other.name) == (run.sweep, run.name)]
+    return [run]
+
+
+def _one(target: Target, runs: list[Run], text: str) -> Run:
+    if members := [run.id for run in runs if run.sweep == text]:
+        raise BadInput(f"{text} is a sweep; name one of its runs: {', '.join(members)}")
     ours = [run for run in runs if run.name and run.cluster in (None, target.cluster)]
     exact = [run for run in runs if run.id == text] or [run for run in ours if text in (run.name, "last")]
     matches = exact[-1:] or [run for run in runs if text and run.id.startswith(text)]
@@ -205,10 +234,26 @@ def stop(target: Target, run: Run, seconds: float) -> Run:
     return run
 
 
+def stop_all(target: Target, runs: list[Run], seconds: float) -> list[Run]:
+    """All save at once. The last is asked first, so that none starts on what an earlier one frees."""
+    for run in reversed(runs):
+        run = run if run.has_folder else wait(target, run, 30, during=(protocol.PENDING,))
+        if run.live and run.has_folder:
+            target.store.remote(run_state.stop)(run.id, run.attempt, run_state.ASK)
+    deadline = time.monotonic() + seconds
+    return [stop(target, run, max(0, deadline - time.monotonic())) for run in runs]
+
+
+def check_removable(runs: list[Run]) -> None:
+    for run in runs:
+        if run.live:
+            name = run.sweep if len(runs) > 1 else run.id
+            raise BadInput(f"{run.id} is {run.status}; stop it first with `clusterctl stop {name}`")
+
+
 def remove(target: Target, run: Run) -> int:
     """Delete the run's folder, what it left on the nodes and Ray's record of it. Returns the bytes freed."""
-    if run.live:
-        raise BadInput(f"{run.id} is {run.status}; stop it first with `clusterctl stop {run.id}`")
+    check_removable([run])
     size = target.store.remote(run_state.remove, wait=3600)(run.id) if run.has_folder else 0
     if target.courier and target.cluster and (run.has_folder or run.name):
         copy = f"{target.store.root}/{run.id}" if run.has_folder else None

@@ -13,6 +13,7 @@ from clusterctl.config.job import CommandJob, Job
 from clusterctl.node import files
 from clusterctl.remote import temp_space
 from clusterctl.runfolder import protocol
+from clusterctl.runfolder.steps import SHOWN, step_line
 from clusterctl.runs.failures import first_cause
 from clusterctl.runs.follow import follow
 from clusterctl.runs.forecast import Forecast, Forecaster
@@ -21,7 +22,6 @@ from clusterctl.runs.metrics import MetricsReader, SampleReader, latest
 from clusterctl.runs.runs import Run, Target, warn_of_lost_lines
 
 SAMPLES_SHOWN = 3
-SHOWN = {"reward/mean": "reward", "kl": "KL", "loss": "loss"}
 # Ray puts the actor's name in brackets before what it prints.
 _FOR_USER = re.compile(rf"(\([^)]*\) )?({protocol.NOTE}|{protocol.WARNING})(.*)")
 
@@ -69,15 +69,9 @@ class View:
 
     def _show_step(self, forecast: Forecast) -> None:
         metrics = self._metrics
-        parts = [f"step {metrics.step}" + (f"/{metrics.steps}" if metrics.steps else "")]
-        parts += [
-            f"{label} {latest(metrics.curves[key]):.3f}"
-            for key, label in SHOWN.items()
-            if key in metrics.curves
-        ]
-        if forecast.ends:
-            parts.append(time_left(forecast.ends))
-        text = "  ".join(parts)
+        values = {key: latest(metrics.curves[key]) for key in SHOWN if key in metrics.curves}
+        text = step_line(metrics.step, metrics.steps, values)
+        text += f"  {time_left(forecast.ends)}" if forecast.ends else ""
         self._bar.update(self._task, description=text, completed=metrics.step, total=metrics.steps)
         if not console.out.is_terminal:
             console.say(text)
