@@ -90,6 +90,7 @@ def main() -> int:
     works = {case: work_of(case, options, bench) for case in options.only}
     trainers = [trainer for trainer in TRAINERS if trainer in options.trainers]
     runs = [Run(case, lag, name) for case in works for lag in sorted({*options.lags}) for name in trainers]
+    runs.sort(key=lambda run: run.trainer == VERL and run.lag > 0)  # if time runs out, these are missed least
     if VERL in trainers:
         bench.prepare()
     print(bench.cards or NO_GPU, *works.values(), f"The runs are in {bench.folder}/runs", sep="\n")

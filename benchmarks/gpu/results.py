@@ -60,13 +60,14 @@ class Result:
 
 
 def speed_ups(speeds: dict[Run, float]) -> list[str]:
-    """The last lines. Ours is held against verl's fastest run with no more lag than it had itself."""
+    """The last lines. A ratio is to verl's fastest run with no more lag, and needs one with as much."""
     lines, ratios = [], []
     for run, speed in speeds.items():
-        if run.trainer == OURS and Run(run.case, run.lag, VERL) in speeds:
-            peers = [speeds.get(Run(run.case, lag, VERL), 0) for lag in range(run.lag + 1)]
-            ratios.append(speed / max(peers))
-            lines.append(f"{run.case} at lag {run.lag}: {ratios[-1]:.2f} times verl")
-            if run.lag and peers[0]:
-                lines[-1] += f" ({speed / peers[0]:.2f} times verl with no lag)"
-    return [*lines, f"speed-up {geometric_mean(ratios):.2f}"] if ratios else []
+        peers = [speeds.get(Run(run.case, lag, VERL), 0) for lag in range(run.lag + 1)]
+        if run.trainer == VERL or not (peers[0] or peers[-1]):
+            continue
+        ratios += [speed / max(peers)] if peers[-1] else []
+        said = [f"{ratios[-1]:.2f} times verl"] if peers[-1] else []
+        said += [f"{speed / peers[0]:.2f} times verl with no lag"] if run.lag and peers[0] else []
+        lines.append(f"{run.case} at lag {run.lag}: {', '.join(said)}")
+    return lines + ([f"speed-up {geometric_mean(ratios):.2f}"] if ratios else [])

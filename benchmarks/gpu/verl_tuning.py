@@ -49,9 +49,8 @@ def options(work: Work, lag: int, cards: Cards | None, liger: bool) -> Options:
     for fsdp in (f"{ACTOR}.fsdp_config", "critic.fsdp"):
         # guide, "Forward prefetch in FSDP training backend" and "Reduce FSDP gradient synchronization"
         chosen |= {f"{fsdp}.forward_prefetch": True, f"{fsdp}.use_no_sync_for_gradient_accumulation": True}
-        chosen |= {f"{fsdp}.model_dtype": "bf16"} if job.train.lora_rank else {}  # as our frozen weights are
-    if job.train.lora_rank:  # the job's keys give only verl's policy an adapter
-        chosen |= {"critic.model.lora_rank": job.train.lora_rank}
+    if job.train.lora_rank:  # as our frozen weights are
+        chosen[f"{ACTOR}.fsdp_config.model_dtype"] = "bf16"
     if cards:
         # guide, "Rollout Generation Tuning": up to 0.7, as far as the states that stay on the card allow
         chosen[f"{ROLLOUT}.gpu_memory_utilization"] = round(min(0.7, _free(work, cards) / cards.memory), 2)

@@ -14,8 +14,11 @@ from clusterctl.engines.memory import GIB, Shape
 JOBS = Path(__file__).with_name("jobs")
 CASES = ("ppo", "grpo")
 FULL_SIZE = 64 * GIB  # cards with less memory in all are slower too, and get fewer prompts a step
-STATE_SHARE = 0.6  # of a card; where weights, gradients and Adam's state would take more, both use LoRA
-LORA = ["train.lora_rank=32", "train.lr=1e-5"]
+STATE_SHARE = 0.6  # of a card; where weights, gradients and Adam's state would take more, both use LEAN
+LEAN = {  # verl cannot give a critic an adapter
+    "ppo": ["train.offload=true"],
+    "grpo": ["train.lora_rank=32", "train.lr=1e-5"],
+}
 TINY = {"ppo": ["rollout.prompts=16"], "grpo": ["rollout.prompts=4", "rollout.samples=4"]}
 TINY_TOO = ["train.batch=8", "rollout.max_new_tokens=48", "rollout.enforce_eager=true"]
 QUESTIONS = (
@@ -41,10 +44,11 @@ class Work:
         return job_of(self.case, self.settings)
 
     def __str__(self) -> str:
-        rollout, rank = self.job.rollout, self.job.train.lora_rank
+        rollout, train = self.job.rollout, self.job.train
+        lean = f", LoRA {train.lora_rank}" * (train.lora_rank > 0) + ", optimizer offloaded" * train.offload
         return (
             f"{self.case}: {self.shape.parameters / 1e6:,.1f}M parameters, {rollout.prompts} prompts x "
-            f"{rollout.samples}, up to {rollout.max_new_tokens} tokens" + f", LoRA {rank}" * (rank > 0)
+            f"{rollout.samples}, up to {rollout.max_new_tokens} tokens{lean}"
         )
 
 
@@ -57,7 +61,7 @@ def job_of(case: str, settings: list[str]) -> PpoJob:
 
 def state_bytes(job: PpoJob, shape: Shape, cards: Cards) -> float:
     """On each card: bf16 weights and gradients, a share of the fp32 ones and of Adam, and the reference."""
-    each = 2 if job.train.lora_rank else 4 + 16 / len(cards.indices)
+    each = 2 if job.train.lora_rank else 4 if job.train.offload else 4 + 16 / len(cards.indices)
     return shape.parameters * (each * (1 + job.has_critic) + 2)
 
 
@@ -70,7 +74,7 @@ def suited(case: str, shape: Shape, cards: Cards | None) -> list[str]:
     if (total := count * cards.memory) < FULL_SIZE:
         part = 2 if 2 * total >= FULL_SIZE else 4
         settings += [f"rollout.prompts={job.rollout.prompts // part}", f"train.batch={job.batch // part}"]
-    return settings + (LORA if state_bytes(job, shape, cards) > STATE_SHARE * cards.memory else [])
+    return settings + (LEAN[case] if state_bytes(job, shape, cards) > STATE_SHARE * cards.memory else [])
 
 
 def prompts(count: int) -> str:

@@ -38,7 +38,7 @@ def test_a_large_card_gets_the_whole_work_and_a_small_one_says_what_it_gets():
     assert [str(work_on(case, cards)) for cards in (large, small) for case in work.CASES] == [
         "ppo: 494.0M parameters, 256 prompts x 1, up to 512 tokens",
         "grpo: 1,543.7M parameters, 64 prompts x 8, up to 2048 tokens",
-        "ppo: 494.0M parameters, 64 prompts x 1, up to 512 tokens, LoRA 32",
+        "ppo: 494.0M parameters, 64 prompts x 1, up to 512 tokens, optimizer offloaded",
         "grpo: 1,543.7M parameters, 16 prompts x 8, up to 2048 tokens, LoRA 32",
     ]
 
@@ -74,10 +74,14 @@ def test_the_same_step_gives_the_same_row_for_both_trainers():
 
 def test_the_speed_up_is_against_verls_fastest_run_with_no_more_lag():
     speeds = {Run("ppo", 0, OURS): 100, Run("ppo", 0, VERL): 100, Run("ppo", 1, OURS): 400}
-    assert results.speed_ups(speeds) == ["ppo at lag 0: 1.00 times verl", "speed-up 1.00"]
+    assert results.speed_ups(speeds) == [
+        "ppo at lag 0: 1.00 times verl",
+        "ppo at lag 1: 4.00 times verl with no lag",
+        "speed-up 1.00",
+    ]
     assert results.speed_ups(speeds | {Run("ppo", 1, VERL): 50})[-1] == "speed-up 2.00"
     assert results.speed_ups(speeds | {Run("ppo", 1, VERL): 200})[1:] == [
-        "ppo at lag 1: 2.00 times verl (4.00 times verl with no lag)",
+        "ppo at lag 1: 2.00 times verl, 4.00 times verl with no lag",
         "speed-up 1.41",
     ]
     assert results.speed_ups({Run("ppo", 0, OURS): 100}) == []
