@@ -25,6 +25,10 @@ SPLIT = "placement.mode=split"
 PARALLEL = "placement.tensor_parallel=2"
 SAVES = "checkpoint.every=2"
 ONE_CARD = f"{SPLIT} rollout.gpu_memory_utilization=0.3"  # the engine leaves room for the other hosts
+LAG = "rollout.lag=1"
+AS_PLANNED = (
+    "rollout.gpu_memory_utilization=0.4 train.gradient_checkpointing=true"  # as the estimate has them
+)
 TRANSFORMERS = "rollout.backend=transformers"
 
 
@@ -50,10 +54,10 @@ class Check:
 # compiles. The rows of MORE take them apart. None run side by side: vLLM asserts that the free memory of
 # its GPU does not rise while it starts, nor fall while it goes to sleep.
 CHECKS = [
-    Check("shared", 1, "ipc", "rollout.enforce_eager=false", memory=True),
-    Check("transformers", 1, None, TRANSFORMERS, memory=True),
+    Check("shared", 1, "ipc", f"rollout.enforce_eager=false {AS_PLANNED}", memory=True),
+    Check("transformers", 1, None, f"{TRANSFORMERS} {AS_PLANNED}", memory=True),
     Check("lora-reward-model", 1, "plain", LORA, reward_model=True),
-    Check("gemma2-plain", 1, "plain", PLAIN, model="gemma2"),
+    Check("gemma2-plain", 1, "plain", f"{PLAIN} {LAG}", model="gemma2"),
     Check(
         "zero3-offload-resume",
         1,
@@ -67,7 +71,7 @@ CHECKS = [
     Check("shared-zero3-resume", 2, "ipc", f"{PAIR} {ZERO3} {SAVES}", MANY_GPUS, resumes=True),
     Check("shared-tensor-parallel", 2, "ipc", f"{PARALLEL} placement.learners=2", MANY_GPUS),
     Check("own-critic", 2, "ipc", "placement.critics=1", MANY_GPUS),
-    Check("split", 2, "nccl", SPLIT, MANY_GPUS),
+    Check("split", 2, "nccl", f"{SPLIT} {LAG}", MANY_GPUS),
     Check("split-tensor-parallel", 3, "nccl", f"{SPLIT} {PARALLEL}", MANY_GPUS),
     Check("split-zero3", 4, "nccl", f"{SPLIT} {PAIR} {ZERO3}", MANY_GPUS),
     Check("hosts-split", 2, "nccl", ONE_CARD, HOSTS),
@@ -115,7 +119,7 @@ def judge(check, metrics, log, device):
     """What was seen, or `Failed`."""
     if [line["step"] for line in metrics] != list(range(1, STEPS + 1)):
         raise Failed("steps are missing or doubled")
-    gap, kl = max(line["rollout/gap"] for line in metrics), metrics[-1]["kl"]
+    gap, kl = max(line.get("rollout/gap", 0) for line in metrics), metrics[-1]["kl"]
     route = check.route and (check.route if device == "cuda" else "plain")
     sleeps = device == "cuda" and route and SPLIT not in check.settings
     freed = min(map(float, re.findall(r"Sleep mode freed ([\d.]+) GiB", log)), default=0)
