@@ -8,29 +8,24 @@ import sys
 from pathlib import Path
 
 import ray
-import torch
 
+from clusterctl.config.ppo import PpoJob
 from clusterctl.config.tasks import TASKS, EvalJob
 from clusterctl.errors import Error
 from clusterctl.runfolder import protocol
-from clusterctl.trainer import evaluation, loop
-from clusterctl.trainer.workers.actors import ActorLost
+from clusterctl.trainer.workers.actors import ActorLost, Slots
+from clusterctl.trainer.workers.process import importing
+
+LEARNER_MODULES = ["clusterctl.trainer.workers.learner", "deepspeed"]
 
 
 def main() -> int:
     folder = Path(os.environ[protocol.RUN_DIR])
     document = json.loads((folder / protocol.JOB).read_bytes())["job"]
     job = TASKS[document.get("task", "ppo")].model_validate(document)
-    if not (job.reward and job.reward.model):
-        torch.set_num_threads(1)  # the learners need the cores
     ray.init(logging_level="warning")
     try:
-        if isinstance(job, EvalJob):
-            evaluation.evaluate(job, folder)
-        else:
-            loop.train(job, folder, os.environ.get(protocol.START, protocol.FRESH))
-    except loop.Stopped:
-        return protocol.EXIT_STOPPED
+        return _run(job, folder)
     except Error as error:
         return _fail(folder, str(error), protocol.EXIT_FATAL)
     except (ActorLost, ConnectionError, ray.exceptions.RayError) as error:
@@ -45,6 +40,32 @@ def main() -> int:
         return _fail(folder, message, protocol.EXIT_FATAL)
     finally:
         ray.shutdown()
+
+
+def _run(job: PpoJob, folder: Path) -> int:
+    """Imports are most of a start, so the learners' run beside the driver's own."""
+
+    def check_stop() -> None:
+        if (folder / protocol.STOP).exists():
+            sys.exit(protocol.EXIT_STOPPED)
+
+    slots = Slots(job, check_stop)
+    if not isinstance(job, EvalJob):
+        slots.prestart("learner", slots.learners, LEARNER_MODULES)
+        slots.prestart("critic", slots.critics, LEARNER_MODULES)
+    with importing():
+        import torch
+
+        from clusterctl.trainer import evaluation, loop
+    if not (job.reward and job.reward.model):
+        torch.set_num_threads(1)  # the learners need the cores
+    try:
+        if isinstance(job, EvalJob):
+            evaluation.evaluate(job, folder, lambda *_: slots)
+        else:
+            loop.train(job, folder, os.environ.get(protocol.START, protocol.FRESH), lambda *_: slots)
+    except loop.Stopped:
+        return protocol.EXIT_STOPPED
     return 0
 
 

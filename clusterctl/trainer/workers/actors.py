@@ -1,26 +1,33 @@
-"""Reserves a Ray placement group, starts plain classes as actors in it, and calls them with a deadline."""
+"""Reserves a Ray placement group, starts plain classes as actors in it, and calls them with a deadline.
 
-import os
+It imports no torch, so that the driver can start the learners before it imports that itself.
+"""
+
+from __future__ import annotations
+
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Concatenate, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from clusterctl.config.ppo import Placement, PpoJob
 from clusterctl.errors import Error
-from clusterctl.node import net
 from clusterctl.runfolder.records import note
-from clusterctl.trainer.sampling import Actor, Method, P, R
-from clusterctl.trainer.sampling.plain import EngineFailed
 from clusterctl.trainer.workers import gpu_shares
+from clusterctl.trainer.workers.process import Member, WorkerProcess
 from clusterctl.trainer.workers.slot import Slot, locate
 
+if TYPE_CHECKING:
+    from clusterctl.trainer.sampling import Method, P
+
+Actor = TypeVar("Actor")
 Item = TypeVar("Item")
+R = TypeVar("R")
 Pending = Callable[[], list[R]]  # waits for a call, and returns each member's result
 PATIENCE = 15  # seconds before a wait is announced
 
@@ -133,6 +140,8 @@ class ActorGroup(Generic[Actor]):
 
 
 def _explain(error: ray.exceptions.RayTaskError, who: str) -> Exception:
+    from clusterctl.trainer.sampling.plain import EngineFailed
+
     cause = error.cause
     if isinstance(cause, Error):
         return Error(f"{who}: {cause}")
@@ -156,6 +165,7 @@ class Slots:
     def __init__(self, job: PpoJob, check_stop: Callable[[], None]) -> None:
         self.job = job
         self.actors: list[Any] = []
+        self.early: dict[str, list[Any]] = {}  # the processes of `prestart`, by their role
         layout = job.placement
         bundles = layout.bundles()
         self.group = ray.util.placement_group(bundles, "PACK" if layout.device == "cuda" else "SPREAD")
@@ -187,21 +197,33 @@ class Slots:
     def _in(self, bundle: int) -> dict[str, Any]:
         return {"scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, bundle)}
 
+    def prestart(self, name: str, slots: list[Slot], modules: list[str]) -> None:
+        """Starts a role's processes, which import these modules until `start` gives them their class."""
+        self.early[name] = [self._process(name, slot) for slot in slots]
+        for actor in self.early[name]:
+            actor.import_modules.remote(modules)  # a failure shows again when the class is built
+
     def start(self, name: str, kind: type[Actor], slots: list[Slot]) -> ActorGroup[Actor]:
         """Starts an actor of `kind` in each slot. Its constructor runs in `ActorGroup.construct`."""
-        members = []
+        actors = self.early.pop(name, None) or [self._process(name, slot) for slot in slots]
         for rank, slot in enumerate(slots):
             note(f"{name} {rank} is on {slot}")
-            # The placement group holds the resources. Ray's own assignment cannot share GPUs between actors.
-            variables = {
-                "OMP_NUM_THREADS": slot.threads,
-                "CUDA_VISIBLE_DEVICES": ",".join(slot.gpus),
-                "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-            }
-            options = {"num_cpus": 0, "runtime_env": {"env_vars": variables}, **self._in(slot.bundle)}
-            members.append(ray.remote(_deferred(kind)).options(**options).remote())
-        self.actors += members
-        return ActorGroup(name, members, slots, self.job.train.timeout)
+        return ActorGroup(name, [Member(actor, kind) for actor in actors], slots, self.job.train.timeout)
+
+    def _process(self, name: str, slot: Slot) -> Any:
+        # The placement group holds the resources. Ray's own assignment cannot share GPUs between actors.
+        variables = {
+            "OMP_NUM_THREADS": slot.threads,
+            "CUDA_VISIBLE_DEVICES": ",".join(slot.gpus),
+            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+            "DS_ACCELERATOR": self.job.placement.device or "cpu",
+        }
+        options = {"num_cpus": 0, "runtime_env": {"env_vars": variables}, **self._in(slot.bundle)}
+        named = type(
+            name.title().replace(" ", ""), (WorkerProcess,), {}
+        )  # names its lines in the log
+        self.actors.append(ray.remote(named).options(**options).remote())
+        return self.actors[-1]
 
     def clear(self) -> None:
         """Ends the actors, and keeps the slots for others."""
@@ -237,23 +259,3 @@ def _assign_cpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
     """Assigns the roles in the order of the bundles, which Ray has spread over the nodes."""
     training = bundles if layout.mode == "shared" else bundles[layout.engines :]
     return training[: layout.learners], training[layout.learners :], bundles[: layout.engines]
-
-
-def _deferred(kind: type) -> type:
-    """Returns a subclass that is built by a call, since Ray turns a constructor's error into plain text."""
-
-    def construct(self: Any, args: tuple[Any, ...]) -> None:
-        _use_the_nodes_address()
-        kind.__init__(self, *args)  # type: ignore[misc]
-
-    return type(kind.__name__, (kind,), {"__init__": lambda self: None, "construct": construct})
-
-
-def _use_the_nodes_address() -> None:
-    """Binds Gloo, NCCL and vLLM to Ray's address. On a cluster we did not start, they use the hostname."""
-    ip = ray.util.get_node_ip_address()
-    os.environ.setdefault("VLLM_HOST_IP", ip)
-    for interface in net.interfaces():
-        if interface["ip"] == ip:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface["name"])
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface['name']}")
