@@ -36,7 +36,7 @@ def parse() -> argparse.Namespace:
     for case in CASES:
         add(f"--{case}-model", type=Path, metavar="DIR", help=f"in place of the hub's model in {case}.toml")
     add("--gpus", nargs="+", type=int, metavar="INDEX", help="default: the largest kind of card")
-    add("--steps", type=int, default=3, help="to measure in each run, as time allows (%(default)s)")
+    add("--steps", type=int, default=4, help="to measure in each run, as time allows (%(default)s)")
     add("--minutes", type=float, help=f"for all runs ({MINUTES}; on the CPU {CPU_MINUTES})")
     for name, whom in (("set", "both trainers"), ("set-ours", "the built-in trainer"), ("set-verl", "verl")):
         add(f"--{name}", action="append", default=[], metavar="KEY=VALUE", help=f"a setting for {whom}")
@@ -73,7 +73,7 @@ def work_of(case: str, options: argparse.Namespace, bench: Bench) -> Work:
     except ValueError as error:
         raise BadInput(f"{model}/config.json is not a decoder's: {error}; name another model") from None
     lag, data = max(options.lags), bench.folder / f"{case}.jsonl"
-    steps = results.warm_up(lag) + options.steps + lag + 1
+    steps = options.steps + 3 * results.cycle(lag)
     settings = [f"model.path=node:{model}", f"data.train=node:{data}", f"train.steps={steps}"]
     found = Work(case, shape, [*settings, *work.suited(case, shape, bench.cards), *options.set])
     data.write_text(work.prompts(found.job.rollout.prompts * (steps + lag)))

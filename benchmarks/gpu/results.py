@@ -20,8 +20,8 @@ COLUMNS = ("first", "steps", "length", *PHASES, "other", "step", "peak GiB", "to
 HEADING = f"{'':<22}" + "".join(f"{name:>9}" for name in COLUMNS)
 
 
-def warm_up(lag: int) -> int:
-    """The steps that do not count. Step 1 compiles, and with a lag it samples ahead for the next ones."""
+def cycle(lag: int) -> int:
+    """One step may do the sampling of so many, so only whole cycles are measured. The first warms up."""
     return 1 + lag
 
 

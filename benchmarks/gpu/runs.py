@@ -15,7 +15,7 @@ import tomlkit
 
 from benchmarks.gpu import verl_tuning
 from benchmarks.gpu.machine import Cards, memory_used
-from benchmarks.gpu.results import OURS, VERL, Result, Run, warm_up
+from benchmarks.gpu.results import OURS, VERL, Result, Run, cycle
 from benchmarks.gpu.work import Work
 from clusterctl.node import run_state
 from clusterctl.runfolder import protocol
@@ -33,7 +33,7 @@ CPU_VLLM = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"
 @dataclass(frozen=True)
 class Limits:
     steps: int  # to measure, as far as the run's share of the time allows
-    share: float  # when that ends, by time.monotonic(); a run goes on until it has measured one step
+    share: float  # when that ends, by time.monotonic(); a run goes on until it has measured one cycle
     deadline: float  # when the whole benchmark ends
 
 
@@ -99,21 +99,23 @@ class Bench:
         with self.cluster(run.trainer, limits.deadline - time.monotonic()) as cluster:
             readings, began, first = [memory_used(self.cards)], time.monotonic(), 0.0
             folder = self.folder / "runs" / cluster.call("submit", "--no-wait", work.file, *flags)["id"]
-            for steps in follow(folder, warm_up(run.lag), limits):
+            for steps in follow(folder, cycle(run.lag), limits):
                 readings.append(memory_used(self.cards))
                 first = first or (time.monotonic() - began if steps else 0.0)
-        return Result(steps[warm_up(run.lag) :], work.job.rollout.sequences, first, gpu_memory.peak(readings))
+        return Result(steps[cycle(run.lag) :], work.job.rollout.sequences, first, gpu_memory.peak(readings))
 
 
-def follow(folder: Path, uncounted: int, limits: Limits) -> Iterator[list[Metrics]]:
-    """Yields the run's steps so far, a few times a second, until there are enough."""
+def follow(folder: Path, length: int, limits: Limits) -> Iterator[list[Metrics]]:
+    """Yields the run's steps so far, a few times a second, and last its whole cycles of that `length`."""
     while True:
         state = json.loads(_text(folder / run_state.COPY) or "{}")
         steps = [json.loads(line) for line in _text(folder / protocol.METRICS).split("\n")[:-1]]
-        yield steps[: uncounted + limits.steps]
-        counted, now = len(steps) - uncounted, time.monotonic()
-        if counted >= limits.steps or (counted > 0 and now + steps[-1]["time/step"] > limits.share):
+        whole, now = steps[: len(steps) // length * length], time.monotonic()
+        another = sum(step["time/step"] for step in whole[-length:]) if whole == steps else 0
+        if len(whole) > length and (len(whole) - length >= limits.steps or now + another > limits.share):
+            yield whole
             return
+        yield steps
         if state.get("status") in run_state.ENDED:
             raise Failed(f"{state['message'] or 'it ended early'}; see {folder / protocol.LOG}")
         if now > limits.deadline:

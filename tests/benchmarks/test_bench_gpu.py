@@ -94,9 +94,10 @@ def test_a_run_is_followed_until_it_has_its_steps_or_has_used_its_time(tmp_path)
         now = time.monotonic()
         return len([*runs.follow(tmp_path, 2, runs.Limits(3, now + share, now + deadline))][-1])
 
-    assert followed(9, share=99, deadline=99) == 5
-    assert followed(3, share=20, deadline=99) == 3  # one more step would overrun its share
-    with pytest.raises(Failed, match="the time ran out after 2 steps"):
-        followed(2, share=-1, deadline=0.1)
+    assert followed(7, share=99, deadline=99) == 6  # whole cycles of 2
+    assert followed(5, share=-1, deadline=99) == 4
+    assert followed(4, share=50, deadline=99) == 4  # one more cycle would overrun its share
+    with pytest.raises(Failed, match="the time ran out after 3 steps"):
+        followed(3, share=-1, deadline=0.1)
     with pytest.raises(Failed, match=r"no memory; see .*log.txt"):
-        followed(4, share=99, deadline=99, status="FAILED")
+        followed(3, share=99, deadline=99, status="FAILED")
