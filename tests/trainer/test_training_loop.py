@@ -122,7 +122,7 @@ def test_skipped_passes_and_micro_batches_change_no_result(settings, tmp_path, m
 )
 def test_penalties_and_bonuses_pull_their_way(settings, tmp_path, algorithm, metric, sign):
     for name, changes in (("free", {"kl_coef": 1e-6}), ("pulled", algorithm)):
-        train(resolve(settings, algorithm=changes, train={"steps": 12}), tmp_path / name)
+        train(resolve(settings, algorithm=changes, train={"steps": 16}), tmp_path / name)
     free, pulled = (fmean(column(tmp_path / name, metric)[-4:]) for name in ("free", "pulled"))
     assert (pulled / free) ** sign > 1.5
 
