@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PositiveInt
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from clusterctl.config.job import Job
 from clusterctl.config.ppo import Checkpoint, Data, Model, Placement, PpoJob, Reward, Train
@@ -34,8 +35,19 @@ Extra = Annotated[dict[str, Any], AfterValidator(_options)]
 
 class ExternalPpoJob(PpoJob):
     engine: Literal["openrlhf", "verl"]  # type: ignore[assignment]
-    reward: Reward | None = None  # type: ignore[assignment]  # None: the trainer's reward, on unconverted data
+    reward: Reward | None = None  # None: the trainer's reward, on unconverted data
+    agent: SkipJsonSchema[None] = Field(None, exclude=True)
     extra: Extra = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_agent(cls, document: Any) -> Any:
+        if isinstance(document, dict) and document.get("agent") is not None:
+            raise ValueError(
+                f'[agent] is only for the built-in trainer, and engine is "{document.get("engine")}"; '
+                'set engine = "builtin", or remove it'
+            )
+        return document
 
 
 class SftData(Data):

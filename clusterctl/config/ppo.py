@@ -1,9 +1,10 @@
 """A job for the built-in trainer. docs/trainer.md explains every key."""
 
 import re
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    ConfigDict,
     Field,
     JsonValue,
     NonNegativeFloat,
@@ -11,6 +12,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     StringConstraints,
+    create_model,
     model_validator,
 )
 
@@ -117,6 +119,32 @@ class Reward(Section):
         if self.url is not None and not self.url.startswith(("http://", "https://")):
             raise ValueError(
                 'reward.url must begin with http:// or https://, like "http://scorer:5000/score"'
+            )
+        return self
+
+
+_WITH_CLASS: Any = {"class": (Text, ...)}  # a keyword, which cannot be written as a field
+
+
+class Agent(create_model("Agent", __base__=Section, **_WITH_CLASS)):  # type: ignore[misc]
+    max_turns: PositiveInt = 8
+    max_tokens: PositiveInt = 4096  # of a whole episode, with its prompt
+    max_observation_tokens: Annotated[int, Field(ge=8)] = 512
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 60
+    retries: NonNegativeInt = 2  # new starts of an episode whose environment breaks
+    workers: PositiveInt = 1
+
+    @property
+    def source(self) -> str:
+        return getattr(self, "class")
+
+    @model_validator(mode="after")
+    def _check_class(self) -> Self:
+        file, _, name = self.source.rpartition(":")
+        if not file.endswith(".py") or not name.isidentifier():
+            raise ValueError(
+                f"agent.class is {self.source!r}, but must name a file and a class in it; "
+                'write it like "game.py:Game"'
             )
         return self
 
@@ -270,12 +298,19 @@ class Checkpoint(Section):
     order: Literal["max", "min"] = "max"
 
 
+def _reward_is_optional(schema: dict[str, Any]) -> None:
+    schema["required"] = [key for key in schema["required"] if key != "reward"]
+
+
 class PpoJob(Job):
+    model_config = ConfigDict(json_schema_extra=_reward_is_optional)
+
     engine: Literal["builtin"] = "builtin"
     task: Literal["ppo"] = "ppo"
     model: Model
     data: Data
-    reward: Reward
+    reward: Reward | None  # only an agent may do without
+    agent: Agent | None = None
     algorithm: Algorithm = Field(default_factory=Algorithm)
     rollout: Rollout = Field(default_factory=Rollout)
     train: Train = Field(default_factory=Train)
@@ -290,7 +325,14 @@ class PpoJob(Job):
     @property
     def length(self) -> int:
         """The length of the longest sequence, in tokens."""
+        if self.agent:
+            return self.agent.max_tokens
         return self.data.max_prompt_tokens + self.rollout.max_new_tokens
+
+    @property
+    def most_sampled(self) -> int:
+        """How many tokens may be sampled for one sequence."""
+        return min(self.rollout.max_new_tokens * (self.agent.max_turns if self.agent else 1), self.length)
 
     @property
     def has_critic(self) -> bool:
@@ -301,8 +343,18 @@ class PpoJob(Job):
         """The metric that ranks checkpoints."""
         return self.checkpoint.score or ("eval/reward" if self.data.eval else "reward/mean")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_reward(cls, document: Any) -> Any:
+        return {"reward": None} | document if isinstance(document, dict) and "agent" in document else document
+
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
+        if self.agent and self.algorithm.overlong_tokens:
+            raise ValueError(
+                f"algorithm.overlong_tokens is {self.algorithm.overlong_tokens}, but it measures a single "
+                "response, and [agent] has several; remove it, and subtract a cost in get_reward"
+            )
         advantage = self.algorithm.advantage
         if advantage in GROUPED and self.rollout.samples < 2:
             raise ValueError(

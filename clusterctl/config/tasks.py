@@ -58,7 +58,8 @@ class BuiltinSftJob(PpoJob):
     data: ChatData
     checkpoint: SftCheckpoint = Field(default_factory=SftCheckpoint)
     # These are no keys. They describe a policy alone, which takes one batch of examples a step.
-    reward: SkipJsonSchema[None] = Field(None, exclude=True)  # type: ignore[assignment]
+    reward: SkipJsonSchema[None] = Field(None, exclude=True)
+    agent: SkipJsonSchema[None] = Field(None, exclude=True)
     algorithm: SkipJsonSchema[Algorithm] = Field(
         default_factory=lambda: Algorithm(advantage="reinforce++", kl_coef=0), exclude=True
     )

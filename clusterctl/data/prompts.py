@@ -28,6 +28,7 @@ class Prompt:
     rendered: str = field(default="", compare=False)  # the text of `tokens`
     messages: Messages | None = field(default=None, compare=False)  # if the data has a chat
     row: dict[str, Any] = field(default_factory=dict, compare=False)
+    filled: str = field(default="", compare=False)  # with the text template, and without the chat template
 
 
 def load_training_prompts(data: Data, tokenizer: Any, needs_answer: bool) -> list[Prompt]:
@@ -133,9 +134,8 @@ def _prompt(
     text, messages, answer = found
     filled = templates.fill(data, text, row, columns)
     rendered, tokens = templates.render(data, filled, messages, row, tokenizer)
-    return Prompt(
-        text if templates.needs_prompt_column(data) else filled, tokens, answer, rendered, messages, row
-    )
+    text = text if templates.needs_prompt_column(data) else filled
+    return Prompt(text, tokens, answer, rendered, messages, row, filled)
 
 
 def _text(row: dict[str, Any], data: Data) -> tuple[str, Messages | None]:

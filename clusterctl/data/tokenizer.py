@@ -28,10 +28,11 @@ class LightTokenizer:
     chat_template: Any = _ANY_CHAT  # text, or texts by name
     special_tokens: dict[str, str] = field(default_factory=dict)
     vocabulary: tokenizers.Tokenizer | None = None  # without it, tokens are not counted
+    stop_tokens: list[int] = field(default_factory=list)
 
     @classmethod
     def of(cls, files: ModelReader) -> Self:
-        files.config()  # a folder that holds no model must not pass for a model with no template
+        config = files.config()  # a folder that holds no model must not pass for a model with no template
         settings = files.document("special_tokens_map.json", "{}") | files.document(
             "tokenizer_config.json", "{}"
         )
@@ -45,7 +46,16 @@ class LightTokenizer:
             vocabulary = tokenizers.Tokenizer.from_buffer(files.read("tokenizer.json") or b"")
             vocabulary.no_truncation()
             vocabulary.no_padding()
-        return cls(template, {key: text for key, text in tokens.items() if isinstance(text, str)}, vocabulary)
+        tokens = {key: text for key, text in tokens.items() if isinstance(text, str)}
+        tables = [config.get("text_config") or config]
+        with contextlib.suppress(Unknown):
+            tables.append(files.document("generation_config.json", "{}"))
+        ends = [table.get("eos_token_id") for table in tables]
+        ends.append(vocabulary.token_to_id(tokens.get("eos_token", "")) if vocabulary else None)
+        ids = {
+            one for end in ends for one in (end if isinstance(end, list) else [end]) if isinstance(one, int)
+        }
+        return cls(template, tokens, vocabulary, sorted(ids))
 
     @property
     def bos_token(self) -> str | None:

@@ -49,7 +49,7 @@ def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
     return Launch(job, command, layout.bundles(), _describe(job, nodes, wanted), demand)
 
 
-def reward_of(job: PpoJob, nodes: list[Capacity]) -> Reward:
+def reward_of(job: PpoJob, nodes: list[Capacity]) -> Reward | None:
     """The rule `math` gets the head's cores, which idle while the driver waits for its scores."""
     if not job.reward or not job.reward.rule or "workers" in job.reward.model_fields_set:
         return job.reward

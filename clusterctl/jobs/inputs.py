@@ -77,10 +77,15 @@ def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
         context = FunctionContext(columns, data.prompt, data.answer) if len(whole) == len(scans) else None
         if (path := local(source, folder)) and (problem := reward_source.problem(path, name, context)):
             found.append(f"the reward function {reward.function} {problem}")
+    if isinstance(job, PpoJob) and job.agent:
+        source, _, name = job.agent.source.rpartition(":")
+        if (path := local(source, folder)) and (problem := reward_source.class_problem(path, name)):
+            found.append(f"the environment {job.agent.source} {problem}")
     if isinstance(job, ExternalPpoJob) and not reward:
         found.append(_check_extra_reward(job, folder))
     warnings = [f"{s}: {text}" for s, scan in whole.items() for text in templates.warnings(data, scan.filled)]
-    warnings += _duplicates([whole[source] for source in data.sources if source in whole])
+    if not getattr(job, "agent", None):  # its `reset` may make each row's task
+        warnings += _duplicates([whole[source] for source in data.sources if source in whole])
     return [problem for problem in found if problem], warnings
 
 

@@ -20,7 +20,7 @@ BULK_BYTES = 30 << 20  # an input above this goes over SSH, where there is any
 NEVER = [".git", ".venv", "venv", "__pycache__"]
 FILE_ENDINGS = {".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".gz", ".xlsx", ".py"}
 SOURCE_KEYS = [("model", "path"), ("data", "train"), ("data", "eval")]
-SOURCE_KEYS += [("reward", "model"), ("reward", "function")]
+SOURCE_KEYS += [("reward", "model"), ("reward", "function"), ("agent", "class")]
 
 
 @dataclass
@@ -56,7 +56,7 @@ def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> JobFiles:
             }
             setattr(section, key, named)
         elif text:
-            place, _, function = text.rpartition(":") if key == "function" else (text, "", "")
+            place, _, function = text.rpartition(":") if key in ("function", "class") else (text, "", "")
             spelt = _source(f"{table}.{key}", place, folder, gathered)
             setattr(section, key, f"{spelt}:{function}" if function else spelt)
     gathered.files |= our_code()
@@ -94,7 +94,7 @@ def _source(key: str, text: str, folder: Path, gathered: JobFiles) -> str:
     if path.is_dir():
         found = {f"{target}/{file.relative_to(path).as_posix()}": file for file in _walk(path, None)}
     else:
-        beside = _beside(path, gathered) if path.suffix == ".py" else [path] * path.is_file()
+        beside = _beside(key, path, gathered) if path.suffix == ".py" else [path] * path.is_file()
         found = {f"inputs/{key}/{file.relative_to(path.parent).as_posix()}": file for file in beside}
     if not found:
         raise BadInput(f'{key} is "{text}", but {path.absolute()} holds no file; check the path')
@@ -111,7 +111,7 @@ def _source(key: str, text: str, folder: Path, gathered: JobFiles) -> str:
     return sources.SHIPPED + target
 
 
-def _beside(reward: Path, gathered: JobFiles) -> list[Path]:
+def _beside(key: str, reward: Path, gathered: JobFiles) -> list[Path]:
     shipped = [file for name, file in gathered.files.items() if name.startswith("inputs/")]
     for bulk in gathered.bulk.values():
         shipped += [bulk] if isinstance(bulk, Path) else bulk.values()
@@ -132,7 +132,7 @@ def _beside(reward: Path, gathered: JobFiles) -> list[Path]:
         lambda path: path.name in NEVER or is_ignored(path),
     )
     if left_out:
-        gathered.notes.append(f"reward.function: too large to go with it unnamed: {', '.join(left_out[:8])}")
+        gathered.notes.append(f"{key}: too large to go with it unnamed: {', '.join(left_out[:8])}")
     return files
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.rewards.arguments import InvalidFunction, NoSuchColumn, bind
-from clusterctl.rewards.base import TOO_DEEP, FunctionContext
+from clusterctl.rewards.base import FunctionContext
+from clusterctl.user_code import TOO_DEEP
 
 
 def problem(path: Path, name: str, context: FunctionContext | None) -> str | None:
@@ -16,6 +17,15 @@ def problem(path: Path, name: str, context: FunctionContext | None) -> str | Non
             bind(_signature(function.args), context or FunctionContext(["answer"]))
     except InvalidFunction as error:
         return None if isinstance(error, NoSuchColumn) and context is None else str(error)
+    return None
+
+
+def class_problem(path: Path, name: str) -> str | None:
+    """Check that an agent's file is Python, and defines the name."""
+    try:
+        _definition(path, name, "classes")
+    except InvalidFunction as error:
+        return str(error)
     return None
 
 
@@ -36,7 +46,9 @@ def own_problem(path: Path, name: str, wanted: tuple[str, ...], by_name: bool) -
     return None
 
 
-def _definition(path: Path, name: str) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+def _definition(
+    path: Path, name: str, kinds: str = "functions"
+) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
     """Returns None if only running the file would show what `name` is."""
     try:
         tree = ast.parse(path.read_bytes(), path.name)
@@ -52,7 +64,9 @@ def _definition(path: Path, name: str) -> ast.FunctionDef | ast.AsyncFunctionDef
     if any(_binds(node) in (name, "*") for node in others) or (function and function.decorator_list):
         return None
     if function is None:
-        raise InvalidFunction(f"does not exist; the file's functions are: {', '.join(functions) or 'none'}")
+        classes = [node.name for node in tree.body if isinstance(node, ast.ClassDef)]
+        defined = classes if kinds == "classes" else functions
+        raise InvalidFunction(f"does not exist; the file's {kinds} are: {', '.join(defined) or 'none'}")
     return function
 
 

@@ -8,12 +8,9 @@ from typing import Any
 
 from clusterctl.data.cells import structure
 from clusterctl.rewards.base import Completion, FunctionContext
+from clusterctl.user_code import InvalidFunction
 
 Getter = Callable[[Completion], Any]
-
-
-class InvalidFunction(Exception):
-    """The function is missing, or has the wrong signature or result."""
 
 
 class NoSuchColumn(InvalidFunction):
@@ -43,7 +40,7 @@ def _message_text(text: str, role: str, whole: str | None = None) -> MessageText
 
 def _trl_completion(one: Completion) -> Any:
     chat = [{"role": "assistant", "content": one.response}]
-    return chat if one.messages else _message_text(one.response, "assistant")
+    return one.turns or chat if one.messages else _message_text(one.response, "assistant")
 
 
 def _label(one: Completion) -> Any:
@@ -94,7 +91,8 @@ OPENRLHF = Convention(
     in_lists=True,
 )
 TRL = Convention(
-    {"completions": _trl_completion, "completion_ids": lambda one: one.tokens, "responses": _response},
+    {"completions": _trl_completion, "completion_ids": lambda one: one.tokens, "responses": _response}
+    | {"environments": lambda one: SimpleNamespace(**one.environment)},
     {"prompts": lambda one: one.messages or _message_text(one.prompt, "user")},
     in_lists=True,
     batched=True,

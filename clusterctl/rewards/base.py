@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 Texts = Sequence[str]
 Answers = Sequence[str | None]  # None where a row has no answer
 LARGEST = 3.4e38  # beyond it a reward is infinite as a 32-bit float
-TOO_DEEP = "is nested too deeply for Python; split its longest expression"
 
 
 class Scorer(Protocol):
@@ -44,6 +43,9 @@ class Completion:
     raw_response: str = ""  # with special tokens
     tokens: list[int] = field(default_factory=list)  # the response's
     progress: dict[str, int] | None = None  # TRL's `global_step` and `max_steps`
+    turns: list[dict[str, Any]] = field(default_factory=list)  # an agent's messages, after the prompt
+    environment: dict[str, Any] = field(default_factory=dict)  # the public attributes of its environment
+    ending: str = ""  # why its episode ended
 
     @property
     def sample(self) -> Sample:
@@ -85,7 +87,19 @@ def summary(grades: Sequence[Grade], counts_errors: bool) -> dict[str, float]:
 def sample_record(completion: Completion, grade: Grade) -> dict[str, Any]:
     """Return a line of samples.jsonl, without its step and split. An error's text may hold a secret."""
     record = completion.sample._asdict() | {"reward": grade.total, "parts": grade.parts}
+    if completion.turns:
+        whole = [*(completion.messages or []), *completion.turns]
+        record |= {
+            "response": transcript(completion.turns),
+            "conversation": whole,
+            "ending": completion.ending,
+        }
     return record | ({"error": True} if grade.error else {})
+
+
+def transcript(messages: list[dict[str, Any]]) -> str:
+    """A message begins a line with its role. Its other lines are indented, so none can pass for a message."""
+    return "\n".join(f"[{one['role']}] " + "\n  ".join(one["content"].splitlines()) for one in messages)
 
 
 def samples(prompts: Texts, responses: Texts, answers: Answers) -> list[Sample]:

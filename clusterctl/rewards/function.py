@@ -2,11 +2,8 @@
 
 import contextlib
 import itertools
-import os
 import re
-import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,8 +17,8 @@ from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import maths, results
 from clusterctl.rewards.base import Answers, Completion, FunctionContext, Grade, Sample, Texts, samples
 from clusterctl.runfolder.records import warn
+from clusterctl.user_code import LOAD_SECONDS, describe_exit, start_worker
 
-LOAD_SECONDS = 600  # the file may import torch and load a model
 GRACE_SECONDS = 10  # a worker keeps its own deadline; this is for one that is frozen
 RULE_SHARE = 16  # responses for which the rule math starts another worker
 
@@ -38,15 +35,7 @@ class RewardProcess:
         self.stack = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self.pipe, worker_end = Pipe()
         descriptors = (worker_end.fileno(), self.stack.fileno())
-        self.process = subprocess.Popen(
-            [sys.executable, "-uPm", "clusterctl.rewards.worker", file, name, *map(str, descriptors)],
-            stdin=subprocess.DEVNULL,
-            pass_fds=descriptors,
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
-            },
-        )
+        self.process = start_worker("clusterctl.rewards.worker", file, name, *descriptors)
         worker_end.close()
         self.ask(None, LOAD_SECONDS)
 
@@ -101,10 +90,8 @@ class RewardProcess:
         if status is None or stack.startswith("Timeout"):
             problem = f"did not return within {self.seconds:g} s; fix it, or raise reward.timeout"
             problem = problem if self.sample else f"did not load within {self.seconds:g} s"
-        elif status < 0:
-            problem = f"crashed: {signal.strsignal(-status)}"
         else:
-            problem = f"ended its process with status {status}"
+            problem = describe_exit(status)
         frames = re.findall(r'File "(.+)", line (\d+)', stack)  # innermost first
         own = [
             (Path(file).name, line) for file, line in frames if Path(file).is_relative_to(self.file.parent)

@@ -7,7 +7,7 @@ TrialResult. `try` runs it on the laptop, and the runner on the head, each in th
 import io
 import json
 import sys
-from contextlib import closing, redirect_stdout
+from contextlib import ExitStack, closing, redirect_stdout
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NotRequired, TypedDict
@@ -15,12 +15,13 @@ from typing import Any, NotRequired, TypedDict
 from clusterctl.config.external import SftData
 from clusterctl.config.ppo import Data, Reward
 from clusterctl.config.sources import local_path
-from clusterctl.config.tasks import ChatData, EvalData
+from clusterctl.config.tasks import TASKS, ChatData, EvalData
 from clusterctl.data.model_files import ModelReader, Unknown
 from clusterctl.data.prompts import Prompt, load_prompts
 from clusterctl.data.tokenizer import LightTokenizer
 from clusterctl.errors import Error
 from clusterctl.rewards import completion_of, context_of, grade, load_scorer
+from clusterctl.rewards.agent_trial import try_episodes
 from clusterctl.rewards.base import Grade, Scorer, brief
 from clusterctl.runfolder.records import warn
 
@@ -42,6 +43,8 @@ class TrialRow(TypedDict):
     response: str
     reward: float | None  # None where the reward cannot be tried
     parts: dict[str, float]
+    rendering: NotRequired[str]  # an agent's: the prompt, and then stand-ins for a call and a reply
+    replies: NotRequired[list[dict[str, Any]]]  # its environment's messages, to `response`
 
 
 class TrialResult(TypedDict):
@@ -63,14 +66,21 @@ def trial(request: TrialRequest) -> list[TrialRow]:
     answers = [_own_answer(one.ground_truth, one.answer_cell, one.answer) for one in completions]
     responses = [answer or NO_ANSWER for answer in answers] if response is None else [response] * len(prompts)
     grades: list[Grade | None] = [None] * len(prompts)
-    if reward and reward.model is None and prompts:
-        context = context_of(data, [prompt for some in loaded for prompt in some], job.get("working_dir"))
-        with closing(load_scorer(reward, gpu=False, context=context)) as scorer:
+    episodes: list[Any] = []
+    with ExitStack() as stack:
+        scorer = None
+        if reward and reward.model is None and prompts:
+            context = context_of(data, [prompt for some in loaded for prompt in some], job.get("working_dir"))
+            scorer = stack.enter_context(closing(load_scorer(reward, gpu=False, context=context)))
+        if job.get("agent"):
+            whole = TASKS[job["task"]].model_validate(job)
+            episodes = [*try_episodes(whole, tokenizer, scorer, prompts, responses)]
+        elif scorer:
             payer = Payer(scorer, data, tokenizer)
             grades = [*payer.pay(prompts, responses)]
             if response is None:
                 payer.compare([(p, answer) for p, answer in zip(prompts, answers, strict=True) if answer])
-    return [
+    rows = [
         TrialRow(
             prompt=prompt.rendered,
             tokens=len(prompt.tokens) or None,
@@ -81,6 +91,9 @@ def trial(request: TrialRequest) -> list[TrialRow]:
         )
         for prompt, answer, text, paid in zip(prompts, answers, responses, grades, strict=True)
     ]
+    for row, more in zip(rows, episodes, strict=False):
+        row.update(more)
+    return rows
 
 
 class Payer:

@@ -10,58 +10,23 @@ so it fires even while an extension holds the interpreter.
 import asyncio
 import contextlib
 import faulthandler
-import importlib.util
 import inspect
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from functools import partial
-from importlib.machinery import ModuleSpec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from clusterctl.rewards import results
 from clusterctl.rewards.arguments import InvalidFunction, bind, changes
-from clusterctl.rewards.base import TOO_DEEP, Completion, FunctionContext, Grade, Sample
+from clusterctl.rewards.base import Completion, FunctionContext, Grade, Sample
 from clusterctl.runfolder.records import warn
+from clusterctl.user_code import FileFinder, explain, load
 
 Function = Callable[..., Any]
-MODULE = "clusterctl_reward"
 BATCH = 64  # completions in one call of a batch function, or in flight with an async one
-
-
-class RewardFinder:
-    """Imports the reward's file as a package, so that it can import its neighbours with a dot or without."""
-
-    def __init__(self, file: Path) -> None:
-        self.file = file
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != MODULE:
-            return None
-        folders = [str(self.file.parent)]
-        return importlib.util.spec_from_file_location(name, self.file, submodule_search_locations=folders)
-
-
-def load(file: Path, name: str) -> Function:
-    shadows = file.stem.isidentifier() and importlib.util.find_spec(file.stem)  # as math_verify.py does
-    sys.path.insert(len(sys.path) if shadows else 0, str(file.parent))
-    spec = RewardFinder(file).find_spec(MODULE)
-    assert spec is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        code = compile(file.read_bytes(), file, "exec")
-    except (RecursionError, MemoryError):  # the second is how the parser reports its own limit
-        raise InvalidFunction(TOO_DEEP) from None
-    exec(code, vars(module))
-
-    function = getattr(module, name, None)
-    if not callable(function):
-        defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise InvalidFunction(f"does not exist; the file's functions are: {', '.join(defined) or 'none'}")
-    return function
 
 
 class Caller:
@@ -120,21 +85,6 @@ def call(function: Function, sample: Sample) -> float:
     return grade.total
 
 
-def explain(error: BaseException, folder: Path) -> str:
-    """Describe the error, with the lines of the user's own files that led to it."""
-    if isinstance(error, InvalidFunction):
-        return str(error)
-    frames = [(at.filename, at.lineno, at.line) for at in traceback.extract_tb(error.__traceback__)]
-    if isinstance(error, SyntaxError) and error.filename:
-        frames.append((error.filename, error.lineno, error.text))
-    trail = [
-        f"  at {Path(file).name}, line {number}: {(line or '').strip()}"
-        for file, number, line in frames
-        if Path(file).is_relative_to(folder)
-    ]
-    return "\n".join([f"raised {type(error).__name__}: {str(error)[:2000]}", *trail[-5:]])
-
-
 def serve(file: Path, name: str, requests: Connection, stack: int) -> None:
     faulthandler.enable(stack)
     while True:
@@ -160,4 +110,4 @@ if __name__ == "__main__":
     with contextlib.suppress(EOFError, ConnectionError):  # the trainer has gone
         serve(Path(sys.argv[1]), sys.argv[2], Connection(int(sys.argv[3])), int(sys.argv[4]))
 elif __name__ == "__mp_main__":  # a process that the reward spawned, which will unpickle its functions
-    sys.meta_path.append(RewardFinder(Path(sys.argv[1])))
+    sys.meta_path.append(FileFinder(Path(sys.argv[1])))

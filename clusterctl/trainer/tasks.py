@@ -1,14 +1,17 @@
 """What each task gives the loop: its objective, its sampling back end and its source of trajectories."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from clusterctl.config.tasks import BuiltinSftJob
 from clusterctl.rewards import Scorer, context_of, load_scorer
+from clusterctl.rewards.episodes import start_environments
 from clusterctl.runfolder import protocol
 from clusterctl.trainer.objectives import Objective
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.objectives.sft import Sft
+from clusterctl.trainer.rollout.agent import AgentSource, chat_of
 from clusterctl.trainer.rollout.examples import ExampleSource, build_examples
 from clusterctl.trainer.rollout.lagged import LaggedSource
 from clusterctl.trainer.rollout.prompt_set import PromptSet
@@ -30,29 +33,38 @@ def check_stop(folder: Path) -> None:
 
 
 class Reinforcement:
-    """Its constructor loads the reward, so that a fault in that shows before any GPU is taken."""
+    """Its constructor loads the reward and the agent, so a fault in them shows before any GPU is taken."""
 
     def __init__(self, folder: Path, prompts: PromptSet, backend: Backend) -> None:
         job = self.job = prompts.job
         self.folder, self.prompts, self.backend = folder, prompts, backend
         self.objective: Objective = Ppo(job)
-        self.on_gpus = job.reward.model is not None and job.placement.device == "cuda"
-        context = context_of(job.data, prompts.train + prompts.eval, job.working_dir)
-        self.scorer: Scorer | None = None if self.on_gpus else load_scorer(job.reward, False, context)
+        self.on_gpus = bool(job.reward and job.reward.model) and job.placement.device == "cuda"
+        self.scorer: Scorer | None = None
+        with ExitStack() as stack:
+            if job.agent:
+                self.environments = stack.enter_context(closing(start_environments(job)))
+                self.chat = chat_of(prompts, self.environments)
+            if job.reward and not self.on_gpus:
+                context = context_of(job.data, prompts.train + prompts.eval, job.working_dir)
+                self.scorer = load_scorer(job.reward, False, context)
+            self.opened = stack.pop_all()
 
     def start_scorer(self, slots: Slots) -> Callable[[], object]:
         """Starts a reward model on the GPUs, if the job has one. The returned function waits for it."""
-        if not self.on_gpus:
+        if not self.on_gpus or not self.job.reward:
             return lambda: None
         remote = self.scorer = RemoteScorer(self.job.reward, slots)
         return remote.loaded
 
     def source(self, samplers: Samplers) -> SynchronousSource:
-        assert self.scorer
+        if self.job.agent:
+            return AgentSource(self.folder, self.prompts, samplers, self.scorer, self.environments, self.chat)
         kind = LaggedSource if self.job.rollout.lag or self.job.rollout.refill else SynchronousSource
         return kind(self.folder, self.prompts, samplers, self.scorer)
 
     def close(self) -> None:
+        self.opened.close()
         if self.scorer:
             self.scorer.close()
 

@@ -26,6 +26,7 @@ HEADLINES = {
     "eval/reward": "Held-out reward",
     "kl": "KL",
     "response/length": "Response length",
+    "agent/turns": "Turns",
     "time/step": "Seconds per step",
     "speed/tokens": "Tokens a second",
     "idle/learners": "Learners idle",
@@ -36,7 +37,7 @@ SHARES = ("idle/learners", "idle/samplers", "reward/no_signal")  # shown in perc
 MAX_OTHER_CHARTS = 60
 MAX_FILES = 200
 MAX_DIFF_LINES = 300
-REWARD_FILES = "inputs/reward.function/"
+REWARD_FILES = ("inputs/reward.function/", "inputs/agent.class/")
 COLOURS = ["#2f7ed8", "#e8792b", "#2fa66a", "#d6455d", "#9368d1", "#1fa8b8", "#b8960c", "#d664b5"]
 Setting = tuple[str, list[str]]  # a key, and its value in each run
 

@@ -1,5 +1,6 @@
 """One frame of `watch`. It needs 80 columns, and says nothing by colour alone."""
 
+import re
 import time
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -146,7 +147,9 @@ def _run(progress: Progress, limits: LineLimits, width: int) -> list[RenderableT
         parts.append(_curves(metrics.curves, width, limits.curve))
     else:
         parts.append(_line(f"No metrics{' yet' if run.live else ''}", "dim"))
-    if progress.samples and limits.samples:
+    if progress.samples and limits.samples and "agent/turns" in metrics.curves:
+        parts += [""] * (limits.samples > 2) + _conversation(progress.samples[0], limits)
+    elif progress.samples and limits.samples:
         parts += [""] * (limits.samples > 2) + [_samples(progress.samples[: limits.samples], width)]
     return parts
 
@@ -193,6 +196,22 @@ def figure(value: float) -> str:
         return f"{value:.0f}"
     texts = (f"{value:.{digits}g}" for digits in (3, 2, 1))
     return next((text for text in texts if len(text) <= 6), f"{value:.0e}")
+
+
+def _conversation(sample: SampleRecord, limits: LineLimits) -> list[RenderableType]:
+    """An agent's episode: whole where there is room, and else a line for each of its last messages."""
+    reward = "" if sample.reward is None else f", reward {figure(sample.reward)}"
+    heading = _line(f"EPISODE (step {sample.step}{reward})", "dim")
+    messages = [f"[prompt] {sample.prompt}", *re.split(r"\n(?! )", sample.response)]
+    lines = [_line(text, "" if text.startswith("[assistant]") else "dim") for text in messages]
+    if limits is ROOMS[0]:
+        return [heading, *(Text(line.plain, line.style) for line in lines)]
+    shown = lines[-3 * limits.samples :]
+    return [
+        heading,
+        *[_line(f"{len(lines) - len(shown)} earlier messages", "dim")] * (shown != lines),
+        *shown,
+    ]
 
 
 def _samples(samples: list[SampleRecord], width: int) -> Table:

@@ -176,7 +176,7 @@ class Ppo:
             each = {"responses": torch.arange(len(batch)), "weights": tokens / len(rows) / batch.lengths}
             tables |= {name: column[:, None].expand(batch.mask.shape) for name, column in each.items()}
         elif self.algorithm.advantage == "dr_grpo":
-            divisor = len(rows) * self.job.rollout.max_new_tokens
+            divisor = len(rows) * self.job.most_sampled
         plan, packs = batch.lay_out(workers, role, rows, **tables)
         pending = workers.start_update(role, packs, divisor, rate)
 

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from clusterctl.data.prompts import Prompt
 from clusterctl.rewards import Scorer
 from clusterctl.rewards.base import Grade
 from clusterctl.runfolder.records import Metrics, timed
-from clusterctl.trainer.rollout.in_flight import InFlight, PartialResponse, PromptGroup
+from clusterctl.trainer.rollout.episodes import Episode, PromptGroup, Turn
+from clusterctl.trainer.rollout.in_flight import InFlight
 from clusterctl.trainer.rollout.prompt_set import PromptSet
-from clusterctl.trainer.rollout.source import SynchronousSource
+from clusterctl.trainer.rollout.source import Scored, SynchronousSource
 from clusterctl.trainer.rollout.trajectory import Trajectory
 from clusterctl.trainer.workers.samplers import Samplers
 
@@ -24,9 +26,10 @@ class LaggedSource(SynchronousSource):
     A group that has reached the bound is waited for. Dropping it would punish long responses.
     """
 
-    def __init__(self, folder: Path, prompts: PromptSet, workers: Samplers, scorer: Scorer) -> None:
+    def __init__(self, folder: Path, prompts: PromptSet, workers: Samplers, scorer: Scorer | None) -> None:
         super().__init__(folder, prompts, workers, scorer)
         self.pool: list[PromptGroup] = []  # begun and not yet trained on, the oldest first
+        self.chosen: list[PromptGroup] = []  # by the last `collect`
         self.in_flight = InFlight(workers, self._score_soon)
         self.unscored: deque[PromptGroup] = deque()
         self.scoring = futures.ThreadPoolExecutor(1, "scoring")
@@ -45,9 +48,9 @@ class LaggedSource(SynchronousSource):
                 self.in_flight.pause()
                 self.workers.sleep_engines()
 
-        self.pool = [group for group in self.pool if group not in chosen]
+        self.pool, self.chosen = [group for group in self.pool if group not in chosen], chosen
         self.position = self.position.after({group.position for group in chosen + dropped})
-        metrics["rollout/lag"] = step - 1 - min(r.versions[0] for group in chosen for r in group.responses)
+        metrics["rollout/lag"] = step - 1 - min(e.turns[0].versions[0] for g in chosen for e in g.episodes)
         metrics["rollout/rounds"] = self.in_flight.rounds - rounds
         if self.rollout.refill:
             metrics["rollout/dropped"] = len(dropped)
@@ -70,6 +73,13 @@ class LaggedSource(SynchronousSource):
     def close(self) -> None:
         self.in_flight.close()
         self.scoring.shutdown(cancel_futures=True)
+
+    def begin(self, prompt: Prompt, position: int, count: int) -> list[Episode]:
+        return [Episode([Turn(prompt.tokens, self.rollout.max_new_tokens)]) for _ in range(count)]
+
+    def score(self, groups: list[PromptGroup], version: int) -> list[Scored]:
+        prompts = [group.prompt for group in groups for _ in group.episodes]
+        return self.grade(version, prompts, [e.turns[0].response() for g in groups for e in g.episodes])
 
     def _choose(self, step: int, dropped: list[PromptGroup]) -> list[PromptGroup]:
         """Refills the pool. Returns the groups of this step, or none if it must wait for more."""
@@ -94,8 +104,9 @@ class LaggedSource(SynchronousSource):
         steps = min(self.rollout.lag, self.prompts.steps - step) + 1
         begun = {group.position for group in self.pool + dropped}
         for position in self.position.next(steps * self.rollout.prompts - len(self.pool), begun):
-            responses = [PartialResponse() for _ in range(self.rollout.samples)]
-            self.pool.append(PromptGroup(position, self.prompts.at(position), step - 1, responses))
+            prompt = self.prompts.at(position)
+            episodes = self.begin(prompt, position, self.rollout.samples)
+            self.pool.append(PromptGroup(position, prompt, step - 1, episodes))
             self.in_flight.add(self.pool[-1:])
 
     def _wait(self) -> None:
@@ -112,16 +123,14 @@ class LaggedSource(SynchronousSource):
     def _score(self) -> None:
         """Scores all groups that have ended since its last call together, so a slow reward gets batches."""
         groups = [self.unscored.popleft() for _ in range(len(self.unscored))]
-        prompts = [group.prompt for group in groups for _ in group.responses]
-        responses = [response.response() for group in groups for response in group.responses]
         try:
-            scores = iter(self.grade(self.in_flight.version, prompts, responses) if groups else [])
+            scores = iter(self.score(groups, self.in_flight.version) if groups else [])
         except Exception as error:  # the step that takes one of these groups raises it
             for group in groups:
                 group.scores.set_exception(error)
         else:
             for group in groups:
-                group.scores.set_result([next(scores) for _ in group.responses])
+                group.scores.set_result([next(scores) for _ in group.episodes])
 
 
 def _has_no_signal(group: PromptGroup) -> bool:
@@ -134,15 +143,7 @@ def _trajectories(groups: list[PromptGroup], record: Callable[[], None]) -> list
         return group.scores.result()[index][1]
 
     return [
-        Trajectory(
-            tokens=group.prompt.tokens + response.tokens,
-            places=list(range(len(group.prompt.tokens), len(group.prompt.tokens) + len(response.tokens))),
-            logprobs=response.logprobs,
-            versions=response.versions,
-            group=group.position,
-            finished=response.finished,
-            reward=functools.partial(reward, group, index),
-        )
+        episode.trajectory(group.position, functools.partial(reward, group, index))
         for group in groups
-        for index, response in enumerate(group.responses)
+        for index, episode in enumerate(group.episodes)
     ]

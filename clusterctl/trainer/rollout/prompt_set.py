@@ -28,6 +28,11 @@ def random(job: PpoJob, use: int, count: int) -> np.random.Generator:
     return np.random.default_rng([job.train.seed, use, count])
 
 
+def seed_of(job: PpoJob, use: int, *place: int) -> int:
+    """Returns a seed below 2**31."""
+    return int(np.random.SeedSequence([job.train.seed, use, *place]).generate_state(1)[0] >> 1)
+
+
 @functools.lru_cache(maxsize=2)
 def _order(seed: int, epoch: int, prompts: int) -> np.ndarray:
     return np.random.default_rng([seed, ORDER, epoch]).permutation(prompts)
@@ -46,7 +51,7 @@ class PromptSet:
             raise BadInput(f"model.path: transformers cannot load {job.model.path}: {error}") from None
         self.stop_strings = StopStrings(self.tokenizer, job.rollout.stop) if job.rollout.stop else None
 
-        needs_answer = isinstance(job, BuiltinSftJob) or job.reward.rule is not None
+        needs_answer = isinstance(job, BuiltinSftJob) or bool(job.reward and job.reward.rule)
         self.train = load_training_prompts(data, self.tokenizer, needs_answer)
         self.eval_sets = {
             name: load_prompts(data, source, self.tokenizer, data.eval_split, needs_answer)[
@@ -77,10 +82,13 @@ class PromptSet:
     def _check(self) -> None:
         longest, new = self.longest_prompt, self.job.rollout.max_new_tokens
         subject = f"the longest prompt ({longest} tokens) and rollout.max_new_tokens ({new}) make"
-        self.check_length(longest + new, subject, "rollout.max_new_tokens or data.max_prompt_tokens")
-        if switch := forward_pass.rope_switch(self.config.get_text_config(), longest + new):
+        length, keys = longest + new, "rollout.max_new_tokens or data.max_prompt_tokens"
+        if self.job.agent:
+            length, subject, keys = self.job.length, "an episode may have", "agent.max_tokens"
+        self.check_length(length, subject, keys)
+        if switch := forward_pass.rope_switch(self.config.get_text_config(), length):
             warn(
-                f"this model's RoPE changes beyond {switch} tokens, and sequences reach {longest + new}, so "
+                f"this model's RoPE changes beyond {switch} tokens, and sequences reach {length}, so "
                 "the sampler and the trainer will differ a little; watch rollout/gap, or keep them shorter"
             )
         if self.job.train.critic_warmup >= self.steps:

@@ -46,7 +46,7 @@ class RolloutSource(Protocol):
 class SynchronousSource:
     """Samples single-turn responses with the newest weights, and waits for all of them."""
 
-    def __init__(self, folder: Path, prompts: PromptSet, workers: Samplers, scorer: Scorer) -> None:
+    def __init__(self, folder: Path, prompts: PromptSet, workers: Samplers, scorer: Scorer | None) -> None:
         self.folder, self.prompts, self.workers, self.scorer = folder, prompts, workers, scorer
         self.rollout, self.data = prompts.job.rollout, prompts.job.data
         self.position = DataPosition()
@@ -113,6 +113,7 @@ class SynchronousSource:
             completion_of(prompt, self.prompts.text(one), self.data, self.raw(one), one.tokens, progress)
             for prompt, one in zip(prompts, responses, strict=True)
         ]
+        assert self.scorer
         try:
             return list(zip(completions, grade(self.scorer, completions), strict=True))
         except Error as error:
@@ -123,7 +124,8 @@ class SynchronousSource:
     ) -> list[Grade]:
         """Writes samples to samples.jsonl, and adds the reward's parts to `metrics`."""
         grades = [grade for _, grade in scores]
-        metrics |= summary(grades, counts_errors=self.prompts.job.reward.fallback is not None)
+        reward = self.prompts.job.reward
+        metrics |= summary(grades, counts_errors=bool(reward and reward.fallback is not None))
         if split == "train":
             scores = scores[:: max(1, len(scores) // records.TRAIN_SAMPLES)][: records.TRAIN_SAMPLES]
         place = {"step": step, "split": split} | (
@@ -135,7 +137,8 @@ class SynchronousSource:
 
     def raw(self, response: Response) -> str:
         """The response with its special tokens, which only a reward function can ask for."""
-        return self.prompts.tokenizer.decode(response.tokens) if self.prompts.job.reward.function else ""
+        reward = self.prompts.job.reward
+        return self.prompts.tokenizer.decode(response.tokens) if reward and reward.function else ""
 
 
 def single_turns(

@@ -51,13 +51,15 @@ class Request:
     prompt: list[int]
     seed: int  # below 2**31; the same weights, prompt and seed give the same response
     sampled: list[int] = field(default_factory=list)  # the response so far, which this request continues
+    limit: int | None = None  # of the response's tokens, where it is below `rollout.max_new_tokens`
+    temperature: float | None = None  # for `poll`, if not the job's; requests in progress must agree in it
 
 
 @dataclass(frozen=True)
 class Response:
     tokens: list[int]  # those after `Request.sampled`; the one that ends it is included
     logprobs: list[float]  # of each token, after the temperature; no top-k, top-p or penalty
-    finished: bool  # by a stop token or a string of `rollout.stop`, and not by `rollout.max_new_tokens`
+    finished: bool  # by a stop token or a string of `rollout.stop`, and not by its length
 
 
 @dataclass(frozen=True)

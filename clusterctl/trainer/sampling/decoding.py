@@ -49,8 +49,8 @@ class Decoder:
             if len(wanted) < GROWTH * running and (more := next(self.rounds, 0)):
                 done += more
             else:
-                self.batch = wanted
-                self.rounds = self._decode(wanted, self.rollout.temperature, math.ceil(len(wanted) / 2))
+                self.batch, temperature = wanted, wanted[0].temperature(self.rollout.temperature)
+                self.rounds = self._decode(wanted, temperature, math.ceil(len(wanted) / 2))
         ended = {key: self.queue.pop(key).response() for key, row in list(self.queue.items()) if row.ended}
         return PollResult(ended, done, time.perf_counter() - start)
 

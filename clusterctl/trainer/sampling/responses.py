@@ -11,12 +11,15 @@ class ResponseBuilder:
         self.request, self.stop_tokens, self.stop_strings = request, stop_tokens, stop_strings
         self.tokens = list(request.sampled)  # a stop string may have begun in these
         self.logprobs: list[float] = []
-        self.room = max_tokens - len(self.tokens)  # how many tokens it may still get
+        self.room = (request.limit or max_tokens) - len(self.tokens)  # how many tokens it may still get
         self.finished = self.ended = False
 
     @property
     def context(self) -> list[int]:
         return self.request.prompt + self.tokens
+
+    def temperature(self, default: float) -> float:
+        return default if self.request.temperature is None else self.request.temperature
 
     def add(self, token: int, logprob: float) -> None:
         """Tokens that come after its end are ignored."""

@@ -181,7 +181,7 @@ class VllmEngine(TransferReceiver):
         for key, request in requests.items():
             row = ResponseBuilder(request, longest, self.spec.stop_tokens, self.stop_strings)
             settings = SamplingParams(
-                temperature=temperature,
+                temperature=row.temperature(temperature),
                 seed=request.seed,
                 max_tokens=row.room,
                 stop_token_ids=self.spec.stop_tokens,

@@ -1,0 +1,167 @@
+"""The worker processes of an agent's class. Every request has a deadline, and gives a future."""
+
+import contextlib
+import itertools
+import subprocess
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from time import monotonic
+from typing import Any, NamedTuple
+
+from clusterctl import user_code
+from clusterctl.agents.schemas import Schema
+from clusterctl.config.ppo import Agent
+from clusterctl.config.sources import local_path
+from clusterctl.errors import BadInput, Error
+
+TICK = 0.1  # seconds between looks at the deadlines
+
+
+class Broken(Error):
+    """The environment failed, which says nothing about the model's answer."""
+
+
+@dataclass(frozen=True)
+class Description:
+    tools: list[Schema]
+    get_reward: bool  # the class has this method
+    respond: bool
+
+
+class Request(NamedTuple):
+    reply: Future[Any]
+    subject: str
+    seconds: float
+    deadline: float
+
+
+class EnvironmentProcess:
+    """Once a call hangs, it takes no new episodes, and ends when its others have."""
+
+    def __init__(self, file: Path, name: str, keeps_folder: bool) -> None:
+        self.name = f"the environment {file.name}:{name}"
+        self.pipe, worker_end = Pipe()
+        self.process = user_code.start_worker("clusterctl.agents.worker", file, name, worker_end.fileno())
+        worker_end.close()
+        self.episodes: set[int] = set()
+        self.requests: dict[int, Request] = {}  # by episode
+        self.retired, self.ending = False, ""
+        self.ready = monotonic()  # when the file had loaded
+        self.lock, self.sender = threading.Lock(), ThreadPoolExecutor(1)  # a frozen worker reads nothing
+        self.loaded = self.ask(0, keeps_folder, self.name, user_code.LOAD_SECONDS)
+        self.reader = threading.Thread(target=self._read, daemon=True)
+        self.reader.start()
+
+    def ask(self, episode: int, message: object, subject: str, seconds: float) -> Future[Any]:
+        reply: Future[Any] = Future()
+        with self.lock:
+            if self.ending:
+                reply.set_exception(Broken(f"{self.name} {self.ending}"))
+            else:
+                self.episodes.add(episode)
+                self.requests[episode] = Request(reply, subject, seconds, monotonic() + seconds)
+                self.sender.submit(self.pipe.send, message)
+        return reply
+
+    def close(self) -> None:
+        """An idle worker leaves by itself, and flushes the class's files."""
+        with self.lock:
+            self.retired = True
+            self.episodes.clear()
+        self.reader.join()
+
+    def _read(self) -> None:
+        ending, looked = "was closed", monotonic()
+        try:
+            while self.episodes or not self.retired:
+                if self.pipe.poll(TICK):
+                    self._settle(*self.pipe.recv())
+                if monotonic() > looked + TICK:
+                    looked = monotonic()
+                    self._time_out(looked)
+        except (EOFError, OSError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                ending = user_code.describe_exit(self.process.wait(10))
+        with self.lock:
+            self.retired, self.ending = True, ending
+        for episode in [*self.requests]:
+            self._settle(episode, None, ending)
+        self._end_process()
+
+    def _time_out(self, now: float) -> None:
+        with self.lock:
+            requests = dict(self.requests)
+        if 0 in requests:  # the others' time begins once the file has loaded
+            requests = {0: requests[0]}
+        for episode, request in requests.items():
+            if now > max(request.deadline, self.ready + request.seconds if episode else 0):
+                self.retired = True
+                fix = "; fix it, or raise agent.timeout" * bool(episode)
+                self._settle(episode, None, f"did not return within {request.seconds:g} s{fix}")
+
+    def _settle(self, episode: int, result: Any, problem: str | None) -> None:
+        with self.lock:
+            request = self.requests.pop(episode, None)  # it may have timed out
+            if problem or not episode:
+                self.episodes.discard(episode)
+        if not episode:
+            self.ready = monotonic()
+        if request and problem:
+            request.reply.set_exception(Broken(f"{request.subject} {problem}"))
+        elif request:
+            request.reply.set_result(result)
+
+    def _end_process(self) -> None:
+        self.sender.submit(self.pipe.close)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+        self.process.kill()
+        self.process.wait()
+        self.sender.shutdown()
+
+
+@dataclass(frozen=True)
+class Environment:
+    """One episode's instance of the class. Each method is that of `worker.Instance`."""
+
+    process: EnvironmentProcess
+    key: int
+    seconds: float
+
+    def ask(self, method: str, *arguments: Any) -> Future[Any]:
+        subject = f"{self.process.name}.{arguments[0] if method == 'call' else method}"
+        reply = self.process.ask(self.key, (self.key, method, arguments), subject, self.seconds)
+        if method == "get_reward":
+            reply.add_done_callback(lambda _: self.process.episodes.discard(self.key))
+        return reply
+
+
+class Environments:
+    def __init__(self, agent: Agent, keeps_folder: bool) -> None:
+        source, _, name = agent.source.rpartition(":")
+        file = local_path(source) or Path(source).absolute()
+        if not file.is_file():
+            raise BadInput(f"agent.class: there is no file {file} on this node; correct the path")
+        self.agent, self.arguments, self.keys = agent, (file, name, keeps_folder), itertools.count(1)
+        self.processes = [EnvironmentProcess(*self.arguments) for _ in range(agent.workers)]
+        self.name = self.processes[0].name
+        try:
+            self.description = Description(**[one.loaded.result() for one in self.processes][-1])
+        except BaseException as error:
+            self.close()
+            raise BadInput(str(error)) if isinstance(error, Broken) else error from None
+
+    def open(self) -> Environment:
+        self.processes = [one for one in self.processes if one.reader.is_alive()]
+        while len(usable := [one for one in self.processes if not one.retired]) < self.agent.workers:
+            self.processes.append(EnvironmentProcess(*self.arguments))
+        return Environment(
+            min(usable, key=lambda one: len(one.episodes)), next(self.keys), self.agent.timeout
+        )
+
+    def close(self) -> None:
+        while self.processes:
+            self.processes.pop().close()

@@ -1,0 +1,59 @@
+"""Tries an agent's class and the model's chat template, on one turn that is given and not sampled."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from clusterctl.agents.chat import Chat
+from clusterctl.agents.environments import Environments
+from clusterctl.agents.episode import Conversation, Player, Sample
+from clusterctl.config.ppo import PpoJob
+from clusterctl.data.prompts import Prompt
+from clusterctl.data.tokenizer import LightTokenizer
+from clusterctl.rewards.base import Grade, Scorer
+from clusterctl.rewards.episodes import episode_completion, grade_episodes, start_environments
+from clusterctl.runfolder.records import warn
+
+
+def try_episodes(
+    job: PpoJob, tokenizer: LightTokenizer, scorer: Scorer | None, prompts: list[Prompt], texts: list[str]
+) -> Iterator[dict[str, object]]:
+    """Yields, for each prompt, what its row of the trial has otherwise than with one turn."""
+    assert job.agent
+    job = job.model_copy(update={"agent": job.agent.model_copy(update={"workers": 1, "max_turns": 1})})
+    with closing(start_environments(job)) as environments:
+        if not tokenizer.vocabulary:
+            warn(
+                f"{environments.name} loads, but no episode was tried: that needs the model's tokenizer.json"
+            )
+            return
+        chat = Chat(job, tokenizer, tokenizer.vocabulary, tokenizer.stop_tokens, environments.description)
+        for seed, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
+            sampled = chat.encode(text + "".join(chat.ends[:1]))
+            conversation, context = _play(chat, environments, prompt, seed, sampled)
+            progress = {"global_step": 0, "max_steps": 1}
+            completion = episode_completion(prompt, conversation, job.data, text, sampled, progress)
+            paid: Grade | None = None
+            if scorer or not job.reward:
+                [paid] = grade_episodes(environments, scorer, [conversation], [completion])
+            yield {
+                "prompt": chat.decode(context),
+                "tokens": len(context),
+                "rendering": chat.example(context),
+                "replies": conversation.messages[1:],
+                "reward": paid.total if paid else None,
+                "parts": paid.parts if paid else {},
+            }
+
+
+def _play(
+    chat: Chat, environments: Environments, prompt: Prompt, seed: int, sampled: list[int]
+) -> tuple[Conversation, list[int]]:
+    player, context = Player(chat, environments.open()), list[int]()
+    steps = player.play(prompt, seed)
+    try:
+        step = next(steps)
+        while True:  # a future is waited for when the episode reads its result
+            context = step.context if isinstance(step, Sample) else context
+            step = steps.send((sampled, True) if isinstance(step, Sample) else None)
+    except StopIteration:
+        return player.conversation, context

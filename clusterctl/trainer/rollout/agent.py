@@ -1,0 +1,164 @@
+"""Trajectories of several turns, each episode at its own pace."""
+
+from collections import deque
+from pathlib import Path
+from statistics import fmean
+from typing import cast
+
+import tokenizers
+
+from clusterctl.agents.chat import Chat
+from clusterctl.agents.environments import Broken, Environments
+from clusterctl.agents.episode import ENDINGS, Player, Sample
+from clusterctl.data.prompts import Prompt
+from clusterctl.errors import BadInput, Error
+from clusterctl.rewards import Scorer
+from clusterctl.rewards.base import brief
+from clusterctl.rewards.episodes import episode_completion, grade_episodes
+from clusterctl.runfolder.records import Metrics, warn
+from clusterctl.trainer.rollout.episodes import Episode, PromptGroup, Turn
+from clusterctl.trainer.rollout.in_flight import InFlight
+from clusterctl.trainer.rollout.lagged import LaggedSource
+from clusterctl.trainer.rollout.prompt_set import CONTINUATION, EVALUATION, PromptSet, seed_of
+from clusterctl.trainer.rollout.source import RewardFailed, Scored
+from clusterctl.trainer.rollout.trajectory import Trajectory
+from clusterctl.trainer.workers.samplers import Samplers
+
+MOST_WARNINGS = 10  # of environments that broke
+
+
+def chat_of(prompts: PromptSet, environments: Environments) -> Chat:
+    job, tokenizer = prompts.job, prompts.tokenizer
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise BadInput(
+            f"[agent] cannot use {job.model.path}: it has no tokenizer.json; convert its tokenizer"
+        )
+    vocabulary = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())  # threads share this one
+    vocabulary.no_truncation()
+    vocabulary.no_padding()
+    return Chat(job, tokenizer, vocabulary, prompts.stop_tokens, environments.description)
+
+
+class AgentEpisode(Episode):
+    """If its environment breaks, it begins again with a new one, and nothing of the first try is kept."""
+
+    def __init__(self, source: "AgentSource", prompt: Prompt, seed: int) -> None:
+        super().__init__([])
+        self.source, self.prompt, self.seed = source, prompt, seed
+        self._begin()
+
+    def advance(self) -> None:
+        try:
+            step = self.steps.send(None if self.awaited else (self.turns[-1].tokens, self.turns[-1].finished))
+        except StopIteration:
+            self.ended, self.awaited = True, None
+        except Error as error:
+            place = f"\n  prompt: {brief(self.prompt.text)}"
+            if not isinstance(error, Broken) or self.restarts == self.source.chat.agent.retries:
+                tries = f"\n  in each of {self.restarts + 1} tries" * bool(self.restarts)
+                raise RewardFailed(f"{error}{place}{tries}") from None
+            self.source.note_broken(f"{error}{place}")
+            self.restarts += 1
+            self._begin()
+        else:
+            self.turns += [Turn(*step)] if isinstance(step, Sample) else []
+            self.awaited = None if isinstance(step, Sample) else step
+
+    def _begin(self) -> None:
+        player = Player(self.source.chat, self.source.environments.open())
+        self.turns, self.conversation = [], player.conversation
+        self.steps = player.play(self.prompt, self.seed)
+        self.awaited = next(self.steps)  # type: ignore[assignment]  # the reply of `reset`
+
+
+class AgentSource(LaggedSource):
+    def __init__(
+        self,
+        folder: Path,
+        prompts: PromptSet,
+        workers: Samplers,
+        scorer: Scorer | None,
+        environments: Environments,
+        chat: Chat,
+    ) -> None:
+        super().__init__(folder, prompts, workers, scorer)
+        self.environments, self.chat = environments, chat
+        self.broken = self.broken_before = 0  # environments so far, and up to the last step
+        self.warned_of_starts = False
+
+    def begin(self, prompt: Prompt, position: int, count: int, use: int = CONTINUATION) -> list[Episode]:
+        seed = seed_of(self.prompts.job, use, position)  # one for the group
+        return [AgentEpisode(self, prompt, seed) for _ in range(count)]
+
+    def score(self, groups: list[PromptGroup], version: int) -> list[Scored]:
+        episodes, progress = _episodes(groups), {"global_step": version, "max_steps": self.prompts.steps}
+        completions = []
+        for episode in episodes:
+            first, last = episode.turns[0], episode.turns[-1]
+            tokens = (last.context + last.tokens)[len(first.context) :]
+            raw = self.chat.decode(tokens)
+            completions.append(
+                episode_completion(episode.prompt, episode.conversation, self.data, raw, tokens, progress)
+            )
+        try:
+            conversations = [episode.conversation for episode in episodes]
+            grades = grade_episodes(self.environments, self.scorer, conversations, completions)
+        except Error as error:
+            raise RewardFailed(str(error)) from None
+        return list(zip(completions, grades, strict=True))
+
+    def held_out(self, step: int, name: str, prompts: list[Prompt]) -> list[Trajectory]:
+        """Holds no more environments at a time than a training step does."""
+        samples, groups = self.rollout.eval_samples, list[PromptGroup]()
+        waiting = deque(enumerate(prompts))
+
+        def admit(count: int) -> None:
+            for position, prompt in (waiting.popleft() for _ in range(min(count, len(waiting)))):
+                groups.append(
+                    PromptGroup(position, prompt, step, self.begin(prompt, position, samples, EVALUATION))
+                )
+                in_flight.add(groups[-1:])
+
+        in_flight = InFlight(self.workers, lambda ended: admit(len(ended)), EVALUATION)
+        in_flight.version = step
+        self.workers.sync()
+        admit(max(1, self.rollout.sequences // samples))
+        while in_flight:
+            in_flight.poll()
+        in_flight.pause()
+        grades = self.record(step, "eval", self.score(groups, step), {}, name)
+        pairs = enumerate(zip(_episodes(groups), grades, strict=True))
+        return [one.trajectory(row // samples, lambda paid=paid: paid) for row, (one, paid) in pairs]  # type: ignore[misc]
+
+    def summarize(self, trajectories: list[Trajectory]) -> Metrics:
+        episodes = _episodes(self.chosen)
+        played = [episode.conversation for episode in episodes]
+        broken, self.broken_before = self.broken - self.broken_before, self.broken
+        self._check_starts()
+        return super().summarize(trajectories) | {
+            "agent/turns": fmean(len(episode.turns) for episode in episodes),
+            "agent/calls": fmean(one.calls for one in played),
+            "agent/failed_calls": fmean(one.failed_calls for one in played),
+            "agent/seconds": fmean(one.seconds for one in played),
+            "agent/broken": broken,
+            **{f"agent/ended/{name}": fmean(one.ending == name for one in played) for name in ENDINGS},
+        }
+
+    def note_broken(self, problem: str) -> None:
+        self.broken += 1
+        if self.broken <= MOST_WARNINGS:
+            last = "; agent/broken counts the later ones" * (self.broken == MOST_WARNINGS)
+            warn(f"an episode begins again{last}: {' '.join(problem.split())}")
+
+    def _check_starts(self) -> None:
+        starts = ({tuple(one.turns[0].context) for one in group.episodes} for group in self.chosen)
+        if not self.warned_of_starts and any(len(different) > 1 for different in starts):
+            self.warned_of_starts = True
+            warn(
+                f"{self.environments.name}.reset gives the episodes of one prompt different starts, so their "
+                "rewards compare different tasks; draw the task from the row, or from a parameter `seed`"
+            )
+
+
+def _episodes(groups: list[PromptGroup]) -> list[AgentEpisode]:
+    return [cast(AgentEpisode, episode) for group in groups for episode in group.episodes]
