@@ -5,6 +5,7 @@ What only some methods need is imported in them, so that `up` starts quickly.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
@@ -33,6 +34,8 @@ from clusterctl.runs.runs import Run
 if TYPE_CHECKING:
     from clusterctl.jobs.load import LoadedJob
     from clusterctl.playbook.execute import ExecRequest, Reply
+    from clusterctl.remote.host import Host
+    from clusterctl.runs.serving import Server
 
 __all__ = ["BadInput", "Cluster", "Error", "Report", "Run", "Status", "try_job"]
 
@@ -146,16 +149,24 @@ class Cluster:
         if job is None:
             if resume is None:
                 raise BadInput("name a job file, or a run to resume")
-            return [submit.recall(self.target(), resume, settings)]
+            return [self.resolve(submit.recall(self.target(), resume, settings), resume)]
         kept = resuming.kept_settings(self.target(), resume, settings, user_path(job)) if resume else []
         if kept:
             shown = " ".join(map(resuming.without_value, kept))
             console.say(f"Keeping the last attempt's --set {shown}; give another --set to change one")
+        every = ([*kept, *settings, *own] for own in _combinations(sweep))
+        return [self.resolve(submit.read(user_path(job), own, self._inputs_dir), resume) for own in every]
+
+    @property
+    def _inputs_dir(self) -> str | None:
         uploader = access.uploader(self.inventory, self._fleet)
-        inputs_dir = uploader.inputs_dir if uploader else None
-        return [
-            submit.read(user_path(job), [*kept, *settings, *own], inputs_dir) for own in _combinations(sweep)
-        ]
+        return uploader.inputs_dir if uploader else None
+
+    def resolve(self, job: LoadedJob, resume: Run | None = None) -> LoadedJob:
+        """The job with the models that its `run:` sources mean now."""
+        from clusterctl.jobs import run_sources
+
+        return run_sources.resolve(self.target(), job, resume) if run_sources.named(job.shipment.job) else job
 
     def start(self, jobs: list[LoadedJob], resume: Run | None = None, force: bool = False) -> Iterator[Run]:
         """Submit loaded jobs so that they queue in this order, and yield each run as soon as it has an ID."""
@@ -230,9 +241,57 @@ class Cluster:
     def rm_all(self, run: Run | str) -> Iterator[tuple[Run, int]]:
         """Yields each run as it is deleted, with the bytes freed. Deletes none if one of them must stay."""
         found, target = self.find_all(run), self.target()
-        runs.check_removable(found)
+        runs.check_removable(target, found)
         for one in found:
             yield one, runs.remove(target, one)
+
+    # Models
+
+    def evaluate(self, job: str | Path, model: str | None = None, settings: Overrides = ()) -> Run:
+        """Queue a run that scores `model`, or the job's own, on the job's held-out sets. See `scores`."""
+        [run] = self.start([self.load_evaluation(job, model, settings)])
+        return self.accepted(run)
+
+    def load_evaluation(self, job: str | Path, model: str | None, settings: Overrides) -> LoadedJob:
+        from clusterctl.jobs import evaluation
+
+        return self.resolve(evaluation.read(user_path(job), model, _settings(settings), self._inputs_dir))
+
+    def scores(self, run: Run | str) -> dict[str, dict[str, Any]]:
+        """An evaluation's scores by set, once it has succeeded. Works after `down`."""
+        from clusterctl.runs.metrics import read_scores
+
+        return read_scores(self.target().store, (run if isinstance(run, Run) else self.find(run)).id)
+
+    @contextlib.contextmanager
+    def serve(
+        self,
+        model: str,
+        gpus: int | None = None,
+        port: int = 0,
+        gone_after: float = 300,
+        options: Sequence[str] = (),
+    ) -> Iterator[Server]:
+        """Yields the server once it answers at its `url`, and stops it after the block."""
+        from clusterctl.jobs import serve
+        from clusterctl.remote.forward import Forward
+        from clusterctl.runs.serving import Server
+
+        def login(name: str) -> Host:
+            return self._fleet.one(name, self.inventory.login(name))
+
+        key, target = serve.key(), self.target()
+        job = self.resolve(serve.job(target, model, key, gpus, gone_after, options))
+        with Forward(port) as forward:
+            serve.check_runtime(target)
+            [run] = self.start([job])
+            server = Server(run, model, key, target, forward, login)
+            try:
+                console.say(f"Submitted {run.id}", "bold")
+                server.await_ready()
+                yield server
+            finally:
+                server.stop()
 
     def target(self) -> runs.Target:
         """Ray's API and the run folders. A head of ours is asked each time, since it may come and go."""

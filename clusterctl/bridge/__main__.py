@@ -73,6 +73,8 @@ def run(job: ExternalJob, command: list[str], folder: Path) -> int:
         mirror.copy(local, remote, only=(protocol.CONVERTED,))
     keys = [*SOURCES, *(f"data.train.{number + 1}" for number in range(len(job.data.sources)))]
     named = {f"{{{key}}}": resolve(job, key, nodes) for key in keys if f"{{{key}}}" in " ".join(command)}
+    for key in json.loads((folder / protocol.JOB).read_bytes()).get("sources", ()):
+        resolve(job, key, nodes)  # copies another run's model to the nodes that lack it
     for mark, path in ({"{run}": str(folder), "{home}": str(Path.home())} | named).items():
         command = [word.replace(mark, path) for word in command]
 

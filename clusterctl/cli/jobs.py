@@ -143,9 +143,9 @@ def _say_stopped(call: Call, run: Run, step: int | None) -> None:
     resume = call.hint("submit", "--resume", run.id)
     if step is not None:
         console.say(f"{'It last saved' if run.message else 'It has saved'} step {step}. Go on with: {resume}")
-    elif history.stored_job(call.target.store, run.id).get("job", {}).get("engine") == "command":
+    elif (job := history.stored_job(call.target.store, run.id).get("job", {})).get("engine") == "command":
         console.say(f"Run it again, with its run folder as it is: {resume}")
-    else:
+    elif job.get("engine") != "serve" and job.get("task") != "eval":
         console.say("It has no checkpoint on the head")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from clusterctl.cli.verb import Call, verb
+from clusterctl.errors import BadInput
 
 
 def _on_some_nodes(function: Callable[..., int]) -> Callable[..., int]:
@@ -63,9 +64,11 @@ def export(call: Call, form: str, job: str | None, image: str | None, settings: 
     """Print the inventory, and a job, as manifests for Kubernetes."""
     from clusterctl.config.sources import user_path
     from clusterctl.convert import kuberay
-    from clusterctl.jobs import submit
+    from clusterctl.jobs import run_sources, submit
 
     loaded = submit.read(user_path(job), settings) if job else None
+    for key, text in run_sources.named(loaded.shipment.job).items() if loaded else ():
+        raise BadInput(f'{job}: {key} is "{text}", but an exported cluster has no runs; write node:/path')
     manifests = kuberay.export(call.inventory, image, loaded)
     call.report({"apiVersion": "v1", "kind": "List", "items": manifests})
     if not call.as_json:

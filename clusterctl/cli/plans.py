@@ -11,6 +11,7 @@ from clusterctl.cli.verb import Call, verb
 from clusterctl.errors import BadInput, Error
 
 if TYPE_CHECKING:
+    from clusterctl.jobs.load import LoadedJob
     from clusterctl.jobs.planning.capacity import ClusterCapacity
 
 
@@ -59,6 +60,7 @@ def plan(call: Call, file: Path, settings: tuple[str, ...], offline: bool) -> in
             found.warnings += imported.notes
         else:
             job = load.make(read_toml(file), settings, file.parent, str(file), ship=False)
+            job = job if offline else _resolved(call, job)
             found = plan.for_job(job, _capacity(call, offline), online=not offline)
     except BadInput as error:
         call.report({"fits": False, "gpus_needed": None, "problems": [str(error)], "error": str(error)})
@@ -90,6 +92,18 @@ def import_(call: Call, script: Path, engine: str | None, settings: tuple[str, .
         click.echo(imported.toml(), nl=False)
     for note in imported.notes + [f"not carried over: {thing}" for thing in imported.dropped]:
         console.warn(note)
+
+
+def _resolved(call: Call, job: LoadedJob) -> LoadedJob:
+    from clusterctl import console
+
+    try:
+        return call.cluster.resolve(job)
+    except BadInput:
+        raise
+    except Error as error:
+        console.warn(f"the run that the job names cannot be looked up: {error}")
+        return job
 
 
 def _capacity(call: Call, offline: bool) -> ClusterCapacity:

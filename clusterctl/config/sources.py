@@ -5,6 +5,7 @@ from pathlib import Path
 
 SHIPPED = "./"  # uploaded with the job; relative to the working folder of each of its processes
 ON_NODE = "node:"  # a path on the nodes
+RUN = "run:"  # a run's model; `submit` replaces it with a path on the nodes
 MODELSCOPE = "modelscope:"  # an id on ModelScope; anything else is an id on Hugging Face
 
 

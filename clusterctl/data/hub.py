@@ -10,14 +10,17 @@ and a run does not change models when the hub's copy is updated.
 import contextlib
 import json
 import os
+import subprocess
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from clusterctl.config.sources import MODELSCOPE, local_path
+from clusterctl.config.sources import MODELSCOPE, ON_NODE, local_path
 from clusterctl.errors import BadInput, Error
 
 LISTING_SECONDS = 20
+SNAPSHOT = ".run-models/*/*"  # of a run's model, as node/run_models.py names it
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # the first that a model has, whole or in shards
 VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 SETTINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken")
@@ -28,6 +31,8 @@ def model_folder(source: str) -> Path:
     folder = local_path(source)
     if folder is None:
         folder = _from_modelscope(source) if source.startswith(MODELSCOPE) else _from_hugging_face(source)
+    elif folder.match(SNAPSHOT) and not os.access(folder, os.F_OK):
+        _from_head(source.removeprefix(ON_NODE))
     if missing := _missing_part(folder):
         raise BadInput(
             f"the model {source} {missing} (looked in {folder}); "
@@ -89,6 +94,15 @@ def _download(files: list[str], fetch: Callable[[list[str]], Path]) -> Path:
     settings = [file for file in files if file.endswith(SETTINGS) and not file.endswith(".index.json")]
     folder = fetch(settings or ["config.json"])
     return fetch(weights) if weights else folder
+
+
+def _from_head(snapshot: str) -> None:
+    """In a process of its own, since it needs Ray, to which the caller may not be connected."""
+    command = [sys.executable, "-m", "clusterctl.data.run_models", snapshot]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stdout.strip() or f"cannot copy {snapshot} from the head: {done.stderr[-500:]}"
+        raise (BadInput if done.returncode == BadInput.exit_code else Error)(cause)
 
 
 def _from_hugging_face(repo: str) -> Path:

@@ -7,8 +7,9 @@ from typing import Any
 from clusterctl.config.external import ExternalPpoJob, SftJob
 from clusterctl.config.job import MAX_WORKERS, CommandJob, Job
 from clusterctl.config.ppo import PpoJob
+from clusterctl.config.serve import ServeJob
 from clusterctl.config.tasks import BuiltinSftJob, EvalJob
-from clusterctl.engines import builtin, command, evaluation, placement
+from clusterctl.engines import builtin, command, evaluation, placement, serve
 from clusterctl.engines.base import Capacity, Claim, Launch
 from clusterctl.engines.openrlhf import flags
 from clusterctl.engines.openrlhf import rules as openrlhf_rules
@@ -63,6 +64,7 @@ TASKS = {  # other than "ppo", by engine and task
     ("builtin", "sft"): JobEngine(BuiltinSftJob, builtin.prepare, resumes=True),
     ("builtin", "eval"): JobEngine(EvalJob, evaluation.prepare, resumes=False),
 }
+SERVE = JobEngine(ServeJob, serve.prepare, resumes=True, variables=_VLLM_ENV)  # no job file names it
 _OPTIONS = {
     "openrlhf": flags.PPO_FLAGS | flags.PPO_DERIVED,
     "verl": overrides.OVERRIDES | overrides.DERIVED,

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from clusterctl.config import sources
+from clusterctl.config.job import Job
 from clusterctl.config.load import override, validate
 from clusterctl.engines import JobEngine, engine_of
 from clusterctl.errors import BadInput
 from clusterctl.jobs import inputs, pack
 from clusterctl.remote import job_package
+from clusterctl.runfolder.spec import Origin
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class LoadedJob:
     problems: list[str]  # found in the job's files
     recalled: Path | None = None  # the local copy of the last attempt's files, for a resume with no job file
     warnings: list[str] = field(default_factory=list)  # about the job's files
+    origins: dict[str, Origin] = field(default_factory=dict)  # of its `run:` sources, by key, once resolved
 
 
 def make(
@@ -33,14 +37,16 @@ def make(
     place: str,
     inputs_dir: str | None = None,
     ship: bool = True,
+    engine: JobEngine | None = None,
 ) -> LoadedJob:
     """Paths count from `folder`. Without `ship`, nothing is packed, and a missing file is no error."""
     for setting in settings:
         override(document, setting)
-    engine = engine_of(document, place)
+    engine = engine or engine_of(document, place)
     job = validate(engine.model, document, f"{place} with --set" if settings else place)
     model = job.model.path if hasattr(job, "model") else ""
     with about(place):
+        _check_data(job)
         problems, warnings = inputs.check(job, folder)
         try:
             gathered = pack.gather(job, folder, inputs_dir)
@@ -53,6 +59,13 @@ def make(
     return LoadedJob(
         place, engine, gathered, package, list(settings), (model, local_model), problems, None, warnings
     )
+
+
+def _check_data(job: Job) -> None:
+    data = getattr(job, "data", None)
+    for source in [*data.sources, *data.eval_sets.values()] if data else ():
+        if source.startswith(sources.RUN):
+            raise BadInput(f'data names "{source}", but a run is a source of a model only; name a data file')
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from clusterctl import console
 from clusterctl.config import sources
@@ -18,7 +19,7 @@ from clusterctl.config.load import read_toml
 from clusterctl.engines import placement
 from clusterctl.engines.base import Launch
 from clusterctl.errors import BadInput, Error
-from clusterctl.jobs import inputs, load, pack, trial
+from clusterctl.jobs import inputs, load, pack, run_sources, trial
 from clusterctl.jobs import resume as resuming
 from clusterctl.jobs.load import LoadedJob
 from clusterctl.jobs.planning import plan, render
@@ -42,9 +43,13 @@ def read(
     path: Path, settings: Sequence[str] = (), inputs_dir: str | None = None, ship: bool = True
 ) -> LoadedJob:
     """Load a job file. With `inputs_dir`, large inputs will be sent to that folder over SSH."""
+    return load.make(read_document(path), settings, path.parent, str(path), inputs_dir, ship)
+
+
+def read_document(path: Path) -> dict[str, Any]:
     if path.suffix.lower() in (".sh", ".bash", ".yaml", ".yml"):
         raise BadInput(f"{path} is not a job file; make one with `clusterctl import {path} > job.toml`")
-    return load.make(read_toml(path), settings, path.parent, str(path), inputs_dir, ship)
+    return read_toml(path)
 
 
 def recall(target: Target, run: Run, settings: Sequence[str] = ()) -> LoadedJob:
@@ -54,6 +59,10 @@ def recall(target: Target, run: Run, settings: Sequence[str] = ()) -> LoadedJob:
         raise BadInput(f"{run.id}'s {protocol.JOB} is missing or damaged; name the job file as well")
     if not stored:
         raise BadInput(f"{run.id} never started, so there is nothing to resume; submit its job again")
+    if stored["job"].get("engine") == "serve":
+        raise BadInput(
+            f"{run.id} served a model, so there is nothing to resume; run `clusterctl serve` again"
+        )
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)  # the plan reads from it too
     fetch.copy(target.store, f"{run.id}/{protocol.CODE}", folder, history.shipped_tree(target.store, run.id))
@@ -79,6 +88,7 @@ def new_id(name: str) -> str:
 def submit(
     target: Target, draft: LoadedJob, resume: Run | None = None, force: bool = False, sweep: str | None = None
 ) -> Run:
+    draft = run_sources.resolve(target, draft, resume)
     api, job = target.live_api, draft.shipment.job
     _check_temp_space(target, draft)
     if resume:
@@ -94,6 +104,8 @@ def submit(
         spec["sweep"] = sweep
     if target.inventory:
         spec["readers"] = target.inventory.cluster.run_readers
+    for origin in draft.origins.values():
+        run_sources.snapshot(target, origin)
     if target.courier:  # without SSH, a secret must be on the nodes already
         target.courier.supply(job)
         _send_secrets(target.courier, job, spec)
@@ -140,14 +152,18 @@ def _resumed(target: Target, run: Run) -> Run:
 def run_spec(draft: LoadedJob, launch: Launch, run_id: str, runs_dir: str, cluster: str | None) -> RunSpec:
     job = draft.shipment.job
     variables = {name: _literal(value) for name, value in (draft.engine.variables | job.env).items()}
-    return {
+    asked = job.model_dump(mode="json", exclude_unset=True)
+    for key, origin in draft.origins.items():
+        table, name = key.split(".")
+        asked[table][name] = origin["source"]
+    spec: RunSpec = {
         "id": run_id,
         "submission": run_id,
         "after": None,
         "runs": runs_dir,
         "readers": "owner",
         "set": draft.settings,
-        "asked": job.model_dump(mode="json", exclude_unset=True),
+        "asked": asked,
         "job": launch.job.model_dump(mode="json"),
         "command": launch.command,
         "bundles": launch.bundles,
@@ -157,6 +173,9 @@ def run_spec(draft: LoadedJob, launch: Launch, run_id: str, runs_dir: str, clust
         "settings": [setting for setting in draft.settings if not setting.startswith("env.")],
         "runtime_env": {"env_vars": variables} | ({"pip": job.pip} if job.pip else {}),
     }
+    if draft.origins:
+        spec["sources"] = draft.origins
+    return spec
 
 
 def _check_temp_space(target: Target, loaded: LoadedJob) -> None:

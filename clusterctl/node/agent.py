@@ -18,6 +18,7 @@ from typing import IO, Any
 from . import Refusal
 
 READY = b"\n\x00clusterctl agent ready\x00\n"  # whatever comes before it was printed by login scripts
+TUNNEL = "tunnel.serve"  # this call keeps the session for itself
 
 
 def frame(head: dict[str, Any], data: bytes = b"") -> bytes:
@@ -35,6 +36,8 @@ def serve() -> None:
         data = calls.read(call["size"])
         if len(data) < call["size"]:
             return
+        if call["function"] == TUNNEL:
+            return import_module(".tunnel", __package__).serve(calls, replies, **call["args"])
         _send(replies, frame(_answer(call, data, replies)))
 
 

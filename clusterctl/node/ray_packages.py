@@ -51,11 +51,12 @@ def publish(cluster: str, dashboard: str, digest: str, name: str, data: bytes = 
     return bool(data)
 
 
-def delete_run(cluster: str, run_id: str, copy: str | None) -> None:
-    """Delete a run's secrets, its working folders, and this node's `copy` of its folder."""
+def delete_run(cluster: str, run_id: str, copy: str | None, snapshots: str | None = None) -> None:
+    """Delete a run's secrets, its working folders, and this node's `copy` of its folder and `snapshots`."""
     for ending in (".json", "-????.json"):  # a resume's secrets are named after its submission
         for secrets in paths.cluster_dir(cluster).glob(f"secrets/{glob.escape(run_id)}{ending}"):
             files.delete(secrets)
     working = f"session_2*/runtime_resources/working_dir_files/{_prefix(run_id)}*"
-    for folder in [*paths.live_dir(cluster).glob(working), *([Path(copy).expanduser()] if copy else [])]:
+    named = [Path(folder).expanduser() for folder in (copy, snapshots) if folder]
+    for folder in [*paths.live_dir(cluster).glob(working), *named]:
         shutil.rmtree(folder, ignore_errors=True)

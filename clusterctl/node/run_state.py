@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Dict, List, TypedDict
 
-from . import Refusal, files, procs, run_storage
+from . import Refusal, files, procs, run_models, run_storage
 
 FORMAT = 1
 PENDING, QUEUED, RUNNING = LIVE = ("PENDING", "QUEUED", "RUNNING")
@@ -61,6 +61,7 @@ class RunState(TypedDict, total=False):
     message: str
     name: str
     sweep: str  # the ID of the sweep that it is part of
+    sources: list[str]  # the runs whose models it reads
     cluster: str | None
     submission: str  # the ID of the latest Ray job
     settings: list[str]
@@ -313,6 +314,7 @@ def remove(path: str) -> int:
             Path(below).chmod(0o700)
     with contextlib.suppress(FileNotFoundError):  # another `rm` is at it too
         files.delete(hidden)
+    files.delete(folder.parent / run_models.SNAPSHOTS / folder.name)
     for interrupted in folder.parent.glob(".deleted-*"):
         with contextlib.suppress(OSError):
             files.delete(interrupted)

@@ -16,7 +16,8 @@ import fabric
 import paramiko
 
 from clusterctl.errors import Error
-from clusterctl.node.agent import READY, frame
+from clusterctl.node.agent import READY, TUNNEL, frame
+from clusterctl.node.tunnel import SILENT_SECONDS
 from clusterctl.remote.diagnose import Unreachable, explain
 from clusterctl.remote.openssh import Local
 
@@ -90,6 +91,14 @@ class Host:
         if "error" in head:
             raise Error(head["error"])
         return head["result"]
+
+    def open_tunnel(self, folder: str) -> tuple[Callable[[int], bytes], Callable[[bytes], object]]:
+        """Gives the session to node/tunnel.py, and returns the functions that read and write it."""
+        self.open()
+        channel = self._channel
+        channel.settimeout(SILENT_SECONDS)
+        channel.sendall(frame({"function": TUNNEL, "args": {"folder": folder}}))
+        return lambda size: self._take(channel, size=size), channel.sendall
 
     def open(self) -> None:
         if self._channel:

@@ -28,11 +28,13 @@ class Uploader:
             raise failed(failures, "cannot store the job's secrets:")
         return path
 
-    def delete_run(self, cluster: str, run_id: str, folder: str | None) -> Failures:
+    def delete_run(
+        self, cluster: str, run_id: str, folder: str | None, snapshots: str | None = None
+    ) -> Failures:
         """Deletes what a run has left on the nodes. Returns the nodes on which that failed."""
         hosts, failures = self.reachable() if self.reachable else ({}, {})
-        delete = ray_packages.delete_run
-        return failures | each(hosts.values(), lambda host: host.remote(delete)(cluster, run_id, folder))[1]
+        delete, what = ray_packages.delete_run, (cluster, run_id, folder, snapshots)
+        return failures | each(hosts.values(), lambda host: host.remote(delete)(*what))[1]
 
     def send_files(self, local: Path | dict[str, Path], remote: str) -> None:
         if failures := send(self.hosts(), local, remote)[1]:

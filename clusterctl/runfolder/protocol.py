@@ -18,6 +18,7 @@ SUCCEEDED, FAILED, STOPPED = run_state.ENDED
 
 # Variables that the runner gives the engine.
 RUN_DIR = "CLUSTERCTL_RUN_DIR"
+HEAD = "CLUSTERCTL_HEAD"  # Ray's address, in every process of a job that takes a model from a run
 START = "CLUSTERCTL_START"
 FRESH = "fresh"  # a new run
 RESUME = "resume"  # `submit --resume`: no checkpoint is an error
@@ -29,6 +30,8 @@ STATE = run_state.COPY
 LOG = "log.txt"  # the engine's stdout and stderr
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
+SCORES = "scores.json"  # of an evaluation
+SERVER = "server.json"  # where the server of `serve` listens, and whether it is ready
 CHECKPOINTS = "checkpoints"
 MODEL = "model"
 ADAPTER = "adapter"  # LoRA's, beside the model that has it merged
@@ -60,11 +63,16 @@ def encode(value: object) -> str:
     return base64.b64encode(json.dumps(value).encode()).decode()
 
 
+def source_runs(spec: RunSpec) -> list[str]:
+    return sorted({origin["run"] for origin in spec.get("sources", {}).values()})
+
+
 def job_request(order: RunSpec, package: str) -> dict[str, Any]:
     """Returns the request to Ray's Jobs API that starts a runner with this spec."""
     runtime_env = order["runtime_env"]
     metadata = {RUN: order["id"], "name": order["job"]["name"]}
     metadata |= {"sweep": order["sweep"]} if "sweep" in order else {}
+    metadata |= {"sources": " ".join(source_runs(order))} if order.get("sources") else {}
     variables = runtime_env.get("env_vars", {}) | {ORDER: encode(order)}
     return {
         "entrypoint": f"{BOOT} -m clusterctl.runner",

@@ -2,6 +2,18 @@
 
 from typing import Any, NotRequired, TypedDict
 
+from clusterctl.node.run_models import SavedModel
+
+
+class Origin(TypedDict):
+    """Where a model that the job names as `run:` came from."""
+
+    asked: str  # as the user wrote it
+    source: str  # the same with the run's ID, and the step in place of `best`
+    run: str
+    model: SavedModel
+    path: str  # of its snapshot, on every node
+
 
 class RunSpec(TypedDict):
     """What to run, for one Ray job: a new run, a resume, or a revival after a restart of the head."""
@@ -23,6 +35,7 @@ class RunSpec(TypedDict):
     resumes: bool  # the engine saves when asked to stop, and can go on from a checkpoint
     trial: NotRequired[bool]  # the data and the reward are tried before the job queues
     sweep: NotRequired[str]  # the ID of the sweep that the run is part of
+    sources: NotRequired[dict[str, Origin]]  # by the job's key
     revivals: NotRequired[int]  # 1 for a revival
 
 

@@ -28,6 +28,8 @@ class EngineProcess:
         self._spec, self._folder, self._mark = spec, folder, spec["submission"]
         config = json.loads(env.get(JOB_CONFIG, '{"runtime_env": {}}'))
         config["runtime_env"].setdefault("env_vars", {})[procs.RUN_MARK] = self._mark
+        if "sources" in spec:
+            config["runtime_env"]["env_vars"][protocol.HEAD] = env["RAY_ADDRESS"]
         self._env = env | {JOB_CONFIG: json.dumps(config), procs.RUN_MARK: self._mark}
         self._env[protocol.RUN_DIR] = str(folder.path)
         if spec["job"].get("pip"):

@@ -51,6 +51,7 @@ class RunFolder:
         facts = RunState(submission=spec["submission"], cluster=spec["cluster"], settings=spec["settings"])
         supervised = os.environ.get(procs.MARK) == spec["cluster"]
         facts |= {"name": spec["job"]["name"], "head": self.head, "supervised": supervised}
+        facts["sources"] = protocol.source_runs(spec)
         if "sweep" in spec:
             facts["sweep"] = spec["sweep"]
         with run_state.acquire(self.path, how, spec["after"], facts) as (earlier, state, self.lock):
@@ -67,6 +68,7 @@ class RunFolder:
             files.write_json(self.path / protocol.ORDER_FILE, spec)
             stored = {key: spec[key] for key in ("id", "job", "asked", "set", "command", "bundles")}
             more = {"format": protocol.FORMAT, "attempt": state["attempt"], "versions": _versions()}
+            more |= {"sources": spec["sources"]} if "sources" in spec else {}
             attempts.install(self.path, Path.cwd(), stored | more)
             files.delete(self.path / protocol.STOP)
 

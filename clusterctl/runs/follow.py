@@ -11,7 +11,7 @@ from clusterctl.runs.runs import Run, Target
 PATIENCE_SECONDS = 300  # without any answer, after which we stop following
 
 
-def follow(target: Target, run: Run, look: Callable[[Run], None]) -> Run:
+def follow(target: Target, run: Run, look: Callable[[Run], object]) -> Run:
     """Call `look` with each new status. Its last call comes after the run's last write."""
     began = time.monotonic()
     silent_since = None

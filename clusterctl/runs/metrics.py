@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
+from typing import Any
 
+from clusterctl.errors import BadInput
 from clusterctl.node import files
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.tail import Tail, is_number, measures
-from clusterctl.runs.store import Store
+from clusterctl.runs.store import Store, read_json
 
 Curve = dict[int, float]  # by step
 
@@ -42,6 +44,12 @@ class MetricsReader:
         """Estimates the remaining time from the last ten steps. `Forecaster` also knows the job."""
         times = list(self.curves.get("time/step", {}).values())[-10:]
         return max(0, self.steps - self.step) * fmean(times) if self.steps and times else None
+
+
+def read_scores(store: Store, run_id: str) -> dict[str, dict[str, Any]]:
+    if not (scores := read_json(store, f"{run_id}/{protocol.SCORES}").get("scores")):
+        raise BadInput(f"{run_id} has no scores; name a run of `eval` that has succeeded")
+    return scores
 
 
 def latest(curve: Curve) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 from clusterctl import console
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import BadInput, Error
-from clusterctl.node import progress, run_state
+from clusterctl.node import progress, run_models, run_state
 from clusterctl.remote.ray_api import Denied, RayApi, RayJob
 from clusterctl.remote.uploads import Uploader
 from clusterctl.runfolder import protocol
@@ -38,6 +38,11 @@ class Target:
             raise Error("the cluster is not up; start it with `clusterctl up`")
         return self.api
 
+    @property
+    def snapshots_dir(self) -> str:
+        """For the models that jobs take from runs. It has the same path on every node."""
+        return f"{self.courier.inputs_dir if self.courier else self.store.root}/{run_models.SNAPSHOTS}"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -56,6 +61,7 @@ class Run:
     undone: bool = False  # the latest attempt failed and changed nothing, so the run stays SUCCEEDED
     lost_lines: int = 0  # of its output, for which the disk had no room
     sweep: str | None = None  # the ID of the sweep that it is part of
+    sources: list[str] = field(default_factory=list)  # the runs whose models it reads
     # Only `with_progress` fills these in.
     step: int | None = None
     steps: int | None = None
@@ -69,7 +75,7 @@ class Run:
 
 def _from_state(run_id: str, state: run_state.RunState) -> Run:
     facts = state["name"], state["status"], state["message"], state["started"], state.get("ended")
-    optional = ("settings", "cluster", "attempt", "first_step", "undone", "lost_lines", "sweep")
+    optional = ("settings", "cluster", "attempt", "first_step", "undone", "lost_lines", "sweep", "sources")
     more: dict[str, Any] = {key: value for key, value in state.items() if key in optional and value}
     return Run(run_id, *facts, state["submission"], has_folder=True, **more)
 
@@ -79,8 +85,9 @@ def _from_ray(job: RayJob) -> Run:
     status = protocol.PENDING if job["status"] in protocol.LIVE and RUN in job["metadata"] else job["status"]
     message = job["message"] if status == protocol.FAILED else ""
     times = job["start_time"] / 1000, (job["end_time"] or 0) / 1000 or None
-    name, sweep = job["metadata"].get("name", ""), job["metadata"].get("sweep")
-    return Run(job["submission_id"], name, status, message, *times, job["submission_id"], False, sweep=sweep)
+    submission, ours = job["submission_id"], job["metadata"] if RUN in job["metadata"] else {}
+    run = Run(submission, job["metadata"].get("name", ""), status, message, *times, submission, False)
+    return replace(run, sweep=ours.get("sweep"), sources=ours.get("sources", "").split())
 
 
 def _ray_jobs(target: Target) -> dict[str, RayJob]:
@@ -244,20 +251,30 @@ def stop_all(target: Target, runs: list[Run], seconds: float) -> list[Run]:
     return [stop(target, run, max(0, deadline - time.monotonic())) for run in runs]
 
 
-def check_removable(runs: list[Run]) -> None:
+def check_removable(target: Target, runs: list[Run]) -> None:
+    """Refuse if one is live, or is the source of a live run of any cluster that shares the storage."""
     for run in runs:
         if run.live:
             name = run.sweep if len(runs) > 1 else run.id
             raise BadInput(f"{run.id} is {run.status}; stop it first with `clusterctl stop {name}`")
+    jobs, states = _ray_jobs(target), target.store.remote(run_state.look_all)("", target.cluster)
+    begun = {state["submission"] for state in states.values()}
+    starting = [_from_ray(job) for submission, job in jobs.items() if submission not in begun]
+    others = [*(_from_state(*found) for found in states.items()), *starting]
+    for run, user in ((run, other) for run in runs for other in others if run.id in other.sources):
+        if user.live:
+            raise BadInput(f"{user.id} is {user.status}, and uses the model of {run.id}; stop it, or wait")
 
 
 def remove(target: Target, run: Run) -> int:
     """Delete the run's folder, what it left on the nodes and Ray's record of it. Returns the bytes freed."""
-    check_removable([run])
+    if run.live:
+        check_removable(target, [run])
     size = target.store.remote(run_state.remove, wait=3600)(run.id) if run.has_folder else 0
     if target.courier and target.cluster and (run.has_folder or run.name):
         copy = f"{target.store.root}/{run.id}" if run.has_folder else None
-        for name, error in target.courier.delete_run(target.cluster, run.id, copy).items():
+        snapshots = f"{target.snapshots_dir}/{run.id}"
+        for name, error in target.courier.delete_run(target.cluster, run.id, copy, snapshots).items():
             console.warn(f"{name} keeps any secrets of {run.id} until `down`: {error}")
     for submission, job in _ray_jobs(target).items():
         if run.id in (job["metadata"].get(RUN), submission):

@@ -7,9 +7,12 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from clusterctl import console
 from clusterctl.cli.verb import Call
+from clusterctl.cli.views import scores
 from clusterctl.cli.views.log_printer import LogPrinter
 from clusterctl.cli.views.time_left import time_left
+from clusterctl.config import sources
 from clusterctl.config.job import CommandJob, Job
+from clusterctl.config.tasks import EvalJob
 from clusterctl.node import files
 from clusterctl.remote import temp_space
 from clusterctl.runfolder import protocol
@@ -18,7 +21,7 @@ from clusterctl.runs.failures import first_cause
 from clusterctl.runs.follow import follow
 from clusterctl.runs.forecast import Forecast, Forecaster
 from clusterctl.runs.logs import LogReader
-from clusterctl.runs.metrics import MetricsReader, SampleReader, latest
+from clusterctl.runs.metrics import MetricsReader, SampleReader, latest, read_scores
 from clusterctl.runs.runs import Run, Target, warn_of_lost_lines
 
 SAMPLES_SHOWN = 3
@@ -31,6 +34,7 @@ class View:
 
     def __init__(self, target: Target, earlier: Run | None, job: Job) -> None:
         self.target, self.whole_log = target, isinstance(job, CommandJob)
+        self._evaluates = isinstance(job, EvalJob)
         self._before = target.store.remote(files.tree)(earlier.id) if earlier else {}
         self._log_start = self._before.get(protocol.LOG, [0])[0]
         self._waiting, self._forecaster = "", Forecaster(target.store)
@@ -39,7 +43,7 @@ class View:
         self._bar = Progress(
             SpinnerColumn(), BarColumn(20), text, console=console.out, disable=not console.out.is_terminal
         )
-        self._task = self._bar.add_task("starting", total=None)
+        self._task = self._bar.add_task("evaluating" if self._evaluates else "starting", total=None)
 
     def follow(self, run: Run) -> Run:
         self._log = LogReader(self.target.store, run.id, self._log_start)
@@ -111,6 +115,11 @@ class View:
             return
         folder = f"{store.root}/{run.id}"
         fetch = "fetch", run.id, f"runs/{run.id}"
+        if self._evaluates:
+            scores.show(read_scores(store, run.id))
+            responses = call.hint(*fetch, "--only", protocol.SAMPLES)
+            console.say(f"{run.id} {run.status}. Fetch its responses with: {responses}", "green")
+            return
         if self.whole_log:
             console.say(f"{run.id} {run.status}. Its folder is {folder} on the head", "green")
             console.say(f"Fetch it with: {call.hint(*fetch)}")
@@ -118,6 +127,7 @@ class View:
         _show_samples(SampleReader(store, run.id).update())
         console.say(f"{run.id} {run.status}. The model is in {folder}/{protocol.MODEL} on the head", "green")
         console.say(f"Fetch it with: {call.hint(*fetch, '--only', protocol.MODEL)}")
+        console.say(f"Other jobs, `eval` and `serve` take it as {sources.RUN}{run.id}")
 
 
 def _show_samples(samples: SampleReader) -> None:

@@ -203,7 +203,7 @@ def _check_runtime(plan: Plan, job: Job, known: str | None) -> bool:
             )
             return True
     elif runtime.preset not in (None, engine) and not runtime.packages:
-        plan.problems.append(
+        (plan.warnings if job.task == "eval" else plan.problems).append(  # `eval` takes any engine's job
             f'engine is "{engine}", but the cluster runs the preset "{runtime.preset}"; {fix}'
         )
     return False

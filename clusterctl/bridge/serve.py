@@ -1,0 +1,151 @@
+"""`python -m clusterctl.bridge.serve`: runs vLLM's server on a node, for as long as the laptop is there.
+
+The server has no port. It listens on a socket in a private folder, which node/tunnel.py brings to the laptop.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from clusterctl.bridge import serve_key
+from clusterctl.config.serve import ServeJob
+from clusterctl.data import hub
+from clusterctl.errors import Error
+from clusterctl.node import files, paths, run_state, tunnel
+from clusterctl.runfolder import protocol
+from clusterctl.runner.command_actor import KILL_SECONDS, CommandActor
+from clusterctl.runner.mirror import remote
+
+ROOM_SECONDS, CALL_SECONDS, END_SECONDS = 600, 120, 15
+START_SECONDS = 4 * 3600  # the model may have to be downloaded
+VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    # The ports by which its own processes talk stay on loopback.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_USE_RUST_FRONTEND": "0",  # which would not run our middleware
+    "VLLM_API_KEY": "",
+}
+ON_CPUS = {"VLLM_TARGET_DEVICE": "cpu", "TORCHDYNAMO_DISABLE": "1"}  # a node need not have a compiler
+CPU_OPTIONS = ("--enforce-eager", "--dtype=float32", f"--kv-cache-memory-bytes={1 << 30}")
+
+
+def command(job: ServeJob, model: Path, folder: Path) -> list[str]:
+    width = job.gpus or 1
+    ours = {
+        "uds": folder / tunnel.SOCKET,
+        "middleware": f"{serve_key.__name__}.{serve_key.RequireKey.__name__}",
+        "served-model-name": job.served_as,
+        "tensor-parallel-size": width,
+        "distributed-executor-backend": "mp" if width > 1 else "uni",
+    }
+    options = [*(() if job.gpus else CPU_OPTIONS), *job.options, *(f"--{k}={v}" for k, v in ours.items())]
+    return ["python", "-m", "vllm.entrypoints.cli.main", "serve", str(model), *options]
+
+
+class Server(CommandActor):
+    def open(self) -> dict[str, str]:
+        """Makes the private folder beside the cluster's token, which a container shares with its node."""
+        token = os.environ.get("RAY_AUTH_TOKEN_PATH")
+        within = Path(token).parent if token else paths.private(paths.user_tmp())
+        self.folder = Path(tempfile.mkdtemp(prefix="serve-", dir=within))
+        (self.folder / tunnel.SEEN).touch()
+        return {"node": ray.get_runtime_context().get_node_id(), "folder": str(self.folder)}
+
+    def launch(self, job: ServeJob) -> None:
+        variables = VARIABLES | ({} if job.gpus else ON_CPUS) | {serve_key.HASH: job.key_hash}
+        self.start(command(job, hub.model_folder(job.model.path), self.folder), variables)
+
+    def silence(self) -> float:
+        """The seconds since the laptop's last sign of life."""
+        return time.time() - (self.folder / tunnel.SEEN).stat().st_mtime
+
+    def answers(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as link:
+            try:
+                link.settimeout(2)
+                link.connect(str(self.folder / tunnel.SOCKET))
+                link.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+                status = link.makefile("rb").readline().split()[1:2]
+            except OSError:
+                return False
+        if status and status != [b"401"]:
+            raise Error(
+                "this vLLM answers without the key, so it is not served; use the runtime's own version"
+            )
+        return bool(status)
+
+    def close(self) -> None:
+        self.send(signal.SIGTERM)
+        if self._process:
+            self._process.wait(END_SECONDS)
+        self.send(signal.SIGKILL)
+        files.delete(self.folder)
+
+
+def _call(server: Any, method: Any, seconds: float = CALL_SECONDS) -> Any:
+    return ray.get(remote(server, method)(), timeout=seconds)
+
+
+def serve(job: ServeJob, server: Any, place: dict[str, str], folder: Path) -> int:
+    files.write_json(folder / protocol.SERVER, place | {"ready": False})
+    launched, ready = remote(server, Server.launch)(job), False
+    deadline = time.monotonic() + START_SECONDS
+    while not (folder / protocol.STOP).exists():
+        if _call(server, Server.silence) > job.gone_after:
+            run_state.stop(str(folder), run_state.read(folder).get("attempt", 1))
+            raise Error(f"the laptop that it served had been gone for {job.gone_after:g} s")
+        if not ready and time.monotonic() > deadline:
+            raise Error(f"vLLM did not begin to answer in {START_SECONDS // 3600} hours; see the run's log")
+        if not ray.wait([launched], timeout=0.5)[0]:
+            continue
+        ray.get(launched)
+        output, code = _call(server, Server.poll)
+        sys.stdout.buffer.write(output)
+        sys.stdout.flush()
+        if code is not None:
+            return 1
+        if not ready and (ready := _call(server, Server.answers)):
+            files.write_json(folder / protocol.SERVER, place | {"ready": True})
+    return protocol.EXIT_STOPPED
+
+
+def run(job: ServeJob, folder: Path) -> int:
+    files.delete(folder / protocol.SERVER)
+    ray.init(log_to_driver=False, logging_level="error")
+    server = ray.remote(Server).options(num_cpus=job.cpus, num_gpus=job.gpus, max_concurrency=2).remote()
+    opened, deadline = remote(server, Server.open)(), time.monotonic() + ROOM_SECONDS
+    while not ray.wait([opened], timeout=0.5)[0]:
+        if (folder / protocol.STOP).exists():
+            return protocol.EXIT_STOPPED
+        if time.monotonic() > deadline:
+            raise Error(f"no node had room for the server in {ROOM_SECONDS} s; see `clusterctl status`")
+    try:
+        return serve(job, server, ray.get(opened), folder)
+    finally:
+        files.delete(folder / protocol.SERVER)
+        ray.wait([remote(server, Server.close)()], timeout=END_SECONDS + KILL_SECONDS)
+
+
+def main() -> int:
+    folder = Path(os.environ[protocol.RUN_DIR])
+    try:
+        return run(ServeJob.model_validate(json.loads((folder / protocol.JOB).read_bytes())["job"]), folder)
+    except (Error, ray.exceptions.RayError) as error:
+        message = str(getattr(error, "cause", error))  # of a failure on the server's node
+        (folder / protocol.ERROR).write_text(message + "\n", encoding="utf-8")
+        print(f"error: {message}", flush=True)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

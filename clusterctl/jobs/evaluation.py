@@ -1,0 +1,40 @@
+"""Makes an evaluation of a training job's file."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from clusterctl.config import sources
+from clusterctl.config.load import override
+from clusterctl.errors import BadInput
+from clusterctl.jobs import inputs, load, submit
+
+# What the built-in trainer takes of a job for OpenRLHF or verl.
+PORTABLE = ("format", "name", "working_dir", "env", "secrets", "pip", "model", "data", "reward", "rollout")
+
+
+def read(path: Path, model: str | None, settings: Sequence[str], inputs_dir: str | None) -> load.LoadedJob:
+    """The run is named NAME-eval, so that the job's name still means the run that trained."""
+    document = submit.read_document(path)
+    if document.get("engine") in ("openrlhf", "verl"):
+        width = isinstance(layout := document.get("placement"), dict) and layout.get("tensor_parallel")
+        document = {key: document[key] for key in PORTABLE if key in document}
+        document |= {"placement": {"tensor_parallel": width}} if width else {}
+    if isinstance(name := document.get("name", "job"), str) and document.get("task") != "eval":
+        document["name"] = f"{name[:35]}-eval"
+    for setting in settings:
+        override(document, setting)
+    if "reward" not in document:
+        raise BadInput(
+            f"{path}: `eval` needs a job with data.eval and a [reward]; to score another job's model, "
+            "name such a job and add --model run:ID"
+        )
+    if model is not None:
+        document["model"] = {"path": from_here(model)}
+    loaded = load.make(document | {"task": "eval"}, (), path.parent, str(path), inputs_dir)
+    return replace(loaded, settings=[*settings, *([f"model.path={model}"] if model else [])])
+
+
+def from_here(model: str) -> str:
+    """A folder on the command line counts from the current one, and not from the job's."""
+    return str(sources.user_path(model).absolute()) if inputs.local(model, Path()) else model

@@ -1,0 +1,89 @@
+"""A run's models as the input of other runs.
+
+A job reads a snapshot, which the source run's resumes and pruning leave alone. It goes when that run does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TypedDict
+
+from . import Refusal, files, progress
+
+SNAPSHOTS = ".run-models"  # has a folder for each source run, and in that one for each of its models
+FINAL, BEST, SCORE = "model", "checkpoints/best", "score.json"
+SETTINGS = ("config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+PIECE = 16 << 20
+
+
+class SavedModel(TypedDict):
+    folder: str  # below the run folder
+    step: int | None
+    score: float | None  # of a best checkpoint
+    files: dict[str, list[int]]  # each one's size and modification time
+
+
+def saved(path: str) -> list[SavedModel]:
+    """Returns the models in a run folder that transformers can load."""
+    run = Path(path).expanduser()
+    last = progress.latest(str(run.parent), [run.name])[run.name].get("step")
+    scores = {
+        name: found for name, found in files.documents(str(run / BEST), SCORE).items() if "." not in name
+    }
+    places = [(f"{BEST}/{name}", found.get("step"), found.get("score")) for name, found in scores.items()]
+    models = [
+        SavedModel(folder=folder, step=step, score=score, files=_files(run / folder))
+        for folder, step, score in [*places, (FINAL, last, None)]
+    ]
+    return [model for model in models if "config.json" in model["files"]]
+
+
+def _files(folder: Path) -> dict[str, list[int]]:
+    found = files.tree(folder).items()
+    return {name: facts for name, facts in found if name != SCORE and not name.startswith("adapter/")}
+
+
+def snapshot(path: str, model: SavedModel, to: str, link: bool) -> None:
+    """Keep a model of the run in `path` as the folder `to`. With `link`, it takes no room of its own."""
+    run, target = Path(path).expanduser(), Path(to).expanduser()
+    if target.is_dir():
+        return
+    changed = Refusal(f"{run.name} has just replaced or deleted its {model['folder']}; try again")
+    try:
+        mode = run.stat().st_mode & 0o777
+        target.parent.mkdir(mode, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+            for name in model["files"]:
+                _duplicate(run / model["folder"] / name, Path(scratch, FINAL, name), link)
+            if _files(run / model["folder"]) != model["files"]:
+                raise changed
+            with contextlib.suppress(OSError):  # another submit was quicker
+                Path(scratch, FINAL).rename(target)
+    except FileNotFoundError:
+        raise changed from None
+
+
+def _duplicate(source: Path, target: Path, link: bool) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if link:
+        with contextlib.suppress(OSError):  # it is on another disk, or another user's
+            return os.link(source.resolve(), target)
+    shutil.copy(source, target)
+
+
+def settings(path: str, folder: str) -> dict[str, str]:
+    """Returns the small files that a plan reads, of a snapshot or of a `folder` of the run in `path`."""
+    model = Path(path).expanduser() / Path(folder).expanduser()
+    return {
+        name: text for name in SETTINGS if (text := files.contents(model / name).decode(errors="replace"))
+    }
+
+
+def piece(path: str, name: str, offset: int) -> bytes:
+    with Path(path, name).expanduser().open("rb") as file:
+        file.seek(offset)
+        return file.read(PIECE)

@@ -1,0 +1,84 @@
+"""Follows the run of `serve`, and keeps the laptop's port pointed at its server."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from clusterctl import console
+from clusterctl.errors import Error
+from clusterctl.node import tunnel
+from clusterctl.remote.forward import Forward
+from clusterctl.remote.host import Host
+from clusterctl.runfolder import protocol
+from clusterctl.runs import runs
+from clusterctl.runs.failures import first_cause
+from clusterctl.runs.follow import follow
+from clusterctl.runs.logs import LogReader
+from clusterctl.runs.runs import Run, Target
+from clusterctl.runs.store import read_json
+
+STOP_SECONDS = 60
+
+
+class _Ready(Exception):
+    pass
+
+
+@dataclass
+class Server:
+    run: Run
+    model: str  # its name in requests
+    key: str = field(repr=False)
+    _target: Target = field(repr=False)
+    _forward: Forward = field(repr=False)
+    _login: Callable[[str], Host] = field(repr=False)  # to a node, by its name
+    _folder: str = ""  # of its socket
+    _said: str = ""
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self._forward.port}/v1"
+
+    def await_ready(self) -> None:
+        def look(run: Run) -> None:
+            if self._look(run):
+                raise _Ready
+
+        try:
+            follow(self._target, self.run, look)
+        except _Ready:
+            if not self._forward.connected.wait(tunnel.SILENT_SECONDS):
+                raise Error(f"cannot reach the server of {self.run.id}: {self._forward.problem}") from None
+        else:
+            raise Error(self.ending())
+
+    def wait(self) -> Run:
+        """Returns when the run has ended. After a restart of the head, it finds the new server."""
+        return follow(self._target, self.run, self._look)
+
+    def stop(self) -> None:
+        if self.run.live:
+            self.run = runs.stop(self._target, self.run, STOP_SECONDS)
+            console.say(f"{self.run.id} is {self.run.status}")
+
+    def ending(self) -> str:
+        run = self.run
+        lines = (line.text for line in LogReader(self._target.store, run.id).new(to_end=True))
+        cause = first_cause(lines) if run.status == protocol.FAILED else None
+        text = f"{run.id} {run.status}" + (f": {run.message}" if run.message else "")
+        return text + (f"\nThe first error: {cause.line}" if cause and cause.line not in text else "")
+
+    def _look(self, run: Run) -> bool:
+        """Returns whether the server answers."""
+        self.run = run
+        if run.status == protocol.QUEUED and run.message != self._said:
+            self._said = run.message
+            console.say(f"{run.status}: {run.message}", "yellow")
+        running = run.status == protocol.RUNNING
+        place = read_json(self._target.store, f"{run.id}/{protocol.SERVER}") if running else {}
+        if place and place["folder"] != self._folder:
+            for node in self._target.live_api.nodes():
+                if node.id == place["node"]:
+                    self._forward.point(self._login(node.name), place["folder"])
+                    self._folder = place["folder"]
+                    console.say(f"Loading {self.model} on {node.name}")
+        return bool(place and place["ready"] and place["folder"] == self._folder)

@@ -1,0 +1,174 @@
+"""`serve`: its tunnel, its key, and the whole of it with the real vLLM."""
+
+import asyncio
+import contextlib
+import hashlib
+import random
+import signal
+import socket
+import socketserver
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from clusterctl.bridge import serve_key
+from clusterctl.config.inventory import LOCAL, Login
+from clusterctl.config.serve import ServeJob
+from clusterctl.engines import SERVE
+from clusterctl.engines.base import Capacity
+from clusterctl.errors import BadInput, Error
+from clusterctl.jobs import serve
+from clusterctl.node import tunnel
+from clusterctl.remote import openssh
+from clusterctl.remote.forward import Forward
+from clusterctl.remote.host import Host
+from tests.lab.machine import until
+from tests.runs.kit import listed, pids, send
+from tests.runs.model_kit import CHAT, serving, with_openai
+from tests.trainer import tiny
+
+
+class Reverse(socketserver.StreamRequestHandler):
+    def handle(self):
+        self.wfile.write(self.rfile.read()[::-1])
+
+
+def test_one_session_carries_many_connections_whole():
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        (folder / tunnel.SEEN).touch()
+        server = stack.enter_context(socketserver.ThreadingUnixStreamServer(f"{folder}/socket", Reverse))
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        stack.callback(server.shutdown)
+        forward = stack.enter_context(Forward(0))
+        forward.point(Host("here", openssh.connect(Login(host=LOCAL))), str(folder))
+        assert forward.connected.wait(60)
+
+        def comes_back(seed):
+            data = random.Random(seed).randbytes(seed**3)
+            with socket.create_connection(("127.0.0.1", forward.port), 60) as link:
+                link.sendall(data)
+                link.shutdown(socket.SHUT_WR)
+                return link.makefile("rb").read() == data[::-1]
+
+        assert all(ThreadPoolExecutor(32).map(comes_back, range(64)))
+        with pytest.raises(Error, match="give another --port"):
+            Forward(forward.port)
+
+
+@pytest.mark.parametrize("header", [None, b"", b"Bearer", b"Bearer wrong", b"Basic right", b"Bearer right"])
+def test_only_the_key_reaches_vllm(monkeypatch, header):
+    monkeypatch.setenv(serve_key.HASH, hashlib.sha256(b"right").hexdigest())
+    sent = []
+
+    async def send(message):
+        sent.append(message.get("status"))
+
+    async def app(scope, receive, send):
+        await send({"status": 200})
+
+    scope = {"type": "http", "headers": [] if header is None else [(b"authorization", header)]}
+    asyncio.run(serve_key.RequireKey(app)(scope, None, send))
+    assert sent[0] == (200 if header == b"Bearer right" else 401)
+
+
+def test_bad_keys_and_options_are_refused_and_not_echoed(monkeypatch):
+    serve.check_options(["--max-model-len", "64", "--enable-auto-tool-choice", "--model-impl=vllm"])
+    for option in ("--api_key=sesame", "--api-k=sesame", "--host", "--uds=", "-tp"):
+        with pytest.raises(BadInput, match=r"^--?[a-z-]+ is not passed on"):
+            serve.check_options([option])
+    monkeypatch.setenv(serve.KEY, "sesame")
+    with pytest.raises(BadInput, match="20 or more"):
+        serve.key()
+
+
+def test_the_server_holds_gpus_of_one_node_or_else_cpus():
+    def bundles(gpus, *nodes):
+        keys = {"model": {"path": "a/b"}, "served_as": "a/b", "key_hash": "0", "gone_after": 10.0}
+        job = ServeJob.model_validate({"engine": "serve", "gpus": gpus} | keys)
+        return SERVE.prepare(job, [Capacity(f"n{i}", 8, count) for i, count in enumerate(nodes)]).bundles
+
+    assert bundles(None, 0, 2) == [{"CPU": 1, "GPU": 1}]
+    assert bundles(None, 0, 0) == bundles(0, 2) == [{"CPU": 8}]
+    with pytest.raises(BadInput, match="no node has more than 2"):
+        bundles(4, 2, 2)
+
+
+CALLS = """
+from concurrent.futures import ThreadPoolExecutor
+asked = dict(model=model, messages=[{"role": "user", "content": "a b c"}], temperature=0, max_tokens=8)
+answer = lambda _: client.chat.completions.create(**asked).choices[0].message.content
+chunks = client.chat.completions.create(**asked, stream=True)
+streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+print(*{*ThreadPoolExecutor(24).map(answer, range(24)), streamed}, sep="|")
+"""
+
+
+def vllm_on(node):
+    """The server, and its engine and workers, which rename themselves."""
+    return [*pids(node, "vllm.entrypoints"), *pids(node, "VLLM::")]
+
+
+@pytest.fixture(scope="module")
+def served(make_module_lab):
+    """A lab whose head has no CPUs, and a run whose model has the answer `lab.answer`."""
+    import transformers
+
+    lab = make_module_lab(2)
+    lab.inventory(nodes={"n1": {"cpus": 0}})
+    lab.run("up")
+    folder = tiny.save_model(lab.home / "job/model", hidden_size=256, max_position_embeddings=128)
+    (folder / "chat_template.jinja").write_text(CHAT)
+    (folder / "model.safetensors").chmod(0o644)
+    words = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = words("a b c s", return_tensors="pt").input_ids
+    tokens = transformers.AutoModelForCausalLM.from_pretrained(folder).generate(prompt, max_new_tokens=8)
+    lab.answer = words.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True).split()
+    job = {"engine": "command", "command": "cp -r model $CLUSTERCTL_RUN_DIR", "working_dir": "job"}
+    lab.write("job.toml", job | {"name": "made"})
+    lab.run("submit", "job.toml")
+    return lab
+
+
+@pytest.mark.vllm
+def test_openais_client_gets_the_models_answer_and_nothing_answers_without_the_key(served):
+    lab, node = served, served["n2"]
+    with serving(lab, "run:made") as (process, server):
+        assert with_openai(lab, server, CALLS).split() == lab.answer != []
+        status = "curl -s -o /dev/null -w '%{http_code}' " + server["url"].removesuffix("/v1")
+        for route in ("v1/models", "health", "metrics", "docs", "tokenize -d {}", "invocations -d {}"):
+            assert lab.laptop.sh(f"{status}/{route}", user="bob").stdout == "401", route
+        listening = node.sh("ss -Hltnp").stdout.splitlines()
+        ours = vllm_on(node)
+        addresses = [line.split()[3] for line in listening if any(f"pid={pid}," in line for pid in ours)]
+        assert len(ours) > 1 and [address for address in addresses if "127.0.0.1" not in address] == []
+        for machine in (lab.laptop, lab["n1"], node):
+            assert server["key"] not in str(machine.processes())
+            found = machine.sh(f"grep -rlsF {server['key']} ~ /tmp", check=False)
+            assert not found.stdout
+        assert "uses the model" in lab.run("rm", "made", code=2).stderr
+
+        send(node, "KILL", pids(node, "sys.stdin.buffer.read("))  # the session is opened again
+        until(lambda: lab.laptop.sh(f"{status}/health", check=False).stdout == "401", 60)
+        lab.interrupt(process)
+    assert process.returncode == 130
+    assert listed(lab)[server["id"]]["status"] == "STOPPED"
+    assert not vllm_on(node)
+    assert "run `clusterctl serve` again" in lab.run("submit", "--resume", server["id"], code=2).stderr
+    assert lab.packets_to_outside() == 0
+
+
+@pytest.mark.vllm
+def test_it_ends_when_the_laptop_is_gone_and_says_why_vllm_failed(served):
+    lab, key = served, "a-key-of-my-own-choosing"
+    process = lab.start("serve", "job/model", "--gone-after=10", env={serve.KEY: key})
+    until(lambda: vllm_on(lab["n2"]), 120, "vLLM")
+    assert key not in lab.interrupt(process, signal.SIGKILL)
+    ended = lab.json("logs", "serve", "-f")["lines"]
+    assert "had been gone for 10 s" in ended[-1]
+    assert [*listed(lab).values()][-1]["status"] == "STOPPED"
+    assert not vllm_on(lab["n2"])
+    assert "--no-such-option" in lab.run("serve", "run:made", "--", "--no-such-option", code=1).stderr
