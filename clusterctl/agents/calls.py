@@ -11,7 +11,7 @@ from clusterctl.config.nesting import is_too_deep
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
     problem: str = ""  # why it cannot be read
@@ -20,28 +20,28 @@ class Call:
         return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
-Parser = Callable[[str, list[Schema]], list[Call]]
+Parser = Callable[[str, list[Schema]], list[ToolCall]]
 
 
-def tagged_json(text: str, tools: list[Schema]) -> list[Call]:
+def tagged_json(text: str, tools: list[Schema]) -> list[ToolCall]:
     """Qwen2.5, Qwen3 and Hermes."""
     return [_from_json(block) for block in _blocks(text)]
 
 
-def bare_json(text: str, tools: list[Schema]) -> list[Call]:
+def bare_json(text: str, tools: list[Schema]) -> list[ToolCall]:
     """Llama 3.1 and later. Other JSON is an answer."""
     text = text.strip().removeprefix("<|python_tag|>")
     is_call = text.startswith("{") and '"name"' in text and re.search('"(parameters|arguments)"', text)
     return [_from_json(text)] if is_call else []
 
 
-def tagged_parameters(text: str, tools: list[Schema]) -> list[Call]:
+def tagged_parameters(text: str, tools: list[Schema]) -> list[ToolCall]:
     """Qwen3.5 and Qwen3-Coder."""
     pair = r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>"
     return [_from_tags(block, r"\s*<function=([^>]+)>", pair, tools) for block in _blocks(text)]
 
 
-def tagged_keys(text: str, tools: list[Schema]) -> list[Call]:
+def tagged_keys(text: str, tools: list[Schema]) -> list[ToolCall]:
     """GLM-4.5."""
     pair = r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"
     return [_from_tags(block, r"\s*([\w.-]+)", pair, tools) for block in _blocks(text)]
@@ -65,24 +65,24 @@ def _json(text: str) -> Any:
     return value
 
 
-def _from_json(text: str) -> Call:
+def _from_json(text: str) -> ToolCall:
     try:
         call = _json(text)
         if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            return Call("unknown", problem="a call must be a JSON object with a name")
+            return ToolCall("unknown", problem="a call must be a JSON object with a name")
         arguments = call.get("arguments", call.get("parameters")) or {}
         arguments = _json(arguments) if isinstance(arguments, str) else arguments
     except ValueError as error:
-        return Call("unknown", problem=f"the call is not valid JSON: {error}")
+        return ToolCall("unknown", problem=f"the call is not valid JSON: {error}")
     if not isinstance(arguments, dict):
-        return Call(call["name"], problem="the arguments must be a JSON object")
-    return Call(call["name"], arguments)
+        return ToolCall(call["name"], problem="the arguments must be a JSON object")
+    return ToolCall(call["name"], arguments)
 
 
-def _from_tags(text: str, opening: str, pair: str, tools: list[Schema]) -> Call:
+def _from_tags(text: str, opening: str, pair: str, tools: list[Schema]) -> ToolCall:
     """These forms do not quote text, so the tool's schema says which values are JSON."""
     if not (named := re.match(opening, text)):
-        return Call("unknown", problem="the call names no tool")
+        return ToolCall("unknown", problem="the call names no tool")
     takes = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
 
     def value(key: str, written: str) -> Any:
@@ -93,4 +93,6 @@ def _from_tags(text: str, opening: str, pair: str, tools: list[Schema]) -> Call:
         except ValueError:
             return written
 
-    return Call(named[1], {key: value(key, written) for key, written in re.findall(pair, text, re.DOTALL)})
+    return ToolCall(
+        named[1], {key: value(key, written) for key, written in re.findall(pair, text, re.DOTALL)}
+    )

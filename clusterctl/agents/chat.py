@@ -10,7 +10,7 @@ from typing import Any
 
 import tokenizers
 
-from clusterctl.agents.calls import PARSERS, Call
+from clusterctl.agents.calls import PARSERS, ToolCall
 from clusterctl.agents.environments import Description
 from clusterctl.config.ppo import PpoJob
 from clusterctl.data import templates
@@ -63,7 +63,7 @@ class Chat:
         )
         return shown, self.encode(self._render(read))
 
-    def read(self, context: list[int], sampled: list[int]) -> tuple[str, str, list[Call]]:
+    def read(self, context: list[int], sampled: list[int]) -> tuple[str, str, list[ToolCall]]:
         """Returns a turn's text, the part of it after any thinking, and the calls in that part."""
         sampled = sampled[:-1] if sampled[-1:] and sampled[-1] in self.stop_tokens else sampled
         text, raw = self.vocabulary.decode(sampled), self.decode(sampled)
@@ -118,7 +118,10 @@ class Chat:
         """Renders `messages` after a stand-in turn. Returns the text before, of and after its end."""
         turn: dict[str, Any] = {"role": "assistant", "content": SAID}
         if messages[0]["role"] == "tool":
-            turn |= {"content": "", "tool_calls": [Call(messages[0]["name"], {"x": SAID}).as_message_part()]}
+            turn |= {
+                "content": "",
+                "tool_calls": [ToolCall(messages[0]["name"], {"x": SAID}).as_message_part()],
+            }
         text = self._render([QUESTION, turn, *messages])
         start = text.find(SAID)
         found = [(at, end) for end in self.ends if start >= 0 and (at := text.find(end, start)) >= 0]
@@ -153,7 +156,7 @@ class Chat:
             if messages[0]["content"] not in rest:
                 raise BadRow(f"its chat template drops a {messages[0]['role']} message after a turn; {fix}")
             if messages[0]["role"] == "tool":
-                written, call = self._own_part(turn), Call(messages[0]["name"], {"x": SAID})
+                written, call = self._own_part(turn), ToolCall(messages[0]["name"], {"x": SAID})
                 if not (known := [parser for parser in PARSERS if parser(written, []) == [call]]):
                     raise BadRow(f"its chat template writes calls in an unknown form, {written!r}; {fix}")
                 self.parser = known[0]

@@ -31,7 +31,7 @@ class Description:
     respond: bool
 
 
-class Request(NamedTuple):
+class OpenRequest(NamedTuple):
     reply: Future[Any]
     subject: str
     seconds: float
@@ -47,7 +47,7 @@ class EnvironmentProcess:
         self.process = user_code.start_worker("clusterctl.agents.worker", file, name, worker_end.fileno())
         worker_end.close()
         self.episodes: set[int] = set()
-        self.requests: dict[int, Request] = {}  # by episode
+        self.requests: dict[int, OpenRequest] = {}  # by episode
         self.retired, self.ending = False, ""
         self.ready = monotonic()  # when the file had loaded
         self.lock, self.sender = threading.Lock(), ThreadPoolExecutor(1)  # a frozen worker reads nothing
@@ -62,7 +62,7 @@ class EnvironmentProcess:
                 reply.set_exception(Broken(f"{self.name} {self.ending}"))
             else:
                 self.episodes.add(episode)
-                self.requests[episode] = Request(reply, subject, seconds, monotonic() + seconds)
+                self.requests[episode] = OpenRequest(reply, subject, seconds, monotonic() + seconds)
                 self.sender.submit(self.pipe.send, message)
         return reply
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NamedTuple
 
-from clusterctl.agents.calls import Call
+from clusterctl.agents.calls import ToolCall
 from clusterctl.agents.chat import Chat
 from clusterctl.agents.environments import Environment
 from clusterctl.data.cells import BadRow, Messages
@@ -16,14 +16,14 @@ from clusterctl.errors import Error
 DONE, MAX_TURNS, MAX_TOKENS, CUT_OFF = ENDINGS = ("done", "max_turns", "max_tokens", "cut_off")
 
 
-class Sample(NamedTuple):
+class TurnRequest(NamedTuple):
     """Asks for a turn. The reply is its tokens, and whether it ended by itself."""
 
     context: list[int]
     limit: int
 
 
-Steps = Generator[Future[Any] | Sample, Any, Any]  # a future is resumed, with None, once it is done
+Steps = Generator[Future[Any] | TurnRequest, Any, Any]  # a future is resumed, with None, once it is done
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Player:
             )
         for turn in range(1, agent.max_turns + 1):
             limit = min(chat.job.rollout.max_new_tokens, agent.max_tokens - len(context))
-            sampled, finished = yield Sample(context, limit)
+            sampled, finished = yield TurnRequest(context, limit)
             text, answer, calls = chat.read(context, sampled)
             messages.append({"role": "assistant", "content": text})
             if not finished:
@@ -85,7 +85,7 @@ class Player:
                 return MAX_TOKENS
         return MAX_TURNS
 
-    def _call(self, calls: list[Call]) -> Steps:
+    def _call(self, calls: list[ToolCall]) -> Steps:
         names, replies = [tool["function"]["name"] for tool in self.chat.tools], []
         for call in calls:
             if call.problem or call.name not in names:

@@ -122,7 +122,7 @@ def _plain(value: Any) -> Any:
     return float(value) if hasattr(value, "__float__") else repr(value)
 
 
-class Server:
+class InstancePool:
     def __init__(self, file: Path, name: str, pipe: Connection) -> None:
         self.file, self.name, self.pipe = file, name, pipe
         self.playing: dict[int, Instance] = {}
@@ -161,7 +161,7 @@ class Server:
 if __name__ == "__main__":
     faulthandler.enable()
     with contextlib.suppress(EOFError, ConnectionError):  # the trainer has gone
-        Server(Path(sys.argv[1]), sys.argv[2], Connection(int(sys.argv[3]))).serve()
+        InstancePool(Path(sys.argv[1]), sys.argv[2], Connection(int(sys.argv[3]))).serve()
     faulthandler.dump_traceback_later(5, exit=True, file=os.open(os.devnull, os.O_WRONLY))  # if a tool hangs
 elif __name__ == "__mp_main__":  # a process that a tool spawned, which will unpickle its functions
     sys.meta_path.append(FileFinder(Path(sys.argv[1])))

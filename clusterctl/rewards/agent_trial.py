@@ -5,7 +5,7 @@ from contextlib import closing
 
 from clusterctl.agents.chat import Chat
 from clusterctl.agents.environments import Environments
-from clusterctl.agents.episode import Conversation, Player, Sample
+from clusterctl.agents.episode import Conversation, Player, TurnRequest
 from clusterctl.config.ppo import PpoJob
 from clusterctl.data.prompts import Prompt
 from clusterctl.data.tokenizer import LightTokenizer
@@ -53,7 +53,7 @@ def _play(
     try:
         step = next(steps)
         while True:  # a future is waited for when the episode reads its result
-            context = step.context if isinstance(step, Sample) else context
-            step = steps.send((sampled, True) if isinstance(step, Sample) else None)
+            context = step.context if isinstance(step, TurnRequest) else context
+            step = steps.send((sampled, True) if isinstance(step, TurnRequest) else None)
     except StopIteration:
         return player.conversation, context

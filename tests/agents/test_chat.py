@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers.utils import get_json_schema
 
 from clusterctl.agents import calls
-from clusterctl.agents.calls import Call
+from clusterctl.agents.calls import ToolCall
 from clusterctl.agents.schemas import tool_schema
 from clusterctl.config.tasks import ChatData
 from clusterctl.data.examples import ExampleBuilder
@@ -19,7 +19,7 @@ from clusterctl.errors import BadInput
 from tests.agents.models import chat_of, tokenizer_of
 
 PROMPT = Prompt("Find k.", [], None, filled="Find k.")
-CALL = Call("look_up", {"key": "7", "count": 2})
+CALL = ToolCall("look_up", {"key": "7", "count": 2})
 HERMES = '<tool_call>\n{"name": "look_up", "arguments": {"key": "7", "count": 2}}\n</tool_call><|im_end|>'
 LLAMA = '{"name": "look_up", "parameters": {"key": "7", "count": 2}}<|eot_id|>'
 RESULT = {"role": "tool", "name": "look_up", "content": "seven"}

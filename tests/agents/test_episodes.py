@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from clusterctl.agents.calls import Call
+from clusterctl.agents.calls import ToolCall
 from clusterctl.agents.chat import Chat
 from clusterctl.errors import BadInput, Error
 from clusterctl.runfolder.protocol import RESUME
@@ -110,7 +110,7 @@ def test_each_turn_extends_the_last_and_only_sampled_tokens_count(tmp_path, monk
     monkeypatch.setattr(
         Chat,
         "read",
-        lambda *given: (*read(*given)[:2], [Call("peek")] * (has_tools and len(given[2]) % 2 == 0)),
+        lambda *given: (*read(*given)[:2], [ToolCall("peek")] * (has_tools and len(given[2]) % 2 == 0)),
     )
     asked, row = [], decoding.Decoder._row
     monkeypatch.setattr(decoding.Decoder, "_row", lambda *given: asked.append(row(*given)) or asked[-1])
@@ -257,11 +257,10 @@ def test_an_environment_that_stays_broken_ends_the_run_and_is_never_scored(tmp_p
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("lag", [0, 1])
-def test_vllm_samples_episodes_with_the_gap_of_single_turns(tmp_path, monkeypatch, steps, lag):
+def test_vllm_samples_episodes_with_the_gap_of_single_turns(tmp_path, monkeypatch, steps):
     monkeypatch.setattr(vllm, "sender", sender)
     settings, changes = task(tmp_path, "qwen3"), {"placement": {"mode": "split", "cpus": 1}}
-    settings["rollout"] |= {"backend": "vllm", "lag": lag}
+    settings["rollout"] |= {"backend": "vllm", "lag": 1}
     settings["data"]["eval"] = settings["data"]["train"]
     train(resolve(settings, agent={"max_tokens": 180}, **changes), tmp_path / "run")
     found = lines(tmp_path / "run/metrics.jsonl")

@@ -9,7 +9,7 @@ import tokenizers
 
 from clusterctl.agents.chat import Chat
 from clusterctl.agents.environments import Broken, Environments
-from clusterctl.agents.episode import ENDINGS, Player, Sample
+from clusterctl.agents.episode import ENDINGS, Player, TurnRequest
 from clusterctl.data.prompts import Prompt
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import Scorer
@@ -61,8 +61,8 @@ class AgentEpisode(Episode):
             self.restarts += 1
             self._begin()
         else:
-            self.turns += [Turn(*step)] if isinstance(step, Sample) else []
-            self.awaited = None if isinstance(step, Sample) else step
+            self.turns += [Turn(*step)] if isinstance(step, TurnRequest) else []
+            self.awaited = None if isinstance(step, TurnRequest) else step
 
     def _begin(self) -> None:
         player = Player(self.source.chat, self.source.environments.open())
