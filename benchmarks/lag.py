@@ -35,7 +35,7 @@ ALIVE: list[object] = []  # an engine that ends takes the process group with it
 Line = dict[str, float]
 
 
-def save_task(folder: Path) -> dict:
+def save_task(folder: Path, rate: float) -> dict:
     settings = tiny.save_task(folder)
     shape = {"hidden_size": 128, "max_position_embeddings": 512, "initializer_range": 0.02}
     tiny.save_model(folder / "model", "llama", **shape, tie_word_embeddings=False, attention_dropout=0.0)
@@ -53,7 +53,7 @@ def save_task(folder: Path) -> dict:
             "eval_temperature": 1.0,
             "eval_samples": 4,
         },
-        "train": {"lr": 2e-4},
+        "train": {"lr": rate},
         "checkpoint": {"every": 0},
     }
 
@@ -71,13 +71,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lags", type=int, nargs="+", default=[1])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--lr", type=float, default=2e-4, help="1e-12 compares lengths under one policy")
     options = parser.parse_args()
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_CPU_OMP_THREADS_BIND="nobind")
     torch.set_num_threads(1)
     vllm.CPU_CACHE_BYTES = 256 << 20
     print("seed  lag  rounds for a token  mean length  held-out reward: before, at 30, at 33")
     with tempfile.TemporaryDirectory() as name, mock.patch.object(loop, "choose_backend") as choice:
-        choice.return_value, settings = sys.modules[__name__], save_task(Path(name))
+        choice.return_value, settings = sys.modules[__name__], save_task(Path(name), options.lr)
         for seed in options.seeds:
             costs = []
             for lag in [0, *options.lags]:

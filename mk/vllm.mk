@@ -17,7 +17,8 @@ vllm-kernels = $(MAKE) -j $(VLLM_JOBS) -C .build/vllm-$2 -f $(abspath mk/vllm-cp
 vllm-cpu: $(VLLM_ENV)/built
 
 test-vllm: test-setup vllm-cpu
-	CLUSTERCTL_TEST_INSTALL=$(CONTROL) $(VLLM_ENV)/bin/pytest -m vllm tests/trainer/sampling tests/gpu_check $(ARGS)
+	CLUSTERCTL_TEST_INSTALL=$(CONTROL) $(VLLM_ENV)/bin/pytest -m vllm tests/trainer/sampling tests/gpu_check tests/agents \
+	  tests/runs/test_serve.py tests/test_sft_to_serving.py $(ARGS)
 
 # GPU_ENV names an environment that already has clusterctl and vLLM, as on a machine with no network.
 gpu-check: $(if $(GPU_ENV),,setup)
