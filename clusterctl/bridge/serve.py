@@ -52,7 +52,7 @@ def command(job: ServeJob, model: Path, folder: Path) -> list[str]:
     return ["python", "-m", "vllm.entrypoints.cli.main", "serve", str(model), *options]
 
 
-class Server(CommandActor):
+class ServerActor(CommandActor):
     def open(self) -> dict[str, str]:
         """Makes the private folder beside the cluster's token, which a container shares with its node."""
         token = os.environ.get("RAY_AUTH_TOKEN_PATH")
@@ -98,10 +98,10 @@ def _call(server: Any, method: Any, seconds: float = CALL_SECONDS) -> Any:
 
 def serve(job: ServeJob, server: Any, place: dict[str, str], folder: Path) -> int:
     files.write_json(folder / protocol.SERVER, place | {"ready": False})
-    launched, ready = remote(server, Server.launch)(job), False
+    launched, ready = remote(server, ServerActor.launch)(job), False
     deadline = time.monotonic() + START_SECONDS
     while not (folder / protocol.STOP).exists():
-        if _call(server, Server.silence) > job.gone_after:
+        if _call(server, ServerActor.silence) > job.gone_after:
             run_state.stop(str(folder), run_state.read(folder).get("attempt", 1))
             raise Error(f"the laptop that it served had been gone for {job.gone_after:g} s")
         if not ready and time.monotonic() > deadline:
@@ -109,12 +109,12 @@ def serve(job: ServeJob, server: Any, place: dict[str, str], folder: Path) -> in
         if not ray.wait([launched], timeout=0.5)[0]:
             continue
         ray.get(launched)
-        output, code = _call(server, Server.poll)
+        output, code = _call(server, ServerActor.poll)
         sys.stdout.buffer.write(output)
         sys.stdout.flush()
         if code is not None:
             return 1
-        if not ready and (ready := _call(server, Server.answers)):
+        if not ready and (ready := _call(server, ServerActor.answers)):
             files.write_json(folder / protocol.SERVER, place | {"ready": True})
     return protocol.EXIT_STOPPED
 
@@ -122,8 +122,8 @@ def serve(job: ServeJob, server: Any, place: dict[str, str], folder: Path) -> in
 def run(job: ServeJob, folder: Path) -> int:
     files.delete(folder / protocol.SERVER)
     ray.init(log_to_driver=False, logging_level="error")
-    server = ray.remote(Server).options(num_cpus=job.cpus, num_gpus=job.gpus, max_concurrency=2).remote()
-    opened, deadline = remote(server, Server.open)(), time.monotonic() + ROOM_SECONDS
+    server = ray.remote(ServerActor).options(num_cpus=job.cpus, num_gpus=job.gpus, max_concurrency=2).remote()
+    opened, deadline = remote(server, ServerActor.open)(), time.monotonic() + ROOM_SECONDS
     while not ray.wait([opened], timeout=0.5)[0]:
         if (folder / protocol.STOP).exists():
             return protocol.EXIT_STOPPED
@@ -133,7 +133,7 @@ def run(job: ServeJob, folder: Path) -> int:
         return serve(job, server, ray.get(opened), folder)
     finally:
         files.delete(folder / protocol.SERVER)
-        ray.wait([remote(server, Server.close)()], timeout=END_SECONDS + KILL_SECONDS)
+        ray.wait([remote(server, ServerActor.close)()], timeout=END_SECONDS + KILL_SECONDS)
 
 
 def main() -> int:
