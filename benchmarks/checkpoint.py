@@ -1,6 +1,6 @@
 """How long a checkpoint of a 1 GB state holds training up, beside the time until it is whole on the disk.
 
-It trains distilgpt2 through `submit` on one lab host. Training that waited for the disk would lose the second.
+It trains distilgpt2 through `submit` on one lab host. Waiting for the disk would cost the second time.
 """
 
 import re
@@ -31,6 +31,7 @@ def main() -> None:
         lab.write("prompts.jsonl", '{"prompt": "The film was"}\n')
         lab.write("reward.py", "def score(response):\n    return len(response)\n")
         lab.write("job.toml", JOB)
+        lab.inventory(nodes={"n1": {"object_store_memory": "3GiB"}})  # Ray's default for 10 GiB of memory
         lab.run("up")
         folder = lab.run_dir(lab.json("submit", "job.toml")["id"])
         size = sum(file.stat().st_size for file in folder.glob("checkpoints/*/*"))

@@ -24,7 +24,7 @@ class ExampleBuilder:
 
     def build(self, prompt: Prompt) -> Example:
         chat = whole_chat(prompt.row, self.data)
-        texts = self._turns(chat, prompt.row) if chat else [prompt.rendered, prompt.answer or ""]
+        texts = self._turns(chat, prompt.row) if chat else [prompt.rendered, self._answer(prompt)]
         example = Example(list(prompt.tokens))
         for index in range(1, len(texts)):
             tokens = self._encode_after(texts[index - 1], texts[index])
@@ -34,6 +34,12 @@ class ExampleBuilder:
                 example.places += range(len(example.tokens), len(example.tokens) + len(tokens))
             example.tokens += tokens
         return example
+
+    def _answer(self, prompt: Prompt) -> str:
+        """An answer that continues plain text keeps its leading space or indentation."""
+        if self.tokenizer.chat_template and self.data.template in (None, "chat"):
+            return prompt.answer or ""
+        return cells.as_text(cells.find(prompt.row, self.data.answer), "the answer").rstrip()
 
     def _turns(self, chat: Messages, row: dict[str, Any]) -> list[str]:
         """Returns the first prompt, and then by turns a reply and the text up to the next reply."""

@@ -24,7 +24,7 @@ def read(path: Path, model: str | None, settings: Sequence[str], inputs_dir: str
         document["name"] = f"{name[:35]}-eval"
     for setting in settings:
         override(document, setting)
-    if "reward" not in document:
+    if not document.keys() & {"reward", "agent"}:
         raise BadInput(
             f"{path}: `eval` needs a job with data.eval and a [reward]; to score another job's model, "
             "name such a job and add --model run:ID"

@@ -76,7 +76,9 @@ def _from_here(setting: str) -> str:
     key, _, value = setting.partition("=")
     if key in ("working_dir", "pip") or tuple(key.split(".")) in pack.SOURCE_KEYS:
         text = value.strip("\"'")
-        if inputs.local(text.rpartition(":")[0] if key == "reward.function" else text, Path()):
+        if inputs.local(
+            text.rpartition(":")[0] if key in ("reward.function", "agent.class") else text, Path()
+        ):
             return f"{key}={sources.user_path(text).absolute()}"
     return setting
 

@@ -8,7 +8,7 @@ from typing import Any
 from clusterctl import console
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import BadInput, Error
-from clusterctl.node import progress, run_models, run_state
+from clusterctl.node import files, progress, run_models, run_state
 from clusterctl.remote.ray_api import Denied, RayApi, RayJob
 from clusterctl.remote.uploads import Uploader
 from clusterctl.runfolder import protocol
@@ -252,7 +252,7 @@ def stop_all(target: Target, runs: list[Run], seconds: float) -> list[Run]:
 
 
 def check_removable(target: Target, runs: list[Run]) -> None:
-    """Refuse if one is live, or is the source of a live run of any cluster that shares the storage."""
+    """Refuse if one is live, or is the source of an unfinished run of any cluster on this storage."""
     for run in runs:
         if run.live:
             name = run.sweep if len(runs) > 1 else run.id
@@ -264,6 +264,12 @@ def check_removable(target: Target, runs: list[Run]) -> None:
     for run, user in ((run, other) for run in runs for other in others if run.id in other.sources):
         if user.live:
             raise BadInput(f"{user.id} is {user.status}, and uses the model of {run.id}; stop it, or wait")
+        unfinished = user.status != protocol.SUCCEEDED and user.id not in {one.id for one in runs}
+        if unfinished and target.store.remote(files.tree)(f"{user.id}/{protocol.CHECKPOINTS}"):
+            raise BadInput(
+                f"{user.id} is {user.status}, and could not be resumed without the model of {run.id}; "
+                "remove that run first"
+            )
 
 
 def remove(target: Target, run: Run) -> int:

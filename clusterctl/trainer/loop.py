@@ -23,8 +23,6 @@ from clusterctl.trainer.workers.actors import OutOfMemory, Slots
 from clusterctl.trainer.workers.learner import POLICY, REFERENCE
 from clusterctl.trainer.workers.roles import Workers, choose_backend
 
-MAX_BACKOFFS = 3
-
 
 def train(job: PpoJob, folder: Path, start: str, site_of: Callable[..., Slots] = Slots) -> None:
     store = checkpoints.Checkpoints(folder / protocol.CHECKPOINTS)
@@ -47,14 +45,15 @@ def train(job: PpoJob, folder: Path, start: str, site_of: Callable[..., Slots] =
     with closing(task):
         slots, objective = site_of(job, partial(check_stop, folder)), task.objective
         shape = prompts.job_at_real_lengths, slots, task.backend, prompts.stop_tokens
-        for backoff in range(MAX_BACKOFFS + 1):
+        backoff = None
+        while True:
             workers = Workers(*shape, objective.roles, objective.loss, task.start_scorer(slots), backoff)
             try:
                 with closing(Trainer(folder, prompts, workers, task.source(workers), objective)) as trainer:
                     trainer.restore(checkpoint)
                     return trainer.train()
-            except OutOfMemory:
-                if backoff == MAX_BACKOFFS or not workers.chose_memory:
+            except OutOfMemory as error:
+                if not (backoff := workers.backoff_after(error)):
                     raise
             checkpoint = store.latest()
             step = checkpoint.step if checkpoint else 0

@@ -2,7 +2,9 @@
 
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +12,7 @@ from clusterctl.config.tasks import EvalJob
 from clusterctl.errors import BadInput
 from clusterctl.jobs import evaluation, run_sources, submit
 from clusterctl.node import Refusal, files, run_models, run_state
-from clusterctl.runs.runs import Run
+from clusterctl.runs.runs import Run, check_removable
 from tests.engines.test_real_trainers import GRPO, finished, trainer_lab
 from tests.runs.kit import gate, listed, open_gate
 from tests.runs.model_kit import write_tiny_job
@@ -82,6 +84,33 @@ def test_eval_takes_the_job_of_another_engine_and_a_model_from_here(tmp_path, mo
     Path("jobs/job.toml").write_text(text)
     with pytest.raises(BadInput, match=r"needs a job with data.eval and a \[reward]"):
         evaluation.read(Path("jobs/job.toml"), None, [], None)
+
+
+def test_eval_takes_an_agent_that_scores_itself(tmp_path):
+    files.write(
+        tmp_path / "game.py", b"class Game:\n  def reset(self, **row): ...\n  def get_reward(self): ..."
+    )
+    text = 'model.path = "a/b"\ndata = {train = "a/c", eval = "a/d"}\nagent.class = "game.py:Game"'
+    files.write(tmp_path / "job.toml", text.encode())
+    assert evaluation.read(tmp_path / "job.toml", None, [], None).shipment.job.agent
+
+
+@pytest.mark.parametrize(
+    ("status", "saved", "kept"),
+    [("STOPPED", True, True), ("FAILED", False, False), ("SUCCEEDED", True, False)],
+)
+def test_rm_keeps_the_model_that_a_resume_would_need(tmp_path, monkeypatch, status, saved, kept):
+    monkeypatch.chdir(tmp_path)
+    source = SimpleNamespace(id="sft", live=False, sources=[])
+    user = SimpleNamespace(id="ppo", live=False, sources=["sft"], status=status)
+    if saved:
+        files.write("ppo/checkpoints/step-000001/checkpoint.json", b"{}", parents=True)
+    calls = {run_state.look_all: lambda *_: {"ppo": {"submission": "ppo"}}, files.tree: files.tree}
+    target = SimpleNamespace(store=SimpleNamespace(remote=calls.get), cluster="lab", api=None)
+    monkeypatch.setattr("clusterctl.runs.runs._from_state", lambda *_: user)
+    check_removable(target, [source, user])
+    with pytest.raises(BadInput, match="remove that run first") if kept else nullcontext():
+        check_removable(target, [source])
 
 
 def snapshots(node):

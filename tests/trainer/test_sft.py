@@ -6,6 +6,10 @@ import pytest
 import torch
 import transformers
 
+from clusterctl.config.tasks import ChatData
+from clusterctl.data.examples import ExampleBuilder
+from clusterctl.data.hub import model_folder
+from clusterctl.data.prompts import Prompt
 from clusterctl.errors import Error
 from clusterctl.runfolder.protocol import RESUME
 from tests.trainer import tiny
@@ -96,6 +100,14 @@ def test_it_resumes_bit_for_bit_and_keeps_the_lowest_loss(tmp_path):
     assert outcome(tmp_path / "broken")[2:] == outcome(tmp_path / "whole")[2:]
     assert [path.name for path in (tmp_path / "whole/checkpoints/best").iterdir()] == ["step-000004"]
     assert (tmp_path / "whole/adapter/adapter_config.json").exists()
+
+
+def test_an_answer_that_continues_plain_text_keeps_its_indentation():
+    words = transformers.AutoTokenizer.from_pretrained(model_folder("distilbert/distilgpt2"))
+    row, data = {"prompt": "def f(x):\n", "answer": "    return x\n"}, ChatData(train="rows")
+    prompt = Prompt(row["prompt"], words.encode(row["prompt"]), "return x", row["prompt"], row=row)
+    example = ExampleBuilder(data, words, [words.eos_token_id]).build(prompt)
+    assert words.decode([example.tokens[place] for place in example.places]) == "    return x<|endoftext|>"
 
 
 def test_long_examples_are_cut_or_left_out_with_a_warning(tmp_path, capsys):

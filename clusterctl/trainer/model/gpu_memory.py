@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,14 @@ class PassMemory:
     room: float  # for activations
     per_token: float
     per_token_recomputed: float
+    can_recompute: bool = True
+
+
+class Backoff(NamedTuple):
+    """How often the run has had to make its passes, and its engines, smaller."""
+
+    passes: int = 0
+    engine: int = 0
 
 
 def free_bytes(device: torch.device) -> int | None:
@@ -69,6 +78,7 @@ def choose_pass(job: PpoJob, ranks: list[PassMemory], backoff: int) -> tuple[int
     recompute = train.gradient_checkpointing
     if recompute is None:
         recompute = backoff > 1 or fitting(False) < max(given or EFFICIENT_TOKENS, job.length)
+        recompute &= all(rank.can_recompute for rank in ranks)
     if given:
         return train.micro_tokens, recompute
     tokens = min(fitting(recompute), caution * MOST_TOKENS)

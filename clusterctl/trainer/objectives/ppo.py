@@ -21,6 +21,8 @@ from clusterctl.trainer.sampling import vllm
 from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, TokenLoss
 from clusterctl.trainer.workers.roles import Workers
 
+LEAST_GAP_TOKENS = 256
+
 
 @dataclass(frozen=True)
 class Experience:
@@ -199,7 +201,9 @@ class Ppo:
             return {}
         gap = gaps.mean().item()
         limit = self.algorithm.max_mismatch
-        if not gap <= limit:
+        # A lag may leave only a few tokens, among which one that rounds badly would decide.
+        few = len(gaps) < min(LEAST_GAP_TOKENS, prepared.batch.lengths[rows].sum().item())
+        if not (few or gap <= limit):
             switch = 'set rollout.backend = "transformers", or ' if workers.backend is vllm else ""
             raise Error(
                 f"the sampler's log-probs differ from the trainer's by {gap:.3g} a token, above "

@@ -22,6 +22,7 @@ from clusterctl.trainer.rollout.lagged import LaggedSource
 from clusterctl.trainer.rollout.prompt_set import CONTINUATION, EVALUATION, PromptSet, seed_of
 from clusterctl.trainer.rollout.source import RewardFailed, Scored
 from clusterctl.trainer.rollout.trajectory import Trajectory
+from clusterctl.trainer.workers.actors import OutOfMemory
 from clusterctl.trainer.workers.samplers import Samplers
 
 MOST_WARNINGS = 10  # of environments that broke
@@ -103,6 +104,8 @@ class AgentSource(LaggedSource):
         try:
             conversations = [episode.conversation for episode in episodes]
             grades = grade_episodes(self.environments, self.scorer, conversations, completions)
+        except OutOfMemory:  # a reward model's, from which the run may back off
+            raise
         except Error as error:
             raise RewardFailed(str(error)) from None
         return list(zip(completions, grades, strict=True))

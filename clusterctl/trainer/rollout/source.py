@@ -18,6 +18,7 @@ from clusterctl.trainer.rollout.prompt_set import EVALUATION, PromptSet, random
 from clusterctl.trainer.rollout.scores import SetScores, metrics_of, score_set
 from clusterctl.trainer.rollout.trajectory import Trajectory, summarize
 from clusterctl.trainer.sampling import Request, Response
+from clusterctl.trainer.workers.actors import OutOfMemory
 from clusterctl.trainer.workers.samplers import Samplers
 
 Scored = tuple[Completion, Grade]
@@ -116,6 +117,8 @@ class SynchronousSource:
         assert self.scorer
         try:
             return list(zip(completions, grade(self.scorer, completions), strict=True))
+        except OutOfMemory:  # a reward model's, from which the run may back off
+            raise
         except Error as error:
             raise RewardFailed(str(error)) from None
 

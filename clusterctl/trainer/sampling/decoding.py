@@ -52,6 +52,8 @@ class Decoder:
                 self.batch, temperature = wanted, wanted[0].temperature(self.rollout.temperature)
                 self.rounds = self._decode(wanted, temperature, math.ceil(len(wanted) / 2))
         ended = {key: self.queue.pop(key).response() for key, row in list(self.queue.items()) if row.ended}
+        if not self.queue:
+            self.abort()  # frees the KV cache
         return PollResult(ended, done, time.perf_counter() - start)
 
     def abort(self) -> dict[int, Response]:

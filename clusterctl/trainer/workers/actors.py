@@ -39,6 +39,10 @@ class ActorLost(Exception):
 class OutOfMemory(Error):
     """A worker's GPU is full. Another try helps only with smaller passes or a smaller engine."""
 
+    def __init__(self, message: str, passes: bool = True, engine: bool = False) -> None:
+        super().__init__(message)
+        self.passes, self.engine = passes, engine  # which of the two may help
+
 
 RoleSlots = tuple[list[Slot], list[Slot], list[Slot]]  # the learners, the critics and the engines
 
@@ -151,7 +155,9 @@ def _explain(error: ray.exceptions.RayTaskError, who: str) -> Exception:
     if type(cause).__name__ == "OutOfMemoryError" or "out of memory" in str(cause):
         return OutOfMemory(
             f"{'a sampler' if of_engine else who} ran out of memory ({summary}); lower train.micro_tokens or "
-            "rollout.gpu_memory_utilization, or use train.zero_stage = 3, train.offload or train.lora_rank"
+            "rollout.gpu_memory_utilization, or use train.zero_stage = 3, train.offload or train.lora_rank",
+            passes=not (of_engine or who.startswith("sampler")),
+            engine=of_engine or not who.startswith(("learner", "critic")),
         )
     if of_engine:
         return ActorLost(summary)
@@ -218,11 +224,12 @@ class Slots:
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             "DS_ACCELERATOR": self.job.placement.device or "cpu",
         }
-        options = {"num_cpus": 0, "runtime_env": {"env_vars": variables}, **self._in(slot.bundle)}
-        named = type(
-            name.title().replace(" ", ""), (WorkerProcess,), {}
-        )  # names its lines in the log
-        self.actors.append(ray.remote(named).options(**options).remote())
+        # On CPUs nothing reads them before torch. With no runtime_env, Ray reuses the process of `locate`.
+        options = {"num_cpus": 0, **self._in(slot.bundle)} | (
+            {"runtime_env": {"env_vars": variables}} if slot.gpus else {}
+        )
+        named = type(name.title().replace(" ", ""), (WorkerProcess,), {})  # names its lines in the log
+        self.actors.append(ray.remote(named).options(**options).remote(variables))
         return self.actors[-1]
 
     def clear(self) -> None:

@@ -166,7 +166,10 @@ class Learner:
         layers, per_token = config.num_hidden_layers, max(sizes) / tokens
         inputs = layers * config.hidden_size * getattr(torch, self.dtype()).itemsize  # of each layer
         room = gpu_memory.free_bytes(self.device) or 0
-        return gpu_memory.PassMemory(room, per_token, min(per_token, inputs + 2 * per_token / layers))
+        recomputed = min(per_token, inputs + 2 * per_token / layers)
+        parts = [part for trained in self.trained.values() for part in trained.engine.modules()]
+        can = any(getattr(part, "supports_gradient_checkpointing", False) for part in parts)
+        return gpu_memory.PassMemory(room, per_token, recomputed, can)
 
     def set_recomputation(self, on: bool) -> None:
         for trained in self.trained.values():
@@ -263,11 +266,15 @@ class Learner:
             weights = self.weights if what == WEIGHTS else AdapterWeights(self.model)
             metadata, tensors = weights.metadata(), iter(weights)
         self.chunks = tensor_stream.encode(metadata, tensors)
-        return tensor_stream.chunk_count(metadata)
+        self.chunks_left = tensor_stream.chunk_count(metadata)
+        return self.chunks_left
 
     def copy_chunk(self, mine: bool) -> tuple[None, list[Any]]:
         """Gathers the file's next chunk. One rank returns its pieces, which Ray copies as it stores them."""
         pieces = next(self.chunks)
+        self.chunks_left -= 1
+        if not self.chunks_left:
+            next(self.chunks, None)  # or it would keep the last gathered tensor on the GPU
         return None, [piece.cpu().numpy() for piece in pieces if mine]
 
     def begin_restore(self, role: str) -> None:

@@ -28,7 +28,9 @@ def importing() -> Iterator[None]:
 
 
 class WorkerProcess:
-    held: Any = None
+    def __init__(self, variables: dict[str, str]) -> None:
+        os.environ.update(variables)
+        self.held: Any = None
 
     def import_modules(self, names: list[str]) -> None:
         with importing():

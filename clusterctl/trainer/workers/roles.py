@@ -21,11 +21,12 @@ from clusterctl.trainer.sampling import (
     vllm,
 )
 from clusterctl.trainer.tensor_stream import CHUNK_BYTES
-from clusterctl.trainer.workers.actors import ActorGroup, Pending, Slots
+from clusterctl.trainer.workers.actors import ActorGroup, OutOfMemory, Pending, Slots
 from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, Learner, LossFunction, UpdateResult
 from clusterctl.trainer.workers.samplers import Samplers
 
 STORE_SHARE = 0.5  # of the nodes' object stores, for a checkpoint that is being written
+MAX_BACKOFFS = 3
 CHUNKS_AHEAD = 4  # calls that wait at a learner while it copies a chunk
 BACKENDS: dict[str, Backend] = {"vllm": vllm, "transformers": transformers}  # in the order of preference
 
@@ -54,11 +55,11 @@ class Workers(Samplers):
         roles: list[str],
         loss: LossFunction,
         neighbours: Callable[[], object] = lambda: None,
-        backoff: int = 0,
+        backoff: gpu_memory.Backoff | None = None,
     ) -> None:
-        """`neighbours` waits until others on these GPUs have loaded. `backoff` counts full GPUs so far."""
+        """`neighbours` waits until others on these GPUs have loaded."""
         super().__init__(job, backend, stop_tokens)
-        self.backoff, shared = backoff, job.placement.mode == "shared"
+        self.backoff, shared = backoff or gpu_memory.Backoff(), job.placement.mode == "shared"
         # Where each learner holds the whole policy, transformers samples from that, and no engine is started.
         embedded = shared and backend is transformers and job.train.zero_stage < 3
         self.sleeps = shared and not embedded and job.placement.device == "cuda"
@@ -75,7 +76,8 @@ class Workers(Samplers):
         for text in notes:
             note(text)
         on_gpus = job.placement.device == "cuda"
-        self.chose_memory = on_gpus and backend is vllm and not job.rollout.gpu_memory_utilization
+        self.chose_engine = on_gpus and backend is vllm and not job.rollout.gpu_memory_utilization
+        self.chose_passes = False
         if gpu_memory.is_left_open(job):
             self._choose_pass()
         # Whether the sampler's log-probs equal the learners'. Where RoPE changes with the length they do not,
@@ -103,7 +105,9 @@ class Workers(Samplers):
             loading.append(group.start(Learner.load, ip, port, own))
         if self.backend and self.engines:
             spec = partial(EngineSpec, self.job, dtype=self.dtype, stop_tokens=self.stop_tokens)
-            specs = [spec(i, sleeps=self.sleeps, backoff=self.backoff) for i in range(len(self.engines))]
+            specs = [
+                spec(i, sleeps=self.sleeps, backoff=self.backoff.engine) for i in range(len(self.engines))
+            ]
             if self.sleeps:  # an engine takes the memory that the others leave, so only its imports overlap
                 loading += [
                     self.learners.start(Learner.release),
@@ -120,16 +124,22 @@ class Workers(Samplers):
         """Fills in the tokens of a pass and the recomputation, from the memory that is free by now."""
         measuring = [group.start(Learner.pass_memory) for group in self.groups]
         if ranks := [rank for wait in measuring for rank in wait() if rank]:
-            tokens, recompute = gpu_memory.choose_pass(self.job, ranks, self.backoff)
+            tokens, recompute = gpu_memory.choose_pass(self.job, ranks, self.backoff.passes)
             for group in self.groups:
                 group.run(Learner.set_recomputation, recompute)
             train = self.job.train.model_copy(update={"micro_tokens": tokens})
-            self.job, self.chose_memory = self.job.model_copy(update={"train": train}), True
+            self.job, self.chose_passes = self.job.model_copy(update={"train": train}), True
             note(
                 (f"train.micro_tokens = {tokens} and " if tokens else "")
                 + f"train.gradient_checkpointing = {str(recompute).lower()}, for "
                 f"{min(rank.room for rank in ranks) / gpu_memory.GIB:.1f} GiB of free memory"
             )
+
+    def backoff_after(self, error: OutOfMemory) -> gpu_memory.Backoff | None:
+        """Returns None if all that may help is set by the job, or was tried too often."""
+        passes = self.backoff.passes + (error.passes and self.chose_passes)
+        more = gpu_memory.Backoff(passes, self.backoff.engine + (error.engine and self.chose_engine))
+        return more if more != self.backoff and max(more) <= MAX_BACKOFFS else None
 
     def holder(self, what: str) -> ActorGroup[Learner]:
         return self.critics if what == CRITIC else self.learners

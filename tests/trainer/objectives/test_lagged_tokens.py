@@ -57,6 +57,11 @@ def test_current_rows_of_an_exact_sampler_need_no_pass(settings):
     assert metrics["policy/capped"] == 0
 
 
+def test_the_few_current_tokens_of_a_lagged_step_do_not_end_the_run(settings):
+    metrics, _ = take_step(settings, [1] * 16, max_mismatch=1e-30, kl_in="reward")
+    assert metrics["rollout/gap"] > 1e-30
+
+
 def test_current_tokens_that_disagree_still_end_the_run(settings):
     with pytest.raises(Error, match="differ from the trainer's by 2 a token"):
         take_step(settings, [99] * 16, version=STEP - 1)

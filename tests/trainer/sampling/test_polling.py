@@ -30,6 +30,7 @@ def test_polling_gives_what_one_call_gives(tmp_path, family, changes):
         ended |= decoder.poll({key: request}, 2).ended
     while decoder.queue:
         ended |= decoder.poll({}, 3).ended
+    assert not decoder.batch and not list(decoder.rounds)  # nothing holds a KV cache
     for key, (request, response) in enumerate(zip(requests, expected, strict=True)):
         assert (ended[key].tokens, ended[key].finished) == (response.tokens, response.finished)
         assert response.finished or len(request.sampled + response.tokens) == 56

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from ray.exceptions import RayTaskError
 
 from clusterctl.config.ppo import Placement
-from clusterctl.errors import Error
 from clusterctl.trainer.workers import actors
 from tests.lab import REPO
 
@@ -211,7 +210,8 @@ def test_a_failure_names_the_worker_and_does_not_wait_for_the_others(found):
 
 
 @pytest.mark.parametrize(
-    ("text", "kind"), [("GPU driver error: out of memory", Error), ("connection reset", actors.ActorLost)]
+    ("text", "kind"),
+    [("GPU driver error: out of memory", actors.OutOfMemory), ("connection reset", actors.ActorLost)],
 )
 def test_a_lack_of_memory_is_not_worth_another_try(text, kind):
     error = RayTaskError("update", "a traceback", RuntimeError(text), proctitle="worker", pid=1, ip="ip")

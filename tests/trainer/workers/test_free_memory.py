@@ -4,10 +4,11 @@ import functools
 import random
 
 import pytest
+from ray.exceptions import RayTaskError
 
 from clusterctl.trainer.model import gpu_memory
 from clusterctl.trainer.model.gpu_memory import GIB, LEAST_TOKENS, LOGIT_BYTES, PassMemory
-from clusterctl.trainer.workers.actors import OutOfMemory
+from clusterctl.trainer.workers.actors import OutOfMemory, _explain
 from clusterctl.trainer.workers.learner import Learner
 from clusterctl.trainer.workers.reward_model import RemoteScorer
 from tests.trainer.inprocess import learner_alone, outcome, resolve, train
@@ -37,6 +38,20 @@ def test_a_choice_fits_keeps_the_jobs_keys_and_shrinks_with_each_backoff(setting
         ({"gradient_checkpointing": True}, (32768, True)),
     ]:
         assert gpu_memory.choose_pass(resolve(settings, train=given), plenty, 0) == expected
+
+
+def test_a_model_that_cannot_recompute_gets_smaller_passes(settings):
+    tight = PassMemory(LOGIT_BYTES + 3e9, 1e6, 1e5, can_recompute=False)
+    assert gpu_memory.choose_pass(resolve(settings), [tight], 0) == (2048, False)
+
+
+@pytest.mark.parametrize(
+    ("who", "helps"),
+    [("learner 0", (True, False)), ("sampler 1", (False, True)), ("reward model 0", (True, True))],
+)
+def test_only_the_side_that_may_help_backs_off(who, helps):
+    error = _explain(RayTaskError("call", "", RuntimeError("CUDA out of memory"), pid=1, ip="ip"), who)
+    assert (error.passes, error.engine) == helps
 
 
 def test_an_engine_takes_what_is_free_and_no_more():
