@@ -22,6 +22,7 @@ OURS = "clusterctl/"  # the prefix of our own code among the shipped files
 _ADDED_KEYS: dict[str, Any] = {"reward.on_error": "fail", "rollout.stop": []}
 _ADDED_KEYS |= {"algorithm.loss": "ppo", "algorithm.overlong_tokens": 0, "algorithm.overlong_penalty": 1.0}
 _ADDED_KEYS |= {"rollout.lag": 0, "rollout.refill": False, "rollout.refill_rounds": 10}
+_ADDED_KEYS |= {"task": "ppo", "rollout.eval_samples": 1}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from clusterctl.config.ppo import Train
 from clusterctl.trainer.model import lora, networks
 from clusterctl.trainer.model.packing import Pack
-from clusterctl.trainer.model.weights import ModuleWeights
+from clusterctl.trainer.model.weights import AdapterWeights
 from clusterctl.trainer.sampling import EngineSpec, Request, plain
 from clusterctl.trainer.sampling.transformers import TransformersEngine
 from tests.trainer import small_changes, tiny
@@ -27,7 +27,7 @@ def test_a_change_that_bf16_would_round_away_moves_the_trainer_and_the_sampler(s
     engine = TransformersEngine(EngineSpec(job, 0, "bfloat16", [], False))
 
     def sampled(prompts):
-        for bucket in plain.buckets(ModuleWeights(model)):
+        for bucket in plain.buckets(AdapterWeights(model)):
             engine.load_weights(bucket)
         responses = engine.generate([Request(prompt, seed) for seed, prompt in enumerate(prompts)], 1.0)
         return [(response.tokens[0], response.logprobs[0]) for response in responses]
