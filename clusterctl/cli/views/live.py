@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import time
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
@@ -75,7 +76,8 @@ class View:
         metrics = self._metrics
         values = {key: latest(metrics.curves[key]) for key in SHOWN if key in metrics.curves}
         text = step_line(metrics.step, metrics.steps, values)
-        text += f"  {time_left(forecast.ends)}" if forecast.ends else ""
+        ends = time.time() if metrics.step == metrics.steps else forecast.ends
+        text += f"  {time_left(ends)}" if ends else ""
         self._bar.update(self._task, description=text, completed=metrics.step, total=metrics.steps)
         if not console.out.is_terminal:
             console.say(text)
