@@ -81,7 +81,8 @@ def test_the_shipped_inventory_needs_no_ssh_and_no_network(make_lab):
     lab.write("job.toml", {"engine": "command", "command": "echo from $HOME"})
     verbs = " && ".join(f"{lab.runtime}/bin/clusterctl {verb}" for verb in ("up", "submit job.toml", "down"))
     assert "from /home/ada\n" in lab.laptop.sh(verbs).stdout
-    assert lab.laptop.processes() == {}
+    # One that has exited, and waits to be reaped, has only its name in brackets.
+    assert [command for command in lab.laptop.processes().values() if not command.startswith("[")] == []
 
 
 def test_up_picks_ips_where_the_inventory_gives_none(make_lab):
