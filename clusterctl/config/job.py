@@ -55,6 +55,8 @@ class Wandb(Section):
 
 class Recovery(Section):
     max_failures: NonNegativeInt = 0
+    stall: NonNegativeFloat | None = None  # seconds without progress, 0 for never; default: 1800
+    shrink: bool = False  # go on with fewer learners when a node stays away
 
 
 class Job(Section):
@@ -62,6 +64,7 @@ class Job(Section):
 
     format: Literal[1] = 1
     name: Name = "job"
+    priority: Annotated[int, Field(ge=-1000, le=1000)] = 0  # higher goes first in the queue
     working_dir: Text | None = None
     secrets: list[Variable] = Field(default_factory=list)
     env: Env = Field(default_factory=dict)

@@ -16,10 +16,11 @@ from clusterctl import console
 from clusterctl.config import sources
 from clusterctl.config.job import Job
 from clusterctl.config.load import read_toml
+from clusterctl.config.owner import current_owner
 from clusterctl.engines import placement
 from clusterctl.engines.base import Launch
 from clusterctl.errors import BadInput, Error
-from clusterctl.jobs import inputs, load, pack, run_sources, trial
+from clusterctl.jobs import inputs, load, pack, packages, run_sources, trial
 from clusterctl.jobs import resume as resuming
 from clusterctl.jobs.load import LoadedJob
 from clusterctl.jobs.planning import plan, render
@@ -163,6 +164,7 @@ def run_spec(draft: LoadedJob, launch: Launch, run_id: str, runs_dir: str, clust
         "submission": run_id,
         "after": None,
         "runs": runs_dir,
+        "owner": current_owner(),
         "readers": "owner",
         "set": draft.settings,
         "asked": asked,
@@ -173,7 +175,7 @@ def run_spec(draft: LoadedJob, launch: Launch, run_id: str, runs_dir: str, clust
         "resumes": draft.engine.resumes,
         "cluster": cluster,
         "settings": [setting for setting in draft.settings if not setting.startswith("env.")],
-        "runtime_env": {"env_vars": variables} | ({"pip": job.pip} if job.pip else {}),
+        "runtime_env": {"env_vars": variables} | packages.runtime_env(job),
     }
     if draft.origins:
         spec["sources"] = draft.origins

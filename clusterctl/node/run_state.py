@@ -60,6 +60,7 @@ class RunState(TypedDict, total=False):
     status: str
     message: str
     name: str
+    owner: str  # who submitted or last resumed it
     sweep: str  # the ID of the sweep that it is part of
     sources: list[str]  # the runs whose models it reads
     cluster: str | None

@@ -55,6 +55,7 @@ NOTE = "note: "
 WARNING = "warning: "
 
 RUN = "clusterctl_run"  # in the metadata of the runner's Ray job: the run's ID
+WITHHELD = "clusterctl-withheld-"  # begins the name of a placement group that keeps a GPU from Ray's jobs
 BOOT = "exec python3 clusterctl/node/boot.py"  # runs its arguments with Ray's own Python
 
 
@@ -71,6 +72,7 @@ def job_request(order: RunSpec, package: str) -> dict[str, Any]:
     """Returns the request to Ray's Jobs API that starts a runner with this spec."""
     runtime_env = order["runtime_env"]
     metadata = {RUN: order["id"], "name": order["job"]["name"]}
+    metadata |= {"owner": order["owner"]} if "owner" in order else {}
     metadata |= {"sweep": order["sweep"]} if "sweep" in order else {}
     metadata |= {"sources": " ".join(source_runs(order))} if order.get("sources") else {}
     variables = runtime_env.get("env_vars", {}) | {ORDER: encode(order)}

@@ -33,6 +33,7 @@ class RunSpec(TypedDict):
     runtime_env: dict[str, Any]  # Ray's
     resume: bool  # `submit --resume` made this spec
     resumes: bool  # the engine saves when asked to stop, and can go on from a checkpoint
+    owner: NotRequired[str]  # who submitted or resumed it
     trial: NotRequired[bool]  # the data and the reward are tried before the job queues
     sweep: NotRequired[str]  # the ID of the sweep that the run is part of
     sources: NotRequired[dict[str, Origin]]  # by the job's key

@@ -16,7 +16,7 @@ from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runner import secrets, trackers, trial
 from clusterctl.runner.engine_process import EngineProcess, job_python
 from clusterctl.runner.folder import RunFolder
-from clusterctl.runner.queue import Ticket
+from clusterctl.runner.turn import await_turn
 
 ENVIRONMENT: dict[str, str] = {}  # the engine's: this process's, before connecting to Ray changes it
 
@@ -39,18 +39,6 @@ def try_job(spec: RunSpec) -> tuple[str | None, list[str]]:
     if fault and "exit_code" not in result:  # the trial itself broke, which says nothing of the job
         return None, [f"{protocol.WARNING}{' '.join(fault.split())}; the job goes on without it"]
     return fault and f"{fault}\nThe trial before the queue found this; --force skips it", warnings
-
-
-def await_turn(order: RunSpec, folder: RunFolder) -> object:
-    """Wait in the queue. Returns the ticket, which holds the job's resources until it is dropped."""
-    if not order["bundles"]:
-        return None
-    ticket = Ticket(order["id"], folder.state["queued"], order["bundles"])
-    while not folder.stop_asked() and (obstacle := ticket.obstacle()):
-        if folder.state["message"] != obstacle:
-            folder.record(status=protocol.QUEUED, message=obstacle)
-        time.sleep(0.5)
-    return ticket
 
 
 def run(order: RunSpec, folder: RunFolder, engine: EngineProcess | None = None) -> tuple[str, str]:
@@ -133,7 +121,8 @@ def main() -> int:
         if fault:
             folder.record_outcome(protocol.FAILED, fault)
         else:
-            _ticket = await_turn(spec, folder)
+            turn = await_turn(spec, folder)
+            engine.variables = turn.variables
             with trackers.publishing(folder.path, spec["job"], folder.log):
                 folder.record_outcome(*run(spec, folder, engine))
     except Exception as error:

@@ -37,6 +37,7 @@ class EngineProcess:
         program, *arguments = spec["command"]
         self._command = [job_python(spec, env) if program == "python" else program, *arguments]
         self._ray_logs = Path(boot.raylet_flag("log_dir"))
+        self.variables: dict[str, str] = {}  # that name the GPUs which the job was given
         self._drivers_before: set[Path] | None = None
 
     def run(self, start: str) -> int:
@@ -44,7 +45,7 @@ class EngineProcess:
         folder = self._folder
         (folder.path / protocol.ERROR).unlink(missing_ok=True)
         self._drivers_before = self._drivers()
-        env = self._env | {protocol.START: start}
+        env = self._env | self.variables | {protocol.START: start}
         steps = None if self._spec["job"].get("engine") == "command" else StepLines(folder.path)
         process = subreaper.Command(self._command, env, cleanup.command(self._mark), folder.lock)
         reader = threading.Thread(target=folder.keep_output, args=(process.output,), daemon=True)

@@ -52,6 +52,8 @@ class RunFolder:
         supervised = os.environ.get(procs.MARK) == spec["cluster"]
         facts |= {"name": spec["job"]["name"], "head": self.head, "supervised": supervised}
         facts["sources"] = protocol.source_runs(spec)
+        if "owner" in spec:
+            facts["owner"] = spec["owner"]
         if "sweep" in spec:
             facts["sweep"] = spec["sweep"]
         with run_state.acquire(self.path, how, spec["after"], facts) as (earlier, state, self.lock):

@@ -84,6 +84,12 @@ class Ticket:
         cause = f"in use by {holders}" if fits(mine, total) else "more than the live nodes have"
         return f"waits for {_describe(mine)}: {cause}"
 
+    def requeue(self, bundles: list[Amounts] | None = None) -> None:
+        with self._locked():
+            self._mine |= {"bundles": bundles or self._mine["bundles"], "admitted": False}
+            self._save()
+            self._file.truncate()
+
     def _others(self) -> Iterator[tuple[Path, dict[str, Any]]]:
         for path in sorted(set(self._folder.glob("*.ticket")) - {self._path}):
             with path.open() as file:
