@@ -33,7 +33,7 @@ class _Head(NamedTuple):
     port: int
 
 
-def up(inventory: Inventory, fleet: Fleet, timeout: float = TIMEOUT_SECONDS) -> Status:
+def up(inventory: Inventory, fleet: Fleet, timeout: float = TIMEOUT_SECONDS, force: bool = False) -> Status:
     nodes = Nodes.connect(inventory, fleet)
     api = prestarted.await_head(inventory, fleet, timeout) if inventory.cluster.address else None
     _inspect(nodes)
