@@ -35,16 +35,52 @@ NOT_LOADED = (
 NO_DEVICES = 6, "No devices were found"
 LOST = "Unable to determine the device handle for GPU1: 0000:C1:00.0: Unknown Error"
 
+FAULTS = {
+    "ecc": {"ecc.errors.uncorrected.volatile.total": 2},
+    "remap": {"remapped_rows.pending": "Yes"},
+    "reset": {"pstate": "[GPU requires reset]"},
+    "lost": {"lost": True},
+    "throttled": {
+        f"clocks_throttle_reasons.{name}": "Active" for name in ("hw_slowdown", "hw_thermal_slowdown")
+    },
+}
+_WELL = {
+    "pstate": "P0",
+    "ecc.errors.uncorrected.volatile.total": 0,
+    "retired_pages.pending": "[N/A]",
+    "remapped_rows.pending": "No",
+    "remapped_rows.failure": "No",
+} | {
+    f"clocks_throttle_reasons.{name}_slowdown": "Not Active"
+    for name in ("hw", "hw_thermal", "sw_thermal", "hw_power_brake")
+}
+
+# An old driver stops at a lost card, and has the row remaps only in a query of their own.
 _SMI = """#!/usr/bin/python3 -IS
 import sys
+gpus, apps, old = {gpus!r}, {apps!r}, {old!r}
 kind, _, fields = sys.argv[1].partition("=")
-rows = {rows!r}[kind]
-for field in fields.split(","):
-    if rows and field not in rows[0]:
+fields = fields.split(",")
+rows = apps if kind == "--query-compute-apps" else gpus
+for field in fields:
+    if rows and field not in rows[0] or old and kind == "--query-gpu" and "remapped" in field:
         print('Field "%s" is not a valid field to query.\\n' % field)
         sys.exit(2)
+if "-i" in sys.argv:
+    gpus = [gpu for gpu in gpus if str(gpu["index"]) in sys.argv[sys.argv.index("-i") + 1].split(",")]
+if not gpus:
+    print("No devices were found")
+    sys.exit(6)
+for gpu in gpus:
+    if gpu.get("lost"):
+        name = ("" if old else "%d: " % gpu["index"]) + "0000:C%d:00.0" % gpu["index"]
+        print("Unable to determine the device handle for GPU%s: Unknown Error" % name)
+        if old:
+            sys.exit(255)
+units = dict(used_memory="" if "nounits" in sys.argv[2] else " MiB")
 for row in rows:
-    print(", ".join(str(row[field]) for field in fields.split(",")))
+    if any(row["gpu_uuid"] == gpu["uuid"] and not gpu.get("lost") for gpu in gpus):
+        print(", ".join(str(row[field]) + units.get(field, "") for field in fields))
 """
 _NVCC = """nvcc: NVIDIA (R) Cuda compiler driver
 Copyright (c) 2005-2025 NVIDIA Corporation
@@ -58,19 +94,25 @@ def gpu_uuid(index):
     return f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, str(index))}"
 
 
-def smi(cards, driver="580.65.06", users=None):
-    """The text of an nvidia-smi. `users` gives a PID for each GPU that is in use."""
+def smi(cards, driver="580.65.06", users=None, faults=None):
+    """The text of an nvidia-smi.
+
+    By a GPU's index, `users` gives a PID or a (PID, program), and `faults` a key of FAULTS.
+    """
+    release = int(driver.split(".")[0])
     gpus = [
         {"index": index, "uuid": gpu_uuid(index), "name": card.name, "memory.total": card.mib}
-        | {"driver_version": driver, "mig.mode.current": card.mig}
-        | ({"compute_cap": card.capability} if int(driver.split(".")[0]) >= 510 else {})
+        | {"gpu_uuid": gpu_uuid(index), "driver_version": driver, "mig.mode.current": card.mig}
+        | ({"compute_cap": card.capability} if release >= 510 else {})
+        | _WELL
+        | (FAULTS[faults[index]] if index in (faults or {}) else {})
         for index, card in enumerate(cards)
     ]
-    apps = [
-        {"gpu_uuid": gpu_uuid(index), "pid": pid, "used_memory": "9000 MiB"}
-        for index, pid in (users or {}).items()
-    ]
-    return _SMI.format(rows={"--query-gpu": gpus, "--query-compute-apps": apps})
+    apps = []
+    for index, user in (users or {}).items():
+        pid, program = user if isinstance(user, tuple) else (user, "/usr/bin/python3")
+        apps.append({"gpu_uuid": gpu_uuid(index), "pid": pid, "used_memory": 9000, "process_name": program})
+    return _SMI.format(gpus=gpus, apps=apps, old=release < 560)
 
 
 def saying(status, text):
@@ -81,9 +123,10 @@ def nvcc(release):
     return saying(0, _NVCC.format(release))
 
 
-def nvidia(node, cards, driver="580.65.06", users=None):
+def nvidia(node, cards, driver="580.65.06", users=None, faults=None):
     """A number stands for so many H100s."""
-    node.install("nvidia-smi", smi([H100] * cards if isinstance(cards, int) else cards, driver, users))
+    cards = [H100] * cards if isinstance(cards, int) else cards
+    node.install("nvidia-smi", smi(cards, driver, users, faults))
 
 
 def nvidia_on_the_bus(node):

@@ -1,0 +1,231 @@
+"""Reads each GPU's health and processes, as nvidia-smi tells them to a user without root.
+
+The runner sends this module to its actors by value, so it imports no other module of the package.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypedDict
+
+from . import Refusal
+
+SECONDS = 30  # without persistence mode, eight cards take several seconds to wake
+LOST = "off the bus"
+RESET = "needs a reset"
+FAULTS = {
+    "remapped_rows.failure": "a row remap failed",
+    "ecc.errors.uncorrected.volatile.total": "uncorrectable ECC errors",
+    "remapped_rows.pending": "a row remap is pending",
+    "retired_pages.pending": "a page retirement is pending",
+}
+# Drivers from 535 call these clocks_event_reasons, and still take the old names.
+WARNINGS = {
+    "clocks_throttle_reasons.hw_power_brake_slowdown": "throttled by the power brake",
+    "clocks_throttle_reasons.hw_thermal_slowdown": "throttled by heat",
+    "clocks_throttle_reasons.sw_thermal_slowdown": "throttled by heat",
+    "clocks_throttle_reasons.hw_slowdown": "throttled by the hardware",
+}
+IGNORED = (
+    "nvidia-cuda-mps-server,Xorg,Xwayland,gnome-shell,gnome-remote-desktop-daemon,kwin_wayland,kwin_x11,"
+    "nautilus,snapd-desktop-integration,xdg-desktop-portal-gnome,nxnode.bin,dcvagent,rustdesk,sunshine"
+)
+_REMAPS = ["remapped_rows.pending", "remapped_rows.failure"]
+_NO_DRIVER = re.compile(r"couldn't communicate with|couldn't find libnvidia-ml|No devices were found")
+_NO_HANDLE = re.compile(r"Unable to determine the device handle for (?:GPU(\d{1,2}):\s)?.*", re.I)
+_MOST_CARDS = 64
+_hung: list[subprocess.Popen[str]] = []
+
+
+class GpuUser(TypedDict):
+    pid: int
+    user: str
+    name: str
+    memory: str
+
+
+class CardHealth(TypedDict):
+    index: int
+    uuid: str  # empty for a card that is off the bus
+    fault: str
+    warning: str
+    users: list[GpuUser]
+
+
+def survey(seconds: float = SECONDS) -> list[CardHealth]:
+    """Returns [] without an NVIDIA driver. Raises Refusal if it fails, or if one call takes `seconds`."""
+    rows, lost = query(["pstate", *FAULTS, *WARNINGS], seconds)
+    if not rows:
+        return [_lost(index) for index in sorted(lost)]
+    only = ["-i", ",".join(row["index"] for row in rows)] if lost else []
+    if _REMAPS[0] not in rows[0]:  # older drivers have a query of their own for these
+        said = _smi("remapped-rows", ["gpu_uuid", *_REMAPS], only, seconds)
+        remaps = {uuid: values for uuid, *values in re.findall(r"^(\S+), (.*), (.*)$", said, re.M)}
+        rows = [{**row, **dict(zip(_REMAPS, remaps.get(row["uuid"], [])))} for row in rows]
+    users = _users(only, seconds)
+    cards = [_health(row, users.get(row["uuid"], [])) for row in rows]
+    return sorted([*cards, *map(_lost, lost)], key=lambda card: card["index"])
+
+
+def watch(cluster: str, log: Callable[[str], None], every: float = 60) -> None:
+    """Logs each change in the health of the driver and the cards, for ever, unless there is no driver."""
+    before: dict[str, str] = {}
+    while True:
+        try:
+            if not (cards := survey()) and not before:
+                return
+            now = {f"GPU {card['index']}": card["fault"] or card["warning"] for card in cards}
+            now["the GPU driver"] = "" if cards else "it lists no GPU"
+        except Refusal as error:
+            now = {"the GPU driver": str(error)}
+        for name, trouble in now.items():
+            if trouble != before.get(name, ""):
+                log(f"{name}: {trouble}" if trouble else f"{name} is well again")
+        before.update(now)
+        time.sleep(every)
+
+
+def query(fields: list[str], seconds: float = SECONDS) -> tuple[list[dict[str, str]], dict[int, str]]:
+    """Returns a row for each card, and nvidia-smi's words for each card that is off the bus, by index.
+
+    A row has `index`, `uuid` and those of the fields that the driver knows.
+    """
+    if not shutil.which("nvidia-smi"):
+        return [], {}
+    fields = ["index", "uuid", *fields]
+    said = _smi("gpu", fields, [], seconds)
+    while (refused := re.search(r'Field "(.*)" is not a valid', said)) and refused[1] in fields[2:]:
+        fields = [one for one in fields if one != refused[1] and not {one, refused[1]} <= set(_REMAPS)]
+        said = _smi("gpu", fields, [], seconds)
+    rows, missing = _rows(said, fields), list(_NO_HANDLE.finditer(said))
+    if rows and all(found[1] for found in missing):
+        return rows, {int(found[1]): found[0].strip() for found in missing}
+    if missing:
+        return _query_each(fields, seconds, said)
+    if _NO_DRIVER.search(said) and not on_bus():  # a CPU node installed from the GPU nodes' image
+        return [], {}
+    raise _failure(said)
+
+
+def on_bus() -> int:
+    """Counts NVIDIA's display and 3D controllers on the PCI bus, except those kept for virtual machines."""
+    count = 0
+    for device in Path("/sys/bus/pci/devices").glob("*"):
+        with contextlib.suppress(OSError):
+            count += (
+                (device / "vendor").read_text().strip() == "0x10de"
+                and (device / "class").read_text().startswith("0x03")
+                and (device / "driver").resolve().name != "vfio-pci"
+            )
+    return count
+
+
+def _query_each(fields: list[str], seconds: float, first: str) -> tuple[list[dict[str, str]], dict[int, str]]:
+    """Older drivers stop at a card that is off the bus, and name it by its PCI address alone."""
+    rows, lost = [], {}
+    for index in range(_MOST_CARDS):
+        said = _smi("gpu", fields, ["-i", str(index)], seconds)
+        if found := [row for row in _rows(said, fields) if row["index"] == str(index)]:
+            rows += found
+        elif "No devices were found" in said:
+            if lost:
+                return rows, lost
+            break
+        elif (missing := _NO_HANDLE.search(said)) and missing[1] in (None, str(index)):
+            lost[index] = missing[0].strip()
+        else:
+            break
+    raise _failure(first)
+
+
+def _smi(kind: str, fields: list[str], only: list[str], seconds: float) -> str:
+    """Returns what nvidia-smi prints. Its exit status is no guide: it may be 0 with a card lost.
+
+    In a hung driver it outlives SIGKILL, so its end is not awaited, and no second one is started.
+    """
+    _hung[:] = [child for child in _hung if child.poll() is None]
+    if _hung:
+        raise Refusal(f"nvidia-smi did not answer in {seconds:g} s")
+    command = ["nvidia-smi", f"--query-{kind}={','.join(fields)}", "--format=csv,noheader,nounits", *only]
+    try:
+        child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
+        said = child.communicate(timeout=seconds)[0]
+    except subprocess.TimeoutExpired:
+        child.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(0.5)
+        _hung.append(child)
+        raise Refusal(f"nvidia-smi did not answer in {seconds:g} s") from None
+    except OSError as error:
+        raise Refusal(f"nvidia-smi cannot be run: {error.strerror}") from None
+    if child.returncode and not said.strip():
+        raise Refusal(f"nvidia-smi ended with {child.returncode}")
+    return said
+
+
+def _failure(said: str) -> Refusal:
+    words = ". ".join(line.strip(". ") for line in said.splitlines() if line.strip())[:300]
+    return Refusal(f'nvidia-smi says "{words}"' if words else "nvidia-smi lists no GPU")
+
+
+def _rows(said: str, fields: list[str]) -> list[dict[str, str]]:
+    rows = [line.strip().split(", ") for line in said.splitlines() if re.match(r"\d+, ", line)]
+    if any(len(row) != len(fields) for row in rows):
+        raise _failure(said)
+    return [dict(zip(fields, row)) for row in rows]
+
+
+def _health(row: dict[str, str], users: list[GpuUser]) -> CardHealth:
+    """A count is a number, a flag is Yes, 1 or Active, and what a card lacks is "[N/A]"."""
+
+    def first(phrases: dict[str, str]) -> str:
+        raised = (field for field in phrases if re.fullmatch(r"Yes|Active|[1-9]\d*", row.get(field, "")))
+        return phrases.get(next(raised, ""), "")
+
+    values = " ".join(row.values())
+    fault = (
+        LOST if "GPU is lost" in values else first(FAULTS) or (RESET if "requires reset" in values else "")
+    )
+    uuid = "" if row["uuid"].startswith("[") else row["uuid"]
+    return CardHealth(index=int(row["index"]), uuid=uuid, fault=fault, warning=first(WARNINGS), users=users)
+
+
+def _lost(index: int) -> CardHealth:
+    return CardHealth(index=index, uuid="", fault=LOST, warning="", users=[])
+
+
+def _users(only: list[str], seconds: float) -> dict[str, list[GpuUser]]:
+    """Returns the compute processes by their card's UUID. A process's name may hold its arguments."""
+    ignored = {name.strip() for name in os.environ.get("CLUSTERCTL_GPU_IGNORE", IGNORED).split(",")}
+    said = _smi("compute-apps", ["gpu_uuid", "pid", "used_memory", "process_name"], only, seconds)
+    found = re.findall(r"^(\S+), (\d+), ([^,]*), (.*)$", said, re.M)
+    if not found and re.search(r"Failed to initialize|NVIDIA-SMI has failed", said):
+        raise _failure(said)
+    users: dict[str, list[GpuUser]] = {}
+    for uuid, pid, mib, command in found:
+        name = "" if command.startswith("[") else Path(command.partition(" ")[0]).name
+        if not name or name not in ignored:
+            name = "".join(filter(str.isprintable, name))[:40] or "unknown"
+            memory = f"{mib} MiB" if mib.isdigit() else ""
+            users.setdefault(uuid, []).append(
+                GpuUser(pid=int(pid), user=_owner(pid), name=name, memory=memory)
+            )
+    return users
+
+
+def _owner(pid: str) -> str:
+    try:
+        uid = Path("/proc", pid).stat().st_uid
+    except OSError:  # it has ended, or is hidden from us
+        return "someone"
+    with contextlib.suppress(KeyError):
+        return pwd.getpwuid(uid).pw_name
+    return str(uid)

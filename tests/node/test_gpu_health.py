@@ -1,0 +1,100 @@
+"""What a node learns of its GPUs' health from nvidia-smi."""
+
+import getpass
+import os
+import random
+
+import pytest
+
+from clusterctl.node import Refusal, gpu_health
+from tests.lab import vendors
+from tests.lab.vendors import H100, gpu_uuid, saying, smi
+
+NEW, OLD = "580.65.06", "470.256.02"
+TOLD = {
+    None: ("", ""),
+    "ecc": ("uncorrectable ECC errors", ""),
+    "remap": ("a row remap is pending", ""),
+    "reset": ("needs a reset", ""),
+    "lost": ("off the bus", ""),
+    "throttled": ("", "throttled by heat"),
+}
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(gpu_health, "on_bus", lambda: 0)
+
+    def write(text):
+        (tmp_path / "nvidia-smi").write_text(text)
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    return write
+
+
+@pytest.mark.parametrize("driver", [NEW, OLD])
+def test_every_card_is_reported_with_its_own_fault_and_users(install, driver):
+    draw = random.Random(17)
+    for kinds in [list(TOLD), ["lost"], *(draw.choices(list(TOLD), k=4) for _ in range(3))]:
+        busy = draw.randrange(len(kinds))
+        faults = {index: kind for index, kind in enumerate(kinds) if kind}
+        install(smi([H100] * len(kinds), driver, {busy: os.getpid()}, faults))
+        user = {"pid": os.getpid(), "user": getpass.getuser(), "name": "python3", "memory": "9000 MiB"}
+        assert gpu_health.survey() == [
+            {
+                "index": index,
+                "uuid": "" if kind == "lost" else gpu_uuid(index),
+                "fault": TOLD[kind][0],
+                "warning": TOLD[kind][1],
+                "users": [user] if index == busy and kind != "lost" else [],
+            }
+            for index, kind in enumerate(kinds)
+        ]
+
+
+def test_the_desktop_and_what_the_variable_names_are_not_users(install, monkeypatch):
+    programs = ["/usr/libexec/gnome-remote-desktop-daemon", "/opt/a/viewer --size=1, 2", "[Not Found]"]
+    install(smi([H100] * 3, users={index: (1, program) for index, program in enumerate(programs)}))
+
+    def names():
+        return [user["name"] for card in gpu_health.survey() for user in card["users"]]
+
+    assert names() == ["viewer", "unknown"]
+    monkeypatch.setenv("CLUSTERCTL_GPU_IGNORE", "other, viewer,")
+    assert names() == ["gnome-remote-desktop-daemon", "unknown"]
+
+
+def test_no_driver_is_no_cards_and_a_failed_one_is_refused(install, monkeypatch):
+    assert gpu_health.survey() == []
+    install(saying(*vendors.NOT_LOADED))
+    assert gpu_health.survey() == []
+    gpu_health.watch("lab", pytest.fail)
+    monkeypatch.setattr(gpu_health, "on_bus", lambda: 1)
+    for script, words in [
+        (saying(*vendors.NOT_LOADED), "couldn't communicate"),
+        (saying(*vendors.MISMATCH), "version mismatch"),
+        (saying(255, vendors.LOST), "device handle"),
+    ]:
+        install(script)
+        with pytest.raises(Refusal, match=words):
+            gpu_health.survey()
+    install("#!/bin/sh\nexec /bin/sleep 600\n")
+    with pytest.raises(Refusal, match="did not answer"):
+        gpu_health.survey(0.1)
+
+
+def test_each_failure_and_recovery_is_logged_once(install, monkeypatch):
+    well, failed = smi([H100] * 2), smi([H100] * 2, faults={1: "ecc"})
+    later, lines = iter([failed, failed, saying(*vendors.MISMATCH), failed, well]), []
+    install(well)
+    clock = type("Clock", (), {"sleep": staticmethod(lambda _: install(next(later)))})
+    monkeypatch.setattr(gpu_health, "time", clock)
+    with pytest.raises(StopIteration):
+        gpu_health.watch("lab", lines.append)
+    assert [line.partition(' "')[0] for line in lines] == [
+        "GPU 1: uncorrectable ECC errors",
+        "the GPU driver: nvidia-smi says",
+        "the GPU driver is well again",
+        "GPU 1 is well again",
+    ]
