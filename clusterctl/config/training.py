@@ -1,0 +1,136 @@
+"""A job's [algorithm], [rollout] and [train]."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from clusterctl.config.base import Section, Text
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+GSPO_CLIP, GSPO_CLIP_HIGH = 3e-4, 4e-4  # a whole response's ratio moves far less than a token's
+
+
+class Algorithm(Section):
+    advantage: Literal["gae", "grpo", "dr_grpo", "rloo", "reinforce++"] = "gae"
+    kl_coef: NonNegativeFloat = 0.01
+    kl_in: Literal["reward", "loss"] | None = None
+    kl_estimator: Literal["k1", "k2", "k3"] | None = None
+    gamma: Share = 1.0
+    lam: Share = 1.0
+    loss: Literal["ppo", "gspo", "cispo"] = "ppo"
+    clip: PositiveFloat = 0.2
+    clip_high: PositiveFloat | None = None  # the upper clip range, where it differs from `clip`
+    dual_clip: Annotated[float, Field(gt=1)] = 3.0
+    value_clip: PositiveFloat = 0.5
+    entropy_coef: NonNegativeFloat = 0.0
+    mismatch_cap: Annotated[float, Field(ge=1)] = 2.0
+    max_mismatch: PositiveFloat = 0.25
+    overlong_tokens: NonNegativeInt = 0  # the penalty grows over the last so many of rollout.max_new_tokens
+    overlong_penalty: PositiveFloat = 1.0
+
+    @property
+    def kl_place(self) -> str:
+        return self.kl_in or ("loss" if self.advantage in ("grpo", "dr_grpo") else "reward")
+
+    @property
+    def kl_kind(self) -> str:
+        return self.kl_estimator or ("k3" if self.kl_place == "loss" else "k1")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_clips(cls, keys: object) -> object:
+        if isinstance(keys, dict) and keys.get("loss") == "gspo" and "clip" not in keys:
+            return {"clip": GSPO_CLIP, "clip_high": GSPO_CLIP_HIGH} | keys
+        return keys
+
+    @model_validator(mode="after")
+    def _check_overlong(self) -> Self:
+        if self.overlong_penalty != 1 and not self.overlong_tokens:
+            raise ValueError(
+                f"algorithm.overlong_penalty is {self.overlong_penalty:g}, but algorithm.overlong_tokens "
+                "is 0, so no response would get it; set over how many of the last tokens it grows"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_kl(self) -> Self:
+        if self.kl_place == "loss" and self.kl_kind == "k1":
+            raise ValueError(
+                'algorithm.kl_estimator is "k1" with the KL as a loss, where its gradient averages to zero; '
+                'use "k2" or "k3", or set algorithm.kl_in = "reward"'
+            )
+        return self
+
+
+class Rollout(Section):
+    backend: Literal["auto", "vllm", "transformers"] = "auto"
+    prompts: PositiveInt = 64
+    samples: PositiveInt = 1
+    max_new_tokens: PositiveInt = 512
+    temperature: PositiveFloat = 1.0
+    eval_temperature: NonNegativeFloat = 0.0
+    eval_samples: PositiveInt = 1  # the K of pass@K
+    stop: list[Text] = Field(default_factory=list)  # a response ends with the first of these
+    lag: NonNegativeInt = 0  # how many updates a response may be behind
+    refill: bool = False  # replace groups whose rewards are all equal
+    refill_rounds: PositiveInt = 10  # a step looks at no more than so many times `prompts` groups
+    warn_cut_off: Share = 0.5
+    max_sequences: PositiveInt = 64  # that the transformers back end decodes at once
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None  # None: what is free
+    enforce_eager: bool = False
+    weight_transfer: Literal["auto", "plain"] = "auto"
+
+    @property
+    def sequences(self) -> int:
+        return self.prompts * self.samples
+
+
+class Train(Section):
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    eval_every: NonNegativeInt = 0
+    batch: PositiveInt | None = None
+    ppo_epochs: PositiveInt = 1
+    micro_batch: PositiveInt | None = None
+    micro_tokens: PositiveInt | None = None
+    lr: PositiveFloat = 1e-6
+    critic_lr: PositiveFloat = 1e-5
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    critic_warmup: NonNegativeInt = 0
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
+    zero_stage: Annotated[int, Field(ge=0, le=3)] = 2
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    offload: bool = False
+    gradient_checkpointing: bool | None = None
+    lora_rank: NonNegativeInt = 0
+    lora_alpha: PositiveFloat | None = None
+    lora_targets: Annotated[list[Text], Field(min_length=1)] | None = None
+    seed: NonNegativeInt = 0
+    timeout: PositiveFloat = 7200
+    _lora_on_experts: bool = False  # not a key: it is set from the checkpoint that a run resumes
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        for one, other in (("steps", "epochs"), ("micro_batch", "micro_tokens")):
+            if getattr(self, one) and getattr(self, other):
+                raise ValueError(
+                    f"train.{one} is {getattr(self, one)} and train.{other} is {getattr(self, other)}, "
+                    "but they are two ways to say one thing; remove one"
+                )
+        if self.offload and self.zero_stage == 0:
+            raise ValueError("train.offload needs ZeRO, but train.zero_stage is 0; set it to 1, 2 or 3")
+        if not self.lora_rank and (self.lora_alpha or self.lora_targets):
+            raise ValueError(
+                "train.lora_alpha and train.lora_targets need LoRA, but train.lora_rank is 0; set a rank"
+            )
+        return self
