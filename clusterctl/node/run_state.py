@@ -38,7 +38,7 @@ HEAD_SECONDS = 5  # a head that outlives a runner by this long was not the cause
 
 ORPHANED = "goes on when the head is back"
 LOST = "the cluster went down under it"
-KILLED = "its runner on the head was killed, as when the head runs out of memory"
+KILLED = "its runner on the head was killed, as when the head runs out of memory, or it stays frozen"
 UNSAVED = "it was ended without saving"
 
 RayJobs = Dict[str, List[str]]  # the status and the message of each of Ray's jobs, by submission

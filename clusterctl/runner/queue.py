@@ -1,51 +1,55 @@
 """The job queue, which Ray lacks. Without one, two jobs can each hold half of the GPUs for ever.
 
 A runner's ticket is a locked file in the folder of Ray's session on the head. So the queue needs no server,
-and a ticket lapses when its runner ends in any way. Tickets are admitted first come, first served.
+and a ticket lapses when its runner ends in any way. Tickets are admitted by priority, then in order.
 """
 
 import contextlib
 import fcntl
 import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from clusterctl.node import boot
+from clusterctl.node import Refusal, boot, files, paths, procs
+from clusterctl.runner import tickets
+from clusterctl.runner.fitting import fits, held_by, shortage, waits_for
+from clusterctl.runner.tickets import Amounts, GpuRequest, TicketRecord, Verdict
 
-Amounts = dict[str, float]
-
-
-def fits(bundles: list[Amounts], nodes: list[Amounts]) -> bool:
-    """Returns whether all bundles fit, by best fit: those with custom resources first, then by size."""
-    left = [dict(node) for node in nodes]
-    for bundle in sorted(bundles, key=lambda b: (bool(b.keys() - {"CPU", "GPU"}), _size(b)), reverse=True):
-        room = [node for node in left if all(node.get(key, 0) >= need - 1e-6 for key, need in bundle.items())]
-        if not room:
-            return False
-        node = min(room, key=_size)
-        node.update({key: node.get(key, 0) - need for key, need in bundle.items()})
-    return True
-
-
-def _size(resources: Amounts) -> tuple[float, float]:
-    return resources.get("GPU", 0) + resources.get("NPU", 0), resources.get("CPU", 0)
-
-
-def _describe(bundles: list[Amounts]) -> str:
-    total: Counter[str] = Counter()
-    for bundle in bundles:
-        total.update(bundle)
-    return " and ".join(f"{amount:g} {name}" for name, amount in sorted(total.items(), reverse=True))
+POLL_SECONDS = 0.5
+FROZEN_POLLS = 120  # a runner or a broker that others wait for is killed after so many, with no sign of life
+FRONT = 1e6  # the priority of a job that starts again after a failure
+BROKER_STARTS = 4
+BROKER_LOG = "broker.log"
+ASKING = "the nodes are being asked which cards are free"
 
 
 class Ticket:
-    def __init__(self, run_id: str, queued: float, bundles: list[Amounts]) -> None:
+    def __init__(
+        self,
+        run_id: str,
+        queued: float,
+        bundles: list[Amounts],
+        priority: int = 0,
+        gpus: GpuRequest | None = None,
+    ) -> None:
         self._folder = Path(boot.raylet_flag("log_dir")).parent / "clusterctl-queue"
         self._folder.mkdir(exist_ok=True)
         self._path = self._folder / f"{queued:020.6f}-{run_id}.ticket"
-        self._mine: dict[str, Any] = {"id": run_id, "bundles": bundles, "admitted": False}
+        self._mine = TicketRecord(
+            id=run_id, bundles=bundles, admitted=False, queued=queued, priority=priority
+        )
+        self._mine["runner"] = procs.identity(os.getpid())
+        if gpus:
+            self._mine["gpus"] = gpus
+        self._saved, self._broker_starts, self._polls = "", 0, Counter[tuple[Path, int]]()
+        self.head_cards: list[str] = []  # those that were leased for the job on the head
         with self._locked():
             self._file = self._path.open("w")
             fcntl.flock(self._file, fcntl.LOCK_EX)
@@ -54,58 +58,130 @@ class Ticket:
             except OSError:
                 self._path.unlink()
                 raise
+        threading.Thread(target=self._stay_alive, daemon=True).start()
 
     def obstacle(self) -> str | None:
         """Returns a message that says what the job waits for, or admits the job and returns None."""
+        mine = self._mine["bundles"]
+        self._end_the_frozen()
+        if behind := self._behind():
+            self._mine.pop("key", None)
+            self._save()
+            return behind
+        if "gpus" in self._mine:
+            verdict, total = self._verdict()
+            if verdict["obstacle"]:
+                return verdict["obstacle"]
+            free, self.head_cards = total, verdict["head_cards"]
+        else:
+            total, free = _capacity()
         with self._locked():
-            waiting = {path: ticket["id"] for path, ticket in self._others() if not ticket["admitted"]}
-        if ahead := [run_id for path, run_id in waiting.items() if path < self._path]:
-            return f"waits behind {ahead[-1]}"
-        import ray
-
-        if not ray.is_initialized():
-            ray.init(log_to_driver=False, logging_level="error")
-        total = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        try:
-            free = list(ray._private.state.available_resources_per_node().values())
-        except AttributeError:  # without this private part of Ray, only the tickets count
-            free = total
-        with self._locked():
-            running = [ticket for _, ticket in self._others() if ticket["admitted"]]
-            mine = self._mine["bundles"]
+            running = [ticket for _, ticket in tickets.live(self._folder) if ticket["admitted"]]
             # A job that was just admitted holds nothing yet, and one from another client has no ticket.
-            held = [bundle for ticket in running for bundle in ticket["bundles"]]
-            if fits(held + mine, total) and fits(mine, free):
-                self._mine["admitted"] = True
-                self._save()
-                ray.shutdown()
-                return None
-        holders = ", ".join(ticket["id"] for ticket in running) or "other clients of Ray"
-        cause = f"in use by {holders}" if fits(mine, total) else "more than the live nodes have"
-        return f"waits for {_describe(mine)}: {cause}"
+            if not (fits(held_by(running) + mine, total) and fits(mine, free)):
+                return shortage(mine, running, total)
+            self._mine["admitted"] = True
+            self._save()
+        if ray := sys.modules.get("ray"):
+            ray.shutdown()
+        return None
 
     def requeue(self, bundles: list[Amounts] | None = None) -> None:
-        with self._locked():
-            self._mine |= {"bundles": bundles or self._mine["bundles"], "admitted": False}
-            self._save()
-            self._file.truncate()
+        self._mine |= {"bundles": bundles or self._mine["bundles"], "admitted": False, "priority": FRONT}
+        if "key" in self._mine:  # at once, so that the broker claims the cards as it gives them up
+            self._mine["key"], self._broker_starts = os.urandom(8).hex(), 0
+        self._save()
 
-    def _others(self) -> Iterator[tuple[Path, dict[str, Any]]]:
-        for path in sorted(set(self._folder.glob("*.ticket")) - {self._path}):
-            with path.open() as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    yield path, json.load(file)
-                else:
-                    path.unlink()
+    def _behind(self) -> str | None:
+        ahead = None
+        for path, ticket in tickets.live(self._folder):
+            if path == self._path:
+                break
+            if not ticket["admitted"] and not ticket.get("passable"):
+                ahead = f"waits behind {ticket['id']}"
+        return ahead
+
+    def _verdict(self) -> tuple[Verdict, list[Amounts]]:
+        """Asks the GPU broker. Returns its answer, and the resources of each node."""
+        key = self._mine.setdefault("key", os.urandom(8).hex())
+        self._save()
+        said = files.read_json(self._folder / tickets.VERDICTS)
+        if self._broker_starts >= BROKER_STARTS and not tickets.is_locked(self._folder / tickets.BROKER_LOCK):
+            raise Refusal(f"the GPU broker keeps failing: {files.tail(self._folder / BROKER_LOG)}")
+        self._broker_starts += self._start_broker()
+        if key not in said.get("verdicts", {}):
+            return tickets.refusal(waits_for(self._mine["bundles"], ASKING)), []
+        self._mine["passable"] = said["verdicts"][key]["passable"]
+        return said["verdicts"][key], said["total"]
+
+    def _start_broker(self) -> bool:
+        """Returns whether none ran. It outlives this job, so it gets none of the job's variables."""
+        lock = self._folder / tickets.BROKER_LOCK
+        with lock.open("a") as held:
+            try:
+                fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            held.truncate(0)
+            raylet = Path(f"/proc/{boot.raylet()}/environ").read_bytes().split(b"\0")
+            env = dict(entry.partition(b"=")[::2] for entry in raylet if b"=" in entry)
+            command = [sys.executable, "-m", "clusterctl.runner.gpus", str(self._folder)]
+            command += [self._mine["gpus"]["cluster"], os.environ["RAY_ADDRESS"]]
+            with (self._folder / BROKER_LOG).open("w") as log:
+                # The lock is its standard input. The shell ends at once, so Ray sees no child of this job.
+                shell = ["sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh", *command]
+                subprocess.run(shell, env=env, stdin=held, stdout=log, stderr=log, start_new_session=True)
+        return True
+
+    def _stay_alive(self) -> None:
+        """Touch the ticket, to show that this process is not frozen, and replace a broker that has died."""
+        while True:
+            time.sleep(1)
+            with contextlib.suppress(OSError):
+                os.utime(self._path)
+                if "key" in self._mine and self._mine["admitted"]:
+                    time.sleep(5 * self._start_broker())
+
+    def _end_the_frozen(self) -> None:
+        """This runner counts its own polls, so a pause of the whole machine condemns nobody."""
+        awaited = {path: one.get("runner") for path, one in tickets.live(self._folder) if one["admitted"]}
+        if "key" in self._mine and tickets.is_locked(lock := self._folder / tickets.BROKER_LOCK):
+            awaited[lock] = lock.read_text()
+        before, self._polls = self._polls, Counter()
+        for path, process in awaited.items():
+            with contextlib.suppress(OSError):
+                sign = path, path.stat().st_mtime_ns
+                self._polls[sign] = before[sign] + 1
+                if self._polls[sign] > FROZEN_POLLS and (pid := procs.living(process)):
+                    os.kill(pid, signal.SIGKILL)
 
     def _save(self) -> None:
-        self._file.seek(0)
-        print(json.dumps(self._mine), file=self._file, end=" ", flush=True)  # in place, so on a full disk too
+        text = json.dumps(self._mine).ljust(len(self._saved))
+        if text != self._saved:
+            self._file.seek(0)
+            print(text, file=self._file, end="", flush=True)  # in place, so on a full disk too
+            self._saved = text
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
+        """Keeps two tickets from getting the same resources. A frozen holder is not waited for."""
         with (self._folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            with contextlib.suppress(Refusal):
+                paths.await_lock(lock.fileno(), tickets.FROZEN_SECONDS, "")
+            for path in set(self._folder.glob("*.ticket")) - {self._path}:
+                if not tickets.is_locked(path):
+                    path.unlink(missing_ok=True)
             yield
+
+
+def _capacity() -> tuple[list[Amounts], list[Amounts]]:
+    """Returns each live node's resources: all, and those that are free."""
+    import ray
+
+    if not ray.is_initialized():
+        ray.init(log_to_driver=False, logging_level="error")
+    total = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    try:
+        return total, list(ray._private.state.available_resources_per_node().values())
+    except AttributeError:  # without this private part of Ray, only the tickets count
+        return total, total

@@ -5,28 +5,36 @@ import time
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runner.folder import RunFolder
-from clusterctl.runner.queue import Amounts, Ticket
+from clusterctl.runner.queue import ASKING, POLL_SECONDS, Ticket
+from clusterctl.runner.tickets import Amounts, GpuRequest
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+QUIET_SECONDS = 10  # for the GPU broker's first answer, before the run is shown as QUEUED
 
 
 class Turn:
     """Holds the job's resources from a `wait` that succeeds until the runner ends."""
 
     def __init__(self, spec: RunSpec, folder: RunFolder) -> None:
-        self._folder = folder
-        self._ticket = (
-            Ticket(spec["id"], folder.state["queued"], spec["bundles"]) if spec["bundles"] else None
-        )
+        self._folder, self._job, self._gpus = folder, spec["job"], _gpu_request(spec)
+        place = spec["id"], folder.state["queued"], spec["bundles"], spec["job"].get("priority", 0)
+        self._ticket = Ticket(*place, self._gpus) if spec["bundles"] else None
         self.variables: dict[str, str] = {}  # for the engine
 
     def wait(self, seconds: float = float("inf")) -> str | None:
         """Returns None once the job may start or is asked to stop; after `seconds`, what it waits for."""
-        folder, deadline = self._folder, time.monotonic() + seconds
-        while self._ticket and not folder.stop_asked() and (obstacle := self._ticket.obstacle()):
-            if folder.state["message"] != obstacle:
+        folder, began = self._folder, time.monotonic()
+        while self._ticket and not folder.stop_asked():
+            if not (obstacle := self._ticket.obstacle()):
+                self._show_cards(self._ticket.head_cards)
+                break
+            waited = time.monotonic() - began
+            quiet = obstacle.endswith(ASKING) and waited < QUIET_SECONDS
+            if folder.state["message"] != obstacle and not quiet:
                 folder.record(status=protocol.QUEUED, message=obstacle)
-            if time.monotonic() > deadline:
+            if waited > seconds and not quiet:
                 return obstacle
-            time.sleep(0.5)
+            time.sleep(POLL_SECONDS)
         return None
 
     def give_back(self, bundles: list[Amounts] | None = None) -> None:
@@ -34,8 +42,30 @@ class Turn:
         if self._ticket:
             self._ticket.requeue(bundles)
 
+    def _show_cards(self, cards: list[str]) -> None:
+        """A command that Ray does not place would see all of the head's GPUs. It gets only its own."""
+        if not self._gpus or not self._gpus["on_head"]:
+            return
+        if VISIBLE in self._job["env"]:
+            warning = f"env.{VISIBLE} may name cards that are leased to others; remove it, to get leased ones"
+        else:
+            self.variables[VISIBLE] = ",".join(cards)
+            warning = "" if cards else "its GPUs are on other nodes, so the command has to ask Ray for them"
+        if warning:
+            self._folder.log(protocol.WARNING + warning)
+
 
 def await_turn(order: RunSpec, folder: RunFolder) -> Turn:
     turn = Turn(order, folder)
     turn.wait()
     return turn
+
+
+def _gpu_request(spec: RunSpec) -> GpuRequest | None:
+    """A cluster that is known only by its address is somebody else's, and its GPUs are theirs to share."""
+    cluster, driver = spec["cluster"], spec["job"].get("driver", {})
+    if not cluster or "://" in cluster or not any(bundle.get("GPU") for bundle in spec["bundles"]):
+        return None
+    on_head = spec["job"].get("engine") == "command" and "clusterctl.runner.place" not in spec["command"]
+    labels = driver["labels"] if driver.get("gpus") else {}
+    return GpuRequest(cluster=cluster, submission=spec["submission"], labels=labels, on_head=on_head)

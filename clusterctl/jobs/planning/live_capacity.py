@@ -60,7 +60,8 @@ def _held(api: RayApi) -> dict[str, Counter[str]]:
     """The resources in use, by node. Those of an actor in a placement group have the group's own names."""
     held: dict[str, Counter[str]] = defaultdict(Counter)
     for group in api.state("placement_groups"):
-        for bundle in group["bundles"] if group["state"] == "CREATED" else ():
+        in_use = group["state"] == "CREATED" and not group["name"].startswith(protocol.WITHHELD)
+        for bundle in group["bundles"] if in_use else ():
             held[bundle["node_id"]].update(bundle["unit_resources"])
     for actor in api.state("actors"):
         if actor["state"] == "ALIVE":

@@ -1,0 +1,44 @@
+"""`python -m clusterctl.runner.gpus QUEUE CLUSTER ADDRESS`. A runner starts it, with its lock as stdin."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from clusterctl.node import files, procs
+from clusterctl.runner import tickets
+
+ROUND_SECONDS = 0.25
+IDLE_SECONDS = 3  # with no ticket, before it ends
+ENDING_SECONDS = 150  # the same while a card is in use: an ended job's processes may still be on it
+
+
+def main(folder: Path, cluster: str, address: str) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # it has the runner's
+    with contextlib.suppress(OSError):
+        os.write(0, str(procs.identity(os.getpid())).encode())
+    from clusterctl.runner.gpus.broker import Broker
+    from clusterctl.runner.gpus.pool import Pool
+
+    os.chdir(folder)  # Ray deletes the job's folder when the job ends
+    pool, needed = Pool(cluster, address), time.monotonic()
+    said = files.read_json(folder / tickets.VERDICTS)
+    broker = Broker(pool, said.get("verdicts", {}), time.monotonic())
+    while time.monotonic() - needed < (IDLE_SECONDS if broker.idle else ENDING_SECONDS):
+        os.utime(0)
+        live = [ticket for _, ticket in tickets.live(folder)]
+        broker.step(live, time.monotonic())
+        if any("key" in ticket for ticket in live):
+            needed = time.monotonic()
+        news = {"verdicts": dict(broker.verdicts), "total": [node.total for node in pool.nodes]}
+        with contextlib.suppress(OSError):  # a full disk: the jobs wait
+            if news != said:
+                files.write_json(folder / tickets.VERDICTS, news)
+                said = news
+        time.sleep(ROUND_SECONDS)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3])

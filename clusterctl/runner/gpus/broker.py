@@ -1,0 +1,148 @@
+"""One round of the GPU broker: from the queue's tickets to leases, open cards and verdicts."""
+
+import math
+from typing import TYPE_CHECKING
+
+from clusterctl.runner.fitting import waits_for
+from clusterctl.runner.gpus.cards import CardId
+from clusterctl.runner.gpus.ledger import UNDECLARED, Ledger, each
+from clusterctl.runner.tickets import TicketRecord, Verdict, refusal
+
+if TYPE_CHECKING:
+    from clusterctl.runner.gpus.pool import Pool
+
+SWEEP_SECONDS = 2  # between tries to withhold a card that is still in use
+PATIENCE_SECONDS = 8  # for all nodes to answer, before a job is decided without some
+SURVEY_AGE = 45  # seconds for which the driver's report on a card holds
+SETTLE_SECONDS = 30  # for the last process to leave a failed card, so that the next job cannot be put on it
+# A process with no lease gets a card once it has waited this long; and only that long, if jobs wait too.
+DEMAND_SECONDS = (3, 30)
+
+
+class Broker:
+    def __init__(self, pool: "Pool", earlier: dict[str, Verdict], now: float) -> None:
+        """`earlier` are the verdicts of a broker that has died."""
+        self._pool, self._ledger = pool, Ledger()
+        self.verdicts = {key: verdict for key, verdict in earlier.items() if verdict["cards"]}
+        for key, verdict in self.verdicts.items():
+            self._ledger.grant(key, {(node, card): share for node, card, share in verdict["cards"]}, now)
+        self._connected: set[str] = set()  # the keys of commands on the head that use Ray
+        self._seen: dict[str, float] = {}  # when each key was first asked for
+        self._swept: tuple[float, set[CardId]] = -SWEEP_SECONDS, set()
+        self._no_demand_at = self._settled_at = now
+
+    def step(self, tickets: list[TicketRecord], now: float) -> None:
+        pool, ledger = self._pool, self._ledger
+        asking = {ticket["key"]: ticket for ticket in tickets if "key" in ticket}
+        pool.refresh()
+        self._seen = {key: self._seen.get(key, now) for key in asking}
+        waiting = [key for key in asking if key not in ledger.grants]
+        for key in ledger.grants.keys() - asking.keys() - {UNDECLARED}:
+            if waiting:  # or another cluster's younger job would get in before this one is decided
+                ledger.claim(ledger.claimed | ledger.grants[key].keys(), asking[waiting[0]])
+            ledger.revoke(key, now)
+        self.verdicts = {key: verdict for key, verdict in self.verdicts.items() if key in asking}
+        direct = self._direct(asking)
+        self._withhold(direct, now)
+        pool.lease(ledger.owned, ledger.claimed, ledger.claimed_since, self._survey_age(waiting, now))
+        self._confirm(asking, now)
+        pool.open(self._to_open(direct))
+        self._decide(tickets, now)
+        self._serve_demand(now)
+
+    @property
+    def idle(self) -> bool:
+        return not any(card.open for _, card, _ in each(self._pool.nodes))
+
+    def _direct(self, asking: dict[str, TicketRecord]) -> set[str]:
+        """Returns the keys of commands that use the head's cards without Ray, which sees them as idle."""
+        keys = {key for key in self._ledger.grants if key in asking and asking[key]["gpus"]["on_head"]}
+        for key in keys - self._connected:
+            if self._pool.has_driver(asking[key]["gpus"]["submission"]):
+                self._connected.add(key)
+        return keys - self._connected
+
+    def _to_open(self, direct: set[str]) -> set[CardId]:
+        """A command's cards on the head stay withheld while Ray might give them to another job."""
+        grants, heads = self._ledger.grants, {node.id for node in self._pool.nodes if node.head}
+        hidden = direct if len(grants) > 1 else set()
+        return {at for key in grants for at in grants[key] if key not in hidden or at[0] not in heads}
+
+    def _withhold(self, direct: set[str], now: float) -> None:
+        pool, wanted = self._pool, self._to_open(direct)
+        unwanted = {at for at, card, _ in each(pool.nodes) if card.open and at not in wanted}
+        names = {node for node, _ in unwanted} | {node.id for node in pool.nodes if not node.cards}
+        if unwanted <= self._swept[1] and now - self._swept[0] < SWEEP_SECONDS:
+            return
+        self._swept = now, unwanted
+        if self._ledger.lingering(pool.nodes, now):
+            pool.withhold_idle({node.id for node in pool.nodes})
+            self._ledger.swap(pool.nodes, direct, now)
+        else:
+            pool.withhold_idle(names)
+
+    def _confirm(self, asking: dict[str, TicketRecord], now: float) -> None:
+        """A new grant holds if all of its leases were had. Another cluster may have been quicker."""
+        nodes = self._pool.nodes
+        leased = {at for at, card, node in each(nodes) if card.leased and not node.silent}
+        heads = {node.id for node in nodes if node.head}
+        for key, shares in list(self._ledger.grants.items()):
+            if key in asking and (self.verdicts.get(key, {}).get("cards") or shares.keys() <= leased):
+                cards = [(*at, share) for at, share in shares.items()]
+                on_head = [card for node, card in shares if node in heads]
+                self.verdicts[key] = Verdict(obstacle=None, passable=False, cards=cards, head_cards=on_head)
+            elif key in asking:
+                self._ledger.revoke(key, now)
+
+    def _decide(self, tickets: list[TicketRecord], now: float) -> None:
+        """Goes down the queue as far as the first job that may not be passed."""
+        nodes, ledger = self._pool.nodes, self._ledger
+        running = [ticket for ticket in tickets if ticket["admitted"] or ticket.get("key") in ledger.grants]
+        waiting = [ticket for ticket in tickets if "key" in ticket and ticket not in running]
+        hazard = self._hazard(now)
+        if waiting and now - self._seen[waiting[0]["key"]] < PATIENCE_SECONDS and self._is_changing():
+            return
+        ledger.claimed = set()
+        for ticket in waiting:
+            verdict = refusal(waits_for(ticket["bundles"], hazard)) if hazard else None
+            if verdict := verdict or ledger.decide(ticket, running, nodes, self._pool.name, now):
+                self.verdicts[ticket["key"]] = verdict
+            if not verdict or not verdict["passable"]:
+                return
+
+    def _hazard(self, now: float) -> str | None:
+        """Says why no job can start: Ray could put it on a card that it must not have."""
+        nodes, owned = self._pool.nodes, self._ledger.owned
+        if not any(card.fault and card.open and at not in owned for at, card, _ in each(nodes)):
+            self._settled_at = now
+        elif now - self._settled_at < SETTLE_SECONDS:
+            return "a process has yet to leave a failed card"
+        for node in (node for node in nodes if node.exposed):
+            taken = [card for card in node.cards if card.open and card.holder]
+            if taken:
+                return f"a client of Ray is on {node.name}'s GPU {taken[0].id}, which {taken[0].holder} has"
+            return f"{node.name} has not said which of its cards are free"
+        return None
+
+    def _survey_age(self, waiting: list[str], now: float) -> float:
+        """Returns how old the driver's report may be. A job is given cards by one that is younger than it."""
+        times = [self._seen[key] for key in waiting] + [self._no_demand_at] * (now - self._no_demand_at > 1)
+        return min(now - max(times) + 0.5, SURVEY_AGE) if times else math.inf
+
+    def _is_changing(self) -> bool:
+        """Returns whether a moment's patience may show more cards to be free."""
+        nodes, owned = self._pool.nodes, self._ledger.owned
+        leaving = any(card.open and at not in owned for at, card, _ in each(nodes))
+        return leaving or any(node.silent or node.exposed for node in nodes)
+
+    def _serve_demand(self, now: float) -> None:
+        """Leases a card for a Ray client that declared none, or a job that Ray cannot lay out on its own."""
+        ledger, (least, most) = self._ledger, DEMAND_SECONDS
+        if not self._pool.lacks_cards():
+            self._no_demand_at = now
+        waited = now - self._no_demand_at
+        rivals = ledger.claimed or any(card.claim for _, card, _ in each(self._pool.nodes))
+        if waited < least or (rivals and waited > most):
+            ledger.revoke(UNDECLARED, now)
+        elif card := ledger.spare(self._pool.nodes, despite_claims=waited < most):
+            ledger.grant(UNDECLARED, ledger.grants.get(UNDECLARED, {}) | {card: 1}, now)

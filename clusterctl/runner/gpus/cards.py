@@ -1,0 +1,94 @@
+"""Chooses the cards for a job, or says who has them. No I/O."""
+
+import math
+from dataclasses import dataclass, field
+
+from clusterctl.runner.fitting import difficulty, holds, selects, size
+from clusterctl.runner.tickets import Amounts
+
+CardId = tuple[str, str]  # Ray's names of the node, and of the card on it
+Shares = dict[CardId, float]
+
+
+@dataclass
+class Card:
+    id: str
+    leased: bool = False  # by this cluster
+    holder: str = ""  # the other cluster that has leased it
+    claim: tuple[int, str] | None = None  # the oldest of other clusters: since when, and whose
+    fault: str = ""
+    stranger: str = ""  # the processes on it
+    open: bool = True  # Ray may give it to a process
+
+
+@dataclass
+class Node:
+    id: str
+    name: str
+    head: bool
+    labels: dict[str, str]
+    total: Amounts
+    free: Amounts
+    cards: list[Card] = field(default_factory=list)
+    silent: bool = False  # its cards' state is not known now
+    exposed: bool = False  # Ray may give out a card of it that we have not leased
+
+
+def choose(
+    bundles: list[Amounts], labels: dict[str, str], nodes: list[Node], room: Shares, head_first: bool = False
+) -> Shares | None:
+    """Returns shares of cards for all bundles, on few nodes, or None. `room` is what is left of each card."""
+
+    def cards_on(node: Node) -> float:
+        return sum(room.get((node.id, card.id), 0) for card in node.cards)
+
+    tightest = sorted(nodes, key=lambda node: (not (head_first and node.head), cards_on(node)))
+    largest = sorted(nodes, key=lambda node: (not (head_first and node.head), -cards_on(node)))
+    wanted = sum(bundle.get("GPU", 0) for bundle in bundles)
+    alone = [[node] for node in tightest if cards_on(node) >= wanted - 1e-6]
+    for order, best_fit in [*((one, False) for one in alone), (largest, False), (nodes, True)]:
+        if (found := _place(bundles, labels, order, dict(room), best_fit)) is not None:
+            return found
+    return None
+
+
+def _place(
+    bundles: list[Amounts], labels: dict[str, str], nodes: list[Node], room: Shares, best_fit: bool
+) -> Shares | None:
+    left, found = {node.id: dict(node.free) for node in nodes}, Shares()
+    numbered = [(bundle, labels if number == 0 else {}) for number, bundle in enumerate(bundles)]
+    for bundle, selectors in sorted(
+        numbered, key=lambda pair: (bool(pair[1]), difficulty(pair[0])), reverse=True
+    ):
+        count = math.ceil(bundle.get("GPU", 0))
+        share, options = min(bundle.get("GPU", 0), 1), []
+        for node in nodes:
+            cards = [(node.id, card.id) for card in node.cards]
+            left[node.id]["GPU"] = sum(room.get(card, 0) for card in cards)
+            cards = sorted(
+                (card for card in cards if room.get(card, 0) >= share - 1e-6),
+                key=lambda one: room.get(one, 0),
+            )
+            if len(cards) >= count and holds(left[node.id], bundle) and selects(selectors, node.labels):
+                options.append((left[node.id], cards[:count]))
+        if not options:
+            return None
+        home, cards = min(options, key=lambda option: size(option[0])) if best_fit else options[0]
+        home.update({name: home.get(name, 0) - need for name, need in bundle.items()})
+        for card in cards:
+            room[card] -= share
+            found[card] = found.get(card, 0) + share
+    return found
+
+
+def describe(causes: dict[CardId, str], nodes: list[Node]) -> str:
+    """Groups the cards by cause, as in "leased to bob's cluster lab (n1: GPU 0, 1; n2: GPU 0)"."""
+    groups: dict[str, dict[str, list[str]]] = {}
+    for node in nodes:
+        for card in node.cards:
+            if cause := causes.get((node.id, card.id)):
+                groups.setdefault(cause, {}).setdefault(node.name, []).append(card.id)
+    return "; ".join(
+        f"{cause} ({'; '.join(f'{name}: GPU ' + ', '.join(ids) for name, ids in places.items())})"
+        for cause, places in groups.items()
+    )

@@ -1,0 +1,163 @@
+"""This cluster's cards in Ray: withholds and opens them, and keeps a lease holder on each node."""
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from clusterctl import node as node_package
+from clusterctl.node.lease_holder import LeaseHolder
+from clusterctl.runfolder import protocol
+from clusterctl.runner.gpus.cards import Card, CardId, Node
+from clusterctl.runner.mirror import pinned, remote
+
+NODE_LABEL = "clusterctl/node"
+CALL_SECONDS = 5  # a node that takes longer is asked again
+
+
+@dataclass
+class _Host:
+    node: Node
+    holder: Any  # a LeaseHolder
+    withheld: dict[str, PlacementGroup] = field(default_factory=dict)  # by card
+    unknown: list[PlacementGroup] = field(default_factory=list)  # each withholds a card, but which?
+    probe: Any = None  # the task that finds that out for the first
+
+
+class Pool:
+    def __init__(self, cluster: str, address: str) -> None:
+        ray.cloudpickle.register_pickle_by_value(node_package)  # its workers have no job's package
+        ray.init(address, log_to_driver=False, logging_level="error")
+        self._cluster, self._hosts = cluster, dict[str, _Host]()
+        self._probe = ray.remote(num_cpus=0, num_gpus=1, max_calls=0, max_retries=0)(
+            lambda: str(ray.get_gpu_ids()[0])
+        )
+        self.nodes: list[Node] = []
+        self.name = ""  # as other clusters know this one
+
+    def refresh(self) -> None:
+        """Reads the live nodes, and what is free on them."""
+        try:
+            free = ray._private.state.available_resources_per_node()
+        except AttributeError:  # without this private part of Ray, any card may be free
+            free = None
+        known, self.nodes = self._hosts, []
+        for found in (found for found in ray.nodes() if found["Alive"]):
+            name, labels, total = found["NodeID"], found["Labels"], found["Resources"]
+            facts = labels.get(NODE_LABEL, found["NodeManagerAddress"]), "node:__internal_head__" in total
+            node = known[name].node if name in known else Node(name, *facts, labels, total, {})
+            node.free = total if free is None else free.get(name, {})
+            self.nodes.append(node)
+            if total.get("GPU") and name not in known:
+                actor = ray.remote(LeaseHolder).options(**pinned(name), max_restarts=-1)
+                known[name] = _Host(node, actor.remote(self._cluster, int(total["GPU"])))
+        self.nodes.sort(key=lambda node: (not node.head, len(node.name), node.name))
+        for name in known.keys() - {node.id for node in self.nodes}:
+            gone = known.pop(name)
+            for group in [*gone.withheld.values(), *gone.unknown]:
+                ray.util.remove_placement_group(group)
+
+    def withhold_idle(self, names: set[str]) -> None:
+        """Withholds every card of these nodes that no process holds. Ray offers no way to pick one."""
+        asked = [
+            (host, _withholding_group(name))
+            for name, host in self._hosts.items()
+            if name in names
+            for _ in range(min(int(host.node.free.get("GPU", 0)), self._open_count(host)))
+        ]
+        deadline = time.monotonic() + 1
+        for host, group in asked:
+            if group.wait(1 if time.monotonic() < deadline else 0.05):
+                host.unknown.append(group)
+            else:
+                ray.util.remove_placement_group(group)
+        self._identify()
+
+    def _identify(self) -> None:
+        """One task at a time on each node, so that one worker process serves them all."""
+        deadline = time.monotonic() + CALL_SECONDS
+        while (
+            hosts := [host for host in self._hosts.values() if host.unknown]
+        ) and time.monotonic() < deadline:
+            for host in hosts:
+                where = PlacementGroupSchedulingStrategy(host.unknown[0])
+                host.probe = host.probe or self._probe.options(scheduling_strategy=where).remote()
+            done, _ = ray.wait([host.probe for host in hosts], timeout=1)
+            for host in (host for host in hosts if host.probe in done):
+                with contextlib.suppress(ray.exceptions.RayError):
+                    card = ray.get(host.probe)
+                    host.withheld[card] = host.unknown.pop(0)
+                host.probe = None
+        for host in self._hosts.values():
+            for card in host.node.cards:
+                card.open = card.id not in host.withheld
+
+    def lease(self, owned: set[CardId], claimed: set[CardId], since: int, oldest: float) -> None:
+        """Leases the `owned` cards and all open ones, gives up the rest, and reads the state of each.
+
+        A node whose report from the driver is more than `oldest` seconds old counts as silent.
+        """
+        calls = {}
+        for name, host in self._hosts.items():
+            cards = host.node.cards
+            wanted = [card.id for card in cards if card.open or (name, card.id) in owned]
+            claims = [card.id for card in cards if (name, card.id) in claimed]
+            calls[name] = remote(host.holder, LeaseHolder.update)(wanted, claims, since, oldest)
+        ray.wait(list(calls.values()), num_returns=len(calls), timeout=CALL_SECONDS)
+        for name, host in self._hosts.items():
+            node = host.node
+            try:
+                answer = ray.get(calls[name], timeout=0)
+            except ray.exceptions.RayError:
+                node.silent = True
+            else:
+                node.cards = [Card(**card, open=card["id"] not in host.withheld) for card in answer["cards"]]
+                node.silent, self.name = answer["age"] > oldest, answer["holder"]
+            node.exposed = self._open_count(host) > sum(card.open and card.leased for card in node.cards)
+
+    def open(self, wanted: set[CardId]) -> None:
+        """Lets Ray give out those of these cards that are leased."""
+        for name, host in self._hosts.items():
+            for card in host.node.cards:
+                if (name, card.id) in wanted and card.leased and not card.open:
+                    ray.util.remove_placement_group(host.withheld.pop(card.id))
+                    card.open = True
+
+    def _open_count(self, host: _Host) -> int:
+        return int(host.node.total["GPU"]) - len(host.withheld) - len(host.unknown)
+
+    def has_driver(self, submission: str) -> bool:
+        """Returns whether a process of this job has connected to Ray."""
+        try:
+            return bool(_gcs().get_all_job_info(job_or_submission_id=submission, timeout=CALL_SECONDS))
+        except (AttributeError, TypeError):  # a private part of Ray
+            return True
+
+    def lacks_cards(self) -> bool:
+        """Returns whether a task, an actor or a placement group waits for more cards than are open."""
+        try:
+            from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+            state = get_cluster_resource_state(_gcs())
+            alone = [waiting.request for waiting in state.pending_resource_requests]
+            grouped = [one for group in state.pending_gang_resource_requests for one in group.requests]
+        except (ImportError, AttributeError):  # a private part of Ray
+            return False
+        most = max(node.free.get("GPU", 0) for node in self.nodes)
+        return any(one.resources_bundle.get("GPU", 0) > most for one in alone) or any(
+            one.resources_bundle.get("GPU") for one in grouped
+        )
+
+
+def _gcs() -> Any:
+    return ray._private.worker.global_worker.gcs_client
+
+
+def _withholding_group(node: str) -> PlacementGroup:
+    name = protocol.WITHHELD + os.urandom(6).hex()
+    return ray.util.placement_group([{"GPU": 1}], name=name, bundle_label_selector=[{"ray.io/node-id": node}])

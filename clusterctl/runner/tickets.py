@@ -1,0 +1,75 @@
+"""The queue's files, which last for one Ray session: each job's ticket, and the GPU broker's verdicts."""
+
+import fcntl
+import json
+import time
+from pathlib import Path
+from typing import NotRequired, TypedDict
+
+Amounts = dict[str, float]
+
+FROZEN_SECONDS = 15  # a waiting ticket that its runner has not touched for so long is passed over
+VERDICTS = "verdicts.json"
+BROKER_LOCK = "broker.lock"  # locked and touched by the broker, and holds its `procs.identity`
+
+
+class GpuRequest(TypedDict):
+    cluster: str
+    submission: str
+    labels: dict[str, str]  # that the node of the first bundle must have
+    on_head: bool  # the command runs on the head, and may use its GPUs without asking Ray for them
+
+
+class TicketRecord(TypedDict):
+    """Release 0.1 wrote only the first three keys."""
+
+    id: str
+    bundles: list[Amounts]
+    admitted: bool
+    queued: NotRequired[float]
+    priority: NotRequired[float]
+    runner: NotRequired[str | None]  # its `procs.identity`
+    gpus: NotRequired[GpuRequest]  # for a job that needs leases
+    key: NotRequired[str]  # of its verdict, from when it is first in line
+    passable: NotRequired[bool]  # it waits for cards that no job's end will free, so others may go first
+
+
+class Verdict(TypedDict):
+    obstacle: str | None  # None once the cards are leased
+    passable: bool
+    cards: list[tuple[str, str, float]]  # the node, the card and the share of it
+    head_cards: list[str]
+
+
+def refusal(obstacle: str, passable: bool = False) -> Verdict:
+    return Verdict(obstacle=obstacle, passable=passable, cards=[], head_cards=[])
+
+
+def live(folder: Path) -> list[tuple[Path, TicketRecord]]:
+    """Returns the tickets whose runners live, in the queue's order, less the waiting ones that are frozen."""
+    found = [(path, ticket) for path in folder.glob("*.ticket") if (ticket := _read(path))]
+    return sorted(found, key=lambda pair: (-pair[1].get("priority", 0), pair[0]))
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def _read(path: Path) -> TicketRecord | None:
+    for _ in range(20):  # it is rewritten in place
+        try:
+            if not is_locked(path):
+                return None
+            ticket: TicketRecord = json.loads(path.read_text())
+            frozen = "runner" in ticket and time.time() - path.stat().st_mtime > FROZEN_SECONDS
+            return None if frozen and not ticket["admitted"] else ticket
+        except (ValueError, FileNotFoundError):
+            time.sleep(0.01)
+    return None

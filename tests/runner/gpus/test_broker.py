@@ -1,0 +1,172 @@
+"""The broker's rules over seeded histories. Ray's scheduler and the hosts' leases are simulated."""
+
+import random
+from dataclasses import dataclass, field
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clusterctl.runner.fitting import fits
+from clusterctl.runner.gpus.broker import Broker
+from clusterctl.runner.gpus.cards import Card, Node, choose
+
+HOSTS, CARDS, ROUND = ("n1", "n2", "n3"), "0123", 0.25
+ALL = [(host, card) for host in HOSTS for card in CARDS]
+
+
+@dataclass
+class Hosts:
+    leases: dict = field(default_factory=dict)
+    claims: dict = field(default_factory=dict)  # by cluster
+    failed: set = field(default_factory=set)
+    strangers: set = field(default_factory=set)
+
+
+class SimulatedPool:
+    def __init__(self, name, hosts):
+        self.name, self.hosts, self.withheld, self.busy = name, hosts, set(), {}
+        self.nodes = [Node(host, host, host == "n1", {}, {"GPU": len(CARDS)}, {}) for host in HOSTS]
+
+    def idle(self, host):
+        return [at for at in ALL if at[0] == host and at not in self.withheld and at not in self.busy]
+
+    def refresh(self):
+        for node in self.nodes:
+            node.free = {"GPU": len(self.idle(node.id))}
+
+    def withhold_idle(self, names):
+        self.withheld |= {at for name in names for at in self.idle(name)}
+        for node in self.nodes:
+            for card in node.cards:
+                card.open = (node.id, card.id) not in self.withheld
+
+    def lease(self, owned, claimed, since, oldest):
+        hosts = self.hosts
+        hosts.claims[self.name] = since, set(claimed)
+        for at in ALL:
+            if at in owned or at not in self.withheld:
+                hosts.leases.setdefault(at, self.name)
+            elif hosts.leases.get(at) == self.name:
+                del hosts.leases[at]
+        for node in self.nodes:
+            node.cards = [self.card((node.id, card)) for card in CARDS]
+            node.exposed = any(card.open and not card.leased for card in node.cards)
+
+    def card(self, at):
+        hosts = self.hosts
+        holder = hosts.leases.get(at, "")
+        claims = [
+            (since, who) for who, (since, cards) in hosts.claims.items() if at in cards and who != self.name
+        ]
+        troubles = "broken" * (at in hosts.failed), "a notebook" * (at in hosts.strangers)
+        ours = holder == self.name
+        return Card(
+            at[1], ours, holder * (not ours), min(claims, default=None), *troubles, at not in self.withheld
+        )
+
+    def open(self, wanted):
+        for node in self.nodes:
+            for card in node.cards:
+                if (node.id, card.id) in wanted and card.leased:
+                    self.withheld.discard((node.id, card.id))
+                    card.open = True
+
+    def has_driver(self, submission):
+        return True
+
+    def lacks_cards(self):
+        return self.stuck
+
+    def place(self, job, rng):
+        """As Ray does: all bundles or none, on any node with room, and the lowest cards there."""
+        free, taken = {host: self.idle(host) for host in HOSTS}, []
+        for bundle in job["bundles"]:
+            if not (room := [host for host in HOSTS if len(free[host]) >= bundle["GPU"]]):
+                return False
+            host = rng.choice(room)
+            taken += [free[host].pop(0) for _ in range(bundle["GPU"])]
+        self.busy |= dict.fromkeys(taken, job["id"])
+        return True
+
+
+def jobs_of(cluster, rng):
+    shapes = [(1, 1), (1, 1), (2, 1), (1, 5), (3, 2), (2, 4)]
+    request = {"cluster": cluster, "submission": "", "labels": {}, "on_head": False}
+    return [
+        {"id": f"{cluster}{number}", "queued": queued, "admitted": False, "gpus": request}
+        | {"bundles": [{"GPU": size}] * count, "imports": rng.uniform(0, 15), "lasts": rng.uniform(1, 40)}
+        for number, queued in enumerate(sorted(rng.uniform(0, 300) for _ in range(12)))
+        for size, count in [rng.choice(shapes)]
+    ]
+
+
+def advance(pool, broker, queue, now, rng):
+    """One round of a cluster: its runners, its broker, and its jobs' processes."""
+    arrived = [job for job in queue if job["queued"] <= now]
+    if first := next((job for job in arrived if not job["admitted"]), None):
+        first["key"] = first["id"]
+        if broker.verdicts.get(first["id"], {}).get("cards"):
+            first |= {"admitted": True, "began": now}
+    pool.stuck = False
+    for job in [job for job in arrived if job["admitted"] and now >= job["began"] + job["imports"]]:
+        if "placed" in job and now > job["placed"] + job["lasts"]:
+            pool.busy = {at: name for at, name in pool.busy.items() if name != job["id"]}
+            queue.remove(job)
+        elif "placed" not in job and pool.place(job, rng):
+            job["placed"] = now
+        pool.stuck |= "placed" not in job
+    broker.step([job for job in arrived if job in queue], now)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_card_is_used_without_its_lease_and_every_job_ends_in_its_turn(seed):
+    rng, hosts, now = random.Random(seed), Hosts(failed={("n1", "1")}, strangers={("n2", "0")}), 0
+    pools = [SimulatedPool(name, hosts) for name in "abc"[: 2 + seed % 2]]
+    clusters = [(pool, Broker(pool, {}, now), jobs_of(pool.name, rng)) for pool in pools]
+    everyone = [job for _, _, queue in clusters for job in queue]
+    while any(queue for _, _, queue in clusters) or hosts.leases:
+        now += ROUND
+        assert now < 3000, "a deadlock, or a lease that outlives its job"
+        for cluster in rng.sample(clusters, len(clusters)):
+            advance(*cluster, now, rng)
+            for pool in pools:
+                assert all(hosts.leases.get(at) == pool.name for at in pool.busy)
+                assert not pool.busy.keys() & (hosts.failed | hosts.strangers)
+    for job in everyone:  # only between two of its cluster's jobs, when it has no claim, can one be passed
+        ahead = [
+            one.get("began", 0)
+            for one in everyone
+            if one["id"][0] == job["id"][0] and one["queued"] < job["queued"]
+        ]
+        first_in_line = max([job["queued"], *ahead]) + 10
+        assert not [
+            one
+            for one in everyone
+            if one["queued"] > job["queued"] and first_in_line < one["began"] < job["began"] - 1
+        ]
+
+
+@given(
+    st.lists(st.integers(1, 8), min_size=1, max_size=4),
+    st.lists(st.sampled_from([0.25, 0.5, 1, 2, 4]), max_size=8),
+)
+def test_cards_are_found_whenever_the_queue_would_admit_the_job(sizes, needs):
+    nodes = [
+        Node(str(n), "", False, {}, {}, {}, [Card(str(card)) for card in range(size)])
+        for n, size in enumerate(sizes)
+    ]
+    bundles = [{"GPU": need} for need in needs]
+    shares = choose(bundles, {}, nodes, {(node.id, card.id): 1 for node in nodes for card in node.cards})
+    assert shares is not None or not fits(bundles, [{"GPU": size} for size in sizes])
+    if shares:
+        assert sum(shares.values()) == sum(needs)
+        assert max(shares.values()) <= 1
+        assert len({node for node, _ in shares}) == 1 or sum(needs) > max(sizes)
+
+
+def test_a_driver_gets_its_card_on_the_node_with_its_labels():
+    nodes = [Node(kind, "", False, {"kind": kind}, {}, {}, [Card("0")]) for kind in ("a", "b")]
+    room = {("a", "0"): 1, ("b", "0"): 1}
+    assert choose([{"GPU": 1}], {"kind": "!a"}, nodes, room) == {("b", "0"): 1}
+    assert choose([{"GPU": 1}], {"kind": "in(c,d)"}, nodes, room) is None

@@ -1,0 +1,205 @@
+"""GPU leases through the installed command. nvidia-smi is a stand-in; Ray, sshd and the accounts are real."""
+
+import json
+import random
+import time
+
+import pytest
+
+from tests.lab import vendors
+from tests.lab.machine import until
+from tests.runs import kit
+
+USERS = ("ada", "bob")
+# Every rank locks its cards on its host while it runs, and says so if another process has one.
+HOLD = """\
+import fcntl, json, os, socket, sys, time
+cards = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+if "LOCAL_RANK" in os.environ:
+    each = len(cards) // int(os.environ["LOCAL_WORLD_SIZE"])
+    cards = cards[each * int(os.environ["LOCAL_RANK"]) :][:each]
+os.umask(0)
+def note(file, **facts):
+    with open(f"/mnt/shared/{file}", "a") as out:
+        print(json.dumps({"job": sys.argv[1], "host": socket.gethostname(), **facts}), file=out)
+held = [open(f"/mnt/shared/{socket.gethostname()}-{card}.card") for card in cards]
+for file in held:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        note(f"twice-{os.getuid()}", card=file.name)
+note(f"started-{os.getuid()}", cards=cards, time=time.time())
+ends = time.time() + float(sys.argv[2])
+while time.time() < ends and not os.path.exists(f"/mnt/shared/end-{sys.argv[1]}"):
+    time.sleep(0.1)
+"""
+
+
+def gpu_lab(make_lab, hosts, cards, users=USERS):
+    lab = make_lab(hosts)
+    (lab.shared / "hold.py").write_text(HOLD)
+    for name, node in lab.hosts.items():
+        vendors.nvidia(node, cards)
+        for card in range(cards):
+            (lab.shared / f"{name}-{card}.card").touch()
+    for user in users:
+        lab.inventory(user=user, nodes={name: {"gpus": cards, "cpus": 8} for name in lab.hosts})
+        lab.run("up", user=user)
+    return lab
+
+
+def hold(lab, user, name, gpus=1, workers=1, seconds=900, per_worker=True, **keys):
+    job = {"engine": "command", "name": name, "command": f"python /mnt/shared/hold.py {name} {seconds}"}
+    lab.write(
+        "job.toml", job | {"needs": {"gpus": gpus, "workers": workers}, "per_worker": per_worker} | keys, user
+    )
+    return lab.json("submit", "job.toml", "--no-wait", user=user)["id"]
+
+
+def notes(lab, kind):
+    return [
+        json.loads(line) for file in lab.shared.glob(f"{kind}-*") for line in file.read_text().splitlines()
+    ]
+
+
+def cards_of(lab, name, ranks=1):
+    def found():
+        mine = [note for note in notes(lab, "started") if note["job"] == name]
+        return len(mine) >= ranks and sorted(card for note in mine for card in note["cards"])
+
+    return until(found, 180, f"the start of {name}")
+
+
+def state(lab, user, run):
+    return json.loads((lab["n1"].homes / user / ".clusterctl/lab/runs" / run / "state.json").read_text())
+
+
+def await_message(lab, user, run, text):
+    until(lambda: text in state(lab, user, run)["message"], 120, f"{text!r} in the message of {run}")
+    assert state(lab, user, run)["status"] == "QUEUED"
+    return state(lab, user, run)["message"]
+
+
+def end(lab, name):
+    kit.open_gate(lab, f"end-{name}")
+
+
+def leases_on(node):
+    return node.sh("cat /proc/net/unix").stdout.count("@clusterctl/card/")
+
+
+def test_a_job_gets_the_card_that_is_neither_in_use_nor_failed(make_lab):
+    lab = gpu_lab(make_lab, 1, 3, ["ada"])
+    vendors.nvidia(lab["n1"], 3, users={0: 1}, faults={1: "ecc"})
+    hold(lab, "ada", "first")
+    assert cards_of(lab, "first") == ["2"]
+    second = hold(lab, "ada", "second", per_worker=False)
+    said = await_message(lab, "ada", second, "in use by first")
+    assert "root's process 1 (n1: GPU 0)" in said
+    assert "failed: uncorrectable ECC errors (n1: GPU 1)" in said
+    vendors.nvidia(lab["n1"], 3, users={0: 1})
+    assert cards_of(lab, "second") == ["1"]
+
+
+@pytest.mark.slow
+def test_two_accounts_take_turns_and_a_lease_ends_with_its_holder(make_lab):
+    lab = gpu_lab(make_lab, 1, 3)
+    node = lab["n1"]
+    hold(lab, "ada", "direct", per_worker=False)
+    hold(lab, "ada", "placed")
+    hold(lab, "bob", "third")
+    assert [cards_of(lab, name) for name in ("direct", "placed", "third")] == [["0"], ["1"], ["2"]]
+
+    wide = hold(lab, "bob", "wide", gpus=2)
+    await_message(lab, "bob", wide, "leased to ada's cluster lab (n1: GPU 0, 1)")
+    small = hold(lab, "ada", "small")
+    end(lab, "direct")
+    await_message(lab, "ada", small, "kept for an older job of bob's cluster lab (n1: GPU 0)")
+
+    [broker] = node.sh("pgrep -u bob -f 'runner[.]gpus'").stdout.split()
+    node.sh(f"kill -KILL {broker}", user="bob")
+    until(
+        lambda: node.sh("pgrep -u bob -f 'runner[.]gpus'", check=False).stdout.split() not in ([], [broker])
+    )
+    until(lambda: leases_on(node) == 2)
+    end(lab, "third")
+    assert cards_of(lab, "wide") == ["0", "2"]
+    end(lab, "placed")
+    assert cards_of(lab, "small") == ["1"]
+    lab.run("down", "--force", user="bob")
+    lab.run("down", "--force")
+    assert leases_on(node) == 0
+    assert not notes(lab, "twice")
+
+
+@pytest.mark.slow
+def test_a_driver_gets_the_cards_that_it_asks_ray_for_beside_other_jobs(make_lab):
+    lab = gpu_lab(make_lab, 1, 3, ["ada"])
+    hold(lab, "ada", "other")
+    assert cards_of(lab, "other") == ["0"]
+    ask = "import ray; print('got', ray.get(ray.remote(num_gpus=1)(lambda: ray.get_gpu_ids()).remote()))"
+    for needs in ({"gpus": 1}, {}):
+        run = kit.submit(lab, f'python -c "import ray; ray.init(); {ask}"', needs=needs)["id"]
+        assert "got [" in (log := (lab.run_dir(run) / "log.txt").read_text())
+        assert "got [0]" not in log
+    until(lambda: leases_on(lab["n1"]) == 1)
+
+
+@pytest.mark.slow
+def test_forty_jobs_of_two_users_on_three_hosts(make_lab):
+    lab, rng = gpu_lab(make_lab, 3, 2), random.Random(17)
+    runs, killed = {}, set()
+    for number in range(40):
+        user, (gpus, workers) = (
+            rng.choice(USERS),
+            rng.choice([(1, 1), (1, 1), (2, 1), (1, 3), (2, 2), (2, 3)]),
+        )
+        name, doomed = f"j{number}", rng.random() < 0.2
+        run = hold(lab, user, name, gpus, workers, 900 if doomed else round(rng.uniform(0.5, 4), 1))
+        runs[name] = user, run, gpus, workers
+        killed |= {name} if doomed else set()
+
+    def free_cards():
+        return [2 - leases_on(node) for node in lab.hosts.values()]
+
+    deadline, alive, idle = time.monotonic() + 1500, set(killed), {}
+    while live := {
+        name: now for name, (user, run, *_) in runs.items() if not (now := state(lab, user, run))["ended"]
+    }:
+        assert time.monotonic() < deadline, live
+        for name in sorted(alive & {note["job"] for note in notes(lab, "started")}):
+            alive.remove(name)
+            if rng.random() < 0.5:
+                lab.run("stop", runs[name][1], "--timeout=0", user=runs[name][0])
+            else:
+                lab["n1"].sh(f"kill -KILL {live[name]['runner'].split()[0]}", user=runs[name][0])
+        waiting = [name for name, now in live.items() if now["status"] == "QUEUED"]
+        oldest = min(waiting, key=lambda name: live[name]["queued"], default=None)
+        room = oldest and sum(free // runs[oldest][2] for free in free_cards()) >= runs[oldest][3]
+        idle = {oldest: idle.get(oldest, 0) + 1} if room else {}
+        assert max(idle.values(), default=0) < 60, f"{oldest} waits with enough cards free: {live[oldest]}"
+        time.sleep(0.5)
+
+    assert not notes(lab, "twice")
+    for name, (user, run, gpus, workers) in runs.items():
+        if name not in killed:
+            assert state(lab, user, run)["status"] == "SUCCEEDED"
+            assert len(cards_of(lab, name, workers)) == gpus * workers
+    until(lambda: free_cards() == [2, 2, 2], 180)
+
+    head = lab["n1"]
+    for user, other in (USERS, USERS[::-1]):
+        assert {job["id"] for job in lab.json("jobs", user=user)["jobs"]} == {
+            run for owner, run, *_ in runs.values() if owner == user
+        }
+        assert (
+            "Permission denied"
+            in head.sh(f"ls /home/{other}/.clusterctl/lab/runs", user=user, check=False).stderr
+        )
+        port = json.loads((head.homes / other / ".clusterctl/lab/nodes/n1/spec.json").read_text())[
+            "dashboard_port"
+        ]
+        curl = f"curl -s -o /dev/null -w '%{{http_code}}' -d '{{}}' http://127.0.0.1:{port}/api/jobs/"
+        assert head.sh(curl, user=user).stdout == "401"
+        own = 'printf "Authorization: Bearer %s" "$(cat ~/.clusterctl/lab/token)"'
+        assert head.sh(f"{own} | {curl} -H @-", user=user).stdout == "403"
