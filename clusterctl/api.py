@@ -11,6 +11,7 @@ import json
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -24,6 +25,7 @@ from clusterctl.cluster.status import Status
 from clusterctl.config import load
 from clusterctl.config.inventory import Inventory, load_inventory
 from clusterctl.config.nearest import nearest_inventory
+from clusterctl.config.owner import current_owner
 from clusterctl.config.sources import user_path
 from clusterctl.errors import BadInput, Error
 from clusterctl.playbook import choice
@@ -32,14 +34,17 @@ from clusterctl.runs import runs
 from clusterctl.runs.runs import Run
 
 if TYPE_CHECKING:
+    from clusterctl.cluster.disk.nodes import Disks
     from clusterctl.jobs.load import LoadedJob
     from clusterctl.playbook.execute import ExecRequest, Reply
     from clusterctl.remote.host import Host
     from clusterctl.runs.serving import Server
+    from clusterctl.runs.shell import ShellResult
 
 __all__ = ["BadInput", "Cluster", "Error", "Report", "Run", "Status", "try_job"]
 
 Overrides = Mapping[str, Any] | Sequence[str]  # values by dotted key, or "KEY=VALUE" as for --set
+Runs = Run | str | Iterable[Run | str]
 
 
 class Cluster:
@@ -59,9 +64,9 @@ class Cluster:
 
     # Nodes
 
-    def up(self, timeout: float = up.TIMEOUT_SECONDS) -> Status:
+    def up(self, timeout: float = up.TIMEOUT_SECONDS, force: bool = False) -> Status:
         """Make the cluster match the inventory. Returns when every node is alive."""
-        return up.up(self.inventory, self._fleet, timeout)
+        return up.up(self.inventory, self._fleet, timeout, force)
 
     def status(self) -> Status:
         return status.status(self.inventory, self._fleet)
@@ -125,12 +130,32 @@ class Cluster:
     # Runs
 
     def submit(
-        self, job: str | Path | None, settings: Overrides | None = None, resume: Run | str | None = None
+        self,
+        job: str | Path | None,
+        settings: Overrides | None = None,
+        resume: Run | str | None = None,
+        force: bool = False,
     ) -> Run:
         """Returns once the job runs or is queued. `settings` override its keys, like {"train.lr": 1e-6}."""
-        earlier = None if resume is None else self.find(resume)
-        [run] = self.start(self.load(job, settings or (), resume=earlier), earlier)
+        earlier = None if resume is None else self.find_resumable(resume, force)
+        [run] = self.start(self.load(job, settings or (), resume=earlier), earlier, force)
         return self.accepted(run)
+
+    def find_resumable(self, run: Run | str, force: bool = False) -> Run:
+        """Like `find`. A run that the head has lost is first restored from its second copy."""
+        from clusterctl.runs import copies
+
+        text = run if isinstance(run, str) else run.id
+        try:
+            found = self.find(text)
+        except runs.NoSuchRun:
+            if not copies.restore(self.inventory, self._fleet, self.target(), text):
+                raise
+            found = self.find(text)
+        if found.is_shell:
+            raise BadInput(f"{found.id} was a shell, so there is nothing to resume; run `clusterctl shell`")
+        runs.check_owner([found], "resume", force)
+        return found
 
     def sweep(
         self, job: str | Path, values: Mapping[str, Sequence[Any]], settings: Overrides = ()
@@ -175,7 +200,7 @@ class Cluster:
         sweep = submit.new_id(f"{jobs[0].shipment.job.name[:40]}-sweep") if len(jobs) > 1 else None
         for job in jobs:
             run = submit.submit(self.target(), job, resume, force, sweep)
-            yield run
+            yield replace(run, owner=current_owner())
             if job is not jobs[-1]:
                 self.accepted(run)
 
@@ -189,7 +214,7 @@ class Cluster:
         return runs.with_progress(target, runs.list_runs(target))
 
     def find(self, run: Run | str) -> Run:
-        """The run as it is now, by its ID, the start of its ID, its name or "last"."""
+        """The run as it is now, by its ID, the start of its ID, or as the user's own by name or "last"."""
         return runs.find(self.target(), run if isinstance(run, str) else run.id)
 
     def find_all(self, run: Run | str) -> list[Run]:
@@ -214,12 +239,13 @@ class Cluster:
 
         return MetricsReader(self.target().store, self.find(run).id).update().curves
 
-    def stop(self, run: Run | str, timeout: float = 900) -> Run:
+    def stop(self, run: Run | str, timeout: float = 900, force: bool = False) -> Run:
         """Ask the run to save and end, and kill it after `timeout` seconds. A sweep gives its last run."""
-        return self.stop_all(run, timeout)[-1]
+        return self.stop_all(run, timeout, force)[-1]
 
-    def stop_all(self, run: Run | str, timeout: float = 900) -> list[Run]:
+    def stop_all(self, run: Run | str, timeout: float = 900, force: bool = False) -> list[Run]:
         found = self.find_all(run)
+        runs.check_owner([one for one in found if one.live], "stop", force)
         if ids := ", ".join(one.id for one in found if one.live):
             console.say(f"Asking {ids} to save and end; waiting up to {timeout:g} s")
         target = self.target()
@@ -234,16 +260,39 @@ class Cluster:
         where = self.target().store, (run if isinstance(run, Run) else self.find(run)).id, user_path(folder)
         return fetch.best(*where) if best else fetch.fetch(*where, only)
 
-    def rm(self, run: Run | str) -> int:
-        """Delete a run that has ended, or a whole sweep. Returns the bytes freed."""
-        return sum(size for _, size in self.rm_all(run))
+    # Disk
 
-    def rm_all(self, run: Run | str) -> Iterator[tuple[Run, int]]:
-        """Yields each run as it is deleted, with the bytes freed. Deletes none if one of them must stay."""
-        found, target = self.find_all(run), self.target()
-        runs.check_removable(target, found)
-        for one in found:
-            yield one, runs.remove(target, one)
+    def rm(self, run: Runs, checkpoints: bool = False, force: bool = False) -> int:
+        """Delete ended runs or whole sweeps, or only their checkpoints. Returns the bytes freed."""
+        return sum(size for _, size in self.rm_all(run, checkpoints, force))
+
+    def rm_all(self, run: Runs, checkpoints: bool = False, force: bool = False) -> Iterator[tuple[Run, int]]:
+        from clusterctl.cluster.disk.removal import remove
+
+        texts = [
+            one if isinstance(one, str) else one.id for one in ([run] if isinstance(run, Run | str) else run)
+        ]
+        target = self.target()
+        return remove(self._disks(), target, texts, checkpoints, force)
+
+    def du(self) -> dict[str, Any]:
+        """Measure what clusterctl keeps on each node, and return what `du --json` prints."""
+        from clusterctl.cluster.disk.usage import du
+
+        disks = self._disks()
+        return du(disks, None if disks.head_failed else self.target())
+
+    def prune(self, dry_run: bool = False, days: float = 1) -> dict[str, Any]:
+        """Delete the inputs and environments that nothing needs, and return what `prune --json` prints."""
+        from clusterctl.cluster.disk.pruning import prune
+
+        target = self.target()
+        return prune(self._disks(), target, days, dry_run)
+
+    def _disks(self) -> Disks:
+        from clusterctl.cluster.disk.nodes import Disks
+
+        return Disks(self.inventory, self._fleet)
 
     # Models
 
@@ -277,21 +326,40 @@ class Cluster:
         from clusterctl.remote.forward import Forward
         from clusterctl.runs.serving import Server
 
-        def login(name: str) -> Host:
-            return self._fleet.one(name, self.inventory.login(name))
-
         key, target = serve.key(), self.target()
         job = self.resolve(serve.job(target, model, key, gpus, gone_after, options))
         with Forward(port) as forward:
             serve.check_runtime(target)
             [run] = self.start([job])
-            server = Server(run, model, key, target, forward, login)
+            server = Server(run, model, key, target, forward, self._login)
             try:
                 console.say(f"Submitted {run.id}", "bold")
                 server.await_ready()
                 yield server
             finally:
                 server.stop()
+
+    def shell(
+        self,
+        command: str | Sequence[str] = (),
+        gpus: int | None = None,
+        node: str | None = None,
+        ports: Sequence[int | str] = (),
+        stdout: int = 1,
+    ) -> ShellResult:
+        """Wait for GPUs, and run `command`, or else a shell, on them with this process's streams."""
+        from clusterctl.jobs.shell import job
+        from clusterctl.runs import shell
+
+        words, target = [command] if isinstance(command, str) else command, self.target()
+        with shell.listen(ports) as listeners:
+            [run] = self.start([job(target, gpus, node)])
+            return shell.attend(target, run, self._login, words, listeners, stdout)
+
+    def _login(self, name: str) -> Host:
+        if name not in self.inventory.nodes:
+            raise Error(f"the run is on {name}, which {self.inventory.path} lacks; add that node to it")
+        return self._fleet.one(name, self.inventory.login(name))
 
     def target(self) -> runs.Target:
         """Ray's API and the run folders. A head of ours is asked each time, since it may come and go."""

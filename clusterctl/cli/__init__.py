@@ -10,7 +10,7 @@ import sys
 import click
 
 from clusterctl import __version__
-from clusterctl.cli import cluster, jobs, models, nodes, plans, results, streams
+from clusterctl.cli import cluster, disk, jobs, models, nodes, plans, results, shell, streams
 from clusterctl.errors import Error
 
 
@@ -20,7 +20,7 @@ def cli() -> None:
     """Start Ray on a few machines over SSH, and train language models on it by PPO."""
 
 
-for module in (cluster, nodes, plans, jobs, models, results):
+for module in (cluster, nodes, plans, jobs, models, shell, results, disk):
     for verb in module.VERBS:
         cli.add_command(verb)
 

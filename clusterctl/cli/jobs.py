@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from clusterctl.cli.disk import rm
 from clusterctl.cli.verb import Call, verb
 from clusterctl.errors import Error
 
@@ -22,7 +23,7 @@ run_argument = click.argument("run_id", metavar="ID")
 @click.option("--sweep", multiple=True, metavar="KEY=A,B", help="Queue one run for each value.")
 @click.option("--no-wait", is_flag=True, help="Return once the job runs or is queued.")
 @click.option("--resume", metavar="ID", help="Go on from that run's checkpoint. JOB is then optional.")
-@click.option("--force", is_flag=True, help="Even if it does not fit by the plan; skip the trial too.")
+@click.option("--force", is_flag=True, help="Skip the plan's refusal and the trial; resume another's run.")
 def submit(
     call: Call,
     job: Path | None,
@@ -34,7 +35,7 @@ def submit(
 ) -> int:
     """Plan, ship, start and follow a job. Ctrl-C only detaches."""
     from clusterctl import console
-    from clusterctl.cli.views import tables
+    from clusterctl.cli.views import run_tables
     from clusterctl.cli.views.live import View
     from clusterctl.runs.runs import with_progress
 
@@ -42,7 +43,7 @@ def submit(
         raise click.UsageError("Name a job file, or a run with --resume.")
     if sweep and resume is not None:
         raise click.UsageError("--sweep starts new runs and --resume continues one; give only one of them.")
-    earlier = None if resume is None else call.cluster.find(resume)
+    earlier = None if resume is None else call.cluster.find_resumable(resume, force)
     jobs = call.cluster.load(job, settings, sweep, earlier)
     views = [View(call.target, earlier, one.shipment.job) for one in jobs]
     started, problem = [], {}
@@ -63,7 +64,7 @@ def submit(
         if group and not no_wait:
             started = with_progress(call.target, started)
             console.say("")
-            tables.sweep(started, [one.settings for one in jobs])
+            run_tables.sweep(started, [one.settings for one in jobs])
             console.say(f"Compare them: {call.hint('report', group)}")
     except KeyboardInterrupt:
         for run in started or ([earlier] if earlier else []):
@@ -83,11 +84,11 @@ def submit(
 @verb
 def jobs(call: Call) -> None:
     """List runs, past ones too."""
-    from clusterctl.cli.views import tables
+    from clusterctl.cli.views import run_tables
 
     found = call.cluster.jobs()
     call.report({"jobs": found})
-    tables.runs(found)
+    run_tables.runs(found)
 
 
 @verb
@@ -121,12 +122,13 @@ def logs(call: Call, run_id: str | None, follow: bool, tail: int | None, node: s
 @click.option(
     "--timeout", default=900.0, type=click.FloatRange(0), metavar="SECONDS", help="For it to save [900]."
 )
-def stop(call: Call, run_id: str, timeout: float) -> None:
+@click.option("--force", is_flag=True, help="Even if it is another person's.")
+def stop(call: Call, run_id: str, timeout: float, force: bool) -> None:
     """Ask a run, or all runs of a sweep, to save and end."""
     from clusterctl.runs import history
 
     stopped = []
-    for run in call.cluster.stop_all(run_id, timeout):
+    for run in call.cluster.stop_all(run_id, timeout, force):
         step = history.checkpoint_step(call.target.store, run.id) if run.has_folder else None
         stopped.append(vars(run) | {"checkpoint": step})
         _say_stopped(call, run, step)
@@ -138,7 +140,7 @@ def _say_stopped(call: Call, run: Run, step: int | None) -> None:
     from clusterctl.runs import history
 
     console.say(f"{run.id} is {run.status}" + (f": {run.message}" if run.message else ""))
-    if run.status != "STOPPED" or not run.has_folder:
+    if run.status != "STOPPED" or not run.has_folder or run.is_shell:
         return
     resume = call.hint("submit", "--resume", run.id)
     if step is not None:
@@ -169,20 +171,6 @@ def fetch(call: Call, run_id: str, folder: Path, only: tuple[str, ...], best: bo
     console.say(f"Copied {run.id} to {folder} ({size / 1e6:.1f} MB)")
     if run.live:
         console.warn(f"it is still {run.status}, so this is what it has written so far")
-
-
-@verb
-@run_argument
-def rm(call: Call, run_id: str) -> None:
-    """Delete a run that has ended, or a whole sweep, with its models and checkpoints."""
-    from clusterctl import console
-
-    sizes = {}
-    for run, size in call.cluster.rm_all(run_id):
-        sizes[run.id] = size
-        console.say(f"Deleted {run.id} ({size / 1e6:.1f} MB)")
-    deleted = {"id": [*sizes][-1], "bytes": sum(sizes.values())}
-    call.report(deleted | ({"ids": [*sizes]} if len(sizes) > 1 else {}))
 
 
 VERBS = [submit, jobs, logs, stop, fetch, rm]

@@ -1,4 +1,4 @@
-"""Carries any number of connections through one SSH session, from the laptop to a socket on a node.
+"""Carries any number of connections through one SSH session, from the laptop to a socket or port on a node.
 
 sshd allows ten sessions on one login, and may forbid port forwarding. Both ends run a `Tunnel`.
 """
@@ -14,70 +14,97 @@ import struct
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 SOCKET = "socket"
 SEEN = "seen"  # a file beside it, which is touched at each sign of life from the laptop
 PING_SECONDS = 2
 SILENT_SECONDS = 60  # after which either end gives the session up
-OPEN, DATA, END, PING = range(4)
+OPEN, DATA, END, PING, DELIVERED = range(5)
+WINDOW = 32  # frames of a connection that may be undelivered, so that a slow reader slows its writer
 HEAD = struct.Struct("!BQI")  # of a frame: its kind, its connection's number, and the size of its data
+
+
+class _Link(NamedTuple):
+    socket: socket.socket
+    arrived: queue.SimpleQueue[bytes]
+    window: threading.Semaphore
 
 
 class Tunnel:
     def __init__(self, read: Callable[[int], bytes], write: Callable[[bytes], object]) -> None:
         self._read, self._write, self._writing = read, write, threading.Lock()
-        self._links: dict[int, tuple[socket.socket, queue.SimpleQueue[bytes]]] = {}
+        self._links: dict[int, _Link] = {}
+        self._ended = False
 
     def send(self, kind: int, number: int = 0, data: bytes = b"") -> None:
         with self._writing, contextlib.suppress(OSError, ValueError):  # `run` notices a lost session
             self._write(HEAD.pack(kind, number, len(data)) + data)
 
-    def carry(self, number: int, link: socket.socket, announce: bool = False) -> None:
-        """Join `link` to the other end's connection of that number. With `announce`, it opens one."""
-        self._links[number] = link, queue.SimpleQueue()
+    def carry(self, number: int, link: socket.socket, announce: bool = False, port: int = 0) -> None:
+        """Join `link` to the other end's connection of that number.
+
+        With `announce`, the other end opens one: to a `port` on its loopback, or else to its socket.
+        """
+        self._links[number] = _Link(link, queue.SimpleQueue(), threading.Semaphore(WINDOW))
         if announce:
-            self.send(OPEN, number)
+            self.send(OPEN, number, b"%d" % port)
         threading.Thread(target=self._outward, args=(number,), daemon=True).start()
 
-    def run(self, handle: Callable[[int, int], object]) -> None:
-        """Deliver data until the session ends. `handle` gets the kind and number of each OPEN and PING."""
+    def run(self, handle: Callable[[int, int, bytes], object]) -> None:
+        """Deliver data until the session ends. `handle` gets each frame that is for no open connection."""
         try:
             while len(head := self._read(HEAD.size)) == HEAD.size:
                 kind, number, size = HEAD.unpack(head)
                 data = self._read(size)
-                if kind in (OPEN, PING):
-                    handle(kind, number)
-                elif found := self._links.get(number):
-                    found[1].put(data)  # so that a slow reader holds up no other
+                if not (found := self._links.get(number)):
+                    handle(kind, number, data)
+                elif kind == DELIVERED:
+                    found.window.release()
+                else:
+                    found.arrived.put(data)  # so that a slow reader holds up no other
         finally:
-            for link, arrived in list(self._links.values()):
+            self._ended = True
+            for link, arrived, window in list(self._links.values()):
                 _shut(link, socket.SHUT_RDWR)
                 arrived.put(b"")
+                window.release()
 
     def _outward(self, number: int) -> None:
-        link, arrived = self._links[number]
-        inward = threading.Thread(target=_inward, args=(link, arrived), daemon=True)
+        link, _, window = self._links[number]
+        inward = threading.Thread(target=self._inward, args=(number,), daemon=True)
         inward.start()
         with contextlib.suppress(OSError):
-            while data := link.recv(1 << 16):
+            while window.acquire() and not self._ended and (data := link.recv(1 << 16)):
                 self.send(DATA, number, data)
         self.send(END, number)
         inward.join()
         del self._links[number]
         link.close()
 
-
-def _inward(link: socket.socket, arrived: queue.SimpleQueue[bytes]) -> None:
-    with contextlib.suppress(OSError):
+    def _inward(self, number: int) -> None:
+        link, arrived, _ = self._links[number]
         for data in iter(arrived.get, b""):
-            link.sendall(data)
-    _shut(link, socket.SHUT_WR)
+            with contextlib.suppress(OSError):  # its reader has left
+                link.sendall(data)
+            self.send(DELIVERED, number)
+        _shut(link, socket.SHUT_WR)
 
 
 def _shut(link: socket.socket, how: int) -> None:
     with contextlib.suppress(OSError):
         link.shutdown(how)
+
+
+def _connect(folder: str, port: int) -> socket.socket:
+    if port:
+        link = socket.create_connection(("localhost", port), PING_SECONDS)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        link.settimeout(None)
+    else:
+        link = socket.socket(socket.AF_UNIX)
+        link.connect(str(Path(folder, SOCKET)))
+    return link
 
 
 def serve(incoming: IO[bytes], outgoing: IO[bytes], folder: str) -> None:
@@ -87,17 +114,18 @@ def serve(incoming: IO[bytes], outgoing: IO[bytes], folder: str) -> None:
         outgoing.write(data)
         outgoing.flush()
 
-    def handle(kind: int, number: int) -> None:
+    def handle(kind: int, number: int, data: bytes) -> None:
         if kind == PING:
             signal.alarm(SILENT_SECONDS)
             os.utime(Path(folder, SEEN))
-            return tunnel.send(PING)
-        try:
-            link = socket.socket(socket.AF_UNIX)
-            link.connect(str(Path(folder, SOCKET)))
-        except OSError:
-            return tunnel.send(END, number)
-        tunnel.carry(number, link)
+            tunnel.send(PING)
+        elif kind == DATA:  # for a connection that was refused
+            tunnel.send(DELIVERED, number)
+        elif kind == OPEN:
+            try:
+                tunnel.carry(number, _connect(folder, int(data)))
+            except OSError:
+                tunnel.send(END, number)
 
     signal.alarm(SILENT_SECONDS)  # which ends this process
     tunnel = Tunnel(incoming.read, write)

@@ -7,7 +7,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from . import ray_packages, run_state
+from . import files, ray_packages, run_state, terminal
 from .run_state import RunState
 
 
@@ -25,6 +25,13 @@ def ids(runs: str, cluster: str) -> list[str]:
     return [folder.name for folder, _ in find(runs, cluster)]
 
 
+def priorities(path: str, run_ids: list[str]) -> dict[str, int]:
+    """Returns the priority of each of these runs below `path` that has one."""
+    jobs = {name: files.read_json(Path(path, name, "job.json")).get("job") for name in run_ids}
+    found = {name: job.get("priority") for name, job in jobs.items() if isinstance(job, dict)}
+    return {name: priority for name, priority in found.items() if isinstance(priority, int)}
+
+
 def orphans(runs: str, cluster: str, dashboard: str, token: str) -> list[tuple[Path, RunState]]:
     """Returns the runs whose runner went down with the head."""
     found = find(runs, cluster)
@@ -38,7 +45,9 @@ def revive(found: list[tuple[Path, RunState]], python: str, env: dict[str, str],
     """Submit runs again, each with the copy of clusterctl that was shipped with it and knows its folder."""
     command = [python, "-B", "-m", "clusterctl.runner.revive", dashboard]
     for folder, state in found:
-        if (folder / "code/clusterctl").exists():
+        if terminal.is_shell(state.get("settings")):  # its session has ended with the head
+            run_state.abandon(str(folder), state["submission"], run_state.FAILED, run_state.LOST)
+        elif (folder / "code/clusterctl").exists():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 subprocess.run(command, cwd=folder / "code", env=env, timeout=300)
         else:

@@ -7,8 +7,9 @@ from typing import Any
 
 from clusterctl import console
 from clusterctl.config.inventory import Inventory
+from clusterctl.config.owner import current_owner
 from clusterctl.errors import BadInput, Error
-from clusterctl.node import files, progress, run_models, run_state
+from clusterctl.node import files, progress, run_models, run_state, terminal, unfinished
 from clusterctl.remote.ray_api import Denied, RayApi, RayJob
 from clusterctl.remote.uploads import Uploader
 from clusterctl.runfolder import protocol
@@ -16,10 +17,15 @@ from clusterctl.runfolder.protocol import RUN
 from clusterctl.runs.store import HELPER, RayStore, Store
 
 KILL_SECONDS = 180  # for a runner to end its processes, also on a node that has just gone silent
+SHELL = "shell"  # the name of a run of `shell`
 
 
 class Gone(Error):
     """The run no longer exists."""
+
+
+class NoSuchRun(BadInput):
+    pass
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,10 @@ class Run:
     lost_lines: int = 0  # of its output, for which the disk had no room
     sweep: str | None = None  # the ID of the sweep that it is part of
     sources: list[str] = field(default_factory=list)  # the runs whose models it reads
+    owner: str | None = None  # who submitted or last resumed it; a run without one is everybody's
+    queued: float = 0  # when its latest attempt began
     # Only `with_progress` fills these in.
+    priority: int = 0  # of a run that has not ended
     step: int | None = None
     steps: int | None = None
     metric: str | None = None  # the name of its latest score
@@ -72,11 +81,20 @@ class Run:
     def live(self) -> bool:
         return self.status in protocol.LIVE
 
+    @property
+    def mine(self) -> bool:
+        return self.owner in (None, current_owner())
+
+    @property
+    def is_shell(self) -> bool:
+        """Until a run has a folder, only its name tells."""
+        return terminal.is_shell(self.settings) if self.has_folder else self.name == SHELL
+
 
 def _from_state(run_id: str, state: run_state.RunState) -> Run:
     facts = state["name"], state["status"], state["message"], state["started"], state.get("ended")
     optional = ("settings", "cluster", "attempt", "first_step", "undone", "lost_lines", "sweep", "sources")
-    more: dict[str, Any] = {key: value for key, value in state.items() if key in optional and value}
+    more: dict[str, Any] = {k: v for k, v in state.items() if k in (*optional, "owner", "queued") and v}
     return Run(run_id, *facts, state["submission"], has_folder=True, **more)
 
 
@@ -87,7 +105,9 @@ def _from_ray(job: RayJob) -> Run:
     times = job["start_time"] / 1000, (job["end_time"] or 0) / 1000 or None
     submission, ours = job["submission_id"], job["metadata"] if RUN in job["metadata"] else {}
     run = Run(submission, job["metadata"].get("name", ""), status, message, *times, submission, False)
-    return replace(run, sweep=ours.get("sweep"), sources=ours.get("sources", "").split())
+    return replace(
+        run, owner=ours.get("owner"), sweep=ours.get("sweep"), sources=ours.get("sources", "").split()
+    )
 
 
 def _ray_jobs(target: Target) -> dict[str, RayJob]:
@@ -134,9 +154,12 @@ def _runs(target: Target, jobs: dict[str, RayJob]) -> list[Run]:
 
 
 def with_progress(target: Target, runs: list[Run]) -> list[Run]:
-    """Adds each run's step and latest score."""
+    """Adds each run's step and latest score, and a live one's priority."""
     ids = [run.id for run in runs if run.has_folder]
     found = target.store.remote(progress.latest)("", ids) if ids else {}
+    if live := [run.id for run in runs if run.has_folder and run.live]:
+        for run_id, priority in target.store.remote(unfinished.priorities)("", live).items():
+            found[run_id]["priority"] = priority
     return [replace(run, **found.get(run.id, {})) for run in runs]
 
 
@@ -182,7 +205,7 @@ def refresh(target: Target, run: Run) -> Run:
 
 
 def find(target: Target, text: str) -> Run:
-    """Finds a run by its ID, the start of its ID, its name (the latest of that name) or `last`."""
+    """Finds a run by its ID or the start of that; or the user's own latest, by its name or as `last`."""
     return _one(target, list_runs(target), text)
 
 
@@ -193,7 +216,7 @@ def find_all(target: Target, text: str) -> list[Run]:
         return members
     run = _one(target, runs, text)
     if run.sweep and text == run.name:
-        return [other for other in runs if (other.sweep, other.name) == (run.sweep, run.name)]
+        return [other for other in runs if (other.sweep, other.name) == (run.sweep, run.name) and other.mine]
     return [run]
 
 
@@ -201,14 +224,30 @@ def _one(target: Target, runs: list[Run], text: str) -> Run:
     if members := [run.id for run in runs if run.sweep == text]:
         raise BadInput(f"{text} is a sweep; name one of its runs: {', '.join(members)}")
     ours = [run for run in runs if run.name and run.cluster in (None, target.cluster)]
-    exact = [run for run in runs if run.id == text] or [run for run in ours if text in (run.name, "last")]
-    matches = exact[-1:] or [run for run in runs if text and run.id.startswith(text)]
+    named = [run for run in ours if text == run.name or (text == "last" and not run.is_shell)]
+    exact = [run for run in runs if run.id == text] or [run for run in named if run.mine]
+    # The start of an ID that goes no further than the name is as good as a name.
+    begun = [run for run in runs if text and run.id.startswith(text) and not named]
+    matches = exact[-1:] or [run for run in begun if run.mine or not f"{run.name}-".startswith(text)]
+    if not matches and (others := named or begun):
+        raise BadInput(
+            f"{text!r} means your own runs, and {current_owner()} has no such run; "
+            f"for {others[-1].owner}'s, give its ID: {others[-1].id}"
+        )
     if len(matches) > 1:
         ids = ", ".join(run.id for run in matches[-8:])
         raise BadInput(f"{text!r} could be any of {ids}; give more of the ID")
     if not matches:
-        raise BadInput(f"there is no run {text!r}; `clusterctl jobs` lists them")
+        raise NoSuchRun(f"there is no run {text!r}; `clusterctl jobs` lists them")
     return matches[0]
+
+
+def check_owner(runs: list[Run], action: str, force: bool) -> None:
+    for run in runs:
+        if not (run.mine or force):
+            raise BadInput(
+                f"{run.id} is {run.owner}'s, and you are {current_owner()}; to {action} it, add --force"
+            )
 
 
 def wait(target: Target, run: Run, seconds: float, during: tuple[str, ...] = protocol.LIVE) -> Run:
@@ -251,21 +290,32 @@ def stop_all(target: Target, runs: list[Run], seconds: float) -> list[Run]:
     return [stop(target, run, max(0, deadline - time.monotonic())) for run in runs]
 
 
-def check_removable(target: Target, runs: list[Run]) -> None:
-    """Refuse if one is live, or is the source of an unfinished run of any cluster on this storage."""
-    for run in runs:
-        if run.live:
-            name = run.sweep if len(runs) > 1 else run.id
-            raise BadInput(f"{run.id} is {run.status}; stop it first with `clusterctl stop {name}`")
+def starting(target: Target) -> list[Run]:
+    """Returns the submits and resumes whose runner has not taken a folder yet."""
     jobs, states = _ray_jobs(target), target.store.remote(run_state.look_all)("", target.cluster)
     begun = {state["submission"] for state in states.values()}
-    starting = [_from_ray(job) for submission, job in jobs.items() if submission not in begun]
-    others = [*(_from_state(*found) for found in states.items()), *starting]
+    ours = (_from_ray(job) for name, job in jobs.items() if name not in begun and RUN in job["metadata"])
+    return [run for run in ours if run.live]
+
+
+def check_ended(runs: list[Run]) -> None:
+    for run in runs:
+        if run.live:
+            name = run.sweep if run.sweep and len(runs) > 1 else run.id
+            raise BadInput(f"{run.id} is {run.status}; stop it first with `clusterctl stop {name}`")
+
+
+def check_removable(target: Target, runs: list[Run]) -> None:
+    """Refuse if one is live, or is the source of an unfinished run of any cluster on this storage."""
+    check_ended(runs)
+    others = starting(target)
+    states = target.store.remote(run_state.look_all)("", target.cluster)
+    others += [_from_state(*found) for found in states.items()]
     for run, user in ((run, other) for run in runs for other in others if run.id in other.sources):
         if user.live:
             raise BadInput(f"{user.id} is {user.status}, and uses the model of {run.id}; stop it, or wait")
-        unfinished = user.status != protocol.SUCCEEDED and user.id not in {one.id for one in runs}
-        if unfinished and target.store.remote(files.tree)(f"{user.id}/{protocol.CHECKPOINTS}"):
+        resumable = user.status != protocol.SUCCEEDED and user.id not in {one.id for one in runs}
+        if resumable and target.store.remote(files.tree)(f"{user.id}/{protocol.CHECKPOINTS}"):
             raise BadInput(
                 f"{user.id} is {user.status}, and could not be resumed without the model of {run.id}; "
                 "remove that run first"
@@ -274,8 +324,7 @@ def check_removable(target: Target, runs: list[Run]) -> None:
 
 def remove(target: Target, run: Run) -> int:
     """Delete the run's folder, what it left on the nodes and Ray's record of it. Returns the bytes freed."""
-    if run.live:
-        check_removable(target, [run])
+    check_ended([run])
     size = target.store.remote(run_state.remove, wait=3600)(run.id) if run.has_folder else 0
     if target.courier and target.cluster and (run.has_folder or run.name):
         copy = f"{target.store.root}/{run.id}" if run.has_folder else None

@@ -10,17 +10,12 @@ from clusterctl.remote.forward import Forward
 from clusterctl.remote.host import Host
 from clusterctl.runfolder import protocol
 from clusterctl.runs import runs
-from clusterctl.runs.failures import first_cause
 from clusterctl.runs.follow import follow
-from clusterctl.runs.logs import LogReader
 from clusterctl.runs.runs import Run, Target
 from clusterctl.runs.store import read_json
+from clusterctl.runs.waiting import Queue, ending, follow_until
 
 STOP_SECONDS = 60
-
-
-class _Ready(Exception):
-    pass
 
 
 @dataclass
@@ -32,24 +27,16 @@ class Server:
     _forward: Forward = field(repr=False)
     _login: Callable[[str], Host] = field(repr=False)  # to a node, by its name
     _folder: str = ""  # of its socket
-    _said: str = ""
+    _queue: Queue = field(default_factory=Queue, repr=False)
 
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self._forward.port}/v1"
 
     def await_ready(self) -> None:
-        def look(run: Run) -> None:
-            if self._look(run):
-                raise _Ready
-
-        try:
-            follow(self._target, self.run, look)
-        except _Ready:
-            if not self._forward.connected.wait(tunnel.SILENT_SECONDS):
-                raise Error(f"cannot reach the server of {self.run.id}: {self._forward.problem}") from None
-        else:
-            raise Error(self.ending())
+        follow_until(self._target, self.run, self._look)
+        if not self._forward.connected.wait(tunnel.SILENT_SECONDS):
+            raise Error(f"cannot reach the server of {self.run.id}: {self._forward.problem}")
 
     def wait(self) -> Run:
         """Returns when the run has ended. After a restart of the head, it finds the new server."""
@@ -61,18 +48,12 @@ class Server:
             console.say(f"{self.run.id} is {self.run.status}")
 
     def ending(self) -> str:
-        run = self.run
-        lines = (line.text for line in LogReader(self._target.store, run.id).new(to_end=True))
-        cause = first_cause(lines) if run.status == protocol.FAILED else None
-        text = f"{run.id} {run.status}" + (f": {run.message}" if run.message else "")
-        return text + (f"\nThe first error: {cause.line}" if cause and cause.line not in text else "")
+        return ending(self._target, self.run)
 
     def _look(self, run: Run) -> bool:
         """Returns whether the server answers."""
         self.run = run
-        if run.status == protocol.QUEUED and run.message != self._said:
-            self._said = run.message
-            console.say(f"{run.status}: {run.message}", "yellow")
+        self._queue.show(run)
         running = run.status == protocol.RUNNING
         place = read_json(self._target.store, f"{run.id}/{protocol.SERVER}") if running else {}
         if place and place["folder"] != self._folder:

@@ -24,6 +24,7 @@ from clusterctl.runs.forecast import Forecast, Forecaster
 from clusterctl.runs.logs import LogReader
 from clusterctl.runs.metrics import MetricsReader, SampleReader, latest, read_scores
 from clusterctl.runs.runs import Run, Target, warn_of_lost_lines
+from clusterctl.runs.waiting import Queue
 
 SAMPLES_SHOWN = 3
 # Ray puts the actor's name in brackets before what it prints.
@@ -38,7 +39,7 @@ class View:
         self._evaluates = isinstance(job, EvalJob)
         self._before = target.store.remote(files.tree)(earlier.id) if earlier else {}
         self._log_start = self._before.get(protocol.LOG, [0])[0]
-        self._waiting, self._forecaster = "", Forecaster(target.store)
+        self._queue, self._forecaster = Queue(), Forecaster(target.store)
         self._advised: set[str] = set()  # the keys that have been named
         text = TextColumn("{task.description}", markup=False)
         self._bar = Progress(
@@ -58,9 +59,7 @@ class View:
             return follow(self.target, run, self._look)
 
     def _look(self, run: Run) -> None:
-        if run.status == protocol.QUEUED and run.message != self._waiting:
-            self._waiting = run.message
-            console.say(f"{run.status}: {run.message}", "yellow")
+        self._queue.show(run)
         lines = self._log.new(to_end=not run.live)
         if self.whole_log:
             self._printer.show(lines)

@@ -1,0 +1,1 @@
+"""`du`, `rm` and `prune`: what takes room on the nodes, and ways to free it."""

@@ -1,0 +1,53 @@
+"""`prune`."""
+
+from typing import Any
+
+from clusterctl.cluster.disk.nodes import DISK_SECONDS, Disks
+from clusterctl.errors import BadInput
+from clusterctl.node import paths
+from clusterctl.node import prune as on_node
+from clusterctl.remote.fleet import failed
+from clusterctl.remote.host import Host
+from clusterctl.runs import runs
+from clusterctl.runs.runs import Target
+from clusterctl.runtimes import environment
+
+
+def prune(disks: Disks, target: Target, days: float, dry_run: bool) -> dict[str, Any]:
+    """Returns what `prune --json` prints."""
+    if not days >= 0:
+        raise BadInput(f"--days is {days:g}, but must be 0 or more; change it")
+    inventory, inputs_dir = disks.inventory, disks.uploader and disks.uploader.inputs_dir
+    starting = runs.starting(target)  # first, since such a run may get its folder at any moment
+    needs = disks.each(lambda host: host.remote(on_node.needs, DISK_SECONDS)(disks.runs_dirs(host)))
+    runtimes = environment.locate(inventory, disks.hosts)
+    disks.failures |= runtimes.failures
+    if disks.head_failed:
+        raise failed(disks.failures, "nothing was deleted, since the head's runs cannot be read:")
+    needed = {lock["name"]: "the inventory asks for it" for lock in runtimes.locks.values() if lock}
+    needed |= {name: reason for own in needs.values() for name, reason in own["names"].items()}
+    doubt = f"{starting[0].id} is starting, and may use it" if starting else _unseen_users(disks, needs)
+    envs = {host.name: environment.folder(inventory, host) for host in disks.hosts}
+    leaders = disks.leaders({name: [folder, *filter(None, [inputs_dir])] for name, folder in envs.items()})
+
+    def on(host: Host) -> list[on_node.Item]:
+        items, leader = [], leaders[host.name]
+        if leader[envs[host.name]] == host.name:
+            items += host.remote(on_node.environments, DISK_SECONDS)(envs[host.name], needed, days, dry_run)
+        if inputs_dir and leader[inputs_dir] == host.name:
+            items += host.remote(on_node.inputs, DISK_SECONDS)(inputs_dir, needed, doubt, days, dry_run)
+        return items
+
+    items: list[dict[str, Any]] = [{"node": n, **item} for n, own in disks.each(on).items() for item in own]
+    freed = sum(item["bytes"] for item in items if not item["kept"])
+    return {"dry_run": dry_run, "bytes": freed, "items": items, "errors": disks.errors()}
+
+
+def _unseen_users(disks: Disks, needs: dict[str, on_node.Needs]) -> str:
+    """A cluster with the same `data_dir` has the same inputs, and only its head knows which it needs."""
+    cluster, uploader = disks.inventory.cluster, disks.uploader
+    if not uploader or cluster.storage or uploader.inputs_dir.startswith(f"{paths.HOME}/{cluster.name}/"):
+        return ""
+    heads = {cluster.name, *(name for own in needs.values() for name in own["heads"])}
+    unseen = sorted({name for own in needs.values() for name in own["workers"]} - heads)
+    return f"the cluster {unseen[0]} may use it, and its head was not reached" if unseen else ""

@@ -1,0 +1,106 @@
+"""Finds what this account's runs and clusters need on a node, and deletes other inputs and environments."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import time
+from pathlib import Path
+from typing import TypedDict, cast
+
+from . import Refusal, disk, envs, files, paths, run_state, service
+from .records import Lock
+from .run_copies import COPIES, NEXT
+
+_NAME = re.compile(r"(?<=/)[\w.-]*[0-9a-f]{8}(?![\w.-])")  # of an input or an environment, within a path
+LOCK_SECONDS = 10
+
+
+class Needs(TypedDict):
+    names: dict[str, str]  # of inputs and environments, each with one reason to keep it
+    heads: list[str]  # this key and the next are the clusters that run on this node
+    workers: list[str]
+
+
+class Item(TypedDict):
+    kind: str
+    path: str
+    bytes: int
+    kept: str  # the reason, or "" if it goes
+
+
+def needs(folders: list[str]) -> Needs:
+    """Reads the settings of every cluster, and the runs in `folders` and in every cluster's runs folder."""
+    found, home = Needs(names={}, heads=[], workers=[]), Path(paths.HOME).expanduser()
+    roots = {*home.glob("*/runs"), *(Path(folder).expanduser() for folder in folders)}
+    for file in sorted(home.glob("*/nodes/*/spec.json")):
+        spec, cluster = files.read_json(file), file.parents[2].name
+        reason = f"{file.parent.name} of the cluster {cluster} was last started in it"
+        found["names"].update(dict.fromkeys(_NAME.findall(json.dumps(spec)), reason))
+        roots |= {Path(spec["runs"]).expanduser()} if spec.get("runs") else set()
+        if (state := service.state(cluster))["running"]:
+            (found["heads"] if state["spec"]["head"] else found["workers"]).append(cluster)
+    for run in [run for root in roots for pattern in (f"{COPIES}/*", "[!.]*") for run in root.glob(pattern)]:
+        with contextlib.suppress(PermissionError):  # another account's
+            job = b"".join(files.contents(at / "job.json") for at in (run, run / NEXT)).decode(
+                errors="replace"
+            )
+            if reason := _why_needed(run, '"engine": "command"' in job):
+                found["names"].update(dict.fromkeys(_NAME.findall(job), reason))
+    return found
+
+
+def _why_needed(run: Path, is_command: bool) -> str:
+    if run.parent.name == COPIES:
+        return f"{run.name} can be resumed from its copy"
+    status = run_state.read(run).get("status")
+    if status and status not in run_state.ENDED:
+        return f"{run.name} is {status}"
+    resumable = any(run.glob(f"{disk.CHECKPOINTS}/*")) or (is_command and status != run_state.SUCCEEDED)
+    return f"{run.name} can be resumed" if resumable else ""
+
+
+def inputs(folder: str, needed: dict[str, str], keep_all: str, days: float, check: bool) -> list[Item]:
+    """Deletes the inputs that are not needed, unless there is a reason to `keep_all`."""
+    found: list[Item] = []
+    for path in sorted(Path(folder).expanduser().glob("[0-9a-f]" * 12)):
+        item = _item("input", path, needed.get(path.name) or keep_all, days)
+        found.append({**item, "path": str(next(path.glob("[!.]*"), path))})
+        if not item["kept"] and not check:
+            disk.discard(path)
+    return found
+
+
+def environments(folder: str, needed: dict[str, str], days: float, check: bool) -> list[Item]:
+    """Deletes the environments that are not needed, and the downloads that no other was built from."""
+    root = Path(folder).expanduser()
+    if not root.is_dir():
+        return []
+    with (root / "turn").open("a") as held:
+        busy = f"another clusterctl is installing in {root}; try again after it"
+        paths.await_lock(held.fileno(), LOCK_SECONDS, busy)
+        built = sorted(file.parent for file in root.glob("[!.]*-*/pyvenv.cfg"))
+        items = {path: _item("environment", path, needed.get(path.name, ""), days) for path in built}
+        locks = [files.read_json(path / envs.LOCK) for path in built if items[path]["kept"]]
+        if any(lock.get("format", envs.FORMAT) != envs.FORMAT for lock in locks):
+            raise Refusal(f"{root} was written by a newer clusterctl; upgrade this one")
+        listed = {file["name"] for lock in locks if lock for file in envs.files_of(cast(Lock, lock))}
+        spare = [path for path in root.glob("store/*") if path.name not in listed and not _new(path, days)]
+        downloads = Item(kind="downloads", path=str(root / "store"), bytes=disk.size(spare), kept="")
+        for path in [] if check else [path for path in built if not items[path]["kept"]] + spare:
+            disk.discard(path)
+    return [*items.values(), *([downloads] if spare else [])]
+
+
+def _item(kind: str, path: Path, reason: str, days: float) -> Item:
+    if not reason and path.lstat().st_uid != os.getuid():
+        reason = "it is another account's"
+    return Item(kind=kind, path=str(path), bytes=disk.size([path]), kept=reason or _new(path, days))
+
+
+def _new(path: Path, days: float) -> str:
+    """An upload keeps the laptop's modification times, so the age is that of the last change of an inode."""
+    age = (time.time() - max((facts.st_ctime for facts in disk.stats(path)), default=0)) / 86400
+    return f"it is newer than --days {days:g}" if days and age < days else ""
