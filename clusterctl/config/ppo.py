@@ -6,6 +6,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    PositiveInt,
     StringConstraints,
     model_validator,
 )
@@ -29,6 +30,7 @@ MICRO_TOKENS = {"cuda": 8192, "cpu": 2048}
 class Checkpoint(Section):
     every: NonNegativeInt = 20
     keep: NonNegativeInt = 0
+    copies: PositiveInt = 2  # on so many nodes, the head included, where no storage is shared
     score: Annotated[
         Score | SetScore | None, either(f"one of {', '.join(get_args(Score))} and eval/NAME/reward")
     ] = None

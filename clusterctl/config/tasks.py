@@ -39,6 +39,7 @@ class EvalJob(PpoJob):
             raise ValueError("there is no data.eval to evaluate on; name a file, or a table of named sets")
         self.train = Train(**self.train.model_dump(include={*_KEPT_FOR_EVALUATION["train"]}))
         self.placement = Placement(**self.placement.model_dump(include={*_KEPT_FOR_EVALUATION["placement"]}))
+        self.recovery.shrink = False
         self.algorithm, layout = Algorithm(), self.placement
         layout.learners = layout.engines and layout.engines * layout.tensor_parallel  # their GPUs, as slots
         return self

@@ -35,6 +35,10 @@ class JobEngine:
         for key, value in vars(job.placement).items() if hasattr(job, "placement") else ():
             if type(value) is int and value > MAX_WORKERS:
                 raise BadInput(f"placement.{key} is {value}, above the limit of {MAX_WORKERS}; lower it")
+        if job.recovery.shrink and self.translate is not builtin.prepare:
+            raise BadInput(
+                "recovery.shrink is true, but only the built-in trainer can change its layout; remove it"
+            )
         launch = self._with_driver(job, nodes)
         claims = [claim for claim in launch.demand.claims if claim.bundle and claim.count <= MAX_WORKERS]
         return replace(launch, bundles=[claim.bundle for claim in claims for _ in range(claim.count)])

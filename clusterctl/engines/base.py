@@ -84,3 +84,4 @@ class Launch:
     bundles: list[Bundle]  # Ray resources that the job will hold, each on one node
     notes: list[str] = field(default_factory=list)  # the layout in words, shown before the start
     demand: Demand = field(default_factory=lambda: Demand([], []))
+    smaller: list["Launch"] = field(default_factory=list)  # for `recovery.shrink`, the largest first

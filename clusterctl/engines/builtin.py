@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from clusterctl.config.job import Recovery
 from clusterctl.config.ppo import Placement, PpoJob, Reward
 from clusterctl.config.tasks import BuiltinSftJob
 from clusterctl.engines import external, placement
@@ -15,6 +16,7 @@ COMMAND = ("python", "-m", "clusterctl.trainer")
 MAX_CPUS = 16  # for one process; more threads than this gain little
 GPU_MEMORY_UTILIZATION = {"shared": 0.4, "split": 0.85}  # for the estimate; an engine takes what is free
 MAX_RULE_WORKERS = 16
+SHRINK_FAILURES = 3  # recovery.max_failures of a job that shrinks and does not set it
 LEAST_LORA_RATE = 1e-5  # LoRA needs about ten times the rate of full training, whose default is 1e-6
 
 
@@ -26,7 +28,9 @@ def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
         return placement.place(_claims(job, layout), nodes).verdict != placement.NEVER
 
     layout = next(filter(fits, _layouts(job, least, nodes)), least) if fits(least) else least
-    job = job.model_copy(update={"placement": layout, "reward": reward_of(job, nodes)})
+    job = job.model_copy(
+        update={"placement": layout, "reward": reward_of(job, nodes), "recovery": _recovery(job)}
+    )
     assert layout.learners
     command = [*COMMAND]
     demand = Demand(command, _claims(job, layout), _batches(job, layout.learners), _workload(job))
@@ -55,6 +59,17 @@ def reward_of(job: PpoJob, nodes: list[Capacity]) -> Reward | None:
         return job.reward
     cores = next((int(node.cpus) for node in nodes if node.head), 1)
     return job.reward.model_copy(update={"workers": max(1, min(cores, MAX_RULE_WORKERS))})
+
+
+def _recovery(job: PpoJob) -> Recovery:
+    """A lost node is a failure, so a job that shrinks must be allowed some."""
+    if not job.recovery.shrink or job.recovery.max_failures:
+        return job.recovery
+    if "max_failures" in job.recovery.model_fields_set:
+        raise BadInput(
+            "recovery.shrink is true, but with recovery.max_failures = 0 a lost node ends the run; raise that"
+        )
+    return job.recovery.model_copy(update={"max_failures": SHRINK_FAILURES})
 
 
 def _beside(layout: Placement) -> int:

@@ -35,7 +35,11 @@ SHARED_KEYS = {
     *("train.steps", "train.epochs", "train.eval_every", "train.batch", "train.micro_batch"),
     *("train.gradient_checkpointing", "train.warmup_steps", "rollout.warn_cut_off"),
 }
-SHARED_VALUES = {"train.precision": ("auto", "bf16"), "placement.device": ("cuda",)}
+SHARED_VALUES = {
+    "train.precision": ("auto", "bf16"),
+    "placement.device": ("cuda",),
+    "checkpoint.copies": (1,),
+}
 INPUTS = {  # the trainers' options that would take the place of a job's converted data, or of its reward
     **dict.fromkeys(("data.prompt_dataset", "data.dataset", "data.train_files"), "data.train"),
     **dict.fromkeys(("eval.dataset", "data.val_files"), "data.eval"),

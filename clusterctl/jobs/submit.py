@@ -2,6 +2,7 @@
 
 import atexit
 import hashlib
+import itertools
 import os
 import secrets
 import shutil
@@ -30,10 +31,10 @@ from clusterctl.node import files, ray_packages, run_state
 from clusterctl.remote import temp_space
 from clusterctl.remote.uploads import Uploader
 from clusterctl.runfolder import protocol
-from clusterctl.runfolder.spec import RunSpec
+from clusterctl.runfolder.spec import RunSpec, SmallerLayout
 from clusterctl.runner import secrets as job_secrets
 from clusterctl.runner.trial import SECONDS as TRIAL_SECONDS
-from clusterctl.runs import fetch, history, runs
+from clusterctl.runs import copies, fetch, history, runs
 from clusterctl.runs.runs import Run, Target
 from clusterctl.runs.store import SshStore
 
@@ -96,7 +97,7 @@ def submit(
     _check_temp_space(target, draft)
     if resume:
         resuming.check(target, draft, resume)
-    launch = _planned(live(target, resume), draft, force)
+    launch = _planned(live(target, resume), draft, force, bool(resume))
     run_id = resume.id if resume else new_id(job.name[:40])
     spec = run_spec(draft, launch, run_id, target.store.root, target.cluster)
     spec["trial"] = trial.can_try(job) and not force and not (job.driver.bundle or job.driver.labels)
@@ -107,6 +108,8 @@ def submit(
         spec["sweep"] = sweep
     if target.inventory:
         spec["readers"] = target.inventory.cluster.run_readers
+        if wanted := copies.spec_for(target.inventory, launch.job):
+            spec["copies"] = wanted
     for origin in draft.origins.values():
         run_sources.snapshot(target, origin)
     if target.courier:  # without SSH, a secret must be on the nodes already
@@ -179,7 +182,14 @@ def run_spec(draft: LoadedJob, launch: Launch, run_id: str, runs_dir: str, clust
     }
     if draft.origins:
         spec["sources"] = draft.origins
+    if launch.smaller:
+        spec["smaller"] = [*map(_smaller_layout, launch.smaller)]
     return spec
+
+
+def _smaller_layout(launch: Launch) -> SmallerLayout:
+    bundles = [(len([*alike]), bundle) for bundle, alike in itertools.groupby(launch.bundles)]
+    return {"placement": launch.job.model_dump(mode="json")["placement"], "bundles": bundles}
 
 
 def _check_temp_space(target: Target, loaded: LoadedJob) -> None:
@@ -193,8 +203,8 @@ def _check_temp_space(target: Target, loaded: LoadedJob) -> None:
         console.warn(line)
 
 
-def _planned(cluster: ClusterCapacity, loaded: LoadedJob, force: bool) -> Launch:
-    found = plan.for_job(loaded, cluster, online=any(node.devices for node in cluster.nodes))
+def _planned(cluster: ClusterCapacity, loaded: LoadedJob, force: bool, resume: bool) -> Launch:
+    found = plan.for_job(loaded, cluster, any(node.devices for node in cluster.nodes), resume)
     assert found.launch
     for note in found.notes:
         console.say(f"  {note}", "dim")

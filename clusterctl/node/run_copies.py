@@ -117,7 +117,7 @@ def _whole(folder: Path) -> CopyManifest | None:
     if manifest.get("format") != FORMAT:
         return None
     whole = all(present.get(name, [None])[0] == file["size"] for name, file in manifest["files"].items())
-    return cast(CopyManifest, manifest) if whole else None
+    return cast("CopyManifest", manifest) if whole else None
 
 
 def _link(source: Path, target: Path) -> None:

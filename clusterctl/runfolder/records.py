@@ -1,10 +1,10 @@
 """Writes a run's metrics, samples, notes and warnings."""
 
+import contextlib
 import json
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,13 @@ def warn(text: str) -> None:
     print(protocol.WARNING + text, flush=True)
 
 
-@contextmanager
+def progress() -> None:
+    """Tell the runner that the run is not stuck, though it writes nothing. It watches the files' times."""
+    with contextlib.suppress(KeyError, OSError):
+        os.utime(Path(os.environ[protocol.RUN_DIR], protocol.LOCK))
+
+
+@contextlib.contextmanager
 def timed(metrics: Metrics, phase: str) -> Iterator[None]:
     start = time.perf_counter()
     yield

@@ -4,6 +4,23 @@ from typing import Any, NotRequired, TypedDict
 
 from clusterctl.node.run_models import SavedModel
 
+NODE_LABEL = "clusterctl/node"  # the Ray label that holds a node's name in the inventory
+STACKS = "stacks"  # in a run folder: a file for each time that the run was stuck
+STUCK = "stuck: "  # begins the message of a run that makes no progress
+UNSTUCK = "it makes progress again"
+
+
+class SmallerLayout(TypedDict):
+    """What a run with `recovery.shrink` may go on with."""
+
+    placement: dict[str, Any]  # the job's table
+    bundles: list[tuple[int, dict[str, float]]]  # how many of each
+
+
+class CopiesSpec(TypedDict):
+    count: int  # beside the head's own
+    folders: dict[str, str]  # the runs folder of each other node, by its name
+
 
 class Origin(TypedDict):
     """Where a model that the job names as `run:` came from."""
@@ -37,6 +54,8 @@ class RunSpec(TypedDict):
     trial: NotRequired[bool]  # the data and the reward are tried before the job queues
     sweep: NotRequired[str]  # the ID of the sweep that the run is part of
     sources: NotRequired[dict[str, Origin]]  # by the job's key
+    smaller: NotRequired[list[SmallerLayout]]  # the largest first
+    copies: NotRequired[CopiesSpec]
     revivals: NotRequired[int]  # 1 for a revival
 
 

@@ -6,17 +6,18 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from pathlib import Path
 
 from clusterctl.node import Refusal, boot, procs, run_state
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
-from clusterctl.runner import secrets, trackers, trial
+from clusterctl.runner import recovery, secrets, trackers, trial
+from clusterctl.runner.copies import Copies
 from clusterctl.runner.engine_process import EngineProcess, job_python
 from clusterctl.runner.folder import RunFolder
-from clusterctl.runner.turn import await_turn
+from clusterctl.runner.turn import Turn
+from clusterctl.runner.turn import await_turn as await_turn
 
 ENVIRONMENT: dict[str, str] = {}  # the engine's: this process's, before connecting to Ray changes it
 
@@ -41,38 +42,47 @@ def try_job(spec: RunSpec) -> tuple[str | None, list[str]]:
     return fault and f"{fault}\nThe trial before the queue found this; --force skips it", warnings
 
 
-def run(order: RunSpec, folder: RunFolder, engine: EngineProcess | None = None) -> tuple[str, str]:
+def run(
+    order: RunSpec, folder: RunFolder, engine: EngineProcess | None = None, turn: Turn | None = None
+) -> tuple[str, str]:
     """Start the engine, and again after each failure that the job allows. Returns a status and a message."""
     if missing := [name for name in order["job"]["secrets"] if name not in os.environ]:
         message = f"the secret {missing[0]} is not set on the head; export it where Ray is started"
         return protocol.FAILED, message
     engine = engine or EngineProcess(order, folder, ENVIRONMENT)
     start = protocol.RESUME if order["resume"] else protocol.RETRY if "revivals" in order else protocol.FRESH
-    saves, allowed = order["resumes"], order["job"]["recovery"]["max_failures"]
-    failures = 0
+    allowed, failures = order["job"]["recovery"]["max_failures"], 0
     while not folder.stop_asked():
         folder.record(status=protocol.RUNNING, message="", failures=failures)
         code = engine.run(start)
-        stop = folder.stop_asked()
-        if code == 0 and (saves or not stop):
-            return protocol.SUCCEEDED, ""
-        if stop == run_state.KILL and code == -signal.SIGKILL:
-            return protocol.STOPPED, run_state.UNSAVED
-        if stop or (saves and code == protocol.EXIT_STOPPED and (folder.path / protocol.STOP).exists()):
-            return protocol.STOPPED, folder.explain(code) if saves and code != protocol.EXIT_STOPPED else ""
-        leave_if_head_went_down(folder.head, run_state.HEAD_SECONDS if code < 0 or code > 128 else 0)
+        if outcome := _outcome(code, order["resumes"], folder, engine.stuck):
+            return outcome
+        signalled = (code < 0 or code > 128) and not engine.stuck
+        leave_if_head_went_down(folder.head, run_state.HEAD_SECONDS if signalled else 0)
         engine.clean_up()
         leave_if_head_went_down(folder.head)
-        failures += 1
-        if failures > allowed or (saves and code == protocol.EXIT_FATAL):
-            return protocol.FAILED, folder.explain(code)
-        again = f"starting it again ({failures} of {allowed})"
-        folder.log(f"{protocol.WARNING}the job ended with status {code}; {again}")
-        start = protocol.RETRY
-        pause_ends = time.monotonic() + min(2 ** min(failures, 6) / 2, 30)
-        while time.monotonic() < pause_ends and not folder.stop_asked():
-            time.sleep(0.2)
+        start, failures = protocol.RETRY, failures + 1
+        if failures > allowed or (order["resumes"] and code == protocol.EXIT_FATAL):
+            return protocol.FAILED, engine.stuck or folder.explain(code)
+        ending = "was stuck" if engine.stuck else f"ended with status {code}"
+        folder.log(f"{protocol.WARNING}the job {ending}; starting it again ({failures} of {allowed})")
+        if obstacle := recovery.next_turn(order, folder, turn, failures):
+            return protocol.FAILED, obstacle
     return protocol.STOPPED, ""
+
+
+def _outcome(code: int, saves: bool, folder: RunFolder, stuck: str) -> tuple[str, str] | None:
+    """Returns how the run ends after this exit of its engine, or None if that was a failure."""
+    stop = folder.stop_asked()
+    if code == 0 and (saves or not stop):
+        return protocol.SUCCEEDED, ""
+    if stop == run_state.KILL and code == -signal.SIGKILL:
+        return protocol.STOPPED, run_state.UNSAVED
+    if stop or (saves and code == protocol.EXIT_STOPPED and (folder.path / protocol.STOP).exists()):
+        return protocol.STOPPED, stuck or (
+            folder.explain(code) if saves and code != protocol.EXIT_STOPPED else ""
+        )
+    return None
 
 
 def attempt(order: RunSpec, folder: RunFolder, start: str) -> int:
@@ -116,20 +126,22 @@ def main() -> int:
     threading.Thread(target=await_sigterm, args=(folder,), daemon=True).start()
     for line in [*warnings, f"error: {fault}"] if fault else warnings:
         folder.log(line)
-    engine = EngineProcess(spec, folder, ENVIRONMENT)
+    engine, copies = EngineProcess(spec, folder, ENVIRONMENT), Copies(spec, folder)
     try:
         if fault:
             folder.record_outcome(protocol.FAILED, fault)
         else:
-            turn = await_turn(spec, folder)
+            turn = recovery.first_turn(spec, folder)
             engine.variables = turn.variables
+            copies.start()
             with trackers.publishing(folder.path, spec["job"], folder.log):
-                folder.record_outcome(*run(spec, folder, engine))
+                folder.record_outcome(*run(spec, folder, engine, turn))
     except Exception as error:
         leave_if_head_went_down(folder.head, run_state.HEAD_SECONDS)
         folder.log(traceback.format_exc())
         folder.record_outcome(protocol.FAILED, f"its runner on the head failed: {error}")
     engine.clean_up()
+    copies.finish()
     status, message = folder.end()
     print(f"{status} {message}\nThe job's output is in {folder.path / protocol.LOG}")
     return 0 if status == protocol.SUCCEEDED else 1

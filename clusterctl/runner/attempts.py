@@ -16,6 +16,7 @@ from clusterctl.node import files
 from clusterctl.node.run_state import RunState
 from clusterctl.node.run_storage import write_shared
 from clusterctl.runfolder import protocol
+from clusterctl.runfolder.spec import STACKS
 from clusterctl.runfolder.tail import Tail, measures
 from clusterctl.runner import trackers
 
@@ -24,7 +25,7 @@ _STEP_FOLDER = re.compile(r"(?:_actor/)?(?:step-|global_step_?)(\d+)/")  # ours,
 _NO_RESULTS = (
     *(protocol.JOB, protocol.CODE, protocol.ATTEMPTS, protocol.LOG, protocol.ERROR, protocol.STOP),
     *(protocol.STATE, protocol.SAMPLES, protocol.METRICS, protocol.CONVERTED, trackers.TENSORBOARD),
-    *(*protocol.PRIVATE, "wandb", ".hostfile"),
+    *(*protocol.PRIVATE, STACKS, "wandb", ".hostfile"),
 )
 
 

@@ -18,30 +18,20 @@ def command(submission: str) -> list[str]:
 def clean_up(submission: str) -> None:
     import ray
 
-    from clusterctl import node
     from clusterctl.node import procs
-    from clusterctl.runner.mirror import pinned
+    from clusterctl.runner import nodes
 
-    # These tasks run without the job's package and variables, which Ray may have dropped.
-    os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)
-    ray.cloudpickle.register_pickle_by_value(node)
-    ray.init(log_to_driver=False, logging_level="error")
+    nodes.connect()
     try:
         _release(submission)
     except (ImportError, AttributeError, TypeError) as error:  # it uses private parts of Ray
         print(f"cannot find its detached actors with this Ray ({error})", flush=True)
-    end = ray.remote(lambda: procs.end(submission, [None], mark=procs.RUN_MARK))
-    here = ray.get_runtime_context().get_node_id()
-    calls = {
-        found["NodeManagerAddress"]: end.options(**pinned(found["NodeID"])).remote()
-        for found in ray.nodes()
-        if found["Alive"] and found["NodeID"] != here
-    }
-    for ip, call in calls.items():
+    arguments = submission, [None], 0, procs.RUN_MARK
+    for name, call in [(name, nodes.start(at, procs.end, *arguments)) for at, name in nodes.others().items()]:
         try:
             ray.get(call)
         except ray.exceptions.RayError as error:
-            print(f"{ip}: {str(error).strip().splitlines()[-1]}", flush=True)
+            print(f"{name}: {nodes.cause(error)}", flush=True)
 
 
 def _release(submission: str) -> None:

@@ -12,7 +12,7 @@ from clusterctl.node import boot, procs, run_state, subreaper
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runfolder.steps import StepLines
-from clusterctl.runner import cleanup
+from clusterctl.runner import cleanup, stalls
 from clusterctl.runner.folder import RunFolder
 
 JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # from which a driver takes the variables of its workers
@@ -30,6 +30,9 @@ class EngineProcess:
         config["runtime_env"].setdefault("env_vars", {})[procs.RUN_MARK] = self._mark
         if "sources" in spec:
             config["runtime_env"]["env_vars"][protocol.HEAD] = env["RAY_ADDRESS"]
+        if stalls.limit_of(spec):
+            config["runtime_env"]["env_vars"] = stalls.with_startup(config["runtime_env"]["env_vars"])
+            env = stalls.with_startup(env, str(Path(stalls.STARTUP).absolute()))
         self._env = env | {JOB_CONFIG: json.dumps(config), procs.RUN_MARK: self._mark}
         self._env[protocol.RUN_DIR] = str(folder.path)
         if spec["job"].get("pip"):
@@ -38,6 +41,7 @@ class EngineProcess:
         self._command = [job_python(spec, env) if program == "python" else program, *arguments]
         self._ray_logs = Path(boot.raylet_flag("log_dir"))
         self.variables: dict[str, str] = {}  # that name the GPUs which the job was given
+        self.stuck = ""  # the message, if the last `run` was ended for making no progress
         self._drivers_before: set[Path] | None = None
 
     def run(self, start: str) -> int:
@@ -51,14 +55,17 @@ class EngineProcess:
         reader = threading.Thread(target=folder.keep_output, args=(process.output,), daemon=True)
         reader.start()
         told = self._spec["resumes"]  # such an engine watches for the request itself
+        watch, self.stuck = stalls.StallWatch(self._spec, folder), ""
         while (code := process.wait(0.3)) is None:
             self._log_steps(steps)
             folder.record_lost_lines()
-            if (how := folder.stop_asked()) == run_state.KILL:
+            self.stuck = self.stuck or watch.announce()
+            if (how := folder.stop_asked()) == run_state.KILL or self.stuck:
                 process.send(signal.SIGKILL)
             elif how and not told:
                 told = True
                 process.send(signal.SIGTERM)
+        watch.close()
         procs.end(self._mark, [None], mark=procs.RUN_MARK)
         reader.join(10)
         self._log_steps(steps)

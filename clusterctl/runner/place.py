@@ -20,15 +20,17 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from clusterctl.runfolder import protocol
-from clusterctl.runfolder.spec import PlacementSpec
+from clusterctl.runfolder.spec import STACKS, PlacementSpec
 from clusterctl.runner import mirror
 from clusterctl.runner.command_actor import KILL_SECONDS, VISIBLE, ActorLocation, CommandActor
 from clusterctl.runner.mirror import LocalFolder, RemoteFolder, remote
+from clusterctl.runner.nodes import lost
 from clusterctl.runner.trackers import TENSORBOARD
 
 ROOM_SECONDS = 600
 HOSTFILE = ".hostfile"
-NOT_SENT = (protocol.CODE, protocol.LOG, protocol.STATE, protocol.ATTEMPTS, protocol.RANKS, TENSORBOARD)
+NOT_SENT: tuple[str, ...] = (protocol.CODE, protocol.LOG, protocol.STATE, protocol.ATTEMPTS, protocol.RANKS)
+NOT_SENT += (TENSORBOARD, STACKS)
 RUNNERS_OWN = (protocol.CODE, protocol.LOG, protocol.JOB, protocol.ATTEMPTS)
 LIVE_FILES = (protocol.METRICS, protocol.SAMPLES)
 # The variables that the runner and Ray's job supervisor set, beyond the job's own.
@@ -188,7 +190,7 @@ def main() -> int:
     try:
         return run(json.loads(sys.argv[1]), sys.argv[2:], Path(os.environ[protocol.RUN_DIR]))
     except ray.exceptions.RayError as error:
-        print(f"lost a process on another node: {error}")
+        print(f"lost a process on {lost() or 'another node'}: {error}")
         return 1
 
 

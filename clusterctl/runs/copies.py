@@ -1,4 +1,4 @@
-"""Brings a run back from its second copy, after its head's disk was lost."""
+"""Says where a run's second copies go, and brings it back from one after its head's disk was lost."""
 
 import json
 import re
@@ -11,11 +11,14 @@ from clusterctl import console
 from clusterctl.config import sources
 from clusterctl.config.external import flatten
 from clusterctl.config.inventory import Inventory
+from clusterctl.config.job import Job
+from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import files, run_copies, run_models, run_state
 from clusterctl.node.run_copies import CopyManifest
 from clusterctl.remote.fleet import Fleet, each
 from clusterctl.remote.host import Host
+from clusterctl.runfolder.spec import CopiesSpec
 from clusterctl.runs import history
 from clusterctl.runs.runs import Target
 from clusterctl.runs.store import SshStore
@@ -30,6 +33,16 @@ class FoundCopy(NamedTuple):
     run: str
     folder: str
     manifest: CopyManifest
+
+
+def spec_for(inventory: Inventory, job: Job) -> CopiesSpec | None:
+    """Says where the runner keeps copies. They go only to nodes from which `restore` can read them."""
+    if inventory.cluster.storage or inventory.cluster.address:
+        return None
+    if not isinstance(job, PpoJob) or job.engine != "builtin" or job.checkpoint.copies == 1:
+        return None
+    folders = {name: folder(inventory, name) for name in inventory.managed if name != inventory.head}
+    return {"count": job.checkpoint.copies - 1, "folders": folders} if folders else None
 
 
 def restore(inventory: Inventory, fleet: Fleet, target: Target, run_id: str) -> bool:
@@ -90,7 +103,7 @@ def _adopt(copy: FoundCopy, head: Host, path: str, cluster: str | None) -> None:
 
 
 def _recover_inputs(target: Target, run_id: str, head: Host, hosts: list[Host]) -> None:
-    """Copy the inputs that `submit` had put on the nodes to those that lack them, and name what is missing."""
+    """Copy the inputs that `submit` put on the nodes to those that lack them, and name what is missing."""
     job = history.stored_job(target.store, run_id).get("job", {})
     for key, path in _on_nodes(job):
         if uploaded := _UPLOADED.match(path):

@@ -6,9 +6,15 @@ from dataclasses import dataclass
 
 from clusterctl import console
 from clusterctl.runfolder import protocol
+from clusterctl.runfolder.spec import STUCK, UNSTUCK
 
 # The first that matches a line counts.
 KINDS = [
+    (
+        rf"^({protocol.WARNING})?{STUCK}",
+        "see where it stood: `clusterctl fetch ID --only stacks`. If it was only slow, raise recovery.stall; "
+        "with recovery.max_failures above 0, a stuck job is started again",
+    ),
     (
         r"CUDA out of memory|CUDA error: out of memory|NPU out of memory|No available memory for the cache",
         "a GPU ran out of memory. Lower train.micro_tokens or rollout.gpu_memory_utilization, or set "
@@ -53,6 +59,8 @@ def first_cause(lines: Iterable[str]) -> Cause | None:
     for line in (_VLLM.sub("", console.plain(line)) for line in lines):
         if line.startswith(protocol.WARNING) and "starting it again" in line:
             known = other = recent_ip = None
+        if known and STUCK in known.line and line == protocol.NOTE + UNSTUCK:
+            known = None
         found = _IP.search(line)
         if found and "ray::" in line:  # heads the traceback of an error in an actor
             recent_ip = found[1]

@@ -19,6 +19,7 @@ from clusterctl.engines.memory import Shape
 from clusterctl.engines.openrlhf import options as openrlhf_options
 from clusterctl.engines.verl import options as verl_options
 from clusterctl.jobs.load import LoadedJob, about
+from clusterctl.jobs.planning import shrink
 from clusterctl.jobs.planning.capacity import ClusterCapacity
 from clusterctl.jobs.planning.fit import Plan, judge, size, smallest_change
 from clusterctl.jobs.planning.model_shape import ModelFiles
@@ -28,7 +29,7 @@ MAX_MOVES = 4
 SAMPLERS = {"sglang": "sglang", "trtllm": "tensorrt_llm"}  # verl's names, and their packages
 
 
-def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False) -> Plan:
+def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, resume: bool = False) -> Plan:
     """`online` lets it ask the model's hub for its config."""
     job, files = draft.shipment.job, ModelFiles(*draft.model, online)
     shape, unknown = shape_of(files)
@@ -42,6 +43,8 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False) -> 
             plan.offer(better)
             better.change = {}
             plan = better if left_to_planner else plan
+    if job.recovery.shrink:
+        plan = shrink.with_smaller(plan, partial(_attempt, draft, survey, shape), resume)
     assert plan.launch
     plan.notes = draft.shipment.notes + plan.launch.notes
     plan.warnings += unknown if plan.devices else []
@@ -122,8 +125,15 @@ def _check_model(plan: Plan, job: Job, files: ModelFiles) -> None:
 
 def _check_checkpoints(plan: Plan, job: Job) -> None:
     """The built-in trainer sends its state to the driver. In the others, every rank writes its own."""
-    if plan.survey.inventory.cluster.storage or not isinstance(job, PpoJob | SftJob):
+    inventory = plan.survey.inventory
+    if inventory.cluster.storage or not isinstance(job, PpoJob | SftJob):
         return
+    most = max(1, len(inventory.managed)) if not inventory.cluster.address else 1
+    if "copies" in job.checkpoint.model_fields_set and job.checkpoint.copies > most:
+        plan.warnings.append(
+            f"checkpoint.copies is {job.checkpoint.copies}, but there will be {most}: each needs a node "
+            "of its own that clusterctl has started"
+        )
     others = [node for node in plan.survey.nodes if not node.head]
     fix = "set cluster.storage in the inventory to a folder that all nodes share"
     if isinstance(job, ExternalJob):

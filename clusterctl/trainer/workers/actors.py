@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from clusterctl.config.ppo import Placement, PpoJob
 from clusterctl.errors import Error
-from clusterctl.runfolder.records import note
+from clusterctl.runfolder.records import note, progress
 from clusterctl.trainer.workers import gpu_shares
 from clusterctl.trainer.workers.process import Member, WorkerProcess
 from clusterctl.trainer.workers.slot import Slot, locate
@@ -140,6 +140,7 @@ class ActorGroup(Generic[Actor]):
                 ) from None
             except ray.exceptions.RayError as error:
                 raise ActorLost(f"{who} was lost: {error}") from None
+            progress()
         return [results[call] for call in calls]
 
 
@@ -191,6 +192,7 @@ class Slots:
         start, announced = time.monotonic(), False
         while not self.group.wait(1):
             check_stop()
+            progress()  # this wait has a deadline of its own
             if time.monotonic() - start > timeout:
                 raise ActorLost(
                     f"{needs} did not come free within placement.timeout = {timeout:g} s; "
@@ -205,18 +207,18 @@ class Slots:
 
     def prestart(self, name: str, slots: list[Slot], modules: list[str]) -> None:
         """Starts a role's processes, which import these modules until `start` gives them their class."""
-        self.early[name] = [self._process(name, slot) for slot in slots]
+        self.early[name] = [self._process(name, *pair) for pair in enumerate(slots)]
         for actor in self.early[name]:
             actor.import_modules.remote(modules)  # a failure shows again when the class is built
 
     def start(self, name: str, kind: type[Actor], slots: list[Slot]) -> ActorGroup[Actor]:
         """Starts an actor of `kind` in each slot. Its constructor runs in `ActorGroup.construct`."""
-        actors = self.early.pop(name, None) or [self._process(name, slot) for slot in slots]
+        actors = self.early.pop(name, None) or [self._process(name, *pair) for pair in enumerate(slots)]
         for rank, slot in enumerate(slots):
             note(f"{name} {rank} is on {slot}")
         return ActorGroup(name, [Member(actor, kind) for actor in actors], slots, self.job.train.timeout)
 
-    def _process(self, name: str, slot: Slot) -> Any:
+    def _process(self, name: str, rank: int, slot: Slot) -> Any:
         # The placement group holds the resources. Ray's own assignment cannot share GPUs between actors.
         variables = {
             "OMP_NUM_THREADS": slot.threads,
@@ -229,7 +231,7 @@ class Slots:
             {"runtime_env": {"env_vars": variables}} if slot.gpus else {}
         )
         named = type(name.title().replace(" ", ""), (WorkerProcess,), {})  # names its lines in the log
-        self.actors.append(ray.remote(named).options(**options).remote(variables))
+        self.actors.append(ray.remote(named).options(**options).remote(variables, f"{name} {rank}"))
         return self.actors[-1]
 
     def clear(self) -> None:

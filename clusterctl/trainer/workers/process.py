@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from clusterctl.node import net
+from clusterctl.node import net, stacks
 
 
 @contextmanager
@@ -28,8 +28,9 @@ def importing() -> Iterator[None]:
 
 
 class WorkerProcess:
-    def __init__(self, variables: dict[str, str]) -> None:
+    def __init__(self, variables: dict[str, str], name: str) -> None:
         os.environ.update(variables)
+        stacks.set_name(name)
         self.held: Any = None
 
     def import_modules(self, names: list[str]) -> None:

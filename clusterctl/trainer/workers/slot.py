@@ -9,6 +9,8 @@ from typing import Self
 
 import ray
 
+from clusterctl.runfolder.spec import NODE_LABEL
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -34,4 +36,5 @@ def locate(bundle: int) -> Slot:
     gpus = tuple(map(str, ray.get_gpu_ids()))
     threads = os.environ.get("OMP_NUM_THREADS", "1")  # the user's, or else Ray's: the CPUs of this task
     ip = ray.util.get_node_ip_address()
-    return Slot(bundle, node["NodeManagerHostname"], ip, gpus, threads, node["NodeID"])
+    name = node["Labels"].get(NODE_LABEL, node["NodeManagerHostname"])
+    return Slot(bundle, name, ip, gpus, threads, node["NodeID"])

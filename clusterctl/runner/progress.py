@@ -1,0 +1,76 @@
+"""The signs that a run makes progress: its files, its output, and what its processes do."""
+
+import re
+import time
+from pathlib import Path
+
+from clusterctl.node import files
+from clusterctl.node.stacks import ProcessSample
+from clusterctl.runfolder import protocol
+from clusterctl.runfolder.spec import STACKS
+from clusterctl.runner.trackers import TENSORBOARD
+
+Samples = dict[str, list[ProcessSample]]  # by the node's name
+
+DISK_RATE = 64 << 10  # bytes a second by one process: a slow download is above it, and a log is below
+LOG_BYTES = 1 << 18  # of new output, which are read at each look
+MAX_LINES = 50_000  # that are remembered
+_NO_SIGNS = (protocol.LOG, protocol.STATE, protocol.STOP, STACKS, TENSORBOARD, "wandb")
+_BAR = re.compile(r"(.*(?:\d%\|.*\| *\S+/\S+|\dit)) \[")  # tqdm's, up to its times
+_COMPLAINT = re.compile(
+    r"(?i:warn|error:|time[d ]*out|retry|waiting)|ERROR|\((raylet|autoscaler)|(^|\[)[WE]\d{3,4} "
+)
+_TIME = re.compile(r"\d+:\d\d(:\d\d)?([.,]\d+)?|\d{4}-\d\d-\d\d| \[repeated \d+x.*")
+
+
+class Signs:
+    """Each method returns whether there has been progress since its last call."""
+
+    def __init__(self, folder: Path, any_output: bool) -> None:
+        """Without `any_output`, only a progress bar counts in the log."""
+        self._folder, self._any_output = folder, any_output
+        self._files, self._offset = self._listing(), self._log_size()
+        self._lines: set[int] = set()
+        self._disk: dict[tuple[str, int], tuple[int, float]] = {}  # each process's bytes, and when
+
+    def in_folder(self) -> bool:
+        before, self._files = self._files, self._listing()
+        if before != self._files or len(self._lines) > MAX_LINES:
+            self._lines.clear()  # each step may print the same
+        if found := self._new_output() or before != self._files:
+            self._disk.clear()
+        return found
+
+    def in_processes(self, samples: Samples) -> bool:
+        now, before = time.monotonic(), self._disk
+        processes = {(node, one["pid"]): one for node, found in samples.items() for one in found}
+        self._disk = {key: (one["disk_bytes"], now) for key, one in processes.items()}
+        return any(one["working"] for one in processes.values()) or any(
+            processes[key]["disk_bytes"] - count > DISK_RATE * (now - then)
+            for key, (count, then) in before.items()
+            if key in processes
+        )
+
+    def _listing(self) -> dict[str, list[int]]:
+        return {
+            name: facts
+            for name, facts in files.tree(self._folder).items()
+            if name.partition("/")[0] not in _NO_SIGNS
+            if not name.startswith(".state") and not name.endswith((".log", ".out", ".err"))
+        }
+
+    def _log_size(self) -> int:
+        return files.last_bytes(str(self._folder / protocol.LOG), 0)[0]
+
+    def _new_output(self) -> bool:
+        size, known = self._log_size(), len(self._lines)
+        start = max(self._offset, size - LOG_BYTES)
+        text = next(files.read(self._folder / protocol.LOG, start), b"")[: max(0, size - start)]
+        lines = text.decode(errors="replace").splitlines()[start > self._offset :]  # the first may be cut
+        self._offset = size
+        for line in (line[:1000] for line in lines):
+            if bar := _BAR.match(line):
+                self._lines.add(hash(bar[1]))
+            elif self._any_output and line.strip() and not _COMPLAINT.search(line):
+                self._lines.add(hash(_TIME.sub("", line)))
+        return len(self._lines) > known

@@ -1,0 +1,93 @@
+"""Waits for a job's resources, and with `recovery.shrink` takes a smaller layout if a node stays away."""
+
+import time
+from math import inf
+from typing import Any
+
+from clusterctl.node import files
+from clusterctl.node.run_storage import write_shared
+from clusterctl.runfolder import protocol
+from clusterctl.runfolder.spec import RunSpec
+from clusterctl.runner.folder import RunFolder
+from clusterctl.runner.queue import fits
+from clusterctl.runner.turn import Turn
+
+RETRY_SECONDS = 12 * 3600  # for GPUs that others have taken, or that have failed
+LOOK_SECONDS = 2
+ROLES = ("learners", "critics", "engines")
+
+
+def first_turn(spec: RunSpec, folder: RunFolder) -> Turn:
+    """A revived run keeps the layout that it has shrunk to. `spec` is changed to that."""
+    stored = files.read_json(folder.path / protocol.JOB) if "smaller" in spec else {}
+    if "shrunk_from" in stored:
+        spec["job"]["placement"], spec["bundles"] = stored["job"]["placement"], stored["bundles"]
+    turn = Turn(spec, folder)
+    if spec.get("smaller"):
+        _wait(spec, folder, turn, inf, inf)
+    else:
+        turn.wait()
+    return turn
+
+
+def next_turn(spec: RunSpec, folder: RunFolder, turn: Turn | None, failures: int) -> str | None:
+    """Pause after a failure, then get new leases. Returns the obstacle if the job cannot start again."""
+    pause_ends = time.monotonic() + min(2 ** min(failures, 6) / 2, 30)
+    while time.monotonic() < pause_ends and not folder.stop_asked():
+        time.sleep(0.2)
+    if not turn or not (spec.get("smaller") or any(bundle.get("GPU") for bundle in spec["bundles"])):
+        return None
+    turn.give_back()
+    tries = spec["job"]["recovery"]["max_failures"] - failures + 1
+    return _wait(spec, folder, turn, RETRY_SECONDS, tries * _timeout(spec))
+
+
+def _timeout(spec: RunSpec) -> float:
+    return spec["job"].get("placement", {}).get("timeout", inf)
+
+
+def _wait(spec: RunSpec, folder: RunFolder, turn: Turn, seconds: float, node_seconds: float) -> str | None:
+    """Gives up after `seconds`, or once the live nodes have been too few for `node_seconds`."""
+    began = enough = time.monotonic()
+    while obstacle := turn.wait(LOOK_SECONDS):
+        now, (live, lost) = time.monotonic(), _nodes()
+        if fits(spec["bundles"], live):
+            enough = now
+        elif now - enough > _timeout(spec) and not obstacle.startswith("waits behind"):
+            if _shrink(spec, folder, live, f"{lost} stayed away for {now - enough:.0f} s"):
+                turn.give_back(spec["bundles"])
+                enough = now
+            elif now - enough > node_seconds:
+                return f"{lost} did not come back within placement.timeout; it {obstacle}"
+        if now - began > seconds:
+            return f"it could not start again within {seconds / 3600:g} hours; it {obstacle}"
+    return None
+
+
+def _nodes() -> tuple[list[dict[str, float]], str]:
+    """Returns the resources of each live node, and the names of the lost ones. The queue disconnects."""
+    import ray
+
+    from clusterctl.runner.nodes import lost
+
+    if not ray.is_initialized():
+        ray.init("auto", log_to_driver=False, logging_level="error")
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]], lost() or "a node"
+
+
+def _shrink(spec: RunSpec, folder: RunFolder, live: list[dict[str, float]], cause: str) -> bool:
+    """Take the largest of the planned layouts that the live nodes can hold, and record it in job.json."""
+    for layout in spec.get("smaller", ()):
+        bundles = [bundle for count, bundle in layout["bundles"] for _ in range(count)]
+        if fits(bundles, live):
+            old, new = spec["job"]["placement"], layout["placement"]
+            spec["job"]["placement"], spec["bundles"] = new, bundles
+            stored: dict[str, Any] = {"shrunk_from": old} | files.read_json(folder.path / protocol.JOB)
+            stored |= {"job": spec["job"], "bundles": bundles}
+            write_shared(folder.path, folder.path / protocol.JOB, stored)
+            changes = ", ".join(
+                f"{role} {old[role]} -> {new[role]}" for role in ROLES if old[role] != new[role]
+            )
+            folder.log(f"{protocol.WARNING}{cause}, so the run shrinks, with the same batch: {changes}")
+            return True
+    return False

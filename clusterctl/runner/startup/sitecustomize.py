@@ -1,0 +1,67 @@
+"""Lets node/stacks.py ask this process for its Python stacks. It runs in any Python that a job starts.
+
+The process holds a FIFO for requests and a file for answers. Both are unlinked, and reached through /proc.
+A thread answers, with the GIL held: to read the frames of running threads without it can crash a process.
+If native code keeps the GIL, the frames stand still, and a signal that is ignored by default gets them.
+"""
+
+import _signal
+import _thread
+import faulthandler
+import os
+import sys
+
+
+def _listen() -> None:
+    try:
+        stem = f"/tmp/clusterctl-{os.environ['CLUSTERCTL_PROCESS_OF']}-{os.getpid()}-{os.urandom(4).hex()}"
+        os.mkfifo(f"{stem}.requests", 0o600)
+        requests = _open_unlinked(f"{stem}.requests", 0)
+        answers = _open_unlinked(f"{stem}.answers", os.O_CREAT | os.O_EXCL | os.O_APPEND)
+        faulthandler.register(_signal.SIGURG, answers)
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())  # the thread takes none
+        try:
+            _thread.start_new_thread(_answer, (requests, answers))
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+    except Exception:  # the job must run, with or without stacks
+        pass
+
+
+def _open_unlinked(path: str, flags: int) -> int:
+    descriptor = os.open(path, os.O_RDWR | flags, 0o600)
+    os.unlink(path)  # noqa: PTH108  (pathlib is slow to import)
+    return descriptor
+
+
+def _answer(requests: int, answers: int) -> None:
+    try:
+        while os.read(requests, 4096):
+            faulthandler.dump_traceback(answers)
+            os.write(answers, f"RANK={os.environ.get('RANK', '')}\0".encode())
+    except (OSError, ValueError):
+        pass
+
+
+def _import_the_hidden_one() -> None:
+    """Import the sitecustomize that this one hides, if there is one."""
+    here, path, this = __file__.rpartition("/")[0], sys.path[:], sys.modules.pop(__name__)
+    if "PYTHONPATH" in os.environ:  # Ray's workers get a relative path, and a child may run elsewhere
+        entries = os.environ["PYTHONPATH"].split(":")
+        os.environ["PYTHONPATH"] = ":".join(here if e == "clusterctl/runner/startup" else e for e in entries)
+    sys.path[:] = [entry for entry in path if not entry.endswith("clusterctl/runner/startup")]
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)
+        sys.path.insert(path.index(here) if here in path else 0, here)
+
+
+if __name__ == "sitecustomize":
+    if hasattr(os, "register_at_fork"):
+        _listen()
+        os.register_at_fork(after_in_child=_listen)
+    _import_the_hidden_one()

@@ -1,0 +1,97 @@
+"""A second copy is whole at every moment, wherever its writing is cut off."""
+
+import hashlib
+import itertools
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from clusterctl.node import Refusal, files, run_copies
+
+
+class PowerCut(BaseException):
+    pass
+
+
+def contents_at(step):
+    rng = random.Random(step)
+    records = {"metrics.jsonl": b"line\n" * step, "code/a.py": b"unchanged", "code/empty": b""}
+    return records | {
+        f"checkpoints/step-{step:06d}/{name}": rng.randbytes(rng.randrange(99)) for name in "ab"
+    }
+
+
+def send(runs, step):
+    """Returns the names that had to be sent."""
+    contents, copy = contents_at(step), f"{runs}/.copies/run"
+    listing = {name: [len(data), 1] for name, data in contents.items()}
+    kept = run_copies.begin(str(runs), "run", listing)
+    lacking = [name for name in listing if name not in kept]
+    for sizes, data in run_copies.batches(lacking, lambda name: [contents[name][:30], contents[name][30:]]):
+        run_copies.append(f"{copy}/.next", sizes, data)
+    copied = {
+        name: {"source": listing[name], "size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        for name, data in contents.items()
+    }
+    run_copies.commit(copy, {"format": 1, "step": step, "state": {}, "files": copied})
+    return lacking
+
+
+def newest(runs):
+    _, folder, manifest = max(run_copies.find(str(runs), "run"), key=lambda found: found[2]["step"])
+    assert {name: Path(folder, name).read_bytes() for name in manifest["files"]} == contents_at(
+        manifest["step"]
+    )
+    return manifest["step"]
+
+
+def test_a_cut_at_any_change_of_the_disk_leaves_the_old_copy_or_the_new(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_copies, "BATCH_BYTES", 40)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    left = set()
+    for cut in itertools.count():
+        runs, changes = tmp_path / str(cut), itertools.count()
+        send(runs, 1)
+
+        def failing(function, changes=changes, cut=cut):
+            def call(*args, **named):
+                if next(changes) == cut:
+                    raise PowerCut
+                return function(*args, **named)
+
+            return call
+
+        with monkeypatch.context() as patch:
+            for name in ("link", "unlink", "rmdir", "mkdir", "replace", "fsync"):
+                patch.setattr(os, name, failing(getattr(os, name)))
+            try:
+                send(runs, 2)
+                break
+            except PowerCut:
+                pass
+        left.add(newest(runs))
+        assert not [name for name in send(runs, 3) if name.startswith("code/")]
+        assert files.tree(runs / ".copies/run").keys() == {*contents_at(3), "copy.json"}
+    assert left == {1, 2}
+
+
+def test_a_copy_is_private_and_its_damage_shows(tmp_path):
+    send(tmp_path, 1)
+    [(_, folder, manifest)] = run_copies.find(str(tmp_path), "ru")
+    assert Path(folder).stat().st_mode & 0o777 == 0o700
+    Path(folder, "code/a.py").write_bytes(b"unchanGed")
+    assert run_copies.damaged(folder, manifest["files"]) == ["code/a.py"]
+    files.delete(Path(folder, "checkpoints"))
+    assert run_copies.find(str(tmp_path), "run") == []
+    Path(folder, "copy.json").write_text('{"format": 2}')
+    with pytest.raises(Refusal, match="newer clusterctl"):
+        run_copies.find(str(tmp_path), "run")
+
+
+def test_no_copy_goes_to_the_heads_own_disk_or_fills_one(tmp_path):
+    with pytest.raises(Refusal, match="too little room"):
+        run_copies.begin(str(tmp_path), "run", {"large": [files.free_bytes(str(tmp_path)), 1]})
+    files.write(tmp_path / "run/.lock", parents=True)
+    assert run_copies.begin(str(tmp_path), "run", {}) is None
