@@ -84,6 +84,10 @@ def end(lab, name):
     kit.open_gate(lab, f"end-{name}")
 
 
+def brokers(node, user):
+    return node.sh(f"pgrep -u {user} -f 'python -m clusterctl.runner[.]gpus'", check=False).stdout.split()
+
+
 def leases_on(node):
     return node.sh("cat /proc/net/unix").stdout.count("@clusterctl/card/")
 
@@ -110,18 +114,16 @@ def test_two_accounts_take_turns_and_a_lease_ends_with_its_holder(make_lab):
     hold(lab, "bob", "third")
     assert [cards_of(lab, name) for name in ("direct", "placed", "third")] == [["0"], ["1"], ["2"]]
 
+    [broker] = brokers(node, "ada")
+    node.sh(f"kill -KILL {broker}")
+    until(lambda: brokers(node, "ada") not in ([], [broker]) and leases_on(node) == 3, 180, "a new broker")
+
     wide = hold(lab, "bob", "wide", gpus=2)
     await_message(lab, "bob", wide, "leased to ada's cluster lab (n1: GPU 0, 1)")
     small = hold(lab, "ada", "small")
     end(lab, "direct")
     await_message(lab, "ada", small, "kept for an older job of bob's cluster lab (n1: GPU 0)")
 
-    [broker] = node.sh("pgrep -u bob -f 'runner[.]gpus'").stdout.split()
-    node.sh(f"kill -KILL {broker}", user="bob")
-    until(
-        lambda: node.sh("pgrep -u bob -f 'runner[.]gpus'", check=False).stdout.split() not in ([], [broker])
-    )
-    until(lambda: leases_on(node) == 2)
     end(lab, "third")
     assert cards_of(lab, "wide") == ["0", "2"]
     end(lab, "placed")
