@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from rich.live import Live
@@ -10,6 +11,7 @@ from clusterctl import console
 from clusterctl.cli.verb import Call
 from clusterctl.cli.views import watch_frame
 from clusterctl.cluster import status
+from clusterctl.cluster.gpu_status import GpuPoller
 from clusterctl.cluster.usage import NodeUsage, usage
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import Error
@@ -30,10 +32,15 @@ class Watcher:
     run_id: str | None
     records: dict[str, tuple[MetricsReader, SampleReader, Forecaster]] = field(default_factory=dict)
 
+    @cached_property
+    def _gpus(self) -> GpuPoller:
+        return GpuPoller(self.call.inventory)
+
     def look(self) -> watch_frame.Frame:
         inventory = self.call.inventory
         target = self.call.cluster.target()
-        found, used = status.of(inventory, target), usage(target.api) if target.api else {}
+        found = status.with_gpus(status.of(inventory, target), self._gpus)
+        used = usage(target.api) if target.api else {}
         every, store = runs.list_runs(target), target.store
         shown = [run for run in every if run.id == self.run_id] if self.run_id else _current(every)
         self.records = {

@@ -55,8 +55,7 @@ def quick(site: Nodes) -> Iterator[Finding]:
     def gather(node: Host) -> NodeFacts:
         name, inventory = node.name, site.inventory
         runtime, env = site.runtimes.get(name), variables(inventory, name)
-        with_gpus = bool(site.facts[name]["gpus"])
-        return node.remote(health.gather)(site.cluster, runtime, inventory.data_dir(name), env, with_gpus)
+        return node.remote(health.gather)(site.cluster, runtime, inventory.data_dir(name), env, False)
 
     for name, facts in site.each(gather).items():
         site.facts[name] |= facts
@@ -70,7 +69,7 @@ def _ray(nodes: Nodes) -> Iterator[Finding]:
     head_runs = inventory.head in nodes.hosts and nodes.running(inventory.head)
     if not head_runs and not inventory.cluster.address:
         return
-    found = status(inventory, nodes.fleet)
+    found = status(inventory, nodes.fleet, gpus=False)
     if found.problem:
         fix = "see that the head runs, and its logs"
         yield Finding("ray", inventory.head or "head", "fail", found.problem, fix)

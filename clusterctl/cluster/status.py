@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from clusterctl.cluster.access import reach, target_of
+from clusterctl.cluster.gpu_status import GpuPoller
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import service
+from clusterctl.node.gpu_use import CardUse
 from clusterctl.remote.fleet import Fleet
 from clusterctl.remote.ray_api import RayApi, RayNode
 from clusterctl.runs import runs
@@ -21,6 +23,8 @@ class NodeStatus:
     state: str  # alive, dead, absent (never joined), down (the whole cluster) or unknown (no head answers)
     head: bool
     resources: dict[str, float] = field(default_factory=dict)
+    gpus: list[CardUse] = field(default_factory=list)
+    gpu_problem: str = ""  # why `gpus` is empty, though Ray has some there
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,10 @@ class Status:
         return not self.problem and all(node.state == ALIVE for node in self.nodes)
 
 
-def status(inventory: Inventory, fleet: Fleet) -> Status:
+def status(inventory: Inventory, fleet: Fleet, gpus: bool = True) -> Status:
     try:
-        return of(inventory, reach(inventory, fleet))
+        found = of(inventory, reach(inventory, fleet))
+        return with_gpus(found, GpuPoller(inventory)) if gpus else found
     except BadInput:
         raise
     except Error as error:
@@ -48,6 +53,19 @@ def of(inventory: Inventory, target: runs.Target) -> Status:
     if target.api:
         return ask(inventory, target.api)
     return replace(blank(inventory, "down", "the cluster is not up; run `clusterctl up`"), jobs=_jobs(target))
+
+
+def with_gpus(found: Status, poller: GpuPoller) -> Status:
+    alive = (node for node in found.nodes if node.state == ALIVE)
+    answers = poller.poll(
+        {node.name: count for node in alive if (count := int(node.resources.get("GPU", 0)))}
+    )
+
+    def known(node: NodeStatus) -> NodeStatus:
+        cards, problem = answers.get(node.name, ([], ""))
+        return replace(node, gpus=cards, gpu_problem=problem)
+
+    return replace(found, nodes=list(map(known, found.nodes)))
 
 
 def _jobs(target: runs.Target) -> list[dict[str, str]]:

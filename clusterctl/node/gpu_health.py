@@ -1,6 +1,6 @@
 """Reads each GPU's health and processes, as nvidia-smi tells them to a user without root.
 
-The runner sends this module to its actors by value, so it imports no other module of the package.
+The runner sends this module to its actors by value, so it imports little.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ WARNINGS = {
     "clocks_throttle_reasons.sw_thermal_slowdown": "throttled by heat",
     "clocks_throttle_reasons.hw_slowdown": "throttled by the hardware",
 }
+IGNORE = "CLUSTERCTL_GPU_IGNORE"  # the programs that do not count as a card's users
 IGNORED = (
     "nvidia-cuda-mps-server,Xorg,Xwayland,gnome-shell,gnome-remote-desktop-daemon,kwin_wayland,kwin_x11,"
     "nautilus,snapd-desktop-integration,xdg-desktop-portal-gnome,nxnode.bin,dcvagent,rustdesk,sunshine"
@@ -60,17 +61,20 @@ class CardHealth(TypedDict):
     users: list[GpuUser]
 
 
-def survey(seconds: float = SECONDS) -> list[CardHealth]:
-    """Returns [] without an NVIDIA driver. Raises Refusal if it fails, or if one call takes `seconds`."""
+def survey(seconds: float = SECONDS, ignore: str | None = None) -> list[CardHealth]:
+    """Returns [] without an NVIDIA driver. Raises Refusal if it fails, or if one call takes `seconds`.
+
+    `ignore` stands in for the variable IGNORE.
+    """
     rows, lost = query(["pstate", *FAULTS, *WARNINGS], seconds)
     if not rows:
-        return [_lost(index) for index in sorted(lost)]
+        return list(map(_lost, lost))
     only = ["-i", ",".join(row["index"] for row in rows)] if lost else []
     if _REMAPS[0] not in rows[0]:  # older drivers have a query of their own for these
         said = _smi("remapped-rows", ["gpu_uuid", *_REMAPS], only, seconds)
         remaps = {uuid: values for uuid, *values in re.findall(r"^(\S+), (.*), (.*)$", said, re.M)}
         rows = [{**row, **dict(zip(_REMAPS, remaps.get(row["uuid"], [])))} for row in rows]
-    users = _users(only, seconds)
+    users = _users(only, seconds, os.environ.get(IGNORE, IGNORED) if ignore is None else ignore)
     cards = [_health(row, users.get(row["uuid"], [])) for row in rows]
     return sorted([*cards, *map(_lost, lost)], key=lambda card: card["index"])
 
@@ -93,13 +97,13 @@ def watch(cluster: str, log: Callable[[str], None], every: float = 60) -> None:
         time.sleep(every)
 
 
-def query(fields: list[str], seconds: float = SECONDS) -> tuple[list[dict[str, str]], dict[int, str]]:
-    """Returns a row for each card, and nvidia-smi's words for each card that is off the bus, by index.
+def query(fields: list[str], seconds: float = SECONDS) -> tuple[list[dict[str, str]], list[int]]:
+    """Returns a row for each card, and the indices of the cards that are off the bus.
 
     A row has `index`, `uuid` and those of the fields that the driver knows.
     """
     if not shutil.which("nvidia-smi"):
-        return [], {}
+        return [], []
     fields = ["index", "uuid", *fields]
     said = _smi("gpu", fields, [], seconds)
     while (refused := re.search(r'Field "(.*)" is not a valid', said)) and refused[1] in fields[2:]:
@@ -107,11 +111,11 @@ def query(fields: list[str], seconds: float = SECONDS) -> tuple[list[dict[str, s
         said = _smi("gpu", fields, [], seconds)
     rows, missing = _rows(said, fields), list(_NO_HANDLE.finditer(said))
     if rows and all(found[1] for found in missing):
-        return rows, {int(found[1]): found[0].strip() for found in missing}
+        return rows, sorted({int(found[1]) for found in missing})
     if missing:
         return _query_each(fields, seconds, said)
     if _NO_DRIVER.search(said) and not on_bus():  # a CPU node installed from the GPU nodes' image
-        return [], {}
+        return [], []
     raise _failure(said)
 
 
@@ -128,9 +132,9 @@ def on_bus() -> int:
     return count
 
 
-def _query_each(fields: list[str], seconds: float, first: str) -> tuple[list[dict[str, str]], dict[int, str]]:
+def _query_each(fields: list[str], seconds: float, first: str) -> tuple[list[dict[str, str]], list[int]]:
     """Older drivers stop at a card that is off the bus, and name it by its PCI address alone."""
-    rows, lost = [], {}
+    rows, lost = [], []
     for index in range(_MOST_CARDS):
         said = _smi("gpu", fields, ["-i", str(index)], seconds)
         if found := [row for row in _rows(said, fields) if row["index"] == str(index)]:
@@ -140,7 +144,7 @@ def _query_each(fields: list[str], seconds: float, first: str) -> tuple[list[dic
                 return rows, lost
             break
         elif (missing := _NO_HANDLE.search(said)) and missing[1] in (None, str(index)):
-            lost[index] = missing[0].strip()
+            lost.append(index)
         else:
             break
     raise _failure(first)
@@ -202,9 +206,9 @@ def _lost(index: int) -> CardHealth:
     return CardHealth(index=index, uuid="", fault=LOST, warning="", users=[])
 
 
-def _users(only: list[str], seconds: float) -> dict[str, list[GpuUser]]:
+def _users(only: list[str], seconds: float, ignore: str) -> dict[str, list[GpuUser]]:
     """Returns the compute processes by their card's UUID. A process's name may hold its arguments."""
-    ignored = {name.strip() for name in os.environ.get("CLUSTERCTL_GPU_IGNORE", IGNORED).split(",")}
+    ignored = {name.strip() for name in ignore.split(",")}
     said = _smi("compute-apps", ["gpu_uuid", "pid", "used_memory", "process_name"], only, seconds)
     found = re.findall(r"^(\S+), (\d+), ([^,]*), (.*)$", said, re.M)
     if not found and re.search(r"Failed to initialize|NVIDIA-SMI has failed", said):

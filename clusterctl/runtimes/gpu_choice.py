@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from clusterctl.config.inventory import Inventory
+from clusterctl.node import gpu_health
 from clusterctl.node.records import Card, GpuFacts
 
 DISPLAY_MEMORY = 8 << 30  # a card with more is never taken for a display card
@@ -43,7 +44,7 @@ def wanted(inventory: Inventory, name: str) -> bool:
 def choose(inventory: Inventory, name: str, found: GpuFacts, built: bool) -> GpuChoice:
     """`built` says that the node's runtime is built from a preset."""
     declared, key = inventory.nodes[name].gpus, f"nodes.{name}.gpus"
-    if found["fault"]:
+    if found["fault"] and not found["cards"]:
         cause = f"its NVIDIA driver does not work: {found['fault']}"
         return GpuChoice(declared, refusal=Problem(cause, f"{repair(found['fault'])}, or set {key} = 0"))
     if not found["cards"]:
@@ -52,7 +53,9 @@ def choose(inventory: Inventory, name: str, found: GpuFacts, built: bool) -> Gpu
     cards = found["cards"] if visible is None else _named(found["cards"], visible)
     chosen = _chosen(cards, declared) if visible is None else cards[: count(declared)]
     choice = GpuChoice(declared, chosen, int(found["driver"].partition(".")[0]) if chosen else 0)
-    if split := [card for card in chosen if card["mig"]]:
+    if found["fault"]:
+        _without_lost_card(choice, found, visible, name)
+    elif split := [card for card in chosen if card["mig"]]:
         choice.refusal = _mig(split, f"leave it out of {key}")
     elif len(chosen) < len(cards) and visible is None and not isinstance(declared, list):
         if declared is None or len({(card["name"], card["mig"]) for card in cards}) > 1:
@@ -60,6 +63,22 @@ def choose(inventory: Inventory, name: str, found: GpuFacts, built: bool) -> Gpu
         if declared is None:
             choice.warnings = _left_out([card for card in cards if card not in chosen], key)
     return choice
+
+
+def _without_lost_card(choice: GpuChoice, found: GpuFacts, visible: str | None, name: str) -> None:
+    """CUDA skips a card that is off the bus, so the index of a later card would name another one."""
+    reboot = repair(found["fault"])
+    in_place = {str(card["index"]) for at, card in enumerate(found["cards"]) if card["index"] == at}
+    listed = map(str, choice.gpus) if isinstance(choice.gpus, list) else ["all"]
+    words = list(listed) if visible is None else visible.replace(" ", "").split(",")
+    exact = all(word in in_place or word.startswith("GPU-") for word in words)
+    if exact and len(choice.cards) == len(words) and not any(card["mig"] for card in choice.cards):
+        choice.warnings = [Problem(f"{found['fault']}, which may keep CUDA from the other cards too", reboot)]
+        return
+    uuids = ",".join(card["uuid"][:12] for card in choice.cards if not card["mig"])
+    others = f'remove nodes.{name}.gpus and set nodes.{name}.env.CUDA_VISIBLE_DEVICES = "{uuids}"'
+    otherwise = f"to try the other cards, {others}; or " * bool(uuids) + f"set nodes.{name}.gpus = 0"
+    choice.refusal = Problem(found["fault"], f"{reboot}. Until then, {otherwise}")
 
 
 def narrowed(choice: GpuChoice, limit: int) -> GpuChoice:
@@ -130,6 +149,6 @@ def _without_cards(declared: int | list[int] | None, key: str, found: GpuFacts, 
 def repair(fault: str) -> str:
     if "version mismatch" in fault:
         return "reboot the node, which still runs the kernel module from before an upgrade"
-    if "did not answer" in fault or "device handle" in fault:
+    if any(words in fault for words in ("did not answer", "device handle", gpu_health.LOST)):
         return "look for Xid errors in `dmesg` and reboot the node"
     return "install or load the driver until `nvidia-smi` works there"

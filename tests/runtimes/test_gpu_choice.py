@@ -13,7 +13,7 @@ from clusterctl.cluster.usage import Device, NodeUsage
 from clusterctl.config.inventory import Inventory
 from clusterctl.jobs import load, submit
 from clusterctl.jobs.planning import live_capacity
-from clusterctl.node import gpus
+from clusterctl.node import gpu_health, gpus
 from clusterctl.remote.ray_api import RayNode
 from clusterctl.runtimes import gpu_choice
 from tests.engines import kit
@@ -26,7 +26,7 @@ def detect(tmp_path, monkeypatch):
     def with_tool(script, on_bus=1):
         (tmp_path / "nvidia-smi").write_text(script)
         (tmp_path / "nvidia-smi").chmod(0o755)
-        monkeypatch.setattr(gpus, "_on_bus", lambda: on_bus)
+        monkeypatch.setattr(gpu_health, "on_bus", lambda: on_bus)
         return gpus.detect()
 
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
@@ -48,7 +48,6 @@ def choose(found, built=True, **node):
         (saying(*vendors.NOT_LOADED), "couldn't communicate with the NVIDIA driver", "load the driver"),
         (saying(*vendors.NO_DEVICES), "No devices were found", "load the driver"),
         (saying(255, vendors.LOST), "device handle for GPU1", "Xid"),
-        (smi([H100]) + f"print({vendors.LOST!r})", "device handle for GPU1", "Xid"),
         (saying(0, "0, GPU-1, 81559"), "0, GPU-1, 81559", "load the driver"),
         ("#!/no/such/loader", "cannot be run", "install"),
     ],
@@ -58,9 +57,22 @@ def test_a_broken_driver_is_not_a_node_without_gpus(detect, script, cause, fix):
     assert cause in refusal.cause and fix in refusal.fix and "nodes.n.gpus = 0" in refusal.fix
 
 
+@pytest.mark.parametrize("driver", ["580.65.06", "535.104.05"])
+def test_a_card_off_the_bus_is_named_with_a_way_to_go_on(detect, driver):
+    found = detect(smi([H100] * 3, driver, faults={1: "lost"}))
+    for node in ({}, {"gpus": 2}, {"gpus": [0, 2]}, {"env": {"CUDA_VISIBLE_DEVICES": gpu_uuid(1)}}):
+        refusal = choose(found, **node).refusal
+        assert refusal.cause == "GPU 1 is off the bus" and "reboot the node" in refusal.fix
+    advised = choose(found).refusal.fix.split('"')[1]
+    for node, cards in (({"env": {"CUDA_VISIBLE_DEVICES": advised}}, [0, 2]), ({"gpus": [0]}, [0])):
+        choice = choose(found, **node)
+        assert (choice.refusal, [card["index"] for card in choice.cards]) == (None, cards)
+        assert "GPU 1 is off the bus" in choice.warnings[0].cause
+
+
 def test_a_hung_tool_that_outlives_sigkill_is_not_waited_for(detect, monkeypatch):
     hung = []
-    monkeypatch.setattr(gpus, "SECONDS", 0.2)
+    monkeypatch.setattr(gpu_health, "SECONDS", 0.2)
     monkeypatch.setattr(subprocess.Popen, "kill", lambda child: hung.append(child))
     refusal = choose(detect("#!/bin/sh\nexec sleep 999\n")).refusal
     assert hung[0].poll() is None

@@ -7,11 +7,16 @@ from rich.text import Text
 from clusterctl import console
 from clusterctl.cluster.checks import Finding
 from clusterctl.cluster.doctor import Report, fold
-from clusterctl.cluster.status import Status
+from clusterctl.cluster.gpu_status import describe
+from clusterctl.cluster.status import NodeStatus, Status
+from clusterctl.playbook.execute import fold as fold_names
+from clusterctl.remote.fleet import grouped
 from clusterctl.runs.runs import Run
 
 _COLOURS = {"alive": "green", "SUCCEEDED": "green", "RUNNING": "cyan", "FAILED": "red", "dead": "red"}
 _COLOURS |= {"ok": "green", "fail": "red", "BLOCKED": "red"}
+_GPU_COLOURS = {"failed": "red", "outside": "yellow", "leased": "yellow", "ours": "cyan", "free": "green"}
+_GPU_COLOURS |= {"unknown": "dim"}
 MATRIX_NODES = 12  # more do not fit a terminal; --json has them all
 
 
@@ -32,10 +37,34 @@ def status(found: Status) -> None:
     if rows:
         header = ["NODE", "IP", "STATE", "CPUS", "GPUS", "MEMORY"] + ["OTHER"] * any(row[-1] for row in rows)
         console.table(header, [row[: len(header)] for row in rows])
+    if lines := gpu_lines(found.nodes):
+        console.say("")
+    for line in lines:
+        console.out.print(line)
     for job in found.jobs:
         console.say(f"job {job['id']}: {job['status']}")
     if found.problem:
         console.fail(found.problem)
+
+
+def gpu_lines(nodes: list[NodeStatus]) -> list[Text]:
+    """A line for each set of cards in one state, failed ones first. Nodes that are alike share theirs."""
+    rows = []
+    for node in nodes:
+        for (kind, words), cards in grouped(
+            ((c["state"], describe(c)), c["index"]) for c in node.gpus
+        ).items():
+            rows.append(((kind, f"GPU {','.join(map(str, cards))}", words), node.name))
+        if node.gpu_problem:
+            rows.append((("unknown", "GPUs", f"unknown: {node.gpu_problem}"), node.name))
+    order = list(_GPU_COLOURS)
+    alike = sorted(grouped(rows).items(), key=lambda row: order.index(row[0][0]))
+    places = [f"{fold_names(names)} {cards}" for (_, cards, _), names in alike]
+    width = min(32, max(map(len, places), default=0))
+    return [
+        Text.assemble(console.plain(f"{place:{width}}  "), (console.plain(words), _GPU_COLOURS[kind]))
+        for place, ((kind, _, words), _) in zip(places, alike, strict=True)
+    ]
 
 
 def runs(found: list[Run]) -> None:

@@ -48,7 +48,7 @@ class Frame:
 class LineLimits:
     """How many lines each part of a frame may take."""
 
-    listed: int  # nodes, and queued runs
+    listed: int  # nodes, GPUs, and queued runs
     curve: int
     samples: int
 
@@ -59,7 +59,12 @@ ROOMS = [LineLimits(*row) for row in ((10_000, 5, 4), (8, 4, 3), (4, 3, 2), (3, 
 def draw(frame: Frame, screen: Console, height: int | None = None) -> Group:
     """Draw the frame in as much detail as fits in `height` lines."""
     for limits in ROOMS:
-        parts = [*_heading(frame), *_nodes(frame, limits), *_queue(frame.queue, limits)]
+        parts = [
+            *_heading(frame),
+            *_nodes(frame, limits),
+            *_gpus(frame, limits),
+            *_queue(frame.queue, limits),
+        ]
         for progress in frame.runs:
             parts += _run(progress, limits, screen.width)
         if not frame.runs and not frame.queue:
@@ -103,6 +108,13 @@ def _nodes(frame: Frame, limits: LineLimits) -> list[RenderableType]:
         name.truncate(20, overflow="ellipsis")
         table.add_row(*[name, tables.state(node.state), *_usage(node, used)][: len(header)])
     return ["", table, *_more(len(nodes) - limits.listed)]
+
+
+def _gpus(frame: Frame, limits: LineLimits) -> list[RenderableType]:
+    lines = tables.gpu_lines([node for node, _ in frame.nodes])
+    for line in lines:
+        line.no_wrap, line.overflow = True, "ellipsis"
+    return ["", *lines[: limits.listed], *_more(len(lines) - limits.listed)] if lines else []
 
 
 def _usage(node: NodeStatus, used: NodeUsage | None) -> list[Text]:

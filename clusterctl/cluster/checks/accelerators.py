@@ -1,9 +1,19 @@
-"""Checks that the declared GPUs and NPUs are present, usable and free."""
+"""Checks that the declared GPUs and NPUs are present, usable, well and free."""
 
 from collections.abc import Iterator
 
+from clusterctl.cluster import gpu_status
 from clusterctl.cluster.checks import Finding
 from clusterctl.cluster.nodes import Nodes
+from clusterctl.node import gpu_health
+from clusterctl.node.gpu_use import CardUse
+from clusterctl.remote.fleet import grouped
+from clusterctl.runtimes.gpu_choice import repair
+
+_CURES = {  # a reset cures the other faults
+    gpu_health.LOST: repair(gpu_health.LOST),
+    gpu_health.FAULTS["remapped_rows.failure"]: "have the card replaced: a reset does not cure this",
+}
 
 
 def indices(declared: int | list[int] | None, found: int) -> list[int]:
@@ -25,8 +35,8 @@ def left_out(nodes: Nodes) -> Iterator[Finding]:
 def declared(site: Nodes) -> Iterator[Finding]:
     for name in site.hosts:
         node, known, gpus = site.inventory.nodes[name], site.facts[name], site.gpus(name)
-        if gpus.refusal or (gpus.warnings and not known["gpus"]):  # another check says why there are none
-            continue
+        if gpus.refusal or known["gpu_survey"]["fault"] or (gpus.warnings and not known["gpus"]):
+            continue  # another check says why some are missing
         for key, wanted, found, tool in (
             ("gpus", node.gpus, len(known["gpus"]), "nvidia-smi"),
             ("npus", node.npus, known["npus"], "npu-smi info"),
@@ -45,13 +55,58 @@ def declared(site: Nodes) -> Iterator[Finding]:
 
 
 def in_use(site: Nodes) -> Iterator[Finding]:
-    for name in site.hosts:
-        ours = {gpu["uuid"]: gpu["index"] for gpu in site.gpus(name).cards}
-        others = [user for user in site.facts[name]["gpu_users"] if user["uuid"] in ours]
-        if others:
-            line = "GPU {index} is used by {user} (process {pid}, {memory})"
-            detail = ", ".join(line.format_map(user | {"index": ours[user["uuid"]]}) for user in others)
-            free = sorted(set(ours.values()) - {ours[user["uuid"]] for user in others})
-            yield Finding("gpus in use", name, "warn", detail, f"wait, or set nodes.{name}.gpus = {free}")
-        elif ours:
-            yield Finding("gpus in use", name, "ok", "nobody else uses them")
+    """Asks the driver about each of the cluster's cards: whether it is well, and who has it."""
+    chosen = {name: {card["index"] for card in site.gpus(name).cards} for name in site.hosts}
+    asked = [name for name in chosen if chosen[name]]
+    answers = site.each(lambda host: gpu_status.ask(site.inventory, host, None), asked)
+    for name, (found, fault) in answers.items():
+        if fault:
+            yield Finding(
+                "gpu health", name, "fail", f"its NVIDIA driver does not work: {fault}", repair(fault)
+            )
+        elif cards := [card for card in found if card["index"] in chosen[name]]:
+            yield from list(_health(name, cards)) or [
+                Finding("gpu health", name, "ok", "no card has a fault")
+            ]
+            yield from list(_use(name, cards)) or [
+                Finding("gpus in use", name, "ok", "nobody else uses them")
+            ]
+
+
+def _health(name: str, cards: list[CardUse]) -> Iterator[Finding]:
+    for card in cards:
+        index, fault = card["index"], card["fault"]
+        if fault:
+            fix = (
+                _CURES.get(fault) or f"have root run `nvidia-smi --gpu-reset -i {index}`, or reboot the node"
+            )
+            yield Finding(
+                "gpu health", name, "fail", f"GPU {index} has failed ({fault}), so no job gets it", fix
+            )
+        elif card["warning"]:
+            fix = f"have the node's {'cooling' if 'heat' in card['warning'] else 'power supply'} checked"
+            detail = f"GPU {index} is {card['warning']}, which slows every job that has it"
+            yield Finding("gpu health", name, "warn", detail, fix)
+
+
+def _use(name: str, cards: list[CardUse]) -> Iterator[Finding]:
+    for holder, leased in grouped((card["holder"], str(card["index"])) for card in cards).items():
+        if holder:
+            detail = f"GPU {','.join(leased)} is leased to a job of {holder}"
+            yield Finding(
+                "gpus in use", name, "warn", detail, "none is needed: jobs take other cards, or wait"
+            )
+    taken = {card["index"]: card["users"] for card in cards if card["users"] and not card["holder"]}
+    if taken:
+        detail = ", ".join(
+            f"GPU {index} is used by {_user(user)}" for index in taken for user in taken[index]
+        )
+        free = [card["index"] for card in cards if card["index"] not in taken]
+        fix = f"jobs take other cards, or wait. To leave those out, set nodes.{name}.gpus = {free}"
+        fix += f"; to share them, list the program in {gpu_health.IGNORE} under [env]"
+        yield Finding("gpus in use", name, "warn", detail, fix)
+
+
+def _user(user: gpu_health.GpuUser) -> str:
+    facts = filter(None, [user["name"], f"process {user['pid']}", user["memory"]])
+    return f"{user['user']} ({', '.join(facts)})"

@@ -1,0 +1,81 @@
+"""Says of each of this node's GPUs whether it is free, whose it is, or why it has failed."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from pathlib import Path
+from typing import TypedDict
+
+from . import Refusal, gpu_health, leases, procs, service
+from .gpu_health import CardHealth, GpuUser
+from .records import ServiceState
+
+FREE, OURS, LEASED, OUTSIDE, FAILED = "free", "ours", "leased", "outside", "failed"
+
+
+class CardUse(TypedDict):
+    index: int
+    state: str  # one of the five above
+    holder: str  # the other cluster that has leased it
+    fault: str
+    warning: str
+    users: list[GpuUser]  # the processes on it that are not this cluster's
+
+
+def look(
+    cluster: str, leased_as: str, count: int | None, ignore: str, seconds: float = gpu_health.SECONDS
+) -> tuple[list[CardUse], str]:
+    """Returns the `count` cards that the cluster's Ray has, or else all; or none, and the driver's fault."""
+    try:
+        found = gpu_health.survey(seconds, ignore)
+    except Refusal as error:
+        return [], str(error)
+    state = service.state(cluster)
+    cards = [(card["uuid"], card) for card in found] if count is None else _given(found, state, count)
+    busy = any(card["users"] for _, card in cards)
+    ours = procs.members(cluster, [state.get("supervisor"), state.get("ray")]) if busy else set()
+    holders, us = leases.survey()[0], leases.holder_for(leased_as)
+    return [_use(card, holders.get(leases.key(name)), us, ours) for name, card in cards], ""
+
+
+def _use(card: CardHealth, holder: leases.Holder | None, us: leases.Holder, ours: set[int]) -> CardUse:
+    others = [user for user in card["users"] if user["pid"] not in ours]
+    if card["fault"]:
+        state = FAILED
+    elif holder:
+        state = OURS if holder == us else LEASED
+    else:
+        state = OUTSIDE if others else OURS if card["users"] else FREE
+    whose = str(holder) if holder and holder != us else ""
+    return CardUse(
+        index=card["index"],
+        state=state,
+        holder=whose,
+        fault=card["fault"],
+        warning=card["warning"],
+        users=others,
+    )
+
+
+def _given(found: list[CardHealth], state: ServiceState, count: int) -> list[tuple[str, CardHealth]]:
+    """Returns Ray's cards, each with the name that it is leased by. The driver may list none of them."""
+    lost = (card for card in found if not card["uuid"])
+    cards = []
+    for at, word in enumerate((_visible(state) or list(map(str, range(count))))[:count]):
+        declared = CardHealth(
+            index=int(word) if word.isdigit() else at, uuid="", fault="", warning="", users=[]
+        )
+        named = (card for card in found if word == str(card["index"]) or card["uuid"].startswith(word))
+        card = next(named, None) or (declared if word.isdigit() else next(lost, declared))
+        cards.append((card["uuid"] or word, card))
+    return cards
+
+
+def _visible(state: ServiceState) -> list[str]:
+    """Ray's own environment has what `activate` set. A container's is known only from the spec."""
+    env = dict(state["spec"]["runtime"]["env"]) if "spec" in state else {}
+    with contextlib.suppress(OSError):
+        environ = Path(f"/proc/{procs.living(state.get('ray'))}/environ").read_text(errors="replace")
+        env.update(entry.split("=", 1) for entry in environ.split("\0") if "=" in entry)
+    return re.findall(r"[^, ]+", env.get("CUDA_VISIBLE_DEVICES", ""))
