@@ -9,7 +9,9 @@
 FROM python:3.12-slim
 
 # Triton compiles at run time, and KubeRay's probes may use wget.
-RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/*
+# Without libibverbs and its providers, NCCL falls back from InfiniBand to TCP and does not say so.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ wget libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
 
 ARG EXTRA=vllm
 ARG TORCH=

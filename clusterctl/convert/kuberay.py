@@ -24,7 +24,9 @@ from clusterctl.runfolder.spec import RunSpec
 Manifest = dict[str, Any]
 
 RAY_VERSION = "2.55.0"  # the oldest that we support; KubeRay only asks which features it may use
-PACKAGE_BYTES = 950 << 10  # a ConfigMap holds 1 MiB
+PACKAGE_BYTES = 4 << 20  # ConfigMaps are kept in etcd, which is not meant for more
+PART_BYTES = 180 << 10  # in base64, for `kubectl apply`, which copies an object into an annotation of 256 KiB
+FS_GROUP = 1000  # Kubernetes gives the volume to this group, and adds it to the pod's user, whoever that is
 NAME_LENGTH = 47  # KubeRay's limit for a RayJob
 _FILES = "/mnt/job"
 
@@ -110,6 +112,7 @@ def _group(inventory: Inventory, name: str, image: str, secrets: list[str]) -> M
             raise BadInput(f'{inventory.path}: cluster.storage is "{storage}"; a volume needs a path from /')
         container["volumeMounts"] = [{"name": "storage", "mountPath": storage}]
         pod["volumes"] = [{"name": "storage", "persistentVolumeClaim": {"claimName": f"{cluster}-storage"}}]
+        pod["securityContext"] = {"fsGroup": FS_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
     return {"labels": node.labels, "rayStartParams": _start_parameters(node), "template": {"spec": pod}}
 
 
@@ -126,31 +129,28 @@ def _start_parameters(node: Node) -> dict[str, str]:
 
 
 def ray_job(inventory: Inventory, image: str, order: RunSpec, package: bytes) -> list[Manifest]:
-    """A ConfigMap with the job's files, and the RayJob that submits them.
+    """ConfigMaps with the job's variables and its files, and the RayJob that submits them.
 
     KubeRay's own submitter would pass the job's variables through a shell, so ours reads them from a file.
     """
-    name, request = order["id"], protocol.job_request(order, f"{_FILES}/job.zip")
+    name, request = order["id"], protocol.job_request(order, "/tmp/job.zip")
     runtime_env = json.dumps(request["runtime_env"], ensure_ascii=False)
-    if (size := len(package) + len(runtime_env.encode())) > PACKAGE_BYTES:
-        raise BadInput(
-            f"the job's files pack to {size >> 10} KiB, and a ConfigMap holds {PACKAGE_BYTES >> 10}. Put the "
-            'large ones on the storage volume and name them as "node:/path"; or export the cluster alone '
-            "and use `clusterctl submit` with cluster.address"
-        )
+    files = _config_maps(name, runtime_env, package)
     metadata = json.dumps(request["metadata"])
     options = ["--runtime-env", f"{_FILES}/runtime-env.yaml", "--metadata-json", metadata]
     script = [
         'export RAY_ADDRESS="http://${RAY_DASHBOARD_ADDRESS#http://}"',
+        f"cat {_FILES}/job.zip.* >/tmp/job.zip",
         f"ray job status {name} >/dev/null 2>&1 ||",
         f"  ray job submit --no-wait --submission-id {name} {shlex.join(options)} -- {request['entrypoint']}",
         f"ray job logs --follow {name}",
     ]
     submitter = {"name": "submitter", "image": image, "command": ["bash", "-ec", "\n".join(script)]}
+    sources = [{"configMap": {"name": one["metadata"]["name"]}} for one in files]
     pod = {
         "restartPolicy": "Never",
         "containers": [submitter | {"volumeMounts": [{"name": "job", "mountPath": _FILES}]}],
-        "volumes": [{"name": "job", "configMap": {"name": name}}],
+        "volumes": [{"name": "job", "projected": {"sources": sources}}],
     }
     spec = {
         "jobId": name,
@@ -158,9 +158,26 @@ def ray_job(inventory: Inventory, image: str, order: RunSpec, package: bytes) ->
         "clusterSelector": {"ray.io/cluster": name_of(inventory.cluster.name)},
         "submitterPodTemplate": {"spec": pod},
     }
-    files = _manifest("v1", "ConfigMap", name, data={"runtime-env.yaml": runtime_env})
-    files["binaryData"] = {"job.zip": base64.b64encode(package).decode()}
-    return [files, _manifest("ray.io/v1", "RayJob", name, spec=spec)]
+    return [*files, _manifest("ray.io/v1", "RayJob", name, spec=spec)]
+
+
+def _config_maps(name: str, runtime_env: str, package: bytes) -> list[Manifest]:
+    otherwise = "export the cluster alone and use `clusterctl submit` with cluster.address"
+    if len(package) > PACKAGE_BYTES:
+        raise BadInput(
+            f"the job's files pack to {len(package) >> 10} KiB; its ConfigMaps hold {PACKAGE_BYTES >> 10}. "
+            f'Put the large ones on the storage volume and name them as "node:/path"; or {otherwise}'
+        )
+    if (size := len(json.dumps(runtime_env))) > PART_BYTES:
+        limit = f"a ConfigMap holds {PART_BYTES >> 10}"
+        raise BadInput(
+            f"the job's settings take {size >> 10} KiB, and {limit}; shorten [env], or {otherwise}"
+        )
+    found = [_manifest("v1", "ConfigMap", name, data={"runtime-env.yaml": runtime_env})]
+    for number, start in enumerate(range(0, len(package), PART_BYTES), 1):
+        part = {f"job.zip.{number:02}": base64.b64encode(package[start : start + PART_BYTES]).decode()}
+        found.append(_manifest("v1", "ConfigMap", f"{name}-{number}", binaryData=part))
+    return found
 
 
 def _manifest(version: str, kind: str, name: str, **body: Any) -> Manifest:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import pwd
+import re
 import shlex
 import shutil
 import subprocess
@@ -59,7 +60,8 @@ def stand_in(
         "activate": f"{{ {activate}\n}} >&2 || exit\n" if activate else "",
         "login": dict(os.environ),
     }
-    user = {"HOME": str(Path.home()), "USER": pwd.getpwuid(os.getuid()).pw_name, "PYTHONNOUSERSITE": "1"}
+    account = pwd.getpwuid(os.getuid()).pw_name  # which labels GPU leases, and which the image does not know
+    user = {"HOME": str(Path.home()), "USER": account, "LOGNAME": account, "PYTHONNOUSERSITE": "1"}
     return str(live / "python"), {**user, **env, PLAN: json.dumps(plan)}
 
 
@@ -72,10 +74,17 @@ def options(settings: ContainerSpec, tool: str, rootless: bool) -> list[str]:
         groups = [f"--group-add={group}" for group in os.getgroups()]
         found += [f"--user={os.getuid()}:{os.getgid()}", *groups, "--ulimit=memlock=-1"]
     if settings["gpus"] != 0 and not settings["npus"] and shutil.which("nvidia-smi"):
-        found += ["--gpus=all" if tool == "docker" else "--device=nvidia.com/gpu=all"]
+        found += ["--gpus=all", *_nvidia_devices()] if tool == "docker" else ["--device=nvidia.com/gpu=all"]
     found += [f"--device={device}" for device in _devices(settings["npus"])]
     found += [f"--volume={volume}" for volume in _volumes(settings)]
     return [*found, "--env=CLUSTERCTL_SETUP", "--entrypoint=bash", *settings["options"]]
+
+
+def _nvidia_devices() -> list[str]:
+    """`systemctl daemon-reload` takes away the devices that only the hook behind --gpus has granted."""
+    if shutil.which("nvidia-modprobe") and not Path("/dev/nvidia-uvm").exists():
+        _run(["nvidia-modprobe", "-u", "-c=0"])  # otherwise the first CUDA program makes it
+    return [f"--device={path}" for path in sorted(Path("/dev").glob("nvidia*")) if path.is_char_device()]
 
 
 def _devices(npus: int | list[int] | None) -> list[str]:
@@ -112,10 +121,14 @@ def _tool(named: str | None) -> tuple[str, bool]:
     docker, podman = shutil.which("docker"), shutil.which("podman")
     said = f"it has no {named or 'docker or podman'}"
     if docker and named != "podman":
-        done = _run([docker, "info", "--format", "{{.SecurityOptions}}"])
-        if not done.returncode:
-            return docker, "rootless" in done.stdout
-        said = f"Docker does not serve this user ({done.stderr.strip()[-200:]})"
+        done = _run([docker, "info", "--format", "{{.ServerVersion}} {{.SecurityOptions}}"])
+        version, rootless = done.stdout.partition(" ")[0], "rootless" in done.stdout
+        if done.returncode:
+            said = f"Docker does not serve this user ({done.stderr.strip()[-200:]})"
+        elif rootless and tuple(map(int, re.findall(r"\d+", version))) < (29, 5):
+            said = f"its Docker {version} is rootless, and before 29.5 that keeps Ray off the host's network"
+        else:
+            return docker, rootless
     if podman and named != "docker":
         return podman, os.getuid() != 0
     raise Refusal(f"{said}; install Podman or join the group docker, or use [runtime] preset")

@@ -1,7 +1,9 @@
 # flash-attn and DeepSpeed's optimizers are compiled, so the base has nvcc.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
 
+# Without libibverbs and its providers, NCCL falls back from InfiniBand to TCP and does not say so.
 RUN apt-get update && apt-get install -y --no-install-recommends python3-dev python3-venv wget \
+    libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/* && python3 -m venv /opt/env
 ENV PATH=/opt/env/bin:$PATH
 

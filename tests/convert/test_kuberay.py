@@ -71,17 +71,19 @@ def test_the_manifests_validate_against_kuberays_own_schema(texts):
 
 
 def test_nodes_become_groups_of_pods(texts, tmp_path):
-    cluster, files, job = manifests = list(yaml.safe_load_all(texts["mixed"]))
+    cluster, *files, job = manifests = list(yaml.safe_load_all(texts["mixed"]))
     assert (
         manifests
         == json.loads(export(written(tmp_path), "job.toml", "--image", "org/image:1", "--json"))["items"]
     )
     assert all(re.fullmatch(r"[a-z][a-z0-9-]{,45}[a-z0-9]", each["metadata"]["name"]) for each in manifests)
     assert job["spec"]["clusterSelector"] == {"ray.io/cluster": cluster["metadata"]["name"]}
-    assert (
-        job["spec"]["submitterPodTemplate"]["spec"]["volumes"][0]["configMap"]["name"]
-        == files["metadata"]["name"]
-    )
+    [volume] = job["spec"]["submitterPodTemplate"]["spec"]["volumes"]
+    assert volume["projected"]["sources"] == [
+        {"configMap": {"name": one["metadata"]["name"]}} for one in files
+    ]
+    assert max(len(json.dumps(each)) for each in manifests) < 256 << 10  # what `kubectl apply` takes
+    assert cluster["spec"]["headGroupSpec"]["template"]["spec"]["securityContext"]["fsGroup"] == 1000
     gpus, npus = cluster["spec"]["workerGroupSpecs"]
     [container] = gpus["template"]["spec"]["containers"]
     assert (gpus["replicas"], gpus["labels"]) == (2, {"rack": "y"})
@@ -101,19 +103,22 @@ def test_what_kubernetes_cannot_take_is_refused(tmp_path):
     assert "job.toml" in export(
         written(tmp_path), "job.toml", "--image", "i", "--set", "needs.gpus=3", code=2
     )
-    (tmp_path / "large").write_bytes(os.urandom(1 << 20))
+    (tmp_path / "large").write_bytes(os.urandom(4 << 20))
     assert "ConfigMap" in export(tmp_path, "job.toml", "--image", "i", "--set", "working_dir=.", code=2)
 
 
 def test_the_submitters_command_runs_the_job_on_real_ray(make_lab):
-    """The test plays KubeRay: it mounts the ConfigMap, and starts the pod's command with its variables."""
+    """The test plays KubeRay: it mounts the ConfigMaps, and starts the pod's command with its variables."""
     lab = make_lab(1)
     node = lab["n1"]
     lab.run("up")
     lab.write("job.toml", {"engine": "command", "command": 'echo "$TEXT"', "env": {"TEXT": NASTY}})
-    _, files, job = yaml.safe_load_all(lab.run("export", "kuberay", "job.toml", "--image", "i").stdout)
-    node.write("map/runtime-env.yaml", files["data"]["runtime-env.yaml"])
-    node.write("map/job.zip", base64.b64decode(files["binaryData"]["job.zip"]))
+    _, settings, *parts, job = yaml.safe_load_all(
+        lab.run("export", "kuberay", "job.toml", "--image", "i").stdout
+    )
+    node.write("map/runtime-env.yaml", settings["data"]["runtime-env.yaml"])
+    for name, data in (item for part in parts for item in part["binaryData"].items()):
+        node.write(f"map/{name}", base64.b64decode(data))
     [container] = job["spec"]["submitterPodTemplate"]["spec"]["containers"]
     node.sh(f"ln -s /home/ada/map {container['volumeMounts'][0]['mountPath']}", user="root")
     env = {

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.lab import base_of
+from tests.lab.vendors import nvidia as nvidia_smi
 
 NASTY = "a 'b' \"c\" $(touch ~/pwned)\nd"
 # With no registry at hand, the image is little but a marker. Its programs are mounted from the host.
@@ -21,6 +22,8 @@ import json, os, sys
 print(json.dumps(sys.argv[1:]), file=open("/tmp/docker.log", "a"), flush=True)
 if sys.argv[1] == "image" and os.path.exists("/tmp/pulled"):
     print("sha256:1")
+if sys.argv[1] == "info" and os.path.exists("/tmp/info"):
+    print(open("/tmp/info").read())
 if sys.argv[1] == "pull":
     open("/tmp/pulled", "w")
 if sys.argv[1] == "run":
@@ -68,7 +71,11 @@ def test_docker_is_asked_for_the_devices_and_given_no_secret(make_lab):
     lab = make_lab(2)
     for node in lab.hosts.values():
         node.install("docker", DOCKER)
-    lab["n1"].install("nvidia-smi", "#!/bin/sh\n")
+    nvidia_smi(lab["n1"], 1)
+    lab["n1"].sh(
+        OWN_DEV + "for n in 0 ctl -uvm; do cp -a /dev/null /dev/nvidia$n; done; mkdir /dev/nvidia-caps",
+        user="root",
+    )
     lab["n2"].install("npu-smi", "#!/bin/sh\n")
     lab["n2"].sh(NPUS, user="root")
     runtime = {"image": "org/image:1", "mounts": ["/mnt/hub:/hub:ro", "/opt"], "options": ["--cpus=4"]}
@@ -98,7 +105,8 @@ def test_docker_is_asked_for_the_devices_and_given_no_secret(make_lab):
         for name in ["davinci1", "davinci3", "davinci_manager", "devmm_svm", "hisi_hdc"]
     ]
     tool = ["--volume=/usr/local/bin/npu-smi:/usr/local/bin/npu-smi:ro"]
-    for name, wanted in {"n1": expected(["--gpus=all"], []), "n2": expected(ascend, tool)}.items():
+    nvidia = ["--gpus=all", *(f"--device=/dev/nvidia{name}" for name in ("-uvm", "0", "ctl"))]
+    for name, wanted in {"n1": expected(nvidia, []), "n2": expected(ascend, tool)}.items():
         [call] = docker_calls(lab[name], "run")
         assert [word for word in call[: call.index("-c")] if "infiniband" not in word] == wanted
         assert "s3cret" not in str(call)
@@ -106,6 +114,11 @@ def test_docker_is_asked_for_the_devices_and_given_no_secret(make_lab):
     assert "npus is 5, but /dev/davinci* has [0, 1, 2, 3]" in lab.run("up", code=1).output
     lab.inventory(["n1"], runtime=runtime | {"mounts": ["/absent"]})
     assert "mounts names /absent" in lab.run("up", code=1).output
+    lab.inventory(["n1"], runtime=runtime | {"tool": "docker"})
+    lab["n1"].sh("echo '28.3.1 [name=seccomp name=rootless]' >/tmp/info")
+    assert "its Docker 28.3.1 is rootless" in lab.run("up", code=1).output
+    lab["n1"].sh("sed -i s/28.3.1/29.5.0/ /tmp/info")
+    assert lab.run("exec", "--runtime", "--", "echo $USER $LOGNAME").stdout == "n1 | ada ada\n"
 
 
 def test_a_node_with_npus_gets_the_resource_cann_and_hccl(make_lab):
