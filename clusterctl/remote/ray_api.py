@@ -13,6 +13,8 @@ from clusterctl.config.inventory import NODE_LABEL
 from clusterctl.errors import Error
 from clusterctl.remote.http import Address
 
+_LIVE = {"actors": ("=", "ALIVE"), "placement_groups": ("!=", "REMOVED")}  # only "=" acts before the cut
+
 
 class Denied(Error):
     """Ray has refused the token."""
@@ -70,7 +72,15 @@ class RayApi:
         return sorted(found, key=lambda node: node.started)
 
     def state(self, kind: str) -> list[dict[str, Any]]:
-        return self._json("GET", f"/api/v0/{kind}?detail=1&limit=10000")["data"]["result"]["result"]
+        """Lists what exists now. Ray keeps ended actors and groups too, and cuts each list at 10,000."""
+        query = {"detail": "1", "limit": "10000"}
+        if kind in _LIVE:
+            query |= {
+                "filter_keys": "state",
+                "filter_predicates": _LIVE[kind][0],
+                "filter_values": _LIVE[kind][1],
+            }
+        return self._json("GET", f"/api/v0/{kind}?{urlencode(query)}")["data"]["result"]["result"]
 
     def node_summaries(self) -> list[dict[str, Any]]:
         return self._json("GET", "/nodes?view=summary")["data"]["summary"]

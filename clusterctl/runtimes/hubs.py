@@ -12,7 +12,7 @@ from clusterctl.config.sources import MODELSCOPE, local_path
 from clusterctl.data import hub
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import files as node_files
-from clusterctl.node.hubs import look
+from clusterctl.node.hubs import TOKENS, look
 from clusterctl.node.records import RuntimeSpec
 from clusterctl.remote import commands, job_package
 from clusterctl.remote.fleet import Failures, Fleet, each, failed
@@ -36,14 +36,17 @@ with tempfile.NamedTemporaryFile() as code:
 
 
 def supply(inventory: Inventory, fleet: Fleet, job: Job) -> None:
-    """Before a job starts, sends its models to the nodes that lack them and cannot reach the hub."""
+    """Before a job starts, sends its models to the nodes that lack them and cannot get them from the hub."""
+    token_comes = any(name in TOKENS for name in [*job.secrets, *job.env])
     for table, key in [("model", "path"), ("reward", "model")]:
         source = getattr(getattr(job, table, None), key, None)
         if not source or local_path(source):
             continue
         hosts = list(fleet.open_nodes(inventory, inventory.managed)[0].values())
         runtimes = _runtimes(inventory, hosts)
-        seen, _ = _look(inventory, hosts, runtimes, source, probe=True)  # a node that is down runs no job
+        seen, _ = _look(
+            inventory, hosts, runtimes, source, True, token_comes
+        )  # a node that is down runs no job
         cut_off = {name for name, found in seen.items() if not found["whole"] and not found["online"]}
         if failures := _send_model([host for host in hosts if host.name in cut_off], source, seen):
             title = f"the job is likely to fail, since {source} could not be sent:"
@@ -71,13 +74,18 @@ def _runtimes(inventory: Inventory, hosts: list[Host]) -> dict[str, RuntimeSpec]
 
 
 def _look(
-    inventory: Inventory, hosts: list[Host], runtimes: dict[str, RuntimeSpec], source: str, probe: bool
+    inventory: Inventory,
+    hosts: list[Host],
+    runtimes: dict[str, RuntimeSpec],
+    source: str,
+    probe: bool,
+    token_comes: bool = False,
 ) -> tuple[dict[str, Any], Failures]:
     repo, modelscope = source.removeprefix(MODELSCOPE), source.startswith(MODELSCOPE)
 
     def ask(host: Host) -> dict[str, Any]:
         env = environment.variables(inventory, host.name)
-        return host.remote(look)(repo, modelscope, env, probe, runtimes.get(host.name))
+        return host.remote(look)(repo, modelscope, env, probe, runtimes.get(host.name), token_comes)
 
     return each(hosts, ask)
 

@@ -27,6 +27,7 @@ NEEDED = {
 SPARE = ["pytorch_model.bin", "consolidated.safetensors", "tf_model.h5", "onnx/config.json", "README.md"]
 REPOS = {
     "lab/model": {**NEEDED, **dict.fromkeys(SPARE, "spare")},
+    "lab/gated": NEEDED,
     "lab/data": {"train.jsonl": '{"prompt": "to train"}', "test.jsonl": '{"prompt": "to test"}'},
 }
 COMMIT = "a" * 40
@@ -39,6 +40,12 @@ class Handler(BaseHTTPRequestHandler):
         repo = next((name for name in REPOS if f"/{name}" in url.path), None)
         body = self.body(repo, url.path.partition(repo)[2], parse_qs(url.query)) if repo else None
         data = (body if isinstance(body, str) else json.dumps({} if body is None else body)).encode()
+        if (
+            repo == "lab/gated"
+            and "/resolve/" in url.path
+            and self.headers["Authorization"] != "Bearer hf_ok"
+        ):
+            return self.send_error(401)
         self.send_response(404 if body is None else 200)
         if body is None:
             self.send_header("X-Error-Code", "EntryNotFound" if repo else "RepoNotFound")

@@ -9,6 +9,7 @@ from clusterctl.config.playbook import load_playbook
 from clusterctl.errors import BadInput
 from clusterctl.playbook.play import shipped
 from tests.data import test_hubs
+from tests.lab.machine import run
 from tests.runtimes.kit import OFFLINE, cut_off, serve, settles, source, wheel
 
 NASTY = "a b 'c' \"d\" $(touch ~/pwned) `touch ~/pwned` $HOME; *"
@@ -121,6 +122,28 @@ def test_a_model_is_downloaded_where_it_can_be_and_sent_elsewhere(lab, hub, mode
     }[model]
     listing = lab["n2"].sh(f'ls "$({sys.prefix}/bin/python -c "{find}")"').stdout.split()
     assert set(listing) == set(test_hubs.NEEDED)
+
+
+def test_a_gated_model_is_sent_to_a_node_that_reaches_the_hub_without_a_token(lab, hub):
+    lab.inventory(["n1"], env=hub | {"HF_HUB_CACHE": None, "HF_HUB_OFFLINE": None})
+    code = (
+        "import sys; from types import SimpleNamespace as Job; from clusterctl.api import Cluster\n"
+        "from clusterctl.remote.fleet import Fleet; from clusterctl.runtimes.hubs import supply\n"
+        "supply(Cluster().inventory, Fleet(), Job(model=Job(path='lab/gated'), secrets=sys.argv[1:], env={}))"
+    )
+
+    def sent(*secrets):
+        argv = lab.laptop.argv(
+            lab.control / "bin/python", "-c", code, *secrets, env=hub | {"HF_TOKEN": "hf_ok"}
+        )
+        return "Sending lab/gated from here to n1" in run(argv).stdout
+
+    assert not sent("HF_TOKEN")
+    token = lab["n1"].write(".cache/huggingface/token", "hf_ok\n")
+    assert not sent()
+    token.unlink()
+    assert sent()
+    assert lab.json("play", "model", "--set", "model=lab/gated")["changed"] == 0
 
 
 def test_the_model_playbook_and_a_data_set_settle(lab, hub):
