@@ -11,9 +11,9 @@ import pathspec
 
 from clusterctl.config import sources
 from clusterctl.config.job import Job
-from clusterctl.config.load import read_text
 from clusterctl.errors import BadInput
-from clusterctl.jobs import inputs, reward_files
+from clusterctl.jobs import inputs, packages, reward_files
+from clusterctl.node.inbox import sha256
 from clusterctl.remote.job_package import Files, our_code
 
 BULK_BYTES = 30 << 20  # an input above this goes over SSH, where there is any
@@ -41,8 +41,8 @@ def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> JobFiles:
             raise BadInput(f'working_dir is "{job.working_dir}", but {root} is not a folder; check the path')
         gathered.files |= {file.relative_to(root).as_posix(): file for file in _walk(root, [])}
         gathered.job.working_dir = "."
-    if isinstance(job.pip, str):
-        gathered.job.pip = _requirements(folder / sources.user_path(job.pip), [])
+    if job.pip:
+        gathered.job.pip = packages.resolve(job.pip, folder, functools.partial(_package, gathered))
     for table, key in SOURCE_KEYS:
         section = getattr(gathered.job, table, None)
         if isinstance(text := getattr(section, key, None), list):
@@ -63,16 +63,25 @@ def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> JobFiles:
     return gathered
 
 
-def _requirements(file: Path, within: list[Path]) -> list[str]:
-    """Returns the lines of a requirements file, with those of the files that it includes."""
-    lines: list[str] = []
-    for line in read_text(file).replace("\\\n", " ").splitlines():
-        line = re.sub(r"(^|\s)#.*", "", line).strip()
-        if not (included := re.fullmatch(r"(?:-r|--requirement)[\s=]*(.+)", line)):
-            lines += [line] if line else []
-        elif file.resolve() not in within:
-            lines += _requirements(file.parent / included[1], [*within, file.resolve()])
-    return lines
+def _package(gathered: JobFiles, path: Path) -> str:
+    """The place holds a digest of the content, since Ray reuses what it has installed for the same lines."""
+    name = re.sub(r"[^\w.+!-]", "_", path.resolve().name if path.is_dir() else path.name)
+    listed = sorted(path.iterdir()) if path.is_dir() else []
+    within = {file.name: file for file in listed if file.name.endswith(packages.ARCHIVES) and file.is_file()}
+    found = {f"{name}/{inner}": file for inner, file in within.items()} if path.is_dir() else {name: path}
+    if not found:
+        raise BadInput(f"pip names {path.absolute()}, which holds no wheel or source archive; check the path")
+    version = hashlib.sha256(repr([(at, sha256(file)) for at, file in found.items()]).encode()).hexdigest()[
+        :12
+    ]
+    if gathered.inputs_dir and sum(file.stat().st_size for file in found.values()) > BULK_BYTES:
+        remote = f"{gathered.inputs_dir}/{version}/{name}"
+        gathered.bulk[remote] = within or path
+        gathered.notes.append(f"pip: {name}, copied to {remote} on the nodes")
+        return sources.ON_NODE + remote
+    gathered.files |= {f"{packages.FOLDER}/{version}/{at}": file for at, file in found.items()}
+    gathered.notes.append(f"pip: {name}, shipped")
+    return f"{sources.SHIPPED}{packages.FOLDER}/{version}/{name}"
 
 
 def _source(key: str, text: str, folder: Path, gathered: JobFiles) -> str:

@@ -13,6 +13,7 @@ import ctypes
 import json
 import os
 import platform
+import re
 import shutil
 import zipfile
 from collections.abc import Generator, Iterator
@@ -181,6 +182,8 @@ class _Workspace:
         base = yield from self.interpreter(lock["python"])
         yield from self.uv("making the environment", "venv", "--no-project", "--python", base, path)
         yield from self._unpack(lock["wheels"], "--python", path, *options)
+        if pip := _missing_pip(path):
+            yield from self.uv("installing pip", "pip", "install", "--python", path, *options, pip)
         if lock.get("toolkit"):
             yield from self._unpack(lock["toolkit"], "--python", path, "--target", self.scratch / "toolkit")
             toolchain.assemble(path, self.scratch / "toolkit")
@@ -188,6 +191,14 @@ class _Workspace:
     def _unpack(self, wheels: list[File], *options: Any) -> Iterator[bytes]:
         stored = [self.store / wheel["name"] for wheel in wheels]
         return self.uv("installing", "pip", "install", "--no-deps", *options, *stored)
+
+
+def _missing_pip(path: Path) -> Path | None:
+    """Ray installs a job's `pip` list with the runtime's pip. Its dependency virtualenv has a wheel."""
+    if any(path.glob("lib/*/site-packages/pip")):
+        return None
+    wheels = path.glob("lib/*/site-packages/virtualenv/seed/wheels/embed/pip-*.whl")
+    return max(wheels, key=lambda wheel: list(map(int, re.findall(r"\d+", wheel.name))), default=None)
 
 
 @contextlib.contextmanager

@@ -80,7 +80,7 @@ def _resolve(inventory: Inventory, name: str, nodes: ProbedNodes) -> tuple[Resol
     platform = Platform.of(least, python["version"])
     caps = presets.caps(inventory.runtime.packages, with_vllm=bool(for_gpus) or needs.names_vllm(packages))
     resolver, wanted = Resolver(platform, caps), [*preset.everywhere, *for_gpus, *packages]
-    files = _with_pip(resolver, resolver.files(wanted, without=[] if platform.driver else ["flash-attn"]))
+    files = resolver.files(wanted, without=[] if platform.driver else ["flash-attn"])
     _check_builds(names_of(files), packages, platform)
     return resolver, python, files
 
@@ -115,14 +115,6 @@ def _builder(hosts: list[Host], nodes: ProbedNodes, names: list[str], packaged: 
     if problem := problems[builder.name]:
         raise failed({builder.name: Error(str(problem))}, "nothing was installed:")
     return builder
-
-
-def _with_pip(resolver: Resolver, files: list[File]) -> list[File]:
-    """Adds pip, with which Ray installs a job's `pip` list. A folder of wheels may lack it."""
-    if not needs.holds(names_of(files), "pip"):
-        with contextlib.suppress(BadInput):
-            return files + resolver.files(["pip"])
-    return files
 
 
 def least_of(nodes: ProbedNodes) -> NodePlatform:

@@ -55,6 +55,7 @@ def outputs(lab, code):
 def test_bare_nodes_with_one_home_run_a_job_on_real_ray(make_lab):
     lab = make_lab(2, runtime=None, shared_home=True)
     prepared(lab, "ray")
+    next(lab.shared.glob("wheels/pip-*")).unlink()
     lab.inventory(runtime={"preset": "ray"})
     lab.run("up", env=OFFLINE)
     assert lab["n1"].sh("ls ~/.clusterctl/lab/envs/ray-*/lib/*/site-packages/ray/__pycache__").stdout
