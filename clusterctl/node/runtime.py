@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import resource
 import shutil
 import subprocess
 from pathlib import Path
@@ -39,7 +40,9 @@ def resolve(
     """Returns the interpreter's path, and the variables that it runs with.
 
     The login's Ray variables are dropped, as they could point at another cluster. SSH's end with the session.
+    This process's limits are raised, for what it starts there.
     """
+    _raise_limits()
     if container:
         return stand_in(container, python, activate, env)
     variables = _activated(activate) if activate else dict(os.environ)
@@ -57,6 +60,13 @@ def resolve(
     if toolkit.is_dir() and "CUDA_HOME" not in env:
         variables["CUDA_HOME"] = str(toolkit)
     return str(interpreter), {**variables, "PATH": f"{interpreter.parent}:{search}"}
+
+
+def _raise_limits() -> None:
+    """Ray needs many open files, and InfiniBand locked memory."""
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
+        hard = resource.getrlimit(limit)[1]
+        resource.setrlimit(limit, (min(hard, 1 << 20) if limit == resource.RLIMIT_NOFILE else hard, hard))
 
 
 def _activated(activate: str) -> dict[str, str]:

@@ -11,7 +11,7 @@ from clusterctl.node.records import RuntimeSpec
 from clusterctl.remote import commands
 from clusterctl.remote.fleet import Fleet, each, grouped
 from clusterctl.remote.host import Host
-from clusterctl.runtimes import environment
+from clusterctl.runtimes import environment, job_environment
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def execute(inventory: Inventory, fleet: Fleet, names: list[str], order: ExecReq
     hosts = list(opened.values())
     runtimes: dict[str, RuntimeSpec] = {}
     if order.in_runtime:
-        runtimes, more = environment.require(inventory, hosts)
+        runtimes, more = job_environment.locate(inventory, hosts)
         hosts, failures = [host for host in hosts if host.name in runtimes], failures | more
     width = max(map(len, names))
 

@@ -17,7 +17,7 @@ from clusterctl.playbook.execute import fold
 from clusterctl.remote import commands
 from clusterctl.remote.fleet import Failures, Fleet, each, failed, grouped
 from clusterctl.remote.host import Host
-from clusterctl.runtimes import environment
+from clusterctl.runtimes import job_environment
 
 OK, CHANGED, SKIPPED, FAILED = STATES = ("ok", "changed", "skipped", "failed")
 _STYLES = {OK: "green", CHANGED: "yellow", SKIPPED: "dim", FAILED: "red"}
@@ -101,7 +101,7 @@ def _perform(work: steps.Work, hosts: list[Host]) -> list[StepStatus]:
     step, names = work.step, [host.name for host in hosts]
     failures: Failures = {}
     if step.in_runtime:
-        work.runtimes, failures = environment.require(work.inventory, hosts)
+        work.runtimes, failures = job_environment.locate(work.inventory, hosts, next_up=True)
     as_root = step.sudo and step.system is None  # `system` becomes root only if it has to install
     with work.sudo.on([host for host in hosts if host.name not in failures], as_root) as (hosts, denied):
         applies, lost = each(hosts, lambda host: not step.when or work.shell(host, step.when).status == 0)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from clusterctl.cluster import spec
 from clusterctl.cluster.checks import Finding
 from clusterctl.cluster.nodes import Nodes
 from clusterctl.node import collective, net
 from clusterctl.remote.fleet import each
 from clusterctl.remote.host import Host
+from clusterctl.runtimes import job_environment
 
 SIZES = {"nccl": 256 << 20, "gloo": 16 << 20}
 FIX = 'mend the other findings first; for NCCL, NCCL_DEBUG = "INFO" under [env] makes it say more'
@@ -32,7 +32,7 @@ def all_reduce(site: Nodes, seconds: float) -> Iterator[Finding]:
 
     def run(host: Host) -> float:
         name, runtime = host.name, site.runtimes[host.name]
-        env = spec.variables(inventory, name, site.ips[name], str(site.interface_name(name)))
+        env = job_environment.variables(inventory, name, site.ips[name], site.interface_name(name))
         runtime = runtime | {"env": env | runtime["env"] | group}
         ranks = [rank for rank, owner in enumerate(owners) if owner == name]
         measure = host.remote(collective.all_reduce, wait=seconds + 30)

@@ -1,0 +1,19 @@
+"""The runtime as a job would get it on this node now."""
+
+from __future__ import annotations
+
+from . import procs, runtime, service
+from .records import RuntimeSpec
+from .supervisor import Supervisor
+
+
+def running(cluster: str) -> RuntimeSpec | None:
+    """Returns the runtime of the node's Ray, with what the supervisor and Ray add; None if it is down."""
+    state = service.state(cluster)
+    if not state["running"]:
+        return None
+    spec = state["spec"]
+    added = Supervisor(cluster).variables(runtime.resolve(**spec["runtime"])[1])
+    del added[procs.MARK]  # a restart of Ray ends what has it
+    added.update(RAY_ADDRESS=f"{spec['head_ip']}:{spec['port']}", RAY_USAGE_STATS_ENABLED="0")
+    return {**spec["runtime"], "env": {**spec["runtime"]["env"], **added}}
