@@ -353,7 +353,8 @@ class Cluster:
 
         words, target = [command] if isinstance(command, str) else command, self.target()
         with shell.listen(ports) as listeners:
-            [run] = self.start([job(target, gpus, node)])
+            with console.out.capture():  # the plan's layout says nothing of use here
+                [run] = self.start([job(target, gpus, node)])
             return shell.attend(target, run, self._login, words, listeners, stdout)
 
     def _login(self, name: str) -> Host:

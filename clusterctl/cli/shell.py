@@ -12,11 +12,15 @@ from clusterctl.cli.verb import Call, verb
 @click.option("-L", "ports", multiple=True, metavar="[LOCAL:]PORT", help="Bring the node's port to this one.")
 def shell(call: Call, words: list[str], gpus: int | None, node: str | None, ports: list[str]) -> int:
     """Wait for GPUs, and open a terminal in the runtime that holds them."""
+    import os
     import signal
     import sys
 
     from clusterctl import console
 
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a closed stream's number would go to ssh
+        pass
+    os.close(spare)
     console.reserve_stdout()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup

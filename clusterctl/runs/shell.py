@@ -59,9 +59,10 @@ def attend(
 ) -> ShellResult:
     """Waits for the run's turn, and holds its session. However that ends, the run is ended too."""
     try:
+        console.say(f"Submitted {run.id}", "bold")
         node, folder = _await_place(target, run)
         host = login(node)
-        console.say(f"{run.id} is on {node}")
+        console.say(f"It is on {node}")
         for listener, port in ports.items():
             console.say(f"http://127.0.0.1:{listener.getsockname()[1]} leads to port {port} of {node}")
         with contextlib.closing(Host(host.name, host.connection)) as own:
