@@ -66,6 +66,7 @@ class Ticket:
         self._end_the_frozen()
         if behind := self._behind():
             self._mine.pop("key", None)
+            self._broker_starts = 0
             self._save()
             return behind
         if "gpus" in self._mine:

@@ -48,7 +48,9 @@ def refusal(obstacle: str, passable: bool = False) -> Verdict:
 def live(folder: Path) -> list[tuple[Path, TicketRecord]]:
     """Returns the tickets whose runners live, in the queue's order, less the waiting ones that are frozen."""
     found = [(path, ticket) for path in folder.glob("*.ticket") if (ticket := _read(path))]
-    return sorted(found, key=lambda pair: (-pair[1].get("priority", 0), pair[0]))
+    # A runner of release 0.1 goes by time alone. In any other order, two would wait for each other.
+    ranked = all("priority" in ticket or ticket["admitted"] for _, ticket in found)
+    return sorted(found, key=lambda pair: (-pair[1].get("priority", 0) * ranked, pair[0]))
 
 
 def is_locked(path: Path) -> bool:

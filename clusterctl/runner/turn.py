@@ -1,7 +1,9 @@
 """A run's place in the queue, from its first wait to its end."""
 
+import os
 import time
 
+from clusterctl.node import procs
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runner.folder import RunFolder
@@ -62,9 +64,9 @@ def await_turn(order: RunSpec, folder: RunFolder) -> Turn:
 
 
 def _gpu_request(spec: RunSpec) -> GpuRequest | None:
-    """A cluster that is known only by its address is somebody else's, and its GPUs are theirs to share."""
-    cluster, driver = spec["cluster"], spec["job"].get("driver", {})
-    if not cluster or "://" in cluster or not any(bundle.get("GPU") for bundle in spec["bundles"]):
+    """A cluster that `up` did not start is somebody else's, and its GPUs are theirs to share."""
+    cluster, driver = os.environ.get(procs.MARK), spec["job"].get("driver", {})
+    if not cluster or not any(bundle.get("GPU") for bundle in spec["bundles"]):
         return None
     on_head = spec["job"].get("engine") == "command" and "clusterctl.runner.place" not in spec["command"]
     labels = driver["labels"] if driver.get("gpus") else {}

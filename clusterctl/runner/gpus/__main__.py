@@ -19,6 +19,8 @@ def main(folder: Path, cluster: str, address: str) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # it has the runner's
     with contextlib.suppress(OSError):
         os.write(0, str(procs.identity(os.getpid())).encode())
+    import ray
+
     from clusterctl.runner.gpus.broker import Broker
     from clusterctl.runner.gpus.pool import Pool
 
@@ -29,7 +31,10 @@ def main(folder: Path, cluster: str, address: str) -> None:
     while time.monotonic() - needed < (IDLE_SECONDS if broker.idle else ENDING_SECONDS):
         os.utime(0)
         live = [ticket for _, ticket in tickets.live(folder)]
-        broker.step(live, time.monotonic())
+        try:
+            broker.step(live, time.monotonic())
+        except ray.exceptions.RayError as error:  # a busy head. The leases would end with this process
+            print(error, flush=True)
         if any("key" in ticket for ticket in live):
             needed = time.monotonic()
         news = {"verdicts": dict(broker.verdicts), "total": [node.total for node in pool.nodes]}

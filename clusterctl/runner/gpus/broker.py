@@ -11,7 +11,9 @@ from clusterctl.runner.tickets import TicketRecord, Verdict, refusal
 if TYPE_CHECKING:
     from clusterctl.runner.gpus.pool import Pool
 
-SWEEP_SECONDS = 2  # between tries to withhold a card that is still in use
+# Between tries to withhold a card that is in use, with and without a sign that it is free. Each try hides
+# the node's idle cards from Ray for a moment.
+SWEEP_SECONDS = (2, 30)
 PATIENCE_SECONDS = 8  # for all nodes to answer, before a job is decided without some
 SURVEY_AGE = 45  # seconds for which the driver's report on a card holds
 SETTLE_SECONDS = 30  # for the last process to leave a failed card, so that the next job cannot be put on it
@@ -28,7 +30,7 @@ class Broker:
             self._ledger.grant(key, {(node, card): share for node, card, share in verdict["cards"]}, now)
         self._connected: set[str] = set()  # the keys of commands on the head that use Ray
         self._seen: dict[str, float] = {}  # when each key was first asked for
-        self._swept: tuple[float, set[CardId]] = -SWEEP_SECONDS, set()
+        self._swept: tuple[float, set[CardId], object] = -math.inf, set(), None
         self._no_demand_at = self._settled_at = now
 
     def step(self, tickets: list[TicketRecord], now: float) -> None:
@@ -72,10 +74,14 @@ class Broker:
         pool, wanted = self._pool, self._to_open(direct)
         unwanted = {at for at, card, _ in each(pool.nodes) if card.open and at not in wanted}
         names = {node for node, _ in unwanted} | {node.id for node in pool.nodes if not node.cards}
-        if unwanted <= self._swept[1] and now - self._swept[0] < SWEEP_SECONDS:
+        lingering, (last, before, seen) = self._ledger.lingering(pool.nodes, now), self._swept
+        idle = {node.id: node.free.get("GPU", 0) for node in pool.nodes}
+        surplus = any(count > sum(at[0] == node for at in wanted) for node, count in idle.items())
+        wait = SWEEP_SECONDS[0] if surplus or (idle, lingering) != seen else SWEEP_SECONDS[1]
+        if unwanted <= before and now - last < wait:
             return
-        self._swept = now, unwanted
-        if self._ledger.lingering(pool.nodes, now):
+        self._swept = now, unwanted, (idle, lingering)
+        if lingering:
             pool.withhold_idle({node.id for node in pool.nodes})
             self._ledger.swap(pool.nodes, direct, now)
         else:

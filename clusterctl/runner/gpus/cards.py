@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from clusterctl.runner.fitting import difficulty, holds, selects, size
-from clusterctl.runner.tickets import Amounts
+from clusterctl.runner.tickets import Amounts, GpuRequest
 
 CardId = tuple[str, str]  # Ray's names of the node, and of the card on it
 Shares = dict[CardId, float]
@@ -32,6 +32,14 @@ class Node:
     cards: list[Card] = field(default_factory=list)
     silent: bool = False  # its cards' state is not known now
     exposed: bool = False  # Ray may give out a card of it that we have not leased
+
+
+def candidates(bundles: list[Amounts], request: GpuRequest, nodes: list[Node]) -> list[Node]:
+    """A command with one worker that the head can hold is taken to compute there, and not to ask Ray."""
+    if len(bundles) > 1:
+        return nodes
+    heads = [node for node in nodes if request["on_head"] and node.head and holds(node.total, bundles[0])]
+    return heads or [node for node in nodes if selects(request["labels"], node.labels)]
 
 
 def choose(

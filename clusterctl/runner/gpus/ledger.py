@@ -4,11 +4,12 @@ A job gets all of its cards or none, and none that an older job of another clust
 job of all waits only for running ones: clusters cannot deadlock, and none starves.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from clusterctl.runner.fitting import fits, held_by, shortage, waits_for
-from clusterctl.runner.gpus.cards import Card, CardId, Node, Shares, choose, describe
+from clusterctl.runner.fitting import fits, held_by, holds, shortage, waits_for
+from clusterctl.runner.gpus.cards import Card, CardId, Node, Shares, candidates, choose, describe
 from clusterctl.runner.tickets import TicketRecord, Verdict, refusal
 
 UNDECLARED = "other clients of Ray"  # the key of the cards that are leased for processes with no ticket
@@ -37,7 +38,8 @@ class Ledger:
         self.grants[key], self._granted_at[key] = shares, now
 
     def revoke(self, key: str, now: float) -> None:
-        self._left_at |= dict.fromkeys(self.grants.pop(key, {}), now)
+        # No job was given other cards in place of those of UNDECLARED, so none is to be swapped with them.
+        self._left_at |= dict.fromkeys(self.grants.pop(key, {}), -math.inf if key == UNDECLARED else now)
         self._granted_at.pop(key, None)
 
     def claim(self, cards: set[CardId], ticket: TicketRecord) -> None:
@@ -74,24 +76,26 @@ class Ledger:
         bundles, request, total = ticket["bundles"], ticket["gpus"], [node.total for node in nodes]
         names = {other["key"]: other["id"] for other in running if "key" in other}
         room, causes = self._room(nodes, (int(1000 * ticket["queued"]), me), names)
+        sound, nodes = self._sound(nodes, now), candidates(bundles, request, nodes)
         shares = choose(bundles, request["labels"], nodes, room, request["on_head"])
         if shares and fits(held_by(running) + bundles, total):
             self.grant(ticket["key"], shares, now)
             return None
-        sound, empty = self._sound(nodes, now), [replace(node, free=node.total) for node in nodes]
-        possible = bool(choose(bundles, request["labels"], empty, dict.fromkeys(sound, 1.0)))
-        # A claim keeps cards idle, so a job makes none while it waits for anything but cards.
-        if possible and fits(held_by([other for other in running if "gpus" not in other]) + bundles, total):
-            self.claim(sound, ticket)
-        if fits(bundles, total) and not choose(bundles, request["labels"], empty, room) and causes:
-            obstacle = waits_for(bundles, describe(causes, nodes))
-        else:
-            obstacle = shortage(bundles, running, total)
-        return refusal(obstacle, passable=fits(bundles, total) and not possible)
+        empty = [replace(node, free=node.total) for node in nodes]
+        if not fits(bundles, total) or choose(bundles, request["labels"], empty, room):
+            return refusal(shortage(bundles, running, total))  # not for lack of cards, so it claims none
+        possible = choose(bundles, request["labels"], empty, dict.fromkeys(sound, 1.0))
+        if possible:
+            useful = [
+                node for node in nodes if any(holds(node.total, one) for one in bundles if "GPU" in one)
+            ]
+            self.claim(sound & {at for at, _, _ in each(useful)}, ticket)
+        cause = describe(causes, nodes) or "no live node has what it needs"
+        return refusal(waits_for(bundles, cause), passable=not possible)
 
     def spare(self, nodes: list[Node], despite_claims: bool) -> CardId | None:
         """Returns a card that nobody has, on the node that has most cards idle in Ray or spare."""
-        room, _ = self._room(nodes, (0 if despite_claims else float("inf"), ""), {})
+        room, _ = self._room(nodes, (0 if despite_claims else math.inf, ""), {})
         spare = [at for at, left in room.items() if left == 1]
         idle = {node.id: node.free.get("GPU", 0) for node in nodes}
         return max(

@@ -149,9 +149,9 @@ class Pool:
         except (ImportError, AttributeError):  # a private part of Ray
             return False
         most = max(node.free.get("GPU", 0) for node in self.nodes)
-        return any(one.resources_bundle.get("GPU", 0) > most for one in alone) or any(
-            one.resources_bundle.get("GPU") for one in grouped
-        )
+        needs = [(one.resources_bundle.get("GPU", 0), 0 if one.label_selectors else most) for one in alone]
+        needs += [(one.resources_bundle.get("GPU", 0), 0) for one in grouped]
+        return any(need > idle for need, idle in needs)
 
 
 def _gcs() -> Any:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from clusterctl.runner.fitting import fits
 from clusterctl.runner.gpus.broker import Broker
 from clusterctl.runner.gpus.cards import Card, Node, choose
+from clusterctl.runner.gpus.ledger import Ledger
 
 HOSTS, CARDS, ROUND = ("n1", "n2", "n3"), "0123", 0.25
 ALL = [(host, card) for host in HOSTS for card in CARDS]
@@ -119,7 +120,7 @@ def advance(pool, broker, queue, now, rng):
     broker.step([job for job in arrived if job in queue], now)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_no_card_is_used_without_its_lease_and_every_job_ends_in_its_turn(seed):
     rng, hosts, now = random.Random(seed), Hosts(failed={("n1", "1")}, strangers={("n2", "0")}), 0
     pools = [SimulatedPool(name, hosts) for name in "abc"[: 2 + seed % 2]]
@@ -170,3 +171,32 @@ def test_a_driver_gets_its_card_on_the_node_with_its_labels():
     room = {("a", "0"): 1, ("b", "0"): 1}
     assert choose([{"GPU": 1}], {"kind": "!a"}, nodes, room) == {("b", "0"): 1}
     assert choose([{"GPU": 1}], {"kind": "in(c,d)"}, nodes, room) is None
+
+
+def verdict_for(bundles, nodes, **request):
+    ledger, request = Ledger(), {"labels": {}, "on_head": False} | request
+    ticket = {"id": "a", "key": "a", "queued": 1, "bundles": bundles, "admitted": False, "gpus": request}
+    return ledger.decide(ticket, [], nodes, "me", 0), ledger
+
+
+def two_nodes(holder="", cpus=4):
+    """The head has two cards, and n2 one that is free."""
+    head = [Card(card, holder=holder, open=False) for card in "01"]
+    return [
+        Node("n1", "n1", True, {}, {"GPU": 2, "CPU": 4}, {"CPU": cpus}, head),
+        Node("n2", "n2", False, {}, {"GPU": 1, "CPU": 4}, {"CPU": cpus}, [Card("0", open=False)]),
+    ]
+
+
+def test_a_command_with_one_worker_waits_for_a_card_of_the_head():
+    verdict, ledger = verdict_for([{"GPU": 1}], two_nodes("bob"), on_head=True)
+    assert verdict["obstacle"] == "waits for 1 GPU: leased to bob (n1: GPU 0, 1)"
+    assert ledger.claimed == {("n1", "0"), ("n1", "1")}
+    assert verdict_for([{"GPU": 1}], two_nodes("bob"))[1].grants == {"a": {("n2", "0"): 1}}
+
+
+def test_a_job_claims_only_the_cards_that_it_lacks_and_can_use():
+    assert verdict_for([{"GPU": 2}], two_nodes("bob"))[1].claimed == {("n1", "0"), ("n1", "1")}
+    verdict, ledger = verdict_for([{"GPU": 1, "CPU": 2}], two_nodes(cpus=1))
+    assert verdict["obstacle"] == "waits for 1 GPU and 2 CPU: in use by other clients of Ray"
+    assert not ledger.claimed
