@@ -29,8 +29,8 @@ def du(call: Call) -> int:
     runs = found["runs"]
     if shown := runs[:RUNS_SHOWN] + [run for run in runs[RUNS_SHOWN:] if run["status"] == ONLY_COPY]:
         console.say(f"\nThe largest of {len(runs)} runs:" if len(shown) < len(runs) else "")
-        keys = "bytes", "checkpoints", "copies"
-        rows = [[run["id"], run["owner"] or "", run["status"] or "", *sizes(run, keys)] for run in shown]
+        parts = "bytes", "checkpoints", "copies"
+        rows = [[run["id"], run["owner"] or "", run["status"] or "", *sizes(run, parts)] for run in shown]
         console.table(["RUN", "OWNER", "STATUS", "IN ALL", "CHECKPOINTS", "COPIES"], rows)
     if any(run["status"] == ONLY_COPY for run in runs):
         console.say(f"Only a copy is left of a {ONLY_COPY} run: `submit --resume ID` restores it")

@@ -13,6 +13,7 @@ import threading
 import tty
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from clusterctl import console
 from clusterctl.errors import BadInput, Error
@@ -210,6 +211,6 @@ def _send(control: socket.socket, document: object) -> None:
         control.sendall(json.dumps(document).encode() + b"\n")
 
 
-def _set_mode(mode: list[int]) -> None:
+def _set_mode(mode: list[Any]) -> None:
     with contextlib.suppress(termios.error):  # the terminal has been closed
         termios.tcsetattr(0, termios.TCSADRAIN, mode)

@@ -17,7 +17,7 @@ def prune(disks: Disks, target: Target, days: float, dry_run: bool) -> dict[str,
     """Returns what `prune --json` prints."""
     if not days >= 0:
         raise BadInput(f"--days is {days:g}, but must be 0 or more; change it")
-    inventory, inputs_dir = disks.inventory, disks.uploader and disks.uploader.inputs_dir
+    inventory, inputs_dir = disks.inventory, disks.uploader.inputs_dir if disks.uploader else None
     starting = runs.starting(target)  # first, since such a run may get its folder at any moment
     needs = disks.each(lambda host: host.remote(on_node.needs, DISK_SECONDS)(disks.runs_dirs(host)))
     runtimes = environment.locate(inventory, disks.hosts)
