@@ -22,10 +22,10 @@ from clusterctl.remote.fleet import Fleet
 
 
 @fabric.task
-def up(c: invoke.Context, inventory: str = INVENTORY) -> Status:
+def up(c: invoke.Context, inventory: str = INVENTORY, force: bool = False) -> Status:
     """Make the cluster match the inventory."""
     with _cluster(c, inventory) as cluster:
-        return _require_alive(cluster.up())
+        return _require_alive(cluster.up(force=force))
 
 
 @fabric.task
@@ -108,7 +108,9 @@ def _cluster(c: invoke.Context, inventory: str) -> Iterator[Cluster]:
             if login.host == LOCAL or not isinstance(c, fabric.Connection):
                 return openssh.connect(login)
             given = login.host == c.original_host
-            return _checked(c if given else stack.enter_context(_stock(login, c.config)))
+            connection = c if given else stack.enter_context(_stock(login, c.config))
+            connection._set(login=login)  # for `Host.python`
+            return _checked(connection)
 
         path = nearest_inventory() if inventory == INVENTORY else inventory
         try:

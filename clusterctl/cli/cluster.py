@@ -12,7 +12,8 @@ from clusterctl.cli.verb import Call, verb
 @click.option(
     "--timeout", default=300.0, type=click.FloatRange(0), metavar="SECONDS", help="For nodes to join [300]."
 )
-def up(call: Call, timeout: float) -> None:
+@click.option("--force", is_flag=True, help="Also stop nodes that others added and this inventory lacks.")
+def up(call: Call, timeout: float, force: bool) -> None:
     """Make the cluster match the inventory."""
     from clusterctl import console
     from clusterctl.cli.views import tables
@@ -20,7 +21,7 @@ def up(call: Call, timeout: float) -> None:
 
     began = time.monotonic()
     try:
-        status = call.cluster.up(timeout)
+        status = call.cluster.up(timeout, force)
     except Incomplete as error:
         call.report(vars(error.status) | {"error": str(error)})
         raise
@@ -42,7 +43,7 @@ def status(call: Call) -> int:
 
 
 @verb
-@click.option("--force", is_flag=True, help="Even while jobs run or wait.")
+@click.option("--force", is_flag=True, help="Even while jobs run or wait, whoever's they are.")
 def down(call: Call, force: bool) -> None:
     """Stop this cluster, and keep its run folders."""
     call.report(call.cluster.down(force))
@@ -71,12 +72,15 @@ def doctor(call: Call, collective: bool, timeout: float, bundle: Path | None) ->
 
 @verb
 @click.argument("hosts", metavar="HOST...", nargs=-1, required=True)
-@click.option("--name", default="lab", show_default=True, help="The cluster's name.")
+@click.option("--name", help="The cluster's name [lab].")
 @click.option("--user", help="The SSH user.")
 @click.option("--key", type=click.Path(exists=True, dir_okay=False, resolve_path=True), help="The SSH key.")
 @click.option("--jump", metavar="HOST", help="A jump host.")
-def init(call: Call, hosts: tuple[str, ...], name: str, **ssh: str | None) -> None:
-    """Write an inventory and a starter job.
+@click.option(
+    "--python", metavar="PATH", help="A Python 3.8 or later on the nodes, if none is on their PATH."
+)
+def init(call: Call, hosts: tuple[str, ...], name: str | None, **ssh: str | None) -> None:
+    """Write an inventory and a starter job, or add nodes.
 
     A HOST is a name, user@name:port, a range such as 'gpu[01-04]', or a file: an MPI or DeepSpeed
     hostfile, an Ansible inventory, or the YAML of `ray up`.

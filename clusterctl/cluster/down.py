@@ -5,7 +5,7 @@ from clusterctl.cluster import reconcile
 from clusterctl.cluster.nodes import Nodes
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import Error
-from clusterctl.node import facts, service, unfinished
+from clusterctl.node import service, unfinished
 from clusterctl.remote.fleet import Fleet, failed
 from clusterctl.remote.host import Host
 
@@ -15,10 +15,12 @@ SIGN_OFF_SECONDS = 2  # for workers to deregister from a head that keeps running
 def down(inventory: Inventory, fleet: Fleet, force: bool = False) -> dict[str, list[str]]:
     """Returns the nodes that were stopped, and those that clusterctl does not manage."""
     nodes = Nodes.connect(inventory, fleet)
-    nodes.facts = nodes.each(lambda host: host.remote(facts.brief)(nodes.cluster))
+    nodes.gather_brief()
     if not force and (busy := reconcile.busy(nodes)):
+        owners = reconcile.colleagues_jobs(nodes)
+        jobs = [f"{job} ({owners[job]}'s)" if job in owners else job for job in busy]
         raise Error(
-            f"{console.count(len(busy), 'job')} not ended: {', '.join(busy)}. "
+            f"{console.count(len(busy), 'job')} not ended: {', '.join(jobs)}. "
             "`clusterctl stop ID` saves a job first; `clusterctl down --force` does not"
         )
     for name in [name for name in nodes.hosts if not force and reconcile.is_foreign(nodes, name)]:

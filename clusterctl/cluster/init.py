@@ -1,6 +1,10 @@
-"""`init`: inspects the hosts, and writes an inventory and a starter job. Nothing is overwritten."""
+"""`init`: inspects hosts, and writes an inventory and a starter job, or adds nodes. It overwrites nothing."""
 
+import contextlib
+import json
 import re
+import tomllib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,50 +13,126 @@ import tomlkit
 import clusterctl
 from clusterctl import console
 from clusterctl.cluster import network
+from clusterctl.cluster.checks import software
 from clusterctl.cluster.nodes import Nodes
 from clusterctl.config import hosts
 from clusterctl.config.host_entry import HostEntry
-from clusterctl.config.inventory import Inventory
-from clusterctl.config.load import validate
+from clusterctl.config.inventory import Inventory, load_inventory
+from clusterctl.config.load import read_text, read_toml, validate
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import facts
 from clusterctl.remote.fleet import Fleet, failed
-from clusterctl.runtimes import gpu_choice
+from clusterctl.runtimes import environment, gpu_choice
 
 LOGIN = ("user", "port", "key", "jump")
 NEEDED = ("python", "ray", "aiohttp", "torch", "deepspeed", "transformers")
 STARTER = ("ppo.toml", "examples/demo/reward.py", "examples/demo/train.jsonl", "examples/demo/eval.jsonl")
 
 
-def init(path: Path, words: list[str], name: str, ssh: dict[str, Any], fleet: Fleet) -> list[Path]:
+def init(path: Path, words: list[str], name: str | None, ssh: dict[str, Any], fleet: Fleet) -> list[Path]:
     """Returns the files that were written."""
-    if path.exists():
-        raise BadInput(f"{path} exists, and init overwrites nothing; name another file with -i")
     entries = hosts.entries(words)
     for warning in dict.fromkeys(entry.warning for entry in entries if entry.warning):
         console.warn(warning)
+    if path.exists():
+        return _add(path, entries, name, ssh, fleet)
     common = _common_login(entries)
     ssh = common | ssh
-    document = {"cluster": {"name": name}, "ssh": ssh, "nodes": _node_tables(entries, common)}
+    document = {"cluster": {"name": name or "lab"}, "ssh": ssh, "nodes": _node_tables(entries, common)}
     nodes = Nodes.connect(validate(Inventory, document, "init"), fleet)
     nodes.gather_facts({})
-    for node in list(nodes.hosts):
-        if problem := nodes.gpus(node).refusal:
-            fix = f"{gpu_choice.repair(problem.cause)}, or leave the host out"
-            nodes.drop(node, Error(f"{problem.cause}; {fix}"))
-    pythons = nodes.each(lambda host: host.remote(facts.pythons)())
-    network.choose_ips(nodes)
-    if nodes.failures:
-        raise failed(nodes.failures, "nothing was written:")
+    described = _inspect(nodes, document["nodes"], entries)
     tables = [
         "# Written by `clusterctl init`. The first node is the head.\nformat = 1\n",
         _table("cluster", document["cluster"]) + '# storage = "/nfs/runs"  # a folder that all nodes share\n',
         _table("ssh", ssh, "~/.ssh/config applies too") if ssh else "",
-        _runtime(pythons),
+        _runtime({name: {} for name in nodes.hosts} | nodes.each(lambda host: host.remote(facts.pythons)())),
+        described,
     ]
-    for (node, settings), entry in zip(document["nodes"].items(), entries, strict=True):
-        tables.append(_describe(nodes, node, settings, entry.slots))
     return _write({path: "\n".join(filter(None, tables)).encode()}) + _starter(path.parent)
+
+
+def _add(
+    path: Path, entries: list[HostEntry], name: str | None, ssh: dict[str, Any], fleet: Fleet
+) -> list[Path]:
+    """Appends the hosts that the inventory lacks. What the file holds already stays as it is."""
+    before = load_inventory(path)
+    elsewhere = "name another file with -i"
+    if name and name != before.cluster.name:
+        raise BadInput(f"{path} is of the cluster {before.cluster.name}, not {name}; {elsewhere}")
+    if before.cluster.address and not any(node.prestarted for node in before.nodes.values()):
+        raise BadInput(
+            f"{path} is of a cluster that was started elsewhere, so init cannot add to it; {elsewhere}"
+        )
+    entries = [entry for entry in entries if not _is_listed(before, entry)]
+    if not entries:
+        raise BadInput(f"{path} has these hosts already, and init overwrites nothing; {elsewhere}")
+    common = _common_login(entries)
+    own = {key: value for key, value in (common | ssh).items() if value != getattr(before.ssh, key)}
+    own = {"ssh_python" if key == "python" else key: value for key, value in own.items()}
+    added = {node: own | table for node, table in _node_tables(entries, common, before.nodes).items()}
+    document = read_toml(path)
+    inventory = validate(Inventory, document | {"nodes": document["nodes"] | added}, "init")
+    inventory._path = path
+    nodes = Nodes.connect(inventory, fleet)
+    named = {node: environment.existing(inventory, node) for node in {inventory.head, *added}}
+    nodes.gather_facts(
+        {node: found for node, found in named.items() if found and not inventory.runtime.image}
+    )
+    _append(path, _inspect(nodes, added, entries))
+    for finding in software.ray(nodes):
+        if finding.node in added and finding.level == "fail":
+            console.warn(f"{finding.node}: {finding}")
+    console.say(f"Added {', '.join(added)}")
+    return [path]
+
+
+def _is_listed(inventory: Inventory, entry: HostEntry) -> bool:
+    logins = {name: inventory.login(name) for name in inventory.nodes}
+    return any(
+        entry.host in (name, login.host) and entry.port in (None, login.port or 22)
+        for name, login in logins.items()
+    )
+
+
+def _inspect(nodes: Nodes, new: dict[str, Any], entries: list[HostEntry]) -> str:
+    """Returns the tables of the `new` nodes, whose facts are gathered. Other nodes may have failed."""
+    for name in new.keys() & nodes.hosts.keys():
+        if problem := nodes.gpus(name).refusal:
+            fix = f"{gpu_choice.repair(problem.cause)}, or leave the host out"
+            nodes.drop(name, Error(f"{problem.cause}; {fix}"))
+    machines: dict[str, str] = {}
+    for name in list(nodes.hosts):
+        if (twin := machines.setdefault(nodes.facts[name]["machine"], name)) != name:
+            nodes.drop(name, Error(f"it is the same machine as {twin}; list each machine once"))
+    network.choose_ips(nodes)
+    if failures := {name: error for name, error in nodes.failures.items() if name in new}:
+        raise failed(failures, "nothing was written:")
+    pairs = zip(new.items(), entries, strict=True)
+    return "\n".join(_describe(nodes, name, settings, entry.slots) for (name, settings), entry in pairs)
+
+
+def _append(path: Path, tables: str) -> None:
+    """Adds to the end of the file, in its own encoding and line endings."""
+    try:
+        tomllib.loads(f"{read_text(path)}\n{tables}")
+    except tomllib.TOMLDecodeError:
+        raise BadInput(
+            f"{path}: no table can follow its `nodes = {{...}}`; add these by hand:\n{tables}"
+        ) from None
+    before = path.read_bytes()
+    encoding = json.detect_encoding(before)
+    text = before.decode(encoding)
+    added = ("\n" if text.endswith("\n") else "\n\n") + tables
+    after = (text + added.replace("\n", "\r\n" if "\r\n" in text else "\n")).encode(encoding)
+    try:
+        with path.open("r+b") as file:  # in place, so that its owner, mode and links stay
+            file.write(after)
+    except OSError as error:
+        with contextlib.suppress(OSError), path.open("r+b") as file:  # a full disk took only a part
+            file.write(before)
+            file.truncate()
+        raise BadInput(f"cannot write {path}: {error.strerror}; add these by hand:\n{tables}") from None
 
 
 def _common_login(entries: list[HostEntry]) -> dict[str, Any]:
@@ -61,13 +141,17 @@ def _common_login(entries: list[HostEntry]) -> dict[str, Any]:
     return {key: found.pop() for key, found in values.items() if len(found) == 1 and None not in found}
 
 
-def _node_tables(entries: list[HostEntry], common: dict[str, Any]) -> dict[str, Any]:
+def _node_tables(
+    entries: list[HostEntry], common: dict[str, Any], taken: Collection[str] = ()
+) -> dict[str, Any]:
     """Names each node as its list does, without the domain if the name stays distinct."""
     names = [entry.name or entry.host for entry in entries]
     short = [name if re.fullmatch(r"[\d.]+", name) else name.partition(".")[0] for name in names]
     nodes = {}
     for index, entry in enumerate(entries):
-        name = short[index] if short.count(short[index]) == 1 else f"{short[index]}-{index + 1}"
+        name, number = short[index], len(taken) + index + 1
+        while name in taken or name in nodes or short.count(name) > (name == short[index]):
+            name, number = f"{short[index]}-{number}", number + 1
         settings = {"host": entry.host if entry.host != name else None}
         settings |= {key: getattr(entry, key) for key in LOGIN if key not in common}
         nodes[name] = {key: value for key, value in settings.items() if value}

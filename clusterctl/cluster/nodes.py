@@ -2,17 +2,26 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Self, TypeVar
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, Self, TypeVar
 
-from clusterctl.config.inventory import Inventory
+from clusterctl.config.inventory import Inventory, Login
 from clusterctl.errors import Error
-from clusterctl.node import facts
+from clusterctl.node import facts, service
 from clusterctl.node.records import Interface, NodeFacts, NodeSpec, RuntimeSpec
 from clusterctl.remote.fleet import Failures, Fleet, each
 from clusterctl.remote.host import Host
 from clusterctl.runtimes import environment, gpu_choice, provision
 
 T = TypeVar("T")
+
+
+class Member(NamedTuple):
+    """A node that an earlier `up` started."""
+
+    login: Login
+    owner: str | None  # who added it; release 0.1 does not record that
 
 
 @dataclass
@@ -44,6 +53,24 @@ class Nodes:
     def drop(self, name: str, error: Error) -> None:
         self.hosts.pop(name, None)
         self.failures.setdefault(name, error)
+
+    @cached_property
+    def members(self) -> dict[str, Member]:
+        """The record on the current head. It is read once, for both the check and the removal."""
+        heads = [name for name in self.hosts if name in self.facts and (self.running(name) or {}).get("head")]
+        head = self.inventory.head if self.inventory.head in heads or not heads else heads[0]
+        if head not in self.hosts or self.inventory.head not in self.hosts:
+            return {}
+        found = {}
+        for name, entry in self.hosts[head].remote(service.members_in_full)(self.cluster).items():
+            if not Path(entry.get("key") or "").is_file():  # such as a key of another laptop
+                entry["key"] = self.inventory.login_at("any").key
+            login = Login(**{key: entry[key] for key in entry.keys() & Login.model_fields.keys()})
+            found[name] = Member(login, entry.get("owner"))
+        return found
+
+    def gather_brief(self) -> None:
+        self.facts = self.each(lambda host: host.remote(facts.brief)(self.cluster))
 
     def gather_facts(self, runtimes: dict[str, RuntimeSpec]) -> None:
         def gather(host: Host) -> NodeFacts:

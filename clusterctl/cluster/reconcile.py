@@ -1,17 +1,19 @@
 """Restarts nodes whose settings differ from the inventory's, and stops nodes that have left it."""
 
 import contextlib
-from pathlib import Path
+from collections.abc import Callable
 
 from clusterctl import console
 from clusterctl.cluster.access import head_api, outside_api, target_of
-from clusterctl.cluster.nodes import Nodes
+from clusterctl.cluster.nodes import Member, Nodes
 from clusterctl.cluster.spec import differences
 from clusterctl.config.inventory import Login
+from clusterctl.config.owner import current_owner
 from clusterctl.errors import Error
 from clusterctl.node import facts, service
 from clusterctl.node.records import NodeSpec
 from clusterctl.remote.fleet import Failures, each
+from clusterctl.remote.host import Host
 from clusterctl.runs import runs
 from clusterctl.runs.store import SshStore
 
@@ -36,16 +38,30 @@ def foreign_advice(site: Nodes, name: str) -> str:
 
 
 def busy(site: Nodes) -> dict[str, str]:
-    """Returns the jobs that stopping our nodes could kill. It asks the node that is the head now."""
+    """Returns the status of each job that stopping our nodes could kill."""
+    return _ask_head(site, runs.unended)
+
+
+def colleagues_jobs(site: Nodes) -> dict[str, str]:
+    """Returns the owner of each run that is somebody else's."""
+    me = current_owner()
+    return _ask_head(
+        site,
+        lambda target: {run.id: run.owner for run in runs.list_runs(target) if run.owner and run.owner != me},
+    )
+
+
+def _ask_head(site: Nodes, question: Callable[[runs.Target], dict[str, str]]) -> dict[str, str]:
+    """Asks the node that is the head now."""
     running = {name: spec for name in site.hosts if (spec := site.running(name))}
     if name := next((name for name, spec in running.items() if spec["head"]), None):
         head = site.hosts[name]
         state = head.remote(service.access)(site.cluster)
         api = head_api(head, state) if state["running"] else None
-        return runs.unended(runs.Target(SshStore(head, str(running[name]["runs"])), api, site.cluster))
+        return question(runs.Target(SshStore(head, str(running[name]["runs"])), api, site.cluster))
     with contextlib.suppress(Error):  # a head that is gone has no jobs
         if running and site.inventory.cluster.address:
-            return runs.unended(target_of(site.inventory, outside_api(site.inventory, site.fleet)))
+            return question(target_of(site.inventory, outside_api(site.inventory, site.fleet)))
     return {}
 
 
@@ -69,40 +85,65 @@ def restart_changed(site: Nodes, specs: dict[str, NodeSpec], busy: dict[str, str
 
 def departed(site: Nodes) -> dict[str, Login]:
     """Returns the machines that an earlier `up` started and the inventory no longer has."""
-    head = site.hosts.get(site.inventory.head)
-    record = head.remote(service.members)(site.cluster) if head else {}
     hosts = {site.inventory.login(name).host for name in site.inventory.nodes}
-    for login in record.values():
-        if not Path(login.get("key") or "").is_file():  # such as a key of another laptop
-            login["key"] = site.inventory.login_at("any").key
-    return {name: Login(**login) for name, login in record.items() if login["host"] not in hosts}
+    return {name: member.login for name, member in site.members.items() if member.login.host not in hosts}
 
 
-def stop_departed(site: Nodes, gone: dict[str, Login], grace: float) -> tuple[list[str], Failures]:
-    """Returns the names that were stopped, and the failures, which stay in the head's record.
+def check_removals(site: Nodes, force: bool) -> None:
+    """Refuses to go on if that would stop a node that somebody else added. `force` takes such nodes over."""
+    me, inventory = current_owner(), site.inventory
+    theirs = {name: at for name, at in departed(site).items() if site.members[name].owner not in (None, me)}
+    if force:
+        site.members |= {name: Member(login, me) for name, login in theirs.items()}
+        return
+    serving, unreached = _still_serving(site, theirs)
+    at_risk = {host.name for host in serving} | unreached.keys()
+    if names := [name for name in theirs if _removed(name) in at_risk]:
+        added = ", ".join(f"{name} (added by {site.members[name].owner})" for name in names)
+        hosts = " ".join(theirs[name].host for name in names)
+        raise Error(
+            f"{inventory.path} lacks {added}, which `up` would stop, and you are {me}. Nothing was changed. "
+            f"Bring the file up to date, as with `clusterctl init {hosts}`, or add --force"
+        )
 
-    A machine that is still in the inventory under another name is left running.
-    """
-    hosts, failures = site.fleet.open({f"{name} (removed)": login for name, login in gone.items()})
+
+def _removed(name: str) -> str:
+    return f"{name} (removed)"
+
+
+def _still_serving(site: Nodes, gone: dict[str, Login]) -> tuple[list[Host], Failures]:
+    """Returns the machines that serve this cluster, unless the inventory has them under another name."""
+    hosts, failures = site.fleet.open({_removed(name): login for name, login in gone.items()})
     seen, unseen = each(hosts.values(), lambda host: host.remote(facts.brief)(site.cluster))
     present = {known["machine"] for known in site.facts.values()}
-    head_ips = {found["ip"] for found in site.facts[site.inventory.head]["interfaces"]} if gone else set()
+    our_ips = {found["ip"] for known in site.facts.values() for found in known["interfaces"]}
     ours = [
         hosts[name]
         for name, known in seen.items()
-        if (spec := known["service"].get("spec")) and spec["head_ip"] in head_ips
+        if (spec := known["service"].get("spec")) and spec["head_ip"] in our_ips
         if known["machine"] not in present
     ]
+    return ours, failures | unseen
+
+
+def stop_departed(site: Nodes, gone: dict[str, Login], grace: float) -> tuple[list[str], Failures]:
+    """Returns the names that were stopped, and the failures, which stay in the head's record."""
+    ours, failures = _still_serving(site, gone)
     stopped, unstopped = each(ours, lambda host: host.remote(service.leave)(site.cluster, grace))
-    failures |= unseen | unstopped
-    record_members(site, {name: login for name, login in gone.items() if f"{name} (removed)" in failures})
+    failures |= unstopped
+    record_members(site, {name: login for name, login in gone.items() if _removed(name) in failures})
     return list(stopped), failures
 
 
 def record_members(site: Nodes, leftover: dict[str, Login]) -> None:
     logins = leftover | {name: site.inventory.login(name) for name in site.inventory.managed}
-    nodes = {name: login.model_dump(exclude_none=True) for name, login in logins.items()}
-    site.each(lambda host: host.remote(service.members)(site.cluster, nodes), [site.inventory.head])
+    owners = {member.login.host: member.owner for member in site.members.values()}
+    nodes = {name: login.model_dump(exclude={"python"}, exclude_none=True) for name, login in logins.items()}
+    details = {
+        name: {"owner": owners.get(login.host, current_owner()), "python": login.python}
+        for name, login in logins.items()
+    }
+    site.each(lambda host: host.remote(service.members)(site.cluster, nodes, details), [site.inventory.head])
 
 
 def drain_removed(site: Nodes, busy: dict[str, str]) -> None:

@@ -35,6 +35,8 @@ class _Head(NamedTuple):
 
 def up(inventory: Inventory, fleet: Fleet, timeout: float = TIMEOUT_SECONDS, force: bool = False) -> Status:
     nodes = Nodes.connect(inventory, fleet)
+    nodes.gather_brief()
+    reconcile.check_removals(nodes, force)
     api = prestarted.await_head(inventory, fleet, timeout) if inventory.cluster.address else None
     _inspect(nodes)
     _check(nodes)

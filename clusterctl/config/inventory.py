@@ -55,6 +55,9 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 Devices = Annotated[int | list[int], PlainValidator(_devices, json_schema_input_type=int | list[int])]
 Size = Annotated[int, PlainValidator(_size, json_schema_input_type=int | str)]
 Folder = Annotated[Text, matching("~|~?/.*", "lies on the nodes, so it must begin with / or ~/")]
+Program = Annotated[
+    Text, matching(r"(~/|[\w/])[^\n]*", 'is not a program; write it like "/usr/bin/python3.9"')
+]
 _IMAGE_RULE = matching(r"\w[\w./:@-]*", 'is not the name of an image; write it like "org/name:tag"')
 
 
@@ -76,6 +79,7 @@ class Ssh(Section):
     key: Text | None = None
     forward_agent: bool | None = None
     jump: HostName | None = None
+    python: Program | None = None  # for clusterctl's own code on a node
 
 
 class Login(Ssh):
@@ -117,7 +121,8 @@ class Node(Ssh):
     resources: dict[Name, NonNegativeFloat] = Field(default_factory=dict)
     labels: dict[Name, Name] = Field(default_factory=dict)
     data_dir: Folder | None = None
-    python: Text | None = None
+    python: Text | None = None  # the runtime's
+    ssh_python: Program | None = None
     activate: Text | None = None
     env: Env = Field(default_factory=dict)
     prestarted: bool = False
@@ -156,8 +161,8 @@ class Inventory(SettingsFile):
 
     def login(self, name: str) -> Login:
         node = self.nodes[name]
-        overrides = node.model_dump(include=set(Ssh.model_fields), exclude_none=True)
-        return self.login_at(node.host or name, overrides)
+        own = node.model_dump(include=set(Ssh.model_fields)) | {"python": node.ssh_python}
+        return self.login_at(node.host or name, {key: own[key] for key in own if own[key] is not None})
 
     def login_at(self, host: str, overrides: dict[str, Any] | None = None) -> Login:
         settings = self.ssh.model_dump() | (overrides or {})

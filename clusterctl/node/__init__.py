@@ -1,4 +1,4 @@
-"""The code that runs on a node's own python3 (3.8 or later), with the standard library alone.
+"""The code that runs on a node's own Python (3.8 or later), with the standard library alone.
 
 The control side sends this package over SSH's stdin under another name, so imports inside it are relative.
 """

@@ -10,12 +10,13 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import resource
 import traceback
 from importlib import import_module
 from types import GeneratorType
 from typing import IO, Any
 
-from . import Refusal
+from . import Refusal, limits
 
 READY = b"\n\x00clusterctl agent ready\x00\n"  # whatever comes before it was printed by login scripts
 TUNNEL = "tunnel.serve"  # this call keeps the session for itself
@@ -30,6 +31,7 @@ def serve() -> None:
     calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    limits.raise_soft(resource.RLIMIT_NPROC)  # a running Ray's threads count against it
     _send(replies, READY)
     for line in calls:
         call = json.loads(line)

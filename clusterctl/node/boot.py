@@ -1,6 +1,7 @@
 """A job's first command: runs its arguments with the Python that Ray runs on.
 
-On a cluster that was started by hand, that need not be the `python` on the PATH.
+On a cluster that was started by hand, that need not be the `python3` on the PATH, which runs this file
+and may be as old as 3.6.
 """
 
 import os
@@ -29,7 +30,7 @@ def raylet_flag(name: str) -> str:
         return ""
 
 
-def _words(pid: int) -> "list[str]":  # quoted for Python 3.8
+def _words(pid: int) -> "list[str]":  # quoted for Pythons before 3.9
     return Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
 
 

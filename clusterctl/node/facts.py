@@ -6,11 +6,11 @@ import contextlib
 import os
 import platform
 import re
-import shutil
 import socket
+import sys
 from pathlib import Path
 
-from . import Refusal, autostart, net, procs, service, shell
+from . import Refusal, autostart, limits, net, procs, service, shell
 from .gpus import detect
 from .records import Card, NodeFacts, RuntimeSpec
 from .runtime import versions
@@ -35,8 +35,8 @@ def gather(cluster: str, runtime: RuntimeSpec | None, with_gpus: bool = True) ->
         **brief(cluster),
         "hostname": socket.gethostname(),
         "ssh_ip": [*os.environ.get("SSH_CONNECTION", "").split()[2:3], None][0],
-        "cpus": len(os.sched_getaffinity(0)),
-        "memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "cpus": limits.cpus(),
+        "memory": limits.memory(),
         "gpus": found["cards"],
         "driver": found["driver"],
         "gpu_survey": found,
@@ -80,6 +80,6 @@ def pythons() -> dict[str, dict[str, str]]:
             return versions(python, None, {})
         return {}
 
-    paths = [*dict.fromkeys(filter(None, [shutil.which("python3"), *sorted(found)[:50]]))]
+    paths = [*dict.fromkeys([sys.executable, *sorted(found)[:50]])]
     with ThreadPoolExecutor(8) as pool:
         return {path: known for path, known in zip(paths, pool.map(probe, paths)) if known}

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import Refusal, files, gpus, procs, service, toolchain
+from . import Refusal, files, gpus, limits, procs, service, toolchain
 from .records import NodeFacts, RuntimeSpec
 from .runtime import resolve
 
@@ -43,6 +43,7 @@ def gather(
         "free": {folder: files.free_bytes(folder) for folder in ("/dev/shm", "/tmp", data_dir)},
         "free_memory": int(available[1]) << 10 if available else None,
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+        "processes": limits.processes(),
         "locked_memory": resource.getrlimit(resource.RLIMIT_MEMLOCK)[1],
         "rdma": any(Path("/sys/class/infiniband").glob("*")),
         "logind": _logind(),

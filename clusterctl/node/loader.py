@@ -1,4 +1,7 @@
-"""The first code that a node runs: it imports the rest of the package from memory, leaving no file."""
+"""The first code that a node runs: it imports the rest of the package from memory, leaving no file.
+
+It must parse on Python 3.6, to report that version.
+"""
 
 import sys
 from importlib import import_module
@@ -28,6 +31,6 @@ class Importer:
 
 def main(sources: Dict[str, str]) -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
-        sys.exit("its python3 is " + sys.version.split()[0] + "; put 3.8 or later first on its PATH")
+        sys.exit("Python " + sys.version.split()[0] + " is too old for clusterctl")
     sys.meta_path.insert(0, Importer(sources))
     import_module(PACKAGE + ".agent").serve()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import hashlib
@@ -13,6 +14,7 @@ from pathlib import Path
 from . import Refusal
 
 HOME = "~/.clusterctl"
+TMPDIR_BYTES = 64  # Ray, torch and vLLM add up to 40 for a socket, whose path may have 107
 
 
 def private(folder: Path) -> Path:
@@ -49,6 +51,29 @@ def prepare(cluster: str, node: str) -> None:
     private(live_dir(cluster))
     private(Path(HOME).expanduser().resolve())
     node_dir(cluster, node).mkdir(parents=True, exist_ok=True)
+
+
+def short_tmpdir(cluster: str, folder: str) -> str:
+    """Returns a name for `folder` that leaves room for sockets in it. Files still go to the same disk."""
+    if len(os.fsencode(folder)) <= TMPDIR_BYTES:
+        return folder
+    link = live_dir(cluster) / f"tmp-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]}"
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(folder)
+    return str(link)
+
+
+def keep_fresh(folder: Path) -> None:
+    """Marks all in `folder` as just read, since cleaners of /tmp remove what has not been used for days."""
+    now = time.time_ns()
+    for parent, folders, names in os.walk(folder):
+        for path in (Path(parent, name) for name in [".", *folders, *names]):
+            with contextlib.suppress(OSError):
+                found = path.lstat()
+                if (
+                    now - max(found.st_atime_ns, found.st_mtime_ns) > 3600e9
+                ):  # never one that is being written
+                    os.utime(path, ns=(now, found.st_mtime_ns), follow_symlinks=False)
 
 
 def await_lock(handle: int, seconds: float, busy: str) -> None:

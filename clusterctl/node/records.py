@@ -55,12 +55,12 @@ class ServiceState(TypedDict, total=False):
     agent_port: int
     proven: bool  # Ray has been healthy with these settings before
     cause: str  # of the last failure
+    log_path: str | None  # the log of the process that died; `service.wait` fills in the supervisor's
     restarts: int
     running: bool
     spec: NodeSpec
     token: str | None  # only from `service.access`
-    log_path: str  # only from `service.wait`, as is `log`
-    log: str
+    log: str  # only from `service.wait`
 
 
 class Interface(TypedDict):
@@ -123,6 +123,7 @@ class NodeFacts(TypedDict, total=False):
     free: dict[str, int]  # bytes, by folder
     free_memory: int | None
     open_files: int
+    processes: int | None
     locked_memory: int
     rdma: bool
     logind: dict[str, bool]

@@ -148,13 +148,18 @@ def _spawn(spec: NodeSpec, adopted: ServiceState, held: list[int]) -> None:
 
 
 def wait(cluster: str, seconds: float) -> ServiceState:
-    """Returns the state once Ray is healthy, has failed or is out of time. Unless healthy, it has a log."""
-    deadline = time.monotonic() + seconds
+    """Returns the state once Ray is healthy, has failed or is out of time. Unless healthy, it has a log.
+
+    A Ray that once worked is restarted for ever, so two more starts that end in a crash count as failure.
+    """
+    deadline, restarts = time.monotonic() + seconds, state(cluster).get("restarts", 0)
     while (found := state(cluster))["phase"] in ("starting", "restarting") and time.monotonic() <= deadline:
+        if found.get("log_path") and found.get("restarts", 0) >= restarts + 2:
+            break
         time.sleep(0.05)
     if found["phase"] == "healthy" or "spec" not in found:
         return found
-    log = paths.node_dir(cluster, found["spec"]["node"]) / "supervisor.log"
+    log = Path(found.get("log_path") or paths.node_dir(cluster, found["spec"]["node"]) / "supervisor.log")
     return {**found, "log_path": str(log), "log": files.tail(log)}
 
 
@@ -190,13 +195,25 @@ def stop(cluster: str, grace: float = 0) -> int:
         return ended
 
 
-def members(cluster: str, nodes: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Returns the head's record of how to log in to each started node. `nodes` replaces that record."""
+def members(
+    cluster: str, nodes: dict[str, Any] | None = None, details: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Returns the head's record of how to log in to each started node. `nodes` replaces that record.
+
+    Release 0.1 refuses a login with a key that it does not know, so later keys go in `details`.
+    """
     path = paths.cluster_dir(cluster) / "members.json"
-    before = _stored(path).get("nodes", {})
-    if nodes is not None and nodes != before and path.parent.exists():
-        files.write_json(path, {"format": FORMAT, "nodes": nodes})
-    return before
+    before, after = _stored(path), {"format": FORMAT, "nodes": nodes, "details": details or {}}
+    if nodes is not None and after != before and path.parent.exists():
+        files.write_json(path, after)
+    return before.get("nodes", {})
+
+
+def members_in_full(cluster: str) -> dict[str, dict[str, Any]]:
+    """Returns each recorded node's login together with its details."""
+    record = _stored(paths.cluster_dir(cluster) / "members.json")
+    details = record.get("details", {})
+    return {name: {**login, **details.get(name, {})} for name, login in record.get("nodes", {}).items()}
 
 
 if __name__ == "__main__":  # at boot, in the node's folder

@@ -101,7 +101,8 @@ def sudo_refusal(data: bytes = b"") -> str:
     """Returns why sudo refuses, with the password `data` or with none; or "" if it works."""
     if not shutil.which("sudo"):
         return "there is no sudo"
-    command = ["sudo", "-k", *(["-S", "-p", ""] if data else ["-n"]), "python3", "-IS", "-c", ""]
+    program = ["python3", "-IS", "-c", ""] if shutil.which("python3", path=os.defpath) else ["true"]
+    command = ["sudo", "-k", *(["-S", "-p", ""] if data else ["-n"]), *program]
     english = {**os.environ, "LC_ALL": "C"}
     try:
         done = subprocess.run(command, input=data, capture_output=True, timeout=60, env=english)

@@ -16,7 +16,8 @@ import time
 from pathlib import Path
 from typing import Any, cast
 
-from . import Refusal, container, files, net, paths, procs, runtime, unfinished, web
+from . import Refusal, container, files, gpu_health, limits, net, paths, procs, runtime, unfinished, web
+from .ray_crash import Crash, CrashWatch
 from .records import NodeSpec, ServiceState
 
 START_SECONDS = 180  # for Ray's first answer, counted from when the head can be reached
@@ -28,6 +29,8 @@ SLOW_START_SECONDS = 20
 SESSIONS_KEPT = 5
 LOG_BYTES = 1 << 20
 RECOVER_SECONDS = 2
+FRESH_SECONDS = 6 * 3600
+STORE_SHARE, STORE_BYTES = 0.3, 200 * 10**9  # Ray's default object store: that share of memory, up to this
 
 
 class Supervisor:
@@ -37,28 +40,31 @@ class Supervisor:
         self.spec = cast(NodeSpec, files.read_json(self.live / "spec.json"))
         self.state = cast(ServiceState, files.read_json(self.live / "state.json"))
         self.proven = self.state["proven"]  # settings that never worked are reported, not retried
+        self._crashes: CrashWatch | None = None
 
     def run(self) -> None:
         pause, slow_starts = 0.5, 2
         while True:
-            began = time.monotonic()
+            began, crash = time.monotonic(), None
             try:
                 if not procs.living(self.state.get("ray")):
                     self.launch()
                 cause = self.watch()
             except (Refusal, OSError) as error:
-                cause = str(error)
+                cause, crash = str(error), error if isinstance(error, Crash) else None
             log(cause)
+            slow = time.monotonic() - began > SLOW_START_SECONDS and (not crash or crash.timed_out)
             with contextlib.suppress(Refusal):
                 procs.end(self.cluster, [self.state["supervisor"], self.state.get("ray")], grace=1)
-            if not self.proven and slow_starts and time.monotonic() - began > SLOW_START_SECONDS:
+            if not self.proven and slow_starts and slow:
                 slow_starts -= 1
                 time.sleep(random.uniform(0, SLOW_START_SECONDS))  # so that nodes do not all retry at once
                 continue
+            failure = {"cause": cause, "log_path": str(crash.log) if crash else None}
             if not self.proven:
-                self.record(phase="failed", cause=cause)
+                self.record(phase="failed", **failure)
                 return
-            self.record(phase="restarting", cause=cause, restarts=self.state.get("restarts", 0) + 1)
+            self.record(phase="restarting", restarts=self.state.get("restarts", 0) + 1, **failure)
             pause = 0.5 if time.monotonic() - began > 60 else min(2 * pause, 30)
             time.sleep(pause)
 
@@ -75,7 +81,7 @@ class Supervisor:
         container.remove(spec["runtime"].get("container"))
         python, env = self._python()
         arguments = [f"--temp-dir={self.live}", f"--dashboard-agent-listen-port={agent_port}"]
-        arguments += spec["arguments"]
+        arguments += spec["arguments"] + _within_limits(spec["arguments"], env)
         if spec["head"]:
             arguments += [f"--port={spec['port']}", f"--dashboard-port={spec['dashboard_port']}"]
         else:
@@ -84,6 +90,7 @@ class Supervisor:
         entry = Path(__file__).absolute().with_name("ray_entry.py")
         # Run as text: as a script, it would put this package's modules ahead of Ray's on the import path.
         script = f"exec(compile(open({str(entry)!r}).read(), {entry.name!r}, 'exec'))"
+        self._crashes = CrashWatch(self.live)
         child = subprocess.Popen(
             [python, "-c", script, *arguments], env=env, cwd=self.live, stdin=subprocess.DEVNULL
         )
@@ -115,6 +122,9 @@ class Supervisor:
         ours["RAY_AUTH_MODE"] = "disabled"
         if token.read_text():
             ours.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(token))
+        ours["CUDA_DEVICE_ORDER"] = env.get("CUDA_DEVICE_ORDER") or "PCI_BUS_ID"  # as nvidia-smi numbers them
+        for name in {"TMPDIR", "TEMP", "TMP"} & env.keys():
+            ours[name] = paths.short_tmpdir(self.cluster, env[name])
         direct = ["localhost", "127.0.0.1", self.spec["ip"], self.spec["head_ip"]]
         for name in ("no_proxy", "NO_PROXY"):
             before = env.get(name) or env.get(name.swapcase())
@@ -124,10 +134,14 @@ class Supervisor:
     def watch(self) -> str:
         """Waits until Ray has to be started again, and returns the cause."""
         healthy = False
-        since = denied_since = time.monotonic()
+        since = denied_since = checked = time.monotonic()
         while True:
             _reap()
-            if not procs.living(self.state["ray"]):
+            ray = procs.living(self.state["ray"])
+            if self._crashes and not healthy and (not ray or time.monotonic() - checked > 1):
+                self._crashes.check(ray)
+                checked = time.monotonic()
+            if not ray:
                 return "Ray exited"
             answer = self.ask()
             if answer and not healthy:
@@ -171,6 +185,31 @@ class Supervisor:
             os.ftruncate(1, 0)
 
 
+def _within_limits(given: list[str], env: dict[str, str]) -> list[str]:
+    """Returns arguments, and sets a variable in `env`, that keep Ray within this login's share of the node.
+
+    Ray itself sees only the limits of a whole container. What the inventory sets is left as it is.
+    """
+    options = dict(argument.partition("=")[::2] for argument in given)
+    cpus, memory = limits.cpus(), limits.memory()
+    found = [f"--num-cpus={cpus}"] if "--num-cpus" not in options and cpus != os.cpu_count() else []
+    if memory < limits.physical_memory():
+        store = int(options.get("--object-store-memory") or min(STORE_SHARE * memory, STORE_BYTES))
+        env.setdefault("RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", str(store))
+        if store >= memory:
+            raise Refusal(f"this login may use {memory >> 20} MiB of memory; lower object_store_memory")
+        found.append(f"--memory={memory - store}")
+    return found
+
+
+def _keep_live_folder(live: Path) -> None:
+    """systemd-tmpfiles leaves a locked folder alone, but only from version 242 on; RHEL 8 has 239."""
+    fcntl.flock(os.open(live, os.O_RDONLY), fcntl.LOCK_SH)
+    while True:
+        paths.keep_fresh(live)
+        time.sleep(FRESH_SECONDS)
+
+
 def log(text: str) -> None:
     with contextlib.suppress(OSError):
         os.write(1, f"{time.strftime('%F %T')} supervisor: {text}\n".encode())
@@ -185,12 +224,13 @@ def _reap() -> None:
 def main(cluster: str) -> None:
     sys.stdin.read()
     procs.adopt_orphans()
-    # systemd-tmpfiles leaves a locked folder alone, however old its files are.
-    fcntl.flock(os.open(paths.live_dir(cluster), os.O_RDONLY), fcntl.LOCK_SH)
-    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
-        hard = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (min(hard, 1 << 20) if limit == resource.RLIMIT_NOFILE else hard, hard))
-    Supervisor(cluster).run()
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK, resource.RLIMIT_NPROC):
+        limits.raise_soft(limit)
+    supervisor = Supervisor(cluster)
+    threading.Thread(target=_keep_live_folder, args=(supervisor.live,), daemon=True).start()
+    if "--num-gpus=0" not in supervisor.spec["arguments"]:
+        threading.Thread(target=gpu_health.watch, args=(cluster, log), daemon=True).start()
+    supervisor.run()
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from clusterctl.errors import Error
 class Why(Enum):
     CHANGED_KEY = "changed key"
     NEEDS_PERSON = "needs a person"  # ssh may get in if it can ask at the terminal
+    JUMP_NEEDS_PERSON = "the jump host needs a person"
+    NO_PYTHON = "no Python"
     TURNED_AWAY = "turned away"  # as by an sshd that is busy
     OTHER = "other"
 
@@ -25,9 +27,9 @@ _UNKNOWN_KEY = r"Host key verification failed"
 _DENIED = r".*(Permission denied \(.*\)|Too many authentication failures)"
 _UNKNOWN_NAME = r".*Could not resolve hostname.*"
 _NO_ROUTE = r".*(connect to host|connect failed|timed out|administratively prohibited).*"
-_CLOSED = r"kex_exchange_identification.*"
-_NO_PYTHON = r".*python3.*(not found|[Uu]nknown command|No such file).*"
-_NO_PYTHON += r"|.*(not found|[Uu]nknown command).*python3.*"
+_CLOSED = r"(kex|ssh)_exchange_identification.*|Connection closed by UNKNOWN port.*"
+_NO_COMMAND = r"not found|unknown command|no such file|permission denied|is a directory"
+_OLD_PYTHON = r"Python \S+ is too old for clusterctl"  # from node/loader.py
 
 _ADVICE = {  # the first pattern that matches counts
     _CHANGED: "its host key has changed, so nothing was sent to it. If its admin confirms the new key, "
@@ -38,8 +40,8 @@ _ADVICE = {  # the first pattern that matches counts
     "passwords and codes are asked for only at a terminal",
     _UNKNOWN_NAME: "its name is not known here. Check `host` in the inventory",
     _NO_ROUTE: "it cannot be reached. Check that it is on, and that `ssh {host}` works",
-    _CLOSED: "sshd closed the connection before the login. Check that `ssh {host}` works",
-    _NO_PYTHON: "it has no python3 on the PATH of an SSH command. Install Python 3.8 or later there",
+    _CLOSED: "sshd closed the connection before the login, as it may for a while after failed logins. "
+    "Check that `ssh {host}` works",
 }
 _WHY = {
     _CHANGED: Why.CHANGED_KEY,
@@ -49,11 +51,28 @@ _WHY = {
 }
 
 
-def explain(host: str, said: str) -> Unreachable:
+def jump_refusal(host: str, said: str) -> Unreachable | None:
+    """Returns why the jump host refused, if it did. Then the host behind it has never answered."""
+    error = explain(host, said)
+    if error.why not in (Why.NEEDS_PERSON, Why.CHANGED_KEY) or not re.search(_CLOSED, said):
+        return None
+    why = Why.JUMP_NEEDS_PERSON if error.why is Why.NEEDS_PERSON else error.why
+    return Unreachable(f"at its jump host, {error}", why)
+
+
+def explain(host: str, said: str, python: str = "python3") -> Unreachable:
     said = said.replace("\r", "")
     for pattern, advice in _ADVICE.items():
         if matches := list(re.finditer(pattern, said)):
             why = _WHY.get(pattern, Why.OTHER)
             return Unreachable(f"{advice.format(host=host)} [{matches[-1][0].strip('@ .')}]", why)
-    last = " / ".join(said.strip().splitlines()[-3:]) or "no reason given"
-    return Unreachable(f"the connection ended. Check that `ssh {host} python3 -V` works [{last}]")
+    lines = said.strip().splitlines()
+    for line in reversed(lines):
+        missing = python.removeprefix("~") in line and re.search(_NO_COMMAND, line, re.IGNORECASE)
+        if missing or re.search(_OLD_PYTHON, line):
+            cause = "it has no Python 3.8 or later on the PATH of an SSH command. Install one, or name it as"
+            if python != "python3":
+                cause = f"{python} is not a Python 3.8 or later there. Mend the node's ssh_python, or"
+            return Unreachable(f"{cause} [ssh] python [{line.strip()}]", Why.NO_PYTHON)
+    last = " / ".join(lines[-3:]) or "no reason given"
+    return Unreachable(f"the connection ended. Check that `ssh {host} {python} -V` works [{last}]")

@@ -78,12 +78,14 @@ class Fleet:
             if name not in self._hosts:
                 self._hosts[name] = Host(name, self._connect(login))
         hosts = {name: self._hosts[name] for name in logins}
-        _, failures = each(hosts.values(), _open)
+        failures = _open_all(list(hosts.values()))
         for name in list(failures):
             _refuse_changed_keys(failures)
-            if _why(failures[name]) is Why.NEEDS_PERSON and console.can_ask():
-                del failures[name]
-                failures |= each([hosts[name]], Host.open)[1] if _log_in(hosts[name]) else {name: _GAVE_UP}
+            if _why(failures.get(name)) in (Why.NEEDS_PERSON, Why.JUMP_NEEDS_PERSON) and console.can_ask():
+                refusal = failures.pop(name)
+                untried = [hosts[other] for other, error in failures.items() if error is refusal]
+                failures = {other: error for other, error in failures.items() if error is not refusal}
+                failures |= _open_at_terminal(hosts[name], untried)
         _refuse_changed_keys(failures)
         return {name: host for name, host in hosts.items() if name not in failures}, failures
 
@@ -102,6 +104,31 @@ class Fleet:
 
 
 _GAVE_UP = Unreachable("the login failed; ssh gave the reason above. Check `user` and `key` in the inventory")
+
+
+def _open_all(hosts: list[Host]) -> Failures:
+    """Tries each jump host once first. If it refuses, the hosts behind it get that one error, untried:
+    a few failed logins get this machine banned, by fail2ban or by sshd's PerSourcePenalties.
+    """
+    by_ssh = [host for host in hosts if isinstance(host.connection, openssh.OpenSSH)]
+    jumps, _ = each(by_ssh, lambda host: host.connection.jump_to_pass())
+    groups = grouped((jumps[host.name], host) for host in by_ssh if jumps.get(host.name)).values()
+    _, refusals = each([group[0] for group in groups], lambda host: host.connection.check_jump())
+    failures = {
+        host.name: error for group in groups if (error := refusals.get(group[0].name)) for host in group
+    }
+    return failures | each([host for host in hosts if host.name not in failures], _open)[1]
+
+
+def _open_at_terminal(host: Host, untried: list[Host]) -> Failures:
+    """Lets ssh prompt for `host`. The hosts behind the same jump host then share that login to it."""
+    got_in = _log_in(host)
+    failures = each([host], Host.open)[1] if got_in else {host.name: _GAVE_UP}
+    for name, error in _open_all(untried).items():
+        failures[name] = error
+        if _why(error) is Why.JUMP_NEEDS_PERSON:  # the user's ControlPath is none, or the password was wrong
+            failures[name] = Unreachable(str(error), Why.NEEDS_PERSON) if got_in else _GAVE_UP
+    return failures
 
 
 def _open(host: Host) -> None:
@@ -123,7 +150,7 @@ def _log_in(host: Host) -> bool:
     return host.connection.log_in()
 
 
-def _why(error: Error) -> Why | None:
+def _why(error: Error | None) -> Why | None:
     return error.why if isinstance(error, Unreachable) else None
 
 

@@ -18,11 +18,22 @@ import paramiko
 from clusterctl.errors import Error
 from clusterctl.node.agent import READY, TUNNEL, frame
 from clusterctl.node.tunnel import SILENT_SECONDS
-from clusterctl.remote.diagnose import Unreachable, explain
+from clusterctl.remote.diagnose import Unreachable, Why, explain
 from clusterctl.remote.openssh import Local
 
 OPEN_SECONDS = 45
 CALL_SECONDS = 120
+# Acts as the newest python3.N on the PATH that runs; a shim of pyenv's may not. It has no quote, backslash
+# or exclamation mark, so within single quotes it means the same in sh, csh and fish.
+_NEWEST_PYTHON = shlex.join(
+    [
+        "sh",
+        "-c",
+        'n=30; while [ $n -ge 8 ]; do python3.$n -IS -c "" 2>/dev/null </dev/null && exec python3.$n "$@"; '
+        "n=$((n - 1)); done; exit 1",
+        "sh",
+    ]
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -105,9 +116,30 @@ class Host:
             return
         if self.retired:  # after Ctrl-C, a step that is still under way must not carry on
             raise Error("interrupted")
+        if isinstance(self.connection, Local):
+            return self._start_agent(shlex.quote(sys.executable))
+        if self.python:
+            home = "~/" if self.python.startswith("~/") else ""
+            return self._start_agent(home + shlex.quote(self.python.removeprefix(home)))
+        try:
+            self._start_agent("python3")
+        except Unreachable as error:
+            if error.why is not Why.NO_PYTHON:
+                raise
+            try:
+                self._start_agent(_NEWEST_PYTHON)
+            except Unreachable:
+                raise error from None
+
+    @property
+    def python(self) -> str | None:
+        """The interpreter that the inventory names for the agent."""
+        login = getattr(self.connection, "login", None)
+        return login.python if login else None
+
+    def _start_agent(self, python: str) -> None:
         script = f"{node_code()['loader']}\nmain({node_code()!a})".encode()
         # This line means the same in sh, csh and fish. The code comes on stdin, so no shell parses it.
-        python = shlex.quote(sys.executable) if isinstance(self.connection, Local) else "python3"
         command = f"{python} -IS -c 'import sys;exec(sys.stdin.buffer.read({len(script)}))'"
         self._buffer, self._said = bytearray(), bytearray()
         self._channel = channel = self._session(command)
@@ -157,7 +189,7 @@ class Host:
         if isinstance(error, TimeoutError):
             return Unreachable(f"no answer for {wait:g} s. Check that `ssh {host} true` works")
         self._listener.join(0.5)  # a jump host's ssh may hold the pipe open
-        return explain(host, self._said.decode(errors="replace"))
+        return explain(host, self._said.decode(errors="replace"), self.python or "python3")
 
 
 def _collect(channel: Any, said: bytearray) -> None:

@@ -7,11 +7,14 @@ import contextlib
 import hashlib
 import os
 import pwd
+import re
 import shutil
 import subprocess
+import tempfile
 from functools import cache, cached_property
 from pathlib import Path
 from subprocess import DEVNULL
+from typing import Any
 
 import fabric
 import paramiko
@@ -20,8 +23,10 @@ from clusterctl.config.inventory import LOCAL, Login
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import Refusal, files, paths
 from clusterctl.remote.channel import ProcessChannel
+from clusterctl.remote.diagnose import jump_refusal
 
 LOGIN_SECONDS = 300  # for a person to answer ssh's questions
+JUMP_SECONDS = 30
 SFTP_SECONDS = 120  # of silence
 
 # Given with -F, which unlike -o also reaches the ssh that dials a jump host. The first value of an
@@ -30,7 +35,6 @@ _CONFIG = """\
 BatchMode {batch}
 ControlMaster auto
 LogLevel INFO
-RemoteCommand none
 Include "{home}/.ssh/config"
 Include /etc/ssh/ssh_config
 Match all
@@ -85,7 +89,7 @@ class Local(_Connection):
 class OpenSSH(_Connection):
     def create_session(self, *options: str) -> ProcessChannel:
         command = self._command(*_SESSION, *self._amendments, *options)
-        return ProcessChannel(command, os.environ | {"SSH_ASKPASS_REQUIRE": "never"})
+        return ProcessChannel(command, _never_asking())
 
     def _sftp_session(self) -> ProcessChannel:
         channel = self.create_session("-s")
@@ -115,17 +119,49 @@ class OpenSSH(_Connection):
         agent = os.environ.get("SSH_AUTH_SOCK", "") if self.login.forward_agent else ""
         return f"{folder}/%C" + (f"-{_digest(agent)}" if agent else "")
 
+    def jump_to_pass(self) -> str | None:
+        """Returns the jump hosts or the ProxyCommand that a session must pass, unless it can join a login."""
+        if jump := self._settings.get("proxyjump") or self._settings.get("proxycommand"):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                check = self._command(*self._amendments, "-O", "check")
+                if subprocess.run(check, capture_output=True, timeout=5).returncode == 0:
+                    return None
+        return jump
+
+    def check_jump(self) -> None:
+        """Logs in to the jump host alone, and raises `Unreachable` if that refuses.
+
+        A session cannot tell, since ssh discards what the jump host says while ControlPersist is on.
+        """
+        options = ["-oControlPersist=no", "-oControlMaster=no", "-oPreferredAuthentications=none"]
+        command = [*self._command(*_SESSION, *self._amendments, *options), "exit"]
+        with tempfile.TemporaryFile() as said, contextlib.suppress(subprocess.TimeoutExpired):
+            pipes: dict[str, Any] = {"stdin": DEVNULL, "stdout": DEVNULL, "stderr": said}
+            subprocess.run(
+                command, env=_never_asking(), start_new_session=True, timeout=JUMP_SECONDS, **pipes
+            )
+            said.seek(0)
+            if refusal := jump_refusal(self.host, said.read().decode(errors="replace")):
+                raise refusal
+
     @cached_property
-    def _amendments(self) -> list[str]:
-        """Options that override the user's where those accept a changed host key or forbid a shared login."""
+    def _settings(self) -> dict[str, str]:
         try:
             done = subprocess.run(self._command("-G"), capture_output=True, text=True, timeout=30)
         except subprocess.TimeoutExpired:
             raise Error("`ssh -G` did not end in 30 s; check the Match exec lines of ~/.ssh/config") from None
-        settings = dict(line.partition(" ")[::2] for line in done.stdout.splitlines())
-        options = [] if "controlpath" in settings else ["-S", self._socket]
-        if settings.get("stricthostkeychecking") == "false":
-            options += ["-o", "StrictHostKeyChecking=accept-new"]
+        return dict(line.partition(" ")[::2] for line in done.stdout.splitlines())
+
+    @property
+    def _amendments(self) -> list[str]:
+        """Options that override the user's where those forbid a shared login, run a command of their own
+        or accept a changed host key. OpenSSH before 7.6 knows neither RemoteCommand nor accept-new.
+        """
+        options = [] if "controlpath" in self._settings else ["-S", self._socket]
+        if "remotecommand" in self._settings:
+            options += ["-o", "RemoteCommand=none"]
+        if self._settings.get("stricthostkeychecking") == "false":
+            options += ["-o", f"StrictHostKeyChecking={'ask' if _is_before_7_6() else 'accept-new'}"]
         return options
 
     def _command(self, *options: str, batch: bool = True) -> list[str]:
@@ -145,6 +181,16 @@ class OpenSSH(_Connection):
         command += ["-o", "IdentitiesOnly=yes"] if login.key else []
         command += [] if login.forward_agent is None else ["-A" if login.forward_agent else "-a"]
         return [*command, "--", login.host]
+
+
+def _never_asking() -> dict[str, str]:
+    return os.environ | {"SSH_ASKPASS_REQUIRE": "never"}
+
+
+@cache
+def _is_before_7_6() -> bool:
+    said = subprocess.run(["ssh", "-V"], capture_output=True, text=True, timeout=30).stderr
+    return bool(re.match(r"OpenSSH_([1-6]\.|7\.[0-5])", said))
 
 
 def _digest(text: str) -> str:

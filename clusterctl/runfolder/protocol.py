@@ -56,7 +56,8 @@ WARNING = "warning: "
 
 RUN = "clusterctl_run"  # in the metadata of the runner's Ray job: the run's ID
 WITHHELD = "clusterctl-withheld-"  # begins the name of a placement group that keeps a GPU from Ray's jobs
-BOOT = "exec python3 clusterctl/node/boot.py"  # runs its arguments with Ray's own Python
+# Runs its arguments with Ray's own Python. Without a python3, the shell's parent, Ray's actor, is one.
+BOOT = 'exec "$(command -v python3 || readlink /proc/$PPID/exe)" clusterctl/node/boot.py'
 
 
 def encode(value: object) -> str:

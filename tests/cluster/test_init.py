@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from clusterctl.cluster.init import _node_tables
 from clusterctl.cluster.network import candidates
 from clusterctl.config import hosts
+from clusterctl.config.host_entry import HostEntry
 from clusterctl.errors import BadInput
 from tests.lab import REPO
 from tests.lab.vendors import fake_runtime, nvidia
@@ -50,6 +52,44 @@ def test_init_finds_the_fast_network_and_the_gpus_and_overwrites_nothing(lab):
         "gpu_memory": "80GiB",
     }  # ib0 is cut
     assert (lab.home / "ppo.toml").read_text() == "mine"
+
+
+def test_init_adds_nodes_and_keeps_what_the_file_holds(lab):
+    n1, n2, n3 = lab.hosts.values()
+    file = lab.home / "inventory.toml"
+    before = (
+        f'# ours\r\n[nodes.n1]  # the head\r\nip = "{n1.ssh_ip}"\r\n\r\n[runtime]\r\npython = "/opt/none"'
+    )
+    file.write_bytes(before.encode("utf-16"))
+    assert "n9: its name is not known" in lab.run("init", "n2", "n9", code=1).stderr
+    assert "same machine as n1" in lab.run("init", n1.ssh_ip, code=1).stderr
+    assert "is of the cluster default" in lab.run("init", "n2", "--name", "other", code=2).stderr
+    assert file.read_text("utf-16") == before.replace("\r", "")
+
+    nvidia(n3, 2)
+    done = lab.run("init", "n[1-3]", "--python", "/usr/bin/python3")
+    assert (
+        "Added n2, n3" in done.stdout and "n2: the runtime's Python '/opt/none' is not there" in done.stderr
+    )
+    after = file.read_bytes().decode("utf-16")
+    assert after.startswith(before) and after.count("\n") == after.count("\r\n")
+    own = {"ssh_python": "/usr/bin/python3"}
+    assert list(tomllib.loads(after)["nodes"].items()) == [  # on the head's network, though ib0 is faster
+        ("n1", {"ip": n1.ssh_ip}),
+        ("n2", own | {"ip": n2.ssh_ip}),
+        ("n3", own | {"ip": n3.ssh_ip, "gpus": 2, "gpu_memory": "80GiB"}),
+    ]
+    assert not (lab.home / "ppo.toml").exists()
+
+    lab.write("inventory.toml", "nodes = { n1 = {} }\n")
+    assert "add these by hand:\n[nodes.n2]" in lab.run("init", "n2", code=2).stderr
+
+
+@given(st.lists(st.sampled_from(["a", "a.x", "a.y", "a-2", "a-3", "b"]), unique=True), st.integers(0, 6))
+def test_every_added_host_gets_a_name_of_its_own(words, count):
+    taken = _node_tables([HostEntry(word) for word in words[:count]], {})
+    added = _node_tables([HostEntry(word) for word in words[count:]], {}, taken)
+    assert [table.get("host", name) for name, table in (taken | added).items()] == words
 
 
 def test_init_reads_other_tools_lists(make_lab):

@@ -69,15 +69,23 @@ class Lab:
     """Users ada and bob log in from the laptop by key, and know every host key.
 
     No disk is shared but /mnt/shared (`lab.shared`), which only tests of shared storage use, and the
-    read-only model cache. With `runtime=None` the nodes have nothing but the system's python3.
+    read-only model cache. `programs` are further folders that all machines can read. With `runtime=None` the
+    nodes have nothing but the system's python3.
     """
 
     def __init__(
-        self, hosts=3, runtime=Path(sys.prefix), shared_home=False, control=CONTROL, control_on_nodes=False
+        self,
+        hosts=3,
+        runtime=Path(sys.prefix),
+        shared_home=False,
+        control=CONTROL,
+        control_on_nodes=False,
+        programs=(),
     ):
         os.umask(0o022)
         self.control, self.control_on_nodes = control, control_on_nodes
         self.runtime, self.shared_home = runtime and Path(runtime).absolute(), shared_home
+        self.programs = programs
         self.root = Path(tempfile.mkdtemp(prefix="clusterctl-lab-", dir="/var/tmp"))
         self.shared = self.root / "shared"
         self.shared.mkdir()
@@ -115,6 +123,7 @@ class Lab:
         environments = [self.control, self.runtime] if controls else [self.runtime]
         folders = [path for found in environments if found for path in (base_of(found), found)]
         seen = [(folder, folder, True) for folder in dict.fromkeys(folders) if folder != Path("/usr")]
+        seen += [(folder, folder, True) for folder in self.programs]
         if controls and self.control == CONTROL:
             seen += [(copy, REPO / copy.name, True) for copy in self._checkout]
         seen += [(entry, f"/mnt/hub/{entry.name}", True) for entry in HUB.glob("[!.]*") if is_open(entry)]

@@ -52,7 +52,7 @@ class Machine:
         self.homes = lab.root / "homes" if is_node and lab.shared_home else self.disk / "home"
         self.home = self.homes / "ada"
         self.process = self.pid = self._sshd = None
-        self.sshd_options = []
+        self.sshd_program, self.sshd_options = "/usr/sbin/sshd", []
         self._boots = 0
         for folder in ("etc", "tmp", "bin"):
             (self.disk / folder).mkdir(parents=True)
@@ -151,7 +151,7 @@ class Machine:
         ]
         base += ["KbdInteractiveAuthentication no", "MaxStartups 100"]
         self.write_etc("sshd_config", "\n".join([*options, *base, ""]))
-        self.sh("/usr/sbin/sshd -f /mnt/etc/sshd_config -E /mnt/etc/sshd.log", user="root")
+        self.sh(f"{self.sshd_program} -f /mnt/etc/sshd_config -E /mnt/etc/sshd.log", user="root")
         self._sshd = until(lambda: self.sh("cat /run/sshd.pid", check=False).stdout.strip(), 20, "sshd")
 
     def stop_sshd(self):

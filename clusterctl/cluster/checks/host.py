@@ -7,6 +7,7 @@ from clusterctl.cluster.nodes import Nodes
 
 GIB = 1 << 30
 OPEN_FILES = 8192
+PROCESSES = 4096
 RAISE_LIMITS = "raise it with `clusterctl play limits`, or in /etc/security/limits.d"
 
 
@@ -49,6 +50,12 @@ def limits(site: Nodes) -> Iterator[Finding]:
             yield Finding("open files", name, "warn", detail, RAISE_LIMITS)
         else:
             yield Finding("open files", name, "ok", f"the limit is {known['open_files']}")
+        if (most := known["processes"]) is not None and most < PROCESSES:
+            detail = f"this user may have {most} processes and threads, and Ray wants {PROCESSES}"
+            fix = "have nproc raised in /etc/security/limits.d, or TasksMax for systemd's user slice"
+            yield Finding("processes", name, "warn", detail, fix)
+        else:
+            yield Finding("processes", name, "ok", f"the limit is {most}" if most else "unlimited")
         if known["rdma"] and known["locked_memory"] >= 0:
             limit = _size(known["locked_memory"])
             detail = f"locked memory is limited to {limit}, and NCCL over RDMA needs no limit"
