@@ -16,14 +16,15 @@ _UNCAUGHT = re.compile(
     r'^  File ".*/(?:dashboard|agent|main)\.py", line \d+, in <module>\n(?: .*\n)*(.+)', re.M
 )
 _EXCEPTION = re.compile(r"^  File .*\n(?: .*\n)*(\S.*)", re.M)
-_TIMED_OUT = re.compile(r"time[d ]*out|deadline|connect", re.I)
+_TIMED_OUT = re.compile(r"time[d ]*out|deadline|failed to connect", re.I)
+_FATAL = re.compile(r"^\[\S+ \S+ C \d+ \d+\] *(?:.*(?=Check failed))?(.*)", re.M)  # a line of the C++ log
 _NATIVE = ("gcs_server", "raylet")
 
 
 class Crash(Refusal):
-    def __init__(self, cause: str, log: Path) -> None:
+    def __init__(self, cause: str, log: Path | None = None) -> None:
         super().__init__(cause)
-        self.log = log
+        self.log = log  # None if it died before it had one, and so wrote to the supervisor's
         self.timed_out = bool(_TIMED_OUT.search(cause))
 
 
@@ -59,12 +60,11 @@ class CrashWatch:
         how = f"exited with status {os.WEXITSTATUS(status)}"
         if os.WIFSIGNALED(status):
             how = f"was ended by signal {os.WTERMSIG(status)}"
-        for path in self._files(f"{process}*.err") + self._files(f"{process}*.out"):
+        for path in self._files(f"{process}*.out") + self._files(f"{process}*.err"):
             text = self._new(path)
-            severe = re.findall(r"^\[\S+ \S+ [CE] \d+ \d+\] *(.*)", text, re.M)
-            if said := severe or (text.strip().splitlines() if path.suffix == ".err" else []):
+            if said := _FATAL.findall(text) or (text.strip().splitlines() if path.suffix == ".err" else []):
                 return Crash(f"its {process} {how}: {said[0][:500]}", path)
-        return Crash(f"its {process} {how}", (self._logs / f"{process}.out").resolve())
+        return Crash(f"its {process} {how}")
 
     def _files(self, pattern: str) -> list[Path]:
         return sorted(self._logs.resolve().glob(pattern))

@@ -53,14 +53,14 @@ class Supervisor:
             except (Refusal, OSError) as error:
                 cause, crash = str(error), error if isinstance(error, Crash) else None
             log(cause)
-            slow = time.monotonic() - began > SLOW_START_SECONDS and (not crash or crash.timed_out)
+            slow = crash.timed_out if crash else time.monotonic() - began > SLOW_START_SECONDS
             with contextlib.suppress(Refusal):
                 procs.end(self.cluster, [self.state["supervisor"], self.state.get("ray")], grace=1)
             if not self.proven and slow_starts and slow:
                 slow_starts -= 1
                 time.sleep(random.uniform(0, SLOW_START_SECONDS))  # so that nodes do not all retry at once
                 continue
-            failure = {"cause": cause, "log_path": str(crash.log) if crash else None}
+            failure = {"cause": cause, "log_path": str(crash.log) if crash and crash.log else None}
             if not self.proven:
                 self.record(phase="failed", **failure)
                 return

@@ -110,6 +110,7 @@ def test_a_jump_host_that_wants_a_password_and_bans_failures_lets_8_nodes_throug
     assert "drop connection" in log.read_text()
 
 
+@pytest.mark.slow
 def test_a_jump_host_whose_login_is_not_shared_or_is_given_up_is_not_tried_for_each_node(make_lab):
     lab = make_lab(4)
     jump, *nodes = lab.hosts.values()
@@ -181,7 +182,7 @@ if "dashboard/agent.py" in sys.orig_argv[2]:
     def run(self, future): raise OSError("no loop for it")
     asyncio.BaseEventLoop.run_until_complete = run
 """,
-    "its gcs_server exited with status 7: GLIBC_9 not found": """
+    "its gcs_server exited with status 7": """
 import subprocess
 real = subprocess.Popen.__init__
 def init(self, command, *more, **options):
@@ -200,6 +201,10 @@ def test_a_process_that_dies_at_the_start_is_named_with_its_error_and_not_tried_
     node.install("gcs_server", "#!/bin/sh\necho GLIBC_9 not found >&2; exit 7\n")
     node.write("broken/sitecustomize.py", "import sys" + DEATHS[cause])
     lab.inventory(env={"PYTHONPATH": "/home/ada/broken"})
-    assert f"n1: Ray did not start: {cause}\n" in lab.run("up", code=1).stderr
-    assert (node.home / ".clusterctl/lab/nodes/n1/supervisor.log").read_text().count("ray start --") == 1
+    error = lab.run("up", code=1).stderr
+    assert f"n1: Ray did not start: {cause}\n" in error
+    assert (
+        "GLIBC_9 not found" if "gcs_server" in cause else "sitecustomize.py"
+    ) in error  # the end of its log
+    assert (node.home / ".clusterctl/lab/nodes/n1/supervisor.log").read_text().count(cause) == 1
     assert node.leftovers() == {}
