@@ -68,17 +68,13 @@ def prune(call: Call, dry_run: bool, days: float) -> int:
     found = call.cluster.prune(dry_run, days)
     call.report(found)
     goes = "would be deleted" if dry_run else "deleted"
-    rows = [
-        [
-            item["node"],
-            item["path"],
-            decimal(item["bytes"]),
-            f"kept: {item['kept']}" if item["kept"] else goes,
-        ]
-        for item in found["items"]
-    ]
+    rows = []
+    for item in found["items"]:
+        what = "unused files in " * (item["kind"] == "downloads") + item["path"]
+        fate = f"kept: {item['kept']}" if item["kept"] else goes
+        rows.append([item["node"], what, decimal(item["bytes"]), fate])
     if rows:
-        console.table(["NODE", "PATH", "SIZE", ""], rows)
+        console.table(["NODE", "WHAT", "SIZE", ""], rows)
     freed = f"{'A real run would free' if dry_run else 'Freed'} {decimal(found['bytes'])}"
     console.say(freed if found["bytes"] else "There is nothing to delete")
     return _conclude(found["errors"], "pruned")

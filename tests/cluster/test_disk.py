@@ -7,6 +7,7 @@ import re
 import pytest
 
 from clusterctl.node import disk
+from tests.lab import REPO
 from tests.runs.kit import gate, listed, submit
 from tests.runtimes.kit import OFFLINE, wheel
 
@@ -125,7 +126,7 @@ def test_prune_keeps_the_wanted_environment_and_one_that_another_cluster_is_in(m
     for name in ("old", "new"):
         wheel(lab.shared / "wheels", name)
         lab.inventory(runtime={"preset": "ray", "packages": [name]})
-        lab.run("play", "runtime", env=OFFLINE)
+        lab.run("play", REPO / "playbooks/runtime.toml", env=OFFLINE)
     old = next(envs.glob("*/lib/*/site-packages/old.py")).parents[3]
     runtime = {"python": f"~/{HOME}/envs/{old.name}/bin/python"}
     spec = node.write(".clusterctl/other/nodes/n1/spec.json", json.dumps({"runtime": runtime}))
@@ -135,7 +136,7 @@ def test_prune_keeps_the_wanted_environment_and_one_that_another_cluster_is_in(m
     print(lab.run("prune", "--days=0").stdout)
     assert not old.exists() and not any(envs.glob("store/old-*")) and any(envs.glob("store/new-*"))
     lab.run("exec", "--runtime", "--", "python", "-c", "import new")
-    assert lab.json("play", "runtime", env=OFFLINE)["changed"] == 0
+    assert lab.json("play", REPO / "playbooks/runtime.toml", env=OFFLINE)["changed"] == 0
 
 
 @pytest.mark.slow
