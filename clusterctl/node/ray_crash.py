@@ -23,9 +23,9 @@ _NATIVE = ("gcs_server", "raylet")
 
 class Crash(Refusal):
     def __init__(self, cause: str, log: Path | None = None) -> None:
-        super().__init__(cause)
-        self.log = log  # None if it died before it had one, and so wrote to the supervisor's
         self.timed_out = bool(_TIMED_OUT.search(cause))
+        super().__init__(cause + (". The node may be overloaded, or its disk slow" if self.timed_out else ""))
+        self.log = log  # None if the end of its log would add nothing
 
 
 class CrashWatch:
@@ -62,8 +62,10 @@ class CrashWatch:
             how = f"was ended by signal {os.WTERMSIG(status)}"
         for path in self._files(f"{process}*.out") + self._files(f"{process}*.err"):
             text = self._new(path)
-            if said := _FATAL.findall(text) or (text.strip().splitlines() if path.suffix == ".err" else []):
-                return Crash(f"its {process} {how}: {said[0][:500]}", path)
+            if fatal := _FATAL.search(text):  # a C++ stack follows
+                return Crash(f"its {process} {how}: {fatal[1][:500]}")
+            if path.suffix == ".err" and text.strip():
+                return Crash(f"its {process} {how}: {text.strip().splitlines()[0][:500]}", path)
         return Crash(f"its {process} {how}")
 
     def _files(self, pattern: str) -> list[Path]:

@@ -182,11 +182,12 @@ if "dashboard/agent.py" in sys.orig_argv[2]:
     def run(self, future): raise OSError("no loop for it")
     asyncio.BaseEventLoop.run_until_complete = run
 """,
-    "its gcs_server exited with status 7": """
+    "its gcs_server exited with status 7: no room for it": """
 import subprocess
 real = subprocess.Popen.__init__
 def init(self, command, *more, **options):
-    if command[0].endswith("/gcs_server"): command = ["/usr/local/bin/gcs_server"]
+    if command[0].endswith("/gcs_server"):
+        command = ["/usr/local/bin/gcs_server", *(word for word in command if "stderr_filepath" in word)]
     real(self, command, *more, **options)
 subprocess.Popen.__init__ = init
 """,
@@ -198,13 +199,11 @@ subprocess.Popen.__init__ = init
 def test_a_process_that_dies_at_the_start_is_named_with_its_error_and_not_tried_again(make_lab, cause):
     lab = make_lab(1)
     node = lab["n1"]
-    node.install("gcs_server", "#!/bin/sh\necho GLIBC_9 not found >&2; exit 7\n")
+    node.install("gcs_server", '#!/bin/sh\necho no room for it > "${1#*=}"; exit 7\n')
     node.write("broken/sitecustomize.py", "import sys" + DEATHS[cause])
     lab.inventory(env={"PYTHONPATH": "/home/ada/broken"})
     error = lab.run("up", code=1).stderr
     assert f"n1: Ray did not start: {cause}\n" in error
-    assert (
-        "GLIBC_9 not found" if "gcs_server" in cause else "sitecustomize.py"
-    ) in error  # the end of its log
+    assert re.search(r"The end of \S+/logs/(dashboard|gcs_server)\S+:\n", error)
     assert (node.home / ".clusterctl/lab/nodes/n1/supervisor.log").read_text().count(cause) == 1
     assert node.leftovers() == {}

@@ -48,4 +48,5 @@ def test_a_raylet_that_met_a_time_out_is_worth_another_try(tmp_path, logs):
         os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
         with pytest.raises(Crash) as caught:
             watch.check(os.getpid())
-    assert (str(caught.value), caught.value.timed_out) == (f"its raylet exited with status 1: {cause}", True)
+    assert str(caught.value).startswith(f"its raylet exited with status 1: {cause}. The node may be")
+    assert caught.value.timed_out
