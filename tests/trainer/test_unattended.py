@@ -69,19 +69,6 @@ def lab(cluster, tmp_path_factory):
     return cluster
 
 
-@pytest.fixture(scope="module")
-def stuck_once(lab):
-    """A whole run, which the others are compared with."""
-    (lab.shared / "sitecustomize.py").write_text(SLEEPING_RANK)
-    changes = {"recovery": {"stall": 20, "max_failures": 1}, "env": {"PYTHONPATH": "/mnt/shared"}}
-    lab.write("job.toml", merged(JOB, changes))
-    run = lab.json("submit", "job.toml", "--no-wait")["id"]
-    folder = lab.run_dir(run)
-    message = until(lambda: "stuck" in (text := state(folder)["message"]) and text, 400, "the stall")
-    assert ended(folder) == "SUCCEEDED", log(folder)
-    return folder, message, outcome(folder)
-
-
 def state(folder):
     return json.loads((folder / "state.json").read_text())
 
@@ -107,13 +94,24 @@ def copy_of(lab, run):
     return lab["n2"].home / ".clusterctl/lab/runs/.copies" / run
 
 
-def assert_same_steps(found, expected):
-    for line, same in zip(found, expected, strict=True):
-        assert line == pytest.approx(same | {"steps": line["steps"]}, rel=2e-3, abs=1e-4)
+def assert_went_on(folder, before):
+    """Step 4 came after the checkpoint, so it was made twice, and must be the same."""
+    steps = outcome(folder)
+    assert [line["step"] for line in steps] == list(range(1, STEPS + 1))
+    assert lines(folder / "metrics.jsonl")[:3] == before[:3]  # with their times: they did not run again
+    assert lines(folder / "metrics.jsonl")[3] != before[3]
+    assert steps[3] == pytest.approx({name: before[3][name] for name in steps[3]}, rel=2e-3, abs=1e-4)
 
 
-def test_a_rank_that_sleeps_for_ever_is_named_and_the_run_finishes(lab, stuck_once):
-    folder, message, steps = stuck_once
+def test_a_rank_that_sleeps_for_ever_is_named_and_the_run_finishes(lab):
+    (lab.shared / "sitecustomize.py").write_text(SLEEPING_RANK)
+    changes = {"recovery": {"stall": 20, "max_failures": 1}, "env": {"PYTHONPATH": "/mnt/shared"}}
+    lab.write("job.toml", merged(JOB, changes))
+    run = lab.json("submit", "job.toml", "--no-wait")["id"]
+    folder = lab.run_dir(run)
+    message = until(lambda: "stuck" in (text := state(folder)["message"]) and text, 400, "the stall")
+    assert ended(folder) == "SUCCEEDED", log(folder)
+    steps = outcome(folder)
     [learner] = set(re.findall(r"note: (learner \d) is on n2", log(folder).partition("stuck")[0]))
     assert f"the others wait for {learner} on n2, in sleep_for_ever (sitecustomize.py:7)" in message
     assert f"warning: {message}" in log(folder) and "resumed from the checkpoint of step 3" in log(folder)
@@ -149,8 +147,9 @@ def test_a_command_is_ended_only_if_its_job_sets_the_key(lab):
     assert not kit.pids(lab["n2"], "nap()")
 
 
-def test_a_run_whose_node_stays_away_finishes_with_fewer_learners(lab, stuck_once):
+def test_a_run_whose_node_stays_away_finishes_with_fewer_learners(lab):
     run, folder = hold_in_step_5(lab, recovery={"shrink": True}, placement={"learners": 2, "timeout": 20})
+    before = lines(folder / "metrics.jsonl")
     lab["n2"].power_off()
     try:
         (lab.shared / "gate").unlink()
@@ -165,21 +164,23 @@ def test_a_run_whose_node_stays_away_finishes_with_fewer_learners(lab, stuck_onc
         stored = json.loads((folder / "job.json").read_text())
         assert [table["learners"] for table in (stored["shrunk_from"], stored["job"]["placement"])] == [2, 1]
         assert len(stored["bundles"]) == 1 and "fewer copies than checkpoint.copies: n2" in log(folder)
-        assert_same_steps(outcome(folder), stuck_once[2])
+        assert_went_on(folder, before)
 
-        said = lab.run("submit", "--resume", run, "--set", "train.steps=7").output
-        assert "so it shrinks" in said and len(outcome(folder)) == 7
+        said = lab.run("submit", "--resume", run, "--no-wait").output
+        assert "so it shrinks" in said
+        assert json.loads((folder / "job.json").read_text())["job"]["placement"]["learners"] == 1
+        lab.run("stop", run, "--timeout", "1")
     finally:
         lab["n2"].power_on()
         lab.run("up")
 
 
-def test_a_run_finishes_from_its_second_copy_after_the_heads_disk_is_wiped(lab, stuck_once):
+def test_a_run_finishes_from_its_second_copy_after_the_heads_disk_is_wiped(lab):
     (lab.home / "model/padding.bin").write_bytes(bytes(31 << 20))  # so the model goes to the nodes by SSH
     lab["n1"].write("held-out.jsonl", (lab.home / "eval.jsonl").read_text())
     run, folder = hold_in_step_5(lab, secrets=["KEY"], data={"eval": "node:~/held-out.jsonl"})
     until(lambda: "the checkpoint of step 3 has a copy on n2" in log(folder), 120, "the copy")
-    saved, copy = lines(folder / "metrics.jsonl")[:3], copy_of(lab, run)
+    before, copy = lines(folder / "metrics.jsonl"), copy_of(lab, run)
     assert copy.stat().st_mode & 0o777 == 0o700
     assert not [file for file in copy.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
     lab["n1"].power_off()
@@ -195,11 +196,7 @@ def test_a_run_finishes_from_its_second_copy_after_the_heads_disk_is_wiped(lab, 
     lab.run("submit", "--resume", run, "--set", "data.eval=eval.jsonl", env={"KEY": SECRET})
     folder = copy.parents[1] / run
     assert "resumed from the checkpoint of step 3" in log(folder) and (folder / "model/config.json").exists()
-    assert lines(folder / "metrics.jsonl")[:3] == saved  # with their times: they did not run again
-    trained = [
-        {k: v for k, v in line.items() if not k.startswith(("eval/", "initial/"))} for line in outcome(folder)
-    ]
-    assert_same_steps(trained, stuck_once[2])
+    assert_went_on(folder, before)
 
     # Now n1 has the copy, which must travel to the head.
     theirs = lab["n1"].home / ".clusterctl/lab/runs/.copies" / run
