@@ -57,7 +57,8 @@ class Nodes:
     @cached_property
     def members(self) -> dict[str, Member]:
         """The record on the current head. It is read once, for both the check and the removal."""
-        heads = [name for name in self.hosts if name in self.facts and (self.running(name) or {}).get("head")]
+        known = self.hosts.keys() & self.facts.keys()
+        heads = sorted(name for name in known if (spec := self.running(name)) and spec["head"])
         head = self.inventory.head if self.inventory.head in heads or not heads else heads[0]
         if head not in self.hosts or self.inventory.head not in self.hosts:
             return {}

@@ -123,7 +123,7 @@ def _open_all(hosts: list[Host]) -> Failures:
 def _open_at_terminal(host: Host, untried: list[Host]) -> Failures:
     """Lets ssh prompt for `host`. The hosts behind the same jump host then share that login to it."""
     got_in = _log_in(host)
-    failures = each([host], Host.open)[1] if got_in else {host.name: _GAVE_UP}
+    failures: Failures = each([host], Host.open)[1] if got_in else {host.name: _GAVE_UP}
     for name, error in _open_all(untried).items():
         failures[name] = error
         if _why(error) is Why.JUMP_NEEDS_PERSON:  # the user's ControlPath is none, or the password was wrong

@@ -1,6 +1,5 @@
 """Asks uv on this machine which files a node needs. It follows this machine's settings for indexes."""
 
-import contextlib
 import json
 import os
 import re
@@ -9,8 +8,7 @@ import sys
 import tempfile
 import tomllib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
@@ -33,6 +31,9 @@ _FROM_PIP = {"PIP_INDEX_URL": "UV_DEFAULT_INDEX", "PIP_EXTRA_INDEX_URL": "UV_IND
 _CAPPED = "{} is clusterctl's cap on untested releases; name that package in runtime.packages to lift it"
 # flash-attn's setup.py cannot even list its requirements without torch and nvcc.
 _SETTINGS = '[[dependency-metadata]]\nname = "flash-attn"\nrequires-dist = ["torch", "einops"]\n'
+# vLLM asks for llguidance 1.7, whose wheels need glibc 2.31 and whose source needs Rust. It serves only
+# structured outputs, so older nodes, such as RHEL 8's, get the last release that has a wheel for them.
+_LLGUIDANCE, _LLGUIDANCE_GLIBC = "llguidance>=1.6.1,<1.8", 31
 
 
 @dataclass(frozen=True)
@@ -122,41 +123,16 @@ class Resolver:
         return torch.problem(platform.driver, platform.capabilities) if platform.driver and torch else None
 
     def _fitting(self, wanted: list[str], without: list[str], constraint: str, index: str) -> list[File]:
-        files = self._prebuilt(wanted, without, constraint, index)
+        files = [self._file(package) for package in self._compile(wanted, without, constraint, index)]
         if problem := self._problem([file["name"] for file in files]):
             raise BadInput(f"the packages cannot run on a node: {problem}")
         return files
 
-    def _prebuilt(self, wanted: list[str], without: list[str], constraint: str, index: str) -> list[File]:
-        """Where a release has wheels only for a newer glibc, takes the last one that has a wheel for ours.
-
-        Its source would need tools that nodes lack, as llguidance's needs Rust.
-        """
-        compile_for = partial(self._compile, wanted, without, constraint, index)
-        packages = compile_for(self.platform)
-        sources = {
-            package["name"] for package in packages if not self._file(package)["name"].endswith(".whl")
-        }
-        if sources and self.platform.glibc_minor < _GLIBCS[-1]:
-            with contextlib.suppress(BadInput):  # no release has one, so the source is built
-                newest = compile_for(replace(self.platform, glibc=f"2.{_GLIBCS[-1]}"))
-                if names := sources & {package["name"] for package in newest if package.get("wheels")}:
-                    packages = compile_for(self.platform, names)
-        return [self._file(package) for package in packages]
-
-    def _compile(
-        self,
-        wanted: list[str],
-        without: list[str],
-        constraint: str,
-        backend: str,
-        platform: Platform,
-        only_wheels: Iterable[str] = (),
-    ) -> list[Any]:
+    def _compile(self, wanted: list[str], without: list[str], constraint: str, backend: str) -> list[Any]:
+        platform = self.platform
         options = ["--format=pylock.toml", "--python", sys.executable, f"--python-version={platform.python}"]
         options += [f"--python-platform={platform.arch}-manylinux_2_{platform.glibc_minor}"]
         options += [f"--torch-backend={backend}"] if backend else []
-        options += [f"--only-binary={name}" for name in only_wheels]
         options += ["--no-index"] if self._offline else []
         files = {
             "wanted.txt": "\n".join(wanted),
@@ -164,6 +140,9 @@ class Resolver:
             "without.txt": "\n".join(without),
             "uv.toml": _SETTINGS,
         }
+        if platform.glibc_minor < _LLGUIDANCE_GLIBC and not any("llguidance" in line for line in wanted):
+            files["overrides.txt"] = _LLGUIDANCE
+            options += ["--overrides=overrides.txt", "--only-binary=llguidance"]
         arguments = ["wanted.txt", "--constraints=constraints.txt", "--excludes=without.txt", *options]
         try:
             return tomllib.loads(_uv("pip", "compile", *arguments, files=files)).get("packages", [])

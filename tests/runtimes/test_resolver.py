@@ -8,7 +8,7 @@ from clusterctl.node import envs
 from clusterctl.runtimes import cuda, downloads, locks, presets, resolver
 from clusterctl.runtimes.resolver import Platform, Resolver
 from tests.lab.vendors import A100, H100, P100, RTX_5090, T4, V100
-from tests.runtimes.kit import published_torches, source, wheel
+from tests.runtimes.kit import published_torches, wheel
 
 
 @pytest.fixture
@@ -32,20 +32,20 @@ def test_wheels_suit_the_node_and_not_this_machine(wheels):
 
 
 @pytest.mark.parametrize(
-    ("glibc", "wanted", "expected"),
+    ("glibc", "own", "expected"),
     [
-        ("2.28", "rusty", "rusty-0.9-py3-none-manylinux_2_28_x86_64.whl"),
-        ("2.31", "rusty", "rusty-1.0-py3-none-manylinux_2_31_x86_64.whl"),
-        ("2.28", "rusty>=1", "rusty-1.0.tar.gz"),
+        ("2.28", [], "llguidance-1.6.1-py3-none-manylinux_2_28_x86_64.whl"),
+        ("2.31", [], "llguidance-1.7.6-py3-none-manylinux_2_31_x86_64.whl"),
+        ("2.28", ["llguidance==1.7.0"], "llguidance-1.7.0-py3-none-linux_x86_64.whl"),
     ],
 )
-def test_an_old_glibc_gets_the_last_release_with_a_wheel_for_it(wheels, glibc, wanted, expected):
-    for name in ("rusty", "unbuilt"):
-        source(wheels, name)
-        wheel(wheels, name, "0.9", tag="py3-none-manylinux_2_28_x86_64")
-    wheel(wheels, "rusty", tag="py3-none-manylinux_2_31_x86_64")
-    files = Resolver(Platform("x86_64", glibc, "3.12.3", 0)).files([wanted, "unbuilt"])
-    assert [file["name"] for file in files] == [expected, "unbuilt-1.0.tar.gz"]  # as DeepSpeed is published
+def test_an_old_glibc_gets_the_last_llguidance_with_a_wheel_for_it(wheels, glibc, own, expected):
+    wheel(wheels, "vllm", needs=["llguidance>=1.7,<1.8"])
+    wheel(wheels, "llguidance", "1.6.1", tag="py3-none-manylinux_2_28_x86_64")
+    wheel(wheels, "llguidance", "1.7.6", tag="py3-none-manylinux_2_31_x86_64")
+    if own:
+        wheel(wheels, "llguidance", "1.7.0", tag="py3-none-linux_x86_64")
+    assert Resolver(Platform("x86_64", glibc, "3.12.3", 0)).files(["vllm", *own])[0]["name"] == expected
 
 
 def test_a_mac_takes_the_nodes_uv_from_its_wheel(wheels, monkeypatch):
