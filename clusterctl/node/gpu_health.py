@@ -134,7 +134,8 @@ def on_bus() -> int:
 
 def _query_each(fields: list[str], seconds: float, first: str) -> tuple[list[dict[str, str]], list[int]]:
     """Older drivers stop at a card that is off the bus, and name it by its PCI address alone."""
-    rows, lost = [], []
+    rows: list[dict[str, str]] = []
+    lost: list[int] = []
     for index in range(_MOST_CARDS):
         said = _smi("gpu", fields, ["-i", str(index)], seconds)
         if found := [row for row in _rows(said, fields) if row["index"] == str(index)]:

@@ -77,5 +77,5 @@ def _visible(state: ServiceState) -> list[str]:
     env = dict(state["spec"]["runtime"]["env"]) if "spec" in state else {}
     with contextlib.suppress(OSError):
         environ = Path(f"/proc/{procs.living(state.get('ray'))}/environ").read_text(errors="replace")
-        env.update(entry.split("=", 1) for entry in environ.split("\0") if "=" in entry)
+        env.update(entry.partition("=")[::2] for entry in environ.split("\0"))
     return re.findall(r"[^, ]+", env.get("CUDA_VISIBLE_DEVICES", ""))

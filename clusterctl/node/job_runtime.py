@@ -7,8 +7,8 @@ from .records import RuntimeSpec
 from .supervisor import Supervisor
 
 
-def running(cluster: str) -> RuntimeSpec | None:
-    """Returns the runtime of the node's Ray, with what the supervisor and Ray add; None if it is down."""
+def running(cluster: str) -> tuple[RuntimeSpec, dict[str, str]] | None:
+    """Returns the runtime of the node's Ray, and the variables that are added to it; None if it is down."""
     state = service.state(cluster)
     if not state["running"]:
         return None
@@ -16,4 +16,4 @@ def running(cluster: str) -> RuntimeSpec | None:
     added = Supervisor(cluster).variables(runtime.resolve(**spec["runtime"])[1])
     del added[procs.MARK]  # a restart of Ray ends what has it
     added.update(RAY_ADDRESS=f"{spec['head_ip']}:{spec['port']}", RAY_USAGE_STATS_ENABLED="0")
-    return {**spec["runtime"], "env": {**spec["runtime"]["env"], **added}}
+    return spec["runtime"], added

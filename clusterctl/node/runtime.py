@@ -11,7 +11,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from . import Refusal
+from . import Refusal, limits
 from .container import stand_in
 from .records import ContainerSpec
 
@@ -42,7 +42,8 @@ def resolve(
     The login's Ray variables are dropped, as they could point at another cluster. SSH's end with the session.
     This process's limits are raised, for what it starts there.
     """
-    _raise_limits()
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):  # for Ray, and for InfiniBand
+        limits.raise_soft(limit)
     if container:
         return stand_in(container, python, activate, env)
     variables = _activated(activate) if activate else dict(os.environ)
@@ -60,13 +61,6 @@ def resolve(
     if toolkit.is_dir() and "CUDA_HOME" not in env:
         variables["CUDA_HOME"] = str(toolkit)
     return str(interpreter), {**variables, "PATH": f"{interpreter.parent}:{search}"}
-
-
-def _raise_limits() -> None:
-    """Ray needs many open files, and InfiniBand locked memory."""
-    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
-        hard = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (min(hard, 1 << 20) if limit == resource.RLIMIT_NOFILE else hard, hard))
 
 
 def _activated(activate: str) -> dict[str, str]:

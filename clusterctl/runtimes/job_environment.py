@@ -38,8 +38,9 @@ def locate(
     running, failures = each(hosts, lambda host: host.remote(job_runtime.running)(inventory.cluster.name))
     hosts = [host for host in hosts if host.name in running]
     wanted, unbuilt = environment.require(inventory, hosts)
-    found = {name: runtime for name, runtime in running.items() if runtime}
-    changed = [name for name in found if name not in wanted or _differs(found[name], wanted[name])]
+    up = {name: answer for name, answer in running.items() if answer}
+    changed = [name for name in up if name not in wanted or _differs(up[name][0], wanted[name])]
+    found = {name: runtime | {"env": runtime["env"] | added} for name, (runtime, added) in up.items()}
     if next_up:
         found = {name: runtime for name, runtime in found.items() if name not in changed}
     elif changed:
@@ -58,7 +59,7 @@ def locate(
 def _differs(running: RuntimeSpec, wanted: RuntimeSpec) -> bool:
     def settings(runtime: RuntimeSpec) -> tuple[Any, ...]:
         container: dict[str, Any] = {**runtime.get("container", {}), "id": None, "gpus": None}
-        own = {name: runtime["env"].get(name) for name in wanted["env"] if name.lower() != "no_proxy"}
+        own = {name: runtime["env"].get(name) for name in wanted["env"]}
         return runtime["python"], runtime["activate"], container, own
 
     return settings(running) != settings(wanted)
@@ -72,4 +73,5 @@ def _planned(inventory: Inventory, host: Host, runtime: RuntimeSpec) -> RuntimeS
     if not isinstance(node.gpus, list):
         node = node.model_copy(update={"gpus": environment.detect_gpus(inventory, host).gpus})
     chosen = inventory.model_copy(update={"nodes": {name: node}})
-    return runtime | {"env": variables(chosen, name, ip, interface) | runtime["env"]}
+    ours = variables(chosen, name, ip, interface) | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return runtime | {"env": ours | runtime["env"]}

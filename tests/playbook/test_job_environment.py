@@ -14,7 +14,19 @@ found["PATH"] = list(dict.fromkeys(found["PATH"].split(":")))
 print(json.dumps(found))
 """
 # What belongs to one job, one process or one command, and what only Ray reads.
-OWN = ("CLUSTERCTL_", "RAY_", "DASHBOARD_", "PYTHONPATH", "PWD", "OLDPWD", "SHLVL", "_", "NODE")
+OWN = (
+    "CLUSTERCTL_",
+    "RAY_",
+    "DASHBOARD_",
+    "PYTHONPATH",
+    "PYTHONBREAKPOINT",
+    "PYTHONUSERBASE",
+    "PWD",
+    "OLDPWD",
+    "SHLVL",
+    "_",
+    "NODE",
+)
 SHARED = ("RAY_ADDRESS", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH", "RAY_USAGE_STATS_ENABLED")
 
 
@@ -28,7 +40,10 @@ def test_exec_in_the_runtime_and_a_job_see_the_same(make_lab):
     nvidia(lab["n1"], DGX_STATION)
     lab["n1"].write(".bashrc", "ulimit -Sn 1024 -Sl 64\n")
     lab["n1"].write("show.py", SHOW)
-    settings = {"runtime": {"activate": "export ACTIVATED=yes no_proxy=.lab"}, "env": {"WORD": "one"}}
+    settings = {
+        "runtime": {"activate": "export ACTIVATED=yes no_proxy=.lab"},
+        "env": {"WORD": "one", "TMPDIR": "/tmp"},
+    }
     lab.inventory(**settings)
 
     def by_exec():
@@ -42,7 +57,7 @@ def test_exec_in_the_runtime_and_a_job_see_the_same(make_lab):
     running, warning = by_exec()
     cards = running.pop("CUDA_VISIBLE_DEVICES")
     job.pop("CUDA_VISIBLE_DEVICES")  # a job sees those that it was given
-    assert running == job
+    assert {key: job.get(key) for key in {*job, *running} if running.get(key) != job.get(key)} == {}
     assert (warning, cards) == ("", "0,1,2,4")
     assert (job["NCCL_SOCKET_IFNAME"], job["ACTIVATED"]) == ("=ib0", "yes")
     of_ray = {*SHARED, "no_proxy", "NO_PROXY", "SPT_NOENV"}
