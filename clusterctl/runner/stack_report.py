@@ -52,7 +52,7 @@ def ranks_of(samples: Samples) -> list[Rank]:
         by_pid = {one["pid"]: one for one in processes}
         pythons = {(one["name"], one["pid"]) for one in processes if one["threads"]}
         for one in (one for one in processes if one["name"]):
-            above, at = [], one
+            above, at = list[ProcessSample](), one
             while at["parent"] in by_pid and len(above) < len(by_pid):
                 above.append(at := by_pid[at["parent"]])
             helper = any(other["name"] and other["threads"] for other in above)

@@ -148,7 +148,9 @@ def test_a_command_is_ended_only_if_its_job_sets_the_key(lab):
 
 
 def test_a_run_whose_node_stays_away_finishes_with_fewer_learners(lab):
-    run, folder = hold_in_step_5(lab, recovery={"shrink": True}, placement={"learners": 2, "timeout": 20})
+    run, folder = hold_in_step_5(
+        lab, recovery={"shrink": True}, placement={"learners": 2, "cpus": 2, "timeout": 20}
+    )
     before = lines(folder / "metrics.jsonl")
     lab["n2"].power_off()
     try:
