@@ -18,7 +18,7 @@ MOVED = {
     "cli.frame": "cli.views.watch_frame Room=LineLimits",
     "cli.live": "cli.views.live",
     "cli.report": "cli.views.report Entry=ReportedRun",
-    "cli.show": "cli.views.tables",
+    "cli.show": "cli.views.tables runs=cli.views.run_tables:runs",
     "cluster.access": "courier=uploader",
     "cluster.kuberay": "convert.kuberay",
     "cluster.runtimes": "cluster.nodes locate=locate_runtimes provide=provide_runtimes",

@@ -43,6 +43,7 @@ class Watcher:
         used = usage(target.api) if target.api else {}
         every, store = runs.list_runs(target), target.store
         shown = [run for run in every if run.id == self.run_id] if self.run_id else _current(every)
+        waiting = [run for run in every if run.status in (protocol.PENDING, protocol.QUEUED)]
         self.records = {
             run.id: self.records.get(run.id)
             or (MetricsReader(store, run.id), SampleReader(store, run.id, SAMPLE_BYTES), Forecaster(store))
@@ -51,7 +52,7 @@ class Watcher:
         return watch_frame.Frame(
             found.cluster,
             [(node, _ours(inventory, node, used.get(node.ip or ""))) for node in found.nodes],
-            queue=[run for run in every if run.status in (protocol.PENDING, protocol.QUEUED)],
+            queue=sorted(waiting, key=lambda run: (-run.priority, run.queued or run.started)),
             runs=[
                 watch_frame.Progress(
                     run, metrics.update(), samples.update().newest, forecaster.look(run, metrics)

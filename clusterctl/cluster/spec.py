@@ -7,6 +7,7 @@ from clusterctl.config.inventory import Inventory
 from clusterctl.node.records import NodeSpec, RuntimeSpec
 from clusterctl.remote.ray_api import NODE_LABEL
 from clusterctl.runtimes.gpu_choice import count
+from clusterctl.runtimes.job_environment import variables
 
 DEFAULT_PORT = 6379
 _HEAD_ARGUMENTS = ["--head", "--include-dashboard=true", "--dashboard-host=127.0.0.1", "--no-monitor"]
@@ -28,26 +29,6 @@ def arguments(inventory: Inventory, name: str, ip: str) -> list[str]:
         "max-worker-port": 0,
     }
     return [f"--{option}={value}" for option, value in options.items() if value is not None]
-
-
-def variables(inventory: Inventory, name: str, ip: str, interface: str) -> dict[str, str]:
-    """Names the network interface. Otherwise these libraries go by the hostname, or take the first one."""
-    node = inventory.nodes[name]
-    found = {
-        "GLOO_SOCKET_IFNAME": interface,
-        "TP_SOCKET_IFNAME": interface,
-        "NCCL_SOCKET_IFNAME": f"={interface}",  # without the sign, eth1 would match eth10 too
-        "VLLM_HOST_IP": ip,
-        "VLLM_NO_USAGE_STATS": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
-    if isinstance(node.gpus, list):
-        found |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, node.gpus))}
-    if node.npus:
-        found |= {"HCCL_IF_IP": ip, "HCCL_SOCKET_IFNAME": f"={interface}"}
-    if isinstance(node.npus, list) and not inventory.runtime.image:  # a container has only those, from 0 on
-        found["ASCEND_RT_VISIBLE_DEVICES"] = ",".join(map(str, sorted(node.npus)))
-    return found
 
 
 def node_spec(

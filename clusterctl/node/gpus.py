@@ -6,7 +6,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from . import Refusal, gpu_health, shell
+from . import Refusal, gpu_health
 from .records import Card, GpuFacts
 
 # Drivers before 510 lack compute_cap.
@@ -29,10 +29,6 @@ def detect(wanted: bool = True) -> GpuFacts:
     if lost:
         found["fault"] = f"GPU {','.join(map(str, lost))} is {gpu_health.LOST}"
     return {**found, "cards": list(map(_card, rows)), "driver": rows[0]["driver_version"] if rows else ""}
-
-
-def smi(*arguments: str) -> str:
-    return shell.output("nvidia-smi", *arguments) or ""
 
 
 def _card(row: dict[str, str]) -> Card:

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import Refusal, files, gpus, limits, procs, service, toolchain
+from . import Refusal, files, gpu_health, limits, procs, service, toolchain
 from .records import NodeFacts, RuntimeSpec
 from .runtime import resolve
 
@@ -77,18 +77,12 @@ def _user(uid: int) -> str:
 def _gpu_users(cluster: str) -> list[dict[str, Any]]:
     """Returns the processes on the GPUs that do not belong to this cluster."""
     try:
-        text = gpus.smi("--query-compute-apps=gpu_uuid,pid,used_memory", "--format=csv,noheader")
+        users = [{**user, "uuid": card["uuid"]} for card in gpu_health.survey() for user in card["users"]]
     except Refusal:  # the check of the driver reports it
         return []
     state = service.state(cluster)
-    ours = procs.members(cluster, [state.get("supervisor"), state.get("ray")]) if text else set()
-    found = []
-    for uuid, pid, memory in re.findall(r"^(\S+), (\d+), (.*)$", text, re.M):
-        if int(pid) not in ours:
-            process = Path("/proc", pid)
-            owner = _user(process.stat().st_uid) if process.exists() else "someone"
-            found.append({"uuid": uuid, "pid": int(pid), "memory": memory, "user": owner})
-    return found
+    ours = procs.members(cluster, [state.get("supervisor"), state.get("ray")]) if users else set()
+    return [user for user in users if user["pid"] not in ours]
 
 
 def _logind() -> dict[str, bool]:

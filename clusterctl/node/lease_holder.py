@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import Refusal, boot, gpu_health, leases
+from .gpu_health import CardHealth
 
 SURVEY_SECONDS = 2
 
@@ -54,21 +55,34 @@ class LeaseHolder:
                 "holder": "" if ours else str(holders.get(key, "")),
             }
             facts["claim"] = first and (first.queued, str(first.holder))
-            cards.append({**facts, **self._health.get(card, {"fault": "", "stranger": ""})})
+            cards.append({**facts, **self._health[card]})
         return {"cards": cards, "holder": str(self._holder), "age": time.monotonic() - self._surveyed}
 
     def _survey(self) -> None:
-        began, health, names = time.monotonic(), {}, dict(self._names)
+        began, names = time.monotonic(), dict(self._names)
         try:
-            for found in gpu_health.survey():
-                users = ", ".join(f"{user['user']}'s process {user['pid']}" for user in found["users"])
-                for card in self._ids:
-                    if card == str(found["index"]) or found["uuid"].startswith(card):
-                        names[card] = found["uuid"] or names[card]
-                        health[card] = {"fault": found["fault"], "stranger": users}
+            listed = gpu_health.survey()
+            health = {card: _health(card, listed) for card in self._ids}
+            names.update(
+                (card, one["uuid"]) for card in self._ids for one in _find(card, listed) if one["uuid"]
+            )
         except Refusal as error:
             health = {card: {"fault": str(error), "stranger": ""} for card in self._ids}
         self._names, self._health, self._surveyed = names, health, began
+
+
+def _find(card: str, listed: list[CardHealth]) -> list[CardHealth]:
+    return [one for one in listed if card == str(one["index"]) or one["uuid"].startswith(card)]
+
+
+def _health(card: str, listed: list[CardHealth]) -> dict[str, str]:
+    """A card that the driver does not list is taken for well, unless another is lost: it may be logical."""
+    found, lost = _find(card, listed), [one["index"] for one in listed if one["fault"] == gpu_health.LOST]
+    fault = found[0]["fault"] if found else gpu_health.LOST * bool(lost)
+    if lost and card.isdigit() and int(card) > lost[0]:  # CUDA counts only the cards that it finds
+        fault = fault or f"GPU {lost[0]} is off the bus, so this number may now mean another card"
+    users = [f"{user['user']}'s process {user['pid']}" for one in found for user in one["users"]]
+    return {"fault": fault, "stranger": ", ".join(users)}
 
 
 def _visible_devices() -> list[str]:

@@ -84,6 +84,7 @@ def main() -> None:
     # Idle workers would serve no job of ours: each has its own working folder, and so its own workers.
     os.environ.setdefault("RAY_enable_worker_prestart", "0")
     os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
+    os.environ.setdefault("RAY_JOB_START_TIMEOUT_SECONDS", "1860")  # longer than a job's `pip` may take
     try:
         from ray.scripts import scripts
 

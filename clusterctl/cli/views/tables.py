@@ -1,7 +1,5 @@
 """Tables of nodes and runs."""
 
-import time
-
 from rich.text import Text
 
 from clusterctl import console
@@ -11,7 +9,6 @@ from clusterctl.cluster.gpu_status import describe
 from clusterctl.cluster.status import NodeStatus, Status
 from clusterctl.playbook.execute import fold as fold_names
 from clusterctl.remote.fleet import grouped
-from clusterctl.runs.runs import Run
 
 _COLOURS = {"alive": "green", "SUCCEEDED": "green", "RUNNING": "cyan", "FAILED": "red", "dead": "red"}
 _COLOURS |= {"ok": "green", "fail": "red", "BLOCKED": "red"}
@@ -65,38 +62,6 @@ def gpu_lines(nodes: list[NodeStatus]) -> list[Text]:
         Text.assemble(console.plain(f"{place:{width}}  "), (console.plain(words), _GPU_COLOURS[kind]))
         for place, ((kind, _, words), _) in zip(places, alike, strict=True)
     ]
-
-
-def runs(found: list[Run]) -> None:
-    if not found:
-        return console.say("No runs yet")
-    rows: list[list[str | Text]] = []
-    for run in found:
-        ended = run.ended or (time.time() if run.live else None)
-        took = console.duration(max(0, ended - run.started)) if ended else ""
-        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started)) if run.started else ""
-        lost = f"{run.lost_lines} lines of its log were lost" if run.lost_lines else ""
-        note = run.message.partition("\n")[0] or lost or " ".join(run.settings)
-        rows.append([run.id, state(run.status), started, took, *_progress(run), run.sweep or "", note[:80]])
-    header = ["ID", "STATUS", "STARTED", "TIME", "STEP", "SCORE", "SWEEP", "NOTE"]
-    shown = [i for i, title in enumerate(header) if title != "SWEEP" or any(run.sweep for run in found)]
-    console.table([header[i] for i in shown], [[row[i] for i in shown] for row in rows])
-
-
-def sweep(found: list[Run], settings: list[list[str]]) -> None:
-    """Each run's result, beside those of its `settings` that differ from another run's."""
-    values = [dict(setting.split("=", 1) for setting in own) for own in settings]
-    keys = [key for key in values[0] if len({own[key] for own in values}) > 1]
-    rows: list[list[str | Text]] = [
-        [run.id, *(own[key] for key in keys), state(run.status), *_progress(run)]
-        for run, own in zip(found, values, strict=True)
-    ]
-    console.table(["ID", *keys, "STATUS", "STEP", "SCORE"], rows)
-
-
-def _progress(run: Run) -> list[str]:
-    step = f"{run.step}/{run.steps}" if run.steps and run.step else str(run.step or "")
-    return [step, f"{run.score:.4g} {run.metric}" if run.metric else ""]
 
 
 def findings(report: Report) -> None:

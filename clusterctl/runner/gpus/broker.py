@@ -92,8 +92,9 @@ class Broker:
         nodes = self._pool.nodes
         leased = {at for at, card, node in each(nodes) if card.leased and not node.silent}
         heads = {node.id for node in nodes if node.head}
+        confirmed = {key for key, verdict in self.verdicts.items() if verdict["cards"]}
         for key, shares in list(self._ledger.grants.items()):
-            if key in asking and (self.verdicts.get(key, {}).get("cards") or shares.keys() <= leased):
+            if key in asking and (key in confirmed or shares.keys() <= leased):
                 cards = [(*at, share) for at, share in shares.items()]
                 on_head = [card for node, card in shares if node in heads]
                 self.verdicts[key] = Verdict(obstacle=None, passable=False, cards=cards, head_cards=on_head)
