@@ -17,7 +17,7 @@ from clusterctl.runtimes import environment, gpu_choice, provision
 T = TypeVar("T")
 
 
-class Member(NamedTuple):
+class StartedNode(NamedTuple):
     """A node that an earlier `up` started."""
 
     login: Login
@@ -55,7 +55,7 @@ class Nodes:
         self.failures.setdefault(name, error)
 
     @cached_property
-    def members(self) -> dict[str, Member]:
+    def members(self) -> dict[str, StartedNode]:
         """The record on the current head. It is read once, for both the check and the removal."""
         known = self.hosts.keys() & self.facts.keys()
         heads = sorted(name for name in known if (spec := self.running(name)) and spec["head"])
@@ -67,7 +67,7 @@ class Nodes:
             if not Path(entry.get("key") or "").is_file():  # such as a key of another laptop
                 entry["key"] = self.inventory.login_at("any").key
             login = Login(**{key: entry[key] for key in entry.keys() & Login.model_fields.keys()})
-            found[name] = Member(login, entry.get("owner"))
+            found[name] = StartedNode(login, entry.get("owner"))
         return found
 
     def gather_brief(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from clusterctl import console
 from clusterctl.cluster.access import head_api, outside_api, target_of
-from clusterctl.cluster.nodes import Member, Nodes
+from clusterctl.cluster.nodes import Nodes, StartedNode
 from clusterctl.cluster.spec import differences
 from clusterctl.config.inventory import Login
 from clusterctl.config.owner import current_owner
@@ -94,7 +94,7 @@ def check_removals(site: Nodes, force: bool) -> None:
     me, inventory = current_owner(), site.inventory
     theirs = {name: at for name, at in departed(site).items() if site.members[name].owner not in (None, me)}
     if force:
-        site.members |= {name: Member(login, me) for name, login in theirs.items()}
+        site.members |= {name: StartedNode(login, me) for name, login in theirs.items()}
         return
     serving, unreached = _still_serving(site, theirs)
     at_risk = {host.name for host in serving} | unreached.keys()

@@ -36,7 +36,7 @@ class LeaseHolder:
         if due and not self._thread.is_alive():
             self._thread = threading.Thread(target=self._survey, daemon=True)
             self._thread.start()
-        names, claim = self._names, leases.Claim(queued, self._holder)
+        names, claim = self._names, leases.CardClaim(queued, self._holder)
         # Claims first, so that nobody takes a card between its lease and its claim. A dropped socket closes.
         claims = {card: leases.claim(names[card], claim) or self._claims.get(card) for card in claimed}
         self._claims = {card: held for card, held in claims.items() if held}

@@ -31,7 +31,7 @@ class Holder(NamedTuple):
         return f"{self.user}'s cluster {self.cluster}"
 
 
-class Claim(NamedTuple):
+class CardClaim(NamedTuple):
     queued: int  # milliseconds, by the clock of the claimant's head
     holder: Holder
 
@@ -59,11 +59,11 @@ def take(card: str, holder: Holder) -> list[socket.socket] | None:
     return [lease, *filter(None, [_bind("lease", key(card), *holder)])] if lease else None
 
 
-def claim(card: str, wish: Claim) -> socket.socket | None:
+def claim(card: str, wish: CardClaim) -> socket.socket | None:
     return _bind("claim", key(card), *wish.holder, wish.queued, int(time.monotonic()) + CLAIM_SECONDS)
 
 
-def survey() -> tuple[dict[str, Holder], dict[str, list[Claim]]]:
+def survey() -> tuple[dict[str, Holder], dict[str, list[CardClaim]]]:
     """Returns the holder of each lease, and the claims that have not lapsed, by `key`."""
     table = Path("/proc/net/unix").read_text(errors="replace")
 
@@ -72,10 +72,10 @@ def survey() -> tuple[dict[str, Holder], dict[str, list[Claim]]]:
 
     who = r"(\w+)/([\w.-]+)/([\w.-]+)"
     names = {card: Holder(user, cluster) for card, user, cluster in named(f"lease/{who}")}
-    claims: dict[str, list[Claim]] = {}
+    claims: dict[str, list[CardClaim]] = {}
     for card, user, cluster, queued, expires in named(rf"claim/{who}/(\d+)/(\d+)"):
         if int(expires) > time.monotonic():
-            claims.setdefault(card, []).append(Claim(int(queued), Holder(user, cluster)))
+            claims.setdefault(card, []).append(CardClaim(int(queued), Holder(user, cluster)))
     return {card: names.get(card, UNNAMED) for (card,) in named(r"card/(\w+)")}, claims
 
 

@@ -18,7 +18,7 @@ _NAME = re.compile(r"(?<=/)[\w.-]*[0-9a-f]{8}(?![\w.-])")  # of an input or an e
 LOCK_SECONDS = 10
 
 
-class Needs(TypedDict):
+class NamesInUse(TypedDict):
     names: dict[str, str]  # of inputs and environments, each with one reason to keep it
     heads: list[str]  # this key and the next are the clusters that run on this node
     workers: list[str]
@@ -31,9 +31,9 @@ class Item(TypedDict):
     kept: str  # the reason, or "" if it goes
 
 
-def needs(folders: list[str]) -> Needs:
+def needs(folders: list[str]) -> NamesInUse:
     """Reads the settings of every cluster, and the runs in `folders` and in every cluster's runs folder."""
-    found, home = Needs(names={}, heads=[], workers=[]), Path(paths.HOME).expanduser()
+    found, home = NamesInUse(names={}, heads=[], workers=[]), Path(paths.HOME).expanduser()
     roots = {*home.glob("*/runs"), *(Path(folder).expanduser() for folder in folders)}
     for file in sorted(home.glob("*/nodes/*/spec.json")):
         spec, cluster = files.read_json(file), file.parents[2].name

@@ -2,7 +2,7 @@
 
 It listens on a socket in a private folder, which tunnel.py brings to the laptop. The laptop connects three
 times: for control, for stdin and stdout, and for stderr. Control is lines of JSON. The laptop sends a
-`Request`, and then {"size": ...} or {"signal": ...}; the answer is the command's exit status.
+`TerminalRequest`, and then {"size": ...} or {"signal": ...}; the answer is the command's exit status.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ VISIBLE = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 GRACE_SECONDS = 2  # for what the command leaves behind: once to end by itself, and once after a signal
 
 
-class Request(TypedDict):
+class TerminalRequest(TypedDict):
     words: list[str]  # one is a shell line; several are a program and its arguments; none is a shell
     size: list[int] | None  # the terminal's rows and columns, if there is one
     term: str
@@ -78,7 +78,7 @@ def _pump(source: int, target: int, done: Callable[[], object] = lambda: None) -
 class Session:
     """The command, with its streams joined to the laptop's."""
 
-    def __init__(self, request: Request, streams: int, errors: int, folder: Path) -> None:
+    def __init__(self, request: TerminalRequest, streams: int, errors: int, folder: Path) -> None:
         self._pty: int | None = None
         if request["size"]:
             self._pty, end = os.openpty()
@@ -155,7 +155,7 @@ def serve(listener: socket.socket, folder: Path) -> None:
         listener.settimeout(tunnel.SILENT_SECONDS)
         control, streams, errors = (listener.accept()[0] for _ in range(3))
         orders = control.makefile("rb")
-        request: Request = json.loads(orders.readline())
+        request: TerminalRequest = json.loads(orders.readline())
     except (OSError, ValueError):
         raise Refusal(f"nobody connected to it in {tunnel.SILENT_SECONDS} s") from None
     session = Session(request, streams.fileno(), errors.fileno(), folder)

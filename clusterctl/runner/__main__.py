@@ -16,7 +16,7 @@ from clusterctl.runner import recovery, secrets, trackers, trial
 from clusterctl.runner.copies import Copies
 from clusterctl.runner.engine_process import EngineProcess, job_python
 from clusterctl.runner.folder import RunFolder
-from clusterctl.runner.turn import Turn
+from clusterctl.runner.turn import QueuePlace
 from clusterctl.runner.turn import await_turn as await_turn
 
 ENVIRONMENT: dict[str, str] = {}  # the engine's: this process's, before connecting to Ray changes it
@@ -43,7 +43,7 @@ def try_job(spec: RunSpec) -> tuple[str | None, list[str]]:
 
 
 def run(
-    order: RunSpec, folder: RunFolder, engine: EngineProcess | None = None, turn: Turn | None = None
+    order: RunSpec, folder: RunFolder, engine: EngineProcess | None = None, turn: QueuePlace | None = None
 ) -> tuple[str, str]:
     """Start the engine, and again after each failure that the job allows. Returns a status and a message."""
     if missing := [name for name in order["job"]["secrets"] if name not in os.environ]:

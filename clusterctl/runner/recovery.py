@@ -10,19 +10,19 @@ from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runner.folder import RunFolder
 from clusterctl.runner.queue import fits
-from clusterctl.runner.turn import Turn
+from clusterctl.runner.turn import QueuePlace
 
 RETRY_SECONDS = 12 * 3600  # for GPUs that others have taken, or that have failed
 LOOK_SECONDS = 2
 ROLES = ("learners", "critics", "engines")
 
 
-def first_turn(spec: RunSpec, folder: RunFolder) -> Turn:
+def first_turn(spec: RunSpec, folder: RunFolder) -> QueuePlace:
     """A revived run keeps the layout that it has shrunk to. `spec` is changed to that."""
     stored = files.read_json(folder.path / protocol.JOB) if "smaller" in spec else {}
     if "shrunk_from" in stored:
         spec["job"]["placement"], spec["bundles"] = stored["job"]["placement"], stored["bundles"]
-    turn = Turn(spec, folder)
+    turn = QueuePlace(spec, folder)
     if spec.get("smaller"):
         _wait(spec, folder, turn, inf, inf)
     else:
@@ -30,7 +30,7 @@ def first_turn(spec: RunSpec, folder: RunFolder) -> Turn:
     return turn
 
 
-def next_turn(spec: RunSpec, folder: RunFolder, turn: Turn | None, failures: int) -> str | None:
+def next_turn(spec: RunSpec, folder: RunFolder, turn: QueuePlace | None, failures: int) -> str | None:
     """Pause after a failure, then get new leases. Returns the obstacle if the job cannot start again."""
     pause_ends = time.monotonic() + min(2 ** min(failures, 6) / 2, 30)
     while time.monotonic() < pause_ends and not folder.stop_asked():
@@ -46,7 +46,9 @@ def _timeout(spec: RunSpec) -> float:
     return spec["job"].get("placement", {}).get("timeout", inf)
 
 
-def _wait(spec: RunSpec, folder: RunFolder, turn: Turn, seconds: float, node_seconds: float) -> str | None:
+def _wait(
+    spec: RunSpec, folder: RunFolder, turn: QueuePlace, seconds: float, node_seconds: float
+) -> str | None:
     """Gives up after `seconds`, or once the live nodes have been too few for `node_seconds`."""
     began = enough = time.monotonic()
     while obstacle := turn.wait(LOOK_SECONDS):

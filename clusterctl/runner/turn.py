@@ -14,7 +14,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 QUIET_SECONDS = 10  # for the GPU broker's first answer, before the run is shown as QUEUED
 
 
-class Turn:
+class QueuePlace:
     """Holds the job's resources from a `wait` that succeeds until the runner ends."""
 
     def __init__(self, spec: RunSpec, folder: RunFolder) -> None:
@@ -57,8 +57,8 @@ class Turn:
             self._folder.log(protocol.WARNING + warning)
 
 
-def await_turn(order: RunSpec, folder: RunFolder) -> Turn:
-    turn = Turn(order, folder)
+def await_turn(order: RunSpec, folder: RunFolder) -> QueuePlace:
+    turn = QueuePlace(order, folder)
     turn.wait()
     return turn
 

@@ -116,7 +116,7 @@ class _Session:
     def run(self, words: Sequence[str], ports: Listeners) -> int | None:
         """Returns the command's exit status, or None if the session ended before it."""
         size = self._size() if os.isatty(0) and os.isatty(self._out) else None
-        request = terminal.Request(words=[*words], size=size, term=os.environ.get("TERM", "dumb"))
+        request = terminal.TerminalRequest(words=[*words], size=size, term=os.environ.get("TERM", "dumb"))
         with contextlib.ExitStack() as stack:
             stack.callback(self._over.set)
             if size:

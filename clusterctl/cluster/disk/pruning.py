@@ -43,7 +43,7 @@ def prune(disks: Disks, target: Target, days: float, dry_run: bool) -> dict[str,
     return {"dry_run": dry_run, "bytes": freed, "items": items, "errors": disks.errors()}
 
 
-def _unseen_users(disks: Disks, needs: dict[str, on_node.Needs]) -> str:
+def _unseen_users(disks: Disks, needs: dict[str, on_node.NamesInUse]) -> str:
     """A cluster with the same `data_dir` has the same inputs, and only its head knows which it needs."""
     cluster, uploader = disks.inventory.cluster, disks.uploader
     if not uploader or cluster.storage or uploader.inputs_dir.startswith(f"{paths.HOME}/{cluster.name}/"):

@@ -11,7 +11,7 @@ Shares = dict[CardId, float]
 
 
 @dataclass
-class Card:
+class PoolCard:
     id: str
     leased: bool = False  # by this cluster
     holder: str = ""  # the other cluster that has leased it
@@ -22,19 +22,19 @@ class Card:
 
 
 @dataclass
-class Node:
+class PoolNode:
     id: str
     name: str
     head: bool
     labels: dict[str, str]
     total: Amounts
     free: Amounts
-    cards: list[Card] = field(default_factory=list)
+    cards: list[PoolCard] = field(default_factory=list)
     silent: bool = False  # its cards' state is not known now
     exposed: bool = False  # Ray may give out a card of it that we have not leased
 
 
-def candidates(bundles: list[Amounts], request: GpuRequest, nodes: list[Node]) -> list[Node]:
+def candidates(bundles: list[Amounts], request: GpuRequest, nodes: list[PoolNode]) -> list[PoolNode]:
     """A command with one worker that the head can hold is taken to compute there, and not to ask Ray."""
     if len(bundles) > 1:
         return nodes
@@ -43,11 +43,15 @@ def candidates(bundles: list[Amounts], request: GpuRequest, nodes: list[Node]) -
 
 
 def choose(
-    bundles: list[Amounts], labels: dict[str, str], nodes: list[Node], room: Shares, head_first: bool = False
+    bundles: list[Amounts],
+    labels: dict[str, str],
+    nodes: list[PoolNode],
+    room: Shares,
+    head_first: bool = False,
 ) -> Shares | None:
     """Returns shares of cards for all bundles, on few nodes, or None. `room` is what is left of each card."""
 
-    def cards_on(node: Node) -> float:
+    def cards_on(node: PoolNode) -> float:
         return sum(room.get((node.id, card.id), 0) for card in node.cards)
 
     tightest = sorted(nodes, key=lambda node: (not (head_first and node.head), cards_on(node)))
@@ -61,7 +65,7 @@ def choose(
 
 
 def _place(
-    bundles: list[Amounts], labels: dict[str, str], nodes: list[Node], room: Shares, best_fit: bool
+    bundles: list[Amounts], labels: dict[str, str], nodes: list[PoolNode], room: Shares, best_fit: bool
 ) -> Shares | None:
     left, found = {node.id: dict(node.free) for node in nodes}, Shares()
     numbered = [(bundle, labels if number == 0 else {}) for number, bundle in enumerate(bundles)]
@@ -89,7 +93,7 @@ def _place(
     return found
 
 
-def describe(causes: dict[CardId, str], nodes: list[Node]) -> str:
+def describe(causes: dict[CardId, str], nodes: list[PoolNode]) -> str:
     """Groups the cards by cause, as in "leased to bob's cluster lab (n1: GPU 0, 1; n2: GPU 0)"."""
     groups: dict[str, dict[str, list[str]]] = {}
     for node in nodes:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from clusterctl.runner.fitting import fits, held_by, holds, shortage, waits_for
-from clusterctl.runner.gpus.cards import Card, CardId, Node, Shares, candidates, choose, describe
+from clusterctl.runner.gpus.cards import CardId, PoolCard, PoolNode, Shares, candidates, choose, describe
 from clusterctl.runner.tickets import TicketRecord, Verdict, refusal
 
 UNDECLARED = "other clients of Ray"  # the key of the cards that are leased for processes with no ticket
@@ -17,7 +17,7 @@ STRANGER_SECONDS = 15  # a process on a card for less than this may be the last 
 SWAP_SECONDS = 5  # for an ended job's card to become free, before another job is taken to be on it
 
 
-def each(nodes: list[Node]) -> Iterator[tuple[CardId, Card, Node]]:
+def each(nodes: list[PoolNode]) -> Iterator[tuple[CardId, PoolCard, PoolNode]]:
     return (((node.id, card.id), card, node) for node in nodes for card in node.cards)
 
 
@@ -45,7 +45,7 @@ class Ledger:
     def claim(self, cards: set[CardId], ticket: TicketRecord) -> None:
         self.claimed, self.claimed_since = cards, int(1000 * ticket["queued"])
 
-    def lingering(self, nodes: list[Node], now: float) -> list[CardId]:
+    def lingering(self, nodes: list[PoolNode], now: float) -> list[CardId]:
         """Returns the cards that are still in use, some seconds after the end of the job that had them."""
         owned = self.owned
         self._left_at = {
@@ -53,7 +53,7 @@ class Ledger:
         }
         return [at for at, left in self._left_at.items() if at not in owned and now - left > SWAP_SECONDS]
 
-    def swap(self, nodes: list[Node], fixed: set[str], now: float) -> None:
+    def swap(self, nodes: list[PoolNode], fixed: set[str], now: float) -> None:
         """Ray may put two jobs on each other's cards. Once one has ended, the other owns those it is on.
 
         Call it when all idle cards are withheld. The grants of `fixed` stay as they are.
@@ -70,7 +70,7 @@ class Ledger:
                     break
 
     def decide(
-        self, ticket: TicketRecord, running: list[TicketRecord], nodes: list[Node], me: str, now: float
+        self, ticket: TicketRecord, running: list[TicketRecord], nodes: list[PoolNode], me: str, now: float
     ) -> Verdict | None:
         """Grants cards to the ticket and returns None, or else claims them and says what it waits for."""
         bundles, request, total = ticket["bundles"], ticket["gpus"], [node.total for node in nodes]
@@ -93,7 +93,7 @@ class Ledger:
         cause = describe(causes, nodes) or "no live node has what it needs"
         return refusal(waits_for(bundles, cause), passable=not possible)
 
-    def spare(self, nodes: list[Node], despite_claims: bool) -> CardId | None:
+    def spare(self, nodes: list[PoolNode], despite_claims: bool) -> CardId | None:
         """Returns a card that nobody has, on the node that has most cards idle in Ray or spare."""
         room, _ = self._room(nodes, (0 if despite_claims else math.inf, ""), {})
         spare = [at for at, left in room.items() if left == 1]
@@ -103,7 +103,7 @@ class Ledger:
         )
 
     def _room(
-        self, nodes: list[Node], claim: tuple[float, str], names: dict[str, str]
+        self, nodes: list[PoolNode], claim: tuple[float, str], names: dict[str, str]
     ) -> tuple[Shares, dict[CardId, str]]:
         """Returns what a job with this claim may have of each card, and why it may not have all of it."""
         room, causes = Shares(), {}
@@ -127,7 +127,7 @@ class Ledger:
                 room[at] = 1
         return room, causes
 
-    def _sound(self, nodes: list[Node], now: float) -> set[CardId]:
+    def _sound(self, nodes: list[PoolNode], now: float) -> set[CardId]:
         """Returns the cards that are free, or will be once the jobs of all clusters have ended."""
         taken = [at for at, card, _ in each(nodes) if card.stranger and not card.holder and not card.leased]
         self._stranger_since = {at: self._stranger_since.get(at, now) for at in taken}

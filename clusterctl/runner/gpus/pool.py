@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from clusterctl import node as node_package
 from clusterctl.node.lease_holder import LeaseHolder
 from clusterctl.runfolder import protocol
-from clusterctl.runner.gpus.cards import Card, CardId, Node
+from clusterctl.runner.gpus.cards import CardId, PoolCard, PoolNode
 from clusterctl.runner.mirror import pinned, remote
 
 NODE_LABEL = "clusterctl/node"
@@ -22,7 +22,7 @@ CALL_SECONDS = 5  # a node that takes longer is asked again
 
 @dataclass
 class _Host:
-    node: Node
+    node: PoolNode
     holder: Any  # a LeaseHolder
     withheld: dict[str, PlacementGroup] = field(default_factory=dict)  # by card
     unknown: list[PlacementGroup] = field(default_factory=list)  # each withholds a card, but which?
@@ -37,7 +37,7 @@ class Pool:
         self._probe = ray.remote(num_cpus=0, num_gpus=1, max_calls=0, max_retries=0)(
             lambda: str(ray.get_gpu_ids()[0])
         )
-        self.nodes: list[Node] = []
+        self.nodes: list[PoolNode] = []
         self.name = ""  # as other clusters know this one
 
     def refresh(self) -> None:
@@ -50,7 +50,7 @@ class Pool:
         for found in (found for found in ray.nodes() if found["Alive"]):
             name, labels, total = found["NodeID"], found["Labels"], found["Resources"]
             facts = labels.get(NODE_LABEL, found["NodeManagerAddress"]), "node:__internal_head__" in total
-            node = known[name].node if name in known else Node(name, *facts, labels, total, {})
+            node = known[name].node if name in known else PoolNode(name, *facts, labels, total, {})
             node.free = total if free is None else free.get(name, {})
             self.nodes.append(node)
             if total.get("GPU") and name not in known:
@@ -116,7 +116,9 @@ class Pool:
             except ray.exceptions.RayError:
                 node.silent = True
             else:
-                node.cards = [Card(**card, open=card["id"] not in host.withheld) for card in answer["cards"]]
+                node.cards = [
+                    PoolCard(**card, open=card["id"] not in host.withheld) for card in answer["cards"]
+                ]
                 node.silent, self.name = answer["age"] > oldest, answer["holder"]
             node.exposed = self._open_count(host) > sum(card.open and card.leased for card in node.cards)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from clusterctl.runner.fitting import fits
 from clusterctl.runner.gpus.broker import Broker
-from clusterctl.runner.gpus.cards import Card, Node, choose
+from clusterctl.runner.gpus.cards import PoolCard, PoolNode, choose
 from clusterctl.runner.gpus.ledger import Ledger
 
 HOSTS, CARDS, ROUND = ("n1", "n2", "n3"), "0123", 0.25
@@ -27,7 +27,7 @@ class Hosts:
 class SimulatedPool:
     def __init__(self, name, hosts):
         self.name, self.hosts, self.withheld, self.busy = name, hosts, set(), {}
-        self.nodes = [Node(host, host, host == "n1", {}, {"GPU": len(CARDS)}, {}) for host in HOSTS]
+        self.nodes = [PoolNode(host, host, host == "n1", {}, {"GPU": len(CARDS)}, {}) for host in HOSTS]
 
     def idle(self, host):
         return [at for at in ALL if at[0] == host and at not in self.withheld and at not in self.busy]
@@ -62,7 +62,7 @@ class SimulatedPool:
         ]
         troubles = "broken" * (at in hosts.failed), "a notebook" * (at in hosts.strangers)
         ours = holder == self.name
-        return Card(
+        return PoolCard(
             at[1], ours, holder * (not ours), min(claims, default=None), *troubles, at not in self.withheld
         )
 
@@ -154,7 +154,7 @@ def test_no_card_is_used_without_its_lease_and_every_job_ends_in_its_turn(seed):
 )
 def test_cards_are_found_whenever_the_queue_would_admit_the_job(sizes, needs):
     nodes = [
-        Node(str(n), "", False, {}, {}, {}, [Card(str(card)) for card in range(size)])
+        PoolNode(str(n), "", False, {}, {}, {}, [PoolCard(str(card)) for card in range(size)])
         for n, size in enumerate(sizes)
     ]
     bundles = [{"GPU": need} for need in needs]
@@ -167,7 +167,7 @@ def test_cards_are_found_whenever_the_queue_would_admit_the_job(sizes, needs):
 
 
 def test_a_driver_gets_its_card_on_the_node_with_its_labels():
-    nodes = [Node(kind, "", False, {"kind": kind}, {}, {}, [Card("0")]) for kind in ("a", "b")]
+    nodes = [PoolNode(kind, "", False, {"kind": kind}, {}, {}, [PoolCard("0")]) for kind in ("a", "b")]
     room = {("a", "0"): 1, ("b", "0"): 1}
     assert choose([{"GPU": 1}], {"kind": "!a"}, nodes, room) == {("b", "0"): 1}
     assert choose([{"GPU": 1}], {"kind": "in(c,d)"}, nodes, room) is None
@@ -181,10 +181,10 @@ def verdict_for(bundles, nodes, **request):
 
 def two_nodes(holder="", cpus=4):
     """The head has two cards, and n2 one that is free."""
-    head = [Card(card, holder=holder, open=False) for card in "01"]
+    head = [PoolCard(card, holder=holder, open=False) for card in "01"]
     return [
-        Node("n1", "n1", True, {}, {"GPU": 2, "CPU": 4}, {"CPU": cpus}, head),
-        Node("n2", "n2", False, {}, {"GPU": 1, "CPU": 4}, {"CPU": cpus}, [Card("0", open=False)]),
+        PoolNode("n1", "n1", True, {}, {"GPU": 2, "CPU": 4}, {"CPU": cpus}, head),
+        PoolNode("n2", "n2", False, {}, {"GPU": 1, "CPU": 4}, {"CPU": cpus}, [PoolCard("0", open=False)]),
     ]
 
 
