@@ -5,12 +5,12 @@ there is room for the next; and they never fit if no way of laying the earlier o
 """
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from clusterctl.engines.base import PINNED, STRICT_SPREAD, Bundle, Capacity, Claim
+from clusterctl.runner.fitting import selects
 
 ALWAYS, MAYBE, NEVER = "always", "maybe", "never"
 Counts = tuple[int, ...]  # bundles of each claim
@@ -119,7 +119,7 @@ def _fill(claims: list[Claim], nodes: list[Capacity]) -> list[Counts]:
 
 
 def _room(claim: Claim, node: Capacity, free: Bundle) -> int:
-    if not all(_selects(selector, node.labels.get(key)) for key, selector in claim.labels.items()):
+    if not selects(claim.labels, node.labels):
         return 0
     most = 1 if claim.strategy in (STRICT_SPREAD, PINNED) else claim.count
     return max(0, min([most, *(int(free.get(name, 0) / _need(claim, name) + 1e-6) for name in claim.bundle)]))
@@ -133,11 +133,3 @@ def _need(claim: Claim, name: str) -> float:
 
 def _less(free: Bundle, claim: Claim, count: int) -> Bundle:
     return {name: amount - count * _need(claim, name) for name, amount in free.items()}
-
-
-def _selects(selector: str, value: str | None) -> bool:
-    """Ray's label selectors: v, !v, in(a,b) and !in(a,b)."""
-    wanted = selector.removeprefix("!")
-    listed = re.fullmatch(r"in\((.*)\)", wanted)
-    values = [text.strip() for text in listed[1].split(",")] if listed else [wanted]
-    return (value in values) != selector.startswith("!")

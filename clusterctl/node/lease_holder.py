@@ -63,9 +63,8 @@ class LeaseHolder:
         try:
             listed = gpu_health.survey()
             health = {card: _health(card, listed) for card in self._ids}
-            names.update(
-                (card, one["uuid"]) for card in self._ids for one in _find(card, listed) if one["uuid"]
-            )
+            for card in self._ids:
+                names.update((card, one["uuid"]) for one in _find(card, listed) if one["uuid"])
         except Refusal as error:
             health = {card: {"fault": str(error), "stranger": ""} for card in self._ids}
         self._names, self._health, self._surveyed = names, health, began

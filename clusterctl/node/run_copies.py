@@ -36,13 +36,16 @@ class CopyManifest(TypedDict):
     files: CopiedFiles
 
 
-def begin(path: str, run_id: str, wanted: dict[str, list[int]]) -> CopiedFiles | None:
+def begin(
+    path: str, run_id: str, wanted: dict[str, list[int]], submission: str | None = None
+) -> CopiedFiles | None:
     """Start the next copy of the files `wanted`, and return those that need not be sent.
 
     Returns None if the runs folder `path` is on the head's own disk.
     """
     runs = Path(path).expanduser()
-    if os.access(runs / run_id / run_storage.LOCK, os.F_OK):  # the lock is never copied
+    locked = os.access(runs / run_id / run_storage.LOCK, os.F_OK)  # never copied, but a former head has one
+    if locked and submission in (None, run_state.read(runs / run_id).get("submission")):
         return None
     copy = runs / COPIES / run_id
     copy.parent.mkdir(0o700, parents=True, exist_ok=True)

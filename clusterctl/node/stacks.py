@@ -135,5 +135,5 @@ def _describe(pid: int, name: str, answers: str) -> ProcessSample:
 
 def _threads(dump: str) -> dict[str, str]:
     """Returns the frames of each thread in faulthandler's output, except the one that answers."""
-    found = re.findall(r"hread (0x\w+).*:\n((?:  .*\n)+)", dump)
+    found = re.findall(r"(hread 0x\w+|^Stack).*:\n((?:  .*\n)+)", dump, re.M)
     return {thread: stack for thread, stack in found if not stack.endswith(" in _answer\n")}

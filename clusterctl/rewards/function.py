@@ -16,7 +16,7 @@ from clusterctl.config.sources import local_path
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import maths, results
 from clusterctl.rewards.base import Answers, Completion, FunctionContext, Grade, Sample, Texts, samples
-from clusterctl.runfolder.records import warn
+from clusterctl.runfolder.records import progress, warn
 from clusterctl.user_code import LOAD_SECONDS, describe_exit, start_worker
 
 GRACE_SECONDS = 10  # a worker keeps its own deadline; this is for one that is frozen
@@ -136,6 +136,7 @@ class FunctionScorer:
                 for worker in [worker for worker in busy if worker.pipe in ready] or [first]:
                     batch = busy.pop(worker)
                     found = self._receive(worker, [completions[index] for index in batch])
+                    progress()
                     if len(batch) > 1 and all(grade.error for grade in found):
                         waiting += [[index] for index in batch]  # one sample may have failed them all
                     for index, grade in zip(batch, found, strict=True):

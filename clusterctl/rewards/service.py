@@ -10,7 +10,7 @@ import aiohttp
 
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards.base import Answers, Completion, Grade, Sample, Texts, as_reward, brief, samples
-from clusterctl.runfolder.records import warn
+from clusterctl.runfolder.records import progress, warn
 
 BATCH = 32  # samples in one request
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # seconds before a retry; they double
@@ -84,6 +84,7 @@ class ServiceScorer:
     ) -> list[Grade]:
         async with slots:
             for attempt in range(self.retries + 1):
+                progress()  # each try has a deadline of its own
                 try:
                     return self._rewards(await self._post(session, batch), batch)
                 except Transient as transient:

@@ -1,6 +1,7 @@
 """Every job's entry point. It runs on the head, holds no resources, and owns the run folder."""
 
 import base64
+import importlib
 import json
 import os
 import signal
@@ -114,6 +115,8 @@ def main() -> int:
     spec: RunSpec = json.loads(base64.b64decode(os.environ.pop(protocol.ORDER)))
     secrets.load()
     ENVIRONMENT.update(os.environ)
+    if spec.get("trial") and spec["bundles"]:  # for the queue, while the trial runs
+        threading.Thread(target=importlib.import_module, args=("ray",), daemon=True).start()
     fault, warnings = try_job(spec)
     if fault and spec["resume"]:  # Ray keeps only the last lines of a job's output
         sys.exit(f"{protocol.REFUSED}{' '.join(fault.split())}")

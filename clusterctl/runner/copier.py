@@ -95,7 +95,8 @@ def send(run: RunFiles, node_id: str, runs: str) -> bool:
         return ray.get(nodes.start(node_id, function, *args), timeout=CALL_SECONDS)
 
     copy = f"{runs}/{run_copies.COPIES}/{run.folder.name}"
-    if (copied := call(run_copies.begin, runs, run.folder.name, run.listing)) is None:
+    copied = call(run_copies.begin, runs, run.folder.name, run.listing, run.state.get("submission"))
+    if copied is None:
         return False
     try:
         lacking = [name for name in run.listing if name not in copied]

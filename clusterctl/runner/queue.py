@@ -126,8 +126,9 @@ class Ticket:
             held.truncate(0)
             raylet = Path(f"/proc/{boot.raylet()}/environ").read_bytes().split(b"\0")
             env = dict(entry.partition(b"=")[::2] for entry in raylet if b"=" in entry)
+            env[b"RAY_ADDRESS"] = os.environb[b"RAY_ADDRESS"]
             command = [sys.executable, "-m", "clusterctl.runner.gpus", str(self._folder)]
-            command += [self._mine["gpus"]["cluster"], os.environ["RAY_ADDRESS"]]
+            command.append(self._mine["gpus"]["cluster"])
             with (self._folder / BROKER_LOG).open("w") as log:
                 # The lock is its standard input. The shell ends at once, so Ray sees no child of this job.
                 shell = ["sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh", *command]

@@ -8,8 +8,8 @@ from clusterctl.node import files
 from clusterctl.node.run_storage import write_shared
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
+from clusterctl.runner.fitting import fits
 from clusterctl.runner.folder import RunFolder
-from clusterctl.runner.queue import fits
 from clusterctl.runner.turn import QueuePlace
 
 RETRY_SECONDS = 12 * 3600  # for GPUs that others have taken, or that have failed
@@ -70,10 +70,10 @@ def _nodes() -> tuple[list[dict[str, float]], str]:
     """Returns the resources of each live node, and the names of the lost ones. The queue disconnects."""
     import ray
 
-    from clusterctl.runner.nodes import lost
+    from clusterctl.runner.nodes import connect, lost
 
     if not ray.is_initialized():
-        ray.init("auto", log_to_driver=False, logging_level="error")
+        connect()
     return [node["Resources"] for node in ray.nodes() if node["Alive"]], lost() or "a node"
 
 

@@ -94,7 +94,7 @@ def text(summary: str, samples: Samples, silent: dict[str, str]) -> str:
     for node, processes in samples.items():
         for one in processes:
             facts = [node, one["name"], f"process {one['pid']}", STATES.get(one["state"], "")]
-            lines = [f"== {', '.join(filter(None, facts))}: {one['command'][:300]}"]
+            lines = [f"== {', '.join(filter(None, facts))}: {one['command']}"]
             for number, stack in enumerate(reversed(one["threads"])):
                 lines += [
                     f"{'Another' if number else 'The main'} thread, innermost call first:",

@@ -24,7 +24,8 @@ def limit_of(spec: RunSpec) -> float:
     """Returns 0 for a job that is never stuck."""
     job = spec["job"]
     seconds = job["recovery"].get("stall") if job.get("engine") in (*TRAINERS, "command") else 0
-    return DEFAULT_SECONDS if seconds is None else seconds
+    slowest = (job.get("reward") or {}).get("timeout") or 0
+    return max(DEFAULT_SECONDS, 2 * slowest) if seconds is None else seconds
 
 
 class StallWatch:

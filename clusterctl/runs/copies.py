@@ -128,6 +128,10 @@ def _on_nodes(job: dict[str, object]) -> Iterator[tuple[str, str]]:
             if isinstance(source, str) and source.startswith(sources.ON_NODE):
                 path = source.removeprefix(sources.ON_NODE)
                 yield key, path.rpartition(":")[0] if key in ("reward.function", "agent.class") else path
+    for path in re.findall(
+        rf'[" ]{sources.ON_NODE}([~/][^\s"\[;]*)', json.dumps(job.get("pip"), ensure_ascii=False)
+    ):
+        yield "pip", path
 
 
 @contextmanager

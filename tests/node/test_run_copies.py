@@ -95,3 +95,12 @@ def test_no_copy_goes_to_the_heads_own_disk_or_fills_one(tmp_path):
         run_copies.begin(str(tmp_path), "run", {"large": [files.free_bytes(str(tmp_path)), 1]})
     files.write(tmp_path / "run/.lock", parents=True)
     assert run_copies.begin(str(tmp_path), "run", {}) is None
+
+
+def test_a_former_head_takes_a_copy(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/.lock").touch()
+    state = {"status": "FAILED", "name": "", "message": "", "submission": "first", "started": 0}
+    files.write_json(tmp_path / "run/state.json", state)
+    assert run_copies.begin(str(tmp_path), "run", {}, "first") is None
+    assert run_copies.begin(str(tmp_path), "run", {}, "resumed") == {}

@@ -165,3 +165,17 @@ def test_a_stall_is_no_cause_once_the_run_has_gone_on():
     stuck = "warning: stuck: no progress for 9 s"
     assert "recovery.stall" in first_cause([stuck]).advice
     assert first_cause([stuck, "note: it makes progress again", "KeyError: 1"]).line == "KeyError: 1"
+
+
+def test_a_forked_child_has_one_thread():
+    program = "import os; os.wait() if os.fork() else print(len(os.listdir('/proc/self/task')))"
+    assert (
+        subprocess.run([sys.executable, "-c", program], env=environment(), capture_output=True).stdout
+        == b"1\n"
+    )
+
+
+def test_the_default_limit_outlasts_a_reward_that_may_be_slower():
+    assert (
+        stalls.limit_of({"job": {"engine": "builtin", "recovery": {}, "reward": {"timeout": 3600}}}) == 7200
+    )

@@ -1,4 +1,4 @@
-"""`python -m clusterctl.runner.gpus QUEUE CLUSTER ADDRESS`. A runner starts it, with its lock as stdin."""
+"""`python -m clusterctl.runner.gpus QUEUE CLUSTER`. A runner starts it, with its lock as stdin."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ IDLE_SECONDS = 3  # with no ticket, before it ends
 ENDING_SECONDS = 150  # the same while a card is in use: an ended job's processes may still be on it
 
 
-def main(folder: Path, cluster: str, address: str) -> None:
+def main(folder: Path, cluster: str) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # it has the runner's
     with contextlib.suppress(OSError):
         os.write(0, str(procs.identity(os.getpid())).encode())
@@ -25,7 +25,7 @@ def main(folder: Path, cluster: str, address: str) -> None:
     from clusterctl.runner.gpus.pool import Pool
 
     os.chdir(folder)  # Ray deletes the job's folder when the job ends
-    pool, needed = Pool(cluster, address), time.monotonic()
+    pool, needed = Pool(cluster), time.monotonic()
     said = files.read_json(folder / tickets.VERDICTS)
     broker = Broker(pool, said.get("verdicts", {}), time.monotonic())
     while time.monotonic() - needed < (IDLE_SECONDS if broker.idle else ENDING_SECONDS):
@@ -46,4 +46,4 @@ def main(folder: Path, cluster: str, address: str) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3])
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -10,13 +10,12 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from clusterctl import node as node_package
 from clusterctl.node.lease_holder import LeaseHolder
 from clusterctl.runfolder import protocol
+from clusterctl.runner import nodes
 from clusterctl.runner.gpus.cards import CardId, PoolCard, PoolNode
 from clusterctl.runner.mirror import pinned, remote
 
-NODE_LABEL = "clusterctl/node"
 CALL_SECONDS = 5  # a node that takes longer is asked again
 
 
@@ -30,9 +29,8 @@ class _Host:
 
 
 class Pool:
-    def __init__(self, cluster: str, address: str) -> None:
-        ray.cloudpickle.register_pickle_by_value(node_package)  # its workers have no job's package
-        ray.init(address, log_to_driver=False, logging_level="error")
+    def __init__(self, cluster: str) -> None:
+        nodes.connect()
         self._cluster, self._hosts = cluster, dict[str, _Host]()
         self._probe = ray.remote(num_cpus=0, num_gpus=1, max_calls=0, max_retries=0)(
             lambda: str(ray.get_gpu_ids()[0])
@@ -49,7 +47,7 @@ class Pool:
         known, self.nodes = self._hosts, []
         for found in (found for found in ray.nodes() if found["Alive"]):
             name, labels, total = found["NodeID"], found["Labels"], found["Resources"]
-            facts = labels.get(NODE_LABEL, found["NodeManagerAddress"]), "node:__internal_head__" in total
+            facts = nodes.name_of(found), "node:__internal_head__" in total
             node = known[name].node if name in known else PoolNode(name, *facts, labels, total, {})
             node.free = total if free is None else free.get(name, {})
             self.nodes.append(node)

@@ -12,13 +12,16 @@ import os
 import sys
 
 
-def _listen() -> None:
+def _listen(forked: bool = False) -> None:
+    """A forked child gets no thread, since some calls, such as `unshare`, need it to have only one."""
     try:
         stem = f"/tmp/clusterctl-{os.environ['CLUSTERCTL_PROCESS_OF']}-{os.getpid()}-{os.urandom(4).hex()}"
         os.mkfifo(f"{stem}.requests", 0o600)
         requests = _open_unlinked(f"{stem}.requests", 0)
         answers = _open_unlinked(f"{stem}.answers", os.O_CREAT | os.O_EXCL | os.O_APPEND)
-        faulthandler.register(_signal.SIGURG, answers)
+        faulthandler.register(_signal.SIGURG, answers, all_threads=not forked)
+        if forked:
+            return
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())  # the thread takes none
         try:
             _thread.start_new_thread(_answer, (requests, answers))
@@ -63,5 +66,5 @@ def _import_the_hidden_one() -> None:
 if __name__ == "sitecustomize":
     if hasattr(os, "register_at_fork"):
         _listen()
-        os.register_at_fork(after_in_child=_listen)
+        os.register_at_fork(after_in_child=lambda: _listen(forked=True))
     _import_the_hidden_one()
