@@ -70,6 +70,8 @@ def _add(
     common = _common_login(entries)
     own = {key: value for key, value in (common | ssh).items() if value != getattr(before.ssh, key)}
     own = {"ssh_python" if key == "python" else key: value for key, value in own.items()}
+    if len(folders := {node.data_dir for node in before.nodes.values()}) == 1 and (folder := folders.pop()):
+        own["data_dir"] = folder  # inputs go there only while all nodes have it
     added = {node: own | table for node, table in _node_tables(entries, common, before.nodes).items()}
     document = read_toml(path)
     inventory = validate(Inventory, document | {"nodes": document["nodes"] | added}, "init")

@@ -107,9 +107,11 @@ def remove_copies(folders: list[str], run_id: str) -> int:
     return freed
 
 
-def copy_owners(folders: list[str]) -> dict[str, str | None]:
+def copy_owners(folders: list[str], cluster: str) -> dict[str, str | None]:
+    """Clusters may share a folder of runs, so the copies of another are left out."""
     found = {}
     for copy in (copy for folder in folders for copy in Path(folder).expanduser().glob(f"{COPIES}/[!.]*")):
         manifest = files.read_json(copy / MANIFEST) or files.read_json(copy / NEXT / MANIFEST)
-        found[copy.name] = manifest.get("state", {}).get("owner")
+        if (state := manifest.get("state", {})).get("cluster", cluster) == cluster:
+            found[copy.name] = state.get("owner")
     return found

@@ -57,6 +57,11 @@ def write(path: str | Path, data: bytes = b"", parents: bool = False) -> None:
         raise OSError(error.errno, error.strerror, str(target)) from None  # a full disk names no file
 
 
+def touch(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(Path(path).expanduser())
+
+
 def write_json(path: Path, value: Any) -> None:
     write(path, json.dumps(value, indent=2).encode() + b"\n")
 

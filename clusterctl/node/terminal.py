@@ -177,6 +177,7 @@ def main() -> int:
     live = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).parent  # which a container shares with its node
     procs.adopt_orphans()
     with tempfile.TemporaryDirectory(prefix="shell-", dir=live) as folder:
+        os.environ["TMUX_TMPDIR"] = folder  # or tmux would join a server outside the reservation
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(Path(folder, tunnel.SOCKET)))
         listener.listen()

@@ -78,7 +78,7 @@ class RunFiles:
     def manifest(self, copied: CopiedFiles) -> CopyManifest:
         if _facts(self.folder / protocol.JOB) != self.listing[protocol.JOB]:
             raise Refusal(f"its {protocol.JOB} changed meanwhile")
-        kept = (*STATE_KEYS, "attempt", "first_step")
+        kept = (*STATE_KEYS, "attempt", "first_step", "cluster")
         state = {key: value for key, value in self.state.items() if key in kept} | {"ended": time.time()}
         return {"format": run_copies.FORMAT, "step": self.step, "state": cast(Any, state), "files": copied}
 

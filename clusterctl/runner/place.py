@@ -166,7 +166,9 @@ def run(order: PlacementSpec, command: list[str], folder: Path) -> int:
     here, away = LocalFolder(str(folder)), [there for there in folders.values() if there]
     launcher = "{node_rank}" in command
     words = {"{port}": str(places[0]["port"])} | (launcher_words(places, folder) if launcher else {})
-    variables = rank_variables(places) if order["ranks"] else [{}]
+    # Ray leaves these unset if the inventory's [env] tells it to.
+    own = {name: ",".join(ids) for kind, name in VISIBLE.items() if (ids := places[0]["devices"].get(kind))}
+    variables = rank_variables(places) if order["ranks"] else [own]
     with _mirrored(here, away, nodes):
         started = []
         for (place, actor), env in zip(ranked, variables, strict=True):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from clusterctl import console
 from clusterctl.cluster.disk.nodes import DISK_SECONDS, Disks
+from clusterctl.errors import BadInput
 from clusterctl.node import disk
 from clusterctl.runfolder import protocol
 from clusterctl.runs import runs
@@ -17,6 +18,9 @@ def remove(
     """Yields each run once it is deleted, with the bytes freed. Deletes none if one of them must stay."""
     found = [*{run.id: run for text in texts for run in _find(disks, target, text, checkpoints)}.values()]
     runs.check_owner(found, "delete the checkpoints of" if checkpoints else "delete", force)
+    resuming = {one.id.rpartition("-")[0] for one in runs.starting(target)}
+    if busy := [run.id for run in found if run.id in resuming]:
+        raise BadInput(f"{busy[0]} is being resumed; wait until it has started, and stop it first")
     if checkpoints:
         runs.check_ended(found)
     else:
@@ -43,7 +47,7 @@ def _find(disks: Disks, target: Target, text: str, checkpoints: bool) -> list[Ru
     except runs.NoSuchRun:
         if checkpoints or text not in (owners := disks.copy_owners()):
             raise
-        return [Run(text, "", protocol.FAILED, "", 0, None, text, has_folder=False, owner=owners[text])]
+        return [Run(text, text, protocol.FAILED, "", 0, None, text, has_folder=False, owner=owners[text])]
 
 
 def _remove_copies(disks: Disks, run: Run) -> int:
