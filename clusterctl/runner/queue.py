@@ -63,8 +63,9 @@ class Ticket:
     def obstacle(self) -> str | None:
         """Returns a message that says what the job waits for, or admits the job and returns None."""
         mine = self._mine["bundles"]
-        self._end_the_frozen()
-        if behind := self._behind():
+        queue = tickets.live(self._folder)
+        self._end_the_frozen(queue)
+        if behind := self._behind(queue):
             self._mine.pop("key", None)
             self._broker_starts = 0
             self._save()
@@ -93,9 +94,9 @@ class Ticket:
             self._mine["key"], self._broker_starts = os.urandom(8).hex(), 0
         self._save()
 
-    def _behind(self) -> str | None:
+    def _behind(self, queue: list[tuple[Path, TicketRecord]]) -> str | None:
         ahead = None
-        for path, ticket in tickets.live(self._folder):
+        for path, ticket in queue:
             if path == self._path:
                 break
             if not ticket["admitted"] and not ticket.get("passable"):
@@ -144,9 +145,9 @@ class Ticket:
                 if "key" in self._mine and self._mine["admitted"]:
                     time.sleep(5 * self._start_broker())
 
-    def _end_the_frozen(self) -> None:
+    def _end_the_frozen(self, queue: list[tuple[Path, TicketRecord]]) -> None:
         """This runner counts its own polls, so a pause of the whole machine condemns nobody."""
-        awaited = {path: one.get("runner") for path, one in tickets.live(self._folder) if one["admitted"]}
+        awaited = {path: one.get("runner") for path, one in queue if one["admitted"]}
         if "key" in self._mine and tickets.is_locked(lock := self._folder / tickets.BROKER_LOCK):
             awaited[lock] = lock.read_text()
         before, self._polls = self._polls, Counter()

@@ -55,7 +55,9 @@ class Disks:
 
     def copy_owners(self) -> dict[str, str | None]:
         """Returns the owner of each run that has a second copy."""
-        found = self.each(lambda host: host.remote(disk.copy_owners)(self.runs_dirs(host), self.inventory.cluster.name))
+        found = self.each(
+            lambda host: host.remote(disk.copy_owners)(self.runs_dirs(host), self.inventory.cluster.name)
+        )
         return {run_id: owner for own in found.values() for run_id, owner in own.items()}
 
     def errors(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from clusterctl.node import files, procs
 from clusterctl.runner import tickets
 
-ROUND_SECONDS = 0.25
+ROUND_SECONDS, QUICK_SECONDS = 0.5, 0.1  # the second while a job has had no answer
 IDLE_SECONDS = 3  # with no ticket, before it ends
 ENDING_SECONDS = 150  # the same while a card is in use: an ended job's processes may still be on it
 
@@ -35,14 +35,14 @@ def main(folder: Path, cluster: str) -> None:
             broker.step(live, time.monotonic())
         except ray.exceptions.RayError as error:  # a busy head. The leases would end with this process
             print(error, flush=True)
-        if any("key" in ticket for ticket in live):
+        if keys := {ticket["key"] for ticket in live if "key" in ticket}:
             needed = time.monotonic()
         news = {"verdicts": dict(broker.verdicts), "total": [node.total for node in pool.nodes]}
         with contextlib.suppress(OSError):  # a full disk: the jobs wait
             if news != said:
                 files.write_json(folder / tickets.VERDICTS, news)
                 said = news
-        time.sleep(ROUND_SECONDS)
+        time.sleep(QUICK_SECONDS if keys - broker.verdicts.keys() else ROUND_SECONDS)
 
 
 if __name__ == "__main__":

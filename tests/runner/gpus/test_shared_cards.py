@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from pathlib import Path
 
 import pytest
 
@@ -89,7 +90,7 @@ def brokers(node, user):
 
 
 def leases_on(node):
-    return node.sh("cat /proc/net/unix").stdout.count("@clusterctl/card/")
+    return Path(f"/proc/{node.pid}/net/unix").read_text().count("@clusterctl/card/")
 
 
 def test_a_job_gets_the_card_that_is_neither_in_use_nor_failed(make_lab):
@@ -148,30 +149,37 @@ def test_a_driver_gets_the_cards_that_it_asks_ray_for_beside_other_jobs(make_lab
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_forty_jobs_of_two_users_on_three_hosts(make_lab):
-    lab, rng = gpu_lab(make_lab, 3, 2), random.Random(17)
-    runs, killed = {}, set()
-    for number in range(40):
+    """Up to eight are live at a time, since all hosts share this machine's cores."""
+    lab, rng, fate = gpu_lab(make_lab, 3, 2), random.Random(17), random.Random(18)
+    runs, killed, alive, idle = {}, set(), set(), {}
+
+    def submit(name):
         user, (gpus, workers) = (
             rng.choice(USERS),
             rng.choice([(1, 1), (1, 1), (2, 1), (1, 3), (2, 2), (2, 3)]),
         )
-        name, doomed = f"j{number}", rng.random() < 0.2
-        run = hold(lab, user, name, gpus, workers, 900 if doomed else round(rng.uniform(0.5, 4), 1))
-        runs[name] = user, run, gpus, workers
-        killed |= {name} if doomed else set()
+        if rng.random() < 0.2:
+            killed.add(name)
+            alive.add(name)
+        seconds = 900 if name in killed else round(rng.uniform(0.5, 4), 1)
+        runs[name] = user, hold(lab, user, name, gpus, workers, seconds), gpus, workers
 
     def free_cards():
         return [2 - leases_on(node) for node in lab.hosts.values()]
 
-    deadline, alive, idle = time.monotonic() + 1500, set(killed), {}
-    while live := {
-        name: now for name, (user, run, *_) in runs.items() if not (now := state(lab, user, run))["ended"]
-    }:
-        assert time.monotonic() < deadline, live
-        for name in sorted(alive & {note["job"] for note in notes(lab, "started")}):
+    while True:
+        live = {
+            name: now for name, (user, run, *_) in runs.items() if not (now := state(lab, user, run))["ended"]
+        }
+        if len(runs) < 40 and len(live) < 8:
+            submit(f"j{len(runs)}")
+        elif not live:
+            break
+        for name in sorted(alive & live.keys() & {note["job"] for note in notes(lab, "started")}):
             alive.remove(name)
-            if rng.random() < 0.5:
+            if fate.random() < 0.5:
                 lab.run("stop", runs[name][1], "--timeout=0", user=runs[name][0])
             else:
                 lab["n1"].sh(f"kill -KILL {live[name]['runner'].split()[0]}", user=runs[name][0])
