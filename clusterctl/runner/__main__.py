@@ -1,19 +1,19 @@
 """Every job's entry point. It runs on the head, holds no resources, and owns the run folder."""
 
 import base64
-import importlib
 import json
 import os
 import signal
 import sys
 import threading
 import traceback
+from functools import partial
 from pathlib import Path
 
 from clusterctl.node import Refusal, boot, procs, run_state
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
-from clusterctl.runner import recovery, secrets, trackers, trial
+from clusterctl.runner import queue, recovery, secrets, trackers, trial
 from clusterctl.runner.copies import Copies
 from clusterctl.runner.engine_process import EngineProcess, job_python
 from clusterctl.runner.folder import RunFolder
@@ -33,7 +33,8 @@ def try_job(spec: RunSpec) -> tuple[str | None, list[str]]:
         return signal.SIGTERM in signal.sigpending()
 
     env = ENVIRONMENT | {procs.RUN_MARK: spec["submission"]}
-    result, lines = trial.run(job_python(spec, env), {"job": spec["job"]}, env, Path.cwd(), stopped)
+    request, meanwhile = {"job": spec["job"]}, partial(queue.prepare, spec["bundles"])
+    result, lines = trial.run(job_python(spec, env), request, env, Path.cwd(), stopped, meanwhile)
     if stopped():
         sys.exit(1)
     warnings = [line for line in lines if line.startswith(protocol.WARNING)]
@@ -115,8 +116,6 @@ def main() -> int:
     spec: RunSpec = json.loads(base64.b64decode(os.environ.pop(protocol.ORDER)))
     secrets.load()
     ENVIRONMENT.update(os.environ)
-    if spec.get("trial") and spec["bundles"]:  # for the queue, while the trial runs
-        threading.Thread(target=importlib.import_module, args=("ray",), daemon=True).start()
     fault, warnings = try_job(spec)
     if fault and spec["resume"]:  # Ray keeps only the last lines of a job's output
         sys.exit(f"{protocol.REFUSED}{' '.join(fault.split())}")

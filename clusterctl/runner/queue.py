@@ -39,7 +39,7 @@ class Ticket:
         priority: int = 0,
         gpus: GpuRequest | None = None,
     ) -> None:
-        self._folder = Path(boot.raylet_flag("log_dir")).parent / "clusterctl-queue"
+        self._folder = _folder()
         self._folder.mkdir(exist_ok=True)
         self._path = self._folder / f"{queued:020.6f}-{run_id}.ticket"
         self._mine = TicketRecord(
@@ -175,6 +175,18 @@ class Ticket:
                 if not tickets.is_locked(path):
                     path.unlink(missing_ok=True)
             yield
+
+
+def prepare(bundles: list[Amounts]) -> None:
+    """Connect to Ray ahead of the ticket. Not if others wait: each connection takes the head's memory."""
+    nobody_waits = all(ticket["admitted"] for _, ticket in tickets.live(_folder()))
+    if bundles and nobody_waits and not any("GPU" in bundle for bundle in bundles):
+        with contextlib.suppress(Exception):  # the ticket tries again, once the run can record the error
+            _capacity()
+
+
+def _folder() -> Path:
+    return Path(boot.raylet_flag("log_dir")).parent / "clusterctl-queue"
 
 
 def _capacity() -> tuple[list[Amounts], list[Amounts]]:

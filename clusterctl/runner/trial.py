@@ -22,6 +22,7 @@ def run(
     env: dict[str, str],
     folder: Path,
     cancelled: Callable[[], object] = lambda: False,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> tuple[dict[str, Any], list[str]]:
     """Returns the trial's result, and the lines that it printed."""
     with tempfile.TemporaryDirectory(prefix="clusterctl-trial-") as name:
@@ -37,6 +38,7 @@ def run(
             process = subprocess.Popen(command, cwd=folder, env=env, start_new_session=True, **streams)
         deadline = monotonic() + SECONDS
         try:
+            meanwhile()
             while process.poll() is None and monotonic() < deadline and not cancelled():
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(0.3)
