@@ -18,6 +18,7 @@ from tests.trainer import tiny
 
 IMPORTS = "import torch, ray, deepspeed; from transformers import LlamaForCausalLM"
 PATIENCE = 300  # seconds
+SETTLE = 5  # seconds, in which the processes of the last run end
 LEAST_CPU = 0.1  # seconds; processes that used less are not shown
 Event = tuple[float, str]  # seconds since `submit`, and what happened
 
@@ -88,7 +89,10 @@ def main() -> None:
         lab.write("job.toml", merged(tiny.save_task(lab.shared, "/mnt/shared"), endless))
         lab.run("up")
         imports()
-        rounds = [(timed(imports), *first_step(lab)) for _ in range(runs)]
+        rounds = []
+        for _ in range(runs):
+            time.sleep(SETTLE)
+            rounds.append((timed(imports), *first_step(lab)))
     bare, ours, timelines = zip(*rounds, strict=True)
     for when, what in timelines[-1]:
         print(f"{when:6.2f} s  {what}")

@@ -51,8 +51,8 @@ def _run(job: PpoJob, folder: Path) -> int:
 
     slots = Slots(job, check_stop)
     if not isinstance(job, EvalJob):
-        slots.prestart("learner", slots.learners, LEARNER_MODULES)
-        slots.prestart("critic", slots.critics, LEARNER_MODULES)
+        slots.prestart(LEARNER_MODULES)
+    slots.locate()
     with importing():
         import torch
 

@@ -31,8 +31,9 @@ def join(store: dist.Store, rank: int, ranks: int, device: torch.device, timeout
     import deepspeed  # reads DS_ACCELERATOR
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # Its shared-memory collectives need a compiler, and all ranks on one host.
-    private.require("deepspeed", "ops.__compatible_ops__")["deepspeed_shm_comm"] = False
+    # Its shared-memory collectives need a compiler, and all ranks on one host. Its probe takes a second.
+    private.require("deepspeed", "comm.torch.build_shm_op")
+    private.require("deepspeed", "comm.torch").build_shm_op = lambda: None
     backend = "nccl" if device.type == "cuda" else "gloo"
     limit = timedelta(seconds=timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=limit)

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, TypeVar
 
 import ray
@@ -177,14 +177,34 @@ class Slots:
         bundles = layout.bundles()
         self.group = ray.util.placement_group(bundles, "PACK" if layout.device == "cuda" else "SPREAD")
         self._wait_for_room(bundles, check_stop)
-        task = ray.remote(locate)
-        calls = [
-            task.options(num_cpus=layout.cpus, num_gpus=held.get("GPU", 0), **self._in(index)).remote(index)
-            for index, held in enumerate(bundles)
-        ]
-        whole: list[Slot] = ray.get(calls, timeout=layout.timeout)
+        self._locating: dict[int, ray.ObjectRef] = {}  # a Slot for each bundle
+
+    @property
+    def learners(self) -> list[Slot]:
+        return self._roles[0]
+
+    @property
+    def critics(self) -> list[Slot]:
+        return self._roles[1]
+
+    @property
+    def engines(self) -> list[Slot]:
+        return self._roles[2]
+
+    @cached_property
+    def _roles(self) -> RoleSlots:
+        layout = self.job.placement
         assign = assign_gpus if layout.device == "cuda" else _assign_cpus
-        self.learners, self.critics, self.engines = assign(whole, layout)
+        return assign(ray.get(self.locate(), timeout=layout.timeout), layout)
+
+    def locate(self) -> list[ray.ObjectRef]:
+        """Starts a task in each bundle that no process has been asked about."""
+        layout, task = self.job.placement, ray.remote(locate)
+        for index, held in enumerate(layout.bundles()):
+            if index not in self._locating:
+                options = {"num_cpus": layout.cpus, "num_gpus": held.get("GPU", 0), **self._in(index)}
+                self._locating[index] = task.options(**options).remote(index)
+        return [call for _, call in sorted(self._locating.items())]
 
     def _wait_for_room(self, bundles: list[dict[str, float]], check_stop: Callable[[], None]) -> None:
         timeout = self.job.placement.timeout
@@ -205,11 +225,20 @@ class Slots:
     def _in(self, bundle: int) -> dict[str, Any]:
         return {"scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, bundle)}
 
-    def prestart(self, name: str, slots: list[Slot], modules: list[str]) -> None:
-        """Starts a role's processes, which import these modules until `start` gives them their class."""
-        self.early[name] = [self._process(name, *pair) for pair in enumerate(slots)]
-        for actor in self.early[name]:
-            actor.import_modules.remote(modules)  # a failure shows again when the class is built
+    def prestart(self, modules: list[str]) -> None:
+        """Starts the learners and critics, which import these modules until `start` gives them their class.
+
+        On CPUs a bundle's number decides its role, so these processes locate themselves, which saves a task.
+        """
+        layout = self.job.placement
+        unlocated = [Slot(index, "", "", (), threads="") for index in range(len(layout.bundles()))]
+        learners, critics, _ = self._roles if layout.device == "cuda" else _assign_cpus(unlocated, layout)
+        for name, slots in (("learner", learners), ("critic", critics)):
+            self.early[name] = [self._process(name, *pair) for pair in enumerate(slots)]
+            for actor, slot in zip(self.early[name], slots, strict=True):
+                if slot.bundle not in self._locating:
+                    self._locating[slot.bundle] = actor.locate.remote(slot.bundle)
+                actor.import_modules.remote(modules)  # a failure shows again when the class is built
 
     def start(self, name: str, kind: type[Actor], slots: list[Slot]) -> ActorGroup[Actor]:
         """Starts an actor of `kind` in each slot. Its constructor runs in `ActorGroup.construct`."""
@@ -226,10 +255,12 @@ class Slots:
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             "DS_ACCELERATOR": self.job.placement.device or "cpu",
         }
-        # On CPUs nothing reads them before torch. With no runtime_env, Ray reuses the process of `locate`.
-        options = {"num_cpus": 0, **self._in(slot.bundle)} | (
-            {"runtime_env": {"env_vars": variables}} if slot.gpus else {}
-        )
+        options: dict[str, Any] = {"num_cpus": 0, **self._in(slot.bundle)}
+        if slot.gpus:  # on CPUs nothing reads them before torch
+            options["runtime_env"] = {"env_vars": variables}
+        if not slot.threads:  # Ray then sets it, as for the task of `locate`
+            del variables["OMP_NUM_THREADS"]
+            options["num_cpus"] = self.job.placement.cpus
         named = type(name.title().replace(" ", ""), (WorkerProcess,), {})  # names its lines in the log
         self.actors.append(ray.remote(named).options(**options).remote(variables, f"{name} {rank}"))
         return self.actors[-1]

@@ -14,6 +14,7 @@ from typing import Any
 import ray
 
 from clusterctl.node import net, stacks
+from clusterctl.trainer.workers.slot import Slot, locate
 
 
 @contextmanager
@@ -32,6 +33,9 @@ class WorkerProcess:
         os.environ.update(variables)
         stacks.set_name(name)
         self.held: Any = None
+
+    def locate(self, bundle: int) -> Slot:
+        return locate(bundle)
 
     def import_modules(self, names: list[str]) -> None:
         with importing():
