@@ -170,6 +170,8 @@ class _Alias(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[self.name] = _import(_PATHS[self.name.removeprefix("clusterctl.")])
+        if self.name == "clusterctl.trainer.attention":  # importing it made its NAME known to transformers
+            sys.modules[self.name].register()
 
 
 class Finder:

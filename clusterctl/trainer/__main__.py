@@ -16,7 +16,7 @@ from clusterctl.runfolder import protocol
 from clusterctl.trainer.workers.actors import ActorLost, Slots
 from clusterctl.trainer.workers.process import importing
 
-LEARNER_MODULES = ["clusterctl.trainer.workers.learner", "deepspeed"]
+LEARNER_MODULES = ["clusterctl.trainer.workers.learner", "transformers.modeling_utils", "deepspeed"]
 
 
 def main() -> int:

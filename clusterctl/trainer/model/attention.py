@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from clusterctl.trainer.model import cpu
 from clusterctl.trainer.model.packing import Layout
@@ -83,6 +83,7 @@ class PackedAttention:
 
 def use(model: Any, implementation: str) -> None:
     """Sets the attention implementation of the language model. A vision or audio tower keeps its own."""
+    register()
     text = model.config.get_text_config()
     parts = {key: implementation for key in model.config.sub_configs if getattr(model.config, key) is text}
     model.set_attn_implementation(parts or implementation)
@@ -135,4 +136,6 @@ def _forward(
     return output[None], None
 
 
-AttentionInterface.register(NAME, _forward)
+def register() -> None:
+    """Makes NAME known to transformers. That imports its models' code, which the driver does not need."""
+    transformers.AttentionInterface.register(NAME, _forward)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
 
 from clusterctl.trainer.model import attention, loading
 from clusterctl.trainer.model.logprobs import IDENTITY, LogitTransform
@@ -116,6 +116,8 @@ class _Trial:
     def __init__(self, length: int, device: torch.device) -> None:
         self.places = torch.arange(length, device=device)
         self.eager = False
+        transformers.AttentionInterface.register(TRIAL, _attend)
+        transformers.AttentionMaskInterface.register(TRIAL, lambda mask_function, **_: _Mask(mask_function))
 
     def problem(self, model: Any, tokens: Tensor) -> str | None:
         backbone, device = loading.backbone(model), tokens.device
@@ -170,7 +172,7 @@ def _attend(
 ) -> Any:
     if "trial" in options:
         options["trial"].check_layer(options.get("attention_mask", mask), options)
-    return AttentionInterface()[attention.NAME](layer, query, key, value, **options)
+    return transformers.AttentionInterface()[attention.NAME](layer, query, key, value, **options)
 
 
 def _spoil_others(_: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
@@ -183,7 +185,3 @@ def _spoil_others(_: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
 
 def _error(found: Tensor, expected: Tensor) -> float:
     return ((found - expected).float().norm() / expected.float().norm()).item()
-
-
-AttentionInterface.register(TRIAL, _attend)
-AttentionMaskInterface.register(TRIAL, lambda mask_function, **_: _Mask(mask_function))

@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from clusterctl.config.ppo import Train
 from clusterctl.trainer import private
@@ -103,7 +103,7 @@ def make_trainable(model: Any, train: Train) -> Any:
 
 def set_recomputation(model: nn.Module, on: bool) -> None:
     """Switches gradient checkpointing between passes. `model` may also be a `Policy` or a `Critic`."""
-    inner: Any = next(part for part in model.modules() if isinstance(part, PreTrainedModel))
+    inner: Any = next(part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))
     if on and not any(getattr(module, "gradient_checkpointing", False) for module in inner.modules()):
         enable = getattr(inner, "activation_checkpointing_enable", None)  # its newer name
         (enable or inner.gradient_checkpointing_enable)({"use_reentrant": False})
