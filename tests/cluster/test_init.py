@@ -81,6 +81,10 @@ def test_init_adds_nodes_and_keeps_what_the_file_holds(lab):
     ]
     assert not (lab.home / "ppo.toml").exists()
 
+    lab.write("inventory.toml", f'[nodes.n1]\nip = "{n1.ssh_ip}"\ndata_dir = "~/scratch"\n')
+    lab.run("init", "n2")
+    assert read(lab, "inventory.toml")["nodes"]["n2"]["data_dir"] == "~/scratch"
+
     lab.write("inventory.toml", "nodes = { n1 = {} }\n")
     assert "add these by hand:\n[nodes.n2]" in lab.run("init", "n2", code=2).stderr
 

@@ -139,7 +139,7 @@ def test_without_a_terminal_the_streams_and_the_status_are_the_commands(gpus):
     assert "--gpus is 1, but n1 has 0" in gpus.run("shell", "--node", "n1", "--gpus", "1", code=2).stderr
     earlier = submit(gpus, "echo a job")["id"]
     data = random.Random(1).randbytes(5 << 20)
-    command = 'cat; echo "sees [${CUDA_VISIBLE_DEVICES-all}]" > /dev/stderr; exit 7'
+    command = 'cat; echo "sees [${CUDA_VISIBLE_DEVICES-all}]" > /dev/stderr; test -d "$TMUX_TMPDIR" && exit 7'
     argv = gpus.argv("shell", "--gpus", "0", "--", command)
     done = subprocess.run(argv, input=data, capture_output=True, timeout=300)
     assert (done.returncode, done.stdout == data) == (7, True), done.stderr
