@@ -16,7 +16,7 @@ def ray(monkeypatch):
     ray = MagicMock()
     del ray._private
     node = {"Alive": True, "NodeID": "far", "NodeManagerAddress": "far", "Resources": {"GPU": 2}}
-    ray.nodes.return_value = [node]
+    ray.nodes.return_value = [node | {"Labels": {}}]
     monkeypatch.setitem(sys.modules, "ray", ray)
     monkeypatch.setitem(sys.modules, "ray.util.placement_group", ray.util.placement_group)
     monkeypatch.setitem(sys.modules, "clusterctl.runner.mirror", SimpleNamespace(pinned=lambda node: {}))

@@ -18,19 +18,19 @@ from tests.trainer.objectives.steps import sampled, workers_of
 STEP = 3
 
 
-def aged(trajectory: Trajectory, count: int, version: int = STEP - 2) -> Trajectory:
-    """Its first `count` tokens are of `version`, and were far less likely then."""
+def aged(trajectory: Trajectory, count: int, version: int = STEP - 2, error: float = 0) -> Trajectory:
+    """Its first `count` tokens are of `version`, and were far less likely then. All are off by `error`."""
     stale = np.arange(len(trajectory.places)) < count
-    logprobs, versions = trajectory.logprobs - 2.0 * stale, np.where(stale, version, STEP - 1)
+    logprobs, versions = trajectory.logprobs - 2.0 * stale - error, np.where(stale, version, STEP - 1)
     return dataclasses.replace(trajectory, logprobs=logprobs.tolist(), versions=versions.tolist())
 
 
-def take_step(settings, counts, version=STEP - 2, **algorithm):
+def take_step(settings, counts, version=STEP - 2, error=0, **algorithm):
     job = resolve(settings, rollout={"lag": 1}, train={"batch": 4}, algorithm=algorithm)
     workers, ppo = workers_of(job), Ppo(job)
     assert workers.exact
     fresh = sampled(workers, tiny.pairs(16), [Grade(row % 3) for row in range(16)])
-    batch = RolloutBatch([aged(one, count, version) for one, count in zip(fresh, counts, strict=True)])
+    batch = RolloutBatch([aged(one, count, version, error) for one, count in zip(fresh, counts, strict=True)])
     prepared = ppo.prepare(workers, batch, STEP, 4, np.random.default_rng(0))
     metrics = ppo.update(workers, prepared)
     assert_close(prepared.old, RolloutBatch(fresh).sampled)
@@ -58,8 +58,8 @@ def test_current_rows_of_an_exact_sampler_need_no_pass(settings):
 
 
 def test_the_few_current_tokens_of_a_lagged_step_do_not_end_the_run(settings):
-    metrics, _ = take_step(settings, [1] * 16, max_mismatch=1e-30, kl_in="reward")
-    assert metrics["rollout/gap"] > 1e-30
+    metrics, _ = take_step(settings, [1] * 16, error=0.5, max_mismatch=0.1, kl_in="reward")
+    assert metrics["rollout/gap"] == pytest.approx(0.5, abs=1e-4)
 
 
 def test_current_tokens_that_disagree_still_end_the_run(settings):
