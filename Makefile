@@ -54,7 +54,7 @@ test: test-setup
 	$(PYTEST) -n 2 --dist loadfile --durations 15 $(ARGS)
 
 test-slow: test-setup
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m slow -n 2 --dist loadfile --durations 15 $(ARGS)
 
 soak: test-setup
 	$(PYTEST) -m soak -s

@@ -66,6 +66,17 @@ def test_the_report_compares_runs(past, browser):
     assert "password" not in page.content()
 
 
+def test_every_figure_of_a_training_run_is_in_view(past, browser):
+    shares = dict.fromkeys(("idle/learners", "idle/samplers", "reward/no_signal"), 1)
+    rows = [row | shares | {"speed/tokens": 1234} for row in ppo_metrics(30, 0.7708)]
+    place(past, "demo-grpo-1231-0940-8b11", metrics=lines(rows), started=3)
+    page = open_report(past, browser, "demo-grpo-1231-0940-8b11")
+    past.run("rm", "demo-grpo-1231-0940-8b11")
+    page.set_viewport_size({"width": 1180, "height": 800})
+    assert page.locator("#runs th").count() == 13
+    assert page.locator("#runs").bounding_box()["width"] <= page.locator("h1").bounding_box()["width"]
+
+
 def test_a_sample_stays_text_and_the_page_loads_nothing(past, browser):
     page = open_report(past, browser, "fast")
     assert cells(page, ".samples") == [["2 + 2?", "0", "five", "1", HOSTILE.replace("\ud800", "?")]]
