@@ -13,7 +13,7 @@ ONE_GPU, MANY_GPUS, HOSTS, MORE = GROUPS = "one-gpu", "many-gpus", "hosts", "mor
 BASE = f"""
     name=gpu-check rollout.backend=vllm rollout.enforce_eager=true rollout.prompts=32
     rollout.max_new_tokens=16 data.max_prompt_tokens=48 data.max_eval_prompts=4
-    train.steps={STEPS} train.lr=3e-5 train.micro_tokens=256
+    train.steps={STEPS} train.lr=1e-4 train.micro_tokens=256
     placement.learners=1 placement.engines=1 env.VLLM_LOGGING_LEVEL=INFO
 """
 TINY = "train.lr=2e-3"
@@ -126,7 +126,7 @@ def judge(check, metrics, log, device):
     hosts = len(set(re.findall(r"note: \w+ \d+ is on (\S+)", log)))
     for wrong, problem in [
         (gap > MAX_GAP, f"the sampler's log-probs are {gap:.3f} from the trainer's"),
-        (kl < MIN_KL, f"the policy hardly moved (KL {kl:.4f}), so the syncs prove nothing"),
+        (kl < MIN_KL, f"the policy hardly moved (KL {kl:.4f}), so the syncs prove nothing; raise train.lr"),
         (route and f"weight transfer: {route}" not in log, f"the weights did not go by {route}"),
         (sleeps and not freed, "sleep freed no memory"),
         (check.resumes and "resumed from the checkpoint of step 2" not in log, "it did not resume"),
