@@ -1,13 +1,12 @@
 """The runner on a Ray that lacks the private parts which it uses."""
 
 import sys
-from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 
 from clusterctl.node import boot
-from clusterctl.runner import cleanup
+from clusterctl.runner import cleanup, nodes
 from clusterctl.runner.queue import Ticket
 
 
@@ -19,7 +18,8 @@ def ray(monkeypatch):
     ray.nodes.return_value = [node | {"Labels": {}}]
     monkeypatch.setitem(sys.modules, "ray", ray)
     monkeypatch.setitem(sys.modules, "ray.util.placement_group", ray.util.placement_group)
-    monkeypatch.setitem(sys.modules, "clusterctl.runner.mirror", SimpleNamespace(pinned=lambda node: {}))
+    monkeypatch.setattr(nodes, "ray", ray)
+    monkeypatch.setattr(nodes, "pinned", lambda node: {})
     return ray
 
 
