@@ -11,15 +11,14 @@ from pathlib import Path
 import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
-PATIENCE = 0.5  # for which Ray must have found no room
 
-
-def placed(group):
+def placed(group, patience):
+    """False once Ray has found no room for `patience` seconds."""
     since = time.monotonic()
     while (row := placement_group_table(group))["state"] != "CREATED":
         if row["stats"]["scheduling_state"] not in ("NO_RESOURCES", "INFEASIBLE"):
             since = time.monotonic()
-        if time.monotonic() - since > PATIENCE:
+        if time.monotonic() - since > patience:
             return False
         time.sleep(0.01)
     return True
@@ -42,7 +41,7 @@ def judge(case, nodes):
                 turn = sorted(nodes, key=lambda node: node["NodeID"])
                 strategy, bundles = "PACK", [on(turn[i % len(turn)], one) for i, one in enumerate(bundles)]
             groups.append(placement_group(bundles, strategy))
-            if not placed(groups[-1]):
+            if not placed(groups[-1], case["patience"]):
                 return False
         return True
     finally:

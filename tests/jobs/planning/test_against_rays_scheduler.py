@@ -64,7 +64,9 @@ def test_the_plan_agrees_with_ray(make_lab, tmp_path):
         plan = random_plan(
             chance, inventory(*({"gpus": s["GPU"], "cpus": s["CPU"]} for s in sizes)), tmp_path
         )
-        cases.append({"nodes": sizes, "groups": requests(plan)})
+        # Ray learns late of what the last case freed, and tries again only after a pause of up to a second.
+        patience = 10 if plan.outcome.verdict == "always" else 0.5
+        cases.append({"nodes": sizes, "groups": requests(plan), "patience": patience})
         verdicts.append(plan.outcome.verdict)
 
     lab = make_lab(3)
