@@ -1,5 +1,7 @@
 import contextlib
+import fcntl
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -10,6 +12,18 @@ os.umask(0o022)  # the lab's users read what tests write
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a stray call would start a Ray outside the lab
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # outside the test's timeout; the other test's ends the wait
+def pytest_runtest_protocol(item):
+    """No slow test runs beside one that is marked `alone`."""
+    with Path(__file__).open() as lock:
+        if item.get_closest_marker("slow"):
+            fcntl.flock(lock, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
+        try:
+            return (yield)
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may still have the file open
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ def settings(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def one_thread(request):
-    """On the tiny model, more threads only wait for each other."""
+def one_thread():
+    """With small models and another test file beside them, more threads only wait for each other."""
     before = torch.get_num_threads()
-    torch.set_num_threads(before if request.node.get_closest_marker("slow") else 1)
+    torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)

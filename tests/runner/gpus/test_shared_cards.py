@@ -150,6 +150,7 @@ def test_a_driver_gets_the_cards_that_it_asks_ray_for_beside_other_jobs(make_lab
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
+@pytest.mark.alone
 def test_forty_jobs_of_two_users_on_three_hosts(make_lab):
     """Up to eight are live at a time, since all hosts share this machine's cores."""
     lab, rng, fate = gpu_lab(make_lab, 3, 2), random.Random(17), random.Random(18)

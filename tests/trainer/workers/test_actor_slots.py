@@ -99,6 +99,7 @@ def found(make_module_lab):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_simplerls_learners_share_one_node_and_its_critics_another(make_lab):
     layout = tomllib.loads((REPO / "examples/simplerl-7b.toml").read_text())["placement"]
     starts = run_script(make_lab(4), 8, STARTS, [layout] * 10)
