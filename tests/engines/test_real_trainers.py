@@ -175,7 +175,7 @@ def stopped_and_resumed(lab, after, more):
     return folder, metrics
 
 
-def yes_share(model):
+def yes_share(model, prompts):
     """The chance that the model, as transformers loads it, says the rewarded word next."""
     import torch
     import transformers
@@ -183,10 +183,8 @@ def yes_share(model):
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained(model, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     words = transformers.AutoTokenizer.from_pretrained(model)
-    prompts = torch.tensor([words.encode(prompt) for prompt in "abcdefgh"])
-    return (
-        loaded(prompts).logits[:, -1].float().softmax(-1)[:, words.convert_tokens_to_ids("yes")].mean().item()
-    )
+    logits = torch.cat([loaded(torch.tensor([words.encode(prompt)])).logits[:, -1] for prompt in prompts])
+    return logits.float().softmax(-1)[:, words.convert_tokens_to_ids("yes")].mean().item()
 
 
 def learns(lab, on_time=20):
@@ -196,7 +194,10 @@ def learns(lab, on_time=20):
     rewards = [row["reward/mean"] for row in metrics]
     print("rewards:", *(f"{reward:.2f}" for reward in rewards))
     assert len(rewards) == 20 and sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.3
-    assert yes_share(folder / "model") > yes_share(lab.shared / "model") + 0.3
+    trained_on = [GRPO["data"]["template"].format(**row) for row in rows(lab.shared / "train.jsonl")]
+    before, after = (yes_share(place / "model", trained_on) for place in (lab.shared, folder))
+    print(f"the chance of yes: {before:.2f} before, {after:.2f} in the saved model")
+    assert after > before + 0.3
     assert metrics[-1]["eval/reward"] > 0.3 and "step 20/20" in shown
     samples = rows(folder / "samples.jsonl")
     assert {row["split"] for row in samples} == {"train", "eval"} and len(
@@ -304,7 +305,7 @@ def test_verl_ppo_spans_two_hosts_and_saves_on_stop(make_lab):
     assert all(row["verl/training/rollout_probs_diff_mean"] < 0.01 for row in metrics)  # vLLM follows FSDP
     assert metrics[-1]["kl"] > 0.05 and {"initial/reward"} <= metrics[0].keys()
     assert "eval/reward" in metrics[-1] and "verl/critic/vf_loss" in metrics[-1]
-    assert yes_share(folder / "model") != yes_share(lab.shared / "model")
+    assert yes_share(folder / "model", "abc") != yes_share(lab.shared / "model", "abc")
 
 
 def delay_the_last_lines(lab, ended):
