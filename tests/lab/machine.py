@@ -130,6 +130,11 @@ class Machine:
         script += [f"ip route add default via {GATEWAY}", "ip link add docker0 type bridge"]
         script += ["ip addr add 198.19.0.1/24 dev docker0", "ip link set docker0 up"]
         self.sh(" && ".join(f"{{ {line}; }}" for line in script), user="root")
+        # An ARP query that a peer began while this machine was off would fail its next connection too.
+        forget = f"ip neigh flush to {self.ssh_ip} && ip neigh flush to {self.ip}"
+        for peer in [self.lab.laptop, *self.lab.hosts.values()] if self._boots > 1 else []:
+            if peer.pid:
+                peer.sh(forget, user="root")
 
     def power_off(self):
         if self.process:
