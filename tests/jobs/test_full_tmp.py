@@ -9,6 +9,8 @@ def up_and_fill(lab, node):
     lab[node].sh("mount -t tmpfs -o size=64m tmpfs /tmp", user="root")
     lab.write("job.toml", {"engine": "command", "command": "true", "driver": {"cpus": 1}})
     lab.run("up")
+    last_written = "test -s /tmp/clusterctl-*/*/ray_current_cluster"  # by `ray start`, which fails without it
+    until(lambda: lab[node].sh(last_written, check=False).returncode == 0)
     lab[node].sh("cat /dev/zero > /tmp/filler", check=False)
 
 
@@ -28,3 +30,15 @@ def test_a_worker_whose_tmp_is_full_is_named(make_lab):
     done = lab.run("submit", "job.toml", code=1)
     assert any("A possible cause" in line and "on n2 is full" in line for line in done.stdout.splitlines())
     assert "checkpoint.keep" not in done.output
+
+
+@pytest.mark.slow
+def test_up_names_a_worker_on_which_ray_cannot_start_again_and_goes_on_once_it_has_room(make_lab):
+    lab = make_lab(2)
+    up_and_fill(lab, "n2")
+    [raylet] = [pid for pid, command in lab["n2"].processes().items() if "raylet/raylet " in command]
+    lab["n2"].sh(f"kill -KILL {raylet}")
+    assert "the disk of /tmp on n2 is full" in lab.run("up", code=1).stderr
+    lab["n2"].sh("rm /tmp/filler")
+    lab.run("up")
+    lab.run("submit", "job.toml")
