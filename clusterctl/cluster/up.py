@@ -14,7 +14,7 @@ from clusterctl.cluster.start_limit import StartLimiter
 from clusterctl.cluster.status import ALIVE, Status, ask, entries_of
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import Error
-from clusterctl.node import autostart, files, net, service
+from clusterctl.node import autostart, net, service
 from clusterctl.node.records import NodeSpec
 from clusterctl.remote import temp_space
 from clusterctl.remote.diagnose import Unreachable
@@ -125,7 +125,8 @@ def _await_healthy(nodes: Nodes, head: _Head, timeout: float, limiter: StartLimi
                 host.remote(service.stop)(nodes.cluster)
             raise Error(f"it cannot reach the head at {head.ip}:{head.port} ({error}); {links.OPEN_UP}")
         if nodes.running(host.name):
-            _need_temp_space(host)
+            # With a full /tmp, Ray cannot start again, and its supervisor cannot record that.
+            temp_space.require(host, host.name)
         with limiter.turn(host.name):
             if host.name in limiter.later:
                 start(host)
@@ -137,12 +138,6 @@ def _await_healthy(nodes: Nodes, head: _Head, timeout: float, limiter: StartLimi
         nodes.each(lambda host: host.remote(service.stop)(nodes.cluster), started)
     _need_head(nodes)
     nodes.each(joined, [name for name in nodes.hosts if name != nodes.inventory.head])
-
-
-def _need_temp_space(host: Host) -> None:
-    """With a full /tmp, Ray cannot start again, and its supervisor cannot record that."""
-    if (free := host.remote(files.free_bytes)("/tmp")) < temp_space.LEAST_BYTES:
-        raise Error(temp_space.describe(host.name, "/tmp", free))
 
 
 def _arrange_boot(nodes: Nodes) -> None:

@@ -27,7 +27,7 @@ from clusterctl.jobs.load import LoadedJob
 from clusterctl.jobs.planning import plan, render
 from clusterctl.jobs.planning.capacity import ClusterCapacity
 from clusterctl.jobs.planning.live_capacity import live
-from clusterctl.node import files, ray_packages, run_state
+from clusterctl.node import ray_packages, run_state
 from clusterctl.remote import temp_space
 from clusterctl.remote.uploads import Uploader
 from clusterctl.runfolder import protocol
@@ -196,9 +196,7 @@ def _check_temp_space(target: Target, loaded: LoadedJob) -> None:
     """Refuse if the head's /tmp is full. A full worker only gets a warning: the job may not need it."""
     if isinstance(target.store, SshStore):
         head = target.store.host
-        free = head.remote(files.free_bytes)("/tmp")
-        if free < temp_space.LEAST_BYTES + 2 * len(loaded.package):
-            raise Error(temp_space.describe(f"the head {head.name}", "/tmp", free))
+        temp_space.require(head, f"the head {head.name}", 2 * len(loaded.package))
     for line in temp_space.full_nodes(target.live_api):
         console.warn(line)
 

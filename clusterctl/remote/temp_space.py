@@ -3,6 +3,8 @@
 import contextlib
 
 from clusterctl.errors import Error
+from clusterctl.node import files
+from clusterctl.remote.host import Host
 from clusterctl.remote.ray_api import RayApi
 
 LEAST_BYTES = 4 << 20  # for our own code, and the logs of a job's first processes
@@ -13,6 +15,12 @@ def describe(node: str, folder: str, free: int) -> str:
         f"the disk of {folder} on {node} is full ({free / 2**20:.1f} MiB free), "
         "and Ray keeps each job's code and logs there; free some space"
     )
+
+
+def require(host: Host, node: str, extra_bytes: int = 0) -> None:
+    """Raises an error that names the host as `node`, unless its /tmp has room."""
+    if (free := host.remote(files.free_bytes)("/tmp")) < LEAST_BYTES + extra_bytes:
+        raise Error(describe(node, "/tmp", free))
 
 
 def full_nodes(api: RayApi) -> list[str]:
