@@ -80,6 +80,26 @@ def test_one_function_sees_the_same_sample_from_both_trainers(converted, tmp_pat
         train(tmp_path, goes_on)
 
 
+def test_a_steps_parts_are_of_the_training_responses_graded_since_the_step_before(
+    converted, tmp_path, capsys
+):
+    (tmp_path / "reward.py").write_text(
+        "def score(prompt, response, answer):\n    return {'score': 0, 'length': len(response)}\n"
+    )
+    trained = converted("verl")[1][0]
+    held_out = json.loads((tmp_path / "converted/eval.jsonl").open().readline())
+    score = runpy.run_path(str(tmp_path / "converted/reward.py"))["compute_score"]
+    capsys.readouterr()
+    steps = [[(trained, "a"), (trained, "abc"), (held_out, "abcdefgh")], [], [(trained, "abcde")]]
+    for step, responses in enumerate(steps, 1):
+        for row, response in responses:
+            score(solution_str=response, extra_info=row["extra_info"])
+        print(f"step:{step} - timing_s/step:1")
+    assert train(tmp_path, f"print({capsys.readouterr().out!r})") == 0
+    rows = [json.loads(line) for line in (tmp_path / protocol.METRICS).open()]
+    assert [row.get("reward/parts/length") for row in rows] == [2, None, 5]
+
+
 def test_verls_last_checkpoint_gives_the_model(tmp_path):
     for step in (9, 10):
         (folder := tmp_path / f"checkpoints/global_step_{step}/actor/huggingface").mkdir(parents=True)
