@@ -134,6 +134,10 @@ def _describe(pid: int, name: str, answers: str) -> ProcessSample:
 
 
 def _threads(dump: str) -> dict[str, str]:
-    """Returns the frames of each thread in faulthandler's output, except the one that answers."""
+    """Returns the frames of each thread in faulthandler's output, except the one that answers.
+
+    That one has no frame until it first gets the GIL, so only the main thread is kept without frames.
+    """
     found = re.findall(r"(hread 0x\w+|^Stack).*:\n((?:  .*\n)+)", dump, re.M)
+    found = [(thread, stack) for thread, stack in found[:-1] if stack.startswith("  File ")] + found[-1:]
     return {thread: stack for thread, stack in found if not stack.endswith(" in _answer\n")}

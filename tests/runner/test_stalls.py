@@ -69,6 +69,15 @@ def test_each_python_gives_its_stack_and_none_is_harmed(sampled):
     assert not [*Path("/tmp").glob(f"clusterctl-{MARK}*")]
 
 
+@pytest.mark.parametrize("main", ['  File "train.py", line 5 in native\n', "  <no Python frame>\n"])
+def test_the_answering_thread_is_left_out_before_its_first_frame_too(main):
+    own = "  <no Python frame>\n", '  File "sitecustomize.py", line 43 in _answer\n'
+    dump = "Thread 0x2 (most recent call first):\n{}\nCurrent thread 0x1 (most recent call first):\n{}"
+    for stacks_of_its_own in (own[:1], own[1:], own):
+        answers = "".join(dump.format(stack, main) for stack in stacks_of_its_own)
+        assert [*stacks._threads(answers).values()] == [main]
+
+
 def test_only_the_one_at_work_counts_as_working(sampled):
     assert [name for name, one in sampled.items() if one["working"]] == ["works"]
 
