@@ -1,5 +1,7 @@
 import contextlib
+import ctypes
 import fcntl
+import gc
 import os
 from pathlib import Path
 
@@ -24,6 +26,15 @@ def pytest_runtest_protocol(item):
             return (yield)
         finally:
             fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may still have the file open
+
+
+@pytest.fixture(autouse=True)
+def free_memory(request):
+    """Models trained in this process leave gigabytes in cycles and in glibc's heap, which the labs need."""
+    yield
+    if request.node.get_closest_marker("slow"):
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager
