@@ -153,6 +153,7 @@ def bind(signature: Signature, context: FunctionContext) -> Binding:
         n: get for n, get in convention.responses.items() if n == taken or n not in columns
     }
     known = (_PLURAL | columns if convention.in_lists else columns | _SINGLE) | own
+    known.setdefault("finished", lambda one: one.finished)  # a column of that name goes first
     by_name: dict[str, Getter] = {}
     in_args = len(first) > len(leading)  # as with a decorator, which would pass names on a second time
     if Parameter.VAR_KEYWORD in kinds and not in_args:
@@ -163,7 +164,7 @@ def bind(signature: Signature, context: FunctionContext) -> Binding:
         by_name = {name: get for name, get in by_name.items() if name not in names}
     for parameter in named[min(len(first), len(leading)) :]:
         name, required = parameter.name, parameter.default is parameter.empty
-        if name in known and (required or convention.passes_columns or name in _KNOWN):
+        if name in known and (required or convention.passes_columns or name in (*_KNOWN, "finished")):
             if parameter.kind == parameter.POSITIONAL_ONLY:
                 first.append(known[name])
             else:
@@ -211,6 +212,8 @@ def _keeps_order(leading: list[str], names: list[str], context: FunctionContext)
             in_place = name in _IN_PLACE[place]
         elif name in context.columns:  # `solution` in the middle is the response, if nothing else is
             in_place = name == own_columns[place] or (place == 1 and name not in _KNOWN and not has_response)
+        elif name == "finished":
+            in_place = False
         elif name == "ground_truth":
             in_place = place == 2 and context.answer_column.partition(".")[0] in context.columns
         elif name in _LIKE_A_RESPONSE:

@@ -46,6 +46,7 @@ class Completion:
     turns: list[dict[str, Any]] = field(default_factory=list)  # an agent's messages, after the prompt
     environment: dict[str, Any] = field(default_factory=dict)  # the public attributes of its environment
     ending: str = ""  # why its episode ended
+    finished: bool = True  # it ended by itself, and was not cut off at a limit of tokens
 
     @property
     def sample(self) -> Sample:

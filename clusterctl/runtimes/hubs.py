@@ -22,7 +22,7 @@ from clusterctl.runtimes import environment
 
 DOWNLOAD_SECONDS = 12 * 3600
 ORIGIN = ".clusterctl-origin"  # in a data set's folder; it arrives last
-_HUB_CODE = ("__init__.py", "errors.py", "released.py", "sources.py", "hub.py")
+_HUB_CODE = ("__init__.py", "errors.py", "sources.py", "hub.py")
 # The node downloads with data/hub.py, as a job does, so that it gets exactly the files that a job needs.
 _DOWNLOAD = """
 import base64, sys, tempfile

@@ -1,14 +1,10 @@
-"""The loop runs any objective, and the released classes still drive a run."""
+"""The loop runs any objective."""
 
 import numpy as np
 
-from clusterctl.rewards import load_scorer
 from clusterctl.trainer import loop, tasks
-from clusterctl.trainer.checkpoints import Checkpoints
 from clusterctl.trainer.model.packing import Pack
-from clusterctl.trainer.rollout.prompt_set import SAMPLING, PromptSet, random
 from clusterctl.trainer.rollout.source import SynchronousSource
-from clusterctl.trainer.sampling import transformers
 from clusterctl.trainer.workers.learner import POLICY, TokenLoss
 from tests.trainer.inprocess import LocalSlots, outcome, resolve, train
 
@@ -65,32 +61,3 @@ def test_tokens_that_were_not_sampled_are_read_but_not_predicted():
     pack = Pack.at([([1, 2, 3, 4, 5], [1, 4]), ([6, 7], [1])])
     assert pack.tokens.tolist() == [1, 2, 3, 4, 6]
     assert (pack.tokens[pack.picks].tolist(), pack.targets.tolist()) == ([1, 4, 6], [2, 5, 7])
-
-
-def test_the_released_classes_take_the_same_steps(settings, tmp_path):
-    from clusterctl.trainer.ppo import Step
-    from clusterctl.trainer.team import Team
-
-    from clusterctl.trainer.loop import Run
-    from clusterctl.trainer.rollout import Rollout
-
-    job = resolve(settings, train={"steps": 2})
-    train(job, tmp_path / "new")
-    expected, scorer = outcome(tmp_path / "new"), load_scorer(job.reward)
-
-    def start():
-        team = Team(job, LocalSlots(job), transformers, PromptSet(job).stop_tokens)
-        run = Run(tmp_path, PromptSet(job), team, scorer, Checkpoints(tmp_path / "checkpoints"))
-        run.begin(None)
-        return team, run
-
-    start()[1].finish()
-    assert outcome(tmp_path) == expected
-
-    (team, run), rng = start(), random(job, SAMPLING, 1)
-    prompts, responses = run.sample(PromptSet(job).draw(0), 4, 1.0, rng)
-    step = Step(team, Rollout([prompt.tokens for prompt in prompts], responses), 1, 2, rng)
-    step.begin()
-    step.measure()
-    assert step.learn(run.score("train", prompts, responses)).items() <= expected[0].items()
-    scorer.close()

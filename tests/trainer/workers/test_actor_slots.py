@@ -117,11 +117,6 @@ def test_the_driver_does_not_import_the_code_of_models():
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "False\n"
 
 
-def test_the_released_attention_module_registers_its_implementation():
-    code = "import clusterctl.trainer.attention as a, transformers as t; t.AttentionInterface()[a.NAME]"
-    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
-
-
 def held(nodes):
     """A slot for each bundle, from the widths of the bundles on each node."""
     slots = []
