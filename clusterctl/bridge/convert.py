@@ -18,7 +18,7 @@ from clusterctl.data import hub
 from clusterctl.data.prompts import Prompt, load_prompts, load_training_prompts
 from clusterctl.errors import BadInput
 from clusterctl.rewards import completion_of, context_of, load_scorer
-from clusterctl.runfolder.records import TRAIN_SAMPLES, warn
+from clusterctl.runfolder.records import TRAIN_SAMPLES
 
 EVAL_SAMPLES = 32  # samples pass through the trainer's log, so only this many are recorded
 ADAPTER = """from pathlib import Path
@@ -62,8 +62,6 @@ def write(job: ExternalJob, tokenizer: Any, folder: Path) -> int:
         prompts = load_prompts(data, data.eval_sets["eval"], tokenizer, data.eval_split, needs_answer)
         every = every + prompts
         prompts = prompts[: data.max_eval_prompts]
-        if job.engine == "openrlhf" and not sft and not job.train.epochs and count < len(prompts):
-            warn(f"OpenRLHF evaluates on only {count} of {len(prompts)} prompts, as many as it trains on")
         _write_rows(job, prompts, tokenizer, folder / "eval.jsonl", range(EVAL_SAMPLES))
     if reward and not reward.model:
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]

@@ -1,10 +1,12 @@
-"""Runs inside OpenRLHF and verl, so that they save on `stop` and OpenRLHF evaluates after its last step.
+"""Runs inside OpenRLHF and verl, so that they save on `stop` and OpenRLHF evaluates in full.
 
 Both save and evaluate only at intervals, so a hook sets the interval to 1 when the time has come. After a
 save for `stop`, the trainer reports it and waits for the bridge to end it, so that no later checkpoint is
-half written. The hooks use private parts of the trainers, and end the run if one of those is missing.
+half written. OpenRLHF is also made to evaluate after its last step, and on all of the evaluation data.
+The hooks use private parts of the trainers, and end the run if one of those is missing.
 """
 
+import copy
 import json
 import os
 import runpy
@@ -15,6 +17,7 @@ from functools import partial
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from clusterctl.node import files
@@ -28,8 +31,9 @@ TESTED = {"openrlhf": "0.11.2", "verl": "0.9.1", "ray": "2.61"}
 SFT_METRICS = ("loss", "aux_loss", "lr", "grad_norm", "time/step")
 HOLD_SECONDS = 600
 FORWARD_SECONDS = 15
+OPENRLHF_PPO = "openrlhf.cli.train_ppo_ray"
 ENTRY_POINTS: dict[str, dict[str, str]] = {  # with OpenRLHF's classes that decide when to save
-    "openrlhf.cli.train_ppo_ray": {"ppo_trainer": "PPOTrainer", "ppo_trainer_async": "TrainingActor"},
+    OPENRLHF_PPO: {"ppo_trainer": "PPOTrainer", "ppo_trainer_async": "TrainingActor"},
     "openrlhf.cli.train_sft": {"sft_trainer": "SFTTrainer"},
     "verl.trainer.main_ppo": {},
 }
@@ -118,15 +122,44 @@ def _hook(trainer: Any, stop: Path, last_step: int) -> None:
     trainer.save_logs_and_checkpoints = after_step
 
 
-def _hook_class(module_name: str, name: str, last_step: int) -> None:
-    import ray
-
+def _trainer_module(name: str) -> ModuleType:
     try:
-        module = import_module(f"openrlhf.trainer.{module_name}")
+        return import_module(f"openrlhf.trainer.{name}")
     except ModuleNotFoundError as error:
         if str(error.name).startswith("openrlhf."):
             raise _unsupported("openrlhf", str(error.name)) from None
         raise
+
+
+def _hook_datasets() -> None:
+    """Keep OpenRLHF's `data.max_samples` from cutting the evaluation data as it cuts the training data."""
+    module: Any = _trainer_module("ppo_trainer")
+    _require("openrlhf", module, "prepare_datasets")
+    original = module.prepare_datasets
+
+    def prepare_datasets(strategy: Any, tokenizer: Any) -> tuple[Any, Any, int]:
+        settings = strategy.args
+        _require("openrlhf", settings, "data.max_samples", "eval.dataset", "eval.split")
+        prompts, held_out, steps = original(strategy, tokenizer)
+        limited = settings.data
+        if held_out is None or len(held_out.dataset) < limited.max_samples:
+            return prompts, held_out, steps
+        settings.data = copy.copy(limited)
+        settings.data.max_samples = sys.maxsize
+        settings.data.prompt_dataset = settings.eval.dataset  # so as not to template all the training data
+        settings.data.prompt_split = settings.eval.split
+        settings.data.prompt_probs = None
+        _, held_out, _ = original(strategy, tokenizer)
+        settings.data = limited
+        return prompts, held_out, steps
+
+    module.prepare_datasets = prepare_datasets  # Ray sends it along with the actor classes that call it
+
+
+def _hook_class(module_name: str, name: str, last_step: int) -> None:
+    import ray
+
+    module = _trainer_module(module_name)
     _require("openrlhf", module, name)
     trainer = getattr(module, name)
     if is_actor := isinstance(trainer, ray.actor.ActorClass):
@@ -150,6 +183,9 @@ def main() -> None:
     at = next(index for index, word in enumerate(sys.argv) if word in ENTRY_POINTS)
     last_step, entry = int(sys.argv[at - 1]), sys.argv[at]
     del sys.argv[at - 1 : at + 1]  # DeepSpeed has put --local_rank before them
+    flags = {word.partition("=")[0] for word in sys.argv}
+    if entry == OPENRLHF_PPO and {"--data.max_samples", "--eval.dataset"} <= flags:
+        _hook_datasets()  # first, since the asynchronous trainer imports the function by name
     for module, name in ENTRY_POINTS[entry].items():
         _hook_class(module, name, last_step)
     runpy.run_module(entry, run_name="__main__", alter_sys=True)

@@ -53,6 +53,12 @@ def test_openrlhf_gets_whole_steps_and_no_more(converted):
     assert (steps, len(rows)) == (6, 8)
 
 
+def test_a_run_shorter_than_its_evaluation_keeps_every_held_out_prompt(converted, tmp_path):
+    steps, rows = converted("openrlhf", train={"steps": 1}, rollout={"prompts": 2})
+    held_out = (tmp_path / "converted/eval.jsonl").read_text().splitlines()
+    assert (steps, len(rows), len(held_out)) == (1, 2, 4)
+
+
 def test_verl_gets_at_least_one_step(converted):
     assert len(converted("verl", rollout={"prompts": 16})[1]) == 16
 

@@ -57,6 +57,11 @@ def test_openrlhf_with_other_settings_or_arguments(openrlhf):
         openrlhf(trainer_class())().save_logs_and_checkpoints(global_step=1)
 
 
+def test_openrlhf_that_loads_its_data_otherwise(openrlhf):
+    with pytest.raises(RuntimeError, match="openrlhf lacks prepare_datasets"):
+        hooks._hook_datasets()
+
+
 def test_sft_reports_its_loss_or_ends(openrlhf, monkeypatch, capsys):
     monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
     monkeypatch.setattr("torch.distributed.get_rank", lambda: 0)

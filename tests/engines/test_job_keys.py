@@ -20,6 +20,13 @@ def test_openrlhf_saves_a_best_checkpoint_only_where_the_job_ranks_them():
     assert [kept(every=0), kept(every=5, keep=3)] == [(0, True), (4, False)]
 
 
+def test_a_short_run_of_openrlhf_puts_no_limit_on_its_converted_evaluation_data():
+    job = merged(JOB, {"engine": "openrlhf", "data": {"eval": "org/more"}, "train": {"steps": 1}})
+    assert "--data.max_samples" not in planned(inventory(8), job).demand.command
+    with pytest.raises(BadInput, match="set the same thing"):
+        planned(inventory(8), job, extra={"data.max_samples": 8})
+
+
 @pytest.mark.parametrize(
     ("engine", "changes", "words"),
     [

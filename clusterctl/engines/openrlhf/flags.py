@@ -152,7 +152,7 @@ def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[S
 
 def _ppo_flags(job: ExternalPpoJob) -> Options:
     algorithm, train, given = job.algorithm, job.train, external.given(job)
-    shared, steps = job.placement.mode == "shared", external.steps(job)
+    shared = job.placement.mode == "shared"
     ranked = job.checkpoint.keep or job.checkpoint.score
     flags = {"actor.model_name_or_path": external.path("model.path", job.model.path)} | _ppo_inputs(job)
     flags |= external.direct(job, PPO_FLAGS) | recipes.flags(job) | _saving(job)
@@ -168,7 +168,7 @@ def _ppo_flags(job: ExternalPpoJob) -> Options:
         flags |= {"train.dynamic_batch_enable": True, "train.max_tokens_per_gpu": external.micro_tokens(job)}
     return flags | {
         "data.max_len": job.length,
-        "data.max_samples": steps and steps * job.rollout.prompts,
+        "data.max_samples": _prompt_limit(job),
         "train.num_episodes": train.epochs or 1,
         "train.batch_size": job.batch,
         "eval.n_samples_per_prompt": 1,
@@ -186,6 +186,17 @@ def _ppo_flags(job: ExternalPpoJob) -> Options:
         "vllm.enable_sleep": shared and not job.extra.get("train.async_enable"),
         "ds.enable_sleep": shared,
     }
+
+
+def _prompt_limit(job: ExternalPpoJob) -> int | None:
+    """Returns the number of prompts after which OpenRLHF is to end the run, if it needs to be told.
+
+    It applies that limit to the evaluation data too. Converted data ends with the last step by itself.
+    """
+    steps = external.steps(job)
+    if not steps or (job.reward and job.data.eval):
+        return None
+    return steps * job.rollout.prompts
 
 
 def _ppo_inputs(job: ExternalPpoJob) -> Options:
