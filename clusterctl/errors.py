@@ -11,3 +11,10 @@ class BadInput(Error):
     """A file or an argument is wrong, or the job does not fit."""
 
     exit_code = 2
+
+
+class EnvironmentBroken(Error):
+    """An agent's tool raises this to say that it cannot work, through no fault of the model.
+
+    The episode is not scored, and begins again. The model reads any other exception of a tool.
+    """

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import subprocess
 import threading
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Pipe
@@ -16,12 +17,23 @@ from clusterctl.agents.schemas import Schema
 from clusterctl.config.ppo import Agent
 from clusterctl.config.sources import local_path
 from clusterctl.errors import BadInput, Error
+from clusterctl.runfolder.records import progress
 
 TICK = 0.1  # seconds between looks at the deadlines
+MOST_SUSPECTS = 16  # with more calls under way when a process fails, none of them stands out
+ISOLATED = 4  # episodes at a time with a process to themselves, unless agent.workers is more
 
 
 class Broken(Error):
     """The environment failed, which says nothing about the model's answer."""
+
+
+class ProcessFailed(Broken):
+    """The process died, or did not answer in time. Any episode in it may be the cause."""
+
+    def __init__(self, message: str, suspect: bool) -> None:
+        super().__init__(message)
+        self.suspect = suspect  # this episode had one of the few calls that were under way
 
 
 @dataclass(frozen=True)
@@ -59,7 +71,7 @@ class EnvironmentProcess:
         reply: Future[Any] = Future()
         with self.lock:
             if self.ending:
-                reply.set_exception(Broken(f"{self.name} {self.ending}"))
+                reply.set_exception(ProcessFailed(f"{self.name} {self.ending}", suspect=False))
             else:
                 self.episodes.add(episode)
                 self.requests[episode] = OpenRequest(reply, subject, seconds, monotonic() + seconds)
@@ -87,8 +99,9 @@ class EnvironmentProcess:
                 ending = user_code.describe_exit(self.process.wait(10))
         with self.lock:
             self.retired, self.ending = True, ending
-        for episode in [*self.requests]:
-            self._settle(episode, None, ending)
+            unanswered = list(self.requests)
+        for episode in unanswered:
+            self._give_up(episode, ending, len(unanswered))
         self._end_process()
 
     def _time_out(self, now: float) -> None:
@@ -99,20 +112,32 @@ class EnvironmentProcess:
         for episode, request in requests.items():
             if now > max(request.deadline, self.ready + request.seconds if episode else 0):
                 self.retired = True
-                fix = "; fix it, or raise agent.timeout" * bool(episode)
-                self._settle(episode, None, f"did not return within {request.seconds:g} s{fix}")
+                fix = "; fix it, or raise agent.timeout" if episode else ""
+                self._give_up(episode, f"did not return within {request.seconds:g} s{fix}", len(requests))
 
     def _settle(self, episode: int, result: Any, problem: str | None) -> None:
-        with self.lock:
-            request = self.requests.pop(episode, None)  # it may have timed out
-            if problem or not episode:
-                self.episodes.discard(episode)
-        if not episode:
-            self.ready = monotonic()
+        """Passes on the worker's reply."""
+        request = self._take(episode, failed=bool(problem))
         if request and problem:
             request.reply.set_exception(Broken(f"{request.subject} {problem}"))
         elif request:
             request.reply.set_result(result)
+
+    def _give_up(self, episode: int, problem: str, calls_under_way: int) -> None:
+        """Fails a request to which the worker gave no reply."""
+        if request := self._take(episode, failed=True):
+            suspect = calls_under_way <= MOST_SUSPECTS
+            request.reply.set_exception(ProcessFailed(f"{request.subject} {problem}", suspect))
+
+    def _take(self, episode: int, failed: bool) -> OpenRequest | None:
+        """Removes the episode's open request and returns it. There is none if it has timed out."""
+        with self.lock:
+            request = self.requests.pop(episode, None)
+            if failed or not episode:
+                self.episodes.discard(episode)
+        if not episode:
+            self.ready = monotonic()
+        return request
 
     def _end_process(self) -> None:
         self.sender.submit(self.pipe.close)
@@ -162,6 +187,44 @@ class Environments:
             min(usable, key=lambda one: len(one.episodes)), next(self.keys), self.agent.timeout
         )
 
+    def open_alone(self) -> Environment:
+        """Opens an environment in a new process, which takes no other episode."""
+        process = EnvironmentProcess(*self.arguments)
+        key = next(self.keys)
+        with process.lock:
+            process.episodes.add(key)
+            process.retired = True
+        self.processes.append(process)
+        return Environment(process, key, self.agent.timeout)
+
     def close(self) -> None:
         while self.processes:
             self.processes.pop().close()
+
+
+class Isolation:
+    """A queue that bounds how many episodes have a process to themselves. One thread at a time uses it.
+
+    A wait in it ends, since the episodes ahead have a deadline for each call and a limit on their tries.
+    """
+
+    def __init__(self, workers: int) -> None:
+        self.free = max(workers, ISOLATED)
+        self.waiting: deque[Future[None]] = deque()
+
+    def enter(self) -> Future[None]:
+        """Returns a future that is done once the episode has a place."""
+        place: Future[None] = Future()
+        self.waiting.append(place)
+        self._admit()
+        return place
+
+    def leave(self) -> None:
+        progress()  # a long queue that moves is not stuck
+        self.free += 1
+        self._admit()
+
+    def _admit(self) -> None:
+        if self.free and self.waiting:
+            self.free -= 1
+            self.waiting.popleft().set_result(None)

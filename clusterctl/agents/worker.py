@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.agents.schemas import tool_schema
+from clusterctl.errors import EnvironmentBroken
 from clusterctl.user_code import FileFinder, InvalidFunction, explain, load
 
 RESERVED = ("reset", "get_reward", "respond")
@@ -57,10 +58,10 @@ class Instance:
         """Returns the observation, and whether the call failed. Both forms are TRL's."""
         try:
             return _text(self._result(getattr(self.object, name)(**arguments))), False
-        except Exception as error:
-            if _is_lost_connection(error):
-                raise
-            return _text({"error": str(error)}), True
+        except BaseException as error:  # sys.exit() too, which the model's own code may call
+            if broken := _find_broken(error):
+                raise broken from None
+            return _text({"error": _message(error)}), True
 
     def get_reward(self, wants_state: bool) -> tuple[Any, dict[str, Any]]:
         """Also returns the public attributes, which TRL's reward functions read."""
@@ -87,10 +88,17 @@ class Instance:
         return result
 
 
-def _is_lost_connection(error: BaseException) -> bool:
-    """By name, since those of requests, httpx and websockets share no base with Python's."""
-    causes = [error, *filter(None, [error.__cause__, error.__context__])]
-    return any(kind.__name__.startswith("Connect") for one in causes for kind in type(one).__mro__)
+def _find_broken(error: BaseException) -> EnvironmentBroken | None:
+    """Returns the `EnvironmentBroken` that the error is, or that a task group has wrapped in it."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(_find_broken, error.exceptions)), None)
+    return error if isinstance(error, EnvironmentBroken) else None
+
+
+def _message(error: BaseException) -> str:
+    """Returns the error's text, with its type where the text alone would tell the model nothing."""
+    text = str(error)
+    return text if text and isinstance(error, Exception) else repr(error)
 
 
 def _text(value: Any) -> str:

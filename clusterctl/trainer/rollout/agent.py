@@ -1,6 +1,7 @@
 """Trajectories of several turns, each episode at its own pace."""
 
 from collections import deque
+from concurrent.futures import Future
 from pathlib import Path
 from statistics import fmean
 from typing import cast
@@ -8,8 +9,8 @@ from typing import cast
 import tokenizers
 
 from clusterctl.agents.chat import Chat
-from clusterctl.agents.environments import Broken, Environments
-from clusterctl.agents.episode import ENDINGS, Player, TurnRequest
+from clusterctl.agents.environments import Broken, Environments, Isolation, ProcessFailed
+from clusterctl.agents.episode import ENDINGS, Player, Steps, TurnRequest
 from clusterctl.data.prompts import Prompt
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import Scorer
@@ -26,6 +27,7 @@ from clusterctl.trainer.workers.actors import OutOfMemory
 from clusterctl.trainer.workers.samplers import Samplers
 
 MOST_WARNINGS = 10  # of environments that broke
+MOST_LOSSES = 3  # of shared processes, after which even an episode that was no suspect is isolated
 
 
 def chat_of(prompts: PromptSet, environments: Environments) -> Chat:
@@ -41,35 +43,81 @@ def chat_of(prompts: PromptSet, environments: Environments) -> Chat:
 
 
 class AgentEpisode(Episode):
-    """If its environment breaks, it begins again with a new one, and nothing of the first try is kept."""
+    """An episode that begins again if its environment breaks. Nothing of the earlier try is kept.
 
-    def __init__(self, source: "AgentSource", prompt: Prompt, seed: int) -> None:
+    Only its own faults count against `agent.retries`. When a shared process dies or hangs, the cause may be
+    any episode in it, so none is charged. A suspect goes on in a process of its own, where guilt is certain.
+    """
+
+    def __init__(self, source: "AgentSource", prompt: Prompt, seed: int, isolation: Isolation) -> None:
         super().__init__([])
-        self.source, self.prompt, self.seed = source, prompt, seed
+        self.source = source
+        self.prompt = prompt
+        self.seed = seed
+        self.isolation = isolation
+        self.faults = 0  # its own
+        self.losses = 0  # of processes that it shared
+        self.place: Future[None] | None = None  # in the isolation; it is kept until the episode ends
         self._begin()
 
     def advance(self) -> None:
         try:
             step = self.steps.send(None if self.awaited else (self.turns[-1].tokens, self.turns[-1].finished))
         except StopIteration:
-            self.ended, self.awaited = True, None
-        except Error as error:
-            place = f"\n  prompt: {brief(self.prompt.text)}"
-            if not isinstance(error, Broken) or self.restarts == self.source.chat.agent.retries:
-                tries = f"\n  in each of {self.restarts + 1} tries" * bool(self.restarts)
-                raise RewardFailed(f"{error}{place}{tries}") from None
-            self.source.note_broken(f"{error}{place}")
+            self.ended = True
+            self.awaited = None
+            self._end_own_process()
+            if self.place:
+                self.isolation.leave()
+        except Broken as error:
+            self._end_own_process()
+            if isinstance(error, ProcessFailed) and not self.place:
+                self._excuse(error)
+            else:
+                self._charge(error)
             self.restarts += 1
             self._begin()
+        except Error as error:
+            raise RewardFailed(self._with_prompt(error)) from None
         else:
             self.turns += [Turn(*step)] if isinstance(step, TurnRequest) else []
             self.awaited = None if isinstance(step, TurnRequest) else step
 
+    def _excuse(self, error: ProcessFailed) -> None:
+        """Notes the loss of a shared process, and isolates the episode if it may be the cause."""
+        self.losses += 1
+        if error.suspect or self.losses == MOST_LOSSES:
+            self.place = self.isolation.enter()
+        self.source.note_broken(f"{error} (any episode in that process may be the cause)")
+
+    def _charge(self, error: Broken) -> None:
+        """Counts a fault of this episode, and fails the run if it has no retry left."""
+        self.faults += 1
+        if self.faults > self.source.chat.agent.retries:
+            tries = f"\n  in each of {self.faults} tries" if self.faults > 1 else ""
+            raise RewardFailed(self._with_prompt(error) + tries) from None
+        self.source.note_broken(self._with_prompt(error))
+
+    def _with_prompt(self, error: Error) -> str:
+        return f"{error}\n  prompt: {brief(self.prompt.text)}"
+
     def _begin(self) -> None:
-        player = Player(self.source.chat, self.source.environments.open())
-        self.turns, self.conversation = [], player.conversation
-        self.steps = player.play(self.prompt, self.seed)
-        self.awaited = next(self.steps)  # type: ignore[assignment]  # the reply of `reset`
+        self.turns = []
+        self.steps = self._play()
+        self.awaited = next(self.steps)  # type: ignore[assignment]  # its place, or the reply of `reset`
+
+    def _play(self) -> Steps:
+        environments = self.source.environments
+        if self.place:
+            yield self.place
+        self.environment = environments.open_alone() if self.place else environments.open()
+        player = Player(self.source.chat, self.environment)
+        self.conversation = player.conversation
+        yield from player.play(self.prompt, self.seed)
+
+    def _end_own_process(self) -> None:
+        if self.place:
+            self.environment.process.close()
 
 
 class AgentSource(LaggedSource):
@@ -86,10 +134,12 @@ class AgentSource(LaggedSource):
         self.environments, self.chat = environments, chat
         self.broken = self.broken_before = 0  # environments so far, and up to the last step
         self.warned_of_starts = False
+        # Training's episodes keep their places while they pause for an evaluation, so that needs its own.
+        self.isolations = {use: Isolation(chat.agent.workers) for use in (CONTINUATION, EVALUATION)}
 
     def begin(self, prompt: Prompt, position: int, count: int, use: int = CONTINUATION) -> list[Episode]:
         seed = seed_of(self.prompts.job, use, position)  # one for the group
-        return [AgentEpisode(self, prompt, seed) for _ in range(count)]
+        return [AgentEpisode(self, prompt, seed, self.isolations[use]) for _ in range(count)]
 
     def score(self, groups: list[PromptGroup], version: int) -> list[Scored]:
         episodes, progress = _episodes(groups), {"global_step": version, "max_steps": self.prompts.steps}
