@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 CONTROL := .build/control
+SYSTEM_PYTHON := .build/system-python
 UV := $(VENV)/bin/uv
 CPU_TORCH := torch==2.13.0
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
@@ -44,8 +45,16 @@ control:
 	test -x $(CONTROL)/bin/pip || $(PYTHON) -m venv $(CONTROL)
 	$(CONTROL)/bin/pip install -q .
 
+# For the script reader's tests on the distribution's own Python, whose `re` may be older than that of .venv.
+$(SYSTEM_PYTHON)/.ready: pyproject.toml | $(VENV)/.ready system-packages
+	if /usr/bin/python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then \
+	  $(UV) venv -q --clear -p /usr/bin/python3 $(@D) \
+	  && $(UV) pip install -q -p $(@D) -e . pytest pytest-timeout hypothesis \
+	  && touch $@; \
+	fi
+
 # The lab has no route out, so models are fetched first. Its users must be able to read them.
-test-setup: setup system-packages control
+test-setup: setup system-packages control $(SYSTEM_PYTHON)/.ready
 	$(VENV)/bin/python -m compileall -q clusterctl
 	$(VENV)/bin/python -c 'import sys; from clusterctl.data.hub import model_folder; from tests.lab.modes import open_to_all; [open_to_all(model_folder(name).parents[1]) for name in sys.argv[1:]]' $(TEST_MODELS)
 

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import subprocess
+import time
 import tomllib
 
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from clusterctl.convert import scripts
 from clusterctl.convert.scripts import syntax
+from clusterctl.convert.scripts.bash import patterns
 from clusterctl.convert.scripts.shell import Shell
 from clusterctl.engines import dialects
 from clusterctl.errors import BadInput
@@ -137,6 +139,22 @@ def test_deep_and_long_scripts_are_read_or_refused_in_time(monkeypatch):
     for text in ("a " + '"${a:-' * 5000 + "x" + '}"' * 5000, "a " + "${" * 300_000):
         with pytest.raises(BadInput, match="too long or too deeply nested"):
             commands(text)
+
+
+@pytest.mark.parametrize("piece", ["$a", "$ab1", "\\\n", "`#`", "'a'", "(a)", "[:a:]"])
+@pytest.mark.parametrize("opener", ['"', "${", "$((", "((", '[[ "', "<<E ", "[", "@("])
+def test_what_is_never_closed_is_not_tried_in_every_way(opener, piece):
+    text = opener + piece * 200
+    started = time.thread_time()
+    with contextlib.suppress(BadInput):
+        commands(f"a {text}")
+    patterns.regex(text)
+    assert time.thread_time() - started < 1
+
+
+def test_an_empty_variable_adds_no_option(tmp_path):
+    plain = script_plan(inventory(8), tmp_path, VERL).demand.command
+    assert script_plan(inventory(8), tmp_path, f'MORE=""\n{VERL.rstrip()} $MORE').demand.command == plain
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

@@ -70,6 +70,10 @@ def test_generated_scripts_give_the_words_that_bash_gives():
         'A="k=1 \\\n  j=\'2\'"; show $A; export B="$A" C; readonly D=(1 2); show "$B" ${D[1]} $"t"',
         "[[ a == @(a|b) ]] && show 1; declare -A M=([a]=1 ['b c']=2); k='b c'; show ${M[$k]} ${M[z]:-0}",
         'show "$(echo ")")" $(\n echo 2 # )\n)',
+        'A=""; B=("" x ""); show "" $A "$A" a""b """" "${B[@]}" ${U:-""} "${U:-""}" "$A""c"',
+        'A=(); B=1; show "${B:+""}" "${U-""""}" "${U:-"$@"}" "${U:-${A[@]}}" "${B:+"${A[@]}"}" ${B:+"$@"}',
+        'A=; [[ $A == "" ]] && show 1; [[ "" != "a\\"" ]] && show 2; case "" in "") show 3;; esac',
+        "A=a1; show ${A//[[:digit:]]/x} ${A#[!b]} ${A/[]a]/y} ${U:-''} $(((1) + (2))); ((N = (1))); show $N",
     ],
 )
 def test_it_gives_the_words_that_bash_gives(text):

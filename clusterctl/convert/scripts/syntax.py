@@ -21,17 +21,17 @@ ATOM = (  # an escape, `$name`, or an expansion on one line with nothing nested 
     r"""|(?<!')`(?:#[^`\n]*|(?:[^`'"\\\n]|'[^`'\n]*'|"[^`"\n]*")*)`"""
 )
 HERE_DOCUMENT = re.compile(
-    r"""(?P<sign><<-?)[ \t]*(?P<quote>['"\\]?)(?P<mark>(?<=['"])[^'"\n]++|[^\s;&|<>()]++)(?:\\\n|.)*+\n"""
-    r"(?P<body>(?s:.*?))^\t*(?P=mark)$",
+    r"""(?P<sign><<-?)[ \t]*(?P<quote>['"\\]?)(?P<mark>(?<=['"])[^'"\n]++|[^\s;&|<>()]++)"""
+    r"(?>(?:\\\n|.)*)\n(?P<body>(?s:.*?))^\t*(?P=mark)$",
     re.MULTILINE,
 )
-_QUOTED = r"""\\[\s\S]|'[^'\n]*'|"(?:[^"\\\n]|\\.)*+\""""
+_QUOTED = r"""\\[\s\S]|'[^'\n]*'|"(?>(?:[^"\\\n]|\\.)*)\""""
 PLACEHOLDER = r"(?<==)<\w[\w ./-]*>|(?<= )<\w[\w./-]*>(?!\w)"
 _MASKS = (  # each character of a match becomes the first of these
     ("_", r"[^\t\n -~]"),  # with only ASCII left, byte offsets count characters
     ("_", rf"(?P<kept>\\')|{ATOM}"),  # it cuts `$A-$B.c` in two, and fails on `${A:-a;b}` and `# comment`
     ("_", rf"(?<![^\s;&|(!])\[\[\s(?:{_QUOTED}|[^'\"\\\n]|(?<=[&|])\n)*?\s\]\]"),  # it knows few tests
-    ("_", r"(?P<kept>\bfor\s*\(\()|(?<![^\s;&|!])\(\((?:[^()\n'\"]|\([^()\n'\"]*\))*+\)\)"),  # or sums
+    ("_", r"(?P<kept>\bfor\s*\(\()|(?<![^\s;&|!])\(\((?>(?:[^()\n'\"]|\([^()\n'\"]*\))*)\)\)"),  # or sums
     ("_", r"(?<![^\s;&|(])\[(?= )"),  # it wants an expression after `[`, which is an ordinary command
     ("_", PLACEHOLDER),  # an example's <placeholder> is not valid shell
     ("_", r"(?<=\d)#"),  # it wants digits after the base of a number
@@ -39,11 +39,11 @@ _MASKS = (  # each character of a match becomes the first of these
     (" ", r"(?m)^\\\n|(?<=\s)\d(?=>)"),  # it joins a lone \ to the line above, and may take 2> for a word
 )
 _NESTED = (  # it fails on `${A:-['a']}` and `${A:-$(((1 + 2) * 3))}`
-    r"""\$\{(?:[^{}'"`$\n]|'[^'\n]*'|"[^"`$\n]*")*+\}|\$\(\((?:[^()'"\n]|\([^()'"\n]*\))*+\)\)"""
+    r"""\$\{(?>(?:[^{}'"`$\n]|'[^'\n]*'|"[^"`$\n]*")*)\}|\$\(\((?>(?:[^()'"\n]|\([^()'"\n]*\))*)\)\)"""
 )
 _FLAT = rf"""{ATOM}|\\['\n]|`(?:[^`\\]|\\[\s\S])*`|\$\([^()'"`\\#]*\)"""  # pieces that need no parser
 _IN_QUOTES = re.compile(_FLAT, re.ASCII)
-_BARE = re.compile(rf"""{_FLAT}|\$'(?:\\[\s\S]|[^'\\])*'|'[^']*'|"(?:[^"$`\\]|{_FLAT})*+\"""", re.ASCII)
+_BARE = re.compile(rf"""{_FLAT}|\$'(?:\\[\s\S]|[^'\\])*'|'[^']*'|"(?>(?:[^"$`\\]|{_FLAT})*)\"""", re.ASCII)
 _GAP = re.compile(r"(?:\s|\\\n|#.*)*")
 _LINE_END = re.compile(r"(?<!\\)\n|[ \t]#")
 _COMMANDS = ("command", "declaration_command", "variable_assignments", "file_redirect")

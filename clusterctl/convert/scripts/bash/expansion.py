@@ -153,7 +153,7 @@ class Expander:
             elif sign[-1] == "+" and absent:
                 values = []
             elif sign[-1] == "+" or (sign[-1] == "-" and absent):
-                yield from [("quoted", "")] if quoted and not operand else []
+                yield from [("quoted", "")] if quoted else []
                 for inner, text in self._parts(self._operand(operand, quoted), quoted):
                     yield "expanded" if inner == "bare" else inner, text
                 return
