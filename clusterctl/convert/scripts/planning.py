@@ -30,6 +30,7 @@ _Layouts = Iterator[tuple[int, float, Options]]  # the GPUs used, a tie-breaking
 _DECIDE_NEEDS = (
     "algo.advantage.estimator",
     "reward.reward_model.enable_resource_pool",
+    "distillation.enabled",
     "trainer.v1.trainer_mode",
 )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from clusterctl.engines.external import Options, option_list, suggestion, unresolved
 
-_ROLLOUT = "actor_rollout_ref.rollout"
+ROLLOUT = "actor_rollout_ref.rollout"
 # The options of verl 0.2 to 0.8 that have moved. The first pattern that matches a name's start counts.
 RENAMED = {
     r"critic\.model\.fsdp_config\.": "critic.fsdp.",
@@ -14,8 +14,8 @@ RENAMED = {
     r"(.*\.optim)\.warmup_style$": r"\1.lr_scheduler_type",
     r"(.*\.actor)\.policy_loss\.(tau_)": r"\1.\2",
     r"(.*\.checkpoint)\.contents$": r"\1.save_contents",
-    r"actor_rollout_ref\.rollout\.(update_weights_bucket)": rf"{_ROLLOUT}.checkpoint_engine.\1",
-    r"actor_rollout_ref\.rollout\.multi_turn\.max_turns$": f"{_ROLLOUT}.multi_turn.max_assistant_turns",
+    r"actor_rollout_ref\.rollout\.(update_weights_bucket)": rf"{ROLLOUT}.checkpoint_engine.\1",
+    r"actor_rollout_ref\.rollout\.multi_turn\.max_turns$": f"{ROLLOUT}.multi_turn.max_assistant_turns",
     r"actor_rollout_ref\.rollout\.skip_rollout$": "skip.rollout.enable",
     r"actor_rollout_ref\.rollout\.skip(\.|_(?=dump))": "skip.rollout.",
     r"algorithm\.(rollout_is)": r"algorithm.rollout_correction.\1",

@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 from clusterctl.engines import memory
-from clusterctl.engines.base import ACTORS, PINNED, STRICT_PACK, Capacity, Claim, Demand
+from clusterctl.engines.base import ACTORS, PINNED, Capacity, Claim, Demand
 from clusterctl.engines.batches import Batches
 from clusterctl.engines.external import Options, device, number
 from clusterctl.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER, TRAINED, Workload
+from clusterctl.engines.verl import pools
 from clusterctl.engines.verl.options import renamed
 
 VERSION = "0.9.1"
@@ -77,6 +78,7 @@ def demand(overrides: Options, nodes: list[Capacity]) -> Demand:
     problems = _micro_batches(options, roles, batches, ranks)
     problems += _rollout_rules(options, gpus, width) + _async_rules(options, batches)
     problems += _config_rules(options, roles, gpus, nodes)
+    problems += pools.problems(options, gpus)
     warnings = _warnings(options, batches)
     claims = _claims(options, roles, hosts, each, nodes)
     work = _workload(options, dict.fromkeys(roles, gpus) | {SAMPLER: width}, batches, dynamic)
@@ -104,21 +106,10 @@ def _claims(options: Options, roles: list[str], hosts: int, each: int, nodes: li
     claims = [Claim(("queue controller",), 1, {"CPU": 1}, ACTORS), *claims]
     if options.get("trainer.use_v1") is False:
         claims = [Claim(("controller",), 1, {"CPU": 1}, ACTORS)]
-
-    def pool(holds: list[str], count: int, size: int, cpus: int) -> Claim:
-        return Claim(tuple(holds), count, {device(nodes): size, "CPU": cpus * size}, STRICT_PACK)
-
-    apart = REWARD in roles and options.get("reward.reward_model.enable_resource_pool")
-    claims.append(pool([role for role in roles if not (apart and role == REWARD)], hosts, each, 3))
-    if apart:
-        size = number(options, "reward.reward_model.n_gpus_per_node", 8)
-        claims.append(pool([REWARD], number(options, "reward.reward_model.nnodes", 1), size, 3))
-    if options.get("trainer.v1.trainer_mode") == "separate_async":
-        size = number(options, f"{ROLLOUT}.n_gpus_per_node", each)
-        total = size * number(options, f"{ROLLOUT}.nnodes", 1, 0)
-        width = min(size, number(options, f"{ROLLOUT}.tensor_model_parallel_size", 2))
-        claims += [pool([SAMPLER], total // width, width, 2)] if total else []
-    return claims
+    apart = options.get(pools.SWITCHES[pools.JUDGE])
+    together = [role for role in roles if not (apart and role == REWARD)]
+    claims.append(pools.claim(together, hosts, each, nodes))
+    return claims + pools.claims(options, nodes)
 
 
 def _micro_batches(options: Options, roles: list[str], batches: Batches, ranks: int) -> list[str]:
@@ -184,7 +175,7 @@ def _config_rules(options: Options, roles: list[str], gpus: int, nodes: list[Cap
 
 
 def _async_rules(options: Options, batches: Batches) -> list[str]:
-    if options.get("trainer.v1.trainer_mode") != "separate_async":
+    if not pools.samples_apart(options):
         return []
     updates = number(options, "trainer.v1.separate_async.parameter_sync_step", 4)
     rules = {
