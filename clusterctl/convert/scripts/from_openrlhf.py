@@ -37,7 +37,9 @@ def ppo(script: Script, flags: Options, result: Imported, own: bool) -> None:
     _schedule(flags, result, ("actor.", "critic."), own)
     _correction(flags, result)
     _recipes(flags, result, own)
+    unclipped = _unclipped(flags, "actor.max_norm", *["critic.max_norm"] * bool(script.flat))
     move(flags, result, openrlhf.PPO_FLAGS, {} if script.flat else TWINS, but="train.schedule")
+    flags |= unclipped
     _shared(flags, result, "actor", "data.prompt_dataset")
     result.set("data.answer", flags.pop("data.label_key", None))
     result.set("data.train_split", flags.pop("data.prompt_split", None))
@@ -65,6 +67,14 @@ def ppo(script: Script, flags: Options, result: Imported, own: bool) -> None:
         flags.pop(name, None)
     if own:
         flags.setdefault("reward.clip_range", [-10, 10])
+
+
+def _unclipped(flags: Options, name: str, *twins: str) -> Options:
+    """Takes out a limit that turns gradient clipping off, which no job key can do, to be kept as a flag."""
+    limit = flags.get(name)
+    if not isinstance(limit, int | float) or limit > 0:
+        return {}
+    return dict.fromkeys((name, *twins), flags.pop(name))
 
 
 def _correction(flags: Options, result: Imported) -> None:
@@ -119,7 +129,11 @@ def sft(script: Script, flags: Options, result: Imported, own: bool) -> None:
     _schedule(flags, result, ("",), own)
     if isinstance(targets := flags.get("ds.lora.target_modules"), str):
         flags["ds.lora.target_modules"] = None if targets == "all-linear" else [targets]
+    if flags.get("ds.lora.rank") == -1:
+        del flags["ds.lora.rank"]
+    unclipped = _unclipped(flags, "max_norm")
     move(flags, result, openrlhf.SFT_FLAGS, {}, but="train.schedule")
+    flags |= unclipped
     _shared(flags, result, "model", "data.dataset")
     result.set("data.answer", flags.pop("data.output_key", None))
     result.set("data.train_split", flags.pop("data.dataset_split", None))
@@ -161,7 +175,7 @@ def _shared(flags: Options, result: Imported, model: str, dataset: str) -> None:
     if isinstance(keep, int) and keep > MANY_CHECKPOINTS:
         result.dropped.append(f"keeping {keep} checkpoints; see checkpoint.keep")
     elif result.job["checkpoint"]["every"]:
-        result.set("checkpoint.keep", keep)
+        result.set("checkpoint.keep", 1 if keep in (0, -1) else keep)
     if paths := [str(flags.pop(name)) for name in ("ckpt.output_dir", "ckpt.path") if name in flags]:
         result.dropped.append(f"saving to {paths[0]}: the model and the checkpoints go to the run folder")
     if flags.pop("ds.param_dtype", "bf16") != "bf16":

@@ -5,7 +5,7 @@ from typing import Any
 
 from clusterctl.convert.scripts.imported import Imported, move
 from clusterctl.convert.scripts.launch import Script
-from clusterctl.engines.external import Options, number, option_list
+from clusterctl.engines.external import Options, number, option_list, unresolved
 from clusterctl.engines.verl import overrides, recipes, rules
 from clusterctl.engines.verl.options import renamed, spelling
 from clusterctl.engines.verl.rules import ACTOR, MODEL, REF, ROLLOUT
@@ -29,6 +29,7 @@ ADVANTAGES = {theirs: ours for ours, theirs in reversed(overrides.ESTIMATORS.ite
 LOSSES = {theirs: ours for ours, theirs in recipes.LOSSES.items()}
 KL_KINDS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3", "k1": "k1", "k2": "k2", "k3": "k3"}
 FUNCTION, JUDGE = "reward.custom_reward_function", "reward.reward_model"
+CRITIC_KEEP = "trainer.max_critic_ckpt_to_keep"
 # How an older verl ran its reward model, which does not change the scores.
 _OLD_JUDGE = re.compile(
     r"reward_model\.(model\.|micro_|use_|strategy|max_length|forward_|ulysses|launch|profil)"
@@ -36,6 +37,7 @@ _OLD_JUDGE = re.compile(
 
 
 def ppo(script: Script, options: Options, result: Imported, own: bool) -> None:
+    _spell_out(options)
     _update(options, result)
     options |= DEFAULTS | options
     samples, mini = number(options, f"{ROLLOUT}.n", 1), number(options, f"{ACTOR}.ppo_mini_batch_size", 256)
@@ -43,7 +45,7 @@ def ppo(script: Script, options: Options, result: Imported, own: bool) -> None:
     gpus = number(options, "trainer.nnodes", 1) * number(options, "trainer.n_gpus_per_node", 8)
     result.set("placement.learners", gpus)
     _drop(options, f"{MODEL}.target_modules", value="all-linear")
-    _drop(options, f"{ACTOR}.optim.lr_warmup_steps", value=-1)
+    _drop(options, f"{ACTOR}.optim.lr_warmup_steps", f"{MODEL}.lora_rank", value=-1)
     text_targets = isinstance(options.get(f"{MODEL}.target_modules"), str)  # a pattern, which only verl takes
     critic = options.get("algorithm.adv_estimator", "gae") == "gae"
     twins = {name: value for name, value in TWINS.items() if critic or not name.startswith("critic.")}
@@ -53,12 +55,12 @@ def ppo(script: Script, options: Options, result: Imported, own: bool) -> None:
     result.set("train.gradient_checkpointing", options.pop(f"{MODEL}.enable_gradient_checkpointing", None))
     alpha = options.pop(f"{MODEL}.lora_alpha", 16)
     result.set("train.lora_alpha", alpha if result.job["train"].get("lora_rank") else None)
-    result.set("train.critic_warmup", max(0, number(options, "trainer.critic_warmup", 0, 0) - 1) or None)
+    result.set("train.critic_warmup", max(0, number(options, "trainer.critic_warmup", 0, -1) - 1) or None)
     steps = options.pop("trainer.total_training_steps", "null")
     epochs = options.pop("trainer.total_epochs", 30)
     result.set(*(("train.epochs", epochs) if steps == "null" else ("train.steps", steps)))
     result.set("checkpoint.every", max(0, number(options, "trainer.save_freq", -1, -1)))
-    if result.job["checkpoint"]["every"] and "trainer.max_actor_ckpt_to_keep" not in options:
+    if result.job["checkpoint"]["every"] and rules.KEEP not in options:
         result.dropped.append("keeping every checkpoint: the job keeps the last 2; see checkpoint.keep")
     result.name(options.pop("trainer.experiment_name", script.path.stem))
     _data(options, result)
@@ -78,6 +80,17 @@ def ppo(script: Script, options: Options, result: Imported, own: bool) -> None:
     _drop(options, "trainer.resume_mode", value="disable")  # a new run has nothing to resume from
     _drop(options, "critic.model.path", value=model)
     _drop(options, f"{ROLLOUT}.name", value="vllm")
+
+
+def _spell_out(options: Options) -> None:
+    """Replaces each null or 0 that means something to verl by options that mean the same in a job."""
+    if options.get(f"{ACTOR}.clip_ratio_low") == "null":
+        options[f"{ACTOR}.clip_ratio_low"] = options.get(f"{ACTOR}.clip_ratio", 0.2)
+    keep = options.get(rules.KEEP)
+    if keep is not None and not unresolved(rules.KEEP, keep) and rules.keeps_every_checkpoint(options):
+        options[rules.KEEP] = 0
+        if options.get(CRITIC_KEEP, "null") == "null":
+            options[CRITIC_KEEP] = 0
 
 
 def _update(options: Options, result: Imported) -> None:
@@ -218,7 +231,7 @@ def _refill(options: Options, result: Imported, own: bool) -> None:
     enable, metric, rounds = (
         f"{recipes.FILTER}.{name}" for name in ("enable", "metric", "max_num_gen_batches")
     )
-    grouped = result.job["rollout"].get("samples", 1) > 1
+    grouped = result.job["rollout"].get("samples", 1) != 1
     if not (options.get(enable) is True and grouped and recipes.filters(options)):
         return
     result.set("rollout.refill", options.pop(enable))

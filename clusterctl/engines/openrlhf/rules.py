@@ -48,6 +48,15 @@ def size_of(flags: Options, role: str) -> tuple[int, int]:
     return number(flags, f"{prefix}.num_nodes", 1, 0), number(flags, f"{prefix}.num_gpus_per_node", 8, 0)
 
 
+def kept_checkpoints(flags: Options) -> int:
+    """Returns how many checkpoints stay. Under a limit of 0 or -1, each save deletes all earlier ones."""
+    return max(1, number(flags, "ckpt.max_num", 3, -1))
+
+
+def has_lora(flags: Options) -> bool:
+    return number(flags, "ds.lora.rank", 0, -1) > 0
+
+
 def role_sizes(flags: Options, box: bool = False) -> Sizes:
     """The nodes and GPUs per node of each role that these flags start."""
     scored = flags.get("reward.remote_url") or flags.get("train.agent_func_path")
@@ -122,7 +131,7 @@ def sft_demand(flags: Options, hosts: int, gpus: int, kind: str) -> Demand:
         "data.multiturn needs data.apply_chat_template; add it": flags.get("data.multiturn") and not chat,
         "ds.ring_attn_size needs ds.packing_samples; add it": ring and not packing,
     }
-    problems = [text for text, broken in rules.items() if broken]
+    problems = [text for text, broken in rules.items() if broken] + _interval_rules(flags)
     work = _workload(flags, "model", {POLICY: gpus}, batches)
     return Demand(command, [claim], batches, work, problems, options=flags)
 
@@ -183,9 +192,9 @@ def _workload(flags: Options, model: str, ranks: dict[str, int], batches: Batche
         length=length,
         tokens=number(flags, "train.max_tokens_per_gpu", 16192) if dynamic else batches.micro * length,
         offload=bool(flags.get("ds.adam_offload")),
-        lora=number(flags, "ds.lora.rank", 0, 0) > 0,
+        lora=has_lora(flags),
         recompute=bool(flags.get(f"{model}.gradient_checkpointing_enable")),
-        checkpoints=number(flags, "ckpt.max_num", 3) * saves + best,
+        checkpoints=kept_checkpoints(flags) * saves + best,
     )
 
 
@@ -194,6 +203,7 @@ def _rules(flags: Options, sizes: Sizes, batches: Batches) -> list[str]:
     grouped = estimator in GROUPED or flags.get("algo.dynamic_filtering_enable")
     asynchronous = flags.get("train.async_enable")
     sleeps = flags.get("vllm.enable_sleep") and flags.get("train.colocate_all")
+    images = number(flags, "data.max_images_per_prompt", 0, -1) > 0
     rules = {
         "the reward has no source; give reward.remote_url or reward.model_name_or_path": (
             REWARD in sizes and "reward.model_name_or_path" not in flags
@@ -203,12 +213,12 @@ def _rules(flags: Options, sizes: Sizes, batches: Batches) -> list[str]:
         "OpenRLHF samples only with vLLM; set vllm.num_engines": not flags.get("vllm.num_engines"),
         "the estimator or the filter compares the responses to one prompt; set rollout.n_samples_per_prompt "
         "to 2 or more": grouped and batches.samples < 2,
-        "OpenRLHF's PPO cannot send LoRA weights to vLLM; train all the weights": flags.get("ds.lora.rank"),
+        "OpenRLHF's PPO cannot send LoRA weights to vLLM; train all the weights": has_lora(flags),
         "partial rollouts and a larger vllm_generate_batch_size need train.async_enable; add it": (
             not asynchronous
             and (
                 flags.get("train.partial_rollout_enable")
-                or number(flags, "rollout.vllm_generate_batch_size", 1) > batches.prompts
+                or number(flags, "rollout.vllm_generate_batch_size", 0, 0) > batches.prompts
             )
         ),
         "train.async_enable rules out vllm.enable_sleep; remove one": asynchronous and sleeps,
@@ -216,11 +226,19 @@ def _rules(flags: Options, sizes: Sizes, batches: Batches) -> list[str]:
             flags.get("algo.dynamic_filtering_enable") and REWARD in sizes
         ),
         "data.max_images_per_prompt rules out a critic and packing; choose another estimator than gae, and "
-        "leave ds.packing_samples off": (
-            flags.get("data.max_images_per_prompt") and (CRITIC in sizes or flags.get("ds.packing_samples"))
-        ),
+        "leave ds.packing_samples off": (images and (CRITIC in sizes or flags.get("ds.packing_samples"))),
     }
-    return [text for text, broken in rules.items() if broken]
+    return [text for text, broken in rules.items() if broken] + _interval_rules(flags)
+
+
+def _interval_rules(flags: Options) -> list[str]:
+    """Refuses an interval of 0, by which OpenRLHF would divide after its first step."""
+    zeros = [name for name in ("ckpt.save_steps", "eval.steps") if flags.get(name) == 0]
+    return [
+        f"{name} is 0, which ends OpenRLHF after one step; write -1 for no interval"
+        for name in zeros
+        if flags[name] is not False  # which removes the flag
+    ]
 
 
 def _box_rules(flags: Options, gpus: dict[str, int]) -> list[str]:

@@ -27,6 +27,7 @@ STORAGE_UNITS = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
 CRITIC_TOKENS = "critic.ppo_infer_max_token_len_per_gpu"  # the only size that the V1 trainer's critic heeds
 EXPERTS = f"{ROLLOUT}.expert_parallel_size"
 PY_EXECUTABLE = "ray_kwargs.ray_init.runtime_env.py_executable"
+KEEP = "trainer.max_actor_ckpt_to_keep"
 MAX_LORA_RANK = 512
 PADS = "the batch does not divide a step, so verl pads the last update with dummy sequences"
 _BARE = re.compile(r"(?!(true|false|inf|nan)$)[a-z_/][\w/.-]*|\{\w+:.*\}", re.IGNORECASE | re.ASCII)
@@ -54,6 +55,18 @@ def dead_keys(options: Options) -> list[str]:
             fix = f"write {renamed(bare)}" if renamed(bare) != bare else "it has no successor, so remove it"
             found.append(f"{name} is accepted and ignored by verl {VERSION}; {fix}")
     return found
+
+
+def keeps_every_checkpoint(options: Options) -> bool:
+    """Whether verl deletes no checkpoint. It does so only under a limit that is a positive number."""
+    if str(options.get(KEEP)).lower() in ("none", "null"):
+        return True
+    return number(options, KEEP, 0, -1) <= 0
+
+
+def lora_rank(options: Options) -> int:
+    """Returns the LoRA rank, or 0 if all the weights are trained."""
+    return max(0, number(options, f"{MODEL}.lora_rank", 0, -1))
 
 
 def demand(overrides: Options, nodes: list[Capacity]) -> Demand:
@@ -90,7 +103,7 @@ def _roles(options: Options) -> list[str]:
     kl = options.get("algorithm.use_kl_in_reward") or options.get(f"{ACTOR}.use_kl_loss")
     exists = {
         POLICY: True,
-        REFERENCE: kl and not options.get(f"{MODEL}.lora_rank"),
+        REFERENCE: kl and not lora_rank(options),
         CRITIC: options.get("critic.enable", options.get("algorithm.adv_estimator", "gae") == "gae"),
         REWARD: options.get("reward.reward_model.enable"),
         SAMPLER: True,
@@ -139,8 +152,8 @@ def _micro_batches(options: Options, roles: list[str], batches: Batches, ranks: 
 def _rollout_rules(options: Options, gpus: int, width: int) -> list[str]:
     replica = width * number(options, f"{ROLLOUT}.data_parallel_size", 1)
     stages = number(options, f"{ROLLOUT}.pipeline_model_parallel_size", 1)
-    experts = 1 if options.get(f"{ROLLOUT}.name") == "trtllm" else options.get(EXPERTS, 1)
-    rank, backend = number(options, f"{MODEL}.lora_rank", 0, 0), options.get(f"{ROLLOUT}.name")
+    experts = 1 if options.get(f"{ROLLOUT}.name") == "trtllm" else number(options, EXPERTS, 1, -1)
+    rank, backend = lora_rank(options), options.get(f"{ROLLOUT}.name")
     leftover, rank_too_high = gpus % replica, backend == "vllm" and rank > MAX_LORA_RANK
     rules = {
         f"{gpus} GPUs do not divide into samplers of {replica}; change the tensor parallelism": leftover,
@@ -149,7 +162,7 @@ def _rollout_rules(options: Options, gpus: int, width: int) -> list[str]:
         f"{ROLLOUT}.mode is sync, which verl no longer has; remove it": options.get(f"{ROLLOUT}.mode")
         == "sync",
         f"{ROLLOUT}.pipeline_model_parallel_size is {stages}, but verl takes only 1; remove it": stages > 1,
-        f"{EXPERTS} must be 1, or a sampler's {replica} GPUs; change it": experts not in (1, replica),
+        f"{EXPERTS} must be 1, or a sampler's {replica} GPUs; change it": experts > 1 and experts != replica,
     }
     return [text for text, broken in rules.items() if broken]
 
@@ -223,6 +236,8 @@ def _workload(options: Options, ranks: dict[str, int], batches: Batches, dynamic
     sleepers += TRAINED if options.get(f"{ACTOR}.fsdp_config.optimizer_offload") else ()
     on_host = bool(options.get(f"{ACTOR}.fsdp_config.offload_policy"))
     max_tokens = f"{ACTOR}.ppo_max_token_len_per_gpu"
+    saves = number(options, "trainer.save_freq", -1, -1) > 0
+    kept = memory.MANY_CHECKPOINTS + 1 if keeps_every_checkpoint(options) else options[KEEP]
     return Workload(
         model=str(options.get(f"{MODEL}.path", "")),
         ranks=ranks,
@@ -231,10 +246,9 @@ def _workload(options: Options, ranks: dict[str, int], batches: Batches, dynamic
         tokens=number(options, max_tokens, 16384) if dynamic else batches.micro * length,
         offload=on_host,
         offload_weights=on_host,
-        lora=bool(options.get(f"{MODEL}.lora_rank")),
+        lora=lora_rank(options) > 0,
         recompute=bool(options.get(f"{MODEL}.enable_gradient_checkpointing", True)),
         utilization=number(options, f"{ROLLOUT}.gpu_memory_utilization", 0.5),
         sleepers=tuple(sleepers),
-        checkpoints=number(options, "trainer.max_actor_ckpt_to_keep", memory.MANY_CHECKPOINTS + 1)
-        * (number(options, "trainer.save_freq", -1, -1) > 0),
+        checkpoints=kept * saves,
     )
