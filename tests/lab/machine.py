@@ -204,7 +204,17 @@ class Machine:
         )
 
     def sh(self, script, user="ada", env=None, **options):
-        return run(self.argv("bash", "-c", script, user=user, env=env), **options)
+        done = run(self.argv("bash", "-c", script, user=user, env=env), **options)
+        if user == "root" and "mount " in script:
+            self._uncover_programs()
+        return done
+
+    def _uncover_programs(self):
+        """Bring back the runtime and all else of the clone that a mount has covered, wherever it lies."""
+        self.process.stdin.write(b"\n")
+        self.process.stdin.flush()
+        answer = self.process.stdout.readline()
+        assert answer == b"ready\n", (answer + self.process.stdout.read()).decode()
 
     def processes(self, user="ada"):
         """The command line of each of the user's processes by PID, less SSH's own."""
