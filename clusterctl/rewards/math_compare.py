@@ -3,34 +3,31 @@
 import re
 import threading
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import Any
 
+from clusterctl.rewards import math_number
 from clusterctl.rewards.math_notation import (
     CURRENCY,
+    DEGREES,
     EVASION,
     FORMULA,
     FRACTIONS,
     FUNCTIONS,
     NUMBER,
+    OPERATOR_WORDS,
     SCALES,
-    SEPARATOR,
     TEXT,
     UNITS,
     is_product,
 )
+from clusterctl.rewards.math_worked import is_worked_out
 
 LONGEST = 500  # characters beyond twice the expected answer's; SymPy would time out on such babble
 TINY = 1e-3  # math-verify rounds to 6 decimals, which leaves a smaller number under 4 digits
 TINY_ERROR = 1e-4  # relative, where a tiny number is written with decimals
 EXACT_ERROR = 1e-50  # relative, where neither is
 
-_PLAIN = re.compile(
-    rf"(?P<sign>[-+]?) ?(?P<digits>{NUMBER})"
-    r"(?:[eE](?P<e>[-+]?\d{1,4})| ?(?:\\times|\\cdot|\*|x) ?10\^(?P<power>\d{1,4}|\{[-+]?\d{1,4}\}))?"
-)
 _CHOICE = re.compile(r"(?i:(?:option|choice) )?(?:\(?([A-Za-z])\)?|(?:\(([A-J])\)[.:]?|([A-J])[.):]) (.+))")
-_DEGREES = r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree"
 _WORD = r"(?<![\\a-zA-Z])[^\W\d_]+"
 _UNIT = re.compile(  # words after a value, up to the end of an item
     rf"(?<=[\d}})%])(?: ?\\pi)?(?P<unit>(?:(?: ?/ ?| )?(?!(?:and|or|to)\b){_WORD}\b\.?(?:\^\{{?-?\d\}}?)?)+)"
@@ -45,21 +42,25 @@ _EQUALS = re.compile(r"(?<![<>!])=")
 
 
 def equal(expected: str, given: str, seconds: int) -> bool:
-    expected, given = _normalised(expected), _normalised(given)
+    """Whether the given answer is the expected one, and is worked out as far as a plain number asks."""
+    expected = _normalised(expected)
+    given = _normalised(given)
     if len(given) > 2 * len(expected) + LONGEST:
         return False
     if _compact(expected) == _compact(given):
         return bool(expected)
-    (wanted, expected), (chosen, given) = _choice(expected), _choice(given)
+    wanted, expected = _choice(expected)
+    chosen, given = _choice(given)
     if wanted and chosen:
         return wanted == chosen
     if EVASION.search(given):
         return False
     if len(sides := given.split(r"\approx")) == 2:
-        given = sides[1 if "." in expected or not re.search(r"\d", sides[0]) else 0].strip()
+        given = _exact_or_rounded(expected, sides[0].strip(), sides[1].strip())
     if not _EQUALS.search(expected):
         given = _result(given)
-    (expected, wanted_units), (given, units) = _without_units(expected), _without_units(given)
+    expected, wanted_units = _without_units(expected)
+    given, units = _without_units(given)
     if wanted_units and units and not (wanted_units <= units or units <= wanted_units):
         return False
     if ("%" in expected) != ("%" in given):  # 25% is both 0.25 and the answer to "what percent"
@@ -79,7 +80,7 @@ def _normalised(text: str) -> str:
     text = re.sub(r"(?i)(?<=\w) \(?(?:in )?base (\d+)\)?", r"_{\1}", text)
     text = re.sub(r"(?<=\d) ?per ?cent\b", "%", text)
     text = re.sub(r"(?<![\\a-zA-Z])(pi|sin|cos|tan|cot|csc|log|ln)(?![a-zA-Z])", r"\\\1", text)
-    text = re.sub(rf"({NUMBER}) ({'|'.join(SCALES)})\b", lambda found: f"{found[1]}e{SCALES[found[2]]}", text)
+    text = re.sub(rf"(\d) ({'|'.join(SCALES)})\b", lambda found: f"{found[1]}e{SCALES[found[2]]}", text)
     return text.strip().removesuffix(".").strip('*" ')
 
 
@@ -95,6 +96,17 @@ def _choice(text: str) -> tuple[str | None, str]:
     return (found[1] or found[2] or found[3]).upper(), found[4] or found[1]
 
 
+def _exact_or_rounded(expected: str, exact: str, rounded: str) -> str:
+    """Choose the side of an "approximately equal" that is of the expected answer's kind."""
+    if "." in expected or not re.search(r"\d", exact):
+        return rounded
+    wanted, _ = _without_units(expected)
+    result, _ = _without_units(_result(exact))
+    number = math_number.read(result)
+    is_calculation = number is None or number.unreduced
+    return rounded if is_calculation and math_number.read(wanted) else exact
+
+
 def _result(text: str) -> str:
     """Return the 12 of `5 + 7 = 12` or `a + b = 12`. `2x - 3 = 0` is an equation, and has no result."""
     sides = _EQUALS.split(text)
@@ -102,10 +114,12 @@ def _result(text: str) -> str:
         r"[,;]|\b(?:and|or)\b", re.sub(rf"{NUMBER}|\([^()]*\)", "", "".join(sides[:-1]))
     ):
         return text
+    if re.search(r"\\(?:int|lim|sum|prod)(?![a-z])", sides[-2]):  # its variable is no unknown
+        return sides[-1].strip()
     left = re.sub(
         r"\\?[a-zA-Z]{3,}|\\[a-z]+|_\{?\w+|(?<=[a-zA-Z])(?:\^\{-1\})?\([^()]*\)|(?<=\d) ?x ?(?=\d)",
         "",
-        sides[-2],
+        re.sub(rf"\b(?:{OPERATOR_WORDS}|of)\b(?= ?[-\d(\\$])", "*", sides[-2]),
     )
     is_equation = (
         len(sides) == 2 and re.search(r"\d", left) and re.search(r"[a-zA-Z]", _without_units(left.strip())[0])
@@ -137,28 +151,27 @@ def _without_units(text: str) -> tuple[str, set[str]]:
         return found[0].removesuffix(found["unit"])
 
     text = re.sub(
-        rf"(?:{_DEGREES})(?: ?[CF]\b)?(?= ?(?:$|[,;]|[a-z]{{2}}))", " deg ", re.sub(CURRENCY, "", text)
+        rf"(?:{DEGREES})(?: ?[CF]\b)?(?= ?(?:$|[,;]|[a-z]{{2}}))", " deg ", re.sub(CURRENCY, "", text)
     )
     return _UNIT.sub(remove, re.sub(" +", " ", text).strip()).strip(), units
-
-
-def _plain(text: str) -> Decimal | None:
-    """Return the value of "1,200.50" or "3e-7", or None for anything that needs math-verify."""
-    if not (found := _PLAIN.fullmatch(text)):
-        return None
-    power = (found["e"] or found["power"] or "0").strip("{}")
-    return Decimal(f"{found['sign']}{re.sub(SEPARATOR, '', found['digits'])}e{power}")
 
 
 def _same_value(*texts: str, seconds: int) -> bool:
     expected, given = texts = tuple(re.sub(r"(?<=\d)_\{?10\}?$|(?<=\d):00$", "", text) for text in texts)
     if not (expected and given) or _compact(expected) == _compact(given):
         return bool(expected and given)
-    values, clocks = [*map(_plain, texts)], [*map(_CLOCK.fullmatch, texts)]
-    if None not in values:
-        return values[0] == values[1]
+    clocks = [*map(_CLOCK.fullmatch, texts)]
     if clocks[0] and clocks[1]:  # as ratios, 7:15 would equal 14:30
         return clocks[0].groups() == clocks[1].groups()
+    if not is_worked_out(expected, given):
+        return False
+    wanted = math_number.read(expected)
+    written = math_number.read(given)
+    if wanted and written and wanted.value == written.value:
+        return True
+    values = [*map(math_number.decimal, texts)]
+    if None not in values:
+        return values[0] == values[1]
     if all(re.fullmatch(r"[^\W\d_]+(?:[ '-][^\W\d_]{2,})*", text) for text in texts):
         return sorted(expected) == sorted(given) and bool(re.fullmatch(r"ab|ba|[^\WaeiouA-Z]{2,3}", given))
     if _unread(expected) != _unread(given):

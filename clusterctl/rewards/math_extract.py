@@ -6,6 +6,8 @@ two prices as a formula.
 
 import re
 
+from clusterctl.rewards import math_number
+from clusterctl.rewards.math_arithmetic import CALL, LINK, is_calculation, with_result
 from clusterctl.rewards.math_notation import (
     CURRENCY,
     EVASION,
@@ -19,6 +21,7 @@ from clusterctl.rewards.math_notation import (
     is_product,
     tidy,
 )
+from clusterctl.rewards.math_thinking import after_thinking
 
 _MINUS = r"(?:(?<![\w)])-)?"  # not the dash of "3-5"
 _FRACTION = rf"{_MINUS}(?:{CURRENCY})?(?:\d+ )?\d+/\d+(?![.,]?\d)"
@@ -38,7 +41,9 @@ _WHOLE = rf"{FORMULA}|\\begin\{{(?s:.{{1,1000}}?)\\end\{{\w+\}}|{TEXT}"  # no li
 _SENTENCE = re.compile(rf"(?:[A-J]\. (?=[-\d$\\]))?(?:{_WHOLE}|(?!\.\s|</\w+>).)*")
 _ASIDE = re.compile(r"(?<=\S)[ ,(]+(?:because|since|which|where|as|so)\b.*|(?<=\d) \([^a-zA-Z\\()]*\)\.?$")
 _CHOICE = re.compile(r"(?i:option |choice )?(?:\([A-J]\)|[A-J][.):])\s|(?i:option|choice) \(?[A-J]\b")
-_TOKEN = re.compile(rf"{_WHOLE}|\\[a-zA-Z]+|(?P<word>[^\W\d_]+(?:['\u2019][a-z]+)?|\n|\.\s|[?;\u3002])|.")
+_TOKEN = re.compile(
+    rf"{_WHOLE}|{LINK}|{CALL}|\\[a-zA-Z]+|(?P<word>[^\W\d_]+(?:['\u2019][a-z]+)?|\n|\.\s|[?;\u3002])|."
+)
 _OPERATOR = r"(?:[+=^_/{}]| - )"
 _JOINS = r"(?:and|or|to)"
 _PUNCTUATION = ' \t\r,.:;*"([/-\u2013\u2014'
@@ -46,33 +51,68 @@ _PUNCTUATION = ' \t\r,.:;*"([/-\u2013\u2014'
 
 def expected_answer(cell: str) -> str:
     """Return the answer that stands alone, or is marked in a worked solution."""
-    cell = tidy(cell)
+    cell = tidy(after_thinking(cell))
     marked = _HASHES.findall(cell)
     return (marked[-1] if marked else _boxed(cell) or (_TAGGED.findall(cell) or [cell])[-1]).strip()
 
 
-def final_answer(response: str, expects_number: bool) -> str:
-    """Return the last `<answer>`, box, `####` line, "answer is" or quantity, in that order."""
-    text = tidy(response)
+def final_answer(response: str, expected: str, finished: bool) -> str:
+    """Return the last `<answer>`, box, `####` line, "answer is" or quantity, in that order.
+
+    Only what follows the thinking is read. A response that was cut off has an answer only where one is
+    marked and is surely whole. `expected` tells what kind of answer to look for; its value plays no part.
+    """
+    reply = after_thinking(response)
+    text = tidy(reply)
     tags = [tag for tag in _TAGGED.finditer(text) if tag[1].strip()]
     if tags and not _boxed(text[tags[-1].end() :]):
         text = tags[-1][1].strip()
     if boxed := _boxed(text):
         return boxed
-    hashes = _HASHES.findall(text)
-    if marked := [line for line in hashes if not _HEADING.match(line)]:
-        line = _sentence(marked[-1])
-    elif announcements := [*_ANNOUNCEMENT.finditer(text)]:
-        last = announcements[-1]
-        line = _sentence(text[last.end() :])
-        line = line if ":" in last[0] else line.removesuffix("!")
-        text = text[last.end() :] if ":" in last[0] or len(line) == 1 else text
+    if not (finished or tags):
+        return _in_ended_lines(reply, expected)
+    if marked := _marked_line(text):
+        line, text = marked
     elif _sentence(text) == text.removesuffix(".") and (tags or _CHOICE.match(text) or _is_formula(text)):
         line = text
     else:
-        return _last_quantity(text) or (hashes or [text])[-1]
-    line = _ASIDE.sub("", line).strip()
+        return _last_quantity(text) or (_HASHES.findall(text) or [text])[-1]
+    line = _without_aside(line, expected)
+    expects_number = bool(re.search(r"\d", expected))
     return _stated(line) or (expects_number and _last_quantity(text)) or line
+
+
+def _marked_line(text: str) -> tuple[str, str] | None:
+    """Return the sentence after the last `####` or "answer is", and where to look if it has no number."""
+    if marked := [line for line in _HASHES.findall(text) if not _HEADING.match(line)]:
+        return _sentence(marked[-1]), text
+    if not (announcements := [*_ANNOUNCEMENT.finditer(text)]):
+        return None
+    last = announcements[-1]
+    rest = text[last.end() :]
+    if ":" in last[0]:
+        return _sentence(rest), rest
+    line = _sentence(rest).removesuffix("!")
+    return line, rest if len(line) == 1 else text
+
+
+def _in_ended_lines(reply: str, expected: str) -> str:
+    """Return the marked answer of a reply that was cut off, unless the cut is in it: 12 may begin 125."""
+    ended, _, cut = reply.rpartition("\n")
+    if _marked_line(tidy(cut)):
+        return ""
+    text = tidy(ended)
+    if not (marked := _marked_line(text)):
+        return (_HASHES.findall(text) or [""])[-1]
+    line = _without_aside(marked[0], expected)
+    return _stated(line) or line
+
+
+def _without_aside(line: str, expected: str) -> str:
+    """Remove the reason that follows an answer. Where a plain number is expected, a result is no aside."""
+    if math_number.read(expected):
+        line = with_result(line)
+    return _ASIDE.sub("", line).strip()
 
 
 def _boxed(text: str) -> str | None:
@@ -107,20 +147,23 @@ def _stated(line: str) -> str | None:
 
 
 def _last_quantity(text: str) -> str | None:
-    for formula in reversed(_formulas(text)):
-        formula = (
-            re.split(r">>|[:,] (?![^()]*[)\]])| and | or ", formula)[-1] if "$" not in formula else formula
-        )
+    """Return the last number, or the whole formula or calculation that it is a part of."""
+    if re.search(r"\d[^\d.!?\n]*\?\D*$", text):  # it is in a question
+        return None
+    for stretch in reversed(_formulas(text)):
+        formula = stretch
+        if "$" not in stretch and not re.search(CALL, stretch.rpartition("=")[2]):
+            formula = re.split(r">>|[:,] (?![^()]*[)\]])| and | or ", stretch)[-1]
         if not re.search(r"[\d\\]", formula):
             continue
-        if delimited := [found[0] for found in re.finditer(FORMULA, formula) if formula.endswith(found[0])]:
+        result = re.split(r"=|>>|[:,] (?=\$)| (?:and|or|to) (?=\$)", formula)[-1]
+        delimited = [found[0] for found in re.finditer(FORMULA, formula) if formula.endswith(found[0])]
+        if delimited:
             return delimited[0]
         last = _LAST_QUANTITY.search(formula)
-        return (
-            formula
-            if not last or _SYMBOLIC.search(formula)
-            else last[0] + re.sub(r"^[mgL]\b|[)\]!\"']", "", last["rest"])
-        )
+        if not last or _SYMBOLIC.search(formula) or is_calculation(result):
+            return formula
+        return last[0] + re.sub(r"^[mgL]\b|[)\]}!\"']", "", last["rest"])
     return None
 
 

@@ -10,6 +10,10 @@ FORMULA = (
     r"|(?<!\\)\\\(.{1,500}?\\\)|(?<!\\)\\\[(?s:.{1,1000}?)\\\]"
 )
 TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}"
+DEGREES = r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree"
+OPERATOR_WORDS = (
+    r"times|plus|minus|(?:multiplied|divided) by|(?:raised )?to the(?: power(?: of)?)?|choose|mod(?:ulo)?"
+)
 FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp|sqrt|pi|inf|infinity|mod"
 FRACTIONS = r"thirds|(?:four|fif|six|seven|eigh|nin|ten)ths"
 EVASION = re.compile(r"(?i)^(?:not|(?:less|more|greater|fewer) than)\b|\d (?:or (?:more|less)|and maybe)\b")
@@ -34,6 +38,9 @@ _SYMBOLS = str.maketrans(
     {
         "\N{MINUS SIGN}": "-",
         "\N{MULTIPLICATION SIGN}": r"\times ",
+        "\N{DIVISION SIGN}": r"\div ",
+        "\N{MIDDLE DOT}": r"\cdot ",
+        "\N{DOT OPERATOR}": r"\cdot ",
         "\N{UNION}": r"\cup ",
         "π": r"\pi ",
         "∞": r"\infty ",

@@ -18,16 +18,19 @@ _ITEM = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|-?\d+(?:\.\d*)?(?:[eE][-+]?\d
 _LIST = re.compile(rf"\[\s*{_ITEM}(?:(?:\s*,\s*|\s+){_ITEM})*\s*\]")  # NumPy writes no commas
 
 
-def math_reward(prompt: str, response: str, answer: str | None) -> float:
-    """1.0 if the response's final answer equals `answer`, or one of a list of answers; else 0.0."""
-    return rule(response, answer)
+def math_reward(prompt: str, response: str, answer: str | None, finished: bool = True) -> float:
+    """1.0 if the response's final answer equals `answer`, or one of a list of answers; else 0.0.
+
+    `finished` is False for a response that was cut off at the limit of tokens.
+    """
+    return rule(response, answer, finished)
 
 
-def rule(response: str, answer_cell: Any) -> float:
+def rule(response: str, answer_cell: Any, finished: bool = True) -> float:
     """As `math_reward`, but a list of answers arrives as a list."""
     for answer in _accepted(answer_cell):
         expected = math_extract.expected_answer(answer)
-        given = math_extract.final_answer(response, expects_number=bool(re.search(r"\d", expected)))
+        given = math_extract.final_answer(response, expected, finished)
         if expected and given and math_compare.equal(expected, given, SECONDS):
             return 1.0
     return 0.0

@@ -142,7 +142,7 @@ EQUAL = [
     ("east", r"\text{East}"),
     (r"3.1 \times 10^{-27}", "3.1e-27"),
     ("3^{-70}", r"\frac{1}{3^{70}}"),
-    ("2^{-10}", "0.0009765625"),
+    ("0.0009765625", "2^{-10}"),
     ("9 m", "9"),
     ("9km", "9 kilometres"),
     (r"9\,\mathrm{m/s}", "9"),
@@ -263,7 +263,9 @@ def test_any_response_gets_a_reward(pieces):
 
 @pytest.mark.timeout(20)
 @pytest.mark.parametrize(
-    "babble", ["1 " * 4000, "a" * 90 + "1", "1" + " eggs" * 60 + " + 1", "x 1" + "-" * 9000]
+    "babble",
+    ["1 " * 4000, "a" * 90 + "1", "1" + " eggs" * 60 + " + 1", "x 1" + "-" * 9000, "9" * 16000],
+    ids=lambda babble: babble[:9],
 )
 def test_babble_is_wrong_at_once(babble):
     assert not any(math_reward("", form % babble, answer) for form in FORMS for answer in ("7", "stop"))

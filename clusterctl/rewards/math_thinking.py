@@ -1,0 +1,33 @@
+"""Separates a text's reply from the thinking before it."""
+
+import re
+
+# The mark that opens each family's thinking, and the one that closes it. Case is ignored.
+MARKS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "<seed:think>": "</seed:think>",
+    "[think]": "[/think]",
+    "◁think▷": "◁/think▷",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+}
+
+_MARK = re.compile("|".join(map(re.escape, [*MARKS, *MARKS.values()])), re.IGNORECASE | re.ASCII)
+
+
+def after_thinking(text: str) -> str:
+    """Return what follows the last block of thinking, which is nothing if a block never ends.
+
+    A closing mark needs no opening one, since a chat template may have written that.
+    """
+    start = 0
+    awaited = None
+    for found in _MARK.finditer(text):
+        mark = found[0].lower()
+        if awaited is None and mark in MARKS:
+            awaited = MARKS[mark]
+        elif awaited in (None, mark):
+            awaited = None
+            start = found.end()
+    return "" if awaited else text[start:]
