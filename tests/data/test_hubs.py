@@ -29,6 +29,7 @@ REPOS = {
     "lab/model": {**NEEDED, **dict.fromkeys(SPARE, "spare")},
     "lab/gated": NEEDED,
     "lab/data": {"train.jsonl": '{"prompt": "to train"}', "test.jsonl": '{"prompt": "to test"}'},
+    "lab/cells": {"train.csv": "prompt,answer\nNA,007\n"},
 }
 COMMIT = "a" * 40
 
@@ -142,7 +143,16 @@ def test_a_hub_out_of_reach_is_worth_another_try(hub):
 @pytest.mark.parametrize("prefix", ["", "modelscope:"])
 def test_a_data_set_is_read_by_split(hub, prefix):
     rows = f"[*read_table(Data(train='x'), '{prefix}lab/data', 'x', 'test')]"
-    assert hub.run(rows) == "[('row 1', {'prompt': 'to test'})]"
+    assert hub.run(rows) == "[('test.jsonl, line 1', {'prompt': 'to test'})]"
+    assert "has no split 'dev', only ['train', 'test']" in hub.run(rows.replace("'test'", "'dev'"))
+
+
+def test_a_hubs_cells_are_read_as_written_with_or_without_the_hub(hub):
+    rows = "[*read_table(Data(train='x'), 'lab/cells', 'x', 'train')]"
+    expected = "[('train.csv, line 2', {'prompt': 'NA', 'answer': '007'})]"
+    assert hub.run(rows, HF_HUB_OFFLINE="1").startswith("Error the data set lab/cells is not in this node's")
+    assert hub.run(rows) == expected
+    assert hub.run(rows, HF_HUB_OFFLINE="1") == expected
 
 
 @pytest.mark.parametrize("missing", ["config.json", "tokenizer.json", SHARDS[1]])
