@@ -18,3 +18,7 @@ class EnvironmentBroken(Error):
 
     The episode is not scored, and begins again. The model reads any other exception of a tool.
     """
+
+
+class BadRow(Exception):
+    """A fault in a row, with its fix. The caller adds the row's place in the file."""

@@ -1,168 +1,130 @@
-"""A conversation as token ids, which only grow: what was sampled is never encoded again.
+"""An episode's conversation as token ids, which only grow: what was sampled is never encoded again."""
 
-The text between two turns comes from the model's chat template, applied to a stand-in for the earlier turns.
-So it does not matter how a template rewrites history.
-"""
-
-import os
-import re
-from typing import Any
-
-import tokenizers
-
-from clusterctl.agents.calls import PARSERS, ToolCall
 from clusterctl.agents.environments import Description
+from clusterctl.chat.call_syntax import ToolCall
+from clusterctl.chat.calls import CallReader
+from clusterctl.chat.messages import Message, Messages, is_reply, tool_call, tool_name
+from clusterctl.chat.renderer import Renderer
+from clusterctl.chat.replies import Reply
+from clusterctl.chat.template import NEXT_QUESTION, QUESTION, THOUGHT
+from clusterctl.chat.vocabulary import SPLIT, any_of, as_characters
 from clusterctl.config.ppo import PpoJob
-from clusterctl.data import templates
-from clusterctl.data.cells import BadRow, Messages
-from clusterctl.data.prompts import Prompt
-from clusterctl.errors import BadInput
+from clusterctl.data.prompts import Prompt, PromptBuilder
+from clusterctl.errors import BadInput, BadRow
 from clusterctl.runfolder.records import warn
 
-SPLIT = "\U000f0f0f"  # a private character; the text on its two sides is encoded apart
 LEFT_OUT = "\n[...]\n"
-QUESTION = {"role": "user", "content": "(the prompt)"}
-SAID, RESULT, REPLY = "(what the model wrote)", "(the result of the call)", "(the reply of respond)"
+PROMPT_END = 16  # tokens, in which a template may have opened the thinking
+SAID = "(what the model wrote)"
+RESULT = "(the result of the call)"
+REPLY = "(the reply of respond)"
 
 
 class Chat:
-    """Its constructor tries the template with two turns and a call, and refuses one that cannot serve."""
+    """Its constructor tries the template with two turns and a call, and refuses one that cannot serve.
 
-    def __init__(
-        self,
-        job: PpoJob,
-        tokenizer: Any,
-        vocabulary: tokenizers.Tokenizer,
-        stop_tokens: list[int],
-        description: Description,
-    ) -> None:
+    The job has its limits of length filled in.
+    """
+
+    def __init__(self, job: PpoJob, builder: PromptBuilder, description: Description) -> None:
         assert job.agent
-        self.job, self.agent, self.tokenizer, self.vocabulary = job, job.agent, tokenizer, vocabulary
-        self.stop_tokens, self.description, self.tools = stop_tokens, description, description.tools
-        added, template = vocabulary.get_added_tokens_decoder(), str(tokenizer.chat_template)
-        self.special = [token.content for token in added.values() if token.special]
-        marks = [t.content for t in added.values() if t.content[0] in "<[" and t.content in template]
-        self.control = re.compile(
-            f"(?=(?:{'|'.join(map(re.escape, self.special + marks)) or '(?!)'})).", re.S
-        )
-        self.ends = [text for token in stop_tokens if (text := vocabulary.id_to_token(token))]
-        self.ends += [text for text in job.rollout.stop if text in self.special]
-        self.parser = PARSERS[0]
+        self.job = job
+        self.agent = job.agent
+        self.builder = builder
+        self.vocabulary = builder.vocabulary
+        self.description = description
+        self.tools = description.tools
         try:
-            self._check()
+            self._check_template()
+            self.calls = CallReader(builder.renderer(), self.tools) if self.tools else None
         except BadRow as problem:
             raise BadInput(f"[agent] cannot use {job.model.path}: {problem}") from None
+        self.stop_tokens = builder.stop_tokens
+        source = builder.renderer().template.source
+        written = [text for text in self.vocabulary.controls if text in source]
+        self.controls = any_of({*self.vocabulary.special, *written})
 
     def opening(self, prompt: Prompt, observation: str) -> tuple[Messages, list[int]]:
         """Returns the first messages and their ids. As in TRL, what `reset` gave ends the last one."""
-        as_is = prompt.messages and self.job.data.template in (None, "chat")
-        *earlier, last = prompt.messages or [] if as_is else [{"role": "user", "content": prompt.filled}]
-        shown, read = (
-            [*earlier, last | {"content": last["content"] + text}]
-            for text in (observation, self._as_text(observation))
-        )
-        return shown, self.encode(self._render(read))
+        *earlier, last = prompt.conversation.messages
+        shown = last | {"content": last["content"] + observation}
+        read = last | {"content": last["content"] + as_characters(observation, self.controls)}
+        text = self._renderer(prompt).prompt([*earlier, read], self.tools)
+        return [*earlier, shown], self.encode(text)
 
-    def read(self, context: list[int], sampled: list[int]) -> tuple[str, str, list[ToolCall]]:
-        """Returns a turn's text, the part of it after any thinking, and the calls in that part."""
+    def read(self, context: list[int], sampled: list[int]) -> tuple[Reply, list[ToolCall]]:
         sampled = sampled[:-1] if sampled[-1:] and sampled[-1] in self.stop_tokens else sampled
-        text, raw = self.vocabulary.decode(sampled), self.decode(sampled)
-        opened = "<think>" * self.decode(context[-8:]).rstrip().endswith("<think>")
-        answer, raw = (
-            re.split("<think>", (opened + one).rpartition("</think>")[2])[0] for one in (text, raw)
-        )
-        return text, answer.strip(), self.parser(raw, self.tools) if self.tools else []
+        decoded = self.vocabulary.decode(sampled, skip_special_tokens=True)
+        reply = self.builder.replies.read(self.decode(context[-PROMPT_END:]), self.decode(sampled), decoded)
+        return reply, self.calls.read(reply) if self.calls else []
 
-    def between(self, sampled: list[int], messages: Messages) -> list[int]:
-        """Returns the ids from a turn's last sampled token up to the next turn's first."""
-        new = [one | {"content": self._as_text(one["content"])} for one in messages]
-        _, end, rest = self._after_stand_in(new)
-        tokens = self.encode(end + rest)
-        is_closed = sampled[-1] in self.stop_tokens or sampled[-1] == tokens[0]  # a stop string may not close
-        return tokens[1:] if is_closed else tokens
+    def between(self, prompt: Prompt, sampled: list[int], messages: Messages) -> list[int]:
+        """Returns the ids from a turn's last sampled token up to the next turn's first.
+
+        `messages` is the whole conversation, which ends with the environment's answers to that turn.
+        """
+        turn = max(index for index, message in enumerate(messages) if is_reply(message))
+        answers = [
+            one | {"content": as_characters(one["content"], self.controls)} for one in messages[turn + 1 :]
+        ]
+        end, rest = self._renderer(prompt).after_reply([*messages[: turn + 1], *answers], self.tools)
+        closing, tokens = self.vocabulary.encode_after([("", end), (end or self.decode(sampled[-1:]), rest)])
+        is_closed = (
+            sampled[-1] in self.stop_tokens or sampled[-1:] == closing[-1:]
+        )  # a stop string may not close
+        return tokens if is_closed else closing + tokens
 
     def bounded(self, text: str) -> str:
         """Cuts the middle out of an observation, to `agent.max_observation_tokens`."""
         limit = self.agent.max_observation_tokens
+        assert limit
         half, kept = min(len(text) // 2, 16 * limit), text
         if len(text) > 32 * limit:
             kept = text[:half] + LEFT_OUT + text[-half:]
-        while half and (count := len(self.encode(self._as_text(kept)))) > limit:
+        while half and (count := len(self.encode(as_characters(kept, self.controls)))) > limit:
             half = half * limit // count
             kept = text[:half] + LEFT_OUT + text[len(text) - half :]
         return kept
 
-    def example(self, context: list[int]) -> str:
-        """Returns the text of an episode that begins with `context`, with stand-ins for what is said."""
-        text = self.decode(context)
-        for messages in self._stand_ins():
-            turn, end, rest = self._after_stand_in(messages)
-            text += self._own_part(turn) + end + rest
-        return text + SAID
+    def example(self, prompt: Prompt, opening: Messages) -> str:
+        """Returns the text of an episode that begins with `opening`, with stand-ins for what is said."""
+        messages = [*opening, *self._stand_ins(), {"role": "assistant", "content": SAID}]
+        pieces = self._renderer(prompt).example(messages, self.tools)
+        return "".join(piece.text for piece in pieces).replace(SPLIT, "")
 
     def encode(self, text: str) -> list[int]:
-        pieces = (self.vocabulary.encode(piece, add_special_tokens=False) for piece in text.split(SPLIT))
-        return [token for piece in pieces for token in piece.ids]
+        return self.vocabulary.encode_after([("", text)])[0]
 
     def decode(self, tokens: list[int]) -> str:
-        return self.vocabulary.decode(tokens, skip_special_tokens=False)
+        return self.vocabulary.decode(tokens)
 
-    def _as_text(self, text: str) -> str:
-        """Splits each control token that the text spells, so that it is encoded as its characters."""
-        return self.control.sub(lambda first: first[0] + SPLIT, text.replace(SPLIT, ""))
+    def _renderer(self, prompt: Prompt) -> Renderer:
+        return self.builder.renderer(prompt.conversation.options)
 
-    def _render(self, messages: Messages) -> str:
-        return templates.chat_text(self.job.data, messages, self.tools or None, self.tokenizer)
+    def _stand_ins(self) -> Messages:
+        """A call with its result, and a turn with the answer of `respond`, as far as the class has them."""
+        turn: Message = {"role": "assistant", "content": SAID}
+        messages: Messages = []
+        if self.tools:
+            call = tool_call(tool_name(self.tools[0]), {"x": SAID})
+            messages += [turn | {"content": "", "tool_calls": [call]}, {"role": "tool", "content": RESULT}]
+        if self.description.respond:
+            messages += [turn, {"role": "user", "content": REPLY}]
+        return messages
 
-    def _after_stand_in(self, messages: Messages) -> tuple[str, str, str]:
-        """Renders `messages` after a stand-in turn. Returns the text before, of and after its end."""
-        turn: dict[str, Any] = {"role": "assistant", "content": SAID}
-        if messages[0]["role"] == "tool":
-            turn |= {
-                "content": "",
-                "tool_calls": [ToolCall(messages[0]["name"], {"x": SAID}).as_message_part()],
-            }
-        text = self._render([QUESTION, turn, *messages])
-        start = text.find(SAID)
-        found = [(at, end) for end in self.ends if start >= 0 and (at := text.find(end, start)) >= 0]
-        if not found:
-            closing = [(at, one) for one in self.special if (at := text.find(one, max(start, 0))) >= 0]
-            fix = f'set rollout.stop = ["{min(closing)[1]}"]' if closing else "use an instruct model"
-            raise BadRow(f"its chat template does not end the assistant's turn with a stop token; {fix}")
-        at, end = min(found)
-        return text[:at], end, text[at + len(end) :]
-
-    def _own_part(self, turn: str) -> str:
-        """Returns what the model itself would write of a stand-in turn."""
-        asking = self._render([QUESTION])
-        shared = os.path.commonprefix([asking, turn])  # noqa: RUF071
-        return turn.removeprefix(shared if shared == asking else re.sub(r"<[^<>]*\Z", "", shared))
-
-    def _stand_ins(self) -> list[Messages]:
-        calls = [
-            [{"role": "tool", "name": tool["function"]["name"], "content": RESULT}] for tool in self.tools
-        ]
-        return calls[:1] + [[{"role": "user", "content": REPLY}]] * self.description.respond
-
-    def _check(self) -> None:
-        if not self.tokenizer.chat_template:
+    def _check_template(self) -> None:
+        if not self.builder.in_chat:
             raise BadRow("it has no chat template; use an instruct model")
-        fix = "use a model that can call tools, or a class with only `respond`"
-        asking = self._render([QUESTION])
-        if lost := [name for tool in self.tools if (name := tool["function"]["name"]) not in asking]:
-            raise BadRow(f"its chat template drops the tool {lost[0]}; {fix}")
-        for messages in self._stand_ins():
-            turn, _, rest = self._after_stand_in(messages)
-            if messages[0]["content"] not in rest:
-                raise BadRow(f"its chat template drops a {messages[0]['role']} message after a turn; {fix}")
-            if messages[0]["role"] == "tool":
-                written, call = self._own_part(turn), ToolCall(messages[0]["name"], {"x": SAID})
-                if not (known := [parser for parser in PARSERS if parser(written, []) == [call]]):
-                    raise BadRow(f"its chat template writes calls in an unknown form, {written!r}; {fix}")
-                self.parser = known[0]
-        thought = {"role": "assistant", "content": f"<think>\n{SAID}\n</think>\n\nYes"}
-        thinks = self.description.respond and self.job.data.chat_options.get("enable_thinking") is not False
-        if thinks and SAID not in self._render([QUESTION, thought, QUESTION]):
+        renderer = self.builder.renderer()
+        if self.tools and not renderer.template.call_form:
+            raise BadRow(
+                "its chat template writes no tool calls, so it would drop its tools; "
+                "use a model that can call tools, or a class with only `respond`"
+            )
+        renderer.example([QUESTION, *self._stand_ins(), {"role": "assistant", "content": SAID}], self.tools)
+        thought = {"role": "assistant", "content": f"<think>\n{THOUGHT}\n</think>\n\nYes"}
+        as_history = renderer.template.probe([QUESTION, thought, NEXT_QUESTION])
+        if self.description.respond and renderer.markup.thinks and THOUGHT not in as_history:
             warn(
                 "the chat template drops earlier thinking once a user's message follows. Training keeps it, "
                 "so a server will show the model less than it learned with; to turn thinking off, set "

@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from clusterctl import user_code
-from clusterctl.agents.schemas import Schema
+from clusterctl.chat.messages import Schema
 from clusterctl.config.ppo import Agent
 from clusterctl.config.sources import local_path
 from clusterctl.errors import BadInput, Error

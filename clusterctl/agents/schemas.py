@@ -8,9 +8,9 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from clusterctl.chat.messages import Schema
 from clusterctl.user_code import InvalidFunction
 
-Schema = dict[str, Any]
 _TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", NoneType: "null"}
 _TYPES |= {list: "array", tuple: "array", dict: "object"}
 

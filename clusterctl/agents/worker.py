@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from clusterctl.agents.arguments import as_declared
 from clusterctl.agents.schemas import tool_schema
 from clusterctl.errors import EnvironmentBroken
 from clusterctl.user_code import FileFinder, InvalidFunction, explain, load
@@ -57,7 +58,8 @@ class Instance:
     def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
         """Returns the observation, and whether the call failed. Both forms are TRL's."""
         try:
-            return _text(self._result(getattr(self.object, name)(**arguments))), False
+            tool = getattr(self.object, name)
+            return _text(self._result(tool(**as_declared(tool, arguments)))), False
         except BaseException as error:  # sys.exit() too, which the model's own code may call
             if broken := _find_broken(error):
                 raise broken from None

@@ -51,7 +51,7 @@ def _find(source: str, is_model: bool) -> Path:
 def metrics_of(job: ExternalJob, folder: Path, steps: int | None) -> logs.MetricsWriter:
     if isinstance(job, SftJob):
         return logs.MetricsWriter(folder / protocol.METRICS, logs.openrlhf_sft, steps)
-    limit = job.extra.get("data.max_response_length", job.rollout.max_new_tokens)
+    limit = job.extra.get("data.max_response_length", job.rollout.longest_response)
     read = partial(logs.verl, max_new_tokens=limit) if job.engine == "verl" else logs.openrlhf_ppo
     return logs.MetricsWriter(folder / protocol.METRICS, read, steps, job.rollout.warn_cut_off)
 

@@ -12,10 +12,13 @@ from typing import Any
 
 import transformers
 
-from clusterctl.config.external import ExternalJob, SftJob
-from clusterctl.config.ppo import DEFAULT_STEPS
+from clusterctl.config.external import ExternalJob, ExternalPpoJob, SftJob
+from clusterctl.config.ppo import DEFAULT_STEPS, USUAL_EXAMPLE
 from clusterctl.data import hub
-from clusterctl.data.prompts import Prompt, load_prompts, load_training_prompts
+from clusterctl.data.model_files import ModelReader
+from clusterctl.data.prompts import Prompt, PromptBuilder
+from clusterctl.data.sets import fits, load_sets
+from clusterctl.data.tokenizer import from_transformers
 from clusterctl.errors import BadInput
 from clusterctl.rewards import completion_of, context_of, load_scorer
 from clusterctl.runfolder.records import TRAIN_SAMPLES
@@ -25,7 +28,7 @@ ADAPTER = """from pathlib import Path
 
 from clusterctl.rewards.adapters import Adapter
 
-_adapter = Adapter({!r}, {!r}, {!r}, Path(__file__).with_name("tokenizer.json"))
+_adapter = Adapter({!r}, {!r}, {!r}, Path(__file__).with_name("tokenizer.json"), **{!r})
 reward_func, compute_score = _adapter.openrlhf, _adapter.verl
 """
 
@@ -39,14 +42,16 @@ def tokenizer_of(key: str, source: str) -> Any:
 
 def write(job: ExternalJob, tokenizer: Any, folder: Path) -> int:
     """Write the converted data and reward into `folder`. Returns the number of steps in the run."""
-    data, sft = job.data, isinstance(job, SftJob)
-    if isinstance(job, SftJob):  # OpenRLHF would drop longer prompts, and so end early
-        limit = min(data.max_prompt_tokens, job.data.max_tokens - 3)
-        data, reward, each_step = data.model_copy(update={"max_prompt_tokens": limit}), None, job.batch
+    data = job.data
+    files = ModelReader(job.model.path, Path(tokenizer.name_or_path), online=False)
+    builder = PromptBuilder(data, from_transformers(tokenizer, files))
+    if isinstance(job, SftJob):
+        reward, each_step = None, job.batch
+        job = _with_room_for_the_end(job)
     else:
         reward, each_step = job.reward, job.rollout.prompts
-    needs_answer = sft or bool(reward and reward.rule)
-    prompts = load_training_prompts(data, tokenizer, needs_answer)
+    sets = load_sets(job, builder)
+    prompts = [prompt for prompt in sets.train if fits(prompt, job.data)]
     epoch = max(1, len(prompts) // each_step)  # whole steps, since a short one can hang OpenRLHF
     steps = epoch * job.train.epochs if job.train.epochs else job.train.steps or DEFAULT_STEPS
     if job.engine == "verl":
@@ -56,24 +61,27 @@ def write(job: ExternalJob, tokenizer: Any, folder: Path) -> int:
     folder.mkdir(exist_ok=True)
     shown = range(0, count, max(1, each_step // TRAIN_SAMPLES))
     drawn = itertools.islice(_epochs(prompts, job.train.seed), count)
-    _write_rows(job, drawn, tokenizer, folder / "train.jsonl", shown)
-    every = prompts
+    _write_rows(job, drawn, builder, folder / "train.jsonl", shown)
     if data.eval:
-        prompts = load_prompts(data, data.eval_sets["eval"], tokenizer, data.eval_split, needs_answer)
-        every = every + prompts
-        prompts = prompts[: data.max_eval_prompts]
-        _write_rows(job, prompts, tokenizer, folder / "eval.jsonl", range(EVAL_SAMPLES))
+        _write_rows(job, sets.eval, builder, folder / "eval.jsonl", range(EVAL_SAMPLES))
     if reward and not reward.model:
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         special = sorted({*tokenizer.all_special_tokens, *added})
-        context = context_of(data, every, job.working_dir)
+        context = context_of(data, sets.train + sets.eval, job.working_dir)
         load_scorer(reward, context=context).close()  # a fault in it must show before a GPU is taken
-        (folder / "reward.py").write_text(
-            ADAPTER.format(reward.model_dump(), special, vars(context)), "utf-8"
-        )
-        if reward.function and hasattr(tokenizer, "backend_tokenizer"):  # for TRL's `completion_ids`
+        assert isinstance(job, ExternalPpoJob)
+        sizes = {"longest_response": job.rollout.longest_response, "step": job.rollout.sequences}
+        source = ADAPTER.format(reward.model_dump(), special, vars(context), sizes)
+        (folder / "reward.py").write_text(source, "utf-8")
+        if hasattr(tokenizer, "backend_tokenizer"):  # to count a response's tokens
             tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
     return steps
+
+
+def _with_room_for_the_end(job: SftJob) -> SftJob:
+    """OpenRLHF would cut a longer example, and it may add an end token of its own."""
+    limit = (job.data.max_tokens or USUAL_EXAMPLE) - 1
+    return job.model_copy(update={"data": job.data.model_copy(update={"max_tokens": limit})})
 
 
 def _epochs(prompts: list[Prompt], seed: int) -> Iterator[Prompt]:
@@ -82,33 +90,42 @@ def _epochs(prompts: list[Prompt], seed: int) -> Iterator[Prompt]:
         yield from rng.sample(prompts, len(prompts))
 
 
-def _label(job: ExternalJob, prompt: Prompt, split: str, shown: bool) -> str:
+def _label(job: ExternalJob, prompt: Prompt, builder: PromptBuilder, split: str, shown: bool) -> str:
     """What `rewards.adapters` needs to know of a row. The trainer passes it on as text."""
-    known, wanted = vars(completion_of(prompt, "", job.data)), ["answer_cell"]
+    known = vars(completion_of(prompt, "", job.data))
+    wanted = ["answer_cell"]
     if getattr(getattr(job, "reward", None), "function", None):
         wanted += ["row", "ground_truth", "messages", "rendered"]
     fields = {name: known[name] for name in wanted}
-    return json.dumps(
-        [prompt.text, prompt.answer, split if shown else None, fields, split == "train"], default=str
-    )
+    if opening := builder.replies.opening(prompt.rendered):
+        fields |= {"opening": opening} if builder.in_chat else {"rendered": prompt.rendered}
+    label = [prompt.text, prompt.conversation.answer, split if shown else None, fields, split == "train"]
+    return json.dumps(label, default=str)
 
 
 def _write_rows(
-    job: ExternalJob, prompts: Iterable[Prompt], tokenizer: Any, file: Path, shown: range
+    job: ExternalJob, prompts: Iterable[Prompt], builder: PromptBuilder, file: Path, shown: range
 ) -> None:
     """Write rows in the trainer's format. The responses to those in `shown` will go to samples.jsonl."""
     with file.open("w", encoding="utf-8") as out:
         for index, prompt in enumerate(prompts):
-            text = tokenizer.decode(prompt.tokens)
-            label = _label(job, prompt, file.stem, index in shown)
+            text = builder.vocabulary.decode(list(prompt.tokens[: prompt.prompt_length]))
+            label = _label(job, prompt, builder, file.stem, index in shown)
             row: dict[str, Any] = {"input": text, "label": label}
-            if isinstance(job, SftJob):  # OpenRLHF would put a space before the end token
-                row = {"input": text, "output": f"{prompt.answer}{tokenizer.eos_token}"}
+            if isinstance(job, SftJob):
+                row = {"input": text, "output": _sft_output(prompt, builder)}
             elif job.engine == "verl":
                 row = {
                     "prompt": [{"role": "user", "content": prompt.text, "templated": text}],
                     "data_source": "job",
-                    "reward_model": {"style": "rule", "ground_truth": prompt.answer or ""},
+                    "reward_model": {"style": "rule", "ground_truth": prompt.conversation.answer or ""},
                     "extra_info": {"index": index, "label": label},
                 }
             print(json.dumps(row), file=out)
+
+
+def _sft_output(example: Prompt, builder: PromptBuilder) -> str:
+    """OpenRLHF would add the tokenizer's end token, after a space, to a text that lacks it."""
+    end = builder.tokenizer.end_of_text
+    [reply] = [piece.text for piece in example.shown_pieces if piece.trained]
+    return reply.removesuffix(end) + end

@@ -16,6 +16,17 @@ class Section(BaseModel):
         extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
     )
 
+    def fill_in(self, table: str, **values: Any) -> None:
+        """Give one of its tables a default for each of these keys that the user has left out."""
+        section = getattr(self, table)
+        left_out = {key: value for key, value in values.items() if section.leaves_out(key)}
+        filled = section.model_copy(update=left_out)
+        filled.model_fields_set.difference_update(left_out)
+        vars(self)[table] = filled
+
+    def leaves_out(self, key: str) -> bool:
+        return key not in self.model_fields_set or getattr(self, key) is None
+
 
 class SettingsFile(Section):
     """A whole file, which knows where it lies."""

@@ -41,9 +41,10 @@ class Data(Section):
     template: Text | None = None
     system: Text | None = None
     chat_options: dict[str, JsonValue] = Field(default_factory=dict)
-    max_prompt_tokens: PositiveInt = 512
+    max_prompt_tokens: PositiveInt | None = None  # None: what fits the model
     overlong: Literal["skip", "error"] = "skip"
     max_eval_prompts: PositiveInt | None = None
+    overlap: Literal["drop", "allow"] = "drop"  # of training prompts that are also held out
 
     @property
     def sources(self) -> list[str]:

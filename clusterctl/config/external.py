@@ -1,13 +1,13 @@
 """Jobs for OpenRLHF and verl. They take the built-in trainer's keys; docs/engines.md says which."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from clusterctl.config.job import Job
-from clusterctl.config.ppo import Checkpoint, Data, Model, Placement, PpoJob, Reward, Train
+from clusterctl.config.ppo import USUAL_EXAMPLE, Checkpoint, Data, Model, Placement, PpoJob, Reward, Train
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -51,8 +51,7 @@ class ExternalPpoJob(PpoJob):
 
 
 class SftData(Data):
-    max_tokens: Annotated[int, Field(ge=8)] = 2048  # of a prompt and its answer together
-    max_prompt_tokens: PositiveInt = 10**9  # `max_tokens` bounds it anyway
+    max_tokens: Annotated[int, Field(ge=8)] | None = None  # of a whole example; None: the model's context
 
 
 class SftJob(Job):
@@ -68,6 +67,12 @@ class SftJob(Job):
     @property
     def batch(self) -> int:
         return self.train.batch or 128
+
+    @model_validator(mode="after")
+    def _fill_in_defaults(self) -> Self:
+        self.fill_in("train", **self.train.default_rates(self.task))
+        self.fill_in("data", max_tokens=USUAL_EXAMPLE)
+        return self
 
 
 ExternalJob = ExternalPpoJob | SftJob

@@ -23,7 +23,12 @@ Score = Literal["eval/reward", "eval/length", "reward/mean", "response/length", 
 SetScore = Annotated[str, StringConstraints(pattern=r"^eval/[^/]+/reward$")]  # of a named set
 
 GROUPED = ("grpo", "dr_grpo", "rloo")  # these compare the responses to one prompt with each other
+GROUP_SIZE = 8  # their default `rollout.samples`
 DEFAULT_STEPS = 100
+# The lengths that the planner assumes where the model will decide them. OpenRLHF and verl are given them.
+USUAL_PROMPT = 512
+USUAL_EXAMPLE = 2048
+USUAL_EPISODE = 4096
 MICRO_TOKENS = {"cuda": 8192, "cpu": 2048}
 
 
@@ -48,7 +53,7 @@ class PpoJob(Job):
     task: Literal["ppo"] = "ppo"
     model: Model
     data: Data
-    reward: Reward | None  # only an agent may do without
+    reward: Reward | None  # only an agent or an evaluation may do without
     agent: Agent | None = None
     algorithm: Algorithm = Field(default_factory=Algorithm)
     rollout: Rollout = Field(default_factory=Rollout)
@@ -65,13 +70,13 @@ class PpoJob(Job):
     def length(self) -> int:
         """The length of the longest sequence, in tokens."""
         if self.agent:
-            return self.agent.max_tokens
-        return self.data.max_prompt_tokens + self.rollout.max_new_tokens
+            return self.agent.max_tokens or USUAL_EPISODE
+        return (self.data.max_prompt_tokens or USUAL_PROMPT) + self.rollout.longest_response
 
     @property
     def most_sampled(self) -> int:
         """How many tokens may be sampled for one sequence."""
-        return min(self.rollout.max_new_tokens * (self.agent.max_turns if self.agent else 1), self.length)
+        return min(self.rollout.longest_response * (self.agent.max_turns if self.agent else 1), self.length)
 
     @property
     def has_critic(self) -> bool:
@@ -88,6 +93,16 @@ class PpoJob(Job):
         return {"reward": None} | document if isinstance(document, dict) and "agent" in document else document
 
     @model_validator(mode="after")
+    def _fill_in_defaults(self) -> Self:
+        self.fill_in("train", **self.train.default_rates(self.task))
+        if self.algorithm.advantage in GROUPED:
+            self.fill_in("rollout", samples=GROUP_SIZE)
+        if self.engine != "builtin":
+            self.fill_in("data", max_prompt_tokens=USUAL_PROMPT)
+            self.fill_in("rollout", max_new_tokens=self.rollout.longest_response)
+        return self
+
+    @model_validator(mode="after")
     def _check_sections(self) -> Self:
         if self.agent and self.algorithm.overlong_tokens:
             raise ValueError(
@@ -100,7 +115,7 @@ class PpoJob(Job):
                 f'algorithm.advantage = "{advantage}" compares the responses to one prompt, but '
                 f"rollout.samples is {self.rollout.samples}; set it to 2 or more"
             )
-        if self.algorithm.overlong_tokens > self.rollout.max_new_tokens:
+        if self.rollout.max_new_tokens and self.algorithm.overlong_tokens > self.rollout.max_new_tokens:
             raise ValueError(
                 f"algorithm.overlong_tokens is {self.algorithm.overlong_tokens}, above "
                 f"rollout.max_new_tokens = {self.rollout.max_new_tokens}; lower it"

@@ -59,8 +59,8 @@ _WITH_CLASS: Any = {"class": (Text, ...)}  # a keyword, which cannot be written 
 
 class Agent(create_model("Agent", __base__=Section, **_WITH_CLASS)):  # type: ignore[misc]
     max_turns: PositiveInt = 8
-    max_tokens: PositiveInt = 4096  # of a whole episode, with its prompt
-    max_observation_tokens: Annotated[int, Field(ge=8)] = 512
+    max_tokens: PositiveInt | None = None  # of a whole episode, with its prompt; None: by the model
+    max_observation_tokens: Annotated[int, Field(ge=8)] | None = None  # None: a share of that
     timeout: Annotated[float, Field(gt=0, le=86400)] = 60
     retries: NonNegativeInt = 2  # new starts of an episode whose environment breaks
     workers: PositiveInt = 1

@@ -6,7 +6,17 @@ from pydantic import Field, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from clusterctl.config.external import SftData
-from clusterctl.config.ppo import Algorithm, Checkpoint, Data, Placement, PpoJob, Rollout, Train
+from clusterctl.config.ppo import (
+    USUAL_EXAMPLE,
+    Algorithm,
+    Checkpoint,
+    Data,
+    Placement,
+    PpoJob,
+    Reward,
+    Rollout,
+    Train,
+)
 
 _KEPT_FOR_EVALUATION = {
     "train": ("precision", "seed", "timeout"),
@@ -32,6 +42,7 @@ class EvalJob(PpoJob):
 
     task: Literal["eval"]  # type: ignore[assignment]
     data: EvalData
+    reward: Reward | None = None
 
     @model_validator(mode="after")
     def _drop_training(self) -> Self:
@@ -72,7 +83,7 @@ class BuiltinSftJob(PpoJob):
 
     @property
     def length(self) -> int:
-        return self.data.max_tokens
+        return self.data.max_tokens or USUAL_EXAMPLE
 
     @property
     def score(self) -> str:
@@ -98,3 +109,8 @@ class BuiltinSftJob(PpoJob):
 
 
 TASKS: dict[str, type[PpoJob]] = {"ppo": PpoJob, "sft": BuiltinSftJob, "eval": EvalJob}
+
+
+def builtin_job(document: dict[str, Any]) -> PpoJob:
+    """Read the job of a run of the built-in trainer."""
+    return TASKS[document.get("task", "ppo")].model_validate(document)

@@ -16,6 +16,10 @@ from clusterctl.config.base import Section, Text
 Share = Annotated[float, Field(ge=0, le=1)]
 
 GSPO_CLIP, GSPO_CLIP_HIGH = 3e-4, 4e-4  # a whole response's ratio moves far less than a token's
+USUAL_RESPONSE = 512  # tokens, of a model that does not think first
+# The default rates, by task: of full training, and with LoRA.
+RATES = {"ppo": (1e-6, 1e-5), "sft": (2e-5, 2e-4)}
+CRITIC_RATES = (1e-5, 1e-4)
 
 
 class Algorithm(Section):
@@ -74,7 +78,7 @@ class Rollout(Section):
     backend: Literal["auto", "vllm", "transformers"] = "auto"
     prompts: PositiveInt = 64
     samples: PositiveInt = 1
-    max_new_tokens: PositiveInt = 512
+    max_new_tokens: PositiveInt | None = None  # None: by the model
     temperature: PositiveFloat = 1.0
     eval_temperature: NonNegativeFloat = 0.0
     eval_samples: PositiveInt = 1  # the K of pass@K
@@ -92,6 +96,11 @@ class Rollout(Section):
     def sequences(self) -> int:
         return self.prompts * self.samples
 
+    @property
+    def longest_response(self) -> int:
+        """`max_new_tokens`, or before the model has decided that, what the planner assumes."""
+        return self.max_new_tokens or USUAL_RESPONSE
+
 
 class Train(Section):
     steps: PositiveInt | None = None
@@ -101,8 +110,8 @@ class Train(Section):
     ppo_epochs: PositiveInt = 1
     micro_batch: PositiveInt | None = None
     micro_tokens: PositiveInt | None = None
-    lr: PositiveFloat = 1e-6
-    critic_lr: PositiveFloat = 1e-5
+    lr: PositiveFloat = RATES["ppo"][0]  # a job puts in `default_rates`
+    critic_lr: PositiveFloat = CRITIC_RATES[0]
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeInt = 0
     critic_warmup: NonNegativeInt = 0
@@ -118,6 +127,12 @@ class Train(Section):
     seed: NonNegativeInt = 0
     timeout: PositiveFloat = 7200
     _lora_on_experts: bool = False  # not a key: it is set from the checkpoint that a run resumes
+
+    def default_rates(self, task: str) -> dict[str, float]:
+        with_lora = self.lora_rank > 0
+        if task == "sft":
+            return {"lr": RATES["sft"][with_lora]}
+        return {"lr": RATES["ppo"][with_lora], "critic_lr": CRITIC_RATES[with_lora]}
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

@@ -1,184 +1,189 @@
-"""Turns rows into prompts: picks the columns, applies the template and tokenizes the text."""
+"""Turns conversations into what a model is given: prompts to answer, or whole examples with a loss mask."""
 
-import contextlib
-import itertools
+import json
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from clusterctl.chat.messages import THINK, Messages, is_reply
+from clusterctl.chat.renderer import Piece, Renderer
+from clusterctl.chat.replies import ReplyReader
+from clusterctl.chat.tokenizer import Tokenizer
+from clusterctl.chat.vocabulary import SPLIT
+from clusterctl.config.data import Data
 from clusterctl.config.external import SftData
-from clusterctl.config.ppo import Data
-from clusterctl.config.sources import SHIPPED
 from clusterctl.config.tasks import ChatData
-from clusterctl.data import cells, templates
-from clusterctl.data.cells import ABSENT, BadRow, Messages
-from clusterctl.data.tables import read_table
-from clusterctl.errors import BadInput
-from clusterctl.runfolder.records import warn
+from clusterctl.data import templates
+from clusterctl.data.conversations import Conversation, check_characters, needs_chat_template
+from clusterctl.errors import BadInput, BadRow
 
-DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),(\d{1,2}|\d{4,})")
+_TURN_MARK = re.compile(r"\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>)")
 
 
 @dataclass(frozen=True)
 class Prompt:
-    text: str  # as in the data, without the template: what a reward is given
-    tokens: list[int]  # with the template: what the model is given
-    answer: str | None
-    rendered: str = field(default="", compare=False)  # the text of `tokens`
-    messages: Messages | None = field(default=None, compare=False)  # if the data has a chat
-    row: dict[str, Any] = field(default_factory=dict, compare=False)
-    filled: str = field(default="", compare=False)  # with the text template, and without the chat template
+    """A row as text and as tokens. For SFT it is the whole example, up to the last token in the loss."""
+
+    conversation: Conversation
+    pieces: list[Piece]
+    tokens: Sequence[int]
+    trained: Sequence[range] = ()  # the indices of the tokens in the loss
+
+    @property
+    def text(self) -> str:
+        """The prompt as the data has it, without the template."""
+        return self.conversation.text
+
+    @property
+    def rendered(self) -> str:
+        return "".join(piece.text for piece in self.shown_pieces)
+
+    @property
+    def shown_pieces(self) -> list[Piece]:
+        return [Piece(text.replace(SPLIT, ""), trained) for text, trained in self.pieces]
+
+    @property
+    def prompt_length(self) -> int:
+        """How many tokens come before the first that the model writes."""
+        return self.trained[0].start if self.trained else len(self.tokens)
 
 
-def load_training_prompts(data: Data, tokenizer: Any, needs_answer: bool) -> list[Prompt]:
-    """Return the prompts of all training sources, one source after the other."""
-    return [p for source in data.sources for p in load_prompts(data, source, tokenizer, None, needs_answer)]
+class PromptBuilder:
+    """Applies a job's [data] and a model's tokenizer. An agent's prompts are always in the chat template."""
 
-
-def load_prompts(
-    data: Data,
-    source: str,
-    tokenizer: Any,
-    split: str | None = None,
-    needs_answer: bool = False,
-    most: int | None = None,
-) -> list[Prompt]:
-    """Return the prompts that fit, from the first `most` rows. `split` defaults to `data.train_split`."""
-    name, limit, key = source.removeprefix(SHIPPED), data.max_prompt_tokens, "data.max_prompt_tokens ="
-    if isinstance(data, ChatData) and data.max_tokens <= limit:  # the answer needs a token at least
-        limit, key = data.max_tokens - 1, "data.max_tokens less one,"
-    notes = templates.check_model(data, tokenizer)
-    table = list(itertools.islice(read_table(data, source, name, split or data.train_split), most))
-    columns: set[str] = set()  # a row that lacks a column of the others gets an empty cell
-    for place, row in table:
-        with placed(name, place):
-            columns |= templates.filled_columns(data, row)
-    prompts, overlong = [], []
-    for place, row in table:
-        with placed(name, place):
-            prompt = _prompt(row, data, needs_answer, columns, tokenizer)
-        if prompt and len(prompt.tokens) <= limit:
-            prompts.append(prompt)
-        elif prompt:
-            overlong.append((len(prompt.tokens), place))
-
-    if overlong:
-        longest, place = max(overlong, key=lambda found: found[0])
-        report = (
-            f"{name}: {len(overlong)} of {len(overlong) + len(prompts)} prompts are longer than "
-            f"{key} {limit} (the longest, {place}, has {longest} tokens)"
-        )
-        if data.overlong == "error" or not (prompts or len(table) == most):
-            raise BadInput(f"{report}; raise the limit, or remove them")
-        warn(f"{report} and are left out; raise the limit to keep them")
-    elif not prompts:
-        raise BadInput(f"{name} has no rows; add at least one prompt")
-    if needs_answer and (odd := [p.answer for p in prompts if DECIMAL_COMMA.fullmatch(p.answer or "")]):
-        notes.append(
-            f"{len(odd)} answers such as {odd[0]!r} are read as lists of two numbers; "
-            "if these are decimal commas, write decimal points"
-        )
-    for note in notes + templates.warnings(data, columns):
-        warn(f"{name}: {note}")
-    return prompts
-
-
-@contextlib.contextmanager
-def placed(name: str, place: str) -> Iterator[None]:
-    try:
-        yield
-    except BadRow as problem:
-        raise BadInput(f"{name}, {place}: {problem}") from None
-
-
-def check_row(
-    row: dict[str, Any], data: Data, needs_answer: bool
-) -> tuple[str, Messages | None, str | None] | None:
-    """Return a row's prompt text, its messages if it is a chat, and its answer; None for a blank row."""
-    if all(map(cells.is_blank, row.values())):
-        return None
-    if chat := whole_chat(row, data):  # its prompt is what comes before the first reply
-        first = [message["role"] for message in chat].index("assistant")
-        if not first or data.template not in (None, "chat"):
-            fix = "remove data.template" if first else "begin it with a message of the user's"
-            raise BadRow(
-                f"the row is a whole chat, whose replies the model's chat template must prompt for; {fix}"
+    def __init__(self, data: Data, tokenizer: Tokenizer, for_agent: bool = False) -> None:
+        if not tokenizer.chat_template and (data.template == "chat" or data.chat_options):
+            raise BadInput(
+                f"""{'data.template is "chat"' if data.template == "chat" else "data.chat_options is set"}"""
+                ", but the model has no chat template; "
+                'use an instruct model, or a text template such as "Question: {prompt}\\nAnswer:"'
             )
-        return (
-            "\n\n".join(message["content"] for message in chat[:first]),
-            chat[:first],
-            chat[first]["content"],
-        )
-    text, messages = _text(row, data)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise BadRow(f"the prompt holds {text[error.start]!r}, half of a character; remove it") from None
-    if "<image>" in text and not cells.is_blank(cells.find(row, "images")):
-        raise BadRow("the prompt refers to its column 'images', and only text is read; remove such rows")
-    return text, messages, _answer(row, data, needs_answer)
+        self.data = data
+        self.tokenizer = tokenizer
+        self.vocabulary = tokenizer.vocabulary
+        self.supervised = isinstance(data, SftData)
+        self.for_agent = for_agent
+        self.in_chat = bool(tokenizer.chat_template) and (for_agent or templates.wants_chat_template(data))
+        self._renderers: dict[str, Renderer] = {}
 
+    def renderer(self, options: dict[str, Any] | None = None) -> Renderer:
+        """Return the renderer for the job's chat options, and a row's own."""
+        key = json.dumps(options, sort_keys=True, default=str) if options else ""
+        if key not in self._renderers:
+            self._renderers[key] = Renderer(self.tokenizer, self.data.chat_options | (options or {}))
+        return self._renderers[key]
 
-def whole_chat(row: dict[str, Any], data: Data) -> Messages | None:
-    """Return the row's chat, if the job trains on whole chats and this one ends with a reply."""
-    chat = cells.as_chat(cells.find(row, data.prompt), True) if isinstance(data, ChatData) else None
-    return chat if chat and chat[-1]["role"] == "assistant" else None
+    @cached_property
+    def replies(self) -> ReplyReader:
+        return ReplyReader(self.renderer().markup)
 
+    @property
+    def stop_tokens(self) -> list[int]:
+        return self.renderer().markup.stop_tokens if self.in_chat else self.tokenizer.stop_tokens
 
-def _prompt(
-    row: dict[str, Any], data: Data, needs_answer: bool, columns: Collection[str], tokenizer: Any
-) -> Prompt | None:
-    if not (found := check_row(row, data, needs_answer)):
-        return None
-    text, messages, answer = found
-    filled = templates.fill(data, text, row, columns)
-    rendered, tokens = templates.render(data, filled, messages, row, tokenizer)
-    text = text if templates.needs_prompt_column(data) else filled
-    return Prompt(text, tokens, answer, rendered, messages, row, filled)
+    @property
+    def end_of_reply(self) -> str:
+        return self.renderer().markup.reply_end if self.in_chat else self.tokenizer.end_of_text
 
+    @property
+    def thinks(self) -> bool:
+        if self.in_chat:
+            return self.renderer().markup.thinks
+        return THINK in (self.data.template or "")
 
-def _text(row: dict[str, Any], data: Data) -> tuple[str, Messages | None]:
-    if not templates.needs_prompt_column(data):
-        columns = templates.filled_columns(data, row)
-        if all(cells.is_blank(cells.find(row, name)) for name in columns):
+    def warnings(self) -> list[str]:
+        source = str(self.tokenizer.chat_template)
+        unread = [name for name in self.data.chat_options if name not in source]
+        found = [
+            f"data.chat_options.{n} does nothing: the model's chat template never reads it" for n in unread
+        ]
+        if self.tokenizer.chat_template and self.vocabulary.exact and not self.for_agent:
+            found += templates.chat_template_warnings(self.data)
+        return found
+
+    def response(self, prompt: Prompt, raw: str, decoded: str) -> str:
+        """Return a response as a reward reads it, from its text with special tokens and without."""
+        return self.replies.read(prompt.pieces[-1].text, raw, decoded).text if self.in_chat else decoded
+
+    def closing_of_thinking(self, prompt: Prompt) -> str:
+        """Return the tag that a response needs before its answer, if the prompt has opened its thinking."""
+        return self.replies.tags.closing if self.replies.opening(prompt.pieces[-1].text) else ""
+
+    def render(self, conversation: Conversation) -> list[Piece]:
+        """Raises BadRow if any part of the conversation would be lost."""
+        pieces = self._in_chat_template(conversation) if self.in_chat else self._as_plain_text(conversation)
+        for piece in pieces:
+            check_characters(piece.text)
+        if self.supervised and not isinstance(self.data, ChatData) and sum(one.trained for one in pieces) > 1:
             raise BadRow(
-                f"nothing fills data.template: the row's columns are {', '.join(map(repr, row))}; "
-                "put one that is not empty, and not the answer, in braces"
+                'it has several replies in the loss, and OpenRLHF is given one; set engine = "builtin"'
             )
-        return templates.fill(data, "", row, columns), None
-    if (cell := cells.find(row, data.prompt)) is ABSENT:
-        raise _no_column(row, "prompt", data.prompt)
-    if cells.is_blank(cell):
-        raise BadRow(f"the prompt in column {data.prompt!r} is empty; fill it in, or remove the row")
-    if messages := cells.as_chat(cell):
-        return "\n\n".join(message["content"] for message in messages), messages
-    return cells.as_text(cell, "the prompt"), None
+        return pieces
 
+    def encode(self, rendered: list[tuple[Conversation, list[Piece]]]) -> list[Prompt]:
+        """Encode many at once, on all cores."""
+        counted = [pieces[:-1] if pieces[1:] and not pieces[-1].trained else pieces for _, pieces in rendered]
+        pairs: list[tuple[str, str]] = []
+        for pieces in counted:
+            texts = [piece.text for piece in pieces]
+            pairs += zip(["", *texts], texts if self.in_chat else ["", *texts[1:]], strict=False)
+        encoded = iter(self.vocabulary.encode_after(pairs))
 
-def _answer(row: dict[str, Any], data: Data, needed: bool) -> str | None:
-    answer = cells.find(row, data.answer)
-    if answer is ABSENT and (needed or data.answer != Data.model_fields["answer"].default):
-        raise _no_column(row, "answer", data.answer)
-    if cells.is_blank(answer) and needed:
-        raise BadRow(f"the answer in column {data.answer!r} is empty; fill it in, or remove the row")
-    text = None if cells.is_blank(answer) else cells.as_text(answer, "the answer").strip()
-    if needed and not isinstance(data, SftData):
-        _check_comparable(cells.structure(answer), data.answer)
-    return text
+        prompts = []
+        for (conversation, whole), pieces in zip(rendered, counted, strict=True):
+            tokens = array("i", [] if self.in_chat else self._encode_plain(pieces[0].text))
+            trained = []
+            for piece in pieces:
+                start = len(tokens)
+                tokens.extend(next(encoded))
+                if piece.trained:
+                    trained.append(range(start, len(tokens)))
+            prompts.append(Prompt(conversation, whole, tokens, trained))
+        return prompts
 
+    def _encode_plain(self, text: str) -> list[int]:
+        """Plain text gets the tokenizer's start token, unless it has it."""
+        start = self.tokenizer.named_tokens.get("bos_token")
+        return self.vocabulary.encode_all([text], add_special_tokens=not (start and text.startswith(start)))[
+            0
+        ]
 
-def _check_comparable(answer: Any, column: str) -> None:
-    """Refuse an answer that the rule `math` could never match, such as an object or a chat."""
-    first = answer[0] if isinstance(answer, list) and answer else answer
-    if isinstance(first, dict) and first:
-        key = "ground_truth" if "ground_truth" in first else next(iter(first))
-        fix = f'name a part of it, like data.answer = "{column}.{key}"' if first is answer else "make it text"
-        raise BadRow(f"the answer is {repr(answer)[:80]}, which is not a value to compare with; {fix}")
+    def _in_chat_template(self, conversation: Conversation) -> list[Piece]:
+        renderer = self.renderer(conversation.options)
+        mark = _TURN_MARK.match(conversation.text)
+        if mark and mark[1] in renderer.template.source:
+            raise BadRow(
+                f"the prompt begins with {mark[1]}, so it is in the chat template already; "
+                'set data.template = "{prompt}", or it would be applied twice'
+            )
+        if self.supervised:
+            return renderer.example(conversation.messages, conversation.tools)
+        tools = None if self.for_agent else conversation.tools  # an agent's are the methods of its class
+        return [Piece(renderer.prompt(conversation.messages, tools))]
 
+    def _as_plain_text(self, conversation: Conversation) -> list[Piece]:
+        messages: Messages = [*conversation.messages]
+        if conversation.tools:
+            raise needs_chat_template("the row has tools")
+        if self.supervised and conversation.chat and any(map(is_reply, conversation.chat)):
+            raise BadRow("it is a whole chat, but the model has no chat template; use two columns of text")
+        reply = messages.pop() if self.supervised else None
+        if reply and reply.keys() - {"role", "content"}:
+            raise needs_chat_template("the answer has calls or thinking")
+        turns = [message for message in messages if message["role"] != "system"]
+        if len(turns) > 1 or len(conversation.chat or ()) > 1:
+            raise needs_chat_template(f"the prompt is a chat of {len(messages)} messages")
+        prompt = "\n\n".join(message["content"] for message in messages)
+        if not reply:
+            return [Piece(prompt)]
+        return [Piece(prompt), Piece(self._continuation(prompt, reply["content"]), True)]
 
-def _no_column(row: dict[str, Any], key: str, column: str) -> BadRow:
-    return BadRow(
-        f"there is no column {column!r}, only {', '.join(map(repr, row))}; "
-        f"add it, or set data.{key} to one of those"
-    )
+    def _continuation(self, prompt: str, answer: str) -> str:
+        """An answer that continues plain text keeps its leading space or indentation."""
+        if prompt.rstrip().endswith(THINK) and answer.lstrip().startswith(THINK):
+            answer = answer.lstrip().removeprefix(THINK)
+        end = self.tokenizer.end_of_text
+        return answer.rstrip().removesuffix(end) + end

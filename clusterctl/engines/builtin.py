@@ -17,7 +17,7 @@ MAX_CPUS = 16  # for one process; more threads than this gain little
 GPU_MEMORY_UTILIZATION = {"shared": 0.4, "split": 0.85}  # for the estimate; an engine takes what is free
 MAX_RULE_WORKERS = 16
 SHRINK_FAILURES = 3  # recovery.max_failures of a job that shrinks and does not set it
-LEAST_LORA_RATE = 1e-5  # LoRA needs about ten times the rate of full training, whose default is 1e-6
+LEAST_LORA_RATE = 1e-5  # LoRA needs about ten times the rate of full training
 
 
 def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:

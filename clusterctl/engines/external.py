@@ -28,6 +28,7 @@ BRIDGE = ["python", "-m", "clusterctl.bridge"]
 CONVERTED = f"{{run}}/{protocol.CONVERTED}"  # where the bridge writes the data in the trainer's format
 # These are honoured by converting the data.
 CONVERTED_KEYS = {"data.subset", "data.overlong", "data.max_eval_prompts", "data.system", "data.chat_options"}
+CONVERTED_KEYS |= {"data.overlap"}
 SHARED_KEYS = {
     *("data.train", "data.eval", "data.train_split", "data.eval_split", "data.prompt", "data.answer"),
     *("data.template", "data.max_prompt_tokens"),

@@ -24,11 +24,15 @@ def read(path: Path, model: str | None, settings: Sequence[str], inputs_dir: str
         document["name"] = f"{name[:35]}-eval"
     for setting in settings:
         override(document, setting)
-    if not document.keys() & {"reward", "agent"}:
+    if "data" not in document:
         raise BadInput(
-            f"{path}: `eval` needs a job with data.eval and a [reward]; to score another job's model, "
+            f"{path}: `eval` needs a job with data.eval; to score another job's model, "
             "name such a job and add --model run:ID"
         )
+    if document.get("task") == "sft":  # its rows are sampled from, and the keys of its loss mean nothing
+        document.pop("checkpoint", None)
+        if isinstance(data := document["data"], dict):
+            data.pop("max_tokens", None)
     if model is not None:
         document["model"] = {"path": from_here(model)}
     loaded = load.make(document | {"task": "eval"}, (), path.parent, str(path), inputs_dir)

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from clusterctl.chat.messages import is_reply
 from clusterctl.config import sources
-from clusterctl.config.external import ExternalPpoJob, SftData, SftJob
+from clusterctl.config.external import ExternalPpoJob, SftJob
 from clusterctl.config.job import Job
 from clusterctl.config.ppo import Data, PpoJob
-from clusterctl.data import cells, rows, tables, templates
-from clusterctl.data.prompts import check_row, placed
-from clusterctl.errors import BadInput
+from clusterctl.data import files, sets, tables, templates
+from clusterctl.data.conversations import conversation_of
+from clusterctl.errors import BadInput, BadRow
 from clusterctl.jobs import reward_source
 from clusterctl.rewards.base import FunctionContext
 
@@ -62,11 +63,11 @@ def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
     if not isinstance(job, PpoJob | SftJob):
         return [], []
     reward, data = job.reward if isinstance(job, PpoJob) else None, job.data
-    needs_answer = isinstance(data, SftData) or bool(reward and reward.rule)
+    needs_answer = sets.needs_answer(job)
     scans: dict[str, Scan | None] = {}
     for source in [*data.sources, *data.eval_sets.values()]:
         path = local(source, folder)
-        readable = path and path.is_file() and path.suffix.lower() in (*rows.SUFFIXES, ".parquet")
+        readable = path and path.is_file() and files.DataFile(path, path.name).format
         how = type(data), data.model_dump_json(), needs_answer, _verl_checks(job)
         scans[source] = _scan(path, path.stat().st_mtime_ns, source, *how) if path and readable else None
     whole = {source: scan for source, scan in scans.items() if scan and not scan.problem}
@@ -83,7 +84,9 @@ def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
             found.append(f"the environment {job.agent.source} {problem}")
     if isinstance(job, ExternalPpoJob) and not reward:
         found.append(_check_extra_reward(job, folder))
-    warnings = [f"{s}: {text}" for s, scan in whole.items() for text in templates.warnings(data, scan.filled)]
+    warnings = []
+    for source, scan in whole.items():
+        warnings += [f"{source}: {text}" for text in templates.warnings(data, scan.filled, scan.columns)]
     if not getattr(job, "agent", None):  # its `reset` may make each row's task
         warnings += _duplicates([whole[source] for source in data.sources if source in whole])
     return [problem for problem in found if problem], warnings
@@ -141,23 +144,29 @@ def _scan(
         for place, row in tables.read_table(
             data, f"{sources.ON_NODE}{path.absolute()}", name, data.train_split
         ):
-            with placed(name, place):
+            with sets.placed(name, place):
                 if verl:  # it reads images and chats by itself
                     _check_verl_row(row, data, verl == "sources")
-                elif found := check_row(row, data, needs_answer):
-                    scan.filled |= templates.filled_columns(data, row)
-                    if len(scan.prompts) < MAX_DISTINCT:
-                        scan.prompts.add(hash(templates.fill(data, found[0], row, scan.filled)))
-                    scan.rows += 1
+                else:
+                    _scan_row(scan, row, data, needs_answer)
             scan.columns.update(dict.fromkeys(row))
     except BadInput as error:
         return Scan(str(error))
     return scan if scan.columns else Scan(f"{name} has no rows; add at least one prompt")
 
 
+def _scan_row(scan: Scan, row: dict[str, Any], data: Data, needs_answer: bool) -> None:
+    scan.filled |= templates.filled_columns(data, row)
+    if conversation := conversation_of(row, data, needs_answer, scan.filled):
+        scan.rows += 1
+        if len(scan.prompts) < MAX_DISTINCT:
+            told = [message["content"] for message in conversation.messages if not is_reply(message)]
+            scan.prompts.add(hash(tuple(told)))
+
+
 def _check_verl_row(row: dict[str, Any], data: Data, needs_known_source: bool) -> None:
     if lacking := [column for column in (*VERL_COLUMNS, data.prompt) if column not in row]:
         fix = "set data.prompt" if lacking[0] == data.prompt else "add a [reward]"
-        raise cells.BadRow(f"verl's own rewards need a column {lacking[0]!r}; {fix}")
+        raise BadRow(f"verl's own rewards need a column {lacking[0]!r}; {fix}")
     if needs_known_source and not VERL_SOURCES.fullmatch(source := str(row["data_source"])):
-        raise cells.BadRow(f"verl has no reward of its own for the data_source {source!r}; add a [reward]")
+        raise BadRow(f"verl has no reward of its own for the data_source {source!r}; add a [reward]")

@@ -6,6 +6,7 @@ from typing import Any
 
 from clusterctl import console
 from clusterctl.config import sources
+from clusterctl.config.external import SftJob
 from clusterctl.config.job import Job
 from clusterctl.config.load import read_toml
 from clusterctl.config.ppo import PpoJob
@@ -20,6 +21,12 @@ from clusterctl.runs.store import Store, read_json
 
 FILES_SHOWN = 10
 CHECKPOINT_FORMATS = (1, 2)
+CHANGED_DEFAULTS = {
+    "data": ("overlap", "max_prompt_tokens", "max_tokens"),
+    "rollout": ("max_new_tokens",),
+    "train": ("lr", "critic_lr"),
+    "agent": ("max_tokens", "max_observation_tokens"),
+}
 
 
 def kept_settings(
@@ -33,6 +40,26 @@ def kept_settings(
         earlier = earlier if engine == stored["job"].get("engine") else []  # `check` refuses another engine
     keys = [f"{_key(setting)}." for setting in settings]
     return [setting for setting in earlier if not f"{_key(setting)}.".startswith(tuple(keys))]
+
+
+def with_kept_defaults(store: Store, run: Run, job: Job) -> Job:
+    """Returns the job with the defaults that the run has had so far, wherever they have changed since.
+
+    That holds for a key that neither the job nor the last attempt sets.
+    """
+    stored = history.stored_job(store, run.id)
+    earlier = stored.get("job", {})
+    if not isinstance(job, PpoJob | SftJob) or not isinstance(earlier.get("data"), dict):
+        return job
+    earlier["data"].setdefault("overlap", "allow")  # a run from before that key trains on all of its rows
+    asked = stored.get("asked", {})
+    job = job.model_copy()
+    for table, keys in CHANGED_DEFAULTS.items():
+        had = earlier.get(table) or {}
+        kept = {key: had[key] for key in keys if key in had and key not in (asked.get(table) or {})}
+        if kept and getattr(job, table, None):
+            job.fill_in(table, **kept)
+    return job
 
 
 def without_value(setting: str) -> str:
@@ -76,7 +103,8 @@ def check(target: Target, loaded: LoadedJob, run: Run) -> None:
 
 def _check_checkpoint(store: Store, folder: str, job: PpoJob, earlier: dict[str, Any]) -> None:
     """Refuse a checkpoint of the built-in trainer that is incomplete or does not match the job."""
-    manifest, present = read_json(store, f"{folder}/checkpoint.json"), store.remote(files.tree)(folder)
+    manifest = read_json(store, f"{folder}/checkpoint.json", max(CHECKPOINT_FORMATS))
+    present = store.remote(files.tree)(folder)
     roles = manifest.get("crc32", {})
     known = manifest.get("format") in CHECKPOINT_FORMATS
     if not known or any(f"{role}.safetensors" not in present for role in roles):
@@ -114,6 +142,8 @@ def describe(store: Store, run: Run, loaded: LoadedJob, job: Job) -> None:
     console.say("Differs from the last attempt:" if lines else "Same settings and files as the last attempt")
     for line in lines:
         console.say(f"  {line}")
+    if any(line.startswith(("data.train:", "inputs/data.train")) for line in lines):
+        _warn_of_old_position(store, run, job)
     source = (getattr(getattr(job, "reward", None), "function", None) or "").rpartition(":")[0]
     if source.startswith(sources.ON_NODE):
         console.say(f"The reward is {source}, as it now lies on the nodes")
@@ -123,3 +153,16 @@ def describe(store: Store, run: Run, loaded: LoadedJob, job: Job) -> None:
         else:
             same = "the same as" if before.get(name) == now[name] else "not"
             console.say(f"The reward is your {file.absolute()}, which is {same} the last attempt's")
+
+
+def _warn_of_old_position(store: Store, run: Run, job: Job) -> None:
+    """The built-in trainer reads other rows from their start, if its checkpoint says which it had."""
+    step = history.checkpoint_step(store, run.id)
+    if step is not None and getattr(job, "engine", None) == "builtin":
+        manifest = f"{run.id}/{protocol.CHECKPOINTS}/step-{step:06d}/checkpoint.json"
+        if "data" in read_json(store, manifest, max(CHECKPOINT_FORMATS)):
+            return
+    console.warn(
+        "data.train has changed, and the run goes on at its old position in the new data; to train on all "
+        f'of that, submit a new run with model.path = "run:{run.id}"'
+    )

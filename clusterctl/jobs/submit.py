@@ -97,6 +97,8 @@ def submit(
     _check_temp_space(target, draft)
     if resume:
         resuming.check(target, draft, resume)
+        job = resuming.with_kept_defaults(target.store, resume, job)
+        draft = replace(draft, shipment=replace(draft.shipment, job=job))
     launch = _planned(live(target, resume), draft, force, bool(resume))
     run_id = resume.id if resume else new_id(job.name[:40])
     spec = run_spec(draft, launch, run_id, target.store.root, target.cluster)

@@ -12,7 +12,7 @@ from clusterctl.errors import BadInput
 
 MAX_BYTES = 100 << 20  # Ray's limit for an upload, which no setting lifts
 TRAVELLING: tuple[str, ...] = ("__init__.py", "errors.py", "config", "node", "runfolder")
-TRAVELLING += ("data", "runner", "trainer", "rewards", "agents", "user_code.py", "bridge")
+TRAVELLING += ("chat", "data", "runner", "trainer", "rewards", "agents", "user_code.py", "bridge")
 
 Files = dict[str, Path]  # by their names in the archive
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from clusterctl.rewards.base import Completion, FunctionContext, Grade, Grader, Scorer
+from clusterctl.rewards.base import Completion, FunctionContext, Grade, Scorer
 from clusterctl.rewards.maths import math_reward
 from clusterctl.runfolder.records import warn
 
@@ -37,11 +37,10 @@ def load_scorer(reward: Reward, gpu: bool = True, context: FunctionContext | Non
     return RuleScorer(reward.timeout, reward.workers)
 
 
-def grade(scorer: Scorer, completions: Sequence[Completion]) -> list[Grade]:
-    """Score with any scorer. A failure that `reward.on_error` covers is warned of."""
-    if not isinstance(scorer, Grader):
-        prompts, responses = [one.prompt for one in completions], [one.response for one in completions]
-        return [*map(Grade, scorer.score(prompts, responses, [one.answer for one in completions]))]
+def grade(scorer: Scorer | None, completions: Sequence[Completion]) -> list[Grade]:
+    """Score with any scorer, or leave unscored. A failure that `reward.on_error` covers is warned of."""
+    if scorer is None:
+        return [Grade(None)] * len(completions)
     grades = scorer.grade(completions)
     if failed := [one for one in grades if one.error is not None]:
         cause = " ".join(str(failed[0].error).split())
@@ -50,7 +49,7 @@ def grade(scorer: Scorer, completions: Sequence[Completion]) -> list[Grade]:
 
 
 def context_of(data: Data, prompts: Sequence[Prompt], working_dir: str | None) -> FunctionContext:
-    columns = dict.fromkeys(column for prompt in prompts for column in prompt.row)
+    columns = dict.fromkeys(column for prompt in prompts for column in prompt.conversation.row)
     return FunctionContext(list(columns), data.prompt, data.answer, bool(working_dir))
 
 
@@ -61,13 +60,28 @@ def completion_of(
     raw_response: str = "",
     tokens: Sequence[int] = (),
     progress: dict[str, int] | None = None,
+    finished: bool = True,
 ) -> Completion:
     from clusterctl.data import cells
 
+    conversation = prompt.conversation
+
     def cell(column: str) -> Any:
-        return None if cells.is_blank(found := cells.find(prompt.row, column)) else found
+        return None if cells.is_blank(found := cells.find(conversation.row, column)) else found
 
     truths = [] if data.answer != "answer" else [cell("ground_truth"), cell("reward_model.ground_truth")]
-    truth = next((truth for truth in truths if truth is not None), None)
-    of_row = prompt.row, cell(data.answer), truth, prompt.messages, prompt.rendered
-    return Completion(prompt.text, response, prompt.answer, *of_row, raw_response, list(tokens), progress)
+    return Completion(
+        prompt=conversation.text,
+        response=response,
+        answer=conversation.answer,
+        row=conversation.row,
+        answer_cell=cell(data.answer),
+        ground_truth=next((truth for truth in truths if truth is not None), None),
+        messages=conversation.chat,
+        conversation=conversation.messages,
+        rendered=prompt.rendered,
+        raw_response=raw_response,
+        tokens=list(tokens),
+        progress=progress,
+        finished=finished,
+    )

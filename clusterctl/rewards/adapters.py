@@ -10,11 +10,12 @@ from typing import Any
 from clusterctl.config.ppo import Reward
 from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, grade, load_scorer
-from clusterctl.rewards.base import Completion, FunctionContext, sample_record
+from clusterctl.rewards.base import MOST_FAILED_STEPS, Completion, FunctionContext, Grade, sample_record
 
 FAILED = "clusterctl: the reward failed: "  # both trainers would log the error and go on; the bridge does not
 SAMPLE = "clusterctl: a sample: "  # the bridge moves these lines from the log to samples.jsonl
 GRADE = "clusterctl: a grade: "  # and makes metrics of these
+CUT_OFF_SHARE = 0.98
 
 
 class Adapter:
@@ -26,7 +27,13 @@ class Adapter:
         special_tokens: list[str],
         context: dict[str, Any] | None = None,
         tokenizer: Path | None = None,
+        longest_response: int | None = None,
+        step: int | None = None,
     ) -> None:
+        """`longest_response` is in tokens, and `step` is the number of responses in one."""
+        self._longest_response = longest_response
+        self._most_failures = step and MOST_FAILED_STEPS * step
+        self._failures = 0  # in a row
         self._context, self._tokenizer = FunctionContext(**context or {}), None
         if tokenizer and tokenizer.exists():
             from tokenizers import Tokenizer
@@ -49,14 +56,21 @@ class Adapter:
 
     def _score(self, label: str, response: str, raw: str) -> float:
         """`label` holds the prompt, the answer, a recorded sample's split, and fields of a Completion."""
-        prompt, answer, split, *more = json.loads(label)
-        fields, trains = more or ({}, False)
+        prompt, answer, split, fields, trains = json.loads(label)
         tokens = self._tokenizer.encode(raw, add_special_tokens=False).ids if self._tokenizer else []
-        completion = Completion(prompt, response, answer, raw_response=raw, tokens=tokens, **fields)
+        # Neither trainer says why a response ended. Its text, encoded again, may have a token or two less.
+        is_long = bool(self._longest_response and len(tokens) >= self._longest_response * CUT_OFF_SHARE)
+        finished = not is_long or bool(self._special.search(raw))
+        opening = fields.pop("opening", "")
+        response = response if response.lstrip().startswith(opening.strip()) else opening + response
+        completion = Completion(
+            prompt, response, answer, raw_response=raw, tokens=tokens, finished=finished, **fields
+        )
         scorer = self._idle.get()
         try:
             scorer = scorer or load_scorer(self._reward, context=self._context)
             [paid] = grade(scorer, [completion])
+            total = self._total(paid, completion)
         except Error as error:
             print(FAILED + json.dumps(str(error)), flush=True)
             raise
@@ -66,7 +80,20 @@ class Adapter:
             _print(GRADE, {"parts": paid.parts, "error": paid.error and "failed"})
         if split:
             _print(SAMPLE, {"split": split} | sample_record(completion, paid))
-        return paid.total
+        return total
+
+    def _total(self, paid: Grade, completion: Completion) -> float:
+        """Raises Error if the reward keeps failing, or has no verdict and nothing may stand in for it."""
+        total = self._reward.fallback if paid.total is None else paid.total
+        if total is None:
+            raise Error(
+                "the reward returned None, and only the built-in trainer can leave a response out; return a "
+                f'number, put one in reward.on_error, or set engine = "builtin"\n{completion.sample}'
+            )
+        self._failures = self._failures + 1 if paid.error or paid.total is None else 0
+        if self._most_failures and self._failures >= self._most_failures:
+            raise Error(f"the reward gave no score {self._failures} times in a row: {paid.error or 'None'}")
+        return total
 
 
 def _print(mark: str, record: dict[str, Any]) -> None:

@@ -2,33 +2,40 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 from clusterctl.agents.chat import Chat
 from clusterctl.agents.environments import Environments
-from clusterctl.agents.episode import Conversation, Player, TurnRequest
+from clusterctl.agents.episode import Player, Transcript, TurnRequest
 from clusterctl.config.ppo import PpoJob
-from clusterctl.data.prompts import Prompt
-from clusterctl.data.tokenizer import LightTokenizer
+from clusterctl.data.prompts import Prompt, PromptBuilder
 from clusterctl.rewards.base import Grade, Scorer
 from clusterctl.rewards.episodes import episode_completion, grade_episodes, start_environments
 from clusterctl.runfolder.records import warn
 
 
 def try_episodes(
-    job: PpoJob, tokenizer: LightTokenizer, scorer: Scorer | None, prompts: list[Prompt], texts: list[str]
-) -> Iterator[dict[str, object]]:
+    job: PpoJob,
+    builder: PromptBuilder,
+    scorer: Scorer | None,
+    prompts: list[Prompt],
+    texts: list[str],
+    as_written: bool,
+) -> Iterator[Any]:
     """Yields, for each prompt, what its row of the trial has otherwise than with one turn."""
     assert job.agent
     job = job.model_copy(update={"agent": job.agent.model_copy(update={"workers": 1, "max_turns": 1})})
     with closing(start_environments(job)) as environments:
-        if not tokenizer.vocabulary:
+        if not builder.vocabulary.exact:
             warn(
                 f"{environments.name} loads, but no episode was tried: that needs the model's tokenizer.json"
             )
             return
-        chat = Chat(job, tokenizer, tokenizer.vocabulary, tokenizer.stop_tokens, environments.description)
+        chat = Chat(job, builder, environments.description)
         for seed, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
-            sampled = chat.encode(text + "".join(chat.ends[:1]))
+            text = text if as_written else builder.closing_of_thinking(prompt) + text
+            is_ended = text.endswith(tuple(chat.decode([token]) for token in chat.stop_tokens))
+            sampled = chat.encode(text if is_ended else text + builder.end_of_reply)
             conversation, context = _play(chat, environments, prompt, seed, sampled)
             progress = {"global_step": 0, "max_steps": 1}
             completion = episode_completion(prompt, conversation, job.data, text, sampled, progress)
@@ -38,7 +45,7 @@ def try_episodes(
             yield {
                 "prompt": chat.decode(context),
                 "tokens": len(context),
-                "rendering": chat.example(context),
+                "rendering": chat.example(prompt, conversation.opening),
                 "replies": conversation.messages[1:],
                 "reward": paid.total if paid else None,
                 "parts": paid.parts if paid else {},
@@ -47,7 +54,7 @@ def try_episodes(
 
 def _play(
     chat: Chat, environments: Environments, prompt: Prompt, seed: int, sampled: list[int]
-) -> tuple[Conversation, list[int]]:
+) -> tuple[Transcript, list[int]]:
     player, context = Player(chat, environments.open()), list[int]()
     steps = player.play(prompt, seed)
     try:

@@ -1,5 +1,7 @@
 """Decides what each parameter of a reward function gets. docs/data-and-rewards.md has the table of names."""
 
+import dis
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import Parameter, Signature
@@ -7,7 +9,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from clusterctl.data.cells import structure
+from clusterctl.data.rows import fold
 from clusterctl.rewards.base import Completion, FunctionContext
+from clusterctl.runfolder.records import warn
 from clusterctl.user_code import InvalidFunction
 
 Getter = Callable[[Completion], Any]
@@ -176,6 +180,33 @@ def bind(signature: Signature, context: FunctionContext) -> Binding:
             )
     of_trainer = [name for name in _TRAINER if name in names or Parameter.VAR_KEYWORD in kinds]
     return Binding(convention, first, by_name, of_trainer if convention is TRL else [])
+
+
+def check_answers(function: Callable[..., Any], context: FunctionContext) -> None:
+    """Raises InvalidFunction if the function reads a ground truth that no row has. Warns for an `answer`."""
+    columns = {fold(column) for column in context.columns}
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if (
+        not columns
+        or not code
+        or {fold(context.answer_column), fold(context.answer_column.split(".")[0])} & columns
+    ):
+        return
+    read = {*code.co_cellvars}
+    for instruction in dis.get_instructions(code):
+        if "LOAD_FAST" in instruction.opname:  # from Python 3.13 on, one may load two names
+            read.update(instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval])
+    parameters = inspect.signature(function).parameters.values()
+    needed = {one.name for one in parameters if one.default is one.empty and one.name in read} - columns
+    fix = (
+        f"the columns are {', '.join(context.columns)}; "
+        'set data.answer to the one that holds it, or to a part of one, like "reward_spec.ground_truth"'
+    )
+    truths = set() if {"ground_truth", "reward_model"} & columns else {"ground_truth", "ground_truths"}
+    if lacking := needed & truths:
+        raise InvalidFunction(f"reads {min(lacking)}, but no row has one: {fix}")
+    if lacking := needed & {"answer", "answers", "answer_cell", "labels"}:
+        warn(f"the reward reads {min(lacking)}, which is None, since no row has an answer: {fix}")
 
 
 def changes(signature: Signature, binding: Binding, context: FunctionContext) -> list[str]:

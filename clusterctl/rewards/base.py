@@ -4,19 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
-Texts = Sequence[str]
-Answers = Sequence[str | None]  # None where a row has no answer
 LARGEST = 3.4e38  # beyond it a reward is infinite as a 32-bit float
-
-
-class Scorer(Protocol):
-    def score(self, prompts: Texts, responses: Texts, answers: Answers) -> list[float]:
-        """Return a finite reward for each response, in order, or raise `clusterctl.errors.Error`."""
-
-    def close(self) -> None:
-        """Release the scorer's processes and memory."""
+MOST_FAILED_STEPS = 3  # in a row with no score from the reward, after which a run fails
 
 
 class Sample(NamedTuple):
@@ -39,6 +30,7 @@ class Completion:
     answer_cell: Any = None  # the answer as the data has it, such as a list
     ground_truth: Any = None  # where verl would find one in the row
     messages: list[dict[str, Any]] | None = None  # the prompt, if the data has a chat
+    conversation: list[dict[str, Any]] = field(default_factory=list)  # all that came before the response
     rendered: str = ""  # the prompt as the model read it
     raw_response: str = ""  # with special tokens
     tokens: list[int] = field(default_factory=list)  # the response's
@@ -55,16 +47,17 @@ class Completion:
 
 @dataclass(frozen=True)
 class Grade:
-    total: float
+    total: float | None  # None where the reward has no verdict
     parts: dict[str, float] = field(default_factory=dict)  # its named components
     error: str | None = None  # why the reward failed; `total` then stands in for it
 
 
-@runtime_checkable
-class Grader(Protocol):
-    """A scorer that reads more of a response than `score` passes, or tells more than a number."""
+class Scorer(Protocol):
+    def grade(self, completions: Sequence[Completion]) -> list[Grade]:
+        """Return a grade for each completion, in order, or raise `clusterctl.errors.Error`."""
 
-    def grade(self, completions: Sequence[Completion]) -> list[Grade]: ...
+    def close(self) -> None:
+        """Release the scorer's processes and memory."""
 
 
 @dataclass(frozen=True)
@@ -82,12 +75,15 @@ def summary(grades: Sequence[Grade], counts_errors: bool) -> dict[str, float]:
     names = dict.fromkeys(name for one in grades for name in one.parts)
     means = {f"reward/parts/{n}": fmean(one.parts[n] for one in grades if n in one.parts) for n in names}
     errors = sum(one.error is not None for one in grades)
-    return means | ({"reward/errors": errors} if errors or counts_errors else {})
+    if errors or counts_errors:
+        means["reward/errors"] = errors
+    return means
 
 
 def sample_record(completion: Completion, grade: Grade) -> dict[str, Any]:
     """Return a line of samples.jsonl, without its step and split. An error's text may hold a secret."""
     record = completion.sample._asdict() | {"reward": grade.total, "parts": grade.parts}
+    record["finished"] = completion.finished
     if completion.turns:
         whole = [*(completion.messages or []), *completion.turns]
         record |= {
@@ -101,10 +97,6 @@ def sample_record(completion: Completion, grade: Grade) -> dict[str, Any]:
 def transcript(messages: list[dict[str, Any]]) -> str:
     """A message begins a line with its role. Its other lines are indented, so none can pass for a message."""
     return "\n".join(f"[{one['role']}] " + "\n  ".join(one["content"].splitlines()) for one in messages)
-
-
-def samples(prompts: Texts, responses: Texts, answers: Answers) -> list[Sample]:
-    return [Sample(*parts) for parts in zip(prompts, responses, answers, strict=True)]
 
 
 def as_reward(value: Any) -> float | None:

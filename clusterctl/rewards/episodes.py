@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from clusterctl.agents.environments import Environments
-from clusterctl.agents.episode import Conversation
+from clusterctl.agents.episode import Transcript
+from clusterctl.chat.messages import Messages
 from clusterctl.config.ppo import Data, PpoJob
 from clusterctl.data.prompts import Prompt
 from clusterctl.errors import BadInput, Error
@@ -16,7 +17,7 @@ from clusterctl.rewards.base import Completion, Grade, Scorer
 def start_environments(job: PpoJob) -> Environments:
     assert job.agent
     environments = Environments(job.agent, bool(job.working_dir))
-    if not environments.description.get_reward and not job.reward:
+    if not environments.description.get_reward and not job.reward and job.task == "ppo":
         environments.close()
         raise BadInput(f"{environments.name} has no get_reward, and the job has no [reward]; add either")
     return environments
@@ -24,27 +25,37 @@ def start_environments(job: PpoJob) -> Environments:
 
 def episode_completion(
     prompt: Prompt,
-    conversation: Conversation,
+    conversation: Transcript,
     data: Data,
     raw_response: str,
     tokens: list[int],
     progress: dict[str, int],
 ) -> Completion:
     """[reward] reads the last turn as the response."""
-    completion = completion_of(prompt, conversation.answer, data, raw_response, tokens, progress)
-    text = "\n\n".join(message["content"] for message in conversation.opening)
-    more = {"turns": conversation.messages, "environment": conversation.state, "ending": conversation.ending}
-    return replace(completion, prompt=text, messages=conversation.opening, **more)  # type: ignore[arg-type]
+    finished = conversation.finished
+    return replace(
+        completion_of(prompt, conversation.answer, data, raw_response, tokens, progress, finished),
+        prompt="\n\n".join(message["content"] for message in _without_job_system(conversation.opening, data)),
+        messages=_without_job_system(conversation.opening, data),
+        conversation=conversation.opening,
+        turns=conversation.messages,
+        environment=conversation.state,
+        ending=conversation.ending,
+    )
+
+
+def _without_job_system(messages: Messages, data: Data) -> Messages:
+    """A reward gets the prompt as the data has it."""
+    return messages[1:] if messages[0] == {"role": "system", "content": data.system} else messages
 
 
 def grade_episodes(
     environments: Environments,
     scorer: Scorer | None,
-    conversations: Sequence[Conversation],
+    conversations: Sequence[Transcript],
     completions: Sequence[Completion],
 ) -> list[Grade]:
     if not environments.description.get_reward:
-        assert scorer
         return grade(scorer, completions)
     own = [results.grades(one.reward, {}, 1, OURS)[0] for one in conversations]
     for one, completion in zip(own, completions, strict=True):
@@ -52,7 +63,11 @@ def grade_episodes(
             raise Error(f"{environments.name}.get_reward {one.error}\n{completion.sample}")
     if not scorer:
         return own
-    return [
-        Grade(one.total + other.total, {"environment": one.total} | one.parts | other.parts, other.error)
-        for one, other in zip(own, grade(scorer, completions), strict=True)
-    ]
+    return [*map(_sum, own, grade(scorer, completions))]
+
+
+def _sum(own: Grade, other: Grade) -> Grade:
+    """As in TRL, one that has no verdict adds nothing."""
+    totals = [one.total for one in (own, other) if one.total is not None]
+    parts = {} if own.total is None else {"environment": own.total}
+    return Grade(sum(totals) if totals else None, parts | own.parts | other.parts, other.error)

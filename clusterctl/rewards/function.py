@@ -12,10 +12,11 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from clusterctl.chat.messages import THINK
 from clusterctl.config.sources import local_path
 from clusterctl.errors import BadInput, Error
-from clusterctl.rewards import maths, results
-from clusterctl.rewards.base import Answers, Completion, FunctionContext, Grade, Sample, Texts, samples
+from clusterctl.rewards import maths
+from clusterctl.rewards.base import Completion, FunctionContext, Grade, Sample
 from clusterctl.runfolder.records import progress, warn
 from clusterctl.user_code import LOAD_SECONDS, describe_exit, start_worker
 
@@ -37,7 +38,7 @@ class RewardProcess:
         descriptors = (worker_end.fileno(), self.stack.fileno())
         self.process = start_worker("clusterctl.rewards.worker", file, name, *descriptors)
         worker_end.close()
-        self.ask(None, LOAD_SECONDS)
+        self.send([], LOAD_SECONDS)
 
     def send(self, completions: list[Completion], seconds: float) -> None:
         """With no completions, it loads the file."""
@@ -59,16 +60,6 @@ class RewardProcess:
         if problem is not None:
             raise (Error if self.sample else BadInput)(self.message(problem, self.sample))
         return result
-
-    def ask(self, sample: Sample | None, seconds: float) -> None:
-        self.send([Completion(*sample)] if sample else [], seconds)
-
-    def reply(self) -> float:
-        """The reward for the sample that `ask` sent."""
-        result = self.receive()
-        if self.sample and result[0].error:
-            raise Error(self.message(result[0].error, self.sample))
-        return result[0].total if self.sample else 0.0
 
     def close(self) -> None:
         self.pipe.close()
@@ -116,10 +107,6 @@ class FunctionScorer:
         self.workers: list[RewardProcess] = []
         self.most = 1  # completions in one request
         self._start_workers(self._wanted(0))
-
-    def score(self, prompts: Texts, responses: Texts, answers: Answers) -> list[float]:
-        completions = [Completion(*sample) for sample in samples(prompts, responses, answers)]
-        return [grade.total for grade in self.grade(completions)]
 
     def grade(self, completions: Sequence[Completion]) -> list[Grade]:
         waiting, grades = _batches(completions, self.most)[::-1], [Grade(0.0)] * len(completions)
@@ -173,9 +160,9 @@ class FunctionScorer:
         for index, grade in enumerate(grades):
             if grade.error:
                 message = worker.message(grade.error, batch[index].sample)
-                if self.on_error is None and grade.error != results.NOT_APPLICABLE:
+                if self.on_error is None:
                     raise Error(message)
-                grades[index] = replace(grade, total=self.on_error or 0.0, error=message)
+                grades[index] = replace(grade, total=self.on_error, error=message)
         return grades
 
     def _lost(self, error: RewardProcessLost, completion: Completion) -> Grade:
@@ -191,6 +178,9 @@ class RuleScorer(FunctionScorer):
         context = FunctionContext(keeps_folder=True)
         super().__init__(f"{maths.__file__}:{maths.rule.__name__}", timeout, workers, context=context)
 
+    def grade(self, completions: Sequence[Completion]) -> list[Grade]:
+        return super().grade([*map(_with_opened_thinking, completions)])
+
     def _wanted(self, completions: int) -> int:
         """Each worker loads SymPy, which a small batch does not repay."""
         return max(1, min(self.size, completions // RULE_SHARE))
@@ -198,6 +188,14 @@ class RuleScorer(FunctionScorer):
     def _lost(self, error: RewardProcessLost, completion: Completion) -> Grade:
         warn(f"the rule math gave up on this answer, so it is wrong\n{completion.sample}")
         return Grade(0.0)
+
+
+def _with_opened_thinking(completion: Completion) -> Completion:
+    """A text template may have opened the thinking, which the response must then close."""
+    is_open = completion.rendered.rstrip().endswith(THINK) and not completion.turns
+    if is_open and not completion.response.lstrip().startswith(THINK):
+        return replace(completion, response=THINK + completion.response)
+    return completion
 
 
 def _batches(completions: Sequence[Completion], most: int) -> list[list[int]]:

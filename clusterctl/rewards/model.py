@@ -1,13 +1,16 @@
 """Scores with a reward model: a sequence classifier that has one output."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from clusterctl.chat.renderer import Renderer
 from clusterctl.data.hub import model_folder
-from clusterctl.errors import BadInput, Error
-from clusterctl.rewards.base import Answers, Sample, Texts, as_reward, samples
+from clusterctl.data.model_files import ModelReader
+from clusterctl.data.tokenizer import from_transformers
+from clusterctl.errors import BadInput, BadRow, Error
+from clusterctl.rewards.base import Completion, Grade, as_reward
 
 BATCH_TOKENS = 8192  # in one forward pass, padding included
 
@@ -34,6 +37,9 @@ class ModelScorer:
                 "to choose among them, call it from a reward.function"
             )
         self.model = model.to("cuda" if cuda else "cpu").eval()
+        own = from_transformers(self.tokenizer, ModelReader(source, folder, online=False))
+        self.vocabulary = own.vocabulary
+        self.renderer = Renderer(own, {}) if own.chat_template else None
         config = model.config.get_text_config()
         self.context = getattr(config, "max_position_embeddings", None) or self.tokenizer.model_max_length
         # A decoder finds its last token by the config's padding id; without one, it takes a text at a time.
@@ -41,10 +47,9 @@ class ModelScorer:
         self.pads = pad is not None and pad == self.tokenizer.pad_token_id
 
     @torch.inference_mode()
-    def score(self, prompts: Texts, responses: Texts, answers: Answers) -> list[float]:
-        todo = samples(prompts, responses, answers)
-        encoded = [self._encode(sample) for sample in todo]
-        rewards = [0.0] * len(todo)
+    def grade(self, completions: Sequence[Completion]) -> list[Grade]:
+        encoded = [*map(self._encode, completions)]
+        rewards = [0.0] * len(completions)
         for batch in self._batches([len(inputs["input_ids"]) for inputs in encoded]):
             inputs = self.tokenizer.pad(
                 [encoded[index] for index in batch], len(batch) > 1, padding_side="right", return_tensors="pt"
@@ -52,20 +57,22 @@ class ModelScorer:
             values = self.model(**inputs.to(self.model.device)).logits[:, 0].tolist()
             for index, value in zip(batch, values, strict=True):
                 if as_reward(value) is None:
-                    raise Error(f"the reward model {self.source} returned {value}\n{todo[index]}")
+                    raise Error(
+                        f"the reward model {self.source} returned {value}\n{completions[index].sample}"
+                    )
                 rewards[index] = value
         torch.cuda.empty_cache()  # others may share the GPU
-        return rewards
+        return [*map(Grade, rewards)]
 
     def close(self) -> None:
         self.model = None
         torch.cuda.empty_cache()
 
-    def _encode(self, sample: Sample) -> dict[str, list[int]]:
-        if self.tokenizer.chat_template:
-            chat = [{"role": "user", "content": sample.prompt}]
-            chat += [{"role": "assistant", "content": sample.response}]
-            inputs = self.tokenizer.apply_chat_template(chat, return_dict=True)
+    def _encode(self, completion: Completion) -> dict[str, list[int]]:
+        sample = completion.sample
+        if self.renderer:
+            [tokens] = self.vocabulary.encode_after([("", self._as_chat(self.renderer, completion))])
+            inputs = {"input_ids": tokens, "attention_mask": [1] * len(tokens)}
         else:
             inputs = self.tokenizer(sample.prompt, sample.response)
         if (length := len(inputs["input_ids"])) > self.context:
@@ -74,6 +81,15 @@ class ModelScorer:
                 f"{length}; lower rollout.max_new_tokens or data.max_prompt_tokens\n{sample}"
             )
         return dict(inputs)
+
+    def _as_chat(self, renderer: Renderer, completion: Completion) -> str:
+        """An agent's turns hold their calls as the text that it wrote."""
+        asked = completion.conversation or [{"role": "user", "content": completion.prompt}]
+        turns = [{"role": turn["role"], "content": turn["content"]} for turn in completion.turns]
+        try:
+            return renderer.judged(asked, turns or [{"role": "assistant", "content": completion.response}])
+        except BadRow as problem:
+            raise Error(f"the reward model {self.source}: {problem}\n{completion.sample}") from None
 
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
         """Yield batches of indices of texts of similar length, longest first."""

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from clusterctl.rewards.arguments import OPENRLHF, TRL, Convention, InvalidFunction
+from clusterctl.rewards.arguments import OPENRLHF, Convention, InvalidFunction
 from clusterctl.rewards.base import Grade, as_reward, brief
 
 TOTALS = ("score", "reward", "rewards")  # the first of these in a dict is the reward
-NOT_APPLICABLE = "returned None"  # by which TRL's functions pass over a sample
 
 
 def grades(value: Any, logged: dict[str, Any], count: int, convention: Convention) -> list[Grade]:
@@ -28,9 +27,9 @@ def _grade(value: Any, logged: dict[str, Any], convention: Convention) -> Grade:
         total = parts.pop(next((key for key in TOTALS if key in value), ""), None)
     if convention is OPENRLHF:  # its values are lists or tensors of one
         total, parts = _only(total), {name: _only(part) for name, part in parts.items() if name != "scores"}
-    if value is None and convention is TRL:
-        return Grade(0.0, error=NOT_APPLICABLE)
-    if (reward := as_reward(total)) is None:
+    has_no_verdict = total is None and (not isinstance(value, Mapping) or any(key in value for key in TOTALS))
+    reward = as_reward(total)
+    if reward is None and not has_no_verdict:
         rule = "it must return one finite number, or a dict with one as its score"
         return Grade(0.0, error=f"returned {brief(value)}; {rule}")
     numbers = {str(name): as_reward(part) for name, part in parts.items()}

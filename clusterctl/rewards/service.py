@@ -15,7 +15,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urljoin, urlsplit
 import aiohttp
 
 from clusterctl.errors import BadInput, Error
-from clusterctl.rewards.base import Answers, Completion, Grade, Sample, Texts, as_reward, brief, samples
+from clusterctl.rewards.base import Completion, Grade, Sample, as_reward, brief
 from clusterctl.runfolder.records import progress, warn
 
 BATCH = 32  # samples in one request
@@ -69,10 +69,6 @@ class ServiceScorer:
         self.retries = retries
         self.workers = workers
         self.on_error = on_error
-
-    def score(self, prompts: Texts, responses: Texts, answers: Answers) -> list[float]:
-        completions = [Completion(*sample) for sample in samples(prompts, responses, answers)]
-        return [grade.total for grade in self.grade(completions)]
 
     def grade(self, completions: Sequence[Completion]) -> list[Grade]:
         try:
@@ -198,7 +194,8 @@ class Grading:
         self.not_before = max(self.not_before, now + failure.retry_after)
 
     def _reward(self, value: object, sample: Sample) -> Grade:
-        if (reward := as_reward(value)) is not None:
+        reward = as_reward(value)
+        if reward is not None or value is None:  # null is no verdict
             return Grade(reward)
         shown = self.service.shown(json.dumps(value))
         return self._failed(f"returned {shown}; a reward is one finite number\n{sample}")

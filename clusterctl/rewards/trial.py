@@ -1,4 +1,4 @@
-"""Tries a job's data and reward on its first rows, without the model's weights.
+"""Tries a job's data and reward, without the model's weights. It checks every row, and shows the first.
 
 `python -m clusterctl.rewards.trial JOB RESULT` reads a TrialRequest from the JSON file JOB, and writes a
 TrialResult. `try` runs it on the laptop, and the runner on the head, each in the job's working folder.
@@ -12,20 +12,23 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NotRequired, TypedDict
 
-from clusterctl.config.external import SftData
-from clusterctl.config.ppo import Data, Reward
+from clusterctl.config.external import ExternalPpoJob, SftJob
+from clusterctl.config.limits import with_limits
+from clusterctl.config.ppo import PpoJob
 from clusterctl.config.sources import local_path
-from clusterctl.config.tasks import TASKS, ChatData, EvalData
+from clusterctl.config.tasks import builtin_job
+from clusterctl.data import tokenizer as tokenizers
 from clusterctl.data.model_files import ModelReader, Unknown
-from clusterctl.data.prompts import Prompt, load_prompts
-from clusterctl.data.tokenizer import LightTokenizer
+from clusterctl.data.prompts import Prompt, PromptBuilder
+from clusterctl.data.sets import DataJob, DataSets, fits, load_sets
 from clusterctl.errors import Error
 from clusterctl.rewards import completion_of, context_of, grade, load_scorer
 from clusterctl.rewards.agent_trial import try_episodes
 from clusterctl.rewards.base import Grade, Scorer, brief
 from clusterctl.runfolder.records import warn
 
-ROWS_READ, ROWS_TRIED = 500, 3  # of each source
+ROWS_ENCODED = 500  # of each training source
+ROWS_SHOWN = 3
 NO_ANSWER = "I do not know."
 FORMS = ("\\boxed{{{}}}", "#### {}", "Answer: {}", "<answer>{}</answer>")
 
@@ -41,8 +44,11 @@ class TrialRow(TypedDict):
     tokens: int | None
     answer: str | None
     response: str
-    reward: float | None  # None where the reward cannot be tried
+    reward: float | None  # None where the reward cannot be tried, or gives no verdict
     parts: dict[str, float]
+    text: NotRequired[str]  # SFT's: the whole example
+    trained: NotRequired[list[str]]  # its pieces that are in the loss
+    marked: NotRequired[str]  # the example, with those pieces between ⟦ and ⟧
     rendering: NotRequired[str]  # an agent's: the prompt, and then stand-ins for a call and a reply
     replies: NotRequired[list[dict[str, Any]]]  # its environment's messages, to `response`
 
@@ -54,74 +60,114 @@ class TrialResult(TypedDict):
 
 
 def trial(request: TrialRequest) -> list[TrialRow]:
-    job, response = request["job"], request.get("response")
-    supervised = ChatData if job.get("engine") == "builtin" else SftData
-    kinds: dict[object, type[Data]] = {"sft": supervised, "eval": EvalData}
-    data = kinds.get(job.get("task"), Data).model_validate(job["data"])
-    reward = Reward.model_validate(job["reward"] | {"workers": 1}) if job.get("reward") else None
     with redirect_stdout(sys.stdout if request.get("on_laptop") else io.StringIO()):
-        tokenizer, loaded = _first_prompts(job["model"]["path"], data, bool(reward and reward.rule))
-    prompts = [prompt for some in loaded[: len(data.sources) or None] for prompt in some[:ROWS_TRIED]]
-    completions = [completion_of(prompt, "", data) for prompt in prompts]
-    answers = [_own_answer(one.ground_truth, one.answer_cell, one.answer) for one in completions]
-    responses = [answer or NO_ANSWER for answer in answers] if response is None else [response] * len(prompts)
-    grades: list[Grade | None] = [None] * len(prompts)
-    episodes: list[Any] = []
+        job, builder, sets = _load(_job_of(request["job"]))
+    sources = sets.sources or [*sets.held_out.values()]
+    if sets.sources:
+        sources = [[prompt for prompt in source if fits(prompt, job.data)] for source in sources]
+    prompts = [prompt for source in sources for prompt in source[:ROWS_SHOWN]]
+    rows = [_row(prompt, builder, request.get("response")) for prompt in prompts]
+    if not isinstance(job, PpoJob) or not prompts:
+        return rows
+
+    responses = [row["response"] for row in rows]
+    given = request.get("response") is not None
     with ExitStack() as stack:
         scorer = None
-        if reward and reward.model is None and prompts:
-            context = context_of(data, [prompt for some in loaded for prompt in some], job.get("working_dir"))
+        if job.reward and job.reward.model is None:
+            context = context_of(job.data, sets.train + sets.eval, job.working_dir)
+            reward = job.reward.model_copy(update={"workers": 1})
             scorer = stack.enter_context(closing(load_scorer(reward, gpu=False, context=context)))
-        if job.get("agent"):
-            whole = TASKS[job["task"]].model_validate(job)
-            episodes = [*try_episodes(whole, tokenizer, scorer, prompts, responses)]
+        if job.agent:
+            episodes = [*try_episodes(job, builder, scorer, prompts, responses, given)]
+            for row, more in zip(rows, episodes, strict=False):
+                row.update(more)
         elif scorer:
-            payer = Payer(scorer, data, tokenizer)
-            grades = [*payer.pay(prompts, responses)]
-            if response is None:
-                payer.compare([(p, answer) for p, answer in zip(prompts, answers, strict=True) if answer])
-    rows = [
-        TrialRow(
-            prompt=prompt.rendered,
-            tokens=len(prompt.tokens) or None,
-            answer=prompt.answer or answer,
-            response=text,
-            reward=paid.total if paid else None,
-            parts=paid.parts if paid else {},
-        )
-        for prompt, answer, text, paid in zip(prompts, answers, responses, grades, strict=True)
-    ]
-    for row, more in zip(rows, episodes, strict=False):
-        row.update(more)
+            payer = Payer(scorer, builder)
+            for row, paid in zip(rows, payer.pay(prompts, responses, as_written=given), strict=True):
+                row.update({"reward": paid.total, "parts": paid.parts})
+            if not given:
+                payer.compare([(p, answer) for p in prompts if (answer := _own_answer(p, builder))])
     return rows
 
 
-class Payer:
-    def __init__(self, scorer: Scorer, data: Data, tokenizer: LightTokenizer) -> None:
-        self.scorer, self.data, self.tokenizer = scorer, data, tokenizer
+def _job_of(document: dict[str, Any]) -> DataJob:
+    if document.get("engine", "builtin") == "builtin":
+        return builtin_job(document)
+    return (SftJob if document.get("task") == "sft" else ExternalPpoJob).model_validate(document)
 
-    def pay(self, prompts: list[Prompt], texts: list[str]) -> list[Grade]:
-        end, progress = self.tokenizer.special_tokens.get("eos_token", ""), {"global_step": 0, "max_steps": 1}
-        completions = [
-            completion_of(prompt, text, self.data, text + end, self.tokenizer.encode(text + end), progress)
-            for prompt, text in zip(prompts, texts, strict=True)
-        ]
+
+def _load(job: DataJob) -> tuple[DataJob, PromptBuilder, DataSets]:
+    """Returns the job with its limits of length, too."""
+    model = job.model.path
+    folder = path if (path := local_path(model)) and path.exists() else None
+    data = job.data
+    try:
+        tokenizer = tokenizers.from_files(ModelReader(model, folder, online=True))
+    except Unknown as reason:
+        warn(f"the prompts are shown without the chat template of {model}, since {reason}")
+        tokenizer = tokenizers.stand_in()
+        data = data.model_copy(update={"chat_options": {}})
+    builder = PromptBuilder(data, tokenizer, for_agent=bool(getattr(job, "agent", None)))
+    if isinstance(job, PpoJob):
+        job = with_limits(job, tokenizer.context, builder.thinks)
+    return job, builder, load_sets(job, builder, ROWS_ENCODED)
+
+
+def _row(prompt: Prompt, builder: PromptBuilder, response: str | None) -> TrialRow:
+    answer = _own_answer(prompt, builder)
+    row = TrialRow(
+        prompt=prompt.rendered,
+        tokens=len(prompt.tokens) if builder.vocabulary.exact else None,
+        answer=prompt.conversation.answer or answer,
+        response=(answer or NO_ANSWER) if response is None else response,
+        reward=None,
+        parts={},
+    )
+    if builder.supervised:
+        row["prompt"] = prompt.shown_pieces[0].text
+        row["text"] = prompt.rendered
+        row["trained"] = [text for text, trained in prompt.shown_pieces if trained]
+        row["marked"] = "".join(f"⟦{text}⟧" if trained else text for text, trained in prompt.shown_pieces)
+    return row
+
+
+class Payer:
+    def __init__(self, scorer: Scorer, builder: PromptBuilder) -> None:
+        self.scorer = scorer
+        self.builder = builder
+
+    def pay(self, prompts: list[Prompt], texts: list[str], as_written: bool = False) -> list[Grade]:
+        """Score texts as the model's responses. Unless `as_written`, each is an answer after any thinking."""
+        builder = self.builder
+        progress = {"global_step": 0, "max_steps": 1}
+        completions = []
+        for prompt, text in zip(prompts, texts, strict=True):
+            text = text if as_written else builder.closing_of_thinking(prompt) + text
+            response = builder.response(prompt, text, builder.vocabulary.any_special.sub("", text))
+            raw = text + builder.end_of_reply
+            tokens = builder.vocabulary.encode(raw)
+            completions.append(completion_of(prompt, response, builder.data, raw, tokens, progress))
         return grade(self.scorer, completions)
 
     def compare(self, answered: list[tuple[Prompt, str]]) -> None:
         """Warn if a row's own answer scores no better than a wrong one, and name a form in which it does."""
-        prompts, right = [prompt for prompt, _ in answered], [answer for _, answer in answered]
+        prompts = [prompt for prompt, _ in answered]
+        right = [answer for _, answer in answered]
         wrong = ["-31416" if "31416" not in answer else "27183" for answer in right]
 
         def gains(form: str) -> list[float]:
             good, bad = (self.pay(prompts, [*map(form.format, texts)]) for texts in (right, wrong))
-            return [one.total - other.total for one, other in zip(good, bad, strict=True)]
+            pairs = [(one.total, other.total) for one, other in zip(good, bad, strict=True)]
+            return [0.0 if one is None or other is None else one - other for one, other in pairs]
 
         bare = gains("{}")
         if not (lost := [answer for answer, gain in zip(right, bare, strict=True) if gain <= 0]):
             return
         form = next((form for form in FORMS if fmean(gains(form)) > max(0, fmean(bare))), None)
         advice = "check the reward, and that data.answer names the right column"
+        if all((paid.total or 0) > 0 for paid in self.pay(prompts, wrong)):
+            advice = "the wrong one is paid too, which is right only if the reward judges form alone"
         if form:
             advice = (
                 f"written as {brief(form.format(lost[0]), 80)} it does, so the prompt must ask for that form"
@@ -132,28 +178,13 @@ class Payer:
         )
 
 
-def _own_answer(ground_truth: Any, cell: Any, answer: str | None) -> str | None:
+def _own_answer(prompt: Prompt, builder: PromptBuilder) -> str | None:
     """A list holds answers that are each right."""
-    cell = ground_truth if answer is None else cell
+    known = completion_of(prompt, "", builder.data)
+    cell = known.ground_truth if known.answer is None else known.answer_cell
     if isinstance(cell, list) and cell and isinstance(cell[0], str):
         return cell[0].strip()
-    return answer or (None if cell is None else str(cell))
-
-
-def _first_prompts(model: str, data: Data, has_rule: bool) -> tuple[LightTokenizer, list[list[Prompt]]]:
-    """Returns the first prompts of each training source, and then of the held-out one."""
-    folder = path if (path := local_path(model)) and path.exists() else None
-    try:
-        tokenizer = LightTokenizer.of(ModelReader(model, folder, online=True))
-    except Unknown as reason:
-        warn(f"the prompts are shown without the chat template of {model}, since {reason}")
-        tokenizer, data = LightTokenizer(), data.model_copy(update={"chat_options": {}})
-    sources = [(source, data.train_split) for source in data.sources]
-    sources += [(source, data.eval_split) for source in data.eval_sets.values()]
-    needs_answer = has_rule or isinstance(data, SftData)
-    return tokenizer, [
-        load_prompts(data, s, tokenizer, split, needs_answer, ROWS_READ) for s, split in sources
-    ]
+    return known.answer or (None if cell is None else str(cell))
 
 
 def main(request_file: Path, result_file: Path) -> None:

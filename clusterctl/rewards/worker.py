@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.rewards import results
-from clusterctl.rewards.arguments import InvalidFunction, bind, changes
-from clusterctl.rewards.base import Completion, FunctionContext, Grade, Sample
+from clusterctl.rewards.arguments import bind, changes, check_answers
+from clusterctl.rewards.base import Completion, FunctionContext, Grade
 from clusterctl.runfolder.records import warn
 from clusterctl.user_code import FileFinder, explain, load
 
@@ -37,6 +37,7 @@ class Caller:
         self.binding = bind(signature := inspect.signature(function), context)
         for change in changes(signature, self.binding, context):
             warn(change)
+        check_answers(function, context)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.most = BATCH if self.binding.convention.batched or self.is_async else 1
         self.loop = asyncio.new_event_loop()  # one for all calls, since a client may be bound to it
@@ -75,14 +76,6 @@ class Caller:
             return results.grades(value, logged, len(batch), self.binding.convention)
         except BaseException as error:
             return [Grade(0.0, error=explain(error, self.folder))] * len(batch)
-
-
-def call(function: Function, sample: Sample) -> float:
-    """Score one sample in this process."""
-    [grade] = Caller(function, FunctionContext(), Path()).grade([Completion(*sample)])
-    if grade.error:
-        raise InvalidFunction(grade.error)
-    return grade.total
 
 
 def serve(file: Path, name: str, requests: Connection, stack: int) -> None:

@@ -31,6 +31,7 @@ LOG = "log.txt"  # the engine's stdout and stderr
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 SCORES = "scores.json"  # of an evaluation
+SCORES_FORMAT = 2
 SERVER = "server.json"  # where the server of `serve` listens, and whether it is ready
 CHECKPOINTS = "checkpoints"
 MODEL = "model"

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from clusterctl.node import Refusal, boot, procs, run_state
-from clusterctl.runfolder import protocol
+from clusterctl.runfolder import protocol, redact
 from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runner import queue, recovery, secrets, trackers, trial
 from clusterctl.runner.copies import Copies
@@ -38,7 +38,7 @@ def try_job(spec: RunSpec) -> tuple[str | None, list[str]]:
     if stopped():
         sys.exit(1)
     warnings = [line for line in lines if line.startswith(protocol.WARNING)]
-    fault = secrets.hide(result.get("error", "").encode(errors="replace"), names).decode()
+    fault = redact.hide(result.get("error", "").encode(errors="replace"), names).decode()
     if fault and "exit_code" not in result:  # the trial itself broke, which says nothing of the job
         return None, [f"{protocol.WARNING}{' '.join(fault.split())}; the job goes on without it"]
     return fault and f"{fault}\nThe trial before the queue found this; --force skips it", warnings

@@ -13,9 +13,9 @@ from clusterctl import __version__
 from clusterctl.node import Refusal, boot, files, procs, run_state
 from clusterctl.node.run_state import EarlierSuccess, RunState
 from clusterctl.node.runtime import PACKAGES
-from clusterctl.runfolder import protocol
+from clusterctl.runfolder import protocol, redact
 from clusterctl.runfolder.spec import RunSpec
-from clusterctl.runner import attempts, secrets
+from clusterctl.runner import attempts
 from clusterctl.runner.log import LogWriter
 
 MODES = {"owner": 0o700, "group": 0o750, "everyone": 0o755}
@@ -153,7 +153,7 @@ class RunFolder:
 
     def explain(self, code: int) -> str:
         """Returns the engine's description of its failure, or else the end of its log."""
-        error = secrets.hide(files.tail(self.path / protocol.ERROR, 60).encode(), self._secrets).decode()
+        error = redact.hide(files.tail(self.path / protocol.ERROR, 60).encode(), self._secrets).decode()
         ending = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
         return error or f"the job {ending}. Its log ends:\n{files.tail(self.path / protocol.LOG)}"
 

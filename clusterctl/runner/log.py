@@ -4,8 +4,7 @@ import os
 import threading
 from pathlib import Path
 
-from clusterctl.runfolder import protocol
-from clusterctl.runner import secrets
+from clusterctl.runfolder import protocol, redact
 
 
 class LogWriter:
@@ -16,7 +15,7 @@ class LogWriter:
         self._reported, self._cause = 0, ""
 
     def append(self, lines: bytes) -> None:
-        lines = secrets.hide(lines, self._secrets)
+        lines = redact.hide(lines, self._secrets)
         with self._writing:
             if gap := self.lost_lines - self._reported:
                 notice = f"{protocol.WARNING}{gap} lines of output were lost here: {self._cause}\n"

@@ -8,9 +8,9 @@ import threading
 import time
 
 from clusterctl.node import boot, stacks
-from clusterctl.runfolder import protocol
+from clusterctl.runfolder import protocol, redact
 from clusterctl.runfolder.spec import NODE_LABEL, STACKS, STUCK, UNSTUCK, RunSpec
-from clusterctl.runner import secrets, stack_report
+from clusterctl.runner import stack_report
 from clusterctl.runner.folder import RunFolder
 from clusterctl.runner.progress import Samples, Signs
 
@@ -99,7 +99,7 @@ class StallWatch:
         text = stack_report.text(summary, samples, silent).encode(errors="replace")
         try:
             folder.mkdir(exist_ok=True)
-            (self._folder.path / name).write_bytes(secrets.hide(text, self._spec["job"]["secrets"]))
+            (self._folder.path / name).write_bytes(redact.hide(text, self._spec["job"]["secrets"]))
         except OSError as error:
             return f"{summary}. The stacks could not be written: {error.strerror}"
         return f"{summary}. Each process's stack is in {name} of the run folder"

@@ -47,9 +47,17 @@ class MetricsReader:
 
 
 def read_scores(store: Store, run_id: str) -> dict[str, dict[str, Any]]:
-    if not (scores := read_json(store, f"{run_id}/{protocol.SCORES}").get("scores")):
+    document = read_json(store, f"{run_id}/{protocol.SCORES}", protocol.SCORES_FORMAT)
+    if not (scores := document.get("scores")):
         raise BadInput(f"{run_id} has no scores; name a run of `eval` that has succeeded")
+    if document.get("format", 1) == 1:
+        return {name: _from_format_1(one) for name, one in scores.items()}
     return scores
+
+
+def _from_format_1(scores: dict[str, Any]) -> dict[str, Any]:
+    """Its `errors` are the standard errors, and it has no shares."""
+    return scores | {"standard_errors": scores["errors"], "cut_off": None, "errors": None, "unscored": None}
 
 
 def latest(curve: Curve) -> float:

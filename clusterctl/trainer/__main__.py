@@ -10,7 +10,7 @@ from pathlib import Path
 import ray
 
 from clusterctl.config.ppo import PpoJob
-from clusterctl.config.tasks import TASKS, EvalJob
+from clusterctl.config.tasks import EvalJob, builtin_job
 from clusterctl.errors import Error
 from clusterctl.runfolder import protocol
 from clusterctl.trainer.workers.actors import ActorLost, Slots
@@ -21,8 +21,7 @@ LEARNER_MODULES = ["clusterctl.trainer.workers.learner", "transformers.modeling_
 
 def main() -> int:
     folder = Path(os.environ[protocol.RUN_DIR])
-    document = json.loads((folder / protocol.JOB).read_bytes())["job"]
-    job = TASKS[document.get("task", "ppo")].model_validate(document)
+    job = builtin_job(json.loads((folder / protocol.JOB).read_bytes())["job"])
     ray.init(logging_level="warning")
     try:
         return _run(job, folder)

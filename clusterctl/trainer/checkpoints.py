@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
+from typing import TypedDict
 
 import safetensors
 
@@ -23,6 +24,13 @@ BEST = "best"
 PARTIAL = ".partial"  # ends the name of a folder that is being written or removed
 
 
+class DataRecord(TypedDict):
+    """The training rows in which a checkpoint's position counts."""
+
+    digest: str
+    since: int  # the step after which the run began to read them
+
+
 @dataclass(frozen=True)
 class SavedCheckpoint:
     folder: Path
@@ -30,6 +38,7 @@ class SavedCheckpoint:
     prompts: int  # how many have been drawn from the data
     checksums: dict[str, int]  # of each role's file
     untrained: tuple[int, ...] = ()  # the positions, below `prompts`, of those that no step has trained on
+    data: DataRecord | None = None  # an older checkpoint has none
 
     def read(self, role: str) -> Iterator[bytes]:
         file = self.folder / f"{role}.safetensors"
@@ -65,7 +74,12 @@ class Checkpoints:
                 )
             untrained = tuple(manifest["untrained"]) if manifest["format"] != FORMAT else ()
             return SavedCheckpoint(
-                folder, manifest["step"], manifest["prompts"], manifest["crc32"], untrained
+                folder,
+                manifest["step"],
+                manifest["prompts"],
+                manifest["crc32"],
+                untrained,
+                manifest.get("data"),
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(
@@ -74,12 +88,19 @@ class Checkpoints:
             ) from None
 
     def save(
-        self, step: int, prompts: int, states: Mapping[str, Iterable[bytes]], untrained: Sequence[int] = ()
+        self,
+        step: int,
+        prompts: int,
+        states: Mapping[str, Iterable[bytes]],
+        untrained: Sequence[int] = (),
+        data: DataRecord | None = None,
     ) -> None:
         """Writes a checkpoint, and removes the previous one only when this one is complete."""
         with atomically(self.folder / _name(step)) as folder:
             sums = {role: write(folder / f"{role}.safetensors", chunks) for role, chunks in states.items()}
             manifest = {"format": FORMAT, "step": step, "prompts": prompts, "crc32": sums}
+            if data:
+                manifest["data"] = data
             if untrained:
                 manifest |= {"format": FORMAT_WITH_UNTRAINED, "untrained": untrained}
             (folder / MANIFEST).write_text(json.dumps(manifest))

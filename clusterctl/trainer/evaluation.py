@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from clusterctl.config.ppo import PpoJob
+from clusterctl.errors import Error
 from clusterctl.runfolder import protocol, records
 from clusterctl.runfolder.records import Metrics, timed
 from clusterctl.trainer import tasks
@@ -15,9 +16,6 @@ from clusterctl.trainer.rollout.scores import metrics_of
 from clusterctl.trainer.workers.actors import Slots
 from clusterctl.trainer.workers.roles import choose_backend
 from clusterctl.trainer.workers.samplers import Samplers
-
-SCORES = "scores.json"
-FORMAT = 1
 
 
 def evaluate(job: PpoJob, folder: Path, site_of: Callable[..., Slots] = Slots) -> None:
@@ -32,5 +30,9 @@ def evaluate(job: PpoJob, folder: Path, site_of: Callable[..., Slots] = Slots) -
         metrics: Metrics = {"step": 0}
         with closing(task.source(samplers)) as source, timed(metrics, "eval"):
             scores = source.scores(0, partial(tasks.check_stop, folder))
-    (folder / SCORES).write_text(json.dumps({"format": FORMAT, "scores": scores}), "utf-8")
+    (folder / protocol.SCORES).write_text(
+        json.dumps({"format": protocol.SCORES_FORMAT, "scores": scores}), "utf-8"
+    )
     records.append(folder / protocol.METRICS, [metrics | metrics_of(job, scores)])
+    if all(one["errors"] == 1 for one in scores.values()):
+        raise Error("the reward failed on every response, so there is no score; see the warnings in the log")

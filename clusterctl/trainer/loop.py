@@ -13,6 +13,7 @@ from clusterctl.runfolder.records import Metrics, note, timed, warn
 from clusterctl.trainer import checkpoints, warnings
 from clusterctl.trainer.model import lora
 from clusterctl.trainer.objectives import Objective
+from clusterctl.trainer.reward_watch import RewardWatch
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import SAMPLING, PromptSet, random
@@ -32,13 +33,10 @@ def train(job: PpoJob, folder: Path, start: str, site_of: Callable[..., Slots] =
     if checkpoint and lora.is_on_experts(checkpoint.tensor_names(POLICY)):
         job.train._lora_on_experts = True
     prompts = PromptSet(job)
-    if checkpoint and checkpoint.step > prompts.steps:
-        raise Error(
-            f"the checkpoint is of step {checkpoint.step}, but the job ends at {prompts.steps}; "
-            "raise train.steps"
-        )
+    if checkpoint:
+        _check_resume(prompts, checkpoint)
     task = (
-        Supervised(job, prompts)
+        Supervised(prompts)
         if isinstance(job, BuiltinSftJob)
         else Reinforcement(folder, prompts, choose_backend(job))
     )
@@ -61,6 +59,20 @@ def train(job: PpoJob, folder: Path, start: str, site_of: Callable[..., Slots] =
             slots.clear()
 
 
+def _check_resume(prompts: PromptSet, checkpoint: checkpoints.SavedCheckpoint) -> None:
+    has_other_rows = checkpoint.prompts > 0 and prompts.resume(checkpoint).drawn == 0
+    if checkpoint.step > prompts.steps or (has_other_rows and checkpoint.step == prompts.steps):
+        raise Error(
+            f"the checkpoint is of step {checkpoint.step}, but the job ends at {prompts.steps}; "
+            "raise train.steps"
+        )
+    if has_other_rows:
+        warn(
+            f"the training rows differ from those of step {checkpoint.step}, so they are read from their "
+            f"start, and the run ends at step {prompts.steps}"
+        )
+
+
 class Trainer:
     """Takes trajectories from a rollout source, trains on them by an objective, and records the run."""
 
@@ -72,6 +84,7 @@ class Trainer:
         self.saver = Saver(checkpoints.Checkpoints(folder / protocol.CHECKPOINTS), prompts, workers)
         self.trained_roles = [role for role in objective.roles if role != REFERENCE]
         self.warnings = warnings.Warnings(self.job.rollout)
+        self.reward_watch = RewardWatch(self.job)
         self.step_number, self.position = 0, DataPosition()  # the last finished step, and the data after it
         self.saved: int | None = None  # the step of the latest checkpoint
         self.carried: Metrics = {}  # what belongs on the next step's line
@@ -81,6 +94,8 @@ class Trainer:
             self.carried = {
                 name.replace("eval/", "initial/", 1): value for name, value in self.evaluate().items()
             }
+            if self.prompts.overlap:
+                self.carried["data/overlap"] = self.prompts.overlap
         while self.step_number < self.prompts.steps:
             if (self.folder / protocol.STOP).exists():
                 self.save()
@@ -128,10 +143,11 @@ class Trainer:
         finally:  # the step counts even if its evaluation fails
             records.append(self.folder / protocol.METRICS, [metrics])
         self.warnings.check(metrics)
+        self.reward_watch.check(metrics)
         self.saver.check()
         if saving:
             with timed(self.carried, "save"):
-                self.start_save(metrics[self.job.score] if ranking else None)
+                self.start_save(metrics.get(self.job.score) if ranking else None)
 
     def evaluate(self) -> Metrics:
         return self.source.evaluate(self.step_number)
@@ -142,7 +158,7 @@ class Trainer:
             for role in self.trained_roles:
                 self.workers.restore(role, checkpoint.read(role))
             self.step_number = self.saved = checkpoint.step
-            self.position = self.source.position = DataPosition(checkpoint.prompts, checkpoint.untrained)
+            self.position = self.source.position = self.prompts.resume(checkpoint)
             note(f"resumed from the checkpoint of step {checkpoint.step}")
         self.saver.store.cut_back(self.step_number)
         for file in (protocol.METRICS, protocol.SAMPLES):

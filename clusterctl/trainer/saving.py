@@ -73,7 +73,8 @@ class Saver:
         def write() -> None:
             if score is not None:
                 self.store.offer(step, score, wanted.keep, wanted.order, export)
-            self.store.save(step, position.drawn, {r: snapshot.read(r) for r in roles}, position.untrained)
+            states = {role: snapshot.read(role) for role in roles}
+            self.store.save(step, position.drawn, states, position.untrained, self.prompts.record)
             if score is not None:
                 self.store.prune(wanted.keep, wanted.order)
             note(f"saved the checkpoint of step {step} in {time.monotonic() - start:.1f} s")

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from clusterctl.config.tasks import BuiltinSftJob
+from clusterctl.agents.chat import Chat
 from clusterctl.rewards import Scorer, context_of, load_scorer
 from clusterctl.rewards.episodes import start_environments
 from clusterctl.runfolder import protocol
 from clusterctl.trainer.objectives import Objective
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.objectives.sft import Sft
-from clusterctl.trainer.rollout.agent import AgentSource, chat_of
-from clusterctl.trainer.rollout.examples import ExampleSource, build_examples
+from clusterctl.trainer.rollout.agent import AgentSource
+from clusterctl.trainer.rollout.examples import ExampleSource
 from clusterctl.trainer.rollout.lagged import LaggedSource
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.rollout.source import SynchronousSource
@@ -44,7 +44,7 @@ class Reinforcement:
         with ExitStack() as stack:
             if job.agent:
                 self.environments = stack.enter_context(closing(start_environments(job)))
-                self.chat = chat_of(prompts, self.environments)
+                self.chat = Chat(job, prompts.builder, self.environments.description)
             if job.reward and not self.on_gpus:
                 context = context_of(job.data, prompts.train + prompts.eval, job.working_dir)
                 self.scorer = load_scorer(job.reward, False, context)
@@ -72,15 +72,15 @@ class Reinforcement:
 class Supervised:
     backend = None
 
-    def __init__(self, job: BuiltinSftJob, prompts: PromptSet) -> None:
-        self.prompts, self.examples = prompts, build_examples(job, prompts)
-        self.objective: Objective = Sft(job)
+    def __init__(self, prompts: PromptSet) -> None:
+        self.prompts = prompts
+        self.objective: Objective = Sft(prompts.job)
 
     def start_scorer(self, slots: Slots) -> Callable[[], object]:
         return lambda: None
 
     def source(self, workers: Workers) -> ExampleSource:
-        return ExampleSource(self.prompts, workers, self.examples)
+        return ExampleSource(self.prompts, workers)
 
     def close(self) -> None:
         """It holds no process."""

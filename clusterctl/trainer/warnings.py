@@ -14,6 +14,12 @@ class Warnings:
         self.given: set[str] = set()
 
     def check(self, metrics: Metrics) -> None:
+        if share := metrics.get("reward/unscored"):
+            self._warn_once(
+                "unscored",
+                f"the reward returned None for {share:.0%} of the responses of step {metrics['step']}, which "
+                "are not learned from; if they are wrong answers, return 0",
+            )
         if "reward/mean" not in metrics:  # SFT
             return
         if metrics["step"] <= EARLY_STEPS and metrics["reward/min"] == metrics["reward/max"]:

@@ -1,9 +1,7 @@
 """Tiny models with a byte for each token, and the control tokens and real chat template of a family."""
 
-import re
-from pathlib import Path
+from dataclasses import replace
 
-import pytest
 import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
@@ -11,19 +9,16 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from clusterctl.agents.chat import Chat
 from clusterctl.agents.environments import Description
 from clusterctl.agents.schemas import tool_schema
+from clusterctl.config.limits import with_limits
 from clusterctl.config.ppo import PpoJob
+from clusterctl.data.prompts import PromptBuilder
+from tests.chat.families import trl_template
+from tests.data.kit import own
 
-REPO = Path(__file__).parents[2]
 QWEN = ["<|im_end|>", "<|im_start|>", "<|endoftext|>"], ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 LLAMA = ["<|eot_id|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"], []
 GLM = ["<|user|>", "<|observation|>", "<|assistant|>", "<|system|>"], QWEN[1]
-TOKENS = {"qwen": QWEN, "llam": LLAMA, "glm4": GLM, "gpto": (["<|call|>", "<|end|>", "<|start|>"], [])}
-
-
-def template(name):
-    version = re.search(r"TRL_VERSION := (.*)", (REPO / "mk/trainer.mk").read_text())[1]
-    file = REPO / f".build/trl-{version}/trl/chat_templates/{name}.jinja"
-    return file.read_text() if file.exists() else pytest.skip("`make test-setup` installs TRL's templates")
+TOKENS = {"qwen": QWEN, "llam": LLAMA, "glm4": GLM}
 
 
 def tokenizer_of(name):
@@ -35,7 +30,10 @@ def tokenizer_of(name):
     vocabulary.add_special_tokens(special)
     vocabulary.add_tokens([AddedToken(text, normalized=False) for text in plain])
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=vocabulary, eos_token=special[0], bos_token=special[1], chat_template=template(name)
+        tokenizer_object=vocabulary,
+        eos_token=special[0],
+        bos_token=special[1],
+        chat_template=trl_template(name),
     )
 
 
@@ -54,8 +52,9 @@ def chat_of(name, tools=True, respond=True, stop_tokens=None, **tables):
     data = {"train": "a/b"} | tables.pop("data", {})
     job = PpoJob.model_validate({"model": {"path": name}, "data": data, "agent": agent} | tables)
     stop_tokens = stop_tokens or [256, 257][: 1 + name.startswith("glm")]
+    builder = PromptBuilder(job.data, replace(own(tokenizer), stop_tokens=stop_tokens), for_agent=True)
     description = Description([tool_schema("look_up", look_up)] * tools, True, respond)
-    return Chat(job, tokenizer, tokenizer.backend_tokenizer, stop_tokens, description)
+    return Chat(with_limits(job, 4096, builder.thinks), builder, description)
 
 
 def save_model(folder, name):

@@ -37,7 +37,9 @@ class Shop:
 
     def order(self) -> str:
         """Orders."""
-        raise ConnectionRefusedError("the shop is down")
+        from clusterctl.errors import EnvironmentBroken
+
+        raise EnvironmentBroken("the shop is down")
 
     @property
     def total(self):
@@ -118,10 +120,8 @@ def test_a_fault_is_named(job, file, old, new, message):
         api.try_job(job)
 
 
-def test_a_tool_that_loses_its_connection_is_broken_and_no_wrong_call(job):
-    with pytest.raises(
-        Error, match=r"shop.py:Shop.order raised ConnectionRefusedError.*\n  at shop.py, line"
-    ):
+def test_a_tool_that_says_it_is_broken_makes_no_wrong_call(job):
+    with pytest.raises(Error, match=r"shop.py:Shop.order raised EnvironmentBroken.*\n  at shop.py, line"):
         api.try_job(job, response=call("order"))
 
 

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from clusterctl.agents import environments
-from clusterctl.agents.calls import ToolCall
 from clusterctl.agents.chat import Chat
+from clusterctl.chat.call_syntax import ToolCall
 from clusterctl.config.ppo import Agent
 from clusterctl.errors import BadInput, Error
 from clusterctl.runfolder.protocol import RESUME

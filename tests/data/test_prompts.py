@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusterctl.config.ppo import Data
-from clusterctl.data.prompts import load_prompts
 from clusterctl.data.rows import read_rows
 from clusterctl.errors import BadInput
+from tests.data.kit import load_prompts
 
 tokenizers = pytest.importorskip("tokenizers")
 transformers = pytest.importorskip("transformers")
@@ -49,13 +48,14 @@ def load(tmp_path, monkeypatch):
             content = "\n".join(map(json.dumps, content))
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_prompts(Data(train=name, **keys), f"./{name}", tokenizer, split, needs_answer)
+        data = {"train": f"./{name}", "train_split": split or "train"} | keys
+        return load_prompts(data, tokenizer, needs_answer=needs_answer)
 
     return run
 
 
 def pairs(prompts):
-    return [(prompt.text, prompt.answer) for prompt in prompts]
+    return [(prompt.text, prompt.conversation.answer) for prompt in prompts]
 
 
 SAVED = {
@@ -209,7 +209,7 @@ MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "conten
 )
 def test_the_model_reads_the_template_and_one_start_token(load, prompt, tokenizer, template, expected):
     (loaded,) = load("a.jsonl", [{"prompt": prompt}], tokenizer, template=template)
-    assert tokenizer.decode(loaded.tokens) == expected
+    assert tokenizer.decode(list(loaded.tokens)) == expected
 
 
 def test_overlong_prompts_are_counted_and_never_cut(load, capsys):

@@ -9,23 +9,27 @@ from hypothesis import strategies as st
 from clusterctl.config.ppo import Data
 from clusterctl.data import templates
 from clusterctl.data.model_files import ModelReader
-from clusterctl.data.prompts import load_prompts
-from clusterctl.data.tokenizer import LightTokenizer
+from clusterctl.data.tokenizer import from_files
 from clusterctl.errors import BadInput
+from tests.data.kit import load_prompts
 from tests.data.test_prompts import BASE, INSTRUCT, byte_tokenizer
 
 WITH_TOOLS = """{{ bos_token }}{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}
 {% for m in messages %}
   {% if m.role == 'skip' %}{% continue %}{% endif %}
 <|turn|>{{ m.role }}{{ m.name or '' }}:{% generation %}{{ m.content }}{% endgeneration %}
-  {% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}
+  {% for call in m.tool_calls or [] %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}
 {% endfor %}
 {% if enable_thinking is false %}<no-think>{% endif %}"""
 AGENT = byte_tokenizer(WITH_TOOLS)
 TOOLS = [{"type": "function", "function": {"name": "é<add>", "parameters": {"properties": {"a": {}}}}}]
 CALLS = [
     {"role": "user", "content": [{"type": "text", "text": "Add"}], "tool_calls": None},
-    {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": '{"a": 1}'}}]},
+    {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}],
+    },
     {"role": "tool", "name": "-add", "content": "2"},
 ]
 
@@ -34,8 +38,9 @@ CALLS = [
 def shown(tmp_path):
     def load(rows, tokenizer=BASE, needs_answer=False, tokens=False, **keys):
         (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        data = Data(train=f"node:{tmp_path}/rows.jsonl", **keys)
-        prompts = load_prompts(data, data.train, tokenizer, needs_answer=needs_answer)
+        prompts = load_prompts(
+            {"train": f"node:{tmp_path}/rows.jsonl"} | keys, tokenizer, needs_answer=needs_answer
+        )
         return [(one.rendered, one.tokens) if tokens else one.rendered for one in prompts]
 
     return load
@@ -101,7 +106,7 @@ def test_tools_and_calls_reach_the_template(shown, as_text):
     row = {"prompt": CALLS, "tools": TOOLS}
     [text] = shown([{key: json.dumps(cell) for key, cell in row.items()} if as_text else row], AGENT)
     assert json.dumps(TOOLS, ensure_ascii=False) in text
-    assert text.endswith('<|turn|>user:Add<|turn|>assistant:{"a": 1}<|turn|>tool-add:2')
+    assert text.endswith('<|turn|>user:Add<|turn|>assistant:add{"a": 1}<|turn|>tool-add:2')
 
 
 def test_a_chat_as_pandas_writes_it_is_a_chat(shown):
@@ -130,10 +135,10 @@ def test_what_would_be_dropped_or_misread_is_refused(shown, row, tokenizer, prob
 
 
 @pytest.mark.parametrize("tokenizer", [BASE, AGENT], ids=["base", "chat"])
-def test_the_light_tokenizer_gives_the_text_and_tokens_of_transformers(shown, tmp_path, tokenizer):
+def test_the_models_files_give_the_text_and_tokens_of_transformers(shown, tmp_path, tokenizer):
     tokenizer.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text("{}")
-    light = LightTokenizer.of(ModelReader("model", tmp_path, online=False))
+    light = from_files(ModelReader("model", tmp_path, online=False))
     rows, keys = [{"prompt": "Q é"}], {"tokens": True, "system": "S"}
     if tokenizer.chat_template:
         rows, keys["chat_options"] = [*rows, {"prompt": CALLS, "tools": TOOLS}], {"enable_thinking": False}

@@ -20,6 +20,7 @@ from tests.engines.test_job_keys import VALUES
 from tests.lab import REPO, copy_for_all
 from tests.lab.lab import merged
 from tests.lab.machine import until
+from tests.rewards.kit import totals
 
 PATIENCE = 1200  # seconds; a start of verl imports torch in a dozen processes
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3 * PATIENCE)]
@@ -355,5 +356,5 @@ def test_verls_reward_model_gives_the_rewards_that_ours_does(make_lab):
     finished(lab)
     given = rows(lab.shared / "rollouts/1.jsonl")
     prompts, responses = [row["input"].removeprefix("t ") for row in given], [row["output"] for row in given]
-    ours = ModelScorer(f"node:{lab.shared}/judge", gpu=False).score(prompts, responses, [None] * len(given))
+    ours = totals(ModelScorer(f"node:{lab.shared}/judge", gpu=False), prompts, responses, [None] * len(given))
     assert [row["score"] for row in given] == pytest.approx(ours, abs=0.15) and max(ours) - min(ours) > 1

@@ -10,6 +10,7 @@ import pytest
 from clusterctl.config.ppo import Reward
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import function, load_scorer
+from tests.rewards.kit import totals
 
 BATCH = (["first", "second"], ["fine", "odd"], ["1", None])
 
@@ -48,7 +49,7 @@ def test_rewards_keep_their_order_across_workers(scorer):
             time.sleep(int(prompt) % 3 / 100)
             return os.getpid() * 1000 + int(prompt)
     """
-    rewards = scorer(source, workers=3).score([str(n) for n in range(20)], [""] * 20, [None] * 20)
+    rewards = totals(scorer(source, workers=3), [str(n) for n in range(20)], [""] * 20, [None] * 20)
     assert [reward % 1000 for reward in rewards] == list(range(20))
     assert len({reward // 1000 for reward in rewards}) == 3
 
@@ -67,13 +68,13 @@ def test_the_file_may_print_keep_state_and_import_its_siblings(scorer, tmp_path,
             return seen.count * helpers.STEP
     """
     made = scorer(source)
-    assert made.score(*BATCH) + made.score([], [], []) + made.score(*BATCH) == [0.5, 1.0, 1.5, 2.0]
+    assert totals(made, *BATCH) + totals(made, [], [], []) + totals(made, *BATCH) == [0.5, 1.0, 1.5, 2.0]
     assert "scoring second" in capfd.readouterr().out
 
 
 def test_booleans_and_numpy_numbers_are_rewards(scorer):
     source = "import numpy\nscore = lambda p, r, a: True if a else numpy.float32(0.5)"
-    assert scorer(source).score(*BATCH) == [1.0, 0.5]
+    assert totals(scorer(source), *BATCH) == [1.0, 0.5]
 
 
 @pytest.mark.parametrize(
@@ -93,14 +94,13 @@ def test_booleans_and_numpy_numbers_are_rewards(scorer):
         ),
         ("return float('nan')", "returned nan; it must return one finite number"),
         ("return -1e300", "returned -1e+300;"),
-        ("return None", "returned None;"),
         ("return '1.0'", "returned '1.0';"),
         ("return {'points': 1}", "returned {'points': 1};"),
     ],
 )
 def test_a_failure_names_the_function_the_cause_and_the_sample(scorer, statement, expected):
     with pytest.raises(Error) as caught:
-        scorer(on_odd(statement), timeout=1 if "sleep" in statement else 60).score(*BATCH)
+        totals(scorer(on_odd(statement), timeout=1 if "sleep" in statement else 60), *BATCH)
     assert str(caught.value).startswith(f"the reward function reward.py:score {expected}")
     assert str(caught.value).endswith("  prompt: 'second'\n  response: 'odd'\n  answer: None")
 
@@ -108,7 +108,7 @@ def test_a_failure_names_the_function_the_cause_and_the_sample(scorer, statement
 def test_a_frozen_worker_is_given_up(scorer, monkeypatch):
     monkeypatch.setattr(function, "GRACE_SECONDS", 0.2)
     with pytest.raises(Error, match="did not return within 1 s"):
-        scorer(on_odd(f"os.kill(os.getpid(), {signal.SIGSTOP:d})"), timeout=1).score(*BATCH)
+        totals(scorer(on_odd(f"os.kill(os.getpid(), {signal.SIGSTOP:d})"), timeout=1), *BATCH)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,8 @@ def test_workers_leave_when_the_trainer_is_killed(tmp_path):
     program = (
         "import os; from clusterctl.rewards.function import FunctionScorer as S\n"
         "scorer = S('./reward.py:score', 60, 1)\n"
-        "print(scorer.score([''], [''], [None])[0] != os.getpid(), flush=True); os.kill(os.getpid(), 9)"
+        "from clusterctl.rewards.base import Completion\n"
+        "print(scorer.grade([Completion('', '', None)])[0].total != os.getpid(), flush=True); os.kill(os.getpid(), 9)"
     )
     # The worker shares the output pipe, so this returns only once it has gone.
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, timeout=60)
@@ -145,9 +146,9 @@ def test_workers_leave_when_the_trainer_is_killed(tmp_path):
 def test_the_rule_scores_and_outlives_its_worker(capsys):
     rule = load_scorer(Reward(rule="math"))
     try:
-        assert rule.score(["", ""], ["#### 4", "#### 5"], ["4", "4"]) == [1.0, 0.0]
+        assert totals(rule, ["", ""], ["#### 4", "#### 5"], ["4", "4"]) == [1.0, 0.0]
         os.kill(rule.workers[0].process.pid, signal.SIGKILL)
-        assert rule.score(["lost", ""], ["#### 4", "#### 4"], ["4", "4"]) == [0.0, 1.0]
+        assert totals(rule, ["lost", ""], ["#### 4", "#### 4"], ["4", "4"]) == [0.0, 1.0]
     finally:
         rule.close()
     assert "warning: the rule math gave up on this answer" in capsys.readouterr().out

@@ -3,6 +3,7 @@ import pytest
 from clusterctl.config.ppo import Reward
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import load_scorer
+from tests.rewards.kit import totals
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -29,7 +30,7 @@ def save(folder, kind="LlamaForSequenceClassification", chat=CHAT, **settings):
 
 
 def score(folder):
-    return load_scorer(Reward(model=f"node:{folder}")).score(PROMPTS, RESPONSES, [None] * 3)
+    return totals(load_scorer(Reward(model=f"node:{folder}")), PROMPTS, RESPONSES, [None] * 3)
 
 
 def alone(model, text):

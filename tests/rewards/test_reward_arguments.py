@@ -10,12 +10,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from clusterctl.chat.renderer import Piece
 from clusterctl.config.ppo import Data, Reward
+from clusterctl.data.conversations import Conversation
 from clusterctl.data.prompts import Prompt
 from clusterctl.rewards import completion_of, context_of, grade, load_scorer
 from clusterctl.rewards.arguments import InvalidFunction, bind
 from clusterctl.rewards.base import Completion, FunctionContext, Grade, summary
 from clusterctl.rewards.worker import Caller
+from tests.rewards.kit import totals
 
 ROW = {"question": "Q", "answer": 7, "solution": "S", "level": 3, "score": 9}
 DATA = Data(train="x", prompt="question")
@@ -24,7 +27,7 @@ CHAT = [{"role": "user", "content": "Q"}]
 
 def called(signature, row=ROW, data=DATA, answer="7", messages=None):
     """The arguments that a function with this signature gets for the response R."""
-    prompt = Prompt("Q", [1], answer, "<u>Q<a>", messages, row)
+    prompt = Prompt(Conversation(CHAT, "Q", answer, row, messages), [Piece("<u>Q<a>")], [1])
     one = completion_of(prompt, "R", data, "R<end>", [5, 6], {"global_step": 2, "max_steps": 9})
     parameters = inspect.signature(eval(f"lambda {signature}: 0"))
     args, named = bind(parameters, context_of(data, [prompt], None)).arguments([one], {})
@@ -191,7 +194,7 @@ def test_a_reward_may_have_the_name_of_a_library_that_it_imports(tmp_path):
     )
     (tmp_path / "near.py").write_text("N = 3")
     scorer = load_scorer(Reward(function=f"node:{tmp_path}/colorsys.py:score"))
-    assert scorer.score(["Q"], ["R"], [None]) == [1.0]
+    assert totals(scorer, ["Q"], ["R"], [None]) == [1.0]
     scorer.close()
 
 

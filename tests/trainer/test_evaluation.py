@@ -14,7 +14,7 @@ from tests.trainer.inprocess import LocalSlots, lines, outcome, resolve, train
 PARTS = """\
 def score(response):
     count = response.split().count("yes")
-    return {"score": count / 2, "any": float(count > 0)}
+    return {"score": count / 2, "any": float(count > 0), "acc": count > 1}
 """
 
 
@@ -43,7 +43,7 @@ def test_named_sets_have_their_own_scores_and_errors(settings, tmp_path):
     (tmp_path / "parts.py").write_text(PARTS)
     sets = {"new": settings["data"]["eval"], "seen": settings["data"]["train"]}
     changes = {
-        "data": {"eval": sets},
+        "data": {"eval": sets, "overlap": "allow"},
         "reward": {"function": f"node:{tmp_path}/parts.py:score"},
         "rollout": {"eval_samples": 16, "eval_temperature": 1.0},
     }
@@ -56,7 +56,7 @@ def test_named_sets_have_their_own_scores_and_errors(settings, tmp_path):
         assert found["reward"] == pytest.approx(fmean(rewards))
         assert found["parts"]["any"] == pytest.approx(fmean(reward > 0 for reward in rewards))
         assert found["pass@16"] == fmean(max(group) >= 1 for group in groups)
-        assert found["errors"]["reward"] == pytest.approx(stdev(map(fmean, groups)) / prompts**0.5)
+        assert found["standard_errors"]["reward"] == pytest.approx(stdev(map(fmean, groups)) / prompts**0.5)
     assert 0 < scores["seen"]["pass@16"] < 1
 
     ranked = {"every": 1, "keep": 1, "score": "eval/seen/reward"}

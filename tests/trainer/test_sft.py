@@ -6,12 +6,10 @@ import pytest
 import torch
 import transformers
 
-from clusterctl.config.tasks import ChatData
-from clusterctl.data.examples import ExampleBuilder
 from clusterctl.data.hub import model_folder
-from clusterctl.data.prompts import Prompt
 from clusterctl.errors import Error
 from clusterctl.runfolder.protocol import RESUME
+from tests.data.kit import load_prompts
 from tests.trainer import tiny
 from tests.trainer.inprocess import outcome, planned, train
 
@@ -40,7 +38,7 @@ def sft_job(folder, rows, template=None, data=None, **keys):
     return {
         "task": "sft",
         "model": {"path": f"node:{folder}/model"},
-        "data": {"train": source, "eval": source} | (data or {}),
+        "data": {"train": source, "eval": source, "overlap": "allow"} | (data or {}),
         "train": {"steps": 3, "batch": len(rows), "lr": 1e-2} | keys,
         "placement": {"learners": 1},
     }
@@ -102,20 +100,53 @@ def test_it_resumes_bit_for_bit_and_keeps_the_lowest_loss(tmp_path):
     assert (tmp_path / "whole/adapter/adapter_config.json").exists()
 
 
-def test_an_answer_that_continues_plain_text_keeps_its_indentation():
+def test_an_answer_that_continues_plain_text_keeps_its_indentation(tmp_path):
     words = transformers.AutoTokenizer.from_pretrained(model_folder("distilbert/distilgpt2"))
-    row, data = {"prompt": "def f(x):\n", "answer": "    return x\n"}, ChatData(train="rows")
-    prompt = Prompt(row["prompt"], words.encode(row["prompt"]), "return x", row["prompt"], row=row)
-    example = ExampleBuilder(data, words, [words.eos_token_id]).build(prompt)
-    assert words.decode([example.tokens[place] for place in example.places]) == "    return x<|endoftext|>"
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "def f(x):\n", "answer": "    return x\n"}))
+    [example] = load_prompts({"train": f"node:{tmp_path}/rows.jsonl"}, words, "sft")
+    assert words.decode(list(example.tokens[: example.prompt_length])) == "def f(x):\n"
+    assert (
+        words.decode([example.tokens[place] for place in example.trained[0]]) == "    return x<|endoftext|>"
+    )
 
 
-def test_long_examples_are_cut_or_left_out_with_a_warning(tmp_path, capsys):
-    rows = [{"prompt": "a " * length, "answer": "b c d"} for length in (2, 6, 8)]
-    train(planned(sft_job(tmp_path, rows, data={"max_tokens": 8}, batch=2, steps=1)), tmp_path / "run")
-    printed = capsys.readouterr().out
-    assert "1 of 3 prompts are longer than data.max_tokens" in printed and "examples are cut to" in printed
-    assert outcome(tmp_path / "run")[0]["response/tokens"] == 4 + 2
+@pytest.mark.parametrize(("data", "lengths"), [({"max_tokens": 8}, (2, 6, 8)), ({}, (60, 61, 70))])
+def test_a_long_example_is_counted_and_never_cut(tmp_path, capsys, data, lengths):
+    rows = [{"prompt": "a " * length, "answer": "b c d"} for length in lengths]
+    train(planned(sft_job(tmp_path, rows, data=data | {"eval": None}, batch=2, steps=2)), tmp_path / "run")
+    limit = data.get("max_tokens", 64)  # the model's context
+    assert f"2 of 3 examples are longer than data.max_tokens = {limit}" in capsys.readouterr().out
+    assert [line["response/tokens"] for line in outcome(tmp_path / "run")] == [4 + 4, 4 + 4]
+
+
+def test_a_held_out_example_beyond_the_limit_is_scored_whole(tmp_path):
+    document = sft_job(tmp_path, PAIRS, data={"max_tokens": 8}, batch=2, steps=1)
+    train(planned(document), tmp_path / "run")
+    expected = next(own_losses(tmp_path, PAIR_TEXTS, 0))
+    assert outcome(tmp_path / "run")[0]["initial/loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_resume_reads_other_rows_from_their_start_and_counts_epochs_from_there(tmp_path, capsys):
+    document = sft_job(tmp_path, PAIRS[:4], data={"eval": None}, batch=2, steps=None, epochs=2)
+    train(planned(document), tmp_path / "run")
+    others = [{"prompt": "e", "answer": "f " * count} for count in range(1, 7)]
+    document = sft_job(tmp_path, others, data={"eval": None}, batch=2, steps=None, epochs=2)
+    for _ in range(2):  # the second has nothing left to do
+        train(planned(document), tmp_path / "run", RESUME)
+        tokens = [line["response/tokens"] for line in outcome(tmp_path / "run")[4:]]
+        assert len(tokens) == 6 and sum(tokens[:3]) == sum(tokens[3:]) == sum(range(2, 8))
+    assert capsys.readouterr().out.count("they are read from their start, and the run ends at step 10") == 1
+
+
+def test_a_base_model_is_saved_with_the_end_of_turn_that_it_has_learned(tmp_path):
+    document = sft_job(tmp_path, PAIRS, TEMPLATE.replace("<end>", "<turn>"), steps=1)
+    words = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    words.add_tokens(["<turn>"], special_tokens=True)
+    tiny.save_model(tmp_path / "model", vocab_size=len(words))
+    words.save_pretrained(tmp_path / "model")
+    train(planned(document), tmp_path / "run")
+    saved = transformers.GenerationConfig.from_pretrained(tmp_path / "run/model")
+    assert saved.eos_token_id == [tiny.END, len(tiny.WORDS)]
 
 
 @pytest.mark.parametrize(
@@ -123,9 +154,9 @@ def test_long_examples_are_cut_or_left_out_with_a_warning(tmp_path, capsys):
     [
         ([{"prompt": "a"}], None, "there is no column 'answer'"),
         (CHATS, None, "has no chat template"),
-        (CHATS, TEMPLATE.replace("<end>", ""), "cannot be told apart"),
+        (CHATS, TEMPLATE.replace("{{ m.content }}", "a"), "would drop all or part of message 1"),
         ([{"prompt": CHATS[0]["prompt"][1:]}], TEMPLATE, "begin it with a message of the user's"),
-        ([{"prompt": "a", "answer": "b " * 70}], None, "the model reads 64; lower data.max_tokens"),
+        ([{"prompt": "a", "answer": "b " * 70}], None, "has 72 tokens, but the model reads 64"),
     ],
 )
 def test_rows_that_cannot_be_trained_on_are_refused(tmp_path, rows, template, message):

@@ -254,7 +254,7 @@ def test_equal_rewards_and_cut_off_responses_are_each_warned_of_once(settings, t
 
 def test_every_prompt_comes_once_an_epoch_in_a_new_order(settings):
     task = PromptSet(PpoJob.model_validate(settings | {"train": {"epochs": 2}}))
-    drawn = [prompt.text for step in range(task.steps) for prompt in task.draw(4 * step)]
+    drawn = [task.at(position).text for position in range(4 * task.steps)]
     assert sorted(drawn[:10]) == sorted(drawn[10:]) == sorted(prompt.text for prompt in task.train)
     assert drawn[:10] != drawn[10:]
 

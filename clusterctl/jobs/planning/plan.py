@@ -12,17 +12,20 @@ from clusterctl.config.job import Job
 from clusterctl.config.load import validate
 from clusterctl.config.ppo import PpoJob
 from clusterctl.config.sources import ON_NODE, SHIPPED
+from clusterctl.data import templates
 from clusterctl.data.model_files import Unknown
 from clusterctl.engines import DRIVER, external, placement
 from clusterctl.engines.base import Settings
 from clusterctl.engines.memory import Shape
 from clusterctl.engines.openrlhf import options as openrlhf_options
 from clusterctl.engines.verl import options as verl_options
+from clusterctl.jobs import trial
 from clusterctl.jobs.load import LoadedJob, about
 from clusterctl.jobs.planning import shrink
 from clusterctl.jobs.planning.capacity import ClusterCapacity
 from clusterctl.jobs.planning.fit import Plan, judge, size, smallest_change
 from clusterctl.jobs.planning.model_shape import ModelFiles
+from clusterctl.jobs.resume import CHANGED_DEFAULTS
 
 MEMORY_MOVES = ("train.zero_stage", "train.offload", "placement.tensor_parallel")
 MAX_MOVES = 4
@@ -88,7 +91,11 @@ def _changed(job: Job, settings: Settings) -> Job:
         table, name = key.split(".", 1)
         document.setdefault(table, {}).pop(name, None)
         document[table] |= {} if value is None else {name: value}
-    return validate(type(job), document, "")
+    changed = validate(type(job), document, "")
+    for table, keys in CHANGED_DEFAULTS.items():  # a resume may have put in the run's own
+        if section := getattr(job, table, None):
+            changed.fill_in(table, **{key: value for key, value in section if key in keys})
+    return changed
 
 
 def _value(job: Job, key: str) -> Any:
@@ -121,6 +128,10 @@ def _check_model(plan: Plan, job: Job, files: ModelFiles) -> None:
                 f'data.template is "chat", but {files.source} has no chat template; use an instruct model, '
                 'or a text template such as "Question: {prompt}\\nAnswer:"'
             )
+    with contextlib.suppress(Unknown):
+        if isinstance(job, PpoJob | SftJob) and trial.can_try(job) and not getattr(job, "agent", None):
+            warnings = templates.chat_template_warnings(job.data)
+            plan.warnings += warnings if warnings and files.has_chat_template() else []
 
 
 def _check_checkpoints(plan: Plan, job: Job) -> None:

@@ -34,28 +34,40 @@ def overlong_rewards(algorithm: Algorithm, lengths: Tensor, longest: int) -> Ten
 
 def token_rewards(scores: Tensor, penalties: Tensor, mask: Tensor) -> Tensor:
     """Gives each token minus its penalty, and adds the response's score to the last token."""
-    rewards = -penalties * mask
+    rewards = -penalties.to(scores.dtype) * mask
     rewards[torch.arange(len(scores)), mask.sum(1) - 1] += scores
     return rewards
 
 
 def advantages(
-    algorithm: Algorithm, samples: int, rewards: Tensor, values: Tensor, mask: Tensor
+    algorithm: Algorithm,
+    samples: int,
+    rewards: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    scored: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns advantages, and the returns that a critic learns. Each run of `samples` rows shares a prompt.
 
-    `values` is all zeros where there is no critic.
+    `values` is all zeros where there is no critic. A response that is not `scored` has no advantage, and no
+    part in the baseline of the others.
     """
+    scored = torch.ones(len(mask), dtype=torch.bool) if scored is None else scored
+    counted = mask & scored[:, None]
+    rewards = rewards.double()  # a large reward would overflow a variance, and grpo would magnify rounding
     if algorithm.advantage in ("gae", "reinforce++"):
         lam = algorithm.lam if algorithm.advantage == "gae" else 1.0
-        raw = gae(rewards, values * mask, algorithm.gamma, lam)
-        return whiten(raw, mask), (raw + values) * mask
-    totals = rewards.sum(1).view(-1, samples).double()  # or grpo would blow up the rounding of equal rewards
-    relative = totals - totals.mean(1, keepdim=True)
+        raw = gae(rewards, values * mask, algorithm.gamma, lam) * counted
+        return whiten(raw, counted).float(), ((raw + values) * mask).float()
+    present = scored.view(-1, samples)
+    members = present.sum(1, keepdim=True)
+    others = (members - 1).clamp(min=1)
+    totals = rewards.sum(1).view(-1, samples) * present
+    relative = (totals - totals.sum(1, keepdim=True) / members.clamp(min=1)) * present
     if algorithm.advantage == "grpo":
-        relative /= totals.std(1, keepdim=True) + 1e-6
+        relative /= (relative.square().sum(1, keepdim=True) / others).sqrt() + 1e-6
     elif algorithm.advantage == "rloo":
-        relative *= samples / (samples - 1)  # the same as leaving each response out of its own baseline
+        relative *= members.double() / others  # the same as leaving each response out of its own baseline
     return relative.float().view(-1, 1) * mask, totals.float().view(-1, 1) * mask
 
 
@@ -70,6 +82,8 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
 
 def whiten(table: Tensor, mask: Tensor) -> Tensor:
     present = table[mask]
+    if not len(present):
+        return table * mask
     variance = present.var(correction=min(1, len(present) - 1))
     return (table - present.mean()) * torch.rsqrt(variance + 1e-8) * mask
 

@@ -17,11 +17,14 @@ from clusterctl.runfolder.records import Metrics
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.objectives import algorithms
 from clusterctl.trainer.rollout.batch import RolloutBatch
+from clusterctl.trainer.rollout.source import RewardFailed
 from clusterctl.trainer.sampling import vllm
 from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, TokenLoss
 from clusterctl.trainer.workers.roles import Workers
 
 LEAST_GAP_TOKENS = 256
+SCALE_FREE = ("grpo", "reinforce++")  # these divide by the rewards' spread, and have no critic
+LARGEST_RAW_SCORE = 1e12
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Ppo:
             for role, minibatches, table in passes
             if minibatches and role in self.roles
         ]
-        scores = torch.tensor([trajectory.reward().total for trajectory in batch.trajectories])
+        scores, scored = self._scores(batch)
         for wait in pending:
             wait()
 
@@ -75,7 +78,7 @@ class Ppo:
         if self.kl_place == "reward":
             penalties = algorithm.kl_coef * algorithms.kl(old, reference, algorithm.kl_kind)
         rewards = algorithms.token_rewards(scores, penalties, batch.mask)
-        advantages, returns = algorithms.advantages(algorithm, samples, rewards, values, batch.mask)
+        advantages, returns = algorithms.advantages(algorithm, samples, rewards, values, batch.mask, scored)
         minibatches, recomputed = list(chain(*epochs)), list(chain(*unknown))
         return Experience(
             batch, minibatches, rates, current, old, recomputed, reference, values, advantages, returns
@@ -126,6 +129,18 @@ class Ppo:
             loss = loss - algorithm.entropy_coef * output[1]
         return TokenLoss(loss * weights, logprobs, metrics)
 
+    def _scores(self, batch: RolloutBatch) -> tuple[Tensor, Tensor]:
+        """Returns each response's score, and whether it has one."""
+        totals = [trajectory.reward().total for trajectory in batch.trajectories]
+        scores = torch.tensor([total or 0.0 for total in totals], dtype=torch.float64)
+        largest = scores[scores.abs().argmax()].item()
+        if abs(largest) > LARGEST_RAW_SCORE and self.algorithm.advantage not in SCALE_FREE:
+            raise RewardFailed(
+                f'a reward is {largest:g}, and with algorithm.advantage = "{self.algorithm.advantage}" the '
+                f"gradient of one beyond {LARGEST_RAW_SCORE:g} overflows; bound the reward"
+            )
+        return scores, torch.tensor([total is not None for total in totals])
+
     def _clipped_loss(self, logprobs: Tensor, old: Tensor, given: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         algorithm, advantages = self.algorithm, given["advantages"]
         low, high = algorithm.clip, algorithm.clip_high or algorithm.clip
@@ -138,7 +153,7 @@ class Ppo:
     def _overlong(self, batch: RolloutBatch) -> Tensor:
         if not self.algorithm.overlong_tokens:
             return torch.zeros(len(batch))
-        return algorithms.overlong_rewards(self.algorithm, batch.lengths, self.job.rollout.max_new_tokens)
+        return algorithms.overlong_rewards(self.algorithm, batch.lengths, self.job.rollout.longest_response)
 
     def _rates(self, step: int, steps: int) -> dict[str, float]:
         train, rates = self.job.train, {}

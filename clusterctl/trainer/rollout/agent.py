@@ -6,13 +6,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import cast
 
-import tokenizers
-
 from clusterctl.agents.chat import Chat
 from clusterctl.agents.environments import Broken, Environments, Isolation, ProcessFailed
 from clusterctl.agents.episode import ENDINGS, Player, Steps, TurnRequest
 from clusterctl.data.prompts import Prompt
-from clusterctl.errors import BadInput, Error
+from clusterctl.errors import Error
 from clusterctl.rewards import Scorer
 from clusterctl.rewards.base import brief
 from clusterctl.rewards.episodes import episode_completion, grade_episodes
@@ -28,18 +26,6 @@ from clusterctl.trainer.workers.samplers import Samplers
 
 MOST_WARNINGS = 10  # of environments that broke
 MOST_LOSSES = 3  # of shared processes, after which even an episode that was no suspect is isolated
-
-
-def chat_of(prompts: PromptSet, environments: Environments) -> Chat:
-    job, tokenizer = prompts.job, prompts.tokenizer
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise BadInput(
-            f"[agent] cannot use {job.model.path}: it has no tokenizer.json; convert its tokenizer"
-        )
-    vocabulary = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())  # threads share this one
-    vocabulary.no_truncation()
-    vocabulary.no_padding()
-    return Chat(job, tokenizer, vocabulary, prompts.stop_tokens, environments.description)
 
 
 class AgentEpisode(Episode):
@@ -192,6 +178,7 @@ class AgentSource(LaggedSource):
             "agent/turns": fmean(len(episode.turns) for episode in episodes),
             "agent/calls": fmean(one.calls for one in played),
             "agent/failed_calls": fmean(one.failed_calls for one in played),
+            "agent/cut_observations": fmean(one.cut_observations for one in played),
             "agent/seconds": fmean(one.seconds for one in played),
             "agent/broken": broken,
             **{f"agent/ended/{name}": fmean(one.ending == name for one in played) for name in ENDINGS},

@@ -1,16 +1,14 @@
 """The examples of an SFT job, as trajectories that nothing has sampled."""
 
+from itertools import chain
 from statistics import fmean
 
 import numpy as np
 
-from clusterctl.config.tasks import BuiltinSftJob
-from clusterctl.data.cells import BadRow
-from clusterctl.data.examples import ExampleBuilder
 from clusterctl.data.prompts import Prompt
-from clusterctl.errors import BadInput
-from clusterctl.rewards.base import Grade, brief
-from clusterctl.runfolder.records import Metrics, note, warn
+from clusterctl.data.sets import fits
+from clusterctl.rewards.base import Grade
+from clusterctl.runfolder.records import Metrics, note
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import PromptSet
@@ -19,44 +17,28 @@ from clusterctl.trainer.rollout.trajectory import Trajectory
 from clusterctl.trainer.workers.learner import POLICY
 from clusterctl.trainer.workers.roles import Workers
 
-Examples = dict[int, Trajectory]  # by the `id` of their prompts
 
-
-def build_examples(job: BuiltinSftJob, prompts: PromptSet) -> Examples:
-    """Builds all of them, so that a bad row shows before any GPU is taken."""
-    builder, limit = ExampleBuilder(job.data, prompts.tokenizer, prompts.stop_tokens), job.data.max_tokens
-
-    def build(prompt: Prompt) -> Trajectory:
-        try:
-            example = builder.build(prompt)
-        except BadRow as problem:
-            raise BadInput(f"the row that begins {brief(prompt.text, 80)}: {problem}") from None
-        places = [place for place in example.places if place < limit]
-        tokens, whole = example.tokens[: places[-1] + 1], len(example.tokens) <= limit
-        return Trajectory(tokens, places, [], [], 0, whole, lambda: Grade(0.0))
-
-    examples = {id(prompt): build(prompt) for prompt in prompts.train + prompts.eval}
-    prompts.check_length(
-        max(len(one.tokens) for one in examples.values()), "the longest example has", "data.max_tokens"
-    )
-    if cut := sum(not example.finished for example in examples.values()):
-        warn(
-            f"{cut} of {len(examples)} examples are cut to data.max_tokens = {limit}, and so lose their ends"
-        )
-    return examples
+def _trajectory(example: Prompt) -> Trajectory:
+    places = list(chain(*example.trained))
+    return Trajectory(list(example.tokens), places, [], [], 0, True, lambda: Grade(None))
 
 
 class ExampleSource:
     """Implements `RolloutSource`."""
 
-    def __init__(self, prompts: PromptSet, workers: Workers, examples: Examples) -> None:
-        self.prompts, self.workers, self.examples = prompts, workers, examples
+    def __init__(self, prompts: PromptSet, workers: Workers) -> None:
+        self.prompts = prompts
+        self.workers = workers
         self.position = DataPosition()
 
     def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Trajectory]:
-        positions = self.position.next(self.prompts.job.batch)
-        self.position = self.position.after(set(positions))
-        return [self.examples[id(self.prompts.at(position))] for position in positions]
+        job = self.prompts.job
+        examples: list[Prompt] = []
+        while len(examples) < job.batch:
+            positions = self.position.next(job.batch - len(examples))
+            self.position = self.position.after(set(positions))
+            examples += [one for one in map(self.prompts.at, positions) if fits(one, job.data)]
+        return [*map(_trajectory, examples)]
 
     def summarize(self, trajectories: list[Trajectory]) -> Metrics:
         lengths = [len(trajectory.places) for trajectory in trajectories]
@@ -77,7 +59,7 @@ class ExampleSource:
         """Returns the mean over all tokens. The last batch is filled with copies, which do not count."""
         size, total, tokens = self.prompts.job.batch, 0.0, 0
         for first in range(0, len(prompts), size):
-            own = [self.examples[id(prompt)] for prompt in prompts[first : first + size]]
+            own = [*map(_trajectory, prompts[first : first + size])]
             lacking = -len(own) % (len(self.workers.learners) * (self.prompts.job.train.micro_batch or 1))
             batch = RolloutBatch(own + own[:1] * lacking)
             logprobs = batch.zeros()

@@ -63,7 +63,7 @@ class InFlight:
 
     def poll(self) -> None:
         """Waits for one poll. The next is queued behind it, so that no sampler waits for the driver."""
-        rounds = max(1, min(self.job.rollout.max_new_tokens // POLLS, MOST_ROUNDS))
+        rounds = max(1, min(self.job.rollout.longest_response // POLLS, MOST_ROUNDS))
         while len(self.polls) < 2 and any(self.running):
             self.polls.append(self.workers.start_poll(self.unsent, rounds))
             self.unsent = self._for_each_sampler()

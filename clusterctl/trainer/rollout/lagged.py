@@ -75,7 +75,8 @@ class LaggedSource(SynchronousSource):
         self.scoring.shutdown(cancel_futures=True)
 
     def begin(self, prompt: Prompt, position: int, count: int) -> list[Episode]:
-        return [Episode([Turn(prompt.tokens, self.rollout.max_new_tokens)]) for _ in range(count)]
+        context = list(prompt.tokens)
+        return [Episode([Turn(context, self.rollout.longest_response)]) for _ in range(count)]
 
     def score(self, groups: list[PromptGroup], version: int) -> list[Scored]:
         prompts = [group.prompt for group in groups for _ in group.episodes]
@@ -134,7 +135,7 @@ class LaggedSource(SynchronousSource):
 
 
 def _has_no_signal(group: PromptGroup) -> bool:
-    return len({grade.total for _, grade in group.scores.result()}) == 1
+    return len({grade.total for _, grade in group.scores.result()} - {None}) < 2
 
 
 def _trajectories(groups: list[PromptGroup], record: Callable[[], None]) -> list[Trajectory]:

@@ -1,21 +1,28 @@
 """The driver's side of the model and the data: the tokenizer, the prompts and their order."""
 
-import contextlib
 import functools
+import hashlib
 import json
+import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import transformers
 
 from clusterctl.config import architecture
+from clusterctl.config.limits import NO_LIMIT, with_limits
 from clusterctl.config.ppo import DEFAULT_STEPS, PpoJob
-from clusterctl.config.tasks import BuiltinSftJob
-from clusterctl.data.prompts import Prompt, load_prompts, load_training_prompts
+from clusterctl.data.model_files import ModelReader
+from clusterctl.data.prompts import Prompt, PromptBuilder
+from clusterctl.data.sets import fits, load_sets
+from clusterctl.data.tokenizer import from_transformers
 from clusterctl.errors import BadInput
 from clusterctl.runfolder.records import warn
+from clusterctl.trainer.checkpoints import DataRecord, SavedCheckpoint
 from clusterctl.trainer.model import forward_pass, loading
+from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.sampling import Response
 from clusterctl.trainer.sampling.stop_strings import StopStrings
 
@@ -38,9 +45,17 @@ def _order(seed: int, epoch: int, prompts: int) -> np.ndarray:
     return np.random.default_rng([seed, ORDER, epoch]).permutation(prompts)
 
 
+def _digest(prompts: list[Prompt]) -> str:
+    digest = hashlib.sha256()
+    for prompt in prompts:
+        digest.update(ascii(sorted(prompt.conversation.row.items())).encode())
+    return digest.hexdigest()
+
+
 class PromptSet:
+    """Its `job` has every limit of length filled in."""
+
     def __init__(self, job: PpoJob) -> None:
-        self.job, data = job, job.data
         self.folder = loading.folder_of(job.model.path)
         try:
             if reason := architecture.untrainable(json.loads((self.folder / "config.json").read_bytes())):
@@ -50,77 +65,90 @@ class PromptSet:
         except (OSError, ValueError) as error:
             raise BadInput(f"model.path: transformers cannot load {job.model.path}: {error}") from None
         self.stop_strings = StopStrings(self.tokenizer, job.rollout.stop) if job.rollout.stop else None
+        own = from_transformers(self.tokenizer, ModelReader(job.model.path, self.folder, online=False))
+        self.context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or own.context
+        self.builder = PromptBuilder(job.data, replace(own, context=self.context), for_agent=bool(job.agent))
+        self.stop_tokens = self.builder.stop_tokens
+        self.job = job = with_limits(job, self.context, self.builder.thinks)
 
-        needs_answer = isinstance(job, BuiltinSftJob) or bool(job.reward and job.reward.rule)
-        self.train = load_training_prompts(data, self.tokenizer, needs_answer)
-        self.eval_sets = {
-            name: load_prompts(data, source, self.tokenizer, data.eval_split, needs_answer)[
-                : data.max_eval_prompts
-            ]
-            for name, source in data.eval_sets.items()
-        }
-        self.eval = [prompt for prompts in self.eval_sets.values() for prompt in prompts]
-        self.steps = job.train.steps or DEFAULT_STEPS
-        if job.train.epochs:
-            self.steps = -(-job.train.epochs * len(self.train) // job.rollout.prompts)
-        self.longest_prompt = max(len(prompt.tokens) for prompt in self.train + self.eval)
-        if not isinstance(job, BuiltinSftJob):  # its examples are checked whole
-            self._check()
+        sets = load_sets(job, self.builder)
+        self.train = sets.train
+        self.eval_sets = sets.held_out
+        self.eval = sets.eval
+        self.overlap = sets.overlap
+        lengths = [len(prompt.tokens) for prompt in self.train if fits(prompt, job.data)]
+        self.rows = len(lengths)
+        self.record = DataRecord(digest=_digest(self.train), since=0)
+        self.longest = max(lengths + [len(prompt.tokens) for prompt in self.eval])
+        self._check(max(lengths, default=0))
+
+    @property
+    def steps(self) -> int:
+        """The step at which the run ends. Its epochs count from when it began to read these rows."""
+        train = self.job.train
+        if train.epochs:
+            return self.record["since"] + math.ceil(train.epochs * self.rows / self.job.rollout.prompts)
+        return train.steps or DEFAULT_STEPS
+
+    def resume(self, checkpoint: SavedCheckpoint) -> DataPosition:
+        """Returns where the run goes on. Other rows than the checkpoint's are read from their start."""
+        if checkpoint.data and checkpoint.data["digest"] != self.record["digest"]:
+            self.record["since"] = checkpoint.step
+            return DataPosition()
+        self.record = checkpoint.data or self.record
+        return DataPosition(checkpoint.prompts, checkpoint.untrained)
 
     @property
     def job_at_real_lengths(self) -> PpoJob:
-        """The job, with `data.max_prompt_tokens` lowered to the length of its longest prompt."""
-        data = self.job.data.model_copy(update={"max_prompt_tokens": self.longest_prompt})
-        return self.job.model_copy(update={"data": data})
+        """The job, with the length of its longest prompt or example in place of the limit."""
+        if self.builder.supervised:
+            lengths = {"max_tokens": self.longest}
+        else:  # a held-out prompt may be so long that its response gets less room
+            room = (self.context or NO_LIMIT) - self.job.rollout.longest_response
+            lengths = {"max_prompt_tokens": min(self.longest, room)}
+        return self.job.model_copy(update={"data": self.job.data.model_copy(update=lengths)})
 
-    def check_length(self, tokens: int, subject: str, keys: str) -> None:
-        """Refuses sequences that the model cannot read."""
-        context = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        if context and tokens > context:
-            raise BadInput(f"{subject} {tokens} tokens, but the model reads {context}; lower {keys}")
+    def response_limit(self, prompt: Prompt) -> int:
+        return min(self.job.rollout.longest_response, (self.context or NO_LIMIT) - len(prompt.tokens))
 
-    def _check(self) -> None:
-        longest, new = self.longest_prompt, self.job.rollout.max_new_tokens
-        subject = f"the longest prompt ({longest} tokens) and rollout.max_new_tokens ({new}) make"
-        length, keys = longest + new, "rollout.max_new_tokens or data.max_prompt_tokens"
-        if self.job.agent:
-            length, subject, keys = self.job.length, "an episode may have", "agent.max_tokens"
-        self.check_length(length, subject, keys)
-        if switch := forward_pass.rope_switch(self.config.get_text_config(), length):
+    def _check(self, longest: int) -> None:
+        """`longest` is the length of the longest row that is trained on."""
+        job = self.job
+        length = longest
+        subject = "the longest example has"
+        keys = "data.max_tokens"
+        if not self.builder.supervised:
+            new = job.rollout.longest_response
+            length = job.length if job.agent else longest + new
+            subject = f"the longest prompt ({longest} tokens) and rollout.max_new_tokens ({new}) make"
+            keys = "rollout.max_new_tokens or data.max_prompt_tokens"
+        if self.context and length > self.context:
+            raise BadInput(f"{subject} {length} tokens, but the model reads {self.context}; lower {keys}")
+        switch = forward_pass.rope_switch(self.config.get_text_config(), length)
+        if switch and not self.builder.supervised:
             warn(
                 f"this model's RoPE changes beyond {switch} tokens, and sequences reach {length}, so "
                 "the sampler and the trainer will differ a little; watch rollout/gap, or keep them shorter"
             )
-        if self.job.train.critic_warmup >= self.steps:
+        if job.train.critic_warmup >= self.steps:
             raise BadInput(
-                f"train.critic_warmup is {self.job.train.critic_warmup} and the run has {self.steps} steps, "
+                f"train.critic_warmup is {job.train.critic_warmup} and the run has {self.steps} steps, "
                 "so the policy would never train; lower it"
             )
-
-    @functools.cached_property
-    def stop_tokens(self) -> list[int]:
-        found = [self.tokenizer.eos_token_id, getattr(self.config.get_text_config(), "eos_token_id", None)]
-        with contextlib.suppress(OSError):
-            found.append(transformers.GenerationConfig.from_pretrained(self.folder).eos_token_id)
-        lists = [ids if isinstance(ids, list) else [ids] for ids in found if ids is not None]
-        return sorted({token for ids in lists for token in ids})
 
     def at(self, position: int) -> Prompt:
         """Returns the prompt that comes after `position` others. Each epoch is shuffled anew."""
         epoch, index = divmod(position, len(self.train))
         return self.train[_order(self.job.train.seed, epoch, len(self.train))[index]]
 
-    def draw(self, position: int) -> list[Prompt]:
-        """Returns one step's prompts, after `position` have been drawn."""
-        return [self.at(position + offset) for offset in range(self.job.rollout.prompts)]
-
-    def text(self, response: Response) -> str:
+    def text(self, prompt: Prompt, response: Response) -> str:
         """Returns what the reward reads: with a stop string, and without a stop token."""
-        tokens = response.tokens
+        tokens = response.tokens[:-1] if response.tokens[-1] in self.stop_tokens else response.tokens
         if self.stop_strings:
-            return self.stop_strings.text(tokens[:-1] if tokens[-1] in self.stop_tokens else tokens)
-        tokens = tokens[:-1] if response.finished else tokens
-        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+            decoded = self.stop_strings.text(tokens)
+        else:
+            decoded = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return self.builder.response(prompt, self.builder.vocabulary.decode(tokens), decoded)
 
     def save_settings(self, folder: Path, dtype: str) -> None:
         """Writes the config, the tokenizer and the other files of a model's folder, but no weights."""
@@ -129,3 +157,11 @@ class PromptSet:
         self.tokenizer.save_pretrained(folder)
         for file in [*self.folder.glob(GENERATION_CONFIG), *self.folder.glob("*processor_config.json")]:
             shutil.copyfile(file, folder / file.name)
+        if self.stop_tokens != self.builder.tokenizer.stop_tokens:
+            self._save_stop_tokens(folder / GENERATION_CONFIG)
+
+    def _save_stop_tokens(self, file: Path) -> None:
+        """The model has learned to end a turn as its chat template does, so sampling must stop there."""
+        settings = json.loads(file.read_bytes()) if file.exists() else {}
+        settings.pop("_from_model_config", None)
+        file.write_text(json.dumps(settings | {"eos_token_id": self.stop_tokens}, indent=2), "utf-8")

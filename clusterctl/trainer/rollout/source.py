@@ -1,12 +1,14 @@
 """Where the training loop gets its trajectories."""
 
 import functools
+import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from clusterctl.config.tasks import EvalJob
 from clusterctl.data.prompts import Prompt
 from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, completion_of, grade
@@ -15,7 +17,7 @@ from clusterctl.runfolder import protocol, records
 from clusterctl.runfolder.records import Metrics, note, timed
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import EVALUATION, PromptSet, random
-from clusterctl.trainer.rollout.scores import SetScores, metrics_of, score_set
+from clusterctl.trainer.rollout.scores import SetScores, metrics_of, score_set, summary_of
 from clusterctl.trainer.rollout.trajectory import Trajectory, summarize
 from clusterctl.trainer.sampling import Request, Response
 from clusterctl.trainer.workers.actors import OutOfMemory
@@ -67,7 +69,7 @@ class SynchronousSource:
             with timed(metrics, "reward"):
                 return self.record(step, "train", self.grade(step - 1, prompts, responses), metrics)
 
-        return single_turns([p.tokens for p in prompts], responses, scores, self.rollout.samples, step - 1)
+        return single_turns(prompts, responses, scores, self.rollout.samples, step - 1)
 
     def summarize(self, trajectories: list[Trajectory]) -> Metrics:
         return summarize(trajectories, self.dropped)
@@ -80,9 +82,8 @@ class SynchronousSource:
         for name, prompts in self.prompts.eval_sets.items():
             before_each()
             scores[name] = score_set(self.held_out(step, name, prompts), self.rollout.eval_samples)
-            where = f" of {name}" * isinstance(self.data.eval, dict)
             note(
-                f"step {step}: reward {scores[name]['reward']:.3f} on {len(prompts)} held-out prompts{where}"
+                f"step {step}: {summary_of(scores[name], name if isinstance(self.data.eval, dict) else None)}"
             )
         return scores
 
@@ -91,7 +92,7 @@ class SynchronousSource:
         rng, samples = random(self.prompts.job, EVALUATION, 0), self.rollout.eval_samples
         prompts, responses = self.sample(prompts, samples, self.rollout.eval_temperature, rng)
         grades = self.record(step, "eval", self.grade(step, prompts, responses), {}, name)
-        return single_turns([p.tokens for p in prompts], responses, lambda: grades, samples, step)
+        return single_turns(prompts, responses, lambda: grades, samples, step)
 
     def close(self) -> None:
         """It has no threads."""
@@ -100,21 +101,25 @@ class SynchronousSource:
         self, prompts: list[Prompt], samples: int, temperature: float, rng: np.random.Generator
     ) -> tuple[list[Prompt], list[Response]]:
         """Returns each prompt repeated `samples` times, and a response to each repetition."""
-        groups = [
-            [Request(prompt.tokens, seed) for seed in rng.integers(1 << 31, size=samples).tolist()]
-            for prompt in prompts
-        ]
+        groups = []
+        for prompt in prompts:
+            tokens = list(prompt.tokens)
+            limit = self.prompts.response_limit(prompt)
+            seeds = rng.integers(1 << 31, size=samples).tolist()
+            groups.append([Request(tokens, seed, limit=limit) for seed in seeds])
         repeated = [prompt for prompt in prompts for _ in range(samples)]
         return repeated, self.workers.generate(groups, temperature)
 
     def grade(self, version: int, prompts: list[Prompt], responses: list[Response]) -> list[Scored]:
         """Scores responses, at a time when the run has taken `version` steps."""
         progress = {"global_step": version, "max_steps": self.prompts.steps}
-        completions = [
-            completion_of(prompt, self.prompts.text(one), self.data, self.raw(one), one.tokens, progress)
-            for prompt, one in zip(prompts, responses, strict=True)
-        ]
-        assert self.scorer
+        completions = []
+        for prompt, one in zip(prompts, responses, strict=True):
+            text = self.prompts.text(prompt, one)
+            raw = self.raw(one)
+            completions.append(
+                completion_of(prompt, text, self.data, raw, one.tokens, progress, one.finished)
+            )
         try:
             return list(zip(completions, grade(self.scorer, completions), strict=True))
         except OutOfMemory:  # a reward model's, from which the run may back off
@@ -135,6 +140,8 @@ class SynchronousSource:
             {"set": name} if name and isinstance(self.data.eval, dict) else {}
         )
         lines = [place | sample_record(*pair) for pair in scores]
+        if isinstance(self.prompts.job, EvalJob):
+            lines = [line | {"row": as_json(one.row)} for line, (one, _) in zip(lines, scores, strict=True)]
         records.append(self.folder / protocol.SAMPLES, lines)
         return grades
 
@@ -144,18 +151,23 @@ class SynchronousSource:
         return self.prompts.tokenizer.decode(response.tokens) if reward and reward.function else ""
 
 
+def as_json(row: dict[str, Any]) -> dict[str, Any]:
+    """Parquet has dates and NaN, which JSON lacks."""
+    return json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
+
+
 def single_turns(
-    prompts: list[list[int]],
+    prompts: list[Prompt],
     responses: list[Response],
     scores: Callable[[], list[Grade]],
     samples: int,
     version: int,
 ) -> list[Trajectory]:
-    def trajectory(row: int, prompt: list[int], response: Response) -> Trajectory:
-        tokens = prompt + response.tokens
+    def trajectory(row: int, prompt: Prompt, response: Response) -> Trajectory:
+        tokens = [*prompt.tokens, *response.tokens]
         return Trajectory(
             tokens=tokens,
-            places=list(range(len(prompt), len(tokens))),
+            places=list(range(len(prompt.tokens), len(tokens))),
             logprobs=response.logprobs,
             versions=[version] * len(response.tokens),
             group=row // samples,

@@ -23,21 +23,29 @@ class Trajectory:
 
 def summarize(trajectories: Sequence[Trajectory], dropped: Sequence[Trajectory] = ()) -> Metrics:
     """The rewards include the dropped trajectories, or a refill would hide how the policy does."""
+    grades = [trajectory.reward() for trajectory in [*trajectories, *dropped]]
     groups: dict[int, list[float]] = {}
     for trajectory in [*trajectories, *dropped]:
-        groups.setdefault(trajectory.group, []).append(trajectory.reward().total)
+        score = trajectory.reward().total
+        groups.setdefault(trajectory.group, []).extend([] if score is None else [score])
     scores = [score for group in groups.values() for score in group]
     lengths = [len(trajectory.places) for trajectory in trajectories]
-    metrics = {
-        "reward/mean": fmean(scores),
-        "reward/std": pstdev(scores),
-        "reward/min": min(scores),
-        "reward/max": max(scores),
+    metrics: Metrics = {}
+    if scores:
+        metrics["reward/mean"] = fmean(scores)
+        metrics["reward/std"] = pstdev(scores)
+        metrics["reward/min"] = min(scores)
+        metrics["reward/max"] = max(scores)
+    if failed := sum(grade.error is not None for grade in grades):
+        metrics["reward/failed"] = failed / len(grades)
+    if len(scores) < len(grades):
+        metrics["reward/unscored"] = 1 - len(scores) / len(grades)
+    metrics |= {
         "response/tokens": sum(lengths),
         "response/length": fmean(lengths),
         "response/longest": max(lengths),
         "response/cut_off": fmean(not trajectory.finished for trajectory in trajectories),
     }
-    if len(groups) < len(scores):
-        metrics["reward/no_signal"] = fmean(min(group) == max(group) for group in groups.values())
+    if len(groups) < len(grades):
+        metrics["reward/no_signal"] = fmean(len(set(group)) < 2 for group in groups.values())
     return metrics

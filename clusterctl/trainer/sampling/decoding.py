@@ -62,7 +62,7 @@ class Decoder:
         return responses
 
     def _row(self, request: Request) -> ResponseBuilder:
-        return ResponseBuilder(request, self.rollout.max_new_tokens, self.stop_tokens, self.stop_strings)
+        return ResponseBuilder(request, self.rollout.longest_response, self.stop_tokens, self.stop_strings)
 
     def _next_batch(self, rows: list[ResponseBuilder]) -> list[ResponseBuilder]:
         rows = [row for row in rows if not row.ended]

@@ -177,7 +177,7 @@ class VllmEngine(TransferReceiver):
         """With `streams`, each token comes as it is drawn. Otherwise they come together, which costs less."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        longest, adapter = self.spec.job.rollout.max_new_tokens, self.adapter and self.adapter.request
+        longest, adapter = self.spec.job.rollout.longest_response, self.adapter and self.adapter.request
         for key, request in requests.items():
             row = ResponseBuilder(request, longest, self.spec.stop_tokens, self.stop_strings)
             settings = SamplingParams(

@@ -1,10 +1,12 @@
 """A reward model on GPUs. Each learner's GPU, or each critic's, holds a copy and scores a share."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from clusterctl.config.ppo import Reward
 from clusterctl.rewards import load_scorer
-from clusterctl.rewards.base import Answers, Sample, Texts, samples
+from clusterctl.rewards.base import Completion, Grade
 from clusterctl.trainer.model import attention
 from clusterctl.trainer.workers.actors import Slots
 
@@ -16,11 +18,8 @@ class RewardModel:
         attention.avoid_cudnn()
         self.scorer = load_scorer(reward)
 
-    def score(self, prompts: Texts, responses: Texts, answers: Answers) -> list[float]:
-        return self.scorer.score(prompts, responses, answers)
-
-    def score_share(self, share: list[Sample]) -> list[float]:
-        return self.score(*zip(*share, strict=True))
+    def grade(self, share: list[Completion]) -> list[Grade]:
+        return self.scorer.grade(share)
 
 
 class RemoteScorer:
@@ -28,11 +27,11 @@ class RemoteScorer:
         self.group = site.start("reward model", RewardModel, site.critics or site.learners)
         self.loaded = self.group.construct([partial(RewardModel, reward)] * len(self.group))
 
-    def score(self, prompts: Texts, responses: Texts, answers: Answers) -> list[float]:
+    def grade(self, completions: Sequence[Completion]) -> list[Grade]:
         self.loaded()
-        todo = samples(prompts, responses, answers)
+        todo = [replace(one, row={}, environment={}) for one in completions]  # these may be large
         count = min(len(self.group), len(todo))
-        shares = self.group.scatter(RewardModel.score_share, [todo[first::count] for first in range(count)])()
+        shares = self.group.scatter(RewardModel.grade, [todo[first::count] for first in range(count)])()
         return [shares[index % count][index // count] for index in range(len(todo))]
 
     def close(self) -> None:

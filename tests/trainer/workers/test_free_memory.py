@@ -6,11 +6,13 @@ import random
 import pytest
 from ray.exceptions import RayTaskError
 
+from clusterctl.rewards.base import Grade
 from clusterctl.trainer.model import gpu_memory
 from clusterctl.trainer.model.gpu_memory import GIB, LEAST_TOKENS, LOGIT_BYTES, PassMemory
 from clusterctl.trainer.workers.actors import OutOfMemory, _explain
 from clusterctl.trainer.workers.learner import Learner
 from clusterctl.trainer.workers.reward_model import RemoteScorer
+from tests.rewards.kit import totals
 from tests.trainer.inprocess import learner_alone, outcome, resolve, train
 
 
@@ -119,8 +121,8 @@ def test_copies_of_a_reward_model_score_a_share_each(count):
     class Copies(list):
         def scatter(self, method, shares):
             assert all(shares) and len(shares) == min(3, count)
-            return lambda: [[float(sample.response) for sample in share] for share in shares]
+            return lambda: [[Grade(float(sample.response)) for sample in share] for share in shares]
 
     scorer = object.__new__(RemoteScorer)
     scorer.group, scorer.loaded = Copies(range(3)), lambda: None
-    assert scorer.score(["p"] * count, [*map(str, range(count))], [None] * count) == list(range(count))
+    assert totals(scorer, ["p"] * count, [*map(str, range(count))], [None] * count) == list(range(count))

@@ -1,0 +1,89 @@
+"""Checks that a rendered text holds all that its messages say. A template drops what it does not know."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from clusterctl.chat.messages import END_THINK, REASONING, THINK, Message, Messages, Tools, tool_name
+from clusterctl.errors import BadRow
+
+# A template may trim a text or escape it as JSON, and it takes a switch such as /no_think out.
+_CHANGEABLE = re.compile(rf"""{THINK}|{END_THINK}|/(?:no_)?think\b|[\s"'\\\x00-\x1f]+""")
+_ROLES = ("system", "user", "assistant", "tool")
+_CALLS_TOOLS = "use a model that can call tools"
+
+
+def check_tools(text: str, tools: Tools) -> None:
+    if any(tool_name(tool) not in text for tool in tools or ()):
+        raise BadRow(f"the model's chat template would drop its tools; {_CALLS_TOOLS}")
+
+
+def check_messages(text: str, messages: Messages, first: int = 0) -> None:
+    """Raise BadRow unless the text has the messages, in order. `first` is the index of the first of them."""
+    position = 0
+    for number, message in enumerate(messages, first + 1):
+        # A system message may be moved, and so may the results of calls that were made together.
+        in_order = message["role"] not in ("system", "developer", "tool")
+        end = _end_of(message["content"], text, position if in_order else 0)
+        if end < 0:
+            raise _dropped(message, number)
+        if REASONING in message and _end_of(message[REASONING], text, position) < 0:
+            raise BadRow(
+                f"the model's chat template would drop the thinking of message {number}; use a model that "
+                f"thinks, or write it in the content, between {THINK} and {END_THINK}"
+            )
+        if "tool_calls" in message:
+            _check_calls(message["tool_calls"], text, position, number)
+        if in_order:
+            position = end
+
+
+def _dropped(message: Message, number: int) -> BadRow:
+    role = message["role"]
+    fix = "change the messages, or use another model"
+    if role not in _ROLES:
+        fix = f"give it one of the roles {', '.join(_ROLES)}"
+    elif role == "tool":
+        fix = _CALLS_TOOLS
+    return BadRow(
+        f"the model's chat template would drop all or part of message {number}, "
+        f'whose role is "{role}"; {fix}'
+    )
+
+
+def _check_calls(calls: list[dict[str, Any]], text: str, position: int, number: int) -> None:
+    start = position
+    for index, call in enumerate(calls):
+        name = call["function"]["name"]
+        position = _end_of(name, text, position)
+        said = _texts(call["function"]["arguments"])
+        if position < 0 or any(_end_of(one, text, start) < 0 for one in said):
+            fix = "put each call in a message of its own" if index else _CALLS_TOOLS
+            raise BadRow(
+                f"the model's chat template would drop its tool_calls "
+                f"(that of {name}, in message {number}); {fix}"
+            )
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Yield the keys, texts and whole numbers in a call's arguments. Templates spell the rest variously."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif type(value) in (str, int):
+        yield str(value)
+
+
+def _end_of(said: str, text: str, start: int) -> int:
+    """Return where `said` ends in the text, or -1 if any of it is missing."""
+    if (at := text.find(said, start)) >= 0:
+        return at + len(said)
+    for word in _CHANGEABLE.split(said):
+        spellings = (word, repr(word)[1:-1])
+        found = [at + len(one) for one in spellings if (at := text.find(one, start)) >= 0]
+        if not found:
+            return -1
+        start = min(found)
+    return start

@@ -1,0 +1,19 @@
+"""What a model's files say about its text: the vocabulary, the chat template and the stop tokens."""
+
+from dataclasses import dataclass
+
+from clusterctl.chat.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    vocabulary: Vocabulary
+    chat_template: str | dict[str, str] | None  # one text, or texts by name
+    named_tokens: dict[str, str]  # `bos_token`, `eos_token` and the like
+    stop_tokens: list[int]  # as the model's config and generation config list them
+    context: int | None = None  # how many tokens the model reads
+
+    @property
+    def end_of_text(self) -> str:
+        """The token that ends a text which is in no chat template."""
+        return self.named_tokens.get("eos_token") or self.vocabulary.decode(self.stop_tokens[:1])

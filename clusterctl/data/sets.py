@@ -1,0 +1,199 @@
+"""Loads a job's training rows and held-out sets, for the trial and for every trainer."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from clusterctl.chat.renderer import Piece
+from clusterctl.config.data import Data
+from clusterctl.config.external import ExternalPpoJob, SftData, SftJob
+from clusterctl.config.ppo import PpoJob
+from clusterctl.config.sources import SHIPPED
+from clusterctl.data import overlap, templates
+from clusterctl.data.conversations import Conversation, conversation_of
+from clusterctl.data.prompts import Prompt, PromptBuilder
+from clusterctl.data.tables import read_table
+from clusterctl.errors import BadInput, BadRow
+from clusterctl.runfolder.records import progress, warn
+
+DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),(\d{1,2}|\d{4,})")
+BATCH = 1024  # rows that are encoded together
+
+DataJob = PpoJob | SftJob
+
+
+@dataclass
+class DataSets:
+    sources: list[list[Prompt]] = field(default_factory=list)  # the training rows of each source
+    held_out: dict[str, list[Prompt]] = field(default_factory=dict)
+    overlap: int = 0  # training rows that were left out, since they are held out
+
+    @property
+    def train(self) -> list[Prompt]:
+        return [prompt for source in self.sources for prompt in source]
+
+    @property
+    def eval(self) -> list[Prompt]:
+        return [prompt for prompts in self.held_out.values() for prompt in prompts]
+
+
+class PlacedPrompt(NamedTuple):
+    place: str  # in its file, such as "line 7"
+    prompt: Prompt
+
+
+def needs_answer(job: DataJob) -> bool:
+    return isinstance(job.data, SftData) or (isinstance(job, PpoJob) and bool(job.reward and job.reward.rule))
+
+
+def fits(prompt: Prompt, data: Data) -> bool:
+    """Whether a training row is within the job's limits. An example is never cut."""
+    whole_fits = not isinstance(data, SftData) or len(prompt.tokens) <= (
+        data.max_tokens or len(prompt.tokens)
+    )
+    return whole_fits and prompt.prompt_length <= (data.max_prompt_tokens or prompt.prompt_length)
+
+
+@contextlib.contextmanager
+def placed(name: str, place: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as problem:
+        raise BadInput(f"{name}, {place}: {problem}") from None
+
+
+def load_sets(job: DataJob, builder: PromptBuilder, most: int | None = None) -> DataSets:
+    """Every row is checked. With `most`, only so many of each training source are encoded and returned.
+
+    An SFT source keeps the examples whose prompts fit and whose replies do not, so that the order of its rows
+    does not depend on them. Whoever trains passes over those, by `fits`.
+    """
+    for text in builder.warnings():
+        warn(text)
+    data = job.data
+    sets = DataSets()
+    held_out: list[Conversation] = []
+    for name, source in data.eval_sets.items():
+        rows = [*_conversations(job, source, data.eval_split)]
+        held_out += [conversation for _, conversation in rows]
+        encoded = _encoded(builder, source, iter(rows[: data.max_eval_prompts]))
+        sets.held_out[name] = _all_held_out(job, builder, source, encoded)
+
+    left_out = overlap.Overlap(held_out if data.overlap == "drop" else [], whole_rows=builder.for_agent)
+    loaded = []
+    for source in data.sources:
+        read = _conversations(job, source, data.train_split)
+        kept = (row for row in read if not left_out.holds(row[1]))
+        loaded.append(_encoded(builder, source, kept, most))
+    left_out.report(job.batch if isinstance(job, SftJob) else job.rollout.prompts)
+    sets.overlap = left_out.count
+    for source, encoded in zip(data.sources, loaded, strict=True):
+        sets.sources.append(_fitting(job, source, encoded, is_whole=len(encoded) != most))
+    return sets
+
+
+def _conversations(job: DataJob, source: str, split: str) -> Iterator[tuple[str, Conversation]]:
+    data = job.data
+    name = source.removeprefix(SHIPPED)
+    filled: set[str] = set()  # a row that lacks a column of the others gets an empty cell
+    if templates.fields(data):
+        for place, row in read_table(data, source, name, split):
+            with placed(name, place):
+                filled |= templates.filled_columns(data, row)
+    needed = needs_answer(job)
+    columns: set[str] = set()
+    decimal_commas = []
+    for place, row in read_table(data, source, name, split):
+        with placed(name, place):
+            conversation = conversation_of(row, data, needed, filled)
+        if conversation:
+            columns.update(row)
+            if (
+                needed
+                and not isinstance(data, SftData)
+                and DECIMAL_COMMA.fullmatch(conversation.answer or "")
+            ):
+                decimal_commas.append(conversation.answer)
+            yield place, conversation
+    if not columns:
+        raise BadInput(f"{name} has no rows; add at least one prompt")
+    if decimal_commas:
+        warn(
+            f"{name}: {len(decimal_commas)} answers such as {decimal_commas[0]!r} are read as lists of two "
+            "numbers; if these are decimal commas, write decimal points"
+        )
+    for text in templates.warnings(data, filled, columns):
+        warn(f"{name}: {text}")
+
+
+def _encoded(
+    builder: PromptBuilder, source: str, rows: Iterator[tuple[str, Conversation]], most: int | None = None
+) -> list[PlacedPrompt]:
+    name = source.removeprefix(SHIPPED)
+    places: list[str] = []
+    prompts: list[Prompt] = []
+    batch: list[tuple[Conversation, list[Piece]]] = []
+    for place, conversation in rows:
+        with placed(name, place):
+            pieces = builder.render(conversation)
+        if len(places) != most:
+            places.append(place)
+            batch.append((conversation, pieces))
+        if len(batch) == BATCH:
+            prompts += builder.encode(batch)
+            batch = []
+            progress()
+    prompts += builder.encode(batch)
+    return [*map(PlacedPrompt, places, prompts)]
+
+
+def _fitting(job: DataJob, source: str, encoded: list[PlacedPrompt], is_whole: bool) -> list[Prompt]:
+    """Count the rows that are too long, and leave them out or refuse them."""
+    data = job.data
+    too_long = [one for one in encoded if not fits(one.prompt, data)]
+    if too_long:
+        place, longest = max(too_long, key=lambda one: len(one.prompt.tokens))
+        key, limit = "max_prompt_tokens", data.max_prompt_tokens
+        if isinstance(data, SftData) and len(longest.tokens) > (data.max_tokens or len(longest.tokens)):
+            key, limit = "max_tokens", data.max_tokens
+        fix = "raise the limit"
+        if data.leaves_out(key) and job.engine == "builtin":
+            fix = "that is all that fits the model, so shorten them"
+        report = (
+            f"{source.removeprefix(SHIPPED)}: {len(too_long)} of {len(encoded)} "
+            f"{'examples' if isinstance(data, SftData) else 'prompts'} are longer than data.{key} = {limit} "
+            f"(the longest, {place}, has {len(longest.tokens)} tokens)"
+        )
+        if data.overlong == "error" or (is_whole and len(too_long) == len(encoded)):
+            raise BadInput(f"{report}; {fix}, or remove them")
+        warn(f"{report} and are left out; {fix} to keep them")
+    room = [data.max_prompt_tokens]
+    if isinstance(data, SftData) and data.max_tokens:
+        room.append(data.max_tokens - 1)
+    return [one.prompt for one in encoded if all(one.prompt.prompt_length <= n for n in room if n)]
+
+
+def _all_held_out(
+    job: DataJob, builder: PromptBuilder, source: str, encoded: list[PlacedPrompt]
+) -> list[Prompt]:
+    """A score of only the short prompts would be another score, so one that cannot be taken is refused."""
+    context = builder.tokenizer.context
+    if isinstance(job, SftJob):
+        limit, cause = job.data.max_tokens, f"data.max_tokens is {job.data.max_tokens}; raise it"
+    elif isinstance(job, ExternalPpoJob):
+        limit = job.data.max_prompt_tokens
+        cause = f"data.max_prompt_tokens is {limit}; raise it"
+    elif job.agent:
+        limit, cause = job.length - 1, f"agent.max_tokens is {job.length}; raise it"
+    else:
+        limit = context and (context if builder.supervised else context - 1)
+        cause = f"the model reads {context}; use a model that reads more"
+    for place, prompt in encoded:
+        if limit and len(prompt.tokens) > limit:
+            raise BadInput(
+                f"{source.removeprefix(SHIPPED)}, {place}: this held-out row has {len(prompt.tokens)} "
+                f"tokens, but {cause}, or remove the row"
+            )
+    return [one.prompt for one in encoded]
