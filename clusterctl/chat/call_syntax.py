@@ -146,7 +146,9 @@ def _keywords(text: str, position: int) -> tuple[dict[str, Any], int]:
         if not keyword[1]:
             return arguments, keyword.end()
         try:
-            arguments[keyword[1]], position = literal_at(text, keyword.end())
+            value, position = literal_at(text, keyword.end())
+            is_number = type(value) in (int, float)  # 007 may be text
+            arguments[keyword[1]] = Unquoted(text[keyword.end() : position].strip()) if is_number else value
             is_whole = bool(_KEYWORD.match(text, position))
         except ValueError:
             is_whole = False

@@ -67,7 +67,9 @@ class CallReader:
         return self.syntax is not call_syntax.json_objects or bool(call.arguments or call.problem)
 
     def _unreadable(self, text: str) -> ToolCall:
-        return ToolCall(UNKNOWN, problem=f"the call cannot be read: {text.strip()[:80]!r}")
+        is_json = self.syntax is call_syntax.json_objects
+        fault = "is not valid JSON with a name and arguments" if is_json else "cannot be read"
+        return ToolCall(UNKNOWN, problem=f"the call {fault}: {text.strip()[:80]!r}")
 
     def _typed(self, call: ToolCall) -> ToolCall:
         function = self.tools.get(call.name, {}).get("function", {})

@@ -45,6 +45,8 @@ def _dropped(message: Message, number: int) -> BadRow:
         fix = f"give it one of the roles {', '.join(_ROLES)}"
     elif role == "tool":
         fix = _CALLS_TOOLS
+    elif "tool_calls" in message:
+        fix = "it takes no text beside a call, so remove that text"
     return BadRow(
         f"the model's chat template would drop all or part of message {number}, "
         f'whose role is "{role}"; {fix}'

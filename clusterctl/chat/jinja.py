@@ -7,16 +7,35 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2.sandbox
+from jinja2.runtime import LoopContext
+from jinja2.utils import Namespace
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_MISSING = object()
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Allows what Jinja's sandbox allows, whose checks of attributes take most of a rendering's time."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.allowed: set[tuple[type, str]] = set()
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Look `message.role` up as a key at once. Jinja first tries an attribute, which is far slower."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
+        if (kind, attribute) in self.allowed:
+            value = getattr(obj, attribute, _MISSING)
+            if value is not _MISSING:
+                return value
+        value = super().getattr(obj, attribute)
+        is_plain = kind in (str, LoopContext, Namespace) and not attribute.startswith(
+            "format"
+        )  # it wraps these
+        if is_plain and not isinstance(value, jinja2.Undefined):
+            self.allowed.add((kind, attribute))
+        return value
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -60,6 +61,7 @@ class CallForm:
     ids: Literal["any", "nine characters", "named"] = "any"
     arguments_as_json: bool = False
     null_content: bool = False  # an empty content must be None
+    in_content: str = ""  # if it takes calls only as text: the key of `_WRITERS` that its prompt holds
 
 
 class ChatTemplate:
@@ -99,7 +101,17 @@ class ChatTemplate:
             written = self.probe([QUESTION, reply], form=form).rpartition(ASKED)[2]
             if TOOL in written and SAID in written:
                 return self._with_json_arguments(form, reply, written)
-        return None
+        return self._form_in_content()
+
+    def _form_in_content(self) -> CallForm | None:
+        """LFM2's template lists tools and shows results, and leaves the calls to the reply's own text."""
+        try:
+            text = self._render([QUESTION, REPLY, RESULT], TOOLS, True)
+        except BadRow:
+            return None
+        if TOOL not in text or RETURNED not in text:
+            return None
+        return next((CallForm(in_content=sign) for sign in _WRITERS if sign in text), None)
 
     def _with_json_arguments(self, form: CallForm, reply: Message, written: str) -> CallForm:
         """A template that prints the arguments as it gets them would write Python where JSON is meant."""
@@ -155,22 +167,47 @@ class ChatTemplate:
         return text
 
     def _as_expected(self, message: Message, form: CallForm | None) -> Message:
+        if "tool_calls" in message:
+            message = _with_calls_in(form or self.call_form or CallForm(), message)
         if self.content_as_parts:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         if REASONING in message:
             message = message | dict.fromkeys(_REASONING_KEYS, message[REASONING])
-        if "tool_calls" not in message:
-            return message
-        form = form or self.call_form or CallForm()
-        if form.null_content and not message["content"]:
-            message = message | {"content": None}
-        if form.arguments_as_json:
-            message = message | {"tool_calls": [*map(_with_arguments_as_json, message["tool_calls"])]}
         return message
 
 
+def _with_calls_in(form: CallForm, message: Message) -> Message:
+    if form.in_content:
+        calls = _WRITERS[form.in_content]([call["function"] for call in message["tool_calls"]])
+        others = {key: value for key, value in message.items() if key != "tool_calls"}
+        return others | {"content": message["content"] + calls}
+    if form.null_content and not message["content"]:
+        message = message | {"content": None}
+    if form.arguments_as_json:
+        message = message | {"tool_calls": [*map(_with_arguments_as_json, message["tool_calls"])]}
+    return message
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _as_python(functions: list[dict[str, Any]]) -> str:
+    def call(name: str, arguments: dict[str, Any]) -> str:
+        return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+
+    return f"<|tool_call_start|>[{', '.join(call(**one) for one in functions)}]<|tool_call_end|>"
+
+
+_WRITERS: dict[str, Callable[[list[dict[str, Any]]], str]] = {
+    "<tool_call>": lambda calls: "\n".join(f"<tool_call>\n{_json(one)}\n</tool_call>" for one in calls),
+    "<|tool_call|>": lambda calls: f"<|tool_call|>{_json(calls)}",  # Granite 3
+    "<|tool_list_start|>": _as_python,
+}
+
+
 def _with_arguments_as_json(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    arguments = _json(call["function"]["arguments"])
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
@@ -186,7 +223,7 @@ def _call_id(call: dict[str, Any], number: int, form: CallForm) -> str:
 
 
 def _with_tools_in_system(messages: Messages, tools: list[Schema]) -> Messages:
-    lines = [json.dumps(tool, ensure_ascii=False, default=str) for tool in tools]
+    lines = [*map(_json, tools)]
     listing = "\n".join(["You may call these tools:", *lines])
     first, *others = messages
     if first["role"] == "system":

@@ -29,6 +29,12 @@ class Vocabulary:
         self.any_control = any_of(self.controls)
         self.any_special = any_of(self.special)
         self._encode_anchor = functools.lru_cache(1024)(self.encode)
+        self._strips_spaces = any(token.lstrip or token.rstrip for token in added.values())
+
+    @functools.cached_property
+    def _needs_anchors(self) -> bool:
+        """Whether a text's tokens depend on what precedes it, even where none spans the two."""
+        return self._strips_spaces or self.encode("\na") != self.encode("\n") + self.encode("a")
 
     def encode_all(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
         if len(texts) == 1:  # a batch wakes a pool of threads
@@ -50,7 +56,7 @@ class Vocabulary:
         parts = []  # (the index of its pair, the end of the text before it, its text)
         for index, (before, text) in enumerate(pairs):
             for part in text.split(SPLIT):
-                parts.append((index, _anchor(before), part))
+                parts.append((index, _anchor(before) if self._needs_anchors else "", part))
                 before = part
         encoded: list[list[int]] = [[] for _ in pairs]
         joined = self.encode_all([anchor + part for _, anchor, part in parts])

@@ -30,7 +30,7 @@ def as_chat(cell: Any, subject: str = "the prompt") -> Messages | None:
     """Return the messages that a cell holds, or None if it holds plain text."""
     if isinstance(cell, str) and (_CHAT_AS_TEXT.match(cell) or (cell.startswith("[") and '"role"' in cell)):
         parsed = structure(cell)
-        if isinstance(parsed, str) and re.match(r"""\s*\[\s*[\[{]""", cell) and _names_a_role(cell):
+        if isinstance(parsed, str) and re.match(r"\s*\[\s*[\[{]", cell) and _names_a_role(cell):
             raise BadRow(f"{subject} {cell[:80]!r} begins as a chat, but is not whole JSON or is {TOO_DEEP}")
         if holds_messages(parsed) or (isinstance(parsed, list) and _names_a_role(cell)):
             cell = parsed
@@ -80,7 +80,7 @@ def as_tools(cell: Any) -> Tools:
 
 
 def _names_a_role(text: str) -> bool:
-    return bool(re.search(r"""(["'])(role|content)\1\s*:|(["'])from\3\s*:\s*["'](human|gpt|system)""", text))
+    return bool(re.search(r"""(["'])(role|content)\1|(["'])from\3\s*:\s*["'](human|gpt|system)""", text))
 
 
 def _message(item: Any, subject: str) -> Message:

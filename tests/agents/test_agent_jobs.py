@@ -12,6 +12,7 @@ from clusterctl.errors import Error
 from clusterctl.rewards.base import transcript
 from clusterctl.runs.metrics import SampleRecord
 from tests.agents import models
+from tests.lab import REPO
 
 JOB = '[model]\npath = "model"\n[data]\ntrain = "rows.jsonl"\n[agent]\nclass = "shop.py:Shop"\n'
 SHOP = '''\
@@ -69,7 +70,7 @@ def call(name, **arguments):
 def test_try_runs_calls_and_a_wrong_one_is_an_observation(job, capsys):
     wrong = [call("price", item="gin"), call("price", size=1), call("reset"), "<tool_call>{oops</tool_call>"]
     text = "".join([call("price", item="tea"), *wrong, call("shout", times=10**5)])
-    result = api.try_job(job, response=text)
+    result = api.try_job(job, ["agent.max_observation_tokens=512"], response=text)
     [row] = result["rows"]
     right, *errors, long = [message["content"] for message in row["replies"]]
     assert right == "3" and row["reward"] == 2 and len(long) <= 512 and "[...]" in long
@@ -82,8 +83,8 @@ def test_try_runs_calls_and_a_wrong_one_is_an_observation(job, capsys):
 
 
 def test_the_example_computes(job):
-    shutil.copytree(models.REPO / "examples/calculator", job.parent, dirs_exist_ok=True)
-    settings = ["model.path=model", "data.train=rows.jsonl", "data.eval=rows.jsonl"]
+    shutil.copytree(REPO / "examples/calculator", job.parent, dirs_exist_ok=True)
+    settings = ["model.path=model", "data.train=rows.jsonl", "data.eval=rows.jsonl", "data.overlap=allow"]
     text = "".join(call("calculate", expression=one) for one in ("(5 + 1) * 7", "1 / 8", "open('x')"))
     [row] = api.try_job(job, settings=settings, response=text + " \\boxed{42}")["rows"]
     assert [message["content"][:24] for message in row["replies"]] == [

@@ -124,7 +124,7 @@ def task(folder, name="qwen2_5", game="Game"):
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return {
         "model": {"path": f"node:{folder}/model"},
-        "data": {"train": f"node:{folder}/rows.jsonl", "system": "Hi."},
+        "data": {"train": f"node:{folder}/rows.jsonl", "system": "Hi.", "overlap": "allow"},
         "agent": {"class": f"node:{folder}/game.py:{game}", "max_turns": 3, "max_tokens": 600},
         "algorithm": {"advantage": "grpo", "kl_coef": 0.0},
         "rollout": {"backend": "transformers", "prompts": 4, "samples": 2, "max_new_tokens": 20},
@@ -139,7 +139,7 @@ def test_each_turn_extends_the_last_and_only_sampled_tokens_count(tmp_path, monk
     monkeypatch.setattr(
         Chat,
         "read",
-        lambda *given: (*read(*given)[:2], [ToolCall("peek")] * (has_tools and len(given[2]) % 2 == 0)),
+        lambda *given: (read(*given)[0], [ToolCall("peek")] * (has_tools and len(given[2]) % 2 == 0)),
     )
     asked, row = [], decoding.Decoder._row
     monkeypatch.setattr(decoding.Decoder, "_row", lambda *given: asked.append(row(*given)) or asked[-1])
@@ -288,7 +288,7 @@ def test_an_environment_that_stays_broken_ends_the_run_and_is_never_scored(tmp_p
 def always_fetch(monkeypatch):
     """Random weights write no call, so here every turn counts as one."""
     read = Chat.read
-    monkeypatch.setattr(Chat, "read", lambda *given: (*read(*given)[:2], [ToolCall("fetch")]))
+    monkeypatch.setattr(Chat, "read", lambda *given: (read(*given)[0], [ToolCall("fetch")]))
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_one_function_sees_the_same_sample_from_both_trainers(converted, tmp_pat
     )
 
     shown = {"split": "eval", "prompt": "k", "response": "yes a", "answer": None, "reward": 0.25, "parts": {}}
-    assert capsys.readouterr().out.splitlines()[-1] == SAMPLE + json.dumps(shown)
+    assert capsys.readouterr().out.splitlines()[-1] == SAMPLE + json.dumps(shown | {"finished": True})
 
     with pytest.raises(Error):
         adapter["compute_score"](solution_str="no", extra_info=first["extra_info"])

@@ -18,7 +18,7 @@ WITH_TOOLS = """{{ bos_token }}{% if tools %}<tools>{{ tools | tojson }}</tools>
 {% for m in messages %}
   {% if m.role == 'skip' %}{% continue %}{% endif %}
 <|turn|>{{ m.role }}{{ m.name or '' }}:{% generation %}{{ m.content }}{% endgeneration %}
-  {% for call in m.tool_calls or [] %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}
+  {% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}
 {% endfor %}
 {% if enable_thinking is false %}<no-think>{% endif %}"""
 AGENT = byte_tokenizer(WITH_TOOLS)
@@ -118,13 +118,17 @@ def test_a_chat_as_pandas_writes_it_is_a_chat(shown):
 @pytest.mark.parametrize(
     ("row", "tokenizer", "problem"),
     [
-        ({"prompt": "Q", "tools": TOOLS}, byte_tokenizer("{{ messages }}"), "would drop its tools"),
+        (
+            {"prompt": "Q", "tools": TOOLS},
+            byte_tokenizer("{{ messages[0].content }}"),
+            "would drop its tools",
+        ),
         ({"prompt": "Q", "tools": TOOLS}, BASE, "has tools, which needs the model's chat template"),
-        ({"prompt": CALLS}, INSTRUCT, "would drop its tool_calls"),
+        ({"prompt": [*CALLS[:2], CALLS[0]]}, INSTRUCT, "would drop its tool_calls"),
         ({"prompt": "<|turn|>user:Q"}, AGENT, "applied twice"),
         ({"prompt": "[{'role': 'system', 'content': 'S'}\n {'role': 'user'}]"}, AGENT, "begins as a chat"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, AGENT, "make it text"),
-        ({"prompt": "<image> What?", "images": ["a.png"]}, BASE, "only text is read"),
+        ({"prompt": "<image> What?", "images": ["a.png"]}, BASE, "only text is trained on"),
         ({"prompt": "Q", "answer": "#DIV/0!"}, BASE, "a spreadsheet's error"),
         ({"prompt": "Q", "answer": {"style": "rule", "ground_truth": "7"}}, BASE, '"answer.ground_truth"'),
     ],

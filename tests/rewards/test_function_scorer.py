@@ -136,7 +136,8 @@ def test_workers_leave_when_the_trainer_is_killed(tmp_path):
         "import os; from clusterctl.rewards.function import FunctionScorer as S\n"
         "scorer = S('./reward.py:score', 60, 1)\n"
         "from clusterctl.rewards.base import Completion\n"
-        "print(scorer.grade([Completion('', '', None)])[0].total != os.getpid(), flush=True); os.kill(os.getpid(), 9)"
+        "print(scorer.grade([Completion('', '', None)])[0].total != os.getpid(), flush=True)\n"
+        "os.kill(os.getpid(), 9)"
     )
     # The worker shares the output pipe, so this returns only once it has gone.
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, timeout=60)

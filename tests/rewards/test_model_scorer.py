@@ -3,6 +3,7 @@ import pytest
 from clusterctl.config.ppo import Reward
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import load_scorer
+from clusterctl.rewards.base import Completion
 from tests.rewards.kit import totals
 
 torch = pytest.importorskip("torch")
@@ -78,3 +79,13 @@ def test_nan_is_named(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(Error, match="returned nan\n  prompt: 'a'"):
         score(tmp_path)
+
+
+def test_it_reads_a_chat_as_its_own_messages(tmp_path):
+    model = save(tmp_path)
+    chat = [
+        {"role": role, "content": text} for role, text in [("user", "a"), ("assistant", "b"), ("user", "c")]
+    ]
+    completion = Completion("a\n\nb\n\nc", "a a", None, conversation=chat)
+    [paid] = load_scorer(Reward(model=f"node:{tmp_path}")).grade([completion])
+    assert paid.total == pytest.approx(alone(model, "user a assistant b user c assistant a a"), abs=1e-4)

@@ -177,7 +177,6 @@ def test_a_batch_holds_whole_groups(graded):
         "def score(response): return 1 / int(response)",
         "async def score(response): return 1 / int(response)",
         "def score(completions): return [1 / int(one) for one in completions]",
-        "def score(completions): return [1 / int(one) if int(one) else None for one in completions]",
         "import os\ndef score(completions): return [1 / (int(c) or os._exit(1)) for c in completions]",
     ],
 )
@@ -234,3 +233,37 @@ def test_extra_info_may_be_json_text():
 def test_the_timeout_is_for_each_async_call(graded):
     source = "import time\nasync def score(response): return time.sleep(0.2) or 1"
     assert [one.total for one in graded(source, ["R"] * 20, timeout=3)] == [1] * 20
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def score(completions): return [float(one) or None for one in completions]",
+        "def score(response): return float(response) or None",
+        "def score(response): return {'score': float(response) or None}",
+    ],
+)
+def test_none_is_no_verdict_and_no_failure(graded, source):
+    assert graded(source, ["1", "0"], on_error=-1) == [Grade(1.0), Grade(None)]
+
+
+@pytest.mark.parametrize(
+    "signature", ["response, finished", "prompt, response, finished", "responses, finished"]
+)
+def test_a_function_can_ask_whether_a_response_has_finished(signature):
+    parameters = inspect.signature(eval(f"lambda {signature}: 0"))
+    args, named = bind(parameters, FunctionContext()).arguments(
+        [Completion("Q", "R", "7", finished=False)], {}
+    )
+    assert parameters.bind(*args, **named).arguments["finished"] in (False, [False])
+
+
+def test_a_ground_truth_that_no_row_has_is_refused_if_the_function_reads_it(capsys):
+    lacking = FunctionContext(["prompt", "reward_spec"])
+    with pytest.raises(InvalidFunction, match=r"reads ground_truth, but no row has one.*reward_spec"):
+        Caller(lambda solution_str, ground_truth: solution_str == ground_truth, lacking, Path())
+    Caller(lambda solution_str, ground_truth: len(solution_str), lacking, Path())
+    Caller(lambda solution_str, ground_truth: ground_truth, FunctionContext(["reward_model"]), Path())
+    assert not capsys.readouterr().out
+    Caller(lambda response, answer: response == answer, lacking, Path())
+    assert "reads answer, which is None" in capsys.readouterr().out

@@ -120,9 +120,9 @@ def test_passing_faults_are_retried_with_a_warning(server, capsys):
             "returned 'NaN'; a reward is one finite number\n  prompt: 'second'",
         ),
         (
-            (200, '{"rewards": [null, 1]}'),
+            (200, '{"rewards": ["1", 1]}'),
             1,
-            "returned 'null'; a reward is one finite number\n  prompt: 'first'",
+            "returned '\"1\"'; a reward is one finite number\n  prompt: 'first'",
         ),
     ],
 )
@@ -318,3 +318,8 @@ def test_a_proxy_that_cannot_be_used_is_refused(monkeypatch, proxy):
     with pytest.raises(BadInput, match="http_proxy is not the address of an HTTP proxy") as caught:
         grade("http://scorer.invalid/score")
     assert "private" not in str(caught.value)
+
+
+def test_null_is_no_verdict(server):
+    server.script = [(200, '{"rewards": [null, 1]}')]
+    assert score(server.place) == [None, 1]

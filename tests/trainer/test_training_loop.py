@@ -22,7 +22,6 @@ from clusterctl.trainer import loop
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.workers.learner import Learner
 from clusterctl.trainer.workers.roles import BACKENDS, Workers
-from tests.trainer import tiny
 from tests.trainer.inprocess import lines, outcome, resolve, train
 
 REPO = Path(__file__).parents[2]
@@ -262,7 +261,8 @@ def test_every_prompt_comes_once_an_epoch_in_a_new_order(settings):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rollout": {"max_new_tokens": 60}}, f"but the model reads {tiny.SHAPE['max_position_embeddings']}"),
+        ({"rollout": {"max_new_tokens": 64}}, "but the model reads 64"),
+        ({"rollout": {"max_new_tokens": 60}, "data": {"max_prompt_tokens": 9}}, "but the model reads 64"),
         ({"train": {"critic_warmup": 4}}, "the policy would never train"),
     ],
 )

@@ -26,6 +26,7 @@ from clusterctl.jobs.planning.model_shape import ModelFiles
 from clusterctl.jobs.planning.plan import shape_of
 
 _Layouts = Iterator[tuple[int, float, Options]]  # the GPUs used, a tie-breaking score, and the options
+SAMPLER = "actor_rollout_ref.rollout.name"  # older releases of verl had a default for it
 # These choose the roles. A size that is not known is refused where it is read.
 _DECIDE_NEEDS = (
     "algo.advantage.estimator",
@@ -87,7 +88,9 @@ def _demand(script: Script, options: Options, nodes: list[Capacity]) -> Demand:
         warning = "what this program will ask of Ray cannot be known; import it, and give it [needs]"
         demand = Demand([], claims, warnings=[warning], known=False)
     elif script.trainer == VERL:
-        demand = verl_rules.demand(options, nodes)
+        demand = verl_rules.demand({SAMPLER: "vllm"} | options, nodes)
+        if SAMPLER not in options:
+            demand.warnings.append(f"{SAMPLER} is left out; `import` makes it vllm, and verl itself needs it")
     elif script.trainer == SFT:
         hosts, each = script.ranks()
         each = each or max([1, *(node.devices for node in nodes)])
