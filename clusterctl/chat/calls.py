@@ -1,6 +1,6 @@
 """Reads the tool calls in a reply, in the syntax in which the model's own chat template writes them.
 
-The parsers of vLLM and transformers must be chosen by the model's name, and need libraries that the laptop
+The parsers of vLLM and transformers must be told the model's family, and need libraries that the laptop
 lacks. Here the template renders a stand-in call, and the syntax that reads it back is taken.
 """
 

@@ -107,3 +107,8 @@ def test_openrlhfs_gradients_stay_unclipped(demands, text, norms):
 def test_an_interval_that_openrlhf_would_divide_by_is_refused(tmp_path, launch, name):
     [problem] = script_plan(inventory(8), tmp_path, f"{launch} --{name} 0").problems
     assert problem.startswith(f"{name} is 0")
+
+
+def test_a_verl_script_that_names_no_sampler_gets_vllm(demands):
+    script, job = demands(VERL.replace(f"{ROLLOUT}.name=vllm", ""))
+    assert job.options[f"{ROLLOUT}.name"] == "vllm" and "`import` makes it vllm" in script.warnings[-1]

@@ -88,11 +88,11 @@ def fill(path):
             file.write(bytes(1 << 20))
 
 
-def released(lab):
+def released(lab, commit=RELEASE):
     """Puts the released code on the laptop. Returns the variables with which `lab.run` runs it."""
-    archive = subprocess.run(["git", "-C", REPO, "archive", RELEASE, "clusterctl"], capture_output=True)
+    archive = subprocess.run(["git", "-C", REPO, "archive", commit, "clusterctl"], capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {RELEASE}; run `git fetch --unshallow`")
+        pytest.skip(f"this checkout lacks the commit {commit}; run `git fetch --unshallow`")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(lab.home / "released", filter="data")
-    return {"PYTHONPATH": "/home/ada/released"}
+        files.extractall(lab.home / f"released-{commit}", filter="data")
+    return {"PYTHONPATH": f"/home/ada/released-{commit}"}

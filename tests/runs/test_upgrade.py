@@ -11,6 +11,8 @@ from tests.lab.lab import merged
 from tests.lab.machine import until
 from tests.runs import kit
 from tests.runs.kit import await_log, gate, listed, open_gate, pids, submit
+from tests.trainer import tiny
+from tests.trainer.inprocess import lines
 
 STORED = REPO / "tests/fixtures/released_run"
 RUN = json.loads((STORED / "job.json").read_text())["id"]
@@ -135,3 +137,27 @@ def test_the_released_codes_jobs_outlast_a_restart_of_the_head_unless_they_have_
     until(lambda: {listed(lab)[run]["status"] for run in (*others, blocker)} == {"SUCCEEDED"}, 400)
     assert listed(lab)[killed]["status"] == "FAILED"
     assert (lab.run_dir(killed) / "log.txt").read_text() == "began\n"
+
+
+@pytest.mark.slow
+def test_a_run_of_0_1_keeps_its_rows_and_its_defaults_through_every_resume(lab):
+    job = merged(tiny.save_task(lab.shared, "/mnt/shared"), {"placement": {"learners": 1}})
+    job["data"]["eval"] = job["data"]["train"]
+    job["train"] = {"steps": 1, "lora_rank": 2}
+    lab.write("old.toml", job)
+    lab.run("up")
+    run = lab.json("submit", "old.toml", env=kit.released(lab, "6533e13"))
+    folder = lab.run_dir(run["id"])
+    for words in (["old.toml", "--set", "train.steps=2"], ["--set", "train.steps=3"]):
+        lab.run("submit", *words, "--resume", run["id"])
+        data = json.loads((folder / "job.json").read_text())["job"]["data"]
+        assert (data["overlap"], data["max_prompt_tokens"]) == ("allow", 512)
+    assert [line["policy/lr"] for line in lines(folder / "metrics.jsonl")] == [1e-6] * 3
+
+
+def test_a_checkpoint_with_prompts_in_flight_is_resumed(lab):
+    lab.run("up")
+    manifest = place_stored_run(lab, "lagged") / "checkpoints/step-000002/checkpoint.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2, "untrained": [0]}))
+    said = lab.run("submit", "--resume", "lagged", "--set", "train.steps=3").output
+    assert "resumed from the checkpoint of step 2" in said
