@@ -8,6 +8,7 @@ from typing import Any
 from clusterctl.chat.messages import END_THINK, REASONING, THINK, Messages, Tools, is_reply, is_trained
 from clusterctl.config.data import Data
 from clusterctl.config.external import SftData
+from clusterctl.config.tasks import EvalData
 from clusterctl.data import cells, messages, templates
 from clusterctl.data.cells import ABSENT
 from clusterctl.data.messages import ONLY_TEXT
@@ -47,13 +48,19 @@ def conversation_of(row: Row, data: Data, needs_answer: bool, filled: Collection
     text, chat = _prompt(row, data, filled, has_answer=cells.find(row, answer_column) is not ABSENT)
     _refuse_media(row, text)
     is_whole = supervised and chat is not None and _is_whole(chat, cells.find(row, answer_column))
+    reference = None
+    if isinstance(data, EvalData) and chat and len(chat) > 1 and is_reply(chat[-1]):  # as in a file for SFT
+        reference = chat[-1]["content"].strip()
+        chat = chat[:-1]
+        text = _joined(chat)
     if chat and is_reply(chat[-1]) and not is_whole:
         raise BadRow("the last message is the assistant's, which is the one to be sampled; remove it")
 
     turns = chat or [{"role": "user", "content": text}]
     if templates.is_text(data):
         turns = [{"role": "user", "content": _filled(text, turns, row, data, filled, is_whole)}]
-    answer = None if is_whole else _answer(row, data, answer_column, needs_answer)
+    answer = None if is_whole else _answer(row, data, answer_column, needs_answer and not reference)
+    answer = answer or reference
     if supervised and not is_whole:
         context = [turn | {"weight": 0} if is_reply(turn) else turn for turn in turns]
         turns = context + _replies(cells.find(row, answer_column))
@@ -104,12 +111,16 @@ def _prompt(row: Row, data: Data, filled: Collection[str], has_answer: bool) -> 
     if cells.is_blank(cell):
         raise BadRow(f"the prompt in column {column!r} is empty; fill it in, or remove the row")
     if chat := messages.as_chat(cell):
-        return "\n\n".join(message["content"] for message in chat), chat
+        return _joined(chat), chat
     text = cells.as_text(cell, "the prompt")
     if fold(column) == "instruction" and not templates.is_text(data):  # Alpaca's goes on in a second column
         more = _other_cell(row, data, "input")
         text = text if cells.is_blank(more) else f"{text}\n{cells.as_text(more, 'the input')}"
     return text, None
+
+
+def _joined(chat: Messages) -> str:
+    return "\n\n".join(message["content"] for message in chat)
 
 
 def _prompt_column(row: Row, data: Data, has_answer: bool) -> str:

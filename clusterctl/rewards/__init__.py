@@ -75,7 +75,7 @@ def completion_of(
         response=response,
         answer=conversation.answer,
         row=conversation.row,
-        answer_cell=cell(data.answer),
+        answer_cell=conversation.answer if cell(data.answer) is None else cell(data.answer),
         ground_truth=next((truth for truth in truths if truth is not None), None),
         messages=conversation.chat,
         conversation=conversation.messages,

@@ -7,7 +7,7 @@ import pytest
 
 from clusterctl.errors import BadInput
 from tests.chat.families import marked, tokenizer_for
-from tests.data.kit import load_prompts
+from tests.data.kit import job_of, load_prompts, sets_of
 
 TEMPLATE = """{% if tools %}{{ tools | tojson }}{% endif %}
 {% for m in messages if m.role in ['system', 'user', 'assistant', 'tool'] %}<|{{ m.role }}|>{{ m.content }}
@@ -163,3 +163,10 @@ def test_parquet_adds_no_arguments_and_json_keeps_its_nulls(shown):
 def test_what_would_be_lost_is_refused_with_its_line_and_cause(shown, row, cause):
     with pytest.raises(BadInput, match=f"line 2: .*{cause}"):
         shown([{"messages": [Q, A]}, row])
+
+
+def test_an_evaluation_samples_the_last_reply_of_a_whole_chat(tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": [Q, A, Q, said("assistant", "7")]}))
+    job = job_of({"train": "a", "eval": f"node:{tmp_path}/rows.jsonl"}, "eval", reward={"rule": "math"})
+    [prompt] = sets_of(job, tokenizer_for(TEMPLATE)).eval
+    assert (prompt.conversation.messages, prompt.conversation.answer) == ([Q, A, Q], "7")

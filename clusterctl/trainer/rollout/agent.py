@@ -69,6 +69,10 @@ class AgentEpisode(Episode):
             self.turns += [Turn(*step)] if isinstance(step, TurnRequest) else []
             self.awaited = None if isinstance(step, TurnRequest) else step
 
+    @property
+    def finished(self) -> bool:
+        return self.conversation.finished
+
     def _excuse(self, error: ProcessFailed) -> None:
         """Notes the loss of a shared process, and isolates the episode if it may be the cause."""
         self.losses += 1

@@ -41,6 +41,11 @@ class Episode:
     def needs_tokens(self) -> bool:
         return bool(self.turns) and not self.turns[-1].ended
 
+    @property
+    def finished(self) -> bool:
+        """Whether it ended by itself, and not at a limit of tokens."""
+        return self.turns[-1].finished
+
     def advance(self) -> None:
         """Goes on, once its turn has ended or what it awaited is done."""
         self.ended = True
@@ -53,7 +58,7 @@ class Episode:
             logprobs=[logprob for turn in turns for logprob in turn.logprobs],
             versions=[version for turn in turns for version in turn.versions],
             group=group,
-            finished=turns[-1].finished,
+            finished=self.finished,
             reward=reward,
         )
 

@@ -12,7 +12,7 @@ import numpy as np
 import transformers
 
 from clusterctl.config import architecture
-from clusterctl.config.limits import NO_LIMIT, with_limits
+from clusterctl.config.limits import LONGEST_EPISODE, NO_LIMIT, with_limits
 from clusterctl.config.ppo import DEFAULT_STEPS, PpoJob
 from clusterctl.data.model_files import ModelReader
 from clusterctl.data.prompts import Prompt, PromptBuilder
@@ -69,6 +69,10 @@ class PromptSet:
         self.context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or own.context
         self.builder = PromptBuilder(job.data, replace(own, context=self.context), for_agent=bool(job.agent))
         self.stop_tokens = self.builder.stop_tokens
+        switch = forward_pass.rope_switch(self.config.get_text_config(), LONGEST_EPISODE)
+        if job.agent and switch:  # beyond it, the sampler and the trainer would differ
+            job = job.model_copy()
+            job.fill_in("agent", max_tokens=switch)
         self.job = job = with_limits(job, self.context, self.builder.thinks)
 
         sets = load_sets(job, self.builder)
