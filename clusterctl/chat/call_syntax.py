@@ -65,7 +65,7 @@ def json_by_name(text: str) -> list[ToolCall]:
 
 def name_then_object(lead: str, read: Callable[[str, int], tuple[Any, int]]) -> Syntax:
     """The name follows `lead`, and the arguments follow as an object: gpt-oss, DeepSeek, Kimi, Gemma 4."""
-    named = re.compile(rf"{re.escape(lead)}\s*({_NAME})")
+    named = re.compile(rf"{re.escape(lead)}\s*({_NAME})(:\d+)?")  # Kimi's name is within an id
 
     def calls_in(text: str) -> list[ToolCall]:
         calls = []
@@ -81,18 +81,28 @@ def name_then_object(lead: str, read: Callable[[str, int], tuple[Any, int]]) -> 
             except ValueError as error:
                 calls.append(ToolCall(found[1], problem=f"the arguments cannot be read: {error}"))
             else:
-                calls.append(_call(found[1], arguments))
+                call_id = f"functions.{found[1]}{found[2]}" if found[2] else None
+                calls.append(_call(found[1], arguments, call_id))
         return calls
 
     return calls_in
 
 
-def tagged_parameters(text: str) -> list[ToolCall]:
-    """<function=NAME><parameter=KEY>, or <invoke name="NAME">: Qwen3.5, Qwen3-Coder, Nemotron, MiniMax."""
-    _, *parts = re.split(r'<[^<>/\s]*(?:function|invoke)(?:=| name=)"?([^<>"]+)"?>', text)
-    pair = r'<[^<>/\s]*param(?:eter)?(?:=| name=)"?([^<>"]+)"?[^<>]*>\n?(.*?)\n?</[^<>\s]*param(?:eter)?>'
+def tagged_parameters(padding: str) -> Syntax:
+    """<function=NAME><parameter=KEY>, or <invoke name="NAME">: Qwen3.5, Qwen3-Coder, Nemotron, MiniMax.
+
+    `padding` is what the template puts on both sides of a value, and is no part of it.
+    """
+    pad = f"(?:{padding})?"
+    key = r'<[^<>/\s]*param(?:eter)?(?:=| name=)"?([^<>"]+)"?[^<>]*>'
+    pair = rf"{key}{pad}(.*?){pad}</[^<>\s]*param(?:eter)?>"
     end = r"</[^<>\s]*(?:function|invoke)>"
-    return [_from_tags(name, body, pair, end) for name, body in zip(parts[::2], parts[1::2], strict=True)]
+
+    def calls_in(text: str) -> list[ToolCall]:
+        _, *parts = re.split(r'<[^<>/\s]*(?:function|invoke)(?:=| name=)"?([^<>"]+)"?>', text)
+        return [_from_tags(name, body, pair, end) for name, body in zip(parts[::2], parts[1::2], strict=True)]
+
+    return calls_in
 
 
 def tagged_keys(text: str) -> list[ToolCall]:

@@ -20,6 +20,7 @@ from clusterctl.chat.template import QUESTION, REPLY, SAID, TOOL, TOOLS, calling
 from clusterctl.errors import BadRow
 
 _PYTHON_TAGS = ("<|python_tag|>", "<|python_start|>", "<|python_end|>")  # Llama may write these, or not
+_BARE_CALL = r"""\{\s*["']|\[\s*[\w.-]+\("""
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -37,16 +38,19 @@ class CallReader:
             tag for tag in TAG.findall(before_name) if tag not in (*_PYTHON_TAGS, *TAG.findall(in_any_reply))
         ]
         self.opening = tags[0] if tags else ""
-        for self.syntax in _syntaxes(before_name):
+        lead = _lead(before_name)
+        self.call_start = re.compile(re.escape(self.opening) or rf"{re.escape(lead) or '(?!)'}|{_BARE_CALL}")
+        for self.syntax in _syntaxes(lead):
             if self._calls(written) == [expected]:
                 return
         raise BadRow(f"its chat template writes calls in a syntax that is not supported, {written!r}")
 
     def read(self, reply: Reply) -> list[ToolCall]:
         """What was meant as a call and cannot be read is a call with a `problem`."""
-        calls = self._calls(reply.action)
-        if not calls and (_PYTHON_TAGS[0] in reply.action or self.replies.is_unaddressed(reply)):
-            return [self._unreadable(reply.action)]
+        text = self.replies.split(reply.whole, self.call_start).rest
+        calls = self._calls(text)
+        if not calls and (_PYTHON_TAGS[0] in text or self.replies.is_unaddressed(text)):
+            return [self._unreadable(text)]
         return calls
 
     def _calls(self, text: str) -> list[ToolCall]:
@@ -81,17 +85,22 @@ class CallReader:
         """Return what the model would write for a stand-in reply, less any thinking."""
         context, written, *_ = renderer.example([QUESTION, reply], TOOLS)
         raw = renderer.markup.up_to_stop(written.text)
-        return self.replies.read(context.text, raw, raw).action
+        return self.replies.split(self.replies.opening(context.text) + raw).rest
 
 
-def _syntaxes(before_name: str) -> list[Syntax]:
+def _lead(before_name: str) -> str:
+    """Return the text that leads up to a call's name, from its last tag on."""
     tags = list(TAG.finditer(before_name))
-    lead = before_name[tags[-1].start() if tags else 0 :].strip()
+    return before_name[tags[-1].start() if tags else 0 :].strip()
+
+
+def _syntaxes(lead: str) -> list[Syntax]:
     by_lead = [call_syntax.name_then_object(lead, read) for read in (json_at, literal_at)] if lead else []
     return [
         call_syntax.json_objects,
         call_syntax.json_by_name,
-        call_syntax.tagged_parameters,
+        call_syntax.tagged_parameters(padding=""),
+        call_syntax.tagged_parameters(padding="\n"),
         call_syntax.tagged_keys,
         call_syntax.python_calls,
         *by_lead,

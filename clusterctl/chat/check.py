@@ -10,12 +10,24 @@ from clusterctl.errors import BadRow
 # A template may trim a text or escape it as JSON, and it takes a switch such as /no_think out.
 _CHANGEABLE = re.compile(rf"""{THINK}|{END_THINK}|/(?:no_)?think\b|[\s"'\\\x00-\x1f]+""")
 _ROLES = ("system", "user", "assistant", "tool")
+_OTHER_KEYS = {"function_calls", "functions", "tools", "tool_call", "tool_responses", "thought", "tool_plan"}
 _CALLS_TOOLS = "use a model that can call tools"
 
 
 def check_tools(text: str, tools: Tools) -> None:
     if any(tool_name(tool) not in text for tool in tools or ()):
         raise BadRow(f"the model's chat template would drop its tools; {_CALLS_TOOLS}")
+
+
+def check_keys(source: str, messages: Messages) -> None:
+    """Refuse calls, tools or thinking under another data set's key, which this template never reads."""
+    for number, message in enumerate(messages, 1):
+        for key in _OTHER_KEYS & message.keys():
+            if message[key] and not re.search(rf"""(\.|\[["']|get\(["']){key}\b""", source):
+                raise BadRow(
+                    f"the model's chat template would drop the {key} of message {number}; write calls as "
+                    f"tool_calls, thinking as {REASONING}, and tools in a column `tools`"
+                )
 
 
 def check_messages(text: str, messages: Messages, first: int = 0) -> None:

@@ -1,11 +1,12 @@
 """Finds out how a chat template opens a reply, marks its thinking and ends it, by rendering stand-ins."""
 
+import itertools
 import os
 import re
 from functools import cached_property
 from typing import NamedTuple
 
-from clusterctl.chat.messages import END_THINK, REASONING, THINK, Messages
+from clusterctl.chat.messages import END_THINK, REASONING, THINK, THINKING_TAGS, Messages
 from clusterctl.chat.template import (
     ASKED,
     ASKED_AGAIN,
@@ -110,29 +111,46 @@ class Markup:
         """Matches the control tokens that divide a conversation into turns."""
         plain = [QUESTION, REPLY, NEXT_QUESTION, REPLY]
         written = self.template.probe(plain) + self.template.probe([SYSTEM, QUESTION], asks=True)
-        thinking = self._controls("".join(self.thinking or THINK_TAGS))
+        thinking = self._controls("".join(itertools.chain(self.thinking or (), *self.thinking_tokens)))
         tokens = {*self._controls(written)} - {*thinking, THINK, END_THINK}
         return any_of({*tokens, *self.listed_stops, self.user_end, self.reply_end, self.call_end})
 
     @cached_property
+    def _around_thinking(self) -> tuple[str, str] | None:
+        """The text of a turn before and after its thinking, if the template writes a reply's own field."""
+        for reply in [REPLY, CALL] if self.template.call_form else [REPLY]:
+            turn = self.template.probe([QUESTION, reply | {REASONING: THOUGHT}]).rpartition(ASKED)[2]
+            before, found, after = turn.partition(THOUGHT)
+            if found and TAG.search(after):
+                return before, after
+        return None
+
+    @cached_property
     def thinking(self) -> ThinkingTags | None:
-        """The tags around a reply's thinking, or None if the template knows no thinking."""
-        replies = [REPLY, CALL] if self.template.call_form else [REPLY]
-        for reply in replies:
-            before, found, after = self.template.probe([QUESTION, reply | {REASONING: THOUGHT}]).partition(
-                THOUGHT
-            )
-            closing = TAG.search(after)
-            if found and closing:
-                turn = before.rpartition(ASKED)[2]
-                own = (
-                    turn.removeprefix(self.generation_prompt)
-                    if turn.startswith(self.generation_prompt)
-                    else ""
-                )
-                opening = own.strip() or _from_last_tag(before)
-                return THINK_TAGS if closing[0] == END_THINK else ThinkingTags(opening, closing[0])
-        return THINK_TAGS if END_THINK in self.template.source or THINK in self.generation_prompt else None
+        """The tags around a reply's thinking, or None if the model knows no thinking."""
+        if self._around_thinking:
+            before, after = self._around_thinking
+            closing = TAG.findall(after)[0]
+            own = before[len(self.generation_prompt) :] if before.startswith(self.generation_prompt) else ""
+            opening = own.strip() or _from_last_tag(before)
+            return THINK_TAGS if closing == END_THINK else ThinkingTags(opening, closing)
+        if END_THINK in self.template.source or THINK in self.generation_prompt:
+            return THINK_TAGS
+        return next((tags for tags in self.thinking_tokens if tags.closing in self.template.source), None)
+
+    @cached_property
+    def thinking_tokens(self) -> list[ThinkingTags]:
+        """The known tags of thinking that are in the vocabulary."""
+        known = itertools.starmap(ThinkingTags, THINKING_TAGS.items())
+        return [tags for tags in known if tags.closing in self.vocabulary.controls]
+
+    @cached_property
+    def thinking_spaces(self) -> tuple[str, str, str]:
+        """The whitespace after the opening tag, before the closing one, and after that."""
+        if self.thinking == THINK_TAGS:
+            return "\n", "\n", "\n\n"
+        before, after = self._around_thinking or ("", "")
+        return before[len(before.rstrip()) :], after[: len(after) - len(after.lstrip())], ""
 
     @cached_property
     def thinks(self) -> bool:

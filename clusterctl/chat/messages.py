@@ -15,6 +15,17 @@ Tools = list[Schema] | None
 THINK = "<think>"
 END_THINK = "</think>"
 REASONING = "reasoning_content"
+# The tag that opens each family's thinking, and the one that closes it.
+THINKING_TAGS = {
+    THINK: END_THINK,
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "◁think▷": "◁/think▷",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|inner_prefix|>": "<|inner_suffix|>",
+}
 
 _INLINE_THINKING = re.compile(rf"(?:\s*{THINK})?(.*?){END_THINK}(\s*)(.*)", re.DOTALL)
 

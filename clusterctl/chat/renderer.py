@@ -6,27 +6,24 @@ keeps the work linear in the number of turns.
 """
 
 import re
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from clusterctl.chat import check
-from clusterctl.chat.markup import THINK_TAGS, Markup, shared_length
+from clusterctl.chat.markup import Markup
 from clusterctl.chat.messages import (
-    END_THINK,
     REASONING,
-    THINK,
-    InlineThinking,
     Message,
     Messages,
     Tools,
-    inline_thinking,
     is_reply,
     is_trained,
 )
 from clusterctl.chat.template import QUESTION, REPLY, SAID, ChatTemplate
+from clusterctl.chat.thinking import has_thinking, write_reply
 from clusterctl.chat.tokenizer import Tokenizer
 from clusterctl.chat.vocabulary import as_characters
+from clusterctl.chat.window import Window
 from clusterctl.errors import BadRow
 
 EARLIER = "QzEarlier"  # stands for what was said before the last stand-in
@@ -35,33 +32,6 @@ EARLIER = "QzEarlier"  # stands for what was said before the last stand-in
 class Piece(NamedTuple):
     text: str
     trained: bool = False
-
-
-@dataclass(frozen=True)
-class Window:
-    """The messages since the last reply, after stand-ins for all before them."""
-
-    template: ChatTemplate
-    stand_ins: Messages
-    messages: Messages
-    tools: Tools
-    first: int = 0  # the index of the first of `messages` in the conversation
-    closing: str = ""  # what the last stand-in reply has between its words and its stop token
-
-    def text(self, *reply: Message, asks: bool = False) -> str:
-        """Return the text from the end of the last stand-in reply on."""
-        text = self.template.apply([*self.stand_ins, *self.messages, *reply], self.tools, asks)
-        if not self.stand_ins:
-            return text
-        _, found, text = text.partition(SAID)
-        if not found:
-            raise BadRow(f"the model's chat template would drop message {self.first}; use another model")
-        return text[shared_length(self.closing, text) :] if self.closing else text
-
-    def check(self, text: str) -> None:
-        check.check_messages(text, self.messages, self.first)
-        if not self.stand_ins:
-            check.check_tools(text, self.tools)
 
 
 class Renderer:
@@ -114,7 +84,7 @@ class Renderer:
     def _pieces(self, messages: Messages, tools: Tools, trains: bool) -> list[Piece]:
         replies = [index for index, message in enumerate(messages) if is_reply(message)]
         while replies and not (trains and is_trained(messages[replies[0]])):
-            if self._has_thinking(messages[replies[0]]):
+            if has_thinking(self.markup, messages[replies[0]]):
                 break
             replies.pop(0)  # the template writes it as history, with no loss of anything
 
@@ -163,50 +133,12 @@ class Renderer:
         """Return the text before a reply, the reply up to its stop token, and the text from there on."""
         asking = window.text(asks=True)
         window.check(asking)
-        if self._has_thinking(reply):
-            context, written = self._with_thinking(window, asking, reply)
-        else:
-            context, written = self.markup.divide(asking, window.text(reply))
+        context, written = write_reply(self.markup, window, asking, reply)
         if not asking.startswith(context) and not _passes(window, context):
             context = asking  # Mistral's older templates drop the system message once a reply follows
         body = self.markup.up_to_stop(written)
         check.check_messages(body, [reply], window.first + len(window.messages))
         return context, body, written[len(body) :]
-
-    def _has_thinking(self, reply: Message) -> bool:
-        return bool(self.markup.thinking and (REASONING in reply or inline_thinking(reply["content"])))
-
-    def _with_thinking(self, window: Window, asking: str, reply: Message) -> tuple[str, str]:
-        """Let the template write the thinking. If it would drop it or open it twice, write it here."""
-        markup = self.markup
-        in_field = REASONING in reply or markup.thinking != THINK_TAGS
-        if REASONING in reply:
-            parts = InlineThinking(f"\n{reply[REASONING].strip()}\n", "\n\n", reply["content"])
-            given = reply
-        else:
-            parts = inline_thinking(reply["content"]) or InlineThinking("", "", "")
-            given = reply | {"content": f"{THINK}{parts.thought}{END_THINK}{parts.gap}{parts.answer}"}
-            if in_field:
-                given = reply | {"content": parts.answer, REASONING: parts.thought.strip()}
-
-        context, written = markup.divide(asking, window.text(given))
-        turn = context[len(markup.without_last_thinking_tags(context)) :] + written
-        tagged_once = markup.thinking != THINK_TAGS or turn.count(THINK) == turn.count(END_THINK) == 1
-        if tagged_once and parts.thought.strip() in written:
-            return context, written
-        bare = {key: value for key, value in reply.items() if key != REASONING} | {"content": parts.answer}
-        return self._insert_thinking(asking, window.text(bare), parts)
-
-    def _insert_thinking(self, asking: str, answered: str, parts: InlineThinking) -> tuple[str, str]:
-        markup = self.markup
-        assert markup.thinking
-        context, written = markup.divide(asking, answered)
-        gap = parts.gap if markup.thinking == THINK_TAGS else ""
-        rest = markup.thinking.closing + gap + markup.without_first_thinking_tags(written)
-        if asking.rstrip().endswith(markup.thinking.opening):
-            return asking, parts.thought.lstrip() + rest
-        context = markup.without_last_thinking_tags(context)
-        return context, markup.thinking.opening + parts.thought + rest
 
     def _window(self, messages: Messages, previous: int | None, end: int, tools: Tools) -> Window:
         """Return the window of the messages after the reply at `previous`, up to `end`."""
@@ -240,7 +172,8 @@ class Renderer:
 
     def _prepared(self, messages: Messages) -> Messages:
         """Give the calls ids, and keep any message from spelling the start or the end of a turn."""
-        return self.template.with_ids([*map(self._as_text, messages)])
+        check.check_keys(self.template.source, messages)
+        return self.template.with_ids([self._as_text(self.template.normalized(one)) for one in messages])
 
     def _as_text(self, message: Message) -> Message:
         tokens = self.markup.any_turn_token

@@ -46,6 +46,7 @@ TOOLS: list[Schema] = [
 ]
 
 _REASONING_KEYS = (REASONING, "thinking", "reasoning", "tool_plan")
+_WRAPPED_RESULT = re.compile(r"\s*<tool_response>\s*((?:(?!<tool_response>).)*?)\s*</tool_response>\s*", re.S)
 _ESCAPED_SPLITS = (ascii(SPLIT)[1:-1], json.dumps(SPLIT)[1:-1])
 
 
@@ -58,7 +59,7 @@ def calling(*arguments: dict[str, Any]) -> Message:
 class CallForm:
     """How a template must be given a reply that calls tools."""
 
-    ids: Literal["any", "nine characters", "named"] = "any"
+    ids: Literal["any", "nine characters", "named", "named in a reply"] = "any"
     arguments_as_json: bool = False
     null_content: bool = False  # an empty content must be None
     in_content: str = ""  # if it takes calls only as text: the key of `_WRITERS` that its prompt holds
@@ -70,6 +71,7 @@ class ChatTemplate:
         self.sources = source if isinstance(source, dict) else {"default": source}
         self.source = "\n".join(self.sources.values())
         self.variables = {"documents": None} | tokenizer.named_tokens | options
+        self.controls = tokenizer.vocabulary.controls
         self.no_tools: Tools = None
         self.content_as_parts = False
         # The last choice is the first again, for a template that takes none of them.
@@ -99,6 +101,8 @@ class ChatTemplate:
         choices: Any = itertools.product(["any", "nine characters", "named"], [False, True], [False, True])
         for form in itertools.starmap(CallForm, choices):
             written = self.probe([QUESTION, reply], form=form).rpartition(ASKED)[2]
+            if form.ids == "any" and f"functions.{TOOL}:0" in written:  # it writes such ids by itself
+                form = replace(form, ids="named in a reply")
             if TOOL in written and SAID in written:
                 return self._with_json_arguments(form, reply, written)
         return self._form_in_content()
@@ -111,6 +115,8 @@ class ChatTemplate:
             return None
         if TOOL not in text or RETURNED not in text:
             return None
+        if "<|tool_call_start|>" in self.controls:  # LFM2.5 has no tags around its list
+            text += "<|tool_list_start|>"
         return next((CallForm(in_content=sign) for sign in _WRITERS if sign in text), None)
 
     def _with_json_arguments(self, form: CallForm, reply: Message, written: str) -> CallForm:
@@ -131,8 +137,21 @@ class ChatTemplate:
         except BadRow:
             return True
 
+    def normalized(self, message: Message) -> Message:
+        """Undo what a data set has done that this template does not know, or would do a second time."""
+        role = message["role"]
+        if role == "developer" and role not in self.source:
+            return message | {"role": "system"}
+        wrapped = _WRAPPED_RESULT.fullmatch(message["content"]) if role == "tool" else None
+        if wrapped and "<tool_response>" in self.source:
+            return message | {"content": wrapped[1]}
+        return message
+
     def with_ids(self, messages: Messages, form: CallForm | None = None) -> Messages:
-        """Give each call an id that the template takes, and each result the id and the name of its call."""
+        """Give each call an id that the template takes, and each result the id and the name of its call.
+
+        Results are put in the order of their calls, since most templates write no ids.
+        """
         if not any("tool_calls" in message for message in messages):
             return messages
         form = form or self.call_form or CallForm()
@@ -141,6 +160,7 @@ class ChatTemplate:
         named = []
         for message in messages:
             if calls := message.get("tool_calls"):
+                numbers = itertools.count() if form.ids == "named in a reply" else numbers
                 new = [call | {"id": _call_id(call, next(numbers), form)} for call in calls]
                 unanswered = [(call.get("id"), one) for call, one in zip(calls, new, strict=True)]
                 message = message | {"tool_calls": new}
@@ -150,7 +170,7 @@ class ChatTemplate:
                 _, call = unanswered.pop(ids.index(wanted) if wanted in ids else 0)
                 message = {"name": call["function"]["name"]} | message | {"tool_call_id": call["id"]}
             named.append(message)
-        return named
+        return _with_results_in_order(named)
 
     def _render(self, messages: Messages, tools: Tools, asks: bool, form: CallForm | None = None) -> str:
         name = "tool_use" if tools and "tool_use" in self.sources else "default"
@@ -211,11 +231,23 @@ def _with_arguments_as_json(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
+def _with_results_in_order(messages: Messages) -> Messages:
+    ordered: Messages = []
+    places: dict[str, int] = {}
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            ordered += sorted(run, key=lambda result: places.get(result.get("tool_call_id", ""), len(places)))
+        else:
+            ordered += run
+            places = {call["id"]: place for place, call in enumerate(ordered[-1].get("tool_calls", ()))}
+    return ordered
+
+
 def _call_id(call: dict[str, Any], number: int, form: CallForm) -> str:
     """Mistral's ids are nine letters and digits. Kimi's template writes no name but that in the id."""
     own = str(call.get("id") or "")
     name = call["function"]["name"]
-    if form.ids == "named":
+    if form.ids.startswith("named"):
         return own if name in own else f"functions.{name}:{number}"
     if own and (form.ids == "any" or re.fullmatch(r"[a-zA-Z0-9]{9}", own)):
         return own

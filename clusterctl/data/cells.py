@@ -51,10 +51,15 @@ def as_text(cell: Any, subject: str) -> str:
     return text
 
 
+def _python_literal(text: str) -> Any:
+    """NumPy puts a line break between a list's objects, and no comma."""
+    return ast.literal_eval(re.sub(r"\}\r?\n\s*\{", "}, {", text))
+
+
 def structure(cell: Any) -> Any:
     """Return the list or object that a cell holds as JSON, or as pandas writes it. Else return the cell."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _python_literal):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(cell.strip())
     return cell

@@ -5,19 +5,27 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from clusterctl.chat.messages import END_THINK, REASONING, THINK, Messages, Tools, is_reply, is_trained
+from clusterctl.chat.messages import (
+    END_THINK,
+    REASONING,
+    THINK,
+    Messages,
+    Tools,
+    is_reply,
+    is_trained,
+    tool_name,
+)
 from clusterctl.config.data import Data
 from clusterctl.config.external import SftData
 from clusterctl.config.tasks import EvalData
 from clusterctl.data import cells, messages, templates
 from clusterctl.data.cells import ABSENT
 from clusterctl.data.messages import ONLY_TEXT
-from clusterctl.data.rows import fold
+from clusterctl.data.rows import CHAT_COLUMNS, fold
 from clusterctl.errors import BadRow
 
 Row = dict[str, Any]
 
-CHAT_COLUMNS = ("messages", "conversations", "conversation")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 _MEDIA_COLUMN = re.compile(
     r"(\w+_)?(image|img|picture|photo|video|audio)s?(_?(\d+|urls?|paths?|files?|base64))?"
@@ -71,7 +79,7 @@ def conversation_of(row: Row, data: Data, needs_answer: bool, filled: Collection
     for turn in turns:
         check_characters(turn["content"])
 
-    tools = messages.as_tools(cells.find(row, "tools")) or _functions(row)
+    tools = _tools(row, turns[0]["content"] if turns[0]["role"] == "system" else "")
     options = cells.structure(cells.find(row, "chat_template_kwargs"))
     options = {k: v for k, v in options.items() if v is not None} if isinstance(options, dict) else {}
     return Conversation(turns, text, answer, row, chat, tools, options)
@@ -238,10 +246,30 @@ def _other_cell(row: Row, data: Data, column: str) -> Any:
     return ABSENT if cell is ABSENT or column in (fold(data.prompt), fold(data.answer)) else cell
 
 
-def _functions(row: Row) -> Tools:
-    """OpenAI's older name for `tools`."""
-    tools = messages.as_tools(cells.find(row, "functions"))
-    return tools if tools and all("parameters" in tool.get("function", {}) for tool in tools) else None
+def _tools(row: Row, system: str) -> Tools:
+    """`functions` is OpenAI's older name. Hermes' rows list their tools in the system message too."""
+    tools = messages.as_tools(cells.find(row, "tools"))
+    older = messages.as_tools(cells.find(row, "functions"))
+    if not tools and older and all("parameters" in tool.get("function", {}) for tool in older):
+        tools = older
+    is_listed = "<tools>" in system and all(tool_name(tool) in system for tool in tools or ())
+    return None if is_listed else tools
+
+
+def unread_columns(data: Data, columns: Collection[str]) -> list[str]:
+    """Describe the columns of an SFT source that look like a part of its examples, and are not read."""
+    if not isinstance(data, SftData) or templates.is_text(data):
+        return []
+    present = {fold(column) for column in columns}
+    fixes = dict.fromkeys(("context", "documents", "input"), "name it in data.template")
+    fixes |= dict.fromkeys((REASONING, "reasoning", "thinking"), f"put it in the answer, after {THINK}")
+    if fold(data.prompt) == "instruction":
+        del fixes["input"]
+    if {fold(data.prompt), fold(data.answer)} <= present:
+        fixes["completion"] = "name it in data.answer"
+        fixes |= dict.fromkeys(CHAT_COLUMNS, "name it in data.prompt")
+    unread = sorted((fixes.keys() & present) - {fold(data.prompt), fold(data.answer)})
+    return [f"the column {name!r} is not read; to train on it, {fixes[name]}" for name in unread]
 
 
 def _refuse_media(row: Row, text: str) -> None:

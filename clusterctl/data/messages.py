@@ -13,6 +13,7 @@ from clusterctl.errors import BadRow
 ONLY_TEXT = "only text is trained on"
 
 _CHAT_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*(["'])(role|content|from|value)\2\s*:""")
+_WRITTEN_CALL = re.compile(r"<tool_call>\s*\{.*?</tool_call>\s*", re.DOTALL)
 _PLAIN_ROLES = ("system", "user", "assistant")
 _SHAREGPT_ROLES = {
     "human": "user",
@@ -21,7 +22,9 @@ _SHAREGPT_ROLES = {
 }
 _REASONING_KEYS = (REASONING, "reasoning", "thinking")
 # The keys by which data sets take a reply out of the loss, each with the value that does so.
-_LOSS_KEYS = dict.fromkeys(("weight", "loss", "train", "training", "loss_mask", "step_loss_mask"), 0)
+_LOSS_KEYS = dict.fromkeys(
+    ("weight", "loss", "train", "training", "loss_weight", "loss_mask", "step_loss_mask"), 0
+)
 _LOSS_KEYS |= dict.fromkeys(("mask", "masked"), 1)
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 
@@ -113,6 +116,9 @@ def _message(item: Any, subject: str) -> Message:
         message["weight"] = 0
     if calls:
         message["tool_calls"] = calls
+        without_calls, count = _WRITTEN_CALL.subn("", content)
+        if count == len(calls):  # the data has them twice
+            message["content"] = without_calls.rstrip()
     if thinking and not _has_the_thinking(content, thinking):
         message[REASONING] = thinking
     return message | given
@@ -122,6 +128,9 @@ def _from_sharegpt(given: dict[str, Any]) -> dict[str, Any]:
     speaker = fold(str(given.pop("from")))
     said = given.pop("value", given.pop("content", None))
     key = "tool_calls" if speaker == "function_call" else "content"
+    if key == "tool_calls" and isinstance(said, str) and (inline := inline_thinking(said)):
+        given[REASONING] = inline.thought
+        said = inline.answer
     return given | {"role": _SHAREGPT_ROLES.get(speaker, speaker), key: said}
 
 
@@ -147,15 +156,25 @@ def _content(content: Any, role: Any, subject: str) -> tuple[Any, str]:
     thoughts = []
     for part in content:
         if part["type"] in ("text", "input_text", "output_text"):
-            texts.append(str(part.get("text") or part.get("content") or ""))
+            texts.append(_text_of(part))
         elif part["type"] in ("thinking", "reasoning"):
-            thoughts.append(str(part.get("thinking") or part.get("text") or ""))
+            thoughts.append(_text_of(part))
         else:
             raise BadRow(
                 f"a message of {subject} has a part of the type {part['type']!r}, and {ONLY_TEXT}; "
                 "make it text, or remove such rows"
             )
     return "".join(texts), "".join(thoughts)
+
+
+def _text_of(part: dict[str, Any]) -> str:
+    keys = ("thinking", "reasoning", "text", "value", "content")
+    text = next((part[key] for key in keys if part.get(key) is not None), None)
+    if not isinstance(text, str):
+        raise BadRow(
+            f'a message has the part {repr(part)[:120]}; write it like {{"type": "text", "text": "Hi"}}'
+        )
+    return text
 
 
 def _has_the_thinking(content: str, thinking: str) -> bool:

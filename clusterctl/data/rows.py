@@ -16,6 +16,7 @@ Row = tuple[str, dict[str, Any]]  # its place in the file, such as "line 7", and
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv")
+CHAT_COLUMNS = ("messages", "conversations", "conversation")  # these may stand in for `prompt`
 DELIMITERS = ",;\t|"
 TITLE_LINES = 30  # how far down a CSV file's header may be
 NO_DELIMITER = "\x1f"
@@ -333,6 +334,8 @@ def _find_header(top: list[str], name: str, column: str) -> tuple[int, str, list
         for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
     ]
     headers = [reading for reading in readings if fold(column) in map(fold, reading[2])]
+    if not headers and column == "prompt":
+        headers = [reading for reading in readings if {*CHAT_COLUMNS} & {*map(fold, reading[2])}]
     if not headers:
         first = next(line.strip() for line in top if line.strip())
         raise BadInput(

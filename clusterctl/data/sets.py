@@ -12,7 +12,7 @@ from clusterctl.config.external import ExternalPpoJob, SftData, SftJob
 from clusterctl.config.ppo import PpoJob
 from clusterctl.config.sources import SHIPPED
 from clusterctl.data import overlap, templates
-from clusterctl.data.conversations import Conversation, conversation_of
+from clusterctl.data.conversations import Conversation, conversation_of, unread_columns
 from clusterctl.data.prompts import Prompt, PromptBuilder
 from clusterctl.data.tables import read_table
 from clusterctl.errors import BadInput, BadRow
@@ -124,7 +124,7 @@ def _conversations(job: DataJob, source: str, split: str) -> Iterator[tuple[str,
             f"{name}: {len(decimal_commas)} answers such as {decimal_commas[0]!r} are read as lists of two "
             "numbers; if these are decimal commas, write decimal points"
         )
-    for text in templates.warnings(data, filled, columns):
+    for text in templates.warnings(data, filled, columns) + unread_columns(data, columns):
         warn(f"{name}: {text}")
 
 

@@ -69,6 +69,7 @@ def final_answer(response: str, expected: str, finished: bool) -> str:
         text = tags[-1][1].strip()
     if boxed := _boxed(text):
         return boxed
+    text = _without_other_tags(text)
     if not (finished or tags):
         return _in_ended_lines(reply, expected)
     if marked := _marked_line(text):
@@ -80,6 +81,12 @@ def final_answer(response: str, expected: str, finished: bool) -> str:
     line = _without_aside(line, expected)
     expects_number = bool(re.search(r"\d", expected))
     return _stated(line) or (expects_number and _last_quantity(text)) or line
+
+
+def _without_other_tags(text: str) -> str:
+    """Remove tags such as Granite's <response>, whose slash and brackets would be read as a formula."""
+    names = "|".join({*re.findall(r"</([A-Za-z_]{3,})>", text)})
+    return re.sub(rf"</?(?:{names})>", "\n", text).strip() if names else text
 
 
 def _marked_line(text: str) -> tuple[str, str] | None:

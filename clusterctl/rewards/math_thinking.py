@@ -2,16 +2,9 @@
 
 import re
 
-# The mark that opens each family's thinking, and the one that closes it. Case is ignored.
-MARKS = {
-    "<think>": "</think>",
-    "<thinking>": "</thinking>",
-    "<thought>": "</thought>",
-    "<seed:think>": "</seed:think>",
-    "[think]": "[/think]",
-    "◁think▷": "◁/think▷",
-    "<|begin_of_thought|>": "<|end_of_thought|>",
-}
+from clusterctl.chat.messages import THINKING_TAGS
+
+MARKS = {opening.lower(): closing.lower() for opening, closing in THINKING_TAGS.items()}  # case is ignored
 
 _MARK = re.compile("|".join(map(re.escape, [*MARKS, *MARKS.values()])), re.IGNORECASE | re.ASCII)
 

@@ -135,3 +135,16 @@ def test_any_text_is_read_as_calls_that_can_be_recorded(name):
             assert json.dumps([call.name, call.arguments], ensure_ascii=False, allow_nan=False).encode()
 
     check()
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_6", "llama3_1", "gptoss", "lfm2"])
+@pytest.mark.parametrize("text", ["a<think>b</think>c", "split('</think>')", "<think>"])
+def test_a_tag_of_thinking_in_an_argument_is_text(name, text):
+    assert calls.read_back(renderer_of(name), calling({"name": text})) == [ToolCall("book", {"name": text})]
+
+
+@pytest.mark.parametrize("name", ["qwen3_6", "muse_glimmer", "glm4moe"])
+def test_an_argument_keeps_its_line_breaks(name):
+    assert calls.read_back(renderer_of(name), calling({"name": "\nA\n"})) == [
+        ToolCall("book", {"name": "\nA\n"})
+    ]

@@ -12,7 +12,7 @@ from clusterctl.chat.replies import ReplyReader
 from clusterctl.chat.vocabulary import Vocabulary
 from clusterctl.errors import BadRow
 from tests.chat.conversations import faults, random_conversation
-from tests.chat.families import BOS, EOS, marked, tokenizer_for, trl_names, trl_template
+from tests.chat.families import BOS, EOS, byte_backend, marked, tokenizer_for, trl_names, trl_template
 
 FAMILIES = trl_names() or ["qwen3"]  # which then skips
 
@@ -203,3 +203,30 @@ def test_a_template_stays_in_the_sandbox(source):
     for _ in range(2):  # the second finds what the first has allowed
         with pytest.raises(Exception, match="unsafe"):
             jinja.compiled(source).render(messages=[])
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"), [("[THINK]", "[/THINK]"), ("<|inner_prefix|>", "<|inner_suffix|>")]
+)
+def test_thinking_between_special_tokens_that_the_template_writes_from_no_field(opening, closing):
+    template = f"{{# {closing} #}}{{% for m in messages %}}{{{{ m.content + eos_token }}}}{{% endfor %}}"
+    backend = byte_backend()
+    backend.add_special_tokens([opening, closing])
+    renderer = Renderer(tokenizer_for(template, backend=backend), {})
+    raw = f"{opening}So 5.{closing}7"
+    assert trained(renderer.example([user("?"), reply("7", reasoning_content="So 5.")])) == [raw + EOS]
+    assert ReplyReader(renderer.markup).read("", raw, "So 5.7")[:2] == ("<think>So 5.</think>7", "7")
+
+
+def test_a_reply_that_the_template_would_leave_in_open_thinking_closes_it():
+    template = (
+        "{% for m in messages %}{{ '<think>' if loop.last and m.role == 'assistant' }}"
+        "{{ m.content + eos_token }}{% endfor %}{{ '<think>' if add_generation_prompt }}"
+    )
+    pieces = Renderer(tokenizer_for(template), {}).example([user("?"), reply("7")])
+    assert marked(pieces) == f"?{EOS}<think>⟦</think>7{EOS}⟧"
+
+
+def test_thinking_that_is_written_in_gets_the_templates_own_line_breaks():
+    [loss] = trained(renderer_of("gemma4").example([user("?"), reply("<think>So.</think>7")]))
+    assert loss == "<|channel>thought\nSo.\n<channel|>7<turn|>"

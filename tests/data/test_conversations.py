@@ -1,12 +1,13 @@
 """Every form of a row gives the same conversation, and what would be lost is refused."""
 
 import json
+import re
 
 import pyarrow.parquet
 import pytest
 
 from clusterctl.errors import BadInput
-from tests.chat.families import marked, tokenizer_for
+from tests.chat.families import marked, tokenizer_for, trl_template
 from tests.data.kit import job_of, load_prompts, sets_of
 
 TEMPLATE = """{% if tools %}{{ tools | tojson }}{% endif %}
@@ -55,12 +56,14 @@ def shown(tmp_path):
         {"prompt": "Q", "answer": "A", "System": "S", "history": []},
         {"conversations": [shared("system", "S"), shared("human", "Q"), shared("gpt", "A", weight=None)]},
         {"conversations": repr([shared("human", "Q"), shared("gpt", "A")]), "system": "S"},
+        {"messages": f"[{S}\n {Q}\n {A}]"},
+        {"messages": [said("developer", "S"), said("user", [{"type": "text", "value": "Q"}]), A]},
         {"messages": [S, said("user", [{"type": "text", "text": "Q"}]), A | {"tool_calls": None}]},
         {"messages": [S, Q, said("assistant", "A<|eos|>")], "image": None},
     ],
 )
 def test_every_form_gives_one_example(shown, row):
-    assert shown([row], system="Unused") == ["<|system|>S.<|user|>Q.<|assistant|>⟦A.⟧"]
+    assert shown([row]) == ["<|system|>S.<|user|>Q.<|assistant|>⟦A.⟧"]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +98,9 @@ def test_every_form_of_a_call_gives_one_example(shown, row):
     assert shown([row]) == [f"{tools}<|user|>Q.<|assistant|>⟦{json.dumps(ADD)}.⟧<|tool|>1.<|assistant|>⟦A.⟧"]
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"train": False}, {"masked": True}])
+@pytest.mark.parametrize(
+    "mark", [{"weight": 0}, {"loss": False}, {"train": False}, {"masked": True}, {"loss_weight": 0.0}]
+)
 def test_a_reply_can_be_marked_as_outside_the_loss(shown, mark):
     [text] = shown([{"messages": [Q, A, Q, A | mark, Q, A | {"weight": 1.0}, Q]}])
     assert text.replace("<|user|>Q.", "").replace("<|assistant|>", " ") == " ⟦A.⟧ A. ⟦A.⟧"
@@ -150,6 +155,8 @@ def test_parquet_adds_no_arguments_and_json_keeps_its_nulls(shown):
         ({"messages": [Q, A | {"reasoning_content": "So."}]}, "would drop the thinking of message 2"),
         ({"messages": [Q, said("assistant", "<think>So")]}, "never closes it"),
         ({"messages": [Q, A | {"weight": 0}]}, "no message of the assistant's is in the loss"),
+        ({"messages": [Q, A | {"function_calls": "add(a=1)"}]}, "would drop the function_calls of message 2"),
+        ({"messages": [said("user", [{"type": "text", "body": "Q"}]), A]}, "has the part"),
         ({"messages": [Q, A | {"weight": 0.5}]}, "weight = 0.5"),
         ({"messages": [Q, said("assistant", " ")]}, "a reply is empty"),
         ({"messages": [S, Q, A], "system": "Other"}, "one system message in a column and another"),
@@ -170,3 +177,39 @@ def test_an_evaluation_samples_the_last_reply_of_a_whole_chat(tmp_path):
     job = job_of({"train": "a", "eval": f"node:{tmp_path}/rows.jsonl"}, "eval", reward={"rule": "math"})
     [prompt] = sets_of(job, tokenizer_for(TEMPLATE)).eval
     assert (prompt.conversation.messages, prompt.conversation.answer) == ([Q, A, Q], "7")
+
+
+def test_a_rows_system_message_goes_before_the_jobs(shown):
+    rows = [{"prompt": "Q", "system": text} for text in ("S", "")]
+    assert [text.partition(".")[0] for text in shown(rows, "ppo", system="J")] == [
+        "<|system|>S",
+        "<|system|>J",
+    ]
+
+
+def test_a_csv_file_of_chats_needs_no_key(tmp_path):
+    (tmp_path / "rows.csv").write_text(f'id,messages\n1,"{[Q, A]}"\n')
+    [example] = load_prompts({"train": f"node:{tmp_path}/rows.csv"}, tokenizer_for(TEMPLATE), "sft")
+    assert example.conversation.messages == [Q, A]
+
+
+def test_what_a_row_has_twice_is_written_once(tmp_path):
+    written = f"<tool_call>\n{json.dumps(ADD)}\n</tool_call>"
+    messages = [said("system", f"<tools>{SCHEMA}</tools>"), Q, said("assistant", written, tool_calls=[ADD])]
+    messages += [said("tool", "<tool_response>\n1\n</tool_response>"), A]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": messages, "tools": [SCHEMA]}))
+    [example] = load_prompts(
+        {"train": f"node:{tmp_path}/rows.jsonl"}, tokenizer_for(trl_template("qwen2_5")), "sft"
+    )
+    assert [example.rendered.count(tag) for tag in ("<tools>", "<tool_call>", "<tool_response>")] == [1, 1, 1]
+
+
+def test_results_follow_the_order_of_their_calls(shown):
+    calls = [{"id": name, "function": ADD} for name in "ab"]
+    results = [said("tool", name, tool_call_id=name) for name in "ba"]
+    assert "<|tool|>a.<|tool|>b." in shown([{"messages": [Q, A | {"tool_calls": calls}, *results, A]}])[0]
+
+
+def test_columns_that_look_like_a_part_of_the_example_are_named(shown, capsys):
+    shown([{"prompt": "Q", "answer": "7", "completion": "So 7", "context": "C", "level": 1}])
+    assert re.findall(r"column '(\w+)' is not read", capsys.readouterr().out) == ["completion", "context"]

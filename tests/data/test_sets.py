@@ -113,3 +113,14 @@ def test_another_trainer_gets_numbers_and_refuses_a_held_out_prompt_beyond_them(
     assert job.length == 512 + 512
     with pytest.raises(BadInput, match=r"has 513 tokens, but data.max_prompt_tokens is 512; raise it"):
         sets_of(job, TOKENIZER)
+
+
+def test_a_held_out_question_is_found_in_any_turn_of_a_chat(load):
+    def chat(*questions):
+        turns = [{"role": role, "content": text} for text in questions for role in ("user", "assistant")]
+        return {"prompt": turns[:-1]}
+
+    kept = [chat("Hi", "5+4?"), chat("2+4?", "Thanks")]
+    held_out = ["0+4?", chat("1+4?", "Thanks")]
+    train = [chat("0 + 4 ?", "Thanks"), chat("Hi", "0+4?"), chat("1+4?", "Thanks", "Bye"), "1+4?", *kept]
+    assert [prompt.conversation.row for prompt in load(train, held_out).train] == kept

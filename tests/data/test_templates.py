@@ -126,7 +126,7 @@ def test_a_chat_as_pandas_writes_it_is_a_chat(shown):
         ({"prompt": "Q", "tools": TOOLS}, BASE, "has tools, which needs the model's chat template"),
         ({"prompt": [*CALLS[:2], CALLS[0]]}, INSTRUCT, "would drop its tool_calls"),
         ({"prompt": "<|turn|>user:Q"}, AGENT, "applied twice"),
-        ({"prompt": "[{'role': 'system', 'content': 'S'}\n {'role': 'user'}]"}, AGENT, "begins as a chat"),
+        ({"prompt": "[{'role': 'system', 'content': 'S'}, {'role': 'us"}, AGENT, "begins as a chat"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, AGENT, "make it text"),
         ({"prompt": "<image> What?", "images": ["a.png"]}, BASE, "only text is trained on"),
         ({"prompt": "Q", "answer": "#DIV/0!"}, BASE, "a spreadsheet's error"),

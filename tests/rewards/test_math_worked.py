@@ -231,3 +231,9 @@ def test_any_text_gets_a_reward_as_a_response_and_as_an_answer(text, finished):
     assert rule(text, "(1, 0.5)", finished) in (0, 1)
     assert rule(rf"\boxed{{{text}}}", "1", finished) in (0, 1)
     assert rule("1", text, finished) in (0, 1)
+
+
+@pytest.mark.parametrize("reply", ["The sum is 7.", "7", "3+4 = 7"])
+def test_an_answer_within_other_tags_is_found(reply):
+    response = f"<think>Maybe 8</think><response>{reply}</response>"
+    assert [math_reward("", response, answer) for answer in ("7", "8")] == [1, 0]

@@ -1,0 +1,36 @@
+"""A part of a conversation, which can be rendered without all that came before it."""
+
+from dataclasses import dataclass
+
+from clusterctl.chat import check
+from clusterctl.chat.markup import shared_length
+from clusterctl.chat.messages import Message, Messages, Tools
+from clusterctl.chat.template import SAID, ChatTemplate
+from clusterctl.errors import BadRow
+
+
+@dataclass(frozen=True)
+class Window:
+    """The messages since the last reply, after stand-ins for all before them."""
+
+    template: ChatTemplate
+    stand_ins: Messages
+    messages: Messages
+    tools: Tools
+    first: int = 0  # the index of the first of `messages` in the conversation
+    closing: str = ""  # what the last stand-in reply has between its words and its stop token
+
+    def text(self, *reply: Message, asks: bool = False) -> str:
+        """Return the text from the end of the last stand-in reply on."""
+        text = self.template.apply([*self.stand_ins, *self.messages, *reply], self.tools, asks)
+        if not self.stand_ins:
+            return text
+        _, found, text = text.partition(SAID)
+        if not found:
+            raise BadRow(f"the model's chat template would drop message {self.first}; use another model")
+        return text[shared_length(self.closing, text) :] if self.closing else text
+
+    def check(self, text: str) -> None:
+        check.check_messages(text, self.messages, self.first)
+        if not self.stand_ins:
+            check.check_tools(text, self.tools)
