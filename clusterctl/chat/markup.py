@@ -73,9 +73,12 @@ class Markup:
             *(token for token in as_last if token in self.listed_stops),
             *reversed(as_last),
             *as_history,
-            self.tokenizer.end_of_text,
         ]
-        return candidates[0]
+        # Solar closes its thinking as it closes its answer, and to stop there would leave no answer.
+        with_thinking = self.template.probe([QUESTION, REPLY | {REASONING: THOUGHT}])
+        within = self._controls(with_thinking.partition(THOUGHT)[2].partition(SAID)[0])
+        usable = (token for token in candidates if token in self.listed_stops or token not in within)
+        return next(usable, self.tokenizer.end_of_text)
 
     @cached_property
     def call_end(self) -> str:
@@ -121,7 +124,8 @@ class Markup:
         for reply in [REPLY, CALL] if self.template.call_form else [REPLY]:
             turn = self.template.probe([QUESTION, reply | {REASONING: THOUGHT}]).rpartition(ASKED)[2]
             before, found, after = turn.partition(THOUGHT)
-            if found and TAG.search(after):
+            closes = TAG.match(after.lstrip()) or (reply is REPLY and after.partition(SAID)[0].strip())
+            if found and closes:
                 return before, after
         return None
 
@@ -130,8 +134,11 @@ class Markup:
         """The tags around a reply's thinking, or None if the model knows no thinking."""
         if self._around_thinking:
             before, after = self._around_thinking
-            closing = TAG.findall(after)[0]
+            tag = TAG.match(after.lstrip())
+            closing = tag[0] if tag else after.partition(SAID)[0].strip()
             own = before[len(self.generation_prompt) :] if before.startswith(self.generation_prompt) else ""
+            if not tag:  # Apriel opens its thinking in words, and only in the generation prompt
+                own = own or self.generation_prompt.removeprefix(before)
             opening = own.strip() or _from_last_tag(before)
             return THINK_TAGS if closing == END_THINK else ThinkingTags(opening, closing)
         if END_THINK in self.template.source or THINK in self.generation_prompt:

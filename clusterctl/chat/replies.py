@@ -28,7 +28,8 @@ class ReplyReader:
         self.any_special = markup.vocabulary.any_special
         # Decoding drops special tokens, and with them the border between thinking and answer.
         written = "".join([*self.closings, *self.closings.values(), self.answer_header])
-        self.has_special_markup = bool(self.any_special.search(written))
+        is_unknown = self.tags.opening not in THINKING_TAGS  # to the rule `math`
+        self.needs_think_tags = is_unknown or bool(self.any_special.search(written))
         # gpt-oss closes its thinking as it closes any message, so that tag alone says nothing.
         lone_closings = [tag for tag in self.closings.values() if tag in THINKING_TAGS.values()]
         self.any_tag = any_of([*self.closings, *lone_closings])
@@ -45,7 +46,7 @@ class ReplyReader:
         whole = opening + raw
         parts = self.split(whole)
         answer = self._answer(parts.rest)
-        text = self._with_think_tags(parts, answer) if self.has_special_markup else opening + decoded
+        text = self._with_think_tags(parts, answer) if self.needs_think_tags else opening + decoded
         return Reply(text, (answer or "").strip(), whole)
 
     def split(self, text: str, call_start: re.Pattern[str] | None = None) -> Parts:

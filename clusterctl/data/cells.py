@@ -13,6 +13,7 @@ from clusterctl.data.rows import fold
 from clusterctl.errors import BadRow
 
 ABSENT = object()
+_TEXT_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL)!)")
 
 
@@ -52,8 +53,8 @@ def as_text(cell: Any, subject: str) -> str:
 
 
 def _python_literal(text: str) -> Any:
-    """NumPy puts a line break between a list's objects, and no comma."""
-    return ast.literal_eval(re.sub(r"\}\r?\n\s*\{", "}, {", text))
+    """NumPy puts whitespace between a list's objects, and no comma."""
+    return ast.literal_eval(_TEXT_OR_GAP.sub(lambda found: found[1] or "}, {", text))
 
 
 def structure(cell: Any) -> Any:

@@ -103,13 +103,13 @@ def _conversations(job: DataJob, source: str, split: str) -> Iterator[tuple[str,
             with placed(name, place):
                 filled |= templates.filled_columns(data, row)
     needed = needs_answer(job)
-    columns: set[str] = set()
+    layouts: set[tuple[str, ...]] = set()  # the columns that rows have
     decimal_commas = []
     for place, row in read_table(data, source, name, split):
         with placed(name, place):
             conversation = conversation_of(row, data, needed, filled)
         if conversation:
-            columns.update(row)
+            layouts.add(tuple(row))
             if (
                 needed
                 and not isinstance(data, SftData)
@@ -117,14 +117,15 @@ def _conversations(job: DataJob, source: str, split: str) -> Iterator[tuple[str,
             ):
                 decimal_commas.append(conversation.answer)
             yield place, conversation
-    if not columns:
+    if not layouts:
         raise BadInput(f"{name} has no rows; add at least one prompt")
     if decimal_commas:
         warn(
             f"{name}: {len(decimal_commas)} answers such as {decimal_commas[0]!r} are read as lists of two "
             "numbers; if these are decimal commas, write decimal points"
         )
-    for text in templates.warnings(data, filled, columns) + unread_columns(data, columns):
+    unread = sorted({text for columns in layouts for text in unread_columns(data, columns)})
+    for text in templates.warnings(data, filled, set().union(*layouts)) + unread:
         warn(f"{name}: {text}")
 
 

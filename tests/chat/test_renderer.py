@@ -230,3 +230,25 @@ def test_a_reply_that_the_template_would_leave_in_open_thinking_closes_it():
 def test_thinking_that_is_written_in_gets_the_templates_own_line_breaks():
     [loss] = trained(renderer_of("gemma4").example([user("?"), reply("<think>So.</think>7")]))
     assert loss == "<|channel>thought\nSo.\n<channel|>7<turn|>"
+
+
+def test_a_token_that_also_closes_the_thinking_is_no_stop_token():
+    template = (
+        "{% for m in messages %}{{ '<|think|>' + m.thinking + '<|end|>' if m.thinking }}"
+        "{{ m.content }}<|end|>{% endfor %}"
+    )
+    pieces = Renderer(tokenizer_for(template), {}).example([user("?"), reply("7", reasoning_content="So.")])
+    assert trained(pieces) == [f"<|think|>So.<|end|>7<|end|>{EOS}"]
+
+
+def test_thinking_that_is_marked_in_words():
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.thinking + ' FINAL: ' if m.thinking }}{{ m.content }}"
+        "{{ eos_token }}{% endfor %}{{ '<|assistant|>My steps:' if add_generation_prompt }}"
+    )
+    renderer = Renderer(tokenizer_for(template), {})
+    assert trained(renderer.example([user("?"), reply("7")])) == [f"7{EOS}"]
+    read = ReplyReader(renderer.markup).read(
+        renderer.prompt([user("?")]), " So 5. FINAL: 7", " So 5. FINAL: 7"
+    )
+    assert read[:2] == ("<think> So 5. </think> 7", "7")

@@ -56,7 +56,7 @@ def shown(tmp_path):
         {"prompt": "Q", "answer": "A", "System": "S", "history": []},
         {"conversations": [shared("system", "S"), shared("human", "Q"), shared("gpt", "A", weight=None)]},
         {"conversations": repr([shared("human", "Q"), shared("gpt", "A")]), "system": "S"},
-        {"messages": f"[{S}\n {Q}\n {A}]"},
+        {"messages": f"[{S} {Q}\n {A}]"},
         {"messages": [said("developer", "S"), said("user", [{"type": "text", "value": "Q"}]), A]},
         {"messages": [S, said("user", [{"type": "text", "text": "Q"}]), A | {"tool_calls": None}]},
         {"messages": [S, Q, said("assistant", "A<|eos|>")], "image": None},
