@@ -1,5 +1,6 @@
 """Checks that a rendered text holds all that its messages say. A template drops what it does not know."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -95,7 +96,7 @@ def _end_of(said: str, text: str, start: int) -> int:
     if (at := text.find(said, start)) >= 0:
         return at + len(said)
     for word in _CHANGEABLE.split(said):
-        spellings = (word, repr(word)[1:-1])
+        spellings = (word, repr(word)[1:-1], json.dumps(word)[1:-1])
         found = [at + len(one) for one in spellings if (at := text.find(one, start)) >= 0]
         if not found:
             return -1

@@ -11,14 +11,7 @@ from typing import Any, NamedTuple
 
 from clusterctl.chat import check
 from clusterctl.chat.markup import Markup
-from clusterctl.chat.messages import (
-    REASONING,
-    Message,
-    Messages,
-    Tools,
-    is_reply,
-    is_trained,
-)
+from clusterctl.chat.messages import REASONING, Message, Messages, Tools, is_reply, is_trained
 from clusterctl.chat.template import QUESTION, REPLY, SAID, ChatTemplate
 from clusterctl.chat.thinking import has_thinking, write_reply
 from clusterctl.chat.tokenizer import Tokenizer
@@ -93,14 +86,10 @@ class Renderer:
         trained = False
         ending = ""
         for index in replies:
-            context, body, ending = self._turn(
-                self._window(messages, previous, index, tools), messages[index]
-            )
-            if (
-                previous is not None
-                and "tool_calls" in messages[previous]
-                and not self._end_of_reply(context)
-            ):
+            window = self._window(messages, previous, index, tools)
+            context, body, ending = self._turn(window, messages[index])
+            follows_calls = previous is not None and "tool_calls" in messages[previous]
+            if follows_calls and not self._end_of_reply(context):
                 context = self.markup.call_end + context  # DeepSeek's template ends only a turn of two calls
             pieces += self._after(context, trained)
             previous = index
