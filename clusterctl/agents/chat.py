@@ -5,7 +5,7 @@ from clusterctl.chat.call_syntax import ToolCall
 from clusterctl.chat.calls import CallReader
 from clusterctl.chat.messages import Message, Messages, is_reply, tool_call, tool_name
 from clusterctl.chat.renderer import Renderer
-from clusterctl.chat.replies import Reply
+from clusterctl.chat.replies import ModelReply
 from clusterctl.chat.template import NEXT_QUESTION, QUESTION, THOUGHT
 from clusterctl.chat.vocabulary import SPLIT, any_of, as_characters
 from clusterctl.config.ppo import PpoJob
@@ -52,7 +52,7 @@ class Chat:
         text = self._renderer(prompt).prompt([*earlier, read], self.tools)
         return [*earlier, shown], self.encode(text)
 
-    def read(self, context: list[int], sampled: list[int]) -> tuple[Reply, list[ToolCall]]:
+    def read(self, context: list[int], sampled: list[int]) -> tuple[ModelReply, list[ToolCall]]:
         sampled = sampled[:-1] if sampled[-1:] and sampled[-1] in self.stop_tokens else sampled
         decoded = self.vocabulary.decode(sampled, skip_special_tokens=True)
         reply = self.builder.replies.read(self.decode(context[-PROMPT_END:]), self.decode(sampled), decoded)

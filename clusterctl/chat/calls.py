@@ -15,7 +15,7 @@ from clusterctl.chat.literals import Unquoted, json_at, literal_at, whole_litera
 from clusterctl.chat.markup import TAG
 from clusterctl.chat.messages import Schema, tool_name
 from clusterctl.chat.renderer import Renderer
-from clusterctl.chat.replies import Reply, ReplyReader
+from clusterctl.chat.replies import ModelReply, ReplyReader
 from clusterctl.chat.template import QUESTION, REPLY, SAID, TOOL, TOOLS, calling
 from clusterctl.errors import BadRow
 
@@ -45,7 +45,7 @@ class CallReader:
                 return
         raise BadRow(f"its chat template writes calls in a syntax that is not supported, {written!r}")
 
-    def read(self, reply: Reply) -> list[ToolCall]:
+    def read(self, reply: ModelReply) -> list[ToolCall]:
         """What was meant as a call and cannot be read is a call with a `problem`."""
         text = self.replies.split(reply.whole, self.call_start).rest
         calls = self._calls(text)

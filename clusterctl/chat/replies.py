@@ -8,7 +8,7 @@ from clusterctl.chat.messages import END_THINK, THINK, THINKING_TAGS
 from clusterctl.chat.vocabulary import any_of
 
 
-class Reply(NamedTuple):
+class ModelReply(NamedTuple):
     text: str  # what a reward reads: all of it, with its thinking between tags and no special tokens
     answer: str  # what it says to the user
     whole: str  # with special tokens, and with the opening of its thinking: calls are read from this
@@ -40,14 +40,14 @@ class ReplyReader:
             return ""
         return prompt[prompt.rindex(self.tags.opening) :]
 
-    def read(self, prompt: str, raw: str, decoded: str) -> Reply:
+    def read(self, prompt: str, raw: str, decoded: str) -> ModelReply:
         """Read a reply, given with its special tokens and without. Only the end of its prompt is needed."""
         opening = "" if raw.lstrip().startswith(self.tags.opening) else self.opening(prompt)
         whole = opening + raw
         parts = self.split(whole)
         answer = self._answer(parts.rest)
         text = self._with_think_tags(parts, answer) if self.needs_think_tags else opening + decoded
-        return Reply(text, (answer or "").strip(), whole)
+        return ModelReply(text, (answer or "").strip(), whole)
 
     def split(self, text: str, call_start: re.Pattern[str] | None = None) -> Parts:
         """Take the thinking out. Once a call has begun, a tag is part of its arguments."""

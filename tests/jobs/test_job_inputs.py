@@ -77,7 +77,7 @@ def test_a_model_that_cannot_train_is_refused_with_the_reason(tmp_path, config, 
 
 
 @pytest.mark.parametrize(
-    ("train", "warns"), [({"lora_rank": 8}, True), ({"lora_rank": 8, "lr": 1e-5}, False), ({}, False)]
+    ("train", "warns"), [({"lora_rank": 8, "lr": 1e-6}, True), ({"lora_rank": 8}, False), ({}, False)]
 )
 def test_a_rate_too_small_for_lora_is_warned_of(train, warns):
     warnings = planned(inventory(8), train=train).warnings

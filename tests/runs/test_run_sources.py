@@ -82,7 +82,9 @@ def test_eval_takes_the_job_of_another_engine_and_a_model_from_here(tmp_path, mo
     with pytest.raises(BadInput, match="a source of a model only"):
         submit.read(Path("jobs/job.toml"), ["data.train=run:a"])
     Path("jobs/job.toml").write_text(text)
-    with pytest.raises(BadInput, match=r"needs a job with data.eval and a \[reward]"):
+    assert evaluation.read(Path("jobs/job.toml"), None, [], None).shipment.job.reward is None
+    Path("jobs/job.toml").write_text('model.path = "a/b"')
+    with pytest.raises(BadInput, match=r"needs a job with data\.eval"):
         evaluation.read(Path("jobs/job.toml"), None, [], None)
 
 

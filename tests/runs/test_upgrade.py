@@ -93,7 +93,8 @@ def test_a_stored_run_is_listed_fetched_reported_and_resumed(lab):
     said = lab.run("submit", "job.toml", "--resume", RUN, code=1).output
     assert "Keeping the last attempt's --set train.lr=7.6e-8" in said and "train.steps: 2 -> 9" in said
     assert "not set ->" not in said  # keys that the release did not have
-    assert "-> not set" not in said and "data.overlap" not in said  # defaults that have changed since
+    for changed_default in ("data.max_prompt_tokens", "rollout.max_new_tokens", "data.overlap"):
+        assert changed_default not in said
     assert "The reward is your /home/ada/reward.py, which is not the last attempt's" in said
     assert "resumed from the checkpoint of step 2" in said and "no score today" in said
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-000003"]

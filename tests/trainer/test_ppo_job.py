@@ -42,7 +42,7 @@ def problems(asked, cluster):
         ({"reward": {"function": "reward.py"}}, 'like "reward.py:score"'),
         ({"reward": {"url": "scorer:5000"}}, "must begin with http"),
         ({"data": {"train": "t", "template": "Q:"}}, "put {prompt}"),
-        ({"algorithm": {"advantage": "rloo"}}, "rollout.samples is 1"),
+        ({"algorithm": {"advantage": "rloo"}, "rollout": {"samples": 1}}, "rollout.samples is 1"),
         ({"algorithm": {"kl_in": "loss", "kl_estimator": "k1"}}, "averages to zero"),
         ({"algorithm": {"advantage": "reinforce++"}, "placement": {"critics": 2}}, "has no critic"),
         ({"train": {"steps": 5, "epochs": 2}}, "train.steps is 5 and train.epochs is 2"),

@@ -69,7 +69,8 @@ def test_every_prompt_trains_once_whole_and_within_the_bound(
         assert line.get("rollout/gap", 0) < 1e-5 and ("eval/reward" in line) == (line["step"] % 2 == 0)
         for t in batch:
             response = t.tokens[t.places[0] :]
-            assert t.tokens[: t.places[0]] == prompts.at(t.group).tokens and t.versions == sorted(t.versions)
+            assert t.tokens[: t.places[0]] == list(prompts.at(t.group).tokens)
+            assert t.versions == sorted(t.versions)
             assert tiny.END not in response[:-1] and (t.finished or len(response) == LONGEST)
             assert t.reward().total == response.count(tiny.WORDS.index("yes")) / 6
     assert any(len(set(t.versions)) > 1 for batch in steps.values() for t in batch) or layout == "split"
