@@ -12,7 +12,7 @@ import pytest
 
 from clusterctl.config.ppo import Reward
 from clusterctl.errors import BadInput, Error
-from clusterctl.rewards import load_scorer, service
+from clusterctl.rewards import load_scorer, service, service_client, service_urls
 from clusterctl.rewards.base import Completion
 
 BATCH = (["first", "second"], ["a", "bb"], ["1", None])
@@ -89,7 +89,7 @@ def test_sends_the_samples_and_the_login(server):
 
 
 def test_sends_a_token_from_the_environment(server, monkeypatch):
-    monkeypatch.setenv(service.TOKEN, "sesame")
+    monkeypatch.setenv(service_client.TOKEN, "sesame")
     grade(f"http://{server.place}")
     assert server.seen[0][0] == "Bearer sesame"
 
@@ -273,7 +273,7 @@ def test_the_proxy_is_used_with_its_login_and_netrc_is_not(server, monkeypatch, 
     (tmp_path / "netrc").write_text("default login eve password other\n")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.setenv("http_proxy", f"http://bob:private@{server.place}")
-    monkeypatch.setenv(service.TOKEN, "sesame")
+    monkeypatch.setenv(service_client.TOKEN, "sesame")
     assert [one.total for one in grade("http://scorer.invalid/score")] == [1.0, 2.0]
     [(_, path, headers)] = server.requests
     assert (path, headers["Authorization"]) == ("http://scorer.invalid/score", "Bearer sesame")
@@ -307,7 +307,7 @@ def test_a_proxy_that_refuses_is_named_without_its_login(server, monkeypatch, sc
 def test_no_proxy_and_loopback_are_direct(monkeypatch, host, no_proxy, is_direct):
     monkeypatch.setenv("http_proxy", "http://proxy.invalid:3128")
     monkeypatch.setenv("no_proxy", no_proxy)
-    assert (service.proxy_for(urlsplit(f"http://{host}/score")) is None) == is_direct
+    assert (service_urls.proxy_for(urlsplit(f"http://{host}/score")) is None) == is_direct
 
 
 @pytest.mark.parametrize(
