@@ -11,6 +11,7 @@ from clusterctl.config.data import Data
 from clusterctl.config.external import ExternalPpoJob, SftData, SftJob
 from clusterctl.config.ppo import PpoJob
 from clusterctl.config.sources import SHIPPED
+from clusterctl.config.tasks import BuiltinSftJob
 from clusterctl.data import overlap, templates
 from clusterctl.data.conversations import Conversation, conversation_of, unread_columns
 from clusterctl.data.prompts import Prompt, PromptBuilder
@@ -91,6 +92,12 @@ def load_sets(job: DataJob, builder: PromptBuilder, most: int | None = None) -> 
     sets.overlap = left_out.count
     for source, encoded in zip(data.sources, loaded, strict=True):
         sets.sources.append(_fitting(job, source, encoded, is_whole=len(encoded) != most))
+    rows_left = left_out.seen - left_out.count
+    if isinstance(job, BuiltinSftJob) and not job.train.batch and rows_left < job.batch:
+        warn(
+            f"train.batch is {job.batch} and there are {rows_left} examples, so a step repeats them, and "
+            "several epochs may make one step; set a smaller train.batch"
+        )
     return sets
 
 

@@ -52,8 +52,13 @@ _PUNCTUATION = ' \t\r,.:;*"([/-\u2013\u2014'
 def expected_answer(cell: str) -> str:
     """Return the answer that stands alone, or is marked in a worked solution."""
     cell = tidy(after_thinking(cell))
-    marked = _HASHES.findall(cell)
-    return (marked[-1] if marked else _boxed(cell) or (_TAGGED.findall(cell) or [cell])[-1]).strip()
+    if marked := _HASHES.findall(cell):
+        return marked[-1].strip()
+    if boxed := _boxed(cell):
+        return boxed
+    if tagged := _TAGGED.findall(cell):
+        return tagged[-1].strip()
+    return final_answer(cell, cell, finished=True) if _ANNOUNCEMENT.search(cell) else cell.strip()
 
 
 def final_answer(response: str, expected: str, finished: bool) -> str:

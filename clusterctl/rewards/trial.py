@@ -170,7 +170,8 @@ class Payer:
             advice = "the wrong one is paid too, which is right only if the reward judges form alone"
         if form:
             advice = (
-                f"written as {brief(form.format(lost[0]), 80)} it does, so the prompt must ask for that form"
+                f"written as {brief(form.format(lost[0]), 80)} it does, so the prompt must ask for that "
+                "form; but if this is a worked solution, give each row its final answer in data.answer"
             )
         warn(
             f"in {len(lost)} of {len(right)} rows tried, the row's own answer, such as {brief(lost[0], 80)}, "

@@ -25,10 +25,12 @@ PARTIAL = ".partial"  # ends the name of a folder that is being written or remov
 
 
 class DataRecord(TypedDict):
-    """The training rows in which a checkpoint's position counts."""
+    """What a checkpoint's position counts in, and what the run's scores are of."""
 
-    digest: str
+    digest: str  # of the training rows
     since: int  # the step after which the run began to read them
+    held_out: str  # the digest of the held-out rows
+    ranking: str  # of all that decides the score of a best policy
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,12 @@ class Checkpoints:
         ahead = [folder for at, folder in _steps(self.folder / BEST).items() if at > step]
         for folder in older + ahead:
             _remove(folder)
+
+    def set_best_aside(self, step: int) -> Path | None:
+        """Starts the ranking anew. Returns the folder that now holds the best policies, if there were any."""
+        if not _steps(self.folder / BEST):
+            return None
+        return (self.folder / BEST).rename(self.folder / f"{BEST}-until-{_name(step)}")
 
     def would_keep(self, step: int, score: float, keep: int, order: str) -> bool:
         return step in _ranking(self._scores() | {step: score}, order)[:keep]

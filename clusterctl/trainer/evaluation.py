@@ -1,6 +1,7 @@
 """A run that samples and scores the held-out sets, and starts no learner."""
 
 import json
+import math
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -12,7 +13,7 @@ from clusterctl.runfolder import protocol, records
 from clusterctl.runfolder.records import Metrics, timed
 from clusterctl.trainer import tasks
 from clusterctl.trainer.rollout.prompt_set import PromptSet
-from clusterctl.trainer.rollout.scores import metrics_of
+from clusterctl.trainer.rollout.scores import SetScores, metrics_of
 from clusterctl.trainer.workers.actors import Slots
 from clusterctl.trainer.workers.roles import choose_backend
 from clusterctl.trainer.workers.samplers import Samplers
@@ -30,9 +31,17 @@ def evaluate(job: PpoJob, folder: Path, site_of: Callable[..., Slots] = Slots) -
         metrics: Metrics = {"step": 0}
         with closing(task.source(samplers)) as source, timed(metrics, "eval"):
             scores = source.scores(0, partial(tasks.check_stop, folder))
+    if not job.reward and not job.agent:  # it only samples
+        scores = {name: one | {"unscored": None} for name, one in scores.items()}
     (folder / protocol.SCORES).write_text(
         json.dumps({"format": protocol.SCORES_FORMAT, "scores": scores}), "utf-8"
     )
+    if job.reward:
+        _check_scored(scores)
     records.append(folder / protocol.METRICS, [metrics | metrics_of(job, scores)])
-    if all(one["errors"] == 1 for one in scores.values()):
-        raise Error("the reward failed on every response, so there is no score; see the warnings in the log")
+
+
+def _check_scored(scores: dict[str, SetScores]) -> None:
+    if all(math.isclose(one["errors"] + one["unscored"], 1) for one in scores.values()):
+        cause = "failed on" if any(one["errors"] for one in scores.values()) else "returned None for"
+        raise Error(f"the reward {cause} every response, so there is no score; see the warnings in the log")

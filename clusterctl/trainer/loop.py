@@ -66,6 +66,12 @@ def _check_resume(prompts: PromptSet, checkpoint: checkpoints.SavedCheckpoint) -
             f"the checkpoint is of step {checkpoint.step}, but the job ends at {prompts.steps}; "
             "raise train.steps"
         )
+    has_other_sets = checkpoint.data and checkpoint.data["held_out"] != prompts.record["held_out"]
+    if has_other_rows and has_other_sets and prompts.overlap:
+        raise Error(
+            f"data.eval has changed and shares {prompts.overlap:,} prompts with data.train, on which the run "
+            'may have trained already; hold out other prompts, or set data.overlap = "allow" to score on them'
+        )
     if has_other_rows:
         warn(
             f"the training rows differ from those of step {checkpoint.step}, so they are read from their "
@@ -161,6 +167,8 @@ class Trainer:
             self.position = self.source.position = self.prompts.resume(checkpoint)
             note(f"resumed from the checkpoint of step {checkpoint.step}")
         self.saver.store.cut_back(self.step_number)
+        if checkpoint:
+            self.saver.resume_ranking(checkpoint)
         for file in (protocol.METRICS, protocol.SAMPLES):
             records.cut_back(self.folder / file, self.step_number or -1)
 

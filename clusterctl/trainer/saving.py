@@ -10,7 +10,7 @@ from typing import Any
 
 from clusterctl.config import sources
 from clusterctl.runfolder import protocol
-from clusterctl.runfolder.records import note
+from clusterctl.runfolder.records import note, warn
 from clusterctl.trainer import checkpoints
 from clusterctl.trainer.model import lora
 from clusterctl.trainer.rollout.position import DataPosition
@@ -56,6 +56,18 @@ class Saver:
         self.thread = ThreadPoolExecutor(1, "saving")
         self.writing: Future[None] | None = None
         self.adapter_config = self.job.train.lora_rank and workers.learners.run(Learner.adapter_config)[0]
+
+    def resume_ranking(self, checkpoint: checkpoints.SavedCheckpoint) -> None:
+        has_changed = checkpoint.data and checkpoint.data["ranking"] != self.prompts.record["ranking"]
+        if (
+            has_changed
+            and self.job.checkpoint.keep
+            and (folder := self.store.set_best_aside(checkpoint.step))
+        ):
+            warn(
+                "checkpoint.score, its rows or the reward have changed, so the ranking starts anew; "
+                f"the best policies so far are in {protocol.CHECKPOINTS}/{folder.name}"
+            )
 
     def start(self, step: int, position: DataPosition, roles: list[str], score: float | None) -> None:
         """Starts a checkpoint, and returns once training may go on. A `score` ranks its policy."""

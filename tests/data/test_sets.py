@@ -124,3 +124,11 @@ def test_a_held_out_question_is_found_in_any_turn_of_a_chat(load):
     held_out = ["0+4?", chat("1+4?", "Thanks")]
     train = [chat("0 + 4 ?", "Thanks"), chat("Hi", "0+4?"), chat("1+4?", "Thanks", "Bye"), "1+4?", *kept]
     assert [prompt.conversation.row for prompt in load(train, held_out).train] == kept
+
+
+@pytest.mark.parametrize(("train", "warns"), [({}, True), ({"batch": 2}, False)])
+def test_fewer_examples_than_the_default_batch_are_warned_of(tmp_path, capsys, train, warns):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "a", "answer": "b"}))
+    plain = replace(TOKENIZER, chat_template=None)
+    sets_of(job_of({"train": f"node:{tmp_path}/rows.jsonl"}, "sft", train=train), plain)
+    assert ("train.batch is 128 and there are 1 examples" in capsys.readouterr().out) == warns

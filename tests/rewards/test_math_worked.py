@@ -237,3 +237,8 @@ def test_any_text_gets_a_reward_as_a_response_and_as_an_answer(text, finished):
 def test_an_answer_within_other_tags_is_found(reply):
     response = f"<think>Maybe 8</think><response>{reply}</response>"
     assert [math_reward("", response, answer) for answer in ("7", "8")] == [1, 0]
+
+
+@pytest.mark.parametrize("cell", ["9 + 6 = 15. The answer is 15.", "Add 9 and 6.\nAnswer: 15"])
+def test_a_worked_solution_may_announce_its_answer(cell):
+    assert [rule(response, cell) for response in (cell, "15", "9 + 6", "The answer is 6.")] == [1, 1, 0, 0]

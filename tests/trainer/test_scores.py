@@ -1,14 +1,18 @@
 """What a reward's gaps, failures and extremes do to a run and to its scores."""
 
 import json
+import re
 from statistics import fmean
 
 import pytest
 import torch
 
+from clusterctl.cli.views.scores import show
+from clusterctl.config import sources
 from clusterctl.config.ppo import Algorithm
 from clusterctl.errors import Error
 from clusterctl.rewards.base import Grade
+from clusterctl.runfolder import protocol
 from clusterctl.runs.metrics import read_scores
 from clusterctl.trainer.objectives import algorithms
 from clusterctl.trainer.rollout.scores import score_set
@@ -116,11 +120,56 @@ def test_a_held_out_prompt_that_leaves_little_room_gets_a_shorter_response(setti
         ([Grade(1, error="down"), Grade(0), Grade(0), Grade(0)], 0),
         ([Grade(1.1), Grade(0.1), Grade(1), Grade(0)], None),
         ([Grade(1, {"format": 1})] * 4, None),
+        ([Grade(1, {"acc": 1}), Grade(0), Grade(0), Grade(0.1, {"format": 1})], 0.5),
+        ([Grade(1, {"acc": 1}), Grade(0), Grade(1), Grade(0)], None),
     ],
 )
 def test_pass_at_k_counts_right_answers_or_is_not_shown(grades, passed):
     trajectories = [Trajectory([1, 2], [1], [], [], 0, True, lambda one=one: one) for one in grades]
     assert score_set(trajectories, 2).get("pass@2") == passed
+
+
+def test_a_part_that_some_responses_lack_is_not_shown_as_of_all(capsys):
+    grades = [Grade(1, {"acc": 1, "style": 0.5}), Grade(0), Grade(0, error="down"), Grade(0, {"acc": 0})]
+    trajectories = [Trajectory([1, 2], [1], [], [], 0, True, lambda one=one: one) for one in grades]
+    found = score_set(trajectories, 1)
+    assert (found["parts"], found["pass@1"]) == ({"acc": 0.25, "style": 0.5}, 0.25)
+    show({"eval": found})
+    table = capsys.readouterr().out
+    assert "0.500 (of 25.0%)" in table and table.count("(of") == 1
+
+
+def test_an_evaluation_with_only_none_does_not_succeed(settings, tmp_path, capsys):
+    with pytest.raises(Error, match="returned None for every response"):
+        evaluate(settings, tmp_path / "eval", reward=reward(tmp_path, "def score(response): return None"))
+    show(json.loads((tmp_path / "eval/scores.json").read_text())["scores"])
+    assert re.search(r"UNSCORED.*100\.0%", capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.parametrize("change", ["nothing", "rows", "reward"])
+def test_a_resume_ranks_only_scores_that_can_be_compared(settings, tmp_path, change):
+    def run(steps, start, held_out, source):
+        (tmp_path / "held.jsonl").write_text(json.dumps({"prompt": held_out}))
+        tables = {"data": {"eval": f"node:{tmp_path}/held.jsonl"}, "reward": reward(tmp_path, source)}
+        job = resolve(settings, train={"steps": steps}, checkpoint={"every": 1, "keep": 1}, **tables)
+        train(job, tmp_path / "run", start)
+
+    falling = "def score(completions, trainer_state): return [-trainer_state.global_step] * len(completions)"
+    run(1, protocol.FRESH, "k k", falling)
+    run(2, protocol.RESUME, "l l" if change == "rows" else "k k", falling + "#" * (change == "reward"))
+    saved = tmp_path / "run/checkpoints"
+    kept = {str(path.relative_to(saved)) for path in saved.glob("best*/*")}
+    anew = {"best/step-000002", "best-until-step-000001/step-000001"}
+    assert kept == ({"best/step-000001"} if change == "nothing" else anew)
+
+
+def test_a_resume_cannot_hold_out_what_it_has_trained_on(settings, tmp_path):
+    train(resolve(settings, train={"steps": 1}), tmp_path / "run")
+    first_row = sources.local_path(settings["data"]["train"]).read_text().splitlines()[0]
+    (tmp_path / "held.jsonl").write_text(first_row)
+    job = resolve(settings, train={"steps": 2}, data={"eval": f"node:{tmp_path}/held.jsonl"})
+    with pytest.raises(Error, match="may have trained already"):
+        train(job, tmp_path / "run", protocol.RESUME)
 
 
 def test_scores_of_format_1_keep_their_standard_errors():

@@ -140,4 +140,5 @@ def _show_samples(samples: SampleReader) -> None:
         console.say(f"{title} (step {groups[split][0].step})", "bold")
         for sample in groups[split][:SAMPLES_SHOWN]:
             prompt, response = (" ".join(text.split()) for text in (sample.prompt, sample.response))
-            console.say(f"  {sample.reward or 0:5.2f}  {prompt[-60:]} -> {response[:100]}")
+            reward = "-" if sample.reward is None else f"{sample.reward:.2f}"
+            console.say(f"  {reward:>5}  {prompt[-60:]} -> {response[:100]}")

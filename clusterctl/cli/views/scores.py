@@ -30,14 +30,18 @@ def _figures(one: dict[str, Any]) -> dict[str, str]:
     totals = [key for key in ("reward", f"pass@{one['samples']}") if key in one]
     found = {key.upper(): (one[key], errors[key]) for key in totals}
     found |= {f"parts/{part}": (mean, errors["parts"].get(part)) for part, mean in one["parts"].items()}
-    return {
+    figures = {
         key: f"{mean:.3f}" + ("" if error is None else f" ± {error:.3f}")
         for key, (mean, error) in found.items()
     }
+    for part, share in one.get("part_shares", {}).items():
+        if share < 1:
+            figures[f"parts/{part}"] += f" (of {share:.1%})"
+    return figures
 
 
 def _shares(one: dict[str, Any]) -> dict[str, str]:
     found = {title: f"{one[key]:.1%}" for key, title in SHARES.items() if one[key] is not None}
-    if one["unscored"] and "reward" in one:
+    if one["unscored"]:
         found["UNSCORED"] = f"{one['unscored']:.1%}"
     return found

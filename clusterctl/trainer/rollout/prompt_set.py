@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import transformers
 
-from clusterctl.config import architecture
+from clusterctl.config import architecture, sources
 from clusterctl.config.limits import LONGEST_EPISODE, NO_LIMIT, with_limits
 from clusterctl.config.ppo import DEFAULT_STEPS, PpoJob
 from clusterctl.data.model_files import ModelReader
@@ -52,6 +52,16 @@ def _digest(prompts: list[Prompt]) -> str:
     return digest.hexdigest()
 
 
+def _ranking_digest(job: PpoJob, rows: str) -> str:
+    """Scores can be ranked together only if they are of one metric, one reward and the same `rows`."""
+    reward = job.reward and job.reward.model_dump(include={"rule", "function", "model", "url"})
+    digest = hashlib.sha256(ascii([job.score, job.checkpoint.order, reward, rows]).encode())
+    function = (job.reward and job.reward.function) or ""
+    if (file := sources.local_path(function.rpartition(":")[0])) and file.is_file():
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
 class PromptSet:
     """Its `job` has every limit of length filled in."""
 
@@ -82,7 +92,9 @@ class PromptSet:
         self.overlap = sets.overlap
         lengths = [len(prompt.tokens) for prompt in self.train if fits(prompt, job.data)]
         self.rows = len(lengths)
-        self.record = DataRecord(digest=_digest(self.train), since=0)
+        train, held_out = _digest(self.train), _digest(self.eval)
+        ranking = _ranking_digest(job, held_out if job.score.startswith("eval/") else train)
+        self.record = DataRecord(digest=train, since=0, held_out=held_out, ranking=ranking)
         self.longest = max(lengths + [len(prompt.tokens) for prompt in self.eval])
         self._check(max(lengths, default=0))
 
@@ -99,7 +111,8 @@ class PromptSet:
         if checkpoint.data and checkpoint.data["digest"] != self.record["digest"]:
             self.record["since"] = checkpoint.step
             return DataPosition()
-        self.record = checkpoint.data or self.record
+        if checkpoint.data:
+            self.record["since"] = checkpoint.data["since"]
         return DataPosition(checkpoint.prompts, checkpoint.untrained)
 
     @property

@@ -13,8 +13,9 @@ from clusterctl.data.prompts import Prompt
 from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, completion_of, grade
 from clusterctl.rewards.base import Completion, Grade, sample_record, summary
+from clusterctl.rewards.rightness import with_verdicts
 from clusterctl.runfolder import protocol, records
-from clusterctl.runfolder.records import Metrics, note, timed
+from clusterctl.runfolder.records import Metrics, note, timed, warn
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import EVALUATION, PromptSet, random
 from clusterctl.trainer.rollout.scores import SetScores, metrics_of, score_set, summary_of
@@ -82,6 +83,8 @@ class SynchronousSource:
         for name, prompts in self.prompts.eval_sets.items():
             before_each()
             scores[name] = score_set(self.held_out(step, name, prompts), self.rollout.eval_samples)
+            if self.prompts.job.reward and "reward" not in scores[name]:
+                warn(f"the reward returned None for every response of {name}, so that set has no score")
             note(
                 f"step {step}: {summary_of(scores[name], name if isinstance(self.data.eval, dict) else None)}"
             )
@@ -133,7 +136,7 @@ class SynchronousSource:
         """Writes samples to samples.jsonl, and adds the reward's parts to `metrics`."""
         grades = [grade for _, grade in scores]
         reward = self.prompts.job.reward
-        metrics |= summary(grades, counts_errors=bool(reward and reward.fallback is not None))
+        metrics |= summary(with_verdicts(grades), counts_errors=bool(reward and reward.fallback is not None))
         if split == "train":
             scores = scores[:: max(1, len(scores) // records.TRAIN_SAMPLES)][: records.TRAIN_SAMPLES]
         place = {"step": step, "split": split} | (
