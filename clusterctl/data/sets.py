@@ -166,9 +166,7 @@ def _fitting(job: DataJob, source: str, encoded: list[PlacedPrompt], is_whole: b
         key, limit = "max_prompt_tokens", data.max_prompt_tokens
         if isinstance(data, SftData) and len(longest.tokens) > (data.max_tokens or len(longest.tokens)):
             key, limit = "max_tokens", data.max_tokens
-        fix = "raise the limit"
-        if data.leaves_out(key) and job.engine == "builtin":
-            fix = "that is all that fits the model, so shorten them"
+        fix = _way_to_fit(job, key)
         report = (
             f"{source.removeprefix(SHIPPED)}: {len(too_long)} of {len(encoded)} "
             f"{'examples' if isinstance(data, SftData) else 'prompts'} are longer than data.{key} = {limit} "
@@ -181,6 +179,19 @@ def _fitting(job: DataJob, source: str, encoded: list[PlacedPrompt], is_whole: b
     if isinstance(data, SftData) and data.max_tokens:
         room.append(data.max_tokens - 1)
     return [one.prompt for one in encoded if all(one.prompt.prompt_length <= n for n in room if n)]
+
+
+def _way_to_fit(job: DataJob, key: str) -> str:
+    """Return what the user can do about rows that are longer than the limit `data.<key>`."""
+    if job.engine != "builtin" or not job.data.leaves_out(key):
+        return "raise the limit"
+    if isinstance(job, PpoJob):
+        if job.agent and not job.agent.leaves_out("max_tokens"):
+            return f"agent.max_tokens is {job.agent.max_tokens}, so raise it"
+        if not job.agent and not job.rollout.leaves_out("max_new_tokens"):
+            response = job.rollout.max_new_tokens
+            return f"the model has no more room beside rollout.max_new_tokens = {response}, so lower that"
+    return "that is all that fits the model, so shorten them"
 
 
 def _all_held_out(

@@ -32,6 +32,7 @@ def try_episodes(
             )
             return
         chat = Chat(job, builder, environments.description)
+        grades: list[Grade] = []
         for seed, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
             text = text if as_written else builder.closing_of_thinking(prompt) + text
             is_ended = text.endswith(tuple(chat.decode([token]) for token in chat.stop_tokens))
@@ -42,6 +43,7 @@ def try_episodes(
             paid: Grade | None = None
             if scorer or not job.reward:
                 [paid] = grade_episodes(environments, scorer, [conversation], [completion])
+                grades.append(paid)
             yield {
                 "prompt": chat.decode(context),
                 "tokens": len(context),
@@ -50,6 +52,11 @@ def try_episodes(
                 "reward": paid.total if paid else None,
                 "parts": paid.parts if paid else {},
             }
+        if grades and all(grade.total is None for grade in grades):
+            warn(
+                "the reward was None for every episode tried; such an episode teaches nothing, "
+                "so check that the reward returns a number"
+            )
 
 
 def _play(

@@ -37,7 +37,7 @@ def save_task(folder, seen_as=None):
     there = f"node:{seen_as or folder}"
     return {
         "model": {"path": f"{there}/model"},
-        "data": {"train": f"{there}/rows.jsonl", "eval": f"{there}/rows.jsonl"},
+        "data": {"train": f"{there}/rows.jsonl", "eval": f"{there}/rows.jsonl", "overlap": "allow"},
         "agent": {"class": f"{there}/game.py:Password", "max_tokens": 64},
         "algorithm": {"advantage": "grpo", "kl_coef": 0.0},
         # A turn is one word: it ends with the first token that holds a space.

@@ -109,8 +109,8 @@ def test_the_example_computes(job):
         (
             "shop.py",
             "reward(self):\n        return self.asked",
-            "reward(self): ...",
-            "get_reward returned None",
+            "reward(self):\n        return 'high'",
+            "get_reward returned 'high'",
         ),
         ("shop.py", "self.asked = 0", "return 5", "Shop.reset returned 5; it must return text or None"),
     ],
@@ -119,6 +119,15 @@ def test_a_fault_is_named(job, file, old, new, message):
     (job.parent / file).write_text((job.parent / file).read_text().replace(old, new))
     with pytest.raises(Error, match=message):
         api.try_job(job)
+
+
+def test_try_warns_of_a_get_reward_that_returns_nothing(job):
+    (job.parent / "shop.py").write_text(
+        SHOP.replace("reward(self):\n        return", "reward(self):\n       ")
+    )
+    result = api.try_job(job)
+    assert [row["reward"] for row in result["rows"]] == [None]
+    assert any("the reward was None for every episode tried" in line for line in result["warnings"])
 
 
 def test_a_tool_that_says_it_is_broken_makes_no_wrong_call(job):

@@ -236,7 +236,9 @@ def test_eval_gives_the_score_that_training_logged(tmp_path):
     job = planned(settings | {"task": "eval", "model": {"path": f"node:{tmp_path}/run/model"}})
     evaluation.evaluate(job, tmp_path, lambda *_: LocalSlots(job))
     logged, [alone] = lines(tmp_path / "run/metrics.jsonl")[-1], lines(tmp_path / "metrics.jsonl")
-    assert all(alone[f"eval/games/{k}"] == logged[f"eval/games/{k}"] for k in ("reward", "length", "pass@3"))
+    for name in ("reward", "length", "parts/turns"):
+        assert alone[f"eval/games/{name}"] == logged[f"eval/games/{name}"]
+    assert "eval/games/pass@3" not in alone  # none of this reward's parts says what is right
     assert len(lines(tmp_path / "samples.jsonl")) == 12 and alone["eval/games/parts/turns"] > 1
 
 
@@ -246,7 +248,7 @@ def test_an_episode_stays_within_max_tokens(tmp_path, steps):
     train(resolve(settings, agent={"max_tokens": 110}, train={"steps": 1}), tmp_path / "run")
     assert max(len(t.tokens) for t in steps[1]) <= 110
     assert lines(tmp_path / "run/metrics.jsonl")[0]["agent/ended/max_tokens"] > 0
-    with pytest.raises(Error, match=r"the prompt has \d+ tokens, but agent.max_tokens is 20"):
+    with pytest.raises(Error, match=r"has \d+ tokens\); agent.max_tokens is 20, so raise it"):
         train(resolve(settings, agent={"max_tokens": 20}), tmp_path / "run")
     with pytest.raises(BadInput, match=r"the model reads 2048; lower agent\.max_tokens"):
         train(resolve(settings, agent={"max_tokens": 4096}), tmp_path / "run")

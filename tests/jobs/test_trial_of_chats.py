@@ -72,6 +72,21 @@ def test_it_refuses_a_row_however_far_down(job, clusterctl):
     )
 
 
+@pytest.mark.parametrize(
+    ("tables", "fix"),
+    [
+        ({}, "that is all that fits the model, so shorten them"),
+        ({"data": {"max_prompt_tokens": 9}}, "raise the limit"),
+        ({"rollout": {"max_new_tokens": 60}}, "beside rollout.max_new_tokens = 60, so lower that"),
+        ({"agent": {"class": "env.py:Quiz", "max_tokens": 20}}, "agent.max_tokens is 20, so raise it"),
+    ],
+)
+def test_it_names_the_limit_that_leaves_a_prompt_no_room(job, write, clusterctl, tables, fix):
+    job(PLAIN, [QUESTION | {"prompt": "3 + " * 20}], reward={"rule": "math"}, **tables)
+    write({"model/config.json": json.dumps({"max_position_embeddings": 64})})
+    assert fix in " ".join(clusterctl("try", "job.toml", code=2).split())
+
+
 def test_it_refuses_to_hold_out_the_training_rows(job, clusterctl):
     job(PLAIN, [QUESTION], reward={"rule": "math"}, data={"eval": "train.jsonl"})
     assert "data.overlap" in clusterctl("try", "job.toml", code=2)

@@ -149,7 +149,7 @@ def test_a_run_goes_on_from_another_on_two_hosts_and_eval_gives_its_score(cluste
     done = cluster.run("eval", job, "--model", "run:tiny", "--json", "--set", "placement.engines=2")
     result = json.loads(done.stdout)
     assert result["scores"]["eval"]["reward"] == pytest.approx(logged[-1]["eval/reward"])
-    assert re.search(r"SET +PROMPTS +REWARD +PASS@1 +LENGTH *\neval +4 +[\d.]+ ± ", done.stderr)
+    assert re.search(r"SET +PROMPTS +REWARD +LENGTH +CUT OFF +FAILED *\neval +4 +[\d.]+ ± ", done.stderr)
     runs = listed(cluster)
     assert (runs[second]["status"], runs[second]["sources"]) == ("SUCCEEDED", [first])
     assert runs[result["id"]]["score"] == pytest.approx(logged[-1]["eval/reward"])

@@ -94,7 +94,7 @@ def test_a_stored_run_is_listed_fetched_reported_and_resumed(lab):
     assert "Keeping the last attempt's --set train.lr=7.6e-8" in said and "train.steps: 2 -> 9" in said
     assert "not set ->" not in said  # keys that the release did not have
     for changed_default in ("data.max_prompt_tokens", "rollout.max_new_tokens", "data.overlap"):
-        assert changed_default not in said
+        assert f"{changed_default}:" not in said  # as a change is listed
     assert "The reward is your /home/ada/reward.py, which is not the last attempt's" in said
     assert "resumed from the checkpoint of step 2" in said and "no score today" in said
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-000003"]
