@@ -6,7 +6,7 @@ from statistics import fmean
 
 import pytest
 
-from tests.agents import password, test_episodes
+from tests.agents import games, password
 from tests.trainer.inprocess import lines
 
 pytestmark = pytest.mark.slow
@@ -34,7 +34,7 @@ def test_distilgpt2_learns_from_what_an_earlier_turn_tells_it(cluster, seed):
 
 
 def test_two_engines_play_and_a_run_resumes_with_its_own_copy_of_the_class(cluster, tmp_path):
-    job = json.loads(json.dumps(test_episodes.task(tmp_path)).replace(f"node:{tmp_path}", "tiny"))
+    job = json.loads(json.dumps(games.task(tmp_path)).replace(f"node:{tmp_path}", "tiny"))
     for file in filter(Path.is_file, tmp_path.rglob("*")):
         cluster.write(f"tiny/{file.relative_to(tmp_path)}", file.read_bytes())
     job["rollout"]["lag"] = 1
