@@ -86,6 +86,7 @@ class Lab:
         self.control, self.control_on_nodes = control, control_on_nodes
         self.runtime, self.shared_home = runtime and Path(runtime).absolute(), shared_home
         self.programs = programs
+        self._disks = []
         self.root = Path(tempfile.mkdtemp(prefix="clusterctl-lab-", dir="/var/tmp"))
         self.shared = self.root / "shared"
         self.shared.mkdir()
@@ -127,7 +128,19 @@ class Lab:
         if controls and self.control == CONTROL:
             seen += [(copy, REPO / copy.name, True) for copy in self._checkout]
         seen += [(entry, f"/mnt/hub/{entry.name}", True) for entry in HUB.glob("[!.]*") if is_open(entry)]
-        return [*seen, (self.shared, "/mnt/shared", False)]
+        return [*seen, *self._disks, (self.shared, "/mnt/shared", False)]
+
+    def add_shared_disk(self, target, size):
+        """Reboot the nodes with a small disk in common at `target`. Returns its path for the test."""
+        disk = Path(tempfile.mkdtemp(dir=self.root))
+        run(
+            ["nsenter", "-t", self.pid, "--mount", "mount", "-t", "tmpfs", "-o", f"size={size}", "disk", disk]
+        )
+        self._disks.append((disk, target, False))
+        for node in self.hosts.values():
+            node.power_off()
+            node.power_on()
+        return Path(f"/proc/{self.pid}/root{disk}")
 
     def _hand_out_keys(self):
         names = "".join(f"{node.ssh_ip} {name}\n" for name, node in self.hosts.items())

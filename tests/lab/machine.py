@@ -222,10 +222,10 @@ class Machine:
         rows = (line.split(None, 2) for line in lines)
         return {int(pid): args for pid, stat, args in rows if stat[0] != "Z" and not args.startswith("sshd")}
 
-    def leftovers(self):
+    def leftovers(self, user="ada"):
         """The processes that outlast a command. Its agent gets a moment to see that the session has ended."""
-        until(lambda: "sys.stdin.buffer.read(" not in str(self.processes()), 10, "the agent ends")
-        return self.processes()
+        until(lambda: "sys.stdin.buffer.read(" not in str(self.processes(user)), 10, "the agent ends")
+        return self.processes(user)
 
     def sent(self, card):
         return int(self.sh(f"cat /sys/class/net/{card}/statistics/tx_bytes").stdout)
