@@ -41,7 +41,8 @@ def prepare(lab):
         lab.inventory(user=user, cluster=cluster, nodes={name: {"gpus": CARDS} for name in lab.hosts})
         lab.run("up", user=user)
         homes = [node.home.with_name(user) / ".clusterctl/lab/runs" for node in lab.hosts.values()]
-        accounts.append(Account(lab, user, SEED, [disk / user / "runs"] if HAS_STORAGE else homes))
+        own = [disk / f"clusterctl-{user}" / "runs"]
+        accounts.append(Account(lab, user, SEED, own if HAS_STORAGE else homes))
     return accounts, disk
 
 
