@@ -1,0 +1,229 @@
+"""What the copier calls on the machine that gets the files. Names are relative to `path`; "" is `path`.
+
+A file is written under a hidden name, and gets its own once its checksum is right and it is on disk.
+An order is a file's entry with its `sha256`. If it has `replaces`, nothing but that version is replaced.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Dict, List
+
+from . import Refusal, copy_source, files
+from .listing import Entry
+
+Version = List[int]  # a file's size and modification time, as in `files.tree`
+Order = Dict[str, Any]
+Outcome = Dict[str, Any]  # has a whole file's `version`, or the `offset` to go on from, or why it `failed`
+
+PART = re.compile(r"\.clusterctl-[0-9a-f]{8}-[0-9a-f]{16}")
+DAMAGED, CONFLICT = "changed or was damaged on the way", "was changed at its destination meanwhile"
+
+
+def part_of(path: Path, digest: str) -> Path:
+    """Names a partial file by its content, so two senders write the same bytes and a change starts anew."""
+    name = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:8]
+    return path.with_name(f".clusterctl-{name}-{digest[:16]}")
+
+
+def look(path: str, names: Sequence[str], follow_links: bool) -> dict[str, Entry]:
+    """Returns the entries of the files that are here under these names."""
+    found = copy_source.describe(path, names)
+    return {name: entry for name, entry in found.items() if follow_links or not _at(path, name).is_symlink()}
+
+
+def make_folders(path: str, modes: dict[str, int]) -> None:
+    """A link in a folder's place is removed, so that nothing is written through it."""
+    for name, mode in sorted(modes.items()):
+        folder = _at(path, name)
+        if name and folder.is_symlink():
+            folder.unlink()
+        _make_folder(folder, mode | 0o700)
+
+
+def prepare(path: str, orders: dict[str, Order], check: bool) -> dict[str, Outcome]:
+    """Finds what is here of each file. With `check`, nothing is changed.
+
+    An order's `prefix` is a size and a digest: the file that is here is of use if it has those.
+    """
+    return {name: _prepare(_at(path, name), order, check) for name, order in orders.items()}
+
+
+def _prepare(file: Path, order: Order, check: bool) -> Outcome:
+    if file.is_dir() and not file.is_symlink():
+        raise Refusal(f"{file} is a folder, so no file can go there; give the file's whole path")
+    size, digest = order.get("prefix", (None, None))
+    seen = _version(file)
+    usable = seen is not None and seen[0] == size and files.checksum(file, size) == digest
+    if usable and size == order["size"] and _version(file) == seen:
+        if not check:
+            _stamp(file, order)
+            _sync([file, file.parent])
+        return {"version": _version(file)}
+    if not _may_replace(file, order):
+        return {"failed": CONFLICT}
+    part = part_of(file, order["sha256"])
+    if not check:
+        _start(part, order["size"], file if usable else None)
+    return {"offset": min((_version(part) or [0])[0], order["size"])}
+
+
+def _start(part: Path, size: int, prefix: Path | None) -> None:
+    if size > files.PIECE:
+        for stale in set(part.parent.glob(part.name[:-16] + "*")) - {part}:
+            stale.unlink(missing_ok=True)
+    if part.is_symlink() or (part.exists() and not os.access(part, os.W_OK)):
+        part.unlink()
+    if prefix and not part.exists():  # a copy, since the file may have hard links and readers
+        for index, piece in enumerate(files.read(prefix)):
+            _write(part, index * files.PIECE, piece)
+
+
+def write(path: str, pieces: list[Order], data: bytes) -> dict[str, Outcome]:
+    """Each piece is an order with a `name`, an `offset` and a `length`. Returns the files that have ended."""
+    rest, ended = memoryview(data), {}
+    for piece in pieces:
+        file = _at(path, piece["name"])
+        _make_folder(file.parent)
+        _write(part_of(file, piece["sha256"]), piece["offset"], rest[: piece["length"]])
+        rest = rest[piece["length"] :]
+        if piece["offset"] + piece["length"] == piece["size"]:
+            ended[piece["name"]] = _finish(file, piece)
+    _sync({_at(path, name).parent for name in ended})
+    return ended
+
+
+def _write(part: Path, offset: int, data: bytes | memoryview) -> None:
+    try:
+        with os.fdopen(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb") as file:
+            file.seek(offset)
+            file.write(data)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(part.parent)) from None  # a full disk names no file
+
+
+def _finish(file: Path, order: Order) -> Outcome:
+    part = part_of(file, order["sha256"])
+    try:
+        if part.stat().st_size != order["size"] or files.checksum(part, order["size"]) != order["sha256"]:
+            part.unlink()
+            return {"failed": DAMAGED}
+        _stamp(part, order)
+        _sync([part])
+        if not _may_replace(file, order):
+            part.unlink()
+            return {"failed": CONFLICT}
+        version = _version(part)
+        part.replace(file)
+    except FileNotFoundError:  # another sender has finished or dropped it
+        return {"failed": DAMAGED}
+    return {"version": version}
+
+
+def append(path: str, name: str, order: Order, data: bytes) -> Version | None:
+    """Adds `data` in place, if the file is the version that the order `replaces` and has its `seal`."""
+    file, start = _at(path, name), order["replaces"][0]
+    with contextlib.suppress(FileNotFoundError, PermissionError), file.open("r+b") as opened:
+        alone = os.fstat(opened.fileno()).st_nlink == 1
+        if alone and copy_source.seal(opened, start, data) == order["seal"] and _may_replace(file, order):
+            opened.seek(start)
+            opened.write(data)
+            opened.flush()
+            _stamp(file, order)
+            os.fsync(opened.fileno())
+            return _version(file)
+    return None
+
+
+def make_links(path: str, orders: dict[str, Order]) -> list[str]:
+    """Makes each order's symbolic `link`. Returns the names that were left alone as conflicts."""
+    conflicts = []
+    for name, order in orders.items():
+        link = _at(path, name)
+        if not is_inside(_at(path, ""), link.parent):
+            raise Refusal(f"{link} would land outside {path}")
+        if link.is_symlink() and os.readlink(link) == order["link"]:
+            continue
+        if not link.is_symlink() and (link.is_dir() or not _may_replace(link, order)):
+            conflicts.append(name)
+            continue
+        _make_folder(link.parent)
+        link.unlink(missing_ok=True)
+        link.symlink_to(order["link"])
+        _sync([link.parent])
+    return conflicts
+
+
+def discard(path: str, versions: dict[str, Version]) -> list[str]:
+    """Deletes the files that still are these versions, and the folders below `path` that this empties.
+
+    Returns the files that have changed, and so were kept.
+    """
+    kept = []
+    for name, version in versions.items():
+        if _version(_at(path, name)) not in (None, list(version)):
+            kept.append(name)
+            continue
+        _at(path, name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            for parent in list(Path(name).parents)[:-1]:
+                _at(path, str(parent)).rmdir()
+    return kept
+
+
+def is_inside(folder: Path, path: Path) -> bool:
+    top, end = Path(os.path.realpath(folder)), Path(os.path.realpath(path))
+    return top in (end, *end.parents)
+
+
+def _at(path: str, name: str) -> Path:
+    return Path(path, name).expanduser()
+
+
+def _version(file: Path) -> Version | None:
+    with contextlib.suppress(FileNotFoundError):
+        if file.is_file():
+            facts = file.stat()
+            return [facts.st_size, facts.st_mtime_ns]
+    return None
+
+
+def _may_replace(file: Path, order: Order) -> bool:
+    if "replaces" not in order or file.is_symlink():  # no work is lost with a link
+        return True
+    return _version(file) in (None, order["replaces"])
+
+
+def _make_folder(folder: Path, mode: int = 0o777) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(mode, exist_ok=True)
+        _sync([folder.parent])
+
+
+def _stamp(file: Path, order: Order) -> None:
+    if stat.S_IMODE(file.stat().st_mode) != order["mode"]:
+        file.chmod(order["mode"])
+    with contextlib.suppress(PermissionError):  # the time only saves a checksum at the next copy
+        os.utime(file, ns=(order["mtime"], order["mtime"]))
+
+
+def _sync(paths: Iterable[Path]) -> None:
+    for path in paths:
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except PermissionError:  # a folder that may be written but not read
+            continue
+        try:
+            os.fsync(descriptor)
+        except OSError:
+            if not path.is_dir():  # some network file systems cannot sync a folder
+                raise
+        finally:
+            os.close(descriptor)
