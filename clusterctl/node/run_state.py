@@ -70,6 +70,8 @@ class RunState(TypedDict, total=False):
     queued: float  # when the latest attempt began
     ended: float | None
     attempt: int
+    generation: int  # this key and the next order the run's histories; see run_order.py
+    inherited: list[int]
     first_step: int  # of the latest attempt
     failures: int  # of the engine
     restarts: int  # of the head, while the run was RUNNING
