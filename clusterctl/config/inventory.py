@@ -188,6 +188,7 @@ class Inventory(SettingsFile):
 
     @property
     def runs_dir(self) -> str:
+        """In `storage`, this path stands for every account's folder of runs; see node/accounts.py."""
         return f"{(self.cluster.storage or self.data_dir(self.head)).rstrip('/')}/runs"
 
     @model_validator(mode="after")

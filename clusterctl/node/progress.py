@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from . import files
+from . import accounts, files
 
 SCORES = ("eval/reward", "reward/mean", "eval/loss", "loss")  # a line's score is the first that it has
 WINDOW = 1 << 18  # bytes
@@ -13,7 +13,8 @@ WINDOW = 1 << 18  # bytes
 
 def latest(path: str, run_ids: list[str]) -> dict[str, dict[str, Any]]:
     """Returns the `step`, `steps`, `metric` and `score` of each run below `path`, as far as it has them."""
-    return {run_id: _latest(Path(path, run_id, "metrics.jsonl").expanduser()) for run_id in run_ids}
+    runs = accounts.runs(path)
+    return {run_id: _latest(runs[run_id] / "metrics.jsonl") if run_id in runs else {} for run_id in run_ids}
 
 
 def _latest(file: Path) -> dict[str, Any]:

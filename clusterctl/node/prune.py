@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import TypedDict, cast
 
-from . import Refusal, disk, envs, files, paths, run_state, service
+from . import Refusal, accounts, disk, envs, files, paths, run_state, service
 from .records import Lock
 from .run_copies import COPIES, NEXT
 
@@ -39,6 +39,7 @@ def needs(folders: list[str]) -> NamesInUse:
         spec, cluster = files.read_json(file), file.parents[2].name
         reason = f"{file.parent.name} of the cluster {cluster} was last started in it"
         found["names"].update(dict.fromkeys(_NAME.findall(json.dumps(spec)), reason))
+        roots |= {run.parent for run in accounts.runs(spec["runs"]).values()} if spec.get("runs") else set()
         roots |= {Path(spec["runs"]).expanduser()} if spec.get("runs") else set()
         if (state := service.state(cluster))["running"]:
             (found["heads"] if state["spec"]["head"] else found["workers"]).append(cluster)

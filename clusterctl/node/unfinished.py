@@ -7,16 +7,17 @@ import json
 import subprocess
 from pathlib import Path
 
-from . import files, ray_packages, run_state, terminal
+from . import accounts, files, ray_packages, run_state, terminal
 from .run_state import RunState
 
 
 def find(runs: str, cluster: str, ray: run_state.RayJobs | None = None) -> list[tuple[Path, RunState]]:
     """Returns the folders and states of `cluster`'s live runs, oldest first. Clusters may share `runs`."""
+    states, folders = run_state.look_all(runs, cluster, ray), accounts.runs(runs)
     found = [
-        (Path(runs).expanduser() / name, state)
-        for name, state in run_state.look_all(runs, cluster, ray).items()
-        if state["status"] in run_state.LIVE and state.get("cluster") == cluster
+        (folders[name], state)
+        for name, state in states.items()
+        if state["status"] in run_state.LIVE and state.get("cluster") == cluster and name in folders
     ]
     return sorted(found, key=lambda entry: entry[1]["queued"])
 
@@ -27,7 +28,8 @@ def ids(runs: str, cluster: str) -> list[str]:
 
 def priorities(path: str, run_ids: list[str]) -> dict[str, int]:
     """Returns the priority of each of these runs below `path` that has one."""
-    jobs = {name: files.read_json(Path(path, name, "job.json")).get("job") for name in run_ids}
+    runs = accounts.runs(path)
+    jobs = {name: files.read_json(runs[name] / "job.json").get("job") for name in run_ids if name in runs}
     found = {name: job.get("priority") for name, job in jobs.items() if isinstance(job, dict)}
     return {name: priority for name, priority in found.items() if isinstance(priority, int)}
 

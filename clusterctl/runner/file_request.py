@@ -7,26 +7,37 @@ import json
 import sys
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-from clusterctl.node import Refusal, boot
+from clusterctl.node import Refusal, accounts, agent, boot
 
 REPLY = "clusterctl reply: "
 
 
 def main() -> None:
     request = json.loads(base64.b64decode(sys.argv[1]))
-    root = Path(request["root"]).expanduser()
-    # Ray's log API serves files from its log folder, and by design follows links there.
-    link = Path(boot.raylet_flag("log_dir"), f"clusterctl-{hashlib.sha256(bytes(root)).hexdigest()[:8]}")
-    with contextlib.suppress(FileExistsError):
-        link.symlink_to(root)
+    common, path = request["common"], request["path"]
+    places = accounts.places(common, request["shared"])
+    whole_path = Path(accounts.folder_for(places, path), path) if path else Path(common)
     module, _, name = request["function"].partition(".")
     function = getattr(import_module(f"clusterctl.node.{module}"), name)
+    reply: dict[str, Any]
     try:
-        reply = {"result": function(str(root / request["path"]), **request["args"])}
-    except Refusal as error:
-        reply = {"error": str(error)}
-    print(REPLY + json.dumps(reply | {"link": link.name}))
+        reply = {"result": function(str(whole_path.expanduser()), **request["args"])}
+    except (Refusal, OSError) as error:
+        reply = {"error": agent.describe(error)}
+    places = accounts.places(common, request["shared"])  # also of the runs that the call has just found
+    links = {folder: _link(folder) for folder in {places["own"], *places["elsewhere"].values()}}
+    print(REPLY + json.dumps(reply | {"places": places, "links": links}))
+
+
+def _link(folder: str) -> str:
+    """Ray's log API serves files from its log folder, and by design follows links there."""
+    target = Path(folder).expanduser()
+    link = Path(boot.raylet_flag("log_dir"), f"clusterctl-{hashlib.sha256(bytes(target)).hexdigest()[:8]}")
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(target)
+    return link.name
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from clusterctl.errors import Error
-from clusterctl.node import files
+from clusterctl.node import accounts, files
 from clusterctl.remote import job_package, temp_space
 from clusterctl.remote.host import CALL_SECONDS, Host, P, R, by_name, wire_name
 from clusterctl.remote.ray_api import RayApi
@@ -19,10 +19,20 @@ HELPER = "clusterctl_helper"  # in the metadata of the short Ray jobs that a Ray
 
 
 class Store(Protocol):
-    root: str
+    """A path is counted from the folder of runs that holds its run. The path "" stands for all runs."""
+
+    root: str  # the folder of this account's new runs
+
+    def folder_of(self, run_id: str) -> str:
+        """Returns the folder of runs that holds this run, or will hold it."""
+        return self.root
+
+    def path(self, name: str) -> str:
+        """Returns where a run, or a file such as "ID/log.txt", lies on the head."""
+        return f"{self.folder_of(name.partition('/')[0])}/{name}"
 
     def read(self, path: str, offset: int = 0) -> Iterator[bytes]:
-        """Yields a file below the root from `offset` on, or nothing if it is missing."""
+        """Yields a file from `offset` on, or nothing if it is missing."""
 
     def call(self, function: str, path: str, **args: Any) -> Any:
         """The untyped form of `remote`, with a name such as "run_state.look", or "tree" for files.tree."""
@@ -30,7 +40,7 @@ class Store(Protocol):
     def remote(self, function: Callable[P, R], wait: float = CALL_SECONDS) -> Callable[P, R]:
         """`function` of clusterctl.node, to be called on the head: `store.remote(files.tree)(run_id)`.
 
-        Its first parameter must be `path`, which is counted from the root.
+        Its first parameter must be `path`.
         """
         name = wire_name(function)
         return lambda *args, **named: self.call(name, wait=wait, **by_name(function, args, named))
@@ -40,40 +50,72 @@ def _qualified(function: str) -> str:
     return function if "." in function else f"files.{function}"
 
 
-class SshStore(Store):
-    def __init__(self, host: Host, root: str) -> None:
-        self.host, self.root = host, root
+class _HeadStore(Store):
+    """`common` is the inventory's `runs_dir`, and `shared` says that it is in `storage`. See node/accounts.py."""
+
+    def __init__(self, common: str, shared: bool) -> None:
+        self._common, self._shared = common, shared
+        self._known: accounts.Places | None = None
+
+    @cached_property
+    def root(self) -> str:  # type: ignore[override]
+        return self._places()["own"] if self._shared else self._common
+
+    def folder_of(self, run_id: str) -> str:
+        return accounts.folder_for(self._places(), run_id)
+
+    def _places(self) -> accounts.Places:
+        raise NotImplementedError
+
+
+class SshStore(_HeadStore):
+    def __init__(self, host: Host, common: str, shared: bool = False) -> None:
+        super().__init__(common, shared)
+        self.host = host
 
     def read(self, path: str, offset: int = 0) -> Iterator[bytes]:
-        return self.host.remote(files.read)(f"{self.root}/{path}", offset)
+        return self.host.remote(files.read)(self.path(path), offset)
 
     def call(self, function: str, path: str, **args: Any) -> Any:
-        return self.host.call(_qualified(function), path=f"{self.root}/{path}", **args)
+        if not path:  # a new listing may name runs whose place is not known yet
+            self._known = None
+        return self.host.call(_qualified(function), path=self.path(path) if path else self._common, **args)
+
+    def _places(self) -> accounts.Places:
+        self._known = self._known or self.host.remote(accounts.places)(self._common, self._shared)
+        return self._known
 
 
-class RayStore(Store):
-    """Calls are small jobs on the head. Files come through Ray's log API, by a link in its log folder."""
+class RayStore(_HeadStore):
+    """Calls are small jobs on the head. Files come through Ray's log API, by links in its log folder."""
 
-    def __init__(self, api: RayApi, root: str) -> None:
-        self.api, self.root = api, root
-        self._link = ""
+    def __init__(self, api: RayApi, common: str, shared: bool = False) -> None:
+        super().__init__(common, shared)
+        self.api = api
+        self._links: dict[str, str] = {}  # by the folder of runs
 
     def read(self, path: str, offset: int = 0) -> Iterator[bytes]:
-        if not self._link:
-            self.remote(files.tree)(".none")  # any reply names the link
-        for piece in self.api.log_file(self._head, f"{self._link}/{path}"):
+        folder = self.folder_of(path.partition("/")[0])
+        for piece in self.api.log_file(self._head, f"{self._links[folder]}/{path}"):
             if offset < len(piece):  # the API has no ranges
                 yield piece[offset:]
             offset = max(0, offset - len(piece))
 
     def call(self, function: str, path: str, wait: float = 120, **args: Any) -> Any:
-        request = {"root": self.root, "function": _qualified(function), "path": path, "args": args}
+        request = {"common": self._common, "shared": self._shared}
+        request |= {"function": _qualified(function), "path": path, "args": args}
         program = f"{file_request.__name__} {protocol.encode(request)}"
-        reply = self.ask(program, file_request.REPLY, f"reach the run folders in {self.root}", wait)
-        self._link = reply["link"]
+        reply = self.ask(program, file_request.REPLY, f"reach the run folders in {self._common}", wait)
+        self._known, self._links = reply["places"], reply["links"]
         if "error" in reply:
             raise Error(reply["error"])
         return reply["result"]
+
+    def _places(self) -> accounts.Places:
+        if not self._known:
+            self.remote(files.tree)(".none")  # every reply has them
+        assert self._known
+        return self._known
 
     def ask(self, module: str, mark: str, purpose: str, wait: float = 120) -> Any:
         """Run a module of ours on the head, and return the JSON that it prints after `mark`."""
@@ -107,11 +149,11 @@ def read_json(store: Store, path: str, newest: int = protocol.FORMAT) -> dict[st
     try:
         document = json.loads(b"".join(store.read(path)) or "{}")
     except (ValueError, RecursionError):
-        raise Error(f"{store.root}/{path} is damaged: it is not JSON") from None
+        raise Error(f"{store.path(path)} is damaged: it is not JSON") from None
     if not isinstance(document, dict) or not isinstance(document.get("format", 1), int):
-        raise Error(f"{store.root}/{path} is damaged: it is not what clusterctl wrote there")
+        raise Error(f"{store.path(path)} is damaged: it is not what clusterctl wrote there")
     if document.get("format", protocol.FORMAT) > newest:
-        raise Error(f"{store.root}/{path} was written by a newer clusterctl; upgrade this one")
+        raise Error(f"{store.path(path)} was written by a newer clusterctl; upgrade this one")
     return document
 
 

@@ -114,7 +114,7 @@ class View:
             if not self.whole_log and store.remote(files.tree)(f"{run.id}/{protocol.CHECKPOINTS}"):
                 console.say(f"Go on from its checkpoint: {call.hint('submit', '--resume', run.id)}")
             return
-        folder = f"{store.root}/{run.id}"
+        folder = store.path(run.id)
         fetch = "fetch", run.id, f"runs/{run.id}"
         if self._evaluates:
             scores.show(read_scores(store, run.id))

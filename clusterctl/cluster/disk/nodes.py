@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from clusterctl.cluster import access
 from clusterctl.config.inventory import Inventory
-from clusterctl.node import disk
+from clusterctl.node import accounts, disk
 from clusterctl.remote.fleet import Fleet, each
 from clusterctl.remote.host import Host
 from clusterctl.runs import copies
@@ -23,6 +23,10 @@ class Disks:
         self.inventory = inventory
         self._hosts, self.failures = fleet.open_nodes(inventory, inventory.managed)
         self.uploader = access.uploader(inventory, fleet)
+        self._in_storage: dict[str, list[str]] = {}
+        if (storage := inventory.cluster.storage) and self._hosts:
+            asked = self._hosts.get(inventory.head) or self.hosts[0]
+            self._in_storage = asked.remote(accounts.writable)(storage)
 
     @property
     def hosts(self) -> list[Host]:
@@ -39,7 +43,13 @@ class Disks:
 
     def runs_dirs(self, host: Host) -> list[str]:
         """A job's driver uses the head's path on any node, and second copies the node's own."""
-        return [*dict.fromkeys([self.inventory.runs_dir, copies.folder(self.inventory, host.name)])]
+        of_head = self._in_storage.get(accounts.RUNS, [self.inventory.runs_dir])
+        return [*dict.fromkeys([*of_head, copies.folder(self.inventory, host.name)])]
+
+    @property
+    def inputs_dirs(self) -> list[str]:
+        """Empty unless clusterctl may log in to every node."""
+        return self._in_storage.get(accounts.INPUTS, [self.uploader.inputs_dir]) if self.uploader else []
 
     def leaders(self, folders: Mapping[str, Iterable[str]]) -> dict[str, dict[str, str]]:
         """Returns the node that stands for each folder of each node: one of all that share it."""

@@ -17,7 +17,7 @@ def prune(disks: Disks, target: Target, days: float, dry_run: bool) -> dict[str,
     """Returns what `prune --json` prints."""
     if not days >= 0:
         raise BadInput(f"--days is {days:g}, but must be 0 or more; change it")
-    inventory, inputs_dir = disks.inventory, disks.uploader.inputs_dir if disks.uploader else None
+    inventory = disks.inventory
     starting = runs.starting(target)  # first, since such a run may get its folder at any moment
     needs = disks.each(lambda host: host.remote(on_node.needs, DISK_SECONDS)(disks.runs_dirs(host)))
     runtimes = environment.locate(inventory, disks.hosts)
@@ -28,14 +28,14 @@ def prune(disks: Disks, target: Target, days: float, dry_run: bool) -> dict[str,
     needed |= {name: reason for own in needs.values() for name, reason in own["names"].items()}
     doubt = f"{starting[0].id} is starting, and may use it" if starting else _unseen_users(disks, needs)
     envs = {host.name: environment.folder(inventory, host) for host in disks.hosts}
-    leaders = disks.leaders({name: [folder, *filter(None, [inputs_dir])] for name, folder in envs.items()})
+    leaders = disks.leaders({name: [folder, *disks.inputs_dirs] for name, folder in envs.items()})
 
     def on(host: Host) -> list[on_node.Item]:
         items, leader = [], leaders[host.name]
         if leader[envs[host.name]] == host.name:
             items += host.remote(on_node.environments, DISK_SECONDS)(envs[host.name], needed, days, dry_run)
-        if inputs_dir and leader[inputs_dir] == host.name:
-            items += host.remote(on_node.inputs, DISK_SECONDS)(inputs_dir, needed, doubt, days, dry_run)
+        for folder in (folder for folder in disks.inputs_dirs if leader[folder] == host.name):
+            items += host.remote(on_node.inputs, DISK_SECONDS)(folder, needed, doubt, days, dry_run)
         return items
 
     items: list[dict[str, Any]] = [{"node": n, **item} for n, own in disks.each(on).items() for item in own]

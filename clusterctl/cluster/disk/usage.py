@@ -31,7 +31,7 @@ def du(disks: Disks, target: Target | None) -> dict[str, Any]:
     measured = disks.each(measure)
     if target and disks.inventory.cluster.address:
         store = target.store
-        usage = store.remote(disk.usage, DISK_SECONDS)("")
+        usage = store.remote(disk.usage, DISK_SECONDS)("", {store.root: disk.RUNS})
         measured = {"head": (usage, store.remote(files.free_bytes)(""), [])} | measured
     nodes = [
         {"name": name} | dict.fromkeys(KINDS, 0) | usage["kinds"] | {"free": free, "shares_with": shared}
@@ -45,7 +45,7 @@ def _folders(disks: Disks, host: Host) -> dict[str, str]:
     """Returns the kind of each folder. Runs are first, so that a file linked from elsewhere counts there."""
     inventory = disks.inventory
     found = {} if inventory.cluster.address else dict.fromkeys(disks.runs_dirs(host), disk.RUNS)
-    found |= {disks.uploader.inputs_dir: "inputs"} if disks.uploader else {}
+    found |= dict.fromkeys(disks.inputs_dirs, "inputs")
     found[environment.folder(inventory, host)] = "environments"
     env, runtime = environment.variables(inventory, host.name), environment.existing(inventory, host.name)
     for modelscope in (False, True):
