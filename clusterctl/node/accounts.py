@@ -63,6 +63,13 @@ def other_owner(path: Path) -> str | None:
     return None
 
 
+def require_own_run(run: Path) -> None:
+    if owner := other_owner(run):
+        raise Refusal(
+            f"{run.name} belongs to the account {owner}; you can only fetch it, or use it as run:ID"
+        )
+
+
 # Finding runs
 
 

@@ -51,7 +51,7 @@ def _qualified(function: str) -> str:
 
 
 class _HeadStore(Store):
-    """`common` is the inventory's `runs_dir`, and `shared` says that it is in `storage`. See node/accounts.py."""
+    """`common` is the inventory's `runs_dir`, and `shared` says that it is in `storage`."""
 
     def __init__(self, common: str, shared: bool) -> None:
         self._common, self._shared = common, shared
