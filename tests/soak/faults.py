@@ -8,7 +8,8 @@ from tests.runs.kit import fill
 from tests.soak.account import ENDED, LIVE
 
 RAYLET, GCS = "raylet/raylet ", "gcs_server --"
-BROKER, HOLDER = "-m clusterctl.runner.gpus", "ray::LeaseHolder"
+BROKER, HOLDER, KEEPER = "-m clusterctl.runner.gpus", "ray::LeaseHolder", "clusterctl-lease-keeper"
+FREEZES = (1, 1, 1, 1, 2, 2, 2, 6, 6, 25)  # seconds; after the longest, the process has been replaced
 
 
 def _node(account):
@@ -58,11 +59,11 @@ def stall_runner(account):
 
 
 def stall_broker(account):
-    return _stall(account, account.head, BROKER)
+    return _stall(account, account.head, BROKER, FREEZES)
 
 
 def stall_lease_holder(account):
-    return _stall(account, _node(account), HOLDER)
+    return _stall(account, _node(account), HOLDER, FREEZES)
 
 
 def kill_runner(account):
@@ -79,6 +80,10 @@ def kill_broker(account):
 
 def kill_lease_holder(account):
     return _kill(account, _node(account), HOLDER)
+
+
+def kill_lease_keeper(account):
+    return _kill(account, _node(account), KEEPER)
 
 
 def kill_supervisor(account):
@@ -162,15 +167,16 @@ def reboot(accounts, disk):
 
 # How many of each are in 500 faults. Those after which Ray has to start anew take most of the time.
 OF_AN_ACCOUNT = {
-    stall_gcs: 35,
+    stall_gcs: 30,
     stall_raylet: 30,
-    stall_runner: 35,
+    stall_runner: 30,
     stall_broker: 25,
     stall_lease_holder: 25,
     kill_runner: 40,
     kill_job: 35,
     kill_broker: 20,
-    kill_lease_holder: 20,
+    kill_lease_holder: 15,
+    kill_lease_keeper: 15,
     kill_supervisor: 12,
     kill_worker_raylet: 6,
     kill_head: 8,
