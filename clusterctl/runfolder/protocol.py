@@ -43,7 +43,8 @@ ATTEMPT = "attempt.json"
 RANKS = "ranks"  # what a rank on another node wrote under a name that a lower rank has used
 LOCK = run_storage.LOCK  # held by the runner
 ORDER_FILE = ".order.json"  # the RunSpec, for submitting the run again after a restart of the head
-PRIVATE = (LOCK, ORDER_FILE, *run_storage.SLOTS)  # the runner's files, which are never copied
+STOPPING = ".stopping"  # a count that rises while a trainer that was asked to stop makes progress
+PRIVATE = (LOCK, ORDER_FILE, STOPPING, *run_storage.SLOTS)  # the runner's files, which are never copied
 STOP = run_state.STOP  # its presence asks the engine to save and leave with EXIT_STOPPED
 ERROR = "error.txt"  # the engine's description of its failure, shown to the user in place of the log
 
