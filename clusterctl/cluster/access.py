@@ -4,7 +4,7 @@ from clusterctl.config.inventory import Inventory
 from clusterctl.config.job import Job
 from clusterctl.config.load import read_text
 from clusterctl.errors import BadInput
-from clusterctl.node import paths
+from clusterctl.node import accounts, paths
 from clusterctl.node.records import ServiceState
 from clusterctl.node.service import access
 from clusterctl.remote.fleet import Failures, Fleet, failed
@@ -24,14 +24,16 @@ def reach(inventory: Inventory, fleet: Fleet) -> Target:
     service = head.remote(access)(name)
     answers = service["phase"] in ("healthy", "unsupervised")
     api = head_api(head, service) if answers else None
-    return Target(SshStore(head, inventory.runs_dir), api, name, uploader(inventory, fleet), inventory)
+    store = SshStore(head, inventory.runs_dir, bool(inventory.cluster.storage))
+    return Target(store, api, name, uploader(inventory, fleet), inventory)
 
 
 def target_of(inventory: Inventory, api: RayApi) -> Target:
     """Returns the target for a head that answers at `api`, with no uploader."""
+    runs = inventory.runs_dir, bool(inventory.cluster.storage)
     if inventory.cluster.address or not api.address.via:
-        return Target(RayStore(api, inventory.runs_dir), api, inventory.cluster.address, None, inventory)
-    return Target(SshStore(api.address.via, inventory.runs_dir), api, inventory.cluster.name, None, inventory)
+        return Target(RayStore(api, *runs), api, inventory.cluster.address, None, inventory)
+    return Target(SshStore(api.address.via, *runs), api, inventory.cluster.name, None, inventory)
 
 
 def uploader(inventory: Inventory, fleet: Fleet) -> Uploader | None:
@@ -55,7 +57,11 @@ def uploader(inventory: Inventory, fleet: Fleet) -> Uploader | None:
         return None
     folders = {inventory.data_dir(name) for name in inventory.nodes}
     home = f"{paths.HOME}/{inventory.cluster.name}"
-    common = inventory.cluster.storage or (folders.pop() if len(folders) == 1 else home)
+    common = folders.pop() if len(folders) == 1 else home
+    if storage := inventory.cluster.storage:
+        head, _ = fleet.open_nodes(inventory, [inventory.head])
+        asked = next(iter((head or reachable()[0]).values()), None) or hosts()[0]  # `du` needs no head
+        common = asked.remote(accounts.own_folder)(storage)
     return Uploader(hosts, supply, f"{home}/secrets", f"{common.rstrip('/')}/inputs", reachable)
 
 

@@ -14,7 +14,7 @@ from clusterctl.cluster.start_limit import StartLimiter
 from clusterctl.cluster.status import ALIVE, Status, ask, entries_of
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import Error
-from clusterctl.node import autostart, net, service
+from clusterctl.node import accounts, autostart, net, service
 from clusterctl.node.records import NodeSpec
 from clusterctl.remote import temp_space
 from clusterctl.remote.diagnose import Unreachable
@@ -51,7 +51,13 @@ def up(inventory: Inventory, fleet: Fleet, timeout: float = TIMEOUT_SECONDS, for
     reconcile.drain_removed(nodes, busy)
     _await_healthy(nodes, head, timeout, limiter, start)
     _arrange_boot(nodes)
+    nodes.each(partial(_close_earlier, inventory))
     return _await_listed(nodes, head, timeout)
+
+
+def _close_earlier(inventory: Inventory, host: Host) -> None:
+    base = inventory.cluster.storage or inventory.data_dir(host.name)
+    host.remote(accounts.close_earlier)(base, inventory.cluster.run_readers)
 
 
 def _inspect(nodes: Nodes) -> None:

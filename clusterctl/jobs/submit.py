@@ -34,7 +34,7 @@ from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec, SmallerLayout
 from clusterctl.runner import secrets as job_secrets
 from clusterctl.runner.trial import SECONDS as TRIAL_SECONDS
-from clusterctl.runs import copies, fetch, history, runs
+from clusterctl.runs import accounts, copies, fetch, history, runs
 from clusterctl.runs.runs import Run, Target
 from clusterctl.runs.store import SshStore
 
@@ -101,7 +101,7 @@ def submit(
         draft = replace(draft, shipment=replace(draft.shipment, job=job))
     launch = _planned(live(target, resume), draft, force, bool(resume))
     run_id = resume.id if resume else new_id(job.name[:40])
-    spec = run_spec(draft, launch, run_id, target.store.root, target.cluster)
+    spec = run_spec(draft, launch, run_id, target.store.folder_of(run_id), target.cluster)
     spec["trial"] = trial.can_try(job) and not force and not (job.driver.bundle or job.driver.labels)
     if resume:
         resuming.describe(target.store, resume, draft, launch.job)
@@ -112,6 +112,7 @@ def submit(
         spec["readers"] = target.inventory.cluster.run_readers
         if wanted := copies.spec_for(target.inventory, launch.job):
             spec["copies"] = wanted
+    accounts.prepare(target, bool(draft.origins or draft.shipment.bulk))
     for origin in draft.origins.values():
         run_sources.snapshot(target, origin)
     if target.courier:  # without SSH, a secret must be on the nodes already

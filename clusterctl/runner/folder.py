@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Self, Unpack
 
 from clusterctl import __version__
-from clusterctl.node import Refusal, boot, files, procs, run_state
+from clusterctl.node import Refusal, accounts, boot, files, procs, run_state
 from clusterctl.node.run_state import EarlierSuccess, RunState
 from clusterctl.node.runtime import PACKAGES
 from clusterctl.runfolder import protocol, redact
@@ -18,7 +18,6 @@ from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runner import attempts
 from clusterctl.runner.log import LogWriter
 
-MODES = {"owner": 0o700, "group": 0o750, "everyone": 0o755}
 END_SECONDS = 3600  # to wait for room on a file system that needs some even to overwrite a file
 
 
@@ -62,7 +61,7 @@ class RunFolder:
                 state["restarts"] += earlier["status"] == protocol.RUNNING
                 return
             if how == run_state.BEGIN:
-                self.path.chmod(MODES[spec["readers"]] | self.path.stat().st_mode & 0o2000)
+                self.path.chmod(accounts.MODES[spec["readers"]] | self.path.stat().st_mode & 0o2000)
             else:
                 attempts.keep(self.path, earlier)
             state |= {"restarts": 0, "first_step": attempts.first_step(self.path)}

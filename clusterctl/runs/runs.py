@@ -325,9 +325,9 @@ def check_removable(target: Target, runs: list[Run]) -> None:
 def remove(target: Target, run: Run) -> int:
     """Delete the run's folder, what it left on the nodes and Ray's record of it. Returns the bytes freed."""
     check_ended([run])
+    copy = target.store.path(run.id) if run.has_folder else None
     size = target.store.remote(run_state.remove, wait=3600)(run.id) if run.has_folder else 0
     if target.courier and target.cluster and (run.has_folder or run.name):
-        copy = f"{target.store.root}/{run.id}" if run.has_folder else None
         snapshots = f"{target.snapshots_dir}/{run.id}"
         for name, error in target.courier.delete_run(target.cluster, run.id, copy, snapshots).items():
             console.warn(f"{name} keeps any secrets of {run.id} until `down`: {error}")
