@@ -40,12 +40,22 @@ FAULTS = {
     "remap": {"remapped_rows.pending": "Yes"},
     "reset": {"pstate": "[GPU requires reset]"},
     "lost": {"lost": True},
+    "drain": {"gpu_recovery_action": "Drain and Reset"},
+    "reboot": {"gpu_recovery_action": "Reboot"},
+    "prohibited": {"compute_mode": "Prohibited"},
+    "exclusive": {"compute_mode": "Exclusive_Process"},
+    "fabric": {"fabric.state": "In Progress"},
+    "hidden": {"memory.used": 30000},
+    "desktop": {"memory.used": 1900, "display_active": "Enabled"},
     "throttled": {
         f"clocks_throttle_reasons.{name}": "Active" for name in ("hw_slowdown", "hw_thermal_slowdown")
     },
 }
 _WELL = {
     "pstate": "P0",
+    "compute_mode": "Default",
+    "memory.used": 1,
+    "display_active": "Disabled",
     "ecc.errors.uncorrected.volatile.total": 0,
     "retired_pages.pending": "[N/A]",
     "remapped_rows.pending": "No",
@@ -104,6 +114,7 @@ def smi(cards, driver="580.65.06", users=None, faults=None):
         {"index": index, "uuid": gpu_uuid(index), "name": card.name, "memory.total": card.mib}
         | {"gpu_uuid": gpu_uuid(index), "driver_version": driver, "mig.mode.current": card.mig}
         | ({"compute_cap": card.capability} if release >= 510 else {})
+        | ({"gpu_recovery_action": "None", "fabric.state": "Completed"} if release >= 570 else {})
         | _WELL
         | (FAULTS[faults[index]] if index in (faults or {}) else {})
         for index, card in enumerate(cards)
