@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import GeneratorType
-from typing import Any, Callable, Dict, TypedDict
+from typing import Any, Callable, Dict, Generator, Tuple, TypedDict
 
 from . import Refusal, copy_source, copy_target, listing
 from .copy_source import Range
@@ -20,6 +22,7 @@ from .listing import Entry
 
 Remote = Callable[[Callable[..., Any]], Callable[..., Any]]
 Entries = Dict[str, Entry]  # as listing.py describes them
+Progress = Generator[Tuple[int, Dict[str, Outcome]], None, None]
 
 BATCH_BYTES, BATCH_FILES = 4 << 20, 200  # in one call
 TRIES = 3  # a power cut may have damaged a partial file, and the source may change meanwhile
@@ -55,10 +58,10 @@ class Source:
         """Returns the entries of those names that are files."""
         return self.remote(copy_source.describe)(self.root, list(names))
 
-    def digests(self, sizes: dict[str, list[int]]) -> dict[str, list[str]]:
-        return self.remote(copy_source.digests)(self.root, sizes)
+    def digests(self, sizes: dict[str, list[int]], times: dict[str, int]) -> dict[str, list[str]]:
+        return self.remote(copy_source.digests)(self.root, sizes, times)
 
-    def read(self, batches: list[list[Range]]) -> Iterator[bytes]:
+    def read(self, batches: list[list[Range]]) -> Generator[bytes, None, None]:
         """Yields one item for each range."""
         if not self._ahead:
             for batch in batches:
@@ -91,11 +94,12 @@ class Files(Source):
         found = super().describe([self.paths[name] for name in names])
         return {name: found[self.paths[name]] for name in names if self.paths[name] in found}
 
-    def digests(self, sizes: dict[str, list[int]]) -> dict[str, list[str]]:
+    def digests(self, sizes: dict[str, list[int]], times: dict[str, int]) -> dict[str, list[str]]:
         found = {}
         for name, ends in sizes.items():
-            for sums in super().digests({self.paths[name]: ends}).values():
-                found[name] = sums
+            path = self.paths[name]
+            if sums := super().digests({path: ends}, {path: times[name]} if name in times else {}):
+                found[name] = sums[path]
         return found
 
     def _read(self, batch: list[Range]) -> list[bytes]:
@@ -111,18 +115,14 @@ class Target:
     def look(self, names: Iterable[str]) -> Entries:
         return self.remote(copy_target.look)(self.root, list(names), self._follow_links)
 
-    def receive(self, source: Source, batches: list[list[Order]]) -> Iterator[tuple[int, dict[str, Outcome]]]:
+    def receive(self, source: Source, batches: list[list[Order]]) -> Progress:
         """Yields for each batch the bytes that were carried, and the files that have ended."""
-        items = source.read([ranges(batch) for batch in batches])
-        for batch in batches:
-            read = [(piece, next(items)) for piece in batch]
-            short = {
-                piece["name"]: {"failed": DAMAGED} for piece, data in read if len(data) < piece["length"]
-            }
-            pieces = [piece for piece in batch if piece["name"] not in short]
-            data = b"".join(data for piece, data in read if piece["name"] not in short)
-            yield len(data), {**short, **self.remote(copy_target.write)(self.root, pieces, data)}
-        next(items, None)  # a stream that is left early would end its session
+        with closing(source.read([ranges(batch) for batch in batches])) as items:
+            for batch in batches:
+                read = [next(items) for _ in batch]
+                pieces = [{**piece, "read": len(data)} for piece, data in zip(batch, read)]
+                yield sum(map(len, read)), self.remote(copy_target.write)(self.root, pieces, b"".join(read))
+            next(items, None)  # a stream that is left early would end its session
 
 
 def ranges(pieces: list[Order]) -> list[Range]:
@@ -140,7 +140,7 @@ class Result:
         self.files: dict[str, Copied] = {}  # all that the target now holds, sent or not
         self.changed: list[str] = []  # the files whose content or mode was another
         self.failed: dict[str, str] = {}  # VANISHED, CONFLICT or DAMAGED
-        self.lacking: dict[str, int] = {}  # with `check`: the bytes that each file would need
+        self.lacking: dict[str, int] = {}  # if nothing was to be sent: the bytes that each file needs
 
     def require(self, but: Sequence[str] = ()) -> Result:
         """Refuses a copy in which a file failed, unless for one of the reasons in `but`."""
@@ -157,26 +157,27 @@ def copy(
     *,
     expect: Mapping[str, Version] | None = None,
     verify: bool = False,
+    send: bool = True,
     check: bool = False,
-    advance: Callable[[int], object] = lambda size: None,
+    advance: Callable[[int], object] | None = None,
 ) -> Result:
     """Makes the target hold `entries`, or all of the source. An entry with a `sha256` must have that content.
 
-    A file with the source's size and time counts as equal, unless `verify` is set. With `expect`, a file on
-    the target is replaced only while it is the version given there. With `check`, nothing is changed.
+    A file with the source's size, time and mode counts as equal, unless `verify` is set.
+    With `expect`, a file on the target is replaced only while it is the version given there.
+    Without `send`, only times and modes are mended; with `check`, nothing is changed.
     `advance` is told of the bytes that are sent, and may raise to end the copy.
     """
     entries = source.entries() if entries is None else entries
-    job = _Copy(source, target, expect, check, advance)
+    job = _Copy(source, target, expect, send and not check, check, advance)
     folders = {name: entry["mode"] for name, entry in of_kind(entries, "folder").items()}
-    if folders and not check:
+    if folders and job.send:
         target.remote(copy_target.make_folders)(target.root, folders)
     job.copy_files(of_kind(entries, "file"), verify)
     links = {name: job.order(name, entry) for name, entry in of_kind(entries, "link").items()}
-    if links and not check:  # they come last, so that nothing is written through one
-        job.result.failed.update(
-            dict.fromkeys(target.remote(copy_target.make_links)(target.root, links), CONFLICT)
-        )
+    if links and job.send:  # they come last, so that nothing is written through one
+        conflicts = target.remote(copy_target.make_links)(target.root, links)
+        job.result.failed.update(dict.fromkeys(conflicts, CONFLICT))
     return job.result
 
 
@@ -189,7 +190,7 @@ def follow(
     the next `copy` compares all of it. A file that is not there is left out.
     """
     entries, held = source.describe(names), target.look(names)
-    job = _Copy(source, target, expect, False, lambda size: None)
+    job = _Copy(source, target, expect)
     rest = {name: entry for name, entry in entries.items() if not job.append(name, entry, held.get(name))}
     job.copy_files(rest, verify=False)
     return job.result
@@ -203,69 +204,75 @@ def version(entry: Entry) -> Version:
     return [entry["size"], entry["mtime"]]
 
 
+@dataclass
 class _Copy:
-    def __init__(
-        self,
-        source: Source,
-        target: Target,
-        expect: Mapping[str, Version] | None,
-        check: bool,
-        advance: Callable[[int], object],
-    ) -> None:
-        self.source, self.target, self.result = source, target, Result()
-        self._expect, self._check, self._advance = expect, check, advance
+    source: Source
+    target: Target
+    expect: Mapping[str, Version] | None
+    send: bool = True
+    check: bool = False
+    advance: Callable[[int], object] | None = None
+    result: Result = field(default_factory=Result)
 
     def order(self, name: str, entry: Entry) -> Order:
-        if self._expect is None:
+        if self.expect is None:
             return dict(entry)
-        return {**entry, "replaces": list(self._expect.get(name) or [])}
+        return {**entry, "replaces": list(self.expect.get(name) or [])}
 
     def copy_files(self, entries: Entries, verify: bool) -> None:
-        for tries_left in reversed(range(TRIES)):
+        for attempt in range(1, TRIES + 1):
             if entries:
-                self._try(entries, verify)
+                self._try(entries, verify, is_first=attempt == 1)
             again = [name for name in entries if self.result.failed.get(name) == DAMAGED]
-            if not again or not tries_left:
+            if not again or attempt == TRIES:
                 return
             now = self.source.describe(again)
             self.result.failed.update({name: VANISHED for name in again if name not in now})
             entries = {name: _renewed(entries[name], entry) for name, entry in now.items()}
 
-    def _try(self, entries: Entries, verify: bool) -> None:
+    def _try(self, entries: Entries, verify: bool, is_first: bool) -> None:
         held, unsure = self.target.look(entries), {}
         for name, entry in entries.items():
             self.result.failed.pop(name, None)
-            if (
-                not verify
-                and name in held
-                and all(held[name][k] == entry[k] for k in ("size", "mtime", "mode"))
-            ):
+            if not verify and name in held and _looks_equal(held[name], entry):
                 self.result.files[name] = Copied(source=version(entry), target=version(entry), sha256=None)
             else:
                 unsure[name] = entry
         if not unsure:
             return
-        orders, offsets = self._orders(unsure, held), {}
-        for name, outcome in self.target.remote(copy_target.prepare)(
-            self.target.root, orders, self._check
-        ).items():
-            if "offset" in outcome:
-                offsets[name] = outcome["offset"]
-            else:
-                self._note(
-                    name, orders[name], outcome, name in held and held[name]["mode"] != orders[name]["mode"]
-                )
-        if self._check:
+        orders = self._orders(unsure, held, is_first)
+        offsets = self._prepare(orders, held)
+        if self.send:
+            self._carry(orders, offsets)
+        else:
             self.result.changed += offsets
             self.result.lacking.update({name: orders[name]["size"] - had for name, had in offsets.items()})
-            return
-        for size, ended in self.target.receive(self.source, list(_batches(orders, offsets))):
-            for name, outcome in ended.items():
-                self._note(name, orders[name], outcome, changed=True)
-            self._advance(size)
 
-    def _orders(self, entries: Entries, held: Entries) -> dict[str, Order]:
-        """Adds each file's digest, and that of as much of it as the target has."""
+    def _prepare(self, orders: dict[str, Order], held: Entries) -> dict[str, int]:
+        """Returns the offset from which each file that differs is to be sent."""
+        outcomes = self.target.remote(copy_target.prepare)(self.target.root, orders, self.check)
+        for name, outcome in outcomes.items():
+            if "offset" not in outcome:
+                other_mode = name in held and held[name]["mode"] != orders[name]["mode"]
+                self._note(name, orders[name], outcome, changed=other_mode)
+        return {name: outcome["offset"] for name, outcome in outcomes.items() if "offset" in outcome}
+
+    def _carry(self, orders: dict[str, Order], offsets: dict[str, int]) -> None:
+        if not offsets:
+            return
+        with closing(self.target.receive(self.source, list(_batches(orders, offsets)))) as progress:
+            for size, ended in progress:
+                for name, outcome in ended.items():
+                    self._note(name, orders[name], outcome, changed=True)
+                if self.advance:
+                    self.advance(size)
+
+    def _orders(self, entries: Entries, held: Entries, is_first: bool) -> dict[str, Order]:
+        """Adds each file's digest, and that of as much of it as the target has.
+
+        A file that has changed since the caller listed it is listed anew, or a longer successor would be cut
+        at the old size. One that changes again is taken to be growing.
+        """
         sizes = {name: [entry["size"]] for name, entry in entries.items()}
         for name in entries.keys() & held.keys():
             if 0 < held[name]["size"] < entries[name]["size"]:
@@ -273,11 +280,11 @@ class _Copy:
         sums = {name: [entry["sha256"]] for name, entry in entries.items() if "sha256" in entry}
         if unknown := {name: ends for name, ends in sizes.items() if len(ends) != len(sums.get(name, ()))}:
             sums = {name: found for name, found in sums.items() if name not in unknown}
-            sums.update(self.source.digests(unknown))
+            times = {name: entries[name]["mtime"] for name in unknown if "sha256" not in entries[name]}
+            sums.update(self.source.digests(unknown, times if is_first else {}))
         self.result.failed.update({name: DAMAGED for name in entries if name not in sums})
-        orders = {
-            name: {"sha256": sums[name][-1], **self.order(name, entries[name])} for name in sorted(sums)
-        }
+        readable = [name for name in entries if name in sums]  # files arrive in this order
+        orders = {name: {"sha256": sums[name][-1], **self.order(name, entries[name])} for name in readable}
         for name in orders.keys() & held.keys():
             orders[name]["prefix"] = [sizes[name][0], sums[name][0]]
         return orders
@@ -316,6 +323,10 @@ class _Copy:
         if now := self.target.remote(copy_target.append)(self.target.root, name, order, items[1]):
             self._note(name, entry, {"version": now}, changed=True)
         return bool(now)
+
+
+def _looks_equal(one: Entry, other: Entry) -> bool:
+    return version(one) == version(other) and one["mode"] == other["mode"]
 
 
 def _renewed(entry: Entry, now: Entry) -> Entry:

@@ -36,15 +36,17 @@ def describe(path: str, names: Sequence[str]) -> dict[str, Entry]:
     return found
 
 
-def digests(path: str, sizes: dict[str, list[int]]) -> dict[str, list[str]]:
+def digests(path: str, sizes: dict[str, list[int]], times: dict[str, int]) -> dict[str, list[str]]:
     """Returns the SHA-256 of each file's first bytes, for each of its ascending sizes, in one pass.
 
-    A file that is gone or too short is left out.
+    A file that is gone or too short is left out, and so is one that no longer has its time in `times`.
     """
     found = {}
     for name, ends in sizes.items():
         with contextlib.suppress(EOFError, *_GONE), _open(path, name) as file:
-            found[name] = list(_prefix_digests(file, ends))
+            sums = list(_prefix_digests(file, ends))
+            if name not in times or os.fstat(file.fileno()).st_mtime_ns == times[name]:
+                found[name] = sums
     return found
 
 

@@ -2,6 +2,7 @@
 
 A file is written under a hidden name, and gets its own once its checksum is right and it is on disk.
 An order is a file's entry with its `sha256`. If it has `replaces`, nothing but that version is replaced.
+With `remember`, the digest is kept in this machine's cache (digests.py).
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Dict, List
 
-from . import Refusal, copy_source, files
+from . import Refusal, copy_source, digests, files
 from .listing import Entry
 
 Version = List[int]  # a file's size and modification time, as in `files.tree`
@@ -60,11 +61,12 @@ def _prepare(file: Path, order: Order, check: bool) -> Outcome:
         raise Refusal(f"{file} is a folder, so no file can go there; give the file's whole path")
     size, digest = order.get("prefix", (None, None))
     seen = _version(file)
-    usable = seen is not None and seen[0] == size and files.checksum(file, size) == digest
+    usable = seen is not None and seen[0] == size and _digest(file, size, order) == digest
     if usable and size == order["size"] and _version(file) == seen:
         if not check:
             _stamp(file, order)
             _sync([file, file.parent])
+            _remember(file, order)
         return {"version": _version(file)}
     if not _may_replace(file, order):
         return {"failed": CONFLICT}
@@ -86,15 +88,23 @@ def _start(part: Path, size: int, prefix: Path | None) -> None:
 
 
 def write(path: str, pieces: list[Order], data: bytes) -> dict[str, Outcome]:
-    """Each piece is an order with a `name`, an `offset` and a `length`. Returns the files that have ended."""
+    """Returns the files that have ended.
+
+    Each piece is an order with a `name`, an `offset`, a `length`, and how much of that could be `read`.
+    """
     rest, ended = memoryview(data), {}
     for piece in pieces:
         file = _at(path, piece["name"])
         _make_folder(file.parent)
-        _write(part_of(file, piece["sha256"]), piece["offset"], rest[: piece["length"]])
-        rest = rest[piece["length"] :]
-        if piece["offset"] + piece["length"] == piece["size"]:
-            ended[piece["name"]] = _finish(file, piece)
+        part = part_of(file, piece["sha256"])
+        if piece["read"] < piece["length"]:
+            part.unlink(missing_ok=True)
+            ended[piece["name"]] = {"failed": DAMAGED}
+        else:
+            _write(part, piece["offset"], rest[: piece["length"]])
+            if piece["offset"] + piece["length"] == piece["size"]:
+                ended[piece["name"]] = _finish(file, piece)
+        rest = rest[piece["read"] :]
     _sync({_at(path, name).parent for name in ended})
     return ended
 
@@ -121,6 +131,7 @@ def _finish(file: Path, order: Order) -> Outcome:
             return {"failed": CONFLICT}
         version = _version(part)
         part.replace(file)
+        _remember(file, order)
     except FileNotFoundError:  # another sender has finished or dropped it
         return {"failed": DAMAGED}
     return {"version": version}
@@ -198,6 +209,15 @@ def _may_replace(file: Path, order: Order) -> bool:
     if "replaces" not in order or file.is_symlink():  # no work is lost with a link
         return True
     return _version(file) in (None, order["replaces"])
+
+
+def _digest(file: Path, size: int, order: Order) -> str:
+    return digests.sha256(file) if order.get("remember") else files.checksum(file, size)
+
+
+def _remember(file: Path, order: Order) -> None:
+    if order.get("remember"):
+        digests.remember(file, order["sha256"])
 
 
 def _make_folder(folder: Path, mode: int = 0o777) -> None:

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from . import Refusal, inbox
+from . import Refusal, copy_target, inbox
 from .agent import describe
 from .files import PIECE
 from .records import File
@@ -65,7 +65,7 @@ class _Session:
         server = urlsplit(file["url"]).netloc
         if not file["url"].startswith("http"):
             return
-        part = inbox.part_of(path, file["sha256"] or "")
+        part = copy_target.part_of(path, file["sha256"] or "")
         if not file["sha256"]:  # a partial download could not be verified
             part.unlink(missing_ok=True)
         for _ in range(TRIES):

@@ -1,8 +1,4 @@
-"""Receives files. Each is written under a hidden name, and renamed once its checksum is right.
-
-A file is described by its `size`, `mtime` in nanoseconds, `mode` and, where needed, `sha256`.
-Its name is relative to `root`; the name "" is the root itself.
-"""
+"""The places that files are sent to: which nodes share one, and what else `sync` deletes there."""
 
 from __future__ import annotations
 
@@ -10,13 +6,9 @@ import contextlib
 import hashlib
 import os
 import pwd
-import stat
 from pathlib import Path
-from typing import Any, Dict
 
 from . import Refusal, files
-
-IncomingFiles = Dict[str, Dict[str, Any]]
 
 
 def sha256(path: Path) -> str:
@@ -44,79 +36,6 @@ def _marker(path: str, ticket: str) -> Path:
     target = Path(path).expanduser().absolute()
     folder = next(above for above in [target, *target.parents] if above.is_dir())
     return folder / f".clusterctl-{ticket}-{hashlib.sha256(os.fsencode(target)).hexdigest()[:8]}"
-
-
-def unsure(root: str, wanted: IncomingFiles) -> list[str]:
-    """Returns the files whose size, time or mode is not as wanted. Their content is not read."""
-    return [name for name, facts in wanted.items() if not _matches(Path(root, name).expanduser(), facts)]
-
-
-def _matches(path: Path, facts: dict[str, Any]) -> bool:
-    if not path.is_file():
-        return False
-    found, wanted = path.stat(), (facts["size"], facts["mtime"], facts["mode"])
-    return (found.st_size, found.st_mtime_ns, stat.S_IMODE(found.st_mode)) == wanted
-
-
-def lacking(root: str, wanted: IncomingFiles, check: bool) -> dict[str, int | None]:
-    """Returns how many bytes of each differing file are here already, or None if only its mode differs."""
-    found: dict[str, int | None] = {}
-    for name, facts in wanted.items():
-        path = Path(root, name).expanduser()
-        if path.is_dir():
-            raise Refusal(f"{path} is a folder, so no file can go there; give the file's whole path")
-        if path.is_file() and path.stat().st_size == facts["size"] and sha256(path) == facts["sha256"]:
-            if stat.S_IMODE(path.stat().st_mode) != facts["mode"]:
-                found[name] = None
-            if not check:
-                _stamp(path, facts)
-        else:
-            part = part_of(path, facts["sha256"])
-            found[name] = min(part.stat().st_size, facts["size"]) if part.exists() else 0
-    return found
-
-
-def part_of(path: Path, digest: str) -> Path:
-    """Names a partial file by its content, so two senders write the same bytes and a change starts anew."""
-    name = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:8]
-    return path.with_name(f".clusterctl-{name}-{digest[:16]}")
-
-
-def write(root: str, pieces: list[dict[str, Any]], data: bytes) -> list[str]:
-    """`data` holds `length` bytes for each piece. Returns the files that were dropped as damaged."""
-    damaged, rest = [], memoryview(data)
-    for piece in pieces:
-        path = Path(root, piece["name"]).expanduser()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        part = part_of(path, piece["sha256"])
-        if piece["offset"] == 0 and piece["length"] < piece["size"]:
-            for stale in set(path.parent.glob(part.name[:-16] + "*")) - {part}:
-                stale.unlink(missing_ok=True)
-        with os.fdopen(os.open(part, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.seek(piece["offset"])
-            file.write(rest[: piece["length"]])
-        rest = rest[piece["length"] :]
-        if piece["offset"] + piece["length"] == piece["size"] and not _finish(part, path, piece):
-            damaged.append(piece["name"])
-    return damaged
-
-
-def _finish(part: Path, path: Path, facts: dict[str, Any]) -> bool:
-    if sha256(part) != facts["sha256"]:
-        part.unlink()
-        return False
-    with part.open("rb") as file:
-        os.fsync(file.fileno())
-    _stamp(part, facts)
-    part.replace(path)
-    return True
-
-
-def _stamp(path: Path, facts: dict[str, Any]) -> None:
-    if stat.S_IMODE(path.stat().st_mode) != facts["mode"]:
-        path.chmod(facts["mode"])
-    with contextlib.suppress(PermissionError):  # the time only saves a checksum at the next transfer
-        os.utime(path, ns=(facts["mtime"], facts["mtime"]))
 
 
 def may_prune(root: str) -> None:

@@ -90,7 +90,10 @@ class Fleet:
         return {name: host for name, host in hosts.items() if name not in failures}, failures
 
     def open_nodes(self, inventory: Inventory, names: Iterable[str]) -> tuple[dict[str, Host], Failures]:
-        return self.open({name: inventory.login(name) for name in names})
+        hosts, failures = self.open({name: inventory.login(name) for name in names})
+        for name, host in hosts.items():
+            host.cluster, host.ip = inventory.cluster.name, inventory.declared_ip(name)
+        return hosts, failures
 
     def one(self, name: str, login: Login) -> Host:
         hosts, failures = self.open({name: login})

@@ -58,6 +58,8 @@ class Host:
 
     def __init__(self, name: str, connection: fabric.Connection) -> None:
         self.name, self.connection = name, connection
+        self.cluster: str | None = None  # this and the next are set for a node of an inventory
+        self.ip: str | None = None  # if the inventory gives it
         self.retired = False
         self._channel: Any = None
         self._buffer = bytearray()

@@ -1,25 +1,25 @@
-"""Sends files to nodes: streamed, verified, resumed after a break, and only those that differ."""
+"""Sends files from this machine to nodes by the copier, and a large amount only once."""
 
 import contextlib
 import secrets
-import stat
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from clusterctl import console
 from clusterctl.errors import BadInput, Error
-from clusterctl.node import inbox
+from clusterctl.node import copier, digests, files, inbox
 from clusterctl.remote.fleet import WIDTH, Failures, each
 from clusterctl.remote.host import Host
+from clusterctl.remote.passing import DISK_SECONDS, NodeTarget, pass_on
 
 T = TypeVar("T")
 Place = str | Mapping[str, str]  # a path on the nodes: the same for all, or one for each by name
+Lacking = dict[str, dict[str, int]]  # for each node, the bytes that each file needs
 
-PIECE = 4 << 20
 SENDERS = 8  # they share one uplink, and each holds a few pieces in memory
-DISK_SECONDS = 1800  # for a node to checksum what it holds
+PASSING_BYTES = 16 << 20  # nodes pass files on where that spares this machine's uplink as much
 
 
 def send(
@@ -30,31 +30,29 @@ def send(
     mode: int | None = None,
     delete: bool = False,
     check: bool = False,
+    remember: bool = False,
 ) -> tuple[dict[str, list[str]], Failures]:
     """Makes `remote` hold the file `local`, or the files of that folder, or these files by name.
 
     Returns the names that changed on each node, and the failures. `delete` removes all else from the
-    folder. With `check`, nothing is changed.
+    folder. With `check`, nothing is changed. With `remember`, the nodes cache the files' digests.
     """
-    sender = _Sender(_listing(local) if isinstance(local, Path) else local, mode)
+    source = _LocalFiles(_listing(local) if isinstance(local, Path) else local, mode, remember)
     hosts = list(hosts)
 
-    def look(host: Host) -> dict[str, int | None]:
+    def look(host: Host) -> copier.Result:
         if delete:
             host.remote(inbox.may_prune)(at(remote, host))
-        return sender.differing(host, at(remote, host), check)
+        return source.copy_to(NodeTarget(host, at(remote, host)), send=False, check=check)
 
-    changed, failures = each(hosts, look)
-    outdated = [host for host in hosts if changed.get(host.name) and not check]
-    if outdated:
+    found, failures = each(hosts, look)
+    lacking = {name: result.lacking for name, result in found.items()}
+    if any(lacking.values()) and not check:
         title = f"Sending {local.name if isinstance(local, Path) else console.count(len(local), 'file')}"
-        turns = Turns(outdated, remote)
-        total = sum(sender.bytes_left(changed[host.name]) for host in turns.first)
-        with console.bytes_bar(title, total) as advance, contextlib.closing(sender):
-            failures |= turns.run(lambda host: sender.deliver(host, at(remote, host), advance), SENDERS)[1]
-    names = {name: list(found) for name, found in changed.items() if name not in failures}
+        failures |= _deliver(source, [host for host in hosts if host.name in found], remote, lacking, title)
+    names = {name: result.changed for name, result in found.items() if name not in failures}
     if delete:
-        hosts, keep = [host for host in hosts if host.name in names], list(sender.files)
+        hosts, keep = [host for host in hosts if host.name in names], list(source.paths)
 
         def prune(host: Host) -> list[str]:
             return host.remote(inbox.prune, wait=DISK_SECONDS)(at(remote, host), keep, check)
@@ -62,6 +60,25 @@ def send(
         removed, more = each(hosts, prune) if check else Turns(hosts, remote).run(prune)
         names, failures = {name: names[name] + removed[name] for name in removed}, failures | more
     return names, failures
+
+
+def _deliver(
+    source: "_LocalFiles", hosts: list[Host], remote: Place, lacking: Lacking, title: str
+) -> Failures:
+    """Whatever the nodes have not passed on to each other comes from this machine."""
+    turns = Turns([host for host in hosts if lacking[host.name]], remote)
+    sizes = {host.name: sum(lacking[host.name].values()) for host in turns.first}
+    targets = {host: NodeTarget(host, at(remote, host)) for host in hosts}
+    holders = [targets[host] for host in hosts if host.cluster and not lacking[host.name]]
+    waiting = sorted(
+        (targets[host] for host in turns.first if host.cluster), key=lambda t: sizes[t.host.name]
+    )
+    spared = sum(sizes[target.host.name] for target in (waiting if holders else waiting[1:]))
+    with console.bytes_bar(title, sum(sizes.values())) as advance, contextlib.closing(source):
+        if spared >= PASSING_BYTES:
+            names = list({name for needed in lacking.values() for name in needed})
+            pass_on(holders, waiting, names, lambda target: source.copy_to(target, advance))
+        return turns.run(lambda host: source.copy_to(targets[host], advance), SENDERS)[1]
 
 
 def at(place: Place, host: Host) -> str:
@@ -106,11 +123,11 @@ def _listing(local: Path, name: str = "") -> dict[str, Path]:
         return {name: local} if local.is_file() else {}
     if name and any(local.samefile(above) for above in local.parents):
         return {}
-    files: dict[str, Path] = {}
+    found: dict[str, Path] = {}
     with _reading():
         for entry in sorted(local.iterdir()):
-            files |= _listing(entry, f"{name}/{entry.name}" if name else entry.name)
-    return files
+            found |= _listing(entry, f"{name}/{entry.name}" if name else entry.name)
+    return found
 
 
 @contextlib.contextmanager
@@ -121,74 +138,66 @@ def _reading() -> Iterator[None]:
         raise BadInput(f"{error.filename}: cannot be read here: {error.strerror}") from None
 
 
-class _Sender:
-    """The files to send, with the metadata that node/inbox.py takes. Each is checksummed at most once."""
+class _LocalFiles(copier.Files):
+    """The files as they were at the start, so that all nodes get the same. Each is checksummed only once."""
 
-    def __init__(self, files: Mapping[str, Path], mode: int | None) -> None:
-        self.files, self._lock = files, threading.Lock()
-        self._closed = False
+    def __init__(self, paths: Mapping[str, Path], mode: int | None, remember: bool) -> None:
+        super().__init__(paths)
+        self._lock, self._closed = threading.Lock(), False
+        self._sums: dict[tuple[str, int], str] = {}
         with _reading():
-            found = {name: file.stat() for name, file in files.items()}
-        self._facts: dict[str, dict[str, Any]] = {
-            name: {"size": s.st_size, "mtime": s.st_mtime_ns, "mode": mode or stat.S_IMODE(s.st_mode) & 0o777}
-            for name, s in found.items()
+            found = super().describe(list(paths))
+        if missing := [path for name, path in paths.items() if name not in found]:
+            raise BadInput(f"{missing[0]}: no such file; check the path")
+        self._entries = {
+            name: entry | {"mode": mode or entry["mode"], "remember": remember}
+            for name, entry in found.items()
         }
 
     def close(self) -> None:
         """Stops the sending threads, which must not go on after Ctrl-C."""
         self._closed = True
 
-    def _summed(self, name: str) -> dict[str, Any]:
-        with self._lock:
-            if "sha256" not in self._facts[name]:
-                self._facts[name] = self._facts[name] | {"sha256": inbox.sha256(self.files[name])}
-        return self._facts[name]
+    def copy_to(
+        self,
+        target: NodeTarget,
+        advance: Callable[[int], None] | None = None,
+        send: bool = True,
+        check: bool = False,
+    ) -> copier.Result:
+        def go_on(size: int) -> None:
+            if self._closed:
+                raise Error("interrupted")
+            if advance:
+                advance(size)
 
-    def differing(self, host: Host, root: str, check: bool) -> dict[str, int | None]:
-        unsure = host.remote(inbox.unsure, wait=DISK_SECONDS)(root, self._facts)
         with _reading():
-            wanted = {name: self._summed(name) for name in unsure}
-        return host.remote(inbox.lacking, wait=DISK_SECONDS)(root, wanted, check) if wanted else {}
+            result = copier.copy(self, target, self._entries, send=send, check=check, advance=go_on)
+        if result.failed:
+            raise Error(
+                f"{self.paths[min(result.failed)]} arrived with a wrong checksum {copier.TRIES} times; "
+                "check that nothing writes to it here, and check the node's disk"
+            )
+        return result
 
-    def bytes_left(self, offsets: dict[str, int | None]) -> int:
-        return sum(self._facts[name]["size"] - had for name, had in offsets.items() if had is not None)
+    def describe(self, names: Sequence[str]) -> copier.Entries:
+        """Refuses a file that has changed, where the copier would take its new content."""
+        now = super().describe(names)
+        for name in names:
+            if name not in now or copier.version(now[name]) != copier.version(self._entries[name]):
+                raise Error(
+                    f"{self.paths[name]} changed while it was sent; try again once nothing writes to it"
+                )
+        return now
 
-    def deliver(self, host: Host, root: str, advance: Callable[[int], None]) -> None:
-        for _ in range(2):  # what a power cut left of an earlier try may be damaged
-            damaged = []
-            for pieces, data in self._batches(self.differing(host, root, check=False)):
-                damaged += host.remote(inbox.write, wait=DISK_SECONDS)(root, pieces, data)
-                advance(len(data))
-            if not damaged:
-                return
-        raise Error(
-            f"{self.files[damaged[0]]} arrived with a wrong checksum twice; "
-            "check that nothing writes to it here, and check the node's disk"
-        )
+    def digests(self, sizes: dict[str, list[int]], times: dict[str, int]) -> dict[str, list[str]]:
+        with self._lock:
+            found = {name: [self._digest(name, size) for size in ends] for name, ends in sizes.items()}
+        self.describe(list(sizes))
+        return found
 
-    def _batches(self, offsets: dict[str, int | None]) -> Iterator[tuple[list[dict[str, Any]], bytes]]:
-        """Yields batches of pieces: a large file is split, and small files share a batch."""
-        pieces: list[dict[str, Any]] = []
-        data = b""
-        for name, offset in offsets.items():
-            while offset is not None:
-                facts = self._summed(name)
-                more = self._read(name, offset, min(PIECE - len(data), facts["size"] - offset))
-                pieces.append(facts | {"name": name, "offset": offset, "length": len(more)})
-                data += more
-                offset = offset + len(more) if offset + len(more) < facts["size"] else None
-                if len(data) == PIECE or len(pieces) == 200:
-                    yield pieces, data
-                    pieces, data = [], b""
-        if pieces:
-            yield pieces, data
-
-    def _read(self, name: str, offset: int, length: int) -> bytes:
-        if self._closed:
-            raise Error("interrupted")
-        with _reading(), self.files[name].open("rb") as file:
-            file.seek(offset)
-            data = file.read(length)
-        if len(data) < length:
-            raise Error(f"{self.files[name]} shrank while it was sent; try again once nothing writes to it")
-        return data
+    def _digest(self, name: str, size: int) -> str:
+        if (name, size) not in self._sums:
+            path, is_whole = Path(self.paths[name]), size == self._entries[name]["size"]
+            self._sums[name, size] = digests.sha256(path) if is_whole else files.checksum(path, size)
+        return self._sums[name, size]

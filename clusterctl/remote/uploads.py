@@ -39,5 +39,5 @@ class Uploader:
     def send_files(self, local: Path | dict[str, Path], remote: str) -> None:
         folder = remote.rpartition("/")[0]  # `prune` keeps a new one, and no run names it yet
         each(self.hosts(), lambda host: host.remote(files.touch)(folder))
-        if failures := send(self.hosts(), local, remote)[1]:
+        if failures := send(self.hosts(), local, remote, remember=True)[1]:
             raise failed(failures, f"cannot copy to {remote}:")

@@ -1,52 +1,53 @@
-"""Copies a folder from the head. A file gets its name only once its checksum agrees with the head's."""
+"""Copies a folder from the head to this machine, by the copier."""
 
-import hashlib
+import itertools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from clusterctl import console
 from clusterctl.errors import BadInput, Error
-from clusterctl.node import files
+from clusterctl.node import Refusal, copier, copy_source, copy_target
+from clusterctl.node.copier import Entries as Entries
+from clusterctl.node.copy_source import Range
 from clusterctl.node.listing import Entry
-from clusterctl.runs.store import Store
+from clusterctl.runs.store import SshStore, Store
 
-Entries = dict[str, Entry]  # as node/listing.py describes them
+T = TypeVar("T")
 
-CHECKED_AT_ONCE = 200  # files in one call for checksums, if each name takes 250 bytes
-REQUEST_BYTES = 250 * CHECKED_AT_ONCE  # without SSH, the names travel as one argument of a command
-NAME_BYTES = 200  # a longer name leaves no room for the ending of its partial file
+REQUEST_BYTES = 80_000  # without SSH, a call travels as one argument of a command
 SLOWEST_DISK = 10e6  # bytes a second, for the deadline of a checksum
 
 
 def download(store: Store, source: str, folder: Path, entries: Entries) -> int:
     """Make `folder` hold the `entries` of `source`, and return the size of their files."""
-    regular = _of_kind(entries, "file")
+    target, regular = copier.Target(folder.absolute()), copier.of_kind(entries, "file")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, entry in entries.items():
-            _make_room(folder, name, entry)
-        lacking = {name: entry for name, entry in regular.items() if not _is_current(folder / name, entry)}
-        with console.bytes_bar(f"Copying {source}", _size(lacking)) as advance:
-            for name, entry in lacking.items():
-                _receive(store, f"{source}/{name}", _part(folder / name, entry), entry["size"], advance)
-        wrong = [name for batch in _batches(lacking) for name in _verify(store, source, folder, batch)]
-        for name in regular.keys() - {*wrong}:
-            if (folder / name).stat().st_mode & 0o100 != regular[name]["mode"] & 0o100:
-                (folder / name).chmod(_mode(regular[name]) & ~_umask())
-        # Links come last, so that nothing is written through one.
-        for name, entry in _of_kind(entries, "link").items():
-            _check_inside(folder, Path(name).parent)
-            (folder / name).unlink(missing_ok=True)
-            (folder / name).symlink_to(entry["link"])
+        for name in [name for name, entry in entries.items() if entry["kind"] in ("file", "folder")]:
+            _remove_link(folder, name)
+        held = target.look(regular)
+        wanted = {name: entry | {"mode": _mode(entry, held.get(name))} for name, entry in regular.items()}
+        lacking = [
+            one for name, one in wanted.items() if name not in held or held[name]["mtime"] != one["mtime"]
+        ]
+        with console.bytes_bar(f"Copying {source}", sum(entry["size"] for entry in lacking)) as advance:
+            result = copier.copy(_OnHead(store, source), target, entries | wanted, advance=advance)
     except OSError as error:
         path = error.filename2 or error.filename or folder
         raise BadInput(f"cannot write {shown(str(path))}: {error.strerror}; choose another folder") from None
-    if wrong:
-        names = ", ".join(map(shown, wrong[:5]))
+    except Refusal as error:
+        raise BadInput(f"cannot fetch into {folder}, so choose another folder: {error}") from None
+    if in_the_way := [name for name, reason in result.failed.items() if reason == copier.CONFLICT]:
+        raise BadInput(
+            f"cannot write {shown(str(folder / in_the_way[0]))}: it is a folder; choose another folder"
+        )
+    if result.failed:
+        names = ", ".join(map(shown, [*result.failed][:5]))
         raise Error(f"{names} changed or was damaged on the way, and was dropped; fetch again")
-    return _size(regular)
+    return sum(file["source"][0] for file in result.files.values())
 
 
 def shown(name: str) -> str:
@@ -54,17 +55,11 @@ def shown(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
-def _of_kind(entries: Entries, kind: str) -> Entries:
-    return {name: entry for name, entry in entries.items() if entry["kind"] == kind}
-
-
-def _size(regular: Entries) -> int:
-    return sum(entry["size"] for entry in regular.values())
-
-
-def _mode(entry: Entry) -> int:
-    """Returns the entry's mode with write access for the owner, which a second fetch needs."""
-    return entry["mode"] | (0o700 if entry["kind"] == "folder" else 0o600)
+def _mode(entry: Entry, held: Entry | None) -> int:
+    """The owner gets write access. An unchanged file keeps its mode here, unless its execute bit differs."""
+    if held and copier.version(held) == copier.version(entry) and not (held["mode"] ^ entry["mode"]) & 0o100:
+        return held["mode"]
+    return (entry["mode"] | 0o600) & ~_umask()
 
 
 def _umask() -> int:
@@ -73,67 +68,63 @@ def _umask() -> int:
     return mask
 
 
-def _check_inside(folder: Path, name: str | Path) -> None:
-    if not Path(os.path.realpath(folder / name)).is_relative_to(os.path.realpath(folder)):
-        raise Error(f"{shown(str(name))} would land outside {folder}; fetch into an empty folder")
+def _remove_link(folder: Path, name: str) -> None:
+    """Removes a link from an earlier fetch, but refuses one that leads outside."""
+    if not copy_target.is_inside(folder, folder / name):
+        raise Error(f"{shown(name)} would land outside {folder}; fetch into an empty folder")
+    if (folder / name).is_symlink():
+        (folder / name).unlink()
 
 
-def _make_room(folder: Path, name: str, entry: Entry) -> None:
-    """Make the entry's folder. Replace a link from an earlier fetch, but refuse one that leads outside."""
-    if entry["kind"] in ("file", "folder"):
-        _check_inside(folder, name)
-        target = folder / name
-        if target.is_symlink():
-            target.unlink()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if entry["kind"] == "folder":
-            target.mkdir(_mode(entry), exist_ok=True)
+class _OnHead(copier.Source):
+    """A folder in a store. Its files come as streams, so that a distant head costs no round trips."""
+
+    def __init__(self, store: Store, root: str) -> None:
+        super().__init__(root, store.remote)
+        self._store = store
+
+    def describe(self, names: Sequence[str]) -> Entries:
+        found: Entries = {}
+        for part in _requests(dict.fromkeys(names)):
+            found |= super().describe([*part])
+        return found
+
+    def digests(self, sizes: dict[str, list[int]], times: dict[str, int]) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for part in _requests(sizes):
+            wait = 120 + sum(ends[-1] for ends in part.values()) / SLOWEST_DISK
+            listed = {name: times[name] for name in part if name in times}
+            found |= self._store.remote(copy_source.digests, wait)(self.root, part, listed)
+        return found
+
+    def read(self, batches: list[list[Range]]) -> Generator[bytes, None, None]:
+        ranges = [one for batch in batches for one in batch]
+        if isinstance(self._store, SshStore):
+            yield from self._store.host.remote(copy_source.read)(self._store.path(self.root), ranges)
+            return
+        for name, of_file in itertools.groupby(ranges, lambda one: one[0]):
+            yield from self._read_file(name, list(of_file))
+
+    def _read_file(self, name: str, ranges: list[Range]) -> Iterator[bytes]:
+        """Ray's API serves a file only as a whole, so the ranges are cut from one stream."""
+        lengths, buffer = [length for _, _, length in ranges], bytearray()
+        for piece in self._store.read(f"{self.root}/{name}", ranges[0][1]) if any(lengths) else ():
+            buffer += piece if lengths else b""  # a running job may have added to it
+            while lengths and len(buffer) >= lengths[0]:
+                yield bytes(buffer[: lengths[0]])
+                del buffer[: lengths.pop(0)]
+        yield from (b"" for _ in lengths)
 
 
-def _is_current(target: Path, entry: Entry) -> bool:
-    facts = target.stat() if target.is_file() else None
-    return facts is not None and (facts.st_size, facts.st_mtime_ns) == (entry["size"], entry["mtime"])
-
-
-def _part(target: Path, entry: Entry) -> Path:
-    """Returns the partial file. Its name has the source's size and time, so a changed source starts over."""
-    raw = os.fsencode(target.name)
-    name = target.name if len(raw) <= NAME_BYTES else hashlib.sha256(raw).hexdigest()
-    return target.with_name(f".{name}.{entry['size']}-{entry['mtime']}.part")
-
-
-def _receive(store: Store, source: str, part: Path, size: int, advance: Callable[[int], None]) -> None:
-    with open(part, "ab", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW, 0o600)) as file:
-        advance(file.tell())
-        for piece in store.read(source, file.tell()) if file.tell() < size else ():
-            advance(file.write(piece[: size - file.tell()]))  # a running job may have added to it
-
-
-def _batches(regular: Entries) -> Iterator[Entries]:
-    batch: Entries = {}
+def _requests(values: Mapping[str, T]) -> Iterator[dict[str, T]]:
+    """Splits the values into parts that fit a call, in which each name may come twice."""
+    part: dict[str, T] = {}
     used = 0
-    for name, entry in regular.items():
-        batch[name] = entry
-        used += len(json.dumps({name: entry["size"]}))
+    for name, value in values.items():
+        part[name] = value
+        used += 2 * len(json.dumps({name: value})) + 20
         if used > REQUEST_BYTES:
-            yield batch
-            batch, used = {}, 0
-    if batch:
-        yield batch
-
-
-def _verify(store: Store, source: str, folder: Path, batch: Entries) -> list[str]:
-    """Give each partial file its name, or drop it. Returns the names of those that were dropped."""
-    sizes = {name: entry["size"] for name, entry in batch.items()}
-    sums = store.remote(files.checksums, wait=120 + _size(batch) / SLOWEST_DISK)(source, sizes)
-    wrong = []
-    for name, entry in batch.items():
-        part = _part(folder / name, entry)
-        if part.stat().st_size == entry["size"] and files.checksum(part, entry["size"]) == sums[name]:
-            part.chmod(_mode(entry) & ~_umask())
-            os.utime(part, ns=(entry["mtime"], entry["mtime"]))
-            part.replace(folder / name)
-        else:
-            part.unlink()
-            wrong.append(name)
-    return wrong
+            yield part
+            part, used = {}, 0
+    if part:
+        yield part

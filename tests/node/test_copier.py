@@ -109,7 +109,7 @@ def test_a_source_that_changes_meanwhile_is_never_mixed_or_lost(first, second, g
         assert result.files.keys() | result.failed.keys() == first.keys()
         assert result.failed.keys() <= gone
         for name, data in contents(b, parts=False).items():
-            assert data == first[name] or second[name].startswith(data)
+            assert data in (first[name], second.get(name))
             assert hashlib.sha256(data).hexdigest() == result.files[name]["sha256"]
         latest = contents(a)
         copy_target.discard(str(a), {name: file["source"] for name, file in result.files.items()})

@@ -109,7 +109,7 @@ def test_a_large_file_shows_a_bar_takes_little_memory_and_resumes(lab, mebibytes
 
     program, *arguments = lab.argv("play", "book.toml")
     terminal = pexpect.spawn(program, arguments, timeout=300)
-    until(lambda: terminal.expect([pexpect.TIMEOUT, ".+"], timeout=0) >= 0 and received() > size // 2, 300)
+    until(lambda: terminal.expect([pexpect.TIMEOUT, ".+"], timeout=0) >= 0 and received() > size // 4, 300)
     interrupt(lab, terminal)
     assert not any((folder / "large").exists() for folder in folders)
 
@@ -119,7 +119,7 @@ def test_a_large_file_shows_a_bar_takes_little_memory_and_resumes(lab, mebibytes
     sent, (memory, _) = lab.laptop.sent("eth0") - before, reading(output)
     print(f"{had >> 20} MiB were there, {sent >> 20} MiB more were sent, in {memory:.0f} MiB of memory")
     assert "Sending large" in output and "━" in output
-    assert sent < (3 * size - had) * 1.03 and memory * 2**20 < 200e6
+    assert sent < (size - had) * 1.03 and memory * 2**20 < 200e6
     for folder in folders:
         assert list(folder.iterdir()) == [folder / "large"]
         with (folder / "large").open("rb") as file:

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from clusterctl.config.inventory import Login
 from clusterctl.errors import BadInput
-from clusterctl.node import inbox
-from clusterctl.remote import transfer
+from clusterctl.node import copier, copy_source, copy_target, digests
 from clusterctl.remote.fleet import Fleet
 from clusterctl.remote.transfer import send
 
@@ -25,8 +24,13 @@ def hosts():
 @pytest.fixture
 def sent(monkeypatch):
     """The sizes of the pieces that are read for sending."""
-    sizes, read = [], transfer._Sender._read
-    monkeypatch.setattr(transfer._Sender, "_read", lambda *args: sizes.append(args[-1]) or read(*args))
+    sizes, read = [], copy_source.read
+
+    def counted(path, ranges):
+        sizes.extend(length for _, _, length in ranges)
+        return read(path, ranges)
+
+    monkeypatch.setattr(copy_source, "read", counted)
     return sizes
 
 
@@ -42,7 +46,7 @@ trees = st.dictionaries(names, st.binary(max_size=40))
 @given(before=trees, after=trees, piece=st.integers(1, 50))
 def test_a_sync_makes_any_folder_equal_and_names_the_difference(hosts, before, after, piece):
     with tempfile.TemporaryDirectory() as root, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transfer, "PIECE", piece)
+        patch.setattr(copier, "BATCH_BYTES", piece)
         here, there = Path(root, "here"), Path(root, "there")
         for time, (folder, tree) in enumerate([(there, before), (here, after)]):
             folder.mkdir()
@@ -70,7 +74,7 @@ def test_a_shared_folder_is_sent_to_once(hosts, tmp_path, sent):
 def test_a_part_is_resumed_unless_it_is_damaged(hosts, tmp_path, sent, part, expected):
     source, target = tmp_path / "source", tmp_path / "target"
     source.write_bytes(b"x" * 1000)
-    inbox.part_of(target, inbox.sha256(source)).write_bytes(part)
+    copy_target.part_of(target, digests.sha256(source)).write_bytes(part)
     assert send(hosts[:1], source, str(target))[1] == {}
     assert sum(sent) == expected
     assert contents(tmp_path) == {"source": b"x" * 1000, "target": b"x" * 1000}
@@ -82,6 +86,31 @@ def test_a_mode_is_mended_without_sending(hosts, tmp_path, sent):
     assert send(hosts[:1], tmp_path / "source", f"{tmp_path}/target", mode=0o700) == ({"a": [""]}, {})
     assert (tmp_path / "target").stat().st_mode & 0o777 == 0o700
     assert not sent
+
+
+def test_a_second_send_reads_nothing(hosts, tmp_path, sent, monkeypatch):
+    (tmp_path / "source").write_text("same")
+    send(hosts[:1], tmp_path / "source", f"{tmp_path}/target")
+    monkeypatch.delattr(digests, "sha256")
+    assert send(hosts[:1], tmp_path / "source", f"{tmp_path}/target") == ({"a": []}, {})
+    assert sent == [4]
+
+
+def test_files_arrive_in_their_order_and_one_that_changes_is_refused(hosts, tmp_path, monkeypatch):
+    paths, read = {name: tmp_path / name for name in ("z", "a")}, copy_source.read
+    for path in paths.values():
+        path.write_text("four")
+
+    def rewriting(path, ranges):
+        if ranges[0][0] == str(paths["a"]):
+            assert contents(tmp_path / "to") == {"z": b"four"}
+            paths["a"].write_text("another")
+        return read(path, ranges)
+
+    monkeypatch.setattr(copier, "BATCH_BYTES", 4)
+    monkeypatch.setattr(copy_source, "read", rewriting)
+    assert "a changed while it was sent" in str(send(hosts[:1], paths, f"{tmp_path}/to")[1]["a"])
+    assert contents(tmp_path / "to") == {"z": b"four"}
 
 
 def test_bad_places_are_named(hosts, tmp_path):

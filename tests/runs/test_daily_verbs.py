@@ -1,10 +1,13 @@
 """submit, jobs, logs, stop, fetch and rm, on one cluster."""
 
+import hashlib
 import json
 import random
+from pathlib import Path
 
 import pytest
 
+from clusterctl.node import copy_target
 from tests.lab.machine import until
 
 AWKWARD = "a b 'c' \"d\" $(touch /tmp/ran) `id` $HOME ${X} [bold]é\\"
@@ -156,11 +159,12 @@ def test_fetch_resumes_and_verifies_and_rm_frees_the_disk(cluster):
         "id"
     ]
     source = cluster.run_dir(run) / "a b"
-    part = f"out/.a b.{source.stat().st_size}-{source.stat().st_mtime_ns}.part"
+    part = copy_target.part_of(Path("out/a b"), hashlib.sha256(source.read_bytes()).hexdigest())
     cluster.write(part, b"not what the head has")
-    assert "a b changed or was damaged" in cluster.run("fetch", run, "out", code=1).stderr
-    assert not (cluster.home / "out/a b").exists()
+    cluster.run("fetch", run, "out")
+    assert (cluster.home / "out/a b").read_bytes() == source.read_bytes()
 
+    (cluster.home / "out/a b").unlink()
     cluster.write(part, source.read_bytes()[:2900000])
     before = cluster["n1"].sent("eth0")
     cluster.run("fetch", run[:-1], "out")

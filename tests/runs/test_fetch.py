@@ -1,10 +1,12 @@
 """`fetch` of run folders that hold more than plain files. Ray is down."""
 
+import hashlib
 import stat
+from pathlib import Path
 
 import pytest
 
-from clusterctl.node import files, listing
+from clusterctl.node import copy_source, copy_target, files, listing
 from clusterctl.runs import fetch
 from clusterctl.runs.store import RayStore
 from tests.cli.folders import place
@@ -95,7 +97,7 @@ def test_no_link_in_the_copy_leads_out_of_it(lab):
     assert links == {"here": ".", "absolute": "file", "around": "file", "through": "file"}
 
 
-@pytest.mark.parametrize("link", ["sub", "sub/file", "sub/.file.4-1000000000.part"])
+@pytest.mark.parametrize("link", ["sub", "sub/file"])
 def test_nothing_is_written_through_a_link_that_the_target_holds(lab, link):
     run = run_with(
         lab, "plain-1", "mkdir -p sub; echo new > sub/file; touch -d @1 sub/file; ln -sfn file sub/l"
@@ -111,12 +113,29 @@ def test_nothing_is_written_through_a_link_that_the_target_holds(lab, link):
     assert contents(lab.home / "mine") == before
 
 
+def test_a_link_in_the_place_of_a_partial_file_is_not_followed(lab):
+    run = run_with(lab, "part-1", "echo new > file")
+    part = copy_target.part_of(Path("part/file"), hashlib.sha256(b"new\n").hexdigest())
+    lab.laptop.sh(f"mkdir part; echo x > own; ln -s ~/own {part}")
+    lab.run("fetch", run, "part")
+    assert lab.laptop.sh("cat own part/file").stdout == "x\nnew\n"
+
+
+def test_a_second_fetch_moves_only_the_line_that_was_appended(lab):
+    run = run_with(lab, "grown-1", "head -c 50000000 /dev/urandom > log")
+    lab.run("fetch", run, "grown")
+    change(lab, run, "echo line >> log")
+    before = lab["n1"].sent("eth0")
+    lab.run("fetch", run, "grown")
+    assert lab["n1"].sent("eth0") - before < 100_000
+    assert contents(lab.home / "grown") == contents(lab.run_dir(run))
+
+
 def test_without_ssh_a_name_that_is_not_utf8_is_left_out(tmp_path, capsys):
     class LocalRayStore(RayStore):
         def call(self, function, path, wait=0, **args):
-            return {"listing.entries": listing.entries, "files.checksums": files.checksums}[function](
-                f"{self.root}/{path}", **args
-            )
+            known = {"listing.entries": listing.entries, "copy_source.digests": copy_source.digests}
+            return known[function](f"{self.root}/{path}", **args)
 
         def read(self, path, offset=0):
             return files.read(f"{self.root}/{path.encode().decode()}", offset)  # as a URL would need
@@ -124,6 +143,8 @@ def test_without_ssh_a_name_that_is_not_utf8_is_left_out(tmp_path, capsys):
     (tmp_path / "run").mkdir()
     for name in ("good", "\udcff"):
         (tmp_path / "run" / name).write_text("a")
+    (tmp_path / "run/good").write_bytes(data := bytes(range(251)) * 40_000)  # of several batches
     fetch.fetch(LocalRayStore(None, str(tmp_path)), "run", tmp_path / "copy")
     assert [*contents(tmp_path / "copy")] == ["good"]
+    assert (tmp_path / "copy/good").read_bytes() == data
     assert "its name is not UTF-8" in capsys.readouterr().err
