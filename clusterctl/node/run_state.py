@@ -15,12 +15,13 @@ import contextlib
 import fcntl
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Dict, List, TypedDict
 
-from . import Refusal, files, procs, run_models, run_storage
+from . import Refusal, accounts, files, procs, run_models, run_storage
 
 FORMAT = 1
 PENDING, QUEUED, RUNNING = LIVE = ("PENDING", "QUEUED", "RUNNING")
@@ -94,6 +95,8 @@ def look(path: str, cluster: str | None, ray: RayJobs | None = None) -> RunState
     """Returns the state of the run in `path`, or {}. A run of `cluster` that lost its runner is ended."""
     folder = Path(path).expanduser()
     state = read(folder)
+    if state and (account := accounts.other_owner(folder)):  # its cluster may have the same name as ours
+        return {**state, "cluster": f"{state.get('cluster')} of {account}"}
     ours = state.get("cluster") == cluster or state.get("submission") in (ray or {})
     if state.get("status") not in LIVE or not ours or _has_runner(folder, state, ray):
         return state
@@ -114,7 +117,7 @@ def look(path: str, cluster: str | None, ray: RayJobs | None = None) -> RunState
 def look_all(path: str, cluster: str | None, ray: RayJobs | None = None) -> dict[str, RunState]:
     """Looks at each run below `path`, by ID. A run that cannot be ended now is returned as stored."""
     found = {}
-    for folder in Path(path).expanduser().glob("[!.]*"):
+    for folder in accounts.runs(path).values():
         try:
             found[folder.name] = look(str(folder), cluster, ray)
         except (Refusal, OSError):
@@ -202,6 +205,7 @@ def acquire(
 
     Yields the earlier state, the new one, and the lock. The new one is stored unless the block raises.
     """
+    accounts.require_own_run(folder)
     with run_storage.mutex(folder):
         earlier = read(folder)
         if how != BEGIN and not earlier:
@@ -304,6 +308,7 @@ def abandon(path: str, submission: str, status: str, message: str) -> bool:
 def remove(path: str) -> int:
     """Delete a run that has ended, and return the bytes freed. Readers never see it half deleted."""
     folder = Path(path).expanduser()
+    accounts.require_own_run(folder)
     with run_storage.mutex(folder):
         state = read(folder)
         if state.get("newer"):
@@ -317,7 +322,8 @@ def remove(path: str) -> int:
             Path(below).chmod(0o700)
     with contextlib.suppress(FileNotFoundError):  # another `rm` is at it too
         files.delete(hidden)
-    files.delete(folder.parent / run_models.SNAPSHOTS / folder.name)
+    for place in accounts.beside(folder):
+        shutil.rmtree(place / run_models.SNAPSHOTS / folder.name, ignore_errors=True)
     for interrupted in folder.parent.glob(".deleted-*"):
         with contextlib.suppress(OSError):
             files.delete(interrupted)
