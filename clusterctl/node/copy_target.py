@@ -65,7 +65,7 @@ def _prepare(file: Path, order: Order, check: bool) -> Outcome:
     if usable and size == order["size"] and _version(file) == seen:
         if not check:
             _stamp(file, order)
-            _sync([file, file.parent])
+            sync([file, file.parent])
             _remember(file, order)
         return {"version": _version(file)}
     if not _may_replace(file, order):
@@ -105,7 +105,7 @@ def write(path: str, pieces: list[Order], data: bytes) -> dict[str, Outcome]:
             if piece["offset"] + piece["length"] == piece["size"]:
                 ended[piece["name"]] = _finish(file, piece)
         rest = rest[piece["read"] :]
-    _sync({_at(path, name).parent for name in ended})
+    sync({_at(path, name).parent for name in ended})
     return ended
 
 
@@ -125,7 +125,7 @@ def _finish(file: Path, order: Order) -> Outcome:
             part.unlink()
             return {"failed": DAMAGED}
         _stamp(part, order)
-        _sync([part])
+        sync([part])
         if not _may_replace(file, order):
             part.unlink()
             return {"failed": CONFLICT}
@@ -167,7 +167,7 @@ def make_links(path: str, orders: dict[str, Order]) -> list[str]:
         _make_folder(link.parent)
         link.unlink(missing_ok=True)
         link.symlink_to(order["link"])
-        _sync([link.parent])
+        sync([link.parent])
     return conflicts
 
 
@@ -224,7 +224,7 @@ def _make_folder(folder: Path, mode: int = 0o777) -> None:
     if not folder.is_dir():
         _make_folder(folder.parent)
         folder.mkdir(mode, exist_ok=True)
-        _sync([folder.parent])
+        sync([folder.parent])
 
 
 def _stamp(file: Path, order: Order) -> None:
@@ -234,7 +234,8 @@ def _stamp(file: Path, order: Order) -> None:
         os.utime(file, ns=(order["mtime"], order["mtime"]))
 
 
-def _sync(paths: Iterable[Path]) -> None:
+def sync(paths: Iterable[Path]) -> None:
+    """Waits until these files and folders are on disk."""
     for path in paths:
         try:
             descriptor = os.open(path, os.O_RDONLY)
