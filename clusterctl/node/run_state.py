@@ -29,7 +29,7 @@ SUCCEEDED, FAILED, STOPPED = ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 UNKNOWN = "UNKNOWN"  # the folder's state cannot be read
 
 BEGIN, RESUME, REVIVE = "begin", "resume", "revive"
-ASK, KILL = "ask", "kill"  # how a person wants it stopped
+ASK, NOW, KILL = "ask", "now", "kill"  # how a person wants it stopped; NOW abandons the step under way
 
 COPY = "state.json"
 FILES = (*run_storage.SLOTS, COPY)
