@@ -1,35 +1,37 @@
 """`python -m clusterctl.runner.copier FOLDER SPEC`: copies each checkpoint and the records to other nodes.
 
 When its standard input closes, it makes a last copy and ends. It detaches itself, so that this may outlast
-the runner. node/run_copies.py is the receiving side.
+the runner. It prints an empty line each second, as a sign of life. node/run_copies.py is the receiving side.
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import select
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, TypeVar, cast
+from typing import cast
 
 import ray
 
-from clusterctl.node import Refusal, files, paths, run_copies, run_state
+from clusterctl.node import Refusal, copier, files, run_copies, run_order, run_state
 from clusterctl.node.run_copies import CopiedFiles, CopyManifest
+from clusterctl.node.run_state import RunState
 from clusterctl.runfolder import protocol, records
 from clusterctl.runfolder.spec import STACKS, CopiesSpec
 from clusterctl.runner import nodes
-from clusterctl.runner.copies import saved
+from clusterctl.runner.copies import DONE, saved
 
-R = TypeVar("R")
-
-CALL_SECONDS, LOCK_SECONDS, RETRY_SECONDS = 600, 4 * 3600, 60
+RETRY_SECONDS = 60
 RECORDS = (protocol.JOB, protocol.METRICS, protocol.SAMPLES, protocol.LOG)
 FOLDERS = (protocol.CODE, protocol.ATTEMPTS, STACKS)
-STATE_KEYS = ("format", "name", "owner", "sweep", "sources", "submission", "settings", "started", "queued")
+STATE_KEYS = (
+    *("format", "name", "owner", "sweep", "sources", "submission", "settings", "started", "queued"),
+    *("first_step", "cluster", *run_order.KEYS),
+)
 FAILURES = (OSError, Refusal, ray.exceptions.RayError)
 
 
@@ -37,76 +39,59 @@ class RunFiles:
     """What a resume needs, as it is now. The checkpoints' files are open, since the trainer deletes them."""
 
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
-        self.folder, self.state = folder, run_state.read(folder)
+        self.folder = folder
+        self.state = cast(RunState, {k: v for k, v in run_state.read(folder).items() if k in STATE_KEYS})
         self.step, latest = max(saved(folder / protocol.CHECKPOINTS).items(), default=(0, None))
         if not latest:
             raise Refusal("its checkpoint has been deleted")
         best = [path for step, path in saved(latest.parent / "best").items() if step <= self.step]
-        self.listing = self._list([latest, *best])
-        self._open = {name: stack.enter_context((folder / name).open("rb")) for name in self.listing}
+        self._open = {
+            name: stack.enter_context(path.open("rb")) for name, path in self._list([latest, *best]).items()
+        }
         if not all(path.is_dir() for path in (latest, *best)):  # a folder is renamed before it is emptied
             raise FileNotFoundError(latest)
-        self._size = sum(size for size, _ in self.listing.values())
+        paths = {name: Path(f"/proc/self/fd/{file.fileno()}") for name, file in self._open.items()}
         # Listed after the checkpoint, the records are never behind it.
-        self.listing |= self._list([folder / name for name in FOLDERS])
-        self.listing |= {name: _facts(folder / name) for name in RECORDS if (folder / name).exists()}
+        paths |= self._list([folder / name for name in FOLDERS]) | {name: folder / name for name in RECORDS}
+        self.source = copier.Files(paths)
+        self.entries = self.source.entries()
+        self.size = sum(entry["size"] for entry in self.entries.values())
 
-    def _list(self, folders: list[Path]) -> dict[str, list[int]]:
-        trees = {below.relative_to(self.folder): files.tree(below) for below in folders}
-        found = {str(below / name): facts for below, tree in trees.items() for name, facts in tree.items()}
-        return {name: facts for name, facts in found.items() if "/__pycache__/" not in name}
+    def _list(self, folders: list[Path]) -> dict[str, Path]:
+        paths = [folder / name for folder in folders for name in files.tree(folder)]
+        found = {str(path.relative_to(self.folder)): path for path in paths}
+        return {name: path for name, path in found.items() if "/__pycache__/" not in name}
 
-    def read(self, name: str, copied: CopiedFiles) -> Iterator[bytes]:
-        """Yields the file, and then enters it in `copied`."""
-        digest, size, facts = hashlib.sha256(), 0, self.listing[name]
-        with contextlib.ExitStack() as stack:
-            file = self._open.get(name) or stack.enter_context((self.folder / name).open("rb"))
-            while piece := os.pread(file.fileno(), min(files.PIECE, facts[0] - size), size):
-                self._check_room(file)
-                digest.update(piece)
-                size += len(piece)
-                yield piece
-        copied[name] = {"source": facts, "size": size, "sha256": digest.hexdigest()}
-
-    def _check_room(self, file: IO[bytes]) -> None:
+    def check_room(self) -> None:
         """A deleted file takes room while it is open, which the next save may need."""
-        if not os.fstat(file.fileno()).st_nlink and files.free_bytes(str(self.folder)) < 2 * self._size:
+        deleted = any(not os.fstat(file.fileno()).st_nlink for file in self._open.values())
+        if deleted and files.free_bytes(str(self.folder)) < 2 * self.size:
             raise Refusal(
                 "checkpoints come faster than they are copied, and the head has no room for a third"
             )
 
     def manifest(self, copied: CopiedFiles) -> CopyManifest:
-        if _facts(self.folder / protocol.JOB) != self.listing[protocol.JOB]:
+        if self.source.describe([protocol.JOB]) != {protocol.JOB: self.entries.get(protocol.JOB)}:
             raise Refusal(f"its {protocol.JOB} changed meanwhile")
-        kept = (*STATE_KEYS, "attempt", "first_step", "cluster")
-        state = {key: value for key, value in self.state.items() if key in kept} | {"ended": time.time()}
-        return {"format": run_copies.FORMAT, "step": self.step, "state": cast(Any, state), "files": copied}
+        state = self.state | {"ended": time.time()}
+        return {"format": run_copies.FORMAT, "step": self.step, "state": state, "files": copied}
 
 
-def _facts(file: Path) -> list[int]:
-    facts = file.stat()
-    return [facts.st_size, facts.st_mtime_ns]
-
-
-def send(run: RunFiles, node_id: str, runs: str) -> bool:
-    """Replace a node's copy. Returns False if that node shares the head's disk."""
-
-    def call(function: Callable[..., R], *args: Any) -> R:
-        return ray.get(nodes.start(node_id, function, *args), timeout=CALL_SECONDS)
-
-    copy = f"{runs}/{run_copies.COPIES}/{run.folder.name}"
-    copied = call(run_copies.begin, runs, run.folder.name, run.listing, run.state.get("submission"))
-    if copied is None:
+def send(run: RunFiles, remote: copier.Remote, runs: str) -> bool:
+    """Replace the copy in a node's folder `runs`. Returns False if that node shares the head's disk."""
+    wanted = {name: copier.version(entry) for name, entry in run.entries.items()}
+    staging = remote(run_copies.begin)(runs, run.folder.name, wanted, run.state, run.step)
+    if staging is None:
         return False
+    target, kept = copier.Target(staging["folder"], remote), staging["kept"]
+    lacking = {name: entry for name, entry in run.entries.items() if name not in kept}
     try:
-        lacking = [name for name in run.listing if name not in copied]
-        for sizes, data in run_copies.batches(lacking, lambda name: run.read(name, copied)):
-            call(run_copies.append, f"{copy}/{run_copies.NEXT}", sizes, data)
-        manifest = run.manifest(copied)
-    except (OSError, Refusal):  # on the head, where `rm` may have deleted the run
-        call(files.delete, f"{copy}/{run_copies.NEXT}" if run.folder.exists() else copy)
+        result = copier.copy(run.source, target, lacking, verify=True, advance=lambda _: run.check_room())
+        copied, sent = run_copies.checked(result.require())
+        remote(run_copies.commit)(target.root, run.manifest(kept | copied), sent)
+    except (OSError, Refusal):  # after a lost connection, the next try goes on with what has arrived
+        remote(run_copies.abandon)(target.root)
         raise
-    call(run_copies.commit, copy, manifest)
     return True
 
 
@@ -120,10 +105,7 @@ class Copier:
         """Returns whether as many nodes as can be have the latest checkpoint."""
         holders, causes = list[str](), list[str]()
         try:
-            with (self._folder / protocol.LOG).open("r+b") as lock, contextlib.ExitStack() as stack:
-                paths.await_lock(
-                    lock.fileno(), LOCK_SECONDS, "the copier of an earlier attempt has not ended"
-                )
+            with contextlib.ExitStack() as stack:
                 run, live = RunFiles(self._folder, stack), {name: at for at, name in nodes.others().items()}
                 for name in [*self._candidates]:
                     if len(holders) < self._count:
@@ -145,7 +127,7 @@ class Copier:
         try:
             if not node_id:
                 raise Refusal("it is not alive")
-            if send(run, node_id, self._candidates[name]):
+            if send(run, nodes.on(node_id, run.size), self._candidates[name]):
                 holders.append(name)
             else:
                 del self._candidates[name]
@@ -160,22 +142,30 @@ class Copier:
                 how(text)
 
 
+def show_life() -> None:
+    with contextlib.suppress(OSError):  # the runner has ended
+        while os.write(sys.stdout.fileno(), b"\n"):
+            time.sleep(1)
+
+
 def main(folder: Path, spec: CopiesSpec) -> None:
+    threading.Thread(target=show_life, daemon=True).start()
     nodes.connect()
     os.nice(5)
-    copier, tried, retry = Copier(folder, spec), None, float("inf")
+    copies, tried, retry = Copier(folder, spec), None, float("inf")
     while not select.select([sys.stdin], [], [], 0 if tried is None else 0.5)[0]:
         latest = max(saved(folder / protocol.CHECKPOINTS), default=-1)
         if latest != tried or time.monotonic() > retry:
-            tried, retry = latest, float("inf") if copier.copy() else time.monotonic() + RETRY_SECONDS
-    copier.copy()
+            tried, retry = latest, float("inf") if copies.copy() else time.monotonic() + RETRY_SECONDS
+    copies.copy()
 
 
 if __name__ == "__main__":
     if os.fork():
         os._exit(0)
-    try:
-        main(Path(sys.argv[1]), json.loads(sys.argv[2]))
-    except Exception as error:  # the run goes on without it
-        records.warn(f"no more copies of the run are made: {nodes.cause(error)}")
-    os.close(sys.stdout.fileno())  # the runner need not wait for Ray's shutdown
+    with contextlib.suppress(BrokenPipeError):  # the runner has ended
+        try:
+            main(Path(sys.argv[1]), json.loads(sys.argv[2]))
+            print(DONE, flush=True)  # the runner need not wait for Ray's shutdown
+        except Exception as error:  # the runner starts another
+            records.warn(f"the run's copier failed: {nodes.cause(error)}")

@@ -1,6 +1,5 @@
 """A second copy is whole at every moment, wherever its writing is cut off."""
 
-import hashlib
 import itertools
 import os
 import random
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.node import Refusal, files, run_copies
+from clusterctl.node import Refusal, copier, files, run_copies
 
 
 class PowerCut(BaseException):
@@ -23,20 +22,22 @@ def contents_at(step):
     }
 
 
-def send(runs, step):
+def send(runs, step, state=None, before_commit=lambda: None):
     """Returns the names that had to be sent."""
-    contents, copy = contents_at(step), f"{runs}/.copies/run"
-    listing = {name: [len(data), 1] for name, data in contents.items()}
-    kept = run_copies.begin(str(runs), "run", listing)
-    lacking = [name for name in listing if name not in kept]
-    for sizes, data in run_copies.batches(lacking, lambda name: [contents[name][:30], contents[name][30:]]):
-        run_copies.append(f"{copy}/.next", sizes, data)
-    copied = {
-        name: {"source": listing[name], "size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-        for name, data in contents.items()
-    }
-    run_copies.commit(copy, {"format": 1, "step": step, "state": {}, "files": copied})
-    return lacking
+    source = runs.with_name(f"{runs.name}-head-{step}")
+    for name, data in contents_at(step).items():
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).write_bytes(data)
+        os.utime(source / name, ns=(1, 1))
+    wanted = files.tree(source)
+    staging = run_copies.begin(str(runs), "run", wanted, state or {}, step)
+    lacking = copier.Source(source).describe([name for name in wanted if name not in staging["kept"]])
+    result = copier.copy(copier.Source(source), copier.Target(staging["folder"]), lacking, verify=True)
+    copied, sent = run_copies.checked(result.require())
+    before_commit()
+    manifest = {"format": 1, "step": step, "state": state or {}, "files": staging["kept"] | copied}
+    run_copies.commit(staging["folder"], manifest, sent)
+    return [*lacking]
 
 
 def newest(runs):
@@ -48,7 +49,7 @@ def newest(runs):
 
 
 def test_a_cut_at_any_change_of_the_disk_leaves_the_old_copy_or_the_new(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_copies, "BATCH_BYTES", 40)
+    monkeypatch.setattr(copier, "BATCH_BYTES", 40)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     left = set()
     for cut in itertools.count():
@@ -64,7 +65,7 @@ def test_a_cut_at_any_change_of_the_disk_leaves_the_old_copy_or_the_new(tmp_path
             return call
 
         with monkeypatch.context() as patch:
-            for name in ("link", "unlink", "rmdir", "mkdir", "replace", "fsync"):
+            for name in ("link", "unlink", "rmdir", "mkdir", "replace", "rename", "fsync"):
                 patch.setattr(os, name, failing(getattr(os, name)))
             try:
                 send(runs, 2)
@@ -92,9 +93,9 @@ def test_a_copy_is_private_and_its_damage_shows(tmp_path):
 
 def test_no_copy_goes_to_the_heads_own_disk_or_fills_one(tmp_path):
     with pytest.raises(Refusal, match="too little room"):
-        run_copies.begin(str(tmp_path), "run", {"large": [files.free_bytes(str(tmp_path)), 1]})
+        run_copies.begin(str(tmp_path), "run", {"large": [files.free_bytes(str(tmp_path)), 1]}, {}, 1)
     files.write(tmp_path / "run/.lock", parents=True)
-    assert run_copies.begin(str(tmp_path), "run", {}) is None
+    assert run_copies.begin(str(tmp_path), "run", {}, {}, 1) is None
 
 
 def test_a_former_head_takes_a_copy(tmp_path):
@@ -102,5 +103,21 @@ def test_a_former_head_takes_a_copy(tmp_path):
     (tmp_path / "run/.lock").touch()
     state = {"status": "FAILED", "name": "", "message": "", "submission": "first", "started": 0}
     files.write_json(tmp_path / "run/state.json", state)
-    assert run_copies.begin(str(tmp_path), "run", {}, "first") is None
-    assert run_copies.begin(str(tmp_path), "run", {}, "resumed") == {}
+    assert run_copies.begin(str(tmp_path), "run", {}, {"submission": "first"}, 1) is None
+    assert run_copies.begin(str(tmp_path), "run", {}, {"submission": "resumed"}, 1)["kept"] == {}
+
+
+def test_a_copy_is_never_replaced_by_earlier_work(tmp_path):
+    runs = tmp_path / "runs"
+    send(runs, 5, {"attempt": 2})
+    for step, state in [(4, {"attempt": 2}), (9, {"attempt": 1})]:
+        with pytest.raises(Refusal, match="later copy of the run, of step 5 in attempt 2"):
+            send(runs, step, state)
+    assert newest(runs) == 5
+
+
+def test_a_sender_that_wakes_after_its_successor_changes_nothing(tmp_path):
+    runs = tmp_path / "runs"
+    with pytest.raises(Refusal, match="later copy"):
+        send(runs, 1, {"submission": "a"}, before_commit=lambda: send(runs, 2, {"submission": "a"}))
+    assert newest(runs) == 2
