@@ -193,6 +193,9 @@ def _find_links() -> list[str]:
 
 def _uv(*arguments: str, files: dict[str, str]) -> str:
     env = {ours: os.environ[pips] for pips, ours in _FROM_PIP.items() if os.environ.get(pips)}
+    if "UV_INDEX" in env and "UV_INDEX" not in os.environ:
+        # pip takes the best version of all indexes, while uv stops at the first index that has the name.
+        env["UV_INDEX_STRATEGY"] = "unsafe-best-match"
     env |= os.environ | ({"UV_FIND_LINKS": ",".join(_find_links())} if _find_links() else {})
     with tempfile.TemporaryDirectory() as folder:
         for name, text in files.items():

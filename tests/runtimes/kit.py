@@ -1,5 +1,6 @@
 """Tiny packages to install, and ways to see what a node holds."""
 
+import hashlib
 import io
 import os
 import tarfile
@@ -33,6 +34,15 @@ def wheel(folder, name, version="1.0", needs=(), tag="py3-none-any", files=None)
             entry.external_attr = (0o100755 if text.startswith("#!") else 0o100644) << 16
             archive.writestr(entry, text)
     return path
+
+
+def index(folder, **versions):
+    """A package index in a folder, with one release of each of these packages."""
+    for name, version in versions.items():
+        made = wheel(folder / name, name, version)
+        link = f"{made.name}#sha256={hashlib.sha256(made.read_bytes()).hexdigest()}"
+        (folder / name / "index.html").write_text(f'<a href="{link}">{made.name}</a>')
+    return folder
 
 
 def published_torches(folder, files=None):

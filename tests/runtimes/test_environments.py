@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.lab.machine import until
-from tests.runtimes.kit import OFFLINE, cut_off, prepared, serve, settles, source, wheel
+from tests.runtimes.kit import OFFLINE, cut_off, index, prepared, serve, settles, source, wheel
 
 INDEX = """
 import base64, http.server, os
@@ -64,6 +64,15 @@ def test_bare_nodes_with_one_home_run_a_job_on_real_ray(make_lab):
     assert "/envs/ray-" in (lab.run_dir(lab.json("submit", "job.toml")["id"]) / "log.txt").read_text()
     lab.run("down")
     assert lab.packets_to_outside() == 0
+
+
+def test_an_old_copy_on_pips_extra_index_does_not_hide_the_main_one(bare):
+    index(bare.wheels / "main", ray="2.61.0", tool="2.0")
+    index(bare.wheels / "extra", tool="1.0", own="1.0")
+    bare.want("tool", "own")
+    indexes = {"PIP_INDEX_URL": "main", "PIP_EXTRA_INDEX_URL": "extra"}
+    bare.run("play", "runtime", env={name: f"file:///mnt/shared/wheels/{at}" for name, at in indexes.items()})
+    assert outputs(bare, "import own, tool; print(tool.VERSION, own.VERSION)") == ["2.0 1.0"] * 2
 
 
 def test_a_source_package_is_built_once_and_a_change_of_packages_is_noticed(bare):

@@ -1,5 +1,7 @@
 """Which builds are chosen for machines unlike this one."""
 
+import os
+
 import pytest
 
 from clusterctl.config.inventory import Inventory
@@ -8,7 +10,7 @@ from clusterctl.node import envs
 from clusterctl.runtimes import cuda, downloads, locks, presets, resolver
 from clusterctl.runtimes.resolver import Platform, Resolver
 from tests.lab.vendors import A100, H100, P100, RTX_5090, T4, V100
-from tests.runtimes.kit import published_torches, wheel
+from tests.runtimes.kit import index, published_torches, wheel
 
 
 @pytest.fixture
@@ -46,6 +48,26 @@ def test_an_old_glibc_gets_the_last_llguidance_with_a_wheel_for_it(wheels, glibc
     if own:
         wheel(wheels, "llguidance", "1.7.0", tag="py3-none-linux_x86_64")
     assert Resolver(Platform("x86_64", glibc, "3.12.3", 0)).files(["vllm", *own])[0]["name"] == expected
+
+
+@pytest.mark.parametrize(
+    ("variable", "wanted", "expected"),
+    [
+        ("PIP_EXTRA_INDEX_URL", "tool", "2.0"),
+        ("PIP_EXTRA_INDEX_URL", "tool>=2", "2.0"),
+        ("PIP_EXTRA_INDEX_URL", "tool<2", "1.0"),
+        ("UV_INDEX", "tool", "1.0"),
+    ],
+)
+def test_an_extra_index_ranks_as_in_the_tool_whose_variable_names_it(
+    tmp_path, monkeypatch, variable, wanted, expected
+):
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_INDEX_URL", index(tmp_path / "main", tool="2.0").as_uri())
+    monkeypatch.setenv(variable, index(tmp_path / "extra", tool="1.0").as_uri())
+    [file] = Resolver(Platform("x86_64", "2.35", "3.11.9", 0)).files([wanted])
+    assert file["name"] == f"tool-{expected}-py3-none-any.whl"
 
 
 def test_a_mac_takes_the_nodes_uv_from_its_wheel(wheels, monkeypatch):
