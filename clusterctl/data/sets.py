@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,12 +16,15 @@ from clusterctl.config.tasks import BuiltinSftJob
 from clusterctl.data import overlap, templates
 from clusterctl.data.conversations import Conversation, conversation_of, unread_columns
 from clusterctl.data.prompts import Prompt, PromptBuilder
+from clusterctl.data.rows import Row
 from clusterctl.data.tables import read_table
 from clusterctl.errors import BadInput, BadRow
 from clusterctl.runfolder.records import progress, warn
 
 DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),(\d{1,2}|\d{4,})")
 BATCH = 1024  # rows that are encoded together
+BATCH_CHARACTERS = 1 << 20  # fewer rows are, if they have so many: the runner sees no progress within a batch
+PROGRESS_SECONDS = 0.2
 
 DataJob = PpoJob | SftJob
 
@@ -101,18 +105,28 @@ def load_sets(job: DataJob, builder: PromptBuilder, most: int | None = None) -> 
     return sets
 
 
+def _rows(data: Data, source: str, name: str, split: str) -> Iterator[Row]:
+    """Reading is progress, also of rows that are never encoded."""
+    due = 0.0
+    for row in read_table(data, source, name, split):
+        if time.monotonic() >= due:
+            progress()
+            due = time.monotonic() + PROGRESS_SECONDS
+        yield row
+
+
 def _conversations(job: DataJob, source: str, split: str) -> Iterator[tuple[str, Conversation]]:
     data = job.data
     name = source.removeprefix(SHIPPED)
     filled: set[str] = set()  # a row that lacks a column of the others gets an empty cell
     if templates.fields(data):
-        for place, row in read_table(data, source, name, split):
+        for place, row in _rows(data, source, name, split):
             with placed(name, place):
                 filled |= templates.filled_columns(data, row)
     needed = needs_answer(job)
     layouts: set[tuple[str, ...]] = set()  # the columns that rows have
     decimal_commas = []
-    for place, row in read_table(data, source, name, split):
+    for place, row in _rows(data, source, name, split):
         with placed(name, place):
             conversation = conversation_of(row, data, needed, filled)
         if conversation:
@@ -143,15 +157,17 @@ def _encoded(
     places: list[str] = []
     prompts: list[Prompt] = []
     batch: list[tuple[Conversation, list[Piece]]] = []
+    characters = 0
     for place, conversation in rows:
         with placed(name, place):
             pieces = builder.render(conversation)
         if len(places) != most:
             places.append(place)
             batch.append((conversation, pieces))
-        if len(batch) == BATCH:
+            characters += sum(len(piece.text) for piece in pieces)
+        if len(batch) == BATCH or characters >= BATCH_CHARACTERS:
             prompts += builder.encode(batch)
-            batch = []
+            batch, characters = [], 0
             progress()
     prompts += builder.encode(batch)
     return [*map(PlacedPrompt, places, prompts)]

@@ -1,6 +1,5 @@
 """The signs that a run makes progress: its files, its output, and what its processes do."""
 
-import re
 import time
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from clusterctl.node import files
 from clusterctl.node.stacks import ProcessSample
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import STACKS
+from clusterctl.runner import output_signs
 from clusterctl.runner.trackers import TENSORBOARD
 
 Samples = dict[str, list[ProcessSample]]  # by the node's name
@@ -15,12 +15,7 @@ Samples = dict[str, list[ProcessSample]]  # by the node's name
 DISK_RATE = 64 << 10  # bytes a second by one process: a slow download is above it, and a log is below
 LOG_BYTES = 1 << 18  # of new output, which are read at each look
 MAX_LINES = 50_000  # that are remembered
-_NO_SIGNS = (protocol.LOG, protocol.STATE, protocol.STOP, STACKS, TENSORBOARD, "wandb")
-_BAR = re.compile(r"(.*(?:\d%\|.*\| *\S+/\S+|\dit)) \[")  # tqdm's, up to its times
-_COMPLAINT = re.compile(
-    r"(?i:warn|error:|time[d ]*out|retry|waiting)|ERROR|\((raylet|autoscaler)|(^|\[)[WE]\d{3,4} "
-)
-_TIME = re.compile(r"\d+:\d\d(:\d\d)?([.,]\d+)?|\d{4}-\d\d-\d\d| \[repeated \d+x.*")
+_NO_SIGNS = (protocol.LOG, protocol.STATE, protocol.STOP, protocol.STOPPING, STACKS, TENSORBOARD, "wandb")
 
 
 class Signs:
@@ -69,8 +64,6 @@ class Signs:
         lines = text.decode(errors="replace").splitlines()[start > self._offset :]  # the first may be cut
         self._offset = size
         for line in (line[:1000] for line in lines):
-            if bar := _BAR.match(line):
-                self._lines.add(hash(bar[1]))
-            elif self._any_output and line.strip() and not _COMPLAINT.search(line):
-                self._lines.add(hash(_TIME.sub("", line)))
+            if sign := output_signs.of_bar(line) or (self._any_output and output_signs.of_line(line)):
+                self._lines.add(hash(sign))
         return len(self._lines) > known

@@ -7,6 +7,7 @@ import pytest
 
 from clusterctl.config.external import ExternalPpoJob
 from clusterctl.config.limits import context_length, with_limits
+from clusterctl.data.prompts import PromptBuilder
 from clusterctl.errors import BadInput
 from tests.chat.families import tokenizer_for
 from tests.data.kit import job_of, sets_of
@@ -32,6 +33,19 @@ def load(tmp_path):
 
 def texts(prompts):
     return [prompt.text for prompt in prompts]
+
+
+def test_reading_and_tokenizing_give_the_runner_signs_of_progress(load, monkeypatch):
+    events, encode = [], PromptBuilder.encode
+    monkeypatch.setattr("clusterctl.data.sets.PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("clusterctl.data.sets.BATCH_CHARACTERS", 100)
+    monkeypatch.setattr("clusterctl.data.sets.progress", lambda: events.append(0))
+    monkeypatch.setattr(
+        PromptBuilder, "encode", lambda *given: events.append(len(given[1])) or encode(*given)
+    )
+    sets = load([f"{n:020}" for n in range(40)] + ["held out"] * 200, ["held out"])
+    assert len(sets.train) == 40 and max(events) == 5  # rows in one call of the tokenizer
+    assert events.count(0) > 240  # also for the rows that are left out
 
 
 def test_held_out_prompts_are_left_out_of_training_however_they_are_written(load, capsys):
