@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypedDict
 
-from . import Refusal, files, inbox, paths, run_state, run_storage
+from . import Refusal, files, histories, inbox, paths, run_order, run_state, run_storage
 from .run_copies import COPIES, MANIFEST, NEXT
 
 RUNS, CHECKPOINTS, COPY = "runs", "checkpoints", "copies"
@@ -69,6 +69,8 @@ def usage(path: str | None, others: dict[str, str] | None = None) -> Usage:
             count(RUNS, run, run.name)
         for copy in folder.glob(f"{COPIES}/[!.]*") if kind == RUNS else ():
             count(COPY, copy, copy.name)
+        for aside in folder.glob(f"{histories.EARLIER}/*@*") if kind == RUNS else ():
+            count(RUNS, aside, aside.name.rpartition("@")[0])
         count(kind, folder)
     return found
 
@@ -102,7 +104,8 @@ def remove_copies(folders: list[str], run_id: str) -> int:
     freed = 0
     for runs in (Path(folder).expanduser() for folder in folders):
         freed += discard(runs / COPIES / run_id)
-        if not os.access(runs / run_id / run_storage.LOCK, os.F_OK):  # only the run's own folder has that
+        histories.delete_staged(runs / run_id)
+        if not run_order.is_run_folder(runs / run_id):
             freed += discard(runs / run_id / CHECKPOINTS)
     return freed
 

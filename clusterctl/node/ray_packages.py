@@ -12,7 +12,7 @@ import os
 import shutil
 from pathlib import Path
 
-from . import Refusal, files, paths, web
+from . import Refusal, files, paths, run_order, web
 
 CACHED = 4  # packages that the head keeps
 
@@ -52,7 +52,12 @@ def publish(cluster: str, dashboard: str, digest: str, name: str, data: bytes = 
 
 
 def delete_run(cluster: str, run_id: str, copy: str | None, snapshots: str | None = None) -> None:
-    """Delete a run's secrets, its working folders, and this node's `copy` of its folder and `snapshots`."""
+    """Delete a run's secrets, its working folders, and this node's `copy` of its folder and `snapshots`.
+
+    A former head has a run folder in the place of a copy, which stays.
+    """
+    if copy and run_order.is_run_folder(Path(copy).expanduser()):
+        copy = None
     for ending in (".json", "-????.json"):  # a resume's secrets are named after its submission
         for secrets in paths.cluster_dir(cluster).glob(f"secrets/{glob.escape(run_id)}{ending}"):
             files.delete(secrets)

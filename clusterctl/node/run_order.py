@@ -41,7 +41,8 @@ def position(state: RunState, step: int, running: bool = False) -> Position:
     advanced = step > inherited.step or (finished and not state.get("undone"))
     if attempt > inherited.attempt and advanced:
         return own
-    return inherited._replace(step=step, attempt=attempt)
+    has_results = inherited.finished and "status" in state  # a backup has neither a status nor a final model
+    return inherited._replace(finished=has_results, step=step, attempt=attempt)
 
 
 def moved(state: RunState, at: Position, generation: int) -> RunState:

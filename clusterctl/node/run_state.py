@@ -98,13 +98,13 @@ def look(path: str, cluster: str | None, ray: RayJobs | None = None) -> RunState
     if state and (account := accounts.other_owner(folder)):  # its cluster may have the same name as ours
         return {**state, "cluster": f"{state.get('cluster')} of {account}"}
     ours = state.get("cluster") == cluster or state.get("submission") in (ray or {})
-    if state.get("status") not in LIVE or not ours or _has_runner(folder, state, ray):
+    if state.get("status") not in LIVE or not ours or has_runner(folder, state, ray):
         return state
     ending = _ending(folder, state, ray)
     if not ending:
         return {**state, "status": QUEUED, "message": ORPHANED, "orphaned": True}
     with run_storage.mutex(folder):
-        if read(folder) == state and not _has_runner(folder, state, ray):
+        if read(folder) == state and not has_runner(folder, state, ray):
             if "revision" in state:
                 procs.end(state["submission"], [None], mark=procs.RUN_MARK)
             state = _ended(state, *ending)
@@ -171,7 +171,7 @@ def _is_state(found: dict[str, Any]) -> bool:
     )
 
 
-def _has_runner(folder: Path, state: RunState, ray: RayJobs | None) -> bool:
+def has_runner(folder: Path, state: RunState, ray: RayJobs | None) -> bool:
     if "revision" in state:
         return bool(procs.living(state["runner"]) or run_storage.is_locked(folder))
     if ray and ray.get(state["submission"], [""])[0] in LIVE:
@@ -299,10 +299,19 @@ def abandon(path: str, submission: str, status: str, message: str) -> bool:
     with run_storage.mutex(folder):
         state = read(folder)
         live = state.get("status") in LIVE and state["submission"] == submission
-        if not live or _has_runner(folder, state, {}):
+        if not live or has_runner(folder, state, {}):
             return False
         _write(folder, _ended(state, *(state.get("outcome") or (status, message))))
         return True
+
+
+def amend(path: str, submission: str, changes: RunState) -> None:
+    """Change keys that are no runner's, unless the run has been started again since `submission`."""
+    folder = Path(path).expanduser()
+    with run_storage.mutex(folder):
+        state = read(folder)
+        if state.get("status") in LIVE + ENDED and state["submission"] == submission:
+            _write(folder, {**state, **changes})
 
 
 def remove(path: str) -> int:

@@ -72,9 +72,7 @@ def start(spec: NodeSpec, secret: str | None, at_boot: bool = False) -> ServiceS
     paths.prepare(cluster, spec["node"])
     with _locked(cluster), contextlib.ExitStack() as reservations:
         found = access(cluster)
-        keep_ray = found["running"] and (
-            spec["head"] or (found["spec"]["port"], found["token"]) == (spec["port"], secret)
-        )
+        keep_ray = found["running"] and _serves(found, spec, secret)
         if not keep_ray:
             procs.end(cluster, [found.get("supervisor"), found.get("ray")])
             held: list[int] = []
@@ -92,6 +90,14 @@ def start(spec: NodeSpec, secret: str | None, at_boot: bool = False) -> ServiceS
             return found
         _spawn(found["spec"], {"ray": found["ray"], "agent_port": found["agent_port"], "proven": True}, [])
         return access(cluster)
+
+
+def _serves(running: ServiceState, spec: NodeSpec, secret: str | None) -> bool:
+    """Whether the running Ray has the role in `spec`: the head, or a worker of that head."""
+    now = running["spec"]
+    if spec["head"] or now["head"]:
+        return spec["head"] and now["head"]
+    return (now["head_ip"], now["port"], running["token"]) == (spec["head_ip"], spec["port"], secret)
 
 
 def _with_ports(spec: NodeSpec, reservations: contextlib.ExitStack, held: list[int]) -> NodeSpec:

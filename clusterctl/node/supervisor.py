@@ -16,7 +16,20 @@ import time
 from pathlib import Path
 from typing import Any, cast
 
-from . import Refusal, container, files, gpu_health, limits, net, paths, procs, runtime, unfinished, web
+from . import (
+    Refusal,
+    container,
+    files,
+    gpu_health,
+    head_record,
+    limits,
+    net,
+    paths,
+    procs,
+    runtime,
+    unfinished,
+    web,
+)
 from .ray_crash import Crash, CrashWatch
 from .records import NodeSpec, ServiceState
 
@@ -99,11 +112,16 @@ class Supervisor:
     def recover_runs(self, ray: str) -> None:
         """While `ray` lives, ends runs whose runner died, and resubmits those that a head restart cut off."""
         url = f"http://127.0.0.1:{self.spec['dashboard_port']}"
+        held = False
         while procs.living(ray):
             began = time.thread_time()
             try:
                 token = (self.live / "token").read_text()
-                if found := unfinished.orphans(str(self.spec["runs"]), self.cluster, url, token):
+                found = unfinished.orphans(str(self.spec["runs"]), self.cluster, url, token)
+                was_held, held = held, bool(found) and head_record.may_be_replaced(self.spec, url, token)
+                if held and not was_held:
+                    log("the runs wait for more nodes to join, or for `up`: another may be the head by now")
+                if found and not held:
                     python, env = self._python()
                     for folder, state in found:
                         if procs.living(ray):

@@ -73,13 +73,18 @@ class SshStore(_HeadStore):
         super().__init__(common, shared)
         self.host = host
 
+    def host_of(self, path: str) -> Host:
+        """Returns the node on which `path` lies."""
+        return self.host
+
     def read(self, path: str, offset: int = 0) -> Iterator[bytes]:
-        return self.host.remote(files.read)(self.path(path), offset)
+        return self.host_of(path).remote(files.read)(self.path(path), offset)
 
     def call(self, function: str, path: str, **args: Any) -> Any:
         if not path:  # a new listing may name runs whose place is not known yet
             self._known = None
-        return self.host.call(_qualified(function), path=self.path(path) if path else self._common, **args)
+        place = self.path(path) if path else self._common
+        return self.host_of(path).call(_qualified(function), path=place, **args)
 
     def _places(self) -> accounts.Places:
         self._known = self._known or self.host.remote(accounts.places)(self._common, self._shared)
