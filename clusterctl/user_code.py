@@ -70,10 +70,10 @@ def load(file: Path, name: str, kinds: str = "functions") -> Callable[..., Any]:
     return found
 
 
-def explain(error: BaseException, folder: Path) -> str:
-    """Describe the error, with the lines of the user's own files that led to it."""
+def explain(error: BaseException, folder: Path, blank: Callable[[str], str]) -> str:
+    """Describe the error, with the lines of the user's own files that led to it. `blank` hides secrets."""
     if isinstance(error, InvalidFunction):
-        return str(error)
+        return blank(str(error))
     frames = [(at.filename, at.lineno, at.line) for at in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         frames.append((error.filename, error.lineno, error.text))
@@ -82,4 +82,4 @@ def explain(error: BaseException, folder: Path) -> str:
         for file, number, line in frames
         if Path(file).is_relative_to(folder)
     ]
-    return "\n".join([f"raised {type(error).__name__}: {str(error)[:2000]}", *trail[-5:]])
+    return "\n".join([f"raised {type(error).__name__}: {blank(str(error))[:2000]}", *map(blank, trail[-5:])])

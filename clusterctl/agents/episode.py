@@ -12,7 +12,6 @@ from clusterctl.chat.call_syntax import UNKNOWN, ToolCall
 from clusterctl.chat.messages import Messages, tool_call, tool_name
 from clusterctl.data.prompts import Prompt
 from clusterctl.errors import BadRow, Error
-from clusterctl.runfolder import redact
 
 DONE, MAX_TURNS, MAX_TOKENS, CUT_OFF = ENDINGS = ("done", "max_turns", "max_tokens", "cut_off")
 
@@ -114,8 +113,6 @@ class Player:
         return [] if text is None else [{"role": "user", "content": self._bounded(text)}]
 
     def _bounded(self, observation: str) -> str:
-        """A tool's error may quote a key, which the model would read and the samples would show."""
-        observation = redact.hide(observation.encode(), self.chat.job.secrets).decode(errors="replace")
         kept = self.chat.bounded(observation)
         self.conversation.cut_observations += kept != observation
         return kept

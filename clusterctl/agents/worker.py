@@ -22,6 +22,7 @@ from typing import Any
 from clusterctl.agents.arguments import as_declared
 from clusterctl.agents.schemas import tool_schema
 from clusterctl.errors import EnvironmentBroken
+from clusterctl.runfolder.redact import blank
 from clusterctl.user_code import FileFinder, InvalidFunction, explain, load
 
 RESERVED = ("reset", "get_reward", "respond")
@@ -63,7 +64,7 @@ class Instance:
         except BaseException as error:  # sys.exit() too, which the model's own code may call
             if broken := _find_broken(error):
                 raise broken from None
-            return _text({"error": _message(error)}), True
+            return _text({"error": blank(_message(error))}), True
 
     def get_reward(self, wants_state: bool) -> tuple[Any, dict[str, Any]]:
         """Also returns the public attributes, which TRL's reward functions read."""
@@ -104,10 +105,11 @@ def _message(error: BaseException) -> str:
 
 
 def _text(value: Any) -> str:
+    """Every observation passes through here. It may quote a secret, which the model must not read."""
     blocks = value if isinstance(value, list) else []
     if blocks and all(isinstance(block, dict) and block.get("type") == "text" for block in blocks):
         value = "".join(str(block.get("text", "")) for block in blocks)
-    text, half = str(value), MOST_CHARACTERS // 2
+    text, half = blank(str(value)), MOST_CHARACTERS // 2
     text = text if len(text) <= MOST_CHARACTERS else text[:half] + text[-half:]
     return text.encode(errors="replace").decode()
 
@@ -116,7 +118,7 @@ def _text_or_none(value: Any) -> str | None:
     if isinstance(value, list) and all(isinstance(one, dict) and one.get("type") == "text" for one in value):
         return _text(value or "")
     if not isinstance(value, str | None):
-        raise InvalidFunction(f"returned {value!r:.200}; it must return text or None")
+        raise InvalidFunction(f"returned {blank(repr(value)):.200}; it must return text or None")
     return value and _text(value)
 
 
@@ -145,7 +147,7 @@ class InstancePool:
         try:
             make = load(self.file, self.name, "classes")
         except BaseException as error:
-            return self.pipe.send((0, None, explain(error, self.file.parent)))
+            return self.pipe.send((0, None, explain(error, self.file.parent, blank)))
         first = Instance(make, self.loop)
         first.thread.submit(self.answer, first, 0, "describe", ())
         while True:
@@ -160,7 +162,7 @@ class InstancePool:
         try:
             result = getattr(instance, method)(*arguments)
         except BaseException as error:  # sys.exit() too
-            problem = explain(error, self.file.parent)
+            problem = explain(error, self.file.parent, blank)
         if problem or method in ("describe", "get_reward"):
             self.playing.pop(episode, None)
             self.idle += [instance] * (problem is None)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
+from clusterctl.runfolder.redact import blank
+
 LARGEST = 3.4e38  # beyond it a reward is infinite as a 32-bit float
 MOST_FAILED_STEPS = 3  # in a row with no score from the reward, after which a run fails
 
@@ -111,5 +113,5 @@ def as_reward(value: Any) -> float | None:
 
 
 def brief(value: object, width: int = 300) -> str:
-    text = repr(value)
+    text = blank(repr(value))
     return text if len(text) <= width else f"{text[: width // 2]} ... {text[-width // 2 :]}"

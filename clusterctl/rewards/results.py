@@ -5,6 +5,7 @@ from typing import Any
 
 from clusterctl.rewards.arguments import OPENRLHF, Convention, InvalidFunction
 from clusterctl.rewards.base import Grade, as_reward, brief
+from clusterctl.runfolder.redact import blank
 
 TOTALS = ("score", "reward", "rewards")  # the first of these in a dict is the reward
 
@@ -32,7 +33,7 @@ def _grade(value: Any, logged: dict[str, Any], convention: Convention) -> Grade:
     if reward is None and not has_no_verdict:
         rule = "it must return one finite number, or a dict with one as its score"
         return Grade(0.0, error=f"returned {brief(value)}; {rule}")
-    numbers = {str(name): as_reward(part) for name, part in parts.items()}
+    numbers = {blank(str(name)): as_reward(part) for name, part in parts.items()}
     return Grade(reward, {name: number for name, number in numbers.items() if number is not None})
 
 

@@ -23,6 +23,7 @@ from clusterctl.rewards import results
 from clusterctl.rewards.arguments import bind, changes, check_answers
 from clusterctl.rewards.base import Completion, FunctionContext, Grade
 from clusterctl.runfolder.records import warn
+from clusterctl.runfolder.redact import blank
 from clusterctl.user_code import FileFinder, explain, load
 
 Function = Callable[..., Any]
@@ -75,7 +76,7 @@ class Caller:
             value = await value if inspect.isawaitable(value) else value
             return results.grades(value, logged, len(batch), self.binding.convention)
         except BaseException as error:
-            return [Grade(0.0, error=explain(error, self.folder))] * len(batch)
+            return [Grade(0.0, error=explain(error, self.folder, blank))] * len(batch)
 
 
 def serve(file: Path, name: str, requests: Connection, stack: int) -> None:
@@ -94,7 +95,7 @@ def serve(file: Path, name: str, requests: Connection, stack: int) -> None:
             else:
                 result = caller.grade(request, after_call=renew_deadline)
         except BaseException as error:
-            problem = explain(error, file.parent)
+            problem = explain(error, file.parent, blank)
         faulthandler.cancel_dump_traceback_later()
         requests.send((result, problem))
 

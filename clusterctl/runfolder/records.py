@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from clusterctl.runfolder import protocol
+from clusterctl.runfolder import protocol, redact
 
 Metrics = dict[str, float]
 
@@ -38,6 +38,7 @@ def timed(metrics: Metrics, phase: str) -> Iterator[None]:
 
 def append(file: Path, lines: Iterable[dict[str, Any]]) -> None:
     """Append JSON lines and sync them to disk, so that a checkpoint is never ahead of the records."""
+    lines = redact.blank([*lines])
     with file.open("a", encoding="utf-8") as out:
         out.write("".join(json.dumps(line) + "\n" for line in lines))
         out.flush()
