@@ -12,13 +12,25 @@ from typing import Any
 
 from clusterctl.node import files
 from clusterctl.runfolder import protocol
-from clusterctl.runfolder.redact import without_passwords
 from clusterctl.runfolder.tail import Record, Tail, measures
+from clusterctl.runner import tracked_config
 from clusterctl.runner.tensorboard import EventFile
 
 TENSORBOARD = "tensorboard"  # in the run folder
 LOOK_SECONDS = 2
 FINISH_SECONDS = 60  # how long the end of a run waits for the trackers
+# W&B would also send the output, the host's name, paths and packages, and the account's name.
+NOTHING_OF_THE_HOST: dict[str, Any] = {
+    "console": "off",
+    "host": "cluster",
+    "program": "clusterctl",
+    "save_code": False,
+    "disable_git": True,
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+}
 Rows = Iterable[Record | None]
 
 
@@ -84,8 +96,8 @@ def _wandb(rows: Rows, sent: set[int], folder: Path, job: dict[str, Any], log: C
         name=folder.name,
         resume="allow",
         dir=folder,
-        config=without_passwords({key: value for key, value in job.items() if key != "env"}),
-        settings=Settings(console="off", silent=True, disable_git=True, x_disable_stats=True),
+        config=tracked_config.of(job),
+        settings=Settings(silent=True, **NOTHING_OF_THE_HOST),
     )
     if not run.offline:
         log(f"{protocol.NOTE}Weights & Biases shows this run at {run.url}")

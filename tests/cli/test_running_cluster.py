@@ -144,7 +144,7 @@ def wandb_records(file):
 
 def test_wandb_gets_each_row_once_across_a_resume(up):
     command = 'cd "$CLUSTERCTL_RUN_DIR"; echo "{\\"loss\\": $LOSS}" >> metrics.jsonl'
-    command += " # https://ada:hunter2@hub/x"
+    command += " # https://ada:hunter2@hub/x python /home/ada/train.py --lr 0.5 -p hunter2 --key=hunter2"
     job = {"engine": "command", "command": command, "env": {"LOSS": "2"}, "secrets": ["WANDB_API_KEY"]}
     up.write("wandb.toml", job | {"wandb": {"project": "ours", "mode": "offline"}})
     key, packets = {"WANDB_API_KEY": "f00d" * 10}, up.packets_to_outside()
@@ -156,8 +156,12 @@ def test_wandb_gets_each_row_once_across_a_resume(up):
         record for file in sorted(folder.glob("wandb/offline-*/*.wandb")) for record in wandb_records(file)
     ]
     assert {(r.run.project, r.run.run_id) for r in records if r.HasField("run")} == {("ours", run_id)}
-    configs = str([record.run.config for record in records])
-    assert "hub/x" in configs and "hunter2" not in configs
+    configs = str([json.loads(item.value_json) for r in records for item in r.run.config.update])
+    assert "hub/x … train.py --lr 0.5 -p … --key=…" in configs
+    sent = b"".join(record.SerializeToString() for record in records)
+    assert not [word for word in (b"hunter2", b"/home/ada", b"/tmp/", bytes(up.runtime)) if word in sent]
+    assert {record.run.host for record in records if record.HasField("run")} == {"cluster"}
+    assert not list(folder.glob("wandb/offline-*/files/*"))
     rows = [
         {i.key or i.nested_key[0]: i.value_json for i in r.history.item} for r in records if r.history.item
     ]
