@@ -34,7 +34,7 @@ MICRO_TOKENS = {"cuda": 8192, "cpu": 2048}
 
 class Checkpoint(Section):
     every: NonNegativeInt = 20
-    keep: NonNegativeInt = 0
+    keep: NonNegativeInt = 0  # a job with data.eval puts in 1
     copies: PositiveInt = 2  # on so many nodes, the head included, where no storage is shared
     score: Annotated[
         Score | SetScore | None, either(f"one of {', '.join(get_args(Score))} and eval/NAME/reward")
@@ -97,6 +97,8 @@ class PpoJob(Job):
         self.fill_in("train", **self.train.default_rates(self.task))
         if self.algorithm.advantage in GROUPED:
             self.fill_in("rollout", samples=GROUP_SIZE)
+        if self.engine == "builtin" and self.task != "eval" and self.data.eval and self.checkpoint.every:
+            self.fill_in("checkpoint", keep=1)  # or a run that collapses would leave only the collapsed model
         if self.engine != "builtin":
             self.fill_in("data", max_prompt_tokens=USUAL_PROMPT)
             self.fill_in("rollout", max_new_tokens=self.rollout.longest_response)

@@ -107,3 +107,13 @@ def test_extra_options_pass_through_and_are_planned():
     )
     assert "--rollout.top_p 0.9 --train.async_enable" in " ".join(plan.demand.command)
     assert [(claim.roles[-1], claim.count) for claim in plan.demand.claims] == [("critic", 4), ("sampler", 4)]
+
+
+def test_the_best_is_kept_unless_the_job_has_no_held_out_rows_or_declines():
+    def models(data, **checkpoint):
+        return planned(inventory(8), data=data, checkpoint=checkpoint).demand.workload.models_kept
+
+    held_out = {"eval": "org/more"}
+    assert [models(held_out), models(held_out, keep=0), models(held_out, every=0), models({})] == [2, 1, 1, 1]
+    plan = planned(inventory(8), engine="openrlhf", data=held_out, train={"eval_every": 5})
+    assert "none" not in plan.demand.command

@@ -153,7 +153,8 @@ def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[S
 def _ppo_flags(job: ExternalPpoJob) -> Options:
     algorithm, train, given = job.algorithm, job.train, external.given(job)
     shared = job.placement.mode == "shared"
-    ranked = job.checkpoint.keep or job.checkpoint.score
+    by_default = train.eval_every and job.checkpoint.every and job.checkpoint.leaves_out("keep")
+    ranked = job.checkpoint.keep or job.checkpoint.score or by_default
     flags = {"actor.model_name_or_path": external.path("model.path", job.model.path)} | _ppo_inputs(job)
     flags |= external.direct(job, PPO_FLAGS) | recipes.flags(job) | _saving(job)
     flags |= dict.fromkeys(_both("lr_warmup_ratio"), external.warmup_share(job))
