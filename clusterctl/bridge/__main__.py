@@ -13,7 +13,7 @@ from clusterctl.bridge.collect import collect
 from clusterctl.bridge.process import TrainerProcess
 from clusterctl.config.external import ExternalJob, ExternalPpoJob, SftJob
 from clusterctl.config.sources import local_path
-from clusterctl.data import hub
+from clusterctl.data import hub, lora_merge
 from clusterctl.errors import BadInput, Error
 from clusterctl.runfolder import protocol
 from clusterctl.runner import mirror
@@ -45,7 +45,9 @@ def resolve(job: ExternalJob, key: str, nodes: list[str]) -> str:
 
 
 def _find(source: str, is_model: bool) -> Path:
-    return hub.model_folder(source) if is_model else local_path(source) or hub.modelscope_data_folder(source)
+    if is_model:
+        return lora_merge.rounded_copy(hub.model_folder(source))
+    return local_path(source) or hub.modelscope_data_folder(source)
 
 
 def metrics_of(job: ExternalJob, folder: Path, steps: int | None) -> logs.MetricsWriter:
@@ -73,8 +75,8 @@ def run(job: ExternalJob, command: list[str], folder: Path) -> int:
         mirror.copy(local, remote, only=(protocol.CONVERTED,))
     keys = [*SOURCES, *(f"data.train.{number + 1}" for number in range(len(job.data.sources)))]
     named = {f"{{{key}}}": resolve(job, key, nodes) for key in keys if f"{{{key}}}" in " ".join(command)}
-    for key in json.loads((folder / protocol.JOB).read_bytes()).get("sources", ()):
-        resolve(job, key, nodes)  # copies another run's model to the nodes that lack it
+    for key, origin in json.loads((folder / protocol.JOB).read_bytes()).get("sources", {}).items():
+        named[origin["path"]] = resolve(job, key, nodes)  # copies a run's model to the nodes that lack it
     for mark, path in ({"{run}": str(folder), "{home}": str(Path.home())} | named).items():
         command = [word.replace(mark, path) for word in command]
 

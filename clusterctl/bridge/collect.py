@@ -1,11 +1,13 @@
 """Brings the trained model to the run folder's model/, from whichever nodes hold it."""
 
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import torch
 import transformers
 
 from clusterctl.errors import BadInput
@@ -46,13 +48,14 @@ def _from_checkpoint(local: mirror.LocalFolder, remotes: list[mirror.RemoteFolde
     with tempfile.TemporaryDirectory(dir=local.root, prefix=".merging-") as scratch:
         model = Path(local.root, whole) if ready else _merged(Path(local.root, actor), Path(scratch))
         local.delete(protocol.MODEL)
+        if (model / protocol.ADAPTER).exists():  # it lies beside the model, as the built-in trainer's does
+            local.delete(protocol.ADAPTER)
+            (model / protocol.ADAPTER).rename(Path(local.root, protocol.ADAPTER))
         model.rename(Path(local.root, protocol.MODEL))
 
 
 def _merged(checkpoint: Path, scratch: Path) -> Path:
-    """Join the shards with verl's merger. With LoRA, peft then merges the adapter into the base model."""
-    import peft
-
+    """Join the shards with verl's merger, which with LoRA leaves the base model and its adapter."""
     base, merged = scratch / "base", scratch / "merged"
     merger = ["-m", "verl.model_merger", "merge", "--backend", "fsdp", "--local_dir", str(checkpoint)]
     if subprocess.run([sys.executable, *merger, "--target_dir", base], timeout=MERGE_SECONDS).returncode:
@@ -62,7 +65,16 @@ def _merged(checkpoint: Path, scratch: Path) -> Path:
         )
     if not (base / "lora_adapter").exists():
         return base
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype="auto")
-    peft.PeftModel.from_pretrained(model, base / "lora_adapter").merge_and_unload().save_pretrained(merged)
-    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(merged)
+    merge_adapter(base, base / "lora_adapter", merged)
     return merged
+
+
+def merge_adapter(base: Path, adapter: Path, merged: Path) -> None:
+    """Writes the merge in fp32, since bf16 would round a small change away, with the adapter in it."""
+    import peft
+
+    shutil.copytree(base, merged, ignore=shutil.ignore_patterns("model*.safetensors*", adapter.name))
+    shutil.copytree(adapter, merged / protocol.ADAPTER)
+    [architecture] = transformers.AutoConfig.from_pretrained(base).architectures
+    model = getattr(transformers, architecture).from_pretrained(base, dtype=torch.float32)
+    peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(merged)

@@ -72,6 +72,11 @@ def _find(target: Target, text: str) -> Origin:
     job = history.stored_job(target.store, run.id).get("job", {})
     models = target.store.remote(run_models.saved)(run.id) if run.has_folder else []
     model = choose(run, models, which, job.get("checkpoint", {}).get("order", "max"))
+    if "adapter_config.json" in model["files"]:
+        raise BadInput(
+            f"{run.id} left a LoRA adapter with no model; fetch it, merge it into its base with peft in "
+            "fp32, and name that folder"
+        )
     version = hashlib.sha256(json.dumps(model, sort_keys=True).encode()).hexdigest()[:12]
     return {
         "asked": text,
@@ -89,7 +94,9 @@ def choose(run: Run, models: list[SavedModel], which: str, order: str) -> SavedM
     if which == "best":
         sign = 1 if order == "max" else -1
         found = sorted(ranked, key=lambda model: (sign * (model["score"] or 0), model["step"]))
-        lack = "has kept no best checkpoint, which needs checkpoint.keep of 1 or more in the built-in trainer"
+        lack = (
+            "has kept no best checkpoint, which the built-in trainer does with data.eval or checkpoint.keep"
+        )
     elif which:
         found = [model for model in ranked + final if model["step"] == int(which)]
         lack = f"has no model of step {which}: only the last step and those of checkpoint.keep leave one"

@@ -15,7 +15,7 @@ from typing import TypedDict
 from . import Refusal, files, progress
 
 SNAPSHOTS = ".run-models"  # has a folder for each source run, and in that one for each of its models
-FINAL, BEST, SCORE = "model", "checkpoints/best", "score.json"
+FINAL, BEST, SCORE, ADAPTER = "model", "checkpoints/best", "score.json", "adapter"
 SETTINGS = ("config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 PIECE = 16 << 20
 
@@ -42,9 +42,25 @@ def saved(path: str) -> list[SavedModel]:
     return [model for model in models if "config.json" in model["files"]]
 
 
-def _files(folder: Path) -> dict[str, list[int]]:
-    found = files.tree(folder).items()
-    return {name: facts for name, facts in found if name != SCORE and not name.startswith("adapter/")}
+def adapter_of(model: Path) -> Path | None:
+    """Returns the folder of a model's LoRA adapter. It lies in the model's, or beside a run's final one."""
+    places = [model / ADAPTER]
+    if model.name == FINAL and (model.parent / "job.json").exists():
+        places.append(model.parent / ADAPTER)
+    return next((place for place in places if (place / "adapter_config.json").is_file()), None)
+
+
+def _files(model: Path) -> dict[str, list[int]]:
+    """Lists a model's files by their names in a snapshot, which has the adapter within it."""
+    found = {name: facts for name, facts in files.tree(model).items() if name != SCORE}
+    if adapter := adapter_of(model):
+        found.update({f"{ADAPTER}/{name}": facts for name, facts in files.tree(adapter).items()})
+    return found
+
+
+def _source(model: Path, name: str) -> Path:
+    adapter = adapter_of(model) if name.startswith(f"{ADAPTER}/") else None
+    return (adapter.parent if adapter else model) / name
 
 
 def snapshot(path: str, model: SavedModel, to: str, link: bool) -> None:
@@ -58,7 +74,7 @@ def snapshot(path: str, model: SavedModel, to: str, link: bool) -> None:
         target.parent.mkdir(mode, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
             for name in model["files"]:
-                _duplicate(run / model["folder"] / name, Path(scratch, FINAL, name), link)
+                _duplicate(_source(run / model["folder"], name), Path(scratch, FINAL, name), link)
             if _files(run / model["folder"]) != model["files"]:
                 raise changed
             with contextlib.suppress(OSError):  # another submit was quicker

@@ -55,10 +55,17 @@ def test_a_snapshot_outlasts_pruning_and_goes_with_its_run(folder, link):
     run_models.snapshot(str(folder), best, str(snapshot), link)
     assert (snapshot / "model.safetensors").stat().st_nlink == 1 + link
     files.delete(folder / best["folder"])
-    assert sorted(files.tree(snapshot)) == ["config.json", "model.safetensors"]
+    assert sorted(files.tree(snapshot)) == ["adapter/adapter_config.json", "config.json", "model.safetensors"]
     assert (snapshot / "model.safetensors").read_text() == best["folder"]
     run_state.remove(str(folder))
     assert not snapshot.parent.exists()
+
+
+def test_the_adapter_beside_a_runs_model_goes_into_its_snapshot(folder, tmp_path):
+    (folder / "model/adapter").rename(folder / "adapter")
+    files.write(folder / "job.json", b"{}")
+    run_models.snapshot(str(folder), chosen(folder, ""), str(tmp_path / "kept/model"), True)
+    assert run_models.adapter_of(tmp_path / "kept/model") == tmp_path / "kept/model/adapter"
 
 
 def test_a_model_that_changed_since_it_was_chosen_is_refused(folder, tmp_path):

@@ -251,4 +251,5 @@ def _workload(options: Options, ranks: dict[str, int], batches: Batches, dynamic
         utilization=number(options, f"{ROLLOUT}.gpu_memory_utilization", 0.5),
         sleepers=tuple(sleepers),
         checkpoints=kept * saves,
+        export_bytes=4 if lora_rank(options) else 2,
     )

@@ -10,9 +10,10 @@ import torch
 import transformers
 from torch import nn
 
-from clusterctl.data import hub
+from clusterctl.data import hub, lora_merge
 from clusterctl.errors import BadInput, Error
 from clusterctl.trainer import private
+from clusterctl.trainer.model import zero
 
 
 def folder_of(source: str) -> Path:
@@ -80,12 +81,24 @@ def pretrained(source: str, dtype: torch.dtype, device: torch.device, **options:
         )
     if found["error_msgs"]:
         raise _does_not_load(source, found["error_msgs"][0])
+    if dtype == torch.bfloat16 and (merge := lora_merge.find(folder_of(source))):
+        _round_without_bias(model, merge, device)
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.requires_grad and id(parameter) in text)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
     model.generation_config = transformers.GenerationConfig()  # and not its own top-k, top-p and penalties
     return model
+
+
+@torch.no_grad()
+def _round_without_bias(model: Any, merge: lora_merge.LoraMerge, device: torch.device) -> None:
+    """Loads a LoRA run's adapted layers again: transformers has rounded most of the adapter away."""
+    parameters = dict(model.named_parameters())
+    for name, layer in merge.layers.items():
+        if (weight := parameters.get(f"{layer}.weight")) is not None:
+            with zero.gathered([weight], change=True):
+                weight.copy_(lora_merge.rounded(merge.merged(name).to(device)))
 
 
 def text_half(model: Any) -> list[nn.Module]:

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from clusterctl.config.ppo import Train
+from clusterctl.config.ppo import PpoJob, Train
+from clusterctl.config.tasks import EvalJob
+from clusterctl.data import lora_merge
 from clusterctl.errors import BadInput
 from clusterctl.trainer import private
 from clusterctl.trainer.model import loading
 
 ADAPTER = "default"  # peft's name for the only one
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE, WEIGHTS_FILE = lora_merge.CONFIG_FILE, lora_merge.WEIGHTS_FILE
 LAYER_PARTS = ("lora_A", "lora_B", "base_layer", "scaling", "fan_in_fan_out", "disable_adapters")  # of peft
 EXPERT_PARTS = ("parameter_name", "get_delta_factors")  # of its layer around routed experts
 
@@ -87,6 +89,31 @@ def add(model: Any, train: Train) -> None:
         base = layer.base_layer
         if type(base) in (nn.Linear, Conv1D) and base.weight.dtype == torch.bfloat16:
             layer.forward, base.forward = partial(_adapted, layer), partial(_product_plus, base)
+
+
+def merge_to_separate(job: PpoJob, dtype: str) -> lora_merge.LoraMerge | None:
+    """A LoRA run's model is evaluated as its base with the adapter. Only fp32 can hold their merge."""
+    if isinstance(job, EvalJob) and dtype != "float32":
+        return lora_merge.find(loading.folder_of(job.model.path))
+    return None
+
+
+def can_separate(source: str, merge: lora_merge.LoraMerge) -> bool:
+    """Whether the merged adapter is one that `add` could have made."""
+    possible = targets(loading.skeleton(source, torch.bfloat16), Train())
+    return merge.is_plain and {*merge.layers.values()} <= {*possible}
+
+
+@torch.no_grad()
+def separate(model: Any, merge: lora_merge.LoraMerge) -> None:
+    """Turns a model that was loaded from a merge into the base with its adapter, as it was trained."""
+    rank, alpha = merge.config["r"], float(merge.config["lora_alpha"])
+    add(model, Train(lora_rank=rank, lora_alpha=alpha, lora_targets=[*merge.layers.values()]))
+    for name, path in merge.layers.items():
+        layer, (down, up) = model.get_submodule(path), merge.matrices(name)
+        layer.base_layer.weight.copy_(merge.base(name, merge.merged(name).to(model.device)))
+        layer.lora_A[ADAPTER].weight.copy_(down)
+        layer.lora_B[ADAPTER].weight.copy_(up)
 
 
 def _adapted(layer: Any, inputs: Tensor) -> Tensor:

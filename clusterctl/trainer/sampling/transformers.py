@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 
 from clusterctl.config.ppo import PpoJob, Rollout
+from clusterctl.runfolder.records import warn
 from clusterctl.trainer.model import attention, cpu, lora, networks
 from clusterctl.trainer.model.weights import AdapterWeights, ModuleWeights
 from clusterctl.trainer.sampling import (
@@ -36,10 +37,21 @@ class TransformersEngine:
             cpu.tune()
         attention.avoid_cudnn()
         job = spec.job
-        self.model = networks.load(job.model.path, getattr(torch, spec.dtype), self.device, length=job.length)
-        if job.train.lora_rank:
-            lora.add(self.model, job.train)
+        self.model = self._load()
         self.decoder = Decoder(self.model, job.rollout, spec.stop_tokens, stop_strings_of(job))
+
+    def _load(self) -> Any:
+        job, dtype = self.spec.job, getattr(torch, self.spec.dtype)
+        merge = lora.merge_to_separate(job, self.spec.dtype)
+        if merge and not lora.can_separate(job.model.path, merge):
+            warn("this LoRA adapter stays merged, so the model samples in fp32, which takes twice the memory")
+            dtype, merge = torch.float32, None
+        model = networks.load(job.model.path, dtype, self.device, length=job.length)
+        if merge:
+            lora.separate(model, merge)
+        if job.train.lora_rank:
+            lora.add(model, job.train)
+        return model
 
     def preload(self, spec: EngineSpec) -> None:
         """This module has imported all that it needs."""

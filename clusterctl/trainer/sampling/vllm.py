@@ -10,15 +10,24 @@ from typing import Any
 import torch
 
 from clusterctl.config.ppo import PpoJob
+from clusterctl.data import lora_merge
 from clusterctl.data.hub import model_folder
 from clusterctl.errors import BadInput
 from clusterctl.runfolder.records import note, warn
 from clusterctl.trainer import private
-from clusterctl.trainer.model import gpu_memory, loading
-from clusterctl.trainer.sampling import EngineSpec, PollResult, Request, Response, Sampler, WeightForm
+from clusterctl.trainer.model import gpu_memory, loading, lora
+from clusterctl.trainer.sampling import (
+    EngineSpec,
+    PollResult,
+    Request,
+    Response,
+    Sampler,
+    WeightForm,
+    vllm_adapter,
+)
 from clusterctl.trainer.sampling.responses import ResponseBuilder
 from clusterctl.trainer.sampling.stop_strings import stop_strings_of
-from clusterctl.trainer.sampling.vllm_adapter import LoraAdapter, can_apply
+from clusterctl.trainer.sampling.vllm_adapter import LoraAdapter
 from clusterctl.trainer.sampling.vllm_rpc import PRIVATE_PARTS, WorkerExtension, call_workers
 from clusterctl.trainer.sampling.vllm_transfer import TransferReceiver, route, sender
 
@@ -82,7 +91,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "enable_prefix_caching": True,
         "tensor_parallel_size": job.placement.tensor_parallel,
         "distributed_executor_backend": "mp" if job.placement.tensor_parallel > 1 else "uni",
-        "worker_extension_cls": "clusterctl.trainer.sampling.vllm_worker.WorkerExtension",
+        "worker_extension_cls": vllm_adapter.WORKER,
         # Plain buckets need one too, for its start and finish.
         "weight_transfer_config": {"backend": "ipc" if route(job) == "ipc" else "nccl"},
     }
@@ -118,7 +127,8 @@ class VllmEngine(TransferReceiver):
         self.running: dict[str, ResponseBuilder] = {}
         if spec.job.placement.device == "cpu" and spec.job.placement.cpus:
             torch.set_num_threads(spec.job.placement.cpus)
-        self.adapter: LoraAdapter | None = None
+        self.adapter: LoraAdapter | None = None  # that the learners send
+        self.merge: lora_merge.LoraMerge | None = None  # whose own adapter is applied
         try:
             self.llm = LLM(**self._with_lora(engine_arguments(spec)))
         except ValueError as error:  # how it refuses a model, a layout or too little memory
@@ -128,6 +138,7 @@ class VllmEngine(TransferReceiver):
                 'or set rollout.backend = "transformers"'
             ) from None
         call_workers(self.llm, WorkerExtension.sum_what_is_loaded)
+        self.stored_adapter = self.merge and vllm_adapter.load(self.llm, self.merge.adapter, 1)
 
     def preload(self, spec: EngineSpec) -> None:
         os.environ.update(environment(spec.job), VLLM_CACHE_ROOT=str(cache_folder(spec)))
@@ -137,14 +148,24 @@ class VllmEngine(TransferReceiver):
 
     def _with_lora(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Keeps the adapter separate, or else samples in fp32. Merging into bf16 would round it away."""
-        job = self.spec.job
-        if not job.train.lora_rank or self.spec.dtype == "float32":
+        from vllm import EngineArgs
+
+        job, merge = self.spec.job, lora.merge_to_separate(self.spec.job, self.spec.dtype)
+        if not (job.train.lora_rank or merge) or self.spec.dtype == "float32":
             return arguments
-        if can_apply(job, arguments):
+        config, on_cpus = EngineArgs(**arguments).create_model_config(), job.placement.device == "cpu"
+        if merge and vllm_adapter.can_separate(job.model.path, merge, config, on_cpus):
+            self.merge = merge
+            limits = vllm_adapter.engine_arguments(merge.config["r"], merge.layers.values())
+            return arguments | limits | {"load_format": vllm_adapter.LOAD_BASE}
+        is_usual = not merge and not job.train._lora_on_experts
+        if is_usual and vllm_adapter.can_apply(config, job.train.lora_rank, on_cpus):
             self.adapter = LoraAdapter(job)
+            if lora_merge.find(model_folder(job.model.path)):  # no sync will bring the learners' base
+                arguments = arguments | {"load_format": vllm_adapter.LOAD_ROUNDED}
             return arguments | self.adapter.engine_arguments()
         if self.spec.index == 0:
-            warn("vLLM cannot apply this LoRA adapter, so it samples in fp32, which takes twice the memory")
+            warn(vllm_adapter.IN_FP32)
         return arguments | {"dtype": "float32"}
 
     def form(self) -> WeightForm:
@@ -177,7 +198,8 @@ class VllmEngine(TransferReceiver):
         """With `streams`, each token comes as it is drawn. Otherwise they come together, which costs less."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        longest, adapter = self.spec.job.rollout.longest_response, self.adapter and self.adapter.request
+        longest = self.spec.job.rollout.longest_response
+        adapter = self.adapter.request if self.adapter else self.stored_adapter
         for key, request in requests.items():
             row = ResponseBuilder(request, longest, self.spec.stop_tokens, self.stop_strings)
             settings = SamplingParams(

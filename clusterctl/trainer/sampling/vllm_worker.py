@@ -1,10 +1,16 @@
-"""Each of vLLM's workers imports this, before it compiles the model. It patches how LoRA is applied."""
+"""Each of vLLM's workers imports this, before it loads the model. It changes how vLLM treats LoRA."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
+from clusterctl.data import lora_merge
 from clusterctl.trainer import private
+from clusterctl.trainer.sampling.vllm_adapter import LOAD_BASE, LOAD_ROUNDED
 from clusterctl.trainer.sampling.vllm_rpc import LORA_LAYER, WorkerExtension
 
 __all__ = ["WorkerExtension"]
@@ -23,3 +29,24 @@ def _add_then_round(layer: Any, inputs: torch.Tensor, bias: torch.Tensor | None 
 
 
 private.require("vllm", LORA_LAYER)._apply_sync = _add_then_round
+
+
+@register_model_loader(LOAD_BASE)
+@register_model_loader(LOAD_ROUNDED)
+class MergeLoader(DefaultModelLoader):
+    """Reads a `LoraMerge` as its base, or rounded with no bias."""
+
+    def __init__(self, load_config: Any) -> None:
+        super().__init__(replace(load_config, load_format="safetensors"))
+        self.wants_base = load_config.load_format == LOAD_BASE
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        merge = lora_merge.find(Path(model_config.model))
+        assert merge
+        for name, tensor in super().get_all_weights(model_config, model):
+            if name not in merge.layers:
+                yield name, tensor
+            elif self.wants_base:
+                yield name, merge.base(name, tensor).to(model_config.dtype)
+            else:
+                yield name, lora_merge.rounded(tensor)

@@ -126,3 +126,28 @@ def test_a_lora_change_that_bf16_would_round_away_reaches_the_engine(start, tmp_
 
     shares = small_changes.shares_that_arrive(learner.model, tmp_path, sampled)
     assert shares == pytest.approx({"sampler": 1, "trainer": 1}, abs=0.1)
+
+
+@pytest.mark.parametrize("task", ["eval", "ppo"])
+def test_a_lora_runs_model_keeps_its_small_change_in_bf16(tmp_path, make_engine, task):
+    """An evaluation gets the base with the adapter, and further training the weights of its learners."""
+    import torch
+
+    from tests.trainer import inprocess, lora_runs
+
+    run = lora_runs.make(tmp_path)
+    settings = {"task": task, "model": {"path": f"node:{run.model}"}, "reward": {"rule": "math"}}
+    job = inprocess.resolve(
+        settings,
+        data={"train": "unused", "eval": "unused", "max_prompt_tokens": 10},
+        rollout={"backend": "vllm", "max_new_tokens": 1},
+        train={"precision": "bf16", "lora_rank": 8},
+    )
+    engine = make_engine(EngineSpec(job, 0, "bfloat16", [], False))
+    rows = [*range(len(lora_runs.PROMPTS))] * 5
+    responses = engine.generate([Request(lora_runs.PROMPTS[row], seed) for seed, row in enumerate(rows)], 1.0)
+    places = rows, [response.tokens[0] for response in responses]
+    seen = torch.tensor([response.logprobs[0] for response in responses]) - run.before[places]
+    true = (run.after - run.before)[places]
+    assert (seen @ true / true.square().sum()).item() == pytest.approx(1, abs=0.15)
+    assert bool(engine.stored_adapter) == (task == "eval")
