@@ -12,7 +12,8 @@ import pathspec
 from clusterctl.config import sources
 from clusterctl.config.job import Job
 from clusterctl.errors import BadInput
-from clusterctl.jobs import inputs, packages, reward_files
+from clusterctl.jobs import credentials, inputs, packages, reward_files
+from clusterctl.node import run_models
 from clusterctl.node.inbox import sha256
 from clusterctl.remote.job_package import Files, our_code
 
@@ -39,7 +40,8 @@ def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> JobFiles:
         root = folder / sources.user_path(job.working_dir)
         if not root.is_dir():
             raise BadInput(f'working_dir is "{job.working_dir}", but {root} is not a folder; check the path')
-        gathered.files |= {file.relative_to(root).as_posix(): file for file in _walk(root, [])}
+        shipped = credentials.without(_walk(root, []), root, "working_dir", gathered.notes)
+        gathered.files |= {file.relative_to(root).as_posix(): file for file in shipped}
         gathered.job.working_dir = "."
     if job.pip:
         gathered.job.pip = packages.resolve(job.pip, folder, functools.partial(_package, gathered))
@@ -101,7 +103,10 @@ def _source(key: str, text: str, folder: Path, gathered: JobFiles) -> str:
         return text
     target = f"inputs/{key}/{path.resolve().name if path.is_dir() else path.name}"
     if path.is_dir():
-        found = {f"{target}/{file.relative_to(path).as_posix()}": file for file in _walk(path, None)}
+        shipped = credentials.without(_walk(path, None), path, key, gathered.notes)
+        found = {f"{target}/{file.relative_to(path).as_posix()}": file for file in shipped}
+        if key == "model.path" and (adapter := run_models.adapter_of(path)):  # it may lie beside the model
+            found |= {f"{target}/{adapter.name}/{file.name}": file for file in adapter.glob("adapter_*")}
     else:
         beside = _beside(key, path, gathered) if path.suffix == ".py" else [path] * path.is_file()
         found = {f"inputs/{key}/{file.relative_to(path.parent).as_posix()}": file for file in beside}
@@ -142,7 +147,7 @@ def _beside(key: str, reward: Path, gathered: JobFiles) -> list[Path]:
     )
     if left_out:
         gathered.notes.append(f"{key}: too large to go with it unnamed: {', '.join(left_out[:8])}")
-    return files
+    return credentials.without(files, reward.parent, key, gathered.notes)
 
 
 def _ignores(folder: Path) -> pathspec.PathSpec:

@@ -142,11 +142,14 @@ def test_ignored_files_stay_behind_and_an_unchanged_folder_is_sent_once(cluster)
         ".git/HEAD": "",
     }
     files |= {"sub/.rayignore": "/mine\n", "sub/mine": "", "mine": "", "sub/b.log": "", "sub/c d.txt": ""}
+    files |= {".env": "KEY=1", "sub/deploy": "-----BEGIN OPENSSH PRIVATE KEY-----\n"}
     for name, text in files.items():
         cluster.write(f"tree/{name}", text)
     path = job(cluster, "pwd; find . -type f -not -path './clusterctl/*' | sort", working_dir="tree")
     cluster.write("tree/keep.log", random.Random(0).randbytes(3000000))
-    first = cluster.run("logs", cluster.json("submit", path)["id"]).stdout.splitlines()
+    done = cluster.run("submit", path, "--json")
+    assert "may hold passwords or keys: .env, sub/deploy;" in " ".join(done.stderr.split())
+    first = cluster.run("logs", json.loads(done.stdout)["id"]).stdout.splitlines()
     assert first[1:] == ["./.gitignore", "./keep.log", "./mine", "./sub/.rayignore", "./sub/c d.txt"]
     before = cluster.laptop.sent("eth0")
     second = cluster.run("logs", cluster.json("submit", path)["id"]).stdout.splitlines()
