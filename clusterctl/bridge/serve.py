@@ -3,6 +3,7 @@
 The server has no port. It listens on a socket in a private folder, which node/tunnel.py brings to the laptop.
 """
 
+import contextlib
 import json
 import os
 import signal
@@ -16,10 +17,12 @@ from typing import Any
 import ray
 
 from clusterctl.bridge import serve_key
+from clusterctl.chat.renderer import Renderer
 from clusterctl.config.serve import ServeJob
-from clusterctl.data import hub
-from clusterctl.errors import Error
-from clusterctl.node import files, paths, run_state, tunnel
+from clusterctl.data import hub, tokenizer
+from clusterctl.data.model_files import ModelReader, Unknown
+from clusterctl.errors import BadInput, BadRow, Error
+from clusterctl.node import files, paths, run_models, run_state, tunnel
 from clusterctl.runfolder import protocol
 from clusterctl.runner.command_actor import KILL_SECONDS, CommandActor
 from clusterctl.runner.mirror import remote
@@ -37,6 +40,8 @@ VARIABLES = {
 }
 ON_CPUS = {"VLLM_TARGET_DEVICE": "cpu", "TORCHDYNAMO_DISABLE": "1"}  # a node need not have a compiler
 CPU_OPTIONS = ("--enforce-eager", "--dtype=float32", f"--kv-cache-memory-bytes={1 << 30}")
+SERVER = ("vllm.entrypoints.cli.main", "serve")
+LORA_SERVER = ("clusterctl.trainer.sampling.vllm_server",)
 
 
 def command(job: ServeJob, model: Path, folder: Path) -> list[str]:
@@ -48,8 +53,22 @@ def command(job: ServeJob, model: Path, folder: Path) -> list[str]:
         "tensor-parallel-size": width,
         "distributed-executor-backend": "mp" if width > 1 else "uni",
     }
-    options = [*(() if job.gpus else CPU_OPTIONS), *job.options, *(f"--{k}={v}" for k, v in ours.items())]
-    return ["python", "-m", "vllm.entrypoints.cli.main", "serve", str(model), *options]
+    defaults = [f"--generation-config={folder}", *(() if job.gpus else CPU_OPTIONS)]
+    options = [*defaults, *job.options, *(f"--{key}={value}" for key, value in ours.items())]
+    return ["python", "-m", *(LORA_SERVER if run_models.adapter_of(model) else SERVER), str(model), *options]
+
+
+def generation_config(model: Path) -> dict[str, Any]:
+    """Has the tokens at which training and `eval` stop. Both ignore the model's top-k, top-p and penalty."""
+    try:
+        own = tokenizer.from_files(ModelReader(str(model), model, online=False))
+    except Unknown as error:
+        raise BadInput(f"the model in {model} cannot be served: {error}") from None
+    stop_tokens = own.stop_tokens
+    if own.chat_template:
+        with contextlib.suppress(BadInput, BadRow):  # a template that we cannot train with is still served
+            stop_tokens = Renderer(own, {}).markup.stop_tokens
+    return {"eos_token_id": stop_tokens or None}
 
 
 class ServerActor(CommandActor):
@@ -63,7 +82,9 @@ class ServerActor(CommandActor):
 
     def launch(self, job: ServeJob) -> None:
         variables = VARIABLES | ({} if job.gpus else ON_CPUS) | {serve_key.HASH: job.key_hash}
-        self.start(command(job, hub.model_folder(job.model.path), self.folder), variables)
+        model = hub.model_folder(job.model.path)
+        files.write_json(self.folder / "generation_config.json", generation_config(model))
+        self.start(command(job, model, self.folder), variables)
 
     def silence(self) -> float:
         """The seconds since the laptop's last sign of life."""

@@ -10,16 +10,13 @@ from pathlib import Path
 
 from clusterctl.engines import SERVE
 from clusterctl.errors import BadInput
-from clusterctl.jobs import load
+from clusterctl.jobs import load, serve_options
 from clusterctl.jobs.planning.live_capacity import live
 from clusterctl.runs.runs import Target
 
 KEY = "CLUSTERCTL_API_KEY"
 LEAST_KEY = 20  # characters; its hash is in the run folder
 LEAST_SECONDS = 10
-# vLLM's options that `serve` sets, or that would open a port or put a key on a command line.
-OURS = ["host", "port", "uds", "api-key", "middleware", "config", "grpc", "grpc-port", "headless"]
-OURS += ["model", "served-model-name", "tensor-parallel-size", "distributed-executor-backend"]
 
 
 def key() -> str:
@@ -39,7 +36,7 @@ def job(
         raise BadInput("`serve` reaches its node over SSH, so it needs a cluster that `up` has started whole")
     if not LEAST_SECONDS <= gone_after <= 7 * 86400:
         raise BadInput(f"--gone-after is {gone_after:g}, but must be {LEAST_SECONDS} s to a week; change it")
-    check_options(options)
+    serve_options.check(options)
     document = {
         "engine": "serve",
         "name": "serve",
@@ -51,14 +48,6 @@ def job(
     keys = document | more | {"options": [*options]}
     loaded = load.make(keys, (), Path(), "serve", target.courier.inputs_dir, engine=SERVE)
     return replace(loaded, settings=[f"model.path={model}"])
-
-
-def check_options(options: Sequence[str]) -> None:
-    """vLLM also takes an option by the start of its name, and with _ for -."""
-    for option in options:
-        name = option.partition("=")[0].replace("_", "-")
-        if name == "-tp" or (name.startswith("--") and any(own.startswith(name[2:]) for own in OURS)):
-            raise BadInput(f"{name} is not passed on to vLLM, since `serve` decides that itself; remove it")
 
 
 def check_runtime(target: Target) -> None:

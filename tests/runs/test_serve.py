@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import json
 import random
 import signal
 import socket
@@ -13,22 +14,26 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
+from clusterctl.bridge import serve as bridge
 from clusterctl.bridge import serve_key
 from clusterctl.config.inventory import LOCAL, Login
 from clusterctl.config.serve import ServeJob
 from clusterctl.engines import SERVE
 from clusterctl.engines.base import Capacity
 from clusterctl.errors import BadInput, Error
-from clusterctl.jobs import serve
+from clusterctl.jobs import serve, serve_options
 from clusterctl.node import tunnel
 from clusterctl.remote import openssh
 from clusterctl.remote.forward import Forward
 from clusterctl.remote.host import Host
+from tests.agents import models
 from tests.lab.machine import until
 from tests.runs.kit import listed, pids, send
 from tests.runs.model_kit import CHAT, serving, with_openai
-from tests.trainer import tiny
+from tests.trainer import lora_runs, tiny
 
 
 class Reverse(socketserver.StreamRequestHandler):
@@ -75,11 +80,50 @@ def test_only_the_key_reaches_vllm(monkeypatch, header):
     assert sent[0] == (200 if header == b"Bearer right" else 401)
 
 
-def test_bad_keys_and_options_are_refused_and_not_echoed(monkeypatch):
-    serve.check_options(["--max-model-len", "64", "--enable-auto-tool-choice", "--model-impl=vllm"])
-    for option in ("--api_key=sesame", "--api-k=sesame", "--host", "--uds=", "-tp"):
-        with pytest.raises(BadInput, match=r"^--?[a-z-]+ is not passed on"):
-            serve.check_options([option])
+REFUSED = {
+    "decides that itself": "--api_key=sesame --api-k=sesame --host --uds= --ssl-keyfile=sesame",
+    "a secret": "--hf-token=sesame --hf_token --hf-t=sesame --hf-token.a=sesame "
+    "--tool-server=http://a:sesame@b "
+    '--model-loader-extra-config={"s3_secret_access_key":"sesame"} --additional-config.api_key=sesame '
+    "--chat-template=sesame-in-a-variable",
+    "has not leased": "-tp -t -dp -dp=2 -dpl -pp -pcp -n2 -r "
+    "--data-parallel-size --data_parallel_size_local=2 "
+    "--data --pipeline-parallel-size=2 --pipe --prefill-context-parallel-size --nnodes --device-ids=0,1",
+    "open a port": "--kv-transfer-config.kv_port=1 --kv_events_config={}",
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_options_that_leak_or_take_more_are_refused_and_not_echoed(monkeypatch, reason):
+    monkeypatch.setenv("HF_TOKEN", "sesame-in-a-variable")
+    for option in REFUSED[reason].split():
+        with pytest.raises(BadInput, match=rf"^--?[a-z-]+ is not passed on .*{reason}") as refusal:
+            serve_options.check(["--seed", "1", option])
+        assert "sesame" not in str(refusal.value)
+
+
+def test_other_options_are_passed_on():
+    options = (
+        "--max-model-len -1 --enable-auto-tool-choice --model-impl=vllm -q fp8 -O3 -cc.mode=3 -ep -dcp 2"
+    )
+    serve_options.check([*options.split(), "--hf-overrides", '{"eos_token": "a", "max_tokens": 3}'])
+
+
+def test_the_server_stops_where_training_does_and_takes_no_other_default_from_the_model(tmp_path):
+    folder = tiny.save_model(tmp_path, eos_token_id=5)
+    (folder / "generation_config.json").write_text('{"eos_token_id": 7, "top_k": 1, "repetition_penalty": 9}')
+    assert bridge.generation_config(folder) == {"eos_token_id": [tiny.END, 5, 7]}
+    models.save_model(tmp_path / "chat", "qwen2_5")
+    words = transformers.AutoTokenizer.from_pretrained(tmp_path / "chat")
+    words.eos_token = "<|endoftext|>"  # as a base model has it, whose template ends a turn in another token
+    words.save_pretrained(tmp_path / "chat")
+    (tmp_path / "chat/generation_config.json").unlink()
+    (tmp_path / "chat/config.json").write_text("{}")
+    wanted = sorted(words.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"]))
+    assert bridge.generation_config(tmp_path / "chat") == {"eos_token_id": wanted}
+
+
+def test_a_short_key_is_refused(monkeypatch):
     monkeypatch.setenv(serve.KEY, "sesame")
     with pytest.raises(BadInput, match="20 or more"):
         serve.key()
@@ -115,8 +159,6 @@ def vllm_on(node):
 @pytest.fixture(scope="module")
 def served(make_module_lab):
     """A lab whose head has no CPUs, and a run whose model has the answer `lab.answer`."""
-    import transformers
-
     lab = make_module_lab(2)
     lab.inventory(nodes={"n1": {"cpus": 0}})
     lab.run("up")
@@ -159,6 +201,45 @@ def test_openais_client_gets_the_models_answer_and_nothing_answers_without_the_k
     assert not vllm_on(node)
     assert "run `clusterctl serve` again" in lab.run("submit", "--resume", server["id"], code=2).stderr
     assert lab.packets_to_outside() == 0
+
+
+LOGPROBS = """
+import json, urllib.request
+prompts = json.load(open("prompts.json"))
+asked = {"prompt": prompts, "max_tokens": 1, "logprobs": 23, "return_tokens_as_token_ids": True}  # no model
+headers = {"Authorization": f"Bearer {client.api_key}", "Content-Type": "application/json"}
+request = urllib.request.Request(f"{client.base_url}completions", json.dumps(asked).encode(), headers)
+choices = json.load(urllib.request.urlopen(request))["choices"]
+tops = [choice["logprobs"]["top_logprobs"][0] for choice in choices]
+drawn = client.completions.create(model=model, prompt=prompts[0], n=64, max_tokens=24, logprobs=0).choices
+print(json.dumps({
+    "models": [one.id for one in client.models.list()],
+    "table": [[top[f"token_id:{token}"] for token in range(23)] for top in tops],
+    "drawn": [[token.strip() for token in choice.logprobs.tokens] for choice in drawn],
+}))
+"""
+
+
+@pytest.mark.vllm
+def test_a_lora_run_is_served_as_its_base_with_the_adapter_and_samples_as_it_trained(served):
+    lab = served
+    run = lora_runs.make(lab.home / "lora")
+    narrow = {"do_sample": True, "top_k": 1, "repetition_penalty": 9.0, "eos_token_id": tiny.WORDS.index("a")}
+    lab.write("lora/run/model/generation_config.json", json.dumps(narrow))
+    lab.write("prompts.json", json.dumps(lora_runs.PROMPTS))
+    job = {"engine": "command", "command": "cp -r model adapter $CLUSTERCTL_RUN_DIR", "name": "lora"}
+    lab.write("lora.toml", job | {"working_dir": "lora/run"})
+    lab.run("submit", "lora.toml")
+    assert "a secret" in lab.run("serve", "run:lora", "--", "--hf-token", "sesame", code=2).stderr
+    with serving(lab, "run:lora", "--", "--dtype=bfloat16", "--max-logprobs=23") as (_, server):
+        answers = json.loads(with_openai(lab, server, LOGPROBS))
+        listing = f"curl -s -o /dev/null -w '%{{http_code}}' {server['url']}/models"
+        assert lab.laptop.sh(listing).stdout == "401"
+    assert answers["models"] == ["run:lora"]
+    assert run.share_of_the_change(torch.tensor(answers["table"])) == pytest.approx(1, abs=0.15)
+    assert len({tokens[0] for tokens in answers["drawn"]}) > 10
+    assert not {token for tokens in answers["drawn"] for token in tokens[:-1]} & {"a", "<end>"}
+    assert {tokens[-1] for tokens in answers["drawn"]} >= {"a", "<end>"}
 
 
 @pytest.mark.vllm
