@@ -13,8 +13,9 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Dict, List
+from typing import Any, Dict, List, NamedTuple
 
 from . import Refusal, copy_source, digests, files
 from .listing import Entry
@@ -23,6 +24,7 @@ Version = List[int]  # a file's size and modification time, as in `files.tree`
 Order = Dict[str, Any]
 Outcome = Dict[str, Any]  # has a whole file's `version`, or the `offset` to go on from, or why it `failed`
 
+SYNCS = 16  # at a time
 PART = re.compile(r"\.clusterctl-[0-9a-f]{8}-[0-9a-f]{16}")
 DAMAGED, CONFLICT = "changed or was damaged on the way", "was changed at its destination meanwhile"
 
@@ -53,7 +55,13 @@ def prepare(path: str, orders: dict[str, Order], check: bool) -> dict[str, Outco
 
     An order's `prefix` is a size and a digest: the file that is here is of use if it has those.
     """
-    return {name: _prepare(_at(path, name), order, check) for name, order in orders.items()}
+    if not check:
+        _drop_stale({_at(path, name): order for name, order in orders.items() if order["size"] > files.PIECE})
+    outcomes = {name: _prepare(_at(path, name), order, check) for name, order in orders.items()}
+    if not check:
+        whole = [_at(path, name) for name, outcome in outcomes.items() if "version" in outcome]
+        sync({*whole, *(file.parent for file in whole)})
+    return outcomes
 
 
 def _prepare(file: Path, order: Order, check: bool) -> Outcome:
@@ -65,21 +73,27 @@ def _prepare(file: Path, order: Order, check: bool) -> Outcome:
     if usable and size == order["size"] and _version(file) == seen:
         if not check:
             _stamp(file, order)
-            sync([file, file.parent])
             _remember(file, order)
         return {"version": _version(file)}
     if not _may_replace(file, order):
         return {"failed": CONFLICT}
     part = part_of(file, order["sha256"])
     if not check:
-        _start(part, order["size"], file if usable else None)
+        _start(part, file if usable else None)
     return {"offset": min((_version(part) or [0])[0], order["size"])}
 
 
-def _start(part: Path, size: int, prefix: Path | None) -> None:
-    if size > files.PIECE:
-        for stale in set(part.parent.glob(part.name[:-16] + "*")) - {part}:
-            stale.unlink(missing_ok=True)
+def _drop_stale(orders: dict[Path, Order]) -> None:
+    """Deletes these files' partial files of other content. Each folder is read once."""
+    parts = {part_of(file, order["sha256"]) for file, order in orders.items() if _may_replace(file, order)}
+    stems = {str(part).rpartition("-")[0] for part in parts}
+    for folder in {part.parent for part in parts}:
+        for found in folder.glob(".clusterctl-*"):
+            if found not in parts and str(found).rpartition("-")[0] in stems:
+                found.unlink(missing_ok=True)
+
+
+def _start(part: Path, prefix: Path | None) -> None:
     if part.is_symlink() or (part.exists() and not os.access(part, os.W_OK)):
         part.unlink()
     if prefix and not part.exists():  # a copy, since the file may have hard links and readers
@@ -92,20 +106,25 @@ def write(path: str, pieces: list[Order], data: bytes) -> dict[str, Outcome]:
 
     Each piece is an order with a `name`, an `offset`, a `length`, and how much of that could be `read`.
     """
-    rest, ended = memoryview(data), {}
+    rest, ended, checked = memoryview(data), {}, []
     for piece in pieces:
         file = _at(path, piece["name"])
         _make_folder(file.parent)
         part = part_of(file, piece["sha256"])
-        if piece["read"] < piece["length"]:
+        is_short = piece["read"] < piece["length"]
+        if not is_short:
+            _write(part, piece["offset"], rest[: piece["length"]])
+        rest = rest[piece["read"] :]
+        if not is_short and piece["offset"] + piece["length"] < piece["size"]:
+            continue
+        if not is_short and (facts := _check(part, piece)):
+            checked.append(_Checked(part, facts, file, piece))
+        else:
             part.unlink(missing_ok=True)
             ended[piece["name"]] = {"failed": DAMAGED}
-        else:
-            _write(part, piece["offset"], rest[: piece["length"]])
-            if piece["offset"] + piece["length"] == piece["size"]:
-                ended[piece["name"]] = _finish(file, piece)
-        rest = rest[piece["read"] :]
-    sync({_at(path, name).parent for name in ended})
+    sync(one.part for one in checked)
+    ended.update({one.order["name"]: _rename(one) for one in checked})
+    sync({one.file.parent for one in checked})
     return ended
 
 
@@ -114,27 +133,48 @@ def _write(part: Path, offset: int, data: bytes | memoryview) -> None:
         with os.fdopen(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb") as file:
             file.seek(offset)
             file.write(data)
+            file.flush()
+            _start_writeback(file.fileno(), offset, len(data))
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(part.parent)) from None  # a full disk names no file
 
 
-def _finish(file: Path, order: Order) -> Outcome:
-    part = part_of(file, order["sha256"])
-    try:
-        if part.stat().st_size != order["size"] or files.checksum(part, order["size"]) != order["sha256"]:
-            part.unlink()
-            return {"failed": DAMAGED}
-        _stamp(part, order)
-        sync([part])
-        if not _may_replace(file, order):
-            part.unlink()
-            return {"failed": CONFLICT}
-        version = _version(part)
-        part.replace(file)
-        _remember(file, order)
-    except FileNotFoundError:  # another sender has finished or dropped it
-        return {"failed": DAMAGED}
-    return {"version": version}
+def _start_writeback(descriptor: int, offset: int, length: int) -> None:
+    """Has the disk work while more arrives. Linux keeps the pages, since they are not yet written."""
+    with contextlib.suppress(OSError, AttributeError):  # macOS lacks it
+        os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
+
+
+class _Checked(NamedTuple):
+    part: Path
+    facts: os.stat_result
+    file: Path
+    order: Order
+
+
+def _check(part: Path, order: Order) -> os.stat_result | None:
+    """If the partial file is right, gives it its mode and time, and returns what identifies it."""
+    with contextlib.suppress(FileNotFoundError):  # another sender has finished or dropped it
+        facts = part.stat()
+        if facts.st_size == order["size"] and files.checksum(part, order["size"]) == order["sha256"]:
+            _stamp(part, order)
+            return facts
+    return None
+
+
+def _rename(checked: _Checked) -> Outcome:
+    """Another sender may have finished the partial file, and a third have begun one of that name."""
+    part, facts, file, order = checked
+    if not _may_replace(file, order):
+        part.unlink(missing_ok=True)
+        return {"failed": CONFLICT}
+    with contextlib.suppress(FileNotFoundError):
+        now = part.stat()
+        if os.path.samestat(now, facts) and now.st_size == facts.st_size:
+            part.replace(file)
+            _remember(file, order)
+            return {"version": [now.st_size, now.st_mtime_ns]}
+    return {"failed": DAMAGED}
 
 
 def append(path: str, name: str, order: Order, data: bytes) -> Version | None:
@@ -235,16 +275,25 @@ def _stamp(file: Path, order: Order) -> None:
 
 
 def sync(paths: Iterable[Path]) -> None:
-    """Waits until these files and folders are on disk."""
-    for path in paths:
-        try:
-            descriptor = os.open(path, os.O_RDONLY)
-        except PermissionError:  # a folder that may be written but not read
-            continue
-        try:
-            os.fsync(descriptor)
-        except OSError:
-            if not path.is_dir():  # some network file systems cannot sync a folder
-                raise
-        finally:
-            os.close(descriptor)
+    """Waits until these files and folders are on disk. Syncs that overlap share the disk's flushes."""
+    waiting = list(paths)
+    if len(waiting) > 2:
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(SYNCS) as pool:  # no thread may be left
+            list(pool.map(_sync, waiting))
+            return
+    for path in waiting:
+        _sync(path)
+
+
+def _sync(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except (PermissionError, FileNotFoundError):  # it may be written but not read; another sender took it
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import tempfile
+import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -150,6 +151,52 @@ def test_a_file_is_on_disk_before_it_is_named_and_its_folder_after(tmp_path, mon
     copy(Source(a), Target(b))
     inodes = [path.stat().st_ino for path in (tmp_path, b / "file", b)]
     assert synced == list(zip(inodes, [False, False, True], strict=True))
+
+
+def test_each_of_many_files_is_on_disk_before_it_is_named_even_with_no_thread_left(tmp_path, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    def fsync(descriptor):
+        synced.add(Path(f"/proc/self/fd/{descriptor}").readlink())
+
+    fill(tmp_path / "a", {str(index): b"x" for index in range(30)}, 1)
+    monkeypatch.setattr(os, "fsync", fsync)
+    for target in (tmp_path / "with threads", tmp_path / "without"):
+        synced = set()
+        copy(Source(tmp_path / "a"), Target(target)).require()
+        digest = hashlib.sha256(b"x").hexdigest()
+        assert synced == {
+            tmp_path,
+            target,
+            *(copy_target.part_of(target / str(n), digest) for n in range(30)),
+        }
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+
+
+def test_a_partial_file_that_another_sender_began_after_the_check_is_not_named(tmp_path, monkeypatch):
+    a, b, sync = tmp_path / "a", tmp_path / "b", copy_target.sync
+    fill(a, {"file": b"right"}, 1)
+    part = copy_target.part_of(b / "file", hashlib.sha256(b"right").hexdigest())
+
+    def others_work(paths):
+        if part.exists() and not (b / "file").exists():
+            part.replace(b / "file")
+            part.write_bytes(b"\0\0\0ht")
+        sync(paths)
+
+    monkeypatch.setattr(copy_target, "sync", others_work)
+    copy(Source(a), Target(b)).require()
+    assert (b / "file").read_bytes() == b"right"
+
+
+def test_a_large_partial_file_of_other_content_is_dropped_and_another_files_is_kept(tmp_path):
+    a, b = tmp_path / "a", tmp_path / "b"
+    stale, foreign = (copy_target.part_of(b / name, "0" * 64).name for name in ("file", "other"))
+    fill(a, {"file": bytes(files.PIECE + 1)}, 1)
+    fill(b, {stale: b"x", foreign: b"x"}, 1)
+    copy(Source(a), Target(b)).require()
+    assert contents(b).keys() == {"file", foreign}
 
 
 def test_a_given_digest_is_enforced_and_an_open_file_outlives_its_name(tmp_path):
