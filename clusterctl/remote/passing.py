@@ -11,6 +11,7 @@ from clusterctl.remote.fleet import each
 from clusterctl.remote.host import Host
 
 FAN_OUT = 2  # nodes that one node serves at a time
+SEEDS = 3  # nodes that are tried as a source. Behind firewalls, each costs the others a wait
 DISK_SECONDS = 1800  # for a node to checksum what it holds
 WITHDRAW_SECONDS = 10
 
@@ -21,6 +22,9 @@ class NodeTarget(copier.Target):
     def __init__(self, host: Host, root: str) -> None:
         super().__init__(root, partial(host.remote, wait=DISK_SECONDS), follow_links=True)
         self.host = host
+
+
+Deliver = Callable[[NodeTarget], object]
 
 
 class _Pulling(NodeTarget):
@@ -36,30 +40,36 @@ class _Pulling(NodeTarget):
             yield size, ended
 
 
-def pass_on(
-    holders: list[NodeTarget],
-    waiting: list[NodeTarget],
-    names: list[str],
-    deliver: Callable[[NodeTarget], object],
-) -> None:
-    """Fills as many of `waiting` as the network allows. Each that is filled serves in the next round.
+def pass_on(holders: list[NodeTarget], waiting: list[NodeTarget], names: list[str], deliver: Deliver) -> None:
+    """Fills as many of `waiting` as the network allows. `deliver` copies to one target.
 
-    If there is no holder, the first gets the files from this machine. `deliver` copies to one target.
+    Where no holder can serve them, one of the rest gets the files from this machine, and serves the others.
     """
-    key, offers = new_key(), dict[Host, peers.Address]()
-    if not holders:
-        holders, waiting = _filled(waiting[:1], deliver), waiting[1:]
-    try:
-        while waiting and holders:  # a round that fills no node is the last
-            offers |= _offers(holders[: len(waiting)], names, key)
-            pairs = zip(waiting, [*offers.values()] * FAN_OUT, strict=False)
-            pulling = [_Pulling(target, peer, key) for target, peer in pairs]
-            holders, waiting = _filled([*pulling], deliver), waiting[len(pulling) :]
-    finally:
-        each(offers, lambda host: host.remote(peers.withdraw, WITHDRAW_SECONDS)())
+    waiting = _spread(holders, waiting, names, deliver)
+    for _ in range(SEEDS):
+        if len(waiting) > 1:
+            waiting = _spread(_filled(waiting[:1], deliver), waiting[1:], names, deliver)
 
 
-def _filled(targets: list[NodeTarget], deliver: Callable[[NodeTarget], object]) -> list[NodeTarget]:
+def _spread(
+    holders: list[NodeTarget], waiting: list[NodeTarget], names: list[str], deliver: Deliver
+) -> list[NodeTarget]:
+    """Returns those that are still waiting. Each node that is filled serves in the next round."""
+    key, failed = new_key(), list[NodeTarget]()
+    while waiting and holders:
+        offers = _offers(holders[: len(waiting)], names, key)
+        peer_of = dict(zip(waiting, [*offers.values()] * FAN_OUT, strict=False))
+        try:
+            filled = _filled([_Pulling(target, peer, key) for target, peer in peer_of.items()], deliver)
+        finally:
+            each(offers, lambda host: host.remote(peers.withdraw, WITHDRAW_SECONDS)())
+        hosts = {target.host for target in filled}
+        failed += [target for target in peer_of if target.host not in hosts]
+        holders, waiting = filled and filled + holders, waiting[len(peer_of) :]  # a barren round is the last
+    return waiting + failed
+
+
+def _filled(targets: list[NodeTarget], deliver: Deliver) -> list[NodeTarget]:
     by_host = {target.host: target for target in targets}
     done, _ = each(by_host, lambda host: deliver(by_host[host]))
     return [target for target in targets if target.host.name in done]

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 import time
 
 import pytest
@@ -69,19 +68,42 @@ def test_a_node_whose_file_has_rotted_does_not_spread_it(lab):
     assert digest(lab["n1"].home / "rot") == wanted
 
 
-def test_a_node_that_the_others_cannot_reach_gets_it_from_the_laptop(lab):
-    wanted = large(lab, "wall", 20)
-    lab["n2"].sh(BLOCK, user="root")
+@pytest.mark.parametrize(
+    ("walled", "uploads"),
+    [
+        ("n1", 2),
+        pytest.param("n2", 2, marks=pytest.mark.slow),
+        pytest.param("n1 n2 n3 n4", 4, marks=pytest.mark.slow),
+    ],
+)
+def test_only_nodes_that_the_others_cannot_reach_cost_the_laptop_more(lab, walled, uploads):
+    name = walled.replace(" ", "-")
+    wanted = large(lab, name, 20)
+    for node in walled.split():
+        lab[node].sh(BLOCK, user="root")
     try:
-        assert 40 < play(lab, "wall", "~/wall") < 44
+        assert 20 * uploads < play(lab, name, f"~/{name}") < 22 * uploads
     finally:
-        lab["n2"].sh("nft delete table ip wall", user="root")
-    assert [digest(node.home / "wall") for node in lab.hosts.values()] == [wanted] * 4
+        for node in walled.split():
+            lab[node].sh("nft delete table ip wall", user="root")
+    assert [digest(node.home / name) for node in lab.hosts.values()] == [wanted] * 4
+
+
+def test_no_port_outlasts_the_step_that_opened_it(lab):
+    """The nodes' sessions go on in the second step."""
+    large(lab, "port", 17)
+    steps = [{"copy": "port", "to": "~/port"}, {"run": "ss -Hltn > ports"}]
+    lab.write("book.toml", {"steps": steps})
+    before = [node.sh("ss -Hltn").stdout for node in lab.hosts.values()]
+    passed = lab["n1"].sent("ib0")
+    lab.run("play", "book.toml")
+    assert lab["n1"].sent("ib0") - passed > 17 * MIB
+    assert [(node.home / "ports").read_text() for node in lab.hosts.values()] == before
 
 
 @pytest.mark.slow
 def test_an_input_of_2_gib_reaches_3_nodes_with_one_upload(make_lab):
-    """`-s` shows the figures, beside those of rsync. The nodes' addresses are those that `up` chose."""
+    """`-s` shows the figures. The nodes' addresses are those that `up` chose."""
     lab = make_lab(3)
     lab.inventory(nodes={name: {"ip": None} for name in lab.hosts})
     lab.run("up")
@@ -106,7 +128,3 @@ def test_an_input_of_2_gib_reaches_3_nodes_with_one_upload(make_lab):
     for node in lab.hosts.values():
         [file] = node.home.glob(".clusterctl/lab/inputs/*/model/weights")
         assert digest(file) == wanted
-        file.unlink()
-    if shutil.which("rsync"):
-        script = "printf 'n%s\\n' 1 2 3 | xargs -P 3 -I NODE rsync --fsync -a model NODE:"
-        measured("rsync to each", lab.laptop.argv("sh", "-c", script))
