@@ -73,6 +73,7 @@ class _Session:
             if self.stopped.is_set():
                 return
             if not cause:
+                copy_target.sync([part])  # `absent` goes by names
                 part.replace(path)
                 return
         raise Refusal(f"cannot download {file['name']} from {server}: {cause}")

@@ -20,7 +20,7 @@ from uv import find_uv_bin
 from clusterctl import console
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import Error
-from clusterctl.node import Refusal, downloads, envs
+from clusterctl.node import Refusal, copier, downloads, envs
 from clusterctl.node import files as node_files
 from clusterctl.node.inbox import sha256
 from clusterctl.node.records import File, InstallSet
@@ -125,18 +125,14 @@ def _login(url: str) -> str | None:
 
 
 def _pull(host: Host, remote: str, path: Path, digest: str | None = None) -> None:
-    part = path.with_name(f".{path.name}.{os.getpid()}")
+    """Leaves `path` absent if the node lacks the file, or has one with another `digest`."""
+    source = copier.Source(remote, host.remote)
+    wanted = {"sha256": digest} if digest else {}
+    entries = {name: entry | wanted for name, entry in source.describe([""]).items()}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with part.open("wb") as file:
-            file.writelines(host.remote(node_files.read)(remote))
-        if digest in (None, sha256(part)):
-            part.replace(path)
+        copier.copy(source, copier.Target(path), entries)
     except OSError as error:
         raise Error(f"cannot write to {path.parent}: {error.strerror}; set XDG_CACHE_HOME") from None
-    finally:
-        with contextlib.suppress(OSError):
-            part.unlink()
 
 
 def built(inventory: Inventory, host: Host, resolver: Resolver, lock: InstallSet, source: File) -> File:
@@ -156,6 +152,8 @@ def built(inventory: Inventory, host: Host, resolver: Resolver, lock: InstallSet
             raise failed({host.name: error}) from None
         name = next(name for name in host.remote(node_files.tree)(f"{there}/built") if name.endswith(".whl"))
         _pull(host, f"{there}/built/{name}", kept / Path(name).name)
+        if not any(kept.glob("*.whl")):
+            raise Error(f"{name} was damaged on its way from {host.name}; try again, and check that disk")
         host.remote(node_files.delete)(f"{there}/built")
     return _local(next(kept.glob("*.whl")))
 
