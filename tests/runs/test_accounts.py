@@ -1,0 +1,127 @@
+"""Two accounts on one `storage`."""
+
+import json
+import os
+
+import pytest
+
+from tests.lab.machine import until
+from tests.runs.kit import gate, open_gate, released, restart_head
+
+STORAGE = "/mnt/shared/lab"
+SAVES_MODEL = 'mkdir "$CLUSTERCTL_RUN_DIR/model" && echo {} > "$CLUSTERCTL_RUN_DIR/model/config.json"'
+CONFIG = {"model_type": "llama", "hidden_size": 8, "intermediate_size": 8, "vocab_size": 8}
+CONFIG |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+def use_storage(lab, user, storage=STORAGE, **cluster):
+    lab.inventory(user=user, cluster={"storage": storage} | cluster)
+
+
+def submit(lab, user, command, *options, code=0, env=None, **keys):
+    lab.write("job.toml", {"engine": "command", "command": command} | keys, user=user)
+    return lab.json("submit", "job.toml", *options, user=user, code=code, env=env)["id"]
+
+
+def statuses(lab, user):
+    return {run["id"]: run["status"] for run in lab.json("jobs", user=user)["jobs"]}
+
+
+def readable(lab, user, folder):
+    """All that `user` can list below `folder`."""
+    return lab["n1"].sh(f"find {folder} -mindepth 1 -readable", user, check=False).stdout.split()
+
+
+def large_input(lab, user, name="large"):
+    """Keys of a job that has an input of 31 MiB, and that queues without loading it."""
+    lab.laptop.write(f"{name}/weights.bin", os.urandom(31 << 20), 0o644, user)
+    lab.write(f"{name}/config.json", json.dumps(CONFIG), user=user)
+    lab.write("train.jsonl", '{"prompt": "1+1", "answer": "2"}\n', user=user)
+    job = {"model": {"path": name}, "data": {"train": "train.jsonl"}, "reward": {"rule": "math"}}
+    lab.write(f"{name}.toml", job | {"recovery": {"max_failures": 0}}, user=user)
+    return f"{name}.toml"
+
+
+@pytest.fixture(scope="module")
+def lab(make_module_lab):
+    lab = make_module_lab(1)
+    for user in ("ada", "bob"):
+        use_storage(lab, user)
+        lab.run("up", user=user)
+    return lab
+
+
+def test_each_account_works_and_reads_only_what_is_its_own_or_opened(lab):
+    adas = submit(lab, "ada", SAVES_MODEL)
+    bobs = submit(lab, "bob", "true")
+    assert (statuses(lab, "ada"), statuses(lab, "bob")) == ({adas: "SUCCEEDED"}, {bobs: "SUCCEEDED"})
+    assert (lab.shared / "lab/clusterctl-ada/runs" / adas / "log.txt").exists()
+    assert not readable(lab, "bob", f"{STORAGE}/clusterctl-ada")
+
+    use_storage(lab, "ada", run_readers="everyone")
+    opened = submit(lab, "ada", f"echo hello; {SAVES_MODEL}")
+    live = submit(lab, "ada", gate("end"), "--no-wait")
+    use_storage(lab, "ada")
+    until(lambda: statuses(lab, "ada")[live] == "RUNNING", 120)
+    assert statuses(lab, "bob") == {bobs: "SUCCEEDED", opened: "SUCCEEDED"}  # though his cluster is "lab" too
+    open_gate(lab, "end")
+    seen = " ".join(readable(lab, "bob", f"{STORAGE}/clusterctl-ada"))
+    assert f"{opened}/log.txt" in seen and adas not in seen and "clusterctl-ada/inputs" not in seen
+    assert lab.run("logs", opened, user="bob").stdout == "hello\n"
+    lab.run("fetch", opened, "out", "--only", "model", user="bob")
+    model = "--set", f"model.path=run:{opened}"
+    planned = lab.run("plan", large_input(lab, "bob"), *model, user="bob", code=None)
+    assert f"model.path: the model of {opened}" in planned.output
+    assert "belongs to the account ada" in lab.run("rm", opened, "--force", user="bob", code=1).stderr
+    assert lab.json("rm", bobs, user="bob")["ids"] == [bobs]
+
+
+def test_a_folder_of_our_name_that_another_account_made_is_refused(lab):
+    lab["n1"].sh("mkdir -m 1777 /mnt/shared/taken; mkdir -m 777 /mnt/shared/taken/clusterctl-ada", "bob")
+    lab.inventory(file="taken.toml", cluster={"storage": "/mnt/shared/taken"})
+    lab.write("job.toml", {"engine": "command", "command": "true"})
+    for verb in (("submit", "job.toml"), ("doctor",)):
+        said = " ".join(lab.run(*verb, "-i", "taken.toml", code=1).output.split())
+        assert "clusterctl-ada belongs to bob" in said
+    assert not any((lab.shared / "taken/clusterctl-ada").iterdir())
+
+
+def test_doctor_checks_the_folders_that_will_be_written(lab):
+    own = "/mnt/shared/closed/clusterctl-ada"
+    lab["n1"].sh(f"mkdir -p {own}/runs; mkdir -m 500 {own}/inputs")
+    lab.inventory(file="closed.toml", cluster={"storage": "/mnt/shared/closed"})
+    said = " ".join(lab.run("doctor", "-i", "closed.toml", code=1).output.split())
+    assert f"cannot write in {own}/inputs: Permission denied" in said
+
+
+@pytest.mark.slow
+def test_what_the_last_release_stored_goes_on_in_its_place_and_is_closed(make_lab):
+    lab = make_lab(1)
+    for user in ("ada", "bob"):
+        use_storage(lab, user, "/mnt/shared")
+    old = released(lab, "6533e13")
+    lab.run("up", env=old)
+    live = submit(lab, "ada", f"echo $CLUSTERCTL_START; {gate('end')}", "--no-wait", env=old, needs={"cpus": 2})
+    until(lambda: statuses(lab, "ada")[live] == "RUNNING", 120)
+    queued = lab.json("submit", large_input(lab, "ada"), "--force", "--no-wait", env=old)["id"]
+    assert "weights.bin" in " ".join(readable(lab, "bob", "/mnt/shared/inputs"))
+
+    assert "restart" not in lab.run("up").output.lower()
+    assert not readable(lab, "bob", "/mnt/shared/inputs") + readable(lab, "bob", "/mnt/shared/runs")
+    lab.run("stop", queued)
+    new = submit(lab, "ada", f"echo $CLUSTERCTL_START; {gate('end')}", "--no-wait")
+    until(lambda: statuses(lab, "ada")[new] in ("QUEUED", "RUNNING"), 120)
+    restart_head(lab)
+    open_gate(lab, "end")
+    until(lambda: [*map(statuses(lab, "ada").get, (live, new))] == ["SUCCEEDED"] * 2, 180)
+    lab.run("submit", "--resume", live)
+    assert (lab.shared / "runs" / live / "log.txt").read_text().split() == ["fresh", "retry", "resume"]
+    lab.run("fetch", live, "out")
+    assert {run["id"] for run in lab.json("du")["runs"]} == {live, queued, new}
+
+    lab.run("up", user="bob")
+    bobs = submit(lab, "bob", "true")
+    assert "keeps" not in lab.run("rm", bobs, user="bob").stderr
+    lab.run("rm", live, queued, new)
+    lab.run("prune", "--days=0")
+    assert not [*lab.shared.glob("runs/*"), *lab.shared.glob("inputs/*"), *lab.shared.glob("*/runs/*")]
