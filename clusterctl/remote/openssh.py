@@ -1,4 +1,4 @@
-"""Fabric connections that drive the system's OpenSSH, over one shared login for each host.
+"""Fabric connections that drive the system's OpenSSH, over one shared login for each route to a host.
 
 Paramiko checks no host keys, reads only part of ~/.ssh/config and cannot reuse a login with a one-time code.
 """
@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from subprocess import DEVNULL
@@ -22,6 +23,7 @@ import paramiko
 from clusterctl.config.inventory import LOCAL, Login
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import Refusal, files, paths
+from clusterctl.remote import ssh_route
 from clusterctl.remote.channel import ProcessChannel
 from clusterctl.remote.diagnose import jump_refusal
 
@@ -35,10 +37,10 @@ _CONFIG = """\
 BatchMode {batch}
 ControlMaster auto
 LogLevel INFO
+{forced}Match all
 Include "{home}/.ssh/config"
 Include /etc/ssh/ssh_config
-Match all
-ControlPath {socket}
+{default}Match all
 ControlPersist 12h
 ConnectTimeout 8
 ServerAliveInterval 10
@@ -112,12 +114,8 @@ class OpenSSH(_Connection):
     @cached_property
     def _socket(self) -> str:
         """A shared login forwards the agent that it began with, so each agent gets one of its own."""
-        try:
-            folder = paths.private(paths.private(paths.user_tmp()) / "ssh")
-        except Refusal as error:
-            raise Error(str(error)) from None
         agent = os.environ.get("SSH_AUTH_SOCK", "") if self.login.forward_agent else ""
-        return f"{folder}/%C" + (f"-{_digest(agent)}" if agent else "")
+        return _socket_for(self._hop, agent)
 
     def jump_to_pass(self) -> str | None:
         """Returns the jump hosts or the ProxyCommand that a session must pass, unless it can join a login."""
@@ -145,19 +143,22 @@ class OpenSSH(_Connection):
                 raise refusal
 
     @cached_property
+    def _hop(self) -> ssh_route.Hop:
+        if not shutil.which("ssh"):
+            raise Error("there is no `ssh` on this machine's PATH; install OpenSSH's client")
+        return ssh_route.resolve(_ssh(), self._login_options(), self.login.host)
+
+    @property
     def _settings(self) -> dict[str, str]:
-        try:
-            done = subprocess.run(self._command("-G"), capture_output=True, text=True, timeout=30)
-        except subprocess.TimeoutExpired:
-            raise Error("`ssh -G` did not end in 30 s; check the Match exec lines of ~/.ssh/config") from None
-        return dict(line.partition(" ")[::2] for line in done.stdout.splitlines())
+        return self._hop.settings
 
     @property
     def _amendments(self) -> list[str]:
         """Options that override the user's where those forbid a shared login, run a command of their own
         or accept a changed host key. OpenSSH before 7.6 knows neither RemoteCommand nor accept-new.
         """
-        options = [] if "controlpath" in self._settings else ["-S", self._socket]
+        joins_users = "controlpath" in self._settings and not self._hop.needs_own_socket
+        options = [] if joins_users else ["-S", self._socket]
         if "remotecommand" in self._settings:
             options += ["-o", "RemoteCommand=none"]
         if self._settings.get("stricthostkeychecking") == "false":
@@ -165,22 +166,50 @@ class OpenSSH(_Connection):
         return options
 
     def _command(self, *options: str, batch: bool = True) -> list[str]:
+        return [*_ssh(self._hop.jumps, batch), *options, *self._login_options(), "--", self.login.host]
+
+    def _login_options(self) -> list[str]:
         login = self.login
-        if not shutil.which("ssh"):
-            raise Error("there is no `ssh` on this machine's PATH; install OpenSSH's client")
         if login.key and not Path(login.key).is_file():
             raise BadInput(f"the key {login.key} is not a file; mend `key` in the inventory")
-        home = pwd.getpwuid(os.getuid()).pw_dir  # where ssh itself looks, whatever HOME says
-        text = _CONFIG.format(batch="yes" if batch else "no", home=home, socket=self._socket)
-        config = Path(self._socket).with_name(f"config-{_digest(text)}")
-        if not config.exists():
-            files.write(config, text.encode())
-        command = ["ssh", "-F", str(config), *options]
+        options = []
         for flag, value in (("-l", login.user), ("-p", login.port), ("-i", login.key), ("-J", login.jump)):
-            command += [flag, str(value)] if value else []
-        command += ["-o", "IdentitiesOnly=yes"] if login.key else []
-        command += [] if login.forward_agent is None else ["-A" if login.forward_agent else "-a"]
-        return [*command, "--", login.host]
+            options += [flag, str(value)] if value else []
+        options += ["-o", "IdentitiesOnly=yes"] if login.key else []
+        options += [] if login.forward_agent is None else ["-A" if login.forward_agent else "-a"]
+        return options
+
+
+def _ssh(jumps: Sequence[ssh_route.Hop] = (), batch: bool = True) -> list[str]:
+    """Returns `ssh` with a configuration under which the logins to these jump hosts are shared."""
+    forced = [
+        hop for hop in reversed(jumps) if hop.needs_own_socket
+    ]  # of two with one name, the later counts
+    text = _CONFIG.format(
+        batch="yes" if batch else "no",
+        home=pwd.getpwuid(os.getuid()).pw_dir,  # where ssh itself looks, whatever HOME says
+        forced=_socket_rules(forced),
+        default=_socket_rules(jumps[:1]),
+    )
+    config = _folder() / f"config-{_digest(text)}"
+    if not config.exists():
+        files.write(config, text.encode())
+    return ["ssh", "-F", str(config)]
+
+
+def _socket_rules(hops: Iterable[ssh_route.Hop]) -> str:
+    return "".join(f'Match originalhost "{hop.name}"\nControlPath {_socket_for(hop)}\n' for hop in hops)
+
+
+def _socket_for(hop: ssh_route.Hop, agent: str = "") -> str:
+    return f"{_folder()}/%C-{_digest(hop.route + agent)}"
+
+
+def _folder() -> Path:
+    try:
+        return paths.private(paths.private(paths.user_tmp()) / "ssh")
+    except Refusal as error:
+        raise Error(str(error)) from None
 
 
 def _never_asking() -> dict[str, str]:
@@ -194,7 +223,7 @@ def _is_before_7_6() -> bool:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def connect(login: Login) -> fabric.Connection:
