@@ -100,7 +100,8 @@ class _OnHead(copier.Source):
     def read(self, batches: list[list[Range]]) -> Generator[bytes, None, None]:
         ranges = [one for batch in batches for one in batch]
         if isinstance(self._store, SshStore):
-            yield from self._store.host.remote(copy_source.read)(self._store.path(self.root), ranges)
+            host = self._store.host_of(self.root)
+            yield from host.remote(copy_source.read)(self._store.path(self.root), ranges)
             return
         for name, of_file in itertools.groupby(ranges, lambda one: one[0]):
             yield from self._read_file(name, list(of_file))

@@ -14,6 +14,7 @@ from clusterctl.remote.ray_api import Denied, RayApi, RayJob
 from clusterctl.remote.uploads import Uploader
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.protocol import RUN
+from clusterctl.runs.histories import Histories
 from clusterctl.runs.store import HELPER, RayStore, Store
 
 KILL_SECONDS = 180  # for a runner to end its processes, also on a node that has just gone silent
@@ -37,6 +38,7 @@ class Target:
     cluster: str | None = None  # its name; or its address, if somebody else started the head
     courier: Uploader | None = None  # where there is SSH to every node
     inventory: Inventory | None = None  # for what the plan needs and Ray does not know, such as GPU memory
+    histories: Histories | None = None  # where a run may have gone on at another head
 
     @property
     def live_api(self) -> RayApi:
@@ -133,7 +135,10 @@ def _look(target: Target, run_id: str, job: RayJob | None = None) -> run_state.R
 
 def list_runs(target: Target) -> list[Run]:
     """Returns all runs, oldest first. Clusters that share `storage` see each other's ended runs."""
-    return _runs(target, _ray_jobs(target))
+    elsewhere = target.histories.elsewhere() if target.histories else {}
+    listed = [run for run in _runs(target, _ray_jobs(target)) if run.id not in elsewhere]
+    listed += [_from_state(run_id, history["state"]) for run_id, history in elsewhere.items()]
+    return sorted(listed, key=lambda run: run.started)
 
 
 def _runs(target: Target, jobs: dict[str, RayJob]) -> list[Run]:
@@ -157,6 +162,9 @@ def with_progress(target: Target, runs: list[Run]) -> list[Run]:
     """Adds each run's step and latest score, and a live one's priority."""
     ids = [run.id for run in runs if run.has_folder]
     found = target.store.remote(progress.latest)("", ids) if ids else {}
+    for run_id in ids:
+        if target.histories and (history := target.histories.named(run_id)):
+            found[run_id] = {**history["progress"]}
     if live := [run.id for run in runs if run.has_folder and run.live]:
         for run_id, priority in target.store.remote(unfinished.priorities)("", live).items():
             found[run_id]["priority"] = priority
@@ -206,11 +214,21 @@ def refresh(target: Target, run: Run) -> Run:
 
 def find(target: Target, text: str) -> Run:
     """Finds a run by its ID or the start of that; or the user's own latest, by its name or as `last`."""
+    if target.histories and "@" in text and (history := target.histories.named(text)):
+        return _from_state(text, history["state"])
+    try:
+        return _one(target, list_runs(target), text)
+    except NoSuchRun:
+        if not target.histories:
+            raise
+    target.histories.survey()  # the head may have lost the run since it last asked for backups
     return _one(target, list_runs(target), text)
 
 
 def find_all(target: Target, text: str) -> list[Run]:
     """Like `find`, but a sweep's ID means all its runs. So does a job's name, if its latest run is in one."""
+    if "@" in text:
+        return [find(target, text)]
     runs = list_runs(target)
     if members := [run for run in runs if run.sweep == text]:
         return members
@@ -325,7 +343,7 @@ def check_removable(target: Target, runs: list[Run]) -> None:
 def remove(target: Target, run: Run) -> int:
     """Delete the run's folder, what it left on the nodes and Ray's record of it. Returns the bytes freed."""
     check_ended([run])
-    copy = target.store.path(run.id) if run.has_folder else None
+    copy = target.store.path(run.id) if run.has_folder or (target.histories and run.name) else None
     size = target.store.remote(run_state.remove, wait=3600)(run.id) if run.has_folder else 0
     if target.courier and target.cluster and (run.has_folder or run.name):
         snapshots = f"{target.snapshots_dir}/{run.id}"
