@@ -12,7 +12,7 @@ from clusterctl.cli.verb import Call, verb
 @click.option(
     "--timeout", default=300.0, type=click.FloatRange(0), metavar="SECONDS", help="For nodes to join [300]."
 )
-@click.option("--force", is_flag=True, help="Also stop nodes that others added and this inventory lacks.")
+@click.option("--force", is_flag=True, help="Also stop others' nodes, and those of an unreachable head.")
 def up(call: Call, timeout: float, force: bool) -> None:
     """Make the cluster match the inventory."""
     from clusterctl import console

@@ -12,6 +12,8 @@ from clusterctl.remote.host import Host
 from clusterctl.remote.http import Address
 from clusterctl.remote.ray_api import RayApi
 from clusterctl.remote.uploads import Uploader
+from clusterctl.runs.histories import Histories
+from clusterctl.runs.latest_store import LatestStore
 from clusterctl.runs.runs import Target
 from clusterctl.runs.store import RayStore, SshStore
 
@@ -22,10 +24,11 @@ def reach(inventory: Inventory, fleet: Fleet) -> Target:
     name = inventory.cluster.name
     head = fleet.one(inventory.head, inventory.login(inventory.head))
     service = head.remote(access)(name)
-    answers = service["phase"] in ("healthy", "unsupervised")
+    answers = service["phase"] in ("healthy", "unsupervised") and service["spec"]["head"]
     api = head_api(head, service) if answers else None
-    store = SshStore(head, inventory.runs_dir, bool(inventory.cluster.storage))
-    return Target(store, api, name, uploader(inventory, fleet), inventory)
+    histories, runs = Histories.of(inventory, fleet), inventory.runs_dir
+    store = LatestStore(head, runs, histories) if histories else SshStore(head, runs, shared=True)
+    return Target(store, api, name, uploader(inventory, fleet), inventory, histories)
 
 
 def target_of(inventory: Inventory, api: RayApi) -> Target:

@@ -1,7 +1,7 @@
 """`down`: ends this cluster's processes, and no others."""
 
 from clusterctl import console
-from clusterctl.cluster import reconcile
+from clusterctl.cluster import heads, reconcile
 from clusterctl.cluster.nodes import Nodes
 from clusterctl.config.inventory import Inventory
 from clusterctl.errors import Error
@@ -23,9 +23,11 @@ def down(inventory: Inventory, fleet: Fleet, force: bool = False) -> dict[str, l
             f"{console.count(len(busy), 'job')} not ended: {', '.join(jobs)}. "
             "`clusterctl stop ID` saves a job first; `clusterctl down --force` does not"
         )
-    for name in [name for name in nodes.hosts if not force and reconcile.is_foreign(nodes, name)]:
-        console.warn(f"{name}: left running: {reconcile.foreign_advice(nodes, name)}")
+    for name in [] if force else heads.foreign(nodes):
+        console.warn(f"{name}: left running: {heads.foreign_advice(nodes, name)}")
         del nodes.hosts[name]
+    if not force and not inventory.cluster.address:
+        heads.require_known_jobs(nodes)
     gone = reconcile.departed(nodes)
     grace = SIGN_OFF_SECONDS if inventory.cluster.address else 0
     removed, lost = reconcile.stop_departed(nodes, gone, grace)
@@ -47,8 +49,9 @@ def down(inventory: Inventory, fleet: Fleet, force: bool = False) -> dict[str, l
 
 def _stop(nodes: Nodes, host: Host, grace: float) -> int:
     ended = host.remote(service.leave)(nodes.cluster, grace)
-    if host.name == nodes.inventory.head:
-        for run_id in host.remote(unfinished.abandon)(nodes.inventory.runs_dir, nodes.cluster):
+    spec = nodes.running(host.name)
+    if runs := nodes.inventory.runs_dir if host.name == nodes.inventory.head else spec and spec["runs"]:
+        for run_id in host.remote(unfinished.abandon)(runs, nodes.cluster):
             console.say(f"{run_id} had not ended, and is now STOPPED")
     return ended
 

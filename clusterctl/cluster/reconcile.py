@@ -1,10 +1,10 @@
 """Restarts nodes whose settings differ from the inventory's, and stops nodes that have left it."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from clusterctl import console
-from clusterctl.cluster.access import head_api, outside_api, target_of
+from clusterctl.cluster import heads
+from clusterctl.cluster.access import outside_api, target_of
 from clusterctl.cluster.nodes import Nodes, StartedNode
 from clusterctl.cluster.spec import differences
 from clusterctl.config.inventory import Login
@@ -15,54 +15,35 @@ from clusterctl.node.records import NodeSpec
 from clusterctl.remote.fleet import Failures, each
 from clusterctl.remote.host import Host
 from clusterctl.runs import runs
-from clusterctl.runs.store import SshStore
 
 GRACE_SECONDS = 5  # for a node to deregister, so that Ray does not go on listing it
 
 
-def is_foreign(site: Nodes, name: str) -> bool:
-    """Whether the node serves a cluster of the same name whose head is not in this inventory."""
-    running, head = site.running(name), site.inventory.head
-    if not running or running["head"] or site.inventory.cluster.address or head not in site.facts:
-        return False
-    ours = {found["ip"] for known in site.facts.values() for found in known["interfaces"]}
-    return running["head_ip"] not in {*ours, *map(site.inventory.declared_ip, site.inventory.nodes)}
-
-
-def foreign_advice(site: Nodes, name: str) -> str:
-    return (
-        f'it serves another cluster named "{site.cluster}", '
-        f"whose head is {site.facts[name]['service']['spec']['head_ip']}. "
-        "Give yours another cluster.name, or stop that one with `clusterctl down --force`"
-    )
-
-
 def busy(site: Nodes) -> dict[str, str]:
     """Returns the status of each job that stopping our nodes could kill."""
-    return _ask_head(site, runs.unended)
+    return _ask_heads(site, runs.unended)
 
 
 def colleagues_jobs(site: Nodes) -> dict[str, str]:
     """Returns the owner of each run that is somebody else's."""
     me = current_owner()
-    return _ask_head(
+    return _ask_heads(
         site,
         lambda target: {run.id: run.owner for run in runs.list_runs(target) if run.owner and run.owner != me},
     )
 
 
-def _ask_head(site: Nodes, question: Callable[[runs.Target], dict[str, str]]) -> dict[str, str]:
-    """Asks the node that is the head now."""
-    running = {name: spec for name in site.hosts if (spec := site.running(name))}
-    if name := next((name for name, spec in running.items() if spec["head"]), None):
-        head = site.hosts[name]
-        state = head.remote(service.access)(site.cluster)
-        api = head_api(head, state) if state["running"] else None
-        return question(runs.Target(SshStore(head, str(running[name]["runs"])), api, site.cluster))
-    with contextlib.suppress(Error):  # a head that is gone has no jobs
-        if running and site.inventory.cluster.address:
-            return question(target_of(site.inventory, outside_api(site.inventory, site.fleet)))
-    return {}
+def _ask_heads(site: Nodes, question: Callable[[runs.Target], dict[str, str]]) -> dict[str, str]:
+    """Asks each node that is a head now."""
+    found: dict[str, str] = {}
+    for name in heads.running(site):
+        found |= question(heads.target(site, name))
+    if site.inventory.cluster.address and heads.followers_of_others(site, []):
+        try:
+            found |= question(target_of(site.inventory, outside_api(site.inventory, site.fleet)))
+        except Error as error:  # a head that is gone has no jobs
+            heads.require_known_jobs(site, error)
+    return found
 
 
 def restart_changed(site: Nodes, specs: dict[str, NodeSpec], busy: dict[str, str]) -> None:
@@ -79,8 +60,12 @@ def restart_changed(site: Nodes, specs: dict[str, NodeSpec], busy: dict[str, str
         else:
             console.say(f"Restarting {name} for: {reasons}")
     if not busy:
-        for name in site.each(lambda host: host.remote(service.stop)(site.cluster, GRACE_SECONDS), changed):
-            site.facts[name]["service"]["running"] = False
+        stop(site, changed)
+
+
+def stop(site: Nodes, names: Iterable[str]) -> None:
+    for name in site.each(lambda host: host.remote(service.stop)(site.cluster, GRACE_SECONDS), names):
+        site.facts[name]["service"]["running"] = False
 
 
 def departed(site: Nodes) -> dict[str, Login]:
@@ -157,3 +142,10 @@ def drain_removed(site: Nodes, busy: dict[str, str]) -> None:
         console.say(f"Stopped {name}")
     for name, error in failures.items():
         console.warn(f"{name}: could not be stopped: {error}")
+
+
+def is_foreign(site: Nodes, name: str) -> bool:
+    return name in heads.foreign(site)
+
+
+foreign_advice = heads.foreign_advice

@@ -133,15 +133,10 @@ def supersede(history: History, later: History) -> None:
     message = f"the run has gone on at {later['node']}"
     run_state.abandon(path, seen["submission"], run_state.STOPPED, message)
     run_state.stop(path, seen.get("attempt", 1))
-    renew(history, Position._make(later["position"]).generation + 1)
-
-
-def renew(history: History, generation: int) -> None:
-    """Have a run folder's next attempt begin `generation`, or a later one."""
-    seen = history["state"]
+    generation = Position._make(later["position"]).generation + 1
     if seen.get("generation", 0) < generation:
         at = run_order.position(seen, Position._make(history["position"]).step)
-        run_state.amend(history["path"], seen["submission"], run_order.moved({}, at, generation))
+        run_state.amend(path, seen["submission"], run_order.moved({}, at, generation))
 
 
 def remove(history: History) -> int:

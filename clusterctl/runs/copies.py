@@ -1,11 +1,9 @@
-"""Says where a run's second copies go, and brings it back from one after its head's disk was lost."""
+"""Says where a run's backups go, and brings its latest history to the head: a backup, or a former head's."""
 
 import json
 import re
-import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import partial
 
 from clusterctl import console
 from clusterctl.config import sources
@@ -14,25 +12,18 @@ from clusterctl.config.inventory import Inventory
 from clusterctl.config.job import Job
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import BadInput, Error
-from clusterctl.node import files, run_copies, run_models, run_state
-from clusterctl.node.run_copies import CopyManifest
-from clusterctl.remote.fleet import Fleet, each
+from clusterctl.node import Refusal, copier, files, histories, run_copies, run_models, run_order
+from clusterctl.node.histories import ASIDE, BACKUP, FOLDER, History
+from clusterctl.node.run_order import Position
 from clusterctl.remote.host import Host
+from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import CopiesSpec
 from clusterctl.runs import history
-from clusterctl.runs.runs import Target
-from clusterctl.runs.store import SshStore
+from clusterctl.runs.histories import DISK_SECONDS, Survey, out_of_reach, runs_dir
+from clusterctl.runs.runs import Run, Target, refresh
 
-DISK_SECONDS = 3600  # for a node to checksum a copy
 # The folder of an input that `submit` put on the nodes: a large one, or another run's model.
 _UPLOADED = re.compile(rf".*/(inputs/[0-9a-f]{{12}}(?=/)|{re.escape(run_models.SNAPSHOTS)}/[^/]+/[^/]+)")
-
-
-class FoundCopy(NamedTuple):
-    host: Host
-    run: str
-    folder: str
-    manifest: CopyManifest
 
 
 def spec_for(inventory: Inventory, job: Job) -> CopiesSpec | None:
@@ -41,65 +32,95 @@ def spec_for(inventory: Inventory, job: Job) -> CopiesSpec | None:
         return None
     if not isinstance(job, PpoJob) or job.engine != "builtin" or job.checkpoint.copies == 1:
         return None
-    folders = {name: folder(inventory, name) for name in inventory.managed if name != inventory.head}
+    folders = {name: runs_dir(inventory, name) for name in inventory.managed if name != inventory.head}
     return {"count": job.checkpoint.copies - 1, "folders": folders} if folders else None
 
 
-def restore(inventory: Inventory, fleet: Fleet, target: Target, run_id: str) -> bool:
-    """Make the newest whole copy on any node an ended run on the head. Returns False if there is none.
+def bring_to_head(target: Target, run: Run) -> Run:
+    """Make the latest history of an ended run its folder on the head. Its other folders are set aside."""
+    if not target.histories or run.live or not run.has_folder:
+        return run
+    survey = target.histories.survey()
+    if (named := survey.names().get(run.id)) and named["run"] != run.id:
+        raise BadInput(
+            f"{run.id} can be fetched or removed; to resume the latest history, name {named['run']}"
+        )
+    if (found := survey.runs.get(run.id)) and not found[0]["running"]:
+        restored = _restore_latest(target, survey, found)
+        if _set_others_aside(survey, found) or restored or named:
+            target.histories.survey(survey.silent)
+        if restored:
+            _recover_inputs(target, run.id, survey.hosts[survey.head], [*survey.hosts.values()])
+    return refresh(target, run)
 
-    `run_id` may be the start of an ID.
-    """
-    if not run_id or inventory.cluster.storage or not isinstance(target.store, SshStore):
-        return False
-    head, root = target.store.host, target.store.root
-    hosts, silent = fleet.open_nodes(inventory, inventory.managed)
-    held, failures = each(
-        hosts.values(), lambda h: h.remote(run_copies.find)(folder(inventory, h.name), run_id)
-    )
-    for name, error in (silent | failures).items():
-        console.warn(f"{name} may hold a copy of {run_id} that cannot be read: {error}")
-    found = [FoundCopy(hosts[name], *copy) for name, copies in held.items() for copy in copies]
-    found = [copy for copy in found if copy.run == run_id] or found
-    if len(ids := sorted({copy.run for copy in found})) > 1:
-        raise BadInput(f"{run_id!r} could be any of {', '.join(ids)}, of which nodes hold copies; name one")
-    found.sort(
-        key=lambda c: (c.manifest["state"]["attempt"], c.manifest["step"], c.host is head), reverse=True
-    )
-    for copy in found:
-        console.say(f"Restoring {copy.run} from its copy of step {copy.manifest['step']} on {copy.host.name}")
+
+def _restore_latest(target: Target, survey: Survey, found: list[History]) -> bool:
+    """Passes over damaged backups. Returns False if the head's own folder is the latest that is whole."""
+    for name, error in () if survey.is_home(found[0]) else survey.silent.items():
+        console.warn(f"{name} may hold later work of {found[0]['run']}, and cannot be asked: {error}")
+    for one in found:
+        if survey.is_home(one):
+            break
+        if one["node"] in survey.silent:
+            raise out_of_reach(one, survey.silent[one["node"]])
+        what = "its copy" if one["kind"] == BACKUP else "its folder"
+        step = Position._make(one["position"]).step
+        console.say(f"Restoring {one['run']} from {what}{f' of step {step}' * bool(step)} on {one['node']}")
         try:
-            _adopt(copy, head, f"{root}/{copy.run}", target.cluster)
+            _adopt(target, survey, one, found)
+            return True
         except Error as error:
-            if copy is found[-1]:
-                raise Error(f"{copy.run} cannot be restored from {copy.host.name}: {error}") from None
-            console.warn(f"the copy on {copy.host.name} cannot be used: {error}")
-            continue
-        head.remote(files.delete, DISK_SECONDS)(f"{root}/{run_copies.COPIES}/{copy.run}")
-        _recover_inputs(target, copy.run, head, [hosts[name] for name in held])
-        return True
+            discredit = survey.hosts[one["node"]].remote(histories.discredit, DISK_SECONDS)
+            if one is found[-1] or one["kind"] != BACKUP or not discredit(one):
+                raise Error(f"{one['run']} cannot be restored from {one['node']}: {error}") from None
+            console.warn(f"the copy on {one['node']} cannot be used: {error}")
     return False
 
 
-def folder(inventory: Inventory, node: str) -> str:
-    """The runs folder that `node` would have as the head, without shared storage."""
-    return f"{inventory.data_dir(node).rstrip('/')}/runs"
+def _adopt(target: Target, survey: Survey, latest: History, found: list[History]) -> None:
+    head, path = survey.hosts[survey.head], f"{target.store.root}/{latest['run']}"
+    generation = 1 + max(one["state"].get("generation", 0) for one in found)
+    state = run_order.moved(latest["state"], Position._make(latest["position"]), generation)
+    state.pop("revision", None)
+    replaced = next((one["identity"] for one in found if survey.is_home(one)), None)
+    staged = _stage(survey.hosts[latest["node"]], latest, head, path)
+    head.remote(histories.adopt, DISK_SECONDS)(staged, path, state | {"cluster": target.cluster}, replaced)
+    if latest["kind"] == BACKUP and latest["node"] == head.name:
+        head.remote(files.delete, DISK_SECONDS)(f"{target.store.root}/{run_copies.COPIES}/{latest['run']}")
 
 
-def _adopt(copy: FoundCopy, head: Host, path: str, cluster: str | None) -> None:
-    copied, step = copy.manifest["files"], copy.manifest["step"]
-    message = f"its head lost it; this is its copy of step {step}, from {copy.host.name}"
-    state = copy.manifest["state"] | {"status": run_state.FAILED, "message": message, "cluster": cluster}
-    with _staged(head, path) as staging:
-        if copy.host is head:
-            head.remote(run_copies.link_all, DISK_SECONDS)(copy.folder, [*copied], staging)
-        else:
-            _relay(
-                copy.host, copy.folder, {name: file["size"] for name, file in copied.items()}, head, staging
-            )
-        if damaged := head.remote(run_copies.damaged, DISK_SECONDS)(staging, copied):
-            raise Error(f"its {damaged[0]} is damaged")
-        head.remote(files.write)(f"{staging}/{run_state.COPY}", json.dumps(state).encode())
+def _stage(host: Host, latest: History, head: Host, path: str) -> str:
+    """Returns a folder on the head that holds the history, checked in full."""
+    if host is head and latest["kind"] == ASIDE:
+        return latest["path"]
+    staged = head.remote(histories.staging)(path, f"{latest['identity']}-{latest['state']['submission']}")
+    if host is head:
+        head.remote(histories.link_backup, DISK_SECONDS)(latest, staged)
+        return staged
+    if latest["kind"] == BACKUP:
+        entries = host.remote(histories.backup_entries)(latest["path"])
+    else:
+        entries = copier.Source(latest["path"], host.remote).entries()
+    _copy(host, latest["path"], head, staged, {n: e for n, e in entries.items() if n not in protocol.PRIVATE})
+    if not host.remote(histories.is_unchanged)(latest):
+        raise Error("it was changed meanwhile; try again")
+    return staged
+
+
+def _set_others_aside(survey: Survey, found: list[History]) -> bool:
+    """A command on a former head would take that folder for the run's own. Returns whether there was one."""
+    others = [one for one in found if one["kind"] == FOLDER and not (survey.is_home(one) or one["running"])]
+    for one in others:
+        if host := survey.hosts.get(one["node"]):
+            host.remote(histories.set_aside)(one["path"], one["identity"])
+    return bool(others)
+
+
+def bring_snapshot(target: Target, run_id: str, path: str) -> None:
+    """A snapshot is made beside its run, which may lie on a former head. Jobs take it from the head."""
+    if target.histories and (latest := target.histories.named(run_id)):
+        hosts = map(target.histories.host, (latest["node"], target.histories.inventory.head))
+        _spread(f"the model of {run_id}", path, [*hosts])
 
 
 def _recover_inputs(target: Target, run_id: str, head: Host, hosts: list[Host]) -> None:
@@ -107,18 +128,24 @@ def _recover_inputs(target: Target, run_id: str, head: Host, hosts: list[Host]) 
     job = history.stored_job(target.store, run_id).get("job", {})
     for key, path in _on_nodes(job):
         if uploaded := _UPLOADED.match(path):
-            trees = {host: host.remote(files.tree)(uploaded[0]) for host in hosts}
-            donor = max(trees, key=lambda host: sum(size for size, _ in trees[host].values()))
-            sizes = {name: size for name, (size, _) in trees[donor].items()}
-            for host in (host for host in hosts if sizes and not trees[host]):
-                console.say(f"Copying {key} from {donor.name} to {host.name}")
-                with _staged(host, uploaded[0]) as staging:
-                    _relay(donor, uploaded[0], sizes, host, staging)
+            _spread(key, uploaded[0], hosts)
         if not head.remote(run_copies.exists)(path):
             console.warn(
                 f"{key} is {sources.ON_NODE}{path}, which the head {head.name} lacks; put it there, or "
                 f"name it anew with --set {key}=PATH"
             )
+
+
+def _spread(key: str, path: str, hosts: list[Host]) -> None:
+    """The input is whole on a node before it gets its name there."""
+    trees = {host: host.remote(files.tree)(path) for host in hosts}
+    donor = max(trees, key=lambda host: sum(size for size, _ in trees[host].values()))
+    for host in hosts:
+        if trees[donor] and not host.remote(files.tree)(path):  # it may share the disk of the one before
+            console.say(f"Copying {key} from {donor.name} to {host.name}")
+            staged = host.remote(histories.staging)(path)
+            _copy(donor, path, host, staged, copier.Source(path, donor.remote).entries())
+            host.remote(histories.install)(staged, path)
 
 
 def _on_nodes(job: dict[str, object]) -> Iterator[tuple[str, str]]:
@@ -134,26 +161,18 @@ def _on_nodes(job: dict[str, object]) -> Iterator[tuple[str, str]]:
         yield "pip", path
 
 
-@contextmanager
-def _staged(host: Host, path: str) -> Iterator[str]:
-    """Yields a folder to fill, which becomes `path` after the block."""
-    parent, _, name = path.rpartition("/")
-    staging = f"{parent}/.restoring-{name}-{secrets.token_hex(4)}"
-    host.remote(run_copies.make_private)(staging)
-    try:
-        yield staging
-        host.remote(run_copies.rename)(staging, path)
-    finally:
-        host.remote(files.delete, DISK_SECONDS)(staging)
-
-
-def _relay(source: Host, path: str, sizes: dict[str, int], target: Host, to: str) -> None:
+def _copy(source: Host, path: str, target: Host, to: str, entries: copier.Entries) -> None:
     """Nodes need not reach each other by SSH, so the files pass through this machine."""
+    origin = copier.Source(path, partial(source.remote, wait=DISK_SECONDS))
+    destination = copier.Target(to, partial(target.remote, wait=DISK_SECONDS))
+    size = sum(entry["size"] for entry in copier.of_kind(entries, "file").values())
+    try:
+        with console.bytes_bar(f"Copying to {target.name}", size) as advance:
+            copier.copy(origin, destination, entries, verify=True, advance=advance).require()
+    except Refusal as error:
+        raise Error(f"its {error}") from None
 
-    def pieces(name: str) -> Iterable[bytes]:
-        return source.remote(files.read)(f"{path}/{name}")
 
-    with console.bytes_bar(f"Copying to {target.name}", sum(sizes.values())) as advance:
-        for parts, data in run_copies.batches(sizes, pieces):
-            target.remote(run_copies.append, DISK_SECONDS)(to, parts, data)
-            advance(len(data))
+def restore(inventory: Inventory, fleet: object, target: Target, run_id: str) -> bool:
+    """`find` has already looked among the backups."""
+    return False

@@ -5,7 +5,6 @@ A survey asks all nodes. The head keeps its result, so that most commands ask on
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from clusterctl import console
@@ -78,13 +77,14 @@ class Histories:
 
     def named(self, name: str) -> History | None:
         """Returns the history that a run's ID or ID@NODE means, or None for the run's folder on the head."""
-        return (self._load() if self._named is None else self._named).get(name)
+        return (self.names() if self._named is None else self._named).get(name)
 
     def elsewhere(self) -> dict[str, History]:
         """Returns the latest history of each run for which that is not its folder on the head."""
-        return {name: history for name, history in self._load().items() if name == history["run"]}
+        return {name: history for name, history in self.names().items() if name == history["run"]}
 
-    def _load(self) -> dict[str, History]:
+    def names(self) -> dict[str, History]:
+        """Like `Survey.names`. The nodes are asked only if the head's record is out of date."""
         record = self._record()
         if record["fresh"]:
             found = [one for one in record.get("histories", []) if one["node"] != self._head]
@@ -100,13 +100,10 @@ class Histories:
     def _record(self) -> HeadRecord:
         return self.host(self._head).remote(head_record.read)(self._cluster, self._head)
 
-    def survey(
-        self, unreachable: Failures | None = None, runs: Sequence[str] = (), peers: list[str] | None = None
-    ) -> Survey:
+    def survey(self, unreachable: Failures | None = None, peers: list[str] | None = None) -> Survey:
         """Ask the nodes, end each history that has a later one, and tell the head.
 
-        The result has `runs` even if they have only their folder on the head. `up` gives the other nodes' IPs
-        as `peers`, once it has stopped every other head that it can reach.
+        `up` gives the other nodes' IPs as `peers`, once it has stopped every other head that it can reach.
         """
         silent, record = dict(unreachable or {}), self._record()
         asked = [name for name in self.inventory.managed if name not in silent]
@@ -114,7 +111,7 @@ class Histories:
         found, other_heads, unread = self._ask(hosts)
         silent |= failures | unread
         found += [_as_remembered(one) for one in record.get("histories", []) if one["node"] in silent]
-        found += self._ask_head([*runs, *(one["run"] for one in found)])
+        found += self._ask_head([one["run"] for one in found])
         survey = self._ordered(found, {name: hosts[name] for name in hosts if name not in silent}, silent)
         self._end_superseded(survey)
         changes = HeadRecord(settled=not other_heads and (record["settled"] or not silent))

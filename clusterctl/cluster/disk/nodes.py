@@ -9,7 +9,7 @@ from clusterctl.config.inventory import Inventory
 from clusterctl.node import accounts, disk
 from clusterctl.remote.fleet import Fleet, each
 from clusterctl.remote.host import Host
-from clusterctl.runs import copies
+from clusterctl.runs.histories import runs_dir
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Disks:
     def runs_dirs(self, host: Host) -> list[str]:
         """A job's driver uses the head's path on any node, and second copies the node's own."""
         of_head = self._in_storage.get(accounts.RUNS, [self.inventory.runs_dir])
-        return [*dict.fromkeys([*of_head, copies.folder(self.inventory, host.name)])]
+        return [*dict.fromkeys([*of_head, runs_dir(self.inventory, host.name)])]
 
     @property
     def inputs_dirs(self) -> list[str]:

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from clusterctl import console
+from clusterctl.cluster.disk import earlier
 from clusterctl.cluster.disk.nodes import DISK_SECONDS, Disks
 from clusterctl.errors import BadInput
-from clusterctl.node import disk
+from clusterctl.node import disk, histories
+from clusterctl.node.histories import History
 from clusterctl.runfolder import protocol
 from clusterctl.runs import runs
+from clusterctl.runs.histories import Survey
 from clusterctl.runs.runs import Run, Target
 
 
@@ -16,6 +19,7 @@ def remove(
     disks: Disks, target: Target, texts: Sequence[str], checkpoints: bool, force: bool
 ) -> Iterator[tuple[Run, int]]:
     """Yields each run once it is deleted, with the bytes freed. Deletes none if one of them must stay."""
+    survey = _survey(disks, target)
     found = [*{run.id: run for text in texts for run in _find(disks, target, text, checkpoints)}.values()]
     runs.check_owner(found, "delete the checkpoints of" if checkpoints else "delete", force)
     resuming = {one.id.rpartition("-")[0] for one in runs.starting(target)}
@@ -25,23 +29,45 @@ def remove(
         runs.check_ended(found)
     else:
         runs.check_removable(target, found)
+    folders = {run.id: earlier.doomed(survey, run.id, checkpoints, force) for run in found}
     if target.courier:  # a node that is down is then tried once, and not for each run
         reachable = {host.name: host for host in disks.hosts}
         target = replace(target, courier=replace(target.courier, reachable=lambda: (reachable, {})))
     for run in found:
-        if checkpoints:
-            size = target.store.remote(disk.remove_checkpoints, DISK_SECONDS)(run.id) if run.has_folder else 0
-        else:
-            size = runs.remove(target, run)
-        yield run, size + _remove_copies(disks, run)
+        size, named = _remove_folders(survey, folders[run.id]), survey.names().get(run.id)
+        is_whole_run = not named or named["run"] == run.id
+        if checkpoints and run.has_folder:
+            size += target.store.remote(disk.remove_checkpoints, DISK_SECONDS)(run.id)
+        size += _remove_copies(disks, run) if is_whole_run else 0
+        if not checkpoints and is_whole_run:
+            if named:  # what is left of it lies at the head's own paths
+                _survey(disks, target)
+            size += runs.remove(target, replace(run, has_folder=run.has_folder and not named))
+        yield run, size
+    if survey.names():
+        _survey(disks, target)
     left = "copies" if checkpoints else "copies, and until `down` any secrets,"
     for name, error in disks.errors().items():
         ids = " ".join(run.id for run in found)
         console.warn(f"{name} keeps any {left} of {ids}; `du` shows copies once it is back: {error}")
 
 
+def _survey(disks: Disks, target: Target) -> Survey:
+    """A node whose histories cannot be read keeps its copies too."""
+    if not target.histories:
+        return Survey(disks.inventory.head, {}, {}, {})
+    survey = target.histories.survey(disks.failures)
+    disks.failures |= survey.silent
+    return survey
+
+
+def _remove_folders(survey: Survey, folders: list[History]) -> int:
+    """The latest goes last, so that no earlier one takes its place if this is cut short."""
+    return sum(survey.hosts[one["node"]].remote(histories.remove, DISK_SECONDS)(one) for one in folders[::-1])
+
+
 def _find(disks: Disks, target: Target, text: str, checkpoints: bool) -> list[Run]:
-    """A run of which only a second copy is left must be named by its whole ID."""
+    """A run of which only part of a second copy is left must be named by its whole ID."""
     try:
         return runs.find_all(target, text)
     except runs.NoSuchRun:

@@ -64,13 +64,8 @@ def _by_run(disks: Disks, target: Target | None, usages: list[disk.Usage]) -> li
     rows = []
     for run_id, own in sorted(sizes.items(), key=lambda item: -item[1].total()):
         run = listed.get(run_id)
-        status = (
-            run.status
-            if run
-            else ONLY_COPY
-            if target and run_id in owners and own.total() == own[disk.COPY]
-            else None
-        )
+        is_lost = target and (run or run_id in owners) and own.total() == own[disk.COPY]
+        status = ONLY_COPY if is_lost else run and run.status
         facts = {"id": run_id, "owner": run.owner if run else owners.get(run_id), "status": status}
         rows.append(facts | {"bytes": own.total()} | {kind: own[kind] for kind in OF_RUNS[1:]})
     return rows
