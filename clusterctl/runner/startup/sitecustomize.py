@@ -64,7 +64,8 @@ def _import_the_hidden_one() -> None:
 
 
 if __name__ == "sitecustomize":
-    if hasattr(os, "register_at_fork"):
+    if hasattr(os, "register_at_fork") and "CLUSTERCTL_NO_STACKS" not in os.environ:
         _listen()
         os.register_at_fork(after_in_child=lambda: _listen(forked=True))
+    sys.meta_path.insert(0, __import__("_clusterctl_loopback").TorchImport())
     _import_the_hidden_one()

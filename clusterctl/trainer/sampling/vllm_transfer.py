@@ -166,7 +166,7 @@ def _nccl_info(rank: int, workers: int) -> Any:
     """Describes a group of rank 0 and the engines' workers. Other ranks only gather, and use no address."""
     from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
-    address = ray.util.get_node_ip_address()
+    address = os.environ.get("VLLM_HOST_IP") or ray.util.get_node_ip_address()  # loopback, on one node
     with socket.create_server((address, 0)) as listener:
         port = listener.getsockname()[1]
     return NCCLTrainerInitInfo(
