@@ -18,6 +18,7 @@ DEFAULT_SECONDS = 1800
 PROBE_SECONDS = 120
 STARTUP = "clusterctl/runner/startup"  # in the job's working folder
 TRAINERS = ("builtin", "openrlhf", "verl")
+_PROBING = threading.Lock()  # two samples at once would take each other's answers
 
 
 def limit_of(spec: RunSpec) -> float:
@@ -60,7 +61,7 @@ class StallWatch:
                 found = self._signs.in_folder()
                 if not found and (now := time.monotonic()) >= due:
                     final = probed and not self._stuck and now - progressed >= limit
-                    samples, silent = self._probe(final)
+                    samples, silent = probe(self._spec["submission"], insist=final)
                     found = self._signs.in_processes(samples) or self._signs.in_folder()
                     if final and not found and not self._ended.is_set():
                         self._stuck = self._report(now - progressed, samples, silent)
@@ -68,28 +69,6 @@ class StallWatch:
                 if found:
                     self._stuck, progressed = "", time.monotonic()
                     due, probed = progressed + limit / 2, False
-
-    def _probe(self, insist: bool) -> tuple[Samples, dict[str, str]]:
-        """Returns the samples of the nodes that answered, and the cause for each of the others."""
-        command = [
-            sys.executable,
-            "-m",
-            "clusterctl.runner.probe",
-            self._spec["submission"],
-            "insist" * insist,
-        ]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as probe:
-            found: dict[str, list[stacks.ProcessSample] | str] = {}
-            found[_head_name()] = stacks.sample(self._spec["submission"], insist)
-            try:
-                output = probe.communicate(timeout=PROBE_SECONDS)[0]
-            except subprocess.TimeoutExpired as error:
-                probe.kill()
-                output = error.output or b""
-        found |= dict(json.loads(line) for line in output.splitlines() if line.startswith(b'["'))
-        found |= {"Ray": "the other nodes could not be asked"} if probe.returncode else {}
-        silent = {node: cause for node, cause in found.items() if isinstance(cause, str)}
-        return {node: samples for node, samples in found.items() if isinstance(samples, list)}, silent
 
     def _report(self, seconds: float, samples: Samples, silent: dict[str, str]) -> str:
         facts = [f"{STUCK}no progress for {seconds:.0f} s", stack_report.blame(samples)]
@@ -105,9 +84,31 @@ class StallWatch:
         return f"{summary}. Each process's stack is in {name} of the run folder"
 
 
+def probe(submission: str, insist: bool = False) -> tuple[Samples, dict[str, str]]:
+    """Returns the samples of the nodes that answered, and the cause for each of the others."""
+    command = [sys.executable, "-m", "clusterctl.runner.probe", submission, "insist" * insist]
+    with _PROBING, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as others:
+        found: dict[str, list[stacks.ProcessSample] | str] = {}
+        found[_head_name()] = stacks.sample(submission, insist)
+        try:
+            output = others.communicate(timeout=PROBE_SECONDS)[0]
+        except subprocess.TimeoutExpired as error:
+            others.kill()
+            output = error.output or b""
+    found |= dict(json.loads(line) for line in output.splitlines() if line.startswith(b'["'))
+    found |= {"Ray": "the other nodes could not be asked"} if others.returncode else {}
+    silent = {node: cause for node, cause in found.items() if isinstance(cause, str)}
+    return {node: samples for node, samples in found.items() if isinstance(samples, list)}, silent
+
+
 def with_startup(variables: dict[str, str], path: str = STARTUP) -> dict[str, str]:
-    """Returns the variables with which each Python of the job can be asked for its stacks."""
+    """Returns the variables with which each Python of the job runs our `sitecustomize`."""
     return variables | {"PYTHONPATH": ":".join(filter(None, [path, variables.get("PYTHONPATH")]))}
+
+
+def stack_variables(spec: RunSpec) -> dict[str, str]:
+    """A job that is never stuck gets no thread that answers for its stacks."""
+    return {} if limit_of(spec) else {"CLUSTERCTL_NO_STACKS": "1"}
 
 
 def _head_name() -> str:

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 from clusterctl.config.ppo import PpoJob
@@ -24,13 +23,13 @@ def evaluate(job: PpoJob, folder: Path, site_of: Callable[..., Slots] = Slots) -
     for file in (protocol.METRICS, protocol.SAMPLES):  # of a try that failed
         records.cut_back(folder / file, -1)
     with closing(tasks.Reinforcement(folder, prompts, backend)) as task:
-        slots = site_of(job, partial(tasks.check_stop, folder))
+        slots = site_of(job)
         loaded = task.start_scorer(slots)
         samplers = Samplers(prompts.job_at_real_lengths, backend, prompts.stop_tokens)
         samplers.start_alone(slots, loaded)
         metrics: Metrics = {"step": 0}
         with closing(task.source(samplers)) as source, timed(metrics, "eval"):
-            scores = source.scores(0, partial(tasks.check_stop, folder))
+            scores = source.scores(0)
     if not job.reward and not job.agent:  # it only samples
         scores = {name: one | {"unscored": None} for name, one in scores.items()}
     (folder / protocol.SCORES).write_text(

@@ -10,7 +10,7 @@ from clusterctl.config.tasks import BuiltinSftJob
 from clusterctl.errors import Error
 from clusterctl.runfolder import protocol, records
 from clusterctl.runfolder.records import Metrics, note, timed, warn
-from clusterctl.trainer import checkpoints, warnings
+from clusterctl.trainer import checkpoints, pending_evaluation, warnings
 from clusterctl.trainer.model import lora
 from clusterctl.trainer.objectives import Objective
 from clusterctl.trainer.reward_watch import RewardWatch
@@ -19,13 +19,22 @@ from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import SAMPLING, PromptSet, random
 from clusterctl.trainer.rollout.source import RewardFailed, RolloutSource
 from clusterctl.trainer.saving import Saver
-from clusterctl.trainer.tasks import Reinforcement, Stopped, Supervised, check_stop
+from clusterctl.trainer.stopping import Stopped as Stopped
+from clusterctl.trainer.stopping import StopRequest
+from clusterctl.trainer.tasks import Reinforcement, Supervised
 from clusterctl.trainer.workers.actors import OutOfMemory, Slots
 from clusterctl.trainer.workers.learner import POLICY, REFERENCE
 from clusterctl.trainer.workers.roles import Workers, choose_backend
 
 
-def train(job: PpoJob, folder: Path, start: str, site_of: Callable[..., Slots] = Slots) -> None:
+def train(
+    job: PpoJob,
+    folder: Path,
+    start: str,
+    site_of: Callable[..., Slots] = Slots,
+    stop: StopRequest | None = None,
+) -> None:
+    stop = stop or StopRequest(folder)
     store = checkpoints.Checkpoints(folder / protocol.CHECKPOINTS)
     checkpoint = None if start == protocol.FRESH else store.latest()
     if checkpoint is None and start == protocol.RESUME:
@@ -41,18 +50,20 @@ def train(job: PpoJob, folder: Path, start: str, site_of: Callable[..., Slots] =
         else Reinforcement(folder, prompts, choose_backend(job))
     )
     with closing(task):
-        slots, objective = site_of(job, partial(check_stop, folder)), task.objective
+        slots, objective = site_of(job), task.objective
         shape = prompts.job_at_real_lengths, slots, task.backend, prompts.stop_tokens
         backoff = None
         while True:
             workers = Workers(*shape, objective.roles, objective.loss, task.start_scorer(slots), backoff)
             try:
-                with closing(Trainer(folder, prompts, workers, task.source(workers), objective)) as trainer:
+                source = task.source(workers)
+                with closing(Trainer(folder, prompts, workers, source, objective, stop)) as trainer:
                     trainer.restore(checkpoint)
                     return trainer.train()
             except OutOfMemory as error:
                 if not (backoff := workers.backoff_after(error)):
                     raise
+            stop.allow()
             checkpoint = store.latest()
             step = checkpoint.step if checkpoint else 0
             warn(f"a GPU ran out of memory, so the run goes on from step {step} and leaves more of it free")
@@ -83,10 +94,17 @@ class Trainer:
     """Takes trajectories from a rollout source, trains on them by an objective, and records the run."""
 
     def __init__(
-        self, folder: Path, prompts: PromptSet, workers: Workers, source: RolloutSource, objective: Objective
+        self,
+        folder: Path,
+        prompts: PromptSet,
+        workers: Workers,
+        source: RolloutSource,
+        objective: Objective,
+        stop: StopRequest,
     ) -> None:
         self.folder, self.prompts, self.workers = folder, prompts, workers
         self.job, self.source, self.objective = prompts.job, source, objective
+        self.stop = stop
         self.saver = Saver(checkpoints.Checkpoints(folder / protocol.CHECKPOINTS), prompts, workers)
         self.trained_roles = [role for role in objective.roles if role != REFERENCE]
         self.warnings = warnings.Warnings(self.job.rollout)
@@ -96,16 +114,17 @@ class Trainer:
         self.carried: Metrics = {}  # what belongs on the next step's line
 
     def train(self) -> None:
+        self.stop.defer()
         if self.step_number == 0 and self.prompts.eval:
-            self.carried = {
-                name.replace("eval/", "initial/", 1): value for name, value in self.evaluate().items()
-            }
+            with self.stop.abandonable(self.abandon_step):
+                initial = self.evaluate()
+            self.carried = {name.replace("eval/", "initial/", 1): value for name, value in initial.items()}
             if self.prompts.overlap:
                 self.carried["data/overlap"] = self.prompts.overlap
+        if unevaluated := pending_evaluation.reopen(self.folder):
+            self.after_step(unevaluated | {"steps": self.prompts.steps})
         while self.step_number < self.prompts.steps:
-            if (self.folder / protocol.STOP).exists():
-                self.save()
-                raise Stopped
+            self.stop.check(self.save)
             metrics: Metrics = {"step": self.step_number + 1, "steps": self.prompts.steps}
             try:
                 self.step(metrics)
@@ -125,9 +144,10 @@ class Trainer:
         number = self.step_number + 1
         rng, self.workers.sampling = random(self.job, SAMPLING, number), 0.0
         with timed(metrics, "step"):
-            batch = RolloutBatch(self.source.collect(number, rng, metrics))
-            with timed(metrics, "forward"):
-                prepared = self.objective.prepare(self.workers, batch, number, self.prompts.steps, rng)
+            with self.stop.abandonable(self.abandon_step):  # no weight changes in here
+                batch = RolloutBatch(self.source.collect(number, rng, metrics))
+                with timed(metrics, "forward"):
+                    prepared = self.objective.prepare(self.workers, batch, number, self.prompts.steps, rng)
             with timed(metrics, "update"):
                 metrics |= self.objective.update(self.workers, prepared)
             metrics |= self.source.summarize(batch.trajectories)
@@ -144,16 +164,32 @@ class Trainer:
         due = self.job.train.eval_every > 0 and step % self.job.train.eval_every == 0
         try:
             if self.prompts.eval and (last or due or (ranking and self.job.score.startswith("eval/"))):
-                with timed(metrics, "eval"):
+                abandon = partial(self.abandon_evaluation, metrics.copy())
+                with self.stop.abandonable(abandon), timed(metrics, "eval"):
                     metrics |= self.evaluate()
         finally:  # the step counts even if its evaluation fails
-            records.append(self.folder / protocol.METRICS, [metrics])
+            self.record(metrics)
         self.warnings.check(metrics)
         self.reward_watch.check(metrics)
         self.saver.check()
         if saving:
             with timed(self.carried, "save"):
                 self.start_save(metrics.get(self.job.score) if ranking else None)
+
+    def record(self, metrics: Metrics) -> None:
+        if self.saved == self.step_number:  # its evaluation was pending, so it has a line already
+            records.cut_back(self.folder / protocol.METRICS, self.step_number - 1)
+        records.append(self.folder / protocol.METRICS, [metrics])
+
+    def abandon_step(self) -> None:
+        """Saves the last finished step. It is called on a stop, from another thread than the loop's."""
+        if self.saved != self.step_number:
+            self.saver.take_over_workers()
+        self.save()
+
+    def abandon_evaluation(self, metrics: Metrics) -> None:
+        self.record(metrics | {pending_evaluation.MARK: 1})
+        self.abandon_step()
 
     def evaluate(self) -> Metrics:
         return self.source.evaluate(self.step_number)
@@ -176,6 +212,8 @@ class Trainer:
         if self.saved != self.step_number:
             self.saver.start(self.step_number, self.position, self.trained_roles, score)
             self.saved = self.step_number
+        elif score is not None:  # of an evaluation that was pending
+            self.saver.start(self.step_number, self.position, [], score)
 
     def save(self) -> None:
         self.start_save()

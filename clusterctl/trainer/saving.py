@@ -70,7 +70,10 @@ class Saver:
             )
 
     def start(self, step: int, position: DataPosition, roles: list[str], score: float | None) -> None:
-        """Starts a checkpoint, and returns once training may go on. A `score` ranks its policy."""
+        """Starts a checkpoint, and returns once training may go on.
+
+        A `score` ranks its policy. With no `roles` that is all, for a step that has its checkpoint.
+        """
         self.wait()
         wanted, start = self.job.checkpoint, time.monotonic()
         best = score is not None and self.store.would_keep(step, score, wanted.keep, wanted.order)
@@ -85,16 +88,20 @@ class Saver:
         def write() -> None:
             if score is not None:
                 self.store.offer(step, score, wanted.keep, wanted.order, export)
-            states = {role: snapshot.read(role) for role in roles}
-            self.store.save(step, position.drawn, states, position.untrained, self.prompts.record)
+            if states := {role: snapshot.read(role) for role in roles}:
+                self.store.save(step, position.drawn, states, position.untrained, self.prompts.record)
+                note(f"saved the checkpoint of step {step} in {time.monotonic() - start:.1f} s")
             if score is not None:
                 self.store.prune(wanted.keep, wanted.order)
-            note(f"saved the checkpoint of step {step} in {time.monotonic() - start:.1f} s")
 
         self.writing = self.thread.submit(write)
         self.writing.add_done_callback(lambda _: snapshot.taken.set())
         snapshot.taken.wait()  # every call to a learner has a deadline
         self.check()
+
+    def take_over_workers(self) -> None:
+        """Takes the learners from the step under way, which is abandoned."""
+        self.workers = self.workers.take_over()
 
     def check(self) -> None:
         """Raises the error of a save that has failed."""

@@ -7,7 +7,6 @@ from pathlib import Path
 from clusterctl.agents.chat import Chat
 from clusterctl.rewards import Scorer, context_of, load_scorer
 from clusterctl.rewards.episodes import start_environments
-from clusterctl.runfolder import protocol
 from clusterctl.trainer.objectives import Objective
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.objectives.sft import Sft
@@ -21,15 +20,6 @@ from clusterctl.trainer.workers.actors import Slots
 from clusterctl.trainer.workers.reward_model import RemoteScorer
 from clusterctl.trainer.workers.roles import Workers
 from clusterctl.trainer.workers.samplers import Samplers
-
-
-class Stopped(Exception):
-    """The user asked the run to stop, and its state is saved."""
-
-
-def check_stop(folder: Path) -> None:
-    if (folder / protocol.STOP).exists():
-        raise Stopped
 
 
 class Reinforcement:

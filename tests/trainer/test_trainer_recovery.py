@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from tests.lab.lab import merged
 from tests.lab.machine import until
+from tests.runner import ports
 from tests.trainer import tiny
 from tests.trainer.inprocess import lines, outcome
 
@@ -114,14 +115,14 @@ def test_a_power_cut_costs_only_the_steps_since_the_checkpoint(lab, unbroken):
     assert_same_run(folder, unbroken)
 
 
-def test_stop_saves_and_the_run_goes_on_in_another_layout(lab, unbroken):
+def test_stop_abandons_a_reward_and_the_run_goes_on_in_another_layout(lab, unbroken):
     run, folder = submit_and_hold_in_step_5(lab, placement={"learners": 1})
-    stop = lab.start("stop", run)
-    until((folder / "stop").exists, 60, "the request to stop")
-    go_on(lab)
-    assert stop.communicate(timeout=120) and stop.returncode == 0
+    addresses = [address for node in lab.hosts.values() for address in ports.listening(node)]
+    assert len(addresses) >= 2 and set(addresses) == {"127.0.0.1"}  # torch's store and Gloo, on one node
+    assert "It has saved step 4" in lab.run("stop", run, "--timeout", "5").stdout  # the reward still waits
     assert ending(folder)["status"] == "STOPPED"
-    assert checkpoints(folder) == ["step-000005"]
+    assert "step-000004" in checkpoints(folder)
+    go_on(lab)
 
     layout = {"mode": "split", "learners": 2, "critics": 1, "engines": 1}
     lab.write("job.toml", merged(JOB, {"placement": layout, "train": {"zero_stage": 3}}))
@@ -130,6 +131,25 @@ def test_stop_saves_and_the_run_goes_on_in_another_layout(lab, unbroken):
     for found, expected in zip(outcome(folder), outcome(unbroken), strict=True):
         assert found == pytest.approx(expected, rel=2e-3, abs=1e-4)
     assert_close(weights(folder), weights(unbroken), rtol=0, atol=3e-4)
+
+
+@pytest.mark.slow
+def test_stop_on_two_hosts_abandons_a_step_only_at_the_time_out(lab, unbroken):
+    run, folder = submit_and_hold_in_step_5(lab)
+    assert f"1 job not ended: {run}" in lab.run("down", code=1).stderr
+    assert lab.json("stop", run, "--timeout", "1")["checkpoint"] == 4
+
+    (at_gate := lab["n1"].home / "at-gate").unlink()
+    lab.run("submit", "--resume", run, "--no-wait")
+    until(at_gate.exists, 300, "step 5")
+    stop = lab.start("stop", run)
+    until((folder / "stop").exists, 60, "the request to stop")
+    go_on(lab)
+    assert stop.communicate(timeout=120) and stop.returncode == 0
+    assert checkpoints(folder) == ["step-000005"]
+
+    lab.run("submit", "--resume", run)
+    assert_same_run(folder, unbroken)
 
 
 @pytest.mark.slow

@@ -78,10 +78,9 @@ class SynchronousSource:
     def evaluate(self, step: int) -> Metrics:
         return metrics_of(self.prompts.job, self.scores(step))
 
-    def scores(self, step: int, before_each: Callable[[], None] = lambda: None) -> dict[str, SetScores]:
+    def scores(self, step: int) -> dict[str, SetScores]:
         scores = {}
         for name, prompts in self.prompts.eval_sets.items():
-            before_each()
             scores[name] = score_set(self.held_out(step, name, prompts), self.rollout.eval_samples)
             if self.prompts.job.reward and "reward" not in scores[name]:
                 warn(f"the reward returned None for every response of {name}, so that set has no score")

@@ -5,9 +5,10 @@ It imports no torch, so that the driver can start the learners before it imports
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, TypeVar
@@ -17,6 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from clusterctl.config.ppo import Placement, PpoJob
 from clusterctl.errors import Error
+from clusterctl.runfolder import loopback
 from clusterctl.runfolder.records import note, progress
 from clusterctl.trainer.workers import gpu_shares
 from clusterctl.trainer.workers.process import Member, WorkerProcess
@@ -52,6 +54,9 @@ class ActorGroup(Generic[Actor]):
 
     def __init__(self, name: str, members: list[Any], slots: list[Slot], timeout: float) -> None:
         self.name, self.members, self.slots, self.timeout = name, members, slots, timeout
+        self._unfinished: dict[ray.ObjectRef, str] = {}  # the method of each call that no wait has seen end
+        self._submitting = threading.Lock()  # a call reaches all members or none
+        self._is_retired = False
 
     def __len__(self) -> int:
         return len(self.members)
@@ -82,11 +87,31 @@ class ActorGroup(Generic[Actor]):
     ) -> Pending[Any]:
         """The untyped form of `start`, and with `each` of `scatter`."""
         own = [(item,) for item in each] if each is not None else [()] * len(self)
-        calls = [
-            getattr(member, method).remote(*first, *args, **named)
-            for member, first in zip(self.members, own, strict=False)
-        ]
+        with self._submitting:
+            if self._is_retired:
+                raise ActorLost(f"each {self.name} has been taken for a save")
+            calls = [
+                getattr(member, method).remote(*first, *args, **named)
+                for member, first in zip(self.members, own, strict=False)
+            ]
+            self._unfinished |= dict.fromkeys(calls, method)
         return lambda: self._wait(method, calls)
+
+    def take_over(self, cancelled: Collection[str]) -> ActorGroup[Actor]:
+        """Returns the actors as a new group, and refuses any further call of this one.
+
+        Calls of the `cancelled` methods, which must have no collective, are cancelled. The others finish.
+        """
+        with self._submitting:
+            self._is_retired = True
+        for call, method in self._unfinished.copy().items():
+            if method in cancelled:
+                ray.cancel(call)
+        return ActorGroup(self.name, self.members, self.slots, self.timeout)
+
+    def kill(self) -> None:
+        for member in self.members:
+            ray.kill(member.actor)
 
     def call(self, method: str, *args: Any, each: Sequence[Any] | None = None) -> list[Any]:
         return self.submit(method, *args, each=each)()
@@ -140,6 +165,7 @@ class ActorGroup(Generic[Actor]):
                 ) from None
             except ray.exceptions.RayError as error:
                 raise ActorLost(f"{who} was lost: {error}") from None
+            self._unfinished.pop(calls[index], None)
             progress()
         return [results[call] for call in calls]
 
@@ -169,14 +195,14 @@ def _explain(error: ray.exceptions.RayTaskError, who: str) -> Exception:
 class Slots:
     """The job's placement group, divided into a slot for each process."""
 
-    def __init__(self, job: PpoJob, check_stop: Callable[[], None]) -> None:
+    def __init__(self, job: PpoJob, check_stop: object = None) -> None:
         self.job = job
         self.actors: list[Any] = []
         self.early: dict[str, list[Any]] = {}  # the processes of `prestart`, by their role
         layout = job.placement
         bundles = layout.bundles()
         self.group = ray.util.placement_group(bundles, "PACK" if layout.device == "cuda" else "SPREAD")
-        self._wait_for_room(bundles, check_stop)
+        self._wait_for_room(bundles)
         self._locating: dict[int, ray.ObjectRef] = {}  # a Slot for each bundle
 
     @property
@@ -206,12 +232,11 @@ class Slots:
                 self._locating[index] = task.options(**options).remote(index)
         return [call for _, call in sorted(self._locating.items())]
 
-    def _wait_for_room(self, bundles: list[dict[str, float]], check_stop: Callable[[], None]) -> None:
+    def _wait_for_room(self, bundles: list[dict[str, float]]) -> None:
         timeout = self.job.placement.timeout
         needs = " and ".join(f"{sum(bundle[key] for bundle in bundles):g} {key}s" for key in bundles[0])
         start, announced = time.monotonic(), False
         while not self.group.wait(1):
-            check_stop()
             progress()  # this wait has a deadline of its own
             if time.monotonic() - start > timeout:
                 raise ActorLost(
@@ -243,8 +268,11 @@ class Slots:
     def start(self, name: str, kind: type[Actor], slots: list[Slot]) -> ActorGroup[Actor]:
         """Starts an actor of `kind` in each slot. Its constructor runs in `ActorGroup.construct`."""
         actors = self.early.pop(name, None) or [self._process(name, *pair) for pair in enumerate(slots)]
-        for rank, slot in enumerate(slots):
+        is_on_one_node = len({slot.node_id for role in self._roles for slot in role}) == 1
+        for rank, (actor, slot) in enumerate(zip(actors, slots, strict=True)):
             note(f"{name} {rank} is on {slot}")
+            if is_on_one_node:
+                actor.set_variables.remote(loopback.variables(self.job.env))
         return ActorGroup(name, [Member(actor, kind) for actor in actors], slots, self.job.train.timeout)
 
     def _process(self, name: str, rank: int, slot: Slot) -> Any:

@@ -6,7 +6,8 @@ import math
 import resource
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ from clusterctl.trainer.sampling.checksums import ChecksummedWeights
 from clusterctl.trainer.sampling.decoding import Decoder
 from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 from clusterctl.trainer.workers import rendezvous
+from clusterctl.trainer.workers.process import check_cancelled
 
 POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"  # the roles
 WEIGHTS = "weights"  # the policy without its optimizer
@@ -176,10 +178,18 @@ class Learner:
             networks.set_recomputation(trained.engine, on)
 
     def generate(self, requests: list[Request], temperature: float, stop_tokens: list[int]) -> list[Response]:
-        return self._sampler(stop_tokens).generate(requests, temperature)
+        with self._cancellable():
+            return self._sampler(stop_tokens).generate(requests, temperature)
 
     def poll(self, added: dict[int, Request], rounds: int, stop_tokens: list[int]) -> PollResult:
-        return self._sampler(stop_tokens).poll(added, rounds)
+        with self._cancellable():
+            return self._sampler(stop_tokens).poll(added, rounds)
+
+    @contextmanager
+    def _cancellable(self) -> Iterator[None]:
+        """Ends a cancelled call at the model's next pass, also within transformers' own `generate`."""
+        with self.model.get_input_embeddings().register_forward_pre_hook(lambda *_: check_cancelled()):
+            yield
 
     def abort(self) -> dict[int, Response]:
         return self.sampler.abort() if self.sampler else {}

@@ -13,6 +13,7 @@ from typing import Any
 
 import ray
 
+from clusterctl.errors import Error
 from clusterctl.node import net, stacks
 from clusterctl.trainer.workers.slot import Slot, locate
 
@@ -28,6 +29,14 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
+def check_cancelled() -> None:
+    """Raises if the driver has cancelled the call that this actor is running."""
+    if ray.is_initialized():
+        context = ray.get_runtime_context()
+        if context.get_actor_id() and context.is_canceled():
+            raise Error("the call was cancelled")
+
+
 class WorkerProcess:
     def __init__(self, variables: dict[str, str], name: str) -> None:
         os.environ.update(variables)
@@ -36,6 +45,9 @@ class WorkerProcess:
 
     def locate(self, bundle: int) -> Slot:
         return locate(bundle)
+
+    def set_variables(self, variables: dict[str, str]) -> None:
+        os.environ.update(variables)
 
     def import_modules(self, names: list[str]) -> None:
         with importing():

@@ -1,15 +1,19 @@
 """Starts the roles that a job needs on their slots: learners, critics and samplers."""
 
+import copy
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import BadInput, Error
+from clusterctl.runfolder import loopback
 from clusterctl.runfolder.records import Metrics, note
 from clusterctl.trainer.model import gpu_memory
 from clusterctl.trainer.model.packing import Pack
@@ -27,6 +31,7 @@ from clusterctl.trainer.workers.samplers import Samplers
 
 STORE_SHARE = 0.5  # of the nodes' object stores, for a checkpoint that is being written
 MAX_BACKOFFS = 3
+FREE_SECONDS = 10  # for a GPU to get back the memory of an engine that was killed
 CHUNKS_AHEAD = 4  # calls that wait at a learner while it copies a chunk
 BACKENDS: dict[str, Backend] = {"vllm": vllm, "transformers": transformers}  # in the order of preference
 
@@ -64,6 +69,7 @@ class Workers(Samplers):
         embedded = shared and backend is transformers and job.train.zero_stage < 3
         self.sleeps = shared and not embedded and job.placement.device == "cuda"
         self.stale = True  # the engines lack the current weights
+        self._syncing = threading.Lock()
 
         self.learners = self.critics = slots.start("learner", Learner, slots.learners)
         if slots.critics and CRITIC in roles:
@@ -100,7 +106,9 @@ class Workers(Samplers):
 
         loading = [neighbours]
         for group in self.groups:
-            ip, own = group.slots[0].ip, [role for role in roles if self.holder(role) is group]
+            own = [role for role in roles if self.holder(role) is group]
+            is_on_one_node = len({slot.node_id for slot in group.slots}) == 1
+            ip = loopback.ADDRESS if is_on_one_node else group.slots[0].ip
             [port] = group.scatter(Learner.listen, [ip])()
             loading.append(group.start(Learner.load, ip, port, own))
         if self.backend and self.engines:
@@ -158,12 +166,29 @@ class Workers(Samplers):
     def sync(self) -> None:
         """Sends the policy's weights to the engines, unless they have them."""
         if self.engines and self.stale:
-            self.learners.run(Learner.release)
-            self.engines.run(Sampler.begin_update)
-            sent = self.learners.run(Learner.send_weights)[0]
-            self.engines.run(Sampler.end_update)
-            _check_sync(self.engines, sent)
-            self.stale = False
+            with self._syncing:
+                self.learners.run(Learner.release)
+                self.engines.run(Sampler.begin_update)
+                sent = self.learners.run(Learner.send_weights)[0]
+                self.engines.run(Sampler.end_update)
+                _check_sync(self.engines, sent)
+                self.stale = False
+
+    def take_over(self) -> Self:
+        """Ends all sampling, and returns the learners for a last save. Other threads can no longer call them.
+
+        It waits for a sync, since an engine that died within one would leave the ranks in a collective.
+        """
+        taken, sampling = copy.copy(self), (Learner.generate.__name__, Learner.poll.__name__)
+        with self._syncing:
+            groups = {group: group.take_over(cancelled=sampling) for group in self.groups}
+        taken.groups, taken.engines = list(groups.values()), None
+        taken.learners, taken.critics = groups[self.learners], groups[self.critics]
+        if self.engines:
+            self.engines.kill()  # one that is busy or stuck would not go to sleep
+            if self.sleeps:
+                time.sleep(FREE_SECONDS)
+        return taken
 
     def usage(self, seconds: float) -> Metrics:
         """Returns the learners' peak memory, and each side's idle share of a step of so many seconds."""

@@ -47,7 +47,7 @@ found = {}
 for mode, layout in json.loads(os.environ["LAYOUTS"]).items():
     layout |= {"mode": mode, "device": "cuda", "cpus": 1}
     job = {"model": {"path": "m"}, "data": {"train": "t"}, "reward": {"rule": "math"}, "placement": layout}
-    slots = Slots(PpoJob.model_validate(job), lambda: None)
+    slots = Slots(PpoJob.model_validate(job))
     roles = ("learners", "critics", "engines")
     groups = {role: slots.start(role, Probe, getattr(slots, role)) for role in roles}
     found[mode] = {role: group.run(Probe.where) for role, group in groups.items()}
@@ -74,7 +74,7 @@ found = []
 for layout in json.loads(os.environ["LAYOUTS"]):
     layout |= {"device": "cuda", "cpus": 1}
     job = {"model": {"path": "m"}, "data": {"train": "t"}, "reward": {"rule": "math"}, "placement": layout}
-    slots = Slots(PpoJob.model_validate(job), lambda: None)
+    slots = Slots(PpoJob.model_validate(job))
     roles = (slots.learners, slots.critics, slots.engines)
     found.append([[(slot.node, *slot.gpus) for slot in role] for role in roles])
     ray.util.remove_placement_group(slots.group)
