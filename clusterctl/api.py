@@ -142,20 +142,14 @@ class Cluster:
         return self.accepted(run)
 
     def find_resumable(self, run: Run | str, force: bool = False) -> Run:
-        """Like `find`. A run that the head has lost is first restored from its second copy."""
+        """Like `find`. A run whose latest history lies elsewhere is first brought to the head."""
         from clusterctl.runs import copies
 
-        text = run if isinstance(run, str) else run.id
-        try:
-            found = self.find(text)
-        except runs.NoSuchRun:
-            if not copies.restore(self.inventory, self._fleet, self.target(), text):
-                raise
-            found = self.find(text)
+        found = self.find(run)
         if found.is_shell:
             raise BadInput(f"{found.id} was a shell, so there is nothing to resume; run `clusterctl shell`")
         runs.check_owner([found], "resume", force)
-        return found
+        return copies.bring_to_head(self.target(), found)
 
     def sweep(
         self, job: str | Path, values: Mapping[str, Sequence[Any]], settings: Overrides = ()

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from clusterctl import console
-from clusterctl.cluster import doctor, network, prestarted, reconcile, spec
+from clusterctl.cluster import doctor, heads, network, prestarted, reconcile, spec, succession
 from clusterctl.cluster.access import head_api
 from clusterctl.cluster.checks import links
 from clusterctl.cluster.nodes import Nodes, provide_runtimes
@@ -42,6 +42,7 @@ def up(inventory: Inventory, fleet: Fleet, timeout: float = TIMEOUT_SECONDS, for
     _inspect(nodes)
     _check(nodes)
     specs = _specs(nodes, api)
+    succession.settle(nodes, force)
     busy = reconcile.busy(nodes)
     reconcile.restart_changed(nodes, specs, busy)
     limiter = StartLimiter(nodes)
@@ -62,8 +63,8 @@ def _close_earlier(inventory: Inventory, host: Host) -> None:
 
 def _inspect(nodes: Nodes) -> None:
     nodes.gather_facts(provide_runtimes(nodes))
-    for name in [name for name in nodes.hosts if reconcile.is_foreign(nodes, name)]:
-        nodes.drop(name, Error(reconcile.foreign_advice(nodes, name)))
+    for name in heads.foreign(nodes):
+        nodes.drop(name, Error(heads.foreign_advice(nodes, name)))
     for name, ip in network.choose_ips(nodes).items():
         console.say(f"{name}: using {ip} on {nodes.interface_name(name)}")
 

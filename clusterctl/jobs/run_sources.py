@@ -16,7 +16,7 @@ from clusterctl.node import run_models
 from clusterctl.node.run_models import SavedModel
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import Origin
-from clusterctl.runs import history, runs
+from clusterctl.runs import copies, history, runs
 from clusterctl.runs.runs import Run, Target
 
 KEYS = ("model.path", "reward.model")
@@ -60,6 +60,7 @@ def snapshot(target: Target, origin: Origin) -> None:
     engine = history.stored_job(target.store, origin["run"]).get("job", {}).get("engine")
     keep = target.store.remote(run_models.snapshot, SNAPSHOT_SECONDS)
     keep(origin["run"], origin["model"], origin["path"], engine == "builtin")
+    copies.bring_snapshot(target, origin["run"], origin["path"])
 
 
 def _find(target: Target, text: str) -> Origin:

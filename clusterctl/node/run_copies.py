@@ -12,7 +12,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Dict, TypedDict, cast
 
@@ -21,7 +21,6 @@ from .run_state import RunState
 
 FORMAT = 1
 COPIES, NEXT, MANIFEST = ".copies", ".next", "copy.json"
-BATCH_BYTES = 8 << 20
 SPARE_SHARE = 0.5  # of a copy's size, which must stay free beside it
 _STAGING = re.compile(r"\.next-(\d+)-(\d+)-\w+")  # with its sender's generation and attempt
 
@@ -137,36 +136,6 @@ def abandon(path: str) -> None:
         Path(path).parent.rmdir()
 
 
-def batches(
-    names: Iterable[str], read: Callable[[str], Iterable[bytes]]
-) -> Iterator[tuple[list[tuple[str, int]], bytes]]:
-    """Yields arguments for `append`. A large file is split, and small files share a batch."""
-    sizes: list[tuple[str, int]] = []
-    data = bytearray()
-    for name in names:
-        sizes.append((name, 0))
-        for piece in read(name):
-            if len(data) >= BATCH_BYTES:
-                yield sizes, bytes(data)
-                sizes, data = [(name, 0)], bytearray()
-            sizes[-1] = name, sizes[-1][1] + len(piece)
-            data += piece
-    yield sizes, bytes(data)
-
-
-def append(path: str, sizes: list[tuple[str, int]], data: bytes) -> None:
-    """Append consecutive parts of `data` to these files below `path`."""
-    start = 0
-    for name, size in sizes:
-        target = Path(path, name).expanduser()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("ab") as file:
-            file.write(data[start : start + size])
-            file.flush()
-            os.fsync(file.fileno())
-        start += size
-
-
 def _promote(copy: Path) -> None:
     if manifest := _whole(copy / NEXT):
         files.delete(copy / MANIFEST)
@@ -185,7 +154,7 @@ def _sync_folders(root: Path, names: Iterable[str]) -> None:
 
 def _whole(folder: Path) -> CopyManifest | None:
     manifest, present = files.read_json(folder / MANIFEST), files.tree(folder)
-    if manifest.get("format") != FORMAT:
+    if manifest.get("format") != FORMAT or not {"step", "state", "files"} <= manifest.keys():
         return None
     whole = all(present.get(name, [None])[0] == file["size"] for name, file in manifest["files"].items())
     return cast("CopyManifest", manifest) if whole else None
@@ -221,14 +190,6 @@ def link_all(path: str, names: list[str], to: str) -> None:
 def damaged(path: str, copied: CopiedFiles) -> list[str]:
     sums = files.checksums(path, {name: file["size"] for name, file in copied.items()})
     return [name for name, file in copied.items() if sums[name] != file["sha256"]]
-
-
-def rename(path: str, to: str) -> None:
-    Path(path).expanduser().rename(Path(to).expanduser())
-
-
-def make_private(path: str) -> None:
-    Path(path).expanduser().mkdir(0o700, parents=True)
 
 
 def exists(path: str) -> bool:

@@ -101,7 +101,9 @@ def test_what_the_last_release_stored_goes_on_in_its_place_and_is_closed(make_la
         use_storage(lab, user, "/mnt/shared")
     old = released(lab, "6533e13")
     lab.run("up", env=old)
-    live = submit(lab, "ada", f"echo $CLUSTERCTL_START; {gate('end')}", "--no-wait", env=old, needs={"cpus": 2})
+    live = submit(
+        lab, "ada", f"echo $CLUSTERCTL_START; {gate('end')}", "--no-wait", env=old, needs={"cpus": 2}
+    )
     until(lambda: statuses(lab, "ada")[live] == "RUNNING", 120)
     queued = lab.json("submit", large_input(lab, "ada"), "--force", "--no-wait", env=old)["id"]
     assert "weights.bin" in " ".join(readable(lab, "bob", "/mnt/shared/inputs"))
