@@ -234,14 +234,17 @@ class Cluster:
         return MetricsReader(self.target().store, self.find(run).id).update().curves
 
     def stop(self, run: Run | str, timeout: float = 900, force: bool = False) -> Run:
-        """Ask the run to save and end, and kill it after `timeout` seconds. A sweep gives its last run."""
+        """Ask the run to save and end, within `timeout` seconds. A sweep gives its last run.
+
+        After them a trainer still saves its finished steps, and any other run is killed. 0 kills any at once.
+        """
         return self.stop_all(run, timeout, force)[-1]
 
     def stop_all(self, run: Run | str, timeout: float = 900, force: bool = False) -> list[Run]:
         found = self.find_all(run)
         runs.check_owner([one for one in found if one.live], "stop", force)
         if ids := ", ".join(one.id for one in found if one.live):
-            console.say(f"Asking {ids} to save and end; waiting up to {timeout:g} s")
+            console.say(f"Asking {ids} to save and end, with a time-out of {timeout:g} s")
         target = self.target()
         return runs.stop_all(target, found, timeout) if found[1:] else [runs.stop(target, found[0], timeout)]
 

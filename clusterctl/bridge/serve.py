@@ -23,7 +23,7 @@ from clusterctl.data import hub, tokenizer
 from clusterctl.data.model_files import ModelReader, Unknown
 from clusterctl.errors import BadInput, BadRow, Error
 from clusterctl.node import files, paths, run_models, run_state, tunnel
-from clusterctl.runfolder import protocol
+from clusterctl.runfolder import loopback, protocol
 from clusterctl.runner.command_actor import KILL_SECONDS, CommandActor
 from clusterctl.runner.mirror import remote
 
@@ -31,10 +31,7 @@ ROOM_SECONDS, CALL_SECONDS, END_SECONDS = 600, 120, 15
 START_SECONDS = 4 * 3600  # the model may have to be downloaded
 VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
-    # The ports by which its own processes talk stay on loopback.
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+    **loopback.VARIABLES,  # for the ports by which its own processes talk
     "VLLM_USE_RUST_FRONTEND": "0",  # which would not run our middleware
     "VLLM_API_KEY": "",
 }

@@ -120,7 +120,11 @@ def logs(call: Call, run_id: str | None, follow: bool, tail: int | None, node: s
 @verb
 @run_argument
 @click.option(
-    "--timeout", default=900.0, type=click.FloatRange(0), metavar="SECONDS", help="For it to save [900]."
+    "--timeout",
+    default=900.0,
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="For its step to end [900]. 0 kills it unsaved.",
 )
 @click.option("--force", is_flag=True, help="Even if it is another person's.")
 def stop(call: Call, run_id: str, timeout: float, force: bool) -> None:

@@ -12,8 +12,9 @@ from clusterctl.node import boot, procs, run_state, subreaper
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runfolder.steps import StepLines
-from clusterctl.runner import cleanup, stalls
+from clusterctl.runner import cleanup, one_node, stalls
 from clusterctl.runner.folder import RunFolder
+from clusterctl.runner.save_watch import SaveWatch
 
 JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # from which a driver takes the variables of its workers
 
@@ -30,9 +31,9 @@ class EngineProcess:
         config["runtime_env"].setdefault("env_vars", {})[procs.RUN_MARK] = self._mark
         if "sources" in spec:
             config["runtime_env"]["env_vars"][protocol.HEAD] = env["RAY_ADDRESS"]
-        if stalls.limit_of(spec):
-            config["runtime_env"]["env_vars"] = stalls.with_startup(config["runtime_env"]["env_vars"])
-            env = stalls.with_startup(env, str(Path(stalls.STARTUP).absolute()))
+        stacks = stalls.stack_variables(spec)
+        config["runtime_env"]["env_vars"] = stalls.with_startup(config["runtime_env"]["env_vars"] | stacks)
+        env = stalls.with_startup(env | stacks, str(Path(stalls.STARTUP).absolute()))
         self._env = env | {JOB_CONFIG: json.dumps(config), procs.RUN_MARK: self._mark}
         self._env[protocol.RUN_DIR] = str(folder.path)
         if spec["job"].get("pip"):
@@ -50,6 +51,8 @@ class EngineProcess:
         (folder.path / protocol.ERROR).unlink(missing_ok=True)
         self._drivers_before = self._drivers()
         env = self._env | self.variables | {protocol.START: start}
+        env |= one_node.head_variables(self._spec, self.variables)
+        saving = SaveWatch(self._spec, folder.path)
         steps = None if self._spec["job"].get("engine") == "command" else StepLines(folder.path)
         process = subreaper.Command(self._command, env, cleanup.command(self._mark), folder.lock)
         reader = threading.Thread(target=folder.keep_output, args=(process.output,), daemon=True)
@@ -66,6 +69,7 @@ class EngineProcess:
                 told = True
                 process.send(signal.SIGTERM)
         watch.close()
+        saving.close()
         procs.end(self._mark, [None], mark=procs.RUN_MARK)
         reader.join(10)
         self._log_steps(steps)

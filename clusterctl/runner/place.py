@@ -19,9 +19,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from clusterctl.runfolder import protocol
+from clusterctl.runfolder import loopback, protocol
 from clusterctl.runfolder.spec import STACKS, PlacementSpec
-from clusterctl.runner import mirror
+from clusterctl.runner import mirror, one_node
 from clusterctl.runner.command_actor import KILL_SECONDS, VISIBLE, ActorLocation, CommandActor
 from clusterctl.runner.mirror import LocalFolder, RemoteFolder, remote
 from clusterctl.runner.nodes import lost
@@ -162,6 +162,8 @@ def run(order: PlacementSpec, command: list[str], folder: Path) -> int:
     places: list[ActorLocation] = ray.get([remote(actor, CommandActor.locate)() for actor in actors])
     ranked = sorted(zip(places, actors, strict=True), key=lambda pair: (not pair[0]["head"], pair[0]["node"]))
     places, nodes = [place for place, _ in ranked], [place["node"] for place, _ in ranked]
+    if confined := one_node.placed_variables(nodes, order["ranks"], folder):
+        places[0]["ip"] = loopback.ADDRESS  # at which the ranks meet
     folders = mirror.on_nodes(folder, nodes, elsewhere=True)
     here, away = LocalFolder(str(folder)), [there for there in folders.values() if there]
     launcher = "{node_rank}" in command
@@ -169,6 +171,7 @@ def run(order: PlacementSpec, command: list[str], folder: Path) -> int:
     # Ray leaves these unset if the inventory's [env] tells it to.
     own = {name: ",".join(ids) for kind, name in VISIBLE.items() if (ids := places[0]["devices"].get(kind))}
     variables = rank_variables(places) if order["ranks"] else [own]
+    variables = [env | confined for env in variables]
     with _mirrored(here, away, nodes):
         started = []
         for (place, actor), env in zip(ranked, variables, strict=True):

@@ -14,6 +14,7 @@ from clusterctl.remote.ray_api import Denied, RayApi, RayJob
 from clusterctl.remote.uploads import Uploader
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.protocol import RUN
+from clusterctl.runs import stopping
 from clusterctl.runs.histories import Histories
 from clusterctl.runs.store import HELPER, RayStore, Store
 
@@ -282,15 +283,23 @@ def warn_of_lost_lines(run: Run) -> None:
         console.warn(f"{run.lost_lines} lines of {run.id}'s output were lost: its log could not be written")
 
 
-def stop(target: Target, run: Run, seconds: float) -> Run:
-    """Ask the run to save and end. After `seconds` its runner kills it; failing that, Ray does."""
+def stop(target: Target, run: Run, seconds: float, asked: float | None = None) -> Run:
+    """Ask the run to save and end. Once `StopTimeout` has passed its runner kills it; failing that, Ray does.
+
+    `asked` is the time of an earlier request, from which the time-out then counts.
+    """
     run = run if run.has_folder else wait(target, run, 30, during=(protocol.PENDING,))
     attempt = run.attempt
-    for how, patience in ((run_state.ASK, seconds), (run_state.KILL, KILL_SECONDS)):
-        if run.live and run.has_folder and run.attempt == attempt:
-            if target.store.remote(run_state.stop)(run.id, attempt, how):
-                run = wait(target, run, patience)
-            run = refresh(target, run)
+    if run.live and run.has_folder:
+        if target.store.remote(run_state.stop)(run.id, attempt, run_state.ASK):
+            timeout = stopping.StopTimeout(target.store, run.id, attempt, seconds, asked or time.monotonic())
+            while run.live and run.attempt == attempt and not timeout.has_passed():
+                run = wait(target, run, stopping.LOOK_SECONDS)
+        run = refresh(target, run)
+    if run.live and run.has_folder and run.attempt == attempt:
+        if target.store.remote(run_state.stop)(run.id, attempt, run_state.KILL):
+            run = wait(target, run, KILL_SECONDS)
+        run = refresh(target, run)
     if run.live and run.attempt == attempt:
         target.live_api.stop(run.submission)
         if (run := wait(target, run, 60)).live:
@@ -304,8 +313,8 @@ def stop_all(target: Target, runs: list[Run], seconds: float) -> list[Run]:
         run = run if run.has_folder else wait(target, run, 30, during=(protocol.PENDING,))
         if run.live and run.has_folder:
             target.store.remote(run_state.stop)(run.id, run.attempt, run_state.ASK)
-    deadline = time.monotonic() + seconds
-    return [stop(target, run, max(0, deadline - time.monotonic())) for run in runs]
+    asked = time.monotonic()
+    return [stop(target, run, seconds, asked) for run in runs]
 
 
 def starting(target: Target) -> list[Run]:

@@ -5,6 +5,8 @@ import errno
 import json
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import ray
@@ -13,6 +15,7 @@ from clusterctl.config.ppo import PpoJob
 from clusterctl.config.tasks import EvalJob, builtin_job
 from clusterctl.errors import Error
 from clusterctl.runfolder import protocol
+from clusterctl.trainer.stopping import Stopped, StopRequest
 from clusterctl.trainer.workers.actors import ActorLost, Slots
 from clusterctl.trainer.workers.process import importing
 
@@ -22,9 +25,21 @@ LEARNER_MODULES = ["clusterctl.trainer.workers.learner", "transformers.modeling_
 def main() -> int:
     folder = Path(os.environ[protocol.RUN_DIR])
     job = builtin_job(json.loads((folder / protocol.JOB).read_bytes())["job"])
+    stop = StopRequest(folder)
+    stop.watch(partial(_status_of, folder))
     ray.init(logging_level="warning")
     try:
-        return _run(job, folder)
+        return _status_of(folder, partial(_run, job, folder, stop))
+    finally:
+        ray.shutdown()
+
+
+def _status_of(folder: Path, work: Callable[[], None]) -> int:
+    """Calls `work`, and returns the process's exit status."""
+    try:
+        work()
+    except Stopped:
+        return protocol.EXIT_STOPPED
     except Error as error:
         return _fail(folder, str(error), protocol.EXIT_FATAL)
     except (ActorLost, ConnectionError, ray.exceptions.RayError) as error:
@@ -37,18 +52,12 @@ def main() -> int:
             "beside the last one; make some, then resume"
         )
         return _fail(folder, message, protocol.EXIT_FATAL)
-    finally:
-        ray.shutdown()
+    return 0
 
 
-def _run(job: PpoJob, folder: Path) -> int:
+def _run(job: PpoJob, folder: Path, stop: StopRequest) -> None:
     """Imports are most of a start, so the learners' run beside the driver's own."""
-
-    def check_stop() -> None:
-        if (folder / protocol.STOP).exists():
-            sys.exit(protocol.EXIT_STOPPED)
-
-    slots = Slots(job, check_stop)
+    slots = Slots(job)
     if not isinstance(job, EvalJob):
         slots.prestart(LEARNER_MODULES)
     slots.locate()
@@ -58,14 +67,10 @@ def _run(job: PpoJob, folder: Path) -> int:
         from clusterctl.trainer import evaluation, loop
     if not (job.reward and job.reward.model):
         torch.set_num_threads(1)  # the learners need the cores
-    try:
-        if isinstance(job, EvalJob):
-            evaluation.evaluate(job, folder, lambda *_: slots)
-        else:
-            loop.train(job, folder, os.environ.get(protocol.START, protocol.FRESH), lambda *_: slots)
-    except loop.Stopped:
-        return protocol.EXIT_STOPPED
-    return 0
+    if isinstance(job, EvalJob):
+        evaluation.evaluate(job, folder, lambda _: slots)
+    else:
+        loop.train(job, folder, os.environ.get(protocol.START, protocol.FRESH), lambda _: slots, stop)
 
 
 def _fail(folder: Path, message: str, status: int) -> int:
