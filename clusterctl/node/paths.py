@@ -76,12 +76,12 @@ def keep_fresh(folder: Path) -> None:
                     os.utime(path, ns=(now, found.st_mtime_ns), follow_symlinks=False)
 
 
-def await_lock(handle: int, seconds: float, busy: str) -> None:
+def await_lock(handle: int, seconds: float, busy: str, shared: bool = False) -> None:
     """Locks an open file. Refuses with the message `busy` if another process holds it for `seconds`."""
     deadline = time.monotonic() + seconds
     while True:
         try:
-            return fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             if time.monotonic() > deadline:
                 raise Refusal(busy) from None
