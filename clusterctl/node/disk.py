@@ -92,6 +92,7 @@ def discard(path: Path) -> int:
 def remove_checkpoints(path: str) -> int:
     """Delete the checkpoints of a run that has ended. No resume can begin meanwhile."""
     run = Path(path).expanduser()
+    histories.keep_position(run)
     with run_storage.mutex(run):
         state = run_state.read(run)
         if state.get("status") not in run_state.ENDED:

@@ -64,7 +64,7 @@ def _folder(folder: Path, kind: str, node: str) -> History:
     state = run_state.read(folder)
     running = state.get("status") in run_state.LIVE and run_state.has_runner(folder, state, {})
     state, made = state if running else as_lost(state, node), _progress(folder)
-    step = _checkpoint_step(folder) or made.get("step", 0)  # `rm --checkpoints` must not make it the earlier
+    step = _checkpoint_step(folder) or max(made.get("step", 0), state.get("removed_step", 0))
     return History(
         run=folder.name.rpartition("@")[0] if kind == ASIDE else folder.name,
         node=node,
@@ -137,6 +137,13 @@ def supersede(history: History, later: History) -> None:
     if seen.get("generation", 0) < generation:
         at = run_order.position(seen, Position._make(history["position"]).step)
         run_state.amend(path, seen["submission"], run_order.moved({}, at, generation))
+
+
+def keep_position(folder: Path) -> None:
+    """Comes before a run's checkpoints are deleted, which must not make it an earlier history."""
+    if (step := _checkpoint_step(folder)) and (state := run_state.read(folder)):
+        with contextlib.suppress(OSError):  # an older clusterctl's state needs room on the disk
+            run_state.amend(str(folder), state["submission"], {"removed_step": step})
 
 
 def remove(history: History) -> int:

@@ -73,6 +73,7 @@ class RunState(TypedDict, total=False):
     attempt: int
     generation: int  # this key and the next order the run's histories; see run_order.py
     inherited: list[int]
+    removed_step: int  # of the latest checkpoint that `rm --checkpoints` has deleted
     first_step: int  # of the latest attempt
     failures: int  # of the engine
     restarts: int  # of the head, while the run was RUNNING

@@ -19,9 +19,10 @@ from clusterctl.remote.host import Host
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import CopiesSpec
 from clusterctl.runs import history
-from clusterctl.runs.histories import DISK_SECONDS, Survey, out_of_reach, runs_dir
+from clusterctl.runs.histories import Survey, out_of_reach, runs_dir
 from clusterctl.runs.runs import Run, Target, refresh
 
+DISK_SECONDS = 3600  # for a node to checksum a copy
 # The folder of an input that `submit` put on the nodes: a large one, or another run's model.
 _UPLOADED = re.compile(rf".*/(inputs/[0-9a-f]{{12}}(?=/)|{re.escape(run_models.SNAPSHOTS)}/[^/]+/[^/]+)")
 

@@ -16,8 +16,6 @@ from clusterctl.node.histories import BACKUP, FOLDER, History
 from clusterctl.remote.fleet import Failures, Fleet, each, grouped
 from clusterctl.remote.host import Host
 
-DISK_SECONDS = 3600  # for a node to checksum a backup
-
 
 def runs_dir(inventory: Inventory, node: str) -> str:
     """The runs folder that `node` has as the head, without shared storage."""
@@ -65,6 +63,7 @@ class Histories:
     def __init__(self, inventory: Inventory, fleet: Fleet) -> None:
         self.inventory, self._fleet = inventory, fleet
         self._cluster, self._head = inventory.cluster.name, inventory.head
+        self._hosts: dict[str, Host] = {}
         self._named: dict[str, History] | None = None
 
     @classmethod
@@ -73,7 +72,9 @@ class Histories:
         return None if inventory.cluster.storage or inventory.cluster.address else cls(inventory, fleet)
 
     def host(self, name: str) -> Host:
-        return self._fleet.one(name, self.inventory.login(name))
+        if name not in self._hosts:
+            self._hosts[name] = self._fleet.one(name, self.inventory.login(name))
+        return self._hosts[name]
 
     def named(self, name: str) -> History | None:
         """Returns the history that a run's ID or ID@NODE means, or None for the run's folder on the head."""
@@ -128,7 +129,7 @@ class Histories:
 
         def ask(host: Host) -> tuple[list[History], bool]:
             is_head = host.remote(head_record.outdate)(self._cluster, host.name)
-            find = host.remote(histories.find, DISK_SECONDS)
+            find = host.remote(histories.find)
             return find(self._runs_dir(host.name), self._cluster, host.name, skip=at_home), is_head
 
         answers, failures = each(others, ask)
@@ -137,7 +138,7 @@ class Histories:
 
     def _ask_head(self, runs: list[str]) -> list[History]:
         """The head is asked last, so that a run's folder is never seen behind its own backup."""
-        find = self.host(self._head).remote(histories.find, DISK_SECONDS)
+        find = self.host(self._head).remote(histories.find)
         return find(self._runs_dir(self._head), self._cluster, self._head, runs)
 
     def _runs_dir(self, node: str) -> str:

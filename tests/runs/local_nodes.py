@@ -15,6 +15,10 @@ BOOT = "TEST_BOOT"  # a variable that names the boot of the node that is answeri
 _TURN = threading.Lock()  # a call has the process's variables to itself
 
 
+class CtrlC(BaseException):
+    pass
+
+
 class LocalNode(Host):
     def __init__(self, name, home):
         super().__init__(name, None)
@@ -32,7 +36,7 @@ class LocalNode(Host):
         if self.calls_left is not None:
             self.calls_left -= 1
             if self.calls_left < 0:
-                raise KeyboardInterrupt
+                raise CtrlC
         call = json.loads(json.dumps({"function": function, "args": args, "has_data": data is not None}))
         replies = io.BytesIO()
         with _TURN:

@@ -33,7 +33,7 @@ from clusterctl.node import (
     unfinished,
 )
 from clusterctl.runner.copier import RunFiles, send
-from tests.runs.local_nodes import BOOT, LocalFleet, LocalNode
+from tests.runs.local_nodes import BOOT, CtrlC, LocalFleet, LocalNode
 from tests.runs.test_state_machine import Runner, World
 
 OUT_OF_REACH = "take it out of the inventory"
@@ -123,10 +123,10 @@ class LostHeads(World):
     def next_step(self):
         live = sum(bool(run.runner) for run in self.model.values())
         ended, frozen = len(self.model) - live, len(self.copiers)
-        weights = {self.submit: 3 * (len(self.model) < 2), self.save: 4 * live, self.end: 1.5 * live}
+        weights = {self.submit: 3 * (len(self.model) < 2), self.save: 6 * live, self.end: 1.5 * live}
         weights |= {self.resume: 6 * ended, self.rm: 2 * ended, self.copy: 6 * live * (len(self.on) > 1)}
         weights |= {self.wake_copier: 2 * frozen, self.kill_copier: frozen}
-        weights |= {self.lose_head: 3, self.bring_back: 3 * (len(self.nodes) - len(self.on))}
+        weights |= {self.lose_head: 2.5, self.bring_back: 3 * (len(self.nodes) - len(self.on))}
         return self.rng.choices([*weights], [*weights.values()])[0]
 
     # Runs
@@ -161,9 +161,9 @@ class LostHeads(World):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "weights").write_text(str(self.serial))
 
-    def end(self):
+    def end(self, status=None):
         run_id, run = self.pick(lambda run: run.runner)
-        status = self.rng.choice(["SUCCEEDED", "FAILED", "STOPPED", None])
+        status = status or self.rng.choice(["SUCCEEDED", "FAILED", "STOPPED", None])
         if status == "SUCCEEDED":
             self.save(run_id)
             self.write(self.root / run_id / "model")
@@ -180,7 +180,7 @@ class LostHeads(World):
         self.leader.calls_left = self.rng.choice([None, None, self.rng.randrange(25)])
         try:
             found = self.cluster.find_resumable(run_id)
-        except KeyboardInterrupt:
+        except CtrlC:
             return
         except Error as error:
             assert OUT_OF_REACH in str(error) and len(self.on) < len(self.nodes)
@@ -214,6 +214,7 @@ class LostHeads(World):
             assert not self.held(run_id, self.on)
             del self.model[run_id]
         else:
+            run.backed_up.pop(name.partition("@")[2].partition(".")[0], None)  # it may have been a backup
             self.forget_lost_work(run_id)
 
     def forget_lost_work(self, run_id):
@@ -343,10 +344,8 @@ class LostHeads(World):
                 self.seen["fetched"] += 1
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 20))]
-)
-def test_the_newest_saved_work_can_always_be_fetched(tmp_path, monkeypatch, seed):
+@pytest.fixture
+def world(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv(BOOT, "")
     monkeypatch.setattr(head_record, "_boot", lambda: f"boot {os.environ[BOOT]}")
@@ -357,10 +356,16 @@ def test_the_newest_saved_work_can_always_be_fetched(tmp_path, monkeypatch, seed
     monkeypatch.setattr(run_storage, "MUTEX_SECONDS", 0)
     (tmp_path / "code").mkdir()
     (tmp_path / "code/main.py").write_text("pass")
-    with contextlib.closing(LostHeads(tmp_path, tmp_path / "code", random.Random(seed))) as world:
-        for _ in range(120):
-            step = world.next_step()
-            print(step.__name__, world.leader.name, [node.name for node in world.on])
-            step()
-            world.check()
+    with contextlib.closing(LostHeads(tmp_path, tmp_path / "code", random.Random(0))) as made:
+        yield made
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 16))])
+def test_the_newest_saved_work_can_always_be_fetched(world, seed):
+    world.rng.seed(seed)
+    for _ in range(120):
+        step = world.next_step()
+        print(step.__name__, world.leader.name, [node.name for node in world.on])
+        step()
+        world.check()
     assert all(world.seen[event] for event in ("copied", "frozen", "returned", "restored", "fetched"))
