@@ -142,10 +142,3 @@ def drain_removed(site: Nodes, busy: dict[str, str]) -> None:
         console.say(f"Stopped {name}")
     for name, error in failures.items():
         console.warn(f"{name}: could not be stopped: {error}")
-
-
-def is_foreign(site: Nodes, name: str) -> bool:
-    return name in heads.foreign(site)
-
-
-foreign_advice = heads.foreign_advice

@@ -172,8 +172,3 @@ def _copy(source: Host, path: str, target: Host, to: str, entries: copier.Entrie
             copier.copy(origin, destination, entries, verify=True, advance=advance).require()
     except Refusal as error:
         raise Error(f"its {error}") from None
-
-
-def restore(inventory: Inventory, fleet: object, target: Target, run_id: str) -> bool:
-    """`find` has already looked among the backups."""
-    return False
