@@ -59,9 +59,15 @@ class GpuPoller:
             self._due[name] = time.monotonic() + pause
 
 
+def _user(user: gpu_health.GpuUser) -> str:
+    if not user["pid"]:
+        return "a hidden process"
+    return f"{user['user']}'s {user['name']} (process {user['pid']})"
+
+
 def describe(card: CardUse) -> str:
     """Returns the card's state in words."""
-    users = ", ".join(f"{user['user']}'s {user['name']} (process {user['pid']})" for user in card["users"])
+    users = ", ".join(map(_user, card["users"]))
     words = {
         gpu_use.FAILED: f"failed: {card['fault']}",
         gpu_use.LEASED: card["holder"],

@@ -14,19 +14,32 @@ import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from . import Refusal
+
+if TYPE_CHECKING:  # Python 3.8 lacks it, and never evaluates these annotations
+    from typing import NotRequired
 
 SECONDS = 30  # without persistence mode, eight cards take several seconds to wake
 LOST = "off the bus"
 RESET = "needs a reset"
+REBOOT = "needs a reboot of the node"
+PROHIBITED = "its compute mode is Prohibited"
+NO_FABRIC = "its NVLink fabric is not ready"
 FAULTS = {
     "remapped_rows.failure": "a row remap failed",
     "ecc.errors.uncorrected.volatile.total": "uncorrectable ECC errors",
     "remapped_rows.pending": "a row remap is pending",
     "retired_pages.pending": "a page retirement is pending",
 }
+# The fields whose value is a word: a pattern of those that make a card unusable, and the fault.
+STATES = (
+    ("gpu_recovery_action", "Reboot", REBOOT),
+    ("gpu_recovery_action", "Reset|Drain|Recover", RESET),
+    ("compute_mode", "Prohibited", PROHIBITED),
+    ("fabric.state", "Not Started|In Progress", NO_FABRIC),
+)
 # Drivers from 535 call these clocks_event_reasons, and still take the old names.
 WARNINGS = {
     "clocks_throttle_reasons.hw_power_brake_slowdown": "throttled by the power brake",
@@ -39,6 +52,12 @@ IGNORED = (
     "nvidia-cuda-mps-server,Xorg,Xwayland,gnome-shell,gnome-remote-desktop-daemon,kwin_wayland,kwin_x11,"
     "nautilus,snapd-desktop-integration,xdg-desktop-portal-gnome,nxnode.bin,dcvagent,rustdesk,sunshine"
 )
+HIDDEN = "hidden"  # the name of a user that the driver does not list, as in a container
+# The MiB that a card may have in use beyond its listed processes': without a display, and with one.
+SPARE_MIB, DISPLAY_MIB = 1024, 4096
+_FIELDS = ["pstate", *FAULTS, *WARNINGS, *dict.fromkeys(field for field, _, _ in STATES)]
+_FIELDS += ["memory.used", "display_active"]
+_HARMLESS = re.compile(r"\s*$|WARNING|No running|Unable to determine the device handle")
 _REMAPS = ["remapped_rows.pending", "remapped_rows.failure"]
 _NO_DRIVER = re.compile(r"couldn't communicate with|couldn't find libnvidia-ml|No devices were found")
 _NO_HANDLE = re.compile(r"Unable to determine the device handle for (?:GPU(\d{1,2}):\s)?.*", re.I)
@@ -47,7 +66,7 @@ _hung: list[subprocess.Popen[str]] = []
 
 
 class GpuUser(TypedDict):
-    pid: int
+    pid: int  # 0 for HIDDEN
     user: str
     name: str
     memory: str
@@ -59,6 +78,7 @@ class CardHealth(TypedDict):
     fault: str
     warning: str
     users: list[GpuUser]
+    exclusive: NotRequired[bool]  # it admits one process at a time
 
 
 def survey(seconds: float = SECONDS, ignore: str | None = None) -> list[CardHealth]:
@@ -66,7 +86,7 @@ def survey(seconds: float = SECONDS, ignore: str | None = None) -> list[CardHeal
 
     `ignore` stands in for the variable IGNORE.
     """
-    rows, lost = query(["pstate", *FAULTS, *WARNINGS], seconds)
+    rows, lost = query(_FIELDS, seconds)
     if not rows:
         return list(map(_lost, lost))
     only = ["-i", ",".join(row["index"] for row in rows)] if lost else []
@@ -74,8 +94,9 @@ def survey(seconds: float = SECONDS, ignore: str | None = None) -> list[CardHeal
         said = _smi("remapped-rows", ["gpu_uuid", *_REMAPS], only, seconds)
         remaps = {uuid: values for uuid, *values in re.findall(r"^(\S+), (.*), (.*)$", said, re.M)}
         rows = [{**row, **dict(zip(_REMAPS, remaps.get(row["uuid"], [])))} for row in rows]
-    users = _users(only, seconds, os.environ.get(IGNORE, IGNORED) if ignore is None else ignore)
-    cards = [_health(row, users.get(row["uuid"], [])) for row in rows]
+    ignore = os.environ.get(IGNORE, IGNORED) if ignore is None else ignore
+    processes, ignored = _processes(only, seconds), {name.strip() for name in ignore.split(",")}
+    cards = [_health(row, _users(row, processes.get(row["uuid"], []), ignored)) for row in rows]
     return sorted([*cards, *map(_lost, lost)], key=lambda card: card["index"])
 
 
@@ -196,34 +217,55 @@ def _health(row: dict[str, str], users: list[GpuUser]) -> CardHealth:
         return phrases.get(next(raised, ""), "")
 
     values = " ".join(row.values())
-    fault = (
-        LOST if "GPU is lost" in values else first(FAULTS) or (RESET if "requires reset" in values else "")
-    )
+    faults = [LOST * ("GPU is lost" in values), first(FAULTS)]
+    faults += [fault for field, pattern, fault in STATES if re.search(pattern, row.get(field, ""))]
+    faults += [RESET * ("requires reset" in values)]
+    fault = next(filter(None, faults), "")
     uuid = "" if row["uuid"].startswith("[") else row["uuid"]
-    return CardHealth(index=int(row["index"]), uuid=uuid, fault=fault, warning=first(WARNINGS), users=users)
+    card = CardHealth(index=int(row["index"]), uuid=uuid, fault=fault, warning=first(WARNINGS), users=users)
+    if row.get("compute_mode", "").startswith("Exclusive") and not _has_mps():
+        card["exclusive"] = True
+    return card
+
+
+def _has_mps() -> bool:
+    """Under MPS, its server is a card's one process, and any number of clients compute through it."""
+    return Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
 
 
 def _lost(index: int) -> CardHealth:
     return CardHealth(index=index, uuid="", fault=LOST, warning="", users=[])
 
 
-def _users(only: list[str], seconds: float, ignore: str) -> dict[str, list[GpuUser]]:
+def _processes(only: list[str], seconds: float) -> dict[str, list[GpuUser]]:
     """Returns the compute processes by their card's UUID. A process's name may hold its arguments."""
-    ignored = {name.strip() for name in ignore.split(",")}
     said = _smi("compute-apps", ["gpu_uuid", "pid", "used_memory", "process_name"], only, seconds)
-    found = re.findall(r"^(\S+), (\d+), ([^,]*), (.*)$", said, re.M)
-    if not found and re.search(r"Failed to initialize|NVIDIA-SMI has failed", said):
+    found = re.findall(r"^(\S+), (\d+|\[[^,]*\]), ([^,]*), (.*)$", said, re.M)
+    if not found and not all(map(_HARMLESS.match, said.splitlines())):
         raise _failure(said)
-    users: dict[str, list[GpuUser]] = {}
+    processes: dict[str, list[GpuUser]] = {}
     for uuid, pid, mib, command in found:
         name = "" if command.startswith("[") else Path(command.partition(" ")[0]).name
-        if not name or name not in ignored:
-            name = "".join(filter(str.isprintable, name))[:40] or "unknown"
-            memory = f"{mib} MiB" if mib.isdigit() else ""
-            users.setdefault(uuid, []).append(
-                GpuUser(pid=int(pid), user=_owner(pid), name=name, memory=memory)
-            )
-    return users
+        name = "".join(filter(str.isprintable, name))[:40] or "unknown"
+        memory = f"{mib} MiB" if mib.isdigit() else ""
+        user = GpuUser(pid=int(pid), user=_owner(pid), name=name, memory=memory) if pid.isdigit() else None
+        processes.setdefault(uuid, []).append(user or _hidden(memory))
+    return processes
+
+
+def _users(row: dict[str, str], processes: list[GpuUser], ignored: set[str]) -> list[GpuUser]:
+    """Returns the processes that count. Memory that no listed process explains is a hidden one's."""
+    users = [process for process in processes if process["name"] not in ignored]
+    if users or HIDDEN in ignored or not row.get("memory.used", "").isdigit():
+        return users
+    explained = sum(int(process["memory"].split()[0]) for process in processes if process["memory"])
+    unexplained = int(row["memory.used"]) - explained
+    allowed = DISPLAY_MIB if row.get("display_active") == "Enabled" else SPARE_MIB
+    return [_hidden(f"{unexplained} MiB")] if unexplained > allowed else []
+
+
+def _hidden(memory: str) -> GpuUser:
+    return GpuUser(pid=0, user="someone", name=HIDDEN, memory=memory)
 
 
 def _owner(pid: str) -> str:

@@ -98,3 +98,46 @@ def test_each_failure_and_recovery_is_logged_once(install, monkeypatch):
         "the GPU driver is well again",
         "GPU 1 is well again",
     ]
+
+
+def test_a_card_that_the_driver_calls_unusable_has_a_fault(install):
+    install(smi([H100] * 5, faults=dict(enumerate(["drain", "reboot", "prohibited", "fabric"]))))
+    assert [card["fault"] for card in gpu_health.survey()] == [
+        "needs a reset",
+        "needs a reboot of the node",
+        "its compute mode is Prohibited",
+        "its NVLink fabric is not ready",
+        "",
+    ]
+
+
+@pytest.mark.parametrize("driver", [NEW, OLD])
+def test_an_exclusive_card_admits_one_process_unless_mps_runs(install, monkeypatch, tmp_path, driver):
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
+    install(smi([H100] * 2, driver, faults={0: "exclusive"}))
+    assert [(card["fault"], card.get("exclusive")) for card in gpu_health.survey()] == [
+        ("", True),
+        ("", None),
+    ]
+    (tmp_path / "control").touch()
+    assert not any(card.get("exclusive") for card in gpu_health.survey())
+
+
+def test_memory_that_no_listed_process_explains_is_a_hidden_users(install):
+    faults = {0: "hidden", 1: "desktop", 2: "hidden"}
+    install(smi([H100] * 4, users={2: (1, "/usr/bin/Xorg"), 3: "[N/A]"}, faults=faults))
+    assert [[(user["name"], user["memory"]) for user in card["users"]] for card in gpu_health.survey()] == [
+        [("hidden", "30000 MiB")],
+        [],
+        [("hidden", "21000 MiB")],
+        [("hidden", "9000 MiB")],
+    ]
+    assert not any(card["users"] for card in gpu_health.survey(ignore="Xorg,hidden"))
+
+
+@pytest.mark.parametrize("status", [0, 255])
+def test_a_failed_query_of_the_processes_is_not_an_empty_list(install, status):
+    failure = f'if "compute-apps" in sys.argv[1]: print("Unknown Error"); sys.exit({status})'
+    install(smi([H100]).replace("import sys\n", f"import sys\n{failure}\n"))
+    with pytest.raises(Refusal, match="Unknown Error"):
+        gpu_health.survey()

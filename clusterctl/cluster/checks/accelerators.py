@@ -12,6 +12,9 @@ from clusterctl.runtimes.gpu_choice import repair
 
 _CURES = {  # a reset cures the other faults
     gpu_health.LOST: repair(gpu_health.LOST),
+    gpu_health.REBOOT: "reboot the node",
+    gpu_health.PROHIBITED: "have root run `nvidia-smi --compute-mode=DEFAULT`",
+    gpu_health.NO_FABRIC: "have root start nvidia-fabricmanager, in the driver's version",
     gpu_health.FAULTS["remapped_rows.failure"]: "have the card replaced: a reset does not cure this",
 }
 
@@ -108,5 +111,5 @@ def _use(name: str, cards: list[CardUse]) -> Iterator[Finding]:
 
 
 def _user(user: gpu_health.GpuUser) -> str:
-    facts = filter(None, [user["name"], f"process {user['pid']}", user["memory"]])
+    facts = filter(None, [user["name"], f"process {user['pid']}" * bool(user["pid"]), user["memory"]])
     return f"{user['user']} ({', '.join(facts)})"
