@@ -28,6 +28,7 @@ class Capacity:
     gpu_memory: int | None = None  # of each GPU or NPU
     memory: int | None = None
     head: bool = False
+    exclusive: bool = False  # a GPU of it admits one process at a time
 
     @property
     def offer(self) -> Bundle:

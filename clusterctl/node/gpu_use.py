@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from pathlib import Path
 from typing import TypedDict
 
 from . import Refusal, gpu_health, leases, procs, service
@@ -75,7 +73,5 @@ def _given(found: list[CardHealth], state: ServiceState, count: int) -> list[tup
 def _visible(state: ServiceState) -> list[str]:
     """Ray's own environment has what `activate` set. A container's is known only from the spec."""
     env = dict(state["spec"]["runtime"]["env"]) if "spec" in state else {}
-    with contextlib.suppress(OSError):
-        environ = Path(f"/proc/{procs.living(state.get('ray'))}/environ").read_text(errors="replace")
-        env.update(entry.partition("=")[::2] for entry in environ.split("\0"))
+    env.update(procs.environment(procs.living(state.get("ray"))))
     return re.findall(r"[^, ]+", env.get("CUDA_VISIBLE_DEVICES", ""))

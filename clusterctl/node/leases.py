@@ -1,7 +1,7 @@
 """Leases on this host's GPUs, which every account honours, and claims on them by jobs that wait.
 
-Both are names in Linux's abstract socket namespace. Any user can bind one, only one process can hold it,
-all can list it, and the kernel frees it when its holder ends. These names are fixed for all releases:
+Both are names in Linux's abstract socket namespace. Any user can bind one, only one socket can have it, all
+can list it, and the kernel frees it when its last process ends. These names are fixed for all releases:
 
     clusterctl/card/KEY                               the lease itself
     clusterctl/lease/KEY/USER/CLUSTER                 who holds it
@@ -55,12 +55,12 @@ def key(card: str) -> str:
 
 def take(card: str, holder: Holder) -> list[socket.socket] | None:
     """Returns the sockets that hold the lease until they are closed, or None if someone has it."""
-    lease = _bind("card", key(card))
-    return [lease, *filter(None, [_bind("lease", key(card), *holder)])] if lease else None
+    lease = bind("card", key(card))
+    return [lease, *filter(None, [bind("lease", key(card), *holder)])] if lease else None
 
 
 def claim(card: str, wish: CardClaim) -> socket.socket | None:
-    return _bind("claim", key(card), *wish.holder, wish.queued, int(time.monotonic()) + CLAIM_SECONDS)
+    return bind("claim", key(card), *wish.holder, wish.queued, int(time.monotonic()) + CLAIM_SECONDS)
 
 
 def survey() -> tuple[dict[str, Holder], dict[str, list[CardClaim]]]:
@@ -85,10 +85,15 @@ def _word(text: str, longest: int) -> str:
     return word if len(word) <= longest else f"{word[: longest - 7]}..{key(text)[:5]}"
 
 
-def _bind(*parts: object) -> socket.socket | None:
+def address(*parts: object) -> str:
+    return "/".join(map(str, ["\0clusterctl", *parts]))
+
+
+def bind(*parts: object) -> socket.socket | None:
+    """Returns the socket that has this name, or None if another has it."""
     held = socket.socket(socket.AF_UNIX)
     try:
-        held.bind("/".join(map(str, ["\0clusterctl", *parts])))
+        held.bind(address(*parts))
     except OSError as error:
         held.close()
         if error.errno != errno.EADDRINUSE:

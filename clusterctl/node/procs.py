@@ -57,6 +57,25 @@ def outlives(name: str | None, seconds: float) -> bool:
     return bool(living(name))
 
 
+def environment(pid: int | None) -> dict[str, str]:
+    """Returns the variables that the process was started with; none if it has ended or is another user's."""
+    try:
+        entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+    except OSError:
+        return {}
+    return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+
+
+def jobs(cluster: str | None) -> dict[str, set[int]]:
+    """Returns the processes of each of the cluster's jobs, by its submission.
+
+    `cluster` is None on a node whose Ray was started by hand.
+    """
+    marks = (environment(int(entry.name)) for entry in Path("/proc").glob("[0-9]*"))
+    submissions = {found[RUN_MARK] for found in marks if RUN_MARK in found and found.get(MARK) == cluster}
+    return {submission: members(submission, [], RUN_MARK) for submission in submissions}
+
+
 def members(cluster: str | None, roots: Iterable[str | None], mark: str = MARK) -> set[int]:
     """Returns the roots, this user's processes whose variable `mark` is `cluster`, and their descendants.
 

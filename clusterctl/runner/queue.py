@@ -9,7 +9,6 @@ import fcntl
 import json
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -17,16 +16,15 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from clusterctl.node import Refusal, boot, files, paths, procs
+from clusterctl.node import Refusal, boot, files, gpu_broker, paths, procs
 from clusterctl.runner import tickets
 from clusterctl.runner.fitting import fits, held_by, shortage, waits_for
 from clusterctl.runner.tickets import Amounts, GpuRequest, TicketRecord, Verdict
 
 POLL_SECONDS = 0.5
-FROZEN_POLLS = 120  # a runner or a broker that others wait for is killed after so many, with no sign of life
+FROZEN_POLLS = 120  # a runner that others wait for is killed after so many, with no sign of life
 FRONT = 1e6  # the priority of a job that starts again after a failure
-BROKER_STARTS = 4
-BROKER_LOG = "broker.log"
+BROKER_STARTS = 4  # with no answer, before the job fails
 ASKING = "the nodes are being asked which cards are free"
 
 
@@ -48,7 +46,8 @@ class Ticket:
         self._mine["runner"] = procs.identity(os.getpid())
         if gpus:
             self._mine["gpus"] = gpus
-        self._saved, self._broker_starts, self._polls = "", 0, Counter[tuple[Path, int]]()
+        self._saved, self._polls = "", Counter[tuple[Path, int]]()
+        self._broker = gpu_broker.Watch(self._folder, gpus["cluster"] if gpus else "", _broker_launch)
         self.head_cards: list[str] = []  # those that were leased for the job on the head
         with self._locked():
             self._file = self._path.open("w")
@@ -67,7 +66,6 @@ class Ticket:
         self._end_the_frozen(queue)
         if behind := self._behind(queue):
             self._mine.pop("key", None)
-            self._broker_starts = 0
             self._save()
             return behind
         if "gpus" in self._mine:
@@ -91,8 +89,13 @@ class Ticket:
     def requeue(self, bundles: list[Amounts] | None = None) -> None:
         self._mine |= {"bundles": bundles or self._mine["bundles"], "admitted": False, "priority": FRONT}
         if "key" in self._mine:  # at once, so that the broker claims the cards as it gives them up
-            self._mine["key"], self._broker_starts = os.urandom(8).hex(), 0
+            self._mine["key"], self._broker.starts = os.urandom(8).hex(), 0
         self._save()
+
+    @property
+    def key(self) -> str:
+        """The name under which the broker knows the job's present try."""
+        return self._mine.get("key", "")
 
     def _behind(self, queue: list[tuple[Path, TicketRecord]]) -> str | None:
         ahead = None
@@ -107,49 +110,26 @@ class Ticket:
         """Asks the GPU broker. Returns its answer, and the resources of each node."""
         key = self._mine.setdefault("key", os.urandom(8).hex())
         self._save()
-        said = files.read_json(self._folder / tickets.VERDICTS)
-        if self._broker_starts >= BROKER_STARTS and not tickets.is_locked(self._folder / tickets.BROKER_LOCK):
-            raise Refusal(f"the GPU broker keeps failing: {files.tail(self._folder / BROKER_LOG)}")
-        self._broker_starts += self._start_broker()
+        said = files.read_json(self._folder / gpu_broker.REPORT)
         if key not in said.get("verdicts", {}):
+            if self._broker.starts > BROKER_STARTS:
+                raise Refusal(f"the GPU broker keeps failing: {files.tail(self._folder / gpu_broker.LOG)}")
             return tickets.refusal(waits_for(self._mine["bundles"], ASKING)), []
-        self._mine["passable"] = said["verdicts"][key]["passable"]
+        self._mine["passable"], self._broker.starts = said["verdicts"][key]["passable"], 0
         return said["verdicts"][key], said["total"]
 
-    def _start_broker(self) -> bool:
-        """Returns whether none ran. It outlives this job, so it gets none of the job's variables."""
-        lock = self._folder / tickets.BROKER_LOCK
-        with lock.open("a") as held:
-            try:
-                fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return False
-            held.truncate(0)
-            raylet = Path(f"/proc/{boot.raylet()}/environ").read_bytes().split(b"\0")
-            env = dict(entry.partition(b"=")[::2] for entry in raylet if b"=" in entry)
-            env[b"RAY_ADDRESS"] = os.environb[b"RAY_ADDRESS"]
-            command = [sys.executable, "-m", "clusterctl.runner.gpus", str(self._folder)]
-            command.append(self._mine["gpus"]["cluster"])
-            with (self._folder / BROKER_LOG).open("w") as log:
-                # The lock is its standard input. The shell ends at once, so Ray sees no child of this job.
-                shell = ["sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh", *command]
-                subprocess.run(shell, env=env, stdin=held, stdout=log, stderr=log, start_new_session=True)
-        return True
-
     def _stay_alive(self) -> None:
-        """Touch the ticket, to show that this process is not frozen, and replace a broker that has died."""
+        """Touch the ticket, to show that this process is not frozen, and watch the broker."""
         while True:
-            time.sleep(1)
+            time.sleep(gpu_broker.LOOK_SECONDS)
             with contextlib.suppress(OSError):
                 os.utime(self._path)
-                if "key" in self._mine and self._mine["admitted"]:
-                    time.sleep(5 * self._start_broker())
+                if "key" in self._mine:
+                    self._broker.look()
 
     def _end_the_frozen(self, queue: list[tuple[Path, TicketRecord]]) -> None:
         """This runner counts its own polls, so a pause of the whole machine condemns nobody."""
         awaited = {path: one.get("runner") for path, one in queue if one["admitted"]}
-        if "key" in self._mine and tickets.is_locked(lock := self._folder / tickets.BROKER_LOCK):
-            awaited[lock] = lock.read_text()
         before, self._polls = self._polls, Counter()
         for path, process in awaited.items():
             with contextlib.suppress(OSError):
@@ -172,7 +152,7 @@ class Ticket:
             with contextlib.suppress(Refusal):
                 paths.await_lock(lock.fileno(), tickets.FROZEN_SECONDS, "")
             for path in set(self._folder.glob("*.ticket")) - {self._path}:
-                if not tickets.is_locked(path):
+                if not gpu_broker.is_locked(path):
                     path.unlink(missing_ok=True)
             yield
 
@@ -185,8 +165,18 @@ def prepare(bundles: list[Amounts]) -> None:
             _capacity()
 
 
+def broker_report() -> Path:
+    return _folder() / gpu_broker.REPORT
+
+
 def _folder() -> Path:
-    return Path(boot.raylet_flag("log_dir")).parent / "clusterctl-queue"
+    return Path(boot.raylet_flag("log_dir")).parent / gpu_broker.QUEUE
+
+
+def _broker_launch() -> tuple[str, dict[str, str], Path]:
+    """The broker outlives this job, so it gets none of the job's variables."""
+    env = procs.environment(boot.raylet()) | {"RAY_ADDRESS": os.environ["RAY_ADDRESS"]}
+    return sys.executable, env, Path(__file__).absolute().parents[2]
 
 
 def _capacity() -> tuple[list[Amounts], list[Amounts]]:

@@ -10,6 +10,7 @@ from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runner.fitting import fits
 from clusterctl.runner.folder import RunFolder
+from clusterctl.runner.gpu_access import needs_gpus
 from clusterctl.runner.turn import QueuePlace
 
 RETRY_SECONDS = 12 * 3600  # for GPUs that others have taken, or that have failed
@@ -35,7 +36,7 @@ def next_turn(spec: RunSpec, folder: RunFolder, turn: QueuePlace | None, failure
     pause_ends = time.monotonic() + min(2 ** min(failures, 6) / 2, 30)
     while time.monotonic() < pause_ends and not folder.stop_asked():
         time.sleep(0.2)
-    if not turn or not (spec.get("smaller") or any(bundle.get("GPU") for bundle in spec["bundles"])):
+    if not turn or not (spec.get("smaller") or needs_gpus(spec)):
         return None
     turn.give_back()
     tries = spec["job"]["recovery"]["max_failures"] - failures + 1

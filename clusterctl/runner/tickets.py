@@ -1,16 +1,16 @@
 """The queue's files, which last for one Ray session: each job's ticket, and the GPU broker's verdicts."""
 
-import fcntl
 import json
 import time
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
+from clusterctl.node.gpu_broker import is_locked
+
 Amounts = dict[str, float]
 
 FROZEN_SECONDS = 15  # a waiting ticket that its runner has not touched for so long is passed over
-VERDICTS = "verdicts.json"
-BROKER_LOCK = "broker.lock"  # locked and touched by the broker, and holds its `procs.identity`
+FORMAT = 1  # of a Report
 
 
 class GpuRequest(TypedDict):
@@ -39,6 +39,18 @@ class Verdict(TypedDict):
     passable: bool
     cards: list[tuple[str, str, float]]  # the node, the card and the share of it
     head_cards: list[str]
+    submission: NotRequired[str]  # whose processes keep the cards leased
+
+
+class Report(TypedDict):
+    """What the broker publishes, and what the next broker starts from."""
+
+    format: int
+    verdicts: dict[str, Verdict]  # by the ticket's key
+    total: list[Amounts]  # of each node
+    stops: dict[str, str]  # why a job must stop: by its key if it may try again, else by its submission
+    guarded: list[str]  # Ray's IDs of the nodes on which it can give out only leased cards
+    exclusive: list[str]  # those of the nodes with a card that admits one process at a time
 
 
 def refusal(obstacle: str, passable: bool = False) -> Verdict:
@@ -51,17 +63,6 @@ def live(folder: Path) -> list[tuple[Path, TicketRecord]]:
     # A runner of release 0.1 goes by time alone. In any other order, two would wait for each other.
     ranked = all("priority" in ticket or ticket["admitted"] for _, ticket in found)
     return sorted(found, key=lambda pair: (-pair[1].get("priority", 0) * ranked, pair[0]))
-
-
-def is_locked(path: Path) -> bool:
-    try:
-        with path.open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
 
 
 def _read(path: Path) -> TicketRecord | None:

@@ -6,11 +6,12 @@ import time
 from clusterctl.node import procs
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
+from clusterctl.runner import gpu_access
 from clusterctl.runner.folder import RunFolder
+from clusterctl.runner.gpu_access import VISIBLE
 from clusterctl.runner.queue import ASKING, POLL_SECONDS, Ticket
 from clusterctl.runner.tickets import Amounts, GpuRequest
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
 QUIET_SECONDS = 10  # for the GPU broker's first answer, before the run is shown as QUEUED
 
 
@@ -39,6 +40,10 @@ class QueuePlace:
             time.sleep(POLL_SECONDS)
         return None
 
+    @property
+    def key(self) -> str:
+        return self._ticket.key if self._ticket else ""
+
     def give_back(self, bundles: list[Amounts] | None = None) -> None:
         """Give up what the job holds, and go to the front of the queue, for `bundles` if they are given."""
         if self._ticket:
@@ -49,7 +54,7 @@ class QueuePlace:
         if not self._gpus or not self._gpus["on_head"]:
             return
         if VISIBLE in self._job["env"]:
-            warning = f"env.{VISIBLE} may name cards that are leased to others; remove it, to get leased ones"
+            warning = f"env.{VISIBLE} may name cards that it has not leased, which stops it; remove the key"
         else:
             self.variables[VISIBLE] = ",".join(cards)
             warning = "" if cards else "its GPUs are on other nodes, so the command has to ask Ray for them"
@@ -66,8 +71,8 @@ def await_turn(order: RunSpec, folder: RunFolder) -> QueuePlace:
 def _gpu_request(spec: RunSpec) -> GpuRequest | None:
     """A cluster that `up` did not start is somebody else's, and its GPUs are theirs to share."""
     cluster, driver = os.environ.get(procs.MARK), spec["job"].get("driver", {})
-    if not cluster or not any(bundle.get("GPU") for bundle in spec["bundles"]):
+    if not cluster or not gpu_access.needs_gpus(spec):
         return None
-    on_head = spec["job"].get("engine") == "command" and "clusterctl.runner.place" not in spec["command"]
+    on_head = gpu_access.runs_on_head(spec)
     labels = driver["labels"] if driver.get("gpus") else {}
     return GpuRequest(cluster=cluster, submission=spec["submission"], labels=labels, on_head=on_head)

@@ -8,12 +8,12 @@ from functools import partial
 from clusterctl.config.inventory import Inventory
 from clusterctl.engines.base import Capacity
 from clusterctl.jobs.planning.capacity import ClusterCapacity, some
-from clusterctl.node import files
+from clusterctl.node import files, gpu_broker
 from clusterctl.remote.ray_api import RayApi, RayNode
 from clusterctl.runfolder import protocol
 from clusterctl.runner import versions
 from clusterctl.runs.runs import Run, Target
-from clusterctl.runs.store import RayStore, Store
+from clusterctl.runs.store import RayStore, SshStore, Store
 
 
 def live(target: Target, resume: Run | None = None) -> ClusterCapacity:
@@ -29,6 +29,8 @@ def live(target: Target, resume: Run | None = None) -> ClusterCapacity:
     seen = _gpu_memory(api, inventory, alive) if unsized else {}
     held = _held(api)
     nodes = [_capacity(node, {}, sizes.get(node.name) or seen.get(node.id)) for node in alive]
+    exclusive = _exclusive(target, alive)
+    nodes = [replace(one, exclusive=node.id in exclusive) for one, node in zip(nodes, alive, strict=True)]
     free = [_capacity(node, held[node.id], None) for node in alive]
     absent = [name for name in inventory.nodes if name not in {node.name for node in alive}]
     warnings = [f"not alive, so not counted: {some(absent)}"] if absent and inventory.managed else []
@@ -36,6 +38,13 @@ def live(target: Target, resume: Run | None = None) -> ClusterCapacity:
         warnings.append(f"{some(amd)}: the GPUs are AMD's, which clusterctl does not support")
     disk = partial(_disk, target.store, resume)
     return ClusterCapacity(inventory, nodes, free, partial(_installed, api), warnings, disk)
+
+
+def _exclusive(target: Target, alive: list[RayNode]) -> list[str]:
+    """Ray's IDs of the nodes with a GPU that admits one process, as the GPU broker last saw them."""
+    if isinstance(target.store, SshStore) and target.cluster and any("GPU" in one.resources for one in alive):
+        return target.store.host.remote(gpu_broker.report)(target.cluster).get("exclusive", [])
+    return []
 
 
 def _disk(store: Store, resume: Run | None) -> int:

@@ -21,7 +21,7 @@ from clusterctl.engines.openrlhf import options as openrlhf_options
 from clusterctl.engines.verl import options as verl_options
 from clusterctl.jobs import trial
 from clusterctl.jobs.load import LoadedJob, about
-from clusterctl.jobs.planning import shrink
+from clusterctl.jobs.planning import gpu_use, shrink
 from clusterctl.jobs.planning.capacity import ClusterCapacity
 from clusterctl.jobs.planning.fit import Plan, judge, size, smallest_change
 from clusterctl.jobs.planning.model_shape import ModelFiles
@@ -49,7 +49,7 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, res
     if job.recovery.shrink:
         plan = shrink.with_smaller(plan, partial(_attempt, draft, survey, shape), resume)
     assert plan.launch
-    plan.notes = draft.shipment.notes + plan.launch.notes
+    plan.notes = draft.shipment.notes + plan.launch.notes + gpu_use.unseen(job, plan.demand, survey.nodes)
     plan.warnings += unknown if plan.devices else []
     of_layout = len(plan.problems)
     plan.problems += draft.problems
@@ -79,6 +79,9 @@ def _attempt(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, set
     changed = _changed(job, settings) if settings else job
     launch = draft.engine.prepare(changed, survey.nodes)
     plan = judge(launch.demand, survey, shape)
+    if crowding := gpu_use.crowding(launch.job, launch.demand, survey.nodes):
+        plan.problems.append(crowding)
+        plan.demand.moves += [{"placement.mode": "split"}] * isinstance(job, PpoJob)
     chosen = {key: _value(launch.job, key) if value is None else value for key, value in settings.items()}
     plan.launch = launch
     plan.change = {key: value for key, value in chosen.items() if value != _value(job, key)}

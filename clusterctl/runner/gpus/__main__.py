@@ -1,48 +1,59 @@
-"""`python -m clusterctl.runner.gpus QUEUE CLUSTER`. A runner starts it, with its lock as stdin."""
+"""`python -m clusterctl.runner.gpus QUEUE CLUSTER`. node/gpu_broker.py starts it."""
 
 import contextlib
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
-from clusterctl.node import files, procs
+from clusterctl.node import files, gpu_broker
 from clusterctl.runner import tickets
 
 ROUND_SECONDS, QUICK_SECONDS = 0.5, 0.1  # the second while a job has had no answer
-IDLE_SECONDS = 3  # with no ticket, before it ends
-ENDING_SECONDS = 150  # the same while a card is in use: an ended job's processes may still be on it
+HUNG_SECONDS = 180  # for the start, and for one round
+
+
+class Pulse:
+    """Touches the broker's lock, unless the process is frozen or its round hangs."""
+
+    def __init__(self, lock: int) -> None:
+        self.round_began = time.monotonic()
+        threading.Thread(target=self._beat, args=(lock,), daemon=True).start()
+
+    def _beat(self, lock: int) -> None:
+        while True:
+            if time.monotonic() - self.round_began < HUNG_SECONDS:
+                os.utime(lock)
+            time.sleep(ROUND_SECONDS)
 
 
 def main(folder: Path, cluster: str) -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # it has the runner's
-    with contextlib.suppress(OSError):
-        os.write(0, str(procs.identity(os.getpid())).encode())
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # it may have a runner's
+    if (lock := gpu_broker.take_post(folder)) is None:
+        return
+    pulse = Pulse(lock)
     import ray
 
     from clusterctl.runner.gpus.broker import Broker
     from clusterctl.runner.gpus.pool import Pool
 
-    os.chdir(folder)  # Ray deletes the job's folder when the job ends
-    pool, needed = Pool(cluster), time.monotonic()
-    said = files.read_json(folder / tickets.VERDICTS)
-    broker = Broker(pool, said.get("verdicts", {}), time.monotonic())
-    while time.monotonic() - needed < (IDLE_SECONDS if broker.idle else ENDING_SECONDS):
-        os.utime(0)
+    said: object = (earlier := files.read_json(folder / gpu_broker.REPORT))
+    broker = Broker(Pool(cluster), earlier.get("verdicts", {}), time.monotonic())
+    while True:
+        pulse.round_began = time.monotonic()
         live = [ticket for _, ticket in tickets.live(folder)]
         try:
             broker.step(live, time.monotonic())
-        except ray.exceptions.RayError as error:  # a busy head. The leases would end with this process
+        except ray.exceptions.RayError as error:  # a busy head
             print(error, flush=True)
-        if keys := {ticket["key"] for ticket in live if "key" in ticket}:
-            needed = time.monotonic()
-        news = {"verdicts": dict(broker.verdicts), "total": [node.total for node in pool.nodes]}
         with contextlib.suppress(OSError):  # a full disk: the jobs wait
-            if news != said:
-                files.write_json(folder / tickets.VERDICTS, news)
+            if (news := broker.report()) != said:
+                files.write_json(folder / gpu_broker.REPORT, news)
                 said = news
-        time.sleep(QUICK_SECONDS if keys - broker.verdicts.keys() else ROUND_SECONDS)
+        unanswered = any("key" in one and one["key"] not in broker.verdicts for one in live)
+        time.sleep(QUICK_SECONDS if unanswered else ROUND_SECONDS)
 
 
 if __name__ == "__main__":

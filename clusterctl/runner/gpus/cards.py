@@ -19,6 +19,7 @@ class PoolCard:
     fault: str = ""
     stranger: str = ""  # the processes on it
     open: bool = True  # Ray may give it to a process
+    exclusive: bool = False  # it admits one process at a time
 
 
 @dataclass
@@ -32,6 +33,9 @@ class PoolNode:
     cards: list[PoolCard] = field(default_factory=list)
     silent: bool = False  # its cards' state is not known now
     exposed: bool = False  # Ray may give out a card of it that we have not leased
+    alive: dict[str, bool] = field(default_factory=dict)  # whether each ended job has a process here
+    computing: list[tuple[str, str, int]] = field(default_factory=list)  # a submission, a card and a PID
+    age: float = 0  # of the driver's report, in seconds
 
 
 def candidates(bundles: list[Amounts], request: GpuRequest, nodes: list[PoolNode]) -> list[PoolNode]:

@@ -21,6 +21,10 @@ def each(nodes: list[PoolNode]) -> Iterator[tuple[CardId, PoolCard, PoolNode]]:
     return (((node.id, card.id), card, node) for node in nodes for card in node.cards)
 
 
+def _nameless(key: str) -> str:
+    return key if key == UNDECLARED else "a job that is ending"
+
+
 class Ledger:
     def __init__(self) -> None:
         self.grants: dict[str, Shares] = {}  # by the ticket's key
@@ -112,7 +116,7 @@ class Ledger:
             if card.fault or card.holder:
                 causes[at] = f"failed: {card.fault}" if card.fault else f"leased to {card.holder}"
             elif keys:
-                causes[at] = f"in use by {', '.join(names.get(key, UNDECLARED) for key in keys)}"
+                causes[at] = f"in use by {', '.join(names.get(key, _nameless(key)) for key in keys)}"
                 if not (card.claim and card.claim < claim):
                     room[at] = 1 - sum(self.grants[key][at] for key in keys)
             elif node.silent:

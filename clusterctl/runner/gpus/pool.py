@@ -1,6 +1,8 @@
 """This cluster's cards in Ray: withholds and opens them, and keeps a lease holder on each node."""
 
 import contextlib
+import inspect
+import itertools
 import os
 import time
 from dataclasses import dataclass, field
@@ -10,19 +12,27 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from clusterctl.node.lease_holder import LeaseHolder
+from clusterctl import node as node_package
+from clusterctl.node import lease_keeper, loader, procs
+from clusterctl.node.lease_holder import LeaseHolder, Orders
 from clusterctl.runfolder import protocol
 from clusterctl.runner import nodes
 from clusterctl.runner.gpus.cards import CardId, PoolCard, PoolNode
-from clusterctl.runner.mirror import pinned, remote
+from clusterctl.runner.nodes import pinned, remote
 
 CALL_SECONDS = 5  # a node that takes longer is asked again
+FROZEN_SECONDS = 20  # a lease holder that has not answered for so long is replaced
+START_SECONDS = 180  # the same for its first answer, before which it asks the driver
+RESTART_SECONDS = 2  # between the starts of holders that die
+_KEEPER = {"__init__": node_package, "loader": loader, "procs": procs, "lease_keeper": lease_keeper}
 
 
 @dataclass
 class _Host:
     node: PoolNode
-    holder: Any  # a LeaseHolder
+    holder: Any = None  # a LeaseHolder
+    started: float = 0
+    deadline: float = 0  # for the holder's next answer
     withheld: dict[str, PlacementGroup] = field(default_factory=dict)  # by card
     unknown: list[PlacementGroup] = field(default_factory=list)  # each withholds a card, but which?
     probe: Any = None  # the task that finds that out for the first
@@ -37,6 +47,8 @@ class Pool:
         )
         self.nodes: list[PoolNode] = []
         self.name = ""  # as other clusters know this one
+        self._sources = {name: inspect.getsource(module) for name, module in _KEEPER.items()}
+        self._inherited = _earlier_groups()
 
     def refresh(self) -> None:
         """Reads the live nodes, and what is free on them."""
@@ -52,13 +64,22 @@ class Pool:
             node.free = total if free is None else free.get(name, {})
             self.nodes.append(node)
             if total.get("GPU") and name not in known:
-                actor = ray.remote(LeaseHolder).options(**pinned(name), max_restarts=-1)
-                known[name] = _Host(node, actor.remote(self._cluster, int(total["GPU"])))
+                known[name], node.exposed = _Host(node, unknown=self._inherited.pop(name, [])), True
+                self._start_holder(known[name])
         self.nodes.sort(key=lambda node: (not node.head, len(node.name), node.name))
-        for name in known.keys() - {node.id for node in self.nodes}:
-            gone = known.pop(name)
-            for group in [*gone.withheld.values(), *gone.unknown]:
-                ray.util.remove_placement_group(group)
+        gone = [known.pop(name) for name in known.keys() - {node.id for node in self.nodes}]
+        useless = [*self._inherited.values(), *([*host.withheld.values(), *host.unknown] for host in gone)]
+        self._inherited = {}
+        for group in itertools.chain(*useless):
+            ray.util.remove_placement_group(group)
+
+    def _start_holder(self, host: _Host) -> None:
+        if host.holder:
+            ray.kill(host.holder)
+        actor = ray.remote(LeaseHolder).options(**pinned(host.node.id))
+        host.holder = actor.remote(self._cluster, int(host.node.total["GPU"]), self._sources)
+        host.started = time.monotonic()
+        host.deadline = host.started + START_SECONDS
 
     def withhold_idle(self, names: set[str]) -> None:
         """Withholds every card of these nodes that no process holds. Ray offers no way to pick one."""
@@ -95,30 +116,56 @@ class Pool:
             for card in host.node.cards:
                 card.open = card.id not in host.withheld
 
-    def lease(self, owned: set[CardId], claimed: set[CardId], since: int, oldest: float) -> None:
+    def lease(
+        self,
+        owned: set[CardId],
+        claimed: set[CardId],
+        since: int,
+        oldest: float,
+        ending: list[str],
+        kill: list[str],
+    ) -> None:
         """Leases the `owned` cards and all open ones, gives up the rest, and reads the state of each.
 
-        A node whose report from the driver is more than `oldest` seconds old counts as silent.
+        A node whose report from the driver is more than `oldest` seconds old counts as silent. The nodes say
+        which of the submissions `ending` have processes, and kill those of `kill`.
         """
+        self._identify()
         calls = {}
         for name, host in self._hosts.items():
-            cards = host.node.cards
-            wanted = [card.id for card in cards if card.open or (name, card.id) in owned]
-            claims = [card.id for card in cards if (name, card.id) in claimed]
-            calls[name] = remote(host.holder, LeaseHolder.update)(wanted, claims, since, oldest)
+            mine = {card for node, card in owned if node == name}
+            opened = {card.id for card in host.node.cards if card.open and not host.unknown}
+            take, release = sorted(mine | opened), sorted(host.withheld.keys() - mine)
+            claim = [card for node, card in claimed if node == name]
+            orders = Orders(
+                take=take, release=release, claim=claim, queued=since, oldest=oldest, ending=ending, kill=kill
+            )
+            calls[name] = remote(host.holder, LeaseHolder.update)(orders)
         ray.wait(list(calls.values()), num_returns=len(calls), timeout=CALL_SECONDS)
         for name, host in self._hosts.items():
             node = host.node
-            try:
-                answer = ray.get(calls[name], timeout=0)
-            except ray.exceptions.RayError:
-                node.silent = True
-            else:
+            if answer := self._answer(host, calls[name]):
                 node.cards = [
                     PoolCard(**card, open=card["id"] not in host.withheld) for card in answer["cards"]
                 ]
-                node.silent, self.name = answer["age"] > oldest, answer["holder"]
+                node.age, node.computing, self.name = answer["age"], answer["computing"], answer["holder"]
+            node.alive = {job: job in answer["alive"] for job in ending} if answer else {}
+            node.silent = not answer or answer["age"] > oldest or bool(host.unknown)
             node.exposed = self._open_count(host) > sum(card.open and card.leased for card in node.cards)
+
+    def _answer(self, host: _Host, call: Any) -> dict[str, Any]:
+        """Returns {} if the holder gave none, and replaces it if it is dead or frozen."""
+        now = time.monotonic()
+        try:
+            answer: dict[str, Any] = ray.get(call, timeout=0)
+        except ray.exceptions.RayError as error:
+            died = isinstance(error, ray.exceptions.ActorDiedError)
+            if now > (host.started + RESTART_SECONDS if died else host.deadline):
+                print(f"replacing {host.node.name}'s lease holder: {nodes.cause(error)}", flush=True)
+                self._start_holder(host)
+            return {}
+        host.deadline = now + FROZEN_SECONDS
+        return answer
 
     def open(self, wanted: set[CardId]) -> None:
         """Lets Ray give out those of these cards that are leased."""
@@ -160,4 +207,15 @@ def _gcs() -> Any:
 
 def _withholding_group(node: str) -> PlacementGroup:
     name = protocol.WITHHELD + os.urandom(6).hex()
-    return ray.util.placement_group([{"GPU": 1}], name=name, bundle_label_selector=[{"ray.io/node-id": node}])
+    where = [{"ray.io/node-id": node}]
+    return ray.util.placement_group([{"GPU": 1}], name=name, lifetime="detached", bundle_label_selector=where)
+
+
+def _earlier_groups() -> dict[str, list[PlacementGroup]]:
+    """Returns the groups that earlier brokers have left, by node; under "", those that hold no card."""
+    found: dict[str, list[PlacementGroup]] = {}
+    for key, facts in ray.util.placement_group_table().items():
+        if facts["name"].startswith(protocol.WITHHELD) and facts["state"] != "REMOVED":
+            node = facts["bundles_to_node_id"][0] if facts["state"] == "CREATED" else ""
+            found.setdefault(node, []).append(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(key))))
+    return found

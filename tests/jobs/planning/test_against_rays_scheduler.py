@@ -74,9 +74,8 @@ def test_the_plan_agrees_with_ray(make_lab, tmp_path):
     lab.inventory(nodes={name: {"gpus": 8, "cpus": 28} for name in lab.hosts}, env=no_idle_workers)
     lab.write("src/cases.json", json.dumps(cases))
     lab.write("src/judge.py", Path(__file__).with_name("judge_placements.py").read_text())
-    lab.write(
-        "job.toml", {"engine": "command", "command": "python judge.py cases.json", "working_dir": "src"}
-    )
+    job = {"engine": "command", "command": "python judge.py cases.json", "working_dir": "src"}
+    lab.write("job.toml", job | {"needs": {"workers": 3, "gpus": 8}})
     lab.run("up")
     log = (lab.run_dir(lab.json("submit", "job.toml")["id"]) / "log.txt").read_text()
     outcomes = list(zip(verdicts, json.loads(log.partition("verdicts:")[2].splitlines()[0]), strict=True))

@@ -27,7 +27,9 @@ class Hosts:
 class SimulatedPool:
     def __init__(self, name, hosts):
         self.name, self.hosts, self.withheld, self.busy = name, hosts, set(), {}
-        self.nodes = [PoolNode(host, host, host == "n1", {}, {"GPU": len(CARDS)}, {}) for host in HOSTS]
+        self.nodes = [
+            PoolNode(host, host, host == "n1", {}, {"GPU": len(CARDS)}, {}, exposed=True) for host in HOSTS
+        ]
 
     def idle(self, host):
         return [at for at in ALL if at[0] == host and at not in self.withheld and at not in self.busy]
@@ -42,7 +44,7 @@ class SimulatedPool:
             for card in node.cards:
                 card.open = (node.id, card.id) not in self.withheld
 
-    def lease(self, owned, claimed, since, oldest):
+    def lease(self, owned, claimed, since, oldest, ending, kill):
         hosts = self.hosts
         hosts.claims[self.name] = since, set(claimed)
         for at in ALL:
@@ -52,6 +54,7 @@ class SimulatedPool:
                 del hosts.leases[at]
         for node in self.nodes:
             node.cards = [self.card((node.id, card)) for card in CARDS]
+            node.alive = {job: job in self.busy.values() for job in ending}
             node.exposed = any(card.open and not card.leased for card in node.cards)
 
     def card(self, at):
@@ -93,9 +96,10 @@ class SimulatedPool:
 
 def jobs_of(cluster, rng):
     shapes = [(1, 1), (1, 1), (2, 1), (1, 5), (3, 2), (2, 4)]
-    request = {"cluster": cluster, "submission": "", "labels": {}, "on_head": False}
+    request = {"cluster": cluster, "labels": {}, "on_head": False}
     return [
-        {"id": f"{cluster}{number}", "queued": queued, "admitted": False, "gpus": request}
+        {"id": f"{cluster}{number}", "queued": queued, "admitted": False}
+        | {"gpus": request | {"submission": f"{cluster}{number}"}}
         | {"bundles": [{"GPU": size}] * count, "imports": rng.uniform(0, 15), "lasts": rng.uniform(1, 40)}
         for number, queued in enumerate(sorted(rng.uniform(0, 300) for _ in range(12)))
         for size, count in [rng.choice(shapes)]

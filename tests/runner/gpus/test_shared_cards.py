@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.test_gpu_states import lease
 from tests.lab import vendors
 from tests.lab.machine import until
 from tests.runs import kit
 
 USERS = ("ada", "bob")
+BROKER, HOLDER, KEEPER = "-m clusterctl.runner.gpus", "ray::LeaseHolder", "clusterctl-lease-keeper"
 # Every rank locks its cards on its host while it runs, and says so if another process has one.
 HOLD = """\
 import fcntl, json, os, socket, sys, time
@@ -86,15 +88,135 @@ def end(lab, name):
 
 
 def brokers(node, user):
-    return node.sh(f"pgrep -u {user} -f 'python -m clusterctl.runner[.]gpus'", check=False).stdout.split()
+    return node.sh(f"pgrep -u {user} -f ' -m clusterctl.runner[.]gpus'", check=False).stdout.split()
 
 
 def leases_on(node):
     return Path(f"/proc/{node.pid}/net/unix").read_text().count("@clusterctl/card/")
 
 
-def test_a_job_gets_the_card_that_is_neither_in_use_nor_failed(make_lab):
-    lab = gpu_lab(make_lab, 1, 3, ["ada"])
+def signal(node, user, name, text):
+    """Signals those of the account's processes whose command line holds `text`, and returns them."""
+    found = [pid for pid, line in node.processes(user).items() if text in line]
+    assert found, text
+    node.sh(f"kill -{name} {' '.join(map(str, found))}", user=user)
+    return found
+
+
+def await_replacement(node, user, text, old):
+    def replaced():
+        found = {pid for pid, line in node.processes(user).items() if text in line}
+        return found and not found & {*old}
+
+    until(replaced, 180, f"a new {text}")
+
+
+def ended(lab, user, run):
+    until(lambda: state(lab, user, run)["ended"], 180, f"the end of {run}")
+    return state(lab, user, run)
+
+
+@pytest.fixture(scope="module")
+def two_clusters(make_module_lab):
+    return gpu_lab(make_module_lab, 1, 3)
+
+
+@pytest.fixture
+def lab(two_clusters):
+    """One host with three cards, and each account's cluster with no job."""
+    lab = two_clusters
+    vendors.nvidia(lab["n1"], 3)
+    yield lab
+    for name in {note["job"] for note in notes(lab, "started")}:
+        end(lab, name)
+    until(lambda: leases_on(lab["n1"]) == 0, 180, "the end of all leases")
+    assert not notes(lab, "twice")
+
+
+SEES = """\
+import os, ray
+ray.init()
+sees = lambda: os.environ.get("CUDA_VISIBLE_DEVICES")
+print("sees", [sees(), *(ray.get(ray.remote(num_gpus=n)(sees).remote()) for n in (0, 1))])
+"""
+
+
+def test_no_job_gets_a_leased_card_even_while_its_broker_and_lease_holder_are_replaced(lab):
+    node = lab["n1"]
+    hold(lab, "bob", "loading", gpus=2, per_worker=False)
+    assert cards_of(lab, "loading") == ["0", "1"]
+    (lab.shared / "sees.py").write_text(SEES)
+    lab.write("sees.toml", {"engine": "command", "name": "sees", "command": "python /mnt/shared/sees.py"})
+    assert "it holds no GPU, so it sees none; needs.gpus asks for some" in (
+        said := lab.run("submit", "sees.toml").output
+    )
+    assert "sees ['', '', '2']" in said
+
+    waiting = hold(lab, "ada", "waiting", gpus=2, per_worker=False)
+    await_message(lab, "ada", waiting, "leased to bob's cluster lab (n1: GPU 0, 1)")
+    keeper = min(pid for pid, line in node.processes("bob").items() if KEEPER in line)
+    node.sh(f"kill -KILL {keeper}", user="bob")
+    for text in (HOLDER, BROKER):
+        holders = signal(node, "bob", "0", HOLDER)
+        signal(node, "bob", "KILL", text)
+        await_replacement(node, "bob", HOLDER, holders)
+    assert sum(KEEPER in line for line in node.processes("bob").values()) == 4
+    assert state(lab, "ada", waiting)["status"] == "QUEUED"
+    end(lab, "loading")
+    assert len(cards_of(lab, "waiting")) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("text", [BROKER, HOLDER])
+def test_what_is_frozen_is_replaced_and_frees_only_the_idle_cards(lab, text):
+    node, (busy, idle, wide) = lab["n1"], (f"{name}{len(text)}" for name in ("busy", "idle", "wide"))
+    running = hold(lab, "bob", busy)
+    hold(lab, "bob", idle, gpus=2, per_worker=False)
+    free = cards_of(lab, idle)
+    cards_of(lab, busy)
+    frozen = signal(node, "bob", "STOP", text)
+    end(lab, idle)
+    hold(lab, "ada", wide, gpus=2)
+    assert cards_of(lab, wide) == free
+    await_replacement(node, "bob", text, frozen)
+    end(lab, busy)
+    assert ended(lab, "bob", running)["status"] == "SUCCEEDED"
+
+
+@pytest.mark.slow
+def test_a_job_whose_lease_another_has_taken_is_stopped_and_told_why(lab):
+    node = lab["n1"]
+    run = hold(lab, "ada", "loser", per_worker=False)
+    [card] = cards_of(lab, "loser")
+    frozen = signal(node, "ada", "STOP", BROKER) + signal(node, "ada", "STOP", KEEPER)
+    signal(node, "ada", "KILL", KEEPER)
+    thief = lease(node, vendors.gpu_uuid(int(card)), "bob", "vision")
+    node.sh(f"kill -CONT {frozen[0]}", check=False)
+    found = ended(lab, "ada", run)
+    node.sh(f"kill {thief}", user="bob")
+    assert found["status"] == "FAILED"
+    assert f"lost its lease on n1's GPU {card}, which bob's cluster vision has" in found["message"]
+
+
+@pytest.mark.slow
+def test_a_job_that_computes_on_a_card_that_it_has_not_leased_is_named_and_stopped(lab):
+    node = lab["n1"]
+    honest = hold(lab, "ada", "honest")
+    [card] = cards_of(lab, "honest")
+    keys = {"name": "guest", "recovery": {"max_failures": 2}}
+    guest = kit.submit(lab, "exec sleep 4711", "--no-wait", **keys)["id"]
+    [pid] = until(lambda: [pid for pid, line in node.processes().items() if line == "sleep 4711"])
+    other = (int(card) + 1) % 3
+    vendors.nvidia(node, 3, users={int(card): max(kit.pids(node, "hold.py honest")), other: pid})
+    found = ended(lab, "ada", guest)
+    assert (found["status"], found["failures"]) == ("FAILED", 0)
+    assert f"its process {pid} was computing on n1's GPU {other}, which it has not leased" in found["message"]
+    assert pid not in node.processes()
+    end(lab, "honest")
+    assert ended(lab, "ada", honest)["status"] == "SUCCEEDED"
+
+
+def test_a_job_gets_the_card_that_is_neither_in_use_nor_failed(lab):
     vendors.nvidia(lab["n1"], 3, users={0: 1}, faults={1: "ecc"})
     hold(lab, "ada", "first")
     assert cards_of(lab, "first") == ["2"]

@@ -1,0 +1,28 @@
+"""Starts the GPU broker for `up`, and waits until it has withheld the GPUs that are not leased."""
+
+from clusterctl.cluster.nodes import Nodes
+from clusterctl.node import gpu_broker
+from clusterctl.remote import job_package
+from clusterctl.remote.host import Host
+from clusterctl.remote.ray_api import RayNode
+
+_NEEDED = ("__init__.py", "errors.py", "node", "runfolder", "runner")
+
+
+def establish(nodes: Nodes, listed: list[RayNode], seconds: float) -> None:
+    """A head that `up` did not start is somebody else's, and so are the rules for its GPUs."""
+    with_gpus = [node for node in listed if node.resources.get("GPU")]
+    alive = [node.id for node in with_gpus if node.alive]
+
+    def guard(head: Host) -> None:
+        head.remote(gpu_broker.install)(nodes.cluster, head.name, _code() if with_gpus else b"")
+        if alive:
+            head.remote(gpu_broker.await_guard, wait=seconds + 30)(nodes.cluster, alive, seconds)
+
+    if not nodes.inventory.cluster.address:
+        nodes.each(guard, [nodes.inventory.head])
+
+
+def _code() -> bytes:
+    ours = job_package.our_code()
+    return job_package.archive({name: file for name, file in ours.items() if name.split("/")[1] in _NEEDED})

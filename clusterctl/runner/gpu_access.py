@@ -1,0 +1,42 @@
+"""Which GPUs a job's processes see, and the GPU broker's order to stop a job."""
+
+from typing import NamedTuple
+
+from clusterctl.node import files
+from clusterctl.runfolder.spec import RunSpec
+from clusterctl.runner import queue
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+# Ray then empties VISIBLE for a task or an actor that holds no GPU. An empty VISIBLE in the job's own
+# variables would also hide the cards of those that hold some.
+FOR_WORKERS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
+
+
+class Eviction(NamedTuple):
+    message: str
+    may_retry: bool
+
+
+def needs_gpus(spec: RunSpec) -> bool:
+    return any(bundle.get("GPU") for bundle in spec["bundles"])
+
+
+def runs_on_head(spec: RunSpec) -> bool:
+    """Returns whether the job is a command that Ray does not place."""
+    return spec["job"].get("engine") == "command" and "clusterctl.runner.place" not in spec["command"]
+
+
+def for_driver(spec: RunSpec) -> dict[str, str]:
+    """Returns the variables of the processes that the runner starts. Only a command can hold GPUs there."""
+    if VISIBLE in spec["job"]["env"] or (runs_on_head(spec) and needs_gpus(spec)):
+        return {}
+    return {VISIBLE: ""}
+
+
+def eviction(submission: str, key: str) -> Eviction | None:
+    """`key` is that of the job's ticket, if it has one."""
+    stops = files.read_json(queue.broker_report()).get("stops", {})
+    if submission in stops:
+        fix = f"Ask for the GPUs that it uses, as with needs.gpus, and leave {VISIBLE} as the job finds it"
+        return Eviction(f"it was stopped, since {stops[submission]}. {fix}", may_retry=False)
+    return Eviction(f"it was stopped, since {stops[key]}", may_retry=True) if key in stops else None
