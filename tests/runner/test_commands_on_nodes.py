@@ -151,7 +151,7 @@ def test_the_built_in_trainer_runs_and_resumes_with_its_driver_on_another_node(c
     cluster.run("submit", "--resume", run["id"], "--set", "train.steps=3")
     folder = cluster.run_dir(run["id"])
     assert [json.loads(line)["step"] for line in (folder / "metrics.jsonl").open()] == [1, 2, 3]
-    assert (folder / "model/config.json").exists() and len(list((folder / "checkpoints").iterdir())) == 1
+    assert (folder / "model/config.json").exists() and len(list(folder.glob("checkpoints/step-*"))) == 1
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def test_a_save_that_fails_ends_the_run_and_leaves_the_one_before(settings, tmp_
     monkeypatch.setattr(checkpoints, "write", full)
     with pytest.raises(OSError, match="No space left"):
         train(resolve(settings, train={"steps": 6}, checkpoint={"every": 2}), tmp_path)
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000002"]
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["best", "step-000002"]
     assert not (tmp_path / "model").exists()
     assert ["time/save" in line for line in lines(tmp_path / "metrics.jsonl")][:4] == [
         False,
