@@ -10,7 +10,7 @@ from pydantic import (
     model_validator,
 )
 
-from clusterctl.config.base import Name, Section, Text, either
+from clusterctl.config.base import Name, Section, Text, either, matching
 
 # These are arguments of transformers' apply_chat_template, or are set by it.
 _CHAT_ARGUMENTS = {
@@ -22,9 +22,15 @@ _CHAT_ARGUMENTS = {
     "documents",
 }
 
+Revision = Annotated[
+    str,
+    matching(r"(?!.*\.\.)\w[\w.+/-]{0,199}", 'is no branch, tag or commit; write it like "main" or "v1.0"'),
+]
+
 
 class Model(Section):
     path: Text
+    revision: Revision | None = None  # of a hub's model; the submit fixes it to a commit
 
 
 class Data(Section):

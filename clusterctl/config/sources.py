@@ -21,3 +21,13 @@ def local_path(source: str) -> Path | None:
     if source.startswith(ON_NODE):
         return user_path(source.removeprefix(ON_NODE))
     return None
+
+
+def is_on_a_hub(source: str) -> bool:
+    return not source.startswith((SHIPPED, ON_NODE, RUN))
+
+
+def split_revision(source: str) -> tuple[str, str | None]:
+    """A running job spells a hub's id as ID@REVISION; see `pinned_job` in runfolder/record.py."""
+    name, _, revision = source.partition("@") if is_on_a_hub(source) else (source, "", "")
+    return name, revision or None

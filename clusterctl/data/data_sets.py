@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from clusterctl.config.sources import MODELSCOPE, local_path
+from clusterctl.config.sources import MODELSCOPE, local_path, split_revision
 from clusterctl.data import folders, hub
 from clusterctl.data.files import DataFile, files_in, numbered, read_file, without_filled_arguments
 from clusterctl.data.rows import DELIMITERS, Row
@@ -132,39 +132,55 @@ def _on_hugging_face(source: str, name: str, subset: str | None, column: str) ->
     splits = _files(_downloaded(source, subset))
     if _are_readable(splits):
         return DataSet(_file_readers(splits, name, column))
-    return DataSet(_table_readers(datasets.load_dataset(source, subset)))
+    repo, commit = split_revision(source)
+    builder = datasets.load_dataset_builder(repo, subset, revision=commit)
+    if commit and not builder.config.data_files and commit not in str(builder.cache_dir):
+        raise ConnectionError("the cached copy is of another commit")
+    return DataSet(_table_readers(datasets.load_dataset(repo, subset, revision=commit)))
 
 
 def _downloaded(source: str, subset: str | None) -> Paths:
     """Downloads a hub's files, or finds the last download. Returns none if only `datasets` can read them."""
     import datasets
 
-    key = hashlib.sha256(json.dumps([source, subset]).encode()).hexdigest()
-    record = Path(datasets.config.HF_DATASETS_CACHE, "clusterctl", f"{key}.json")
+    repo, commit = split_revision(source)
     try:
-        config = datasets.load_dataset_builder(source, subset).config
+        config = datasets.load_dataset_builder(repo, subset, revision=commit).config
     except Exception:
-        if paths := _recorded(record):
+        if paths := _recorded(source, subset):
             return paths
         raise
     if not config.data_files:  # the hub is out of reach, and `datasets` has a copy of its own making
-        return _recorded(record)
+        return _recorded(source, subset)
     if _has_reading_options(config):
         return {}
     urls = {str(split): {_name_of(url): url for url in found} for split, found in config.data_files.items()}
     paths = datasets.DownloadManager().download(urls)
     with contextlib.suppress(OSError):  # the cache may be read-only
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(paths))
+        for record in {_record_of(source, subset), _record_of(repo, subset)}:
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.write_text(json.dumps(paths))
     return paths
 
 
-def _recorded(record: Path) -> Paths:
-    try:
-        paths: Paths = json.loads(record.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return paths if all(Path(path).exists() for files in paths.values() for path in files.values()) else {}
+def _record_of(source: str, subset: str | None) -> Path:
+    import datasets
+
+    key = hashlib.sha256(json.dumps([source, subset]).encode()).hexdigest()
+    return Path(datasets.config.HF_DATASETS_CACHE, "clusterctl", f"{key}.json")
+
+
+def _recorded(source: str, subset: str | None) -> Paths:
+    """Returns the files of an earlier download. In the hub's cache, their paths name their commit."""
+    repo, commit = split_revision(source)
+    for name, mark in ((source, ""), (repo, commit or "")):
+        with contextlib.suppress(OSError, ValueError):
+            paths: Paths = json.loads(_record_of(name, subset).read_bytes())
+            if all(
+                mark in path and Path(path).exists() for files in paths.values() for path in files.values()
+            ):
+                return paths
+    return {}
 
 
 def _name_of(url: str) -> str:

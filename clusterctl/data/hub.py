@@ -3,8 +3,8 @@
 The hubs' own clients find their caches, endpoints and tokens. This file is also sent to a node by itself, so
 it imports nothing of ours but `errors` and `sources`.
 
-A whole copy in the cache is used without asking the hub. So a node needs no network once it has the model,
-and a run does not change models when the hub's copy is updated.
+A job names a hub's model as ID@COMMIT, and no other commit is loaded in its place. A whole copy in the cache
+is used without asking the hub, so a node needs no network once it has the model.
 """
 
 import contextlib
@@ -16,14 +16,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from clusterctl.config.sources import MODELSCOPE, ON_NODE, local_path
+from clusterctl.config.sources import MODELSCOPE, ON_NODE, local_path, split_revision
 from clusterctl.errors import BadInput, Error
 
 LISTING_SECONDS = 20
 SNAPSHOT = ".run-models/*/*"  # of a run's model, as node/run_models.py names it
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # the first that a model has, whole or in shards
 VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
-SETTINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken")
+SETTINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")  # other engines may run a model's code
 
 
 def model_folder(source: str) -> Path:
@@ -39,6 +39,17 @@ def model_folder(source: str) -> Path:
             "name a model as save_pretrained writes it, with its tokenizer"
         )
     return folder
+
+
+def add_own_code(source: str, folder: Path) -> None:
+    """Download the code that a cached model's config names, if the cache lacks it and the hub answers."""
+    if local_path(source) or source.startswith(MODELSCOPE) or any(folder.glob("*.py")):
+        return
+    if b'"auto_map"' in (folder / "config.json").read_bytes():
+        import huggingface_hub as hub
+
+        with contextlib.suppress(Exception):  # transformers may well have the architecture itself
+            hub.snapshot_download(split_revision(source)[0], revision=folder.name, allow_patterns=["*.py"])
 
 
 def modelscope_data_folder(source: str) -> Path:
@@ -105,17 +116,22 @@ def _from_head(snapshot: str) -> None:
         raise (BadInput if done.returncode == BadInput.exit_code else Error)(cause)
 
 
-def _from_hugging_face(repo: str) -> Path:
+def _from_hugging_face(source: str) -> Path:
     import huggingface_hub as hub
 
+    repo, revision = split_revision(source)
+
+    def fetch(names: list[str]) -> Path:
+        return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=names))
+
     try:
-        config = hub.try_to_load_from_cache(repo, "config.json")
+        config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
         if isinstance(config, str) and not _missing_part(Path(config).parent):
             return Path(config).parent
-        files = [file.rfilename for file in hub.model_info(repo, timeout=LISTING_SECONDS).siblings or []]
-        return _download(files, lambda names: Path(hub.snapshot_download(repo, allow_patterns=names)))
+        listing = hub.model_info(repo, revision=revision, timeout=LISTING_SECONDS).siblings or []
+        return _download([file.rfilename for file in listing], fetch)
     except Exception as error:  # the client's, its HTTP library's and the system's share no base class
-        raise hub_failure(f"the model {repo}", error) from None
+        raise hub_failure(f"the model {source}", error) from None
 
 
 def _from_modelscope(source: str) -> Path:
@@ -126,7 +142,8 @@ def _from_modelscope(source: str) -> Path:
         if not _missing_part(folder := _modelscope_download(source, "model", local_files_only=True)):
             return folder
     try:
-        listing = HubApi().list_repo_files(source.removeprefix(MODELSCOPE), "model", recursive=False)
+        repo, revision = split_revision(source.removeprefix(MODELSCOPE))
+        listing = HubApi().list_repo_files(repo, "model", revision=revision, recursive=False)
         return _download([file.path for file in listing], partial(_modelscope_download, source, "model"))
     except (HubError, OSError) as error:
         raise hub_failure(f"the model {source}", error) from None
@@ -138,6 +155,7 @@ def _modelscope_download(
     from modelscope_hub import HubApi
 
     os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")  # else it probes for its own cloud
+    repo, revision = split_revision(source.removeprefix(MODELSCOPE))
     return HubApi().download_repo(
-        source.removeprefix(MODELSCOPE), kind, allow_patterns=files, local_files_only=local_files_only
+        repo, kind, revision=revision, allow_patterns=files, local_files_only=local_files_only
     )

@@ -52,8 +52,9 @@ class ModelReader:
     def read(self, name: str) -> bytes | None:
         """Returns None if the model has no such file."""
         on_modelscope = self.source.startswith(sources.MODELSCOPE)
-        repo = self.source.removeprefix(sources.MODELSCOPE) if on_modelscope else hub_id(self.source)
-        folder = self.folder or (_cached(repo, on_modelscope) if repo else None)
+        source, revision = sources.split_revision(self.source)
+        repo = source.removeprefix(sources.MODELSCOPE) if on_modelscope else hub_id(source)
+        folder = self.folder or (_cached(repo, revision, on_modelscope) if repo else None)
         try:
             if folder and (folder / name).is_file():
                 return (folder / name).read_bytes()
@@ -67,7 +68,7 @@ class ModelReader:
 
         if not self.online or constants.HF_HUB_OFFLINE:
             raise Unknown("it is not in this machine's hub cache")
-        return _download(repo, name, on_modelscope)
+        return _download(repo, revision, name, on_modelscope)
 
 
 def hub_id(source: str) -> str | None:
@@ -77,42 +78,43 @@ def hub_id(source: str) -> str | None:
     return source if _ID.fullmatch(source) else None
 
 
-def _cached(repo: str, on_modelscope: bool) -> Path | None:
+def _cached(repo: str, revision: str | None, on_modelscope: bool) -> Path | None:
     with contextlib.suppress(Exception):  # not cached, or no valid id: the clients' errors share no base
         if on_modelscope:
             from modelscope_hub import HubApi
 
-            return HubApi().download_repo(repo, "model", local_files_only=True)
+            return HubApi().download_repo(repo, "model", revision=revision, local_files_only=True)
         from huggingface_hub import try_to_load_from_cache
 
-        if isinstance(config := try_to_load_from_cache(repo, "config.json"), str):
+        if isinstance(config := try_to_load_from_cache(repo, "config.json", revision=revision), str):
             return Path(config).parent
     return None
 
 
-def _request(repo: str, name: str, on_modelscope: bool) -> urllib.request.Request:
+def _request(repo: str, revision: str | None, name: str, on_modelscope: bool) -> urllib.request.Request:
     if on_modelscope:
         from modelscope_hub import HubConfig
 
         config = HubConfig()
-        url, token = f"{config.endpoint}/models/{repo}/resolve/master/{name}", config.token
+        url, token = f"{config.endpoint}/models/{repo}/resolve/{revision or 'master'}/{name}", config.token
     else:
         from huggingface_hub import get_token, hf_hub_url
 
-        url, token = hf_hub_url(repo, name), get_token()
+        url, token = hf_hub_url(repo, name, revision=revision), get_token()
     request = urllib.request.Request(url)
     if token:  # a redirect may lead to another host
         request.add_unredirected_header("Authorization", f"Bearer {token}")
     return request
 
 
-def _download(repo: str, name: str, on_modelscope: bool) -> bytes | None:
+def _download(repo: str, revision: str | None, name: str, on_modelscope: bool) -> bytes | None:
     """Runs in a thread, since a DNS look-up obeys no timeout."""
     result: list[bytes | Unknown | None] = []
 
     def get() -> None:
         try:
-            with urllib.request.urlopen(_request(repo, name, on_modelscope), timeout=SECONDS) as reply:
+            request = _request(repo, revision, name, on_modelscope)
+            with urllib.request.urlopen(request, timeout=SECONDS) as reply:
                 result.append(reply.read(MAX_BYTES))
         except urllib.error.HTTPError as error:
             result.append(None if error.code == 404 else Unknown(f"the hub answers {error.code}"))

@@ -35,7 +35,7 @@ def read(path: Path, model: str | None, settings: Sequence[str], inputs_dir: str
             data.pop("max_tokens", None)
     if model is not None:
         document["model"] = {"path": from_here(model)}
-    loaded = load.make(document | {"task": "eval"}, (), path.parent, str(path), inputs_dir)
+    loaded = load.make(document | {"task": "eval"}, (), path.parent, str(path), inputs_dir, file=path)
     return replace(loaded, settings=[*settings, *([f"model.path={model}"] if model else [])])
 
 

@@ -13,6 +13,7 @@ from clusterctl.engines import JobEngine, engine_of
 from clusterctl.errors import BadInput
 from clusterctl.jobs import inputs, pack
 from clusterctl.remote import job_package
+from clusterctl.runfolder import record
 from clusterctl.runfolder.spec import Origin
 
 
@@ -28,6 +29,7 @@ class LoadedJob:
     recalled: Path | None = None  # the local copy of the last attempt's files, for a resume with no job file
     warnings: list[str] = field(default_factory=list)  # about the job's files
     origins: dict[str, Origin] = field(default_factory=dict)  # of its `run:` sources, by key, once resolved
+    like: str | None = None  # the ID of the run that it repeats
 
 
 def make(
@@ -38,15 +40,20 @@ def make(
     inputs_dir: str | None = None,
     ship: bool = True,
     engine: JobEngine | None = None,
+    file: Path | None = None,
 ) -> LoadedJob:
-    """Paths count from `folder`. Without `ship`, nothing is packed, and a missing file is no error."""
+    """Paths count from `folder`. Without `ship`, nothing is packed, and a missing file is no error.
+
+    `file` is the job file, which goes with the job as it was written.
+    """
     for setting in settings:
         override(document, setting)
     engine = engine or engine_of(document, place)
     job = validate(engine.model, document, f"{place} with --set" if settings else place)
-    model = job.model.path if hasattr(job, "model") else ""
+    model, revision = (job.model.path, job.model.revision) if hasattr(job, "model") else ("", None)
     with about(place):
         _check_data(job)
+        _check_revision(model, revision, folder)
         problems, warnings = inputs.check(job, folder)
         try:
             gathered = pack.gather(job, folder, inputs_dir)
@@ -54,11 +61,20 @@ def make(
             if ship:
                 raise
             gathered, problems = pack.JobFiles(job), [str(error), *problems]
+        if file and file.is_file():  # a pipe cannot be read twice
+            gathered.files[record.JOB_FILE + file.name] = file
         package = job_package.archive(gathered.files) if ship else b""
-    local_model = inputs.local(model, folder)
-    return LoadedJob(
-        place, engine, gathered, package, list(settings), (model, local_model), problems, None, warnings
-    )
+    named = f"{model}@{revision}" if revision else model, inputs.local(model, folder)
+    return LoadedJob(place, engine, gathered, package, list(settings), named, problems, None, warnings)
+
+
+def _check_revision(model: str, revision: str | None, folder: Path) -> None:
+    is_on_a_hub = sources.is_on_a_hub(model) and not inputs.local(model, folder)
+    if revision and not is_on_a_hub:
+        raise BadInput(f'model.revision is "{revision}", but {model} is not a hub\'s model; remove the key')
+    if is_on_a_hub and "@" in model and model.count("/") < 2:
+        name, _, asked = model.partition("@")
+        raise BadInput(f'model.path is "{model}"; write "{name}", and model.revision = "{asked}"')
 
 
 def _check_data(job: Job) -> None:

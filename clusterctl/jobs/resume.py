@@ -1,5 +1,6 @@
 """Prepares a resume: keeps the last attempt's settings, prints what differs, refuses what cannot work."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,18 @@ from clusterctl.config import sources
 from clusterctl.config.external import SftJob
 from clusterctl.config.job import Job
 from clusterctl.config.load import read_toml
-from clusterctl.config.ppo import PpoJob
+from clusterctl.config.ppo import DEFAULT_STEPS, PpoJob
 from clusterctl.errors import BadInput
 from clusterctl.jobs.load import LoadedJob
 from clusterctl.node import files, run_state
-from clusterctl.runfolder import protocol
+from clusterctl.runfolder import protocol, record
+from clusterctl.runfolder.record import Input, Record, Resumed
 from clusterctl.runner import attempts
 from clusterctl.runs import history
+from clusterctl.runs.history import Making
 from clusterctl.runs.runs import Run, Target
 from clusterctl.runs.store import Store, read_json
 
-FILES_SHOWN = 10
 CHECKPOINT_FORMATS = (1, 2)
 CHANGED_DEFAULTS = {
     "data": ("overlap", "max_prompt_tokens", "max_tokens"),
@@ -27,6 +29,8 @@ CHANGED_DEFAULTS = {
     "train": ("lr", "critic_lr"),
     "agent": ("max_tokens", "max_observation_tokens"),
 }
+# The keys on which the number of steps in a run of `train.epochs` may depend.
+_COUNTS_STEPS = re.compile(r"data\.(?!train$).*|extra\..*|rollout\.prompts|train\.(epochs|steps|batch)")
 
 
 def kept_settings(
@@ -42,12 +46,12 @@ def kept_settings(
     return [setting for setting in earlier if not f"{_key(setting)}.".startswith(tuple(keys))]
 
 
-def with_kept_defaults(store: Store, run: Run, job: Job) -> Job:
+def with_kept_defaults(store: Store, run_id: str, job: Job) -> Job:
     """Returns the job with the defaults that the run has had so far, wherever they have changed since.
 
     That holds for a key that neither the job nor the last attempt sets.
     """
-    stored = history.stored_job(store, run.id)
+    stored = history.stored_job(store, run_id)
     earlier = stored.get("job", {})
     if not isinstance(job, PpoJob | SftJob) or not isinstance(earlier.get("data"), dict):
         return job
@@ -71,34 +75,104 @@ def _key(setting: str) -> str:
     return setting.partition("=")[0].strip()
 
 
-def check(target: Target, loaded: LoadedJob, run: Run) -> None:
+def check_state(target: Target, loaded: LoadedJob, run: Run) -> None:
+    """Refuse a run that cannot be resumed now, or not by this job's engine."""
     if run.live:
         raise BadInput(f"{run.id} is {run.status}; only a run that has ended can be resumed")
     if run.status == run_state.UNKNOWN:
         raise BadInput(f"{run.id} cannot be resumed: {run.message}")
     if not run.has_folder:
         raise BadInput(f"{run.id} never started, so there is nothing to resume; submit its job again")
-    job, earlier = loaded.shipment.job, history.stored_job(target.store, run.id).get("job", {})
-    was, now = earlier and _identity(earlier), _identity(job.model_dump())
+    earlier = history.stored_job(target.store, run.id).get("job", {})
+    was, now = earlier and _engine_of(earlier), _engine_of(loaded.shipment.job.model_dump())
     if was and was != now:
         raise BadInput(
             f"{run.id} is a run of {was}, but {loaded.place} is for {now}; name that run's own job"
         )
+
+
+def check(store: Store, run: Run, loaded: LoadedJob, before: Making, now: Record, force: bool) -> None:
+    """Refuse what the run's checkpoint cannot go on with. Adds what is known of that checkpoint to `now`."""
+    _check_weights(run, loaded, before.record, now, force)
     if not loaded.engine.resumes:
         return
-    checkpoints = f"{run.id}/{protocol.CHECKPOINTS}"
-    saved = target.store.remote(files.tree)(checkpoints)
+    job, checkpoints = loaded.shipment.job, f"{run.id}/{protocol.CHECKPOINTS}"
+    saved = store.remote(files.tree)(checkpoints)
     step = attempts.checkpoint_step(saved)
     builtin = getattr(job, "engine", None) == "builtin"
     if not saved or (step is None and builtin):
         raise BadInput(
             f"{run.id} has no checkpoint to resume from; submit the job without --resume to start afresh"
         )
-    steps = getattr(getattr(job, "train", None), "steps", None)
-    if step and steps and steps < step:
-        raise BadInput(f"train.steps is {steps}, but {run.id} has a checkpoint of step {step}; raise it")
+    if not isinstance(job, PpoJob | SftJob):
+        return
+    if step and job.train.steps and job.train.steps < step:
+        raise BadInput(
+            f"train.steps is {job.train.steps}, but {run.id} has a checkpoint of step {step}; raise it"
+        )
     if builtin and isinstance(job, PpoJob):
-        _check_checkpoint(target.store, f"{checkpoints}/step-{step:06d}", job, earlier)
+        _check_checkpoint(store, f"{checkpoints}/step-{step:06d}", job, before.job)
+    now["resumed"] = resumed = _resumed(store, run, step or 0, before.record, now)
+    if resumed["other_data"] and not builtin:
+        _check_other_data(run, job, force)
+    _check_work_left(run, job, before.job, resumed)
+
+
+def _check_weights(run: Run, loaded: LoadedJob, before: Record, now: Record, force: bool) -> None:
+    was, model = before["inputs"].get(record.MODEL_KEY), now["inputs"].get(record.MODEL_KEY)
+    if not was or not model:
+        return
+    is_same = record.is_same(was, model, "weights")
+    if is_same and "digest" not in model:  # the runner holds the nodes to what was recorded
+        record.add(model, was)
+    if is_same or (is_same is None and force):
+        return
+    began = f"{run.id} began from {_shown(was)}, but {loaded.place} names {_shown(model)}"
+    if is_same is None:
+        raise BadInput(f"{began}, and the two cannot be compared; if the weights are the same, add --force")
+    raise BadInput(f"{began}, which has other weights; resume with the run's own model, or submit a new run")
+
+
+def _shown(model: Input) -> str:
+    version = model.get("weights") or model.get("commit")
+    return (model.get("local") or model["source"]) + (f" ({version[:12]})" if version else "")
+
+
+def _resumed(store: Store, run: Run, step: int, before: Record, now: Record) -> Resumed:
+    """If the last attempt has saved no step, the checkpoint is of the data of an attempt before it."""
+    last = before.get("resumed")
+    had = last["data"] if last and last["step"] == step else record.training_data(before)
+    has = record.training_data(now)
+    is_same = not had or (len(had) == len(has) and all(map(record.is_same, had, has)))
+    model = store.remote(files.tree)(f"{run.id}/{protocol.MODEL}") if run.status == protocol.SUCCEEDED else {}
+    return Resumed(step=step, finished=bool(model), data=had, other_data=not is_same)
+
+
+def _check_other_data(run: Run, job: PpoJob | SftJob, force: bool) -> None:
+    """Only the built-in trainer can be told to read its data from the start."""
+    problem = (
+        f"data.train is not the data of the checkpoint, and {job.engine} goes on at its old position; "
+        f'to train on all of it, submit a new run with model.path = "run:{run.id}"'
+    )
+    if not force:
+        raise BadInput(f"{problem}, or else add --force")
+    console.warn(problem)
+
+
+def _check_work_left(run: Run, job: PpoJob | SftJob, earlier: dict[str, Any], resumed: Resumed) -> None:
+    """A run that has not finished still has its model to write. If the rows decide, the trainer refuses."""
+    train, step = job.train, resumed["step"]
+    if not resumed["finished"]:
+        return
+    if not train.epochs and (train.steps or DEFAULT_STEPS) == step:
+        raise BadInput(
+            f"{run.id} has finished its {step} steps, so there is nothing to do; raise train.steps"
+        )
+    changed = [
+        line.partition(":")[0] for line in history.changed_settings(earlier, job.model_dump(mode="json"))
+    ]
+    if train.epochs and not resumed["other_data"] and not any(map(_COUNTS_STEPS.fullmatch, changed)):
+        raise BadInput(f"{run.id} has finished its last epoch, so there is nothing to do; raise train.epochs")
 
 
 def _check_checkpoint(store: Store, folder: str, job: PpoJob, earlier: dict[str, Any]) -> None:
@@ -120,49 +194,24 @@ def _check_checkpoint(store: Store, folder: str, job: PpoJob, earlier: dict[str,
         )
 
 
-def _identity(job: dict[str, Any]) -> str:
-    """Names the engine and model that a checkpoint belongs to. The model's folder may have moved."""
-    model = job.get("model", {}).get("path", "").rstrip("/").rpartition("/")[2]
+def _engine_of(job: dict[str, Any]) -> str:
     task = job.get("task", "ppo")
-    return f"the engine {job.get('engine')}" + f" for {task}" * (task != "ppo") + f" on {model}" * bool(model)
+    return f"the engine {job.get('engine')}" + f" for {task}" * (task != "ppo")
 
 
-def describe(store: Store, run: Run, loaded: LoadedJob, job: Job) -> None:
-    """Say what differs from the last attempt, and whose reward is used. `job` is as it was planned."""
-    before = history.shipped(store, run.id)
-    now = {
-        name: files.checksum(file, file.stat().st_size)
-        for name, file in loaded.shipment.files.items()
-        if not name.startswith(history.OURS)
-    }
-    earlier = history.stored_job(store, run.id).get("job", {})
-    changed = history.changed_files(before, now)
-    lines = history.changed_settings(earlier, job.model_dump(mode="json")) + changed[:FILES_SHOWN]
-    lines += [f"and {len(changed) - FILES_SHOWN} more files"] * (len(changed) > FILES_SHOWN)
-    console.say("Differs from the last attempt:" if lines else "Same settings and files as the last attempt")
+def describe(loaded: LoadedJob, before: Making, now: Making) -> None:
+    """Say what differs from the last attempt or the repeated run, and whose reward is used."""
+    other, lines = loaded.like or "the last attempt", history.differences(before, now)
+    console.say(f"Differs from {other}:" if lines else f"Same settings and files as {other}")
     for line in lines:
         console.say(f"  {line}")
-    if any(line.startswith(("data.train:", "inputs/data.train")) for line in lines):
-        _warn_of_old_position(store, run, job)
-    source = (getattr(getattr(job, "reward", None), "function", None) or "").rpartition(":")[0]
+    source = ((now.job.get("reward") or {}).get("function") or "").rpartition(":")[0]
     if source.startswith(sources.ON_NODE):
         console.say(f"The reward is {source}, as it now lies on the nodes")
     elif file := loaded.shipment.files.get(name := source.removeprefix(sources.SHIPPED)):
         if loaded.recalled and file.is_relative_to(loaded.recalled):
-            console.say(f"The reward is the run's own copy of {file.name}; name the job file to use yours")
+            fix = "; name the job file to use yours" * (not loaded.like)
+            console.say(f"The reward is the run's own copy of {file.name}{fix}")
         else:
-            same = "the same as" if before.get(name) == now[name] else "not"
-            console.say(f"The reward is your {file.absolute()}, which is {same} the last attempt's")
-
-
-def _warn_of_old_position(store: Store, run: Run, job: Job) -> None:
-    """The built-in trainer reads other rows from their start, if its checkpoint says which it had."""
-    step = history.checkpoint_step(store, run.id)
-    if step is not None and getattr(job, "engine", None) == "builtin":
-        manifest = f"{run.id}/{protocol.CHECKPOINTS}/step-{step:06d}/checkpoint.json"
-        if "data" in read_json(store, manifest, max(CHECKPOINT_FORMATS)):
-            return
-    console.warn(
-        "data.train has changed, and the run goes on at its old position in the new data; to train on all "
-        f'of that, submit a new run with model.path = "run:{run.id}"'
-    )
+            same = "the same as" if before.files.get(name) == now.files[name] else "not"
+            console.say(f"The reward is your {file.absolute()}, which is {same} {other}'s")

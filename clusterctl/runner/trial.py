@@ -11,7 +11,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from clusterctl.runfolder import protocol
+from clusterctl.runfolder import protocol, record
 
 SECONDS = 1800  # it may download a data set, and the reward's file may load a model
 
@@ -27,7 +27,7 @@ def run(
     """Returns the trial's result, and the lines that it printed."""
     with tempfile.TemporaryDirectory(prefix="clusterctl-trial-") as name:
         asked, result, output = (Path(name, file) for file in ("request", "result", "output"))
-        asked.write_text(json.dumps(request), "utf-8")
+        asked.write_text(json.dumps(request | {"job": record.pinned_job(request)}), "utf-8")
         env = env | {protocol.RUN_DIR: name}  # a reward may read and write its run's folder
         Path(name, protocol.JOB).write_text(json.dumps({"format": protocol.FORMAT, "job": request["job"]}))
         for empty in (protocol.METRICS, protocol.SAMPLES, protocol.LOG):

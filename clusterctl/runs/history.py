@@ -10,14 +10,16 @@ from pydantic import ValidationError
 from clusterctl.config.external import ExternalPpoJob, flatten
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
-from clusterctl.node import files
-from clusterctl.runfolder import protocol
+from clusterctl.node import contents, files
+from clusterctl.runfolder import protocol, record
+from clusterctl.runfolder.record import Record
 from clusterctl.runfolder.redact import without_passwords
 from clusterctl.runner import attempts
 from clusterctl.runs.store import Store, read_json
 
 FileHashes = dict[str, str]  # by the name of a shipped file
-OURS = "clusterctl/"  # the prefix of our own code among the shipped files
+FILES_SHOWN = 10
+TRAINER_FILES_SHOWN = 3
 # What a job of release 0.1 meant without these keys.
 _ADDED_KEYS: dict[str, Any] = {"reward.on_error": "fail", "rollout.stop": []}
 _ADDED_KEYS |= {"algorithm.loss": "ppo", "algorithm.overlong_tokens": 0, "algorithm.overlong_penalty": 1.0}
@@ -27,12 +29,30 @@ _ADDED_KEYS |= {"checkpoint.copies": 2, "recovery.shrink": False, "priority": 0,
 
 
 @dataclass(frozen=True)
+class Making:
+    """All that an attempt was made from."""
+
+    job: dict[str, Any]
+    files: FileHashes  # all that were shipped, ours too
+    record: Record
+
+    @property
+    def own_files(self) -> FileHashes:
+        """The user's. The job file is left out, since its settings are compared one by one."""
+        left_out = (record.OURS, record.JOB_FILE)
+        return {name: digest for name, digest in self.files.items() if not name.startswith(left_out)}
+
+    @property
+    def trainer_files(self) -> FileHashes:
+        return record.trainer_files(self.job, self.files)
+
+
+@dataclass(frozen=True)
 class Attempt:
     number: int
     status: str
     steps: tuple[int, int] | None  # the first and the last that it made
-    job: dict[str, Any]
-    files: FileHashes
+    making: Making
 
 
 def stored_job(store: Store, folder: str) -> dict[str, Any]:
@@ -61,26 +81,58 @@ def ppo_job(stored: dict[str, Any]) -> PpoJob | None:
 def shipped_tree(store: Store, folder: str) -> dict[str, list[int]]:
     """Returns the size and the modification time of each of the user's files in the folder's `code`."""
     tree = store.remote(files.tree)(f"{folder}/{protocol.CODE}")
-    return {name: facts for name, facts in tree.items() if not name.startswith(OURS)}
+    return {name: facts for name, facts in tree.items() if not name.startswith(record.OURS)}
 
 
-def shipped(store: Store, folder: str) -> FileHashes:
-    sizes = {name: size for name, (size, _) in shipped_tree(store, folder).items()}
-    return store.remote(files.checksums)(f"{folder}/{protocol.CODE}", sizes) if sizes else {}
+def making(store: Store, folder: str) -> Making:
+    """Of a run or an earlier attempt. One from before runs had a record gets what follows from its files."""
+    stored = stored_job(store, folder)
+    job, shipped = stored.get("job", {}), store.remote(contents.file_digests)(f"{folder}/{protocol.CODE}")
+    made_from = stored.get("record") or record.of_shipped(job, shipped)
+    if made_from["format"] > record.FORMAT:
+        raise Error(f"{store.path(folder)} was written by a newer clusterctl; upgrade this one")
+    return Making(job, shipped, made_from)
 
 
 def earlier_attempts(store: Store, run_id: str) -> list[Attempt]:
     root = f"{run_id}/{protocol.ATTEMPTS}"
-    records, found = store.remote(files.documents)(root, protocol.ATTEMPT), []
-    for name in sorted(filter(str.isdecimal, records), key=int):
-        record, folder = records[name], f"{root}/{name}"
-        job, hashes = stored_job(store, folder).get("job", {}), shipped(store, folder)
-        found.append(Attempt(int(name), str(record.get("status")), record.get("steps"), job, hashes))
+    endings, found = store.remote(files.documents)(root, protocol.ATTEMPT), []
+    for name in sorted(filter(str.isdecimal, endings), key=int):
+        status, steps = str(endings[name].get("status")), endings[name].get("steps")
+        found.append(Attempt(int(name), status, steps, making(store, f"{root}/{name}")))
     return found
 
 
 def checkpoint_step(store: Store, run_id: str) -> int | None:
     return attempts.checkpoint_step(store.remote(files.tree)(f"{run_id}/{protocol.CHECKPOINTS}"))
+
+
+def differences(before: Making, after: Making, most_files: int = FILES_SHOWN) -> list[str]:
+    """Returns a line for each setting, input and file that differs, and one for the trainer's own code."""
+    changed = changed_files(before.own_files, after.own_files)
+    lines = changed_settings(before.job, after.job) + _changed_inputs(before.record, after.record)
+    lines += _changed_trainer(before.trainer_files, after.trainer_files) + changed[:most_files]
+    return lines + [f"and {len(changed) - most_files} more files"] * (len(changed) > most_files)
+
+
+def _changed_inputs(before: Record, after: Record) -> list[str]:
+    """Of an input that was shipped both times, the files are named instead."""
+    lines = []
+    for key, now in after["inputs"].items():
+        was = before["inputs"].get(key, now)
+        is_shipped = all(entry["source"].startswith(record.SHIPPED) for entry in (was, now))
+        if record.is_same(was, now) is False and not is_shipped:
+            lines.append(f"{key}: other content ({record.version(was)} -> {record.version(now)})")
+    return lines
+
+
+def _changed_trainer(before: FileHashes, after: FileHashes) -> list[str]:
+    names = [name for name in before | after if before.get(name) != after.get(name)]
+    if not (before and after and names):
+        return []
+    names.sort(key=lambda name: (not name.startswith(f"{record.OURS}trainer/"), name))
+    more = f" and {len(names) - TRAINER_FILES_SHOWN} more" * (len(names) > TRAINER_FILES_SHOWN)
+    return [f"the trainer's own code: changed in {', '.join(names[:TRAINER_FILES_SHOWN])}{more}"]
 
 
 def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> list[str]:

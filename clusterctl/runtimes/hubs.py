@@ -1,22 +1,26 @@
-"""Puts models and data sets on nodes. A node downloads a model if it can; else this machine sends it."""
+"""Puts models and data sets on nodes. A node downloads a model if it can; else it is sent one."""
 
 import base64
+import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from clusterctl import console
 from clusterctl.config.inventory import Inventory
 from clusterctl.config.job import Job
-from clusterctl.config.sources import MODELSCOPE, local_path
+from clusterctl.config.sources import MODELSCOPE, local_path, split_revision
 from clusterctl.data import hub
 from clusterctl.errors import BadInput, Error
+from clusterctl.node import contents, copier
 from clusterctl.node import files as node_files
-from clusterctl.node.hubs import TOKENS, look
+from clusterctl.node import hubs as on_node
 from clusterctl.node.records import RuntimeSpec
 from clusterctl.remote import commands, job_package
 from clusterctl.remote.fleet import Failures, Fleet, each, failed
 from clusterctl.remote.host import Host
+from clusterctl.remote.passing import NodeTarget, pass_on
 from clusterctl.remote.transfer import Turns, send
 from clusterctl.runtimes import environment
 
@@ -35,22 +39,69 @@ with tempfile.NamedTemporaryFile() as code:
 """
 
 
+def commit_of(inventory: Inventory, hosts: list[Host], job: Job, kind: str, source: str) -> str | None:
+    """Returns the commit of a source on Hugging Face for all of `hosts` to load, of which the head is first.
+
+    A model with no revision is taken from the nodes' caches if it can be, at a commit that all of them have.
+    """
+    repo, revision = split_revision(source)
+    if _commit_in(source):
+        return revision
+    runtimes, head = _runtimes(inventory, hosts), hosts[0]
+
+    def cached(host: Host) -> on_node.Cached:
+        env = _variables(inventory, host, job)
+        return host.remote(on_node.cached)(repo, revision, env, runtimes.get(host.name))
+
+    seen = each(hosts, cached)[0] if kind == contents.MODEL else {}
+    named = [commit for host in hosts if host.name in seen and (commit := seen[host.name]["commit"])]
+    on_all = [commit for commit in named if all(commit in found["whole"] for found in seen.values())]
+    in_caches = next(iter(on_all + named), None)
+    if in_caches and not revision:
+        return in_caches
+    ask_head = head.remote(on_node.commit_here)
+    commit = ask_head(repo, revision, kind, _variables(inventory, head, job), runtimes.get(head.name))
+    if kind != contents.MODEL:
+        return commit
+    return commit or in_caches or on_node.commit_here(repo, revision, kind, {})
+
+
 def supply(inventory: Inventory, fleet: Fleet, job: Job) -> None:
     """Before a job starts, sends its models to the nodes that lack them and cannot get them from the hub."""
-    token_comes = any(name in TOKENS for name in [*job.secrets, *job.env])
     for table, key in [("model", "path"), ("reward", "model")]:
         source = getattr(getattr(job, table, None), key, None)
         if not source or local_path(source):
             continue
-        hosts = list(fleet.open_nodes(inventory, inventory.managed)[0].values())
-        runtimes = _runtimes(inventory, hosts)
-        seen, _ = _look(
-            inventory, hosts, runtimes, source, True, token_comes
-        )  # a node that is down runs no job
+        hosts = list(
+            fleet.open_nodes(inventory, inventory.managed)[0].values()
+        )  # one that is down runs no job
+        seen, _ = _look(inventory, hosts, _runtimes(inventory, hosts), source, True, job)
         cut_off = {name for name, found in seen.items() if not found["whole"] and not found["online"]}
-        if failures := _send_model([host for host in hosts if host.name in cut_off], source, seen):
+        if failures := _fill(hosts, [host for host in hosts if host.name in cut_off], source, seen):
             title = f"the job is likely to fail, since {source} could not be sent:"
             console.warn(str(failed(failures, title)))
+        if commit := _commit_in(source):
+            asked = getattr(getattr(job, table), "revision", None)
+            new = [host for host in hosts if host.name in seen and not seen[host.name]["whole"]]
+            _name_commit(new, seen, asked, commit)
+
+
+def _commit_in(source: str) -> str | None:
+    revision = split_revision(source)[1]
+    return (
+        revision
+        if revision and on_node.COMMIT.fullmatch(revision) and not source.startswith(MODELSCOPE)
+        else None
+    )
+
+
+def _variables(inventory: Inventory, host: Host, job: Job | None) -> dict[str, str]:
+    """Returns the variables that a job's hub clients get on a node, with its token."""
+    own = environment.variables(inventory, host.name)
+    if job is None:
+        return own
+    tokens = {name: os.environ[name] for name in job.secrets if name in on_node.TOKENS and name in os.environ}
+    return own | {name: value for name, value in job.env.items() if name != "PATH"} | tokens
 
 
 def model(inventory: Inventory, hosts: list[Host], source: str, check: bool) -> tuple[list[str], Failures]:
@@ -62,7 +113,7 @@ def model(inventory: Inventory, hosts: list[Host], source: str, check: bool) -> 
         able = [host for host in lacking if seen[host.name]["online"] and host.name in runtimes]
         turns = Turns(able, {name: found["folder"] for name, found in seen.items()})
         fetched, _ = turns.run(lambda host: _download(host, source, runtimes[host.name]))
-        failures |= _send_model([host for host in lacking if host.name not in fetched], source, seen)
+        failures |= _fill(hosts, [host for host in lacking if host.name not in fetched], source, seen)
     return [host.name for host in lacking], failures
 
 
@@ -79,13 +130,14 @@ def _look(
     runtimes: dict[str, RuntimeSpec],
     source: str,
     probe: bool,
-    token_comes: bool = False,
+    job: Job | None = None,
 ) -> tuple[dict[str, Any], Failures]:
-    repo, modelscope = source.removeprefix(MODELSCOPE), source.startswith(MODELSCOPE)
+    repo, revision = split_revision(source.removeprefix(MODELSCOPE))
+    modelscope = source.startswith(MODELSCOPE)
 
     def ask(host: Host) -> dict[str, Any]:
-        env = environment.variables(inventory, host.name)
-        return host.remote(look)(repo, modelscope, env, probe, runtimes.get(host.name), token_comes)
+        env = _variables(inventory, host, job)
+        return host.remote(on_node.look)(repo, modelscope, env, probe, runtimes.get(host.name), revision)
 
     return each(hosts, ask)
 
@@ -99,21 +151,56 @@ def _download(host: Host, source: str, runtime: RuntimeSpec) -> None:
         raise Error(done.tail(1))
 
 
-def _send_model(hosts: list[Host], source: str, seen: dict[str, Any]) -> Failures:
-    if not hosts:
+def _fill(hosts: list[Host], lacking: list[Host], source: str, seen: dict[str, Any]) -> Failures:
+    """Gives the model to `lacking`, from one of `hosts` that has its commit, or else from this machine."""
+    if not lacking:
         return {}
-    console.say(f"  Sending {source} from here to {', '.join(host.name for host in hosts)}", "dim")
+    holders = [host for host in hosts if host.name in seen and seen[host.name]["whole"]]
+    holder = holders[0] if holders and _commit_in(source) else None
+    names = ", ".join(host.name for host in lacking)
+    console.say(f"  Sending {source} from {holder.name if holder else 'here'} to {names}", "dim")
+    if holder:
+        return _copy_model(holder, lacking, {name: found["snapshot"] for name, found in seen.items()})
+    return _send_model(lacking, source, seen)
+
+
+def _copy_model(holder: Host, hosts: list[Host], snapshots: dict[str, str]) -> Failures:
+    """The bytes pass through this machine only where the nodes cannot reach each other."""
+    origin = NodeTarget(holder, snapshots[holder.name])
+    source = copier.Source(origin.root, origin.remote)
+    names = _weights_last(name for name in holder.remote(node_files.tree)(origin.root) if "/" not in name)
+    entries = source.describe(names)
+    targets, turns = {host: NodeTarget(host, snapshots[host.name]) for host in hosts}, Turns(hosts, snapshots)
+
+    def deliver(target: NodeTarget) -> None:
+        copier.copy(source, target, entries).require()
+
+    pass_on([origin], [targets[host] for host in turns.first], names, deliver)
+    return turns.run(lambda host: deliver(targets[host]))[1]
+
+
+def _send_model(hosts: list[Host], source: str, seen: dict[str, Any]) -> Failures:
     try:
         snapshot = hub.model_folder(source)
     except Error as error:
         return {host.name: type(error)(str(error).replace("this node's", "this machine's")) for host in hosts}
-    revision = "master" if source.startswith(MODELSCOPE) else snapshot.name
-    found = [file for file in snapshot.iterdir() if file.is_file()]
-    found.sort(key=lambda file: file.suffix in (".safetensors", ".bin"))  # weights last: they mark it whole
-    files = {f"snapshots/{revision}/{file.name}": file for file in found}
-    if not source.startswith(MODELSCOPE):
-        files["refs/main"] = snapshot.parents[1] / "refs/main"
-    return send(hosts, files, {host.name: seen[host.name]["folder"] for host in hosts}, mode=0o644)[1]
+    on_modelscope, revision = source.startswith(MODELSCOPE), split_revision(source)[1]
+    version = (revision or on_node.MODELSCOPE_MAIN) if on_modelscope else snapshot.name
+    names = _weights_last(file.name for file in snapshot.iterdir() if file.is_file())
+    files = {f"snapshots/{version}/{name}": snapshot / name for name in names}
+    failures = send(hosts, files, {host.name: seen[host.name]["folder"] for host in hosts}, mode=0o644)[1]
+    if not on_modelscope and not revision:
+        _name_commit([host for host in hosts if host.name not in failures], seen, None, version)
+    return failures
+
+
+def _weights_last(names: Iterable[str]) -> list[str]:
+    """The weights mark a model in a cache as whole."""
+    return sorted(names, key=lambda name: name.endswith((".safetensors", ".bin")))
+
+
+def _name_commit(hosts: list[Host], seen: dict[str, Any], revision: str | None, commit: str) -> None:
+    each(hosts, lambda host: host.remote(on_node.name_commit)(seen[host.name]["folder"], revision, commit))
 
 
 def dataset(hosts: list[Host], source: str, to: str, check: bool) -> tuple[list[str], Failures]:

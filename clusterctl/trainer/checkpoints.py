@@ -14,6 +14,7 @@ from typing import TypedDict
 import safetensors
 
 from clusterctl.errors import Error
+from clusterctl.runfolder import record
 from clusterctl.trainer.tensor_stream import CHUNK_BYTES
 
 FORMAT = 1
@@ -41,6 +42,8 @@ class SavedCheckpoint:
     checksums: dict[str, int]  # of each role's file
     untrained: tuple[int, ...] = ()  # the positions, below `prompts`, of those that no step has trained on
     data: DataRecord | None = None  # an older checkpoint has none
+    is_of_other_data: bool = False  # by the submit, which tells where `data` is missing
+    is_final: bool = False  # the run had ended with it, and has its model
 
     def read(self, role: str) -> Iterator[bytes]:
         file = self.folder / f"{role}.safetensors"
@@ -75,6 +78,7 @@ class Checkpoints:
                     f"format {FORMAT_WITH_UNTRAINED}; resume with the version that wrote it"
                 )
             untrained = tuple(manifest["untrained"]) if manifest["format"] != FORMAT else ()
+            resumed = record.resumed_from(self.folder.parent, manifest["step"])
             return SavedCheckpoint(
                 folder,
                 manifest["step"],
@@ -82,6 +86,8 @@ class Checkpoints:
                 manifest["crc32"],
                 untrained,
                 manifest.get("data"),
+                bool(resumed and resumed["other_data"] and "data" not in manifest),
+                bool(resumed and resumed["finished"]),
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(

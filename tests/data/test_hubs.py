@@ -163,3 +163,21 @@ def test_a_folder_that_lacks_a_part_is_refused(tmp_path, missing):
     (tmp_path / missing).unlink()
     with pytest.raises(BadInput, match=f"has no {missing.removesuffix('.json')}"):
         model_folder(f"node:{tmp_path}")
+
+
+def test_a_commit_is_loaded_and_no_other_in_its_place(hub):
+    folder = hub.run(f"model_folder('lab/model@{COMMIT}')")
+    assert (
+        folder.endswith(COMMIT)
+        and hub.run(f"model_folder('lab/model@{COMMIT}')", HF_HUB_OFFLINE="1") == folder
+    )
+    assert "is not in this node's cache" in hub.run(
+        f"model_folder('lab/model@{'b' * 40}')", HF_HUB_OFFLINE="1"
+    )
+
+
+@pytest.mark.slow
+def test_a_data_sets_commit_is_read_and_no_other_in_its_place(hub):
+    rows = f"[*read_table(Data(train='x'), 'lab/cells@{COMMIT}', 'x', 'train')]"
+    assert "'007'" in hub.run(rows) and "'007'" in hub.run(rows, HF_HUB_OFFLINE="1")
+    assert "is not in this node's cache" in hub.run(rows.replace(COMMIT, "b" * 40), HF_HUB_OFFLINE="1")

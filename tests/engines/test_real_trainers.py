@@ -219,7 +219,7 @@ def test_openrlhf_learns_away_from_the_head(make_lab):
     """There is no shared storage, and it gets just the CPU that the plan counts."""
     nodes = {"n1": {"cpus": 0}, "n2": {"gpus": 1, "cpus": 1}}
     keys = GRPO | {"train": GRPO["train"] | {"micro_batch": 8, "lr": 1e-3}, "env": {"NCCL_DEBUG": "WARN"}}
-    learns(trainer_lab(make_lab, "openrlhf", nodes, **keys))
+    learns(trainer_lab(make_lab, "openrlhf", nodes, checkpoint={"every": 0}, **keys))
 
 
 def test_openrlhf_ppo_saves_on_stop(make_lab):
@@ -332,7 +332,7 @@ def delay_the_last_lines(lab, ended):
 
 
 def test_verl_learns_with_lora_away_from_the_head(make_lab):
-    keys = GRPO | {"train": GRPO["train"] | {"lora_rank": 8, "lr": 0.01}}
+    keys = GRPO | {"train": GRPO["train"] | {"lora_rank": 8, "lr": 0.01}, "checkpoint": {"every": 0}}
     lab = trainer_lab(make_lab, "verl", {"n1": {"cpus": 2}, "n2": {"gpus": 1, "cpus": 5}}, **keys)
     with ThreadPoolExecutor() as beside:
         run = beside.submit(learns, lab, on_time=17)

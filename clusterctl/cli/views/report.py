@@ -13,7 +13,7 @@ import jinja2
 from clusterctl import __version__, console
 from clusterctl.cli.views import charts
 from clusterctl.config.external import flatten
-from clusterctl.runfolder import protocol
+from clusterctl.runfolder import protocol, record
 from clusterctl.runfolder.redact import without_passwords
 from clusterctl.runs import history, pace
 from clusterctl.runs.advice import Advice, advise
@@ -49,7 +49,7 @@ class ReportedRun:
     stored: dict[str, Any]  # job.json
     metrics: MetricsReader
     samples: SampleReader
-    files: history.FileHashes = field(default_factory=dict)
+    making: history.Making
     earlier: list[history.Attempt] = field(default_factory=list)
 
 
@@ -61,7 +61,7 @@ def page(store: Store, runs: list[Run]) -> str:
             history.stored_job(store, run.id),
             _metrics(store, run),
             SampleReader(store, run.id).update(),
-            history.shipped(store, run.id),
+            history.making(store, run.id),
             history.earlier_attempts(store, run.id) if run.attempt > 1 else [],
         )
         for index, run in enumerate(runs)
@@ -125,13 +125,23 @@ def _phases(entries: list[ReportedRun]) -> str | None:
 
 
 def _settings(entries: list[ReportedRun]) -> list[Setting]:
-    tables = [entry.stored.get("job", {}) | {"versions": entry.stored.get("versions")} for entry in entries]
+    tables = [
+        entry.making.job | {"content": _content(entry), "versions": entry.stored.get("versions")}
+        for entry in entries
+    ]
     flat = [
         {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(table) if value is not None}
         for table in map(without_passwords, tables)
     ]
     keys = {key: 0 for run in flat for key in run}
     return [_hide_variables(key, [run.get(key, "") for run in flat]) for key in keys]
+
+
+def _content(entry: ReportedRun) -> dict[str, str | None]:
+    """The start of each input's digest or commit, and of the digest of the trainer's own code."""
+    made_from = entry.making.record
+    versions = {key: record.version(one) for key, one in made_from["inputs"].items()}
+    return versions | {"trainer": made_from.get("trainer", "")[:12] or None}
 
 
 def _hide_variables(key: str, values: list[str]) -> Setting:
@@ -144,8 +154,11 @@ def _hide_variables(key: str, values: list[str]) -> Setting:
 
 def _different_files(entries: list[ReportedRun]) -> list[Setting]:
     """The shipped files that differ between the runs, each with the start of its checksum in every run."""
-    names = history.shallowest_first({name for entry in entries for name in entry.files})
-    rows = [(name, [entry.files.get(name, "")[:8] for entry in entries]) for name in names]
+    makings = [entry.making for entry in entries]
+    names = history.shallowest_first({name for making in makings for name in making.own_files})
+    if all(making.trainer_files for making in makings):
+        names += sorted({name for making in makings for name in making.trainer_files})
+    rows = [(name, [making.files.get(name, "")[:8] for making in makings]) for name in names]
     return [(name, sums) for name, sums in rows if len(set(sums)) > 1]
 
 
@@ -158,11 +171,11 @@ def _reward_diffs(store: Store, entries: list[ReportedRun]) -> list[tuple[Report
 
     found, first = [], entries[0]
     for entry in entries[1:]:
-        for name, checksum in sorted(entry.files.items()):
+        for name, checksum in sorted(entry.making.files.items()):
             if (
                 name.startswith(REWARD_FILES)
                 and name.endswith(".py")
-                and first.files.get(name, checksum) != checksum
+                and first.making.files.get(name, checksum) != checksum
             ):
                 diff = list(difflib.unified_diff(lines(first, name), lines(entry, name), n=0, lineterm=""))
                 found.append((entry, name, "\n".join(diff[2 : 2 + MAX_DIFF_LINES])))
@@ -174,15 +187,9 @@ def _attempts(entry: ReportedRun) -> list[tuple[history.Attempt, list[str]]]:
     run, attempts = entry.run, list(entry.earlier)
     if attempts[-1].number < run.attempt:
         steps = (run.first_step, entry.metrics.step) if entry.metrics.step >= run.first_step else None
-        attempts.append(
-            history.Attempt(run.attempt, run.status, steps, entry.stored.get("job", {}), entry.files)
-        )
+        attempts.append(history.Attempt(run.attempt, run.status, steps, entry.making))
     return [
-        (
-            new,
-            history.changed_settings(old.job, new.job)
-            + history.changed_files(old.files, new.files)[:MAX_FILES],
-        )
+        (new, history.differences(old.making, new.making, MAX_FILES))
         for old, new in zip([attempts[0], *attempts], attempts, strict=False)
     ]
 

@@ -108,7 +108,8 @@ class PromptSet:
 
     def resume(self, checkpoint: SavedCheckpoint) -> DataPosition:
         """Returns where the run goes on. Other rows than the checkpoint's are read from their start."""
-        if checkpoint.data and checkpoint.data["digest"] != self.record["digest"]:
+        has_other_rows = checkpoint.data and checkpoint.data["digest"] != self.record["digest"]
+        if has_other_rows or checkpoint.is_of_other_data:
             self.record["since"] = checkpoint.step
             return DataPosition()
         if checkpoint.data:

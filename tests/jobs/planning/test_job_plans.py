@@ -138,7 +138,7 @@ def test_advice_promises_no_more_than_it_mends(tmp_path):
 def test_checkpoints_must_land_where_a_resume_finds_them():
     apart = inventory(8, 8, cluster={"storage": None})
     assert "cluster.storage" in planned(apart, engine="verl", checkpoint={"every": 5}).problems[0]
-    assert any("cluster.storage" in warning for warning in planned(apart, engine="verl").warnings)
+    assert "cluster.storage" in planned(apart, engine="verl").problems[0]
     assert planned(apart, checkpoint={"every": 5}).fits
     assert planned(inventory(8, cluster={"storage": None}), engine="verl", checkpoint={"every": 5}).fits
 
