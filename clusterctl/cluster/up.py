@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from clusterctl import console
-from clusterctl.cluster import doctor, heads, network, prestarted, reconcile, spec, succession
+from clusterctl.cluster import doctor, gpu_guard, heads, network, prestarted, reconcile, spec, succession
 from clusterctl.cluster.access import head_api
 from clusterctl.cluster.checks import links
 from clusterctl.cluster.nodes import Nodes, provide_runtimes
@@ -170,6 +170,7 @@ def _await_listed(nodes: Nodes, head: _Head, timeout: float) -> Status:
         told = True
         settling = any(alive[name] != 1 for name in nodes.hosts) and waited < LISTING_SECONDS
         if not settling and not (absent and waited < timeout):
+            gpu_guard.establish(nodes, listed, timeout)
             return _final_status(nodes, ask(inventory, api), timeout)
         time.sleep(0.2)
 

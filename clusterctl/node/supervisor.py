@@ -20,6 +20,7 @@ from . import (
     Refusal,
     container,
     files,
+    gpu_broker,
     gpu_health,
     head_record,
     limits,
@@ -168,6 +169,8 @@ class Supervisor:
                 self.record(phase="healthy")
                 if self.spec["head"]:
                     threading.Thread(target=self.recover_runs, args=(self.state["ray"],), daemon=True).start()
+                    broker = self.spec, self.state["ray"], self._python, log
+                    threading.Thread(target=gpu_broker.supervise, args=broker, daemon=True).start()
             if answer or (not healthy and self.proven and not self.head_listens()):
                 since = time.monotonic()
             if answer is not False:

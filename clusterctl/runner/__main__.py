@@ -13,7 +13,7 @@ from pathlib import Path
 from clusterctl.node import Refusal, boot, procs, run_state
 from clusterctl.runfolder import protocol, redact
 from clusterctl.runfolder.spec import RunSpec
-from clusterctl.runner import queue, recovery, secrets, trackers, trial
+from clusterctl.runner import gpu_access, queue, recovery, secrets, trackers, trial
 from clusterctl.runner.copies import Copies
 from clusterctl.runner.engine_process import EngineProcess, job_python
 from clusterctl.runner.folder import RunFolder
@@ -56,17 +56,21 @@ def run(
     allowed, failures = order["job"]["recovery"]["max_failures"], 0
     while not folder.stop_asked():
         folder.record(status=protocol.RUNNING, message="", failures=failures)
-        code = engine.run(start)
+        code = engine.run(start, turn.key if turn else "")
         if outcome := _outcome(code, order["resumes"], folder, engine.stuck):
             return outcome
-        signalled = (code < 0 or code > 128) and not engine.stuck
+        evicted = engine.evicted
+        signalled = (code < 0 or code > 128) and not engine.stuck and not evicted
         leave_if_head_went_down(folder.head, run_state.HEAD_SECONDS if signalled else 0)
         engine.clean_up()
         leave_if_head_went_down(folder.head)
         start, failures = protocol.RETRY, failures + 1
+        if evicted and (failures > allowed or not evicted.may_retry):
+            return protocol.FAILED, evicted.message
         if failures > allowed or (order["resumes"] and code == protocol.EXIT_FATAL):
             return protocol.FAILED, engine.stuck or folder.explain(code)
         ending = "was stuck" if engine.stuck else f"ended with status {code}"
+        ending = evicted.message.removeprefix("it ") if evicted else ending
         folder.log(f"{protocol.WARNING}the job {ending}; starting it again ({failures} of {allowed})")
         if obstacle := recovery.next_turn(order, folder, turn, failures):
             return protocol.FAILED, obstacle
@@ -115,7 +119,7 @@ def main() -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     spec: RunSpec = json.loads(base64.b64decode(os.environ.pop(protocol.ORDER)))
     secrets.load()
-    ENVIRONMENT.update(os.environ)
+    ENVIRONMENT.update(os.environ | gpu_access.for_driver(spec))
     fault, warnings = try_job(spec)
     if fault and spec["resume"]:  # Ray keeps only the last lines of a job's output
         sys.exit(f"{protocol.REFUSED}{' '.join(fault.split())}")

@@ -12,7 +12,7 @@ from clusterctl.node import boot, procs, run_state, subreaper
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runfolder.steps import StepLines
-from clusterctl.runner import cleanup, one_node, stalls
+from clusterctl.runner import cleanup, gpu_access, one_node, stalls
 from clusterctl.runner.folder import RunFolder
 from clusterctl.runner.save_watch import SaveWatch
 
@@ -29,6 +29,7 @@ class EngineProcess:
         self._spec, self._folder, self._mark = spec, folder, spec["submission"]
         config = json.loads(env.get(JOB_CONFIG, '{"runtime_env": {}}'))
         config["runtime_env"].setdefault("env_vars", {})[procs.RUN_MARK] = self._mark
+        config["runtime_env"]["env_vars"] |= gpu_access.FOR_WORKERS
         if "sources" in spec:
             config["runtime_env"]["env_vars"][protocol.HEAD] = env["RAY_ADDRESS"]
         stacks = stalls.stack_variables(spec)
@@ -43,9 +44,10 @@ class EngineProcess:
         self._ray_logs = Path(boot.raylet_flag("log_dir"))
         self.variables: dict[str, str] = {}  # that name the GPUs which the job was given
         self.stuck = ""  # the message, if the last `run` was ended for making no progress
+        self.evicted: gpu_access.Eviction | None = None  # if the GPU broker had the last `run` ended
         self._drivers_before: set[Path] | None = None
 
-    def run(self, start: str) -> int:
+    def run(self, start: str, lease_key: str = "") -> int:
         """Returns the engine's exit status, once its processes on the head are gone. See `clean_up`."""
         folder = self._folder
         (folder.path / protocol.ERROR).unlink(missing_ok=True)
@@ -59,17 +61,21 @@ class EngineProcess:
         reader.start()
         told = self._spec["resumes"]  # such an engine watches for the request itself
         watch, self.stuck = stalls.StallWatch(self._spec, folder), ""
+        self.evicted = None
         while (code := process.wait(0.3)) is None:
+            self.evicted = self.evicted or gpu_access.eviction(self._mark, lease_key)
             self._log_steps(steps)
             folder.record_lost_lines()
             self.stuck = self.stuck or watch.announce()
-            if (how := folder.stop_asked()) == run_state.KILL or self.stuck:
+            if (how := folder.stop_asked()) == run_state.KILL or self.stuck or self.evicted:
                 process.send(signal.SIGKILL)
             elif how and not told:
                 told = True
                 process.send(signal.SIGTERM)
         watch.close()
         saving.close()
+        if code and not self.evicted:  # the broker itself kills the job of a runner that was frozen
+            self.evicted = gpu_access.eviction(self._mark, lease_key)
         procs.end(self._mark, [None], mark=procs.RUN_MARK)
         reader.join(10)
         self._log_steps(steps)

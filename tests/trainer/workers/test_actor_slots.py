@@ -87,7 +87,7 @@ def run_script(lab, gpus, script, layouts):
     lab.write("job/slots.py", script)
     variables = {"LAYOUTS": json.dumps(layouts)}
     job = {"engine": "command", "command": "python slots.py", "working_dir": ".", "env": variables}
-    lab.write("job/job.toml", job)
+    lab.write("job/job.toml", job | {"needs": {"workers": len(lab.hosts), "gpus": gpus}})
     lab.run("up")
     log = (lab.run_dir(lab.json("submit", "job/job.toml")["id"]) / "log.txt").read_text()
     return json.loads(log.partition("found ")[2].splitlines()[0])
