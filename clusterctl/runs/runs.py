@@ -352,7 +352,7 @@ def check_removable(target: Target, runs: list[Run]) -> None:
 def remove(target: Target, run: Run) -> int:
     """Delete the run's folder, what it left on the nodes and Ray's record of it. Returns the bytes freed."""
     check_ended([run])
-    copy = target.store.path(run.id) if run.has_folder or (target.histories and run.name) else None
+    copy = target.store.path(run.id) if run.has_folder or (target.histories and run.cluster) else None
     size = target.store.remote(run_state.remove, wait=3600)(run.id) if run.has_folder else 0
     if target.courier and target.cluster and (run.has_folder or run.name):
         snapshots = f"{target.snapshots_dir}/{run.id}"
