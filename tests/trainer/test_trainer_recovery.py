@@ -20,7 +20,7 @@ JOB = {
     "reward": {"function": "reward.py:score", "timeout": 600},
     "rollout": {"backend": "transformers", "prompts": 4, "samples": 4, "max_new_tokens": 6},
     "train": {"steps": STEPS, "batch": 8, "lr": 3e-3, "critic_lr": 1e-3, "schedule": "linear"},
-    "checkpoint": {"every": 3},
+    "checkpoint": {"every": 3, "keep": 0},
 }
 # The reward waits at a gate on the head, so that a test can act at a step of its choice.
 GATED_REWARD = f"""
