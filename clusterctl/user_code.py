@@ -12,6 +12,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from clusterctl.node import arguments
+
 MODULE = "clusterctl_reward"
 LOAD_SECONDS = 600  # the file may import torch and load a model
 TOO_DEEP = "is nested too deeply for Python; split its longest expression"
@@ -35,12 +37,11 @@ class FileFinder:
 
 
 def start_worker(module: str, file: Path, name: str, *descriptors: int) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [sys.executable, "-uPm", module, file, name, *map(str, descriptors)],
-        stdin=subprocess.DEVNULL,
-        pass_fds=descriptors,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(one).absolute()) for one in sys.path)},
+    command, env = arguments.hidden(
+        [sys.executable, "-uPm", module, str(file), name, *map(str, descriptors)],
+        {**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(one).absolute()) for one in sys.path)},
     )
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=descriptors, env=env)
 
 
 def describe_exit(status: int) -> str:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 
 from clusterctl.bridge import hooks, logs
 from clusterctl.errors import BadInput
+from clusterctl.node import arguments
 from clusterctl.rewards import adapters
 from clusterctl.runfolder import protocol, records
 
@@ -40,10 +41,11 @@ class TrainerProcess:
     def __init__(self, command: list[str], metrics: logs.MetricsWriter) -> None:
         self._metrics, self._saved = metrics, False
         self._failure: str | None = None
+        command, env = arguments.hidden(command, ENVIRONMENT)
         self._process = subprocess.Popen(
             [sys.executable if command[0] == "python" else command[0], *command[1:]],
             # Both trainers pass Ray variables of their own, which it would refuse if the job set them too.
-            env=ENVIRONMENT | {"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"} | EVERY_LINE,
+            env=env | {"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"} | EVERY_LINE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )

@@ -18,6 +18,7 @@ from clusterctl.errors import BadInput
 from clusterctl.jobs import submit
 from clusterctl.jobs.load import LoadedJob
 from clusterctl.jobs.planning import capacity, plan, render
+from clusterctl.node import ray_packages
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
 
@@ -129,12 +130,14 @@ def _start_parameters(node: Node) -> dict[str, str]:
 
 
 def ray_job(inventory: Inventory, image: str, order: RunSpec, package: bytes) -> list[Manifest]:
-    """ConfigMaps with the job's variables and its files, and the RayJob that submits them.
+    """ConfigMaps with the job's runtime environment and its files, and the RayJob that submits them.
 
-    KubeRay's own submitter would pass the job's variables through a shell, so ours reads them from a file.
+    KubeRay's own submitter would pass that environment through a shell, so ours reads it from a file.
     """
-    name, request = order["id"], protocol.job_request(order, "/tmp/job.zip")
-    runtime_env = json.dumps(request["runtime_env"], ensure_ascii=False)
+    package = ray_packages.with_texts(package, protocol.package_texts(order))
+    uploaded = f"gcs://_ray_pkg_{hashlib.sha1(package).hexdigest()}.zip"  # as `ray job submit` will name it
+    name, request = order["id"], protocol.job_request(order, uploaded)
+    runtime_env = json.dumps(request["runtime_env"] | {"working_dir": "/tmp/job.zip"}, ensure_ascii=False)
     files = _config_maps(name, runtime_env, package)
     metadata = json.dumps(request["metadata"])
     options = ["--runtime-env", f"{_FILES}/runtime-env.yaml", "--metadata-json", metadata]

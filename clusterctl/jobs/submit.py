@@ -1,6 +1,7 @@
 """From a job file to a started run: read, plan, ship, start."""
 
 import atexit
+import contextlib
 import hashlib
 import itertools
 import os
@@ -118,21 +119,21 @@ def submit(
     if target.courier:  # without SSH, a secret must be on the nodes already
         target.courier.supply(job)
         _send_secrets(target.courier, job, spec)
-        for remote, local in draft.shipment.bulk.items():
-            target.courier.send_files(local, remote)
-    api.submit(protocol.job_request(spec, _upload(target, draft.package, run_id)))
+    with target.courier.sending(draft.shipment.bulk) if target.courier else contextlib.nullcontext():
+        api.submit(protocol.job_request(spec, _upload(target, draft.package, spec)))
     started = (protocol.PENDING, "", time.time(), None, spec["submission"], bool(resume), spec["settings"])
     run = Run(run_id, job.name, *started, sweep=sweep)
     return _resumed(target, run) if resume else run
 
 
-def _upload(target: Target, package: bytes, run_id: str) -> str:
+def _upload(target: Target, package: bytes, spec: RunSpec) -> str:
     """Upload the package under a new name, and return its URI. With SSH, the same files are sent once."""
-    api, name = target.live_api, ray_packages.name_for(run_id)
+    api, name = target.live_api, ray_packages.name_for(spec["id"])
+    texts = protocol.package_texts(spec)
     if not isinstance(target.store, SshStore) or not target.cluster:
-        return api.upload(package, name)
+        return api.upload(ray_packages.with_texts(package, texts), name)
     publish = target.store.host.remote(ray_packages.publish)
-    where = target.cluster, api.address.url, hashlib.sha256(package).hexdigest(), name
+    where = target.cluster, api.address.url, hashlib.sha256(package).hexdigest(), name, texts
     if not publish(*where):
         publish(*where, package)
     return f"gcs://{name}"
@@ -160,7 +161,6 @@ def _resumed(target: Target, run: Run) -> Run:
 
 def run_spec(draft: LoadedJob, launch: Launch, run_id: str, runs_dir: str, cluster: str | None) -> RunSpec:
     job = draft.shipment.job
-    variables = {name: _literal(value) for name, value in (draft.engine.variables | job.env).items()}
     asked = job.model_dump(mode="json", exclude_unset=True)
     for key, origin in draft.origins.items():
         table, name = key.split(".")
@@ -181,7 +181,7 @@ def run_spec(draft: LoadedJob, launch: Launch, run_id: str, runs_dir: str, clust
         "resumes": draft.engine.resumes,
         "cluster": cluster,
         "settings": [setting for setting in draft.settings if not setting.startswith("env.")],
-        "runtime_env": {"env_vars": variables} | packages.runtime_env(job),
+        "runtime_env": {"env_vars": dict(draft.engine.variables)} | packages.runtime_env(job),
     }
     if draft.origins:
         spec["sources"] = draft.origins
@@ -226,8 +226,3 @@ def _send_secrets(uploader: Uploader, job: Job, spec: RunSpec) -> None:
         path = uploader.send_secrets(spec["submission"], {name: os.environ[name] for name in job.secrets})
         spec["runtime_env"]["env_vars"][job_secrets.FILE] = path
         spec["runtime_env"]["worker_process_setup_hook"] = f"{job_secrets.__name__}.load"
-
-
-def _literal(value: str) -> str:
-    """Escapes a variable's value: Ray expands $NAME in it, then drops any ${UNSET} that is left."""
-    return value.replace("$", "$${CLUSTERCTL_UNSET}")

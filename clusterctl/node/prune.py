@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
 import time
 from pathlib import Path
@@ -66,16 +65,28 @@ def _why_needed(run: Path, is_command: bool) -> str:
 def inputs(folder: str, needed: dict[str, str], keep_all: str, days: float, check: bool) -> list[Item]:
     """Deletes the inputs that are not needed, unless there is a reason to `keep_all`."""
     found: list[Item] = []
-    for path in sorted(Path(folder).expanduser().glob("[0-9a-f]" * 12)):
-        item = _item("input", path, needed.get(path.name) or keep_all, days)
+    for path in sorted(Path(folder).expanduser().glob(accounts.INPUT_PATTERN)):
+        item = _item("input", path, needed.get(path.name) or keep_all or _lent(path), days)
         found.append({**item, "path": str(next(path.glob("[!.]*"), path))})
         if not item["kept"] and not check:
             disk.discard(path)
     return found
 
 
-def environments(folder: str, needed: dict[str, str], days: float, check: bool) -> list[Item]:
-    """Deletes the environments that are not needed, and the downloads that no other was built from."""
+def _lent(path: Path) -> str:
+    """Earlier releases left inputs open, and a job of another account used one that it found in its place."""
+    if path.lstat().st_mode & 0o011 and path.parent.lstat().st_mode & 0o011:
+        for run in sorted(path.parents[1].glob(f"{accounts.RUNS}/[!.]*")):
+            if owner := accounts.other_owner(run):
+                return f"{run.name} of the account {owner} may use it"
+    return ""
+
+
+def environments(folder: str, needed: dict[str, str], idle: bool, days: float, check: bool) -> list[Item]:
+    """Deletes the environments that are not needed.
+
+    If the store is `idle`, it deletes the downloads that no other was built from too.
+    """
     root = Path(folder).expanduser()
     if not root.is_dir():
         return []
@@ -88,7 +99,8 @@ def environments(folder: str, needed: dict[str, str], days: float, check: bool) 
         if any(lock.get("format", envs.FORMAT) != envs.FORMAT for lock in locks):
             raise Refusal(f"{root} was written by a newer clusterctl; upgrade this one")
         listed = {file["name"] for lock in locks if lock for file in envs.files_of(cast(Lock, lock))}
-        spare = [path for path in root.glob("store/*") if path.name not in listed and not _new(path, days)]
+        stored = root.glob("store/*") if idle else ()
+        spare = [path for path in stored if path.name not in listed and not _new(path, days)]
         downloads = Item(kind="downloads", path=str(root / "store"), bytes=disk.size(spare), kept="")
         for path in [] if check else [path for path in built if not items[path]["kept"]] + spare:
             disk.discard(path)
@@ -96,7 +108,7 @@ def environments(folder: str, needed: dict[str, str], days: float, check: bool) 
 
 
 def _item(kind: str, path: Path, reason: str, days: float) -> Item:
-    if not reason and path.lstat().st_uid != os.getuid():
+    if not reason and accounts.other_owner(path):
         reason = "it is another account's"
     return Item(kind=kind, path=str(path), bytes=disk.size([path]), kept=reason or _new(path, days))
 

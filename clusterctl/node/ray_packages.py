@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import glob
 import hashlib
+import io
 import os
 import shutil
+import zipfile
 from pathlib import Path
 
 from . import Refusal, files, paths, run_order, web
@@ -25,6 +27,15 @@ def _prefix(run_id: str) -> str:
     return f"_ray_pkg_{hashlib.sha256(run_id.encode()).hexdigest()[:16]}"
 
 
+def with_texts(package: bytes, texts: dict[str, str]) -> bytes:
+    """Returns the zip with these files added."""
+    buffer = io.BytesIO(package)
+    with zipfile.ZipFile(buffer, "a") as archive:
+        for name, text in texts.items():
+            archive.writestr(zipfile.ZipInfo(name), text.encode(errors="surrogateescape"))
+    return buffer.getvalue()
+
+
 def upload(dashboard: str, token: str | None, name: str, package: bytes) -> None:
     url = f"{dashboard}/api/packages/gcs/{name}"
     ask_ray("GET", url, token, expected=b"404")  # asking pins the package in Ray's store
@@ -38,8 +49,10 @@ def ask_ray(method: str, url: str, token: str | None, data: bytes = b"", expecte
     return b"".join(body)
 
 
-def publish(cluster: str, dashboard: str, digest: str, name: str, data: bytes = b"") -> bool:
-    """Give Ray the package under `name`, from `data` or the head's cache. Returns False if neither has it."""
+def publish(
+    cluster: str, dashboard: str, digest: str, name: str, texts: dict[str, str], data: bytes = b""
+) -> bool:
+    """Give Ray the package and `texts` as `name`. Returns False if it is in neither `data` nor the cache."""
     live = paths.live_dir(cluster)
     kept = live / "packages" / digest
     if data:
@@ -47,7 +60,7 @@ def publish(cluster: str, dashboard: str, digest: str, name: str, data: bytes = 
         for old in sorted(kept.parent.glob("[!.]*"), key=os.path.getmtime)[:-CACHED]:
             files.delete(old)
     if data := data or files.contents(kept):
-        upload(dashboard, (live / "token").read_text(), name, data)
+        upload(dashboard, (live / "token").read_text(), name, with_texts(data, texts))
     return bool(data)
 
 

@@ -19,7 +19,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from . import procs
+from . import arguments, procs
 
 LINGER_SECONDS = 2  # for what the command leaves behind, such as a `tee`, to end by itself
 SAVE_SECONDS = 15  # the same after SIGTERM, which ends a shell at once while its child still saves
@@ -49,6 +49,7 @@ class Command:
             )
         assert starter.stdout
         self.output = starter.stdout
+        command, env = arguments.hidden(command, env)
         options = {"args": command, "env": env, "cwd": os.getcwd()}  # noqa: PTH109
         self._write(json.dumps([options, if_orphaned]).encode() + b"\n")
         starter.wait()

@@ -1,12 +1,14 @@
 """Sends over SSH what must not or cannot go through Ray: secrets, and files above its upload limit."""
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from clusterctl.config.job import Job
 from clusterctl.node import files, ray_packages
+from clusterctl.remote import holding
 from clusterctl.remote.fleet import Failures, each, failed
 from clusterctl.remote.host import Host
 from clusterctl.remote.transfer import send
@@ -36,8 +38,18 @@ class Uploader:
         delete, what = ray_packages.delete_run, (cluster, run_id, folder, snapshots)
         return failures | each(hosts.values(), lambda host: host.remote(delete)(*what))[1]
 
-    def send_files(self, local: Path | dict[str, Path], remote: str) -> None:
-        folder = remote.rpartition("/")[0]  # `prune` keeps a new one, and no run names it yet
+    @contextlib.contextmanager
+    def sending(self, inputs: Mapping[str, Path | dict[str, Path]]) -> Iterator[None]:
+        """Sends inputs to their paths, and keeps `prune` off them until the block has started their run."""
+        with holding.for_sending(dict.fromkeys(self.hosts() if inputs else [], self.inputs_dir)) as failures:
+            if failures:
+                raise failed(failures, f"cannot copy to {self.inputs_dir}:")
+            for remote, local in inputs.items():
+                self._send_files(local, remote)
+            yield
+
+    def _send_files(self, local: Path | dict[str, Path], remote: str) -> None:
+        folder = remote.rpartition("/")[0]  # its age, for `prune --days`, counts from its last use
         each(self.hosts(), lambda host: host.remote(files.touch)(folder))
         if failures := send(self.hosts(), local, remote, remember=True)[1]:
             raise failed(failures, f"cannot copy to {remote}:")

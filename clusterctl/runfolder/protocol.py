@@ -4,12 +4,12 @@ import base64
 import json
 from typing import Any
 
-from clusterctl.node import run_state, run_storage
+from clusterctl.node import job_variables, run_state, run_storage
 from clusterctl.runfolder.spec import RunSpec
 
 FORMAT = run_state.FORMAT  # of a run folder, stored in its job.json and state.json
 
-ORDER = "CLUSTERCTL_ORDER"  # the variable that gives the runner its RunSpec, as JSON in base64
+ORDER = f"{job_variables.FOLDER}/order.json"  # in the package: the runner's RunSpec
 
 REFUSED = "clusterctl refused: "  # begins the exit message of a runner that may not take the run
 
@@ -71,14 +71,19 @@ def source_runs(spec: RunSpec) -> list[str]:
     return sorted({origin["run"] for origin in spec.get("sources", {}).values()})
 
 
+def package_texts(order: RunSpec) -> dict[str, str]:
+    """Returns the files that take this spec to Ray in the job's package, and so past every command line."""
+    return {ORDER: json.dumps(order)} | job_variables.texts(order["job"]["env"])
+
+
 def job_request(order: RunSpec, package: str) -> dict[str, Any]:
-    """Returns the request to Ray's Jobs API that starts a runner with this spec."""
+    """Returns the request to Ray's Jobs API that starts a runner. `package` has the `package_texts`."""
     runtime_env = order["runtime_env"]
     metadata = {RUN: order["id"], "name": order["job"]["name"]}
     metadata |= {"owner": order["owner"]} if "owner" in order else {}
     metadata |= {"sweep": order["sweep"]} if "sweep" in order else {}
     metadata |= {"sources": " ".join(source_runs(order))} if order.get("sources") else {}
-    variables = runtime_env.get("env_vars", {}) | {ORDER: encode(order)}
+    variables = runtime_env.get("env_vars", {}) | job_variables.for_ray(order["job"]["env"], package)
     return {
         "entrypoint": f"{BOOT} -m clusterctl.runner",
         "submission_id": order["submission"],

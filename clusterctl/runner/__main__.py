@@ -1,6 +1,5 @@
 """Every job's entry point. It runs on the head, holds no resources, and owns the run folder."""
 
-import base64
 import json
 import os
 import signal
@@ -117,7 +116,7 @@ def await_sigterm(folder: RunFolder) -> None:
 
 def main() -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    spec: RunSpec = json.loads(base64.b64decode(os.environ.pop(protocol.ORDER)))
+    spec: RunSpec = json.loads(Path(protocol.ORDER).read_bytes())
     secrets.load()
     ENVIRONMENT.update(os.environ | gpu_access.for_driver(spec))
     fault, warnings = try_job(spec)

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from clusterctl.node import files
+from clusterctl.node import files, job_variables
 from clusterctl.node.run_state import RunState
 from clusterctl.node.run_storage import write_shared
 from clusterctl.runfolder import protocol
@@ -93,6 +93,7 @@ def results_digest(folder: Path) -> str:
 
 def _copy(source: Path, target: Path) -> None:
     if source.is_dir():
-        shutil.copytree(source, target, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        left_out = shutil.ignore_patterns("__pycache__", job_variables.FOLDER)
+        shutil.copytree(source, target, symlinks=True, ignore=left_out)
     elif source.is_file():
         shutil.copy2(source, target)

@@ -37,7 +37,8 @@ def _submit(run: Path, state: run_state.RunState, dashboard: str) -> str | None:
         return f"its {protocol.ORDER_FILE} is missing or damaged"
     spec |= {"revivals": 1, "after": state["submission"], "submission": f"{spec['id']}-{os.urandom(4).hex()}"}
     token, name = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text(), ray_packages.name_for(spec["id"])
-    ray_packages.upload(dashboard, token, name, _package(run / protocol.CODE))
+    package = ray_packages.with_texts(_package(run / protocol.CODE), protocol.package_texts(spec))
+    ray_packages.upload(dashboard, token, name, package)
     request = json.dumps(protocol.job_request(spec, f"gcs://{name}")).encode()
     ray_packages.ask_ray("POST", f"{dashboard}/api/jobs/", token, request)
     deadline = time.monotonic() + START_SECONDS  # the next run must not overtake this one

@@ -5,6 +5,7 @@ from clusterctl.config.inventory import Inventory
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import envs, toolchain
 from clusterctl.node.records import Lock, NodePlatform
+from clusterctl.remote import holding
 from clusterctl.remote.fleet import Failures, each, failed
 from clusterctl.remote.host import Host
 from clusterctl.remote.transfer import Turns
@@ -55,7 +56,6 @@ def _install(inventory: Inventory, hosts: list[Host], lock: Lock, donors: list[H
     folders = {host.name: folder(inventory, host) for host in hosts}
     console.say(f"Installing {console.count(len(lock['wheels']), 'package')} on {', '.join(folders)}")
     turns = Turns(hosts, folders)
-    failures = downloads.deliver(inventory, turns.first, envs.files_of(lock), donors)
 
     def install(host: Host) -> None:
         try:
@@ -63,4 +63,7 @@ def _install(inventory: Inventory, hosts: list[Host], lock: Lock, donors: list[H
         except Error as error:
             raise Error(f"{error}\nMend that and run this again; what was sent is kept") from None
 
-    return turns.shared(failures | each([h for h in turns.first if h.name not in failures], install)[1])
+    with holding.for_sending({host: f"{folders[host.name]}/store" for host in turns.first}) as unheld:
+        ready = [host for host in turns.first if host.name not in unheld]
+        failures = unheld | downloads.deliver(inventory, ready, envs.files_of(lock), donors)
+        return turns.shared(failures | each([h for h in ready if h.name not in failures], install)[1])

@@ -2,6 +2,9 @@
 
 import json
 import os
+import random
+import signal
+import time
 
 import pytest
 
@@ -34,7 +37,7 @@ def readable(lab, user, folder):
 
 def large_input(lab, user, name="large"):
     """Keys of a job that has an input of 31 MiB, and that queues without loading it."""
-    lab.laptop.write(f"{name}/weights.bin", os.urandom(31 << 20), 0o644, user)
+    lab.laptop.write(f"{name}/weights.bin", random.Random(0).randbytes(31 << 20), 0o644, user)
     lab.write(f"{name}/config.json", json.dumps(CONFIG), user=user)
     lab.write("train.jsonl", '{"prompt": "1+1", "answer": "2"}\n', user=user)
     job = {"model": {"path": name}, "data": {"train": "train.jsonl"}, "reward": {"rule": "math"}}
@@ -51,19 +54,69 @@ def lab(make_module_lab):
     return lab
 
 
-def test_each_account_works_and_reads_only_what_is_its_own_or_opened(lab):
+def test_each_account_works_and_reads_only_its_own(lab):
     adas = submit(lab, "ada", SAVES_MODEL)
     bobs = submit(lab, "bob", "true")
     assert (statuses(lab, "ada"), statuses(lab, "bob")) == ({adas: "SUCCEEDED"}, {bobs: "SUCCEEDED"})
     assert (lab.shared / "lab/clusterctl-ada/runs" / adas / "log.txt").exists()
     assert not readable(lab, "bob", f"{STORAGE}/clusterctl-ada")
+    lab.run("rm", bobs, user="bob")
+    assert not any((lab.shared / "lab/clusterctl-bob/runs").glob("[!.]*"))
 
+
+@pytest.mark.slow
+def test_prune_keeps_an_upload_in_progress_and_the_input_of_another_accounts_queued_job(lab):
+    ahead = submit(lab, "bob", gate("never"), "--no-wait", needs={"cpus": 2})
+    until(lambda: statuses(lab, "bob")[ahead] == "RUNNING", 120)
+    queued = lab.json("submit", large_input(lab, "bob"), "--force", "--no-wait", user="bob")["id"]
+    [bobs] = lab.shared.glob("lab/clusterctl-bob/inputs/*/large/weights.bin")
+    adas = lab.shared / "lab/clusterctl-ada" / bobs.relative_to(lab.shared / "lab/clusterctl-bob")
+
+    sending, deadline = (
+        lab.start("submit", large_input(lab, "ada"), "--force", "--no-wait"),
+        time.time() + 120,
+    )
+    while not adas.parents[1].exists():
+        assert sending.poll() is None and time.time() < deadline
+        time.sleep(0.002)
+    os.killpg(sending.pid, signal.SIGSTOP)
+    [item] = lab.json("prune", "--days=0")["items"]
+    os.killpg(sending.pid, signal.SIGCONT)
+    assert item["kept"] == "another clusterctl is sending or pruning inputs"
+    said = sending.communicate(timeout=120)[0]
+    assert sending.returncode == 0, said
+    assert adas.read_bytes() == bobs.read_bytes()
+    assert not readable(lab, "bob", f"{STORAGE}/clusterctl-ada/inputs")
+
+    lab.run("stop", "last", code=None)
+    lab.run("rm", next(run_id for run_id in statuses(lab, "ada") if run_id.startswith("large")))
+    lab.run("prune", "--days=0")
+    assert not adas.exists() and bobs.exists() and statuses(lab, "bob")[queued] == "QUEUED"
+    for run_id in (queued, ahead):
+        lab.run("stop", run_id, user="bob")
+
+
+def test_prune_keeps_an_earlier_releases_input_that_another_accounts_run_may_use(lab):
+    old = "/mnt/shared/old"
+    lab["n1"].sh(f"mkdir -m 1777 {old} {old}/runs; mkdir -p {old}/inputs/{'a' * 12}/model")
+    lab["n1"].sh(f"mkdir -m 700 {old}/runs/waits", "bob")
+    lab.inventory(file="old.toml", cluster={"storage": old, "name": "old"})
+    [item] = lab.json("prune", "--days=0", "-i", "old.toml")["items"]
+    assert item["kept"] == "waits of the account bob may use it"
+    (lab.shared / "old/runs/waits").rmdir()
+    lab.run("prune", "--days=0", "-i", "old.toml")
+    assert not any(lab.shared.glob("old/inputs/*"))
+
+
+@pytest.mark.slow
+def test_another_account_reads_a_run_that_was_opened_and_cannot_change_it(lab):
+    adas, bobs = submit(lab, "ada", "true"), statuses(lab, "bob")
     use_storage(lab, "ada", run_readers="everyone")
     opened = submit(lab, "ada", f"echo hello; {SAVES_MODEL}")
     live = submit(lab, "ada", gate("end"), "--no-wait")
     use_storage(lab, "ada")
     until(lambda: statuses(lab, "ada")[live] == "RUNNING", 120)
-    assert statuses(lab, "bob") == {bobs: "SUCCEEDED", opened: "SUCCEEDED"}  # though his cluster is "lab" too
+    assert statuses(lab, "bob") == bobs | {opened: "SUCCEEDED"}  # though his cluster is "lab" too
     open_gate(lab, "end")
     seen = " ".join(readable(lab, "bob", f"{STORAGE}/clusterctl-ada"))
     assert f"{opened}/log.txt" in seen and adas not in seen and "clusterctl-ada/inputs" not in seen
@@ -73,7 +126,6 @@ def test_each_account_works_and_reads_only_what_is_its_own_or_opened(lab):
     planned = lab.run("plan", large_input(lab, "bob"), *model, user="bob", code=None)
     assert f"model.path: the model of {opened}" in planned.output
     assert "belongs to the account ada" in lab.run("rm", opened, "--force", user="bob", code=1).stderr
-    assert lab.json("rm", bobs, user="bob")["ids"] == [bobs]
 
 
 def test_a_folder_of_our_name_that_another_account_made_is_refused(lab):

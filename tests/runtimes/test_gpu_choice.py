@@ -19,6 +19,7 @@ from clusterctl.runtimes import gpu_choice
 from tests.engines import kit
 from tests.lab import vendors
 from tests.lab.vendors import A100, DGX_STATION, DISPLAY, GB10, H100, MIG, T4, V100, gpu_uuid, saying, smi
+from tests.node.test_job_variables import worker_variables
 
 
 @pytest.fixture
@@ -167,5 +168,5 @@ def test_a_plan_warns_of_amds_cards_in_a_cluster_that_others_started():
 def test_other_trainers_compile_no_sampler_unless_the_job_asks(tmp_path, engine, env, expected):
     made = load.make(kit.JOB | {"engine": engine, "env": env}, (), tmp_path, "job.toml", ship=False)
     launch = made.engine.prepare(made.shipment.job, kit.surveyed(kit.inventory(8)).nodes)
-    variables = submit.run_spec(made, launch, "run", "/runs", None)["runtime_env"]["env_vars"]
+    variables = worker_variables(submit.run_spec(made, launch, "run", "/runs", None), tmp_path)
     assert variables["VLLM_USE_FLASHINFER_SAMPLER"] == expected

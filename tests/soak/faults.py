@@ -71,7 +71,7 @@ def kill_runner(account):
 
 
 def kill_job(account):
-    return _kill(account, _node(account), "sh -c echo $N")
+    return _kill(account, _node(account), 'eval "$_clusterctl"')
 
 
 def kill_broker(account):
