@@ -161,20 +161,31 @@ class Cluster:
         self, job: str | Path | None, settings: Overrides, sweep: Overrides = (), resume: Run | None = None
     ) -> list[LoadedJob]:
         """Read and check every job of a sweep. Without `job`, it is the one that `resume` last ran."""
+        from clusterctl.jobs import recall, submit
         from clusterctl.jobs import resume as resuming
-        from clusterctl.jobs import submit
 
         settings = _settings(settings)
         if job is None:
             if resume is None:
                 raise BadInput("name a job file, or a run to resume")
-            return [self.resolve(submit.recall(self.target(), resume, settings), resume)]
+            return [self.resolve(recall.StoredJob(self.target(), resume).load(settings), resume)]
         kept = resuming.kept_settings(self.target(), resume, settings, user_path(job)) if resume else []
         if kept:
             shown = " ".join(map(resuming.without_value, kept))
             console.say(f"Keeping the last attempt's --set {shown}; give another --set to change one")
         every = ([*kept, *settings, *own] for own in _combinations(sweep))
         return [self.resolve(submit.read(user_path(job), own, self._inputs_dir), resume) for own in every]
+
+    def repeat(self, run: Run | str, settings: Overrides = (), force: bool = False) -> Run:
+        """Submit a new run from the job, the files and the commits that `run` has stored."""
+        [new] = self.start(self.load_like(run, settings), None, force)
+        return self.accepted(new)
+
+    def load_like(self, run: Run | str, settings: Overrides, sweep: Overrides = ()) -> list[LoadedJob]:
+        from clusterctl.jobs import recall
+
+        stored = recall.StoredJob(self.target(), self.find(run), "repeat")
+        return [stored.repeated([*_settings(settings), *own]) for own in _combinations(sweep)]
 
     @property
     def _inputs_dir(self) -> str | None:
@@ -188,15 +199,11 @@ class Cluster:
         return run_sources.resolve(self.target(), job, resume) if run_sources.named(job.shipment.job) else job
 
     def start(self, jobs: list[LoadedJob], resume: Run | None = None, force: bool = False) -> Iterator[Run]:
-        """Submit loaded jobs so that they queue in this order, and yield each run as soon as it has an ID."""
-        from clusterctl.jobs import submit
+        """Submit loaded jobs in this order, all or none, and yield each run as soon as it has an ID."""
+        from clusterctl.jobs import sweep
 
-        sweep = submit.new_id(f"{jobs[0].shipment.job.name[:40]}-sweep") if len(jobs) > 1 else None
-        for job in jobs:
-            run = submit.submit(self.target(), job, resume, force, sweep)
+        for run in sweep.start(self.target(), jobs, resume, force):
             yield replace(run, owner=current_owner())
-            if job is not jobs[-1]:
-                self.accepted(run)
 
     def accepted(self, run: Run) -> Run:
         """The run once it has left PENDING, or as it is after two minutes."""

@@ -8,18 +8,17 @@ from pathlib import Path
 
 import ray
 
-from clusterctl.bridge import convert, hooks, logs, reward_model
+from clusterctl.bridge import convert, hooks, hub_models, logs, reward_model
 from clusterctl.bridge.collect import collect
 from clusterctl.bridge.process import TrainerProcess
 from clusterctl.config.external import ExternalJob, ExternalPpoJob, SftJob
 from clusterctl.config.sources import local_path
 from clusterctl.data import hub, lora_merge
 from clusterctl.errors import BadInput, Error
-from clusterctl.runfolder import protocol
+from clusterctl.runfolder import protocol, record
 from clusterctl.runner import mirror
 
 SOURCES = ("model.path", "reward.model", "data.train", "data.eval")
-DOWNLOAD_SECONDS = 4 * 3600
 
 
 def prepare(job: ExternalJob, folder: Path) -> int | None:
@@ -38,7 +37,7 @@ def resolve(job: ExternalJob, key: str, nodes: list[str]) -> str:
     source = job.data.sources[int(number[0]) - 1] if number else getattr(getattr(job, table), name)
     find = ray.remote(_find)
     calls = [find.options(**mirror.pinned(node)).remote(source, table != "data") for node in nodes]
-    paths = {str(path) for path in ray.get(calls, timeout=DOWNLOAD_SECONDS)}
+    paths = {str(path) for path in ray.get(calls, timeout=hub_models.DOWNLOAD_SECONDS)}
     if len(paths) > 1:
         raise BadInput(f"{key} lies at {' and '.join(sorted(paths))} on different nodes; put it at one path")
     return paths.pop()
@@ -73,6 +72,7 @@ def run(job: ExternalJob, command: list[str], folder: Path) -> int:
     for remote in remotes:  # Ray may put the trainer's controller on any node
         remote.delete(protocol.STOP)
         mirror.copy(local, remote, only=(protocol.CONVERTED,))
+    command = hub_models.with_folders(command, job, nodes)
     keys = [*SOURCES, *(f"data.train.{number + 1}" for number in range(len(job.data.sources)))]
     named = {f"{{{key}}}": resolve(job, key, nodes) for key in keys if f"{{{key}}}" in " ".join(command)}
     for key, origin in json.loads((folder / protocol.JOB).read_bytes()).get("sources", {}).items():
@@ -94,7 +94,7 @@ def run(job: ExternalJob, command: list[str], folder: Path) -> int:
 
 def main() -> int:
     folder = Path(os.environ[protocol.RUN_DIR])
-    document = json.loads((folder / protocol.JOB).read_bytes())["job"]
+    document = record.running_job(folder)
     model: type[ExternalJob] = SftJob if document["task"] == "sft" else ExternalPpoJob
     job = model.model_validate(document)
     try:

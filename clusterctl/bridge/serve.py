@@ -4,7 +4,6 @@ The server has no port. It listens on a socket in a private folder, which node/t
 """
 
 import contextlib
-import json
 import os
 import signal
 import socket
@@ -23,7 +22,7 @@ from clusterctl.data import hub, tokenizer
 from clusterctl.data.model_files import ModelReader, Unknown
 from clusterctl.errors import BadInput, BadRow, Error
 from clusterctl.node import files, paths, run_models, run_state, tunnel
-from clusterctl.runfolder import loopback, protocol
+from clusterctl.runfolder import loopback, protocol, record
 from clusterctl.runner.command_actor import KILL_SECONDS, CommandActor
 from clusterctl.runner.mirror import remote
 
@@ -157,7 +156,7 @@ def run(job: ServeJob, folder: Path) -> int:
 def main() -> int:
     folder = Path(os.environ[protocol.RUN_DIR])
     try:
-        return run(ServeJob.model_validate(json.loads((folder / protocol.JOB).read_bytes())["job"]), folder)
+        return run(ServeJob.model_validate(record.running_job(folder)), folder)
     except (Error, ray.exceptions.RayError) as error:
         message = str(getattr(error, "cause", error))  # of a failure on the server's node
         (folder / protocol.ERROR).write_text(message + "\n", encoding="utf-8")

@@ -23,6 +23,7 @@ run_argument = click.argument("run_id", metavar="ID")
 @click.option("--sweep", multiple=True, metavar="KEY=A,B", help="Queue one run for each value.")
 @click.option("--no-wait", is_flag=True, help="Return once the job runs or is queued.")
 @click.option("--resume", metavar="ID", help="Go on from that run's checkpoint. JOB is then optional.")
+@click.option("--like", metavar="ID", help="Repeat that run from its stored job and files, in place of JOB.")
 @click.option("--force", is_flag=True, help="Skip the plan's refusal and the trial; resume another's run.")
 def submit(
     call: Call,
@@ -31,6 +32,7 @@ def submit(
     sweep: tuple[str, ...],
     no_wait: bool,
     resume: str | None,
+    like: str | None,
     force: bool,
 ) -> int:
     """Plan, ship, start and follow a job. Ctrl-C only detaches."""
@@ -39,12 +41,17 @@ def submit(
     from clusterctl.cli.views.live import View
     from clusterctl.runs.runs import with_progress
 
-    if job is None and resume is None:
-        raise click.UsageError("Name a job file, or a run with --resume.")
+    if job is None and resume is None and like is None:
+        raise click.UsageError("Name a job file, or a run with --resume or --like.")
+    if like is not None and (job is not None or resume is not None):
+        raise click.UsageError("--like starts a new run from a stored job; give no job file and no --resume.")
     if sweep and resume is not None:
         raise click.UsageError("--sweep starts new runs and --resume continues one; give only one of them.")
     earlier = None if resume is None else call.cluster.find_resumable(resume, force)
-    jobs = call.cluster.load(job, settings, sweep, earlier)
+    if like is None:
+        jobs = call.cluster.load(job, settings, sweep, earlier)
+    else:
+        jobs = call.cluster.load_like(like, settings, sweep)
     views = [View(call.target, earlier, one.shipment.job) for one in jobs]
     started, problem = [], {}
     try:

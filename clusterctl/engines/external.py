@@ -32,7 +32,7 @@ CONVERTED_KEYS |= {"data.overlap"}
 SHARED_KEYS = {
     *("data.train", "data.eval", "data.train_split", "data.eval_split", "data.prompt", "data.answer"),
     *("data.template", "data.max_prompt_tokens"),
-    *("model.path", "placement.learners", "checkpoint.every", "checkpoint.keep"),
+    *("model.path", "model.revision", "placement.learners", "checkpoint.every", "checkpoint.keep"),
     *("train.steps", "train.epochs", "train.eval_every", "train.batch", "train.micro_batch"),
     *("train.gradient_checkpointing", "train.warmup_steps", "rollout.warn_cut_off"),
 }

@@ -13,6 +13,7 @@ from clusterctl.config import sources
 from clusterctl.config.job import Job
 from clusterctl.errors import BadInput
 from clusterctl.jobs import credentials, inputs, packages, reward_files
+from clusterctl.jobs.content_names import version_of
 from clusterctl.node import run_models
 from clusterctl.node.inbox import sha256
 from clusterctl.remote.job_package import Files, our_code
@@ -112,9 +113,11 @@ def _source(key: str, text: str, folder: Path, gathered: JobFiles) -> str:
         found = {f"inputs/{key}/{file.relative_to(path.parent).as_posix()}": file for file in beside}
     if not found:
         raise BadInput(f'{key} is "{text}", but {path.absolute()} holds no file; check the path')
-    facts = [(name, file.stat().st_size, file.stat().st_mtime_ns) for name, file in found.items()]
-    if gathered.inputs_dir and path.suffix != ".py" and sum(size for _, size, _ in facts) > BULK_BYTES:
-        version = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]  # a queued job keeps its own
+    size = sum(file.stat().st_size for file in found.values())
+    if gathered.inputs_dir and path.suffix != ".py" and size > BULK_BYTES:
+        version = version_of(
+            text, {name.removeprefix(f"inputs/{key}/"): file for name, file in found.items()}
+        )
         remote = f"{gathered.inputs_dir}/{version}/{Path(target).name}"
         within = {name.removeprefix(f"{target}/"): file for name, file in found.items()}
         gathered.bulk[remote] = within if path.is_dir() else path

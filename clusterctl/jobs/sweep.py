@@ -20,12 +20,15 @@ ACCEPT_SECONDS = 120
 def start(target: Target, jobs: Sequence[LoadedJob], resume: Run | None, force: bool) -> Iterator[Run]:
     """Yields each run as soon as it has an ID. All are checked, and their inputs sent, before the first."""
     ready = _prepared(target, jobs, resume, force)
-    for job in ready:
-        submit.send_inputs(target, job)
-    if len(ready) == 1:
-        yield submit.start(target, ready[0])
-        return
-    sweep = submit.new_id(f"{jobs[0].shipment.job.name[:40]}-sweep")
+    with submit.inputs_sent(target, ready):
+        if len(ready) == 1:
+            yield submit.start(target, ready[0])
+        else:
+            yield from _start_in_order(target, ready)
+
+
+def _start_in_order(target: Target, ready: list[Prepared]) -> Iterator[Run]:
+    sweep = submit.new_id(f"{ready[0].draft.shipment.job.name[:40]}-sweep")
     started: list[Run] = []
     try:
         for job in ready:

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from clusterctl.node import job_variables, run_state, run_storage
+from clusterctl.runfolder import record
 from clusterctl.runfolder.spec import RunSpec
 
 FORMAT = run_state.FORMAT  # of a run folder, stored in its job.json and state.json
@@ -25,7 +26,7 @@ RESUME = "resume"  # `submit --resume`: no checkpoint is an error
 RETRY = "retry"  # after a failure: from the checkpoint, or from step 0 if none was due yet
 
 # Files in a run folder.
-JOB = "job.json"  # {"format": FORMAT, "job": the resolved job, ...}
+JOB = record.JOB  # {"format": FORMAT, "job": the resolved job, ...}
 STATE = run_state.COPY
 LOG = "log.txt"  # the engine's stdout and stderr
 METRICS = "metrics.jsonl"

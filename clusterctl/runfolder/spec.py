@@ -3,6 +3,7 @@
 from typing import Any, NotRequired, TypedDict
 
 from clusterctl.node.run_models import SavedModel
+from clusterctl.runfolder.record import Record
 
 NODE_LABEL = "clusterctl/node"  # the Ray label that holds a node's name in the inventory
 STACKS = "stacks"  # in a run folder: a file for each time that the run was stuck
@@ -54,6 +55,8 @@ class RunSpec(TypedDict):
     trial: NotRequired[bool]  # the data and the reward are tried before the job queues
     sweep: NotRequired[str]  # the ID of the sweep that the run is part of
     sources: NotRequired[dict[str, Origin]]  # by the job's key
+    record: NotRequired[Record]
+    earlier_versions: NotRequired[dict[str, str]]  # of the packages of the run that it resumes or repeats
     smaller: NotRequired[list[SmallerLayout]]  # the largest first
     copies: NotRequired[CopiesSpec]
     revivals: NotRequired[int]  # 1 for a revival

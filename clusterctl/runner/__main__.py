@@ -12,7 +12,7 @@ from pathlib import Path
 from clusterctl.node import Refusal, boot, procs, run_state
 from clusterctl.runfolder import protocol, redact
 from clusterctl.runfolder.spec import RunSpec
-from clusterctl.runner import gpu_access, queue, recovery, secrets, trackers, trial
+from clusterctl.runner import gpu_access, inputs, queue, recovery, secrets, trackers, trial
 from clusterctl.runner.copies import Copies
 from clusterctl.runner.engine_process import EngineProcess, job_python
 from clusterctl.runner.folder import RunFolder
@@ -32,7 +32,8 @@ def try_job(spec: RunSpec) -> tuple[str | None, list[str]]:
         return signal.SIGTERM in signal.sigpending()
 
     env = ENVIRONMENT | {procs.RUN_MARK: spec["submission"]}
-    request, meanwhile = {"job": spec["job"]}, partial(queue.prepare, spec["bundles"])
+    request = {"job": spec["job"], "record": spec.get("record")}
+    meanwhile = partial(queue.prepare, spec["bundles"])
     result, lines = trial.run(job_python(spec, env), request, env, Path.cwd(), stopped, meanwhile)
     if stopped():
         sys.exit(1)
@@ -55,6 +56,8 @@ def run(
     allowed, failures = order["job"]["recovery"]["max_failures"], 0
     while not folder.stop_asked():
         folder.record(status=protocol.RUNNING, message="", failures=failures)
+        if obstacle := inputs.obstacle(order, folder):
+            return protocol.FAILED, obstacle
         code = engine.run(start, turn.key if turn else "")
         if outcome := _outcome(code, order["resumes"], folder, engine.stuck):
             return outcome
@@ -119,6 +122,7 @@ def main() -> int:
     spec: RunSpec = json.loads(Path(protocol.ORDER).read_bytes())
     secrets.load()
     ENVIRONMENT.update(os.environ | gpu_access.for_driver(spec))
+    inputs.fix(spec)
     fault, warnings = try_job(spec)
     if fault and spec["resume"]:  # Ray keeps only the last lines of a job's output
         sys.exit(f"{protocol.REFUSED}{' '.join(fault.split())}")

@@ -70,6 +70,7 @@ class RunFolder:
             stored = {key: spec[key] for key in ("id", "job", "asked", "set", "command", "bundles")}
             more = {"format": protocol.FORMAT, "attempt": state["attempt"], "versions": _versions()}
             more |= {"sources": spec["sources"]} if "sources" in spec else {}
+            more |= {"record": spec["record"]} if "record" in spec else {}
             attempts.install(self.path, Path.cwd(), stored | more)
             files.delete(self.path / protocol.STOP)
 

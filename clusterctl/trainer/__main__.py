@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import json
 import os
 import sys
 from collections.abc import Callable
@@ -14,7 +13,7 @@ import ray
 from clusterctl.config.ppo import PpoJob
 from clusterctl.config.tasks import EvalJob, builtin_job
 from clusterctl.errors import Error
-from clusterctl.runfolder import protocol
+from clusterctl.runfolder import protocol, record
 from clusterctl.trainer.stopping import Stopped, StopRequest
 from clusterctl.trainer.workers.actors import ActorLost, Slots
 from clusterctl.trainer.workers.process import importing
@@ -24,7 +23,7 @@ LEARNER_MODULES = ["clusterctl.trainer.workers.learner", "transformers.modeling_
 
 def main() -> int:
     folder = Path(os.environ[protocol.RUN_DIR])
-    job = builtin_job(json.loads((folder / protocol.JOB).read_bytes())["job"])
+    job = builtin_job(record.running_job(folder))
     stop = StopRequest(folder)
     stop.watch(partial(_status_of, folder))
     ray.init(logging_level="warning")

@@ -77,6 +77,10 @@ def _check_resume(prompts: PromptSet, checkpoint: checkpoints.SavedCheckpoint) -
             f"the checkpoint is of step {checkpoint.step}, but the job ends at {prompts.steps}; "
             "raise train.steps"
         )
+    if checkpoint.is_final and checkpoint.step == prompts.steps:
+        raise Error(
+            f"the run has finished its {prompts.steps} steps, so there is nothing to do; raise train.epochs"
+        )
     has_other_sets = checkpoint.data and checkpoint.data["held_out"] != prompts.record["held_out"]
     if has_other_rows and has_other_sets and prompts.overlap:
         raise Error(

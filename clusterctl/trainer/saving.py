@@ -124,7 +124,8 @@ class Saver:
     def export_adapter(self, folder: Path, read: Callable[[str], Iterator[Any]]) -> None:
         """Writes the LoRA adapter in the form that peft and vLLM load."""
         config: Any = self.adapter_config
-        base = sources.local_path(self.job.model.path) or self.job.model.path.removeprefix(sources.MODELSCOPE)
+        source, config.revision = sources.split_revision(self.job.model.path)
+        base = sources.local_path(source) or source.removeprefix(sources.MODELSCOPE)
         config.base_model_name_or_path, config.inference_mode = str(base), True
         config.save_pretrained(folder)
         checkpoints.write(folder / lora.WEIGHTS_FILE, read(ADAPTER))

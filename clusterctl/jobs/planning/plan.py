@@ -55,7 +55,7 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, res
     plan.problems += draft.problems
     plan.warnings += draft.warnings
     _check_model(plan, job, files)
-    _check_checkpoints(plan, job)
+    _check_checkpoints(plan, job, resume)
     _check_disk(plan)
     _check_values(plan, job)
     other_version = _check_runtime(plan, job, draft.engine.version)
@@ -137,7 +137,7 @@ def _check_model(plan: Plan, job: Job, files: ModelFiles) -> None:
             plan.warnings += warnings if warnings and files.has_chat_template() else []
 
 
-def _check_checkpoints(plan: Plan, job: Job) -> None:
+def _check_checkpoints(plan: Plan, job: Job, resume: bool) -> None:
     """The built-in trainer sends its state to the driver. In the others, every rank writes its own."""
     inventory = plan.survey.inventory
     if inventory.cluster.storage or not isinstance(job, PpoJob | SftJob):
@@ -151,12 +151,11 @@ def _check_checkpoints(plan: Plan, job: Job) -> None:
     others = [node for node in plan.survey.nodes if not node.head]
     fix = "set cluster.storage in the inventory to a folder that all nodes share"
     if isinstance(job, ExternalJob):
-        saves = plan.demand.workload and (job.checkpoint.every or job.checkpoint.score)
+        saves = plan.demand.workload and (job.checkpoint.every or job.checkpoint.score or resume)
         if saves and any(node.devices for node in others):
-            asked = "every" in job.checkpoint.model_fields_set
-            (plan.problems if asked else plan.warnings).append(
+            plan.problems.append(
                 f"{job.engine} writes checkpoints on each rank's own node, where a resume may not find them "
-                f"and would start from step 0; {fix}, or checkpoint.every to 0"
+                f"and would start from step 0; {fix}" + ", or checkpoint.every to 0" * (not resume)
             )
     elif any(claim.roles == (DRIVER,) and placement.room(claim, others) for claim in plan.demand.claims):
         plan.warnings.append(
@@ -202,7 +201,7 @@ def _check_disk(plan: Plan) -> None:
         return
     plan.disk_free = plan.survey.disk()
     if plan.disk_needed > plan.disk_free:
-        plan.warnings.append(
+        plan.problems.append(
             f"by the estimate, checkpoints and models take {size(plan.disk_needed)}, and "
             f"{plan.survey.inventory.runs_dir} has {size(plan.disk_free)} free; delete runs with "
             "`clusterctl rm`, lower checkpoint.keep, or set cluster.storage to a larger disk"
