@@ -72,7 +72,11 @@ class Recorder:
     def of_job(self, loaded: LoadedJob, earlier: Making | None = None) -> Making:
         """A hub's id that `earlier` has too keeps its commit."""
         making = of_laptop(loaded)
+        had = earlier.record["inputs"].values() if earlier else ()
+        local = {entry["source"]: entry["local"] for entry in had if "local" in entry}
         for key, entry in making.record["inputs"].items():
+            if entry["source"] in local:
+                entry.setdefault("local", local[entry["source"]])
             if record.takes_a_commit(making.job, key, entry):
                 kept = _kept_commit(key, entry, earlier.record) if earlier else None
                 if commit := kept or self._commit(loaded.shipment.job, key, entry):
@@ -109,7 +113,9 @@ class Recorder:
         return sorted(courier.reachable()[0].values(), key=lambda host: host.name != inventory.head)
 
     def _commit(self, job: Job, key: str, entry: Input) -> str | None:
-        """Without SSH to the nodes it returns None, and the runner fixes the commit as it starts."""
+        """Without SSH to the nodes, it is left to the runner to find what a branch means."""
+        if commit := hubs.commit_in(record.versioned(entry)):
+            return commit
         wanted, inventory = (record.kind_of(key), record.versioned(entry)), self._target.inventory
         if wanted not in self._commits and inventory and self._hosts:
             self._commits[wanted] = hubs.commit_of(inventory, self._hosts, job, *wanted)

@@ -63,11 +63,19 @@ class StoredJob:
         return run_sources.resolve(self._target, loaded, self._run if is_same else None)
 
     def _from_laptop(self) -> dict[str, str]:
-        """Returns by key the large inputs that this machine still has as they were, to send to the nodes."""
+        """Returns by key the large inputs that the head no longer has, and this machine has as they were."""
         recorded: dict[str, Input] = self._stored.get("record", {}).get("inputs", {})
-        places = {key: [one["local"], record.kind_of(key)] for key, one in recorded.items() if "local" in one}
+        places = {
+            key: [entry["local"], record.kind_of(key)]
+            for key, entry in recorded.items()
+            if "local" in entry and not _is_on_the_head(self._target, entry["source"])
+        }
         found = contents.measure("", places)
         return {key: places[key][0] for key in found if found[key]["digest"] == recorded[key].get("digest")}
+
+
+def _is_on_the_head(target: Target, source: str) -> bool:
+    return target.store.remote(contents.exists)("", source.removeprefix(sources.ON_NODE))
 
 
 def _from_here(setting: str) -> str:
@@ -98,7 +106,7 @@ def check_repeat(target: Target, loaded: LoadedJob, earlier: Record, now: Record
                 "name another with --set, or add --force to go on with what is there"
             )
     for path in record.uploaded_packages(loaded.shipment.job.pip):
-        if path not in loaded.shipment.bulk and not target.store.remote(contents.exists)("", path):
+        if path not in loaded.shipment.bulk and not _is_on_the_head(target, path):
             raise BadInput(_pruned(loaded, "pip", Path(path).name))
 
 

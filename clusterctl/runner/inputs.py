@@ -25,7 +25,7 @@ from clusterctl.runner.folder import RunFolder
 def fix(spec: RunSpec) -> None:
     """Give each input on Hugging Face a commit, if the submit could not."""
     if "record" in spec and "revivals" not in spec:
-        _fix_commits(spec["job"], spec["record"])
+        _fix_commits(spec["job"], spec["record"], contents.MODEL, contents.DATA)
         record.show_commit(spec["job"], spec["record"])
 
 
@@ -35,7 +35,7 @@ def obstacle(spec: RunSpec, folder: RunFolder) -> str | None:
     if not spec.get("record", {}).get("inputs") or "record" not in stored:
         return None
     before, made_from = json.dumps(stored), stored["record"]  # a revived run's is fuller than its spec's
-    _fix_commits(spec["job"], made_from)
+    _fix_commits(spec["job"], made_from, contents.MODEL)  # the hub may be in reach by now
     for key, entry in made_from["inputs"].items():
         is_unfixed = record.takes_a_commit(spec["job"], key, entry) and "commit" not in entry
         if is_unfixed and record.kind_of(key) == contents.MODEL:
@@ -44,11 +44,7 @@ def obstacle(spec: RunSpec, folder: RunFolder) -> str | None:
                 "commit for it; check the spelling, the login and the way to the hub, or copy it to the "
                 "nodes and write node:/path"
             )
-    try:
-        measured = _measure(spec, made_from, folder.stop_asked)
-    except subprocess.SubprocessError as error:
-        return f"the job's inputs could not be checked on the other nodes: {error}"
-    if changed := _changed(made_from, measured):
+    if changed := _changed(made_from, _measure(spec, made_from, folder.stop_asked)):
         return changed
     _warn_of_other_versions(spec.pop("earlier_versions", {}), stored.get("versions", {}), folder)
     record.show_commit(stored["job"], made_from)
@@ -64,10 +60,10 @@ def _warn_of_other_versions(earlier: Mapping[str, str], now: Mapping[str, str], 
         folder.log(f"{protocol.WARNING}the runtime has changed since: {', '.join(changes)}")
 
 
-def _fix_commits(job: Mapping[str, Any], made_from: Record) -> None:
+def _fix_commits(job: Mapping[str, Any], made_from: Record, *kinds: str) -> None:
     commits: dict[tuple[str, str], str | None] = {}  # the training and the held-out rows share theirs
     for key, entry in made_from["inputs"].items():
-        if record.takes_a_commit(job, key, entry) and "commit" not in entry:
+        if record.kind_of(key) in kinds and record.takes_a_commit(job, key, entry) and "commit" not in entry:
             wanted = record.kind_of(key), record.versioned(entry)
             if wanted not in commits:
                 commits[wanted] = hubs.commit_here(entry["source"], entry.get("revision"), wanted[0], {})
@@ -129,7 +125,8 @@ def _on_other_nodes(places: Places, cancelled: Callable[[], object]) -> Measured
         return json.loads(answers[0])["measured"]
     if cancelled():
         return {}
-    raise subprocess.SubprocessError(lines[-1] if lines else f"no answer came in {MEASURE_SECONDS} s")
+    cause = lines[-1] if lines else f"no answer came in {MEASURE_SECONDS} s"
+    raise subprocess.SubprocessError(f"the job's inputs could not be checked on the other nodes: {cause}")
 
 
 def main() -> None:

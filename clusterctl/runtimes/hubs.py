@@ -45,8 +45,6 @@ def commit_of(inventory: Inventory, hosts: list[Host], job: Job, kind: str, sour
     A model with no revision is taken from the nodes' caches if it can be, at a commit that all of them have.
     """
     repo, revision = split_revision(source)
-    if _commit_in(source):
-        return revision
     runtimes, head = _runtimes(inventory, hosts), hosts[0]
 
     def cached(host: Host) -> on_node.Cached:
@@ -80,13 +78,14 @@ def supply(inventory: Inventory, fleet: Fleet, job: Job) -> None:
         if failures := _fill(hosts, [host for host in hosts if host.name in cut_off], source, seen):
             title = f"the job is likely to fail, since {source} could not be sent:"
             console.warn(str(failed(failures, title)))
-        if commit := _commit_in(source):
+        if commit := commit_in(source):
             asked = getattr(getattr(job, table), "revision", None)
             new = [host for host in hosts if host.name in seen and not seen[host.name]["whole"]]
             _name_commit(new, seen, asked, commit)
 
 
-def _commit_in(source: str) -> str | None:
+def commit_in(source: str) -> str | None:
+    """Returns the commit of a source that is spelt ID@COMMIT."""
     revision = split_revision(source)[1]
     return (
         revision
@@ -156,7 +155,7 @@ def _fill(hosts: list[Host], lacking: list[Host], source: str, seen: dict[str, A
     if not lacking:
         return {}
     holders = [host for host in hosts if host.name in seen and seen[host.name]["whole"]]
-    holder = holders[0] if holders and _commit_in(source) else None
+    holder = holders[0] if holders and commit_in(source) else None
     names = ", ".join(host.name for host in lacking)
     console.say(f"  Sending {source} from {holder.name if holder else 'here'} to {names}", "dim")
     if holder:

@@ -21,6 +21,19 @@ SMALL = {"train": {"steps": 1}, "placement": {"learners": 1}, "checkpoint": {"co
 ESTIMATOR = "clusterctl/trainer/objectives/algorithms.py"
 LARGE = 160 << 20
 OLD, NEW = "a" * 40, "b" * 40
+SECOND_SUBMIT_FAILS = """
+from clusterctl.errors import Error
+from clusterctl.remote.ray_api import RayApi
+
+def fail(*_):
+    raise Error("the link is down")
+
+def once(*arguments, submit=RayApi.submit):
+    RayApi.submit = fail
+    return submit(*arguments)
+
+RayApi.submit = once
+"""
 
 
 def stored(lab, run):
@@ -85,6 +98,16 @@ def test_a_sweep_with_one_run_that_does_not_fit_starts_none(cluster):
     assert not [run for run in listed(cluster) if run.startswith("swept")]
 
 
+@pytest.mark.slow
+def test_a_sweep_whose_second_run_cannot_be_submitted_stops_its_first(cluster):
+    cluster.write("sweep.toml", {"name": "halved", "engine": "command", "command": "sleep 600"})
+    cluster.write("faults/sitecustomize.py", SECOND_SUBMIT_FAILS)
+    env = {"PYTHONPATH": "/home/ada/faults"}
+    said = cluster.run("submit", "sweep.toml", "--sweep", "env.N=1,2,3", env=env, code=1).stderr
+    assert "the link is down" in said and "No run of the sweep goes on" in said
+    assert [run["status"] for run in listed(cluster).values() if run["name"] == "halved"] == ["STOPPED"]
+
+
 def test_a_run_is_repeated_after_its_files_have_gone(cluster):
     cluster.write("work/say.sh", 'echo "first $WORD"')
     first = submit(cluster, "sh say.sh", "--set", "env.WORD=set", working_dir="work")["id"]
@@ -146,7 +169,10 @@ def test_a_large_model_is_named_by_content_and_its_run_repeated_until_it_is_prun
 
     (lab.home / "task").rename(lab.home / "gone")
     lab.run("prune", "--days", "0")
+    on_n2 = lab["n2"].home / source.removeprefix("node:~/")
+    shutil.rmtree(on_n2.parent)  # as if the node had joined since
     again = lab.json("submit", "--like", first)["id"]
+    assert (on_n2 / "padding.bin").stat().st_size == LARGE
     weights = [(lab.run_dir(run) / "model/model.safetensors").read_bytes() for run in (first, again)]
     assert weights[0] == weights[1] != (lab.home / "gone/model/model.safetensors").read_bytes()
 
@@ -157,7 +183,7 @@ def test_a_large_model_is_named_by_content_and_its_run_repeated_until_it_is_prun
     (lab.home / "gone").rename(lab.home / "task")
     assert f"Same settings and files as {again}" in lab.run("submit", "--like", again, "--no-wait").output
     lab.run("stop", "last", "--timeout", "0")
-    assert (lab["n2"].home / source.removeprefix("node:~/") / "padding.bin").exists()
+    assert (on_n2 / "padding.bin").exists()
 
 
 @pytest.mark.slow
