@@ -1,16 +1,145 @@
-"""Copies a run folder through Ray, to and from nodes that do not share the head's disk."""
+"""Lends a run folder to the nodes that do not share its disk. recall.py brings their work back.
 
+Before a try starts, the folder has the work of the try before it, or has set that aside. So older work is
+never put over newer, in either direction. node/working_copy.py is the nodes' side.
+"""
+
+import contextlib
 import os
+import secrets
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from clusterctl.node import files
-from clusterctl.runfolder import protocol
+from clusterctl.node import Refusal, copier, files, procs, run_order, run_state, working_copy
+from clusterctl.node.working_copy import Site, stamp
+from clusterctl.runfolder import protocol, working_copies
+from clusterctl.runfolder.spec import STACKS
+from clusterctl.runfolder.working_copies import AHEAD, STANDBY, SUPERSEDED, WorkingCopy
+from clusterctl.runner import nodes
+from clusterctl.runner.nodes import pinned as pinned
+from clusterctl.runner.nodes import remote as remote
+from clusterctl.runner.recall import FAILURES, Reach, Recall, entries_of, through_ray
+from clusterctl.runner.trackers import TENSORBOARD
+
+NOT_SENT = (
+    *(protocol.CODE, protocol.LOG, protocol.STATE, protocol.ATTEMPTS, protocol.RANKS, protocol.STOP),
+    *(TENSORBOARD, STACKS, working_copies.SUPERSEDED_FOLDER),
+)
+LIVE_FILES = (protocol.METRICS, protocol.SAMPLES)
+
+Written = dict[str, dict[str, bool]]  # each live node's files, and whether this try has written each
+
+
+class Mirror:
+    """The copies of one try."""
+
+    def __init__(self, folder: Path, reach: Reach = through_ray) -> None:
+        self.folder, self.recall = folder, Recall(folder, reach)
+        self._reach, self._token = reach, secrets.token_hex(4)
+        self._lent: list[WorkingCopy] = []  # by rank
+        self._requests: dict[str, bytes] = {}  # to stop, as each node has it
+
+    def lend(self, ranks: Sequence[str], only: tuple[str, ...] = ()) -> dict[str, str]:
+        """Send the folder to the node of each rank, and return its path on each node.
+
+        All that a try changes in such a copy is the run's work. With `only`, just those entries are sent,
+        each copy has the folder's own path, and nothing comes back but what is claimed.
+        """
+        self.recall.take_over()
+        roots = {node: self._take(node, ranks.index(node), whole=not only) for node in dict.fromkeys(ranks)}
+        files.delete(self.folder / protocol.ERROR)  # an earlier try's
+        for copy in self._lent:
+            self._fill(copy, only)
+        if self._lent:
+            taken = {(copy["node"], copy["root"]) for copy in self._lent}
+            kept = [
+                one for one in working_copies.read(self.folder) if (one["node"], one["root"]) not in taken
+            ]
+            working_copies.write(self.folder, [*kept, *self._lent])
+        return roots
+
+    def _take(self, node: str, rank: int, whole: bool) -> str:
+        """Returns the folder's path on the node."""
+        own = working_copy.marker(self.folder).get("token", "")  # a placed driver lends a copy of its copy
+        if not own and not run_order.is_run_folder(self.folder):  # a node could not tell it from a copy
+            raise Refusal(f"{self.folder} has been deleted")
+        submission = os.environ[procs.RUN_MARK] if own else run_state.read(self.folder).get("submission")
+        site = self._reach(node)(working_copy.find_site)(str(self.folder), submission, own, whole)
+        if not site:
+            return str(self.folder)
+        if site["token"] != self._token:  # or it shares the disk of a node before it
+            copy = WorkingCopy(
+                node=node,
+                root=site["root"],
+                token=self._token,
+                rank=rank if whole else 0,
+                whole=whole,
+                state=AHEAD if whole else STANDBY,
+            )
+            self._rescue(copy, site)
+            self._reach(node)(working_copy.take)(copy["root"], self._token, whole)
+            self._lent.append(copy)
+        return site["root"]
+
+    def _rescue(self, copy: WorkingCopy, site: Site) -> None:
+        """Bring back any work that is still at the site, which `copy` is about to take."""
+        states = [one["state"] for one in working_copies.read(self.folder) if one["token"] == site["token"]]
+        old = copy | {"token": site["token"] or self._token, "whole": site["whole"], "rank": 0}
+        if SUPERSEDED in states:
+            self.recall.bring_back(old | {"state": SUPERSEDED}, deletes=False)
+        is_unrecorded = not states if site["whole"] else copy["whole"]
+        if is_unrecorded:
+            left = self._reach(copy["node"])(working_copy.leftovers)(copy["root"])
+            work, state = working_copies.unrecorded(left, entries_of(self.folder))
+            self.recall.receive(old | {"state": state}, work, deletes=False)
+
+    def _fill(self, copy: WorkingCopy, only: tuple[str, ...]) -> None:
+        listed = entries_of(self.folder, only).items()
+        entries = {name: entry for name, entry in listed if name.partition("/")[0] not in NOT_SENT}
+        there, root = self._reach(copy["node"], nodes.size_of(entries)), copy["root"]
+        if copy["whole"]:
+            there(working_copy.clear)(root, {name: entry["kind"] for name, entry in entries.items()})
+        result = copier.copy(copier.Source(self.folder), copier.Target(root, there), entries)
+        result.require(but=[copier.VANISHED])
+        there(working_copy.start)(root, {name: stamp(entry) for name, entry in entries.items()})
+
+    def relay_stop(self) -> bool:
+        """Returns whether the run has been asked to stop."""
+        if not (self.folder / protocol.STOP).exists():
+            return False
+        request = files.contents(self.folder / protocol.STOP)
+        for copy in (copy for copy in self._lent if self._requests.get(copy["node"]) != request):
+            with contextlib.suppress(*FAILURES):  # the next call tries again
+                self._reach(copy["node"])(files.write)(f"{copy['root']}/{protocol.STOP}", request)
+                self._requests[copy["node"]] = request
+        return True
+
+    def follow(self) -> None:
+        """Copy the lines that rank 0 has added to its records."""
+        for copy in (copy for copy in self._lent if copy["rank"] == 0):
+            with contextlib.suppress(*FAILURES):  # a full disk on the head is no reason to end the job
+                source = copier.Source(copy["root"], self._reach(copy["node"]))
+                copier.follow(source, copier.Target(self.folder), LIVE_FILES)
+
+    def written(self) -> Written:
+        live = [copy for copy in self._lent if not self.recall.is_away(copy)]  # an idle one may have left
+        return {copy["node"]: self._reach(copy["node"])(working_copy.written)(copy["root"]) for copy in live}
+
+    def claim(self, names: Mapping[str, list[str]]) -> None:
+        """End the loan of partial copies, and bring back these files of each node.
+
+        If that fails, `fetch` finds them where they are.
+        """
+        for copy in (copy for copy in self._lent if names.get(copy["node"])):
+            self._reach(copy["node"])(working_copy.claim)(copy["root"], names[copy["node"]])
+            self.recall.claimed(copy)
+        if stranded := self.recall.all(release=True):
+            raise Refusal(stranded)
+
 
 PIECE = 16 << 20
 CALL_SECONDS = 600
@@ -71,11 +200,6 @@ class LocalFolder:
                 Path(self.root, parent).rmdir()
 
 
-def remote(actor: Any, method: Callable[Concatenate[Any, P], object]) -> Callable[P, Any]:
-    """`actor.METHOD.remote`, in a form that mypy checks: `remote(actor, LocalFolder.tree)(name)`."""
-    return getattr(actor, method.__name__).remote
-
-
 def _forwarded(method: Callable[Concatenate[LocalFolder, P], R]) -> Callable[Concatenate[Any, P], R]:
     return lambda self, *args, **named: ray.get(
         remote(self.actor, method)(*args, **named), timeout=CALL_SECONDS
@@ -97,10 +221,6 @@ class RemoteFolder:
 
 
 AnyFolder = LocalFolder | RemoteFolder
-
-
-def pinned(node: str) -> dict[str, Any]:
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
 def on_nodes(folder: Path, nodes: list[str], elsewhere: bool = False) -> dict[str, RemoteFolder | None]:

@@ -42,10 +42,15 @@ def name_of(found: dict[str, Any]) -> str:
     return found["Labels"].get(NODE_LABEL, found["NodeManagerAddress"])
 
 
+def names() -> dict[str, str]:
+    """Returns the name of each live node, by Ray's ID."""
+    return {one["NodeID"]: name_of(one) for one in ray.nodes() if one["Alive"]}
+
+
 def others() -> dict[str, str]:
     """Returns the name of each live node but this one, by Ray's ID."""
     here = ray.get_runtime_context().get_node_id()
-    return {one["NodeID"]: name_of(one) for one in ray.nodes() if one["Alive"] and one["NodeID"] != here}
+    return {node_id: name for node_id, name in names().items() if node_id != here}
 
 
 def head() -> str:

@@ -28,8 +28,8 @@ KINDS = [
     ),
     (
         r"No space left on device|Disk quota exceeded|OutOfDiskError",
-        "a disk is full. Free some space with `clusterctl rm ID`, lower checkpoint.keep, "
-        "or set data_dir or storage to a larger disk",
+        "a disk is full. `clusterctl du` shows what takes the room: remove runs that you no longer need, "
+        "lower checkpoint.keep, or set data_dir or storage to a larger disk",
     ),
     (
         r"Watchdog caught collective operation timeout|NCCL.*([Tt]ime ?out|timed out)|ncclRemoteError",

@@ -9,34 +9,65 @@ from clusterctl import console
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import files
 from clusterctl.node import listing as node_listing
-from clusterctl.runfolder import protocol
+from clusterctl.runfolder import protocol, working_copies
 from clusterctl.runs.download import Entries, download, shown
 from clusterctl.runs.store import RayStore, Store, read_json
+from clusterctl.runs.worker_results import Held, overlaid
 
 Listing = dict[str, list[int]]  # the size and the modification time, by name
 
 
-def fetch(store: Store, run_id: str, folder: Path, only: Sequence[str] = ()) -> int:
-    """Copy the run folder, or the parts of it named in `only`, and return their size."""
+def fetch(
+    store: Store, run_id: str, folder: Path, only: Sequence[str] = (), held: Sequence[Held] = ()
+) -> int:
+    """Copy the run folder, or the parts of it named in `only`, and return their size.
+
+    The work that is `held` on workers takes the place of the head's older files.
+    """
     other = files.read_json(folder / protocol.JOB).get("id", run_id) if os.access(folder, os.X_OK) else run_id
     if other != run_id:
         raise BadInput(
             f"{folder} holds the run {other}, which this would mix with {run_id}; choose another folder"
         )
     parts = [part.strip("/") for part in only]
-    entries = _entries(store, run_id, [*parts, protocol.JOB] if parts else [])
+    entries = overlaid(_entries(store, run_id, [*parts, protocol.JOB] if parts else []), held)
+    if parts:
+        entries = {name: entry for name, entry in entries.items() if _top(name) in (*parts, protocol.JOB)}
     if not entries:
         raise Error(
             f"{run_id} has no folder in {store.root}: it never started, or did not come from clusterctl"
         )
     if missing := [part for part in parts if part not in entries]:
-        there = ", ".join(shown(name) for name in _entries(store, run_id) if "/" not in name)
+        there = ", ".join(shown(name) for name in overlaid(_entries(store, run_id), held) if "/" not in name)
         raise BadInput(f"--only {missing[0]}: {run_id} has no such part; it has {there}")
-    return _copy(store, run_id, folder, entries)
+    size = 0
+    for one in reversed(held):
+        size += _copy_held(one, folder, entries)
+        entries = {name: entries[name] for name in sorted(entries.keys() - {*one.merge.moves.values()})}
+    size += _copy(store, run_id, folder, entries)
+    for one in () if parts else held:
+        one.note_fetched()
+    return size
 
 
-def best(store: Store, run_id: str, folder: Path) -> int:
+def _copy_held(held: Held, folder: Path, wanted: Entries) -> int:
+    size = 0
+    for subfolder, names in held.merge.by_subfolder().items():
+        if own := {name: held.work["changed"][name] for name in names if held.merge.moves[name] in wanted}:
+            console.say(f"Copying files that are only {working_copies.whereabouts(held.copy)}")
+            size += _copy(*held.place, folder / subfolder, own)
+    return size
+
+
+def _top(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def best(store: Store, run_id: str, folder: Path, held: Sequence[Held] = ()) -> int:
     """Copy the checkpoint that ranks first by the job's [checkpoint] score and order."""
+    for one in held:  # a placed driver's copy has all of the run's checkpoints
+        if any(name.startswith(f"{protocol.CHECKPOINTS}/best/") for name in one.merge.moves.values()):
+            return best(*one.place, folder)
     root = f"{run_id}/{protocol.CHECKPOINTS}/best"
     documents = store.remote(files.documents)(root, "score.json")
     scores = {name: found for name, found in documents.items() if "." not in name}
@@ -58,7 +89,7 @@ def copy(store: Store, source: str, folder: Path, listing: Listing) -> int:
 
 def _entries(store: Store, run_id: str, only: Sequence[str] = ()) -> Entries:
     entries = store.remote(node_listing.entries)(run_id, only)
-    return {name: entry for name, entry in entries.items() if name not in protocol.PRIVATE}
+    return {name: entry for name, entry in entries.items() if not working_copies.is_private(name)}
 
 
 def _copy(store: Store, source: str, folder: Path, entries: Entries) -> int:

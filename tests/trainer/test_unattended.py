@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from clusterctl.node import files, run_copies
 from tests.lab.lab import merged
 from tests.lab.machine import until
 from tests.runs import kit
@@ -175,6 +176,26 @@ def test_a_run_whose_node_stays_away_finishes_with_fewer_learners(lab):
     finally:
         lab["n2"].power_on()
         lab.run("up")
+
+
+def test_a_copier_that_is_killed_or_frozen_is_replaced(lab):
+    def strike(signal):
+        kit.send(lab["n1"], signal, until(lambda: kit.pids(lab["n1"], "-m clusterctl.runner.copier")))
+
+    run, folder = hold_in_step_5(lab)
+    until(lambda: "step 3 has a copy on n2" in log(folder), 120, "the copy")
+    strike("KILL")
+    until(lambda: log(folder).count("step 3 has a copy on n2") == 2, 120, "another copier")
+    strike("STOP")
+    kit.send(lab["n2"], "STOP", kit.pids(lab["n2"], "ray::CopyWorker"))
+    (lab.shared / "gate").unlink()
+    assert ended(folder) == "SUCCEEDED"
+    assert "copier has died; starting another" in log(folder)
+    assert "copier is frozen; starting another" in log(folder)
+    manifest = copy_of(lab, run) / "copy.json"
+    until(lambda: files.read_json(manifest).get("step") == STEPS, 120, "the copy of the last step")
+    assert not run_copies.damaged(str(manifest.parent), files.read_json(manifest)["files"])
+    until(lambda: not kit.pids(lab["n1"], "-m clusterctl.runner.copier"), 60, "the end of all copiers")
 
 
 def test_a_run_finishes_from_its_second_copy_after_the_heads_disk_is_wiped(lab):
