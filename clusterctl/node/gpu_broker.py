@@ -143,6 +143,12 @@ def report(cluster: str) -> dict[str, Any]:
     return files.read_json(_queue(cluster) / REPORT)
 
 
+def is_on_duty(cluster: str) -> bool:
+    """Returns whether a broker with lease keepers runs, or is about to be started."""
+    said = report(cluster)
+    return "format" in said if said else any(paths.cluster_dir(cluster).glob(f"nodes/*/{CODE}"))
+
+
 def await_guard(cluster: str, nodes: list[str], seconds: float) -> None:
     """Returns once Ray can give out no card of these nodes, by Ray's IDs, that the cluster has not leased."""
     deadline, queue = time.monotonic() + seconds, _queue(cluster)

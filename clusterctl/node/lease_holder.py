@@ -21,6 +21,7 @@ from .gpu_health import CardHealth, GpuUser
 
 SURVEY_SECONDS = 2  # between questions to the driver while a job waits for cards
 PATROL_SECONDS = 5  # the same while a job has processes here
+IDLE_SECONDS = 120  # the same otherwise, so that plans follow a change of a card's mode
 
 
 class Orders(TypedDict):
@@ -31,7 +32,7 @@ class Orders(TypedDict):
     claim: list[str]
     queued: int  # when the job that claims them began to wait
     oldest: float  # the age in seconds that the driver's report may have
-    ending: list[str]  # submissions, of which the answer lists those that have a process here
+    ending: list[str]  # submissions, of which the answer says whether they have a process here
     kill: list[str]  # submissions
 
 
@@ -67,7 +68,7 @@ class LeaseHolder:
         return {
             "cards": self._cards(names),
             "holder": str(self._holder),
-            "alive": [submission for submission in orders["ending"] if submission in jobs],
+            "alive": {submission: submission in jobs for submission in orders["ending"]},
             "age": time.monotonic() - self._surveyed,
             "computing": self._computing,
         }
@@ -100,11 +101,13 @@ class LeaseHolder:
         return cards
 
     def _ask_driver(self, oldest: float) -> None:
-        """An idle cluster leaves the driver alone."""
         now = time.monotonic()
         due = oldest < math.inf and now - self._surveyed > min(oldest, SURVEY_SECONDS)
         if not due and now - max(self._patrolled, self._surveyed) > PATROL_SECONDS:
-            self._patrolled, due = now, bool(self._computing or _jobs())
+            self._patrolled, due = (
+                now,
+                bool(now - self._surveyed > IDLE_SECONDS or self._computing or _jobs()),
+            )
         if due and not self._thread.is_alive():
             self._thread = threading.Thread(target=self._survey, daemon=True)
             self._thread.start()

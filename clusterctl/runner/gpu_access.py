@@ -1,8 +1,9 @@
 """Which GPUs a job's processes see, and the GPU broker's order to stop a job."""
 
+import os
 from typing import NamedTuple
 
-from clusterctl.node import files
+from clusterctl.node import files, gpu_broker, procs
 from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runner import queue
 
@@ -10,6 +11,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 # Ray then empties VISIBLE for a task or an actor that holds no GPU. An empty VISIBLE in the job's own
 # variables would also hide the cards of those that hold some.
 FOR_WORKERS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
+LEASES = "CLUSTERCTL_LEASES"  # turns on startup/_clusterctl_leases.py
 
 
 class Eviction(NamedTuple):
@@ -31,6 +33,13 @@ def for_driver(spec: RunSpec) -> dict[str, str]:
     if VISIBLE in spec["job"]["env"] or (runs_on_head(spec) and needs_gpus(spec)):
         return {}
     return {VISIBLE: ""}
+
+
+def for_workers() -> dict[str, str]:
+    """Returns the variables of the job's tasks and actors."""
+    cluster = os.environ.get(procs.MARK)
+    has_leases = bool(cluster and gpu_broker.is_on_duty(cluster))
+    return FOR_WORKERS | ({LEASES: "1"} if has_leases else {})
 
 
 def eviction(submission: str, key: str) -> Eviction | None:

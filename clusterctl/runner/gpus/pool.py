@@ -1,8 +1,8 @@
 """This cluster's cards in Ray: withholds and opens them, and keeps a lease holder on each node."""
 
-import contextlib
 import inspect
 import itertools
+import math
 import os
 import time
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from clusterctl.runner import nodes
 from clusterctl.runner.gpus.cards import CardId, PoolCard, PoolNode
 from clusterctl.runner.nodes import pinned, remote
 
-CALL_SECONDS = 5  # a node that takes longer is asked again
+CALL_SECONDS = 5  # for a node's answer, before the round goes on without it
 FROZEN_SECONDS = 20  # a lease holder that has not answered for so long is replaced
 START_SECONDS = 180  # the same for its first answer, before which it asks the driver
 RESTART_SECONDS = 2  # between the starts of holders that die
@@ -32,6 +32,8 @@ class _Host:
     node: PoolNode
     holder: Any = None  # a LeaseHolder
     started: float = 0
+    call: Any = None  # of the holder, not yet answered. It gets no further orders until then
+    called: float = 0
     deadline: float = 0  # for the holder's next answer
     withheld: dict[str, PlacementGroup] = field(default_factory=dict)  # by card
     unknown: list[PlacementGroup] = field(default_factory=list)  # each withholds a card, but which?
@@ -78,7 +80,7 @@ class Pool:
             ray.kill(host.holder)
         actor = ray.remote(LeaseHolder).options(**pinned(host.node.id))
         host.holder = actor.remote(self._cluster, int(host.node.total["GPU"]), self._sources)
-        host.started = time.monotonic()
+        host.call, host.started = None, time.monotonic()
         host.deadline = host.started + START_SECONDS
 
     def withhold_idle(self, names: set[str]) -> None:
@@ -108,9 +110,12 @@ class Pool:
                 host.probe = host.probe or self._probe.options(scheduling_strategy=where).remote()
             done, _ = ray.wait([host.probe for host in hosts], timeout=1)
             for host in (host for host in hosts if host.probe in done):
-                with contextlib.suppress(ray.exceptions.RayError):
+                try:
                     card = ray.get(host.probe)
                     host.withheld[card] = host.unknown.pop(0)
+                except ray.exceptions.RayError:  # the last broker may have been removing it as it died
+                    if ray.util.placement_group_table(host.unknown[0])["state"] == "REMOVED":
+                        host.unknown.pop(0)
                 host.probe = None
         for host in self._hosts.values():
             for card in host.node.cards:
@@ -131,8 +136,8 @@ class Pool:
         which of the submissions `ending` have processes, and kill those of `kill`.
         """
         self._identify()
-        calls = {}
-        for name, host in self._hosts.items():
+        asked = {name: host for name, host in self._hosts.items() if not host.call}
+        for name, host in asked.items():
             mine = {card for node, card in owned if node == name}
             opened = {card.id for card in host.node.cards if card.open and not host.unknown}
             take, release = sorted(mine | opened), sorted(host.withheld.keys() - mine)
@@ -140,31 +145,35 @@ class Pool:
             orders = Orders(
                 take=take, release=release, claim=claim, queued=since, oldest=oldest, ending=ending, kill=kill
             )
-            calls[name] = remote(host.holder, LeaseHolder.update)(orders)
-        ray.wait(list(calls.values()), num_returns=len(calls), timeout=CALL_SECONDS)
-        for name, host in self._hosts.items():
+            host.call, host.called = remote(host.holder, LeaseHolder.update)(orders), time.monotonic()
+        ray.wait([host.call for host in asked.values()], num_returns=len(asked), timeout=CALL_SECONDS)
+        for host in self._hosts.values():
             node = host.node
-            if answer := self._answer(host, calls[name]):
+            if answer := self._answer(host):
                 node.cards = [
                     PoolCard(**card, open=card["id"] not in host.withheld) for card in answer["cards"]
                 ]
-                node.age, node.computing, self.name = answer["age"], answer["computing"], answer["holder"]
-            node.alive = {job: job in answer["alive"] for job in ending} if answer else {}
+                node.age = answer["age"] + time.monotonic() - host.called
+                node.computing, self.name = answer["computing"], answer["holder"]
+            else:
+                node.age = math.inf
+            node.alive = answer.get("alive", {})
             node.silent = not answer or answer["age"] > oldest or bool(host.unknown)
             node.exposed = self._open_count(host) > sum(card.open and card.leased for card in node.cards)
 
-    def _answer(self, host: _Host, call: Any) -> dict[str, Any]:
+    def _answer(self, host: _Host) -> dict[str, Any]:
         """Returns {} if the holder gave none, and replaces it if it is dead or frozen."""
         now = time.monotonic()
         try:
-            answer: dict[str, Any] = ray.get(call, timeout=0)
+            answer: dict[str, Any] = ray.get(host.call, timeout=0)
         except ray.exceptions.RayError as error:
+            host.call = host.call if isinstance(error, ray.exceptions.GetTimeoutError) else None
             died = isinstance(error, ray.exceptions.ActorDiedError)
             if now > (host.started + RESTART_SECONDS if died else host.deadline):
                 print(f"replacing {host.node.name}'s lease holder: {nodes.cause(error)}", flush=True)
                 self._start_holder(host)
             return {}
-        host.deadline = now + FROZEN_SECONDS
+        host.call, host.deadline = None, now + FROZEN_SECONDS
         return answer
 
     def open(self, wanted: set[CardId]) -> None:

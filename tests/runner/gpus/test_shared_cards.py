@@ -141,6 +141,21 @@ print("sees", [sees(), *(ray.get(ray.remote(num_gpus=n)(sees).remote()) for n in
 """
 
 
+BLIND_REWARD = """\
+import os
+def score(response):
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
+    return len(response)
+"""
+WAITING_TASK = """\
+import os, ray
+ray.init()
+task = ray.remote(num_gpus=1, max_retries=-1)(lambda: os.system("python /mnt/shared/hold.py task 0")).remote()
+print("asking", flush=True)
+assert ray.get(task) == 0
+"""
+
+
 def test_no_job_gets_a_leased_card_even_while_its_broker_and_lease_holder_are_replaced(lab):
     node = lab["n1"]
     hold(lab, "bob", "loading", gpus=2, per_worker=False)
@@ -216,6 +231,28 @@ def test_a_job_that_computes_on_a_card_that_it_has_not_leased_is_named_and_stopp
     assert ended(lab, "ada", honest)["status"] == "SUCCEEDED"
 
 
+@pytest.mark.slow
+def test_unusable_cards_are_not_given_out_and_an_exclusive_one_is_not_shared(lab):
+    vendors.nvidia(lab["n1"], 3, faults={0: "drain", 1: "hidden", 2: "exclusive"})
+    hold(lab, "ada", "alone")
+    assert cards_of(lab, "alone") == ["2"]
+    said = await_message(lab, "ada", hold(lab, "ada", "next"), "in use by alone")
+    assert "failed: needs a reset (n1: GPU 0); in use by a hidden process (n1: GPU 1)" in said
+    lab.write("half.toml", {"engine": "command", "command": "true", "needs": {"gpus": 0.5}})
+    assert "n1 has GPUs in the mode Exclusive_Process" in lab.run("submit", "half.toml", code=2).stderr
+    end(lab, "alone")
+    assert cards_of(lab, "next") == ["2"]
+
+
+@pytest.mark.slow
+def test_a_reward_sees_no_gpu(lab):
+    from tests.runs.model_kit import write_tiny_job  # it imports torch
+
+    job = write_tiny_job(lab, train={"steps": 1}, placement={"device": "cpu", "learners": 1})
+    lab.write("task/reward.py", BLIND_REWARD)
+    assert 'it sees none; placement.device = "cuda" asks for some' in lab.run("submit", job).output
+
+
 def test_a_job_gets_the_card_that_is_neither_in_use_nor_failed(lab):
     vendors.nvidia(lab["n1"], 3, users={0: 1}, faults={1: "ecc"})
     hold(lab, "ada", "first")
@@ -226,6 +263,69 @@ def test_a_job_gets_the_card_that_is_neither_in_use_nor_failed(lab):
     assert "failed: uncorrectable ECC errors (n1: GPU 1)" in said
     vendors.nvidia(lab["n1"], 3, users={0: 1})
     assert cards_of(lab, "second") == ["1"]
+
+
+@pytest.mark.slow
+def test_a_waiting_task_does_not_get_a_leased_card_of_a_node_that_joins_anew(make_lab):
+    lab = make_lab(2)
+    (lab.shared / "hold.py").write_text(HOLD)
+    (lab.shared / "n2-0.card").touch()
+    for user in USERS:
+        lab.inventory(user=user, nodes={"n2": {"gpus": 1}})
+        lab.run("up", user=user)
+    hold(lab, "bob", "owner")
+    cards_of(lab, "owner")
+    (lab.shared / "task.py").write_text(WAITING_TASK)
+    run = kit.submit(lab, "python /mnt/shared/task.py", "--no-wait")["id"]
+    kit.await_log(lab, run, "asking")
+    signal(lab["n1"], "ada", "STOP", BROKER)
+    signal(lab["n2"], "ada", "KILL", "raylet/raylet ")
+    logs = lab["n2"].disk / "tmp/clusterctl-41000"
+
+    def was_turned_away():
+        texts = (file.read_text() for file in logs.glob("*/session_2*/logs/worker-*.err"))
+        return any("n2's GPU 0, which the job has not leased" in text for text in texts)
+
+    until(lambda: was_turned_away() or notes(lab, "twice"), 180)
+    end(lab, "owner")
+    assert ended(lab, "ada", run)["status"] == "SUCCEEDED"
+    assert cards_of(lab, "task") == ["0"] and not notes(lab, "twice")
+
+
+@pytest.mark.slow
+def test_up_takes_over_a_cluster_whose_job_has_a_lease_of_the_earlier_release(make_lab):
+    lab = gpu_lab(make_lab, 1, 2, [])
+    lab.inventory(nodes={"n1": {"gpus": 2}})
+    lab.run("up", env=(old := kit.released(lab, "6533e13")))
+    first = kit.submit(lab, "python /mnt/shared/hold.py old 900", "--no-wait", env=old, needs={"gpus": 1})[
+        "id"
+    ]
+    assert cards_of(lab, "old") == ["0"]
+    lab.run("up")
+    second = hold(lab, "ada", "new")
+    assert cards_of(lab, "new") == ["1"]
+    [earlier] = brokers(lab["n1"], "ada")
+    end(lab, "old")
+    end(lab, "new")
+    assert [ended(lab, "ada", run)["status"] for run in (first, second)] == ["SUCCEEDED"] * 2
+    await_replacement(lab["n1"], "ada", BROKER, [int(earlier)])
+    hold(lab, "ada", "later", gpus=2)
+    assert cards_of(lab, "later") == ["0", "1"] and kit.pids(lab["n1"], KEEPER)
+
+
+@pytest.mark.slow
+def test_on_a_ray_that_up_did_not_start_jobs_run_without_leases(make_lab):
+    from tests.cluster.test_prestarted import plain_ray  # it imports torch
+
+    lab = make_lab(1)
+    plain_ray(lab["n1"], "--head --dashboard-host=0.0.0.0 --num-gpus=1", "disabled")
+    lab.write("inventory.toml", {"cluster": {"address": f"http://{lab['n1'].ssh_ip}:8265"}})
+    lab.run("up")
+    (lab.shared / "sees.py").write_text(SEES)
+    for needs, seen in (({}, "['', '', '0']"), ({"gpus": 1}, "[None, '', '0']")):
+        run = kit.submit(lab, "python /mnt/shared/sees.py", needs=needs)["id"]
+        assert f"sees {seen}" in lab.run("logs", run).stdout
+    assert not brokers(lab["n1"], "ada")
 
 
 @pytest.mark.slow
