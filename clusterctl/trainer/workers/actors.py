@@ -195,7 +195,7 @@ def _explain(error: ray.exceptions.RayTaskError, who: str) -> Exception:
 class Slots:
     """The job's placement group, divided into a slot for each process."""
 
-    def __init__(self, job: PpoJob, check_stop: object = None) -> None:
+    def __init__(self, job: PpoJob) -> None:
         self.job = job
         self.actors: list[Any] = []
         self.early: dict[str, list[Any]] = {}  # the processes of `prestart`, by their role
