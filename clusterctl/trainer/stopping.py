@@ -35,6 +35,7 @@ class StopRequest:
     def __init__(self, folder: Path) -> None:
         self._file = folder / protocol.STOP
         self._save: Save | None = _save_nothing  # None while a stop has to wait
+        self._is_at_once = True  # or else at its time-out
         self._lock = threading.Lock()  # a stop that has begun holds it until the process exits
 
     def watch(self, status_of: Callable[[Callable[[], None]], int]) -> None:
@@ -47,6 +48,10 @@ class StopRequest:
 
     def allow(self) -> None:
         """From here on a stop ends the process at once, since nothing is unsaved."""
+        self._set(_save_nothing, is_at_once=True)
+
+    def postpone(self) -> None:
+        """From here on a stop waits for the loop, but ends the process at its time-out."""
         self._set(_save_nothing)
 
     @contextmanager
@@ -65,9 +70,9 @@ class StopRequest:
             self.allow()  # closing a source may wait for its reward
             raise Stopped
 
-    def _set(self, save: Save | None) -> None:
+    def _set(self, save: Save | None, is_at_once: bool = False) -> None:
         with self._lock:
-            self._save = save
+            self._save, self._is_at_once = save, is_at_once
 
     def _watch(self, status_of: Callable[[Callable[[], None]], int]) -> None:
         while True:
@@ -83,7 +88,7 @@ class StopRequest:
     def _is_due(self) -> bool:
         if not self._save or not self._file.exists():
             return False
-        return self._save is _save_nothing or run_state.read(self._file.parent).get("stop") == run_state.NOW
+        return self._is_at_once or run_state.read(self._file.parent).get("stop") == run_state.NOW
 
     def _save_and_stop(self) -> None:
         assert self._save

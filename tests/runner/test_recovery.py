@@ -25,7 +25,11 @@ for count in range(60 if os.environ["CLUSTERCTL_START"] == "retry" else 0):
 SLOW_TOKENIZER = """import sys, time
 if sys.orig_argv[-1] == "clusterctl.trainer":
     from clusterctl.data.prompts import PromptBuilder
-    PromptBuilder.render = lambda *row, render=PromptBuilder.render: time.sleep(3) or render(*row)
+    def render(*row, original=PromptBuilder.render):
+        print("tokenizes a row", flush=True)
+        time.sleep(3)
+        return original(*row)
+    PromptBuilder.render = render
 """
 GATED_REWARD = f"""
 import os, pathlib, time
@@ -51,17 +55,19 @@ def test_a_rank_that_only_retries_is_named_and_one_that_reports_an_error_rate_ru
 
 
 @pytest.mark.slow
-def test_a_trainer_that_tokenizes_for_twice_its_stall_runs_on(cluster):
+def test_a_trainer_that_tokenizes_for_twice_its_stall_runs_on_to_its_first_save(cluster):
     job = tiny.save_task(cluster.shared / "tokenizes", seen_as="/mnt/shared/tokenizes")
     (cluster.shared / "tokenizes/sitecustomize.py").write_text(SLOW_TOKENIZER)
     del job["data"]["eval"]
     job["train"]["steps"] = 1
     job |= {"env": {"PYTHONPATH": "/mnt/shared/tokenizes"}, "recovery": {"stall": 15}}
     cluster.write("job.toml", job | {"placement": {"learners": 1}})
-    run = cluster.json("submit", "job.toml", timeout=400)
-    assert (
-        run["status"] == "SUCCEEDED" and "stuck" not in (cluster.run_dir(run["id"]) / "log.txt").read_text()
-    )
+    run = cluster.json("submit", "job.toml", "--no-wait")["id"]
+    kit.await_log(cluster, run, "tokenizes a row")
+    stopped = cluster.json("stop", run, timeout=400)
+    assert (stopped["status"], stopped["message"], stopped["checkpoint"]) == ("STOPPED", "", 0)
+    log = (cluster.run_dir(run) / "log.txt").read_text()
+    assert log.count("tokenizes a row") >= 10 and "stuck" not in log
 
 
 def test_a_run_shrinks_to_the_node_that_is_left(cluster):
