@@ -29,7 +29,7 @@ class EngineProcess:
         self._spec, self._folder, self._mark = spec, folder, spec["submission"]
         config = json.loads(env.get(JOB_CONFIG, '{"runtime_env": {}}'))
         config["runtime_env"].setdefault("env_vars", {})[procs.RUN_MARK] = self._mark
-        config["runtime_env"]["env_vars"] |= gpu_access.FOR_WORKERS
+        config["runtime_env"]["env_vars"] |= gpu_access.for_workers()
         if "sources" in spec:
             config["runtime_env"]["env_vars"][protocol.HEAD] = env["RAY_ADDRESS"]
         stacks = stalls.stack_variables(spec)

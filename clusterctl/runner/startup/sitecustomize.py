@@ -68,4 +68,6 @@ if __name__ == "sitecustomize":
         _listen()
         os.register_at_fork(after_in_child=lambda: _listen(forked=True))
     sys.meta_path.insert(0, __import__("_clusterctl_loopback").TorchImport())
+    if os.environ.get("CLUSTERCTL_LEASES") == "1":
+        sys.meta_path.insert(0, __import__("_clusterctl_leases").RayImport())
     _import_the_hidden_one()
