@@ -257,12 +257,13 @@ class Cluster:
 
     def fetch(self, run: Run | str, folder: str | Path, only: Sequence[str] = (), best: bool = False) -> int:
         """Copy the run folder, `only` some of its entries, or its `best` model. Returns the bytes."""
-        from clusterctl.runs import fetch
+        from clusterctl.runs import fetch, worker_results
 
         if best and only:
             raise BadInput("give `best` or `only`, not both")
-        where = self.target().store, (run if isinstance(run, Run) else self.find(run)).id, user_path(folder)
-        return fetch.best(*where) if best else fetch.fetch(*where, only)
+        target, found = self.target(), run if isinstance(run, Run) else self.find(run)
+        where, held = (target.store, found.id, user_path(folder)), worker_results.find(target, found)
+        return fetch.best(*where, held) if best else fetch.fetch(*where, only, held)
 
     # Disk
 

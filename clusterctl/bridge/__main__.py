@@ -1,5 +1,6 @@
 """`python -m clusterctl.bridge COMMAND...`: prepares a job, runs its trainer and collects the model."""
 
+import contextlib
 import json
 import os
 import sys
@@ -15,8 +16,10 @@ from clusterctl.config.external import ExternalJob, ExternalPpoJob, SftJob
 from clusterctl.config.sources import local_path
 from clusterctl.data import hub, lora_merge
 from clusterctl.errors import BadInput, Error
+from clusterctl.node import Refusal
 from clusterctl.runfolder import protocol, record
 from clusterctl.runner import mirror
+from clusterctl.runner.nodes import names
 
 SOURCES = ("model.path", "reward.model", "data.train", "data.eval")
 
@@ -57,21 +60,12 @@ def metrics_of(job: ExternalJob, folder: Path, steps: int | None) -> logs.Metric
     return logs.MetricsWriter(folder / protocol.METRICS, read, steps, job.rollout.warn_cut_off)
 
 
-def living(away: list[mirror.RemoteFolder]) -> list[mirror.RemoteFolder]:
-    """Return the folders whose nodes are alive. An idle node may have left without ending the run."""
-    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-    return [remote for remote in away if remote.node in alive]
-
-
 def run(job: ExternalJob, command: list[str], folder: Path) -> int:
     steps = prepare(job, folder)
     ray.init(log_to_driver=False, logging_level="error")
     nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-    remotes = [remote for remote in mirror.on_nodes(folder, nodes).values() if remote]
-    local = mirror.LocalFolder(str(folder))
-    for remote in remotes:  # Ray may put the trainer's controller on any node
-        remote.delete(protocol.STOP)
-        mirror.copy(local, remote, only=(protocol.CONVERTED,))
+    copies = mirror.Mirror(folder)
+    copies.lend([*names().values()], only=(protocol.CONVERTED,))  # the trainer's controller may be on any
     command = hub_models.with_folders(command, job, nodes)
     keys = [*SOURCES, *(f"data.train.{number + 1}" for number in range(len(job.data.sources)))]
     named = {f"{{{key}}}": resolve(job, key, nodes) for key in keys if f"{{{key}}}" in " ".join(command)}
@@ -79,16 +73,9 @@ def run(job: ExternalJob, command: list[str], folder: Path) -> int:
         named[origin["path"]] = resolve(job, key, nodes)  # copies a run's model to the nodes that lack it
     for mark, path in ({"{run}": str(folder), "{home}": str(Path.home())} | named).items():
         command = [word.replace(mark, path) for word in command]
-
-    def stop_asked() -> bool:
-        asked = (folder / protocol.STOP).exists()
-        for remote in living(remotes) if asked else ():
-            mirror.copy(local, remote, only=(protocol.STOP,))
-        return asked
-
-    code = TrainerProcess(hooks.wrapped(command, steps), metrics_of(job, folder, steps)).finish(stop_asked)
-    if code == 0:
-        collect(job.engine, folder, living(remotes))
+    trainer = TrainerProcess(hooks.wrapped(command, steps), metrics_of(job, folder, steps))
+    if (code := trainer.finish(copies.relay_stop)) == 0:
+        collect(job.engine, folder, copies)
     return code
 
 
@@ -99,12 +86,13 @@ def main() -> int:
     job = model.model_validate(document)
     try:
         return run(job, sys.argv[1:], folder)
-    except (Error, OSError, ray.exceptions.RayError) as error:
+    except (Error, Refusal, OSError, ray.exceptions.RayError) as error:
         cause = getattr(error, "cause", error)  # of a failure on another node
         message = str(cause)
         if isinstance(cause, PermissionError):
             message += f". {job.engine} needs the run folder's path on every node; set cluster.storage"
-        (folder / protocol.ERROR).write_text(message + "\n", encoding="utf-8")
+        with contextlib.suppress(OSError):  # the disk may be full
+            (folder / protocol.ERROR).write_text(message + "\n", encoding="utf-8")
         print(f"error: {message}", flush=True)
         return protocol.EXIT_FATAL if isinstance(cause, BadInput | PermissionError) else 1
 

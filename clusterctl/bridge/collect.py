@@ -11,47 +11,64 @@ import torch
 import transformers
 
 from clusterctl.errors import BadInput
+from clusterctl.node import files
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.records import warn
-from clusterctl.runner import mirror
+from clusterctl.runner.mirror import Mirror, Written
 
 LORA = "lora_train_meta.json"  # in a checkpoint of verl's
 MERGE_SECONDS = 4 * 3600
 
 
-def collect(engine: str, folder: Path, away: list[mirror.RemoteFolder]) -> None:
-    local = mirror.LocalFolder(str(folder))
+def collect(engine: str, folder: Path, mirror: Mirror) -> None:
+    away = mirror.written()
     if engine == "verl":
-        _from_checkpoint(local, away)
-    for remote in away:
-        mirror.copy(remote, local, only=(protocol.MODEL,))
-        remote.delete(protocol.MODEL)
-        remote.delete(protocol.CONVERTED)
+        _from_checkpoint(folder, mirror, away)
+        return
+    models = {
+        node: [name for name, is_new in names.items() if is_new and name.startswith(f"{protocol.MODEL}/")]
+        for node, names in away.items()
+    }
+    mirror.claim(models)
 
 
-def _from_checkpoint(local: mirror.LocalFolder, remotes: list[mirror.RemoteFolder]) -> None:
+def _from_checkpoint(folder: Path, mirror: Mirror, away: Written) -> None:
     """Take the model from verl's last checkpoint, which has a shard per rank and perhaps a whole copy."""
-    folders: list[mirror.LocalFolder | mirror.RemoteFolder] = [local, *remotes]
-    saved = {name for folder in folders for name in folder.tree(protocol.CHECKPOINTS)}
+    here = {f"{protocol.CHECKPOINTS}/{name}" for name in files.tree(folder / protocol.CHECKPOINTS)}
+    saved = {
+        name for names in (here, *away.values()) for name in names if name.startswith(protocol.CHECKPOINTS)
+    }
     steps = [int(found[1]) for name in saved if (found := re.search(r"/global_step_(\d+)/", name))]
     actor = f"{protocol.CHECKPOINTS}/global_step_{max(steps, default=0)}/actor"
     whole = f"{actor}/huggingface"
     if f"{whole}/config.json" not in saved:  # a run that was resumed after its last step has moved it already
-        if not local.tree(protocol.MODEL):
+        mirror.claim({})
+        if not files.tree(folder / protocol.MODEL):
             warn("verl saved no checkpoint, so there is no model; see trainer.save_freq in [extra]")
         return
     has_weights = any(name.startswith(f"{whole}/") and name.endswith(".safetensors") for name in saved)
     ready = has_weights and f"{actor}/{LORA}" not in saved
-    parts = [name for name in saved if name.startswith(f"{actor}/") and "/optim_" not in name]
-    for remote in remotes:
-        mirror.copy(remote, local, only=(whole,) if ready else tuple(parts))
-    with tempfile.TemporaryDirectory(dir=local.root, prefix=".merging-") as scratch:
-        model = Path(local.root, whole) if ready else _merged(Path(local.root, actor), Path(scratch))
-        local.delete(protocol.MODEL)
+    below = f"{whole}/" if ready else f"{actor}/"
+    parts = {name for name in saved if name.startswith(below) and "/optim_" not in name}
+    mirror.claim(_newest(parts, here, away))
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".merging-") as scratch:
+        model = folder / whole if ready else _merged(folder / actor, Path(scratch))
         if (model / protocol.ADAPTER).exists():  # it lies beside the model, as the built-in trainer's does
-            local.delete(protocol.ADAPTER)
-            (model / protocol.ADAPTER).rename(Path(local.root, protocol.ADAPTER))
-        model.rename(Path(local.root, protocol.MODEL))
+            files.delete(folder / protocol.ADAPTER)
+            (model / protocol.ADAPTER).rename(folder / protocol.ADAPTER)
+        files.delete(folder / protocol.MODEL)
+        model.rename(folder / protocol.MODEL)
+
+
+def _newest(parts: set[str], here: set[str], away: Written) -> dict[str, list[str]]:
+    """Returns the parts to take from each node. An earlier try's file is taken only if there is no other."""
+    found: dict[str, list[str]] = {}
+    for name in sorted(parts):
+        writers = [node for node, names in away.items() if names.get(name)]
+        keepers = [node for node, names in away.items() if name in names and name not in here]
+        if holders := writers or keepers:
+            found.setdefault(holders[0], []).append(name)
+    return found
 
 
 def _merged(checkpoint: Path, scratch: Path) -> Path:

@@ -12,7 +12,7 @@ from pathlib import Path
 from clusterctl.node import Refusal, boot, procs, run_state
 from clusterctl.runfolder import protocol, redact
 from clusterctl.runfolder.spec import RunSpec
-from clusterctl.runner import gpu_access, inputs, queue, recovery, secrets, trackers, trial
+from clusterctl.runner import gpu_access, inputs, queue, recall_process, recovery, secrets, trackers, trial
 from clusterctl.runner.copies import Copies
 from clusterctl.runner.engine_process import EngineProcess, job_python
 from clusterctl.runner.folder import RunFolder
@@ -77,6 +77,16 @@ def run(
         if obstacle := recovery.next_turn(order, folder, turn, failures):
             return protocol.FAILED, obstacle
     return protocol.STOPPED, ""
+
+
+def run_and_gather(
+    order: RunSpec, folder: RunFolder, engine: EngineProcess, turn: QueuePlace
+) -> tuple[str, str]:
+    """Like `run`, with the work that lies on other nodes brought to the run folder before and after."""
+    if obstacle := recall_process.before_tries(folder.path, order["command"], folder.log):
+        return protocol.FAILED, obstacle
+    status, message = run(order, folder, engine, turn)
+    return recall_process.after_tries(folder.path, status, message, folder.log, engine.clean_up)
 
 
 def _outcome(code: int, saves: bool, folder: RunFolder, stuck: str) -> tuple[str, str] | None:
@@ -144,7 +154,7 @@ def main() -> int:
             engine.variables = turn.variables
             copies.start()
             with trackers.publishing(folder.path, spec["job"], folder.log):
-                folder.record_outcome(*run(spec, folder, engine, turn))
+                folder.record_outcome(*run_and_gather(spec, folder, engine, turn))
     except Exception as error:
         leave_if_head_went_down(folder.head, run_state.HEAD_SECONDS)
         folder.log(traceback.format_exc())

@@ -10,7 +10,7 @@ from clusterctl.errors import BadInput
 from clusterctl.node import disk, histories
 from clusterctl.node.histories import History
 from clusterctl.runfolder import protocol
-from clusterctl.runs import runs
+from clusterctl.runs import runs, worker_results
 from clusterctl.runs.histories import Survey
 from clusterctl.runs.runs import Run, Target
 
@@ -33,7 +33,10 @@ def remove(
     if target.courier:  # a node that is down is then tried once, and not for each run
         reachable = {host.name: host for host in disks.hosts}
         target = replace(target, courier=replace(target.courier, reachable=lambda: (reachable, {})))
+    for run in () if force else found:
+        worker_results.check_removable(target, run, checkpoints)
     for run in found:
+        lent = 0 if checkpoints else worker_results.remove(target, run)
         size, named = _remove_folders(survey, folders[run.id]), survey.names().get(run.id)
         is_whole_run = not named or named["run"] == run.id
         if checkpoints and run.has_folder:
@@ -43,7 +46,7 @@ def remove(
             if named:  # what is left of it lies at the head's own paths
                 _survey(disks, target)
             size += runs.remove(target, replace(run, has_folder=run.has_folder and not named))
-        yield run, size
+        yield run, size + lent
     if survey.names():
         _survey(disks, target)
     left = "copies" if checkpoints else "copies, and until `down` any secrets,"
