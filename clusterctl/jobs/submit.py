@@ -114,6 +114,8 @@ def inputs_sent(target: Target, jobs: Sequence[Prepared]) -> Iterator[None]:
             run_sources.snapshot(target, origin)
         if target.courier:
             target.courier.supply(provenance.with_commits(draft.shipment.job, ready.spec["record"]))
+        if draft.recalled and target.courier and target.courier.reachable:  # a node may have joined since
+            copies.spread_inputs(ready.spec["job"], [*target.courier.reachable()[0].values()])
         large_inputs.update(draft.shipment.bulk)
     with target.courier.sending(large_inputs) if target.courier else contextlib.nullcontext():
         yield

@@ -127,14 +127,20 @@ def bring_snapshot(target: Target, run_id: str, path: str) -> None:
 def _recover_inputs(target: Target, run_id: str, head: Host, hosts: list[Host]) -> None:
     """Copy the inputs that `submit` put on the nodes to those that lack them, and name what is missing."""
     job = history.stored_job(target.store, run_id).get("job", {})
+    spread_inputs(job, hosts)
     for key, path in _on_nodes(job):
-        if uploaded := _UPLOADED.match(path):
-            _spread(key, uploaded[0], hosts)
         if not head.remote(run_copies.exists)(path):
             console.warn(
                 f"{key} is {sources.ON_NODE}{path}, which the head {head.name} lacks; put it there, or "
                 f"name it anew with --set {key}=PATH"
             )
+
+
+def spread_inputs(job: dict[str, object], hosts: list[Host]) -> None:
+    """Copy the inputs that an earlier submit put on the nodes to those that lack them."""
+    for key, path in _on_nodes(job):
+        if uploaded := _UPLOADED.match(path):
+            _spread(key, uploaded[0], hosts)
 
 
 def _spread(key: str, path: str, hosts: list[Host]) -> None:
