@@ -57,7 +57,10 @@ def _status_of(folder: Path, work: Callable[[], None]) -> int:
 def _run(job: PpoJob, folder: Path, stop: StopRequest) -> None:
     """Imports are most of a start, so the learners' run beside the driver's own."""
     slots = Slots(job)
+    start = os.environ.get(protocol.START, protocol.FRESH)
     if not isinstance(job, EvalJob):
+        if start != protocol.RESUME:  # a checkpoint of step 0 lets it be resumed
+            stop.postpone()
         slots.prestart(LEARNER_MODULES)
     slots.locate()
     with importing():
@@ -69,7 +72,7 @@ def _run(job: PpoJob, folder: Path, stop: StopRequest) -> None:
     if isinstance(job, EvalJob):
         evaluation.evaluate(job, folder, lambda _: slots)
     else:
-        loop.train(job, folder, os.environ.get(protocol.START, protocol.FRESH), lambda _: slots, stop)
+        loop.train(job, folder, start, lambda _: slots, stop)
 
 
 def _fail(folder: Path, message: str, status: int) -> int:
