@@ -1,7 +1,7 @@
 """`python -m clusterctl.runner.copier FOLDER SPEC`: copies each checkpoint and the records to other nodes.
 
 When its standard input closes, it makes a last copy and ends. It detaches itself, so that this may outlast
-the runner. It prints an empty line each second, as a sign of life. node/run_copies.py is the receiving side.
+the runner. node/run_copies.py is the receiving side.
 """
 
 import contextlib
@@ -9,7 +9,6 @@ import json
 import os
 import select
 import sys
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,7 +21,7 @@ from clusterctl.node.run_copies import CopiedFiles, CopyManifest
 from clusterctl.node.run_state import RunState
 from clusterctl.runfolder import protocol, records
 from clusterctl.runfolder.spec import STACKS, CopiesSpec
-from clusterctl.runner import nodes
+from clusterctl.runner import life_signs, nodes
 from clusterctl.runner.copies import DONE, saved
 
 RETRY_SECONDS = 60
@@ -142,14 +141,8 @@ class Copier:
                 how(text)
 
 
-def show_life() -> None:
-    with contextlib.suppress(OSError):  # the runner has ended
-        while os.write(sys.stdout.fileno(), b"\n"):
-            time.sleep(1)
-
-
 def main(folder: Path, spec: CopiesSpec) -> None:
-    threading.Thread(target=show_life, daemon=True).start()
+    life_signs.show()
     nodes.connect()
     os.nice(5)
     copies, tried, retry = Copier(folder, spec), None, float("inf")

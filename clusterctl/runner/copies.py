@@ -2,7 +2,6 @@
 
 import json
 import os
-import select
 import sys
 import threading
 from pathlib import Path
@@ -11,17 +10,15 @@ from subprocess import DEVNULL, PIPE, Popen
 from clusterctl.node import Refusal, procs
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.spec import RunSpec
+from clusterctl.runner import life_signs
 from clusterctl.runner.folder import RunFolder
 
 MARK = "CLUSTERCTL_COPIER_OF"  # in a copier's environment: its run folder
 DONE = "done"  # a copier's last line
 END_SECONDS = 15  # for the last copy. One that takes longer goes on after the run, which frees its GPUs
-START_SECONDS = 60  # for a copier's first sign of life
-SILENT_SECONDS = 15  # without another, after which it counts as frozen
-SILENT_AT_END_SECONDS = 5  # the same while the run waits to end
+SILENT_AT_END_SECONDS = 5  # after which a copier counts as frozen, while the run waits to end
 LONGEST_PAUSE = 30  # between two copiers
 LAST_TRIES = 3  # copiers, once the run has ended
-LOOK_SECONDS = 0.1
 
 
 def saved(folder: Path) -> dict[int, Path]:
@@ -80,22 +77,20 @@ class Copies:
             return f"cannot be started ({error})"
 
     def _follow(self, copier: Popen[bytes]) -> str | None:
-        assert copier.stdin and copier.stdout
-        patience, silence, rest = START_SECONDS, 0.0, b""
-        while True:
-            if self._ended.is_set():
-                copier.stdin.close()
-            if not select.select([copier.stdout], [], [], LOOK_SECONDS)[0]:
-                silence += LOOK_SECONDS  # not by the clock, which also runs while the runner is frozen
-                hurried = self._ended.is_set() and patience == SILENT_SECONDS
-                if silence > (SILENT_AT_END_SECONDS if hurried else patience):
-                    return "is frozen"
-                continue
-            if not (piece := os.read(copier.stdout.fileno(), 1 << 16)):
-                return "has died"
-            *lines, rest = (rest + piece).split(b"\n")
-            patience, silence = SILENT_SECONDS, 0.0
-            for line in (line.decode(errors="replace") for line in lines if line):
+        assert copier.stdout
+
+        def patience() -> float:
+            if not self._ended.is_set():
+                return life_signs.SILENT_SECONDS
+            assert copier.stdin
+            copier.stdin.close()
+            return SILENT_AT_END_SECONDS
+
+        try:
+            for line in life_signs.lines(copier.stdout, patience):
                 if line == DONE:
                     return None
                 self._folder.log(line)
+        except life_signs.Frozen:
+            return "is frozen"
+        return "has died"

@@ -7,12 +7,8 @@ never put over newer, in either direction. node/working_copy.py is the nodes' si
 import contextlib
 import os
 import secrets
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
-
-import ray
 
 from clusterctl.node import Refusal, copier, files, procs, run_order, run_state, working_copy
 from clusterctl.node.working_copy import Site, stamp
@@ -139,108 +135,3 @@ class Mirror:
             self.recall.claimed(copy)
         if stranded := self.recall.all(release=True):
             raise Refusal(stranded)
-
-
-PIECE = 16 << 20
-CALL_SECONDS = 600
-
-P = ParamSpec("P")
-R = TypeVar("R")
-Names = tuple[str, ...]
-
-
-class LocalFolder:
-    """A run folder on this node."""
-
-    def __init__(self, root: str) -> None:
-        self.root = root
-
-    def settle(self, elsewhere: bool) -> str | None:
-        """Make this node's copy and return its path, or None if the node sees the runner's own folder.
-
-        With `elsewhere`, a temporary folder stands in for one that cannot be made.
-        """
-        if os.access(Path(self.root, protocol.LOCK), os.F_OK):  # the lock is never copied
-            return None
-        try:
-            Path(self.root).mkdir(0o700, parents=True, exist_ok=True)
-        except OSError:
-            if not elsewhere:
-                raise
-            self.root = tempfile.mkdtemp(prefix=f"{Path(self.root).name}-")
-        return self.root
-
-    def tree(self, name: str = "") -> dict[str, list[int]]:
-        path = Path(self.root, name)
-        if path.is_file():
-            return {name: [path.stat().st_size, path.stat().st_mtime_ns]}
-        return {str(Path(name, below)): facts for below, facts in files.tree(path).items()}
-
-    def read(self, name: str, offset: int) -> bytes:
-        with Path(self.root, name).open("rb") as file:
-            file.seek(offset)
-            return file.read(PIECE)
-
-    def write(self, name: str, offset: int, data: bytes, changed: int | None) -> None:
-        """Write a piece of a file. The last has the modification time, and gives the file its name."""
-        path = Path(self.root, name)
-        part = path.with_name(f".{path.name}.part")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with part.open("ab" if offset else "wb") as file:
-            file.write(data)
-        if changed is not None:
-            os.utime(part, ns=(changed, changed))
-            part.replace(path)
-
-    def delete(self, name: str) -> None:
-        """Delete a file or folder, and the parent folders that this leaves empty."""
-        files.delete(Path(self.root, name))
-        for parent in Path(name).parents[:-1]:
-            if not any(Path(self.root, parent).iterdir()):
-                Path(self.root, parent).rmdir()
-
-
-def _forwarded(method: Callable[Concatenate[LocalFolder, P], R]) -> Callable[Concatenate[Any, P], R]:
-    return lambda self, *args, **named: ray.get(
-        remote(self.actor, method)(*args, **named), timeout=CALL_SECONDS
-    )
-
-
-class RemoteFolder:
-    """A `LocalFolder` in an actor on another node."""
-
-    def __init__(self, root: str, node: str) -> None:
-        self.root, self.node = root, node
-        self.actor = ray.remote(LocalFolder).options(**pinned(node)).remote(root)
-
-    settle = _forwarded(LocalFolder.settle)
-    tree = _forwarded(LocalFolder.tree)
-    read = _forwarded(LocalFolder.read)
-    write = _forwarded(LocalFolder.write)
-    delete = _forwarded(LocalFolder.delete)
-
-
-AnyFolder = LocalFolder | RemoteFolder
-
-
-def on_nodes(folder: Path, nodes: list[str], elsewhere: bool = False) -> dict[str, RemoteFolder | None]:
-    """Returns each node's copy of `folder`, or None for a node that shares the folder itself."""
-    here = ray.get_runtime_context().get_node_id()
-    remotes = {node: RemoteFolder(str(folder), node) for node in dict.fromkeys(nodes) if node != here}
-    found: dict[str, RemoteFolder | None] = dict.fromkeys(nodes)
-    for node, there in remotes.items():
-        if root := there.settle(elsewhere):
-            there.root, found[node] = root, there
-    return found
-
-
-def copy(source: AnyFolder, target: AnyFolder, only: Names = ("",), skip: Names = (), into: str = "") -> None:
-    """Copy the files that differ, to the subfolder `into`. `only` and `skip` name top-level entries."""
-    for top in only:
-        present = {} if into else target.tree(top)
-        for name, (size, changed) in source.tree(top).items():
-            if name.partition("/")[0] in (*skip, *protocol.PRIVATE) or present.get(name) == [size, changed]:
-                continue
-            for offset in range(0, size or 1, PIECE):
-                data, last = source.read(name, offset), offset + PIECE >= size
-                target.write(str(Path(into, name)), offset, data, changed if last else None)

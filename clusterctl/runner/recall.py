@@ -17,7 +17,7 @@ from clusterctl.node import Refusal, copier, copy_target, run_storage, working_c
 from clusterctl.node.working_copy import Entries, Work
 from clusterctl.runfolder import incoming, protocol, records, working_copies
 from clusterctl.runfolder.working_copies import AHEAD, RETURNED, STANDBY, SUPERSEDED, Merge, WorkingCopy, key
-from clusterctl.runner import nodes
+from clusterctl.runner import life_signs, nodes
 from clusterctl.runner.recall_process import BEFORE, ENDED, REPLY
 
 AWAY_SECONDS = 60  # that a try waits for a node with the work of the try before it
@@ -192,6 +192,7 @@ def _announce(copy: WorkingCopy, work: Work, merged: Merge) -> None:
 
 
 def main(folder: Path, when: str) -> str:
+    life_signs.show()
     nodes.connect()
     try:
         if when == BEFORE:
@@ -205,4 +206,5 @@ def main(folder: Path, when: str) -> str:
 
 
 if __name__ == "__main__":
-    print(f"{REPLY}{json.dumps(main(Path(sys.argv[1]).expanduser(), sys.argv[2]))}", flush=True)
+    stranded = main(Path(sys.argv[1]).expanduser(), sys.argv[2])
+    print(f"{REPLY}{json.dumps(stranded)}", flush=True)

@@ -4,20 +4,21 @@ A try does that itself unless it is killed or the head's disk is full. The runne
 recall.py runs in a process of its own.
 """
 
+import contextlib
 import json
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
 from clusterctl.runfolder import protocol, working_copies
 from clusterctl.runfolder.working_copies import AHEAD, RETURNED
+from clusterctl.runner import life_signs
 
 MODULE = "clusterctl.runner.recall"
 BEFORE, AFTER, ENDED = "before", "after", "ended"  # the tries, or the whole run
 REPLY = "clusterctl-recalled: "  # begins the line with the message about any work that is not back
-SECONDS = 4 * 3600
-TRIES = 2
+TRIES = 3  # of a process that dies or freezes
 
 Log = Callable[[str], None]
 
@@ -44,17 +45,23 @@ def after_tries(
 
 def _run(folder: Path, when: str, log: Log) -> str:
     for _ in range(TRIES):
-        try:
-            command = [sys.executable, "-m", MODULE, str(folder), when]
-            output = subprocess.run(command, capture_output=True, timeout=SECONDS).stdout
-        except subprocess.TimeoutExpired:
-            break
-        for line in output.decode(errors="replace").splitlines():
-            if line.startswith(REPLY):
-                return json.loads(line.removeprefix(REPLY))
-            if line.startswith((protocol.NOTE, protocol.WARNING)):
-                log(line)
+        if (reply := _reply([sys.executable, "-m", MODULE, str(folder), when], log)) is not None:
+            return reply
     places = [working_copies.whereabouts(one) for one in working_copies.read(folder) if one["state"] == AHEAD]
     if not places:
         return ""
     return f"what the run last saved is {' and '.join(places)}; `clusterctl fetch {folder.name}` gets it"
+
+
+def _reply(command: list[str], log: Log) -> str | None:
+    with Popen(command, stdout=PIPE, stderr=DEVNULL) as process, contextlib.suppress(life_signs.Frozen):
+        assert process.stdout
+        try:
+            for line in life_signs.lines(process.stdout):
+                if line.startswith(REPLY):
+                    return json.loads(line.removeprefix(REPLY))
+                if line.startswith((protocol.NOTE, protocol.WARNING)):
+                    log(line)
+        finally:
+            process.kill()
+    return None

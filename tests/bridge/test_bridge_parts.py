@@ -12,7 +12,9 @@ from clusterctl.config.external import ExternalPpoJob, SftJob
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards.adapters import SAMPLE
 from clusterctl.runfolder import protocol
+from clusterctl.runner.mirror import Mirror
 from tests.lab.lab import merged
+from tests.runner.disks import Disks, read, write
 from tests.trainer import tiny
 
 ECHO = """def score(prompt, response, answer):
@@ -113,12 +115,22 @@ def test_verls_last_checkpoint_gives_the_model(tmp_path):
         (folder / "model.safetensors").touch()
         folder.with_name("model_world_size_1_rank_0.pt").touch()
     for _ in ("the run", "a resume after its last step"):
-        collect("verl", tmp_path, [])
+        collect("verl", tmp_path, Mirror(tmp_path))
     assert (tmp_path / "model/config.json").read_text() == "10"
 
 
+def test_verls_model_comes_from_the_node_that_wrote_it_last(tmp_path):
+    disks, whole = Disks(tmp_path), "checkpoints/global_step_2/actor/huggingface"
+    write(disks.on("n2"), {f"{whole}/config.json": "", f"{whole}/model.safetensors": "an earlier try's"})
+    mirror = disks.mirror()
+    mirror.lend(["head", "n2", "n3"], only=(protocol.CONVERTED,))
+    write(disks.on("n3"), {f"{whole}/config.json": "", f"{whole}/model.safetensors": "trained"})
+    collect("verl", disks.folder, mirror)
+    assert read(disks.folder) == {"model/config.json": "", "model/model.safetensors": "trained"}
+
+
 def test_verl_without_a_checkpoint_says_that_there_is_no_model(tmp_path, capsys):
-    collect("verl", tmp_path, [])
+    collect("verl", tmp_path, Mirror(tmp_path))
     assert "there is no model" in capsys.readouterr().out
 
 
