@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.lab.machine import until
+from tests.lab.machine import run, until
 from tests.runs.kit import gate, open_gate, released, restart_head
 
 STORAGE = "/mnt/shared/lab"
@@ -27,7 +27,7 @@ def submit(lab, user, command, *options, code=0, env=None, **keys):
 
 
 def statuses(lab, user):
-    return {run["id"]: run["status"] for run in lab.json("jobs", user=user)["jobs"]}
+    return {job["id"]: job["status"] for job in lab.json("jobs", user=user)["jobs"]}
 
 
 def readable(lab, user, folder):
@@ -70,26 +70,27 @@ def test_prune_keeps_an_upload_in_progress_and_the_input_of_another_accounts_que
     until(lambda: statuses(lab, "bob")[ahead] == "RUNNING", 120)
     queued = lab.json("submit", large_input(lab, "bob"), "--force", "--no-wait", user="bob")["id"]
     [bobs] = lab.shared.glob("lab/clusterctl-bob/inputs/*/large/weights.bin")
-    adas = lab.shared / "lab/clusterctl-ada" / bobs.relative_to(lab.shared / "lab/clusterctl-bob")
 
-    sending, deadline = (
-        lab.start("submit", large_input(lab, "ada"), "--force", "--no-wait"),
-        time.time() + 120,
-    )
-    while not adas.parents[1].exists():
-        assert sending.poll() is None and time.time() < deadline
+    sending = lab.start("submit", large_input(lab, "ada"), "--force", "--no-wait")
+    [pid] = until(lambda: run(["ps", "-o", "pid=", "--ppid", sending.pid], check=False).stdout.split())
+    deadline = time.monotonic() + 120
+    while not any(lab.shared.glob("lab/clusterctl-ada/inputs/[!.]*")):
+        assert sending.poll() is None and time.monotonic() < deadline
         time.sleep(0.002)
-    os.killpg(sending.pid, signal.SIGSTOP)
-    [item] = lab.json("prune", "--days=0")["items"]
-    os.killpg(sending.pid, signal.SIGCONT)
+    os.kill(int(pid), signal.SIGSTOP)
+    try:
+        [item] = lab.json("prune", "--days=0")["items"]
+    finally:
+        os.killpg(sending.pid, signal.SIGCONT)  # nsenter has stopped with its child
     assert item["kept"] == "another clusterctl is sending or pruning inputs"
     said = sending.communicate(timeout=120)[0]
     assert sending.returncode == 0, said
+    [adas] = lab.shared.glob("lab/clusterctl-ada/inputs/*/large/weights.bin")
     assert adas.read_bytes() == bobs.read_bytes()
     assert not readable(lab, "bob", f"{STORAGE}/clusterctl-ada/inputs")
 
     lab.run("stop", "last", code=None)
-    lab.run("rm", next(run_id for run_id in statuses(lab, "ada") if run_id.startswith("large")))
+    lab.run("rm", "last")
     lab.run("prune", "--days=0")
     assert not adas.exists() and bobs.exists() and statuses(lab, "bob")[queued] == "QUEUED"
     for run_id in (queued, ahead):
@@ -171,7 +172,7 @@ def test_what_the_last_release_stored_goes_on_in_its_place_and_is_closed(make_la
     lab.run("submit", "--resume", live)
     assert (lab.shared / "runs" / live / "log.txt").read_text().split() == ["fresh", "retry", "resume"]
     lab.run("fetch", live, "out")
-    assert {run["id"] for run in lab.json("du")["runs"]} == {live, queued, new}
+    assert {row["id"] for row in lab.json("du")["runs"]} == {live, queued, new}
 
     lab.run("up", user="bob")
     bobs = submit(lab, "bob", "true")
