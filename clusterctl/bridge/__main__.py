@@ -18,8 +18,8 @@ from clusterctl.data import hub, lora_merge
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import Refusal
 from clusterctl.runfolder import protocol, record
-from clusterctl.runner import mirror
-from clusterctl.runner.nodes import names
+from clusterctl.runner.mirror import Mirror
+from clusterctl.runner.nodes import names, pinned
 
 SOURCES = ("model.path", "reward.model", "data.train", "data.eval")
 
@@ -39,7 +39,7 @@ def resolve(job: ExternalJob, key: str, nodes: list[str]) -> str:
     table, name, *number = key.split(".")
     source = job.data.sources[int(number[0]) - 1] if number else getattr(getattr(job, table), name)
     find = ray.remote(_find)
-    calls = [find.options(**mirror.pinned(node)).remote(source, table != "data") for node in nodes]
+    calls = [find.options(**pinned(node)).remote(source, table != "data") for node in nodes]
     paths = {str(path) for path in ray.get(calls, timeout=hub_models.DOWNLOAD_SECONDS)}
     if len(paths) > 1:
         raise BadInput(f"{key} lies at {' and '.join(sorted(paths))} on different nodes; put it at one path")
@@ -64,7 +64,7 @@ def run(job: ExternalJob, command: list[str], folder: Path) -> int:
     steps = prepare(job, folder)
     ray.init(log_to_driver=False, logging_level="error")
     nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-    copies = mirror.Mirror(folder)
+    copies = Mirror(folder)
     copies.lend([*names().values()], only=(protocol.CONVERTED,))  # the trainer's controller may be on any
     command = hub_models.with_folders(command, job, nodes)
     keys = [*SOURCES, *(f"data.train.{number + 1}" for number in range(len(job.data.sources)))]

@@ -9,7 +9,7 @@ import ray
 from clusterctl.config import sources
 from clusterctl.config.external import ExternalJob
 from clusterctl.data import hub
-from clusterctl.runner.mirror import pinned
+from clusterctl.runner.nodes import pinned
 
 DOWNLOAD_SECONDS = 4 * 3600
 _PATH_OPTION = r"[\w.+-]*path"  # such as --actor.model_name_or_path and critic.model.path

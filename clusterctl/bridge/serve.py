@@ -24,7 +24,7 @@ from clusterctl.errors import BadInput, BadRow, Error
 from clusterctl.node import files, paths, run_models, run_state, tunnel
 from clusterctl.runfolder import loopback, protocol, record
 from clusterctl.runner.command_actor import KILL_SECONDS, CommandActor
-from clusterctl.runner.mirror import remote
+from clusterctl.runner.nodes import remote
 
 ROOM_SECONDS, CALL_SECONDS, END_SECONDS = 600, 120, 15
 START_SECONDS = 4 * 3600  # the model may have to be downloaded

@@ -17,7 +17,6 @@ from . import Refusal, files, progress
 SNAPSHOTS = ".run-models"  # has a folder for each source run, and in that one for each of its models
 FINAL, BEST, SCORE, ADAPTER = "model", "checkpoints/best", "score.json", "adapter"
 SETTINGS = ("config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
-PIECE = 16 << 20
 
 
 class SavedModel(TypedDict):
@@ -97,9 +96,3 @@ def settings(path: str, folder: str) -> dict[str, str]:
     return {
         name: text for name in SETTINGS if (text := files.contents(model / name).decode(errors="replace"))
     }
-
-
-def piece(path: str, name: str, offset: int) -> bytes:
-    with Path(path, name).expanduser().open("rb") as file:
-        file.seek(offset)
-        return file.read(PIECE)

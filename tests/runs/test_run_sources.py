@@ -183,7 +183,7 @@ def test_a_run_goes_on_from_another_on_two_hosts_and_eval_gives_its_score(cluste
 @pytest.mark.slow
 def test_a_model_of_many_pieces_reaches_a_worker_of_a_cluster_known_by_its_address(cluster):
     job = write_tiny_job(cluster)
-    pad = f"head -c {5 * run_models.PIECE + 7} /dev/urandom > $CLUSTERCTL_RUN_DIR/model/padding"
+    pad = f"head -c {(80 << 20) + 7} /dev/urandom > $CLUSTERCTL_RUN_DIR/model/padding"
     made = {
         "engine": "command",
         "command": f"cp -r model $CLUSTERCTL_RUN_DIR && {pad}",
@@ -200,7 +200,7 @@ def test_a_model_of_many_pieces_reaches_a_worker_of_a_cluster_known_by_its_addre
     assert result["scores"]["eval"]["prompts"] == 4
     [copy] = cluster["n2"].home.glob(f".clusterctl/lab/runs/{run_models.SNAPSHOTS}/{source}/*/padding")
     assert copy.read_bytes() == (cluster.run_dir(source) / "model/padding").read_bytes()
-    assert cluster.laptop.sent("eth0") - sent < run_models.PIECE
+    assert cluster.laptop.sent("eth0") - sent < 16 << 20
 
 
 @pytest.mark.slow
