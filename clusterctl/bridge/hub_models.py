@@ -27,10 +27,11 @@ def with_folders(command: list[str], job: ExternalJob, nodes: list[str]) -> list
 
 def replaced(command: list[str], name: str, folder: str) -> list[str]:
     """Replace `name` where it is the value of an option for a path: OpenRLHF's flag, or verl's override."""
-    override = re.compile(rf'({_PATH_OPTION})=("?){re.escape(name)}\2')
+    value = re.escape(name) + '(?:@[^"]*)?'  # with the revision that the job asked for
+    override = re.compile(rf'({_PATH_OPTION})=("?){value}\2')
     words = []
     for before, word in zip(["", *command], command, strict=False):
-        if word == name and re.fullmatch(f"--{_PATH_OPTION}", before):
+        if re.fullmatch(value, word) and re.fullmatch(f"--{_PATH_OPTION}", before):
             words.append(folder)
         elif found := override.fullmatch(word):
             words.append(f'{found[1]}="{folder}"')

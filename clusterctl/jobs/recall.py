@@ -15,7 +15,7 @@ from clusterctl.jobs import resume as resuming
 from clusterctl.jobs.load import LoadedJob
 from clusterctl.node import contents
 from clusterctl.runfolder import protocol, record
-from clusterctl.runfolder.record import Input, Record
+from clusterctl.runfolder.record import Record
 from clusterctl.runs import fetch, history
 from clusterctl.runs.runs import Run, Target
 
@@ -64,7 +64,8 @@ class StoredJob:
 
     def _from_laptop(self) -> dict[str, str]:
         """Returns by key the large inputs that the head no longer has, and this machine has as they were."""
-        recorded: dict[str, Input] = self._stored.get("record", {}).get("inputs", {})
+        made_from = record.of_stored(self._stored)
+        recorded = made_from.get("inputs", {}) if made_from else {}
         places = {
             key: [entry["local"], record.kind_of(key)]
             for key, entry in recorded.items()

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict, TypeVar
+from typing import Any, Literal, NotRequired, TypedDict, TypeVar, cast
 
 from clusterctl.node import contents, digests, files
 from clusterctl.node.contents import Content
@@ -67,10 +67,20 @@ def without_digests(job: Mapping[str, Any]) -> Record:
     inputs = {}
     for key, holder, index in _places(job):
         source = holder[index].rpartition(":")[0] if kind_of(key) == contents.CODE else holder[index]
-        inputs[key] = Input(source=source)
+        inputs[key] = entry = Input(source=source)
+        if takes_a_commit(job, key, entry) and "@" in source:  # its table has no key for a revision
+            entry["source"], _, entry["revision"] = source.partition("@")
     if MODEL_KEY in inputs and job["model"].get("revision"):
         inputs[MODEL_KEY]["revision"] = job["model"]["revision"]
     return Record(format=FORMAT, inputs=inputs)
+
+
+def of_stored(stored: Mapping[str, Any]) -> Record | None:
+    """Returns the record of a job.json, unless it has none or the job has written over it."""
+    found = stored.get("record")
+    if not isinstance(found, dict) or not isinstance(found.get("format"), int):
+        return None
+    return cast(Record, found) if found["format"] > FORMAT or isinstance(found.get("inputs"), dict) else None
 
 
 def of_shipped(job: Mapping[str, Any], shipped: Mapping[str, str]) -> Record:
@@ -155,7 +165,7 @@ def versioned(entry: Input) -> str:
 def pinned_job(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the job of a job.json or a RunSpec, in which every hub's id names the version to load."""
     job = copy.deepcopy(stored["job"])
-    inputs = (stored.get("record") or without_digests(job))["inputs"]
+    inputs = (of_stored(stored) or without_digests(job))["inputs"]
     respell(job, {key: versioned(entry) for key, entry in inputs.items() if kind_of(key) != contents.CODE})
     return job
 

@@ -88,7 +88,7 @@ def making(store: Store, folder: str) -> Making:
     """Of a run or an earlier attempt. One from before runs had a record gets what follows from its files."""
     stored = stored_job(store, folder)
     job, shipped = stored.get("job", {}), store.remote(contents.file_digests)(f"{folder}/{protocol.CODE}")
-    made_from = stored.get("record") or record.of_shipped(job, shipped)
+    made_from = record.of_stored(stored) or record.of_shipped(job, shipped)
     if made_from["format"] > record.FORMAT:
         raise Error(f"{store.path(folder)} was written by a newer clusterctl; upgrade this one")
     return Making(job, shipped, made_from)

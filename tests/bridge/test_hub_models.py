@@ -8,7 +8,7 @@ FOLDER = "/a cache/snapshots/1234"
 
 
 def test_verls_paths_are_replaced_and_its_other_options_stay():
-    options = {"actor_rollout_ref.model.path": "gpt2", "+critic.model.path": "gpt2"}
+    options = {"actor_rollout_ref.model.path": "gpt2", "+critic.model.path": "gpt2@v1"}
     others = {"trainer.experiment_name": "gpt2", "reward.reward_model.model_path": "gpt2-large"}
     words = replaced(verl.words(options | others), "gpt2", FOLDER)
     assert words == verl.words(dict.fromkeys(options, FOLDER) | others)

@@ -195,7 +195,7 @@ def test_no_run_starts_on_nodes_that_hold_different_models(cluster):
     assert "which is not the same on all nodes" in lab.run("submit", job, code=2).stderr
 
     save_model(lab["n2"].home / "model")
-    submit(lab, gate("swapped"), "--no-wait", needs={"nodes": 2, "cpus": 2})
+    submit(lab, gate("swapped"), "--no-wait", needs={"workers": 2, "cpus": 2})
     run = lab.json("submit", job, "--no-wait")
     assert run["status"] == "QUEUED"
     save_model(lab["n2"].home / "model", initializer_range=0.2)
