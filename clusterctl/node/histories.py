@@ -129,6 +129,8 @@ def supersede(history: History, later: History) -> None:
 
     If a user resumes this folder after all, as when the later history is lost, it begins a new generation.
     """
+    if not is_unchanged(history):
+        return
     path, seen = history["path"], history["state"]
     message = f"the run has gone on at {later['node']}"
     run_state.abandon(path, seen["submission"], run_state.STOPPED, message)
@@ -227,16 +229,15 @@ def _backup_files(path: str) -> run_copies.CopiedFiles:
     return files.read_json(Path(path, run_copies.MANIFEST)).get("files", {})
 
 
-def link_backup(history: History, staged: str) -> None:
-    """Fill `staged` from a backup on the same disk, with no need for room."""
-    copied = _backup_files(history["path"])
-    files.delete(staged)
-    Path(staged).mkdir(0o700)
+def link_backup(history: History, path: str) -> str:
+    """Returns a new staging folder for `path` that holds a backup from the same disk, and needs no room."""
+    copied, staged = _backup_files(history["path"]), staging(path, os.urandom(4).hex())
     run_copies.link_all(history["path"], [*copied], staged)
     if damaged := run_copies.damaged(staged, copied):
         raise Refusal(f"its {damaged[0]} is damaged")
     if not is_unchanged(history):
         raise Refusal("it was changed meanwhile; try again")
+    return staged
 
 
 def is_unchanged(history: History) -> bool:

@@ -94,10 +94,9 @@ def _stage(host: Host, latest: History, head: Host, path: str) -> str:
     """Returns a folder on the head that holds the history, checked in full."""
     if host is head and latest["kind"] == ASIDE:
         return latest["path"]
-    staged = head.remote(histories.staging)(path, f"{latest['identity']}-{latest['state']['submission']}")
     if host is head:
-        head.remote(histories.link_backup, DISK_SECONDS)(latest, staged)
-        return staged
+        return head.remote(histories.link_backup, DISK_SECONDS)(latest, path)
+    staged = head.remote(histories.staging)(path, f"{latest['identity']}-{latest['state']['submission']}")
     if latest["kind"] == BACKUP:
         entries = host.remote(histories.backup_entries)(latest["path"])
     else:

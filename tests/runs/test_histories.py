@@ -77,6 +77,15 @@ def test_a_finished_history_goes_only_by_its_own_name_or_by_force(nodes):
     assert not nodes.held(RUN, nodes.nodes) and not nodes.cluster.jobs()
 
 
+def test_a_run_and_its_earlier_history_can_be_named_together(nodes):
+    move_head(nodes, "n2", off=["n1"])
+    resume(nodes)
+    nodes.end("SUCCEEDED")
+    move_head(nodes, "n1")
+    nodes.cluster.rm([RUN, f"{RUN}@n1"])
+    assert not nodes.held(RUN, nodes.nodes) and not nodes.cluster.jobs()
+
+
 def test_a_run_that_the_head_loses_while_it_is_up_is_found_in_its_backup(nodes):
     nodes.end("STOPPED")
     shutil.rmtree(nodes.root / RUN)

@@ -7,19 +7,34 @@ from clusterctl.node.run_order import Position
 from clusterctl.runs.histories import Survey, out_of_reach
 
 
-def doomed(survey: Survey, name: str, checkpoints: bool, force: bool) -> list[History]:
-    """Returns the run folders that go with `name`, an ID or ID@NODE, and that the head's own `rm` misses."""
-    named, found = survey.names().get(name), survey.runs.get(name, [])
-    if named and named["node"] in survey.silent:
-        raise out_of_reach(named, survey.silent[named["node"]])
-    if named and named["run"] != name:
-        return [] if checkpoints else [named]
-    if checkpoints and named and named["kind"] == BACKUP:
-        raise BadInput(f"the latest history of {name} is a backup; to delete it, leave out --checkpoints")
-    folders = [one for one in found if one["kind"] != BACKUP]
+def doomed(survey: Survey, names: list[str], checkpoints: bool, force: bool) -> dict[str, list[History]]:
+    """Returns the folders that go with each ID or ID@NODE, other than a latest history on the head."""
+    known = survey.names()
+    named = {name: known[name] for name in names if name in known}
+    for name, history in named.items():
+        if history["node"] in survey.silent:
+            raise out_of_reach(history, survey.silent[history["node"]])
+        if checkpoints and history["kind"] == BACKUP:
+            raise BadInput(f"the latest history of {name} is a backup; to delete it, leave out --checkpoints")
     if checkpoints:
-        return []
-    if running := [one for one in folders[1:] if one["running"]]:
+        return {name: [] for name in names}
+    singles = {name: history for name, history in named.items() if history["run"] != name}
+    return {
+        name: [singles[name]] if name in singles else _of_run(survey, name, [*singles.values()], force)
+        for name in names
+    }
+
+
+def _of_run(survey: Survey, name: str, singles: list[History], force: bool) -> list[History]:
+    """`singles` are the folders that the user has named too."""
+    histories = survey.runs.get(name, [])
+    if histories and histories[0] in singles:
+        raise BadInput(
+            f"{survey.name_of(histories[0])} is the latest history of {name}; name only one of them"
+        )
+    found = [one for one in histories if one not in singles]
+    folders = [one for one in found if one["kind"] != BACKUP]
+    if running := [one for one in folders if one["running"]]:
         other = survey.name_of(running[0])
         raise BadInput(f"{other} is still running; stop it first with `clusterctl stop {other}`")
     if not force and (mistakable := _mistakable(survey, found)):
@@ -27,7 +42,8 @@ def doomed(survey: Survey, name: str, checkpoints: bool, force: bool) -> list[Hi
     for one in folders:
         if one["node"] in survey.silent:
             console.warn(f"{survey.name_of(one)} stays, and is listed as {name} once its node is back")
-    return [one for one in folders if one["node"] in survey.hosts and (named or not survey.is_home(one))]
+    reachable = (one for one in folders if one["node"] in survey.hosts)
+    return [one for one in reachable if not (one is found[0] and survey.is_home(one))]
 
 
 def _mistakable(survey: Survey, found: list[History]) -> History | None:

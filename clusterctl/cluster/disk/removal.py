@@ -29,7 +29,7 @@ def remove(
         runs.check_ended(found)
     else:
         runs.check_removable(target, found)
-    folders = {run.id: earlier.doomed(survey, run.id, checkpoints, force) for run in found}
+    folders = earlier.doomed(survey, [run.id for run in found], checkpoints, force)
     if target.courier:  # a node that is down is then tried once, and not for each run
         reachable = {host.name: host for host in disks.hosts}
         target = replace(target, courier=replace(target.courier, reachable=lambda: (reachable, {})))
