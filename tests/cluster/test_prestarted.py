@@ -105,6 +105,10 @@ def test_a_prestarted_head_with_no_token_behind_an_ssh_host(make_lab):
     obey(up, n1, None)
     assert up.wait(120) == 0, up.stdout.read()
     assert lab.json("submit", ppo_job(lab))["status"] == "SUCCEEDED"
+    wall = "table ip wall { chain i { type filter hook input priority 0; tcp dport 8266 reject; }; }"
+    n1.sh("nft -f -", user="root", input=wall)  # Ray runs on, but cannot be asked for its jobs
+    assert "n2 may be running jobs" in lab.run("down", code=1).stderr
+    n1.sh("nft delete table ip wall", user="root")
     assert lab.json("down") == {"stopped": ["n2"], "left_running": ["n1"]}
     assert n2.leftovers() == {}
     assert "gcs_server" in str(n1.processes())

@@ -50,6 +50,11 @@ def starts_on_n1(lab, run):
     return (lab.run_dir(run) / "log.txt").read_text().count("started on n1")
 
 
+def boot_as_head(n1):
+    n1.power_on()
+    n1.sh("cd .clusterctl/lab/nodes/n1 && python3 -m clusterctl_node.service")  # as `start_at_boot` does
+
+
 def cut_ssh(node):
     node.stop_sshd()
     node.sh("kill $(pgrep -u ada sshd)", user="root", check=False)  # and with them the shared login
@@ -124,8 +129,7 @@ def test_a_head_that_starts_by_itself_revives_no_run_that_has_gone_on(make_lab):
     lab.inventory(["n2"])
     finish_on_n2(lab, run)
 
-    n1.power_on()
-    n1.sh("cd .clusterctl/lab/nodes/n1 && python3 -m clusterctl_node.service")  # as at a boot
+    boot_as_head(n1)
     log = n1.home / ".clusterctl/lab/nodes/n1/supervisor.log"
     until(lambda: "another may be the head by now" in log.read_text(), 180, "the head's doubt")
     lab.inventory()
@@ -151,3 +155,29 @@ def test_a_head_that_was_only_cut_off_has_its_stale_run_stopped(make_lab):
     assert f"{run}@n1" in lab.run("up").stdout
     assert not kit.pids(n1, "sleep 9999") and statuses(lab) == {run: "SUCCEEDED"}
     assert fetched(lab, f"{run}@n1", "checkpoints/step-000004/weights", "earlier") == "step 4\n"
+
+
+@pytest.mark.slow
+def test_a_head_that_starts_by_itself_goes_on_once_its_worker_has_joined(make_lab):
+    lab = make_lab(2)
+    lab.run("up")
+    run = start_run(lab)
+    for node in lab.hosts.values():
+        node.power_off()
+    lab["n2"].power_on()
+    boot_as_head(lab["n1"])
+    lab["n2"].sh("cd .clusterctl/lab/nodes/n2 && python3 -m clusterctl_node.service")
+    until((lab.run_dir(run) / "model/weights").exists, 180, "the run's end, with no command from the laptop")
+
+
+@pytest.mark.slow
+def test_with_storage_the_next_head_goes_on_with_the_run(make_lab):
+    lab, storage = make_lab(2), {"storage": "/mnt/shared"}
+    lab.inventory(cluster=storage)
+    lab.run("up")
+    run = kit.submit(lab, "hostname; [ $(hostname) = n2 ] || sleep 9999", "--no-wait")["id"]
+    until(lambda: "n1" in lab.run("logs", run).stdout, 120, "the run's start")
+    lab["n1"].power_off()
+    lab.inventory(["n2"], cluster=storage)
+    lab.run("up")
+    until(lambda: statuses(lab) == {run: "SUCCEEDED"}, 180, "the run's end")
