@@ -126,7 +126,7 @@ def bring_snapshot(target: Target, run_id: str, path: str) -> None:
 def _recover_inputs(target: Target, run_id: str, head: Host, hosts: list[Host]) -> None:
     """Copy the inputs that `submit` put on the nodes to those that lack them, and name what is missing."""
     job = history.stored_job(target.store, run_id).get("job", {})
-    spread_inputs(job, hosts)
+    spread_inputs(job, hosts, with_snapshots=True)
     for key, path in _on_nodes(job):
         if not head.remote(run_copies.exists)(path):
             console.warn(
@@ -135,10 +135,14 @@ def _recover_inputs(target: Target, run_id: str, head: Host, hosts: list[Host]) 
             )
 
 
-def spread_inputs(job: dict[str, object], hosts: list[Host]) -> None:
-    """Copy the inputs that an earlier submit put on the nodes to those that lack them."""
+def spread_inputs(job: dict[str, object], hosts: list[Host], with_snapshots: bool = False) -> None:
+    """Copy the inputs that an earlier submit put on the nodes to those that lack them.
+
+    A node takes another run's model from the head by itself, as long as the head has its snapshot.
+    """
     for key, path in _on_nodes(job):
-        if uploaded := _UPLOADED.match(path):
+        uploaded = _UPLOADED.match(path)
+        if uploaded and (with_snapshots or run_models.SNAPSHOTS not in uploaded[1]):
             _spread(key, uploaded[0], hosts)
 
 
