@@ -16,8 +16,6 @@ from clusterctl.runfolder import protocol, working_copies
 from clusterctl.runfolder.spec import STACKS
 from clusterctl.runfolder.working_copies import AHEAD, STANDBY, SUPERSEDED, WorkingCopy
 from clusterctl.runner import nodes
-from clusterctl.runner.nodes import pinned as pinned
-from clusterctl.runner.nodes import remote as remote
 from clusterctl.runner.recall import FAILURES, Reach, Recall, entries_of, through_ray
 from clusterctl.runner.trackers import TENSORBOARD
 
