@@ -6,6 +6,7 @@ The copier runs anywhere. It calls copy_source.py on one side and copy_target.py
 
 from __future__ import annotations
 
+import errno
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -41,7 +42,7 @@ def collected(function: Callable[..., Any], *args: Any) -> Any:
     return list(result) if isinstance(result, GeneratorType) else result
 
 
-class Source:
+class CopySource:
     """The files below `root`. With `ahead`, that many reads are under way at once, each in a thread."""
 
     def __init__(self, root: str | Path, remote: Remote = here, ahead: int = 0) -> None:
@@ -80,7 +81,7 @@ class Source:
         return list(self.remote(copy_source.read)(self.root, batch))
 
 
-class Files(Source):
+class Files(CopySource):
     """Files on this machine, each under a name of the caller's choice."""
 
     def __init__(self, paths: Mapping[str, Path]) -> None:
@@ -106,7 +107,7 @@ class Files(Source):
         return super()._read([(self.paths[name], offset, length) for name, offset, length in batch])
 
 
-class Target:
+class CopyTarget:
     """The folder `root`. With `follow_links`, a link to a file with the right content is left as it is."""
 
     def __init__(self, root: str | Path, remote: Remote = here, follow_links: bool = False) -> None:
@@ -115,7 +116,7 @@ class Target:
     def look(self, names: Iterable[str]) -> Entries:
         return self.remote(copy_target.look)(self.root, list(names), self._follow_links)
 
-    def receive(self, source: Source, batches: list[list[Order]]) -> Progress:
+    def receive(self, source: CopySource, batches: list[list[Order]]) -> Progress:
         """Yields for each batch the bytes that were carried, and the files that have ended."""
         with closing(source.read([ranges(batch) for batch in batches])) as items:
             for batch in batches:
@@ -135,14 +136,14 @@ class Copied(TypedDict):
     sha256: str | None  # None if the file was not read in full
 
 
-class Result:
+class CopyResult:
     def __init__(self) -> None:
         self.files: dict[str, Copied] = {}  # all that the target now holds, sent or not
         self.changed: list[str] = []  # the files whose content or mode was another
         self.failed: dict[str, str] = {}  # VANISHED, CONFLICT or DAMAGED
         self.lacking: dict[str, int] = {}  # if nothing was to be sent: the bytes that each file needs
 
-    def require(self, but: Sequence[str] = ()) -> Result:
+    def require(self, but: Sequence[str] = ()) -> CopyResult:
         """Refuses a copy in which a file failed, unless for one of the reasons in `but`."""
         for name, reason in self.failed.items():
             if reason not in but:
@@ -151,8 +152,8 @@ class Result:
 
 
 def copy(
-    source: Source,
-    target: Target,
+    source: CopySource,
+    target: CopyTarget,
     entries: Entries | None = None,
     *,
     expect: Mapping[str, Version] | None = None,
@@ -160,7 +161,7 @@ def copy(
     send: bool = True,
     check: bool = False,
     advance: Callable[[int], object] | None = None,
-) -> Result:
+) -> CopyResult:
     """Makes the target hold `entries`, or all of the source. An entry with a `sha256` must have that content.
 
     A file with the source's size, time and mode counts as equal, unless `verify` is set.
@@ -181,9 +182,20 @@ def copy(
     return job.result
 
 
+def copy_file(source: Path, target: Path) -> None:
+    """Copies one file within this machine."""
+    result = copy(Files({target.name: source}), CopyTarget(target.parent)).require(but=[VANISHED])
+    if target.name not in result.files:
+        raise FileNotFoundError(errno.ENOENT, VANISHED, str(source))
+
+
 def follow(
-    source: Source, target: Target, names: Sequence[str], *, expect: Mapping[str, Version] | None = None
-) -> Result:
+    source: CopySource,
+    target: CopyTarget,
+    names: Sequence[str],
+    *,
+    expect: Mapping[str, Version] | None = None,
+) -> CopyResult:
     """Like `copy`, for files that grow all the time: new bytes are added in place, and little is read.
 
     What a large file had before is compared by samples. It is then stamped a nanosecond too early, so that
@@ -206,13 +218,13 @@ def version(entry: Entry) -> Version:
 
 @dataclass
 class _Copy:
-    source: Source
-    target: Target
+    source: CopySource
+    target: CopyTarget
     expect: Mapping[str, Version] | None
     send: bool = True
     check: bool = False
     advance: Callable[[int], object] | None = None
-    result: Result = field(default_factory=Result)
+    result: CopyResult = field(default_factory=CopyResult)
 
     def order(self, name: str, entry: Entry) -> Order:
         if self.expect is None:

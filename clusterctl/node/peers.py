@@ -35,12 +35,12 @@ class Key(TypedDict):
     private: str
 
 
-class Address(TypedDict):
+class PeerAddress(TypedDict):
     ip: str
     port: int
 
 
-def offer(path: str, names: list[str], key: Key, cluster: str, ip: str | None) -> Address:
+def offer(path: str, names: list[str], key: Key, cluster: str, ip: str | None) -> PeerAddress:
     """Serves these files below `path`, until `withdraw` or the end of the session.
 
     It listens on `ip`, or else on the address of the cluster's running Ray.
@@ -54,7 +54,7 @@ def offer(path: str, names: list[str], key: Key, cluster: str, ip: str | None) -
     listener.settimeout(BUSY_SECONDS)
     _listeners.append(listener)
     threading.Thread(target=_accept, args=(listener, context, path, set(names)), daemon=True).start()
-    return Address(ip=address, port=listener.getsockname()[1])
+    return PeerAddress(ip=address, port=listener.getsockname()[1])
 
 
 def withdraw() -> None:
@@ -83,14 +83,14 @@ def _serve(link: socket.socket, context: ssl.SSLContext, path: str, names: set[s
                 secure.sendall(_LENGTH.pack(len(data)) + data)
 
 
-def pull(path: str, batches: list[list[Order]], peer: Address, key: Key) -> Iterator[bytes]:
+def pull(path: str, batches: list[list[Order]], peer: PeerAddress, key: Key) -> Iterator[bytes]:
     """Gets the pieces from another node's `offer`. Yields what `Target.receive` does, as JSON."""
-    for progress in copier.Target(path).receive(_Peer(peer, key), batches):
+    for progress in copier.CopyTarget(path).receive(_Peer(peer, key), batches):
         yield json.dumps(progress).encode()
 
 
-class _Peer(copier.Source):
-    def __init__(self, address: Address, key: Key) -> None:
+class _Peer(copier.CopySource):
+    def __init__(self, address: PeerAddress, key: Key) -> None:
         super().__init__("")
         self._address, self._context = (address["ip"], address["port"]), _context(key, is_server=False)
 

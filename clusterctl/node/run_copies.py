@@ -11,7 +11,6 @@ import contextlib
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Dict, TypedDict, cast
@@ -103,7 +102,7 @@ def _staging(copy: Path, state: RunState, wanted: Iterable[str]) -> Path:
     return staging
 
 
-def checked(result: copier.Result) -> tuple[CopiedFiles, dict[str, list[int]]]:
+def checked(result: copier.CopyResult) -> tuple[CopiedFiles, dict[str, list[int]]]:
     """Returns the files of a verified copy for the manifest, and their versions for `commit`."""
     copied = {
         name: CopiedFile(source=file["source"], size=file["source"][0], sha256=str(file["sha256"]))
@@ -165,8 +164,7 @@ def _link(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # the file system has no links
-        shutil.copy(source, target)
-        copy_target.sync([target])
+        copier.copy_file(source, target)
 
 
 def find(path: str, prefix: str) -> list[tuple[str, str, CopyManifest]]:

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import tempfile
 from pathlib import Path
 from typing import TypedDict
 
-from . import Refusal, files, progress
+from . import Refusal, copier, files, progress
 
 SNAPSHOTS = ".run-models"  # has a folder for each source run, and in that one for each of its models
 FINAL, BEST, SCORE, ADAPTER = "model", "checkpoints/best", "score.json", "adapter"
@@ -87,7 +86,7 @@ def _duplicate(source: Path, target: Path, link: bool) -> None:
     if link:
         with contextlib.suppress(OSError):  # it is on another disk, or another user's
             return os.link(source.resolve(), target)
-    shutil.copy(source, target)
+    copier.copy_file(source, target)
 
 
 def settings(path: str, folder: str) -> dict[str, str]:

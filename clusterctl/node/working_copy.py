@@ -44,7 +44,7 @@ class Site(TypedDict):
     whole: bool
 
 
-class Work(TypedDict):
+class Changes(TypedDict):
     changed: Entries  # also those that cannot be copied, which are of the kind "omitted"
     deleted: list[str]
     sent: dict[str, Sent]  # of both
@@ -141,7 +141,7 @@ def claim(path: str, names: list[str]) -> None:
     _mark(path, {**marker(path), "only": names})
 
 
-def work(path: str, token: str, whole: bool) -> Work:
+def work(path: str, token: str, whole: bool) -> Changes:
     """Returns what the try `token` has left for the run folder."""
     held = marker(path)
     if not held and whole and not _is_run_folder(path):  # the job has emptied its folder
@@ -149,14 +149,14 @@ def work(path: str, token: str, whole: bool) -> Work:
     return _work(path, held if held.get("token") == token else Marker(only=[], sent={}))
 
 
-def leftovers(path: str) -> Work:
+def leftovers(path: str) -> Changes:
     """Returns the work in a copy that no ledger lists. Without a record, every file may be work."""
     held = marker(path)
     return _work(path, held if held.get("whole") else Marker(only=None, sent={}))
 
 
-def _work(path: str, held: Marker) -> Work:
-    found = Work(changed={}, deleted=[], sent={}, ledger={}, fetched=held.get("fetched", False))
+def _work(path: str, held: Marker) -> Changes:
+    found = Changes(changed={}, deleted=[], sent={}, ledger={}, fetched=held.get("fetched", False))
     if held["only"] == []:
         return found
     now, sent = entries(path), held["sent"]

@@ -16,7 +16,7 @@ DISK_SECONDS = 1800  # for a node to checksum what it holds
 WITHDRAW_SECONDS = 10
 
 
-class NodeTarget(copier.Target):
+class NodeTarget(copier.CopyTarget):
     """A place on a node. A hub's cache there is made of links, which stay."""
 
     def __init__(self, host: Host, root: str) -> None:
@@ -30,11 +30,11 @@ Deliver = Callable[[NodeTarget], object]
 class _Pulling(NodeTarget):
     """Takes the bytes from another node, and only the checksums from the source."""
 
-    def __init__(self, target: NodeTarget, peer: peers.Address, key: peers.Key) -> None:
+    def __init__(self, target: NodeTarget, peer: peers.PeerAddress, key: peers.Key) -> None:
         super().__init__(target.host, target.root)
         self._peer, self._key = peer, key
 
-    def receive(self, source: copier.Source, batches: list[list[Order]]) -> copier.Progress:
+    def receive(self, source: copier.CopySource, batches: list[list[Order]]) -> copier.Progress:
         for line in self.remote(peers.pull)(self.root, batches, self._peer, self._key):
             size, ended = json.loads(line)
             yield size, ended
@@ -75,7 +75,7 @@ def _filled(targets: list[NodeTarget], deliver: Deliver) -> list[NodeTarget]:
     return [target for target in targets if target.host.name in done]
 
 
-def _offers(holders: list[NodeTarget], names: list[str], key: peers.Key) -> dict[Host, peers.Address]:
+def _offers(holders: list[NodeTarget], names: list[str], key: peers.Key) -> dict[Host, peers.PeerAddress]:
     roots = {holder.host: holder.root for holder in holders}
     found, _ = each(
         roots, lambda host: host.remote(peers.offer)(roots[host], names, key, str(host.cluster), host.ip)

@@ -40,7 +40,7 @@ def send(
     source = _LocalFiles(_listing(local) if isinstance(local, Path) else local, mode, remember)
     hosts = list(hosts)
 
-    def look(host: Host) -> copier.Result:
+    def look(host: Host) -> copier.CopyResult:
         if delete:
             host.remote(inbox.may_prune)(at(remote, host))
         return source.copy_to(NodeTarget(host, at(remote, host)), send=False, check=check)
@@ -164,7 +164,7 @@ class _LocalFiles(copier.Files):
         advance: Callable[[int], None] | None = None,
         send: bool = True,
         check: bool = False,
-    ) -> copier.Result:
+    ) -> copier.CopyResult:
         def go_on(size: int) -> None:
             if self._closed:
                 raise Error("interrupted")

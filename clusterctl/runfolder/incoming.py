@@ -15,7 +15,7 @@ STAGED, JOURNAL = f"{INCOMING}/files", f"{INCOMING}/journal.json"
 FULL = "its disk is full"
 
 
-def receive(folder: Path, source: copier.Source, entries: Entries, merged: Merge) -> None:
+def receive(folder: Path, source: copier.CopySource, entries: Entries, merged: Merge) -> None:
     """An OSError or a Refusal leaves the folder as it was. After any other error, the next call resumes."""
     wanted = {name: entries[name] for name in merged.moves}
     try:
@@ -23,7 +23,7 @@ def receive(folder: Path, source: copier.Source, entries: Entries, merged: Merge
         (folder / STAGED).mkdir(parents=True, exist_ok=True)
         for name in copier.of_kind(wanted, "file"):
             _seed(folder / merged.moves[name], folder / STAGED / name)
-        copier.copy(source, copier.Target(folder / STAGED), wanted, verify=True).require()
+        copier.copy(source, copier.CopyTarget(folder / STAGED), wanted, verify=True).require()
         files.write_json(folder / JOURNAL, {"moves": merged.moves, "deleted": merged.deleted})
     except (OSError, Refusal):
         files.delete(folder / INCOMING)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from clusterctl.node import Refusal, copy_target, files, run_storage
-from clusterctl.node.working_copy import FORMAT, LEDGER, MARKER, Entries, Stamp, Work, stamp
+from clusterctl.node.working_copy import FORMAT, LEDGER, MARKER, Changes, Entries, Stamp, stamp
 from clusterctl.runfolder import protocol
 
 INCOMING = ".incoming"  # work on its way back, until all of it is here
@@ -85,7 +85,7 @@ class Merge:
         return found
 
 
-def merge(copy: WorkingCopy, work: Work, present: Entries, deletes: bool) -> Merge:
+def merge(copy: WorkingCopy, work: Changes, present: Entries, deletes: bool) -> Merge:
     """`present` lists the run folder. Of the files with one name, the lowest rank's keeps it."""
     found = Merge()
     for name, entry in work["changed"].items():
@@ -101,7 +101,7 @@ def merge(copy: WorkingCopy, work: Work, present: Entries, deletes: bool) -> Mer
     return found
 
 
-def unrecorded(work: Work, present: Entries) -> tuple[Work, str]:
+def unrecorded(work: Changes, present: Entries) -> tuple[Changes, str]:
     """Returns the work of a copy that no ledger lists, and its state.
 
     It is superseded if the run folder has a later version of one of its files.
@@ -118,7 +118,7 @@ def unrecorded(work: Work, present: Entries) -> tuple[Work, str]:
     return work | {"changed": changed}, SUPERSEDED if any(map(is_outdated, changed)) else AHEAD
 
 
-def _target(copy: WorkingCopy, work: Work, name: str, present: Entries) -> str | None:
+def _target(copy: WorkingCopy, work: Changes, name: str, present: Entries) -> str | None:
     """Returns the name that a changed entry gets in the run folder, or None if it is not needed there."""
     if _stamp_in(present, name) == stamp(work["changed"][name]):
         return None
@@ -129,7 +129,7 @@ def _target(copy: WorkingCopy, work: Work, name: str, present: Entries) -> str |
     return name
 
 
-def _is_taken(name: str, work: Work, present: Entries) -> bool:
+def _is_taken(name: str, work: Changes, present: Entries) -> bool:
     """Whether a lower rank has written under this name, or a file in the place of one of its folders."""
     for place in (name, *map(str, Path(name).parents[:-1])):
         now, sent = _stamp_in(present, place), work["sent"].get(place)

@@ -82,7 +82,7 @@ def send(run: RunFiles, remote: copier.Remote, runs: str) -> bool:
     staging = remote(run_copies.begin)(runs, run.folder.name, wanted, run.state, run.step)
     if staging is None:
         return False
-    target, kept = copier.Target(staging["folder"], remote), staging["kept"]
+    target, kept = copier.CopyTarget(staging["folder"], remote), staging["kept"]
     lacking = {name: entry for name, entry in run.entries.items() if name not in kept}
     try:
         result = copier.copy(run.source, target, lacking, verify=True, advance=lambda _: run.check_room())

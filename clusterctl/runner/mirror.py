@@ -97,7 +97,7 @@ class Mirror:
         there, root = self._reach(copy["node"], nodes.size_of(entries)), copy["root"]
         if copy["whole"]:
             there(working_copy.clear)(root, {name: entry["kind"] for name, entry in entries.items()})
-        result = copier.copy(copier.Source(self.folder), copier.Target(root, there), entries)
+        result = copier.copy(copier.CopySource(self.folder), copier.CopyTarget(root, there), entries)
         result.require(but=[copier.VANISHED])
         there(working_copy.start)(root, {name: stamp(entry) for name, entry in entries.items()})
 
@@ -116,8 +116,8 @@ class Mirror:
         """Copy the lines that rank 0 has added to its records."""
         for copy in (copy for copy in self._lent if copy["rank"] == 0):
             with contextlib.suppress(*FAILURES):  # a full disk on the head is no reason to end the job
-                source = copier.Source(copy["root"], self._reach(copy["node"]))
-                copier.follow(source, copier.Target(self.folder), LIVE_FILES)
+                source = copier.CopySource(copy["root"], self._reach(copy["node"]))
+                copier.follow(source, copier.CopyTarget(self.folder), LIVE_FILES)
 
     def written(self) -> Written:
         live = [copy for copy in self._lent if not self.recall.is_away(copy)]  # an idle one may have left

@@ -14,7 +14,7 @@ from typing import Protocol
 import ray
 
 from clusterctl.node import Refusal, copier, copy_target, run_storage, working_copy
-from clusterctl.node.working_copy import Entries, Work
+from clusterctl.node.working_copy import Changes, Entries
 from clusterctl.runfolder import incoming, protocol, records, working_copies
 from clusterctl.runfolder.working_copies import AHEAD, RETURNED, STANDBY, SUPERSEDED, Merge, WorkingCopy, key
 from clusterctl.runner import life_signs, nodes
@@ -117,10 +117,10 @@ class Recall:
                 others = [one for one in working_copies.read(self._folder) if key(one) != key(copy)]
                 working_copies.write(self._folder, others)
 
-    def bring_back(self, copy: WorkingCopy, deletes: bool) -> Work:
+    def bring_back(self, copy: WorkingCopy, deletes: bool) -> Changes:
         """The copy is listed again afterwards, since a process that is being ended may still write."""
         look = self._reach(copy["node"])(working_copy.work)
-        work: Work = look(copy["root"], copy["token"], copy["whole"])
+        work: Changes = look(copy["root"], copy["token"], copy["whole"])
         for _ in range(LOOKS):
             if not self.receive(copy, work, deletes):
                 return work
@@ -129,11 +129,11 @@ class Recall:
                 return work
         raise Unreceived("a process keeps changing them")
 
-    def receive(self, copy: WorkingCopy, work: Work, deletes: bool) -> Merge:
+    def receive(self, copy: WorkingCopy, work: Changes, deletes: bool) -> Merge:
         merged = working_copies.merge(copy, work, entries_of(self._folder), deletes)
         if merged:
             there = self._reach(copy["node"], nodes.size_of(work["changed"]))
-            source = copier.Source(copy["root"], there, nodes.READS_AHEAD)
+            source = copier.CopySource(copy["root"], there, nodes.READS_AHEAD)
             try:
                 incoming.receive(self._folder, source, work["changed"], merged)
             except (OSError, Refusal) as error:
@@ -172,16 +172,16 @@ class Recall:
 
 
 def entries_of(folder: Path, only: tuple[str, ...] = ()) -> Entries:
-    found = copier.Source(folder).entries(only)
+    found = copier.CopySource(folder).entries(only)
     return {name: entry for name, entry in found.items() if not working_copies.is_private(name)}
 
 
-def _model_files(work: Work) -> dict[str, list[int]]:
+def _model_files(work: Changes) -> dict[str, list[int]]:
     found = copier.of_kind(work["changed"], "file").items()
     return {name: copier.version(entry) for name, entry in found if name.startswith(f"{protocol.MODEL}/")}
 
 
-def _announce(copy: WorkingCopy, work: Work, merged: Merge) -> None:
+def _announce(copy: WorkingCopy, work: Changes, merged: Merge) -> None:
     for name, reason in merged.omitted.items():
         records.warn(f"{name} on {copy['node']} is not copied to the head: {reason}")
     whose = f"{copy['node']}'s superseded" if copy["state"] == SUPERSEDED else f"rank {copy['rank']}'s own"

@@ -43,10 +43,10 @@ def _copy(path: str, into: Path, subject: str) -> None:
     nodes.connect(os.environ.get(protocol.HEAD, "auto"))
     head = nodes.head()
     try:
-        if not (entries := copier.Source(path, nodes.on(head)).entries()):
+        if not (entries := copier.CopySource(path, nodes.on(head)).entries()):
             raise BadInput(f"{subject} has been deleted from the head; name another model")
-        source = copier.Source(path, nodes.on(head, nodes.size_of(entries)), nodes.READS_AHEAD)
-        for name, reason in copier.copy(source, copier.Target(into), entries).failed.items():
+        source = copier.CopySource(path, nodes.on(head, nodes.size_of(entries)), nodes.READS_AHEAD)
+        for name, reason in copier.copy(source, copier.CopyTarget(into), entries).failed.items():
             raise Error(
                 f"{name} of {subject} {reason}; check the disks of the head and {socket.gethostname()}"
             )

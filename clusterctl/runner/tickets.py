@@ -10,7 +10,7 @@ from clusterctl.node.gpu_broker import is_locked
 Amounts = dict[str, float]
 
 FROZEN_SECONDS = 15  # a waiting ticket that its runner has not touched for so long is passed over
-FORMAT = 1  # of a Report
+FORMAT = 1  # of a BrokerReport
 
 
 class GpuRequest(TypedDict):
@@ -42,7 +42,7 @@ class Verdict(TypedDict):
     submission: NotRequired[str]  # whose processes keep the cards leased
 
 
-class Report(TypedDict):
+class BrokerReport(TypedDict):
     """What the broker publishes, and what the next broker starts from."""
 
     format: int

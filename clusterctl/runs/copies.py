@@ -100,7 +100,7 @@ def _stage(host: Host, latest: History, head: Host, path: str) -> str:
     if latest["kind"] == BACKUP:
         entries = host.remote(histories.backup_entries)(latest["path"])
     else:
-        entries = copier.Source(latest["path"], host.remote).entries()
+        entries = copier.CopySource(latest["path"], host.remote).entries()
     _copy(host, latest["path"], head, staged, {n: e for n, e in entries.items() if n not in protocol.PRIVATE})
     if not host.remote(histories.is_unchanged)(latest):
         raise Error("it was changed meanwhile; try again")
@@ -154,7 +154,7 @@ def _spread(key: str, path: str, hosts: list[Host]) -> None:
         if trees[donor] and not host.remote(files.tree)(path):  # it may share the disk of the one before
             console.say(f"Copying {key} from {donor.name} to {host.name}")
             staged = host.remote(histories.staging)(path)
-            _copy(donor, path, host, staged, copier.Source(path, donor.remote).entries())
+            _copy(donor, path, host, staged, copier.CopySource(path, donor.remote).entries())
             host.remote(histories.install)(staged, path)
 
 
@@ -173,8 +173,8 @@ def _on_nodes(job: dict[str, object]) -> Iterator[tuple[str, str]]:
 
 def _copy(source: Host, path: str, target: Host, to: str, entries: copier.Entries) -> None:
     """Nodes need not reach each other by SSH, so the files pass through this machine."""
-    origin = copier.Source(path, partial(source.remote, wait=DISK_SECONDS))
-    destination = copier.Target(to, partial(target.remote, wait=DISK_SECONDS))
+    origin = copier.CopySource(path, partial(source.remote, wait=DISK_SECONDS))
+    destination = copier.CopyTarget(to, partial(target.remote, wait=DISK_SECONDS))
     size = sum(entry["size"] for entry in copier.of_kind(entries, "file").values())
     try:
         with console.bytes_bar(f"Copying to {target.name}", size) as advance:

@@ -23,7 +23,7 @@ SLOWEST_DISK = 10e6  # bytes a second, for the deadline of a checksum
 
 def download(store: Store, source: str, folder: Path, entries: Entries) -> int:
     """Make `folder` hold the `entries` of `source`, and return the size of their files."""
-    target, regular = copier.Target(folder.absolute()), copier.of_kind(entries, "file")
+    target, regular = copier.CopyTarget(folder.absolute()), copier.of_kind(entries, "file")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in [name for name, entry in entries.items() if entry["kind"] in ("file", "folder")]:
@@ -76,7 +76,7 @@ def _remove_link(folder: Path, name: str) -> None:
         (folder / name).unlink()
 
 
-class _OnHead(copier.Source):
+class _OnHead(copier.CopySource):
     """A folder in a store. Its files come as streams, so that a distant head costs no round trips."""
 
     def __init__(self, store: Store, root: str) -> None:

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from clusterctl import console
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import Refusal, listing, working_copy
-from clusterctl.node.working_copy import LEDGER, Entries, Work
+from clusterctl.node.working_copy import LEDGER, Changes, Entries
 from clusterctl.remote.host import Host
 from clusterctl.runfolder import protocol, working_copies
 from clusterctl.runfolder.working_copies import AHEAD, RETURNED, SUPERSEDED, Merge, WorkingCopy
@@ -26,7 +26,7 @@ class Held:
 
     copy: WorkingCopy
     host: Host
-    work: Work
+    work: Changes
     merge: Merge
 
     @property

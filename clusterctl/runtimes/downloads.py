@@ -126,11 +126,11 @@ def _login(url: str) -> str | None:
 
 def _pull(host: Host, remote: str, path: Path, digest: str | None = None) -> None:
     """Leaves `path` absent if the node lacks the file, or has one with another `digest`."""
-    source = copier.Source(remote, host.remote)
+    source = copier.CopySource(remote, host.remote)
     wanted = {"sha256": digest} if digest else {}
     entries = {name: entry | wanted for name, entry in source.describe([""]).items()}
     try:
-        copier.copy(source, copier.Target(path), entries)
+        copier.copy(source, copier.CopyTarget(path), entries)
     except OSError as error:
         raise Error(f"cannot write to {path.parent}: {error.strerror}; set XDG_CACHE_HOME") from None
 

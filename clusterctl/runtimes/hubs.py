@@ -166,7 +166,7 @@ def _fill(hosts: list[Host], lacking: list[Host], source: str, seen: dict[str, A
 def _copy_model(holder: Host, hosts: list[Host], snapshots: dict[str, str]) -> Failures:
     """The bytes pass through this machine only where the nodes cannot reach each other."""
     origin = NodeTarget(holder, snapshots[holder.name])
-    source = copier.Source(origin.root, origin.remote)
+    source = copier.CopySource(origin.root, origin.remote)
     names = _weights_last(name for name in holder.remote(node_files.tree)(origin.root) if "/" not in name)
     entries = source.describe(names)
     targets, turns = {host: NodeTarget(host, snapshots[host.name]) for host in hosts}, Turns(hosts, snapshots)

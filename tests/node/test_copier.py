@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clusterctl.node import Refusal, copier, copy_source, copy_target, files
-from clusterctl.node.copier import Files, Source, Target, copy, follow
+from clusterctl.node.copier import CopySource, CopyTarget, Files, copy, copy_file, follow
 
 
 class Break(Exception):
@@ -82,16 +82,16 @@ def test_a_broken_copy_leaves_whole_files_and_no_byte_is_sent_twice(new, old, ba
     with folders(new, old, batch) as (a, b):
         wire = Wire(cut_off)
         with suppress(Break):
-            copy(Source(a, ahead=ahead), Target(b, wire))
+            copy(CopySource(a, ahead=ahead), CopyTarget(b, wire))
         assert all(data in (old.get(name), new.get(name)) for name, data in contents(b, parts=False).items())
         wire.before = lambda name: None
-        result = copy(Source(a, Wire(), ahead), Target(b, wire), verify=True).require()
+        result = copy(CopySource(a, Wire(), ahead), CopyTarget(b, wire), verify=True).require()
         assert contents(b) == old | new
         assert wire.data == sum(len(data.removeprefix(old.get(name, b""))) for name, data in new.items())
         sums = {name: file["sha256"] for name, file in result.files.items()}
         assert sums == {name: hashlib.sha256(data).hexdigest() for name, data in new.items()}
         again = Wire()
-        assert copy(Source(a, again), Target(b)).changed == []
+        assert copy(CopySource(a, again), CopyTarget(b)).changed == []
         assert again.calls == ["entries"]
 
 
@@ -106,7 +106,7 @@ def test_a_source_that_changes_meanwhile_is_never_mixed_or_lost(first, second, g
 
     with folders(first, {}, batch) as (a, b):
         wire = Wire(change)
-        result = copy(Source(a, wire), Target(b)).require(but=[copier.VANISHED])
+        result = copy(CopySource(a, wire), CopyTarget(b)).require(but=[copier.VANISHED])
         assert result.files.keys() | result.failed.keys() == first.keys()
         assert result.failed.keys() <= gone
         for name, data in contents(b, parts=False).items():
@@ -126,7 +126,7 @@ def test_work_that_the_caller_has_not_seen_is_never_replaced(new, old, newer, ba
 
     with folders(new, old, batch) as (a, b):
         wire = Wire(work)
-        result = copy(Source(a), Target(b, wire), expect=files.tree(b)).require(but=[copier.CONFLICT])
+        result = copy(CopySource(a), CopyTarget(b, wire), expect=files.tree(b)).require(but=[copier.CONFLICT])
         worked = newer if len(wire.calls) > moment else {}
         assert contents(b, parts=False) == old | new | worked
         assert result.failed.keys() <= worked.keys()
@@ -138,7 +138,7 @@ def test_folders_links_and_modes_arrive_and_small_files_share_calls(tmp_path):
     (a / "empty").mkdir(0o700)
     (a / "latest").symlink_to("many")
     (a / "many/0").chmod(0o500)
-    copy(Source(a), Target(b, wire)).require()
+    copy(CopySource(a), CopyTarget(b, wire)).require()
     assert wire.calls.count("write") == 2
     assert str((b / "latest").readlink()) == "many"
     assert [(b / name).stat().st_mode & 0o777 for name in ("empty", "many/0")] == [0o700, 0o500]
@@ -148,7 +148,7 @@ def test_a_file_is_on_disk_before_it_is_named_and_its_folder_after(tmp_path, mon
     a, b, synced = tmp_path / "a", tmp_path / "b", []
     fill(a, {"file": b"x"}, 1)
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, (b / "file").exists())))
-    copy(Source(a), Target(b))
+    copy(CopySource(a), CopyTarget(b))
     inodes = [path.stat().st_ino for path in (tmp_path, b / "file", b)]
     assert synced == list(zip(inodes, [False, False, True], strict=True))
 
@@ -164,7 +164,7 @@ def test_each_of_many_files_is_on_disk_before_it_is_named_even_with_no_thread_le
     monkeypatch.setattr(os, "fsync", fsync)
     for target in (tmp_path / "with threads", tmp_path / "without"):
         synced = set()
-        copy(Source(tmp_path / "a"), Target(target)).require()
+        copy(CopySource(tmp_path / "a"), CopyTarget(target)).require()
         digest = hashlib.sha256(b"x").hexdigest()
         assert synced == {
             tmp_path,
@@ -186,7 +186,7 @@ def test_a_partial_file_that_another_sender_began_after_the_check_is_not_named(t
         sync(paths)
 
     monkeypatch.setattr(copy_target, "sync", others_work)
-    copy(Source(a), Target(b)).require()
+    copy(CopySource(a), CopyTarget(b)).require()
     assert (b / "file").read_bytes() == b"right"
 
 
@@ -195,7 +195,7 @@ def test_a_large_partial_file_of_other_content_is_dropped_and_another_files_is_k
     stale, foreign = (copy_target.part_of(b / name, "0" * 64).name for name in ("file", "other"))
     fill(a, {"file": bytes(files.PIECE + 1)}, 1)
     fill(b, {stale: b"x", foreign: b"x"}, 1)
-    copy(Source(a), Target(b)).require()
+    copy(CopySource(a), CopyTarget(b)).require()
     assert contents(b).keys() == {"file", foreign}
 
 
@@ -203,7 +203,7 @@ def test_a_given_digest_is_enforced_and_an_open_file_outlives_its_name(tmp_path)
     fill(tmp_path, {"weights": b"right"}, 1)
     with (tmp_path / "weights").open("rb") as file:
         (tmp_path / "weights").unlink()
-        source, target = Files({"w": Path(f"/proc/self/fd/{file.fileno()}")}), Target(tmp_path / "b")
+        source, target = Files({"w": Path(f"/proc/self/fd/{file.fileno()}")}), CopyTarget(tmp_path / "b")
         with pytest.raises(Refusal, match="w changed or was damaged"):
             copy(source, target, {"w": source.entries()["w"] | {"sha256": "0" * 64}}).require()
         assert contents(tmp_path) == {}
@@ -215,7 +215,7 @@ def test_a_given_digest_is_enforced_and_an_open_file_outlives_its_name(tmp_path)
 def log(tmp_path):
     """A file of 50 MB, and its copy."""
     fill(tmp_path / "a", {"log": random.Random(0).randbytes(50_000_000)}, 1)
-    copy(Source(tmp_path / "a"), Target(tmp_path / "b"))
+    copy(CopySource(tmp_path / "a"), CopyTarget(tmp_path / "b"))
     yield tmp_path / "a/log", tmp_path / "b/log"
     files.delete(tmp_path)
 
@@ -232,7 +232,7 @@ def test_an_appended_line_moves_little_and_leaves_a_hard_link_alone(log, how):
     (a, b), wire = log, Wire()
     os.link(b, b.with_name("before"))
     edit(a, 50_000_000, b"line\n")
-    assert how(Source(a.parent, wire), Target(b.parent, wire)).changed == ["log"]
+    assert how(CopySource(a.parent, wire), CopyTarget(b.parent, wire)).changed == ["log"]
     assert wire.bytes < 10_000
     assert a.read_bytes() == b.read_bytes() == b.with_name("before").read_bytes() + b"line\n"
 
@@ -242,13 +242,13 @@ def test_following_reads_little_and_the_next_copy_checks_everything(log):
     for line in (b"one\n", b"", b"two\n"):
         if line:
             edit(a, a.stat().st_size, line)
-        follow(Source(a.parent, wire), Target(b.parent), ["log", "absent"]).require()
+        follow(CopySource(a.parent, wire), CopyTarget(b.parent), ["log", "absent"]).require()
         assert a.read_bytes() == b.read_bytes()
     assert set(wire.calls) == {"describe", "appended"}
     edit(a, copy_source.SAMPLE_BYTES, b"between two samples")
     edit(a, a.stat().st_size, b"three\n")
-    follow(Source(a.parent), Target(b.parent), ["log"])
-    copy(Source(a.parent), Target(b.parent))
+    follow(CopySource(a.parent), CopyTarget(b.parent), ["log"])
+    copy(CopySource(a.parent), CopyTarget(b.parent))
     assert a.read_bytes() == b.read_bytes()
 
 
@@ -258,5 +258,15 @@ def test_following_reads_little_and_the_next_copy_checks_everything(log):
 def test_following_does_not_take_a_rewrite_for_an_append(log, change):
     a, b = log
     edit(a, *change)
-    follow(Source(a.parent), Target(b.parent), ["log"]).require()
+    follow(CopySource(a.parent), CopyTarget(b.parent), ["log"]).require()
     assert a.read_bytes() == b.read_bytes()
+
+
+def test_one_file_is_copied_from_behind_its_link_and_a_missing_one_is_an_error(tmp_path):
+    (tmp_path / "blob").write_bytes(b"weights")
+    (tmp_path / "link").symlink_to("blob")
+    (tmp_path / "to").mkdir()
+    copy_file(tmp_path / "link", tmp_path / "to/model")
+    assert not (tmp_path / "to/model").is_symlink() and (tmp_path / "to/model").read_bytes() == b"weights"
+    with pytest.raises(FileNotFoundError):
+        copy_file(tmp_path / "gone", tmp_path / "to/other")

@@ -31,8 +31,10 @@ def send(runs, step, state=None, before_commit=lambda: None):
         os.utime(source / name, ns=(1, 1))
     wanted = files.tree(source)
     staging = run_copies.begin(str(runs), "run", wanted, state or {}, step)
-    lacking = copier.Source(source).describe([name for name in wanted if name not in staging["kept"]])
-    result = copier.copy(copier.Source(source), copier.Target(staging["folder"]), lacking, verify=True)
+    lacking = copier.CopySource(source).describe([name for name in wanted if name not in staging["kept"]])
+    result = copier.copy(
+        copier.CopySource(source), copier.CopyTarget(staging["folder"]), lacking, verify=True
+    )
     copied, sent = run_copies.checked(result.require())
     before_commit()
     manifest = {"format": 1, "step": step, "state": state or {}, "files": staging["kept"] | copied}

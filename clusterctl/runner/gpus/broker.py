@@ -7,7 +7,7 @@ from clusterctl.runner.fitting import waits_for
 from clusterctl.runner.gpus.cards import CardId, Shares
 from clusterctl.runner.gpus.ledger import UNDECLARED, Ledger, each
 from clusterctl.runner.gpus.trespass import Patrol
-from clusterctl.runner.tickets import FORMAT, Report, TicketRecord, Verdict, refusal
+from clusterctl.runner.tickets import FORMAT, BrokerReport, TicketRecord, Verdict, refusal
 
 if TYPE_CHECKING:
     from clusterctl.runner.gpus.pool import Pool
@@ -57,9 +57,9 @@ class Broker:
         self._decide(tickets, now)
         self._serve_demand(now)
 
-    def report(self) -> Report:
+    def report(self) -> BrokerReport:
         nodes = self._pool.nodes
-        return Report(
+        return BrokerReport(
             format=FORMAT,
             verdicts=dict(self.verdicts),
             total=[node.total for node in nodes],
