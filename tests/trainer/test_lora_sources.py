@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -11,6 +13,7 @@ import transformers
 from clusterctl.bridge import collect
 from clusterctl.data import lora_merge
 from clusterctl.node import run_models
+from clusterctl.runner.mirror import Mirror
 from clusterctl.trainer.model import lora, networks
 from clusterctl.trainer.model.weights import ModuleWeights
 from clusterctl.trainer.sampling import EngineSpec
@@ -83,15 +86,24 @@ def test_rounding_has_no_bias_in_any_row_or_column(shape, share):
         assert max(errors.mean(0).abs().max(), errors.mean(1).abs().max()) < 0.05
 
 
-def test_the_adapter_of_verl_is_kept_and_merged_with_no_loss(run, settings, tmp_path):
-    base = tmp_path / "base"  # as verl's merger leaves it
-    in_bf16(run.model.parents[1] / "base").save_pretrained(base)
-    tiny.save_tokenizer(base)
-    shutil.copytree(run.model.with_name("adapter"), base / "lora_adapter")
-    collect.merge_adapter(base, base / "lora_adapter", tmp_path / "merged")
-    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").eval()
+def test_the_adapter_of_verl_is_kept_and_merged_with_no_loss(run, settings, tmp_path, monkeypatch):
+    def verls_merger(command, timeout):
+        base = command[command.index("--target_dir") + 1]
+        in_bf16(run.model.parents[1] / "base").save_pretrained(base)
+        tiny.save_tokenizer(base)
+        shutil.copytree(run.model.with_name("adapter"), base / "lora_adapter")
+        return subprocess.CompletedProcess(command, 0)
+
+    actor = "checkpoints/global_step_1/actor"
+    for name in ("job.json", f"{actor}/huggingface/config.json", f"{actor}/{collect.LORA}"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    monkeypatch.setattr(collect, "subprocess", SimpleNamespace(run=verls_merger))
+    collect.collect("verl", tmp_path, Mirror(tmp_path))
+    assert run_models.adapter_of(tmp_path / "model") == tmp_path / "adapter"
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").eval()
     assert run.share_of_the_change(logprobs(merged)) == pytest.approx(1, abs=0.01)
-    evaluated = evaluator(settings, tmp_path / "merged")
+    evaluated = evaluator(settings, tmp_path / "model")
     assert lora.layers(evaluated) and run.share_of_the_change(trainers_logprobs(evaluated)) == WHOLE
 
 
