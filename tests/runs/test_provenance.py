@@ -259,6 +259,7 @@ def test_nodes_with_different_revisions_load_the_recorded_one(make_lab):
 def test_a_run_of_0_1_refuses_other_weights_and_reads_other_data_from_its_start(make_lab):
     lab, run = make_lab(1), release.only(release.STORED / "storage/runs").name
     release.place("storage", lab.shared / "storage")
+    (lab.shared / "storage").chmod(0o1777)
     lab.inventory(cluster={"storage": STORAGE})
     lab.run("up")
     folder, more = lab.shared / "storage/runs" / run, ("--resume", run, "--set=train.steps=3")
