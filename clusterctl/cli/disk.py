@@ -41,7 +41,9 @@ def du(call: Call) -> int:
 @click.argument("run_ids", metavar="ID...", nargs=-1, required=True)
 @click.option("--checkpoints", is_flag=True, help="Only its checkpoints; keep its model, log and metrics.")
 @click.option(
-    "--force", is_flag=True, help="Even if it is another person's, or has results that are only on a worker."
+    "--force",
+    is_flag=True,
+    help="Even if it is another person's, has a second history, or has results only on a worker.",
 )
 def rm(call: Call, run_ids: tuple[str, ...], checkpoints: bool, force: bool) -> None:
     """Delete runs that have ended, or whole sweeps, with their models and checkpoints."""
