@@ -62,6 +62,11 @@ def for_ray(variables: Mapping[str, str], package: str) -> dict[str, str]:
     return found
 
 
+def missing(variables: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
+    """Returns the variables that still have their placeholder among those `found` in a worker."""
+    return [name for name, value in variables.items() if value != found.get(name) == _placeholder(name)]
+
+
 def _placeholder(name: str) -> str:
     if name == "PATH":  # Ray looks for bash there
         return f"$PATH:{_WITHHELD}"

@@ -9,7 +9,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from clusterctl.node import Refusal, boot, procs, run_state
+from clusterctl.node import Refusal, boot, job_variables, procs, run_state
 from clusterctl.runfolder import protocol, redact
 from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runner import gpu_access, inputs, queue, recall_process, recovery, secrets, trackers, trial
@@ -130,6 +130,11 @@ def await_sigterm(folder: RunFolder) -> None:
 def main() -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     spec: RunSpec = json.loads(Path(protocol.ORDER).read_bytes())
+    if missing := job_variables.missing(spec["job"]["env"], os.environ):
+        sys.exit(
+            f"{protocol.REFUSED}env.{missing[0]} did not reach the job, since bash did not read BASH_ENV; "
+            "start Ray without POSIXLY_CORRECT, or set the variable in the inventory's [env]"
+        )
     secrets.load()
     ENVIRONMENT.update(os.environ | gpu_access.for_driver(spec))
     inputs.fix(spec)

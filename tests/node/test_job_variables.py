@@ -79,3 +79,11 @@ def test_pip_gets_them(tmp_path):
     env = job_variables.for_ray(wanted, PACKAGE)
     found = variables_of(subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True))
     assert {name: found[name] for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(("node", "missing"), [({}, []), ({"POSIXLY_CORRECT": "1"}, ["A", "LANG"])])
+def test_a_worker_that_has_kept_a_placeholder_is_noticed(tmp_path, node, missing):
+    wanted = {"A": "1", "LANG": "C", "LC_ALL": ""}
+    unpack(job_variables.texts(wanted), tmp_path)
+    found = variables_of(start_worker(job_variables.for_ray(wanted, PACKAGE), tmp_path, node=node))
+    assert job_variables.missing(wanted, found) == missing
