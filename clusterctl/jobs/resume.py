@@ -111,7 +111,8 @@ def check(store: Store, run: Run, loaded: LoadedJob, before: Making, now: Record
             f"train.steps is {job.train.steps}, but {run.id} has a checkpoint of step {step}; raise it"
         )
     if builtin and isinstance(job, PpoJob):
-        _check_checkpoint(store, f"{checkpoints}/step-{step:06d}", job, before.job)
+        _check_checkpoint(store, f"{checkpoints}/step-{step:06d}", job)
+    _check_lora(job, before.job.get("train", {}))
     now["resumed"] = resumed = _resumed(store, run, step or 0, before.record, now)
     if resumed["other_data"] and not builtin:
         _check_other_data(run, job, force)
@@ -175,7 +176,7 @@ def _check_work_left(run: Run, job: PpoJob | SftJob, earlier: dict[str, Any], re
         raise BadInput(f"{run.id} has finished its last epoch, so there is nothing to do; raise train.epochs")
 
 
-def _check_checkpoint(store: Store, folder: str, job: PpoJob, earlier: dict[str, Any]) -> None:
+def _check_checkpoint(store: Store, folder: str, job: PpoJob) -> None:
     """Refuse a checkpoint of the built-in trainer that is incomplete or does not match the job."""
     manifest = read_json(store, f"{folder}/checkpoint.json", max(CHECKPOINT_FORMATS))
     present = store.remote(files.tree)(folder)
@@ -188,10 +189,17 @@ def _check_checkpoint(store: Store, folder: str, job: PpoJob, earlier: dict[str,
             f'algorithm.advantage is "{job.algorithm.advantage}", which needs a critic, but the checkpoint '
             "holds none; resume with the advantage that it was trained with"
         )
-    if (rank := earlier.get("train", {}).get("lora_rank", job.train.lora_rank)) != job.train.lora_rank:
-        raise BadInput(
-            f"train.lora_rank is {job.train.lora_rank}, but the checkpoint was trained with {rank}; keep that"
-        )
+
+
+def _check_lora(job: PpoJob | SftJob, earlier: dict[str, Any]) -> None:
+    """The saved adapter is scaled by alpha / rank, so with another alpha it would be another policy."""
+    rank, alpha = job.train.lora_rank, job.train.lora_alpha or 2 * job.train.lora_rank
+    if "lora_rank" not in earlier:
+        return
+    had_rank, had_alpha = earlier["lora_rank"], earlier.get("lora_alpha") or 2 * earlier["lora_rank"]
+    for key, now, had in (("lora_rank", rank, had_rank), ("lora_alpha", alpha, had_alpha)):
+        if now != had:
+            raise BadInput(f"train.{key} is {now:g}, but the checkpoint was trained with {had:g}; keep that")
 
 
 def _engine_of(job: dict[str, Any]) -> str:

@@ -59,6 +59,24 @@ def is_private(name: str) -> bool:
     return name.partition("/")[0] in PRIVATE or bool(copy_target.PART.fullmatch(Path(name).name))
 
 
+def own_folder(copy: WorkingCopy) -> str:
+    """Returns the subfolder for the rank's files whose names are a lower rank's or the runner's."""
+    return f"{protocol.RANKS}/{copy['rank']}"
+
+
+def own_entries(copy: WorkingCopy, present: Entries) -> Entries:
+    """Returns what the rank gets back from `own_folder`, under the names that it wrote."""
+    prefix = f"{own_folder(copy)}/"
+    own = {name.removeprefix(prefix): entry for name, entry in present.items() if name.startswith(prefix)}
+    return {name: entry for name, entry in own.items() if name.partition("/")[0] not in _MADE_ANEW}
+
+
+def is_hidden_by(own: Entries, name: str) -> bool:
+    """Whether a rank's own entry takes the place of this one, or of one of its folders."""
+    parents = [str(parent) for parent in Path(name).parents[:-1]]
+    return name in own or any(parent in own and own[parent]["kind"] != "folder" for parent in parents)
+
+
 def may_delete(copy: WorkingCopy, absent: Iterable[WorkingCopy]) -> bool:
     """A rank deletes its part of a checkpoint for a newer one, which is not whole without `absent` ranks."""
     return copy["state"] != SUPERSEDED and all(other["token"] != copy["token"] for other in absent)
@@ -96,8 +114,9 @@ def merge(copy: WorkingCopy, work: Changes, present: Entries, deletes: bool) -> 
         elif (target := _target(copy, work, name, present)) and _stamp_in(present, target) != stamp(entry):
             found.moves[name] = target
     for name in work["deleted"] if deletes else ():
-        if _stamp_in(present, name) == work["sent"][name]["origin"]:
-            found.deleted.append(name)
+        for place in (name, f"{own_folder(copy)}/{name}"):
+            if _stamp_in(present, place) == work["sent"][name]["origin"]:
+                found.deleted.append(place)
     return found
 
 
@@ -120,12 +139,15 @@ def unrecorded(work: Changes, present: Entries) -> tuple[Changes, str]:
 
 def _target(copy: WorkingCopy, work: Changes, name: str, present: Entries) -> str | None:
     """Returns the name that a changed entry gets in the run folder, or None if it is not needed there."""
+    own = f"{own_folder(copy)}/{name}"
+    if own in present and copy["state"] != SUPERSEDED:
+        return own
     if _stamp_in(present, name) == stamp(work["changed"][name]):
         return None
     if copy["state"] == SUPERSEDED:
         return f"{SUPERSEDED_FOLDER}/{copy['node']}-{copy['token']}/{name}"
     if name.partition("/")[0] in RUNNERS_OWN or (copy["rank"] and _is_taken(name, work, present)):
-        return f"{protocol.RANKS}/{copy['rank']}/{name}"
+        return own
     return name
 
 

@@ -92,13 +92,20 @@ class Mirror:
             self.recall.receive(old | {"state": state}, work, deletes=False)
 
     def _fill(self, copy: WorkingCopy, only: tuple[str, ...]) -> None:
-        listed = entries_of(self.folder, only).items()
-        entries = {name: entry for name, entry in listed if name.partition("/")[0] not in NOT_SENT}
+        present = entries_of(self.folder, only)
+        own = working_copies.own_entries(copy, present)
+        common = {
+            name: entry
+            for name, entry in present.items()
+            if name.partition("/")[0] not in NOT_SENT and not working_copies.is_hidden_by(own, name)
+        }
+        entries = common | own
         there, root = self._reach(copy["node"], nodes.size_of(entries)), copy["root"]
         if copy["whole"]:
             there(working_copy.clear)(root, {name: entry["kind"] for name, entry in entries.items()})
-        result = copier.copy(copier.CopySource(self.folder), copier.CopyTarget(root, there), entries)
-        result.require(but=[copier.VANISHED])
+        for source, part in ((self.folder / working_copies.own_folder(copy), own), (self.folder, common)):
+            result = copier.copy(copier.CopySource(source), copier.CopyTarget(root, there), part)
+            result.require(but=[copier.VANISHED])
         there(working_copy.start)(root, {name: stamp(entry) for name, entry in entries.items()})
 
     def relay_stop(self) -> bool:

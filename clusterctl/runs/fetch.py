@@ -1,6 +1,5 @@
 """Chooses what `fetch` copies of a run folder, and says what it leaves out."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from clusterctl.node import files
 from clusterctl.node import listing as node_listing
 from clusterctl.runfolder import protocol, working_copies
 from clusterctl.runs.download import Entries, download, shown
+from clusterctl.runs.fetch_folder import claimed, top
 from clusterctl.runs.store import RayStore, Store, read_json
 from clusterctl.runs.worker_results import Held, overlaid
 
@@ -24,15 +24,10 @@ def fetch(
 
     The work that is `held` on workers takes the place of the head's older files.
     """
-    other = files.read_json(folder / protocol.JOB).get("id", run_id) if os.access(folder, os.X_OK) else run_id
-    if other != run_id:
-        raise BadInput(
-            f"{folder} holds the run {other}, which this would mix with {run_id}; choose another folder"
-        )
     parts = [part.strip("/") for part in only]
     entries = overlaid(_entries(store, run_id, [*parts, protocol.JOB] if parts else []), held)
     if parts:
-        entries = {name: entry for name, entry in entries.items() if _top(name) in (*parts, protocol.JOB)}
+        entries = {name: entry for name, entry in entries.items() if top(name) in (*parts, protocol.JOB)}
     if not entries:
         raise Error(
             f"{run_id} has no folder in {store.root}: it never started, or did not come from clusterctl"
@@ -41,10 +36,11 @@ def fetch(
         there = ", ".join(shown(name) for name in overlaid(_entries(store, run_id), held) if "/" not in name)
         raise BadInput(f"--only {missing[0]}: {run_id} has no such part; it has {there}")
     size = 0
-    for one in reversed(held):
-        size += _copy_held(one, folder, entries)
-        entries = {name: entries[name] for name in sorted(entries.keys() - {*one.merge.moves.values()})}
-    size += _copy(store, run_id, folder, entries)
+    with claimed(folder, run_id, entries):
+        for one in reversed(held):
+            size += _copy_held(one, folder, entries)
+            entries = {name: entries[name] for name in sorted(entries.keys() - {*one.merge.moves.values()})}
+        size += _copy(store, run_id, folder, entries)
     for one in () if parts else held:
         one.note_fetched()
     return size
@@ -59,26 +55,27 @@ def _copy_held(held: Held, folder: Path, wanted: Entries) -> int:
     return size
 
 
-def _top(name: str) -> str:
-    return name.partition("/")[0]
-
-
 def best(store: Store, run_id: str, folder: Path, held: Sequence[Held] = ()) -> int:
     """Copy the checkpoint that ranks first by the job's [checkpoint] score and order."""
-    for one in held:  # a placed driver's copy has all of the run's checkpoints
+    place = store, run_id
+    for one in reversed(held):  # a placed driver's copy has all of the run's checkpoints
         if any(name.startswith(f"{protocol.CHECKPOINTS}/best/") for name in one.merge.moves.values()):
-            return best(*one.place, folder)
-    root = f"{run_id}/{protocol.CHECKPOINTS}/best"
+            place = one.place
+    store, run_folder = place
+    root = f"{run_folder}/{protocol.CHECKPOINTS}/best"
     documents = store.remote(files.documents)(root, "score.json")
     scores = {name: found for name, found in documents.items() if "." not in name}
     if not scores:
         raise Error(
             f"{run_id} has kept no best checkpoint; that needs checkpoint.keep of 1 or more in the job"
         )
-    sign = 1 if read_json(store, f"{run_id}/{protocol.JOB}")["job"]["checkpoint"]["order"] == "max" else -1
+    order = read_json(store, f"{run_folder}/{protocol.JOB}")["job"]["checkpoint"]["order"]
+    sign = 1 if order == "max" else -1
     name = max(scores, key=lambda name: (sign * scores[name]["score"], scores[name]["step"]))
     console.say(f"The best is step {scores[name]['step']}, with a score of {scores[name]['score']:.4g}")
-    return _copy(store, f"{root}/{name}", folder, store.remote(node_listing.entries)(f"{root}/{name}"))
+    entries = store.remote(node_listing.entries)(f"{root}/{name}")
+    with claimed(folder, run_id, entries):
+        return _copy(store, f"{root}/{name}", folder, entries)
 
 
 def copy(store: Store, source: str, folder: Path, listing: Listing) -> int:

@@ -96,6 +96,28 @@ def test_of_the_files_with_one_name_the_lowest_ranks_keeps_it(disks):
     assert read(disks.folder) == {"same": "head", "ranks/1/same": "n2", "ranks/3/same": "n3"} | own
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_each_rank_goes_on_from_the_files_that_it_wrote(disks, seed):
+    rng, ranks = random.Random(seed), ["n2", "n3"]
+    names, newest = ["rows", "dir/state", "log.txt"], {node: {} for node in ranks}
+    for step in range(12):
+        disks.mirror().lend(ranks)
+        for node in ranks:
+            assert read(disks.on(node)) == newest[node]
+            for name in rng.sample(names, 2) if step else names:
+                write(disks.on(node), {name: f"{newest[node].get(name, '')}{node}-{step};"})
+                os.utime(disks.on(node) / name, ns=(0, rng.randrange(1 << 60)))
+            files.delete(disks.on(node) / f"{step - 1}")
+            write(disks.on(node), {f"{step}/shard": node * (1 + ranks.index(node))})
+            newest[node] = read(disks.on(node))
+        if rng.random() < 0.6:
+            assert not disks.recall().all(release=rng.random() < 0.5)
+    assert not disks.recall().all(release=True)
+    held = read(disks.folder)
+    assert {name: held[f"ranks/1/{name}"] for name in newest["n3"]} == newest["n3"]
+    assert held["rows"] == newest["n2"]["rows"] and "ranks/1/10/shard" not in held
+
+
 @pytest.mark.parametrize(("age", "given"), [(-100, "20"), (100, "10")])
 def test_a_copy_without_a_record_goes_by_its_files_times(disks, age, given):
     write(disks.folder, {"checkpoint": "10"})

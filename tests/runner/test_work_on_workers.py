@@ -73,6 +73,16 @@ def test_a_killed_try_hands_its_newest_save_to_the_next(cluster):
     assert not copy_of(cluster, run).exists()
 
 
+def test_a_retry_gives_each_rank_its_own_file_back(cluster):
+    script = 'printf "$CLUSTERCTL_START-$RANK;" >> $CLUSTERCTL_RUN_DIR/rows; sleep 2'
+    script += "; [ $CLUSTERCTL_START = retry ]"
+    ranks = {"per_worker": True, "needs": {"workers": 2, "cpus": 2}, "recovery": {"max_failures": 1}}
+    cluster.write("ranks.toml", {"engine": "command", "command": script} | ranks)
+    folder = cluster.run_dir(cluster.json("submit", "ranks.toml")["id"])
+    assert (folder / "rows").read_text() == "fresh-0;retry-0;"
+    assert (folder / "ranks/1/rows").read_text() == "fresh-1;retry-1;"
+
+
 def test_a_line_added_to_50_mb_moves_under_1_mb(cluster):
     command = f"""cd $CLUSTERCTL_RUN_DIR; yes '{{"step": 1}}' | head -c 50000004 > samples.jsonl
     {kit.gate("append")}; echo '{{"step": 2}}' >> samples.jsonl; {kit.gate("end")}"""

@@ -145,7 +145,8 @@ def test_ignored_files_stay_behind_and_an_unchanged_folder_is_sent_once(cluster)
     files |= {".env": "KEY=1", "sub/deploy": "-----BEGIN OPENSSH PRIVATE KEY-----\n"}
     for name, text in files.items():
         cluster.write(f"tree/{name}", text)
-    path = job(cluster, "pwd; find . -type f -not -path './clusterctl/*' | sort", working_dir="tree")
+    listing = "pwd; find . -type f -not -path './clusterctl/*' -not -path './.clusterctl-job/*' | sort"
+    path = job(cluster, listing, working_dir="tree")
     cluster.write("tree/keep.log", random.Random(0).randbytes(3000000))
     done = cluster.run("submit", path, "--json")
     assert "may hold passwords or keys: .env, sub/deploy;" in " ".join(done.stderr.split())
@@ -193,6 +194,11 @@ def test_fetch_takes_the_best_checkpoint(cluster, order, step):
         cluster["n1"].write(f".clusterctl/lab/runs/{run}/{name}", json.dumps(document))
     cluster.run("fetch", run, run, "--best")
     assert json.loads((cluster.home / run / "score.json").read_text())["step"] == step
+    cluster["n1"].sh(f"rm -r .clusterctl/lab/runs/{run}/checkpoints/best/step-{step}")
+    cluster.run("fetch", run, run, "--best")
+    assert json.loads((cluster.home / run / "score.json").read_text())["step"] == 1
+    cluster["n1"].sh(f"cd .clusterctl/lab/runs; cp -r {run} other-{order}")
+    assert f"holds the run {run}" in cluster.run("fetch", f"other-{order}", run, "--best", code=2).stderr
 
 
 def test_a_nodes_own_logs(cluster):

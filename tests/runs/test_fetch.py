@@ -121,6 +121,19 @@ def test_a_link_in_the_place_of_a_partial_file_is_not_followed(lab):
     assert lab.laptop.sh("cat own part/file").stdout == "x\nnew\n"
 
 
+def test_no_file_of_the_users_own_is_replaced(lab):
+    run = run_with(lab, "beside-1", "mkdir model notes; echo trained > model/weights; echo a > notes/a")
+    lab.write("project/model/weights", "base")
+    assert "did not come from this run" in lab.run("fetch", run, "project", code=2).stderr
+    assert [path.name for path in (lab.home / "project").iterdir()] == ["model"]
+    for text in ("a", "bb"):
+        change(lab, run, f"echo {text} > notes/a")
+        lab.run("fetch", run, "project", "--only", "notes")
+        assert (lab.home / "project/notes/a").read_text() == f"{text}\n"
+    assert "project/model/weights" in lab.run("fetch", run, "project", "--only", "model", code=2).stderr
+    assert (lab.home / "project/model/weights").read_text() == "base"
+
+
 def test_a_second_fetch_moves_only_the_line_that_was_appended(lab):
     run = run_with(lab, "grown-1", "head -c 50000000 /dev/urandom > log")
     lab.run("fetch", run, "grown")
