@@ -22,7 +22,7 @@ from typing import Any
 from . import arguments, procs
 
 LINGER_SECONDS = 2  # for what the command leaves behind, such as a `tee`, to end by itself
-SAVE_SECONDS = 15  # the same after SIGTERM, which ends a shell at once while its child still saves
+SAVE_SECONDS = 15  # the same after SIGTERM, for what its processes have started since
 
 
 class Command:
@@ -72,16 +72,25 @@ class Command:
 
 
 def _watch(child: int, owner: socket.socket) -> int | None:
-    """Returns the child's exit status, or None if the owner has died."""
+    """Returns the child's exit status, or None if the owner has died.
+
+    SIGTERM ends a shell at once while its program still saves. So each process that got it is waited for,
+    until the owner's time-out sends SIGKILL.
+    """
     code, ended, linger = None, 0.0, LINGER_SECONDS
+    saving: list[str | None] = []
     while code is None or time.monotonic() < ended + linger:
         if select.select([owner], [], [], 0.05)[0]:
             if not (request := owner.recv(1)):
                 return None
             if request[0] == signal.SIGKILL:
                 return -signal.SIGKILL if code is None else code
-            procs.send(procs.members(None, [procs.identity(os.getpid())]), request[0])
+            members = procs.members(None, [procs.identity(os.getpid())])
+            saving = [procs.identity(pid) for pid in members - {os.getpid()}]
+            procs.send(members, request[0])
             linger = SAVE_SECONDS
+        if any(map(procs.living, saving)):
+            ended = time.monotonic()
         try:
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
                 if found[0] == child:

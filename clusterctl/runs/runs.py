@@ -298,6 +298,8 @@ def stop(target: Target, run: Run, seconds: float, asked: float | None = None) -
         run = refresh(target, run)
     if run.live and run.has_folder and run.attempt == attempt:
         if target.store.remote(run_state.stop)(run.id, attempt, run_state.KILL):
+            if seconds:
+                console.warn(f"{run.id} has not ended in time, and is killed; what it has not saved is lost")
             run = wait(target, run, KILL_SECONDS)
         run = refresh(target, run)
     if run.live and run.attempt == attempt:

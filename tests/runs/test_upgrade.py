@@ -154,6 +154,10 @@ def test_a_run_of_0_1_keeps_its_rows_and_its_defaults_through_every_resume(lab):
         data = json.loads((folder / "job.json").read_text())["job"]["data"]
         assert (data["overlap"], data["max_prompt_tokens"]) == ("allow", 512)
     assert [line["policy/lr"] for line in lines(folder / "metrics.jsonl")] == [1e-6] * 3
+    rescaled = lab.run(
+        "submit", "--resume", run["id"], "--set=train.steps=4", "--set=train.lora_alpha=8", code=2
+    )
+    assert "train.lora_alpha is 8, but the checkpoint was trained with 4" in rescaled.stderr
 
 
 def test_a_checkpoint_with_prompts_in_flight_is_resumed(lab):
