@@ -113,16 +113,16 @@ def test_a_trainer_that_the_runtime_lacks_is_refused(cluster):
 
 
 def test_checkpoints_are_held_against_the_free_disk(cluster):
-    def plan(layers):
+    def plan(layers, code):
         cluster.write("model/config.json", json.dumps(QWEN["0.5B"] | {"num_hidden_layers": layers}))
-        return cluster.json("plan", "ppo.toml")
+        return cluster.json("plan", "ppo.toml", code=code)
 
     cluster.write("ppo.toml", JOB | {"model": {"path": "./model"}, "algorithm": {"advantage": "grpo"}})
-    small, large = plan(1), plan(100_000)
+    small, large = plan(1, code=0), plan(100_000, code=2)
     free = int(cluster["n1"].sh("df -B1 --output=avail . | tail -1").stdout)
     assert small["disk"]["needed"] < small["disk"]["free"] == pytest.approx(free, rel=0.1)
-    assert ["larger disk" in str(found["warnings"]) for found in (small, large)] == [False, True]
-    assert large["fits"]
+    assert ["larger disk" in str(found["problems"]) for found in (small, large)] == [False, True]
+    assert not large["fits"]
 
 
 @pytest.mark.slow
