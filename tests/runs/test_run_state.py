@@ -160,7 +160,9 @@ def test_run_folders_are_private_unless_the_inventory_opens_them(lab):
         lab.inventory(file="open.toml", cluster={"storage": "/mnt/shared/store"} | cluster)
         run = submit(lab, "echo hello", "-i", "open.toml")["id"]
         names = "log.txt job.json state.json code/clusterctl/errors.py"
-        return lab["n1"].sh(f"cd /mnt/shared/store/clusterctl-ada/runs/{run} && cat {names}", "bob", check=False)
+        return lab["n1"].sh(
+            f"cd /mnt/shared/store/clusterctl-ada/runs/{run} && cat {names}", "bob", check=False
+        )
 
     assert "Permission denied" in bob_reads().stderr
     assert bob_reads(run_readers="everyone").returncode == 0

@@ -15,6 +15,7 @@ from clusterctl.rewards.base import Grade
 from clusterctl.runfolder import protocol
 from clusterctl.runs.metrics import read_scores
 from clusterctl.trainer.objectives import algorithms
+from clusterctl.trainer.ranking import ranking_digest
 from clusterctl.trainer.rollout.scores import score_set
 from clusterctl.trainer.rollout.trajectory import Trajectory
 from tests.trainer.inprocess import lines, outcome, resolve, train
@@ -161,6 +162,19 @@ def test_a_resume_ranks_only_scores_that_can_be_compared(settings, tmp_path, cha
     kept = {str(path.relative_to(saved)) for path in saved.glob("best*/*")}
     anew = {"best/step-000002", "best-until-step-000001/step-000001"}
     assert kept == ({"best/step-000001"} if change == "nothing" else anew)
+
+
+@pytest.mark.parametrize("change", ["notes.md", "OTHER", "helper.py", "weights.json", "SCALE"])
+def test_the_ranking_follows_what_the_reward_reads(settings, tmp_path, change):
+    (tmp_path / "helper.py").write_text("import os; FILE, SCALE = 'weights.json', os.environ['SCALE']\n")
+    (tmp_path / "weights.json").write_text("1")
+    function = reward(tmp_path, "import helper\ndef score(response): return 0")
+    before = ranking_digest(resolve(settings, reward=function, env={"SCALE": "1"}), "rows")
+    variables = {"SCALE": "1"} | ({change: "2"} if change.isupper() else {})
+    with (tmp_path / change).open("a") as file:
+        file.write("0")
+    after = ranking_digest(resolve(settings, reward=function, env=variables), "rows")
+    assert (after == before) == (change in ("notes.md", "OTHER"))
 
 
 def test_a_resume_cannot_hold_out_what_it_has_trained_on(settings, tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import transformers
 
-from clusterctl.config import architecture, sources
+from clusterctl.config import architecture
 from clusterctl.config.limits import LONGEST_EPISODE, NO_LIMIT, with_limits
 from clusterctl.config.ppo import DEFAULT_STEPS, PpoJob
 from clusterctl.data.model_files import ModelReader
@@ -22,6 +22,7 @@ from clusterctl.errors import BadInput
 from clusterctl.runfolder.records import warn
 from clusterctl.trainer.checkpoints import DataRecord, SavedCheckpoint
 from clusterctl.trainer.model import forward_pass, loading
+from clusterctl.trainer.ranking import ranking_digest
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.sampling import Response
 from clusterctl.trainer.sampling.stop_strings import StopStrings
@@ -49,16 +50,6 @@ def _digest(prompts: list[Prompt]) -> str:
     digest = hashlib.sha256()
     for prompt in prompts:
         digest.update(ascii(sorted(prompt.conversation.row.items())).encode())
-    return digest.hexdigest()
-
-
-def _ranking_digest(job: PpoJob, rows: str) -> str:
-    """Scores can be ranked together only if they are of one metric, one reward and the same `rows`."""
-    reward = job.reward and job.reward.model_dump(include={"rule", "function", "model", "url"})
-    digest = hashlib.sha256(ascii([job.score, job.checkpoint.order, reward, rows]).encode())
-    function = (job.reward and job.reward.function) or ""
-    if (file := sources.local_path(function.rpartition(":")[0])) and file.is_file():
-        digest.update(file.read_bytes())
     return digest.hexdigest()
 
 
@@ -93,7 +84,7 @@ class PromptSet:
         lengths = [len(prompt.tokens) for prompt in self.train if fits(prompt, job.data)]
         self.rows = len(lengths)
         train, held_out = _digest(self.train), _digest(self.eval)
-        ranking = _ranking_digest(job, held_out if job.score.startswith("eval/") else train)
+        ranking = ranking_digest(job, held_out if job.score.startswith("eval/") else train)
         self.record = DataRecord(digest=train, since=0, held_out=held_out, ranking=ranking)
         self.longest = max(lengths + [len(prompt.tokens) for prompt in self.eval])
         self._check(max(lengths, default=0))
