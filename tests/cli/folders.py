@@ -26,7 +26,7 @@ def place(lab, run_id, job=None, metrics="", samples="", started=1e9):
     name = run_id.partition("-")[0]
     state = {"format": 1, "name": name, "status": "SUCCEEDED", "message": "", "cluster": "lab"}
     state |= {"started": started, "ended": started + 90, "submission": run_id}
-    stored = {"format": 1, "job": {"name": name} | (job or {}), "versions": {"ray": "2.61.0"}}
+    stored = {"format": 1, "id": run_id, "job": {"name": name} | (job or {}), "versions": {"ray": "2.61.0"}}
     contents = {"state.json": json.dumps(state), "job.json": json.dumps(stored)}
     for file, text in (contents | {"metrics.jsonl": metrics, "samples.jsonl": samples}).items():
         lab["n1"].write(lab.run_dir(run_id).relative_to(lab["n1"].home) / file, text)

@@ -154,10 +154,11 @@ def test_without_ssh_a_name_that_is_not_utf8_is_left_out(tmp_path, capsys):
             return files.read(f"{self.root}/{path.encode().decode()}", offset)  # as a URL would need
 
     (tmp_path / "run").mkdir()
+    (tmp_path / "run/job.json").write_text('{"id": "run"}')
     for name in ("good", "\udcff"):
         (tmp_path / "run" / name).write_text("a")
     (tmp_path / "run/good").write_bytes(data := bytes(range(251)) * 40_000)  # of several batches
     fetch.fetch(LocalRayStore(None, str(tmp_path)), "run", tmp_path / "copy")
-    assert [*contents(tmp_path / "copy")] == ["good"]
+    assert contents(tmp_path / "copy").keys() == {"good", "job.json"}
     assert (tmp_path / "copy/good").read_bytes() == data
     assert "its name is not UTF-8" in capsys.readouterr().err
