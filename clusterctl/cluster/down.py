@@ -58,7 +58,8 @@ def _stop(nodes: Nodes, host: Host, grace: float) -> int:
 
 def _report(inventory: Inventory, stopped: list[str], left: list[str], failures: bool) -> None:
     if stopped:
-        console.say(f"Stopped {', '.join(stopped)}. Run folders are kept in {inventory.runs_dir}")
+        kept_in = inventory.cluster.storage or inventory.runs_dir
+        console.say(f"Stopped {', '.join(stopped)}. Run folders are kept in {kept_in}")
     elif inventory.managed and not failures:
         console.say(f"Nothing of cluster {inventory.cluster.name} was running")
     if address := inventory.cluster.address:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 MOST_KEY_BYTES = 64 << 10
 MOST_NAMED = 8
-_FOLDERS = {".ssh", ".gnupg", ".aws", ".azure", ".kube"}
+_FOLDERS = {".ssh", ".gnupg", ".aws", ".azure", ".kube", ".huggingface"}
 _NAMES = re.compile(
-    r".*\.env|\.env\.(?!(.*\.)?(example|sample|template|dist)$).*|\.envrc"
-    r"|[._]netrc|\.pgpass|\.pypirc|\.git-credentials|kaggle\.json"
+    r".*\.env~?|\.env[._-](?!(.*\.)?(example|sample|template|dist)$).*|\.envrc"
+    r"|[._]netrc|\.pgpass|\.pypirc|\.npmrc|\.git-credentials|kaggle\.json"
     r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?|.*\.(ppk|p12|pfx|jks)",
     re.IGNORECASE,
 )

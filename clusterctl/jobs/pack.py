@@ -41,7 +41,8 @@ def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> JobFiles:
         root = folder / sources.user_path(job.working_dir)
         if not root.is_dir():
             raise BadInput(f'working_dir is "{job.working_dir}", but {root} is not a folder; check the path')
-        shipped = credentials.without(_walk(root, []), root, "working_dir", gathered.notes)
+        root = root.resolve()
+        shipped = credentials.without(_walk(root, _ignores_above(root)), root, "working_dir", gathered.notes)
         gathered.files |= {file.relative_to(root).as_posix(): file for file in shipped}
         gathered.job.working_dir = "."
     if job.pip:
@@ -159,16 +160,30 @@ def _ignores(folder: Path) -> pathspec.PathSpec:
     return pathspec.GitIgnoreSpec.from_lines(lines)
 
 
+def _ignores_above(folder: Path) -> list[tuple[Path, pathspec.PathSpec]]:
+    """Returns the lists of the folder's repository, nearest first; or none if they name the folder itself."""
+    found = []
+    for above in () if (folder / ".git").exists() else folder.parents:
+        found.append((above, _ignores(above)))
+        if (above / ".git").exists():
+            return [] if _is_ignored(folder, found) else found
+    return []
+
+
+def _is_ignored(entry: Path, ignores: list[tuple[Path, pathspec.PathSpec]]) -> bool:
+    ending = "/" if entry.is_dir() else ""
+    checks = (spec.check_file(f"{entry.relative_to(base)}{ending}") for base, spec in ignores)
+    return next((check.include for check in checks if check.include is not None), False)
+
+
 def _walk(folder: Path, ignores: list[tuple[Path, pathspec.PathSpec]] | None) -> Iterator[Path]:
     """Yields the files below `folder`. Unless `ignores` is None, it obeys .gitignore and .rayignore."""
     if ignores is not None:
         ignores = [(folder, _ignores(folder)), *ignores]
     for entry in sorted(folder.iterdir()):
-        ending = "/" if entry.is_dir() else ""
-        checks = (spec.check_file(f"{entry.relative_to(base)}{ending}") for base, spec in ignores or [])
-        if entry.name in NEVER or next((c.include for c in checks if c.include is not None), False):
+        if entry.name in NEVER or _is_ignored(entry, ignores or []):
             continue
         if entry.is_file():
             yield entry
-        elif ending and not any(entry.samefile(above) for above in entry.parents):
+        elif entry.is_dir() and not any(entry.samefile(above) for above in entry.parents):
             yield from _walk(entry, ignores)

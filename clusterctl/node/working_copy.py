@@ -199,6 +199,25 @@ def release(path: str, token: str, parts: list[str]) -> None:
         folder.rmdir()
 
 
+def make_way(path: str, run_folder: str, node: str) -> None:
+    """This node has become the head, and `run_folder` is about to take the `path` of its whole copy here.
+
+    The copy moves, and the ledger follows it, so that its work still comes back. This may be repeated.
+    """
+    folder, file = Path(path).expanduser(), Path(run_folder, LEDGER)
+    ledger = files.read_json(file)
+    for copy in ledger.get("copies", []):
+        if copy["node"] != node or not copy["whole"]:
+            continue
+        moved = folder.parent / SPARE / f"{folder.name}@{copy['token']}"
+        if marker(folder).get("token") == copy["token"]:
+            moved.parent.mkdir(0o700, exist_ok=True)
+            folder.rename(moved)
+        if moved.is_dir():
+            copy["root"] = str(moved)
+            files.write_json(file, ledger)
+
+
 def remove(path: str, token: str) -> int:
     """Delete the copy with any work in it. Returns the bytes freed."""
     return disk.discard(Path(path)) if marker(path).get("token") == token else 0

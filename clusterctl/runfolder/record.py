@@ -24,7 +24,7 @@ KINDS = {
     "agent.class": contents.CODE,
 }
 OURS = "clusterctl/"  # the prefix of our own code among the shipped files
-JOB_FILE = "inputs/job.file/"  # among them, the folder that holds the job file as it was written
+JOB_FILE = "clusterctl-job-file/"  # among them, the folder that holds the job file as it was written
 _NOT_THE_TRAINER = ("clusterctl/node/", "clusterctl/runner/")
 # The prefixes of config/sources.py, which the runner cannot import.
 SHIPPED, ON_NODE, MODELSCOPE, RUN = "./", "node:", "modelscope:", "run:"

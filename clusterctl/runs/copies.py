@@ -12,7 +12,7 @@ from clusterctl.config.inventory import Inventory
 from clusterctl.config.job import Job
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import BadInput, Error
-from clusterctl.node import Refusal, copier, files, histories, run_copies, run_models, run_order
+from clusterctl.node import Refusal, copier, files, histories, run_copies, run_models, run_order, working_copy
 from clusterctl.node.histories import ASIDE, BACKUP, FOLDER, History
 from clusterctl.node.run_order import Position
 from clusterctl.remote.host import Host
@@ -85,6 +85,7 @@ def _adopt(target: Target, survey: Survey, latest: History, found: list[History]
     state.pop("revision", None)
     replaced = next((one["identity"] for one in found if survey.is_home(one)), None)
     staged = _stage(survey.hosts[latest["node"]], latest, head, path)
+    head.remote(working_copy.make_way)(path, staged, head.name)
     head.remote(histories.adopt, DISK_SECONDS)(staged, path, state | {"cluster": target.cluster}, replaced)
     if latest["kind"] == BACKUP and latest["node"] == head.name:
         head.remote(files.delete, DISK_SECONDS)(f"{target.store.root}/{run_copies.COPIES}/{latest['run']}")

@@ -34,3 +34,17 @@ def test_they_are_left_out_and_named(tmp_path, key, changes):
     assert shipped - {""} == {*PUBLIC, "r.py"}
     [note] = [note for note in shipment.notes if "passwords" in note]
     assert note.startswith(f"{key}: left out") and all(name in note for name in PRIVATE)
+
+
+@pytest.mark.parametrize(
+    ("listed", "shipped"),
+    [("keys.yaml", {"main.py"}), ("/src/keys.yaml", {"main.py"}), ("src/", {"main.py", "keys.yaml"})],
+)
+def test_a_working_dir_obeys_its_repositorys_list_and_keeps_no_variant_of_env(tmp_path, listed, shipped):
+    for name in (".git/HEAD", "src/main.py", "src/keys.yaml", "src/.env~", "src/.env-prod", "src/.env_local"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / ".gitignore").write_text(listed)
+    job = {"engine": "command", "command": "true", "working_dir": "."}
+    files = load.make(job, (), tmp_path / "src", "job.toml").shipment.files
+    assert {name for name in files if not name.startswith("clusterctl")} == shipped

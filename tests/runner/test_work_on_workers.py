@@ -65,7 +65,7 @@ def moved(lab):
 def test_a_killed_try_hands_its_newest_save_to_the_next(cluster):
     run = kit.submit(cluster, STEPS, "--no-wait", recovery={"max_failures": 2}, **ON_N2)["id"]
     kit.await_log(cluster, run, "saved")
-    kit.send(cluster["n1"], "KILL", kit.pids(cluster["n1"], "-m clusterctl.runner.place"))
+    kit.send(cluster["n1"], "KILL", kit.pids(cluster["n1"], "clusterctl.runner.place"))
     assert ended(cluster, run)["status"] == "SUCCEEDED"
     assert given(cluster, run) == [0, 10, 20]
     folder = cluster.run_dir(run)

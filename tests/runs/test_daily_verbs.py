@@ -145,7 +145,7 @@ def test_ignored_files_stay_behind_and_an_unchanged_folder_is_sent_once(cluster)
     files |= {".env": "KEY=1", "sub/deploy": "-----BEGIN OPENSSH PRIVATE KEY-----\n"}
     for name, text in files.items():
         cluster.write(f"tree/{name}", text)
-    listing = "pwd; find . -type f -not -path './clusterctl/*' -not -path './.clusterctl-job/*' | sort"
+    listing = "pwd; find . -type f -not -path '*clusterctl*' | sort"
     path = job(cluster, listing, working_dir="tree")
     cluster.write("tree/keep.log", random.Random(0).randbytes(3000000))
     done = cluster.run("submit", path, "--json")

@@ -181,3 +181,23 @@ def test_with_storage_the_next_head_goes_on_with_the_run(make_lab):
     lab.inventory(["n2"], cluster=storage)
     lab.run("up")
     until(lambda: statuses(lab) == {run: "SUCCEEDED"}, 180, "the run's end")
+
+
+@pytest.mark.slow
+def test_a_worker_that_becomes_the_head_resumes_from_what_it_had_saved(make_lab):
+    lab = make_lab(2)
+    racks = {"n2": {"labels": {"rack": "b"}}}
+    lab.inventory(nodes=racks)
+    lab.run("up")
+    script = "cd $CLUSTERCTL_RUN_DIR; [ -e work ] && echo more >> work && exit; echo some > work"
+    run = kit.submit(lab, f"{script}; echo saved; sleep 9999", "--no-wait", driver=racks["n2"])["id"]
+    kit.await_log(lab, run, "saved")
+    lab["n1"].power_off()
+    lab.inventory(["n2", "n1"], nodes=racks)
+    lab.run("up", code=None)
+    lab["n1"].power_on()
+    lab.run("up")
+    lab.run("submit", "--resume", run, timeout=300)
+    assert fetched(lab, run, "work", "out") == "some\nmore\n"
+    lab.run("rm", run)
+    assert not any(lab["n2"].home.rglob("work"))

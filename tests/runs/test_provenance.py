@@ -67,7 +67,7 @@ def test_a_resume_and_the_report_compare_by_content(cluster):
     written = lab.write(job, "# as it was written\n" + (lab.home / job).read_text()).read_bytes()
     run = lab.json("submit", job, env={"PYTHONPATH": "/home/ada/edited"})["id"]
     folder, before = lab.run_dir(run), stored(lab, run)
-    assert (folder / "code/inputs/job.file/job.toml").read_bytes() == written
+    assert (folder / "code/clusterctl-job-file/job.toml").read_bytes() == written
     assert before["record"]["inputs"]["data.train"]["digest"] == hashlib.sha256(first).hexdigest()
 
     save_model(lab.home / "task/b/model", initializer_range=0.2)
@@ -118,7 +118,7 @@ def test_a_run_is_repeated_after_its_files_have_gone(cluster):
     again = json.loads(done.stdout)["id"]
     assert again != first and f"Same settings and files as {first}" in done.stderr
     assert (cluster.run_dir(again) / "log.txt").read_text() == "first set\n"
-    assert (cluster.run_dir(again) / "code/inputs/job.file/job.toml").read_bytes() == written
+    assert (cluster.run_dir(again) / "code/clusterctl-job-file/job.toml").read_bytes() == written
     assert stored(cluster, again)["record"]["like"] == first
 
 
