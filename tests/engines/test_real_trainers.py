@@ -137,7 +137,8 @@ def trainer_lab(make_lab, engine, nodes, storage=None, **job):
 
 
 def folder_of(lab, run):
-    return next((at for at in [lab.shared / "runs" / run["id"]] if at.exists()), lab.run_dir(run["id"]))
+    in_storage = lab.shared / "clusterctl-ada/runs" / run["id"]
+    return in_storage if in_storage.exists() else lab.run_dir(run["id"])
 
 
 def finished(lab, *arguments):

@@ -167,7 +167,7 @@ def test_the_ray_train_example_recovers_from_a_killed_worker(make_lab):
     settings = ["needs.gpus=0", "needs.workers=2", "needs.cpus=1", f"command=python train.py {options}"]
     job = REPO / "examples/ray-train/job.toml"
     run = lab.json("submit", job, "--no-wait", *(word for text in settings for word in ("--set", text)))
-    folder = lab.shared / "runs" / run["id"]
+    folder = lab.shared / "clusterctl-ada/runs" / run["id"]
     until(
         lambda: (
             (folder / "metrics.jsonl").exists() and '"step": 120,' in (folder / "metrics.jsonl").read_text()
