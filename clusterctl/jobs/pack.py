@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -136,12 +136,8 @@ def _beside(key: str, reward: Path, gathered: JobFiles) -> list[Path]:
     ignores = functools.cache(_ignores)
 
     def is_ignored(path: Path) -> bool:
-        """By the lists of every folder above it, up to its repository's root."""
-        for folder in (path := path.absolute()).parents:
-            listed = ignores(folder).check_file(f"{path.relative_to(folder)}{'/' * path.is_dir()}").include
-            if listed is not None or (folder / ".git").exists():
-                return bool(listed)
-        return False
+        path = path.absolute()
+        return _is_ignored(path, ((folder, ignores(folder)) for folder in _folders_above(path)))
 
     files, left_out = reward_files.beside(
         reward,
@@ -160,17 +156,24 @@ def _ignores(folder: Path) -> pathspec.PathSpec:
     return pathspec.GitIgnoreSpec.from_lines(lines)
 
 
+def _folders_above(path: Path) -> Iterator[Path]:
+    """Yields the path's parents, nearest first, up to its repository's root if it has one."""
+    for folder in path.parents:
+        yield folder
+        if (folder / ".git").exists():
+            return
+
+
 def _ignores_above(folder: Path) -> list[tuple[Path, pathspec.PathSpec]]:
     """Returns the lists of the folder's repository, nearest first; or none if they name the folder itself."""
-    found = []
-    for above in () if (folder / ".git").exists() else folder.parents:
-        found.append((above, _ignores(above)))
-        if (above / ".git").exists():
-            return [] if _is_ignored(folder, found) else found
-    return []
+    folders = [*_folders_above(folder)]
+    if (folder / ".git").exists() or not any((above / ".git").exists() for above in folders):
+        return []
+    found = [(above, _ignores(above)) for above in folders]
+    return [] if _is_ignored(folder, found) else found
 
 
-def _is_ignored(entry: Path, ignores: list[tuple[Path, pathspec.PathSpec]]) -> bool:
+def _is_ignored(entry: Path, ignores: Iterable[tuple[Path, pathspec.PathSpec]]) -> bool:
     ending = "/" if entry.is_dir() else ""
     checks = (spec.check_file(f"{entry.relative_to(base)}{ending}") for base, spec in ignores)
     return next((check.include for check in checks if check.include is not None), False)
