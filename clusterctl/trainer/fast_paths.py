@@ -1,0 +1,53 @@
+"""Holds a kernel or a device path against the plain path before a run relies on it.
+
+The verdict is a line in the log, which `make gpu-check` reads too.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from clusterctl.runfolder.records import note, warn
+
+Results = Callable[[], Sequence[Tensor]]  # outputs and gradients, of inputs that are the same for both paths
+
+EXACT = 0.0
+ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # relative errors that rounding stays below
+
+
+def verify(name: str, fast: Results, plain: Results, tolerance: float) -> bool:
+    """Returns whether `fast` runs and gives what `plain` does. If not, the caller must take the plain path.
+
+    `tolerance` bounds each tensor's error relative to its norm. The run's random numbers are not disturbed.
+    """
+    with torch.random.fork_rng(devices=[]):
+        expected = plain()
+        try:
+            error = largest_error(fast(), expected)
+        except Exception as failure:  # a kernel may fail to import, to compile or to launch
+            first_line = str(failure).strip().partition("\n")[0]
+            return turn_off(name, f"it fails with {type(failure).__name__}: {first_line}")
+    if not error <= tolerance:
+        return turn_off(name, f"it differs from the plain path by {error:.2g}, above {tolerance:g}")
+    if os.environ.get("RANK", "0") == "0":
+        note(f"fast path on: {name}, within {error:.2g} of the plain path")
+    return True
+
+
+def turn_off(name: str, reason: str) -> bool:
+    """Logs why the plain path is taken. Returns False."""
+    warn(f"fast path off: {name}, since {reason}; the run takes the plain path")
+    return False
+
+
+def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Returns the largest error of a tensor relative to its norm, or NaN if any is not a number."""
+    errors = []
+    for one, other in zip(found, expected, strict=True):
+        if one.shape != other.shape:
+            raise ValueError(f"its result has the shape {list(one.shape)}, and not {list(other.shape)}")
+        one, other = (tensor.detach().cpu().double() for tensor in (one, other))
+        errors.append((one - other).norm() / other.norm().clamp(min=torch.finfo(torch.float32).tiny))
+    return torch.stack(errors).max().item()
