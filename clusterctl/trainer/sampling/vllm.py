@@ -22,14 +22,14 @@ from clusterctl.trainer.sampling import (
     Request,
     Response,
     Sampler,
-    WeightForm,
     vllm_adapter,
 )
 from clusterctl.trainer.sampling.responses import ResponseBuilder
 from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 from clusterctl.trainer.sampling.vllm_adapter import LoraAdapter
-from clusterctl.trainer.sampling.vllm_rpc import PRIVATE_PARTS, WorkerExtension, call_workers
-from clusterctl.trainer.sampling.vllm_transfer import TransferReceiver, route, sender
+from clusterctl.trainer.sampling.vllm_receiver import WeightReceiver
+from clusterctl.trainer.sampling.vllm_rpc import PRIVATE_PARTS
+from clusterctl.trainer.sampling.vllm_transfer import route, sender
 
 __all__ = ["ENGINE", "sender", "unusable"]
 
@@ -116,14 +116,14 @@ def _free_share(spec: EngineSpec) -> float:
     return share
 
 
-class VllmEngine(TransferReceiver):
+class VllmEngine(WeightReceiver):
     def __init__(self, spec: EngineSpec) -> None:
         self.preload(spec)
         from vllm import LLM
 
         spec = spec.with_dtype()
         self.spec, self.stop_strings = spec, stop_strings_of(spec.job)
-        self.asleep = self.loading = False
+        self.asleep = False
         self.running: dict[str, ResponseBuilder] = {}
         if spec.job.placement.device == "cpu" and spec.job.placement.cpus:
             torch.set_num_threads(spec.job.placement.cpus)
@@ -137,7 +137,7 @@ class VllmEngine(TransferReceiver):
                 "Check rollout.gpu_memory_utilization and placement.tensor_parallel, "
                 'or set rollout.backend = "transformers"'
             ) from None
-        call_workers(self.llm, WorkerExtension.sum_what_is_loaded)
+        self.prepare_for_weights()
         self.stored_adapter = self.merge and vllm_adapter.load(self.llm, self.merge.adapter, 1)
 
     def preload(self, spec: EngineSpec) -> None:
@@ -167,9 +167,6 @@ class VllmEngine(TransferReceiver):
         if self.spec.index == 0:
             warn(vllm_adapter.IN_FP32)
         return arguments | {"dtype": "float32"}
-
-    def form(self) -> WeightForm:
-        return "adapter" if self.adapter else "checkpoint"
 
     def generate(self, requests: list[Request], temperature: float) -> list[Response]:
         keys = range(len(requests))
@@ -243,37 +240,6 @@ class VllmEngine(TransferReceiver):
         # finish the batch that it scheduled ahead.
         self.llm.sleep(level=1 if self.adapter else 2, reset_connector=False)
         self.asleep = True
-
-    def begin_update(self) -> None:
-        if self.asleep:
-            self.llm.wake_up(["weights"])  # the cache waits until the learners' buffers are gone
-
-    def load_weights(self, bucket: bytes) -> None:
-        if self.adapter:
-            self.adapter.receive(bucket)
-            return
-        if not self.loading:
-            self.llm.start_weight_update()
-            self.loading = True
-        call_workers(self.llm, WorkerExtension.load_bucket, bucket)
-
-    def end_update(self) -> None:
-        if self.loading:
-            self.llm.finish_weight_update()
-            if self.spec.job.placement.device == "cpu":
-                call_workers(self.llm, WorkerExtension.repack_experts)
-        if self.asleep:
-            self.llm.wake_up()
-        self.asleep = self.loading = False
-        if self.adapter:
-            self.adapter.install(self.llm)
-        if not self.llm.reset_prefix_cache():
-            raise RuntimeError("vLLM kept its prefix cache, which was computed with the old weights")
-
-    def checksums(self) -> list[dict[str, int]]:
-        if self.adapter:
-            return [self.adapter.checksums]
-        return call_workers(self.llm, WorkerExtension.take_checksums)
 
 
 ENGINE: type[Sampler] = VllmEngine
