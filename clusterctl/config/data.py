@@ -31,6 +31,7 @@ Revision = Annotated[
 class Model(Section):
     path: Text
     revision: Revision | None = None  # of a hub's model; the submit fixes it to a commit
+    quantization: Literal["nf4"] | None = None  # of the frozen linear layers, under LoRA
 
 
 class Data(Section):

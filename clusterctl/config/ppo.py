@@ -105,6 +105,22 @@ class PpoJob(Job):
         return self
 
     @model_validator(mode="after")
+    def _check_quantization(self) -> Self:
+        if not self.model.quantization or self.engine != "builtin" or self.task == "eval":
+            return self
+        given = f'model.quantization is "{self.model.quantization}"'
+        if not self.train.lora_rank:
+            raise ValueError(
+                f"{given}, but weights of 4 bits cannot be trained, and train.lora_rank is 0; "
+                "set a rank, such as 16"
+            )
+        if self.train.zero_stage == 3:
+            raise ValueError(
+                f"{given}, but train.zero_stage = 3 cannot split weights of 4 bits; set it to 0, 1 or 2"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_sections(self) -> Self:
         if self.agent and self.algorithm.overlong_tokens:
             raise ValueError(

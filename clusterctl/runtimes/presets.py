@@ -19,7 +19,7 @@ _HELPERS = ["math-verify>=0.8", "modelscope-hub>=0.5", "setuptools"]  # for our 
 # The first release of each that is untested. These are constraints, and no part of `requirements`,
 # so a change here affects new locks only and never outdates an environment.
 CAPS = {"ray": "2.62", "torch": "2.14", "deepspeed": "0.21", "transformers": "5.28", "peft": "0.23"}
-CAPS |= {"accelerate": "1.17", "datasets": "5.3", "math-verify": "0.10"}
+CAPS |= {"accelerate": "1.17", "datasets": "5.3", "math-verify": "0.10", "bitsandbytes": "0.52"}
 CAPS |= {"huggingface-hub": "2.9", "modelscope-hub": "0.6"}
 
 
