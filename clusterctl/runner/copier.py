@@ -25,6 +25,7 @@ from clusterctl.runner import life_signs, nodes
 from clusterctl.runner.copies import DONE, saved
 
 RETRY_SECONDS = 60
+LAST_TRIES = 3  # of the last copy, which no later one makes up for
 RECORDS = (protocol.JOB, protocol.METRICS, protocol.SAMPLES, protocol.LOG)
 FOLDERS = (protocol.CODE, protocol.ATTEMPTS, STACKS)
 STATE_KEYS = (
@@ -150,7 +151,9 @@ def main(folder: Path, spec: CopiesSpec) -> None:
         latest = max(saved(folder / protocol.CHECKPOINTS), default=-1)
         if latest != tried or time.monotonic() > retry:
             tried, retry = latest, float("inf") if copies.copy() else time.monotonic() + RETRY_SECONDS
-    copies.copy()
+    for _ in range(LAST_TRIES):
+        if copies.copy():
+            return
 
 
 if __name__ == "__main__":

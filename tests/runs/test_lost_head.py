@@ -11,14 +11,16 @@ from tests.runs import kit
 
 RUNS = ".clusterctl/lab/runs"
 # Only the built-in trainer gets backups unasked, so this job starts the runner's copier itself.
+# Like the runner, it starts another if that one fails.
 BACK_UP = f"""python -m clusterctl.runner.copier $CLUSTERCTL_RUN_DIR \
-'{json.dumps({"count": 1, "folders": {"n2": f"~/{RUNS}"}})}' < /dev/null | cat"""
+'{json.dumps({"count": 1, "folders": {"n2": f"~/{RUNS}"}})}' < /dev/null \
+| awk '1; /has a copy/ {{ok=1}} END {{exit !ok}}'"""
 JOB = f"""
 cd $CLUSTERCTL_RUN_DIR
 echo "started on $(hostname)"
 save() {{ mkdir -p checkpoints/step-00000$1; echo "step $1" > checkpoints/step-00000$1/weights; }}
 if [ ! -d checkpoints ]; then
-    save 3; (cd - && {BACK_UP}); save 4
+    save 3; (cd - && for try in 1 2 3; do {BACK_UP} && break; done); save 4
     echo saved; sleep 9999
 fi
 mkdir -p model; cat checkpoints/*/weights > model/weights; hostname >> model/weights
@@ -29,6 +31,7 @@ def start_run(lab):
     """Returns a running job's ID. n1 has its step 4, and n2 a backup of step 3."""
     run = kit.submit(lab, JOB, "--no-wait")["id"]
     kit.await_log(lab, run, "saved")
+    assert (lab["n2"].home / RUNS / ".copies" / run / "copy.json").exists(), lab.run("logs", run).stdout
     return run
 
 
