@@ -8,6 +8,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from clusterctl.config.job import Job
 from clusterctl.config.ppo import USUAL_EXAMPLE, Checkpoint, Data, Model, Placement, PpoJob, Reward, Train
+from clusterctl.config.training import USUAL_ZERO_STAGE
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -70,7 +71,7 @@ class SftJob(Job):
 
     @model_validator(mode="after")
     def _fill_in_defaults(self) -> Self:
-        self.fill_in("train", **self.train.default_rates(self.task))
+        self.fill_in("train", zero_stage=USUAL_ZERO_STAGE, **self.train.default_rates(self.task))
         self.fill_in("data", max_tokens=USUAL_EXAMPLE)
         return self
 

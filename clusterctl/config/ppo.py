@@ -16,7 +16,7 @@ from clusterctl.config.data import Data, Model
 from clusterctl.config.job import Job
 from clusterctl.config.placement import Placement
 from clusterctl.config.reward import Agent, Reward
-from clusterctl.config.training import Algorithm, Rollout, Train
+from clusterctl.config.training import USUAL_ZERO_STAGE, Algorithm, Rollout, Train
 from clusterctl.config.training import Share as Share
 
 Score = Literal["eval/reward", "eval/length", "reward/mean", "response/length", "kl", "entropy"]
@@ -83,6 +83,22 @@ class PpoJob(Job):
         return self.algorithm.advantage == "gae"
 
     @property
+    def in_fp32(self) -> bool:
+        """Whether it surely trains in fp32. With "auto", GPUs that lack bf16 do too."""
+        precision = self.train.precision
+        return precision == "fp32" or (precision == "auto" and self.placement.device == "cpu")
+
+    @property
+    def zero_stages(self) -> list[int]:
+        """The ZeRO stages to choose from, for a placement that is filled in."""
+        ranks = max(self.placement.learners or 1, self.placement.critics)
+        stages = self.train.zero_stages(ranks, self.in_fp32)
+        return [stage for stage in stages if stage < 3 or not self.model.quantization]
+
+    def at_zero_stage(self, stage: int) -> Self:
+        return self.model_copy(update={"train": self.train.model_copy(update={"zero_stage": stage})})
+
+    @property
     def score(self) -> str:
         """The metric that ranks checkpoints."""
         return self.checkpoint.score or ("eval/reward" if self.data.eval else "reward/mean")
@@ -101,6 +117,7 @@ class PpoJob(Job):
             self.fill_in("checkpoint", keep=1)  # or a run that collapses would leave only the collapsed model
         if self.engine != "builtin":
             self.fill_in("data", max_prompt_tokens=USUAL_PROMPT)
+            self.fill_in("train", zero_stage=USUAL_ZERO_STAGE)
             self.fill_in("rollout", max_new_tokens=self.rollout.longest_response)
         return self
 

@@ -20,6 +20,7 @@ USUAL_RESPONSE = 512  # tokens, of a model that does not think first
 # The default rates, by task: of full training, and with LoRA.
 RATES = {"ppo": (1e-6, 1e-5), "sft": (2e-5, 2e-4)}
 CRITIC_RATES = (1e-5, 1e-4)
+USUAL_ZERO_STAGE = 2  # of OpenRLHF, and of a learner that has no peer to send to
 
 
 class Algorithm(Section):
@@ -117,7 +118,7 @@ class Train(Section):
     critic_warmup: NonNegativeInt = 0
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
-    zero_stage: Annotated[int, Field(ge=0, le=3)] = 2
+    zero_stage: Annotated[int, Field(ge=0, le=3)] | None = None  # None: the first of `zero_stages` that fits
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     offload: bool = False
     gradient_checkpointing: bool | None = None
@@ -127,6 +128,15 @@ class Train(Section):
     seed: NonNegativeInt = 0
     timeout: PositiveFloat = 7200
     _lora_on_experts: bool = False  # not a key: it is set from the checkpoint that a run resumes
+    _zero_stage_is_chosen: bool = False  # not a key: the user left it out, so the run may raise it
+
+    def zero_stages(self, ranks: int, fp32: bool) -> list[int]:
+        """The ZeRO stages worth choosing. Each sends more than the one before, and takes less memory."""
+        if ranks == 1:
+            return [USUAL_ZERO_STAGE]
+        # In bf16, stage 0 would round the summed gradient. Stage 1 does not, and gathers only 2-byte weights.
+        first = 0 if fp32 and not self.offload else 1
+        return [first, 3] if self.lora_rank else [*range(first, 4)]  # an adapter's state is small
 
     def default_rates(self, task: str) -> dict[str, float]:
         with_lora = self.lora_rank > 0

@@ -9,12 +9,12 @@ from clusterctl.config.tasks import BuiltinSftJob
 from clusterctl.engines import external, placement
 from clusterctl.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
 from clusterctl.engines.batches import Batches
-from clusterctl.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER, Workload
+from clusterctl.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
+from clusterctl.engines.workload import ranks_of, workload_of
 from clusterctl.errors import BadInput
 
 COMMAND = ("python", "-m", "clusterctl.trainer")
 MAX_CPUS = 16  # for one process; more threads than this gain little
-GPU_MEMORY_UTILIZATION = {"shared": 0.4, "split": 0.85}  # for the estimate; an engine takes what is free
 MAX_RULE_WORKERS = 16
 SHRINK_FAILURES = 3  # recovery.max_failures of a job that shrinks and does not set it
 LEAST_LORA_RATE = 1e-5  # LoRA needs about ten times the rate of full training
@@ -33,7 +33,7 @@ def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
     )
     assert layout.learners
     command = [*COMMAND]
-    demand = Demand(command, _claims(job, layout), _batches(job, layout.learners), _workload(job))
+    demand = Demand(command, _claims(job, layout), _batches(job, layout.learners), workload_of(job))
     if _beside(layout) > layout.learners:
         demand.problems.append(
             f"placement has {layout.engines} engines x {layout.tensor_parallel} tensor_parallel = "
@@ -111,15 +111,8 @@ def most_cpus(job: PpoJob, on_gpus: bool, nodes: list[Capacity]) -> int:
     return min([MAX_CPUS, *(int(share) for share in shares if share >= 1)])
 
 
-def _ranks(job: PpoJob, learners: int) -> dict[str, int]:
-    """The data-parallel ranks of each role. With LoRA, the reference is the policy without its adapter."""
-    ranks = {POLICY: learners}
-    ranks |= {REFERENCE: learners} if job.algorithm.kl_coef and not job.train.lora_rank else {}
-    return ranks | ({CRITIC: job.placement.critics or learners} if job.has_critic else {})
-
-
 def _batches(job: PpoJob, learners: int) -> Batches:
-    trained = {role: count for role, count in _ranks(job, learners).items() if role != REFERENCE}
+    trained = {role: count for role, count in ranks_of(job, learners).items() if role != REFERENCE}
     if isinstance(job, BuiltinSftJob):
         return Batches(job.batch, job.train.micro_batch or 1, trained)
     return Batches(job.batch, job.train.micro_batch or 1, trained, job.rollout.prompts, job.rollout.samples)
@@ -129,7 +122,7 @@ def _claims(job: PpoJob, layout: Placement) -> list[Claim]:
     """The layout's bundles, with the roles that each holds."""
     assert layout.learners and layout.engines
     on_gpus = layout.device == "cuda"
-    learner = tuple(role for role in _ranks(job, layout.learners) if role != CRITIC or not layout.critics)
+    learner = tuple(role for role in ranks_of(job, layout.learners) if role != CRITIC or not layout.critics)
     both = learner if isinstance(job, BuiltinSftJob) else (*learner, SAMPLER)
     holders = [both if layout.mode == "shared" else (SAMPLER,)] * layout.engines
     holders += [learner] * (layout.learners - _beside(layout)) + [(CRITIC,)] * layout.critics
@@ -140,39 +133,6 @@ def _claims(job: PpoJob, layout: Placement) -> list[Claim]:
         Claim(roles, len(list(alike)), bundle, PACK if on_gpus else SPREAD)
         for (roles, bundle), alike in itertools.groupby(zip(holders, layout.bundles(), strict=False))
     ]
-
-
-def _workload(job: PpoJob) -> Workload:
-    layout, train = job.placement, job.train
-    assert layout.learners
-    shared, on_gpus = layout.mode == "shared", layout.device == "cuda"
-    ranks = _ranks(job, layout.learners) | (
-        {REWARD: 1} if job.reward and job.reward.model and on_gpus else {}
-    )
-    plain = job.rollout.backend == "transformers"
-    embedded = plain and shared and train.zero_stage < 3  # the learners sample from their own weights
-    return Workload(
-        model=job.model.path,
-        ranks=ranks
-        if embedded or isinstance(job, BuiltinSftJob)
-        else ranks | {SAMPLER: layout.tensor_parallel},
-        zero_stage=train.zero_stage,
-        length=job.length,
-        tokens=(train.micro_batch or 0) * job.length or train.micro_tokens or external.MICRO_TOKENS,
-        offload=train.offload,
-        lora=train.lora_rank > 0,
-        recompute=on_gpus if train.gradient_checkpointing is None else train.gradient_checkpointing,
-        whole_logits=False,
-        utilization=0 if plain else job.rollout.gpu_memory_utilization or GPU_MEMORY_UTILIZATION[layout.mode],
-        weight_bytes=4 if train.precision == "fp32" else 2,
-        loads_on_host=False,
-        fp32_sums=True,
-        parks=train.lora_rank > 0,  # the base model stays while only the adapter changes
-        sleepers=(SAMPLER,) if shared and on_gpus else (),
-        checkpoints=2 if job.checkpoint.every else 0,  # the last, and the next while it is written
-        models_kept=1 + job.checkpoint.keep,
-        export_bytes=4 if train.lora_rank or train.precision == "fp32" else 2,
-    )
 
 
 def _describe(job: PpoJob, nodes: list[Capacity], wanted: Placement) -> list[str]:

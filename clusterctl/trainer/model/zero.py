@@ -71,7 +71,7 @@ def splitting(train: Train, dtype: torch.dtype) -> Iterator[None]:
 def frozen(module: nn.Module, train: Train) -> nn.Module:
     """Prepares a model that only runs forward. ZeRO-3 splits it too."""
     module.requires_grad_(False).eval()
-    if train.zero_stage < 3:
+    if train.zero_stage != 3:
         return module
     import deepspeed
 
@@ -88,12 +88,14 @@ def _config(dtype: torch.dtype, stage: int) -> dict[str, Any]:
         # The losses come scaled, and the caller says which micro-batch is the last.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
-        "bf16": {"enabled": dtype == torch.bfloat16},
+        # Stage 1 then frees each gradient as soon as it is added to its fp32 sum.
+        "bf16": {"enabled": dtype == torch.bfloat16, "immediate_grad_update": stage == 1},
         # Gradients are summed in fp32, over ranks and over micro-batches. Stage 0 refuses the second.
         "communication_data_type": "fp32",
         "data_types": {"grad_accum_dtype": "fp32"} if stage else {},
         "zero_optimization": {"stage": stage, "reduce_bucket_size": BUCKET},
         "zero_force_ds_cpu_optimizer": False,  # torch's fused Adam needs no compiler
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice in each pass
     }
 
 
@@ -107,9 +109,10 @@ class ZeroModel:
         self.max_norm = train.max_grad_norm
         self.ranks = dist.get_world_size()
         fp32 = _dtype(module) == torch.float32
+        stage = train.zero_stages(self.ranks, fp32)[0] if train.zero_stage is None else train.zero_stage
         # Alone and in fp32, stages 1 and 2 have nothing to split, and would only copy.
-        idle = self.ranks == 1 and fp32 and train.zero_stage < 3 and not train.offload
-        self.stage = 0 if idle else train.zero_stage
+        idle = self.ranks == 1 and fp32 and stage < 3 and not train.offload
+        self.stage = 0 if idle else stage
         self.bare = self.stage == 0 and fp32  # Adam works on the model's own parameters
 
         config = _config(_dtype(module), self.stage)

@@ -66,7 +66,7 @@ class Workers(Samplers):
         super().__init__(job, backend, stop_tokens)
         self.backoff, shared = backoff or gpu_memory.Backoff(), job.placement.mode == "shared"
         # Where each learner holds the whole policy, transformers samples from that, and no engine is started.
-        embedded = shared and backend is transformers and job.train.zero_stage < 3
+        embedded = shared and backend is transformers and job.train.zero_stage != 3
         self.sleeps = shared and not embedded and job.placement.device == "cuda"
         self.stale = True  # the engines lack the current weights
         self._syncing = threading.Lock()
