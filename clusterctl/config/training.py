@@ -91,7 +91,7 @@ class Rollout(Section):
     max_sequences: PositiveInt = 64  # that the transformers back end decodes at once
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None  # None: what is free
     enforce_eager: bool = False
-    weight_transfer: Literal["auto", "plain"] = "auto"
+    weight_transfer: Literal["auto", "patches", "whole", "plain"] = "auto"
 
     @property
     def sequences(self) -> int:

@@ -18,7 +18,7 @@ from clusterctl.trainer.workers.actors import ActorGroup, Slot
 from clusterctl.trainer.workers.learner import Learner
 
 HERE = Slot(0, "here", "127.0.0.1", ())
-TIMED = ("time/", "memory/", "speed/", "idle/")
+TIMED = ("time/", "memory/", "speed/", "idle/", "sync/")
 
 
 def join_alone():
@@ -46,8 +46,8 @@ def learner_alone(job):
 
 
 class LocalGroup(ActorGroup):
-    def __init__(self, name, kind):
-        super().__init__(name, [object.__new__(kind)], [HERE], 0)
+    def __init__(self, name, kind, slot=HERE):
+        super().__init__(name, [object.__new__(kind)], [slot], 0)
         self.kind, self.calls = kind, []
 
     def submit(self, method, *args, each=None, **named):
@@ -77,14 +77,14 @@ class LocalSlots:
         self.groups = {}
 
     def start(self, name, kind, slots):
-        self.groups[name] = LocalGroup(name, LocalLearner if kind is Learner else kind)
+        self.groups[name] = LocalGroup(name, LocalLearner if kind is Learner else kind, slots[0])
         return self.groups[name]
 
     def clear(self):
         self.groups.clear()
 
 
-def sender(job, engines, weights, rank):
+def sender(job, engines, weights, rank, feeders):
     """A back end's, for an engine in this process."""
     return lambda: [engines[0].load_weights(bucket) for bucket in plain.buckets(weights, 5000)]
 

@@ -73,6 +73,7 @@ class Sampler(Protocol):
     """A sampling engine: a plain class, which the trainer runs as a Ray actor.
 
     CUDA_VISIBLE_DEVICES holds exactly its `placement.tensor_parallel` GPUs, so it needs nothing from Ray.
+    To get only the weights that changed, it is also a `patch_receiver.PatchReceiver`.
     """
 
     def __init__(self, spec: EngineSpec) -> None: ...
@@ -131,9 +132,10 @@ class Backend(Protocol):
         """Tells the user why it cannot run this job. The driver calls this, and may see no GPU."""
 
     def sender(
-        self, job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int
+        self, job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: list[int]
     ) -> Callable[[], None]:
-        """Returns the function that sends the weights to these actors. `plain.sender` works everywhere.
+        """Returns the function that sends whole tensors to these actors. `plain.sender` works everywhere.
 
+        `feeders` has, for each engine, the rank that is to send to it.
         All learner ranks call both at the same time, with torch.distributed up and the engines built.
         """

@@ -1,7 +1,8 @@
 """Sends weights to the engines in buckets, through Ray's object store. This works on any device."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import ray
@@ -53,16 +54,27 @@ def buckets(tensors: Iterable[tuple[str, torch.Tensor]], limit: int = BUCKET_BYT
         yield safetensors.torch.save(held)
 
 
-def sender(job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int) -> Callable[[], None]:
-    def send() -> None:
-        loading: list[ray.ObjectRef] = []
-        for bucket in buckets(weights):  # packed while the engines load the one before
-            wait(loading, job.placement.timeout)
-            loading = start(engines, Sampler.load_weights, ray.put(bucket))
-        wait(loading, job.placement.timeout)
+def stream(
+    engines: list[Any], method: Method[Any, [bytes], None], messages: Iterable[bytes], timeout: float
+) -> None:
+    """Gives every engine each message. Ray's object store fetches one once for each node."""
+    taking: list[ray.ObjectRef] = []
+    for message in messages:  # made while the engines take the one before
+        wait(taking, timeout)
+        taking = start(engines, method, ray.put(message))
+    wait(taking, timeout)
 
-    def take_part() -> None:
-        for _ in weights:
-            pass
 
-    return send if rank == 0 else take_part
+def take_part(weights: SendableWeights) -> None:
+    """A rank that sends nothing must still join each gather."""
+    for _ in weights:
+        pass
+
+
+def sender(
+    job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: Sequence[int] = ()
+) -> Callable[[], None]:
+    own = [engine for engine, feeder in zip_longest(engines, feeders, fillvalue=0) if feeder == rank]
+    if not own:
+        return lambda: take_part(weights)
+    return lambda: stream(own, Sampler.load_weights, buckets(weights), job.placement.timeout)

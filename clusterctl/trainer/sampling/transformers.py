@@ -19,6 +19,7 @@ from clusterctl.trainer.sampling import (
     checksums,
 )
 from clusterctl.trainer.sampling.decoding import COMPACT_BELOW, Decoder
+from clusterctl.trainer.sampling.patch_receiver import PatchReceiver
 from clusterctl.trainer.sampling.plain import sender
 from clusterctl.trainer.sampling.stop_strings import StopStrings, stop_strings_of
 
@@ -29,7 +30,7 @@ def unusable(job: PpoJob) -> str | None:
     return "only vLLM can split a model over GPUs" if job.placement.tensor_parallel > 1 else None
 
 
-class TransformersEngine:
+class TransformersEngine(PatchReceiver):
     def __init__(self, spec: EngineSpec) -> None:
         self.spec = spec = spec.with_dtype()
         self.device = torch.device(spec.job.placement.device or "cpu")
@@ -79,8 +80,17 @@ class TransformersEngine:
         self.model.to(self.device)
 
     def load_weights(self, bucket: bytes) -> None:
+        self._copy_in(safetensors.torch.load(bucket))
+
+    def starting_weights(self) -> ModuleWeights:
+        return self._weights()
+
+    def load_host_copy(self) -> None:
+        self._copy_in(self.host_copy.tensors)
+
+    def _copy_in(self, tensors: dict[str, torch.Tensor]) -> None:
         own = self._weights().tensors
-        for name, tensor in safetensors.torch.load(bucket).items():
+        for name, tensor in tensors.items():
             own[name].detach().copy_(tensor)
 
     def end_update(self) -> None:

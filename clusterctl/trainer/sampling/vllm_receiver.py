@@ -1,12 +1,19 @@
 """The part of `VllmEngine` that takes in new weights."""
 
+from collections.abc import Iterator
+
+import safetensors
+from torch import Tensor
+
+from clusterctl.data.hub import model_folder
 from clusterctl.trainer.sampling import WeightForm
+from clusterctl.trainer.sampling.patch_receiver import PatchReceiver
 from clusterctl.trainer.sampling.vllm_adapter import LoraAdapter
 from clusterctl.trainer.sampling.vllm_rpc import WorkerExtension, call_workers
 from clusterctl.trainer.sampling.vllm_transfer import TransferReceiver
 
 
-class WeightReceiver(TransferReceiver):
+class WeightReceiver(TransferReceiver, PatchReceiver):
     adapter: LoraAdapter | None
     asleep: bool
 
@@ -25,10 +32,23 @@ class WeightReceiver(TransferReceiver):
         if self.adapter:
             self.adapter.receive(bucket)
             return
+        self._start_loading()
+        call_workers(self.llm, WorkerExtension.load_bucket, bucket)
+
+    def starting_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Reads the model's files, since vLLM has fused and split the tensors that it holds."""
+        for file in sorted(model_folder(self.spec.job.model.path).glob("model*.safetensors")):
+            with safetensors.safe_open(file, "pt") as tensors:
+                yield from ((name, tensors.get_tensor(name)) for name in tensors.offset_keys())
+
+    def load_host_copy(self) -> None:
+        self._start_loading()
+        call_workers(self.llm, WorkerExtension.load_host_copy, self.host_copy.address)
+
+    def _start_loading(self) -> None:
         if not self.loading:
             self.llm.start_weight_update()
             self.loading = True
-        call_workers(self.llm, WorkerExtension.load_bucket, bucket)
 
     def end_update(self) -> None:
         if self.loading:

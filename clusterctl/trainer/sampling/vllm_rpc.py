@@ -1,5 +1,6 @@
 """The methods that vLLM adds to each worker, and how an engine calls them. This imports without vLLM."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import safetensors.torch
@@ -8,6 +9,7 @@ import torch
 from clusterctl.trainer import private
 from clusterctl.trainer.sampling import Method, P, R
 from clusterctl.trainer.sampling.checksums import Checksums
+from clusterctl.trainer.sampling.host_copy import Address, HostCopy
 
 PROBE = [3, 1, 4, 1, 5]  # the tensor with which CUDA IPC is tried
 LORA_LAYER = "lora.layers.base_linear.BaseLinearLayerWithLoRA"
@@ -22,6 +24,14 @@ def call_workers(llm: Any, method: Method[Any, P, R], *args: P.args, **named: P.
 
 def gpu_uuid() -> str:
     return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+
+
+def _load(worker: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """The model's own loaders fuse the tensors and keep this worker's part of each."""
+    from vllm.config import set_current_vllm_config
+
+    with set_current_vllm_config(worker.vllm_config), torch.no_grad():
+        worker.get_model().load_weights(tensors)
 
 
 class WorkerExtension:
@@ -43,11 +53,14 @@ class WorkerExtension:
         return [name for name, weights in loaded.loras.items() if id(weights) not in used]
 
     def load_bucket(self: Any, bucket: bytes) -> None:
-        """The model's own loaders fuse the tensors and keep this worker's part of each."""
-        from vllm.config import set_current_vllm_config
+        _load(self, safetensors.torch.load(bucket).items())
 
-        with set_current_vllm_config(self.vllm_config), torch.no_grad():
-            self.get_model().load_weights(safetensors.torch.load(bucket).items())
+    def load_host_copy(self: Any, address: Address) -> None:
+        """The loaders get copies on the device, where the checksums are quick, and which they may change."""
+        if getattr(self, "host_copy", None) is None or self.host_copy.address != address:
+            self.host_copy = HostCopy.open(address)
+        tensors = self.host_copy.tensors.items()
+        _load(self, ((name, tensor.to(self.device, copy=True)) for name, tensor in tensors))
 
     def repack_experts(self: Any) -> None:
         """On CPUs, vLLM lays experts out for its kernel after the first load only."""

@@ -1,10 +1,10 @@
-"""Sends weights to vLLM: by CUDA IPC on shared GPUs, by NCCL on split ones, and else in plain buckets."""
+"""Sends whole tensors to vLLM: by CUDA IPC on shared GPUs, by NCCL on split ones, and else in buckets."""
 
 import os
 import queue
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +23,7 @@ reduce_tensor = private.require("torch", "multiprocessing.reductions.reduce_tens
 
 
 def route(job: PpoJob) -> str:
-    """Returns the route to try first: ipc, nccl or plain."""
+    """Returns the route to try first, where no patches are sent: ipc, nccl or plain."""
     placement = job.placement
     if placement.device != "cuda" or job.rollout.weight_transfer == "plain":
         return "plain"
@@ -33,7 +33,9 @@ def route(job: PpoJob) -> str:
     return "ipc" if (placement.engines or 0) * placement.tensor_parallel == placement.learners else "plain"
 
 
-def sender(job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int) -> Callable[[], None]:
+def sender(
+    job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: Sequence[int] = ()
+) -> Callable[[], None]:
     client, way = TransferClient(engines, job.placement.timeout), route(job)
     if all(".lora_" in name for name, _, _ in weights.metadata()):  # vLLM loads an adapter from a file
         way = "plain"
@@ -44,7 +46,7 @@ def sender(job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int)
     if rank == 0:
         note(f"weight transfer: {way}")
     if way == "plain":
-        return plain.sender(job, engines, weights, rank)
+        return plain.sender(job, engines, weights, rank, feeders)
 
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     from vllm.distributed.weight_transfer import WeightTransferTrainerFactory

@@ -1,7 +1,6 @@
 """One data-parallel rank, as a plain class. The driver calls the same method on every rank at once."""
 
 import functools
-import importlib
 import math
 import resource
 import time
@@ -20,33 +19,25 @@ from clusterctl.errors import Error
 from clusterctl.trainer import tensor_stream
 from clusterctl.trainer.model import attention, cpu, forward_pass, gpu_memory, loading, lora, networks, zero
 from clusterctl.trainer.model.packing import Pack
-from clusterctl.trainer.model.weights import AdapterWeights, ModuleWeights, PolicyWeights
+from clusterctl.trainer.model.weights import AdapterWeights, PolicyWeights
 from clusterctl.trainer.sampling import (
-    Backend,
     Method,
     P,
     PollResult,
     R,
     Request,
     Response,
-    SendableWeights,
-    WeightForm,
     dtype_of,
 )
-from clusterctl.trainer.sampling.checksums import ChecksummedWeights
 from clusterctl.trainer.sampling.decoding import Decoder
 from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 from clusterctl.trainer.workers import rendezvous
 from clusterctl.trainer.workers.process import check_cancelled
+from clusterctl.trainer.workers.weight_sender import WeightSender
 
 POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"  # the roles
 WEIGHTS = "weights"  # the policy without its optimizer
 ADAPTER = "adapter"  # the policy's LoRA matrices
-FORMS: dict[WeightForm, Callable[[Any], SendableWeights]] = {
-    "checkpoint": PolicyWeights,
-    "module": ModuleWeights,
-    "adapter": AdapterWeights,
-}
 
 
 class TokenLoss(NamedTuple):
@@ -82,7 +73,7 @@ def _counted(method: Method[Any, P, R]) -> Method[Any, P, R]:
     return timed
 
 
-class Learner:
+class Learner(WeightSender):
     def __init__(self, job: PpoJob, rank: int, ranks: int, loss: LossFunction) -> None:
         self.job, self.rank, self.ranks, self.loss = job, rank, ranks, loss
         self.device = torch.device(job.placement.device or "cpu")
@@ -237,19 +228,6 @@ class Learner:
             raise Error(f"the {role}'s loss or gradient is not finite; lower {key}, then resume or restart")
         totals = {name: float(total) for name, total in sums.items()}
         return UpdateResult(totals, norm, [output.cpu() for output in outputs])
-
-    def connect(self, backend: str, engines: list[Any], form: WeightForm = "checkpoint") -> None:
-        """Prepares `send_weights`. `backend` is the name of a `sampling.Backend` module."""
-        weights = FORMS[form](self.model)
-        self.checksummed = ChecksummedWeights(weights)
-        module: Backend = importlib.import_module(backend)
-        self.sender = module.sender(self.job, engines, weights if self.rank else self.checksummed, self.rank)
-
-    def send_weights(self) -> dict[str, int | None]:
-        """Rank 0 returns the checksums of what it sent."""
-        self.sender()
-        self.release()
-        return {} if self.rank else self.checksummed.sent()
 
     def release(self) -> None:
         """Frees the GPU memory that is not in use, for an engine that shares the GPU."""

@@ -12,7 +12,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from clusterctl.config.ppo import PpoJob
-from clusterctl.errors import BadInput, Error
+from clusterctl.errors import BadInput
 from clusterctl.runfolder import loopback
 from clusterctl.runfolder.records import Metrics, note
 from clusterctl.trainer.model import gpu_memory
@@ -28,6 +28,7 @@ from clusterctl.trainer.tensor_stream import CHUNK_BYTES
 from clusterctl.trainer.workers.actors import ActorGroup, OutOfMemory, Pending, Slots
 from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, Learner, LossFunction, UpdateResult
 from clusterctl.trainer.workers.samplers import Samplers
+from clusterctl.trainer.workers.weight_route import WeightRoute
 
 STORE_SHARE = 0.5  # of the nodes' object stores, for a checkpoint that is being written
 MAX_BACKOFFS = 3
@@ -90,8 +91,7 @@ class Workers(Samplers):
         # since a response's last tokens change the log-probs of its first.
         self.exact = embedded and self.dtype == "float32" and not self.forward_pass.alone
         if backend and self.engines:
-            form = self.engines.run(Sampler.form)[0]
-            self.learners.run(Learner.connect, backend.__name__, self.engines.members, form)
+            self.route = WeightRoute(job, backend, self.learners, self.engines)
 
     def _load_models(self, roles: list[str], loss: LossFunction, neighbours: Callable[[], object]) -> None:
         building = [
@@ -169,9 +169,9 @@ class Workers(Samplers):
             with self._syncing:
                 self.learners.run(Learner.release)
                 self.engines.run(Sampler.begin_update)
-                sent = self.learners.run(Learner.send_weights)[0]
+                sent = self.learners.run(Learner.send_weights)
                 self.engines.run(Sampler.end_update)
-                _check_sync(self.engines, sent)
+                self.route.check(sent)
                 self.stale = False
 
     def take_over(self) -> Self:
@@ -191,11 +191,12 @@ class Workers(Samplers):
         return taken
 
     def usage(self, seconds: float) -> Metrics:
-        """Returns the learners' peak memory, and each side's idle share of a step of so many seconds."""
+        """Returns the learners' peak memory, each side's idle share of the seconds, and the sync's size."""
         peaks, busy = zip(*(rank for group in self.groups for rank in group.run(Learner.usage)), strict=True)
         idle = {"learners": fmean(busy)} | ({"samplers": self.sampling} if self.backend else {})
         shares = {f"idle/{side}": max(0.0, 1 - worked / seconds) for side, worked in idle.items()}
-        return {"memory/learner": max(peaks[: len(self.learners)]), **shares}
+        synced = self.route.take_metrics() if self.engines else {}
+        return {"memory/learner": max(peaks[: len(self.learners)]), **shares, **synced}
 
     def sleep_engines(self) -> None:
         if self.engines and self.sleeps and not self.stale:
@@ -230,14 +231,3 @@ class Workers(Samplers):
         for chunk in chunks:
             group.run(Learner.restore_chunk, role, group.share(chunk))
         self.stale = True
-
-
-def _check_sync(engines: ActorGroup[Sampler], sent: dict[str, int | None]) -> None:
-    for index, workers in enumerate(engines.run(Sampler.checksums)):
-        for received in workers:
-            if wrong := [name for name, total in sent.items() if (name, total) not in received.items()]:
-                raise Error(
-                    f"the weight sync has failed: by their checksums, {engines.name} {index} on "
-                    f"{engines.slots[index]} has stale or wrong values for {len(wrong)} of {len(sent)} "
-                    f'tensors, such as {wrong[0]}; set rollout.weight_transfer = "plain" and resume'
-                )

@@ -1,0 +1,79 @@
+"""Chooses how the policy's weights reach the engines, and checks after each sync that they did."""
+
+from clusterctl.config.ppo import PpoJob
+from clusterctl.errors import Error
+from clusterctl.runfolder.records import Metrics
+from clusterctl.trainer.sampling import Backend, Sampler, WeightForm, vllm, vllm_transfer
+from clusterctl.trainer.sampling.patch_sender import EngineNode
+from clusterctl.trainer.workers.actors import ActorGroup
+from clusterctl.trainer.workers.learner import Learner
+from clusterctl.trainer.workers.slot import Slot
+
+
+def wants_patches(job: PpoJob, form: WeightForm, learners: list[Slot], engines: list[Slot]) -> bool:
+    """An adapter is small, and all of it changes. Within a node, whole tensors are faster than patches."""
+    if job.placement.mode != "split" or form == "adapter":
+        return False
+    has_remote = any(engine.node_id != learners[0].node_id for engine in engines)
+    return job.rollout.weight_transfer == "patches" or (job.rollout.weight_transfer == "auto" and has_remote)
+
+
+def feeders(learners: list[Slot], engines: list[Slot]) -> list[int]:
+    """Returns the rank from which each engine gets whole tensors: the first on its node, or else 0."""
+    first = {slot.node_id: rank for rank, slot in reversed(list(enumerate(learners)))}
+    return [first.get(engine.node_id, 0) for engine in engines]
+
+
+class WeightRoute:
+    def __init__(
+        self, job: PpoJob, backend: Backend, learners: ActorGroup[Learner], engines: ActorGroup[Sampler]
+    ) -> None:
+        """Connects the learners to the engines."""
+        self.learners, self.engines = learners, engines
+        self.metrics: Metrics = {}  # of the last sync
+        self.feeders = [0] * len(engines)
+        form = engines.run(Sampler.form)[0]
+        self.by_patches = (
+            wants_patches(job, form, learners.slots, engines.slots)
+            and learners.run(Learner.connect_by_patches, self._nodes(), form)[0]
+        )
+        if not self.by_patches:
+            self._connect_whole(job, backend, form)
+
+    def _connect_whole(self, job: PpoJob, backend: Backend, form: WeightForm) -> None:
+        learners, engines = self.learners, self.engines
+        is_broadcast = backend is vllm and form != "adapter" and vllm_transfer.route(job) == "nccl"
+        if not is_broadcast:
+            self.feeders = feeders(learners.slots, engines.slots)
+        size = learners.run(Learner.connect, backend.__name__, engines.members, form, self.feeders)[0]
+        links = zip(self.feeders, engines.slots, strict=True)
+        remote = {slot.node_id for rank, slot in links if slot.node_id != learners.slots[rank].node_id}
+        self.whole_bytes = size * len(remote)
+
+    def _nodes(self) -> list[EngineNode]:
+        nodes: dict[str, EngineNode] = {}
+        for slot, engine in zip(self.engines.slots, self.engines.members, strict=True):
+            is_local = slot.node_id == self.learners.slots[0].node_id
+            nodes.setdefault(slot.node_id, EngineNode(slot.node, [], is_local)).engines.append(engine)
+        return list(nodes.values())
+
+    def check(self, sent: list[dict[str, int | None]]) -> None:
+        """Compares what each worker of each engine has loaded with what its rank has sent."""
+        for index, workers in enumerate(self.engines.run(Sampler.checksums)):
+            for received in workers:
+                self._compare(index, sent[self.feeders[index]], received)
+        patched = self.by_patches and self.learners.run(Learner.patch_metrics)[0]
+        self.metrics = patched or {"sync/bytes": self.whole_bytes}
+
+    def _compare(self, index: int, sent: dict[str, int | None], received: dict[str, int]) -> None:
+        if wrong := [name for name, total in sent.items() if (name, total) not in received.items()]:
+            raise Error(
+                f"the weight sync has failed: by their checksums, {self.engines.name} {index} on "
+                f"{self.engines.slots[index]} has stale or wrong values for {len(wrong)} of {len(sent)} "
+                f'tensors, such as {wrong[0]}; set rollout.weight_transfer = "plain" and resume'
+            )
+
+    def take_metrics(self) -> Metrics:
+        """A step with no sync, as in a critic's warm-up, has sent nothing."""
+        metrics, self.metrics = self.metrics, {}
+        return metrics or {"sync/bytes": 0}

@@ -1,0 +1,75 @@
+"""The part of `Learner` that sends the policy's weights to the engines."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from clusterctl.config.ppo import PpoJob
+from clusterctl.runfolder.records import Metrics, note
+from clusterctl.trainer.model.weights import AdapterWeights, ModuleWeights, PolicyWeights
+from clusterctl.trainer.sampling import Backend, SendableWeights, WeightForm, plain
+from clusterctl.trainer.sampling.checksums import ChecksummedWeights
+from clusterctl.trainer.sampling.patch_sender import EngineNode, PatchSender
+
+FORMS: dict[WeightForm, Callable[[Any], SendableWeights]] = {
+    "checkpoint": PolicyWeights,
+    "module": ModuleWeights,
+    "adapter": AdapterWeights,
+}
+
+
+class WeightSender:
+    job: PpoJob
+    rank: int
+    device: torch.device
+    model: Any
+    sender: Callable[[], None]
+
+    def release(self) -> None:
+        raise NotImplementedError
+
+    def connect(
+        self,
+        backend: str,
+        engines: list[Any],
+        form: WeightForm = "checkpoint",
+        feeders: list[int] | None = None,
+    ) -> int:
+        """Prepares `send_weights` to send whole tensors, and returns their bytes.
+
+        `backend` is the name of a `sampling.Backend` module. `feeders` has each engine's rank, by default 0.
+        """
+        feeders = feeders or [0] * len(engines)
+        weights = self._weights_to_send(form, self.rank in feeders)
+        module: Backend = importlib.import_module(backend)
+        self.sender = module.sender(self.job, engines, weights, self.rank, feeders)
+        return sum(torch.Size(shape).numel() * dtype.itemsize for _, dtype, shape in weights.metadata())
+
+    def connect_by_patches(self, nodes: list[EngineNode], form: WeightForm) -> bool:
+        """Prepares `send_weights` to send what changed. If rank 0 returns False, all ranks must `connect`."""
+        weights = self._weights_to_send(form, self.rank == 0)
+        if self.rank:
+            self.sender = partial(plain.take_part, weights)
+            return True
+        sender = PatchSender(nodes, weights, self.job.placement.timeout)
+        if works := sender.connect(self.device):
+            self.sender = sender
+            note("weight transfer: patches")
+        return works
+
+    def _weights_to_send(self, form: WeightForm, sends: bool) -> SendableWeights:
+        weights = FORMS[form](self.model)
+        self.checksummed = ChecksummedWeights(weights) if sends else None
+        return self.checksummed or weights
+
+    def send_weights(self) -> dict[str, int | None]:
+        """A rank that sends returns the checksums of what it sent."""
+        self.sender()
+        self.release()
+        return self.checksummed.sent() if self.checksummed else {}
+
+    def patch_metrics(self) -> Metrics:
+        return self.sender.metrics() if isinstance(self.sender, PatchSender) else {}
