@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from clusterctl.data import offline_imports
 from clusterctl.errors import BadInput
 from clusterctl.node import files
 from clusterctl.runfolder import protocol
@@ -88,10 +89,10 @@ def _merged(checkpoint: Path, scratch: Path) -> Path:
 
 def merge_adapter(base: Path, adapter: Path, merged: Path) -> None:
     """Writes the merge in fp32, since bf16 would round a small change away, with the adapter in it."""
-    import peft
 
     shutil.copytree(base, merged, ignore=shutil.ignore_patterns("model*.safetensors*", adapter.name))
     shutil.copytree(adapter, merged / protocol.ADAPTER)
     [architecture] = transformers.AutoConfig.from_pretrained(base).architectures
     model = getattr(transformers, architecture).from_pretrained(base, dtype=torch.float32)
+    peft = offline_imports.peft()
     peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(merged)

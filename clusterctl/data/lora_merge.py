@@ -52,9 +52,14 @@ class LoraMerge:
 
     def base(self, name: str, merged: Tensor) -> Tensor:
         """Returns the weight without the adapter, in fp32. Rounding to bf16 removes the merge's own error."""
-        down, up = (matrix.to(merged.device, torch.float32) for matrix in self.matrices(name))
+        return merged - self.change(name, merged)
+
+    def change(self, name: str, weight: Tensor) -> Tensor:
+        """Returns what the adapter adds to a weight, on its device and in at least fp32."""
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        down, up = (matrix.to(weight.device, dtype) for matrix in self.matrices(name))
         change = self.config["lora_alpha"] / self.config["r"] * up @ down
-        return merged - (change.T if self.config.get("fan_in_fan_out") else change)
+        return change.T if self.config.get("fan_in_fan_out") else change
 
 
 def find(folder: Path) -> LoraMerge | None:
@@ -63,9 +68,9 @@ def find(folder: Path) -> LoraMerge | None:
     if not adapter or not (adapter / WEIGHTS_FILE).is_file():
         return None
     tensors = {name: (file, dtype) for file in _weight_files(folder) for name, dtype in _dtypes(file).items()}
-    in_fp32 = {_unwrapped(name): name for name, (_, dtype) in tensors.items() if dtype == "F32"}
+    in_fp32 = {unwrapped(name): name for name, (_, dtype) in tensors.items() if dtype == "F32"}
     matrices = [_MATRIX.fullmatch(name) for name in _dtypes(adapter / WEIGHTS_FILE)]
-    adapted = {found[1]: in_fp32.get(_unwrapped(f"{found[1]}.weight")) for found in matrices if found}
+    adapted = {found[1]: in_fp32.get(unwrapped(f"{found[1]}.weight")) for found in matrices if found}
     layers = {name: layer for layer, name in adapted.items() if name}
     if not layers:
         return None
@@ -142,5 +147,6 @@ def _read(file: Path, name: str) -> Tensor:
         return tensors.get_tensor(name)
 
 
-def _unwrapped(name: str) -> tuple[str, ...]:
+def unwrapped(name: str) -> tuple[str, ...]:
+    """Returns what a tensor's names in memory and in the files have in common."""
     return tuple(part for part in name.split(".") if part not in WRAPPERS)

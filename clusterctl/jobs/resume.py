@@ -113,6 +113,7 @@ def check(store: Store, run: Run, loaded: LoadedJob, before: Making, now: Record
     if builtin and isinstance(job, PpoJob):
         _check_checkpoint(store, f"{checkpoints}/step-{step:06d}", job)
     _check_lora(job, before.job.get("train", {}))
+    _check_quantization(job, before.job.get("model", {}))
     now["resumed"] = resumed = _resumed(store, run, step or 0, before.record, now)
     if resumed["other_data"] and not builtin:
         _check_other_data(run, job, force)
@@ -200,6 +201,17 @@ def _check_lora(job: PpoJob | SftJob, earlier: dict[str, Any]) -> None:
     for key, now, had in (("lora_rank", rank, had_rank), ("lora_alpha", alpha, had_alpha)):
         if now != had:
             raise BadInput(f"train.{key} is {now:g}, but the checkpoint was trained with {had:g}; keep that")
+
+
+def _check_quantization(job: PpoJob | SftJob, earlier: dict[str, Any]) -> None:
+    """The saved adapter belongs to the base as that was rounded."""
+    kinds = job.model.quantization, earlier.get("quantization")
+    now, had = (f'"{kind}"' if kind else "not set" for kind in kinds)
+    if now != had:
+        raise BadInput(
+            f"model.quantization is {now}, but it was {had} for the checkpoint, whose adapter belongs to "
+            "that base; keep that, or submit a new run"
+        )
 
 
 def _engine_of(job: dict[str, Any]) -> str:

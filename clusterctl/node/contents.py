@@ -15,7 +15,7 @@ MODEL, DATA, CODE = "model", "data", "code"  # the kinds of input
 # A model's weights are the files that match the first of these that any matches, as for a loader.
 _WEIGHTS = (r"model\b[^/]*\.safetensors", r"[^/]*\.safetensors", r"pytorch_model\b[^/]*\.bin", r"[^/]*\.bin")
 _SETTINGS = r"(?!score\.json)[^/]*\.(json|jinja|model|tiktoken|py)|(vocab|merges)\.txt|adapter/[^/]*\.json"
-_ADAPTER = r"adapter/adapter_model\.\w+"  # LoRA's weights
+_ADAPTER = r"adapter/adapter_model\.\w+|nf4/base\.safetensors"  # LoRA's weights, and its base in 4 bits
 _LEFT_BY_TOOLS = re.compile(r"\..*|__pycache__|cache-\w+\.arrow")
 _IMPORT = re.compile(r"^\s*(?:from|import) ([\w., ]+)", re.MULTILINE)
 

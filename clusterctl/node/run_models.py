@@ -15,6 +15,7 @@ from . import Refusal, copier, files, progress
 
 SNAPSHOTS = ".run-models"  # has a folder for each source run, and in that one for each of its models
 FINAL, BEST, SCORE, ADAPTER = "model", "checkpoints/best", "score.json", "adapter"
+NF4_BASE = "nf4/base.safetensors"  # in a model's folder: the matrices of 4 bits that a run trained on
 SETTINGS = ("config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 
 
@@ -46,6 +47,10 @@ def adapter_of(model: Path) -> Path | None:
     if model.name == FINAL and (model.parent / "job.json").exists():
         places.append(model.parent / ADAPTER)
     return next((place for place in places if (place / "adapter_config.json").is_file()), None)
+
+
+def nf4_base_of(model: Path) -> Path | None:
+    return model / NF4_BASE if (model / NF4_BASE).is_file() else None
 
 
 def _files(model: Path) -> dict[str, list[int]]:

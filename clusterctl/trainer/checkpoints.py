@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import safetensors
 
@@ -32,6 +32,7 @@ class DataRecord(TypedDict):
     since: int  # the step after which the run began to read them
     held_out: str  # the digest of the held-out rows
     ranking: str  # of all that decides the score of a best policy
+    base: NotRequired[str]  # the digest of a base in NF4
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from clusterctl.trainer.saving import Saver
 from clusterctl.trainer.stopping import Stopped as Stopped
 from clusterctl.trainer.stopping import StopRequest
 from clusterctl.trainer.tasks import Reinforcement, Supervised
+from clusterctl.trainer.workers import same_base
 from clusterctl.trainer.workers.actors import OutOfMemory, Slots
 from clusterctl.trainer.workers.learner import POLICY, REFERENCE
 from clusterctl.trainer.workers.roles import Workers, choose_backend
@@ -200,6 +201,9 @@ class Trainer:
 
     def restore(self, checkpoint: checkpoints.SavedCheckpoint | None) -> None:
         """Loads the checkpoint, if there is one, and removes whatever the run folder holds of later steps."""
+        if digest := self.workers.base_digest:
+            self.prompts.record["base"] = digest
+            same_base.check_resume(digest, checkpoint)
         if checkpoint:
             for role in self.trained_roles:
                 self.workers.restore(role, checkpoint.read(role))

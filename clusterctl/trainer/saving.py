@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.config import sources
+from clusterctl.node import run_models
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.records import note, warn
 from clusterctl.trainer import checkpoints
 from clusterctl.trainer.model import lora
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import PromptSet
-from clusterctl.trainer.workers.learner import ADAPTER, WEIGHTS, Learner
+from clusterctl.trainer.workers.learner import ADAPTER, NF4_BASE, WEIGHTS, Learner
 from clusterctl.trainer.workers.roles import Workers
 
 
@@ -77,7 +78,8 @@ class Saver:
         self.wait()
         wanted, start = self.job.checkpoint, time.monotonic()
         best = score is not None and self.store.would_keep(step, score, wanted.keep, wanted.order)
-        exports = [WEIGHTS, *[ADAPTER] * bool(self.adapter_config)] if best else []
+        rounded = [NF4_BASE] if self.job.model.quantization else []
+        exports = [WEIGHTS, *rounded, *[ADAPTER] * bool(self.adapter_config)] if best else []
         snapshot = Snapshot(self.workers, exports + roles)
 
         def export(folder: Path) -> None:
@@ -120,12 +122,17 @@ class Saver:
         """Writes the policy in the form that transformers loads."""
         self.prompts.save_settings(folder, "float32" if self.adapter_config else self.workers.dtype)
         checkpoints.write(folder / "model.safetensors", read(WEIGHTS))
+        if self.job.model.quantization:
+            (folder / run_models.NF4_BASE).parent.mkdir()
+            checkpoints.write(folder / run_models.NF4_BASE, read(NF4_BASE))
 
     def export_adapter(self, folder: Path, read: Callable[[str], Iterator[Any]]) -> None:
         """Writes the LoRA adapter in the form that peft and vLLM load."""
         config: Any = self.adapter_config
-        source, config.revision = sources.split_revision(self.job.model.path)
-        base = sources.local_path(source) or source.removeprefix(sources.MODELSCOPE)
-        config.base_model_name_or_path, config.inference_mode = str(base), True
+        if not config.base_model_name_or_path:  # an adapter that went on from another has the base of that
+            source, config.revision = sources.split_revision(self.job.model.path)
+            base = sources.local_path(source) or source.removeprefix(sources.MODELSCOPE)
+            config.base_model_name_or_path = str(base)
+        config.inference_mode = True
         config.save_pretrained(folder)
         checkpoints.write(folder / lora.WEIGHTS_FILE, read(ADAPTER))

@@ -2,11 +2,15 @@
 
 import json
 import subprocess
+from dataclasses import replace
 
 import pytest
 import tomlkit
 
-from tests.engines.kit import COMMAND, JOB, QWEN, inventory, model_folder, planned, run
+from clusterctl.errors import BadInput
+from clusterctl.jobs import load
+from clusterctl.jobs.planning.plan import for_job
+from tests.engines.kit import COMMAND, JOB, QWEN, inventory, model_folder, planned, run, surveyed
 from tests.lab.lab import CONTROL, merged
 
 
@@ -115,3 +119,20 @@ def test_a_requirements_file_becomes_its_lines(tmp_path):
     (tmp_path / "a.txt").write_text("six==1.16.0  # old\n\n-r b.txt\n")
     (tmp_path / "b.txt").write_text("idna\n")
     assert planned(inventory(0), COMMAND, tmp_path, pip="a.txt").launch.job.pip == ["six==1.16.0", "idna"]
+
+
+NF4 = {"model": {"quantization": "nf4"}, "train": {"lora_rank": 8}}
+
+
+@pytest.mark.parametrize("version", ["0.51.0", None])
+def test_nf4_needs_bitsandbytes_in_the_runtime(tmp_path, version):
+    survey = surveyed(inventory(8))
+    survey = replace(survey, installed={"bitsandbytes": version}.get)
+    found = for_job(load.make(merged(JOB, NF4), (), tmp_path, "job.toml", ship=False), survey)
+    assert found.fits if version else "runtime has no bitsandbytes" in found.problems[0]
+
+
+@pytest.mark.parametrize("engine", ["verl", "openrlhf"])
+def test_other_engines_refuse_nf4(engine):
+    with pytest.raises(BadInput, match=r"model\.quantization has no equivalent"):
+        planned(inventory(8), engine=engine, **NF4)

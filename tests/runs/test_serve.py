@@ -33,7 +33,7 @@ from tests.agents import models
 from tests.lab.machine import until
 from tests.runs.kit import listed, pids, send
 from tests.runs.model_kit import CHAT, serving, with_openai
-from tests.trainer import lora_runs, tiny
+from tests.trainer import lora_runs, nf4_kit, tiny
 
 
 class Reverse(socketserver.StreamRequestHandler):
@@ -240,6 +240,20 @@ def test_a_lora_run_is_served_as_its_base_with_the_adapter_and_samples_as_it_tra
     assert len({tokens[0] for tokens in answers["drawn"]}) > 10
     assert not {token for tokens in answers["drawn"] for token in tokens[:-1]} & {"a", "<end>"}
     assert {tokens[-1] for tokens in answers["drawn"]} >= {"a", "<end>"}
+
+
+@pytest.mark.vllm
+def test_an_nf4_run_is_served_in_4_bits_as_it_trained(served):
+    lab = served
+    base = tiny.save_model(lab.home / "nf4/base", **nf4_kit.WIDE)
+    policy = nf4_kit.move_adapter(nf4_kit.ours(base, torch.bfloat16))
+    nf4_kit.export(policy, base, lab.home / "nf4/run")
+    lab.write("prompts.json", json.dumps(lora_runs.PROMPTS))
+    with serving(lab, "nf4/run/model", "--", "--dtype=bfloat16", "--max-logprobs=23") as (_, server):
+        table = torch.tensor(json.loads(with_openai(lab, server, LOGPROBS))["table"])
+    assert "vLLM holds 14 of the 14 NF4 matrices in 4 bits" in lab.run("logs", server["id"]).stdout
+    assert (table - lora_runs.trainers_logprobs(policy)).abs().mean() < 0.03
+    assert lab.packets_to_outside() == 0
 
 
 @pytest.mark.vllm

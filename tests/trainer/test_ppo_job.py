@@ -48,6 +48,11 @@ def problems(asked, cluster):
         ({"train": {"steps": 5, "epochs": 2}}, "train.steps is 5 and train.epochs is 2"),
         ({"train": {"offload": True, "zero_stage": 0}}, "needs ZeRO"),
         ({"train": {"lora_alpha": 8.0}}, "train.lora_rank is 0"),
+        ({"model": {"path": "m", "quantization": "nf4"}}, "train.lora_rank is 0; set a rank"),
+        (
+            {"model": {"path": "m", "quantization": "nf4"}, "train": {"lora_rank": 8, "zero_stage": 3}},
+            "cannot split weights of 4 bits",
+        ),
         ({"train": {"eval_every": 5}}, "there is no data.eval"),
         ({"checkpoint": {"score": "eval/reward"}}, "there is no data.eval"),
         ({"checkpoint": {"every": 0, "keep": 2}}, "saves none"),

@@ -215,6 +215,7 @@ def _check_runtime(plan: Plan, job: Job, known: str | None) -> bool:
     engine, installed, runtime = job.engine, plan.survey.installed, plan.survey.inventory.runtime
     fix = f'set [runtime] preset = "{engine}" in {plan.survey.inventory.path}, and run `clusterctl up`'
     _check_sampler(plan)
+    _check_quantizer(plan, job)
     if installed and known:
         version = installed(engine)
         if version is None:
@@ -230,6 +231,15 @@ def _check_runtime(plan: Plan, job: Job, known: str | None) -> bool:
             f'engine is "{engine}", but the cluster runs the preset "{runtime.preset}"; {fix}'
         )
     return False
+
+
+def _check_quantizer(plan: Plan, job: PpoJob | SftJob) -> None:
+    installed = plan.survey.installed
+    if job.model.quantization and installed and installed("bitsandbytes") is None:
+        plan.problems.append(
+            f'model.quantization is "{job.model.quantization}", but the cluster\'s runtime has no '
+            'bitsandbytes; run `clusterctl up` with the preset "builtin", or install it in your own runtime'
+        )
 
 
 def _check_sampler(plan: Plan) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,14 @@ from transformers.pytorch_utils import Conv1D
 
 from clusterctl.config.ppo import PpoJob, Train
 from clusterctl.config.tasks import EvalJob
-from clusterctl.data import lora_merge
+from clusterctl.data import lora_merge, offline_imports
 from clusterctl.errors import BadInput
 from clusterctl.trainer import private
-from clusterctl.trainer.model import loading
+from clusterctl.trainer.model import frozen_linear, loading
 
 ADAPTER = "default"  # peft's name for the only one
+SIDES = ("lora_A", "lora_B")
+START = "start"  # a buffer beside each, where the adapter did not start at zero
 CONFIG_FILE, WEIGHTS_FILE = lora_merge.CONFIG_FILE, lora_merge.WEIGHTS_FILE
 LAYER_PARTS = ("lora_A", "lora_B", "base_layer", "scaling", "fan_in_fan_out", "disable_adapters")  # of peft
 EXPERT_PARTS = ("parameter_name", "get_delta_factors")  # of its layer around routed experts
@@ -25,10 +27,8 @@ EXPERT_PARTS = ("parameter_name", "get_delta_factors")  # of its layer around ro
 
 def config(model: Any, train: Train) -> Any:
     """Returns peft's `LoraConfig` for a model that has no adapter yet."""
-    import peft  # slow to import
-
     names = targets(model, train)
-    return peft.LoraConfig(
+    return offline_imports.peft().LoraConfig(
         task_type="CAUSAL_LM",
         r=train.lora_rank,
         lora_alpha=train.lora_alpha or 2 * train.lora_rank,
@@ -72,14 +72,13 @@ def _is_adaptable(model: nn.Module, name: str) -> bool:
 
 
 def add(model: Any, train: Train) -> None:
-    import peft
-
+    """Adds an adapter that changes nothing. If the model has a `merge`, it starts as the adapter of that."""
     settings = config(model, train)
     torch.manual_seed(train.seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
         try:
-            peft.inject_adapter_in_model(settings, model)
+            offline_imports.peft().inject_adapter_in_model(settings, model)
         except ValueError as error:
             raise BadInput(f"peft cannot add LoRA to this model: {error}; set train.lora_targets") from None
     kind = private.require("peft", "tuners.lora.LoraLayer")
@@ -87,13 +86,17 @@ def add(model: Any, train: Train) -> None:
         for name in LAYER_PARTS + (() if hasattr(layer.get_base_layer(), "weight") else EXPERT_PARTS):
             private.require("peft", name, layer)
         base = layer.base_layer
-        if type(base) in (nn.Linear, Conv1D) and base.weight.dtype == torch.bfloat16:
-            layer.forward, base.forward = partial(_adapted, layer), partial(_product_plus, base)
+        in_bf16 = type(base) in (nn.Linear, Conv1D) and base.weight.dtype == torch.bfloat16
+        if in_bf16 or isinstance(base, frozen_linear.Nf4Layer):
+            # Within the base layer's own call, since ZeRO-3 gathers the weight only around that.
+            layer.forward, base.forward = partial(_adapted, layer), partial(frozen_linear.product_plus, base)
+    if merge := getattr(model, "merge", None):
+        _start_from(model, merge)
 
 
 def merge_to_separate(job: PpoJob, dtype: str) -> lora_merge.LoraMerge | None:
     """A LoRA run's model is evaluated as its base with the adapter. Only fp32 can hold their merge."""
-    if isinstance(job, EvalJob) and dtype != "float32":
+    if isinstance(job, EvalJob) and (dtype != "float32" or job.model.quantization):
         return lora_merge.find(loading.folder_of(job.model.path))
     return None
 
@@ -104,41 +107,43 @@ def can_separate(source: str, merge: lora_merge.LoraMerge) -> bool:
     return merge.is_plain and {*merge.layers.values()} <= {*possible}
 
 
-@torch.no_grad()
 def separate(model: Any, merge: lora_merge.LoraMerge) -> None:
     """Turns a model that was loaded from a merge into the base with its adapter, as it was trained."""
     rank, alpha = merge.config["r"], float(merge.config["lora_alpha"])
+    model.merge = merge
     add(model, Train(lora_rank=rank, lora_alpha=alpha, lora_targets=[*merge.layers.values()]))
+
+
+@torch.no_grad()
+def _start_from(model: Any, merge: lora_merge.LoraMerge) -> None:
+    """Takes the merged adapter out of the weights, and makes it the first ranks of the new one."""
+    settings, adapted, rank = model.peft_config[ADAPTER], layers(model), merge.config["r"]
+    scaling = merge.config["lora_alpha"] / rank
+    why = "in NF4, training goes on with the adapter of model.path"
+    if settings.r < rank:
+        raise BadInput(f"train.lora_rank is {settings.r}, but {why}, whose rank is {rank}; set that or more")
+    if left_out := [name for name in merge.layers.values() if name not in adapted]:
+        raise BadInput(f"train.lora_targets leaves out {left_out[0]}, but {why}, which has it; add it")
     for name, path in merge.layers.items():
-        layer, (down, up) = model.get_submodule(path), merge.matrices(name)
-        layer.base_layer.weight.copy_(merge.base(name, merge.merged(name).to(model.device)))
-        layer.lora_A[ADAPTER].weight.copy_(down)
-        layer.lora_B[ADAPTER].weight.copy_(up)
+        layer, (down, up) = adapted[path], merge.matrices(name)
+        if not isinstance(layer.base_layer, frozen_linear.Nf4Layer):
+            layer.base_layer.weight.copy_(merge.base(name, merge.merged(name).to(model.device)))
+        _matrix(layer, "lora_A")[:rank] = down
+        _matrix(layer, "lora_B")[:, :rank] = up * (scaling / layer.scaling[ADAPTER])
+        for side in SIDES:
+            getattr(layer, side).register_buffer(START, _matrix(layer, side).clone(), persistent=False)
+    settings.base_model_name_or_path = merge.config.get("base_model_name_or_path")
+    settings.revision = merge.config.get("revision")
+
+
+def _matrix(layer: Any, side: str) -> nn.Parameter:
+    return getattr(layer, side)[ADAPTER].weight
 
 
 def _adapted(layer: Any, inputs: Tensor) -> Tensor:
     """peft adds the change to a product that is already rounded to bf16, which drops most of a small one."""
     scaling = 0 if layer.disable_adapters else layer.scaling[ADAPTER]
     return layer.base_layer(inputs, layer.lora_B[ADAPTER](layer.lora_A[ADAPTER](inputs) * scaling))
-
-
-def _product_plus(base: Any, inputs: Tensor, change: Tensor) -> Tensor:
-    """Replaces the base layer's forward pass, since ZeRO-3 gathers the weight only around that call."""
-    rows = _AddThenRound.apply(change.flatten(0, -2), inputs.flatten(0, -2), base)
-    return (rows if base.bias is None else rows + base.bias).view_as(change)
-
-
-class _AddThenRound(torch.autograd.Function):
-    """`addmm` with a frozen layer. Autograd would keep a view of the weight, which ZeRO-3 could not free."""
-
-    @staticmethod
-    def forward(context: Any, change: Tensor, rows: Tensor, base: Any) -> Tensor:
-        context.matrix = lambda: base.weight if isinstance(base, Conv1D) else base.weight.T
-        return torch.addmm(change, rows, context.matrix())
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        return gradient, gradient @ context.matrix().T if context.needs_input_grad[1] else None, None
 
 
 def has_fused_experts(model: nn.Module) -> bool:
@@ -156,11 +161,15 @@ def layers(model: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def disabled(model: nn.Module) -> Iterator[None]:
-    adapted = layers(model).values()
-    for layer in adapted:
-        layer.enable_adapters(False)
-    try:
+    """Makes it the model that training began with: the base, with any adapter that came with it."""
+    with ExitStack() as stack:
+        for layer in layers(model).values():
+            if not hasattr(layer.lora_A, START):
+                layer.enable_adapters(False)
+                stack.callback(layer.enable_adapters, True)
+                continue
+            for side in SIDES:
+                matrix = _matrix(layer, side)
+                stack.callback(setattr, matrix, "data", matrix.data)
+                matrix.data = getattr(getattr(layer, side), START)
         yield
-    finally:
-        for layer in adapted:
-            layer.enable_adapters(True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from clusterctl.config.ppo import Train
 from clusterctl.trainer import private
-from clusterctl.trainer.model import attention, forward_pass, loading, lora
+from clusterctl.trainer.model import attention, forward_pass, loading, lora, quantization
 from clusterctl.trainer.model.forward_pass import ForwardPass
 from clusterctl.trainer.model.logprobs import LogprobHead, of_logits
 from clusterctl.trainer.model.packing import Pack
@@ -71,7 +71,12 @@ class Critic(nn.Module):
 
 
 def load(
-    source: str, dtype: torch.dtype, device: torch.device, check: bool = False, length: int | None = None
+    source: str,
+    dtype: torch.dtype,
+    device: torch.device,
+    check: bool = False,
+    length: int | None = None,
+    quantized: bool = False,
 ) -> Any:
     """Loads a language model without dropout, with its `forward_pass` chosen for up to `length` tokens.
 
@@ -79,7 +84,7 @@ def load(
     """
     attention.avoid_cudnn()
     way = forward_pass.choose(source, dtype, device, length)
-    model = loading.pretrained(source, dtype, device)
+    model = (quantization if quantized else loading).pretrained(source, dtype, device)
     if way.packed or way.eager:
         attention.use(model, attention.NAME if way.packed else "eager")
     model.forward_pass = way

@@ -1,4 +1,4 @@
-"""The policy's weights in the three forms in which they leave a learner. All are `SendableWeights`."""
+"""The policy's weights in the forms in which they leave a learner. All are `SendableWeights`."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from clusterctl.trainer import private
-from clusterctl.trainer.model import lora, zero
+from clusterctl.trainer.model import frozen_linear, lora, nf4, zero
 from clusterctl.trainer.model.lora import ADAPTER
 from clusterctl.trainer.tensor_stream import Metadata
 
@@ -38,7 +38,18 @@ class AdapterWeights(ModuleWeights):
         self.tensors = {
             f"base_model.model.{name}.{side}.weight": getattr(layer, side)[ADAPTER].weight
             for name, layer in lora.layers(model).items()
-            for side in ("lora_A", "lora_B")
+            for side in lora.SIDES
+        }
+
+
+class Nf4Weights(ModuleWeights):
+    """The base's matrices of 4 bits, as `RoundedBase` reads them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.tensors = {
+            f"{name}.{part}": getattr(layer.matrix, part)
+            for name, layer in frozen_linear.nf4_layers(model).items()
+            for part in nf4.PARTS
         }
 
 
@@ -56,6 +67,8 @@ class PolicyWeights:
             for name, tensor in ModuleWeights(model).tensors.items()
             if ".lora_" not in name
         }
+        self.rounded = {f"{name}.weight": layer for name, layer in frozen_linear.nf4_layers(model).items()}
+        self.tensors |= {name: layer.weight.to("meta") for name, layer in self.rounded.items()}
         # transformers has no public way to say which conversions a checkpoint went through, and after a load
         # under ZeRO-3 it would revert even those that were not used.
         known = getattr(model, "_weight_conversions", None) or []
@@ -78,7 +91,7 @@ class PolicyWeights:
         return self._converted(self._value)
 
     def _value(self, name: str) -> Tensor:
-        tensor = self.tensors[name]
+        tensor = self.rounded[name].weight.contiguous() if name in self.rounded else self.tensors[name]
         return _merged(tensor, self.adapted[name]) if name in self.adapted else _whole(tensor)
 
     def _converted(self, value: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -108,6 +108,9 @@ class Sampler(Protocol):
     def checksums(self) -> list[dict[str, int]]:
         """Returns, for each of its workers, the checksums of the tensors from the last sync."""
 
+    def base_checksums(self) -> list[dict[str, int]]:
+        """Returns the same of the NF4 matrices, for each worker that has rounded them by itself."""
+
 
 class SendableWeights(Protocol):
     """The policy's current weights, in one `WeightForm`. Tied weights come once."""

@@ -7,7 +7,7 @@ import torch
 
 from clusterctl.config.ppo import PpoJob, Rollout
 from clusterctl.runfolder.records import warn
-from clusterctl.trainer.model import attention, cpu, lora, networks
+from clusterctl.trainer.model import attention, cpu, lora, networks, quantization
 from clusterctl.trainer.model.weights import AdapterWeights, ModuleWeights
 from clusterctl.trainer.sampling import (
     EngineSpec,
@@ -47,7 +47,8 @@ class TransformersEngine(PatchReceiver):
         if merge and not lora.can_separate(job.model.path, merge):
             warn("this LoRA adapter stays merged, so the model samples in fp32, which takes twice the memory")
             dtype, merge = torch.float32, None
-        model = networks.load(job.model.path, dtype, self.device, length=job.length)
+        quantized = job.model.quantization is not None
+        model = networks.load(job.model.path, dtype, self.device, length=job.length, quantized=quantized)
         if merge:
             lora.separate(model, merge)
         if job.train.lora_rank:
@@ -98,6 +99,9 @@ class TransformersEngine(PatchReceiver):
 
     def checksums(self) -> list[dict[str, int]]:
         return [checksums.of(self._weights())]
+
+    def base_checksums(self) -> list[dict[str, int]]:
+        return [quantization.checksums(self.model)]
 
 
 ENGINE: type[Sampler] = TransformersEngine

@@ -28,7 +28,7 @@ from clusterctl.trainer.sampling.responses import ResponseBuilder
 from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 from clusterctl.trainer.sampling.vllm_adapter import LoraAdapter
 from clusterctl.trainer.sampling.vllm_receiver import WeightReceiver
-from clusterctl.trainer.sampling.vllm_rpc import PRIVATE_PARTS
+from clusterctl.trainer.sampling.vllm_rpc import PRIVATE_PARTS, WorkerExtension, call_workers
 from clusterctl.trainer.sampling.vllm_transfer import route, sender
 
 __all__ = ["ENGINE", "sender", "unusable"]
@@ -130,7 +130,7 @@ class VllmEngine(WeightReceiver):
         self.adapter: LoraAdapter | None = None  # that the learners send
         self.merge: lora_merge.LoraMerge | None = None  # whose own adapter is applied
         try:
-            self.llm = LLM(**self._with_lora(engine_arguments(spec)))
+            self.llm = LLM(**self._with_nf4(self._with_lora(engine_arguments(spec))))
         except ValueError as error:  # how it refuses a model, a layout or too little memory
             raise BadInput(
                 f"vLLM cannot run {spec.job.model.path} as the job asks: {error}\n"
@@ -151,7 +151,7 @@ class VllmEngine(WeightReceiver):
         from vllm import EngineArgs
 
         job, merge = self.spec.job, lora.merge_to_separate(self.spec.job, self.spec.dtype)
-        if not (job.train.lora_rank or merge) or self.spec.dtype == "float32":
+        if not (job.train.lora_rank or merge) or not vllm_adapter.has_kernels(job, self.spec.dtype):
             return arguments
         config, on_cpus = EngineArgs(**arguments).create_model_config(), job.placement.device == "cpu"
         if merge and vllm_adapter.can_separate(job.model.path, merge, config, on_cpus):
@@ -167,6 +167,15 @@ class VllmEngine(WeightReceiver):
         if self.spec.index == 0:
             warn(vllm_adapter.IN_FP32)
         return arguments | {"dtype": "float32"}
+
+    def _with_nf4(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        job = self.spec.job
+        is_sent = job.train.lora_rank and not self.adapter  # the learners' base comes with each sync
+        self.rounds = job.model.quantization is not None and not is_sent
+        return arguments | {"load_format": vllm_adapter.LOAD_NF4} if self.rounds else arguments
+
+    def base_checksums(self) -> list[dict[str, int]]:
+        return call_workers(self.llm, WorkerExtension.base_checksums) if self.rounds else []
 
     def generate(self, requests: list[Request], temperature: float) -> list[Response]:
         keys = range(len(requests))

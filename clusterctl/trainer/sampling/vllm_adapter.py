@@ -19,7 +19,13 @@ from clusterctl.trainer.sampling.vllm_rpc import WorkerExtension, call_workers
 RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for
 WORKER = "clusterctl.trainer.sampling.vllm_worker.WorkerExtension"
 LOAD_BASE, LOAD_ROUNDED = "lora_base", "lora_rounded"  # its load formats for a `LoraMerge`
+LOAD_NF4 = "nf4"  # and for a `RoundedBase`
 IN_FP32 = "vLLM cannot apply this LoRA adapter, so it samples in fp32, which takes twice the memory"
+
+
+def has_kernels(job: PpoJob, dtype: str) -> bool:
+    """In fp32 only the CPU applies an adapter. Only NF4 needs it to, since fp32 can hold any other merge."""
+    return dtype != "float32" or (job.model.quantization is not None and job.placement.device == "cpu")
 
 
 def can_apply(config: Any, rank: int, on_cpus: bool) -> bool:

@@ -44,6 +44,9 @@ class WorkerExtension:
     def take_checksums(self: Any) -> dict[str, int]:
         return self.loaded_sums.take()
 
+    def base_checksums(self: Any) -> dict[str, int]:
+        return self.get_model().base_checksums  # see `Nf4Loader`
+
     def idle_adapter_layers(self: Any, adapter: int) -> list[str]:
         """Returns the adapter's layers that match no layer of the model, which vLLM would skip silently."""
         manager = private.require("vllm", "model_runner.lora_manager._adapter_manager", self)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from clusterctl.data import lora_merge
+from clusterctl.node import run_models
 from clusterctl.runfolder.records import note, warn
 from clusterctl.trainer.sampling import vllm_adapter, vllm_routing
 
@@ -31,13 +32,14 @@ def options_for(folder: Path, options: list[str]) -> list[str]:
         warn(vllm_adapter.IN_FP32)
         return [*options, "--dtype=float32"]
     note("the base model is served with its LoRA adapter")
+    load_format = vllm_adapter.LOAD_NF4 if run_models.nf4_base_of(folder) else vllm_adapter.LOAD_BASE
     name = parsed.served_model_name[0]
     limits = vllm_adapter.engine_arguments(merge.config["r"], merge.layers.values())
     return [
         f"--middleware={vllm_routing.__name__}.{vllm_routing.ToAdapter.__name__}",  # within the key's check
         *options,
         f"--served-model-name={name}{vllm_routing.BASE}",
-        f"--load-format={vllm_adapter.LOAD_BASE}",
+        f"--load-format={load_format}",
         f"--worker-extension-cls={vllm_adapter.WORKER}",
         "--enable-lora",
         f"--max-lora-rank={limits['max_lora_rank']}",

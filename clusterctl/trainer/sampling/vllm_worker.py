@@ -11,6 +11,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader, register_model_
 from clusterctl.data import lora_merge
 from clusterctl.trainer import private
 from clusterctl.trainer.sampling.vllm_adapter import LOAD_BASE, LOAD_ROUNDED
+from clusterctl.trainer.sampling.vllm_nf4 import Nf4LinearMethod
 from clusterctl.trainer.sampling.vllm_rpc import LORA_LAYER, WorkerExtension
 
 __all__ = ["WorkerExtension"]
@@ -21,6 +22,8 @@ _round_then_add = private.require("vllm", f"{LORA_LAYER}._apply_sync")
 def _add_then_round(layer: Any, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Matches the learners. vLLM adds LoRA's change to a rounded product, which drops most of a small one."""
     weight, rows = layer.base_layer.weight, inputs.flatten(0, -2)
+    if isinstance(method := layer.base_layer.quant_method, Nf4LinearMethod):
+        weight = method.unpacked(layer.base_layer, inputs.dtype)
     if weight.dim() != 2:  # a CPU kernel has repacked the weight
         return _round_then_add(layer, inputs, bias)
     change = layer._apply_lora_to_output(rows, rows.new_zeros(rows.shape[0], weight.shape[0]))

@@ -17,9 +17,19 @@ from torch import Tensor, nn
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
 from clusterctl.trainer import tensor_stream
-from clusterctl.trainer.model import attention, cpu, forward_pass, gpu_memory, loading, lora, networks, zero
+from clusterctl.trainer.model import (
+    attention,
+    cpu,
+    forward_pass,
+    gpu_memory,
+    loading,
+    lora,
+    networks,
+    quantization,
+    zero,
+)
 from clusterctl.trainer.model.packing import Pack
-from clusterctl.trainer.model.weights import AdapterWeights, PolicyWeights
+from clusterctl.trainer.model.weights import AdapterWeights, Nf4Weights, PolicyWeights
 from clusterctl.trainer.sampling import (
     Method,
     P,
@@ -38,6 +48,7 @@ from clusterctl.trainer.workers.weight_sender import WeightSender
 POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"  # the roles
 WEIGHTS = "weights"  # the policy without its optimizer
 ADAPTER = "adapter"  # the policy's LoRA matrices
+NF4_BASE = "nf4 base"  # its matrices of 4 bits
 
 
 class TokenLoss(NamedTuple):
@@ -111,9 +122,11 @@ class Learner(WeightSender):
         # The choice is cached here, outside `zero.splitting`, so that ZeRO-3 does not split its replica.
         forward_pass.choose(source, dtype, self.device, length)
 
+        quantized = self.job.model.quantization is not None
+
         def load() -> Any:
             with zero.splitting(train, dtype):
-                return networks.load(source, dtype, self.device, length=length)
+                return networks.load(source, dtype, self.device, length=length, quantized=quantized)
 
         if POLICY in roles:
             self.model = networks.make_trainable(load(), train)
@@ -141,6 +154,9 @@ class Learner(WeightSender):
 
     def adapter_config(self) -> Any:
         return self.model.peft_config[lora.ADAPTER]
+
+    def base_checksums(self) -> dict[str, int]:
+        return quantization.checksums(self.model)
 
     def pass_memory(self) -> gpu_memory.PassMemory | None:
         """Measures a pass of each trained model, by a step that changes nothing. None on a CPU."""
@@ -251,7 +267,8 @@ class Learner(WeightSender):
         if what in self.trained:
             metadata, tensors = self.trained[what].metadata(), self.trained[what].state()
         else:
-            weights = self.weights if what == WEIGHTS else AdapterWeights(self.model)
+            part = {ADAPTER: AdapterWeights, NF4_BASE: Nf4Weights}.get(what)
+            weights = part(self.model) if part else self.weights
             metadata, tensors = weights.metadata(), iter(weights)
         self.chunks = tensor_stream.encode(metadata, tensors)
         self.chunks_left = tensor_stream.chunk_count(metadata)

@@ -25,6 +25,7 @@ from clusterctl.trainer.sampling import (
     vllm,
 )
 from clusterctl.trainer.tensor_stream import CHUNK_BYTES
+from clusterctl.trainer.workers import same_base
 from clusterctl.trainer.workers.actors import ActorGroup, OutOfMemory, Pending, Slots
 from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, Learner, LossFunction, UpdateResult
 from clusterctl.trainer.workers.samplers import Samplers
@@ -79,6 +80,7 @@ class Workers(Samplers):
             self.engines = slots.start("sampler", backend.ENGINE, slots.engines)
         self.groups = list(dict.fromkeys(map(self.holder, roles)))  # of learners
         self._load_models(roles, loss, neighbours)
+        self.base_digest = same_base.check(self.learners, self.engines) if job.model.quantization else None
         self.forward_pass, notes = self.learners.run(Learner.describe)[0]
         for text in notes:
             note(text)

@@ -1,0 +1,95 @@
+"""Loads a model of transformers with its linear layers in NF4. Each is rounded as soon as it is read."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from clusterctl.trainer.model import frozen_linear, loading, nf4
+from clusterctl.trainer.model.rounded_base import RoundedBase
+
+METHOD = "clusterctl_nf4"
+
+
+def pretrained(source: str, dtype: torch.dtype, device: torch.device) -> Any:
+    """Is `loading.pretrained` in NF4. Of a LoRA run's model it loads the base, for `lora.add` to complete."""
+    rounding = _Rounding(RoundedBase(source, dtype, device))
+    try:
+        model = loading.pretrained(source, dtype, device, quantization_config=_Config(rounding))
+    except Exception as error:
+        raise rounding.failure or error from None
+    model.merge = rounding.base.merge
+    return model
+
+
+def checksums(model: nn.Module) -> dict[str, int]:
+    return {name: layer.matrix.checksum() for name, layer in frozen_linear.nf4_layers(model).items()}
+
+
+class _Rounding(ConversionOps):
+    """Rounds each weight that transformers reads, and hands it back a tensor that takes no memory."""
+
+    def __init__(self, base: RoundedBase) -> None:
+        self.base = base
+        self.matrices: dict[str, nf4.Nf4Matrix] = {}
+        self.failure: Exception | None = None  # transformers would report it as a failed conversion
+
+    def __deepcopy__(self, _: dict[int, Any]) -> "_Rounding":
+        return self  # transformers copies its config
+
+    def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Tensor]:
+        tensors = {name: value[0] if isinstance(value, list) else value for name, value in input_dict.items()}
+        try:
+            return {name: self._round(name, tensor) for name, tensor in tensors.items()}
+        except Exception as error:
+            self.failure = self.failure or error
+            raise
+
+    def _round(self, name: str, tensor: Tensor) -> Tensor:
+        if not (layer := self.base.layer_of(name)):
+            return tensor
+        self.matrices[layer] = self.base.matrix(layer, tensor)
+        return tensor.new_zeros(()).expand(tensor.shape)
+
+
+@register_quantization_config(METHOD)
+class _Config(QuantizationConfigMixin):
+    def __init__(self, rounding: _Rounding) -> None:
+        self.quant_method, self.rounding = METHOD, rounding
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD}
+
+
+@register_quantizer(METHOD)
+class _Quantizer(HfQuantizer):
+    """With a quantizer, transformers reads one tensor at a time, and reserves only the rounded size."""
+
+    is_trainable = True
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def get_quantize_ops(self) -> _Rounding:
+        return self.quantization_config.rounding
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return self.get_quantize_ops().base.layer_of(param_name) is not None
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        return 0.5 if self.param_needs_quantization(model, param_name) else param.element_size()
+
+    def postprocess_model(self, model: Any, **_: Any) -> Any:
+        matrices = self.get_quantize_ops().matrices
+        for name in list(matrices):
+            layer, matrix = model.get_submodule(name), matrices.pop(name)
+            frozen_linear.put_in_nf4(layer, matrix)
+        conversions = model._weight_conversions
+        self.remove_quantization_config(model)  # to transformers and to peft, it is a plain model from here
+        model._weight_conversions = conversions
+        for conversion in conversions:
+            conversion.quantization_operation = None
+        return model
