@@ -36,6 +36,7 @@ class Algorithm(Section):
     dual_clip: Annotated[float, Field(gt=1)] = 3.0
     value_clip: PositiveFloat = 0.5
     entropy_coef: NonNegativeFloat = 0.0
+    old_logprobs: Literal["learners", "sampler"] = "learners"  # against which the ratio is clipped
     mismatch_cap: Annotated[float, Field(ge=1)] = 2.0
     max_mismatch: PositiveFloat = 0.25
     overlong_tokens: NonNegativeInt = 0  # the penalty grows over the last so many of rollout.max_new_tokens

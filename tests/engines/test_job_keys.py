@@ -69,6 +69,7 @@ VALUES = {
     "data": {"max_prompt_tokens": 77},
     "algorithm": {"advantage": "rloo", "kl_coef": 0.3, "kl_in": "loss", "kl_estimator": "k2", "gamma": 0.3}
     | {"lam": 0.3, "clip": 0.3, "dual_clip": 7.0, "value_clip": 0.3, "entropy_coef": 0.3}
+    | {"old_logprobs": "sampler"}
     | {"mismatch_cap": 7.0, "max_mismatch": 0.3, "clip_high": 0.4, "loss": "gspo", "overlong_tokens": 5},
     "rollout": {"prompts": 8, "samples": 8, "max_new_tokens": 7, "temperature": 0.3, "eval_temperature": 0.3}
     | {"max_sequences": 7, "gpu_memory_utilization": 0.3, "enforce_eager": True, "weight_transfer": "plain"}

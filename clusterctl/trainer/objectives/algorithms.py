@@ -64,6 +64,8 @@ def advantages(
     others = (members - 1).clamp(min=1)
     totals = rewards.sum(1).view(-1, samples) * present
     relative = (totals - totals.sum(1, keepdim=True) / members.clamp(min=1)) * present
+    first = totals.gather(1, present.int().argmax(1, keepdim=True))
+    relative *= ((totals != first) & present).any(1, keepdim=True)  # the mean of equal rewards may round
     if algorithm.advantage == "grpo":
         relative /= (relative.square().sum(1, keepdim=True) / others).sqrt() + 1e-6
     elif algorithm.advantage == "rloo":

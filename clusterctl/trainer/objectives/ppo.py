@@ -6,25 +6,31 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from clusterctl.config.ppo import PpoJob
-from clusterctl.errors import Error
 from clusterctl.runfolder.records import Metrics
 from clusterctl.trainer.model.packing import Pack
-from clusterctl.trainer.objectives import algorithms
+from clusterctl.trainer.objectives import algorithms, gap, skipping
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.rollout.source import RewardFailed
-from clusterctl.trainer.sampling import vllm
 from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, TokenLoss
 from clusterctl.trainer.workers.roles import Workers
 
-LEAST_GAP_TOKENS = 256
 SCALE_FREE = ("grpo", "reinforce++")  # these divide by the rewards' spread, and have no critic
 LARGEST_RAW_SCORE = 1e12
+OF_COMPUTED_TOKENS = ("ratio", "clipped", "capped")  # these metrics are not known for a row that is skipped
+
+
+class Minibatch(NamedTuple):
+    """The rows of one optimizer step."""
+
+    rows: list[int]
+    computed: list[int]  # those that pass through the models; the others have no gradient
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class Experience:
     """One step's trajectories, ready to train on. Each tensor is a table of `RolloutBatch`."""
 
     batch: RolloutBatch
-    minibatches: list[list[int]]  # the rows of each optimizer step, through all epochs
+    minibatches: list[Minibatch]  # through all epochs
     rates: dict[str, float]  # the learning rate of each role that trains in this step
     current: Tensor  # true for the tokens that the policy's present weights sampled
     old: Tensor  # the policy's log-probs before this step; the first update may fill in its own rows
@@ -54,49 +60,51 @@ class Ppo:
     def prepare(
         self, workers: Workers, batch: RolloutBatch, step: int, steps: int, rng: np.random.Generator
     ) -> Experience:
-        algorithm, samples = self.algorithm, self.job.rollout.samples
-        epochs = [batch.batches(self.job.batch, rng, samples) for _ in range(self.job.train.ppo_epochs)]
-        rates = self._rates(step, steps)
+        size, samples = self.job.batch, self.job.rollout.samples
+        epochs = [batch.batches(size, rng, samples) for _ in range(self.job.train.ppo_epochs)]
+        minibatches, rates = [Minibatch(rows, rows) for rows in chain(*epochs)], self._rates(step, steps)
+        old, reference, values = batch.sampled.clone(), batch.zeros(), batch.zeros()
+
+        # With no KL and no critic, the scores alone give the advantages, and those the rows worth a pass.
+        if skips := skipping.is_exact(self.job):
+            advantages, returns = self._advantages(batch, self._scores(batch), old, reference, values)
+            minibatches = self._skipping(workers, batch, minibatches, advantages)
 
         # The learners compute old log-probs, reference log-probs and values, while the scorer runs.
-        old, reference, values = batch.sampled.clone(), batch.zeros(), batch.zeros()
+        epoch = [minibatch.computed for minibatch in minibatches[: len(epochs[0])]]
         current = batch.sampled_by(step - 1) if self.job.rollout.lag else batch.mask
-        known = (current == batch.mask).all(1) & workers.exact
-        unknown = self._needing_old_logprobs(epochs[0], known, POLICY in rates)
-        passes = [(POLICY, unknown, old), (REFERENCE, epochs[0], reference), (CRITIC, epochs[0], values)]
+        known = (current == batch.mask).all(1) & workers.exact | (self.algorithm.old_logprobs == "sampler")
+        unknown = self._needing_old_logprobs(epoch, known, POLICY in rates)
+        passes = [(POLICY, unknown, old), (REFERENCE, epoch, reference), (CRITIC, epoch, values)]
         pending = [
-            batch.start_forward(workers, role, minibatches, table)
-            for role, minibatches, table in passes
-            if minibatches and role in self.roles
+            batch.start_forward(workers, role, rows, table)
+            for role, rows, table in passes
+            if rows and role in self.roles
         ]
-        scores, scored = self._scores(batch)
+        scores = self._scores(batch)
         for wait in pending:
             wait()
 
-        # Scores and KL penalties make each token's reward, and the rewards make advantages and returns.
-        scores, penalties = scores + self._overlong(batch), batch.zeros()
-        if self.kl_place == "reward":
-            penalties = algorithm.kl_coef * algorithms.kl(old, reference, algorithm.kl_kind)
-        rewards = algorithms.token_rewards(scores, penalties, batch.mask)
-        advantages, returns = algorithms.advantages(algorithm, samples, rewards, values, batch.mask, scored)
-        minibatches, recomputed = list(chain(*epochs)), list(chain(*unknown))
+        if not skips:
+            advantages, returns = self._advantages(batch, scores, old, reference, values)
+        recomputed = list(chain(*unknown))
         return Experience(
             batch, minibatches, rates, current, old, recomputed, reference, values, advantages, returns
         )
 
     def update(self, workers: Workers, prepared: Experience) -> Metrics:
+        batch, old = prepared.batch, prepared.old
         seen: dict[str, list[float]] = defaultdict(list)
-        for rows, following in zip_longest(prepared.minibatches, prepared.minibatches[1:]):
-            pending = [self._start_update(workers, prepared, role, rows) for role in prepared.rates]
+        for minibatch, following in zip_longest(prepared.minibatches, prepared.minibatches[1:]):
+            pending = [self._start_update(workers, prepared, role, minibatch) for role in prepared.rates]
             for role in prepared.rates if following else ():  # while the learners are busy
-                prepared.batch.lay_out(workers, role, following)
+                batch.lay_out(workers, role, following.computed)
             for wait in pending:
                 for name, value in wait().items():
                     seen[name].append(value)
-            if rows is prepared.minibatches[0]:  # from here on, `old` is complete
-                gap = self._check_gap(workers, prepared)
+            if minibatch is prepared.minibatches[0]:  # from here on, `old` is complete
+                gaps = gap.check(workers, batch, old, prepared.current, prepared.recomputed)
 
-        batch, old = prepared.batch, prepared.old
         metrics = {name: fmean(values) for name, values in seen.items()}
         if POLICY in prepared.rates:
             metrics["policy/first_ratio"] = seen["policy/ratio"][0]
@@ -105,7 +113,7 @@ class Ppo:
         if self.algorithm.overlong_tokens:
             metrics["reward/overlong"] = self._overlong(batch).mean().item()
         kl = batch.mean(algorithms.kl(old, prepared.reference, "k3")) if REFERENCE in self.roles else 0.0
-        return {"kl": kl, "entropy": -batch.mean(old), **gap, **metrics}
+        return {"kl": kl, "entropy": -batch.mean(old), **gaps, **metrics}
 
     def loss(self, role: str, model: nn.Module, pack: Pack) -> TokenLoss:
         algorithm, given = self.algorithm, pack.columns
@@ -140,6 +148,30 @@ class Ppo:
                 f"gradient of one beyond {LARGEST_RAW_SCORE:g} overflows; bound the reward"
             )
         return scores, torch.tensor([total is not None for total in totals])
+
+    def _advantages(
+        self,
+        batch: RolloutBatch,
+        graded: tuple[Tensor, Tensor],
+        old: Tensor,
+        reference: Tensor,
+        values: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Scores and KL penalties make each token's reward, and the rewards make advantages and returns."""
+        algorithm, (scores, scored), penalties = self.algorithm, graded, batch.zeros()
+        if self.kl_place == "reward":
+            penalties = algorithm.kl_coef * algorithms.kl(old, reference, algorithm.kl_kind)
+        rewards = algorithms.token_rewards(scores + self._overlong(batch), penalties, batch.mask)
+        return algorithms.advantages(algorithm, self.job.rollout.samples, rewards, values, batch.mask, scored)
+
+    def _skipping(
+        self, workers: Workers, batch: RolloutBatch, minibatches: list[Minibatch], advantages: Tensor
+    ) -> list[Minibatch]:
+        unit = len(workers.holder(POLICY)) * (self.job.train.micro_batch or 1)
+        return [
+            Minibatch(rows, skipping.needed_rows(batch, rows, advantages, unit, checks_gap=index == 0))
+            for index, (rows, _) in enumerate(minibatches)
+        ]
 
     def _clipped_loss(self, logprobs: Tensor, old: Tensor, given: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         algorithm, advantages = self.algorithm, given["advantages"]
@@ -177,52 +209,43 @@ class Ppo:
         return [rows for rows in unknown if rows is not epoch[0]]
 
     def _start_update(
-        self, workers: Workers, prepared: Experience, role: str, rows: list[int]
+        self, workers: Workers, prepared: Experience, role: str, minibatch: Minibatch
     ) -> Callable[[], Metrics]:
         """Starts one optimizer step. The returned function waits for it, and gives its metrics."""
-        batch, rate = prepared.batch, prepared.rates[role]
-        finds_old = role == POLICY and rows is prepared.minibatches[0] and rows[0] not in prepared.recomputed
+        batch, rate, (rows, computed) = prepared.batch, prepared.rates[role], minibatch
+        is_first = minibatch is prepared.minibatches[0]
+        finds_old = role == POLICY and is_first and computed[0] not in prepared.recomputed
         if role == CRITIC:
             tables = {"values": prepared.values, "returns": prepared.returns}
         else:
             tables = {"advantages": prepared.advantages, "sampled": batch.sampled}
             tables |= {"reference": prepared.reference} if self.kl_place == "loss" else {}
-            tables |= {} if finds_old else {"old": prepared.old}
+            if self.algorithm.old_logprobs == "sampler":
+                tables["old"] = batch.sampled
+            elif not finds_old:
+                tables["old"] = prepared.old
         divisor = tokens = int(batch.lengths[rows].sum())
         if role == POLICY and self.algorithm.loss == "gspo":  # responses count alike, whatever their lengths
             each = {"responses": torch.arange(len(batch)), "weights": tokens / len(rows) / batch.lengths}
             tables |= {name: column[:, None].expand(batch.mask.shape) for name, column in each.items()}
         elif self.algorithm.advantage == "dr_grpo":
             divisor = len(rows) * self.job.most_sampled
-        plan, packs = batch.lay_out(workers, role, rows, **tables)
+        plan, packs = batch.lay_out(workers, role, computed, **tables)
         pending = workers.start_update(role, packs, divisor, rate)
 
         def wait() -> Metrics:
             ranks = pending()
             if finds_old:
                 batch.fill(prepared.old, plan, [rank.outputs for rank in ranks])
-                prepared.recomputed.extend(rows)
-            metrics = {name: sum(rank.sums[name] for rank in ranks) / tokens for name in ranks[0].sums}
+                prepared.recomputed.extend(computed)
+            passed = int(batch.lengths[computed].sum())
+            metrics = {
+                name: sum(rank.sums[name] for rank in ranks)
+                / (passed if name in OF_COMPUTED_TOKENS else tokens)
+                for name in ranks[0].sums
+            }
+            metrics |= {"skipped": 1 - passed / tokens} if skipping.is_exact(self.job) else {}
             metrics |= {"grad_norm": ranks[0].grad_norm, "lr": rate}
             return {f"{role}/{name}": value for name, value in metrics.items()}
 
         return wait
-
-    def _check_gap(self, workers: Workers, prepared: Experience) -> Metrics:
-        """Compares the sampler with the learners, on the tokens for which both had the same weights."""
-        rows = prepared.recomputed
-        gaps = (prepared.old[rows] - prepared.batch.sampled[rows])[prepared.current[rows]].abs()
-        if not len(gaps):
-            return {}
-        gap = gaps.mean().item()
-        limit = self.algorithm.max_mismatch
-        # A lag may leave only a few tokens, among which one that rounds badly would decide.
-        few = len(gaps) < min(LEAST_GAP_TOKENS, prepared.batch.lengths[rows].sum().item())
-        if not (few or gap <= limit):
-            switch = 'set rollout.backend = "transformers", or ' if workers.backend is vllm else ""
-            raise Error(
-                f"the sampler's log-probs differ from the trainer's by {gap:.3g} a token, above "
-                f"algorithm.max_mismatch = {limit:g}, so the two do not compute the same model; "
-                f"{switch}raise the limit if this model rounds badly, and resume"
-            )
-        return {"rollout/gap": gap}

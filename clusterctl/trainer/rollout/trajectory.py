@@ -19,6 +19,7 @@ class Trajectory:
     group: int  # the trajectories of one prompt share this number, and are neighbours in a step's list
     finished: bool  # it ended with a stop token or a stop string, and was not cut off
     reward: Callable[[], Grade]  # the first call scores the step, so other work can overlap it
+    sampler: int = 0  # the engine that sampled all of it, or the learner where those sample
 
 
 def summarize(trajectories: Sequence[Trajectory], dropped: Sequence[Trajectory] = ()) -> Metrics:

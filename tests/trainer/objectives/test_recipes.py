@@ -27,7 +27,7 @@ TABLES = {name: table(rows) for name, rows in VERL["tables"].items()}
 class StoredWorkers:
     """Ranks whose policy is the stored log-probs. Each token's id is its place in that table."""
 
-    exact, forward_pass, backend = False, ForwardPass(), None
+    exact, forward_pass, backend, samplers = False, ForwardPass(), None, 1
 
     def __init__(self, job, ranks):
         self.job, self.ranks, self.new = job, ranks, TABLES["new"].clone().requires_grad_()
