@@ -5,7 +5,8 @@ SYSTEM_PYTHON := .build/system-python
 UV := $(VENV)/bin/uv
 CPU_TORCH := torch==2.13.0
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
-EXTRAS := $(if $(filter 0,$(GPU)),train,vllm),dev
+FOR_GPUS := vllm,kernels
+EXTRAS := $(if $(filter 0,$(GPU)),train,$(FOR_GPUS)),dev
 PACKAGES := openssh-server openssh-client iproute2 nftables procps python3 g++ tcsh fish zsh libpam-oath oathtool cron curl rsync
 TEST_MODELS := distilbert/distilgpt2
 PYTEST := CLUSTERCTL_TEST_INSTALL=$(CONTROL) $(VENV)/bin/pytest

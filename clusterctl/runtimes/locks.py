@@ -79,7 +79,8 @@ def _resolve(inventory: Inventory, name: str, nodes: ProbedNodes) -> tuple[Resol
     console.say(f"Resolving the runtime {name} for Python {python['version']} on {least['arch']}")
     platform = Platform.of(least, python["version"])
     caps = presets.caps(inventory.runtime.packages, with_vllm=bool(for_gpus) or needs.names_vllm(packages))
-    resolver, wanted = Resolver(platform, caps), [*preset.everywhere, *for_gpus, *packages]
+    kernels = preset.kernels if platform.driver else []
+    resolver, wanted = Resolver(platform, caps), [*preset.everywhere, *for_gpus, *kernels, *packages]
     files = resolver.files(wanted, without=[] if platform.driver else ["flash-attn"])
     _check_builds(names_of(files), packages, platform)
     return resolver, python, files

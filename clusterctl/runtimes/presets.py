@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import requires
 from pathlib import Path
 
@@ -20,6 +20,7 @@ _HELPERS = ["math-verify>=0.8", "modelscope-hub>=0.5", "setuptools"]  # for our 
 # so a change here affects new locks only and never outdates an environment.
 CAPS = {"ray": "2.62", "torch": "2.14", "deepspeed": "0.21", "transformers": "5.28", "peft": "0.23"}
 CAPS |= {"accelerate": "1.17", "datasets": "5.3", "math-verify": "0.10", "bitsandbytes": "0.52"}
+CAPS |= {"liger-kernel": "0.9", "flash-linear-attention": "0.7"}
 CAPS |= {"huggingface-hub": "2.9", "modelscope-hub": "0.6"}
 
 
@@ -29,13 +30,15 @@ class Preset:
     everywhere: list[str]
     with_nvidia: list[str]
     needs_vllm: bool = False
+    kernels: list[str] = field(default_factory=list)  # for NVIDIA's GPUs, with vLLM or without
 
 
 def preset(name: str) -> Preset:
     match name:
         case "builtin":
             train = _extra("train")
-            return Preset(">=3.11,<3.14", train, [line for line in _extra("vllm") if line not in train])
+            vllm = [line for line in _extra("vllm") if line not in train]
+            return Preset(">=3.11,<3.14", train, vllm, kernels=_extra("kernels"))
         case "openrlhf":
             return Preset(">=3.11,<3.13", ["openrlhf==0.11.2", "ninja", *_HELPERS], ["openrlhf[vllm]"], True)
         case "verl":
@@ -67,7 +70,7 @@ def requirements(inventory: Inventory) -> str:
     chosen = preset(inventory.runtime.preset or "builtin")
     files = {line: inventory.local_file(line) for line in inventory.runtime.packages if is_file(line)}
     packages = [sha256(files[line]) if line in files else line for line in _checked(inventory)]
-    return digest([chosen.pythons, chosen.everywhere, chosen.with_nvidia, sorted(packages)])
+    return digest([chosen.pythons, chosen.everywhere, chosen.with_nvidia + chosen.kernels, sorted(packages)])
 
 
 def is_file(line: str) -> bool:

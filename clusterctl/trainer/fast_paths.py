@@ -7,11 +7,13 @@ import os
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from clusterctl.runfolder.records import note, warn
 
 Results = Callable[[], Sequence[Tensor]]  # outputs and gradients, of inputs that are the same for both paths
+Function = Callable[..., Sequence[Tensor]]
 
 EXACT = 0.0
 ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # relative errors that rounding stays below
@@ -34,6 +36,40 @@ def verify(name: str, fast: Results, plain: Results, tolerance: float) -> bool:
     if os.environ.get("RANK", "0") == "0":
         note(f"fast path on: {name}, within {error:.2g} of the plain path")
     return True
+
+
+def verify_with_gradients(name: str, fast: Function, plain: Function, inputs: list[Tensor]) -> bool:
+    """Like `verify`, for the outputs and gradients of two functions. The plain one computes in fp32."""
+    exact = [tensor.float() for tensor in inputs]
+    tolerance = ROUNDING[inputs[0].dtype]
+    return verify(name, lambda: _and_gradients(fast, inputs), lambda: _and_gradients(plain, exact), tolerance)
+
+
+@torch.enable_grad()
+def _and_gradients(function: Function, inputs: list[Tensor]) -> list[Tensor]:
+    leaves = [tensor.detach().clone().requires_grad_() for tensor in inputs]
+    outputs = function(*leaves)
+    results = [output.detach().clone() for output in outputs]
+    weights = noise([output.shape for output in outputs], torch.bfloat16, leaves[0].device, seed=1)
+    total = sum((output.float() * weight).sum() for output, weight in zip(outputs, weights, strict=True))
+    return [*results, *torch.autograd.grad(total, leaves)]
+
+
+def noise(
+    shapes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device, seed: int = 0
+) -> list[Tensor]:
+    """Returns a normally distributed tensor of each shape, the same on every device."""
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(tuple(shape), generator=generator).to(device, dtype) for shape in shapes]
+
+
+def on_all_ranks(verdict: bool) -> bool:
+    """Returns whether every learner has come to this verdict. Among learners this is a collective."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return verdict
+    verdicts: list[bool | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(verdicts, verdict)
+    return all(verdicts)
 
 
 def turn_off(name: str, reason: str) -> bool:

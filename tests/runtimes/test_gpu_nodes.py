@@ -30,7 +30,8 @@ PATH=/nowhere exec /bin/bash "$@"
 def shared_lab(make_module_lab):
     lab = make_module_lab(2, runtime=None)
     wheels = lab.shared / "wheels"
-    for line in [*presets.preset("builtin").everywhere, *presets.preset("builtin").with_nvidia, "einops"]:
+    builtin = presets.preset("builtin")
+    for line in [*builtin.everywhere, *builtin.with_nvidia, *builtin.kernels, "einops"]:
         if (need := Requirement(line)).name != "torch":
             version = next((clause.version for clause in need.specifier), "1.0")
             wheel(wheels, need.name.replace("-", "_"), version)
@@ -61,11 +62,11 @@ def build(lab, preset="builtin", packages=(), code=0, **tables):
     return " ".join(lab.run("play", "runtime", env=OFFLINE, code=code).output.split())
 
 
-def installed(lab, name="n1"):
-    """The versions of torch and vLLM in the newest environment."""
+def installed(lab, name="n1", packages=("torch-", "vllm-")):
+    """The versions of these packages in the newest environment."""
     newest = max(lab[name].home.glob(".clusterctl/lab/envs/*/lock.json"), key=lambda f: f.stat().st_mtime)
     found = (folder.name.removesuffix(".dist-info") for folder in newest.parent.glob("lib/*/*/*.dist-info"))
-    return sorted(name for name in found if name.startswith(("torch-", "vllm-")))
+    return sorted(name for name in found if name.startswith(packages))
 
 
 def untouched(lab):
@@ -84,10 +85,11 @@ def problems(lab, *names):
 
 def test_the_runtime_follows_the_driver_and_the_chosen_cards(lab):
     build(lab, names=["n1"])
-    assert installed(lab) == ["torch-2.13.0+cpu"]
+    kernels = ("liger_kernel", "flash_linear_attention")
+    assert installed(lab) == ["torch-2.13.0+cpu"] and not installed(lab, packages=kernels)
     nvidia(lab["n1"], [H100, V100])
     assert "need GPUs of compute capability 7.5 or later, and one has 7.0" in build(lab, names=["n1"])
-    assert installed(lab) == ["torch-2.10.0"]
+    assert installed(lab) == ["torch-2.10.0"] and len(installed(lab, packages=kernels)) == 2
     assert "Resolving" not in build(lab, names=["n1"])
     build(lab, names=["n1"], nodes={"n1": {"gpus": [0]}})
     assert installed(lab) == ["torch-2.14.0", "vllm-0.35.0"]

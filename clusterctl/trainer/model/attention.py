@@ -27,6 +27,7 @@ class PackedAttention:
     """Causal attention within each sequence, and from it to its prefix. `layout` must be on the device."""
 
     kernels: ClassVar[set[str]] = set()  # names, for the log, of those that this process has used
+    may_use_flash: ClassVar[bool] = True  # until it fails its check in kernels/flash.py
 
     def __init__(
         self, lengths: list[int], device: torch.device, fused: bool = True, layout: Layout | None = None
@@ -42,7 +43,7 @@ class PackedAttention:
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         self.calls += 1
-        if self.fused and _suits_flash(q, v) and (kernel := _flash_kernel()):
+        if self.fused and self.may_use_flash and _suits_flash(q, v) and (kernel := _flash_kernel()):
             self.kernels.add("FlashAttention")
             return self._flash(kernel, q, k, v, scale, window)
         if self.fused:
@@ -92,6 +93,11 @@ def use(model: Any, implementation: str) -> None:
 def avoid_cudnn() -> None:
     """Keeps this process's attention off cuDNN, which builds a graph for each shape. Ours seldom repeat."""
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def has_flash(q: Tensor, v: Tensor) -> bool:
+    """Whether FlashAttention can take such queries and values here."""
+    return _suits_flash(q, v) and _flash_kernel() is not None
 
 
 def _suits_flash(q: Tensor, v: Tensor) -> bool:

@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor, nn
 
 from clusterctl.trainer.model import attention, loading
+from clusterctl.trainer.model.kernels import linear_attention
 from clusterctl.trainer.model.logprobs import IDENTITY, LogitTransform
 from clusterctl.trainer.model.packing import Layout, Prefix
 
@@ -55,6 +56,8 @@ def choose(source: str, dtype: torch.dtype, device: torch.device, length: int | 
     reason = f"its RoPE changes beyond {switch} tokens" if switch else reason
     with torch.random.fork_rng(devices=[]):
         replica = _replica(source, dtype if reason else torch.float32, device)
+    if device.type == "cuda":  # before the replica's pass, which would be the kernels' first
+        linear_attention.check(replica, dtype, device)
     tokens = torch.arange(3, 3 + TOKENS, device=device)[None]
     logits = _logit_transform(replica, tokens)
     trial = _Trial(length, device)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from clusterctl.config.ppo import Train
 from clusterctl.trainer import private
-from clusterctl.trainer.model import attention, forward_pass, loading, lora, quantization
+from clusterctl.trainer.model import attention, forward_pass, kernels, loading, lora, quantization
 from clusterctl.trainer.model.forward_pass import ForwardPass
 from clusterctl.trainer.model.logprobs import LogprobHead, of_logits
 from clusterctl.trainer.model.packing import Pack
@@ -88,6 +88,7 @@ def load(
     if way.packed or way.eager:
         attention.use(model, attention.NAME if way.packed else "eager")
     model.forward_pass = way
+    kernels.install(model, dtype, device)
     return model
 
 

@@ -28,6 +28,7 @@ from clusterctl.trainer.model import (
     quantization,
     zero,
 )
+from clusterctl.trainer.model.kernels import linear_attention
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.model.weights import AdapterWeights, Nf4Weights, PolicyWeights
 from clusterctl.trainer.sampling import (
@@ -145,6 +146,7 @@ class Learner(WeightSender):
         way = self.model.forward_pass
         kernels = " and ".join(sorted(attention.PackedAttention.kernels))
         notes = [f"forward pass: {way}" + f", with {kernels}" * way.packed]
+        notes += linear_attention.describe(self.model)
         if loading.has_tower(self.model.config):
             notes.append("only the model's text half is trained; the rest is saved unchanged")
         train = self.job.train
