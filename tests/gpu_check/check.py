@@ -89,9 +89,9 @@ class Checker:
 
     def train(self, cluster, check):
         settings, seconds = self.settings(check, cluster.source), self.options.timeout
-        run = cluster.run(check.name, settings + ["train.steps=2"] * check.resumes, seconds)
+        run = cluster.run(check, settings + ["train.steps=2"] * check.resumes, seconds)
         if check.resumes:
-            cluster.run(check.name, [f"train.steps={STEPS}", *check.then.split()], seconds, resume=run)
+            cluster.run(check, [f"train.steps={STEPS}", *check.then.split()], seconds, resume=run)
         results = cluster.logs / check.name
         cluster.fetch(run, results)
         metrics = [json.loads(line) for line in (results / "metrics.jsonl").read_text().splitlines()]
@@ -99,7 +99,7 @@ class Checker:
 
     def estimate(self, cluster, check, readings):
         try:
-            plan = cluster.plan(self.settings(check, str))  # it reads no config of a `node:` model
+            plan = cluster.plan(check, self.settings(check, str))  # it reads no config of a `node:` model
             return OK, gpu_memory.compare(plan, gpu_memory.peak(readings))
         except FAILURES as failure:
             return FAILED, failure

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from pathlib import Path
 
 import tomlkit
 
@@ -28,7 +29,7 @@ class Unavailable(Exception):
 class Cluster:
     """One that is up, called through the installed command."""
 
-    job = REPO / "ppo.toml"
+    jobs = REPO  # the folder from which a row names its job file
     is_here = False  # so this machine's nvidia-smi sees its GPUs
 
     def __init__(self, inventory, logs):
@@ -60,14 +61,14 @@ class Cluster:
     def gpus(self):
         return int(sum(node["resources"].get("GPU", 0) for node in self.nodes))
 
-    def plan(self, settings):
-        return self.call("plan", self.job, *_flags(settings))
+    def plan(self, check, settings):
+        return self.call("plan", self.jobs / check.job, *_flags(settings))
 
-    def run(self, name, settings, seconds, resume=None):
+    def run(self, check, settings, seconds, resume=None):
         """Returns the run's ID once it has succeeded. Its log is in NAME.log, however it ends."""
-        what = ["--resume", resume] if resume else [self.job]
+        what = ["--resume", resume] if resume else [self.jobs / check.job]
         run = self.call("submit", "--no-wait", *what, *_flags(settings))["id"]
-        log = self.logs / f"{name}.log"
+        log = self.logs / f"{check.name}.log"
         try:
             with log.open("w") as file:
                 self.write(file, run, "--follow", timeout=seconds)
@@ -109,7 +110,7 @@ class ThisMachine(Cluster):
 
 
 class LabHosts(Cluster):
-    job = "ppo.toml"
+    jobs = Path()
 
     def __init__(self, lab, logs):
         super().__init__("inventory.toml", logs)

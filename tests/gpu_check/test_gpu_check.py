@@ -14,12 +14,23 @@ from clusterctl.engines.base import Capacity
 from clusterctl.jobs.submit import read
 from tests.gpu_check import gpu_clusters, gpu_memory
 from tests.gpu_check.gpu_memory import GIB
-from tests.gpu_check.gpu_rows import CHECKS, HOSTS, ONE_GPU, STEPS, Failed, chosen, judge, settings_of
+from tests.gpu_check.gpu_rows import (
+    CHECKS,
+    HOSTS,
+    ONE_GPU,
+    PATCHES,
+    STEPS,
+    Failed,
+    chosen,
+    judge,
+    settings_of,
+)
 from tests.lab import REPO, Lab
 from tests.lab.machine import until
 from tests.lab.vendors import nvidia
 
 LOG = "note: weight transfer: ipc\nINFO Sleep mode freed 9.5 GiB memory, 1.0 GiB memory is still in use."
+TURNED_OFF = "warning: fast path off: RoPE, since it differs; the run takes the plain path"
 MODEL = "distilbert/distilgpt2"
 COMMAND = [sys.executable, "-m", "tests.gpu_check.check"]
 
@@ -27,14 +38,24 @@ COMMAND = [sys.executable, "-m", "tests.gpu_check.check"]
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
 def test_a_row_takes_the_gpus_and_the_route_that_it_names(check):
     route = pytest.importorskip("clusterctl.trainer.sampling.vllm_transfer").route
-    draft = read(REPO / "ppo.toml", settings_of(check, "org/model", "cuda"))
+    draft = read(REPO / check.job, settings_of(check, "org/model", "cuda"))
     hosts = [Capacity(f"n{number}", 2, 1) for number in range(gpu_clusters.HOSTS)]
     launch = draft.engine.prepare(
         draft.shipment.job, hosts if check.group == HOSTS else [Capacity("a", 32, 8)]
     )
     assert sum(bundle["GPU"] for bundle in launch.bundles) == check.gpus
     way = "plain" if launch.job.train.lora_rank else route(launch.job)
-    assert check.route == (way if launch.job.rollout.backend == "vllm" else None)
+    transfer = launch.job.rollout.weight_transfer
+    if way == "nccl" and (transfer == PATCHES or (transfer, check.group) == ("auto", HOSTS)):
+        way = PATCHES
+    assert check.route == (None if launch.job.rollout.backend == "transformers" else way)
+
+
+def test_the_first_row_is_grpo_with_the_defaults_and_a_lag():
+    job = read(REPO / CHECKS[0].job, settings_of(CHECKS[0], "org/model", "cuda")).shipment.job
+    assert (job.algorithm.advantage, job.rollout.samples, job.rollout.lag) == ("grpo", 8, 1)
+    assert job.rollout.longest_response == 512 and not job.rollout.enforce_eager
+    assert not (job.train.micro_tokens or job.rollout.gpu_memory_utilization)
 
 
 def test_the_manual_names_every_row():
@@ -42,8 +63,9 @@ def test_the_manual_names_every_row():
     assert [check.name for check in CHECKS if f"`{check.name}`" not in manual] == []
 
 
-def steps(gap=0.01, kl=0.5):
-    return [{"step": step + 1, "rollout/gap": gap, "kl": kl} for step in range(STEPS)]
+def steps(gap=0.01, kl=0.5, longest=512, norm=1.0):
+    line = {"rollout/gap": gap, "kl": kl, "response/longest": longest, "policy/grad_norm": norm}
+    return [line | {"step": step + 1} for step in range(STEPS)]
 
 
 def test_a_good_run_passes():
@@ -59,8 +81,12 @@ def test_a_good_run_passes():
         ("shared", steps(kl=0), LOG, "hardly moved"),
         ("shared", steps(), LOG.replace("ipc", "plain"), "did not go by ipc"),
         ("shared", steps(), LOG.replace("9.5", "0.0"), "sleep freed no memory"),
+        ("shared", steps(), f"{LOG}\n{TURNED_OFF}", "a fast path is off: RoPE, since it differs$"),
+        ("kernels", steps(), "fast path on: FlashAttention", "lacks: fast path on: Liger's RMSNorm"),
+        ("grpo", steps(kl=0, longest=64), LOG, "no response is longer"),
+        ("grpo", steps(kl=0, norm=0), LOG, "no step had a gradient"),
         ("resume", steps(), LOG, "did not resume"),
-        ("hosts-split", steps(), "weight transfer: nccl\nnote: learner 0 is on n1", "on 1 of 2 hosts"),
+        ("hosts-split-nccl", steps(), "weight transfer: nccl\nnote: learner 0 is on n1", "on 1 of 2 hosts"),
     ],
 )
 def test_a_bad_run_fails(name, metrics, log, expected):
@@ -98,7 +124,7 @@ def test_the_real_plan_is_held_against_the_peak(tmp_path):
     (model / "config.json").write_text(json.dumps(sizes))
     inventory = tmp_path / "inventory.toml"
     inventory.write_text('[nodes.here]\nhost = "local"\ngpus = 1\ncpus = 8\ngpu_memory = "80GiB"\n')
-    flags = [f"--set={setting}" for setting in settings_of(CHECKS[0], model, "cuda")]
+    flags = [f"--set={setting}" for setting in settings_of(*chosen(["shared"]), model, "cuda")]
     plan = gpu_clusters.Cluster(inventory, tmp_path).call("plan", REPO / "ppo.toml", "--offline", *flags)
     estimate = max(plan["groups"][0]["memory"]["phases"].values())
     assert estimate > 0.4 * 80 * GIB
