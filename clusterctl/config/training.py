@@ -88,6 +88,7 @@ class Rollout(Section):
     lag: NonNegativeInt = 0  # how many updates a response may be behind
     refill: bool = False  # replace groups whose rewards are all equal
     refill_rounds: PositiveInt = 10  # a step looks at no more than so many times `prompts` groups
+    balance: bool = True  # faster samplers get more prompts
     warn_cut_off: Share = 0.5
     max_sequences: PositiveInt = 64  # that the transformers back end decodes at once
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None  # None: what is free

@@ -24,7 +24,7 @@ TRAINER_FILES_SHOWN = 3
 _ADDED_KEYS: dict[str, Any] = {"reward.on_error": "fail", "rollout.stop": []}
 _ADDED_KEYS |= {"algorithm.loss": "ppo", "algorithm.overlong_tokens": 0, "algorithm.overlong_penalty": 1.0}
 _ADDED_KEYS |= {"rollout.lag": 0, "rollout.refill": False, "rollout.refill_rounds": 10}
-_ADDED_KEYS |= {"task": "ppo", "rollout.eval_samples": 1}
+_ADDED_KEYS |= {"task": "ppo", "rollout.eval_samples": 1, "rollout.balance": True}
 _ADDED_KEYS |= {"checkpoint.copies": 2, "recovery.shrink": False, "priority": 0, "data.overlap": "allow"}
 
 

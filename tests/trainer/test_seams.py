@@ -47,14 +47,14 @@ def test_the_forward_passes_have_started_when_the_scorer_runs(settings, tmp_path
     job = resolve(settings, train={"steps": 1})
     slots, calls = LocalSlots(job), []
 
-    def grade(*args, grade=SynchronousSource.grade):
+    def score(*args, score=SynchronousSource.score):
         calls.append(list(slots.groups["learner"].calls))
-        return grade(*args)
+        return score(*args)
 
-    monkeypatch.setattr(SynchronousSource, "grade", grade)
+    monkeypatch.setattr(SynchronousSource, "score", score)
     loop.train(job, tmp_path, "fresh", lambda *_: slots)
     _, before, _ = calls  # between two evaluations
-    assert before[-3:] == ["generate", "reference_logprobs", "values"]
+    assert before[-3:] == ["poll", "reference_logprobs", "values"]
 
 
 def test_tokens_that_were_not_sampled_are_read_but_not_predicted():

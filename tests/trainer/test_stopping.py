@@ -29,6 +29,8 @@ def held(method, number, how):
     calls = []
     @functools.wraps(method)
     def call(*args):
+        if method.__name__ == "poll" and not args[1]:  # only those count that bring requests
+            return method(*args)
         calls.append(None)
         if len(calls) == number:
             (shared / "held").touch()
@@ -120,14 +122,14 @@ def test_ppo_stopped_in_a_rollout_an_update_and_an_evaluation_equals_an_unbroken
     job |= {"placement": {"learners": 1}, "checkpoint": {"every": 4, "keep": 1}}
     write_job(lab, job)
     (lab.shared / "slow-disk").touch()
-    run = hold(lab, ["generate", 4, "repeats"], "job.toml")  # after two held-out sets and one step
+    run = hold(lab, ["poll", 4, "repeats"], "job.toml")  # after two held-out sets and one step
     assert stop(lab, run) == 1
     (lab.shared / "slow-disk").unlink()
 
     hold(lab, ["update", 7, "computes"], "--resume", run)  # in step 3, after two of its four updates
     assert stop(lab, run) == 3
 
-    hold(lab, ["generate", 3, "repeats"], "--resume", run)  # the second set, after the last step
+    hold(lab, ["poll", 3, "repeats"], "--resume", run)  # the second set, after the last step
     assert stop(lab, run) == 4
     assert lines(lab.run_dir(run) / "metrics.jsonl")[-1]["evaluation_pending"]
 

@@ -1,7 +1,5 @@
 """Whole runs on the tiny model, in this process."""
 
-import dataclasses
-import functools
 import itertools
 import re
 import tomllib
@@ -20,7 +18,7 @@ from clusterctl.rewards.function import FunctionScorer
 from clusterctl.runfolder.protocol import RESUME, RETRY
 from clusterctl.trainer import loop
 from clusterctl.trainer.rollout.prompt_set import PromptSet
-from clusterctl.trainer.workers.learner import Learner
+from clusterctl.trainer.sampling.responses import ResponseBuilder
 from clusterctl.trainer.workers.roles import BACKENDS, Workers
 from tests.trainer.inprocess import lines, outcome, resolve, train
 
@@ -225,11 +223,8 @@ def test_the_best_checkpoints_are_models_ranked_by_a_fresh_evaluation(settings, 
 def test_a_sampler_that_disagrees_ends_the_run_before_anything_is_saved(
     settings, tmp_path, monkeypatch, as_vllm
 ):
-    @functools.wraps(Learner.generate)  # a call to an actor goes by the method's name
-    def wrong(*args, generate=Learner.generate):
-        return [dataclasses.replace(r, logprobs=[p - 0.5 for p in r.logprobs]) for r in generate(*args)]
-
-    monkeypatch.setattr(Learner, "generate", wrong)
+    add = ResponseBuilder.add
+    monkeypatch.setattr(ResponseBuilder, "add", lambda row, token, logprob: add(row, token, logprob - 0.5))
     if as_vllm:
         monkeypatch.setattr("clusterctl.trainer.objectives.ppo.vllm", BACKENDS["transformers"])
     with pytest.raises(Error, match=r"differ from the trainer's by 0\.5 .* the same model") as error:

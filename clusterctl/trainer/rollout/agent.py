@@ -19,7 +19,7 @@ from clusterctl.trainer.rollout.episodes import Episode, PromptGroup, Turn
 from clusterctl.trainer.rollout.in_flight import InFlight
 from clusterctl.trainer.rollout.lagged import LaggedSource
 from clusterctl.trainer.rollout.prompt_set import CONTINUATION, EVALUATION, PromptSet, seed_of
-from clusterctl.trainer.rollout.source import RewardFailed, Scored
+from clusterctl.trainer.rollout.source import RewardFailed, Scored, trajectories_of
 from clusterctl.trainer.rollout.trajectory import Trajectory
 from clusterctl.trainer.workers.actors import OutOfMemory
 from clusterctl.trainer.workers.samplers import Samplers
@@ -156,22 +156,19 @@ class AgentSource(LaggedSource):
         waiting = deque(enumerate(prompts))
 
         def admit(count: int) -> None:
-            for position, prompt in (waiting.popleft() for _ in range(min(count, len(waiting)))):
-                groups.append(
-                    PromptGroup(position, prompt, step, self.begin(prompt, position, samples, EVALUATION))
-                )
-                in_flight.add(groups[-1:])
+            admitted = [
+                PromptGroup(position, prompt, step, self.begin(prompt, position, samples, EVALUATION))
+                for position, prompt in (waiting.popleft() for _ in range(min(count, len(waiting))))
+            ]
+            groups.extend(admitted)
+            in_flight.add(admitted)
 
-        in_flight = InFlight(self.workers, lambda ended: admit(len(ended)), EVALUATION)
-        in_flight.version = step
+        in_flight = InFlight(self.workers, lambda ended: admit(len(ended)), EVALUATION, step)
         self.workers.sync()
         admit(max(1, self.rollout.sequences // samples))
-        while in_flight:
-            in_flight.poll()
-        in_flight.pause()
+        in_flight.finish()
         grades = self.record(step, "eval", self.score(groups, step), {}, name)
-        pairs = enumerate(zip(_episodes(groups), grades, strict=True))
-        return [one.trajectory(row // samples, lambda paid=paid: paid) for row, (one, paid) in pairs]  # type: ignore[misc]
+        return trajectories_of(groups, lambda: grades)
 
     def summarize(self, trajectories: list[Trajectory]) -> Metrics:
         episodes = _episodes(self.chosen)

@@ -24,6 +24,12 @@ class Turn:
     def ended(self) -> bool:
         return self.finished or len(self.tokens) == self.limit
 
+    def extend(self, more: Response, version: int) -> None:
+        self.tokens += more.tokens
+        self.logprobs += more.logprobs
+        self.versions += [version] * len(more.tokens)
+        self.finished = more.finished
+
     def response(self) -> Response:
         return Response(self.tokens, self.logprobs, self.finished)
 
@@ -31,11 +37,17 @@ class Turn:
 class Episode:
     """A single response. An agent's episode has more turns, and waits for its environment between them."""
 
-    def __init__(self, turns: list[Turn]) -> None:
+    def __init__(self, turns: list[Turn], seed: int | None = None) -> None:
         self.turns = turns
+        self.first_seed = seed  # of its first request, where that does not follow from its place in the data
+        self.sampler = 0  # it stays with one, which has its earlier turns in its cache
         self.ended = False
         self.awaited: Future[Any] | None = None
         self.restarts = 0
+
+    @property
+    def sampled(self) -> int:
+        return sum(len(turn.tokens) for turn in self.turns)
 
     @property
     def needs_tokens(self) -> bool:
@@ -60,6 +72,7 @@ class Episode:
             group=group,
             finished=self.finished,
             reward=reward,
+            sampler=self.sampler,
         )
 
 

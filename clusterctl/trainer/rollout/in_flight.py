@@ -2,28 +2,28 @@
 
 import itertools
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from clusterctl.errors import Error
+from clusterctl.trainer.rollout.backlog import Backlog
 from clusterctl.trainer.rollout.episodes import Episode, PromptGroup
 from clusterctl.trainer.rollout.prompt_set import CONTINUATION, EVALUATION, seed_of
 from clusterctl.trainer.sampling import PollResult, Request, Response
-from clusterctl.trainer.workers.actors import Pending
+from clusterctl.trainer.workers.actors import Call
 from clusterctl.trainer.workers.samplers import Samplers
 
 POLLS = 64  # for the longest response; a pause waits for two of them
 MOST_ROUNDS = 16  # of one poll
+POLLS_AHEAD = 2  # one is queued behind the running one, so that no sampler waits for the driver
+BATCHES_AHEAD = 2  # so that a sampler can fill the place of a response at once
 IDLE_SECONDS = 0.1  # for which a poll waits for environments, when there is nothing to decode
 
 
 class Seat(NamedTuple):
-    """An episode stays with one sampler, which has its earlier turns in its cache."""
-
-    sampler: int
     group: PromptGroup
     number: int  # in the group
 
@@ -33,47 +33,67 @@ class Seat(NamedTuple):
 
 
 class InFlight:
-    """All samplers are polled together, for a fixed number of rounds. So the order of ends is repeatable."""
+    """Polls each sampler at its own pace, and gives it groups as it has room.
+
+    While the samplers are alike, no clock decides what a batch holds, so a run can be repeated. With no
+    `on_end`, each sampler works through its own share. With one, the order of ends counts too, and where a
+    run is otherwise repeatable, polls are taken in the order of their starts.
+    """
 
     def __init__(
-        self, workers: Samplers, on_end: Callable[[list[PromptGroup]], None], use: int = CONTINUATION
+        self,
+        workers: Samplers,
+        on_end: Callable[[list[PromptGroup]], None] | None = None,
+        use: int = CONTINUATION,
+        version: int = 0,
     ) -> None:
-        self.workers, self.on_end, self.job, self.use = workers, on_end, workers.job, use
-        self.temperature = self.job.rollout.eval_temperature if use == EVALUATION else None
-        self.running: list[dict[int, Seat]] = self._for_each_sampler()
-        self.waiting: list[Seat] = []  # for their environments
-        self.unsent: list[dict[int, Request]] = self._for_each_sampler()
-        self.polls: deque[Pending[PollResult]] = deque()
+        job = self.job = workers.job
+        self.workers, self.on_end, self.use = workers, on_end, use
+        self.version = version  # of the samplers' weights
+        self.temperature = job.rollout.eval_temperature if use == EVALUATION else None
+        is_repeatable = job.placement.mode == "shared" and not (job.rollout.refill or job.agent)
+        self.in_order = on_end is not None and is_repeatable
+        self.polls: list[Call[PollResult]] = []  # in the order of their starts
         self.keys = itertools.count()
-        self.version = self.rounds = 0  # of the samplers' weights; and the decoding rounds so far
+        self.rounds: Counter[int] = Counter()  # of decoding, by each sampler
         self.thread, self.pausing = ThreadPoolExecutor(1, "sampling"), threading.Event()
         self.background: Future[None] | None = None
         self.failure: Error | None = None
+        self._clear()
 
     def __bool__(self) -> bool:
-        return any(self.running) or bool(self.waiting)
+        return any(self.running) or bool(self.waiting) or bool(self.backlog)
 
     def add(self, groups: Iterable[PromptGroup]) -> None:
-        """Starts or continues the groups' episodes. A group shares a prompt, and so a sampler."""
+        """Starts the groups' episodes, or continues each on the sampler that began it."""
+        new = []
         for group in groups:
-            waiting = Counter(seat.sampler for seat in self.waiting)
-            sampler = min(range(len(self.running)), key=lambda at: len(self.running[at]) + waiting[at])
-            for number in range(len(group.episodes)):
-                self._place(Seat(sampler, group, number))
+            seats = [Seat(group, number) for number, one in enumerate(group.episodes) if not one.ended]
+            new.append([seat for seat in seats if not seat.episode.sampled])
+            for seat in seats:
+                if seat.episode.sampled:
+                    self._place(seat)
+        if any(new):
+            self.backlog.deal([seats for seats in new if seats], self._busy())
 
     def poll(self) -> None:
-        """Waits for one poll. The next is queued behind it, so that no sampler waits for the driver."""
-        rounds = max(1, min(self.job.rollout.longest_response // POLLS, MOST_ROUNDS))
-        while len(self.polls) < 2 and any(self.running):
-            self.polls.append(self.workers.start_poll(self.unsent, rounds))
-            self.unsent = self._for_each_sampler()
+        """Keeps every sampler at work, and waits for one poll of one of them."""
+        self._hand_out()
+        self._start_polls()
         if self.polls:
-            self._finish_poll()
-        if awaited := [] if any(self.running) else [s.episode.awaited for s in self.waiting]:
+            in_order = self.in_order and not self.workers.speeds.differ
+            self._finish_poll(self.polls[0] if in_order else self.workers.first_done(self.polls))
+        if awaited := [] if any(self.running) or self.backlog else [s.episode.awaited for s in self.waiting]:
             futures.wait(filter(None, awaited), IDLE_SECONDS, futures.FIRST_COMPLETED)
         self._wake()
         if self.failure:
             self._abort()
+
+    def finish(self) -> None:
+        """Polls until every episode has ended."""
+        while self:
+            self.poll()
+        self.pause()
 
     def poll_in_background(self) -> None:
         """Goes on polling until `pause`. No other method may be called until then."""
@@ -96,30 +116,64 @@ class InFlight:
         self.pausing.set()
         self.thread.shutdown()
 
-    def _finish_poll(self) -> None:
-        results = self.polls.popleft()()
-        self.rounds += max(result.rounds for result in results)
-        self._receive([result.ended for result in results])
+    def _clear(self) -> None:
+        samplers = range(self.workers.samplers)
+        self.backlog: Backlog[Seat] = Backlog(self.workers.speeds)
+        self.running: list[dict[int, Seat]] = [{} for _ in samplers]
+        self.unsent: list[dict[int, Request]] = [{} for _ in samplers]
+        self.waiting: list[Seat] = []  # for their environments
+
+    def _busy(self) -> list[int]:
+        waiting = Counter(seat.episode.sampler for seat in self.waiting)
+        return [len(running) + waiting[sampler] for sampler, running in enumerate(self.running)]
+
+    def _hand_out(self) -> None:
+        self._fill()
+        if self.backlog and (self.on_end or self.workers.speeds.differ):
+            self.backlog.rebalance(self._busy())
+            self._fill()
+
+    def _fill(self) -> None:
+        for sampler, capacity in enumerate(self.workers.capacities):
+            while self.backlog.queued[sampler] and len(self.running[sampler]) < BATCHES_AHEAD * capacity:
+                for seat in self.backlog.take(sampler):
+                    seat.episode.sampler = sampler
+                    self._place(seat)
+
+    def _start_polls(self) -> None:
+        started = Counter(poll.member for poll in self.polls)
+        for depth, sampler in itertools.product(range(POLLS_AHEAD), range(len(self.running))):
+            if self.running[sampler] and started[sampler] <= depth:
+                added, self.unsent[sampler] = self.unsent[sampler], {}
+                self.polls.append(self.workers.start_poll(sampler, added, self._rounds(sampler)))
+
+    def _rounds(self, sampler: int) -> int | None:
+        """A slow sampler's polls have fewer, so that a pause waits no longer for it."""
+        if not self.on_end:
+            return None
+        usual = min(self.job.rollout.longest_response // POLLS, MOST_ROUNDS)
+        return max(1, round(usual * self.workers.speeds.relative[sampler]))
+
+    def _finish_poll(self, poll: Call[PollResult]) -> None:
+        self.polls.remove(poll)
+        result = self.workers.finish_poll(poll)
+        self.rounds[poll.member] += result.rounds
+        self._receive(poll.member, result.ended)
 
     def _abort(self) -> None:
         while self.polls:
-            self._finish_poll()
+            self._finish_poll(self.polls[0])
         if any(self.running):
-            self._receive(self.workers.abort())
-        self.running, self.unsent, self.waiting = self._for_each_sampler(), self._for_each_sampler(), []
+            for sampler, partial in enumerate(self.workers.abort()):
+                self._receive(sampler, partial)
+        self._clear()
         if self.failure:
             raise self.failure
 
-    def _receive(self, answers: list[dict[int, Response]]) -> None:
-        seats = []
-        for running, found in zip(self.running, answers, strict=True):
-            for key, more in found.items():
-                seats.append(running.pop(key))
-                turn = seats[-1].episode.turns[-1]
-                turn.tokens += more.tokens
-                turn.logprobs += more.logprobs
-                turn.versions += [self.version] * len(more.tokens)
-                turn.finished = more.finished
+    def _receive(self, sampler: int, responses: dict[int, Response]) -> None:
+        seats = [self.running[sampler].pop(key) for key in responses]
+        for seat, more in zip(seats, responses.values(), strict=True):
+            seat.episode.turns[-1].extend(more, self.version)
         self._advance([seat for seat in seats if not seat.episode.needs_tokens])
 
     def _wake(self) -> None:
@@ -139,20 +193,22 @@ class InFlight:
                 continue
             self._place(seat)
             ended += [seat.group] * seat.group.ended
-        if ended:
+        if ended and self.on_end:
             self.on_end(ended)
 
     def _place(self, seat: Seat) -> None:
         episode = seat.episode
         if episode.needs_tokens:
             turn, key = episode.turns[-1], next(self.keys)
-            # A continuation needs a seed of its own, or it would repeat the first tokens' noise.
-            sampled = sum(len(one.tokens) for one in episode.turns) + episode.restarts * self.job.length
-            seed = seed_of(self.job, self.use, seat.group.position, seat.number, sampled)
-            request = Request(turn.context, seed, list(turn.tokens), turn.limit, self.temperature)
-            self.unsent[seat.sampler][key], self.running[seat.sampler][key] = request, seat
+            request = Request(turn.context, self._seed(seat), list(turn.tokens), turn.limit, self.temperature)
+            self.unsent[episode.sampler][key], self.running[episode.sampler][key] = request, seat
         elif not episode.ended:
             self.waiting.append(seat)
 
-    def _for_each_sampler(self) -> list[dict]:
-        return [{} for _ in range(self.workers.samplers)]
+    def _seed(self, seat: Seat) -> int:
+        """A continuation needs a seed of its own, or it would repeat the first tokens' noise."""
+        episode = seat.episode
+        sampled = episode.sampled + episode.restarts * self.job.length
+        if episode.first_seed is not None and not sampled:
+            return episode.first_seed
+        return seed_of(self.job, self.use, seat.group.position, seat.number, sampled)

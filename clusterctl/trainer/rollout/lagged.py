@@ -15,7 +15,7 @@ from clusterctl.runfolder.records import Metrics, timed
 from clusterctl.trainer.rollout.episodes import Episode, PromptGroup, Turn
 from clusterctl.trainer.rollout.in_flight import InFlight
 from clusterctl.trainer.rollout.prompt_set import PromptSet
-from clusterctl.trainer.rollout.source import Scored, SynchronousSource
+from clusterctl.trainer.rollout.source import SynchronousSource
 from clusterctl.trainer.rollout.trajectory import Trajectory
 from clusterctl.trainer.workers.samplers import Samplers
 
@@ -38,7 +38,8 @@ class LaggedSource(SynchronousSource):
         with timed(metrics, "sync"):
             self.in_flight.pause()
             self.workers.sync()
-        rounds, self.in_flight.version = self.in_flight.rounds, step - 1
+        self.in_flight.version = step - 1
+        self.in_flight.rounds.clear()
         dropped: list[PromptGroup] = []
         with timed(metrics, "generate"):
             self.in_flight.add(self.pool)
@@ -51,7 +52,7 @@ class LaggedSource(SynchronousSource):
         self.pool, self.chosen = [group for group in self.pool if group not in chosen], chosen
         self.position = self.position.after({group.position for group in chosen + dropped})
         metrics["rollout/lag"] = step - 1 - min(e.turns[0].versions[0] for g in chosen for e in g.episodes)
-        metrics["rollout/rounds"] = self.in_flight.rounds - rounds
+        metrics["rollout/rounds"] = max(self.in_flight.rounds.values(), default=0)
         if self.rollout.refill:
             metrics["rollout/dropped"] = len(dropped)
         self.in_flight.poll_in_background()  # on shared GPUs nothing is left running
@@ -78,10 +79,6 @@ class LaggedSource(SynchronousSource):
         context = list(prompt.tokens)
         return [Episode([Turn(context, self.rollout.longest_response)]) for _ in range(count)]
 
-    def score(self, groups: list[PromptGroup], version: int) -> list[Scored]:
-        prompts = [group.prompt for group in groups for _ in group.episodes]
-        return self.grade(version, prompts, [e.turns[0].response() for g in groups for e in g.episodes])
-
     def _choose(self, step: int, dropped: list[PromptGroup]) -> list[PromptGroup]:
         """Refills the pool. Returns the groups of this step, or none if it must wait for more."""
         rollout = self.rollout
@@ -104,11 +101,13 @@ class LaggedSource(SynchronousSource):
         """Begins no group that the run will not train on."""
         steps = min(self.rollout.lag, self.prompts.steps - step) + 1
         begun = {group.position for group in self.pool + dropped}
+        admitted = []
         for position in self.position.next(steps * self.rollout.prompts - len(self.pool), begun):
             prompt = self.prompts.at(position)
             episodes = self.begin(prompt, position, self.rollout.samples)
-            self.pool.append(PromptGroup(position, prompt, step - 1, episodes))
-            self.in_flight.add(self.pool[-1:])
+            admitted.append(PromptGroup(position, prompt, step - 1, episodes))
+        self.pool += admitted
+        self.in_flight.add(admitted)
 
     def _wait(self) -> None:
         if self.in_flight:

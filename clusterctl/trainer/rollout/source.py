@@ -16,11 +16,13 @@ from clusterctl.rewards.base import Completion, Grade, sample_record, summary
 from clusterctl.rewards.rightness import with_verdicts
 from clusterctl.runfolder import protocol, records
 from clusterctl.runfolder.records import Metrics, note, timed, warn
+from clusterctl.trainer.rollout.episodes import Episode, PromptGroup, Turn
+from clusterctl.trainer.rollout.in_flight import InFlight
 from clusterctl.trainer.rollout.position import DataPosition
-from clusterctl.trainer.rollout.prompt_set import EVALUATION, PromptSet, random
+from clusterctl.trainer.rollout.prompt_set import EVALUATION, SAMPLING, PromptSet, random
 from clusterctl.trainer.rollout.scores import SetScores, metrics_of, score_set, summary_of
-from clusterctl.trainer.rollout.trajectory import Trajectory, summarize
-from clusterctl.trainer.sampling import Request, Response
+from clusterctl.trainer.rollout.trajectory import Trajectory, sampler_shares, summarize
+from clusterctl.trainer.sampling import Response
 from clusterctl.trainer.workers.actors import OutOfMemory
 from clusterctl.trainer.workers.samplers import Samplers
 
@@ -62,18 +64,19 @@ class SynchronousSource:
         with timed(metrics, "sync"):
             self.workers.sync()
         with timed(metrics, "generate"):
-            prompts, responses = self.sample(drawn, self.rollout.samples, self.rollout.temperature, rng)
+            groups = self.sample(drawn, self.rollout.samples, step - 1, rng)
             self.workers.sleep_engines()
 
         @functools.cache
         def scores() -> list[Grade]:
             with timed(metrics, "reward"):
-                return self.record(step, "train", self.grade(step - 1, prompts, responses), metrics)
+                return self.record(step, "train", self.score(groups, step - 1), metrics)
 
-        return single_turns(prompts, responses, scores, self.rollout.samples, step - 1)
+        return trajectories_of(groups, scores)
 
     def summarize(self, trajectories: list[Trajectory]) -> Metrics:
-        return summarize(trajectories, self.dropped)
+        shares = sampler_shares([*trajectories, *self.dropped], self.workers.samplers)
+        return summarize(trajectories, self.dropped) | shares
 
     def evaluate(self, step: int) -> Metrics:
         return metrics_of(self.prompts.job, self.scores(step))
@@ -91,32 +94,36 @@ class SynchronousSource:
 
     def held_out(self, step: int, name: str, prompts: list[Prompt]) -> list[Trajectory]:
         """Returns `rollout.eval_samples` trajectories for each prompt of a set."""
-        rng, samples = random(self.prompts.job, EVALUATION, 0), self.rollout.eval_samples
-        prompts, responses = self.sample(prompts, samples, self.rollout.eval_temperature, rng)
-        grades = self.record(step, "eval", self.grade(step, prompts, responses), {}, name)
-        return single_turns(prompts, responses, lambda: grades, samples, step)
+        rng = random(self.prompts.job, EVALUATION, 0)
+        groups = self.sample(prompts, self.rollout.eval_samples, step, rng, EVALUATION)
+        grades = self.record(step, "eval", self.score(groups, step), {}, name)
+        return trajectories_of(groups, lambda: grades)
 
     def close(self) -> None:
         """It has no threads."""
 
     def sample(
-        self, prompts: list[Prompt], samples: int, temperature: float, rng: np.random.Generator
-    ) -> tuple[list[Prompt], list[Response]]:
-        """Returns each prompt repeated `samples` times, and a response to each repetition."""
+        self, prompts: list[Prompt], samples: int, version: int, rng: np.random.Generator, use: int = SAMPLING
+    ) -> list[PromptGroup]:
+        """Returns `samples` responses to each prompt, from the weights after `version` steps."""
         groups = []
-        for prompt in prompts:
-            tokens = list(prompt.tokens)
-            limit = self.prompts.response_limit(prompt)
+        for number, prompt in enumerate(prompts):
+            tokens, limit = list(prompt.tokens), self.prompts.response_limit(prompt)
             seeds = rng.integers(1 << 31, size=samples).tolist()
-            groups.append([Request(tokens, seed, limit=limit) for seed in seeds])
-        repeated = [prompt for prompt in prompts for _ in range(samples)]
-        return repeated, self.workers.generate(groups, temperature)
+            episodes = [Episode([Turn(tokens, limit)], seed) for seed in seeds]
+            groups.append(PromptGroup(number, prompt, version, episodes))
+        self.workers.sync()
+        in_flight = InFlight(self.workers, use=use, version=version)
+        in_flight.add(groups)
+        in_flight.finish()
+        return groups
 
-    def grade(self, version: int, prompts: list[Prompt], responses: list[Response]) -> list[Scored]:
-        """Scores responses, at a time when the run has taken `version` steps."""
+    def score(self, groups: list[PromptGroup], version: int) -> list[Scored]:
+        """Scores the groups' episodes, at a time when the run has taken `version` steps."""
         progress = {"global_step": version, "max_steps": self.prompts.steps}
+        responses = [(group.prompt, one.turns[0].response()) for group in groups for one in group.episodes]
         completions = []
-        for prompt, one in zip(prompts, responses, strict=True):
+        for prompt, one in responses:
             text = self.prompts.text(prompt, one)
             raw = self.raw(one)
             completions.append(
@@ -158,23 +165,13 @@ def as_json(row: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
 
 
-def single_turns(
-    prompts: list[Prompt],
-    responses: list[Response],
-    scores: Callable[[], list[Grade]],
-    samples: int,
-    version: int,
-) -> list[Trajectory]:
-    def trajectory(row: int, prompt: Prompt, response: Response) -> Trajectory:
-        tokens = [*prompt.tokens, *response.tokens]
-        return Trajectory(
-            tokens=tokens,
-            places=list(range(len(prompt.tokens), len(tokens))),
-            logprobs=response.logprobs,
-            versions=[version] * len(response.tokens),
-            group=row // samples,
-            finished=response.finished,
-            reward=lambda: scores()[row],
-        )
+def trajectories_of(groups: list[PromptGroup], grades: Callable[[], list[Grade]]) -> list[Trajectory]:
+    """`grades` gives one for each episode, in order."""
 
-    return [trajectory(row, *pair) for row, pair in enumerate(zip(prompts, responses, strict=True))]
+    def reward(row: int) -> Grade:
+        return grades()[row]
+
+    episodes = [(group.position, episode) for group in groups for episode in group.episodes]
+    return [
+        one.trajectory(group, functools.partial(reward, row)) for row, (group, one) in enumerate(episodes)
+    ]

@@ -50,3 +50,11 @@ def summarize(trajectories: Sequence[Trajectory], dropped: Sequence[Trajectory] 
     if len(groups) < len(grades):
         metrics["reward/no_signal"] = fmean(len(set(group)) < 2 for group in groups.values())
     return metrics
+
+
+def sampler_shares(trajectories: Sequence[Trajectory], samplers: int) -> Metrics:
+    """Returns each sampler's share of the sampled tokens, if there are several."""
+    tokens = [0] * samplers
+    for trajectory in trajectories:
+        tokens[trajectory.sampler] += len(trajectory.places)
+    return {f"rollout/share/{at}": count / sum(tokens) for at, count in enumerate(tokens) if samplers > 1}

@@ -3,7 +3,7 @@
 One weight sync is `begin_update` on every engine, the senders on every learner rank, then `end_update` on
 every engine. The driver then compares each engine's `checksums` with those of what was sent.
 On shared GPUs, engines `sleep` once they are built and after each round of sampling, and a sync always comes
-between a `sleep` and the next `generate` or `poll`. No request is in progress during a sync.
+between a `sleep` and the next `poll`. No request is in progress during a sync.
 """
 
 from collections.abc import Callable, Iterator
@@ -52,7 +52,7 @@ class Request:
     seed: int  # below 2**31; the same weights, prompt and seed give the same response
     sampled: list[int] = field(default_factory=list)  # the response so far, which this request continues
     limit: int | None = None  # of the response's tokens, where it is below `rollout.max_new_tokens`
-    temperature: float | None = None  # for `poll`, if not the job's; requests in progress must agree in it
+    temperature: float | None = None  # if not the job's; 0 is greedy. Requests in progress must agree in it
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ class PollResult:
     ended: dict[int, Response]  # by the keys of their requests
     rounds: int  # of decoding; a round gives each running request a token
     seconds: float
+    tokens: int  # that it sampled
+    prefilled: int  # tokens of context
 
 
 class Sampler(Protocol):
@@ -81,14 +83,17 @@ class Sampler(Protocol):
     def preload(self, spec: EngineSpec) -> None:
         """Imports its libraries, and takes no GPU memory. This may come before the constructor."""
 
-    def generate(self, requests: list[Request], temperature: float) -> list[Response]:
-        """Returns one response to each request, in order. Temperature 0 is greedy."""
+    def capacity(self) -> int:
+        """Returns how many requests it decodes at once."""
 
-    def poll(self, added: dict[int, Request], rounds: int) -> PollResult:
-        """Queues requests under new keys, and decodes for about so many rounds, the oldest first."""
+    def poll(self, added: dict[int, Request], rounds: int | None) -> PollResult:
+        """Queues requests under new keys, and decodes for about so many rounds, the oldest first.
+
+        With None, the caller needs no response before the last, so it decodes as far as suits it.
+        """
 
     def abort(self) -> dict[int, Response]:
-        """Ends all requests of `poll`, and returns the tokens that each has so far."""
+        """Ends all requests, and returns the tokens that each has so far."""
 
     def sleep(self) -> None:
         """Frees the GPU memory. The weights may be dropped."""

@@ -34,27 +34,40 @@ class Decoder:
         self.batch: list[ResponseBuilder] = []  # those of them that are being decoded
         self.rounds: Iterator[int] = iter(())
 
-    def generate(self, requests: list[Request], temperature: float) -> list[Response]:
-        rows = [self._row(request) for request in requests]
-        for first in range(0, len(rows), self.rollout.max_sequences):
-            while batch := self._next_batch(rows[first : first + self.rollout.max_sequences]):
-                sum(self._decode(batch, temperature, len(batch)))
-        return [row.response() for row in rows]
-
-    def poll(self, added: dict[int, Request], rounds: int) -> PollResult:
-        start, done = time.perf_counter(), 0
+    def poll(self, added: dict[int, Request], rounds: int | None) -> PollResult:
+        start, self.prefilled = time.perf_counter(), 0
         self.queue |= {key: self._row(request) for key, request in added.items()}
+        before = self._sampled()
+        done = self._decode_rounds(rounds) if rounds else self._decode_batch()
+        tokens = self._sampled() - before
+        ended = {key: self.queue.pop(key).response() for key, row in list(self.queue.items()) if row.ended}
+        if not self.queue:
+            self.abort()  # frees the KV cache
+        return PollResult(ended, done, time.perf_counter() - start, tokens, self.prefilled)
+
+    def _decode_rounds(self, rounds: int) -> int:
+        done = 0
         while done < rounds and (wanted := self._next_batch(list(self.queue.values()))):
             running = sum(not row.ended for row in self.batch)
             if len(wanted) < GROWTH * running and (more := next(self.rounds, 0)):
                 done += more
             else:
-                self.batch, temperature = wanted, wanted[0].temperature(self.rollout.temperature)
-                self.rounds = self._decode(wanted, temperature, math.ceil(len(wanted) / 2))
-        ended = {key: self.queue.pop(key).response() for key, row in list(self.queue.items()) if row.ended}
-        if not self.queue:
-            self.abort()  # frees the KV cache
-        return PollResult(ended, done, time.perf_counter() - start)
+                self._begin_batch(wanted, math.ceil(len(wanted) / 2))
+        return done
+
+    def _decode_batch(self) -> int:
+        """Decodes the next batch to its end. No request joins it, so none is prefilled again."""
+        if wanted := self._next_batch(list(self.queue.values())):
+            self._begin_batch(wanted, len(wanted))
+        return sum(self.rounds)
+
+    def _begin_batch(self, rows: list[ResponseBuilder], enough: int) -> None:
+        self.batch = rows
+        self.prefilled += sum(map(len, {tuple(row.context) for row in rows}))
+        self.rounds = self._decode(rows, rows[0].temperature(self.rollout.temperature), enough)
+
+    def _sampled(self) -> int:
+        return sum(len(row.logprobs) for row in self.queue.values())
 
     def abort(self) -> dict[int, Response]:
         responses = {key: row.response() for key, row in self.queue.items()}

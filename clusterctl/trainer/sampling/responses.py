@@ -1,6 +1,10 @@
 """A response while an engine decodes it. Every back end ends a response by this one rule."""
 
-from clusterctl.trainer.sampling import Request, Response
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Protocol
+
+from clusterctl.trainer.sampling import PollResult, Request, Response
 from clusterctl.trainer.sampling.stop_strings import StopStrings
 
 
@@ -29,8 +33,23 @@ class ResponseBuilder:
         self.logprobs.append(logprob)
         self.room -= 1
         strings = self.stop_strings
-        self.finished = token in self.stop_tokens or bool(strings and strings.completed_by_last(self.tokens))
+        self.finished = token in self.stop_tokens or (
+            strings is not None and strings.completed_by_last(self.tokens)
+        )
         self.ended = self.finished or not self.room
 
     def response(self) -> Response:
         return Response(self.tokens[len(self.request.sampled) :], self.logprobs, self.finished)
+
+
+class Polled(Protocol):
+    def poll(self, added: dict[int, Request], rounds: int | None) -> PollResult: ...
+
+
+def generate(sampler: Polled, requests: Iterable[Request], temperature: float) -> list[Response]:
+    """Polls a sampler in this process until it has answered each request, and returns them in order."""
+    added = {key: replace(request, temperature=temperature) for key, request in enumerate(requests)}
+    ended = sampler.poll(added, None).ended
+    while len(ended) < len(added):
+        ended |= sampler.poll({}, None).ended
+    return [ended[key] for key in added]

@@ -17,6 +17,7 @@ from clusterctl.trainer.sampling import (
     Sampler,
     WeightForm,
     checksums,
+    responses,
 )
 from clusterctl.trainer.sampling.decoding import COMPACT_BELOW, Decoder
 from clusterctl.trainer.sampling.patch_receiver import PatchReceiver
@@ -64,10 +65,10 @@ class TransformersEngine(PatchReceiver):
     def _weights(self) -> ModuleWeights:
         return (AdapterWeights if self.form() == "adapter" else ModuleWeights)(self.model)
 
-    def generate(self, requests: list[Request], temperature: float) -> list[Response]:
-        return self.decoder.generate(requests, temperature)
+    def capacity(self) -> int:
+        return self.spec.job.rollout.max_sequences
 
-    def poll(self, added: dict[int, Request], rounds: int) -> PollResult:
+    def poll(self, added: dict[int, Request], rounds: int | None) -> PollResult:
         return self.decoder.poll(added, rounds)
 
     def abort(self) -> dict[int, Response]:
@@ -115,4 +116,4 @@ def generate(
     stop_tokens: list[int],
     stop_strings: StopStrings | None = None,
 ) -> list[Response]:
-    return Decoder(model, rollout, stop_tokens, stop_strings).generate(requests, temperature)
+    return responses.generate(Decoder(model, rollout, stop_tokens, stop_strings), requests, temperature)

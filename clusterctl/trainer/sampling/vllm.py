@@ -28,12 +28,14 @@ from clusterctl.trainer.sampling.responses import ResponseBuilder
 from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 from clusterctl.trainer.sampling.vllm_adapter import LoraAdapter
 from clusterctl.trainer.sampling.vllm_receiver import WeightReceiver
+from clusterctl.trainer.sampling.vllm_requests import RunningRequests
 from clusterctl.trainer.sampling.vllm_rpc import PRIVATE_PARTS, WorkerExtension, call_workers
 from clusterctl.trainer.sampling.vllm_transfer import route, sender
 
 __all__ = ["ENGINE", "sender", "unusable"]
 
 RELEASE = "0.35."  # its interface for weights changes from one release to the next
+USUAL_ROUNDS = 32  # of a poll, where the driver leaves that open
 CPU_CACHE_BYTES = 1 << 30  # VLLM_CPU_KVCACHE_SPACE overrides it
 ON_CPUS = {"VLLM_TARGET_DEVICE": "cpu", "TORCHDYNAMO_DISABLE": "1"}  # a node need not have a compiler
 
@@ -124,7 +126,6 @@ class VllmEngine(WeightReceiver):
         spec = spec.with_dtype()
         self.spec, self.stop_strings = spec, stop_strings_of(spec.job)
         self.asleep = False
-        self.running: dict[str, ResponseBuilder] = {}
         if spec.job.placement.device == "cpu" and spec.job.placement.cpus:
             torch.set_num_threads(spec.job.placement.cpus)
         self.adapter: LoraAdapter | None = None  # that the learners send
@@ -137,6 +138,7 @@ class VllmEngine(WeightReceiver):
                 "Check rollout.gpu_memory_utilization and placement.tensor_parallel, "
                 'or set rollout.backend = "transformers"'
             ) from None
+        self.running = RunningRequests(self.llm)
         self.prepare_for_weights()
         self.stored_adapter = self.merge and vllm_adapter.load(self.llm, self.merge.adapter, 1)
 
@@ -177,71 +179,19 @@ class VllmEngine(WeightReceiver):
     def base_checksums(self) -> list[dict[str, int]]:
         return call_workers(self.llm, WorkerExtension.base_checksums) if self.rounds else []
 
-    def generate(self, requests: list[Request], temperature: float) -> list[Response]:
-        keys = range(len(requests))
-        self._add(dict(zip(keys, requests, strict=True)), temperature, streams=bool(self.stop_strings))
-        ended: dict[int, Response] = {}
-        while self.running:
-            ended |= self._step()
-        return [ended[key] for key in keys]
+    def capacity(self) -> int:
+        return self.llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
 
-    def poll(self, added: dict[int, Request], rounds: int) -> PollResult:
-        start, done = time.perf_counter(), 0
-        self._add(added, self.spec.job.rollout.temperature, streams=True)
-        ended: dict[int, Response] = {}
-        while self.running and done < rounds:
-            ended |= self._step()
-            done += 1
-        return PollResult(ended, done, time.perf_counter() - start)
+    def poll(self, added: dict[int, Request], rounds: int | None) -> PollResult:
+        start, rollout = time.perf_counter(), self.spec.job.rollout
+        adapter = self.adapter.request if self.adapter else self.stored_adapter
+        for key, request in added.items():
+            row = ResponseBuilder(request, rollout.longest_response, self.spec.stop_tokens, self.stop_strings)
+            self.running.add(key, row, row.temperature(rollout.temperature), adapter)
+        return self.running.decode(rounds or USUAL_ROUNDS, start)
 
     def abort(self) -> dict[int, Response]:
-        running, self.running = self.running, {}
-        self.llm.llm_engine.abort_request(list(running))
-        self.llm.llm_engine.step()  # discards the batch that was scheduled ahead, which reads the weights
-        return {int(key): row.response() for key, row in running.items()}
-
-    def _add(self, requests: dict[int, Request], temperature: float, streams: bool) -> None:
-        """With `streams`, each token comes as it is drawn. Otherwise they come together, which costs less."""
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
-
-        longest = self.spec.job.rollout.longest_response
-        adapter = self.adapter.request if self.adapter else self.stored_adapter
-        for key, request in requests.items():
-            row = ResponseBuilder(request, longest, self.spec.stop_tokens, self.stop_strings)
-            settings = SamplingParams(
-                temperature=row.temperature(temperature),
-                seed=request.seed,
-                max_tokens=row.room,
-                stop_token_ids=self.spec.stop_tokens,
-                ignore_eos=True,  # the stop tokens alone end a response
-                logprobs=0,  # of the sampled token only
-                flat_logprobs=True,
-                detokenize=False,
-                output_kind=RequestOutputKind.DELTA if streams else RequestOutputKind.FINAL_ONLY,
-            )
-            prompt = {"prompt_token_ids": row.context}
-            self.llm.llm_engine.add_request(str(key), prompt, settings, lora_request=adapter)
-            self.running[str(key)] = row
-
-    def _step(self) -> dict[int, Response]:
-        """Decodes one round, and returns the responses that it ends.
-
-        Stop strings are ours to find. vLLM's own `stop` reads another text than the reward does: its decoder
-        starts within the prompt, and holds a token back while that ends in part of a character.
-        """
-        ended = {}
-        for result in self.llm.llm_engine.step():
-            key, output = result.request_id, result.outputs[0]
-            row = self.running[key]
-            for token, logprob in zip(output.token_ids, output.logprobs.logprobs, strict=True):
-                row.add(token, logprob)
-            if row.ended and not result.finished:
-                self.llm.llm_engine.abort_request([key])
-            if result.finished and not row.ended:
-                raise RuntimeError(f"vLLM ended a response before its end, for {output.finish_reason!r}")
-            if row.ended:
-                ended[int(key)] = self.running.pop(key).response()
-        return ended
+        return self.running.abort()
 
     def sleep(self) -> None:
         # Level 2 drops the weights too, since new ones come before the next use. Under an adapter none come,

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, TypeVar
 
@@ -47,6 +47,15 @@ class OutOfMemory(Error):
 
 
 RoleSlots = tuple[list[Slot], list[Slot], list[Slot]]  # the learners, the critics and the engines
+
+
+@dataclass(eq=False)
+class Call(Generic[R]):
+    """A call to one member of a group."""
+
+    member: int
+    result: Callable[[], R]  # waits for it
+    reference: Any = None  # Ray's
 
 
 class ActorGroup(Generic[Actor]):
@@ -87,15 +96,38 @@ class ActorGroup(Generic[Actor]):
     ) -> Pending[Any]:
         """The untyped form of `start`, and with `each` of `scatter`."""
         own = [(item,) for item in each] if each is not None else [()] * len(self)
+        calls = self._send(method, self.members, [(*first, *args) for first in own], named)
+        return lambda: self._wait(method, calls)
+
+    def start_one(
+        self, member: int, method: Method[Actor, P, R], *args: P.args, **named: P.kwargs
+    ) -> Call[R]:
+        """Starts a call on one member alone."""
+        name = method.__name__
+        calls = self._send(name, [self.members[member]], [args], named)
+        return Call(member, lambda: self._wait(name, calls, member)[0], calls[0])
+
+    def first_done(self, calls: Sequence[Call[R]]) -> Call[R]:
+        """Waits until any of the calls has ended, and returns it."""
+        references = [call.reference for call in calls]
+        ready, _ = ray.wait(references, timeout=self.timeout, fetch_local=False)
+        if not ready:
+            raise ActorLost(
+                f"no {self.name} answered within train.timeout = {self.timeout:g} s; "
+                "raise it if this work does take longer"
+            )
+        return calls[references.index(ready[0])]
+
+    def _send(
+        self, method: str, members: list[Any], each: list[tuple[Any, ...]], named: dict[str, Any]
+    ) -> list[ray.ObjectRef]:
         with self._submitting:
             if self._is_retired:
                 raise ActorLost(f"each {self.name} has been taken for a save")
-            calls = [
-                getattr(member, method).remote(*first, *args, **named)
-                for member, first in zip(self.members, own, strict=False)
-            ]
+            pairs = zip(members, each, strict=False)
+            calls = [getattr(member, method).remote(*args, **named) for member, args in pairs]
             self._unfinished |= dict.fromkeys(calls, method)
-        return lambda: self._wait(method, calls)
+        return calls
 
     def take_over(self, cancelled: Collection[str]) -> ActorGroup[Actor]:
         """Returns the actors as a new group, and refuses any further call of this one.

@@ -186,11 +186,7 @@ class Learner(WeightSender):
         for trained in self.trained.values():
             networks.set_recomputation(trained.engine, on)
 
-    def generate(self, requests: list[Request], temperature: float, stop_tokens: list[int]) -> list[Response]:
-        with self._cancellable():
-            return self._sampler(stop_tokens).generate(requests, temperature)
-
-    def poll(self, added: dict[int, Request], rounds: int, stop_tokens: list[int]) -> PollResult:
+    def poll(self, added: dict[int, Request], rounds: int | None, stop_tokens: list[int]) -> PollResult:
         with self._cancellable():
             return self._sampler(stop_tokens).poll(added, rounds)
 

@@ -181,7 +181,7 @@ class Workers(Samplers):
 
         It waits for a sync, since an engine that died within one would leave the ranks in a collective.
         """
-        taken, sampling = copy.copy(self), (Learner.generate.__name__, Learner.poll.__name__)
+        taken, sampling = copy.copy(self), (Learner.poll.__name__,)
         with self._syncing:
             groups = {group: group.take_over(cancelled=sampling) for group in self.groups}
         taken.groups, taken.engines = list(groups.values()), None

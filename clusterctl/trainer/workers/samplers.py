@@ -1,14 +1,13 @@
 """The driver's handle on whatever samples: engines, or else the learners' own policy."""
 
-import time
 from collections.abc import Callable
-from functools import partial
-from statistics import fmean
+from functools import cached_property, partial
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.trainer.sampling import Backend, EngineSpec, PollResult, Request, Response, Sampler
-from clusterctl.trainer.workers.actors import ActorGroup, Pending, Slots
+from clusterctl.trainer.workers.actors import ActorGroup, Call, Slots
 from clusterctl.trainer.workers.learner import Learner
+from clusterctl.trainer.workers.speeds import Speeds
 
 
 class Samplers:
@@ -24,6 +23,17 @@ class Samplers:
     @property
     def samplers(self) -> int:
         return len(self.engines or self.learners)
+
+    @cached_property
+    def speeds(self) -> Speeds:
+        return Speeds(self.job, self.samplers)
+
+    @cached_property
+    def capacities(self) -> list[int]:
+        """How many requests each sampler decodes at once."""
+        if self.engines:
+            return self.engines.run(Sampler.capacity)
+        return [self.job.rollout.max_sequences] * self.samplers
 
     def start_alone(self, slots: Slots, neighbours: Callable[[], object]) -> None:
         """Starts the engines. `neighbours` waits until others on their GPUs have loaded."""
@@ -41,35 +51,22 @@ class Samplers:
     def sleep_engines(self) -> None:
         """Has the engines that share GPUs free their memory for the learners."""
 
-    def generate(self, groups: list[list[Request]], temperature: float) -> list[Response]:
-        """Returns the responses to all requests, in order. A group shares a prompt, and so a sampler."""
-        self.sync()
-        samplers, start = self.samplers, time.perf_counter()
-        if len(groups) < samplers:
-            groups = [[request] for group in groups for request in group]
-        count = min(samplers, len(groups))
-        shares = [[request for group in groups[first::count] for request in group] for first in range(count)]
+    def start_poll(self, sampler: int, added: dict[int, Request], rounds: int | None) -> Call[PollResult]:
+        """Starts `Sampler.poll` on one sampler."""
         if self.engines:
-            pending = self.engines.scatter(Sampler.generate, shares, temperature)
-        else:
-            pending = self.learners.scatter(Learner.generate, shares, temperature, self.stop_tokens)
-        answers = [iter(share) for share in pending()]
-        self.sampling += time.perf_counter() - start
-        return [next(answers[index % count]) for index, group in enumerate(groups) for _ in group]
+            return self.engines.start_one(sampler, Sampler.poll, added, rounds)
+        return self.learners.start_one(sampler, Learner.poll, added, rounds, self.stop_tokens)
 
-    def start_poll(self, added: list[dict[int, Request]], rounds: int) -> Pending[PollResult]:
-        """Starts `Sampler.poll` on every sampler, with its own new requests."""
-        if self.engines:
-            pending = self.engines.scatter(Sampler.poll, added, rounds)
-        else:
-            pending = self.learners.scatter(Learner.poll, added, rounds, self.stop_tokens)
+    def first_done(self, polls: list[Call[PollResult]]) -> Call[PollResult]:
+        """Waits for whichever poll ends first. They are in the order of their starts."""
+        is_one_sampler = len({poll.member for poll in polls}) == 1
+        return polls[0] if is_one_sampler else (self.engines or self.learners).first_done(polls)
 
-        def wait() -> list[PollResult]:
-            results = pending()
-            self.sampling += fmean(result.seconds for result in results)
-            return results
-
-        return wait
+    def finish_poll(self, poll: Call[PollResult]) -> PollResult:
+        result = poll.result()
+        self.sampling += result.seconds / self.samplers
+        self.speeds.record(poll.member, result)
+        return result
 
     def abort(self) -> list[dict[int, Response]]:
         return self.engines.run(Sampler.abort) if self.engines else self.learners.run(Learner.abort)

@@ -7,6 +7,7 @@ import pytest
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.trainer.sampling import EngineSpec, Request
+from clusterctl.trainer.sampling.responses import generate
 
 WORDS, STOP, NEW_TOKENS = 64, 1, 12
 PROMPT = [2 + index % 50 for index in range(300)]  # long enough for the prefix cache
@@ -72,7 +73,7 @@ class Policy:
         """The largest difference between the engine's log-probs and ours."""
         return max(
             abs(ours[token].item() - theirs)
-            for response in engine.generate([Request(PROMPT, seed) for seed in range(4)], temperature)
+            for response in generate(engine, [Request(PROMPT, seed) for seed in range(4)], temperature)
             for ours, token, theirs in zip(
                 self.logprobs(response.tokens, temperature)[:-1],
                 response.tokens,

@@ -7,7 +7,7 @@ from clusterctl.config.ppo import Rollout
 from clusterctl.trainer.model import networks
 from clusterctl.trainer.sampling import Request
 from clusterctl.trainer.sampling.decoding import Decoder
-from clusterctl.trainer.sampling.responses import ResponseBuilder
+from clusterctl.trainer.sampling.responses import ResponseBuilder, generate
 from clusterctl.trainer.sampling.stop_strings import StopStrings
 from tests.trainer import tiny
 from tests.trainer.sampling.conftest import NEW_TOKENS, PROMPT, STOP
@@ -25,7 +25,7 @@ def test_polling_gives_what_one_call_gives(tmp_path, family, changes):
     decoder = Decoder(model, Rollout(max_new_tokens=56, max_sequences=5), [tiny.END], None)
     # Some continue a response that has nearly reached the model's last position.
     requests = [Request(p, seed, [3] * (seed % 3 * 26)) for seed, (p, _) in enumerate(tiny.pairs(12))]
-    expected, ended = decoder.generate(requests, 1.0), {}
+    expected, ended = generate(decoder, requests, 1.0), {}
     for key, request in enumerate(requests):
         ended |= decoder.poll({key: request}, 2).ended
     while decoder.queue:

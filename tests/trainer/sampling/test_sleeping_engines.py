@@ -31,9 +31,9 @@ class SleepingEngine(transformers.TransformersEngine):
     def end_update(self):
         SleepingEngine.awake = True
 
-    def generate(self, requests, temperature):
+    def poll(self, added, rounds):
         assert SleepingEngine.awake
-        return super().generate(requests, temperature)
+        return super().poll(added, rounds)
 
 
 ENGINE = SleepingEngine

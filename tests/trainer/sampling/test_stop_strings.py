@@ -7,7 +7,7 @@ import transformers
 
 from clusterctl.config.ppo import Rollout
 from clusterctl.trainer.model import networks
-from clusterctl.trainer.sampling import Request
+from clusterctl.trainer.sampling import Request, responses
 from clusterctl.trainer.sampling.stop_strings import StopStrings
 from clusterctl.trainer.sampling.transformers import generate
 from tests.trainer import families, tiny
@@ -96,10 +96,10 @@ def test_vllm_stops_there(policy, make_engine):
     strings = ["A", *(tokenizer.decode([a, b]) for a in (PROMPT[-1], 7, 8, 9) for b in range(2, 64))]
     spec.job.rollout.stop = strings
     engine, requests = make_engine(spec), [Request(PROMPT, seed) for seed in range(60)]
-    stopped = engine.generate(requests, 2.0)
+    stopped = responses.generate(engine, requests, 2.0)
     engine.sleep()  # aborted requests leave nothing that hinders a sync
     plain_sync(engine, policy)
-    assert [r.tokens for r in engine.generate(requests, 2.0)] == [r.tokens for r in stopped]
+    assert [r.tokens for r in responses.generate(engine, requests, 2.0)] == [r.tokens for r in stopped]
     plain_sync(engine, policy)
     engine.stop_strings = None
-    assert 10 < check_cut_at(strings, tokenizer, stopped, engine.generate(requests, 2.0)) < 55
+    assert 10 < check_cut_at(strings, tokenizer, stopped, responses.generate(engine, requests, 2.0)) < 55

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from clusterctl.trainer.sampling import EngineSpec, Request
+from clusterctl.trainer.sampling.responses import generate
 
 pytestmark = pytest.mark.vllm
 PROMPTS = [[3 + (7 * row + place) % 20 for place in range(10)] for row in range(8)]
@@ -66,7 +67,7 @@ def sample(engine):
 
     from clusterctl.trainer.model.packing import Pack
 
-    responses = engine.generate([Request(prompt, seed) for seed, prompt in enumerate(PROMPTS)], 1.0)
+    responses = generate(engine, [Request(prompt, seed) for seed, prompt in enumerate(PROMPTS)], 1.0)
     pack = Pack.of([(prompt, response.tokens) for prompt, response in zip(PROMPTS, responses, strict=True)])
     return pack, torch.tensor([response.logprobs for response in responses]).flatten()
 
@@ -121,7 +122,7 @@ def test_a_lora_change_that_bf16_would_round_away_reaches_the_engine(start, tmp_
 
     def sampled(prompts):
         sync(learner, engine)
-        responses = engine.generate([Request(prompt, seed) for seed, prompt in enumerate(prompts)], 1.0)
+        responses = generate(engine, [Request(prompt, seed) for seed, prompt in enumerate(prompts)], 1.0)
         return [(response.tokens[0], response.logprobs[0]) for response in responses]
 
     shares = small_changes.shares_that_arrive(learner.model, tmp_path, sampled)
@@ -145,7 +146,9 @@ def test_a_lora_runs_model_keeps_its_small_change_in_bf16(tmp_path, make_engine,
     )
     engine = make_engine(EngineSpec(job, 0, "bfloat16", [], False))
     rows = [*range(len(lora_runs.PROMPTS))] * 5
-    responses = engine.generate([Request(lora_runs.PROMPTS[row], seed) for seed, row in enumerate(rows)], 1.0)
+    responses = generate(
+        engine, [Request(lora_runs.PROMPTS[row], seed) for seed, row in enumerate(rows)], 1.0
+    )
     places = rows, [response.tokens[0] for response in responses]
     seen = torch.tensor([response.logprobs[0] for response in responses]) - run.before[places]
     true = (run.after - run.before)[places]

@@ -4,6 +4,7 @@ import pytest
 
 from clusterctl.errors import BadInput
 from clusterctl.trainer.sampling import Request
+from clusterctl.trainer.sampling.responses import generate
 from tests.trainer.sampling.conftest import NEW_TOKENS, PROMPT, STOP, WORDS
 
 pytestmark = pytest.mark.vllm
@@ -22,7 +23,7 @@ def plain_sync(engine, policy):
 def test_responses_keep_the_samplers_contract(policy, make_engine):
     engine = make_engine(policy.spec())
     requests = [Request(PROMPT, seed) for seed in range(300)]
-    responses = engine.generate(requests, 2.0)
+    responses = generate(engine, requests, 2.0)
 
     assert {response.finished for response in responses} == {True, False}
     assert any(
@@ -33,7 +34,7 @@ def test_responses_keep_the_samplers_contract(policy, make_engine):
         assert response.finished or len(response.tokens) == NEW_TOKENS
         assert len(response.logprobs) == len(response.tokens)
 
-    again = engine.generate(requests[4::-1], 2.0)
+    again = generate(engine, requests[4::-1], 2.0)
     assert [response.tokens for response in again] == [response.tokens for response in responses[4::-1]]
 
     seen, expected = (
@@ -42,7 +43,7 @@ def test_responses_keep_the_samplers_contract(policy, make_engine):
     )
     assert sum((seen[word] - expected[word]) ** 2 / expected[word] for word in range(WORDS)) < 2 * WORDS
 
-    (greedy,) = engine.generate(requests[:1], 0.0)
+    (greedy,) = generate(engine, requests[:1], 0.0)
     assert greedy.tokens == policy.logprobs(greedy.tokens, 1.0)[:-1].argmax(-1).tolist()
 
 

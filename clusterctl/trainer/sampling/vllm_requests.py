@@ -1,0 +1,108 @@
+"""The requests that a vLLM engine is decoding.
+
+They go straight to its EngineCore, past the output processor, which builds several objects for each token
+and would take as much of the host's time as the scheduler does.
+"""
+
+import itertools
+import time
+from typing import Any
+
+from clusterctl.trainer import private
+from clusterctl.trainer.sampling import PollResult, Response
+from clusterctl.trainer.sampling.responses import ResponseBuilder
+
+OUTPUT_FIELDS = ("request_id", "new_token_ids", "new_logprobs", "finish_reason")
+
+
+class RunningRequests:
+    def __init__(self, llm: Any) -> None:
+        def part(path: str) -> Any:
+            return private.require("vllm", f"llm_engine.{path}", llm)
+
+        self.process = part("input_processor.process_inputs")
+        self.tasks = part("get_supported_tasks")()
+        self.add_to_core = part("engine_core.add_request")
+        self.abort_in_core = part("engine_core.abort_requests")
+        self.step_core = part("engine_core.get_output")
+        self.scheduled_ahead = part("engine_core.engine_core.batch_queue")  # None without async scheduling
+        for field in OUTPUT_FIELDS:
+            private.require("vllm", f"v1.engine.EngineCoreOutput.{field}")
+        self.rows: dict[str, ResponseBuilder] = {}  # by vLLM's id
+        self.keys: dict[str, int] = {}
+        self.ids = map(str, itertools.count())  # a key may come again while a batch still names its old id
+        self.tokens = self.prefilled = 0  # in this poll
+
+    def add(self, key: int, row: ResponseBuilder, temperature: float, adapter: Any) -> None:
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import SamplingParams
+
+        settings = SamplingParams(
+            temperature=temperature,
+            seed=row.request.seed,
+            max_tokens=row.room,
+            stop_token_ids=list(row.stop_tokens),
+            ignore_eos=True,  # the stop tokens alone end a response
+            logprobs=0,  # of the sampled token only
+            detokenize=False,
+            skip_clone=True,  # no other request has this object
+        )
+        name = next(self.ids)
+        request = self.process(name, tokens_input(row.context), settings, self.tasks, lora_request=adapter)
+        self.add_to_core(request)
+        self.rows[name], self.keys[name] = row, key
+
+    def decode(self, rounds: int, start: float) -> PollResult:
+        """Decodes for so many rounds, or until none is left. The poll began at `start`."""
+        ended: dict[int, Response] = {}
+        done = self.tokens = self.prefilled = 0
+        while self.rows and done < rounds:
+            ended |= self._step()
+            done += 1
+        if not self.rows:
+            self._drain()
+        return PollResult(ended, done, time.perf_counter() - start, self.tokens, self.prefilled)
+
+    def abort(self) -> dict[int, Response]:
+        self.abort_in_core(list(self.rows))
+        partial = self._remove(list(self.rows))
+        self._drain()
+        return partial
+
+    def _step(self) -> dict[int, Response]:
+        """Decodes one round, and returns the responses that it ends.
+
+        Stop strings are ours to find. vLLM's own `stop` reads another text than the reward does: its decoder
+        starts within the prompt, and holds a token back while that ends in part of a character.
+        """
+        rows, ended = self.rows, []
+        outputs = self.step_core().outputs
+        for output in outputs:  # this loop is the host's time for a token
+            row, tokens = rows[output.request_id], output.new_token_ids
+            if len(tokens) != 1:
+                raise RuntimeError(f"vLLM gave {len(tokens)} tokens in a round, for {output.finish_reason!r}")
+            if not row.logprobs:
+                self._check_first(row, output)
+            row.add(tokens[0], output.new_logprobs.logprobs.item(0))
+            if row.ended:
+                ended.append(output.request_id)
+            elif output.finish_reason is not None:
+                raise RuntimeError(f"vLLM ended a response before its end, for {output.finish_reason!r}")
+        self.tokens += len(outputs)
+        self.abort_in_core(ended)  # it skips those that it has ended itself
+        return self._remove(ended)
+
+    def _check_first(self, row: ResponseBuilder, output: Any) -> None:
+        """Counts a request's prefill, and makes sure that its first log-prob is that of the sampled token."""
+        self.prefilled += len(row.request.prompt) + len(row.tokens)
+        if output.new_logprobs.logprob_token_ids.item(0) != output.new_token_ids[0]:
+            raise RuntimeError("vLLM gave the log-prob of another token than the one that it sampled")
+
+    def _remove(self, names: list[str]) -> dict[int, Response]:
+        return {self.keys.pop(name): self.rows.pop(name).response() for name in names}
+
+    def _drain(self) -> None:
+        """Finishes the batches that were scheduled ahead. They read the weights, which a sync will change."""
+        self.step_core()  # the workers learn which requests have ended
+        while self.scheduled_ahead:
+            self.step_core()
