@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from clusterctl.config.base import Section, Text
+from clusterctl.config.vllm_options import VllmOptions
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -93,6 +94,7 @@ class Rollout(Section):
     max_sequences: PositiveInt = 64  # that the transformers back end decodes at once
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None  # None: what is free
     enforce_eager: bool = False
+    vllm: VllmOptions = Field(default_factory=dict)
     weight_transfer: Literal["auto", "patches", "whole", "plain"] = "auto"
 
     @property
@@ -103,6 +105,14 @@ class Rollout(Section):
     def longest_response(self) -> int:
         """`max_new_tokens`, or before the model has decided that, what the planner assumes."""
         return self.max_new_tokens or USUAL_RESPONSE
+
+    @model_validator(mode="after")
+    def _check_backend(self) -> Self:
+        if self.vllm and self.backend == "transformers":
+            raise ValueError(
+                'rollout.vllm has options, but rollout.backend is "transformers"; remove one of them'
+            )
+        return self
 
 
 class Train(Section):

@@ -23,6 +23,7 @@ from clusterctl.trainer.sampling import (
     Response,
     Sampler,
     vllm_adapter,
+    vllm_limits,
 )
 from clusterctl.trainer.sampling.responses import ResponseBuilder
 from clusterctl.trainer.sampling.stop_strings import stop_strings_of
@@ -131,13 +132,15 @@ class VllmEngine(WeightReceiver):
         self.adapter: LoraAdapter | None = None  # that the learners send
         self.merge: lora_merge.LoraMerge | None = None  # whose own adapter is applied
         try:
-            self.llm = LLM(**self._with_nf4(self._with_lora(engine_arguments(spec))))
+            arguments = self._with_nf4(self._with_lora(engine_arguments(spec)))
+            self.llm = LLM(**vllm_limits.with_limits(spec.job, arguments, is_nf4=self.rounds))
         except ValueError as error:  # how it refuses a model, a layout or too little memory
             raise BadInput(
                 f"vLLM cannot run {spec.job.model.path} as the job asks: {error}\n"
-                "Check rollout.gpu_memory_utilization and placement.tensor_parallel, "
+                "Check rollout.gpu_memory_utilization, rollout.vllm and placement.tensor_parallel, "
                 'or set rollout.backend = "transformers"'
             ) from None
+        note(f"sampler {spec.index}: {vllm_limits.describe(self.llm.llm_engine.vllm_config)}")
         self.running = RunningRequests(self.llm)
         self.prepare_for_weights()
         self.stored_adapter = self.merge and vllm_adapter.load(self.llm, self.merge.adapter, 1)

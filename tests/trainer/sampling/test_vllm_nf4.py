@@ -6,6 +6,7 @@ import torch
 from clusterctl.trainer.model import attention, quantization
 from clusterctl.trainer.model.weights import AdapterWeights, PolicyWeights
 from clusterctl.trainer.sampling import EngineSpec, Request, plain
+from clusterctl.trainer.sampling.responses import generate
 from tests.trainer import families, nf4_kit, tiny
 
 pytestmark = pytest.mark.vllm
@@ -29,7 +30,7 @@ def send(engine, weights):
 @torch.no_grad()
 def gap(engine, model):
     attention.use(model, "sdpa")
-    responses = engine.generate([Request(PROMPT, seed) for seed in range(16)], 1.0)
+    responses = generate(engine, [Request(PROMPT, seed) for seed in range(16)], 1.0)
     gaps = [tiny.plain_logprobs(model, PROMPT, one.tokens) - torch.tensor(one.logprobs) for one in responses]
     return torch.cat(gaps).abs().mean().item()
 
