@@ -20,7 +20,12 @@ Check = Callable[[Nodes], Iterable[Finding]]
 BLOCKING: list[Check] = [addresses.identity, software.ray, accelerators.usable]
 _NETWORK: list[Check] = [addresses.shared_network, addresses.proxies, links.mtu]
 _SOFTWARE: list[Check] = [software.packages, software.driver, software.compiler]
-_ACCELERATORS: list[Check] = [accelerators.left_out, accelerators.declared, accelerators.in_use]
+_ACCELERATORS: list[Check] = [
+    accelerators.left_out,
+    accelerators.unlike,
+    accelerators.declared,
+    accelerators.in_use,
+]
 # `up` only warns of these.
 QUICK: list[Check] = [*_NETWORK, *_SOFTWARE, *_ACCELERATORS, host.room, host.limits, host.logout]
 SLOWER: list[Check] = [addresses.hostname, software.clocks, storage.shared]

@@ -21,6 +21,7 @@ from clusterctl.config.inventory import Inventory, load_inventory
 from clusterctl.config.load import read_text, read_toml, validate
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import facts
+from clusterctl.node.records import Card
 from clusterctl.remote.fleet import Fleet, failed
 from clusterctl.runtimes import environment, gpu_choice
 
@@ -176,12 +177,28 @@ def _describe(nodes: Nodes, name: str, login: dict[str, Any], slots: int | None)
         settings["gpus"] = tomlkit.item(gpus.gpus or len(gpus.cards)).comment(models)
         if gpus.memory:
             settings["gpu_memory"] = f"{round(gpus.memory / 2**30)}GiB"
+        if len({card["name"] for other in nodes.hosts for card in nodes.gpus(other).cards}) > 1:
+            settings["gpu_models"] = _models(gpus.cards)
     elif gpus.gpus == 0:
         settings["gpus"] = tomlkit.item(0).comment(gpus.warnings[0].cause)
     elif known["npus"]:
         settings["npus"] = min(known["npus"], slots or known["npus"])
     console.say(f"{name}: {nodes.ips[name]} on {link}; {found}, {console.count(len(gpus.cards), 'GPU')}")
     return _table(f"nodes.{tomlkit.key(name).as_string()}", settings, found)
+
+
+def _models(cards: list[Card]) -> tomlkit.items.Array:
+    """Like cards get no count, so that a change of `gpus` needs no other."""
+    names, listed = [card["name"] for card in cards], tomlkit.array()
+    for name, card in {card["name"]: card for card in cards}.items():
+        facts = {"name": name, "capability": card["capability"]}
+        if names.count(name) < len(names):
+            facts |= {
+                "count": names.count(name),
+                "memory": card["memory"] and f"{round(card['memory'] / 2**30)}GiB",
+            }
+        listed.append({key: value for key, value in facts.items() if value})
+    return listed.multiline(len(listed) > 1)
 
 
 def _table(title: str, settings: dict[str, Any], comment: str = "") -> str:

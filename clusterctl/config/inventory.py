@@ -110,12 +110,22 @@ class Runtime(Section):
         return self
 
 
+class GpuModel(Section):
+    """Some of a node's cards, for a plan that cannot ask the node."""
+
+    name: Text
+    count: Annotated[int, Field(ge=1, le=1024)] | None = None  # None: all of them
+    memory: Size | None = None
+    capability: NonNegativeFloat | None = None
+
+
 class Node(Ssh):
     host: HostName | None = None
     ip: Ip | None = None
     gpus: Devices | None = None
     npus: Devices | None = None
     gpu_memory: Size | None = None
+    gpu_models: list[GpuModel] = Field(default_factory=list)
     cpus: NonNegativeInt | None = None
     object_store_memory: Size | None = None
     resources: dict[Name, NonNegativeFloat] = Field(default_factory=dict)
@@ -131,6 +141,8 @@ class Node(Ssh):
     def _check_resources(self) -> Self:
         if self.gpus and self.npus:
             raise ValueError("has both gpus and npus, but Ray takes one kind on a node; remove one")
+        if len(self.gpu_models) > 1 and not all(model.count for model in self.gpu_models):
+            raise ValueError("gpu_models has several models, so each needs a count; add one")
         if self.object_store_memory is not None and self.object_store_memory < 75 << 20:
             raise ValueError(
                 f"object_store_memory is {self.object_store_memory} bytes, below Ray's least of 75 MiB; "

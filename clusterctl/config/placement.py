@@ -1,14 +1,37 @@
 """A job's [placement]."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
+    BeforeValidator,
+    Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
 )
 
-from clusterctl.config.base import Section
+from clusterctl.config.base import Section, Text
+
+
+def _terms(value: Any) -> Any:
+    if value == []:
+        raise ValueError('is empty; name a node, a label or a GPU model, like ["gpu1"], or remove the key')
+    return [value] if isinstance(value, str) else value
+
+
+Selector = Annotated[list[Text], BeforeValidator(_terms, json_schema_input_type=list[Text] | Text)]
+
+
+class On(Section):
+    """Where each role lies. The planner turns a selector into the sites that it matches, as in "n1"."""
+
+    learners: Selector | None = None
+    engines: Selector | None = None
+    critics: Selector | None = None
+
+    @property
+    def given(self) -> dict[str, list[str]]:
+        return {role: selector for role, selector in self if selector}
 
 
 class Placement(Section):
@@ -22,6 +45,7 @@ class Placement(Section):
     tensor_parallel: PositiveInt = 1
     cpus: PositiveInt | None = None  # for each GPU, or for each process where there is no GPU
     timeout: PositiveFloat = 600
+    on: On = Field(default_factory=On)
 
     def bundles(self) -> list[dict[str, float]]:
         """Return Ray's bundles: for the engines, for learners that share none of those, for the critics."""

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from clusterctl.config.external import SftData
+from clusterctl.config.placement import On
 from clusterctl.config.ppo import (
     USUAL_EXAMPLE,
     Algorithm,
@@ -49,7 +50,9 @@ class EvalJob(PpoJob):
         if not self.data.eval:
             raise ValueError("there is no data.eval to evaluate on; name a file, or a table of named sets")
         self.train = Train(**self.train.model_dump(include={*_KEPT_FOR_EVALUATION["train"]}))
-        self.placement = Placement(**self.placement.model_dump(include={*_KEPT_FOR_EVALUATION["placement"]}))
+        on = On(engines=self.placement.on.engines or self.placement.on.learners)
+        kept = self.placement.model_dump(include={*_KEPT_FOR_EVALUATION["placement"]})
+        self.placement = Placement(**kept, on=on)
         self.recovery.shrink = False
         self.algorithm, layout = Algorithm(), self.placement
         layout.learners = layout.engines and layout.engines * layout.tensor_parallel  # their GPUs, as slots

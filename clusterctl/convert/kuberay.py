@@ -7,6 +7,7 @@ import json
 import re
 import shlex
 import zipfile
+from dataclasses import replace
 from typing import Any
 
 import yaml
@@ -39,7 +40,7 @@ def export(inventory: Inventory, image: str | None, draft: LoadedJob | None) -> 
     cluster = ray_cluster(inventory, image, draft.shipment.job.secrets if draft else [])
     if not draft:
         return [cluster]
-    found = plan.for_job(draft, capacity.declared(inventory))
+    found = plan.for_job(draft, replace(capacity.declared(inventory), has_names=False))
     if not found.fits or not found.launch:
         raise BadInput(f"{draft.place}: {render.refusal(found)}")
     lost = "with no cluster.storage, the results are lost with the head's pod"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from clusterctl.config.external import ExternalPpoJob, SftJob
@@ -9,7 +10,7 @@ from clusterctl.config.job import MAX_WORKERS, CommandJob, Job
 from clusterctl.config.ppo import PpoJob
 from clusterctl.config.serve import ServeJob
 from clusterctl.config.tasks import BuiltinSftJob, EvalJob
-from clusterctl.engines import builtin, command, evaluation, placement, serve
+from clusterctl.engines import builtin, command, evaluation, placement, serve, sites
 from clusterctl.engines.base import Capacity, Claim, Launch
 from clusterctl.engines.openrlhf import flags
 from clusterctl.engines.openrlhf import rules as openrlhf_rules
@@ -41,7 +42,8 @@ class JobEngine:
             )
         launch = self._with_driver(job, nodes)
         claims = [claim for claim in launch.demand.claims if claim.bundle and claim.count <= MAX_WORKERS]
-        return replace(launch, bundles=[claim.bundle for claim in claims for _ in range(claim.count)])
+        bundles = [claim.bundle for claim in claims for _ in range(claim.count)]
+        return replace(launch, bundles=bundles, seating=sites.requests(claims, nodes))
 
     def _with_driver(self, job: Job, nodes: list[Capacity]) -> Launch:
         """Places the job's [driver] first, and lays the job out in the capacity that is left."""
@@ -52,8 +54,18 @@ class JobEngine:
             launch = self.translate(job, left)
             if not launch.demand.misfit:
                 break
+        if any(claim.sites for claim in launch.demand.claims):  # then it matters which node the driver takes
+            rests = [*placement.without(driver, nodes, each=True)] or [nodes]
+            launch = max(
+                (self.translate(job, left) for left in rests), key=partial(_seated_size, driver, nodes)
+            )
         launch.demand.claims.insert(0, driver)
         return replace(launch, command=command.placed(driver, launch.command))
+
+
+def _seated_size(driver: Claim, nodes: list[Capacity], launch: Launch) -> tuple[bool, float, float]:
+    fits = placement.place([driver, *launch.demand.claims], nodes).verdict != placement.NEVER
+    return fits, launch.demand.total("GPU"), launch.demand.total("CPU")
 
 
 ENGINES = {

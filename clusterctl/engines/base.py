@@ -1,11 +1,14 @@
 """An engine's input, the nodes' capacity, and its output, a command with its resource demand."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 from clusterctl.config.job import Job
 from clusterctl.engines.batches import Batches
 from clusterctl.engines.memory import Workload
+from clusterctl.runfolder.spec import SeatRequest
+from clusterctl.runner import seating
 
 Bundle = dict[str, float]
 Settings = dict[str, Any]  # dotted keys, as for --set; None leaves a key to the planner
@@ -14,6 +17,21 @@ Settings = dict[str, Any]  # dotted keys, as for --set; None leaves a key to the
 PACK, SPREAD, STRICT_PACK, STRICT_SPREAD = "PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"
 ACTORS = "actors"  # no group: each goes wherever there is room
 PINNED = "pinned"  # each to another node, chosen without regard to room
+
+
+FIRST_WITH_BF16 = 8.0  # the compute capability of Ampere
+
+
+class Gpu(NamedTuple):
+    """One card. What is not known is empty."""
+
+    model: str = ""
+    memory: int | None = None
+    capability: float | None = None
+
+    @property
+    def lacks_bf16(self) -> bool:
+        return (self.capability or FIRST_WITH_BF16) < FIRST_WITH_BF16
 
 
 @dataclass(frozen=True)
@@ -25,10 +43,29 @@ class Capacity:
     gpus: float
     resources: Bundle = field(default_factory=dict)  # NPU and custom resources
     labels: dict[str, str] = field(default_factory=dict)
-    gpu_memory: int | None = None  # of each GPU or NPU
+    gpu_memory: int | None = None  # of its smallest GPU or NPU
     memory: int | None = None
     head: bool = False
     exclusive: bool = False  # a GPU of it admits one process at a time
+    cards: tuple[Gpu, ...] = ()  # where their models are known
+    address: str = ""  # of a node that Ray knows by no name
+
+    @property
+    def site(self) -> str:
+        """Its name in a planned job's `[placement.on]`."""
+        return self.address or self.name
+
+    @property
+    def gpu_cards(self) -> tuple[Gpu, ...]:
+        return (self.cards or (Gpu(memory=self.gpu_memory),) * int(self.gpus))[: int(self.gpus)]
+
+    def within(self, sites: Sequence[str] | None) -> Self:
+        """The node with only the cards that these sites allow, and with nothing if it lies outside them."""
+        if not sites or self.site in sites:
+            return self
+        cards = tuple(card for card in self.gpu_cards if seating.allows(sites, self.site, card.model))
+        memory = min((card.memory for card in cards if card.memory), default=None)
+        return replace(self, cpus=self.cpus * bool(cards), gpus=len(cards), cards=cards, gpu_memory=memory)
 
     @property
     def offer(self) -> Bundle:
@@ -48,6 +85,7 @@ class Claim:
     bundle: Bundle
     strategy: str = PACK
     labels: dict[str, str] = field(default_factory=dict)
+    sites: tuple[str, ...] = ()  # from `[placement.on]`; none allow everything
 
     @property
     def name(self) -> str:
@@ -86,3 +124,4 @@ class Launch:
     notes: list[str] = field(default_factory=list)  # the layout in words, shown before the start
     demand: Demand = field(default_factory=lambda: Demand([], []))
     smaller: list["Launch"] = field(default_factory=list)  # for `recovery.shrink`, the largest first
+    seating: list[SeatRequest] = field(default_factory=list)  # the same bundles, with `[placement.on]`

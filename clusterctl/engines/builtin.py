@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from clusterctl.config.job import Recovery
 from clusterctl.config.ppo import Placement, PpoJob, Reward
 from clusterctl.config.tasks import BuiltinSftJob
-from clusterctl.engines import external, placement
+from clusterctl.engines import external, placement, sites
 from clusterctl.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
 from clusterctl.engines.batches import Batches
 from clusterctl.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
@@ -90,14 +90,13 @@ def least_layout(wanted: Placement, nodes: list[Capacity]) -> Placement:
 def _layouts(job: PpoJob, least: Placement, nodes: list[Capacity]) -> Iterator[Placement]:
     """Yields the ways to fill in [placement], best first: those that divide the batch, if there are any."""
     wanted, width, on_gpus = job.placement, least.tensor_parallel, least.device == "cuda"
-    room = sum(int(node.gpus) if on_gpus else node.cpus >= 1 for node in nodes) - wanted.critics
-    most = room
-    if wanted.mode == "split":
-        most = room - wanted.engines * width if wanted.engines else room // 2
+    room, most = sites.room((), nodes, on_gpus) - wanted.critics, sites.most_learners(wanted, nodes, on_gpus)
+    sampling = sites.room(wanted.on.engines, nodes, on_gpus) if wanted.on.engines else None
     counts = external.counts(wanted.learners, max(most, least.learners or 1), external.share(job))
     counts = [count for count in counts if count >= _beside(wanted)]
     for learners in [count for count in counts if _batches(job, count).divide] or counts:
         spare = learners if wanted.mode == "shared" else room - learners
+        spare = min(spare, sampling or spare)
         for engines in [wanted.engines] if wanted.engines else range(max(spare // width, 1), 0, -1):
             for cpus in [wanted.cpus] if wanted.cpus else range(most_cpus(job, on_gpus, nodes), 0, -1):
                 yield least.model_copy(update={"learners": learners, "engines": engines, "cpus": cpus})
@@ -107,6 +106,8 @@ def most_cpus(job: PpoJob, on_gpus: bool, nodes: list[Capacity]) -> int:
     """Data-parallel ranks wait for each other, so none gains from more CPUs than the smallest node has."""
     if on_gpus and not job.train.offload:  # with it, Adam runs on the CPUs
         return 1
+    used = [site for own in job.placement.on.given.values() for site in own]
+    nodes = [node for node in nodes if sites.within(used, [node])]
     shares = (node.cpus // node.gpus for node in nodes if node.gpus) if on_gpus else (n.cpus for n in nodes)
     return min([MAX_CPUS, *(int(share) for share in shares if share >= 1)])
 
@@ -129,9 +130,10 @@ def _claims(job: PpoJob, layout: Placement) -> list[Claim]:
     if job.reward and job.reward.model and on_gpus:  # whole, beside each critic, or else beside each learner
         host = CRITIC if layout.critics else POLICY
         holders = [(*roles, REWARD) if host in roles else roles for roles in holders]
+    bundles = zip(holders, layout.bundles(), sites.of_bundles(layout), strict=False)
     return [
-        Claim(roles, len(list(alike)), bundle, PACK if on_gpus else SPREAD)
-        for (roles, bundle), alike in itertools.groupby(zip(holders, layout.bundles(), strict=False))
+        Claim(roles, len(list(alike)), bundle, PACK if on_gpus else SPREAD, sites=own)
+        for (roles, bundle, own), alike in itertools.groupby(bundles)
     ]
 
 
@@ -150,7 +152,7 @@ def _describe(job: PpoJob, nodes: list[Capacity], wanted: Placement) -> list[str
     notes += [] if isinstance(job, BuiltinSftJob) else [f"samplers: {layout.engines} {where}"]
     idle = sum(int(node.gpus) for node in nodes) - sum(bundle.get("GPU", 0) for bundle in layout.bundles())
     if idle > 0:
-        chosen = layout.device == "cuda" and not wanted.learners
+        chosen = layout.device == "cuda" and not wanted.learners and not layout.on.given
         reason = f"; the learners must divide train.batch = {job.batch}" if chosen else ""
         notes.append(f"unused GPUs: {idle:g}{reason}")
     return notes

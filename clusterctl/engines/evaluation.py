@@ -2,7 +2,7 @@
 
 from clusterctl.config.ppo import Placement
 from clusterctl.config.tasks import EvalJob
-from clusterctl.engines import builtin, external, placement
+from clusterctl.engines import builtin, external, placement, sites
 from clusterctl.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
 from clusterctl.engines.memory import REWARD, SAMPLER, Workload
 
@@ -13,9 +13,13 @@ def prepare(job: EvalJob, nodes: list[Capacity]) -> Launch:
     ranks = {SAMPLER: width} | ({REWARD: 1} if job.reward and job.reward.model and on_gpus else {})
 
     def claim(layout: Placement) -> Claim:
-        return Claim(tuple(ranks), layout.engines or 1, layout.bundles()[0], PACK if on_gpus else SPREAD)
+        bundle, strategy = layout.bundles()[0], PACK if on_gpus else SPREAD
+        return Claim(
+            tuple(ranks), layout.engines or 1, bundle, strategy, sites=tuple(wanted.on.engines or ())
+        )
 
-    room = sum(int(node.gpus) // width if on_gpus else node.cpus >= 1 for node in nodes)
+    own = sites.within(wanted.on.engines, nodes)
+    room = sum(int(node.gpus) // width if on_gpus else node.cpus >= 1 for node in own)
     layouts = (
         least.model_copy(update={"engines": engines, "learners": engines * width, "cpus": cpus})
         for engines in ([wanted.engines] if wanted.engines else range(room, 0, -1))

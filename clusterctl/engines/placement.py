@@ -2,6 +2,7 @@
 
 Ray places claims one after another and never moves one. So they always fit if, however the earlier ones lie,
 there is room for the next; and they never fit if no way of laying the earlier ones leaves room for the last.
+Claims with sites are not left to Ray: the queue seats them, so they always fit if there is a way.
 """
 
 import math
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from clusterctl.engines import sites
 from clusterctl.engines.base import PINNED, STRICT_SPREAD, Bundle, Capacity, Claim
 from clusterctl.runner.fitting import selects
 
@@ -24,6 +26,8 @@ class PlacementResult:
 
 
 def place(claims: list[Claim], nodes: list[Capacity]) -> PlacementResult:
+    if any(claim.sites for claim in claims):
+        return _seat(claims, nodes)
     for name in {name for claim in claims for name in claim.bundle}:
         needed = sum(claim.count * claim.bundle.get(name, 0) for claim in claims)
         if needed > sum(node.offer.get(name, 0) for node in nodes) + 1e-6:
@@ -40,14 +44,28 @@ def place(claims: list[Claim], nodes: list[Capacity]) -> PlacementResult:
     return PlacementResult(MAYBE, homes, doubt)
 
 
+def _seat(claims: list[Claim], nodes: list[Capacity]) -> PlacementResult:
+    requests = sites.requests(claims, nodes)
+    if spots := sites.assign(requests, nodes):
+        rooms = [[spot.room for spot in own] for own in spots]
+        return PlacementResult(ALWAYS, [tuple(own.count(at) for own in rooms) for at in range(len(nodes))])
+    alone = [(claim, [request]) for claim, request in zip(claims, requests, strict=True)]
+    in_turn = [(claim, requests[: end + 1]) for end, claim in enumerate(claims)]
+    blocked = next(claim for claim, some in alone + in_turn if not sites.assign(some, nodes))
+    return PlacementResult(NEVER, blocked=blocked)
+
+
 def room(claim: Claim, nodes: list[Capacity]) -> int:
     """How many of the claim's bundles the empty nodes can hold."""
     return sum(_room(claim, node, node.offer) for node in nodes)
 
 
-def without(claim: Claim, nodes: list[Capacity]) -> Iterator[list[Capacity]]:
-    """Yields the capacity left after placing one bundle, for each kind of node that fits, smallest first."""
-    kinds = {(node.devices, node.cpus): node for node in nodes if room(claim, [node])}
+def without(claim: Claim, nodes: list[Capacity], each: bool = False) -> Iterator[list[Capacity]]:
+    """Yields the capacity left after placing one bundle, for each kind of node that fits, smallest first.
+
+    With `each`, every node is a kind of its own.
+    """
+    kinds = {(node.devices, node.cpus, node.name * each): node for node in nodes if room(claim, [node])}
     for _, home in sorted(kinds.items()):
         free = _less(home.offer, claim, 1)
         left = replace(home, cpus=free.pop("CPU"), gpus=free.pop("GPU"), resources=free)

@@ -201,6 +201,8 @@ def run_spec(
     record.show_commit(spec["job"], spec["record"])
     if draft.origins:
         spec["sources"] = draft.origins
+    if launch.seating:
+        spec["seating"] = launch.seating
     if launch.smaller:
         spec["smaller"] = [*map(_smaller_layout, launch.smaller)]
     return spec
@@ -208,7 +210,8 @@ def run_spec(
 
 def _smaller_layout(launch: Launch) -> SmallerLayout:
     bundles = [(len([*alike]), bundle) for bundle, alike in itertools.groupby(launch.bundles)]
-    return {"placement": launch.job.model_dump(mode="json")["placement"], "bundles": bundles}
+    table = launch.job.model_dump(mode="json")["placement"]
+    return {"placement": table, "bundles": bundles, "seating": launch.seating}
 
 
 def _check_temp_space(target: Target, loaded: LoadedJob) -> None:

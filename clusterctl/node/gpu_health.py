@@ -57,6 +57,7 @@ HIDDEN = "hidden"  # the name of a user that the driver does not list, as in a c
 SPARE_MIB, DISPLAY_MIB = 1024, 4096
 _FIELDS = ["pstate", *FAULTS, *WARNINGS, *dict.fromkeys(field for field, _, _ in STATES)]
 _FIELDS += ["memory.used", "display_active"]
+_MODEL_FIELDS = ["name", "memory.total", "compute_cap"]
 _HARMLESS = re.compile(r"\s*$|WARNING|No running|Unable to determine the device handle")
 _REMAPS = ["remapped_rows.pending", "remapped_rows.failure"]
 _NO_DRIVER = re.compile(r"couldn't communicate with|couldn't find libnvidia-ml|No devices were found")
@@ -72,6 +73,12 @@ class GpuUser(TypedDict):
     memory: str
 
 
+class CardModel(TypedDict):
+    name: str
+    memory: int  # bytes; 0 if the driver does not say
+    capability: float | None
+
+
 class CardHealth(TypedDict):
     index: int
     uuid: str  # empty for a card that is off the bus
@@ -79,14 +86,15 @@ class CardHealth(TypedDict):
     warning: str
     users: list[GpuUser]
     exclusive: NotRequired[bool]  # it admits one process at a time
+    model: NotRequired[CardModel]
 
 
-def survey(seconds: float = SECONDS, ignore: str | None = None) -> list[CardHealth]:
+def survey(seconds: float = SECONDS, ignore: str | None = None, models: bool = False) -> list[CardHealth]:
     """Returns [] without an NVIDIA driver. Raises Refusal if it fails, or if one call takes `seconds`.
 
-    `ignore` stands in for the variable IGNORE.
+    `ignore` stands in for the variable IGNORE. With `models`, each card has its `model`.
     """
-    rows, lost = query(_FIELDS, seconds)
+    rows, lost = query(_FIELDS + _MODEL_FIELDS * models, seconds)
     if not rows:
         return list(map(_lost, lost))
     only = ["-i", ",".join(row["index"] for row in rows)] if lost else []
@@ -225,7 +233,19 @@ def _health(row: dict[str, str], users: list[GpuUser]) -> CardHealth:
     card = CardHealth(index=int(row["index"]), uuid=uuid, fault=fault, warning=first(WARNINGS), users=users)
     if row.get("compute_mode", "").startswith("Exclusive") and not _has_mps():
         card["exclusive"] = True
+    if not row.get("name", "[").startswith("["):
+        card["model"] = model_of(row)
     return card
+
+
+def model_of(row: dict[str, str]) -> CardModel:
+    """An unknown value reads "[N/A]", as does the memory of a GB10, which is the host's."""
+    mib, capability = row["memory.total"], row.get("compute_cap", "")
+    return {
+        "name": row["name"],
+        "memory": int(mib) << 20 if mib.isdigit() else 0,
+        "capability": float(capability) if re.fullmatch(r"\d+\.\d", capability) else None,
+    }
 
 
 def _has_mps() -> bool:

@@ -32,16 +32,8 @@ def detect(wanted: bool = True) -> GpuFacts:
 
 
 def _card(row: dict[str, str]) -> Card:
-    """Parses a row. An unknown value reads "[N/A]", as does the memory of a GB10, which is the host's."""
-    mib, capability = row["memory.total"], row.get("compute_cap", "")
-    return {
-        "index": int(row["index"]),
-        "uuid": row["uuid"],
-        "memory": int(mib) << 20 if mib.isdigit() else 0,
-        "name": row["name"],
-        "capability": float(capability) if re.fullmatch(r"\d+\.\d", capability) else None,
-        "mig": row.get("mig.mode.current") == "Enabled",
-    }
+    is_split = row.get("mig.mode.current") == "Enabled"
+    return {"index": int(row["index"]), "uuid": row["uuid"], **gpu_health.model_of(row), "mig": is_split}
 
 
 def _amd() -> int:

@@ -115,7 +115,7 @@ class LeaseHolder:
     def _survey(self) -> None:
         began, names = time.monotonic(), dict(self._names)
         try:
-            listed = gpu_health.survey()
+            listed = gpu_health.survey(models=True)
             health = {card: _health(card, listed) for card in self._ids}
             for card in self._ids:
                 names.update((card, one["uuid"]) for one in _find(card, listed) if one["uuid"])
@@ -169,7 +169,8 @@ def _health(card: str, listed: list[CardHealth]) -> dict[str, Any]:
         fault = fault or f"GPU {lost[0]} is off the bus, so this number may now mean another card"
     users = [_name(user) for one in found for user in one["users"]]
     exclusive = any(one.get("exclusive") for one in found)
-    return {"fault": fault, "stranger": ", ".join(users), "exclusive": exclusive}
+    model = found[0].get("model") if found else None
+    return {"fault": fault, "stranger": ", ".join(users), "exclusive": exclusive, "model": model}
 
 
 def _name(user: GpuUser) -> str:

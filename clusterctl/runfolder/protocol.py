@@ -20,6 +20,7 @@ SUCCEEDED, FAILED, STOPPED = run_state.ENDED
 # Variables that the runner gives the engine.
 RUN_DIR = "CLUSTERCTL_RUN_DIR"
 HEAD = "CLUSTERCTL_HEAD"  # Ray's address, in every process of a job that takes a model from a run
+SEATS = "CLUSTERCTL_SEATS"  # with `[placement.on]`: the `Seat` of each bundle, as JSON
 START = "CLUSTERCTL_START"
 FRESH = "fresh"  # a new run
 RESUME = "resume"  # `submit --resume`: no checkpoint is an error

@@ -11,11 +11,28 @@ STUCK = "stuck: "  # begins the message of a run that makes no progress
 UNSTUCK = "it makes progress again"
 
 
+class SeatRequest(TypedDict):
+    """Equal bundles of a job with `[placement.on]`. runner/seating.py finds their places."""
+
+    roles: list[str]
+    count: int
+    bundle: dict[str, float]
+    sites: list[str]  # none allow everything
+
+
+class Seat(TypedDict):
+    """The place of one such bundle."""
+
+    node: str  # Ray's ID
+    cards: list[str]  # leased for it, and withheld from Ray. With none, Ray chooses those that it needs
+
+
 class SmallerLayout(TypedDict):
     """What a run with `recovery.shrink` may go on with."""
 
     placement: dict[str, Any]  # the job's table
     bundles: list[tuple[int, dict[str, float]]]  # how many of each
+    seating: NotRequired[list[SeatRequest]]
 
 
 class CopiesSpec(TypedDict):
@@ -57,6 +74,7 @@ class RunSpec(TypedDict):
     sources: NotRequired[dict[str, Origin]]  # by the job's key
     record: NotRequired[Record]
     earlier_versions: NotRequired[dict[str, str]]  # of the packages of the run that it resumes or repeats
+    seating: NotRequired[list[SeatRequest]]  # the same bundles, with `[placement.on]`
     smaller: NotRequired[list[SmallerLayout]]  # the largest first
     copies: NotRequired[CopiesSpec]
     revivals: NotRequired[int]  # 1 for a revival

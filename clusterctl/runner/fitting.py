@@ -46,17 +46,20 @@ def held_by(tickets: list[TicketRecord]) -> list[Amounts]:
     return [bundle for ticket in tickets for bundle in ticket["bundles"]]
 
 
-def waits_for(bundles: list[Amounts], cause: str) -> str:
+def has_room(bundles: list[Amounts], seated: bool, running: list[TicketRecord], total: list[Amounts]) -> bool:
+    """Whether the bundles fit beside those of the running jobs. Seats may show a way that `fits` misses."""
+    return (seated and not running) or fits(held_by(running) + bundles, total)
+
+
+def waits_for(bundles: list[Amounts], cause: str, where: str = "") -> str:
     total: Counter[str] = Counter()
     for bundle in bundles:
         total.update(bundle)
     amounts = " and ".join(f"{amount:g} {name}" for name, amount in sorted(total.items(), reverse=True))
-    return f"waits for {amounts}: {cause}"
+    return f"waits for {amounts}{where}: {cause}"
 
 
-def shortage(bundles: list[Amounts], running: list[TicketRecord], total: list[Amounts]) -> str:
-    """Says why bundles that do not fit now have to wait."""
+def shortage(bundles: list[Amounts], running: list[TicketRecord], can_fit: bool, where: str = "") -> str:
+    """Says why bundles that do not fit now have to wait. They `can_fit` if the idle nodes would hold them."""
     holders = ", ".join(ticket["id"] for ticket in running) or "other clients of Ray"
-    return waits_for(
-        bundles, f"in use by {holders}" if fits(bundles, total) else "more than the live nodes have"
-    )
+    return waits_for(bundles, f"in use by {holders}" if can_fit else "more than the live nodes have", where)

@@ -28,7 +28,7 @@ from clusterctl.runner.nodes import remote
 
 ROOM_SECONDS = 600
 # The variables that the runner and Ray's job supervisor set, beyond the job's own.
-HANDED_ON = (protocol.START, "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_ADDRESS", "PYTHONUNBUFFERED")
+HANDED_ON = (protocol.START, protocol.SEATS, "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_ADDRESS", "PYTHONUNBUFFERED")
 
 
 def reserve(order: PlacementSpec, folder: Path) -> list[Any]:

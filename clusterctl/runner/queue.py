@@ -17,8 +17,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clusterctl.node import Refusal, boot, files, gpu_broker, paths, procs
-from clusterctl.runner import tickets
-from clusterctl.runner.fitting import fits, held_by, shortage, waits_for
+from clusterctl.runfolder.spec import Seat, SeatRequest
+from clusterctl.runner import node_seats, tickets
+from clusterctl.runner.fitting import fits, has_room, shortage, waits_for
 from clusterctl.runner.tickets import Amounts, GpuRequest, TicketRecord, Verdict
 
 POLL_SECONDS = 0.5
@@ -36,6 +37,7 @@ class Ticket:
         bundles: list[Amounts],
         priority: int = 0,
         gpus: GpuRequest | None = None,
+        seating: list[SeatRequest] | None = None,
     ) -> None:
         self._folder = _folder()
         self._folder.mkdir(exist_ok=True)
@@ -46,6 +48,8 @@ class Ticket:
         self._mine["runner"] = procs.identity(os.getpid())
         if gpus:
             self._mine["gpus"] = gpus
+        if seating:
+            self._mine["seating"] = seating
         self._saved, self._polls = "", Counter[tuple[Path, int]]()
         self._broker = gpu_broker.Watch(self._folder, gpus["cluster"] if gpus else "", _broker_launch)
         self.head_cards: list[str] = []  # those that were leased for the job on the head
@@ -61,32 +65,57 @@ class Ticket:
 
     def obstacle(self) -> str | None:
         """Returns a message that says what the job waits for, or admits the job and returns None."""
-        mine = self._mine["bundles"]
         queue = tickets.live(self._folder)
         self._end_the_frozen(queue)
         if behind := self._behind(queue):
             self._mine.pop("key", None)
             self._save()
             return behind
-        if "gpus" in self._mine:
-            verdict, total = self._verdict()
-            if verdict["obstacle"]:
-                return verdict["obstacle"]
-            free, self.head_cards = total, verdict["head_cards"]
-        else:
-            total, free = _capacity()
-        with self._locked():
-            running = [ticket for _, ticket in tickets.live(self._folder) if ticket["admitted"]]
-            # A job that was just admitted holds nothing yet, and one from another client has no ticket.
-            if not (fits(held_by(running) + mine, total) and fits(mine, free)):
-                return shortage(mine, running, total)
-            self._mine["admitted"] = True
-            self._save()
+        if obstacle := self._admit_with_leases() if "gpus" in self._mine else self._admit_by_rays_count():
+            return obstacle
         if ray := sys.modules.get("ray"):
             ray.shutdown()
         return None
 
-    def requeue(self, bundles: list[Amounts] | None = None) -> None:
+    def _admit_with_leases(self) -> str | None:
+        verdict, total = self._verdict()
+        if verdict["obstacle"]:
+            return verdict["obstacle"]
+        if "seating" in self._mine and "seats" not in verdict:
+            raise Refusal("the GPU broker is too old for placement.on; run `clusterctl up`, and submit again")
+        self.head_cards = verdict["head_cards"]
+        with self._locked():
+            return self._admit(total, total, verdict.get("seats", []))
+
+    def _admit_by_rays_count(self) -> str | None:
+        (nodes, free), seating = capacity(), self._mine.get("seating")
+        with self._locked():
+            running = self._running()
+            seats = node_seats.choose(seating, node_seats.unpromised(nodes, free, running)) if seating else []
+            if seating and not seats:
+                can_fit = bool(node_seats.choose(seating, nodes))
+                return shortage(self._mine["bundles"], running, can_fit, node_seats.where(seating))
+            return self._admit([amounts for _, amounts in nodes.values()], [*free.values()], seats or [])
+
+    def _admit(self, total: list[Amounts], free: list[Amounts], seats: list[Seat]) -> str | None:
+        mine, running = self._mine["bundles"], self._running()
+        # A job that was just admitted holds nothing yet, and one from another client has no ticket.
+        if not has_room(mine, bool(seats), running, total) or not (seats or fits(mine, free)):
+            return shortage(mine, running, bool(seats) or fits(mine, total))
+        self._mine |= {"admitted": True, "seats": seats}
+        self._save()
+        return None
+
+    def _running(self) -> list[TicketRecord]:
+        return [ticket for _, ticket in tickets.live(self._folder) if ticket["admitted"]]
+
+    @property
+    def seats(self) -> list[Seat]:
+        return self._mine.get("seats", [])
+
+    def requeue(self, bundles: list[Amounts] | None = None, seating: list[SeatRequest] | None = None) -> None:
+        if seating:
+            self._mine["seating"] = seating
         self._mine |= {"bundles": bundles or self._mine["bundles"], "admitted": False, "priority": FRONT}
         if "key" in self._mine:  # at once, so that the broker claims the cards as it gives them up
             self._mine["key"], self._broker.starts = os.urandom(8).hex(), 0
@@ -162,7 +191,7 @@ def prepare(bundles: list[Amounts]) -> None:
     nobody_waits = all(ticket["admitted"] for _, ticket in tickets.live(_folder()))
     if bundles and nobody_waits and not any("GPU" in bundle for bundle in bundles):
         with contextlib.suppress(Exception):  # the ticket tries again, once the run can record the error
-            _capacity()
+            capacity()
 
 
 def broker_report() -> Path:
@@ -179,14 +208,16 @@ def _broker_launch() -> tuple[str, dict[str, str], Path]:
     return sys.executable, env, Path(__file__).absolute().parents[2]
 
 
-def _capacity() -> tuple[list[Amounts], list[Amounts]]:
-    """Returns each live node's resources: all, and those that are free."""
+def capacity() -> tuple[node_seats.Nodes, dict[str, Amounts]]:
+    """Returns the live nodes, and the resources that are free on each, by Ray's IDs."""
     import ray
 
     if not ray.is_initialized():
         ray.init(log_to_driver=False, logging_level="error")
-    total = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    from clusterctl.runner.nodes import name_of
+
+    total = {node["NodeID"]: (name_of(node), node["Resources"]) for node in ray.nodes() if node["Alive"]}
     try:
-        return total, list(ray._private.state.available_resources_per_node().values())
+        return total, ray._private.state.available_resources_per_node()
     except AttributeError:  # without this private part of Ray, only the tickets count
-        return total, total
+        return total, {node: amounts for node, (_, amounts) in total.items()}

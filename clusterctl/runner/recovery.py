@@ -7,7 +7,8 @@ from typing import Any
 from clusterctl.node import files
 from clusterctl.node.run_storage import write_shared
 from clusterctl.runfolder import protocol
-from clusterctl.runfolder.spec import RunSpec
+from clusterctl.runfolder.spec import RunSpec, SeatRequest
+from clusterctl.runner import node_seats, queue
 from clusterctl.runner.fitting import fits
 from clusterctl.runner.folder import RunFolder
 from clusterctl.runner.gpu_access import needs_gpus
@@ -23,6 +24,7 @@ def first_turn(spec: RunSpec, folder: RunFolder) -> QueuePlace:
     stored = files.read_json(folder.path / protocol.JOB) if "smaller" in spec else {}
     if "shrunk_from" in stored:
         spec["job"]["placement"], spec["bundles"] = stored["job"]["placement"], stored["bundles"]
+        spec["seating"] = stored.get("seating", [])
     turn = QueuePlace(spec, folder)
     if spec.get("smaller"):
         _wait(spec, folder, turn, inf, inf)
@@ -36,7 +38,7 @@ def next_turn(spec: RunSpec, folder: RunFolder, turn: QueuePlace | None, failure
     pause_ends = time.monotonic() + min(2 ** min(failures, 6) / 2, 30)
     while time.monotonic() < pause_ends and not folder.stop_asked():
         time.sleep(0.2)
-    if not turn or not (spec.get("smaller") or needs_gpus(spec)):
+    if not turn or not (spec.get("smaller") or spec.get("seating") or needs_gpus(spec)):
         return None
     turn.give_back()
     tries = spec["job"]["recovery"]["max_failures"] - failures + 1
@@ -54,11 +56,11 @@ def _wait(
     began = enough = time.monotonic()
     while obstacle := turn.wait(LOOK_SECONDS):
         now, (live, lost) = time.monotonic(), _nodes()
-        if fits(spec["bundles"], live):
+        if _fits(spec["bundles"], spec.get("seating"), live):
             enough = now
         elif now - enough > _timeout(spec) and not obstacle.startswith("waits behind"):
             if _shrink(spec, folder, live, f"{lost} stayed away for {now - enough:.0f} s"):
-                turn.give_back(spec["bundles"])
+                turn.give_back(spec["bundles"], spec.get("seating"))
                 enough = now
             elif now - enough > node_seconds:
                 return f"{lost} did not come back within placement.timeout; it {obstacle}"
@@ -67,26 +69,34 @@ def _wait(
     return None
 
 
-def _nodes() -> tuple[list[dict[str, float]], str]:
-    """Returns the resources of each live node, and the names of the lost ones. The queue disconnects."""
+def _fits(bundles: list[dict[str, float]], seating: list[SeatRequest] | None, live: node_seats.Nodes) -> bool:
+    """A node that lives has the cards that it had, so their models need no look here."""
+    if not seating:
+        return fits(bundles, [amounts for _, amounts in live.values()])
+    whole = [one | {"sites": [site.partition(":")[0] for site in one["sites"]]} for one in seating]
+    return bool(node_seats.choose(whole, live))
+
+
+def _nodes() -> tuple[node_seats.Nodes, str]:
+    """Returns the live nodes, and the names of the lost ones. The queue disconnects."""
     import ray
 
     from clusterctl.runner.nodes import connect, lost
 
     if not ray.is_initialized():
         connect()
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]], lost() or "a node"
+    return queue.capacity()[0], lost() or "a node"
 
 
-def _shrink(spec: RunSpec, folder: RunFolder, live: list[dict[str, float]], cause: str) -> bool:
+def _shrink(spec: RunSpec, folder: RunFolder, live: node_seats.Nodes, cause: str) -> bool:
     """Take the largest of the planned layouts that the live nodes can hold, and record it in job.json."""
     for layout in spec.get("smaller", ()):
         bundles = [bundle for count, bundle in layout["bundles"] for _ in range(count)]
-        if fits(bundles, live):
+        if _fits(bundles, seating := layout.get("seating", []), live):
             old, new = spec["job"]["placement"], layout["placement"]
-            spec["job"]["placement"], spec["bundles"] = new, bundles
+            spec["job"]["placement"], spec["bundles"], spec["seating"] = new, bundles, seating
             stored: dict[str, Any] = {"shrunk_from": old} | files.read_json(folder.path / protocol.JOB)
-            stored |= {"job": spec["job"], "bundles": bundles}
+            stored |= {"job": spec["job"], "bundles": bundles, "seating": seating}
             write_shared(folder.path, folder.path / protocol.JOB, stored)
             changes = ", ".join(
                 f"{role} {old[role]} -> {new[role]}" for role in ROLES if old[role] != new[role]

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from clusterctl.node.gpu_broker import is_locked
+from clusterctl.node.gpu_health import CardModel
+from clusterctl.runfolder.spec import Seat, SeatRequest
 
 Amounts = dict[str, float]
 
@@ -32,6 +34,8 @@ class TicketRecord(TypedDict):
     gpus: NotRequired[GpuRequest]  # for a job that needs leases
     key: NotRequired[str]  # of its verdict, from when it is first in line
     passable: NotRequired[bool]  # it waits for cards that no job's end will free, so others may go first
+    seating: NotRequired[list[SeatRequest]]  # the same bundles, with `[placement.on]`
+    seats: NotRequired[list[Seat]]  # of each bundle, once it is admitted
 
 
 class Verdict(TypedDict):
@@ -40,6 +44,7 @@ class Verdict(TypedDict):
     cards: list[tuple[str, str, float]]  # the node, the card and the share of it
     head_cards: list[str]
     submission: NotRequired[str]  # whose processes keep the cards leased
+    seats: NotRequired[list[Seat]]  # for a ticket with `seating`
 
 
 class BrokerReport(TypedDict):
@@ -51,6 +56,7 @@ class BrokerReport(TypedDict):
     stops: dict[str, str]  # why a job must stop: by its key if it may try again, else by its submission
     guarded: list[str]  # Ray's IDs of the nodes on which it can give out only leased cards
     exclusive: list[str]  # those of the nodes with a card that admits one process at a time
+    models: dict[str, dict[str, CardModel]]  # by node and card, of those that the driver lists
 
 
 def refusal(obstacle: str, passable: bool = False) -> Verdict:

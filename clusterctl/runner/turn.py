@@ -1,11 +1,12 @@
 """A run's place in the queue, from its first wait to its end."""
 
+import json
 import os
 import time
 
 from clusterctl.node import procs
 from clusterctl.runfolder import protocol
-from clusterctl.runfolder.spec import RunSpec
+from clusterctl.runfolder.spec import RunSpec, Seat, SeatRequest
 from clusterctl.runner import gpu_access
 from clusterctl.runner.folder import RunFolder
 from clusterctl.runner.gpu_access import VISIBLE
@@ -21,7 +22,7 @@ class QueuePlace:
     def __init__(self, spec: RunSpec, folder: RunFolder) -> None:
         self._folder, self._job, self._gpus = folder, spec["job"], _gpu_request(spec)
         place = spec["id"], folder.state["queued"], spec["bundles"], spec["job"].get("priority", 0)
-        self._ticket = Ticket(*place, self._gpus) if spec["bundles"] else None
+        self._ticket = Ticket(*place, self._gpus, spec.get("seating")) if spec["bundles"] else None
         self.variables: dict[str, str] = {}  # for the engine
 
     def wait(self, seconds: float = float("inf")) -> str | None:
@@ -30,6 +31,7 @@ class QueuePlace:
         while self._ticket and not folder.stop_asked():
             if not (obstacle := self._ticket.obstacle()):
                 self._show_cards(self._ticket.head_cards)
+                self._show_seats(self._ticket.seats)
                 break
             waited = time.monotonic() - began
             quiet = obstacle.endswith(ASKING) and waited < QUIET_SECONDS
@@ -44,10 +46,16 @@ class QueuePlace:
     def key(self) -> str:
         return self._ticket.key if self._ticket else ""
 
-    def give_back(self, bundles: list[Amounts] | None = None) -> None:
+    def give_back(
+        self, bundles: list[Amounts] | None = None, seating: list[SeatRequest] | None = None
+    ) -> None:
         """Give up what the job holds, and go to the front of the queue, for `bundles` if they are given."""
         if self._ticket:
-            self._ticket.requeue(bundles)
+            self._ticket.requeue(bundles, seating)
+
+    def _show_seats(self, seats: list[Seat]) -> None:
+        if seats:
+            self.variables[protocol.SEATS] = json.dumps(seats)
 
     def _show_cards(self, cards: list[str]) -> None:
         """A command that Ray does not place would see all of the head's GPUs. It gets only its own."""

@@ -35,6 +35,18 @@ def left_out(nodes: Nodes) -> Iterator[Finding]:
         yield from (Finding("gpus", name, "warn", *problem) for problem in nodes.gpus(name).warnings)
 
 
+def unlike(nodes: Nodes) -> Iterator[Finding]:
+    for name in nodes.hosts:
+        if len(models := grouped((card["name"], str(card["index"])) for card in nodes.gpus(name).cards)) > 1:
+            cards = "; ".join(f"{','.join(indices)}: {model}" for model, indices in models.items())
+            detail = (
+                f"its GPUs are not alike ({cards}). The built-in trainer tells them apart; other jobs get any"
+            )
+            yield Finding(
+                "gpu models", name, "warn", detail, f"for those, list like ones in nodes.{name}.gpus"
+            )
+
+
 def declared(site: Nodes) -> Iterator[Finding]:
     for name in site.hosts:
         node, known, gpus = site.inventory.nodes[name], site.facts[name], site.gpus(name)

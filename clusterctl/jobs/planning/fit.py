@@ -3,10 +3,10 @@
 import itertools
 import shlex
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from clusterctl.console import count
-from clusterctl.engines import memory, placement
+from clusterctl.engines import memory, placement, sites
 from clusterctl.engines.base import PINNED, STRICT_SPREAD, Capacity, Claim, Demand, Launch, Settings
 from clusterctl.engines.memory import GIB, SAMPLER, GpuMemory, Shape
 from clusterctl.errors import BadInput
@@ -114,6 +114,8 @@ def size(amount: float) -> str:
 
 
 def _why_never(demand: Demand, nodes: list[Capacity], blocked: Claim | None) -> str:
+    if blocked and blocked.sites:
+        return _why_not_there(blocked, nodes)
     for name in sorted({name for claim in demand.claims for name in claim.bundle}, key=lambda n: n == "CPU"):
         offered = sum(node.offer.get(name, 0) for node in nodes)
         if demand.total(name) > offered + 1e-6:
@@ -133,18 +135,39 @@ def _why_never(demand: Demand, nodes: list[Capacity], blocked: Claim | None) -> 
     )
 
 
+def _why_not_there(blocked: Claim, nodes: list[Capacity]) -> str:
+    own = sites.within(blocked.sites, nodes)
+    alike = ", each of like cards on one node" * (blocked.devices > 1)
+    beside = " beside the other roles" * (placement.place([blocked], nodes).verdict != placement.NEVER)
+    cpus = sum(node.cpus for node in own)
+    has = sites.describe(own) + f", with {count(cpus, 'CPU')}" * bool(blocked.devices)
+    return (
+        f"the {blocked.name} needs {blocked.count} x ({amounts(blocked.bundle)}){alike}, and there is no "
+        f"room for that{beside} where it may lie ({has}); ask for less, or name more in [placement.on]. The "
+        f"cluster has {sites.describe(nodes)}"
+    )
+
+
+def _on_its_cards(claim: Claim, nodes: list[Capacity], work: memory.Workload) -> memory.Workload:
+    """An engine on a card without bf16 samples in fp32."""
+    cards = (card for node in nodes for card in node.gpu_cards)
+    in_fp32 = claim.sites and claim.roles[0] == SAMPLER and any(card.lacks_bf16 for card in cards)
+    return replace(work, weight_bytes=4) if in_fp32 else work
+
+
 def _check_memory(plan: Plan, shape: Shape, work: memory.Workload) -> None:
-    nodes = [node for node in plan.survey.nodes if node.devices]
-    smallest = min((node.gpu_memory for node in nodes if node.gpu_memory), default=None)
     if shape.heads % work.ranks.get(SAMPLER, 1):
         plan.problems.append(
             f"the model's {shape.heads} attention heads do not divide by a tensor parallelism of "
             f"{work.ranks[SAMPLER]}; choose one that does"
         )
-    strains = []
+    strains, of_job = [], work
     for index, claim in enumerate(plan.demand.claims):
         if not claim.devices or not work.ranks.keys() & claim.roles:
             continue
+        nodes = [node for node in sites.within(claim.sites, plan.survey.nodes) if node.devices]
+        smallest = min((node.gpu_memory for node in nodes if node.gpu_memory), default=None)
+        work = _on_its_cards(claim, nodes, of_job)
         use = plan.usage[index] = memory.usage(shape, work, claim.roles, smallest)
         phase = max(use.phases, key=use.phases.__getitem__)
         small = [node for node in nodes if node.gpu_memory and node.gpu_memory < use.floor]

@@ -4,16 +4,19 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from clusterctl.config.inventory import Inventory
-from clusterctl.engines.base import Capacity
-from clusterctl.jobs.planning.capacity import ClusterCapacity, some
+from clusterctl.config.inventory import NODE_LABEL, Inventory, Node
+from clusterctl.engines.base import Capacity, Gpu
+from clusterctl.jobs.planning.capacity import ClusterCapacity, listed_cards, some, with_cards
 from clusterctl.node import files, gpu_broker
 from clusterctl.remote.ray_api import RayApi, RayNode
 from clusterctl.runfolder import protocol
 from clusterctl.runner import versions
 from clusterctl.runs.runs import Run, Target
 from clusterctl.runs.store import RayStore, SshStore, Store
+
+RAYS_MODEL = "ray.io/accelerator-type"  # the label that names the model of a node's first GPU
 
 
 def live(target: Target, resume: Run | None = None) -> ClusterCapacity:
@@ -27,11 +30,11 @@ def live(target: Target, resume: Run | None = None) -> ClusterCapacity:
     sizes = {name: node.gpu_memory for name, node in inventory.nodes.items()}
     unsized = any(node.resources.get("GPU") and not sizes.get(node.name) for node in alive)
     seen = _gpu_memory(api, inventory, alive) if unsized else {}
-    held = _held(api)
+    report = _broker_report(target, alive)
+    held = _held(api, report)
     nodes = [_capacity(node, {}, sizes.get(node.name) or seen.get(node.id)) for node in alive]
-    exclusive = _exclusive(target, alive)
-    nodes = [replace(one, exclusive=node.id in exclusive) for one, node in zip(nodes, alive, strict=True)]
-    free = [_capacity(node, held[node.id], None) for node in alive]
+    nodes = _with_gpu_facts(nodes, alive, inventory, report)
+    free = [_free(one, node, held[node.id], report) for one, node in zip(nodes, alive, strict=True)]
     absent = [name for name in inventory.nodes if name not in {node.name for node in alive}]
     warnings = [f"not alive, so not counted: {some(absent)}"] if absent and inventory.managed else []
     if amd := [node.name for node in alive if node.resources.get("GPU") and _is_amd(node)]:
@@ -40,11 +43,42 @@ def live(target: Target, resume: Run | None = None) -> ClusterCapacity:
     return ClusterCapacity(inventory, nodes, free, partial(_installed, api), warnings, disk)
 
 
-def _exclusive(target: Target, alive: list[RayNode]) -> list[str]:
-    """Ray's IDs of the nodes with a GPU that admits one process, as the GPU broker last saw them."""
+def _broker_report(target: Target, alive: list[RayNode]) -> dict[str, Any]:
+    """The cards as the GPU broker last saw them, if there is one."""
     if isinstance(target.store, SshStore) and target.cluster and any("GPU" in one.resources for one in alive):
-        return target.store.host.remote(gpu_broker.report)(target.cluster).get("exclusive", [])
-    return []
+        return target.store.host.remote(gpu_broker.report)(target.cluster)
+    return {}
+
+
+def _with_gpu_facts(
+    nodes: list[Capacity], alive: list[RayNode], inventory: Inventory, report: dict[str, Any]
+) -> list[Capacity]:
+    """A node's cards are those that its driver lists, or else the inventory; failing both, Ray's word."""
+    models, found = report.get("models", {}), []
+    has_names = any(models.values()) or any(node.gpu_models for node in inventory.nodes.values())
+    for one, node in zip(nodes, alive, strict=True):
+        entry = inventory.nodes.get(node.name, Node())
+        cards = seen = [
+            Gpu(m["name"], m["memory"], m["capability"]) for m in models.get(node.id, {}).values()
+        ]
+        cards = cards or listed_cards(entry, int(one.gpus))
+        if not has_names and RAYS_MODEL in node.labels:
+            cards = [Gpu(node.labels[RAYS_MODEL])]
+        known = with_cards(one, cards, entry.gpu_memory, can_pick=bool(seen))
+        found.append(replace(known, exclusive=node.id in report.get("exclusive", [])))
+    return found
+
+
+def _free(whole: Capacity, node: RayNode, held: Mapping[str, float], report: dict[str, Any]) -> Capacity:
+    """What no job holds of the node."""
+    models, cards = report.get("models", {}).get(node.id, {}), [*whole.cards]
+    granted = {
+        card for one in report.get("verdicts", {}).values() for at, card, _ in one["cards"] if at == node.id
+    }
+    for name in (models[card]["name"] for card in granted & models.keys()):
+        if taken := next((card for card in cards if card.model == name), None):
+            cards.remove(taken)
+    return replace(_capacity(node, held, None), cards=tuple(cards))
 
 
 def _disk(store: Store, resume: Run | None) -> int:
@@ -62,16 +96,21 @@ def _capacity(node: RayNode, held: Mapping[str, float], gpu_memory: int | None) 
     left = {name: max(0, amount - held.get(name, 0)) for name, amount in node.resources.items()}
     memory = int(left.get("memory", 0) + left.get("object_store_memory", 0)) or None
     cpus, gpus = left.pop("CPU", 0), left.pop("GPU", 0)
-    return Capacity(node.name, cpus, gpus, left, node.labels, gpu_memory, memory, node.head)
+    address = "" if NODE_LABEL in node.labels else node.ip
+    return Capacity(node.name, cpus, gpus, left, node.labels, gpu_memory, memory, node.head, address=address)
 
 
-def _held(api: RayApi) -> dict[str, Counter[str]]:
+def _held(api: RayApi, report: dict[str, Any]) -> dict[str, Counter[str]]:
     """The resources in use, by node. Those of an actor in a placement group have the group's own names."""
     held: dict[str, Counter[str]] = defaultdict(Counter)
     for group in api.state("placement_groups"):
         in_use = group["state"] == "CREATED" and not group["name"].startswith(protocol.WITHHELD)
         for bundle in group["bundles"] if in_use else ():
             held[bundle["node_id"]].update(bundle["unit_resources"])
+    for seat in (
+        seat for verdict in report.get("verdicts", {}).values() for seat in verdict.get("seats", ())
+    ):
+        held[seat["node"]]["GPU"] += len(seat["cards"])
     for actor in api.state("actors"):
         if actor["state"] == "ALIVE":
             held[actor["node_id"]].update(actor["required_resources"] or {})

@@ -21,7 +21,7 @@ from clusterctl.engines.openrlhf import options as openrlhf_options
 from clusterctl.engines.verl import options as verl_options
 from clusterctl.jobs import trial
 from clusterctl.jobs.load import LoadedJob, about
-from clusterctl.jobs.planning import gpu_use, shrink
+from clusterctl.jobs.planning import gpu_use, mixed, shrink
 from clusterctl.jobs.planning.capacity import ClusterCapacity
 from clusterctl.jobs.planning.fit import Plan, judge, size, smallest_change
 from clusterctl.jobs.planning.model_shape import ModelFiles
@@ -34,10 +34,11 @@ SAMPLERS = {"sglang": "sglang", "trtllm": "tensorrt_llm"}  # verl's names, and t
 
 def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, resume: bool = False) -> Plan:
     """`online` lets it ask the model's hub for its config."""
-    job, files = draft.shipment.job, ModelFiles(*draft.model, online)
+    files = ModelFiles(*draft.model, online)
     shape, unknown = shape_of(files)
     with about(draft.place):
-        plan = _attempt(draft, survey, shape, {})
+        draft, sited, misplaced = mixed.settle(draft, survey, lambda one: _attempt(one, survey, shape, {}))
+        job, plan = draft.shipment.job, _attempt(draft, survey, shape, {})
     if not plan.fits or plan.tight:
         better = smallest_change(partial(_attempt, draft, survey, shape), _rounds(job, plan))
         if better and (not plan.fits or not better.tight):
@@ -49,10 +50,11 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, res
     if job.recovery.shrink:
         plan = shrink.with_smaller(plan, partial(_attempt, draft, survey, shape), resume)
     assert plan.launch
-    plan.notes = draft.shipment.notes + plan.launch.notes + gpu_use.unseen(job, plan.demand, survey.nodes)
+    plan.notes = draft.shipment.notes + plan.launch.notes + sited
+    plan.notes += gpu_use.unseen(job, plan.demand, survey.nodes)
     plan.warnings += unknown if plan.devices else []
     of_layout = len(plan.problems)
-    plan.problems += draft.problems
+    plan.problems += draft.problems + misplaced
     plan.warnings += draft.warnings
     _check_model(plan, job, files)
     _check_checkpoints(plan, job, resume)

@@ -123,7 +123,10 @@ def _memory(plan: Plan, shape: memory.Shape, work: memory.Workload) -> None:
     if rows:
         kind = device(plan.survey.nodes)
         console.table([f"EACH {kind}", "WEIGHTS+OPTIMIZER", *map(str.upper, PHASES)], rows)
-        sizes = sorted({node.gpu_memory for node in plan.survey.nodes if node.gpu_memory})
+        each = [
+            one for node in plan.survey.nodes for one in (node.gpu_memory, *(c.memory for c in node.cards))
+        ]
+        sizes = sorted({one for one in each if one})
         has = " or ".join(map(size, sizes)) or "a size that is not known; give gpu_memory in the inventory"
         console.say(f"The {kind}s have {has}")
     if host := max(plan.host_bytes(), default=0):

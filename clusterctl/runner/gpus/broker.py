@@ -29,7 +29,8 @@ class Broker:
         self._pool, self._ledger = pool, Ledger()
         self.verdicts = {key: verdict for key, verdict in earlier.items() if verdict["cards"]}
         for key, verdict in self.verdicts.items():
-            self._ledger.grant(key, {(node, card): share for node, card, share in verdict["cards"]}, now)
+            shares = {(node, card): share for node, card, share in verdict["cards"]}
+            self._ledger.grant(key, shares, now, verdict.get("seats"))
         self._connected: set[str] = set()  # the submissions that use Ray
         self._patrol = Patrol()
         self._lost: dict[str, str] = {}  # why a job has lost its lease, by its key
@@ -66,6 +67,7 @@ class Broker:
             stops=self._lost | self._patrol.guilty,
             guarded=[node.id for node in nodes if not node.exposed],
             exclusive=[node.id for node in nodes if any(card.exclusive for card in node.cards)],
+            models={node.id: {card.id: card.model for card in node.cards if card.model} for node in nodes},
         )
 
     def _release(self, asking: dict[str, TicketRecord], waiting: list[str], now: float) -> dict[str, str]:
@@ -128,10 +130,11 @@ class Broker:
         }
 
     def _to_open(self, direct: set[str], ending: dict[str, str]) -> set[CardId]:
-        """A command's cards on the head stay withheld, or Ray could give them to another job."""
+        """Seated cards and a command's on the head stay withheld, or Ray could give them to another job."""
         grants, heads = self._ledger.grants, {node.id for node in self._pool.nodes if node.head}
         keys = grants.keys() - ending.keys()
-        return {at for key in keys for at in grants[key] if key not in direct or at[0] not in heads}
+        cards = {at for key in keys for at in grants[key] if key not in direct or at[0] not in heads}
+        return cards - self._ledger.seated
 
     def _withhold(self, direct: set[str], ending: dict[str, str], now: float) -> None:
         pool, wanted = self._pool, self._to_open(direct, ending)
@@ -163,6 +166,8 @@ class Broker:
                 on_head = [card for node, card in shares if node in heads]
                 self.verdicts[key] = Verdict(obstacle=None, passable=False, cards=cards, head_cards=on_head)
                 self.verdicts[key]["submission"] = asking[key]["gpus"]["submission"]
+                if key in self._ledger.seats:
+                    self.verdicts[key]["seats"] = self._ledger.seats[key]
             elif key in asking:
                 self._ledger.revoke(key, now)
 

@@ -3,8 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
+from clusterctl.node.gpu_health import CardModel
+from clusterctl.runfolder.spec import Seat, SeatRequest
+from clusterctl.runner import seating
 from clusterctl.runner.fitting import difficulty, holds, selects, size
-from clusterctl.runner.tickets import Amounts, GpuRequest
+from clusterctl.runner.tickets import Amounts, GpuRequest, TicketRecord
 
 CardId = tuple[str, str]  # Ray's names of the node, and of the card on it
 Shares = dict[CardId, float]
@@ -20,6 +23,11 @@ class PoolCard:
     stranger: str = ""  # the processes on it
     open: bool = True  # Ray may give it to a process
     exclusive: bool = False  # it admits one process at a time
+    model: CardModel | None = None  # None if the driver does not list it
+
+    @property
+    def name(self) -> str:
+        return self.model["name"] if self.model else ""
 
 
 @dataclass
@@ -95,6 +103,49 @@ def _place(
             room[card] -= share
             found[card] = found.get(card, 0) + share
     return found
+
+
+def seat(
+    requests: list[SeatRequest], nodes: list[PoolNode], room: Shares
+) -> tuple[Shares, list[Seat]] | None:
+    """Returns whole cards for a job with `[placement.on]`, and the seat of each bundle; or None.
+
+    Ray places a driver, so that one's seat names no card.
+    """
+    free = [[card for card in node.cards if room.get((node.id, card.id), 0) >= 1 - 1e-6] for node in nodes]
+    rooms = [
+        seating.Room(node.name, node.free, [card.name for card in cards])
+        for node, cards in zip(nodes, free, strict=True)
+    ]
+    if not (spots := seating.assign(requests, rooms)):
+        return None
+    shares, seats = Shares(), []
+    for request, own in zip(requests, spots, strict=True):
+        for spot in own:
+            node = nodes[spot.room].id
+            left = [
+                card.id
+                for card in free[spot.room]
+                if card.name == spot.model and (node, card.id) not in shares
+            ]
+            cards = left[: seating.width(request)]
+            shares |= {(node, card): 1 for card in cards}
+            seats.append(Seat(node=node, cards=[] if seating.DRIVES in request["roles"] else cards))
+    return shares, seats
+
+
+def usable(ticket: TicketRecord, nodes: list[PoolNode]) -> set[CardId]:
+    """Returns the cards that the job could be given."""
+    if requests := [one for one in ticket.get("seating", ()) if seating.width(one)]:
+        return {
+            (node.id, card.id)
+            for node in nodes
+            for card in node.cards
+            if any(seating.allows(one["sites"], node.name, card.name) for one in requests)
+        }
+    bundles = [bundle for bundle in ticket["bundles"] if "GPU" in bundle]
+    useful = [node for node in nodes if any(holds(node.total, bundle) for bundle in bundles)]
+    return {(node.id, card.id) for node in useful for card in node.cards}
 
 
 def describe(causes: dict[CardId, str], nodes: list[PoolNode]) -> str:

@@ -8,8 +8,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from clusterctl.runner.fitting import fits, held_by, holds, shortage, waits_for
-from clusterctl.runner.gpus.cards import CardId, PoolCard, PoolNode, Shares, candidates, choose, describe
+from clusterctl.runfolder.spec import Seat
+from clusterctl.runner import node_seats
+from clusterctl.runner.fitting import fits, has_room, shortage, waits_for
+from clusterctl.runner.gpus.cards import (
+    CardId,
+    PoolCard,
+    PoolNode,
+    Shares,
+    candidates,
+    choose,
+    describe,
+    seat,
+    usable,
+)
 from clusterctl.runner.tickets import TicketRecord, Verdict, refusal
 
 UNDECLARED = "other clients of Ray"  # the key of the cards that are leased for processes with no ticket
@@ -25,9 +37,17 @@ def _nameless(key: str) -> str:
     return key if key == UNDECLARED else "a job that is ending"
 
 
+def _pick(ticket: TicketRecord, nodes: list[PoolNode], room: Shares) -> tuple[Shares, list[Seat]] | None:
+    if "seating" in ticket:
+        return seat(ticket["seating"], nodes, room)
+    shares = choose(ticket["bundles"], ticket["gpus"]["labels"], nodes, room, ticket["gpus"]["on_head"])
+    return (shares, []) if shares else None
+
+
 class Ledger:
     def __init__(self) -> None:
         self.grants: dict[str, Shares] = {}  # by the ticket's key
+        self.seats: dict[str, list[Seat]] = {}  # of the grants of jobs with `[placement.on]`
         self.claimed: set[CardId] = set()
         self.claimed_since = 0  # milliseconds
         self._granted_at: dict[str, float] = {}
@@ -38,13 +58,22 @@ class Ledger:
     def owned(self) -> set[CardId]:
         return {card for shares in self.grants.values() for card in shares}
 
-    def grant(self, key: str, shares: Shares, now: float) -> None:
+    @property
+    def seated(self) -> set[CardId]:
+        """The cards that their jobs use without asking Ray, which might give them any open one."""
+        seats = (one for own in self.seats.values() for one in own)
+        return {(one["node"], card) for one in seats for card in one["cards"]}
+
+    def grant(self, key: str, shares: Shares, now: float, seats: list[Seat] | None = None) -> None:
         self.grants[key], self._granted_at[key] = shares, now
+        if seats:
+            self.seats[key] = seats
 
     def revoke(self, key: str, now: float) -> None:
         # No job was given other cards in place of those of UNDECLARED, so none is to be swapped with them.
         self._left_at |= dict.fromkeys(self.grants.pop(key, {}), -math.inf if key == UNDECLARED else now)
         self._granted_at.pop(key, None)
+        self.seats.pop(key, None)
 
     def claim(self, cards: set[CardId], ticket: TicketRecord) -> None:
         self.claimed, self.claimed_since = cards, int(1000 * ticket["queued"])
@@ -63,7 +92,7 @@ class Ledger:
         Call it when all idle cards are withheld. The grants of `fixed` stay as they are.
         """
         for busy in self.lingering(nodes, now):
-            idle = [at for at, card, _ in each(nodes) if not card.open]
+            idle = [at for at, card, _ in each(nodes) if not card.open and at not in self.seated]
             for at in sorted(idle, key=lambda at: at[0] != busy[0]):
                 keys = [key for key, shares in self.grants.items() if at in shares]
                 if keys and all(
@@ -81,21 +110,19 @@ class Ledger:
         names = {other["key"]: other["id"] for other in running if "key" in other}
         room, causes = self._room(nodes, (int(1000 * ticket["queued"]), me), names)
         sound, nodes = self._sound(nodes, now), candidates(bundles, request, nodes)
-        shares = choose(bundles, request["labels"], nodes, room, request["on_head"])
-        if shares and fits(held_by(running) + bundles, total):
-            self.grant(ticket["key"], shares, now)
+        seated, where = "seating" in ticket, node_seats.where(ticket.get("seating", ()))
+        if (picked := _pick(ticket, nodes, room)) and has_room(bundles, seated, running, total):
+            self.grant(ticket["key"], picked[0], now, picked[1])
             return None
-        empty = [replace(node, free=node.total) for node in nodes]
-        if not fits(bundles, total) or choose(bundles, request["labels"], empty, room):
-            return refusal(shortage(bundles, running, total))  # not for lack of cards, so it claims none
-        possible = choose(bundles, request["labels"], empty, dict.fromkeys(sound, 1.0))
+        empty, can_fit = [replace(node, free=node.total) for node in nodes], seated or fits(bundles, total)
+        if not can_fit or _pick(ticket, empty, room):  # not for lack of cards, so it claims none
+            return refusal(shortage(bundles, running, can_fit, where))
+        possible, wanted = _pick(ticket, empty, dict.fromkeys(sound, 1.0)), usable(ticket, nodes)
         if possible:
-            useful = [
-                node for node in nodes if any(holds(node.total, one) for one in bundles if "GPU" in one)
-            ]
-            self.claim(sound & {at for at, _, _ in each(useful)}, ticket)
+            self.claim(sound & wanted, ticket)
+        causes = {at: cause for at, cause in causes.items() if at in wanted or not seated}
         cause = describe(causes, nodes) or "no live node has what it needs"
-        return refusal(waits_for(bundles, cause), passable=not possible)
+        return refusal(waits_for(bundles, cause, where), passable=not possible)
 
     def spare(self, nodes: list[PoolNode], despite_claims: bool) -> CardId | None:
         """Returns a card that nobody has, on the node that has most cards idle in Ray or spare."""

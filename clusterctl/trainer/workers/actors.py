@@ -9,20 +9,21 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from clusterctl.config.ppo import Placement, PpoJob
+from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
 from clusterctl.runfolder import loopback
 from clusterctl.runfolder.records import note, progress
-from clusterctl.trainer.workers import gpu_shares
+from clusterctl.trainer.workers import seats
+from clusterctl.trainer.workers.gpu_shares import assign_cpus, assign_gpus
 from clusterctl.trainer.workers.process import Member, WorkerProcess
-from clusterctl.trainer.workers.slot import Slot, locate
+from clusterctl.trainer.workers.slot import RoleSlots, Slot, locate
 
 if TYPE_CHECKING:
     from clusterctl.trainer.sampling import Method, P
@@ -44,9 +45,6 @@ class OutOfMemory(Error):
     def __init__(self, message: str, passes: bool = True, engine: bool = False) -> None:
         super().__init__(message)
         self.passes, self.engine = passes, engine  # which of the two may help
-
-
-RoleSlots = tuple[list[Slot], list[Slot], list[Slot]]  # the learners, the critics and the engines
 
 
 @dataclass(eq=False)
@@ -232,9 +230,12 @@ class Slots:
         self.actors: list[Any] = []
         self.early: dict[str, list[Any]] = {}  # the processes of `prestart`, by their role
         layout = job.placement
-        bundles = layout.bundles()
-        self.group = ray.util.placement_group(bundles, "PACK" if layout.device == "cuda" else "SPREAD")
-        self._wait_for_room(bundles)
+        self._seats = seats.of(layout)
+        self._bundles = seats.asked_of_ray(layout, self._seats)
+        strategy = "PACK" if layout.device == "cuda" else "SPREAD"
+        nodes = [{"ray.io/node-id": seat["node"]} for seat in self._seats]
+        self.group = ray.util.placement_group(self._bundles, strategy, bundle_label_selector=nodes or None)
+        self._wait_for_room(self._bundles)
         self._locating: dict[int, ray.ObjectRef] = {}  # a Slot for each bundle
 
     @property
@@ -252,13 +253,15 @@ class Slots:
     @cached_property
     def _roles(self) -> RoleSlots:
         layout = self.job.placement
-        assign = assign_gpus if layout.device == "cuda" else _assign_cpus
-        return assign(ray.get(self.locate(), timeout=layout.timeout), layout)
+        located = ray.get(self.locate(), timeout=layout.timeout)
+        if layout.device == "cpu":
+            return assign_cpus(located, layout)
+        return seats.assign(located, self._seats, layout) if self._seats else assign_gpus(located, layout)
 
     def locate(self) -> list[ray.ObjectRef]:
         """Starts a task in each bundle that no process has been asked about."""
         layout, task = self.job.placement, ray.remote(locate)
-        for index, held in enumerate(layout.bundles()):
+        for index, held in enumerate(self._bundles):
             if index not in self._locating:
                 options = {"num_cpus": layout.cpus, "num_gpus": held.get("GPU", 0), **self._in(index)}
                 self._locating[index] = task.options(**options).remote(index)
@@ -289,7 +292,7 @@ class Slots:
         """
         layout = self.job.placement
         unlocated = [Slot(index, "", "", (), threads="") for index in range(len(layout.bundles()))]
-        learners, critics, _ = self._roles if layout.device == "cuda" else _assign_cpus(unlocated, layout)
+        learners, critics, _ = self._roles if layout.device == "cuda" else assign_cpus(unlocated, layout)
         for name, slots in (("learner", learners), ("critic", critics)):
             self.early[name] = [self._process(name, *pair) for pair in enumerate(slots)]
             for actor, slot in zip(self.early[name], slots, strict=True):
@@ -329,33 +332,3 @@ class Slots:
         """Ends the actors, and keeps the slots for others."""
         while self.actors:
             ray.kill(self.actors.pop())
-
-
-def assign_gpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
-    """Puts each role on as few nodes as possible, and gives the ranks of a node consecutive numbers.
-
-    Ray lays bundles on the nodes in no order, so a node's GPUs are pooled, whichever bundle holds them.
-    """
-    nodes: dict[str, list[Slot]] = {}
-    singles = [single for bundle in bundles for single in bundle.split()]
-    for single in sorted(singles, key=lambda slot: (slot.ip, len(slot.gpus[0]), slot.gpus)):
-        nodes.setdefault(single.node_id, []).append(single)
-    shares = gpu_shares.divide([len(gpus) for gpus in nodes.values()], layout)
-
-    learners, critics, engines = [], [], []
-    width = layout.tensor_parallel
-    # Learners without an engine come last, as in `Placement.bundles`.
-    for share, gpus in sorted(zip(shares, nodes.values(), strict=True), key=lambda node: node[0].learners):
-        sampling = share.engines * width
-        for first in range(0, sampling, width):
-            own = gpus[first : first + width]
-            engines.append(replace(own[0], gpus=tuple(slot.gpus[0] for slot in own)))
-        learners += gpus[0 if layout.mode == "shared" else sampling : sampling + share.learners]
-        critics += gpus[sampling + share.learners :]
-    return learners, critics, engines
-
-
-def _assign_cpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
-    """Assigns the roles in the order of the bundles, which Ray has spread over the nodes."""
-    training = bundles if layout.mode == "shared" else bundles[layout.engines :]
-    return training[: layout.learners], training[layout.learners :], bundles[: layout.engines]

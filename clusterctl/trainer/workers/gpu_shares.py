@@ -1,11 +1,13 @@
 """Divides a job's GPUs on each node among the roles, so that each role spans as few nodes as possible."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from clusterctl.config.ppo import Placement
+from clusterctl.trainer.workers.slot import RoleSlots, Slot
 
 
 class NodeShare(NamedTuple):
@@ -14,6 +16,36 @@ class NodeShare(NamedTuple):
     engines: int
     learners: int
     critics: int
+
+
+def assign_gpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
+    """Puts each role on as few nodes as possible, and gives the ranks of a node consecutive numbers.
+
+    Ray lays bundles on the nodes in no order, so a node's GPUs are pooled, whichever bundle holds them.
+    """
+    nodes: dict[str, list[Slot]] = {}
+    singles = [single for bundle in bundles for single in bundle.split()]
+    for single in sorted(singles, key=lambda slot: (slot.ip, len(slot.gpus[0]), slot.gpus)):
+        nodes.setdefault(single.node_id, []).append(single)
+    shares = divide([len(gpus) for gpus in nodes.values()], layout)
+
+    learners, critics, engines = [], [], []
+    width = layout.tensor_parallel
+    # Learners without an engine come last, as in `Placement.bundles`.
+    for share, gpus in sorted(zip(shares, nodes.values(), strict=True), key=lambda node: node[0].learners):
+        sampling = share.engines * width
+        for first in range(0, sampling, width):
+            own = gpus[first : first + width]
+            engines.append(replace(own[0], gpus=tuple(slot.gpus[0] for slot in own)))
+        learners += gpus[0 if layout.mode == "shared" else sampling : sampling + share.learners]
+        critics += gpus[sampling + share.learners :]
+    return learners, critics, engines
+
+
+def assign_cpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
+    """Assigns the roles in the order of the bundles, which Ray has spread over the nodes."""
+    training = bundles if layout.mode == "shared" else bundles[layout.engines :]
+    return training[: layout.learners], training[layout.learners :], bundles[: layout.engines]
 
 
 def divide(gpus: Sequence[int], layout: Placement) -> list[NodeShare]:

@@ -31,6 +31,9 @@ class Slot:
         return f"{self.node} ({self.ip})" + (f", GPU {','.join(self.gpus)}" if self.gpus else "")
 
 
+RoleSlots = tuple[list[Slot], list[Slot], list[Slot]]  # the learners, the critics and the engines
+
+
 def locate(bundle: int) -> Slot:
     node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
     gpus = tuple(map(str, ray.get_gpu_ids()))

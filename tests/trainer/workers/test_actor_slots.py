@@ -14,6 +14,7 @@ from ray.exceptions import RayTaskError
 
 from clusterctl.config.ppo import Placement
 from clusterctl.trainer.workers import actors
+from clusterctl.trainer.workers.gpu_shares import assign_gpus
 from tests.lab import REPO
 
 SCRIPT = """
@@ -167,7 +168,7 @@ def fewest_nodes(layout, slots):
 @example((Placement(mode="split", learners=4, engines=2, tensor_parallel=2), held([[2, 1, 1], [2, 1, 1]])))
 def test_each_role_lies_on_as_few_nodes_as_it_can(job):
     layout, slots = job
-    roles = learners, critics, engines = actors.assign_gpus(slots, layout)
+    roles = learners, critics, engines = assign_gpus(slots, layout)
     assert [len(role) for role in roles] == [layout.learners, layout.critics, layout.engines]
     assert {len(slot.gpus) for slot in learners + critics} == {1}
     assert {len(slot.gpus) for slot in engines} == {layout.tensor_parallel}
@@ -190,7 +191,7 @@ def test_an_engine_gets_neighbouring_gpus():
     layout = Placement(learners=4, engines=2, tensor_parallel=2)
     [slot] = held([[1]])
     slots = [replace(slot, gpus=("10", "8")), replace(slot, gpus=("9", "11"))]
-    assert [engine.gpus for engine in actors.assign_gpus(slots, layout)[2]] == [("8", "9"), ("10", "11")]
+    assert [engine.gpus for engine in assign_gpus(slots, layout)[2]] == [("8", "9"), ("10", "11")]
 
 
 @pytest.mark.slow
