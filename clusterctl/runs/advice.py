@@ -73,6 +73,7 @@ def _split(job: PpoJob, mean: Means) -> Iterator[Candidate]:
     if (
         layout.mode != "split"
         or layout.device != "cuda"
+        or layout.on.given  # then no GPU can change sides
         or not (layout.learners and layout.engines and any(idle))
     ):
         return
