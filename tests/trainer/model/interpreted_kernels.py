@@ -1,5 +1,9 @@
-"""`python -m ... FOLDER FAMILY...` runs models on Liger's own kernels. It needs TRITON_INTERPRET=1."""
+"""Runs the real GPU kernels in Triton's interpreter, which needs TRITON_INTERPRET=1.
 
+Given a folder and families, it runs those models on Liger's. Given nothing, it checks the delta rules.
+"""
+
+import importlib
 import json
 import sys
 from collections import Counter
@@ -8,11 +12,13 @@ from pathlib import Path
 import numpy as np
 import torch
 import triton.language as tl
+from transformers.models.kimi_linear import modeling_kimi_linear
+from transformers.models.qwen3_5 import modeling_qwen3_5
 from triton.language.extra import libdevice
-from triton.runtime import interpreter
+from triton.runtime import autotuner, interpreter
 
 from clusterctl.trainer import fast_paths
-from clusterctl.trainer.model.kernels import liger
+from clusterctl.trainer.model.kernels import functions, liger, linear_attention
 from clusterctl.trainer.model.packing import Pack
 from tests.trainer import families
 from tests.trainer.model.test_shared_prompts import CPU, groups, network, results
@@ -21,7 +27,8 @@ calls = Counter()
 
 
 def complete_the_interpreter():
-    """It lacks CUDA's rsqrt, and leaves a float argument as Python's."""
+    """It lacks CUDA's rsqrt, cannot time a kernel, and leaves floats and a loop's counter as Python's."""
+    autotuner.Autotuner._bench = lambda *_, **__: [1.0] * 3
     libdevice.rsqrt = lambda x: tl.rsqrt(x)
     convert = interpreter._implicit_cvt
 
@@ -31,6 +38,7 @@ def complete_the_interpreter():
         return tl.tensor(interpreter.TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
 
     interpreter._implicit_cvt = with_floats
+    importlib.import_module("fla.ops.common.chunk_delta_h").range = lambda *ends: map(convert, range(*ends))
 
 
 def counted(name):
@@ -50,11 +58,31 @@ def compare(folder, family, **train):
     return fast_paths.largest_error([fused_output, whole[0]], [output, whole[1]]), sorted(calls)
 
 
-if __name__ == "__main__":
-    complete_the_interpreter()
+def delta_rule_agrees(rule):
+    """transformers gives the kernels no tensors of a CPU, so this calls them in its place."""
+    module, _, name = rule.kernel.rpartition(".")
+    kernel = getattr(importlib.import_module(f"fla.ops.{module}"), name)
+    code = modeling_kimi_linear if rule.decays_by_channel else modeling_qwen3_5
+
+    def dispatch(*args, **options):
+        return kernel(*args, **options)
+
+    dispatch.__wrapped__ = functions.plain(getattr(code, rule.function))
+    setattr(code, rule.function, dispatch)
+    linear_attention._check(code, rule, (1, 32, 32), torch.float32, CPU)
+    return getattr(code, rule.function) is dispatch
+
+
+def compare_all(folder, names):
     for name in ("_rms_norm", "_swiglu", "_rope"):
         counted(name)
-    folder = Path(sys.argv[1])
-    found = {family: compare(folder, family) for family in sys.argv[2:]}
-    found["lora"] = compare(folder, "mistral", lora_rank=2, gradient_checkpointing=True)
-    print(json.dumps(found))
+    found = {family: compare(folder, family) for family in names}
+    return found | {"lora": compare(folder, "mistral", lora_rank=2, gradient_checkpointing=True)}
+
+
+if __name__ == "__main__":
+    complete_the_interpreter()
+    if sys.argv[1:]:
+        print(json.dumps(compare_all(Path(sys.argv[1]), sys.argv[2:])))
+    else:
+        print(json.dumps([delta_rule_agrees(rule) for rule in linear_attention.RULES]))

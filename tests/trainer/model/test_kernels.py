@@ -110,22 +110,25 @@ def test_linear_attention_runs_on_its_kernel_only_if_that_is_right(tmp_path, mon
     assert ("slow torch code" in linear_attention.describe(model)[0]) == forgets_the_state
 
 
+def interpreted(*arguments):
+    command = [sys.executable, "-m", "tests.trainer.model.interpreted_kernels", *arguments]
+    env = os.environ | {"TRITON_INTERPRET": "1", "FLA_CACHE_RESULTS": "0", "PYTHONPATH": str(KERNELS)}
+    done = subprocess.run(command, cwd=REPO, env=env, capture_output=True, text=True, timeout=800)
+    assert done.returncode == 0 and "fast path off" not in done.stdout, done.stdout + done.stderr
+    print(done.stdout)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 @pytest.mark.slow
 def test_models_on_ligers_real_kernels_give_their_own_outputs_and_gradients(tmp_path):
     everything = ["_rms_norm", "_rope", "_swiglu"]
-    expected = dict.fromkeys(["llama", "qwen2", "qwen3", "lora"], everything)
+    expected = dict.fromkeys(["llama", "qwen2", "qwen3"], everything)
     expected |= {"gemma3": ["_rms_norm"], "qwen3_5": ["_rms_norm", "_swiglu"], "gpt_oss": []}
-    command = [
-        sys.executable,
-        "-m",
-        "tests.trainer.model.interpreted_kernels",
-        tmp_path,
-        *expected.keys() - {"lora"},
-    ]
-    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(KERNELS)}
-    done = subprocess.run(command, cwd=REPO, env=env, capture_output=True, text=True, timeout=800)
-    assert done.returncode == 0 and "fast path off" not in done.stdout, done.stdout + done.stderr
-    found = json.loads(done.stdout.splitlines()[-1])
-    print(done.stdout)
-    assert {family: calls for family, (_, calls) in found.items()} == expected
+    found = interpreted(tmp_path, *expected)
+    assert {family: calls for family, (_, calls) in found.items()} == expected | {"lora": everything}
     assert max(error for error, _ in found.values()) < 1e-5
+
+
+@pytest.mark.slow
+def test_the_real_kernels_of_linear_attention_pass_their_checks():
+    assert interpreted() == [True] * len(linear_attention.RULES)
