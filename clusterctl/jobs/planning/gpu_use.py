@@ -3,6 +3,7 @@
 from clusterctl.config.external import ExternalJob
 from clusterctl.config.job import CommandJob, Job
 from clusterctl.config.ppo import PpoJob
+from clusterctl.engines import sites
 from clusterctl.engines.base import Capacity, Claim, Demand
 from clusterctl.engines.memory import SAMPLER
 from clusterctl.jobs.planning.capacity import some
@@ -31,10 +32,14 @@ def unseen(job: Job, demand: Demand, nodes: list[Capacity]) -> list[str]:
 
 def crowding(job: Job, demand: Demand, nodes: list[Capacity]) -> str | None:
     """Says why the job cannot run, if it puts two processes on a card and a card admits only one."""
-    names = [node.name for node in nodes if node.exclusive]
-    crowded = next((claim for claim in demand.claims if _is_crowded(job, demand, claim)), None)
-    if not names or not crowded:
+    clashes = (
+        (claim, [node.name for node in sites.within(claim.sites, nodes) if node.exclusive])
+        for claim in demand.claims
+        if _is_crowded(job, demand, claim)
+    )
+    if not (clash := next((pair for pair in clashes if pair[1]), None)):
         return None
+    crowded, names = clash
     fix = "ask for whole GPUs" if crowded.bundle["GPU"] % 1 else "give each role GPUs of its own"
     return (
         f"{crowded.name} would put several processes on a GPU, but {some(names)} has GPUs in the mode "

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from clusterctl.config.ppo import PpoJob
+from clusterctl.runfolder.records import note
 from clusterctl.trainer.tensor_stream import Metadata
 
 WeightForm = Literal["checkpoint", "module", "adapter"]  # `model/weights.py` has a class for each
@@ -34,15 +35,25 @@ class EngineSpec:
     backoff: int = 0  # how often this run has run out of GPU memory
 
     def with_dtype(self) -> Self:
-        return replace(self, dtype=dtype_of(self.job)) if self.dtype == "auto" else self
+        """Resolves the dtype for this process's device. fp32 holds the weights of bf16 learners exactly."""
+        dtype = dtype_of(self.job) if self.dtype == "auto" else self.dtype
+        if dtype == "bfloat16" and lacks_bf16(self.job):
+            note(f"sampler {self.index} computes in fp32, since its GPU has no bf16")
+            dtype = "float32"
+        return replace(self, dtype=dtype)
+
+
+def lacks_bf16(job: PpoJob) -> bool:
+    """Whether this process has a GPU without bf16."""
+    has_gpu = job.placement.device == "cuda" and torch.cuda.is_available()
+    return has_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def dtype_of(job: PpoJob) -> str:
     """Resolves `train.precision` for this process's device."""
     precision = job.train.precision
     if precision == "auto":
-        fast = job.placement.device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = "bf16" if fast else "fp32"
+        precision = "bf16" if job.placement.device == "cuda" and not lacks_bf16(job) else "fp32"
     return {"bf16": "bfloat16", "fp32": "float32"}[precision]
 
 

@@ -25,7 +25,7 @@ from clusterctl.trainer.sampling import (
     vllm,
 )
 from clusterctl.trainer.tensor_stream import CHUNK_BYTES
-from clusterctl.trainer.workers import same_base
+from clusterctl.trainer.workers import precision, same_base
 from clusterctl.trainer.workers.actors import ActorGroup, OutOfMemory, Pending, Slots
 from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, Learner, LossFunction, UpdateResult
 from clusterctl.trainer.workers.samplers import Samplers
@@ -96,16 +96,7 @@ class Workers(Samplers):
             self.route = WeightRoute(job, backend, self.learners, self.engines)
 
     def _load_models(self, roles: list[str], loss: LossFunction, neighbours: Callable[[], object]) -> None:
-        building = [
-            group.construct(
-                [partial(Learner, self.job, rank, len(group), loss) for rank in range(len(group))]
-            )
-            for group in self.groups
-        ]
-        for built in building:
-            built()
-        self.dtype = self.learners.run(Learner.dtype)[0]
-
+        self.job, self.dtype = precision.construct_alike(self.job, self.groups, loss)
         loading = [neighbours]
         for group in self.groups:
             own = [role for role in roles if self.holder(role) is group]

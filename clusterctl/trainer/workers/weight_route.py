@@ -5,6 +5,7 @@ from clusterctl.errors import Error
 from clusterctl.runfolder.records import Metrics
 from clusterctl.trainer.sampling import Backend, Sampler, WeightForm, vllm, vllm_transfer
 from clusterctl.trainer.sampling.patch_sender import EngineNode
+from clusterctl.trainer.workers import precision
 from clusterctl.trainer.workers.actors import ActorGroup
 from clusterctl.trainer.workers.learner import Learner
 from clusterctl.trainer.workers.slot import Slot
@@ -32,7 +33,7 @@ class WeightRoute:
         self.learners, self.engines = learners, engines
         self.metrics: Metrics = {}  # of the last sync
         self.feeders = [0] * len(engines)
-        form = engines.run(Sampler.form)[0]
+        form = precision.common_form(engines)
         self.by_patches = (
             wants_patches(job, form, learners.slots, engines.slots)
             and learners.run(Learner.connect_by_patches, self._nodes(), form)[0]

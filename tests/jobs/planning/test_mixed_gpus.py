@@ -3,11 +3,15 @@
 import json
 import random
 from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from clusterctl.engines import sites
 from clusterctl.errors import BadInput
+from clusterctl.jobs import load
+from clusterctl.jobs.planning.plan import for_job
 from tests.engines import kit
 from tests.lab.lab import merged
 
@@ -89,6 +93,7 @@ def test_without_models_the_memory_tells_cards_apart():
 
 def test_the_jobs_own_keys_stay():
     assert where(LAB, placement={"mode": "shared"}) == {"learners": "4 n2 4090", "engines": "4 n2 4090"}
+    assert where(LAB, placement={"learners": 2}) == {"learners": "2 n2 4090", "engines": "2 n2 4090"}
     found = where(LAB, placement={"learners": 8, "engines": 1})
     assert sum(int(part.split()[0]) for part in found["learners"].split(", ")) == 8
     assert kit.planned(LAB, GRPO, placement={"learners": 8}).launch.job.train.precision == "fp32"
@@ -133,7 +138,47 @@ def test_learners_have_one_precision():
 
 
 def test_with_lora_no_engine_in_fp32_joins_those_that_take_the_adapter():
-    assert "T4" not in where(LAB, train={"lora_rank": 8})["engines"]
+    lora = merged(GRPO, {"train": {"lora_rank": 8}})
+    assert "T4" not in where(LAB, lora)["engines"]
+    assert "T4" in where(LAB, lora, train={"precision": "fp32"})["engines"]
+    assert where(LAB, lora, {"learners": "n1", "engines": "T4"})["engines"] == "2 n4 T4"
+    [problem] = kit.planned(LAB, lora, placement={"on": {"engines": "n4"}}).problems
+    assert "merged weights on GPUs without bf16 (n4: 2 x Tesla T4)" in problem
+
+
+def test_cards_that_no_learner_takes_sample():
+    found = where(kit.inventory(node("3 A100"), node("1 A10")))
+    assert found == {"learners": "2 n1 A100", "engines": "1 n1 A100, 1 n2 A10"}
+
+
+def test_only_its_own_cards_must_admit_two_processes():
+    cluster = kit.surveyed(kit.inventory(2, 2))
+    cluster.nodes[1] = replace(cluster.nodes[1], exclusive=True)
+    for name, mode in (("n1", "shared"), ("n2", "split")):
+        job = merged(GRPO, {"placement": {"on": {"learners": name, "engines": name}}})
+        plan = for_job(load.make(job, (), Path("/nonexistent"), "job.toml", ship=False), cluster)
+        assert plan.fits and plan.launch.job.placement.mode == mode
+
+
+def test_a_selector_may_name_a_node_that_is_down():
+    cluster = kit.surveyed(LAB)
+    del cluster.nodes[2]
+
+    def plan(engines):
+        job = merged(GRPO, {"placement": {"on": {"learners": "n1", "engines": engines}}})
+        return for_job(load.make(job, (), Path("/nonexistent"), "job.toml", ship=False), cluster, resume=True)
+
+    assert plan(["n2", "n3"]).launch.job.placement.on.engines == ["n2"]
+    with pytest.raises(BadInput, match="not alive: n3"):
+        plan("A10")
+
+
+def test_where_ray_chooses_the_cards_unlike_ones_count_as_the_least():
+    cluster = merged(LAB, {"cluster": {"address": "http://head:8265"}})
+    assert {*kit.surveyed(cluster).nodes[3].cards} == {("mixed", 15 << 30, 7.5)}
+    assert kit.planned(
+        cluster, GRPO, placement={"on": {"engines": "4090"}}
+    ).launch.job.placement.on.engines == ["n2"]
 
 
 @pytest.mark.parametrize(

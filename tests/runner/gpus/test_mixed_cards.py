@@ -2,6 +2,7 @@
 
 import json
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -76,12 +77,12 @@ def roles(lab, run, processes):
     return found
 
 
-def leased(lab):
-    tables = {name: Path(f"/proc/{lab[name].pid}/net/unix").read_text() for name in CARDS}
+def leased(lab, names=CARDS):
+    tables = {name: Path(f"/proc/{lab[name].pid}/net/unix").read_text() for name in names}
     return {
         f"{name} {index}"
-        for name, cards in CARDS.items()
-        for index in range(len(cards))
+        for name in names
+        for index in range(len(CARDS[name]))
         if f"@clusterctl/card/{leases.key(vendors.gpu_uuid(index))}" in tables[name]
     }
 
@@ -104,10 +105,20 @@ def test_up_says_that_a_node_has_unlike_cards_and_plan_knows_them(lab):
     )
 
 
+def test_init_writes_the_models_for_a_plan_offline(lab):
+    lab.run("init", *CARDS, "-i", "found.toml")
+    nodes = tomllib.loads((lab.home / "found.toml").read_text())["nodes"]
+    assert nodes["n3"]["gpu_models"] == [{"name": A100.name, "capability": 8.0}]
+    job = write(lab, "offline")
+    live, offline = (lab.json("plan", job, *more) for more in ([], ["--offline", "-i", "found.toml"]))
+    assert offline["groups"] == live["groups"] and live["groups"][1]["sites"] == ["n2"]
+
+
 def test_by_default_the_largest_set_learns_and_the_rest_sample(lab):
     found = roles(lab, submit(lab, "default"), 8)
     assert found == {"learner": {"n2 0", "n2 1", "n2 2", "n2 3"}, "sampler": {"n1 0", "n1 1", "n1 2", "n3 0"}}
     assert leased(lab) == found["learner"] | found["sampler"]
+    print(lab.run("status").output)
     end(lab, "default")
 
 
@@ -146,6 +157,20 @@ def test_a_job_waits_for_its_own_cards_and_other_jobs_get_the_rest(lab):
     end(lab, "second")
 
 
+def test_a_driver_gets_its_card_from_ray_and_an_engine_two_like_ones(lab):
+    layout = {"on": {"learners": "A100", "engines": "n1"}, "learners": 1, "engines": 1, "tensor_parallel": 2}
+    driver = {"gpus": 1, "labels": {"rack": "b"}}
+    run = submit(lab, "driver", placement=layout, driver=driver, rollout={"backend": "auto"})
+    folder = lab.shared / "driver"
+    until(
+        lambda: {file.name for file in folder.iterdir()} == {"n3 0", "n1 1"},
+        240,
+        f"the driver and the learner of {run}",
+    )
+    assert leased(lab) == {"n1 0", "n1 1", "n1 2", "n3 0"}
+    end(lab, "driver")
+
+
 def test_a_run_on_cpus_trains_on_the_named_nodes_and_resumes_there(lab):
     layout = {"device": "cpu", "cpus": 1, "on": {"learners": ["rack=b"], "engines": ["n2"]}}
     lab.write("cpus.toml", merged(lab.task, {"placement": layout, "train": {"steps": 1}}))
@@ -158,3 +183,15 @@ def test_a_run_on_cpus_trains_on_the_named_nodes_and_resumes_there(lab):
         line["rollout/gap"] < 1e-4 for line in metrics
     )
     assert not leased(lab)
+
+
+def test_a_run_shrinks_within_its_selector(lab):
+    """It loses a node, so it comes last. n1 has cards to spare all the while, which do not match."""
+    layout = {"on": {"learners": ["n2", "n3"]}, "mode": "shared", "timeout": 15}
+    run = submit(lab, "shrinks", placement=layout, recovery={"shrink": True}, train={"batch": 16})
+    assert roles(lab, run, 4) == {"learner": {"n2 0", "n2 1", "n2 2", "n2 3"}}
+    log = lab.run_dir(run) / "log.txt"
+    lab["n2"].power_off()
+    until(lambda: "learner 0 is on n3" in log.read_text(), 240, "the smaller layout")
+    assert "so the run shrinks, with the same batch: learners 4 -> 1" in log.read_text()
+    assert leased(lab, ["n1", "n3"]) == {"n3 0"}
