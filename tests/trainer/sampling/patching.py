@@ -1,5 +1,7 @@
 """Patches between a sender and engines in this process, and the faults that can befall one on its way."""
 
+import hashlib
+
 import ray
 import torch
 
@@ -67,3 +69,10 @@ def befall(engine, fault):
 
     engine.receive_patch = once
     return cause
+
+
+def held_by_vllm(engine):
+    """The SHA-256 of each tensor that the engine computes with, after vLLM has fused and repacked it."""
+    [held] = engine.llm.apply_model(lambda model: bits(model.named_parameters()))
+    assert all(held.values()), "a kernel keeps its weights elsewhere"
+    return {name: hashlib.sha256(data).hexdigest() for name, data in held.items()}
