@@ -36,10 +36,13 @@ def main() -> None:
         lab.inventory(nodes={name: {"cpus": 1, "object_store_memory": "600MiB"} for name in lab.hosts})
         lab.run("up")
         for node in lab.hosts.values():
-            node.sh(f"tc qdisc add dev ib0 root tbf rate {options.rate} burst 256kb latency 50ms", user="root")
+            node.sh(
+                f"tc qdisc add dev ib0 root tbf rate {options.rate} burst 256kb latency 50ms", user="root"
+            )
         patched = run(lab, options.model, "auto", options.steps)
         print("bytes at each step:", *(line["sync/bytes"] for line in patched), flush=True)
-        print(f"the first sync took {patched[0]['time/sync']:.2f} s; {patched[-1]['sync/changed']:.2%} changed last")
+        print(f"the first sync took {patched[0]['time/sync']:.2f} s")
+        print(f"{patched[-1]['sync/changed']:.2%} of the weights changed before the last", flush=True)
         whole = run(lab, options.model, "whole", WHOLE_STEPS)
     for name in ("sync/bytes", "time/sync"):
         ours, theirs = (statistics.median(line[name] for line in one[-LAST:]) for one in (patched, whole))

@@ -5,8 +5,9 @@ import hashlib
 import ray
 import torch
 
-from clusterctl.trainer.sampling import patches, plain
+from clusterctl.trainer.sampling import EngineSpec, patches, plain
 from clusterctl.trainer.sampling.patch_sender import EngineNode, PatchSender
+from tests.trainer import inprocess
 
 
 def without_ray(monkeypatch):
@@ -69,6 +70,14 @@ def befall(engine, fault):
 
     engine.receive_patch = once
     return cause
+
+
+def vllm_spec(folder, dtype="bfloat16"):
+    settings = {"model": {"path": f"node:{folder}"}, "data": {"train": "unused"}, "reward": {"rule": "math"}}
+    job = inprocess.resolve(
+        settings, data={"max_prompt_tokens": 10}, rollout={"backend": "vllm", "max_new_tokens": 4}
+    )
+    return EngineSpec(job, 0, dtype, [], False)
 
 
 def held_by_vllm(engine):

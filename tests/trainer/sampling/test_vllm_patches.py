@@ -5,20 +5,11 @@ import torch
 
 from clusterctl.trainer.model import networks
 from clusterctl.trainer.model.weights import PolicyWeights
-from clusterctl.trainer.sampling import EngineSpec
 from clusterctl.trainer.sampling.checksums import ChecksummedWeights
-from tests.trainer import families, inprocess
-from tests.trainer.sampling.patching import FAULTS, befall, connect, held_by_vllm, without_ray
+from tests.trainer import families
+from tests.trainer.sampling.patching import FAULTS, befall, connect, held_by_vllm, vllm_spec, without_ray
 
 pytestmark = pytest.mark.vllm
-
-
-def spec(folder, dtype):
-    settings = {"model": {"path": f"node:{folder}"}, "data": {"train": "unused"}, "reward": {"rule": "math"}}
-    job = inprocess.resolve(
-        settings, data={"max_prompt_tokens": 10}, rollout={"backend": "vllm", "max_new_tokens": 4}
-    )
-    return EngineSpec(job, 0, dtype, [], False)
 
 
 @pytest.mark.parametrize(
@@ -30,12 +21,14 @@ def spec(folder, dtype):
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),
 )
-def test_it_equals_a_fresh_engine_bit_for_bit(tmp_path, make_engine, monkeypatch, capsys, name, dtype, faults):
+def test_it_equals_a_fresh_engine_bit_for_bit(
+    tmp_path, make_engine, monkeypatch, capsys, name, dtype, faults
+):
     without_ray(monkeypatch)
     families.save(tmp_path / "base", name)
     model = networks.load(f"node:{tmp_path}/base", torch.bfloat16, torch.device("cpu"), length=14)
     weights = ChecksummedWeights(PolicyWeights(model))
-    engine = make_engine(spec(tmp_path / "base", dtype))
+    engine = make_engine(vllm_spec(tmp_path / "base", dtype))
     sender = connect(weights, n2=[engine])
 
     def sync():
@@ -58,4 +51,8 @@ def test_it_equals_a_fresh_engine_bit_for_bit(tmp_path, make_engine, monkeypatch
         model.save_pretrained(families.save(tmp_path / str(number), name))
 
     for number in range(len(faults)):
-        assert held[number] != held[number + 1] == held_by_vllm(make_engine(spec(tmp_path / str(number), dtype)))
+        assert (
+            held[number]
+            != held[number + 1]
+            == held_by_vllm(make_engine(vllm_spec(tmp_path / str(number), dtype)))
+        )
