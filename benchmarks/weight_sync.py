@@ -7,7 +7,10 @@ import argparse
 import statistics
 import sys
 
+import torch
+
 from clusterctl.data.hub import model_folder
+from clusterctl.trainer.sampling import patches
 from tests.lab import Lab, why_not
 from tests.trainer.inprocess import lines
 from tests.trainer.sampling import split_runs
@@ -23,12 +26,25 @@ def run(lab: Lab, model: str, transfer: str, steps: int) -> list[dict[str, float
     return lines(lab.run_dir(lab.json("submit", "job.toml", timeout=3600)["id"]) / "metrics.jsonl")
 
 
+def print_sizes() -> None:
+    """For weights as small as those of most large models."""
+    torch.manual_seed(0)
+    weights, steps = torch.randn(1 << 20) * 0.02, torch.randn(1 << 20)
+    for dtype, integers in ((torch.bfloat16, torch.int16), (torch.float32, torch.int32)):
+        for size in (3e-7, 1e-6):
+            old, new = (one.to(dtype).view(integers).numpy() for one in (weights, weights + size * steps))
+            change = patches.difference(0, old, new)
+            print(f"{dtype}, steps of {size:g}: {change.changed / len(old):.1%} change;", end=" ")
+            print(f"the patch is 1/{old.nbytes / len(change.data):.1f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=split_runs.MODEL)
     parser.add_argument("--rate", default="100mbit", help="of the link, as tc reads it")
     parser.add_argument("--steps", type=int, default=51)
     options = parser.parse_args()
+    print_sizes()
     if reason := why_not():
         sys.exit(reason)
     model_folder(options.model)

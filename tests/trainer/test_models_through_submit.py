@@ -17,16 +17,16 @@ FAULTY_ENGINE = """
 import functools, os, pathlib, sys, time
 if sys.orig_argv[1].endswith("default_worker.py"):
     from clusterctl.trainer.sampling.transformers import TransformersEngine
-    load = TransformersEngine.load_weights
+    load = TransformersEngine._copy_in
     @functools.wraps(load)
-    def load_once(self, bucket):
+    def load_once(self, tensors):
         if not hasattr(self, "loaded"):
             self.loaded = True
-            return load(self, bucket)
+            return load(self, tensors)
         pathlib.Path("/mnt/shared/faults/time").write_text(str(time.time()))
         if os.environ["FAULT"] == "raise":
             raise KeyError("no such tensor")
-    TransformersEngine.load_weights = load_once
+    TransformersEngine._copy_in = load_once
 """
 
 

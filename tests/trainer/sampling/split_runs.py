@@ -3,13 +3,14 @@
 import json
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REWARD = "def score(response):\n    return sum(response.encode()) % 101 / 100\n"
 TOPICS = ["the sea", "a cat", "winter", "bread", "trains", "the moon", "a garden"]
 
 
 def job(lab, model, steps):
     """Its reward differs within every group, so that each step has a gradient."""
     lab.write("prompts.jsonl", "".join(json.dumps({"prompt": f"Tell me of {one}"}) + "\n" for one in TOPICS))
-    lab.write("reward.py", "def score(response):\n    return sum(response.encode()) % 101 / 100\n")
+    lab.write("reward.py", REWARD)
     return {
         "model": {"path": model},
         "data": {"train": "prompts.jsonl", "template": "{prompt}"},

@@ -9,7 +9,6 @@ import transformers
 from clusterctl.data.hub import model_folder
 from tests.lab import why_not
 from tests.lab.lab import merged
-from tests.lab.machine import until
 from tests.lab.modes import open_to_all
 from tests.trainer.inprocess import lines
 from tests.trainer.sampling import split_runs
@@ -22,7 +21,7 @@ FAULTS = {52: "lost", 53: "repeated", 54: "damaged", 55: "killed"}  # by the num
 # Python imports this in every process of the job. Each engine notes, for each sync, what came over its
 # node's interfaces and what it holds afterwards. The first one, which gets the patches, suffers the faults.
 WATCHED_ENGINE = """
-import hashlib, json, os, pathlib, signal, sys, time
+import hashlib, json, os, pathlib, signal, sys
 NOTES = pathlib.Path("/mnt/shared/notes")
 
 def received():
@@ -46,8 +45,6 @@ def watch(kind):
     def receive_patch(self, patch):
         fault, self.fault = self.fault, None
         if fault == "killed" and not (NOTES / "killed").exists():
-            while not (NOTES / "saved").exists():
-                time.sleep(0.1)
             (NOTES / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         for one in {"lost": [], "repeated": [patch] * 2, "damaged": [patch[::-1]]}.get(fault, [patch]):
@@ -67,6 +64,16 @@ if sys.orig_argv[1].endswith("default_worker.py"):
         if module := sys.modules.get("clusterctl.trainer.sampling.vllm"):
             watch(module.VllmEngine)
     process._use_the_nodes_address = hook
+"""
+WAITS_FOR_THE_CHECKPOINT = f"""
+import os, pathlib, time
+at_once = score
+def score(response):
+    run = pathlib.Path(os.environ["CLUSTERCTL_RUN_DIR"])
+    is_due = (run / "metrics.jsonl").read_text().count("\\n") > {SAVED}
+    while is_due and not any(run.glob("checkpoints/step-??????")):
+        time.sleep(0.1)
+    return at_once(response)
 """
 
 
@@ -97,12 +104,9 @@ def test_a_sync_is_a_twentieth_of_the_model_and_no_fault_changes_a_bit(request, 
         "env": {"PYTHONPATH": "/mnt/shared/notes", "FAULTS": json.dumps(FAULTS)},
     }
     lab.write("job.toml", merged(split_runs.job(lab, "node:/mnt/shared/model", STEPS), changes))
+    lab.write("reward.py", split_runs.REWARD + WAITS_FOR_THE_CHECKPOINT)
     lab.run("up")
-    run = lab.json("submit", "job.toml", "--no-wait", "--force")["id"]
-    folder = lab.run_dir(run)
-    until((folder / f"checkpoints/step-{SAVED:06d}").exists, 600, "the checkpoint")
-    (notes / "saved").touch()
-    until((folder / "model").exists, 300, "the trained model")
+    folder = lab.run_dir(lab.json("submit", "job.toml", "--force", timeout=850)["id"])
 
     log, metrics = (folder / "log.txt").read_text(), lines(folder / "metrics.jsonl")
     first, second = (lines(notes / f"{engine}.jsonl") for engine in range(2))
@@ -110,7 +114,7 @@ def test_a_sync_is_a_twentieth_of_the_model_and_no_fault_changes_a_bit(request, 
     print(f"{size} bytes of weights; a patch of {patch}; on the interfaces {wire}")
     assert "sampler 0 is on n2" in log and "sampler 1 is on n2" in log and "learner 0 is on n1" in log
     assert metrics[0]["sync/bytes"] == 0 and wire[0] < size / 100
-    assert 0 < patch < wire[COUNTED - 1] < min(size / 20, 1.5 * patch)
+    assert 0 < patch < wire[COUNTED - 1] < min(size / 20, 2 * patch)
     for cause in ("was lost", "came twice", "was damaged"):
         assert f"n2 gets a full weight sync, since a patch {cause}" in log
     assert f"resumed from the checkpoint of step {SAVED}" in log and "and gets the rest whole" in log

@@ -56,3 +56,15 @@ def test_it_equals_a_fresh_engine_bit_for_bit(
             != held[number + 1]
             == held_by_vllm(make_engine(vllm_spec(tmp_path / str(number), dtype)))
         )
+
+
+def test_each_worker_of_a_parallel_engine_loads_from_the_host_copy(policy, make_engine, monkeypatch):
+    without_ray(monkeypatch)
+    engine, weights = make_engine(policy.spec(tensor_parallel=2)), ChecksummedWeights(policy)
+    sender = connect(weights, n2=[engine])
+    for _ in range(2):
+        policy.change()
+        engine.begin_update()
+        sender()
+        engine.end_update()
+        assert engine.checksums() == [weights.sent()] * 2 and policy.gap(engine) < 1e-3
