@@ -67,7 +67,7 @@ def trl(folder: Path, tokenizer: transformers.PreTrainedTokenizerFast) -> tuple[
         max_length=None,
         dataset_num_proc=os.cpu_count(),
         use_cpu=True,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         report_to=[],
     )
     with tempfile.TemporaryDirectory() as cache:

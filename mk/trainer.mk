@@ -1,12 +1,12 @@
 # The built-in trainer beside TRL's, and with shared prompts beside without. See docs/benchmarks.md.
 
-TRL_VERSION := 1.12.0
+TRL_VERSION := 1.21.0
 TRL := .build/trl-$(TRL_VERSION)
 
-.PHONY: bench-ppo bench-shared-prompts
+.PHONY: bench-trl bench-shared-prompts
 
-bench-ppo: test-setup $(TRL)/trl/__init__.py
-	@PYTHONPATH=$(TRL) $(VENV)/bin/python -m benchmarks.ppo $(ARGS)
+bench-trl: test-setup $(TRL)/trl/__init__.py
+	@PYTHONPATH=$(TRL) $(VENV)/bin/python -m benchmarks.beside_trl $(ARGS)
 
 bench-shared-prompts: test-setup
 	@$(VENV)/bin/python -m benchmarks.shared_prompts $(ARGS)

@@ -94,12 +94,12 @@ def tagged_parameters(padding: str) -> Syntax:
     `padding` is what the template puts on both sides of a value, and is no part of it.
     """
     pad = f"(?:{padding})?"
-    key = r'<[^<>/\s]*param(?:eter)?(?:=| name=)"?([^<>"]+)"?[^<>]*>'
-    pair = rf"{key}{pad}(.*?){pad}</[^<>\s]*param(?:eter)?>"
-    end = r"</[^<>\s]*(?:function|invoke)>"
+    key = r'<[^<>/\s]* ?param(?:eter)?(?:=| name=)"?([^<>"]+)"?[^<>]*>'
+    pair = rf"{key}{pad}(.*?){pad}</[^<>\s]* ?param(?:eter)?>"
+    end = r"</[^<>\s]* ?(?:function|invoke)>"
 
     def calls_in(text: str) -> list[ToolCall]:
-        _, *parts = re.split(r'<[^<>/\s]*(?:function|invoke)(?:=| name=)"?([^<>"]+)"?>', text)
+        _, *parts = re.split(r'<[^<>/\s]* ?(?:function|invoke)(?:=| name=)"?([^<>"]+)"?>', text)
         return [_from_tags(name, body, pair, end) for name, body in zip(parts[::2], parts[1::2], strict=True)]
 
     return calls_in
@@ -120,7 +120,8 @@ def _from_tags(name: str, body: str, pair: str, end: str) -> ToolCall:
     while found := next_pair.match(body, position):
         if re.search(r"<parameter=[^<>]+>|<arg_key>", found[2]):
             return ToolCall(name, problem=f"the argument {found[1]} is not closed")
-        arguments[found[1].strip()] = Unquoted(found[2])
+        quoted = re.fullmatch(r"<!\[CDATA\[(.*)\]\]>", found[2], re.DOTALL)  # as MiniCPM writes some text
+        arguments[found[1].strip()] = quoted[1] if quoted else Unquoted(found[2])
         position = found.end()
     rest = body[position:].strip()
     if rest and not re.match(rf"{end}|</tool_call>", rest):

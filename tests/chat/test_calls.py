@@ -11,11 +11,17 @@ from clusterctl.agents.arguments import as_declared
 from clusterctl.chat.call_syntax import ToolCall
 from clusterctl.chat.messages import tool_call
 from clusterctl.chat.renderer import Renderer
+from clusterctl.errors import BadRow
 from tests.chat import calls
 from tests.chat.families import tokenizer_for, trl_names, trl_template
 
 WITHOUT_TOOLS = {"cohere", "cohere2", "gemma", "gemma3", "idefics3", "llama3", "llava_next", "phi3", "phi3_5"}
-WITH_TOOLS = sorted({*trl_names()} - WITHOUT_TOOLS - {"qwen2_5_vl"}) or ["qwen3"]
+WITHOUT_TOOLS |= {"idefics2", "lfm2_v3", "llama3_1_v2", "mistral", "mistral_v2", "mistral_v3", "olmo3_think"}
+WITHOUT_TOOLS |= {"olmo3_think_v2", "olmo3_think_v3", "phi4", "phi4_mini", "phi4_mini_reasoning", "qwen2"}
+WITHOUT_TOOLS |= {"qwen2_base", "smollm2", "smolvlm", "smolvlm_v2", "tinyllama"}
+UNKNOWN_SYNTAX = ["olmo3_instruct", "olmo3_instruct_v2", "olmo3_instruct_v3"]
+WITH_TOOLS = sorted({*trl_names()} - WITHOUT_TOOLS - {"qwen2_5_vl", *UNKNOWN_SYNTAX}) or ["qwen3"]
+WITHOUT_ESCAPES = {"lfm2_2_5_vl_v2"}  # a quote within a text is written as it is
 BOOK = ToolCall("book", {"guests": 2})
 XML = "<tool_call><function=book>{}</function></tool_call>"
 
@@ -31,15 +37,20 @@ def calling(*arguments):
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_a_templates_own_calls_are_read_back_and_answered(name):
     renderer = renderer_of(name)
-    sets = [calls.ARGUMENTS, {"name": 'a "b", (c)\n{d}', "note": None}][
-        : 1 + renderer.markup.takes_parallel_calls
-    ]
+    text = "a b, (c) {d}" if name in WITHOUT_ESCAPES else 'a "b", (c)\n{d}'
+    sets = [calls.ARGUMENTS, {"name": text, "note": None}][: 1 + renderer.markup.takes_parallel_calls]
     assert calls.read_back(renderer, calling(*sets)) == [ToolCall("book", one) for one in sets]
     assert calls.read_back(renderer, {"role": "assistant", "content": "Use [f(x) for x in y], or {1}."}) == []
     results = [{"role": "tool", "content": text} for text in ("Booked.", "Full.")]
     _, seam = renderer.after_reply([calls.QUESTION, calling({}, {}), *results], calls.TOOLS)
     assert seam.count("Booked.") == seam.count("Full.") == 1
     assert "book" in renderer.prompt([calls.QUESTION], calls.TOOLS)
+
+
+@pytest.mark.parametrize("name", UNKNOWN_SYNTAX)
+def test_a_syntax_that_is_not_known_is_refused(name):
+    with pytest.raises(BadRow, match="syntax that is not supported"):
+        calls.read(renderer_of(name), "Hello.")
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)

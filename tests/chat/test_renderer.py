@@ -1,6 +1,7 @@
 """Examples and prompts under TRL's real chat templates, and under small ones with one trait each."""
 
 import random
+import re
 
 import pytest
 import tokenizers
@@ -15,6 +16,7 @@ from tests.chat.conversations import faults, random_conversation
 from tests.chat.families import BOS, EOS, byte_backend, marked, tokenizer_for, trl_names, trl_template
 
 FAMILIES = trl_names() or ["qwen3"]  # which then skips
+ADDED_STOPS = {"glm": "<|user|>", "laguna": EOS}  # where a template ends the last reply with none
 
 
 def user(text):
@@ -43,7 +45,7 @@ def test_an_example_is_the_templates_own_text_with_the_answer_and_one_stop_token
     [own], _ = render_jinja_template(
         [messages], chat_template=trl_template(name), bos_token=BOS, eos_token=EOS
     )
-    assert "".join(text for text, _ in pieces) == own + ("<|user|>" if name == "glm4moe" else "")
+    assert "".join(text for text, _ in pieces) == own + ADDED_STOPS.get(re.match("[a-z]*", name)[0], "")
     [loss] = trained(pieces)
     assert "A pear." in loss and "fruit" not in loss
     assert [stop.end() for stop in renderer.markup.any_stop.finditer(loss)] == [len(loss)]

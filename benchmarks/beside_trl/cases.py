@@ -1,0 +1,79 @@
+"""The work that both trainers get: rows made of GSM8K's problems, and a job."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLES = 8
+SHOTS = 2  # solved problems before the question of a long prompt
+WINDOW = 3  # steps over which a reward is averaged
+
+Problem = dict[str, str]  # a `question` and an `answer`
+Row = dict[str, Any]
+
+
+def question(problems: list[Problem]) -> Row:
+    return {"prompt": [{"role": "user", "content": problems[0]["question"]}]}
+
+
+def last_sentence(problems: list[Problem]) -> Row:
+    return {"prompt": re.split(r"(?<=\.) ", problems[0]["question"])[-1] + "\nAnswer:"}
+
+
+def after_solved_ones(problems: list[Problem]) -> Row:
+    """Each row has solved problems of its own, so that prompts have no more in common than short ones."""
+    solved = "".join(f"{one['question']}\n{one['answer']}\n\n" for one in problems[1:])
+    return {"prompt": [{"role": "user", "content": solved + problems[0]["question"]}]}
+
+
+@dataclass(frozen=True)
+class Case:
+    task: str  # "grpo" or "sft"
+    prompt: Callable[[list[Problem]], Row]
+    steps: int  # the first only warms up
+    rows_a_step: int = 2
+    new_tokens: int = 48
+    kl_coef: float = 0.0
+    lr: float = 1e-6
+    target: float | None = None  # the reward whose time is taken
+    seeds: int = 1
+    trl: dict[str, Any] = field(default_factory=dict)  # the fastest options that were found for TRL
+
+    def rows(self, problems: list[Problem]) -> list[Row]:
+        """Returns as many rows as the job reads."""
+        starts = range(0, self.steps * self.rows_a_step * (1 + SHOTS), 1 + SHOTS)
+        chosen = [problems[start : start + 1 + SHOTS] for start in starts]
+        if self.task == "grpo":
+            return [self.prompt(own) for own in chosen]
+        return [
+            self.prompt(own) | {"completion": [{"role": "assistant", "content": own[0]["answer"]}]}
+            for own in chosen
+        ]
+
+    def job(self, seed: int) -> dict[str, Any]:
+        train = {"steps": self.steps, "lr": self.lr, "seed": seed, "precision": "fp32"}
+        data = {"train": "rows.jsonl"} | ({"template": "{prompt}"} if self.prompt is last_sentence else {})
+        job = {"model": {"path": MODEL}, "data": data, "placement": {"device": "cpu"}}
+        job |= {"checkpoint": {"every": 0}}
+        if self.task == "sft":
+            return {"task": "sft", **job, "train": train | {"batch": self.rows_a_step}}
+        rollout = {"prompts": self.rows_a_step, "samples": SAMPLES, "max_new_tokens": self.new_tokens}
+        return job | {
+            "reward": {"function": "reward.py:digits_and_capitals"},
+            "algorithm": {"advantage": "grpo", "kl_coef": self.kl_coef},
+            "rollout": rollout | {"backend": "transformers"},
+            "train": train,
+        }
+
+
+CASES = {
+    "grpo": Case("grpo", question, steps=7),
+    "grpo-kl": Case("grpo", question, steps=5, kl_coef=0.01),
+    "grpo-short": Case("grpo", last_sentence, steps=7),
+    "grpo-long": Case("grpo", after_solved_ones, steps=3),
+    "sft": Case("sft", question, steps=5, rows_a_step=16, lr=2e-5),
+    "sft-long": Case("sft", after_solved_ones, steps=4, rows_a_step=8, lr=2e-5),
+    "reward": Case("grpo", question, steps=10, new_tokens=16, lr=3e-5, target=0.2, seeds=2),
+}
