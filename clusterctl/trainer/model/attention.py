@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from clusterctl.trainer.model import cpu
+from clusterctl.trainer.model import cpu, cpu_attention
 from clusterctl.trainer.model.packing import Layout
 
 NAME = "clusterctl_packed"
@@ -107,6 +107,8 @@ def _suits_flash(q: Tensor, v: Tensor) -> bool:
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
     """The queries are those of the last keys."""
+    if cpu_attention.suits(q, k, window):
+        return cpu_attention.causal(q, k, v, scale)
     mask, before = None, len(k) - len(q)
     if before or (window and len(k) > window):
         mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(before)

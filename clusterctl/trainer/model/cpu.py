@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
 NEVER = -1
-KERNELS = "32"
+KERNELS = "96"
 ROUNDING = 1e-3  # in the product below, fp32 errs by about 1e-5 and bf16 by about 0.1
 FEW_QUERIES = 512  # below this, oneDNN costs attention more than it saves
 
@@ -20,13 +20,18 @@ def tune() -> None:
     _multiply_with_onednn()
 
 
+def uses_onednn() -> bool:
+    """Whether `tune` has given this process's products in fp32 to oneDNN."""
+    return torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+
+
 def attention(query: Tensor, *args: Any, **options: Any) -> Tensor:
     """Is torch's attention, on any device. After `tune` it keeps short sequences off oneDNN, both ways.
 
     oneDNN compiles kernels for each new length, which takes several times as long as the attention itself.
     """
     matmul = torch.backends.mkldnn.matmul
-    if not query.is_cpu or query.shape[-2] >= FEW_QUERIES or matmul.fp32_precision != "bf16":
+    if not query.is_cpu or query.shape[-2] >= FEW_QUERIES or not uses_onednn():
         return scaled_dot_product_attention(query, *args, **options)
 
     def off(*_: object) -> None:

@@ -11,7 +11,7 @@ from clusterctl.config.ppo import Train
 from clusterctl.trainer import private
 from clusterctl.trainer.model import attention, forward_pass, kernels, loading, lora, quantization
 from clusterctl.trainer.model.forward_pass import ForwardPass
-from clusterctl.trainer.model.logprobs import LogprobHead, of_logits
+from clusterctl.trainer.model.logprobs import LogprobHead, LossAhead, of_logits
 from clusterctl.trainer.model.packing import Pack
 
 
@@ -47,10 +47,13 @@ class Policy(nn.Module):
         # Through `partial`, so that the backbone is not registered as a submodule twice.
         self.picked = partial(_picked, loading.backbone(model) if self.way.logits else model, self.way)
 
-    def forward(self, pack: Pack, temperature: float, entropy: bool = False) -> Tensor:
+    def forward(
+        self, pack: Pack, temperature: float, entropy: bool = False, ahead: LossAhead | None = None
+    ) -> Tensor:
         """Returns log-probs as [1, response tokens], with the entropies in a second row if asked for."""
-        head = self.head if self.way.logits else of_logits
-        return head(self.picked(pack), pack.targets, temperature, entropy)
+        if self.way.logits:
+            return self.head(self.picked(pack), pack.targets, temperature, entropy, ahead)
+        return of_logits(self.picked(pack), pack.targets, temperature, entropy)
 
 
 class Critic(nn.Module):

@@ -6,12 +6,15 @@ A sequence that begins like an earlier one of its pack leaves those tokens out, 
 import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+
+SHORTEST_PREFIX = 16  # tokens that are worth looking for
 
 Schedule = list[list[list[int]]]  # for each rank, for each of its micro-batches, the rows in it
 
@@ -59,6 +62,7 @@ class Pack:
     targets: Tensor  # the response tokens
     columns: dict[str, Tensor] = field(default_factory=dict)  # the loss's inputs for each response token
     layout: Layout = None  # type: ignore[assignment]  # by default, no sequence has a prefix
+    ends: list[int] | None = None  # of each response in `targets`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layout", self.layout or Layout.of(self.lengths))
@@ -85,7 +89,8 @@ class Pack:
             starts.append(starts[-1] + len(inputs[-1]))
         lengths = [len(part) for part in inputs]
         joined = [torch.from_numpy(np.concatenate(parts)) for parts in (inputs, picks, targets)]
-        return cls(joined[0], lengths, joined[1], joined[2], columns, Layout.of(lengths, prefixes))
+        ends = list(accumulate(map(len, targets)))
+        return cls(joined[0], lengths, joined[1], joined[2], columns, Layout.of(lengths, prefixes), ends)
 
     @classmethod
     def of(cls, pairs: list[tuple[list[int], list[int]]], **columns: Tensor) -> Self:
@@ -99,6 +104,18 @@ class Pack:
     @property
     def positions(self) -> Tensor:
         return self.layout.positions
+
+
+def common_prefixes(sequences: Sequence[tuple[NDArray[np.int64], NDArray[np.int64]]]) -> list[Prefix]:
+    """Finds what sequences begin with alike, such as a system prompt. They are given as to `Pack.at`."""
+    prefixes, sources = [], dict[bytes, int]()
+    for index, (tokens, places) in enumerate(sequences):
+        source = sources.setdefault(tokens[:SHORTEST_PREFIX].tobytes(), index)
+        theirs = sequences[source][0][:-1]
+        most = min(len(theirs), places[0]) if source != index else 0
+        shared = int((tokens[:most] == theirs[:most]).cumprod().sum())
+        prefixes.append(Prefix(source, shared) if shared >= SHORTEST_PREFIX else Prefix())
+    return prefixes
 
 
 def _ranges(starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Tensor:

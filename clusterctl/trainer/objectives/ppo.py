@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.runfolder.records import Metrics
+from clusterctl.trainer.model.logprobs import LossAhead
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.objectives import algorithms, gap, skipping
 from clusterctl.trainer.rollout.batch import RolloutBatch
@@ -122,8 +123,13 @@ class Ppo:
             loss, clipped = algorithms.value_loss(values, old, returns, algorithm.value_clip)
             return TokenLoss(loss, values, {"loss": loss, "clipped": clipped})
 
-        output = model(pack, self.job.rollout.temperature, algorithm.entropy_coef > 0)
-        logprobs = output[0]
+        ends = pack.ends if algorithm.loss == "gspo" else None
+        ahead = LossAhead(lambda output: self._policy_loss(output, given).loss, ends)
+        output = model(pack, self.job.rollout.temperature, algorithm.entropy_coef > 0, ahead)
+        return self._policy_loss(output, given)
+
+    def _policy_loss(self, output: Tensor, given: dict[str, Tensor]) -> TokenLoss:
+        algorithm, logprobs = self.algorithm, output[0]
         old = given.get("old", logprobs.detach())  # the first minibatch may come without them
         loss, clipped = self._clipped_loss(logprobs, old, given)
         loss = loss * algorithms.mismatch_weights(old, given["sampled"], algorithm.mismatch_cap)

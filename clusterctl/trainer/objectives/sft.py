@@ -1,10 +1,12 @@
 """Supervised fine-tuning: one optimizer step a batch, on the mean cross-entropy of the assistant's tokens."""
 
 import numpy as np
+import torch
 from torch import nn
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.runfolder.records import Metrics
+from clusterctl.trainer.model.logprobs import LossAhead
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.objectives import algorithms
 from clusterctl.trainer.rollout.batch import RolloutBatch
@@ -32,5 +34,5 @@ class Sft:
         return {"loss": loss, "policy/grad_norm": ranks[0].grad_norm, "policy/lr": rate}
 
     def loss(self, role: str, model: nn.Module, pack: Pack) -> TokenLoss:
-        logprobs = model(pack, 1.0)[0]
+        logprobs = model(pack, 1.0, ahead=LossAhead(torch.neg))[0]
         return TokenLoss(-logprobs, logprobs, {"loss": -logprobs})

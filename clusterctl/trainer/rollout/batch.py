@@ -61,7 +61,9 @@ class RolloutBatch:
 
     def packs(self, plan: Schedule, **tables: Tensor) -> Packs:
         """Returns each rank's packs, which carry their rows of the tables. No prompt is shared."""
-        return self._with_columns(plan, [[self._pack(rows, 1) for rows in share] for share in plan], tables)
+        return self._with_columns(
+            plan, [[self._pack(rows, None) for rows in share] for share in plan], tables
+        )
 
     def lay_out(
         self, workers: Workers, role: str, rows: list[int], **tables: Tensor
@@ -73,7 +75,7 @@ class RolloutBatch:
         job, way, ranks = workers.job, workers.forward_pass, len(workers.holder(role))
         key = (tuple(rows), ranks, job.train.micro_tokens, job.train.micro_batch)
         if key not in self._laid_out:
-            plan, samples = self.plan(job, rows, ranks, way), job.rollout.samples if way.packed else 1
+            plan, samples = self.plan(job, rows, ranks, way), job.rollout.samples if way.packed else None
             self._laid_out[key] = plan, [[self._pack(held, samples) for held in share] for share in plan]
         plan, packs = self._laid_out[key]
         return plan, self._with_columns(plan, packs, tables)
@@ -120,12 +122,15 @@ class RolloutBatch:
         prompts = np.array([self._sequence(row)[0][:end] for row in rows])
         return int((prompts == prompts[0]).all(0).cumprod().sum())
 
-    def _pack(self, rows: list[int], samples: int) -> Pack:
-        """The first row of each group holds its prompt for the others."""
+    def _pack(self, rows: list[int], samples: int | None) -> Pack:
+        """The first row of each group holds its prompt for the others. With None, nothing is shared."""
+        sequences = [self._sequence(row) for row in rows]
+        if samples == 1:
+            return Pack.at(sequences, packing.common_prefixes(sequences))
         prefixes: dict[int, Prefix] = {}
-        for (first, *others), shared in self._groups(rows, samples) if samples > 1 else ():
+        for (first, *others), shared in self._groups(rows, samples) if samples else ():
             prefixes |= dict.fromkeys(others, Prefix(rows.index(first), shared))
-        return Pack.at([self._sequence(row) for row in rows], [prefixes.get(row, Prefix()) for row in rows])
+        return Pack.at(sequences, [prefixes.get(row, Prefix()) for row in rows])
 
     def _with_columns(self, plan: Schedule, packs: Packs, tables: dict[str, Tensor]) -> Packs:
         lengths, arrays = self.lengths.tolist(), {name: table.numpy() for name, table in tables.items()}

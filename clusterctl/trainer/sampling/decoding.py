@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from clusterctl.config.ppo import Rollout
 from clusterctl.trainer.model import logprobs
 from clusterctl.trainer.sampling import PollResult, Request, Response
+from clusterctl.trainer.sampling.cpu_cache import SharedPromptCache
+from clusterctl.trainer.sampling.cpu_weights import ArrangedWeights
 from clusterctl.trainer.sampling.kv_cache import KvCache
 from clusterctl.trainer.sampling.responses import ResponseBuilder
 from clusterctl.trainer.sampling.stop_strings import StopStrings
@@ -155,10 +157,12 @@ def _decode_packed(model: Any, rows: list[ResponseBuilder], temperature: float) 
     head, transform = model.get_output_embeddings(), model.forward_pass.logits
     rooms = [row.room for row in rows]
     draws = _uniforms(rows, max(rooms)).to(model.device)
-    cache = KvCache(model, [row.context for row in rows], rooms)
+    kind = SharedPromptCache if head.weight.is_cpu and head.weight.dtype == torch.float32 else KvCache
+    cache: SharedPromptCache | KvCache = kind(model, [row.context for row in rows], rooms)
     states = cache.prefill()
+    weights = ArrangedWeights(model, len(rows), max(rooms))
     for step in range(max(rooms)):
-        table = logprobs.distribution(states, head.weight, head.bias, temperature or 1.0, transform)
+        table = logprobs.distribution(weights.product(head)(states), temperature or 1.0, transform)
         chosen, found = _choose(table, draws[:, step], greedy=not temperature)
         _extend(rows, chosen, found)
         yield 1
@@ -168,4 +172,5 @@ def _decode_packed(model: Any, rows: list[ResponseBuilder], temperature: float) 
         if len(kept) <= COMPACT_BELOW * len(rows):
             rows, chosen, draws = [rows[index] for index in kept], chosen[kept], draws[kept]
             cache.keep(kept)
-        states = cache.advance(chosen)
+        with weights.in_use():
+            states = cache.advance(chosen)

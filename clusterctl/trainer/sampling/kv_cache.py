@@ -1,12 +1,35 @@
 """The KV cache with which the `transformers` back end decodes a model that can be packed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
-from clusterctl.trainer.model import attention, loading, networks
+from clusterctl.trainer.model import attention, cpu, loading, networks
+
+
+def prefill(
+    backbone: Any, prompts: list[list[int]], store: Callable[[nn.Module, Tensor, Tensor, Tensor], None]
+) -> Tensor:
+    """Returns the hidden state after each prompt. Equal prompts are computed once.
+
+    `store` gets each layer, its keys and values, and each prompt's places in these as [prompts, longest].
+    """
+    device, unique = backbone.device, list(dict.fromkeys(map(tuple, prompts)))
+    lengths = [len(prompt) for prompt in unique]
+    packed = attention.PackedAttention(lengths, device)
+    starts = packed.bounds[[unique.index(tuple(prompt)) for prompt in prompts]].long()
+    # Places after a prompt's end repeat its last token. They must be masked.
+    lasts = torch.tensor([len(prompt) - 1 for prompt in prompts], device=device)
+    sources = starts[:, None] + torch.arange(max(lengths), device=device).minimum(lasts[:, None])
+
+    def attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+        store(layer, k, v, sources)
+        return packed(layer, q, k, v, *options)
+
+    tokens = torch.tensor([token for prompt in unique for token in prompt], device=device)
+    return networks.hidden_states(backbone, tokens, packed.layout.positions, attend)[sources[:, -1]]
 
 
 class KvCache:
@@ -23,26 +46,14 @@ class KvCache:
         self.layers: dict[nn.Module, list[Tensor]] = {}
 
     def prefill(self) -> Tensor:
-        """Returns the hidden state after each prompt. Equal prompts are computed once."""
-        unique = list(dict.fromkeys(map(tuple, self.prompts)))
-        lengths = [len(prompt) for prompt in unique]
-        packed = attention.PackedAttention(lengths, self.device)
-        starts = packed.bounds[[unique.index(tuple(prompt)) for prompt in self.prompts]].long()
-        # Places after a prompt's end repeat its last token. They are masked until they are overwritten.
-        offsets = torch.arange(self.used, device=self.device).minimum(self.ends[:, None] - 1)
-        sources = starts[:, None] + offsets
-
-        def attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+        def store(layer: nn.Module, k: Tensor, v: Tensor, sources: Tensor) -> None:
             self.layers[layer] = []
             for part in (k, v):
-                store = part.new_zeros(len(self.prompts), part.shape[1], self.places, part.shape[2])
-                store[:, :, : self.used] = part[sources].transpose(1, 2)
-                self.layers[layer].append(store)
-            return packed(layer, q, k, v, *options)
+                held = part.new_zeros(len(self.prompts), part.shape[1], self.places, part.shape[2])
+                held[:, :, : self.used] = part[sources].transpose(1, 2)
+                self.layers[layer].append(held)
 
-        tokens = torch.tensor([token for prompt in unique for token in prompt], device=self.device)
-        positions = torch.cat([torch.arange(length) for length in lengths]).to(self.device)
-        return networks.hidden_states(self.backbone, tokens, positions, attend)[sources[:, -1]]
+        return prefill(self.backbone, self.prompts, store)
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Returns the hidden state after one more token in each row."""
@@ -60,7 +71,7 @@ class KvCache:
             # The query heads that share a key head stand in for as many tokens, so no key is copied.
             grouped = q.reshape(len(rows), k.shape[1], -1, q.shape[2])
             mask = visible & (ages < window) if window else visible
-            return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
+            return cpu.attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
 
         states = networks.hidden_states(self.backbone, tokens, self.ends, attend)
         self.ends = (self.ends + 1).minimum(self.limits)

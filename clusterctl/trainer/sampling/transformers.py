@@ -54,6 +54,8 @@ class TransformersEngine(PatchReceiver):
             lora.separate(model, merge)
         if job.train.lora_rank:
             lora.add(model, job.train)
+        else:
+            model.requires_grad_(False)
         return model
 
     def preload(self, spec: EngineSpec) -> None:

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from clusterctl.config.ppo import PpoJob
-from clusterctl.trainer.model import loading
+from clusterctl.trainer.model import loading, logprobs
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.workers.learner import CRITIC, POLICY, WEIGHTS, Learner
 
@@ -74,6 +74,8 @@ def main(folder, rank, ip):
 
     loading.pretrained = watched
     for name, case in torch.load(folder / "cases.pt", weights_only=False).items():
+        # Every pass has several chunks of logits, but for those that measure the rounding of long sums.
+        logprobs.CHUNK_LOGITS["cpu"] = 1 << 25 if case.get("function") == "sums" else 100
         ppo = Ppo(PpoJob.model_validate(case["job"]))
         learner = Learner(ppo.job, rank, 2, ppo.loss)
         if results:
