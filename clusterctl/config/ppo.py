@@ -60,6 +60,7 @@ class PpoJob(Job):
     train: Train = Field(default_factory=Train)
     placement: Placement = Field(default_factory=Placement)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    _planned_length: int | None = None  # not a key: what `plan` expects of the model's own limits
 
     @property
     def batch(self) -> int:
@@ -69,6 +70,8 @@ class PpoJob(Job):
     @property
     def length(self) -> int:
         """The length of the longest sequence, in tokens."""
+        if self._planned_length:
+            return self._planned_length
         if self.agent:
             return self.agent.max_tokens or USUAL_EPISODE
         return (self.data.max_prompt_tokens or USUAL_PROMPT) + self.rollout.longest_response
@@ -193,6 +196,11 @@ class PpoJob(Job):
         if self.checkpoint.keep and not self.checkpoint.every:
             raise ValueError(
                 f"checkpoint.keep is {self.checkpoint.keep}, but checkpoint.every = 0 saves none; set both"
+            )
+        if self.train.park_frozen and self.placement.mode == "split":
+            raise ValueError(
+                'train.park_frozen makes room for an engine, but with placement.mode = "split" engines have '
+                "GPUs of their own; remove it"
             )
         if self.placement.tensor_parallel > 1 and self.rollout.backend == "transformers":
             raise ValueError(

@@ -24,7 +24,7 @@ _KEPT_FOR_EVALUATION = {
     "placement": ("device", "engines", "tensor_parallel", "cpus", "timeout"),
 }
 _NOT_FOR_SFT = {
-    "train": (Train, ("ppo_epochs", "critic_lr", "critic_warmup")),
+    "train": (Train, ("ppo_epochs", "critic_lr", "critic_warmup", "park_frozen")),
     "placement": (Placement, ("mode", "critics", "tensor_parallel")),
 }
 

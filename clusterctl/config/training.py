@@ -133,7 +133,10 @@ class Train(Section):
     zero_stage: Annotated[int, Field(ge=0, le=3)] | None = None  # None: the first of `zero_stages` that fits
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     offload: bool = False
-    gradient_checkpointing: bool | None = None
+    gradient_checkpointing: bool | None = None  # None, here and in the next three: where memory needs it
+    offload_activations: bool | None = None
+    tile_mlp: bool | None = None
+    park_frozen: bool | None = None
     lora_rank: NonNegativeInt = 0
     lora_alpha: PositiveFloat | None = None
     lora_targets: Annotated[list[Text], Field(min_length=1)] | None = None
@@ -166,6 +169,11 @@ class Train(Section):
                 )
         if self.offload and self.zero_stage == 0:
             raise ValueError("train.offload needs ZeRO, but train.zero_stage is 0; set it to 1, 2 or 3")
+        if self.offload_activations and self.gradient_checkpointing is False:
+            raise ValueError(
+                "train.offload_activations keeps the checkpoints of activations in host memory, but "
+                "train.gradient_checkpointing is false; remove one"
+            )
         if not self.lora_rank and (self.lora_alpha or self.lora_targets):
             raise ValueError(
                 "train.lora_alpha and train.lora_targets need LoRA, but train.lora_rank is 0; set a rank"

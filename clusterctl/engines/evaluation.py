@@ -40,6 +40,8 @@ def prepare(job: EvalJob, nodes: list[Capacity]) -> Launch:
         weight_bytes=4 if job.train.precision == "fp32" else 2,
         loads_on_host=False,
         models_kept=0,
+        quantized=bool(job.model.quantization),
+        vllm=job.rollout.backend != "transformers",
     )
     demand = Demand(
         [*builtin.COMMAND], [claim(layout)], None, workload, moves=[*external.TENSOR_PARALLEL_MOVES]

@@ -5,8 +5,6 @@ from clusterctl.config.tasks import BuiltinSftJob
 from clusterctl.engines import external
 from clusterctl.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER, Workload
 
-GPU_MEMORY_UTILIZATION = {"shared": 0.4, "split": 0.85}  # for the estimate; an engine takes what is free
-
 
 def ranks_of(job: PpoJob, learners: int) -> dict[str, int]:
     """The data-parallel ranks of each role. With LoRA, the reference is the policy without its adapter."""
@@ -37,11 +35,13 @@ def workload_of(job: PpoJob) -> Workload:
         lora=train.lora_rank > 0,
         recompute=on_gpus if train.gradient_checkpointing is None else train.gradient_checkpointing,
         whole_logits=False,
-        utilization=0 if plain else job.rollout.gpu_memory_utilization or GPU_MEMORY_UTILIZATION[layout.mode],
+        utilization=0 if plain else job.rollout.gpu_memory_utilization or 0,
         weight_bytes=4 if train.precision == "fp32" else 2,
         loads_on_host=False,
-        fp32_sums=True,
-        parks=train.lora_rank > 0,  # the base model stays while only the adapter changes
+        quantized=bool(job.model.quantization),
+        train=train,
+        vllm=not plain,
+        parks=plain or train.lora_rank > 0,  # vLLM drops its weights, unless only the adapter changes
         sleepers=(SAMPLER,) if shared and on_gpus else (),
         checkpoints=2 if job.checkpoint.every else 0,  # the last, and the next while it is written
         models_kept=1 + job.checkpoint.keep,

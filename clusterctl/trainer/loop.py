@@ -25,6 +25,7 @@ from clusterctl.trainer.tasks import Reinforcement, Supervised
 from clusterctl.trainer.workers import same_base
 from clusterctl.trainer.workers.actors import OutOfMemory, Slots
 from clusterctl.trainer.workers.learner import POLICY, REFERENCE
+from clusterctl.trainer.workers.memory_fit import MemoryFit
 from clusterctl.trainer.workers.roles import Workers, choose_backend
 
 
@@ -55,14 +56,15 @@ def train(
         shape = prompts.job_at_real_lengths, slots, task.backend, prompts.stop_tokens
         backoff = None
         while True:
-            workers = Workers(*shape, objective.roles, objective.loss, task.start_scorer(slots), backoff)
+            memory = MemoryFit(prompts.job_at_real_lengths, task.backend, backoff)
             try:
+                workers = Workers(*shape, objective.roles, objective.loss, task.start_scorer(slots), memory)
                 source = task.source(workers)
                 with closing(Trainer(folder, prompts, workers, source, objective, stop)) as trainer:
                     trainer.restore(checkpoint)
                     return trainer.train()
             except OutOfMemory as error:
-                if not (backoff := workers.backoff_after(error)):
+                if not (backoff := memory.backoff_after(error)):
                     raise
             stop.allow()
             checkpoint = store.latest()

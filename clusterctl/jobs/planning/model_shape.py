@@ -1,7 +1,11 @@
-"""Reads the sizes that the memory estimate needs from a model's config."""
+"""Reads the sizes that the memory estimate needs from a model's config and its chat template."""
 
+from clusterctl.config.job import Job
+from clusterctl.config.limits import with_limits
+from clusterctl.config.ppo import USUAL_PROMPT, PpoJob
 from clusterctl.data.model_files import ModelReader, Unknown
 from clusterctl.engines.memory import Shape
+from clusterctl.errors import BadRow, Error
 
 
 class ModelFiles(ModelReader):
@@ -10,3 +14,29 @@ class ModelFiles(ModelReader):
             return Shape.of(self.config())
         except (ValueError, TypeError, ZeroDivisionError) as error:
             raise Unknown(f"its config.json is not a language model's: {error}") from None
+
+    def length(self, job: Job) -> int | None:
+        """Returns the longest sequence of a built-in job that leaves that to the model, if it is known."""
+        if not isinstance(job, PpoJob) or job.engine != "builtin" or job.task == "sft":
+            return None
+        if job.agent.max_tokens if job.agent else job.rollout.max_new_tokens:
+            return None
+        from clusterctl.data import prompts, tokenizer  # slow to import
+
+        try:
+            own = tokenizer.from_files(_WithoutVocabulary(self.source, self.folder, self.online))
+            thinks = prompts.PromptBuilder(job.data, own, for_agent=bool(job.agent)).thinks
+            limited = with_limits(job, own.context, thinks)
+        except (Unknown, Error, BadRow):  # the check on the head says what is wrong
+            return None
+        if limited.agent:
+            return limited.length
+        prompt = job.data.max_prompt_tokens or min(USUAL_PROMPT, limited.data.max_prompt_tokens or 0)
+        return prompt + limited.rollout.longest_response
+
+
+class _WithoutVocabulary(ModelReader):
+    """tokenizer.json takes long to fetch and to parse, and a template needs only the control tokens."""
+
+    def read(self, name: str) -> bytes | None:
+        return None if name == "tokenizer.json" else super().read(name)

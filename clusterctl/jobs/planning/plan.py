@@ -36,6 +36,8 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, res
     """`online` lets it ask the model's hub for its config."""
     files = ModelFiles(*draft.model, online)
     shape, unknown = shape_of(files)
+    if shape and isinstance(job := draft.shipment.job, PpoJob):
+        job._planned_length = files.length(job)
     with about(draft.place):
         draft, sited, misplaced = mixed.settle(draft, survey, lambda one: _attempt(one, survey, shape, {}))
         job, plan = draft.shipment.job, _attempt(draft, survey, shape, {})
@@ -97,6 +99,8 @@ def _changed(job: Job, settings: Settings) -> Job:
         document.setdefault(table, {}).pop(name, None)
         document[table] |= {} if value is None else {name: value}
     changed = validate(type(job), document, "")
+    if isinstance(job, PpoJob) and isinstance(changed, PpoJob):
+        changed._planned_length = job._planned_length
     for table, keys in CHANGED_DEFAULTS.items():  # a resume may have put in the run's own
         if section := getattr(job, table, None):
             changed.fill_in(table, **{key: value for key, value in section if key in keys})

@@ -77,7 +77,7 @@ def document(plan: Plan) -> dict[str, Any]:
     groups = [
         vars(claim)
         | {"nodes": {node.name: counts[index] for node, counts in homes if counts[index]}}
-        | {"memory": plan.usage.get(index)}
+        | {"memory": _usage(plan.usage.get(index))}
         for index, claim in enumerate(claims)
     ]
     judged = plan.demand.known or not plan.fits
@@ -95,6 +95,10 @@ def document(plan: Plan) -> dict[str, Any]:
         "disk": {"needed": plan.disk_needed, "free": plan.disk_free},
         "command": plan.demand.command,
     }
+
+
+def _usage(use: memory.GpuMemory | None) -> dict[str, Any] | None:
+    return vars(use) | {"choice": use.choice and use.choice.settings} if use else None
 
 
 def _plain(number: float) -> float:
@@ -129,12 +133,18 @@ def _memory(plan: Plan, shape: memory.Shape, work: memory.Workload) -> None:
         sizes = sorted({one for one in each if one})
         has = " or ".join(map(size, sizes)) or "a size that is not known; give gpu_memory in the inventory"
         console.say(f"The {kind}s have {has}")
+    for index, use in plan.usage.items():
+        parked = f"; {size(use.parked)} of frozen weights wait in host memory while it samples"
+        if use.choice:
+            console.say(
+                f"{string.ascii_uppercase[index]} is counted with {use.choice}{parked * bool(use.parked)}"
+            )
     if host := max(plan.host_bytes(), default=0):
         console.say(f"Host memory: up to {size(host)} on one node")
     one = memory.checkpoint_bytes(shape, work)
     kept = f"{size(one * work.checkpoints)} for {work.checkpoints} x {size(one)} of checkpoints, and "
     if work.checkpoints > memory.MANY_CHECKPOINTS:
         kept = f"{size(one)} for each checkpoint, none of which is deleted, and "
-    models = f"{size(work.export_bytes * shape.parameters * work.models_kept)} for models"
+    models = f"{size(memory.models_bytes(shape, work))} for models"
     free = "" if plan.disk_free is None else f"; {size(plan.disk_free)} are free"
     console.say(f"Disk: {kept * bool(work.checkpoints)}{models}{free}")

@@ -1,92 +1,69 @@
-"""Chooses the size of a pass, the recomputation and an engine's share from the GPU memory that is free."""
+"""Measures a learner's GPU memory: what is free, and what a training pass keeps for each token."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from clusterctl.config.ppo import PpoJob
-from clusterctl.trainer.model.logprobs import CHUNK_LOGITS
+from clusterctl.trainer.model import activations
 
-GIB = 1 << 30
-PROBE_TOKENS = 128
-LOGIT_BYTES = 3 * 4 * CHUNK_LOGITS["cuda"]  # a chunk's logits, log-probs and gradient
-USABLE = 0.75  # of the rest; fragmentation and the backward pass take some
-LEAST_TOKENS, MOST_TOKENS = 1024, 32768  # beyond the second, a larger pass is no faster
-EFFICIENT_TOKENS = 4096  # smaller passes lose more time than recomputation costs
-MOST_SHARE, USUAL_SHARE, SPARE_SHARE = 0.9, 0.4, 0.1
+PROBE_TOKENS = 128  # and half as many
 
 
-@dataclass(frozen=True)
-class PassMemory:
-    """One rank's GPU memory for a training pass, in bytes."""
+class Saved(NamedTuple):
+    """The bytes that a pass keeps for its backward pass, for each of its tokens."""
 
-    room: float  # for activations
-    per_token: float
-    per_token_recomputed: float
-    can_recompute: bool = True
+    tokens: int
+    in_all: float
+    in_mlps: float
 
 
-class Backoff(NamedTuple):
-    """How often the run has had to make its passes, and its engines, smaller."""
-
-    passes: int = 0
-    engine: int = 0
-
-
-def free_bytes(device: torch.device) -> int | None:
-    """Returns what is left for activations while gradients are held, or None on a CPU."""
+def free_and_total(device: torch.device) -> tuple[int, int] | None:
+    """None on a CPU."""
     if device.type != "cuda":
         return None
     torch.cuda.empty_cache()
-    gradients = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()  # a step has run
-    return torch.cuda.mem_get_info()[0] - gradients
+    return torch.cuda.mem_get_info()
 
 
-def saved_bytes(forward: Callable[[], Tensor]) -> tuple[Tensor, int]:
-    """Returns the output of a forward pass, and the size of the activations that it keeps for backward."""
+def free_bytes(device: torch.device) -> int | None:
+    """Returns what was left at the peak since `reset_peak`, or None on a CPU."""
+    if not (sizes := free_and_total(device)):
+        return None
+    return sizes[0] - (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+
+
+def reset_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+
+
+def saved_by(forward: Callable[[], Tensor], model: nn.Module, tokens: int) -> tuple[Tensor, Saved]:
+    """Returns the output of a forward pass, and what its layers keep."""
     sizes: dict[int, int] = {}
+    marks: list[int] = []  # the bytes so far, as each MLP begins and ends
 
     def count(tensor: Tensor) -> Tensor:
         if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        return forward(), sum(sizes.values())
+    def mark(*_: object) -> None:
+        marks.append(sum(sizes.values()))
+
+    with ExitStack() as hooks:
+        for mlp in activations.dense_mlps(model):
+            hooks.enter_context(mlp.register_forward_pre_hook(mark))
+            hooks.enter_context(mlp.register_forward_hook(mark))
+        hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor))
+        output = forward()
+    in_mlps = sum(marks[1::2]) - sum(marks[::2])
+    return output, Saved(tokens, sum(sizes.values()) / tokens, in_mlps / tokens)
 
 
-def is_left_open(job: PpoJob) -> bool:
-    """Whether the job leaves the size of a pass or the recomputation to us."""
-    return job.train.gradient_checkpointing is None or not (job.train.micro_tokens or job.train.micro_batch)
-
-
-def choose_pass(job: PpoJob, ranks: list[PassMemory], backoff: int) -> tuple[int | None, bool]:
-    """Returns `train.micro_tokens` and `train.gradient_checkpointing`. What the job sets stays."""
-    train, caution = job.train, 0.5**backoff
-
-    def fitting(recompute: bool) -> float:
-        return caution * min(
-            USABLE * (rank.room - LOGIT_BYTES) / (rank.per_token_recomputed if recompute else rank.per_token)
-            for rank in ranks
-        )
-
-    given = train.micro_tokens or (train.micro_batch or 0) * job.length
-    recompute = train.gradient_checkpointing
-    if recompute is None:
-        recompute = backoff > 1 or fitting(False) < max(given or EFFICIENT_TOKENS, job.length)
-        recompute &= all(rank.can_recompute for rank in ranks)
-    if given:
-        return train.micro_tokens, recompute
-    tokens = min(fitting(recompute), caution * MOST_TOKENS)
-    return max(1, int(tokens // LEAST_TOKENS)) * LEAST_TOKENS, recompute
-
-
-def engine_share(free: int, total: int, backoff: int) -> float:
-    """Returns vLLM's `gpu_memory_utilization`. The rest is for weight syncs and the learner's growth."""
-    share = (free - GIB) / total
-    share = min(MOST_SHARE, max(share - SPARE_SHARE, min(share, USUAL_SHARE)))
-    return max(1, math.floor(100 * share * 0.85**backoff)) / 100
+def at_length(short: Saved, long: Saved, tokens: int) -> Saved:
+    """Extends two probes to a longer sequence. Eager attention keeps a score for each pair of tokens."""
+    growth = max(0.0, long.in_all - short.in_all) / max(1, long.tokens - short.tokens)
+    return Saved(tokens, long.in_all + growth * max(0, tokens - long.tokens), long.in_mlps)

@@ -4,12 +4,18 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from clusterctl.config.ppo import Train
-from clusterctl.trainer import private
-from clusterctl.trainer.model import attention, forward_pass, kernels, loading, lora, quantization
+from clusterctl.trainer.model import (
+    activations,
+    attention,
+    forward_pass,
+    kernels,
+    loading,
+    lora,
+    quantization,
+)
 from clusterctl.trainer.model.forward_pass import ForwardPass
 from clusterctl.trainer.model.logprobs import LogprobHead, LossAhead, of_logits
 from clusterctl.trainer.model.packing import Pack
@@ -103,20 +109,5 @@ def make_trainable(model: Any, train: Train) -> Any:
     if train.lora_rank:
         lora.add(model, train)
     model.eval()
-    checkpointing = train.gradient_checkpointing
-    if checkpointing is None:
-        checkpointing = model.device.type == "cuda" and model.supports_gradient_checkpointing
-    set_recomputation(model, checkpointing)
+    activations.set_recomputation(model, bool(train.gradient_checkpointing))
     return model
-
-
-def set_recomputation(model: nn.Module, on: bool) -> None:
-    """Switches gradient checkpointing between passes. `model` may also be a `Policy` or a `Critic`."""
-    inner: Any = next(part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))
-    if on and not any(getattr(module, "gradient_checkpointing", False) for module in inner.modules()):
-        enable = getattr(inner, "activation_checkpointing_enable", None)  # its newer name
-        (enable or inner.gradient_checkpointing_enable)({"use_reentrant": False})
-    for module in inner.modules():  # a layer checkpoints only in training mode
-        module.training = on and getattr(module, "gradient_checkpointing", False)
-    if on and not any(module.training for module in inner.modules()):
-        raise private.missing("transformers", "gradient_checkpointing")

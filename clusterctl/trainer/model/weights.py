@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from clusterctl.trainer import private
-from clusterctl.trainer.model import frozen_linear, lora, nf4, zero
+from clusterctl.trainer.model import frozen_linear, lora, nf4, parking, zero
 from clusterctl.trainer.model.lora import ADAPTER
 from clusterctl.trainer.tensor_stream import Metadata
 
@@ -88,6 +88,7 @@ class PolicyWeights:
         return [(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in self._converted(described)]
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        parking.unpark(self.model)
         return self._converted(self._value)
 
     def _value(self, name: str) -> Tensor:

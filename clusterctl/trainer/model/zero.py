@@ -184,7 +184,7 @@ class ZeroModel:
     def release(self) -> None:
         """Frees whatever ZeRO-3 has gathered ahead of need."""
         if self.stage == 3:
-            self.engine.empty_partition_cache()
+            self.engine.optimizer.empty_partition_cache()  # the engine's own would empty torch's cache too
 
     def metadata(self) -> Metadata:
         return [(STEP, torch.float32, ())] + [

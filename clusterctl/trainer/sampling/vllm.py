@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from clusterctl.config.memory_choices import GIB, engine_share
 from clusterctl.config.ppo import PpoJob
 from clusterctl.data import lora_merge
 from clusterctl.data.hub import model_folder
 from clusterctl.errors import BadInput
 from clusterctl.runfolder.records import note, warn
 from clusterctl.trainer import private
-from clusterctl.trainer.model import gpu_memory, loading, lora
+from clusterctl.trainer.model import loading, lora
 from clusterctl.trainer.sampling import (
     EngineSpec,
     PollResult,
@@ -111,11 +112,9 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
 def _free_share(spec: EngineSpec) -> float:
     """On a shared GPU, the learner's models are loaded by now."""
     free, total = torch.cuda.mem_get_info()
-    share = gpu_memory.engine_share(free, total, spec.backoff)
+    share = engine_share(free, total, spec.backoff)
     if spec.index == 0:
-        note(
-            f"rollout.gpu_memory_utilization = {share:g}, for {free / gpu_memory.GIB:.1f} GiB of free memory"
-        )
+        note(f"rollout.gpu_memory_utilization = {share:g}, for {free / GIB:.1f} GiB of free memory")
     return share
 
 

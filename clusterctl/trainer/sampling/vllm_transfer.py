@@ -5,6 +5,7 @@ import queue
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from clusterctl.config.ppo import PpoJob
 from clusterctl.runfolder.records import note, warn
 from clusterctl.trainer import private
+from clusterctl.trainer.model import allocator
 from clusterctl.trainer.sampling import EngineSpec, Method, P, R, SendableWeights, plain
 from clusterctl.trainer.sampling.vllm_rpc import PROBE, WorkerExtension, call_workers, gpu_uuid
 
@@ -55,8 +57,8 @@ def sender(
     transfer = WeightTransferTrainerFactory.trainer_init(info, client=client, source=_source(weights))
 
     def send() -> None:
-        client.until_an_engine_fails(transfer.send_weights)
-        torch.cuda.empty_cache()  # the engines' cache is about to take the buffers' place
+        with allocator.shareable() if way == "ipc" else nullcontext():
+            client.until_an_engine_fails(transfer.send_weights)
 
     return send
 
@@ -139,7 +141,8 @@ def _ipc_problem(client: TransferClient, rank: int) -> str | None:
     """
     offer: dict[str, tuple] | str
     try:
-        probe = torch.tensor(PROBE).cuda()
+        with allocator.shareable():
+            probe = torch.tensor(PROBE).cuda()
         torch.cuda.synchronize()
         offer = {gpu_uuid(): reduce_tensor(probe)[1]}
     except Exception as error:

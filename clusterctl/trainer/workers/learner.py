@@ -2,7 +2,6 @@
 
 import functools
 import math
-import resource
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,10 +17,10 @@ from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
 from clusterctl.trainer import tensor_stream
 from clusterctl.trainer.model import (
+    allocator,
     attention,
     cpu,
     forward_pass,
-    gpu_memory,
     loading,
     lora,
     networks,
@@ -38,11 +37,11 @@ from clusterctl.trainer.sampling import (
     R,
     Request,
     Response,
-    dtype_of,
 )
 from clusterctl.trainer.sampling.decoding import Decoder
 from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 from clusterctl.trainer.workers import rendezvous
+from clusterctl.trainer.workers.learner_memory import LearnerMemory
 from clusterctl.trainer.workers.process import check_cancelled
 from clusterctl.trainer.workers.weight_sender import WeightSender
 
@@ -85,7 +84,7 @@ def _counted(method: Method[Any, P, R]) -> Method[Any, P, R]:
     return timed
 
 
-class Learner(WeightSender):
+class Learner(LearnerMemory, WeightSender):
     def __init__(self, job: PpoJob, rank: int, ranks: int, loss: LossFunction) -> None:
         self.job, self.rank, self.ranks, self.loss = job, rank, ranks, loss
         self.device = torch.device(job.placement.device or "cpu")
@@ -99,9 +98,6 @@ class Learner(WeightSender):
         loading.folder_of(job.model.path)  # a download ends before any rank waits for another
         self.stop_strings = stop_strings_of(job)
 
-    def dtype(self) -> str:
-        return dtype_of(self.job)
-
     def listen(self, ip: str) -> int:
         """Opens the rendezvous store, on rank 0 alone. Returns its port, for `load`."""
         store = self.store = rendezvous.listen(ip, self.job.placement.timeout)
@@ -112,6 +108,7 @@ class Learner(WeightSender):
         timeout = self.job.placement.timeout
         store = self.store or rendezvous.connect(ip, port, timeout)
         zero.join(store, self.rank, self.ranks, self.device, timeout)
+        allocator.use_expandable_segments(self.device)
         self.build(roles)
 
     def build(self, roles: list[str]) -> None:
@@ -159,32 +156,6 @@ class Learner(WeightSender):
 
     def base_checksums(self) -> dict[str, int]:
         return quantization.checksums(self.model)
-
-    def pass_memory(self) -> gpu_memory.PassMemory | None:
-        """Measures a pass of each trained model, by a step that changes nothing. None on a CPU."""
-        if gpu_memory.free_bytes(self.device) is None:
-            return None
-        tokens = min(gpu_memory.PROBE_TOKENS, self.job.length - 1)
-        probe, sizes = Pack.of([([0], [0] * tokens)]).to(self.device), [0]
-        for role, trained in self.trained.items():
-            networks.set_recomputation(trained.engine, False)
-            arguments = (probe, 1.0) if role == POLICY else (probe,)
-            output, size = gpu_memory.saved_bytes(functools.partial(trained.engine, *arguments))
-            trained.prime(output)
-            sizes.append(size)
-        self.release()
-        config = loading.config_of(self.job.model.path).get_text_config()
-        layers, per_token = config.num_hidden_layers, max(sizes) / tokens
-        inputs = layers * config.hidden_size * getattr(torch, self.dtype()).itemsize  # of each layer
-        room = gpu_memory.free_bytes(self.device) or 0
-        recomputed = min(per_token, inputs + 2 * per_token / layers)
-        parts = [part for trained in self.trained.values() for part in trained.engine.modules()]
-        can = any(getattr(part, "supports_gradient_checkpointing", False) for part in parts)
-        return gpu_memory.PassMemory(room, per_token, recomputed, can)
-
-    def set_recomputation(self, on: bool) -> None:
-        for trained in self.trained.values():
-            networks.set_recomputation(trained.engine, on)
 
     def poll(self, added: dict[int, Request], rounds: int | None, stop_tokens: list[int]) -> PollResult:
         with self._cancellable():
@@ -242,17 +213,6 @@ class Learner(WeightSender):
             raise Error(f"the {role}'s loss or gradient is not finite; lower {key}, then resume or restart")
         totals = {name: float(total) for name, total in sums.items()}
         return UpdateResult(totals, norm, [output.cpu() for output in outputs])
-
-    def release(self) -> None:
-        """Frees the GPU memory that is not in use, for an engine that shares the GPU."""
-        for trained in self.trained.values():
-            trained.release()
-        torch.cuda.empty_cache()
-
-    def peak_memory(self) -> int:
-        if self.device.type == "cuda":
-            return torch.cuda.max_memory_allocated()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
     def usage(self) -> tuple[int, float]:
         """Returns the peak memory, and the seconds in passes since the last call."""

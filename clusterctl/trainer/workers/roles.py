@@ -15,7 +15,6 @@ from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import BadInput
 from clusterctl.runfolder import loopback
 from clusterctl.runfolder.records import Metrics, note
-from clusterctl.trainer.model import gpu_memory
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.sampling import (
     Backend,
@@ -26,13 +25,13 @@ from clusterctl.trainer.sampling import (
 )
 from clusterctl.trainer.tensor_stream import CHUNK_BYTES
 from clusterctl.trainer.workers import precision, same_base
-from clusterctl.trainer.workers.actors import ActorGroup, OutOfMemory, Pending, Slots
+from clusterctl.trainer.workers.actors import ActorGroup, Pending, Slots
 from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, Learner, LossFunction, UpdateResult
+from clusterctl.trainer.workers.memory_fit import MemoryFit
 from clusterctl.trainer.workers.samplers import Samplers
 from clusterctl.trainer.workers.weight_route import WeightRoute
 
 STORE_SHARE = 0.5  # of the nodes' object stores, for a checkpoint that is being written
-MAX_BACKOFFS = 3
 FREE_SECONDS = 10  # for a GPU to get back the memory of an engine that was killed
 CHUNKS_AHEAD = 4  # calls that wait at a learner while it copies a chunk
 BACKENDS: dict[str, Backend] = {"vllm": vllm, "transformers": transformers}  # in the order of preference
@@ -62,11 +61,11 @@ class Workers(Samplers):
         roles: list[str],
         loss: LossFunction,
         neighbours: Callable[[], object] = lambda: None,
-        backoff: gpu_memory.Backoff | None = None,
+        memory: MemoryFit | None = None,
     ) -> None:
         """`neighbours` waits until others on these GPUs have loaded."""
         super().__init__(job, backend, stop_tokens)
-        self.backoff, shared = backoff or gpu_memory.Backoff(), job.placement.mode == "shared"
+        self.memory, shared = memory or MemoryFit(job, backend), job.placement.mode == "shared"
         # Where each learner holds the whole policy, transformers samples from that, and no engine is started.
         embedded = shared and backend is transformers and job.train.zero_stage != 3
         self.sleeps = shared and not embedded and job.placement.device == "cuda"
@@ -84,11 +83,8 @@ class Workers(Samplers):
         self.forward_pass, notes = self.learners.run(Learner.describe)[0]
         for text in notes:
             note(text)
-        on_gpus = job.placement.device == "cuda"
-        self.chose_engine = on_gpus and backend is vllm and not job.rollout.gpu_memory_utilization
-        self.chose_passes = False
-        if gpu_memory.is_left_open(job):
-            self._choose_pass()
+        train = self.job.train.model_copy(update={"micro_tokens": self.memory.choose_pass(self.groups)})
+        self.job = self.job.model_copy(update={"train": train})
         # Whether the sampler's log-probs equal the learners'. Where RoPE changes with the length they do not,
         # since a response's last tokens change the log-probs of its first.
         self.exact = embedded and self.dtype == "float32" and not self.forward_pass.alone
@@ -107,40 +103,22 @@ class Workers(Samplers):
         if self.backend and self.engines:
             spec = partial(EngineSpec, self.job, dtype=self.dtype, stop_tokens=self.stop_tokens)
             specs = [
-                spec(i, sleeps=self.sleeps, backoff=self.backoff.engine) for i in range(len(self.engines))
+                spec(i, sleeps=self.sleeps, backoff=self.memory.backoff.engine)
+                for i in range(len(self.engines))
             ]
-            if self.sleeps:  # an engine takes the memory that the others leave, so only its imports overlap
+            if self.sleeps or self.job.train.park_frozen:
+                # An engine takes the memory that the others leave, so only its imports overlap.
                 loading += [
                     self.learners.start(Learner.release),
                     self.engines.scatter(Sampler.preload, specs),
                 ]
                 while loading:
                     loading.pop(0)()
+                self.memory.choose_parking(self.learners)
             loading.append(self.engines.construct([partial(self.backend.ENGINE, spec) for spec in specs]))
             loading += [self.engines.start(Sampler.sleep)] if self.sleeps else []
         for wait in loading:
             wait()
-
-    def _choose_pass(self) -> None:
-        """Fills in the tokens of a pass and the recomputation, from the memory that is free by now."""
-        measuring = [group.start(Learner.pass_memory) for group in self.groups]
-        if ranks := [rank for wait in measuring for rank in wait() if rank]:
-            tokens, recompute = gpu_memory.choose_pass(self.job, ranks, self.backoff.passes)
-            for group in self.groups:
-                group.run(Learner.set_recomputation, recompute)
-            train = self.job.train.model_copy(update={"micro_tokens": tokens})
-            self.job, self.chose_passes = self.job.model_copy(update={"train": train}), True
-            note(
-                (f"train.micro_tokens = {tokens} and " if tokens else "")
-                + f"train.gradient_checkpointing = {str(recompute).lower()}, for "
-                f"{min(rank.room for rank in ranks) / gpu_memory.GIB:.1f} GiB of free memory"
-            )
-
-    def backoff_after(self, error: OutOfMemory) -> gpu_memory.Backoff | None:
-        """Returns None if all that may help is set by the job, or was tried too often."""
-        passes = self.backoff.passes + (error.passes and self.chose_passes)
-        more = gpu_memory.Backoff(passes, self.backoff.engine + (error.engine and self.chose_engine))
-        return more if more != self.backoff and max(more) <= MAX_BACKOFFS else None
 
     def holder(self, what: str) -> ActorGroup[Learner]:
         return self.critics if what == CRITIC else self.learners

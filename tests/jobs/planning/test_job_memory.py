@@ -7,15 +7,15 @@ import threading
 import pytest
 
 from clusterctl.jobs.planning import render
-from tests.engines.kit import JOB, QWEN, advised, inventory, model_folder, planned, run
+from tests.engines.kit import JOB, QWEN, advised, inventory, model_folder, planned, qwen, run
 
 
 def test_only_weights_and_optimizer_state_refuse_a_job(tmp_path):
     model = {"path": model_folder(tmp_path, "7B")}
-    refused = planned(inventory(4), model=model)
+    refused = planned(inventory(4), model=model, train=(train := {"zero_stage": 2}))
     assert "weights and optimizer state alone take 99.3 GiB" in refused.problems[0]
-    assert planned(inventory(4), model=model, settings=advised(refused)).fits
-    tight = planned(inventory(8), model=model)
+    assert planned(inventory(4), model=model, train=train, settings=advised(refused)).fits
+    tight = planned(inventory(8), model=model, train=train)
     assert tight.fits and tight.warnings[0].startswith("by the estimate") and tight.change
 
 
@@ -40,7 +40,8 @@ def test_the_built_in_trainers_own_ways_count(tmp_path):
         )
         return plan.usage[0].floor / plan.shape.parameters
 
-    assert (floor(), floor("transformers"), floor("transformers", precision="fp32")) == (4, 2, 4)
+    found = floor(), floor("transformers"), floor("transformers", precision="fp32")
+    assert found == pytest.approx((4, 2, 4), abs=0.05)  # and the adapter
 
 
 def test_under_zero_3_a_model_need_not_fit_one_gpu(tmp_path):
@@ -49,6 +50,88 @@ def test_under_zero_3_a_model_need_not_fit_one_gpu(tmp_path):
     plan = planned(inventory(8, 8), model={"path": str(tmp_path)}, placement={"mode": "split"}, **changes)
     assert plan.fits and 2 * plan.shape.parameters > 80 << 30
     assert not plan.warnings
+
+
+QWEN3 = {"model_type": "qwen3", "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 40960}
+QWEN3_8B = qwen(4096, 36, 32, 8, 12288, 151936, False) | QWEN3
+QWEN3_14B = qwen(5120, 40, 40, 8, 17408, 151936, False) | QWEN3
+THINKING = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+    "{{ message.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
+LORA_GRPO = JOB | {
+    "algorithm": {"advantage": "grpo"},
+    "rollout": {"backend": "vllm"},
+    "train": {"lora_rank": 16},
+}
+
+
+def thinking_model(folder, config):
+    (folder / "model").mkdir()
+    (folder / "model/config.json").write_text(json.dumps(config))
+    settings = {"chat_template": THINKING, "eos_token": "<|im_end|>"}
+    (folder / "model/tokenizer_config.json").write_text(json.dumps(settings))
+    return {"path": str(folder / "model")}
+
+
+@pytest.mark.parametrize(
+    ("config", "model", "parameters", "parked_gib"),
+    [(QWEN3_8B, {}, "8.19B", 15.3), (QWEN3_14B, {"quantization": "nf4"}, "14.77B", 9.2)],
+)
+def test_grpo_with_lora_fits_a_card_of_24_gib(tmp_path, config, model, parameters, parked_gib):
+    job = LORA_GRPO | {"model": thinking_model(tmp_path, config) | model}
+    files = {"job": job, "inventory": inventory({"gpus": 1, "gpu_memory": "24GiB"})}
+    plan = json.loads(run(tmp_path, "plan", "job.toml", "--offline", "--json", **files).stdout)
+    memory = plan["groups"][0]["memory"]
+    assert plan["fits"] and not [text for text in plan["warnings"] if "estimate" in text]
+    assert max(memory["phases"].values()) < 24 << 30 and memory["choice"]["gradient_checkpointing"]
+    assert memory["parked"] / 2**30 == pytest.approx(parked_gib, abs=0.05)
+    assert memory["host"] >= 2 * memory["parked"]  # the sleeping engine's copy too
+    shown = " ".join("".join(run(tmp_path, "plan", "job.toml", "--offline").stdout).split())
+    assert f"{parameters} parameters" in shown and f"{parked_gib} GiB of frozen weights wait in host" in shown
+
+
+def test_without_parking_or_nf4_those_are_refused(tmp_path):
+    card, model = inventory({"gpus": 1, "gpu_memory": "24GiB"}), thinking_model(tmp_path, QWEN3_8B)
+    assert (
+        "alone take 31.1 GiB"
+        in planned(card, LORA_GRPO, model=model, train={"park_frozen": False}).problems[0]
+    )
+    assert not planned(inventory(1), LORA_GRPO, model=model).usage[0].parked  # 80 GiB hold both
+    (tmp_path / "model/config.json").write_text(json.dumps(QWEN3_14B))
+    assert not planned(card, LORA_GRPO, model=model).fits
+
+
+@pytest.mark.parametrize(
+    ("changes", "context", "length"),
+    [
+        ({}, 40960, 512 + 8192),
+        ({}, 4096, 512 + 2048),
+        ({"data": {"max_prompt_tokens": 100}}, 40960, 100 + 8192),
+        ({"data": {"chat_options": {"enable_thinking": False}}}, 40960, 512 + 512),
+        ({"rollout": {"max_new_tokens": 300}}, 40960, 512 + 300),
+    ],
+)
+def test_a_response_is_as_long_as_the_run_will_allow(tmp_path, changes, context, length):
+    model = thinking_model(tmp_path, QWEN3_8B | {"max_position_embeddings": context})
+    plan = planned(inventory(1), LORA_GRPO, model=model, **changes)
+    assert plan.demand.workload.length == length
+    assert plan.launch.job.rollout.max_new_tokens == changes.get("rollout", {}).get("max_new_tokens")
+
+
+def test_gradients_count_for_one_model_and_a_context_for_each_process(tmp_path):
+    def beyond_rest(advantage, backend):
+        changes = {"algorithm": {"advantage": advantage}, "rollout": {"backend": backend}}
+        train = {"micro_tokens": 2048, "gradient_checkpointing": True}
+        plan = planned(inventory(1), model={"path": model_folder(tmp_path, "0.5B")}, train=train, **changes)
+        at_rest = plan.usage[0].floor - 2 * plan.shape.parameters * (backend == "vllm")
+        return (plan.usage[0].phases["train"] - at_rest) / 2**30
+
+    alone = beyond_rest("grpo", "transformers")
+    assert beyond_rest("gae", "transformers") == pytest.approx(alone, abs=0.01)
+    assert beyond_rest("grpo", "vllm") == pytest.approx(alone + 1, abs=0.01)
 
 
 LLAMA_8B = QWEN["7B"] | {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}

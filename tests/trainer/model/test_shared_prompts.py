@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from clusterctl.config.ppo import Train
-from clusterctl.trainer.model import attention, logprobs, networks
+from clusterctl.trainer.model import activations, attention, logprobs, networks
 from clusterctl.trainer.model.packing import Pack, Prefix
 from tests.trainer import families, tiny
 
@@ -112,6 +112,6 @@ def test_recomputation_is_switched_after_loading(tmp_path):
     expected = results(critic, pack)
     for on in (True, False, True):
         calls.clear()
-        networks.set_recomputation(critic, on)
+        activations.set_recomputation(critic, on)
         assert_close(results(critic, pack), expected)
         assert len(calls) == 1 + on
