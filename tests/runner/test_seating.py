@@ -96,4 +96,5 @@ def test_a_job_waits_for_its_own_model_and_claims_no_other():
     assert ledger.seats == {"a": [{"node": "id", "cards": ["1"]}]}
     verdict = ledger.decide(second, [first], nodes, "us", 0)
     assert verdict["obstacle"] == "waits for 1 GPU and 1 CPU on n1:A100: in use by a (n1: GPU 1)"
-    assert ledger.owned == ledger.claimed == {("id", "1")} and not verdict["passable"]
+    assert ledger.owned == ledger.claimed == {("id", "1")}
+    assert verdict["passable"] and ledger.kept == {("id", "1"): "b"}

@@ -179,7 +179,7 @@ class Broker:
         hazard = self._hazard(now)
         if waiting and now - self._seen[waiting[0]["key"]] < PATIENCE_SECONDS and self._is_changing():
             return
-        ledger.claimed = set()
+        ledger.claimed, ledger.kept = set(), {}
         for ticket in waiting:
             verdict = refusal(waits_for(ticket["bundles"], hazard)) if hazard else None
             if verdict := verdict or ledger.decide(ticket, running, nodes, self._pool.name, now):

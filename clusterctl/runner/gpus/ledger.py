@@ -49,6 +49,7 @@ class Ledger:
         self.grants: dict[str, Shares] = {}  # by the ticket's key
         self.seats: dict[str, list[Seat]] = {}  # of the grants of jobs with `[placement.on]`
         self.claimed: set[CardId] = set()
+        self.kept: dict[CardId, str] = {}  # for a job that waits, while later ones may take other cards
         self.claimed_since = 0  # milliseconds
         self._granted_at: dict[str, float] = {}
         self._left_at: dict[CardId, float] = {}
@@ -109,6 +110,8 @@ class Ledger:
         bundles, request, total = ticket["bundles"], ticket["gpus"], [node.total for node in nodes]
         names = {other["key"]: other["id"] for other in running if "key" in other}
         room, causes = self._room(nodes, (int(1000 * ticket["queued"]), me), names)
+        causes = {at: f"kept for {job}" for at, job in self.kept.items()} | causes
+        room = {at: left for at, left in room.items() if at not in self.kept}
         sound, nodes = self._sound(nodes, now), candidates(bundles, request, nodes)
         seated, where = "seating" in ticket, node_seats.where(ticket.get("seating", ()))
         if (picked := _pick(ticket, nodes, room)) and has_room(bundles, seated, running, total):
@@ -118,11 +121,13 @@ class Ledger:
         if not can_fit or _pick(ticket, empty, room):  # not for lack of cards, so it claims none
             return refusal(shortage(bundles, running, can_fit, where))
         possible, wanted = _pick(ticket, empty, dict.fromkeys(sound, 1.0)), usable(ticket, nodes)
-        if possible:
+        if possible and not self.kept:
             self.claim(sound & wanted, ticket)
+        if leaves_some := seated and bool(possible and sound - wanted):
+            self.kept = dict.fromkeys(wanted, ticket["id"]) | self.kept
         causes = {at: cause for at, cause in causes.items() if at in wanted or not seated}
         cause = describe(causes, nodes) or "no live node has what it needs"
-        return refusal(waits_for(bundles, cause, where), passable=not possible)
+        return refusal(waits_for(bundles, cause, where), passable=leaves_some or not possible)
 
     def spare(self, nodes: list[PoolNode], despite_claims: bool) -> CardId | None:
         """Returns a card that nobody has, on the node that has most cards idle in Ray or spare."""

@@ -16,6 +16,10 @@ HOSTS, CARDS, ROUND = ("n1", "n2", "n3"), "0123", 0.25
 ALL = [(host, card) for host in HOSTS for card in CARDS]
 
 
+def model_of(at):
+    return "new" if at[0] == "n3" or at[1] == "3" else "old"
+
+
 @dataclass
 class Hosts:
     leases: dict = field(default_factory=dict)
@@ -65,9 +69,8 @@ class SimulatedPool:
         ]
         troubles = "broken" * (at in hosts.failed), "a notebook" * (at in hosts.strangers)
         ours = holder == self.name
-        return PoolCard(
-            at[1], ours, holder * (not ours), min(claims, default=None), *troubles, at not in self.withheld
-        )
+        facts = ours, holder * (not ours), min(claims, default=None), *troubles, at not in self.withheld
+        return PoolCard(at[1], *facts, model={"name": model_of(at), "memory": 0, "capability": None})
 
     def open(self, wanted):
         for node in self.nodes:
@@ -150,6 +153,53 @@ def test_no_card_is_used_without_its_lease_and_every_job_ends_in_its_turn(seed):
             for one in everyone
             if one["queued"] > job["queued"] and first_in_line < one["began"] < job["began"] - 1
         ]
+
+
+def test_seated_jobs_get_only_their_cards_beside_jobs_that_ray_places():
+    assert sum(map(history_with_seats, range(4))) > 0
+
+
+def history_with_seats(seed):
+    """Runs a queue to its end, with a new broker now and then. Returns how many jobs passed an older one."""
+    rng, hosts, now, passed = random.Random(seed), Hosts(), 0, 0
+    pool, queue, seated = SimulatedPool("a", hosts), jobs_of("a", rng), {}
+    broker = Broker(pool, {}, now)
+    for job in queue:
+        job["queued"] /= 10
+        if rng.random() < 0.6:
+            sites = rng.choice([["n1:new", "n2:new"], ["n3"], ["n1:old"]])
+            job["bundles"] = [{"GPU": 1}] * 2
+            job["seating"] = [{"roles": ["policy"], "count": 2, "bundle": {"GPU": 1}, "sites": sites}]
+    while queue or hosts.leases:
+        now += ROUND
+        assert now < 2000, "a deadlock, or a lease that outlives its job"
+        broker = Broker(pool, broker.report()["verdicts"], now) if rng.random() < 0.01 else broker
+        waiting = [job for job in queue if job["queued"] <= now and not job["admitted"]]
+        for job in waiting:
+            verdict = broker.verdicts.get(job.setdefault("key", job["id"]), {})
+            if verdict.get("cards"):
+                job |= {"admitted": True, "began": now}
+                passed += job is not waiting[0]
+            if cards := [(seat["node"], *seat["cards"]) for seat in verdict.get("seats", ())]:
+                sites = job["seating"][0]["sites"]
+                assert all({at[0], f"{at[0]}:{model_of(at)}"} & {*sites} for at in cards)
+                assert len({*cards} - pool.busy.keys()) == 2
+                pool.busy |= dict.fromkeys(cards, job["id"])
+                job["placed"], seated[job["id"]] = now, cards
+            if not verdict.get("passable"):
+                break
+        for job in [job for job in queue if job["admitted"] and now >= job["began"] + job["imports"]]:
+            if "placed" in job and now > job["placed"] + job["lasts"]:
+                pool.busy = {at: name for at, name in pool.busy.items() if name != job["id"]}
+                queue.remove(job)
+                seated.pop(job["id"], None)
+            elif "placed" not in job and pool.place(job, rng):
+                job["placed"] = now
+        pool.stuck = any(job["admitted"] and "placed" not in job for job in queue)
+        broker.step([job for job in queue if job["queued"] <= now], now)
+        assert all(hosts.leases.get(at) == "a" for at in pool.busy)
+        assert all(at in pool.withheld for cards in seated.values() for at in cards)
+    return passed
 
 
 @given(

@@ -118,7 +118,6 @@ def test_by_default_the_largest_set_learns_and_the_rest_sample(lab):
     found = roles(lab, submit(lab, "default"), 8)
     assert found == {"learner": {"n2 0", "n2 1", "n2 2", "n2 3"}, "sampler": {"n1 0", "n1 1", "n1 2", "n3 0"}}
     assert leased(lab) == found["learner"] | found["sampler"]
-    print(lab.run("status").output)
     end(lab, "default")
 
 
@@ -127,10 +126,6 @@ def test_a_job_waits_for_its_own_cards_and_other_jobs_get_the_rest(lab):
     first = submit(lab, "first", placement={"on": on, "engines": 1})
     assert roles(lab, first, 3) == {"learner": {"n1 1"}, "sampler": {"n1 0"}, "critic": {"n3 0"}}
     assert leased(lab) == {"n1 0", "n1 1", "n3 0"}
-
-    command = {"engine": "command", "command": "echo has $CUDA_VISIBLE_DEVICES", "needs": {"gpus": 1}}
-    lab.write("other.toml", command | {"per_worker": True})
-    assert "has 2\n" in (lab.run_dir(lab.json("submit", "other.toml")["id"]) / "log.txt").read_text()
 
     layout = {"on": {"learners": "A100"}, "mode": "shared"}
     assert lab.json("plan", write(lab, "planned", placement=layout))["busy"]
@@ -142,6 +137,10 @@ def test_a_job_waits_for_its_own_cards_and_other_jobs_get_the_rest(lab):
         message
         == f"waits for 2 GPU and 2 CPU on n1:{A100.name}, n3: in use by {first} (n1: GPU 1; n3: GPU 0)"
     )
+
+    command = {"engine": "command", "command": "echo has $CUDA_VISIBLE_DEVICES", "needs": {"gpus": 1}}
+    lab.write("other.toml", command | {"per_worker": True})
+    assert "has 2\n" in (lab.run_dir(lab.json("submit", "other.toml")["id"]) / "log.txt").read_text()
     until(lambda: leased(lab) == {"n1 0", "n1 1", "n3 0"}, 60, "no lease but the first job's")
 
     (lab.shared / "first/end").touch()
