@@ -33,7 +33,9 @@ class TicketRecord(TypedDict):
     runner: NotRequired[str | None]  # its `procs.identity`
     gpus: NotRequired[GpuRequest]  # for a job that needs leases
     key: NotRequired[str]  # of its verdict, from when it is first in line
-    passable: NotRequired[bool]  # others may go first: no job's end will free its cards, or they are kept for it
+    passable: NotRequired[
+        bool
+    ]  # others may go first: no job's end will free its cards, or they are kept for it
     seating: NotRequired[list[SeatRequest]]  # the same bundles, with `[placement.on]`
     seats: NotRequired[list[Seat]]  # of each bundle, once it is admitted
 

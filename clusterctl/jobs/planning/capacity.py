@@ -20,7 +20,7 @@ class ClusterCapacity:
     installed: Callable[[str], str | None] | None = None  # the version of a package in the runtime
     warnings: list[str] = field(default_factory=list)
     disk: Callable[[], int] | None = None  # the bytes that the run's folder may take
-    has_names: bool = True  # False for pods, which no selector can name
+    has_names: bool = True  # a job can name its nodes; not pods, nor under a GPU broker that gives no seats
 
 
 def declared(inventory: Inventory) -> ClusterCapacity:

@@ -40,7 +40,10 @@ def live(target: Target, resume: Run | None = None) -> ClusterCapacity:
     if amd := [node.name for node in alive if node.resources.get("GPU") and _is_amd(node)]:
         warnings.append(f"{some(amd)}: the GPUs are AMD's, which clusterctl does not support")
     disk = partial(_disk, target.store, resume)
-    return ClusterCapacity(inventory, nodes, free, partial(_installed, api), warnings, disk)
+    has_names = not report or "models" in report  # a broker of an earlier release lacks both
+    return ClusterCapacity(
+        inventory, nodes, free, partial(_installed, api), warnings, disk, has_names=has_names
+    )
 
 
 def _broker_report(target: Target, alive: list[RayNode]) -> dict[str, Any]:
@@ -55,14 +58,14 @@ def _with_gpu_facts(
 ) -> list[Capacity]:
     """A node's cards are those that its driver lists, or else the inventory; failing both, Ray's word."""
     models, found = report.get("models", {}), []
-    has_names = any(models.values()) or any(node.gpu_models for node in inventory.nodes.values())
+    has_models = any(models.values()) or any(node.gpu_models for node in inventory.nodes.values())
     for one, node in zip(nodes, alive, strict=True):
         entry = inventory.nodes.get(node.name, Node())
         cards = seen = [
             Gpu(m["name"], m["memory"], m["capability"]) for m in models.get(node.id, {}).values()
         ]
         cards = cards or listed_cards(entry, int(one.gpus))
-        if not has_names and RAYS_MODEL in node.labels:
+        if not has_models and RAYS_MODEL in node.labels:
             cards = [Gpu(node.labels[RAYS_MODEL])]
         known = with_cards(one, cards, entry.gpu_memory, can_pick=bool(seen))
         found.append(replace(known, exclusive=node.id in report.get("exclusive", [])))

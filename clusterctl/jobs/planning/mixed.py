@@ -66,6 +66,10 @@ def _refuse_unused(job: Any, survey: ClusterCapacity) -> None:
             f"[placement.on] is only for the built-in trainer: {job.engine} asks Ray for its GPUs itself; "
             'set engine = "builtin", or remove it and leave the other cards out of `gpus` in the inventory'
         )
+    if given and not survey.has_names and survey.installed:
+        raise BadInput(
+            "[placement.on] needs this release's GPU broker; run `clusterctl up`, which replaces it"
+        )
     if given and not survey.has_names:
         raise BadInput(
             "[placement.on] cannot be exported, since Kubernetes chooses the pods' machines; remove it"

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from clusterctl.node import leases
+from tests.cluster.test_prestarted import plain_ray
 from tests.lab import vendors
 from tests.lab.lab import merged
 from tests.lab.machine import until
@@ -33,14 +34,18 @@ import torch
 """
 
 
+def prepare(lab):
+    (lab.shared / "no_cuda").mkdir()
+    (lab.shared / "no_cuda/torch.py").write_text(TORCH)
+    lab.task = tiny.save_task(lab.shared, "/mnt/shared")
+
+
 @pytest.fixture(scope="module")
 def lab(make_module_lab):
     lab = make_module_lab(3)
     for name, cards in CARDS.items():
         vendors.nvidia(lab[name], cards)
-    (lab.shared / "no_cuda").mkdir()
-    (lab.shared / "no_cuda/torch.py").write_text(TORCH)
-    lab.task = tiny.save_task(lab.shared, "/mnt/shared")
+    prepare(lab)
     nodes = {name: {"gpus": len(CARDS[name]), "cpus": 8, "labels": {"rack": RACKS[name]}} for name in CARDS}
     lab.inventory(nodes=nodes)
     lab.said_by_up = lab.run("up").output
@@ -194,3 +199,24 @@ def test_a_run_shrinks_within_its_selector(lab):
     until(lambda: "learner 0 is on n3" in log.read_text(), 240, "the smaller layout")
     assert "so the run shrinks, with the same batch: learners 4 -> 1" in log.read_text()
     assert leased(lab, ["n1", "n3"]) == {"n3 0"}
+
+
+def test_on_a_cluster_started_by_hand_the_inventory_names_nodes_and_models(make_lab):
+    lab = make_lab(2)
+    n1, n2 = lab.hosts.values()
+    prepare(lab)
+    plain_ray(n1, "--head --dashboard-host=0.0.0.0 --num-gpus=2", "disabled")
+    plain_ray(n2, f"--address={n1.ip}:6379 --num-gpus=1", "disabled")
+    nodes = {
+        name: {"prestarted": True, "ip": node.ip, "gpu_models": [{"name": card.name}]}
+        for name, node, card in (("old", n1, T4), ("new", n2, A100))
+    }
+    lab.write("inventory.toml", {"cluster": {"address": f"http://{n1.ssh_ip}:8265"}, "nodes": nodes})
+    run = submit(lab, "by_hand", placement={"on": {"learners": "A100", "engines": "old"}})
+
+    def logged():
+        found = re.findall(r"(\w+) \d+ is on (n\d) \S+, GPU (\d)", lab.run("logs", run, code=None).stdout)
+        return len(found) == 3 and found
+
+    found = until(logged, 240, "the processes")
+    assert sorted(found) == [("learner", "n2", "0"), ("sampler", "n1", "0"), ("sampler", "n1", "1")]
