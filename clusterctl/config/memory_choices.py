@@ -17,7 +17,7 @@ EFFICIENT_TOKENS = 4096  # smaller passes lose more time than recomputation cost
 TILES = 8  # of an MLP, in every pass, so that the ranks of ZeRO-3 gather its weights equally often
 CONTEXT = GIB  # CUDA and NCCL, in each process
 # An engine leaves this free for its CUDA graphs, and for what the learner keeps after its first real step.
-LEAST_SPARE, SPARE_SHARE = 2 * GIB, 1 / 8
+LEAST_SPARE, SPARE_SHARE = 2 * GIB, 0.1
 ENGINE_WORKING = GIB  # of an engine's share, beside its weights and its KV cache
 
 

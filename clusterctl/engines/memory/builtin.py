@@ -90,8 +90,9 @@ class _Gpu:
         self.found.phases["train"] = held + gradients + memory.peak(tokens, choice.savings)
         if REFERENCE in self.models or self.reward:  # a pass without gradients holds one layer at a time
             self.found.phases["score"] = held + memory.peak(tokens, memory_choices.Savings(True, True))
-        if choice.savings.offload_activations:  # torch rounds pinned memory up to a power of two
-            self.found.host += self.shape.layers * (1 << int(tokens * memory.state - 1).bit_length())
+        if choice.savings.offload_activations:
+            # torch rounds pinned memory up to a power of two, and keeps that of smaller passes too.
+            self.found.host += 2 * self.shape.layers * (1 << int(tokens * memory.state - 1).bit_length())
 
     def _choice(self, memory: memory_choices.PassMemory) -> PassChoice:
         if self.total:

@@ -13,9 +13,9 @@ from tests.engines.kit import JOB, QWEN, advised, inventory, model_folder, plann
 def test_only_weights_and_optimizer_state_refuse_a_job(tmp_path):
     model = {"path": model_folder(tmp_path, "7B")}
     refused = planned(inventory(4), model=model, train=(train := {"zero_stage": 2}))
-    assert "weights and optimizer state alone take 99.3 GiB" in refused.problems[0]
+    assert "weights and optimizer state alone take 82.6 GiB" in refused.problems[0]  # the reference is parked
     assert planned(inventory(4), model=model, train=train, settings=advised(refused)).fits
-    tight = planned(inventory(8), model=model, train=train)
+    tight = planned(inventory({"gpus": 8, "gpu_memory": "72GiB"}), model=model, train=train)
     assert tight.fits and tight.warnings[0].startswith("by the estimate") and tight.change
 
 

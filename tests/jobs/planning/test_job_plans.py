@@ -130,8 +130,9 @@ def test_a_wrong_batch_is_the_only_problem(tmp_path, engine, train):
 
 def test_advice_promises_no_more_than_it_mends(tmp_path):
     changes = {"model": {"path": model_folder(tmp_path, "7B")}, "data": {"template": "chat"}}
-    assert planned(inventory(8), **changes).advice == ""  # its memory is tight, but the template refuses it
-    refusal = render.refusal(planned(inventory(8), train={"batch": 100}, **changes))
+    tight = planned(inventory({"gpus": 8, "gpu_memory": "72GiB"}), train={"zero_stage": 2}, **changes)
+    assert tight.tight and tight.advice == ""  # the template refuses it
+    refusal = render.refusal(planned(inventory(8), train={"batch": 100, "zero_stage": 3}, **changes))
     assert "This may fit, though it mends only" in refusal
 
 

@@ -103,7 +103,7 @@ def test_an_engine_leaves_room_for_its_second_wake():
         for free in range(3, total + 1):
             shares = [engine_share(free * GIB, total * GIB, backoff) for backoff in range(4)]
             assert shares == sorted(shares, reverse=True) and 0 < shares[0] * total <= free - 2 + 1e-9
-    assert [engine_share(free * GIB, 80 * GIB) for free in (80, 61, 35)] == [0.87, 0.66, 0.38]
+    assert [engine_share(free * GIB, 80 * GIB) for free in (80, 61, 35)] == [0.9, 0.68, 0.39]
 
 
 def probed(settings, monkeypatch, prompt_tokens, **train):
