@@ -1,4 +1,4 @@
-"""`doctor`: checks every node and link. It starts no Ray, and leaves nothing behind."""
+"""`doctor`: checks every node and link. It starts no Ray, and leaves only the links' speeds behind."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace

@@ -7,7 +7,7 @@ from typing import Any
 
 from clusterctl.cluster.nodes import Nodes
 from clusterctl.errors import Error
-from clusterctl.node import net
+from clusterctl.node import link_speeds, net
 from clusterctl.node.records import Interface, NodeFacts
 from clusterctl.remote.fleet import grouped
 from clusterctl.remote.host import Host
@@ -42,6 +42,22 @@ def choose_ips(site: Nodes) -> dict[str, str]:
         return {}
     site.ips |= chosen or options[0]  # if none works, the link check says what is wrong with the best
     return chosen or options[0]
+
+
+def record_speeds(site: Nodes, measured: dict[str, float]) -> None:
+    """Leaves the speed of each node's link on the head, for plans. `measured` is in Gbit/s."""
+    speeds = {
+        name: link_speeds.LinkSpeed(
+            ip=found["ip"], reported=found["speed"] / 1000, measured=measured.get(name, 0)
+        )
+        for name in site.hosts
+        if (found := site.interface(name))
+    }
+    if len(speeds) > 1:
+        site.each(
+            lambda host: host.remote(link_speeds.store)(site.cluster, host.name, speeds),
+            [site.inventory.head],
+        )
 
 
 def _usable(facts: NodeFacts) -> list[Interface]:

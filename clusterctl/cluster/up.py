@@ -52,6 +52,7 @@ def up(inventory: Inventory, fleet: Fleet, timeout: float = TIMEOUT_SECONDS, for
     reconcile.drain_removed(nodes, busy)
     _await_healthy(nodes, head, timeout, limiter, start)
     _arrange_boot(nodes)
+    network.record_speeds(nodes, {})
     nodes.each(partial(_close_earlier, inventory))
     return _await_listed(nodes, head, timeout)
 

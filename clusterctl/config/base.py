@@ -4,7 +4,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    WrapValidator,
+)
 
 from clusterctl.config.sources import user_path
 
@@ -79,4 +87,5 @@ Name = Annotated[str, StringConstraints(pattern=_NAME)]
 Variable = Annotated[str, StringConstraints(pattern=_VARIABLE)]
 Text = Annotated[str, StringConstraints(min_length=1, pattern=_TEXT)]
 HostName = Annotated[str, StringConstraints(pattern=_HOST)]
+Gbps = Annotated[float, Field(ge=0.001, le=10_000)]  # a link's speed in Gbit/s
 Env = dict[Variable, Annotated[str, StringConstraints(pattern=_TEXT)]]

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pydantic
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PlainValidator, model_validator
 
-from clusterctl.config.base import Env, HostName, Name, Section, SettingsFile, Text, matching
+from clusterctl.config.base import Env, Gbps, HostName, Name, Section, SettingsFile, Text, matching
 from clusterctl.config.load import read_toml, validate
 from clusterctl.config.sources import user_path
 from clusterctl.errors import BadInput
@@ -122,6 +122,7 @@ class GpuModel(Section):
 class Node(Ssh):
     host: HostName | None = None
     ip: Ip | None = None
+    link_gbps: Gbps | None = None
     gpus: Devices | None = None
     npus: Devices | None = None
     gpu_memory: Size | None = None

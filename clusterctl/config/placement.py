@@ -10,7 +10,9 @@ from pydantic import (
     PositiveInt,
 )
 
-from clusterctl.config.base import Section, Text
+from clusterctl.config.base import Gbps, Section, Text
+
+ASSUMED_GBPS = 1.0  # of a link of which nothing is known
 
 
 def _terms(value: Any) -> Any:
@@ -43,6 +45,7 @@ class Placement(Section):
     critics: NonNegativeInt = 0
     engines: PositiveInt | None = None
     tensor_parallel: PositiveInt = 1
+    link_gbps: Gbps | None = None  # of the slowest link between its nodes
     cpus: PositiveInt | None = None  # for each GPU, or for each process where there is no GPU
     timeout: PositiveFloat = 600
     on: On = Field(default_factory=On)

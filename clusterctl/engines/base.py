@@ -123,5 +123,6 @@ class Launch:
     bundles: list[Bundle]  # Ray resources that the job will hold, each on one node
     notes: list[str] = field(default_factory=list)  # the layout in words, shown before the start
     demand: Demand = field(default_factory=lambda: Demand([], []))
+    zero_stage: int | None = None  # the planner's choice, for a job that leaves it out
     smaller: list["Launch"] = field(default_factory=list)  # for `recovery.shrink`, the largest first
     seating: list[SeatRequest] = field(default_factory=list)  # the same bundles, with `[placement.on]`

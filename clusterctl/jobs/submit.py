@@ -188,7 +188,7 @@ def run_spec(
         "readers": "owner",
         "set": draft.settings,
         "asked": asked,
-        "job": launch.job.model_dump(mode="json"),
+        "job": _document(launch),
         "command": launch.command,
         "bundles": launch.bundles,
         "resume": False,
@@ -208,10 +208,19 @@ def run_spec(
     return spec
 
 
+def _document(launch: Launch) -> dict[str, Any]:
+    """The job as the run gets it."""
+    job = launch.job.model_dump(mode="json")
+    if launch.zero_stage is not None:
+        job["train"]["zero_stage"] = launch.zero_stage
+    return job
+
+
 def _smaller_layout(launch: Launch) -> SmallerLayout:
     bundles = [(len([*alike]), bundle) for bundle, alike in itertools.groupby(launch.bundles)]
-    table = launch.job.model_dump(mode="json")["placement"]
-    return {"placement": table, "bundles": bundles, "seating": launch.seating}
+    job = _document(launch)
+    table, stage = job["placement"], job["train"]["zero_stage"]
+    return {"placement": table, "zero_stage": stage, "bundles": bundles, "seating": launch.seating}
 
 
 def _check_temp_space(target: Target, loaded: LoadedJob) -> None:

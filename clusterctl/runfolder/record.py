@@ -175,6 +175,12 @@ def running_job(folder: Path) -> dict[str, Any]:
     return pinned_job(json.loads((folder / JOB).read_bytes()))
 
 
+def was_asked_for(folder: Path, table: str, key: str) -> bool:
+    """Whether the user has set this key of a run's job, and not the planner. Release 0.1 does not tell."""
+    asked = files.read_json(folder / JOB).get("asked")
+    return asked is None or (asked.get(table) or {}).get(key) is not None
+
+
 def resumed_from(folder: Path, step: int) -> Resumed | None:
     """Returns what the submit knew of a run's checkpoint of `step`, if that is the one which it resumed."""
     resumed: Resumed | None = files.read_json(folder / JOB).get("record", {}).get("resumed")

@@ -31,6 +31,7 @@ class SmallerLayout(TypedDict):
     """What a run with `recovery.shrink` may go on with."""
 
     placement: dict[str, Any]  # the job's table
+    zero_stage: NotRequired[int | None]  # fewer learners each hold more
     bundles: list[tuple[int, dict[str, float]]]  # how many of each
     seating: NotRequired[list[SeatRequest]]
 

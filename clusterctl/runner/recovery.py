@@ -25,6 +25,7 @@ def first_turn(spec: RunSpec, folder: RunFolder) -> QueuePlace:
     if "shrunk_from" in stored:
         spec["job"]["placement"], spec["bundles"] = stored["job"]["placement"], stored["bundles"]
         spec["seating"] = stored.get("seating", [])
+        spec["job"]["train"] = stored["job"]["train"]
     turn = QueuePlace(spec, folder)
     if spec.get("smaller"):
         _wait(spec, folder, turn, inf, inf)
@@ -95,6 +96,8 @@ def _shrink(spec: RunSpec, folder: RunFolder, live: node_seats.Nodes, cause: str
         if _fits(bundles, seating := layout.get("seating", []), live):
             old, new = spec["job"]["placement"], layout["placement"]
             spec["job"]["placement"], spec["bundles"], spec["seating"] = new, bundles, seating
+            if "zero_stage" in layout:
+                spec["job"]["train"]["zero_stage"] = layout["zero_stage"]
             stored: dict[str, Any] = {"shrunk_from": old} | files.read_json(folder.path / protocol.JOB)
             stored |= {"job": spec["job"], "bundles": bundles, "seating": seating}
             write_shared(folder.path, folder.path / protocol.JOB, stored)

@@ -24,6 +24,7 @@ LEARNER_MODULES = ["clusterctl.trainer.workers.learner", "transformers.modeling_
 def main() -> int:
     folder = Path(os.environ[protocol.RUN_DIR])
     job = builtin_job(record.running_job(folder))
+    job.train._zero_stage_is_chosen = not record.was_asked_for(folder, "train", "zero_stage")
     stop = StopRequest(folder)
     stop.watch(partial(_status_of, folder))
     ray.init(logging_level="warning")

@@ -27,6 +27,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3 * PATIENCE)]
 HERE = Path(__file__).parent
 STAND_INS = {"PYTHONPATH": str(HERE / "absent")}
 ROLLOUT = "actor_rollout_ref.rollout"
+VLLM_ON_CPUS = {
+    "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
 ON_CPUS = {  # what each trainer needs where there is no GPU
     "openrlhf": {
         "env": {"PYTHONPATH": "/mnt/shared/absent"},
@@ -129,9 +134,7 @@ def trainer_lab(make_lab, engine, nodes, storage=None, **job):
     lab.write(
         "job.toml", merged(merged(task, ON_CPUS[engine]["job"]), job | {"recovery": {"max_failures": 0}})
     )
-    env = ON_CPUS[engine]["env"] | {"TORCHDYNAMO_DISABLE": "1"}
-    env |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    lab.inventory(nodes=nodes, env=env, cluster={"storage": storage})
+    lab.inventory(nodes=nodes, env=ON_CPUS[engine]["env"] | VLLM_ON_CPUS, cluster={"storage": storage})
     lab.run("up")
     return lab
 

@@ -55,6 +55,7 @@ def thorough(site: Nodes, matrix: dict[str, dict[str, str]]) -> Iterator[Finding
         if mine and not broken:
             slowest = 1000 * max(answer["delay"] for answer in mine.values())
             yield Finding("link", source, "ok", f"reaches every node within {slowest:.1f} ms")
+    network.record_speeds(site, {link[0]: answer.get("rate", 0) / 1e9 for link, answer in rates.items()})
     for (source, target, _), answer in rates.items():
         yield _bandwidth(source, target, answer.get("rate", 0))
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from clusterctl.config.inventory import LOCAL, NODE_LABEL, Inventory, Node
 from clusterctl.engines.base import Capacity, Gpu
+from clusterctl.jobs.planning.links import Link, of_nodes
 
 ASSUMED_CPUS = 256
 MIXED = "mixed"  # the model of unlike cards that Ray chooses among
@@ -21,6 +22,8 @@ class ClusterCapacity:
     warnings: list[str] = field(default_factory=list)
     disk: Callable[[], int] | None = None  # the bytes that the run's folder may take
     has_names: bool = True  # a job can name its nodes; not pods, nor under a GPU broker that gives no seats
+    links: dict[str, Link] = field(default_factory=dict)  # of the nodes whose speed is known
+    read_file: Callable[[str], bytes] | None = None  # on the head, where SSH reaches that
 
 
 def declared(inventory: Inventory) -> ClusterCapacity:
@@ -40,7 +43,8 @@ def declared(inventory: Inventory) -> ClusterCapacity:
         if node.cpus is None and assumed == ASSUMED_CPUS:
             unknown[f"cpus, so {ASSUMED_CPUS} are assumed"].append(name)
     warnings = [f"{some(names)}: the inventory gives no {what}" for what, names in unknown.items()]
-    return ClusterCapacity(inventory, nodes, warnings=warnings if nodes else ["the inventory lists no nodes"])
+    warnings = warnings if nodes else ["the inventory lists no nodes"]
+    return ClusterCapacity(inventory, nodes, warnings=warnings, links=of_nodes(inventory, {}))
 
 
 def listed_cards(node: Node, gpus: int) -> list[Gpu]:

@@ -11,6 +11,7 @@ from clusterctl.engines.base import PINNED, STRICT_SPREAD, Capacity, Claim, Dema
 from clusterctl.engines.memory import GIB, SAMPLER, GpuMemory, Shape
 from clusterctl.errors import BadInput
 from clusterctl.jobs.planning.capacity import ClusterCapacity
+from clusterctl.jobs.planning.traffic import Traffic
 
 MAX_TRIES = 400
 
@@ -30,6 +31,8 @@ class Plan:
     doubt: str = ""  # why that change may still fail
     launch: Launch | None = None  # a script has none
     disk_free: int | None = None  # for the run's folder
+    traffic: Traffic | None = None  # of a step of the built-in trainer
+    lighter: "Plan | None" = None  # one whose `change` lowers that
 
     @property
     def fits(self) -> bool:
@@ -69,8 +72,14 @@ class Plan:
         ]
 
 
-def judge(demand: Demand, survey: ClusterCapacity, shape: Shape | None) -> Plan:
-    outcome = placement.place(demand.claims, survey.nodes)
+def judge(
+    demand: Demand,
+    survey: ClusterCapacity,
+    shape: Shape | None,
+    outcome: placement.PlacementResult | None = None,
+) -> Plan:
+    """`outcome` is that of these claims, if it is known already."""
+    outcome = outcome or placement.place(demand.claims, survey.nodes)
     plan = Plan(demand, survey, outcome, shape, {}, [*demand.problems], [*survey.warnings, *demand.warnings])
     if demand.misfit or outcome.verdict == placement.NEVER:
         plan.problems.append(demand.misfit or _why_never(demand, survey.nodes, outcome.blocked))

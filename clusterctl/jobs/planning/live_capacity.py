@@ -8,8 +8,9 @@ from typing import Any
 
 from clusterctl.config.inventory import NODE_LABEL, Inventory, Node
 from clusterctl.engines.base import Capacity, Gpu
+from clusterctl.jobs.planning import links
 from clusterctl.jobs.planning.capacity import ClusterCapacity, listed_cards, some, with_cards
-from clusterctl.node import files, gpu_broker
+from clusterctl.node import files, gpu_broker, link_speeds
 from clusterctl.remote.ray_api import RayApi, RayNode
 from clusterctl.runfolder import protocol
 from clusterctl.runner import versions
@@ -41,9 +42,21 @@ def live(target: Target, resume: Run | None = None) -> ClusterCapacity:
         warnings.append(f"{some(amd)}: the GPUs are AMD's, which clusterctl does not support")
     disk = partial(_disk, target.store, resume)
     has_names = not report or "models" in report  # a broker of an earlier release lacks both
+    speeds = links.of_nodes(inventory, _link_speeds(target) if len(nodes) > 1 else {})
+    read_file = partial(_read_file, target.store) if isinstance(target.store, SshStore) else None
     return ClusterCapacity(
-        inventory, nodes, free, partial(_installed, api), warnings, disk, has_names=has_names
+        inventory, nodes, free, partial(_installed, api), warnings, disk, has_names, speeds, read_file
     )
+
+
+def _link_speeds(target: Target) -> dict[str, link_speeds.LinkSpeed]:
+    if isinstance(target.store, SshStore) and target.cluster:
+        return target.store.host.remote(link_speeds.read)(target.cluster, target.store.host.name)
+    return {}
+
+
+def _read_file(store: SshStore, path: str) -> bytes:
+    return b"".join(store.host.remote(files.read)(path))
 
 
 def _broker_report(target: Target, alive: list[RayNode]) -> dict[str, Any]:

@@ -1,8 +1,12 @@
 """Reads the sizes that the memory estimate needs from a model's config and its chat template."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from clusterctl.config.job import Job
 from clusterctl.config.limits import with_limits
 from clusterctl.config.ppo import USUAL_PROMPT, PpoJob
+from clusterctl.config.sources import ON_NODE
 from clusterctl.data.model_files import ModelReader, Unknown
 from clusterctl.engines.memory import Shape
 from clusterctl.errors import BadRow, Error
@@ -40,3 +44,16 @@ class _WithoutVocabulary(ModelReader):
 
     def read(self, name: str) -> bytes | None:
         return None if name == "tokenizer.json" else super().read(name)
+
+
+@dataclass(frozen=True)
+class ModelOnNodes(ModelFiles):
+    """A `node:` model, as the head has it."""
+
+    read_file: Callable[[str], bytes]
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return self.read_file(f"{self.source.removeprefix(ON_NODE)}/{name}") or None
+        except Error as error:
+            raise Unknown(f"its {name} cannot be read on the head: {error}") from None

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -21,10 +22,10 @@ from clusterctl.engines.openrlhf import options as openrlhf_options
 from clusterctl.engines.verl import options as verl_options
 from clusterctl.jobs import trial
 from clusterctl.jobs.load import LoadedJob, about
-from clusterctl.jobs.planning import gpu_use, mixed, shrink
+from clusterctl.jobs.planning import gpu_use, mixed, network, shrink, zero_stage
 from clusterctl.jobs.planning.capacity import ClusterCapacity
-from clusterctl.jobs.planning.fit import Plan, judge, size, smallest_change
-from clusterctl.jobs.planning.model_shape import ModelFiles
+from clusterctl.jobs.planning.fit import Plan, size, smallest_change
+from clusterctl.jobs.planning.model_shape import ModelFiles, ModelOnNodes
 from clusterctl.jobs.resume import CHANGED_DEFAULTS
 
 MEMORY_MOVES = ("train.zero_stage", "train.offload", "placement.tensor_parallel")
@@ -34,11 +35,14 @@ SAMPLERS = {"sglang": "sglang", "trtllm": "tensorrt_llm"}  # verl's names, and t
 
 def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, resume: bool = False) -> Plan:
     """`online` lets it ask the model's hub for its config."""
-    files = ModelFiles(*draft.model, online)
-    shape, unknown = shape_of(files)
-    if shape and isinstance(job := draft.shipment.job, PpoJob):
+    job, files = draft.shipment.job, ModelFiles(*draft.model, online)
+    shape, unknown = shape_of(_on_head(files, survey))
+    if shape and isinstance(job, PpoJob):
         job._planned_length = files.length(job)
+    anew = partial(_anew, draft, survey, shape)
     with about(draft.place):
+        for_links, reasons = network.adapted(job, survey, anew)
+        draft = _with(draft, for_links)
         draft, sited, misplaced = mixed.settle(draft, survey, lambda one: _attempt(one, survey, shape, {}))
         job, plan = draft.shipment.job, _attempt(draft, survey, shape, {})
     if not plan.fits or plan.tight:
@@ -51,8 +55,9 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, res
             plan = better if left_to_planner else plan
     if job.recovery.shrink:
         plan = shrink.with_smaller(plan, partial(_attempt, draft, survey, shape), resume)
+    network.review(plan, lambda settings: anew(for_links | settings))
     assert plan.launch
-    plan.notes = draft.shipment.notes + plan.launch.notes + sited
+    plan.notes = draft.shipment.notes + plan.launch.notes + sited + reasons
     plan.notes += gpu_use.unseen(job, plan.demand, survey.nodes)
     plan.warnings += unknown if plan.devices else []
     of_layout = len(plan.problems)
@@ -69,6 +74,13 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, res
     return plan
 
 
+def _on_head(files: ModelFiles, survey: ClusterCapacity) -> ModelFiles:
+    """The files from which the model's shape is read."""
+    if files.source.startswith(ON_NODE) and survey.read_file:
+        return ModelOnNodes(files.source, None, False, survey.read_file)
+    return files
+
+
 def shape_of(files: ModelFiles) -> tuple[Shape | None, list[str]]:
     """The model's shape, or a warning."""
     try:
@@ -82,14 +94,30 @@ def _attempt(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, set
     job = draft.shipment.job
     changed = _changed(job, settings) if settings else job
     launch = draft.engine.prepare(changed, survey.nodes)
-    plan = judge(launch.demand, survey, shape)
+    plan = zero_stage.judged(launch, survey, shape)
     if crowding := gpu_use.crowding(launch.job, launch.demand, survey.nodes):
         plan.problems.append(crowding)
         plan.demand.moves += [{"placement.mode": "split"}] * isinstance(job, PpoJob)
     chosen = {key: _value(launch.job, key) if value is None else value for key, value in settings.items()}
-    plan.launch = launch
     plan.change = {key: value for key, value in chosen.items() if value != _value(job, key)}
     return plan
+
+
+def _anew(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, settings: Settings) -> Plan:
+    """The plan that `settings` give as --set options, for which the roles' GPUs are chosen again too."""
+    sited = mixed.settle(_with(draft, settings), survey, lambda one: _attempt(one, survey, shape, {}))
+    plan, given = _attempt(sited.draft, survey, shape, {}), external.given(draft.shipment.job)
+    assert plan.launch
+    plan.problems += sited.problems
+    changed = {key: value for key, value in settings.items() if value != given.get(key)}
+    job = plan.launch.job
+    plan.change = {key: _value(job, key) if value is None else value for key, value in changed.items()}
+    return plan
+
+
+def _with(draft: LoadedJob, settings: Settings) -> LoadedJob:
+    job = _changed(draft.shipment.job, settings) if settings else draft.shipment.job
+    return replace(draft, shipment=replace(draft.shipment, job=job))
 
 
 def _changed(job: Job, settings: Settings) -> Job:

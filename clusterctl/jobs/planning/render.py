@@ -11,6 +11,7 @@ from clusterctl.engines import memory
 from clusterctl.engines.base import Capacity, Claim
 from clusterctl.engines.external import device
 from clusterctl.jobs.planning.fit import Plan, amounts, size
+from clusterctl.jobs.planning.traffic import Traffic
 
 PHASES = ("load", "generate", "score", "train", "sync")
 MAX_DRAWN = 16  # GPUs of one node
@@ -29,6 +30,8 @@ def show(plan: Plan) -> None:
     if plan.shape and plan.demand.workload:
         _heading("Memory", f"an estimate, for {plan.shape.parameters / 1e9:.2f}B parameters")
         _memory(plan, plan.shape, plan.demand.workload)
+    if plan.traffic and plan.traffic.bytes:
+        _network(plan, plan.traffic)
     _heading("Command")
     lines = itertools.accumulate(word.startswith("--") or "=" in word for word in plan.demand.command)
     options = itertools.groupby(zip(lines, plan.demand.command, strict=True), lambda pair: pair[0])
@@ -93,12 +96,33 @@ def document(plan: Plan) -> dict[str, Any]:
         "advice": plan.advice,
         "groups": groups,
         "disk": {"needed": plan.disk_needed, "free": plan.disk_free},
+        "network": _wire(plan.traffic),
+        "less_traffic": plan.lighter and _wire(plan.lighter.traffic) | {"advice": plan.lighter.advice},
         "command": plan.demand.command,
     }
 
 
 def _usage(use: memory.GpuMemory | None) -> dict[str, Any] | None:
     return vars(use) | {"choice": use.choice and use.choice.settings} if use else None
+
+
+def _wire(traffic: Traffic | None) -> dict[str, Any]:
+    return {"bytes": traffic and traffic.bytes, "seconds": traffic and round(traffic.seconds, 6)}
+
+
+def _network(plan: Plan, traffic: Traffic) -> None:
+    def amount(count: float) -> str:
+        return size(count) if count >= memory.GIB else f"{count / (1 << 20):.1f} MiB"
+
+    _heading("Network", "an estimate, for one step")
+    flows = traffic.flows.items()
+    rows: list[list[Any]] = [
+        [name, amount(flow.total), f"{traffic.seconds_of(flow):.1f}"] for name, flow in flows
+    ]
+    console.table(["BETWEEN NODES", "BYTES", "SECONDS"], rows)
+    console.say(f"In all: {amount(traffic.bytes)} and {traffic.seconds:.1f} s at {traffic.link}")
+    if plan.lighter and (less := plan.lighter.traffic):
+        console.say(f"This sends {amount(less.bytes)} in {less.seconds:.1f} s: {plan.lighter.advice}")
 
 
 def _plain(number: float) -> float:

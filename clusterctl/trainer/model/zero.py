@@ -110,6 +110,8 @@ class ZeroModel:
         self.ranks = dist.get_world_size()
         fp32 = _dtype(module) == torch.float32
         stage = train.zero_stages(self.ranks, fp32)[0] if train.zero_stage is None else train.zero_stage
+        if stage == 2 and train.lora_rank and self.ranks > 1:
+            stage = 1  # an adapter's whole gradient takes no room to speak of, so it is sent only once
         # Alone and in fp32, stages 1 and 2 have nothing to split, and would only copy.
         idle = self.ranks == 1 and fp32 and stage < 3 and not train.offload
         self.stage = 0 if idle else stage
@@ -151,6 +153,7 @@ class ZeroModel:
 
     def _sum_gradients(self, last: bool) -> None:
         """Sums in fp32, as DeepSpeed does at the other stages. A parameter that was not used gets zeros."""
+        reducing = []
         for name, parameter in self.parameters.items():
             if parameter.grad is not None and not self.bare:
                 total = self.sums.get(name)
@@ -159,9 +162,13 @@ class ZeroModel:
             if last:
                 total = self.sums.pop(name, parameter.grad)
                 total = torch.zeros_like(parameter, dtype=torch.float32) if total is None else total
-                if self.ranks > 1:
-                    dist.all_reduce(total.div_(self.ranks))
-                parameter.grad = total.to(parameter.dtype)
+                work = dist.all_reduce(total.div_(self.ranks), async_op=True) if self.ranks > 1 else None
+                reducing.append((parameter, total, work))
+        while reducing:  # all are under way, so small tensors do not each wait for a round trip
+            parameter, total, work = reducing.pop()
+            if work:
+                work.wait()
+            parameter.grad = total.to(parameter.dtype)
 
     def step(self, rate: float) -> float:
         """Returns the norm of the gradient before clipping."""

@@ -4,6 +4,7 @@ import resource
 from functools import partial
 from typing import Any
 
+import ray
 import torch
 from torch import nn
 
@@ -30,6 +31,14 @@ class LearnerMemory:
         """Each `Policy` and `Critic`, without DeepSpeed's engine around it."""
         held = [trained.engine for trained in self.trained.values()] + [self.reference]
         return [getattr(one, "module", one) for one in held if one is not None]
+
+    def device_bytes(self, on_gpu: bool) -> float:
+        """The size of its GPU, or the memory that Ray has on its node. It needs no constructor."""
+        if on_gpu:
+            return torch.cuda.get_device_properties(0).total_memory
+        here = ray.get_runtime_context().get_node_id()
+        resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+        return resources.get("memory", 0) + resources.get("object_store_memory", 0)
 
     def shared_gpu(self) -> SharedGpu | None:
         """Measures the GPU before its engine starts. None on a CPU."""

@@ -7,10 +7,12 @@ from clusterctl.config.memory_choices import GIB, PassChoice, Savings
 from clusterctl.config.ppo import PpoJob
 from clusterctl.runfolder.records import note
 from clusterctl.trainer.sampling import Backend, vllm
+from clusterctl.trainer.workers import zero_stage
 from clusterctl.trainer.workers.actors import ActorGroup, OutOfMemory
 from clusterctl.trainer.workers.learner import Learner
 
 MAX_BACKOFFS = 3
+HALVINGS_FIRST = 2  # of a pass, before a higher ZeRO stage, which sends gradients after every pass
 
 
 class Backoff(NamedTuple):
@@ -18,6 +20,7 @@ class Backoff(NamedTuple):
 
     passes: int = 0
     engine: int = 0
+    zero_stage: int = 0  # the lowest that may still fit
 
 
 class MemoryFit:
@@ -28,6 +31,11 @@ class MemoryFit:
         self.utilization = job.rollout.gpu_memory_utilization if backend is vllm else None
         self.chooses_engine = job.placement.device == "cuda" and backend is vllm and not self.utilization
         self.chose_passes = False
+
+    def choose_stage(self, learners: ActorGroup[Learner]) -> PpoJob:
+        """Returns the job with its ZeRO stage, for learners that are not built yet."""
+        self.job = zero_stage.settled(self.job, learners, self.backoff.zero_stage)
+        return self.job
 
     def choose_parking(self, learners: ActorGroup[Learner]) -> None:
         """For learners that take turns with engines, once they have loaded and before those start."""
@@ -63,6 +71,9 @@ class MemoryFit:
 
     def backoff_after(self, error: OutOfMemory) -> Backoff | None:
         """Returns None if all that may help is set by the job, or was tried too often."""
+        higher = zero_stage.open_stages(self.job)[1:]
+        if error.passes and higher and (not self.chose_passes or self.backoff.passes >= HALVINGS_FIRST):
+            return self.backoff._replace(passes=0, zero_stage=higher[0])
         more = self.backoff._replace(
             passes=self.backoff.passes + (error.passes and self.chose_passes),
             engine=self.backoff.engine + (error.engine and self.chooses_engine),

@@ -66,13 +66,14 @@ class Workers(Samplers):
         """`neighbours` waits until others on these GPUs have loaded."""
         super().__init__(job, backend, stop_tokens)
         self.memory, shared = memory or MemoryFit(job, backend), job.placement.mode == "shared"
+        self.learners = self.critics = slots.start("learner", Learner, slots.learners)
+        self.job = job = self.memory.choose_stage(self.learners)
         # Where each learner holds the whole policy, transformers samples from that, and no engine is started.
         embedded = shared and backend is transformers and job.train.zero_stage != 3
         self.sleeps = shared and not embedded and job.placement.device == "cuda"
         self.stale = True  # the engines lack the current weights
         self._syncing = threading.Lock()
 
-        self.learners = self.critics = slots.start("learner", Learner, slots.learners)
         if slots.critics and CRITIC in roles:
             self.critics = slots.start("critic", Learner, slots.critics)
         if backend and not embedded:

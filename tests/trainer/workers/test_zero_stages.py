@@ -25,6 +25,7 @@ FULL = {f"stage {stage}": {"zero_stage": stage} for stage in range(4)} | {
 LORA = {f"stage {stage}, LoRA": {"zero_stage": stage, "lora_rank": 3} for stage in (2, 3)}
 BF16 = {f"stage {stage}, bf16": {"zero_stage": stage, "precision": "bf16"} for stage in range(4)}
 CASES = FULL | LORA | BF16
+DEFAULTS = {"fp32": 0, "bf16": 1}  # the stage of each precision
 SUMMING = BF16 | {
     f"stage {stage}, bf16, offload": {"zero_stage": stage, "precision": "bf16", "offload": True}
     for stage in (1, 2, 3)
@@ -95,6 +96,9 @@ def ranks(make_module_lab, alone):
         | {"job": job(settings, train).model_dump(), "first": alone[train.get("lora_rank", 0)]["first"]}
         for name, train in CASES.items()
     }
+    for precision in DEFAULTS:
+        default = job(settings, {"precision": precision}).model_dump()
+        cases[f"default, {precision}"] = common | {"job": default, "function": "steps"}
     cases["bf16, LoRA"] = common | {"job": job(settings, BF16_LORA).model_dump(), "function": "steps"}
     for name, train in SPLIT.items():
         families.save(lab.shared / name, name)
@@ -178,6 +182,18 @@ def test_every_stage_makes_the_update_of_plain_pytorch(ranks, pytorch, case):
         assert found["stage"] == CASES[case]["zero_stage"]
         assert_close(found["norms"], pytorch["norms"], rtol=error, atol=0)
         assert_same_state(tensors(found["state"]), pytorch["state"], error)
+
+
+@pytest.mark.parametrize(("precision", "stage"), DEFAULTS.items())
+def test_the_default_stage_reduces_once_and_gives_the_weights_of_stage_2(ranks, precision, stage):
+    found, expected = (
+        ranks[0][f"default, {precision}"],
+        ranks[0]["stage 2" + ", bf16" * (precision == "bf16")],
+    )
+    assert found["stage"] == stage
+    assert_close(found["norms"], expected["norms"], rtol=1e-3, atol=0)
+    ours, theirs = (safetensors.torch.load(one["weights"]) for one in (found, expected))
+    assert_close(ours, theirs, atol=RATE / 10, rtol=2**-7 * (precision == "bf16"))  # one step of rounding
 
 
 @pytest.mark.parametrize("case", FULL | LORA)

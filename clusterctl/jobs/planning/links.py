@@ -1,0 +1,47 @@
+"""How fast the links between nodes are, and how that is known."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from clusterctl.config.inventory import Inventory
+from clusterctl.config.placement import ASSUMED_GBPS
+from clusterctl.node.link_speeds import LinkSpeed
+
+ONE_STREAM_GBPS = 8  # above this, `doctor`'s one TCP stream is limited by a CPU, and not by the link
+SLOW_GBPS = 50
+
+
+class Link(NamedTuple):
+    gbps: float
+    source: str
+
+    def __str__(self) -> str:
+        speed = f"{self.gbps:.3g} Gbit/s" if self.gbps >= 1 else f"{1000 * self.gbps:.3g} Mbit/s"
+        return f"{speed} ({self.source})"
+
+    @property
+    def is_slow(self) -> bool:
+        """Only a link whose speed is known counts as slow."""
+        return self != ASSUMED and self.gbps < SLOW_GBPS
+
+
+ASSUMED = Link(ASSUMED_GBPS, "assumed; run `clusterctl doctor`, or give link_gbps in the inventory")
+
+
+def of_nodes(inventory: Inventory, recorded: Mapping[str, LinkSpeed]) -> dict[str, Link]:
+    """The inventory's word counts first, then `doctor`'s measurement, then what the interface reports."""
+    links = {}
+    for name, speed in recorded.items():
+        measured, reported = speed["measured"], speed["reported"]
+        if measured and (not reported or measured < min(reported, ONE_STREAM_GBPS)):
+            links[name] = Link(measured, f"measured from {name} by `doctor`")
+        elif reported:
+            links[name] = Link(reported, f"reported by {name}'s interface")
+    for name, node in inventory.nodes.items():
+        if node.link_gbps:
+            links[name] = Link(node.link_gbps, f"nodes.{name}.link_gbps")
+    return links
+
+
+def slowest(links: Mapping[str, Link], nodes: Iterable[str]) -> Link:
+    return min((links.get(name, ASSUMED) for name in nodes), default=ASSUMED)

@@ -1,0 +1,194 @@
+"""Weighs a built-in job's traffic against its work, and finds the layout that suits slow links."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from clusterctl.config.job import Job
+from clusterctl.config.ppo import PpoJob
+from clusterctl.engines import external, placement, sites
+from clusterctl.engines.base import Settings
+from clusterctl.engines.memory import GIB
+from clusterctl.errors import BadInput
+from clusterctl.jobs.planning import links, seating, traffic
+from clusterctl.jobs.planning.capacity import ClusterCapacity
+from clusterctl.jobs.planning.fit import Plan
+from clusterctl.jobs.planning.traffic import Traffic
+
+Attempt = Callable[[Settings], Plan]
+
+# Rough speeds, in FLOP/s. They only rank layouts, and err towards slow, which favours using every GPU.
+GPU_SPEED_FOR_EACH_GIB, CPU_SPEED = 2e12, 5e10
+USUAL_GPU_MEMORY = 24 * GIB
+DECODING_COST = 8  # of a sampled token, beside one in a forward pass
+GAIN, LEAST_GAIN_SECONDS = 0.8, 1  # a change must take a fifth off, and a second off a step
+LAYOUT_KEYS = ("placement.learners", "placement.engines", "placement.critics", "placement.on")
+PASS_KEYS = ("train.micro_tokens", "train.micro_batch", "train.gradient_checkpointing")
+RECOMPUTING: Settings = {"train.gradient_checkpointing": True}
+RECOMPUTING_NOTE = "train.gradient_checkpointing = true, for larger passes"
+
+
+class Option(NamedTuple):
+    plan: Plan
+    settings: Settings  # that were tried
+    traffic: Traffic
+    seconds: float  # of a whole step
+
+
+def traffic_of(plan: Plan) -> Traffic | None:
+    """None for another trainer, a layout that cannot be placed, or a model of unknown size."""
+    if not (job := _job_of(plan)):
+        return None
+    seats = seating.of(plan, job)
+    link = _link(plan, job, seats.nodes)
+    if len(seats.nodes) == 1:
+        return Traffic({}, link)
+    return traffic.of_step(job, plan.shape, seats, link) if plan.shape else None
+
+
+def adapted(asked: Job, survey: ClusterCapacity, attempt: Attempt) -> tuple[Settings, list[str]]:
+    """Returns the settings that a slow link calls for, of keys that the job leaves out, and their reason."""
+    if not isinstance(asked, PpoJob) or asked.engine != "builtin" or not survey.has_names:
+        return {}, []
+    if not asked.placement.link_gbps and not any(link.is_slow for link in survey.links.values()):
+        return {}, []
+    now = _option(attempt({}))
+    if not now or not now.traffic.link.is_slow:
+        return {}, []
+    best = _fastest(now, _options(_open_choices(now.plan, external.given(asked)), attempt))
+    if best is now:
+        return {}, []
+    choice = "the learners stay on one node" if "placement.learners" in best.settings else RECOMPUTING_NOTE
+    cost = f"a step would spend {now.traffic.seconds:.0f} s on the wire at {now.traffic.link}"
+    return best.settings, [f"{choice}, since otherwise {cost}"]
+
+
+def _open_choices(plan: Plan, given: Settings) -> list[Settings]:
+    """Where every pass is sent, recomputation may pay: it makes room for larger passes, and so fewer."""
+    mode, job = given.get("placement.mode"), _job_of(plan)
+    assert job
+    layouts = [] if given.keys() & LAYOUT_KEYS else _on_one_node(plan)
+    layouts = [one for one in layouts if mode in (None, one.get("placement.mode", mode))]
+    is_open = job.placement.device == "cuda" and not given.keys() & PASS_KEYS
+    return [*[RECOMPUTING] * (is_open and (job.train.zero_stage or 0) >= 2), *layouts]
+
+
+def lighter(plan: Plan, attempt: Attempt) -> Option | None:
+    """The settings that lower the traffic, and of those the ones with the shortest step."""
+    if not (now := _option(plan)) or not now.traffic.bytes or not (job := _job_of(plan)):
+        return None
+    stages: list[Settings] = [{}]
+    if (job.train.zero_stage or 0) >= 2:
+        stages += [{"train.zero_stage": stage} for stage in job.zero_stages if stage < 3]
+        stages += [{"train.zero_stage": 1, "train.offload": True}] * (job.placement.device == "cuda")
+    candidates = [stage | layout for layout in ({}, *_on_one_node(plan)) for stage in stages]
+    options = [o for o in _options(candidates[1:], attempt) if o.traffic.bytes < GAIN * now.traffic.bytes]
+    return _fastest(options[0], options[1:]) if options else None
+
+
+def review(plan: Plan, attempt: Attempt) -> None:
+    """Adds the traffic to a finished plan, with the settings that would lower it and what it warns of."""
+    plan.traffic = traffic_of(plan)
+    if not (job := _job_of(plan)) or not plan.launch:
+        return
+    if option := lighter(plan, attempt):
+        plan.lighter = option.plan
+        plan.lighter.traffic = option.traffic
+    seats = seating.of(plan, job)
+    spanned = {node for ranks in (seats.learners, seats.critics) if len({*ranks}) > 1 for node in ranks}
+    if not spanned:
+        return
+    link = _link(plan, job, spanned)
+    if link.is_slow and job.train.zero_stage == 3:
+        fix = f"; this sends less: {option.plan.advice}" if option else ""
+        plan.warnings.append(
+            f"at train.zero_stage = 3 every pass gathers all weights, frozen ones too, across nodes at "
+            f"{link}{fix}"
+        )
+    elif link.is_slow and option and (now := _option(plan)) and _fastest(now, [option]) is option:
+        plan.warnings.append(
+            f"a step spends about {now.traffic.seconds:.0f} s on the wire at {link}; by a rough estimate, "
+            f"this is faster: {option.plan.advice}"
+        )
+
+
+def _job_of(plan: Plan) -> PpoJob | None:
+    """The plan's job with its likely stage and pass, if the built-in trainer trains it."""
+    job, work = plan.launch and plan.launch.job, plan.demand.workload
+    if not isinstance(job, PpoJob) or job.engine != "builtin" or job.task == "eval" or not work:
+        return None
+    if plan.outcome.verdict == placement.NEVER:
+        return None
+    likely: dict[str, Any] = {"zero_stage": work.zero_stage}
+    if choices := [use.choice for use in plan.usage.values() if use.choice]:
+        tokens, savings = min(choices, key=lambda choice: choice.tokens or 0)
+        likely |= {"micro_tokens": tokens, "gradient_checkpointing": savings.gradient_checkpointing}
+    return job.model_copy(update={"train": job.train.model_copy(update=likely)})
+
+
+def _link(plan: Plan, job: PpoJob, nodes: set[str]) -> links.Link:
+    if job.placement.link_gbps:
+        return links.Link(job.placement.link_gbps, "placement.link_gbps")
+    return links.slowest(plan.survey.links, nodes)
+
+
+def _option(plan: Plan, settings: Settings | None = None) -> Option | None:
+    job, found = _job_of(plan), traffic_of(plan)
+    if not job or not found or not plan.fits:
+        return None
+    return Option(plan, settings or {}, found, found.seconds + _working_seconds(plan, job))
+
+
+def _options(candidates: list[Settings], attempt: Attempt) -> Iterator[Option]:
+    """Yields those that surely fit."""
+    for settings in candidates:
+        try:
+            other = attempt(settings)
+        except BadInput:
+            continue
+        if not other.tight and not other.outcome.blocked and (option := _option(other, settings)):
+            yield option
+
+
+def _fastest(first: Option, others: Iterator[Option] | list[Option]) -> Option:
+    """An earlier option stands unless a later one is clearly faster."""
+    for other in others:
+        if other.seconds < min(GAIN * first.seconds, first.seconds - LEAST_GAIN_SECONDS):
+            first = other
+    return first
+
+
+def _on_one_node(plan: Plan) -> Iterator[Settings]:
+    """Yields the layouts whose learners share a node: with engines on the others, and with those unused."""
+    job = _job_of(plan)
+    assert job
+    ranks, width = seating.of(plan, job).learners, job.placement.tensor_parallel
+    if len({*ranks}) == 1:
+        return
+    on_gpus = job.placement.device == "cuda"
+    nodes = sites.within(job.placement.on.learners, plan.survey.nodes)
+    room = max(int(node.gpus) if on_gpus else 1 for node in nodes if node.name in ranks)
+    learners = external.counts(None, room, job.batch)[0]
+    if job.task == "sft":
+        yield {"placement.learners": learners, "placement.engines": None}
+        return
+    yield {"placement.mode": "split", "placement.learners": learners, "placement.engines": None}
+    if learners >= width:
+        yield {"placement.mode": "shared", "placement.learners": learners, "placement.engines": None}
+
+
+def _working_seconds(plan: Plan, job: PpoJob) -> float:
+    """A step's time without the wire, if every sequence is as long as the job allows."""
+    layout, train = job.placement, job.train
+    assert layout.learners and layout.engines and layout.cpus
+    memory = min((node.gpu_memory for node in plan.survey.nodes if node.gpu_memory), default=USUAL_GPU_MEMORY)
+    speed = GPU_SPEED_FOR_EACH_GIB * memory / GIB if layout.device == "cuda" else CPU_SPEED * layout.cpus
+    token = 2 * (plan.shape.parameters if plan.shape else 0) / speed  # seconds in a forward pass
+    passes = (1 + job.has_critic) * ((3 + bool(train.gradient_checkpointing)) * train.ppo_epochs + 1) + (
+        job.algorithm.kl_coef > 0
+    )
+    learning = token * passes * job.rollout.sequences * job.length / (layout.learners + layout.critics)
+    if job.task == "sft":
+        return learning
+    samplers = layout.engines * layout.tensor_parallel
+    sampling = token * DECODING_COST * job.rollout.sequences * traffic.most_sampled(job) / samplers
+    return max(learning, sampling) if layout.mode == "split" and job.rollout.lag else learning + sampling
