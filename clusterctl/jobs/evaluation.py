@@ -34,7 +34,9 @@ def read(path: Path, model: str | None, settings: Sequence[str], inputs_dir: str
         if isinstance(data := document["data"], dict):
             data.pop("max_tokens", None)
     if model is not None:
-        document["model"] = {"path": from_here(model)}
+        document["model"] = {"path": from_here(model)}  # the file's other keys are of another model
+        for setting in (one for one in settings if one.startswith("model.quantization")):
+            override(document, setting)
     loaded = load.make(document | {"task": "eval"}, (), path.parent, str(path), inputs_dir, file=path)
     return replace(loaded, settings=[*settings, *([f"model.path={model}"] if model else [])])
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from clusterctl.config import sources
 from clusterctl.config.job import Job
+from clusterctl.config.tasks import EvalJob
 from clusterctl.errors import BadInput
 from clusterctl.jobs.load import LoadedJob, about
 from clusterctl.node import run_models
@@ -47,6 +48,12 @@ def resolve(target: Target, loaded: LoadedJob, resume: Run | None = None) -> Loa
             settings = _settings(target, origin["run"], origin["path"] if same else origin["model"]["folder"])
         table, name = key.split(".")
         setattr(getattr(job, table), name, sources.ON_NODE + origin["path"])
+        if (
+            key == "model.path"
+            and isinstance(job, EvalJob)
+            and run_models.NF4_BASE in origin["model"]["files"]
+        ):
+            job.model.quantization = "nf4"  # so that it fits where it was trained
         step = origin["model"]["step"]
         notes.append(f"{key}: the model of {origin['run']}" + f" after step {step}" * bool(step))
         model = (origin["source"], settings) if key == "model.path" else model

@@ -76,6 +76,8 @@ def test_sft_equals_trls_for_three_steps(tmp_path, monkeypatch):
     theirs = trl.SFTTrainer(
         base, settings, train_dataset=datasets.Dataset.from_list(rows), peft_config=adapter
     )
+    for parameter in theirs.model.parameters():  # some releases put the adapter in bf16, whatever `bf16` says
+        parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
     start = dict(AdapterWeights(nf4_kit.ours(tmp_path / "model")))
     peft.set_peft_model_state_dict(theirs.model, start)
     theirs.train()
@@ -83,10 +85,8 @@ def test_sft_equals_trls_for_three_steps(tmp_path, monkeypatch):
     losses = [line["loss"] for line in theirs.state.log_history if "loss" in line]
     found = safetensors.torch.load_file(tmp_path / "run/adapter" / lora.WEIGHTS_FILE)
     expected = peft.get_peft_model_state_dict(theirs.model)
-    print(losses, [line["loss"] for line in outcome(tmp_path / "run")])
-    print(max((found[name] - expected[name]).abs().max() for name in found))
     assert [line["loss"] for line in outcome(tmp_path / "run")] == pytest.approx(losses, rel=1e-5)
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
     assert min((found[name] - start[name]).abs().max() for name in found) > 1e-2
 
 
@@ -211,7 +211,6 @@ def test_grpo_resumes_bit_for_bit_and_eval_gives_its_score(cluster, precision, p
     tables["rollout"] = {"eval_samples": 32, "eval_temperature": 1.0}
     job = write_tiny_job(cluster, placement=placement | {"cpus": 1}, **tables)
     whole = cluster.run_dir(cluster.json("submit", job)["id"])
-    print("gaps", [line["rollout/gap"] for line in outcome(whole)])
     assert max(line["rollout/gap"] for line in outcome(whole)) < {"bf16": 0.01, "fp32": 1e-5}[precision]
 
     broken = cluster.json("submit", job, "--set", "train.steps=2")["id"]
@@ -225,8 +224,9 @@ def test_grpo_resumes_bit_for_bit_and_eval_gives_its_score(cluster, precision, p
         assert (cluster.run_dir(broken) / file).read_bytes() == (whole / file).read_bytes()
 
     engines = f"placement.engines={placement['learners']}"
-    options = ("--model", f"run:{broken}", "--set", "model.quantization=nf4", "--set", engines)
+    options = ("--model", f"run:{broken}", "--set", engines)
     evaluated = cluster.run_dir(cluster.json("eval", job, *options)["id"])
+    assert json.loads((evaluated / "job.json").read_text())["job"]["model"]["quantization"] == "nf4"
     assert eval_responses(evaluated, 0) == eval_responses(whole, 4) != eval_responses(whole, 0)
     assert outcome(evaluated)[0]["eval/reward"] == outcome(whole)[-1]["eval/reward"]
     assert cluster.packets_to_outside() == 0

@@ -176,6 +176,8 @@ class VllmEngine(WeightReceiver):
         job = self.spec.job
         is_sent = job.train.lora_rank and not self.adapter  # the learners' base comes with each sync
         self.rounds = job.model.quantization is not None and not is_sent
+        if job.model.quantization and is_sent and self.spec.index == 0:
+            warn(vllm_adapter.NF4_UNPACKED)
         return arguments | {"load_format": vllm_adapter.LOAD_NF4} if self.rounds else arguments
 
     def base_checksums(self) -> list[dict[str, int]]:

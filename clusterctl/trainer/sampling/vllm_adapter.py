@@ -21,6 +21,10 @@ WORKER = "clusterctl.trainer.sampling.vllm_worker.WorkerExtension"
 LOAD_BASE, LOAD_ROUNDED = "lora_base", "lora_rounded"  # its load formats for a `LoraMerge`
 LOAD_NF4 = "nf4"  # and for a `RoundedBase`
 IN_FP32 = "vLLM cannot apply this LoRA adapter, so it samples in fp32, which takes twice the memory"
+NF4_UNPACKED = (
+    "vLLM holds the NF4 base in fp32, and each sync sends all of it; "
+    'with rollout.backend = "transformers" it stays in 4 bits'
+)
 
 
 def has_kernels(job: PpoJob, dtype: str) -> bool:

@@ -30,6 +30,7 @@ from clusterctl.trainer.model import nf4
 from clusterctl.trainer.model.rounded_base import RoundedBase
 from clusterctl.trainer.sampling.vllm_adapter import LOAD_NF4
 
+READ_DIRECTLY = ".kv_b_proj"  # latent attention takes its weight, and casts its inputs to that dtype
 USE_TRANSFORMERS = 'set rollout.backend = "transformers"'
 
 
@@ -81,13 +82,18 @@ class Nf4Config(QuantizationConfig):
         super().__init__()
         self.base, self.by_kernel = base, nf4.has_kernels(base.device.type)
         self.packed: set[str] = set()  # by the learners' names
+        self.renamed: dict[str, str] = {}  # those names, by vLLM's for their weights
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self.renamed |= hf_to_vllm_mapper.apply_dict({f"{layer}.weight": layer for layer in self.base.layers})
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> LinearMethodBase | None:
         if not isinstance(layer, LinearBase):
             return None
         parts = self._parts(prefix)
         width = layer.input_size_per_partition if isinstance(layer, RowParallelLinear) else layer.input_size
-        if not parts or width % nf4.BLOCK or any(map(self.base.is_transposed, parts)):
+        is_unusual = prefix.endswith(READ_DIRECTLY) or any(map(self.base.is_transposed, parts))
+        if not parts or width % nf4.BLOCK or is_unusual:
             return UnquantizedLinearMethod()
         self.packed.update(parts)
         return Nf4LinearMethod(self.by_kernel)
@@ -96,7 +102,8 @@ class Nf4Config(QuantizationConfig):
         """Returns the learners' layers that make one of vLLM's, such as q, k and v, if all are rounded."""
         parent, _, name = prefix.rpartition(".")
         for names in ([name], self.packed_modules_mapping.get(name, [name])):
-            parts = [self.base.layer_of(f"{parent}.{part}.weight") for part in names]
+            weights = (f"{parent}.{part}.weight" for part in names)
+            parts = [self.base.layer_of(weight) or self.renamed.get(weight) for weight in weights]
             if all(parts):
                 return [part for part in parts if part]
         return []

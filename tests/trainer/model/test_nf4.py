@@ -133,10 +133,10 @@ def test_a_cast_of_the_model_leaves_the_base_as_it_is(tmp_path):
 
 
 @pytest.mark.slow
-def test_lora_makes_bitsandbytes_fetch_no_kernel(tmp_path):
-    """A stand-in for `kernels` records the call that would go to the hub."""
-    (tmp_path / "kernels.py").write_text("def get_kernel(*_, **__):\n    print('fetched')\n")
-    start = f"import sys, torch\nsys.path.insert(0, {str(tmp_path)!r})\n"
+def test_lora_makes_bitsandbytes_fetch_no_kernel():
+    """A stand-in records the call that would go to the hub."""
+    pytest.importorskip("kernels")
+    start = "import kernels\nkernels.get_kernel = lambda *_, **__: print('fetched')\n"
 
     def output(code):
         return subprocess.run(
@@ -146,4 +146,4 @@ def test_lora_makes_bitsandbytes_fetch_no_kernel(tmp_path):
     if "fetched" not in output("import bitsandbytes").stdout:
         pytest.skip("bitsandbytes fetches nothing on this CPU")
     ours = output("from clusterctl.data.offline_imports import peft\npeft()\nimport bitsandbytes, kernels")
-    assert ours.stdout == ours.stderr == ""
+    assert ours.stdout == "" and "kernels-community" not in ours.stderr

@@ -1,13 +1,19 @@
 """The real vLLM on the learners' NF4 base."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
-from clusterctl.trainer.model import attention, quantization
+from clusterctl.trainer.model import attention, networks, quantization
 from clusterctl.trainer.model.weights import AdapterWeights, PolicyWeights
 from clusterctl.trainer.sampling import EngineSpec, Request, plain
 from clusterctl.trainer.sampling.responses import generate
+from tests.runs.model_kit import write_tiny_job
 from tests.trainer import families, nf4_kit, tiny
+from tests.trainer.inprocess import outcome
 
 pytestmark = pytest.mark.vllm
 PROMPT = [3, 4, 5, 6, 7]
@@ -29,7 +35,7 @@ def send(engine, weights):
 
 @torch.no_grad()
 def gap(engine, model):
-    attention.use(model, "sdpa")
+    attention.use(model, "eager")
     responses = generate(engine, [Request(PROMPT, seed) for seed in range(16)], 1.0)
     gaps = [tiny.plain_logprobs(model, PROMPT, one.tokens) - torch.tensor(one.logprobs) for one in responses]
     return torch.cat(gaps).abs().mean().item()
@@ -87,3 +93,64 @@ def test_where_it_cannot_apply_the_adapter_it_samples_the_sum_in_fp32(tmp_path, 
         assert engine.form() == "checkpoint" and engine.base_checksums() == []
         send(engine, PolicyWeights(policy))
     assert gap(engine, policy) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_moe", "qwen3_5", "gemma3", "phi3", "deepseek_v3", "gpt_oss", "gpt2"]
+)
+def test_each_way_of_fusing_and_naming_layers_gives_the_learners_base(tmp_path, settings, make_engine, name):
+    if name in families.ALL:
+        families.save(
+            tmp_path, name, **{"rope_parameters": {"rope_type": "default"}} if name == "phi3" else {}
+        )
+    else:
+        tiny.save_model(tmp_path, name, **nf4_kit.WIDE)
+    dtype = (
+        "bfloat16" if name in ("qwen3_5", "gpt_oss", "deepseek_v3") else "float32"
+    )  # for the CPU's kernels
+    policy = nf4_kit.ours(tmp_path, getattr(torch, dtype))
+    engine = engine_of(make_engine, settings, tmp_path, dtype, task="eval")
+    assert engine.base_checksums() == [quantization.checksums(policy)]
+    assert (packed_layers(engine) > 0) == (name != "gpt2")
+    unrounded = networks.load(f"node:{tmp_path}", getattr(torch, dtype), nf4_kit.CPU)
+    assert gap(engine, policy) < gap(engine, unrounded) / (4 if dtype == "bfloat16" else 100)
+
+
+@pytest.mark.parametrize("by_kernel", [True, False])
+def test_a_layer_traces_as_one_graph_as_it_must_on_gpus(by_kernel):
+    """In a process of its own, since engines on CPUs turn the compiler off."""
+    code = f"""
+import torch
+from clusterctl.trainer.model import nf4
+from clusterctl.trainer.sampling.vllm_nf4 import Nf4LinearMethod
+
+matrix, layer, rows = nf4.Nf4Matrix.of(torch.randn(96, 128)), torch.nn.Module(), torch.randn(5, 128)
+layer.weight, layer.weight_scale = matrix.packed.view(96, -1), matrix.scales().view(96, -1)
+method = Nf4LinearMethod({by_kernel})
+method.process_weights_after_loading(layer)
+torch._dynamo.mark_dynamic(rows, 0)
+traced = torch.compile(lambda x: method.apply(layer, x), fullgraph=True, backend="aot_eager")
+torch.testing.assert_close(traced(rows), rows @ matrix.values(torch.float32).T)
+assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+"""
+    variables = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "TORCHDYNAMO_DISABLE": "0"}
+    subprocess.run([sys.executable, "-c", code], env=variables, check=True, timeout=300)
+
+
+def test_grpo_syncs_its_adapter_to_an_engine_on_another_host(make_lab):
+    lab = make_lab(2)
+    tables = {"model": {"quantization": "nf4"}, "algorithm": {"advantage": "grpo"}}
+    tables["train"] = {"lora_rank": 4, "critic_lr": None}
+    tables["rollout"] = {"backend": "vllm", "eval_samples": 32, "eval_temperature": 1.0}
+    layout = {"mode": "split", "learners": 1, "engines": 1, "cpus": 1}
+    job = write_tiny_job(lab, placement=layout, **tables)
+    (tiny.save_model(lab.home / "task/model", **SHAPE) / "model.safetensors").chmod(0o644)
+    lab.run("up")
+    run = lab.json("submit", job, timeout=400)["id"]
+    metrics = outcome(lab.run_dir(run))
+    assert "vLLM holds 14 of the 14 NF4 matrices in 4 bits" in (lab.run_dir(run) / "log.txt").read_text()
+    print("gaps", [line["rollout/gap"] for line in metrics])
+    assert max(line["rollout/gap"] for line in metrics) < 1e-4 < metrics[-1]["kl"]
+    evaluated = lab.run_dir(lab.json("eval", job, "--model", f"run:{run}@4", timeout=400)["id"])
+    assert outcome(evaluated)[0]["eval/reward"] == metrics[-1]["eval/reward"] != metrics[0]["initial/reward"]
+    assert lab.packets_to_outside() == 0
