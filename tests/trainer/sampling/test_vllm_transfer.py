@@ -156,7 +156,7 @@ def cuda(ipc_engine, transfer, monkeypatch):
 
 
 def test_ipc_carries_the_weights(policy, ipc_engine, transfer, cuda, monkeypatch, capsys):
-    monkeypatch.delattr(type(ipc_engine), "load_weights")  # the plain way
+    monkeypatch.setattr(ipc_engine, "load_weights", None)  # the plain way
     check_syncs(
         policy, ipc_engine, transfer.sender(policy.job(device="cuda"), [Handle(ipc_engine)], policy, 0)
     )
