@@ -13,7 +13,8 @@ from clusterctl.data.hub import model_folder
 from clusterctl.errors import Error
 from tests.gpu_check import gpu_clusters, gpu_memory, gpu_rows
 from tests.gpu_check.gpu_clusters import Unavailable
-from tests.gpu_check.gpu_rows import CHECKS, GROUPS, STEPS, Failed, judge, settings_of
+from tests.gpu_check.gpu_rows import CHECKS, GROUPS, STEPS, Failed, settings_of
+from tests.gpu_check.gpu_verdict import judge
 
 OK, FAILED, NOT_RUN = RESULTS = "ok", "FAILED", "not run"
 FAILURES = (Failed, subprocess.TimeoutExpired)

@@ -22,14 +22,18 @@ from tests.gpu_check.gpu_rows import (
     STEPS,
     Failed,
     chosen,
-    judge,
     settings_of,
 )
+from tests.gpu_check.gpu_verdict import judge
 from tests.lab import REPO, Lab
 from tests.lab.machine import until
 from tests.lab.vendors import nvidia
 
-LOG = "note: weight transfer: ipc\nINFO Sleep mode freed 9.5 GiB memory, 1.0 GiB memory is still in use."
+LOG = """note: weight transfer: ipc
+note: fast path on: expandable segments
+note: fast path on: the fused log-prob head
+note: sampler 0: max_num_seqs = 512, max_num_batched_tokens = 8192, CUDA graphs for up to 512 sequences
+INFO Sleep mode freed 9.5 GiB memory, 1.0 GiB memory is still in use."""
 TURNED_OFF = "warning: fast path off: RoPE, since it differs; the run takes the plain path"
 MODEL = "distilbert/distilgpt2"
 COMMAND = [sys.executable, "-m", "tests.gpu_check.check"]
@@ -82,11 +86,16 @@ def test_a_good_run_passes():
         ("shared", steps(), LOG.replace("ipc", "plain"), "did not go by ipc"),
         ("shared", steps(), LOG.replace("9.5", "0.0"), "sleep freed no memory"),
         ("shared", steps(), f"{LOG}\n{TURNED_OFF}", "a fast path is off: RoPE, since it differs$"),
-        ("kernels", steps(), "fast path on: FlashAttention", "lacks: fast path on: Liger's RMSNorm"),
+        ("kernels", steps(), f"{LOG}\nfast path on: FlashAttention", "lacks: fast path on: Liger's RMSNorm"),
         ("grpo", steps(kl=0, longest=64), LOG, "no response is longer"),
         ("grpo", steps(kl=0, norm=0), LOG, "no step had a gradient"),
         ("resume", steps(), LOG, "did not resume"),
-        ("hosts-split-nccl", steps(), "weight transfer: nccl\nnote: learner 0 is on n1", "on 1 of 2 hosts"),
+        (
+            "hosts-split-nccl",
+            steps(),
+            f"{LOG}\nweight transfer: nccl\nnote: learner 0 is on n1",
+            "on 1 of 2 hosts",
+        ),
     ],
 )
 def test_a_bad_run_fails(name, metrics, log, expected):

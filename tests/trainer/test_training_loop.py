@@ -226,7 +226,7 @@ def test_a_sampler_that_disagrees_ends_the_run_before_anything_is_saved(
     add = ResponseBuilder.add
     monkeypatch.setattr(ResponseBuilder, "add", lambda row, token, logprob: add(row, token, logprob - 0.5))
     if as_vllm:
-        monkeypatch.setattr("clusterctl.trainer.objectives.ppo.vllm", BACKENDS["transformers"])
+        monkeypatch.setattr("clusterctl.trainer.objectives.gap.vllm", BACKENDS["transformers"])
     with pytest.raises(Error, match=r"differ from the trainer's by 0\.5 .* the same model") as error:
         train(resolve(settings, checkpoint={"every": 1}), tmp_path)
     assert ('set rollout.backend = "transformers"' in str(error.value)) == as_vllm
