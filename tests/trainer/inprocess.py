@@ -18,7 +18,7 @@ from clusterctl.trainer.workers.actors import ActorGroup, Call, Slot
 from clusterctl.trainer.workers.learner import Learner
 
 HERE = Slot(0, "here", "127.0.0.1", ())
-TIMED = ("time/", "memory/", "speed/", "idle/", "sync/")
+TIMED = ("time/", "memory/", "speed/", "idle/", "rollout/share/", "sync/")
 
 
 def join_alone():
@@ -121,7 +121,7 @@ def lines(file):
 
 
 def outcome(folder):
-    """A run's metrics, less those that depend on the machine."""
+    """A run's metrics, less those that depend on the machine or the layout."""
     return [
         {name: value for name, value in line.items() if not name.startswith(TIMED)}
         for line in lines(folder / "metrics.jsonl")

@@ -32,7 +32,7 @@ class Backlog(Generic[Item]):
                 for at in self.samplers
             )
             self.dealt[sampler] += len(group) / speeds[sampler]
-            self._push(sampler, group)
+            self.push(sampler, group)
 
     def take(self, sampler: int) -> list[Item]:
         """Returns the sampler's oldest group."""
@@ -53,8 +53,8 @@ class Backlog(Generic[Item]):
             if soonest >= end(late):
                 return
             self.queued[late] -= size
-            self._push(early, self.queues[late].pop())
+            self.push(early, self.queues[late].pop())
 
-    def _push(self, sampler: int, group: list[Item]) -> None:
+    def push(self, sampler: int, group: list[Item]) -> None:
         self.queues[sampler].append(group)
         self.queued[sampler] += len(group)

@@ -20,6 +20,7 @@ POLLS = 64  # for the longest response; a pause waits for two of them
 MOST_ROUNDS = 16  # of one poll
 POLLS_AHEAD = 2  # one is queued behind the running one, so that no sampler waits for the driver
 BATCHES_AHEAD = 2  # so that a sampler can fill the place of a response at once
+WORTH_A_MOVE = 0.75  # of the idle sampler's speed; a move costs a prefill
 IDLE_SECONDS = 0.1  # for which a poll waits for environments, when there is nothing to decode
 
 
@@ -128,10 +129,31 @@ class InFlight:
         return [len(running) + waiting[sampler] for sampler, running in enumerate(self.running)]
 
     def _hand_out(self) -> None:
+        if self.use == EVALUATION and not (self.on_end or self.backlog):
+            self._relieve_the_slowest()
         self._fill()
         if self.backlog and (self.on_end or self.workers.speeds.differ):
             self.backlog.rebalance(self._busy())
             self._fill()
+
+    def _relieve_the_slowest(self) -> None:
+        """Divides a slow sampler's responses anew once a faster one is idle. They keep their tokens.
+
+        An evaluation may be the run's only work, and be handed out whole before any speed is known. Episodes
+        that are trained on never move, so that each sampler's log-probs can be judged by themselves.
+        """
+        speeds, samplers = self.workers.speeds.relative, range(len(self.running))
+        fast = max((at for at in samplers if not self.running[at]), key=speeds.__getitem__, default=None)
+        slow = max(samplers, key=lambda at: len(self.running[at]) / speeds[at])
+        if fast is None or not self.running[slow] or speeds[slow] > WORTH_A_MOVE * speeds[fast]:
+            return
+        for poll in [poll for poll in self.polls if poll.member == slow]:
+            self._finish_poll(poll)
+        for seat in self.running[slow].values():
+            self.backlog.push(fast, [seat])
+        self._receive(slow, *self.workers.abort([slow]))
+        self.running[slow], self.unsent[slow] = {}, {}
+        self.backlog.rebalance(self._busy())
 
     def _fill(self) -> None:
         for sampler, capacity in enumerate(self.workers.capacities):
@@ -163,9 +185,9 @@ class InFlight:
     def _abort(self) -> None:
         while self.polls:
             self._finish_poll(self.polls[0])
-        if any(self.running):
-            for sampler, partial in enumerate(self.workers.abort()):
-                self._receive(sampler, partial)
+        busy = [sampler for sampler, running in enumerate(self.running) if running]
+        for sampler, partial in zip(busy, self.workers.abort(busy), strict=True):
+            self._receive(sampler, partial)
         self._clear()
         if self.failure:
             raise self.failure

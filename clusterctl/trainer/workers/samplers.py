@@ -68,5 +68,10 @@ class Samplers:
         self.speeds.record(poll.member, result)
         return result
 
-    def abort(self) -> list[dict[int, Response]]:
-        return self.engines.run(Sampler.abort) if self.engines else self.learners.run(Learner.abort)
+    def abort(self, samplers: list[int]) -> list[dict[int, Response]]:
+        """Ends all requests of these samplers."""
+        if self.engines:
+            calls = [self.engines.start_one(sampler, Sampler.abort) for sampler in samplers]
+        else:
+            calls = [self.learners.start_one(sampler, Learner.abort) for sampler in samplers]
+        return [call.result() for call in calls]

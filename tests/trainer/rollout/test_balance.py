@@ -44,6 +44,10 @@ class Engine:
         seconds = self.slowness() * float(np.dot(self.costs, (done, tokens, prefilled)))
         return PollResult(ended, done, seconds, tokens, prefilled)
 
+    def abort(self):
+        rows, self.rows = self.rows, {}
+        return {key: response(row[0], False) for key, row in rows.items()}
+
 
 def response(tokens, finished):
     return Response([1] * tokens, [0.0] * tokens, finished)
@@ -69,11 +73,8 @@ class TimedSamplers(Samplers):
     def first_done(self, polls):
         return min(polls, key=lambda poll: poll.reference)
 
-    def abort(self):
-        partial = [{key: response(row[0], False) for key, row in one.rows.items()} for one in self.engines]
-        for engine in self.engines:
-            engine.rows.clear()
-        return partial
+    def abort(self, samplers):
+        return [self.engines[sampler].abort() for sampler in samplers]
 
 
 class Run:
@@ -137,6 +138,21 @@ def test_a_first_evaluation_is_handed_out_as_engines_finish_and_none_waits(costs
     counts = Counter(group.episodes[0].sampler for group in groups)
     assert all(group.ended for group in groups) and 0.26 < counts[0] / counts[1] < 0.42
     assert all(engine.worked > 0.85 * run.samplers.now for engine in run.engines)
+
+
+def test_an_evaluation_that_was_handed_out_whole_moves_to_the_fast_engine():
+    seconds = {}
+    for balance in (False, True):
+        run = Run([steady(3), steady(1)], "by rounds", capacity=300, balance=balance)
+        run.engines[0].capacity = run.engines[1].capacity = 20  # their caches hold fewer than they are given
+        groups = run.source.sample(
+            [*map(run.prompt, range(1000))], 1, 0, np.random.default_rng(0), EVALUATION
+        )
+        slow, fast = (sum(map(len, engine.batches)) for engine in run.engines)
+        assert all(group.ended for group in groups)
+        assert slow + fast == sum(group.episodes[0].sampled for group in groups)  # no token is lost
+        seconds[balance] = run.samplers.now
+    assert 0.26 < slow / fast < 0.42 and seconds[True] < 0.6 * seconds[False]
 
 
 def test_with_a_lag_a_fast_engine_does_not_keep_the_slow_ones_pace():

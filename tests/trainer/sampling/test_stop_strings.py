@@ -1,5 +1,7 @@
 """`rollout.stop`: a response is the one without the key, up to the token that completes a string."""
 
+import random
+
 import pytest
 import tokenizers
 import torch
@@ -63,6 +65,39 @@ def test_the_token_that_completes_a_string(byte_tokenizer, strings, sampled, kep
     end = next((n for n in range(1, len(tokens) + 1) if stop.completed_by_last(tokens[:n])), None)
     assert (end and byte_tokenizer.decode(tokens[:end])) == kept
     assert stop.text(tokens[:end]) == text
+
+
+def word_tokenizer(kind):
+    """With a decoder that reads a token alone otherwise than among others."""
+    decoders = tokenizers.decoders
+    if kind == "WordPiece":
+        pieces, decoder = ["a", "b", "ab", "##a", "##b", ":", ".", "#", "é"], decoders.WordPiece()
+    else:
+        pieces = ["a", "b", "▁a", "▁ab", "▁", "▁▁", ":", ":▁", "<0x0A>", "<0xC3>", "<0xA9>"]
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+        decoder = decoders.Sequence(steps)
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: at for at, piece in enumerate(pieces)}, []))
+    core.decoder = decoder
+    core.add_special_tokens(["<pad>"])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "SentencePiece", "WordPiece"])
+def test_the_shortcuts_end_a_response_where_decoding_all_of_it_would(byte_tokenizer, kind):
+    rng, ended = random.Random(0), 0
+    tokenizer = byte_tokenizer if kind == "bytes" else word_tokenizer(kind)
+    words = tokenizer.encode("ab </>.\n#é!€<pad>") if kind == "bytes" else range(len(tokenizer))
+    for _ in range(400):
+        tokens = rng.choices(words, k=30)
+        texts = [tokenizer.decode(tokens[:n], skip_special_tokens=True) for n in range(31)]
+        string = texts[-1][rng.randrange(10) :][: rng.randint(1, 6)]
+        if not string or "\N{REPLACEMENT CHARACTER}" in string:
+            continue
+        stop = StopStrings(tokenizer, [string])
+        end = next((n for n in range(1, 31) if stop.completed_by_last(tokens[:n])), None)
+        assert end == next(n for n, text in enumerate(texts) if string in text), (string, texts[-1])
+        ended += 1
+    assert ended > 100
 
 
 @pytest.mark.parametrize(("family", "packed"), [("llama", True), ("gemma2", False)])
