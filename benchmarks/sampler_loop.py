@@ -7,6 +7,7 @@ forward pass. Each commit has a process, and they take turns.
 import argparse
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,7 @@ ENGINE = {
     "distributed_executor_backend": "tests.trainer.sampling.null_executor.NullExecutor",
     "max_num_seqs": PROMPTS * SAMPLES,
     "max_num_batched_tokens": 8192,
-    "block_size": 16,  # as on a GPU
+    "block_size": 32,  # the nearest to a GPU's 16 that the CPU worker takes
     "kv_cache_memory_bytes": 128 << 20,
 }
 LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
@@ -64,7 +65,8 @@ class Workload:
             self.engine: Any = vllm.VllmEngine(spec)
         self.executor = self.engine.llm.llm_engine.model_executor
         text = "".join(file.read_text() for file in sorted((REPO / "docs").glob("*.md")))
-        self.text = self.executor.text = tokenizer.encode(text.replace(STOP[0], ""), verbose=False)
+        endless = re.sub("|".join(map(re.escape, [*STOP, *tokenizer.all_special_tokens])), "", text)
+        self.text = self.executor.text = tokenizer.encode(endless, verbose=False)
         self.request, self.stop_strings = Request, StopStrings(tokenizer, STOP)
         self.rng = random.Random(0)
 

@@ -65,11 +65,12 @@ class NullExecutor(UniProcExecutor):
         self.preemptions += len(step.preempted_req_ids or ())
         for name in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             self.rows.pop(name, None)
+        for blocks in filter(None, step.scheduled_cached_reqs.new_block_ids):
+            self._allocate(blocks[0])
+        for new in step.scheduled_new_reqs:  # they may share blocks that this very batch fills
+            self._allocate(new.block_ids[0][self._shared_blocks(new) :])
         for new in step.scheduled_new_reqs:
             self._admit(new)
-        for blocks in step.scheduled_cached_reqs.new_block_ids:
-            if blocks:
-                self._allocate(blocks[0])
         self.output = self._sample(step.num_scheduled_tokens)
         self.seconds += time.process_time() - start
         return Batch(None if step.num_scheduled_tokens else self.output, set())
@@ -77,13 +78,14 @@ class NullExecutor(UniProcExecutor):
     def sample_tokens(self, grammar_output, non_block=False):
         return Batch(self.output, self.unfinished)
 
+    def _shared_blocks(self, new):
+        return new.num_computed_tokens // self.vllm_config.cache_config.block_size
+
     def _admit(self, new):
-        row = Row(new.sampling_params.seed, list(new.prefill_token_ids), new.num_computed_tokens)
-        blocks, shared = new.block_ids[0], row.computed // self.vllm_config.cache_config.block_size
-        assert all(self.written.get(block) == self.version for block in blocks[:shared]), "a stale prefix"
-        self._allocate(blocks)
-        self.rows[new.req_id] = row
-        self.cached_tokens += row.computed
+        shared = new.block_ids[0][: self._shared_blocks(new)]
+        assert all(self.written.get(block) == self.version for block in shared), "a stale prefix"
+        self.rows[new.req_id] = Row(new.sampling_params.seed, list(new.prefill_token_ids), new.num_computed_tokens)
+        self.cached_tokens += new.num_computed_tokens
 
     def _allocate(self, blocks):
         self.written |= dict.fromkeys(blocks, self.version)
