@@ -14,7 +14,7 @@ from clusterctl.trainer import loop
 from clusterctl.trainer.model import zero
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.sampling import plain
-from clusterctl.trainer.workers.actors import ActorGroup, Call, Slot
+from clusterctl.trainer.workers.actors import ActorCall, ActorGroup, Slot
 from clusterctl.trainer.workers.learner import Learner
 
 HERE = Slot(0, "here", "127.0.0.1", ())
@@ -61,7 +61,7 @@ class LocalGroup(ActorGroup):
 
     def start_one(self, member, method, *args):
         pending = self.submit(method.__name__, *args)
-        return Call(member, lambda: pending()[0])
+        return ActorCall(member, lambda: pending()[0])
 
     def start_stored(self, method, items):
         stored = copy.deepcopy(self.scatter(method, items)()[0][1])

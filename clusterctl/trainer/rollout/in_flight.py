@@ -13,7 +13,7 @@ from clusterctl.trainer.rollout.backlog import Backlog
 from clusterctl.trainer.rollout.episodes import Episode, PromptGroup
 from clusterctl.trainer.rollout.prompt_set import CONTINUATION, EVALUATION, seed_of
 from clusterctl.trainer.sampling import PollResult, Request, Response
-from clusterctl.trainer.workers.actors import Call
+from clusterctl.trainer.workers.actors import ActorCall
 from clusterctl.trainer.workers.samplers import Samplers
 
 POLLS = 64  # for the longest response; a pause waits for two of them
@@ -24,7 +24,7 @@ WORTH_A_MOVE = 0.75  # of the idle sampler's speed; a move costs a prefill
 IDLE_SECONDS = 0.1  # for which a poll waits for environments, when there is nothing to decode
 
 
-class Seat(NamedTuple):
+class GroupMember(NamedTuple):
     group: PromptGroup
     number: int  # in the group
 
@@ -54,7 +54,7 @@ class InFlight:
         self.temperature = job.rollout.eval_temperature if use == EVALUATION else None
         is_repeatable = job.placement.mode == "shared" and not (job.rollout.refill or job.agent)
         self.in_order = on_end is not None and is_repeatable
-        self.polls: list[Call[PollResult]] = []  # in the order of their starts
+        self.polls: list[ActorCall[PollResult]] = []  # in the order of their starts
         self.keys = itertools.count()
         self.rounds: Counter[int] = Counter()  # of decoding, by each sampler
         self.thread, self.pausing = ThreadPoolExecutor(1, "sampling"), threading.Event()
@@ -69,13 +69,15 @@ class InFlight:
         """Starts the groups' episodes, or continues each on the sampler that began it."""
         new = []
         for group in groups:
-            seats = [Seat(group, number) for number, one in enumerate(group.episodes) if not one.ended]
-            new.append([seat for seat in seats if not seat.episode.sampled])
-            for seat in seats:
-                if seat.episode.sampled:
-                    self._place(seat)
+            members = [
+                GroupMember(group, number) for number, one in enumerate(group.episodes) if not one.ended
+            ]
+            new.append([member for member in members if not member.episode.sampled])
+            for member in members:
+                if member.episode.sampled:
+                    self._place(member)
         if any(new):
-            self.backlog.deal([seats for seats in new if seats], self._busy())
+            self.backlog.deal([members for members in new if members], self._busy())
 
     def poll(self) -> None:
         """Keeps every sampler at work, and waits for one poll of one of them."""
@@ -119,13 +121,13 @@ class InFlight:
 
     def _clear(self) -> None:
         samplers = range(self.workers.samplers)
-        self.backlog: Backlog[Seat] = Backlog(self.workers.speeds)
-        self.running: list[dict[int, Seat]] = [{} for _ in samplers]
+        self.backlog: Backlog[GroupMember] = Backlog(self.workers.speeds)
+        self.running: list[dict[int, GroupMember]] = [{} for _ in samplers]
         self.unsent: list[dict[int, Request]] = [{} for _ in samplers]
-        self.waiting: list[Seat] = []  # for their environments
+        self.waiting: list[GroupMember] = []  # for their environments
 
     def _busy(self) -> list[int]:
-        waiting = Counter(seat.episode.sampler for seat in self.waiting)
+        waiting = Counter(member.episode.sampler for member in self.waiting)
         return [len(running) + waiting[sampler] for sampler, running in enumerate(self.running)]
 
     def _hand_out(self) -> None:
@@ -147,10 +149,10 @@ class InFlight:
         slow = max(samplers, key=lambda at: len(self.running[at]) / speeds[at])
         if fast is None or not self.running[slow] or speeds[slow] > WORTH_A_MOVE * speeds[fast]:
             return
-        for poll in [poll for poll in self.polls if poll.member == slow]:
+        for poll in [poll for poll in self.polls if poll.index == slow]:
             self._finish_poll(poll)
-        for seat in self.running[slow].values():
-            self.backlog.push(fast, [seat])
+        for member in self.running[slow].values():
+            self.backlog.push(fast, [member])
         self._receive(slow, *self.workers.abort([slow]))
         self.running[slow], self.unsent[slow] = {}, {}
         self.backlog.rebalance(self._busy())
@@ -158,12 +160,12 @@ class InFlight:
     def _fill(self) -> None:
         for sampler, capacity in enumerate(self.workers.capacities):
             while self.backlog.queued[sampler] and len(self.running[sampler]) < BATCHES_AHEAD * capacity:
-                for seat in self.backlog.take(sampler):
-                    seat.episode.sampler = sampler
-                    self._place(seat)
+                for member in self.backlog.take(sampler):
+                    member.episode.sampler = sampler
+                    self._place(member)
 
     def _start_polls(self) -> None:
-        started = Counter(poll.member for poll in self.polls)
+        started = Counter(poll.index for poll in self.polls)
         for depth, sampler in itertools.product(range(POLLS_AHEAD), range(len(self.running))):
             if self.running[sampler] and started[sampler] <= depth:
                 added, self.unsent[sampler] = self.unsent[sampler], {}
@@ -176,11 +178,11 @@ class InFlight:
         usual = min(self.job.rollout.longest_response // POLLS, MOST_ROUNDS)
         return max(1, round(usual * self.workers.speeds.relative[sampler]))
 
-    def _finish_poll(self, poll: Call[PollResult]) -> None:
+    def _finish_poll(self, poll: ActorCall[PollResult]) -> None:
         self.polls.remove(poll)
         result = self.workers.finish_poll(poll)
-        self.rounds[poll.member] += result.rounds
-        self._receive(poll.member, result.ended)
+        self.rounds[poll.index] += result.rounds
+        self._receive(poll.index, result.ended)
 
     def _abort(self) -> None:
         while self.polls:
@@ -193,44 +195,46 @@ class InFlight:
             raise self.failure
 
     def _receive(self, sampler: int, responses: dict[int, Response]) -> None:
-        seats = [self.running[sampler].pop(key) for key in responses]
-        for seat, more in zip(seats, responses.values(), strict=True):
-            seat.episode.turns[-1].extend(more, self.version)
-        self._advance([seat for seat in seats if not seat.episode.needs_tokens])
+        members = [self.running[sampler].pop(key) for key in responses]
+        for member, more in zip(members, responses.values(), strict=True):
+            member.episode.turns[-1].extend(more, self.version)
+        self._advance([member for member in members if not member.episode.needs_tokens])
 
     def _wake(self) -> None:
-        waiting, self.waiting, ready = self.waiting, [], list[Seat]()
-        for seat in waiting:
-            assert seat.episode.awaited
-            (ready if seat.episode.awaited.done() else self.waiting).append(seat)
+        waiting, self.waiting, ready = self.waiting, [], list[GroupMember]()
+        for member in waiting:
+            assert member.episode.awaited
+            (ready if member.episode.awaited.done() else self.waiting).append(member)
         self._advance(ready)
 
-    def _advance(self, seats: list[Seat]) -> None:
+    def _advance(self, members: list[GroupMember]) -> None:
         ended = []
-        for seat in seats:
+        for member in members:
             try:
-                seat.episode.advance()
+                member.episode.advance()
             except Error as error:  # raised later, once no request is left to hinder a save
                 self.failure = self.failure or error
                 continue
-            self._place(seat)
-            ended += [seat.group] * seat.group.ended
+            self._place(member)
+            ended += [member.group] * member.group.ended
         if ended and self.on_end:
             self.on_end(ended)
 
-    def _place(self, seat: Seat) -> None:
-        episode = seat.episode
+    def _place(self, member: GroupMember) -> None:
+        episode = member.episode
         if episode.needs_tokens:
             turn, key = episode.turns[-1], next(self.keys)
-            request = Request(turn.context, self._seed(seat), list(turn.tokens), turn.limit, self.temperature)
-            self.unsent[episode.sampler][key], self.running[episode.sampler][key] = request, seat
+            request = Request(
+                turn.context, self._seed(member), list(turn.tokens), turn.limit, self.temperature
+            )
+            self.unsent[episode.sampler][key], self.running[episode.sampler][key] = request, member
         elif not episode.ended:
-            self.waiting.append(seat)
+            self.waiting.append(member)
 
-    def _seed(self, seat: Seat) -> int:
+    def _seed(self, member: GroupMember) -> int:
         """A continuation needs a seed of its own, or it would repeat the first tokens' noise."""
-        episode = seat.episode
+        episode = member.episode
         sampled = episode.sampled + episode.restarts * self.job.length
         if episode.first_seed is not None and not sampled:
             return episode.first_seed
-        return seed_of(self.job, self.use, seat.group.position, seat.number, sampled)
+        return seed_of(self.job, self.use, member.group.position, member.number, sampled)

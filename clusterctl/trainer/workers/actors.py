@@ -48,10 +48,10 @@ class OutOfMemory(Error):
 
 
 @dataclass(eq=False)
-class Call(Generic[R]):
+class ActorCall(Generic[R]):
     """A call to one member of a group."""
 
-    member: int
+    index: int  # of the member
     result: Callable[[], R]  # waits for it
     reference: Any = None  # Ray's
 
@@ -99,13 +99,13 @@ class ActorGroup(Generic[Actor]):
 
     def start_one(
         self, member: int, method: Method[Actor, P, R], *args: P.args, **named: P.kwargs
-    ) -> Call[R]:
+    ) -> ActorCall[R]:
         """Starts a call on one member alone."""
         name = method.__name__
         calls = self._send(name, [self.members[member]], [args], named)
-        return Call(member, lambda: self._wait(name, calls, member)[0], calls[0])
+        return ActorCall(member, lambda: self._wait(name, calls, member)[0], calls[0])
 
-    def first_done(self, calls: Sequence[Call[R]]) -> Call[R]:
+    def first_done(self, calls: Sequence[ActorCall[R]]) -> ActorCall[R]:
         """Waits until any of the calls has ended, and returns it."""
         references = [call.reference for call in calls]
         ready, _ = ray.wait(references, timeout=self.timeout, fetch_local=False)

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.trainer.sampling import Backend, EngineSpec, PollResult, Request, Response, Sampler
-from clusterctl.trainer.workers.actors import ActorGroup, Call, Slots
+from clusterctl.trainer.workers.actors import ActorCall, ActorGroup, Slots
 from clusterctl.trainer.workers.learner import Learner
 from clusterctl.trainer.workers.speeds import Speeds
 
@@ -51,21 +51,23 @@ class Samplers:
     def sleep_engines(self) -> None:
         """Has the engines that share GPUs free their memory for the learners."""
 
-    def start_poll(self, sampler: int, added: dict[int, Request], rounds: int | None) -> Call[PollResult]:
+    def start_poll(
+        self, sampler: int, added: dict[int, Request], rounds: int | None
+    ) -> ActorCall[PollResult]:
         """Starts `Sampler.poll` on one sampler."""
         if self.engines:
             return self.engines.start_one(sampler, Sampler.poll, added, rounds)
         return self.learners.start_one(sampler, Learner.poll, added, rounds, self.stop_tokens)
 
-    def first_done(self, polls: list[Call[PollResult]]) -> Call[PollResult]:
+    def first_done(self, polls: list[ActorCall[PollResult]]) -> ActorCall[PollResult]:
         """Waits for whichever poll ends first. They are in the order of their starts."""
-        is_one_sampler = len({poll.member for poll in polls}) == 1
+        is_one_sampler = len({poll.index for poll in polls}) == 1
         return polls[0] if is_one_sampler else (self.engines or self.learners).first_done(polls)
 
-    def finish_poll(self, poll: Call[PollResult]) -> PollResult:
+    def finish_poll(self, poll: ActorCall[PollResult]) -> PollResult:
         result = poll.result()
         self.sampling += result.seconds / self.samplers
-        self.speeds.record(poll.member, result)
+        self.speeds.record(poll.index, result)
         return result
 
     def abort(self, samplers: list[int]) -> list[dict[int, Response]]:

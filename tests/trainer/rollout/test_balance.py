@@ -12,7 +12,7 @@ from clusterctl.trainer.rollout.lagged import LaggedSource
 from clusterctl.trainer.rollout.prompt_set import EVALUATION
 from clusterctl.trainer.rollout.source import SynchronousSource
 from clusterctl.trainer.sampling import PollResult, Response
-from clusterctl.trainer.workers.actors import Call
+from clusterctl.trainer.workers.actors import ActorCall
 from clusterctl.trainer.workers.samplers import Samplers
 
 LONGEST = 128
@@ -68,7 +68,7 @@ class TimedSamplers(Samplers):
             self.now = max(self.now, end)
             return result
 
-        return Call(sampler, wait, end)
+        return ActorCall(sampler, wait, end)
 
     def first_done(self, polls):
         return min(polls, key=lambda poll: poll.reference)

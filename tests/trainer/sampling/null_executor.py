@@ -84,7 +84,9 @@ class NullExecutor(UniProcExecutor):
     def _admit(self, new):
         shared = new.block_ids[0][: self._shared_blocks(new)]
         assert all(self.written.get(block) == self.version for block in shared), "a stale prefix"
-        self.rows[new.req_id] = Row(new.sampling_params.seed, list(new.prefill_token_ids), new.num_computed_tokens)
+        self.rows[new.req_id] = Row(
+            new.sampling_params.seed, list(new.prefill_token_ids), new.num_computed_tokens
+        )
         self.cached_tokens += new.num_computed_tokens
 
     def _allocate(self, blocks):
