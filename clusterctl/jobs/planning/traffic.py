@@ -29,17 +29,19 @@ class Seating:
         return {self.head, *self.learners, *self.critics, *self.engines}
 
 
-class Flow(NamedTuple):
+class Crossing(NamedTuple):
+    """One kind of data on its way between nodes."""
+
     total: float = 0  # bytes, between all nodes
     busiest: float = 0  # bytes in one direction, of the node that has the most
 
-    def times(self, factor: float) -> "Flow":
-        return Flow(self.total * factor, self.busiest * factor)
+    def times(self, factor: float) -> "Crossing":
+        return Crossing(self.total * factor, self.busiest * factor)
 
 
 @dataclass(frozen=True)
 class Traffic:
-    flows: dict[str, Flow]  # by what is sent
+    flows: dict[str, Crossing]  # by what is sent
     link: Link  # the slowest
 
     @property
@@ -50,7 +52,7 @@ class Traffic:
     def seconds(self) -> float:
         return sum(map(self.seconds_of, self.flows.values()))
 
-    def seconds_of(self, flow: Flow) -> float:
+    def seconds_of(self, flow: Crossing) -> float:
         return 8 * flow.busiest / (1e9 * self.link.gbps)
 
 
@@ -76,11 +78,11 @@ def most_sampled(job: PpoJob) -> int:
     return max(job.most_sampled, job.length - (job.data.max_prompt_tokens or USUAL_PROMPT))
 
 
-def _ring(ranks: list[str]) -> Flow:
+def _ring(ranks: list[str]) -> Crossing:
     """The flow of an all-gather of one byte. Each rank sends all but its own share to the next rank."""
-    crossing = [one for one, following in zip(ranks, ranks[1:] + ranks[:1], strict=True) if one != following]
-    most = max(map(crossing.count, set(crossing)), default=0)
-    return Flow(len(crossing), most).times(1 - 1 / len(ranks))
+    senders = [one for one, following in zip(ranks, ranks[1:] + ranks[:1], strict=True) if one != following]
+    most = max(map(senders.count, set(senders)), default=0)
+    return Crossing(len(senders), most).times(1 - 1 / len(ranks))
 
 
 class _Step:
@@ -115,7 +117,7 @@ class _Step:
         """A sequence's tokens, with its share of the group's prompt."""
         return self.sampled + (self.job.length - self.sampled) / self.job.rollout.samples
 
-    def updates(self, ranks: list[str]) -> Flow:
+    def updates(self, ranks: list[str]) -> Crossing:
         """An all-reduce is two rings. A reduce-scatter is one, but Gloo makes an all-reduce of it."""
         train, stage = self.job.train, self.job.train.zero_stage
         gradients, weights = GRADIENT_BYTES * self.trained, self.weight_bytes * self.trained
@@ -129,14 +131,14 @@ class _Step:
             sent = reductions * 2 * gradients + (weights if stage else 0)
         return _ring(ranks).times(sent * self.minibatches * train.ppo_epochs)
 
-    def forward(self, ranks: list[str]) -> Flow:
+    def forward(self, ranks: list[str]) -> Crossing:
         """Of one model over all of a step's sequences, under ZeRO-3."""
         return _ring(ranks).times(self.weight_bytes * self.split * self.passes(ranks) * self.minibatches)
 
-    def sync(self, seats: Seating) -> Flow:
+    def sync(self, seats: Seating) -> Crossing:
         job, transfer = self.job, self.job.rollout.weight_transfer
         if not seats.engines:
-            return Flow()
+            return Crossing()
         size: float = self.weight_bytes * self.trained
         of_model = job.placement.mode == "split" and not job.train.lora_rank
         by_patches = of_model and transfer in ("auto", "patches")
@@ -146,16 +148,16 @@ class _Step:
         size *= PATCH_SHARE[self.weight_bytes] if by_patches else 1
         gathered = self.weight_bytes * self.split * (job.train.zero_stage == 3 and not job.train.lora_rank)
         ring = _ring(seats.learners).times(gathered)
-        return Flow(ring.total + away * size, ring.busiest + away * size)
+        return Crossing(ring.total + away * size, ring.busiest + away * size)
 
-    def tokens(self, seats: Seating) -> Flow:
+    def tokens(self, seats: Seating) -> Crossing:
         """The packs that the driver sends to the ranks on other nodes, for each of their passes."""
         job, epochs = self.job, self.job.train.ppo_epochs
         rounds = [(seats.learners, epochs + self.old_share + (job.algorithm.kl_coef > 0))]
         rounds += [(seats.critics, epochs + 1)] * job.has_critic
         away = sum(count * (1 - ranks.count(seats.head) / len(ranks)) for ranks, count in rounds)
         size = job.rollout.sequences * (TOKEN_BYTES * self.length + SAMPLED_BYTES * self.sampled)
-        return Flow(size, size).times(away)
+        return Crossing(size, size).times(away)
 
 
 def _kept_whole(shape: Shape) -> int:

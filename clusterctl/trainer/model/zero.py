@@ -118,9 +118,8 @@ class ZeroModel:
         self.bare = self.stage == 0 and fp32  # Adam works on the model's own parameters
 
         config = _config(_dtype(module), self.stage)
-        config["zero_optimization"]["overlap_comm"] = (
-            self.ranks > 1
-        )  # buckets reduce during the backward pass
+        # Buckets then reduce during the backward pass. Stage 1 would miss a parameter that the last skips.
+        config["zero_optimization"]["overlap_comm"] = self.ranks > 1 and self.stage > 1
         config["gradient_clipping"] = 0.0 if self.bare else self.max_norm
         if train.offload:
             config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
