@@ -32,8 +32,13 @@ def weights(folder):
     return safetensors.torch.load_file(folder / "model.safetensors")
 
 
-def run(lab, job, name):
-    """Submits the job as NAME.toml. Returns its mean step, and its folder."""
+def submit(lab, job, name):
+    """Runs the job as NAME.toml, and returns its folder."""
     lab.write(f"{name}.toml", merged(job, {"env": {"WIRE_LOG": f"/mnt/shared/{name}.wire"}}))
-    done = lab.json("submit", f"{name}.toml")
-    return wire.mean_step(lab.shared / f"{name}.wire", PROMPTS * SAMPLES), lab.run_dir(done["id"])
+    return lab.run_dir(lab.json("submit", f"{name}.toml")["id"])
+
+
+def run(lab, job, name):
+    """Returns the job's mean step, and its folder."""
+    folder = submit(lab, job, name)
+    return wire.mean_step(lab.shared / f"{name}.wire", PROMPTS * SAMPLES), folder

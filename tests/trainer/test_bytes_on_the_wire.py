@@ -23,6 +23,7 @@ CASES = {
     "lora": {"train": {"lora_rank": 32, "zero_stage": 2}},
     "lora-stage-3": {"train": BF16 | {"lora_rank": 32, "zero_stage": 3}},
     "critic": {"algorithm": {"advantage": "gae"}, "train": {"batch": 16, "ppo_epochs": 2, "zero_stage": 1}},
+    "critic-stage-3": {"algorithm": {"advantage": "gae"}, "train": {"zero_stage": 3}},
     "split": merged(SPLIT, {"rollout": {"weight_transfer": "whole"}}),
     "split-patches": SPLIT,
 }
@@ -39,21 +40,31 @@ def counted(cluster, task):
 
 
 @pytest.mark.parametrize("precision", ["", "-bf16"])
-def test_by_default_gradients_cross_once_and_give_the_weights_of_stage_2(cluster, task, counted, precision):
-    (step, folder), (each_pass, of_stage_2) = counted(f"default{precision}"), counted(f"stage-2{precision}")
+def test_by_default_gradients_cross_once(task, counted, precision):
+    (step, folder), (each_pass, _) = counted(f"default{precision}"), counted(f"stage-2{precision}")
     print(f"bytes a parameter: {step.sent / task[1]:.2f}, and at stage 2 {each_pass.sent / task[1]:.2f}")
     assert max(step.sent, step.received) <= 6.5 * task[1]
     assert each_pass.sent > 4 * counted_job.PASSES * task[1]
     assert f"train.zero_stage = {1 if precision else 0}" in (folder / "log.txt").read_text()
 
-    first, ours, theirs = (
-        torch.cat(
-            [tensor.flatten().float() for _, tensor in sorted(counted_job.weights(at / "model").items())]
-        )
-        for at in (cluster.shared, folder, of_stage_2)
-    )
-    print(f"difference: {(ours - theirs).norm() / (theirs - first).norm():.2g} of the change")
-    assert (ours - theirs).norm() < (0.02 if precision else 1e-3) * (theirs - first).norm()
+
+@pytest.mark.parametrize("precision", ["", "-bf16"])
+def test_the_default_stage_gives_the_weights_of_stage_2(cluster, task, precision):
+    """After one step, on the same samples. Later, one weight that rounds otherwise may change a sample."""
+
+    def weights(folder):
+        tensors = sorted(counted_job.weights(folder / "model").items())
+        return torch.cat([tensor.flatten() for _, tensor in tensors])
+
+    def trained(case):
+        job = merged(merged(task[0], CASES[case]), {"train": {"steps": 1}})
+        return weights(counted_job.submit(cluster, job, f"once-{case}"))
+
+    ours, theirs = trained(f"default{precision}"), trained(f"stage-2{precision}")
+    change = theirs.float() - weights(cluster.shared).to(theirs.dtype).float()
+    difference = (ours.float() - theirs.float()).norm() / change.norm()
+    print(f"difference: {difference:.2g} of the change")
+    assert difference < (0.02 if precision else 1e-3)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -65,7 +76,7 @@ def test_the_plan_has_the_bytes_that_are_counted(cluster, counted, case):
 
 
 def test_the_plan_takes_the_speed_that_doctor_has_measured(cluster, task):
-    job = merged(task[0], {"train": {"zero_stage": 2, "steps": 1}})
+    job = merged(task[0], {"train": {"zero_stage": 2, "steps": 1}, "env": {"WIRE_LOG": "/dev/null"}})
     cluster.write("slow.toml", job)
     assert "at 10 Gbit/s (reported by n1's interface)" in cluster.run("plan", "slow.toml").output
     wire.limit(cluster, 100)
@@ -76,6 +87,7 @@ def test_the_plan_takes_the_speed_that_doctor_has_measured(cluster, task):
     cluster.run("up")  # keeps the measurement
 
     both = cluster.json("plan", "slow.toml", "--set", "placement.learners=2")
+    print(cluster.run("plan", "slow.toml", "--set", "placement.learners=2").stdout)
     assert both["network"]["seconds"] > 0.9 * 8 * both["network"]["bytes"] / 2 / 100e6
     assert both["less_traffic"]["bytes"] < both["network"]["bytes"] / 5
     done = cluster.run("submit", "slow.toml", "--json")

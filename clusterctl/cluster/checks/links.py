@@ -13,6 +13,7 @@ from clusterctl.node import net
 
 OPEN_UP = "let the nodes reach each other on all TCP ports (see `clusterctl play firewall`), or use other IPs"
 FLOOD_SECONDS = 0.2
+SLOW_RATE, SLOW_FLOOD_SECONDS = 0.5e9, 2  # on such a link, TCP's start takes much of a short flood
 _SAME_MTU = "give the cards and the switch the same MTU"
 
 
@@ -41,7 +42,7 @@ def thorough(site: Nodes, matrix: dict[str, dict[str, str]]) -> Iterator[Finding
         answers = network.dial(site, high | own)
         ring = set(zip(names, names[1:] + names[:1], strict=True))
         timed = [link for link in high if link[:2] in ring and "delay" in answers.get(link, {})]
-        rates = network.dial(site, {link: high[link] | {"flood": FLOOD_SECONDS} for link in timed})
+        rates = _rates(site, {link: high[link] for link in timed})
     for source in names:
         mine = {key: answer for key, answer in answers.items() if key[0] == source}
         broken = {key: answer["error"] for key, answer in mine.items() if "error" in answer}
@@ -55,9 +56,21 @@ def thorough(site: Nodes, matrix: dict[str, dict[str, str]]) -> Iterator[Finding
         if mine and not broken:
             slowest = 1000 * max(answer["delay"] for answer in mine.values())
             yield Finding("link", source, "ok", f"reaches every node within {slowest:.1f} ms")
-    network.record_speeds(site, {link[0]: answer.get("rate", 0) / 1e9 for link, answer in rates.items()})
-    for (source, target, _), answer in rates.items():
-        yield _bandwidth(source, target, answer.get("rate", 0))
+    network.record_speeds(site, {source: rate / 1e9 for (source, _, _), rate in rates.items()})
+    for (source, target, _), rate in rates.items():
+        yield _bandwidth(source, target, rate)
+
+
+def _rates(site: Nodes, targets: dict[network.Link, dict[str, Any]]) -> dict[network.Link, float]:
+    """Returns each link's bits a second, or 0 if large packets do not pass."""
+
+    def flood(links: list[network.Link], seconds: float) -> dict[network.Link, float]:
+        answers = network.dial(site, {link: targets[link] | {"flood": seconds} for link in links})
+        return {link: answer.get("rate", 0) for link, answer in answers.items()}
+
+    rates = flood([*targets], FLOOD_SECONDS)
+    again = flood([link for link, rate in rates.items() if 0 < rate < SLOW_RATE], SLOW_FLOOD_SECONDS)
+    return {link: max(rate, again.get(link, 0)) for link, rate in rates.items()}
 
 
 def _ray_ports(nodes: Nodes, names: list[str], ports: dict[str, dict[str, Any]]) -> Iterator[Finding]:
@@ -84,7 +97,7 @@ def _bandwidth(source: str, target: str, rate: float) -> Finding:
     if not rate:
         detail = f"small packets reach {target} and large ones do not: the path has a smaller MTU"
         return Finding("bandwidth", source, "fail", detail, _SAME_MTU)
-    if rate < 0.5e9:
+    if rate < SLOW_RATE:
         detail = f"{rate / 1e6:.0f} Mbit/s to {target} will slow training"
         fix = "use the IPs of a faster network, if there is one"
         return Finding("bandwidth", source, "warn", detail, fix)

@@ -63,9 +63,10 @@ def of_step(job: PpoJob, shape: Shape, seats: Seating, link: Link) -> Traffic:
     if job.has_critic:
         flows["the critic's updates"] = step.updates(seats.critics)
     if job.train.zero_stage == 3:
-        flows["old log-probs"] = step.forward(seats.learners).times(step.old_share)
-        flows["the reference"] = step.forward(seats.learners).times(job.algorithm.kl_coef > 0)
-        flows["values"] = step.forward(seats.critics).times(job.has_critic)
+        flows["old log-probs"] = step.forward(seats.learners, is_trained=True).times(step.old_share)
+        reference = step.forward(seats.learners, is_trained=job.train.lora_rank > 0)
+        flows["the reference"] = reference.times(job.algorithm.kl_coef > 0)
+        flows["values"] = step.forward(seats.critics, is_trained=True).times(job.has_critic)
     flows["the weight sync"] = step.sync(seats)
     flows["tokens"] = step.tokens(seats)
     return Traffic({name: flow for name, flow in flows.items() if flow.total}, link)
@@ -131,9 +132,11 @@ class _Step:
             sent = reductions * 2 * gradients + (weights if stage else 0)
         return _ring(ranks).times(sent * self.minibatches * train.ppo_epochs)
 
-    def forward(self, ranks: list[str]) -> Crossing:
-        """Of one model over all of a step's sequences, under ZeRO-3."""
-        return _ring(ranks).times(self.weight_bytes * self.split * self.passes(ranks) * self.minibatches)
+    def forward(self, ranks: list[str], is_trained: bool) -> Crossing:
+        """Of one model over a step, under ZeRO-3. What awaits a backward pass is gathered once."""
+        kept = min(self.split, KEPT_FOR_BACKWARD) * is_trained
+        gathered = kept + (self.split - kept) * self.passes(ranks) * self.minibatches
+        return _ring(ranks).times(self.weight_bytes * gathered)
 
     def sync(self, seats: Seating) -> Crossing:
         job, transfer = self.job, self.job.rollout.weight_transfer
