@@ -25,6 +25,7 @@ SetScore = Annotated[str, StringConstraints(pattern=r"^eval/[^/]+/reward$")]  # 
 GROUPED = ("grpo", "dr_grpo", "rloo")  # these compare the responses to one prompt with each other
 GROUP_SIZE = 8  # their default `rollout.samples`
 DEFAULT_STEPS = 100
+USUAL_CHECKPOINT_STEPS = 20
 # The lengths that the planner assumes where the model will decide them. OpenRLHF and verl are given them.
 USUAL_PROMPT = 512
 USUAL_EXAMPLE = 2048
@@ -33,13 +34,18 @@ MICRO_TOKENS = {"cuda": 8192, "cpu": 2048}
 
 
 class Checkpoint(Section):
-    every: NonNegativeInt = 20
+    every: Annotated[NonNegativeInt | Literal["auto"], either('a number of steps, 0 or "auto"')] = "auto"
     keep: NonNegativeInt = 0  # a job with data.eval puts in 1
     copies: PositiveInt = 2  # on so many nodes, the head included, where no storage is shared
     score: Annotated[
         Score | SetScore | None, either(f"one of {', '.join(get_args(Score))} and eval/NAME/reward")
     ] = None
     order: Literal["max", "min"] = "max"
+
+    @property
+    def steps(self) -> int:
+        """The steps between regular checkpoints. With "auto" the built-in trainer also goes by the clock."""
+        return USUAL_CHECKPOINT_STEPS if self.every == "auto" else self.every
 
 
 def _reward_is_optional(schema: dict[str, Any]) -> None:

@@ -118,9 +118,11 @@ def _reward(job: PpoJob, mean: Means) -> Iterator[Candidate]:
 
 def _intervals(job: PpoJob, curves: pace.Curves, steps: int) -> Iterator[Candidate]:
     timed = {name: curve for name, curve in curves.items() if name != "time/generate"}  # no guesses
-    for table, key, what in (("train", "eval_every", "evaluations"), ("checkpoint", "every", "checkpoints")):
-        section = getattr(job, table)
-        interval = FACTOR * getattr(section, key)
+    for table, key, now, what in (
+        ("train", "eval_every", job.train.eval_every, "evaluations"),
+        ("checkpoint", "every", job.checkpoint.steps, "checkpoints"),
+    ):
+        section, interval = getattr(job, table), FACTOR * now
         rarer = job.model_copy(update={table: section.model_copy(update={key: interval})})
         saved = pace.pauses(job, timed, 0, steps) - pace.pauses(rarer, timed, 0, steps)
         yield saved / steps, {f"{table}.{key}": interval}, f"{what} hold training up"

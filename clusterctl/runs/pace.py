@@ -51,7 +51,7 @@ def pauses(job: PpoJob, curves: Curves, step: int, steps: int) -> float:
     def multiples(interval: int) -> int:  # before the last step, which has both anyway
         return (steps - 1) // interval - step // interval if interval else 0
 
-    every, saves = job.train.eval_every, job.checkpoint.every
+    every, saves = job.train.eval_every, job.checkpoint.steps
     ranks = job.engine == "builtin" and job.checkpoint.keep and job.score.startswith("eval/")
     ranked = saves if ranks else 0
     evaluations = 1 + multiples(every) + multiples(ranked) - multiples(math.lcm(every, ranked))

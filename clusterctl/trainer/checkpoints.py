@@ -15,7 +15,7 @@ import safetensors
 
 from clusterctl.errors import Error
 from clusterctl.runfolder import record
-from clusterctl.trainer.tensor_stream import CHUNK_BYTES
+from clusterctl.trainer.tensor_stream import CHUNK_BYTES, FileLayout
 
 FORMAT = 1
 FORMAT_WITH_UNTRAINED = 2  # a reader of format 1 would skip these prompts
@@ -46,18 +46,28 @@ class SavedCheckpoint:
     is_of_other_data: bool = False  # by the submit, which tells where `data` is missing
     is_final: bool = False  # the run had ended with it, and has its model
 
-    def read(self, role: str) -> Iterator[bytes]:
-        file = self.folder / f"{role}.safetensors"
+    def file(self, role: str) -> Path:
+        return self.folder / f"{role}.safetensors"
+
+    def layout(self, role: str) -> FileLayout:
         if role not in self.checksums:
             raise Error(f"{self.folder} holds no {role}; resume with the same algorithm.advantage")
-        if not file.is_file() or _checksum(_chunks(file)) != self.checksums[role]:
-            raise Error(f"{file} is missing or damaged; put back a good copy, or start a new run")
-        return _chunks(file)
+        if not self.tensor_names(role):
+            raise self._damaged(role)
+        return FileLayout.read(self.file(role))
+
+    def verify(self, role: str) -> None:
+        """Reads the whole file."""
+        if _checksum(_chunks(self.file(role))) != self.checksums[role]:
+            raise self._damaged(role)
+
+    def _damaged(self, role: str) -> Error:
+        return Error(f"{self.file(role)} is missing or damaged; put back a good copy, or start a new run")
 
     def tensor_names(self, role: str) -> list[str]:
-        """Returns no names for a damaged file, which `read` then refuses."""
+        """Returns no names for a damaged file, which `layout` then refuses."""
         try:
-            with safetensors.safe_open(self.folder / f"{role}.safetensors", "np") as file:
+            with safetensors.safe_open(self.file(role), "np") as file:
                 return file.keys()
         except (OSError, safetensors.SafetensorError):
             return []
@@ -100,13 +110,16 @@ class Checkpoints:
         self,
         step: int,
         prompts: int,
-        states: Mapping[str, Iterable[bytes]],
+        states: Mapping[str, Callable[[Path], int]],
         untrained: Sequence[int] = (),
         data: DataRecord | None = None,
     ) -> None:
-        """Writes a checkpoint, and removes the previous one only when this one is complete."""
+        """Writes a checkpoint, and removes the previous one only when this one is complete.
+
+        `states` has a function for each role, which writes its file and returns the checksum.
+        """
         with atomically(self.folder / _name(step)) as folder:
-            sums = {role: write(folder / f"{role}.safetensors", chunks) for role, chunks in states.items()}
+            sums = {role: write(folder / f"{role}.safetensors") for role, write in states.items()}
             manifest = {"format": FORMAT, "step": step, "prompts": prompts, "crc32": sums}
             if data:
                 manifest["data"] = data
@@ -130,23 +143,24 @@ class Checkpoints:
             return None
         return (self.folder / BEST).rename(self.folder / f"{BEST}-until-{_name(step)}")
 
-    def would_keep(self, step: int, score: float, keep: int, order: str) -> bool:
-        return step in _ranking(self._scores() | {step: score}, order)[:keep]
-
     def offer(self, step: int, score: float, keep: int, order: str, export: Callable[[Path], None]) -> None:
         """Saves the policy if it is among the `keep` best. `prune` removes the one that it displaces."""
-        if self.would_keep(step, score, keep, order):
+        if is_among_best(step, self.scores() | {step: score}, keep, order):
             with atomically(self.folder / BEST / _name(step)) as folder:
                 export(folder)
                 (folder / SCORE).write_text(json.dumps({"step": step, "score": score}))
 
     def prune(self, keep: int, order: str) -> None:
-        for step in _ranking(self._scores(), order)[keep:]:
+        for step in _ranking(self.scores(), order)[keep:]:
             _remove(self.folder / BEST / _name(step))
 
-    def _scores(self) -> dict[int, float]:
+    def scores(self) -> dict[int, float]:
         folders = _steps(self.folder / BEST)
         return {step: json.loads((folder / SCORE).read_bytes())["score"] for step, folder in folders.items()}
+
+
+def is_among_best(step: int, scores: dict[int, float], keep: int, order: str) -> bool:
+    return step in _ranking(scores, order)[:keep]
 
 
 def _ranking(scores: dict[int, float], order: str) -> list[int]:
@@ -171,16 +185,6 @@ def atomically(target: Path) -> Iterator[Path]:
         _sync(target.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def write(file: Path, chunks: Iterable[bytes]) -> int:
-    """Returns the checksum."""
-    checksum = 0
-    with file.open("wb") as out:
-        for chunk in chunks:
-            out.write(chunk)
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
 
 
 def _chunks(file: Path) -> Iterator[bytes]:

@@ -18,6 +18,7 @@ from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import SAMPLING, PromptSet, random
 from clusterctl.trainer.rollout.source import RewardFailed, RolloutSource
+from clusterctl.trainer.save_schedule import SaveSchedule
 from clusterctl.trainer.saving import Saver
 from clusterctl.trainer.stopping import Stopped as Stopped
 from clusterctl.trainer.stopping import StopRequest
@@ -113,6 +114,7 @@ class Trainer:
         self.job, self.source, self.objective = prompts.job, source, objective
         self.stop = stop
         self.saver = Saver(checkpoints.Checkpoints(folder / protocol.CHECKPOINTS), prompts, workers)
+        self.schedule = SaveSchedule(self.job.checkpoint)
         self.trained_roles = [role for role in objective.roles if role != REFERENCE]
         self.warnings = warnings.Warnings(self.job.rollout)
         self.reward_watch = RewardWatch(self.job)
@@ -145,7 +147,7 @@ class Trainer:
             self.export(folder)
         if self.job.train.lora_rank:
             with checkpoints.atomically(self.folder / protocol.ADAPTER) as folder:
-                self.saver.export_adapter(folder, self.workers.read)
+                self.saver.export_adapter(folder)
 
     def step(self, metrics: Metrics) -> None:
         number = self.step_number + 1
@@ -166,8 +168,7 @@ class Trainer:
         """Records the step. Evaluates and starts a checkpoint when these are due."""
         step, wanted = self.step_number, self.job.checkpoint
         last = step == self.prompts.steps
-        saving = wanted.every > 0 and (last or step % wanted.every == 0)
-        ranking = saving and wanted.keep > 0
+        ranking = wanted.keep > 0 and self.schedule.is_regular(step, last)
         due = self.job.train.eval_every > 0 and step % self.job.train.eval_every == 0
         try:
             if self.prompts.eval and (last or due or (ranking and self.job.score.startswith("eval/"))):
@@ -179,9 +180,18 @@ class Trainer:
         self.warnings.check(metrics)
         self.reward_watch.check(metrics)
         self.saver.check()
-        if saving:
+        self.save_if_due(metrics, metrics.get(self.job.score) if ranking else None)
+
+    def save_if_due(self, metrics: Metrics, score: float | None) -> None:
+        """A policy among the best gets a checkpoint, or a resume could lose it and the one it displaced."""
+        step, seconds = self.step_number, metrics["time/step"]
+        is_best = self.saver.would_keep(step, score)
+        if is_best or self.schedule.is_due(
+            step, step == self.prompts.steps, seconds, self.saver.is_writing()
+        ):
             with timed(self.carried, "save"):
-                self.start_save(metrics.get(self.job.score) if ranking else None)
+                self.start_save(score)
+            self.schedule.record(self.carried["time/save"])
 
     def record(self, metrics: Metrics) -> None:
         if self.saved == self.step_number:  # its evaluation was pending, so it has a line already
@@ -208,7 +218,7 @@ class Trainer:
             same_base.check_resume(digest, checkpoint)
         if checkpoint:
             for role in self.trained_roles:
-                self.workers.restore(role, checkpoint.read(role))
+                self.workers.restore(role, checkpoint)
             self.step_number = self.saved = checkpoint.step
             self.position = self.source.position = self.prompts.resume(checkpoint)
             note(f"resumed from the checkpoint of step {checkpoint.step}")
@@ -230,7 +240,7 @@ class Trainer:
         self.saver.wait()
 
     def export(self, folder: Path) -> None:
-        self.saver.export(folder, self.workers.read)
+        self.saver.export(folder)
 
     def close(self) -> None:
         self.source.close()

@@ -1,10 +1,8 @@
 """Writes checkpoints while training goes on, and exports the policy."""
 
-import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,39 +14,11 @@ from clusterctl.trainer import checkpoints
 from clusterctl.trainer.model import lora
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import PromptSet
-from clusterctl.trainer.workers.learner import ADAPTER, NF4_BASE, WEIGHTS, Learner
+from clusterctl.trainer.snapshot import Snapshot
+from clusterctl.trainer.workers.file_writers import FileWriters
+from clusterctl.trainer.workers.learner import Learner
+from clusterctl.trainer.workers.learner_files import ADAPTER, NF4_BASE, WEIGHTS
 from clusterctl.trainer.workers.roles import Workers
-
-
-class Snapshot:
-    """Reads some of the learners' states, one file after the other, ahead of whoever writes them.
-
-    The chunks wait in the object stores of the learners' nodes. Once the last is there, `taken` is set, and
-    the weights may change. Where the stores cannot hold all, that is when the rest has been written.
-    """
-
-    def __init__(self, workers: Workers, files: list[str]) -> None:
-        self.taken, self.files = threading.Event(), deque(files)
-        self.chunks = self._ahead(workers, files)
-
-    def read(self, what: str) -> Iterator[Any]:
-        expected = self.files.popleft()
-        assert what == expected, expected
-        for fetch in iter(self.chunks.__next__, None):
-            yield from fetch()
-
-    def _ahead(self, workers: Workers, files: list[str]) -> Iterator[Callable[[], list[Any]] | None]:
-        room = workers.room_for_chunks()
-        held: deque[Callable[[], list[Any]] | None] = deque()  # None ends a file
-        for what in files:
-            for fetch in workers.copy_out(what):
-                held.append(fetch)
-                while len(held) > room:
-                    yield held.popleft()
-            held.append(None)
-        self.taken.set()
-        while held:
-            yield held.popleft()
 
 
 class Saver:
@@ -56,6 +26,8 @@ class Saver:
         self.store, self.prompts, self.workers, self.job = store, prompts, workers, prompts.job
         self.thread = ThreadPoolExecutor(1, "saving")
         self.writing: Future[None] | None = None
+        self.writers: dict[str, FileWriters] = {}  # by the name of their group
+        self.scores: dict[int, float] = {}  # of the best policies, with one that is being written
         self.adapter_config = self.job.train.lora_rank and workers.learners.run(Learner.adapter_config)[0]
 
     def resume_ranking(self, checkpoint: checkpoints.SavedCheckpoint) -> None:
@@ -70,6 +42,17 @@ class Saver:
                 f"the best policies so far are in {protocol.CHECKPOINTS}/{folder.name}"
             )
 
+    def is_writing(self) -> bool:
+        return bool(self.writing and not self.writing.done())
+
+    def would_keep(self, step: int, score: float | None) -> bool:
+        """Tells, with no wait for a save in progress, whether this score is among the best."""
+        wanted = self.job.checkpoint
+        if wanted.keep and not self.is_writing():
+            self.scores = self.store.scores()
+        scores = self.scores | {step: score} if score is not None else {}
+        return checkpoints.is_among_best(step, scores, wanted.keep, wanted.order)
+
     def start(self, step: int, position: DataPosition, roles: list[str], score: float | None) -> None:
         """Starts a checkpoint, and returns once training may go on.
 
@@ -77,20 +60,22 @@ class Saver:
         """
         self.wait()
         wanted, start = self.job.checkpoint, time.monotonic()
-        best = score is not None and self.store.would_keep(step, score, wanted.keep, wanted.order)
+        best = self.would_keep(step, score)
+        if score is not None:
+            self.scores[step] = score
         rounded = [NF4_BASE] if self.job.model.quantization else []
         exports = [WEIGHTS, *rounded, *[ADAPTER] * bool(self.adapter_config)] if best else []
-        snapshot = Snapshot(self.workers, exports + roles)
+        snapshot = self._snapshot(exports + roles, self.store.folder)
 
         def export(folder: Path) -> None:
-            self.export(folder, snapshot.read)
+            self.export(folder, snapshot)
             if self.adapter_config:
-                self.export_adapter(folder / protocol.ADAPTER, snapshot.read)
+                self.export_adapter(folder / protocol.ADAPTER, snapshot)
 
         def write() -> None:
             if score is not None:
                 self.store.offer(step, score, wanted.keep, wanted.order, export)
-            if states := {role: snapshot.read(role) for role in roles}:
+            if states := {role: partial(snapshot.write, role) for role in roles}:
                 self.store.save(step, position.drawn, states, position.untrained, self.prompts.record)
                 note(f"saved the checkpoint of step {step} in {time.monotonic() - start:.1f} s")
             if score is not None:
@@ -100,6 +85,14 @@ class Saver:
         self.writing.add_done_callback(lambda _: snapshot.taken.set())
         snapshot.taken.wait()  # every call to a learner has a deadline
         self.check()
+
+    def _snapshot(self, files: list[str], folder: Path) -> Snapshot:
+        """A group's first file finds out which of its ranks reach `folder`."""
+        groups = {what: self.workers.holder(what) for what in files}
+        for group in groups.values():
+            if group.name not in self.writers:
+                self.writers[group.name] = FileWriters(group, self.workers.slots, folder)
+        return Snapshot(self.workers, {what: self.writers[group.name] for what, group in groups.items()})
 
     def take_over_workers(self) -> None:
         """Takes the learners from the step under way, which is abandoned."""
@@ -118,15 +111,15 @@ class Saver:
         """Lets a save in progress end, whatever has ended the run."""
         self.thread.shutdown()
 
-    def export(self, folder: Path, read: Callable[[str], Iterator[Any]]) -> None:
+    def export(self, folder: Path, snapshot: Snapshot | None = None) -> None:
         """Writes the policy in the form that transformers loads."""
         self.prompts.save_settings(folder, "float32" if self.adapter_config else self.workers.dtype)
-        checkpoints.write(folder / "model.safetensors", read(WEIGHTS))
+        self._write(WEIGHTS, folder / "model.safetensors", snapshot)
         if self.job.model.quantization:
             (folder / run_models.NF4_BASE).parent.mkdir()
-            checkpoints.write(folder / run_models.NF4_BASE, read(NF4_BASE))
+            self._write(NF4_BASE, folder / run_models.NF4_BASE, snapshot)
 
-    def export_adapter(self, folder: Path, read: Callable[[str], Iterator[Any]]) -> None:
+    def export_adapter(self, folder: Path, snapshot: Snapshot | None = None) -> None:
         """Writes the LoRA adapter in the form that peft and vLLM load."""
         config: Any = self.adapter_config
         if not config.base_model_name_or_path:  # an adapter that went on from another has the base of that
@@ -135,4 +128,8 @@ class Saver:
             config.base_model_name_or_path = str(base)
         config.inference_mode = True
         config.save_pretrained(folder)
-        checkpoints.write(folder / lora.WEIGHTS_FILE, read(ADAPTER))
+        self._write(ADAPTER, folder / lora.WEIGHTS_FILE, snapshot)
+
+    def _write(self, what: str, file: Path, snapshot: Snapshot | None) -> None:
+        """With no snapshot, it is what the learners hold now."""
+        (snapshot or self._snapshot([what], file.parent)).write(what, file)

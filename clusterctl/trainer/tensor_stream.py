@@ -1,10 +1,12 @@
-"""A safetensors file as a stream of small chunks, so that no process ever holds all of it."""
+"""A safetensors file as small chunks of byte ranges, so that no process ever holds all of it."""
 
 import json
 import math
 import struct
-from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -26,76 +28,104 @@ LENGTH = struct.Struct("<Q")  # of the header, which follows it
 Metadata = list[tuple[str, torch.dtype, tuple[int, ...]]]
 
 
-def encode(
-    metadata: Metadata, tensors: Iterable[tuple[str, Tensor]], limit: int = CHUNK_BYTES
-) -> Iterator[list[Tensor]]:
-    """Yields the file's bytes. A chunk is a list of views, so a rank that only gathers copies nothing."""
-    yield [torch.frombuffer(_header(metadata), dtype=torch.uint8)]
-    chunk: list[Tensor] = []
-    size = 0
-    for expected, (name, tensor) in zip(metadata, tensors, strict=True):
-        assert expected == (name, tensor.dtype, tuple(tensor.shape)), expected
-        for piece in tensor.detach().reshape(-1).view(torch.uint8).split(limit):
-            if size + len(piece) > limit:
-                yield chunk
-                chunk, size = [], 0
-            chunk.append(piece)
-            size += len(piece)
-    if chunk:
-        yield chunk
+@dataclass(frozen=True)
+class FileLayout:
+    """Where a file has each tensor."""
 
+    header: bytes
+    shapes: dict[str, tuple[int, ...]]
+    offsets: dict[str, int]  # from the start of the file
+    size: int
 
-def chunk_count(metadata: Metadata) -> int:
-    shapes = ((name, torch.empty(shape, dtype=dtype, device="meta")) for name, dtype, shape in metadata)
-    return sum(1 for _ in encode(metadata, shapes))
+    @classmethod
+    def of(cls, metadata: Metadata) -> Self:
+        entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        start = 0
+        for name, dtype, shape in metadata:
+            end = start + math.prod(shape) * dtype.itemsize
+            entries[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+            start = end
+        text = json.dumps(entries).encode()
+        return cls._parse(text + b" " * (-len(text) % 8))
 
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        with file.open("rb") as source:
+            [length] = LENGTH.unpack(source.read(LENGTH.size))
+            return cls._parse(source.read(length))
 
-def _header(metadata: Metadata) -> bytearray:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    start = 0
-    for name, dtype, shape in metadata:
-        end = start + math.prod(shape) * dtype.itemsize
-        entries[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
-        start = end
-    text = json.dumps(entries).encode()
-    text += b" " * (-len(text) % 8)
-    return bytearray(LENGTH.pack(len(text)) + text)
+    @classmethod
+    def _parse(cls, text: bytes) -> Self:
+        header, entries = LENGTH.pack(len(text)) + text, json.loads(text)
+        entries.pop("__metadata__", None)
+        shapes = {name: tuple(entry["shape"]) for name, entry in entries.items()}
+        offsets = {name: len(header) + entry["data_offsets"][0] for name, entry in entries.items()}
+        data_bytes = max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+        return cls(header, shapes, offsets, len(header) + data_bytes)
 
-
-class TensorDecoder:
-    """Reads what `encode` wrote, from chunks of any size. The tensors must be those of `metadata`."""
-
-    def __init__(self, metadata: Metadata) -> None:
-        self.expected = {name: (dtype, shape) for name, dtype, shape in metadata}
-        self.names: deque[str] | None = None
-        self.buffer = bytearray()
-
-    def feed(self, chunk: bytes) -> Iterator[tuple[str, Tensor]]:
-        self.buffer += chunk
-        if self.names is None and len(self.buffer) >= LENGTH.size:
-            end = LENGTH.size + LENGTH.unpack_from(self.buffer)[0]
-            if len(self.buffer) >= end:
-                self.names = self._check(json.loads(self._take(end)[LENGTH.size :]))
-        while self.names:
-            dtype, shape = self.expected[self.names[0]]
-            size = math.prod(shape) * dtype.itemsize
-            if len(self.buffer) < size:
-                return
-            yield self.names.popleft(), torch.frombuffer(self._take(size), dtype=dtype).view(shape)
-
-    def _take(self, size: int) -> bytearray:
-        taken = self.buffer[:size]
-        del self.buffer[:size]
-        return taken
-
-    def _check(self, header: dict[str, dict]) -> deque[str]:
-        del header["__metadata__"]
-        found = {name: tuple(entry["shape"]) for name, entry in header.items()}
-        wanted = {name: shape for name, (_, shape) in self.expected.items()}
+    def require_shapes(self, metadata: Metadata) -> None:
+        found, wanted = self.shapes, {name: shape for name, _, shape in metadata}
         if found != wanted:
             name = next(name for name in wanted | found if found.get(name) != wanted.get(name))
             raise BadInput(
                 f"the checkpoint is of another model: {name} is {found.get(name, 'absent')} in it, and "
                 f"{wanted.get(name, 'absent')} in this job; resume with the same model.path and LoRA keys"
             )
-        return deque(header)
+
+
+class Span(NamedTuple):
+    """Consecutive numbers of a flattened tensor, and their place in a file."""
+
+    offset: int
+    tensor: Tensor
+    numbers: slice
+
+    @property
+    def size(self) -> int:
+        return (self.numbers.stop - self.numbers.start) * self.tensor.itemsize
+
+    def read(self) -> Tensor:
+        """Returns the bytes. For a contiguous tensor in host memory they are a view."""
+        return self.tensor.detach().reshape(-1)[self.numbers].cpu().view(torch.uint8)
+
+    def fill(self, data: bytes) -> None:
+        flat = self.tensor.reshape(-1)
+        flat[self.numbers] = torch.frombuffer(bytearray(data), dtype=flat.dtype)
+        if not self.tensor.is_contiguous():  # then `flat` is a copy
+            self.tensor.copy_(flat.view(self.tensor.shape))
+
+
+def chunks(placed: Iterable[tuple[int, Tensor]], limit: int) -> Iterator[list[Span]]:
+    """Cuts tensors, each with its offset in the file, into chunks of at most `limit` bytes."""
+    chunk: list[Span] = []
+    room = limit
+    for offset, tensor in placed:
+        first, width = 0, tensor.itemsize
+        while first < tensor.numel():
+            if room < width:
+                yield chunk
+                chunk, room = [], limit
+            last = min(tensor.numel(), first + room // width)
+            chunk.append(Span(offset + first * width, tensor, slice(first, last)))
+            first, room = last, room - chunk[-1].size
+    if chunk:
+        yield chunk
+
+
+def whole_file(metadata: Metadata, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[int, Tensor]]:
+    """Yields the header and these whole tensors, each with its offset."""
+    layout = FileLayout.of(metadata)
+    yield header_of(layout)
+    for expected, (name, tensor) in zip(metadata, tensors, strict=True):
+        assert expected == (name, tensor.dtype, tuple(tensor.shape)), expected
+        yield layout.offsets[name], tensor
+
+
+def header_of(layout: FileLayout) -> tuple[int, Tensor]:
+    return 0, torch.frombuffer(bytearray(layout.header), dtype=torch.uint8)
+
+
+def chunk_count(metadata: Metadata, limit: int) -> int:
+    """Counts the chunks of `whole_file`."""
+    shapes = ((name, torch.empty(shape, dtype=dtype, device="meta")) for name, dtype, shape in metadata)
+    return sum(1 for _ in chunks(whole_file(metadata, shapes), limit))

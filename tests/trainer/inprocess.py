@@ -14,7 +14,7 @@ from clusterctl.trainer import loop
 from clusterctl.trainer.model import zero
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.sampling import plain
-from clusterctl.trainer.workers.actors import ActorCall, ActorGroup, Slot
+from clusterctl.trainer.workers.actors import ActorCall, ActorGroup, Slot, Stored
 from clusterctl.trainer.workers.learner import Learner
 
 HERE = Slot(0, "here", "127.0.0.1", ())
@@ -63,9 +63,12 @@ class LocalGroup(ActorGroup):
         pending = self.submit(method.__name__, *args)
         return ActorCall(member, lambda: pending()[0])
 
-    def start_stored(self, method, items):
-        stored = copy.deepcopy(self.scatter(method, items)()[0][1])
-        return lambda: [lambda: stored]
+    def start_stored(self, method):
+        stored = copy.deepcopy(self.run(method)[0][1])
+        return lambda: [Stored(stored, lambda: stored)]
+
+    def beside_driver(self):
+        return [0]
 
     def store_bytes(self):
         return 1 << 30

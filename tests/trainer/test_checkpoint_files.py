@@ -1,6 +1,8 @@
 import json
 import os
 import signal
+import zlib
+from itertools import pairwise
 
 import pytest
 import safetensors.torch
@@ -11,7 +13,7 @@ from torch.testing import assert_close
 
 from clusterctl.errors import Error
 from clusterctl.runfolder import records
-from clusterctl.trainer import tensor_stream
+from clusterctl.trainer import byte_ranges, tensor_stream
 from clusterctl.trainer.checkpoints import Checkpoints
 from clusterctl.trainer.sampling.plain import buckets
 
@@ -28,17 +30,44 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-@given(st.integers(1, 600), st.integers(1, 600))
-def test_a_stream_is_a_safetensors_file_in_small_chunks_and_reads_back(limit, size):
-    header, *chunks = (
-        torch.cat(c).numpy().tobytes() for c in tensor_stream.encode(METADATA, TENSORS.items(), limit)
-    )
-    assert max(map(len, chunks)) <= limit
-    file = b"".join([header, *chunks])
+def writing(chunks):
+    """A role's entry in `Checkpoints.save`."""
+
+    def write(file):
+        with file.open("wb", buffering=0) as out:
+            for chunk in chunks:
+                out.write(chunk)
+        return zlib.crc32(file.read_bytes())
+
+    return write
+
+
+@given(st.integers(4, 600))
+def test_small_chunks_make_a_safetensors_file_and_read_back(limit):
+    chunks = list(tensor_stream.chunks(tensor_stream.whole_file(METADATA, TENSORS.items()), limit))
+    assert len(chunks) == tensor_stream.chunk_count(METADATA, limit)
+    assert all(0 < sum(span.size for span in chunk) <= limit for chunk in chunks)
+    file = b"".join(span.read().numpy().tobytes() for chunk in chunks for span in chunk)
     assert_close(safetensors.torch.load(file), TENSORS)
-    decoder = tensor_stream.TensorDecoder(METADATA)
-    found = [pair for start in range(0, len(file), size) for pair in decoder.feed(file[start : start + size])]
-    assert_close(dict(found), TENSORS)
+
+    layout = tensor_stream.FileLayout.of(METADATA)
+    found = {name: torch.zeros_like(tensor) for name, tensor in TENSORS.items()}
+    for chunk in tensor_stream.chunks([(layout.offsets[name], found[name]) for name in found], limit):
+        for span in chunk:
+            span.fill(file[span.offset : span.offset + span.size])
+    assert layout.size == len(file) and not found["turned"].is_contiguous()
+    assert_close(found, TENSORS)
+
+
+@given(st.binary(min_size=1, max_size=3000), st.sets(st.integers(0, 3000)), st.randoms())
+def test_the_checksums_of_ranges_give_that_of_the_file_only_if_they_cover_it(data, cuts, random):
+    bounds = sorted({0, len(data)} | {cut for cut in cuts if cut < len(data)})
+    receipts = [byte_ranges.Receipt.of(start, data[start:end]) for start, end in pairwise(bounds)]
+    random.shuffle(receipts)
+    assert byte_ranges.file_crc32(receipts, len(data)) == zlib.crc32(data)
+    assert byte_ranges.file_crc32([*receipts, receipts[0]], len(data)) == zlib.crc32(data)
+    assert byte_ranges.file_crc32(receipts[1:], len(data)) is None
+    assert byte_ranges.file_crc32([*receipts, receipts[0]._replace(crc32=-1)], len(data)) is None
 
 
 @given(st.integers(1, 600))
@@ -53,7 +82,7 @@ def test_buckets_hold_every_tensor_once_and_stay_small(limit):
 @pytest.mark.parametrize("moment", range(12))
 def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(tmp_path, moment):
     store = Checkpoints(tmp_path)
-    store.save(1, 10, {"policy": [b"1", b"1"]})
+    store.save(1, 10, {"policy": writing([b"1", b"1"])})
     if (child := os.fork()) == 0:
         countdown = iter(range(moment))
 
@@ -70,13 +99,14 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(tmp_path, mome
             real = getattr(os, name)
             setattr(os, name, lambda *args, real=real, **options: tick() or real(*args, **options))
         try:
-            store.save(2, 20, {"policy": chunks()})
+            store.save(2, 20, {"policy": writing(chunks())})
         finally:
             os._exit(0)
     assert os.WIFSIGNALED(os.waitpid(child, 0)[1])
     found = store.latest()
     assert found.step == (1 if moment < 7 else 2)
-    assert (found.prompts, b"".join(found.read("policy"))) == (10 * found.step, b"%d" % (11 * found.step))
+    assert (found.prompts, found.file("policy").read_bytes()) == (10 * found.step, b"%d" % (11 * found.step))
+    found.verify("policy")
     store.cut_back(found.step)
     assert names(tmp_path) == [f"step-00000{found.step}"]
 
@@ -91,10 +121,10 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(tmp_path, mome
 )
 def test_a_checkpoint_that_cannot_be_trusted_is_refused(tmp_path, file, content, message):
     store = Checkpoints(tmp_path)
-    store.save(1, 10, {"policy": [b"data"]})
+    store.save(1, 10, {"policy": writing([b"data"])})
     (tmp_path / "step-000001" / file).write_text(content)
     with pytest.raises(Error, match=message):
-        store.latest().read("policy")
+        store.latest().layout("policy")
 
 
 @pytest.mark.parametrize(("order", "kept", "written"), [("max", [2, 4], 4), ("min", [1, 5], 4)])

@@ -54,13 +54,14 @@ if sys.orig_argv[1].endswith("default_worker.py"):
     process._use_the_nodes_address = use_address
 
 if sys.orig_argv[-1] == "clusterctl.trainer" and (shared / "slow-disk").exists():
-    from clusterctl.trainer import checkpoints
-    def trickle(chunks):
-        whole = b"".join(map(bytes, chunks))
-        for start in range(0, len(whole), 20_000):
-            time.sleep(0.4)
-            yield whole[start : start + 20_000]
-    checkpoints.write = lambda file, chunks, write=checkpoints.write: write(file, trickle(chunks))
+    from clusterctl.trainer import byte_ranges
+    def trickle(file, chunk, write=byte_ranges.write):
+        receipts = []
+        for offset, data in chunk:
+            time.sleep(len(data) / 50_000)
+            receipts += write(file, [(offset, data)])
+        return receipts
+    byte_ranges.write = trickle
 """
 WAITING_GAME = """
 class Waiting(Game):

@@ -157,7 +157,7 @@ def test_a_kill_during_a_save_leaves_the_earlier_checkpoint(lab, unbroken):
     _, folder = submit_and_hold_in_step_5(lab, recovery={"max_failures": 1})
     inside = f"/home/ada/{folder.relative_to(lab['n1'].home)}/checkpoints"
     [driver] = [pid for pid, args in lab["n1"].processes().items() if args.endswith("-m clusterctl.trainer")]
-    begun = f"{inside}/step-000006.partial/policy.safetensors"
+    begun = f"{inside}/step-000006.partial/policy.safetensors*"
     lab["n1"].sh(f"rm gate; until [ -e {begun} ]; do :; done; kill -9 {driver}", timeout=120)
     assert checkpoints(folder) == ["step-000003", "step-000006.partial"]
     assert ending(folder)["status"] == "SUCCEEDED", log(folder)

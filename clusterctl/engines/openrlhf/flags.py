@@ -264,7 +264,7 @@ def _saving(job: ExternalJob) -> Options:
         "eval.steps": (job.data.eval and (job.train.eval_every or external.steps(job))) or -1,
         "ckpt.output_dir": f"{{run}}/{protocol.MODEL}",
         "ckpt.path": f"{{run}}/{protocol.CHECKPOINTS}",
-        "ckpt.save_steps": job.checkpoint.every or -1,
+        "ckpt.save_steps": job.checkpoint.steps or -1,
         "ckpt.max_num": job.checkpoint.keep or 2,
         "ckpt.load_enable": True,
     }

@@ -122,7 +122,7 @@ def _layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Setti
 
 
 def _overrides(job: ExternalPpoJob) -> Options:
-    train, every = job.train, job.checkpoint.every
+    train, every = job.train, job.checkpoint.steps
     model = external.path("model.path", job.model.path)
     recompute = train.gradient_checkpointing is not False
     reshard = external.given(job).get("train.zero_stage") != 2

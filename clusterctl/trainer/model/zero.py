@@ -13,9 +13,7 @@ from torch import Tensor, nn
 
 from clusterctl.config.ppo import Train
 from clusterctl.trainer import private
-from clusterctl.trainer.tensor_stream import Metadata
 
-PARTS = ("weight", "exp_avg", "exp_avg_sq")  # of each parameter's state, all in fp32
 STEP = "step"  # Adam's count of updates
 BUCKET = 25_000_000  # numbers in one collective
 
@@ -185,63 +183,10 @@ class ZeroModel:
         """Creates Adam's state, by a step that changes nothing."""
         self.backward(output.sum() * 0, last=True)
         self.step(0.0)
-        self.restore(STEP, torch.zeros(()))
+        for state in self.adam.state.values():
+            state[STEP].zero_()
 
     def release(self) -> None:
         """Frees whatever ZeRO-3 has gathered ahead of need."""
         if self.stage == 3:
             self.engine.optimizer.empty_partition_cache()  # the engine's own would empty torch's cache too
-
-    def metadata(self) -> Metadata:
-        return [(STEP, torch.float32, ())] + [
-            (f"{name}/{part}", torch.float32, full_shape(parameter))
-            for name, parameter in self.parameters.items()
-            for part in PARTS
-        ]
-
-    def state(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields whole tensors, one at a time, as `metadata` lists them."""
-        from deepspeed import utils
-
-        yield STEP, next(iter(self.adam.state.values()))[STEP]
-        for name, parameter in self.parameters.items():
-            for part in PARTS:
-                if self.stage == 0:
-                    tensor = self._unsplit(name, part)
-                elif part == "weight":
-                    tensor = utils.safe_get_full_fp32_param(parameter)
-                else:
-                    tensor = utils.safe_get_full_optimizer_state(parameter, part)
-                yield f"{name}/{part}", tensor
-
-    @torch.no_grad()
-    def restore(self, key: str, tensor: Tensor) -> None:
-        """Loads one tensor of `state`, whichever stage and number of ranks saved it."""
-        from deepspeed import utils
-
-        if key == STEP:
-            for state in self.adam.state.values():
-                state[STEP].fill_(tensor.item())
-            return
-        name, _, part = key.rpartition("/")
-        parameter = self.parameters[name]
-        if self.stage == 0:
-            self._unsplit(name, part).copy_(tensor)
-        elif self.stage == 3:  # DeepSpeed's setter of whole tensors fails where the ranks do not divide them
-            padded = nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % self.ranks))
-            own = padded.chunk(self.ranks)[dist.get_rank()]
-            if part == "weight":
-                utils.safe_set_local_fp32_param(parameter, own)
-            else:
-                utils.safe_set_local_optimizer_state(parameter, own, part)
-        elif part == "weight":
-            utils.safe_set_full_fp32_param(parameter, tensor)
-        else:
-            utils.safe_set_full_optimizer_state(parameter, tensor, part)
-        if part == "weight":
-            with gathered([parameter], change=True):
-                parameter.data.copy_(tensor)
-
-    def _unsplit(self, name: str, part: str) -> Tensor:
-        master = self.masters[name]
-        return master if part == "weight" else self.adam.state[master][part]

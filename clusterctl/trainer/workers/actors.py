@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -54,6 +54,13 @@ class ActorCall(Generic[R]):
     index: int  # of the member
     result: Callable[[], R]  # waits for it
     reference: Any = None  # Ray's
+
+
+class Stored(NamedTuple, Generic[R]):
+    """A result in its node's object store."""
+
+    reference: Any  # an actor that is given this as an argument gets the result
+    fetch: Callable[[], R]
 
 
 class ActorGroup(Generic[Actor]):
@@ -146,24 +153,24 @@ class ActorGroup(Generic[Actor]):
     def call(self, method: str, *args: Any, each: Sequence[Any] | None = None) -> list[Any]:
         return self.submit(method, *args, each=each)()
 
-    def start_stored(
-        self, method: Callable[[Actor, Item], tuple[None, R]], items: Sequence[Item]
-    ) -> Pending[Callable[[], R]]:
-        """Like `scatter`, but a result stays in its node's object store until its function is called."""
+    def start_stored(self, method: Callable[[Actor], tuple[None, R]]) -> Pending[Stored[R]]:
+        """Like `start`, but each result stays in its node's object store."""
         name = method.__name__
-        calls = [
-            getattr(member, name).options(num_returns=2).remote(item)
-            for member, item in zip(self.members, items, strict=True)
-        ]
+        calls = [getattr(member, name).options(num_returns=2).remote() for member in self.members]
 
         def fetch(index: int, result: ray.ObjectRef) -> R:
             return self._wait(name, [result], index)[0]
 
-        def wait() -> list[Callable[[], R]]:
+        def wait() -> list[Stored[R]]:
             self._wait(name, [ended for ended, _ in calls])
-            return [partial(fetch, index, result) for index, (_, result) in enumerate(calls)]
+            return [Stored(result, partial(fetch, index, result)) for index, (_, result) in enumerate(calls)]
 
         return wait
+
+    def beside_driver(self) -> list[int]:
+        """Returns the members on this process's node."""
+        here = ray.get_runtime_context().get_node_id()
+        return [index for index, slot in enumerate(self.slots) if slot.node_id == here]
 
     def store_bytes(self) -> float:
         """Returns how much the nodes' object stores can hold, if each member puts as much there."""

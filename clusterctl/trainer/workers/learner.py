@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
-from clusterctl.trainer import tensor_stream
 from clusterctl.trainer.model import (
     allocator,
     attention,
@@ -29,7 +28,7 @@ from clusterctl.trainer.model import (
 )
 from clusterctl.trainer.model.kernels import linear_attention
 from clusterctl.trainer.model.packing import Pack
-from clusterctl.trainer.model.weights import AdapterWeights, Nf4Weights, PolicyWeights
+from clusterctl.trainer.model.weights import PolicyWeights
 from clusterctl.trainer.sampling import (
     Method,
     P,
@@ -41,14 +40,12 @@ from clusterctl.trainer.sampling import (
 from clusterctl.trainer.sampling.decoding import Decoder
 from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 from clusterctl.trainer.workers import rendezvous
+from clusterctl.trainer.workers.learner_files import LearnerFiles
 from clusterctl.trainer.workers.learner_memory import LearnerMemory
 from clusterctl.trainer.workers.process import check_cancelled
 from clusterctl.trainer.workers.weight_sender import WeightSender
 
 POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"  # the roles
-WEIGHTS = "weights"  # the policy without its optimizer
-ADAPTER = "adapter"  # the policy's LoRA matrices
-NF4_BASE = "nf4 base"  # its matrices of 4 bits
 
 
 class TokenLoss(NamedTuple):
@@ -84,7 +81,7 @@ def _counted(method: Method[Any, P, R]) -> Method[Any, P, R]:
     return timed
 
 
-class Learner(LearnerMemory, WeightSender):
+class Learner(LearnerMemory, WeightSender, LearnerFiles):
     def __init__(self, job: PpoJob, rank: int, ranks: int, loss: LossFunction) -> None:
         self.job, self.rank, self.ranks, self.loss = job, rank, ranks, loss
         self.device = torch.device(job.placement.device or "cpu")
@@ -218,32 +215,3 @@ class Learner(LearnerMemory, WeightSender):
         """Returns the peak memory, and the seconds in passes since the last call."""
         busy, self.busy = self.busy, 0.0
         return self.peak_memory(), busy
-
-    def begin_save(self, what: str) -> int:
-        """Starts a file of a role's whole state, or of WEIGHTS or ADAPTER. Returns its number of chunks."""
-        self.release()
-        if what in self.trained:
-            metadata, tensors = self.trained[what].metadata(), self.trained[what].state()
-        else:
-            part = {ADAPTER: AdapterWeights, NF4_BASE: Nf4Weights}.get(what)
-            weights = part(self.model) if part else self.weights
-            metadata, tensors = weights.metadata(), iter(weights)
-        self.chunks = tensor_stream.encode(metadata, tensors)
-        self.chunks_left = tensor_stream.chunk_count(metadata)
-        return self.chunks_left
-
-    def copy_chunk(self, mine: bool) -> tuple[None, list[Any]]:
-        """Gathers the file's next chunk. One rank returns its pieces, which Ray copies as it stores them."""
-        pieces = next(self.chunks)
-        self.chunks_left -= 1
-        if not self.chunks_left:
-            next(self.chunks, None)  # or it would keep the last gathered tensor on the GPU
-        return None, [piece.cpu().numpy() for piece in pieces if mine]
-
-    def begin_restore(self, role: str) -> None:
-        self.release()
-        self.decoder = tensor_stream.TensorDecoder(self.trained[role].metadata())
-
-    def restore_chunk(self, role: str, chunk: bytes) -> None:
-        for key, tensor in self.decoder.feed(chunk):
-            self.trained[role].restore(key, tensor)

@@ -3,11 +3,10 @@
 import copy
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
 from statistics import fmean
-from typing import Any, Self
+from typing import Self
 
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import BadInput
 from clusterctl.runfolder import loopback
 from clusterctl.runfolder.records import Metrics, note
+from clusterctl.trainer.checkpoints import SavedCheckpoint
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.sampling import (
     Backend,
@@ -23,17 +23,14 @@ from clusterctl.trainer.sampling import (
     transformers,
     vllm,
 )
-from clusterctl.trainer.tensor_stream import CHUNK_BYTES
-from clusterctl.trainer.workers import precision, same_base
+from clusterctl.trainer.workers import precision, restoring, same_base
 from clusterctl.trainer.workers.actors import ActorGroup, Pending, Slots
 from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, Learner, LossFunction, UpdateResult
 from clusterctl.trainer.workers.memory_fit import MemoryFit
 from clusterctl.trainer.workers.samplers import Samplers
 from clusterctl.trainer.workers.weight_route import WeightRoute
 
-STORE_SHARE = 0.5  # of the nodes' object stores, for a checkpoint that is being written
 FREE_SECONDS = 10  # for a GPU to get back the memory of an engine that was killed
-CHUNKS_AHEAD = 4  # calls that wait at a learner while it copies a chunk
 BACKENDS: dict[str, Backend] = {"vllm": vllm, "transformers": transformers}  # in the order of preference
 
 
@@ -71,6 +68,7 @@ class Workers(Samplers):
         # Where each learner holds the whole policy, transformers samples from that, and no engine is started.
         embedded = shared and backend is transformers and job.train.zero_stage != 3
         self.sleeps = shared and not embedded and job.placement.device == "cuda"
+        self.slots = slots
         self.stale = True  # the engines lack the current weights
         self._syncing = threading.Lock()
 
@@ -175,31 +173,6 @@ class Workers(Samplers):
             self.engines.run(Sampler.sleep)
             self.stale = True
 
-    def read(self, what: str) -> Iterator[Any]:
-        """Streams a role's state, or the policy's WEIGHTS or ADAPTER, as the bytes of a safetensors file."""
-        for fetch in self.copy_out(what):
-            yield from fetch()
-
-    def copy_out(self, what: str) -> Iterator[Callable[[], list[Any]]]:
-        """Has the ranks store the chunks of `read` in turn. Yields a function that fetches each."""
-        self.sleep_engines()
-        group = self.holder(what)
-        chunks, ranks = group.run(Learner.begin_save, what)[0], range(len(group))
-        calls: deque[Pending[Callable[[], list[Any]]]] = deque()
-        for chunk in range(chunks):
-            for next_one in range(chunk + len(calls), min(chunks, chunk + CHUNKS_AHEAD)):
-                calls.append(
-                    group.start_stored(Learner.copy_chunk, [r == next_one % len(ranks) for r in ranks])
-                )
-            yield calls.popleft()()[chunk % len(ranks)]
-
-    def room_for_chunks(self) -> int:
-        """Returns how many chunks of `copy_out` may wait to be fetched."""
-        return int(STORE_SHARE * min(group.store_bytes() for group in self.groups) / CHUNK_BYTES)
-
-    def restore(self, role: str, chunks: Iterable[bytes]) -> None:
-        group = self.holder(role)
-        group.run(Learner.begin_restore, role)
-        for chunk in chunks:
-            group.run(Learner.restore_chunk, role, group.share(chunk))
+    def restore(self, role: str, checkpoint: SavedCheckpoint) -> None:
+        restoring.restore(self.holder(role), checkpoint, role)
         self.stale = True

@@ -1,23 +1,45 @@
 """One rank of test_zero_stages.py: `zero_rank.py FOLDER RANK IP`, where IP is that of rank 0."""
 
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import safetensors.torch
 import torch
+import torch.distributed as dist
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.trainer.model import loading, logprobs
 from clusterctl.trainer.objectives.ppo import Ppo
-from clusterctl.trainer.workers.learner import CRITIC, POLICY, WEIGHTS, Learner
+from clusterctl.trainer.tensor_stream import FileLayout
+from clusterctl.trainer.workers.learner import CRITIC, POLICY, Learner
+from clusterctl.trainer.workers.learner_files import WEIGHTS
 
 ROLES = [POLICY, CRITIC]
 
 
+def own_chunks(learner, what, nearest):
+    """All ranks make as many calls as the one with most chunks, as under the driver."""
+    rounds = torch.tensor(learner.begin_save(what, nearest))
+    dist.all_reduce(rounds, dist.ReduceOp.MAX)
+    return [[(at, data.tobytes()) for at, data in learner.copy_chunk()[1]] for _ in range(rounds)]
+
+
 def read(learner, what):
-    learner.begin_save(what)
-    return b"".join(torch.cat(pieces).numpy().tobytes() for pieces in learner.chunks)
+    """The whole file, from the chunks of all ranks."""
+    ranks = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, own_chunks(learner, what, list(range(len(ranks)))))
+    return b"".join(data for _, data in sorted(piece for rank in ranks for chunk in rank for piece in chunk))
+
+
+def restore(learner, role, content):
+    with tempfile.NamedTemporaryFile() as out:
+        file = Path(out.name)
+        file.write_bytes(content)
+        for _ in learner.begin_restore(role, FileLayout.read(file)):
+            learner.restore_chunk(file)
+    learner.end_restore(role)
 
 
 def update(learner, packs, case):
@@ -33,8 +55,7 @@ def work(learner, packs, case):
     found["state"] = {role: read(learner, role) for role in ROLES}
     found["weights"] = read(learner, WEIGHTS)
     for role in ROLES:
-        learner.begin_restore(role)
-        learner.restore_chunk(role, case.get("first", first)[role])
+        restore(learner, role, case.get("first", first)[role])
     update(learner, packs, case)
     found["resumed"] = {role: read(learner, role) for role in ROLES}
     return found | {"first": first}
@@ -50,7 +71,8 @@ def sums(learner, packs, case):
     found, before = {}, 0
     for key, given in packs.items():
         learner.update(given, POLICY, 100 * case["tokens"], 0.0)  # too small to be clipped
-        moments = [tensor for name, tensor in learner.trained[POLICY].state() if name.endswith("/exp_avg")]
+        state = safetensors.torch.load(read(learner, POLICY))
+        moments = [tensor for name, tensor in sorted(state.items()) if name.endswith("/exp_avg")]
         moment = torch.cat([tensor.flatten() for tensor in moments])
         found[key], before = moment - 0.9 * before, moment
     return found
