@@ -12,6 +12,8 @@ from clusterctl.runfolder.records import note
 from clusterctl.trainer.sampling import PollResult
 
 ALIKE = {"cuda": 0.87, "cpu": 0.5}  # a lower speed is no noise; a CPU's cores serve other processes too
+ALIKE_BY_FIT = {"cuda": 0.75, "cpu": 0.5}  # the fit leaves out what a long context costs
+FIT_POLLS = 64  # of each sampler, before the fit alone can call one slow
 PROOF_SECONDS = 2.0  # of decoding, before a sampler can count as slow
 REFIT_SECONDS = 0.5
 MEMORY_SECONDS = 60.0  # after which the polls so far count half
@@ -27,7 +29,8 @@ class Speeds:
         self.relative = [1.0] * samplers  # the fastest has 1
         self.differ = False
         self.is_measured = job.rollout.balance and samplers > 1
-        self.alike = ALIKE[job.placement.device or "cpu"]
+        self.device = job.placement.device or "cpu"
+        self.polls = np.zeros(samplers, int)
         # A poll is its seconds, rounds, tokens and prefill. The longest may be a warm-up or a stall.
         self.longest = np.zeros((samplers, 4))
         self.sums = np.zeros((samplers, 4))  # of its other polls
@@ -40,6 +43,7 @@ class Speeds:
         poll = np.array([result.seconds, result.rounds, result.tokens, result.prefilled])
         if result.seconds > self.longest[sampler, 0]:
             poll, self.longest[sampler] = self.longest[sampler].copy(), poll
+        self.polls[sampler] += 1
         self.sums[sampler] += poll
         self.products[sampler] += np.outer(poll, poll)
         self.unfitted += poll[0] / len(self.relative)
@@ -48,11 +52,11 @@ class Speeds:
 
     def _judge(self) -> None:
         self.unfitted = 0.0
+        speeds = self._fit()
         if self.differ:
-            self._fit()
-        elif self._one_is_slower():
-            self.differ = True
-            self._fit()
+            self.relative = speeds.tolist()
+        elif self._one_is_slower(speeds):
+            self.relative, self.differ = speeds.tolist(), True
             note(
                 f"the samplers' speeds are as {' : '.join(f'{speed:.2f}' for speed in self.relative)}, so "
                 "faster ones now get more prompts; set rollout.balance = false for a run that repeats exactly"
@@ -61,14 +65,18 @@ class Speeds:
             self.sums /= 2
             self.products /= 2
 
-    def _one_is_slower(self) -> bool:
-        """Whatever the weights are, a sampler is slower than another if each of its three rates is."""
+    def _one_is_slower(self, fitted: np.ndarray) -> bool:
+        """Whatever the weights are, a sampler is slower than another if each of its three rates is.
+
+        Under a lag, work piles up at a slow one, and its large batches hide that. Then it takes the fit.
+        """
         seconds = self.sums[:, 0]
         rates = self.sums[:, 1:] / seconds[:, None]
-        is_slower = (rates[:, None] <= self.alike * rates[None]).all(2).any(1)
-        return bool((is_slower & (seconds >= PROOF_SECONDS)).any())
+        by_rates = (rates[:, None] <= ALIKE[self.device] * rates[None]).all(2).any(1)
+        by_fit = (fitted < ALIKE_BY_FIT[self.device]) & (self.polls.min() >= FIT_POLLS)
+        return bool(((by_rates | by_fit) & (seconds >= PROOF_SECONDS)).any())
 
-    def _fit(self) -> None:
+    def _fit(self) -> np.ndarray:
         """Fits the weights and the speeds in turn."""
         speeds, seconds, work = np.array(self.relative), self.sums[:, 0], self.sums[:, 1:]
         gram = self.products[:, 1:, 1:].sum(0)
@@ -79,4 +87,4 @@ class Speeds:
             weights *= speeds @ self.products[:, 0, 1:] / (gram @ weights + TINY)
             speeds = work @ weights / seconds
             speeds /= speeds.max()
-        self.relative = speeds.clip(SLOWEST).tolist()
+        return speeds.clip(SLOWEST)

@@ -124,6 +124,37 @@ def test_an_engine_slowed_to_a_third_gets_about_a_third(costs, lag, capacity, ca
     assert capsys.readouterr().out.count("faster ones now get more prompts") == 1
 
 
+@pytest.mark.parametrize("slowness", [1, 3])
+def test_large_batches_neither_hide_a_slow_engine_nor_make_the_other_look_slow(slowness):
+    """As where engines sample during the update, and the fast one has run out of groups by its end."""
+    speeds, rng = Run([steady(1), steady(1)], device="cpu").samplers.speeds, random.Random(0)
+    for _ in range(200):
+        for sampler, factor, most in ((0, 1, 16), (1, slowness, 48)):
+            tokens, prefilled = rng.randint(1, most), rng.choice([0, 0, 0, 4 * most])
+            seconds = factor * rng.uniform(0.8, 1.2) * (0.02 + 1e-4 * tokens + 1e-5 * prefilled)
+            speeds.record(sampler, PollResult({}, 1, seconds, tokens, prefilled))
+    assert speeds.relative == pytest.approx([1, 1 / slowness], rel=0.15) and speeds.differ == (slowness > 1)
+
+
+@pytest.mark.parametrize("update_seconds", [0.1, 0.5, 3.0])
+def test_engines_that_sample_during_the_update_get_their_shares_too(update_seconds):
+    run = Run(
+        [steady(1), steady(3)], "by rounds", device="cpu", mode="split", lag=1, prompts=8, max_new_tokens=40
+    )
+    in_flight = run.source.in_flight
+
+    def update():
+        end = run.samplers.now + update_seconds
+        while in_flight and run.samplers.now < end:
+            in_flight.poll()
+        run.samplers.now = max(run.samplers.now, end)
+
+    in_flight.poll_in_background = update
+    run.tokens(5)
+    fast, slow = run.tokens(12)
+    assert 0.26 < slow / fast < 0.42
+
+
 def test_a_few_groups_are_divided_too():
     run = Run([steady(3), steady(1), steady(1)], device="cpu", prompts=2, samples=8)
     run.tokens(6)

@@ -8,15 +8,16 @@ from tests.lab.lab import merged
 from tests.trainer import tiny
 from tests.trainer.inprocess import lines
 
-# Python imports this in every process of the job. A round takes 20 ms on engine 0, and 60 ms on engine 1.
+# Python imports this in every process of the job. A round takes 20 ms or more; thrice that on engine 1.
 SLOWS = """
 import sys, time
 
 def paced(engine, step):
     def call(*args):
-        end = time.perf_counter() + 0.02 * (1 + 2 * engine.spec.index)
+        start = time.perf_counter()
         result = step(*args)
-        time.sleep(max(0, end - time.perf_counter()))
+        seconds = time.perf_counter() - start
+        time.sleep(max(0.02, seconds) * (1 + 2 * engine.spec.index) - seconds)
         return result
     return call
 
@@ -31,7 +32,7 @@ if sys.orig_argv[1].endswith("default_worker.py"):
         return result
     WorkerProcess.call = call
 """
-STEPS = 10
+STEPS = 12
 
 
 @pytest.mark.parametrize(
