@@ -18,7 +18,7 @@ from clusterctl.trainer.workers.actors import ActorCall, ActorGroup, Slot, Store
 from clusterctl.trainer.workers.learner import Learner
 
 HERE = Slot(0, "here", "127.0.0.1", ())
-TIMED = ("time/", "memory/", "speed/", "idle/", "rollout/share/", "sync/")
+TIMED = ("time/", "memory/", "speed/", "idle/", "rollout/share/", "rollout/gap/", "sync/")
 
 
 def join_alone():
