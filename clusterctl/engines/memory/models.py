@@ -8,6 +8,7 @@ from clusterctl.engines.memory.work import CRITIC, REFERENCE, Workload, weights_
 
 BUCKET = 25_000_000  # numbers in one collective of ZeRO
 FLATTENED = 500_000_000  # numbers that stage 1 in bf16 copies for one all-reduce
+GATHERED = 1_000_000_000  # numbers that stage 3 keeps whole, for their next use
 SUBGROUP = 1_000_000_000  # numbers that stage 3 updates at once
 
 
@@ -53,7 +54,7 @@ def model_memory(shape: Shape, work: Workload, role: str) -> ModelMemory:
     trained, host, gradients = state(size, largest, stage, ranks, width)
     if stage == 3:
         trained += 4 * BUCKET
-        gradients += 2 * width * shape.largest_tensor  # gathered: the layer at work, and the next
+        gradients += width * min(shape.parameters, max(GATHERED, shape.largest_tensor))
     if work.quantized:  # one matrix at a time is unpacked
         gradients += width * shape.hidden * shape.inner
     return ModelMemory(pretrained if work.lora else 0, trained, host, gradients)
@@ -71,7 +72,8 @@ def _on_the_gpu(size: int, largest: int, stage: int, ranks: int, width: int) -> 
         return weights + 12 * shard, 0, 4 * size + 4 * shard
     if stage == 2:  # the sum of the shard's gradient, and its flat copy for Adam
         return weights + 12 * shard, 0, 8 * shard + reducing
-    return (width + 16) * shard, 0, 4 * min(shard, SUBGROUP) + reducing  # here that sum stays
+    # Here that sum stays, and weights in fp32 are their own master copy.
+    return (16 + 2 * in_bf16) * shard, 0, 4 * min(shard, SUBGROUP) + reducing
 
 
 def _offloaded(size: int, largest: int, stage: int, ranks: int, width: int) -> tuple[float, float, float]:
@@ -81,7 +83,7 @@ def _offloaded(size: int, largest: int, stage: int, ranks: int, width: int) -> t
         return width * shard, 20 * shard, reducing
     sums_on_host = stage == 2 and width == 4
     host = (16 + width + 4 * sums_on_host) * shard + width * largest
-    sums = 0 if sums_on_host else 4 * shard if stage == 2 else (4 + 2 * (width == 2)) * size
+    sums = 4 * shard if stage == 2 else (4 + 2 * (width == 2)) * size
     return width * (size + largest), host, sums + reducing
 
 

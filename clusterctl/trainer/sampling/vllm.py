@@ -38,6 +38,7 @@ __all__ = ["ENGINE", "sender", "unusable"]
 
 RELEASE = "0.35."  # its interface for weights changes from one release to the next
 USUAL_ROUNDS = 32  # of a poll, where the driver leaves that open
+SHARE_IS_TAKEN = "Free memory on device"  # how its error begins
 CPU_CACHE_BYTES = 1 << 30  # VLLM_CPU_KVCACHE_SPACE overrides it
 ON_CPUS = {"VLLM_TARGET_DEVICE": "cpu", "TORCHDYNAMO_DISABLE": "1"}  # a node need not have a compiler
 
@@ -134,6 +135,8 @@ class VllmEngine(WeightReceiver):
             arguments = self._with_nf4(self._with_lora(engine_arguments(spec)))
             self.llm = LLM(**vllm_limits.with_limits(spec.job, arguments, is_nf4=self.rounds))
         except ValueError as error:  # how it refuses a model, a layout or too little memory
+            if SHARE_IS_TAKEN in str(error) and not spec.job.rollout.gpu_memory_utilization:
+                raise torch.OutOfMemoryError(str(error)) from None  # we chose the share, so the run backs off
             raise BadInput(
                 f"vLLM cannot run {spec.job.model.path} as the job asks: {error}\n"
                 "Check rollout.gpu_memory_utilization, rollout.vllm and placement.tensor_parallel, "

@@ -16,7 +16,7 @@ from clusterctl.config.ppo import PpoJob
 from clusterctl.trainer.model import gpu_memory, zero
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.objectives.ppo import Ppo
-from clusterctl.trainer.workers.learner import POLICY, Learner
+from clusterctl.trainer.workers.learner import Learner
 
 BUCKET = 5000  # in place of ZeRO's, which would dwarf a tiny model
 
@@ -64,14 +64,13 @@ def peak_of(function):
 
 
 def at_rest(job):
-    """The bytes that a learner holds after a step, and what the policy's update takes beyond those."""
+    """The bytes that a learner holds after a step."""
     with only_new_objects():
         learner = built(job)
         for role in learner.trained:
             learner.update([pack(1), pack(1)], role, 2, 1e-3)
-        peak = peak_of(lambda: learner.update([pack(1), pack(1)], POLICY, 2, 1e-3))
         learner.release()
-        return {"at rest": sum(storages().values()), "update": peak}
+        return sum(storages().values())
 
 
 def steps(job):

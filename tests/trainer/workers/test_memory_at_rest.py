@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from clusterctl.engines.memory import POLICY, Shape, models
+from clusterctl.engines.memory import Shape, models
 from clusterctl.engines.workload import workload_of
 from clusterctl.trainer.model import zero
 from tests.trainer import tiny
@@ -44,7 +44,7 @@ def counted(folder, job):
 
 def assert_equal_at_rest(found, counts):
     """On a CPU, what is offloaded lies beside the rest."""
-    assert 0 <= found["at rest"] - sum(one.at_rest + one.host for one in counts.values()) < SCALARS
+    assert 0 <= found - sum(one.at_rest + one.host for one in counts.values()) < SCALARS
 
 
 @pytest.mark.parametrize("name", QUICK)
@@ -68,13 +68,5 @@ def test_each_rank_holds_what_plan_counts(measured, folder, monkeypatch, name):
     monkeypatch.setattr(models, "BUCKET", memory_rank.BUCKET)
     jobs, ranks = measured
     counts = counted(folder, jobs[name])
-    print(
-        "R",
-        len(ranks),
-        name,
-        [r[name]["at rest"] - sum(o.at_rest + o.host for o in counts.values()) for r in ranks],
-        [round(r[name]["update"] / counts[POLICY].gradients, 2) for r in ranks],
-        round(ranks[0][name]["update"] / 597000, 2),
-    )
     for rank in ranks:
         assert_equal_at_rest(rank[name], counts)
