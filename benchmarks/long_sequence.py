@@ -18,6 +18,7 @@ from clusterctl.config.training import Train
 from clusterctl.engines.memory import Shape, Workload, models
 from clusterctl.trainer.model import activations, networks
 from clusterctl.trainer.model.packing import Pack
+from tests.trainer import tiny
 
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8, "vocab_size": 256}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64}
@@ -46,6 +47,7 @@ def main() -> None:
     estimate, first = models.pass_memory(Shape.of(config.to_dict()), work, 0), None
     with tempfile.TemporaryDirectory() as folder:
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        tiny.save_tokenizer(folder)
         model = networks.load(f"node:{folder}", torch.float32, torch.device("cpu"))
         policy = networks.Policy(networks.make_trainable(model, train))
         for name, savings in WAYS.items():

@@ -153,6 +153,13 @@ class Train(Section):
         first = 0 if fp32 and not self.offload else 1
         return [first, 3] if self.lora_rank else [*range(first, 4)]  # an adapter's state is small
 
+    def stage_at_work(self, stage: int, ranks: int, fp32: bool) -> int:
+        """The stage that a model runs at, where a lower one than `stage` does the same for less."""
+        if stage == 2 and self.lora_rank and ranks > 1:
+            return 1  # an adapter's whole gradient takes no room to speak of, so it is sent only once
+        # Alone and in fp32, stages 1 and 2 have nothing to split, and would only copy.
+        return 0 if ranks == 1 and fp32 and stage < 3 and not self.offload else stage
+
     def default_rates(self, task: str) -> dict[str, float]:
         with_lora = self.lora_rank > 0
         if task == "sft":

@@ -46,8 +46,8 @@ def model_memory(shape: Shape, work: Workload, role: str) -> ModelMemory:
     )
     if role == REFERENCE:
         return ModelMemory(pretrained)
-    if ranks == 1 and width == 4 and stage < 3 and not work.offload:
-        stage = 0  # as the learner has it: there is nothing to split
+    assert work.train
+    stage = work.train.stage_at_work(stage, ranks, width == 4)
     size = trained_parameters(shape, work, role)
     largest = min(size, shape.largest_tensor) if not work.lora else 0
     state = _offloaded if work.offload else _on_the_gpu

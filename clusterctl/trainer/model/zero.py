@@ -108,11 +108,7 @@ class ZeroModel:
         self.ranks = dist.get_world_size()
         fp32 = _dtype(module) == torch.float32
         stage = train.zero_stages(self.ranks, fp32)[0] if train.zero_stage is None else train.zero_stage
-        if stage == 2 and train.lora_rank and self.ranks > 1:
-            stage = 1  # an adapter's whole gradient takes no room to speak of, so it is sent only once
-        # Alone and in fp32, stages 1 and 2 have nothing to split, and would only copy.
-        idle = self.ranks == 1 and fp32 and stage < 3 and not train.offload
-        self.stage = 0 if idle else stage
+        self.stage = train.stage_at_work(stage, self.ranks, fp32)
         self.bare = self.stage == 0 and fp32  # Adam works on the model's own parameters
 
         config = _config(_dtype(module), self.stage)

@@ -17,7 +17,8 @@ SAVING = {"park_frozen": True, "offload_activations": True, "tile_mlp": True}
 def test_the_memory_keys_change_no_result(make_lab):
     lab = make_lab(1)
     job = tiny.save_task(lab.shared, "/mnt/shared")
-    tiny.save_model(lab.shared / "model", hidden_size=128)  # vLLM has no kernel for smaller heads
+    # vLLM has no kernel for smaller heads, and with larger weights the model would only repeat one word.
+    tiny.save_model(lab.shared / "model", hidden_size=128, initializer_range=0.02)
     for file in (lab.shared / "model").iterdir():
         file.chmod(0o644)
     job |= {"algorithm": {"advantage": "grpo"}, "placement": {"device": "cpu", "learners": 1}}

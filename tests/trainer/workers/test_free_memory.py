@@ -12,7 +12,7 @@ from clusterctl.config.training import Train
 from clusterctl.engines.memory import Shape, models
 from clusterctl.engines.workload import workload_of
 from clusterctl.rewards.base import Grade
-from clusterctl.trainer.model import gpu_memory, loading, logprobs
+from clusterctl.trainer.model import gpu_memory, kernels, loading, logprobs
 from clusterctl.trainer.workers.actors import OutOfMemory, _explain
 from clusterctl.trainer.workers.learner import Learner
 from clusterctl.trainer.workers.reward_model import RemoteScorer
@@ -117,6 +117,7 @@ def probed(settings, monkeypatch, prompt_tokens, **train):
 
 @pytest.mark.parametrize("train", [{}, {"precision": "bf16"}, {"precision": "bf16", "lora_rank": 2}])
 def test_the_probe_finds_the_activations_that_plan_counts(settings, tmp_path, monkeypatch, train):
+    monkeypatch.setattr(kernels, "install", lambda *_: None)  # it cannot know which will pass their checks
     tiny.save_model(
         tmp_path, "qwen3", head_dim=32, num_key_value_heads=2, hidden_size=128, intermediate_size=384
     )

@@ -22,7 +22,7 @@ LORA = [one | other | {"lora_rank": 4} for one, other in itertools.product(STAGE
 SOME_LAYERS = {"zero_stage": 1, "precision": "bf16", "lora_rank": 4, "lora_targets": ["q_proj", "down_proj"]}
 NF4 = {"zero_stage": 2, "precision": "bf16", "lora_rank": 4, "quantization": "nf4"}
 CASES = {json.dumps(case): case for case in [*FULL, *LORA, SOME_LAYERS, NF4]}
-QUICK = [json.dumps(case) for case in (FULL[4], LORA[6], NF4)]
+QUICK = [json.dumps(case) for case in (FULL[4], FULL[7], LORA[6], NF4)]
 
 
 @pytest.fixture(scope="module")
