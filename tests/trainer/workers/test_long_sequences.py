@@ -45,7 +45,7 @@ def test_savings_change_no_gradient(tmp_path, family, lora_rank):
             assert_close(gradients(policy, savings, length), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_tiles_lower_the_peak_by_what_the_rule_expects(tmp_path):
+def test_tiles_take_a_quarter_of_the_memory_where_the_mlp_is_wide(tmp_path):
     policy = policy_of(tiny.save_model(tmp_path, intermediate_size=1024, max_position_embeddings=512), 2)
     whole, tiled = (
         peak_of(lambda tiles=tiles: gradients(policy, Savings(True, tile_mlp=tiles), 500))
