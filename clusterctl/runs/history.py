@@ -25,6 +25,7 @@ _ADDED_KEYS: dict[str, Any] = {"reward.on_error": "fail", "rollout.stop": []}
 _ADDED_KEYS |= {"algorithm.loss": "ppo", "algorithm.overlong_tokens": 0, "algorithm.overlong_penalty": 1.0}
 _ADDED_KEYS |= {"rollout.lag": 0, "rollout.refill": False, "rollout.refill_rounds": 10}
 _ADDED_KEYS |= {"task": "ppo", "rollout.eval_samples": 1, "rollout.balance": True}
+_ADDED_KEYS |= {"algorithm.old_logprobs": "learners"}
 _ADDED_KEYS |= {"checkpoint.copies": 2, "recovery.shrink": False, "priority": 0, "data.overlap": "allow"}
 
 
