@@ -149,7 +149,6 @@ def test_grpo_syncs_its_adapter_to_an_engine_on_another_host(make_lab):
     run = lab.json("submit", job, timeout=400)["id"]
     metrics = outcome(lab.run_dir(run))
     assert "vLLM holds 14 of the 14 NF4 matrices in 4 bits" in (lab.run_dir(run) / "log.txt").read_text()
-    print("gaps", [line["rollout/gap"] for line in metrics])
     assert max(line["rollout/gap"] for line in metrics) < 1e-4 < metrics[-1]["kl"]
     evaluated = lab.run_dir(lab.json("eval", job, "--model", f"run:{run}@4", timeout=400)["id"])
     assert outcome(evaluated)[0]["eval/reward"] == metrics[-1]["eval/reward"] != metrics[0]["initial/reward"]
