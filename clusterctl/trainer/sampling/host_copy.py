@@ -29,7 +29,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Address(NamedTuple):
+class CopyAddress(NamedTuple):
     """Where another process of the node finds a copy."""
 
     path: str
@@ -40,7 +40,7 @@ class Address(NamedTuple):
 class HostCopy:
     """The memory has no name in /dev/shm, so that folder's size is no limit, and a kill leaks nothing."""
 
-    def __init__(self, descriptor: int, address: Address) -> None:
+    def __init__(self, descriptor: int, address: CopyAddress) -> None:
         weakref.finalize(self, os.close, descriptor)
         self.address = address
         self.tensors: dict[str, Tensor] = {}
@@ -64,10 +64,10 @@ class HostCopy:
         if (descriptor := libc.memfd_create(name.encode(), 1)) < 0:  # 1: closed on exec
             raise OSError(ctypes.get_errno(), "memfd_create is refused")
         os.ftruncate(descriptor, max(size, ALIGNMENT))
-        return cls(descriptor, Address(f"/proc/{os.getpid()}/fd/{descriptor}", name, metadata))
+        return cls(descriptor, CopyAddress(f"/proc/{os.getpid()}/fd/{descriptor}", name, metadata))
 
     @classmethod
-    def open(cls, address: Address) -> Self:
+    def open(cls, address: CopyAddress) -> Self:
         """Maps another process's copy. Raises OSError if that process is out of sight."""
         if address.name not in os.readlink(address.path):  # noqa: PTH115
             raise OSError(f"{address.path} is another process's file")

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from clusterctl.trainer.sampling import patches
-from clusterctl.trainer.sampling.host_copy import Address, HostCopy, in_threads
+from clusterctl.trainer.sampling.host_copy import CopyAddress, HostCopy, in_threads
 from clusterctl.trainer.tensor_stream import Metadata
 
 
-class Report(NamedTuple):
+class CopyReport(NamedTuple):
     doubt: str | None  # why the patches since the last report cannot be trusted
     digests: list[int]  # of each piece of the host copy, as it is now
 
@@ -29,7 +29,7 @@ class PatchReceiver:
         """Takes in every tensor of `host_copy`, as `load_weights` does those of a bucket."""
         raise NotImplementedError
 
-    def create_host_copy(self, metadata: Metadata) -> Address | str:
+    def create_host_copy(self, metadata: Metadata) -> CopyAddress | str:
         """Returns the copy's address, or why there can be none."""
         try:
             self.host_copy = HostCopy.create(metadata)
@@ -40,7 +40,7 @@ class PatchReceiver:
         self._doubt: str | None = None
         return self.host_copy.address
 
-    def open_host_copy(self, address: Address) -> str | None:
+    def open_host_copy(self, address: CopyAddress) -> str | None:
         """Returns why it cannot map the copy of another process, if so."""
         try:
             self.host_copy = HostCopy.open(address)
@@ -71,8 +71,8 @@ class PatchReceiver:
             return f"a patch was only half applied ({type(error).__name__}: {error})"
         return None
 
-    def report_host_copy(self, version: int) -> Report:
+    def report_host_copy(self, version: int) -> CopyReport:
         """Ends a sync's patches, of which there have been `version` in all."""
         doubt = self._doubt or ("a patch was lost" if self._version != version else None)
         self._version, self._doubt = version, None
-        return Report(doubt, self.host_copy.digests())
+        return CopyReport(doubt, self.host_copy.digests())

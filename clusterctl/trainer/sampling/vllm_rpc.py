@@ -9,7 +9,7 @@ import torch
 from clusterctl.trainer import private
 from clusterctl.trainer.sampling import Method, P, R
 from clusterctl.trainer.sampling.checksums import Checksums
-from clusterctl.trainer.sampling.host_copy import Address, HostCopy
+from clusterctl.trainer.sampling.host_copy import CopyAddress, HostCopy
 
 PROBE = [3, 1, 4, 1, 5]  # the tensor with which CUDA IPC is tried
 LORA_LAYER = "lora.layers.base_linear.BaseLinearLayerWithLoRA"
@@ -58,7 +58,7 @@ class WorkerExtension:
     def load_bucket(self: Any, bucket: bytes) -> None:
         _load(self, safetensors.torch.load(bucket).items())
 
-    def load_host_copy(self: Any, address: Address) -> None:
+    def load_host_copy(self: Any, address: CopyAddress) -> None:
         """The loaders get copies on the device, where the checksums are quick, and which they may change."""
         if getattr(self, "host_copy", None) is None or self.host_copy.address != address:
             self.host_copy = HostCopy.open(address)
