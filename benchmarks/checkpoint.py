@@ -56,7 +56,7 @@ def measure(control: Path, cluster: dict[str, str], stage: int) -> tuple[float, 
         lab.inventory(cluster=cluster, nodes=dict.fromkeys(lab.hosts, store))
         lab.run("up")
         run = lab.json("submit", "job.toml")["id"]
-        [folder] = [*lab.shared.glob(f"*/runs/{run}")] or [lab.run_dir(run)]
+        [folder] = [*lab.shared.glob(f"**/runs/{run}")] or [lab.run_dir(run)]
         size = sum(file.stat().st_size for file in folder.glob("checkpoints/*/*"))
         steps, log = lines(folder / "metrics.jsonl"), (folder / "log.txt").read_text()
         crossed = [json.loads((folder / f"crossed-{line['step']}.json").read_text()) for line in steps]
