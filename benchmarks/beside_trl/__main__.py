@@ -75,7 +75,7 @@ def measure(lab: Lab, name: str, case: Case, problems: list[Problem], seeds: ran
     ours, trl, rows = [], [], case.rows(problems)
     for seed in seeds:
         ours.append(runs.ours(lab, case.job(seed), rows))
-        trl.append(runs.trl(case.job(seed), rows, case.trl))
+        trl.append(runs.trl(case.job(seed), rows, case.trl_pass))
         with runs.STEPS.open("a") as out:
             print(json.dumps({"case": name, "seed": seed, "ours": ours[-1], "trl": trl[-1]}), file=out)
         if reason := other_work(ours[-1], trl[-1]):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,7 +19,9 @@ def question(problems: list[Problem]) -> Row:
 
 
 def last_sentence(problems: list[Problem]) -> Row:
-    return {"prompt": re.split(r"(?<=\.) ", problems[0]["question"])[-1] + "\nAnswer:"}
+    """The system message replaces the template's own, which is longer than the sentence."""
+    sentence = re.split(r"(?<=\.) ", problems[0]["question"])[-1]
+    return {"prompt": [{"role": "system", "content": "Explain."}, {"role": "user", "content": sentence}]}
 
 
 def after_solved_ones(problems: list[Problem]) -> Row:
@@ -33,13 +35,13 @@ class Case:
     task: str  # "grpo" or "sft"
     prompt: Callable[[list[Problem]], Row]
     steps: int  # the first only warms up
+    trl_pass: int  # sequences in one of TRL's passes. It is fastest with about 500 tokens
     rows_a_step: int = 2
     new_tokens: int = 48
     kl_coef: float = 0.0
     lr: float = 1e-6
     target: float | None = None  # the reward whose time is taken
     seeds: int = 1
-    trl: dict[str, Any] = field(default_factory=dict)  # the fastest options that were found for TRL
 
     def rows(self, problems: list[Problem]) -> list[Row]:
         """Returns as many rows as the job reads."""
@@ -54,8 +56,7 @@ class Case:
 
     def job(self, seed: int) -> dict[str, Any]:
         train = {"steps": self.steps, "lr": self.lr, "seed": seed, "precision": "fp32"}
-        data = {"train": "rows.jsonl"} | ({"template": "{prompt}"} if self.prompt is last_sentence else {})
-        job = {"model": {"path": MODEL}, "data": data, "placement": {"device": "cpu"}}
+        job = {"model": {"path": MODEL}, "data": {"train": "rows.jsonl"}, "placement": {"device": "cpu"}}
         job |= {"checkpoint": {"every": 0}}
         if self.task == "sft":
             return {"task": "sft", **job, "train": train | {"batch": self.rows_a_step}}
@@ -69,11 +70,11 @@ class Case:
 
 
 CASES = {
-    "grpo": Case("grpo", question, steps=7),
-    "grpo-kl": Case("grpo", question, steps=5, kl_coef=0.01),
-    "grpo-short": Case("grpo", last_sentence, steps=7),
-    "grpo-long": Case("grpo", after_solved_ones, steps=3),
-    "sft": Case("sft", question, steps=5, rows_a_step=16, lr=2e-5),
-    "sft-long": Case("sft", after_solved_ones, steps=4, rows_a_step=8, lr=2e-5),
-    "reward": Case("grpo", question, steps=10, new_tokens=16, lr=3e-5, target=0.2, seeds=2),
+    "grpo": Case("grpo", question, steps=7, trl_pass=4),
+    "grpo-kl": Case("grpo", question, steps=4, trl_pass=4, kl_coef=0.01),
+    "grpo-short": Case("grpo", last_sentence, steps=5, trl_pass=8),
+    "grpo-long": Case("grpo", after_solved_ones, steps=3, trl_pass=1),
+    "sft": Case("sft", question, steps=4, trl_pass=1, rows_a_step=16, lr=2e-5),
+    "sft-long": Case("sft", after_solved_ones, steps=4, trl_pass=1, rows_a_step=4, lr=2e-5),
+    "reward": Case("grpo", question, steps=8, trl_pass=4, new_tokens=16, lr=3e-5, target=0.1, seeds=2),
 }

@@ -61,8 +61,7 @@ class Record(transformers.TrainerCallback):
 
 def batching(sequences: int, options: dict[str, Any]) -> dict[str, Any]:
     """Returns the options, with as many passes as a step of so many sequences then takes."""
-    size = options.get("per_device_train_batch_size", sequences)
-    return options | {"per_device_train_batch_size": size, "gradient_accumulation_steps": sequences // size}
+    return options | {"gradient_accumulation_steps": sequences // options["per_device_train_batch_size"]}
 
 
 def grpo(job: dict, rows: list[dict], options: dict[str, Any], file: Path, **parts: Any) -> Any:
@@ -79,14 +78,12 @@ def grpo(job: dict, rows: list[dict], options: dict[str, Any], file: Path, **par
 
 
 def sft(job: dict, rows: list[dict], options: dict[str, Any], file: Path, **parts: Any) -> Any:
-    """A step's examples come in the order of their lengths, so that a pass has little padding."""
     size = job["train"]["batch"]
     examples = [example(row, parts["processing_class"]) for row in rows]
     steps = [examples[first : first + size] for first in range(0, len(examples), size)]
-    steps = [sorted(step, key=lambda one: len(one["input_ids"])) for step in steps]
     tokens = [sum(sum(one["completion_mask"]) for one in step) for step in steps]
     options |= {"max_length": None, "completion_only_loss": True, "train_sampling_strategy": "sequential"}
-    parts["train_dataset"] = Dataset.from_list([one for step in steps for one in step])
+    parts["train_dataset"] = Dataset.from_list(examples)
     return trl.SFTTrainer(
         args=trl.SFTConfig(**batching(size, options)), callbacks=[Record(file, tokens)], **parts
     )

@@ -34,13 +34,13 @@ def ours(lab: Lab, job: dict[str, Any], rows: list[Row]) -> Run:
     return _read(lab.run_dir(run["id"]))
 
 
-def trl(job: dict[str, Any], rows: list[Row], options: dict[str, Any]) -> Run:
+def trl(job: dict[str, Any], rows: list[Row], pass_size: int) -> Run:
     """TRL gets the rows in the order into which our trainer shuffles them."""
     order = np.random.default_rng([job["train"]["seed"], ORDER, 0]).permutation(len(rows))
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "rows.jsonl").write_text(_lines([rows[index] for index in order]))
-        (folder / "job.json").write_text(json.dumps(job | {"trl": options}))
+        (folder / "job.json").write_text(json.dumps(job | {"trl": {"per_device_train_batch_size": pass_size}}))
         done = subprocess.run(
             [sys.executable, "-m", "benchmarks.beside_trl.peer", folder],
             env=os.environ | {"OMP_NUM_THREADS": str(CORES), "HF_HUB_OFFLINE": "1"},
