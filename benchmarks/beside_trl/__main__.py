@@ -63,7 +63,7 @@ def other_work(ours: Run, trl: Run) -> str | None:
     """Says what would make the ratio of the speeds unfair."""
     for step, theirs in zip(ours, trl, strict=True):
         if step.get("policy/skipped"):
-            return f"in step {step['step']} ours skipped a group with no advantage, which TRL computes"
+            return f"in step {step['step']} ours skipped a response with no advantage, which TRL computes"
         if "loss" in step and step["response/tokens"] != theirs["response/tokens"]:
             return f"step {step['step']} has other tokens than TRL's"
         if "loss" in step and not math.isclose(step["loss"], theirs["loss"], rel_tol=SAME_LOSS):

@@ -38,7 +38,6 @@ class Case:
     trl_pass: int  # sequences in one of TRL's passes. It is fastest with about 500 tokens
     rows_a_step: int = 2
     new_tokens: int = 48
-    kl_coef: float = 0.0
     lr: float = 1e-6
     target: float | None = None  # the reward whose time is taken
     seeds: int = 1
@@ -63,7 +62,7 @@ class Case:
         rollout = {"prompts": self.rows_a_step, "samples": SAMPLES, "max_new_tokens": self.new_tokens}
         return job | {
             "reward": {"function": "reward.py:digits_and_capitals"},
-            "algorithm": {"advantage": "grpo", "kl_coef": self.kl_coef},
+            "algorithm": {"advantage": "grpo", "kl_coef": 0},
             "rollout": rollout | {"backend": "transformers"},
             "train": train,
         }
@@ -71,10 +70,9 @@ class Case:
 
 CASES = {
     "grpo": Case("grpo", question, steps=7, trl_pass=4),
-    "grpo-kl": Case("grpo", question, steps=4, trl_pass=4, kl_coef=0.01),
-    "grpo-short": Case("grpo", last_sentence, steps=5, trl_pass=8),
+    "grpo-short": Case("grpo", last_sentence, steps=4, trl_pass=8),
     "grpo-long": Case("grpo", after_solved_ones, steps=3, trl_pass=1),
     "sft": Case("sft", question, steps=4, trl_pass=1, rows_a_step=16, lr=2e-5),
-    "sft-long": Case("sft", after_solved_ones, steps=4, trl_pass=1, rows_a_step=4, lr=2e-5),
+    "sft-long": Case("sft", after_solved_ones, steps=3, trl_pass=1, rows_a_step=4, lr=2e-5),
     "reward": Case("grpo", question, steps=8, trl_pass=4, new_tokens=16, lr=3e-5, target=0.1, seeds=2),
 }

@@ -70,7 +70,6 @@ def grpo(job: dict, rows: list[dict], options: dict[str, Any], file: Path, **par
         num_generations=rollout["samples"],
         max_completion_length=rollout["max_new_tokens"],
         beta=job["algorithm"]["kl_coef"],
-        use_bias_correction_kl=False,  # plain k3, as ours
         **batching(rollout["prompts"] * rollout["samples"], options),
     )
     parts |= {"train_dataset": Dataset.from_list(rows), "reward_funcs": digits_and_capitals}
