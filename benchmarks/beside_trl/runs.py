@@ -40,7 +40,9 @@ def trl(job: dict[str, Any], rows: list[Row], pass_size: int) -> Run:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "rows.jsonl").write_text(_lines([rows[index] for index in order]))
-        (folder / "job.json").write_text(json.dumps(job | {"trl": {"per_device_train_batch_size": pass_size}}))
+        (folder / "job.json").write_text(
+            json.dumps(job | {"trl": {"per_device_train_batch_size": pass_size}})
+        )
         done = subprocess.run(
             [sys.executable, "-m", "benchmarks.beside_trl.peer", folder],
             env=os.environ | {"OMP_NUM_THREADS": str(CORES), "HF_HUB_OFFLINE": "1"},
