@@ -18,10 +18,15 @@ ASSUMED_GBPS = 1.0  # of a link of which nothing is known
 def _terms(value: Any) -> Any:
     if value == []:
         raise ValueError('is empty; name a node, a label or a GPU model, like ["gpu1"], or remove the key')
-    return [value] if isinstance(value, str) else value
+    terms = [value] if type(value) in (str, int) else value
+    if not isinstance(terms, list):
+        return terms
+    return [str(term) if type(term) is int else term for term in terms]  # a model such as 4090
 
 
-Selector = Annotated[list[Text], BeforeValidator(_terms, json_schema_input_type=list[Text] | Text)]
+Selector = Annotated[
+    list[Text], BeforeValidator(_terms, json_schema_input_type=list[Text | int] | Text | int)
+]
 
 
 class On(Section):

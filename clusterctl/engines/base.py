@@ -109,6 +109,7 @@ class Demand:
     warnings: list[str] = field(default_factory=list)
     misfit: str | None = None  # the engine's message for why the claims cannot be met
     moves: list[Settings] = field(default_factory=list)  # changes that may help if it does not fit
+    thrift: str = "offload the optimizer"  # the way to hold less on a GPU, besides more GPUs
     options: dict[str, Any] = field(default_factory=dict)  # those of OpenRLHF's or verl's command
     known: bool = True  # otherwise the command may take more than the claims
 

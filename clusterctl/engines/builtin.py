@@ -50,7 +50,17 @@ def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
             f"the rate of full training; set train.lr to {LEAST_LORA_RATE:g} or more"
         )
     demand.moves = [*external.placement_moves(wanted), *external.ZERO_MOVES, *external.TENSOR_PARALLEL_MOVES]
+    demand.thrift = _thrift(job) or demand.thrift
     return Launch(job, command, layout.bundles(), _describe(job, nodes, wanted), demand)
+
+
+def _thrift(job: PpoJob) -> str | None:
+    """With LoRA the optimizer is small, and the frozen base is what does not fit."""
+    if not job.train.lora_rank:
+        return None
+    if job.train.park_frozen is False:
+        return "remove train.park_frozen = false"
+    return "lower train.lora_rank" if job.model.quantization else 'set model.quantization = "nf4"'
 
 
 def reward_of(job: PpoJob, nodes: list[Capacity]) -> Reward | None:

@@ -184,7 +184,7 @@ def _check_memory(plan: Plan, shape: Shape, work: memory.Workload) -> None:
             plan.problems.append(
                 f"{claim.name}: weights and optimizer state alone take {size(use.floor)} on each GPU, but "
                 f"{small[0].name}'s have {size(small[0].gpu_memory or 0)}; split them over more GPUs, "
-                "offload the optimizer, or take a smaller model"
+                f"{plan.demand.thrift}, or take a smaller model"
             )
         elif smallest and use.phases[phase] > smallest:
             peak = f"{size(use.phases[phase])} on each GPU to {phase}"

@@ -153,7 +153,10 @@ class Choices:
         return self._job.train.precision == "auto" and any(card.lacks_bf16 for card in training.gpus)
 
     def notes(self, roles: Roles, passed_over: Roles) -> list[str]:
-        found = [f"{role} on {cards}" for role in On.model_fields if (cards := getattr(roles, role))]
+        placed = {role: cards for role in On.model_fields if (cards := getattr(roles, role))}
+        found = [
+            f"{role} on {cards if self._on_gpus else cards.node_names}" for role, cards in placed.items()
+        ]
         if not self.given:
             found.insert(
                 0, "the GPUs are not alike, so they are chosen by model; [placement.on] names others"
@@ -166,6 +169,9 @@ class Choices:
             found.append('train.precision = "fp32" for all learners, since a GPU that may train has no bf16')
         elif self._job.train.precision != "fp32" and any(card.lacks_bf16 for card in roles.engines.gpus):
             found.append("engines on GPUs without bf16 sample in fp32")
+        slow = (roles.learners | roles.critics).where(lambda _, card: card.lacks_bf16)
+        if slow and self._job.train.precision == "bf16":
+            found.append(f'train.precision is "bf16", which is only emulated, and slow, on {slow}')
         if roles.engines and (old := self._all - self._sampling(self._all) - roles.learners - roles.engines):
             found.append(f"too old for vLLM, so not used: {old}")
         return found

@@ -42,6 +42,10 @@ class Cards:
     def __str__(self) -> str:
         return sites.describe([node.within(self.sites) for node in self._nodes])
 
+    @property
+    def node_names(self) -> str:
+        return ", ".join(node.name for node in self._nodes)
+
     def where(self, test: Callable[[Capacity, Gpu], bool]) -> "Cards":
         return Cards([member for member in self.members if test(*member)])
 

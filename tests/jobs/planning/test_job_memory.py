@@ -95,13 +95,11 @@ def test_grpo_with_lora_fits_a_card_of_24_gib(tmp_path, config, model, parameter
 
 def test_without_parking_or_nf4_those_are_refused(tmp_path):
     card, model = inventory({"gpus": 1, "gpu_memory": "24GiB"}), thinking_model(tmp_path, QWEN3_8B)
-    assert (
-        "alone take 31.1 GiB"
-        in planned(card, LORA_GRPO, model=model, train={"park_frozen": False}).problems[0]
-    )
+    [problem] = planned(card, LORA_GRPO, model=model, train={"park_frozen": False}).problems
+    assert "alone take 31.1 GiB" in problem and "remove train.park_frozen = false" in problem
     assert not planned(inventory(1), LORA_GRPO, model=model).usage[0].parked  # 80 GiB hold both
     (tmp_path / "model/config.json").write_text(json.dumps(QWEN3_14B))
-    assert not planned(card, LORA_GRPO, model=model).fits
+    assert 'set model.quantization = "nf4"' in planned(card, LORA_GRPO, model=model).problems[0]
 
 
 @pytest.mark.parametrize(

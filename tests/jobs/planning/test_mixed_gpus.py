@@ -325,3 +325,17 @@ def test_no_role_of_any_layout_gets_a_card_that_its_selector_does_not_match(seed
             assert Counter(apart) <= Counter((name, model) for name, _, model in cards)
     kept = {key: value for key, value in layout.items() if key != "on"}
     assert kept.items() <= plan.launch.job.placement.model_dump().items()
+
+
+@pytest.mark.parametrize("selector", [4090, [4090]])
+def test_a_model_that_is_a_number_needs_no_quotes(selector):
+    assert where(LAB, on={"learners": selector}) == where(LAB, on={"learners": "4090"})
+
+
+def test_the_notes_name_no_gpus_for_a_job_on_cpus_and_say_where_bf16_is_emulated():
+    def notes(**changes):
+        return kit.planned(LAB, GRPO, **changes).notes
+
+    assert "learners on n1" in notes(placement={"device": "cpu", "on": {"learners": "n1"}})
+    emulated = 'train.precision is "bf16", which is only emulated, and slow, on n4: 2 x Tesla T4'
+    assert emulated in notes(placement={"on": {"learners": "T4"}}, train={"precision": "bf16"})
