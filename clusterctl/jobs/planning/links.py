@@ -1,6 +1,6 @@
 """How fast the links between nodes are, and how that is known."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from clusterctl.config.inventory import Inventory
@@ -43,5 +43,9 @@ def of_nodes(inventory: Inventory, recorded: Mapping[str, LinkSpeed]) -> dict[st
     return links
 
 
-def slowest(links: Mapping[str, Link], nodes: Iterable[str]) -> Link:
-    return min((links.get(name, ASSUMED) for name in nodes), default=ASSUMED)
+def slowest(links: Mapping[str, Link], nodes: Collection[str]) -> Link:
+    """A link that is known to be slow counts, whatever those of unknown speed are."""
+    known = min((links[name] for name in nodes if name in links), default=ASSUMED)
+    if not (unknown := sorted(set(nodes) - links.keys())):
+        return known
+    return known._replace(source=f"{known.source}; not known for {unknown[0]}") if known.is_slow else ASSUMED

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from clusterctl.config.job import Job
 from clusterctl.config.ppo import PpoJob
 from clusterctl.engines import external, placement, sites
-from clusterctl.engines.base import Settings
+from clusterctl.engines.base import Capacity, Settings
 from clusterctl.engines.memory import GIB
 from clusterctl.errors import BadInput
 from clusterctl.jobs.planning import links, seating, traffic
@@ -24,6 +24,7 @@ GAIN, LEAST_GAIN_SECONDS = 0.8, 1  # a change must take a fifth off, and a secon
 LAYOUT_KEYS = ("placement.learners", "placement.engines", "placement.critics", "placement.on")
 PASS_KEYS = ("train.micro_tokens", "train.micro_batch", "train.gradient_checkpointing")
 RECOMPUTING: Settings = {"train.gradient_checkpointing": True}
+FAST_NODES_NOTE = "the job leaves out the nodes with the slowest links"
 RECOMPUTING_NOTE = "train.gradient_checkpointing = true, for larger passes"
 
 
@@ -39,7 +40,8 @@ def traffic_of(plan: Plan) -> Traffic | None:
     if not (job := _job_of(plan)):
         return None
     seats = seating.of(plan, job)
-    link = _link(plan, job, seats.nodes)
+    working = {*seats.learners, *seats.critics, *seats.engines}
+    link = _link(plan, job, working if len(working) > 1 else seats.nodes)
     if len(seats.nodes) == 1:
         return Traffic({}, link)
     return traffic.of_step(job, plan.shape, seats, link) if plan.shape else None
@@ -57,8 +59,9 @@ def adapted(asked: Job, survey: ClusterCapacity, attempt: Attempt) -> tuple[Sett
     best = _fastest(now, _options(_open_choices(now.plan, external.given(asked)), attempt))
     if best is now:
         return {}, []
-    choice = "the learners stay on one node" if "placement.learners" in best.settings else RECOMPUTING_NOTE
-    cost = f"a step would spend {now.traffic.seconds:.0f} s on the wire at {now.traffic.link}"
+    choice = "the learners stay on one node" if "placement.learners" in best.settings else FAST_NODES_NOTE
+    choice = RECOMPUTING_NOTE if best.settings == RECOMPUTING else choice
+    cost = f"a step could spend {now.traffic.seconds:.0f} s on the wire at {now.traffic.link}"
     return best.settings, [f"{choice}, since otherwise {cost}"]
 
 
@@ -66,7 +69,7 @@ def _open_choices(plan: Plan, given: Settings) -> list[Settings]:
     """Where every pass is sent, recomputation may pay: it makes room for larger passes, and so fewer."""
     mode, job = given.get("placement.mode"), _job_of(plan)
     assert job
-    layouts = [] if given.keys() & LAYOUT_KEYS else _on_one_node(plan)
+    layouts = [] if given.keys() & LAYOUT_KEYS else _layouts(plan)
     layouts = [one for one in layouts if mode in (None, one.get("placement.mode", mode))]
     is_open = job.placement.device == "cuda" and not given.keys() & PASS_KEYS
     return [*[RECOMPUTING] * (is_open and (job.train.zero_stage or 0) >= 2), *layouts]
@@ -80,7 +83,7 @@ def lighter(plan: Plan, attempt: Attempt) -> Option | None:
     if (job.train.zero_stage or 0) >= 2:
         stages += [{"train.zero_stage": stage} for stage in job.zero_stages if stage < 3]
         stages += [{"train.zero_stage": 1, "train.offload": True}] * (job.placement.device == "cuda")
-    candidates = [stage | layout for layout in ({}, *_on_one_node(plan)) for stage in stages]
+    candidates = [stage | layout for layout in ({}, *_layouts(plan)) for stage in stages]
     options = [o for o in _options(candidates[1:], attempt) if o.traffic.bytes < GAIN * now.traffic.bytes]
     return _fastest(options[0], options[1:]) if options else None
 
@@ -126,6 +129,9 @@ def _job_of(plan: Plan) -> PpoJob | None:
 
 
 def _link(plan: Plan, job: PpoJob, nodes: set[str]) -> links.Link:
+    """The slowest of these nodes; or of all that could have the job, where Ray chooses among them."""
+    if not job.placement.on.given:
+        nodes = nodes | {node.name for node in _usable(plan, job)}
     if job.placement.link_gbps:
         return links.Link(job.placement.link_gbps, "placement.link_gbps")
     return links.slowest(plan.survey.links, nodes)
@@ -157,23 +163,39 @@ def _fastest(first: Option, others: Iterator[Option] | list[Option]) -> Option:
     return first
 
 
-def _on_one_node(plan: Plan) -> Iterator[Settings]:
-    """Yields the layouts whose learners share a node: with engines on the others, and with those unused."""
+def _usable(plan: Plan, job: PpoJob) -> list[Capacity]:
+    """The nodes on which the job may have learners."""
+    nodes = sites.within(job.placement.on.learners, plan.survey.nodes)
+    return [node for node in nodes if (node.gpus if job.placement.device == "cuda" else node.cpus) >= 1]
+
+
+def _layouts(plan: Plan) -> Iterator[Settings]:
+    """Yields those that avoid slow links: on the fast nodes alone, then with the learners on one node."""
     job = _job_of(plan)
     assert job
-    ranks, width = seating.of(plan, job).learners, job.placement.tensor_parallel
-    if len({*ranks}) == 1:
+    if len({*seating.of(plan, job).learners}) == 1:
         return
-    on_gpus = job.placement.device == "cuda"
-    nodes = sites.within(job.placement.on.learners, plan.survey.nodes)
-    room = max(int(node.gpus) if on_gpus else 1 for node in nodes if node.name in ranks)
-    learners = external.counts(None, room, job.batch)[0]
-    if job.task == "sft":
-        yield {"placement.learners": learners, "placement.engines": None}
-        return
-    yield {"placement.mode": "split", "placement.learners": learners, "placement.engines": None}
-    if learners >= width:
-        yield {"placement.mode": "shared", "placement.learners": learners, "placement.engines": None}
+    # Ray would choose the nodes, unless the job names them. One that shrinks must be free to lose any.
+    can_pin = plan.survey.has_names and not job.placement.on.given and not job.recovery.shrink
+    nodes, on_gpus = _usable(plan, job), job.placement.device == "cuda"
+    speeds = {node.name: links.slowest(plan.survey.links, [node.name]).gbps for node in nodes}
+    fast = [node for node in nodes if speeds[node.name] > min(speeds.values())]
+    if can_pin and len(fast) > 1:
+        yield {"placement.on": {"learners": _selector(fast)}}
+    home = max(nodes, key=lambda node: (node.gpus * on_gpus, speeds[node.name]))
+    learners = external.counts(None, int(home.gpus) if on_gpus else 1, job.batch)[0]
+    sizes: Settings = {"placement.learners": learners, "placement.engines": None}
+    on = {"learners": _selector([home])}
+    if job.task != "sft":  # it holds every GPU, so the learners get one node even if none is named
+        pinned = {"placement.on": on | {"engines": _selector(nodes)}} if can_pin else {}
+        yield {"placement.mode": "split"} | sizes | pinned
+    if learners >= job.placement.tensor_parallel and (can_pin or job.placement.on.given):
+        mode = {} if job.task == "sft" else {"placement.mode": "shared"}
+        yield mode | sizes | ({"placement.on": on} if can_pin else {})
+
+
+def _selector(nodes: list[Capacity]) -> str:
+    return ",".join(node.name for node in nodes)
 
 
 def _working_seconds(plan: Plan, job: PpoJob) -> float:

@@ -46,6 +46,8 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, res
         draft, sited, misplaced = mixed.settle(draft, survey, lambda one: _attempt(one, survey, shape, {}))
         job, plan = draft.shipment.job, _attempt(draft, survey, shape, {})
     if not plan.fits or plan.tight:
+        plan = _with_wider_engines(job, plan, partial(_attempt, draft, survey, shape))
+    if not plan.fits or plan.tight:
         better = smallest_change(partial(_attempt, draft, survey, shape), _rounds(job, plan))
         if better and (not plan.fits or not better.tight):
             given = external.given(job)
@@ -72,6 +74,17 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, res
     if len(plan.problems) > of_layout:
         plan.change, plan.doubt = plan.change if of_layout else {}, "it mends only the layout and the batches"
     return plan
+
+
+def _with_wider_engines(job: Job, plan: Plan, attempt: network.Attempt) -> Plan:
+    """Takes a tensor parallelism that the job leaves open and that is enough, before any advice is sought."""
+    key = "placement.tensor_parallel"
+    moves = [move for move in plan.demand.moves if key in move and key not in external.given(job)]
+    wider = smallest_change(attempt, [[move] for move in moves if plan.shape])
+    if not wider or wider.tight or wider.outcome.blocked:
+        return plan
+    wider.change = {}
+    return wider
 
 
 def _on_head(files: ModelFiles, survey: ClusterCapacity) -> ModelFiles:
@@ -111,6 +124,7 @@ def _anew(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, settin
     plan.problems += sited.problems
     changed = {key: value for key, value in settings.items() if value != given.get(key)}
     job = plan.launch.job
+    changed |= {f"placement.on.{role}": nodes for role, nodes in changed.pop("placement.on", {}).items()}
     plan.change = {key: _value(job, key) if value is None else value for key, value in changed.items()}
     return plan
 

@@ -1,6 +1,7 @@
 """The ZeRO stage, the pass and the layout that a plan chooses, and the traffic that it counts."""
 
 import copy
+import json
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,52 @@ def test_otherwise_all_gpus_learn_and_the_advice_gives_what_it_says(planned, clu
     assert plan.launch.job.placement.learners == 8
     followed = planned(cluster, settings=advised(plan.lighter), **changes)
     assert followed.fits and followed.traffic.bytes == plan.lighter.traffic.bytes < plan.traffic.bytes / 10
+
+
+def linked(*speeds):
+    return inventory(*({"gpus": 4, "gpu_memory": "24GiB"} | ({"link_gbps": s} if s else {}) for s in speeds))
+
+
+def learners_as_drawn(plan):
+    groups = render.document(plan)["groups"]
+    return {node for group in groups if "policy" in group["roles"] for node in group["nodes"]}
+
+
+def test_the_one_node_of_the_learners_is_drawn_and_asked_for(planned):
+    plan = planned(cards(2, 6, gbps=1))
+    layout = plan.launch.job.placement
+    assert learners_as_drawn(plan) == {"n2"} and layout.on.learners == ["n2"] and plan.launch.seating
+    assert (layout.learners, layout.engines) == (4, 4)
+
+
+def test_a_job_that_shrinks_is_tied_to_no_node(planned):
+    layout = planned(cards(4, 4, gbps=1), recovery={"shrink": True}).launch.job.placement
+    assert (layout.mode, layout.learners, layout.engines, layout.on.given) == ("split", 4, 4, {})
+
+
+@pytest.mark.parametrize("slow", range(3))
+def test_a_slow_node_is_avoided_or_counted_wherever_it_is_listed(planned, slow):
+    cluster = linked(*(1 if node == slow else 100 for node in range(3)))
+    plan = planned(cluster)
+    assert (
+        learners_as_drawn(plan)
+        == {*plan.launch.job.placement.on.learners}
+        == {"n1", "n2", "n3"} - {f"n{slow + 1}"}
+    )
+    assert plan.traffic.link.gbps == 100
+    assert planned(cluster, placement={"learners": 8}).traffic.link.gbps == 1  # Ray chooses its nodes
+
+
+def test_one_link_that_is_known_to_be_slow_is_enough(planned):
+    assert len(learners_as_drawn(planned(linked(1, None)))) == 1
+    assert "not known for n2" in str(planned(linked(10, None)).traffic.link)
+    assert planned(linked(100, None)).traffic.link == links.ASSUMED
+
+
+def test_wider_engines_are_chosen_before_any_advice(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(kit.qwen(5120, 64, 40, 8, 27648, 152064, False)))
+    plan = kit.planned(inventory(8, 8), GRPO, model={"path": str(tmp_path)})
+    assert plan.fits and not plan.tight and plan.launch.job.placement.tensor_parallel == 2
 
 
 def test_a_mode_that_the_job_sets_stays(planned):
