@@ -146,7 +146,7 @@ def ask(process: subprocess.Popen[str], case: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--baseline", default="6aacc62", help="the commit to compare with")
+    parser.add_argument("--baseline", default="6533e13", help="the commit to compare with")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -96,7 +96,7 @@ def test_the_first_mini_batch_has_ratio_one_against_a_pass_of_its_own(settings, 
 def test_only_the_passes_and_models_that_are_needed_run(settings, tmp_path, changes, passes):
     group = train(resolve(settings, **changes), tmp_path).groups["learner"]
     assert set(group.calls) & {"logprobs", "reference_logprobs", "values"} == passes
-    assert hasattr(group.members[0], "reference") == ("reference_logprobs" in passes)
+    assert (group.members[0].reference is not None) == ("reference_logprobs" in passes)
     assert ("critic" in group.members[0].trained) == ("values" in passes)
 
 

@@ -39,7 +39,7 @@ class PatchSender:
         self.engines = [engine for node in nodes for engine in node.engines]
         self.version = 0  # how many patches have been sent
         self.digests: list[int] = []  # of the pieces of the last sync
-        self.is_first, self.has_sent_whole = True, False
+        self.is_first, self.has_compared, self.has_sent_whole = True, False, False
         self.bytes = self.changed = self.whole_bytes = 0  # in the last sync
 
     def connect(self, device: torch.device) -> bool:
@@ -75,12 +75,13 @@ class PatchSender:
         self._note_whole_pieces()
         if lacking := self._lacking():
             self._send_whole(lacking)
-        self.is_first = False
+        self.has_compared, self.is_first = not self.is_first, False
         self._run(self.engines, PatchReceiver.load_host_copy)
 
     def metrics(self) -> Metrics:
-        numbers = sum(map(len, self.copy.pieces))
-        return {"sync/bytes": self.bytes, "sync/changed": self.changed / numbers}
+        """The first sync has no earlier weights to compare with."""
+        changed = {"sync/changed": self.changed / sum(map(len, self.copy.pieces))}
+        return {"sync/bytes": self.bytes, **(changed if self.has_compared else {})}
 
     def _patches(self) -> Iterator[bytes]:
         for changes in _batches(self._changes(), lambda change: len(change.data), PATCH_BYTES):

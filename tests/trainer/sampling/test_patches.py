@@ -117,7 +117,7 @@ def test_a_node_gets_a_small_patch_once_and_nothing_if_nothing_changed():
         weights = trained()
         sender = connect(weights, n2=[Engine(weights) for _ in range(count)])
         sender()
-        assert sender.metrics()["sync/bytes"] == 0
+        assert sender.metrics() == {"sync/bytes": 0}
         changed = step(weights)
         sender()
         assert sender.metrics()["sync/changed"] == changed / 39_600
