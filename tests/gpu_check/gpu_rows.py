@@ -17,7 +17,7 @@ BASE = """
     placement.learners=1 placement.engines=1
 """
 TINY = "train.lr=2e-3"
-LORA = "train.lora_rank=8 train.lr=2e-3"
+LORA = "train.lora_rank=8 train.lr=4e-3"
 PLAIN = "rollout.weight_transfer=plain"
 PATCHES = "patches"
 BY_PATCHES = f"rollout.weight_transfer={PATCHES}"

@@ -16,6 +16,7 @@ dist.init_process_group("gloo")
 dist.all_reduce(total := torch.tensor(dist.get_rank()))
 names = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "CUDA_VISIBLE_DEVICES")
 print(os.uname().nodename, *(os.environ[name] for name in names), total.item())
+dist.destroy_process_group()  # or a thread of Gloo's may abort the exit
 """
 
 
