@@ -36,7 +36,7 @@ def test_another_objective_trains_with_only_its_own_roles(settings, tmp_path, mo
     groups = train(job, tmp_path).groups
     [learner] = groups["learner"].members
     assert list(groups) == ["learner"] and list(learner.trained) == [POLICY]
-    assert not hasattr(learner, "reference")
+    assert learner.reference is None
     assert outcome(tmp_path)[-1]["loss"] < outcome(tmp_path)[0]["loss"] - 0.1
     third = objective.seen[2]
     assert [trajectory.group for trajectory in third] == np.repeat(range(4), 4).tolist()
