@@ -10,7 +10,6 @@ only one.
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import pwd
 import stat
@@ -24,6 +23,8 @@ PREFIX = "clusterctl-"
 RUNS, INPUTS = "runs", "inputs"
 INPUT_PATTERN = "[0-9a-f]" * 12  # the folder of one input
 MODES = {"owner": 0o700, "group": 0o750, "everyone": 0o755}  # by `run_readers`
+
+_uids: dict[tuple[str, Path], int | None] = {}  # of `_uid_in`, by host: Ray sends this along to other nodes
 
 
 class Places(TypedDict):
@@ -43,10 +44,15 @@ def _name(uid: int) -> str:
 
 
 def is_ours(path: Path) -> bool:
-    return (owner := path.lstat().st_uid) == os.getuid() or owner == _uid_in(path.parent)
+    owner = path.lstat().st_uid
+    if owner == os.getuid():
+        return True
+    place = os.uname().nodename, path.parent
+    if place not in _uids:
+        _uids[place] = _uid_in(path.parent)
+    return owner == _uids[place]
 
 
-@functools.lru_cache(maxsize=None)
 def _uid_in(folder: Path) -> int | None:
     """Returns the owner of what this account makes in `folder`. NFS and SMB may map it to another."""
     try:

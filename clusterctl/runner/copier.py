@@ -25,7 +25,6 @@ from clusterctl.runner import life_signs, nodes
 from clusterctl.runner.copies import DONE, saved
 
 RETRY_SECONDS = 60
-LAST_TRIES = 3  # of the last copy, which no later one makes up for
 RECORDS = (protocol.JOB, protocol.METRICS, protocol.SAMPLES, protocol.LOG)
 FOLDERS = (protocol.CODE, protocol.ATTEMPTS, STACKS)
 STATE_KEYS = (
@@ -151,9 +150,7 @@ def main(folder: Path, spec: CopiesSpec) -> None:
         latest = max(saved(folder / protocol.CHECKPOINTS), default=-1)
         if latest != tried or time.monotonic() > retry:
             tried, retry = latest, float("inf") if copies.copy() else time.monotonic() + RETRY_SECONDS
-    for _ in range(LAST_TRIES):
-        if copies.copy():
-            return
+    copies.copy()
 
 
 if __name__ == "__main__":

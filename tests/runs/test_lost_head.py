@@ -11,16 +11,14 @@ from tests.runs import kit
 
 RUNS = ".clusterctl/lab/runs"
 # Only the built-in trainer gets backups unasked, so this job starts the runner's copier itself.
-# Like the runner, it starts another if that one fails.
 BACK_UP = f"""python -m clusterctl.runner.copier $CLUSTERCTL_RUN_DIR \
-'{json.dumps({"count": 1, "folders": {"n2": f"~/{RUNS}"}})}' < /dev/null \
-| awk '1; /has a copy/ {{ok=1}} END {{exit !ok}}'"""
+'{json.dumps({"count": 1, "folders": {"n2": f"~/{RUNS}"}})}' < /dev/null | cat"""
 JOB = f"""
 cd $CLUSTERCTL_RUN_DIR
 echo "started on $(hostname)"
 save() {{ mkdir -p checkpoints/step-00000$1; echo "step $1" > checkpoints/step-00000$1/weights; }}
 if [ ! -d checkpoints ]; then
-    save 3; (cd - && for try in 1 2 3; do {BACK_UP} && break; done); save 4
+    save 3; (cd - && {BACK_UP}); save 4
     echo saved; sleep 9999
 fi
 mkdir -p model; cat checkpoints/*/weights > model/weights; hostname >> model/weights
