@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import sys
 import time
+import traceback
 from pathlib import Path
 from types import SimpleNamespace as Names
 
@@ -61,6 +62,10 @@ class Actor:
                 held = kind(*arguments)
                 while True:
                     theirs.send(held.update(theirs.recv()))
+            except EOFError:  # its owner has ended
+                pass
+            except Exception:
+                traceback.print_exc()  # into the broker's log
             finally:
                 os._exit(0)
         theirs.close()
@@ -125,7 +130,7 @@ def init(*_, **__):
     from clusterctl.runner.gpus.pool import Pool
 
     hurry()
-    boot.raylet, gpu_health.survey = SCHEDULER.raylet, list
+    boot.raylet, gpu_health.survey = SCHEDULER.raylet, lambda models: []
     Pool.has_driver = lambda _, submission: not submission.endswith("direct")
     Pool.lacks_cards = lambda _: SCHEDULER.has_demand()
 
