@@ -10,7 +10,9 @@ from clusterctl.runner.progress import Samples
 MAX_NAMED = 3
 STATES = {"T": "stopped by a signal", "t": "stopped by a debugger", "D": "blocked in a disk or a driver"}
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_COLLECTIVE = re.compile(r"torch/distributed/(distributed_c10d|c10d_logger|rendezvous)|deepspeed/comm/")
+_COLLECTIVE = re.compile(
+    r"torch/distributed/(distributed_c10d|c10d_logger|rendezvous)|deepspeed/comm/| in wait_for_collective\b"
+)
 
 
 class Rank(NamedTuple):

@@ -12,6 +12,7 @@ from clusterctl.node import procs, stacks
 from clusterctl.runner import stack_report, stalls, startup
 from clusterctl.runner.progress import Signs
 from clusterctl.runs.failures import first_cause
+from clusterctl.trainer.model.zero import wait_for_collective
 from tests.lab import REPO
 from tests.lab.machine import until
 
@@ -95,6 +96,7 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path):
 
 
 GLOO = "torch/distributed/distributed_c10d.py", "all_reduce"
+WAIT = "zero.py", wait_for_collective.__name__
 ITEM, READ, IDLE = ("train.py", "loss"), ("data.py", "read"), ("ray/_private/worker.py", "main_loop")
 
 
@@ -108,6 +110,7 @@ def rank(number, frame, role="rank", pid=None, parent=1):
     ("frames", "said"),
     [
         ([GLOO, READ], "the others wait for rank 1 on n1, in read (data.py:7)"),
+        ([WAIT, READ], "the others wait for rank 1 on n1, in read (data.py:7)"),
         ([ITEM, ITEM, READ, ITEM], "the others wait for rank 2 on n1, in read (data.py:7)"),
         ([IDLE, READ], "the others wait for rank 1 on n1, in read (data.py:7)"),
         ([IDLE, GLOO], "the others wait for rank 0 on n1, idle"),

@@ -118,7 +118,7 @@ def test_a_rank_that_sleeps_for_ever_is_named_and_the_run_finishes(lab):
     assert f"warning: {message}" in log(folder) and "resumed from the checkpoint of step 3" in log(folder)
     sections = (folder / "stacks/1.txt").read_text().split("\n== ")
     assert [one for one in sections if one.startswith(f"n2, {learner},") and "in sleep_for_ever" in one]
-    assert [one for one in sections if one.startswith("n1, learner") and "torch/distributed" in one]
+    assert [one for one in sections if one.startswith("n1, learner") and "in wait_for_collective" in one]
     assert [one for one in sections if "-m clusterctl.trainer" in one and "loop.py" in one]
     assert [line["step"] for line in steps] == [1, 2, 3, 4, 5, 6] and state(folder)["failures"] == 1
     last = copy_of(lab, folder.name) / "checkpoints"
@@ -169,7 +169,7 @@ def test_a_run_whose_node_stays_away_finishes_with_fewer_learners(lab):
         assert len(stored["bundles"]) == 1 and "fewer copies than checkpoint.copies: n2" in log(folder)
         assert_went_on(folder, before)
 
-        said = lab.run("submit", "--resume", run, "--no-wait").output
+        said = lab.run("submit", "--resume", run, "--set", "train.steps=9", "--no-wait").output
         assert "so it shrinks" in said
         assert json.loads((folder / "job.json").read_text())["job"]["placement"]["learners"] == 1
         lab.run("stop", run, "--timeout", "1")

@@ -160,7 +160,7 @@ class ZeroModel:
         while reducing:  # all are under way, so small tensors do not each wait for a round trip
             parameter, total, work = reducing.pop()
             if work:
-                work.wait()
+                wait_for_collective(work)
             parameter.grad = total.to(parameter.dtype)
 
     def step(self, rate: float) -> float:
@@ -186,3 +186,8 @@ class ZeroModel:
         """Frees whatever ZeRO-3 has gathered ahead of need."""
         if self.stage == 3:
             self.engine.optimizer.empty_partition_cache()  # the engine's own would empty torch's cache too
+
+
+def wait_for_collective(work: Any) -> None:
+    """`wait` has no Python frame, so runner/stack_report.py knows a waiting rank by this function's name."""
+    work.wait()
