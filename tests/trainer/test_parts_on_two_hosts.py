@@ -108,6 +108,11 @@ def count(lab, stage):
     run.submit([3], "--resume", run.id)
     start_and_restore = run.reach(3, "resumed from the checkpoint of step 2")
     run.open(3)
+    # At each start learner 0 broadcasts the weights, and Ray may put it on either host.
+    weights = (lab.shared / "model/model.safetensors").stat().st_size
+    hosts = re.findall(r"learner 0 is on n(\d)", run.log())
+    for sent, host in zip((start, start_and_restore), hosts, strict=True):
+        sent[int(host) - 1] -= weights
     save = [(both - one) / size for both, one in zip(step_and_save, step, strict=True)]
     restore = [(both - one) / size for both, one in zip(start_and_restore, start, strict=True)]
     print(f"stage {stage}, {size:,} bytes; n1 and n2 send {save} in a save and {restore} in a restore")

@@ -114,7 +114,7 @@ def test_init_writes_the_models_for_a_plan_offline(lab):
     lab.run("init", *CARDS, "-i", "found.toml")
     nodes = tomllib.loads((lab.home / "found.toml").read_text())["nodes"]
     assert nodes["n3"]["gpu_models"] == [{"name": A100.name, "capability": 8.0}]
-    job = write(lab, "offline")
+    job = write(lab, "offline", model={"path": "/mnt/shared/model"})  # offline, no node's model can be read
     live, offline = (lab.json("plan", job, *more) for more in ([], ["--offline", "-i", "found.toml"]))
     assert offline["groups"] == live["groups"] and live["groups"][1]["sites"] == ["n2"]
 
