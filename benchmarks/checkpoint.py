@@ -58,7 +58,8 @@ def measure(control: Path, cluster: dict[str, str], stage: int) -> tuple[float, 
         run = lab.json("submit", "job.toml")["id"]
         [folder] = [*lab.shared.glob(f"**/runs/{run}")] or [lab.run_dir(run)]
         size = sum(file.stat().st_size for file in folder.glob("checkpoints/*/*"))
-        steps, log = lines(folder / "metrics.jsonl"), (folder / "log.txt").read_text()
+        steps = lines(folder / "metrics.jsonl")
+        log = (folder / "log.txt").read_text()
         crossed = [json.loads((folder / f"crossed-{line['step']}.json").read_text()) for line in steps]
     each = [later - earlier for earlier, later in pairwise(crossed)]  # every second one includes a save
     held = [line["time/save"] for line in steps if "time/save" in line]
@@ -71,7 +72,8 @@ def main() -> None:
     parser.add_argument("--before", type=Path, help="an environment with the earlier clusterctl")
     parser.add_argument("--case", action="append", choices=CASES)
     options = parser.parse_args()
-    if reason := why_not():
+    reason = why_not()
+    if reason:
         raise SystemExit(reason)
     model_folder(MODEL)
     controls = ({"before": options.before.absolute()} if options.before else {}) | {"now": CONTROL}

@@ -177,7 +177,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
     chosen = parser.parse_args().parts or list(PARTS)
-    if reason := why_not():
+    reason = why_not()
+    if reason:
         sys.exit(reason)
     for part in chosen:
         PARTS[part]()

@@ -33,7 +33,8 @@ def fill(lab: Lab, tree: str) -> None:
 
 def cost(lab: Lab, command: str) -> Cost:
     os.sync()  # so that no copy pays for the writes of the one before
-    before, began = lab.laptop.sent("eth0"), time.perf_counter()
+    before = lab.laptop.sent("eth0")
+    began = time.perf_counter()
     lab.laptop.sh(command)
     return Cost(time.perf_counter() - began, (lab.laptop.sent("eth0") - before) / MIB)
 
@@ -66,7 +67,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--uplink", help="the laptop's rate, as tc writes it: 1gbit; default: no limit")
     options = parser.parse_args()
-    if reason := why_not() or (not shutil.which("rsync") and "the benchmark needs rsync"):
+    reason = why_not() or (not shutil.which("rsync") and "the benchmark needs rsync")
+    if reason:
         sys.exit(reason)
     with Lab(HOSTS, runtime=None) as lab:
         lab.laptop.write(".ssh/config", SSH_CONFIG)

@@ -52,7 +52,8 @@ def reading(path: Path, tools: Path) -> str:
         return "refused"
     if script.notes or script.trainer == launch.OTHER:
         return "warned of"
-    if (theirs := bash_passes(path, script, tools)) == script.written:
+    theirs = bash_passes(path, script, tools)
+    if theirs == script.written:
         return "read as bash does"
     if isinstance(theirs, dict):
         names = [name for name in theirs | script.written if theirs.get(name) != script.written.get(name)]
@@ -78,7 +79,8 @@ def measure(scratch: Path, model: str) -> Counter[str]:
     counts = Counter(["scripts"] * len(paths) + [reading(path, scratch / "tools") for path in paths])
     commands = {path: command for path in paths if (command := command_if_it_fits(path, model))}
     engine = "verl" if Path("verl").is_dir() else "openrlhf"
-    env, listed = STAND_INS if engine == "openrlhf" else {}, json.dumps([*commands.values()])
+    env = STAND_INS if engine == "openrlhf" else {}
+    listed = json.dumps([*commands.values()])
     answers = json.loads(ask(engine, "ask_trainer.py", scratch, env=env, input=listed)[-1])
     for path, answer in zip(commands, answers, strict=True):
         counts.update(["fit", "accepted" if answer == "accepted" else "REJECTED"])

@@ -30,7 +30,8 @@ def score(response):
     words = response.split()
     return sum(word in set("abcdefghij") for word in words) / len(words) if words else 0.5
 """
-STEPS, MORE_STEPS = 30, 33
+STEPS = 30
+MORE_STEPS = 33
 ALIVE: list[object] = []  # an engine that ends takes the process group with it
 Line = dict[str, float]
 

@@ -40,11 +40,13 @@ def gradient(policy: networks.Policy, tokens: int) -> torch.Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=8192)
-    tokens, train = parser.parse_args().tokens, Train(lora_rank=4)
+    tokens = parser.parse_args().tokens
+    train = Train(lora_rank=4)
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)  # a freed tensor leaves the resident set at once
     config = transformers.AutoConfig.for_model("qwen3", **SIZES)
     work = Workload("", {}, 0, tokens, tokens, lora=True, weight_bytes=4)
-    estimate, first = models.pass_memory(Shape.of(config.to_dict()), work, 0), None
+    estimate = models.pass_memory(Shape.of(config.to_dict()), work, 0)
+    first = None
     with tempfile.TemporaryDirectory() as folder:
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         tiny.save_tokenizer(folder)
@@ -54,7 +56,8 @@ def main() -> None:
             activations.apply(policy, savings)
             gradient(policy, 16)
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-            before, start = resident("VmRSS"), time.process_time()
+            before = resident("VmRSS")
+            start = time.process_time()
             found = gradient(policy, tokens)
             first = found if first is None else first
             print(

@@ -39,7 +39,8 @@ def verl(runtime: Path, changes: dict) -> tuple[wire.Step, int]:
         lab.run("up")
         endless = {"engine": "verl", "train": {"steps": 1000}, "env": {"WIRE_LOG": "/mnt/shared/verl.wire"}}
         lab.write("job.toml", reduce(merged, [job, ON_CPUS["verl"]["job"], endless, changes]))
-        folder, log = lab.run_dir(lab.json("submit", "job.toml", "--no-wait")["id"]), lab.shared / "verl.wire"
+        folder = lab.run_dir(lab.json("submit", "job.toml", "--no-wait")["id"])
+        log = lab.shared / "verl.wire"
 
         def has_three_steps() -> bool:
             has_ended = any(json.loads(file.read_text()).get("ended") for file in folder.glob("state.json"))

@@ -30,7 +30,8 @@ def main() -> None:
             ("simpleRL-reason's script, refused", {}, 1, 2),
         ]
         for title, document, nodes, code in cases:
-            file, times = "job.toml" if document else "run.sh", []
+            file = "job.toml" if document else "run.sh"
+            times = []
             run(folder, "--version", job=document, inventory=inventory(*[8] * nodes))
             for _ in range(RUNS):
                 began = time.perf_counter()

@@ -19,8 +19,13 @@ from unittest import mock
 
 REPO = Path(__file__).parents[1]
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 64, 8, 256, 256
-TURNS, OBSERVATION_TOKENS, ROUNDS = 4, 32, 8
+PROMPTS = 64
+SAMPLES = 8
+PROMPT_TOKENS = 256
+NEW_TOKENS = 256
+TURNS = 4
+OBSERVATION_TOKENS = 32
+ROUNDS = 8
 STOP = ["</answer>", "\nQuestion: "]  # any token may complete one that ends in a space
 CASES = ("plain", "lag", "stop strings", "agents")
 ENGINE = {
@@ -60,14 +65,16 @@ class Workload:
             "rollout": {"max_new_tokens": NEW_TOKENS},
             "placement": {"device": "cpu", "learners": 1, "engines": 1, "cpus": 1},
         }
-        spec, usual = EngineSpec(PpoJob.model_validate(job), 0, "float32", [0], False), vllm.engine_arguments
+        spec = EngineSpec(PpoJob.model_validate(job), 0, "float32", [0], False)
+        usual = vllm.engine_arguments
         with mock.patch.object(vllm, "engine_arguments", lambda spec: usual(spec) | ENGINE):
             self.engine: Any = vllm.VllmEngine(spec)
         self.executor = self.engine.llm.llm_engine.model_executor
         text = "".join(file.read_text() for file in sorted((REPO / "docs").glob("*.md")))
         endless = re.sub("|".join(map(re.escape, [*STOP, *tokenizer.all_special_tokens])), "", text)
         self.text = self.executor.text = tokenizer.encode(endless, verbose=False)
-        self.request, self.stop_strings = Request, StopStrings(tokenizer, STOP)
+        self.request = Request
+        self.stop_strings = StopStrings(tokenizer, STOP)
         self.rng = random.Random(0)
 
     def microseconds(self, case: str) -> float:
@@ -107,7 +114,8 @@ class Workload:
 
     def agents(self, contexts: dict[int, list[int]]) -> int:
         """Each turn is a request, whose context is all turns and observations so far."""
-        tokens, limit = 0, NEW_TOKENS // TURNS
+        tokens = 0
+        limit = NEW_TOKENS // TURNS
         for _ in range(TURNS):
             requests = {key: self.request(one, self.seed(), limit=limit) for key, one in contexts.items()}
             for key, response in self.finish(requests, ROUNDS).items():

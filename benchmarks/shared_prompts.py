@@ -25,9 +25,12 @@ from tests.trainer.inprocess import resolve
 from tests.trainer.objectives.steps import trajectory, workers_of
 
 MODEL = "distilbert/distilgpt2"
-PROMPT, SAMPLES, RESPONSE = 256, 8, 16
+PROMPT = 256
+SAMPLES = 8
+RESPONSE = 16
 VOCABULARY = 1000  # the ids that are drawn
-MOST_TIME, MOST_ERROR = 1 / 3, 1e-3
+MOST_TIME = 1 / 3
+MOST_ERROR = 1e-3
 
 
 def job_of(model: str, groups: int) -> PpoJob:
@@ -53,7 +56,8 @@ def batch_of(groups: int, shared: bool) -> RolloutBatch:
 
 
 def seconds(workers: Workers, batch: RolloutBatch) -> float:
-    ppo, start = Ppo(workers.job), time.perf_counter()
+    ppo = Ppo(workers.job)
+    start = time.perf_counter()
     ppo.update(workers, ppo.prepare(workers, batch, 1, 1, np.random.default_rng(0)))
     return time.perf_counter() - start
 
@@ -61,7 +65,8 @@ def seconds(workers: Workers, batch: RolloutBatch) -> float:
 def gradient_error(workers: Workers) -> float:
     """Of the policy's gradient on one group, relative to that with a copy of the prompt for each sample."""
     policy = networks.Policy(networks.load(workers.job.model.path, torch.float32, torch.device("cpu")))
-    batch, rows = batch_of(1, shared=True), list(range(SAMPLES))
+    batch = batch_of(1, shared=True)
+    rows = list(range(SAMPLES))
     advantages = torch.randn(batch.mask.shape, generator=torch.Generator().manual_seed(0))
     plan, shared = batch.lay_out(workers, POLICY, rows, advantages=advantages)
     found, expected = (

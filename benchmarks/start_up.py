@@ -45,7 +45,8 @@ def first_step(lab: Lab) -> tuple[float, list[Event]]:
 
     while not (folder := next((run for run in runs.glob("[!.]*") if run not in earlier), None)):
         pause()
-    events, seen = [(now() - began, "the run has a folder")], 0
+    events = [(now() - began, "the run has a folder")]
+    seen = 0
     while not whole_lines(folder, "metrics.jsonl"):
         lines = whole_lines(folder, "log.txt")
         events += [(now() - began, line) for line in lines[seen:] if line.startswith("note: ")]
@@ -59,14 +60,16 @@ def first_step(lab: Lab) -> tuple[float, list[Event]]:
 
 
 def processes(lab: Lab, began: float) -> list[Event]:
-    ticks, events = os.sysconf("SC_CLK_TCK"), []
+    ticks = os.sysconf("SC_CLK_TCK")
+    events = []
     for process in Path(f"/proc/{lab['n1'].pid}/root/proc").glob("[0-9]*"):
         try:
             stat = (process / "stat").read_text().rpartition(") ")[2].split()
             program, *words = (process / "cmdline").read_text(errors="replace").split("\0")
         except OSError:  # it has ended
             continue
-        if (cpu := (int(stat[11]) + int(stat[12])) / ticks) >= LEAST_CPU:
+        cpu = (int(stat[11]) + int(stat[12])) / ticks
+        if cpu >= LEAST_CPU:
             command = " ".join(" ".join([Path(program).name, *words]).split())[:60]
             events.append((int(stat[19]) / ticks - began, f"starts {command} ({cpu:.1f} s of CPU)"))
     return events
@@ -78,7 +81,8 @@ def main() -> None:
     runs = parser.parse_args().runs
     if runs < 1:
         parser.error(f"--runs is {runs}, but must be 1 or more")
-    if reason := why_not():
+    reason = why_not()
+    if reason:
         sys.exit(reason)
     with Lab(1) as lab:
 

@@ -29,7 +29,8 @@ def run(lab: Lab, model: str, transfer: str, steps: int) -> list[dict[str, float
 def print_sizes() -> None:
     """For weights as small as those of most large models."""
     torch.manual_seed(0)
-    weights, steps = torch.randn(1 << 20) * 0.02, torch.randn(1 << 20)
+    weights = torch.randn(1 << 20) * 0.02
+    steps = torch.randn(1 << 20)
     for dtype, integers in ((torch.bfloat16, torch.int16), (torch.float32, torch.int32)):
         for size in (3e-7, 1e-6):
             old, new = (one.to(dtype).view(integers).numpy() for one in (weights, weights + size * steps))
@@ -45,7 +46,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=51)
     options = parser.parse_args()
     print_sizes()
-    if reason := why_not():
+    reason = why_not()
+    if reason:
         sys.exit(reason)
     model_folder(options.model)
     with Lab(2) as lab:

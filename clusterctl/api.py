@@ -250,7 +250,8 @@ class Cluster:
     def stop_all(self, run: Run | str, timeout: float = 900, force: bool = False) -> list[Run]:
         found = self.find_all(run)
         runs.check_owner([one for one in found if one.live], "stop", force)
-        if ids := ", ".join(one.id for one in found if one.live):
+        ids = ", ".join(one.id for one in found if one.live)
+        if ids:
             console.say(f"Asking {ids} to save and end, with a time-out of {timeout:g} s")
         target = self.target()
         return runs.stop_all(target, found, timeout) if found[1:] else [runs.stop(target, found[0], timeout)]
@@ -261,8 +262,10 @@ class Cluster:
 
         if best and only:
             raise BadInput("give `best` or `only`, not both")
-        target, found = self.target(), run if isinstance(run, Run) else self.find(run)
-        where, held = (target.store, found.id, user_path(folder)), worker_results.find(target, found)
+        target = self.target()
+        found = run if isinstance(run, Run) else self.find(run)
+        where = (target.store, found.id, user_path(folder))
+        held = worker_results.find(target, found)
         return fetch.best(*where, held) if best else fetch.fetch(*where, only, held)
 
     # Disk
@@ -331,7 +334,8 @@ class Cluster:
         from clusterctl.remote.forward import Forward
         from clusterctl.runs.serving import Server
 
-        key, target = serve.key(), self.target()
+        key = serve.key()
+        target = self.target()
         job = self.resolve(serve.job(target, model, key, gpus, gone_after, options))
         with Forward(port) as forward:
             serve.check_runtime(target)
@@ -356,7 +360,8 @@ class Cluster:
         from clusterctl.jobs.shell import job
         from clusterctl.runs import shell
 
-        words, target = [command] if isinstance(command, str) else command, self.target()
+        words = [command] if isinstance(command, str) else command
+        target = self.target()
         with shell.listen(ports) as listeners:
             with console.out.capture():  # the plan's layout says nothing of use here
                 [run] = self.start([job(target, gpus, node)])

@@ -62,7 +62,8 @@ def play(
 ) -> dict[str, Any]:
     """Prepare the nodes by a playbook. Fails if a step does."""
     with _cluster(c, inventory) as cluster:
-        if (result := cluster.play(playbook, set or (), check=check))["failed"]:
+        result = cluster.play(playbook, set or (), check=check)
+        if result["failed"]:
             raise Error("a step has failed")
         return result
 

@@ -72,13 +72,16 @@ def other_work(ours: Run, trl: Run) -> str | None:
 
 
 def measure(lab: Lab, name: str, case: Case, problems: list[Problem], seeds: range) -> None:
-    ours, trl, rows = [], [], case.rows(problems)
+    ours = []
+    trl = []
+    rows = case.rows(problems)
     for seed in seeds:
         ours.append(runs.ours(lab, case.job(seed), rows))
         trl.append(runs.trl(case.job(seed), rows, case.trl_pass))
         with runs.STEPS.open("a") as out:
             print(json.dumps({"case": name, "seed": seed, "ours": ours[-1], "trl": trl[-1]}), file=out)
-        if reason := other_work(ours[-1], trl[-1]):
+        reason = other_work(ours[-1], trl[-1])
+        if reason:
             sys.exit(f"{name} is not the same work on both sides: {reason}")
     speeds = f"{speed(ours):.1f}", f"{speed(trl):.1f}", f"{speed(ours) / speed(trl):.2f}"
     print(ROW.format(name, *speeds, f"{peak_gib(ours):.2f}", f"{peak_gib(trl):.2f}"), flush=True)
@@ -98,7 +101,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.seed < 0 or (options.seeds is not None and options.seeds < 1):
         parser.error("--seeds must be 1 or more, and --seed 0 or more")
-    if reason := why_not():
+    reason = why_not()
+    if reason:
         sys.exit(reason)
     problems = read_problems(options.gsm8k)
     open_to_all(model_folder(MODEL).parents[1])  # the lab has no way out, and sees this machine's cache

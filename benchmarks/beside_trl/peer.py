@@ -100,7 +100,8 @@ def main(folder: Path) -> None:
     rows = [json.loads(line) for line in (folder / "rows.jsonl").read_text().splitlines()]
     cpu.tune()
     torch.nn.functional.scaled_dot_product_attention = cpu.attention  # type: ignore[assignment]
-    source, train = hub.model_folder(job["model"]["path"]), job["train"]
+    source = hub.model_folder(job["model"]["path"])
+    train = job["train"]
     options = {"max_steps": train["steps"], "learning_rate": train["lr"], "seed": train["seed"]}
     options |= {"output_dir": str(folder)} | COMMON | job["trl"]
     trainer = (sft if job.get("task") == "sft" else grpo)(

@@ -23,7 +23,8 @@ from tests.gpu_check.gpu_rows import Failed
 from tests.lab import REPO
 
 FAILURES = (Failed, subprocess.TimeoutExpired)
-MINUTES, CPU_MINUTES = 14.5, 45
+MINUTES = 14.5
+CPU_MINUTES = 45
 NO_GPU = "There is no GPU: this is a tiny model on the CPU, and says nothing of speed on a GPU."
 
 
@@ -72,7 +73,8 @@ def work_of(case: str, options: argparse.Namespace, bench: Bench) -> Work:
         shape = Shape.of(json.loads((model / "config.json").read_text()))
     except ValueError as error:
         raise BadInput(f"{model}/config.json is not a decoder's: {error}; name another model") from None
-    lag, data = max(options.lags), bench.folder / f"{case}.jsonl"
+    lag = max(options.lags)
+    data = bench.folder / f"{case}.jsonl"
     steps = options.steps + 3 * results.cycle(lag)
     settings = [f"model.path=node:{model}", f"data.train=node:{data}", f"train.steps={steps}"]
     found = Work(case, shape, [*settings, *work.suited(case, shape, bench.cards), *options.set])
@@ -82,7 +84,8 @@ def work_of(case: str, options: argparse.Namespace, bench: Bench) -> Work:
 
 def main() -> int:
     options = parse()
-    own, verl_env = {OURS: options.set_ours, VERL: options.set_verl}, options.verl_env
+    own = {OURS: options.set_ours, VERL: options.set_verl}
+    verl_env = options.verl_env
     bench = Bench(options.folder.absolute(), find_cards(options.gpus), verl_env and verl_env.absolute(), own)
     if not bench.cards and not verl_env:
         raise BadInput("with no GPU, verl needs its CPU build; run `make bench-gpu`, or give --verl-env")
@@ -96,7 +99,8 @@ def main() -> int:
     print(bench.cards or NO_GPU, *works.values(), f"The runs are in {bench.folder}/runs", sep="\n")
     print("Times are in seconds; `first` is from submit to the end of step 1.", results.HEADING, sep="\n")
 
-    began, speeds = time.monotonic(), {}
+    began = time.monotonic()
+    speeds = {}
     deadline = began + 60 * (options.minutes or (MINUTES if bench.cards else CPU_MINUTES))
     for done, run in enumerate(runs):
         share = time.monotonic() + (deadline - time.monotonic()) / (len(runs) - done)

@@ -30,7 +30,8 @@ def choose(listing: str, wanted: list[int] | None) -> Cards | None:
     """The largest kind of card in nvidia-smi's listing: a power of two of them, so that batches divide."""
     rows = re.findall(r"^(\d+), (.*), (\d+)$", listing, re.MULTILINE)
     found = {int(index): (int(mib) << 20, name) for index, name, mib in rows}
-    if missing := set(wanted or ()) - found.keys():
+    missing = set(wanted or ()) - found.keys()
+    if missing:
         raise BadInput(f"--gpus names {min(missing)}, but nvidia-smi lists {[*found]}; choose among those")
     if not found:
         return None

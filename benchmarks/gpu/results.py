@@ -51,7 +51,8 @@ class Result:
         return self.sequences * self.mean("response/length") / self.mean("time/step")
 
     def __str__(self) -> str:
-        phases, whole = [self.mean(*names) for names in PHASES.values()], self.mean("time/step")
+        phases = [self.mean(*names) for names in PHASES.values()]
+        whole = self.mean("time/step")
         seconds = "".join(f"{one:>9.2f}" for one in (*phases, max(0, whole - sum(phases)), whole))
         return (
             f"{self.first_step:>9.1f}{len(self.steps):>9}{self.mean('response/length'):>9.0f}{seconds}"
@@ -61,7 +62,8 @@ class Result:
 
 def speed_ups(speeds: dict[Run, float]) -> list[str]:
     """The last lines. A ratio is to verl's fastest run with no more lag, and needs one with as much."""
-    lines, ratios = [], []
+    lines = []
+    ratios = []
     for run, speed in speeds.items():
         peers = [speeds.get(Run(run.case, lag, VERL), 0) for lag in range(run.lag + 1)]
         if run.trainer == VERL or not (peers[0] or peers[-1]):

@@ -54,7 +54,8 @@ class Bench:
     def inventory(self, trainer: str) -> dict[str, Any]:
         node: dict[str, Any] = {"host": "local", "data_dir": str(self.folder)}
         node["gpus"] = self.cards.indices if self.cards else int(trainer == VERL)  # a logical one
-        runtime, env = {"python": sys.executable}, {"HF_HUB_OFFLINE": "1"}
+        runtime = {"python": sys.executable}
+        env = {"HF_HUB_OFFLINE": "1"}
         if trainer == VERL:
             runtime = {"python": f"{self.verl_env}/bin/python"} if self.verl_env else {"preset": "verl"}
             # It reserves three CPUs a GPU and nine for its queue, and would not start on a small machine.
@@ -97,7 +98,9 @@ class Bench:
             raise Failed("no time was left for it; raise --minutes, or choose a part with --only or --lags")
         flags = [f"--set={setting}" for setting in self.settings(run, work)]
         with self.cluster(run.trainer, limits.deadline - time.monotonic()) as cluster:
-            readings, began, first = [memory_used(self.cards)], time.monotonic(), 0.0
+            readings = [memory_used(self.cards)]
+            began = time.monotonic()
+            first = 0.0
             folder = self.folder / "runs" / cluster.call("submit", "--no-wait", work.file, *flags)["id"]
             for steps in follow(folder, cycle(run.lag), limits):
                 readings.append(memory_used(self.cards))
@@ -110,7 +113,8 @@ def follow(folder: Path, length: int, limits: Limits) -> Iterator[list[Metrics]]
     while True:
         state = json.loads(_text(folder / run_state.COPY) or "{}")
         steps = [json.loads(line) for line in _text(folder / protocol.METRICS).split("\n")[:-1]]
-        whole, now = steps[: len(steps) // length * length], time.monotonic()
+        whole = steps[: len(steps) // length * length]
+        now = time.monotonic()
         another = sum(step["time/step"] for step in whole[-length:]) if whole == steps else 0
         if len(whole) > length and (len(whole) - length >= limits.steps or now + another > limits.share):
             yield whole

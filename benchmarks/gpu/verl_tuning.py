@@ -24,7 +24,8 @@ MOST_TOKENS = 32768  # in a pass of the policy; twice verl's default
 
 def options(work: Work, lag: int, cards: Cards | None, liger: bool) -> Options:
     """`liger` says whether verl's environment has those kernels."""
-    job, tokens = work.job, pass_tokens(work, cards)
+    job = work.job
+    tokens = pass_tokens(work, cards)
     in_flight = job.rollout.sequences * (1 + lag) // (len(cards.indices) if cards else 1)
     chosen: Options = {
         # guide, "Rollout Generation Tuning": room for more requests at once. The default is 256.

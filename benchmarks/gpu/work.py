@@ -44,7 +44,8 @@ class Work:
         return job_of(self.case, self.settings)
 
     def __str__(self) -> str:
-        rollout, train = self.job.rollout, self.job.train
+        rollout = self.job.rollout
+        train = self.job.train
         lean = f", LoRA {train.lora_rank}" * (train.lora_rank > 0) + ", optimizer offloaded" * train.offload
         return (
             f"{self.case}: {self.shape.parameters / 1e6:,.1f}M parameters, {rollout.prompts} prompts x "
@@ -69,9 +70,11 @@ def suited(case: str, shape: Shape, cards: Cards | None) -> list[str]:
     """The settings that make the job fit the cards, and the time."""
     if cards is None:
         return TINY[case] + TINY_TOO
-    job, count = job_of(case, []), len(cards.indices)
+    job = job_of(case, [])
+    count = len(cards.indices)
     settings = [f"placement.learners={count}"]
-    if (total := count * cards.memory) < FULL_SIZE:
+    total = count * cards.memory
+    if total < FULL_SIZE:
         part = 2 if 2 * total >= FULL_SIZE else 4
         settings += [f"rollout.prompts={job.rollout.prompts // part}", f"train.batch={job.batch // part}"]
     return settings + (LEAN[case] if state_bytes(job, shape, cards) > STATE_SHARE * cards.memory else [])

@@ -78,7 +78,8 @@ class Chat:
         """Cuts the middle out of an observation, to `agent.max_observation_tokens`."""
         limit = self.agent.max_observation_tokens
         assert limit
-        half, kept = min(len(text) // 2, 16 * limit), text
+        half = min(len(text) // 2, 16 * limit)
+        kept = text
         if len(text) > 32 * limit:
             kept = text[:half] + LEFT_OUT + text[-half:]
         while half and (count := len(self.encode(as_characters(kept, self.controls)))) > limit:

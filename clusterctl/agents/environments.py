@@ -60,7 +60,8 @@ class EnvironmentProcess:
         worker_end.close()
         self.episodes: set[int] = set()
         self.requests: dict[int, OpenRequest] = {}  # by episode
-        self.retired, self.ending = False, ""
+        self.retired = False
+        self.ending = ""
         self.ready = monotonic()  # when the file had loaded
         self.lock, self.sender = threading.Lock(), ThreadPoolExecutor(1)  # a frozen worker reads nothing
         self.loaded = self.ask(0, keeps_folder, self.name, user_code.LOAD_SECONDS)
@@ -86,7 +87,8 @@ class EnvironmentProcess:
         self.reader.join()
 
     def _read(self) -> None:
-        ending, looked = "was closed", monotonic()
+        ending = "was closed"
+        looked = monotonic()
         try:
             while self.episodes or not self.retired:
                 if self.pipe.poll(TICK):
@@ -98,7 +100,8 @@ class EnvironmentProcess:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 ending = user_code.describe_exit(self.process.wait(10))
         with self.lock:
-            self.retired, self.ending = True, ending
+            self.retired = True
+            self.ending = ending
             unanswered = list(self.requests)
         for episode in unanswered:
             self._give_up(episode, ending, len(unanswered))
@@ -125,7 +128,8 @@ class EnvironmentProcess:
 
     def _give_up(self, episode: int, problem: str, calls_under_way: int) -> None:
         """Fails a request to which the worker gave no reply."""
-        if request := self._take(episode, failed=True):
+        request = self._take(episode, failed=True)
+        if request:
             suspect = calls_under_way <= MOST_SUSPECTS
             request.reply.set_exception(ProcessFailed(f"{request.subject} {problem}", suspect))
 
@@ -170,7 +174,9 @@ class Environments:
         file = local_path(source) or Path(source).absolute()
         if not file.is_file():
             raise BadInput(f"agent.class: there is no file {file} on this node; correct the path")
-        self.agent, self.arguments, self.keys = agent, (file, name, keeps_folder), itertools.count(1)
+        self.agent = agent
+        self.arguments = (file, name, keeps_folder)
+        self.keys = itertools.count(1)
         self.processes = [EnvironmentProcess(*self.arguments) for _ in range(agent.workers)]
         self.name = self.processes[0].name
         try:

@@ -52,7 +52,9 @@ class Player:
     """`play` yields whatever it must wait for, so one thread can keep many episodes going."""
 
     def __init__(self, chat: Chat, environment: Environment) -> None:
-        self.chat, self.environment, self.conversation = chat, environment, Transcript()
+        self.chat = chat
+        self.environment = environment
+        self.conversation = Transcript()
 
     def play(self, prompt: Prompt, seed: int) -> Steps:
         try:
@@ -67,7 +69,9 @@ class Player:
 
     def _turns(self, prompt: Prompt, context: list[int]) -> Steps:
         """Returns why the episode ended."""
-        chat, agent, messages = self.chat, self.chat.agent, self.conversation.messages
+        chat = self.chat
+        agent = self.chat.agent
+        messages = self.conversation.messages
         most_tokens = chat.job.length
         longest_turn = chat.job.rollout.longest_response
         if len(context) >= most_tokens:
@@ -99,7 +103,8 @@ class Player:
         for call in calls:
             if call.problem or call.name not in names:
                 unknown = f"there is no tool {call.name}; the tools are {', '.join(names)}"
-                text, failed = str({"error": call.problem or unknown}), True
+                text = str({"error": call.problem or unknown})
+                failed = True
             else:
                 text, failed = yield from self._ask("call", call.name, call.arguments)
             self.conversation.calls += 1

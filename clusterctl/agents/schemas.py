@@ -17,13 +17,16 @@ _TYPES |= {list: "array", tuple: "array", dict: "object"}
 
 def tool_schema(name: str, method: Callable[..., Any]) -> Schema:
     """Reads the type hints, and a docstring in Google's style."""
-    if not (doc := inspect.getdoc(method)):
+    doc = inspect.getdoc(method)
+    if not doc:
         raise InvalidFunction(
             f"has no docstring for its tool {name}; describe it to the model, or begin its name with _"
         )
     summary, *rest = re.split(r"\s*(Args|Returns|Raises):", doc)
-    sections, hints = dict(zip(rest[::2], rest[1::2], strict=True)), get_type_hints(method)
-    texts, parameters = _arguments(sections.get("Args", "")), inspect.signature(method).parameters
+    sections = dict(zip(rest[::2], rest[1::2], strict=True))
+    hints = get_type_hints(method)
+    texts = _arguments(sections.get("Args", ""))
+    parameters = inspect.signature(method).parameters
     properties = {}
     for key in parameters:
         try:
@@ -45,24 +48,29 @@ def tool_schema(name: str, method: Callable[..., Any]) -> Schema:
 def _arguments(section: str) -> dict[str, str]:
     """An entry goes on through the lines that are indented deeper."""
     texts: dict[str, str] = {}
-    name, depth = "", len(section)
+    name = ""
+    depth = len(section)
     for line in filter(str.strip, section.splitlines()):
         entry = re.match(r"(\s*)(\w+)(?:\s*\([^()]*\))?:(.*)", line)
         if entry and len(entry[1]) <= depth:
-            depth, name, line = len(entry[1]), entry[2], entry[3]
+            depth = len(entry[1])
+            name = entry[2]
+            line = entry[3]
         texts[name] = f"{texts.get(name, '')} {line.strip()}".strip()
     return texts
 
 
 def _described(text: str) -> Schema:
-    if choices := re.search(r"\(choices:\s*(.*?)\)\s*$", text, re.IGNORECASE):
+    choices = re.search(r"\(choices:\s*(.*?)\)\s*$", text, re.IGNORECASE)
+    if choices:
         return {"enum": json.loads(choices[1]), "description": text[: choices.start()].strip()}
     return {"description": text} if text else {}
 
 
 def _of_hint(hint: Any) -> Schema:
     """Raises KeyError for a type that JSON lacks."""
-    origin, inner = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    inner = get_args(hint)
     if origin is Literal or (origin is None and inspect.isclass(hint) and issubclass(hint, Enum)):
         values = [*inner] or [member.value for member in hint]
         kinds = [*dict.fromkeys(_TYPES[type(value)] for value in values)]

@@ -33,7 +33,9 @@ class Instance:
     """One object of the user's class. It plays one episode at a time."""
 
     def __init__(self, make: Callable[[], Any], loop: asyncio.AbstractEventLoop) -> None:
-        self.make, self.loop, self.thread = make, loop, ThreadPoolExecutor(1)
+        self.make = make
+        self.loop = loop
+        self.thread = ThreadPoolExecutor(1)
         self.object: Any = None
 
     def describe(self) -> dict[str, Any]:
@@ -62,7 +64,8 @@ class Instance:
             tool = getattr(self.object, name)
             return _text(self._result(tool(**as_declared(tool, arguments)))), False
         except BaseException as error:  # sys.exit() too, which the model's own code may call
-            if broken := _find_broken(error):
+            broken = _find_broken(error)
+            if broken:
                 raise broken from None
             return _text({"error": blank(_message(error))}), True
 
@@ -109,7 +112,8 @@ def _text(value: Any) -> str:
     blocks = value if isinstance(value, list) else []
     if blocks and all(isinstance(block, dict) and block.get("type") == "text" for block in blocks):
         value = "".join(str(block.get("text", "")) for block in blocks)
-    text, half = blank(str(value)), MOST_CHARACTERS // 2
+    text = blank(str(value))
+    half = MOST_CHARACTERS // 2
     text = text if len(text) <= MOST_CHARACTERS else text[:half] + text[-half:]
     return text.encode(errors="replace").decode()
 
@@ -136,10 +140,13 @@ def _plain(value: Any) -> Any:
 
 class InstancePool:
     def __init__(self, file: Path, name: str, pipe: Connection) -> None:
-        self.file, self.name, self.pipe = file, name, pipe
+        self.file = file
+        self.name = name
+        self.pipe = pipe
         self.playing: dict[int, Instance] = {}
         self.idle: list[Instance] = []  # as in TRL, an instance is made once and reset often
-        self.sending, self.loop = threading.Lock(), asyncio.new_event_loop()
+        self.sending = threading.Lock()
+        self.loop = asyncio.new_event_loop()
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
 
     def serve(self) -> None:

@@ -74,7 +74,8 @@ def run(job: ExternalJob, command: list[str], folder: Path) -> int:
     for mark, path in ({"{run}": str(folder), "{home}": str(Path.home())} | named).items():
         command = [word.replace(mark, path) for word in command]
     trainer = TrainerProcess(hooks.wrapped(command, steps), metrics_of(job, folder, steps))
-    if (code := trainer.finish(copies.relay_stop)) == 0:
+    code = trainer.finish(copies.relay_stop)
+    if code == 0:
         collect(job.engine, folder, copies)
     return code
 

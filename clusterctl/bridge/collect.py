@@ -67,14 +67,16 @@ def _newest(parts: set[str], here: set[str], away: Written) -> dict[str, list[st
     for name in sorted(parts):
         writers = [node for node, names in away.items() if names.get(name)]
         keepers = [node for node, names in away.items() if name in names and name not in here]
-        if holders := writers or keepers:
+        holders = writers or keepers
+        if holders:
             found.setdefault(holders[0], []).append(name)
     return found
 
 
 def _merged(checkpoint: Path, scratch: Path) -> Path:
     """Join the shards with verl's merger, which with LoRA leaves the base model and its adapter."""
-    base, merged = scratch / "base", scratch / "merged"
+    base = scratch / "base"
+    merged = scratch / "merged"
     merger = ["-m", "verl.model_merger", "merge", "--backend", "fsdp", "--local_dir", str(checkpoint)]
     if subprocess.run([sys.executable, *merger, "--target_dir", base], timeout=MERGE_SECONDS).returncode:
         raise BadInput(

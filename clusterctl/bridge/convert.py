@@ -46,10 +46,12 @@ def write(job: ExternalJob, tokenizer: Any, folder: Path) -> int:
     files = ModelReader(job.model.path, Path(tokenizer.name_or_path), online=False)
     builder = PromptBuilder(data, from_transformers(tokenizer, files))
     if isinstance(job, SftJob):
-        reward, each_step = None, job.batch
+        reward = None
+        each_step = job.batch
         job = _with_room_for_the_end(job)
     else:
-        reward, each_step = job.reward, job.rollout.prompts
+        reward = job.reward
+        each_step = job.rollout.prompts
     sets = load_sets(job, builder)
     prompts = [prompt for prompt in sets.train if fits(prompt, job.data)]
     epoch = max(1, len(prompts) // each_step)  # whole steps, since a short one can hang OpenRLHF
@@ -97,7 +99,8 @@ def _label(job: ExternalJob, prompt: Prompt, builder: PromptBuilder, split: str,
     if getattr(getattr(job, "reward", None), "function", None):
         wanted += ["row", "ground_truth", "messages", "rendered"]
     fields = {name: known[name] for name in wanted}
-    if opening := builder.replies.opening(prompt.rendered):
+    opening = builder.replies.opening(prompt.rendered)
+    if opening:
         fields |= {"opening": opening} if builder.in_chat else {"rendered": prompt.rendered}
     label = [prompt.text, prompt.conversation.answer, split if shown else None, fields, split == "train"]
     return json.dumps(label, default=str)

@@ -73,13 +73,15 @@ class VerlCallback:
 
     def __init__(self, config: Any) -> None:
         _require("verl", config, "trainer.save_freq")
-        self._settings, self._asked = config.trainer, False
+        self._settings = config.trainer
+        self._asked = False
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
         while not Path(self._settings.stop_file).exists():
             time.sleep(0.2)
-        self._asked, self._settings.save_freq = True, 1
+        self._asked = True
+        self._settings.save_freq = 1
 
     def on_save(self, trainer: Any, async_save: bool = False, **_: Any) -> None:
         if self._asked and not async_save:
@@ -100,13 +102,16 @@ def _hook(trainer: Any, stop: Path, last_step: int) -> None:
         if step is None:
             raise _unsupported("openrlhf", "the step as an argument of save_logs_and_checkpoints")
         values = next((arg for arg in args if isinstance(arg, dict)), {})
-        settings, asked, speaks = self.strategy.args, stop.exists() and step != last_step, True
+        settings = self.strategy.args
+        asked = stop.exists() and step != last_step
+        speaks = True
         if distributed.is_initialized():  # a save is collective, and one rank may see the file first
             _require("openrlhf", self, "strategy.all_reduce")
             if "loss_mean" not in values:
                 raise _unsupported("openrlhf", "loss_mean among a step's logs")
             shared = self.strategy.all_reduce({"asked": float(asked), "loss": values["loss_mean"]})
-            asked, speaks = shared["asked"] > 0, distributed.get_rank() == 0
+            asked = shared["asked"] > 0
+            speaks = distributed.get_rank() == 0
             row = values | {"loss": shared["loss"], "time/step": time.monotonic() - clock[0]}
             shown = (f"{name}={row[name]}" for name in SFT_METRICS if name in row)
             print(f"\n{STEP}{step} {' '.join(shown)}\n" * speaks, end="", flush=True)
@@ -162,7 +167,8 @@ def _hook_class(module_name: str, name: str, last_step: int) -> None:
     module = _trainer_module(module_name)
     _require("openrlhf", module, name)
     trainer = getattr(module, name)
-    if is_actor := isinstance(trainer, ray.actor.ActorClass):
+    is_actor = isinstance(trainer, ray.actor.ActorClass)
+    if is_actor:
         _require("ray", trainer, "__ray_actor_class__")
         trainer = trainer.__ray_actor_class__
     _hook(trainer, Path(os.environ[protocol.RUN_DIR], protocol.STOP), last_step)
@@ -172,7 +178,8 @@ def _hook_class(module_name: str, name: str, last_step: int) -> None:
 
 def await_last_line(metrics: Path, last_step: int) -> None:
     """Wait for the last step's metrics, since an exiting driver gives Ray only 0.5 s to forward them."""
-    deadline, rows = time.monotonic() + FORWARD_SECONDS, Tail(partial(files.read, str(metrics)))
+    deadline = time.monotonic() + FORWARD_SECONDS
+    rows = Tail(partial(files.read, str(metrics)))
     while time.monotonic() < deadline and not any(row and row["step"] == last_step for row in rows.new()):
         time.sleep(0.2)
 
@@ -181,7 +188,8 @@ def main() -> None:
     import ray
 
     at = next(index for index, word in enumerate(sys.argv) if word in ENTRY_POINTS)
-    last_step, entry = int(sys.argv[at - 1]), sys.argv[at]
+    last_step = int(sys.argv[at - 1])
+    entry = sys.argv[at]
     del sys.argv[at - 1 : at + 1]  # DeepSpeed has put --local_rank before them
     flags = {word.partition("=")[0] for word in sys.argv}
     if entry == OPENRLHF_PPO and {"--data.max_samples", "--eval.dataset"} <= flags:

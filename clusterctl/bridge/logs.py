@@ -48,13 +48,15 @@ VERL_NAMES = {
 
 def openrlhf_ppo(line: str) -> LogRecord | None:
     heading = r"(?:Global step|Eval at step|Evaluation completed .* global_step)"
-    if not (found := re.search(heading + r" (\d+)[:,].*?(\{.*)", line)):
+    found = re.search(heading + r" (\d+)[:,].*?(\{.*)", line)
+    if not found:
         return None
     return _row(found[1], re.findall(rf"'([^']+)': {_NUMBER}", found[2]), OPENRLHF_NAMES, "openrlhf")
 
 
 def verl(line: str, max_new_tokens: int = 0) -> LogRecord | None:
-    if not (found := re.search(r"\bstep:(\d+)( - .*)", line)):
+    found = re.search(r"\bstep:(\d+)( - .*)", line)
+    if not found:
         return None
     row = _row(found[1], re.findall(rf" - ([^:]+):{_NUMBER}", found[2]), VERL_NAMES, "verl")
     if (row.get("verl/response_length/max") or max_new_tokens) < max_new_tokens:
@@ -64,9 +66,11 @@ def verl(line: str, max_new_tokens: int = 0) -> LogRecord | None:
 
 def openrlhf_sft(line: str) -> LogRecord | None:
     """Parse the steps that our hook prints, since OpenRLHF's SFT reports only on progress bars."""
-    if found := re.search(rf"Eval stage of steps (\d+): 100%.*gpt_loss={_NUMBER}", line):
+    found = re.search(rf"Eval stage of steps (\d+): 100%.*gpt_loss={_NUMBER}", line)
+    if found:
         return {"step": int(found[1]), "eval/loss": _finite(found[2])}
-    if found := re.search(rf"{hooks.STEP}(\d+)( .*)", line):
+    found = re.search(rf"{hooks.STEP}(\d+)( .*)", line)
+    if found:
         values = re.findall(rf" (\S+)={_NUMBER}", found[2])
         return {"step": int(found[1])} | {name: _finite(text) for name, text in values}
     return None
@@ -78,7 +82,8 @@ class SampleWriter:
     LATE_SECONDS = 2  # Ray forwards each process's output on its own, so an evaluation's may trail its line
 
     def __init__(self, file: Path) -> None:
-        self._file, self._begun = file, False
+        self._file = file
+        self._begun = False
         self._waiting: dict[str, dict[str, LogRecord]] = {"train": {}, "eval": {}}  # by prompt
         self._evaluated = (0, -math.inf)  # the step, and when
 
@@ -98,10 +103,12 @@ class SampleWriter:
             self._write("eval", row["step"])
 
     def _write(self, split: str, step: int, most: int | None = None) -> None:
-        if samples := [{"step": step} | sample for sample in self._waiting[split].values()][:most]:
+        samples = [{"step": step} | sample for sample in self._waiting[split].values()][:most]
+        if samples:
             if not self._begun:  # an earlier attempt may have come further
                 records.cut_back(self._file, step if split == "eval" and step else step - 1)
-            self._begun, self._waiting[split] = True, {}
+            self._begun = True
+            self._waiting[split] = {}
             records.append(self._file, samples)
 
 
@@ -111,7 +118,9 @@ class MetricsWriter:
     def __init__(
         self, file: Path, read: Callable[[str], LogRecord | None], steps: int | None, cut_off: float = 1
     ) -> None:
-        self._file, self._read, self._steps = file, read, steps
+        self._file = file
+        self._read = read
+        self._steps = steps
         self._cut_off = cut_off  # warn once if a larger share of responses is cut off
         self._last: LogRecord = {}
         self._initial: LogRecord = {}
@@ -142,13 +151,16 @@ class MetricsWriter:
                 return
             row = self._last | row
         else:
-            row, self._grades = row | summary(self._grades, counts_errors=False), []
+            row = row | summary(self._grades, counts_errors=False)
+            self._grades = []
         if row["step"] != self._last.get("step", -1) + 1:
             records.cut_back(self._file, row["step"] - 1)
         defaults = ({"steps": self._steps} if self._steps else {}) | ({} if "loss" in row else {"kl": None})
-        self._last, self._initial = {"step": row["step"]} | defaults | self._initial | row, {}
+        self._last = {"step": row["step"]} | defaults | self._initial | row
+        self._initial = {}
         records.append(self._file, [self._last])
-        if (share := row.get("response/cut_off") or 0) > self._cut_off:
+        share = row.get("response/cut_off") or 0
+        if share > self._cut_off:
             self._cut_off = 1
             records.warn(
                 f"{share:.0%} of step {row['step']}'s responses were cut off; see rollout.max_new_tokens"

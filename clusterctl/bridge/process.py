@@ -20,7 +20,8 @@ OPENRLHF_SAMPLE = "] Sample: ["  # marks the response that OpenRLHF logs at each
 GRACE_SECONDS = 20
 COPY_SECONDS = 3600  # without shared storage, SFT's checkpoint comes to the head as its ranks end
 # A trainer that goes on for this long and for this many steps after a request is not going to save.
-PATIENCE_SECONDS, PATIENCE_STEPS = 90, 3
+PATIENCE_SECONDS = 90
+PATIENCE_STEPS = 3
 # Ray would fold the reward's lines from several processes into one.
 EVERY_LINE = {"PYTHONUNBUFFERED": "1", "RAY_DEDUP_LOGS_ALLOW_REGEX": f"{adapters.GRADE}|{adapters.SAMPLE}"}
 ENVIRONMENT = dict(os.environ)  # as it is before this process connects to Ray
@@ -39,7 +40,8 @@ def _lines(pipe: int) -> Iterator[str]:
 
 class TrainerProcess:
     def __init__(self, command: list[str], metrics: logs.MetricsWriter) -> None:
-        self._metrics, self._saved = metrics, False
+        self._metrics = metrics
+        self._saved = False
         self._failure: str | None = None
         command, env = arguments.hidden(command, ENVIRONMENT)
         self._process = subprocess.Popen(
@@ -104,5 +106,6 @@ class TrainerProcess:
             return None
         self._metrics.take(line)
         self._saved |= line.rstrip().endswith(hooks.SAVED)
-        if found := re.search(f'(?:{adapters.FAILED}|{hooks.UNSUPPORTED})("(?:[^"\\\\]|\\\\.)*")', line):
+        found = re.search(f'(?:{adapters.FAILED}|{hooks.UNSUPPORTED})("(?:[^"\\\\]|\\\\.)*")', line)
+        if found:
             self._failure = self._failure or json.loads(found[1])

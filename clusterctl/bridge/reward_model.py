@@ -19,7 +19,8 @@ OTHERWISE = 'name another, or set engine = "builtin"'
 
 def check(job: ExternalPpoJob, source: str) -> None:
     """Check the model's head, chat template and vocabulary, without loading its weights."""
-    folder, tokenizer = hub.model_folder(source), tokenizer_of("reward.model", source)
+    folder = hub.model_folder(source)
+    tokenizer = tokenizer_of("reward.model", source)
     try:
         heads = [name for name, shape in _shapes(folder) if len(shape) == 2 and shape[0] == 1]
     except (SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
@@ -37,8 +38,10 @@ def check(job: ExternalPpoJob, source: str) -> None:
         return
     config = json.loads((folder / "config.json").read_bytes())
     head = config.get("value_head_prefix", job.extra.get("ds.value_head_prefix", "score"))
-    policy, vocabulary = _base_vocabulary(tokenizer_of("model.path", job.model.path)), tokenizer.get_vocab()
-    if differing := sum(vocabulary.get(token) != number for token, number in policy.items()):
+    policy = _base_vocabulary(tokenizer_of("model.path", job.model.path))
+    vocabulary = tokenizer.get_vocab()
+    differing = sum(vocabulary.get(token) != number for token, number in policy.items())
+    if differing:
         raise BadInput(
             f"reward.model: {source} numbers {differing} of the policy's {len(policy)} tokens otherwise, but "
             f"OpenRLHF gives it the policy's numbers, so its rewards would mean nothing; {OTHERWISE}"

@@ -26,7 +26,9 @@ from clusterctl.runfolder import loopback, protocol, record
 from clusterctl.runner.command_actor import KILL_SECONDS, CommandActor
 from clusterctl.runner.nodes import remote
 
-ROOM_SECONDS, CALL_SECONDS, END_SECONDS = 600, 120, 15
+ROOM_SECONDS = 600
+CALL_SECONDS = 120
+END_SECONDS = 15
 START_SECONDS = 4 * 3600  # the model may have to be downloaded
 VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -115,7 +117,8 @@ def _call(server: Any, method: Any, seconds: float = CALL_SECONDS) -> Any:
 
 def serve(job: ServeJob, server: Any, place: dict[str, str], folder: Path) -> int:
     files.write_json(folder / protocol.SERVER, place | {"ready": False})
-    launched, ready = remote(server, ServerActor.launch)(job), False
+    launched = remote(server, ServerActor.launch)(job)
+    ready = False
     deadline = time.monotonic() + START_SECONDS
     while not (folder / protocol.STOP).exists():
         if _call(server, ServerActor.silence) > job.gone_after:
@@ -140,7 +143,8 @@ def run(job: ServeJob, folder: Path) -> int:
     files.delete(folder / protocol.SERVER)
     ray.init(log_to_driver=False, logging_level="error")
     server = ray.remote(ServerActor).options(num_cpus=job.cpus, num_gpus=job.gpus, max_concurrency=2).remote()
-    opened, deadline = remote(server, ServerActor.open)(), time.monotonic() + ROOM_SECONDS
+    opened = remote(server, ServerActor.open)()
+    deadline = time.monotonic() + ROOM_SECONDS
     while not ray.wait([opened], timeout=0.5)[0]:
         if (folder / protocol.STOP).exists():
             return protocol.EXIT_STOPPED

@@ -11,7 +11,8 @@ REFUSAL = b'{"error": {"message": "Give the key of `clusterctl serve`", "code": 
 
 class RequireKey:
     def __init__(self, app: Any) -> None:
-        self.app, self.wanted = app, os.environ[HASH]
+        self.app = app
+        self.wanted = os.environ[HASH]
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan" or self._has_key(dict(scope["headers"])):

@@ -52,7 +52,8 @@ _CALL_START = re.compile(
 
 def json_by_name(text: str) -> list[ToolCall]:
     """[{"NAME": {...}}]: Apertus."""
-    if (start := text.find("[")) < 0:
+    start = text.find("[")
+    if start < 0:
         return []
     try:
         items, _ = json_at(text, start)

@@ -93,7 +93,8 @@ def _texts(value: Any) -> Iterator[str]:
 
 def _end_of(said: str, text: str, start: int) -> int:
     """Return where `said` ends in the text, or -1 if any of it is missing."""
-    if (at := text.find(said, start)) >= 0:
+    at = text.find(said, start)
+    if at >= 0:
         return at + len(said)
     for word in _CHANGEABLE.split(said):
         spellings = (word, repr(word)[1:-1], json.dumps(word)[1:-1])

@@ -63,13 +63,17 @@ class _Scanner:
 
     def value(self) -> Any:
         self._take(_SPACE)
-        if found := self._take(_TOKEN_QUOTED):
+        found = self._take(_TOKEN_QUOTED)
+        if found:
             return Unquoted(found[2]) if found[1] == "<escape>" else found[2]
-        if found := self._take(_QUOTED):
+        found = self._take(_QUOTED)
+        if found:
             return _unquoted(found[0])
-        if found := self._take(_NUMBER):
+        found = self._take(_NUMBER)
+        if found:
             return float(found[0]) if found[1] or found[2] else int(found[0])
-        if found := self._take(_CONSTANT):
+        found = self._take(_CONSTANT)
+        if found:
             return _CONSTANTS[found[0].lower()]
         opening = self.text[self.position : self.position + 1]
         if opening not in _CLOSING:

@@ -159,7 +159,8 @@ class ChatTemplate:
         unanswered: list[tuple[Any, dict[str, Any]]] = []  # each call, with the id that it came with
         named = []
         for message in messages:
-            if calls := message.get("tool_calls"):
+            calls = message.get("tool_calls")
+            if calls:
                 numbers = itertools.count() if form.ids == "named in a reply" else numbers
                 new = [call | {"id": _call_id(call, next(numbers), form)} for call in calls]
                 unanswered = [(call.get("id"), one) for call, one in zip(calls, new, strict=True)]

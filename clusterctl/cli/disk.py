@@ -24,10 +24,12 @@ def du(call: Call) -> int:
     console.table(
         ["NODE", *map(str.upper, keys)], [[row["name"], *sizes(row, keys)] for row in found["nodes"]]
     )
-    if counted := sorted({name for row in found["nodes"] for name in row["shares_with"]}):
+    counted = sorted({name for row in found["nodes"] for name in row["shares_with"]})
+    if counted:
         console.say(f"A folder that nodes share is counted once, on {', '.join(counted)}", "dim")
     runs = found["runs"]
-    if shown := runs[:RUNS_SHOWN] + [run for run in runs[RUNS_SHOWN:] if run["status"] == ONLY_COPY]:
+    shown = runs[:RUNS_SHOWN] + [run for run in runs[RUNS_SHOWN:] if run["status"] == ONLY_COPY]
+    if shown:
         console.say(f"\nThe largest of {len(runs)} runs:" if len(shown) < len(runs) else "")
         parts = "bytes", "checkpoints", "copies"
         rows = [[run["id"], run["owner"] or "", run["status"] or "", *sizes(run, parts)] for run in shown]

@@ -53,12 +53,14 @@ def submit(
     else:
         jobs = call.cluster.load_like(like, settings, sweep)
     views = [View(call.target, earlier, one.shipment.job) for one in jobs]
-    started, problem = [], {}
+    started = []
+    problem = {}
     try:
         for run in call.cluster.start(jobs, earlier, force):
             started.append(run)
             console.say(f"Submitted {run.id} {' '.join(run.settings) if sweep else ''}".strip(), "bold")
-        if group := started[0].sweep:
+        group = started[0].sweep
+        if group:
             console.say(f"They are the sweep {group}. Stop them all: {call.hint('stop', group)}")
         for index, view in enumerate(views):
             run = started[index] = call.cluster.accepted(started[index]) if no_wait else started[index]
@@ -176,7 +178,8 @@ def fetch(call: Call, run_id: str, folder: Path, only: tuple[str, ...], best: bo
 
     if best and only:
         raise click.UsageError("Give --best or --only, not both.")
-    run, folder = call.cluster.find(run_id), user_path(folder)
+    run = call.cluster.find(run_id)
+    folder = user_path(folder)
     size = call.cluster.fetch(run, folder, only, best)
     call.report({"id": run.id, "folder": str(folder), "bytes": size})
     console.say(f"Copied {run.id} to {folder} ({size / 1e6:.1f} MB)")

@@ -26,7 +26,8 @@ def report(call: Call, run_ids: tuple[str, ...], output: str) -> None:
     from clusterctl.config.sources import user_path
 
     found = {run.id: run for text in run_ids for run in call.cluster.find_all(text)}
-    text, file = page(call.target.store, list(found.values())), user_path(output)
+    text = page(call.target.store, list(found.values()))
+    file = user_path(output)
     try:
         file.write_text(text, "utf-8", errors="replace")
     except OSError as error:

@@ -22,7 +22,8 @@ class Call:
     """The context of one command, which each verb gets as its first argument."""
 
     def __init__(self, inventory_path: str, as_json: bool) -> None:
-        self.inventory_path, self.as_json = inventory_path, as_json
+        self.inventory_path = inventory_path
+        self.as_json = as_json
         self._reported = False
 
     @functools.cached_property

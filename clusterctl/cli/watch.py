@@ -41,7 +41,8 @@ class Watcher:
         target = self.call.cluster.target()
         found = status.with_gpus(status.of(inventory, target), self._gpus)
         used = usage(target.api) if target.api else {}
-        every, store = runs.list_runs(target), target.store
+        every = runs.list_runs(target)
+        store = target.store
         shown = [run for run in every if run.id == self.run_id] if self.run_id else _current(every)
         waiting = [run for run in every if run.status in (protocol.PENDING, protocol.QUEUED)]
         self.records = {
@@ -105,7 +106,8 @@ def watch(call: Call, run_id: str | None, once: bool) -> None:
         return console.out.print(watch_frame.draw(seen, console.out), soft_wrap=False)
     try:
         with Live(console=console.out, screen=True, auto_refresh=False) as screen:
-            answered, cost = time.monotonic(), 0.0
+            answered = time.monotonic()
+            cost = 0.0
             while not run_id or any(one.run.live for one in seen.runs):
                 screen.update(watch_frame.draw(seen, console.out, console.out.height), refresh=True)
                 time.sleep(min(max(2, 4 * cost), 30))  # mostly idle, however slow a look is

@@ -26,7 +26,8 @@ def reach(inventory: Inventory, fleet: Fleet) -> Target:
     service = head.remote(access)(name)
     answers = service["phase"] in ("healthy", "unsupervised") and service["spec"]["head"]
     api = head_api(head, service) if answers else None
-    histories, runs = Histories.of(inventory, fleet), inventory.runs_dir
+    histories = Histories.of(inventory, fleet)
+    runs = inventory.runs_dir
     store = LatestStore(head, runs, histories) if histories else SshStore(head, runs, shared=True)
     return Target(store, api, name, uploader(inventory, fleet), inventory, histories)
 
@@ -61,7 +62,8 @@ def uploader(inventory: Inventory, fleet: Fleet) -> Uploader | None:
     folders = {inventory.data_dir(name) for name in inventory.nodes}
     home = f"{paths.HOME}/{inventory.cluster.name}"
     common = folders.pop() if len(folders) == 1 else home
-    if storage := inventory.cluster.storage:
+    storage = inventory.cluster.storage
+    if storage:
         head, _ = fleet.open_nodes(inventory, [inventory.head])
         asked = next(iter((head or reachable()[0]).values()), None) or hosts()[0]  # `du` needs no head
         common = asked.remote(accounts.own_folder)(storage)

@@ -58,8 +58,10 @@ def doctor(site: Nodes, collective_seconds: float | None = None) -> Report:
 
 def quick(site: Nodes) -> Iterator[Finding]:
     def gather(node: Host) -> NodeFacts:
-        name, inventory = node.name, site.inventory
-        runtime, env = site.runtimes.get(name), variables(inventory, name)
+        name = node.name
+        inventory = site.inventory
+        runtime = site.runtimes.get(name)
+        env = variables(inventory, name)
         return node.remote(health.gather)(site.cluster, runtime, inventory.data_dir(name), env, False)
 
     for name, facts in site.each(gather).items():

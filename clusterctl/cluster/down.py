@@ -50,7 +50,8 @@ def down(inventory: Inventory, fleet: Fleet, force: bool = False) -> dict[str, l
 def _stop(nodes: Nodes, host: Host, grace: float) -> int:
     ended = host.remote(service.leave)(nodes.cluster, grace)
     spec = nodes.running(host.name)
-    if runs := nodes.inventory.runs_dir if host.name == nodes.inventory.head else spec and spec["runs"]:
+    runs = nodes.inventory.runs_dir if host.name == nodes.inventory.head else spec and spec["runs"]
+    if runs:
         for run_id in host.remote(unfinished.abandon)(runs, nodes.cluster):
             console.say(f"{run_id} had not ended, and is now STOPPED")
     return ended
@@ -62,7 +63,8 @@ def _report(inventory: Inventory, stopped: list[str], left: list[str], failures:
         console.say(f"Stopped {', '.join(stopped)}. Run folders are kept in {kept_in}")
     elif inventory.managed and not failures:
         console.say(f"Nothing of cluster {inventory.cluster.name} was running")
-    if address := inventory.cluster.address:
+    address = inventory.cluster.address
+    if address:
         console.say(f"The cluster at {address} is left running: clusterctl did not start it")
     elif names := ", ".join(left):
         console.say(f"Left running, being prestarted: {names}. Ray exits there by itself in about a minute")

@@ -20,7 +20,8 @@ Answer = tuple[list[CardUse], str]  # the cards, or why they are not known
 
 
 def ask(inventory: Inventory, host: Host, count: int | None, seconds: float = gpu_health.SECONDS) -> Answer:
-    env, cluster = inventory.env | inventory.nodes[host.name].env, inventory.cluster
+    env = inventory.env | inventory.nodes[host.name].env
+    cluster = inventory.cluster
     ignore = env.get(gpu_health.IGNORE, gpu_health.IGNORED)
     return host.remote(gpu_use.look)(cluster.name, cluster.address or cluster.name, count, ignore, seconds)
 
@@ -35,7 +36,8 @@ class GpuPoller:
 
     def poll(self, counts: dict[str, int]) -> dict[str, Answer]:
         """Returns the latest answer of each node, given how many GPUs Ray has there."""
-        now, first = time.monotonic(), []
+        now = time.monotonic()
+        first = []
         for name, count in counts.items():
             if name not in self.inventory.managed:
                 self._answers[name] = [], "clusterctl does not log in to it"
@@ -49,11 +51,13 @@ class GpuPoller:
         return {name: self._answers.get(name, ([], f"no answer in {WAIT_SECONDS} s")) for name in counts}
 
     def _ask(self, name: str, count: int) -> None:
-        host, pause = Host(name, openssh.connect(self.inventory.login(name))), FRESH_SECONDS
+        host = Host(name, openssh.connect(self.inventory.login(name)))
+        pause = FRESH_SECONDS
         try:
             self._answers[name] = ask(self.inventory, host, count, DRIVER_SECONDS)
         except Error as error:
-            self._answers[name], pause = ([], str(error).partition("\n")[0]), RETRY_SECONDS
+            self._answers[name] = ([], str(error).partition("\n")[0])
+            pause = RETRY_SECONDS
         finally:
             host.close()
             self._due[name] = time.monotonic() + pause

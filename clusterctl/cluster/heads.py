@@ -53,7 +53,8 @@ def foreign_advice(site: Nodes, name: str) -> str:
 def require_known_jobs(site: Nodes, cause: Error | None = None) -> None:
     """Refuses if a worker's head is alive but cannot be asked for its jobs, for `cause` or as SSH failed."""
     workers = followers_of_others(site, [*site.hosts])
-    if served := _served(site, workers):
+    served = _served(site, workers)
+    if served:
         raise Error(
             f"{', '.join(served)} may be running jobs: the head at {workers[served[0]]['head_ip']} is alive, "
             f"but cannot be asked. Nothing was stopped. Mend this, or add --force:\n"

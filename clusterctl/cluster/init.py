@@ -101,15 +101,18 @@ def _is_listed(inventory: Inventory, entry: HostEntry) -> bool:
 def _inspect(nodes: Nodes, new: dict[str, Any], entries: list[HostEntry]) -> str:
     """Returns the tables of the `new` nodes, whose facts are gathered. Other nodes may have failed."""
     for name in new.keys() & nodes.hosts.keys():
-        if problem := nodes.gpus(name).refusal:
+        problem = nodes.gpus(name).refusal
+        if problem:
             fix = f"{gpu_choice.repair(problem.cause)}, or leave the host out"
             nodes.drop(name, Error(f"{problem.cause}; {fix}"))
     machines: dict[str, str] = {}
     for name in list(nodes.hosts):
-        if (twin := machines.setdefault(nodes.facts[name]["machine"], name)) != name:
+        twin = machines.setdefault(nodes.facts[name]["machine"], name)
+        if twin != name:
             nodes.drop(name, Error(f"it is the same machine as {twin}; list each machine once"))
     network.choose_ips(nodes)
-    if failures := {name: error for name, error in nodes.failures.items() if name in new}:
+    failures = {name: error for name, error in nodes.failures.items() if name in new}
+    if failures:
         raise failed(failures, "nothing was written:")
     pairs = zip(new.items(), entries, strict=True)
     return "\n".join(_describe(nodes, name, settings, entry.slots) for (name, settings), entry in pairs)
@@ -152,9 +155,11 @@ def _node_tables(
     short = [name if re.fullmatch(r"[\d.]+", name) else name.partition(".")[0] for name in names]
     nodes = {}
     for index, entry in enumerate(entries):
-        name, number = short[index], len(taken) + index + 1
+        name = short[index]
+        number = len(taken) + index + 1
         while name in taken or name in nodes or short.count(name) > (name == short[index]):
-            name, number = f"{short[index]}-{number}", number + 1
+            name = f"{short[index]}-{number}"
+            number = number + 1
         settings = {"host": entry.host if entry.host != name else None}
         settings |= {key: getattr(entry, key) for key in LOGIN if key not in common}
         nodes[name] = {key: value for key, value in settings.items() if value}
@@ -163,7 +168,9 @@ def _node_tables(
 
 def _describe(nodes: Nodes, name: str, login: dict[str, Any], slots: int | None) -> str:
     """Reports what a node has, and returns its table. `slots` limits the number of its accelerators."""
-    known, interface, gpus = nodes.facts[name], nodes.interface(name), nodes.gpus(name)
+    known = nodes.facts[name]
+    interface = nodes.interface(name)
+    gpus = nodes.gpus(name)
     assert interface
     found = f"{known['cpus']} CPUs, {known['memory'] / 2**30:.0f} GiB"
     link = interface["name"] + (f", {interface['speed'] / 1000:g} Gbit/s" if interface["speed"] else "")
@@ -189,7 +196,8 @@ def _describe(nodes: Nodes, name: str, login: dict[str, Any], slots: int | None)
 
 def _models(cards: list[Card]) -> tomlkit.items.Array:
     """Like cards get no count, so that a change of `gpus` needs no other."""
-    names, listed = [card["name"] for card in cards], tomlkit.array()
+    names = [card["name"] for card in cards]
+    listed = tomlkit.array()
     for name, card in {card["name"]: card for card in cards}.items():
         facts = {"name": name, "capability": card["capability"]}
         if names.count(name) < len(names):
@@ -222,7 +230,8 @@ def _runtime(pythons: dict[str, dict[str, Any]]) -> str:
 def _starter(folder: Path) -> list[Path]:
     package = Path(clusterctl.__file__).parent
     source = package / "starter" if (package / "starter").is_dir() else package.parent  # wheel or checkout
-    if taken := [folder / name for name in STARTER if (folder / name).exists()]:
+    taken = [folder / name for name in STARTER if (folder / name).exists()]
+    if taken:
         console.say(f"{taken[0]} exists, so no starter job was written")
         return []
     return _write({folder / name: (source / name).read_bytes() for name in STARTER})

@@ -26,7 +26,8 @@ def choose_ips(site: Nodes) -> dict[str, str]:
     for name in inventory.nodes:
         running = site.running(name) if name in site.facts else None
         held = running and any(found["ip"] == running["ip"] for found in site.facts[name]["interfaces"])
-        if ip := inventory.declared_ip(name) or (running["ip"] if running and held else None):
+        ip = inventory.declared_ip(name) or (running["ip"] if running and held else None)
+        if ip:
             site.ips[name] = ip
     missing = [name for name in site.hosts if name not in site.ips]
     if not missing:

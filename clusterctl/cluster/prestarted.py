@@ -15,7 +15,8 @@ from clusterctl.remote.ray_api import Denied, RayApi
 def await_head(inventory: Inventory, fleet: Fleet, seconds: float) -> RayApi:
     """Waits for a head that the inventory marks `prestarted`. A bare address must answer at once."""
     marked = bool(inventory.nodes) and inventory.nodes[inventory.head].prestarted
-    deadline, told = time.monotonic() + seconds, False
+    deadline = time.monotonic() + seconds
+    told = False
     while True:
         try:
             api = outside_api(inventory, fleet)
@@ -54,7 +55,8 @@ def _token_path(inventory: Inventory) -> str:
 
 def command(inventory: Inventory, name: str, port: int, head_ip: str, token: bool) -> str:
     """Returns the sh line that starts Ray there. The inventory's [env] is left out: it may hold secrets."""
-    node, ip = inventory.nodes[name], inventory.declared_ip(name)
+    node = inventory.nodes[name]
+    ip = inventory.declared_ip(name)
     assert ip
     variables = spec.variables(inventory, name, ip, "${nic}")
     variables["RAY_AUTH_MODE"] = "token" if token else "disabled"

@@ -54,7 +54,8 @@ def restart_changed(site: Nodes, specs: dict[str, NodeSpec], busy: dict[str, str
     if any(running[name]["head"] for name in changed) or (head in site.hosts and head not in running):
         changed = {name: ["its head"] for name in running} | changed
     for name, found in changed.items():
-        reasons, jobs = ", ".join(found), ", ".join(busy)
+        reasons = ", ".join(found)
+        jobs = ", ".join(busy)
         if busy:
             console.warn(f"{name} needs a restart for: {reasons}. Run `up` again after {jobs} ends")
         else:
@@ -76,14 +77,16 @@ def departed(site: Nodes) -> dict[str, Login]:
 
 def check_removals(site: Nodes, force: bool) -> None:
     """Refuses to go on if that would stop a node that somebody else added. `force` takes such nodes over."""
-    me, inventory = current_owner(), site.inventory
+    me = current_owner()
+    inventory = site.inventory
     theirs = {name: at for name, at in departed(site).items() if site.members[name].owner not in (None, me)}
     if force:
         site.members |= {name: StartedNode(login, me) for name, login in theirs.items()}
         return
     serving, unreached = _still_serving(site, theirs)
     at_risk = {host.name for host in serving} | unreached.keys()
-    if names := [name for name in theirs if _removed(name) in at_risk]:
+    names = [name for name in theirs if _removed(name) in at_risk]
+    if names:
         added = ", ".join(f"{name} (added by {site.members[name].owner})" for name in names)
         hosts = " ".join(theirs[name].host for name in names)
         raise Error(
@@ -134,7 +137,8 @@ def record_members(site: Nodes, leftover: dict[str, Login]) -> None:
 def drain_removed(site: Nodes, busy: dict[str, str]) -> None:
     gone = departed(site)
     if gone and busy:
-        names, jobs = ", ".join(gone), ", ".join(busy)
+        names = ", ".join(gone)
+        jobs = ", ".join(busy)
         console.warn(f"{names} left the inventory, and will be stopped by an `up` after {jobs} ends")
         return record_members(site, gone)
     stopped, failures = stop_departed(site, gone, GRACE_SECONDS)

@@ -57,7 +57,8 @@ def differences(running: NodeSpec, wanted: NodeSpec) -> list[str]:
         others = {"the head's IP": spec["head_ip"], "runs folder": spec["runs"]}
         return {**options, **runtime, **spec["runtime"]["env"], **others}
 
-    old, new = flat(running), flat(wanted)
+    old = flat(running)
+    new = flat(wanted)
     if wanted.get("port"):
         old["port"], new["port"] = running["port"], wanted["port"]
     return sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))

@@ -80,7 +80,8 @@ def blank(inventory: Inventory, state: str, problem: str) -> Status:
 
 def ask(inventory: Inventory, api: RayApi) -> Status:
     listed = api.nodes()
-    nodes, known = [], set()
+    nodes = []
+    known = set()
     for node in blank(inventory, "absent", "").nodes:
         entries = entries_of(inventory, node.name, listed)
         known |= {entry.id for entry in entries}

@@ -15,7 +15,8 @@ def settle(site: Nodes, force: bool) -> None:
     """Comes before the head starts, which revives the runs that it finds unfinished."""
     if site.inventory.cluster.address:
         return
-    head, histories = site.inventory.head, Histories.of(site.inventory, site.fleet)
+    head = site.inventory.head
+    histories = Histories.of(site.inventory, site.fleet)
     if not force:
         heads.require_known_jobs(site)
     former = [name for name in heads.running(site) if name != head]
@@ -23,7 +24,8 @@ def settle(site: Nodes, force: bool) -> None:
         _stop_stale(site, histories.survey(site.failures))
     for name in former:
         _require_idle(site, name)
-    if strays := [*former, *heads.followers_of_others(site, [head])]:
+    strays = [*former, *heads.followers_of_others(site, [head])]
+    if strays:
         console.say(f"Restarting {', '.join(strays)}, since {head} is the head now")
         reconcile.stop(site, strays)
     if histories and head in site.hosts:
@@ -39,7 +41,8 @@ def settle(site: Nodes, force: bool) -> None:
 
 def _stop_stale(site: Nodes, survey: Survey) -> None:
     for name in heads.running(site):
-        if stale := {one["run"] for one in survey.superseded() if one["running"] and one["node"] == name}:
+        stale = {one["run"] for one in survey.superseded() if one["running"] and one["node"] == name}
+        if stale:
             console.say(f"Stopping {', '.join(sorted(stale))} on {name}: another node has a later history")
             target = heads.target(site, name)
             runs.stop_all(target, [run for run in runs.list_runs(target) if run.id in stale], SAVE_SECONDS)
@@ -49,7 +52,8 @@ def _require_idle(site: Nodes, name: str) -> None:
     """A run that only waits to be revived does not count: it can be resumed at the new head."""
     target = heads.target(site, name)
     waiting = {run.id for run in runs.list_runs(target) if run.message == run_state.ORPHANED}
-    if jobs := [job for job in runs.unended(target) if job not in waiting]:
+    jobs = [job for job in runs.unended(target) if job not in waiting]
+    if jobs:
         raise Error(
             f"{name} still runs as the head, with {', '.join(jobs)}, and {site.inventory.path} names "
             f"{site.inventory.head}. Nothing was restarted. Name {name} as the head until its jobs "

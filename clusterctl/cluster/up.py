@@ -104,7 +104,8 @@ def _specs(nodes: Nodes, api: RayApi | None) -> Specs:
 def _start_head(nodes: Nodes, specs: Specs, api: RayApi | None) -> _Head:
     """Returns before the head is healthy, so that the workers start meanwhile."""
     name = nodes.inventory.head
-    if starting := [node for node in nodes.hosts if not nodes.running(node)]:
+    starting = [node for node in nodes.hosts if not nodes.running(node)]
+    if starting:
         console.say(f"Starting Ray on {', '.join(starting)}")
     if api:
         return _Head(api, nodes.ips[name], nodes.inventory.cluster.port or spec.DEFAULT_PORT)
@@ -128,7 +129,8 @@ def _await_healthy(nodes: Nodes, head: _Head, timeout: float, limiter: StartLimi
 
     def joined(host: Host) -> None:
         target = {"ip": head.ip, "port": head.port, "greeting": None}
-        if error := host.remote(net.dial)([target], network.DIAL_SECONDS)[0].get("error"):
+        error = host.remote(net.dial)([target], network.DIAL_SECONDS)[0].get("error")
+        if error:
             if not nodes.running(host.name):
                 host.remote(service.stop)(nodes.cluster)
             raise Error(f"it cannot reach the head at {head.ip}:{head.port} ({error}); {links.OPEN_UP}")
@@ -158,9 +160,11 @@ def _arrange_boot(nodes: Nodes) -> None:
 
 def _await_listed(nodes: Nodes, head: _Head, timeout: float) -> Status:
     """Waits until Ray lists each node as alive exactly once. A restarted node is briefly listed twice."""
-    inventory, api = nodes.inventory, head.api
+    inventory = nodes.inventory
+    api = head.api
     by_hand = [name for name, node in inventory.nodes.items() if node.prestarted]
-    began, told = time.monotonic(), False
+    began = time.monotonic()
+    told = False
     while True:
         listed = api.nodes()
         alive = {name: sum(e.alive for e in entries_of(inventory, name, listed)) for name in inventory.nodes}

@@ -36,13 +36,16 @@ class AnsibleInventory:
         self.group_variables: dict[str, Variables] = defaultdict(dict)
 
     def read_ini(self, text: str) -> list[HostEntry]:
-        group, kind = "ungrouped", "hosts"
+        group = "ungrouped"
+        kind = "hosts"
         for number, line in enumerate(map(str.strip, text.splitlines()), 1):
             place = f"{self.path}, line {number}"
             if not line or line[0] in "#;":
                 continue
-            if section := SECTION.fullmatch(line):
-                group, kind = section[1], section[2] or "hosts"
+            section = SECTION.fullmatch(line)
+            if section:
+                group = section[1]
+                kind = section[2] or "hosts"
                 if kind not in ("hosts", "vars", "children"):
                     raise BadInput(f"{place}: an Ansible section is [NAME], [NAME:vars] or [NAME:children]")
             elif kind == "children":
@@ -106,13 +109,15 @@ class AnsibleInventory:
             yield pattern
             return
         parts: Iterator[str] = iter(())
-        if span := re.fullmatch(r"(\d{0,9}):(\d{1,9})(?::([1-9]\d{0,8}))?", found[1]):
+        span = re.fullmatch(r"(\d{0,9}):(\d{1,9})(?::([1-9]\d{0,8}))?", found[1])
+        if span:
             numbers = range(int(span[1] or 0), int(span[2]) + 1, int(span[3] or 1))
             parts = (str(number).zfill(len(span[1])) for number in numbers)
         elif span := re.fullmatch(r"([a-zA-Z]):([a-zA-Z])(?::([1-9]\d{0,8}))?", found[1]):
             first, last = map(string.ascii_letters.index, span.group(1, 2))
             parts = iter(string.ascii_letters[first : last + 1 : int(span[3] or 1)])
-        if not (listed := [*islice(parts, MAX_HOSTS + 1)]):
+        listed = [*islice(parts, MAX_HOSTS + 1)]
+        if not listed:
             raise BadInput(f"{self.path}: {found[0]} is not a range of Ansible's; write it like gpu[01:04]")
         for part in listed:
             yield from (

@@ -65,7 +65,8 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _check_template(self) -> Self:
-        if taken := _CHAT_ARGUMENTS & self.chat_options.keys():
+        taken = _CHAT_ARGUMENTS & self.chat_options.keys()
+        if taken:
             raise ValueError(f"data.chat_options.{min(taken)} is not an option of a template; remove it")
         if self.template not in (None, "chat") and not re.search(r"\{[^\W\d][\w. -]*\}", str(self.template)):
             raise ValueError(

@@ -74,7 +74,8 @@ def _lines(lines: list[str], in_file: bool) -> Iterator[HostEntry]:
         given = int(options["slots"]) if re.fullmatch(r"\d{1,9}", options.get("slots", "")) else None
         for pattern in re.findall(r"(?:\[[^]]*]|[^,])+", fields[0]):
             for address in islice(_expand(pattern), MAX_HOSTS + 1):
-                (user, host, port), slots = split_address(address), given
+                (user, host, port) = split_address(address)
+                slots = given
                 if in_file and port and given is None and not _is_ssh_port(port):
                     slots = counted[host] = counted.get(host, 0) + port
                     port = None
@@ -95,7 +96,8 @@ def _ray_up(document: dict[str, Any], path: Path) -> list[HostEntry]:
             f"{path} is a file for `ray up` that lists no machines: that takes provider.type: local and "
             "provider.head_ip. Start the machines, and name their addresses"
         )
-    head, workers = provider["head_ip"], provider.get("worker_ips") or []
+    head = provider["head_ip"]
+    workers = provider.get("worker_ips") or []
     if not (isinstance(workers, list) and all(isinstance(one, str) for one in [head, *workers])):
         raise BadInput(f"{path}: for `ray up`, provider.head_ip is an address, and worker_ips a list of them")
     user = str(auth.get("ssh_user") or "") or None

@@ -76,7 +76,8 @@ class Job(Section):
     @model_validator(mode="before")
     @classmethod
     def _driver_from_variables(cls, document: Any) -> Any:
-        env, driver = document.get("env"), document.get("driver", {})
+        env = document.get("env")
+        driver = document.get("driver", {})
         if not isinstance(env, dict) or not isinstance(driver, dict):
             return document
         for variable, key in DRIVER_VARIABLES.items():

@@ -73,7 +73,8 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _parse(text: str, place: object) -> dict[str, Any]:
     """Check the limits before parsing, since tomllib's time and memory are quadratic in a key's dots."""
-    too_deep, dots = BadInput(f"{place}: its lists or tables are {TOO_DEEP}"), 0
+    too_deep = BadInput(f"{place}: its lists or tables are {TOO_DEEP}")
+    dots = 0
     for count, mark in enumerate(token[1] for token in _TOKEN.finditer(text) if token[1]):
         dots = dots + 1 if mark == "." else 0
         if dots > MAX_DEPTH:
@@ -162,7 +163,8 @@ def _advice(model: type[BaseModel], loc: tuple[Any, ...], value: object, nearest
         return 'to run it, add engine = "command"'
     if loc[0] == "nodes" and len(loc) == 3 and isinstance(value, dict) and "." not in loc[1] and not nearest:
         return 'a dot in a table\'s name nests it; name the node briefly, and give it host = "its.full.name"'
-    if table := next((table for table in here if loc[-1] in _keys(model, (*loc[:-1], table))), None):
+    table = next((table for table in here if loc[-1] in _keys(model, (*loc[:-1], table))), None)
+    if table:
         return f"it belongs under [{'.'.join(map(str, (*loc[:-1], table)))}]"
     return f"did you mean {nearest}?" if nearest else f"the keys here are {', '.join(here)}"
 
@@ -174,7 +176,8 @@ def _short(text: str, width: int = 60) -> str:
 def _rule(error: Mapping[str, Any]) -> str:
     if error["type"] == "list_type" and isinstance(error["input"], dict):
         return f"must be a list of tables; begin each with [[{error['loc'][-1]}]]"
-    if kind := _KINDS.get(error["type"].removesuffix("_type")):
+    kind = _KINDS.get(error["type"].removesuffix("_type"))
+    if kind:
         quoted = isinstance(error["input"], str) and error["input"].replace(".", "").lstrip("-").isdigit()
         return f"must be {kind}{'; remove the quotes' if quoted else ''}"
     if error["type"] == "string_pattern_mismatch" and error["ctx"]["pattern"] in PATTERN_RULES:
@@ -207,6 +210,7 @@ def sweep(options: Sequence[str]) -> list[list[str]]:
         if not values:
             raise BadInput(f"--sweep {option}: write it as KEY=A,B, like --sweep train.lr=1e-6,3e-6")
         axes.append([f"{key}={value.strip()}" for value in values])
-    if (size := math.prod(map(len, axes))) > MAX_SWEEP:
+    size = math.prod(map(len, axes))
+    if size > MAX_SWEEP:
         raise BadInput(f"--sweep makes {size} runs, above the limit of {MAX_SWEEP}; give fewer values")
     return [list(settings) for settings in itertools.product(*axes)]

@@ -17,7 +17,8 @@ EFFICIENT_TOKENS = 4096  # smaller passes lose more time than recomputation cost
 TILES = 8  # of an MLP, in every pass, so that the ranks of ZeRO-3 gather its weights equally often
 CONTEXT = GIB  # CUDA and NCCL, in each process
 # An engine leaves this free for its CUDA graphs, and for what the learner keeps after its first real step.
-LEAST_SPARE, SPARE_SHARE = 2 * GIB, 0.1
+LEAST_SPARE = 2 * GIB
+SPARE_SHARE = 0.1
 ENGINE_WORKING = GIB  # of an engine's share, beside its weights and its KV cache
 
 
@@ -58,7 +59,8 @@ class PassMemory:
     def peak(self, tokens: float, savings: Savings) -> float:
         """The logits are gone before the backward pass computes any layer again."""
         tiled = self.of_mlps if savings.tile_mlp else 0
-        kept, recomputed = self.activations - tiled, tiled / TILES
+        kept = self.activations - tiled
+        recomputed = tiled / TILES
         if savings.gradient_checkpointing:
             inputs = 1 if savings.offload_activations else self.layers
             kept, recomputed = self.state * (inputs + 1), kept + recomputed

@@ -92,7 +92,8 @@ class Step(Section):
         if len(actions) != 1:
             has = " and ".join(actions) or "no action"
             raise ValueError(f"has {has}; a step does exactly one of {', '.join(ACTIONS)}")
-        if stray := self._given - _COMMON - ACTIONS[self.action] - {self.action}:
+        stray = self._given - _COMMON - ACTIONS[self.action] - {self.action}
+        if stray:
             raise ValueError(f"{self.action} takes no {', '.join(sorted(stray))}; remove that")
         if "to" in ACTIONS[self.action] and not self.to:
             raise ValueError(f'{self.action} needs a place on the nodes; add one, like to = "~/data"')

@@ -68,9 +68,11 @@ def _problem(name: str, value: Any) -> str | None:
 
 def _check(options: dict[str, Any]) -> dict[str, Any]:
     for name, value in options.items():
-        if problem := _problem(name, value):
+        problem = _problem(name, value)
+        if problem:
             raise ValueError(f"{name} {problem}")
-    sequences, tokens = options.get("max_num_seqs"), options.get("max_num_batched_tokens")
+    sequences = options.get("max_num_seqs")
+    tokens = options.get("max_num_batched_tokens")
     if sequences and tokens and tokens < sequences:
         raise ValueError(
             f"max_num_batched_tokens is {tokens}, below max_num_seqs = {sequences}, but each sequence "

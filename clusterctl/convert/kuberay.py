@@ -35,7 +35,8 @@ _FILES = "/mnt/job"
 
 def export(inventory: Inventory, image: str | None, draft: LoadedJob | None) -> list[Manifest]:
     """The same files give the same manifests, so applying them twice starts one run."""
-    if not (image := image or inventory.runtime.image):
+    image = image or inventory.runtime.image
+    if not image:
         raise BadInput(f"{inventory.path}: pods need an image; set [runtime] image, or give --image")
     cluster = ray_cluster(inventory, image, draft.shipment.job.secrets if draft else [])
     if not draft:
@@ -86,7 +87,8 @@ def ray_cluster(inventory: Inventory, image: str, secrets: list[str]) -> Manifes
     head["rayStartParams"] |= {"dashboard-host": "0.0.0.0", "disable-usage-stats": "true"}
     workers: list[Manifest] = []
     for group in groups.values():
-        alike, number = list(groups.values()).count(group), len(workers) + 1
+        alike = list(groups.values()).count(group)
+        number = len(workers) + 1
         if not any(group.items() <= known.items() for known in workers):
             sizes = dict.fromkeys(["replicas", "minReplicas", "maxReplicas"], alike)
             workers.append({"groupName": f"workers-{number}", **sizes, **group})
@@ -96,7 +98,8 @@ def ray_cluster(inventory: Inventory, image: str, secrets: list[str]) -> Manifes
 
 
 def _group(inventory: Inventory, name: str, image: str, secrets: list[str]) -> Manifest:
-    node, cluster = inventory.nodes[name], name_of(inventory.cluster.name)
+    node = inventory.nodes[name]
+    cluster = name_of(inventory.cluster.name)
     if node.cpus is None:
         raise BadInput(f"{inventory.path}: a pod must say what it needs; add cpus to nodes.{name}")
     # Kubernetes reads $(NAME) in a value, and $$ as $.
@@ -109,7 +112,8 @@ def _group(inventory: Inventory, name: str, image: str, secrets: list[str]) -> M
     resources = {"requests": {"cpu": node.cpus} | limits, "limits": limits}
     container = {"name": "ray", "image": image, "env": env, "resources": resources}
     pod: Manifest = {"containers": [container]}
-    if storage := inventory.cluster.storage:
+    storage = inventory.cluster.storage
+    if storage:
         if not storage.startswith("/"):
             raise BadInput(f'{inventory.path}: cluster.storage is "{storage}"; a volume needs a path from /')
         container["volumeMounts"] = [{"name": "storage", "mountPath": storage}]
@@ -137,7 +141,8 @@ def ray_job(inventory: Inventory, image: str, order: RunSpec, package: bytes) ->
     """
     package = ray_packages.with_texts(package, protocol.package_texts(order))
     uploaded = f"gcs://_ray_pkg_{hashlib.sha1(package).hexdigest()}.zip"  # as `ray job submit` will name it
-    name, request = order["id"], protocol.job_request(order, uploaded)
+    name = order["id"]
+    request = protocol.job_request(order, uploaded)
     runtime_env = json.dumps(request["runtime_env"] | {"working_dir": "/tmp/job.zip"}, ensure_ascii=False)
     files = _config_maps(name, runtime_env, package)
     metadata = json.dumps(request["metadata"])
@@ -172,7 +177,8 @@ def _config_maps(name: str, runtime_env: str, package: bytes) -> list[Manifest]:
             f"the job's files pack to {len(package) >> 10} KiB; its ConfigMaps hold {PACKAGE_BYTES >> 10}. "
             f'Put the large ones on the storage volume and name them as "node:/path"; or {otherwise}'
         )
-    if (size := len(json.dumps(runtime_env))) > PART_BYTES:
+    size = len(json.dumps(runtime_env))
+    if size > PART_BYTES:
         limit = f"a ConfigMap holds {PART_BYTES >> 10}"
         raise BadInput(
             f"the job's settings take {size >> 10} KiB, and {limit}; shorten [env], or {otherwise}"

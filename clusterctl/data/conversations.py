@@ -114,11 +114,13 @@ def _prompt(row: Row, data: Data, filled: Collection[str], has_answer: bool) -> 
             )
         return templates.fill(data, "", row, filled), None
     column = _prompt_column(row, data, has_answer)
-    if (cell := cells.find(row, column)) is ABSENT:
+    cell = cells.find(row, column)
+    if cell is ABSENT:
         raise _no_column(row, "prompt", column)
     if cells.is_blank(cell):
         raise BadRow(f"the prompt in column {column!r} is empty; fill it in, or remove the row")
-    if chat := messages.as_chat(cell):
+    chat = messages.as_chat(cell)
+    if chat:
         return _joined(chat), chat
     text = cells.as_text(cell, "the prompt")
     if fold(column) == "instruction" and not templates.is_text(data):  # Alpaca's goes on in a second column

@@ -147,7 +147,8 @@ def _downloaded(source: str, subset: str | None) -> Paths:
     try:
         config = datasets.load_dataset_builder(repo, subset, revision=commit).config
     except Exception:
-        if paths := _recorded(source, subset):
+        paths = _recorded(source, subset)
+        if paths:
             return paths
         raise
     if not config.data_files:  # the hub is out of reach, and `datasets` has a copy of its own making

@@ -101,7 +101,8 @@ def _open(file: DataFile, name: str, stack: contextlib.ExitStack) -> Any:
     for mark, opener in OPENERS.items():
         if start.startswith(mark):
             return stack.enter_context(opener(raw))
-    if codec := ARROW_CODECS.get(start[:4]):
+    codec = ARROW_CODECS.get(start[:4])
+    if codec:
         import pyarrow
 
         unpacked = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115  # its streams cannot seek

@@ -26,7 +26,8 @@ def checked(splits: SplitFiles, folder: Path, within: str, name: str, column: st
     placed = [file.name for files in splits.values() for file in files]
     known = set(placed)
     others = [file for file in _data_files(folder, within) if file.name not in known]
-    if left_out := _without_notes(others, name, column):
+    left_out = _without_notes(others, name, column)
+    if left_out:
         raise _unclear(name, [file.name for file in left_out], f"would be left out, beside {_shown(placed)}")
     if len(known) < len(placed):
         twice = [one for one in known if placed.count(one) > 1]

@@ -33,7 +33,8 @@ def model_folder(source: str) -> Path:
         folder = _from_modelscope(source) if source.startswith(MODELSCOPE) else _from_hugging_face(source)
     elif folder.match(SNAPSHOT) and not os.access(folder, os.F_OK):
         _from_head(source.removeprefix(ON_NODE))
-    if missing := _missing_part(folder):
+    missing = _missing_part(folder)
+    if missing:
         raise BadInput(
             f"the model {source} {missing} (looked in {folder}); "
             "name a model as save_pretrained writes it, with its tokenizer"
@@ -90,7 +91,8 @@ def _missing_part(folder: Path) -> str | None:
     for name in WEIGHTS:
         if (folder / name).exists():
             return None
-        if (index := folder / f"{name}.index.json").exists():
+        index = folder / f"{name}.index.json"
+        if index.exists():
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             return next((f"has no {shard}" for shard in shards if not (folder / shard).exists()), None)
     return f"has no {WEIGHTS[0]}"

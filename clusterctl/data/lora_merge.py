@@ -25,7 +25,8 @@ from torch import Tensor
 from clusterctl.data import hub
 from clusterctl.node import run_models
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 # With any of these options of peft, a layer's change is not alpha / rank * B A.
 VARIANTS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "modules_to_save")
 WRAPPERS = ("model", "language_model")  # a tensor's name in memory and in the file may differ by these
@@ -47,7 +48,8 @@ class LoraMerge:
 
     def matrices(self, name: str) -> tuple[Tensor, Tensor]:
         """Returns A and B of the layer whose weight has this name."""
-        file, stem = self.adapter / WEIGHTS_FILE, f"base_model.model.{self.layers[name]}"
+        file = self.adapter / WEIGHTS_FILE
+        stem = f"base_model.model.{self.layers[name]}"
         return _read(file, f"{stem}.lora_A.weight"), _read(file, f"{stem}.lora_B.weight")
 
     def base(self, name: str, merged: Tensor) -> Tensor:

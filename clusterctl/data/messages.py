@@ -96,7 +96,8 @@ def _message(item: Any, subject: str) -> Message:
     if "role" not in given and "from" in given:
         given = _from_sharegpt(given)
     role = given.pop("role", None)
-    if media := [key for key in _MEDIA_KEYS if not is_blank(given.pop(key, None))]:
+    media = [key for key in _MEDIA_KEYS if not is_blank(given.pop(key, None))]
+    if media:
         raise BadRow(f"a message of {subject} has {media[0]!r}, and {ONLY_TEXT}; remove such rows")
     calls = _calls(given.pop("tool_calls", None), given.pop("function_call", None))
     thoughts = [text for key in _REASONING_KEYS if isinstance(text := given.pop(key, None), str)]

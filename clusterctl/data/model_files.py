@@ -73,7 +73,8 @@ class ModelReader:
 
 def hub_id(source: str) -> str | None:
     """Returns the Hugging Face id in `source`, which is an id or a path into a hub cache."""
-    if found := _IN_A_CACHE.search(source):
+    found = _IN_A_CACHE.search(source)
+    if found:
         return f"{found[1]}/{found[2]}"
     return source if _ID.fullmatch(source) else None
 
@@ -96,11 +97,13 @@ def _request(repo: str, revision: str | None, name: str, on_modelscope: bool) ->
         from modelscope_hub import HubConfig
 
         config = HubConfig()
-        url, token = f"{config.endpoint}/models/{repo}/resolve/{revision or 'master'}/{name}", config.token
+        url = f"{config.endpoint}/models/{repo}/resolve/{revision or 'master'}/{name}"
+        token = config.token
     else:
         from huggingface_hub import get_token, hf_hub_url
 
-        url, token = hf_hub_url(repo, name, revision=revision), get_token()
+        url = hf_hub_url(repo, name, revision=revision)
+        token = get_token()
     request = urllib.request.Request(url)
     if token:  # a redirect may lead to another host
         request.add_unredirected_header("Authorization", f"Bearer {token}")

@@ -25,7 +25,8 @@ LONGEST_ROW = 50_000_000  # characters; parsing one takes several times as many 
 LONGEST_HEADER = 1_000_000  # characters
 SPLIT_NAMES = ("train", "test", "validation", "valid", "val", "dev", "eval")
 
-_DECODER, _FILLED = json.JSONDecoder(), re.compile(r"\S")
+_DECODER = json.JSONDecoder()
+_FILLED = re.compile(r"\S")
 
 
 class RowTooLong(BadInput):
@@ -68,10 +69,12 @@ def _lines(raw: Any, name: str, limit: int) -> Iterator[str]:
             raise BadInput(
                 f"{name} is a spreadsheet, an archive or Parquet, not text; export it as CSV or JSON"
             )
-        number, at_start = 1, True
+        number = 1
+        at_start = True
         try:
             while line := file.readline(limit):
-                if stray := re.search("[\udc80-\udcff]", line):
+                stray = re.search("[\udc80-\udcff]", line)
+                if stray:
                     raise BadInput(
                         f"{name}, line {number}: the byte {ord(stray[0]) & 0xFF:#x} is not UTF-8; "
                         'save the file as UTF-8 ("CSV UTF-8" in Excel)'
@@ -91,8 +94,11 @@ class _JsonText:
     """
 
     def __init__(self, pieces: Iterator[str], name: str) -> None:
-        self.pieces, self.name = pieces, name
-        self.text, self.position, self.line = "", 0, 1
+        self.pieces = pieces
+        self.name = name
+        self.text = ""
+        self.position = 0
+        self.line = 1
 
     def peek(self) -> str:
         """Return the next character that is not whitespace, or "" at the end."""
@@ -316,7 +322,8 @@ def _csv_rows(lines: Iterator[str], name: str, column: str) -> Iterator[Row]:
                 f"{name}, {place}: a quote is out of place ({error}); put the whole cell in quotes, "
                 'and write "" for each quote in it'
             ) from None
-        if extra := [cell for cell in cells[len(header) :] if cell]:
+        extra = [cell for cell in cells[len(header) :] if cell]
+        if extra:
             raise BadInput(
                 f"{name}, {place}: {extra[0][:80]!r} is beyond the header's {len(header)} columns; "
                 f"put quotes around cells that hold {delimiter!r}"
@@ -344,6 +351,7 @@ def _find_header(top: list[str], name: str, column: str) -> tuple[int, str, list
         )
     # A title may be just the column's name, so a line with more columns goes first.
     number, delimiter, header = next((found for found in headers if sum(map(bool, found[2])) > 1), headers[0])
-    if twice := [cell for cell in header if cell and header.count(cell) > 1]:
+    twice = [cell for cell in header if cell and header.count(cell) > 1]
+    if twice:
         raise BadInput(f"{name}, line {number}: two columns are called {twice[0]!r}; rename one")
     return number, delimiter, header

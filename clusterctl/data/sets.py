@@ -167,7 +167,8 @@ def _encoded(
             characters += sum(len(piece.text) for piece in pieces)
         if len(batch) == BATCH or characters >= BATCH_CHARACTERS:
             prompts += builder.encode(batch)
-            batch, characters = [], 0
+            batch = []
+            characters = 0
             progress()
     prompts += builder.encode(batch)
     return [*map(PlacedPrompt, places, prompts)]
@@ -179,9 +180,11 @@ def _fitting(job: DataJob, source: str, encoded: list[PlacedPrompt], is_whole: b
     too_long = [one for one in encoded if not fits(one.prompt, data)]
     if too_long:
         place, longest = max(too_long, key=lambda one: len(one.prompt.tokens))
-        key, limit = "max_prompt_tokens", data.max_prompt_tokens
+        key = "max_prompt_tokens"
+        limit = data.max_prompt_tokens
         if isinstance(data, SftData) and len(longest.tokens) > (data.max_tokens or len(longest.tokens)):
-            key, limit = "max_tokens", data.max_tokens
+            key = "max_tokens"
+            limit = data.max_tokens
         fix = _way_to_fit(job, key)
         report = (
             f"{source.removeprefix(SHIPPED)}: {len(too_long)} of {len(encoded)} "
@@ -216,12 +219,14 @@ def _all_held_out(
     """A score of only the short prompts would be another score, so one that cannot be taken is refused."""
     context = builder.tokenizer.context
     if isinstance(job, SftJob):
-        limit, cause = job.data.max_tokens, f"data.max_tokens is {job.data.max_tokens}; raise it"
+        limit = job.data.max_tokens
+        cause = f"data.max_tokens is {job.data.max_tokens}; raise it"
     elif isinstance(job, ExternalPpoJob):
         limit = job.data.max_prompt_tokens
         cause = f"data.max_prompt_tokens is {limit}; raise it"
     elif job.agent:
-        limit, cause = job.length - 1, f"agent.max_tokens is {job.length}; raise it"
+        limit = job.length - 1
+        cause = f"agent.max_tokens is {job.length}; raise it"
     else:
         limit = context and (context if builder.supervised else context - 1)
         cause = f"the model reads {context}; use a model that reads more"

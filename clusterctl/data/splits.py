@@ -25,7 +25,8 @@ def read_split(data_set: DataSet, data: Data, source: str, name: str, split: str
         if names[0] in ("train", "test") or shares_the_key:
             [readers[names[0]]] = data_set.splits.values()
     key = "data.train_split" if is_training else "data.eval_split"
-    if lacking := [one for one in names if one not in readers]:
+    lacking = [one for one in names if one not in readers]
+    if lacking:
         fix = f"set {key} to one of those"
         if len(readers) == 1 and has_both_uses:
             [only] = readers

@@ -14,7 +14,10 @@ Bundle = dict[str, float]
 Settings = dict[str, Any]  # dotted keys, as for --set; None leaves a key to the planner
 
 # How Ray is asked for a claim's bundles. The first four are its strategies for a placement group.
-PACK, SPREAD, STRICT_PACK, STRICT_SPREAD = "PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"
+PACK = "PACK"
+SPREAD = "SPREAD"
+STRICT_PACK = "STRICT_PACK"
+STRICT_SPREAD = "STRICT_SPREAD"
 ACTORS = "actors"  # no group: each goes wherever there is room
 PINNED = "pinned"  # each to another node, chosen without regard to room
 

@@ -83,7 +83,8 @@ class Batches:
                     break
 
     def _broken(self) -> Iterator[str]:
-        names, size = self.names, self.sequences
+        names = self.names
+        size = self.sequences
         batch = f"{names['batch']} is {self.batch}" + f" ({size} sequences)" * (size != self.batch)
         for role, ranks in self.trained.items():
             if size % (ranks * self.micro):

@@ -22,7 +22,8 @@ LEAST_LORA_RATE = 1e-5  # LoRA needs about ten times the rate of full training
 
 def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
     """Chooses the largest layout that fits. If none does, the smallest that keeps the user's numbers."""
-    wanted, least = job.placement, least_layout(job.placement, nodes)
+    wanted = job.placement
+    least = least_layout(job.placement, nodes)
 
     def fits(layout: Placement) -> bool:
         return placement.place(_claims(job, layout), nodes).verdict != placement.NEVER
@@ -99,8 +100,11 @@ def least_layout(wanted: Placement, nodes: list[Capacity]) -> Placement:
 
 def _layouts(job: PpoJob, least: Placement, nodes: list[Capacity]) -> Iterator[Placement]:
     """Yields the ways to fill in [placement], best first: those that divide the batch, if there are any."""
-    wanted, width, on_gpus = job.placement, least.tensor_parallel, least.device == "cuda"
-    room, most = sites.room((), nodes, on_gpus) - wanted.critics, sites.most_learners(wanted, nodes, on_gpus)
+    wanted = job.placement
+    width = least.tensor_parallel
+    on_gpus = least.device == "cuda"
+    room = sites.room((), nodes, on_gpus) - wanted.critics
+    most = sites.most_learners(wanted, nodes, on_gpus)
     sampling = sites.room(wanted.on.engines, nodes, on_gpus) if wanted.on.engines else None
     counts = external.counts(wanted.learners, max(most, least.learners or 1), external.share(job))
     counts = [count for count in counts if count >= _beside(wanted)]

@@ -8,7 +8,8 @@ from clusterctl.engines.base import Capacity, Claim, Demand, Launch
 
 
 def prepare(job: CommandJob, nodes: list[Capacity]) -> Launch:
-    needs, command = job.needs, ["sh", "-c", job.command]
+    needs = job.needs
+    command = ["sh", "-c", job.command]
     bundle = needs.bundle or ({"CPU": 1.0} if job.per_worker else {})
     claim = Claim(("worker",), needs.workers, bundle)
     demand = Demand(command, [claim] if bundle else [])

@@ -98,7 +98,8 @@ def flags(words: list[str]) -> tuple[Options, list[str]]:
     stray: list[Any] = []
     values = stray
     for word in words:
-        if name := re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word, re.DOTALL):
+        name = re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word, re.DOTALL)
+        if name:
             values = found[name[1]] = [] if name[2] is None else [value_of(name[2])]
         elif values and word.startswith(("$", "`")):  # more options, which cannot be known
             stray.append(word)

@@ -9,11 +9,13 @@ from clusterctl.engines.memory import REWARD, SAMPLER, Workload
 
 def prepare(job: EvalJob, nodes: list[Capacity]) -> Launch:
     wanted, least = job.placement, builtin.least_layout(job.placement, nodes)
-    width, on_gpus = least.tensor_parallel, least.device == "cuda"
+    width = least.tensor_parallel
+    on_gpus = least.device == "cuda"
     ranks = {SAMPLER: width} | ({REWARD: 1} if job.reward and job.reward.model and on_gpus else {})
 
     def claim(layout: Placement) -> Claim:
-        bundle, strategy = layout.bundles()[0], PACK if on_gpus else SPREAD
+        bundle = layout.bundles()[0]
+        strategy = PACK if on_gpus else SPREAD
         return Claim(
             tuple(ranks), layout.engines or 1, bundle, strategy, sites=tuple(wanted.on.engines or ())
         )

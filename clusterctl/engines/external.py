@@ -83,7 +83,8 @@ def refuse_the_rest(
 ) -> None:
     """Refuses each key of the job that is not in `keys` and does not have one of its allowed `values`."""
     converted = isinstance(job, SftJob) or job.reward is not None
-    keys, values = {*keys, *SHARED_KEYS, *(CONVERTED_KEYS if converted else ())}, {**SHARED_VALUES, **values}
+    keys = {*keys, *SHARED_KEYS, *(CONVERTED_KEYS if converted else ())}
+    values = {**SHARED_VALUES, **values}
     refused = []
     for key, value in given(job).items():
         if key in values and value not in values[key]:
@@ -99,9 +100,11 @@ def refuse_the_rest(
             "is; add one"
         )
     for name in job.extra if converted else ():
-        if (option := name.lstrip("+").removeprefix("data.apply_chat_template_kwargs.")) != name.lstrip("+"):
+        option = name.lstrip("+").removeprefix("data.apply_chat_template_kwargs.")
+        if option != name.lstrip("+"):
             refused.append(f"extra.{name} would do nothing; write data.chat_options.{option}")
-        if key := INPUTS.get(name.lstrip("+"), ""):
+        key = INPUTS.get(name.lstrip("+"), "")
+        if key:
             otherwise = "" if isinstance(job, SftJob) else f", or remove [reward] to use {trainer}'s own"
             refused.append(f"extra.{name} would take the place of {key}; remove it and set that{otherwise}")
     if refused:
@@ -110,7 +113,8 @@ def refuse_the_rest(
 
 def refuse(rules: Mapping[str, object]) -> None:
     """Raises the messages whose values are true."""
-    if broken := [text for text, applies in rules.items() if applies]:
+    broken = [text for text, applies in rules.items() if applies]
+    if broken:
         raise BadInput("\n".join(broken))
 
 
@@ -170,7 +174,8 @@ def micro_tokens(job: ppo.PpoJob) -> int:
 def warmup_share(job: ExternalJob) -> float:
     if not job.train.warmup_steps:
         return 0.0
-    if not (total := steps(job)):
+    total = steps(job)
+    if not total:
         raise BadInput(
             "train.warmup_steps needs train.steps in OpenRLHF, which warms up for a share of the run"
         )
@@ -206,8 +211,10 @@ def choose(job: ExternalJob, layouts: Iterable[tuple[Settings, Demand]], nodes: 
         verdict = placement.place(demand.claims, nodes).verdict
         placed = verdict != placement.NEVER
         works = placed and demand.batches.divide
-        if (sure := works and verdict == placement.ALWAYS) or (placed, works) > best or not best[0]:
-            chosen, best = (layout, demand), (placed, works)
+        sure = works and verdict == placement.ALWAYS
+        if sure or (placed, works) > best or not best[0]:
+            chosen = (layout, demand)
+            best = (placed, works)
         if sure:
             break
     assert chosen

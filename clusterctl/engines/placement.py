@@ -14,7 +14,9 @@ from clusterctl.engines import sites
 from clusterctl.engines.base import PINNED, STRICT_SPREAD, Bundle, Capacity, Claim
 from clusterctl.runner.fitting import selects
 
-ALWAYS, MAYBE, NEVER = "always", "maybe", "never"
+ALWAYS = "always"
+MAYBE = "maybe"
+NEVER = "never"
 Counts = tuple[int, ...]  # bundles of each claim
 
 
@@ -46,7 +48,8 @@ def place(claims: list[Claim], nodes: list[Capacity]) -> PlacementResult:
 
 def _seat(claims: list[Claim], nodes: list[Capacity]) -> PlacementResult:
     requests = sites.requests(claims, nodes)
-    if spots := sites.assign(requests, nodes):
+    spots = sites.assign(requests, nodes)
+    if spots:
         rooms = [[spot.room for spot in own] for own in spots]
         return PlacementResult(ALWAYS, [tuple(own.count(at) for own in rooms) for at in range(len(nodes))])
     alone = [(claim, [request]) for claim, request in zip(claims, requests, strict=True)]
@@ -96,7 +99,8 @@ def _extreme(
     best: dict[Counts, tuple[int, Any]] = {(0,) * len(goal): (0, None)}
     for node in nodes:
         loads = [(load, _room(claim, node, free)) for load, free in _loads(earlier, node, node.offer)]
-        before, best = best, {}
+        before = best
+        best = {}
         for placed, (total, trail) in before.items():
             for load, left in loads:
                 after = tuple(map(int.__add__, placed, load))
@@ -105,7 +109,8 @@ def _extreme(
                 if all(map(int.__le__, after, goal)):
                     best[after] = (total + left, (trail, load, left))
     total, trail = best.get(goal, (-1, None))
-    homes, wanted = [], claim.count
+    homes = []
+    wanted = claim.count
     while trail:
         trail, load, left = trail
         homes.append((*load, min(left, wanted)))
@@ -132,7 +137,8 @@ def _fill(claims: list[Claim], nodes: list[Capacity]) -> list[Counts]:
         rooms = [_room(claim, node, left) for node, left in zip(nodes, free, strict=True)]
         for index in sorted(range(len(nodes)), key=lambda index: -rooms[index]):
             homes[index][number] = count = min(rooms[index], wanted)
-            free[index], wanted = _less(free[index], claim, count), wanted - count
+            free[index] = _less(free[index], claim, count)
+            wanted = wanted - count
     return [tuple(counts) for counts in homes]
 
 

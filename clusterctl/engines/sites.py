@@ -30,7 +30,8 @@ def common(first: Sequence[str] | None, second: Sequence[str] | None) -> Sites:
 def of_bundles(layout: Placement) -> list[Sites]:
     """The sites of each of `layout.bundles()`."""
     assert layout.learners and layout.engines
-    on, shared = layout.on, layout.mode == "shared"
+    on = layout.on
+    shared = layout.mode == "shared"
     engines = common(on.engines, on.learners) if shared else tuple(on.engines or ())
     if on.engines and not engines:
         raise BadInput(
@@ -39,7 +40,8 @@ def of_bundles(layout: Placement) -> list[Sites]:
             'nothing in common; set the mode to "split", or remove it'
         )
     alone = layout.learners - shared * layout.engines * layout.tensor_parallel
-    learners, critics = tuple(on.learners or ()), tuple(on.critics or ())
+    learners = tuple(on.learners or ())
+    critics = tuple(on.critics or ())
     return [engines] * layout.engines + [learners] * alone + [critics] * layout.critics
 
 

@@ -14,9 +14,11 @@ def ranks_of(job: PpoJob, learners: int) -> dict[str, int]:
 
 
 def workload_of(job: PpoJob) -> Workload:
-    layout, train = job.placement, job.train
+    layout = job.placement
+    train = job.train
     assert layout.learners
-    shared, on_gpus = layout.mode == "shared", layout.device == "cuda"
+    shared = layout.mode == "shared"
+    on_gpus = layout.device == "cuda"
     ranks = ranks_of(job, layout.learners) | (
         {REWARD: 1} if job.reward and job.reward.model and on_gpus else {}
     )

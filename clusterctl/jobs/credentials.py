@@ -23,7 +23,8 @@ _SERVICE_ACCOUNT = re.compile(rb'"private_key"\s*:\s*"' + _KEY)  # Google's, in 
 
 def without(files: Iterable[Path], root: Path, key: str, notes: list[str]) -> list[Path]:
     """Returns the files below `root` that may travel, and names the others in `notes`."""
-    kept, left_out = [], []
+    kept = []
+    left_out = []
     for file in files:
         name = file.relative_to(root)
         if _FOLDERS.intersection(name.parts[:-1]) or _is_credential(file):

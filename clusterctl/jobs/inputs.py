@@ -62,7 +62,8 @@ def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
     """Returns the problems and the warnings."""
     if not isinstance(job, PpoJob | SftJob):
         return [], []
-    reward, data = job.reward if isinstance(job, PpoJob) else None, job.data
+    reward = job.reward if isinstance(job, PpoJob) else None
+    data = job.data
     needs_answer = sets.needs_answer(job)
     scans: dict[str, Scan | None] = {}
     for source in [*data.sources, *data.eval_sets.values()]:
@@ -76,11 +77,13 @@ def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
         source, _, name = reward.function.rpartition(":")
         columns = list(dict.fromkeys(column for scan in whole.values() for column in scan.columns))
         context = FunctionContext(columns, data.prompt, data.answer) if len(whole) == len(scans) else None
-        if (path := local(source, folder)) and (problem := reward_source.problem(path, name, context)):
+        path = local(source, folder)
+        if path and (problem := reward_source.problem(path, name, context)):
             found.append(f"the reward function {reward.function} {problem}")
     if isinstance(job, PpoJob) and job.agent:
         source, _, name = job.agent.source.rpartition(":")
-        if (path := local(source, folder)) and (problem := reward_source.class_problem(path, name)):
+        path = local(source, folder)
+        if path and (problem := reward_source.class_problem(path, name)):
             found.append(f"the environment {job.agent.source} {problem}")
     if isinstance(job, ExternalPpoJob) and not reward:
         found.append(_check_extra_reward(job, folder))
@@ -93,7 +96,8 @@ def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
 
 
 def _duplicates(scans: list[Scan]) -> list[str]:
-    count, distinct = sum(scan.rows for scan in scans), len(set().union(*(scan.prompts for scan in scans)))
+    count = sum(scan.rows for scan in scans)
+    distinct = len(set().union(*(scan.prompts for scan in scans)))
     if 2 * distinct >= count or distinct >= MAX_DISTINCT:
         return []
     return [
@@ -119,7 +123,8 @@ def _verl_checks(job: Job) -> str:
 
 def _check_extra_reward(job: ExternalPpoJob, folder: Path) -> str | None:
     """Check the reward function that [extra] names, if its path is relative and so lies in working_dir."""
-    option, name = "reward.remote_url", "reward_func"
+    option = "reward.remote_url"
+    name = "reward_func"
     if job.engine == "verl":
         option = "reward.custom_reward_function.path"
         name = str(job.extra.get("reward.custom_reward_function.name", "compute_score"))
@@ -127,7 +132,8 @@ def _check_extra_reward(job: ExternalPpoJob, folder: Path) -> str | None:
     if not file.endswith(".py") or file.startswith(("/", "~/")) or "://" in file or "{" in file:
         return None
     root = local(job.working_dir, folder)
-    if not (path := root and local(file, root)) or not path.is_file():
+    path = root and local(file, root)
+    if not path or not path.is_file():
         return f"extra.{option} is {file}, which is not in working_dir; set that to the folder that has it"
     if any(key.lstrip("+").startswith("reward.reward_manager.") for key in job.extra):
         return None  # a manager decides how the function is called
@@ -139,7 +145,8 @@ def _check_extra_reward(job: ExternalPpoJob, folder: Path) -> str | None:
 def _scan(
     path: Path, _changed: int, name: str, kind: type[Data], keys: str, needs_answer: bool, verl: str
 ) -> Scan:
-    data, scan = kind.model_validate_json(keys), Scan()
+    data = kind.model_validate_json(keys)
+    scan = Scan()
     try:
         for place, row in tables.read_table(
             data, f"{sources.ON_NODE}{path.absolute()}", name, data.train_split
@@ -157,7 +164,8 @@ def _scan(
 
 def _scan_row(scan: Scan, row: dict[str, Any], data: Data, needs_answer: bool) -> None:
     scan.filled |= templates.filled_columns(data, row)
-    if conversation := conversation_of(row, data, needs_answer, scan.filled):
+    conversation = conversation_of(row, data, needs_answer, scan.filled)
+    if conversation:
         scan.rows += 1
         if len(scan.prompts) < MAX_DISTINCT:
             told = [message["content"] for message in conversation.messages if not is_reply(message)]
@@ -165,7 +173,8 @@ def _scan_row(scan: Scan, row: dict[str, Any], data: Data, needs_answer: bool) -
 
 
 def _check_verl_row(row: dict[str, Any], data: Data, needs_known_source: bool) -> None:
-    if lacking := [column for column in (*VERL_COLUMNS, data.prompt) if column not in row]:
+    lacking = [column for column in (*VERL_COLUMNS, data.prompt) if column not in row]
+    if lacking:
         fix = "set data.prompt" if lacking[0] == data.prompt else "add a [reward]"
         raise BadRow(f"verl's own rewards need a column {lacking[0]!r}; {fix}")
     if needs_known_source and not VERL_SOURCES.fullmatch(source := str(row["data_source"])):

@@ -63,15 +63,18 @@ def _read(file: Path, within: list[Path]) -> Iterator[tuple[str, Path]]:
 
 
 def _located(line: str, bases: list[Path], ship: Ship) -> str:
-    if found := _OPTION.fullmatch(line):
+    found = _OPTION.fullmatch(line)
+    if found:
         path = _local(found["path"], bases, line)
         return f"{found['option']} {ship(path)}" if path else line
-    if found := _ARCHIVE.fullmatch(line):
+    found = _ARCHIVE.fullmatch(line)
+    if found:
         path = _local(found["path"], bases, line)
         place = ship(path) if path else found["path"]
         named = path or place.startswith(sources.ON_NODE)
         return f"{place}{found['extras'] or ''}{found['rest'] or ''}" if named else line
-    if found := _PROJECT.fullmatch(line):
+    found = _PROJECT.fullmatch(line)
+    if found:
         build = f"pip wheel --no-deps {found['path'].strip()}"
         raise BadInput(f'pip has "{line}", which is a folder; run `{build}`, and name the wheel')
     return line
@@ -83,7 +86,8 @@ def _local(text: str, bases: list[Path], line: str) -> Path | None:
     if "://" in name or "${" in name or name.startswith(sources.ON_NODE):
         return None
     paths = [base / sources.user_path(name) for base in bases]
-    if (path := next(filter(Path.exists, paths), None)) or name.startswith("/"):
+    path = next(filter(Path.exists, paths), None)
+    if path or name.startswith("/"):
         return path
     raise BadInput(
         f'pip has "{line}", but there is no {paths[0].absolute()}; '

@@ -31,7 +31,8 @@ def of_laptop(loaded: LoadedJob) -> Making:
         shipped = {name: digests.sha256(file) for name, file in shipment.files.items()}
         made_from = record.of_shipped(job, shipped)
         for key, entry in made_from["inputs"].items():
-            if sent := shipment.bulk.get(entry["source"].removeprefix(sources.ON_NODE)):
+            sent = shipment.bulk.get(entry["source"].removeprefix(sources.ON_NODE))
+            if sent:
                 files = {"": sent} if isinstance(sent, Path) else sent
                 record.add(entry, contents.of_files(files, record.kind_of(key)))
                 entry["local"] = str(_root_of(files))
@@ -79,7 +80,8 @@ class Recorder:
                 entry.setdefault("local", local[entry["source"]])
             if record.takes_a_commit(making.job, key, entry):
                 kept = _kept_commit(key, entry, earlier.record) if earlier else None
-                if commit := kept or self._commit(loaded.shipment.job, key, entry):
+                commit = kept or self._commit(loaded.shipment.job, key, entry)
+                if commit:
                     entry["commit"] = commit
         with about(loaded.place):
             self._measure(making.job, making.record)
@@ -107,16 +109,19 @@ class Recorder:
     @cached_property
     def _hosts(self) -> list[Host]:
         """The nodes that answer, the head first. There are none unless clusterctl may log in to all."""
-        courier, inventory = self._target.courier, self._target.inventory
+        courier = self._target.courier
+        inventory = self._target.inventory
         if not courier or not courier.reachable or not inventory:
             return []
         return sorted(courier.reachable()[0].values(), key=lambda host: host.name != inventory.head)
 
     def _commit(self, job: Job, key: str, entry: Input) -> str | None:
         """Without SSH to the nodes, it is left to the runner to find what a branch means."""
-        if commit := hubs.commit_in(record.versioned(entry)):
+        commit = hubs.commit_in(record.versioned(entry))
+        if commit:
             return commit
-        wanted, inventory = (record.kind_of(key), record.versioned(entry)), self._target.inventory
+        wanted = (record.kind_of(key), record.versioned(entry))
+        inventory = self._target.inventory
         if wanted not in self._commits and inventory and self._hosts:
             self._commits[wanted] = hubs.commit_of(inventory, self._hosts, job, *wanted)
         return self._commits.get(wanted)

@@ -24,7 +24,8 @@ class StoredJob:
     """A run's last attempt, with the files that were shipped then in a folder on this machine."""
 
     def __init__(self, target: Target, run: Run, verb: str = "resume") -> None:
-        self._target, self._run = target, run
+        self._target = target
+        self._run = run
         self._stored = stored = history.stored_job(target.store, run.id)
         if "asked" not in stored and run.has_folder:
             fix = "name the job file as well" if verb == "resume" else "submit its job file"
@@ -43,7 +44,8 @@ class StoredJob:
 
     def load(self, settings: Sequence[str]) -> LoadedJob:
         """Returns the job as the user wrote it, with `settings`."""
-        target, run = self._target, self._run
+        target = self._target
+        run = self._run
         document = copy.deepcopy(self._stored["asked"])
         inputs_dir = target.courier.inputs_dir if target.courier else None
         if inputs_dir:

@@ -84,7 +84,8 @@ def check_state(target: Target, loaded: LoadedJob, run: Run) -> None:
     if not run.has_folder:
         raise BadInput(f"{run.id} never started, so there is nothing to resume; submit its job again")
     earlier = history.stored_job(target.store, run.id).get("job", {})
-    was, now = earlier and _engine_of(earlier), _engine_of(loaded.shipment.job.model_dump())
+    was = earlier and _engine_of(earlier)
+    now = _engine_of(loaded.shipment.job.model_dump())
     if was and was != now:
         raise BadInput(
             f"{run.id} is a run of {was}, but {loaded.place} is for {now}; name that run's own job"
@@ -96,7 +97,8 @@ def check(store: Store, run: Run, loaded: LoadedJob, before: Making, now: Record
     _check_weights(run, loaded, before.record, now, force)
     if not loaded.engine.resumes:
         return
-    job, checkpoints = loaded.shipment.job, f"{run.id}/{protocol.CHECKPOINTS}"
+    job = loaded.shipment.job
+    checkpoints = f"{run.id}/{protocol.CHECKPOINTS}"
     saved = store.remote(files.tree)(checkpoints)
     step = attempts.checkpoint_step(saved)
     builtin = getattr(job, "engine", None) == "builtin"
@@ -121,7 +123,8 @@ def check(store: Store, run: Run, loaded: LoadedJob, before: Making, now: Record
 
 
 def _check_weights(run: Run, loaded: LoadedJob, before: Record, now: Record, force: bool) -> None:
-    was, model = before["inputs"].get(record.MODEL_KEY), now["inputs"].get(record.MODEL_KEY)
+    was = before["inputs"].get(record.MODEL_KEY)
+    model = now["inputs"].get(record.MODEL_KEY)
     if not was or not model:
         return
     is_same = record.is_same(was, model, "weights")
@@ -163,7 +166,8 @@ def _check_other_data(run: Run, job: PpoJob | SftJob, force: bool) -> None:
 
 def _check_work_left(run: Run, job: PpoJob | SftJob, earlier: dict[str, Any], resumed: Resumed) -> None:
     """A run that has not finished still has its model to write. If the rows decide, the trainer refuses."""
-    train, step = job.train, resumed["step"]
+    train = job.train
+    step = resumed["step"]
     if not resumed["finished"]:
         return
     if not train.epochs and (train.steps or DEFAULT_STEPS) == step:
@@ -194,10 +198,12 @@ def _check_checkpoint(store: Store, folder: str, job: PpoJob) -> None:
 
 def _check_lora(job: PpoJob | SftJob, earlier: dict[str, Any]) -> None:
     """The saved adapter is scaled by alpha / rank, so with another alpha it would be another policy."""
-    rank, alpha = job.train.lora_rank, job.train.lora_alpha or 2 * job.train.lora_rank
+    rank = job.train.lora_rank
+    alpha = job.train.lora_alpha or 2 * job.train.lora_rank
     if "lora_rank" not in earlier:
         return
-    had_rank, had_alpha = earlier["lora_rank"], earlier.get("lora_alpha") or 2 * earlier["lora_rank"]
+    had_rank = earlier["lora_rank"]
+    had_alpha = earlier.get("lora_alpha") or 2 * earlier["lora_rank"]
     for key, now, had in (("lora_rank", rank, had_rank), ("lora_alpha", alpha, had_alpha)):
         if now != had:
             raise BadInput(f"train.{key} is {now:g}, but the checkpoint was trained with {had:g}; keep that")
@@ -221,7 +227,8 @@ def _engine_of(job: dict[str, Any]) -> str:
 
 def describe(loaded: LoadedJob, before: Making, now: Making) -> None:
     """Say what differs from the last attempt or the repeated run, and whose reward is used."""
-    other, lines = loaded.like or "the last attempt", history.differences(before, now)
+    other = loaded.like or "the last attempt"
+    lines = history.differences(before, now)
     console.say(f"Differs from {other}:" if lines else f"Same settings and files as {other}")
     for line in lines:
         console.say(f"  {line}")

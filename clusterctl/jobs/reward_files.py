@@ -43,10 +43,14 @@ def beside(
             found = [file for file in found if file.resolve() not in sources and os.access(file, os.R_OK)]
             found = [file for file in found if not stays(file)]
             sizes[entry] = sum(file.stat().st_size for file in found), found
-    room, count, left_out = MAX_BYTES, MAX_FILES, []
+    room = MAX_BYTES
+    count = MAX_FILES
+    left_out = []
     for entry, (size, found) in sorted(sizes.items(), key=lambda item: item[1][0]):
         if size <= room and len(found) <= count:
-            files, room, count = files + found, room - size, count - len(found)
+            files = files + found
+            room = room - size
+            count = count - len(found)
         elif entry.resolve() not in sources:
             left_out.append(entry.name)
     return files, left_out
@@ -54,7 +58,8 @@ def beside(
 
 def _named(reward: Path, entries: list[Path], walk: Walk) -> list[Path]:
     """Returns the entries that the reward imports or quotes, or that the code which it imports does."""
-    named, unread = [], [reward]
+    named = []
+    unread = [reward]
     while unread:
         code = unread.pop().read_text("utf-8", "replace")
         words = {*re.findall(r"""["'](?:\./|\{\w+\}/|/)?([^"'/\n]+)(?=["'/])""", code)}

@@ -13,7 +13,8 @@ from clusterctl.user_code import TOO_DEEP
 def problem(path: Path, name: str, context: FunctionContext | None) -> str | None:
     """Check a job's reward function. Without `context`, the data's columns are not known here."""
     try:
-        if function := _definition(path, name):
+        function = _definition(path, name)
+        if function:
             bind(_signature(function.args), context or FunctionContext(["answer"]))
     except InvalidFunction as error:
         return None if isinstance(error, NoSuchColumn) and context is None else str(error)
@@ -32,7 +33,8 @@ def class_problem(path: Path, name: str) -> str | None:
 def own_problem(path: Path, name: str, wanted: tuple[str, ...], by_name: bool) -> str | None:
     """Check a function that a trainer calls itself. Only verl passes by name, and can await."""
     try:
-        if not (function := _definition(path, name)):
+        function = _definition(path, name)
+        if not function:
             return None
     except InvalidFunction as error:
         return str(error)

@@ -34,10 +34,12 @@ def resolve(target: Target, loaded: LoadedJob, resume: Run | None = None) -> Loa
     """Changes nothing on the cluster. A resume keeps its weights, whatever the name means by now."""
     if not named(loaded.shipment.job):
         return loaded
-    job, notes = loaded.shipment.job.model_copy(deep=True), list(loaded.shipment.notes)
+    job = loaded.shipment.job.model_copy(deep=True)
+    notes = list(loaded.shipment.notes)
     stored = history.stored_job(target.store, resume.id) if resume else {}
     earlier: dict[str, Origin] = stored.get("sources", {})
-    origins, model = {}, loaded.model
+    origins = {}
+    model = loaded.model
     for key, text in named(job).items():
         before = earlier.get(key)
         with about(f'{loaded.place}: {key} is "{text}"'):
@@ -124,7 +126,8 @@ def choose(run: Run, models: list[SavedModel], which: str, order: str) -> SavedM
 
 def _settings(target: Target, run_id: str, model: str) -> Path:
     """Returns a local folder with the few small files that the plan reads."""
-    if not (texts := target.store.remote(run_models.settings)(run_id, model)):
+    texts = target.store.remote(run_models.settings)(run_id, model)
+    if not texts:
         raise BadInput(f"the model of {run_id} has been deleted; submit a new run from another model")
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

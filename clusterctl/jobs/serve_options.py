@@ -26,10 +26,12 @@ SHORT = re.compile(r"-(q.*|O.*|h|cc|ac|sc|dc|ep|dcp|asc)")
 def check(options: Sequence[str]) -> None:
     name = "an option"
     for word in options:
-        if found := re.match(r"--[\w-]*|-[A-Za-z]+(?=$|[=.\d])", word):
+        found = re.match(r"--[\w-]*|-[A-Za-z]+(?=$|[=.\d])", word)
+        if found:
             name = found[0].replace("_", "-")
         reason = _refusal(name) if found else None
-        if reason := reason or (SECRET if _holds_secret(word) else None):
+        reason = reason or (SECRET if _holds_secret(word) else None)
+        if reason:
             raise BadInput(f"{name} is not passed on to vLLM, since {reason}")
 
 

@@ -16,7 +16,8 @@ def job(target: Target, gpus: int | None, node: str | None) -> load.LoadedJob:
     if not target.courier:
         raise BadInput("`shell` reaches its node over SSH, so it needs a cluster that `up` has started whole")
     alive = live(target).nodes
-    if not (nodes := [one for one in alive if node in (None, one.name)]):
+    nodes = [one for one in alive if node in (None, one.name)]
+    if not nodes:
         names = ", ".join(one.name for one in alive)
         raise BadInput(f"--node is {node!r}, which is no live node of this cluster; use one of {names}")
     kind = "gpus" if any(one.gpus for one in nodes) else "npus"

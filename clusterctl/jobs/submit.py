@@ -80,7 +80,8 @@ def prepare(
     if earlier_id:
         kept = resuming.with_kept_defaults(target.store, earlier_id, draft.shipment.job)
         draft = replace(draft, shipment=replace(draft.shipment, job=kept))
-    job, now = draft.shipment.job, recorder.of_job(draft, before)
+    job = draft.shipment.job
+    now = recorder.of_job(draft, before)
     if before and resume:
         resuming.check(target.store, resume, draft, before, now.record, force)
     elif before:
@@ -98,7 +99,8 @@ def prepare(
         spec |= {"resume": True, "submission": f"{run_id}-{secrets.token_hex(2)}", "after": resume.submission}
     if target.inventory:
         spec["readers"] = target.inventory.cluster.run_readers
-        if wanted := copies.spec_for(target.inventory, launch.job):
+        wanted = copies.spec_for(target.inventory, launch.job)
+        if wanted:
             spec["copies"] = wanted
     return Prepared(draft, found, spec)
 
@@ -122,7 +124,8 @@ def inputs_sent(target: Target, jobs: Sequence[Prepared]) -> Iterator[None]:
 
 
 def start(target: Target, ready: Prepared, sweep: str | None = None) -> Run:
-    job, spec = ready.draft.shipment.job, ready.spec
+    job = ready.draft.shipment.job
+    spec = ready.spec
     if sweep:
         spec["sweep"] = sweep
     if target.courier:  # without SSH, a secret must be on the nodes already
@@ -135,7 +138,8 @@ def start(target: Target, ready: Prepared, sweep: str | None = None) -> Run:
 
 def _upload(target: Target, package: bytes, spec: RunSpec) -> str:
     """Upload the package under a new name, and return its URI. With SSH, the same files are sent once."""
-    api, name = target.live_api, ray_packages.name_for(spec["id"])
+    api = target.live_api
+    name = ray_packages.name_for(spec["id"])
     texts = protocol.package_texts(spec)
     if not isinstance(target.store, SshStore) or not target.cluster:
         return api.upload(ray_packages.with_texts(package, texts), name)
@@ -148,9 +152,11 @@ def _upload(target: Target, package: bytes, spec: RunSpec) -> str:
 
 def _resumed(target: Target, run: Run) -> Run:
     """Returns the run once the new runner has taken it over. Until then the run is unchanged."""
-    api, deadline = target.live_api, time.monotonic() + RESUME_SECONDS + TRIAL_SECONDS
+    api = target.live_api
+    deadline = time.monotonic() + RESUME_SECONDS + TRIAL_SECONDS
     while True:
-        job, now = api.job(run.submission), runs.refresh(target, run)
+        job = api.job(run.submission)
+        now = runs.refresh(target, run)
         if now.submission == run.submission:
             return now
         if not job:
@@ -219,7 +225,8 @@ def _document(launch: Launch) -> dict[str, Any]:
 def _smaller_layout(launch: Launch) -> SmallerLayout:
     bundles = [(len([*alike]), bundle) for bundle, alike in itertools.groupby(launch.bundles)]
     job = _document(launch)
-    table, stage = job["placement"], job["train"]["zero_stage"]
+    table = job["placement"]
+    stage = job["train"]["zero_stage"]
     return {"placement": table, "zero_stage": stage, "bundles": bundles, "seating": launch.seating}
 
 

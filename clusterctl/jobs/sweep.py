@@ -44,7 +44,8 @@ def _start_in_order(target: Target, ready: list[Prepared]) -> Iterator[Run]:
 
 
 def _prepared(target: Target, jobs: Sequence[LoadedJob], resume: Run | None, force: bool) -> list[Prepared]:
-    recorder, ready = Recorder(target), []
+    recorder = Recorder(target)
+    ready = []
     for job in jobs:
         try:
             ready.append(submit.prepare(target, job, recorder, resume, force))
@@ -55,7 +56,8 @@ def _prepared(target: Target, jobs: Sequence[LoadedJob], resume: Run | None, for
             raise BadInput(
                 f"no run of the sweep was started, since the one with {own} is refused:\n{error}"
             ) from None
-    needed, free = sum(job.plan.disk_needed or 0 for job in ready), ready[0].plan.disk_free
+    needed = sum(job.plan.disk_needed or 0 for job in ready)
+    free = ready[0].plan.disk_free
     if free is not None and needed > free and not force:
         raise BadInput(
             f"by the estimate, the sweep's {len(ready)} runs take {size(needed)} for checkpoints and models, "

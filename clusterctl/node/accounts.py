@@ -20,7 +20,8 @@ from typing import TypedDict
 from . import Refusal, files
 
 PREFIX = "clusterctl-"
-RUNS, INPUTS = "runs", "inputs"
+RUNS = "runs"
+INPUTS = "inputs"
 INPUT_PATTERN = "[0-9a-f]" * 12  # the folder of one input
 MODES = {"owner": 0o700, "group": 0o750, "everyone": 0o755}  # by `run_readers`
 
@@ -70,7 +71,8 @@ def other_owner(path: Path) -> str | None:
 
 
 def require_own_run(run: Path) -> None:
-    if owner := other_owner(run):
+    owner = other_owner(run)
+    if owner:
         raise Refusal(
             f"{run.name} belongs to the account {owner}; you can only fetch it, or use it as run:ID"
         )
@@ -180,7 +182,8 @@ def _make_own(folder: Path) -> None:
 
 
 def _require_own(folder: Path) -> None:
-    if owner := other_owner(folder) or other_owner(folder.resolve()):
+    owner = other_owner(folder) or other_owner(folder.resolve())
+    if owner:
         raise Refusal(
             f"{folder} belongs to {owner}, who could read and change what {_name(os.getuid())} stores in it; "
             f"have {owner} remove it, or name another folder in the inventory"

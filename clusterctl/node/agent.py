@@ -28,7 +28,8 @@ def frame(head: dict[str, Any], data: bytes = b"") -> bytes:
 
 def serve() -> None:
     # Private copies of the two pipes, which no child process can read from or write into.
-    calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    calls = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     limits.raise_soft(resource.RLIMIT_NPROC)  # a running Ray's threads count against it

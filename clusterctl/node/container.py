@@ -118,11 +118,13 @@ def _volumes(settings: ContainerSpec) -> list[str]:
 
 def _tool(named: str | None) -> tuple[str, bool]:
     """Returns the path of Docker or Podman, and whether it runs containers without root."""
-    docker, podman = shutil.which("docker"), shutil.which("podman")
+    docker = shutil.which("docker")
+    podman = shutil.which("podman")
     said = f"it has no {named or 'docker or podman'}"
     if docker and named != "podman":
         done = _run([docker, "info", "--format", "{{.ServerVersion}} {{.SecurityOptions}}"])
-        version, rootless = done.stdout.partition(" ")[0], "rootless" in done.stdout
+        version = done.stdout.partition(" ")[0]
+        rootless = "rootless" in done.stdout
         if done.returncode:
             said = f"Docker does not serve this user ({done.stderr.strip()[-200:]})"
         elif rootless and tuple(map(int, re.findall(r"\d+", version))) < (29, 5):
@@ -168,7 +170,8 @@ def remove(settings: ContainerSpec | None) -> None:
         return
     tool, _ = _tool(settings["tool"])
     listing = [tool, "ps", "--all", "--quiet", f"--filter=label={_label(settings)}"]
-    if ours := _run(listing).stdout.split():
+    ours = _run(listing).stdout.split()
+    if ours:
         done = _run([tool, "rm", "--force", *ours])
         if done.returncode and "in progress" not in done.stderr and _run(listing).stdout.split():
             raise Refusal(f"cannot remove the containers {' '.join(ours)}: {done.stderr.strip()[-300:]}")

@@ -68,7 +68,8 @@ def measure(path: str, places: Mapping[str, list[str]]) -> dict[str, Content]:
     for key, (place, kind) in places.items():
         with contextlib.suppress(OSError):
             files = files_of(_at(path, place), kind)
-            if content := of_files(files, kind):
+            content = of_files(files, kind)
+            if content:
                 found[key] = content
     return found
 
@@ -104,7 +105,8 @@ def _below(folder: Path, levels: int | None = None) -> dict[str, Path]:
 
 
 def _with_imports(main: Path) -> dict[str, Path]:
-    found, unread = {main.name: main}, [main]
+    found = {main.name: main}
+    unread = [main]
     while unread:
         imported = " ".join(_IMPORT.findall(unread.pop().read_text("utf-8", "replace")))
         for module in set(re.findall(r"\w+", imported)):

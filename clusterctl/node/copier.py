@@ -46,7 +46,9 @@ class CopySource:
     """The files below `root`. With `ahead`, that many reads are under way at once, each in a thread."""
 
     def __init__(self, root: str | Path, remote: Remote = here, ahead: int = 0) -> None:
-        self.root, self.remote, self._ahead = str(root), remote, ahead
+        self.root = str(root)
+        self.remote = remote
+        self._ahead = ahead
 
     def entries(self, only: Sequence[str] = ()) -> Entries:
         """Lists the files, folders and links, or those below the top-level names in `only`."""
@@ -99,7 +101,8 @@ class Files(CopySource):
         found = {}
         for name, ends in sizes.items():
             path = self.paths[name]
-            if sums := super().digests({path: ends}, {path: times[name]} if name in times else {}):
+            sums = super().digests({path: ends}, {path: times[name]} if name in times else {})
+            if sums:
                 found[name] = sums[path]
         return found
 
@@ -111,7 +114,9 @@ class CopyTarget:
     """The folder `root`. With `follow_links`, a link to a file with the right content is left as it is."""
 
     def __init__(self, root: str | Path, remote: Remote = here, follow_links: bool = False) -> None:
-        self.root, self.remote, self._follow_links = str(root), remote, follow_links
+        self.root = str(root)
+        self.remote = remote
+        self._follow_links = follow_links
 
     def look(self, names: Iterable[str]) -> Entries:
         return self.remote(copy_target.look)(self.root, list(names), self._follow_links)
@@ -201,7 +206,8 @@ def follow(
     What a large file had before is compared by samples. It is then stamped a nanosecond too early, so that
     the next `copy` compares all of it. A file that is not there is left out.
     """
-    entries, held = source.describe(names), target.look(names)
+    entries = source.describe(names)
+    held = target.look(names)
     job = _Copy(source, target, expect)
     rest = {name: entry for name, entry in entries.items() if not job.append(name, entry, held.get(name))}
     job.copy_files(rest, verify=False)
@@ -243,7 +249,8 @@ class _Copy:
             entries = {name: _renewed(entries[name], entry) for name, entry in now.items()}
 
     def _try(self, entries: Entries, verify: bool, is_first: bool) -> None:
-        held, unsure = self.target.look(entries), {}
+        held = self.target.look(entries)
+        unsure = {}
         for name, entry in entries.items():
             self.result.failed.pop(name, None)
             if not verify and name in held and _looks_equal(held[name], entry):
@@ -290,7 +297,8 @@ class _Copy:
             if 0 < held[name]["size"] < entries[name]["size"]:
                 sizes[name].insert(0, held[name]["size"])
         sums = {name: [entry["sha256"]] for name, entry in entries.items() if "sha256" in entry}
-        if unknown := {name: ends for name, ends in sizes.items() if len(ends) != len(sums.get(name, ()))}:
+        unknown = {name: ends for name, ends in sizes.items() if len(ends) != len(sums.get(name, ()))}
+        if unknown:
             sums = {name: found for name, found in sums.items() if name not in unknown}
             times = {name: entries[name]["mtime"] for name in unknown if "sha256" not in entries[name]}
             sums.update(self.source.digests(unknown, times if is_first else {}))
@@ -332,7 +340,8 @@ class _Copy:
         if not items or held["size"] + len(items[1]) != entry["size"]:
             return False
         order["seal"] = items[0].decode()
-        if now := self.target.remote(copy_target.append)(self.target.root, name, order, items[1]):
+        now = self.target.remote(copy_target.append)(self.target.root, name, order, items[1])
+        if now:
             self._note(name, entry, {"version": now}, changed=True)
         return bool(now)
 
@@ -355,10 +364,12 @@ def _batches(orders: dict[str, Order], offsets: dict[str, int]) -> Iterator[list
         while not ended:
             length = min(room, orders[name]["size"] - offset)
             batch.append({**orders[name], "name": name, "offset": offset, "length": length})
-            offset, room = offset + length, room - length
+            offset = offset + length
+            room = room - length
             ended = offset == orders[name]["size"]
             if not room or len(batch) == BATCH_FILES:
                 yield batch
-                batch, room = [], BATCH_BYTES
+                batch = []
+                room = BATCH_BYTES
     if batch:
         yield batch

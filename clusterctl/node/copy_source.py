@@ -51,7 +51,8 @@ def digests(path: str, sizes: dict[str, list[int]], times: dict[str, int]) -> di
 
 
 def _prefix_digests(file: IO[bytes], ends: list[int]) -> Iterator[str]:
-    digest, done = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    done = 0
     for end in ends:
         while done < end:
             piece = file.read(min(files.PIECE, end - done))
@@ -81,7 +82,8 @@ def appended(path: str, name: str, start: int, end: int) -> Iterator[bytes]:
 
 def seal(file: IO[bytes], start: int, data: bytes) -> str:
     """Returns the SHA-256 of `data` and of samples of what precedes it: the file's first `start` bytes."""
-    digest, length = hashlib.sha256(data), min(start, SAMPLE_BYTES)
+    digest = hashlib.sha256(data)
+    length = min(start, SAMPLE_BYTES)
     for index in range(SAMPLES):
         digest.update(os.pread(file.fileno(), length, (start - length) * index // (SAMPLES - 1)))
     return digest.hexdigest()

@@ -26,7 +26,8 @@ Outcome = Dict[str, Any]  # has a whole file's `version`, or the `offset` to go 
 
 SYNCS = 16  # at a time
 PART = re.compile(r"\.clusterctl-[0-9a-f]{8}-[0-9a-f]{16}")
-DAMAGED, CONFLICT = "changed or was damaged on the way", "was changed at its destination meanwhile"
+DAMAGED = "changed or was damaged on the way"
+CONFLICT = "was changed at its destination meanwhile"
 
 
 def part_of(path: Path, digest: str) -> Path:
@@ -106,7 +107,9 @@ def write(path: str, pieces: list[Order], data: bytes) -> dict[str, Outcome]:
 
     Each piece is an order with a `name`, an `offset`, a `length`, and how much of that could be `read`.
     """
-    rest, ended, checked = memoryview(data), {}, []
+    rest = memoryview(data)
+    ended = {}
+    checked = []
     for piece in pieces:
         file = _at(path, piece["name"])
         _make_folder(file.parent)
@@ -179,7 +182,8 @@ def _rename(checked: _Checked) -> Outcome:
 
 def append(path: str, name: str, order: Order, data: bytes) -> Version | None:
     """Adds `data` in place, if the file is the version that the order `replaces` and has its `seal`."""
-    file, start = _at(path, name), order["replaces"][0]
+    file = _at(path, name)
+    start = order["replaces"][0]
     with contextlib.suppress(FileNotFoundError, PermissionError), file.open("r+b") as opened:
         alone = os.fstat(opened.fileno()).st_nlink == 1
         if alone and copy_source.seal(opened, start, data) == order["seal"] and _may_replace(file, order):
@@ -229,7 +233,8 @@ def discard(path: str, versions: dict[str, Version]) -> list[str]:
 
 
 def is_inside(folder: Path, path: Path) -> bool:
-    top, end = Path(os.path.realpath(folder)), Path(os.path.realpath(path))
+    top = Path(os.path.realpath(folder))
+    end = Path(os.path.realpath(path))
     return top in (end, *end.parents)
 
 

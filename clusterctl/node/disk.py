@@ -11,7 +11,9 @@ from typing import TypedDict
 from . import Refusal, files, histories, inbox, paths, run_order, run_state, run_storage
 from .run_copies import COPIES, MANIFEST, NEXT
 
-RUNS, CHECKPOINTS, COPY = "runs", "checkpoints", "copies"
+RUNS = "runs"
+CHECKPOINTS = "checkpoints"
+COPY = "copies"
 DELETED = ".clusterctl-deleted-"
 
 
@@ -44,7 +46,8 @@ def stats(path: Path) -> Iterator[os.stat_result]:
 
 def size(tops: Iterable[Path], seen: set[tuple[int, int]] | None = None) -> int:
     """Returns the bytes that they take on the disk. A file with several names counts once in `seen`."""
-    total, seen = 0, set() if seen is None else seen
+    total = 0
+    seen = set() if seen is None else seen
     for facts in (facts for path in tops for facts in stats(path)):
         if (facts.st_dev, facts.st_ino) not in seen:
             seen.add((facts.st_dev, facts.st_ino))
@@ -116,6 +119,7 @@ def copy_owners(folders: list[str], cluster: str) -> dict[str, str | None]:
     found = {}
     for copy in (copy for folder in folders for copy in Path(folder).expanduser().glob(f"{COPIES}/[!.]*")):
         manifest = files.read_json(copy / MANIFEST) or files.read_json(copy / NEXT / MANIFEST)
-        if (state := manifest.get("state", {})).get("cluster", cluster) == cluster:
+        state = manifest.get("state", {})
+        if state.get("cluster", cluster) == cluster:
             found[copy.name] = state.get("owner")
     return found

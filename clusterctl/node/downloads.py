@@ -99,7 +99,8 @@ class _Session:
         if had:
             had -= 1  # a range that begins at the end would be refused
             request.add_header("Range", f"bytes={had}-")
-        if login := file.get("login"):
+        login = file.get("login")
+        if login:
             request.add_unredirected_header("Authorization", login)
         with self._opener.open(request, timeout=SILENT_SECONDS) as response:
             with os.fdopen(os.open(part, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as out:

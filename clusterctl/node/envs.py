@@ -70,7 +70,8 @@ def describe(inside: RuntimeSpec | None = None, with_gpus: bool = True) -> NodeP
     found: NodePlatform = {"arch": platform.machine(), "glibc": version, "driver": driver}
     if inside:
         python, env = runtime.resolve(**inside)
-        installed, pythons = runtime.probe(python, env, _INSTALLED, seconds=100), _python(python)
+        installed = runtime.probe(python, env, _INSTALLED, seconds=100)
+        pythons = _python(python)
         if installed is None or not pythons:
             raise Refusal(f"{python} is not CPython 3.8 or later; mend [runtime] python")
         return {**found, "pythons": pythons, "installed": installed}
@@ -103,7 +104,8 @@ def build(folder: str, lock: InstallSet, source: str, env: dict[str, str]) -> It
     with _workspace(folder, lock["uv"], env) as work:
         files.delete(work.folder / "built")
         command = ["build", "--wheel", "--out-dir", work.folder / "built", work.store / source, "--python"]
-        what, python = f"building {source}", (yield from work.interpreter(lock["python"]))
+        what = f"building {source}"
+        python = yield from work.interpreter(lock["python"])
         try:
             yield from work.uv(what, *command, python, "--find-links", work.store, seconds=BUILD_SECONDS)
         except Refusal as error:
@@ -153,7 +155,9 @@ class _Workspace:
     """A copy of uv, a scratch folder, and the file lock on FOLDER, which uv's processes inherit."""
 
     def __init__(self, folder: Path, held: int, env: dict[str, str]) -> None:
-        self.folder, self.store, self.scratch = folder, folder / "store", folder / "scratch"
+        self.folder = folder
+        self.store = folder / "store"
+        self.scratch = folder / "scratch"
         self._held = held
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
         self.env = {**inherited, **env, "UV_CACHE_DIR": str(self.scratch / "cache"), "UV_NO_CONFIG": "1"}
@@ -168,7 +172,8 @@ class _Workspace:
         if "archive" not in python:
             return Path(python["path"])
         major, minor, patch = map(int, python["version"].split("."))
-        arch, pythons = platform.machine(), self.folder / "pythons"
+        arch = platform.machine()
+        pythons = self.folder / "pythons"
         key = f"cpython-{python['version']}-linux-{arch}-gnu"
         entry = {"name": "cpython", "arch": {"family": arch}, "os": "linux", "libc": "gnu"}
         url = (self.store / python["archive"]["name"]).as_uri()
@@ -182,7 +187,8 @@ class _Workspace:
         base = yield from self.interpreter(lock["python"])
         yield from self.uv("making the environment", "venv", "--no-project", "--python", base, path)
         yield from self._unpack(lock["wheels"], "--python", path, *options)
-        if pip := _missing_pip(path):
+        pip = _missing_pip(path)
+        if pip:
             yield from self.uv("installing pip", "pip", "install", "--python", path, *options, pip)
         if lock.get("toolkit"):
             yield from self._unpack(lock["toolkit"], "--python", path, "--target", self.scratch / "toolkit")

@@ -86,7 +86,8 @@ def documents(path: str, name: str) -> dict[str, dict[str, Any]]:
 
 def tree(path: str | Path) -> dict[str, list[int]]:
     """Returns the size and the modification time of every file below `path`."""
-    root, found = Path(path).expanduser(), {}
+    root = Path(path).expanduser()
+    found = {}
     for folder, _, names in os.walk(root):
         for file in (Path(folder, name) for name in names):
             with contextlib.suppress(OSError):  # a running job replaced it, or it is a broken link

@@ -36,7 +36,9 @@ class Watch:
     def __init__(
         self, queue: Path, cluster: str, launch: Callable[[], tuple[str, dict[str, str], Path]]
     ) -> None:
-        self._queue, self._cluster, self._launch = queue, cluster, launch
+        self._queue = queue
+        self._cluster = cluster
+        self._launch = launch
         self._sign, self._silent = 0, 0  # the broker's last sign of life, and the looks since
         self._pause = self._since_start = 0  # in looks
         self.starts = 0
@@ -52,7 +54,8 @@ class Watch:
             if self._silent >= FROZEN_LOOKS:
                 _kill(lock)
         elif self._since_start > self._pause:
-            self._pause, self._since_start = min(2 * self._pause + 2, LONGEST_PAUSE), 0
+            self._pause = min(2 * self._pause + 2, LONGEST_PAUSE)
+            self._since_start = 0
             self.starts += 1
             self._start()
 
@@ -93,7 +96,8 @@ def take_post(queue: Path) -> int | None:
 
 
 def _kill(lock: Path) -> None:
-    if pid := procs.living(files.contents(lock).decode()):
+    pid = procs.living(files.contents(lock).decode())
+    if pid:
         procs.send({pid}, signal.SIGKILL)
 
 
@@ -105,7 +109,8 @@ def supervise(
     spec: NodeSpec, ray: str, python: Callable[[], tuple[str, dict[str, str]]], log: Callable[[str], None]
 ) -> None:
     """Watches the broker while the process `ray` lives, once `install` has left its code."""
-    cluster, address = spec["cluster"], f"{spec['ip']}:{spec['port']}"
+    cluster = spec["cluster"]
+    address = f"{spec['ip']}:{spec['port']}"
     code = paths.node_dir(cluster, spec["node"]) / CODE
 
     def launch() -> tuple[str, dict[str, str], Path]:
@@ -151,7 +156,8 @@ def is_on_duty(cluster: str) -> bool:
 
 def await_guard(cluster: str, nodes: list[str], seconds: float) -> None:
     """Returns once Ray can give out no card of these nodes, by Ray's IDs, that the cluster has not leased."""
-    deadline, queue = time.monotonic() + seconds, _queue(cluster)
+    deadline = time.monotonic() + seconds
+    queue = _queue(cluster)
     while time.monotonic() < deadline:
         said = report(cluster)
         is_earlier_release = bool(said) and "format" not in said

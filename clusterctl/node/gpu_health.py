@@ -54,7 +54,8 @@ IGNORED = (
 )
 HIDDEN = "hidden"  # the name of a user that the driver does not list, as in a container
 # The MiB that a card may have in use beyond its listed processes': without a display, and with one.
-SPARE_MIB, DISPLAY_MIB = 1024, 4096
+SPARE_MIB = 1024
+DISPLAY_MIB = 4096
 _FIELDS = ["pstate", *FAULTS, *WARNINGS, *dict.fromkeys(field for field, _, _ in STATES)]
 _FIELDS += ["memory.used", "display_active"]
 _MODEL_FIELDS = ["name", "memory.total", "compute_cap"]
@@ -103,7 +104,8 @@ def survey(seconds: float = SECONDS, ignore: str | None = None, models: bool = F
         remaps = {uuid: values for uuid, *values in re.findall(r"^(\S+), (.*), (.*)$", said, re.M)}
         rows = [{**row, **dict(zip(_REMAPS, remaps.get(row["uuid"], [])))} for row in rows]
     ignore = os.environ.get(IGNORE, IGNORED) if ignore is None else ignore
-    processes, ignored = _processes(only, seconds), {name.strip() for name in ignore.split(",")}
+    processes = _processes(only, seconds)
+    ignored = {name.strip() for name in ignore.split(",")}
     cards = [_health(row, _users(row, processes.get(row["uuid"], []), ignored)) for row in rows]
     return sorted([*cards, *map(_lost, lost)], key=lambda card: card["index"])
 
@@ -113,7 +115,8 @@ def watch(cluster: str, log: Callable[[str], None], every: float = 60) -> None:
     before: dict[str, str] = {}
     while True:
         try:
-            if not (cards := survey()) and not before:
+            cards = survey()
+            if not cards and not before:
                 return
             now = {f"GPU {card['index']}": card["fault"] or card["warning"] for card in cards}
             now["the GPU driver"] = "" if cards else "it lists no GPU"
@@ -138,7 +141,8 @@ def query(fields: list[str], seconds: float = SECONDS) -> tuple[list[dict[str, s
     while (refused := re.search(r'Field "(.*)" is not a valid', said)) and refused[1] in fields[2:]:
         fields = [one for one in fields if one != refused[1] and not {one, refused[1]} <= set(_REMAPS)]
         said = _smi("gpu", fields, [], seconds)
-    rows, missing = _rows(said, fields), list(_NO_HANDLE.finditer(said))
+    rows = _rows(said, fields)
+    missing = list(_NO_HANDLE.finditer(said))
     if rows and all(found[1] for found in missing):
         return rows, sorted({int(found[1]) for found in missing})
     if missing:
@@ -167,7 +171,8 @@ def _query_each(fields: list[str], seconds: float, first: str) -> tuple[list[dic
     lost: list[int] = []
     for index in range(_MOST_CARDS):
         said = _smi("gpu", fields, ["-i", str(index)], seconds)
-        if found := [row for row in _rows(said, fields) if row["index"] == str(index)]:
+        found = [row for row in _rows(said, fields) if row["index"] == str(index)]
+        if found:
             rows += found
         elif "No devices were found" in said:
             if lost:
@@ -240,7 +245,8 @@ def _health(row: dict[str, str], users: list[GpuUser]) -> CardHealth:
 
 def model_of(row: dict[str, str]) -> CardModel:
     """An unknown value reads "[N/A]", as does the memory of a GB10, which is the host's."""
-    mib, capability = row["memory.total"], row.get("compute_cap", "")
+    mib = row["memory.total"]
+    capability = row.get("compute_cap", "")
     return {
         "name": row["name"],
         "memory": int(mib) << 20 if mib.isdigit() else 0,

@@ -11,7 +11,8 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 def indices(cards: Sequence[str]) -> list[int]:
     """A card is named by its number, or by the start of its UUID."""
-    rows, found = gpu_health.query([])[0], []
+    rows = gpu_health.query([])[0]
+    found = []
     for card in cards:
         matches = [row["index"] for row in rows if row["uuid"].startswith(card)]
         if not card.isdecimal() and len(matches) != 1:

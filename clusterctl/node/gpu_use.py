@@ -9,7 +9,11 @@ from . import Refusal, gpu_health, leases, procs, service
 from .gpu_health import CardHealth, GpuUser
 from .records import ServiceState
 
-FREE, OURS, LEASED, OUTSIDE, FAILED = "free", "ours", "leased", "outside", "failed"
+FREE = "free"
+OURS = "ours"
+LEASED = "leased"
+OUTSIDE = "outside"
+FAILED = "failed"
 
 
 class CardUse(TypedDict):
@@ -33,7 +37,8 @@ def look(
     cards = [(card["uuid"], card) for card in found] if count is None else _given(found, state, count)
     busy = any(card["users"] for _, card in cards)
     ours = procs.members(cluster, [state.get("supervisor"), state.get("ray")]) if busy else set()
-    holders, us = leases.survey()[0], leases.holder_for(leased_as)
+    holders = leases.survey()[0]
+    us = leases.holder_for(leased_as)
     return [_use(card, holders.get(leases.key(name)), us, ours) for name, card in cards], ""
 
 

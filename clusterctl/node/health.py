@@ -32,7 +32,8 @@ def gather(
         env = resolve(**runtime)[1] if runtime else dict(os.environ)
         tools = toolchain.find(runtime, variables or {})
     except Refusal:  # the check of the runtime reports it
-        env, tools = dict(os.environ), {}
+        env = dict(os.environ)
+        tools = {}
     available = re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
     return {
         "proxies": sorted(name for name in env if name.lower() in PROXIES and env[name]),
@@ -95,7 +96,8 @@ def _logind() -> dict[str, bool]:
     for file in [*(folder / "logind.conf" for folder in folders), *(extras[name] for name in sorted(extras))]:
         with contextlib.suppress(OSError):
             settings.update(re.findall(r"^\s*(\w+)\s*=\s*(.*?)\s*$", file.read_text(), re.M))
-    user, yes = _user(os.getuid()), ("yes", "true", "on", "1")
+    user = _user(os.getuid())
+    yes = ("yes", "true", "on", "1")
     only = settings.get("KillOnlyUsers", "").split()
     kills = user in only if only else settings["KillUserProcesses"].lower() in yes
     lingers = Path("/var/lib/systemd/linger", user).exists()

@@ -18,7 +18,9 @@ from . import Refusal, copy_target, files, listing, progress, run_copies, run_or
 from .run_order import Position
 from .run_state import RunState
 
-FOLDER, ASIDE, BACKUP = "folder", "aside", "backup"
+FOLDER = "folder"
+ASIDE = "aside"
+BACKUP = "backup"
 EARLIER = ".earlier"  # in a runs folder: ID@TOKEN for each folder that was set aside
 RESTORING = ".restoring-"
 _STEP = re.compile(r"(?:step-|global_step_?)(\d+)")  # ours, verl's and OpenRLHF's
@@ -51,7 +53,8 @@ def find(
 
     With `runs`, a run folder is left out unless it is named there, or has another history here.
     """
-    root, skipped = Path(path).expanduser(), set(skip)
+    root = Path(path).expanduser()
+    skipped = set(skip)
     found = [*_backups(root, node), *(_folder(aside, ASIDE, node) for aside in root.glob(f"{EARLIER}/*@*"))]
     wanted = {*(runs or ()), *(history["run"] for history in found)}
     for folder in root.glob("[!.]*"):
@@ -63,7 +66,8 @@ def find(
 def _folder(folder: Path, kind: str, node: str) -> History:
     state = run_state.read(folder)
     running = state.get("status") in run_state.LIVE and run_state.has_runner(folder, state, {})
-    state, made = state if running else as_lost(state, node), _progress(folder)
+    state = state if running else as_lost(state, node)
+    made = _progress(folder)
     step = _checkpoint_step(folder) or max(made.get("step", 0), state.get("removed_step", 0))
     return History(
         run=folder.name.rpartition("@")[0] if kind == ASIDE else folder.name,
@@ -131,7 +135,8 @@ def supersede(history: History, later: History) -> None:
     """
     if not is_unchanged(history):
         return
-    path, seen = history["path"], history["state"]
+    path = history["path"]
+    seen = history["state"]
     message = f"the run has gone on at {later['node']}"
     run_state.abandon(path, seen["submission"], run_state.STOPPED, message)
     run_state.stop(path, seen.get("attempt", 1))
@@ -143,7 +148,8 @@ def supersede(history: History, later: History) -> None:
 
 def keep_position(folder: Path) -> None:
     """Comes before a run's checkpoints are deleted, which must not make it an earlier history."""
-    if (step := _checkpoint_step(folder)) and (state := run_state.read(folder)):
+    step = _checkpoint_step(folder)
+    if step and (state := run_state.read(folder)):
         with contextlib.suppress(OSError):  # an older clusterctl's state needs room on the disk
             run_state.amend(str(folder), state["submission"], {"removed_step": step})
 
@@ -192,7 +198,8 @@ def staging(path: str, identity: str = "") -> str:
 
 def adopt(staged: str, path: str, state: RunState, replaces: str | None) -> None:
     """Make `staged` the run folder `path`, with this state. `replaces` is the identity of the one there."""
-    source, folder = Path(staged), Path(path).expanduser()
+    source = Path(staged)
+    folder = Path(path).expanduser()
     for name in run_storage.SLOTS:
         files.delete(source / name)
     files.write_json(source / run_state.COPY, state)
@@ -216,9 +223,11 @@ def delete_staged(folder: Path) -> None:
 
 def backup_entries(path: str, below: str = "", only: Sequence[str] = ()) -> dict[str, listing.Entry]:
     """Lists a backup, or its folder `below`, with the checksums that its files must have."""
-    copied, found = _backup_files(path), {}
+    copied = _backup_files(path)
+    found = {}
     for name, entry in listing.entries(str(Path(path, below)), only).items():
-        if file := copied.get(str(Path(below, name))):
+        file = copied.get(str(Path(below, name)))
+        if file:
             found[name] = {**entry, "size": file["size"], "sha256": file["sha256"]}
         elif entry["kind"] == "folder" and not name.startswith("."):
             found[name] = entry
@@ -231,9 +240,11 @@ def _backup_files(path: str) -> run_copies.CopiedFiles:
 
 def link_backup(history: History, path: str) -> str:
     """Returns a new staging folder for `path` that holds a backup from the same disk, and needs no room."""
-    copied, staged = _backup_files(history["path"]), staging(path, os.urandom(4).hex())
+    copied = _backup_files(history["path"])
+    staged = staging(path, os.urandom(4).hex())
     run_copies.link_all(history["path"], [*copied], staged)
-    if damaged := run_copies.damaged(staged, copied):
+    damaged = run_copies.damaged(staged, copied)
+    if damaged:
         raise Refusal(f"its {damaged[0]} is damaged")
     if not is_unchanged(history):
         raise Refusal("it was changed meanwhile; try again")

@@ -34,7 +34,8 @@ def for_deleting(folder: str) -> bool:
 
 
 def release(folder: str) -> None:
-    if handles := _held.get(folder):  # a session that was opened again has none
+    handles = _held.get(folder)
+    if handles:  # a session that was opened again has none
         os.close(handles.pop())
 
 

@@ -18,7 +18,8 @@ from .records import RuntimeSpec
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 SECONDS = 5  # for the hub to answer
 COMMIT = re.compile(r"[0-9a-f]{40}")
-MAIN, MODELSCOPE_MAIN = "main", "master"
+MAIN = "main"
+MODELSCOPE_MAIN = "master"
 TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 # Each asks a hub's client for its cache folder, its endpoint, and whether it is set to stay offline.
 _ASK_HUGGING_FACE = """
@@ -92,7 +93,8 @@ def commit_here(
     known = _meant(folder, revision)
     if known and kind == contents.MODEL and not revision and _whole(folder / "snapshots" / known):
         return known
-    if commit := _current_commit(client, repo, revision, kind):
+    commit = _current_commit(client, repo, revision, kind)
+    if commit:
         name_commit(str(folder), revision, commit)
     return commit or known
 
@@ -114,7 +116,8 @@ def name_commit(folder: str, revision: str | None, commit: str) -> None:
 
     The name of a whole model stays, since other programs may load by it while the new commit is absent.
     """
-    file, known = Path(folder, "refs", revision or MAIN), _meant(Path(folder), revision)
+    file = Path(folder, "refs", revision or MAIN)
+    known = _meant(Path(folder), revision)
     if known != commit and not (known and _whole(Path(folder, "snapshots", known))):
         with contextlib.suppress(OSError):  # the cache may be read-only
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -136,7 +139,8 @@ def _plural(kind: str) -> str:
 
 
 def _client(modelscope: bool, more: dict[str, str], inside: RuntimeSpec | None) -> Client:
-    env, answer = {**os.environ, **more}, None
+    env = {**os.environ, **more}
+    answer = None
     if inside and "container" not in inside:  # a path in a container may not exist on the node
         with contextlib.suppress(Refusal):
             python, env = runtime.resolve(**inside)
@@ -180,7 +184,8 @@ def _request(client: Client, path: str, method: str) -> urllib.request.Request:
     env = client.env
     file = Path(os.path.expandvars(env.get("HF_TOKEN_PATH") or _home(env) + "/token")).expanduser()
     request = urllib.request.Request(f"{client.endpoint.rstrip('/')}/{path}", method=method)
-    if token := (next(filter(None, map(env.get, TOKENS)), "") or files.contents(file).decode()).strip():
+    token = (next(filter(None, map(env.get, TOKENS)), "") or files.contents(file).decode()).strip()
+    if token:
         request.add_unredirected_header("Authorization", f"Bearer {token}")
     return request
 

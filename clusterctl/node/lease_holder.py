@@ -41,7 +41,8 @@ class LeaseHolder:
 
     def __init__(self, cluster: str, count: int, sources: dict[str, str]) -> None:
         """`sources` are those of `lease_keeper.start`."""
-        self._holder, self._sources = leases.holder_for(cluster), sources
+        self._holder = leases.holder_for(cluster)
+        self._sources = sources
         self._post = _take_over(self._holder)
         self._raylet = str(procs.identity(boot.raylet()))
         visible = procs.environment(boot.raylet()).get("CUDA_VISIBLE_DEVICES")
@@ -50,12 +51,14 @@ class LeaseHolder:
         self._kept: set[str] = set()  # the cards that have keepers
         self._claims: dict[str, socket.socket] = {}
         self._survey()
-        self._thread, self._patrolled = threading.Thread(), time.monotonic()
+        self._thread = threading.Thread()
+        self._patrolled = time.monotonic()
 
     def update(self, orders: Orders) -> dict[str, Any]:
         """Carry out the orders, and report on all cards. The driver is asked in the background."""
         self._ask_driver(orders["oldest"])
-        names, claim = self._names, leases.CardClaim(orders["queued"], self._holder)
+        names = self._names
+        claim = leases.CardClaim(orders["queued"], self._holder)
         # Claims first, so that nobody takes a card between its lease and its claim. A dropped socket closes.
         claims = {
             card: leases.claim(names[card], claim) or self._claims.get(card) for card in orders["claim"]
@@ -113,7 +116,8 @@ class LeaseHolder:
             self._thread.start()
 
     def _survey(self) -> None:
-        began, names = time.monotonic(), dict(self._names)
+        began = time.monotonic()
+        names = dict(self._names)
         try:
             listed = gpu_health.survey(models=True)
             health = {card: _health(card, listed) for card in self._ids}
@@ -122,7 +126,10 @@ class LeaseHolder:
         except Refusal as error:
             listed, health = [], {card: {"fault": str(error), "stranger": ""} for card in self._ids}
         computing = _computing(self._ids, listed)
-        self._names, self._health, self._computing, self._surveyed = names, health, computing, began
+        self._names = names
+        self._health = health
+        self._computing = computing
+        self._surveyed = began
 
 
 def _jobs() -> dict[str, set[int]]:
@@ -143,7 +150,8 @@ def _take_over(holder: leases.Holder) -> socket.socket | None:
     Returns the socket by which the next one finds this process.
     """
     for _ in range(100):
-        if post := leases.bind("holder", *holder):
+        post = leases.bind("holder", *holder)
+        if post:
             post.listen(128)
             return post
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as line:
@@ -163,7 +171,8 @@ def _find(card: str, listed: list[CardHealth]) -> list[CardHealth]:
 
 def _health(card: str, listed: list[CardHealth]) -> dict[str, Any]:
     """A card that the driver does not list is taken for well, unless another is lost: it may be logical."""
-    found, lost = _find(card, listed), [one["index"] for one in listed if one["fault"] == gpu_health.LOST]
+    found = _find(card, listed)
+    lost = [one["index"] for one in listed if one["fault"] == gpu_health.LOST]
     fault = found[0]["fault"] if found else gpu_health.LOST * bool(lost)
     if lost and card.isdigit() and int(card) > lost[0]:  # CUDA counts only the cards that it finds
         fault = fault or f"GPU {lost[0]} is off the bus, so this number may now mean another card"

@@ -45,9 +45,11 @@ def _children(root: Path, name: str) -> Iterator[str]:
 
 
 def _entry(root: Path, name: str, only: Sequence[str]) -> Entry:
-    path, link = root / name, {}
+    path = root / name
+    link = {}
     if path.is_symlink():
-        text, end = os.readlink(path), Path(os.path.realpath(path))
+        text = os.readlink(path)
+        end = Path(os.path.realpath(path))
         if _is_listed(os.path.relpath(end, root), only):
             # A `..` that follows a name may pass through another link, and so lead elsewhere in the copy.
             direct = not Path(text).is_absolute() and os.path.normpath(text) == str(Path(text))

@@ -23,13 +23,18 @@ def interfaces() -> list[Interface]:
 
 
 def _interface(name: str, ip: str, prefix: int) -> Interface:
-    speed, mtu, carrier = _number(name, "speed"), _number(name, "mtu"), _number(name, "carrier", unknown=1)
+    speed = _number(name, "speed")
+    mtu = _number(name, "mtu")
+    carrier = _number(name, "carrier", unknown=1)
     return Interface(name=name, ip=ip, prefix=prefix, speed=speed, mtu=mtu, up=carrier == 1)
 
 
 def _addresses() -> Iterator[tuple[int, str, int]]:
     """Yields every IPv4 address. It asks the kernel over netlink, since `ip` is not on every node."""
-    get_addresses, dump_request, new_address, local_address = 22, 0x301, 20, 2
+    get_addresses = 22
+    dump_request = 0x301
+    new_address = 20
+    local_address = 2
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as link:
         link.settimeout(5)
         link.send(struct.pack("=IHHIIB7x", 24, get_addresses, dump_request, 1, 0, socket.AF_INET))
@@ -40,7 +45,8 @@ def _addresses() -> Iterator[tuple[int, str, int]]:
                 if kind != new_address:
                     return
                 prefix, index = struct.unpack_from("=xBxxI", messages, 16)
-                fields, messages = messages[24:length], messages[(length + 3) & ~3 :]
+                fields = messages[24:length]
+                messages = messages[(length + 3) & ~3 :]
                 while fields:
                     size, field = struct.unpack_from("=HH", fields)
                     if field == local_address:
@@ -154,7 +160,9 @@ def _dial(ip: str, port: int, greeting: str | None, seconds: float, flood: float
         if greeting and peer.recv(64) != greeting.encode():
             raise OSError("another machine answered")
         if flood:
-            began, sent, block = time.perf_counter(), 0, bytes(1 << 17)
+            began = time.perf_counter()
+            sent = 0
+            block = bytes(1 << 17)
             try:
                 while time.perf_counter() - began < flood:
                     sent += peer.send(block)

@@ -92,7 +92,8 @@ def pull(path: str, batches: list[list[Order]], peer: PeerAddress, key: Key) -> 
 class _Peer(copier.CopySource):
     def __init__(self, address: PeerAddress, key: Key) -> None:
         super().__init__("")
-        self._address, self._context = (address["ip"], address["port"]), _context(key, is_server=False)
+        self._address = (address["ip"], address["port"])
+        self._context = _context(key, is_server=False)
 
     def read(self, batches: list[list[Range]]) -> Generator[bytes, None, None]:
         ranges = [one for batch in batches for one in batch]

@@ -85,7 +85,8 @@ def members(cluster: str | None, roots: Iterable[str | None], mark: str = MARK) 
     found = {pid for pid in map(living, roots) if pid}
     children: dict[int, list[int]] = {}
     for entry in Path("/proc").glob("[0-9]*"):
-        if not (fields := _stat(int(entry.name))):
+        fields = _stat(int(entry.name))
+        if not fields:
             continue
         children.setdefault(int(fields[1]), []).append(int(entry.name))
         with contextlib.suppress(OSError):

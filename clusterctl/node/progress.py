@@ -26,6 +26,7 @@ def _latest(file: Path) -> dict[str, Any]:
     for line in reversed(lines):
         row = {k: v for k, v in files.json_object(line).items() if type(v) in (int, float) and abs(v) < 3e38}
         found = {**{key: int(row[key]) for key in ("step", "steps") if key in row}, **found}
-        if metric := next((name for name in SCORES if name in row), None):
+        metric = next((name for name in SCORES if name in row), None)
+        if metric:
             return {**found, "metric": metric, "score": row[metric]}
     return found

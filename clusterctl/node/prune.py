@@ -32,22 +32,26 @@ class Item(TypedDict):
 
 def needs(folders: list[str]) -> NamesInUse:
     """Reads the settings of every cluster, and the runs in `folders` and in every cluster's runs folder."""
-    found, home = NamesInUse(names={}, heads=[], workers=[]), Path(paths.HOME).expanduser()
+    found = NamesInUse(names={}, heads=[], workers=[])
+    home = Path(paths.HOME).expanduser()
     roots = {*home.glob("*/runs"), *(Path(folder).expanduser() for folder in folders)}
     for file in sorted(home.glob("*/nodes/*/spec.json")):
-        spec, cluster = files.read_json(file), file.parents[2].name
+        spec = files.read_json(file)
+        cluster = file.parents[2].name
         reason = f"{file.parent.name} of the cluster {cluster} was last started in it"
         found["names"].update(dict.fromkeys(_NAME.findall(json.dumps(spec)), reason))
         roots |= {run.parent for run in accounts.runs(spec["runs"]).values()} if spec.get("runs") else set()
         roots |= {Path(spec["runs"]).expanduser()} if spec.get("runs") else set()
-        if (state := service.state(cluster))["running"]:
+        state = service.state(cluster)
+        if state["running"]:
             (found["heads"] if state["spec"]["head"] else found["workers"]).append(cluster)
     for run in [run for root in roots for pattern in (f"{COPIES}/*", "[!.]*") for run in root.glob(pattern)]:
         with contextlib.suppress(PermissionError):  # another account's
             job = b"".join(files.contents(at / "job.json") for at in (run, run / NEXT)).decode(
                 errors="replace"
             )
-            if reason := _why_needed(run, '"engine": "command"' in job):
+            reason = _why_needed(run, '"engine": "command"' in job)
+            if reason:
                 found["names"].update(dict.fromkeys(_NAME.findall(job), reason))
     return found
 
@@ -77,7 +81,8 @@ def _lent(path: Path) -> str:
     """Earlier releases left inputs open, and a job of another account used one that it found in its place."""
     if path.lstat().st_mode & 0o011 and path.parent.lstat().st_mode & 0o011:
         for run in sorted(path.parents[1].glob(f"{accounts.RUNS}/[!.]*")):
-            if owner := accounts.other_owner(run):
+            owner = accounts.other_owner(run)
+            if owner:
                 return f"{run.name} of the account {owner} may use it"
     return ""
 

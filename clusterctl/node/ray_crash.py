@@ -41,19 +41,21 @@ class CrashWatch:
     def check(self, ray: int | None) -> None:
         """Raises `Crash` if a daemon has died. `ray` is the PID of `ray start`."""
         for path in self._files("*"):
-            if (name := _LOGS.fullmatch(path.name)) and (error := _UNCAUGHT.search(self._new(path))):
+            name = _LOGS.fullmatch(path.name)
+            if name and (error := _UNCAUGHT.search(self._new(path))):
                 raise self._python_crash(name[1], error[1], path)
         for process, status in _exited_children(ray).items():
             if process in _NATIVE:
                 raise self._native_crash(process, status)
 
     def _python_crash(self, process: str, error: str, log: Path) -> Crash:
-        if module := re.search(
-            r"Module (\w+) failed to start", error
-        ):  # it has a process and logs of its own
+        module = re.search(r"Module (\w+) failed to start", error)
+        if module:  # it has a process and logs of its own
             for path in self._files(f"dashboard_{module[1]}.*"):
-                if causes := _EXCEPTION.findall(self._new(path)):
-                    error, log = causes[-1], path
+                causes = _EXCEPTION.findall(self._new(path))
+                if causes:
+                    error = causes[-1]
+                    log = path
         return Crash(f"its {process} died: {error}", log)
 
     def _native_crash(self, process: str, status: int) -> Crash:
@@ -62,7 +64,8 @@ class CrashWatch:
             how = f"was ended by signal {os.WTERMSIG(status)}"
         for path in self._files(f"{process}*.out") + self._files(f"{process}*.err"):
             text = self._new(path)
-            if fatal := _FATAL.search(text):  # a C++ stack follows
+            fatal = _FATAL.search(text)
+            if fatal:  # a C++ stack follows
                 return Crash(f"its {process} {how}: {fatal[1][:500]}")
             if path.suffix == ".err" and text.strip():
                 return Crash(f"its {process} {how}: {text.strip().splitlines()[0][:500]}", path)

@@ -45,7 +45,8 @@ def start_raylet_first() -> None:
     try:
         from ray._private.node import Node
 
-        start_dashboard, start_raylet = Node.start_api_server, Node.start_ray_processes
+        start_dashboard = Node.start_api_server
+        start_raylet = Node.start_ray_processes
     except (ImportError, AttributeError) as error:
         return print(_SLOWER.format(error), flush=True)
 

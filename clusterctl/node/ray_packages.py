@@ -59,7 +59,8 @@ def publish(
         files.write(kept, data, parents=True)
         for old in sorted(kept.parent.glob("[!.]*"), key=os.path.getmtime)[:-CACHED]:
             files.delete(old)
-    if data := data or files.contents(kept):
+    data = data or files.contents(kept)
+    if data:
         upload(dashboard, (live / "token").read_text(), name, with_texts(data, texts))
     return bool(data)
 

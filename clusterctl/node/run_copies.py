@@ -19,7 +19,9 @@ from . import Refusal, copier, copy_target, files, run_order, run_state, run_sto
 from .run_state import RunState
 
 FORMAT = 1
-COPIES, NEXT, MANIFEST = ".copies", ".next", "copy.json"
+COPIES = ".copies"
+NEXT = ".next"
+MANIFEST = "copy.json"
 SPARE_SHARE = 0.5  # of a copy's size, which must stay free beside it
 _STAGING = re.compile(r"\.next-(\d+)-(\d+)-\w+")  # with its sender's generation and attempt
 
@@ -74,7 +76,8 @@ def begin(path: str, run_id: str, wanted: dict[str, list[int]], state: RunState,
 def _held(copy: Path, state: RunState, step: int) -> CopiedFiles:
     """Returns the files of the copy. Refuses if that is of later work than `step` of this history."""
     _promote(copy)
-    if not (held := _whole(copy)):
+    held = _whole(copy)
+    if not held:
         return {}
     if run_order.position(held["state"], held["step"]) > run_order.position(state, step):
         attempt = held["state"].get("attempt", 1)
@@ -88,7 +91,8 @@ def _staging(copy: Path, state: RunState, wanted: Iterable[str]) -> Path:
     sender = hashlib.sha256(state.get("submission", "").encode()).hexdigest()[:8]
     staging = copy / f"{NEXT}-{rank[0]}-{rank[1]}-{sender}"
     for other in set(copy.iterdir()) - {staging}:
-        if (found := _STAGING.fullmatch(other.name)) and (int(found[1]), int(found[2])) <= rank:
+        found = _STAGING.fullmatch(other.name)
+        if found and (int(found[1]), int(found[2])) <= rank:
             files.delete(other)
     staging.mkdir(exist_ok=True)
     names = set(map(Path, wanted))
@@ -136,7 +140,8 @@ def abandon(path: str) -> None:
 
 
 def _promote(copy: Path) -> None:
-    if manifest := _whole(copy / NEXT):
+    manifest = _whole(copy / NEXT)
+    if manifest:
         files.delete(copy / MANIFEST)
         for entry in [entry for entry in copy.iterdir() if not entry.name.startswith(NEXT)]:
             files.delete(entry)
@@ -152,7 +157,8 @@ def _sync_folders(root: Path, names: Iterable[str]) -> None:
 
 
 def _whole(folder: Path) -> CopyManifest | None:
-    manifest, present = files.read_json(folder / MANIFEST), files.tree(folder)
+    manifest = files.read_json(folder / MANIFEST)
+    present = files.tree(folder)
     if manifest.get("format") != FORMAT or not {"step", "state", "files"} <= manifest.keys():
         return None
     whole = all(present.get(name, [None])[0] == file["size"] for name, file in manifest["files"].items())
@@ -175,7 +181,8 @@ def find(path: str, prefix: str) -> list[tuple[str, str, CopyManifest]]:
             version: Any = files.read_json(folder / MANIFEST).get("format")
             if isinstance(version, int) and version > FORMAT:
                 raise Refusal(f"{copy} was written by a newer clusterctl; upgrade this one")
-            if manifest := _whole(folder):
+            manifest = _whole(folder)
+            if manifest:
                 found.append((copy.name, str(folder), manifest))
     return found
 

@@ -14,7 +14,10 @@ from typing import TypedDict
 from . import Refusal, copier, files, progress
 
 SNAPSHOTS = ".run-models"  # has a folder for each source run, and in that one for each of its models
-FINAL, BEST, SCORE, ADAPTER = "model", "checkpoints/best", "score.json", "adapter"
+FINAL = "model"
+BEST = "checkpoints/best"
+SCORE = "score.json"
+ADAPTER = "adapter"
 NF4_BASE = "nf4/base.safetensors"  # in a model's folder: the matrices of 4 bits that a run trained on
 SETTINGS = ("config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 
@@ -56,7 +59,8 @@ def nf4_base_of(model: Path) -> Path | None:
 def _files(model: Path) -> dict[str, list[int]]:
     """Lists a model's files by their names in a snapshot, which has the adapter within it."""
     found = {name: facts for name, facts in files.tree(model).items() if name != SCORE}
-    if adapter := adapter_of(model):
+    adapter = adapter_of(model)
+    if adapter:
         found.update({f"{ADAPTER}/{name}": facts for name, facts in files.tree(adapter).items()})
     return found
 
@@ -68,7 +72,8 @@ def _source(model: Path, name: str) -> Path:
 
 def snapshot(path: str, model: SavedModel, to: str, link: bool) -> None:
     """Keep a model of the run in `path` as the folder `to`. With `link`, it takes no room of its own."""
-    run, target = Path(path).expanduser(), Path(to).expanduser()
+    run = Path(path).expanduser()
+    target = Path(to).expanduser()
     if target.is_dir():
         return
     changed = Refusal(f"{run.name} has just replaced or deleted its {model['folder']}; try again")

@@ -28,7 +28,9 @@ PENDING, QUEUED, RUNNING = LIVE = ("PENDING", "QUEUED", "RUNNING")
 SUCCEEDED, FAILED, STOPPED = ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 UNKNOWN = "UNKNOWN"  # the folder's state cannot be read
 
-BEGIN, RESUME, REVIVE = "begin", "resume", "revive"
+BEGIN = "begin"
+RESUME = "resume"
+REVIVE = "revive"
 ASK, NOW, KILL = "ask", "now", "kill"  # how a person wants it stopped; NOW abandons the step under way
 
 COPY = "state.json"
@@ -139,9 +141,11 @@ def read(folder: Path) -> RunState:
 
 def parse(run_id: str, contents: list[bytes]) -> RunState:
     """Returns the state, given the contents of the run's FILES."""
-    state, copy = run_storage.newest_slot(contents[:-1]), files.json_object(contents[-1])
+    state = run_storage.newest_slot(contents[:-1])
+    copy = files.json_object(contents[-1])
     # An older runner that has resumed the run writes the copy alone, and leaves `revision` as it was.
-    revision, submission = state.get("revision"), str(copy.get("submission"))
+    revision = state.get("revision")
+    submission = str(copy.get("submission"))
     resumed = copy.get("revision", revision) == revision and submission != state.get("submission")
     if not state or (resumed and submission.startswith(run_id) and _is_state(copy)):
         state = {key: value for key, value in copy.items() if key != "revision"}
@@ -211,7 +215,8 @@ def acquire(
         earlier = read(folder)
         if how != BEGIN and not earlier:
             raise Refusal(f"{folder.name} has been deleted")
-        status, allowed = earlier.get("status"), {BEGIN: (None,), RESUME: ENDED, REVIVE: LIVE}[how]
+        status = earlier.get("status")
+        allowed = {BEGIN: (None,), RESUME: ENDED, REVIVE: LIVE}[how]
         ending = how == REVIVE and (earlier.get("stop") or earlier.get("outcome"))
         if status not in allowed or earlier.get("submission") != after or ending:
             raise Refusal(

@@ -32,7 +32,8 @@ def newest_slot(contents: list[bytes]) -> Any:
 
 
 def write_slot(folder: Path, revision: int, state: Mapping[str, object]) -> None:
-    text, mode = json.dumps(state).encode(), _shared_mode(folder)
+    text = json.dumps(state).encode()
+    mode = _shared_mode(folder)
     slot, other = (folder / SLOTS[(revision + n) % 2] for n in (0, 1))
     if not other.exists():  # reserve the disk space of both slots at the start
         _overwrite(other, b" " * (len(text) + SLOT_BYTES), mode)

@@ -77,7 +77,8 @@ def start(spec: NodeSpec, secret: str | None, at_boot: bool = False) -> ServiceS
             procs.end(cluster, [found.get("supervisor"), found.get("ray")])
             held: list[int] = []
             if spec["head"]:
-                spec, secret = _with_ports(spec, reservations, held), _head_token(cluster)
+                spec = _with_ports(spec, reservations, held)
+                secret = _head_token(cluster)
             _store({**spec, "format": FORMAT}, secret)
             _spawn(spec, {"proven": at_boot}, held)
             return access(cluster)
@@ -104,7 +105,8 @@ def _with_ports(spec: NodeSpec, reservations: contextlib.ExitStack, held: list[i
     """Reserves the head's ports: last time's if they are free, so that workers and clients find it again."""
 
     def reserve(ports: list[int | None]) -> int:
-        if reserved := net.reserve(ports):
+        reserved = net.reserve(ports)
+        if reserved:
             held.append(reservations.enter_context(reserved[1]).fileno())
             return reserved[0]
         raise Refusal(f"port {ports[-1]} is in use; change [cluster] port, or leave it out to get a free one")
@@ -126,7 +128,8 @@ def _outdated(spec: NodeSpec) -> bool:
 
 
 def _store(spec: NodeSpec, secret: str | None) -> None:
-    live, kept = paths.live_dir(spec["cluster"]), paths.node_dir(spec["cluster"], spec["node"])
+    live = paths.live_dir(spec["cluster"])
+    kept = paths.node_dir(spec["cluster"], spec["node"])
     for folder in (live, kept):
         files.write_json(folder / "spec.json", spec)
         files.write(folder / "token", (secret or "").encode())
@@ -136,7 +139,8 @@ def _store(spec: NodeSpec, secret: str | None) -> None:
 
 
 def _spawn(spec: NodeSpec, adopted: ServiceState, held: list[int]) -> None:
-    cluster, kept = spec["cluster"], paths.node_dir(spec["cluster"], spec["node"])
+    cluster = spec["cluster"]
+    kept = paths.node_dir(spec["cluster"], spec["node"])
     with (kept / "supervisor.log").open("ab") as log:
         child = subprocess.Popen(
             [sys.executable, "-E", "-S", "-m", f"{PACKAGE}.supervisor", cluster],
@@ -158,7 +162,8 @@ def wait(cluster: str, seconds: float) -> ServiceState:
 
     A Ray that once worked is restarted for ever, so two more starts that end in a crash count as failure.
     """
-    deadline, restarts = time.monotonic() + seconds, state(cluster).get("restarts", 0)
+    deadline = time.monotonic() + seconds
+    restarts = state(cluster).get("restarts", 0)
     while (found := state(cluster))["phase"] in ("starting", "restarting") and time.monotonic() <= deadline:
         if found.get("log_path") and found.get("restarts", 0) >= restarts + 2:
             break
@@ -196,7 +201,8 @@ def stop(cluster: str, grace: float = 0) -> int:
         ended = procs.end(cluster, [found.get("supervisor"), found.get("ray")], grace)
         for name in ("state.json", "spec.json", "token"):
             files.delete(live / name)
-        if spec := found.get("spec"):
+        spec = found.get("spec")
+        if spec:
             container.remove(spec["runtime"].get("container"))
         return ended
 
@@ -209,7 +215,8 @@ def members(
     Release 0.1 refuses a login with a key that it does not know, so later keys go in `details`.
     """
     path = paths.cluster_dir(cluster) / "members.json"
-    before, after = _stored(path), {"format": FORMAT, "nodes": nodes, "details": details or {}}
+    before = _stored(path)
+    after = {"format": FORMAT, "nodes": nodes, "details": details or {}}
     if nodes is not None and after != before and path.parent.exists():
         files.write_json(path, after)
     return before.get("nodes", {})

@@ -66,7 +66,8 @@ def _pieces(command: list[str], seconds: float, **options: Any) -> Generator[byt
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True, **options
     )
     assert child.stdout
-    pipe, ended = child.stdout.fileno(), None
+    pipe = child.stdout.fileno()
+    ended = None
     try:
         while ended is None or time.monotonic() < ended + 1:  # its daemons may keep the pipe open
             if ended is None and child.poll() is not None:

@@ -16,7 +16,8 @@ from typing import TypedDict
 
 from . import procs
 
-SAMPLES, SAMPLE_SECONDS = 40, 0.05
+SAMPLES = 40
+SAMPLE_SECONDS = 0.05
 WORKING_STACKS = 8  # a thread that shows so many different ones is at work; one that polls shows fewer
 ANSWER_SECONDS = 3
 _LOGGING = re.compile(r'/(logging/__init__|warnings)\.py"')
@@ -53,7 +54,8 @@ def sample(submission: str, insist: bool = False) -> list[ProcessSample]:
     if insist and _await_answers(asked, ANSWER_SECONDS):
         procs.send(_await_answers(asked, 0), signal.SIGURG)
         time.sleep(1)
-    answers, samples = _take_answers(asked), []
+    answers = _take_answers(asked)
+    samples = []
     for pid in sorted(procs.members(submission, map(procs.identity, asked), procs.RUN_MARK)):
         name = min(held.get(pid, {}).keys() - {"requests", "answers"}, default="")
         with contextlib.suppress(OSError):  # it has ended
@@ -68,7 +70,8 @@ def _held(process: Path, submission: str) -> dict[str, tuple[Path, str]]:
     with contextlib.suppress(OSError):
         for link in (process / "fd").iterdir():
             with contextlib.suppress(OSError):
-                if match := own.fullmatch(os.readlink(link)):
+                match = own.fullmatch(os.readlink(link))
+                if match:
                     found[match[1]] = link, match[0]
     return found
 
@@ -116,7 +119,8 @@ def _describe(pid: int, name: str, answers: str) -> ProcessSample:
     stacks: dict[str, set[str]] = {}
     for thread, stack in (item for dump in dumps for item in dump.items() if not _LOGGING.search(item[1])):
         stacks.setdefault(thread, set()).add(stack)
-    variables, counts = "", []
+    variables = ""
+    counts = []
     with contextlib.suppress(OSError):  # a process may hide these, and a kernel may lack the second
         variables = (process / "environ").read_text(errors="replace")
         counts = re.findall(r"^(?:read|write)_bytes: (\d+)", (process / "io").read_text(), re.M)

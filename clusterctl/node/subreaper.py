@@ -77,11 +77,14 @@ def _watch(child: int, owner: socket.socket) -> int | None:
     SIGTERM ends a shell at once while its program still saves. So each process that got it is waited for,
     until the owner's time-out sends SIGKILL.
     """
-    code, ended, linger = None, 0.0, LINGER_SECONDS
+    code = None
+    ended = 0.0
+    linger = LINGER_SECONDS
     saving: list[str | None] = []
     while code is None or time.monotonic() < ended + linger:
         if select.select([owner], [], [], 0.05)[0]:
-            if not (request := owner.recv(1)):
+            request = owner.recv(1)
+            if not request:
                 return None
             if request[0] == signal.SIGKILL:
                 return -signal.SIGKILL if code is None else code

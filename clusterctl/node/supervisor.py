@@ -57,9 +57,11 @@ class Supervisor:
         self._crashes: CrashWatch | None = None
 
     def run(self) -> None:
-        pause, slow_starts = 0.5, 2
+        pause = 0.5
+        slow_starts = 2
         while True:
-            began, crash = time.monotonic(), None
+            began = time.monotonic()
+            crash = None
             try:
                 if not procs.living(self.state.get("ray")):
                     self.launch()
@@ -91,7 +93,8 @@ class Supervisor:
 
     def launch(self) -> None:
         self.prune()
-        spec, agent_port = self.spec, net.free_port()
+        spec = self.spec
+        agent_port = net.free_port()
         container.remove(spec["runtime"].get("container"))
         python, env = self._python()
         arguments = [f"--temp-dir={self.live}", f"--dashboard-agent-listen-port={agent_port}"]
@@ -212,7 +215,8 @@ def _within_limits(given: list[str], env: dict[str, str]) -> list[str]:
     Ray itself sees only the limits of a whole container. What the inventory sets is left as it is.
     """
     options = dict(argument.partition("=")[::2] for argument in given)
-    cpus, memory = limits.cpus(), limits.memory()
+    cpus = limits.cpus()
+    memory = limits.memory()
     found = [f"--num-cpus={cpus}"] if "--num-cpus" not in options and cpus != os.cpu_count() else []
     if memory < limits.physical_memory():
         store = int(options.get("--object-store-memory") or min(STORE_SHARE * memory, STORE_BYTES))

@@ -33,7 +33,8 @@ print("\\n" + json.dumps({
 def find(inside: RuntimeSpec | None, env: dict[str, str]) -> Toolchain:
     """Looks in the runtime, which may be a container; or with none, on the node with the variables `env`."""
     python, variables = runtime.resolve(**inside) if inside else runtime.resolve(sys.executable, None, env)
-    if not (found := runtime.probe(python, variables, _PROBE)):
+    found = runtime.probe(python, variables, _PROBE)
+    if not found:
         raise Refusal(f"{python} could not look for compilers; try it by hand on that node")
     return found
 

@@ -33,7 +33,9 @@ class _Link(NamedTuple):
 
 class Tunnel:
     def __init__(self, read: Callable[[int], bytes], write: Callable[[bytes], object]) -> None:
-        self._read, self._write, self._writing = read, write, threading.Lock()
+        self._read = read
+        self._write = write
+        self._writing = threading.Lock()
         self._links: dict[int, _Link] = {}
         self._ended = False
 
@@ -57,7 +59,8 @@ class Tunnel:
             while len(head := self._read(HEAD.size)) == HEAD.size:
                 kind, number, size = HEAD.unpack(head)
                 data = self._read(size)
-                if not (found := self._links.get(number)):
+                found = self._links.get(number)
+                if not found:
                     handle(kind, number, data)
                 elif kind == DELIVERED:
                     found.window.release()

@@ -13,7 +13,8 @@ from .run_state import RunState
 
 def find(runs: str, cluster: str, ray: run_state.RayJobs | None = None) -> list[tuple[Path, RunState]]:
     """Returns the folders and states of `cluster`'s live runs, oldest first. Clusters may share `runs`."""
-    states, folders = run_state.look_all(runs, cluster, ray), accounts.runs(runs)
+    states = run_state.look_all(runs, cluster, ray)
+    folders = accounts.runs(runs)
     found = [
         (folders[name], state)
         for name, state in states.items()

@@ -124,7 +124,8 @@ def clear(path: str, kinds: dict[str, str]) -> None:
 
 def start(path: str, origins: dict[str, Stamp]) -> None:
     """Record the copy as it is now. `origins` has the stamp of each entry in the run folder."""
-    held, now = marker(path), entries(path)
+    held = marker(path)
+    now = entries(path)
     sent = {name: Sent(stamp=stamp(entry), origin=origins.get(name, [])) for name, entry in now.items()}
     _mark(path, {**held, "only": None if held["whole"] else [], "sent": sent})
 
@@ -159,7 +160,8 @@ def _work(path: str, held: Marker) -> Changes:
     found = Changes(changed={}, deleted=[], sent={}, ledger={}, fetched=held.get("fetched", False))
     if held["only"] == []:
         return found
-    now, sent = entries(path), held["sent"]
+    now = entries(path)
+    sent = held["sent"]
     if held["only"] is not None:
         return {**found, "changed": {name: now[name] for name in held["only"] if name in now}}
     changed = {
@@ -173,7 +175,8 @@ def _work(path: str, held: Marker) -> Changes:
 
 
 def note_fetched(path: str, token: str) -> None:
-    if (held := marker(path)).get("token") == token:
+    held = marker(path)
+    if held.get("token") == token:
         _mark(path, {**held, "fetched": True})
 
 
@@ -187,7 +190,8 @@ def settle(path: str, token: str, whole: bool) -> None:
 
 def release(path: str, token: str, parts: list[str]) -> None:
     """Delete a whole copy, or the `parts` of a partial one, unless a later try has taken it."""
-    held, folder = marker(path), Path(path)
+    held = marker(path)
+    folder = Path(path)
     if held.get("token") != token:
         return
     if not held["whole"]:
@@ -204,7 +208,8 @@ def make_way(path: str, run_folder: str, node: str) -> None:
 
     The copy moves, and the ledger follows it, so that its work still comes back. This may be repeated.
     """
-    folder, file = Path(path).expanduser(), Path(run_folder, LEDGER)
+    folder = Path(path).expanduser()
+    file = Path(run_folder, LEDGER)
     ledger = files.read_json(file)
     for copy in ledger.get("copies", []):
         if copy["node"] != node or not copy["whole"]:

@@ -39,7 +39,8 @@ def execute(inventory: Inventory, fleet: Fleet, names: list[str], order: ExecReq
     runtimes: dict[str, RuntimeSpec] = {}
     if order.in_runtime:
         runtimes, more = job_environment.locate(inventory, hosts)
-        hosts, failures = [host for host in hosts if host.name in runtimes], failures | more
+        hosts = [host for host in hosts if host.name in runtimes]
+        failures = failures | more
     width = max(map(len, names))
 
     def run(host: Host) -> commands.Result:
@@ -48,7 +49,8 @@ def execute(inventory: Inventory, fleet: Fleet, names: list[str], order: ExecReq
 
         command = order.words[0] if len(order.words) == 1 else list(order.words)
         env = {} if order.in_runtime else environment.variables(inventory, host.name)
-        env, inside = env | {"NODE": host.name}, runtimes.get(host.name)
+        env = env | {"NODE": host.name}
+        inside = runtimes.get(host.name)
         on_line = show if order.stream else None
         return commands.run(host, command, on_line, env=env, seconds=order.seconds, inside=inside)
 

@@ -47,7 +47,8 @@ def pip(
 
     def describe(host: Host) -> NodePlatform:
         own: RuntimeSpec = {"python": python, "activate": None, "env": {}}
-        if not (inside := own if python else environment.existing(inventory, host.name)):
+        inside = own if python else environment.existing(inventory, host.name)
+        if not inside:
             raise Error("its runtime is built from a lock; list the packages in [runtime] packages instead")
         if inside.get("container"):
             raise Error("its runtime is a container; add the packages to the image instead")
@@ -64,7 +65,8 @@ def pip(
         found = nodes[host.name]["pythons"][0]
         alike.setdefault((Platform.of(nodes[host.name], found["version"]), found["path"]), []).append(host)
     for (platform, path), group in alike.items():
-        turns, resolver = Turns(group, path), Resolver(platform)
+        turns = Turns(group, path)
+        resolver = Resolver(platform)
         kept = [set(_installed(nodes[host.name])) - set(lacking[host.name]) for host in group]
         # First assume that what is installed will do, which saves fetching torch. If that fails, fetch all.
         failing = _add(inventory, turns.first, resolver, path, wanted, set.intersection(*kept))
@@ -102,10 +104,13 @@ def _installed(node: NodePlatform) -> dict[str, tuple[str, list[str]]]:
 
 def unmet(wanted: list[str], node: NodePlatform) -> list[str]:
     """Returns the packages that are absent or of a wrong version, among `wanted` and all they need."""
-    installed, version = _installed(node), node["pythons"][0]["version"]
+    installed = _installed(node)
+    version = node["pythons"][0]["version"]
     markers = {"python_full_version": version, "python_version": version.rpartition(".")[0]}
     markers |= {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": node["arch"]}
-    lacking, seen, queue = set(), set(), [(line, "") for line in wanted]
+    lacking = set()
+    seen = set()
+    queue = [(line, "") for line in wanted]
     while queue:
         line, extra = entry = queue.pop()
         if entry in seen:

@@ -61,7 +61,8 @@ def play(
         facts["NODE_IPS"] = " ".join(_node_ips(inventory, fleet))
     sudo = commands.Sudo()
     for number, (step, target) in enumerate(zip(playbook.steps, targets, strict=True), 1):
-        if chosen := [host for name, host in hosts.items() if name in target]:
+        chosen = [host for name, host in hosts.items() if name in target]
+        if chosen:
             console.say(f"{number}/{len(playbook.steps)} {step.title}", "bold")
             found = _perform(steps.Work(inventory, playbook, step, check, sudo, facts, {}), chosen)
             _show(found, check)
@@ -98,7 +99,8 @@ def _node_ips(inventory: Inventory, fleet: Fleet) -> list[str]:
 
 
 def _perform(work: steps.Work, hosts: list[Host]) -> list[StepStatus]:
-    step, names = work.step, [host.name for host in hosts]
+    step = work.step
+    names = [host.name for host in hosts]
     failures: Failures = {}
     if step.in_runtime:
         work.runtimes, failures = job_environment.locate(work.inventory, hosts, next_up=True)
@@ -109,7 +111,8 @@ def _perform(work: steps.Work, hosts: list[Host]) -> list[StepStatus]:
         try:
             changes, more = steps.ACTIONS[step.action](work, hosts) if hosts else ({}, {})
         except Error as error:
-            changes, more = {}, {host.name: error for host in hosts}
+            changes = {}
+            more = {host.name: error for host in hosts}
     failures |= denied | lost | more
 
     def status(name: str) -> StepStatus:

@@ -38,7 +38,8 @@ class Work:
         return ours | self.facts | {"NODE": host.name} | self.playbook.vars | self.step.env
 
     def shell(self, host: Host, command: str | list[str], cwd: str = "~") -> commands.Result:
-        env, inside = self.env(host), self.runtimes.get(host.name)
+        env = self.env(host)
+        inside = self.runtimes.get(host.name)
         return commands.run(host, command, env=env, seconds=self.step.timeout, cwd=cwd, inside=inside)
 
 
@@ -79,13 +80,15 @@ def require(work: Work, hosts: list[Host]) -> StepResult:
 
 
 def copy(work: Work, hosts: list[Host]) -> StepResult:
-    step, to = work.step, str(work.step.to)
+    step = work.step
+    to = str(work.step.to)
     mode = int(step.mode, 8) if step.mode else None
     with tempfile.TemporaryDirectory() as folder:
         if step.content is None:
             source = work.playbook.local_file(str(step.copy_ or step.sync))
         else:
-            source, mode = Path(folder, Path(to).name or "content"), mode or 0o644
+            source = Path(folder, Path(to).name or "content")
+            mode = mode or 0o644
             source.write_text(step.content, "utf-8")
         names, failures = send(hosts, source, to, mode=mode, delete=bool(step.sync), check=work.check)
     return {node: _few([name or to for name in found]) for node, found in names.items()}, failures

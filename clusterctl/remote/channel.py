@@ -13,9 +13,11 @@ from typing import IO, cast
 
 class ProcessChannel:
     def __init__(self, prefix: list[str], env: dict[str, str] | None = None) -> None:
-        self._prefix, self._env = prefix, env
+        self._prefix = prefix
+        self._env = env
         self._timeout: float | None = None
-        self._closed, self._stdin_lock = False, threading.Lock()
+        self._closed = False
+        self._stdin_lock = threading.Lock()
 
     def exec_command(self, command: str) -> None:
         words = [*self._prefix, command]

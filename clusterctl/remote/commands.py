@@ -42,7 +42,10 @@ def run(
 ) -> Result:
     """Runs a command by `shell.run`. `show` gets each line as it comes."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    status, output, line, cut = 0, "", "", False
+    status = 0
+    output = ""
+    line = ""
+    cut = False
     for piece in host.remote(shell.run)(command, **how):
         last = piece[:1] == shell.STATUS
         status = int(piece[1:]) if last else status
@@ -52,7 +55,8 @@ def run(
         if show:
             *lines, line = (line + text).split("\n")
             if line and (last or len(line) > KEPT_CHARACTERS):
-                lines, line = [*lines, line], ""
+                lines = [*lines, line]
+                line = ""
             for whole in lines:
                 show(whole)
     return Result(status, _CUT + output if cut else output)
@@ -112,7 +116,8 @@ class Sudo:
         for attempt in range(0 if self._latest else 1, 3):
             if attempt:
                 self._latest = getpass.getpass(f"Password for sudo on {host.name}: ").encode() + b"\n"
-            if not (refusal := host.remote(shell.sudo_refusal)(self._latest)):
+            refusal = host.remote(shell.sudo_refusal)(self._latest)
+            if not refusal:
                 return self._latest
         raise Error(f"sudo refused: {refusal}")
 

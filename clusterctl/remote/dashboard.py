@@ -31,7 +31,8 @@ class Dashboard(ThreadingHTTPServer):
     request_queue_size = 64
 
     def __init__(self, api: RayApi, port: int) -> None:
-        self.api, self.prefix = api, f"/{secrets.token_urlsafe(18)}/"
+        self.api = api
+        self.prefix = f"/{secrets.token_urlsafe(18)}/"
         via = api.address.via
         self._sessions = [Host(via.name, via.connection) for _ in range(SESSIONS)] if via else []
         self._idle: queue.LifoQueue[Host] = queue.LifoQueue()
@@ -78,7 +79,8 @@ class _Handler(BaseHTTPRequestHandler):
         """Paths hold the random prefix, so none is logged."""
 
     def do_GET(self) -> None:
-        prefix, length = self.server.prefix, self.headers.get("Content-Length", "0")
+        prefix = self.server.prefix
+        length = self.headers.get("Content-Length", "0")
         if not hmac.compare_digest(self.path[: len(prefix)].encode(), prefix.encode()):
             return self.send_error(403, explain="Open the whole address that `clusterctl dashboard` printed")
         if not length.isdecimal() or int(length) > MAX_BODY:

@@ -63,7 +63,8 @@ def jump_refusal(host: str, said: str) -> Unreachable | None:
 def explain(host: str, said: str, python: str = "python3") -> Unreachable:
     said = said.replace("\r", "")
     for pattern, advice in _ADVICE.items():
-        if matches := list(re.finditer(pattern, said)):
+        matches = list(re.finditer(pattern, said))
+        if matches:
             why = _WHY.get(pattern, Why.OTHER)
             return Unreachable(f"{advice.format(host=host)} [{matches[-1][0].strip('@ .')}]", why)
     lines = said.strip().splitlines()

@@ -22,7 +22,8 @@ class Forward:
             raise Error(f"cannot listen on port {port}: {cause}; give another --port") from None
         self._listener.settimeout(0.5)
         self.port: int = self._listener.getsockname()[1]
-        self.connected, self._closed = threading.Event(), threading.Event()
+        self.connected = threading.Event()
+        self._closed = threading.Event()
         self.problem = ""  # why the last session ended
         self._goal: tuple[Host, str] | None = None
         self._tunnel: tunnel.Tunnel | None = None
@@ -40,7 +41,8 @@ class Forward:
 
     def point(self, node: Host, folder: str) -> None:
         """Lead to the socket in that folder from now on."""
-        earlier, self._goal = self._goal, (Host(node.name, node.connection), folder)
+        earlier = self._goal
+        self._goal = (Host(node.name, node.connection), folder)
         if earlier:
             earlier[0].close()
 
@@ -53,7 +55,8 @@ class Forward:
                 self._closed.wait(0.01)
                 continue
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if through := self._tunnel:
+            through = self._tunnel
+            if through:
                 through.carry(next(numbers), link, announce=True)
             else:
                 link.close()
@@ -75,5 +78,6 @@ class Forward:
 
     def _ping(self) -> None:
         while not self._closed.wait(tunnel.PING_SECONDS):
-            if through := self._tunnel:
+            through = self._tunnel
+            if through:
                 through.send(tunnel.PING)

@@ -57,7 +57,8 @@ class Host:
     """Calls go one at a time through one session, which is opened again if it was lost."""
 
     def __init__(self, name: str, connection: fabric.Connection) -> None:
-        self.name, self.connection = name, connection
+        self.name = name
+        self.connection = connection
         self.cluster: str | None = None  # this and the next are set for a node of an inventory
         self.ip: str | None = None  # if the inventory gives it
         self.retired = False
@@ -87,7 +88,8 @@ class Host:
     ) -> Generator[bytes, None, Any]:
         """Yields what `function` yields, with at most `wait` s of silence. Leaving early ends the session."""
         self.open()
-        channel, call = self._channel, {"function": function, "args": args, "has_data": data is not None}
+        channel = self._channel
+        call = {"function": function, "args": args, "has_data": data is not None}
         try:
             channel.settimeout(wait)
             channel.sendall(frame(call, data or b""))
@@ -158,7 +160,8 @@ class Host:
             raise failure from None
 
     def close(self) -> None:
-        channel, self._channel = self._channel, None
+        channel = self._channel
+        self._channel = None
         if channel:
             channel.close()
 
@@ -199,6 +202,7 @@ def _collect(channel: Any, said: bytearray) -> None:
     with contextlib.suppress(OSError):
         while True:
             with contextlib.suppress(TimeoutError):
-                if not (more := channel.recv_stderr(1 << 16)):
+                more = channel.recv_stderr(1 << 16)
+                if not more:
                     return
                 said[:] = (said + more)[-8000:]

@@ -119,7 +119,8 @@ class OpenSSH(_Connection):
 
     def jump_to_pass(self) -> str | None:
         """Returns the jump hosts or the ProxyCommand that a session must pass, unless it can join a login."""
-        if jump := self._settings.get("proxyjump") or self._settings.get("proxycommand"):
+        jump = self._settings.get("proxyjump") or self._settings.get("proxycommand")
+        if jump:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 check = self._command(*self._amendments, "-O", "check")
                 if subprocess.run(check, capture_output=True, timeout=5).returncode == 0:
@@ -139,7 +140,8 @@ class OpenSSH(_Connection):
                 command, env=_never_asking(), start_new_session=True, timeout=JUMP_SECONDS, **pipes
             )
             said.seek(0)
-            if refusal := jump_refusal(self.host, said.read().decode(errors="replace")):
+            refusal = jump_refusal(self.host, said.read().decode(errors="replace"))
+            if refusal:
                 raise refusal
 
     @cached_property

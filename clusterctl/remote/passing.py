@@ -32,7 +32,8 @@ class _Pulling(NodeTarget):
 
     def __init__(self, target: NodeTarget, peer: peers.PeerAddress, key: peers.Key) -> None:
         super().__init__(target.host, target.root)
-        self._peer, self._key = peer, key
+        self._peer = peer
+        self._key = key
 
     def receive(self, source: copier.CopySource, batches: list[list[Order]]) -> copier.Progress:
         for line in self.remote(peers.pull)(self.root, batches, self._peer, self._key):
@@ -55,7 +56,8 @@ def _spread(
     holders: list[NodeTarget], waiting: list[NodeTarget], names: list[str], deliver: Deliver
 ) -> list[NodeTarget]:
     """Returns those that are still waiting. Each node that is filled serves in the next round."""
-    key, failed = new_key(), list[NodeTarget]()
+    key = new_key()
+    failed = list[NodeTarget]()
     while waiting and holders:
         offers = _offers(holders[: len(waiting)], names, key)
         peer_of = dict(zip(waiting, [*offers.values()] * FAN_OUT, strict=False))
@@ -89,7 +91,8 @@ def new_key() -> peers.Key:
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
 
-    private, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
+    private = ec.generate_private_key(ec.SECP256R1())
+    pem = serialization.Encoding.PEM
     name = x509.Name.from_rfc4514_string("CN=clusterctl")
     builder = x509.CertificateBuilder(
         issuer_name=name,

@@ -47,9 +47,11 @@ def resolve(ssh: list[str], options: list[str], name: str, depth: int = 0) -> Ho
     settings = _settings([*ssh, *options, "--", name])
     jumps: tuple[Hop, ...] = ()
     before = ""
-    if chain := settings.get("proxyjump"):
+    chain = settings.get("proxyjump")
+    if chain:
         last = _last_jump(ssh, _expanded(chain, name, settings), depth + 1)
-        jumps, before = (*last.jumps, last), last.route
+        jumps = (*last.jumps, last)
+        before = last.route
     elif proxy := settings.get("proxycommand"):
         before = _proxy_route(_expanded(proxy, name, settings))
     own_socket = bool(before) or _socket_ignores(options, ssh, name, settings)

@@ -19,7 +19,8 @@ def describe(node: str, folder: str, free: int) -> str:
 
 def require(host: Host, node: str, extra_bytes: int = 0) -> None:
     """Raises an error that names the host as `node`, unless its /tmp has room."""
-    if (free := host.remote(files.free_bytes)("/tmp")) < LEAST_BYTES + extra_bytes:
+    free = host.remote(files.free_bytes)("/tmp")
+    if free < LEAST_BYTES + extra_bytes:
         raise Error(describe(node, "/tmp", free))
 
 

@@ -52,13 +52,15 @@ def send(
         failures |= _deliver(source, [host for host in hosts if host.name in found], remote, lacking, title)
     names = {name: result.changed for name, result in found.items() if name not in failures}
     if delete:
-        hosts, keep = [host for host in hosts if host.name in names], list(source.paths)
+        hosts = [host for host in hosts if host.name in names]
+        keep = list(source.paths)
 
         def prune(host: Host) -> list[str]:
             return host.remote(inbox.prune, wait=DISK_SECONDS)(at(remote, host), keep, check)
 
         removed, more = each(hosts, prune) if check else Turns(hosts, remote).run(prune)
-        names, failures = {name: names[name] + removed[name] for name in removed}, failures | more
+        names = {name: names[name] + removed[name] for name in removed}
+        failures = failures | more
     return names, failures
 
 
@@ -89,7 +91,8 @@ class Turns:
     """Serialises work on a shared folder: one node of each sharing set leads, and the others follow it."""
 
     def __init__(self, hosts: list[Host], place: Place) -> None:
-        self._hosts, self._failures = hosts, Failures()
+        self._hosts = hosts
+        self._failures = Failures()
         self._leader = {host.name: host.name for host in hosts}
         if len(hosts) > 1:
             ticket = secrets.token_hex(4)
@@ -143,11 +146,13 @@ class _LocalFiles(copier.Files):
 
     def __init__(self, paths: Mapping[str, Path], mode: int | None, remember: bool) -> None:
         super().__init__(paths)
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
         self._sums: dict[tuple[str, int], str] = {}
         with _reading():
             found = super().describe(list(paths))
-        if missing := [path for name, path in paths.items() if name not in found]:
+        missing = [path for name, path in paths.items() if name not in found]
+        if missing:
             raise BadInput(f"{missing[0]}: no such file; check the path")
         self._entries = {
             name: entry | {"mode": mode or entry["mode"], "remember": remember}
@@ -198,6 +203,7 @@ class _LocalFiles(copier.Files):
 
     def _digest(self, name: str, size: int) -> str:
         if (name, size) not in self._sums:
-            path, is_whole = Path(self.paths[name]), size == self._entries[name]["size"]
+            path = Path(self.paths[name])
+            is_whole = size == self._entries[name]["size"]
             self._sums[name, size] = digests.sha256(path) if is_whole else files.checksum(path, size)
         return self._sums[name, size]

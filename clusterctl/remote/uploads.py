@@ -26,7 +26,8 @@ class Uploader:
         """Stores the secrets on every node, and returns their path. A resume passes its submission ID."""
         path = f"{self.secrets_dir}/{run_id}.json"
         data = json.dumps({"format": 1, "secrets": secrets}).encode()
-        if failures := each(self.hosts(), lambda host: host.remote(files.write)(path, data, parents=True))[1]:
+        failures = each(self.hosts(), lambda host: host.remote(files.write)(path, data, parents=True))[1]
+        if failures:
             raise failed(failures, "cannot store the job's secrets:")
         return path
 
@@ -35,7 +36,8 @@ class Uploader:
     ) -> Failures:
         """Deletes what a run has left on the nodes. Returns the nodes on which that failed."""
         hosts, failures = self.reachable() if self.reachable else ({}, {})
-        delete, what = ray_packages.delete_run, (cluster, run_id, folder, snapshots)
+        delete = ray_packages.delete_run
+        what = (cluster, run_id, folder, snapshots)
         return failures | each(hosts.values(), lambda host: host.remote(delete)(*what))[1]
 
     @contextlib.contextmanager
@@ -51,5 +53,6 @@ class Uploader:
     def _send_files(self, local: Path | dict[str, Path], remote: str) -> None:
         folder = remote.rpartition("/")[0]  # its age, for `prune --days`, counts from its last use
         each(self.hosts(), lambda host: host.remote(files.touch)(folder))
-        if failures := send(self.hosts(), local, remote, remember=True)[1]:
+        failures = send(self.hosts(), local, remote, remember=True)[1]
+        if failures:
             raise failed(failures, f"cannot copy to {remote}:")

@@ -42,7 +42,8 @@ def grade(scorer: Scorer | None, completions: Sequence[Completion]) -> list[Grad
     if scorer is None:
         return [Grade(None)] * len(completions)
     grades = scorer.grade(completions)
-    if failed := [one for one in grades if one.error is not None]:
+    failed = [one for one in grades if one.error is not None]
+    if failed:
         cause = " ".join(str(failed[0].error).split())
         warn(f"{len(failed)} of {len(grades)} rewards failed, and count as {failed[0].total:g}: {cause}")
     return grades

@@ -34,7 +34,8 @@ class Adapter:
         self._longest_response = longest_response
         self._most_failures = step and MOST_FAILED_STEPS * step
         self._failures = 0  # in a row
-        self._context, self._tokenizer = FunctionContext(**context or {}), None
+        self._context = FunctionContext(**context or {})
+        self._tokenizer = None
         if tokenizer and tokenizer.exists():
             from tokenizers import Tokenizer
 

@@ -62,7 +62,8 @@ def try_episodes(
 def _play(
     chat: Chat, environments: Environments, prompt: Prompt, seed: int, sampled: list[int]
 ) -> tuple[Transcript, list[int]]:
-    player, context = Player(chat, environments.open()), list[int]()
+    player = Player(chat, environments.open())
+    context = list[int]()
     steps = player.play(prompt, seed)
     try:
         step = next(steps)

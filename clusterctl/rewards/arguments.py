@@ -27,7 +27,8 @@ class MessageText(str):
     TRL passes text or chats as the data has them, and a function is written for just one of the two.
     """
 
-    role, whole = "user", ""
+    role = "user"
+    whole = ""
 
     def __getitem__(self, key: Any) -> Any:
         if key in ("role", "content"):
@@ -38,7 +39,8 @@ class MessageText(str):
 
 def _message_text(text: str, role: str, whole: str | None = None) -> MessageText:
     made = MessageText(text)
-    made.role, made.whole = role, text if whole is None else whole
+    made.role = role
+    made.whole = text if whole is None else whole
     return made
 
 
@@ -141,11 +143,13 @@ def bind(signature: Signature, context: FunctionContext) -> Binding:
     parameters = signature.parameters.values()
     kinds = {parameter.kind for parameter in parameters}
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    names, leading = [p.name for p in named], [p.name for p in named if p.kind != p.KEYWORD_ONLY][:3]
+    names = [p.name for p in named]
+    leading = [p.name for p in named if p.kind != p.KEYWORD_ONLY][:3]
     convention = next((one for one in CONVENTIONS if one.responses.keys() & names), None)
     first: list[Getter] = []
     if (len(leading) == 3 or Parameter.VAR_POSITIONAL in kinds) and _keeps_order(leading, names, context):
-        convention, first = OURS, [_OURS["prompt"], _response, _OURS["answer"]]
+        convention = OURS
+        first = [_OURS["prompt"], _response, _OURS["answer"]]
     elif convention is None:
         raise InvalidFunction(f"takes {signature}, and none of those is clearly the response; {_FIX}")
     elif convention is OPENRLHF and leading[:1] == ["queries"] and _keeps_openrlhf_order(leading):
@@ -167,7 +171,8 @@ def bind(signature: Signature, context: FunctionContext) -> Binding:
         by_name |= {name: known[name] for name in ("completions", "completion_ids") if convention is TRL}
         by_name = {name: get for name, get in by_name.items() if name not in names}
     for parameter in named[min(len(first), len(leading)) :]:
-        name, required = parameter.name, parameter.default is parameter.empty
+        name = parameter.name
+        required = parameter.default is parameter.empty
         if name in known and (required or convention.passes_columns or name in (*_KNOWN, "finished")):
             if parameter.kind == parameter.POSITIONAL_ONLY:
                 first.append(known[name])
@@ -203,9 +208,11 @@ def check_answers(function: Callable[..., Any], context: FunctionContext) -> Non
         'set data.answer to the one that holds it, or to a part of one, like "reward_spec.ground_truth"'
     )
     truths = set() if {"ground_truth", "reward_model"} & columns else {"ground_truth", "ground_truths"}
-    if lacking := needed & truths:
+    lacking = needed & truths
+    if lacking:
         raise InvalidFunction(f"reads {min(lacking)}, but no row has one: {fix}")
-    if lacking := needed & {"answer", "answers", "answer_cell", "labels"}:
+    lacking = needed & {"answer", "answers", "answer_cell", "labels"}
+    if lacking:
         warn(f"the reward reads {min(lacking)}, which is None, since no row has an answer: {fix}")
 
 

@@ -32,7 +32,9 @@ class RewardProcess:
     """A worker process that runs the reward function, on one request at a time."""
 
     def __init__(self, file: Path, name: str, context: FunctionContext | None = None) -> None:
-        self.file, self.name, self.context = file, name, context or FunctionContext()
+        self.file = file
+        self.name = name
+        self.context = context or FunctionContext()
         self.stack = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self.pipe, worker_end = Pipe()
         descriptors = (worker_end.fileno(), self.stack.fileno())
@@ -77,7 +79,8 @@ class RewardProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(GRACE_SECONDS)
         self.stack.seek(0)
-        stack, status = self.stack.read(), self.process.returncode
+        stack = self.stack.read()
+        status = self.process.returncode
         if status is None or stack.startswith("Timeout"):
             problem = f"did not return within {self.seconds:g} s; fix it, or raise reward.timeout"
             problem = problem if self.sample else f"did not load within {self.seconds:g} s"
@@ -103,13 +106,17 @@ class FunctionScorer:
         self.file = local_path(source) or Path(source).absolute()
         if not self.file.is_file():
             raise BadInput(f"reward.function: there is no file {self.file} on this node; correct the path")
-        self.timeout, self.size, self.on_error, self.context = timeout, workers, on_error, context
+        self.timeout = timeout
+        self.size = workers
+        self.on_error = on_error
+        self.context = context
         self.workers: list[RewardProcess] = []
         self.most = 1  # completions in one request
         self._start_workers(self._wanted(0))
 
     def grade(self, completions: Sequence[Completion]) -> list[Grade]:
-        waiting, grades = _batches(completions, self.most)[::-1], [Grade(0.0)] * len(completions)
+        waiting = _batches(completions, self.most)[::-1]
+        grades = [Grade(0.0)] * len(completions)
         busy: dict[RewardProcess, list[int]] = {}
         try:
             while waiting or busy:

@@ -51,7 +51,8 @@ def with_result(line: str) -> str:
     if not found or "=" in line:
         return line
     first = re.sub(r"\$|\\[()]", "", line[: found.start()]).strip()
-    if number := math_number.read(first):
+    number = math_number.read(first)
+    if number:
         is_pending = bool(number.unreduced or number.is_product)
     else:
         is_pending = is_calculation(first) or bool(_FUNCTION.search(first))

@@ -133,7 +133,8 @@ def _without_units(text: str) -> tuple[str, set[str]]:
 
     def remove(found: re.Match[str]) -> str:
         words = re.findall(_WORD, found["unit"])
-        first, spaced = words[0], found["unit"][0] == " "
+        first = words[0]
+        spaced = found["unit"][0] == " "
         if len(first) == 1 and first.isascii():  # `9m` is a product, and `9 m` a length
             item = re.split(r"[,;=]|\b(?:and|or)\b", found.string[: found.start()])[-1]
             is_unit = spaced and first in "mgshlLNJWVK" and not re.search(_WORD, re.sub(r"\de", "", item))

@@ -52,11 +52,14 @@ _PUNCTUATION = ' \t\r,.:;*"([/-\u2013\u2014'
 def expected_answer(cell: str) -> str:
     """Return the answer that stands alone, or is marked in a worked solution."""
     cell = tidy(after_thinking(cell))
-    if marked := _HASHES.findall(cell):
+    marked = _HASHES.findall(cell)
+    if marked:
         return marked[-1].strip()
-    if boxed := _boxed(cell):
+    boxed = _boxed(cell)
+    if boxed:
         return boxed
-    if tagged := _TAGGED.findall(cell):
+    tagged = _TAGGED.findall(cell)
+    if tagged:
         return tagged[-1].strip()
     return final_answer(cell, cell, finished=True) if _ANNOUNCEMENT.search(cell) else cell.strip()
 
@@ -72,12 +75,14 @@ def final_answer(response: str, expected: str, finished: bool) -> str:
     tags = [tag for tag in _TAGGED.finditer(text) if tag[1].strip()]
     if tags and not _boxed(text[tags[-1].end() :]):
         text = tags[-1][1].strip()
-    if boxed := _boxed(text):
+    boxed = _boxed(text)
+    if boxed:
         return boxed
     text = _without_other_tags(text)
     if not (finished or tags):
         return _in_ended_lines(reply, expected)
-    if marked := _marked_line(text):
+    marked = _marked_line(text)
+    if marked:
         line, text = marked
     elif _sentence(text) == text.removesuffix(".") and (tags or _CHOICE.match(text) or _is_formula(text)):
         line = text
@@ -96,9 +101,11 @@ def _without_other_tags(text: str) -> str:
 
 def _marked_line(text: str) -> tuple[str, str] | None:
     """Return the sentence after the last `####` or "answer is", and where to look if it has no number."""
-    if marked := [line for line in _HASHES.findall(text) if not _HEADING.match(line)]:
+    marked = [line for line in _HASHES.findall(text) if not _HEADING.match(line)]
+    if marked:
         return _sentence(marked[-1]), text
-    if not (announcements := [*_ANNOUNCEMENT.finditer(text)]):
+    announcements = [*_ANNOUNCEMENT.finditer(text)]
+    if not announcements:
         return None
     last = announcements[-1]
     rest = text[last.end() :]
@@ -114,7 +121,8 @@ def _in_ended_lines(reply: str, expected: str) -> str:
     if _marked_line(tidy(cut)):
         return ""
     text = tidy(ended)
-    if not (marked := _marked_line(text)):
+    marked = _marked_line(text)
+    if not marked:
         return (_HASHES.findall(text) or [""])[-1]
     line = _without_aside(marked[0], expected)
     return _stated(line) or line
@@ -134,7 +142,8 @@ def _boxed(text: str) -> str | None:
         for brace in re.compile(r"(?<!\\)[{}]").finditer(text, box.end()):
             depth += 1 if brace[0] == "{" else -1
             if depth == 0:
-                if content := text[box.end() : brace.start()].strip():
+                content = text[box.end() : brace.start()].strip()
+                if content:
                     return content
                 break
     return None
@@ -192,7 +201,8 @@ def _formulas(text: str) -> list[str]:
 
 def _belongs(token: re.Match[str], before: str) -> bool:
     """Whether a word is part of the mathematics `before` it, or begins some."""
-    word, after = token[0], token.string[token.end() : token.end() + 4]
+    word = token[0]
+    after = token.string[token.end() : token.end() + 4]
     if re.fullmatch(FUNCTIONS, word) or (word == ";" and before.strip()):
         return True
     if not re.fullmatch(r"[a-zA-Z\u0370-\u03ff]+", word):

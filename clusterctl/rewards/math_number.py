@@ -36,7 +36,8 @@ class Number:
 
 def decimal(text: str) -> Decimal | None:
     """Return the value of "1,200.50" or "3e-7", or None for anything else."""
-    if not (found := _DECIMAL.fullmatch(text)):
+    found = _DECIMAL.fullmatch(text)
+    if not found:
         return None
     power = (found["e"] or found["power"] or "0").strip("{}() ")
     return Decimal(f"{found['sign']}{re.sub(SEPARATOR, '', found['digits'])}e{power}")
@@ -44,7 +45,8 @@ def decimal(text: str) -> Decimal | None:
 
 def read(text: str) -> Number | None:
     """Return the number that a text spells, or None if it is a calculation or a formula."""
-    if not (found := _SIGNED.fullmatch(text)):
+    found = _SIGNED.fullmatch(text)
+    if not found:
         return None
     size = _unsigned_decimal(found["size"]) or _fraction(found["size"])
     if size is None:
@@ -56,7 +58,8 @@ def read(text: str) -> Number | None:
 
 
 def _unsigned_decimal(text: str) -> Number | None:
-    if bare := re.fullmatch(_POWER, text):
+    bare = re.fullmatch(_POWER, text)
+    if bare:
         return Number(Fraction(10) ** int(bare["power"].strip("{}() ")), has_exponent=True, is_product=True)
     found = _DECIMAL.fullmatch(text)
     value = decimal(text)

@@ -73,7 +73,8 @@ def _parts(text: str) -> list[str] | None:
     if text.startswith(r"\pm"):
         size = text.removeprefix(r"\pm").strip()
         return [size, f"-{size}"] if math_number.read(size) else None
-    if (inside := _inside(text)) is not None:
+    inside = _inside(text)
+    if inside is not None:
         return [inside if ", " in inside else re.sub(r"(?<![\\{]),", ", ", inside)]  # (1,200) is a pair
     return None
 
@@ -105,7 +106,8 @@ def _split(text: str, separator: str) -> list[str]:
 
 def _inside(text: str) -> str | None:
     """Return what is in the brackets, if one pair holds the whole text. `(2)(3)` has two pairs."""
-    if not (first := re.match(_OPENING, text)):
+    first = re.match(_OPENING, text)
+    if not first:
         return None
     depth = 0
     for bracket in re.finditer(_BRACKET, text):

@@ -17,7 +17,8 @@ BATCH_TOKENS = 8192  # in one forward pass, padding included
 
 class ModelScorer:
     def __init__(self, source: str, gpu: bool) -> None:
-        self.source, folder = source, model_folder(source)
+        self.source = source
+        folder = model_folder(source)
         cuda = gpu and torch.cuda.is_available()
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -26,7 +27,8 @@ class ModelScorer:
             )
         except (OSError, ValueError) as error:
             raise BadInput(f"reward.model: {source} does not load as a classifier: {error}") from None
-        if missing := sorted(loading["missing_keys"]):
+        missing = sorted(loading["missing_keys"])
+        if missing:
             raise BadInput(
                 f"reward.model: {source} has no weights for {', '.join(missing[:3])}, so its rewards would "
                 "be random; name a model that was trained as a reward model"
@@ -75,7 +77,8 @@ class ModelScorer:
             inputs = {"input_ids": tokens, "attention_mask": [1] * len(tokens)}
         else:
             inputs = self.tokenizer(sample.prompt, sample.response)
-        if (length := len(inputs["input_ids"])) > self.context:
+        length = len(inputs["input_ids"])
+        if length > self.context:
             raise Error(
                 f"the reward model {self.source} reads {self.context} tokens, but a sample has "
                 f"{length}; lower rollout.max_new_tokens or data.max_prompt_tokens\n{sample}"

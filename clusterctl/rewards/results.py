@@ -22,12 +22,14 @@ def grades(value: Any, logged: dict[str, Any], count: int, convention: Conventio
 
 
 def _grade(value: Any, logged: dict[str, Any], convention: Convention) -> Grade:
-    total, parts = value, dict(logged)
+    total = value
+    parts = dict(logged)
     if isinstance(value, Mapping):
         parts |= {**value, **(value.get("extra_logs") or {})}
         total = parts.pop(next((key for key in TOTALS if key in value), ""), None)
     if convention is OPENRLHF:  # its values are lists or tensors of one
-        total, parts = _only(total), {name: _only(part) for name, part in parts.items() if name != "scores"}
+        total = _only(total)
+        parts = {name: _only(part) for name, part in parts.items() if name != "scores"}
     has_no_verdict = total is None and (not isinstance(value, Mapping) or any(key in value for key in TOTALS))
     reward = as_reward(total)
     if reward is None and not has_no_verdict:

@@ -173,6 +173,7 @@ def _retry_after(headers: Mapping[str, str]) -> float:
 
 def _timestamp(date: str) -> float | None:
     with contextlib.suppress(ValueError, OverflowError):
-        if fields := parsedate_tz(date):
+        fields = parsedate_tz(date)
+        if fields:
             return mktime_tz(fields)
     return None

@@ -162,7 +162,8 @@ class Payer:
             return [0.0 if one is None or other is None else one - other for one, other in pairs]
 
         bare = gains("{}")
-        if not (lost := [answer for answer, gain in zip(right, bare, strict=True) if gain <= 0]):
+        lost = [answer for answer, gain in zip(right, bare, strict=True) if gain <= 0]
+        if not lost:
             return
         form = next((form for form in FORMS if fmean(gains(form)) > max(0, fmean(bare))), None)
         advice = "check the reward, and that data.answer names the right column"

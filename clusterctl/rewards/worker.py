@@ -34,7 +34,8 @@ class Caller:
     """Calls a reward function as its signature asks."""
 
     def __init__(self, function: Function, context: FunctionContext, folder: Path) -> None:
-        self.function, self.folder = function, folder
+        self.function = function
+        self.folder = folder
         self.binding = bind(signature := inspect.signature(function), context)
         for change in changes(signature, self.binding, context):
             warn(change)

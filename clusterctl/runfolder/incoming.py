@@ -11,7 +11,8 @@ from clusterctl.node import Refusal, copier, copy_target, files
 from clusterctl.node.working_copy import Entries
 from clusterctl.runfolder.working_copies import INCOMING, Merge
 
-STAGED, JOURNAL = f"{INCOMING}/files", f"{INCOMING}/journal.json"
+STAGED = f"{INCOMING}/files"
+JOURNAL = f"{INCOMING}/journal.json"
 FULL = "its disk is full"
 
 
@@ -52,7 +53,8 @@ def _seed(held: Path, staged: Path) -> None:
 
 def finish(folder: Path) -> None:
     """Make the changes in the journal, if there is one. This may be cut short and repeated."""
-    if not (journal := files.read_json(folder / JOURNAL)):
+    journal = files.read_json(folder / JOURNAL)
+    if not journal:
         return
     for name, target in sorted(journal["moves"].items()):
         _move(folder / STAGED / name, folder / target)

@@ -27,7 +27,10 @@ OURS = "clusterctl/"  # the prefix of our own code among the shipped files
 JOB_FILE = "clusterctl-job-file/"  # among them, the folder that holds the job file as it was written
 _NOT_THE_TRAINER = ("clusterctl/node/", "clusterctl/runner/")
 # The prefixes of config/sources.py, which the runner cannot import.
-SHIPPED, ON_NODE, MODELSCOPE, RUN = "./", "node:", "modelscope:", "run:"
+SHIPPED = "./"
+ON_NODE = "node:"
+MODELSCOPE = "modelscope:"
+RUN = "run:"
 _UPLOADED = re.compile(rf"{ON_NODE}([~/].*?/inputs/[0-9a-f]{{12}})/")
 
 MEASURE_SECONDS = 3600  # for a node to read a model that it has not read before
@@ -89,7 +92,8 @@ def of_shipped(job: Mapping[str, Any], shipped: Mapping[str, str]) -> Record:
     for key, entry in record["inputs"].items():
         if entry["source"].startswith(SHIPPED):
             add(entry, contents.of_digests(_files_of(key, entry["source"], shipped), kind_of(key)))
-    if ours := trainer_files(job, shipped):
+    ours = trainer_files(job, shipped)
+    if ours:
         record["trainer"] = digests.combined(ours)
     return record
 
@@ -195,7 +199,8 @@ def respell(job: dict[str, Any], spellings: Mapping[str, str]) -> None:
 
 def show_commit(job: dict[str, Any], record: Record) -> None:
     """Put the model's commit in a planned job's model.revision."""
-    if commit := record["inputs"].get(MODEL_KEY, Input(source="")).get("commit"):
+    commit = record["inputs"].get(MODEL_KEY, Input(source="")).get("commit")
+    if commit:
         job["model"]["revision"] = commit
 
 

@@ -33,7 +33,8 @@ class StepLines:
 
     def _lines(self) -> Iterator[str]:
         for row in filter(None, self._tail.new()):
-            (step, values), mark = measures(row, 0), hash(json.dumps(row))
+            step, values = measures(row, 0)
+            mark = hash(json.dumps(row))
             if step and mark not in self._seen:
                 self._seen.add(mark)
                 yield step_line(step, int(row["steps"]) if is_number(row.get("steps")) else None, values)

@@ -10,7 +10,9 @@ Record = dict[str, Any]
 class Tail:
     def __init__(self, read: Callable[[int], Iterable[bytes]], offset: int = 0) -> None:
         """`read` yields the file from an offset on. A line that `offset` cuts in two is skipped."""
-        self._read, self._offset, self._last = read, offset, b""
+        self._read = read
+        self._offset = offset
+        self._last = b""
 
     def new(self) -> Iterator[Record | None]:
         """Yields the rows added since the last call. After a truncation it yields None, then every row."""
@@ -18,11 +20,13 @@ class Tail:
         if self._last and next(lines, None) != self._last:
             for _ in lines:  # a stream over SSH must be read to its end
                 pass
-            self._offset, self._last = 0, b""
+            self._offset = 0
+            self._last = b""
             yield None
             lines = _lines(self._read(0))
         for line in lines:
-            self._offset, self._last = self._offset + len(line), line
+            self._offset = self._offset + len(line)
+            self._last = line
             try:
                 row = json.loads(line.decode("utf-8-sig", "replace"))
             except (ValueError, RecursionError):  # a failure cut it short

@@ -154,7 +154,8 @@ def _target(copy: WorkingCopy, work: Changes, name: str, present: Entries) -> st
 def _is_taken(name: str, work: Changes, present: Entries) -> bool:
     """Whether a lower rank has written under this name, or a file in the place of one of its folders."""
     for place in (name, *map(str, Path(name).parents[:-1])):
-        now, sent = _stamp_in(present, place), work["sent"].get(place)
+        now = _stamp_in(present, place)
+        sent = work["sent"].get(place)
         is_folder = place != name and now and present[place]["kind"] == "folder"
         if now and not is_folder and now != (sent and sent["origin"]):
             return True

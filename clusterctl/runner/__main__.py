@@ -48,25 +48,30 @@ def run(
     order: RunSpec, folder: RunFolder, engine: EngineProcess | None = None, turn: QueuePlace | None = None
 ) -> tuple[str, str]:
     """Start the engine, and again after each failure that the job allows. Returns a status and a message."""
-    if missing := [name for name in order["job"]["secrets"] if name not in os.environ]:
+    missing = [name for name in order["job"]["secrets"] if name not in os.environ]
+    if missing:
         message = f"the secret {missing[0]} is not set on the head; export it where Ray is started"
         return protocol.FAILED, message
     engine = engine or EngineProcess(order, folder, ENVIRONMENT)
     start = protocol.RESUME if order["resume"] else protocol.RETRY if "revivals" in order else protocol.FRESH
-    allowed, failures = order["job"]["recovery"]["max_failures"], 0
+    allowed = order["job"]["recovery"]["max_failures"]
+    failures = 0
     while not folder.stop_asked():
         folder.record(status=protocol.RUNNING, message="", failures=failures)
-        if obstacle := inputs.obstacle(order, folder):
+        obstacle = inputs.obstacle(order, folder)
+        if obstacle:
             return protocol.FAILED, obstacle
         code = engine.run(start, turn.key if turn else "")
-        if outcome := _outcome(code, order["resumes"], folder, engine.stuck):
+        outcome = _outcome(code, order["resumes"], folder, engine.stuck)
+        if outcome:
             return outcome
         evicted = engine.evicted
         signalled = (code < 0 or code > 128) and not engine.stuck and not evicted
         leave_if_head_went_down(folder.head, run_state.HEAD_SECONDS if signalled else 0)
         engine.clean_up()
         leave_if_head_went_down(folder.head)
-        start, failures = protocol.RETRY, failures + 1
+        start = protocol.RETRY
+        failures = failures + 1
         if evicted and (failures > allowed or not evicted.may_retry):
             return protocol.FAILED, evicted.message
         if failures > allowed or (order["resumes"] and code == protocol.EXIT_FATAL):
@@ -74,7 +79,8 @@ def run(
         ending = "was stuck" if engine.stuck else f"ended with status {code}"
         ending = evicted.message.removeprefix("it ") if evicted else ending
         folder.log(f"{protocol.WARNING}the job {ending}; starting it again ({failures} of {allowed})")
-        if obstacle := recovery.next_turn(order, folder, turn, failures):
+        obstacle = recovery.next_turn(order, folder, turn, failures)
+        if obstacle:
             return protocol.FAILED, obstacle
     return protocol.STOPPED, ""
 
@@ -83,7 +89,8 @@ def run_and_gather(
     order: RunSpec, folder: RunFolder, engine: EngineProcess, turn: QueuePlace
 ) -> tuple[str, str]:
     """Like `run`, with the work that lies on other nodes brought to the run folder before and after."""
-    if obstacle := recall_process.before_tries(folder.path, order["command"], folder.log):
+    obstacle = recall_process.before_tries(folder.path, order["command"], folder.log)
+    if obstacle:
         return protocol.FAILED, obstacle
     status, message = run(order, folder, engine, turn)
     return recall_process.after_tries(folder.path, status, message, folder.log, engine.clean_up)
@@ -130,7 +137,8 @@ def await_sigterm(folder: RunFolder) -> None:
 def main() -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     spec: RunSpec = json.loads(Path(protocol.ORDER).read_bytes())
-    if missing := job_variables.missing(spec["job"]["env"], os.environ):
+    missing = job_variables.missing(spec["job"]["env"], os.environ)
+    if missing:
         sys.exit(
             f"{protocol.REFUSED}env.{missing[0]} did not reach the job, since bash did not read BASH_ENV; "
             "start Ray without POSIXLY_CORRECT, or set the variable in the inventory's [env]"
@@ -150,7 +158,8 @@ def main() -> int:
     threading.Thread(target=await_sigterm, args=(folder,), daemon=True).start()
     for line in [*warnings, f"error: {fault}"] if fault else warnings:
         folder.log(line)
-    engine, copies = EngineProcess(spec, folder, ENVIRONMENT), Copies(spec, folder)
+    engine = EngineProcess(spec, folder, ENVIRONMENT)
+    copies = Copies(spec, folder)
     try:
         if fault:
             folder.record_outcome(protocol.FAILED, fault)

@@ -51,7 +51,8 @@ def keep(folder: Path, state: RunState) -> None:
     target = folder / protocol.ATTEMPTS / str(number)
     if target.exists():
         return
-    first, last = state.get("first_step", 1), last_step(folder)
+    first = state.get("first_step", 1)
+    last = last_step(folder)
     steps = [first, last] if last >= first else None
     record: dict[str, object] = {"format": protocol.FORMAT, "attempt": number, "steps": steps}
     record |= {key: state.get(key) for key in ("status", "message", "queued", "ended", "settings")}
@@ -66,7 +67,8 @@ def keep(folder: Path, state: RunState) -> None:
 
 def install(folder: Path, code: Path, job: dict[str, Any]) -> None:
     """Replace the run's `code/` and `job.json`. If the disk has no room for them, nothing changes."""
-    new, old = folder / ".code.new", folder / ".code.old"
+    new = folder / ".code.new"
+    old = folder / ".code.old"
     try:
         files.delete(new)
         _copy(code, new)

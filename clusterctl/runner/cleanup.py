@@ -43,7 +43,8 @@ def _release(submission: str) -> None:
     ours = tuple(job.hex() for job in drivers)  # the ID of an actor or a group ends with its job's
     for named in ray.util.list_named_actors(all_namespaces=True):
         with contextlib.suppress(ValueError):  # it has just ended
-            if (actor := ray.get_actor(**named))._actor_id.hex().endswith(ours):
+            actor = ray.get_actor(**named)
+            if actor._actor_id.hex().endswith(ours):
                 ray.kill(actor)
     for group, facts in ray.util.placement_group_table().items():
         if group.endswith(ours) and facts["state"] != "REMOVED":

@@ -53,13 +53,16 @@ class CommandActor:
     def poll(self) -> tuple[bytes, int | None]:
         """Returns the whole lines printed since the last call, and the exit status once there is one."""
         assert self._process
-        pipe, deadline = self._process.output.fileno(), time.monotonic() + POLL_SECONDS
-        code, output = self._process.wait(0), self._rest
+        pipe = self._process.output.fileno()
+        deadline = time.monotonic() + POLL_SECONDS
+        code = self._process.wait(0)
+        output = self._rest
         while len(output) < MAX_OUTPUT:
             wait = 0 if code is not None else max(0, deadline - time.monotonic())
             if not select.select([pipe], [], [], wait)[0]:
                 break
-            if not (piece := os.read(pipe, 1 << 16)):
+            piece = os.read(pipe, 1 << 16)
+            if not piece:
                 code = self._process.wait(wait)
                 break
             output += piece

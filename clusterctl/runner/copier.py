@@ -82,7 +82,8 @@ def send(run: RunFiles, remote: copier.Remote, runs: str) -> bool:
     staging = remote(run_copies.begin)(runs, run.folder.name, wanted, run.state, run.step)
     if staging is None:
         return False
-    target, kept = copier.CopyTarget(staging["folder"], remote), staging["kept"]
+    target = copier.CopyTarget(staging["folder"], remote)
+    kept = staging["kept"]
     lacking = {name: entry for name, entry in run.entries.items() if name not in kept}
     try:
         result = copier.copy(run.source, target, lacking, verify=True, advance=lambda _: run.check_room())
@@ -96,13 +97,15 @@ def send(run: RunFiles, remote: copier.Remote, runs: str) -> bool:
 
 class Copier:
     def __init__(self, folder: Path, spec: CopiesSpec) -> None:
-        self._folder, self._count = folder, spec["count"]
+        self._folder = folder
+        self._count = spec["count"]
         self._candidates = dict(spec["folders"])  # in the order in which they are tried
         self._said: set[str] = set()
 
     def copy(self) -> bool:
         """Returns whether as many nodes as can be have the latest checkpoint."""
-        holders, causes = list[str](), list[str]()
+        holders = list[str]()
+        causes = list[str]()
         try:
             with contextlib.ExitStack() as stack:
                 run, live = RunFiles(self._folder, stack), {name: at for at, name in nodes.others().items()}
@@ -115,7 +118,8 @@ class Copier:
             causes.append(nodes.cause(error))
         if holders:
             self._say(records.note, f"the checkpoint of step {run.step} has a copy on {', '.join(holders)}")
-        if short := bool(causes) and len(holders) < self._count:
+        short = bool(causes) and len(holders) < self._count
+        if short:
             self._say(records.warn, f"the run has fewer copies than checkpoint.copies: {'; '.join(causes)}")
         return not short
 
@@ -145,11 +149,14 @@ def main(folder: Path, spec: CopiesSpec) -> None:
     life_signs.show()
     nodes.connect()
     os.nice(5)
-    copies, tried, retry = Copier(folder, spec), None, float("inf")
+    copies = Copier(folder, spec)
+    tried = None
+    retry = float("inf")
     while not select.select([sys.stdin], [], [], 0 if tried is None else 0.5)[0]:
         latest = max(saved(folder / protocol.CHECKPOINTS), default=-1)
         if latest != tried or time.monotonic() > retry:
-            tried, retry = latest, float("inf") if copies.copy() else time.monotonic() + RETRY_SECONDS
+            tried = latest
+            retry = float("inf") if copies.copy() else time.monotonic() + RETRY_SECONDS
     copies.copy()
 
 

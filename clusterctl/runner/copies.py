@@ -30,7 +30,9 @@ class Copies:
     """The copier is started by the first checkpoint, so a run with none pays nothing."""
 
     def __init__(self, spec: RunSpec, folder: RunFolder) -> None:
-        self._spec, self._folder, self._ended = spec, folder, threading.Event()
+        self._spec = spec
+        self._folder = folder
+        self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep, daemon=True)
 
     def start(self) -> None:
@@ -50,7 +52,8 @@ class Copies:
         checkpoints = self._folder.path / protocol.CHECKPOINTS
         while not self._ended.wait(0.5) and not saved(checkpoints):
             pass
-        pause, tries = 1, LAST_TRIES
+        pause = 1
+        tries = LAST_TRIES
         while saved(checkpoints) and (fault := self._run_copier()):
             tries -= self._ended.is_set()
             sequel = "starting another" if tries else "the last checkpoint may have no second copy"
@@ -70,7 +73,8 @@ class Copies:
             with Popen(
                 command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=env, start_new_session=True
             ) as one:
-                if fault := self._follow(one):
+                fault = self._follow(one)
+                if fault:
                     procs.end(folder, [None], mark=MARK)
                 return fault
         except (OSError, Refusal) as error:

@@ -26,7 +26,9 @@ def job_python(spec: RunSpec, env: Mapping[str, str]) -> str:
 
 class EngineProcess:
     def __init__(self, spec: RunSpec, folder: RunFolder, env: dict[str, str]) -> None:
-        self._spec, self._folder, self._mark = spec, folder, spec["submission"]
+        self._spec = spec
+        self._folder = folder
+        self._mark = spec["submission"]
         config = json.loads(env.get(JOB_CONFIG, '{"runtime_env": {}}'))
         config["runtime_env"].setdefault("env_vars", {})[procs.RUN_MARK] = self._mark
         config["runtime_env"]["env_vars"] |= gpu_access.for_workers()
@@ -60,14 +62,16 @@ class EngineProcess:
         reader = threading.Thread(target=folder.keep_output, args=(process.output,), daemon=True)
         reader.start()
         told = self._spec["resumes"]  # such an engine watches for the request itself
-        watch, self.stuck = stalls.StallWatch(self._spec, folder), ""
+        watch = stalls.StallWatch(self._spec, folder)
+        self.stuck = ""
         self.evicted = None
         while (code := process.wait(0.3)) is None:
             self.evicted = self.evicted or gpu_access.eviction(self._mark, lease_key)
             self._log_steps(steps)
             folder.record_lost_lines()
             self.stuck = self.stuck or watch.announce()
-            if (how := folder.stop_asked()) == run_state.KILL or self.stuck or self.evicted:
+            how = folder.stop_asked()
+            if how == run_state.KILL or self.stuck or self.evicted:
                 process.send(signal.SIGKILL)
             elif how and not told:
                 told = True
@@ -87,7 +91,8 @@ class EngineProcess:
 
     def clean_up(self) -> None:
         """End the engine's processes on the other nodes. It has none there unless it connected to Ray."""
-        before, self._drivers_before = self._drivers_before, None
+        before = self._drivers_before
+        self._drivers_before = None
         if before is None or self._drivers() == before:
             return
         done = subprocess.run(cleanup.command(self._mark), capture_output=True, text=True, errors="replace")

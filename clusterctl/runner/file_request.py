@@ -16,7 +16,8 @@ REPLY = "clusterctl reply: "
 
 def main() -> None:
     request = json.loads(base64.b64decode(sys.argv[1]))
-    common, path = request["common"], request["path"]
+    common = request["common"]
+    path = request["path"]
     places = accounts.places(common, request["shared"])
     whole_path = Path(accounts.folder_for(places, path), path) if path else Path(common)
     module, _, name = request["function"].partition(".")

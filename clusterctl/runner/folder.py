@@ -24,7 +24,8 @@ END_SECONDS = 3600  # to wait for room on a file system that needs some even to 
 class RunFolder:
     def __init__(self, path: Path, secret_names: list[str]) -> None:
         """Open a folder without owning it. A runner uses `take`."""
-        self.path, self._secrets = path, secret_names
+        self.path = path
+        self._secrets = secret_names
         self.state = run_state.read(path)
         self.lock: int | None = None
         self.head = procs.identity(boot.raylet())
@@ -108,7 +109,8 @@ class RunFolder:
             self.log(f"{protocol.WARNING}cannot record the run's state: {error}")
 
     def record_lost_lines(self) -> None:
-        if lost := self._log.lost_lines - self._lost_recorded:
+        lost = self._log.lost_lines - self._lost_recorded
+        if lost:
             self._lost_recorded += lost
             self.record(lost_lines=self.state.get("lost_lines", 0) + lost)
 
@@ -119,28 +121,32 @@ class RunFolder:
         stored = run_state.read(self.path)
         if "revision" not in stored and self.path.exists():  # the job has emptied its folder
             self.record()
-        if how := stored.get("stop"):
+        how = stored.get("stop")
+        if how:
             with contextlib.suppress(OSError):  # engines that can save watch for this file
                 (self.path / protocol.STOP).touch()
         return how
 
     def record_outcome(self, status: str, message: str) -> None:
         """Record the final status, which then holds even if the head goes down before `end`."""
-        before, undo = self.state.get("before"), RunState()
+        before = self.state.get("before")
+        undo = RunState()
         if status == protocol.FAILED and before and before["results"] == attempts.results_digest(self.path):
             with contextlib.suppress(OSError):
                 ending = RunState(status=status, message=message, ended=time.time())
                 attempts.keep(self.path, self.state | ending)
                 attempts.restore(self.path, before["attempt"])
             undo = {"undone": True, "settings": before["settings"]}
-            status, message = protocol.SUCCEEDED, f"a resume failed, and changed no result: {message}"
+            status = protocol.SUCCEEDED
+            message = f"a resume failed, and changed no result: {message}"
         self.record(**undo | {"outcome": [status, run_state.clipped(message)]})
 
     def end(self) -> list[str]:
         """End the run with the recorded outcome, and return its status and message."""
         self._log.append(b"")  # marks a gap in the log, if there is room by now
         self.record_lost_lines()
-        outcome, deadline = self.state["outcome"], time.monotonic() + END_SECONDS
+        outcome = self.state["outcome"]
+        deadline = time.monotonic() + END_SECONDS
         assert outcome
         while True:
             try:

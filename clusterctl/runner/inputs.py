@@ -44,7 +44,8 @@ def obstacle(spec: RunSpec, folder: RunFolder) -> str | None:
                 "commit for it; check the spelling, the login and the way to the hub, or copy it to the "
                 "nodes and write node:/path"
             )
-    if changed := _changed(made_from, _measure(spec, made_from, folder.stop_asked)):
+    changed = _changed(made_from, _measure(spec, made_from, folder.stop_asked))
+    if changed:
         return changed
     _warn_of_other_versions(spec.pop("earlier_versions", {}), stored.get("versions", {}), folder)
     record.show_commit(stored["job"], made_from)
@@ -56,7 +57,8 @@ def obstacle(spec: RunSpec, folder: RunFolder) -> str | None:
 def _warn_of_other_versions(earlier: Mapping[str, str], now: Mapping[str, str], folder: RunFolder) -> None:
     """Name the packages that are not those of the attempt which this one resumes or repeats."""
     both = [name for name in now if name in earlier]
-    if changes := [f"{name} {earlier[name]} -> {now[name]}" for name in both if earlier[name] != now[name]]:
+    changes = [f"{name} {earlier[name]} -> {now[name]}" for name in both if earlier[name] != now[name]]
+    if changes:
         folder.log(f"{protocol.WARNING}the runtime has changed since: {', '.join(changes)}")
 
 
@@ -67,7 +69,8 @@ def _fix_commits(job: Mapping[str, Any], made_from: Record, *kinds: str) -> None
             wanted = record.kind_of(key), record.versioned(entry)
             if wanted not in commits:
                 commits[wanted] = hubs.commit_here(entry["source"], entry.get("revision"), wanted[0], {})
-            if commit := commits[wanted]:
+            commit = commits[wanted]
+            if commit:
                 entry["commit"] = commit
 
 
@@ -99,7 +102,8 @@ def _changed(made_from: Record, measured: Measured) -> str | None:
         found = {node: held[key] for node, held in measured.items() if key in held}
         if found and "digest" not in entry:
             record.add(entry, next(iter(found.values())))
-        if others := [node for node, content in found.items() if content["digest"] != entry["digest"]]:
+        others = [node for node, content in found.items() if content["digest"] != entry["digest"]]
+        if others:
             return (
                 f"{key} is {entry['source']}, which on {' and '.join(others)} does not have the content that "
                 f"the run was submitted with ({record.version(entry)}); put that back, or submit again"
@@ -121,7 +125,8 @@ def _on_other_nodes(places: Places, cancelled: Callable[[], object]) -> Measured
             process.kill()
         reply.seek(0)
         lines = reply.read().decode(errors="replace").splitlines()
-    if answers := [line for line in lines if line.startswith('{"measured"')]:
+    answers = [line for line in lines if line.startswith('{"measured"')]
+    if answers:
         return json.loads(answers[0])["measured"]
     if cancelled():
         return {}

@@ -31,7 +31,9 @@ def show() -> None:
 
 def lines(pipe: IO[bytes], patience: Callable[[], float] = lambda: SILENT_SECONDS) -> Iterator[str]:
     """Yields the helper's other lines until it ends, or raises Frozen. `patience` is asked at each look."""
-    has_started, silence, rest = False, 0.0, b""
+    has_started = False
+    silence = 0.0
+    rest = b""
     while True:
         limit = patience()
         if not select.select([pipe], [], [], LOOK_SECONDS)[0]:
@@ -39,8 +41,10 @@ def lines(pipe: IO[bytes], patience: Callable[[], float] = lambda: SILENT_SECOND
             if silence > (limit if has_started else START_SECONDS):
                 raise Frozen
             continue
-        if not (piece := os.read(pipe.fileno(), 1 << 16)):
+        piece = os.read(pipe.fileno(), 1 << 16)
+        if not piece:
             return
         *whole, rest = (rest + piece).split(b"\n")
-        has_started, silence = True, 0.0
+        has_started = True
+        silence = 0.0
         yield from (line.decode(errors="replace") for line in whole if line)

@@ -9,15 +9,18 @@ from clusterctl.runfolder import protocol, redact
 
 class LogWriter:
     def __init__(self, path: Path, secret_names: list[str]) -> None:
-        self._path, self._secrets = path, secret_names
+        self._path = path
+        self._secrets = secret_names
         self._writing = threading.Lock()
         self.lost_lines = 0
-        self._reported, self._cause = 0, ""
+        self._reported = 0
+        self._cause = ""
 
     def append(self, lines: bytes) -> None:
         lines = redact.hide(lines, self._secrets)
         with self._writing:
-            if gap := self.lost_lines - self._reported:
+            gap = self.lost_lines - self._reported
+            if gap:
                 notice = f"{protocol.WARNING}{gap} lines of output were lost here: {self._cause}\n"
                 self._reported += 0 if self._write(notice.encode()) else gap
             lost = lines if self.lost_lines > self._reported else self._write(lines)

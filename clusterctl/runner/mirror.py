@@ -32,8 +32,10 @@ class Mirror:
     """The copies of one try."""
 
     def __init__(self, folder: Path, reach: Reach = through_ray) -> None:
-        self.folder, self.recall = folder, Recall(folder, reach)
-        self._reach, self._token = reach, secrets.token_hex(4)
+        self.folder = folder
+        self.recall = Recall(folder, reach)
+        self._reach = reach
+        self._token = secrets.token_hex(4)
         self._lent: list[WorkingCopy] = []  # by rank
         self._requests: dict[str, bytes] = {}  # to stop, as each node has it
 
@@ -100,7 +102,8 @@ class Mirror:
             if name.partition("/")[0] not in NOT_SENT and not working_copies.is_hidden_by(own, name)
         }
         entries = common | own
-        there, root = self._reach(copy["node"], nodes.size_of(entries)), copy["root"]
+        there = self._reach(copy["node"], nodes.size_of(entries))
+        root = copy["root"]
         if copy["whole"]:
             there(working_copy.clear)(root, {name: entry["kind"] for name, entry in entries.items()})
         for source, part in ((self.folder / working_copies.own_folder(copy), own), (self.folder, common)):
@@ -138,5 +141,6 @@ class Mirror:
         for copy in (copy for copy in self._lent if names.get(copy["node"])):
             self._reach(copy["node"])(working_copy.claim)(copy["root"], names[copy["node"]])
             self.recall.claimed(copy)
-        if stranded := self.recall.all(release=True):
+        stranded = self.recall.all(release=True)
+        if stranded:
             raise Refusal(stranded)

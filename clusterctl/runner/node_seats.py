@@ -23,7 +23,8 @@ def unpromised(total: Nodes, free: dict[str, Amounts], running: list[TicketRecor
     left = {node: dict(amounts) for node, (_, amounts) in total.items()}
     for ticket in running:
         for bundle, seat in zip(ticket["bundles"], ticket.get("seats", ()), strict=False):
-            if amounts := left.get(seat["node"]):
+            amounts = left.get(seat["node"])
+            if amounts:
                 amounts.update({name: amounts.get(name, 0) - need for name, need in bundle.items()})
     return {
         node: (

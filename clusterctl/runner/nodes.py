@@ -90,7 +90,8 @@ class _Worker:
     """A node's CopyWorker. One that dies or freezes is replaced, so a function may be called twice."""
 
     def __init__(self, node_id: str) -> None:
-        self._node_id, self._lock = node_id, threading.Lock()
+        self._node_id = node_id
+        self._lock = threading.Lock()
         self._actor: Any = None
 
     def call(self, seconds: float, function: Callable[..., Any], *args: Any) -> Any:

@@ -37,7 +37,8 @@ def reserve(order: PlacementSpec, folder: Path) -> list[Any]:
     Ranks share a placement group, so that all start or none. A driver has none, since its own actors and
     tasks would be confined to it.
     """
-    bundle, actor_class = dict(order["bundle"]), ray.remote(CommandActor)
+    bundle = dict(order["bundle"])
+    actor_class = ray.remote(CommandActor)
     options = {"num_cpus": bundle.pop("CPU", 0), "num_gpus": bundle.pop("GPU", 0), "resources": bundle}
     if order["ranks"]:
         group = ray.util.placement_group([order["bundle"]] * order["count"], "PACK")
@@ -74,7 +75,8 @@ def rank_variables(places: list[ActorLocation]) -> list[dict[str, str]]:
         }
         variables = {name: str(value) for names, value in numbers.items() for name in names}
         for kind, name in VISIBLE.items():  # each rank sees all of its node's, and picks by LOCAL_RANK
-            if devices := [device for index in near for device in places[index]["devices"].get(kind, [])]:
+            devices = [device for index in near for device in places[index]["devices"].get(kind, [])]
+            if devices:
                 variables[name] = ",".join(dict.fromkeys(devices))
         found.append(variables)
     return found
@@ -104,7 +106,8 @@ def watch(seats: list[Any], mirror: Mirror) -> int:
 
     A rank's failure ends the wait at once, unless all ranks have been asked to end.
     """
-    running, status = dict(enumerate(seats)), 0
+    running = dict(enumerate(seats))
+    status = 0
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     passed_on = False
@@ -130,8 +133,10 @@ def run(order: PlacementSpec, command: list[str], folder: Path) -> int:
     actors = reserve(order, folder)
     places: list[ActorLocation] = ray.get([remote(actor, CommandActor.locate)() for actor in actors])
     ranked = sorted(zip(places, actors, strict=True), key=lambda pair: (not pair[0]["head"], pair[0]["node"]))
-    places, names = [place for place, _ in ranked], nodes.names()
-    if confined := one_node.placed_variables([place["node"] for place in places], order["ranks"], folder):
+    places = [place for place, _ in ranked]
+    names = nodes.names()
+    confined = one_node.placed_variables([place["node"] for place in places], order["ranks"], folder)
+    if confined:
         places[0]["ip"] = loopback.ADDRESS  # at which the ranks meet
     launcher = "{node_rank}" in command
     words = {"{port}": str(places[0]["port"])} | (launcher_words(places, folder) if launcher else {})

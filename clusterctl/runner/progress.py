@@ -23,21 +23,25 @@ class Signs:
 
     def __init__(self, folder: Path, any_output: bool) -> None:
         """Without `any_output`, only a progress bar counts in the log."""
-        self._folder, self._any_output = folder, any_output
+        self._folder = folder
+        self._any_output = any_output
         self._files, self._offset = self._listing(), self._log_size()
         self._lines: set[int] = set()
         self._disk: dict[tuple[str, int], tuple[int, float]] = {}  # each process's bytes, and when
 
     def in_folder(self) -> bool:
-        before, self._files = self._files, self._listing()
+        before = self._files
+        self._files = self._listing()
         if before != self._files or len(self._lines) > MAX_LINES:
             self._lines.clear()  # each step may print the same
-        if found := self._new_output() or before != self._files:
+        found = self._new_output() or before != self._files
+        if found:
             self._disk.clear()
         return found
 
     def in_processes(self, samples: Samples) -> bool:
-        now, before = time.monotonic(), self._disk
+        now = time.monotonic()
+        before = self._disk
         processes = {(node, one["pid"]): one for node, found in samples.items() for one in found}
         self._disk = {key: (one["disk_bytes"], now) for key, one in processes.items()}
         return any(one["working"] for one in processes.values()) or any(
@@ -58,12 +62,14 @@ class Signs:
         return files.last_bytes(str(self._folder / protocol.LOG), 0)[0]
 
     def _new_output(self) -> bool:
-        size, known = self._log_size(), len(self._lines)
+        size = self._log_size()
+        known = len(self._lines)
         start = max(self._offset, size - LOG_BYTES)
         text = next(files.read(self._folder / protocol.LOG, start), b"")[: max(0, size - start)]
         lines = text.decode(errors="replace").splitlines()[start > self._offset :]  # the first may be cut
         self._offset = size
         for line in (line[:1000] for line in lines):
-            if sign := output_signs.of_bar(line) or (self._any_output and output_signs.of_line(line)):
+            sign = output_signs.of_bar(line) or (self._any_output and output_signs.of_line(line))
+            if sign:
                 self._lines.add(hash(sign))
         return len(self._lines) > known

@@ -50,7 +50,8 @@ class Ticket:
             self._mine["gpus"] = gpus
         if seating:
             self._mine["seating"] = seating
-        self._saved, self._polls = "", Counter[tuple[Path, int]]()
+        self._saved = ""
+        self._polls = Counter[tuple[Path, int]]()
         self._broker = gpu_broker.Watch(self._folder, gpus["cluster"] if gpus else "", _broker_launch)
         self.head_cards: list[str] = []  # those that were leased for the job on the head
         with self._locked():
@@ -67,13 +68,16 @@ class Ticket:
         """Returns a message that says what the job waits for, or admits the job and returns None."""
         queue = tickets.live(self._folder)
         self._end_the_frozen(queue)
-        if behind := self._behind(queue):
+        behind = self._behind(queue)
+        if behind:
             self._mine.pop("key", None)
             self._save()
             return behind
-        if obstacle := self._admit_with_leases() if "gpus" in self._mine else self._admit_by_rays_count():
+        obstacle = self._admit_with_leases() if "gpus" in self._mine else self._admit_by_rays_count()
+        if obstacle:
             return obstacle
-        if ray := sys.modules.get("ray"):
+        ray = sys.modules.get("ray")
+        if ray:
             ray.shutdown()
         return None
 
@@ -88,7 +92,8 @@ class Ticket:
             return self._admit(total, total, verdict.get("seats", []))
 
     def _admit_by_rays_count(self) -> str | None:
-        (nodes, free), seating = capacity(), self._mine.get("seating")
+        nodes, free = capacity()
+        seating = self._mine.get("seating")
         with self._locked():
             running = self._running()
             seats = node_seats.choose(seating, node_seats.unpromised(nodes, free, running)) if seating else []
@@ -98,7 +103,8 @@ class Ticket:
             return self._admit([amounts for _, amounts in nodes.values()], [*free.values()], seats or [])
 
     def _admit(self, total: list[Amounts], free: list[Amounts], seats: list[Seat]) -> str | None:
-        mine, running = self._mine["bundles"], self._running()
+        mine = self._mine["bundles"]
+        running = self._running()
         # A job that was just admitted holds nothing yet, and one from another client has no ticket.
         if not has_room(mine, bool(seats), running, total) or not (seats or fits(mine, free)):
             return shortage(mine, running, bool(seats) or fits(mine, total))
@@ -118,7 +124,8 @@ class Ticket:
             self._mine["seating"] = seating
         self._mine |= {"bundles": bundles or self._mine["bundles"], "admitted": False, "priority": FRONT}
         if "key" in self._mine:  # at once, so that the broker claims the cards as it gives them up
-            self._mine["key"], self._broker.starts = os.urandom(8).hex(), 0
+            self._mine["key"] = os.urandom(8).hex()
+            self._broker.starts = 0
         self._save()
 
     @property
@@ -144,7 +151,8 @@ class Ticket:
             if self._broker.starts > BROKER_STARTS:
                 raise Refusal(f"the GPU broker keeps failing: {files.tail(self._folder / gpu_broker.LOG)}")
             return tickets.refusal(waits_for(self._mine["bundles"], ASKING)), []
-        self._mine["passable"], self._broker.starts = said["verdicts"][key]["passable"], 0
+        self._mine["passable"] = said["verdicts"][key]["passable"]
+        self._broker.starts = 0
         return said["verdicts"][key], said["total"]
 
     def _stay_alive(self) -> None:
@@ -159,7 +167,8 @@ class Ticket:
     def _end_the_frozen(self, queue: list[tuple[Path, TicketRecord]]) -> None:
         """This runner counts its own polls, so a pause of the whole machine condemns nobody."""
         awaited = {path: one.get("runner") for path, one in queue if one["admitted"]}
-        before, self._polls = self._polls, Counter()
+        before = self._polls
+        self._polls = Counter()
         for path, process in awaited.items():
             with contextlib.suppress(OSError):
                 sign = path, path.stat().st_mtime_ns

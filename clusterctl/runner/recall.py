@@ -50,7 +50,8 @@ def through_ray(name: str, size: int = 0) -> copier.Remote:
 
 class Recall:
     def __init__(self, folder: Path, reach: Reach = through_ray) -> None:
-        self._folder, self._reach = folder, reach
+        self._folder = folder
+        self._reach = reach
 
     def take_over(self) -> None:
         """Ready the folder for a try. The work on a node that stays away is superseded, and kept."""
@@ -66,7 +67,8 @@ class Recall:
                     f"{copy['node']} is away, so the run goes on without what it last saved there. That "
                     f"stays in {copy['root']}, and `clusterctl fetch` gets it once the node is back"
                 )
-        if stranded := self.all():
+        stranded = self.all()
+        if stranded:
             raise Refusal(stranded)
 
     def all(self, release: bool = False) -> str:
@@ -75,7 +77,8 @@ class Recall:
         With `release`, the copies whose work is back are deleted.
         """
         incoming.finish(self._folder)
-        waiting, messages = working_copies.read(self._folder), []
+        waiting = working_copies.read(self._folder)
+        messages = []
         absent = [copy for copy in waiting if copy["state"] == SUPERSEDED] + self._absent(AHEAD)
         unreturned: set[str] = set()  # tokens. A rank waits for the lower ones, which have first choice
         while waiting:
@@ -96,7 +99,8 @@ class Recall:
         """Returns the copies that the job has made of this one."""
         if copy["state"] == RETURNED:
             return []
-        there, work = self._reach(copy["node"]), self.bring_back(copy, deletes)
+        there = self._reach(copy["node"])
+        work = self.bring_back(copy, deletes)
         inner = working_copies.parse(work["ledger"])
         for one in inner:
             self._record(one, one["state"])
@@ -165,7 +169,8 @@ class Recall:
         working_copies.write(self._folder, [*copies.values()])
 
     def _stranded(self, copy: WorkingCopy, error: Exception) -> str:
-        where, fetch = working_copies.whereabouts(copy), f"`clusterctl fetch {self._folder.name}`"
+        where = working_copies.whereabouts(copy)
+        fetch = f"`clusterctl fetch {self._folder.name}`"
         if isinstance(error, Away | ray.exceptions.RayError):
             return f"whatever the run last saved is {where}; {fetch} gets it once that node answers"
         return f"the run's newest files are {where}; {fetch} gets them. The head cannot take them: {error}"

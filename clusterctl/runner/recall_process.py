@@ -36,7 +36,8 @@ def after_tries(
     if not working_copies.read(folder):
         return status, message
     end_processes()
-    if not (stranded := _run(folder, AFTER, log)):
+    stranded = _run(folder, AFTER, log)
+    if not stranded:
         return status, message
     if status == protocol.SUCCEEDED:
         return protocol.FAILED, f"the job has finished, but {stranded}"
@@ -45,7 +46,8 @@ def after_tries(
 
 def _run(folder: Path, when: str, log: Log) -> str:
     for _ in range(TRIES):
-        if (reply := _reply([sys.executable, "-m", MODULE, str(folder), when], log)) is not None:
+        reply = _reply([sys.executable, "-m", MODULE, str(folder), when], log)
+        if reply is not None:
             return reply
     places = [working_copies.whereabouts(one) for one in working_copies.read(folder) if one["state"] == AHEAD]
     if not places:

@@ -56,7 +56,8 @@ def _wait(
     """Gives up after `seconds`, or once the live nodes have been too few for `node_seconds`."""
     began = enough = time.monotonic()
     while obstacle := turn.wait(LOOK_SECONDS):
-        now, (live, lost) = time.monotonic(), _nodes()
+        now = time.monotonic()
+        live, lost = _nodes()
         if _fits(spec["bundles"], spec.get("seating"), live):
             enough = now
         elif now - enough > _timeout(spec) and not obstacle.startswith("waits behind"):
@@ -94,8 +95,11 @@ def _shrink(spec: RunSpec, folder: RunFolder, live: node_seats.Nodes, cause: str
     for layout in spec.get("smaller", ()):
         bundles = [bundle for count, bundle in layout["bundles"] for _ in range(count)]
         if _fits(bundles, seating := layout.get("seating", []), live):
-            old, new = spec["job"]["placement"], layout["placement"]
-            spec["job"]["placement"], spec["bundles"], spec["seating"] = new, bundles, seating
+            old = spec["job"]["placement"]
+            new = layout["placement"]
+            spec["job"]["placement"] = new
+            spec["bundles"] = bundles
+            spec["seating"] = seating
             if "zero_stage" in layout:
                 spec["job"]["train"]["zero_stage"] = layout["zero_stage"]
             stored: dict[str, Any] = {"shrunk_from": old} | files.read_json(folder.path / protocol.JOB)

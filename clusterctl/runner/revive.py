@@ -33,10 +33,12 @@ def _submit(run: Path, state: run_state.RunState, dashboard: str) -> str | None:
     """Returns the reason if the run cannot go on."""
     if state["status"] == protocol.RUNNING and state["restarts"] >= MAX_REVIVALS:
         return f"the head was restarted {state['restarts'] + 1} times under it"
-    if not (spec := cast(RunSpec, files.read_json(run / protocol.ORDER_FILE))):
+    spec = cast(RunSpec, files.read_json(run / protocol.ORDER_FILE))
+    if not spec:
         return f"its {protocol.ORDER_FILE} is missing or damaged"
     spec |= {"revivals": 1, "after": state["submission"], "submission": f"{spec['id']}-{os.urandom(4).hex()}"}
-    token, name = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text(), ray_packages.name_for(spec["id"])
+    token = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text()
+    name = ray_packages.name_for(spec["id"])
     package = ray_packages.with_texts(_package(run / protocol.CODE), protocol.package_texts(spec))
     ray_packages.upload(dashboard, token, name, package)
     request = json.dumps(protocol.job_request(spec, f"gcs://{name}")).encode()

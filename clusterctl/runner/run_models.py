@@ -43,7 +43,8 @@ def _copy(path: str, into: Path, subject: str) -> None:
     nodes.connect(os.environ.get(protocol.HEAD, "auto"))
     head = nodes.head()
     try:
-        if not (entries := copier.CopySource(path, nodes.on(head)).entries()):
+        entries = copier.CopySource(path, nodes.on(head)).entries()
+        if not entries:
             raise BadInput(f"{subject} has been deleted from the head; name another model")
         source = copier.CopySource(path, nodes.on(head, nodes.size_of(entries)), nodes.READS_AHEAD)
         for name, reason in copier.copy(source, copier.CopyTarget(into), entries).failed.items():

@@ -23,7 +23,8 @@ class SaveWatch:
     """It is silent for OpenRLHF or verl before their first step, since they have nothing to lose yet."""
 
     def __init__(self, spec: RunSpec, folder: Path) -> None:
-        self._submission, self._folder = spec["submission"], folder
+        self._submission = spec["submission"]
+        self._folder = folder
         self._ended = threading.Event()
         self._writing = threading.Lock()
         if spec["resumes"]:

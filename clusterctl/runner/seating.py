@@ -90,7 +90,10 @@ class _Search:
         self, requests: Sequence[SeatRequest], rooms: Sequence[Room], most: Counts, most_in_all: float
     ) -> None:
         """A node gets at most `most` bundles of each request, and `most_in_all` of them together."""
-        self._requests, self._rooms, self._most, self._most_in_all = requests, rooms, most, most_in_all
+        self._requests = requests
+        self._rooms = rooms
+        self._most = most
+        self._most_in_all = most_in_all
         indices = range(len(requests))
         self._by_priority = sorted(indices, key=lambda index: LEARNS not in requests[index]["roles"])
         self._order = sorted(range(len(rooms)), key=lambda index: self._preference(rooms[index]))
@@ -102,12 +105,16 @@ class _Search:
         wanted = tuple(request["count"] for request in self._requests)
         if not self._may_fit(0, wanted):
             return None
-        stack, loads, seen = [self._next(0, wanted)], list[Load](), set[tuple[int, Counts]]()
+        stack = [self._next(0, wanted)]
+        loads = list[Load]()
+        seen = set[tuple[int, Counts]]()
         while stack:
-            if not (step := next(stack[-1], None)):
+            step = next(stack[-1], None)
+            if not step:
                 stack.pop()
                 continue
-            (load, left), place = step, len(stack)
+            load, left = step
+            place = len(stack)
             loads[place - 1 :] = [load]
             if not any(left):
                 return self._spots(loads)
@@ -134,9 +141,8 @@ class _Search:
         sizes = [width(request) or 1 for request in requests]
         fits = [min(_fit(self._requests[index], room), self._most[index]) for index in some]
         bounds = [sum(size * fit for size, fit in zip(sizes, fits, strict=True)), self._most_in_all]
-        if least := min(
-            one["bundle"].get("CPU", 0) / size for one, size in zip(requests, sizes, strict=True)
-        ):
+        least = min(one["bundle"].get("CPU", 0) / size for one, size in zip(requests, sizes, strict=True))
+        if least:
             bounds.append(room.amounts.get("CPU", 0) / least + 1e-6)
         if width(requests[0]):
             allowed = {model for request in requests for model in _models(request, room)}
@@ -167,7 +173,8 @@ class _Search:
             yield load, left
             return
         (index, model), *later = pairs
-        request, size = self._requests[index], width(self._requests[index])
+        request = self._requests[index]
+        size = width(self._requests[index])
         bounds = [left[index], _times(request, amounts), self._most[index]]
         bounds += [cards[model] // size] if size else []
         most = int(min(*bounds, self._most_in_all - sum(count for *_, count in load)))

@@ -10,5 +10,6 @@ FILE = "CLUSTERCTL_SECRETS"  # the variable that holds the file's path
 
 def load() -> None:
     """Put the secrets in this process's environment. Ray calls it in each worker of the job."""
-    if path := os.environ.get(FILE):
+    path = os.environ.get(FILE)
+    if path:
         os.environ.update(read_json(Path(path).expanduser()).get("secrets", {}))

@@ -39,7 +39,8 @@ class Rank(NamedTuple):
 
     @property
     def place(self) -> str:
-        if (frame := _FRAME.search(self.stack)) and not self.idle:
+        frame = _FRAME.search(self.stack)
+        if frame and not self.idle:
             return f"in {frame[3]} ({frame[1].rpartition('/')[2]}:{frame[2]})"
         return "idle" if self.idle else STATES.get(self.process["state"], "with no Python stack")
 
@@ -54,7 +55,8 @@ def ranks_of(samples: Samples) -> list[Rank]:
         by_pid = {one["pid"]: one for one in processes}
         pythons = {(one["name"], one["pid"]) for one in processes if one["threads"]}
         for one in (one for one in processes if one["name"]):
-            above, at = list[ProcessSample](), one
+            above = list[ProcessSample]()
+            at = one
             while at["parent"] in by_pid and len(above) < len(by_pid):
                 above.append(at := by_pid[at["parent"]])
             helper = any(other["name"] and other["threads"] for other in above)

@@ -33,7 +33,9 @@ class StallWatch:
     """The run folder is looked at all the time, and the processes once half of the limit has passed."""
 
     def __init__(self, spec: RunSpec, folder: RunFolder) -> None:
-        self._spec, self._folder, self._limit = spec, folder, limit_of(spec)
+        self._spec = spec
+        self._folder = folder
+        self._limit = limit_of(spec)
         is_command = spec["job"].get("engine") == "command"
         self._ends_the_job = not is_command or spec["job"]["recovery"].get("stall") is not None
         self._stuck = self._announced = ""  # the message, for as long as it holds
@@ -44,7 +46,8 @@ class StallWatch:
 
     def announce(self) -> str:
         """Put any news in the run's log and state. Returns the message if the engine is to be ended."""
-        if (stuck := self._stuck) != self._announced:
+        stuck = self._stuck
+        if stuck != self._announced:
             self._announced = stuck
             self._folder.log(protocol.WARNING + stuck if stuck else protocol.NOTE + UNSTUCK)
             self._folder.record(message=stuck)
@@ -54,8 +57,10 @@ class StallWatch:
         self._ended.set()
 
     def _watch(self) -> None:
-        limit, progressed = self._limit, time.monotonic()
-        due, probed = progressed + limit / 2, False
+        limit = self._limit
+        progressed = time.monotonic()
+        due = progressed + limit / 2
+        probed = False
         while not self._ended.wait(min(max(limit / 20, 0.2), 15)):
             with contextlib.suppress(OSError):  # the job may be emptying its folder
                 found = self._signs.in_folder()
@@ -65,10 +70,12 @@ class StallWatch:
                     found = self._signs.in_processes(samples) or self._signs.in_folder()
                     if final and not found and not self._ended.is_set():
                         self._stuck = self._report(now - progressed, samples, silent)
-                    due, probed = now + limit / (2 if self._stuck else 10), True
+                    due = now + limit / (2 if self._stuck else 10)
+                    probed = True
                 if found:
                     self._stuck, progressed = "", time.monotonic()
-                    due, probed = progressed + limit / 2, False
+                    due = progressed + limit / 2
+                    probed = False
 
     def _report(self, seconds: float, samples: Samples, silent: dict[str, str]) -> str:
         facts = [f"{STUCK}no progress for {seconds:.0f} s", stack_report.blame(samples)]

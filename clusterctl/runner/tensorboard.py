@@ -49,7 +49,8 @@ class EventFile:
 
 
 def _events(path: Path) -> Iterator[bytes]:
-    data, at = path.read_bytes(), 0
+    data = path.read_bytes()
+    at = 0
     while at < len(data):
         end = at + 12 + int.from_bytes(data[at : at + 8], "little")
         yield data[at + 12 : end]

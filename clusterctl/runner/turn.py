@@ -20,16 +20,20 @@ class QueuePlace:
     """Holds the job's resources from a `wait` that succeeds until the runner ends."""
 
     def __init__(self, spec: RunSpec, folder: RunFolder) -> None:
-        self._folder, self._job, self._gpus = folder, spec["job"], _gpu_request(spec)
+        self._folder = folder
+        self._job = spec["job"]
+        self._gpus = _gpu_request(spec)
         place = spec["id"], folder.state["queued"], spec["bundles"], spec["job"].get("priority", 0)
         self._ticket = Ticket(*place, self._gpus, spec.get("seating")) if spec["bundles"] else None
         self.variables: dict[str, str] = {}  # for the engine
 
     def wait(self, seconds: float = float("inf")) -> str | None:
         """Returns None once the job may start or is asked to stop; after `seconds`, what it waits for."""
-        folder, began = self._folder, time.monotonic()
+        folder = self._folder
+        began = time.monotonic()
         while self._ticket and not folder.stop_asked():
-            if not (obstacle := self._ticket.obstacle()):
+            obstacle = self._ticket.obstacle()
+            if not obstacle:
                 self._show_cards(self._ticket.head_cards)
                 self._show_seats(self._ticket.seats)
                 break
@@ -78,7 +82,8 @@ def await_turn(order: RunSpec, folder: RunFolder) -> QueuePlace:
 
 def _gpu_request(spec: RunSpec) -> GpuRequest | None:
     """A cluster that `up` did not start is somebody else's, and its GPUs are theirs to share."""
-    cluster, driver = os.environ.get(procs.MARK), spec["job"].get("driver", {})
+    cluster = os.environ.get(procs.MARK)
+    driver = spec["job"].get("driver", {})
     if not cluster or not gpu_access.needs_gpus(spec):
         return None
     on_head = gpu_access.runs_on_head(spec)

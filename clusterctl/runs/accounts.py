@@ -7,10 +7,12 @@ from clusterctl.runs.runs import Target
 
 def prepare(target: Target, has_inputs: bool) -> None:
     """`has_inputs` says that the job has large inputs or models of other runs."""
-    cluster, uploader = target.inventory.cluster if target.inventory else None, target.courier
+    cluster = target.inventory.cluster if target.inventory else None
+    uploader = target.courier
     if cluster and cluster.storage:
         target.store.remote(accounts.prepare)("", cluster.run_readers)
     elif uploader and has_inputs:
         folder = uploader.inputs_dir
-        if failures := each(uploader.hosts(), lambda host: host.remote(accounts.prepare_inputs)(folder))[1]:
+        failures = each(uploader.hosts(), lambda host: host.remote(accounts.prepare_inputs)(folder))[1]
+        if failures:
             raise failed(failures, "cannot store the job's inputs:")

@@ -13,9 +13,12 @@ from clusterctl.runs import pace
 LEAST_STEPS = 3
 WORTHWHILE = 1.1  # a smaller speed-up is within the error of these estimates
 FACTOR = 4  # by which an interval or a number of workers is raised
-MOST_LAG, MOST_PROCESSES, MOST_REQUESTS = 2, 16, 64
+MOST_LAG = 2
+MOST_PROCESSES = 16
+MOST_REQUESTS = 64
 # Rough shares of the time of sampling that vLLM, and that its CUDA graphs, save on a GPU.
-VLLM_SAVES, GRAPHS_SAVE = 0.6, 0.25
+VLLM_SAVES = 0.6
+GRAPHS_SAVE = 0.25
 
 Means = Mapping[str, float]  # of each metric over the latest steps, or 0
 Candidate = tuple[float, Settings, str]  # the seconds that it saves in a step, the change, and the reason
@@ -53,7 +56,9 @@ def advise(job: PpoJob, curves: pace.Curves, steps: int, first_step: int = 1) ->
 
 def _lag(job: PpoJob, mean: Means) -> Iterator[Candidate]:
     """A lag of n spreads the longest response over n + 1 steps, and lets split sides work at once."""
-    lag, sampling, split = job.rollout.lag, mean["time/generate"], job.placement.mode == "split"
+    lag = job.rollout.lag
+    sampling = mean["time/generate"]
+    split = job.placement.mode == "split"
     more = {"rollout.lag": lag + 1}
     if lag < MOST_LAG and mean["response/longest"] > 0:
         length = mean["response/length"] * (1 + mean["rollout/dropped"] / job.rollout.prompts)  # with refills
@@ -69,7 +74,8 @@ def _lag(job: PpoJob, mean: Means) -> Iterator[Candidate]:
 
 def _split(job: PpoJob, mean: Means) -> Iterator[Candidate]:
     """Shares out the same GPUs anew. A side that grows is taken to gain half of what it could."""
-    layout, idle = job.placement, (mean["idle/learners"], mean["idle/samplers"])
+    layout = job.placement
+    idle = (mean["idle/learners"], mean["idle/samplers"])
     if (
         layout.mode != "split"
         or layout.device != "cuda"
@@ -122,7 +128,8 @@ def _intervals(job: PpoJob, curves: pace.Curves, steps: int) -> Iterator[Candida
         ("train", "eval_every", job.train.eval_every, "evaluations"),
         ("checkpoint", "every", job.checkpoint.steps, "checkpoints"),
     ):
-        section, interval = getattr(job, table), FACTOR * now
+        section = getattr(job, table)
+        interval = FACTOR * now
         rarer = job.model_copy(update={table: section.model_copy(update={key: interval})})
         saved = pace.pauses(job, timed, 0, steps) - pace.pauses(rarer, timed, 0, steps)
         yield saved / steps, {f"{table}.{key}": interval}, f"{what} hold training up"

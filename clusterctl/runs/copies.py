@@ -42,11 +42,13 @@ def bring_to_head(target: Target, run: Run) -> Run:
     if not target.histories or run.live or not run.has_folder:
         return run
     survey = target.histories.survey()
-    if (named := survey.names().get(run.id)) and named["run"] != run.id:
+    named = survey.names().get(run.id)
+    if named and named["run"] != run.id:
         raise BadInput(
             f"{run.id} can be fetched or removed; to resume the latest history, name {named['run']}"
         )
-    if (found := survey.runs.get(run.id)) and not found[0]["running"]:
+    found = survey.runs.get(run.id)
+    if found and not found[0]["running"]:
         restored = _restore_latest(target, survey, found)
         if _set_others_aside(survey, found) or restored or named:
             target.histories.survey(survey.silent)
@@ -79,7 +81,8 @@ def _restore_latest(target: Target, survey: Survey, found: list[History]) -> boo
 
 
 def _adopt(target: Target, survey: Survey, latest: History, found: list[History]) -> None:
-    head, path = survey.hosts[survey.head], f"{target.store.root}/{latest['run']}"
+    head = survey.hosts[survey.head]
+    path = f"{target.store.root}/{latest['run']}"
     generation = 1 + max(one["state"].get("generation", 0) for one in found)
     state = run_order.moved(latest["state"], Position._make(latest["position"]), generation)
     state.pop("revision", None)
@@ -112,7 +115,8 @@ def _set_others_aside(survey: Survey, found: list[History]) -> bool:
     """A command on a former head would take that folder for the run's own. Returns whether there was one."""
     others = [one for one in found if one["kind"] == FOLDER and not (survey.is_home(one) or one["running"])]
     for one in others:
-        if host := survey.hosts.get(one["node"]):
+        host = survey.hosts.get(one["node"])
+        if host:
             host.remote(histories.set_aside)(one["path"], one["identity"])
     return bool(others)
 

@@ -23,7 +23,8 @@ SLOWEST_DISK = 10e6  # bytes a second, for the deadline of a checksum
 
 def download(store: Store, source: str, folder: Path, entries: Entries) -> int:
     """Make `folder` hold the `entries` of `source`, and return the size of their files."""
-    target, regular = copier.CopyTarget(folder.absolute()), copier.of_kind(entries, "file")
+    target = copier.CopyTarget(folder.absolute())
+    regular = copier.of_kind(entries, "file")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in [name for name, entry in entries.items() if entry["kind"] in ("file", "folder")]:
@@ -40,7 +41,8 @@ def download(store: Store, source: str, folder: Path, entries: Entries) -> int:
         raise BadInput(f"cannot write {shown(str(path))}: {error.strerror}; choose another folder") from None
     except Refusal as error:
         raise BadInput(f"cannot fetch into {folder}, so choose another folder: {error}") from None
-    if in_the_way := [name for name, reason in result.failed.items() if reason == copier.CONFLICT]:
+    in_the_way = [name for name, reason in result.failed.items() if reason == copier.CONFLICT]
+    if in_the_way:
         raise BadInput(
             f"cannot write {shown(str(folder / in_the_way[0]))}: it is a folder; choose another folder"
         )
@@ -108,7 +110,8 @@ class _OnHead(copier.CopySource):
 
     def _read_file(self, name: str, ranges: list[Range]) -> Iterator[bytes]:
         """Ray's API serves a file only as a whole, so the ranges are cut from one stream."""
-        lengths, buffer = [length for _, _, length in ranges], bytearray()
+        lengths = [length for _, _, length in ranges]
+        buffer = bytearray()
         for piece in self._store.read(f"{self.root}/{name}", ranges[0][1]) if any(lengths) else ():
             buffer += piece if lengths else b""  # a running job may have added to it
             while lengths and len(buffer) >= lengths[0]:
@@ -126,6 +129,7 @@ def _requests(values: Mapping[str, T]) -> Iterator[dict[str, T]]:
         used += 2 * len(json.dumps({name: value})) + 20
         if used > REQUEST_BYTES:
             yield part
-            part, used = {}, 0
+            part = {}
+            used = 0
     if part:
         yield part

@@ -32,7 +32,8 @@ def fetch(
         raise Error(
             f"{run_id} has no folder in {store.root}: it never started, or did not come from clusterctl"
         )
-    if missing := [part for part in parts if part not in entries]:
+    missing = [part for part in parts if part not in entries]
+    if missing:
         there = ", ".join(shown(name) for name in overlaid(_entries(store, run_id), held) if "/" not in name)
         raise BadInput(f"--only {missing[0]}: {run_id} has no such part; it has {there}")
     size = 0
@@ -49,7 +50,8 @@ def fetch(
 def _copy_held(held: Held, folder: Path, wanted: Entries) -> int:
     size = 0
     for subfolder, names in held.merge.by_subfolder().items():
-        if own := {name: held.work["changed"][name] for name in names if held.merge.moves[name] in wanted}:
+        own = {name: held.work["changed"][name] for name in names if held.merge.moves[name] in wanted}
+        if own:
             console.say(f"Copying files that are only {working_copies.whereabouts(held.copy)}")
             size += _copy(*held.place, folder / subfolder, own)
     return size

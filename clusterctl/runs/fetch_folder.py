@@ -15,7 +15,8 @@ from clusterctl.node import files
 from clusterctl.runfolder import protocol
 from clusterctl.runs.download import Entries, shown
 
-MARKER, FORMAT = ".clusterctl-fetch.json", 1
+MARKER = ".clusterctl-fetch.json"
+FORMAT = 1
 
 
 @contextlib.contextmanager

@@ -20,7 +20,8 @@ def follow(target: Target, run: Run, look: Callable[[Run], object]) -> Run:
         try:
             latest = runs.refresh(target, run)
             look(latest)
-            run, silent_since = latest, None
+            run = latest
+            silent_since = None
         except runs.Gone:
             raise
         except Error as error:

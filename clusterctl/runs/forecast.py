@@ -22,19 +22,23 @@ class Forecaster:
     """Follows one run. It reads the job once in each attempt, and notes when it first sees each step."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._attempt = store, 0
+        self._store = store
+        self._attempt = 0
 
     def look(self, run: Run, metrics: MetricsReader) -> Forecast:
         if run.status != protocol.RUNNING or not metrics.steps:
             return Forecast()
         if run.attempt != self._attempt:
             self._job = history.ppo_job(history.stored_job(self._store, run.id))
-            self._attempt, self._step, self._seen = run.attempt, -1, 0.0
+            self._attempt = run.attempt
+            self._step = -1
+            self._seen = 0.0
         if self._step < 0 and not self._has_begun(run):
             return Forecast()
         now = time.time()
         if metrics.step != self._step:
-            self._step, self._seen = metrics.step, now
+            self._step = metrics.step
+            self._seen = now
         left = pace.seconds_left(self._job, metrics.curves, metrics.step, metrics.steps, run.first_step)
         advice = advise(self._job, metrics.curves, metrics.steps, run.first_step) if self._job else None
         if not left:

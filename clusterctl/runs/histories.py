@@ -61,8 +61,10 @@ class Histories:
     """The histories on the nodes of a cluster without shared storage."""
 
     def __init__(self, inventory: Inventory, fleet: Fleet) -> None:
-        self.inventory, self._fleet = inventory, fleet
-        self._cluster, self._head = inventory.cluster.name, inventory.head
+        self.inventory = inventory
+        self._fleet = fleet
+        self._cluster = inventory.cluster.name
+        self._head = inventory.head
         self._hosts: dict[str, Host] = {}
         self._named: dict[str, History] | None = None
 
@@ -106,7 +108,8 @@ class Histories:
 
         `up` gives the other nodes' IPs as `peers`, once it has stopped every other head that it can reach.
         """
-        silent, record = dict(unreachable or {}), self._record()
+        silent = dict(unreachable or {})
+        record = self._record()
         asked = [name for name in self.inventory.managed if name not in silent]
         hosts, failures = self._fleet.open_nodes(self.inventory, asked)
         found, other_heads, unread = self._ask(hosts)
@@ -168,7 +171,8 @@ class Histories:
     def _end_abandoned(self, survey: Survey) -> None:
         """A former head's runs have been shown as ended, so they must not go on if it is the head again."""
         for history in (one for found in survey.runs.values() for one in found if one["kind"] == FOLDER):
-            host, state = survey.hosts.get(history["node"]), history["state"]
+            host = survey.hosts.get(history["node"])
+            state = history["state"]
             if host and not survey.is_home(history) and not history["running"] and not state.get("ended"):
                 with contextlib.suppress(Error):
                     abandon = host.remote(run_state.abandon)

@@ -88,7 +88,8 @@ def shipped_tree(store: Store, folder: str) -> dict[str, list[int]]:
 def making(store: Store, folder: str) -> Making:
     """Of a run or an earlier attempt. One from before runs had a record gets what follows from its files."""
     stored = stored_job(store, folder)
-    job, shipped = stored.get("job", {}), store.remote(contents.file_digests)(f"{folder}/{protocol.CODE}")
+    job = stored.get("job", {})
+    shipped = store.remote(contents.file_digests)(f"{folder}/{protocol.CODE}")
     made_from = record.of_stored(stored) or record.of_shipped(job, shipped)
     if made_from["format"] > record.FORMAT:
         raise Error(f"{store.path(folder)} was written by a newer clusterctl; upgrade this one")
@@ -97,9 +98,11 @@ def making(store: Store, folder: str) -> Making:
 
 def earlier_attempts(store: Store, run_id: str) -> list[Attempt]:
     root = f"{run_id}/{protocol.ATTEMPTS}"
-    endings, found = store.remote(files.documents)(root, protocol.ATTEMPT), []
+    endings = store.remote(files.documents)(root, protocol.ATTEMPT)
+    found = []
     for name in sorted(filter(str.isdecimal, endings), key=int):
-        status, steps = str(endings[name].get("status")), endings[name].get("steps")
+        status = str(endings[name].get("status"))
+        steps = endings[name].get("steps")
         found.append(Attempt(int(name), status, steps, making(store, f"{root}/{name}")))
     return found
 
@@ -138,7 +141,8 @@ def _changed_trainer(before: FileHashes, after: FileHashes) -> list[str]:
 
 def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     """Returns a line for each setting that differs. A variable's value may be a password, so is left out."""
-    old, new = dict(flatten(before)), dict(flatten(after))
+    old = dict(flatten(before))
+    new = dict(flatten(after))
     old |= {key: value for key, value in _ADDED_KEYS.items() if key in new and key not in old}
 
     def shown(value: Any) -> str:

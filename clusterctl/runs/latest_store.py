@@ -22,7 +22,8 @@ class LatestStore(SshStore):
         return "/".join([history["path"], *name.split("/")[1:]]) if history else super().path(name)
 
     def host_of(self, path: str) -> Host:
-        if not (history := self._history(path)):
+        history = self._history(path)
+        if not history:
             return self.host
         try:
             return self._histories.host(history["node"])

@@ -42,7 +42,8 @@ class Splitter:
             self._open += text
             yield from self._take(progress=ending == b"\r")
             self._open.clear()
-            self._given, self._after_return = 0, ending == b"\r"
+            self._given = 0
+            self._after_return = ending == b"\r"
         self._open += rest
 
     def pause(self) -> Iterator[Line]:
@@ -57,7 +58,8 @@ class Splitter:
     def _take(self, progress: bool) -> Iterator[Line]:
         fresh = len(self._open) > self._given
         text = self._open.decode(errors="replace") if fresh else self._update
-        self._given, self._update = len(self._open), text if progress else ""
+        self._given = len(self._open)
+        self._update = text if progress else ""
         if fresh or not progress:
             yield Line(text, progress, repeated=bool(text) and not fresh)
 
@@ -66,7 +68,9 @@ class LogReader:
     """Reads each line of a run's log.txt once."""
 
     def __init__(self, store: Store, run_id: str, offset: int = 0) -> None:
-        self._store, self._path, self._offset = store, f"{run_id}/{protocol.LOG}", offset
+        self._store = store
+        self._path = f"{run_id}/{protocol.LOG}"
+        self._offset = offset
         self._splitter = Splitter()
 
     def new(self, to_end: bool = False) -> Iterator[Line]:
@@ -75,7 +79,8 @@ class LogReader:
 
     def last(self, count: int, to_end: bool = False) -> Iterable[Line]:
         """Returns the last `count` lines. It reads ever larger windows at the end of the file."""
-        window, size = FIRST_WINDOW, 0
+        window = FIRST_WINDOW
+        size = 0
         while True:
             if window <= LARGEST_REPLY:
                 size, encoded = self._store.remote(files.last_bytes)(self._path, window)
@@ -117,7 +122,8 @@ def read(target: Target, run: Run, show: Callable[[str], object], to_the_end: bo
 
 def read_lines(target: Target, run: Run, show: Show, to_the_end: bool, tail: int | None) -> None:
     """Call `show` with each batch of new lines. A job with no folder has only the log that Ray kept."""
-    log, shown_from_ray = LogReader(target.store, run.id), 0
+    log = LogReader(target.store, run.id)
+    shown_from_ray = 0
 
     def look(now: Run, count: int | None = None) -> None:
         nonlocal shown_from_ray
@@ -126,7 +132,8 @@ def read_lines(target: Target, run: Run, show: Show, to_the_end: bool, tail: int
             show(log.new(to_end) if count is None else log.last(count, to_end))
         elif now.status != protocol.PENDING:
             texts = target.live_api.job_log(now.submission).splitlines()
-            lines, shown_from_ray = map(Line, texts[shown_from_ray:]), len(texts)
+            lines = map(Line, texts[shown_from_ray:])
+            shown_from_ray = len(texts)
             show(lines if count is None else _last(lines, count))
 
     look(run, tail)

@@ -48,7 +48,8 @@ class MetricsReader:
 
 def read_scores(store: Store, run_id: str) -> dict[str, dict[str, Any]]:
     document = read_json(store, f"{run_id}/{protocol.SCORES}", protocol.SCORES_FORMAT)
-    if not (scores := document.get("scores")):
+    scores = document.get("scores")
+    if not scores:
         raise BadInput(f"{run_id} has no scores; name a run of `eval` that has succeeded")
     if document.get("format", 1) == 1:
         return {name: _from_format_1(one) for name, one in scores.items()}
@@ -97,7 +98,8 @@ class SampleReader:
     def update(self) -> "SampleReader":
         for row in self._tail.new():
             if row is None:
-                self.first, self.last = {}, {}
+                self.first = {}
+                self.last = {}
             elif "response" in row:
                 reward = row["reward"] if is_number(row.get("reward")) else None
                 texts = str(row.get("split", "train")), str(row.get("prompt", "")), str(row["response"])

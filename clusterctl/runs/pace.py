@@ -9,7 +9,8 @@ from clusterctl.runs.metrics import Curve
 Curves = dict[str, Curve]
 RECENT = 10  # steps, since a step grows with its responses
 STALL = 3  # a step that takes so many times as long as any other was held up, as by a recovery
-VERL_SAVE, VERL_EVAL = "verl/timing_s/save_checkpoint", "verl/timing_s/testing"
+VERL_SAVE = "verl/timing_s/save_checkpoint"
+VERL_EVAL = "verl/timing_s/testing"
 
 
 def step_seconds(curves: Curves) -> Curve:
@@ -23,8 +24,10 @@ def tokens_per_second(curves: Curves) -> Curve:
 
     def tokens(step: int) -> float:
         row = {name: curve[step] for name, curve in curves.items() if step in curve}
-        length, responses = row.get("response/length", 0), row.get("openrlhf/rollout/num_samples", 0)
-        if (whole := length + row.get("verl/prompt_length/mean", -length)) > 0:
+        length = row.get("response/length", 0)
+        responses = row.get("openrlhf/rollout/num_samples", 0)
+        whole = length + row.get("verl/prompt_length/mean", -length)
+        if whole > 0:
             responses = row.get("verl/perf/total_num_tokens", 0) / whole
         return row.get("response/tokens", responses * length)
 
@@ -51,7 +54,8 @@ def pauses(job: PpoJob, curves: Curves, step: int, steps: int) -> float:
     def multiples(interval: int) -> int:  # before the last step, which has both anyway
         return (steps - 1) // interval - step // interval if interval else 0
 
-    every, saves = job.train.eval_every, job.checkpoint.steps
+    every = job.train.eval_every
+    saves = job.checkpoint.steps
     ranks = job.engine == "builtin" and job.checkpoint.keep and job.score.startswith("eval/")
     ranked = saves if ranks else 0
     evaluations = 1 + multiples(every) + multiples(ranked) - multiples(math.lcm(every, ranked))
@@ -63,7 +67,8 @@ def pauses(job: PpoJob, curves: Curves, step: int, steps: int) -> float:
 
 def seconds_left(job: PpoJob | None, curves: Curves, step: int, steps: int, first_step: int) -> float | None:
     """From the end of `step`. Without a job's intervals, pauses are taken to come as often as so far."""
-    seconds, typical = step_seconds(curves), typical_steps(curves, first_step)
+    seconds = step_seconds(curves)
+    typical = typical_steps(curves, first_step)
     if not typical or step >= steps:
         return None
     if job:

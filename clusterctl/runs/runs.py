@@ -106,7 +106,8 @@ def _from_ray(job: RayJob) -> Run:
     status = protocol.PENDING if job["status"] in protocol.LIVE and RUN in job["metadata"] else job["status"]
     message = job["message"] if status == protocol.FAILED else ""
     times = job["start_time"] / 1000, (job["end_time"] or 0) / 1000 or None
-    submission, ours = job["submission_id"], job["metadata"] if RUN in job["metadata"] else {}
+    submission = job["submission_id"]
+    ours = job["metadata"] if RUN in job["metadata"] else {}
     run = Run(submission, job["metadata"].get("name", ""), status, message, *times, submission, False)
     return replace(
         run, owner=ours.get("owner"), sweep=ours.get("sweep"), sources=ours.get("sources", "").split()
@@ -151,7 +152,8 @@ def _runs(target: Target, jobs: dict[str, RayJob]) -> list[Run]:
         if job["metadata"].get(RUN, submission) == submission and submission not in states
     ]
     for run_id, state in states.items():
-        ours, job = state.get("cluster") == target.cluster, jobs.get(state["submission"])
+        ours = state.get("cluster") == target.cluster
+        job = jobs.get(state["submission"])
         if state["status"] in protocol.LIVE and job and not (ours and "revision" in state):
             state = _look(target, run_id, job)
         if state and (ours or job or state["status"] not in protocol.LIVE):
@@ -166,7 +168,8 @@ def with_progress(target: Target, runs: list[Run]) -> list[Run]:
     for run_id in ids:
         if target.histories and (history := target.histories.named(run_id)):
             found[run_id] = {**history["progress"]}
-    if live := [run.id for run in runs if run.has_folder and run.live]:
+    live = [run.id for run in runs if run.has_folder and run.live]
+    if live:
         for run_id, priority in target.store.remote(unfinished.priorities)("", live).items():
             found[run_id]["priority"] = priority
     return [replace(run, **found.get(run.id, {})) for run in runs]
@@ -231,7 +234,8 @@ def find_all(target: Target, text: str) -> list[Run]:
     if "@" in text:
         return [find(target, text)]
     runs = list_runs(target)
-    if members := [run for run in runs if run.sweep == text]:
+    members = [run for run in runs if run.sweep == text]
+    if members:
         return members
     run = _one(target, runs, text)
     if run.sweep and text == run.name:
@@ -240,7 +244,8 @@ def find_all(target: Target, text: str) -> list[Run]:
 
 
 def _one(target: Target, runs: list[Run], text: str) -> Run:
-    if members := [run.id for run in runs if run.sweep == text]:
+    members = [run.id for run in runs if run.sweep == text]
+    if members:
         raise BadInput(f"{text} is a sweep; name one of its runs: {', '.join(members)}")
     ours = [run for run in runs if run.name and run.cluster in (None, target.cluster)]
     named = [run for run in ours if text == run.name or (text == "last" and not run.is_shell)]
@@ -304,7 +309,8 @@ def stop(target: Target, run: Run, seconds: float, asked: float | None = None) -
         run = refresh(target, run)
     if run.live and run.attempt == attempt:
         target.live_api.stop(run.submission)
-        if (run := wait(target, run, 60)).live:
+        run = wait(target, run, 60)
+        if run.live:
             raise Error(f"Ray has not ended {run.id} after 60 s; `clusterctl down --force` will")
     return run
 
@@ -321,7 +327,8 @@ def stop_all(target: Target, runs: list[Run], seconds: float) -> list[Run]:
 
 def starting(target: Target) -> list[Run]:
     """Returns the submits and resumes whose runner has not taken a folder yet."""
-    jobs, states = _ray_jobs(target), target.store.remote(run_state.look_all)("", target.cluster)
+    jobs = _ray_jobs(target)
+    states = target.store.remote(run_state.look_all)("", target.cluster)
     begun = {state["submission"] for state in states.values()}
     ours = (_from_ray(job) for name, job in jobs.items() if name not in begun and RUN in job["metadata"])
     return [run for run in ours if run.live]

@@ -109,8 +109,10 @@ class _Session:
     """One SSH session, which carries the streams and the ports. It is never opened again."""
 
     def __init__(self, host: Host, folder: str, out: int) -> None:
-        self._tunnel, self._out = tunnel.Tunnel(*host.open_tunnel(folder)), out
-        self._numbers, self._over = itertools.count(1), threading.Event()
+        self._tunnel = tunnel.Tunnel(*host.open_tunnel(folder))
+        self._out = out
+        self._numbers = itertools.count(1)
+        self._over = threading.Event()
         self._write_error: OSError | None = None
 
     def run(self, words: Sequence[str], ports: Listeners) -> int | None:
@@ -172,7 +174,8 @@ class _Session:
         with contextlib.suppress(OSError):  # stdin may be closed, or open only for writing, as under nohup
             while not self._over.is_set():
                 if select.select([0], [], [], POLL_SECONDS)[0] and not self._over.is_set():
-                    if not (data := os.read(0, 1 << 16)):
+                    data = os.read(0, 1 << 16)
+                    if not data:
                         break
                     streams.sendall(data)
         streams.shutdown(socket.SHUT_WR)

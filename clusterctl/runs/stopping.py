@@ -17,8 +17,11 @@ class StopTimeout:
 
     def __init__(self, store: Store, run_id: str, attempt: int, seconds: float, asked: float) -> None:
         """`asked` is when the run was asked to stop, by `time.monotonic`."""
-        self._store, self._run_id, self._attempt = store, run_id, attempt
-        self._seconds, self._asked = seconds, asked
+        self._store = store
+        self._run_id = run_id
+        self._attempt = attempt
+        self._seconds = seconds
+        self._asked = asked
         self._deadline = asked + max(seconds, FIRST_SIGN_SECONDS)
         self._sign = b""
 

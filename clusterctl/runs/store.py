@@ -54,7 +54,8 @@ class _HeadStore(Store):
     """`common` is the inventory's `runs_dir`, and `shared` says that it is in `storage`."""
 
     def __init__(self, common: str, shared: bool) -> None:
-        self._common, self._shared = common, shared
+        self._common = common
+        self._shared = shared
         self._known: accounts.Places | None = None
 
     @cached_property
@@ -166,7 +167,9 @@ class Lines:
     """Reads the whole lines that a growing file has gained since the last call."""
 
     def __init__(self, store: Store, path: str, offset: int = 0) -> None:
-        self.store, self.path, self.offset = store, path, offset
+        self.store = store
+        self.path = path
+        self.offset = offset
 
     def new(self, to_end: bool = False) -> Iterator[str]:
         rest = b""

@@ -33,7 +33,8 @@ def follow_until(target: Target, run: Run, look: Callable[[Run], T | None]) -> T
     """Returns the first true result of `look`. It is an error if the run ends before that."""
 
     def check(now: Run) -> None:
-        if found := look(now):
+        found = look(now)
+        if found:
             raise _Found(found)
 
     try:

@@ -50,10 +50,12 @@ def find(target: Target, run: Run) -> list[Held]:
         _bring_to_head(target.store, run)
         return []
     absent = [copy for copy in waiting if copy["node"] not in hosts or copy["state"] == SUPERSEDED]
-    present, found = target.store.remote(listing.entries)(run.id), []
+    present = target.store.remote(listing.entries)(run.id)
+    found = []
     while waiting:
         copy = waiting.pop(0)
-        if host := hosts.get(copy["node"]):
+        host = hosts.get(copy["node"])
+        if host:
             work = host.remote(working_copy.work, DISK_SECONDS)(copy["root"], copy["token"], copy["whole"])
             merge = working_copies.merge(copy, work, present, working_copies.may_delete(copy, absent))
             found += [Held(copy, host, work, merge)] if merge else []
@@ -91,7 +93,8 @@ def check_removable(target: Target, run: Run, checkpoints: bool) -> None:
 
 def remove(target: Target, run: Run) -> int:
     """Delete the run's working copies, and return the bytes freed."""
-    freed, copies = 0, _ledger(target, run)
+    freed = 0
+    copies = _ledger(target, run)
     hosts = _hosts(target) if copies else {}
     for copy in (copy for copy in copies if copy["node"] in hosts):
         with contextlib.suppress(Error):  # `rm` names the nodes that fail
@@ -118,5 +121,6 @@ def _hosts(target: Target) -> dict[str, Host]:
 def _bring_to_head(store: RayStore, run: Run) -> None:
     """Without SSH, files reach this machine only through the head."""
     program = f"{recall_process.MODULE} {shlex.quote(store.path(run.id))} {recall_process.ENDED}"
-    if stranded := store.ask(program, recall_process.REPLY, f"gather the files of {run.id}", DISK_SECONDS):
+    stranded = store.ask(program, recall_process.REPLY, f"gather the files of {run.id}", DISK_SECONDS)
+    if stranded:
         console.warn(f"{stranded}\nWithout SSH to the nodes, that needs room on the head")

@@ -31,11 +31,13 @@ class Torch:
     def among(cls, files: Iterable[str]) -> Self | None:
         """Returns the build of torch among these wheel names, if the names say which CUDA it is for."""
         names = "\n".join(files)
-        if not (wheel := re.search(r"(?m)^torch-([^-]+)-.*", names)):
+        wheel = re.search(r"(?m)^torch-([^-]+)-.*", names)
+        if not wheel:
             return None
         version = Version(wheel[1])
         early = version.release < (2, 11)  # until then PyPI's was for CUDA 12, and on Arm for CPUs
-        if tag := re.match(r"cu(\d+)(\d)\b", version.local or ""):
+        tag = re.match(r"cu(\d+)(\d)\b", version.local or "")
+        if tag:
             return cls(version.public, f"{tag[1]}.{tag[2]}")
         if version.local == "cpu" or (early and re.search(r"manylinux\w+aarch64", wheel[0])):
             return cls(version.public, None)
@@ -46,7 +48,8 @@ class Torch:
         """Returns why this build cannot use such GPUs, if it cannot."""
         if not self.cuda:
             return Problem("it has GPUs, but its torch is a CPU build", "install a CUDA build")
-        cuda, what = numbers(self.cuda), f"torch {self.version} is built for CUDA {self.cuda}"
+        cuda = numbers(self.cuda)
+        what = f"torch {self.version} is built for CUDA {self.cuda}"
         if driver < (least := OLDEST_DRIVERS.get(cuda[0], max(OLDEST_DRIVERS.values()))):
             cause = f"{what}, which needs driver {least} or later, and it has {driver}"
             return Problem(cause, "upgrade the driver, or install torch for an older CUDA")

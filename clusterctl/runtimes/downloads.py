@@ -81,7 +81,8 @@ def obtain(files: list[File], donors: Mapping[Host, str] | None = None) -> dict[
     """Returns each file's path on this machine. It is found here, downloaded, or taken from a node."""
     paths = {file["name"]: path for file in files if (path := _local_path(file))}
     rest = [file | {"login": _login(file["url"])} for file in files if file["name"] not in paths]
-    store, cause = cache() / "files", ""
+    store = cache() / "files"
+    cause = ""
     try:
         with console.bytes_bar("Downloading here", sum(f["size"] for f in files)) as advance:
             for size in downloads.fetch(str(store), rest, {}) if rest else ():
@@ -113,13 +114,15 @@ def _local(path: Path) -> File:
 
 def _login(url: str) -> str | None:
     """Returns the header for a private index, from the environment or ~/.netrc. Nodes never get it."""
-    server, found = urlsplit(url), None
+    server = urlsplit(url)
+    found = None
     settings = [value for name, value in os.environ.items() if re.match(r"(UV|PIP)_.*(INDEX|LINKS)", name)]
     for index in map(urlsplit, re.findall(r"https?://[^\s,]+", " ".join(settings))):
         if index.username and (index.scheme, index.netloc.rpartition("@")[2]) == server[:2]:
             found = f"{unquote(index.username)}:{unquote(index.password or '')}"
     with contextlib.suppress(OSError, netrc.NetrcParseError):
-        if entry := netrc.netrc().hosts.get(server.hostname or ""):
+        entry = netrc.netrc().hosts.get(server.hostname or "")
+        if entry:
             found = found or f"{entry[0]}:{entry[2]}"
     return found and f"Basic {base64.b64encode(found.encode()).decode()}"
 
@@ -139,11 +142,13 @@ def built(inventory: Inventory, host: Host, resolver: Resolver, lock: InstallSet
     """Returns the wheel of a source archive. It is built on `host`, and cached on this machine."""
     torch = [wheel["name"] for wheel in lock["wheels"] if wheel["name"].startswith("torch-")]
     key = hashlib.sha256(repr((source["sha256"], resolver.platform, torch)).encode()).hexdigest()[:16]
-    kept, there = cache() / "built" / key, folder(inventory, host)
+    kept = cache() / "built" / key
+    there = folder(inventory, host)
     if not any(kept.glob("*.whl")):
         console.say(f"Building {source['name']} on {host.name}")
         tools = summed(resolver.files(_build_requirements(obtain([source])[source["name"]])))
-        if failures := deliver(inventory, [host], [*envs.files_of(lock), *tools, source]):
+        failures = deliver(inventory, [host], [*envs.files_of(lock), *tools, source])
+        if failures:
             raise failed(failures)
         env = variables(inventory, host.name)
         try:

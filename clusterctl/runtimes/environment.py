@@ -46,7 +46,8 @@ def variables(inventory: Inventory, name: str) -> dict[str, str]:
 
 def existing(inventory: Inventory, name: str) -> RuntimeSpec | None:
     """Returns the node's runtime, or None if it is one that clusterctl builds."""
-    node, runtime = inventory.nodes[name], inventory.runtime
+    node = inventory.nodes[name]
+    runtime = inventory.runtime
     own = node if node.python or node.activate else runtime
     python = own.python
     if not python and not own.activate and not runtime.image:
@@ -57,7 +58,8 @@ def existing(inventory: Inventory, name: str) -> RuntimeSpec | None:
 
 
 def _runtime(inventory: Inventory, name: str, python: str | None) -> RuntimeSpec:
-    node, runtime = inventory.nodes[name], inventory.runtime
+    node = inventory.nodes[name]
+    runtime = inventory.runtime
     activate = "\n".join(filter(None, [CANN if node.npus else None, node.activate or runtime.activate]))
     found: RuntimeSpec = {"python": python, "activate": activate or None, "env": variables(inventory, name)}
     if runtime.image:
@@ -78,14 +80,17 @@ def locate(inventory: Inventory, hosts: list[Host]) -> FoundRuntimes:
     """Finds the runtimes that exist. It changes nothing, and costs at most one call to each node."""
     runtimes = {host.name: runtime for host in hosts if (runtime := existing(inventory, host.name))}
     found = FoundRuntimes(runtimes)
-    if ours := [host for host in hosts if host.name not in runtimes]:
+    ours = [host for host in hosts if host.name not in runtimes]
+    if ours:
         from clusterctl.runtimes.presets import requirements  # slow to import
 
         digest = requirements(inventory)
         locks, failures = each(ours, lambda host: host.remote(envs.find)(folder(inventory, host), digest))
-        found.locks, found.failures = locks, failures
+        found.locks = locks
+        found.failures = failures
         for host in ours:
-            if lock := found.locks.get(host.name):
+            lock = found.locks.get(host.name)
+            if lock:
                 runtimes[host.name] = built(inventory, host, lock)
     return found
 

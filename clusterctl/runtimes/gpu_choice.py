@@ -43,7 +43,8 @@ def wanted(inventory: Inventory, name: str) -> bool:
 
 def choose(inventory: Inventory, name: str, found: GpuFacts, built: bool) -> GpuChoice:
     """`built` says that the node's runtime is built from a preset."""
-    declared, key = inventory.nodes[name].gpus, f"nodes.{name}.gpus"
+    declared = inventory.nodes[name].gpus
+    key = f"nodes.{name}.gpus"
     if found["fault"] and not found["cards"]:
         cause = f"its NVIDIA driver does not work: {found['fault']}"
         return GpuChoice(declared, refusal=Problem(cause, f"{repair(found['fault'])}, or set {key} = 0"))

@@ -75,10 +75,12 @@ def supply(inventory: Inventory, fleet: Fleet, job: Job) -> None:
         )  # one that is down runs no job
         seen, _ = _look(inventory, hosts, _runtimes(inventory, hosts), source, True, job)
         cut_off = {name for name, found in seen.items() if not found["whole"] and not found["online"]}
-        if failures := _fill(hosts, [host for host in hosts if host.name in cut_off], source, seen):
+        failures = _fill(hosts, [host for host in hosts if host.name in cut_off], source, seen)
+        if failures:
             title = f"the job is likely to fail, since {source} could not be sent:"
             console.warn(str(failed(failures, title)))
-        if commit := commit_in(source):
+        commit = commit_in(source)
+        if commit:
             asked = getattr(getattr(job, table), "revision", None)
             new = [host for host in hosts if host.name in seen and not seen[host.name]["whole"]]
             _name_commit(new, seen, asked, commit)
@@ -183,7 +185,8 @@ def _send_model(hosts: list[Host], source: str, seen: dict[str, Any]) -> Failure
         snapshot = hub.model_folder(source)
     except Error as error:
         return {host.name: type(error)(str(error).replace("this node's", "this machine's")) for host in hosts}
-    on_modelscope, revision = source.startswith(MODELSCOPE), split_revision(source)[1]
+    on_modelscope = source.startswith(MODELSCOPE)
+    revision = split_revision(source)[1]
     version = (revision or on_node.MODELSCOPE_MAIN) if on_modelscope else snapshot.name
     names = _weights_last(file.name for file in snapshot.iterdir() if file.is_file())
     files = {f"snapshots/{version}/{name}": snapshot / name for name in names}

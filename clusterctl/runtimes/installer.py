@@ -27,7 +27,8 @@ def sync_runtimes(inventory: Inventory, hosts: list[Host], found: FoundRuntimes,
         lock = lock or _new_lock(inventory, hosts, nodes, found)
         platforms = {host.name: nodes[host.name] for host in outdated}
         failures |= locks.missing_compilers(platforms, names_of(lock["wheels"]), bool(lock.get("toolkit")))
-        if able := [host for host in outdated if host.name not in failures]:
+        able = [host for host in outdated if host.name not in failures]
+        if able:
             failures |= _install(inventory, able, lock, donors)
         found.runtimes |= {host.name: built(inventory, host, lock) for host in outdated}
     found.changed = [host.name for host in outdated if host.name not in failures]
@@ -36,8 +37,10 @@ def sync_runtimes(inventory: Inventory, hosts: list[Host], found: FoundRuntimes,
 
 
 def _describe(inventory: Inventory, host: Host, found: FoundRuntimes) -> NodePlatform:
-    gpus, env = found.gpus[host.name], variables(inventory, host.name)
-    node, tools = host.remote(envs.describe)(with_gpus=False), host.remote(toolchain.find)(None, env)
+    gpus = found.gpus[host.name]
+    env = variables(inventory, host.name)
+    node = host.remote(envs.describe)(with_gpus=False)
+    tools = host.remote(toolchain.find)(None, env)
     return node | {"driver": gpus.driver, "capabilities": gpus.capabilities, "tools": tools, "env": env}
 
 

@@ -67,7 +67,8 @@ def _differs(running: RuntimeSpec, wanted: RuntimeSpec) -> bool:
 
 def _planned(inventory: Inventory, host: Host, runtime: RuntimeSpec) -> RuntimeSpec:
     """The interface is known only where the inventory gives the node's `ip`."""
-    name, ip = host.name, inventory.declared_ip(host.name)
+    name = host.name
+    ip = inventory.declared_ip(host.name)
     interface = next((found["name"] for found in host.remote(net.interfaces)() if found["ip"] == ip), None)
     node = inventory.nodes[name]
     if not isinstance(node.gpus, list):

@@ -46,11 +46,13 @@ def make(inventory: Inventory, hosts: list[Host], nodes: ProbedNodes) -> Lock:
     resolver, python, files = _resolve(inventory, name, nodes)
     names = names_of(files)
     toolkit = _toolkit(resolver, names)
-    if failures := missing_compilers(nodes, names, bool(toolkit)):
+    failures = missing_compilers(nodes, names, bool(toolkit))
+    if failures:
         raise failed(failures, "nothing was installed:")
     builder = _builder(hosts, nodes, names, bool(toolkit))
 
-    files, toolkit = downloads.summed(files), downloads.summed(toolkit)
+    files = downloads.summed(files)
+    toolkit = downloads.summed(toolkit)
     if "archive" in python:
         try:
             [python["archive"]] = downloads.summed([python["archive"]])
@@ -61,14 +63,16 @@ def make(inventory: Inventory, hosts: list[Host], nodes: ProbedNodes) -> Lock:
     parts = InstallSet(python=python, uv=downloads.uv_for(resolver), wheels=wheels, toolkit=toolkit)
     sources = [file for file in files if file not in wheels]
     parts["wheels"] += [downloads.built(inventory, builder, resolver, parts, source) for source in sources]
-    digest, least = presets.requirements(inventory), resolver.platform
+    digest = presets.requirements(inventory)
+    least = resolver.platform
     checksums = [file["sha256"] for file in parts["wheels"] + toolkit]
     folder = f"{name}-" + presets.digest([digest, python["version"], python.get("path"), checksums])
     return Lock(name=folder, wish=digest, arch=least.arch, glibc=least.glibc, driver=least.driver, **parts)
 
 
 def _resolve(inventory: Inventory, name: str, nodes: ProbedNodes) -> tuple[Resolver, Interpreter, list[File]]:
-    preset, least = presets.preset(name), least_of(nodes)
+    preset = presets.preset(name)
+    least = least_of(nodes)
     least["capabilities"] = tuple(sorted({each for node in nodes.values() for each in node["capabilities"]}))
     packages = [
         inventory.local_file(line).as_uri() if presets.is_file(line) else line
@@ -80,7 +84,8 @@ def _resolve(inventory: Inventory, name: str, nodes: ProbedNodes) -> tuple[Resol
     platform = Platform.of(least, python["version"])
     caps = presets.caps(inventory.runtime.packages, with_vllm=bool(for_gpus) or needs.names_vllm(packages))
     kernels = preset.kernels if platform.driver else []
-    resolver, wanted = Resolver(platform, caps), [*preset.everywhere, *for_gpus, *kernels, *packages]
+    resolver = Resolver(platform, caps)
+    wanted = [*preset.everywhere, *for_gpus, *kernels, *packages]
     files = resolver.files(wanted, without=[] if platform.driver else ["flash-attn"])
     _check_builds(names_of(files), packages, platform)
     return resolver, python, files
@@ -113,7 +118,8 @@ def _builder(hosts: list[Host], nodes: ProbedNodes, names: list[str], packaged: 
         return not problems[host.name], bool(node["driver"]), -Version(node["glibc"]).minor
 
     builder = max(hosts, key=rank)
-    if problem := problems[builder.name]:
+    problem = problems[builder.name]
+    if problem:
         raise failed({builder.name: Error(str(problem))}, "nothing was installed:")
     return builder
 
@@ -133,7 +139,8 @@ def least_of(nodes: ProbedNodes) -> NodePlatform:
 def _python(nodes: ProbedNodes, allowed: str, arch: str) -> Interpreter:
     """Chooses the Python. Ray wants one patch version everywhere, and Triton needs Python's headers."""
     common = set.intersection(*(_pythons(node, bool(node["driver"])) for node in nodes.values()))
-    if usable := [(version, path) for version, path in common if version in SpecifierSet(allowed)]:
+    usable = [(version, path) for version, path in common if version in SpecifierSet(allowed)]
+    if usable:
         version, path = max(usable, key=lambda python: (Version(python[0]), python[1]))
         return {"version": version, "path": path}
     version, archive = interpreter(arch, allowed)
@@ -143,7 +150,8 @@ def _python(nodes: ProbedNodes, allowed: str, arch: str) -> Interpreter:
 
 def _for_gpus(name: str, driver: int, packages: list[str], capabilities: tuple[float, ...] = ()) -> list[str]:
     preset = presets.preset(name)
-    if problem := needs.obstacle(name, driver, capabilities, packages):
+    problem = needs.obstacle(name, driver, capabilities, packages)
+    if problem:
         raise BadInput(str(problem))
     if not driver or not preset.with_nvidia:
         return []

@@ -15,7 +15,8 @@ _VLLM_FOR_CUDA_13 = Version("0.20")  # the first release whose wheels on PyPI ar
 
 def obstacle(name: str, driver: int, capabilities: tuple[float, ...], packages: list[str]) -> Problem | None:
     """Returns why the preset cannot be built for such GPUs at all."""
-    preset, oldest = presets.preset(name), min(capabilities, default=cuda.AMPERE)
+    preset = presets.preset(name)
+    oldest = min(capabilities, default=cuda.AMPERE)
     if not driver or not preset.with_nvidia:
         return None
     if preset.needs_vllm and oldest < cuda.AMPERE:
@@ -33,7 +34,8 @@ def obstacle(name: str, driver: int, capabilities: tuple[float, ...], packages: 
 
 def without_vllm(driver: int, capabilities: tuple[float, ...]) -> Problem | None:
     """Returns why the published wheels of vLLM cannot use such GPUs."""
-    if (oldest := min(capabilities, default=cuda.TURING)) < cuda.TURING:
+    oldest = min(capabilities, default=cuda.TURING)
+    if oldest < cuda.TURING:
         cause = f"vLLM's wheels need GPUs of compute capability {cuda.TURING} or later, and one has {oldest}"
         return Problem(cause, "leave that card out of `gpus` if there are newer ones")
     if driver < presets.VLLM_DRIVER:
@@ -86,7 +88,8 @@ def nvcc_user(names: list[str]) -> str | None:
 
 def to_run(node: NodePlatform, names: list[str], packaged: bool) -> Problem | None:
     """Returns what the node lacks to run these packages. `packaged`: a CUDA toolkit comes with them."""
-    tools, torch = node["tools"], cuda.Torch.among(names)
+    tools = node["tools"]
+    torch = cuda.Torch.among(names)
     if not node["driver"]:
         return None
     # The lock's Python is chosen to have its headers.

@@ -59,7 +59,8 @@ def _extra(name: str) -> list[str]:
     """Returns an extra of clusterctl itself, so that pyproject.toml alone says what the trainer needs."""
     found = []
     for requirement in map(Requirement, requires("clusterctl") or []):
-        marker, requirement.marker = requirement.marker, None
+        marker = requirement.marker
+        requirement.marker = None
         if marker and marker.evaluate({"extra": name}) and requirement.name != "clusterctl":
             found.append(str(requirement))
     return sorted(found)

@@ -33,7 +33,8 @@ _CAPPED = "{} is clusterctl's cap on untested releases; name that package in run
 _SETTINGS = '[[dependency-metadata]]\nname = "flash-attn"\nrequires-dist = ["torch", "einops"]\n'
 # vLLM asks for llguidance 1.7, whose wheels need glibc 2.31 and whose source needs Rust. It serves only
 # structured outputs, so older nodes, such as RHEL 8's, get the last release that has a wheel for them.
-_LLGUIDANCE, _LLGUIDANCE_GLIBC = "llguidance>=1.6.1,<1.8", 31
+_LLGUIDANCE = "llguidance>=1.6.1,<1.8"
+_LLGUIDANCE_GLIBC = 31
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Platform:
         """Returns a lower number for a wheel that fits more closely, and None for one that does not fit."""
         names = [f"manylinux_2_{minor}" for minor in range(self.glibc_minor, 4, -1)]
         names += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
-        platforms, version = [f"{name}_{self.arch}" for name in names], Version(self.python).release[:2]
+        platforms = [f"{name}_{self.arch}" for name in names]
+        version = Version(self.python).release[:2]
         abi = "cp{}{}".format(*version)
         known = [*tags.cpython_tags(version, [abi], platforms)]
         known += tags.compatible_tags(version, abi, platforms)
@@ -71,7 +73,8 @@ class Unreached(Error):
 
 class Resolver:
     def __init__(self, platform: Platform, caps: Iterable[str] = ()) -> None:
-        self.platform, self._caps = platform, list(caps)
+        self.platform = platform
+        self._caps = list(caps)
         self._offline = os.environ.get("PIP_NO_INDEX", "").lower() in ("1", "true", "yes", "on")
 
     def files(self, requirements: list[str], without: Iterable[str] = ()) -> list[File]:
@@ -119,12 +122,14 @@ class Resolver:
                 yield "\n".join(filter(None, [constraint, *(f"torch!={bad}" for bad in unfit)])), index
 
     def _problem(self, names: list[str]) -> Problem | None:
-        torch, platform = cuda.Torch.among(names), self.platform
+        torch = cuda.Torch.among(names)
+        platform = self.platform
         return torch.problem(platform.driver, platform.capabilities) if platform.driver and torch else None
 
     def _fitting(self, wanted: list[str], without: list[str], constraint: str, index: str) -> list[File]:
         files = [self._file(package) for package in self._compile(wanted, without, constraint, index)]
-        if problem := self._problem([file["name"] for file in files]):
+        problem = self._problem([file["name"] for file in files])
+        if problem:
             raise BadInput(f"the packages cannot run on a node: {problem}")
         return files
 
@@ -147,7 +152,8 @@ class Resolver:
         try:
             return tomllib.loads(_uv("pip", "compile", *arguments, files=files)).get("packages", [])
         except BadInput as error:
-            if hit := [cap for cap in self._caps if cap in str(error)]:
+            hit = [cap for cap in self._caps if cap in str(error)]
+            if hit:
                 raise BadInput(f"{error}\n{_CAPPED.format(', '.join(hit))}") from None
             raise
 
@@ -156,7 +162,8 @@ class Resolver:
         ranked = {rank: wheel for wheel in wheels if (rank := self.platform.rank(wheel["name"])) is not None}
         if ranked:
             return ranked[min(ranked)]
-        if source := package.get("sdist") or package.get("archive"):
+        source = package.get("sdist") or package.get("archive")
+        if source:
             return _file(source)
         raise BadInput(
             f"{package['name']} comes from a repository or a folder, which has no checksum to lock; name "
@@ -200,7 +207,8 @@ def _uv(*arguments: str, files: dict[str, str]) -> str:
     with tempfile.TemporaryDirectory() as folder:
         for name, text in files.items():
             Path(folder, name).write_text(text, "utf-8")
-        command, seconds = [find_uv_bin(), "--color=never", *arguments], RESOLVE_SECONDS
+        command = [find_uv_bin(), "--color=never", *arguments]
+        seconds = RESOLVE_SECONDS
         try:
             done = subprocess.run(
                 command, cwd=folder, env=env, input="", capture_output=True, text=True, timeout=seconds

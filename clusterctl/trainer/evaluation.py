@@ -19,7 +19,8 @@ from clusterctl.trainer.workers.samplers import Samplers
 
 
 def evaluate(job: PpoJob, folder: Path, site_of: Callable[..., Slots] = Slots) -> None:
-    prompts, backend = PromptSet(job), choose_backend(job)
+    prompts = PromptSet(job)
+    backend = choose_backend(job)
     for file in (protocol.METRICS, protocol.SAMPLES):  # of a try that failed
         records.cut_back(folder / file, -1)
     with closing(tasks.Reinforcement(folder, prompts, backend)) as task:

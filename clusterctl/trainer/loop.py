@@ -53,7 +53,8 @@ def train(
         else Reinforcement(folder, prompts, choose_backend(job))
     )
     with closing(task):
-        slots, objective = site_of(job), task.objective
+        slots = site_of(job)
+        objective = task.objective
         shape = prompts.job_at_real_lengths, slots, task.backend, prompts.stop_tokens
         backoff = None
         while True:
@@ -65,7 +66,8 @@ def train(
                     trainer.restore(checkpoint)
                     return trainer.train()
             except OutOfMemory as error:
-                if not (backoff := memory.backoff_after(error)):
+                backoff = memory.backoff_after(error)
+                if not backoff:
                     raise
             stop.allow()
             checkpoint = store.latest()
@@ -110,8 +112,12 @@ class Trainer:
         objective: Objective,
         stop: StopRequest,
     ) -> None:
-        self.folder, self.prompts, self.workers = folder, prompts, workers
-        self.job, self.source, self.objective = prompts.job, source, objective
+        self.folder = folder
+        self.prompts = prompts
+        self.workers = workers
+        self.job = prompts.job
+        self.source = source
+        self.objective = objective
         self.stop = stop
         self.saver = Saver(checkpoints.Checkpoints(folder / protocol.CHECKPOINTS), prompts, workers)
         self.schedule = SaveSchedule(self.job.checkpoint)
@@ -130,7 +136,8 @@ class Trainer:
             self.carried = {name.replace("eval/", "initial/", 1): value for name, value in initial.items()}
             if self.prompts.overlap:
                 self.carried["data/overlap"] = self.prompts.overlap
-        if unevaluated := pending_evaluation.reopen(self.folder):
+        unevaluated = pending_evaluation.reopen(self.folder)
+        if unevaluated:
             self.after_step(unevaluated | {"steps": self.prompts.steps})
         while self.step_number < self.prompts.steps:
             self.stop.check(self.save)
@@ -151,7 +158,8 @@ class Trainer:
 
     def step(self, metrics: Metrics) -> None:
         number = self.step_number + 1
-        rng, self.workers.sampling = random(self.job, SAMPLING, number), 0.0
+        rng = random(self.job, SAMPLING, number)
+        self.workers.sampling = 0.0
         with timed(metrics, "step"):
             with self.stop.abandonable(self.abandon_step):  # no weight changes in here
                 batch = RolloutBatch(self.source.collect(number, rng, metrics))
@@ -166,7 +174,8 @@ class Trainer:
 
     def after_step(self, metrics: Metrics) -> None:
         """Records the step. Evaluates and starts a checkpoint when these are due."""
-        step, wanted = self.step_number, self.job.checkpoint
+        step = self.step_number
+        wanted = self.job.checkpoint
         last = step == self.prompts.steps
         ranking = wanted.keep > 0 and self.schedule.is_regular(step, last)
         due = self.job.train.eval_every > 0 and step % self.job.train.eval_every == 0
@@ -184,7 +193,8 @@ class Trainer:
 
     def save_if_due(self, metrics: Metrics, score: float | None) -> None:
         """A policy among the best gets a checkpoint, or a resume could lose it and the one it displaced."""
-        step, seconds = self.step_number, metrics["time/step"]
+        step = self.step_number
+        seconds = metrics["time/step"]
         is_best = self.saver.would_keep(step, score)
         if is_best or self.schedule.is_due(
             step, step == self.prompts.steps, seconds, self.saver.is_writing()
@@ -213,7 +223,8 @@ class Trainer:
 
     def restore(self, checkpoint: checkpoints.SavedCheckpoint | None) -> None:
         """Loads the checkpoint, if there is one, and removes whatever the run folder holds of later steps."""
-        if digest := self.workers.base_digest:
+        digest = self.workers.base_digest
+        if digest:
             self.prompts.record["base"] = digest
             same_base.check_resume(digest, checkpoint)
         if checkpoint:

@@ -17,7 +17,8 @@ BRIEF_SECONDS = 1  # a save that holds training up for less is never left out fo
 
 class SaveSchedule:
     def __init__(self, wanted: Checkpoint, clock: Callable[[], float] = time.monotonic) -> None:
-        self.wanted, self.clock = wanted, clock
+        self.wanted = wanted
+        self.clock = clock
         self.since, self.held = clock(), 0.0  # when the last save let training go on, and after how long
         self.noted: set[str] = set()
 
@@ -27,7 +28,8 @@ class SaveSchedule:
 
     def is_due(self, step: int, is_last: bool, step_seconds: float, is_writing: bool) -> bool:
         """`is_writing` says that the last checkpoint is not whole yet, so another would wait for it."""
-        is_regular, unsaved = self.is_regular(step, is_last), self.clock() - self.since
+        is_regular = self.is_regular(step, is_last)
+        unsaved = self.clock() - self.since
         if self.wanted.every != "auto" or is_last:
             return is_regular
         if unsaved + step_seconds > MOST_UNSAVED_SECONDS:
@@ -43,7 +45,8 @@ class SaveSchedule:
 
     def record(self, held: float) -> None:
         """Takes note of a save that has held training up for so many seconds, until now."""
-        self.since, self.held = self.clock(), held
+        self.since = self.clock()
+        self.held = held
 
     def _note_once(self, choice: str) -> None:
         if choice not in self.noted:

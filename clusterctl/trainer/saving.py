@@ -23,7 +23,10 @@ from clusterctl.trainer.workers.roles import Workers
 
 class Saver:
     def __init__(self, store: checkpoints.Checkpoints, prompts: PromptSet, workers: Workers) -> None:
-        self.store, self.prompts, self.workers, self.job = store, prompts, workers, prompts.job
+        self.store = store
+        self.prompts = prompts
+        self.workers = workers
+        self.job = prompts.job
         self.thread = ThreadPoolExecutor(1, "saving")
         self.writing: Future[None] | None = None
         self.writers: dict[str, FileWriters] = {}  # by the name of their group
@@ -75,7 +78,8 @@ class Saver:
         def write() -> None:
             if score is not None:
                 self.store.offer(step, score, wanted.keep, wanted.order, export)
-            if states := {role: partial(snapshot.write, role) for role in roles}:
+            states = {role: partial(snapshot.write, role) for role in roles}
+            if states:
                 self.store.save(step, position.drawn, states, position.untrained, self.prompts.record)
                 note(f"saved the checkpoint of step {step} in {time.monotonic() - start:.1f} s")
             if score is not None:

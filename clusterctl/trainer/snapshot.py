@@ -24,8 +24,10 @@ class Snapshot:
 
     def __init__(self, workers: Workers, writers: dict[str, FileWriters]) -> None:
         """`writers` has those of each file, in the order of the files."""
-        self.workers, self.writers = workers, writers
-        self.taken, self._files = threading.Event(), deque(writers)
+        self.workers = workers
+        self.writers = writers
+        self.taken = threading.Event()
+        self._files = deque(writers)
         self._sizes = {what: workers.holder(what).run(Learner.file_size, what)[0] for what in writers}
         self._rounds = self._ahead(room_for_rounds(workers))
 

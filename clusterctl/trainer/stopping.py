@@ -72,7 +72,8 @@ class StopRequest:
 
     def _set(self, save: Save | None, is_at_once: bool = False) -> None:
         with self._lock:
-            self._save, self._is_at_once = save, is_at_once
+            self._save = save
+            self._is_at_once = is_at_once
 
     def _watch(self, status_of: Callable[[Callable[[], None]], int]) -> None:
         while True:

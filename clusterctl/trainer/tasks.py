@@ -27,7 +27,9 @@ class Reinforcement:
 
     def __init__(self, folder: Path, prompts: PromptSet, backend: Backend) -> None:
         job = self.job = prompts.job
-        self.folder, self.prompts, self.backend = folder, prompts, backend
+        self.folder = folder
+        self.prompts = prompts
+        self.backend = backend
         self.objective: Objective = Ppo(job)
         self.on_gpus = bool(job.reward and job.reward.model) and job.placement.device == "cuda"
         self.scorer: Scorer | None = None

@@ -56,7 +56,8 @@ class FileLayout:
 
     @classmethod
     def _parse(cls, text: bytes) -> Self:
-        header, entries = LENGTH.pack(len(text)) + text, json.loads(text)
+        header = LENGTH.pack(len(text)) + text
+        entries = json.loads(text)
         entries.pop("__metadata__", None)
         shapes = {name: tuple(entry["shape"]) for name, entry in entries.items()}
         offsets = {name: len(header) + entry["data_offsets"][0] for name, entry in entries.items()}
@@ -64,7 +65,8 @@ class FileLayout:
         return cls(header, shapes, offsets, len(header) + data_bytes)
 
     def require_shapes(self, metadata: Metadata) -> None:
-        found, wanted = self.shapes, {name: shape for name, _, shape in metadata}
+        found = self.shapes
+        wanted = {name: shape for name, _, shape in metadata}
         if found != wanted:
             name = next(name for name in wanted | found if found.get(name) != wanted.get(name))
             raise BadInput(
@@ -100,14 +102,17 @@ def chunks(placed: Iterable[tuple[int, Tensor]], limit: int) -> Iterator[list[Sp
     chunk: list[Span] = []
     room = limit
     for offset, tensor in placed:
-        first, width = 0, tensor.itemsize
+        first = 0
+        width = tensor.itemsize
         while first < tensor.numel():
             if room < width:
                 yield chunk
-                chunk, room = [], limit
+                chunk = []
+                room = limit
             last = min(tensor.numel(), first + room // width)
             chunk.append(Span(offset + first * width, tensor, slice(first, last)))
-            first, room = last, room - chunk[-1].size
+            first = last
+            room = room - chunk[-1].size
     if chunk:
         yield chunk
 

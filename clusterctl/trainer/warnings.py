@@ -14,7 +14,8 @@ class Warnings:
         self.given: set[str] = set()
 
     def check(self, metrics: Metrics) -> None:
-        if share := metrics.get("reward/unscored"):
+        share = metrics.get("reward/unscored")
+        if share:
             self._warn_once(
                 "unscored",
                 f"the reward returned None for {share:.0%} of the responses of step {metrics['step']}, which "

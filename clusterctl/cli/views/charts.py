@@ -49,10 +49,12 @@ def bars(labels: list[str], series: list[list[float | None]]) -> str:
 
 def _ticks(values: list[float]) -> list[float]:
     """Round numbers that enclose `values`. pygal's own go in steps like 0.8."""
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     if math.isclose(low, high, rel_tol=1e-5, abs_tol=1e-30):
         room = abs(low) / 10 if abs(low) > 1e-20 else 1
-        low, high = low - room, high + room
+        low = low - room
+        high = high + room
     unit = 10 ** math.floor(math.log10((high - low) / 5))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 6)
     return [index * gap for index in range(math.floor(low / gap), math.ceil(high / gap) + 1)]

@@ -35,11 +35,13 @@ class View:
     """Shows a run's progress: a bar on a terminal, and elsewhere a line for each new step."""
 
     def __init__(self, target: Target, earlier: Run | None, job: Job) -> None:
-        self.target, self.whole_log = target, isinstance(job, CommandJob)
+        self.target = target
+        self.whole_log = isinstance(job, CommandJob)
         self._evaluates = isinstance(job, EvalJob)
         self._before = target.store.remote(files.tree)(earlier.id) if earlier else {}
         self._log_start = self._before.get(protocol.LOG, [0])[0]
-        self._queue, self._forecaster = Queue(), Forecaster(target.store)
+        self._queue = Queue()
+        self._forecaster = Forecaster(target.store)
         self._advised: set[str] = set()  # the keys that have been named
         text = TextColumn("{task.description}", markup=False)
         self._bar = Progress(

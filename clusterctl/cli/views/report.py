@@ -68,7 +68,8 @@ def page(store: Store, runs: list[Run]) -> str:
     ]
     names = {name for entry in entries for name in entry.metrics.curves}
     others = sorted(names - HEADLINES.keys())
-    settings, shipped = _settings(entries), _different_files(entries)
+    settings = _settings(entries)
+    shipped = _different_files(entries)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.globals |= {"figure": _figure, "pairs": _pairs, "duration": console.duration}
     template = files("clusterctl.cli.views").joinpath("report.html").read_text("utf-8")
@@ -94,13 +95,15 @@ def page(store: Store, runs: list[Run]) -> str:
 
 def _metrics(store: Store, run: Run) -> MetricsReader:
     metrics = MetricsReader(store, run.id).update()
-    if rates := pace.tokens_per_second(metrics.curves):
+    rates = pace.tokens_per_second(metrics.curves)
+    if rates:
         metrics.curves["speed/tokens"] = rates
     return metrics
 
 
 def _advice(entry: ReportedRun) -> Advice | None:
-    job, metrics = history.ppo_job(entry.stored), entry.metrics
+    job = history.ppo_job(entry.stored)
+    metrics = entry.metrics
     return advise(job, metrics.curves, metrics.steps or 0, entry.run.first_step) if job else None
 
 
@@ -169,7 +172,8 @@ def _reward_diffs(store: Store, entries: list[ReportedRun]) -> list[tuple[Report
         text = b"".join(store.read(f"{entry.run.id}/{protocol.CODE}/{name}")).decode(errors="replace")
         return without_passwords(text.splitlines())
 
-    found, first = [], entries[0]
+    found = []
+    first = entries[0]
     for entry in entries[1:]:
         for name, checksum in sorted(entry.making.files.items()):
             if (
@@ -184,7 +188,8 @@ def _reward_diffs(store: Store, entries: list[ReportedRun]) -> list[tuple[Report
 
 def _attempts(entry: ReportedRun) -> list[tuple[history.Attempt, list[str]]]:
     """The run's attempts, each with its differences from the one before."""
-    run, attempts = entry.run, list(entry.earlier)
+    run = entry.run
+    attempts = list(entry.earlier)
     if attempts[-1].number < run.attempt:
         steps = (run.first_step, entry.metrics.step) if entry.metrics.step >= run.first_step else None
         attempts.append(history.Attempt(run.attempt, run.status, steps, entry.making))

@@ -34,7 +34,8 @@ def status(found: Status) -> None:
     if rows:
         header = ["NODE", "IP", "STATE", "CPUS", "GPUS", "MEMORY"] + ["OTHER"] * any(row[-1] for row in rows)
         console.table(header, [row[: len(header)] for row in rows])
-    if lines := gpu_lines(found.nodes):
+    lines = gpu_lines(found.nodes)
+    if lines:
         console.say("")
     for line in lines:
         console.out.print(line)

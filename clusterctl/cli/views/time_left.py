@@ -4,7 +4,8 @@ import time
 
 from clusterctl import console
 
-HOUR, DAY = 3600, 86400
+HOUR = 3600
+DAY = 86400
 
 
 def time_left(ends: float) -> str:

@@ -23,7 +23,8 @@ def show(result: dict[str, Any]) -> None:
         if row["reward"] is not None:
             parts = "".join(f", {name} {value:g}" for name, value in row["parts"].items())
             console.say(f"  reward    {row['reward']:g}{parts}")
-    if rendering := next((row.get("rendering") for row in result["rows"]), None):
+    rendering = next((row.get("rendering") for row in result["rows"]), None)
+    if rendering:
         console.say("An episode, as the model reads it", "bold")
         _quote(rendering)
     if any(row["reward"] is None and "marked" not in row for row in result["rows"]):

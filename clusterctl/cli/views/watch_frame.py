@@ -113,7 +113,8 @@ def _nodes(frame: Frame, limits: LineLimits) -> list[RenderableType]:
 def _gpus(frame: Frame, limits: LineLimits) -> list[RenderableType]:
     lines = tables.gpu_lines([node for node, _ in frame.nodes])
     for line in lines:
-        line.no_wrap, line.overflow = True, "ellipsis"
+        line.no_wrap = True
+        line.overflow = "ellipsis"
     return ["", *lines[: limits.listed], *_more(len(lines) - limits.listed)] if lines else []
 
 
@@ -148,10 +149,12 @@ def _queue(queue: list[Run], limits: LineLimits) -> list[RenderableType]:
 
 
 def _run(progress: Progress, limits: LineLimits, width: int) -> list[RenderableType]:
-    run, metrics = progress.run, progress.metrics
+    run = progress.run
+    metrics = progress.metrics
     title = Text.assemble(_line(run.id, "bold"), "  ", tables.state(run.status), _pace(progress))
     parts: list[RenderableType] = ["", Rule(title, align="left", style="dim")]
-    if remark := run.message.partition("\n")[0] or " ".join(run.settings):
+    remark = run.message.partition("\n")[0] or " ".join(run.settings)
+    if remark:
         parts.append(_line(remark, "dim"))
     if progress.forecast.advice and limits.samples:
         parts.append(Text(str(progress.forecast.advice), "cyan"))
@@ -167,7 +170,8 @@ def _run(progress: Progress, limits: LineLimits, width: int) -> list[RenderableT
 
 
 def _pace(progress: Progress) -> str:
-    run, metrics = progress.run, progress.metrics
+    run = progress.run
+    metrics = progress.metrics
     text = f"  step {metrics.step}" + (f"/{metrics.steps}" if metrics.steps else "") if metrics.curves else ""
     if progress.forecast.ends:
         return f"{text}  {time_left(progress.forecast.ends)}"
@@ -190,7 +194,8 @@ def _curve(title: str, curve: Curve, colour: str, width: int, height: int) -> Te
     span = max(1, width - 7)
     points = [value for _, value in thin(curve, span)]
     values = [points[column * len(points) // span] for column in range(span)]
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     levels = [1 + round((value - low) / ((high - low) or 1) * (8 * height - 1)) for value in values]
     labels = {0: figure(low), height - 1: figure(high)} if height > 1 and high > low else {}
     heading = _line(title)

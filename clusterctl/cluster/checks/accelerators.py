@@ -26,7 +26,8 @@ def indices(declared: int | list[int] | None, found: int) -> list[int]:
 
 def usable(nodes: Nodes) -> Iterator[Finding]:
     for name in nodes.hosts:
-        if problem := nodes.gpus(name).refusal:
+        problem = nodes.gpus(name).refusal
+        if problem:
             yield Finding("gpus", name, "fail", *problem)
 
 
@@ -49,7 +50,9 @@ def unlike(nodes: Nodes) -> Iterator[Finding]:
 
 def declared(site: Nodes) -> Iterator[Finding]:
     for name in site.hosts:
-        node, known, gpus = site.inventory.nodes[name], site.facts[name], site.gpus(name)
+        node = site.inventory.nodes[name]
+        known = site.facts[name]
+        gpus = site.gpus(name)
         if gpus.refusal or known["gpu_survey"]["fault"] or (gpus.warnings and not known["gpus"]):
             continue  # another check says why some are missing
         for key, wanted, found, tool in (
@@ -90,7 +93,8 @@ def in_use(site: Nodes) -> Iterator[Finding]:
 
 def _health(name: str, cards: list[CardUse]) -> Iterator[Finding]:
     for card in cards:
-        index, fault = card["index"], card["fault"]
+        index = card["index"]
+        fault = card["fault"]
         if fault:
             fix = (
                 _CURES.get(fault) or f"have root run `nvidia-smi --gpu-reset -i {index}`, or reboot the node"

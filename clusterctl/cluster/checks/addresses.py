@@ -12,7 +12,8 @@ from clusterctl.node import health
 def identity(site: Nodes) -> Iterator[Finding]:
     machines: dict[str, str] = {}
     for name in site.hosts:
-        facts, interface = site.facts[name], site.interface(name)
+        facts = site.facts[name]
+        interface = site.interface(name)
         twin = machines.setdefault(facts["machine"], name)
         if twin != name:
             yield Finding("ip", name, "fail", f"it is the same machine as {twin}", "list each machine once")

@@ -16,7 +16,8 @@ FIX = 'mend the other findings first; for NCCL, NCCL_DEBUG = "INFO" under [env] 
 def all_reduce(site: Nodes, seconds: float) -> Iterator[Finding]:
     """Uses a rank on each GPU over NCCL, or without GPUs a rank on each node over Gloo."""
     names = [name for name in site.hosts if site.interface(name)]
-    if unbuilt := [name for name in names if name not in site.runtimes]:
+    unbuilt = [name for name in names if name not in site.runtimes]
+    if unbuilt:
         detail = "it has no environment to run in yet"
         yield Finding("collective", unbuilt[0], "fail", detail, "run `clusterctl up` first")
         return
@@ -26,12 +27,14 @@ def all_reduce(site: Nodes, seconds: float) -> Iterator[Finding]:
     owners = [name for name in names for _ in range(gpus[name] if backend == "nccl" else 1)]
     if not owners:
         return
-    first, world = owners[0], len(owners)
+    first = owners[0]
+    world = len(owners)
     port = site.hosts[first].remote(net.free_port)()
     group = {"MASTER_ADDR": site.ips[first], "MASTER_PORT": str(port), "WORLD_SIZE": str(world)}
 
     def run(host: Host) -> float:
-        name, runtime = host.name, site.runtimes[host.name]
+        name = host.name
+        runtime = site.runtimes[host.name]
         env = job_environment.variables(inventory, name, site.ips[name], site.interface_name(name))
         runtime = runtime | {"env": env | runtime["env"] | group}
         ranks = [rank for rank, owner in enumerate(owners) if owner == name]

@@ -18,7 +18,8 @@ def _size(amount: float) -> str:
 def room(site: Nodes) -> Iterator[Finding]:
     for name in site.hosts:
         free = dict(site.facts[name]["free"])
-        shm, store = free.pop("/dev/shm"), site.inventory.nodes[name].object_store_memory
+        shm = free.pop("/dev/shm")
+        store = site.inventory.nodes[name].object_store_memory
         needed = 0 if site.running(name) else store or 2 * GIB
         if shm < needed:
             detail = f"/dev/shm has {_size(shm)} free, and Ray's object store wants {_size(needed)}"
@@ -50,7 +51,8 @@ def limits(site: Nodes) -> Iterator[Finding]:
             yield Finding("open files", name, "warn", detail, RAISE_LIMITS)
         else:
             yield Finding("open files", name, "ok", f"the limit is {known['open_files']}")
-        if (most := known["processes"]) is not None and most < PROCESSES:
+        most = known["processes"]
+        if most is not None and most < PROCESSES:
             detail = f"this user may have {most} processes and threads, and Ray wants {PROCESSES}"
             fix = "have nproc raised in /etc/security/limits.d, or TasksMax for systemd's user slice"
             yield Finding("processes", name, "warn", detail, fix)

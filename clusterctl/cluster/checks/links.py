@@ -77,7 +77,8 @@ def _ray_ports(nodes: Nodes, names: list[str], ports: dict[str, dict[str, Any]])
     """Finds a port of Ray's to dial on each node. On a head that is down, the agent listens on it."""
     wanted = nodes.inventory.cluster.port
     for name in names:
-        service, target = nodes.facts[name]["service"], {"ip": nodes.ips[name], "greeting": None}
+        service = nodes.facts[name]["service"]
+        target = {"ip": nodes.ips[name], "greeting": None}
         if service["phase"] == "healthy":
             port = service["spec"]["port"] if service["spec"]["head"] else service["agent_port"]
             ports[name] = target | {"port": port}

@@ -46,7 +46,8 @@ def packages(site: Nodes) -> Iterator[Finding]:
     known = {name: found for name in site.hosts if (found := site.facts[name]["versions"])}
     first = site.reference(known)
     for name, found in known.items():
-        if detail := _mismatch(found, known[first], first, TRAINING):
+        detail = _mismatch(found, known[first], first, TRAINING)
+        if detail:
             yield Finding("packages", name, "fail", detail, "install the same versions on every node")
         else:
             held = ", ".join(f"{key} {found[key]}" for key in TRAINING if key in found)
@@ -63,16 +64,20 @@ def driver(site: Nodes) -> Iterator[Finding]:
     """Checks that torch suits the driver and the chosen GPUs, or that an unbuilt preset can be built."""
     inventory = site.inventory
     for name in site.hosts:
-        versions, gpus = site.facts[name]["versions"], site.gpus(name)
+        versions = site.facts[name]["versions"]
+        gpus = site.gpus(name)
         if name not in site.runtimes:
             from clusterctl.runtimes.needs import obstacle
 
-            preset, wanted = inventory.runtime.preset or "builtin", inventory.runtime.packages
-            if problem := obstacle(preset, gpus.driver, gpus.capabilities, wanted):
+            preset = inventory.runtime.preset or "builtin"
+            wanted = inventory.runtime.packages
+            problem = obstacle(preset, gpus.driver, gpus.capabilities, wanted)
+            if problem:
                 yield Finding("driver", name, "fail", *problem)
         elif gpus.cards and "torch" in versions:
             torch = cuda.Torch(versions["torch"], versions.get("cuda"))
-            if problem := torch.problem(gpus.driver, gpus.capabilities):
+            problem = torch.problem(gpus.driver, gpus.capabilities)
+            if problem:
                 fix = problem.fix if existing(inventory, name) else "`clusterctl up` builds another runtime"
                 yield Finding("driver", name, "fail", problem.cause, fix)
             else:
@@ -85,9 +90,11 @@ def compiler(site: Nodes) -> Iterator[Finding]:
     image = site.inventory.runtime.image
     where, fix_where = (f"in the image {image}, ", "in the image, ") if image else ("", "")
     for name in site.hosts:
-        if not (tools := site.facts[name]["tools"]):
+        tools = site.facts[name]["tools"]
+        if not tools:
             continue
-        if problem := _for_vllm(site, name):
+        problem = _for_vllm(site, name)
+        if problem:
             yield Finding("compiler", name, "fail", where + problem.cause, fix_where + problem.fix)
         elif problem := _for_deepspeed(site, name):
             yield Finding("compiler", name, "warn", where + problem.cause, fix_where + problem.fix)
@@ -96,7 +103,8 @@ def compiler(site: Nodes) -> Iterator[Finding]:
 
 
 def _for_vllm(nodes: Nodes, name: str) -> Problem | None:
-    gpus, tools = nodes.gpus(name), nodes.facts[name]["tools"]
+    gpus = nodes.gpus(name)
+    tools = nodes.facts[name]["tools"]
     if not gpus.cards:
         return None
     if name in nodes.runtimes:
@@ -109,7 +117,8 @@ def _for_vllm(nodes: Nodes, name: str) -> Problem | None:
 
 def _for_deepspeed(nodes: Nodes, name: str) -> Problem | None:
     """This is only a warning, since a user's own environment may have its kernels compiled already."""
-    versions, tools = nodes.facts[name]["versions"], nodes.facts[name]["tools"]
+    versions = nodes.facts[name]["versions"]
+    tools = nodes.facts[name]["tools"]
     if "openrlhf" in versions and versions.get("cuda") and nodes.gpus(name).cards:
         exact = variables(nodes.inventory, name).get("DS_SKIP_CUDA_CHECK") != "1"
         return cuda.nvcc_problem(tools, versions["cuda"], "OpenRLHF's optimizer", exact)
@@ -122,7 +131,9 @@ def _for_deepspeed(nodes: Nodes, name: str) -> Problem | None:
 def clocks(site: Nodes) -> Iterator[Finding]:
     def offset(host: Host) -> tuple[float, float]:
         """Returns the node's offset from this machine's clock, and the uncertainty of that."""
-        before, theirs, after = time.time(), host.remote(health.now)(), time.time()
+        before = time.time()
+        theirs = host.remote(health.now)()
+        after = time.time()
         return theirs - (before + after) / 2, (after - before) / 2
 
     offsets = site.each(offset)

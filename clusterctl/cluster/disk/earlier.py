@@ -34,7 +34,8 @@ def _of_run(survey: Survey, name: str, singles: list[History], force: bool) -> l
         )
     found = [one for one in histories if one not in singles]
     folders = [one for one in found if one["kind"] != BACKUP]
-    if running := [one for one in folders if one["running"]]:
+    running = [one for one in folders if one["running"]]
+    if running:
         other = survey.name_of(running[0])
         raise BadInput(f"{other} is still running; stop it first with `clusterctl stop {other}`")
     if not force and (mistakable := _mistakable(survey, found)):
@@ -49,7 +50,8 @@ def _of_run(survey: Survey, name: str, singles: list[History], force: bool) -> l
 def _mistakable(survey: Survey, found: list[History]) -> History | None:
     """Returns an earlier folder that the user may take for the run, or that has a result of its own."""
     for one in found[1:]:
-        at, latest = Position._make(one["position"]), Position._make(found[0]["position"])
+        at = Position._make(one["position"])
+        latest = Position._make(found[0]["position"])
         has_result = at.finished and at._replace(attempt=latest.attempt) != latest
         if one["kind"] != BACKUP and (survey.is_home(one) or has_result):
             return one
@@ -57,7 +59,8 @@ def _mistakable(survey: Survey, found: list[History]) -> History | None:
 
 
 def _choices(survey: Survey, found: list[History], earlier: History) -> str:
-    latest, name = found[0], survey.name_of(earlier)
+    latest = found[0]
+    name = survey.name_of(earlier)
     what = "a backup" if latest["kind"] == BACKUP else latest["state"]["status"]
     return (
         f"{latest['run']} has more than one history, so nothing was deleted. The latest is on "

@@ -24,7 +24,8 @@ class Disks:
         self._hosts, self.failures = fleet.open_nodes(inventory, inventory.managed)
         self.uploader = access.uploader(inventory, fleet)
         self._in_storage: dict[str, list[str]] = {}
-        if (storage := inventory.cluster.storage) and self._hosts:
+        storage = inventory.cluster.storage
+        if storage and self._hosts:
             asked = self._hosts.get(inventory.head) or self.hosts[0]
             self._in_storage = asked.remote(accounts.writable)(storage)
 

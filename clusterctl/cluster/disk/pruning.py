@@ -63,7 +63,8 @@ def _in_use(disks: Disks, target: Target) -> tuple[dict[str, str], str]:
 
 def _unseen_users(disks: Disks, needs: dict[str, on_node.NamesInUse]) -> str:
     """A cluster with the same `data_dir` has the same inputs, and only its head knows which it needs."""
-    cluster, uploader = disks.inventory.cluster, disks.uploader
+    cluster = disks.inventory.cluster
+    uploader = disks.uploader
     if not uploader or cluster.storage or uploader.inputs_dir.startswith(f"{paths.HOME}/{cluster.name}/"):
         return ""
     heads = {cluster.name, *(name for own in needs.values() for name in own["heads"])}

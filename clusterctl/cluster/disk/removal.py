@@ -23,7 +23,8 @@ def remove(
     found = [*{run.id: run for text in texts for run in _find(disks, target, text, checkpoints)}.values()]
     runs.check_owner(found, "delete the checkpoints of" if checkpoints else "delete", force)
     resuming = {one.id.rpartition("-")[0] for one in runs.starting(target)}
-    if busy := [run.id for run in found if run.id in resuming]:
+    busy = [run.id for run in found if run.id in resuming]
+    if busy:
         raise BadInput(f"{busy[0]} is being resumed; wait until it has started, and stop it first")
     if checkpoints:
         runs.check_ended(found)
@@ -37,7 +38,8 @@ def remove(
         worker_results.check_removable(target, run, checkpoints)
     for run in found:
         lent = 0 if checkpoints else worker_results.remove(target, run)
-        size, named = _remove_folders(survey, folders[run.id]), survey.names().get(run.id)
+        size = _remove_folders(survey, folders[run.id])
+        named = survey.names().get(run.id)
         is_whole_run = not named or named["run"] == run.id
         if checkpoints and run.has_folder:
             size += target.store.remote(disk.remove_checkpoints, DISK_SECONDS)(run.id)

@@ -25,7 +25,8 @@ def du(disks: Disks, target: Target | None) -> dict[str, Any]:
         leader = leaders[host.name]
         own = {folder: kind for folder, kind in folders[host.name].items() if leader[folder] == host.name}
         place = disks.inventory.cluster.storage or disks.inventory.data_dir(host.name)
-        usage, free = host.remote(disk.usage, DISK_SECONDS)(None, own), host.remote(files.free_bytes)(place)
+        usage = host.remote(disk.usage, DISK_SECONDS)(None, own)
+        free = host.remote(files.free_bytes)(place)
         return usage, free, sorted({*leader.values()} - {host.name})
 
     measured = disks.each(measure)
@@ -47,7 +48,8 @@ def _folders(disks: Disks, host: Host) -> dict[str, str]:
     found = {} if inventory.cluster.address else dict.fromkeys(disks.runs_dirs(host), disk.RUNS)
     found |= dict.fromkeys(disks.inputs_dirs, "inputs")
     found[environment.folder(inventory, host)] = "environments"
-    env, runtime = environment.variables(inventory, host.name), environment.existing(inventory, host.name)
+    env = environment.variables(inventory, host.name)
+    runtime = environment.existing(inventory, host.name)
     for modelscope in (False, True):
         model = host.remote(hubs.look)("any/model", modelscope, env, False, runtime)["folder"]
         found[str(PurePosixPath(model).parent)] = "caches"

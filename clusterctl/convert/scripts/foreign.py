@@ -32,7 +32,8 @@ def refuse(script: Script, any_backend: bool = False) -> None:
     told = dialects.flags(spelt)[0]
     config = {name: value for name, value in told.items() if name.startswith("config-")}
     backend = verl_options.other_backend(script.options)
-    if megatron := re.search(r"\w*megatron\w*", str(config.get("config-name"))):
+    megatron = re.search(r"\w*megatron\w*", str(config.get("config-name")))
+    if megatron:
         backend = f"the config {megatron[0]}"
         config.pop("config-name")
     if backend and not any_backend:

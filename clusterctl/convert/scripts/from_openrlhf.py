@@ -94,7 +94,8 @@ def _recipes(flags: Options, result: Imported, own: bool) -> None:
     if loss == "ppo" or (loss == "gspo" and not recipes.gspo_fault(flags)):
         result.set("algorithm.loss", flags.pop(recipes.LOSS))
         flags.setdefault("actor.eps_clip", 0.2)  # a job's GSPO has other defaults
-    tokens, factor = flags.get(recipes.OVERLONG), flags.get(recipes.PENALTY, 1.0)
+    tokens = flags.get(recipes.OVERLONG)
+    factor = flags.get(recipes.PENALTY, 1.0)
     whole = isinstance(tokens, int | float) and tokens > 0 and tokens % 1 == 0
     if whole and factor and "rollout.max_new_tokens" in flags:
         result.set("algorithm.overlong_tokens", int(flags.pop(recipes.OVERLONG)))
@@ -107,7 +108,8 @@ def _recipes(flags: Options, result: Imported, own: bool) -> None:
 
 
 def _lengths(flags: Options, result: Imported, own: bool) -> None:
-    length, new = number(flags, "data.max_len", 2048), result.job["rollout"].get("max_new_tokens")
+    length = number(flags, "data.max_len", 2048)
+    new = result.job["rollout"].get("max_new_tokens")
     flags.pop("data.max_len", None)
     if new is None:  # a response may take all that its prompt leaves
         new = length // 2
@@ -176,7 +178,8 @@ def _shared(flags: Options, result: Imported, model: str, dataset: str) -> None:
         result.dropped.append(f"keeping {keep} checkpoints; see checkpoint.keep")
     elif result.job["checkpoint"]["every"]:
         result.set("checkpoint.keep", 1 if keep in (0, -1) else keep)
-    if paths := [str(flags.pop(name)) for name in ("ckpt.output_dir", "ckpt.path") if name in flags]:
+    paths = [str(flags.pop(name)) for name in ("ckpt.output_dir", "ckpt.path") if name in flags]
+    if paths:
         result.dropped.append(f"saving to {paths[0]}: the model and the checkpoints go to the run folder")
     if flags.pop("ds.param_dtype", "bf16") != "bf16":
         flags["ds.param_dtype"] = "fp16"

@@ -28,7 +28,8 @@ TWINS = {  # verl's defaults for the second option, where one job key sets two
 ADVANTAGES = {theirs: ours for ours, theirs in reversed(overrides.ESTIMATORS.items())}
 LOSSES = {theirs: ours for ours, theirs in recipes.LOSSES.items()}
 KL_KINDS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3", "k1": "k1", "k2": "k2", "k3": "k3"}
-FUNCTION, JUDGE = "reward.custom_reward_function", "reward.reward_model"
+FUNCTION = "reward.custom_reward_function"
+JUDGE = "reward.reward_model"
 CRITIC_KEEP = "trainer.max_critic_ckpt_to_keep"
 # How an older verl ran its reward model, which does not change the scores.
 _OLD_JUDGE = re.compile(
@@ -40,7 +41,8 @@ def ppo(script: Script, options: Options, result: Imported, own: bool) -> None:
     _spell_out(options)
     _update(options, result)
     options |= DEFAULTS | options
-    samples, mini = number(options, f"{ROLLOUT}.n", 1), number(options, f"{ACTOR}.ppo_mini_batch_size", 256)
+    samples = number(options, f"{ROLLOUT}.n", 1)
+    mini = number(options, f"{ACTOR}.ppo_mini_batch_size", 256)
     result.set("train.batch", mini * samples)
     gpus = number(options, "trainer.nnodes", 1) * number(options, "trainer.n_gpus_per_node", 8)
     result.set("placement.learners", gpus)
@@ -95,7 +97,8 @@ def _spell_out(options: Options) -> None:
 
 def _update(options: Options, result: Imported) -> None:
     """Spells the options as the pinned verl does, and removes those that it or a job has no use for."""
-    written, version = dict(options), f"verl {rules.VERSION}"
+    written = dict(options)
+    version = f"verl {rules.VERSION}"
     current = {name.lstrip("+") for name in written}
     options.clear()
     for name, value in written.items():
@@ -133,7 +136,8 @@ def _drop(options: Options, *names: str, value: Any = ...) -> None:
 
 
 def _data(options: Options, result: Imported) -> None:
-    train, evaluation = options.pop("data.train_files", None), options.get("data.val_files")
+    train = options.pop("data.train_files", None)
+    evaluation = options.get("data.val_files")
     result.set("data.train", train[0] if isinstance(train, list) and len(train) == 1 else train)
     result.set("data.eval", evaluation[0] if isinstance(evaluation, list) and evaluation else evaluation)
     if not isinstance(evaluation, list) or len(evaluation) == 1:
@@ -144,7 +148,8 @@ def _data(options: Options, result: Imported) -> None:
 
 
 def _reward(options: Options, result: Imported, own: bool) -> None:
-    function, judged = options.get(f"{FUNCTION}.path"), options.get(f"{JUDGE}.enable")
+    function = options.get(f"{FUNCTION}.path")
+    judged = options.get(f"{JUDGE}.enable")
     _drop(options, "reward.reward_manager.name", value="naive")
     shaping = r"\+*reward(_model)?\.(?!reward_model|num_workers|custom_reward_function\.(path|name)$)"
     others = [name for name in options if re.match(shaping, name)]
@@ -179,12 +184,14 @@ def _algorithm(options: Options, result: Imported) -> None:
     result.set("algorithm.advantage", ADVANTAGES.get(estimator, "reinforce++"))
     if estimator in ADVANTAGES:
         _drop(options, "algorithm.adv_estimator")
-    in_loss, in_reward = options.get(f"{ACTOR}.use_kl_loss"), options.get("algorithm.use_kl_in_reward")
+    in_loss = options.get(f"{ACTOR}.use_kl_loss")
+    in_reward = options.get("algorithm.use_kl_in_reward")
     names = overrides.KL["loss" if in_loss else "reward"]
     if in_loss or in_reward:
         result.set("algorithm.kl_in", "loss" if in_loss else "reward")
         result.set("algorithm.kl_coef", options.pop(names[1], 0.001))
-        if kind := KL_KINDS.get(str(options.get(names[2], "k3" if in_loss else "k1"))):
+        kind = KL_KINDS.get(str(options.get(names[2], "k3" if in_loss else "k1")))
+        if kind:
             result.set("algorithm.kl_estimator", kind)
             _drop(options, names[2])
     else:

@@ -25,11 +25,13 @@ MAX_DEPTH = 4  # of scripts that call scripts
 
 def read(path: Path, settings: Sequence[str] = ()) -> Script:
     """Reads the script's first launch. `settings` give its variables, and override its options."""
-    script, given = Script(path), given_values.variables(settings)
+    script = Script(path)
+    given = given_values.variables(settings)
     shell = Shell(given_values.arguments(given), given)
     shell.is_launch = lambda words: _entry(words) is not None or _submit(words) is not None
     shell.read(read_text(path), path)
-    if not (command := _search(script, shell, 0)):
+    command = _search(script, shell, 0)
+    if not command:
         raise BadInput(f"{path}: {_why_no_launch(shell)}")
     overridden = given_values.apply(script, settings, shell)
     script.unknown = given_values.wanted(command, overridden)
@@ -97,9 +99,11 @@ def _take(script: Script, command: ShellCommand, shell: Shell, depth: int) -> Sh
     words = command.words
     script.env |= command.env
     script.notes += address_advice(command.env.get("RAY_ADDRESS"))
-    if (at := _submit(words)) is not None:
+    at = _submit(words)
+    if at is not None:
         words = _submit_options(script, words[at:], command.folder)
-    if (at := _entry(words)) is not None:
+    at = _entry(words)
+    if at is not None:
         script.trainer, script.start = _ENTRY_POINTS[_stem(words[at])], words[: at + 1]
         parse = dialects.overrides if script.trainer == VERL else dialects.flags
         script.written, stray = parse(words[at + 1 :])

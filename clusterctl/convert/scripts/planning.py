@@ -62,7 +62,8 @@ def plan(script: Script, survey: ClusterCapacity, online: bool) -> Plan:
 
 def _check_options(script: Script, plan: Plan) -> None:
     """A script in flat flags is plainly for an older OpenRLHF, so it is not held to today's."""
-    options, sft = script.options, script.trainer == SFT
+    options = script.options
+    sft = script.trainer == SFT
     faults = []
     if script.trainer == VERL:
         dead = verl_rules.dead_keys(options)
@@ -83,7 +84,8 @@ def _check_options(script: Script, plan: Plan) -> None:
 
 def _demand(script: Script, options: Options, nodes: list[Capacity]) -> Demand:
     if script.trainer == OTHER:
-        kind, pools = external.device(nodes), foreign.pools(script)
+        kind = external.device(nodes)
+        pools = foreign.pools(script)
         claims = [Claim(("program",), hosts, {kind: each}, STRICT_PACK) for hosts, each in pools]
         warning = "what this program will ask of Ray cannot be known; import it, and give it [needs]"
         demand = Demand([], claims, warnings=[warning], known=False)
@@ -110,7 +112,9 @@ def _demand(script: Script, options: Options, nodes: list[Capacity]) -> Demand:
 
 def _rounds(script: Script, plan: Plan) -> Iterator[list[Settings]]:
     """Yields changes to try: batch sizes, then layouts, with the fewest changes and the most GPUs first."""
-    options, nodes, batches = script.options, plan.survey.nodes, plan.demand.batches
+    options = script.options
+    nodes = plan.survey.nodes
+    batches = plan.demand.batches
     sizes: list[Settings] = [*batches.nearest()] if batches else []
     fewer_cpus: list[Settings] = [{verl_rules.STORAGE_UNITS: 1}] if script.trainer == VERL else []
     yield sizes + fewer_cpus
@@ -141,7 +145,8 @@ def _verl_layouts(script: Script, nodes: list[Capacity], batch: int) -> _Layouts
 
 def _openrlhf_layouts(script: Script, nodes: list[Capacity], batch: int) -> _Layouts:
     """A layout's score is the smallest fraction of its GPUs in the script that any role keeps."""
-    options, room = script.options, int(sum(node.gpus for node in nodes))
+    options = script.options
+    room = int(sum(node.gpus for node in nodes))
     sizes = openrlhf_rules.role_sizes(options, script.trainer == BOX)
     was = {role: max(1, hosts * each) for role, (hosts, each) in sizes.items()}
     engines = number(options, "vllm.num_engines", 0, 0)
@@ -157,7 +162,8 @@ def _openrlhf_layouts(script: Script, nodes: list[Capacity], batch: int) -> _Lay
         for each in external.per_node(policy, nodes)[:2]:
             layout: Options = {}
             for role in sizes:
-                prefix, part = openrlhf_rules.PREFIXES[role], math.gcd(each, totals[role])
+                prefix = openrlhf_rules.PREFIXES[role]
+                part = math.gcd(each, totals[role])
                 layout |= {f"{prefix}.num_nodes": totals[role] // part, f"{prefix}.num_gpus_per_node": part}
             used = int(_demand(script, options | layout | {"vllm.num_engines": 0}, []).total("GPU"))
             spare = (policy if hybrid else room - used) // width
@@ -169,7 +175,8 @@ def _openrlhf_layouts(script: Script, nodes: list[Capacity], batch: int) -> _Lay
 
 
 def _checkpoints(script: Script, plan: Plan) -> list[str]:
-    work, key = plan.demand.workload, "trainer.default_local_dir" if script.trainer == VERL else "ckpt.path"
+    work = plan.demand.workload
+    key = "trainer.default_local_dir" if script.trainer == VERL else "ckpt.path"
     folder = str(script.options.get(key, "."))
     if not work or not work.checkpoints or script.trainer == SFT or folder.startswith(("/", "~", "$")):
         return []

@@ -22,7 +22,8 @@ def convert(path: Path) -> Imported:
         raise BadInput(
             f"{path}: there is no scaling.num_workers, so this is no Ray Train job; check the path"
         )
-    each, workers = dict(table("resources_per_worker", scaling)), scaling["num_workers"]
+    each = dict(table("resources_per_worker", scaling))
+    workers = scaling["num_workers"]
     on_gpus = scaling.get("use_gpu", "GPU" in each)
     result = Imported(notes=address_advice(table("cluster").get("ray_address")))
     result.name(document.get("experiment_id", path.stem))

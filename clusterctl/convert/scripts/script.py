@@ -7,7 +7,11 @@ from typing import Any
 from clusterctl.engines import dialects
 from clusterctl.engines.external import Options
 
-PPO, SFT, BOX, VERL, OTHER = "OpenRLHF", "OpenRLHF's SFT", "simpleRL-reason", "verl", "another program"
+PPO = "OpenRLHF"
+SFT = "OpenRLHF's SFT"
+BOX = "simpleRL-reason"
+VERL = "verl"
+OTHER = "another program"
 
 
 @dataclass
@@ -35,7 +39,8 @@ class Script:
         options = {self.flat.get(name, name): value for name, value in self.written.items()}
         if self.trainer == BOX:
             options = {"prompt_max_len": 1024, "rollout.max_new_tokens": 1024} | options
-        prompt, response = options.get("prompt_max_len"), options.get("rollout.max_new_tokens", 1024)
+        prompt = options.get("prompt_max_len")
+        response = options.get("rollout.max_new_tokens", 1024)
         if isinstance(prompt, int) and isinstance(response, int):
             options = {"data.max_len": prompt + response, "rollout.max_new_tokens": response} | options
         if isinstance(limit := options.get("data.max_samples"), float):

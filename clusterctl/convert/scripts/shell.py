@@ -44,7 +44,8 @@ class Shell(Flow):
         self.top = self.top or place
         self.expander.deadline = time.thread_time() + syntax.MAX_SECONDS
         self.variables |= {"0": [str(place)], "BASH_SOURCE": [str(place)]}
-        if (options := slurm.directives(text)) or str(place).endswith((".sbatch", ".slurm")):
+        options = slurm.directives(text)
+        if options or str(place).endswith((".sbatch", ".slurm")):
             self._slurm(options, batch=True)
         try:
             self._text(text, place, first_line)
@@ -66,11 +67,13 @@ class Shell(Flow):
 
     @contextmanager
     def _inside(self, source: Source) -> Iterator[None]:
-        outer, self._calls = (self.source, self.offset), self._calls + 1
+        outer = (self.source, self.offset)
+        self._calls = self._calls + 1
         try:
             if self._calls > MAX_CALLS:
                 raise Malformed(f"functions or scripts call each other more than {MAX_CALLS} deep")
-            self.source, self.offset = source, 0
+            self.source = source
+            self.offset = 0
             yield
         except Malformed as error:
             raise BadInput(
@@ -93,7 +96,8 @@ class Shell(Flow):
     def _output_of(self, text: str) -> str | None:
         if any(syntax.errors(syntax.parse(text), text)) or text.lstrip().startswith("<"):
             return None
-        count, notes = len(self.commands), len(self.notes)
+        count = len(self.commands)
+        notes = len(self.notes)
         with self.captured() as output, self.subshell():
             self._text(text, self.source.place, self.line)
         self.commands[count:] = [found for found in self.commands[count:] if self.is_launch(found.words)]
@@ -106,13 +110,15 @@ class Shell(Flow):
         for redirect in stage.redirects:  # the grammar takes the words after a redirect for its own
             words += self.source.words(redirect.children_by_field_name("destination"))[1:]
         words = list(itertools.dropwhile(lambda word: word in ("time", "{", "}"), words))
-        first, last = words[0] if words else "", self.status
+        first = words[0] if words else ""
+        last = self.status
         self.variables["?"] = [self.scope.unknown("$?") if last.doubt else str(last.code)]
         if first in ("then", "else", "elif", "fi", "do", "done", "esac"):
             raise Malformed(syntax.UNREADABLE)
         if first.startswith(("[", "((", "test")):
             self.condition = " ".join(words)
-        if found := next(filter(None, map(_PLACEHOLDER.match, words)), None):
+        found = next(filter(None, map(_PLACEHOLDER.match, words)), None)
+        if found:
             self.notes.append(f"{self.where}: {found[0]} is a placeholder, which bash refuses; fill it in")
         self.status = ExitStatus()
         if first.startswith("[["):
@@ -120,7 +126,8 @@ class Shell(Flow):
         elif first.startswith("(("):
             self.status = self.builtins.calculate(first[2:-2])
         elif first in DECLARERS:
-            if unknown := self.builtins.declare(first, words[1:]):
+            unknown = self.builtins.declare(first, words[1:])
+            if unknown:
                 self._note_unread(f"{first} {self.scope.shown(unknown[0])}")
             self.status = ExitStatus()
         else:
@@ -147,7 +154,8 @@ class Shell(Flow):
                 self.scope.exported.pop(name, None)
 
     def _dispatch(self, words: list[str], last: ExitStatus) -> None:
-        name, arguments = words[0], words[1:]
+        name = words[0]
+        arguments = words[1:]
         if name in self.functions:
             source, body = self.functions[name]
             with self._inside(source), self._call({"@": arguments, "#": [], "FUNCNAME": [name]}):
@@ -202,7 +210,8 @@ class Shell(Flow):
         name = words[1]
         if _ENVIRONMENT.search(name):
             return self._record(words)
-        if not (path := self._file(name)):
+        path = self._file(name)
+        if not path:
             return self._note_unread(self.scope.shown(name))
         variables = {"BASH_SOURCE": [self._spelt(name, path), *self.scope.items("BASH_SOURCE").values()]}
         with self._call(variables | ({"@": words[2:]} if words[2:] else {})):
@@ -227,7 +236,8 @@ class Shell(Flow):
         return name if self.scope.local(name) == path else str(path)
 
     def _program(self, words: list[str]) -> None:
-        if (text := utilities.output(words, self.builtins.stdin, self.scope)) is not None:
+        text = utilities.output(words, self.builtins.stdin, self.scope)
+        if text is not None:
             self.output.append(text)
             return
         with self.subshell():
@@ -245,9 +255,13 @@ class Shell(Flow):
     def _follow(self, words: list[str]) -> bool:
         """Reads what a command gives to a new shell. Returns whether there is any."""
         child = children.child_of(words, self.builtins.stdin)
-        text, name, place, line = child.text, child.name, self.source.place, self.line
+        text = child.text
+        name = child.name
+        place = self.source.place
+        line = self.line
         if text is None:
-            if not (path := self._file(name)):
+            path = self._file(name)
+            if not path:
                 self.missing += [self.scope.shown(name)] * name.endswith(children.SUFFIXES)
                 return False
             text, name, place, line = read_text(path), self._spelt(name, path), name, 1
@@ -255,7 +269,9 @@ class Shell(Flow):
             kept = self._inherited | self.scope.exported.keys()
             self.builtins.unhide({name: None for name in self.variables if name not in kept})
             self.variables |= {"0": [name or "bash"], "BASH_SOURCE": [name], "@": child.arguments, "#": []}
-            self.functions, self.builtins.export_all, self.scope.strict = {}, False, False
+            self.functions = {}
+            self.builtins.export_all = False
+            self.scope.strict = False
             self.builtins.env(
                 [word for word in child.before if ASSIGNMENT.fullmatch(word)]
             )  # as of `docker run -e`

@@ -58,7 +58,9 @@ class Source:
     """A parsed text, and where it came from."""
 
     def __init__(self, text: str, place: object, first_line: int) -> None:
-        self.text, self.place, self._first_line = text, place, first_line
+        self.text = text
+        self.place = place
+        self._first_line = first_line
         self._newlines = [found.start() for found in re.finditer("\n", text)]
 
     def line(self, offset: int) -> int:
@@ -114,7 +116,8 @@ def parse(text: str) -> Node:
     while True:
         root = Parser(Language(tree_sitter_bash.language())).parse(chunk).root_node
         check_time(deadline)
-        if not (edits := list(_repairs(root, text))):
+        edits = list(_repairs(root, text))
+        if not edits:
             return root
         for start, filler in edits:
             source[start : start + len(filler)] = filler.encode()
@@ -138,11 +141,13 @@ def _repairs(root: Node, text: str) -> Iterator[tuple[int, str]]:
         if node.type in _COMMANDS:  # it runs on into the next line after `A=1 B=2` and after some pipelines
             parts = [child for child in node.children if not child.is_extra]
             gaps = (_LINE_END.search(text, a.end_byte, b.start_byte) for a, b in itertools.pairwise(parts))
-            if line_end := next(filter(None, gaps), None):
+            line_end = next(filter(None, gaps), None)
+            if line_end:
                 yield line_end.start(), ";"
         elif node.type == "heredoc_start":
             start = text.rfind("<<", 0, node.start_byte)  # it fails on `<<EOF &`, and ends the body at `EOFx`
-            if found := HERE_DOCUMENT.match(text, start):
+            found = HERE_DOCUMENT.match(text, start)
+            if found:
                 yield found.start(), "<".ljust(len(found["sign"]))
                 yield found.start("body"), " " * (found.end() - found.start("body"))
                 return
@@ -160,7 +165,8 @@ def errors(root: Node, text: str) -> Iterator[tuple[int, str]]:
 
 
 def _reason(rest: str) -> str:
-    if found := re.match(r"<<-?\s*(\S+)", rest):
+    found = re.match(r"<<-?\s*(\S+)", rest)
+    if found:
         return f"the here-document has no line {found[1]}"
     found = re.match(r"""\$?[({]|['"`]""", rest)
     return f"a {found[0]} is never closed" if found else UNREADABLE
@@ -168,9 +174,11 @@ def _reason(rest: str) -> str:
 
 def piece_end(text: str, start: int, quoted: bool = False) -> int:
     """Returns where the character, quotation or expansion at `start` ends."""
-    if found := (_IN_QUOTES if quoted else _BARE).match(text, start):
+    found = (_IN_QUOTES if quoted else _BARE).match(text, start)
+    if found:
         return found.end()
-    if not (opener := re.match(r"\$[({]|`" if quoted else r"""\$[({]|[`"']""", text[start : start + 2])):
+    opener = re.match(r"\$[({]|`" if quoted else r"""\$[({]|[`"']""", text[start : start + 2])
+    if not opener:
         return start + 1
     if opener[0] != "$(" or text.startswith("$((", start):
         return _closed(text, start, opener[0], quoted)
@@ -188,7 +196,9 @@ def piece_end(text: str, start: int, quoted: bool = False) -> int:
 
 def _closed(text: str, start: int, opener: str, quoted: bool) -> int:
     """Returns the end of a quotation, a ${...} or a $((...))."""
-    closer, at, depth = {"${": "}", "$(": ")"}.get(opener, opener), start + len(opener), 0
+    closer = {"${": "}", "$(": ")"}.get(opener, opener)
+    at = start + len(opener)
+    depth = 0
     while at < len(text):
         if text[at] == closer and not depth:
             return at + 1
@@ -199,7 +209,8 @@ def _closed(text: str, start: int, opener: str, quoted: bool) -> int:
 
 def split(text: str, sign: str, quoted: bool = False) -> list[str]:
     """Splits at each `sign` that is outside quotations and expansions."""
-    parts, at = [""], 0
+    parts = [""]
+    at = 0
     while at < len(text):
         end = at + 1 if text[at] == sign else piece_end(text, at, quoted)
         parts[-1:] = [parts[-1], ""] if text[at] == sign else [parts[-1] + text[at:end]]

@@ -88,7 +88,8 @@ def _the_rest(script: Script, options: Options, result: Imported, own: bool) -> 
 
 def _quoted(word: str) -> str:
     """$HOME was read as ~, which a shell expands only outside quotes, and only at a word's start."""
-    if found := re.fullmatch(r"([\w.-]+=)?~(/.*)?", word, re.DOTALL):
+    found = re.fullmatch(r"([\w.-]+=)?~(/.*)?", word, re.DOTALL)
+    if found:
         return f'{found[1] or ""}"$HOME"{shlex.quote(found[2]) if found[2] else ""}'
     return shlex.quote(word)
 
@@ -122,11 +123,13 @@ def _variables(script: Script, result: Imported) -> None:
 
 def _sources(script: Script, result: Imported) -> None:
     for table, key in (("model", "path"), ("data", "train"), ("data", "eval"), ("reward", "model")):
-        if (value := result.job.get(table, {}).get(key)) is not None:
+        value = result.job.get(table, {}).get(key)
+        if value is not None:
             texts = value if isinstance(value, list) else [value]
             spelt = [_source(script, result, f"{table}.{key}", str(text)) for text in texts]
             result.job[table][key] = spelt if isinstance(value, list) else spelt[0]
-    if function := result.job.get("reward", {}).get("function"):
+    function = result.job.get("reward", {}).get("function")
+    if function:
         file, _, name = function.rpartition(":")
         result.set("reward.function", f"{_source(script, result, 'reward.function', file)}:{name}")
     result.job.get("extra", {}).pop("use_ms", None)
@@ -134,7 +137,8 @@ def _sources(script: Script, result: Imported) -> None:
 
 def _source(script: Script, result: Imported, key: str, text: str) -> str:
     """Spells a path for a job. One that is not on this machine is taken to be on the nodes."""
-    if here := _here(script, result, text):
+    here = _here(script, result, text)
+    if here:
         return str(here)
     if text.startswith(("/", "~")):
         return sources.ON_NODE + text
@@ -163,7 +167,8 @@ def _named_files(script: Script, result: Imported) -> None:
             ):
                 result.notes.append(f"extra.{name} is read on the nodes, and is not shipped; put it there")
             continue
-        if not (here := _here(script, result, text)):
+        here = _here(script, result, text)
+        if not here:
             if not text.startswith(("/", "~")) and not unresolved(name, text):
                 result.notes.append(f"extra.{name} is {text}, which is not here; put it in working_dir")
             continue

@@ -29,7 +29,10 @@ class _Gpu:
 
     def __init__(self, shape: Shape, work: Workload, roles: list[str], total: int | None) -> None:
         assert work.train
-        self.shape, self.work, self.train, self.total = shape, work, work.train, total
+        self.shape = shape
+        self.work = work
+        self.train = work.train
+        self.total = total
         learnt = [role for role in roles if role in (POLICY, REFERENCE, CRITIC)]
         self.models = {role: models.model_memory(shape, work, role) for role in learnt}
         self.samples = SAMPLER in roles
@@ -56,7 +59,8 @@ class _Gpu:
             self.found.host += parked + (weights if self.work.parks else 0)
 
     def _parked(self, engine_weights: float) -> float:
-        frozen, parks = sum(model.frozen for model in self.models.values()), self.train.park_frozen
+        frozen = sum(model.frozen for model in self.models.values())
+        parks = self.train.park_frozen
         if parks is None and self.total:
             gpu = SharedGpu(self.total, self.total - self.contexts - self.at_rest, frozen, engine_weights)
             parks = gpu.needs_parking(self.work.utilization)

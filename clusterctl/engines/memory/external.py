@@ -46,8 +46,12 @@ def host_bytes(parameters: float, ranks: int, offload: bool) -> float:
 
 def usage(shape: Shape, work: Workload, roles: Iterable[str], gpu_memory: int | None) -> GpuMemory:
     """Estimates the memory of one GPU that `roles` share, in each phase of a step."""
-    size, stage = shape.parameters, work.zero_stage
-    floor, held, found, loading = {}, {}, GpuMemory(), 0.0
+    size = shape.parameters
+    stage = work.zero_stage
+    floor = {}
+    held = {}
+    found = GpuMemory()
+    loading = 0.0
     for role in (role for role in roles if role in work.ranks):
         ranks = work.ranks[role]
         weights, _, optimizer = zero_bytes(size, stage, ranks, work.offload)

@@ -40,7 +40,9 @@ def _pretrained_parameters(shape: Shape, role: str) -> int:
 
 
 def model_memory(shape: Shape, work: Workload, role: str) -> ModelMemory:
-    ranks, stage, width = work.ranks[role], work.zero_stage, work.weight_bytes
+    ranks = work.ranks[role]
+    stage = work.zero_stage
+    width = work.weight_bytes
     pretrained = weights_bytes(shape, work, _pretrained_parameters(shape, role)) / (
         ranks if stage == 3 else 1
     )
@@ -62,7 +64,9 @@ def model_memory(shape: Shape, work: Workload, role: str) -> ModelMemory:
 
 def _on_the_gpu(size: int, largest: int, stage: int, ranks: int, width: int) -> tuple[float, float, float]:
     """Returns `ModelMemory.trained`, `host` and `gradients`, for `size` parameters of `width` bytes."""
-    weights, shard, in_bf16 = width * size, size / ranks, width == 2
+    weights = width * size
+    shard = size / ranks
+    in_bf16 = width == 2
     reducing = (width + 4) * largest  # one tensor's gradient, and its copy in fp32
     if stage == 0:  # Adam's two moments, and in bf16 a master copy
         return weights + (8 + 4 * in_bf16) * size, 0, (4 + 2 * in_bf16) * size
@@ -78,7 +82,8 @@ def _on_the_gpu(size: int, largest: int, stage: int, ranks: int, width: int) -> 
 
 def _offloaded(size: int, largest: int, stage: int, ranks: int, width: int) -> tuple[float, float, float]:
     """As `_on_the_gpu`. The host has the master weights, their gradient, Adam's moments and buffers."""
-    shard, reducing = size / ranks, (width + 4) * largest
+    shard = size / ranks
+    reducing = (width + 4) * largest
     if stage == 3:
         return width * shard, 20 * shard, reducing
     sums_on_host = stage == 2 and width == 4
@@ -89,12 +94,15 @@ def _offloaded(size: int, largest: int, stage: int, ranks: int, width: int) -> t
 
 def pass_memory(shape: Shape, work: Workload, room: float) -> PassMemory:
     """What the run's probe would measure, with attention that keeps no matrix of scores."""
-    width, queries, keys = work.weight_bytes, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    width = work.weight_bytes
+    queries = shape.heads * shape.head_size
+    keys = shape.kv_heads * shape.head_size
     normed = 2 * shape.hidden + (queries + keys) * shape.normed_heads
     norms = normed * (
         4 + (0 if work.lora else width)
     )  # the input in fp32, and the output for a trained weight
     attention = width * (shape.hidden + 2 * queries + 2 * keys)
     mlp = width * (shape.hidden + (4 if shape.gated else 2) * shape.inner)
-    activations, of_mlps = shape.layers * (norms + attention + mlp), 0 if shape.routed else shape.layers * mlp
+    activations = shape.layers * (norms + attention + mlp)
+    of_mlps = 0 if shape.routed else shape.layers * mlp
     return PassMemory(room, shape.layers, activations, of_mlps, width * shape.hidden, shape.vocabulary)

@@ -36,16 +36,21 @@ class Shape:
                 raise ValueError(f"it has no {names[0]}")
             return found
 
-        hidden, layers = size("hidden_size", "n_embd"), size("num_hidden_layers", "n_layer")
-        heads, vocabulary = size("num_attention_heads", "n_head"), size("vocab_size")
+        hidden = size("hidden_size", "n_embd")
+        layers = size("num_hidden_layers", "n_layer")
+        heads = size("num_attention_heads", "n_head")
+        vocabulary = size("vocab_size")
         kv_heads = size("num_key_value_heads", default=heads)
         head_size = size("head_dim", default=hidden // heads)
         inner = stored = size("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
-        if experts := size("num_local_experts", "num_experts", "n_routed_experts", default=0):
+        experts = size("num_local_experts", "num_experts", "n_routed_experts", default=0)
+        if experts:
             each = size("moe_intermediate_size", default=inner)
-            inner, stored = each * size("num_experts_per_tok", default=1), each * experts
+            inner = each * size("num_experts_per_tok", default=1)
+            stored = each * experts
         kind = config.get("model_type")
-        gated, normed = kind not in PLAIN_MLP, kind in NORMED_HEADS
+        gated = kind not in PLAIN_MLP
+        normed = kind in NORMED_HEADS
         qkv = (heads + 2 * kv_heads) * head_size
         attention = hidden * (qkv + heads * head_size) + qkv * (kind == "qwen2") + 2 * head_size * normed
         layer = attention + (2 + gated) * hidden * stored + 2 * hidden
@@ -58,7 +63,8 @@ class Shape:
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:
         """The sides of each linear layer in a block, by its name in Llama."""
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        queries = self.heads * self.head_size
+        keys = self.kv_heads * self.head_size
         widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": queries}
         if not self.routed:
             widths |= dict.fromkeys(["up_proj", "down_proj"] + ["gate_proj"] * self.gated, self.inner)

@@ -6,11 +6,17 @@ from clusterctl.config.memory_choices import ENGINE_WORKING, PassChoice
 from clusterctl.config.training import Train
 from clusterctl.engines.memory.shape import Shape
 
-POLICY, CRITIC, REFERENCE, REWARD, SAMPLER = "policy", "critic", "reference", "reward", "sampler"
-TRAINED, FROZEN = (POLICY, CRITIC), (REFERENCE, REWARD)
+POLICY = "policy"
+CRITIC = "critic"
+REFERENCE = "reference"
+REWARD = "reward"
+SAMPLER = "sampler"
+TRAINED = (POLICY, CRITIC)
+FROZEN = (REFERENCE, REWARD)
 
 # For each weight: 4 bits, and a scale for every 64. Learners quantize those scales too; vLLM does not.
-NF4_BYTES, VLLM_NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256), 1 / 2 + 4 / 64
+NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+VLLM_NF4_BYTES = 1 / 2 + 4 / 64
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,8 @@ def cache_room(budget: float, weights: float, working: float) -> float:
 
 def sampler_need(shape: Shape, work: Workload) -> tuple[float, float]:
     """The sampler's weights on one GPU, and what else it needs to hold one sequence."""
-    width, in_16_bits = work.ranks[SAMPLER], work.weight_bytes == 2
+    width = work.ranks[SAMPLER]
+    in_16_bits = work.weight_bytes == 2
     nf4_bytes = NF4_BYTES if not work.vllm else VLLM_NF4_BYTES if in_16_bits else work.weight_bytes
     cache = shape.kv_bytes(width) * work.length * work.weight_bytes / 2
     return weights_bytes(shape, work, shape.parameters, nf4_bytes) / width, ENGINE_WORKING + cache

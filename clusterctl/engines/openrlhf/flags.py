@@ -124,10 +124,12 @@ def prepare_ppo(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
 
 
 def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Settings, Demand]]:
-    wanted, flags = job.placement, _ppo_flags(job)
+    wanted = job.placement
+    flags = _ppo_flags(job)
     estimator = external.estimator_option(job, "algo.advantage.estimator", ESTIMATORS)
     guarded = {**PPO_FLAGS, **PPO_DERIVED, **recipes.KEYS, **estimator}
-    width, shared = wanted.tensor_parallel, wanted.mode == "shared"
+    width = wanted.tensor_parallel
+    shared = wanted.mode == "shared"
     room = int(sum(min(node.gpus, node.cpus) for node in nodes))
     scorer = int(bool(job.reward and job.reward.model) and not shared and not job.has_critic)
     twins = job.has_critic and not shared and not wanted.critics  # the critic takes as many as the policy
@@ -151,7 +153,9 @@ def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[S
 
 
 def _ppo_flags(job: ExternalPpoJob) -> Options:
-    algorithm, train, given = job.algorithm, job.train, external.given(job)
+    algorithm = job.algorithm
+    train = job.train
+    given = external.given(job)
     shared = job.placement.mode == "shared"
     by_default = train.eval_every and job.checkpoint.every and job.checkpoint.leaves_out("keep")
     ranked = job.checkpoint.keep or job.checkpoint.score or by_default
@@ -226,7 +230,9 @@ def _ppo_inputs(job: ExternalPpoJob) -> Options:
 
 def prepare_sft(job: SftJob, nodes: list[Capacity]) -> Launch:
     external.refuse_the_rest(job, "OpenRLHF's SFT", {*SFT_FLAGS, "train.lora_alpha"}, {})
-    train, steps, device = job.train, external.steps(job), external.device(nodes)
+    train = job.train
+    steps = external.steps(job)
+    device = external.device(nodes)
     flags: Options = {"model.model_name_or_path": external.path("model.path", job.model.path)}
     flags |= external.direct(job, SFT_FLAGS) | _saving(job)
     if train.warmup_steps and train.schedule == "constant":

@@ -26,9 +26,11 @@ def problems(flags: Options, sft: bool, prefix: str = "") -> list[str]:
 
 
 def _fault(name: str, value: Any, sft: bool, prefix: str) -> str | None:
-    flags, version = known(sft), option_list("openrlhf")["version"]
+    flags = known(sft)
+    version = option_list("openrlhf")["version"]
     if name not in flags:
-        if (new := (dialects.FLAT_SFT if sft else dialects.FLAT_PPO).get(name)) in flags:
+        new = (dialects.FLAT_SFT if sft else dialects.FLAT_PPO).get(name)
+        if new in flags:
             return f"is a flag of OpenRLHF before 0.10.2; write {prefix}{new}"
         if value is False:  # which removes a flag
             return None
@@ -38,7 +40,8 @@ def _fault(name: str, value: Any, sft: bool, prefix: str) -> str | None:
         return f"is not a flag of OpenRLHF {version}'s {'SFT' if sft else 'PPO'}; {advice}"
     if value is False or unresolved(name, value):
         return None
-    flag, values = flags[name], value if isinstance(value, list) else [] if value is True else [value]
+    flag = flags[name]
+    values = value if isinstance(value, list) else [] if value is True else [value]
     counts, wanted = _COUNTS[flag["values"]]
     if len(values) not in counts:
         return f"takes {wanted}, and has {len(values)}; " + ("correct it" if flag["values"] else "write true")

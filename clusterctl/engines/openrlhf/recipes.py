@@ -6,9 +6,12 @@ from clusterctl.engines import external
 from clusterctl.engines.external import Options
 from clusterctl.engines.openrlhf.rules import GROUPED
 
-CLIPS, LOSS = "actor.eps_clip_low_high", "actor.policy_loss_type"
-OVERLONG, PENALTY = "reward.overlong_buffer_len", "reward.overlong_penalty_factor"
-FILTER, ASYNC = "algo.dynamic_filtering_enable", "train.async_enable"
+CLIPS = "actor.eps_clip_low_high"
+LOSS = "actor.policy_loss_type"
+OVERLONG = "reward.overlong_buffer_len"
+PENALTY = "reward.overlong_penalty_factor"
+FILTER = "algo.dynamic_filtering_enable"
+ASYNC = "train.async_enable"
 KEYS = {  # the flag that [extra] may not set otherwise than the key
     "algorithm.clip_high": (CLIPS,),
     "algorithm.loss": (LOSS,),
@@ -22,7 +25,8 @@ KEYS = {  # the flag that [extra] may not set otherwise than the key
 
 def flags(job: ExternalPpoJob) -> Options:
     """A key that is left out adds nothing, so that [extra] may set its flags."""
-    algorithm, given = job.algorithm, external.given(job)
+    algorithm = job.algorithm
+    given = external.given(job)
     low = job.extra.get("actor.eps_clip", algorithm.clip)  # which the pair takes the place of
     found: Options = {CLIPS: [low, algorithm.clip_high]} if algorithm.clip_high else {}
     found |= {PENALTY: algorithm.overlong_penalty} if algorithm.overlong_tokens else {}
@@ -51,7 +55,8 @@ def gspo_fault(flags: Options) -> str | None:
 
 def check(job: ExternalPpoJob, flags: Options) -> None:
     """Refuses the keys that OpenRLHF lacks, or that would mean something else with these flags."""
-    loss, rollout = job.algorithm.loss, job.rollout
+    loss = job.algorithm.loss
+    rollout = job.rollout
     fault = loss == "gspo" and gspo_fault(flags)
     external.refuse(
         {

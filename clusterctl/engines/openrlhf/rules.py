@@ -8,7 +8,8 @@ from clusterctl.engines.external import Options, device, number
 from clusterctl.engines.memory import CRITIC, FROZEN, POLICY, REFERENCE, REWARD, SAMPLER, TRAINED, Workload
 
 VERSION = "0.11.2"
-PPO, SFT = "openrlhf.cli.train_ppo_ray", "openrlhf.cli.train_sft"
+PPO = "openrlhf.cli.train_ppo_ray"
+SFT = "openrlhf.cli.train_sft"
 PREFIXES = {POLICY: "actor", REFERENCE: "ref", CRITIC: "critic", REWARD: "reward"}
 BATCH_FLAGS = {
     "prompts": "rollout.batch_size",
@@ -73,7 +74,8 @@ def ppo_demand(flags: Options, nodes: list[Capacity], box: bool = False) -> Dema
     """`box` is simpleRL-reason's train_ppo_ray_box.py, with its flags renamed to those of 0.11.2."""
     sizes = role_sizes(flags, box)
     gpus = {role: max(1, hosts * each) for role, (hosts, each) in sizes.items()}
-    engines, width = number(flags, "vllm.num_engines", 0, 0), number(flags, "vllm.tensor_parallel_size", 1)
+    engines = number(flags, "vllm.num_engines", 0, 0)
+    width = number(flags, "vllm.tensor_parallel_size", 1)
     claims, problems = _groups(flags, sizes, box)
     hybrid = bool(flags.get("train.colocate_all") and not flags.get("train.async_enable"))
     if engines and hybrid:
@@ -115,14 +117,16 @@ def ppo_demand(flags: Options, nodes: list[Capacity], box: bool = False) -> Dema
 
 def sft_demand(flags: Options, hosts: int, gpus: int, kind: str) -> Demand:
     """There are `gpus` ranks in all. If `hosts` is 1, they must share a node."""
-    batch, micro = number(flags, "train.batch_size", 128), number(flags, "train.micro_batch_size", 8)
+    batch = number(flags, "train.batch_size", 128)
+    micro = number(flags, "train.micro_batch_size", 8)
     batches = Batches(batch, micro, {POLICY: _data_parallel_ranks(flags, gpus)}, names=BATCH_FLAGS)
     claim = Claim((POLICY,), gpus, {kind: 1, "CPU": 1})
     if hosts == 1:
         claim = Claim((POLICY,), 1, {kind: gpus, "CPU": gpus}, STRICT_PACK)
     launcher = ["deepspeed", *ON_EACH_NODE * (hosts > 1), "--master_port", "{port}"]
     command = [*launcher, "--module", SFT, *words(flags)]
-    packing, chat = flags.get("ds.packing_samples"), flags.get("data.apply_chat_template")
+    packing = flags.get("ds.packing_samples")
+    chat = flags.get("data.apply_chat_template")
     flash = "flash" in str(flags.get("ds.attn_implementation", "flash")) or packing
     ring = number(flags, "ds.ring_attn_size", 1) > 1
     rules = {
@@ -155,7 +159,8 @@ def _groups(flags: Options, sizes: Sizes, box: bool) -> tuple[list[Claim], list[
     if flags.get("train.colocate_critic_reward") and CRITIC in sizes:
         first |= {role: CRITIC for role in (CRITIC, REWARD) if role in sizes}
         equal.append((CRITIC, REWARD))
-    claims, problems = [], []
+    claims = []
+    problems = []
     for one, other in equal:
         if sizes[one] != size_of(flags, other):
             shapes = [f"{hosts} x {each}" for hosts, each in (sizes[one], size_of(flags, other))]

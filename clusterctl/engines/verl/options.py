@@ -42,7 +42,8 @@ def renamed(name: str) -> str:
 
 def spelling(name: str) -> str | None:
     """The name with the + that Hydra needs, or without one. None if verl has no such option."""
-    listed, bare = option_list("verl"), name.lstrip("+")
+    listed = option_list("verl")
+    bare = name.lstrip("+")
     if bare == "model_engine" or bare.startswith(("hydra.", "hydra/")):
         return name
     if bare in listed["options"]:
@@ -75,23 +76,28 @@ def other_backend(options: Options) -> str | None:
 
 def problems(options: Options, plugins: bool = False) -> list[str]:
     """What verl would refuse. With `plugins`, code of the user's may add estimators, losses and the like."""
-    if override := other_backend(options):
+    override = other_backend(options)
+    if override:
         return [f"{override} is for a back end that clusterctl does not run; use FSDP, verl's default"]
     own_manager = any(name.endswith("reward_manager.module.path") for name in options)
     plugins = plugins or any(name.endswith(".external_lib") for name in options)
     found = []
     for name, value in options.items():
         free = plugins or (own_manager and "reward_manager" in name)
-        if fault := _name_fault(name, value) or _value_fault(name.lstrip("+"), value, free):
+        fault = _name_fault(name, value) or _value_fault(name.lstrip("+"), value, free)
+        if fault:
             found.append(f"{name} {fault}")
     return found
 
 
 def _name_fault(name: str, value: Any) -> str | None:
-    listed, bare = option_list("verl"), name.lstrip("+~")
-    if (new := renamed(bare)) != bare and bare not in listed["options"] and (right := spelling(new)):
+    listed = option_list("verl")
+    bare = name.lstrip("+~")
+    new = renamed(bare)
+    if new != bare and bare not in listed["options"] and (right := spelling(new)):
         return f"has a new name in verl {listed['version']}; write {right}"
-    if (right := spelling(name.lstrip("~"))) is None:
+    right = spelling(name.lstrip("~"))
+    if right is None:
         return f"is not an option of verl {listed['version']}; {suggestion(bare, listed['options'])}"
     if right.startswith("+") and not name.startswith("+"):
         return f"adds to verl's config, for which Hydra needs a +; write {right}"

@@ -85,12 +85,14 @@ AT_THE_END = 10**9  # an interval that is never reached; verl still saves and ev
 
 def prepare(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
     external.refuse_the_rest(job, "verl", {*OVERRIDES, *KEYS}, VALUES)
-    if dead := rules.dead_keys(job.extra):
+    dead = rules.dead_keys(job.extra)
+    if dead:
         raise BadInput(f"extra.{dead[0]}")
     if job.reward is None and (ours := {"data.answer", "data.template"} & external.given(job).keys()):
         raise BadInput(f"{min(ours)} needs a [reward]: without one, verl reads the data as it is; add one")
     launch = external.choose(job, _layouts(job, nodes), nodes)
-    wanted, found = job.placement, launch.demand
+    wanted = job.placement
+    found = launch.demand
     recipes.check(job, found.options)
     found.warnings += [recipes.NO_LIMIT] * job.rollout.refill
     if found.batches and not found.batches.padded:  # a job's batch has to divide
@@ -106,8 +108,10 @@ def prepare(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
 
 
 def _layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Settings, Demand]]:
-    wanted, options = job.placement, _overrides(job)
-    width, kl = wanted.tensor_parallel, KL[job.algorithm.kl_place]
+    wanted = job.placement
+    options = _overrides(job)
+    width = wanted.tensor_parallel
+    kl = KL[job.algorithm.kl_place]
     guarded = {**OVERRIDES, **DERIVED, "algorithm.kl_coef": kl[1:], "algorithm.kl_estimator": kl[2:]}
     guarded |= recipes.KEYS
     guarded |= external.estimator_option(job, "algorithm.adv_estimator", ESTIMATORS)
@@ -122,7 +126,8 @@ def _layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Setti
 
 
 def _overrides(job: ExternalPpoJob) -> Options:
-    train, every = job.train, job.checkpoint.steps
+    train = job.train
+    every = job.checkpoint.steps
     model = external.path("model.path", job.model.path)
     recompute = train.gradient_checkpointing is not False
     reshard = external.given(job).get("train.zero_stage") != 2
@@ -183,7 +188,8 @@ def _algorithm(job: ExternalPpoJob) -> Options:
 
 def _inputs(job: ExternalPpoJob) -> Options:
     """verl loads evaluation data even if it never evaluates."""
-    data, converted = job.data, external.CONVERTED
+    data = job.data
+    converted = external.CONVERTED
     options: Options = {"data.val_max_samples": None if data.eval else 1}
     if job.reward is None:
         files = external.train_paths(job)

@@ -6,10 +6,15 @@ from clusterctl.engines import external
 from clusterctl.engines.external import Options
 from clusterctl.engines.verl.rules import ACTOR
 
-CLIP_HIGH, LOSS = f"{ACTOR}.clip_ratio_high", f"{ACTOR}.policy_loss.loss_mode"
-AGGREGATION, GSPO_MEAN = f"{ACTOR}.loss_agg_mode", "seq-mean-token-mean"
-MANAGER, FILTER, MODE = "reward.reward_manager", "algorithm.filter_groups", "trainer.v1.trainer_mode"
-OVERLONG, LONGEST = "reward.reward_kwargs.overlong_buffer_cfg", "reward.reward_kwargs.max_resp_len"
+CLIP_HIGH = f"{ACTOR}.clip_ratio_high"
+LOSS = f"{ACTOR}.policy_loss.loss_mode"
+AGGREGATION = f"{ACTOR}.loss_agg_mode"
+GSPO_MEAN = "seq-mean-token-mean"
+MANAGER = "reward.reward_manager"
+FILTER = "algorithm.filter_groups"
+MODE = "trainer.v1.trainer_mode"
+OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
+LONGEST = "reward.reward_kwargs.max_resp_len"
 RESPONSE = "data.max_response_length"
 LOSSES = {"ppo": "vanilla", "gspo": "gspo", "cispo": "cispo"}
 KEYS = {  # the option that [extra] may not set otherwise than the key
@@ -26,7 +31,8 @@ NO_LIMIT = "verl has no rollout.refill_rounds: it samples until a step is full, 
 
 def overrides(job: ExternalPpoJob) -> Options:
     """A key that is left out adds nothing, so that [extra] may set its options."""
-    algorithm, given = job.algorithm, external.given(job)
+    algorithm = job.algorithm
+    given = external.given(job)
     options: Options = {CLIP_HIGH: algorithm.clip_high} if algorithm.clip_high else {}
     if "algorithm.loss" in given:
         options[LOSS] = LOSSES[algorithm.loss]
@@ -82,7 +88,8 @@ def filters(options: Options) -> bool:
 def check(job: ExternalPpoJob, overrides: Options) -> None:
     """Refuses the keys that verl lacks, or would pass over with these overrides."""
     options = {name.lstrip("+"): value for name, value in overrides.items() if value != "null"}
-    algorithm, rollout = job.algorithm, job.rollout
+    algorithm = job.algorithm
+    rollout = job.rollout
     external.refuse(
         {
             f"rollout.lag is {rollout.lag}, but verl's asynchronous trainers keep no such bound; "

@@ -49,9 +49,8 @@ def dead_keys(options: Options) -> list[str]:
     """Returns a message for each older spelling of an option, which verl still parses but ignores."""
     found = []
     for name in options:
-        if (bare := name.lstrip("+")).startswith(
-            ("custom_reward_function.", "reward_model.", "sandbox_fusion.")
-        ):
+        bare = name.lstrip("+")
+        if bare.startswith(("custom_reward_function.", "reward_model.", "sandbox_fusion.")):
             fix = f"write {renamed(bare)}" if renamed(bare) != bare else "it has no successor, so remove it"
             found.append(f"{name} is accepted and ignored by verl {VERSION}; {fix}")
     return found
@@ -71,8 +70,10 @@ def lora_rank(options: Options) -> int:
 
 def demand(overrides: Options, nodes: list[Capacity]) -> Demand:
     options = {name.lstrip("+"): value for name, value in overrides.items() if value != "null"}
-    hosts, each = number(options, "trainer.nnodes", 1), number(options, "trainer.n_gpus_per_node", 8)
-    gpus, width = hosts * each, number(options, f"{ROLLOUT}.tensor_model_parallel_size", 2)
+    hosts = number(options, "trainer.nnodes", 1)
+    each = number(options, "trainer.n_gpus_per_node", 8)
+    gpus = hosts * each
+    width = number(options, f"{ROLLOUT}.tensor_model_parallel_size", 2)
     roles = _roles(options)
     ranks = max(1, gpus // math.prod(number(options, f"{ACTOR}.{name}_parallel_size", 1) for name in SPLITS))
     dynamic = options.get(f"{ACTOR}.use_dynamic_bsz") is True
@@ -140,7 +141,8 @@ def _micro_batches(options: Options, roles: list[str], batches: Batches, ranks: 
         if (key in options) == (f"{stem}_micro_batch_size" in options):
             problems.append(f"verl needs {key}, without the older {stem}_micro_batch_size; set just that")
         elif stem.endswith("ppo") and key not in options:
-            size, name = number(options, f"{stem}_micro_batch_size", 1), f"{stem}_micro_batch_size"
+            size = number(options, f"{stem}_micro_batch_size", 1)
+            name = f"{stem}_micro_batch_size"
             if batches.batch % size or size < ranks:
                 problems.append(f"{name} is {size}, which does not suit the batch and the GPUs; use {key}")
         elif batches.divide and (share := total // ranks) % (micro := number(options, key, 1)):
@@ -153,8 +155,10 @@ def _rollout_rules(options: Options, gpus: int, width: int) -> list[str]:
     replica = width * number(options, f"{ROLLOUT}.data_parallel_size", 1)
     stages = number(options, f"{ROLLOUT}.pipeline_model_parallel_size", 1)
     experts = 1 if options.get(f"{ROLLOUT}.name") == "trtllm" else number(options, EXPERTS, 1, -1)
-    rank, backend = lora_rank(options), options.get(f"{ROLLOUT}.name")
-    leftover, rank_too_high = gpus % replica, backend == "vllm" and rank > MAX_LORA_RANK
+    rank = lora_rank(options)
+    backend = options.get(f"{ROLLOUT}.name")
+    leftover = gpus % replica
+    rank_too_high = backend == "vllm" and rank > MAX_LORA_RANK
     rules = {
         f"{gpus} GPUs do not divide into samplers of {replica}; change the tensor parallelism": leftover,
         f"the LoRA rank is {rank}, above vLLM's {MAX_LORA_RANK}; lower it": rank_too_high,
@@ -168,8 +172,10 @@ def _rollout_rules(options: Options, gpus: int, width: int) -> list[str]:
 
 
 def _config_rules(options: Options, roles: list[str], gpus: int, nodes: list[Capacity]) -> list[str]:
-    split, own = number(options, f"{ACTOR}.ulysses_sequence_parallel_size", 1), "ray_kwargs.ray_init.num_cpus"
-    judge, kind = "reward.reward_model", device(nodes)
+    split = number(options, f"{ACTOR}.ulysses_sequence_parallel_size", 1)
+    own = "ray_kwargs.ray_init.num_cpus"
+    judge = "reward.reward_model"
+    kind = device(nodes)
     rules = {
         f"{gpus} GPUs do not divide by {ACTOR}.ulysses_sequence_parallel_size; change it": gpus % split,
         f"sequence parallelism needs {MODEL}.use_remove_padding; set it to true": (

@@ -27,7 +27,8 @@ class ClusterCapacity:
 
 
 def declared(inventory: Inventory) -> ClusterCapacity:
-    nodes, unknown = [], defaultdict(list)
+    nodes = []
+    unknown = defaultdict(list)
     for name, node in inventory.nodes.items():
         gpus, npus = (len(ids) if isinstance(ids, list) else ids or 0 for ids in (node.gpus, node.npus))
         assumed = (os.cpu_count() or 1) if inventory.login(name).host == LOCAL else ASSUMED_CPUS

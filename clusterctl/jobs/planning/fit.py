@@ -41,7 +41,8 @@ class Plan:
     @property
     def busy(self) -> bool:
         """Whether the job fits the cluster, but not what is free now."""
-        free, claims = self.survey.free, self.demand.claims
+        free = self.survey.free
+        claims = self.demand.claims
         return self.fits and free is not None and placement.place(claims, free).verdict == placement.NEVER
 
     @property
@@ -96,7 +97,8 @@ def judge(
 
 def smallest_change(attempt: Callable[[Settings], Plan], rounds: Iterable[Iterable[Settings]]) -> Plan | None:
     """The best plan of the first round that has a safe one; else the best that fits at all."""
-    found, tries = [], itertools.count()
+    found = []
+    tries = itertools.count()
     for candidates in rounds:
         for settings in itertools.takewhile(lambda _: next(tries) < MAX_TRIES, candidates):
             try:
@@ -170,7 +172,8 @@ def _check_memory(plan: Plan, shape: Shape, work: memory.Workload) -> None:
             f"the model's {shape.heads} attention heads do not divide by a tensor parallelism of "
             f"{work.ranks[SAMPLER]}; choose one that does"
         )
-    strains, of_job = [], work
+    strains = []
+    of_job = work
     for index, claim in enumerate(plan.demand.claims):
         if not claim.devices or not work.ranks.keys() & claim.roles:
             continue

@@ -37,7 +37,8 @@ def crowding(job: Job, demand: Demand, nodes: list[Capacity]) -> str | None:
         for claim in demand.claims
         if _is_crowded(job, demand, claim)
     )
-    if not (clash := next((pair for pair in clashes if pair[1]), None)):
+    clash = next((pair for pair in clashes if pair[1]), None)
+    if not clash:
         return None
     crowded, names = clash
     fix = "ask for whole GPUs" if crowded.bundle["GPU"] % 1 else "give each role GPUs of its own"
@@ -49,7 +50,8 @@ def crowding(job: Job, demand: Demand, nodes: list[Capacity]) -> str | None:
 
 def _is_crowded(job: Job, demand: Demand, claim: Claim) -> bool:
     """The built-in trainer's models share a process, and only a sampler may have one of its own."""
-    if not (gpus := claim.bundle.get("GPU")):
+    gpus = claim.bundle.get("GPU")
+    if not gpus:
         return False
     samples = SAMPLER in claim.roles and bool(demand.workload and SAMPLER in demand.workload.ranks)
     if getattr(job, "engine", "") == "verl":  # its sampling server runs beside a worker of its own

@@ -32,7 +32,8 @@ def of_nodes(inventory: Inventory, recorded: Mapping[str, LinkSpeed]) -> dict[st
     """The inventory's word counts first, then `doctor`'s measurement, then what the interface reports."""
     links = {}
     for name, speed in recorded.items():
-        measured, reported = speed["measured"], speed["reported"]
+        measured = speed["measured"]
+        reported = speed["reported"]
         if measured and (not reported or measured < min(reported, ONE_STREAM_GBPS)):
             links[name] = Link(measured, f"measured from {name} by `doctor`")
         elif reported:
@@ -46,6 +47,7 @@ def of_nodes(inventory: Inventory, recorded: Mapping[str, LinkSpeed]) -> dict[st
 def slowest(links: Mapping[str, Link], nodes: Collection[str]) -> Link:
     """A link that is known to be slow counts, whatever those of unknown speed are."""
     known = min((links[name] for name in nodes if name in links), default=ASSUMED)
-    if not (unknown := sorted(set(nodes) - links.keys())):
+    unknown = sorted(set(nodes) - links.keys())
+    if not unknown:
         return known
     return known._replace(source=f"{known.source}; not known for {unknown[0]}") if known.is_slow else ASSUMED

@@ -21,7 +21,8 @@ RAYS_MODEL = "ray.io/accelerator-type"  # the label that names the model of a no
 
 
 def live(target: Target, resume: Run | None = None) -> ClusterCapacity:
-    inventory, api = target.inventory, target.live_api
+    inventory = target.inventory
+    api = target.live_api
     assert inventory
     listed = [node for node in api.nodes() if node.alive]
     latest = {(node.name, node.id if node.name == node.ip else ""): node for node in listed}
@@ -38,7 +39,8 @@ def live(target: Target, resume: Run | None = None) -> ClusterCapacity:
     free = [_free(one, node, held[node.id], report) for one, node in zip(nodes, alive, strict=True)]
     absent = [name for name in inventory.nodes if name not in {node.name for node in alive}]
     warnings = [f"not alive, so not counted: {some(absent)}"] if absent and inventory.managed else []
-    if amd := [node.name for node in alive if node.resources.get("GPU") and _is_amd(node)]:
+    amd = [node.name for node in alive if node.resources.get("GPU") and _is_amd(node)]
+    if amd:
         warnings.append(f"{some(amd)}: the GPUs are AMD's, which clusterctl does not support")
     disk = partial(_disk, target.store, resume)
     has_names = not report or "models" in report  # a broker of an earlier release lacks both
@@ -70,7 +72,8 @@ def _with_gpu_facts(
     nodes: list[Capacity], alive: list[RayNode], inventory: Inventory, report: dict[str, Any]
 ) -> list[Capacity]:
     """A node's cards are those that its driver lists, or else the inventory; failing both, Ray's word."""
-    models, found = report.get("models", {}), []
+    models = report.get("models", {})
+    found = []
     has_models = any(models.values()) or any(node.gpu_models for node in inventory.nodes.values())
     for one, node in zip(nodes, alive, strict=True):
         entry = inventory.nodes.get(node.name, Node())
@@ -87,12 +90,14 @@ def _with_gpu_facts(
 
 def _free(whole: Capacity, node: RayNode, held: Mapping[str, float], report: dict[str, Any]) -> Capacity:
     """What no job holds of the node."""
-    models, cards = report.get("models", {}).get(node.id, {}), [*whole.cards]
+    models = report.get("models", {}).get(node.id, {})
+    cards = [*whole.cards]
     granted = {
         card for one in report.get("verdicts", {}).values() for at, card, _ in one["cards"] if at == node.id
     }
     for name in (models[card]["name"] for card in granted & models.keys()):
-        if taken := next((card for card in cards if card.model == name), None):
+        taken = next((card for card in cards if card.model == name), None)
+        if taken:
             cards.remove(taken)
     return replace(_capacity(node, held, None), cards=tuple(cards))
 
@@ -111,7 +116,8 @@ def _installed(api: RayApi, package: str) -> str | None:
 def _capacity(node: RayNode, held: Mapping[str, float], gpu_memory: int | None) -> Capacity:
     left = {name: max(0, amount - held.get(name, 0)) for name, amount in node.resources.items()}
     memory = int(left.get("memory", 0) + left.get("object_store_memory", 0)) or None
-    cpus, gpus = left.pop("CPU", 0), left.pop("GPU", 0)
+    cpus = left.pop("CPU", 0)
+    gpus = left.pop("GPU", 0)
     address = "" if NODE_LABEL in node.labels else node.ip
     return Capacity(node.name, cpus, gpus, left, node.labels, gpu_memory, memory, node.head, address=address)
 
@@ -148,6 +154,7 @@ def _gpu_memory(api: RayApi, inventory: Inventory, alive: list[RayNode]) -> dict
             for gpu in read.get(node.id) or []
             if not isinstance(listed, list) or gpu.get("index") in listed
         ]
-        if largest := sorted(sizes, reverse=True)[: int(node.resources.get("GPU", 0))]:
+        largest = sorted(sizes, reverse=True)[: int(node.resources.get("GPU", 0))]
+        if largest:
             found[node.id] = largest[-1]
     return found

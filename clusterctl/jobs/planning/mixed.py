@@ -50,7 +50,8 @@ def settle(draft: LoadedJob, survey: ClusterCapacity, attempt: Callable[[LoadedJ
         if plan.fits and not plan.tight:
             break
     plan, roles = min(tried, key=lambda pair: _faults(pair[0]))
-    if (wider := choices.with_leftovers(roles, plan)) and _faults(planned(wider)) <= _faults(plan):
+    wider = choices.with_leftovers(roles, plan)
+    if wider and _faults(planned(wider)) <= _faults(plan):
         roles = wider
     return Settled(drafted(roles), choices.notes(roles, passed_over=tried[0][1]), choices.problems(roles))
 

@@ -17,7 +17,8 @@ from clusterctl.jobs.planning.traffic import Traffic
 Attempt = Callable[[Settings], Plan]
 
 # Rough speeds, in FLOP/s. They only rank layouts, and err towards slow, which favours using every GPU.
-GPU_SPEED_FOR_EACH_GIB, CPU_SPEED = 2e12, 5e10
+GPU_SPEED_FOR_EACH_GIB = 2e12
+CPU_SPEED = 5e10
 USUAL_GPU_MEMORY = 24 * GIB
 DECODING_COST = 8  # of a sampled token, beside one in a forward pass
 GAIN, LEAST_GAIN_SECONDS = 0.8, 1  # a change must take a fifth off, and a second off a step
@@ -37,7 +38,8 @@ class Option(NamedTuple):
 
 def traffic_of(plan: Plan) -> Traffic | None:
     """None for another trainer, a layout that cannot be placed, or a model of unknown size."""
-    if not (job := _job_of(plan)):
+    job = _job_of(plan)
+    if not job:
         return None
     seats = seating.of(plan, job)
     working = {*seats.learners, *seats.critics, *seats.engines}
@@ -67,7 +69,8 @@ def adapted(asked: Job, survey: ClusterCapacity, attempt: Attempt) -> tuple[Sett
 
 def _open_choices(plan: Plan, given: Settings) -> list[Settings]:
     """Where every pass is sent, recomputation may pay: it makes room for larger passes, and so fewer."""
-    mode, job = given.get("placement.mode"), _job_of(plan)
+    mode = given.get("placement.mode")
+    job = _job_of(plan)
     assert job
     layouts = [] if given.keys() & LAYOUT_KEYS else _layouts(plan)
     layouts = [one for one in layouts if mode in (None, one.get("placement.mode", mode))]
@@ -77,7 +80,8 @@ def _open_choices(plan: Plan, given: Settings) -> list[Settings]:
 
 def lighter(plan: Plan, attempt: Attempt) -> Option | None:
     """The settings that lower the traffic, and of those the ones with the shortest step."""
-    if not (now := _option(plan)) or not now.traffic.bytes or not (job := _job_of(plan)):
+    now = _option(plan)
+    if not now or not now.traffic.bytes or not (job := _job_of(plan)):
         return None
     stages: list[Settings] = [{}]
     if (job.train.zero_stage or 0) >= 2:
@@ -91,9 +95,11 @@ def lighter(plan: Plan, attempt: Attempt) -> Option | None:
 def review(plan: Plan, attempt: Attempt) -> None:
     """Adds the traffic to a finished plan, with the settings that would lower it and what it warns of."""
     plan.traffic = traffic_of(plan)
-    if not (job := _job_of(plan)) or not plan.launch:
+    job = _job_of(plan)
+    if not job or not plan.launch:
         return
-    if option := lighter(plan, attempt):
+    option = lighter(plan, attempt)
+    if option:
         plan.lighter = option.plan
         plan.lighter.traffic = option.traffic
     seats = seating.of(plan, job)
@@ -116,13 +122,15 @@ def review(plan: Plan, attempt: Attempt) -> None:
 
 def _job_of(plan: Plan) -> PpoJob | None:
     """The plan's job with its likely stage and pass, if the built-in trainer trains it."""
-    job, work = plan.launch and plan.launch.job, plan.demand.workload
+    job = plan.launch and plan.launch.job
+    work = plan.demand.workload
     if not isinstance(job, PpoJob) or job.engine != "builtin" or job.task == "eval" or not work:
         return None
     if plan.outcome.verdict == placement.NEVER:
         return None
     likely: dict[str, Any] = {"zero_stage": work.zero_stage}
-    if choices := [use.choice for use in plan.usage.values() if use.choice]:
+    choices = [use.choice for use in plan.usage.values() if use.choice]
+    if choices:
         tokens, savings = min(choices, key=lambda choice: choice.tokens or 0)
         likely |= {"micro_tokens": tokens, "gradient_checkpointing": savings.gradient_checkpointing}
     return job.model_copy(update={"train": job.train.model_copy(update=likely)})
@@ -138,7 +146,8 @@ def _link(plan: Plan, job: PpoJob, nodes: set[str]) -> links.Link:
 
 
 def _option(plan: Plan, settings: Settings | None = None) -> Option | None:
-    job, found = _job_of(plan), traffic_of(plan)
+    job = _job_of(plan)
+    found = traffic_of(plan)
     if not job or not found or not plan.fits:
         return None
     return Option(plan, settings or {}, found, found.seconds + _working_seconds(plan, job))
@@ -177,7 +186,8 @@ def _layouts(plan: Plan) -> Iterator[Settings]:
         return
     # Ray would choose the nodes, unless the job names them. One that shrinks must be free to lose any.
     can_pin = plan.survey.has_names and not job.placement.on.given and not job.recovery.shrink
-    nodes, on_gpus = _usable(plan, job), job.placement.device == "cuda"
+    nodes = _usable(plan, job)
+    on_gpus = job.placement.device == "cuda"
     speeds = {node.name: links.slowest(plan.survey.links, [node.name]).gbps for node in nodes}
     fast = [node for node in nodes if speeds[node.name] > min(speeds.values())]
     if can_pin and len(fast) > 1:
@@ -200,7 +210,8 @@ def _selector(nodes: list[Capacity]) -> str:
 
 def _working_seconds(plan: Plan, job: PpoJob) -> float:
     """A step's time without the wire, if every sequence is as long as the job allows."""
-    layout, train = job.placement, job.train
+    layout = job.placement
+    train = job.train
     assert layout.learners and layout.engines and layout.cpus
     memory = min((node.gpu_memory for node in plan.survey.nodes if node.gpu_memory), default=USUAL_GPU_MEMORY)
     speed = GPU_SPEED_FOR_EACH_GIB * memory / GIB if layout.device == "cuda" else CPU_SPEED * layout.cpus

@@ -35,7 +35,8 @@ SAMPLERS = {"sglang": "sglang", "trtllm": "tensorrt_llm"}  # verl's names, and t
 
 def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, resume: bool = False) -> Plan:
     """`online` lets it ask the model's hub for its config."""
-    job, files = draft.shipment.job, ModelFiles(*draft.model, online)
+    job = draft.shipment.job
+    files = ModelFiles(*draft.model, online)
     shape, unknown = shape_of(_on_head(files, survey))
     if shape and isinstance(job, PpoJob):
         job._planned_length = files.length(job)
@@ -44,7 +45,8 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, res
         for_links, reasons = network.adapted(job, survey, anew)
         draft = _with(draft, for_links)
         draft, sited, misplaced = mixed.settle(draft, survey, lambda one: _attempt(one, survey, shape, {}))
-        job, plan = draft.shipment.job, _attempt(draft, survey, shape, {})
+        job = draft.shipment.job
+        plan = _attempt(draft, survey, shape, {})
     if not plan.fits or plan.tight:
         plan = _with_wider_engines(job, plan, partial(_attempt, draft, survey, shape))
     if not plan.fits or plan.tight:
@@ -72,7 +74,8 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, res
     other_version = _check_runtime(plan, job, draft.engine.version)
     _check_options(plan, job, other_version)
     if len(plan.problems) > of_layout:
-        plan.change, plan.doubt = plan.change if of_layout else {}, "it mends only the layout and the batches"
+        plan.change = plan.change if of_layout else {}
+        plan.doubt = "it mends only the layout and the batches"
     return plan
 
 
@@ -108,7 +111,8 @@ def _attempt(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, set
     changed = _changed(job, settings) if settings else job
     launch = draft.engine.prepare(changed, survey.nodes)
     plan = zero_stage.judged(launch, survey, shape)
-    if crowding := gpu_use.crowding(launch.job, launch.demand, survey.nodes):
+    crowding = gpu_use.crowding(launch.job, launch.demand, survey.nodes)
+    if crowding:
         plan.problems.append(crowding)
         plan.demand.moves += [{"placement.mode": "split"}] * isinstance(job, PpoJob)
     chosen = {key: _value(launch.job, key) if value is None else value for key, value in settings.items()}
@@ -119,7 +123,8 @@ def _attempt(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, set
 def _anew(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, settings: Settings) -> Plan:
     """The plan that `settings` give as --set options, for which the roles' GPUs are chosen again too."""
     sited = mixed.settle(_with(draft, settings), survey, lambda one: _attempt(one, survey, shape, {}))
-    plan, given = _attempt(sited.draft, survey, shape, {}), external.given(draft.shipment.job)
+    plan = _attempt(sited.draft, survey, shape, {})
+    given = external.given(draft.shipment.job)
     assert plan.launch
     plan.problems += sited.problems
     changed = {key: value for key, value in settings.items() if value != given.get(key)}
@@ -144,7 +149,8 @@ def _changed(job: Job, settings: Settings) -> Job:
     if isinstance(job, PpoJob) and isinstance(changed, PpoJob):
         changed._planned_length = job._planned_length
     for table, keys in CHANGED_DEFAULTS.items():  # a resume may have put in the run's own
-        if section := getattr(job, table, None):
+        section = getattr(job, table, None)
+        if section:
             changed.fill_in(table, **{key: value for key, value in section if key in keys})
     return changed
 
@@ -260,7 +266,9 @@ def _check_runtime(plan: Plan, job: Job, known: str | None) -> bool:
     """Returns whether the job may get another version of its trainer than `known`."""
     if not isinstance(job, PpoJob | SftJob) or job.pip:
         return any(getattr(job, "engine", "") in line.lower() for line in job.pip)
-    engine, installed, runtime = job.engine, plan.survey.installed, plan.survey.inventory.runtime
+    engine = job.engine
+    installed = plan.survey.installed
+    runtime = plan.survey.inventory.runtime
     fix = f'set [runtime] preset = "{engine}" in {plan.survey.inventory.path}, and run `clusterctl up`'
     _check_sampler(plan)
     _check_quantizer(plan, job)
@@ -292,7 +300,8 @@ def _check_quantizer(plan: Plan, job: PpoJob | SftJob) -> None:
 
 def _check_sampler(plan: Plan) -> None:
     """verl can sample with other engines than vLLM, but its preset has none of them."""
-    installed, runtime = plan.survey.installed, plan.survey.inventory.runtime
+    installed = plan.survey.installed
+    runtime = plan.survey.inventory.runtime
     for name, value in plan.demand.options.items():
         package = name.endswith("rollout.name") and SAMPLERS.get(str(value))
         if package and not (installed and installed(package) is not None):

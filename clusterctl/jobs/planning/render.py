@@ -39,7 +39,8 @@ def show(plan: Plan) -> None:
 
 
 def layout(plan: Plan) -> None:
-    claims, nodes = plan.demand.claims, plan.survey.nodes
+    claims = plan.demand.claims
+    nodes = plan.survey.nodes
     rows: list[list[Any]] = [
         [letter, claim.name, f"{claim.count} x ({amounts(claim.bundle)})", claim.strategy]
         for letter, claim in zip(string.ascii_uppercase, claims, strict=False)
@@ -76,7 +77,8 @@ def refusal(plan: Plan) -> str:
 
 
 def document(plan: Plan) -> dict[str, Any]:
-    claims, homes = plan.demand.claims, list(zip(plan.survey.nodes, plan.outcome.homes, strict=False))
+    claims = plan.demand.claims
+    homes = list(zip(plan.survey.nodes, plan.outcome.homes, strict=False))
     groups = [
         vars(claim)
         | {"nodes": {node.name: counts[index] for node, counts in homes if counts[index]}}
@@ -163,7 +165,8 @@ def _memory(plan: Plan, shape: memory.Shape, work: memory.Workload) -> None:
             console.say(
                 f"{string.ascii_uppercase[index]} is counted with {use.choice}{parked * bool(use.parked)}"
             )
-    if host := max(plan.host_bytes(), default=0):
+    host = max(plan.host_bytes(), default=0)
+    if host:
         console.say(f"Host memory: up to {size(host)} on one node")
     one = memory.checkpoint_bytes(shape, work)
     kept = f"{size(one * work.checkpoints)} for {work.checkpoints} x {size(one)} of checkpoints, and "

@@ -29,7 +29,9 @@ class Choices:
     """The ways to give cards to the roles that the job has no selector for."""
 
     def __init__(self, job: PpoJob, survey: ClusterCapacity) -> None:
-        self._job, self._survey, wanted = job, survey, job.placement
+        self._job = job
+        self._survey = survey
+        wanted = job.placement
         self._on_gpus = builtin.least_layout(wanted, survey.nodes).device == "cuda"
         self._all = Cards.all_of(survey.nodes, self._on_gpus)
         self.given = {
@@ -71,7 +73,8 @@ class Choices:
         """Unlike cards learn together only if no set of like ones will do."""
         if "learners" in self.given:
             return [self.given["learners"]]
-        engines, free = self.given.get("engines", NOWHERE), self._all - self.given.get("critics", NOWHERE)
+        engines = self.given.get("engines", NOWHERE)
+        free = self._all - self.given.get("critics", NOWHERE)
         if engines and self._mode == "shared":
             return [engines, *filter(None, [engines | free])]
         apart = free - engines
@@ -88,7 +91,8 @@ class Choices:
         if isinstance(self._job, BuiltinSftJob):
             yield NOWHERE, "shared"
             return
-        if engines := self.given.get("engines"):
+        engines = self.given.get("engines")
+        if engines:
             yield engines, self._mode or ("split" if engines - learners else "shared")
             return
         shared = self._sampling(learners) or learners, "shared"
@@ -101,7 +105,8 @@ class Choices:
     def _engine_sets(self, cards: Cards) -> Iterator[Cards]:
         """Those that can sample; then fewer and fewer, since the smallest may not hold the model."""
         cards = self._sampling(cards)
-        if odd := self._without_adapter(cards):
+        odd = self._without_adapter(cards)
+        if odd:
             yield cards  # it has a problem, unless the learners are in fp32 too
             cards -= odd
         for kind in sorted(self._kinds_of(cards), key=lambda kind: _room_for_weights(kind.gpus[0])):
@@ -127,7 +132,8 @@ class Choices:
     def with_leftovers(self, roles: Roles, plan: Plan) -> Roles | None:
         """Lets the engines also have the cards of the learners' set that no learner takes."""
         assert plan.launch and isinstance(plan.launch.job, PpoJob)
-        layout, is_open = plan.launch.job.placement, not self.given and not self._job.placement.engines
+        layout = plan.launch.job.placement
+        is_open = not self.given and not self._job.placement.engines
         taken = (layout.learners or 0) + layout.critics
         if (
             is_open
@@ -138,7 +144,8 @@ class Choices:
         return None
 
     def job_with(self, roles: Roles) -> PpoJob:
-        job, sites = self._job, {role: getattr(roles, role).sites or None for role in On.model_fields}
+        job = self._job
+        sites = {role: getattr(roles, role).sites or None for role in On.model_fields}
         changes: dict[str, Any] = {"on": On(**sites)}
         if roles.mode != job.placement.mode:
             changes["mode"] = roles.mode
@@ -178,7 +185,8 @@ class Choices:
 
     def problems(self, roles: Roles) -> list[str]:
         """Why these engines cannot sample. On like GPUs, vLLM says so itself."""
-        old, found = roles.engines - self._sampling(roles.engines), []
+        old = roles.engines - self._sampling(roles.engines)
+        found = []
         if old and len(self.kinds) > 1:
             found.append(
                 f"vLLM's wheels need a compute capability of {FIRST_FOR_VLLM}, and will not start on {old}; "
@@ -193,7 +201,8 @@ class Choices:
 
     def _without_adapter(self, engines: Cards) -> Cards:
         """The cards whose engines would need LoRA's weights in another form than the rest."""
-        train, plain = self._job.train, engines.where(lambda _, card: card.lacks_bf16)
+        train = self._job.train
+        plain = engines.where(lambda _, card: card.lacks_bf16)
         differ = train.lora_rank and train.precision != "fp32" and 0 < len(plain) < len(engines)
         return plain if differ and self._uses_vllm else NOWHERE
 

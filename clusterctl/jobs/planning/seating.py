@@ -11,7 +11,8 @@ from clusterctl.jobs.planning.traffic import Seating
 
 def of(plan: Plan, job: PpoJob) -> Seating:
     """The plan must have a layout that can be placed."""
-    nodes, layout = plan.survey.nodes, job.placement
+    nodes = plan.survey.nodes
+    layout = job.placement
     assert layout.learners and layout.engines
     head = next((node.name for node in nodes if node.head), nodes[0].name)
     if any(claim.sites for claim in plan.demand.claims):
@@ -36,10 +37,12 @@ def _as_drawn(plan: Plan, *roles: str) -> list[str]:
 
 def _packed(plan: Plan, job: PpoJob) -> tuple[list[str], list[str], list[str]]:
     """The trainer pools its GPUs, and gives the learners those of the fullest nodes."""
-    layout, held = job.placement, _as_drawn(plan, POLICY, CRITIC, SAMPLER)
+    layout = job.placement
+    held = _as_drawn(plan, POLICY, CRITIC, SAMPLER)
     assert layout.learners and layout.engines
     held = sorted(held, key=held.count, reverse=True)
-    learners, others = held[: layout.learners], held[layout.learners :]
+    learners = held[: layout.learners]
+    others = held[layout.learners :]
     sampling = learners if layout.mode == "shared" else others[layout.critics :]
     return learners, others[: layout.critics], sampling[: layout.engines * layout.tensor_parallel]
 

@@ -71,7 +71,8 @@ def select(key: str, selector: Sequence[str], survey: ClusterCapacity, on_gpus: 
     """Returns the cards that match one of the names and patterns, and a value of each label's key."""
     everything = Cards.all_of(survey.nodes, on_gpus)
     terms = [term.strip() for given in selector for term in given.split(",")]
-    patterns, labels = [term for term in terms if "=" not in term], dict[str, list[str]]()
+    patterns = [term for term in terms if "=" not in term]
+    labels = dict[str, list[str]]()
     for name, value in (term.split("=", 1) for term in terms if "=" in term):
         labels.setdefault(name.strip(), []).append(value.strip())
     named = Cards([]) if patterns else everything
@@ -93,7 +94,8 @@ def _named(key: str, pattern: str, cards: Cards, survey: ClusterCapacity) -> Car
     names = dict.fromkeys([*(node.name for node in survey.nodes), *survey.inventory.nodes])
     of_nodes, _, of_models = pattern.partition(":")
     if not any(fnmatchcase(name, of_nodes) for name in names):
-        of_nodes, of_models = "*", pattern
+        of_nodes = "*"
+        of_models = pattern
     if (of_models or not pattern) and not any(is_model(model, of_models) for model in _models(survey)):
         raise BadInput(
             f'{key}: "{pattern}" matches no node and no GPU model; the nodes are {", ".join(names)}'
@@ -157,7 +159,8 @@ def _models(survey: ClusterCapacity) -> list[str]:
 
 
 def _the_models(survey: ClusterCapacity) -> str:
-    if models := _models(survey):
+    models = _models(survey)
+    if models:
         return f", and the models are {', '.join(models)}"
     return f", and {_NO_MODELS}" * any(node.gpus for node in survey.nodes)
 

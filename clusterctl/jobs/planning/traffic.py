@@ -88,7 +88,9 @@ def _ring(ranks: list[str]) -> Crossing:
 
 class _Step:
     def __init__(self, job: PpoJob, shape: Shape) -> None:
-        self.job, self.shape, train = job, shape, job.train
+        self.job = job
+        self.shape = shape
+        train = job.train
         self.weight_bytes = 4 if job.in_fp32 else 2
         self.minibatches = job.rollout.sequences / job.batch
         self.trained = shape.adapter_parameters(train.lora_rank, train.lora_targets) or shape.parameters
@@ -106,7 +108,8 @@ class _Step:
 
     def passes(self, ranks: list[str]) -> int:
         """Of each rank in one update, if every sequence is as long as the job allows."""
-        job, train = self.job, self.job.train
+        job = self.job
+        train = self.job.train
         sequences = math.ceil(job.batch / len(ranks))
         if train.micro_batch:
             return math.ceil(sequences / train.micro_batch)
@@ -120,8 +123,10 @@ class _Step:
 
     def updates(self, ranks: list[str]) -> Crossing:
         """An all-reduce is two rings. A reduce-scatter is one, but Gloo makes an all-reduce of it."""
-        train, stage = self.job.train, self.job.train.zero_stage
-        gradients, weights = GRADIENT_BYTES * self.trained, self.weight_bytes * self.trained
+        train = self.job.train
+        stage = self.job.train.zero_stage
+        gradients = GRADIENT_BYTES * self.trained
+        weights = self.weight_bytes * self.trained
         if stage == 3:
             gathers = self.weight_bytes * (self.split + max(0, self.split - KEPT_FOR_BACKWARD))
             small = self.trained if train.lora_rank else self.trained - self.split
@@ -139,7 +144,8 @@ class _Step:
         return _ring(ranks).times(self.weight_bytes * gathered)
 
     def sync(self, seats: Seating) -> Crossing:
-        job, transfer = self.job, self.job.rollout.weight_transfer
+        job = self.job
+        transfer = self.job.rollout.weight_transfer
         if not seats.engines:
             return Crossing()
         size: float = self.weight_bytes * self.trained
@@ -155,7 +161,8 @@ class _Step:
 
     def tokens(self, seats: Seating) -> Crossing:
         """The packs that the driver sends to the ranks on other nodes, for each of their passes."""
-        job, epochs = self.job, self.job.train.ppo_epochs
+        job = self.job
+        epochs = self.job.train.ppo_epochs
         rounds = [(seats.learners, epochs + self.old_share + (job.algorithm.kl_coef > 0))]
         rounds += [(seats.critics, epochs + 1)] * job.has_critic
         away = sum(count * (1 - ranks.count(seats.head) / len(ranks)) for ranks, count in rounds)

@@ -12,7 +12,8 @@ from clusterctl.jobs.planning.fit import Plan, judge
 
 def judged(launch: Launch, survey: ClusterCapacity, shape: Shape | None) -> Plan:
     """The plan of a launch. Where the job leaves the stage out, the plan's launch has the choice."""
-    job, plan = launch.job, judge(launch.demand, survey, shape)
+    job = launch.job
+    plan = judge(launch.demand, survey, shape)
     plan.launch = launch
     if not isinstance(job, PpoJob) or job.task == "eval" or job.train.zero_stage is not None:
         return plan

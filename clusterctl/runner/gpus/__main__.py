@@ -31,7 +31,8 @@ class Pulse:
 
 def main(folder: Path, cluster: str) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # it may have a runner's
-    if (lock := gpu_broker.take_post(folder)) is None:
+    lock = gpu_broker.take_post(folder)
+    if lock is None:
         return
     pulse = Pulse(lock)
     import ray
@@ -49,7 +50,8 @@ def main(folder: Path, cluster: str) -> None:
         except ray.exceptions.RayError as error:  # a busy head
             print(error, flush=True)
         with contextlib.suppress(OSError):  # a full disk: the jobs wait
-            if (news := broker.report()) != said:
+            news = broker.report()
+            if news != said:
                 files.write_json(folder / gpu_broker.REPORT, news)
                 said = news
         unanswered = any("key" in one and one["key"] not in broker.verdicts for one in live)

@@ -26,7 +26,8 @@ KILL_SECONDS = 15  # for a runner to end the processes of a job that must stop, 
 class Broker:
     def __init__(self, pool: "Pool", earlier: dict[str, Verdict], now: float) -> None:
         """`earlier` are the verdicts of a broker that has died."""
-        self._pool, self._ledger = pool, Ledger()
+        self._pool = pool
+        self._ledger = Ledger()
         self.verdicts = {key: verdict for key, verdict in earlier.items() if verdict["cards"]}
         for key, verdict in self.verdicts.items():
             shares = {(node, card): share for node, card, share in verdict["cards"]}
@@ -40,7 +41,8 @@ class Broker:
         self._no_demand_at = self._settled_at = now
 
     def step(self, tickets: list[TicketRecord], now: float) -> None:
-        pool, ledger = self._pool, self._ledger
+        pool = self._pool
+        ledger = self._ledger
         asking = {ticket["key"]: ticket for ticket in tickets if "key" in ticket}
         pool.refresh()
         self._seen = {key: self._seen.get(key, now) for key in asking}
@@ -72,7 +74,8 @@ class Broker:
 
     def _release(self, asking: dict[str, TicketRecord], waiting: list[str], now: float) -> dict[str, str]:
         """Revokes the grants of jobs that are gone. Returns, by key, the submissions that have yet to go."""
-        ledger, ending = self._ledger, {}
+        ledger = self._ledger
+        ending = {}
         for key in ledger.grants.keys() - asking.keys() - {UNDECLARED}:
             submission = self.verdicts[key].get("submission") if key in self.verdicts else None
             if submission and self._may_live(submission, ledger.grants[key]):
@@ -131,16 +134,19 @@ class Broker:
 
     def _to_open(self, direct: set[str], ending: dict[str, str]) -> set[CardId]:
         """Seated cards and a command's on the head stay withheld, or Ray could give them to another job."""
-        grants, heads = self._ledger.grants, {node.id for node in self._pool.nodes if node.head}
+        grants = self._ledger.grants
+        heads = {node.id for node in self._pool.nodes if node.head}
         keys = grants.keys() - ending.keys()
         cards = {at for key in keys for at in grants[key] if key not in direct or at[0] not in heads}
         return cards - self._ledger.seated
 
     def _withhold(self, direct: set[str], ending: dict[str, str], now: float) -> None:
-        pool, wanted = self._pool, self._to_open(direct, ending)
+        pool = self._pool
+        wanted = self._to_open(direct, ending)
         unwanted = {at for at, card, _ in each(pool.nodes) if card.open and at not in wanted}
         names = {node for node, _ in unwanted} | {node.id for node in pool.nodes if node.exposed}
-        lingering, (last, before, seen) = self._ledger.lingering(pool.nodes, now), self._swept
+        lingering = self._ledger.lingering(pool.nodes, now)
+        (last, before, seen) = self._swept
         idle = {node.id: node.free.get("GPU", 0) for node in pool.nodes}
         surplus = any(count > sum(at[0] == node for at in wanted) for node, count in idle.items())
         wait = SWEEP_SECONDS[0] if surplus or (idle, lingering) != seen else SWEEP_SECONDS[1]
@@ -173,23 +179,27 @@ class Broker:
 
     def _decide(self, tickets: list[TicketRecord], now: float) -> None:
         """Goes down the queue as far as the first job that may not be passed."""
-        nodes, ledger = self._pool.nodes, self._ledger
+        nodes = self._pool.nodes
+        ledger = self._ledger
         running = [ticket for ticket in tickets if ticket["admitted"] or ticket.get("key") in ledger.grants]
         waiting = [ticket for ticket in tickets if "key" in ticket and ticket not in running]
         hazard = self._hazard(now)
         if waiting and now - self._seen[waiting[0]["key"]] < PATIENCE_SECONDS and self._is_changing():
             return
-        ledger.claimed, ledger.kept = set(), {}
+        ledger.claimed = set()
+        ledger.kept = {}
         for ticket in waiting:
             verdict = refusal(waits_for(ticket["bundles"], hazard)) if hazard else None
-            if verdict := verdict or ledger.decide(ticket, running, nodes, self._pool.name, now):
+            verdict = verdict or ledger.decide(ticket, running, nodes, self._pool.name, now)
+            if verdict:
                 self.verdicts[ticket["key"]] = verdict
             if not verdict or not verdict["passable"]:
                 return
 
     def _hazard(self, now: float) -> str | None:
         """Says why no job can start: Ray could put it on a card that it must not have."""
-        nodes, owned = self._pool.nodes, self._ledger.owned
+        nodes = self._pool.nodes
+        owned = self._ledger.owned
         if not any(card.fault and card.open and at not in owned for at, card, _ in each(nodes)):
             self._settled_at = now
         elif now - self._settled_at < SETTLE_SECONDS:
@@ -208,13 +218,15 @@ class Broker:
 
     def _is_changing(self) -> bool:
         """Returns whether a moment's patience may show more cards to be free."""
-        nodes, owned = self._pool.nodes, self._ledger.owned
+        nodes = self._pool.nodes
+        owned = self._ledger.owned
         leaving = any(card.open and at not in owned for at, card, _ in each(nodes))
         return leaving or bool(self._unwelcome) or any(node.silent or node.exposed for node in nodes)
 
     def _serve_demand(self, now: float) -> None:
         """Leases a card for a Ray client that declared none, or a job that Ray cannot lay out on its own."""
-        ledger, (least, most) = self._ledger, DEMAND_SECONDS
+        ledger = self._ledger
+        least, most = DEMAND_SECONDS
         if not self._pool.lacks_cards():
             self._no_demand_at = now
         waited = now - self._no_demand_at

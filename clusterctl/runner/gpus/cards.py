@@ -71,7 +71,8 @@ def choose(
     wanted = sum(bundle.get("GPU", 0) for bundle in bundles)
     alone = [[node] for node in tightest if cards_on(node) >= wanted - 1e-6]
     for order, best_fit in [*((one, False) for one in alone), (largest, False), (nodes, True)]:
-        if (found := _place(bundles, labels, order, dict(room), best_fit)) is not None:
+        found = _place(bundles, labels, order, dict(room), best_fit)
+        if found is not None:
             return found
     return None
 
@@ -79,13 +80,15 @@ def choose(
 def _place(
     bundles: list[Amounts], labels: dict[str, str], nodes: list[PoolNode], room: Shares, best_fit: bool
 ) -> Shares | None:
-    left, found = {node.id: dict(node.free) for node in nodes}, Shares()
+    left = {node.id: dict(node.free) for node in nodes}
+    found = Shares()
     numbered = [(bundle, labels if number == 0 else {}) for number, bundle in enumerate(bundles)]
     for bundle, selectors in sorted(
         numbered, key=lambda pair: (bool(pair[1]), difficulty(pair[0])), reverse=True
     ):
         count = math.ceil(bundle.get("GPU", 0))
-        share, options = min(bundle.get("GPU", 0), 1), []
+        share = min(bundle.get("GPU", 0), 1)
+        options = []
         for node in nodes:
             cards = [(node.id, card.id) for card in node.cards]
             left[node.id]["GPU"] = sum(room.get(card, 0) for card in cards)
@@ -117,9 +120,11 @@ def seat(
         seating.Room(node.name, node.free, [card.name for card in cards])
         for node, cards in zip(nodes, free, strict=True)
     ]
-    if not (spots := seating.assign(requests, rooms)):
+    spots = seating.assign(requests, rooms)
+    if not spots:
         return None
-    shares, seats = Shares(), []
+    shares = Shares()
+    seats = []
     for request, own in zip(requests, spots, strict=True):
         for spot in own:
             node = nodes[spot.room].id
@@ -136,7 +141,8 @@ def seat(
 
 def usable(ticket: TicketRecord, nodes: list[PoolNode]) -> set[CardId]:
     """Returns the cards that the job could be given."""
-    if requests := [one for one in ticket.get("seating", ()) if seating.width(one)]:
+    requests = [one for one in ticket.get("seating", ()) if seating.width(one)]
+    if requests:
         return {
             (node.id, card.id)
             for node in nodes
@@ -153,7 +159,8 @@ def describe(causes: dict[CardId, str], nodes: list[PoolNode]) -> str:
     groups: dict[str, dict[str, list[str]]] = {}
     for node in nodes:
         for card in node.cards:
-            if cause := causes.get((node.id, card.id)):
+            cause = causes.get((node.id, card.id))
+            if cause:
                 groups.setdefault(cause, {}).setdefault(node.name, []).append(card.id)
     return "; ".join(
         f"{cause} ({'; '.join(f'{name}: GPU ' + ', '.join(ids) for name, ids in places.items())})"

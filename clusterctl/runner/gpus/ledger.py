@@ -66,7 +66,8 @@ class Ledger:
         return {(one["node"], card) for one in seats for card in one["cards"]}
 
     def grant(self, key: str, shares: Shares, now: float, seats: list[Seat] | None = None) -> None:
-        self.grants[key], self._granted_at[key] = shares, now
+        self.grants[key] = shares
+        self._granted_at[key] = now
         if seats:
             self.seats[key] = seats
 
@@ -107,23 +108,31 @@ class Ledger:
         self, ticket: TicketRecord, running: list[TicketRecord], nodes: list[PoolNode], me: str, now: float
     ) -> Verdict | None:
         """Grants cards to the ticket and returns None, or else claims them and says what it waits for."""
-        bundles, request, total = ticket["bundles"], ticket["gpus"], [node.total for node in nodes]
+        bundles = ticket["bundles"]
+        request = ticket["gpus"]
+        total = [node.total for node in nodes]
         names = {other["key"]: other["id"] for other in running if "key" in other}
         room, causes = self._room(nodes, (int(1000 * ticket["queued"]), me), names)
         causes = {at: f"kept for {job}" for at, job in self.kept.items()} | causes
         room = {at: left for at, left in room.items() if at not in self.kept}
-        sound, nodes = self._sound(nodes, now), candidates(bundles, request, nodes)
-        seated, where = "seating" in ticket, node_seats.where(ticket.get("seating", ()))
-        if (picked := _pick(ticket, nodes, room)) and has_room(bundles, seated, running, total):
+        sound = self._sound(nodes, now)
+        nodes = candidates(bundles, request, nodes)
+        seated = "seating" in ticket
+        where = node_seats.where(ticket.get("seating", ()))
+        picked = _pick(ticket, nodes, room)
+        if picked and has_room(bundles, seated, running, total):
             self.grant(ticket["key"], picked[0], now, picked[1])
             return None
-        empty, can_fit = [replace(node, free=node.total) for node in nodes], seated or fits(bundles, total)
+        empty = [replace(node, free=node.total) for node in nodes]
+        can_fit = seated or fits(bundles, total)
         if not can_fit or _pick(ticket, empty, room):  # not for lack of cards, so it claims none
             return refusal(shortage(bundles, running, can_fit, where))
-        possible, wanted = _pick(ticket, empty, dict.fromkeys(sound, 1.0)), usable(ticket, nodes)
+        possible = _pick(ticket, empty, dict.fromkeys(sound, 1.0))
+        wanted = usable(ticket, nodes)
         if possible and not self.kept:
             self.claim(sound & wanted, ticket)
-        if leaves_some := seated and bool(possible and sound - wanted):
+        leaves_some = seated and bool(possible and sound - wanted)
+        if leaves_some:
             self.kept = dict.fromkeys(wanted, ticket["id"]) | self.kept
         causes = {at: cause for at, cause in causes.items() if at in wanted or not seated}
         cause = describe(causes, nodes) or "no live node has what it needs"
@@ -142,7 +151,8 @@ class Ledger:
         self, nodes: list[PoolNode], claim: tuple[float, str], names: dict[str, str]
     ) -> tuple[Shares, dict[CardId, str]]:
         """Returns what a job with this claim may have of each card, and why it may not have all of it."""
-        room, causes = Shares(), {}
+        room = Shares()
+        causes = {}
         for at, card, node in each(nodes):
             keys = [key for key, shares in self.grants.items() if at in shares]
             if card.fault or card.holder:

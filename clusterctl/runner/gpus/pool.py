@@ -43,7 +43,8 @@ class _Host:
 class Pool:
     def __init__(self, cluster: str) -> None:
         nodes.connect()
-        self._cluster, self._hosts = cluster, dict[str, _Host]()
+        self._cluster = cluster
+        self._hosts = dict[str, _Host]()
         self._probe = ray.remote(num_cpus=0, num_gpus=1, max_calls=0, max_retries=0)(
             lambda: str(ray.get_gpu_ids()[0])
         )
@@ -58,15 +59,19 @@ class Pool:
             free = ray._private.state.available_resources_per_node()
         except AttributeError:  # without this private part of Ray, any card may be free
             free = None
-        known, self.nodes = self._hosts, []
+        known = self._hosts
+        self.nodes = []
         for found in (found for found in ray.nodes() if found["Alive"]):
-            name, labels, total = found["NodeID"], found["Labels"], found["Resources"]
+            name = found["NodeID"]
+            labels = found["Labels"]
+            total = found["Resources"]
             facts = nodes.name_of(found), "node:__internal_head__" in total
             node = known[name].node if name in known else PoolNode(name, *facts, labels, total, {})
             node.free = total if free is None else free.get(name, {})
             self.nodes.append(node)
             if total.get("GPU") and name not in known:
-                known[name], node.exposed = _Host(node, unknown=self._inherited.pop(name, [])), True
+                known[name] = _Host(node, unknown=self._inherited.pop(name, []))
+                node.exposed = True
                 self._start_holder(known[name])
         self.nodes.sort(key=lambda node: (not node.head, len(node.name), node.name))
         gone = [known.pop(name) for name in known.keys() - {node.id for node in self.nodes}]
@@ -80,7 +85,8 @@ class Pool:
             ray.kill(host.holder)
         actor = ray.remote(LeaseHolder).options(**pinned(host.node.id))
         host.holder = actor.remote(self._cluster, int(host.node.total["GPU"]), self._sources)
-        host.call, host.started = None, time.monotonic()
+        host.call = None
+        host.started = time.monotonic()
         host.deadline = host.started + START_SECONDS
 
     def withhold_idle(self, names: set[str]) -> None:
@@ -140,16 +146,19 @@ class Pool:
         for name, host in asked.items():
             mine = {card for node, card in owned if node == name}
             opened = {card.id for card in host.node.cards if card.open and not host.unknown}
-            take, release = sorted(mine | opened), sorted(host.withheld.keys() - mine)
+            take = sorted(mine | opened)
+            release = sorted(host.withheld.keys() - mine)
             claim = [card for node, card in claimed if node == name]
             orders = Orders(
                 take=take, release=release, claim=claim, queued=since, oldest=oldest, ending=ending, kill=kill
             )
-            host.call, host.called = remote(host.holder, LeaseHolder.update)(orders), time.monotonic()
+            host.call = remote(host.holder, LeaseHolder.update)(orders)
+            host.called = time.monotonic()
         ray.wait([host.call for host in asked.values()], num_returns=len(asked), timeout=CALL_SECONDS)
         for host in self._hosts.values():
             node = host.node
-            if answer := self._answer(host):
+            answer = self._answer(host)
+            if answer:
                 node.cards = [
                     PoolCard(**card, open=card["id"] not in host.withheld) for card in answer["cards"]
                 ]
@@ -173,7 +182,8 @@ class Pool:
                 print(f"replacing {host.node.name}'s lease holder: {nodes.cause(error)}", flush=True)
                 self._start_holder(host)
             return {}
-        host.call, host.deadline = None, now + FROZEN_SECONDS
+        host.call = None
+        host.deadline = now + FROZEN_SECONDS
         return answer
 
     def open(self, wanted: set[CardId]) -> None:

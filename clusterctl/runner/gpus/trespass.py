@@ -18,7 +18,8 @@ class Patrol:
         self, nodes: list[PoolNode], shares: dict[str, Shares], uses_ray: Callable[[str], bool], now: float
     ) -> None:
         """`shares` are the cards that were granted to each submission."""
-        before, self._suspected_at = self._suspected_at, {}
+        before = self._suspected_at
+        self._suspected_at = {}
         for job, node, name, pid in _suspects(nodes, shares, uses_ray):
             since = self._suspected_at[job, (node.id, name)] = before.get((job, (node.id, name)), now)
             if now - node.age > since + DOUBT_SECONDS:
@@ -47,7 +48,8 @@ def _suspects(
     whole = {job for job in modest if min(shares[job].values()) >= 1}
     for node in nodes:
         for job, name, pid in node.computing:
-            at, card = (node.id, name), _card(node, name)
+            at = (node.id, name)
+            card = _card(node, name)
             if at in shares.get(job, ()):
                 continue
             crowds = job not in modest and any(at in used[other] for other in whole)

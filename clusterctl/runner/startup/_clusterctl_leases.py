@@ -27,13 +27,15 @@ class RayImport:
 
 
 def _await_leases() -> None:
-    if not (cards := sys.modules["ray"].get_runtime_context().get_accelerator_ids().get("GPU")):
+    cards = sys.modules["ray"].get_runtime_context().get_accelerator_ids().get("GPU")
+    if not cards:
         return
     import time
 
     from clusterctl.node import boot, lease_keeper, procs
 
-    raylet, deadline = str(procs.identity(boot.raylet())), time.monotonic() + WAIT_SECONDS
+    raylet = str(procs.identity(boot.raylet()))
+    deadline = time.monotonic() + WAIT_SECONDS
     while missing := [card for card in cards if not lease_keeper.exist(raylet, card)]:
         if time.monotonic() > deadline:
             where = f"{os.uname().nodename}'s GPU {missing[0]}"

@@ -48,7 +48,9 @@ def _answer(requests: int, answers: int) -> None:
 
 def _import_the_hidden_one() -> None:
     """Import the sitecustomize that this one hides, if there is one."""
-    here, path, this = __file__.rpartition("/")[0], sys.path[:], sys.modules.pop(__name__)
+    here = __file__.rpartition("/")[0]
+    path = sys.path[:]
+    this = sys.modules.pop(__name__)
     if "PYTHONPATH" in os.environ:  # Ray's workers get a relative path, and a child may run elsewhere
         entries = os.environ["PYTHONPATH"].split(":")
         os.environ["PYTHONPATH"] = ":".join(here if e == "clusterctl/runner/startup" else e for e in entries)

@@ -14,7 +14,8 @@ from clusterctl.config.memory_choices import TILES, Savings
 from clusterctl.trainer import fast_paths, private
 from clusterctl.trainer.model import loading
 
-TILING, OFFLOADING = "tiled MLP", "activations in host memory"
+TILING = "tiled MLP"
+OFFLOADING = "activations in host memory"
 CHECKED_TOKENS = 4 * TILES + 3  # so that tiles differ in length
 
 Forward = Callable[[Tensor], Tensor]

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from clusterctl.trainer import fast_paths, private
 
-NAME, KEY = "expandable segments", "expandable_segments"
+NAME = "expandable segments"
+KEY = "expandable_segments"
 VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 CHECKED_BYTES = 64 << 20  # more than a page, and than any block that is cached by then
 

@@ -32,7 +32,8 @@ class PackedAttention:
     def __init__(
         self, lengths: list[int], device: torch.device, fused: bool = True, layout: Layout | None = None
     ) -> None:
-        self.lengths, self.fused = lengths, fused
+        self.lengths = lengths
+        self.fused = fused
         self.layout = layout or Layout.of(lengths).to(device)
         self.bounds = self.layout.bounds
         self.longest = max(lengths)
@@ -68,10 +69,12 @@ class PackedAttention:
     ) -> Tensor:
         """Where there are more keys than queries, the kernel aligns the last query with the last key."""
         if self.layout.keys is not None:
-            k, v = k[self.layout.keys], v[self.layout.keys]
+            k = k[self.layout.keys]
+            v = v[self.layout.keys]
         options = {"enable_gqa": q.shape[1] != k.shape[1]}
         if "enable_gqa" not in inspect.signature(kernel).parameters:  # torch 2.11 lacks it
-            share, options = q.shape[1] // k.shape[1], {}
+            share = q.shape[1] // k.shape[1]
+            options = {}
             k, v = (part.repeat_interleave(share, 1) for part in (k, v))
         return kernel(
             *(part.contiguous() for part in (q, k, v)),
@@ -109,7 +112,8 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | 
     """The queries are those of the last keys."""
     if cpu_attention.suits(q, k, window):
         return cpu_attention.causal(q, k, v, scale)
-    mask, before = None, len(k) - len(q)
+    mask = None
+    before = len(k) - len(q)
     if before or (window and len(k) > window):
         mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(before)
         mask = mask.triu(before + 1 - window) if window else mask

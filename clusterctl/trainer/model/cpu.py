@@ -53,7 +53,8 @@ def attention(query: Tensor, *args: Any, **options: Any) -> Tensor:
 
 def _keep_freed_memory() -> None:
     """glibc hands every large tensor back to the kernel, which must then clear its pages for the next."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, NEVER)
         mallopt(M_MXFAST, 0)  # or small free blocks would keep large ones from merging

@@ -48,8 +48,10 @@ class _Blocked(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v = ctx.saved_tensors
         blocks = _Blocks(q, k, v, ctx.scale)
-        grad, grad_q = blocks.split(grad), torch.empty_like(blocks.queries)
-        grad_k, grad_v = torch.zeros_like(blocks.keys), torch.zeros_like(blocks.values)
+        grad = blocks.split(grad)
+        grad_q = torch.empty_like(blocks.queries)
+        grad_k = torch.zeros_like(blocks.keys)
+        grad_v = torch.zeros_like(blocks.values)
         for index, (keys, values, weights) in enumerate(blocks):
             seen = slice(keys.shape[1])
             grad_v[:, seen].add_(weights.mT @ grad[index])
@@ -64,8 +66,10 @@ class _Blocks:
     """Holds queries as [blocks, key heads, tokens x the heads that share one, head size]."""
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> None:
-        self.count, self.before = len(q), len(k) - len(q)
-        self.heads, self.share = k.shape[1], q.shape[1] // k.shape[1]
+        self.count = len(q)
+        self.before = len(k) - len(q)
+        self.heads = k.shape[1]
+        self.share = q.shape[1] // k.shape[1]
         self.queries = self.split(q * scale)
         self.keys, self.values = (pad(part.transpose(0, 1), (0, 0, 0, -len(k) % BLOCK)) for part in (k, v))
 

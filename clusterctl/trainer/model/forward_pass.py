@@ -94,7 +94,8 @@ def _logit_transform(model: Any, tokens: Tensor) -> LogitTransform | None:
     """Finds what the model does after its output layer, by replacing that output with known numbers."""
     head = model.get_output_embeddings()
     given = torch.linspace(-100, 100, TOKENS * head.out_features, device=tokens.device).view(1, TOKENS, -1)
-    given[0, 0], given[0, 1] = SMALL, LARGE
+    given[0, 0] = SMALL
+    given[0, 1] = LARGE
     seen: list[Tensor] = []
 
     def replace(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -108,7 +109,8 @@ def _logit_transform(model: Any, tokens: Tensor) -> LogitTransform | None:
         return None
     if _error(seen[0], states) > torch.finfo(states.dtype).eps ** 0.5:
         return None
-    scale, top = logits[0, 0, 0].item() / SMALL, logits[0, 1, 0].item()
+    scale = logits[0, 0, 0].item() / SMALL
+    top = logits[0, 1, 0].item()
     found = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, top if top < LARGE**0.5 else None)
     return found if torch.allclose(found(given), logits, rtol=1e-4, atol=1e-4) else None
 
@@ -123,7 +125,8 @@ class _Trial:
         transformers.AttentionMaskInterface.register(TRIAL, lambda mask_function, **_: _Mask(mask_function))
 
     def problem(self, model: Any, tokens: Tensor) -> str | None:
-        backbone, device = loading.backbone(model), tokens.device
+        backbone = loading.backbone(model)
+        device = tokens.device
         expected = backbone(input_ids=tokens, use_cache=False)[0][0, HALF:]
         positions = torch.arange(TOKENS, device=device)[None]
         layers = model.config.get_text_config().num_hidden_layers
@@ -157,7 +160,8 @@ class _Trial:
         self.eager |= bool(options.get("softcap")) or options.get("s_aux") is not None
         if not isinstance(mask, _Mask):
             raise NotImplementedError("it makes attention masks of its own")
-        window, keys = options.get("sliding_window") or math.inf, self.places
+        window = options.get("sliding_window") or math.inf
+        keys = self.places
         queries = keys[[0, len(keys) // 2, -1], None]
         first = keys.new_zeros(())
         causal = (keys <= queries) & (queries - keys < window)

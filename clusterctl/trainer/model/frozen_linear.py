@@ -45,7 +45,8 @@ class Nf4Layer(nn.Module):
     forward = product_plus
 
     def hold(self, matrix: nf4.Nf4Matrix, dtype: torch.dtype) -> None:
-        self.matrix_shape, self.weight_dtype = matrix.shape, dtype
+        self.matrix_shape = matrix.shape
+        self.weight_dtype = dtype
         for name in nf4.PARTS:
             self.register_buffer(name, getattr(matrix, name).view(torch.uint8), persistent=False)
 

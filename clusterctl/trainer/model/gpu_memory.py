@@ -30,7 +30,8 @@ def free_and_total(device: torch.device) -> tuple[int, int] | None:
 
 def free_bytes(device: torch.device) -> int | None:
     """Returns what was left at the peak since `reset_peak`, or None on a CPU."""
-    if not (sizes := free_and_total(device)):
+    sizes = free_and_total(device)
+    if not sizes:
         return None
     return sizes[0] - (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
 

@@ -73,7 +73,8 @@ def _fit(pieces: list[list[int]], cost: _Cost, ranks: int, budget: int) -> list[
 
     fewest = -(-sum(min(tokens, budget) for tokens in costs.values()) // (ranks * budget))
     most = len(pieces) // ranks
-    if (rounds := bisect.bisect_left(range(most + 1), True, fewest, key=fits)) <= most:
+    rounds = bisect.bisect_left(range(most + 1), True, fewest, key=fits)
+    if rounds <= most:
         bins = balance(costs, ranks * rounds, len(costs))
         return [sorted(row for index in held for row in pieces[index]) for held in bins]
     rows = max((rows for rows in pieces if len(rows) > 1), key=cost)

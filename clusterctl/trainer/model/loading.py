@@ -74,7 +74,8 @@ def pretrained(source: str, dtype: torch.dtype, device: torch.device, **options:
     private.require("transformers", "_weight_conversions", model)  # `PolicyWeights` reverts these
     text = {id(tensor) for part in text_half(model) for tensor in part.state_dict(keep_vars=True).values()}
     tensors = model.state_dict(keep_vars=True)
-    if missing := sorted(name for name in found["missing_keys"] if id(tensors.get(name)) in text):
+    missing = sorted(name for name in found["missing_keys"] if id(tensors.get(name)) in text)
+    if missing:
         raise BadInput(
             f"model.path: {source} lacks {len(missing)} of the weights that its config calls for, such as "
             f"{missing[0]}, which would start as noise; name a whole causal language model"
@@ -96,7 +97,8 @@ def _round_without_bias(model: Any, merge: lora_merge.LoraMerge, device: torch.d
     """Loads a LoRA run's adapted layers again: transformers has rounded most of the adapter away."""
     parameters = dict(model.named_parameters())
     for name, layer in merge.layers.items():
-        if (weight := parameters.get(f"{layer}.weight")) is not None:
+        weight = parameters.get(f"{layer}.weight")
+        if weight is not None:
             with zero.gathered([weight], change=True):
                 weight.copy_(lora_merge.rounded(merge.merged(name).to(device)))
 

@@ -77,7 +77,9 @@ class LogprobHead(nn.Module):
 
     def __init__(self, output: nn.Linear, transform: LogitTransform = IDENTITY) -> None:
         super().__init__()
-        self.weight, self.bias, self.transform = output.weight, output.bias, transform
+        self.weight = output.weight
+        self.bias = output.bias
+        self.transform = transform
 
     def forward(
         self,
@@ -107,7 +109,8 @@ class _Settings(NamedTuple):
         That of the last is not, since it is still at hand in the backward pass.
         """
         ends = (self.ahead.ends or range(count)) if self.ahead else ()
-        chunks, end = [], count
+        chunks = []
+        end = count
         while end:
             start = max(0, end - self.rows)
             if start and (at := bisect.bisect_left(ends, start)) < len(ends) and ends[at] < end:
@@ -121,7 +124,9 @@ class _Chunk:
     """The log-probs of the whole vocabulary, for some rows."""
 
     def __init__(self, rows: slice, inputs: Sequence[Any], settings: _Settings) -> None:
-        self.rows, self.inputs, self.settings = rows, inputs, settings
+        self.rows = rows
+        self.inputs = inputs
+        self.settings = settings
         hidden, weight, bias, _ = inputs
         logits = settings.transform(nn.functional.linear(hidden[rows], weight, bias).float())
         self.capped = logits if settings.transform.cap else None  # divided by the temperature
@@ -136,7 +141,8 @@ class _Chunk:
 
     def gradient(self, output: Tensor, slopes: Tensor) -> Tensor:
         """Returns the gradient in the output layer's result, from that in `output`. It uses up the table."""
-        temperature, transform = self.settings.temperature, self.settings.transform
+        temperature = self.settings.temperature
+        transform = self.settings.transform
         slopes = slopes[:, self.rows, None] * (transform.scale / temperature)
         # The gradient in the logits is onehot - p for a log-prob, and -p (log p + H) for the entropy H.
         factor = -slopes[0]
@@ -157,7 +163,8 @@ class _Sums:
 
     def add(self, inputs: Sequence[Any], rows: slice, gradient: Tensor) -> None:
         hidden, weight, bias, _ = inputs
-        gradient, parts = gradient.to(weight.dtype), self.parts
+        gradient = gradient.to(weight.dtype)
+        parts = self.parts
         if parts[0] is None:
             parts[0] = torch.zeros_like(hidden)
             parts[1] = gradient.T @ hidden[rows] if self.needed[1] else None
@@ -198,18 +205,21 @@ class _ChunkedLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, output = ctx.saved_tensors
-        sums, guesses = ctx.sums, ctx.guesses
+        sums = ctx.sums
+        guesses = ctx.guesses
         ctx.sums, ctx.guesses = _Sums(ctx.needs_input_grad), {}  # autograd copies what others still hold
         left = [rows for rows, _ in ctx.settings.chunks(len(slopes[0]))]
         if guesses:
             found = torch.cat([slopes[:, rows] for rows in left if rows.start in guesses], 1)
-            if (factor := _factor(found, torch.cat([*guesses.values()], 1))) is None:
+            factor = _factor(found, torch.cat([*guesses.values()], 1))
+            if factor is None:
                 sums = _Sums(ctx.needs_input_grad)
             else:
                 sums.scale(factor)
                 left = [rows for rows in left if rows.start not in guesses]
         for rows in reversed(left):
-            chunk, ctx.kept = ctx.kept, None
+            chunk = ctx.kept
+            ctx.kept = None
             chunk = chunk or _Chunk(rows, inputs, ctx.settings)
             sums.add(inputs, rows, chunk.gradient(output, slopes))
         return *sums.parts, None, None

@@ -20,7 +20,8 @@ from clusterctl.trainer.model import frozen_linear, loading
 ADAPTER = "default"  # peft's name for the only one
 SIDES = ("lora_A", "lora_B")
 START = "start"  # a buffer beside each, where the adapter did not start at zero
-CONFIG_FILE, WEIGHTS_FILE = lora_merge.CONFIG_FILE, lora_merge.WEIGHTS_FILE
+CONFIG_FILE = lora_merge.CONFIG_FILE
+WEIGHTS_FILE = lora_merge.WEIGHTS_FILE
 LAYER_PARTS = ("lora_A", "lora_B", "base_layer", "scaling", "fan_in_fan_out", "disable_adapters")  # of peft
 EXPERT_PARTS = ("parameter_name", "get_delta_factors")  # of its layer around routed experts
 
@@ -66,7 +67,8 @@ def targets(model: Any, train: Train) -> list[str]:
 
 def _is_adaptable(model: nn.Module, name: str) -> bool:
     """A router is no plain linear layer, and Mamba's kernels read `out_proj`'s weight without calling it."""
-    module, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
+    module = model.get_submodule(name)
+    parent = model.get_submodule(name.rpartition(".")[0])
     in_mamba = name.endswith(".out_proj") and hasattr(parent, "D")
     return isinstance(module, nn.Linear | Conv1D) and not hasattr(module, "top_k") and not in_mamba
 
@@ -90,7 +92,8 @@ def add(model: Any, train: Train) -> None:
         if in_bf16 or isinstance(base, frozen_linear.Nf4Layer):
             # Within the base layer's own call, since ZeRO-3 gathers the weight only around that.
             layer.forward, base.forward = partial(_adapted, layer), partial(frozen_linear.product_plus, base)
-    if merge := getattr(model, "merge", None):
+    merge = getattr(model, "merge", None)
+    if merge:
         _start_from(model, merge)
 
 
@@ -109,7 +112,8 @@ def can_separate(source: str, merge: lora_merge.LoraMerge) -> bool:
 
 def separate(model: Any, merge: lora_merge.LoraMerge) -> None:
     """Turns a model that was loaded from a merge into the base with its adapter, as it was trained."""
-    rank, alpha = merge.config["r"], float(merge.config["lora_alpha"])
+    rank = merge.config["r"]
+    alpha = float(merge.config["lora_alpha"])
     model.merge = merge
     add(model, Train(lora_rank=rank, lora_alpha=alpha, lora_targets=[*merge.layers.values()]))
 
@@ -117,15 +121,19 @@ def separate(model: Any, merge: lora_merge.LoraMerge) -> None:
 @torch.no_grad()
 def _start_from(model: Any, merge: lora_merge.LoraMerge) -> None:
     """Takes the merged adapter out of the weights, and makes it the first ranks of the new one."""
-    settings, adapted, rank = model.peft_config[ADAPTER], layers(model), merge.config["r"]
+    settings = model.peft_config[ADAPTER]
+    adapted = layers(model)
+    rank = merge.config["r"]
     scaling = merge.config["lora_alpha"] / rank
     why = "in NF4, training goes on with the adapter of model.path"
     if settings.r < rank:
         raise BadInput(f"train.lora_rank is {settings.r}, but {why}, whose rank is {rank}; set that or more")
-    if left_out := [name for name in merge.layers.values() if name not in adapted]:
+    left_out = [name for name in merge.layers.values() if name not in adapted]
+    if left_out:
         raise BadInput(f"train.lora_targets leaves out {left_out[0]}, but {why}, which has it; add it")
     for name, path in merge.layers.items():
-        layer, (down, up) = adapted[path], merge.matrices(name)
+        layer = adapted[path]
+        down, up = merge.matrices(name)
         if not isinstance(layer.base_layer, frozen_linear.Nf4Layer):
             layer.base_layer.weight.copy_(merge.base(name, merge.merged(name).to(model.device)))
         _matrix(layer, "lora_A")[:rank] = down

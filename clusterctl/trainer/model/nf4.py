@@ -33,7 +33,8 @@ LEVELS = (
 
 
 def _functional() -> Any:
-    if library := offline_imports.bitsandbytes():
+    library = offline_imports.bitsandbytes()
+    if library:
         return library.functional
     raise BadInput(
         'model.quantization = "nf4" needs bitsandbytes, which the runtime lacks; run `clusterctl up` for a '

@@ -64,7 +64,8 @@ class OptimizerState:
         return next(iter(self.model.adam.state.values()))[STEP]
 
     def _own(self, name: str, kind: str) -> tuple[int, Tensor]:
-        model, moment = self.model, None if kind == WEIGHT else kind
+        model = self.model
+        moment = None if kind == WEIGHT else kind
         parameter = model.parameters[name]
         if model.stage == 0:
             master = model.masters[name]

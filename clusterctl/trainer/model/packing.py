@@ -39,8 +39,10 @@ class Layout:
     @classmethod
     def of(cls, lengths: list[int], prefixes: list[Prefix] | None = None) -> Self:
         prefixes = prefixes or [Prefix()] * len(lengths)
-        own, (sources, shared) = np.array(lengths), np.array(prefixes).T
-        starts, shared = own.cumsum() - own, shared * (own > 0)
+        own = np.array(lengths)
+        sources, shared = np.array(prefixes).T
+        starts = own.cumsum() - own
+        shared = shared * (own > 0)
         keys = None
         if shared.any():
             keys = _ranges(np.c_[starts[sources], starts].ravel(), np.c_[shared, own].ravel())
@@ -80,7 +82,10 @@ class Pack:
         A prefix must end before the first sampled token.
         """
         prefixes = prefixes or [Prefix()] * len(sequences)
-        inputs, picks, targets, starts = [], [], [], [0]
+        inputs = []
+        picks = []
+        targets = []
+        starts = [0]
         for sequence, (source, shared) in zip(sequences, prefixes, strict=True):
             tokens, places = (np.asarray(part, np.int64) for part in sequence)
             inputs.append(tokens[shared:-1])
@@ -108,7 +113,8 @@ class Pack:
 
 def common_prefixes(sequences: Sequence[tuple[NDArray[np.int64], NDArray[np.int64]]]) -> list[Prefix]:
     """Finds what sequences begin with alike, such as a system prompt. They are given as to `Pack.at`."""
-    prefixes, sources = [], dict[bytes, int]()
+    prefixes = []
+    sources = dict[bytes, int]()
     for index, (tokens, places) in enumerate(sequences):
         source = sources.setdefault(tokens[:SHORTEST_PREFIX].tobytes(), index)
         theirs = sequences[source][0][:-1]
@@ -160,7 +166,8 @@ def plan_padded(lengths: dict[int, int], ranks: int, budget: int, micro_batch: i
             bins.append([row])
     while len(bins) % ranks:
         rows = max((rows for rows in bins if len(rows) > 1), key=lambda rows: len(rows) * lengths[rows[0]])
-        at, half = bins.index(rows), len(rows) // 2
+        at = bins.index(rows)
+        half = len(rows) // 2
         bins[at : at + 1] = rows[:half], rows[half:]
     return [bins[rank::ranks] for rank in range(ranks)]
 

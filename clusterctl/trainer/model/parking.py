@@ -25,7 +25,8 @@ def frozen_tensors(module: nn.Module) -> list[Tensor]:
 
 def unpark(model: nn.Module) -> None:
     """For whoever reads a model's weights outside a forward pass."""
-    if parking := getattr(model, "parking", None):
+    parking = getattr(model, "parking", None)
+    if parking:
         parking.unpark()
 
 
@@ -37,7 +38,8 @@ class Parking:
     """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.module, self.device = module, device
+        self.module = module
+        self.device = device
         self.tensors = frozen_tensors(module)
         self.on_host: list[Tensor] = []
         self.is_parked = False
@@ -50,7 +52,8 @@ class Parking:
         """Copies the weights to the host. Returns whether they come back from there bit for bit."""
         if not self.tensors:
             return True
-        if (available := psutil.virtual_memory().available) < self.bytes:
+        available = psutil.virtual_memory().available
+        if available < self.bytes:
             sizes = (
                 f"they take {self.bytes / 2**30:.1f} GiB, and the host has {available / 2**30:.1f} GiB left"
             )
@@ -106,7 +109,8 @@ def _bits(tensor: Tensor) -> Tensor:
 
 def _pin(buffer: Tensor, device: torch.device) -> bool:
     """torch's own pinned memory is rounded up to a power of two. Unpinned, copies are only slower."""
-    if not (code := int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))):
+    code = int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+    if not code:
         return True
     with contextlib.suppress(RuntimeError):  # the next kernel reports that failure, and so clears it
         torch.ones(1, device=device)

@@ -49,7 +49,8 @@ class _Rounding(ConversionOps):
             raise
 
     def _round(self, name: str, tensor: Tensor) -> Tensor:
-        if not (layer := self.base.layer_of(name)):
+        layer = self.base.layer_of(name)
+        if not layer:
             return tensor
         self.matrices[layer] = self.base.matrix(layer, tensor)
         return tensor.new_zeros(()).expand(tensor.shape)
@@ -58,7 +59,8 @@ class _Rounding(ConversionOps):
 @register_quantization_config(METHOD)
 class _Config(QuantizationConfigMixin):
     def __init__(self, rounding: _Rounding) -> None:
-        self.quant_method, self.rounding = METHOD, rounding
+        self.quant_method = METHOD
+        self.rounding = rounding
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": METHOD}
@@ -85,7 +87,8 @@ class _Quantizer(HfQuantizer):
     def postprocess_model(self, model: Any, **_: Any) -> Any:
         matrices = self.get_quantize_ops().matrices
         for name in list(matrices):
-            layer, matrix = model.get_submodule(name), matrices.pop(name)
+            layer = model.get_submodule(name)
+            matrix = matrices.pop(name)
             frozen_linear.put_in_nf4(layer, matrix)
         conversions = model._weight_conversions
         self.remove_quantization_config(model)  # to transformers and to peft, it is a plain model from here

@@ -22,8 +22,11 @@ class RoundedBase:
     """
 
     def __init__(self, source: str, dtype: torch.dtype, device: torch.device) -> None:
-        self.source, self.dtype, self.device = source, dtype, device
-        folder, skeleton = loading.folder_of(source), loading.skeleton(source, dtype)
+        self.source = source
+        self.dtype = dtype
+        self.device = device
+        folder = loading.folder_of(source)
+        skeleton = loading.skeleton(source, dtype)
         kinds = {name: type(skeleton.get_submodule(name)) for name in lora.targets(skeleton, Train())}
         self.layers = {name: kind for name, kind in kinds.items() if kind in frozen_linear.NF4_KINDS}
         self._by_weight = {lora_merge.unwrapped(f"{name}.weight"): name for name in self.layers}

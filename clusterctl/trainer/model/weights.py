@@ -118,7 +118,8 @@ def _whole(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _merged(weight: Tensor, layer: Any) -> Tensor:
-    down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+    down = layer.lora_A[ADAPTER].weight
+    up = layer.lora_B[ADAPTER].weight
     with zero.gathered([weight, down, up]):
         if weight.dim() == 3:  # routed experts
             up, down, _ = layer.get_delta_factors(ADAPTER)

@@ -19,7 +19,8 @@ def check(
 
     Each sampler is also judged alone, so that one cannot hide in the mean.
     """
-    gaps, current = (logprobs[rows] - batch.sampled[rows]).abs(), current[rows]
+    gaps = (logprobs[rows] - batch.sampled[rows]).abs()
+    current = current[rows]
     if not current.any():
         return {}
     metrics = {"rollout/gap": gaps[current].mean().item()}

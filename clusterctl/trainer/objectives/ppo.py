@@ -54,20 +54,26 @@ class Ppo:
     """Implements `Objective`."""
 
     def __init__(self, job: PpoJob) -> None:
-        self.job, self.algorithm = job, job.algorithm
+        self.job = job
+        self.algorithm = job.algorithm
         self.roles = [POLICY] + [REFERENCE] * (job.algorithm.kl_coef > 0) + [CRITIC] * job.has_critic
         self.kl_place = job.algorithm.kl_place if REFERENCE in self.roles else None
 
     def prepare(
         self, workers: Workers, batch: RolloutBatch, step: int, steps: int, rng: np.random.Generator
     ) -> Experience:
-        size, samples = self.job.batch, self.job.rollout.samples
+        size = self.job.batch
+        samples = self.job.rollout.samples
         epochs = [batch.batches(size, rng, samples) for _ in range(self.job.train.ppo_epochs)]
-        minibatches, rates = [Minibatch(rows, rows) for rows in chain(*epochs)], self._rates(step, steps)
-        old, reference, values = batch.sampled.clone(), batch.zeros(), batch.zeros()
+        minibatches = [Minibatch(rows, rows) for rows in chain(*epochs)]
+        rates = self._rates(step, steps)
+        old = batch.sampled.clone()
+        reference = batch.zeros()
+        values = batch.zeros()
 
         # With no KL and no critic, the scores alone give the advantages, and those the rows worth a pass.
-        if skips := skipping.is_exact(self.job):
+        skips = skipping.is_exact(self.job)
+        if skips:
             advantages, returns = self._advantages(batch, self._scores(batch), old, reference, values)
             minibatches = self._skipping(workers, batch, minibatches, advantages)
 
@@ -94,7 +100,8 @@ class Ppo:
         )
 
     def update(self, workers: Workers, prepared: Experience) -> Metrics:
-        batch, old = prepared.batch, prepared.old
+        batch = prepared.batch
+        old = prepared.old
         seen: dict[str, list[float]] = defaultdict(list)
         for minibatch, following in zip_longest(prepared.minibatches, prepared.minibatches[1:]):
             pending = [self._start_update(workers, prepared, role, minibatch) for role in prepared.rates]
@@ -117,9 +124,12 @@ class Ppo:
         return {"kl": kl, "entropy": -batch.mean(old), **gaps, **metrics}
 
     def loss(self, role: str, model: nn.Module, pack: Pack) -> TokenLoss:
-        algorithm, given = self.algorithm, pack.columns
+        algorithm = self.algorithm
+        given = pack.columns
         if role == CRITIC:
-            values, old, returns = model(pack), given["values"], given["returns"]
+            values = model(pack)
+            old = given["values"]
+            returns = given["returns"]
             loss, clipped = algorithms.value_loss(values, old, returns, algorithm.value_clip)
             return TokenLoss(loss, values, {"loss": loss, "clipped": clipped})
 
@@ -129,7 +139,8 @@ class Ppo:
         return self._policy_loss(output, given)
 
     def _policy_loss(self, output: Tensor, given: dict[str, Tensor]) -> TokenLoss:
-        algorithm, logprobs = self.algorithm, output[0]
+        algorithm = self.algorithm
+        logprobs = output[0]
         old = given.get("old", logprobs.detach())  # the first minibatch may come without them
         loss, clipped = self._clipped_loss(logprobs, old, given)
         loss = loss * algorithms.mismatch_weights(old, given["sampled"], algorithm.mismatch_cap)
@@ -164,7 +175,9 @@ class Ppo:
         values: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Scores and KL penalties make each token's reward, and the rewards make advantages and returns."""
-        algorithm, (scores, scored), penalties = self.algorithm, graded, batch.zeros()
+        algorithm = self.algorithm
+        scores, scored = graded
+        penalties = batch.zeros()
         if self.kl_place == "reward":
             penalties = algorithm.kl_coef * algorithms.kl(old, reference, algorithm.kl_kind)
         rewards = algorithms.token_rewards(scores + self._overlong(batch), penalties, batch.mask)
@@ -180,8 +193,10 @@ class Ppo:
         ]
 
     def _clipped_loss(self, logprobs: Tensor, old: Tensor, given: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        algorithm, advantages = self.algorithm, given["advantages"]
-        low, high = algorithm.clip, algorithm.clip_high or algorithm.clip
+        algorithm = self.algorithm
+        advantages = given["advantages"]
+        low = algorithm.clip
+        high = algorithm.clip_high or algorithm.clip
         if algorithm.loss == "gspo":
             return algorithms.gspo_loss(logprobs, old, advantages, given["responses"], low, high)
         if algorithm.loss == "cispo":
@@ -194,10 +209,12 @@ class Ppo:
         return algorithms.overlong_rewards(self.algorithm, batch.lengths, self.job.rollout.longest_response)
 
     def _rates(self, step: int, steps: int) -> dict[str, float]:
-        train, rates = self.job.train, {}
+        train = self.job.train
+        rates = {}
         if CRITIC in self.roles:
             rates[CRITIC] = train.critic_lr * algorithms.rate_factor(train, step - 1, steps)
-        if (warmup := train.critic_warmup) < step:
+        warmup = train.critic_warmup
+        if warmup < step:
             rates[POLICY] = train.lr * algorithms.rate_factor(train, step - 1 - warmup, steps - warmup)
         return rates
 

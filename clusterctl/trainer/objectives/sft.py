@@ -18,7 +18,8 @@ class Sft:
     """Implements `Objective`. What it prepares is the batch and its learning rate."""
 
     def __init__(self, job: PpoJob) -> None:
-        self.train, self.roles = job.train, [POLICY]
+        self.train = job.train
+        self.roles = [POLICY]
 
     def prepare(
         self, workers: Workers, batch: RolloutBatch, step: int, steps: int, rng: np.random.Generator

@@ -121,7 +121,8 @@ class AgentSource(LaggedSource):
         chat: Chat,
     ) -> None:
         super().__init__(folder, prompts, workers, scorer)
-        self.environments, self.chat = environments, chat
+        self.environments = environments
+        self.chat = chat
         self.broken = self.broken_before = 0  # environments so far, and up to the last step
         self.warned_of_starts = False
         # Training's episodes keep their places while they pause for an evaluation, so that needs its own.
@@ -132,10 +133,12 @@ class AgentSource(LaggedSource):
         return [AgentEpisode(self, prompt, seed, self.isolations[use]) for _ in range(count)]
 
     def score(self, groups: list[PromptGroup], version: int) -> list[Scored]:
-        episodes, progress = _episodes(groups), {"global_step": version, "max_steps": self.prompts.steps}
+        episodes = _episodes(groups)
+        progress = {"global_step": version, "max_steps": self.prompts.steps}
         completions = []
         for episode in episodes:
-            first, last = episode.turns[0], episode.turns[-1]
+            first = episode.turns[0]
+            last = episode.turns[-1]
             tokens = (last.context + last.tokens)[len(first.context) :]
             raw = self.chat.decode(tokens)
             completions.append(
@@ -173,7 +176,8 @@ class AgentSource(LaggedSource):
     def summarize(self, trajectories: list[Trajectory]) -> Metrics:
         episodes = _episodes(self.chosen)
         played = [episode.conversation for episode in episodes]
-        broken, self.broken_before = self.broken - self.broken_before, self.broken
+        broken = self.broken - self.broken_before
+        self.broken_before = self.broken
         self._check_starts()
         return super().summarize(trajectories) | {
             "agent/turns": fmean(len(episode.turns) for episode in episodes),

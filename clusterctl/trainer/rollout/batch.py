@@ -72,10 +72,13 @@ class RolloutBatch:
 
         All passes get the same layout, so they round alike, and only the first pays for it.
         """
-        job, way, ranks = workers.job, workers.forward_pass, len(workers.holder(role))
+        job = workers.job
+        way = workers.forward_pass
+        ranks = len(workers.holder(role))
         key = (tuple(rows), ranks, job.train.micro_tokens, job.train.micro_batch)
         if key not in self._laid_out:
-            plan, samples = self.plan(job, rows, ranks, way), job.rollout.samples if way.packed else None
+            plan = self.plan(job, rows, ranks, way)
+            samples = job.rollout.samples if way.packed else None
             self._laid_out[key] = plan, [[self._pack(held, samples) for held in share] for share in plan]
         plan, packs = self._laid_out[key]
         return plan, self._with_columns(plan, packs, tables)

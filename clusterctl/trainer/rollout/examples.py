@@ -57,7 +57,9 @@ class ExampleSource:
 
     def _loss(self, prompts: list[Prompt]) -> float:
         """Returns the mean over all tokens. The last batch is filled with copies, which do not count."""
-        size, total, tokens = self.prompts.job.batch, 0.0, 0
+        size = self.prompts.job.batch
+        total = 0.0
+        tokens = 0
         for first in range(0, len(prompts), size):
             own = [*map(_trajectory, prompts[first : first + size])]
             lacking = -len(own) % (len(self.workers.learners) * (self.prompts.job.train.micro_batch or 1))

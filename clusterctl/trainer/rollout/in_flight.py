@@ -49,7 +49,9 @@ class InFlight:
         version: int = 0,
     ) -> None:
         job = self.job = workers.job
-        self.workers, self.on_end, self.use = workers, on_end, use
+        self.workers = workers
+        self.on_end = on_end
+        self.use = use
         self.version = version  # of the samplers' weights
         self.temperature = job.rollout.eval_temperature if use == EVALUATION else None
         is_repeatable = job.placement.mode == "shared" and not (job.rollout.refill or job.agent)
@@ -57,7 +59,8 @@ class InFlight:
         self.polls: list[ActorCall[PollResult]] = []  # in the order of their starts
         self.keys = itertools.count()
         self.rounds: Counter[int] = Counter()  # of decoding, by each sampler
-        self.thread, self.pausing = ThreadPoolExecutor(1, "sampling"), threading.Event()
+        self.thread = ThreadPoolExecutor(1, "sampling")
+        self.pausing = threading.Event()
         self.background: Future[None] | None = None
         self.failure: Error | None = None
         self._clear()
@@ -86,7 +89,8 @@ class InFlight:
         if self.polls:
             in_order = self.in_order and not self.workers.speeds.differ
             self._finish_poll(self.polls[0] if in_order else self.workers.first_done(self.polls))
-        if awaited := [] if any(self.running) or self.backlog else [s.episode.awaited for s in self.waiting]:
+        awaited = [] if any(self.running) or self.backlog else [s.episode.awaited for s in self.waiting]
+        if awaited:
             futures.wait(filter(None, awaited), IDLE_SECONDS, futures.FIRST_COMPLETED)
         self._wake()
         if self.failure:
@@ -154,7 +158,8 @@ class InFlight:
         for member in self.running[slow].values():
             self.backlog.push(fast, [member])
         self._receive(slow, *self.workers.abort([slow]))
-        self.running[slow], self.unsent[slow] = {}, {}
+        self.running[slow] = {}
+        self.unsent[slow] = {}
         self.backlog.rebalance(self._busy())
 
     def _fill(self) -> None:
@@ -168,7 +173,8 @@ class InFlight:
         started = Counter(poll.index for poll in self.polls)
         for depth, sampler in itertools.product(range(POLLS_AHEAD), range(len(self.running))):
             if self.running[sampler] and started[sampler] <= depth:
-                added, self.unsent[sampler] = self.unsent[sampler], {}
+                added = self.unsent[sampler]
+                self.unsent[sampler] = {}
                 self.polls.append(self.workers.start_poll(sampler, added, self._rounds(sampler)))
 
     def _rounds(self, sampler: int) -> int | None:
@@ -223,11 +229,13 @@ class InFlight:
     def _place(self, member: GroupMember) -> None:
         episode = member.episode
         if episode.needs_tokens:
-            turn, key = episode.turns[-1], next(self.keys)
+            turn = episode.turns[-1]
+            key = next(self.keys)
             request = Request(
                 turn.context, self._seed(member), list(turn.tokens), turn.limit, self.temperature
             )
-            self.unsent[episode.sampler][key], self.running[episode.sampler][key] = request, member
+            self.unsent[episode.sampler][key] = request
+            self.running[episode.sampler][key] = member
         elif not episode.ended:
             self.waiting.append(member)
 

@@ -49,7 +49,8 @@ class LaggedSource(SynchronousSource):
                 self.in_flight.pause()
                 self.workers.sleep_engines()
 
-        self.pool, self.chosen = [group for group in self.pool if group not in chosen], chosen
+        self.pool = [group for group in self.pool if group not in chosen]
+        self.chosen = chosen
         self.position = self.position.after({group.position for group in chosen + dropped})
         metrics["rollout/lag"] = step - 1 - min(e.turns[0].versions[0] for g in chosen for e in g.episodes)
         metrics["rollout/rounds"] = max(self.in_flight.rounds.values(), default=0)

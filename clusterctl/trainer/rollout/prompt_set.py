@@ -59,7 +59,8 @@ class PromptSet:
     def __init__(self, job: PpoJob) -> None:
         self.folder = loading.folder_of(job.model.path)
         try:
-            if reason := architecture.untrainable(json.loads((self.folder / "config.json").read_bytes())):
+            reason = architecture.untrainable(json.loads((self.folder / "config.json").read_bytes()))
+            if reason:
                 raise BadInput(f"model.path: the built-in trainer cannot train {job.model.path}: {reason}")
             self.config = transformers.AutoConfig.from_pretrained(self.folder)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
@@ -83,7 +84,8 @@ class PromptSet:
         self.overlap = sets.overlap
         lengths = [len(prompt.tokens) for prompt in self.train if fits(prompt, job.data)]
         self.rows = len(lengths)
-        train, held_out = _digest(self.train), _digest(self.eval)
+        train = _digest(self.train)
+        held_out = _digest(self.eval)
         ranking = ranking_digest(job, held_out if job.score.startswith("eval/") else train)
         self.record = DataRecord(digest=train, since=0, held_out=held_out, ranking=ranking)
         self.longest = max(lengths + [len(prompt.tokens) for prompt in self.eval])

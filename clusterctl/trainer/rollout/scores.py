@@ -22,7 +22,8 @@ def score_set(trajectories: list[Trajectory], samples: int) -> SetScores:
         return [combine(group) for group in known if group]
 
     totals = {"reward": by_prompt([grade.total for grade in grades])}
-    if right := rightness(grades):
+    right = rightness(grades)
+    if right:
         totals[f"pass@{samples}"] = by_prompt(right, max)
     names = dict.fromkeys(name for grade in grades for name in grade.parts)
     parts = {name: by_prompt([grade.parts.get(name) for grade in grades]) for name in names}

@@ -53,14 +53,19 @@ class SynchronousSource:
     """Samples single-turn responses with the newest weights, and waits for all of them."""
 
     def __init__(self, folder: Path, prompts: PromptSet, workers: Samplers, scorer: Scorer | None) -> None:
-        self.folder, self.prompts, self.workers, self.scorer = folder, prompts, workers, scorer
-        self.rollout, self.data = prompts.job.rollout, prompts.job.data
+        self.folder = folder
+        self.prompts = prompts
+        self.workers = workers
+        self.scorer = scorer
+        self.rollout = prompts.job.rollout
+        self.data = prompts.job.data
         self.position = DataPosition()
         self.dropped: list[Trajectory] = []  # those that the last `collect` scored and left out
 
     def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Trajectory]:
         positions = self.position.next(self.rollout.prompts)
-        drawn, self.position = [*map(self.prompts.at, positions)], self.position.after(set(positions))
+        drawn = [*map(self.prompts.at, positions)]
+        self.position = self.position.after(set(positions))
         with timed(metrics, "sync"):
             self.workers.sync()
         with timed(metrics, "generate"):
@@ -108,7 +113,8 @@ class SynchronousSource:
         """Returns `samples` responses to each prompt, from the weights after `version` steps."""
         groups = []
         for number, prompt in enumerate(prompts):
-            tokens, limit = list(prompt.tokens), self.prompts.response_limit(prompt)
+            tokens = list(prompt.tokens)
+            limit = self.prompts.response_limit(prompt)
             seeds = rng.integers(1 << 31, size=samples).tolist()
             episodes = [Episode([Turn(tokens, limit)], seed) for seed in seeds]
             groups.append(PromptGroup(number, prompt, version, episodes))

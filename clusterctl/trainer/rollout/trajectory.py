@@ -37,7 +37,8 @@ def summarize(trajectories: Sequence[Trajectory], dropped: Sequence[Trajectory] 
         metrics["reward/std"] = pstdev(scores)
         metrics["reward/min"] = min(scores)
         metrics["reward/max"] = max(scores)
-    if failed := sum(grade.error is not None for grade in grades):
+    failed = sum(grade.error is not None for grade in grades)
+    if failed:
         metrics["reward/failed"] = failed / len(grades)
     if len(scores) < len(grades):
         metrics["reward/unscored"] = 1 - len(scores) / len(grades)

@@ -33,7 +33,8 @@ class Checksums:
 
     def take(self) -> dict[str, int]:
         """Returns the checksums of all tensors that have passed since the last call."""
-        sums, self.sums = self.sums, {}
+        sums = self.sums
+        self.sums = {}
         if any(total.is_cuda for total in sums.values()):
             torch.cuda.synchronize()  # vLLM's transfers use streams of their own
         return {name: int(total) for name, total in sums.items()}
@@ -43,7 +44,8 @@ class ChecksummedWeights:
     """`SendableWeights` whose checksums are taken while a sender reads them."""
 
     def __init__(self, weights: SendableWeights) -> None:
-        self.weights, self.checksums = weights, Checksums()
+        self.weights = weights
+        self.checksums = Checksums()
 
     def metadata(self) -> Metadata:
         return self.weights.metadata()

@@ -25,11 +25,14 @@ class SharedPromptCache:
     """
 
     def __init__(self, model: Any, prompts: list[list[int]], new_tokens: list[int]) -> None:
-        self.backbone, self.prompts = loading.backbone(model), prompts
+        self.backbone = loading.backbone(model)
+        self.prompts = prompts
         self.starts = torch.tensor([len(prompt) for prompt in prompts])
         # A row that has ended may stay in the batch, but must not pass the model's last position.
         self.limits = self.starts + torch.tensor(new_tokens) - 1
-        self.longest, self.step, self.places = int(self.starts.max()), 0, 0
+        self.longest = int(self.starts.max())
+        self.step = 0
+        self.places = 0
         self.shared: dict[nn.Module, list[Tensor]] = {}
         self.own: dict[nn.Module, list[Tensor]] = {}
         alike = defaultdict(list)
@@ -66,7 +69,8 @@ class SharedPromptCache:
         ) -> Tensor:
             if window not in masks:
                 masks[window] = self._mask(window)
-            (shared_keys, shared_values), (keys, values) = self.shared[layer], self.own[layer]
+            shared_keys, shared_values = self.shared[layer]
+            keys, values = self.own[layer]
             keys[:, :, self.step], values[:, :, self.step] = k.transpose(0, 1), v.transpose(0, 1)
             q = q.reshape(len(q), len(keys), -1, q.shape[2]).transpose(0, 1).contiguous()
             scores = torch.cat([self._by_line(q, shared_keys.mT), q @ keys.mT], 3)
@@ -89,7 +93,8 @@ class SharedPromptCache:
 
     def _mask(self, window: int | None) -> Tensor:
         """Returns what is added to the scores, as [rows, 1, places of the prompt and of the new tokens]."""
-        starts, prompt = self.starts[:, None], torch.arange(self.longest)
+        starts = self.starts[:, None]
+        prompt = torch.arange(self.longest)
         of_prompt = (starts + self.step - prompt).where(prompt < starts, -1)
         ages = torch.cat([of_prompt, (self.step - torch.arange(self.places)).expand(len(starts), -1)], 1)
         return torch.where((ages >= 0) & (ages < (window or math.inf)), 0.0, -math.inf)[:, None]

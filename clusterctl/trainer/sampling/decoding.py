@@ -37,7 +37,8 @@ class Decoder:
         self.rounds: Iterator[int] = iter(())
 
     def poll(self, added: dict[int, Request], rounds: int | None) -> PollResult:
-        start, self.prefilled = time.perf_counter(), 0
+        start = time.perf_counter()
+        self.prefilled = 0
         self.queue |= {key: self._row(request) for key, request in added.items()}
         before = self._sampled()
         done = self._decode_rounds(rounds) if rounds else self._decode_batch()
@@ -59,7 +60,8 @@ class Decoder:
 
     def _decode_batch(self) -> int:
         """Decodes the next batch to its end. No request joins it, so none is prefilled again."""
-        if wanted := self._next_batch(list(self.queue.values())):
+        wanted = self._next_batch(list(self.queue.values()))
+        if wanted:
             self._begin_batch(wanted, len(wanted))
         return sum(self.rounds)
 
@@ -154,7 +156,8 @@ def _decode_padded(model: Any, rows: list[ResponseBuilder], temperature: float, 
 
 @torch.no_grad()
 def _decode_packed(model: Any, rows: list[ResponseBuilder], temperature: float) -> Iterator[int]:
-    head, transform = model.get_output_embeddings(), model.forward_pass.logits
+    head = model.get_output_embeddings()
+    transform = model.forward_pass.logits
     rooms = [row.room for row in rows]
     draws = _uniforms(rows, max(rooms)).to(model.device)
     kind = SharedPromptCache if head.weight.is_cpu and head.weight.dtype == torch.float32 else KvCache
@@ -170,7 +173,9 @@ def _decode_packed(model: Any, rows: list[ResponseBuilder], temperature: float) 
         if not kept:
             return
         if len(kept) <= COMPACT_BELOW * len(rows):
-            rows, chosen, draws = [rows[index] for index in kept], chosen[kept], draws[kept]
+            rows = [rows[index] for index in kept]
+            chosen = chosen[kept]
+            draws = draws[kept]
             cache.keep(kept)
         with weights.in_use():
             states = cache.advance(chosen)

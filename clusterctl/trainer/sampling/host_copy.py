@@ -46,7 +46,8 @@ class HostCopy:
         self.tensors: dict[str, Tensor] = {}
         self.pieces: list[np.ndarray] = []
         self.first_piece: dict[str, int] = {}
-        memory, start = torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8), 0
+        memory = torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
+        start = 0
         for name, dtype, shape in address.metadata:
             size = math.prod(shape) * dtype.itemsize
             self.tensors[name] = memory[start : start + size].view(dtype).view(shape)
@@ -61,7 +62,8 @@ class HostCopy:
         _check_room(size)
         name = f"weights-{uuid.uuid4().hex}"
         libc = ctypes.CDLL(None, use_errno=True)  # not every build of Python has `os.memfd_create`
-        if (descriptor := libc.memfd_create(name.encode(), 1)) < 0:  # 1: closed on exec
+        descriptor = libc.memfd_create(name.encode(), 1)
+        if descriptor < 0:  # 1: closed on exec
             raise OSError(ctypes.get_errno(), "memfd_create is refused")
         os.ftruncate(descriptor, max(size, ALIGNMENT))
         return cls(descriptor, CopyAddress(f"/proc/{os.getpid()}/fd/{descriptor}", name, metadata))
@@ -105,7 +107,8 @@ def _aligned(size: int) -> int:
 
 
 def _check_room(size: int) -> None:
-    free, limit = free_memory(), limits.memory()
+    free = free_memory()
+    limit = limits.memory()
     if size + min(size, SPARE * limit) > free:
         raise OSError(
             f"a copy of the weights takes {size / 2**30:.1f} GiB of host memory, "
@@ -114,7 +117,8 @@ def _check_room(size: int) -> None:
 
 
 def free_memory() -> int:
-    free, limit = psutil.virtual_memory().available, limits.memory()
+    free = psutil.virtual_memory().available
+    limit = limits.memory()
     if limit >= limits.physical_memory():
         return free
     seen = [process.info for process in psutil.process_iter(["uids", "memory_info"])]

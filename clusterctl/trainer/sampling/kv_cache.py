@@ -16,7 +16,8 @@ def prefill(
 
     `store` gets each layer, its keys and values, and each prompt's places in these as [prompts, longest].
     """
-    device, unique = backbone.device, list(dict.fromkeys(map(tuple, prompts)))
+    device = backbone.device
+    unique = list(dict.fromkeys(map(tuple, prompts)))
     lengths = [len(prompt) for prompt in unique]
     packed = attention.PackedAttention(lengths, device)
     starts = packed.bounds[[unique.index(tuple(prompt)) for prompt in prompts]].long()
@@ -36,7 +37,8 @@ class KvCache:
     """Holds keys and values as [rows, heads, places, head size], allocated once."""
 
     def __init__(self, model: Any, prompts: list[list[int]], new_tokens: list[int]) -> None:
-        self.backbone, self.device = loading.backbone(model), model.device
+        self.backbone = loading.backbone(model)
+        self.device = model.device
         self.prompts = prompts
         self.ends = torch.tensor([len(prompt) for prompt in prompts], device=self.device)
         self.used = max(map(len, prompts))
@@ -66,8 +68,10 @@ class KvCache:
             layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
         ) -> Tensor:
             keys, values = self.layers[layer]
-            keys[rows, :, self.ends], values[rows, :, self.ends] = k, v
-            keys, values = keys[:, :, : self.used], values[:, :, : self.used]
+            keys[rows, :, self.ends] = k
+            values[rows, :, self.ends] = v
+            keys = keys[:, :, : self.used]
+            values = values[:, :, : self.used]
             # The query heads that share a key head stand in for as many tokens, so no key is copied.
             grouped = q.reshape(len(rows), k.shape[1], -1, q.shape[2])
             mask = visible & (ages < window) if window else visible

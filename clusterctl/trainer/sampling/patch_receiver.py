@@ -74,5 +74,6 @@ class PatchReceiver:
     def report_host_copy(self, version: int) -> CopyReport:
         """Ends a sync's patches, of which there have been `version` in all."""
         doubt = self._doubt or ("a patch was lost" if self._version != version else None)
-        self._version, self._doubt = version, None
+        self._version = version
+        self._doubt = None
         return CopyReport(doubt, self.host_copy.digests())

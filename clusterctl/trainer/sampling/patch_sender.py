@@ -34,17 +34,22 @@ class EngineNode:
 
 class PatchSender:
     def __init__(self, nodes: list[EngineNode], weights: SendableWeights, timeout: float) -> None:
-        self.nodes, self.weights, self.timeout = nodes, weights, timeout
+        self.nodes = nodes
+        self.weights = weights
+        self.timeout = timeout
         self.remote = [node for node in nodes if not node.is_local]
         self.engines = [engine for node in nodes for engine in node.engines]
         self.version = 0  # how many patches have been sent
         self.digests: list[int] = []  # of the pieces of the last sync
-        self.is_first, self.has_compared, self.has_sent_whole = True, False, False
+        self.is_first = True
+        self.has_compared = False
+        self.has_sent_whole = False
         self.bytes = self.changed = self.whole_bytes = 0  # in the last sync
 
     def connect(self, device: torch.device) -> bool:
         """Gives each node its host copy. Returns False, with a line in the log, if patches cannot serve."""
-        if problem := self._share_copies():
+        problem = self._share_copies()
+        if problem:
             self._run(self.engines, PatchReceiver.drop_host_copy)
             return fast_paths.turn_off(NAME, problem)
         if not _patches_are_exact(device):
@@ -73,9 +78,11 @@ class PatchSender:
         self.bytes = self.changed = self.whole_bytes = 0
         self._send(self.remote, PatchReceiver.receive_patch, self._patches())
         self._note_whole_pieces()
-        if lacking := self._lacking():
+        lacking = self._lacking()
+        if lacking:
             self._send_whole(lacking)
-        self.has_compared, self.is_first = not self.is_first, False
+        self.has_compared = not self.is_first
+        self.is_first = False
         self._run(self.engines, PatchReceiver.load_host_copy)
 
     def metrics(self) -> Metrics:
@@ -98,7 +105,8 @@ class PatchSender:
                 yield change
 
     def _compare(self, piece: tuple[int, Tensor]) -> Change | None:
-        number, new = piece[0], piece[1].cpu().numpy()
+        number = piece[0]
+        new = piece[1].cpu().numpy()
         old = self.copy.pieces[number]
         change = None if self.is_first else patches.difference(number, old, new)
         old[:] = new
@@ -113,7 +121,8 @@ class PatchSender:
 
     def _lacking(self) -> list[tuple[EngineNode, set[int]]]:
         """Returns the nodes whose copies are not proven right, each with the pieces that it is to get."""
-        lacking, everything = [], set(range(len(self.digests)))
+        lacking = []
+        everything = set(range(len(self.digests)))
         reports = self._run(_keepers(self.remote), PatchReceiver.report_host_copy, self.version)
         for node, (doubt, digests) in zip(self.remote, reports, strict=True):
             wrong = {number for number in everything if digests[number] != self.digests[number]}
@@ -131,7 +140,8 @@ class PatchSender:
 
     def _send_whole(self, lacking: list[tuple[EngineNode, set[int]]]) -> None:
         """Sends from the host copy, so the other ranks need not gather again."""
-        nodes, numbers = [node for node, _ in lacking], set().union(*(wrong for _, wrong in lacking))
+        nodes = [node for node, _ in lacking]
+        numbers = set().union(*(wrong for _, wrong in lacking))
         changes = (patches.whole(number, self.copy.pieces[number]) for number in sorted(numbers))
         batches = _batches(changes, lambda change: len(change.data), plain.BUCKET_BYTES)
         self._send(nodes, PatchReceiver.receive_whole, (patches.pack(self.version, one) for one in batches))
@@ -167,13 +177,15 @@ def _keepers(nodes: list[EngineNode]) -> list[Any]:
 
 def _batches(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
     """Ends each batch with the item by which it reaches the limit."""
-    batch, total = [], 0
+    batch = []
+    total = 0
     for item in items:
         batch.append(item)
         total += size(item)
         if total >= limit:
             yield batch
-            batch, total = [], 0
+            batch = []
+            total = 0
     if batch:
         yield batch
 

@@ -83,7 +83,8 @@ def unpack(patch: bytes) -> tuple[int, list[Change]]:
     body = memoryview(patch)[CHECKSUM.size :]
     if patch[: CHECKSUM.size] != CHECKSUM.pack(digest(body)):
         raise Damaged
-    changes, start = [], VERSION.size
+    changes = []
+    start = VERSION.size
     while start < len(body):
         piece, changed, length = HEAD.unpack_from(body, start)
         start += HEAD.size + length

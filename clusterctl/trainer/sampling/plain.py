@@ -47,7 +47,8 @@ def buckets(tensors: Iterable[tuple[str, torch.Tensor]], limit: int = BUCKET_BYT
     for name, tensor in tensors:
         if held and size + tensor.nbytes > limit:
             yield safetensors.torch.save(held)
-            held, size = {}, 0
+            held = {}
+            size = 0
         held[name] = tensor.to("cpu", copy=True).contiguous()
         size += tensor.nbytes
     if held:

@@ -12,7 +12,9 @@ class ResponseBuilder:
     def __init__(
         self, request: Request, max_tokens: int, stop_tokens: list[int], stop_strings: StopStrings | None
     ) -> None:
-        self.request, self.stop_tokens, self.stop_strings = request, stop_tokens, stop_strings
+        self.request = request
+        self.stop_tokens = stop_tokens
+        self.stop_strings = stop_strings
         self.tokens = list(request.sampled)  # a stop string may have begun in these
         self.logprobs: list[float] = []
         self.room = (request.limit or max_tokens) - len(self.tokens)  # how many tokens it may still get

@@ -13,7 +13,8 @@ from clusterctl.trainer.model import loading
 
 class StopStrings:
     def __init__(self, tokenizer: Any, strings: Sequence[str]) -> None:
-        self.tokenizer, self.strings = tokenizer, strings
+        self.tokenizer = tokenizer
+        self.strings = strings
         self.hidden = {  # special tokens are no part of the text, unless a stop string holds them
             index
             for index, token in tokenizer.added_tokens_decoder.items()

@@ -43,11 +43,13 @@ class TransformersEngine(PatchReceiver):
         self.decoder = Decoder(self.model, job.rollout, spec.stop_tokens, stop_strings_of(job))
 
     def _load(self) -> Any:
-        job, dtype = self.spec.job, getattr(torch, self.spec.dtype)
+        job = self.spec.job
+        dtype = getattr(torch, self.spec.dtype)
         merge = lora.merge_to_separate(job, self.spec.dtype)
         if merge and not lora.can_separate(job.model.path, merge):
             warn("this LoRA adapter stays merged, so the model samples in fp32, which takes twice the memory")
-            dtype, merge = torch.float32, None
+            dtype = torch.float32
+            merge = None
         quantized = job.model.quantization is not None
         model = networks.load(job.model.path, dtype, self.device, length=job.length, quantized=quantized)
         if merge:

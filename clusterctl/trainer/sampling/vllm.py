@@ -76,12 +76,14 @@ def cache_folder(spec: EngineSpec) -> Path:
     """Gives each engine its own, or those that start together on a node would race to write the graphs."""
     default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "vllm").expanduser()
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or str(spec.index)
-    root, name = Path(os.environ.get("VLLM_CACHE_ROOT", default)), f"engine-{socket.gethostname()}-{gpus}"
+    root = Path(os.environ.get("VLLM_CACHE_ROOT", default))
+    name = f"engine-{socket.gethostname()}-{gpus}"
     return root if root.name == name else root / name
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
-    job, folder = spec.job, model_folder(spec.job.model.path)
+    job = spec.job
+    folder = model_folder(spec.job.model.path)
     config = loading.config_of(job.model.path)
     context = getattr(config.get_text_config(), "max_position_embeddings", job.length)
     arguments = {
@@ -125,7 +127,8 @@ class VllmEngine(WeightReceiver):
         from vllm import LLM
 
         spec = spec.with_dtype()
-        self.spec, self.stop_strings = spec, stop_strings_of(spec.job)
+        self.spec = spec
+        self.stop_strings = stop_strings_of(spec.job)
         self.asleep = False
         if spec.job.placement.device == "cpu" and spec.job.placement.cpus:
             torch.set_num_threads(spec.job.placement.cpus)
@@ -157,10 +160,12 @@ class VllmEngine(WeightReceiver):
         """Keeps the adapter separate, or else samples in fp32. Merging into bf16 would round it away."""
         from vllm import EngineArgs
 
-        job, merge = self.spec.job, lora.merge_to_separate(self.spec.job, self.spec.dtype)
+        job = self.spec.job
+        merge = lora.merge_to_separate(self.spec.job, self.spec.dtype)
         if not (job.train.lora_rank or merge) or not vllm_adapter.has_kernels(job, self.spec.dtype):
             return arguments
-        config, on_cpus = EngineArgs(**arguments).create_model_config(), job.placement.device == "cpu"
+        config = EngineArgs(**arguments).create_model_config()
+        on_cpus = job.placement.device == "cpu"
         if merge and vllm_adapter.can_separate(job.model.path, merge, config, on_cpus):
             self.merge = merge
             limits = vllm_adapter.engine_arguments(merge.config["r"], merge.layers.values())
@@ -190,7 +195,8 @@ class VllmEngine(WeightReceiver):
         return self.llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
 
     def poll(self, added: dict[int, Request], rounds: int | None) -> PollResult:
-        start, rollout = time.perf_counter(), self.spec.job.rollout
+        start = time.perf_counter()
+        rollout = self.spec.job.rollout
         adapter = self.adapter.request if self.adapter else self.stored_adapter
         for key, request in added.items():
             row = ResponseBuilder(request, rollout.longest_response, self.spec.stop_tokens, self.stop_strings)

@@ -59,7 +59,8 @@ def load(llm: Any, folder: Path, number: int) -> Any:
 
     request = LoRARequest(f"policy-{number}", number, str(folder))
     llm.llm_engine.add_lora(request)
-    if idle := call_workers(llm, WorkerExtension.idle_adapter_layers, number)[0]:
+    idle = call_workers(llm, WorkerExtension.idle_adapter_layers, number)[0]
+    if idle:
         raise BadInput(
             f"vLLM cannot apply LoRA to {idle[0]}; leave that kind of layer out of train.lora_targets, "
             'or set rollout.backend = "transformers"'
@@ -84,7 +85,9 @@ class LoraAdapter:
 
     def install(self, llm: Any) -> None:
         """Replaces the installed adapter with the tensors received."""
-        tensors, self.received, self.checksums = self.received, {}, {}
+        tensors = self.received
+        self.received = {}
+        self.checksums = {}
         if not tensors:
             return
         number = self.request.lora_int_id + 1 if self.request else 1

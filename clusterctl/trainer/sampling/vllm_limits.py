@@ -39,8 +39,10 @@ class ModelBytes:
     @classmethod
     def of(cls, model: Any, dtype: torch.dtype, gpus: int, is_nf4: bool) -> Self:
         """The model needs shapes, and no weights."""
-        config, size = model.config.get_text_config(), dtype.itemsize
-        hidden, heads = config.hidden_size, config.num_attention_heads
+        config = model.config.get_text_config()
+        size = dtype.itemsize
+        hidden = config.hidden_size
+        heads = config.num_attention_heads
         kv_heads = _size(config, "num_key_value_heads") or heads
         head_size = _size(config, "head_dim") or hidden // heads
         inner = _size(config, "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
@@ -76,7 +78,8 @@ def _weight_bytes(model: Any, size: int, is_nf4: bool) -> float:
 
 def _state_size(config: Any) -> int:
     """Returns the numbers in one layer's recurrent state, or 0 if there is none."""
-    if heads := _size(config, "linear_num_value_heads"):
+    heads = _size(config, "linear_num_value_heads")
+    if heads:
         return heads * config.linear_key_head_dim * config.linear_value_head_dim
     width = (
         _size(config, "mamba_d_ssm") or (_size(config, "mamba_expand", "expand") or 2) * config.hidden_size
@@ -98,7 +101,8 @@ def limits(job: PpoJob, model: ModelBytes, budget: float, length: int) -> dict[s
 
     Activations and logits each get at most a quarter of what one sequence of `length` tokens leaves.
     """
-    given, state = job.rollout.vllm, STATE_COPIES * model.state
+    given = job.rollout.vllm
+    state = STATE_COPIES * model.state
     room = budget - model.weights - GRAPH_BYTES
     spare = room - model.cache * length - state
     fitting = min(room / 8, spare / 4) / model.activations

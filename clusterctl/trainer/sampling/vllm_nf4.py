@@ -50,7 +50,8 @@ class Nf4LinearMethod(LinearMethodBase):
         weight_loader: Any,
         **__: Any,
     ) -> None:
-        rows, width = sum(output_partition_sizes), input_size_per_partition
+        rows = sum(output_partition_sizes)
+        width = input_size_per_partition
         tensors = {
             "weight": torch.zeros(rows, width // 2, dtype=torch.uint8),
             "weight_scale": torch.full((rows, width // nf4.BLOCK), math.nan, dtype=torch.float32),
@@ -80,7 +81,8 @@ class Nf4Config(QuantizationConfig):
 
     def __init__(self, base: RoundedBase) -> None:
         super().__init__()
-        self.base, self.by_kernel = base, nf4.has_kernels(base.device.type)
+        self.base = base
+        self.by_kernel = nf4.has_kernels(base.device.type)
         self.packed: set[str] = set()  # by the learners' names
         self.renamed: dict[str, str] = {}  # those names, by vLLM's for their weights
 
@@ -145,7 +147,8 @@ class Nf4Loader(DefaultModelLoader):
             # It is part of the key of compiled graphs, which would else be those of the plain model.
             vllm_config.additional_config = {**vllm_config.additional_config, LOAD_NF4: self.config.by_kernel}
         model = super().load_model(vllm_config, model_config, prefix)
-        if unread := sorted(self.base.layers.keys() - self.checksums.keys()):
+        unread = sorted(self.base.layers.keys() - self.checksums.keys())
+        if unread:
             raise BadInput(
                 f"the model's files have no weight named after {unread[0]}, so vLLM cannot round it to NF4 "
                 f"as transformers does; {USE_TRANSFORMERS}"
@@ -158,7 +161,8 @@ class Nf4Loader(DefaultModelLoader):
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         merge = self.base.merge
         for name, tensor in super().get_all_weights(model_config, model):
-            if layer := self.base.layer_of(name):
+            layer = self.base.layer_of(name)
+            if layer:
                 yield from self._rounded(name, layer, self.base.matrix(layer, tensor))
             elif merge and name in merge.layers and not self.merges:
                 yield name, merge.base(name, tensor).to(model_config.dtype)
@@ -171,7 +175,8 @@ class Nf4Loader(DefaultModelLoader):
             yield name, matrix.packed.view(matrix.shape[0], -1)
             yield f"{name}_scale", matrix.scales().view(matrix.shape[0], -1)
             return
-        values, merge = matrix.values(self.base.dtype), self.base.merge
+        values = matrix.values(self.base.dtype)
+        merge = self.base.merge
         values = values.T if self.base.is_transposed(layer) else values
         if merge and self.merges and name in merge.layers:
             values = values + merge.change(name, values)

@@ -50,7 +50,8 @@ class RunningRequests:
         name = next(self.ids)
         request = self.process(name, tokens_input(row.context), settings, self.tasks, lora_request=adapter)
         self.add_to_core(request)
-        self.rows[name], self.keys[name] = row, key
+        self.rows[name] = row
+        self.keys[name] = key
 
     def decode(self, rounds: int, start: float) -> PollResult:
         """Decodes for so many rounds, or until none is left. The poll began at `start`."""
@@ -75,10 +76,12 @@ class RunningRequests:
         Stop strings are ours to find. vLLM's own `stop` reads another text than the reward does: its decoder
         starts within the prompt, and holds a token back while that ends in part of a character.
         """
-        rows, ended = self.rows, []
+        rows = self.rows
+        ended = []
         outputs = self.step_core().outputs
         for output in outputs:  # this loop is the host's time for a token
-            row, tokens = rows[output.request_id], output.new_token_ids
+            row = rows[output.request_id]
+            tokens = output.new_token_ids
             if len(tokens) != 1:
                 raise RuntimeError(f"vLLM gave {len(tokens)} tokens in a round, for {output.finish_reason!r}")
             if not row.logprobs:

@@ -53,7 +53,8 @@ def _with_model(body: bytes, name: str) -> bytes:
 
 
 async def _body(receive: Any) -> bytes:
-    pieces, more = [], True
+    pieces = []
+    more = True
     while more:
         message = await receive()
         pieces.append(message.get("body", b""))

@@ -37,7 +37,8 @@ def _load(worker: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
 class WorkerExtension:
     def sum_what_is_loaded(self: Any) -> None:
         """Takes checksums in the model's `load_weights`, where every transfer route ends."""
-        model, self.loaded_sums = self.get_model(), Checksums()
+        model = self.get_model()
+        self.loaded_sums = Checksums()
         load = model.load_weights
         model.load_weights = lambda weights: load(self.loaded_sums.passing(weights))
 

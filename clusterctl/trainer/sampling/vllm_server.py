@@ -23,7 +23,8 @@ def options_for(folder: Path, options: list[str]) -> list[str]:
     """Returns the options with those added that apply the adapter. Of two, vLLM takes the later."""
     from vllm import AsyncEngineArgs
 
-    merge, parsed = lora_merge.find(folder), _parsed(folder, options)
+    merge = lora_merge.find(folder)
+    parsed = _parsed(folder, options)
     config = AsyncEngineArgs.from_cli_args(parsed).create_model_config()
     if not merge or config.dtype == torch.float32:
         return options

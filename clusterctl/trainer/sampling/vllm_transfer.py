@@ -92,7 +92,8 @@ class TransferClient:
     """What vLLM's sender calls to reach the engines. Unlike vLLM's own client, it waits with a deadline."""
 
     def __init__(self, engines: list[Any], timeout: float) -> None:
-        self.engines, self.timeout = engines, timeout
+        self.engines = engines
+        self.timeout = timeout
         self.outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
     def run(self, method: Method[TransferReceiver, P, R], *args: P.args, **named: P.kwargs) -> list[R]:
@@ -118,7 +119,8 @@ class TransferClient:
                 self.outcomes.put(error)
 
         threading.Thread(target=run, daemon=True).start()
-        if error := self.outcomes.get():  # each call to the engines has a deadline, and so has the driver
+        error = self.outcomes.get()
+        if error:  # each call to the engines has a deadline, and so has the driver
             raise error
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:

@@ -21,7 +21,8 @@ _round_then_add = private.require("vllm", f"{LORA_LAYER}._apply_sync")
 
 def _add_then_round(layer: Any, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Matches the learners. vLLM adds LoRA's change to a rounded product, which drops most of a small one."""
-    weight, rows = layer.base_layer.weight, inputs.flatten(0, -2)
+    weight = layer.base_layer.weight
+    rows = inputs.flatten(0, -2)
     if isinstance(method := layer.base_layer.quant_method, Nf4LinearMethod):
         weight = method.unpacked(layer.base_layer, inputs.dtype)
     if weight.dim() != 2:  # a CPU kernel has repacked the weight

@@ -67,7 +67,10 @@ class ActorGroup(Generic[Actor]):
     """Actors of one class, which are called together: `learners.run(Learner.listen, ip)`."""
 
     def __init__(self, name: str, members: list[Any], slots: list[Slot], timeout: float) -> None:
-        self.name, self.members, self.slots, self.timeout = name, members, slots, timeout
+        self.name = name
+        self.members = members
+        self.slots = slots
+        self.timeout = timeout
         self._unfinished: dict[ray.ObjectRef, str] = {}  # the method of each call that no wait has seen end
         self._submitting = threading.Lock()  # a call reaches all members or none
         self._is_retired = False
@@ -267,7 +270,8 @@ class Slots:
 
     def locate(self) -> list[ray.ObjectRef]:
         """Starts a task in each bundle that no process has been asked about."""
-        layout, task = self.job.placement, ray.remote(locate)
+        layout = self.job.placement
+        task = ray.remote(locate)
         for index, held in enumerate(self._bundles):
             if index not in self._locating:
                 options = {"num_cpus": layout.cpus, "num_gpus": held.get("GPU", 0), **self._in(index)}
@@ -277,7 +281,8 @@ class Slots:
     def _wait_for_room(self, bundles: list[dict[str, float]]) -> None:
         timeout = self.job.placement.timeout
         needs = " and ".join(f"{sum(bundle[key] for bundle in bundles):g} {key}s" for key in bundles[0])
-        start, announced = time.monotonic(), False
+        start = time.monotonic()
+        announced = False
         while not self.group.wait(1):
             progress()  # this wait has a deadline of its own
             if time.monotonic() - start > timeout:

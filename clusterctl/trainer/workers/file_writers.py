@@ -40,7 +40,8 @@ class FileWriters:
     """
 
     def __init__(self, group: ActorGroup[Learner], slots: Slots, folder: Path) -> None:
-        self.name, self.slots = group.name, group.slots
+        self.name = group.name
+        self.slots = group.slots
         local = group.beside_driver()
         remote = [rank for rank in range(len(group)) if rank not in local]
         seeing = sorted({*remote} & {*folder_access.readers(group, folder)}) if remote else []
@@ -52,7 +53,8 @@ class FileWriters:
             proved = folder_access.writes_through(self.processes, folder)
             self.direct = {rank: index for index, rank in enumerate(seeing) if proved[index]}
         self.nearest = local or sorted(self.direct) or remote  # these hand over what all ranks have
-        if far := sorted({group.slots[rank].node for rank in remote if rank not in self.direct}):
+        far = sorted({group.slots[rank].node for rank in remote if rank not in self.direct})
+        if far:
             note(
                 f"the run folder cannot be written from {', '.join(far)}, so any part of a checkpoint that "
                 f"only a {group.name} there holds is sent to the head"
@@ -67,7 +69,8 @@ class FileWriters:
         draft = file.with_name(f"{file.name}.{secrets.token_hex(8)}")
         draft.touch(exist_ok=False)
         os.truncate(draft, size)
-        had_processes, receipts = bool(self.direct), []
+        had_processes = bool(self.direct)
+        receipts = []
         writing: deque[Writing] = deque()
         with ThreadPoolExecutor(THREADS, "writing") as threads:
             for chunks in rounds:
@@ -104,7 +107,8 @@ class FileWriters:
     def _finish(self, writing: Writing, file: Path) -> list[Receipt]:
         """What a process could not write, the driver does. So a full disk raises its error here."""
         chunks, here, direct, there = writing
-        receipts, results = [receipt for thread in here for receipt in thread.result()], there()
+        receipts = [receipt for thread in here for receipt in thread.result()]
+        results = there()
         for rank, index in direct.items():
             result = results[index]
             receipts += _write(chunks[rank], file) if isinstance(result, OSError) else result

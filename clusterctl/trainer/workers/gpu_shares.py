@@ -29,7 +29,9 @@ def assign_gpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
         nodes.setdefault(single.node_id, []).append(single)
     shares = divide([len(gpus) for gpus in nodes.values()], layout)
 
-    learners, critics, engines = [], [], []
+    learners = []
+    critics = []
+    engines = []
     width = layout.tensor_parallel
     # Learners without an engine come last, as in `Placement.bundles`.
     for share, gpus in sorted(zip(shares, nodes.values(), strict=True), key=lambda node: node[0].learners):
@@ -55,7 +57,9 @@ def divide(gpus: Sequence[int], layout: Placement) -> list[NodeShare]:
     Filling the largest node first would miss that 10 learners and 8 critics fit 8 + 5 + 5 as 5 + 5 and 8.
     """
     assert layout.engines
-    engines, critics, base = layout.engines, layout.critics, len(gpus) + 1
+    engines = layout.engines
+    critics = layout.critics
+    base = len(gpus) + 1
 
     def cost(share: NodeShare) -> int:
         learns = share.learners > 0 or (layout.mode == "shared" and share.engines > 0)
@@ -77,7 +81,8 @@ def divide(gpus: Sequence[int], layout: Placement) -> list[NodeShare]:
             for share in _shares(gpus[node], layout.tensor_parallel, engines, critics)
         }
         chosen.append(best := min(totals, key=totals.__getitem__))
-        engines, critics = engines - best.engines, critics - best.critics
+        engines = engines - best.engines
+        critics = critics - best.critics
     return chosen[::-1]
 
 

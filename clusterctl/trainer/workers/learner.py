@@ -83,7 +83,10 @@ def _counted(method: Method[Any, P, R]) -> Method[Any, P, R]:
 
 class Learner(LearnerMemory, WeightSender, LearnerFiles):
     def __init__(self, job: PpoJob, rank: int, ranks: int, loss: LossFunction) -> None:
-        self.job, self.rank, self.ranks, self.loss = job, rank, ranks, loss
+        self.job = job
+        self.rank = rank
+        self.ranks = ranks
+        self.loss = loss
         self.device = torch.device(job.placement.device or "cpu")
         self.trained: dict[str, zero.ZeroModel] = {}
         self.store: dist.Store | None = None
@@ -213,5 +216,6 @@ class Learner(LearnerMemory, WeightSender, LearnerFiles):
 
     def usage(self) -> tuple[int, float]:
         """Returns the peak memory, and the seconds in passes since the last call."""
-        busy, self.busy = self.busy, 0.0
+        busy = self.busy
+        self.busy = 0.0
         return self.peak_memory(), busy

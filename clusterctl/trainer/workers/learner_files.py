@@ -79,7 +79,8 @@ class LearnerFiles:
                 yield [span for rank, chunk in turns if rank == self.rank for span in chunk]
             next(chunks, None)
 
-        self._saving, self._rounds_left = own_chunks(), rounds
+        self._saving = own_chunks()
+        self._rounds_left = rounds
         return rounds
 
     def _metadata(self, what: str) -> Metadata:

@@ -42,7 +42,8 @@ class LearnerMemory:
 
     def shared_gpu(self) -> SharedGpu | None:
         """Measures the GPU before its engine starts. None on a CPU."""
-        if not (sizes := gpu_memory.free_and_total(self.device)):
+        sizes = gpu_memory.free_and_total(self.device)
+        if not sizes:
             return None
         frozen = sum(tensor.nbytes for network in self._networks() for tensor in frozen_tensors(network))
         tensors = (*self.model.parameters(), *self.model.buffers())
@@ -90,7 +91,8 @@ class LearnerMemory:
     def _probe(self, trained: zero.ZeroModel) -> gpu_memory.Saved:
         """Returns what the longest sequence would keep with no savings. It adds zeros to the gradient."""
         activations.apply(trained.engine, Savings())
-        longest, probes = min(gpu_memory.PROBE_TOKENS, self.job.length - 1), []
+        longest = min(gpu_memory.PROBE_TOKENS, self.job.length - 1)
+        probes = []
         for tokens in (max(1, longest // 2), longest):
             output, saved = gpu_memory.saved_by(
                 partial(self._forward, trained, tokens), trained.engine, tokens

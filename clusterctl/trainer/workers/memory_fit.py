@@ -27,7 +27,8 @@ class MemoryFit:
     """The choices of one start of the workers."""
 
     def __init__(self, job: PpoJob, backend: Backend | None, backoff: Backoff | None = None) -> None:
-        self.job, self.backoff = job, backoff or Backoff()
+        self.job = job
+        self.backoff = backoff or Backoff()
         self.utilization = job.rollout.gpu_memory_utilization if backend is vllm else None
         self.chooses_engine = job.placement.device == "cuda" and backend is vllm and not self.utilization
         self.chose_passes = False
@@ -48,7 +49,8 @@ class MemoryFit:
 
     def choose_pass(self, groups: list[ActorGroup[Learner]]) -> int | None:
         """Sets the learners' savings, and returns the tokens of a pass."""
-        train, ranks = self.job.train, []
+        train = self.job.train
+        ranks = []
         if memory_choices.is_left_open(train):
             measuring = [group.start(Learner.pass_memory) for group in groups]
             ranks = [rank for wait in measuring for rank in wait() if rank]
@@ -57,7 +59,8 @@ class MemoryFit:
             return train.micro_tokens
         while True:
             choice = memory_choices.choose_pass(train, self.job.length, ranks, self.backoff.passes)
-            if (working := _verified(groups, choice.savings)) == choice.savings:
+            working = _verified(groups, choice.savings)
+            if working == choice.savings:
                 break
             failed = [key for key in Savings._fields if getattr(working, key) != getattr(choice.savings, key)]
             train = train.model_copy(update=dict.fromkeys(failed, False))

@@ -40,7 +40,8 @@ def _without_dns() -> Iterator[None]:
     libc.__res_init()
     libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
     state = libc.__res_state()
-    tries, state[1] = state[1], 0
+    tries = state[1]
+    state[1] = 0
     try:
         yield
     finally:

@@ -62,7 +62,8 @@ class Workers(Samplers):
     ) -> None:
         """`neighbours` waits until others on these GPUs have loaded."""
         super().__init__(job, backend, stop_tokens)
-        self.memory, shared = memory or MemoryFit(job, backend), job.placement.mode == "shared"
+        self.memory = memory or MemoryFit(job, backend)
+        shared = job.placement.mode == "shared"
         self.learners = self.critics = slots.start("learner", Learner, slots.learners)
         self.job = job = self.memory.choose_stage(self.learners)
         # Where each learner holds the whole policy, transformers samples from that, and no engine is started.
@@ -149,10 +150,12 @@ class Workers(Samplers):
 
         It waits for a sync, since an engine that died within one would leave the ranks in a collective.
         """
-        taken, sampling = copy.copy(self), (Learner.poll.__name__,)
+        taken = copy.copy(self)
+        sampling = (Learner.poll.__name__,)
         with self._syncing:
             groups = {group: group.take_over(cancelled=sampling) for group in self.groups}
-        taken.groups, taken.engines = list(groups.values()), None
+        taken.groups = list(groups.values())
+        taken.engines = None
         taken.learners, taken.critics = groups[self.learners], groups[self.critics]
         if self.engines:
             self.engines.kill()  # one that is busy or stuck would not go to sleep

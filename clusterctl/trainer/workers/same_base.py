@@ -34,7 +34,8 @@ def check_resume(digest: str, checkpoint: SavedCheckpoint | None) -> None:
 def _compare(expected: dict[str, int], group: ActorGroup, members: list[list[dict[str, int]]]) -> None:
     for index, workers in enumerate(members):
         for found in workers:
-            if wrong := sorted({name for name, _ in expected.items() ^ found.items()}):
+            wrong = sorted({name for name, _ in expected.items() ^ found.items()})
+            if wrong:
                 raise Error(
                     f"{group.name} {index} on {group.slots[index]} has rounded {len(wrong)} of "
                     f"{len(expected)} layers to other NF4 values than learner 0, such as {wrong[0]}; give "

@@ -16,7 +16,9 @@ class Samplers:
     learners: ActorGroup[Learner]
 
     def __init__(self, job: PpoJob, backend: Backend | None, stop_tokens: list[int]) -> None:
-        self.job, self.backend, self.stop_tokens = job, backend, stop_tokens
+        self.job = job
+        self.backend = backend
+        self.stop_tokens = stop_tokens
         self.engines: ActorGroup[Sampler] | None = None
         self.sampling = 0.0  # their seconds at work in this step
 

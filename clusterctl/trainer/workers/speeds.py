@@ -56,7 +56,8 @@ class Speeds:
         if self.differ:
             self.relative = speeds.tolist()
         elif self._one_is_slower(speeds):
-            self.relative, self.differ = speeds.tolist(), True
+            self.relative = speeds.tolist()
+            self.differ = True
             note(
                 f"the samplers' speeds are as {' : '.join(f'{speed:.2f}' for speed in self.relative)}, so "
                 "faster ones now get more prompts; set rollout.balance = false for a run that repeats exactly"
@@ -78,7 +79,9 @@ class Speeds:
 
     def _fit(self) -> np.ndarray:
         """Fits the weights and the speeds in turn."""
-        speeds, seconds, work = np.array(self.relative), self.sums[:, 0], self.sums[:, 1:]
+        speeds = np.array(self.relative)
+        seconds = self.sums[:, 0]
+        work = self.sums[:, 1:]
         gram = self.products[:, 1:, 1:].sum(0)
         weights = 1 / (work.sum(0) + 1)
         for _ in range(

@@ -30,7 +30,8 @@ class WeightRoute:
         self, job: PpoJob, backend: Backend, learners: ActorGroup[Learner], engines: ActorGroup[Sampler]
     ) -> None:
         """Connects the learners to the engines."""
-        self.learners, self.engines = learners, engines
+        self.learners = learners
+        self.engines = engines
         self.metrics: Metrics = {}  # of the last sync
         self.feeders = [0] * len(engines)
         form = precision.common_form(engines)
@@ -42,7 +43,8 @@ class WeightRoute:
             self._connect_whole(job, backend, form)
 
     def _connect_whole(self, job: PpoJob, backend: Backend, form: WeightForm) -> None:
-        learners, engines = self.learners, self.engines
+        learners = self.learners
+        engines = self.engines
         is_broadcast = backend is vllm and form != "adapter" and vllm_transfer.route(job) == "nccl"
         if not is_broadcast:
             self.feeders = feeders(learners.slots, engines.slots)
@@ -67,7 +69,8 @@ class WeightRoute:
         self.metrics = patched or {"sync/bytes": self.whole_bytes}
 
     def _compare(self, index: int, sent: dict[str, int | None], received: dict[str, int]) -> None:
-        if wrong := [name for name, total in sent.items() if (name, total) not in received.items()]:
+        wrong = [name for name, total in sent.items() if (name, total) not in received.items()]
+        if wrong:
             raise Error(
                 f"the weight sync has failed: by their checksums, {self.engines.name} {index} on "
                 f"{self.engines.slots[index]} has stale or wrong values for {len(wrong)} of {len(sent)} "
@@ -76,5 +79,6 @@ class WeightRoute:
 
     def take_metrics(self) -> Metrics:
         """A step with no sync, as in a critic's warm-up, has sent nothing."""
-        metrics, self.metrics = self.metrics, {}
+        metrics = self.metrics
+        self.metrics = {}
         return metrics or {"sync/bytes": 0}

@@ -55,7 +55,8 @@ class WeightSender:
             self.sender = partial(plain.take_part, weights)
             return True
         sender = PatchSender(nodes, weights, self.job.placement.timeout)
-        if works := sender.connect(self.device):
+        works = sender.connect(self.device)
+        if works:
             self.sender = sender
             note("weight transfer: patches")
         return works

@@ -29,16 +29,16 @@ def open_stages(job: PpoJob) -> list[int]:
 
 def settled(job: PpoJob, learners: ActorGroup[Learner], least: int = 0) -> PpoJob:
     """Returns the job with its stage. `least` is the one that a back-off asks for."""
-    stages, reason = [stage for stage in open_stages(job) if stage >= least], ""
+    stages = [stage for stage in open_stages(job) if stage >= least]
+    reason = ""
     if least:
         reason = "since memory ran out at a lower one"
     elif job.train.zero_stage is None and len(stages) > 1:
-        parameters, room = _parameters(job), _room(job, learners)
+        parameters = _parameters(job)
+        room = _room(job, learners)
         fitting = [stage for stage in stages if parameters * state_bytes(job, stage) <= STATE_SHARE * room]
-        stages, reason = (
-            fitting or stages[-1:],
-            f"which sends least with {room / GIB:.1f} GiB for each learner",
-        )
+        stages = fitting or stages[-1:]
+        reason = f"which sends least with {room / GIB:.1f} GiB for each learner"
     elif job.train._zero_stage_is_chosen and len(job.zero_stages) > 1:
         reason = "as planned"
     if reason:
@@ -50,7 +50,9 @@ def settled(job: PpoJob, learners: ActorGroup[Learner], least: int = 0) -> PpoJo
 
 def state_bytes(job: PpoJob, stage: int) -> float:
     """What one learner holds for each parameter of the model, as the ZeRO paper counts it."""
-    train, layout, ranks = job.train, job.placement, job.placement.learners or 1
+    train = job.train
+    layout = job.placement
+    ranks = job.placement.learners or 1
     weights = (4 if job.in_fp32 else 2) / (ranks if stage == 3 else 1)
     gradients = 4 / (ranks if stage >= 2 else 1)
     adam = 8 if stage == 0 else 12 / ranks  # stage 0 in fp32 needs no master copy
@@ -62,7 +64,8 @@ def state_bytes(job: PpoJob, stage: int) -> float:
 
 def _parameters(job: PpoJob) -> float:
     """A file that cannot be read counts for nothing here. The learners will say what is wrong with it."""
-    folder, count = loading.folder_of(job.model.path), 0
+    folder = loading.folder_of(job.model.path)
+    count = 0
     for file in folder.glob("*.safetensors"):
         with contextlib.suppress(SafetensorError, OSError), safe_open(file, "pt") as tensors:
             names = tensors.keys()
@@ -72,6 +75,7 @@ def _parameters(job: PpoJob) -> float:
 
 def _room(job: PpoJob, learners: ActorGroup[Learner]) -> float:
     """The memory of the learner that has least. On CPUs, those of a node share its memory."""
-    on_gpus, sharing = job.placement.device == "cuda", Counter(slot.node_id for slot in learners.slots)
+    on_gpus = job.placement.device == "cuda"
+    sharing = Counter(slot.node_id for slot in learners.slots)
     sizes = zip(learners.run(Learner.device_bytes, on_gpus), learners.slots, strict=True)
     return min(size / (1 if on_gpus else sharing[slot.node_id]) for size, slot in sizes)

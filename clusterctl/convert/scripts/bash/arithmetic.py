@@ -57,7 +57,8 @@ def evaluate(text: str, scope: Scope, unset_is_zero: bool = False) -> int | str:
 
 class _Expression:
     def __init__(self, scope: Scope, unset_is_zero: bool) -> None:
-        self.scope, self.unset_is_zero = scope, unset_is_zero
+        self.scope = scope
+        self.unset_is_zero = unset_is_zero
         self.tokens: list[str] = []  # in reverse
         self.unknown = ""
         self.skipping = False  # in the side of && || or ?: that does not count
@@ -67,7 +68,8 @@ class _Expression:
         if self.scope.unknowns(text):
             self.unknown += "" if self.skipping else text
             return 1
-        outer, self.tokens = self.tokens, _TOKEN.findall(text)[::-1]
+        outer = self.tokens
+        self.tokens = _TOKEN.findall(text)[::-1]
         value = self._sequence() if self.tokens else 0
         if self.tokens:
             raise ValueError(text)
@@ -86,7 +88,8 @@ class _Expression:
     def _assignment(self) -> int:
         sign = "".join(self.tokens[-2:-1])
         if re.fullmatch(r"(<<|>>|[-+*/%&|^])?=", sign):
-            name, _ = self.tokens.pop(), self.tokens.pop()
+            name = self.tokens.pop()
+            _ = self.tokens.pop()
             value = self._assignment()
             return self._store(
                 name, self._apply(sign[:-1], self._load(name, True), value) if sign[1:] else value
@@ -101,7 +104,8 @@ class _Expression:
         return yes if condition else no
 
     def _only_if(self, counts: bool, parse: Callable[..., int], *arguments: int) -> int:
-        before, self.skipping = self.skipping, self.skipping or not counts
+        before = self.skipping
+        self.skipping = self.skipping or not counts
         value = parse(*arguments)
         self.skipping = before
         return value

@@ -14,7 +14,8 @@ DECLARERS = ("export", "local", "declare", "typeset", "readonly")
 
 class Builtins:
     def __init__(self, expander: Expander) -> None:
-        self.expander, self.scope = expander, expander.scope
+        self.expander = expander
+        self.scope = expander.scope
         self.stdin: str | None = None  # None if it is not known
         self.frames: list[Variables] = []  # for each running function, what its local variables hide
         self.export_all = False
@@ -35,7 +36,8 @@ class Builtins:
 
     def assign(self, word: str, expanded: bool = False) -> str:
         """Carries out NAME=VALUE, as the script wrote it, and returns the name."""
-        found, scope = ASSIGNMENT.fullmatch(word), self.scope
+        found = ASSIGNMENT.fullmatch(word)
+        scope = self.scope
         assert found
         name, subscript, appends, raw = found.groups("")
         scope.target, outer = name, scope.target
@@ -45,28 +47,34 @@ class Builtins:
             key = self.expander.key(name, subscript) if subscript else "0"
             before = scope.items(name).get(key, "") if appends else ""
             if name in self._integers:
-                raw, before, expanded = f"$(({before or 0} + ({raw or 0})))", "", False
+                raw = f"$(({before or 0} + ({raw or 0})))"
+                before = ""
+                expanded = False
             scope.set(name, before + (raw if expanded else self.expander.value(raw)), key)
         scope.target = outer
         scope.exported |= {name: None} if self.export_all else {}
         return name
 
     def _assign_array(self, name: str, text: str, items: dict[str, str]) -> None:
-        at, scope = self.expander.next_index(items), self.scope
+        at = self.expander.next_index(items)
+        scope = self.scope
         for word in items_of(text):
-            if found := re.fullmatch(r"\[([^=]+)\]=(.*)", word, re.DOTALL):
+            found = re.fullmatch(r"\[([^=]+)\]=(.*)", word, re.DOTALL)
+            if found:
                 items[self.expander.key(name, found[1])] = self.expander.value(found[2])
                 at = self.expander.next_index(items)
                 continue
             for value in self.expander.arguments(word):
-                items[str(at)], at = value, at + 1
+                items[str(at)] = value
+                at = at + 1
         if name in scope.given and (name not in scope.read or scope.unknowns("".join(items.values()))):
             items = _numbered(scope.given[name].split())
         scope.set_all(name, items)
 
     def declare(self, command: str, words: list[str]) -> list[str]:
         """Takes the words as written, and returns those that are unknown."""
-        scope, flags = self.scope, "".join(word[1:] for word in words if word.startswith("-"))
+        scope = self.scope
+        flags = "".join(word[1:] for word in words if word.startswith("-"))
         local = self.frames and command not in ("export", "readonly") and "g" not in flags
         pending: list[str] = []  # bash expands all the words before it assigns any
         for word in (word for word in words if not word.startswith(("-", "+")) and "f" not in flags):
@@ -146,7 +154,8 @@ class Builtins:
         return ExitStatus()
 
     def shift(self, words: list[str]) -> ExitStatus:
-        count, arguments = self.expander.number("".join(words[:1]) or "1"), self.scope.variables["@"]
+        count = self.expander.number("".join(words[:1]) or "1")
+        arguments = self.scope.variables["@"]
         if isinstance(count, str) or not 0 <= count <= len(arguments):
             return ExitStatus(1)
         self.scope.variables["@"] = arguments[count:]
@@ -161,7 +170,8 @@ class Builtins:
         return ExitStatus()
 
     def read(self, words: list[str]) -> ExitStatus:
-        scope, (options, names) = self.scope, _options(words, "adnNptu")
+        scope = self.scope
+        options, names = _options(words, "adnNptu")
         names = [options["a"]] if "a" in options else names or ["REPLY"]
         if self.stdin is None or options.keys() & set("nNu") or scope.unknowns(self.stdin.strip()[:1]):
             for name in names:
@@ -215,12 +225,15 @@ def _numbered(values: list[str]) -> dict[str, str]:
 
 
 def _options(words: list[str], with_values: str) -> tuple[dict[str, str], list[str]]:
-    options, words = {}, [*words]
+    options = {}
+    words = [*words]
     while words and words[0].startswith("-"):
         letters = words.pop(0)[1:]
         while letters:
-            letter, letters = letters[0], letters[1:]
+            letter = letters[0]
+            letters = letters[1:]
             options[letter] = ""
             if letter in with_values:
-                options[letter], letters = letters or (words.pop(0) if words else ""), ""
+                options[letter] = letters or (words.pop(0) if words else "")
+                letters = ""
     return options, words

@@ -29,7 +29,8 @@ def child_of(words: list[str], stdin: str | None) -> Child:
         while at < len(words) and words[at].startswith(("-", "+")):
             at += 2 if re.fullmatch(r"[-+]\w*o", words[at]) else 1
         if any(re.fullmatch(r"-\w*c\w*", word) for word in words[start:at]) and words[at:]:
-            text, at = words[at], at + 1
+            text = words[at]
+            at = at + 1
         elif at >= len(words) or "-s" in words[start:at]:
             return Child(words[:start], stdin, "", words[at:])
     return Child(words[:start], text, "".join(words[at : at + 1]), words[at + 1 :])

@@ -25,7 +25,9 @@ def double(text: str, expander: Expander) -> ExitStatus:
     words: list[str] = []
     at = 0
     while (blank := _BLANK.match(text, at)) and (start := blank.end()) < len(text):
-        at, depth, is_pattern = start, 0, "".join(words[-1:]) in ("=~", "==", "!=", "=")
+        at = start
+        depth = 0
+        is_pattern = "".join(words[-1:]) in ("=~", "==", "!=", "=")
         if not is_pattern and (sign := _SIGN.match(text, at)):
             at = sign.end()
         else:
@@ -46,7 +48,10 @@ def _both(left: ExitStatus, right: ExitStatus) -> ExitStatus:
 
 class _Test:
     def __init__(self, words: list[str], expander: Expander, double: bool) -> None:
-        self.words, self.expander, self.scope, self.double = words, expander, expander.scope, double
+        self.words = words
+        self.expander = expander
+        self.scope = expander.scope
+        self.double = double
 
     def run(self) -> ExitStatus:
         written = " ".join(self.words)
@@ -81,7 +86,8 @@ class _Test:
         return self.scope.without_unset(self.expander.value(word)) if self.double else word
 
     def _term(self) -> ExitStatus:
-        first, words = self.words.pop(0), self.words
+        first = self.words.pop(0)
+        words = self.words
         if len(words) > 1 and words[0] in _BINARY:
             return self._compare(self._value(first), words.pop(0), words.pop(0))
         if first == "!" and words:
@@ -113,7 +119,8 @@ class _Test:
     def _compare(self, left: str, sign: str, word: str) -> ExitStatus:
         is_pattern = self.double and sign in ("=", "==", "!=", "=~")
         right = self.scope.without_unset(self.expander.pattern(word)) if is_pattern else self._value(word)
-        if doubt := self.scope.doubt(left + right):
+        doubt = self.scope.doubt(left + right)
+        if doubt:
             return ExitStatus(int(sign not in ("!=", "-ne", "-gt", "-ge")), doubt)
         if sign in _NUMBERS:
             numbers = [

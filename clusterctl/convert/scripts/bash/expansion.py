@@ -21,7 +21,8 @@ _PARAMETER = re.compile(
 
 class Expander:
     def __init__(self, variables: Variables) -> None:
-        self.variables, self.scope = variables, Scope(variables)
+        self.variables = variables
+        self.scope = Scope(variables)
         self.deadline = math.inf  # by time.thread_time()
         self.output_of: Callable[[str], str | None] = lambda commands: None  # for $(...)
 
@@ -102,7 +103,8 @@ class Expander:
             check_time(self.deadline)
             plain = _PLAIN.match(word, at)
             end = plain.end() if plain else piece_end(word, at, quoted)
-            piece, at = word[at:end], end
+            piece = word[at:end]
+            at = end
             if piece == "$" and not quoted and word[at : at + 1] == '"':  # a text to translate
                 continue
             if plain or len(piece) == 1:
@@ -129,7 +131,8 @@ class Expander:
         return self.scope.unknown(piece) if output is None else output.rstrip("\n")
 
     def _parameter(self, piece: str, quoted: bool) -> Iterator[_Part]:
-        scope, kind = self.scope, ("quoted" if quoted else "expanded")
+        scope = self.scope
+        kind = "quoted" if quoted else "expanded"
         found = _PARAMETER.fullmatch(piece[2:-1] if piece.startswith("${") else piece[1:])
         if not found:
             yield "quoted", scope.unknown(piece)
@@ -158,7 +161,8 @@ class Expander:
                     yield "expanded" if inner == "bare" else inner, text
                 return
         elif prefix == "#" and every:
-            values, every = [self._count(piece, values)], ""
+            values = [self._count(piece, values)]
+            every = ""
         elif prefix == "#" or sign:
             values = values or ([] if every else [scope.unset(name)])
             values = self._changed(piece, values, sign or "length", operand, name if every else "")

@@ -84,7 +84,8 @@ class Flow(State):
             elif part.is_named and not part.is_extra:
                 links[-1][1].append(Stage(part))
         for sign, stages in links:
-            pipeline, goes_on = partial(self._pipeline, stages, "!" in sign), self.status
+            pipeline = partial(self._pipeline, stages, "!" in sign)
+            goes_on = self.status
             goes_on = ExitStatus() if sign in ("", "!") else goes_on if "&" in sign else goes_on.negated()
             if goes_on.doubt:
                 self.guess(goes_on, pipeline, partial(setattr, self, "status", ExitStatus(int("&" in sign))))
@@ -107,13 +108,17 @@ class Flow(State):
 
     def _stage(self, stage: Stage) -> None:
         """Runs a command with its redirects."""
-        node, text, outer = stage.node, self.source.text, (self.builtins.stdin, self.output)
-        self.offset, fed = node.start_byte, False
+        node = stage.node
+        text = self.source.text
+        outer = (self.builtins.stdin, self.output)
+        self.offset = node.start_byte
+        fed = False
         for redirect in [
             *(part for part in node.children if part.type.endswith("_redirect")),
             *stage.redirects,
         ]:
-            start, written = redirect.start_byte, self.source.of(redirect).lstrip("01")
+            start = redirect.start_byte
+            written = self.source.of(redirect).lstrip("01")
             if written.startswith("<<<"):
                 word = "".join(self.source.words(redirect.named_children)[:1])
                 self.builtins.stdin = self.expander.value(word) + "\n"
@@ -138,7 +143,8 @@ class Flow(State):
             parts = [part for part in clause.children if not part.type.endswith("_clause")]
             then = next((at for at, part in enumerate(parts) if part.type == "then"), 0)
             self.run(parts[:then])
-            holds, self.status = self.status if then else ExitStatus(), ExitStatus()
+            holds = self.status if then else ExitStatus()
+            self.status = ExitStatus()
             if holds.doubt:
                 rest = clauses[at + 1 :]
                 self.guess(holds, partial(self.run, parts[then:]), lambda: self.run(self._if(rest)))  # noqa: B023
@@ -208,10 +214,8 @@ class Flow(State):
                 self.status = self.builtins.calculate(test.strip() or "1")
             else:
                 self.run(node.children[1 : node.children.index(body)])
-            holds, self.status = (
-                self.status.negated() if head.startswith("until") else self.status,
-                ExitStatus(),
-            )
+            holds = self.status.negated() if head.startswith("until") else self.status
+            self.status = ExitStatus()
             if holds.doubt:
                 return self.guess(ExitStatus(0, holds.doubt), partial(self._once, body), lambda: None)
             if holds.code:

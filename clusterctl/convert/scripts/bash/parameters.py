@@ -8,7 +8,8 @@ from clusterctl.convert.scripts.bash import patterns
 
 def remove(value: str, sign: str, pattern: str) -> str:
     """# ## % and %%."""
-    matches, cuts = patterns.regex(pattern).fullmatch, range(len(value) + 1)
+    matches = patterns.regex(pattern).fullmatch
+    cuts = range(len(value) + 1)
     for cut in reversed(cuts) if sign in ("##", "%") else cuts:
         if matches(value, 0, cut) if sign[0] == "#" else matches(value, cut):
             return value[cut:] if sign[0] == "#" else value[:cut]
@@ -26,7 +27,8 @@ def substitute(value: str, sign: str, pattern: str, new: Callable[[str], str]) -
 
 def recase(value: str, sign: str, pattern: str) -> str:
     """^ ^^ , and ,,."""
-    matches, change = patterns.regex(pattern or "?").fullmatch, str.upper if sign[0] == "^" else str.lower
+    matches = patterns.regex(pattern or "?").fullmatch
+    change = str.upper if sign[0] == "^" else str.lower
     end = len(value) if sign[1:] else 1
     return "".join(change(letter) if matches(letter) else letter for letter in value[:end]) + value[end:]
 

@@ -55,7 +55,8 @@ def unescape(text: str) -> str:
 def braces(word: str, piece_end: Callable[[str, int], int]) -> list[str]:
     """Expands {a,b} and {1..3}. `piece_end` steps over quotations and expansions."""
     opened: list[list[int]] = []  # the places of each open brace, and of its commas
-    groups, at = [], 0
+    groups = []
+    at = 0
     while "{" in word and at < len(word):
         if word[at] == "{":
             opened.append([at])
@@ -65,7 +66,8 @@ def braces(word: str, piece_end: Callable[[str, int], int]) -> list[str]:
         at = piece_end(word, at)
     for places in sorted(groups):
         items = [word[start + 1 : end] for start, end in itertools.pairwise(places)]
-        if items := _range(items[0]) if len(items) == 1 else [x for i in items for x in braces(i, piece_end)]:
+        items = _range(items[0]) if len(items) == 1 else [x for i in items for x in braces(i, piece_end)]
+        if items:
             rests = braces(word[places[-1] + 1 :], piece_end)
             if len(items) * len(rests) > MAX_ITEMS:
                 raise Malformed(f"braces make more than {MAX_ITEMS} words")

@@ -157,4 +157,6 @@ class Scope:
     def restore(self, saved: "Scope") -> None:
         self.variables.clear()
         self.variables |= saved.variables
-        self.exported, self.maps, self.strict = {**saved.exported}, {*saved.maps}, saved.strict
+        self.exported = {**saved.exported}
+        self.maps = {*saved.maps}
+        self.strict = saved.strict

@@ -23,7 +23,8 @@ def variables(options: str, batch: bool) -> dict[str, str]:
     nodes = nodes if nodes.isdecimal() else ""
     gres = re.search(r"(?:^|,)gpu(?::[\w.-]*[a-zA-Z][\w.-]*)?(?::(\d+))?(?:,|$)", told.get("gres", ""))
     gpus = told.get("gpus-per-node", told.get("gpus", "") if nodes == "1" else "").rpartition(":")[2]
-    tasks, each = told.get("ntasks-per-node", ""), told.get("gpus-per-task", "")
+    tasks = told.get("ntasks-per-node", "")
+    each = told.get("gpus-per-task", "")
     if tasks.isdecimal() and each.isdecimal():
         gpus = gpus or str(int(tasks) * int(each))
     if nodes and tasks.isdecimal():

@@ -32,7 +32,9 @@ class Jump(Exception):
     """`exit`, `return`, `break` or `continue`."""
 
     def __init__(self, kind: str, number: int, where: str = "") -> None:
-        self.kind, self.number, self.where = kind, number, where
+        self.kind = kind
+        self.number = number
+        self.where = where
 
 
 @dataclass
@@ -56,7 +58,8 @@ class State:
         self.functions: dict[str, tuple[Source, Node]] = {}
         self.output: list[str | None] = []  # None for what an unknown command prints
         self.status = ExitStatus()
-        self.source, self.offset = Source("", "", 1), 0
+        self.source = Source("", "", 1)
+        self.offset = 0
         self.top: object = None  # the file that was asked for
         self.condition = ""  # the last one, as written
 
@@ -70,18 +73,22 @@ class State:
 
     @contextmanager
     def subshell(self) -> Iterator[None]:
-        saved, functions, export_all = self.scope.save(), {**self.functions}, self.builtins.export_all
+        saved = self.scope.save()
+        functions = {**self.functions}
+        export_all = self.builtins.export_all
         try:
             yield
         except Jump as jump:
             self.status = ExitStatus(jump.number if jump.kind in ("exit", "return") else 0)
         finally:
             self.scope.restore(saved)
-            self.functions, self.builtins.export_all = functions, export_all
+            self.functions = functions
+            self.builtins.export_all = export_all
 
     @contextmanager
     def captured(self) -> Iterator[list[str | None]]:
-        outer, self.output = self.output, []
+        outer = self.output
+        self.output = []
         try:
             yield self.output
         finally:
@@ -93,10 +100,12 @@ class State:
         A note says so if the other way would have launched, or have gone on with other values.
         """
         assert holds.doubt
-        where, ways = self.where, [self._try(yes), self._try(no)]
+        where = self.where
+        ways = [self._try(yes), self._try(no)]
         taken, other = sorted(ways[::-1] if holds.code else ways, key=self._merit, reverse=True)
         self.scope.restore(taken.scope)
-        (launches, _), (other_launches, other_goes_on) = self._merit(taken), self._merit(other)
+        launches, _ = self._merit(taken)
+        other_launches, other_goes_on = self._merit(other)
         printed = self.scope.target and taken.output != other.output
         differs = (
             printed or _values(taken.scope) != _values(other.scope) or bool(taken.jump) != bool(other.jump)
@@ -129,7 +138,10 @@ class State:
 
     def _try(self, way: Callable[[], object]) -> _Outcome:
         """Runs `way`, and then undoes it."""
-        saved, commands, notes, jump = self.scope.save(), len(self.commands), len(self.notes), None
+        saved = self.scope.save()
+        commands = len(self.commands)
+        notes = len(self.notes)
+        jump = None
         with self.captured() as output:
             try:
                 way()
@@ -148,7 +160,8 @@ def _values(scope: Scope) -> Variables:
 
 
 def _first_change(one: _Outcome, other: _Outcome) -> str:
-    ours, theirs = _values(one.scope), _values(other.scope)
+    ours = _values(one.scope)
+    theirs = _values(other.scope)
     return next((name for name in ours | theirs if name != "@" and ours.get(name) != theirs.get(name)), "")
 
 

@@ -15,7 +15,8 @@ _FORMAT = re.compile(r"%([-0 +]*\d{0,3}(?:\.\d{1,3})?)(.)|[^%]+", re.DOTALL)
 
 def output(words: list[str], stdin: str | None, scope: Scope) -> str | None:
     """Returns None for any other command, and for any form of these that is not known here."""
-    name, arguments = words[0], words[1:]
+    name = words[0]
+    arguments = words[1:]
     if name == "echo":
         return _echo(arguments)
     if name == "cat" and not arguments:
@@ -37,7 +38,8 @@ def output(words: list[str], stdin: str | None, scope: Scope) -> str | None:
 def _echo(words: list[str]) -> str:
     flags = ""
     while words and re.fullmatch("-[neE]+", words[0]):
-        flags, words = flags + words[0], words[1:]
+        flags = flags + words[0]
+        words = words[1:]
     return (patterns.unescape if "e" in flags else str)(" ".join(words)) + "\n" * ("n" not in flags)
 
 
@@ -107,7 +109,8 @@ def _filter(words: list[str], text: str, scope: Scope) -> str | None:
         case ["tr", "-d", old]:
             return text.translate(dict.fromkeys(map(ord, _characters(old))))
         case ["tr", old, new] if not re.match("-[a-zA-Z]", old):
-            old, new = _characters(old), _characters(new)
+            old = _characters(old)
+            new = _characters(new)
             return text.translate(str.maketrans(old, new.ljust(len(old), new[-1])[: len(old)]))
         case ["wc", "-l" | "-w" as unit]:
             lines = [str(text.count("\n") if unit == "-l" else len(text.split()))]

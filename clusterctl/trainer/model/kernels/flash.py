@@ -38,7 +38,8 @@ def _check(heads: int, kv_heads: int, size: int, dtype: torch.dtype, device: tor
         kernel = attention.PackedAttention(LENGTHS, device, fused, layout)
         return [kernel(nn.Identity(), q, k, v, 2 * size**-0.5, window) for window in (None, WINDOW)]
 
-    fast, plain = functools.partial(attend, True), functools.partial(attend, False)
+    fast = functools.partial(attend, True)
+    plain = functools.partial(attend, False)
     if not fast_paths.verify_with_gradients(NAME, fast, plain, [q, k, v]):
         attention.PackedAttention.may_use_flash = False
     attention.PackedAttention.kernels.clear()  # the log names those that the model's own passes use

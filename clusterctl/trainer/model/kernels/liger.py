@@ -164,7 +164,8 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     """Takes [rows, heads, tokens, head size]. This kernel leaves its arguments alone."""
     from liger_kernel.ops.rope import LigerStridedRopeFunction
 
-    size, token_axis = q.shape[-1], 1
+    size = q.shape[-1]
+    token_axis = 1
     both = LigerStridedRopeFunction.apply(
         q.transpose(1, 2), k.transpose(1, 2), cos[0], sin[0], size, token_axis
     )

@@ -59,7 +59,8 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """LayerNorm's kernel does the work. Its term for the mean, which RMSNorm lacks, is taken back."""
         states, weight, inverse = ctx.saved_tensors
-        wanted, no_mean = [True, ctx.needs_input_grad[1], False], torch.zeros_like(inverse)
+        wanted = [True, ctx.needs_input_grad[1], False]
+        no_mean = torch.zeros_like(inverse)
         grad_states, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, states, weight.shape, no_mean, inverse.contiguous(), weight, None, wanted
         )
@@ -71,7 +72,8 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def _mlp_forward(mlp: Any, states: Tensor) -> Tensor:
-    gate, up = mlp.gate_proj(states), mlp.up_proj(states)
+    gate = mlp.gate_proj(states)
+    up = mlp.up_proj(states)
     return mlp.down_proj(_SwiGlu.apply(gate, up) if torch.is_grad_enabled() else _gated(gate, up))
 
 
