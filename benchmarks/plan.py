@@ -1,4 +1,7 @@
-"""How long `clusterctl plan --offline` takes, from the start of the process. See docs/planning.md."""
+"""How long `clusterctl plan --offline` takes, from the start of the process.
+
+See docs/guides/plan-a-job.md.
+"""
 
 import statistics
 import tempfile

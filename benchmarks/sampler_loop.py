@@ -70,7 +70,7 @@ class Workload:
         with mock.patch.object(vllm, "engine_arguments", lambda spec: usual(spec) | ENGINE):
             self.engine: Any = vllm.VllmEngine(spec)
         self.executor = self.engine.llm.llm_engine.model_executor
-        text = "".join(file.read_text() for file in sorted((REPO / "docs").glob("*.md")))
+        text = "".join(file.read_text() for file in sorted((REPO / "docs").rglob("*.md")))
         endless = re.sub("|".join(map(re.escape, [*STOP, *tokenizer.all_special_tokens])), "", text)
         self.text = self.executor.text = tokenizer.encode(endless, verbose=False)
         self.request = Request

@@ -14,7 +14,7 @@ from clusterctl.config.playbook import Playbook
 from clusterctl.engines import ENGINES, engine_of
 from tests.lab.lab import REPO, merged
 
-PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/**/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 FILES = [
     *REPO.glob("examples/**/*.toml"),
@@ -23,7 +23,7 @@ FILES = [
     REPO / "inventory.toml",
 ]
 EXAMPLES = {str(file.relative_to(REPO)): file.read_text() for file in FILES} | {
-    f"{page.name} {number}": text
+    f"{page.relative_to(REPO)} {number}": text
     for page in PAGES
     for number, text in enumerate(re.findall(r"```toml\n(.*?)```", page.read_text(), re.S))
 }
@@ -78,7 +78,9 @@ def test_every_verb_and_option_is_in_the_manual_and_the_reverse():
         assert set(re.findall(r"(?<= )--?[a-z][\w-]*", re.split(r" -- |\|", rest)[0])) <= known, (verb, rest)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, REPO / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(REPO))
+)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -87,3 +89,32 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in {
             re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
         }, anchor
+
+
+def test_the_contents_list_every_page():
+    contents = REPO / "docs/README.md"
+    links = re.findall(r"]\(([^)#]+)", contents.read_text())
+    listed = {(contents.parent / link).resolve() for link in links}
+    pages = {page.resolve() for page in REPO.glob("docs/**/*.md") if page != contents}
+    assert pages - listed == set()
+
+
+def test_every_page_that_the_source_names_exists():
+    patterns = [
+        "clusterctl/**/*.py",
+        "tests/**/*.py",
+        "benchmarks/*.py",
+        "examples/**/*.py",
+        "mk/*",
+        "Makefile",
+    ]
+    sources = list(FILES)
+    for pattern in patterns:
+        sources.extend(REPO.glob(pattern))
+
+    missing = []
+    for source in sources:
+        for page in re.findall(r"\bdocs/[\w/-]+\.md", source.read_text()):
+            if not (REPO / page).exists():
+                missing.append(f"{source.relative_to(REPO)}: {page}")
+    assert missing == []

@@ -1,4 +1,7 @@
-"""Follows docs/sft-to-serving.md on three hosts with no shared disk, with a tiny model and the real vLLM."""
+"""Follows docs/guides/go-from-sft-to-serving.md on three hosts with no shared disk.
+
+It uses a tiny model and the real vLLM.
+"""
 
 import json
 import re
@@ -12,7 +15,11 @@ from tests.runs.model_kit import CHAT, serving, with_openai
 from tests.trainer import tiny
 from tests.trainer.inprocess import lines
 
-PAGE = (REPO / "docs/sft-to-serving.md").read_text().replace("Qwen/Qwen2.5-0.5B-Instruct", "model")
+PAGE = (
+    (REPO / "docs/guides/go-from-sft-to-serving.md")
+    .read_text()
+    .replace("Qwen/Qwen2.5-0.5B-Instruct", "model")
+)
 # SFT teaches to answer "yes a", and the reward pays for every "yes".
 SMALL = {
     "sft.toml": {"train": {"epochs": 4, "batch": 10, "lr": 3e-3}},

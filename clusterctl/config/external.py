@@ -1,4 +1,7 @@
-"""Jobs for OpenRLHF and verl. They take the built-in trainer's keys; docs/engines.md says which."""
+"""Jobs for OpenRLHF and verl. They take the built-in trainer's keys.
+
+docs/guides/use-other-engines.md says which.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self

@@ -1,4 +1,4 @@
-"""A job for the built-in trainer. docs/trainer.md explains every key."""
+"""A job for the built-in trainer. docs/reference/trainer.md explains every key."""
 
 from typing import Annotated, Any, Literal, Self, get_args
 

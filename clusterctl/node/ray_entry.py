@@ -21,7 +21,9 @@ from pathlib import Path
 from typing import Any
 
 REAL_HOME = str(Path.home())
-_UNSUPPORTED = "clusterctl cannot start this Ray: {}. Install a tested release; see docs/environments.md"
+_UNSUPPORTED = (
+    "clusterctl cannot start this Ray: {}. Install a tested release; see docs/guides/set-up-python.md"
+)
 _SLOWER = "clusterctl: this Ray lacks a private part that speeds up its start ({}); going on without it"
 
 

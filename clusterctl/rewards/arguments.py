@@ -1,4 +1,7 @@
-"""Decides what each parameter of a reward function gets. docs/data-and-rewards.md has the table of names."""
+"""Decides what each parameter of a reward function gets.
+
+docs/guides/bring-data-and-rewards.md has the table of names.
+"""
 
 import dis
 import inspect

@@ -1,4 +1,4 @@
-"""What an attempt was made from. It is `record` in job.json; docs/provenance.md has the format."""
+"""What an attempt was made from. It is `record` in job.json; docs/guides/repeat-a-run.md has the format."""
 
 import copy
 import json

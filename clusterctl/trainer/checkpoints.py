@@ -1,4 +1,7 @@
-"""Checkpoints on the head's disk. A folder is renamed only once complete; docs/trainer.md has the format."""
+"""Checkpoints on the head's disk. A folder is renamed only once complete.
+
+docs/reference/trainer.md has the format.
+"""
 
 import json
 import os

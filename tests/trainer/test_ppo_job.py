@@ -132,7 +132,7 @@ def test_a_plan_keeps_what_was_asked_fits_and_survives_the_trip_to_the_trainer(c
 
 
 def test_the_manual_has_every_key():
-    manual = (Path(__file__).parents[2] / "docs/trainer.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/trainer.md").read_text()
     for name in ("model", "algorithm", "rollout", "train", "placement", "checkpoint"):
         section = PpoJob.model_fields[name].annotation
         assert issubclass(section, Section)

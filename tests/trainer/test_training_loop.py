@@ -268,5 +268,5 @@ def test_a_job_that_cannot_work_is_refused_at_the_start(settings, changes, messa
 
 def test_the_manual_has_every_metric(settings, tmp_path):
     train(resolve(settings, train={"steps": 1}), tmp_path)
-    manual = (REPO / "docs/trainer.md").read_text()
+    manual = (REPO / "docs/reference/trainer.md").read_text()
     assert [name for name in lines(tmp_path / "metrics.jsonl")[0] if f"`{name}`" not in manual] == []

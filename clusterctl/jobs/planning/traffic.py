@@ -1,4 +1,7 @@
-"""Counts what a step of the built-in trainer sends between nodes. docs/networks.md has the rules."""
+"""Counts what a step of the built-in trainer sends between nodes.
+
+docs/guides/train-over-ethernet.md has the rules.
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The scores of an evaluation, with their standard errors. docs/evaluation.md defines them."""
+"""The scores of an evaluation, with their standard errors. docs/guides/evaluate.md defines them."""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean, stdev

@@ -124,7 +124,7 @@ def test_options_that_are_ours_or_would_make_sampling_wrong_are_refused(options,
 def test_options_need_vllm_and_are_in_the_manual():
     with pytest.raises(ValidationError, match=r'rollout\.backend is "transformers"'):
         job(vllm={"max_num_seqs": 8}, backend="transformers")
-    manual = (Path(__file__).parents[3] / "docs/vllm.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/guides/use-vllm.md").read_text()
     assert [name for name in vllm_options.ALLOWED if f"`{name}`" not in manual] == []
 
 
