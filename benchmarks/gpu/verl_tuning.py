@@ -14,7 +14,8 @@ from typing import Any
 
 from benchmarks.gpu.machine import Cards
 from benchmarks.gpu.work import Work, state_bytes
-from clusterctl.engines.memory import GIB, LAYER_BYTES
+from clusterctl.engines.memory import GIB
+from clusterctl.engines.memory.external import LAYER_BYTES
 from clusterctl.engines.verl.rules import ACTOR, CRITIC_TOKENS, MODEL, REF, ROLLOUT
 
 Options = dict[str, Any]

@@ -1,4 +1,8 @@
-"""Reads the hosts of an Ansible inventory, in INI or YAML, with the variables that say how to log in."""
+"""Reads the hosts of an Ansible inventory, in INI or YAML, with the variables that say how to log in.
+
+Ansible's own `ansible-inventory` cannot do this for us. It does not keep the file's order of hosts, which
+decides the head, and it fails on an encrypted file in `group_vars` unless it has the vault's password.
+"""
 
 import re
 import shlex

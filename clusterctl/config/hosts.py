@@ -26,11 +26,6 @@ _YAML = re.compile(r"---|%YAML|\{|- |[^\s:]+:(?:\s|$)")  # its first line
 _ANSIBLE_LINE = re.compile(r";|.*\sansible_\w+=|\S*\[\w*:\w+(?::\d+)?\]")
 
 
-def parse(words: Iterable[str]) -> dict[str, int | None]:
-    """Return each host once, in order, with its `slots` if a hostfile gave any."""
-    return {entry.address: entry.slots for entry in entries(words)}
-
-
 def entries(words: Iterable[str]) -> list[HostEntry]:
     """Return each host once, in order. A word is a file, or else names hosts."""
     hosts: dict[tuple[str, str | None], HostEntry] = {}

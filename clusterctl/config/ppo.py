@@ -17,7 +17,6 @@ from clusterctl.config.job import Job
 from clusterctl.config.placement import Placement
 from clusterctl.config.reward import Agent, Reward
 from clusterctl.config.training import USUAL_ZERO_STAGE, Algorithm, Rollout, Train
-from clusterctl.config.training import Share as Share
 
 Score = Literal["eval/reward", "eval/length", "reward/mean", "response/length", "kl", "entropy"]
 SetScore = Annotated[str, StringConstraints(pattern=r"^eval/[^/]+/reward$")]  # of a named set

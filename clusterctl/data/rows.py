@@ -5,7 +5,6 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from clusterctl.config.nesting import TOO_DEEP
@@ -49,12 +48,6 @@ def read_stream(raw: Any, suffix: str, name: str, column: str) -> Iterator[Row]:
             yield from _csv_rows(_lines(raw, name, LONGEST_ROW + 1), name, column)
     except MemoryError:  # a row within the limit, but of millions of parts
         raise BadInput(f"{name} has a row that does not fit in memory; shorten or remove it") from None
-
-
-def read_rows(path: Path, name: str, column: str) -> Iterator[Row]:
-    """Yield the rows of a text file that is not compressed."""
-    with path.open("rb") as raw:
-        yield from read_stream(raw, path.suffix.lower(), name, column)
 
 
 def fold(column: str) -> str:

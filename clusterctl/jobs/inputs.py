@@ -54,10 +54,6 @@ def local(source: str | None, folder: Path) -> Path | None:
     return path if os.path.exists(path) else None  # noqa: PTH110  (a name that is too long is missing)
 
 
-def problems(job: Job, folder: Path) -> list[str]:
-    return check(job, folder)[0]
-
-
 def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
     """Returns the problems and the warnings."""
     if not isinstance(job, PpoJob | SftJob):

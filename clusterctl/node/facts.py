@@ -12,7 +12,7 @@ from pathlib import Path
 
 from . import Refusal, autostart, limits, net, procs, service, shell
 from .gpus import detect
-from .records import Card, NodeFacts, RuntimeSpec
+from .records import NodeFacts, RuntimeSpec
 from .runtime import versions
 
 _VENVS = ("*", ".venv", "*/.venv", "venvs/*", ".virtualenvs/*")
@@ -55,10 +55,6 @@ def gather(cluster: str, runtime: RuntimeSpec | None, with_gpus: bool = True) ->
 def tool(*command: str) -> str:
     """Returns what a program prints, or "" if it is absent, fails or hangs."""
     return shell.output(*command) or ""
-
-
-def gpus() -> list[Card]:
-    return detect()["cards"]
 
 
 def npus() -> int:

@@ -110,7 +110,7 @@ def survey(seconds: float = SECONDS, ignore: str | None = None, models: bool = F
     return sorted([*cards, *map(_lost, lost)], key=lambda card: card["index"])
 
 
-def watch(cluster: str, log: Callable[[str], None], every: float = 60) -> None:
+def watch(log: Callable[[str], None], every: float = 60) -> None:
     """Logs each change in the health of the driver and the cards, for ever, unless there is no driver."""
     before: dict[str, str] = {}
     while True:

@@ -254,7 +254,7 @@ def main(cluster: str) -> None:
     supervisor = Supervisor(cluster)
     threading.Thread(target=_keep_live_folder, args=(supervisor.live,), daemon=True).start()
     if "--num-gpus=0" not in supervisor.spec["arguments"]:
-        threading.Thread(target=gpu_health.watch, args=(cluster, log), daemon=True).start()
+        threading.Thread(target=gpu_health.watch, args=(log,), daemon=True).start()
     supervisor.run()
 
 

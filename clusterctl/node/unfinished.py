@@ -23,10 +23,6 @@ def find(runs: str, cluster: str, ray: run_state.RayJobs | None = None) -> list[
     return sorted(found, key=lambda entry: entry[1]["queued"])
 
 
-def ids(runs: str, cluster: str) -> list[str]:
-    return [folder.name for folder, _ in find(runs, cluster)]
-
-
 def priorities(path: str, run_ids: list[str]) -> dict[str, int]:
     """Returns the priority of each of these runs below `path` that has one."""
     runs = accounts.runs(path)

@@ -219,29 +219,6 @@ def check_answers(function: Callable[..., Any], context: FunctionContext) -> Non
         warn(f"the reward reads {min(lacking)}, which is None, since no row has an answer: {fix}")
 
 
-def changes(signature: Signature, binding: Binding, context: FunctionContext) -> list[str]:
-    """Describe each parameter that gets a column, where release 0.1 gave it the answer or its default."""
-    parameters = [*signature.parameters.values()]
-    names = [parameter.name for parameter in parameters]
-    if binding.convention is not OURS or len(names) < 3 or not _keeps_order(names[:2], names, context):
-        return []
-    found = []
-    for place, one in enumerate(parameters):
-        is_column = one.name in binding.by_name and one.name in {*context.columns} - {context.answer_column}
-        if not is_column or one.kind == one.KEYWORD_ONLY:
-            continue
-        like_answer = (
-            one.name in (*_LIKE_AN_ANSWER, "ground_truth") and context.answer_column in context.columns
-        )
-        if like_answer if place == 2 else one.default not in (one.empty, None):
-            was = "the answer" if place == 2 else "its default"
-            found.append(
-                f"the reward's {one.name} gets the column of that name, and not {was}; "
-                "rename it, or put `*,` before it to confirm"
-            )
-    return found
-
-
 def _keeps_order(leading: list[str], names: list[str], context: FunctionContext) -> bool:
     """Tell whether no name contradicts the order (prompt, response, answer)."""
     has_response = bool({*_IN_PLACE[1]} & {*names})

@@ -20,9 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.rewards import results
-from clusterctl.rewards.arguments import bind, changes, check_answers
+from clusterctl.rewards.arguments import bind, check_answers
 from clusterctl.rewards.base import Completion, FunctionContext, Grade
-from clusterctl.runfolder.records import warn
 from clusterctl.runfolder.redact import blank
 from clusterctl.user_code import FileFinder, explain, load
 
@@ -36,9 +35,7 @@ class Caller:
     def __init__(self, function: Function, context: FunctionContext, folder: Path) -> None:
         self.function = function
         self.folder = folder
-        self.binding = bind(signature := inspect.signature(function), context)
-        for change in changes(signature, self.binding, context):
-            warn(change)
+        self.binding = bind(inspect.signature(function), context)
         check_answers(function, context)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.most = BATCH if self.binding.convention.batched or self.is_async else 1

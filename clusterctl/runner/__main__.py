@@ -9,7 +9,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from clusterctl.node import Refusal, boot, job_variables, procs, run_state
+from clusterctl.node import Refusal, job_variables, procs, run_state
 from clusterctl.runfolder import protocol, redact
 from clusterctl.runfolder.spec import RunSpec
 from clusterctl.runner import gpu_access, inputs, queue, recall_process, recovery, secrets, trackers, trial
@@ -17,7 +17,6 @@ from clusterctl.runner.copies import Copies
 from clusterctl.runner.engine_process import EngineProcess, job_python
 from clusterctl.runner.folder import RunFolder
 from clusterctl.runner.turn import QueuePlace
-from clusterctl.runner.turn import await_turn as await_turn
 
 ENVIRONMENT: dict[str, str] = {}  # the engine's: this process's, before connecting to Ray changes it
 
@@ -44,15 +43,12 @@ def try_job(spec: RunSpec) -> tuple[str | None, list[str]]:
     return fault and f"{fault}\nThe trial before the queue found this; --force skips it", warnings
 
 
-def run(
-    order: RunSpec, folder: RunFolder, engine: EngineProcess | None = None, turn: QueuePlace | None = None
-) -> tuple[str, str]:
+def run(order: RunSpec, folder: RunFolder, engine: EngineProcess, turn: QueuePlace) -> tuple[str, str]:
     """Start the engine, and again after each failure that the job allows. Returns a status and a message."""
     missing = [name for name in order["job"]["secrets"] if name not in os.environ]
     if missing:
         message = f"the secret {missing[0]} is not set on the head; export it where Ray is started"
         return protocol.FAILED, message
-    engine = engine or EngineProcess(order, folder, ENVIRONMENT)
     start = protocol.RESUME if order["resume"] else protocol.RETRY if "revivals" in order else protocol.FRESH
     allowed = order["job"]["recovery"]["max_failures"]
     failures = 0
@@ -61,7 +57,7 @@ def run(
         obstacle = inputs.obstacle(order, folder)
         if obstacle:
             return protocol.FAILED, obstacle
-        code = engine.run(start, turn.key if turn else "")
+        code = engine.run(start, turn.key)
         outcome = _outcome(code, order["resumes"], folder, engine.stuck)
         if outcome:
             return outcome
@@ -110,27 +106,17 @@ def _outcome(code: int, saves: bool, folder: RunFolder, stuck: str) -> tuple[str
     return None
 
 
-def attempt(order: RunSpec, folder: RunFolder, start: str) -> int:
-    """Run the engine once, with no retry, and return its exit status."""
-    return EngineProcess(order, folder, ENVIRONMENT).run(start)
-
-
-def leave_if_head_went_down(head: str | None = None, seconds: float = 0) -> None:
+def leave_if_head_went_down(head: str | None, seconds: float = 0) -> None:
     """Exit if the head's raylet ends within `seconds`. The run stays live, for the next head to revive."""
-    if not procs.outlives(head or procs.identity(boot.raylet()), seconds):
+    if not procs.outlives(head, seconds):
         os._exit(1)
-
-
-def terminated(folder: RunFolder) -> None:
-    """Treat `ray job stop` as a user's request to stop."""
-    run_state.stop(str(folder.path), folder.state.get("attempt", 1))
 
 
 def await_sigterm(folder: RunFolder) -> None:
     """SIGTERM from Ray's job supervisor means `ray job stop`. From any other sender it acts like SIGKILL."""
     parent = os.getppid()
     while signal.sigwaitinfo({signal.SIGTERM}).si_pid == parent:
-        terminated(folder)
+        run_state.stop(str(folder.path), folder.state.get("attempt", 1))
     os._exit(1)
 
 

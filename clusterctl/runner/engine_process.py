@@ -49,7 +49,7 @@ class EngineProcess:
         self.evicted: gpu_access.Eviction | None = None  # if the GPU broker had the last `run` ended
         self._drivers_before: set[Path] | None = None
 
-    def run(self, start: str, lease_key: str = "") -> int:
+    def run(self, start: str, lease_key: str) -> int:
         """Returns the engine's exit status, once its processes on the head are gone. See `clean_up`."""
         folder = self._folder
         (folder.path / protocol.ERROR).unlink(missing_ok=True)

@@ -97,11 +97,7 @@ class RunFolder:
         self._log.append(rest and rest + b"\n")
 
     def record(self, **changes: Unpack[RunState]) -> None:
-        """Change the run's state. A final status ends the run."""
-        if changes.get("status") in run_state.ENDED:
-            self.record_outcome(changes["status"], changes.get("message", ""))
-            self.end()
-            return
+        """Change the state of the live run. To end the run, use `record_outcome` and `end`."""
         self.state |= changes
         try:
             run_state.record(self.path, self.state, changes)
@@ -116,8 +112,6 @@ class RunFolder:
 
     def stop_asked(self) -> str | None:
         """Returns ASK or KILL if a user wants the run stopped."""
-        if self.lock is None:
-            return run_state.ASK if (self.path / protocol.STOP).exists() else None
         stored = run_state.read(self.path)
         if "revision" not in stored and self.path.exists():  # the job has emptied its folder
             self.record()

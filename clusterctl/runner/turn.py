@@ -74,12 +74,6 @@ class QueuePlace:
             self._folder.log(protocol.WARNING + warning)
 
 
-def await_turn(order: RunSpec, folder: RunFolder) -> QueuePlace:
-    turn = QueuePlace(order, folder)
-    turn.wait()
-    return turn
-
-
 def _gpu_request(spec: RunSpec) -> GpuRequest | None:
     """A cluster that `up` did not start is somebody else's, and its GPUs are theirs to share."""
     cluster = os.environ.get(procs.MARK)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from clusterctl import console
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import Refusal, copier, copy_source, copy_target
-from clusterctl.node.copier import Entries as Entries
+from clusterctl.node.copier import Entries
 from clusterctl.node.copy_source import Range
 from clusterctl.node.listing import Entry
 from clusterctl.runs.store import SshStore, Store

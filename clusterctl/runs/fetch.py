@@ -8,8 +8,9 @@ from clusterctl import console
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import files
 from clusterctl.node import listing as node_listing
+from clusterctl.node.copier import Entries
 from clusterctl.runfolder import protocol, working_copies
-from clusterctl.runs.download import Entries, download, shown
+from clusterctl.runs.download import download, shown
 from clusterctl.runs.fetch_folder import claimed, top
 from clusterctl.runs.store import RayStore, Store, read_json
 from clusterctl.runs.worker_results import Held, overlaid

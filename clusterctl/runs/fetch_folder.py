@@ -12,8 +12,9 @@ from typing import Any
 
 from clusterctl.errors import BadInput
 from clusterctl.node import files
+from clusterctl.node.copier import Entries
 from clusterctl.runfolder import protocol
-from clusterctl.runs.download import Entries, shown
+from clusterctl.runs.download import shown
 
 MARKER = ".clusterctl-fetch.json"
 FORMAT = 1

@@ -116,10 +116,6 @@ def each_text(take: Callable[[str], object]) -> Show:
     return lambda lines: [take(line.text) for line in lines if not line.repeated]
 
 
-def read(target: Target, run: Run, show: Callable[[str], object], to_the_end: bool, tail: int | None) -> None:
-    read_lines(target, run, each_text(show), to_the_end, tail)
-
-
 def read_lines(target: Target, run: Run, show: Show, to_the_end: bool, tail: int | None) -> None:
     """Call `show` with each batch of new lines. A job with no folder has only the log that Ray kept."""
     log = LogReader(target.store, run.id)

@@ -184,12 +184,6 @@ def unended(target: Target) -> dict[str, str]:
     return {run.id: run.status for run in _runs(target, jobs) if run.live}
 
 
-def busy(api: RayApi) -> dict[str, str]:
-    """Like `unended`, but from Ray's records alone, in which a queued run is RUNNING."""
-    live = [job for job in _submitted(api.jobs()).values() if job["status"] in protocol.LIVE]
-    return {job["metadata"].get(RUN, job["submission_id"]): job["status"] for job in live}
-
-
 def refresh(target: Target, run: Run) -> Run:
     store = target.store
     if isinstance(store, RayStore):  # there a call costs a Ray job, and reading a file does not

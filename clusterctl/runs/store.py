@@ -35,7 +35,7 @@ class Store(Protocol):
         """Yields a file from `offset` on, or nothing if it is missing."""
 
     def call(self, function: str, path: str, **args: Any) -> Any:
-        """The untyped form of `remote`, with a name such as "run_state.look", or "tree" for files.tree."""
+        """The untyped form of `remote`, which takes a name such as "run_state.look"."""
 
     def remote(self, function: Callable[P, R], wait: float = CALL_SECONDS) -> Callable[P, R]:
         """`function` of clusterctl.node, to be called on the head: `store.remote(files.tree)(run_id)`.
@@ -44,10 +44,6 @@ class Store(Protocol):
         """
         name = wire_name(function)
         return lambda *args, **named: self.call(name, wait=wait, **by_name(function, args, named))
-
-
-def _qualified(function: str) -> str:
-    return function if "." in function else f"files.{function}"
 
 
 class _HeadStore(Store):
@@ -85,7 +81,7 @@ class SshStore(_HeadStore):
         if not path:  # a new listing may name runs whose place is not known yet
             self._known = None
         place = self.path(path) if path else self._common
-        return self.host_of(path).call(_qualified(function), path=place, **args)
+        return self.host_of(path).call(function, path=place, **args)
 
     def _places(self) -> accounts.Places:
         self._known = self._known or self.host.remote(accounts.places)(self._common, self._shared)
@@ -109,7 +105,7 @@ class RayStore(_HeadStore):
 
     def call(self, function: str, path: str, wait: float = 120, **args: Any) -> Any:
         request = {"common": self._common, "shared": self._shared}
-        request |= {"function": _qualified(function), "path": path, "args": args}
+        request |= {"function": function, "path": path, "args": args}
         program = f"{file_request.__name__} {protocol.encode(request)}"
         reply = self.ask(program, file_request.REPLY, f"reach the run folders in {self._common}", wait)
         self._known, self._links = reply["places"], reply["links"]
@@ -161,23 +157,3 @@ def read_json(store: Store, path: str, newest: int = protocol.FORMAT) -> dict[st
     if document.get("format", protocol.FORMAT) > newest:
         raise Error(f"{store.path(path)} was written by a newer clusterctl; upgrade this one")
     return document
-
-
-class Lines:
-    """Reads the whole lines that a growing file has gained since the last call."""
-
-    def __init__(self, store: Store, path: str, offset: int = 0) -> None:
-        self.store = store
-        self.path = path
-        self.offset = offset
-
-    def new(self, to_end: bool = False) -> Iterator[str]:
-        rest = b""
-        for piece in self.store.read(self.path, self.offset):
-            *lines, rest = (rest + piece).split(b"\n")
-            for line in lines:
-                self.offset += len(line) + 1
-                yield line.decode(errors="replace")
-        if to_end and rest:
-            self.offset += len(rest)
-            yield rest.decode(errors="replace")

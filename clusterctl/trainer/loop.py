@@ -20,7 +20,6 @@ from clusterctl.trainer.rollout.prompt_set import SAMPLING, PromptSet, random
 from clusterctl.trainer.rollout.source import RewardFailed, RolloutSource
 from clusterctl.trainer.save_schedule import SaveSchedule
 from clusterctl.trainer.saving import Saver
-from clusterctl.trainer.stopping import Stopped as Stopped
 from clusterctl.trainer.stopping import StopRequest
 from clusterctl.trainer.tasks import Reinforcement, Supervised
 from clusterctl.trainer.workers import same_base

@@ -13,6 +13,7 @@ from clusterctl.runfolder.protocol import RESUME
 from clusterctl.trainer import evaluation, loop
 from clusterctl.trainer.sampling import decoding, vllm
 from clusterctl.trainer.sampling import transformers as backend
+from clusterctl.trainer.stopping import Stopped
 from tests.agents.games import one_thread, slow, steps, task
 from tests.trainer.inprocess import LocalSlots, lines, planned, resolve, sender, train
 from tests.trainer.sampling.test_sleeping_engines import share_a_gpu
@@ -82,7 +83,7 @@ def test_a_lagged_run_stops_resumes_and_trains_on_every_prompt_once(
             (run / loop.protocol.STOP).touch()
 
     monkeypatch.setattr(loop.warnings.Warnings, "check", check)
-    with pytest.raises(loop.Stopped):
+    with pytest.raises(Stopped):
         train(job, run)
     (run / loop.protocol.STOP).unlink()
     train(job, run, RESUME)

@@ -144,13 +144,13 @@ def test_up_picks_ips_where_the_inventory_gives_none(make_lab):
     ],
 )
 def test_ranges(words, expected):
-    assert list(hosts.parse(words)) == expected
+    assert [entry.address for entry in hosts.entries(words)] == expected
 
 
 @pytest.mark.parametrize("word", ["gpu[4-1]", "gpu[a-c]", "g[1-999999999]", "no/hostfile", ""])
 def test_bad_host_lists(word):
     with pytest.raises(BadInput):
-        hosts.parse([word])
+        hosts.entries([word])
 
 
 card = st.tuples(st.integers(0, 3), st.integers(1, 4), st.sampled_from([0, 1000, 100000]))

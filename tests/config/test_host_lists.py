@@ -77,7 +77,8 @@ def test_hostfiles(read, text, expected):
 
 
 def test_a_number_on_the_command_line_is_a_port():
-    assert hosts.parse(["ada@a:8"]) == {"ada@a:8": None}
+    [entry] = hosts.entries(["ada@a:8"])
+    assert (entry.address, entry.slots) == ("ada@a:8", None)
 
 
 @pytest.mark.parametrize("text", [INI, YAML])
@@ -90,6 +91,12 @@ def test_ansible_inventories(read, text):
         ("cpu-a", "lab@cpu-a:23"),
         ("cpu-b", "lab@cpu-b:23"),
     ]
+
+
+def test_the_first_host_of_an_ansible_file_stays_first_whatever_its_group(read):
+    """The first host becomes the head. `ansible-inventory` lists by group, and would put `worker` first."""
+    found = read("[head]\nfirst\n[workers]\nworker\n[cluster:children]\nworkers\nhead\n")
+    assert [entry.name for entry in found] == ["first", "worker"]
 
 
 def test_variables_beside_an_ansible_inventory(read, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusterctl.data.rows import read_rows
+from clusterctl.data.rows import read_stream
 from clusterctl.errors import BadInput
 from tests.data.kit import load_prompts
 
@@ -24,6 +24,11 @@ CHAT = (
     "{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}"
     "[{{ m.role }}]{{ m.content }}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
 )
+
+
+def read_rows(path):
+    with path.open("rb") as raw:
+        yield from read_stream(raw, path.suffix, path.name, "prompt")
 
 
 def byte_tokenizer(chat=None):
@@ -117,7 +122,7 @@ def test_whatever_csv_writes_is_read_back(tmp_path_factory, cells, delimiter, en
     csv.writer(text, delimiter=delimiter).writerows([("prompt", "answer"), *cells])
     path = tmp_path_factory.getbasetemp() / "any.csv"
     path.write_bytes(text.getvalue().encode(encoding))
-    assert [tuple(row.values()) for _, row in read_rows(path, "any.csv", "prompt")] == cells
+    assert [tuple(row.values()) for _, row in read_rows(path)] == cells
 
 
 VALUE = st.one_of(st.none(), st.booleans(), st.floats(allow_nan=False), st.text('"\\\n ]😀a'))
@@ -129,7 +134,7 @@ def test_json_reads_the_same_wherever_the_pieces_are_cut(tmp_path_factory, rows,
     path = tmp_path_factory.getbasetemp() / "any.json"
     path.write_text(json.dumps(rows, indent=indent))
     with mock.patch("clusterctl.data.rows.PIECE", piece):
-        assert [row for _, row in read_rows(path, "any.json", "prompt")] == rows
+        assert [row for _, row in read_rows(path)] == rows
 
 
 def test_a_zero_width_space_stays_where_a_piece_begins(load, monkeypatch):
@@ -144,7 +149,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
     (tmp_path / name).write_text("\n".join(lines))
     tracemalloc.start()
     try:
-        assert sum(1 for _ in read_rows(tmp_path / name, name, "prompt")) == 2000
+        assert sum(1 for _ in read_rows(tmp_path / name)) == 2000
         assert tracemalloc.get_traced_memory()[1] < 1_000_000
     finally:
         tracemalloc.stop()

@@ -69,7 +69,7 @@ def test_no_driver_is_no_cards_and_a_failed_one_is_refused(install, monkeypatch)
     assert gpu_health.survey() == []
     install(saying(*vendors.NOT_LOADED))
     assert gpu_health.survey() == []
-    gpu_health.watch("lab", pytest.fail)
+    gpu_health.watch(pytest.fail)
     monkeypatch.setattr(gpu_health, "on_bus", lambda: 1)
     for script, words in [
         (saying(*vendors.NOT_LOADED), "couldn't communicate"),
@@ -91,7 +91,7 @@ def test_each_failure_and_recovery_is_logged_once(install, monkeypatch):
     clock = type("Clock", (), {"sleep": staticmethod(lambda _: install(next(later)))})
     monkeypatch.setattr(gpu_health, "time", clock)
     with pytest.raises(StopIteration):
-        gpu_health.watch("lab", lines.append)
+        gpu_health.watch(lines.append)
     assert [line.partition(' "')[0] for line in lines] == [
         "GPU 1: uncorrectable ECC errors",
         "the GPU driver: nvidia-smi says",

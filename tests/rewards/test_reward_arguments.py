@@ -210,22 +210,6 @@ def test_a_reward_may_hand_its_functions_to_a_process_pool(graded, method):
     assert [one.total for one in graded(source, ["4"])] == [8]
 
 
-@pytest.mark.parametrize(
-    ("signature", "warning"),
-    [
-        ("prompt, response, solution", "solution gets the column of that name, and not the answer"),
-        ("p, r, a, level=1", "level gets the column of that name, and not its default"),
-        ("prompt, response, *, solution", ""),
-        ("prompt, response, level", ""),
-        ("prompt, response, answer, level=None", ""),
-    ],
-)
-def test_a_column_in_place_of_a_released_value_is_warned_of(capsys, signature, warning):
-    Caller(eval(f"lambda {signature}: 0"), FunctionContext([*ROW]), Path())
-    said = capsys.readouterr().out
-    assert warning in said and bool(said) == bool(warning)
-
-
 def test_extra_info_may_be_json_text():
     assert called("solution_str, extra_info", ROW | {"extra_info": '{"k": 1}'})[1]["k"] == 1
 

@@ -235,7 +235,7 @@ class World:
             assert {run.id: (run.status, run.attempt, run.submission) for run in told} == expected
         live = {name: run.status for name, run in self.model.items() if run.status in LIVE}
         assert runs.unended(self.target) == live
-        assert set(unfinished.ids(str(self.root), "lab")) == set(live)
+        assert {folder.name for folder, _ in unfinished.find(str(self.root), "lab")} == set(live)
         return {(run.id, run.attempt): run for run in listed if not run.live}
 
 

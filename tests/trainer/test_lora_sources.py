@@ -59,7 +59,7 @@ def test_the_base_and_the_adapter_come_back_as_they_were_trained(tmp_path, setti
 
 def test_an_adapter_that_cannot_be_taken_out_is_evaluated_in_fp32(run, settings, tmp_path, capsys):
     copy = shutil.copytree(run.model.parent, tmp_path / "run")
-    config = copy / "adapter" / lora.CONFIG_FILE
+    config = copy / "adapter" / lora_merge.CONFIG_FILE
     config.write_text(json.dumps(json.loads(config.read_text()) | {"use_rslora": True}))
     assert run.share_of_the_change(trainers_logprobs(evaluator(settings, copy / "model"))) == WHOLE
     assert "samples in fp32" in capsys.readouterr().out

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from clusterctl.data import lora_merge
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import run_models
 from clusterctl.runfolder.protocol import RESUME
@@ -121,7 +122,7 @@ def test_the_adapter_of_further_training_names_the_first_base(run, settings, tmp
     keys = {"steps": 1, "precision": "bf16"}
     train(nf4_kit.job(settings, model={"path": f"node:{run.model}"}, train=keys), tmp_path)
     first, second = (
-        json.loads((one / "adapter" / lora.CONFIG_FILE).read_text()) for one in (run.folder, tmp_path)
+        json.loads((one / "adapter" / lora_merge.CONFIG_FILE).read_text()) for one in (run.folder, tmp_path)
     )
     assert second["base_model_name_or_path"] == first["base_model_name_or_path"]
     assert outcome(tmp_path)[0]["kl"] == 0

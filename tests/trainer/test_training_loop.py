@@ -19,6 +19,7 @@ from clusterctl.runfolder.protocol import RESUME, RETRY
 from clusterctl.trainer import loop
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.sampling.responses import ResponseBuilder
+from clusterctl.trainer.stopping import Stopped
 from clusterctl.trainer.workers.roles import BACKENDS, Workers
 from tests.trainer.inprocess import lines, outcome, resolve, train
 
@@ -174,7 +175,7 @@ def test_the_steps_so_far_are_saved_when_the_reward_raises(settings, tmp_path, m
 
 def test_a_stop_before_the_first_step_can_be_resumed(settings, tmp_path):
     (tmp_path / "stop").touch()
-    with pytest.raises(loop.Stopped):
+    with pytest.raises(Stopped):
         train(resolve(settings), tmp_path)
     (tmp_path / "stop").unlink()
     train(resolve(settings), tmp_path, RESUME)

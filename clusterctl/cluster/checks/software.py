@@ -13,7 +13,6 @@ from clusterctl.runtimes.environment import existing, variables
 from clusterctl.runtimes.gpu_choice import Problem
 
 OLDEST_RAY = (2, 55)
-OLDEST_DRIVERS = cuda.OLDEST_DRIVERS
 TRAINING = ("torch", "deepspeed", "transformers", "vllm")
 CLOCK_SECONDS = 2
 

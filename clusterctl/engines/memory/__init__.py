@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from clusterctl.config.memory_choices import GIB
 from clusterctl.engines.memory import builtin, external, models
-from clusterctl.engines.memory.external import LAYER_BYTES
 from clusterctl.engines.memory.shape import Shape
 from clusterctl.engines.memory.work import (
     CRITIC,
@@ -21,7 +20,7 @@ from clusterctl.engines.memory.work import (
     sampler_need,
 )
 
-__all__ = ["CRITIC", "FROZEN", "GIB", "LAYER_BYTES", "POLICY", "REFERENCE", "REWARD", "SAMPLER", "TRAINED"]
+__all__ = ["CRITIC", "FROZEN", "GIB", "POLICY", "REFERENCE", "REWARD", "SAMPLER", "TRAINED"]
 __all__ += ["GpuMemory", "Shape", "Workload", "cache_room", "sampler_need"]
 
 CHECKPOINT_BYTES = 14  # of OpenRLHF and verl, for each trained parameter

@@ -20,7 +20,6 @@ from clusterctl.trainer.model import frozen_linear, loading
 ADAPTER = "default"  # peft's name for the only one
 SIDES = ("lora_A", "lora_B")
 START = "start"  # a buffer beside each, where the adapter did not start at zero
-CONFIG_FILE = lora_merge.CONFIG_FILE
 WEIGHTS_FILE = lora_merge.WEIGHTS_FILE
 LAYER_PARTS = ("lora_A", "lora_B", "base_layer", "scaling", "fan_in_fan_out", "disable_adapters")  # of peft
 EXPERT_PARTS = ("parameter_name", "get_delta_factors")  # of its layer around routed experts

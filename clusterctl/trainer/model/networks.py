@@ -83,14 +83,10 @@ def load(
     source: str,
     dtype: torch.dtype,
     device: torch.device,
-    check: bool = False,
     length: int | None = None,
     quantized: bool = False,
 ) -> Any:
-    """Loads a language model without dropout, with its `forward_pass` chosen for up to `length` tokens.
-
-    Every model is checked, whatever `check` says.
-    """
+    """Loads a language model without dropout, with its `forward_pass` chosen for up to `length` tokens."""
     attention.avoid_cudnn()
     way = forward_pass.choose(source, dtype, device, length)
     model = (quantization if quantized else loading).pretrained(source, dtype, device)

@@ -1,10 +1,6 @@
 """A response while an engine decodes it. Every back end ends a response by this one rule."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Protocol
-
-from clusterctl.trainer.sampling import PollResult, Request, Response
+from clusterctl.trainer.sampling import Request, Response
 from clusterctl.trainer.sampling.stop_strings import StopStrings
 
 
@@ -42,16 +38,3 @@ class ResponseBuilder:
 
     def response(self) -> Response:
         return Response(self.tokens[len(self.request.sampled) :], self.logprobs, self.finished)
-
-
-class Polled(Protocol):
-    def poll(self, added: dict[int, Request], rounds: int | None) -> PollResult: ...
-
-
-def generate(sampler: Polled, requests: Iterable[Request], temperature: float) -> list[Response]:
-    """Polls a sampler in this process until it has answered each request, and returns them in order."""
-    added = {key: replace(request, temperature=temperature) for key, request in enumerate(requests)}
-    ended = sampler.poll(added, None).ended
-    while len(ended) < len(added):
-        ended |= sampler.poll({}, None).ended
-    return [ended[key] for key in added]

@@ -5,7 +5,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from clusterctl.config.ppo import PpoJob, Rollout
+from clusterctl.config.ppo import PpoJob
 from clusterctl.runfolder.records import warn
 from clusterctl.trainer.model import attention, cpu, lora, networks, quantization
 from clusterctl.trainer.model.weights import AdapterWeights, ModuleWeights
@@ -17,14 +17,13 @@ from clusterctl.trainer.sampling import (
     Sampler,
     WeightForm,
     checksums,
-    responses,
 )
-from clusterctl.trainer.sampling.decoding import COMPACT_BELOW, Decoder
+from clusterctl.trainer.sampling.decoding import Decoder
 from clusterctl.trainer.sampling.patch_receiver import PatchReceiver
 from clusterctl.trainer.sampling.plain import sender
-from clusterctl.trainer.sampling.stop_strings import StopStrings, stop_strings_of
+from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 
-__all__ = ["COMPACT_BELOW", "ENGINE", "generate", "sender", "unusable"]
+__all__ = ["ENGINE", "sender", "unusable"]
 
 
 def unusable(job: PpoJob) -> str | None:
@@ -110,14 +109,3 @@ class TransformersEngine(PatchReceiver):
 
 
 ENGINE: type[Sampler] = TransformersEngine
-
-
-def generate(
-    model: Any,
-    requests: list[Request],
-    temperature: float,
-    rollout: Rollout,
-    stop_tokens: list[int],
-    stop_strings: StopStrings | None = None,
-) -> list[Response]:
-    return responses.generate(Decoder(model, rollout, stop_tokens, stop_strings), requests, temperature)

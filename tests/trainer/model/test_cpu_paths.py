@@ -13,8 +13,8 @@ from clusterctl.trainer.model.kernels import on_cpu
 from clusterctl.trainer.model.packing import Pack, Prefix
 from clusterctl.trainer.sampling import Request, cpu_weights, decoding
 from clusterctl.trainer.sampling.kv_cache import KvCache
-from clusterctl.trainer.sampling.transformers import generate
 from tests.trainer import tiny
+from tests.trainer.sampling.polling import generate_with_model
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "max_position_embeddings": 256}
 CHANGES = {"llama": {}, "qwen3": {"num_key_value_heads": 2}, "mistral": {"sliding_window": 50}}
@@ -102,7 +102,7 @@ def test_unequal_groups_in_any_order_get_the_plain_logprobs(folder, cache, monke
     prompts = [words(size, size) for size in (30, 4, 30, 30, 60, 30, 4, 30, 30)]
     limits = [40, 3, 9, 2, 20, 36, 14, 5, 1]
     requests = [Request(prompt, seed, limit=limits[seed]) for seed, prompt in enumerate(prompts)]
-    responses = generate(model, requests, 0.8, Rollout(max_new_tokens=40), [])
+    responses = generate_with_model(model, requests, 0.8, Rollout(max_new_tokens=40), [])
     assert [len(response.tokens) for response in responses] == limits
     for prompt, response in zip(prompts, responses, strict=True):
         expected = tiny.plain_logprobs(plain, prompt, response.tokens, 0.8)
@@ -115,6 +115,6 @@ def test_the_next_batch_is_decoded_with_the_new_weights(folder):
     for scale in (1.0, 1.5):
         for one in (model, plain):
             one.model.layers[0].mlp.down_proj.weight.data.mul_(scale)
-        [response] = generate(model, [Request([3, 4], 0)], 1.0, Rollout(max_new_tokens=16), [])
+        [response] = generate_with_model(model, [Request([3, 4], 0)], 1.0, Rollout(max_new_tokens=16), [])
         expected = tiny.plain_logprobs(plain, [3, 4], response.tokens)
         assert_close(torch.tensor(response.logprobs), expected, **CLOSE)

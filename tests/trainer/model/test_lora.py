@@ -10,10 +10,10 @@ from clusterctl.trainer.model import lora, networks
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.model.weights import AdapterWeights
 from clusterctl.trainer.sampling import EngineSpec, Request, plain
-from clusterctl.trainer.sampling.responses import generate
 from clusterctl.trainer.sampling.transformers import TransformersEngine
 from tests.trainer import small_changes, tiny
 from tests.trainer.inprocess import outcome, resolve, train
+from tests.trainer.sampling.polling import generate
 
 LORA = {"precision": "bf16", "lora_rank": 4}
 

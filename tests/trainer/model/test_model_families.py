@@ -15,9 +15,9 @@ from clusterctl.trainer.model import forward_pass, networks
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.model.weights import PolicyWeights
 from clusterctl.trainer.sampling import Request
-from clusterctl.trainer.sampling.transformers import generate
 from tests.trainer import families, tiny
 from tests.trainer.inprocess import outcome, resolve, sender, train
+from tests.trainer.sampling.polling import generate_with_model
 
 CPU = torch.device("cpu")
 PAIRS = [
@@ -58,7 +58,7 @@ def test_the_sampler_has_the_logprobs_of_the_models_own_forward_pass(folder, nam
     model, plain = load(folder), families.plain(folder, name)
     prompts = [[3, 4, 5, 6, 7, 8, 9, 10, 11], [5], [9, 8], [5]]  # none crosses the long RoPE's switch
     requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
-    responses = generate(model, requests, 0.8, Rollout(max_new_tokens=6), [tiny.END, 5])
+    responses = generate_with_model(model, requests, 0.8, Rollout(max_new_tokens=6), [tiny.END, 5])
     for request, response in zip(requests, responses, strict=True):
         assert response.finished == (response.tokens[-1] in (tiny.END, 5))
         assert response.finished or len(response.tokens) == 6

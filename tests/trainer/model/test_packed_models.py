@@ -14,14 +14,14 @@ from clusterctl.trainer.model import attention, logprobs, lora, networks
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.model.weights import PolicyWeights
 from clusterctl.trainer.sampling import Request
-from clusterctl.trainer.sampling.transformers import generate
 from tests.trainer import tiny
+from tests.trainer.sampling.polling import generate_with_model
 
 CPU = torch.device("cpu")
 
 
 def load(folder):
-    return networks.load(f"node:{folder}", torch.float32, CPU, check=True)
+    return networks.load(f"node:{folder}", torch.float32, CPU)
 
 
 @pytest.fixture(scope="module", params=tiny.FAMILIES)
@@ -73,8 +73,8 @@ def test_the_sampler_reports_the_plain_logprobs_whatever_else_is_in_the_batch(fo
     model, stop = load(folder), [tiny.END, 5, 6]
     prompts = [prompt for prompt, _ in tiny.pairs(6) for _ in range(2)]
     requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
-    responses = generate(model, requests, 0.8, Rollout(max_new_tokens=8), stop)
-    alone = generate(model, requests, 0.8, Rollout(max_new_tokens=8, max_sequences=1), stop)
+    responses = generate_with_model(model, requests, 0.8, Rollout(max_new_tokens=8), stop)
+    alone = generate_with_model(model, requests, 0.8, Rollout(max_new_tokens=8, max_sequences=1), stop)
     assert [response.tokens for response in responses] == [response.tokens for response in alone]
     assert {response.finished for response in responses} == {True, False}
     for prompt, response in zip(prompts, responses, strict=True):
@@ -89,12 +89,12 @@ def test_the_sampler_reports_the_plain_logprobs_whatever_else_is_in_the_batch(fo
 def test_tokens_are_drawn_as_often_as_the_model_says_and_greedily_at_zero(folder, plain):
     model, rollout = load(folder), Rollout(max_new_tokens=1, max_sequences=1000)
     chances = (plain(torch.tensor([[3, 4]])).logits[0, -1] / 0.5).softmax(-1)
-    responses = generate(model, [Request([3, 4], seed) for seed in range(2000)], 0.5, rollout, [])
+    responses = generate_with_model(model, [Request([3, 4], seed) for seed in range(2000)], 0.5, rollout, [])
     counts = Counter(response.tokens[0] for response in responses)
     assert [counts[token] / 2000 for token in range(len(chances))] == pytest.approx(
         chances.tolist(), abs=0.035
     )
-    assert generate(model, [Request([3, 4], 0)], 0.0, rollout, [])[0].tokens == [chances.argmax()]
+    assert generate_with_model(model, [Request([3, 4], 0)], 0.0, rollout, [])[0].tokens == [chances.argmax()]
 
 
 def test_merged_lora_is_the_policy_and_the_base_is_the_reference(folder, plain):

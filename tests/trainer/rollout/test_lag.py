@@ -16,6 +16,7 @@ from clusterctl.trainer.rollout.lagged import LaggedSource
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.sampling import transformers
+from clusterctl.trainer.stopping import Stopped
 from tests.trainer import tiny
 from tests.trainer.inprocess import lines, outcome, resolve, sender, train
 from tests.trainer.sampling.test_sleeping_engines import share_a_gpu
@@ -108,7 +109,7 @@ def test_a_lag_on_shared_devices_is_repeatable_and_needs_fewer_rounds(settings, 
 @pytest.mark.parametrize("lag_after", [0, 2])
 def test_a_stopped_run_goes_on_with_the_prompts_in_flight(settings, tmp_path, monkeypatch, steps, lag_after):
     after_step = loop.Trainer.after_step
-    with monkeypatch.context() as patch, pytest.raises(loop.Stopped):
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
         patch.setattr(loop.Trainer, "after_step", lambda *a: (after_step(*a), (tmp_path / "stop").touch()))
         train(lagged(settings, 2), tmp_path)
     manifest = json.loads((tmp_path / "checkpoints/step-000001/checkpoint.json").read_text())

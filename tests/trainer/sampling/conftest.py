@@ -7,7 +7,7 @@ import pytest
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.trainer.sampling import EngineSpec, Request
-from clusterctl.trainer.sampling.responses import generate
+from tests.trainer.sampling.polling import generate
 
 WORDS, STOP, NEW_TOKENS = 64, 1, 12
 PROMPT = [2 + index % 50 for index in range(300)]  # long enough for the prefix cache

@@ -7,9 +7,9 @@ import transformers
 
 from clusterctl.errors import Error
 from clusterctl.trainer.sampling import Request, Response, vllm
-from clusterctl.trainer.sampling.responses import generate
 from clusterctl.trainer.sampling.stop_strings import StopStrings
 from tests.trainer.sampling.conftest import PROMPT, STOP, WORDS
+from tests.trainer.sampling.polling import generate
 
 pytestmark = pytest.mark.vllm
 LONGEST = 150

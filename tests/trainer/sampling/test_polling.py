@@ -7,10 +7,11 @@ from clusterctl.config.ppo import Rollout
 from clusterctl.trainer.model import networks
 from clusterctl.trainer.sampling import Request
 from clusterctl.trainer.sampling.decoding import Decoder
-from clusterctl.trainer.sampling.responses import ResponseBuilder, generate
+from clusterctl.trainer.sampling.responses import ResponseBuilder
 from clusterctl.trainer.sampling.stop_strings import StopStrings
 from tests.trainer import tiny
 from tests.trainer.sampling.conftest import NEW_TOKENS, PROMPT, STOP
+from tests.trainer.sampling.polling import generate
 
 
 @pytest.mark.parametrize(

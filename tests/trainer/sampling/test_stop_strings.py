@@ -9,12 +9,12 @@ import transformers
 
 from clusterctl.config.ppo import Rollout
 from clusterctl.trainer.model import networks
-from clusterctl.trainer.sampling import Request, responses
+from clusterctl.trainer.sampling import Request
 from clusterctl.trainer.sampling.stop_strings import StopStrings
-from clusterctl.trainer.sampling.transformers import generate
 from tests.trainer import families, tiny
 from tests.trainer.inprocess import lines, resolve, train
 from tests.trainer.sampling.conftest import PROMPT
+from tests.trainer.sampling.polling import generate, generate_with_model
 
 
 def check_cut_at(strings, tokenizer, stopped, free):
@@ -108,8 +108,8 @@ def test_transformers_stops_there(tmp_path, family, packed):
     strings = ["yes", *(f"a {word}" for word in "bcdefghijk")]
     requests = [Request(tokenizer.encode("yes a"), seed) for seed in range(100)]
     arguments = model, requests, 2.0, Rollout(max_new_tokens=8), [tiny.END]
-    stopped = generate(*arguments, StopStrings(tokenizer, strings))
-    assert 10 < check_cut_at(strings, tokenizer, stopped, generate(*arguments)) < 90
+    stopped = generate_with_model(*arguments, StopStrings(tokenizer, strings))
+    assert 10 < check_cut_at(strings, tokenizer, stopped, generate_with_model(*arguments)) < 90
 
 
 def test_the_reward_reads_the_string_and_the_response_counts_as_finished(tmp_path):
@@ -131,10 +131,10 @@ def test_vllm_stops_there(policy, make_engine):
     strings = ["A", *(tokenizer.decode([a, b]) for a in (PROMPT[-1], 7, 8, 9) for b in range(2, 64))]
     spec.job.rollout.stop = strings
     engine, requests = make_engine(spec), [Request(PROMPT, seed) for seed in range(60)]
-    stopped = responses.generate(engine, requests, 2.0)
+    stopped = generate(engine, requests, 2.0)
     engine.sleep()  # aborted requests leave nothing that hinders a sync
     plain_sync(engine, policy)
-    assert [r.tokens for r in responses.generate(engine, requests, 2.0)] == [r.tokens for r in stopped]
+    assert [r.tokens for r in generate(engine, requests, 2.0)] == [r.tokens for r in stopped]
     plain_sync(engine, policy)
     engine.stop_strings = None
-    assert 10 < check_cut_at(strings, tokenizer, stopped, responses.generate(engine, requests, 2.0)) < 55
+    assert 10 < check_cut_at(strings, tokenizer, stopped, generate(engine, requests, 2.0)) < 55

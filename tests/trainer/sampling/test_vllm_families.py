@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from clusterctl.trainer.sampling import EngineSpec, Request
-from clusterctl.trainer.sampling.responses import generate
+from tests.trainer.sampling.polling import generate
 
 pytestmark = pytest.mark.vllm
 PROMPTS = [[3 + (7 * row + place) % 20 for place in range(10)] for row in range(8)]

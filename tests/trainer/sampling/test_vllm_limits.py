@@ -14,10 +14,10 @@ from clusterctl.config import vllm_options
 from clusterctl.config.ppo import PpoJob
 from clusterctl.trainer.model import loading
 from clusterctl.trainer.sampling import Request, vllm, vllm_limits
-from clusterctl.trainer.sampling.responses import generate
 from clusterctl.trainer.sampling.vllm_limits import DECODE_GRAPHS, GRAPH_BYTES, ModelBytes, limits
 from tests.trainer import families
 from tests.trainer.sampling.conftest import PROMPT
+from tests.trainer.sampling.polling import generate
 
 GIB = 1 << 30
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

@@ -10,10 +10,10 @@ import torch
 from clusterctl.trainer.model import attention, networks, quantization
 from clusterctl.trainer.model.weights import AdapterWeights, PolicyWeights
 from clusterctl.trainer.sampling import EngineSpec, Request, plain
-from clusterctl.trainer.sampling.responses import generate
 from tests.runs.model_kit import write_tiny_job
 from tests.trainer import families, nf4_kit, tiny
 from tests.trainer.inprocess import outcome
+from tests.trainer.sampling.polling import generate
 
 pytestmark = pytest.mark.vllm
 PROMPT = [3, 4, 5, 6, 7]

@@ -4,8 +4,8 @@ import pytest
 
 from clusterctl.errors import BadInput
 from clusterctl.trainer.sampling import Request
-from clusterctl.trainer.sampling.responses import generate
 from tests.trainer.sampling.conftest import NEW_TOKENS, PROMPT, STOP, WORDS
+from tests.trainer.sampling.polling import generate
 
 pytestmark = pytest.mark.vllm
 CLOSE = 1e-3
