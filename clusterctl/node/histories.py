@@ -65,7 +65,7 @@ def find(
 
 def _folder(folder: Path, kind: str, node: str) -> History:
     state = run_state.read(folder)
-    running = state.get("status") in run_state.LIVE and run_state.has_runner(folder, state, {})
+    running = state.get("status") in run_state.LIVE and run_state.has_runner(folder, state)
     state = state if running else as_lost(state, node)
     made = _progress(folder)
     step = _checkpoint_step(folder) or max(made.get("step", 0), state.get("removed_step", 0))

@@ -6,7 +6,8 @@ The runner holds the folder's lock while it lives. The first reader that finds a
 ends the run. If the runner went down with the head, the run waits for the next head to `revive` it instead.
 
 The state is stored in the slots of run_storage.py. `state.json` is a copy for people and programs, and the
-only record in a folder that an older clusterctl wrote. Such a state has no `revision`.
+only record in a folder that an older clusterctl wrote. Such a state has no `revision`. If it is live and its
+runner is gone, the run ends, and can then be resumed.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Dict, List, TypedDict
+from typing import Any, TypedDict
 
 from . import Refusal, accounts, files, procs, run_models, run_storage
 
@@ -43,8 +44,6 @@ ORPHANED = "goes on when the head is back"
 LOST = "the cluster went down under it"
 KILLED = "its runner on the head was killed, as when the head runs out of memory, or it stays frozen"
 UNSAVED = "it was ended without saving"
-
-RayJobs = Dict[str, List[str]]  # the status and the message of each of Ray's jobs, by submission
 
 
 class EarlierSuccess(TypedDict):
@@ -94,35 +93,45 @@ class RunState(TypedDict, total=False):
 # Reading
 
 
-def look(path: str, cluster: str | None, ray: RayJobs | None = None) -> RunState:
-    """Returns the state of the run in `path`, or {}. A run of `cluster` that lost its runner is ended."""
+def look(path: str, cluster: str | None, submission: str | None = None) -> RunState:
+    """Returns the state of the run in `path`, or {}. A run of `cluster` that lost its runner is ended.
+
+    `submission` is a job that this cluster's Ray knows. A run with that submission belongs to this cluster
+    even if it stores another name, as when one Ray is reached at two addresses.
+    """
     folder = Path(path).expanduser()
     state = read(folder)
-    if state and (account := accounts.other_owner(folder)):  # its cluster may have the same name as ours
-        return {**state, "cluster": f"{state.get('cluster')} of {account}"}
-    ours = state.get("cluster") == cluster or state.get("submission") in (ray or {})
-    if state.get("status") not in LIVE or not ours or has_runner(folder, state, ray):
+    if not state:
         return state
-    ending = _ending(folder, state, ray)
+
+    account = accounts.other_owner(folder)
+    if account:  # its cluster may have the same name as ours
+        return {**state, "cluster": f"{state.get('cluster')} of {account}"}
+
+    ours = state.get("cluster") == cluster or state["submission"] == submission
+    if state["status"] not in LIVE or not ours or has_runner(folder, state):
+        return state
+
+    ending = _ending(folder, state)
     if not ending:
         return {**state, "status": QUEUED, "message": ORPHANED, "orphaned": True}
+
     with run_storage.mutex(folder):
-        if read(folder) == state and not has_runner(folder, state, ray):
-            if "revision" in state:
-                procs.end(state["submission"], [None], mark=procs.RUN_MARK)
+        if read(folder) == state and not has_runner(folder, state):
+            procs.end(state["submission"], [None], mark=procs.RUN_MARK)
             state = _ended(state, *ending)
             with contextlib.suppress(OSError):  # the next reader reaches the same result
                 _write(folder, state)
             return state
-    return look(path, cluster, ray)
+    return look(path, cluster, submission)
 
 
-def look_all(path: str, cluster: str | None, ray: RayJobs | None = None) -> dict[str, RunState]:
+def look_all(path: str, cluster: str | None) -> dict[str, RunState]:
     """Looks at each run below `path`, by ID. A run that cannot be ended now is returned as stored."""
     found = {}
     for folder in accounts.runs(path).values():
         try:
-            found[folder.name] = look(str(folder), cluster, ray)
+            found[folder.name] = look(str(folder), cluster)
         except (Refusal, OSError):
             found[folder.name] = _unknown(folder.name, "cannot be read from the disk")
             with contextlib.suppress(OSError):
@@ -143,7 +152,7 @@ def parse(run_id: str, contents: list[bytes]) -> RunState:
     """Returns the state, given the contents of the run's FILES."""
     state = run_storage.newest_slot(contents[:-1])
     copy = files.json_object(contents[-1])
-    # An older runner that has resumed the run writes the copy alone, and leaves `revision` as it was.
+    # If an older clusterctl resumed the run last, it wrote the copy alone, and left `revision` as it was.
     revision = state.get("revision")
     submission = str(copy.get("submission"))
     resumed = copy.get("revision", revision) == revision and submission != state.get("submission")
@@ -176,27 +185,24 @@ def _is_state(found: dict[str, Any]) -> bool:
     )
 
 
-def has_runner(folder: Path, state: RunState, ray: RayJobs | None) -> bool:
-    if "revision" in state:
-        return bool(procs.living(state["runner"]) or run_storage.is_locked(folder))
-    if ray and ray.get(state["submission"], [""])[0] in LIVE:
-        return True
-    locked = run_storage.is_locked(folder)
-    return ray is None if locked is None else locked  # with no locks, only Ray can tell
+def has_runner(folder: Path, state: RunState) -> bool:
+    """True if the run's runner is a live process on this node, or some process holds the run's lock."""
+    return bool(procs.living(state.get("runner")) or run_storage.is_locked(folder))
 
 
-def _ending(folder: Path, state: RunState, ray: RayJobs | None) -> list[str] | None:
+def _ending(folder: Path, state: RunState) -> list[str] | None:
     """Returns how a run that lost its runner ends, or None if the next head will revive it."""
     if state.get("outcome"):
         return state["outcome"]
-    if state.get("stop") or ("revision" not in state and (folder / STOP).exists()):
+    if state.get("stop"):
         return [STOPPED, UNSAVED]
-    if "revision" in state:
-        if procs.outlives(state["head"], HEAD_SECONDS):
-            return [FAILED, KILLED]
-    elif ray and state["submission"] in ray:
-        return ray[state["submission"]]
-    return None if state.get("supervised", "://" not in str(state.get("cluster"))) else [FAILED, LOST]
+    if "revision" not in state and (folder / STOP).exists():  # how an older clusterctl stored a stop
+        return [STOPPED, UNSAVED]
+    if procs.outlives(state.get("head"), HEAD_SECONDS):
+        return [FAILED, KILLED]
+    if state.get("supervised"):
+        return None
+    return [FAILED, LOST]
 
 
 # What a runner does
@@ -246,20 +252,19 @@ def record(folder: Path, own: RunState, changes: RunState) -> None:
         _write(folder, {**_live(folder, own), **changes})
 
 
-def end(folder: Path, own: RunState, lock: int | None, outcome: list[str]) -> None:
+def end(folder: Path, own: RunState, lock: int, outcome: list[str]) -> None:
     """Store the run's final status and message, and release its lock."""
     with run_storage.mutex(folder):
         _write(folder, _ended(_live(folder, own), *outcome))
-        if lock is not None:
-            with contextlib.suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_UN)
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 def _live(folder: Path, own: RunState) -> RunState:
     """Returns the stored state, or the runner's `own` if the job has emptied its folder."""
     state = read(folder)
     if "revision" not in state:
-        return {**own, "revision": 0} if "runner" in own else own
+        return {**own, "revision": 0}
     if state["status"] not in LIVE or state["submission"] != own["submission"]:
         raise Refusal(f"{folder} is no longer this runner's")
     return state
@@ -283,20 +288,18 @@ def clipped(message: str) -> str:
 def stop(path: str, attempt: int, how: str = ASK) -> bool:
     """Record a user's request to stop, unless the run has ended or been resumed since `attempt`.
 
-    Returns whether the runner will act on it. An older clusterctl's runner ignores KILL.
+    Returns whether the run is still in that attempt, so that its runner will act on the request.
     """
     folder = Path(path).expanduser()
     with run_storage.mutex(folder):
         state = read(folder)
         if state.get("status") not in LIVE or state.get("attempt", 1) != attempt:
             return False
-        if "revision" not in state:
-            (folder / STOP).touch()
-        elif state["stop"] != KILL:
+        if state.get("stop") != KILL:
             _write(folder, {**state, "stop": how})
             with contextlib.suppress(OSError):  # the runner tries again
                 (folder / STOP).touch()
-        return "revision" in state or how == ASK
+        return True
 
 
 def abandon(path: str, submission: str, status: str, message: str) -> bool:
@@ -305,7 +308,7 @@ def abandon(path: str, submission: str, status: str, message: str) -> bool:
     with run_storage.mutex(folder):
         state = read(folder)
         live = state.get("status") in LIVE and state["submission"] == submission
-        if not live or has_runner(folder, state, {}):
+        if not live or has_runner(folder, state):
             return False
         _write(folder, _ended(state, *(state.get("outcome") or (status, message))))
         return True

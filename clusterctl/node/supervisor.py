@@ -121,7 +121,7 @@ class Supervisor:
             began = time.thread_time()
             try:
                 token = (self.live / "token").read_text()
-                found = unfinished.orphans(str(self.spec["runs"]), self.cluster, url, token)
+                found = unfinished.orphans(str(self.spec["runs"]), self.cluster)
                 was_held, held = held, bool(found) and head_record.may_be_replaced(self.spec, url, token)
                 if held and not was_held:
                     log("the runs wait for more nodes to join, or for `up`: another may be the head by now")

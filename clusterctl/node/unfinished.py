@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import subprocess
 from pathlib import Path
 
-from . import accounts, files, ray_packages, run_state, terminal
+from . import accounts, files, run_state, terminal
 from .run_state import RunState
 
 
-def find(runs: str, cluster: str, ray: run_state.RayJobs | None = None) -> list[tuple[Path, RunState]]:
+def find(runs: str, cluster: str) -> list[tuple[Path, RunState]]:
     """Returns the folders and states of `cluster`'s live runs, oldest first. Clusters may share `runs`."""
-    states = run_state.look_all(runs, cluster, ray)
+    states = run_state.look_all(runs, cluster)
     folders = accounts.runs(runs)
     found = [
         (folders[name], state)
@@ -31,13 +30,9 @@ def priorities(path: str, run_ids: list[str]) -> dict[str, int]:
     return {name: priority for name, priority in found.items() if isinstance(priority, int)}
 
 
-def orphans(runs: str, cluster: str, dashboard: str, token: str) -> list[tuple[Path, RunState]]:
+def orphans(runs: str, cluster: str) -> list[tuple[Path, RunState]]:
     """Returns the runs whose runner went down with the head."""
-    found = find(runs, cluster)
-    if any("revision" not in state for _, state in found):  # an older runner may not record its end
-        jobs = json.loads(ray_packages.ask_ray("GET", f"{dashboard}/api/jobs/", token))
-        found = find(runs, cluster, {job["submission_id"]: [job["status"], job["message"]] for job in jobs})
-    return [(folder, state) for folder, state in found if state.get("orphaned")]
+    return [(folder, state) for folder, state in find(runs, cluster) if state.get("orphaned")]
 
 
 def revive(found: list[tuple[Path, RunState]], python: str, env: dict[str, str], dashboard: str) -> None:
@@ -57,5 +52,5 @@ def revive(found: list[tuple[Path, RunState]], python: str, env: dict[str, str],
 def abandon(runs: str, cluster: str) -> list[str]:
     """Mark the runs that have no runner as stopped, so that no head revives them. Returns their IDs."""
     ending = run_state.STOPPED, "the cluster was down, or taken down"
-    found = find(runs, cluster, {})
+    found = find(runs, cluster)
     return [at.name for at, state in found if run_state.abandon(str(at), state["submission"], *ending)]

@@ -27,7 +27,7 @@ class RunFolder:
         self.path = path
         self._secrets = secret_names
         self.state = run_state.read(path)
-        self.lock: int | None = None
+        self.lock: int  # the file descriptor of the run's lock; `take` sets it
         self.head = procs.identity(boot.raylet())
         self._log = LogWriter(path / protocol.LOG, secret_names)
         self._lost_recorded = 0

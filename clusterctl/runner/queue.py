@@ -43,9 +43,13 @@ class Ticket:
         self._folder.mkdir(exist_ok=True)
         self._path = self._folder / f"{queued:020.6f}-{run_id}.ticket"
         self._mine = TicketRecord(
-            id=run_id, bundles=bundles, admitted=False, queued=queued, priority=priority
+            id=run_id,
+            bundles=bundles,
+            admitted=False,
+            queued=queued,
+            priority=priority,
+            runner=procs.identity(os.getpid()),
         )
-        self._mine["runner"] = procs.identity(os.getpid())
         if gpus:
             self._mine["gpus"] = gpus
         if seating:
@@ -166,7 +170,7 @@ class Ticket:
 
     def _end_the_frozen(self, queue: list[tuple[Path, TicketRecord]]) -> None:
         """This runner counts its own polls, so a pause of the whole machine condemns nobody."""
-        awaited = {path: one.get("runner") for path, one in queue if one["admitted"]}
+        awaited = {path: one["runner"] for path, one in queue if one["admitted"]}
         before = self._polls
         self._polls = Counter()
         for path, process in awaited.items():

@@ -23,14 +23,14 @@ class GpuRequest(TypedDict):
 
 
 class TicketRecord(TypedDict):
-    """Release 0.1 wrote only the first three keys."""
+    """The contents of a job's ticket file."""
 
     id: str
     bundles: list[Amounts]
     admitted: bool
-    queued: NotRequired[float]
-    priority: NotRequired[float]
-    runner: NotRequired[str | None]  # its `procs.identity`
+    queued: float
+    priority: float
+    runner: str | None  # its `procs.identity`
     gpus: NotRequired[GpuRequest]  # for a job that needs leases
     key: NotRequired[str]  # of its verdict, from when it is first in line
     passable: NotRequired[
@@ -68,9 +68,7 @@ def refusal(obstacle: str, passable: bool = False) -> Verdict:
 def live(folder: Path) -> list[tuple[Path, TicketRecord]]:
     """Returns the tickets whose runners live, in the queue's order, less the waiting ones that are frozen."""
     found = [(path, ticket) for path in folder.glob("*.ticket") if (ticket := _read(path))]
-    # A runner of release 0.1 goes by time alone. In any other order, two would wait for each other.
-    ranked = all("priority" in ticket or ticket["admitted"] for _, ticket in found)
-    return sorted(found, key=lambda pair: (-pair[1].get("priority", 0) * ranked, pair[0]))
+    return sorted(found, key=lambda pair: (-pair[1]["priority"], pair[0]))
 
 
 def _read(path: Path) -> TicketRecord | None:
@@ -79,7 +77,7 @@ def _read(path: Path) -> TicketRecord | None:
             if not is_locked(path):
                 return None
             ticket: TicketRecord = json.loads(path.read_text())
-            frozen = "runner" in ticket and time.time() - path.stat().st_mtime > FROZEN_SECONDS
+            frozen = time.time() - path.stat().st_mtime > FROZEN_SECONDS
             return None if frozen and not ticket["admitted"] else ticket
         except (ValueError, FileNotFoundError):
             time.sleep(0.01)

@@ -131,8 +131,8 @@ def _submitted(jobs: list[RayJob]) -> dict[str, RayJob]:
 
 
 def _look(target: Target, run_id: str, job: RayJob | None = None) -> run_state.RunState:
-    ray = {job["submission_id"]: [job["status"], (job["message"] or "")[-2000:]]} if job else None
-    return target.store.remote(run_state.look)(run_id, target.cluster, ray)
+    submission = job["submission_id"] if job else None
+    return target.store.remote(run_state.look)(run_id, target.cluster, submission)
 
 
 def list_runs(target: Target) -> list[Run]:
@@ -154,7 +154,7 @@ def _runs(target: Target, jobs: dict[str, RayJob]) -> list[Run]:
     for run_id, state in states.items():
         ours = state.get("cluster") == target.cluster
         job = jobs.get(state["submission"])
-        if state["status"] in protocol.LIVE and job and not (ours and "revision" in state):
+        if state["status"] in protocol.LIVE and job and not ours:
             state = _look(target, run_id, job)
         if state and (ours or job or state["status"] not in protocol.LIVE):
             runs.append(_from_state(run_id, state))
@@ -193,9 +193,10 @@ def refresh(target: Target, run: Run) -> Run:
             state = run_state.parse(run.id, contents)
             if state.get("status") != run_state.UNKNOWN:
                 return _from_state(run.id, state) if state else _from_ray(job)
-    elif "revision" in (state := _look(target, run.id)):
-        return _from_state(run.id, state)
     else:
+        state = _look(target, run.id)
+        if state and state["status"] != run_state.UNKNOWN:
+            return _from_state(run.id, state)
         job = target.api.job(run.submission) if target.api else None
     state = _look(target, run.id, job)
     unreadable = state["status"] == run_state.UNKNOWN and not state.get("newer") if state else run.has_folder

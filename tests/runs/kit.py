@@ -11,7 +11,7 @@ import pytest
 from tests.lab import REPO
 from tests.lab.machine import run, until
 
-RELEASE = "021fa4c"
+RELEASE = "6533e13"  # the commit whose running cluster `up` must take over
 
 
 def submit(lab, command, *options, code=0, env=None, **keys):

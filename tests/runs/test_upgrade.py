@@ -1,10 +1,16 @@
-"""What the released code has started or stored goes on under this one."""
+"""The promises of an upgrade.
+
+`up` takes over a running cluster of commit 6533e13, with its running and queued jobs. A run that commit
+021fa4c stored opens and can be resumed, even if it was left unfinished. test_release_0_1.py covers what
+6533e13 stored.
+"""
 
 import json
 import shutil
 
 import pytest
 
+from clusterctl.node import run_state
 from tests.fixtures.make_released_run import JOB
 from tests.lab import REPO
 from tests.lab.lab import merged
@@ -114,6 +120,41 @@ def test_a_stored_run_is_listed_fetched_reported_and_resumed(lab):
     assert f"saved step 3. Go on with: clusterctl submit --resume {RUN}" in said
 
 
+def leave_unfinished(folder, status):
+    """Rewrite the stored state as it was when the run's runner went down."""
+    state = json.loads((STORED / "state.json").read_text())
+    state |= {"status": status, "ended": None}
+    (folder / "state.json").write_text(json.dumps(state))
+
+
+@pytest.mark.parametrize("status", ["QUEUED", "RUNNING"])
+@pytest.mark.parametrize(
+    ("was_stopped", "ending"), [(False, ("FAILED", run_state.LOST)), (True, ("STOPPED", run_state.UNSAVED))]
+)
+def test_a_stored_run_that_was_left_unfinished_ends_at_the_first_look(tmp_path, status, was_stopped, ending):
+    leave_unfinished(tmp_path, status)
+    if was_stopped:
+        (tmp_path / "stop").touch()
+
+    assert run_state.look(str(tmp_path), "another cluster")["status"] == status
+    state = run_state.look(str(tmp_path), "lab")
+    assert (state["status"], state["message"]) == ending
+    assert run_state.read(tmp_path) == state
+
+
+def test_a_stored_run_that_was_left_unfinished_is_resumed(lab):
+    lab.run("down", "--force")
+    folder = place_stored_run(lab, "unfinished")
+    leave_unfinished(folder, "RUNNING")
+    lab.run("up")
+    run = listed(lab)["unfinished"]
+    assert (run["status"], run["message"]) == ("FAILED", "the cluster went down under it")
+
+    said = lab.run("submit", "--resume", "unfinished", "--set", "train.steps=3").output
+    assert "resumed from the checkpoint of step 2" in said
+    assert listed(lab)["unfinished"]["status"] == "SUCCEEDED"
+
+
 @pytest.mark.slow
 def test_stop_names_the_step_that_the_trainer_saved_for_it(lab):
     lab.run("up")
@@ -147,7 +188,7 @@ def test_a_run_of_0_1_keeps_its_rows_and_its_defaults_through_every_resume(lab):
     job["train"] = {"steps": 1, "lora_rank": 2}
     lab.write("old.toml", job)
     lab.run("up")
-    run = lab.json("submit", "old.toml", env=kit.released(lab, "6533e13"))
+    run = lab.json("submit", "old.toml", env=kit.released(lab))
     folder = lab.run_dir(run["id"])
     for words in (["old.toml", "--set", "train.steps=2"], ["--set", "train.steps=3"]):
         lab.run("submit", *words, "--resume", run["id"])
