@@ -24,6 +24,7 @@ from clusterctl.node import files
 from clusterctl.runfolder import protocol
 from clusterctl.runfolder.tail import Tail
 
+# Protocol, not to be reworded: the bridge looks for these three markers in the trainer's output.
 SAVED = "clusterctl: saved on request"
 STEP = "clusterctl: step "
 UNSUPPORTED = "clusterctl: cannot hook into the trainer: "  # the bridge ends the run at this line

@@ -8,6 +8,7 @@ from clusterctl.cluster.checks import Finding, accelerators, addresses, host, li
 from clusterctl.cluster.checks.collective import all_reduce
 from clusterctl.cluster.nodes import Nodes, locate_runtimes
 from clusterctl.cluster.status import ALIVE, status
+from clusterctl.errors import Error, problem_and_fix
 from clusterctl.node import health
 from clusterctl.node.records import NodeFacts
 from clusterctl.remote.fleet import grouped
@@ -51,7 +52,7 @@ def doctor(site: Nodes, collective_seconds: float | None = None) -> Report:
     if collective_seconds:
         report.checks += all_reduce(site, collective_seconds)
     report.checks += _ray(site)
-    lost = [Finding("ssh", name, "fail", *_split(str(error))) for name, error in site.failures.items()]
+    lost = [_lost(name, error) for name, error in site.failures.items()]
     report.checks[:0] = lost + [Finding("ssh", name, "ok", "logged in") for name in site.hosts]
     return report
 
@@ -88,9 +89,11 @@ def _ray(nodes: Nodes) -> Iterator[Finding]:
             yield Finding("ray", node.name, "fail", f"Ray lists it as {node.state}", "run `clusterctl up`")
 
 
-def _split(message: str) -> tuple[str, str]:
-    cause, _, fix = message.partition(". ")
-    return cause, fix or "see that `ssh` reaches it, and that the inventory describes it"
+def _lost(name: str, error: Error) -> Finding:
+    """Returns the finding for a node that failed before its checks were done."""
+    default_fix = "see that `ssh` reaches it, and that the inventory describes it"
+    problem, fix = problem_and_fix(error, default_fix)
+    return Finding("ssh", name, "fail", problem, fix)
 
 
 def fold(findings: Iterable[Finding]) -> list[tuple[str, Finding]]:

@@ -19,7 +19,9 @@ RETRY_SECONDS = 120  # after a failed login, since sshd bans those who fail ofte
 Answer = tuple[list[CardUse], str]  # the cards, or why they are not known
 
 
-def ask(inventory: Inventory, host: Host, count: int | None, seconds: float = gpu_health.SECONDS) -> Answer:
+def ask(
+    inventory: Inventory, host: Host, count: int | None, seconds: float = gpu_health.SECONDS
+) -> gpu_use.NodeGpuUse:
     env = inventory.env | inventory.nodes[host.name].env
     cluster = inventory.cluster
     ignore = env.get(gpu_health.IGNORE, gpu_health.IGNORED)
@@ -54,7 +56,8 @@ class GpuPoller:
         host = Host(name, openssh.connect(self.inventory.login(name)))
         pause = FRESH_SECONDS
         try:
-            self._answers[name] = ask(self.inventory, host, count, DRIVER_SECONDS)
+            use = ask(self.inventory, host, count, DRIVER_SECONDS)
+            self._answers[name] = (use["cards"], use["fault"])
         except Error as error:
             self._answers[name] = ([], str(error).partition("\n")[0])
             pause = RETRY_SECONDS

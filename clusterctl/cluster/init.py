@@ -103,7 +103,8 @@ def _inspect(nodes: Nodes, new: dict[str, Any], entries: list[HostEntry]) -> str
     for name in new.keys() & nodes.hosts.keys():
         problem = nodes.gpus(name).refusal
         if problem:
-            fix = f"{gpu_choice.repair(problem.cause)}, or leave the host out"
+            fault_kind = nodes.facts[name]["gpu_survey"]["fault_kind"]
+            fix = f"{gpu_choice.repair(fault_kind)}, or leave the host out"
             nodes.drop(name, Error(f"{problem.cause}; {fix}"))
     machines: dict[str, str] = {}
     for name in list(nodes.hosts):

@@ -26,6 +26,17 @@ VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tikto
 SETTINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")  # other engines may run a model's code
 
 
+class NotDownloaded(Error):
+    """A model or a data set is not cached, and its hub cannot be reached.
+
+    The message speaks of a node. `laptop_message` says the same of the user's own machine.
+    """
+
+    def __init__(self, message: str, laptop_message: str = "") -> None:
+        super().__init__(message)
+        self.laptop_message = laptop_message or message
+
+
 def model_folder(source: str) -> Path:
     """Return the folder with the config, tokenizer and weights of `source`."""
     folder = local_path(source)
@@ -75,10 +86,15 @@ def hub_failure(subject: str, error: Exception) -> Error:
             "spelling, log in on the nodes, or write node:/path for one that lies there"
         )
     cause = str(error).strip().partition("\n")[0].partition("?")[0]  # a signed link's query is a secret
-    return Error(
-        f"{subject} is not in this node's cache and cannot be downloaded ({type(error).__name__}: {cause}); "
-        "give the node a way to the hub or a mirror, or copy it there and write node:/path"
-    )
+
+    def message(machine: str) -> str:
+        return (
+            f"{subject} is not in this {machine}'s cache and cannot be downloaded "
+            f"({type(error).__name__}: {cause}); "
+            "give the node a way to the hub or a mirror, or copy it there and write node:/path"
+        )
+
+    return NotDownloaded(message("node"), laptop_message=message("machine"))
 
 
 def _missing_part(folder: Path) -> str | None:

@@ -33,4 +33,4 @@ def job(target: Target, gpus: int | None, node: str | None) -> load.LoadedJob:
         "driver": {kind: gpus, "labels": {NODE_LABEL: node} if node else {}},
         "recovery": {"stall": 0},
     }
-    return replace(load.make(document, (), Path(), SHELL), settings=[f"{terminal.SETTING}{gpus}"])
+    return replace(load.make(document, (), Path(), SHELL), settings=[terminal.ShellSetting(gpus).stored()])

@@ -7,3 +7,15 @@ Ray sends it by value, so it has no `functools.cache`, whose functions are pickl
 
 class Refusal(Exception):
     """An expected failure. The user sees its message after the node's name."""
+
+
+class RefusalWithFix(Refusal):
+    """A refusal whose problem and fix stay apart, for `doctor` to show each in its own place."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(problem, fix)
+        self.problem = problem
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.problem}; {self.fix}"

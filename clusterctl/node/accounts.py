@@ -17,7 +17,7 @@ import tempfile
 from pathlib import Path
 from typing import TypedDict
 
-from . import Refusal, files
+from . import Refusal, RefusalWithFix, files
 
 PREFIX = "clusterctl-"
 RUNS = "runs"
@@ -184,16 +184,16 @@ def _make_own(folder: Path) -> None:
 def _require_own(folder: Path) -> None:
     owner = other_owner(folder) or other_owner(folder.resolve())
     if owner:
-        raise Refusal(
-            f"{folder} belongs to {owner}, who could read and change what {_name(os.getuid())} stores in it; "
-            f"have {owner} remove it, or name another folder in the inventory"
+        raise RefusalWithFix(
+            f"{folder} belongs to {owner}, who could read and change what {_name(os.getuid())} stores in it",
+            f"have {owner} remove it, or name another folder in the inventory",
         )
 
 
 def _unwritable(folder: Path, error: OSError) -> Refusal:
-    return Refusal(
-        f"cannot write in {folder}: {error.strerror}; make or mount it, writable for each account "
-        "as with `chmod 1777`, or change cluster.storage"
+    return RefusalWithFix(
+        f"cannot write in {folder}: {error.strerror}",
+        "make or mount it, writable for each account as with `chmod 1777`, or change cluster.storage",
     )
 
 

@@ -2,7 +2,7 @@
 
 A frame is a line of JSON, then as many bytes as its "size" says. A call names a function of this package,
 which gets the frame's bytes as `data`. A function that yields bytes is answered by a frame for each piece.
-The last frame holds "result" or "error".
+The last frame holds "result" or "error". An error that has a fix also comes apart, as "problem" and "fix".
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from importlib import import_module
 from types import GeneratorType
 from typing import IO, Any
 
-from . import Refusal, limits
+from . import Refusal, RefusalWithFix, limits
 
 READY = b"\n\x00clusterctl agent ready\x00\n"  # whatever comes before it was printed by login scripts
 TUNNEL = "tunnel.serve"  # this call keeps the session for itself
@@ -55,6 +55,8 @@ def _answer(call: dict[str, Any], data: bytes, replies: IO[bytes]) -> dict[str, 
             for piece in result:
                 _send(replies, frame({}, piece))
         return {"result": None}
+    except RefusalWithFix as error:
+        return {"error": str(error), "problem": error.problem, "fix": error.fix}
     except (Refusal, OSError) as error:
         return {"error": describe(error)}
     except Exception:

@@ -49,4 +49,5 @@ def all_reduce(runtime: RuntimeSpec, ranks: list[int], backend: str, size: int, 
             cause = "failed" if any(codes) else f"did not end in {seconds:g} s"
             raise Refusal(f"the all-reduce {cause}: {files.tail(Path(log.name), 3) or 'it printed nothing'}")
         lines = Path(log.name).read_text(errors="replace").splitlines()
+    # Each rank's script prints "seconds N". That word is protocol.
     return max(float(line.split()[1]) for line in lines if line.startswith("seconds "))

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from . import Refusal, files, paths, procs
+from . import Refusal, RefusalWithFix, files, paths, procs
 from .records import ContainerSpec
 
 PLAN = "CLUSTERCTL_CONTAINER"
@@ -93,7 +93,9 @@ def _devices(npus: int | list[int] | None) -> list[str]:
         present = sorted(int(path.name[7:]) for path in Path("/dev").glob("davinci[0-9]*"))
         chosen = npus if isinstance(npus, list) else present[:npus]
         if not set(chosen) <= set(present) or (isinstance(npus, int) and npus > len(present)):
-            raise Refusal(f"npus is {npus}, but /dev/davinci* has {present}; try `clusterctl play ascend`")
+            raise RefusalWithFix(
+                f"npus is {npus}, but /dev/davinci* has {present}", "try `clusterctl play ascend`"
+            )
         found += [*(f"/dev/davinci{index}" for index in chosen), *ASCEND_DEVICES]
     return found
 
@@ -111,7 +113,9 @@ def _volumes(settings: ContainerSpec) -> list[str]:
         source, _, target = mount.partition(":")
         path = Path(source).expanduser()
         if not path.exists():  # Docker would create it, owned by root
-            raise Refusal(f"[runtime] mounts names {source}, which is not on this node; check the path")
+            raise RefusalWithFix(
+                f"[runtime] mounts names {source}, which is not on this node", "check the path"
+            )
         found.append(f"{path}:{target if target.startswith('/') else f'{path}:{target}'}".rstrip(":"))
     return found
 
@@ -133,7 +137,7 @@ def _tool(named: str | None) -> tuple[str, bool]:
             return docker, rootless
     if podman and named != "docker":
         return podman, os.getuid() != 0
-    raise Refusal(f"{said}; install Podman or join the group docker, or use [runtime] preset")
+    raise RefusalWithFix(said, "install Podman or join the group docker, or use [runtime] preset")
 
 
 def _run(command: list[str], seconds: float = 90) -> subprocess.CompletedProcess[str]:
@@ -157,9 +161,9 @@ def image(settings: ContainerSpec) -> str | None:
 def pull(settings: ContainerSpec) -> str | None:
     done = _run([_tool(settings["tool"])[0], "pull", "--quiet", settings["image"]], PULL_SECONDS)
     if done.returncode:
-        raise Refusal(
-            f"the image {settings['image']} is not here and cannot be pulled ({done.stderr.strip()[-300:]}); "
-            "check its name, log in to its registry there, or load it from a file"
+        raise RefusalWithFix(
+            f"the image {settings['image']} is not here and cannot be pulled ({done.stderr.strip()[-300:]})",
+            "check its name, log in to its registry there, or load it from a file",
         )
     return image(settings)
 

@@ -10,7 +10,7 @@ import socket
 import sys
 from pathlib import Path
 
-from . import Refusal, autostart, limits, net, procs, service, shell
+from . import Refusal, RefusalWithFix, autostart, limits, net, procs, service, shell
 from .gpus import detect
 from .records import NodeFacts, RuntimeSpec
 from .runtime import versions
@@ -47,6 +47,9 @@ def gather(cluster: str, runtime: RuntimeSpec | None, with_gpus: bool = True) ->
     try:
         if runtime:
             facts["versions"] = versions(**runtime)
+    except RefusalWithFix as error:
+        facts["runtime_error"] = error.problem
+        facts["runtime_fix"] = error.fix
     except Refusal as error:
         facts["runtime_error"] = str(error)
     return facts

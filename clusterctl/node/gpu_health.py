@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # Python 3.8 lacks it, and never evaluates these annotations
     from typing import NotRequired
 
 SECONDS = 30  # without persistence mode, eight cards take several seconds to wake
+# The values of `fault` and `warning`. They are shown, and code compares them only with these constants.
 LOST = "off the bus"
 RESET = "needs a reset"
 REBOOT = "needs a reboot of the node"
@@ -40,11 +41,12 @@ STATES = (
     ("compute_mode", "Prohibited", PROHIBITED),
     ("fabric.state", "Not Started|In Progress", NO_FABRIC),
 )
+HOT = "throttled by heat"
 # Drivers from 535 call these clocks_event_reasons, and still take the old names.
 WARNINGS = {
     "clocks_throttle_reasons.hw_power_brake_slowdown": "throttled by the power brake",
-    "clocks_throttle_reasons.hw_thermal_slowdown": "throttled by heat",
-    "clocks_throttle_reasons.sw_thermal_slowdown": "throttled by heat",
+    "clocks_throttle_reasons.hw_thermal_slowdown": HOT,
+    "clocks_throttle_reasons.sw_thermal_slowdown": HOT,
     "clocks_throttle_reasons.hw_slowdown": "throttled by the hardware",
 }
 IGNORE = "CLUSTERCTL_GPU_IGNORE"  # the programs that do not count as a card's users
@@ -66,12 +68,25 @@ _NO_HANDLE = re.compile(r"Unable to determine the device handle for (?:GPU(\d{1,
 _MOST_CARDS = 64
 _hung: list[subprocess.Popen[str]] = []
 
+# The kinds of a driver's failure, each of which has a repair of its own.
+VERSION_MISMATCH = "version_mismatch"  # of the kernel module and the libraries
+UNRESPONSIVE = "unresponsive"  # the driver hangs, or has lost a GPU
+BROKEN = "broken"  # any other
+
+
+class DriverFailure(Refusal):
+    """nvidia-smi failed. `kind` is VERSION_MISMATCH, UNRESPONSIVE or BROKEN."""
+
+    def __init__(self, message: str, kind: str = BROKEN) -> None:
+        super().__init__(message)
+        self.kind = kind
+
 
 class GpuUser(TypedDict):
     pid: int  # 0 for HIDDEN
     user: str
     name: str
-    memory: str
+    memory: str  # "N MiB", or empty. `_users` reads the number back
 
 
 class CardModel(TypedDict):
@@ -91,7 +106,7 @@ class CardHealth(TypedDict):
 
 
 def survey(seconds: float = SECONDS, ignore: str | None = None, models: bool = False) -> list[CardHealth]:
-    """Returns [] without an NVIDIA driver. Raises Refusal if it fails, or if one call takes `seconds`.
+    """Returns [] without an NVIDIA driver. Raises DriverFailure if it fails, or a call takes `seconds`.
 
     `ignore` stands in for the variable IGNORE. With `models`, each card has its `model`.
     """
@@ -192,7 +207,7 @@ def _smi(kind: str, fields: list[str], only: list[str], seconds: float) -> str:
     """
     _hung[:] = [child for child in _hung if child.poll() is None]
     if _hung:
-        raise Refusal(f"nvidia-smi did not answer in {seconds:g} s")
+        raise DriverFailure(f"nvidia-smi did not answer in {seconds:g} s", UNRESPONSIVE)
     command = ["nvidia-smi", f"--query-{kind}={','.join(fields)}", "--format=csv,noheader,nounits", *only]
     try:
         child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
@@ -202,17 +217,27 @@ def _smi(kind: str, fields: list[str], only: list[str], seconds: float) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(0.5)
         _hung.append(child)
-        raise Refusal(f"nvidia-smi did not answer in {seconds:g} s") from None
+        raise DriverFailure(f"nvidia-smi did not answer in {seconds:g} s", UNRESPONSIVE) from None
     except OSError as error:
-        raise Refusal(f"nvidia-smi cannot be run: {error.strerror}") from None
+        raise DriverFailure(f"nvidia-smi cannot be run: {error.strerror}") from None
     if child.returncode and not said.strip():
-        raise Refusal(f"nvidia-smi ended with {child.returncode}")
+        raise DriverFailure(f"nvidia-smi ended with {child.returncode}")
     return said
 
 
-def _failure(said: str) -> Refusal:
+def _failure(said: str) -> DriverFailure:
+    """Returns the failure that nvidia-smi's output describes."""
     words = ". ".join(line.strip(". ") for line in said.splitlines() if line.strip())[:300]
-    return Refusal(f'nvidia-smi says "{words}"' if words else "nvidia-smi lists no GPU")
+    if not words:
+        return DriverFailure("nvidia-smi lists no GPU")
+
+    if "version mismatch" in words:
+        kind = VERSION_MISMATCH
+    elif "device handle" in words or "off the bus" in words:
+        kind = UNRESPONSIVE
+    else:
+        kind = BROKEN
+    return DriverFailure(f'nvidia-smi says "{words}"', kind)
 
 
 def _rows(said: str, fields: list[str]) -> list[dict[str, str]]:

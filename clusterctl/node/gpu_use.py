@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TypedDict
 
-from . import Refusal, gpu_health, leases, procs, service
+from . import gpu_health, leases, procs, service
 from .gpu_health import CardHealth, GpuUser
 from .records import ServiceState
 
@@ -25,21 +25,30 @@ class CardUse(TypedDict):
     users: list[GpuUser]  # the processes on it that are not this cluster's
 
 
+class NodeGpuUse(TypedDict):
+    """The use of a node's GPUs, or the failure of its driver."""
+
+    cards: list[CardUse]  # empty if the driver has failed
+    fault: str
+    fault_kind: str  # with a `fault`: the `kind` of a gpu_health.DriverFailure
+
+
 def look(
     cluster: str, leased_as: str, count: int | None, ignore: str, seconds: float = gpu_health.SECONDS
-) -> tuple[list[CardUse], str]:
-    """Returns the `count` cards that the cluster's Ray has, or else all; or none, and the driver's fault."""
+) -> NodeGpuUse:
+    """Returns the use of the `count` GPUs that the cluster's Ray has, or of all GPUs if `count` is None."""
     try:
         found = gpu_health.survey(seconds, ignore)
-    except Refusal as error:
-        return [], str(error)
+    except gpu_health.DriverFailure as error:
+        return NodeGpuUse(cards=[], fault=str(error), fault_kind=error.kind)
     state = service.state(cluster)
     cards = [(card["uuid"], card) for card in found] if count is None else _given(found, state, count)
     busy = any(card["users"] for _, card in cards)
     ours = procs.members(cluster, [state.get("supervisor"), state.get("ray")]) if busy else set()
     holders = leases.survey()[0]
     us = leases.holder_for(leased_as)
-    return [_use(card, holders.get(leases.key(name)), us, ours) for name, card in cards], ""
+    uses = [_use(card, holders.get(leases.key(name)), us, ours) for name, card in cards]
+    return NodeGpuUse(cards=uses, fault="", fault_kind="")
 
 
 def _use(card: CardHealth, holder: leases.Holder | None, us: leases.Holder, ours: set[int]) -> CardUse:

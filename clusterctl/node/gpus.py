@@ -6,7 +6,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from . import Refusal, gpu_health
+from . import gpu_health
 from .records import Card, GpuFacts
 
 # Drivers before 510 lack compute_cap.
@@ -18,16 +18,17 @@ def detect(wanted: bool = True) -> GpuFacts:
 
     Where a card is off the bus, `fault` names it, and `cards` are the others.
     """
-    found: GpuFacts = {"cards": [], "driver": "", "fault": "", "on_bus": 0, "amd": 0}
+    found: GpuFacts = {"cards": [], "driver": "", "fault": "", "fault_kind": "", "on_bus": 0, "amd": 0}
     if not wanted:
         return found
     found["on_bus"], found["amd"] = gpu_health.on_bus(), _amd()
     try:
         rows, lost = gpu_health.query(_FIELDS, gpu_health.SECONDS)
-    except Refusal as error:
-        return {**found, "fault": str(error)}
+    except gpu_health.DriverFailure as error:
+        return {**found, "fault": str(error), "fault_kind": error.kind}
     if lost:
         found["fault"] = f"GPU {','.join(map(str, lost))} is {gpu_health.LOST}"
+        found["fault_kind"] = gpu_health.UNRESPONSIVE
     return {**found, "cards": list(map(_card, rows)), "driver": rows[0]["driver_version"] if rows else ""}
 
 

@@ -20,7 +20,7 @@ def entries(path: str, only: Sequence[str] = ()) -> dict[str, Entry]:
       file     with `size`, `mtime` and `mode`; and `link`, if it is a link to a file outside the listing
       folder   with `mode`
       link     with a relative `link` that leads to a place within the listing
-      omitted  with a `reason`
+      omitted  with a `reason` for the user; and `unreadable`, if it could not be read
     """
     root = Path(os.path.realpath(Path(path).expanduser()))
     if not root.is_dir():
@@ -36,7 +36,7 @@ def entries(path: str, only: Sequence[str] = ()) -> dict[str, Entry]:
         except FileNotFoundError:  # a running job removed it
             found.pop(name, None)
         except OSError as error:
-            found[name] = _omitted(f"it cannot be read ({error.strerror})")
+            found[name] = _unreadable(error.strerror)
     return dict(sorted(found.items()))
 
 
@@ -69,7 +69,7 @@ def _entry(root: Path, name: str, only: Sequence[str]) -> Entry:
         kind = _SPECIAL.get(stat.S_IFMT(facts.st_mode), "a device")
         return _omitted(f"it is {'a link to ' if link else ''}{kind}")
     if not os.access(path, os.R_OK):
-        return _omitted("it cannot be read (Permission denied)")
+        return _unreadable("Permission denied")
     return {"kind": "file", "size": facts.st_size, "mtime": facts.st_mtime_ns, "mode": mode, **link}
 
 
@@ -80,3 +80,7 @@ def _is_listed(relative: str, only: Sequence[str]) -> bool:
 
 def _omitted(reason: str) -> Entry:
     return {"kind": "omitted", "reason": reason}
+
+
+def _unreadable(cause: str | None) -> Entry:
+    return {**_omitted(f"it cannot be read ({cause})"), "unreadable": True}

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Dict, Optional
 
 PACKAGE = "clusterctl_node"
+TOO_OLD = "is too old for clusterctl"  # protocol: remote/diagnose.py looks for it in the stderr of ssh
 
 
 class Importer:
@@ -31,6 +32,6 @@ class Importer:
 
 def main(sources: Dict[str, str]) -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
-        sys.exit("Python " + sys.version.split()[0] + " is too old for clusterctl")
+        sys.exit("Python " + sys.version.split()[0] + " " + TOO_OLD)
     sys.meta_path.insert(0, Importer(sources))
     import_module(PACKAGE + ".agent").serve()

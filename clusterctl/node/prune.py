@@ -47,13 +47,27 @@ def needs(folders: list[str]) -> NamesInUse:
             (found["heads"] if state["spec"]["head"] else found["workers"]).append(cluster)
     for run in [run for root in roots for pattern in (f"{COPIES}/*", "[!.]*") for run in root.glob(pattern)]:
         with contextlib.suppress(PermissionError):  # another account's
-            job = b"".join(files.contents(at / "job.json") for at in (run, run / NEXT)).decode(
-                errors="replace"
-            )
-            reason = _why_needed(run, '"engine": "command"' in job)
+            jobs = [files.contents(at / "job.json").decode(errors="replace") for at in (run, run / NEXT)]
+            reason = _why_needed(run, any(map(_may_be_command, jobs)))
             if reason:
-                found["names"].update(dict.fromkeys(_NAME.findall(job), reason))
+                found["names"].update(dict.fromkeys(_NAME.findall("".join(jobs)), reason))
     return found
+
+
+def _may_be_command(job_json: str) -> bool:
+    """Returns whether the text of a job.json describes a `command` job.
+
+    A file that is not JSON counts as one, so that damage never causes a run's inputs to be deleted.
+    """
+    if not job_json:
+        return False
+    try:
+        stored = json.loads(job_json)
+    except (ValueError, RecursionError):
+        return True
+
+    job = stored.get("job") if isinstance(stored, dict) else None
+    return isinstance(job, dict) and job.get("engine") == "command"
 
 
 def _why_needed(run: Path, is_command: bool) -> str:

@@ -85,6 +85,7 @@ class GpuFacts(TypedDict):
     cards: list[Card]  # NVIDIA's GPUs
     driver: str
     fault: str  # why nvidia-smi failed, if it did
+    fault_kind: str  # with a `fault`: the `kind` of a gpu_health.DriverFailure
     on_bus: int  # the number of NVIDIA GPUs on the PCI bus
     amd: int  # the number of AMD GPUs
 
@@ -114,6 +115,7 @@ class NodeFacts(TypedDict, total=False):
     starts_at_boot: bool
     versions: dict[str, str]  # of the runtime's Python, packages and CUDA
     runtime_error: str
+    runtime_fix: str  # for the error, if one is known
     # From `health.gather`:
     proxies: list[str]
     no_proxy: str

@@ -11,7 +11,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from . import Refusal, limits
+from . import Refusal, RefusalWithFix, limits
 from .container import stand_in
 from .records import ContainerSpec
 
@@ -52,9 +52,9 @@ def resolve(
     search = variables.get("PATH", os.defpath)
     found = shutil.which(str(Path(python or "python").expanduser()), path=search)
     if not found:
-        raise Refusal(
-            f"the runtime's Python {python or 'python'!r} is not there, or cannot be run; "
-            "set [runtime] python to an interpreter on that node"
+        raise RefusalWithFix(
+            f"the runtime's Python {python or 'python'!r} is not there, or cannot be run",
+            "set [runtime] python to an interpreter on that node",
         )
     interpreter = Path(found).absolute()
     toolkit = interpreter.parent.parent / TOOLKIT
@@ -78,7 +78,7 @@ def versions(
     try:
         return json.loads(output.splitlines()[-1])
     except (IndexError, ValueError):
-        raise Refusal(f"{interpreter} is not a Python interpreter; mend [runtime] python") from None
+        raise RefusalWithFix(f"{interpreter} is not a Python interpreter", "mend [runtime] python") from None
 
 
 def probe(python: str, env: dict[str, str], code: str, seconds: float = 60) -> Any:
@@ -94,7 +94,7 @@ def _run(command: list[str], env: dict[str, str] | None, what: str) -> str:
     try:
         done = subprocess.run(command, env=env, capture_output=True, timeout=60)
     except subprocess.TimeoutExpired:
-        raise Refusal(f"{what} did not end in 60 s; try it by hand on that node") from None
+        raise RefusalWithFix(f"{what} did not end in 60 s", "try it by hand on that node") from None
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip()[-800:]
         raise Refusal(f"{what} failed with status {done.returncode}: {said}")

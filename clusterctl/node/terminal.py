@@ -28,8 +28,8 @@ from typing import IO, Any, NoReturn, TypedDict
 
 from . import Refusal, files, procs, tunnel
 
-SETTING = "shell.gpus="  # begins the one setting of a shell's run. No job has such a key
-LISTENING = "the shell listens at "  # begins a line of the run's log; JSON with the node and folder follows
+# Protocol, not to be reworded: begins a line of the run's log. JSON with the node and the folder follows.
+LISTENING = "the shell listens at "
 VISIBLE = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 GRACE_SECONDS = 2  # for what the command leaves behind: once to end by itself, and once after a signal
 
@@ -40,8 +40,22 @@ class TerminalRequest(TypedDict):
     term: str
 
 
+class ShellSetting:
+    """The one KEY=VALUE setting of a shell's run, by which its state is told from that of a job."""
+
+    STORED_KEY = "shell.gpus"  # part of the stored format of state.json. No job has such a key
+
+    def __init__(self, gpus: int) -> None:
+        self.gpus = gpus
+
+    def stored(self) -> str:
+        return f"{self.STORED_KEY}={self.gpus}"
+
+
 def is_shell(settings: list[str] | None) -> bool:
-    return any(setting.startswith(SETTING) for setting in settings or ())
+    """Returns whether the `settings` of a run's state hold a `ShellSetting`."""
+    keys = [setting.partition("=")[0] for setting in settings or ()]
+    return ShellSetting.STORED_KEY in keys
 
 
 def _command(words: list[str], folder: Path) -> list[str]:

@@ -18,7 +18,6 @@ FORMAT = 1
 MARKER = ".working-copy.json"
 LEDGER = ".working-copies.json"  # of the copies of a folder; see runfolder/working_copies.py
 SPARE = ".working-copies"  # below the node's home, for a copy that cannot have the run folder's path
-UNREADABLE = "it cannot be read"  # begins the reason for which listing.py omits such a file
 
 Stamp = List[Any]  # changes when its entry does
 Entries = Dict[str, Entry]
@@ -233,7 +232,7 @@ def _is_run_folder(path: str) -> bool:
 
 
 def _is_unreadable(entry: Entry) -> bool:
-    return entry["kind"] == "omitted" and entry["reason"].startswith(UNREADABLE)
+    return bool(entry.get("unreadable"))
 
 
 def _mark(path: str, content: Marker) -> None:

@@ -3,7 +3,8 @@
 import re
 from enum import Enum
 
-from clusterctl.errors import Error
+from clusterctl.errors import ErrorWithFix
+from clusterctl.node.loader import TOO_OLD
 
 
 class Why(Enum):
@@ -15,9 +16,13 @@ class Why(Enum):
     OTHER = "other"
 
 
-class Unreachable(Error):
-    def __init__(self, message: str, why: Why = Why.OTHER) -> None:
-        super().__init__(message)
+class Unreachable(ErrorWithFix):
+    """A host cannot be logged in to, or its session has ended."""
+
+    SEPARATOR = ". "
+
+    def __init__(self, problem: str, fix: str = "", *, why: Why = Why.OTHER) -> None:
+        super().__init__(problem, fix)
         self.why = why
 
 
@@ -29,19 +34,29 @@ _UNKNOWN_NAME = r".*Could not resolve hostname.*"
 _NO_ROUTE = r".*(connect to host|connect failed|timed out|administratively prohibited).*"
 _CLOSED = r"(kex|ssh)_exchange_identification.*|Connection closed by UNKNOWN port.*"
 _NO_COMMAND = r"not found|unknown command|no such file|permission denied|is a directory"
-_OLD_PYTHON = r"Python \S+ is too old for clusterctl"  # from node/loader.py
+_OLD_PYTHON = rf"Python \S+ {re.escape(TOO_OLD)}"
 
-_ADVICE = {  # the first pattern that matches counts
-    _CHANGED: "its host key has changed, so nothing was sent to it. If its admin confirms the new key, "
-    "remove the old one with `ssh-keygen -R HOST`",
-    _UNKNOWN_KEY: "its host key is not known. Run this at a terminal to see and accept it, "
-    "or add it to ~/.ssh/known_hosts",
-    _DENIED: "it refused the login. Check `user` and `key` in the inventory, or load the key with `ssh-add`; "
-    "passwords and codes are asked for only at a terminal",
-    _UNKNOWN_NAME: "its name is not known here. Check `host` in the inventory",
-    _NO_ROUTE: "it cannot be reached. Check that it is on, and that `ssh {host}` works",
-    _CLOSED: "sshd closed the connection before the login, as it may for a while after failed logins. "
-    "Check that `ssh {host}` works",
+# The problem and the fix for each pattern of ssh's output. The first pattern that matches counts.
+_ADVICE = {
+    _CHANGED: (
+        "its host key has changed, so nothing was sent to it",
+        "If its admin confirms the new key, remove the old one with `ssh-keygen -R HOST`",
+    ),
+    _UNKNOWN_KEY: (
+        "its host key is not known",
+        "Run this at a terminal to see and accept it, or add it to ~/.ssh/known_hosts",
+    ),
+    _DENIED: (
+        "it refused the login",
+        "Check `user` and `key` in the inventory, or load the key with `ssh-add`; "
+        "passwords and codes are asked for only at a terminal",
+    ),
+    _UNKNOWN_NAME: ("its name is not known here", "Check `host` in the inventory"),
+    _NO_ROUTE: ("it cannot be reached", "Check that it is on, and that `ssh {host}` works"),
+    _CLOSED: (
+        "sshd closed the connection before the login, as it may for a while after failed logins",
+        "Check that `ssh {host}` works",
+    ),
 }
 _WHY = {
     _CHANGED: Why.CHANGED_KEY,
@@ -57,23 +72,27 @@ def jump_refusal(host: str, said: str) -> Unreachable | None:
     if error.why not in (Why.NEEDS_PERSON, Why.CHANGED_KEY) or not re.search(_CLOSED, said):
         return None
     why = Why.JUMP_NEEDS_PERSON if error.why is Why.NEEDS_PERSON else error.why
-    return Unreachable(f"at its jump host, {error}", why)
+    return Unreachable(f"at its jump host, {error.problem}", error.fix, why=why)
 
 
 def explain(host: str, said: str, python: str = "python3") -> Unreachable:
     said = said.replace("\r", "")
-    for pattern, advice in _ADVICE.items():
+    for pattern, (problem, fix) in _ADVICE.items():
         matches = list(re.finditer(pattern, said))
         if matches:
             why = _WHY.get(pattern, Why.OTHER)
-            return Unreachable(f"{advice.format(host=host)} [{matches[-1][0].strip('@ .')}]", why)
+            quoted = matches[-1][0].strip("@ .")
+            return Unreachable(problem, f"{fix.format(host=host)} [{quoted}]", why=why)
     lines = said.strip().splitlines()
     for line in reversed(lines):
         missing = python.removeprefix("~") in line and re.search(_NO_COMMAND, line, re.IGNORECASE)
         if missing or re.search(_OLD_PYTHON, line):
-            cause = "it has no Python 3.8 or later on the PATH of an SSH command. Install one, or name it as"
-            if python != "python3":
-                cause = f"{python} is not a Python 3.8 or later there. Mend the node's ssh_python, or"
-            return Unreachable(f"{cause} [ssh] python [{line.strip()}]", Why.NO_PYTHON)
+            if python == "python3":
+                problem = "it has no Python 3.8 or later on the PATH of an SSH command"
+                fix = "Install one, or name it as [ssh] python"
+            else:
+                problem = f"{python} is not a Python 3.8 or later there"
+                fix = "Mend the node's ssh_python, or [ssh] python"
+            return Unreachable(problem, f"{fix} [{line.strip()}]", why=Why.NO_PYTHON)
     last = " / ".join(lines[-3:]) or "no reason given"
-    return Unreachable(f"the connection ended. Check that `ssh {host} {python} -V` works [{last}]")
+    return Unreachable("the connection ended", f"Check that `ssh {host} {python} -V` works [{last}]")

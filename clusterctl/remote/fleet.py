@@ -9,7 +9,7 @@ import fabric
 
 from clusterctl import console
 from clusterctl.config.inventory import Inventory, Login
-from clusterctl.errors import BadInput, Error
+from clusterctl.errors import BadInput, Error, problem_and_fix
 from clusterctl.remote import openssh
 from clusterctl.remote.diagnose import Unreachable, Why
 from clusterctl.remote.host import Host
@@ -106,7 +106,9 @@ class Fleet:
         each(shared, lambda host: host.connection.log_out())
 
 
-_GAVE_UP = Unreachable("the login failed; ssh gave the reason above. Check `user` and `key` in the inventory")
+_GAVE_UP = Unreachable(
+    "the login failed; ssh gave the reason above", "Check `user` and `key` in the inventory"
+)
 
 
 def _open_all(hosts: list[Host]) -> Failures:
@@ -130,7 +132,8 @@ def _open_at_terminal(host: Host, untried: list[Host]) -> Failures:
     for name, error in _open_all(untried).items():
         failures[name] = error
         if _why(error) is Why.JUMP_NEEDS_PERSON:  # the user's ControlPath is none, or the password was wrong
-            failures[name] = Unreachable(str(error), Why.NEEDS_PERSON) if got_in else _GAVE_UP
+            problem, fix = problem_and_fix(error)
+            failures[name] = Unreachable(problem, fix, why=Why.NEEDS_PERSON) if got_in else _GAVE_UP
     return failures
 
 

@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import fabric
 import paramiko
 
-from clusterctl.errors import Error
+from clusterctl.errors import Error, ErrorWithFix
 from clusterctl.node.agent import READY, TUNNEL, frame
 from clusterctl.node.tunnel import SILENT_SECONDS
 from clusterctl.remote.diagnose import Unreachable, Why, explain
@@ -103,6 +103,8 @@ class Host:
             if isinstance(error, OSError | EOFError):
                 raise self._lost(error, wait) from None
             raise
+        if "fix" in head:
+            raise ErrorWithFix(head["problem"], head["fix"])
         if "error" in head:
             raise Error(head["error"])
         return head["result"]
@@ -192,7 +194,7 @@ class Host:
     def _lost(self, error: BaseException, wait: float) -> Unreachable:
         host = self.connection.host
         if isinstance(error, TimeoutError):
-            return Unreachable(f"no answer for {wait:g} s. Check that `ssh {host} true` works")
+            return Unreachable(f"no answer for {wait:g} s", f"Check that `ssh {host} true` works")
         self._listener.join(0.5)  # a jump host's ssh may hold the pipe open
         return explain(host, self._said.decode(errors="replace"), self.python or "python3")
 

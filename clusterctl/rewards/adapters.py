@@ -12,6 +12,7 @@ from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, grade, load_scorer
 from clusterctl.rewards.base import MOST_FAILED_STEPS, Completion, FunctionContext, Grade, sample_record
 
+# Protocol, not to be reworded: the bridge looks for these three markers in the trainer's output.
 FAILED = "clusterctl: the reward failed: "  # both trainers would log the error and go on; the bridge does not
 SAMPLE = "clusterctl: a sample: "  # the bridge moves these lines from the log to samples.jsonl
 GRADE = "clusterctl: a grade: "  # and makes metrics of these

@@ -12,7 +12,8 @@ FORMAT = run_state.FORMAT  # of a run folder, stored in its job.json and state.j
 
 ORDER = f"{job_variables.FOLDER}/order.json"  # in the package: the runner's RunSpec
 
-REFUSED = "clusterctl refused: "  # begins the exit message of a runner that may not take the run
+# Protocol, not to be reworded: begins the exit message of a runner that may not take the run.
+REFUSED = "clusterctl refused: "
 
 PENDING, QUEUED, RUNNING = LIVE = run_state.LIVE
 SUCCEEDED, FAILED, STOPPED = run_state.ENDED
@@ -54,9 +55,13 @@ ERROR = "error.txt"  # the engine's description of its failure, shown to the use
 EXIT_FATAL = 64  # a retry cannot help: bad data, a reward that raises
 EXIT_STOPPED = 65
 
-# Lines of the engine's output that begin so are shown in the live view.
-NOTE = "note: "
-WARNING = "warning: "
+# Markers in a run's log. They are part of the stored format and must not be reworded: the laptop looks
+# for them in the logs of stored runs, and of runners that an earlier release started.
+NOTE = "note: "  # begins a line that the live view shows
+WARNING = "warning: "  # likewise
+RETRY_MARKER = "starting it again"  # in the WARNING line that separates two tries of the engine
+STUCK_MARKER = "stuck: "  # begins the message of a run that makes no progress, and its WARNING line
+UNSTUCK_MARKER = "it makes progress again"  # the whole of the NOTE line that withdraws that message
 
 RUN = "clusterctl_run"  # in the metadata of the runner's Ray job: the run's ID
 WITHHELD = "clusterctl-withheld-"  # begins the name of a placement group that keeps a GPU from Ray's jobs

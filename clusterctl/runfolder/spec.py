@@ -7,8 +7,6 @@ from clusterctl.runfolder.record import Record
 
 NODE_LABEL = "clusterctl/node"  # the Ray label that holds a node's name in the inventory
 STACKS = "stacks"  # in a run folder: a file for each time that the run was stuck
-STUCK = "stuck: "  # begins the message of a run that makes no progress
-UNSTUCK = "it makes progress again"
 
 
 class SeatRequest(TypedDict):

@@ -72,9 +72,14 @@ def run(order: RunSpec, folder: RunFolder, engine: EngineProcess, turn: QueuePla
             return protocol.FAILED, evicted.message
         if failures > allowed or (order["resumes"] and code == protocol.EXIT_FATAL):
             return protocol.FAILED, engine.stuck or folder.explain(code)
-        ending = "was stuck" if engine.stuck else f"ended with status {code}"
-        ending = evicted.message.removeprefix("it ") if evicted else ending
-        folder.log(f"{protocol.WARNING}the job {ending}; starting it again ({failures} of {allowed})")
+
+        if evicted:
+            ending = evicted.ending
+        elif engine.stuck:
+            ending = "was stuck"
+        else:
+            ending = f"ended with status {code}"
+        folder.log(f"{protocol.WARNING}the job {ending}; {protocol.RETRY_MARKER} ({failures} of {allowed})")
         obstacle = recovery.next_turn(order, folder, turn, failures)
         if obstacle:
             return protocol.FAILED, obstacle

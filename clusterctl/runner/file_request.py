@@ -11,6 +11,7 @@ from typing import Any
 
 from clusterctl.node import Refusal, accounts, agent, boot
 
+# Protocol, not to be reworded: begins the line of output that holds the reply, as JSON.
 REPLY = "clusterctl reply: "
 
 

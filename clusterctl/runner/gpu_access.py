@@ -15,8 +15,19 @@ LEASES = "CLUSTERCTL_LEASES"  # turns on startup/_clusterctl_leases.py
 
 
 class Eviction(NamedTuple):
-    message: str
+    """The GPU broker's order to stop a job."""
+
+    cause: str
     may_retry: bool
+
+    @property
+    def ending(self) -> str:
+        """How the job ended, as a phrase that lacks its subject."""
+        return f"was stopped, since {self.cause}"
+
+    @property
+    def message(self) -> str:
+        return f"it {self.ending}"
 
 
 def needs_gpus(spec: RunSpec) -> bool:
@@ -47,5 +58,5 @@ def eviction(submission: str, key: str) -> Eviction | None:
     stops = files.read_json(queue.broker_report()).get("stops", {})
     if submission in stops:
         fix = f"Ask for the GPUs that it uses, as with needs.gpus, and leave {VISIBLE} as the job finds it"
-        return Eviction(f"it was stopped, since {stops[submission]}. {fix}", may_retry=False)
-    return Eviction(f"it was stopped, since {stops[key]}", may_retry=True) if key in stops else None
+        return Eviction(f"{stops[submission]}. {fix}", may_retry=False)
+    return Eviction(stops[key], may_retry=True) if key in stops else None

@@ -14,6 +14,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from clusterctl.node import Refusal, boot, files, gpu_broker, paths, procs
@@ -26,7 +28,22 @@ POLL_SECONDS = 0.5
 FROZEN_POLLS = 120  # a runner that others wait for is killed after so many, with no sign of life
 FRONT = 1e6  # the priority of a job that starts again after a failure
 BROKER_STARTS = 4  # with no answer, before the job fails
-ASKING = "the nodes are being asked which cards are free"
+
+
+class WaitReason(Enum):
+    """What keeps a job in the queue."""
+
+    EARLIER_JOB = auto()  # a job that is ahead in the queue has not been admitted
+    BROKER = auto()  # the GPU broker has not answered yet
+    RESOURCES = auto()  # the job is first in line, but what it needs is not free
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a job cannot start yet. Code decides by `reason`, and `message` is only shown to the user."""
+
+    reason: WaitReason
+    message: str
 
 
 class Ticket:
@@ -68,15 +85,15 @@ class Ticket:
                 raise
         threading.Thread(target=self._stay_alive, daemon=True).start()
 
-    def obstacle(self) -> str | None:
-        """Returns a message that says what the job waits for, or admits the job and returns None."""
+    def obstacle(self) -> Obstacle | None:
+        """Returns what the job waits for, or admits the job and returns None."""
         queue = tickets.live(self._folder)
         self._end_the_frozen(queue)
         behind = self._behind(queue)
         if behind:
             self._mine.pop("key", None)
             self._save()
-            return behind
+            return Obstacle(WaitReason.EARLIER_JOB, behind)
         obstacle = self._admit_with_leases() if "gpus" in self._mine else self._admit_by_rays_count()
         if obstacle:
             return obstacle
@@ -85,17 +102,22 @@ class Ticket:
             ray.shutdown()
         return None
 
-    def _admit_with_leases(self) -> str | None:
-        verdict, total = self._verdict()
+    def _admit_with_leases(self) -> Obstacle | None:
+        answer = self._verdict()
+        if answer is None:
+            cause = "the nodes are being asked which cards are free"
+            return Obstacle(WaitReason.BROKER, waits_for(self._mine["bundles"], cause))
+
+        verdict, total = answer
         if verdict["obstacle"]:
-            return verdict["obstacle"]
+            return Obstacle(WaitReason.RESOURCES, verdict["obstacle"])
         if "seating" in self._mine and "seats" not in verdict:
             raise Refusal("the GPU broker is too old for placement.on; run `clusterctl up`, and submit again")
         self.head_cards = verdict["head_cards"]
         with self._locked():
             return self._admit(total, total, verdict.get("seats", []))
 
-    def _admit_by_rays_count(self) -> str | None:
+    def _admit_by_rays_count(self) -> Obstacle | None:
         nodes, free = capacity()
         seating = self._mine.get("seating")
         with self._locked():
@@ -103,15 +125,17 @@ class Ticket:
             seats = node_seats.choose(seating, node_seats.unpromised(nodes, free, running)) if seating else []
             if seating and not seats:
                 can_fit = bool(node_seats.choose(seating, nodes))
-                return shortage(self._mine["bundles"], running, can_fit, node_seats.where(seating))
+                message = shortage(self._mine["bundles"], running, can_fit, node_seats.where(seating))
+                return Obstacle(WaitReason.RESOURCES, message)
             return self._admit([amounts for _, amounts in nodes.values()], [*free.values()], seats or [])
 
-    def _admit(self, total: list[Amounts], free: list[Amounts], seats: list[Seat]) -> str | None:
+    def _admit(self, total: list[Amounts], free: list[Amounts], seats: list[Seat]) -> Obstacle | None:
         mine = self._mine["bundles"]
         running = self._running()
         # A job that was just admitted holds nothing yet, and one from another client has no ticket.
         if not has_room(mine, bool(seats), running, total) or not (seats or fits(mine, free)):
-            return shortage(mine, running, bool(seats) or fits(mine, total))
+            can_fit = bool(seats) or fits(mine, total)
+            return Obstacle(WaitReason.RESOURCES, shortage(mine, running, can_fit))
         self._mine |= {"admitted": True, "seats": seats}
         self._save()
         return None
@@ -146,15 +170,15 @@ class Ticket:
                 ahead = f"waits behind {ticket['id']}"
         return ahead
 
-    def _verdict(self) -> tuple[Verdict, list[Amounts]]:
-        """Asks the GPU broker. Returns its answer, and the resources of each node."""
+    def _verdict(self) -> tuple[Verdict, list[Amounts]] | None:
+        """Asks the GPU broker. Returns its verdict and each node's resources, or None until it answers."""
         key = self._mine.setdefault("key", os.urandom(8).hex())
         self._save()
         said = files.read_json(self._folder / gpu_broker.REPORT)
         if key not in said.get("verdicts", {}):
             if self._broker.starts > BROKER_STARTS:
                 raise Refusal(f"the GPU broker keeps failing: {files.tail(self._folder / gpu_broker.LOG)}")
-            return tickets.refusal(waits_for(self._mine["bundles"], ASKING)), []
+            return None
         self._mine["passable"] = said["verdicts"][key]["passable"]
         self._broker.starts = 0
         return said["verdicts"][key], said["total"]

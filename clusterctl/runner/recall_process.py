@@ -17,7 +17,7 @@ from clusterctl.runner import life_signs
 
 MODULE = "clusterctl.runner.recall"
 BEFORE, AFTER, ENDED = "before", "after", "ended"  # the tries, or the whole run
-REPLY = "clusterctl-recalled: "  # begins the line with the message about any work that is not back
+REPLY = "clusterctl-recalled: "  # protocol: begins the line with the message on work that is not back
 TRIES = 3  # of a process that dies or freezes
 
 Log = Callable[[str], None]

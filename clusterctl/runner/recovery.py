@@ -12,6 +12,7 @@ from clusterctl.runner import node_seats, queue
 from clusterctl.runner.fitting import fits
 from clusterctl.runner.folder import RunFolder
 from clusterctl.runner.gpu_access import needs_gpus
+from clusterctl.runner.queue import WaitReason
 from clusterctl.runner.turn import QueuePlace
 
 RETRY_SECONDS = 12 * 3600  # for GPUs that others have taken, or that have failed
@@ -60,14 +61,14 @@ def _wait(
         live, lost = _nodes()
         if _fits(spec["bundles"], spec.get("seating"), live):
             enough = now
-        elif now - enough > _timeout(spec) and not obstacle.startswith("waits behind"):
+        elif now - enough > _timeout(spec) and obstacle.reason is not WaitReason.EARLIER_JOB:
             if _shrink(spec, folder, live, f"{lost} stayed away for {now - enough:.0f} s"):
                 turn.give_back(spec["bundles"], spec.get("seating"))
                 enough = now
             elif now - enough > node_seconds:
-                return f"{lost} did not come back within placement.timeout; it {obstacle}"
+                return f"{lost} did not come back within placement.timeout; it {obstacle.message}"
         if now - began > seconds:
-            return f"it could not start again within {seconds / 3600:g} hours; it {obstacle}"
+            return f"it could not start again within {seconds / 3600:g} hours; it {obstacle.message}"
     return None
 
 

@@ -9,7 +9,7 @@ import time
 
 from clusterctl.node import boot, stacks
 from clusterctl.runfolder import protocol, redact
-from clusterctl.runfolder.spec import NODE_LABEL, STACKS, STUCK, UNSTUCK, RunSpec
+from clusterctl.runfolder.spec import NODE_LABEL, STACKS, RunSpec
 from clusterctl.runner import stack_report
 from clusterctl.runner.folder import RunFolder
 from clusterctl.runner.progress import Samples, Signs
@@ -49,7 +49,7 @@ class StallWatch:
         stuck = self._stuck
         if stuck != self._announced:
             self._announced = stuck
-            self._folder.log(protocol.WARNING + stuck if stuck else protocol.NOTE + UNSTUCK)
+            self._folder.log(protocol.WARNING + stuck if stuck else protocol.NOTE + protocol.UNSTUCK_MARKER)
             self._folder.record(message=stuck)
         return stuck if self._ends_the_job else ""
 
@@ -78,7 +78,7 @@ class StallWatch:
                     probed = False
 
     def _report(self, seconds: float, samples: Samples, silent: dict[str, str]) -> str:
-        facts = [f"{STUCK}no progress for {seconds:.0f} s", stack_report.blame(samples)]
+        facts = [f"{protocol.STUCK_MARKER}no progress for {seconds:.0f} s", stack_report.blame(samples)]
         summary = "; ".join(filter(None, facts + [f"{node} does not answer" for node in silent]))
         folder = self._folder.path / STACKS
         name = f"{STACKS}/{len([*folder.glob('*.txt')]) + 1}.txt"

@@ -10,7 +10,7 @@ from clusterctl.runfolder.spec import RunSpec, Seat, SeatRequest
 from clusterctl.runner import gpu_access
 from clusterctl.runner.folder import RunFolder
 from clusterctl.runner.gpu_access import VISIBLE
-from clusterctl.runner.queue import ASKING, POLL_SECONDS, Ticket
+from clusterctl.runner.queue import POLL_SECONDS, Obstacle, Ticket, WaitReason
 from clusterctl.runner.tickets import Amounts, GpuRequest
 
 QUIET_SECONDS = 10  # for the GPU broker's first answer, before the run is shown as QUEUED
@@ -27,7 +27,7 @@ class QueuePlace:
         self._ticket = Ticket(*place, self._gpus, spec.get("seating")) if spec["bundles"] else None
         self.variables: dict[str, str] = {}  # for the engine
 
-    def wait(self, seconds: float = float("inf")) -> str | None:
+    def wait(self, seconds: float = float("inf")) -> Obstacle | None:
         """Returns None once the job may start or is asked to stop; after `seconds`, what it waits for."""
         folder = self._folder
         began = time.monotonic()
@@ -38,9 +38,9 @@ class QueuePlace:
                 self._show_seats(self._ticket.seats)
                 break
             waited = time.monotonic() - began
-            quiet = obstacle.endswith(ASKING) and waited < QUIET_SECONDS
-            if folder.state["message"] != obstacle and not quiet:
-                folder.record(status=protocol.QUEUED, message=obstacle)
+            quiet = obstacle.reason is WaitReason.BROKER and waited < QUIET_SECONDS
+            if folder.state["message"] != obstacle.message and not quiet:
+                folder.record(status=protocol.QUEUED, message=obstacle.message)
             if waited > seconds and not quiet:
                 return obstacle
             time.sleep(POLL_SECONDS)

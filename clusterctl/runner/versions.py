@@ -5,6 +5,7 @@ import sys
 from importlib import metadata, util
 from pathlib import Path
 
+# Protocol, not to be reworded: begins the line of output that holds the reply, as JSON.
 REPLY = "clusterctl version: "
 
 

@@ -15,7 +15,7 @@ from clusterctl.runfolder import protocol, record
 from clusterctl.runfolder.record import Record
 from clusterctl.runfolder.redact import without_passwords
 from clusterctl.runner import attempts
-from clusterctl.runs.store import Store, read_json
+from clusterctl.runs.store import DamagedFile, Store, read_json
 
 FileHashes = dict[str, str]  # by the name of a shipped file
 FILES_SHOWN = 10
@@ -60,9 +60,7 @@ def stored_job(store: Store, folder: str) -> dict[str, Any]:
     """Returns the folder's job.json, or {} if it is missing or the job has overwritten it."""
     try:
         stored = read_json(store, f"{folder}/{protocol.JOB}")
-    except Error as error:
-        if "is damaged" not in str(error):
-            raise
+    except DamagedFile:
         return {}
     return stored if isinstance(stored.get("job"), dict) else {}
 

@@ -146,14 +146,18 @@ class RayStore(_HeadStore):
         return next(node.id for node in self.api.nodes() if node.head and node.alive)
 
 
+class DamagedFile(Error):
+    """A JSON file of a run folder does not hold what clusterctl wrote there."""
+
+
 def read_json(store: Store, path: str, newest: int = protocol.FORMAT) -> dict[str, Any]:
     """`newest` is the latest format of this file that is known here."""
     try:
         document = json.loads(b"".join(store.read(path)) or "{}")
     except (ValueError, RecursionError):
-        raise Error(f"{store.path(path)} is damaged: it is not JSON") from None
+        raise DamagedFile(f"{store.path(path)} is damaged: it is not JSON") from None
     if not isinstance(document, dict) or not isinstance(document.get("format", 1), int):
-        raise Error(f"{store.path(path)} is damaged: it is not what clusterctl wrote there")
+        raise DamagedFile(f"{store.path(path)} is damaged: it is not what clusterctl wrote there")
     if document.get("format", protocol.FORMAT) > newest:
         raise Error(f"{store.path(path)} was written by a newer clusterctl; upgrade this one")
     return document

@@ -47,7 +47,7 @@ def choose(inventory: Inventory, name: str, found: GpuFacts, built: bool) -> Gpu
     key = f"nodes.{name}.gpus"
     if found["fault"] and not found["cards"]:
         cause = f"its NVIDIA driver does not work: {found['fault']}"
-        return GpuChoice(declared, refusal=Problem(cause, f"{repair(found['fault'])}, or set {key} = 0"))
+        return GpuChoice(declared, refusal=Problem(cause, f"{repair(found['fault_kind'])}, or set {key} = 0"))
     if not found["cards"]:
         return _without_cards(declared, key, found, built)
     visible = (inventory.env | inventory.nodes[name].env).get("CUDA_VISIBLE_DEVICES")
@@ -68,7 +68,7 @@ def choose(inventory: Inventory, name: str, found: GpuFacts, built: bool) -> Gpu
 
 def _without_lost_card(choice: GpuChoice, found: GpuFacts, visible: str | None, name: str) -> None:
     """CUDA skips a card that is off the bus, so the index of a later card would name another one."""
-    reboot = repair(found["fault"])
+    reboot = repair(found["fault_kind"])
     in_place = {str(card["index"]) for at, card in enumerate(found["cards"]) if card["index"] == at}
     listed = map(str, choice.gpus) if isinstance(choice.gpus, list) else ["all"]
     words = list(listed) if visible is None else visible.replace(" ", "").split(",")
@@ -147,9 +147,10 @@ def _without_cards(declared: int | list[int] | None, key: str, found: GpuFacts, 
     return GpuChoice(gpus, refusal=problem) if declared and built else GpuChoice(gpus, warnings=[problem])
 
 
-def repair(fault: str) -> str:
-    if "version mismatch" in fault:
+def repair(fault_kind: str) -> str:
+    """Returns the advice for the `kind` of a gpu_health.DriverFailure."""
+    if fault_kind == gpu_health.VERSION_MISMATCH:
         return "reboot the node, which still runs the kernel module from before an upgrade"
-    if any(words in fault for words in ("did not answer", "device handle", gpu_health.LOST)):
+    if fault_kind == gpu_health.UNRESPONSIVE:
         return "look for Xid errors in `dmesg` and reboot the node"
     return "install or load the driver until `nvidia-smi` works there"

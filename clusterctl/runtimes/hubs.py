@@ -183,8 +183,10 @@ def _copy_model(holder: Host, hosts: list[Host], snapshots: dict[str, str]) -> F
 def _send_model(hosts: list[Host], source: str, seen: dict[str, Any]) -> Failures:
     try:
         snapshot = hub.model_folder(source)
+    except hub.NotDownloaded as error:
+        return {host.name: Error(error.laptop_message) for host in hosts}
     except Error as error:
-        return {host.name: type(error)(str(error).replace("this node's", "this machine's")) for host in hosts}
+        return {host.name: error for host in hosts}
     on_modelscope = source.startswith(MODELSCOPE)
     revision = split_revision(source)[1]
     version = (revision or on_node.MODELSCOPE_MAIN) if on_modelscope else snapshot.name

@@ -67,8 +67,24 @@ class Platform:
         return next((rank for rank, tag in enumerate(known) if tag in offered), None)
 
 
-class Unreached(Error):
+class UvFailure(Error):
+    """uv failed. Code looks for names in `uv_output`, and never in the message around it."""
+
+    def __init__(self, message: str, uv_output: str = "") -> None:
+        super().__init__(message)
+        self.uv_output = uv_output
+
+
+class Unreached(UvFailure):
     """An index did not answer."""
+
+
+class Unsolvable(UvFailure, BadInput):
+    """No set of versions meets the requirements."""
+
+
+class UnfitTorch(BadInput):
+    """The torch that uv chose cannot run on a node's GPUs or driver."""
 
 
 class Resolver:
@@ -93,13 +109,14 @@ class Resolver:
             try:
                 return self._fitting(requirements, without, *choice)
             except Error as error:
-                if isinstance(error, Unreached) and "pytorch" not in str(error):
+                if isinstance(error, Unreached) and "pytorch" not in error.uv_output:
                     raise
         try:
             return self._fitting(requirements, without, *last)
-        except BadInput as error:
+        except (Unsolvable, UnfitTorch) as error:
+            is_about_torch = isinstance(error, UnfitTorch) or "torch" in error.uv_output
             index = cuda.sources(self.platform.driver, self.platform.capabilities)[0][1]
-            if not index.startswith("cu") or "torch" not in str(error):
+            if not index.startswith("cu") or not is_about_torch:
                 raise
             raise BadInput(
                 f"these GPUs and their driver need a torch from PyTorch's own index {index}, and none that "
@@ -130,7 +147,7 @@ class Resolver:
         files = [self._file(package) for package in self._compile(wanted, without, constraint, index)]
         problem = self._problem([file["name"] for file in files])
         if problem:
-            raise BadInput(f"the packages cannot run on a node: {problem}")
+            raise UnfitTorch(f"the packages cannot run on a node: {problem}")
         return files
 
     def _compile(self, wanted: list[str], without: list[str], constraint: str, backend: str) -> list[Any]:
@@ -151,10 +168,10 @@ class Resolver:
         arguments = ["wanted.txt", "--constraints=constraints.txt", "--excludes=without.txt", *options]
         try:
             return tomllib.loads(_uv("pip", "compile", *arguments, files=files)).get("packages", [])
-        except BadInput as error:
-            hit = [cap for cap in self._caps if cap in str(error)]
+        except Unsolvable as error:
+            hit = [cap for cap in self._caps if cap in error.uv_output]
             if hit:
-                raise BadInput(f"{error}\n{_CAPPED.format(', '.join(hit))}") from None
+                raise Unsolvable(f"{error}\n{_CAPPED.format(', '.join(hit))}", error.uv_output) from None
             raise
 
     def _file(self, package: dict[str, Any]) -> File:
@@ -221,6 +238,7 @@ def _uv(*arguments: str, files: dict[str, str]) -> str:
     if re.search(r"Failed to fetch|Request failed|Network connectivity", said):
         raise Unreached(
             "this machine cannot reach a package index. Name a mirror in UV_DEFAULT_INDEX, "
-            f"or a folder of wheels in UV_FIND_LINKS. uv said:\n{said}"
+            f"or a folder of wheels in UV_FIND_LINKS. uv said:\n{said}",
+            said,
         )
-    raise BadInput(f"the packages cannot be installed together; mend the list. uv said:\n{said}")
+    raise Unsolvable(f"the packages cannot be installed together; mend the list. uv said:\n{said}", said)

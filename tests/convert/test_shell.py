@@ -35,7 +35,7 @@ def agrees_with_bash(text):
     shell.read(text, "run.sh")
     ours = [command.words for command in shell.commands if command.words[0] == "show"]
     assert ours == [shown.split("\0")[:-1] for shown in done.stdout.split("\1")[:-1]], text
-    assert ours and all("the result of show" in note for note in shell.notes)
+    assert ours and all("the result of show" in note.text for note in shell.notes)
 
 
 def test_generated_scripts_give_the_words_that_bash_gives():

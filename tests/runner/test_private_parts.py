@@ -7,7 +7,7 @@ import pytest
 
 from clusterctl.node import boot
 from clusterctl.runner import cleanup, nodes
-from clusterctl.runner.queue import Ticket
+from clusterctl.runner.queue import Obstacle, Ticket, WaitReason
 
 
 @pytest.fixture
@@ -27,8 +27,8 @@ def test_the_queue_still_counts_its_tickets(ray, tmp_path, monkeypatch):
     monkeypatch.setattr(boot, "raylet_flag", lambda name: str(tmp_path / "logs"))
     first, second, third = (Ticket(name, time, [{"GPU": 2}]) for time, name in enumerate("abc"))
     assert first.obstacle() is None
-    assert second.obstacle() == "waits for 2 GPU: in use by a"
-    assert third.obstacle() == "waits behind b"
+    assert second.obstacle() == Obstacle(WaitReason.RESOURCES, "waits for 2 GPU: in use by a")
+    assert third.obstacle() == Obstacle(WaitReason.EARLIER_JOB, "waits behind b")
 
 
 def test_the_clean_up_warns_and_still_ends_processes(ray, capsys):

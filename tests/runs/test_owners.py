@@ -27,7 +27,10 @@ NAMES = ["gsm", "gsm-eval", "shell"]
 def test_no_word_short_of_an_id_means_a_run_of_another_person(made, text):
     every = []
     for number, (name, owner, shell) in enumerate(made):
-        run_id, settings = f"{name}-0101-{number}", [f"{terminal.SETTING}1"] * (shell and name == "shell")
+        run_id, settings = (
+            f"{name}-0101-{number}",
+            [terminal.ShellSetting(1).stored()] * (shell and name == "shell"),
+        )
         every.append(
             runs.Run(run_id, name, "SUCCEEDED", "", number, None, run_id, True, settings, owner=owner)
         )

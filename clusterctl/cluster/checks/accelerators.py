@@ -11,7 +11,7 @@ from clusterctl.remote.fleet import grouped
 from clusterctl.runtimes.gpu_choice import repair
 
 _CURES = {  # a reset cures the other faults
-    gpu_health.LOST: repair(gpu_health.LOST),
+    gpu_health.LOST: repair(gpu_health.UNRESPONSIVE),
     gpu_health.REBOOT: "reboot the node",
     gpu_health.PROHIBITED: "have root run `nvidia-smi --compute-mode=DEFAULT`",
     gpu_health.NO_FABRIC: "have root start nvidia-fabricmanager, in the driver's version",
@@ -77,12 +77,12 @@ def in_use(site: Nodes) -> Iterator[Finding]:
     chosen = {name: {card["index"] for card in site.gpus(name).cards} for name in site.hosts}
     asked = [name for name in chosen if chosen[name]]
     answers = site.each(lambda host: gpu_status.ask(site.inventory, host, None), asked)
-    for name, (found, fault) in answers.items():
-        if fault:
-            yield Finding(
-                "gpu health", name, "fail", f"its NVIDIA driver does not work: {fault}", repair(fault)
-            )
-        elif cards := [card for card in found if card["index"] in chosen[name]]:
+    for name, use in answers.items():
+        cards = [card for card in use["cards"] if card["index"] in chosen[name]]
+        if use["fault"]:
+            detail = f"its NVIDIA driver does not work: {use['fault']}"
+            yield Finding("gpu health", name, "fail", detail, repair(use["fault_kind"]))
+        elif cards:
             yield from list(_health(name, cards)) or [
                 Finding("gpu health", name, "ok", "no card has a fault")
             ]
@@ -103,7 +103,8 @@ def _health(name: str, cards: list[CardUse]) -> Iterator[Finding]:
                 "gpu health", name, "fail", f"GPU {index} has failed ({fault}), so no job gets it", fix
             )
         elif card["warning"]:
-            fix = f"have the node's {'cooling' if 'heat' in card['warning'] else 'power supply'} checked"
+            part = "cooling" if card["warning"] == gpu_health.HOT else "power supply"
+            fix = f"have the node's {part} checked"
             detail = f"GPU {index} is {card['warning']}, which slows every job that has it"
             yield Finding("gpu health", name, "warn", detail, fix)
 

@@ -27,8 +27,8 @@ def ray(site: Nodes) -> Iterator[Finding]:
             fix = "`clusterctl up` builds it"
             yield Finding("runtime", name, "warn", "its environment is not built yet", fix)
         elif error := site.facts[name].get("runtime_error"):
-            cause, _, fix = error.rpartition("; ") if "; " in error else (error, "", "mend [runtime]")
-            yield Finding("runtime", name, "fail", cause, fix)
+            fix = site.facts[name].get("runtime_fix", "mend [runtime]")
+            yield Finding("runtime", name, "fail", error, fix)
         elif "ray" not in found or "aiohttp" not in found:
             lacks = "Ray's dashboard packages" if "ray" in found else "Ray"
             yield Finding("runtime", name, "fail", f"the runtime lacks {lacks}", "install ray[default] in it")

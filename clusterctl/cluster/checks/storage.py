@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from clusterctl.cluster.checks import Finding
 from clusterctl.cluster.nodes import Nodes
+from clusterctl.errors import problem_and_fix
 from clusterctl.node import accounts, files
 from clusterctl.remote.fleet import each
 
@@ -19,7 +20,7 @@ def shared(site: Nodes) -> Iterator[Finding]:
     hosts = site.hosts.values()
     wrote, failures = each(hosts, lambda host: host.remote(accounts.probe)(own, f"{stem}-{host.name}"))
     for name, error in failures.items():
-        detail, _, fix = str(error).partition("; ")
+        detail, fix = problem_and_fix(error)
         yield Finding("storage", name, "fail", detail, fix)
     first = site.reference(wrote)
     writers = [site.hosts[name] for name in wrote]

@@ -12,11 +12,6 @@ _OWN_CONFIG = {"name": r"ppo_trainer(\.yaml)?", "path": r"(\./|.*verl/trainer/)?
 _AS_COMMAND = 'or run it whole, as a job with engine = "command"'
 
 
-def strays(script: Script) -> list[str]:
-    """The trainer's arguments that are not options."""
-    return [thing.partition("the argument ")[2] for thing in script.dropped if "the argument " in thing]
-
-
 def refuse(script: Script, any_backend: bool = False) -> None:
     """With `any_backend`, the job is for another trainer, to which verl's back end means nothing."""
     if script.trainer in (BOX, OTHER):
@@ -28,7 +23,7 @@ def refuse(script: Script, any_backend: bool = False) -> None:
         )
     if script.trainer != VERL:
         return
-    spelt = [{"-cn": "--config-name", "-cp": "--config-path"}.get(word, word) for word in strays(script)]
+    spelt = [{"-cn": "--config-name", "-cp": "--config-path"}.get(word, word) for word in script.strays]
     told = dialects.flags(spelt)[0]
     config = {name: value for name, value in told.items() if name.startswith("config-")}
     backend = verl_options.other_backend(script.options)

@@ -63,6 +63,12 @@ def wanted(command: ShellCommand, overridden: set[str]) -> dict[str, str]:
     return notes
 
 
+def already_noted(command: ShellCommand, guessed: set[str]) -> set[str]:
+    """Returns the texts of the launch's unknown values that a note on a condition has explained already."""
+    unknowns = [unknown for _, unknown in command.unknown] + command.required
+    return {unknown.text for unknown in unknowns if not unknown.unset and unknown.brief in guessed}
+
+
 def _option(words: list[str]) -> str:
     """The option that the last word belongs to."""
     found = re.match(r"(?:--)?([+\w.-]+)=", words[-1]) or re.fullmatch(r"--([\w.-]+)", "".join(words[-2:-1]))
@@ -76,6 +82,6 @@ def explained(script: Script) -> Iterator[None]:
         yield
     except BadInput as error:
         quoted = [note for text, note in script.unknown.items() if text in str(error)]
-        if re.search(r"[$`]", str(error)) and script.unknown:
+        if quoted or ("$" in str(error) and script.unknown):
             raise BadInput("\n".join([str(error), *(quoted or script.unknown.values())])) from None
         raise

@@ -35,10 +35,8 @@ def read(path: Path, settings: Sequence[str] = ()) -> Script:
         raise BadInput(f"{path}: {_why_no_launch(shell)}")
     overridden = given_values.apply(script, settings, shell)
     script.unknown = given_values.wanted(command, overridden)
-    said = " ".join(script.notes)  # of a condition
-    script.notes += [
-        note for note in script.unknown.values() if f": {note.partition('; give')[0]}" not in said
-    ]
+    noted = given_values.already_noted(command, script.guessed)
+    script.notes += [note for text, note in script.unknown.items() if text not in noted]
     folders.make_relative(script, command, " ".join([*shell.texts, *settings]))
     return script
 
@@ -66,7 +64,7 @@ def _why_no_launch(shell: Shell) -> str:
     return "; ".join(
         [
             "no command here starts OpenRLHF, simpleRL-reason or verl, or is `ray job submit`",
-            *shell.notes,
+            *(note.text for note in shell.notes),
             *(f"{name}, which it calls, is not here" for name in shell.missing),
             'write a job file, with engine = "command" for any other program',
         ]
@@ -80,8 +78,13 @@ def _search(script: Script, shell: Shell, depth: int) -> ShellCommand | None:
     if not launches:
         return None
     first = launches[0]
-    script.notes += shell.notes[: first.notes]
+    for note in shell.notes[: first.notes]:
+        script.notes.append(note.text)
+        if note.guessed:
+            script.guessed.add(note.guessed)
+
     lost = [f"{_line(script, other)}: a later launch" for other in launches[1:]]
+    script.unjudged += dict.fromkeys(lost)
     lost += [
         f"{_line(script, other)}: the command {other.words[0]}"
         for other in shell.commands
@@ -107,7 +110,10 @@ def _take(script: Script, command: ShellCommand, shell: Shell, depth: int) -> Sh
         script.trainer, script.start = _ENTRY_POINTS[_stem(words[at])], words[: at + 1]
         parse = dialects.overrides if script.trainer == VERL else dialects.flags
         script.written, stray = parse(words[at + 1 :])
-        script.dropped += [f"{_line(script, command)}: the argument {word}" for word in stray]
+        lost = [f"{_line(script, command)}: the argument {word}" for word in stray]
+        script.strays += stray
+        script.dropped += lost
+        script.unjudged += lost
         return None
     script.start = words
     if not words or depth >= MAX_DEPTH:

@@ -52,8 +52,7 @@ def plan(script: Script, survey: ClusterCapacity, online: bool) -> Plan:
         found.offer(better)
     found.notes = [f"{script.path}: a launch of {script.trainer}"]
     found.warnings += script.notes + unknown + _checkpoints(script, found)
-    ignored = [thing for thing in script.dropped if "argument" in thing or "launch" in thing]
-    found.warnings += [f"not judged: {thing}" for thing in ignored]
+    found.warnings += [f"not judged: {thing}" for thing in script.unjudged]
     for texts in (found.problems, found.warnings):
         texts[:] = [re.sub(r"\w+(\.\w+)+", lambda name: script.spelling(name[0]), text) for text in texts]
     _check_options(script, found)
@@ -99,7 +98,7 @@ def _demand(script: Script, options: Options, nodes: list[Capacity]) -> Demand:
         demand = openrlhf_rules.sft_demand(options, hosts, hosts * each, external.device(nodes))
     else:
         demand = openrlhf_rules.ppo_demand(options, nodes, box=script.trainer == BOX)
-    unread = [word for word in foreign.strays(script) if external.unresolved("", word)]
+    unread = [word for word in script.strays if external.unresolved("", word)]
     unread += [name for name in _DECIDE_NEEDS if external.unresolved(name, options.get(name))]
     demand.known = demand.known and not unread
     driver = validate(Driver, script.submit.get("driver", {}), "the entry point")

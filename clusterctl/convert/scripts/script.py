@@ -24,6 +24,11 @@ class Script:
     submit: dict[str, Any] = field(default_factory=dict)  # job keys for the options of `ray job submit`
     notes: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
+    strays: list[str] = field(default_factory=list)  # the trainer's arguments that are not options
+    unjudged: list[str] = field(default_factory=list)  # the part of `dropped` that a plan warns of
+    guessed: set[str] = field(
+        default_factory=set
+    )  # the `brief` of each value that a note on a condition names
     unknown: dict[str, str] = field(default_factory=dict)  # the note on each part that only a run could give
 
     @property

@@ -119,7 +119,7 @@ class Shell(Flow):
             self.condition = " ".join(words)
         found = next(filter(None, map(_PLACEHOLDER.match, words)), None)
         if found:
-            self.notes.append(f"{self.where}: {found[0]} is a placeholder, which bash refuses; fill it in")
+            self.note(f"{self.where}: {found[0]} is a placeholder, which bash refuses; fill it in")
         self.status = ExitStatus()
         if first.startswith("[["):
             self.status = conditions.double(" ".join(words)[2:-2], self.expander)
@@ -140,7 +140,7 @@ class Shell(Flow):
             raise Malformed("a command grows beyond 1 MiB")
         if words[-1:] == ["\\ "]:
             fields.pop()
-            self.notes.append(f"{self.where}: a space follows the last \\; remove it")
+            self.note(f"{self.where}: a space follows the last \\; remove it")
         before = self.scope.save()
         names = [self.builtins.assign(word) for word in prefix]
         if not fields:
@@ -185,7 +185,7 @@ class Shell(Flow):
             text = utilities.output([name, *arguments[2:]], None, self.scope)
             self.scope.set(arguments[1], self.scope.unknown(f"${arguments[1]}") if text is None else text)
         elif _STRAY.match(name) and self.commands:
-            self.notes.append(
+            self.note(
                 f"{self.where}: a shell would end the command above, at a comment or a missing "
                 "\\; it is read as if it went on"
             )
@@ -222,9 +222,7 @@ class Shell(Flow):
                 self.builtins.frames = hidden
 
     def _note_unread(self, what: str) -> None:
-        self.notes.append(
-            f"{self.where}: {what} cannot be read here; give what it sets with --set NAME=VALUE"
-        )
+        self.note(f"{self.where}: {what} cannot be read here; give what it sets with --set NAME=VALUE")
 
     def _file(self, name: str) -> Path | None:
         """Looks in the current folder, as bash does, and then beside the script."""

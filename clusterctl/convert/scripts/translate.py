@@ -54,7 +54,7 @@ def convert(script: Script, engine: str | None) -> Imported:
     _the_rest(script, options, result, own)
     _sources(script, result)
     _named_files(script, result)
-    for word in [word for word in foreign.strays(script) if "reward" in word.lower()][:1]:
+    for word in [word for word in script.strays if "reward" in word.lower()][:1]:
         result.lose_reward(f"the argument {word}")
     if not own:
         _keep_what_runs(result)

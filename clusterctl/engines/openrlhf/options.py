@@ -1,5 +1,6 @@
 """Checks flags against OpenRLHF's own parsers, which `make option-lists` writes to options.json."""
 
+from collections.abc import Collection
 from typing import Any
 
 from clusterctl.engines import dialects
@@ -19,10 +20,18 @@ def known(sft: bool) -> dict[str, dict[str, Any]]:
     return option_list("openrlhf")["sft" if sft else "ppo"]
 
 
-def problems(flags: Options, sft: bool, prefix: str = "") -> list[str]:
-    """What OpenRLHF's parser would refuse. Also an abbreviated flag, which the plan would misread."""
-    faults = {name: _fault(name, value, sft, prefix) for name, value in flags.items()}
-    return [f"{name} {fault}" for name, fault in faults.items() if fault]
+def problems(flags: Options, sft: bool, prefix: str = "", extra: Collection[str] = ()) -> list[str]:
+    """What OpenRLHF's parser would refuse. Also an abbreviated flag, which the plan would misread.
+
+    A flag that is in `extra` is named as a key of the job's [extra].
+    """
+    found = []
+    for name, value in flags.items():
+        fault = _fault(name, value, sft, prefix)
+        if fault:
+            key = f"extra.{name}" if name in extra else name
+            found.append(f"{key} {fault}")
+    return found
 
 
 def _fault(name: str, value: Any, sft: bool, prefix: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Collection
 from typing import Any
 
 from clusterctl.engines.external import Options, option_list, suggestion, unresolved
@@ -74,8 +75,11 @@ def other_backend(options: Options) -> str | None:
     return None
 
 
-def problems(options: Options, plugins: bool = False) -> list[str]:
-    """What verl would refuse. With `plugins`, code of the user's may add estimators, losses and the like."""
+def problems(options: Options, plugins: bool = False, extra: Collection[str] = ()) -> list[str]:
+    """What verl would refuse. With `plugins`, code of the user's may add estimators, losses and the like.
+
+    An option that is in `extra` is named as a key of the job's [extra].
+    """
     override = other_backend(options)
     if override:
         return [f"{override} is for a back end that clusterctl does not run; use FSDP, verl's default"]
@@ -86,7 +90,8 @@ def problems(options: Options, plugins: bool = False) -> list[str]:
         free = plugins or (own_manager and "reward_manager" in name)
         fault = _name_fault(name, value) or _value_fault(name.lstrip("+"), value, free)
         if fault:
-            found.append(f"{name} {fault}")
+            key = f"extra.{name}" if name in extra else name
+            found.append(f"{key} {fault}")
     return found
 
 

@@ -222,10 +222,9 @@ def _check_options(plan: Plan, job: Job, other_version: bool) -> None:
     if not isinstance(job, ExternalJob):
         return
     if job.engine == "verl":
-        faults = verl_options.problems(plan.demand.options, "VERL_USE_EXTERNAL_MODULES" in job.env)
+        faults = verl_options.problems(plan.demand.options, "VERL_USE_EXTERNAL_MODULES" in job.env, job.extra)
     else:
-        faults = openrlhf_options.problems(plan.demand.options, isinstance(job, SftJob), "extra.")
-    faults = ["extra." * (fault.partition(" ")[0] in job.extra) + fault for fault in faults]
+        faults = openrlhf_options.problems(plan.demand.options, isinstance(job, SftJob), "extra.", job.extra)
     (plan.warnings if other_version else plan.problems).extend(faults)
 
 

@@ -197,7 +197,7 @@ class ActorGroup(Generic[Actor]):
             try:
                 results[calls[index]] = ray.get(calls[index], timeout=max(0, deadline - time.monotonic()))
             except ray.exceptions.RayTaskError as error:
-                raise _explain(error, who) from None
+                raise _explain(error, self.name, who) from None
             except ray.exceptions.GetTimeoutError:
                 raise ActorLost(
                     f"{who} did not finish `{method}` within train.timeout = {self.timeout:g} s; "
@@ -210,7 +210,8 @@ class ActorGroup(Generic[Actor]):
         return [results[call] for call in calls]
 
 
-def _explain(error: ray.exceptions.RayTaskError, who: str) -> Exception:
+def _explain(error: ray.exceptions.RayTaskError, role: str, who: str) -> Exception:
+    """Returns the error to raise for an actor of `role` that failed. `who` names the actor in messages."""
     from clusterctl.trainer.sampling.plain import EngineFailed
 
     cause = error.cause
@@ -223,8 +224,8 @@ def _explain(error: ray.exceptions.RayTaskError, who: str) -> Exception:
         return OutOfMemory(
             f"{'a sampler' if of_engine else who} ran out of memory ({summary}); lower train.micro_tokens or "
             "rollout.gpu_memory_utilization, or use train.zero_stage = 3, train.offload or train.lora_rank",
-            passes=not (of_engine or who.startswith("sampler")),
-            engine=of_engine or not who.startswith(("learner", "critic")),
+            passes=not (of_engine or role == "sampler"),
+            engine=of_engine or role not in ("learner", "critic", "learner writer", "critic writer"),
         )
     if of_engine:
         return ActorLost(summary)

@@ -7,7 +7,7 @@ from clusterctl.trainer.workers.actors import ActorLost, _explain
 
 def test_an_actors_unexpected_error_is_named_and_its_traceback_is_logged(capsys):
     raised = ray.exceptions.RayTaskError("update", "Traceback: in update\nKeyError: 'x'", KeyError("x"))
-    error = _explain(raised.as_instanceof_cause(), "learner 0")  # the form in which ray.get raises it
+    error = _explain(raised.as_instanceof_cause(), "learner", "learner 0")  # as ray.get raises it
     assert isinstance(error, ActorLost) and str(error) == "learner 0 failed with KeyError: 'x'"
     assert "in update" in capsys.readouterr().out
 

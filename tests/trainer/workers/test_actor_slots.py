@@ -222,4 +222,4 @@ def test_a_failure_names_the_worker_and_does_not_wait_for_the_others(found):
 )
 def test_a_lack_of_memory_is_not_worth_another_try(text, kind):
     error = RayTaskError("update", "a traceback", RuntimeError(text), proctitle="worker", pid=1, ip="ip")
-    assert type(actors._explain(error, "learner 0")) is kind
+    assert type(actors._explain(error, "learner", "learner 0")) is kind

@@ -90,11 +90,12 @@ def test_the_rule_counts_the_logits_that_the_head_holds():
 
 
 @pytest.mark.parametrize(
-    ("who", "helps"),
-    [("learner 0", (True, False)), ("sampler 1", (False, True)), ("reward model 0", (True, True))],
+    ("role", "helps"),
+    [("learner", (True, False)), ("sampler", (False, True)), ("reward model", (True, True))],
 )
-def test_only_the_side_that_may_help_backs_off(who, helps):
-    error = _explain(RayTaskError("call", "", RuntimeError("CUDA out of memory"), pid=1, ip="ip"), who)
+def test_only_the_side_that_may_help_backs_off(role, helps):
+    raised = RayTaskError("call", "", RuntimeError("CUDA out of memory"), pid=1, ip="ip")
+    error = _explain(raised, role, "an actor")
     assert (error.passes, error.engine) == helps
 
 

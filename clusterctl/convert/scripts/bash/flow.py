@@ -224,7 +224,7 @@ class Flow(State):
             self.builtins.calculate(step if counts else "")
             if (self.variables, self.builtins.stdin) == before:
                 return None
-        self.notes.append(f"{self.where}: the loop is read only {MAX_ROUNDS} times")
+        self.note(f"{self.where}: the loop is read only {MAX_ROUNDS} times")
 
     def _once(self, body: Node) -> None:
         try:

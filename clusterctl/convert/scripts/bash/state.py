@@ -28,6 +28,14 @@ class ShellCommand:
     notes: int = 0  # how many of the shell's notes came before it
 
 
+@dataclass(frozen=True)
+class ShellNote:
+    """A remark for the user on how the script was read."""
+
+    text: str
+    guessed: str = ""  # for a condition that was guessed: the `brief` of the unknown value in it
+
+
 class Jump(Exception):
     """`exit`, `return`, `break` or `continue`."""
 
@@ -41,7 +49,7 @@ class Jump(Exception):
 class _Outcome:
     scope: Scope
     commands: list[ShellCommand]
-    notes: list[str]
+    notes: list[ShellNote]
     output: list[str | None]
     status: ExitStatus
     jump: Jump | None
@@ -53,7 +61,7 @@ class State:
         self.scope, self.variables = self.expander.scope, self.expander.variables
         self.builtins = Builtins(self.expander)
         self.commands: list[ShellCommand] = []
-        self.notes: list[str] = []
+        self.notes: list[ShellNote] = []
         self.is_launch: Callable[[list[str]], bool] = lambda words: False
         self.functions: dict[str, tuple[Source, Node]] = {}
         self.output: list[str | None] = []  # None for what an unknown command prints
@@ -70,6 +78,10 @@ class State:
     @property
     def where(self) -> str:
         return f"line {self.line}" + f" of {self.source.place}" * (self.source.place != self.top)
+
+    def note(self, text: str) -> None:
+        """Adds a note for the user."""
+        self.notes.append(ShellNote(text))
 
     @contextmanager
     def subshell(self) -> Iterator[None]:
@@ -110,16 +122,18 @@ class State:
         differs = (
             printed or _values(taken.scope) != _values(other.scope) or bool(taken.jump) != bool(other.jump)
         )
-        said = f": {holds.doubt.brief} is known only when the script runs"
+        guessed = holds.doubt.brief
         matters = other_launches or (other_goes_on and differs and not launches)
-        if matters and not any(said in note for note in self.notes):
+        if matters and not any(note.guessed == guessed for note in self.notes):
             advice = (
                 holds.doubt.advice
                 or UnknownValue("", self.scope.target or _first_change(taken, other)).advice
             )
             verdict = "hold" if taken is ways[0] else "fail"
-            self.notes.append(f"{where}{said}, so the condition is taken to {verdict}{advice}")
-        self.notes += [note for note in taken.notes if not matters or said not in note]
+            cause = f"{guessed} is known only when the script runs"
+            text = f"{where}: {cause}, so the condition is taken to {verdict}{advice}"
+            self.notes.append(ShellNote(text, guessed))
+        self.notes += [note for note in taken.notes if not matters or note.guessed != guessed]
         for command in taken.commands:
             command.notes = len(self.notes)
         self.commands += taken.commands
