@@ -6,7 +6,8 @@ from clusterctl.remote import job_package
 from clusterctl.remote.host import Host
 from clusterctl.remote.ray_api import RayNode
 
-_NEEDED = ("__init__.py", "errors.py", "node", "runfolder", "runner")
+_BROKER_PACKAGES = ("clusterctl/node/", "clusterctl/runfolder/", "clusterctl/runner/")
+_BROKER_FILES = ("clusterctl/__init__.py", "clusterctl/errors.py")
 
 
 def establish(nodes: Nodes, listed: list[RayNode], seconds: float) -> None:
@@ -24,5 +25,10 @@ def establish(nodes: Nodes, listed: list[RayNode], seconds: float) -> None:
 
 
 def _code() -> bytes:
-    ours = job_package.our_code()
-    return job_package.archive({name: file for name, file in ours.items() if name.split("/")[1] in _NEEDED})
+    """Returns the archive of the code that the broker imports."""
+    needed = {
+        name: file
+        for name, file in job_package.our_code().items()
+        if name.startswith(_BROKER_PACKAGES) or name in _BROKER_FILES
+    }
+    return job_package.archive(needed)

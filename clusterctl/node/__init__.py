@@ -19,3 +19,10 @@ class RefusalWithFix(Refusal):
 
     def __str__(self) -> str:
         return f"{self.problem}; {self.fix}"
+
+
+def describe(error: Exception) -> str:
+    """Returns an error's text for the user: an OSError's file and cause, without its number."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)

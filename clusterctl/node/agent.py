@@ -16,7 +16,8 @@ from importlib import import_module
 from types import GeneratorType
 from typing import IO, Any
 
-from . import Refusal, RefusalWithFix, limits
+from . import Refusal, RefusalWithFix, describe, limits
+from .loader import PACKAGE
 
 READY = b"\n\x00clusterctl agent ready\x00\n"  # whatever comes before it was printed by login scripts
 TUNNEL = "tunnel.serve"  # this call keeps the session for itself
@@ -40,14 +41,19 @@ def serve() -> None:
         if len(data) < call["size"]:
             return
         if call["function"] == TUNNEL:
-            return import_module(".tunnel", __package__).serve(calls, replies, **call["args"])
+            return _function(TUNNEL)(calls, replies, **call["args"])
         _send(replies, frame(_answer(call, data, replies)))
 
 
+def _function(wire_name: str) -> Any:
+    """Returns the function that a call names by its module's path below this package, and its own name."""
+    module, _, name = wire_name.rpartition(".")
+    return getattr(import_module(f"{PACKAGE}.{module}"), name)
+
+
 def _answer(call: dict[str, Any], data: bytes, replies: IO[bytes]) -> dict[str, Any]:
-    module, _, name = call["function"].partition(".")
     try:
-        function = getattr(import_module("." + module, __package__), name)
+        function = _function(call["function"])
         result = function(**call["args"], **({"data": data} if call["has_data"] else {}))
         if not isinstance(result, GeneratorType):
             return {"result": result}
@@ -61,12 +67,6 @@ def _answer(call: dict[str, Any], data: bytes, replies: IO[bytes]) -> dict[str, 
         return {"error": describe(error)}
     except Exception:
         return {"error": "a fault in clusterctl itself; please report it:\n" + traceback.format_exc()}
-
-
-def describe(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return str(error)
 
 
 def _send(replies: IO[bytes], data: bytes) -> None:

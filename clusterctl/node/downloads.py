@@ -13,8 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from . import Refusal, copy_target, inbox
-from .agent import describe
+from . import Refusal, copy_target, describe, inbox
 from .files import PIECE
 from .records import File
 

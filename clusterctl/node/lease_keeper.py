@@ -21,18 +21,20 @@ NAME = "clusterctl-lease-keeper"  # on their command line
 MARK = "CLUSTERCTL_LEASE_OF"  # in their environment: the raylet, and its name for the card
 POLL_SECONDS = 0.5
 START_SECONDS = 60
+_MODULE = __name__.partition(".node.")[2]  # its path below this package, which the keeper imports
 _PROGRAM = """{loader}
 sys.meta_path.insert(0, Importer({sources!r}))
-import_module(PACKAGE + ".lease_keeper").keep({raylet!r})
+import_module(PACKAGE + ".{module}").keep({raylet!r})
 """
 
 
 def start(sources: dict[str, str], raylet: str, card: str, lease: list[socket.socket]) -> None:
     """Hands the lease to a new pair. The node has no file of our code, so `sources` has its modules."""
+    program = _PROGRAM.format(loader=sources["loader.py"], sources=sources, module=_MODULE, raylet=raylet)
     try:
         subprocess.run(
             [sys.executable, "-I", "-S", "-", NAME, card],
-            input=_PROGRAM.format(loader=sources["loader"], sources=sources, raylet=raylet).encode(),
+            input=program.encode(),
             env={**os.environ, MARK: f"{raylet} {card}"},
             cwd="/",
             pass_fds=[held.fileno() for held in lease],

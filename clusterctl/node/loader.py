@@ -14,24 +14,38 @@ TOO_OLD = "is too old for clusterctl"  # protocol: remote/diagnose.py looks for 
 
 
 class Importer:
-    def __init__(self, sources: Dict[str, str]) -> None:
-        self.files = sources
-        self.sources = {(PACKAGE + "." + k).replace(".__init__", ""): v for k, v in sources.items()}
+    """Imports PACKAGE from `files`: the source of each file, by its path in the package."""
+
+    def __init__(self, files: Dict[str, str]) -> None:
+        self.files = files
 
     def find_spec(self, name: str, *_: object) -> Optional[ModuleSpec]:
-        if name not in self.sources:
+        path = self._path(name)
+        if path is None:
             return None
-        return ModuleSpec(name, self, is_package=name == PACKAGE)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=path.endswith("__init__.py"))  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        exec(compile(self.sources[module.__name__], module.__name__, "exec"), module.__dict__)
+        path = self._path(module.__name__)
+        assert path
+        exec(compile(self.files[path], module.__name__, "exec"), module.__dict__)
+
+    def _path(self, name: str) -> Optional[str]:
+        """Returns the path of a module's file, or None if the module is not ours."""
+        top, *parts = name.split(".")
+        if top != PACKAGE:
+            return None
+        for path in ("/".join([*parts, "__init__.py"]), "/".join(parts) + ".py"):
+            if path in self.files:
+                return path
+        return None
 
 
-def main(sources: Dict[str, str]) -> None:
+def main(files: Dict[str, str]) -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit("Python " + sys.version.split()[0] + " " + TOO_OLD)
-    sys.meta_path.insert(0, Importer(sources))
+    sys.meta_path.insert(0, Importer(files))
     import_module(PACKAGE + ".agent").serve()

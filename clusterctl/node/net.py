@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .agent import describe
+from . import describe
 from .records import Interface
 
 _listeners: list[socket.socket] = []

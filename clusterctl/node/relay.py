@@ -6,8 +6,7 @@ import socket
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from . import Refusal
-from .agent import describe
+from . import Refusal, describe
 from .files import PIECE
 
 

@@ -124,7 +124,7 @@ def _sources() -> dict[str, str]:
 
 def _outdated(spec: NodeSpec) -> bool:
     kept = paths.node_dir(spec["cluster"], spec["node"]) / PACKAGE
-    return any(files.contents(kept / f"{name}.py") != text.encode() for name, text in _sources().items())
+    return any(files.contents(kept / path) != text.encode() for path, text in _sources().items())
 
 
 def _store(spec: NodeSpec, secret: str | None) -> None:
@@ -133,9 +133,20 @@ def _store(spec: NodeSpec, secret: str | None) -> None:
     for folder in (live, kept):
         files.write_json(folder / "spec.json", spec)
         files.write(folder / "token", (secret or "").encode())
-    (kept / PACKAGE).mkdir(exist_ok=True)
-    for name, source in _sources().items():
-        (kept / PACKAGE / f"{name}.py").write_text(source, encoding="utf-8")
+    _store_code(kept / PACKAGE)
+
+
+def _store_code(folder: Path) -> None:
+    """Writes this package to `folder`, and deletes the modules that another release has left there."""
+    sources = {folder / path: text for path, text in _sources().items()}
+    if not sources:
+        return
+
+    for file, text in sources.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, encoding="utf-8")
+    for file in set(folder.rglob("*.py")) - set(sources):
+        file.unlink()
 
 
 def _spawn(spec: NodeSpec, adopted: ServiceState, held: list[int]) -> None:

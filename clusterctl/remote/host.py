@@ -9,12 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import fabric
 import paramiko
 
+from clusterctl import node
 from clusterctl.errors import Error, ErrorWithFix
 from clusterctl.node.agent import READY, TUNNEL, frame
 from clusterctl.node.tunnel import SILENT_SECONDS
@@ -41,11 +42,13 @@ R = TypeVar("R")
 
 @cache
 def node_code() -> dict[str, str]:
-    sources = (file for file in files("clusterctl.node").iterdir() if file.name.endswith(".py"))
-    return {file.name.removesuffix(".py"): file.read_text("utf-8") for file in sources}
+    """Returns the source of each file of clusterctl/node, by its path in that package."""
+    root = Path(node.__file__).parent
+    return {file.relative_to(root).as_posix(): file.read_text("utf-8") for file in root.rglob("*.py")}
 
 
 def wire_name(function: Callable[..., object]) -> str:
+    """Returns the name by which a call asks a node for a function of clusterctl.node."""
     return f"{function.__module__.removeprefix('clusterctl.node.')}.{function.__name__}"
 
 
@@ -75,7 +78,7 @@ class Host:
         return lambda *args, **named: send(wire_name(function), wait=wait, **by_name(function, args, named))
 
     def call(self, function: str, data: bytes | None = None, wait: float = CALL_SECONDS, **args: Any) -> Any:
-        """The untyped form of `remote`, with a name such as "files.write"."""
+        """The untyped form of `remote`, which takes the function's `wire_name`."""
         pieces = self.stream(function, data, wait, **args)
         while True:
             try:
@@ -144,7 +147,7 @@ class Host:
         return login.python if login else None
 
     def _start_agent(self, python: str) -> None:
-        script = f"{node_code()['loader']}\nmain({node_code()!a})".encode()
+        script = f"{node_code()['loader.py']}\nmain({node_code()!a})".encode()
         # This line means the same in sh, csh and fish. The code comes on stdin, so no shell parses it.
         command = f"{python} -IS -c 'import sys;exec(sys.stdin.buffer.read({len(script)}))'"
         self._buffer, self._said = bytearray(), bytearray()

@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from clusterctl.node import Refusal, accounts, agent, boot
+from clusterctl.node import Refusal, accounts, boot, describe
 
 # Protocol, not to be reworded: begins the line of output that holds the reply, as JSON.
 REPLY = "clusterctl reply: "
@@ -21,13 +21,13 @@ def main() -> None:
     path = request["path"]
     places = accounts.places(common, request["shared"])
     whole_path = Path(accounts.folder_for(places, path), path) if path else Path(common)
-    module, _, name = request["function"].partition(".")
+    module, _, name = request["function"].rpartition(".")
     function = getattr(import_module(f"clusterctl.node.{module}"), name)
     reply: dict[str, Any]
     try:
         reply = {"result": function(str(whole_path.expanduser()), **request["args"])}
     except (Refusal, OSError) as error:
-        reply = {"error": agent.describe(error)}
+        reply = {"error": describe(error)}
     places = accounts.places(common, request["shared"])  # also of the runs that the call has just found
     links = {folder: _link(folder) for folder in {places["own"], *places["elsewhere"].values()}}
     print(REPLY + json.dumps(reply | {"places": places, "links": links}))

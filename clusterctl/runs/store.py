@@ -35,7 +35,7 @@ class Store(Protocol):
         """Yields a file from `offset` on, or nothing if it is missing."""
 
     def call(self, function: str, path: str, **args: Any) -> Any:
-        """The untyped form of `remote`, which takes a name such as "run_state.look"."""
+        """The untyped form of `remote`, which takes the function's `wire_name`."""
 
     def remote(self, function: Callable[P, R], wait: float = CALL_SECONDS) -> Callable[P, R]:
         """`function` of clusterctl.node, to be called on the head: `store.remote(files.tree)(run_id)`.

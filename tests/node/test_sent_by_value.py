@@ -11,7 +11,7 @@ from ray import cloudpickle
 from clusterctl import node
 from clusterctl.node import accounts
 
-MODULES = [f"{node.__name__}.{found.name}" for found in pkgutil.iter_modules(node.__path__)]
+MODULES = [found.name for found in pkgutil.walk_packages(node.__path__, f"{node.__name__}.")]
 
 
 class NameFinder(cloudpickle.CloudPickler):

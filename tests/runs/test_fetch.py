@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from clusterctl.node import copy_source, copy_target, files, listing
+from clusterctl.remote.host import wire_name
 from clusterctl.runs import fetch
 from clusterctl.runs.store import RayStore
 from tests.cli.folders import place
@@ -147,7 +148,7 @@ def test_a_second_fetch_moves_only_the_line_that_was_appended(lab):
 def test_without_ssh_a_name_that_is_not_utf8_is_left_out(tmp_path, capsys):
     class LocalRayStore(RayStore):
         def call(self, function, path, wait=0, **args):
-            known = {"listing.entries": listing.entries, "copy_source.digests": copy_source.digests}
+            known = {wire_name(known): known for known in (listing.entries, copy_source.digests)}
             return known[function](f"{self.root}/{path}", **args)
 
         def read(self, path, offset=0):

@@ -33,7 +33,7 @@ class LocalStore(Store):
         self.root = str(root)
 
     def call(self, function, path, wait=None, **args):
-        module, name = function.split(".")
+        module, name = function.rsplit(".", 1)
         try:
             return getattr(import_module(f"clusterctl.node.{module}"), name)(f"{self.root}/{path}", **args)
         except Refusal as error:

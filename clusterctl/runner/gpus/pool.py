@@ -4,8 +4,10 @@ import inspect
 import itertools
 import math
 import os
+import sys
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -24,7 +26,17 @@ CALL_SECONDS = 5  # for a node's answer, before the round goes on without it
 FROZEN_SECONDS = 20  # a lease holder that has not answered for so long is replaced
 START_SECONDS = 180  # the same for its first answer, before which it asks the driver
 RESTART_SECONDS = 2  # between the starts of holders that die
-_KEEPER = {"__init__": node_package, "loader": loader, "procs": procs, "lease_keeper": lease_keeper}
+
+
+def _keeper_sources() -> dict[str, str]:
+    """Returns the files that a lease keeper imports, by their paths in clusterctl/node."""
+    modules = [loader, procs, lease_keeper]
+    packages = [sys.modules[module.__name__.rpartition(".")[0]] for module in modules]
+    root = Path(node_package.__file__).parent
+    return {
+        Path(inspect.getfile(module)).relative_to(root).as_posix(): inspect.getsource(module)
+        for module in modules + packages
+    }
 
 
 @dataclass
@@ -50,7 +62,7 @@ class Pool:
         )
         self.nodes: list[PoolNode] = []
         self.name = ""  # as other clusters know this one
-        self._sources = {name: inspect.getsource(module) for name, module in _KEEPER.items()}
+        self._sources = _keeper_sources()
         self._inherited = _earlier_groups()
 
     def refresh(self) -> None:
