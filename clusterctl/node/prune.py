@@ -40,12 +40,23 @@ def needs(folders: list[str]) -> NamesInUse:
         cluster = file.parents[2].name
         reason = f"{file.parent.name} of the cluster {cluster} was last started in it"
         found["names"].update(dict.fromkeys(_NAME.findall(json.dumps(spec)), reason))
-        roots |= {run.parent for run in accounts.runs(spec["runs"]).values()} if spec.get("runs") else set()
-        roots |= {Path(spec["runs"]).expanduser()} if spec.get("runs") else set()
+
+        if spec.get("runs"):
+            roots.update(run.parent for run in accounts.runs(spec["runs"]).values())
+            roots.add(Path(spec["runs"]).expanduser())
+
         state = service.state(cluster)
-        if state["running"]:
-            (found["heads"] if state["spec"]["head"] else found["workers"]).append(cluster)
-    for run in [run for root in roots for pattern in (f"{COPIES}/*", "[!.]*") for run in root.glob(pattern)]:
+        if state["running"] and state["spec"]["head"]:
+            found["heads"].append(cluster)
+        elif state["running"]:
+            found["workers"].append(cluster)
+
+    runs: list[Path] = []
+    for root in roots:
+        runs += root.glob(f"{COPIES}/*")
+        runs += root.glob("[!.]*")
+
+    for run in runs:
         with contextlib.suppress(PermissionError):  # another account's
             jobs = [files.contents(at / "job.json").decode(errors="replace") for at in (run, run / NEXT)]
             reason = _why_needed(run, any(map(_may_be_command, jobs)))
@@ -71,6 +82,7 @@ def _may_be_command(job_json: str) -> bool:
 
 
 def _why_needed(run: Path, is_command: bool) -> str:
+    """Returns why the inputs and the environment of a run or a backup must stay, or "" if they may go."""
     if run.parent.name == COPIES:
         return f"{run.name} can be resumed from its copy"
     status = run_state.read(run).get("status")
@@ -92,7 +104,10 @@ def inputs(folder: str, needed: dict[str, str], keep_all: str, days: float, chec
 
 
 def _lent(path: Path) -> str:
-    """Earlier releases left inputs open, and a job of another account used one that it found in its place."""
+    """Returns why another account may need this input, or "" if none can.
+
+    Earlier releases left inputs readable to all, and a job of another account used one that was there.
+    """
     if path.lstat().st_mode & 0o011 and path.parent.lstat().st_mode & 0o011:
         for run in sorted(path.parents[1].glob(f"{accounts.RUNS}/[!.]*")):
             owner = accounts.other_owner(run)
@@ -112,18 +127,27 @@ def environments(folder: str, needed: dict[str, str], idle: bool, days: float, c
     with (root / "turn").open("a") as held:
         busy = f"another clusterctl is installing in {root}; try again after it"
         paths.await_lock(held.fileno(), LOCK_SECONDS, busy)
+
         built = sorted(file.parent for file in root.glob("[!.]*-*/pyvenv.cfg"))
         items = {path: _item("environment", path, needed.get(path.name, ""), days) for path in built}
         locks = [files.read_json(path / envs.LOCK) for path in built if items[path]["kept"]]
         if any(lock.get("format", envs.FORMAT) != envs.FORMAT for lock in locks):
             raise Refusal(f"{root} was written by a newer clusterctl; upgrade this one")
+
         listed = {file["name"] for lock in locks if lock for file in envs.files_of(cast(Lock, lock))}
         stored = root.glob("store/*") if idle else ()
         spare = [path for path in stored if path.name not in listed and not _new(path, days)]
         downloads = Item(kind="downloads", path=str(root / "store"), bytes=disk.size(spare), kept="")
-        for path in [] if check else [path for path in built if not items[path]["kept"]] + spare:
-            disk.discard(path)
-    return [*items.values(), *([downloads] if spare else [])]
+
+        if not check:
+            unneeded = [path for path in built if not items[path]["kept"]]
+            for path in unneeded + spare:
+                disk.discard(path)
+
+    found = list(items.values())
+    if spare:
+        found.append(downloads)
+    return found
 
 
 def _item(kind: str, path: Path, reason: str, days: float) -> Item:
@@ -133,6 +157,9 @@ def _item(kind: str, path: Path, reason: str, days: float) -> Item:
 
 
 def _new(path: Path, days: float) -> str:
-    """An upload keeps the laptop's modification times, so the age is that of the last change of an inode."""
+    """Returns a reason to keep `path` if it arrived in the last `days`, or else "".
+
+    An upload keeps the laptop's modification times, so the age is that of the last change of an inode.
+    """
     age = (time.time() - max((facts.st_ctime for facts in disk.stats(path)), default=0)) / 86400
     return f"it is newer than --days {days:g}" if days and age < days else ""

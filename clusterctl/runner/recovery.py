@@ -21,12 +21,17 @@ ROLES = ("learners", "critics", "engines")
 
 
 def first_turn(spec: RunSpec, folder: RunFolder) -> QueuePlace:
-    """A revived run keeps the layout that it has shrunk to. `spec` is changed to that."""
+    """Waits in the queue until the job may start, and returns its place there.
+
+    A revived run keeps the layout that it has shrunk to, and `spec` is changed to that layout.
+    """
     stored = files.read_json(folder.path / protocol.JOB) if "smaller" in spec else {}
     if "shrunk_from" in stored:
-        spec["job"]["placement"], spec["bundles"] = stored["job"]["placement"], stored["bundles"]
+        spec["job"]["placement"] = stored["job"]["placement"]
+        spec["bundles"] = stored["bundles"]
         spec["seating"] = stored.get("seating", [])
         spec["job"]["train"] = stored["job"]["train"]
+
     turn = QueuePlace(spec, folder)
     if spec.get("smaller"):
         _wait(spec, folder, turn, inf, inf)
@@ -37,43 +42,58 @@ def first_turn(spec: RunSpec, folder: RunFolder) -> QueuePlace:
 
 def next_turn(spec: RunSpec, folder: RunFolder, turn: QueuePlace | None, failures: int) -> str | None:
     """Pause after a failure, then get new leases. Returns the obstacle if the job cannot start again."""
-    pause_ends = time.monotonic() + min(2 ** min(failures, 6) / 2, 30)
+    pause_seconds = min(2 ** min(failures, 6) / 2, 30)
+    pause_ends = time.monotonic() + pause_seconds
     while time.monotonic() < pause_ends and not folder.stop_asked():
         time.sleep(0.2)
+
     if not turn or not (spec.get("smaller") or spec.get("seating") or needs_gpus(spec)):
         return None
+
     turn.give_back()
     tries = spec["job"]["recovery"]["max_failures"] - failures + 1
     return _wait(spec, folder, turn, RETRY_SECONDS, tries * _timeout(spec))
 
 
 def _timeout(spec: RunSpec) -> float:
+    """Returns how many seconds the job waits for a lost node."""
     return spec["job"].get("placement", {}).get("timeout", inf)
 
 
 def _wait(
     spec: RunSpec, folder: RunFolder, turn: QueuePlace, seconds: float, node_seconds: float
 ) -> str | None:
-    """Gives up after `seconds`, or once the live nodes have been too few for `node_seconds`."""
-    began = enough = time.monotonic()
+    """Waits in the queue, and shrinks the job if a node stays away. Returns the reason if it gives up.
+
+    It gives up after `seconds`, or once the live nodes have been too few for `node_seconds`.
+    """
+    began = time.monotonic()
+    last_fitted = began  # when the live nodes were last enough for the job
+
     while obstacle := turn.wait(LOOK_SECONDS):
         now = time.monotonic()
         live, lost = _nodes()
+        seconds_short = now - last_fitted
+
         if _fits(spec["bundles"], spec.get("seating"), live):
-            enough = now
-        elif now - enough > _timeout(spec) and obstacle.reason is not WaitReason.EARLIER_JOB:
-            if _shrink(spec, folder, live, f"{lost} stayed away for {now - enough:.0f} s"):
+            last_fitted = now
+        elif seconds_short > _timeout(spec) and obstacle.reason is not WaitReason.EARLIER_JOB:
+            if _shrink(spec, folder, live, f"{lost} stayed away for {seconds_short:.0f} s"):
                 turn.give_back(spec["bundles"], spec.get("seating"))
-                enough = now
-            elif now - enough > node_seconds:
+                last_fitted = now
+            elif seconds_short > node_seconds:
                 return f"{lost} did not come back within placement.timeout; it {obstacle.message}"
+
         if now - began > seconds:
             return f"it could not start again within {seconds / 3600:g} hours; it {obstacle.message}"
     return None
 
 
 def _fits(bundles: list[dict[str, float]], seating: list[SeatRequest] | None, live: node_seats.Nodes) -> bool:
-    """A node that lives has the cards that it had, so their models need no look here."""
+    """Returns whether the live nodes could hold the bundles if they were idle.
+
+    GPU models are not checked, since a live node still has the GPUs that it had.
+    """
     if not seating:
         return fits(bundles, [amounts for _, amounts in live.values()])
     whole = [one | {"sites": [site.partition(":")[0] for site in one["sites"]]} for one in seating]
@@ -81,7 +101,10 @@ def _fits(bundles: list[dict[str, float]], seating: list[SeatRequest] | None, li
 
 
 def _nodes() -> tuple[node_seats.Nodes, str]:
-    """Returns the live nodes, and the names of the lost ones. The queue disconnects."""
+    """Returns the live nodes, and the names of the lost ones.
+
+    It reconnects to Ray if need be, since admission to the queue calls `ray.shutdown()`.
+    """
     import ray
 
     from clusterctl.runner.nodes import connect, lost
@@ -95,20 +118,24 @@ def _shrink(spec: RunSpec, folder: RunFolder, live: node_seats.Nodes, cause: str
     """Take the largest of the planned layouts that the live nodes can hold, and record it in job.json."""
     for layout in spec.get("smaller", ()):
         bundles = [bundle for count, bundle in layout["bundles"] for _ in range(count)]
-        if _fits(bundles, seating := layout.get("seating", []), live):
-            old = spec["job"]["placement"]
-            new = layout["placement"]
-            spec["job"]["placement"] = new
-            spec["bundles"] = bundles
-            spec["seating"] = seating
-            if "zero_stage" in layout:
-                spec["job"]["train"]["zero_stage"] = layout["zero_stage"]
-            stored: dict[str, Any] = {"shrunk_from": old} | files.read_json(folder.path / protocol.JOB)
-            stored |= {"job": spec["job"], "bundles": bundles, "seating": seating}
-            write_shared(folder.path, folder.path / protocol.JOB, stored)
-            changes = ", ".join(
-                f"{role} {old[role]} -> {new[role]}" for role in ROLES if old[role] != new[role]
-            )
-            folder.log(f"{protocol.WARNING}{cause}, so the run shrinks, with the same batch: {changes}")
-            return True
+        seating = layout.get("seating", [])
+        if not _fits(bundles, seating, live):
+            continue
+
+        old = spec["job"]["placement"]
+        new = layout["placement"]
+        spec["job"]["placement"] = new
+        spec["bundles"] = bundles
+        spec["seating"] = seating
+        if "zero_stage" in layout:
+            spec["job"]["train"]["zero_stage"] = layout["zero_stage"]
+
+        # If the run has shrunk before, the file's own "shrunk_from" stays.
+        stored: dict[str, Any] = {"shrunk_from": old} | files.read_json(folder.path / protocol.JOB)
+        stored |= {"job": spec["job"], "bundles": bundles, "seating": seating}
+        write_shared(folder.path, folder.path / protocol.JOB, stored)
+
+        changes = ", ".join(f"{role} {old[role]} -> {new[role]}" for role in ROLES if old[role] != new[role])
+        folder.log(f"{protocol.WARNING}{cause}, so the run shrinks, with the same batch: {changes}")
+        return True
     return False

@@ -23,20 +23,28 @@ class QueuePlace:
         self._folder = folder
         self._job = spec["job"]
         self._gpus = _gpu_request(spec)
-        place = spec["id"], folder.state["queued"], spec["bundles"], spec["job"].get("priority", 0)
-        self._ticket = Ticket(*place, self._gpus, spec.get("seating")) if spec["bundles"] else None
+        self._ticket: Ticket | None = None  # a job that asks for nothing does not queue
+        if spec["bundles"]:
+            queued = folder.state["queued"]
+            priority = spec["job"].get("priority", 0)
+            seating = spec.get("seating")
+            self._ticket = Ticket(spec["id"], queued, spec["bundles"], priority, self._gpus, seating)
         self.variables: dict[str, str] = {}  # for the engine
 
     def wait(self, seconds: float = float("inf")) -> Obstacle | None:
-        """Returns None once the job may start or is asked to stop; after `seconds`, what it waits for."""
+        """Waits until the job may start or is asked to stop, and then returns None.
+
+        If `seconds` pass first, it returns what the job still waits for.
+        """
         folder = self._folder
         began = time.monotonic()
         while self._ticket and not folder.stop_asked():
             obstacle = self._ticket.obstacle()
             if not obstacle:
-                self._show_cards(self._ticket.head_cards)
-                self._show_seats(self._ticket.seats)
+                self._expose_gpus(self._ticket.head_cards)
+                self._expose_seats(self._ticket.seats)
                 break
+
             waited = time.monotonic() - began
             quiet = obstacle.reason is WaitReason.BROKER and waited < QUIET_SECONDS
             if folder.state["message"] != obstacle.message and not quiet:
@@ -48,6 +56,7 @@ class QueuePlace:
 
     @property
     def key(self) -> str:
+        """The name under which the GPU broker knows the job's present try."""
         return self._ticket.key if self._ticket else ""
 
     def give_back(
@@ -57,12 +66,13 @@ class QueuePlace:
         if self._ticket:
             self._ticket.requeue(bundles, seating)
 
-    def _show_seats(self, seats: list[Seat]) -> None:
+    def _expose_seats(self, seats: list[Seat]) -> None:
+        """Tells the engine on which node each of its bundles was placed."""
         if seats:
             self.variables[protocol.SEATS] = json.dumps(seats)
 
-    def _show_cards(self, cards: list[str]) -> None:
-        """A command that Ray does not place would see all of the head's GPUs. It gets only its own."""
+    def _expose_gpus(self, cards: list[str]) -> None:
+        """Limits a command that Ray does not place to its leased GPUs. It would see all of the head's."""
         if not self._gpus or not self._gpus["on_head"]:
             return
         if VISIBLE in self._job["env"]:
@@ -75,7 +85,10 @@ class QueuePlace:
 
 
 def _gpu_request(spec: RunSpec) -> GpuRequest | None:
-    """A cluster that `up` did not start is somebody else's, and its GPUs are theirs to share."""
+    """Returns what the job asks of the GPU broker, or None if it needs no leases.
+
+    A cluster that `up` did not start has no leases, since its owner decides how its GPUs are shared.
+    """
     cluster = os.environ.get(procs.MARK)
     driver = spec["job"].get("driver", {})
     if not cluster or not gpu_access.needs_gpus(spec):
