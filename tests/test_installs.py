@@ -27,6 +27,7 @@ def test_an_install_runs_init_play_up_submit_down(make_lab, tmp_path, source):
         node.sh(f"ln -s {lab.runtime} env")
     lab.run("init", "n[1-2]")
     assert (lab.home / "examples/demo/reward.py").is_file()
+    assert (lab.home / "grpo/train.jsonl").is_file()
     assert lab.json("play", "runtime")["changed"] == 0
     lab.run("up")
     lab.write(

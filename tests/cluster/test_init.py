@@ -33,6 +33,7 @@ def test_init_finds_the_fast_network_and_the_gpus_and_overwrites_nothing(lab):
         "n3": {"user": "ada", "port": 22, "ip": lab["n3"].ip},
     }
     assert (lab.home / read(lab, "ppo.toml")["data"]["train"]).is_file()
+    assert (lab.home / "grpo" / read(lab, "grpo/job.toml")["data"]["train"]).is_file()
 
     lab.write("ppo.toml", "mine")
     lab.write("hostfile", "# DeepSpeed\nn2 slots=4\n\nn3 slots=4\n")
