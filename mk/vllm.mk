@@ -1,4 +1,4 @@
-# vLLM: a CPU build for the tests, and the check for owners of a GPU. See docs/guides/use-vllm.md and docs/hardware.md.
+# vLLM: a CPU build for the tests, and the check for owners of a GPU. See docs/guides/use-vllm.md and docs/guides/check-your-gpus.md.
 
 VLLM_VERSION := $(shell sed -n 's/.*"vllm==\([0-9.]*\)".*/\1/p' pyproject.toml)
 VLLM_ENV := .build/vllm

@@ -63,7 +63,7 @@ def test_the_first_row_is_grpo_with_the_defaults_and_a_lag():
 
 
 def test_the_manual_names_every_row():
-    manual = (REPO / "docs/hardware.md").read_text()
+    manual = (REPO / "docs/guides/check-your-gpus.md").read_text()
     assert [check.name for check in CHECKS if f"`{check.name}`" not in manual] == []
 
 
