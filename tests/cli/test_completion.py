@@ -18,7 +18,7 @@ SHELLS = {"bash": ["--norc"], "zsh": ["-f"], "fish": ["--no-config"]}
 def test_tab_completes_verbs_options_and_files(shell, tmp_path):
     if not shutil.which(shell):
         pytest.skip(f"no {shell}")
-    manual = (REPO / "docs/guides/watch-a-run.md").read_text()
+    manual = (REPO / "docs/guides/complete-commands.md").read_text()
     line = re.search(rf"^\| {shell}\b.*`(.*)` \|$", manual, re.MULTILINE)[1].replace("\\|", "|")
     (tmp_path / "my-job.toml").touch()
     env = {"PATH": f"{CONTROL}/bin:{os.environ['PATH']}", "HOME": str(tmp_path), "TERM": "vt100"}
