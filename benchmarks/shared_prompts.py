@@ -19,7 +19,7 @@ from clusterctl.rewards.base import Grade
 from clusterctl.trainer.model import networks
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.rollout.batch import RolloutBatch
-from clusterctl.trainer.workers.learner import POLICY
+from clusterctl.trainer.workers.role_table import POLICY
 from clusterctl.trainer.workers.roles import Workers
 from tests.trainer.inprocess import resolve
 from tests.trainer.objectives.steps import trajectory, workers_of

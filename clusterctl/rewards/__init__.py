@@ -17,9 +17,9 @@ __all__ = ["Scorer", "load_scorer", "math_reward"]
 
 
 def load_scorer(reward: Reward, gpu: bool = True, context: FunctionContext | None = None) -> Scorer:
-    """Make the scorer for a job's [reward]. Each kind's libraries are imported only if it is used.
+    """Returns the scorer for a job's [reward]. Each kind's libraries are imported only if it is used.
 
-    A reward model takes a GPU if it sees one, so a caller that holds none passes `gpu=False`.
+    A reward model takes a GPU if it sees one, so a caller that holds no GPU passes `gpu=False`.
     """
     if reward.model is not None:
         from clusterctl.rewards.model import ModelScorer
@@ -38,19 +38,27 @@ def load_scorer(reward: Reward, gpu: bool = True, context: FunctionContext | Non
 
 
 def grade(scorer: Scorer | None, completions: Sequence[Completion]) -> list[Grade]:
-    """Score with any scorer, or leave unscored. A failure that `reward.on_error` covers is warned of."""
+    """Scores the completions, and warns of any failure that `reward.on_error` has covered.
+
+    With no scorer, as in an evaluation without [reward], no completion has a verdict.
+    """
     if scorer is None:
         return [Grade(None)] * len(completions)
+
     grades = scorer.grade(completions)
     failed = [one for one in grades if one.error is not None]
     if failed:
-        cause = " ".join(str(failed[0].error).split())
-        warn(f"{len(failed)} of {len(grades)} rewards failed, and count as {failed[0].total:g}: {cause}")
+        first = failed[0]
+        cause = " ".join(str(first.error).split())
+        warn(f"{len(failed)} of {len(grades)} rewards failed, and count as {first.fallback:g}: {cause}")
     return grades
 
 
 def context_of(data: Data, prompts: Sequence[Prompt], working_dir: str | None) -> FunctionContext:
-    columns = dict.fromkeys(column for prompt in prompts for column in prompt.conversation.row)
+    """Returns what decides how a reward function is called on these prompts."""
+    columns: dict[str, Any] = {}  # a dict keeps the order in which the columns first appear
+    for prompt in prompts:
+        columns.update(prompt.conversation.row)
     return FunctionContext(list(columns), data.prompt, data.answer, bool(working_dir))
 
 
@@ -63,21 +71,25 @@ def completion_of(
     progress: dict[str, int] | None = None,
     finished: bool = True,
 ) -> Completion:
-    from clusterctl.data import cells
-
+    """Returns the completion that a scorer reads for one response to a prompt."""
     conversation = prompt.conversation
+    answer_cell = _cell(conversation.row, data.answer)
+    if answer_cell is None:
+        answer_cell = conversation.answer
 
-    def cell(column: str) -> Any:
-        return None if cells.is_blank(found := cells.find(conversation.row, column)) else found
+    ground_truth = None
+    if data.answer == "answer":  # the default; a job that names a column means that one
+        ground_truth = _cell(conversation.row, "ground_truth")
+        if ground_truth is None:
+            ground_truth = _cell(conversation.row, "reward_model.ground_truth")
 
-    truths = [] if data.answer != "answer" else [cell("ground_truth"), cell("reward_model.ground_truth")]
     return Completion(
         prompt=conversation.text,
         response=response,
         answer=conversation.answer,
         row=conversation.row,
-        answer_cell=conversation.answer if cell(data.answer) is None else cell(data.answer),
-        ground_truth=next((truth for truth in truths if truth is not None), None),
+        answer_cell=answer_cell,
+        ground_truth=ground_truth,
         messages=conversation.chat,
         conversation=conversation.messages,
         rendered=prompt.rendered,
@@ -86,3 +98,11 @@ def completion_of(
         progress=progress,
         finished=finished,
     )
+
+
+def _cell(row: dict[str, Any], column: str) -> Any:
+    """Returns a row's value in a column, or None if it is missing or blank."""
+    from clusterctl.data import cells
+
+    value = cells.find(row, column)
+    return None if cells.is_blank(value) else value

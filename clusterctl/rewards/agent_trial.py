@@ -9,8 +9,9 @@ from clusterctl.agents.environments import Environments
 from clusterctl.agents.episode import Player, Transcript, TurnRequest
 from clusterctl.config.ppo import PpoJob
 from clusterctl.data.prompts import Prompt, PromptBuilder
+from clusterctl.rewards import grade
 from clusterctl.rewards.base import Grade, Scorer
-from clusterctl.rewards.episodes import episode_completion, grade_episodes, start_environments
+from clusterctl.rewards.episodes import episode_completion, episode_scorer, start_environments
 from clusterctl.runfolder.records import warn
 
 
@@ -42,7 +43,7 @@ def try_episodes(
             completion = episode_completion(prompt, conversation, job.data, text, sampled, progress)
             paid: Grade | None = None
             if scorer or not job.reward:
-                [paid] = grade_episodes(environments, scorer, [conversation], [completion])
+                [paid] = grade(episode_scorer(environments, scorer), [completion])
                 grades.append(paid)
             yield {
                 "prompt": chat.decode(context),
@@ -52,7 +53,7 @@ def try_episodes(
                 "reward": paid.total if paid else None,
                 "parts": paid.parts if paid else {},
             }
-        if grades and all(grade.total is None for grade in grades):
+        if grades and all(one.total is None for one in grades):
             warn(
                 "the reward was None for every episode tried; such an episode teaches nothing, "
                 "so check that the reward returns a number"

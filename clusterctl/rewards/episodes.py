@@ -1,4 +1,4 @@
-"""Scores an agent's episodes: by its `get_reward`, by [reward], or as in TRL by the sum of both."""
+"""Turns an agent's episodes into completions, and makes the scorer that includes its environment's reward."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,18 +9,49 @@ from clusterctl.chat.messages import Messages
 from clusterctl.config.ppo import Data, PpoJob
 from clusterctl.data.prompts import Prompt
 from clusterctl.errors import BadInput, Error
-from clusterctl.rewards import completion_of, grade, results
-from clusterctl.rewards.arguments import OURS
+from clusterctl.rewards import completion_of, results
 from clusterctl.rewards.base import Completion, Grade, Scorer
+from clusterctl.rewards.sums import SumScorer, Term
+
+
+class EnvironmentScorer:
+    """Scores each episode with what its environment's `get_reward` returned when the episode ended."""
+
+    def __init__(self, class_name: str) -> None:
+        self.class_name = class_name
+
+    def grade(self, completions: Sequence[Completion]) -> list[Grade]:
+        grades = []
+        for completion in completions:
+            grade = completion.environment_grade
+            assert grade is not None, "only an episode's completion has a reward from an environment"
+            if grade.error:
+                raise Error(f"{self.class_name}.get_reward {grade.error}\n{completion.sample}")
+            grades.append(grade)
+        return grades
+
+    def close(self) -> None:
+        """Does nothing, since the environments' processes belong to whoever started them."""
 
 
 def start_environments(job: PpoJob) -> Environments:
+    """Starts the processes of the job's agent. Raises BadInput if training would have no reward."""
     assert job.agent
     environments = Environments(job.agent, bool(job.working_dir))
     if not environments.description.get_reward and not job.reward and job.task == "ppo":
         environments.close()
         raise BadInput(f"{environments.name} has no get_reward, and the job has no [reward]; add either")
     return environments
+
+
+def episode_scorer(environments: Environments, reward_scorer: Scorer | None) -> Scorer | None:
+    """Returns the scorer of an agent's episodes: its `get_reward`, [reward], or as in TRL their sum."""
+    if not environments.description.get_reward:
+        return reward_scorer
+    environment_scorer = EnvironmentScorer(environments.name)
+    if reward_scorer is None:
+        return environment_scorer
+    return SumScorer([Term(environment_scorer, part="environment"), Term(reward_scorer)])
 
 
 def episode_completion(
@@ -31,43 +62,25 @@ def episode_completion(
     tokens: list[int],
     progress: dict[str, int],
 ) -> Completion:
-    """[reward] reads the last turn as the response."""
-    finished = conversation.finished
+    """Returns the completion of an episode that has ended. Its response is the agent's last turn."""
+    last_turn = completion_of(
+        prompt, conversation.answer, data, raw_response, tokens, progress, conversation.finished
+    )
+    messages = _without_job_system(conversation.opening, data)
     return replace(
-        completion_of(prompt, conversation.answer, data, raw_response, tokens, progress, finished),
-        prompt="\n\n".join(message["content"] for message in _without_job_system(conversation.opening, data)),
-        messages=_without_job_system(conversation.opening, data),
+        last_turn,
+        prompt="\n\n".join(message["content"] for message in messages),
+        messages=messages,
         conversation=conversation.opening,
         turns=conversation.messages,
         environment=conversation.state,
+        environment_grade=results.grade_of(conversation.reward),
         ending=conversation.ending,
     )
 
 
 def _without_job_system(messages: Messages, data: Data) -> Messages:
-    """A reward gets the prompt as the data has it."""
-    return messages[1:] if messages[0] == {"role": "system", "content": data.system} else messages
-
-
-def grade_episodes(
-    environments: Environments,
-    scorer: Scorer | None,
-    conversations: Sequence[Transcript],
-    completions: Sequence[Completion],
-) -> list[Grade]:
-    if not environments.description.get_reward:
-        return grade(scorer, completions)
-    own = [results.grades(one.reward, {}, 1, OURS)[0] for one in conversations]
-    for one, completion in zip(own, completions, strict=True):
-        if one.error:
-            raise Error(f"{environments.name}.get_reward {one.error}\n{completion.sample}")
-    if not scorer:
-        return own
-    return [*map(_sum, own, grade(scorer, completions))]
-
-
-def _sum(own: Grade, other: Grade) -> Grade:
-    """As in TRL, one that has no verdict adds nothing."""
-    totals = [one.total for one in (own, other) if one.total is not None]
-    parts = {} if own.total is None else {"environment": own.total}
-    return Grade(sum(totals) if totals else None, parts | own.parts | other.parts, other.error)
+    """Removes the message that `data.system` added, so that a reward gets the prompt as the data has it."""
+    if messages[0] == {"role": "system", "content": data.system}:
+        return messages[1:]
+    return messages

@@ -15,7 +15,8 @@ from clusterctl.config.tasks import EvalJob, builtin_job
 from clusterctl.errors import Error
 from clusterctl.runfolder import protocol, record
 from clusterctl.trainer.stopping import Stopped, StopRequest
-from clusterctl.trainer.workers.actors import ActorLost, Slots
+from clusterctl.trainer.workers.actors import ActorLost
+from clusterctl.trainer.workers.placement_group import Slots
 from clusterctl.trainer.workers.process import importing
 
 LEARNER_MODULES = ["clusterctl.trainer.workers.learner", "transformers.modeling_utils", "deepspeed"]

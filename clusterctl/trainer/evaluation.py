@@ -13,7 +13,7 @@ from clusterctl.runfolder.records import Metrics, timed
 from clusterctl.trainer import tasks
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.rollout.scores import SetScores, metrics_of
-from clusterctl.trainer.workers.actors import Slots
+from clusterctl.trainer.workers.placement_group import Slots
 from clusterctl.trainer.workers.roles import choose_backend
 from clusterctl.trainer.workers.samplers import Samplers
 

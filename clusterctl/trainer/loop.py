@@ -23,9 +23,10 @@ from clusterctl.trainer.saving import Saver
 from clusterctl.trainer.stopping import StopRequest
 from clusterctl.trainer.tasks import Reinforcement, Supervised
 from clusterctl.trainer.workers import same_base
-from clusterctl.trainer.workers.actors import OutOfMemory, Slots
-from clusterctl.trainer.workers.learner import POLICY, REFERENCE
+from clusterctl.trainer.workers.actors import OutOfMemory
 from clusterctl.trainer.workers.memory_fit import MemoryFit
+from clusterctl.trainer.workers.placement_group import Slots
+from clusterctl.trainer.workers.role_table import POLICY, trained_among
 from clusterctl.trainer.workers.roles import Workers, choose_backend
 
 
@@ -120,7 +121,7 @@ class Trainer:
         self.stop = stop
         self.saver = Saver(checkpoints.Checkpoints(folder / protocol.CHECKPOINTS), prompts, workers)
         self.schedule = SaveSchedule(self.job.checkpoint)
-        self.trained_roles = [role for role in objective.roles if role != REFERENCE]
+        self.trained_roles = trained_among(objective.roles)
         self.warnings = warnings.Warnings(self.job.rollout)
         self.reward_watch = RewardWatch(self.job)
         self.step_number, self.position = 0, DataPosition()  # the last finished step, and the data after it

@@ -16,7 +16,7 @@ from clusterctl.trainer.rollout.lagged import LaggedSource
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.rollout.source import SynchronousSource
 from clusterctl.trainer.sampling import Backend
-from clusterctl.trainer.workers.actors import Slots
+from clusterctl.trainer.workers.placement_group import Slots
 from clusterctl.trainer.workers.reward_model import RemoteScorer
 from clusterctl.trainer.workers.roles import Workers
 from clusterctl.trainer.workers.samplers import Samplers

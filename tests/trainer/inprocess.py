@@ -52,7 +52,7 @@ class LocalGroup(ActorGroup):
 
     def submit(self, method, *args, each=None, **named):
         args = (*(each or ()), *args)
-        self.calls.append(method)
+        self.calls.append(f"forward {args[-1]}" if method == "forward" else method)  # with its role
         if method == "construct":
             self.members = [self.kind(*args[0])]
             return lambda: [None]

@@ -5,7 +5,8 @@ import numpy as np
 from clusterctl.trainer import loop, tasks
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.rollout.source import SynchronousSource
-from clusterctl.trainer.workers.learner import POLICY, TokenLoss
+from clusterctl.trainer.workers.learner import TokenLoss
+from clusterctl.trainer.workers.role_table import POLICY
 from tests.trainer.inprocess import LocalSlots, outcome, resolve, train
 
 
@@ -36,7 +37,7 @@ def test_another_objective_trains_with_only_its_own_roles(settings, tmp_path, mo
     groups = train(job, tmp_path).groups
     [learner] = groups["learner"].members
     assert list(groups) == ["learner"] and list(learner.trained) == [POLICY]
-    assert learner.reference is None
+    assert not learner.frozen
     assert outcome(tmp_path)[-1]["loss"] < outcome(tmp_path)[0]["loss"] - 0.1
     third = objective.seen[2]
     assert [trajectory.group for trajectory in third] == np.repeat(range(4), 4).tolist()
@@ -54,7 +55,7 @@ def test_the_forward_passes_have_started_when_the_scorer_runs(settings, tmp_path
     monkeypatch.setattr(SynchronousSource, "score", score)
     loop.train(job, tmp_path, "fresh", lambda *_: slots)
     _, before, _ = calls  # between two evaluations
-    assert before[-3:] == ["poll", "reference_logprobs", "values"]
+    assert before[-3:] == ["poll", "forward reference", "forward critic"]
 
 
 def test_tokens_that_were_not_sampled_are_read_but_not_predicted():

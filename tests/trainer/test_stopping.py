@@ -171,7 +171,7 @@ def test_sft_is_saved_in_an_evaluation_and_never_within_an_update_that_hangs(lab
     (lab.shared / "sft").mkdir()
     job = test_sft.sft_job(lab.shared / "sft", test_sft.PAIRS, steps=4, batch=2, eval_every=2)
     write_job(lab, job)
-    run = hold(lab, ["logprobs", 4, "repeats for a while"], "job.toml")  # an evaluation has three batches
+    run = hold(lab, ["forward", 4, "repeats for a while"], "job.toml")  # an evaluation has three batches
     assert stop(lab, run) == 2
     assert lines(lab.run_dir(run) / "metrics.jsonl")[-1]["evaluation_pending"]
 

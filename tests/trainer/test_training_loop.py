@@ -77,7 +77,7 @@ def test_the_demo_is_learnt(tmp_path, advantage, seed):
 
 def test_the_first_mini_batch_has_ratio_one_against_a_pass_of_its_own(settings, tmp_path):
     slots = train(resolve(settings, train={"precision": "bf16", "ppo_epochs": 2}), tmp_path)
-    assert slots.groups["learner"].calls.count("logprobs") == 4
+    assert slots.groups["learner"].calls.count("forward policy") == 4
     assert column(tmp_path, "policy/first_ratio") == [1.0] * 4
     assert all(ratio != 1.0 for ratio in column(tmp_path, "policy/ratio"))
 
@@ -85,27 +85,32 @@ def test_the_first_mini_batch_has_ratio_one_against_a_pass_of_its_own(settings, 
 @pytest.mark.parametrize(
     ("changes", "passes"),
     [
-        ({}, {"reference_logprobs", "values"}),
+        ({}, {"forward reference", "forward critic"}),
         ({"algorithm": {"advantage": "grpo", "kl_coef": 0.0}}, set()),
         (
             {"algorithm": {"advantage": "grpo"}, "train": {"precision": "bf16", "batch": 16}},
-            {"reference_logprobs"},
+            {"forward reference"},
         ),
-        ({"algorithm": {"advantage": "grpo", "kl_coef": 0.0}, "train": {"precision": "bf16"}}, {"logprobs"}),
+        (
+            {"algorithm": {"advantage": "grpo", "kl_coef": 0.0}, "train": {"precision": "bf16"}},
+            {"forward policy"},
+        ),
     ],
 )
 def test_only_the_passes_and_models_that_are_needed_run(settings, tmp_path, changes, passes):
     group = train(resolve(settings, **changes), tmp_path).groups["learner"]
-    assert set(group.calls) & {"logprobs", "reference_logprobs", "values"} == passes
-    assert (group.members[0].reference is not None) == ("reference_logprobs" in passes)
-    assert ("critic" in group.members[0].trained) == ("values" in passes)
+    assert set(group.calls) & {"forward policy", "forward reference", "forward critic"} == passes
+    assert ("reference" in group.members[0].frozen) == ("forward reference" in passes)
+    assert ("critic" in group.members[0].trained) == ("forward critic" in passes)
 
 
 def test_skipped_passes_and_micro_batches_change_no_result(settings, tmp_path, monkeypatch):
     train(resolve(settings), tmp_path / "quick")
     monkeypatch.setattr(Workers, "exact", property(lambda _: False, lambda *_: None), raising=False)
     slots = train(resolve(settings, train={"micro_tokens": 12}, placement={"critics": 1}), tmp_path / "full")
-    assert "logprobs" in slots.groups["learner"].calls and "values" in slots.groups["critic"].calls
+    assert (
+        "forward policy" in slots.groups["learner"].calls and "forward critic" in slots.groups["critic"].calls
+    )
     for quick, full in zip(outcome(tmp_path / "quick"), outcome(tmp_path / "full"), strict=True):
         assert quick == pytest.approx(full, rel=1e-3, abs=1e-5)
 

@@ -19,7 +19,8 @@ from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.objectives import algorithms, gap, skipping
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.rollout.source import RewardFailed
-from clusterctl.trainer.workers.learner import CRITIC, POLICY, REFERENCE, TokenLoss
+from clusterctl.trainer.workers.learner import TokenLoss
+from clusterctl.trainer.workers.role_table import CRITIC, POLICY, REFERENCE
 from clusterctl.trainer.workers.roles import Workers
 
 SCALE_FREE = ("grpo", "reinforce++")  # these divide by the rewards' spread, and have no critic

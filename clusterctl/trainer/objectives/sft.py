@@ -10,7 +10,8 @@ from clusterctl.trainer.model.logprobs import LossAhead
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.objectives import algorithms
 from clusterctl.trainer.rollout.batch import RolloutBatch
-from clusterctl.trainer.workers.learner import POLICY, TokenLoss
+from clusterctl.trainer.workers.learner import TokenLoss
+from clusterctl.trainer.workers.role_table import POLICY
 from clusterctl.trainer.workers.roles import Workers
 
 

@@ -11,9 +11,9 @@ from clusterctl.agents.environments import Broken, Environments, Isolation, Proc
 from clusterctl.agents.episode import ENDINGS, Player, Steps, TurnRequest
 from clusterctl.data.prompts import Prompt
 from clusterctl.errors import Error
-from clusterctl.rewards import Scorer
+from clusterctl.rewards import Scorer, grade
 from clusterctl.rewards.base import brief
-from clusterctl.rewards.episodes import episode_completion, grade_episodes
+from clusterctl.rewards.episodes import episode_completion, episode_scorer
 from clusterctl.runfolder.records import Metrics, warn
 from clusterctl.trainer.rollout.episodes import Episode, PromptGroup, Turn
 from clusterctl.trainer.rollout.in_flight import InFlight
@@ -120,7 +120,7 @@ class AgentSource(LaggedSource):
         environments: Environments,
         chat: Chat,
     ) -> None:
-        super().__init__(folder, prompts, workers, scorer)
+        super().__init__(folder, prompts, workers, episode_scorer(environments, scorer))
         self.environments = environments
         self.chat = chat
         self.broken = self.broken_before = 0  # environments so far, and up to the last step
@@ -145,8 +145,7 @@ class AgentSource(LaggedSource):
                 episode_completion(episode.prompt, episode.conversation, self.data, raw, tokens, progress)
             )
         try:
-            conversations = [episode.conversation for episode in episodes]
-            grades = grade_episodes(self.environments, self.scorer, conversations, completions)
+            grades = grade(self.scorer, completions)
         except OutOfMemory:  # a reward model's, from which the run may back off
             raise
         except Error as error:

@@ -14,7 +14,7 @@ from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.rollout.scores import prefix_of
 from clusterctl.trainer.rollout.trajectory import Trajectory
-from clusterctl.trainer.workers.learner import POLICY
+from clusterctl.trainer.workers.role_table import POLICY
 from clusterctl.trainer.workers.roles import Workers
 
 

@@ -14,8 +14,9 @@ from clusterctl.runfolder.records import note, warn
 from clusterctl.trainer import byte_ranges
 from clusterctl.trainer.byte_ranges import Chunk, PartWriter, Receipt
 from clusterctl.trainer.workers import folder_access
-from clusterctl.trainer.workers.actors import ActorGroup, Pending, Slots, Stored
+from clusterctl.trainer.workers.actors import ActorGroup, Pending, Stored
 from clusterctl.trainer.workers.learner import Learner
+from clusterctl.trainer.workers.placement_group import Slots
 
 THREADS = 8  # of the driver, each with one chunk
 ROUNDS_AT_ONCE = 2

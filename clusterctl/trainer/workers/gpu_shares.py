@@ -41,13 +41,13 @@ def assign_gpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
             engines.append(replace(own[0], gpus=tuple(slot.gpus[0] for slot in own)))
         learners += gpus[0 if layout.mode == "shared" else sampling : sampling + share.learners]
         critics += gpus[sampling + share.learners :]
-    return learners, critics, engines
+    return RoleSlots(learners, critics, engines)
 
 
 def assign_cpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
     """Assigns the roles in the order of the bundles, which Ray has spread over the nodes."""
     training = bundles if layout.mode == "shared" else bundles[layout.engines :]
-    return training[: layout.learners], training[layout.learners :], bundles[: layout.engines]
+    return RoleSlots(training[: layout.learners], training[layout.learners :], bundles[: layout.engines])
 
 
 def divide(gpus: Sequence[int], layout: Placement) -> list[NodeShare]:

@@ -15,37 +15,18 @@ from torch import Tensor, nn
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
-from clusterctl.trainer.model import (
-    allocator,
-    attention,
-    cpu,
-    forward_pass,
-    loading,
-    lora,
-    networks,
-    quantization,
-    zero,
-)
-from clusterctl.trainer.model.kernels import linear_attention
+from clusterctl.trainer.model import allocator, attention, cpu, loading, lora, zero
 from clusterctl.trainer.model.packing import Pack
-from clusterctl.trainer.model.weights import PolicyWeights
-from clusterctl.trainer.sampling import (
-    Method,
-    P,
-    PollResult,
-    R,
-    Request,
-    Response,
-)
+from clusterctl.trainer.sampling import Method, P, PollResult, R, Request, Response
 from clusterctl.trainer.sampling.decoding import Decoder
 from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 from clusterctl.trainer.workers import rendezvous
 from clusterctl.trainer.workers.learner_files import LearnerFiles
 from clusterctl.trainer.workers.learner_memory import LearnerMemory
+from clusterctl.trainer.workers.learner_models import run_network
 from clusterctl.trainer.workers.process import check_cancelled
+from clusterctl.trainer.workers.role_table import Head, role_named
 from clusterctl.trainer.workers.weight_sender import WeightSender
-
-POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"  # the roles
 
 
 class TokenLoss(NamedTuple):
@@ -56,7 +37,7 @@ class TokenLoss(NamedTuple):
     metrics: dict[str, Tensor]
 
 
-LossFunction = Callable[[str, nn.Module, Pack], TokenLoss]  # of a role, its model and a micro-batch
+LossFunction = Callable[[str, nn.Module, Pack], TokenLoss]  # takes a role, its model and a micro-batch
 
 
 @dataclass(frozen=True)
@@ -68,8 +49,8 @@ class UpdateResult:
     outputs: list[Tensor]  # for each pack, the log-probs or values before the step
 
 
-def _counted(method: Method[Any, P, R]) -> Method[Any, P, R]:
-    """Adds a method's time to `Learner.busy`."""
+def _counts_as_busy(method: Method[Any, P, R]) -> Method[Any, P, R]:
+    """Wraps a method so that its time is added to `Learner.busy`."""
 
     @functools.wraps(method)
     def timed(learner: Any, /, *args: P.args, **named: P.kwargs) -> R:
@@ -82,25 +63,34 @@ def _counted(method: Method[Any, P, R]) -> Method[Any, P, R]:
 
 
 class Learner(LearnerMemory, WeightSender, LearnerFiles):
+    """One rank of the learners or of the critics. It runs forward passes and updates, and may sample.
+
+    Its base classes load the models, manage GPU memory, send weights to engines, and save and restore.
+    """
+
     def __init__(self, job: PpoJob, rank: int, ranks: int, loss: LossFunction) -> None:
         self.job = job
         self.rank = rank
         self.ranks = ranks
         self.loss = loss
         self.device = torch.device(job.placement.device or "cpu")
-        self.trained: dict[str, zero.ZeroModel] = {}
+        self.trained = {}
+        self.frozen = {}
+        self.forward_passes = {}
         self.store: dist.Store | None = None
+        self.busy = 0.0  # seconds in passes since the last call of `usage`
+        self.sampler: Decoder | None = None
+
         if self.device.type == "cpu":
             cpu.tune()
         attention.avoid_cudnn()
-        self.busy = 0.0  # seconds in passes so far
-        self.sampler: Decoder | None = None
         loading.folder_of(job.model.path)  # a download ends before any rank waits for another
         self.stop_strings = stop_strings_of(job)
 
     def listen(self, ip: str) -> int:
         """Opens the rendezvous store, on rank 0 alone. Returns its port, for `load`."""
-        store = self.store = rendezvous.listen(ip, self.job.placement.timeout)
+        store = rendezvous.listen(ip, self.job.placement.timeout)
+        self.store = store
         return store.port
 
     def load(self, ip: str, port: int, roles: list[str]) -> None:
@@ -111,92 +101,44 @@ class Learner(LearnerMemory, WeightSender, LearnerFiles):
         allocator.use_expandable_segments(self.device)
         self.build(roles)
 
-    def build(self, roles: list[str]) -> None:
-        """Builds the models of these roles. The process group must exist."""
-        train = self.job.train
-        probe = Pack.of([([0], [0, 0])]).to(self.device)
-
-        source, dtype, length = self.job.model.path, getattr(torch, self.dtype()), self.job.length
-        # The choice is cached here, outside `zero.splitting`, so that ZeRO-3 does not split its replica.
-        forward_pass.choose(source, dtype, self.device, length)
-
-        quantized = self.job.model.quantization is not None
-
-        def load() -> Any:
-            with zero.splitting(train, dtype):
-                return networks.load(source, dtype, self.device, length=length, quantized=quantized)
-
-        if POLICY in roles:
-            self.model = networks.make_trainable(load(), train)
-            self.weights = PolicyWeights(self.model)
-            policy = self.trained[POLICY] = zero.ZeroModel(networks.Policy(self.model), train)
-            policy.prime(policy.engine(probe, 1.0))
-        if REFERENCE in roles and not train.lora_rank:  # with LoRA, the policy's base model is the reference
-            self.reference = zero.frozen(networks.Policy(load()), train)
-        if CRITIC in roles:
-            critic = zero.ZeroModel(networks.Critic(networks.make_trainable(load(), train)), train)
-            critic.prime(critic.engine(probe))
-            self.trained[CRITIC] = critic
-
-    def describe(self) -> tuple[forward_pass.ForwardPass, list[str]]:
-        """Returns how the policy's forward pass runs, and notes on that for the user."""
-        way = self.model.forward_pass
-        kernels = " and ".join(sorted(attention.PackedAttention.kernels))
-        notes = [f"forward pass: {way}" + f", with {kernels}" * way.packed]
-        notes += linear_attention.describe(self.model)
-        if loading.has_tower(self.model.config):
-            notes.append("only the model's text half is trained; the rest is saved unchanged")
-        train = self.job.train
-        if train.lora_rank and not train._lora_on_experts and lora.has_fused_experts(self.model):
-            notes.append("LoRA leaves the routed experts and their routers unchanged")
-        return way, notes
-
-    def adapter_config(self) -> Any:
-        return self.model.peft_config[lora.ADAPTER]
-
-    def base_checksums(self) -> dict[str, int]:
-        return quantization.checksums(self.model)
-
     def poll(self, added: dict[int, Request], rounds: int | None, stop_tokens: list[int]) -> PollResult:
+        """Samples from this rank's own policy, as `Sampler.poll` does in an engine."""
         with self._cancellable():
-            return self._sampler(stop_tokens).poll(added, rounds)
+            if self.sampler is None:
+                self.sampler = Decoder(self.model, self.job.rollout, stop_tokens, self.stop_strings)
+            self.sampler.stop_tokens = stop_tokens
+            return self.sampler.poll(added, rounds)
 
     @contextmanager
     def _cancellable(self) -> Iterator[None]:
         """Ends a cancelled call at the model's next pass, also within transformers' own `generate`."""
-        with self.model.get_input_embeddings().register_forward_pre_hook(lambda *_: check_cancelled()):
+        embeddings = self.model.get_input_embeddings()
+        with embeddings.register_forward_pre_hook(lambda *_: check_cancelled()):
             yield
 
     def abort(self) -> dict[int, Response]:
+        """Ends all requests that are being sampled, and returns their responses so far."""
         return self.sampler.abort() if self.sampler else {}
 
-    def _sampler(self, stop_tokens: list[int]) -> Decoder:
-        self.sampler = self.sampler or Decoder(self.model, self.job.rollout, stop_tokens, self.stop_strings)
-        self.sampler.stop_tokens = stop_tokens
-        return self.sampler
+    def forward(self, packs: list[Pack], role: str) -> list[Tensor]:
+        """Returns a role's output for each pack, without gradients: log-probs or scalars, by its head."""
+        row = role_named(role)
+        host = row.lora_host(self.job)
+        if host is None:
+            return self._forward(self.network_of(role), row.head, packs)
 
-    def logprobs(self, packs: list[Pack]) -> list[Tensor]:
-        return self._logprobs(self.trained[POLICY].engine, packs)
+        network = self.network_of(host)
+        with lora.disabled(network.module):
+            return self._forward(network, row.head, packs)
 
-    def reference_logprobs(self, packs: list[Pack]) -> list[Tensor]:
-        if not self.job.train.lora_rank:
-            return self._logprobs(self.reference, packs)
-        with lora.disabled(self.model):
-            return self.logprobs(packs)
-
-    @_counted
+    @_counts_as_busy
     @torch.no_grad()
-    def _logprobs(self, policy: Any, packs: list[Pack]) -> list[Tensor]:
-        outputs = [policy(pack.to(self.device), self.job.rollout.temperature)[0] for pack in packs]
-        return [output.cpu() for output in outputs]  # the host waits only after the last pass
+    def _forward(self, network: Any, head: Head, packs: list[Pack]) -> list[Tensor]:
+        temperature = self.job.rollout.temperature
+        outputs = [run_network(network, head, pack.to(self.device), temperature) for pack in packs]
+        return [output.cpu() for output in outputs]  # the host waits for the GPU only after the last pass
 
-    @_counted
-    @torch.no_grad()
-    def values(self, packs: list[Pack]) -> list[Tensor]:
-        outputs = [self.trained[CRITIC].engine(pack.to(self.device)) for pack in packs]
-        return [output.cpu() for output in outputs]
-
-    @_counted
+    @_counts_as_busy
     def update(self, packs: list[Pack], role: str, divisor: int, rate: float) -> UpdateResult:
         """Takes one optimizer step on the sum of all ranks' token losses, divided by `divisor`."""
         trained = self.trained[role]
@@ -207,12 +149,15 @@ class Learner(LearnerMemory, WeightSender, LearnerFiles):
             trained.backward(loss.sum() / divisor, last=pack is packs[-1])
             outputs.append(output.detach())
             sums.update({name: metric.detach().sum() for name, metric in metrics.items()})
-        norm = trained.step(rate)
-        if not (0 <= norm < math.inf and all(map(math.isfinite, sums.values()))):
-            key = "train.lr" if role == POLICY else "train.critic_lr"
+
+        grad_norm = trained.step(rate)
+        is_finite = 0 <= grad_norm < math.inf and all(map(math.isfinite, sums.values()))
+        if not is_finite:
+            key = role_named(role).learning_rate_key
             raise Error(f"the {role}'s loss or gradient is not finite; lower {key}, then resume or restart")
+
         totals = {name: float(total) for name, total in sums.items()}
-        return UpdateResult(totals, norm, [output.cpu() for output in outputs])
+        return UpdateResult(totals, grad_norm, [output.cpu() for output in outputs])
 
     def usage(self) -> tuple[int, float]:
         """Returns the peak memory, and the seconds in passes since the last call."""

@@ -18,7 +18,8 @@ from clusterctl.trainer.tensor_stream import FileLayout, Metadata, Span
 
 WEIGHTS = "weights"  # the policy without its optimizer
 ADAPTER = "adapter"  # the policy's LoRA matrices
-NF4_BASE = "nf4 base"  # its matrices of 4 bits
+NF4_BASE = "nf4 base"  # the policy's matrices of 4 bits
+EXPORTS = (WEIGHTS, ADAPTER, NF4_BASE)
 
 
 class LearnerFiles:

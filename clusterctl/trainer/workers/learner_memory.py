@@ -2,38 +2,38 @@
 
 import resource
 from functools import partial
-from typing import Any
 
 import ray
 import torch
 from torch import nn
 
 from clusterctl.config.memory_choices import CONTEXT, PassMemory, Savings, SharedGpu
-from clusterctl.config.ppo import PpoJob
-from clusterctl.trainer.model import activations, gpu_memory, loading, networks, zero
+from clusterctl.trainer.model import activations, gpu_memory, loading, zero
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.model.parking import Parking, frozen_tensors
-from clusterctl.trainer.sampling import dtype_of
+from clusterctl.trainer.workers.learner_models import LearnerModels, run_network
+from clusterctl.trainer.workers.role_table import role_named
 
 
-class LearnerMemory:
-    job: PpoJob
-    device: torch.device
-    model: Any
-    trained: dict[str, zero.ZeroModel]
-    reference: nn.Module | None = None
+class LearnerMemory(LearnerModels):
+    """Measures one rank's memory, and frees it for an engine that shares the GPU.
+
+    To park frozen weights is to move them to host memory until a pass needs them again.
+    """
+
     parkings: tuple[Parking, ...] = ()
 
-    def dtype(self) -> str:
-        return dtype_of(self.job)
-
     def _networks(self) -> list[nn.Module]:
-        """Each `Policy` and `Critic`, without DeepSpeed's engine around it."""
-        held = [trained.engine for trained in self.trained.values()] + [self.reference]
-        return [getattr(one, "module", one) for one in held if one is not None]
+        """Returns the network of each role, without DeepSpeed's engine around it."""
+        wrapped = [trained.engine for trained in self.trained.values()]
+        wrapped += self.frozen.values()
+        return [getattr(network, "module", network) for network in wrapped]
 
     def device_bytes(self, on_gpu: bool) -> float:
-        """The size of its GPU, or the memory that Ray has on its node. It needs no constructor."""
+        """Returns the size of this rank's GPU, or else the memory that Ray has on its node.
+
+        The driver calls it before the constructor has run.
+        """
         if on_gpu:
             return torch.cuda.get_device_properties(0).total_memory
         here = ray.get_runtime_context().get_node_id()
@@ -41,79 +41,125 @@ class LearnerMemory:
         return resources.get("memory", 0) + resources.get("object_store_memory", 0)
 
     def shared_gpu(self) -> SharedGpu | None:
-        """Measures the GPU before its engine starts. None on a CPU."""
+        """Measures the GPU before the engine that shares it starts. Returns None on a CPU."""
         sizes = gpu_memory.free_and_total(self.device)
         if not sizes:
             return None
-        frozen = sum(tensor.nbytes for network in self._networks() for tensor in frozen_tensors(network))
-        tensors = (*self.model.parameters(), *self.model.buffers())
-        policy = sum(torch.Size(zero.full_shape(tensor)).numel() * tensor.itemsize for tensor in tensors)
-        return SharedGpu(sizes[1], sizes[0] - CONTEXT, frozen, policy / self.job.placement.tensor_parallel)
+        free, total = sizes
+
+        frozen_bytes = 0
+        for network in self._networks():
+            frozen_bytes += sum(tensor.nbytes for tensor in frozen_tensors(network))
+
+        policy_bytes = 0
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            policy_bytes += torch.Size(zero.full_shape(tensor)).numel() * tensor.itemsize
+        engine_weight_bytes = policy_bytes / self.job.placement.tensor_parallel
+        return SharedGpu(total, free - CONTEXT, frozen_bytes, engine_weight_bytes)
 
     def start_parking(self) -> int:
-        """From now on `release` parks the frozen weights. Returns their bytes."""
-        parkings = (Parking(network, self.device) for network in self._networks())
-        self.parkings = tuple(parking for parking in parkings if parking.prepare())
+        """Makes every `release` from now on park the frozen weights. Returns their size in bytes."""
+        parkings = []
+        for network in self._networks():
+            parking = Parking(network, self.device)
+            if parking.prepare():
+                parkings.append(parking)
+        self.parkings = tuple(parkings)
         self.release()
         return sum(parking.bytes for parking in self.parkings)
 
     def release(self) -> None:
-        """Frees the GPU memory that is not in use, for whoever shares the GPU."""
+        """Frees the GPU memory that is not in use, for the other processes that share the GPU."""
         for trained in self.trained.values():
             trained.release()
-        if self.parkings and hasattr(self.reference, "module"):  # ZeRO-3 may have gathered some of it
-            self.reference.empty_partition_cache()  # type: ignore[union-attr]
+
+        for network in self.frozen.values():
+            is_under_zero_3 = hasattr(network, "module")
+            if self.parkings and is_under_zero_3:  # it may have gathered some of its weights
+                network.empty_partition_cache()
         for parking in self.parkings:
             parking.park()
-        if self.job.placement.mode == "shared" or (self.job.reward and self.job.reward.model):
+
+        has_reward_model = self.job.reward and self.job.reward.model
+        if self.job.placement.mode == "shared" or has_reward_model:
             torch.cuda.empty_cache()
 
     def pass_memory(self) -> PassMemory | None:
-        """Measures a pass of each trained model, by a step that changes nothing. None on a CPU."""
+        """Measures a pass of each trained model, by a step that changes nothing. Returns None on a CPU.
+
+        The result describes the model whose pass keeps the most.
+        """
         if gpu_memory.free_bytes(self.device) is None:
             return None
         for parking in self.parkings:
             parking.unpark()
-        saved = max(map(self._probe, self.trained.values()))
+        saved_by_role = {role: self._saved_activations(role) for role in self.trained}
+        largest = max(saved_by_role, key=saved_by_role.__getitem__)
+
         gpu_memory.reset_peak(self.device)
-        for trained in self.trained.values():  # the peak of this step is that of the gradients
-            trained.prime(self._forward(trained, 1))
+        for role, trained in self.trained.items():  # the peak of this step is that of the gradients
+            trained.prime(self._forward_on_zeros(role, 1))
         room = gpu_memory.free_bytes(self.device) or 0
         self.release()
-        config = loading.config_of(self.job.model.path).get_text_config()
-        state = config.hidden_size * getattr(torch, self.dtype()).itemsize
-        parts = [part for trained in self.trained.values() for part in trained.engine.modules()]
-        can = any(getattr(part, "supports_gradient_checkpointing", False) for part in parts)
+
+        saved = saved_by_role[largest]
+        config = loading.config_of(self._path_of(largest)).get_text_config()
+        hidden_state_bytes = config.hidden_size * self.torch_dtype().itemsize
         return PassMemory(
-            room, config.num_hidden_layers, saved.in_all, saved.in_mlps, state, config.vocab_size, can
+            room,
+            config.num_hidden_layers,
+            saved.in_all,
+            saved.in_mlps,
+            hidden_state_bytes,
+            config.vocab_size,
+            self._supports_gradient_checkpointing(),
         )
 
-    def _probe(self, trained: zero.ZeroModel) -> gpu_memory.Saved:
-        """Returns what the longest sequence would keep with no savings. It adds zeros to the gradient."""
+    def _path_of(self, role: str) -> str:
+        return role_named(role).weights(self.job).path
+
+    def _supports_gradient_checkpointing(self) -> bool:
+        for trained in self.trained.values():
+            for module in trained.engine.modules():
+                if getattr(module, "supports_gradient_checkpointing", False):
+                    return True
+        return False
+
+    def _saved_activations(self, role: str) -> gpu_memory.Saved:
+        """Returns what a pass on the longest sequence would keep for its backward pass, with no savings.
+
+        It extrapolates from two shorter passes, which add zeros to the gradient.
+        """
+        trained = self.trained[role]
         activations.apply(trained.engine, Savings())
-        longest = min(gpu_memory.PROBE_TOKENS, self.job.length - 1)
+        longer = min(gpu_memory.PROBE_TOKENS, self.job.length - 1)
+        shorter = max(1, longer // 2)
+
         probes = []
-        for tokens in (max(1, longest // 2), longest):
-            output, saved = gpu_memory.saved_by(
-                partial(self._forward, trained, tokens), trained.engine, tokens
-            )
+        for tokens in (shorter, longer):
+            forward = partial(self._forward_on_zeros, role, tokens)
+            output, saved = gpu_memory.saved_by(forward, trained.engine, tokens)
             trained.backward(output.sum() * 0, last=False)
             probes.append(saved)
         return gpu_memory.at_length(probes[0], probes[1], self.job.length)
 
-    def _forward(self, trained: zero.ZeroModel, tokens: int) -> torch.Tensor:
+    def _forward_on_zeros(self, role: str, tokens: int) -> torch.Tensor:
+        """Runs a trained role's forward pass on a made-up response of this many tokens."""
         pack = Pack.of([([0], [0] * tokens)]).to(self.device)
-        is_policy = isinstance(trained.engine.module, networks.Policy)
-        return trained.engine(pack, 1.0) if is_policy else trained.engine(pack)
+        return run_network(self.trained[role].engine, role_named(role).head, pack)
 
     def verified_savings(self, savings: Savings) -> Savings:
-        return activations.verified(savings, self.job.model.path, getattr(torch, self.dtype()), self.device)
+        """Returns those of the memory savings that give correct results on each of the trained models."""
+        for path in dict.fromkeys(map(self._path_of, self.trained)):
+            savings = activations.verified(savings, path, self.torch_dtype(), self.device)
+        return savings
 
     def set_savings(self, savings: Savings) -> None:
         for trained in self.trained.values():
             activations.apply(trained.engine, savings)
 
     def peak_memory(self) -> int:
+        """Returns the most bytes that this rank has held, on its GPU or else in host memory."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

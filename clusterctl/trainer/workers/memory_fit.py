@@ -33,9 +33,9 @@ class MemoryFit:
         self.chooses_engine = job.placement.device == "cuda" and backend is vllm and not self.utilization
         self.chose_passes = False
 
-    def choose_stage(self, learners: ActorGroup[Learner]) -> PpoJob:
+    def choose_stage(self, learners: ActorGroup[Learner], roles: list[str]) -> PpoJob:
         """Returns the job with its ZeRO stage, for learners that are not built yet."""
-        self.job = zero_stage.settled(self.job, learners, self.backoff.zero_stage)
+        self.job = zero_stage.settled(self.job, learners, roles, self.backoff.zero_stage)
         return self.job
 
     def choose_parking(self, learners: ActorGroup[Learner]) -> None:

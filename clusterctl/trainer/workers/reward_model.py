@@ -8,7 +8,7 @@ from clusterctl.config.ppo import Reward
 from clusterctl.rewards import load_scorer
 from clusterctl.rewards.base import Completion, Grade
 from clusterctl.trainer.model import attention
-from clusterctl.trainer.workers.actors import Slots
+from clusterctl.trainer.workers.placement_group import Slots
 
 
 class RewardModel:

@@ -5,8 +5,9 @@ from functools import cached_property, partial
 
 from clusterctl.config.ppo import PpoJob
 from clusterctl.trainer.sampling import Backend, EngineSpec, PollResult, Request, Response, Sampler
-from clusterctl.trainer.workers.actors import ActorCall, ActorGroup, Slots
+from clusterctl.trainer.workers.actors import ActorCall, ActorGroup
 from clusterctl.trainer.workers.learner import Learner
+from clusterctl.trainer.workers.placement_group import Slots
 from clusterctl.trainer.workers.speeds import Speeds
 
 

@@ -39,4 +39,4 @@ def assign(bundles: list[Slot], seats: list[Seat], layout: Placement) -> RoleSlo
     ranks = [single for slot in training for single in slot.split()]
     nodes = [slot.node_id for slot in ranks]
     learners = sorted(ranks[: layout.learners], key=lambda slot: nodes.index(slot.node_id))
-    return learners, ranks[layout.learners :], slots[: layout.engines]
+    return RoleSlots(learners, ranks[layout.learners :], slots[: layout.engines])

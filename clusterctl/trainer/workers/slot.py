@@ -5,7 +5,7 @@ Ray starts a process for each bundle to run `locate`, so this module must not im
 
 import os
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import ray
 
@@ -31,7 +31,12 @@ class Slot:
         return f"{self.node} ({self.ip})" + (f", GPU {','.join(self.gpus)}" if self.gpus else "")
 
 
-RoleSlots = tuple[list[Slot], list[Slot], list[Slot]]  # the learners, the critics and the engines
+class RoleSlots(NamedTuple):
+    """The slots of each kind of process, in the order of the ranks."""
+
+    learners: list[Slot]
+    critics: list[Slot]
+    engines: list[Slot]
 
 
 def locate(bundle: int) -> Slot:

@@ -1,4 +1,4 @@
-"""Settles the ZeRO stage of a job that leaves it out, where `plan` could not, and after a lack of memory."""
+"""Chooses the ZeRO stage of a job that sets none: where `plan` could not, and after memory ran out."""
 
 import contextlib
 import math
@@ -12,70 +12,102 @@ from clusterctl.runfolder.records import note
 from clusterctl.trainer.model import loading
 from clusterctl.trainer.workers.actors import ActorGroup
 from clusterctl.trainer.workers.learner import Learner
+from clusterctl.trainer.workers.role_table import Role, roles_named
 
 STATE_SHARE = 0.75  # of a device, for weights, gradients and Adam's state; passes need the rest
 
 
 def open_stages(job: PpoJob) -> list[int]:
-    """The stages that the run may take, the one that sends least first."""
+    """Returns the stages that the run may take, the one with the least traffic first."""
     stage = job.train.zero_stage
     if stage is None:
         return job.zero_stages
-    return [
-        stage,
-        *(higher for higher in job.zero_stages if higher > stage and job.train._zero_stage_is_chosen),
-    ]
+    if not job.train._zero_stage_is_chosen:  # the user has set it
+        return [stage]
+    higher = [other for other in job.zero_stages if other > stage]
+    return [stage, *higher]
 
 
-def settled(job: PpoJob, learners: ActorGroup[Learner], least: int = 0) -> PpoJob:
-    """Returns the job with its stage. `least` is the one that a back-off asks for."""
-    stages = [stage for stage in open_stages(job) if stage >= least]
+def settled(job: PpoJob, learners: ActorGroup[Learner], roles: list[str], lowest: int = 0) -> PpoJob:
+    """Returns the job with a stage at which `roles` fit. `lowest` is the stage that a back-off asks for."""
+    stages = [stage for stage in open_stages(job) if stage >= lowest]
+    stage = stages[0]
     reason = ""
-    if least:
+    if lowest:
         reason = "since memory ran out at a lower one"
     elif job.train.zero_stage is None and len(stages) > 1:
-        parameters = _parameters(job)
-        room = _room(job, learners)
-        fitting = [stage for stage in stages if parameters * state_bytes(job, stage) <= STATE_SHARE * room]
-        stages = fitting or stages[-1:]
+        room = _smallest_room(job, learners)
+        stage = _first_that_fits(job, roles, stages, STATE_SHARE * room)
         reason = f"which sends least with {room / GIB:.1f} GiB for each learner"
     elif job.train._zero_stage_is_chosen and len(job.zero_stages) > 1:
         reason = "as planned"
     if reason:
-        note(f"train.zero_stage = {stages[0]}, {reason}")
-    chosen = job.at_zero_stage(stages[0])
-    chosen.train._zero_stage_is_chosen |= job.train.zero_stage is None
+        note(f"train.zero_stage = {stage}, {reason}")
+
+    chosen = job.at_zero_stage(stage)
+    if job.train.zero_stage is None:
+        chosen.train._zero_stage_is_chosen = True
     return chosen
 
 
-def state_bytes(job: PpoJob, stage: int) -> float:
-    """What one learner holds for each parameter of the model, as the ZeRO paper counts it."""
-    train = job.train
-    layout = job.placement
+def _first_that_fits(job: PpoJob, roles: list[str], stages: list[int], room: float) -> int:
+    """Returns the first stage at which a learner's models take at most `room` bytes, or else the last."""
+    held = [role for role in roles_named(roles) if _is_loaded_by_learners(job, role)]
+    paths = {role.weights(job).path for role in held}
+    parameters = {path: _count_parameters(path) for path in paths}
+
+    for stage in stages:
+        needed = sum(parameters[role.weights(job).path] * state_bytes(job, role, stage) for role in held)
+        if needed <= room:
+            return stage
+    return stages[-1]
+
+
+def _is_loaded_by_learners(job: PpoJob, role: Role) -> bool:
+    if role.on_critics and job.placement.critics:
+        return False
+    return role.lora_host(job) is None
+
+
+def state_bytes(job: PpoJob, role: Role, stage: int) -> float:
+    """Returns the bytes that one learner holds for each parameter of a role, as the ZeRO paper counts."""
     ranks = job.placement.learners or 1
-    weights = (4 if job.in_fp32 else 2) / (ranks if stage == 3 else 1)
-    gradients = 4 / (ranks if stage >= 2 else 1)
+    weights: float = 4 if job.in_fp32 else 2
+    if stage == 3:
+        weights /= ranks
+    if not role.trained or job.train.lora_rank:
+        return weights
+
+    gradients = 4 / ranks if stage >= 2 else 4
+    if job.train.offload and job.placement.device == "cuda":
+        return weights + gradients
     adam = 8 if stage == 0 else 12 / ranks  # stage 0 in fp32 needs no master copy
-    adam *= not (train.offload and layout.device == "cuda")
-    trained = weights if train.lora_rank else weights + gradients + adam
-    has_reference = job.algorithm.kl_coef and not train.lora_rank
-    return trained * (1 + (job.has_critic and not layout.critics)) + weights * bool(has_reference)
+    return weights + gradients + adam
 
 
-def _parameters(job: PpoJob) -> float:
-    """A file that cannot be read counts for nothing here. The learners will say what is wrong with it."""
-    folder = loading.folder_of(job.model.path)
+def _count_parameters(path: str) -> float:
+    """Returns the number of a model's parameters, from the headers or else the sizes of its files.
+
+    A file that cannot be read counts for nothing here. The learners will say what is wrong with it.
+    """
+    folder = loading.folder_of(path)
     count = 0
     for file in folder.glob("*.safetensors"):
         with contextlib.suppress(SafetensorError, OSError), safe_open(file, "pt") as tensors:
             names = tensors.keys()
             count += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
-    return count or sum(file.stat().st_size for file in folder.glob("pytorch_model*.bin")) / 2
+    if count:
+        return count
+
+    pickled_bytes = sum(file.stat().st_size for file in folder.glob("pytorch_model*.bin"))
+    return pickled_bytes / 2
 
 
-def _room(job: PpoJob, learners: ActorGroup[Learner]) -> float:
-    """The memory of the learner that has least. On CPUs, those of a node share its memory."""
+def _smallest_room(job: PpoJob, learners: ActorGroup[Learner]) -> float:
+    """Returns the memory of the learner that has least. On CPUs, those of a node share its memory."""
     on_gpus = job.placement.device == "cuda"
-    sharing = Counter(slot.node_id for slot in learners.slots)
-    sizes = zip(learners.run(Learner.device_bytes, on_gpus), learners.slots, strict=True)
-    return min(size / (1 if on_gpus else sharing[slot.node_id]) for size, slot in sizes)
+    sizes = learners.run(Learner.device_bytes, on_gpus)
+    if on_gpus:
+        return min(sizes)
+    learners_on = Counter(slot.node_id for slot in learners.slots)
+    return min(size / learners_on[slot.node_id] for size, slot in zip(sizes, learners.slots, strict=True))

@@ -22,7 +22,7 @@ def trajectory(tokens, places, group=0, grade=None):
 def sampled(workers, pairs, grades):
     """Each (prompt, response) pair as if the policy had sampled it."""
     [learner], samples = workers.learners.members, workers.job.rollout.samples
-    found = learner.logprobs([Pack.of([pair]) for pair in pairs])
+    found = learner.forward([Pack.of([pair]) for pair in pairs], "policy")
     return [
         dataclasses.replace(
             trajectory(p + r, list(range(len(p), len(p + r))), row // samples, grades[row]),

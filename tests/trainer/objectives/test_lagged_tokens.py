@@ -40,7 +40,7 @@ def take_step(settings, counts, version=STEP - 2, error=0, **algorithm):
 @pytest.mark.parametrize("kl_in", ["reward", "loss"])
 def test_stale_tokens_get_their_old_logprobs_from_the_learners_and_are_no_mismatch(settings, kl_in):
     metrics, calls = take_step(settings, [1, 0, 0, 0] * 4, kl_in=kl_in)
-    assert "logprobs" in calls
+    assert "forward policy" in calls
     assert metrics["rollout/gap"] < 1e-5
     assert 0 < metrics["policy/capped"] < 0.2
 
@@ -53,7 +53,7 @@ def test_with_no_current_token_there_is_no_gap(settings):
 
 def test_current_rows_of_an_exact_sampler_need_no_pass(settings):
     metrics, calls = take_step(settings, [0] * 16)
-    assert "logprobs" not in calls
+    assert "forward policy" not in calls
     assert metrics["policy/capped"] == 0
 
 

@@ -15,7 +15,7 @@ from clusterctl.rewards.base import Grade
 from clusterctl.trainer.model.forward_pass import ForwardPass
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.rollout.batch import RolloutBatch
-from clusterctl.trainer.workers.learner import POLICY
+from clusterctl.trainer.workers.role_table import POLICY
 from tests.trainer.inprocess import lines, resolve, train
 from tests.trainer.objectives.steps import trajectory
 from tests.trainer.objectives.test_algorithms import stored, table

@@ -110,10 +110,10 @@ def test_the_samplers_log_probs_save_the_pass_and_are_what_the_ratio_is_clipped_
 ):
     train = {"batch": 6, "lr": 1e-12}
     usual, _, calls = take_step(job_of(settings, train=train), monkeypatch, error=-0.2)
-    assert "logprobs" in calls and (usual["policy/first_ratio"], usual["policy/clipped"]) == (1, 0)
+    assert "forward policy" in calls and (usual["policy/first_ratio"], usual["policy/clipped"]) == (1, 0)
     job = job_of(settings, {"old_logprobs": "sampler"}, train)
     metrics, _, calls = take_step(job, monkeypatch, error=-0.2)
-    assert "logprobs" not in calls and metrics["policy/clipped"] > 0
+    assert "forward policy" not in calls and metrics["policy/clipped"] > 0
     assert [metrics["policy/ratio"], metrics["rollout/gap"]] == pytest.approx([np.exp(0.2), 0.2], abs=1e-4)
 
 

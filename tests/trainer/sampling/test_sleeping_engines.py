@@ -50,7 +50,7 @@ def share_a_gpu(monkeypatch):
 
     monkeypatch.setattr(loop, "choose_backend", lambda _: sys.modules[__name__])
     monkeypatch.setattr(Workers, "sleeps", property(lambda _: True, lambda *_: None), raising=False)
-    for name in ("build", "logprobs", "reference_logprobs", "values", "update", "begin_save"):
+    for name in ("build", "forward", "update", "begin_save"):
         monkeypatch.setattr(Learner, name, only_while_it_sleeps(getattr(Learner, name)))
 
 

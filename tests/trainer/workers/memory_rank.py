@@ -85,7 +85,7 @@ def steps(job):
     packs = [pack(length) for length in ([41, 1], [3, 17])[learner.rank]]
     for _ in range(2):
         learner.release()
-        found += learner.reference_logprobs(packs)
+        found += learner.forward(packs, "reference")
         found += [torch.tensor(learner.update(packs, role, 62, 1e-3).grad_norm) for role in learner.trained]
     learner.release()
     return found + [tensor.clone() for _, tensor in learner.weights]

@@ -64,7 +64,7 @@ def work(learner, packs, stem, other):
         return {role: gathered(model) for role, model in learner.trained.items()}
 
     def outputs():
-        return torch.cat([*learner.logprobs(packs), *learner.values(packs)]).float()
+        return torch.cat([*learner.forward(packs, "policy"), *learner.forward(packs, "critic")]).float()
 
     found = {"gathered": step(), "outputs": outputs()}
     found["written"] = {role: save(learner, role, Path(f"{stem} {role}")) for role in learner.trained}

@@ -15,6 +15,7 @@ from ray.exceptions import RayTaskError
 from clusterctl.config.ppo import Placement
 from clusterctl.trainer.workers import actors
 from clusterctl.trainer.workers.gpu_shares import assign_gpus
+from clusterctl.trainer.workers.slot import locate
 from tests.lab import REPO
 
 SCRIPT = """
@@ -23,7 +24,8 @@ from functools import partial
 import ray
 from clusterctl.config.ppo import PpoJob
 from clusterctl.errors import Error
-from clusterctl.trainer.workers.actors import ActorLost, Slots
+from clusterctl.trainer.workers.actors import ActorLost
+from clusterctl.trainer.workers.placement_group import Slots
 
 class Probe:
     def __init__(self, fails):
@@ -68,7 +70,7 @@ STARTS = """
 import json, os
 import ray
 from clusterctl.config.ppo import PpoJob
-from clusterctl.trainer.workers.actors import Slots
+from clusterctl.trainer.workers.placement_group import Slots
 
 ray.init()
 found = []
@@ -109,7 +111,7 @@ def test_simplerls_learners_share_one_node_and_its_critics_another(make_lab):
 
 
 def test_locating_a_bundle_does_not_import_torch():
-    code = f"import sys, {actors.locate.__module__}; print('torch' in sys.modules)"
+    code = f"import sys, {locate.__module__}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "False\n"
 
 

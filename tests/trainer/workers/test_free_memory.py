@@ -139,7 +139,9 @@ def test_short_probes_foresee_what_eager_attention_keeps_of_a_long_sequence(sett
     learner, found = probed(settings | {"model": {"path": f"node:{tmp_path}"}}, monkeypatch, 994)
     policy = learner.trained["policy"]
     short, long = (
-        gpu_memory.saved_by(functools.partial(learner._forward, policy, tokens), policy.engine, tokens)[1]
+        gpu_memory.saved_by(
+            functools.partial(learner._forward_on_zeros, "policy", tokens), policy.engine, tokens
+        )[1]
         for tokens in (128, 1000)
     )
     assert long.in_all > 3 * short.in_all

@@ -12,7 +12,7 @@ from clusterctl.trainer.model import gpu_memory, parking
 from clusterctl.trainer.model.parking import Parking
 from clusterctl.trainer.workers import memory_fit
 from clusterctl.trainer.workers.actors import OutOfMemory
-from clusterctl.trainer.workers.learner import POLICY
+from clusterctl.trainer.workers.role_table import POLICY
 from tests.trainer.inprocess import learner_alone, outcome, resolve, train
 from tests.trainer.sampling.test_sleeping_engines import SleepingEngine, share_a_gpu
 from tests.trainer.workers.memory_rank import pack
@@ -35,7 +35,11 @@ def test_parking_frees_every_storage_and_changes_no_number(settings, changes):
     learner, packs = learner_alone(resolve(settings, **changes)), [pack(9)]
 
     def numbers():
-        return learner.reference_logprobs(packs) + learner.logprobs(packs) + learner.values(packs)
+        return (
+            learner.forward(packs, "reference")
+            + learner.forward(packs, "policy")
+            + learner.forward(packs, "critic")
+        )
 
     def storages():
         return [StorageWeakRef(tensor.untyped_storage()) for tensor in frozen]
@@ -58,11 +62,11 @@ def test_parking_frees_every_storage_and_changes_no_number(settings, changes):
 
 def test_weights_that_come_back_changed_are_never_parked(settings, monkeypatch, capsys):
     learner = learner_alone(resolve(settings, train=LORA))
-    expected = learner.logprobs([pack(9)])
+    expected = learner.forward([pack(9)], "policy")
     monkeypatch.setattr(Parking, "_fetch", lambda _, on_host: on_host * 2)
     assert learner.start_parking() == 0
     assert "fast path off: frozen weights parked in host memory" in "".join(capsys.readouterr())
-    assert torch.equal(*learner.logprobs([pack(9)]), *expected)
+    assert torch.equal(*learner.forward([pack(9)], "policy"), *expected)
 
 
 def watch_turns(monkeypatch, free):

@@ -29,7 +29,7 @@ def stages_tried(job, chose_passes=False):
     stages, backoff = [], None
     while backoff or not stages:
         fit = MemoryFit(job, None, backoff)
-        stages.append(fit.choose_stage(learners(1e12)).train.zero_stage)
+        stages.append(fit.choose_stage(learners(1e12), ["policy"]).train.zero_stage)
         fit.chose_passes = chose_passes
         backoff = fit.backoff_after(FULL)
     return stages
@@ -50,7 +50,8 @@ def test_a_model_that_the_plan_did_not_know_gets_the_first_stage_that_fits(
     settings, capsys, device, for_each_parameter, nodes, expected
 ):
     parameters = 23 * 32 + 2 * (32 * (32 + 16 + 16 + 32) + 3 * 32 * 48 + 2 * 32) + 32
-    settled = zero_stage.settled(job_of(settings, device), learners(for_each_parameter * parameters, nodes))
+    ranks = learners(for_each_parameter * parameters, nodes)
+    settled = zero_stage.settled(job_of(settings, device), ranks, ["policy"])
     assert settled.train.zero_stage == expected
     assert f"train.zero_stage = {expected}, which sends least" in capsys.readouterr().out
 

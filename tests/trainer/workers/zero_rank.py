@@ -13,8 +13,9 @@ from clusterctl.config.ppo import PpoJob
 from clusterctl.trainer.model import loading, logprobs
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.tensor_stream import FileLayout
-from clusterctl.trainer.workers.learner import CRITIC, POLICY, Learner
+from clusterctl.trainer.workers.learner import Learner
 from clusterctl.trainer.workers.learner_files import WEIGHTS
+from clusterctl.trainer.workers.role_table import CRITIC, POLICY
 
 ROLES = [POLICY, CRITIC]
 
@@ -48,9 +49,9 @@ def update(learner, packs, case):
 
 def work(learner, packs, case):
     """Two steps. Then back to the state that one learner alone had after the first, and the second again."""
-    found = {"reference": learner.reference_logprobs(packs), "norms": [update(learner, packs, case)]}
+    found = {"reference": learner.forward(packs, "reference"), "norms": [update(learner, packs, case)]}
     first = {role: read(learner, role) for role in ROLES}
-    found["logprobs"] = learner.logprobs(packs)
+    found["logprobs"] = learner.forward(packs, "policy")
     found["norms"].append(update(learner, packs, case))
     found["state"] = {role: read(learner, role) for role in ROLES}
     found["weights"] = read(learner, WEIGHTS)
