@@ -1,4 +1,4 @@
-"""Checksums of tensors, by which the driver sees that each engine took in what the learners sent."""
+"""Checksums of weight tensors, with which the driver verifies that each engine loaded what was sent."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,31 +8,37 @@ from torch import Tensor
 from clusterctl.trainer.sampling import SendableWeights
 from clusterctl.trainer.tensor_stream import Metadata
 
-PIECE = 1 << 22  # numbers that are widened at once
+PIECE = 1 << 22  # how many elements are converted to fp32 at once
 
 
 def _checksum(tensor: Tensor) -> Tensor:
-    """Sums the bit patterns of a tensor's numbers in fp32, which is exact and the same on any device."""
+    """Returns a tensor's checksum as a scalar tensor: the sum of its elements' fp32 bit patterns.
+
+    A sum of integers is exact, so the result is the same on any device.
+    """
     pieces = tensor.detach().reshape(-1).split(PIECE)
     return torch.stack([piece.float().view(torch.int32).sum() for piece in pieces]).sum()
 
 
 def of(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
+    """Returns the checksum of each named tensor, by its name."""
     return {name: int(_checksum(tensor)) for name, tensor in tensors}
 
 
 class Checksums:
+    """Records the checksums of weight tensors while other code iterates over those tensors."""
+
     def __init__(self) -> None:
         self.sums: dict[str, Tensor] = {}
 
     def passing(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Yields the same tensors, and sums each as it passes, with no wait for the GPU."""
+        """Yields the named tensors unchanged, and records each one's checksum without waiting for the GPU."""
         for name, tensor in tensors:
             self.sums[name] = _checksum(tensor)
             yield name, tensor
 
     def take(self) -> dict[str, int]:
-        """Returns the checksums of all tensors that have passed since the last call."""
+        """Returns the checksums recorded since the last call, by tensor name, and clears them."""
         sums = self.sums
         self.sums = {}
         if any(total.is_cuda for total in sums.values()):
@@ -41,7 +47,7 @@ class Checksums:
 
 
 class ChecksummedWeights:
-    """`SendableWeights` whose checksums are taken while a sender reads them."""
+    """Wraps the policy's weights, and records each tensor's checksum while a sender reads the tensor."""
 
     def __init__(self, weights: SendableWeights) -> None:
         self.weights = weights
@@ -54,6 +60,6 @@ class ChecksummedWeights:
         return self.checksums.passing(self.weights)
 
     def sent(self) -> dict[str, int | None]:
-        """Returns each tensor's checksum, or None if the sender never read it."""
+        """Returns each weight tensor's checksum by name, or None for one that the sender never read."""
         sums = self.checksums.take()
         return {name: sums.get(name) for name, _, _ in self.metadata()}

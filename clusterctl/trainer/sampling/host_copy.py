@@ -1,4 +1,7 @@
-"""A node's one copy of the policy's weights, in host memory that all its processes can map."""
+"""A copy of the policy's weights in host memory, which all processes of one node can map.
+
+The copy is cut into numbered pieces of at most `PIECE_BYTES`, which are compared and patched one by one.
+"""
 
 import ctypes
 import math
@@ -19,10 +22,10 @@ from clusterctl.node import limits
 from clusterctl.trainer.sampling import patches
 from clusterctl.trainer.tensor_stream import Metadata
 
-PIECE_BYTES = 2 << 20  # of a tensor: what one thread compares, patches or hashes at a time
+PIECE_BYTES = 2 << 20  # how much of a tensor one thread compares, patches or hashes at a time
 ALIGNMENT = 64
 THREADS = 8
-SPARE = 0.2  # of a node's memory, which a large copy must leave free. Ray kills processes at 0.05
+SPARE = 0.2  # the share of a node's memory that a large copy must leave free; Ray kills processes at 0.05
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Item = TypeVar("Item")
@@ -30,7 +33,7 @@ Result = TypeVar("Result")
 
 
 class CopyAddress(NamedTuple):
-    """Where another process of the node finds a copy."""
+    """What another process on the same node needs in order to map a shared-memory copy of the weights."""
 
     path: str
     name: str
@@ -38,7 +41,11 @@ class CopyAddress(NamedTuple):
 
 
 class HostCopy:
-    """The memory has no name in /dev/shm, so that folder's size is no limit, and a kill leaks nothing."""
+    """A copy of the policy's weights in shared host memory, seen both as tensors and as numbered pieces.
+
+    The memory is an anonymous file (memfd), and not a file in /dev/shm. So the size of /dev/shm is no limit,
+    and a killed process leaks nothing.
+    """
 
     def __init__(self, descriptor: int, address: CopyAddress) -> None:
         weakref.finalize(self, os.close, descriptor)
@@ -46,6 +53,7 @@ class HostCopy:
         self.tensors: dict[str, Tensor] = {}
         self.pieces: list[np.ndarray] = []
         self.first_piece: dict[str, int] = {}
+
         memory = torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
         start = 0
         for name, dtype, shape in address.metadata:
@@ -57,59 +65,74 @@ class HostCopy:
 
     @classmethod
     def create(cls, metadata: Metadata) -> Self:
-        """Returns a copy of zeros. Raises OSError if the node cannot hold one."""
+        """Allocates a zero-filled copy for the listed tensors. Raises OSError if the node cannot hold it."""
         size = sum(_aligned(math.prod(shape) * dtype.itemsize) for _, dtype, shape in metadata)
         _check_room(size)
+
         name = f"weights-{uuid.uuid4().hex}"
         libc = ctypes.CDLL(None, use_errno=True)  # not every build of Python has `os.memfd_create`
-        descriptor = libc.memfd_create(name.encode(), 1)
-        if descriptor < 0:  # 1: closed on exec
+        close_on_exec = 1  # MFD_CLOEXEC
+        descriptor = libc.memfd_create(name.encode(), close_on_exec)
+        if descriptor < 0:
             raise OSError(ctypes.get_errno(), "memfd_create is refused")
+
         os.ftruncate(descriptor, max(size, ALIGNMENT))
         return cls(descriptor, CopyAddress(f"/proc/{os.getpid()}/fd/{descriptor}", name, metadata))
 
     @classmethod
     def open(cls, address: CopyAddress) -> Self:
-        """Maps another process's copy. Raises OSError if that process is out of sight."""
+        """Maps the copy of the weights that another process created.
+
+        Raises OSError if that process is not visible in /proc, as from another container.
+        """
         if address.name not in os.readlink(address.path):  # noqa: PTH115
             raise OSError(f"{address.path} is another process's file")
         return cls(os.open(address.path, os.O_RDWR), address)
 
     def numbered(self, name: str, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Cuts a tensor as the copy's own of that name is cut, and yields each piece with its number."""
+        """Cuts a tensor into the same pieces as the stored tensor `name`, and yields (number, piece)."""
         own = self.tensors[name]
         assert (tensor.dtype, tensor.shape) == (own.dtype, own.shape), name
         return enumerate(_split(tensor), self.first_piece[name])
 
     def fill(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Takes those of the tensors whose names and shapes it knows."""
+        """Copies in each given tensor whose name and shape match a stored tensor, and ignores the others."""
         for name, tensor in tensors:
             if name in self.tensors and self.tensors[name].shape == tensor.shape:
                 self.tensors[name].copy_(tensor)
 
     def digests(self) -> list[int]:
+        """Returns a hash of each piece of the copy, in the order of the pieces' numbers."""
         return in_threads(patches.digest, self.pieces)
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """NumPy, zstd and xxHash all release the interpreter's lock."""
-    with ThreadPoolExecutor(min(THREADS, len(os.sched_getaffinity(0)))) as pool:
+    """Applies `function` to each item in a pool of threads, and returns the results in order.
+
+    Threads help here because NumPy, zstd and xxHash all release the GIL.
+    """
+    threads = min(THREADS, len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))
 
 
 def _split(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Views a tensor's bits as flat integers, and cuts them into pieces of at most `PIECE_BYTES`."""
     integers = tensor.detach().contiguous().view(-1).view(INTEGERS[tensor.itemsize])
     return integers.split(PIECE_BYTES // tensor.itemsize) if len(integers) else ()
 
 
 def _aligned(size: int) -> int:
+    """Rounds a size in bytes up to a multiple of `ALIGNMENT`."""
     return size + -size % ALIGNMENT
 
 
 def _check_room(size: int) -> None:
+    """Raises OSError unless the node has `size` bytes of host memory free, plus a safety margin."""
     free = free_memory()
     limit = limits.memory()
-    if size + min(size, SPARE * limit) > free:
+    margin = min(size, SPARE * limit)
+    if size + margin > free:
         raise OSError(
             f"a copy of the weights takes {size / 2**30:.1f} GiB of host memory, "
             f"and only {free / 2**30:.1f} GiB is free"
@@ -117,10 +140,19 @@ def _check_room(size: int) -> None:
 
 
 def free_memory() -> int:
+    """Returns how many bytes of host memory this user's processes can still allocate.
+
+    Under a memory limit, as in a container, that is at most the limit less what those processes hold.
+    """
     free = psutil.virtual_memory().available
     limit = limits.memory()
     if limit >= limits.physical_memory():
         return free
-    seen = [process.info for process in psutil.process_iter(["uids", "memory_info"])]
-    ours = [one["memory_info"] for one in seen if one["uids"] and one["uids"].real == os.getuid()]
-    return max(0, min(free, limit - sum(held.rss - held.shared for held in ours if held)))
+
+    held = 0
+    for process in psutil.process_iter(["uids", "memory_info"]):
+        uids = process.info["uids"]
+        memory = process.info["memory_info"]
+        if uids and uids.real == os.getuid() and memory:
+            held += memory.rss - memory.shared
+    return max(0, min(free, limit - held))

@@ -1,7 +1,8 @@
-"""Learner 0's side of patches: it sends each node of engines the numbers that changed since the last sync.
+"""Sends weight patches from learner 0 to the engines' nodes: only the values changed since the last sync.
 
-It compares with a host copy of what it sent, from which the engines of its own node load too. No engine
-loads before its node's copy has the digests of the learner's tensors.
+Learner 0 finds the changes by comparing with a copy, in host memory, of the weights that it last sent. The
+engines on its own node load from that copy too. No engine loads until the hashes of its node's copy equal
+those of the learner's tensors.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -19,20 +20,27 @@ from clusterctl.trainer.sampling.patch_receiver import PatchReceiver
 from clusterctl.trainer.sampling.patches import Change
 
 NAME = "weight patches"
-BATCH_BYTES = 64 << 20  # of weights, which the threads compare at once
-PATCH_BYTES = 4 << 20  # from which a patch is sent, while the next is made
+BATCH_BYTES = 64 << 20  # how many bytes of weights the threads compare at once
+PATCH_BYTES = 4 << 20  # a patch is sent once it has this size, and the next is made meanwhile
 
 Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class EngineNode:
+    """A node that runs sampling engines, as the sender of weight patches sees it."""
+
     name: str
     engines: list[Any]  # their actors
     is_local: bool  # learner 0 is there too
 
 
 class PatchSender:
+    """Syncs the policy's weights to the engines by sending only the values that changed.
+
+    Call `connect` once. Each call of the object is then one weight sync.
+    """
+
     def __init__(self, nodes: list[EngineNode], weights: SendableWeights, timeout: float) -> None:
         self.nodes = nodes
         self.weights = weights
@@ -44,10 +52,19 @@ class PatchSender:
         self.is_first = True
         self.has_compared = False
         self.has_sent_whole = False
-        self.bytes = self.changed = self.whole_bytes = 0  # in the last sync
+        self._reset_counters()
+
+    def _reset_counters(self) -> None:
+        """Zeroes the counts that describe one sync."""
+        self.bytes = 0  # sent to other nodes
+        self.changed = 0  # elements of the weights
+        self.whole_bytes = 0  # of changed pieces that were sent in full
 
     def connect(self, device: torch.device) -> bool:
-        """Gives each node its host copy. Returns False, with a line in the log, if patches cannot serve."""
+        """Sets up a host-memory copy of the weights on each node, and returns True if patches can be used.
+
+        If they cannot, it logs the reason and returns False.
+        """
         problem = self._share_copies()
         if problem:
             self._run(self.engines, PatchReceiver.drop_host_copy)
@@ -59,54 +76,81 @@ class PatchSender:
         return True
 
     def _share_copies(self) -> str | None:
+        """Creates each node's host copy of the weights, and maps it into every engine of that node.
+
+        Returns a message about the first failure, or None.
+        """
         metadata = self.weights.metadata()
         try:
             self.copy = HostCopy.create(metadata)
         except OSError as error:
             return f"on learner 0's node {error}"
-        created = iter(self._run(_keepers(self.remote), PatchReceiver.create_host_copy, metadata))
+
+        created = iter(self._run(_copy_owners(self.remote), PatchReceiver.create_host_copy, metadata))
         for node in self.nodes:
             address = self.copy.address if node.is_local else next(created)
             if isinstance(address, str):
                 return f"on {node.name} {address}"
             others = node.engines if node.is_local else node.engines[1:]
-            for problem in filter(None, self._run(others, PatchReceiver.open_host_copy, address)):
-                return f"on {node.name} {problem}"
+            for problem in self._run(others, PatchReceiver.open_host_copy, address):
+                if problem:
+                    return f"on {node.name} {problem}"
         return None
 
     def __call__(self) -> None:
-        self.bytes = self.changed = self.whole_bytes = 0
+        """Runs one weight sync: sends the patches, repairs any wrong copy, and has every engine load."""
+        self._reset_counters()
         self._send(self.remote, PatchReceiver.receive_patch, self._patches())
         self._note_whole_pieces()
-        lacking = self._lacking()
-        if lacking:
-            self._send_whole(lacking)
+
+        stale = self._find_stale_pieces()
+        if stale:
+            self._send_whole(stale)
+
         self.has_compared = not self.is_first
         self.is_first = False
         self._run(self.engines, PatchReceiver.load_host_copy)
 
     def metrics(self) -> Metrics:
-        """The first sync has no earlier weights to compare with."""
-        changed = {"sync/changed": self.changed / sum(map(len, self.copy.pieces))}
-        return {"sync/bytes": self.bytes, **(changed if self.has_compared else {})}
+        """Returns the last sync's metrics: the bytes sent, and the share of the weights that changed.
+
+        The first sync has no earlier weights to compare with, so it reports no share.
+        """
+        metrics: Metrics = {"sync/bytes": self.bytes}
+        if self.has_compared:
+            elements = sum(map(len, self.copy.pieces))
+            metrics["sync/changed"] = self.changed / elements
+        return metrics
 
     def _patches(self) -> Iterator[bytes]:
+        """Yields this sync's changes to the weights as serialized patches of about `PATCH_BYTES` each."""
         for changes in _batches(self._changes(), lambda change: len(change.data), PATCH_BYTES):
             self.version += 1
             yield patches.pack(self.version - 1, changes)
 
     def _changes(self) -> Iterator[Change]:
-        """Reads the weights, which is a collective, and brings the host copy up to date."""
+        """Yields a `Change` for each piece of the weights that differs from the host copy.
+
+        It also updates that copy. Reading the weights is a collective, so the other learner ranks must read
+        them too.
+        """
         pieces = (piece for name, tensor in self.weights for piece in self.copy.numbered(name, tensor))
         for batch in _batches(pieces, lambda piece: piece[1].nbytes, BATCH_BYTES):
             for change in filter(None, in_threads(self._compare, batch)):
-                self.changed += change.changed or len(self.copy.pieces[change.piece])
-                self.whole_bytes += len(change.data) * (change.changed == patches.WHOLE)
+                if change.changed == patches.WHOLE:
+                    self.changed += len(self.copy.pieces[change.piece])
+                    self.whole_bytes += len(change.data)
+                else:
+                    self.changed += change.changed
                 yield change
 
     def _compare(self, piece: tuple[int, Tensor]) -> Change | None:
-        number = piece[0]
-        new = piece[1].cpu().numpy()
+        """Returns how one numbered piece of the weights differs from the host copy, and stores the new piece.
+
+        Returns None if the piece is unchanged, and always in the first sync.
+        """
+        number, tensor = piece
+        new = tensor.cpu().numpy()
         old = self.copy.pieces[number]
         change = None if self.is_first else patches.difference(number, old, new)
         old[:] = new
@@ -114,69 +158,83 @@ class PatchSender:
         return change
 
     def _note_whole_pieces(self) -> None:
-        """A tiny tensor often goes whole, which is not worth a line."""
-        if self.whole_bytes > self._size(range(len(self.digests))) / 100 and not self.has_sent_whole:
+        """Logs, once in a run, that over 1% of the weights were sent in full instead of as differences.
+
+        A smaller amount is not logged, since tiny tensors are often sent in full.
+        """
+        total_bytes = self._size(range(len(self.digests)))
+        if self.whole_bytes > total_bytes / 100 and not self.has_sent_whole:
             self.has_sent_whole = True
             note(f"weight sync: {_megabytes(self.whole_bytes)} go whole, since a patch would be larger")
 
-    def _lacking(self) -> list[tuple[EngineNode, set[int]]]:
-        """Returns the nodes whose copies are not proven right, each with the pieces that it is to get."""
-        lacking = []
+    def _find_stale_pieces(self) -> list[tuple[EngineNode, set[int]]]:
+        """Returns each node whose copy of the weights may be wrong, with the piece numbers to resend."""
+        stale = []
         everything = set(range(len(self.digests)))
-        reports = self._run(_keepers(self.remote), PatchReceiver.report_host_copy, self.version)
-        for node, (doubt, digests) in zip(self.remote, reports, strict=True):
+        reports = self._run(_copy_owners(self.remote), PatchReceiver.report_host_copy, self.version)
+        for node, (problem, digests) in zip(self.remote, reports, strict=True):
             wrong = {number for number in everything if digests[number] != self.digests[number]}
             if self.is_first:
-                found, total = (_megabytes(self._size(some)) for some in (everything - wrong, everything))
-                rest = ", and gets the rest whole" * bool(wrong)
+                found = _megabytes(self._size(everything - wrong))
+                total = _megabytes(self._size(everything))
+                rest = ", and gets the rest whole" if wrong else ""
                 note(f"weight sync: {node.name} has {found} of {total} from the model's files{rest}")
-            elif doubt or wrong:
-                warn(
-                    f"{node.name} gets a full weight sync, since {doubt or 'its copy differs after a patch'}"
-                )
+            elif problem or wrong:
+                reason = problem or "its copy differs after a patch"
+                warn(f"{node.name} gets a full weight sync, since {reason}")
                 wrong = everything
-            lacking += [(node, wrong)] if wrong else []
-        return lacking
+            if wrong:
+                stale.append((node, wrong))
+        return stale
 
-    def _send_whole(self, lacking: list[tuple[EngineNode, set[int]]]) -> None:
-        """Sends from the host copy, so the other ranks need not gather again."""
-        nodes = [node for node, _ in lacking]
-        numbers = set().union(*(wrong for _, wrong in lacking))
+    def _send_whole(self, stale: list[tuple[EngineNode, set[int]]]) -> None:
+        """Resends the stale pieces of the weights in full, and raises if a node's copy is still wrong.
+
+        The pieces come from learner 0's host copy, so the other ranks need not gather the weights again.
+        """
+        nodes = [node for node, _ in stale]
+        numbers = set().union(*(wrong for _, wrong in stale))
         changes = (patches.whole(number, self.copy.pieces[number]) for number in sorted(numbers))
         batches = _batches(changes, lambda change: len(change.data), plain.BUCKET_BYTES)
-        self._send(nodes, PatchReceiver.receive_whole, (patches.pack(self.version, one) for one in batches))
-        reports = self._run(_keepers(nodes), PatchReceiver.report_host_copy, self.version)
-        for node, (doubt, digests) in zip(nodes, reports, strict=True):
+        messages = (patches.pack(self.version, batch) for batch in batches)
+        self._send(nodes, PatchReceiver.receive_whole, messages)
+
+        reports = self._run(_copy_owners(nodes), PatchReceiver.report_host_copy, self.version)
+        for node, (problem, digests) in zip(nodes, reports, strict=True):
             if digests != self.digests:
-                cause = doubt or "check that node's memory"
+                cause = problem or "check that node's memory"
                 raise plain.EngineFailed(f"{node.name} has wrong weights even after a full sync: {cause}")
 
     def _send(
-        self, nodes: list[EngineNode], method: Method[Any, [bytes], None], sent: Iterable[bytes]
+        self, nodes: list[EngineNode], method: Method[Any, [bytes], None], messages: Iterable[bytes]
     ) -> None:
+        """Passes each message to `method` on the first engine of each node, and counts the bytes sent."""
+
         def counted() -> Iterator[bytes]:
-            for patch in sent:
+            for patch in messages:
                 self.bytes += len(patch) * len(nodes)
                 yield patch
 
-        plain.stream(_keepers(nodes), method, counted(), self.timeout)
+        plain.stream(_copy_owners(nodes), method, counted(), self.timeout)
 
     def _run(
         self, engines: list[Any], method: Method[Any, P, R], *args: P.args, **named: P.kwargs
     ) -> list[R]:
+        """Calls `method` on each engine's actor, waits, and returns the results in the engines' order."""
         return plain.wait(plain.start(engines, method, *args, **named), self.timeout)
 
     def _size(self, numbers: Iterable[int]) -> int:
+        """Returns the total size in bytes of the pieces of the weights that have these numbers."""
         return sum(self.copy.pieces[number].nbytes for number in numbers)
 
 
-def _keepers(nodes: list[EngineNode]) -> list[Any]:
-    """Returns the engine that keeps each node's host copy."""
+def _copy_owners(nodes: list[EngineNode]) -> list[Any]:
+    """Returns the first engine of each node, which owns and patches that node's host copy of the weights."""
     return [node.engines[0] for node in nodes]
 
 
 def _batches(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
-    """Ends each batch with the item by which it reaches the limit."""
+    """Groups items into lists. Each list ends with the item that brings its total size to `limit`."""
     batch = []
     total = 0
     for item in items:
@@ -191,14 +249,19 @@ def _batches(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> 
 
 
 def _patches_are_exact(device: torch.device) -> bool:
-    """Takes a small change from the device through a patch. The digests check each real one."""
+    """Self-test: returns True if a small change made on `device` survives a patch bit for bit.
+
+    Real patches are checked separately, by the hashes of the pieces.
+    """
     old = torch.arange(-2000, 2001, dtype=torch.int16)
     new = (old + (old % 37 == 0) - 300 * (old % 101 == 0)).to(device, torch.int16)
 
     def patched() -> list[Tensor]:
         result = old.clone()
-        changes = filter(None, [patches.difference(0, old.numpy(), new.cpu().numpy())])
-        for change in patches.unpack(patches.pack(0, changes))[1]:
+        difference = patches.difference(0, old.numpy(), new.cpu().numpy())
+        patch = patches.pack(0, [difference] if difference else [])
+        _, changes = patches.unpack(patch)
+        for change in changes:
             patches.apply(change, result.numpy())
         return [result]
 

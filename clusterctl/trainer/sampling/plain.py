@@ -1,4 +1,7 @@
-"""Sends weights to the engines in buckets, through Ray's object store. This works on any device."""
+"""Sends whole weight tensors to the engines through Ray's object store, which works on any device.
+
+The tensors travel in buckets: groups of about `BUCKET_BYTES`, serialized with safetensors.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,21 +19,25 @@ BUCKET_BYTES = 32 << 20
 
 
 class EngineFailed(RuntimeError):
-    """An engine failed in a weight sync. The learner that was sending raises this."""
+    """Raised on the sending learner when a sampling engine fails or times out during a weight sync."""
 
 
 def start(engines: list[Any], method: Method[Any, P, object], *args: P.args, **named: P.kwargs) -> list[Any]:
-    """Starts a call from a learner to every engine's actor."""
+    """Starts a call of `method` on every engine's Ray actor, and returns the object refs without waiting."""
     return [getattr(engine, method.__name__).remote(*args, **named) for engine in engines]
 
 
 def wait(calls: list[ray.ObjectRef], timeout: float) -> list[Any]:
-    """Waits for calls to engines. The first that fails ends the wait."""
+    """Waits for calls to engines, and returns their results.
+
+    Raises `EngineFailed` as soon as one call fails, or after `timeout` seconds.
+    """
     try:
         return ray.get(calls, timeout=timeout)
     except ray.exceptions.RayTaskError as error:
         print(error, flush=True)  # Ray keeps only its text and its cause
-        where = "".join(f" on {ip}" for ip in re.findall(r"\bip=([\d.]+)", str(error))[:1])
+        address = re.search(r"\bip=([\d.]+)", str(error))
+        where = f" on {address[1]}" if address else ""
         cause = f"{type(error.cause).__name__}: {error.cause}"
         raise EngineFailed(f"a sampler{where} failed in the weight sync with {cause}") from None
     except ray.exceptions.GetTimeoutError:
@@ -41,7 +48,10 @@ def wait(calls: list[ray.ObjectRef], timeout: float) -> list[Any]:
 
 
 def buckets(tensors: Iterable[tuple[str, torch.Tensor]], limit: int = BUCKET_BYTES) -> Iterator[bytes]:
-    """Packs whole tensors. A bucket exceeds `limit` only if it holds a single tensor."""
+    """Serializes named tensors with safetensors, in groups (buckets) of at most `limit` bytes.
+
+    No tensor is split, so a tensor that is larger than `limit` gets a bucket of its own.
+    """
     held: dict[str, torch.Tensor] = {}
     size = 0
     for name, tensor in tensors:
@@ -58,16 +68,22 @@ def buckets(tensors: Iterable[tuple[str, torch.Tensor]], limit: int = BUCKET_BYT
 def stream(
     engines: list[Any], method: Method[Any, [bytes], None], messages: Iterable[bytes], timeout: float
 ) -> None:
-    """Gives every engine each message. Ray's object store fetches one once for each node."""
-    taking: list[ray.ObjectRef] = []
+    """Calls `method` on every engine with each message in turn, and waits until all calls have ended.
+
+    The messages go through Ray's object store, which transfers each one only once to each node.
+    """
+    pending: list[ray.ObjectRef] = []
     for message in messages:  # made while the engines take the one before
-        wait(taking, timeout)
-        taking = start(engines, method, ray.put(message))
-    wait(taking, timeout)
+        wait(pending, timeout)
+        pending = start(engines, method, ray.put(message))
+    wait(pending, timeout)
 
 
 def take_part(weights: SendableWeights) -> None:
-    """A rank that sends nothing must still join each gather."""
+    """Iterates over the weights and discards them, on a learner rank that sends to no engine.
+
+    Gathering sharded weights is a collective, so every rank must join in.
+    """
     for _ in weights:
         pass
 
@@ -75,6 +91,10 @@ def take_part(weights: SendableWeights) -> None:
 def sender(
     job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: Sequence[int] = ()
 ) -> Callable[[], None]:
+    """Returns the function with which this learner rank sends the weights through Ray's object store.
+
+    `feeders[i]` is the rank that sends to engine `i`. Rank 0 sends to any engine that has no entry.
+    """
     own = [engine for engine, feeder in zip_longest(engines, feeders, fillvalue=0) if feeder == rank]
     if not own:
         return lambda: take_part(weights)

@@ -1,4 +1,7 @@
-"""Finds the strings of `rollout.stop` in a response. Every back end and the reward read the same text."""
+"""Finds the stop strings of `rollout.stop` in a response's tokens.
+
+All sampling back ends and the reward decode the tokens here, so they all see the same text.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -12,6 +15,8 @@ from clusterctl.trainer.model import loading
 
 
 class StopStrings:
+    """Detects when a response has produced one of the job's stop strings, and cuts its text there."""
+
     def __init__(self, tokenizer: Any, strings: Sequence[str]) -> None:
         self.tokenizer = tokenizer
         self.strings = strings
@@ -20,57 +25,74 @@ class StopStrings:
             for index, token in tokenizer.added_tokens_decoder.items()
             if token.special and not any(token.content in string for string in strings)
         }
-        self.window = max(len(string.encode()) for string in strings) + 4  # a token is at least a byte
+        # This many tokens can hold any stop string, since a token is at least one byte.
+        self.window = max(len(string.encode()) for string in strings) + 4
         self.outlines = [_outline(string) for string in strings]
         self._may_complete = functools.cache(self._holds_a_last_character)
         self._outline_of = functools.cache(lambda token: _outline(self._decode([token])))
 
     def completed_by_last(self, tokens: Sequence[int]) -> bool:
-        """Whether a response's last token completes a stop string. Ask after each token, with no prompt.
+        """Returns True if the last of a response's tokens completes a stop string.
 
-        Decoding takes longer than all else that the host does for a token, so two cached tests come first.
+        Call it after each new token, and leave the prompt out of `tokens`. Decoding tokens to text costs more
+        than all other CPU work for a token, so two cached tests rule out most tokens first.
         """
         if not self._may_complete(tokens[-1]):
             return False
+
         recent = self._recent(tokens)
         outline = "".join(map(self._outline_of, recent))
         if not any(map(outline.__contains__, self.outlines)):
             return False
+
         return bool(self._ends(self._decode(recent)) and self._ends(self._decode(tokens)))
 
     def text(self, tokens: Sequence[int]) -> str:
-        """Returns the text up to the end of its first stop string, since the last token may hold more."""
+        """Decodes a response, and cuts the text after its first stop string.
+
+        The cut is needed because the last token may hold more characters than the stop string.
+        """
         text = self._decode(tokens)
         return text[: min(self._ends(text), default=None)]
 
     def _recent(self, tokens: Sequence[int]) -> Sequence[int]:
-        """Returns the last tokens that are part of the text, enough to hold any of the strings."""
-        if self.hidden.isdisjoint(recent := tokens[-self.window :]):
+        """Returns enough of a response's last tokens to hold any stop string, without the hidden ones."""
+        recent = tokens[-self.window :]
+        if self.hidden.isdisjoint(recent):
             return recent
-        return [*islice((token for token in reversed(tokens) if token not in self.hidden), self.window)][::-1]
+
+        newest_first = (token for token in reversed(tokens) if token not in self.hidden)
+        return list(islice(newest_first, self.window))[::-1]
 
     def _holds_a_last_character(self, token: int) -> bool:
-        """Alone, a token may lose its leading space, or be only some bytes of a character."""
+        """Returns True if this token's text might contain the last character of a stop string.
+
+        A token that is decoded alone may lose its leading space, or be only some bytes of a character. Both
+        cases count as a possible match.
+        """
         piece = self._decode([token])
-        lasts = ["\N{REPLACEMENT CHARACTER}", *(string[-1] for string in self.strings)]
-        return any(last == " " or last in piece for last in lasts)
+        last_characters = ["\N{REPLACEMENT CHARACTER}", *(string[-1] for string in self.strings)]
+        return any(last == " " or last in piece for last in last_characters)
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode([token for token in tokens if token not in self.hidden])
 
     def _ends(self, text: str) -> list[int]:
+        """Returns, for each stop string found in the text, the index just after its first occurrence."""
         return [text.index(string) + len(string) for string in self.strings if string in text]
 
 
 def _outline(text: str) -> str:
-    """Keeps the characters that a token gives alike alone and among others.
+    """Returns the text without spaces, "#" and non-ASCII characters, for a cheap first match of stop strings.
 
-    Decoders add and drop spaces and WordPiece's "##", and a character beyond ASCII may span tokens.
+    The remaining characters are the same whether a token is decoded alone or among others. The rest are not:
+    decoders add and drop spaces and WordPiece's "##", and a non-ASCII character may span tokens.
     """
     return "".join(character for character in text if character.isascii() and character not in " #")
 
 
 def stop_strings_of(job: PpoJob) -> StopStrings | None:
+    """Returns the detector for the job's `rollout.stop` strings, or None if the job has none."""
     if not job.rollout.stop:
         return None
     tokenizer = transformers.AutoTokenizer.from_pretrained(loading.folder_of(job.model.path))

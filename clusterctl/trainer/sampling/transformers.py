@@ -1,4 +1,7 @@
-"""Samples with a model of transformers: inside a learner, on the policy itself, or as an engine."""
+"""The sampling back end that uses the transformers library.
+
+It runs either inside a learner, directly on the policy, or as a separate engine with its own model.
+"""
 
 from typing import Any
 
@@ -27,21 +30,32 @@ __all__ = ["ENGINE", "sender", "unusable"]
 
 
 def unusable(job: PpoJob) -> str | None:
-    return "only vLLM can split a model over GPUs" if job.placement.tensor_parallel > 1 else None
+    """Returns why the transformers back end cannot run this job, or None if it can."""
+    if job.placement.tensor_parallel > 1:
+        return "only vLLM can split a model over GPUs"
+    return None
 
 
 class TransformersEngine(PatchReceiver):
+    """A sampling engine that holds its own transformers copy of the policy.
+
+    `Sampler` describes its methods.
+    """
+
     def __init__(self, spec: EngineSpec) -> None:
-        self.spec = spec = spec.with_dtype()
+        spec = spec.with_dtype()
+        self.spec = spec
         self.device = torch.device(spec.job.placement.device or "cpu")
         if self.device.type == "cpu":
             cpu.tune()
         attention.avoid_cudnn()
+
         job = spec.job
         self.model = self._load()
         self.decoder = Decoder(self.model, job.rollout, spec.stop_tokens, stop_strings_of(job))
 
     def _load(self) -> Any:
+        """Loads the job's model for sampling, and adds a LoRA adapter if the job trains one."""
         job = self.spec.job
         dtype = getattr(torch, self.spec.dtype)
         merge = lora.merge_to_separate(job, self.spec.dtype)
@@ -49,6 +63,7 @@ class TransformersEngine(PatchReceiver):
             warn("this LoRA adapter stays merged, so the model samples in fp32, which takes twice the memory")
             dtype = torch.float32
             merge = None
+
         quantized = job.model.quantization is not None
         model = networks.load(job.model.path, dtype, self.device, length=job.length, quantized=quantized)
         if merge:
@@ -60,13 +75,16 @@ class TransformersEngine(PatchReceiver):
         return model
 
     def preload(self, spec: EngineSpec) -> None:
-        """This module has imported all that it needs."""
+        """Does nothing, since importing this module has already imported every library that is needed."""
 
     def form(self) -> WeightForm:
         return "adapter" if self.spec.job.train.lora_rank else "module"
 
     def _weights(self) -> ModuleWeights:
-        return (AdapterWeights if self.form() == "adapter" else ModuleWeights)(self.model)
+        """Returns the engine's tensors that a weight sync replaces: the LoRA adapter, or the whole model."""
+        if self.form() == "adapter":
+            return AdapterWeights(self.model)
+        return ModuleWeights(self.model)
 
     def capacity(self) -> int:
         return self.spec.job.rollout.max_sequences
@@ -94,12 +112,13 @@ class TransformersEngine(PatchReceiver):
         self._copy_in(self.host_copy.tensors)
 
     def _copy_in(self, tensors: dict[str, torch.Tensor]) -> None:
+        """Overwrites the model's weights with the given tensors of the same names."""
         own = self._weights().tensors
         for name, tensor in tensors.items():
             own[name].detach().copy_(tensor)
 
     def end_update(self) -> None:
-        """There is nothing to drop, since no cache outlives its requests."""
+        """Does nothing after a weight sync, since this engine's caches end with its requests."""
 
     def checksums(self) -> list[dict[str, int]]:
         return [checksums.of(self._weights())]

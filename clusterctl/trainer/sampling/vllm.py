@@ -1,4 +1,7 @@
-"""Samples with vLLM. `vllm_transfer` sends it weights; `vllm_rpc` and `vllm_worker` run in its workers."""
+"""The sampling back end that uses vLLM.
+
+`vllm_transfer` sends weights to the engine. `vllm_rpc` and `vllm_worker` run in vLLM's worker processes.
+"""
 
 import os
 import socket
@@ -36,14 +39,15 @@ from clusterctl.trainer.sampling.vllm_transfer import route, sender
 
 __all__ = ["ENGINE", "sender", "unusable"]
 
-RELEASE = "0.35."  # its interface for weights changes from one release to the next
-USUAL_ROUNDS = 32  # of a poll, where the driver leaves that open
-SHARE_IS_TAKEN = "Free memory on device"  # how its error begins
+RELEASE = "0.35."  # vLLM's interface for weights changes from one release to the next
+USUAL_ROUNDS = 32  # decoding rounds in one poll, if the driver gives no number
+SHARE_IS_TAKEN = "Free memory on device"  # begins vLLM's error when its share of the GPU is not free
 CPU_CACHE_BYTES = 1 << 30  # VLLM_CPU_KVCACHE_SPACE overrides it
 ON_CPUS = {"VLLM_TARGET_DEVICE": "cpu", "TORCHDYNAMO_DISABLE": "1"}  # a node need not have a compiler
 
 
 def unusable(job: PpoJob) -> str | None:
+    """Returns why the installed vLLM cannot run this job, or None if it can."""
     try:
         package = metadata.distribution("vllm")
     except metadata.PackageNotFoundError:
@@ -58,7 +62,7 @@ def unusable(job: PpoJob) -> str | None:
 
 
 def environment(job: PpoJob) -> dict[str, str]:
-    """Returns the variables that vLLM reads when it is imported."""
+    """Returns the environment variables to set before vLLM is imported."""
     return {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_LOGGING_LEVEL": os.environ.get("VLLM_LOGGING_LEVEL", "WARNING"),
@@ -73,7 +77,10 @@ def environment(job: PpoJob) -> dict[str, str]:
 
 
 def cache_folder(spec: EngineSpec) -> Path:
-    """Gives each engine its own, or those that start together on a node would race to write the graphs."""
+    """Returns the folder for this engine's cache of compiled graphs.
+
+    Each engine gets its own folder. Otherwise engines that start together on a node would race to write it.
+    """
     default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "vllm").expanduser()
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or str(spec.index)
     root = Path(os.environ.get("VLLM_CACHE_ROOT", default))
@@ -82,6 +89,7 @@ def cache_folder(spec: EngineSpec) -> Path:
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
+    """Returns the basic keyword arguments of `vllm.LLM` for an engine, without LoRA, NF4 or batch limits."""
     job = spec.job
     folder = model_folder(spec.job.model.path)
     config = loading.config_of(job.model.path)
@@ -99,7 +107,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "tensor_parallel_size": job.placement.tensor_parallel,
         "distributed_executor_backend": "mp" if job.placement.tensor_parallel > 1 else "uni",
         "worker_extension_cls": vllm_adapter.WORKER,
-        # Plain buckets need one too, for its start and finish.
+        # Weights sent through Ray need a transfer back end too, for the calls that start and finish a sync.
         "weight_transfer_config": {"backend": "ipc" if route(job) == "ipc" else "nccl"},
     }
     if job.placement.device == "cpu":
@@ -113,7 +121,10 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
 
 
 def _free_share(spec: EngineSpec) -> float:
-    """On a shared GPU, the learner's models are loaded by now."""
+    """Returns vLLM's `gpu_memory_utilization`, chosen from the GPU memory that is free right now.
+
+    On a shared GPU the learner has already loaded its models, so their memory is accounted for.
+    """
     free, total = torch.cuda.mem_get_info()
     share = engine_share(free, total, spec.backoff)
     if spec.index == 0:
@@ -122,6 +133,8 @@ def _free_share(spec: EngineSpec) -> float:
 
 
 class VllmEngine(WeightReceiver):
+    """A sampling engine that runs vLLM in this process. `Sampler` describes its public methods."""
+
     def __init__(self, spec: EngineSpec) -> None:
         self.preload(spec)
         from vllm import LLM
@@ -132,12 +145,13 @@ class VllmEngine(WeightReceiver):
         self.asleep = False
         if spec.job.placement.device == "cpu" and spec.job.placement.cpus:
             torch.set_num_threads(spec.job.placement.cpus)
-        self.adapter: LoraAdapter | None = None  # that the learners send
-        self.merge: lora_merge.LoraMerge | None = None  # whose own adapter is applied
+
+        self.adapter: LoraAdapter | None = None  # the adapter in training, which the learners send
+        self.merge: lora_merge.LoraMerge | None = None  # an earlier LoRA run's model, run as base and adapter
         try:
             arguments = self._with_nf4(self._with_lora(engine_arguments(spec)))
-            self.llm = LLM(**vllm_limits.with_limits(spec.job, arguments, is_nf4=self.rounds))
-        except ValueError as error:  # how it refuses a model, a layout or too little memory
+            self.llm = LLM(**vllm_limits.with_limits(spec.job, arguments, is_nf4=self.quantizes_base))
+        except ValueError as error:  # how vLLM refuses a model, a layout or too little memory
             if SHARE_IS_TAKEN in str(error) and not spec.job.rollout.gpu_memory_utilization:
                 raise torch.OutOfMemoryError(str(error)) from None  # we chose the share, so the run backs off
             raise BadInput(
@@ -146,50 +160,67 @@ class VllmEngine(WeightReceiver):
                 'or set rollout.backend = "transformers"'
             ) from None
         note(f"sampler {spec.index}: {vllm_limits.describe(self.llm.llm_engine.vllm_config)}")
+
         self.running = RunningRequests(self.llm)
         self.prepare_for_weights()
-        self.stored_adapter = self.merge and vllm_adapter.load(self.llm, self.merge.adapter, 1)
+        self.stored_adapter = None
+        if self.merge:
+            self.stored_adapter = vllm_adapter.load(self.llm, self.merge.adapter, 1)
 
     def preload(self, spec: EngineSpec) -> None:
+        """Sets vLLM's environment variables, imports vLLM, and checks that the internals we use exist."""
         os.environ.update(environment(spec.job), VLLM_CACHE_ROOT=str(cache_folder(spec)))
         private.require("vllm", "LLM")
         for path in PRIVATE_PARTS:  # checked here, since vLLM hides why a worker failed to start
             private.require("vllm", path)
 
     def _with_lora(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Keeps the adapter separate, or else samples in fp32. Merging into bf16 would round it away."""
+        """Returns vLLM's arguments with the LoRA settings added, and sets `self.adapter` or `self.merge`.
+
+        vLLM applies the adapter separately from the base weights where it can. Otherwise it samples from
+        merged weights in fp32, because merging into bf16 would round the adapter's small changes away.
+        """
         from vllm import EngineArgs
 
         job = self.spec.job
         merge = lora.merge_to_separate(self.spec.job, self.spec.dtype)
-        if not (job.train.lora_rank or merge) or not vllm_adapter.has_kernels(job, self.spec.dtype):
+        uses_lora = job.train.lora_rank or merge
+        if not uses_lora or not vllm_adapter.has_kernels(job, self.spec.dtype):
             return arguments
+
         config = EngineArgs(**arguments).create_model_config()
         on_cpus = job.placement.device == "cpu"
         if merge and vllm_adapter.can_separate(job.model.path, merge, config, on_cpus):
             self.merge = merge
             limits = vllm_adapter.engine_arguments(merge.config["r"], merge.layers.values())
             return arguments | limits | {"load_format": vllm_adapter.LOAD_BASE}
-        is_usual = not merge and not job.train._lora_on_experts
-        if is_usual and vllm_adapter.can_apply(config, job.train.lora_rank, on_cpus):
+
+        is_ordinary_adapter = not merge and not job.train._lora_on_experts
+        if is_ordinary_adapter and vllm_adapter.can_apply(config, job.train.lora_rank, on_cpus):
             self.adapter = LoraAdapter(job)
             if lora_merge.find(model_folder(job.model.path)):  # no sync will bring the learners' base
                 arguments = arguments | {"load_format": vllm_adapter.LOAD_ROUNDED}
             return arguments | self.adapter.engine_arguments()
+
         if self.spec.index == 0:
             warn(vllm_adapter.IN_FP32)
         return arguments | {"dtype": "float32"}
 
     def _with_nf4(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Returns vLLM's arguments with the NF4 loader added, if the engine must quantize the base itself."""
         job = self.spec.job
-        is_sent = job.train.lora_rank and not self.adapter  # the learners' base comes with each sync
-        self.rounds = job.model.quantization is not None and not is_sent
-        if job.model.quantization and is_sent and self.spec.index == 0:
+        # Without a separate adapter, each sync brings merged weights, which include the learners' base.
+        base_is_sent = job.train.lora_rank and not self.adapter
+        if job.model.quantization and base_is_sent and self.spec.index == 0:
             warn(vllm_adapter.NF4_UNPACKED)
-        return arguments | {"load_format": vllm_adapter.LOAD_NF4} if self.rounds else arguments
+
+        self.quantizes_base = job.model.quantization is not None and not base_is_sent
+        if self.quantizes_base:
+            return arguments | {"load_format": vllm_adapter.LOAD_NF4}
+        return arguments
 
     def base_checksums(self) -> list[dict[str, int]]:
-        return call_workers(self.llm, WorkerExtension.base_checksums) if self.rounds else []
+        return call_workers(self.llm, WorkerExtension.base_checksums) if self.quantizes_base else []
 
     def capacity(self) -> int:
         return self.llm.llm_engine.vllm_config.scheduler_config.max_num_seqs

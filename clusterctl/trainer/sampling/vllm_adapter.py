@@ -1,4 +1,4 @@
-"""A LoRA adapter that vLLM applies beside the base model's weights, which never change."""
+"""Has vLLM apply a LoRA adapter separately from the base model's weights, which then never change."""
 
 import tempfile
 from collections.abc import Iterable
@@ -16,10 +16,12 @@ from clusterctl.trainer.model import loading, lora
 from clusterctl.trainer.sampling import checksums
 from clusterctl.trainer.sampling.vllm_rpc import WorkerExtension, call_workers
 
-RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for
+RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the LoRA ranks that vLLM has kernels for
 WORKER = "clusterctl.trainer.sampling.vllm_worker.WorkerExtension"
-LOAD_BASE, LOAD_ROUNDED = "lora_base", "lora_rounded"  # its load formats for a `LoraMerge`
-LOAD_NF4 = "nf4"  # and for a `RoundedBase`
+# The names under which this package's model loaders are registered with vLLM, as values of `load_format`.
+LOAD_BASE = "lora_base"  # loads a `LoraMerge` without its adapter
+LOAD_ROUNDED = "lora_rounded"  # loads a `LoraMerge` with its merged weights rounded
+LOAD_NF4 = "nf4"  # loads a `RoundedBase`
 IN_FP32 = "vLLM cannot apply this LoRA adapter, so it samples in fp32, which takes twice the memory"
 NF4_UNPACKED = (
     "vLLM holds the NF4 base in fp32, and each sync sends all of it; "
@@ -28,24 +30,33 @@ NF4_UNPACKED = (
 
 
 def has_kernels(job: PpoJob, dtype: str) -> bool:
-    """In fp32 only the CPU applies an adapter. Only NF4 needs it to, since fp32 can hold any other merge."""
-    return dtype != "float32" or (job.model.quantization is not None and job.placement.device == "cpu")
+    """Returns True if vLLM should apply a LoRA adapter separately at this dtype and on this device.
+
+    In fp32, only vLLM's CPU build can do so. Only an NF4 base needs it there, since fp32 weights can hold any
+    other base with the adapter merged in.
+    """
+    if dtype != "float32":
+        return True
+    return job.model.quantization is not None and job.placement.device == "cpu"
 
 
 def can_apply(config: Any, rank: int, on_cpus: bool) -> bool:
-    """`config` is vLLM's `ModelConfig`."""
+    """Returns True if vLLM supports a LoRA adapter of this rank on the model of its `ModelConfig`."""
     from vllm.model_executor.models import supports_lora
 
-    kind, _ = private.require("vllm", "registry.resolve_model_cls", config)(config.architectures, config)
-    lacks_kernel = config.is_moe and on_cpus  # beside LoRA, experts run on Triton
-    return supports_lora(kind) and rank <= RANKS[-1] and not lacks_kernel
+    resolve_model_class = private.require("vllm", "registry.resolve_model_cls", config)
+    model_class, _ = resolve_model_class(config.architectures, config)
+    lacks_kernel = config.is_moe and on_cpus  # with LoRA, vLLM runs the experts on Triton
+    return supports_lora(model_class) and rank <= RANKS[-1] and not lacks_kernel
 
 
 def can_separate(source: str, merge: LoraMerge, config: Any, on_cpus: bool) -> bool:
+    """Returns True if vLLM can run a merged LoRA model as its base weights plus a separate adapter."""
     return can_apply(config, merge.config["r"], on_cpus) and lora.can_separate(source, merge)
 
 
 def engine_arguments(rank: int, layers: Iterable[str]) -> dict[str, Any]:
+    """Returns the arguments of `vllm.LLM` that enable a LoRA adapter of this rank on the named layers."""
     return {
         "enable_lora": True,
         "max_lora_rank": next(known for known in RANKS if known >= rank),
@@ -54,7 +65,11 @@ def engine_arguments(rank: int, layers: Iterable[str]) -> dict[str, Any]:
 
 
 def load(llm: Any, folder: Path, number: int) -> Any:
-    """Gives the workers an adapter, under an id that is new. Returns the `LoRARequest` that names it."""
+    """Loads the LoRA adapter in `folder` into vLLM's workers, and returns the `LoRARequest` that selects it.
+
+    `number` is the adapter's id, which must be new. Raises `BadInput` if vLLM would skip a layer of the
+    adapter.
+    """
     from vllm.lora.request import LoRARequest
 
     request = LoRARequest(f"policy-{number}", number, str(folder))
@@ -69,7 +84,7 @@ def load(llm: Any, folder: Path, number: int) -> Any:
 
 
 class LoraAdapter:
-    """The adapter of a policy that is being trained, which each sync replaces."""
+    """A vLLM engine's copy of the LoRA adapter that is being trained, which each weight sync replaces."""
 
     def __init__(self, job: PpoJob) -> None:
         self.config = lora.config(loading.skeleton(job.model.path, torch.bfloat16), job.train)
@@ -81,15 +96,17 @@ class LoraAdapter:
         return engine_arguments(self.config.r, self.config.target_modules)
 
     def receive(self, bucket: bytes) -> None:
+        """Keeps one serialized bucket of the new adapter's tensors, until `install` loads them all."""
         self.received |= safetensors.torch.load(bucket)
 
     def install(self, llm: Any) -> None:
-        """Replaces the installed adapter with the tensors received."""
+        """Replaces the LoRA adapter in vLLM with the tensors received since the last call, if any."""
         tensors = self.received
         self.received = {}
         self.checksums = {}
         if not tensors:
             return
+
         number = self.request.lora_int_id + 1 if self.request else 1
         with tempfile.TemporaryDirectory() as folder:  # the workers read it once, and keep it on the host
             self.config.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""The part of `VllmEngine` that takes in new weights."""
+"""The part of the vLLM sampling engine that loads new weights during a weight sync."""
 
 from collections.abc import Iterator
 
@@ -14,10 +14,13 @@ from clusterctl.trainer.sampling.vllm_transfer import TransferReceiver
 
 
 class WeightReceiver(TransferReceiver, PatchReceiver):
+    """The base class of `VllmEngine` that loads new weights, by whichever route they arrive."""
+
     adapter: LoraAdapter | None
     asleep: bool
 
     def prepare_for_weights(self) -> None:
+        """Makes vLLM's workers record a checksum of every tensor that they load from now on."""
         self.loading = False
         call_workers(self.llm, WorkerExtension.sum_what_is_loaded)
 
@@ -36,16 +39,21 @@ class WeightReceiver(TransferReceiver, PatchReceiver):
         call_workers(self.llm, WorkerExtension.load_bucket, bucket)
 
     def starting_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Reads the model's files, since vLLM has fused and split the tensors that it holds."""
+        """Yields the named tensors in the model's safetensors files, to fill the node's first host copy.
+
+        The tensors in vLLM's memory cannot be used, since vLLM has fused and split them.
+        """
         for file in sorted(model_folder(self.spec.job.model.path).glob("model*.safetensors")):
             with safetensors.safe_open(file, "pt") as tensors:
-                yield from ((name, tensors.get_tensor(name)) for name in tensors.offset_keys())
+                for name in tensors.offset_keys():
+                    yield name, tensors.get_tensor(name)
 
     def load_host_copy(self) -> None:
         self._start_loading()
         call_workers(self.llm, WorkerExtension.load_host_copy, self.host_copy.address)
 
     def _start_loading(self) -> None:
+        """Tells vLLM that a weight update begins, unless it has already been told in this sync."""
         if not self.loading:
             self.llm.start_weight_update()
             self.loading = True
@@ -57,7 +65,9 @@ class WeightReceiver(TransferReceiver, PatchReceiver):
                 call_workers(self.llm, WorkerExtension.repack_experts)
         if self.asleep:
             self.llm.wake_up()
-        self.asleep = self.loading = False
+        self.asleep = False
+        self.loading = False
+
         if self.adapter:
             self.adapter.install(self.llm)
         if not self.llm.reset_prefix_cache():

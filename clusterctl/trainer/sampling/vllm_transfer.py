@@ -1,4 +1,7 @@
-"""Sends whole tensors to vLLM: by CUDA IPC on shared GPUs, by NCCL on split ones, and else in buckets."""
+"""Sends whole weight tensors from the learners to vLLM engines.
+
+It uses CUDA IPC when they share GPUs, NCCL when they have separate GPUs, and otherwise Ray's object store.
+"""
 
 import os
 import queue
@@ -25,54 +28,76 @@ reduce_tensor = private.require("torch", "multiprocessing.reductions.reduce_tens
 
 
 def route(job: PpoJob) -> str:
-    """Returns the route to try first, where no patches are sent: ipc, nccl or plain."""
+    """Returns the preferred way to send whole weights to vLLM: "ipc", "nccl" or "plain" (through Ray)."""
     placement = job.placement
     if placement.device != "cuda" or job.rollout.weight_transfer == "plain":
         return "plain"
     if placement.mode == "split":
         return "nccl"
+
     # torch frees shared memory only once it has been read, so a learner without an engine would leak.
-    return "ipc" if (placement.engines or 0) * placement.tensor_parallel == placement.learners else "plain"
+    engine_gpus = (placement.engines or 0) * placement.tensor_parallel
+    return "ipc" if engine_gpus == placement.learners else "plain"
 
 
 def sender(
     job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: Sequence[int] = ()
 ) -> Callable[[], None]:
-    client, way = TransferClient(engines, job.placement.timeout), route(job)
-    if all(".lora_" in name for name, _, _ in weights.metadata()):  # vLLM loads an adapter from a file
-        way = "plain"
-    if way == "ipc" and (problem := _ipc_problem(client, rank)):
-        way = "plain"
-        if rank == 0:
-            warn(f"CUDA IPC does not work here ({problem}), so weight syncs are slower")
+    """Sets up the weight transfer to vLLM, and returns the function that this rank calls in each sync."""
+    client = TransferClient(engines, job.placement.timeout)
+    chosen_route = _working_route(job, client, weights, rank)
     if rank == 0:
-        note(f"weight transfer: {way}")
-    if way == "plain":
+        note(f"weight transfer: {chosen_route}")
+    if chosen_route == "plain":
         return plain.sender(job, engines, weights, rank, feeders)
 
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
 
-    info = _ipc_info(rank) if way == "ipc" else _nccl_info(rank, len(engines) * job.placement.tensor_parallel)
+    if chosen_route == "ipc":
+        info = _ipc_info(rank)
+    else:
+        info = _nccl_info(rank, len(engines) * job.placement.tensor_parallel)
     transfer = WeightTransferTrainerFactory.trainer_init(info, client=client, source=_source(weights))
 
     def send() -> None:
-        with allocator.shareable() if way == "ipc" else nullcontext():
+        with allocator.shareable() if chosen_route == "ipc" else nullcontext():
             client.until_an_engine_fails(transfer.send_weights)
 
     return send
 
 
+def _working_route(job: PpoJob, client: "TransferClient", weights: SendableWeights, rank: int) -> str:
+    """Returns the job's preferred route for weights, or "plain" (through Ray) if that route cannot be used.
+
+    All learner ranks must call this together, since the test of CUDA IPC is a collective.
+    """
+    preferred = route(job)
+    is_adapter = all(".lora_" in name for name, _, _ in weights.metadata())
+    if is_adapter:  # vLLM loads an adapter from a file
+        return "plain"
+
+    if preferred == "ipc":
+        problem = _ipc_problem(client, rank)
+        if problem:
+            if rank == 0:
+                warn(f"CUDA IPC does not work here ({problem}), so weight syncs are slower")
+            return "plain"
+    return preferred
+
+
 class TransferReceiver:
-    """The part of `VllmEngine` that `TransferClient` calls."""
+    """The methods of `VllmEngine` that a learner calls remotely to send weights by CUDA IPC or NCCL."""
 
     llm: Any
     spec: EngineSpec
 
     def ipc_problems(self, handles: dict[str, tuple]) -> list[str | None]:
+        """Returns, for each vLLM worker, why it cannot read a learner's memory by CUDA IPC, or None."""
         return call_workers(self.llm, WorkerExtension.ipc_problem, handles)
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        """Sets up vLLM's receiving end of the weight transfer, with this engine's ranks in the NCCL group."""
         if "rank_offset" in init_info:  # all engines join one NCCL group, and each counts its workers from 0
             before = self.spec.index * self.spec.job.placement.tensor_parallel
             init_info = {**init_info, "rank_offset": init_info["rank_offset"] + before}
@@ -89,7 +114,10 @@ class TransferReceiver:
 
 
 class TransferClient:
-    """What vLLM's sender calls to reach the engines. Unlike vLLM's own client, it waits with a deadline."""
+    """The object through which vLLM's weight sender, on a learner, calls the engines' Ray actors.
+
+    Unlike vLLM's own client, it waits for each call with a timeout.
+    """
 
     def __init__(self, engines: list[Any], timeout: float) -> None:
         self.engines = engines
@@ -97,10 +125,14 @@ class TransferClient:
         self.outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
     def run(self, method: Method[TransferReceiver, P, R], *args: P.args, **named: P.kwargs) -> list[R]:
+        """Calls a method of `TransferReceiver` on every engine, and returns the results."""
         return self.call(method.__name__, *args, **named)
 
     def call(self, method: str, *args: Any, **named: Any) -> list[Any]:
-        """The untyped form of `run`."""
+        """Calls the method of this name on every engine, and returns the results.
+
+        A failure is raised, and is also passed on to the thread that waits in `until_an_engine_fails`.
+        """
         try:
             calls = [getattr(engine, method).remote(*args, **named) for engine in self.engines]
             return plain.wait(calls, self.timeout)
@@ -109,7 +141,10 @@ class TransferClient:
             raise
 
     def until_an_engine_fails(self, send: Callable[[], None]) -> None:
-        """Runs `send` in a thread, which is abandoned if it waits in a broadcast for a failed engine."""
+        """Runs `send` in a thread, and waits until it ends or a call to an engine fails. Raises any failure.
+
+        If an engine fails, the thread is abandoned, since it may wait forever in a broadcast to that engine.
+        """
 
         def run() -> None:
             try:
@@ -137,9 +172,10 @@ class TransferClient:
 
 
 def _ipc_problem(client: TransferClient, rank: int) -> str | None:
-    """Has the engines read a few bytes of each learner, and returns the first failure to all ranks.
+    """Tests CUDA IPC from the learners to the engines, and returns the first error on all ranks, or None.
 
-    A sync that failed half-way would leave the ranks in different collectives, so this is tried first.
+    The engines read a few bytes of each learner's GPU memory. This is tested beforehand, because a sync that
+    failed half-way would leave the ranks in different collectives.
     """
     offer: dict[str, tuple] | str
     try:
@@ -154,15 +190,19 @@ def _ipc_problem(client: TransferClient, rank: int) -> str | None:
 
     problems: list[str | None] = [offer for offer in offers if isinstance(offer, str)]
     if rank == 0 and not problems:
-        handles = {uuid: handle for offer in offers for uuid, handle in offer.items()}
-        engines = client.run(TransferReceiver.ipc_problems, handles)
-        problems = [problem for workers in engines for problem in workers]
+        handles: dict[str, tuple] = {}
+        for handle_by_gpu in offers:
+            handles.update(handle_by_gpu)
+        for worker_problems in client.run(TransferReceiver.ipc_problems, handles):
+            problems.extend(worker_problems)
+
     first = [next(filter(None, problems), None)]
     dist.broadcast_object_list(first, src=0)
     return first[0]
 
 
 def _ipc_info(rank: int) -> Any:
+    """Returns vLLM's settings for sending weights from this learner rank by CUDA IPC."""
     from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
 
     # Unpacked, it would hold the whole gathered model on every GPU.
@@ -170,7 +210,10 @@ def _ipc_info(rank: int) -> Any:
 
 
 def _nccl_info(rank: int, workers: int) -> Any:
-    """Describes a group of rank 0 and the engines' workers. Other ranks only gather, and use no address."""
+    """Returns vLLM's settings for an NCCL group of learner rank 0 and all the engines' workers.
+
+    The other learner ranks only help to gather the weights, and do not use the address.
+    """
     from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
     address = os.environ.get("VLLM_HOST_IP") or ray.util.get_node_ip_address()  # loopback, on one node
@@ -186,7 +229,10 @@ def _nccl_info(rank: int, workers: int) -> Any:
 
 
 def _source(weights: SendableWeights) -> Any:
-    """Wraps the weights for vLLM, whose own `WeightSource` handles neither ZeRO-3 nor LoRA."""
+    """Returns the learner's weights wrapped as a vLLM `WeightSource`.
+
+    vLLM's own implementation handles neither ZeRO-3 nor LoRA.
+    """
     from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 
     class Source(WeightSource):
