@@ -1,1 +1,1 @@
-"""Conversations as a model reads and writes them: its chat template, token ids, loss mask and tool calls."""
+"""Converts between conversations and a model's tokens: chat templates, loss masks, thinking, tool calls."""

@@ -1,4 +1,7 @@
-"""Checks that a rendered text holds all that its messages say. A template drops what it does not know."""
+"""Checks that the text rendered by a chat template contains everything that the messages say.
+
+Chat templates silently drop the roles, keys and tool calls that they do not know.
+"""
 
 import json
 import re
@@ -16,12 +19,17 @@ _CALLS_TOOLS = "use a model that can call tools"
 
 
 def check_tools(text: str, tools: Tools) -> None:
+    """Raises BadRow unless the name of every tool appears in the text that the chat template rendered."""
     if any(tool_name(tool) not in text for tool in tools or ()):
         raise BadRow(f"the model's chat template would drop its tools; {_CALLS_TOOLS}")
 
 
 def check_keys(source: str, messages: Messages) -> None:
-    """Refuse calls, tools or thinking under another data set's key, which this template never reads."""
+    """Raises BadRow if a message has calls, tools or thinking under a key that the template never reads.
+
+    Some data sets use their own keys for these, such as `function_calls`. `source` is the template's Jinja
+    text.
+    """
     for number, message in enumerate(messages, 1):
         for key in _OTHER_KEYS & message.keys():
             if message[key] and not re.search(rf"""(\.|\[["']|get\(["']){key}\b""", source):
@@ -32,7 +40,10 @@ def check_keys(source: str, messages: Messages) -> None:
 
 
 def check_messages(text: str, messages: Messages, first: int = 0) -> None:
-    """Raise BadRow unless the text has the messages, in order. `first` is the index of the first of them."""
+    """Raises BadRow unless the rendered text contains the messages' content, thinking and calls, in order.
+
+    `first` is the index of `messages[0]` in the whole conversation, and serves to number messages in errors.
+    """
     position = 0
     for number, message in enumerate(messages, first + 1):
         # A system message may be moved, and so may the results of calls that were made together.
@@ -52,6 +63,7 @@ def check_messages(text: str, messages: Messages, first: int = 0) -> None:
 
 
 def _dropped(message: Message, number: int) -> BadRow:
+    """Returns the error, with a suggested fix, for a message that the chat template would drop."""
     role = message["role"]
     fix = "change the messages, or use another model"
     if role not in _ROLES:
@@ -67,6 +79,10 @@ def _dropped(message: Message, number: int) -> BadRow:
 
 
 def _check_calls(calls: list[dict[str, Any]], text: str, position: int, number: int) -> None:
+    """Raises BadRow unless the text from `position` on has each tool call's name and arguments.
+
+    `number` is the number of the message that makes the calls, for the error.
+    """
     start = position
     for index, call in enumerate(calls):
         name = call["function"]["name"]
@@ -81,7 +97,10 @@ def _check_calls(calls: list[dict[str, Any]], text: str, position: int, number: 
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Yield the keys, texts and whole numbers in a call's arguments. Templates spell the rest variously."""
+    """Yields the keys, strings and integers in a tool call's arguments, to be looked for in rendered text.
+
+    Floats, booleans and nulls are left out, since chat templates spell them in different ways.
+    """
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, list):
@@ -92,14 +111,21 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _end_of(said: str, text: str, start: int) -> int:
-    """Return where `said` ends in the text, or -1 if any of it is missing."""
+    """Returns the index at which `said` ends in `text`, searching from `start`, or -1 if it is not there.
+
+    If there is no exact match, it looks for each word in turn, since a template may trim or escape a message.
+    """
     at = text.find(said, start)
     if at >= 0:
         return at + len(said)
+
     for word in _CHANGEABLE.split(said):
-        spellings = (word, repr(word)[1:-1], json.dumps(word)[1:-1])
-        found = [at + len(one) for one in spellings if (at := text.find(one, start)) >= 0]
-        if not found:
+        ends = []
+        for spelling in (word, repr(word)[1:-1], json.dumps(word)[1:-1]):
+            at = text.find(spelling, start)
+            if at >= 0:
+                ends.append(at + len(spelling))
+        if not ends:
             return -1
-        start = min(found)
+        start = min(ends)
     return start

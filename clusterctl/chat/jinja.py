@@ -1,4 +1,4 @@
-"""Compiles a chat template in the environment that transformers gives it. The laptop has no transformers."""
+"""Compiles a chat template with the same Jinja settings as transformers, which the laptop does not have."""
 
 import functools
 import json
@@ -15,7 +15,11 @@ _MISSING = object()
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Allows what Jinja's sandbox allows, whose checks of attributes take most of a rendering's time."""
+    """A faster Jinja sandbox that allows exactly what the standard one allows.
+
+    The standard sandbox's attribute checks take most of the time of a rendering, so this one caches their
+    results.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -29,10 +33,10 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
             value = getattr(obj, attribute, _MISSING)
             if value is not _MISSING:
                 return value
+
         value = super().getattr(obj, attribute)
-        is_plain = kind in (str, LoopContext, Namespace) and not attribute.startswith(
-            "format"
-        )  # it wraps these
+        # Jinja's sandbox wraps `format` and `format_map`, so these must go through it every time.
+        is_plain = kind in (str, LoopContext, Namespace) and not attribute.startswith("format")
         if is_plain and not isinstance(value, jinja2.Undefined):
             self.allowed.add((kind, attribute))
         return value
@@ -40,12 +44,15 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
 @functools.cache
 def compiled(source: str) -> jinja2.Template:
+    """Compiles the Jinja source of a chat template, with the filters and functions that transformers adds."""
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _fail
     sandbox.globals["strftime_now"] = datetime.now().strftime
+
     # transformers' {% generation %} only marks the assistant's tokens, so any block serves in its place.
-    template = sandbox.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", source))
+    source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", source)
+    template = sandbox.from_string(source)
     template.globals = dict(template.globals)  # each rendering copies them, and a ChainMap is slow to copy
     return template
 

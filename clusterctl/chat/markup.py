@@ -1,4 +1,7 @@
-"""Finds out how a chat template opens a reply, marks its thinking and ends it, by rendering stand-ins."""
+"""Detects how a chat template marks the start of a reply, its thinking and its end.
+
+It renders small dummy conversations (stand-ins) with the template, and looks at the text around their words.
+"""
 
 import itertools
 import os
@@ -28,15 +31,16 @@ from clusterctl.chat.tokenizer import Tokenizer
 from clusterctl.chat.vocabulary import any_of
 from clusterctl.errors import BadRow
 
-TAG = re.compile(
-    r"<[^<>\s]+>|\[[A-Z/_]+\]|\[\|\w+\|\]"
-)  # what looks like a control token, if it is one or not
+# Matches text that looks like a control token, such as <|im_end|> or [INST], whether or not it is one.
+TAG = re.compile(r"<[^<>\s]+>|\[[A-Z/_]+\]|\[\|\w+\|\]")
 LONGEST_TAG = 64
 CALL = calling({"text": SAID})
 TWO_CALLS = calling({"text": "first"}, {"text": SAID})
 
 
 class ThinkingTags(NamedTuple):
+    """The pair of tags that a model writes around its thinking, such as <think> and </think>."""
+
     opening: str
     closing: str
 
@@ -45,6 +49,11 @@ THINK_TAGS = ThinkingTags(THINK, END_THINK)
 
 
 class Markup:
+    """The tokens and habits of one chat template, such as its stop tokens and its thinking tags.
+
+    Each is detected on first use, by rendering dummy conversations.
+    """
+
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self.template = template
         self.tokenizer = tokenizer
@@ -56,16 +65,21 @@ class Markup:
 
     @cached_property
     def user_end(self) -> str:
-        """The control token that ends the user's turn, if there is one."""
-        return next(iter(self._controls(self.template.probe([QUESTION]).rpartition(ASKED)[2])), "")
+        """The control token that the chat template writes at the end of a user's turn, or "" if none."""
+        after_question = self.template.probe([QUESTION]).rpartition(ASKED)[2]
+        tokens = self._controls(after_question)
+        return tokens[0] if tokens else ""
 
     @cached_property
     def reply_end(self) -> str:
-        """The token with which the model ends its turn. In GLM, that is the header of the next message."""
+        """The token with which the model ends a reply. In GLM, that is the header of the next message."""
+        # The control tokens after a reply, when it is the last message and when another message follows.
         as_last = self._controls(self._after_said([QUESTION, REPLY]))
         followed = self._after_said([QUESTION, REPLY, NEXT_QUESTION])
         as_history = self._controls(followed.partition(ASKED_AGAIN)[0])
         in_both = [token for token in as_last if token in as_history]
+
+        # The likeliest come first.
         candidates = [
             *(token for token in in_both if token in self.listed_stops),
             *(token for token in in_both if token == self.user_end),
@@ -74,115 +88,160 @@ class Markup:
             *reversed(as_last),
             *as_history,
         ]
+
         # Solar closes its thinking as it closes its answer, and to stop there would leave no answer.
         with_thinking = self.template.probe([QUESTION, REPLY | {REASONING: THOUGHT}])
-        within = self._controls(with_thinking.partition(THOUGHT)[2].partition(SAID)[0])
-        usable = (token for token in candidates if token in self.listed_stops or token not in within)
-        return next(usable, self.tokenizer.end_of_text)
+        after_thought = with_thinking.partition(THOUGHT)[2]
+        before_answer = self._controls(after_thought.partition(SAID)[0])
+        for token in candidates:
+            if token in self.listed_stops or token not in before_answer:
+                return token
+        return self.tokenizer.end_of_text
 
     @cached_property
     def call_end(self) -> str:
         """The token with which the model ends a turn that calls tools."""
         if not self.template.call_form:
             return self.reply_end
+
+        # The control tokens after the calls, when the reply is the last message and when a result follows.
         reply = TWO_CALLS if self.takes_parallel_calls else CALL
         whole = self.template.probe([QUESTION, reply]).rpartition(ASKED)[2]
         as_last = self._controls(whole.rpartition(SAID)[2])
-        as_history = self._controls(self._after_said([QUESTION, reply, RESULT]).partition(RETURNED)[0])
-        candidates = [
-            *(token for token in as_last + as_history if token in [*self.listed_stops, self.reply_end]),
-            *(token for token in reversed(as_last) if whole.count(token) == 1),  # else it closes each call
-            self.reply_end,
-        ]
-        if candidates == [self.reply_end] and self.reply_end not in self._after_said([QUESTION, REPLY]):
-            return next((token for token in as_history if token not in as_last), self.reply_end)
-        return candidates[0]
+        followed = self._after_said([QUESTION, reply, RESULT])
+        as_history = self._controls(followed.partition(RETURNED)[0])
+
+        for token in as_last + as_history:
+            if token in self.listed_stops or token == self.reply_end:
+                return token
+        for token in reversed(as_last):
+            if whole.count(token) == 1:  # a token that comes more often closes each call, and not the turn
+                return token
+
+        if self.reply_end not in self._after_said([QUESTION, REPLY]):
+            # The template does not close a last reply, so the header of the result ends the turn.
+            for token in as_history:
+                if token not in as_last:
+                    return token
+        return self.reply_end
 
     @cached_property
     def stop_tokens(self) -> list[int]:
-        """The model's own stop tokens, and those with which the template ends a turn."""
+        """The ids of the tokens that end a reply: those in the model's config, and those of its template."""
         controls = self.vocabulary.controls
         ends = [controls[end] for end in (self.reply_end, self.call_end) if end in controls]
         return sorted({*self.tokenizer.stop_tokens, *ends})
 
     @cached_property
     def any_stop(self) -> re.Pattern[str]:
+        """A regex that matches the text of any token that ends a reply."""
         return any_of([*self.listed_stops, self.reply_end, self.call_end])
 
     @cached_property
     def any_turn_token(self) -> re.Pattern[str]:
-        """Matches the control tokens that divide a conversation into turns."""
+        """A regex that matches any control token with which the template separates turns."""
         plain = [QUESTION, REPLY, NEXT_QUESTION, REPLY]
         written = self.template.probe(plain) + self.template.probe([SYSTEM, QUESTION], asks=True)
-        thinking = self._controls("".join(itertools.chain(self.thinking or (), *self.thinking_tokens)))
-        tokens = {*self._controls(written)} - {*thinking, THINK, END_THINK}
+        thinking_tags = itertools.chain(self.thinking or (), *self.thinking_tokens)
+        thinking = self._controls("".join(thinking_tags))
+        tokens = set(self._controls(written)) - {*thinking, THINK, END_THINK}
         return any_of({*tokens, *self.listed_stops, self.user_end, self.reply_end, self.call_end})
 
     @cached_property
     def _around_thinking(self) -> tuple[str, str] | None:
-        """The text of a turn before and after its thinking, if the template writes a reply's own field."""
-        for reply in [REPLY, CALL] if self.template.call_form else [REPLY]:
+        """The text that the template writes before and after a reply's `reasoning_content`.
+
+        It is None if the template does not write that field, or does not mark where the thinking ends.
+        """
+        replies = [REPLY, CALL] if self.template.call_form else [REPLY]
+        for reply in replies:
             turn = self.template.probe([QUESTION, reply | {REASONING: THOUGHT}]).rpartition(ASKED)[2]
             before, found, after = turn.partition(THOUGHT)
-            closes = TAG.match(after.lstrip()) or (reply is REPLY and after.partition(SAID)[0].strip())
-            if found and closes:
+            closed_by_tag = TAG.match(after.lstrip())
+            closed_by_words = reply is REPLY and after.partition(SAID)[0].strip()
+            if found and (closed_by_tag or closed_by_words):
                 return before, after
         return None
 
     @cached_property
     def thinking(self) -> ThinkingTags | None:
-        """The tags around a reply's thinking, or None if the model knows no thinking."""
+        """The tags around a reply's thinking, or None if the chat template has no notion of thinking."""
         if self._around_thinking:
-            before, after = self._around_thinking
-            tag = TAG.match(after.lstrip())
-            closing = tag[0] if tag else after.partition(SAID)[0].strip()
-            own = before[len(self.generation_prompt) :] if before.startswith(self.generation_prompt) else ""
-            if not tag:  # Apriel opens its thinking in words, and only in the generation prompt
-                own = own or self.generation_prompt.removeprefix(before)
-            opening = own.strip() or _from_last_tag(before)
-            return THINK_TAGS if closing == END_THINK else ThinkingTags(opening, closing)
+            return self._tags_around(*self._around_thinking)
         if END_THINK in self.template.source or THINK in self.generation_prompt:
             return THINK_TAGS
-        return next((tags for tags in self.thinking_tokens if tags.closing in self.template.source), None)
+        for tags in self.thinking_tokens:
+            if tags.closing in self.template.source:
+                return tags
+        return None
+
+    def _tags_around(self, before: str, after: str) -> ThinkingTags:
+        """Extracts the thinking tags from the text that the template writes before and after the thinking."""
+        closing_tag = TAG.match(after.lstrip())
+        closing = closing_tag[0] if closing_tag else after.partition(SAID)[0].strip()
+        if closing == END_THINK:
+            return THINK_TAGS
+
+        opening = ""
+        if before.startswith(self.generation_prompt):
+            opening = before[len(self.generation_prompt) :]
+        if not opening and not closing_tag:
+            # Apriel opens its thinking in words, and only in the generation prompt.
+            opening = self.generation_prompt.removeprefix(before)
+        return ThinkingTags(opening.strip() or _from_last_tag(before), closing)
 
     @cached_property
     def thinking_tokens(self) -> list[ThinkingTags]:
-        """The known tags of thinking that are in the vocabulary."""
+        """The well-known pairs of thinking tags whose closing tag is a token in this model's vocabulary."""
         known = itertools.starmap(ThinkingTags, THINKING_TAGS.items())
         return [tags for tags in known if tags.closing in self.vocabulary.controls]
 
     @cached_property
     def thinking_spaces(self) -> tuple[str, str, str]:
-        """The whitespace after the opening tag, before the closing one, and after that."""
+        """The whitespace after the opening tag of thinking, before its closing tag, and after that tag."""
         if self.thinking == THINK_TAGS:
             return "\n", "\n", "\n\n"
         before, after = self._around_thinking or ("", "")
-        return before[len(before.rstrip()) :], after[: len(after) - len(after.lstrip())], ""
+        after_opening = before[len(before.rstrip()) :]
+        before_closing = after[: len(after) - len(after.lstrip())]
+        return after_opening, before_closing, ""
 
     @cached_property
     def thinks(self) -> bool:
-        """Whether the model may think first. A template turns that off by closing the thinking for it."""
-        return bool(self.thinking and not self.generation_prompt.rstrip().endswith(self.thinking.closing))
+        """True if the model may think before it answers.
+
+        A chat template turns thinking off by ending the generation prompt with the closing tag of thinking.
+        """
+        if not self.thinking:
+            return False
+        return not self.generation_prompt.rstrip().endswith(self.thinking.closing)
 
     @cached_property
     def _empty_thinking(self) -> str:
-        return rf"(?:(?:{any_of(self.thinking or THINK_TAGS).pattern})\s*)+"
+        """The source of a regex for one or more thinking tags that have only whitespace between them."""
+        any_tag = any_of(self.thinking or THINK_TAGS).pattern
+        return rf"(?:(?:{any_tag})\s*)+"
 
     def without_last_thinking_tags(self, text: str) -> str:
+        """Returns the text without any thinking tags at its very end, such as an empty <think></think>."""
         kept = max(0, len(text) - 4 * LONGEST_TAG)
         return text[:kept] + re.sub(rf"{self._empty_thinking}\Z", "", text[kept:])
 
     def without_first_thinking_tags(self, text: str) -> str:
+        """Returns the text without any thinking tags at its very start, such as an empty <think></think>."""
         return re.sub(rf"\A\s*{self._empty_thinking}", "", text)
 
     @cached_property
     def header(self) -> str:
-        """The text by which the generation prompt says that it is the assistant's turn."""
+        """The text that starts the assistant's turn in a prompt, such as <|im_start|>assistant."""
         return _from_last_tag(self.without_last_thinking_tags(self.generation_prompt))
 
     @cached_property
     def answer_header(self) -> str:
-        """What the model writes before its answer, such as gpt-oss's <|channel|>final<|message|>."""
+        """The control text that the model writes before its answer, or "" if there is none.
+
+        An example is gpt-oss's <|channel|>final<|message|>.
+        """
         try:
             _, reply = self.divide(self.asking, self.template.probe([QUESTION, REPLY]))
         except BadRow:
@@ -192,20 +251,23 @@ class Markup:
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
+        """True if the chat template can write two tool calls in one reply."""
         written = self.template.probe([QUESTION, TWO_CALLS]).rpartition(ASKED)[2]
         return "first" in written and SAID in written
 
     @cached_property
     def takes_system(self) -> bool:
+        """True if the chat template writes a system message, and does not refuse or drop it."""
         return RULES in self.template.probe([SYSTEM, QUESTION, REPLY])
 
     @cached_property
     def moves_system(self) -> bool:
-        """Whether the system message goes with the last question, as in Mistral's older templates."""
+        """True if the template moves the system message to the last question, as older Mistral ones do."""
         return RULES in self._after_said([SYSTEM, QUESTION, REPLY, NEXT_QUESTION], asks=True)
 
     @cached_property
     def moves_tools(self) -> bool:
+        """True if the chat template lists the tools at the last question, and not at the start."""
         try:
             text = self.template.apply([QUESTION, REPLY, NEXT_QUESTION], TOOLS, asks=True)
         except BadRow:
@@ -214,32 +276,42 @@ class Markup:
 
     @cached_property
     def counts_turns(self) -> bool:
-        """Whether a turn's text depends on how many came before, as where rounds or calls are numbered."""
+        """True if a turn's text depends on the number of earlier turns, as when calls are numbered."""
         rounds: list[Messages] = [[REPLY, NEXT_QUESTION]]
         if self.template.call_form:
             rounds.append(self.template.with_ids([CALL, RESULT]))
-        return any(
-            self._after_said([QUESTION, *one], asks=True)
-            != self._after_said([QUESTION, *one, *one], asks=True)
-            for one in rounds
-        )
+
+        for messages in rounds:
+            after_one = self._after_said([QUESTION, *messages], asks=True)
+            after_two = self._after_said([QUESTION, *messages, *messages], asks=True)
+            if after_one != after_two:
+                return True
+        return False
 
     def divide(self, asking: str, answered: str) -> tuple[str, str]:
-        """Split the text of a conversation where its last reply begins. `asking` prompts for that reply.
+        """Splits a rendered conversation into the text before its last reply, and the text from there on.
 
-        The two may differ, most often because the generation prompt opens thinking that the reply lacks.
+        `answered` is the conversation with that reply. `asking` is the conversation without it, and ends with
+        the generation prompt. `asking` need not be a prefix of `answered`, most often because the generation
+        prompt opens thinking that the reply lacks. Raises BadRow if the reply's start cannot be found.
         """
         if answered.startswith(asking):
             return asking, answered[len(asking) :]
-        start = shared_length(asking, answered)
-        prompted = len(asking) - len(self.generation_prompt)
-        if self.header and (last := asking.rfind(self.header)) >= prompted:
-            *earlier, reply = answered.split(self.header, asking.count(self.header))
-            if len(earlier) == asking.count(self.header):
-                opened = asking[last + len(self.header) :]
-                start = len(answered) - len(reply) + shared_length(opened, reply)
+
+        # Look for the reply's header, if the generation prompt has one.
+        prompt_start = len(asking) - len(self.generation_prompt)
+        last_header = asking.rfind(self.header)
+        if self.header and last_header >= prompt_start:
+            header_count = asking.count(self.header)
+            *earlier, reply = answered.split(self.header, header_count)
+            if len(earlier) == header_count:
+                after_header = asking[last_header + len(self.header) :]
+                start = len(answered) - len(reply) + shared_length(after_header, reply)
                 return answered[:start], answered[start:]
-        if start < prompted:
+
+        # Otherwise the reply starts where the two texts begin to differ.
+        start = shared_length(asking, answered)
+        if start < prompt_start:
             start = _end_of_same_words(asking, answered)
         if start < 0:
             raise BadRow(
@@ -249,18 +321,21 @@ class Markup:
         return answered[:start], answered[start:]
 
     def up_to_stop(self, reply: str) -> str:
+        """Returns a reply's text up to, and without, its first stop token."""
         stop = self.any_stop.search(reply)
         return reply[: stop.start()] if stop else reply
 
     def _after_said(self, messages: Messages, asks: bool = False) -> str:
+        """Renders dummy messages, and returns the text that follows the words of the last dummy reply."""
         return self.template.probe(messages, asks).rpartition(SAID)[2]
 
     def _controls(self, text: str) -> list[str]:
+        """Returns the control tokens that occur in the text, in order."""
         return self.vocabulary.any_control.findall(text)
 
 
 def shared_length(one: str, other: str) -> int:
-    """Return the length of the texts' common start, short of any tag that it would cut in two."""
+    """Returns the length of two texts' common prefix, shortened so that it does not end inside a tag."""
     length = len(os.path.commonprefix([one, other]))  # noqa: RUF071
     for text in (one, other):
         for tag in TAG.finditer(text, max(0, length - LONGEST_TAG), length + LONGEST_TAG):
@@ -270,7 +345,10 @@ def shared_length(one: str, other: str) -> int:
 
 
 def _end_of_same_words(first: str, text: str) -> int:
-    """Return where `first` ends in a text that begins with it but for whitespace, or else -1."""
+    """Returns the index in `text` at which its prefix `first` ends, ignoring whitespace in both.
+
+    Returns -1 if `text` does not begin with `first`.
+    """
     wanted = "".join(first.split())
     if not "".join(text.split()).startswith(wanted):
         return -1
@@ -279,6 +357,9 @@ def _end_of_same_words(first: str, text: str) -> int:
 
 
 def _from_last_tag(text: str) -> str:
-    """Return the text from its last tag on, or else its last word."""
+    """Returns the text from its last tag, such as <|im_start|>, to its end. With no tag, its last word."""
     tags = list(TAG.finditer(text))
-    return text[tags[-1].start() :].strip() if tags else "".join(text.split()[-1:])
+    if tags:
+        return text[tags[-1].start() :].strip()
+    words = text.split()
+    return words[-1] if words else ""

@@ -1,8 +1,8 @@
-"""Renders a conversation as the text that the model reads, and says which parts of it are in the loss.
+"""Renders a conversation as the text that the model reads, and marks which parts of it are in the loss.
 
-A template may write a reply in another way once it is history: Qwen3's removes its thinking. So each reply is
-rendered as the last message, and the text between two replies after a stand-in for the earlier one. That also
-keeps the work linear in the number of turns.
+A chat template may write a reply differently once other messages follow it: Qwen3's removes its thinking. So
+each reply is rendered as if it were the last message. The text between two replies is rendered after a dummy
+(a stand-in) for the earlier reply. That also keeps the work linear in the number of turns.
 """
 
 import re
@@ -19,28 +19,33 @@ from clusterctl.chat.vocabulary import as_characters
 from clusterctl.chat.window import Window
 from clusterctl.errors import BadRow
 
-EARLIER = "QzEarlier"  # stands for what was said before the last stand-in
+EARLIER = "QzEarlier"  # the dummy content of the messages before the last stand-in reply
 
 
 class Piece(NamedTuple):
+    """A stretch of a rendered conversation's text. `trained` is True if its tokens count in the loss."""
+
     text: str
     trained: bool = False
 
 
 class Renderer:
-    """Each method raises BadRow if the template refuses the messages, or would lose any part of them."""
+    """Renders chat messages as text with a model's chat template, for prompts and for training examples.
+
+    Each method raises BadRow if the template refuses the messages, or would lose any part of them.
+    """
 
     def __init__(self, tokenizer: Tokenizer, options: dict[str, Any]) -> None:
         self.template = ChatTemplate(tokenizer, options)
         self.markup = Markup(self.template, tokenizer)
 
     def prompt(self, messages: Messages, tools: Tools = None) -> str:
-        """Return the text that asks for a reply to the messages."""
+        """Returns the messages as text that ends with the generation prompt, ready for the model's reply."""
         pieces = self._pieces(self._prepared(messages), tools, trains=False)
         return "".join(piece.text for piece in pieces)
 
     def example(self, messages: Messages, tools: Tools = None) -> list[Piece]:
-        """Return the text of a whole conversation, in pieces that are by turns outside the loss and in it."""
+        """Renders a whole conversation for training, as pieces that are in turn untrained and trained."""
         merged: list[Piece] = []
         for piece in self._pieces(self._prepared(messages), tools, trains=True):
             if merged and merged[-1].trained == piece.trained:
@@ -50,9 +55,10 @@ class Renderer:
         return merged
 
     def after_reply(self, messages: Messages, tools: Tools = None) -> tuple[str, str]:
-        """Return the text from the end of the last reply to the start of the next.
+        """Returns the text between a conversation's last reply and the start of the model's next reply.
 
-        The first of the two parts ends that reply, and is what the model's own stop token stands for.
+        The text comes in two parts. The first closes the last reply, and corresponds to the stop token that
+        the model sampled. The second holds the messages since then, and the generation prompt.
         """
         messages = self.template.with_ids(messages)
         last = max(index for index, message in enumerate(messages) if is_reply(message))
@@ -63,11 +69,15 @@ class Renderer:
         return end, text[len(end) :]
 
     def judged(self, messages: Messages, replies: Messages) -> str:
-        """Return a prompt and what the policy made of it, as the template itself writes them for a judge."""
+        """Renders a prompt and the policy's replies as one text, to be scored by a reward model.
+
+        Unlike `example`, it applies the chat template once to the whole conversation.
+        """
         if not self.markup.takes_system:  # a judge that refuses one must still know what was asked
             messages = _with_system_in_question(messages)
         if not self.template.call_form:
             replies = [reply if is_reply(reply) else reply | {"role": "user"} for reply in replies]
+
         whole = self._prepared([*messages, *replies])
         text = self.template.apply(whole, None, asks=False)
         asked = [message for message in whole[: len(messages)] if not is_reply(message)]
@@ -75,11 +85,20 @@ class Renderer:
         return text
 
     def _pieces(self, messages: Messages, tools: Tools, trains: bool) -> list[Piece]:
+        """Renders a conversation reply by reply, and returns its text as unmerged pieces.
+
+        If `trains` is True, the replies are marked as trained. If it is False, no piece is trained, and the
+        text ends with the generation prompt when a message follows the last reply.
+        """
         replies = [index for index, message in enumerate(messages) if is_reply(message)]
-        while replies and not (trains and is_trained(messages[replies[0]])):
-            if has_thinking(self.markup, messages[replies[0]]):
+
+        # Leading replies that are untrained and have no thinking lose nothing when the template writes them
+        # as history, so they need not be rendered separately.
+        while replies:
+            first = messages[replies[0]]
+            if (trains and is_trained(first)) or has_thinking(self.markup, first):
                 break
-            replies.pop(0)  # the template writes it as history, with no loss of anything
+            replies.pop(0)
 
         pieces: list[Piece] = []
         previous = None
@@ -105,21 +124,36 @@ class Renderer:
         return pieces + self._after(ending, trained)
 
     def _after(self, text: str, trained: bool) -> list[Piece]:
-        """Split the text after a reply. A stop token at its start is the model's to write."""
+        """Returns the text that follows a reply as pieces.
+
+        If the reply is `trained`, a stop token at the start of the text is trained too, since the model
+        writes it.
+        """
         stop = self._leading_stop(text) if trained else ""
-        return [Piece(stop, True), Piece(text[len(stop) :])] if stop else [Piece(text)]
+        if stop:
+            return [Piece(stop, trained=True), Piece(text[len(stop) :])]
+        return [Piece(text)]
 
     def _end_of_reply(self, text: str) -> str:
-        """Return the start of the text that follows a reply, as far as it closes that reply."""
-        closes_any_turn = self.markup.user_end if text.startswith(self.markup.user_end) else ""
-        return self._leading_stop(text) or closes_any_turn
+        """Returns the token that closes a reply, taken from the start of the text after that reply, or ""."""
+        stop = self._leading_stop(text)
+        if stop:
+            return stop
+        if text.startswith(self.markup.user_end):  # this token closes any turn
+            return self.markup.user_end
+        return ""
 
     def _leading_stop(self, text: str) -> str:
-        stop = self.markup.any_stop.match(text, len(text) - len(text.lstrip()))
+        """Returns the stop token at the start of the text, with any whitespace before it, or ""."""
+        first_nonspace = len(text) - len(text.lstrip())
+        stop = self.markup.any_stop.match(text, first_nonspace)
         return text[: stop.end()] if stop else ""
 
     def _turn(self, window: Window, reply: Message) -> tuple[str, str, str]:
-        """Return the text before a reply, the reply up to its stop token, and the text from there on."""
+        """Renders one reply after the messages in `window`, and returns the text in three parts.
+
+        They are the text before the reply, the reply without its stop token, and the text from that token on.
+        """
         asking = window.text(asks=True)
         window.check(asking)
         context, written = write_reply(self.markup, window, asking, reply)
@@ -130,9 +164,14 @@ class Renderer:
         return context, body, written[len(body) :]
 
     def _window(self, messages: Messages, previous: int | None, end: int, tools: Tools) -> Window:
-        """Return the window of the messages after the reply at `previous`, up to `end`."""
+        """Returns a `Window` for rendering only the messages between the indexes `previous` and `end`.
+
+        `previous` is the index of a reply, or None to start at the beginning. The messages up to that reply
+        are replaced by dummies.
+        """
         if previous is None:
             return Window(self.template, [], messages[:end], tools)
+
         markup = self.markup
         preamble = messages[:1] if messages[0]["role"] in ("system", "developer") else []
         earlier = [QUESTION]
@@ -149,24 +188,34 @@ class Renderer:
             if not markup.takes_parallel_calls:
                 last["tool_calls"] = last["tool_calls"][-1:]
             closing = self._closing(self.template.apply([QUESTION, last], tools, asks=False))
+
         between = messages[previous + 1 : end]
         return Window(self.template, [*preamble, *earlier, last], between, tools, previous + 1, closing)
 
     @cached_property
     def _closing_of_text(self) -> str:
+        """The text that the template writes between a plain reply's content and its stop token."""
         return self._closing(self.template.probe([QUESTION, REPLY]))
 
     def _closing(self, stand_in: str) -> str:
+        """Returns the text between a rendered dummy reply's content and its stop token."""
         return self.markup.up_to_stop(stand_in.partition(SAID)[2])
 
     def _prepared(self, messages: Messages) -> Messages:
-        """Give the calls ids, and keep any message from spelling the start or the end of a turn."""
+        """Returns the messages ready for the chat template: checked, normalized, and with ids on tool calls.
+
+        Text in a message that spells a turn's start or end token is escaped, so that it cannot act as that
+        token.
+        """
         check.check_keys(self.template.source, messages)
-        return self.template.with_ids([self._as_text(self.template.normalized(one)) for one in messages])
+        escaped = [self._as_text(self.template.normalized(message)) for message in messages]
+        return self.template.with_ids(escaped)
 
     def _as_text(self, message: Message) -> Message:
+        """Escapes any turn-separating control tokens in a message, so that they are encoded as plain text."""
         tokens = self.markup.any_turn_token
-        if len(message) == 2 and not tokens.search(message["content"]):
+        has_only_role_and_content = len(message) == 2
+        if has_only_role_and_content and not tokens.search(message["content"]):
             return message
         if is_reply(message):  # some data ends each reply with a stop token already
             content = re.sub(rf"(?:(?:{self.markup.any_stop.pattern})\s*)+\Z", "", message["content"])
@@ -175,6 +224,7 @@ class Renderer:
 
 
 def _with_system_in_question(messages: Messages) -> Messages:
+    """Merges a leading system message into the message after it, for templates with no system role."""
     if len(messages) < 2 or messages[0]["role"] != "system":
         return messages
     system, question, *others = messages
@@ -182,6 +232,7 @@ def _with_system_in_question(messages: Messages) -> Messages:
 
 
 def _passes(window: Window, text: str) -> bool:
+    """Returns True if the rendered text contains all the messages and tools of the window."""
     try:
         window.check(text)
     except BadRow:
@@ -190,18 +241,24 @@ def _passes(window: Window, text: str) -> bool:
 
 
 def _stand_in(message: Message, word: str) -> Message:
-    """Return the message with `word` in place of all that it says. Its calls keep their names and ids."""
+    """Returns a dummy copy of a chat message, whose content is replaced by `word`.
+
+    Tool calls keep their names and ids, and get dummy arguments. Only the last call's arguments hold `word`.
+    """
     if "tool_calls" not in message:
-        return {key: value for key, value in message.items() if key != REASONING} | {"content": word}
+        without_thinking = {key: value for key, value in message.items() if key != REASONING}
+        return without_thinking | {"content": word}
+
     words = [EARLIER] * (len(message["tool_calls"]) - 1) + [word]
-    calls = [
-        call | {"function": {"name": call["function"]["name"], "arguments": {"text": said}}}
-        for call, said in zip(message["tool_calls"], words, strict=True)
-    ]
+    calls = []
+    for call, said in zip(message["tool_calls"], words, strict=True):
+        function = {"name": call["function"]["name"], "arguments": {"text": said}}
+        calls.append(call | {"function": function})
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def _map_texts(value: Any, tokens: re.Pattern[str]) -> Any:
+    """Escapes the control tokens that match `tokens` in every string of a nested value, keys included."""
     if isinstance(value, str):
         return as_characters(value, tokens) if tokens.search(value) else value
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Reads what the model wrote: tells its thinking from its answer, in the markup of its chat template."""
+"""Splits a model's generated reply into thinking and answer, using the markup of its chat template."""
 
 import re
 from typing import NamedTuple
@@ -9,40 +9,56 @@ from clusterctl.chat.vocabulary import any_of
 
 
 class ModelReply(NamedTuple):
-    text: str  # what a reward reads: all of it, with its thinking between tags and no special tokens
-    answer: str  # what it says to the user
-    whole: str  # with special tokens, and with the opening of its thinking: calls are read from this
+    """A reply that the model generated, in three forms: for the reward, for the user, for parsing calls."""
+
+    text: str  # what a reward reads: the thinking between tags and the answer, with no special tokens
+    answer: str  # only what the model says to the user
+    whole: str  # with special tokens and the tag that opens the thinking; tool calls are parsed from this
 
 
 class Parts(NamedTuple):
+    """A reply's text, split into its blocks of thinking and everything else."""
+
     thoughts: list[str]
-    is_closed: bool  # the last of them
+    is_closed: bool  # False if the last block of thinking has no closing tag
     rest: str
 
 
 class ReplyReader:
+    """Separates the thinking from the answer in the replies of one model."""
+
     def __init__(self, markup: Markup) -> None:
         self.tags = markup.thinking or THINK_TAGS
         self.closings = dict([THINK_TAGS, *markup.thinking_tokens, self.tags])
         self.answer_header = markup.answer_header
         self.any_special = markup.vocabulary.any_special
+
         # Decoding drops special tokens, and with them the border between thinking and answer.
         written = "".join([*self.closings, *self.closings.values(), self.answer_header])
-        is_unknown = self.tags.opening not in THINKING_TAGS  # to the rule `math`
+        is_unknown = self.tags.opening not in THINKING_TAGS  # the reward rule `math` would not know the tag
         self.needs_think_tags = is_unknown or bool(self.any_special.search(written))
+
         # gpt-oss closes its thinking as it closes any message, so that tag alone says nothing.
         lone_closings = [tag for tag in self.closings.values() if tag in THINKING_TAGS.values()]
         self.any_tag = any_of([*self.closings, *lone_closings])
 
     def opening(self, prompt: str) -> str:
-        """Return the end of a prompt that has opened the reply's thinking, or else ""."""
+        """Returns the tag that opens thinking, with trailing whitespace, if the prompt ends with it.
+
+        Otherwise it returns "".
+        """
         if not prompt.rstrip().endswith(self.tags.opening):
             return ""
         return prompt[prompt.rindex(self.tags.opening) :]
 
     def read(self, prompt: str, raw: str, decoded: str) -> ModelReply:
-        """Read a reply, given with its special tokens and without. Only the end of its prompt is needed."""
-        opening = "" if raw.lstrip().startswith(self.tags.opening) else self.opening(prompt)
+        """Builds a `ModelReply` from the text that the model generated.
+
+        `raw` is that text with special tokens, and `decoded` is without them. Only the end of `prompt` is
+        needed, to see whether the prompt has already opened the thinking.
+        """
+        opens_itself = raw.lstrip().startswith(self.tags.opening)
+        opening = "" if opens_itself else self.opening(prompt)
         whole = opening + raw
         parts = self.split(whole)
         answer = self._answer(parts.rest)
@@ -50,7 +66,11 @@ class ReplyReader:
         return ModelReply(text, (answer or "").strip(), whole)
 
     def split(self, text: str, call_start: re.Pattern[str] | None = None) -> Parts:
-        """Take the thinking out. Once a call has begun, a tag is part of its arguments."""
+        """Splits a reply's text into its blocks of thinking and the rest.
+
+        `call_start` matches the start of a tool call. Thinking tags after that point are left alone, since
+        they are part of the call's arguments.
+        """
         thoughts = []
         rest = ""
         position = 0
@@ -63,6 +83,7 @@ class ReplyReader:
                 rest = ""
                 position = tag.end()
                 continue
+
             closing = self.closings[tag[0]]
             end = text.find(closing, tag.end())
             if end < 0:
@@ -72,11 +93,17 @@ class ReplyReader:
         return Parts(thoughts, True, rest + text[position:])
 
     def is_unaddressed(self, rest: str) -> bool:
-        """Whether the model began a message that is neither its thinking nor its answer."""
+        """Returns True if a reply without its thinking has a channel header other than that of an answer.
+
+        In models with channels, such as gpt-oss, that is an attempt to call a tool.
+        """
         return self._answer(rest) is None
 
     def _answer(self, rest: str) -> str | None:
-        """Return None if the reply has headers, but not that of an answer."""
+        """Returns the answer to the user, without special tokens, from a reply whose thinking is removed.
+
+        Returns None if the model uses channel headers, and the reply has some but not that of an answer.
+        """
         if self.answer_header and self.answer_header in rest:
             rest = rest.rpartition(self.answer_header)[2]
         elif self.answer_header and self.any_special.search(rest):
@@ -84,6 +111,7 @@ class ReplyReader:
         return self.any_special.sub("", rest)
 
     def _with_think_tags(self, parts: Parts, answer: str | None) -> str:
+        """Returns a reply as `<think>thinking</think>answer`, whatever tags the model itself used."""
         thoughts, is_closed, rest = parts
         if not thoughts and self.answer_header:  # a channel that the template never writes
             is_closed = answer is not None
@@ -92,4 +120,6 @@ class ReplyReader:
         if not thoughts:
             return answer or ""
         thinking = self.any_special.sub(" ", "".join(thoughts))
-        return f"{THINK}{thinking}{END_THINK}{answer or ''}" if is_closed else THINK + thinking
+        if not is_closed:
+            return THINK + thinking
+        return THINK + thinking + END_THINK + (answer or "")

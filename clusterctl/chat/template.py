@@ -1,7 +1,8 @@
-"""Applies a model's chat template to messages, each in the form that this template expects.
+"""Applies a model's chat template to messages, after converting them to the form that the template expects.
 
-Templates differ in what they take: content as text or as parts, arguments as an object or as JSON, ids of a
-certain shape. Each difference is found by rendering stand-ins, and not from the model's name.
+Templates differ in what they accept: content as text or as parts, arguments as an object or as JSON, and call
+ids of a certain shape. Each difference is detected by rendering dummy messages (stand-ins), and not from the
+model's name.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ from clusterctl.chat.tokenizer import Tokenizer
 from clusterctl.chat.vocabulary import SPLIT
 from clusterctl.errors import BadRow
 
-# Stand-ins for what is said. They are plain words, which no template escapes or trims.
+# The contents of the dummy messages. They are plain words, which no template escapes or trims.
 RULES = "QzRules"
 ASKED = "QzAsked"
 ASKED_AGAIN = "QzAgain"
@@ -51,21 +52,24 @@ _ESCAPED_SPLITS = (ascii(SPLIT)[1:-1], json.dumps(SPLIT)[1:-1])
 
 
 def calling(*arguments: dict[str, Any]) -> Message:
-    """Return a stand-in reply, with one call for each set of arguments."""
+    """Returns a dummy assistant message that calls the dummy tool once for each dict of arguments."""
     return {"role": "assistant", "content": "", "tool_calls": [tool_call(TOOL, one) for one in arguments]}
 
 
 @dataclass(frozen=True)
 class CallForm:
-    """How a template must be given a reply that calls tools."""
+    """The format in which one chat template needs to be given the tool calls of an assistant message."""
 
     ids: Literal["any", "nine characters", "named", "named in a reply"] = "any"
     arguments_as_json: bool = False
     null_content: bool = False  # an empty content must be None
-    in_content: str = ""  # if it takes calls only as text: the key of `_WRITERS` that its prompt holds
+    # For a template that takes calls only as text in the content: the key of the writer in `_WRITERS`.
+    in_content: str = ""
 
 
 class ChatTemplate:
+    """A model's Jinja chat template, with what has been detected about the input that it accepts."""
+
     def __init__(self, tokenizer: Tokenizer, options: dict[str, Any]) -> None:
         source = tokenizer.chat_template or ""
         self.sources = source if isinstance(source, dict) else {"default": source}
@@ -74,32 +78,46 @@ class ChatTemplate:
         self.controls = tokenizer.vocabulary.controls
         self.no_tools: Tools = None
         self.content_as_parts = False
+
+        # Find out how the template wants "no tools" and a message's content to be given.
         # The last choice is the first again, for a template that takes none of them.
-        for self.no_tools, self.content_as_parts in [(None, False), ([], False), (None, True), (None, False)]:
+        choices: list[tuple[Tools, bool]] = [(None, False), ([], False), (None, True), (None, False)]
+        for no_tools, content_as_parts in choices:
+            self.no_tools = no_tools
+            self.content_as_parts = content_as_parts
             if ASKED in self.probe([QUESTION]):
                 break
 
     def apply(self, messages: Messages, tools: Tools, asks: bool) -> str:
-        """Render messages that `with_ids` has seen. If it `asks`, the text ends where a reply begins."""
+        """Renders messages as text. If `asks` is True, the text ends with the generation prompt.
+
+        The messages must have been through `with_ids`. Raises BadRow if the template refuses them.
+        """
         if tools and self.call_form and not self.lists_tools:
             messages = _with_tools_in_system(messages, tools)
         return self._render(messages, tools, asks)
 
     def probe(self, messages: Messages, asks: bool = False, form: CallForm | None = None) -> str:
-        """Render stand-ins, with a tool if they call it. Returns "" if it refuses them."""
+        """Renders dummy messages to see what the template does with them. Returns "" if it refuses them.
+
+        If the messages call the dummy tool, the template is given that tool's schema too.
+        """
         has_calls = any("tool_calls" in message for message in messages)
+        tools = TOOLS if has_calls else None
         try:
-            return self._render(self.with_ids(messages, form), TOOLS if has_calls else None, asks, form)
+            return self._render(self.with_ids(messages, form), tools, asks, form)
         except BadRow:
             return ""
 
     @cached_property
     def call_form(self) -> CallForm | None:
-        """The first form in which the template writes a call, or None if it writes none."""
+        """The first input format in which the template renders a tool call, or None if it renders none."""
         reply = calling({"text": SAID})
         reply["tool_calls"][0]["id"] = "call_with_a_long_id"
+
         choices: Any = itertools.product(["any", "nine characters", "named"], [False, True], [False, True])
-        for form in itertools.starmap(CallForm, choices):
+        for ids, arguments_as_json, null_content in choices:
+            form = CallForm(ids, arguments_as_json, null_content)
             written = self.probe([QUESTION, reply], form=form).rpartition(ASKED)[2]
             if form.ids == "any" and f"functions.{TOOL}:0" in written:  # it writes such ids by itself
                 form = replace(form, ids="named in a reply")
@@ -108,7 +126,10 @@ class ChatTemplate:
         return self._form_in_content()
 
     def _form_in_content(self) -> CallForm | None:
-        """LFM2's template lists tools and shows results, and leaves the calls to the reply's own text."""
+        """Returns the `CallForm` for a template that needs tool calls written into the content, or None.
+
+        Such a template, like LFM2's, lists the tools and shows their results, but ignores `tool_calls`.
+        """
         try:
             text = self._render([QUESTION, REPLY, RESULT], TOOLS, True)
         except BadRow:
@@ -117,43 +138,58 @@ class ChatTemplate:
             return None
         if "<|tool_call_start|>" in self.controls:  # LFM2.5 has no tags around its list
             text += "<|tool_list_start|>"
-        return next((CallForm(in_content=sign) for sign in _WRITERS if sign in text), None)
+        for marker in _WRITERS:
+            if marker in text:
+                return CallForm(in_content=marker)
+        return None
 
     def _with_json_arguments(self, form: CallForm, reply: Message, written: str) -> CallForm:
-        """A template that prints the arguments as it gets them would write Python where JSON is meant."""
-        as_json = replace(form, arguments_as_json=True)
+        """Returns `form`, changed to pass a call's arguments as a JSON string if the template needs that.
+
+        A template that prints the arguments as it gets them would write a Python dict where JSON is meant.
+        `written` is the template's text for the dummy `reply` in the unchanged form.
+        """
         arguments = reply["tool_calls"][0]["function"]["arguments"]
-        if repr(arguments) in written and json.dumps(arguments) in self.probe(
-            [QUESTION, reply], form=as_json
-        ):
+        if repr(arguments) not in written:
+            return form
+
+        as_json = replace(form, arguments_as_json=True)
+        if json.dumps(arguments) in self.probe([QUESTION, reply], form=as_json):
             return as_json
         return form
 
     @cached_property
     def lists_tools(self) -> bool:
-        """False for a template that leaves it to the system message to describe the tools."""
+        """True if the template itself describes the tools in the prompt. If not, a system message must."""
         try:
             return TOOL in self._render([QUESTION], TOOLS, True)
         except BadRow:
             return True
 
     def normalized(self, message: Message) -> Message:
-        """Undo what a data set has done that this template does not know, or would do a second time."""
+        """Adapts a data set's chat message to this template.
+
+        The role "developer" becomes "system" if the template does not know it. A tool result loses its
+        <tool_response> tags if the template would add them a second time.
+        """
         role = message["role"]
         if role == "developer" and role not in self.source:
             return message | {"role": "system"}
-        wrapped = _WRAPPED_RESULT.fullmatch(message["content"]) if role == "tool" else None
-        if wrapped and "<tool_response>" in self.source:
-            return message | {"content": wrapped[1]}
+        if role == "tool" and "<tool_response>" in self.source:
+            wrapped = _WRAPPED_RESULT.fullmatch(message["content"])
+            if wrapped:
+                return message | {"content": wrapped[1]}
         return message
 
     def with_ids(self, messages: Messages, form: CallForm | None = None) -> Messages:
-        """Give each call an id that the template takes, and each result the id and the name of its call.
+        """Returns the messages with an id that the template accepts on each tool call.
 
-        Results are put in the order of their calls, since most templates write no ids.
+        Each tool result gets the id and the name of its call. Results are sorted into the order of their
+        calls, since most templates write no ids.
         """
         if not any("tool_calls" in message for message in messages):
             return messages
+
         form = form or self.call_form or CallForm()
         numbers = itertools.count()
         unanswered: list[tuple[Any, dict[str, Any]]] = []  # each call, with the id that it came with
@@ -161,19 +197,23 @@ class ChatTemplate:
         for message in messages:
             calls = message.get("tool_calls")
             if calls:
-                numbers = itertools.count() if form.ids == "named in a reply" else numbers
-                new = [call | {"id": _call_id(call, next(numbers), form)} for call in calls]
-                unanswered = [(call.get("id"), one) for call, one in zip(calls, new, strict=True)]
-                message = message | {"tool_calls": new}
+                if form.ids == "named in a reply":  # such ids count from 0 in each reply
+                    numbers = itertools.count()
+                new_calls = [call | {"id": _call_id(call, next(numbers), form)} for call in calls]
+                old_ids = [call.get("id") for call in calls]
+                unanswered = list(zip(old_ids, new_calls, strict=True))
+                message = message | {"tool_calls": new_calls}
             elif message["role"] == "tool" and unanswered:
-                ids = [old for old, _ in unanswered]
+                old_ids = [old_id for old_id, _ in unanswered]
                 wanted = message.get("tool_call_id")
-                _, call = unanswered.pop(ids.index(wanted) if wanted in ids else 0)
+                index = old_ids.index(wanted) if wanted in old_ids else 0
+                _, call = unanswered.pop(index)
                 message = {"name": call["function"]["name"]} | message | {"tool_call_id": call["id"]}
             named.append(message)
         return _with_results_in_order(named)
 
     def _render(self, messages: Messages, tools: Tools, asks: bool, form: CallForm | None = None) -> str:
+        """Runs the Jinja template on the messages, and turns any error that it raises into BadRow."""
         name = "tool_use" if tools and "tool_use" in self.sources else "default"
         given = [self._as_expected(message, form) for message in messages]
         try:
@@ -183,11 +223,14 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow(f"the model's chat template refuses it ({error}); change the messages") from None
+
+        # The template may have escaped our `SPLIT` character, as in a call's JSON arguments.
         for escaped in _ESCAPED_SPLITS:
             text = text.replace(escaped, SPLIT)
         return text
 
     def _as_expected(self, message: Message, form: CallForm | None) -> Message:
+        """Returns a message with its tool calls, content and thinking in the form that the template reads."""
         if "tool_calls" in message:
             message = _with_calls_in(form or self.call_form or CallForm(), message)
         if self.content_as_parts:
@@ -198,14 +241,17 @@ class ChatTemplate:
 
 
 def _with_calls_in(form: CallForm, message: Message) -> Message:
+    """Returns an assistant message with its tool calls converted to the given `CallForm`."""
     if form.in_content:
-        calls = _WRITERS[form.in_content]([call["function"] for call in message["tool_calls"]])
+        write_calls = _WRITERS[form.in_content]
+        calls = write_calls([call["function"] for call in message["tool_calls"]])
         others = {key: value for key, value in message.items() if key != "tool_calls"}
         return others | {"content": message["content"] + calls}
     if form.null_content and not message["content"]:
         message = message | {"content": None}
     if form.arguments_as_json:
-        message = message | {"tool_calls": [*map(_with_arguments_as_json, message["tool_calls"])]}
+        converted = [_with_arguments_as_json(call) for call in message["tool_calls"]]
+        message = message | {"tool_calls": converted}
     return message
 
 
@@ -213,26 +259,43 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
+def _as_tagged_json(functions: list[dict[str, Any]]) -> str:
+    """Writes each tool call as a JSON object between <tool_call> and </tool_call>."""
+    return "\n".join(f"<tool_call>\n{_json(function)}\n</tool_call>" for function in functions)
+
+
+def _as_json_list(functions: list[dict[str, Any]]) -> str:
+    """Writes tool calls in Granite 3's syntax: <|tool_call|> and then a JSON list."""
+    return f"<|tool_call|>{_json(functions)}"
+
+
 def _as_python(functions: list[dict[str, Any]]) -> str:
+    """Writes tool calls in LFM2's syntax: a list of Python calls between two control tokens."""
+
     def call(name: str, arguments: dict[str, Any]) -> str:
-        return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+        keywords = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+        return f"{name}({keywords})"
 
-    return f"<|tool_call_start|>[{', '.join(call(**one) for one in functions)}]<|tool_call_end|>"
+    calls = ", ".join(call(**function) for function in functions)
+    return f"<|tool_call_start|>[{calls}]<|tool_call_end|>"
 
 
+# The functions that write tool calls as text, each under the token that identifies its syntax in a prompt.
 _WRITERS: dict[str, Callable[[list[dict[str, Any]]], str]] = {
-    "<tool_call>": lambda calls: "\n".join(f"<tool_call>\n{_json(one)}\n</tool_call>" for one in calls),
-    "<|tool_call|>": lambda calls: f"<|tool_call|>{_json(calls)}",  # Granite 3
+    "<tool_call>": _as_tagged_json,
+    "<|tool_call|>": _as_json_list,
     "<|tool_list_start|>": _as_python,
 }
 
 
 def _with_arguments_as_json(call: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a tool call whose arguments are a JSON string instead of a dict."""
     arguments = _json(call["function"]["arguments"])
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def _with_results_in_order(messages: Messages) -> Messages:
+    """Sorts each run of tool results into the order of the calls that they answer. Unmatched ones go last."""
     ordered: Messages = []
     places: dict[str, int] = {}
     for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
@@ -240,12 +303,17 @@ def _with_results_in_order(messages: Messages) -> Messages:
             ordered += sorted(run, key=lambda result: places.get(result.get("tool_call_id", ""), len(places)))
         else:
             ordered += run
-            places = {call["id"]: place for place, call in enumerate(ordered[-1].get("tool_calls", ()))}
+            calls = ordered[-1].get("tool_calls", ())
+            places = {call["id"]: place for place, call in enumerate(calls)}
     return ordered
 
 
 def _call_id(call: dict[str, Any], number: int, form: CallForm) -> str:
-    """Mistral's ids are nine letters and digits. Kimi's template writes no name but that in the id."""
+    """Returns an id for a tool call in the shape that the template needs, keeping the call's own if it fits.
+
+    Mistral's ids are nine letters and digits. Kimi's must contain the tool's name, since its template writes
+    the name nowhere else.
+    """
     own = str(call.get("id") or "")
     name = call["function"]["name"]
     if form.ids.startswith("named"):
@@ -256,7 +324,8 @@ def _call_id(call: dict[str, Any], number: int, form: CallForm) -> str:
 
 
 def _with_tools_in_system(messages: Messages, tools: list[Schema]) -> Messages:
-    lines = [*map(_json, tools)]
+    """Returns the messages with the tools' schemas listed in the system message, which is added if needed."""
+    lines = [_json(tool) for tool in tools]
     listing = "\n".join(["You may call these tools:", *lines])
     first, *others = messages
     if first["role"] == "system":

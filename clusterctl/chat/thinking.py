@@ -1,4 +1,4 @@
-"""Writes a reply's thinking in the markup of the model's chat template, opened once and closed once."""
+"""Renders a reply's thinking in the markup of the model's chat template, with each tag exactly once."""
 
 from clusterctl.chat.markup import THINK_TAGS, Markup
 from clusterctl.chat.messages import END_THINK, REASONING, THINK, InlineThinking, Message, inline_thinking
@@ -6,11 +6,18 @@ from clusterctl.chat.window import Window
 
 
 def has_thinking(markup: Markup, reply: Message) -> bool:
-    return bool(markup.thinking and (REASONING in reply or inline_thinking(reply["content"])))
+    """Returns True if the model supports thinking and the reply has some, in its own field or inline."""
+    if not markup.thinking:
+        return False
+    return REASONING in reply or inline_thinking(reply["content"]) is not None
 
 
 def write_reply(markup: Markup, window: Window, asking: str, reply: Message) -> tuple[str, str]:
-    """Return the text before a reply, and the text from its start on. `asking` prompts for it."""
+    """Renders a reply after the messages of `window`, and splits the text where the reply starts.
+
+    Returns the text before the reply, and the text from there on. `asking` is the window's text without the
+    reply, and ends with the generation prompt.
+    """
     if has_thinking(markup, reply):
         return _with_thinking(markup, window, asking, reply)
     context, written = markup.divide(asking, window.text(reply))
@@ -21,7 +28,11 @@ def write_reply(markup: Markup, window: Window, asking: str, reply: Message) -> 
 
 
 def _with_thinking(markup: Markup, window: Window, asking: str, reply: Message) -> tuple[str, str]:
-    """Let the template write the thinking. If it would drop it or open it twice, write it here."""
+    """Renders a reply that has thinking, and returns the text before the reply and the text from there on.
+
+    The chat template is tried first. If it drops the thinking or opens it twice, the reply is rendered
+    without its thinking, which is then inserted.
+    """
     inline = None if REASONING in reply else inline_thinking(reply["content"])
     if inline and markup.thinking == THINK_TAGS:
         parts = inline
@@ -34,15 +45,22 @@ def _with_thinking(markup: Markup, window: Window, asking: str, reply: Message) 
         given = reply | {"content": answer, REASONING: thought}
 
     context, written = markup.divide(asking, window.text(given))
-    turn = context[len(markup.without_last_thinking_tags(context)) :] + written
+    tags_in_context = context[len(markup.without_last_thinking_tags(context)) :]
+    turn = tags_in_context + written
     tagged_once = markup.thinking != THINK_TAGS or turn.count(THINK) == turn.count(END_THINK) == 1
     if tagged_once and parts.thought.strip() in written:
         return context, written
-    bare = {key: value for key, value in reply.items() if key != REASONING} | {"content": parts.answer}
+
+    bare = {key: value for key, value in reply.items() if key != REASONING}
+    bare["content"] = parts.answer
     return _inserted(markup, asking, window.text(bare), parts)
 
 
 def _inserted(markup: Markup, asking: str, answered: str, parts: InlineThinking) -> tuple[str, str]:
+    """Inserts thinking into `answered`, a conversation whose last reply was rendered without its thinking.
+
+    Returns the text before that reply, and the text from there on.
+    """
     assert markup.thinking
     context, written = markup.divide(asking, answered)
     rest = markup.thinking.closing + parts.gap + markup.without_first_thinking_tags(written)

@@ -1,4 +1,4 @@
-"""What a model's files say about its text: the vocabulary, the chat template and the stop tokens."""
+"""Holds what a model's tokenizer files define: the vocabulary, the chat template and the stop tokens."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from clusterctl.chat.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A model's vocabulary, chat template, special tokens and context length, without transformers."""
+
     vocabulary: Vocabulary
     chat_template: str | dict[str, str] | None  # one text, or texts by name
     named_tokens: dict[str, str]  # `bos_token`, `eos_token` and the like
@@ -15,5 +17,5 @@ class Tokenizer:
 
     @property
     def end_of_text(self) -> str:
-        """The token that ends a text which is in no chat template."""
+        """The end-of-sequence token as a string, which ends a text that uses no chat template."""
         return self.named_tokens.get("eos_token") or self.vocabulary.decode(self.stop_tokens[:1])

@@ -7,19 +7,24 @@ from typing import Any
 
 import tokenizers
 
-SPLIT = "\U000f0f0f"  # a private character; the text on its two sides is encoded apart
-ANCHOR = 48  # the most characters of earlier text after which a piece is encoded
+SPLIT = "\U000f0f0f"  # a private-use character; the texts on its two sides are encoded separately
+# An anchor is the end of the preceding text, which is encoded together with a piece and then removed, so that
+# the piece gets the tokens that it has in context. This is an anchor's greatest length in characters.
+ANCHOR = 48
 
 
 class Vocabulary:
+    """Converts between text and token ids with the `tokenizers` library, and lists the control tokens."""
+
     def __init__(self, backend: tokenizers.Tokenizer, exact: bool = True) -> None:
         backend.no_truncation()
         backend.no_padding()
         self.backend = backend
-        self.exact = exact  # else it knows only the control tokens, and its counts of tokens mean nothing
-        self._learn(backend.get_added_tokens_decoder())
+        self.exact = exact  # if False, only the control tokens are real, and token counts mean nothing
+        self._index_added_tokens(backend.get_added_tokens_decoder())
 
-    def _learn(self, added: dict[int, Any]) -> None:
+    def _index_added_tokens(self, added: dict[int, Any]) -> None:
+        """Records which of the tokenizer's added tokens are special tokens, and which are control tokens."""
         self.special = {token.content for token in added.values() if token.special}
         self.controls = {  # such as <|im_end|> or <think>, and not a run of spaces or a new word
             token.content: number
@@ -33,10 +38,14 @@ class Vocabulary:
 
     @functools.cached_property
     def _needs_anchors(self) -> bool:
-        """Whether a text's tokens depend on what precedes it, even where none spans the two."""
+        """True if this tokenizer encodes a text differently depending on the text that precedes it.
+
+        Tokens that span the two texts do not count. An example is a tokenizer that adds a space at the start.
+        """
         return self._strips_spaces or self.encode("\na") != self.encode("\n") + self.encode("a")
 
     def encode_all(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
+        """Returns the token ids of each text."""
         if len(texts) == 1:  # a batch wakes a pool of threads
             return [self.backend.encode(texts[0], add_special_tokens=add_special_tokens).ids]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
@@ -49,15 +58,18 @@ class Vocabulary:
         return self.encode_all([text])[0]
 
     def encode_after(self, pairs: Sequence[tuple[str, str]]) -> list[list[int]]:
-        """Encode the second text of each pair as it continues the first, with no token across the two.
+        """For each pair (before, text), returns the token ids that `text` has when it follows `before`.
 
-        Alone, a text may gain a leading space. Joined, its first token may merge with the one before.
+        No token spans the two. Encoded alone, `text` might gain a leading space. Encoded joined to `before`,
+        its first token might merge with the preceding one.
         """
         parts = []  # (the index of its pair, the end of the text before it, its text)
         for index, (before, text) in enumerate(pairs):
             for part in text.split(SPLIT):
-                parts.append((index, _anchor(before) if self._needs_anchors else "", part))
+                anchor = _anchor(before) if self._needs_anchors else ""
+                parts.append((index, anchor, part))
                 before = part
+
         encoded: list[list[int]] = [[] for _ in pairs]
         joined = self.encode_all([anchor + part for _, anchor, part in parts])
         for (index, anchor, part), tokens in zip(parts, joined, strict=True):
@@ -66,23 +78,31 @@ class Vocabulary:
         return encoded
 
     def _without_anchor(self, anchor: str, tokens: list[int]) -> list[int] | None:
-        """Return None if a token spans the anchor's end."""
-        first = self._encode_anchor(anchor)
-        return tokens[len(first) :] if tokens[: len(first)] == first else None
+        """Removes the tokens of the text `anchor` from the start of `tokens`, and returns the rest.
+
+        Returns None if `tokens` does not start with them, because a token spans the anchor's end.
+        """
+        anchor_tokens = self._encode_anchor(anchor)
+        if tokens[: len(anchor_tokens)] != anchor_tokens:
+            return None
+        return tokens[len(anchor_tokens) :]
 
     def _encode_apart(self, text: str) -> list[int]:
-        """After a line break, SentencePiece adds no space."""
+        """Encodes a text by itself, but without the leading space that SentencePiece would add.
+
+        It encodes the text after a line break, where SentencePiece adds no space, and then removes the break.
+        """
         own = self._without_anchor("\n", self.encode("\n" + text))
         return self.encode(text) if own is None else own
 
 
 class PythonVocabulary(Vocabulary):
-    """That of a tokenizer which transformers implements in Python, with no tokenizer.json."""
+    """A `Vocabulary` for a tokenizer that transformers implements in Python, which has no tokenizer.json."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.exact = True
-        self._learn(tokenizer.added_tokens_decoder)
+        self._index_added_tokens(tokenizer.added_tokens_decoder)
 
     def encode_all(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
         return [self.tokenizer.encode(t, add_special_tokens=add_special_tokens, verbose=False) for t in texts]
@@ -92,19 +112,27 @@ class PythonVocabulary(Vocabulary):
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Return a pattern for any of the texts, which prefers the longer. Single characters are left out."""
+    """Returns a regex that matches any of the texts, the longest first. Single characters are left out."""
     ordered = sorted((text for text in texts if len(text) > 1), key=lambda text: (-len(text), text))
     return re.compile("|".join(map(re.escape, ordered)) or "(?!)")
 
 
 def as_characters(text: str, controls: re.Pattern[str]) -> str:
-    """Split each of the control tokens that the text spells, so that it is encoded as its characters."""
+    """Escapes the control tokens in a text, so that each is encoded as ordinary characters.
+
+    It inserts the `SPLIT` character after the first character of every match of `controls`.
+    """
     while controls.search(text):  # one token may lie within another
         text = controls.sub(lambda token: token[0][0] + SPLIT + token[0][1:], text)
     return text
 
 
 def _anchor(before: str) -> str:
-    """Return the end of a text, from its last control token if it has one: such ends repeat."""
+    """Returns a short end of the text `before`, to serve as context when the text after it is encoded.
+
+    The end starts at the last control token if there is one, because such ends repeat and their ids are
+    cached.
+    """
     end = before[-ANCHOR:].rpartition(SPLIT)[2]
-    return end[max(end.rfind("<"), end.rfind("["), 0) :]
+    start = max(end.rfind("<"), end.rfind("["), 0)
+    return end[start:]

@@ -1,4 +1,4 @@
-"""A part of a conversation, which can be rendered without all that came before it."""
+"""Renders a part of a conversation without having to render all the messages before it."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from clusterctl.errors import BadRow
 
 @dataclass(frozen=True)
 class Window:
-    """The messages since the last reply, after stand-ins for all before them."""
+    """A conversation's messages since its last reply, with dummy messages in place of the earlier ones."""
 
     template: ChatTemplate
     stand_ins: Messages
@@ -21,16 +21,24 @@ class Window:
     closing: str = ""  # what the last stand-in reply has between its words and its stop token
 
     def text(self, *reply: Message, asks: bool = False) -> str:
-        """Return the text from the end of the last stand-in reply on."""
+        """Renders the window's messages, and `reply` if given, and returns the text after the dummy messages.
+
+        If `asks` is True, the text ends with the generation prompt.
+        """
         text = self.template.apply([*self.stand_ins, *self.messages, *reply], self.tools, asks)
         if not self.stand_ins:
             return text
+
         _, found, text = text.partition(SAID)
         if not found:
             raise BadRow(f"the model's chat template would drop message {self.first}; use another model")
         return text[shared_length(self.closing, text) :] if self.closing else text
 
     def check(self, text: str) -> None:
+        """Raises BadRow unless the rendered text contains all the window's messages.
+
+        A window at the start of the conversation must also list the tools.
+        """
         check.check_messages(text, self.messages, self.first)
         if not self.stand_ins:
             check.check_tools(text, self.tools)

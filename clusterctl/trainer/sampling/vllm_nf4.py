@@ -192,9 +192,7 @@ class Nf4Loader(DefaultModelLoader):
             else:
                 yield name, tensor
 
-    def _nf4_tensors(
-        self, name: str, layer: str, matrix: nf4.Nf4Matrix
-    ) -> Iterator[tuple[str, Tensor]]:
+    def _nf4_tensors(self, name: str, layer: str, matrix: nf4.Nf4Matrix) -> Iterator[tuple[str, Tensor]]:
         """Yields the tensors that vLLM loads for one NF4 matrix, and records the matrix's checksum.
 
         These are the packed bytes and their scales if the layer stays in 4 bits, or else the dequantized
