@@ -27,9 +27,8 @@ class RunningRequests:
         self.add_to_core = engine_attribute("engine_core.add_request")
         self.abort_in_core = engine_attribute("engine_core.abort_requests")
         self.step_core = engine_attribute("engine_core.get_output")
-        self.scheduled_ahead = engine_attribute(
-            "engine_core.engine_core.batch_queue"
-        )  # None without async scheduling
+        # This is None without async scheduling.
+        self.scheduled_ahead = engine_attribute("engine_core.engine_core.batch_queue")
         for field in OUTPUT_FIELDS:
             private.require("vllm", f"v1.engine.EngineCoreOutput.{field}")
         self.rows: dict[str, ResponseBuilder] = {}  # by vLLM's id
