@@ -57,7 +57,7 @@ $(SYSTEM_PYTHON)/.ready: pyproject.toml | $(VENV)/.ready system-packages
 # The lab has no route out, so models are fetched first. Its users must be able to read them.
 test-setup: setup system-packages control $(SYSTEM_PYTHON)/.ready
 	$(VENV)/bin/python -m compileall -q clusterctl
-	$(VENV)/bin/python -c 'import sys; from clusterctl.data.hub import model_folder; from tests.lab.modes import open_to_all; [open_to_all(model_folder(name).parents[1]) for name in sys.argv[1:]]' $(TEST_MODELS)
+	$(VENV)/bin/python -c 'import sys; from clusterctl.common.data.hub import model_folder; from tests.lab.modes import open_to_all; [open_to_all(model_folder(name).parents[1]) for name in sys.argv[1:]]' $(TEST_MODELS)
 
 # Two files at a time, since a lab spends much of its time waiting.
 test: test-setup

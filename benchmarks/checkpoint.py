@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
-from clusterctl.data.hub import model_folder
+from clusterctl.common.data.hub import model_folder
 from tests.lab import Lab, why_not
 from tests.lab.lab import CONTROL, merged
 from tests.trainer.inprocess import lines

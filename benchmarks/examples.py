@@ -15,8 +15,8 @@ from pathlib import Path
 
 import transformers
 
-from clusterctl.data.hub import model_folder
-from tests.chat.families import trl_template
+from clusterctl.common.data.hub import model_folder
+from tests.common.chat.families import trl_template
 
 VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATES = ("qwen2_5", "qwen3", "llama3")
@@ -37,11 +37,11 @@ def write_chats(file: Path, count: int, most_turns: int, words: list[str]) -> No
 
 
 def ours(folder: Path, tokenizer: transformers.PreTrainedTokenizerFast) -> tuple[float, int]:
-    from clusterctl.config.tasks import builtin_job
-    from clusterctl.data.model_files import ModelReader
-    from clusterctl.data.prompts import PromptBuilder
-    from clusterctl.data.sets import load_sets
-    from clusterctl.data.tokenizer import from_transformers
+    from clusterctl.common.config.tasks import builtin_job
+    from clusterctl.common.data.model_files import ModelReader
+    from clusterctl.common.data.prompts import PromptBuilder
+    from clusterctl.common.data.sets import load_sets
+    from clusterctl.common.data.tokenizer import from_transformers
 
     job = builtin_job(
         {"task": "sft", "model": {"path": "a/b"}, "data": {"train": f"node:{folder}/chats.jsonl"}}

@@ -13,12 +13,12 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from clusterctl.convert import scripts
-from clusterctl.convert.scripts import launch
-from clusterctl.engines import dialects
+from clusterctl.control.convert import scripts
+from clusterctl.control.convert.scripts import launch
+from clusterctl.control.engines import dialects
 from clusterctl.errors import BadInput
-from tests.engines.kit import inventory, planned
-from tests.engines.test_real_trainers import STAND_INS, ask
+from tests.control.engines.kit import inventory, planned
+from tests.control.engines.test_real_trainers import STAND_INS, ask
 from tests.trainer import tiny
 
 CLUSTER = inventory(*[{"gpus": 8, "cpus": 192}] * 64)

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 import transformers
 
-from clusterctl.config.memory_choices import Savings
-from clusterctl.config.training import Train
-from clusterctl.engines.memory import Shape, Workload, models
+from clusterctl.common.config.memory_choices import Savings
+from clusterctl.common.config.training import Train
+from clusterctl.control.engines.memory import Shape, Workload, models
 from clusterctl.trainer.model import activations, networks
 from clusterctl.trainer.model.packing import Pack
 from tests.trainer import tiny

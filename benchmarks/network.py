@@ -5,7 +5,7 @@ import json
 from functools import reduce
 from pathlib import Path
 
-from tests.engines.test_real_trainers import ON_CPUS, PATIENCE, VLLM_ON_CPUS, rows
+from tests.control.engines.test_real_trainers import ON_CPUS, PATIENCE, VLLM_ON_CPUS, rows
 from tests.lab import REPO, Lab, copy_for_all, wire
 from tests.lab.lab import CONTROL, merged
 from tests.lab.machine import until
@@ -33,7 +33,7 @@ def verl(runtime: Path, changes: dict) -> tuple[wire.Step, int]:
     """On a link at full speed, since only its bytes count. A CPU stands in for each node's one GPU."""
     with Lab(2, runtime=runtime) as lab:
         job, parameters = counted_job.save(lab, LAYERS)
-        copy_for_all(REPO / "tests/engines/verl_on_cpu.py", lab.shared)
+        copy_for_all(REPO / "tests/control/engines/verl_on_cpu.py", lab.shared)
         nodes = {name: {"gpus": 1, "cpus": 16} for name in lab.hosts}
         lab.inventory(nodes=nodes, env=ON_CPUS["verl"]["env"] | VLLM_ON_CPUS)
         lab.run("up")

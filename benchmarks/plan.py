@@ -8,8 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from clusterctl.config.load import read_toml
-from tests.engines.kit import box_script, inventory, model_folder, run
+from clusterctl.common.config.load import read_toml
+from tests.control.engines.kit import box_script, inventory, model_folder, run
 from tests.lab import REPO
 from tests.lab.lab import merged
 

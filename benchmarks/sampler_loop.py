@@ -53,7 +53,7 @@ class Workload:
     """The engine of whichever commit is first on the path. Prompts and responses are passages of our docs."""
 
     def __init__(self, folder: Path) -> None:
-        from clusterctl.config.ppo import PpoJob
+        from clusterctl.common.config.ppo import PpoJob
         from clusterctl.trainer.sampling import EngineSpec, Request, vllm
         from clusterctl.trainer.sampling.stop_strings import StopStrings
 

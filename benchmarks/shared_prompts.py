@@ -14,7 +14,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.rewards.base import Grade
 from clusterctl.trainer.model import networks
 from clusterctl.trainer.objectives.ppo import Ppo

@@ -11,13 +11,13 @@ from pathlib import Path
 import transformers
 from trl.chat_template_utils import get_training_chat_template
 
-from clusterctl.chat.messages import tool_call
-from clusterctl.config.tasks import ChatData
-from clusterctl.data.conversations import conversation_of
-from clusterctl.data.prompts import Prompt, PromptBuilder
+from clusterctl.common.chat.messages import tool_call
+from clusterctl.common.config.tasks import ChatData
+from clusterctl.common.data.conversations import conversation_of
+from clusterctl.common.data.prompts import Prompt, PromptBuilder
 from clusterctl.errors import BadRow
-from tests.chat import calls
-from tests.chat.families import BOS, EOS, byte_backend, tokenizer_for
+from tests.common.chat import calls
+from tests.common.chat.families import BOS, EOS, byte_backend, tokenizer_for
 
 DATA = ChatData(train="rows")
 QUESTION = {"role": "user", "content": "Name a fruit."}

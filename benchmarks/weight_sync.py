@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from clusterctl.data.hub import model_folder
+from clusterctl.common.data.hub import model_folder
 from clusterctl.trainer.sampling import patches
 from tests.lab import Lab, why_not
 from tests.trainer.inprocess import lines

@@ -17,29 +17,29 @@ from typing import TYPE_CHECKING, Any, Self
 
 import fabric
 
-from clusterctl import console
-from clusterctl.cluster import access, down, status, up
-from clusterctl.cluster.doctor import Report, doctor
-from clusterctl.cluster.nodes import Nodes
-from clusterctl.cluster.status import Status
-from clusterctl.config import load
-from clusterctl.config.inventory import Inventory, load_inventory
-from clusterctl.config.nearest import nearest_inventory
-from clusterctl.config.owner import current_owner
-from clusterctl.config.sources import user_path
+from clusterctl.common.config import load
+from clusterctl.common.config.inventory import Inventory, load_inventory
+from clusterctl.common.config.nearest import nearest_inventory
+from clusterctl.common.config.owner import current_owner
+from clusterctl.common.config.sources import user_path
+from clusterctl.control import console
+from clusterctl.control.cluster import access, down, status, up
+from clusterctl.control.cluster.doctor import Report, doctor
+from clusterctl.control.cluster.nodes import Nodes
+from clusterctl.control.cluster.status import Status
+from clusterctl.control.playbook import choice
+from clusterctl.control.runs import runs
+from clusterctl.control.runs.runs import Run
+from clusterctl.control.ssh.fleet import Fleet, failed
 from clusterctl.errors import BadInput, Error
-from clusterctl.playbook import choice
-from clusterctl.remote.fleet import Fleet, failed
-from clusterctl.runs import runs
-from clusterctl.runs.runs import Run
 
 if TYPE_CHECKING:
-    from clusterctl.cluster.disk.nodes import Disks
-    from clusterctl.jobs.load import LoadedJob
-    from clusterctl.playbook.execute import ExecRequest, Reply
-    from clusterctl.remote.host import Host
-    from clusterctl.runs.serving import Server
-    from clusterctl.runs.shell import ShellResult
+    from clusterctl.control.cluster.disk.nodes import Disks
+    from clusterctl.control.jobs.load import LoadedJob
+    from clusterctl.control.playbook.execute import ExecRequest, Reply
+    from clusterctl.control.runs.serving import Server
+    from clusterctl.control.runs.shell import ShellResult
+    from clusterctl.control.ssh.host import Host
 
 __all__ = ["BadInput", "Cluster", "Error", "Report", "Run", "Status", "try_job"]
 
@@ -79,7 +79,7 @@ class Cluster:
 
     def doctor(self, collective: bool = False, timeout: float = 120, bundle: Path | None = None) -> Report:
         """Check every node and link. `bundle` names a zip file to write for a bug report."""
-        from clusterctl.cluster.bundle import write
+        from clusterctl.control.cluster.bundle import write
 
         nodes = Nodes.connect(self.inventory, self._fleet)
         report = doctor(nodes, timeout if collective else None)
@@ -96,8 +96,8 @@ class Cluster:
         check: bool = False,
     ) -> dict[str, Any]:
         """Run a playbook, and return what `play --json` prints."""
-        from clusterctl.config.playbook import load_playbook
-        from clusterctl.playbook import play
+        from clusterctl.common.config.playbook import load_playbook
+        from clusterctl.control.playbook import play
 
         book = load_playbook(play.find(str(playbook)), settings)
         names = choice.chosen(self.inventory, nodes, labels)
@@ -115,7 +115,7 @@ class Cluster:
     def execute(
         self, request: ExecRequest, nodes: Sequence[str] = (), labels: Sequence[str] = ()
     ) -> list[Reply]:
-        from clusterctl.playbook.execute import execute
+        from clusterctl.control.playbook.execute import execute
 
         return execute(self.inventory, self._fleet, choice.chosen(self.inventory, nodes, labels), request)
 
@@ -143,13 +143,13 @@ class Cluster:
 
     def find_resumable(self, run: Run | str, force: bool = False) -> Run:
         """Like `find`. A run whose latest history lies elsewhere is first brought to the head."""
-        from clusterctl.runs import copies
+        from clusterctl.control.runs import backups
 
         found = self.find(run)
         if found.is_shell:
             raise BadInput(f"{found.id} was a shell, so there is nothing to resume; run `clusterctl shell`")
         runs.check_owner([found], "resume", force)
-        return copies.bring_to_head(self.target(), found)
+        return backups.bring_to_head(self.target(), found)
 
     def sweep(
         self, job: str | Path, values: Mapping[str, Sequence[Any]], settings: Overrides = ()
@@ -161,14 +161,15 @@ class Cluster:
         self, job: str | Path | None, settings: Overrides, sweep: Overrides = (), resume: Run | None = None
     ) -> list[LoadedJob]:
         """Read and check every job of a sweep. Without `job`, it is the one that `resume` last ran."""
-        from clusterctl.jobs import recall, submit
-        from clusterctl.jobs import resume as resuming
+        from clusterctl.control.jobs import resume as resuming
+        from clusterctl.control.jobs import stored_job
+        from clusterctl.control.submit import submit
 
         settings = _settings(settings)
         if job is None:
             if resume is None:
                 raise BadInput("name a job file, or a run to resume")
-            return [self.resolve(recall.StoredJob(self.target(), resume).load(settings), resume)]
+            return [self.resolve(stored_job.StoredJob(self.target(), resume).load(settings), resume)]
         kept = resuming.kept_settings(self.target(), resume, settings, user_path(job)) if resume else []
         if kept:
             shown = " ".join(map(resuming.without_value, kept))
@@ -182,9 +183,9 @@ class Cluster:
         return self.accepted(new)
 
     def load_like(self, run: Run | str, settings: Overrides, sweep: Overrides = ()) -> list[LoadedJob]:
-        from clusterctl.jobs import recall
+        from clusterctl.control.jobs import stored_job
 
-        stored = recall.StoredJob(self.target(), self.find(run), "repeat")
+        stored = stored_job.StoredJob(self.target(), self.find(run), "repeat")
         return [stored.repeated([*_settings(settings), *own]) for own in _combinations(sweep)]
 
     @property
@@ -194,13 +195,13 @@ class Cluster:
 
     def resolve(self, job: LoadedJob, resume: Run | None = None) -> LoadedJob:
         """The job with the models that its `run:` sources mean now."""
-        from clusterctl.jobs import run_sources
+        from clusterctl.control.jobs import run_sources
 
         return run_sources.resolve(self.target(), job, resume) if run_sources.named(job.shipment.job) else job
 
     def start(self, jobs: list[LoadedJob], resume: Run | None = None, force: bool = False) -> Iterator[Run]:
         """Submit loaded jobs in this order, all or none, and yield each run as soon as it has an ID."""
-        from clusterctl.jobs import sweep
+        from clusterctl.control.submit import sweep
 
         for run in sweep.start(self.target(), jobs, resume, force):
             yield replace(run, owner=current_owner())
@@ -224,7 +225,7 @@ class Cluster:
 
     def wait(self, run: Run | str, timeout: float | None = None) -> Run:
         """The run once it has ended, well or not. TimeoutError after `timeout` seconds leaves it running."""
-        from clusterctl.runs.follow import follow
+        from clusterctl.control.runs.follow import follow
 
         began = time.monotonic()
 
@@ -236,7 +237,7 @@ class Cluster:
 
     def metrics(self, run: Run | str) -> dict[str, dict[int, float]]:
         """Each metric's values by step, as far as the run has come. Works after `down`."""
-        from clusterctl.runs.metrics import MetricsReader
+        from clusterctl.control.runs.metrics import MetricsReader
 
         return MetricsReader(self.target().store, self.find(run).id).update().curves
 
@@ -258,7 +259,7 @@ class Cluster:
 
     def fetch(self, run: Run | str, folder: str | Path, only: Sequence[str] = (), best: bool = False) -> int:
         """Copy the run folder, `only` some of its entries, or its `best` model. Returns the bytes."""
-        from clusterctl.runs import fetch, worker_results
+        from clusterctl.control.runs import fetch, worker_results
 
         if best and only:
             raise BadInput("give `best` or `only`, not both")
@@ -275,7 +276,7 @@ class Cluster:
         return sum(size for _, size in self.rm_all(run, checkpoints, force))
 
     def rm_all(self, run: Runs, checkpoints: bool = False, force: bool = False) -> Iterator[tuple[Run, int]]:
-        from clusterctl.cluster.disk.removal import remove
+        from clusterctl.control.cluster.disk.removal import remove
 
         texts = [
             one if isinstance(one, str) else one.id for one in ([run] if isinstance(run, Run | str) else run)
@@ -285,20 +286,20 @@ class Cluster:
 
     def du(self) -> dict[str, Any]:
         """Measure what clusterctl keeps on each node, and return what `du --json` prints."""
-        from clusterctl.cluster.disk.usage import du
+        from clusterctl.control.cluster.disk.usage import du
 
         disks = self._disks()
         return du(disks, None if disks.head_failed else self.target())
 
     def prune(self, dry_run: bool = False, days: float = 1) -> dict[str, Any]:
         """Delete the inputs and environments that nothing needs, and return what `prune --json` prints."""
-        from clusterctl.cluster.disk.pruning import prune
+        from clusterctl.control.cluster.disk.pruning import prune
 
         target = self.target()
         return prune(self._disks(), target, days, dry_run)
 
     def _disks(self) -> Disks:
-        from clusterctl.cluster.disk.nodes import Disks
+        from clusterctl.control.cluster.disk.nodes import Disks
 
         return Disks(self.inventory, self._fleet)
 
@@ -310,13 +311,13 @@ class Cluster:
         return self.accepted(run)
 
     def load_evaluation(self, job: str | Path, model: str | None, settings: Overrides) -> LoadedJob:
-        from clusterctl.jobs import evaluation
+        from clusterctl.control.submit import evaluation
 
         return self.resolve(evaluation.read(user_path(job), model, _settings(settings), self._inputs_dir))
 
     def scores(self, run: Run | str) -> dict[str, dict[str, Any]]:
         """An evaluation's scores by set, once it has succeeded. Works after `down`."""
-        from clusterctl.runs.metrics import read_scores
+        from clusterctl.control.runs.metrics import read_scores
 
         return read_scores(self.target().store, (run if isinstance(run, Run) else self.find(run)).id)
 
@@ -330,9 +331,9 @@ class Cluster:
         options: Sequence[str] = (),
     ) -> Iterator[Server]:
         """Yields the server once it answers at its `url`, and stops it after the block."""
-        from clusterctl.jobs import serve
-        from clusterctl.remote.forward import Forward
-        from clusterctl.runs.serving import Server
+        from clusterctl.control.runs.serving import Server
+        from clusterctl.control.ssh.forward import Forward
+        from clusterctl.control.submit import serve
 
         key = serve.key()
         target = self.target()
@@ -357,8 +358,8 @@ class Cluster:
         stdout: int = 1,
     ) -> ShellResult:
         """Wait for GPUs, and run `command`, or else a shell, on them with this process's streams."""
-        from clusterctl.jobs.shell import job
-        from clusterctl.runs import shell
+        from clusterctl.control.runs import shell
+        from clusterctl.control.submit.shell import job
 
         words = [command] if isinstance(command, str) else command
         target = self.target()
@@ -381,7 +382,8 @@ class Cluster:
 
 def try_job(job: str | Path, settings: Overrides = (), response: str | None = None) -> dict[str, Any]:
     """Return what `try --json` prints. It needs no cluster, and runs the job's reward on this machine."""
-    from clusterctl.jobs import submit, trial
+    from clusterctl.control.jobs import trial
+    from clusterctl.control.submit import submit
 
     return trial.try_job(submit.read(user_path(job), _settings(settings), ship=False), response)
 

@@ -12,13 +12,13 @@ import fabric
 import invoke
 import paramiko
 
-from clusterctl import console
 from clusterctl.api import Cluster, Error, Report, Run, Status
 from clusterctl.cli.views import live, tables
-from clusterctl.config.inventory import LOCAL, Login
-from clusterctl.config.nearest import INVENTORY, nearest_inventory
-from clusterctl.remote import openssh
-from clusterctl.remote.fleet import Fleet
+from clusterctl.common.config.inventory import LOCAL, Login
+from clusterctl.common.config.nearest import INVENTORY, nearest_inventory
+from clusterctl.control import console
+from clusterctl.control.ssh import openssh
+from clusterctl.control.ssh.fleet import Fleet
 
 
 @fabric.task

@@ -25,7 +25,7 @@ verl_NEEDS := 'verl[vllm]==0.9.1' trl==0.27.0 orjson
 	touch $@
 
 option-lists: .build/trainer-sources/.built
-	$(VENV)/bin/python tests/engines/make_option_lists.py $(<D) clusterctl/engines
+	$(VENV)/bin/python tests/control/engines/make_option_lists.py $(<D) clusterctl/control/engines
 
 test-setup: .build/trainer-sources/.built
 
@@ -46,4 +46,4 @@ trainers: .build/openrlhf/.built .build/verl/.built
 test-slow: trainers
 
 test-engines: test-setup trainers
-	$(PYTEST) -m 'slow or not slow' tests/engines tests/bridge $(ARGS)
+	$(PYTEST) -m 'slow or not slow' tests/control/engines tests/bridge $(ARGS)

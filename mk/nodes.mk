@@ -9,9 +9,9 @@ test-setup: $(WHEELS)/ray
 test-slow: $(WHEELS)/ray-oldest $(WHEELS)/builtin
 
 # `up` takes no release beyond the presets' caps, so a folder with only the newest ones would not do.
-$(CAPS): clusterctl/runtimes/presets.py | setup
+$(CAPS): clusterctl/control/runtimes/presets.py | setup
 	mkdir -p $(@D)
-	$(VENV)/bin/python -c 'from clusterctl.runtimes.presets import caps; print(*caps([], False), sep="\n")' > $@ \
+	$(VENV)/bin/python -c 'from clusterctl.control.runtimes.presets import caps; print(*caps([], False), sep="\n")' > $@ \
 	  || { rm $@; false; }
 
 $(WHEELS)/ray: | $(CAPS)

@@ -18,7 +18,7 @@ vllm-cpu: $(VLLM_ENV)/built
 
 test-vllm: test-setup vllm-cpu
 	CLUSTERCTL_TEST_INSTALL=$(CONTROL) $(VLLM_ENV)/bin/pytest -m vllm tests/trainer/sampling tests/gpu_check tests/agents \
-	  tests/trainer/rollout tests/runs/test_serve.py tests/test_sft_to_serving.py $(ARGS)
+	  tests/trainer/rollout tests/control/runs/test_serve.py tests/test_sft_to_serving.py $(ARGS)
 
 bench-sampler: test-setup vllm-cpu
 	@$(VLLM_ENV)/bin/python -m benchmarks.sampler_loop $(ARGS)

@@ -8,10 +8,10 @@ import pytest
 from pydantic import BaseModel
 
 from clusterctl.cli import cli
-from clusterctl.config.inventory import Inventory
-from clusterctl.config.load import validate
-from clusterctl.config.playbook import Playbook
-from clusterctl.engines import ENGINES, engine_of
+from clusterctl.common.config.inventory import Inventory
+from clusterctl.common.config.load import validate
+from clusterctl.common.config.playbook import Playbook
+from clusterctl.control.engines import ENGINES, engine_of
 from tests.lab.lab import REPO, merged
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/**/*.md"))]

@@ -32,7 +32,7 @@ def test_an_install_runs_init_play_up_submit_down(make_lab, tmp_path, source):
     lab.run("up")
     lab.write(
         "job.toml",
-        {"engine": "command", "command": "python -c 'import clusterctl.data.prompts; print(6 * 7)'"},
+        {"engine": "command", "command": "python -c 'import clusterctl.common.data.prompts; print(6 * 7)'"},
     )
     assert "\n42\n" in lab.run("submit", "job.toml").stdout
     assert lab.json("down")["stopped"] == ["n1", "n2"]

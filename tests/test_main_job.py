@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from clusterctl.data.hub import model_folder
+from clusterctl.common.data.hub import model_folder
 from tests.lab.modes import open_to_all
 from tests.trainer.inprocess import lines
 

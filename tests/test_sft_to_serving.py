@@ -9,9 +9,9 @@ import tomllib
 
 import pytest
 
+from tests.control.runs.model_kit import CHAT, serving, with_openai
 from tests.lab import REPO
 from tests.lab.lab import merged
-from tests.runs.model_kit import CHAT, serving, with_openai
 from tests.trainer import tiny
 from tests.trainer.inprocess import lines
 

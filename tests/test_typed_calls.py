@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 
 HEADER = """
-from clusterctl.node import files
+from clusterctl.node.files import file_io as files
 from clusterctl.node.records import Lock, NodeFacts, NodeSpec
-from clusterctl.node.run_state import RunState
-from clusterctl.remote.host import Host
-from clusterctl.runfolder.spec import RunSpec
-from clusterctl.runs.store import Store
+from clusterctl.node.runs.run_state import RunState
+from clusterctl.control.ssh.host import Host
+from clusterctl.common.runfolder.spec import RunSpec
+from clusterctl.control.runs.store import Store
 from clusterctl.trainer.workers.actors import ActorGroup
 from clusterctl.trainer.workers.learner import Learner
 

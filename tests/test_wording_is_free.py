@@ -7,18 +7,23 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from clusterctl.cluster import doctor
-from clusterctl.convert.scripts import launch
+from clusterctl.common.runfolder import protocol
+from clusterctl.control.cluster import doctor
+from clusterctl.control.convert.scripts import launch
+from clusterctl.control.runs import comparison
+from clusterctl.control.runs.failures import FailureKind, first_cause
+from clusterctl.control.runs.store import DamagedFile
+from clusterctl.control.runtimes import gpu_choice, resolver
+from clusterctl.control.ssh.diagnose import Unreachable
 from clusterctl.errors import BadInput, Error
-from clusterctl.node import RefusalWithFix, agent, gpu_health, listing, prune, terminal, working_copy
-from clusterctl.remote.diagnose import Unreachable
-from clusterctl.runfolder import protocol
-from clusterctl.runner import recovery, turn
-from clusterctl.runner.queue import Obstacle, WaitReason
-from clusterctl.runs import history
-from clusterctl.runs.failures import FailureKind, first_cause
-from clusterctl.runs.store import DamagedFile
-from clusterctl.runtimes import gpu_choice, resolver
+from clusterctl.node import RefusalWithFix
+from clusterctl.node.agent import server
+from clusterctl.node.files import listing
+from clusterctl.node.gpus import gpu_health
+from clusterctl.node.jobs import terminal
+from clusterctl.node.runs import prune, working_copy
+from clusterctl.runner.queue import recovery, turn
+from clusterctl.runner.queue.admission import Obstacle, WaitReason
 
 
 @pytest.mark.parametrize(
@@ -57,11 +62,11 @@ def test_a_short_wait_for_the_broker_is_not_shown(monkeypatch, reason, is_shown)
 
 def test_only_a_damaged_job_file_counts_as_missing(monkeypatch):
     errors = [DamagedFile("any words"), Error("the link is damaged")]
-    monkeypatch.setattr(history, "read_json", MagicMock(side_effect=errors))
+    monkeypatch.setattr(comparison, "read_json", MagicMock(side_effect=errors))
 
-    assert history.stored_job(None, "run") == {}
+    assert comparison.stored_job(None, "run") == {}
     with pytest.raises(Error, match="the link"):
-        history.stored_job(None, "run")
+        comparison.stored_job(None, "run")
 
 
 @pytest.mark.parametrize(
@@ -115,7 +120,7 @@ def test_a_problem_and_its_fix_stay_apart_whatever_their_punctuation(monkeypatch
 
     refusal = pickle.loads(pickle.dumps(RefusalWithFix("one; two", "three; four")))
     monkeypatch.setattr(listing, "entries", MagicMock(side_effect=refusal))
-    answer = agent._answer({"function": "listing.entries", "args": {}, "has_data": False}, b"", None)
+    answer = server._answer({"function": "listing.entries", "args": {}, "has_data": False}, b"", None)
     assert answer == {"error": "one; two; three; four", "problem": "one; two", "fix": "three; four"}
 
 

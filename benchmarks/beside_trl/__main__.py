@@ -16,7 +16,7 @@ from statistics import fmean, median
 from benchmarks.beside_trl import runs
 from benchmarks.beside_trl.cases import CASES, MODEL, WINDOW, Case, Problem
 from benchmarks.beside_trl.runs import Run
-from clusterctl.data.hub import model_folder
+from clusterctl.common.data.hub import model_folder
 from tests.lab import REPO, Lab, why_not
 from tests.lab.modes import open_to_all
 

@@ -13,7 +13,7 @@ import trl
 from datasets import Dataset
 
 from benchmarks.beside_trl.reward import digits_and_capitals
-from clusterctl.data import hub
+from clusterctl.common.data import hub
 from clusterctl.trainer.model import cpu
 
 COMMON = {

@@ -16,8 +16,8 @@ from benchmarks.gpu.machine import find_cards
 from benchmarks.gpu.results import OURS, TRAINERS, VERL, Run
 from benchmarks.gpu.runs import Bench, Limits
 from benchmarks.gpu.work import CASES, Work
-from clusterctl.data.hub import model_folder
-from clusterctl.engines.memory import Shape
+from clusterctl.common.data.hub import model_folder
+from clusterctl.control.engines.memory import Shape
 from clusterctl.errors import BadInput, Error
 from tests.gpu_check.gpu_rows import Failed
 from tests.lab import REPO

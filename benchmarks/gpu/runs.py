@@ -17,9 +17,9 @@ from benchmarks.gpu import verl_tuning
 from benchmarks.gpu.machine import Cards, memory_used
 from benchmarks.gpu.results import OURS, VERL, Result, Run, cycle
 from benchmarks.gpu.work import Work
-from clusterctl.node import run_state
-from clusterctl.runfolder import protocol
-from clusterctl.runfolder.records import Metrics
+from clusterctl.common.runfolder import protocol
+from clusterctl.common.runfolder.records import Metrics
+from clusterctl.node.runs import run_state
 from tests.gpu_check import gpu_memory
 from tests.gpu_check.gpu_clusters import Cluster
 from tests.gpu_check.gpu_rows import Failed
@@ -63,7 +63,7 @@ class Bench:
         if not self.cards:
             env |= CPU_VLLM | {"OMP_NUM_THREADS": "1"}
             env |= (
-                _verl_on_cpus()["env"] | {"PYTHONPATH": str(REPO / "tests/engines")}
+                _verl_on_cpus()["env"] | {"PYTHONPATH": str(REPO / "tests/control/engines")}
                 if trainer == VERL
                 else {}
             )
@@ -132,6 +132,6 @@ def _text(file: Path) -> str:
 
 
 def _verl_on_cpus() -> dict[str, Any]:
-    from tests.engines.test_real_trainers import ON_CPUS  # needs pytest, which a GPU machine may lack
+    from tests.control.engines.test_real_trainers import ON_CPUS  # needs pytest, which a GPU machine may lack
 
     return ON_CPUS[VERL]

@@ -14,9 +14,9 @@ from typing import Any
 
 from benchmarks.gpu.machine import Cards
 from benchmarks.gpu.work import Work, state_bytes
-from clusterctl.engines.memory import GIB
-from clusterctl.engines.memory.external import LAYER_BYTES
-from clusterctl.engines.verl.rules import ACTOR, CRITIC_TOKENS, MODEL, REF, ROLLOUT
+from clusterctl.control.engines.memory import GIB
+from clusterctl.control.engines.memory.external import LAYER_BYTES
+from clusterctl.control.engines.verl.rules import ACTOR, CRITIC_TOKENS, MODEL, REF, ROLLOUT
 
 Options = dict[str, Any]
 RESERVE = 4 * GIB  # of a card: CUDA's contexts and graphs, and the weights on their way to the engine

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.gpu.machine import Cards
-from clusterctl.config.load import override, validate
-from clusterctl.config.ppo import PpoJob
-from clusterctl.engines.memory import GIB, Shape
+from clusterctl.common.config.load import override, validate
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.control.engines.memory import GIB, Shape
 
 JOBS = Path(__file__).with_name("jobs")
 CASES = ("ppo", "grpo")

@@ -1,17 +1,17 @@
 """An episode's conversation as token ids, which only grow: what was sampled is never encoded again."""
 
 from clusterctl.agents.environments import Description
-from clusterctl.chat.call_syntax import ToolCall
-from clusterctl.chat.calls import CallReader
-from clusterctl.chat.messages import Message, Messages, is_reply, tool_call, tool_name
-from clusterctl.chat.renderer import Renderer
-from clusterctl.chat.replies import ModelReply
-from clusterctl.chat.template import NEXT_QUESTION, QUESTION, THOUGHT
-from clusterctl.chat.vocabulary import SPLIT, any_of, as_characters
-from clusterctl.config.ppo import PpoJob
-from clusterctl.data.prompts import Prompt, PromptBuilder
+from clusterctl.common.chat.call_syntax import ToolCall
+from clusterctl.common.chat.calls import CallReader
+from clusterctl.common.chat.messages import Message, Messages, is_reply, tool_call, tool_name
+from clusterctl.common.chat.renderer import Renderer
+from clusterctl.common.chat.replies import ModelReply
+from clusterctl.common.chat.template import NEXT_QUESTION, QUESTION, THOUGHT
+from clusterctl.common.chat.vocabulary import SPLIT, any_of, as_characters
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.data.prompts import Prompt, PromptBuilder
+from clusterctl.common.runfolder.records import warn
 from clusterctl.errors import BadInput, BadRow
-from clusterctl.runfolder.records import warn
 
 LEFT_OUT = "\n[...]\n"
 PROMPT_END = 16  # tokens, in which a template may have opened the thinking

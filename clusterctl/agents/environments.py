@@ -12,12 +12,12 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
 
-from clusterctl import user_code
-from clusterctl.chat.messages import Schema
-from clusterctl.config.ppo import Agent
-from clusterctl.config.sources import local_path
+from clusterctl.common import user_code
+from clusterctl.common.chat.messages import Schema
+from clusterctl.common.config.ppo import Agent
+from clusterctl.common.config.sources import local_path
+from clusterctl.common.runfolder.records import progress
 from clusterctl.errors import BadInput, Error
-from clusterctl.runfolder.records import progress
 
 TICK = 0.1  # seconds between looks at the deadlines
 MOST_SUSPECTS = 16  # with more calls under way when a process fails, none of them stands out

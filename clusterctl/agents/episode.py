@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from clusterctl.agents.chat import Chat
 from clusterctl.agents.environments import Environment
-from clusterctl.chat.call_syntax import UNKNOWN, ToolCall
-from clusterctl.chat.messages import Messages, tool_call, tool_name
-from clusterctl.data.prompts import Prompt
+from clusterctl.common.chat.call_syntax import UNKNOWN, ToolCall
+from clusterctl.common.chat.messages import Messages, tool_call, tool_name
+from clusterctl.common.data.prompts import Prompt
 from clusterctl.errors import BadRow, Error
 
 DONE, MAX_TURNS, MAX_TOKENS, CUT_OFF = ENDINGS = ("done", "max_turns", "max_tokens", "cut_off")

@@ -8,8 +8,8 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from clusterctl.chat.messages import Schema
-from clusterctl.user_code import InvalidFunction
+from clusterctl.common.chat.messages import Schema
+from clusterctl.common.user_code import InvalidFunction
 
 _TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", NoneType: "null"}
 _TYPES |= {list: "array", tuple: "array", dict: "object"}

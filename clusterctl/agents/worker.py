@@ -21,9 +21,9 @@ from typing import Any
 
 from clusterctl.agents.arguments import as_declared
 from clusterctl.agents.schemas import tool_schema
+from clusterctl.common.runfolder.redact import blank
+from clusterctl.common.user_code import FileFinder, InvalidFunction, explain, load
 from clusterctl.errors import EnvironmentBroken
-from clusterctl.runfolder.redact import blank
-from clusterctl.user_code import FileFinder, InvalidFunction, explain, load
 
 RESERVED = ("reset", "get_reward", "respond")
 MOST_CHARACTERS = 1 << 20  # of a text that leaves this process

@@ -12,13 +12,13 @@ import ray
 from clusterctl.bridge import convert, hooks, hub_models, logs, reward_model
 from clusterctl.bridge.collect import collect
 from clusterctl.bridge.process import TrainerProcess
-from clusterctl.config.external import ExternalJob, ExternalPpoJob, SftJob
-from clusterctl.config.sources import local_path
-from clusterctl.data import hub, lora_merge
+from clusterctl.common.config.external import ExternalJob, ExternalPpoJob, SftJob
+from clusterctl.common.config.sources import local_path
+from clusterctl.common.data import hub, lora_merge
+from clusterctl.common.runfolder import protocol, record
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import Refusal
-from clusterctl.runfolder import protocol, record
-from clusterctl.runner.mirror import Mirror
+from clusterctl.runner.copies.mirror import Mirror
 from clusterctl.runner.nodes import names, pinned
 
 SOURCES = ("model.path", "reward.model", "data.train", "data.eval")

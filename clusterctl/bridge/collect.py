@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 import transformers
 
-from clusterctl.data import offline_imports
+from clusterctl.common.data import offline_imports
+from clusterctl.common.runfolder import protocol
+from clusterctl.common.runfolder.records import warn
 from clusterctl.errors import BadInput
-from clusterctl.node import files
-from clusterctl.runfolder import protocol
-from clusterctl.runfolder.records import warn
-from clusterctl.runner.mirror import Mirror, Written
+from clusterctl.node.files import file_io
+from clusterctl.runner.copies.mirror import Mirror, Written
 
 LORA = "lora_train_meta.json"  # in a checkpoint of verl's
 MERGE_SECONDS = 4 * 3600
@@ -35,7 +35,7 @@ def collect(engine: str, folder: Path, mirror: Mirror) -> None:
 
 def _from_checkpoint(folder: Path, mirror: Mirror, away: Written) -> None:
     """Take the model from verl's last checkpoint, which has a shard per rank and perhaps a whole copy."""
-    here = {f"{protocol.CHECKPOINTS}/{name}" for name in files.tree(folder / protocol.CHECKPOINTS)}
+    here = {f"{protocol.CHECKPOINTS}/{name}" for name in file_io.tree(folder / protocol.CHECKPOINTS)}
     saved = {
         name for names in (here, *away.values()) for name in names if name.startswith(protocol.CHECKPOINTS)
     }
@@ -44,7 +44,7 @@ def _from_checkpoint(folder: Path, mirror: Mirror, away: Written) -> None:
     whole = f"{actor}/huggingface"
     if f"{whole}/config.json" not in saved:  # a run that was resumed after its last step has moved it already
         mirror.claim({})
-        if not files.tree(folder / protocol.MODEL):
+        if not file_io.tree(folder / protocol.MODEL):
             warn("verl saved no checkpoint, so there is no model; see trainer.save_freq in [extra]")
         return
     has_weights = any(name.startswith(f"{whole}/") and name.endswith(".safetensors") for name in saved)
@@ -55,9 +55,9 @@ def _from_checkpoint(folder: Path, mirror: Mirror, away: Written) -> None:
     with tempfile.TemporaryDirectory(dir=folder, prefix=".merging-") as scratch:
         model = folder / whole if ready else _merged(folder / actor, Path(scratch))
         if (model / protocol.ADAPTER).exists():  # it lies beside the model, as the built-in trainer's does
-            files.delete(folder / protocol.ADAPTER)
+            file_io.delete(folder / protocol.ADAPTER)
             (model / protocol.ADAPTER).rename(folder / protocol.ADAPTER)
-        files.delete(folder / protocol.MODEL)
+        file_io.delete(folder / protocol.MODEL)
         model.rename(folder / protocol.MODEL)
 
 

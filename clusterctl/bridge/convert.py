@@ -12,16 +12,16 @@ from typing import Any
 
 import transformers
 
-from clusterctl.config.external import ExternalJob, ExternalPpoJob, SftJob
-from clusterctl.config.ppo import DEFAULT_STEPS, USUAL_EXAMPLE
-from clusterctl.data import hub
-from clusterctl.data.model_files import ModelReader
-from clusterctl.data.prompts import Prompt, PromptBuilder
-from clusterctl.data.sets import fits, load_sets
-from clusterctl.data.tokenizer import from_transformers
+from clusterctl.common.config.external import ExternalJob, ExternalPpoJob, SftJob
+from clusterctl.common.config.ppo import DEFAULT_STEPS, USUAL_EXAMPLE
+from clusterctl.common.data import hub
+from clusterctl.common.data.model_files import ModelReader
+from clusterctl.common.data.prompts import Prompt, PromptBuilder
+from clusterctl.common.data.sets import fits, load_sets
+from clusterctl.common.data.tokenizer import from_transformers
+from clusterctl.common.runfolder.records import TRAIN_SAMPLES
 from clusterctl.errors import BadInput
 from clusterctl.rewards import completion_of, context_of, load_scorer
-from clusterctl.runfolder.records import TRAIN_SAMPLES
 
 EVAL_SAMPLES = 32  # samples pass through the trainer's log, so only this many are recorded
 ADAPTER = """from pathlib import Path

@@ -20,9 +20,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from clusterctl.node import files
-from clusterctl.runfolder import protocol
-from clusterctl.runfolder.tail import Tail
+from clusterctl.common.runfolder import protocol
+from clusterctl.common.runfolder.tail import Tail
+from clusterctl.node.files import file_io
 
 # Protocol, not to be reworded: the bridge looks for these three markers in the trainer's output.
 SAVED = "clusterctl: saved on request"
@@ -180,7 +180,7 @@ def _hook_class(module_name: str, name: str, last_step: int) -> None:
 def await_last_line(metrics: Path, last_step: int) -> None:
     """Wait for the last step's metrics, since an exiting driver gives Ray only 0.5 s to forward them."""
     deadline = time.monotonic() + FORWARD_SECONDS
-    rows = Tail(partial(files.read, str(metrics)))
+    rows = Tail(partial(file_io.read, str(metrics)))
     while time.monotonic() < deadline and not any(row and row["step"] == last_step for row in rows.new()):
         time.sleep(0.2)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import ray
 
-from clusterctl.config import sources
-from clusterctl.config.external import ExternalJob
-from clusterctl.data import hub
+from clusterctl.common.config import sources
+from clusterctl.common.config.external import ExternalJob
+from clusterctl.common.data import hub
 from clusterctl.runner.nodes import pinned
 
 DOWNLOAD_SECONDS = 4 * 3600

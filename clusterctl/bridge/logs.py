@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.bridge import hooks
+from clusterctl.common.runfolder import protocol, records
 from clusterctl.rewards import adapters
 from clusterctl.rewards.base import Grade, summary
-from clusterctl.runfolder import protocol, records
 
 LogRecord = dict[str, Any]
 _NUMBER = r"(?:[\w.]+\()?(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"  # also as np.float64(0.5) or tensor(0.5)

@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable, Iterator
 
 from clusterctl.bridge import hooks, logs
+from clusterctl.common.runfolder import protocol, records
 from clusterctl.errors import BadInput
-from clusterctl.node import arguments
+from clusterctl.node.jobs import arguments
 from clusterctl.rewards import adapters
-from clusterctl.runfolder import protocol, records
 
 OPENRLHF_SAMPLE = "] Sample: ["  # marks the response that OpenRLHF logs at each step
 GRACE_SECONDS = 20

@@ -10,8 +10,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from clusterctl.bridge.convert import tokenizer_of
-from clusterctl.config.external import ExternalPpoJob
-from clusterctl.data import hub
+from clusterctl.common.config.external import ExternalPpoJob
+from clusterctl.common.data import hub
 from clusterctl.errors import BadInput
 
 OTHERWISE = 'name another, or set engine = "builtin"'

@@ -1,6 +1,6 @@
 """`python -m clusterctl.bridge.serve`: runs vLLM's server on a node, for as long as the laptop is there.
 
-The server has no port. It listens on a socket in a private folder, which node/tunnel.py brings to the laptop.
+The server has no port. It listens on a socket in a private folder, which node/agent/tunnel.py brings to the laptop.
 """
 
 import contextlib
@@ -16,14 +16,17 @@ from typing import Any
 import ray
 
 from clusterctl.bridge import serve_key
-from clusterctl.chat.renderer import Renderer
-from clusterctl.config.serve import ServeJob
-from clusterctl.data import hub, tokenizer
-from clusterctl.data.model_files import ModelReader, Unknown
+from clusterctl.common.chat.renderer import Renderer
+from clusterctl.common.config.serve import ServeJob
+from clusterctl.common.data import hub, tokenizer
+from clusterctl.common.data.model_files import ModelReader, Unknown
+from clusterctl.common.runfolder import loopback, protocol, record
 from clusterctl.errors import BadInput, BadRow, Error
-from clusterctl.node import files, paths, run_models, run_state, tunnel
-from clusterctl.runfolder import loopback, protocol, record
-from clusterctl.runner.command_actor import KILL_SECONDS, CommandActor
+from clusterctl.node import paths
+from clusterctl.node.agent import tunnel
+from clusterctl.node.files import file_io
+from clusterctl.node.runs import run_models, run_state
+from clusterctl.runner.launch.command_actor import KILL_SECONDS, CommandActor
 from clusterctl.runner.nodes import remote
 
 ROOM_SECONDS = 600
@@ -81,7 +84,7 @@ class ServerActor(CommandActor):
     def launch(self, job: ServeJob) -> None:
         variables = VARIABLES | ({} if job.gpus else ON_CPUS) | {serve_key.HASH: job.key_hash}
         model = hub.model_folder(job.model.path)
-        files.write_json(self.folder / "generation_config.json", generation_config(model))
+        file_io.write_json(self.folder / "generation_config.json", generation_config(model))
         self.start(command(job, model, self.folder), variables)
 
     def silence(self) -> float:
@@ -108,7 +111,7 @@ class ServerActor(CommandActor):
         if self._process:
             self._process.wait(END_SECONDS)
         self.send(signal.SIGKILL)
-        files.delete(self.folder)
+        file_io.delete(self.folder)
 
 
 def _call(server: Any, method: Any, seconds: float = CALL_SECONDS) -> Any:
@@ -116,7 +119,7 @@ def _call(server: Any, method: Any, seconds: float = CALL_SECONDS) -> Any:
 
 
 def serve(job: ServeJob, server: Any, place: dict[str, str], folder: Path) -> int:
-    files.write_json(folder / protocol.SERVER, place | {"ready": False})
+    file_io.write_json(folder / protocol.SERVER, place | {"ready": False})
     launched = remote(server, ServerActor.launch)(job)
     ready = False
     deadline = time.monotonic() + START_SECONDS
@@ -135,12 +138,12 @@ def serve(job: ServeJob, server: Any, place: dict[str, str], folder: Path) -> in
         if code is not None:
             return 1
         if not ready and (ready := _call(server, ServerActor.answers)):
-            files.write_json(folder / protocol.SERVER, place | {"ready": True})
+            file_io.write_json(folder / protocol.SERVER, place | {"ready": True})
     return protocol.EXIT_STOPPED
 
 
 def run(job: ServeJob, folder: Path) -> int:
-    files.delete(folder / protocol.SERVER)
+    file_io.delete(folder / protocol.SERVER)
     ray.init(log_to_driver=False, logging_level="error")
     server = ray.remote(ServerActor).options(num_cpus=job.cpus, num_gpus=job.gpus, max_concurrency=2).remote()
     opened = remote(server, ServerActor.open)()
@@ -153,7 +156,7 @@ def run(job: ServeJob, folder: Path) -> int:
     try:
         return serve(job, server, ray.get(opened), folder)
     finally:
-        files.delete(folder / protocol.SERVER)
+        file_io.delete(folder / protocol.SERVER)
         ray.wait([remote(server, ServerActor.close)()], timeout=END_SECONDS + KILL_SECONDS)
 
 

@@ -60,7 +60,7 @@ def _run() -> int | None:
 
 
 def _fail(error: Error) -> int:
-    from clusterctl import console
+    from clusterctl.control import console
 
     if os.environ.get("CLUSTERCTL_DEBUG"):
         raise error

@@ -15,9 +15,9 @@ from clusterctl.cli.verb import Call, verb
 @click.option("--force", is_flag=True, help="Also stop others' nodes, and those of an unreachable head.")
 def up(call: Call, timeout: float, force: bool) -> None:
     """Make the cluster match the inventory."""
-    from clusterctl import console
     from clusterctl.cli.views import tables
-    from clusterctl.cluster.up import Incomplete
+    from clusterctl.control import console
+    from clusterctl.control.cluster.up import Incomplete
 
     began = time.monotonic()
     try:
@@ -59,8 +59,8 @@ def down(call: Call, force: bool) -> None:
 )
 def doctor(call: Call, collective: bool, timeout: float, bundle: Path | None) -> int:
     """Check every node and link. Exit 1 if one fails."""
-    from clusterctl import console
     from clusterctl.cli.views import tables
+    from clusterctl.control import console
 
     report = call.cluster.doctor(collective, timeout, bundle)
     call.report(report)
@@ -85,9 +85,9 @@ def init(call: Call, hosts: tuple[str, ...], name: str | None, **ssh: str | None
     A HOST is a name, user@name:port, a range such as 'gpu[01-04]', or a file: an MPI or DeepSpeed
     hostfile, an Ansible inventory, or the YAML of `ray up`.
     """
-    from clusterctl import console
-    from clusterctl.cluster.init import init
-    from clusterctl.config.sources import user_path
+    from clusterctl.common.config.sources import user_path
+    from clusterctl.control import console
+    from clusterctl.control.cluster.init import init
 
     given = {key: value for key, value in ssh.items() if value}
     written = list(map(str, init(user_path(call.inventory_path), list(hosts), name, given, call.fleet)))

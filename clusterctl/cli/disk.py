@@ -12,8 +12,8 @@ def du(call: Call) -> int:
     """Show what runs, checkpoints, inputs, environments and caches take on each node."""
     from rich.filesize import decimal
 
-    from clusterctl import console
-    from clusterctl.cluster.disk.usage import KINDS, ONLY_COPY
+    from clusterctl.control import console
+    from clusterctl.control.cluster.disk.usage import KINDS, ONLY_COPY
 
     def sizes(row: dict[str, int], keys: tuple[str, ...]) -> list[str]:
         return [decimal(row[key]) if row[key] else "-" for key in keys]
@@ -49,7 +49,7 @@ def du(call: Call) -> int:
 )
 def rm(call: Call, run_ids: tuple[str, ...], checkpoints: bool, force: bool) -> None:
     """Delete runs that have ended, or whole sweeps, with their models and checkpoints."""
-    from clusterctl import console
+    from clusterctl.control import console
 
     sizes = {}
     for run, size in call.cluster.rm_all(run_ids, checkpoints, force):
@@ -69,7 +69,7 @@ def prune(call: Call, dry_run: bool, days: float) -> int:
     """Delete the inputs and environments that no run or cluster needs."""
     from rich.filesize import decimal
 
-    from clusterctl import console
+    from clusterctl.control import console
 
     found = call.cluster.prune(dry_run, days)
     call.report(found)
@@ -87,7 +87,7 @@ def prune(call: Call, dry_run: bool, days: float) -> int:
 
 
 def _conclude(errors: dict[str, str], action: str) -> int:
-    from clusterctl import console
+    from clusterctl.control import console
 
     for name, error in errors.items():
         console.fail(f"{name} was not {action}: {error}")

@@ -12,7 +12,7 @@ from clusterctl.cli.verb import Call, verb
 from clusterctl.errors import Error
 
 if TYPE_CHECKING:
-    from clusterctl.runs.runs import Run
+    from clusterctl.control.runs.runs import Run
 
 run_argument = click.argument("run_id", metavar="ID")
 
@@ -36,10 +36,10 @@ def submit(
     force: bool,
 ) -> int:
     """Plan, ship, start and follow a job. Ctrl-C only detaches."""
-    from clusterctl import console
     from clusterctl.cli.views import run_tables
     from clusterctl.cli.views.live import View
-    from clusterctl.runs.runs import with_progress
+    from clusterctl.control import console
+    from clusterctl.control.runs.runs import with_progress
 
     if job is None and resume is None and like is None:
         raise click.UsageError("Name a job file, or a run with --resume or --like.")
@@ -108,8 +108,8 @@ def jobs(call: Call) -> None:
 def logs(call: Call, run_id: str | None, follow: bool, tail: int | None, node: str | None) -> None:
     """Print a run's output."""
     from clusterctl.cli.views.log_printer import LogPrinter
-    from clusterctl.cluster.status import node_logs
-    from clusterctl.runs import logs, runs
+    from clusterctl.control.cluster.status import node_logs
+    from clusterctl.control.runs import logs, runs
 
     if (run_id is None) == (node is None) or (node and follow):
         raise click.UsageError("Name a run, or a node with --node. Only a run can be followed.")
@@ -138,19 +138,19 @@ def logs(call: Call, run_id: str | None, follow: bool, tail: int | None, node: s
 @click.option("--force", is_flag=True, help="Even if it is another person's.")
 def stop(call: Call, run_id: str, timeout: float, force: bool) -> None:
     """Ask a run, or all runs of a sweep, to save and end."""
-    from clusterctl.runs import history
+    from clusterctl.control.runs import comparison
 
     stopped = []
     for run in call.cluster.stop_all(run_id, timeout, force):
-        step = history.checkpoint_step(call.target.store, run.id) if run.has_folder else None
+        step = comparison.checkpoint_step(call.target.store, run.id) if run.has_folder else None
         stopped.append(vars(run) | {"checkpoint": step})
         _say_stopped(call, run, step)
     call.report(stopped[-1] | ({"jobs": stopped} if stopped[1:] else {}))
 
 
 def _say_stopped(call: Call, run: Run, step: int | None) -> None:
-    from clusterctl import console
-    from clusterctl.runs import history
+    from clusterctl.control import console
+    from clusterctl.control.runs import comparison
 
     console.say(f"{run.id} is {run.status}" + (f": {run.message}" if run.message else ""))
     if run.status != "STOPPED" or not run.has_folder or run.is_shell:
@@ -158,7 +158,7 @@ def _say_stopped(call: Call, run: Run, step: int | None) -> None:
     resume = call.hint("submit", "--resume", run.id)
     if step is not None:
         console.say(f"{'It last saved' if run.message else 'It has saved'} step {step}. Go on with: {resume}")
-    elif (job := history.stored_job(call.target.store, run.id).get("job", {})).get("engine") == "command":
+    elif (job := comparison.stored_job(call.target.store, run.id).get("job", {})).get("engine") == "command":
         console.say(f"Run it again, with its run folder as it is: {resume}")
     elif job.get("engine") != "serve" and job.get("task") != "eval":
         console.say("It has no checkpoint on the head")
@@ -173,8 +173,8 @@ def _say_stopped(call: Call, run: Run, step: int | None) -> None:
 @click.option("--best", is_flag=True, help="Just the best checkpoint's model, straight into DIR.")
 def fetch(call: Call, run_id: str, folder: Path, only: tuple[str, ...], best: bool) -> None:
     """Copy a run folder's contents into DIR. Works after `down`."""
-    from clusterctl import console
-    from clusterctl.config.sources import user_path
+    from clusterctl.common.config.sources import user_path
+    from clusterctl.control import console
 
     if best and only:
         raise click.UsageError("Give --best or --only, not both.")

@@ -11,7 +11,7 @@ from clusterctl.cli.verb import Call, verb
 from clusterctl.errors import Error
 
 if TYPE_CHECKING:
-    from clusterctl.runs.serving import Server
+    from clusterctl.control.runs.serving import Server
 
 
 @verb
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 @click.option("--force", is_flag=True, help="Even if it does not fit by the plan; skip the trial too.")
 def eval_(call: Call, job: Path, model: str | None, settings: tuple[str, ...], force: bool) -> int:
     """Score a model on a job's held-out sets. Ctrl-C only detaches."""
-    from clusterctl import console
     from clusterctl.cli.views.live import View
+    from clusterctl.control import console
 
     loaded = call.cluster.load_evaluation(job, model, settings)
     view = View(call.target, None, loaded.shipment.job)
@@ -55,7 +55,7 @@ def serve(
     """Serve a model by OpenAI's API on a port of this machine, until Ctrl-C."""
     import signal
 
-    from clusterctl import console
+    from clusterctl.control import console
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
@@ -73,8 +73,8 @@ def _say_how_to_call(call: Call, server: Server) -> None:
     import os
     import sys
 
-    from clusterctl import console
-    from clusterctl.jobs.serve import KEY
+    from clusterctl.control import console
+    from clusterctl.control.submit.serve import KEY
 
     key = None if KEY in os.environ else server.key
     call.report({"id": server.run.id, "url": server.url, "model": server.model, "key": key})

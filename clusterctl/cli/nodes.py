@@ -22,8 +22,8 @@ def _on_some_nodes(function: Callable[..., int]) -> Callable[..., int]:
 @_on_some_nodes
 def play(call: Call, playbook: str | None, check: bool, settings: list[str], **which: list[str]) -> int:
     """Prepare nodes by a playbook: a file, or a shipped one. Without one, list those."""
-    from clusterctl import console
-    from clusterctl.playbook import play
+    from clusterctl.control import console
+    from clusterctl.control.playbook import play
 
     if playbook is None:
         call.report({"playbooks": play.descriptions()})
@@ -45,7 +45,7 @@ def play(call: Call, playbook: str | None, check: bool, settings: list[str], **w
 )
 def exec_(call: Call, nodes: list[str], labels: list[str], **how: Any) -> int:
     """Run a command on the nodes. One quoted word is a shell line."""
-    from clusterctl.playbook import choice, execute
+    from clusterctl.control.playbook import choice, execute
 
     one_node = len(choice.chosen(call.inventory, nodes, labels)) == 1
     how["stream"] |= one_node and not call.as_json  # there are no equal lines to group
@@ -62,9 +62,10 @@ def exec_(call: Call, nodes: list[str], labels: list[str], **how: Any) -> int:
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a key of the job.")
 def export(call: Call, form: str, job: str | None, image: str | None, settings: list[str]) -> None:
     """Print the inventory, and a job, as manifests for Kubernetes."""
-    from clusterctl.config.sources import user_path
-    from clusterctl.convert import kuberay
-    from clusterctl.jobs import run_sources, submit
+    from clusterctl.common.config.sources import user_path
+    from clusterctl.control.convert import kuberay
+    from clusterctl.control.jobs import run_sources
+    from clusterctl.control.submit import submit
 
     loaded = submit.read(user_path(job), settings) if job else None
     for key, text in run_sources.named(loaded.shipment.job).items() if loaded else ():

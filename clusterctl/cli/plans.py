@@ -11,8 +11,8 @@ from clusterctl.cli.verb import Call, verb
 from clusterctl.errors import BadInput, Error
 
 if TYPE_CHECKING:
-    from clusterctl.jobs.load import LoadedJob
-    from clusterctl.jobs.planning.capacity import ClusterCapacity
+    from clusterctl.control.jobs.load import LoadedJob
+    from clusterctl.control.plan.capacity import ClusterCapacity
 
 
 @verb
@@ -41,12 +41,13 @@ def try_(call: Call, job: Path, response: str | None, settings: tuple[str, ...])
 @click.option("--offline", is_flag=True, help="Trust the inventory, and use no network.")
 def plan(call: Call, file: Path, settings: tuple[str, ...], offline: bool) -> int:
     """Show where each role of a job or a launch script goes, and whether it fits."""
-    from clusterctl import console
-    from clusterctl.config.load import read_toml
-    from clusterctl.convert import scripts
-    from clusterctl.convert.scripts import given_values, launch, planning
-    from clusterctl.jobs import load
-    from clusterctl.jobs.planning import plan, render
+    from clusterctl.common.config.load import read_toml
+    from clusterctl.control import console
+    from clusterctl.control.convert import scripts
+    from clusterctl.control.convert.scripts import given_values, launch, planning
+    from clusterctl.control.jobs import load
+    from clusterctl.control.plan import planner as plan
+    from clusterctl.control.plan import render
 
     try:
         if scripts.is_script(file):
@@ -83,8 +84,8 @@ def plan(call: Call, file: Path, settings: tuple[str, ...], offline: bool) -> in
 @click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="Give a variable, or a flag.")
 def import_(call: Call, script: Path, engine: str | None, settings: tuple[str, ...] = ()) -> None:
     """Print the job file for a launch script or a Ray Train YAML. The script is never run."""
-    from clusterctl import console
-    from clusterctl.convert import scripts
+    from clusterctl.control import console
+    from clusterctl.control.convert import scripts
 
     imported = scripts.to_job(script, engine, settings)
     call.report(vars(imported))
@@ -95,7 +96,7 @@ def import_(call: Call, script: Path, engine: str | None, settings: tuple[str, .
 
 
 def _resolved(call: Call, job: LoadedJob) -> LoadedJob:
-    from clusterctl import console
+    from clusterctl.control import console
 
     try:
         return call.cluster.resolve(job)
@@ -107,11 +108,11 @@ def _resolved(call: Call, job: LoadedJob) -> LoadedJob:
 
 
 def _capacity(call: Call, offline: bool) -> ClusterCapacity:
-    from clusterctl.jobs.planning import capacity
+    from clusterctl.control.plan import capacity
 
     declared = capacity.declared(call.inventory)
     if not offline:
-        from clusterctl.jobs.planning.live_capacity import live
+        from clusterctl.control.plan.live_capacity import live
 
         try:
             return live(call.target)

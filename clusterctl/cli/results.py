@@ -21,9 +21,9 @@ def watch(call: Call, run_id: str | None, once: bool) -> None:
 @click.option("-o", "--output", default="report.html", metavar="FILE", help="[report.html]")
 def report(call: Call, run_ids: tuple[str, ...], output: str) -> None:
     """Write one HTML page that compares runs. Works after `down`."""
-    from clusterctl import console
     from clusterctl.cli.views.report import page
-    from clusterctl.config.sources import user_path
+    from clusterctl.common.config.sources import user_path
+    from clusterctl.control import console
 
     found = {run.id: run for text in run_ids for run in call.cluster.find_all(text)}
     text = page(call.target.store, list(found.values()))
@@ -45,9 +45,9 @@ def dashboard(call: Call, port: int, no_browser: bool) -> None:
     """Open Ray's dashboard through SSH, until Ctrl-C."""
     import sys
 
-    from clusterctl import console
     from clusterctl.cli.browser import opened
-    from clusterctl.remote.dashboard import Dashboard
+    from clusterctl.control import console
+    from clusterctl.control.ray.dashboard import Dashboard
 
     call.target.live_api.nodes()  # a wrong address or token shows here, not in the browser
     with Dashboard(call.target.live_api, port) as server:

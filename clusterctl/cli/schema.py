@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from clusterctl.config.inventory import Inventory
-from clusterctl.config.playbook import Playbook
-from clusterctl.engines import ENGINES, TASKS
+from clusterctl.common.config.inventory import Inventory
+from clusterctl.common.config.playbook import Playbook
+from clusterctl.control.engines import ENGINES, TASKS
 
 Schema = dict[str, Any]
 _MODELS: dict[str, type[BaseModel]] = {"inventory": Inventory, "playbook": Playbook}

@@ -16,7 +16,7 @@ def shell(call: Call, words: list[str], gpus: int | None, node: str | None, port
     import signal
     import sys
 
-    from clusterctl import console
+    from clusterctl.control import console
 
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a closed stream's number would go to ssh
         pass

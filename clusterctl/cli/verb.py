@@ -13,9 +13,9 @@ from clusterctl.errors import Error
 
 if TYPE_CHECKING:
     from clusterctl.api import Cluster
-    from clusterctl.config.inventory import Inventory
-    from clusterctl.remote.fleet import Fleet
-    from clusterctl.runs.runs import Target
+    from clusterctl.common.config.inventory import Inventory
+    from clusterctl.control.runs.runs import Target
+    from clusterctl.control.ssh.fleet import Fleet
 
 
 class Call:
@@ -28,15 +28,15 @@ class Call:
 
     @functools.cached_property
     def inventory(self) -> Inventory:
-        from clusterctl.config.inventory import load_inventory
-        from clusterctl.config.nearest import nearest_inventory
+        from clusterctl.common.config.inventory import load_inventory
+        from clusterctl.common.config.nearest import nearest_inventory
 
         named = _inventory_source() is not click.core.ParameterSource.DEFAULT
         return load_inventory(self.inventory_path if named else nearest_inventory())
 
     @functools.cached_property
     def fleet(self) -> Fleet:
-        from clusterctl.remote.fleet import Fleet
+        from clusterctl.control.ssh.fleet import Fleet
 
         return click.get_current_context().with_resource(Fleet())
 
@@ -90,7 +90,7 @@ def verb(function: Callable[..., int | None]) -> click.Command:
     )
     @functools.wraps(function)
     def command(inventory: str, as_json: bool, **options: Any) -> None:
-        from clusterctl import console
+        from clusterctl.control import console
 
         call = Call(inventory, as_json)
         if as_json:

@@ -7,19 +7,19 @@ from typing import Any
 
 from rich.live import Live
 
-from clusterctl import console
 from clusterctl.cli.verb import Call
 from clusterctl.cli.views import watch_frame
-from clusterctl.cluster import status
-from clusterctl.cluster.gpu_status import GpuPoller
-from clusterctl.cluster.usage import NodeUsage, usage
-from clusterctl.config.inventory import Inventory
+from clusterctl.common.config.inventory import Inventory
+from clusterctl.common.runfolder import protocol
+from clusterctl.control import console
+from clusterctl.control.cluster import status
+from clusterctl.control.cluster.gpu_status import GpuPoller
+from clusterctl.control.cluster.usage import NodeUsage, usage
+from clusterctl.control.runs import runs
+from clusterctl.control.runs.follow import PATIENCE_SECONDS
+from clusterctl.control.runs.forecast import Forecaster
+from clusterctl.control.runs.metrics import MetricsReader, SampleReader
 from clusterctl.errors import Error
-from clusterctl.runfolder import protocol
-from clusterctl.runs import runs
-from clusterctl.runs.follow import PATIENCE_SECONDS
-from clusterctl.runs.forecast import Forecaster
-from clusterctl.runs.metrics import MetricsReader, SampleReader
 
 SAMPLE_BYTES = 1 << 20  # from the end of samples.jsonl
 

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Dict, Optional
 
 PACKAGE = "clusterctl_node"
-TOO_OLD = "is too old for clusterctl"  # protocol: remote/diagnose.py looks for it in the stderr of ssh
+TOO_OLD = "is too old for clusterctl"  # protocol: control/ssh/diagnose.py looks for it in the stderr of ssh
 
 
 class Importer:

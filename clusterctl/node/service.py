@@ -13,7 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import Refusal, autostart, container, files, net, paths, procs
+from . import Refusal, paths
+from .files import file_io
+from .host import autostart, container, net, procs
 from .loader import PACKAGE
 from .records import NodeSpec, ServiceState
 
@@ -21,7 +23,7 @@ FORMAT = 1  # of spec.json, state.json and members.json
 
 
 def _stored(path: Path) -> Any:
-    document = files.read_json(path)
+    document = file_io.read_json(path)
     if document.get("format", FORMAT) > FORMAT:
         raise Refusal(f"{path} was written by a newer clusterctl; upgrade this one")
     return document
@@ -43,7 +45,7 @@ def state(cluster: str) -> ServiceState:
 
 def access(cluster: str) -> ServiceState:
     """Returns the state, with the token of the running cluster."""
-    token = files.contents(paths.live_dir(cluster) / "token").decode()
+    token = file_io.contents(paths.live_dir(cluster) / "token").decode()
     return {**state(cluster), "token": token or None}
 
 
@@ -51,7 +53,7 @@ def _head_token(cluster: str) -> str:
     """Returns the token. It is made once, so that prestarted nodes can rejoin after `down` and `up`."""
     path = paths.cluster_dir(cluster) / "token"
     if not path.exists():
-        files.write(path, os.urandom(32).hex().encode())
+        file_io.write(path, os.urandom(32).hex().encode())
     return path.read_text().strip()
 
 
@@ -124,15 +126,15 @@ def _sources() -> dict[str, str]:
 
 def _outdated(spec: NodeSpec) -> bool:
     kept = paths.node_dir(spec["cluster"], spec["node"]) / PACKAGE
-    return any(files.contents(kept / path) != text.encode() for path, text in _sources().items())
+    return any(file_io.contents(kept / path) != text.encode() for path, text in _sources().items())
 
 
 def _store(spec: NodeSpec, secret: str | None) -> None:
     live = paths.live_dir(spec["cluster"])
     kept = paths.node_dir(spec["cluster"], spec["node"])
     for folder in (live, kept):
-        files.write_json(folder / "spec.json", spec)
-        files.write(folder / "token", (secret or "").encode())
+        file_io.write_json(folder / "spec.json", spec)
+        file_io.write(folder / "token", (secret or "").encode())
     _store_code(kept / PACKAGE)
 
 
@@ -163,7 +165,7 @@ def _spawn(spec: NodeSpec, adopted: ServiceState, held: list[int]) -> None:
             pass_fds=held,
         )
     first = {"format": FORMAT, "phase": "starting", "supervisor": procs.identity(child.pid), **adopted}
-    files.write_json(paths.live_dir(cluster) / "state.json", first)
+    file_io.write_json(paths.live_dir(cluster) / "state.json", first)
     assert child.stdin
     child.stdin.close()  # the supervisor waits for this, and from then on it alone writes the state
 
@@ -182,7 +184,7 @@ def wait(cluster: str, seconds: float) -> ServiceState:
     if found["phase"] == "healthy" or "spec" not in found:
         return found
     log = Path(found.get("log_path") or paths.node_dir(cluster, found["spec"]["node"]) / "supervisor.log")
-    return {**found, "log_path": str(log), "log": files.tail(log)}
+    return {**found, "log_path": str(log), "log": file_io.tail(log)}
 
 
 def logs(cluster: str, node: str, lines: int) -> dict[str, str]:
@@ -190,7 +192,7 @@ def logs(cluster: str, node: str, lines: int) -> dict[str, str]:
     names = [f"{process}.{stream}" for process in ("gcs_server", "raylet") for stream in ("out", "err")]
     names += ["dashboard.log", "dashboard_agent.log"]
     found = [paths.node_dir(cluster, node) / "supervisor.log", *(session / name for name in names)]
-    return {str(path): text for path in found if (text := files.tail(path, lines))}
+    return {str(path): text for path in found if (text := file_io.tail(path, lines))}
 
 
 def leave(cluster: str, grace: float = 0) -> int:
@@ -211,7 +213,7 @@ def stop(cluster: str, grace: float = 0) -> int:
         found = state(cluster)
         ended = procs.end(cluster, [found.get("supervisor"), found.get("ray")], grace)
         for name in ("state.json", "spec.json", "token"):
-            files.delete(live / name)
+            file_io.delete(live / name)
         spec = found.get("spec")
         if spec:
             container.remove(spec["runtime"].get("container"))
@@ -229,7 +231,7 @@ def members(
     before = _stored(path)
     after = {"format": FORMAT, "nodes": nodes, "details": details or {}}
     if nodes is not None and after != before and path.parent.exists():
-        files.write_json(path, after)
+        file_io.write_json(path, after)
     return before.get("nodes", {})
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from clusterctl.common.runfolder.records import warn
 from clusterctl.rewards.base import Completion, FunctionContext, Grade, Scorer
 from clusterctl.rewards.maths import math_reward
-from clusterctl.runfolder.records import warn
 
 if TYPE_CHECKING:
-    from clusterctl.config.ppo import Data, Reward
-    from clusterctl.data.prompts import Prompt
+    from clusterctl.common.config.ppo import Data, Reward
+    from clusterctl.common.data.prompts import Prompt
 
 __all__ = ["Scorer", "load_scorer", "math_reward"]
 
@@ -102,7 +102,7 @@ def completion_of(
 
 def _cell(row: dict[str, Any], column: str) -> Any:
     """Returns a row's value in a column, or None if it is missing or blank."""
-    from clusterctl.data import cells
+    from clusterctl.common.data import cells
 
     value = cells.find(row, column)
     return None if cells.is_blank(value) else value

@@ -7,12 +7,12 @@ from typing import Any
 from clusterctl.agents.chat import Chat
 from clusterctl.agents.environments import Environments
 from clusterctl.agents.episode import Player, Transcript, TurnRequest
-from clusterctl.config.ppo import PpoJob
-from clusterctl.data.prompts import Prompt, PromptBuilder
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.data.prompts import Prompt, PromptBuilder
+from clusterctl.common.runfolder.records import warn
 from clusterctl.rewards import grade
 from clusterctl.rewards.base import Grade, Scorer
 from clusterctl.rewards.episodes import episode_completion, episode_scorer, start_environments
-from clusterctl.runfolder.records import warn
 
 
 def try_episodes(

@@ -11,11 +11,11 @@ from inspect import Parameter, Signature
 from types import SimpleNamespace
 from typing import Any
 
-from clusterctl.data.cells import structure
-from clusterctl.data.rows import fold
+from clusterctl.common.data.cells import structure
+from clusterctl.common.data.rows import fold
+from clusterctl.common.runfolder.records import warn
+from clusterctl.common.user_code import InvalidFunction
 from clusterctl.rewards.base import Completion, FunctionContext
-from clusterctl.runfolder.records import warn
-from clusterctl.user_code import InvalidFunction
 
 Getter = Callable[[Completion], Any]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
-from clusterctl.runfolder.redact import blank
+from clusterctl.common.runfolder.redact import blank
 
 LARGEST = 3.4e38  # beyond it a reward is infinite as a 32-bit float
 MOST_FAILED_STEPS = 3  # a run fails after this many steps in a row with no score from the reward

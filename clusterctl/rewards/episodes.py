@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from clusterctl.agents.environments import Environments
 from clusterctl.agents.episode import Transcript
-from clusterctl.chat.messages import Messages
-from clusterctl.config.ppo import Data, PpoJob
-from clusterctl.data.prompts import Prompt
+from clusterctl.common.chat.messages import Messages
+from clusterctl.common.config.ppo import Data, PpoJob
+from clusterctl.common.data.prompts import Prompt
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import completion_of, results
 from clusterctl.rewards.base import Completion, Grade, Scorer

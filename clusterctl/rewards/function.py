@@ -12,13 +12,13 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from clusterctl.chat.messages import THINK
-from clusterctl.config.sources import local_path
+from clusterctl.common.chat.messages import THINK
+from clusterctl.common.config.sources import local_path
+from clusterctl.common.runfolder.records import progress, warn
+from clusterctl.common.user_code import LOAD_SECONDS, describe_exit, start_worker
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import maths
 from clusterctl.rewards.base import Completion, FunctionContext, Grade, Sample
-from clusterctl.runfolder.records import progress, warn
-from clusterctl.user_code import LOAD_SECONDS, describe_exit, start_worker
 
 GRACE_SECONDS = 10  # a worker keeps its own deadline; this is for one that is frozen
 RULE_SHARE = 16  # responses for which the rule math starts another worker

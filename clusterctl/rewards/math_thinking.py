@@ -2,7 +2,7 @@
 
 import re
 
-from clusterctl.chat.messages import THINKING_TAGS
+from clusterctl.common.chat.messages import THINKING_TAGS
 
 MARKS = {opening.lower(): closing.lower() for opening, closing in THINKING_TAGS.items()}  # case is ignored
 

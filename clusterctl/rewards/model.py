@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from clusterctl.chat.renderer import Renderer
-from clusterctl.data.hub import model_folder
-from clusterctl.data.model_files import ModelReader
-from clusterctl.data.tokenizer import from_transformers
+from clusterctl.common.chat.renderer import Renderer
+from clusterctl.common.data.hub import model_folder
+from clusterctl.common.data.model_files import ModelReader
+from clusterctl.common.data.tokenizer import from_transformers
 from clusterctl.errors import BadInput, BadRow, Error
 from clusterctl.rewards.base import Completion, Grade, as_reward
 

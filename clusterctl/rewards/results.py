@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from clusterctl.common.runfolder.redact import blank
 from clusterctl.rewards.arguments import OPENRLHF, OURS, Convention, InvalidFunction
 from clusterctl.rewards.base import Grade, as_reward, brief
-from clusterctl.runfolder.redact import blank
 
 TOTALS = ("score", "reward", "rewards")  # the first of these in a dict is the reward
 

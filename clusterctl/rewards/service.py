@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import aiohttp
 
+from clusterctl.common.runfolder.records import progress, warn
 from clusterctl.errors import Error
 from clusterctl.rewards.base import Completion, Grade, Sample, as_reward
 from clusterctl.rewards.service_client import Failure, Miscounted, Service
-from clusterctl.runfolder.records import progress, warn
 
 BATCH = 32  # samples in one request
 FIRST_PAUSE = 1.0  # seconds before a retry; they double

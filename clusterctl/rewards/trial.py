@@ -12,20 +12,20 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NotRequired, TypedDict
 
-from clusterctl.config.external import ExternalPpoJob, SftJob
-from clusterctl.config.limits import with_limits
-from clusterctl.config.ppo import PpoJob
-from clusterctl.config.sources import local_path
-from clusterctl.config.tasks import builtin_job
-from clusterctl.data import tokenizer as tokenizers
-from clusterctl.data.model_files import ModelReader, Unknown
-from clusterctl.data.prompts import Prompt, PromptBuilder
-from clusterctl.data.sets import DataJob, DataSets, fits, load_sets
+from clusterctl.common.config.external import ExternalPpoJob, SftJob
+from clusterctl.common.config.limits import with_limits
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.sources import local_path
+from clusterctl.common.config.tasks import builtin_job
+from clusterctl.common.data import tokenizer as tokenizers
+from clusterctl.common.data.model_files import ModelReader, Unknown
+from clusterctl.common.data.prompts import Prompt, PromptBuilder
+from clusterctl.common.data.sets import DataJob, DataSets, fits, load_sets
+from clusterctl.common.runfolder.records import warn
 from clusterctl.errors import Error
 from clusterctl.rewards import completion_of, context_of, grade, load_scorer
 from clusterctl.rewards.agent_trial import try_episodes
 from clusterctl.rewards.base import Grade, Scorer, brief
-from clusterctl.runfolder.records import warn
 
 ROWS_ENCODED = 500  # of each training source
 ROWS_SHOWN = 3
@@ -34,7 +34,7 @@ FORMS = ("\\boxed{{{}}}", "#### {}", "Answer: {}", "<answer>{}</answer>")
 
 
 class TrialRequest(TypedDict):
-    job: dict[str, Any]  # with its sources spelt as config/sources.py says
+    job: dict[str, Any]  # with its sources spelt as common/config/sources.py says
     response: NotRequired[str | None]  # in place of each row's own answer
     on_laptop: NotRequired[bool]  # else the trainer follows, and warns of the data as a whole
 

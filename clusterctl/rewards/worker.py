@@ -19,11 +19,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from clusterctl.common.runfolder.redact import blank
+from clusterctl.common.user_code import FileFinder, explain, load
 from clusterctl.rewards import results
 from clusterctl.rewards.arguments import bind, check_answers
 from clusterctl.rewards.base import Completion, FunctionContext, Grade
-from clusterctl.runfolder.redact import blank
-from clusterctl.user_code import FileFinder, explain, load
 
 Function = Callable[..., Any]
 BATCH = 64  # completions in one call of a batch function, or in flight with an async one

@@ -9,14 +9,21 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from clusterctl.node import Refusal, job_variables, procs, run_state
-from clusterctl.runfolder import protocol, redact
-from clusterctl.runfolder.spec import RunSpec
-from clusterctl.runner import gpu_access, inputs, queue, recall_process, recovery, secrets, trackers, trial
-from clusterctl.runner.copies import Copies
-from clusterctl.runner.engine_process import EngineProcess, job_python
-from clusterctl.runner.folder import RunFolder
-from clusterctl.runner.turn import QueuePlace
+from clusterctl.common.runfolder import protocol, redact
+from clusterctl.common.runfolder.spec import RunSpec
+from clusterctl.node import Refusal
+from clusterctl.node.host import procs
+from clusterctl.node.jobs import job_variables
+from clusterctl.node.runs import run_state
+from clusterctl.runner import secrets
+from clusterctl.runner.copies import recall_process
+from clusterctl.runner.copies.backups import Copies
+from clusterctl.runner.launch import trial
+from clusterctl.runner.launch.engine_process import EngineProcess, job_python
+from clusterctl.runner.queue import admission, gpu_access, recovery
+from clusterctl.runner.queue.turn import QueuePlace
+from clusterctl.runner.record import inputs, trackers
+from clusterctl.runner.record.folder import RunFolder
 
 ENVIRONMENT: dict[str, str] = {}  # the engine's: this process's, before connecting to Ray changes it
 
@@ -32,7 +39,7 @@ def try_job(spec: RunSpec) -> tuple[str | None, list[str]]:
 
     env = ENVIRONMENT | {procs.RUN_MARK: spec["submission"]}
     request = {"job": spec["job"], "record": spec.get("record")}
-    meanwhile = partial(queue.prepare, spec["bundles"])
+    meanwhile = partial(admission.prepare, spec["bundles"])
     result, lines = trial.run(job_python(spec, env), request, env, Path.cwd(), stopped, meanwhile)
     if stopped():
         sys.exit(1)

@@ -9,7 +9,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from clusterctl.node import Refusal, accounts, boot, describe
+from clusterctl.node import Refusal, describe
+from clusterctl.node.jobs import boot
+from clusterctl.node.runs import accounts
 
 # Protocol, not to be reworded: begins the line of output that holds the reply, as JSON.
 REPLY = "clusterctl reply: "

@@ -11,9 +11,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from clusterctl import node
-from clusterctl.node import Refusal, copier
-from clusterctl.node.copy_worker import CopyWorker
-from clusterctl.runfolder.spec import NODE_LABEL
+from clusterctl.common.runfolder.spec import NODE_LABEL
+from clusterctl.node import Refusal
+from clusterctl.node.files import copier
+from clusterctl.node.files.copy_worker import CopyWorker
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -9,9 +9,11 @@ import zipfile
 from pathlib import Path
 from typing import cast
 
-from clusterctl.node import Refusal, files, ray_packages, run_state
-from clusterctl.runfolder import protocol
-from clusterctl.runfolder.spec import RunSpec
+from clusterctl.common.runfolder import protocol
+from clusterctl.common.runfolder.spec import RunSpec
+from clusterctl.node import Refusal
+from clusterctl.node.files import file_io
+from clusterctl.node.runs import ray_packages, run_state
 
 MAX_REVIVALS = 5  # a job may itself be what brings the head down
 START_SECONDS = 240
@@ -33,7 +35,7 @@ def _submit(run: Path, state: run_state.RunState, dashboard: str) -> str | None:
     """Returns the reason if the run cannot go on."""
     if state["status"] == protocol.RUNNING and state["restarts"] >= MAX_REVIVALS:
         return f"the head was restarted {state['restarts'] + 1} times under it"
-    spec = cast(RunSpec, files.read_json(run / protocol.ORDER_FILE))
+    spec = cast(RunSpec, file_io.read_json(run / protocol.ORDER_FILE))
     if not spec:
         return f"its {protocol.ORDER_FILE} is missing or damaged"
     spec |= {"revivals": 1, "after": state["submission"], "submission": f"{spec['id']}-{os.urandom(4).hex()}"}
@@ -56,7 +58,7 @@ def _submit(run: Path, state: run_state.RunState, dashboard: str) -> str | None:
 def _package(code: Path) -> bytes:
     package = io.BytesIO()
     with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for name in files.tree(code):
+        for name in file_io.tree(code):
             archive.write(code / name, name)
     return package.getvalue()
 

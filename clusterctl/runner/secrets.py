@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from clusterctl.node.files import read_json
+from clusterctl.node.files.file_io import read_json
 
 FILE = "CLUSTERCTL_SECRETS"  # the variable that holds the file's path
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import ray
 
-from clusterctl.config.ppo import PpoJob
-from clusterctl.config.tasks import EvalJob, builtin_job
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.tasks import EvalJob, builtin_job
+from clusterctl.common.runfolder import protocol, record
 from clusterctl.errors import Error
-from clusterctl.runfolder import protocol, record
 from clusterctl.trainer.stopping import Stopped, StopRequest
 from clusterctl.trainer.workers.actors import ActorLost
 from clusterctl.trainer.workers.placement_group import Slots

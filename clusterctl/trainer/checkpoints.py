@@ -16,8 +16,8 @@ from typing import NotRequired, TypedDict
 
 import safetensors
 
+from clusterctl.common.runfolder import record
 from clusterctl.errors import Error
-from clusterctl.runfolder import record
 from clusterctl.trainer.tensor_stream import CHUNK_BYTES, FileLayout
 
 FORMAT = 1

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder import protocol, records
+from clusterctl.common.runfolder.records import Metrics, timed
 from clusterctl.errors import Error
-from clusterctl.runfolder import protocol, records
-from clusterctl.runfolder.records import Metrics, timed
 from clusterctl.trainer import tasks
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.rollout.scores import SetScores, metrics_of

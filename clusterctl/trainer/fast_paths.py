@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from clusterctl.runfolder.records import note, warn
+from clusterctl.common.runfolder.records import note, warn
 
 Results = Callable[[], Sequence[Tensor]]  # outputs and gradients, of inputs that are the same for both paths
 Function = Callable[..., Sequence[Tensor]]

@@ -5,11 +5,11 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from clusterctl.config.ppo import PpoJob
-from clusterctl.config.tasks import BuiltinSftJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.tasks import BuiltinSftJob
+from clusterctl.common.runfolder import protocol, records
+from clusterctl.common.runfolder.records import Metrics, note, timed, warn
 from clusterctl.errors import Error
-from clusterctl.runfolder import protocol, records
-from clusterctl.runfolder.records import Metrics, note, timed, warn
 from clusterctl.trainer import checkpoints, pending_evaluation, warnings
 from clusterctl.trainer.model import lora
 from clusterctl.trainer.objectives import Objective

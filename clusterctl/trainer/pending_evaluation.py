@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from clusterctl.runfolder import protocol
-from clusterctl.runfolder.records import Metrics
+from clusterctl.common.runfolder import protocol
+from clusterctl.common.runfolder.records import Metrics
 
 MARK = "evaluation_pending"  # on the step's line in the metrics, until the whole line replaces it
 

@@ -4,9 +4,9 @@ import hashlib
 import re
 from pathlib import Path
 
-from clusterctl.config import sources
-from clusterctl.config.ppo import PpoJob
-from clusterctl.node import contents
+from clusterctl.common.config import sources
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.node.files import contents
 
 
 def ranking_digest(job: PpoJob, rows: str) -> str:

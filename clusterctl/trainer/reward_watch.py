@@ -1,8 +1,8 @@
 """Ends a run whose reward has stopped giving scores."""
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.records import Metrics
 from clusterctl.rewards.base import MOST_FAILED_STEPS
-from clusterctl.runfolder.records import Metrics
 from clusterctl.trainer.rollout.source import RewardFailed
 
 LEAST_PROMPTS = 16  # a reward may well return None for a few prompts in a row

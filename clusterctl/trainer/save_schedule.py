@@ -7,8 +7,8 @@ metrics and its best policies are the same on a fast machine and on a slow one.
 import time
 from collections.abc import Callable
 
-from clusterctl.config.ppo import Checkpoint
-from clusterctl.runfolder.records import note
+from clusterctl.common.config.ppo import Checkpoint
+from clusterctl.common.runfolder.records import note
 
 MOST_UNSAVED_SECONDS = 1800
 MOST_HELD_SHARE = 0.05  # of the time, in which training waits for saves

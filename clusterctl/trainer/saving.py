@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from clusterctl.config import sources
-from clusterctl.node import run_models
-from clusterctl.runfolder import protocol
-from clusterctl.runfolder.records import note, warn
+from clusterctl.common.config import sources
+from clusterctl.common.runfolder import protocol
+from clusterctl.common.runfolder.records import note, warn
+from clusterctl.node.runs import run_models
 from clusterctl.trainer import checkpoints
 from clusterctl.trainer.model import lora
 from clusterctl.trainer.rollout.position import DataPosition

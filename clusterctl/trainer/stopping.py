@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from clusterctl.node import run_state
-from clusterctl.runfolder import protocol
+from clusterctl.common.runfolder import protocol
+from clusterctl.node.runs import run_state
 
 POLL_SECONDS = 0.2
 

@@ -1,7 +1,7 @@
 """Warnings from a step's metrics."""
 
-from clusterctl.config.ppo import Rollout
-from clusterctl.runfolder.records import Metrics, warn
+from clusterctl.common.config.ppo import Rollout
+from clusterctl.common.runfolder.records import Metrics, warn
 
 EARLY_STEPS = 10  # later, equal rewards more likely mean that the task is solved
 

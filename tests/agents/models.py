@@ -9,11 +9,11 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from clusterctl.agents.chat import Chat
 from clusterctl.agents.environments import Description
 from clusterctl.agents.schemas import tool_schema
-from clusterctl.config.limits import with_limits
-from clusterctl.config.ppo import PpoJob
-from clusterctl.data.prompts import PromptBuilder
-from tests.chat.families import trl_template
-from tests.data.kit import own
+from clusterctl.common.config.limits import with_limits
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.data.prompts import PromptBuilder
+from tests.common.chat.families import trl_template
+from tests.common.data.kit import own
 
 QWEN = ["<|im_end|>", "<|im_start|>", "<|endoftext|>"], ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 LLAMA = ["<|eot_id|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"], []

@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from clusterctl.data.hub import model_folder
+from clusterctl.common.data.hub import model_folder
 
 WORDS = "apple river tiger green house music stone water horse bread cloud chair paper train money light"
 TEMPLATE = (

@@ -8,9 +8,9 @@ from rich.console import Console, Group
 
 from clusterctl import api
 from clusterctl.cli.views import trial, watch_frame
+from clusterctl.control.runs.metrics import SampleRecord
 from clusterctl.errors import Error
 from clusterctl.rewards.base import transcript
-from clusterctl.runs.metrics import SampleRecord
 from tests.agents import models
 from tests.lab import REPO
 

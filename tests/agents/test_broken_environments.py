@@ -7,10 +7,10 @@ import pytest
 
 from clusterctl.agents import environments
 from clusterctl.agents.chat import Chat
-from clusterctl.chat.call_syntax import ToolCall
-from clusterctl.config.ppo import Agent
+from clusterctl.common.chat.call_syntax import ToolCall
+from clusterctl.common.config.ppo import Agent
+from clusterctl.common.runfolder.protocol import RESUME
 from clusterctl.errors import Error
-from clusterctl.runfolder.protocol import RESUME
 from clusterctl.trainer import loop
 from clusterctl.trainer.rollout.agent import AgentSource
 from clusterctl.trainer.rollout.prompt_set import CONTINUATION

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from transformers.utils import get_json_schema
 
 from clusterctl.agents.schemas import tool_schema
-from clusterctl.chat.call_syntax import ToolCall
-from clusterctl.chat.messages import tool_call
-from clusterctl.data.conversations import Conversation
-from clusterctl.data.prompts import Prompt
+from clusterctl.common.chat.call_syntax import ToolCall
+from clusterctl.common.chat.messages import tool_call
+from clusterctl.common.data.conversations import Conversation
+from clusterctl.common.data.prompts import Prompt
 from clusterctl.errors import BadInput
 from tests.agents.models import chat_of, tokenizer_of
-from tests.data.kit import load_prompts
+from tests.common.data.kit import load_prompts
 
 ASKED = {"role": "user", "content": "Find k."}
 SYSTEM = {"role": "system", "content": "Be brief."}

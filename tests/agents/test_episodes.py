@@ -7,9 +7,9 @@ import pytest
 import transformers
 
 from clusterctl.agents.chat import Chat
-from clusterctl.chat.call_syntax import ToolCall
+from clusterctl.common.chat.call_syntax import ToolCall
+from clusterctl.common.runfolder.protocol import RESUME
 from clusterctl.errors import BadInput, Error
-from clusterctl.runfolder.protocol import RESUME
 from clusterctl.trainer import evaluation, loop
 from clusterctl.trainer.sampling import decoding, vllm
 from clusterctl.trainer.sampling import transformers as backend

@@ -10,9 +10,9 @@ from benchmarks.gpu import machine, results, runs, work
 from benchmarks.gpu.machine import Cards
 from benchmarks.gpu.results import OURS, VERL, Result, Run
 from clusterctl.bridge import logs
-from clusterctl.engines.memory import GIB, Shape
+from clusterctl.control.engines.memory import GIB, Shape
 from clusterctl.errors import BadInput
-from tests.engines.kit import QWEN, inventory, planned
+from tests.control.engines.kit import QWEN, inventory, planned
 from tests.gpu_check.gpu_rows import Failed
 
 SHAPES = {"ppo": Shape.of(QWEN["0.5B"]), "grpo": Shape.of(QWEN["1.5B"])}

@@ -8,11 +8,11 @@ import pytest
 
 from clusterctl.bridge import convert, hooks, logs, process
 from clusterctl.bridge.collect import collect
-from clusterctl.config.external import ExternalPpoJob, SftJob
+from clusterctl.common.config.external import ExternalPpoJob, SftJob
+from clusterctl.common.runfolder import protocol
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards.adapters import SAMPLE
-from clusterctl.runfolder import protocol
-from clusterctl.runner.mirror import Mirror
+from clusterctl.runner.copies.mirror import Mirror
 from tests.lab.lab import merged
 from tests.runner.disks import Disks, read, write
 from tests.trainer import tiny

@@ -7,9 +7,9 @@ from types import ModuleType
 import pytest
 
 from clusterctl.bridge import hooks, logs, process
-from clusterctl.engines import ENGINES
+from clusterctl.common.runfolder import protocol
+from clusterctl.control.engines import ENGINES
 from clusterctl.errors import BadInput
-from clusterctl.runfolder import protocol
 
 SETTINGS = Namespace(ckpt=Namespace(save_steps=9), eval=Namespace(steps=9))
 

@@ -1,8 +1,8 @@
 """OpenRLHF and verl get a commit's folder wherever their options name the job's model."""
 
 from clusterctl.bridge.hub_models import replaced
-from clusterctl.engines.openrlhf import rules as openrlhf
-from clusterctl.engines.verl import rules as verl
+from clusterctl.control.engines.openrlhf import rules as openrlhf
+from clusterctl.control.engines.verl import rules as verl
 
 FOLDER = "/a cache/snapshots/1234"
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from clusterctl.bridge.__main__ import prepare
-from clusterctl.config.external import ExternalPpoJob
+from clusterctl.common.config.external import ExternalPpoJob
 from clusterctl.errors import BadInput
 from tests.lab.lab import merged
 from tests.trainer import tiny

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.runfolder import protocol
-from tests.engines.kit import inventory, planned
+from clusterctl.common.runfolder import protocol
+from tests.control.engines.kit import inventory, planned
 from tests.lab import REPO
 
 SOURCES = REPO / ".build/trainer-sources"

@@ -10,10 +10,10 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from clusterctl.cli.views import charts, watch_frame
-from clusterctl.cluster.status import NodeStatus
-from clusterctl.cluster.usage import Device, NodeUsage
-from clusterctl.runs.metrics import MetricsReader, SampleRecord
-from clusterctl.runs.runs import Run
+from clusterctl.control.cluster.status import NodeStatus
+from clusterctl.control.cluster.usage import Device, NodeUsage
+from clusterctl.control.runs.metrics import MetricsReader, SampleRecord
+from clusterctl.control.runs.runs import Run
 
 numbers = st.floats(-1e38, 1e38) | st.integers(-(10**30), 10**30)
 curves = st.dictionaries(st.integers(0, 10**12), numbers, min_size=1, max_size=5)

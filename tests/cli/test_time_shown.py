@@ -9,14 +9,14 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
-from clusterctl import console
 from clusterctl.cli import watch
 from clusterctl.cli.views import live, report, watch_frame
-from clusterctl.runs.forecast import Forecaster
-from clusterctl.runs.metrics import MetricsReader
-from clusterctl.runs.runs import Run
+from clusterctl.control import console
+from clusterctl.control.runs.forecast import Forecaster
+from clusterctl.control.runs.metrics import MetricsReader
+from clusterctl.control.runs.runs import Run
 from tests.cli.folders import lines
-from tests.engines.kit import JOB, inventory, planned
+from tests.control.engines.kit import JOB, inventory, planned
 
 STEP = {"steps": 100, "reward/mean": 0.5, "reward/no_signal": 0.25, "speed/tokens": 12345.6, "time/step": 60}
 STEP |= {"time/generate": 40, "time/update": 20, "idle/learners": 0.667, "idle/samplers": 0.333}

@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
-from clusterctl.data.hub import model_folder
+from clusterctl.common.data.hub import model_folder
 from clusterctl.errors import Error
 from tests.gpu_check import gpu_clusters, gpu_memory, gpu_rows
 from tests.gpu_check.gpu_clusters import Unavailable

@@ -9,21 +9,12 @@ from functools import partial
 
 import pytest
 
-from clusterctl.data.hub import model_folder
-from clusterctl.engines.base import Capacity
-from clusterctl.jobs.submit import read
+from clusterctl.common.data.hub import model_folder
+from clusterctl.control.engines.base import Capacity
+from clusterctl.control.submit.submit import read
 from tests.gpu_check import gpu_clusters, gpu_memory
 from tests.gpu_check.gpu_memory import GIB
-from tests.gpu_check.gpu_rows import (
-    CHECKS,
-    HOSTS,
-    ONE_GPU,
-    PATCHES,
-    STEPS,
-    Failed,
-    chosen,
-    settings_of,
-)
+from tests.gpu_check.gpu_rows import CHECKS, HOSTS, ONE_GPU, PATCHES, STEPS, Failed, chosen, settings_of
 from tests.gpu_check.gpu_verdict import judge
 from tests.lab import REPO, Lab
 from tests.lab.machine import until

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from clusterctl.bridge import logs, process
-from clusterctl.node import arguments
+from clusterctl.node.jobs import arguments
 from tests.lab import REPO
 
 WORDS = ["hush", "", "two words", "é'\"$A", "--module", "-m"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusterctl.node import contents, digests
+from clusterctl.node.files import contents, digests
 
 WEIGHTS = ["model-1.safetensors", "model-2.safetensors", "adapter/adapter_model.safetensors"]
 SETTINGS = ["config.json", "tokenizer.json", "chat_template.jinja", "adapter/adapter_config.json"]

@@ -13,8 +13,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusterctl.node import Refusal, copier, copy_source, copy_target, files
-from clusterctl.node.copier import CopySource, CopyTarget, Files, copy, copy_file, follow
+from clusterctl.node import Refusal
+from clusterctl.node.files import copier, copy_source, copy_target, file_io
+from clusterctl.node.files.copier import CopySource, CopyTarget, Files, copy, copy_file, follow
 
 
 class Break(Exception):
@@ -126,7 +127,9 @@ def test_work_that_the_caller_has_not_seen_is_never_replaced(new, old, newer, ba
 
     with folders(new, old, batch) as (a, b):
         wire = Wire(work)
-        result = copy(CopySource(a), CopyTarget(b, wire), expect=files.tree(b)).require(but=[copier.CONFLICT])
+        result = copy(CopySource(a), CopyTarget(b, wire), expect=file_io.tree(b)).require(
+            but=[copier.CONFLICT]
+        )
         worked = newer if len(wire.calls) > moment else {}
         assert contents(b, parts=False) == old | new | worked
         assert result.failed.keys() <= worked.keys()
@@ -193,7 +196,7 @@ def test_a_partial_file_that_another_sender_began_after_the_check_is_not_named(t
 def test_a_large_partial_file_of_other_content_is_dropped_and_another_files_is_kept(tmp_path):
     a, b = tmp_path / "a", tmp_path / "b"
     stale, foreign = (copy_target.part_of(b / name, "0" * 64).name for name in ("file", "other"))
-    fill(a, {"file": bytes(files.PIECE + 1)}, 1)
+    fill(a, {"file": bytes(file_io.PIECE + 1)}, 1)
     fill(b, {stale: b"x", foreign: b"x"}, 1)
     copy(CopySource(a), CopyTarget(b)).require()
     assert contents(b).keys() == {"file", foreign}
@@ -217,7 +220,7 @@ def log(tmp_path):
     fill(tmp_path / "a", {"log": random.Random(0).randbytes(50_000_000)}, 1)
     copy(CopySource(tmp_path / "a"), CopyTarget(tmp_path / "b"))
     yield tmp_path / "a/log", tmp_path / "b/log"
-    files.delete(tmp_path)
+    file_io.delete(tmp_path)
 
 
 def edit(file, offset, data, size=None):

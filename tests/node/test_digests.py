@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from clusterctl.node import digests
+from clusterctl.node.files import digests
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from clusterctl.node import Refusal, downloads
+from clusterctl.node import Refusal
+from clusterctl.node.files import downloads
 
 DATA = bytes(range(250)) * 4
 

@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from clusterctl.node import Refusal, gpu_health
+from clusterctl.node import Refusal
+from clusterctl.node.gpus import gpu_health
 from tests.lab import vendors
 from tests.lab.vendors import H100, gpu_uuid, saying, smi
 

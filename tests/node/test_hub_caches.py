@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from clusterctl.node import hubs
+from clusterctl.node.envs import hubs
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from clusterctl.node import job_variables
-from clusterctl.runfolder import protocol
+from clusterctl.common.runfolder import protocol
+from clusterctl.node.jobs import job_variables
 
 PACKAGE = "gcs://_ray_pkg_1.zip"
 NAMES = ["A", "at", "file", "HOME", "IFS", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "PATH", "POSIXLY_CORRECT"]

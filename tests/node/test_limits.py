@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from clusterctl.node import limits, paths
+from clusterctl.node import paths
+from clusterctl.node.host import limits
 
 GIB = 1 << 30
 VERSION_1 = {

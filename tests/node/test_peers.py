@@ -5,8 +5,9 @@ import ssl
 
 import pytest
 
-from clusterctl.node import Refusal, peers
-from clusterctl.remote.passing import new_key
+from clusterctl.control.ssh.passing import new_key
+from clusterctl.node import Refusal
+from clusterctl.node.agent import peers
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import os
 import signal
 import subprocess
 
-from clusterctl.node import procs
+from clusterctl.node.host import procs
 
 
 def test_each_process_is_signalled_before_its_children(monkeypatch):

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from clusterctl.node.ray_crash import Crash, CrashWatch
+from clusterctl.node.cluster.ray_crash import Crash, CrashWatch
 
 UNCAUGHT = """Traceback (most recent call last):
   File "/env/ray/dashboard/dashboard.py", line 339, in <module>

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from clusterctl.node import ray_entry
+from clusterctl.node.cluster import ray_entry
 
 SCRIPTS = """
 import os, sys, types

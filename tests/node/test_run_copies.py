@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.node import Refusal, copier, files, run_copies
+from clusterctl.node import Refusal
+from clusterctl.node.files import copier, file_io
+from clusterctl.node.runs import run_backups
 
 
 class PowerCut(BaseException):
@@ -29,21 +31,21 @@ def send(runs, step, state=None, before_commit=lambda: None):
         (source / name).parent.mkdir(parents=True, exist_ok=True)
         (source / name).write_bytes(data)
         os.utime(source / name, ns=(1, 1))
-    wanted = files.tree(source)
-    staging = run_copies.begin(str(runs), "run", wanted, state or {}, step)
+    wanted = file_io.tree(source)
+    staging = run_backups.begin(str(runs), "run", wanted, state or {}, step)
     lacking = copier.CopySource(source).describe([name for name in wanted if name not in staging["kept"]])
     result = copier.copy(
         copier.CopySource(source), copier.CopyTarget(staging["folder"]), lacking, verify=True
     )
-    copied, sent = run_copies.checked(result.require())
+    copied, sent = run_backups.checked(result.require())
     before_commit()
     manifest = {"format": 1, "step": step, "state": state or {}, "files": staging["kept"] | copied}
-    run_copies.commit(staging["folder"], manifest, sent)
+    run_backups.commit(staging["folder"], manifest, sent)
     return [*lacking]
 
 
 def newest(runs):
-    _, folder, manifest = max(run_copies.find(str(runs), "run"), key=lambda found: found[2]["step"])
+    _, folder, manifest = max(run_backups.find(str(runs), "run"), key=lambda found: found[2]["step"])
     assert {name: Path(folder, name).read_bytes() for name in manifest["files"]} == contents_at(
         manifest["step"]
     )
@@ -76,37 +78,37 @@ def test_a_cut_at_any_change_of_the_disk_leaves_the_old_copy_or_the_new(tmp_path
                 pass
         left.add(newest(runs))
         assert not [name for name in send(runs, 3) if name.startswith("code/")]
-        assert files.tree(runs / ".copies/run").keys() == {*contents_at(3), "copy.json"}
+        assert file_io.tree(runs / ".copies/run").keys() == {*contents_at(3), "copy.json"}
     assert left == {1, 2}
 
 
 def test_a_copy_is_private_and_its_damage_shows(tmp_path):
     send(tmp_path, 1)
-    [(_, folder, manifest)] = run_copies.find(str(tmp_path), "ru")
+    [(_, folder, manifest)] = run_backups.find(str(tmp_path), "ru")
     assert Path(folder).stat().st_mode & 0o777 == 0o700
     Path(folder, "code/a.py").write_bytes(b"unchanGed")
-    assert run_copies.damaged(folder, manifest["files"]) == ["code/a.py"]
-    files.delete(Path(folder, "checkpoints"))
-    assert run_copies.find(str(tmp_path), "run") == []
+    assert run_backups.damaged(folder, manifest["files"]) == ["code/a.py"]
+    file_io.delete(Path(folder, "checkpoints"))
+    assert run_backups.find(str(tmp_path), "run") == []
     Path(folder, "copy.json").write_text('{"format": 2}')
     with pytest.raises(Refusal, match="newer clusterctl"):
-        run_copies.find(str(tmp_path), "run")
+        run_backups.find(str(tmp_path), "run")
 
 
 def test_no_copy_goes_to_the_heads_own_disk_or_fills_one(tmp_path):
     with pytest.raises(Refusal, match="too little room"):
-        run_copies.begin(str(tmp_path), "run", {"large": [files.free_bytes(str(tmp_path)), 1]}, {}, 1)
-    files.write(tmp_path / "run/.lock", parents=True)
-    assert run_copies.begin(str(tmp_path), "run", {}, {}, 1) is None
+        run_backups.begin(str(tmp_path), "run", {"large": [file_io.free_bytes(str(tmp_path)), 1]}, {}, 1)
+    file_io.write(tmp_path / "run/.lock", parents=True)
+    assert run_backups.begin(str(tmp_path), "run", {}, {}, 1) is None
 
 
 def test_a_former_head_takes_a_copy(tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/.lock").touch()
     state = {"status": "FAILED", "name": "", "message": "", "submission": "first", "started": 0}
-    files.write_json(tmp_path / "run/state.json", state)
-    assert run_copies.begin(str(tmp_path), "run", {}, {"submission": "first"}, 1) is None
-    assert run_copies.begin(str(tmp_path), "run", {}, {"submission": "resumed"}, 1)["kept"] == {}
+    file_io.write_json(tmp_path / "run/state.json", state)
+    assert run_backups.begin(str(tmp_path), "run", {}, {"submission": "first"}, 1) is None
+    assert run_backups.begin(str(tmp_path), "run", {}, {"submission": "resumed"}, 1)["kept"] == {}
 
 
 def test_a_copy_is_never_replaced_by_earlier_work(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from ray import cloudpickle
 
 from clusterctl import node
-from clusterctl.node import accounts
+from clusterctl.node.runs import accounts
 
 MODULES = [found.name for found in pkgutil.walk_packages(node.__path__, f"{node.__name__}.")]
 

@@ -13,7 +13,7 @@ from tests.lab import REPO
 # The subreaper's loop, with no patience for processes that were not asked.
 WATCH = """
 import socket, subprocess, sys
-from clusterctl.node import procs, subreaper
+from clusterctl.node.host import procs; from clusterctl.node.jobs import subreaper
 subreaper.SAVE_SECONDS = 0.2
 procs.adopt_orphans()
 subreaper.signal.signal(15, lambda *_: None)

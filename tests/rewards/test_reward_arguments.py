@@ -10,10 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.chat.renderer import Piece
-from clusterctl.config.ppo import Data, Reward
-from clusterctl.data.conversations import Conversation
-from clusterctl.data.prompts import Prompt
+from clusterctl.common.chat.renderer import Piece
+from clusterctl.common.config.ppo import Data, Reward
+from clusterctl.common.data.conversations import Conversation
+from clusterctl.common.data.prompts import Prompt
 from clusterctl.rewards import completion_of, context_of, grade, load_scorer
 from clusterctl.rewards.arguments import InvalidFunction, bind
 from clusterctl.rewards.base import Completion, FunctionContext, Grade, summary

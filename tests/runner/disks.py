@@ -2,9 +2,10 @@
 
 import pickle
 
-from clusterctl.node import copier, files, working_copy
-from clusterctl.runner.mirror import Mirror
-from clusterctl.runner.recall import Away, Recall
+from clusterctl.node.files import copier, file_io
+from clusterctl.node.runs import working_copy
+from clusterctl.runner.copies.mirror import Mirror
+from clusterctl.runner.copies.recall import Away, Recall
 
 
 class Killed(BaseException):
@@ -17,9 +18,9 @@ class Disks:
     def __init__(self, root):
         self.root, self.folder = root, root / "head/run"
         self.away, self.calls_left = set(), float("inf")
-        files.write(self.folder / ".lock", parents=True)
+        file_io.write(self.folder / ".lock", parents=True)
         state = {"status": "RUNNING", "name": "", "message": "", "submission": "run", "started": 0}
-        files.write_json(self.folder / "state.json", state)
+        file_io.write_json(self.folder / "state.json", state)
 
     def on(self, node):
         return self.root / node / "run"
@@ -50,10 +51,10 @@ class Disks:
 
 def write(folder, contents):
     for name, text in contents.items():
-        files.write(folder / name, text.encode(), parents=True)
+        file_io.write(folder / name, text.encode(), parents=True)
 
 
 def read(folder):
     """Returns the job's files."""
-    names = [name for name in files.tree(folder) if not name.startswith((".", "state.json"))]
+    names = [name for name in file_io.tree(folder) if not name.startswith((".", "state.json"))]
     return {name: (folder / name).read_text() for name in names}

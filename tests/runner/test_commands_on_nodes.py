@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from tests.engines.kit import JOB, QWEN
+from tests.control.engines.kit import JOB, QWEN
 from tests.lab import REPO
 from tests.lab.machine import until
 

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from clusterctl.runner import life_signs, recall_process
+from clusterctl.runner import life_signs
+from clusterctl.runner.copies import recall_process
 from tests.lab import REPO
 
 # The first of these freezes, the second dies, and the third replies.

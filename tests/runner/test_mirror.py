@@ -6,8 +6,9 @@ import random
 
 import pytest
 
-from clusterctl.node import Refusal, copy_source, files
-from clusterctl.runner import recall
+from clusterctl.node import Refusal
+from clusterctl.node.files import copy_source, file_io
+from clusterctl.runner.copies import recall
 from tests.runner.disks import Disks, Killed, read, write
 
 
@@ -22,9 +23,9 @@ def work(rng, folder, step):
     """Change some files as a job does. The worker's clock may be far off, either way."""
     for name in rng.sample(["a", "b", "dir/c", "dir/deep/d", "metrics.jsonl"], rng.randrange(4)):
         if name != "metrics.jsonl" and rng.random() < 0.3:
-            files.delete(folder / name)
+            file_io.delete(folder / name)
             continue
-        write(folder, {name: f"{files.contents(folder / name).decode() * rng.randrange(2)}{step:03d}"})
+        write(folder, {name: f"{file_io.contents(folder / name).decode() * rng.randrange(2)}{step:03d}"})
         os.utime(folder / name, ns=(0, rng.randrange(1 << 60)))
 
 
@@ -80,7 +81,7 @@ def test_a_rank_deletes_no_shard_while_another_ranks_newer_one_is_out_of_reach(d
     write(disks.folder, {"10/a": "", "10/b": ""})
     disks.mirror().lend(["n2", "n3"])
     for node, shard in (("n2", "a"), ("n3", "b")):
-        files.delete(disks.on(node) / "10")
+        file_io.delete(disks.on(node) / "10")
         write(disks.on(node), {f"20/{shard}": ""})
     disks.away = {"n3"}
     disks.recall().take_over()
@@ -107,7 +108,7 @@ def test_each_rank_goes_on_from_the_files_that_it_wrote(disks, seed):
             for name in rng.sample(names, 2) if step else names:
                 write(disks.on(node), {name: f"{newest[node].get(name, '')}{node}-{step};"})
                 os.utime(disks.on(node) / name, ns=(0, rng.randrange(1 << 60)))
-            files.delete(disks.on(node) / f"{step - 1}")
+            file_io.delete(disks.on(node) / f"{step - 1}")
             write(disks.on(node), {f"{step}/shard": node * (1 + ranks.index(node))})
             newest[node] = read(disks.on(node))
         if rng.random() < 0.6:
@@ -135,7 +136,7 @@ def test_a_model_is_deleted_from_its_node_only_once_the_head_has_it(disks, monke
     mirror.lend(["head", "n2"], only=("converted",))
     write(disks.on("n2"), {"model/weights": "trained", "checkpoints/shard": "1"})
     with monkeypatch.context() as patch, pytest.raises(Refusal, match=r"on n2, in .* its disk is full"):
-        patch.setattr(files, "free_bytes", lambda _: 0)
+        patch.setattr(file_io, "free_bytes", lambda _: 0)
         mirror.claim({"n2": ["model/weights"]})
     assert read(disks.on("n2"))["model/weights"] == "trained"
     assert not disks.recall().all(release=True)

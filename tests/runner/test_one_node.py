@@ -2,10 +2,10 @@
 
 import pytest
 
-from clusterctl.runner import one_node
+from clusterctl.runner.launch import one_node
+from tests.control.runs import kit
 from tests.lab.machine import until
 from tests.runner import ports
-from tests.runs import kit
 
 RANK = """import os, pathlib, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")

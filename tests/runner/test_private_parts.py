@@ -5,9 +5,10 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from clusterctl.node import boot
-from clusterctl.runner import cleanup, nodes
-from clusterctl.runner.queue import Obstacle, Ticket, WaitReason
+from clusterctl.node.jobs import boot
+from clusterctl.runner import nodes
+from clusterctl.runner.launch import cleanup
+from clusterctl.runner.queue.admission import Obstacle, Ticket, WaitReason
 
 
 @pytest.fixture

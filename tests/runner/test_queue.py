@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tests.control.runs import kit
 from tests.lab.machine import until
-from tests.runs import kit
 
 pytestmark = pytest.mark.slow
 ALL_CPUS = {"needs": {"workers": 2, "cpus": 2}}

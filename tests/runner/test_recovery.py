@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from tests.control.runs import kit
 from tests.lab.machine import until
-from tests.runs import kit
 from tests.trainer import tiny
 from tests.trainer.inprocess import lines
 
@@ -24,7 +24,7 @@ for count in range(60 if os.environ["CLUSTERCTL_START"] == "retry" else 0):
 """
 SLOW_TOKENIZER = """import sys, time
 if sys.orig_argv[-1] == "clusterctl.trainer":
-    from clusterctl.data.prompts import PromptBuilder
+    from clusterctl.common.data.prompts import PromptBuilder
     def render(*row, original=PromptBuilder.render):
         print("tokenizes a row", flush=True)
         time.sleep(3)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runs import kit
+from tests.control.runs import kit
 
 
 @pytest.mark.slow

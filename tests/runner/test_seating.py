@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from clusterctl.runner import node_seats
-from clusterctl.runner.gpus.cards import PoolCard, PoolNode
+from clusterctl.runner.gpus.allocation import PoolCard, PoolNode
 from clusterctl.runner.gpus.ledger import Ledger
-from clusterctl.runner.seating import Room, Spot, assign
+from clusterctl.runner.queue import node_seats
+from clusterctl.runner.queue.seating import Room, Spot, assign
 
 
 def request(count, sites=(), role="sampler", **bundle):

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.node import procs, stacks
-from clusterctl.runner import stack_report, stalls, startup
-from clusterctl.runner.progress import Signs
-from clusterctl.runs.failures import first_cause
+from clusterctl.control.runs.failures import first_cause
+from clusterctl.node.host import procs
+from clusterctl.node.jobs import stacks
+from clusterctl.runner import startup
+from clusterctl.runner.stalls import stack_report, watchdog
+from clusterctl.runner.stalls.progress import Signs
 from clusterctl.trainer.model.zero import wait_for_collective
 from tests.lab import REPO
 from tests.lab.machine import until
@@ -27,7 +29,7 @@ PROGRAMS = {
     "keeps the GIL": "import ctypes\ndef native():\n  ready()\n"
     "  while True: ctypes.PyDLL(None).sleep(600)\nnative()",
     "forked": "def child(): ready(); time.sleep(600)\nos.wait() if os.fork() else child()",
-    "frozen": "from clusterctl.node import stacks; stacks.set_name('learner 3'); ready(); time.sleep(600)",
+    "frozen": "from clusterctl.node.jobs import stacks; stacks.set_name('learner 3'); ready(); time.sleep(600)",
     "closed its files": "os.closerange(3, 99); own = [open(f'own{n}', 'w') for n in range(4)]\n"
     "ready(); time.sleep(600)",
 }
@@ -188,7 +190,7 @@ def test_a_download_is_progress(tmp_path):
     [("verl", None, 1800), ("builtin", 0, 0), ("command", 5, 5), ("serve", 5, 0)],
 )
 def test_the_limit(engine, stall, limit):
-    assert stalls.limit_of({"job": {"engine": engine, "recovery": {"stall": stall}}}) == limit
+    assert watchdog.limit_of({"job": {"engine": engine, "recovery": {"stall": stall}}}) == limit
 
 
 def test_a_stall_is_no_cause_once_the_run_has_gone_on():
@@ -207,5 +209,5 @@ def test_a_forked_child_has_one_thread():
 
 def test_the_default_limit_outlasts_a_reward_that_may_be_slower():
     assert (
-        stalls.limit_of({"job": {"engine": "builtin", "recovery": {}, "reward": {"timeout": 3600}}}) == 7200
+        watchdog.limit_of({"job": {"engine": "builtin", "recovery": {}, "reward": {"timeout": 3600}}}) == 7200
     )

@@ -5,7 +5,7 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from clusterctl.runner import trackers
+from clusterctl.runner.record import trackers
 from tests.cli.folders import lines
 from tests.lab.machine import until
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from tests.control.runs import kit
 from tests.lab import vendors
 from tests.lab.machine import until
-from tests.runs import kit
 
 ON_N2 = {"driver": {"labels": {"rack": "b"}}}
 # Each try says what it was given. The first saves step 10 and crashes; the second saves step 20 and waits.
@@ -19,8 +19,8 @@ esac"""
 GATHER = """
 import os, pathlib, ray
 from clusterctl.bridge.collect import collect
-from clusterctl.node import files
-from clusterctl.runner import mirror, nodes
+from clusterctl.node.files import file_io as files
+from clusterctl.runner.copies import mirror; from clusterctl.runner import nodes
 folder = pathlib.Path(os.environ["CLUSTERCTL_RUN_DIR"])
 files.write(folder / "converted/data", b"rows", parents=True)
 ray.init()
@@ -65,7 +65,7 @@ def moved(lab):
 def test_a_killed_try_hands_its_newest_save_to_the_next(cluster):
     run = kit.submit(cluster, STEPS, "--no-wait", recovery={"max_failures": 2}, **ON_N2)["id"]
     kit.await_log(cluster, run, "saved")
-    kit.send(cluster["n1"], "KILL", kit.pids(cluster["n1"], "clusterctl.runner.place"))
+    kit.send(cluster["n1"], "KILL", kit.pids(cluster["n1"], "clusterctl.runner.launch.place"))
     assert ended(cluster, run)["status"] == "SUCCEEDED"
     assert given(cluster, run) == [0, 10, 20]
     folder = cluster.run_dir(run)
@@ -132,7 +132,7 @@ def test_a_launcher_gets_the_numbers_of_cards_that_are_named_by_uuid(cluster):
     """The command places a launcher as OpenRLHF's SFT does. This one shows its arguments."""
     order = {"count": 2, "bundle": {"GPU": 1}, "labels": {}, "ranks": True}
     show = "sh -c 'echo $1 $(cat $2) $CUDA_DEVICE_ORDER' {node_rank} {devices} {hostfile}"
-    command = f"python -m clusterctl.runner.place '{json.dumps(order)}' {show}"
+    command = f"python -m clusterctl.runner.launch.place '{json.dumps(order)}' {show}"
     run = kit.submit(cluster, command, needs={"workers": 2, "gpus": 1, "cpus": 0})["id"]
     assert "node0:1,3 node0 slots=4 PCI_BUS_ID\n" in (cluster.run_dir(run) / "log.txt").read_text()
 

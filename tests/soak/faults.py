@@ -2,9 +2,9 @@
 
 import time
 
-from tests.cluster.test_soak import WALL
+from tests.control.cluster.test_soak import WALL
+from tests.control.runs.kit import fill
 from tests.lab.machine import until
-from tests.runs.kit import fill
 from tests.soak.account import ENDED, LIVE
 
 RAYLET, GCS = "raylet/raylet ", "gcs_server --"

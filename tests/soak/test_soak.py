@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.control.runs import kit
 from tests.lab import vendors
 from tests.lab.machine import USERS, until
-from tests.runs import kit
 from tests.soak import faults
 from tests.soak.account import CARDS, Account
 

@@ -7,9 +7,9 @@ import os
 import torch
 import torch.distributed as dist
 
-from clusterctl.engines import engine_of
-from clusterctl.engines.base import Capacity
-from clusterctl.runfolder import protocol
+from clusterctl.common.runfolder import protocol
+from clusterctl.control.engines import engine_of
+from clusterctl.control.engines.base import Capacity
 from clusterctl.trainer import loop
 from clusterctl.trainer.model import zero
 from clusterctl.trainer.objectives.ppo import Ppo

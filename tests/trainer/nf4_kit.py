@@ -4,9 +4,9 @@ import safetensors.torch
 import torch
 import transformers
 
-from clusterctl.config.ppo import Train
-from clusterctl.data import offline_imports
-from clusterctl.node import run_models
+from clusterctl.common.config.ppo import Train
+from clusterctl.common.data import offline_imports
+from clusterctl.node.runs import run_models
 from clusterctl.trainer.model import lora, networks
 from clusterctl.trainer.model.weights import Nf4Weights
 from tests.trainer import lora_runs

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from clusterctl.common.runfolder import records
 from clusterctl.errors import Error
-from clusterctl.runfolder import records
 from clusterctl.trainer import byte_ranges, tensor_stream
 from clusterctl.trainer.checkpoints import Checkpoints
 from clusterctl.trainer.sampling.plain import buckets

@@ -5,9 +5,9 @@ from statistics import fmean, stdev
 
 import pytest
 
-from clusterctl.config.ppo import PpoJob
-from clusterctl.engines import engine_of
-from clusterctl.engines.base import Capacity
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.control.engines import engine_of
+from clusterctl.control.engines.base import Capacity
 from clusterctl.trainer import evaluation
 from tests.trainer.inprocess import LocalSlots, lines, outcome, resolve, train
 

@@ -11,14 +11,14 @@ import torch
 import transformers
 
 from clusterctl.bridge import collect
-from clusterctl.data import lora_merge
-from clusterctl.node import run_models
-from clusterctl.runner.mirror import Mirror
+from clusterctl.common.data import lora_merge
+from clusterctl.node.runs import run_models
+from clusterctl.runner.copies.mirror import Mirror
 from clusterctl.trainer.model import lora, networks
 from clusterctl.trainer.model.weights import ModuleWeights
 from clusterctl.trainer.sampling import EngineSpec
 from clusterctl.trainer.sampling.transformers import TransformersEngine
-from tests.runs.model_kit import write_tiny_job
+from tests.control.runs.model_kit import write_tiny_job
 from tests.trainer import families, lora_runs, tiny
 from tests.trainer.inprocess import lines, resolve
 from tests.trainer.lora_runs import CPU, logprobs, trainers_logprobs

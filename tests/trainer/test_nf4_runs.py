@@ -8,16 +8,16 @@ import pytest
 import safetensors.torch
 import torch
 
-from clusterctl.data import lora_merge
+from clusterctl.common.data import lora_merge
+from clusterctl.common.runfolder.protocol import RESUME
 from clusterctl.errors import BadInput, Error
-from clusterctl.node import run_models
-from clusterctl.runfolder.protocol import RESUME
+from clusterctl.node.runs import run_models
 from clusterctl.trainer.model import lora, networks, quantization
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.model.weights import AdapterWeights
 from clusterctl.trainer.sampling import EngineSpec, transformers
-from tests.chat.families import TRL
-from tests.runs.model_kit import write_tiny_job
+from tests.common.chat.families import TRL
+from tests.control.runs.model_kit import write_tiny_job
 from tests.trainer import inprocess, nf4_kit, tiny
 from tests.trainer.inprocess import lines, outcome, planned, train
 from tests.trainer.test_sft import PAIRS, sft_job

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from clusterctl.config.base import Section
-from clusterctl.config.ppo import PpoJob
-from clusterctl.engines.base import Capacity
-from clusterctl.engines.builtin import prepare
+from clusterctl.common.config.base import Section
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.control.engines.base import Capacity
+from clusterctl.control.engines.builtin import prepare
+from clusterctl.control.plan.capacity import ClusterCapacity
+from clusterctl.control.plan.fit import judge
 from clusterctl.errors import BadInput
-from clusterctl.jobs.planning.capacity import ClusterCapacity
-from clusterctl.jobs.planning.fit import judge
 
 LEAST = {"model": {"path": "org/model"}, "data": {"train": "./train.jsonl"}, "reward": {"rule": "math"}}
 

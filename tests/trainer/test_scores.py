@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from clusterctl.cli.views.scores import show
-from clusterctl.config import sources
-from clusterctl.config.ppo import Algorithm
+from clusterctl.common.config import sources
+from clusterctl.common.config.ppo import Algorithm
+from clusterctl.common.runfolder import protocol
+from clusterctl.control.runs.metrics import read_scores
 from clusterctl.errors import Error
 from clusterctl.rewards.base import Grade
-from clusterctl.runfolder import protocol
-from clusterctl.runs.metrics import read_scores
 from clusterctl.trainer.objectives import algorithms
 from clusterctl.trainer.ranking import ranking_digest
 from clusterctl.trainer.rollout.scores import score_set

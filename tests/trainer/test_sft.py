@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from clusterctl.data.hub import model_folder
+from clusterctl.common.data.hub import model_folder
+from clusterctl.common.runfolder.protocol import RESUME
 from clusterctl.errors import Error
-from clusterctl.runfolder.protocol import RESUME
-from tests.data.kit import load_prompts
+from tests.common.data.kit import load_prompts
 from tests.trainer import tiny
 from tests.trainer.inprocess import outcome, planned, train
 

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 from torch.testing import assert_close
 
-from clusterctl.runfolder.protocol import RESUME
+from clusterctl.common.runfolder.protocol import RESUME
 from tests.agents import games
 from tests.agents.games import steps
 from tests.lab.lab import merged

@@ -12,10 +12,10 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.protocol import RESUME, RETRY
 from clusterctl.errors import Error
 from clusterctl.rewards.function import FunctionScorer
-from clusterctl.runfolder.protocol import RESUME, RETRY
 from clusterctl.trainer import loop
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.sampling.responses import ResponseBuilder

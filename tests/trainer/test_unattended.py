@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 
-from clusterctl.node import files, run_copies
+from clusterctl.node.files import file_io
+from clusterctl.node.runs import run_backups
+from tests.control.runs import kit
 from tests.lab.lab import merged
 from tests.lab.machine import until
-from tests.runs import kit
 from tests.trainer import tiny
 from tests.trainer.inprocess import lines, outcome
 
@@ -130,7 +131,7 @@ def test_a_command_is_ended_only_if_its_job_sets_the_key(lab):
     lab.write(
         "work/sitecustomize.py",
         "import sys\nif sys.orig_argv[-1] == 'clusterctl.runner':\n"
-        "    from clusterctl.runner import stalls; stalls.DEFAULT_SECONDS = 2\n",
+        "    from clusterctl.runner.stalls import watchdog as stalls; stalls.DEFAULT_SECONDS = 2\n",
     )
     run = kit.submit(lab, f"{kit.gate('go')}; echo on; {kit.gate('end')}", "--no-wait", working_dir="work")[
         "id"
@@ -180,7 +181,11 @@ def test_a_run_whose_node_stays_away_finishes_with_fewer_learners(lab):
 
 def test_a_copier_that_is_killed_or_frozen_is_replaced(lab):
     def strike(signal):
-        kit.send(lab["n1"], signal, until(lambda: kit.pids(lab["n1"], "-m clusterctl.runner.copier")))
+        kit.send(
+            lab["n1"],
+            signal,
+            until(lambda: kit.pids(lab["n1"], "-m clusterctl.runner.copies.backup_process")),
+        )
 
     run, folder = hold_in_step_5(lab)
     until(lambda: "step 3 has a copy on n2" in log(folder), 120, "the copy")
@@ -193,9 +198,13 @@ def test_a_copier_that_is_killed_or_frozen_is_replaced(lab):
     assert "copier has died; starting another" in log(folder)
     assert "copier is frozen; starting another" in log(folder)
     manifest = copy_of(lab, run) / "copy.json"
-    until(lambda: files.read_json(manifest).get("step") == STEPS, 120, "the copy of the last step")
-    assert not run_copies.damaged(str(manifest.parent), files.read_json(manifest)["files"])
-    until(lambda: not kit.pids(lab["n1"], "-m clusterctl.runner.copier"), 60, "the end of all copiers")
+    until(lambda: file_io.read_json(manifest).get("step") == STEPS, 120, "the copy of the last step")
+    assert not run_backups.damaged(str(manifest.parent), file_io.read_json(manifest)["files"])
+    until(
+        lambda: not kit.pids(lab["n1"], "-m clusterctl.runner.copies.backup_process"),
+        60,
+        "the end of all copiers",
+    )
 
 
 def test_a_run_finishes_from_its_second_copy_after_the_heads_disk_is_wiped(lab):

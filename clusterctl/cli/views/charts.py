@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pygal
 
-from clusterctl.runs.metrics import Curve, thin
+from clusterctl.control.runs.metrics import Curve, thin
 
 MAX_POINTS = 300
 FEW_POINTS = 15  # up to which a curve's points are marked

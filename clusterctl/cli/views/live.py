@@ -6,25 +6,25 @@ import time
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from clusterctl import console
 from clusterctl.cli.verb import Call
 from clusterctl.cli.views import scores
 from clusterctl.cli.views.log_printer import LogPrinter
 from clusterctl.cli.views.time_left import time_left
-from clusterctl.config import sources
-from clusterctl.config.job import CommandJob, Job
-from clusterctl.config.tasks import EvalJob
-from clusterctl.node import files
-from clusterctl.remote import temp_space
-from clusterctl.runfolder import protocol
-from clusterctl.runfolder.steps import SHOWN, step_line
-from clusterctl.runs.failures import first_cause
-from clusterctl.runs.follow import follow
-from clusterctl.runs.forecast import Forecast, Forecaster
-from clusterctl.runs.logs import LogReader
-from clusterctl.runs.metrics import MetricsReader, SampleReader, latest, read_scores
-from clusterctl.runs.runs import Run, Target, warn_of_lost_lines
-from clusterctl.runs.waiting import Queue
+from clusterctl.common.config import sources
+from clusterctl.common.config.job import CommandJob, Job
+from clusterctl.common.config.tasks import EvalJob
+from clusterctl.common.runfolder import protocol
+from clusterctl.common.runfolder.steps import SHOWN, step_line
+from clusterctl.control import console
+from clusterctl.control.ray import temp_space
+from clusterctl.control.runs.failures import first_cause
+from clusterctl.control.runs.follow import follow
+from clusterctl.control.runs.forecast import Forecast, Forecaster
+from clusterctl.control.runs.logs import LogReader
+from clusterctl.control.runs.metrics import MetricsReader, SampleReader, latest, read_scores
+from clusterctl.control.runs.runs import Run, Target, warn_of_lost_lines
+from clusterctl.control.runs.waiting import Queue
+from clusterctl.node.files import file_io
 
 SAMPLES_SHOWN = 3
 # Ray puts the actor's name in brackets before what it prints.
@@ -38,7 +38,7 @@ class View:
         self.target = target
         self.whole_log = isinstance(job, CommandJob)
         self._evaluates = isinstance(job, EvalJob)
-        self._before = target.store.remote(files.tree)(earlier.id) if earlier else {}
+        self._before = target.store.remote(file_io.tree)(earlier.id) if earlier else {}
         self._log_start = self._before.get(protocol.LOG, [0])[0]
         self._queue = Queue()
         self._forecaster = Forecaster(target.store)
@@ -113,7 +113,7 @@ class View:
             if run.status != protocol.STOPPED:
                 self._explain(run)
             console.say(f"The whole log: {call.hint('logs', run.id)}")
-            if not self.whole_log and store.remote(files.tree)(f"{run.id}/{protocol.CHECKPOINTS}"):
+            if not self.whole_log and store.remote(file_io.tree)(f"{run.id}/{protocol.CHECKPOINTS}"):
                 console.say(f"Go on from its checkpoint: {call.hint('submit', '--resume', run.id)}")
             return
         folder = store.path(run.id)

@@ -5,8 +5,8 @@ from typing import Self
 
 from rich.cells import set_cell_size
 
-from clusterctl import console
-from clusterctl.runs.logs import Line
+from clusterctl.control import console
+from clusterctl.control.runs.logs import Line
 
 ERASE_LINE = "\r\x1b[K"
 

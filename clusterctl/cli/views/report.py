@@ -10,16 +10,17 @@ from typing import Any
 
 import jinja2
 
-from clusterctl import __version__, console
+from clusterctl import __version__
 from clusterctl.cli.views import charts
-from clusterctl.config.external import flatten
-from clusterctl.runfolder import protocol, record
-from clusterctl.runfolder.redact import without_passwords
-from clusterctl.runs import history, pace
-from clusterctl.runs.advice import Advice, advise
-from clusterctl.runs.metrics import Curve, MetricsReader, SampleReader, SampleRecord, latest
-from clusterctl.runs.runs import Run
-from clusterctl.runs.store import Store
+from clusterctl.common.config.external import flatten
+from clusterctl.common.runfolder import protocol, record
+from clusterctl.common.runfolder.redact import without_passwords
+from clusterctl.control import console
+from clusterctl.control.runs import comparison, pace
+from clusterctl.control.runs.advice import Advice, advise
+from clusterctl.control.runs.metrics import Curve, MetricsReader, SampleReader, SampleRecord, latest
+from clusterctl.control.runs.runs import Run
+from clusterctl.control.runs.store import Store
 
 HEADLINES = {
     "reward/mean": "Reward",
@@ -49,8 +50,8 @@ class ReportedRun:
     stored: dict[str, Any]  # job.json
     metrics: MetricsReader
     samples: SampleReader
-    making: history.Making
-    earlier: list[history.Attempt] = field(default_factory=list)
+    making: comparison.Making
+    earlier: list[comparison.Attempt] = field(default_factory=list)
 
 
 def page(store: Store, runs: list[Run]) -> str:
@@ -58,11 +59,11 @@ def page(store: Store, runs: list[Run]) -> str:
         ReportedRun(
             run,
             COLOURS[index] if index < len(COLOURS) else f"hsl({index * 137.5 % 360:g} 55% 50%)",
-            history.stored_job(store, run.id),
+            comparison.stored_job(store, run.id),
             _metrics(store, run),
             SampleReader(store, run.id).update(),
-            history.making(store, run.id),
-            history.earlier_attempts(store, run.id) if run.attempt > 1 else [],
+            comparison.making(store, run.id),
+            comparison.earlier_attempts(store, run.id) if run.attempt > 1 else [],
         )
         for index, run in enumerate(runs)
     ]
@@ -102,7 +103,7 @@ def _metrics(store: Store, run: Run) -> MetricsReader:
 
 
 def _advice(entry: ReportedRun) -> Advice | None:
-    job = history.ppo_job(entry.stored)
+    job = comparison.ppo_job(entry.stored)
     metrics = entry.metrics
     return advise(job, metrics.curves, metrics.steps or 0, entry.run.first_step) if job else None
 
@@ -158,7 +159,7 @@ def _hide_variables(key: str, values: list[str]) -> Setting:
 def _different_files(entries: list[ReportedRun]) -> list[Setting]:
     """The shipped files that differ between the runs, each with the start of its checksum in every run."""
     makings = [entry.making for entry in entries]
-    names = history.shallowest_first({name for making in makings for name in making.own_files})
+    names = comparison.shallowest_first({name for making in makings for name in making.own_files})
     if all(making.trainer_files for making in makings):
         names += sorted({name for making in makings for name in making.trainer_files})
     rows = [(name, [making.files.get(name, "")[:8] for making in makings]) for name in names]
@@ -186,15 +187,15 @@ def _reward_diffs(store: Store, entries: list[ReportedRun]) -> list[tuple[Report
     return found
 
 
-def _attempts(entry: ReportedRun) -> list[tuple[history.Attempt, list[str]]]:
+def _attempts(entry: ReportedRun) -> list[tuple[comparison.Attempt, list[str]]]:
     """The run's attempts, each with its differences from the one before."""
     run = entry.run
     attempts = list(entry.earlier)
     if attempts[-1].number < run.attempt:
         steps = (run.first_step, entry.metrics.step) if entry.metrics.step >= run.first_step else None
-        attempts.append(history.Attempt(run.attempt, run.status, steps, entry.making))
+        attempts.append(comparison.Attempt(run.attempt, run.status, steps, entry.making))
     return [
-        (new, history.differences(old.making, new.making, MAX_FILES))
+        (new, comparison.differences(old.making, new.making, MAX_FILES))
         for old, new in zip([attempts[0], *attempts], attempts, strict=False)
     ]
 

@@ -4,10 +4,10 @@ import time
 
 from rich.text import Text
 
-from clusterctl import console
 from clusterctl.cli.views.tables import state
-from clusterctl.runfolder.protocol import QUEUED
-from clusterctl.runs.runs import Run
+from clusterctl.common.runfolder.protocol import QUEUED
+from clusterctl.control import console
+from clusterctl.control.runs.runs import Run
 
 OPTIONAL = ("OWNER", "PRIORITY", "SWEEP")  # columns that are left out if no run fills them
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.text import Text
 
-from clusterctl import console
+from clusterctl.control import console
 
 SHARES = {"cut_off": "CUT OFF", "errors": "FAILED"}
 

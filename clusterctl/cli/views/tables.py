@@ -2,13 +2,13 @@
 
 from rich.text import Text
 
-from clusterctl import console
-from clusterctl.cluster.checks import Finding
-from clusterctl.cluster.doctor import Report, fold
-from clusterctl.cluster.gpu_status import describe
-from clusterctl.cluster.status import NodeStatus, Status
-from clusterctl.playbook.execute import fold as fold_names
-from clusterctl.remote.fleet import grouped
+from clusterctl.control import console
+from clusterctl.control.cluster.checks import Finding
+from clusterctl.control.cluster.doctor import Report, fold
+from clusterctl.control.cluster.gpu_status import describe
+from clusterctl.control.cluster.status import NodeStatus, Status
+from clusterctl.control.playbook.execute import fold as fold_names
+from clusterctl.control.ssh.fleet import grouped
 
 _COLOURS = {"alive": "green", "SUCCEEDED": "green", "RUNNING": "cyan", "FAILED": "red", "dead": "red"}
 _COLOURS |= {"ok": "green", "fail": "red", "BLOCKED": "red"}

@@ -2,7 +2,7 @@
 
 import time
 
-from clusterctl import console
+from clusterctl.control import console
 
 HOUR = 3600
 DAY = 86400

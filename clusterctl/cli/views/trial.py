@@ -3,7 +3,7 @@
 import textwrap
 from typing import Any
 
-from clusterctl import console
+from clusterctl.control import console
 
 
 def show(result: dict[str, Any]) -> None:

@@ -11,15 +11,15 @@ from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
-from clusterctl import console
 from clusterctl.cli.views import tables
 from clusterctl.cli.views.time_left import time_left
-from clusterctl.cluster.status import ALIVE, NodeStatus
-from clusterctl.cluster.usage import NodeUsage
-from clusterctl.runfolder.protocol import RUNNING
-from clusterctl.runs.forecast import Forecast
-from clusterctl.runs.metrics import Curve, MetricsReader, SampleRecord, latest, thin
-from clusterctl.runs.runs import Run
+from clusterctl.common.runfolder.protocol import RUNNING
+from clusterctl.control import console
+from clusterctl.control.cluster.status import ALIVE, NodeStatus
+from clusterctl.control.cluster.usage import NodeUsage
+from clusterctl.control.runs.forecast import Forecast
+from clusterctl.control.runs.metrics import Curve, MetricsReader, SampleRecord, latest, thin
+from clusterctl.control.runs.runs import Run
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
 CURVES = {"reward/mean": "reward", "kl": "KL", "response/length": "length"}

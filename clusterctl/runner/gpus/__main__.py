@@ -1,4 +1,4 @@
-"""`python -m clusterctl.runner.gpus QUEUE CLUSTER`. node/gpu_broker.py starts it."""
+"""`python -m clusterctl.runner.gpus QUEUE CLUSTER`. node/gpus/gpu_broker.py starts it."""
 
 import contextlib
 import os
@@ -8,8 +8,9 @@ import threading
 import time
 from pathlib import Path
 
-from clusterctl.node import files, gpu_broker
-from clusterctl.runner import tickets
+from clusterctl.node.files import file_io
+from clusterctl.node.gpus import gpu_broker
+from clusterctl.runner.queue import tickets
 
 ROUND_SECONDS, QUICK_SECONDS = 0.5, 0.1  # the second while a job has had no answer
 HUNG_SECONDS = 180  # for the start, and for one round
@@ -40,7 +41,7 @@ def main(folder: Path, cluster: str) -> None:
     from clusterctl.runner.gpus.broker import Broker
     from clusterctl.runner.gpus.pool import Pool
 
-    said: object = (earlier := files.read_json(folder / gpu_broker.REPORT))
+    said: object = (earlier := file_io.read_json(folder / gpu_broker.REPORT))
     broker = Broker(Pool(cluster), earlier.get("verdicts", {}), time.monotonic())
     while True:
         pulse.round_began = time.monotonic()
@@ -52,7 +53,7 @@ def main(folder: Path, cluster: str) -> None:
         with contextlib.suppress(OSError):  # a full disk: the jobs wait
             news = broker.report()
             if news != said:
-                files.write_json(folder / gpu_broker.REPORT, news)
+                file_io.write_json(folder / gpu_broker.REPORT, news)
                 said = news
         unanswered = any("key" in one and one["key"] not in broker.verdicts for one in live)
         time.sleep(QUICK_SECONDS if unanswered else ROUND_SECONDS)

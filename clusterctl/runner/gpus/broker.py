@@ -3,11 +3,11 @@
 import math
 from typing import TYPE_CHECKING
 
-from clusterctl.runner.fitting import waits_for
-from clusterctl.runner.gpus.cards import CardId, Shares
+from clusterctl.runner.gpus.allocation import CardId, Shares
 from clusterctl.runner.gpus.ledger import UNDECLARED, Ledger, each
 from clusterctl.runner.gpus.trespass import Patrol
-from clusterctl.runner.tickets import FORMAT, BrokerReport, TicketRecord, Verdict, refusal
+from clusterctl.runner.queue.fitting import waits_for
+from clusterctl.runner.queue.tickets import FORMAT, BrokerReport, TicketRecord, Verdict, refusal
 
 if TYPE_CHECKING:
     from clusterctl.runner.gpus.pool import Pool

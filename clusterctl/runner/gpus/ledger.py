@@ -8,10 +8,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from clusterctl.runfolder.spec import Seat
-from clusterctl.runner import node_seats
-from clusterctl.runner.fitting import fits, has_room, shortage, waits_for
-from clusterctl.runner.gpus.cards import (
+from clusterctl.common.runfolder.spec import Seat
+from clusterctl.runner.gpus.allocation import (
     CardId,
     PoolCard,
     PoolNode,
@@ -22,7 +20,9 @@ from clusterctl.runner.gpus.cards import (
     seat,
     usable,
 )
-from clusterctl.runner.tickets import TicketRecord, Verdict, refusal
+from clusterctl.runner.queue import node_seats
+from clusterctl.runner.queue.fitting import fits, has_room, shortage, waits_for
+from clusterctl.runner.queue.tickets import TicketRecord, Verdict, refusal
 
 UNDECLARED = "other clients of Ray"  # the key of the cards that are leased for processes with no ticket
 STRANGER_SECONDS = 15  # a process on a card for less than this may be the last of another cluster's job

@@ -15,11 +15,13 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from clusterctl import node as node_package
-from clusterctl.node import lease_keeper, loader, procs
-from clusterctl.node.lease_holder import LeaseHolder, Orders
-from clusterctl.runfolder import protocol
+from clusterctl.common.runfolder import protocol
+from clusterctl.node import loader
+from clusterctl.node.gpus import lease_keeper
+from clusterctl.node.gpus.lease_holder import LeaseHolder, Orders
+from clusterctl.node.host import procs
 from clusterctl.runner import nodes
-from clusterctl.runner.gpus.cards import CardId, PoolCard, PoolNode
+from clusterctl.runner.gpus.allocation import CardId, PoolCard, PoolNode
 from clusterctl.runner.nodes import pinned, remote
 
 CALL_SECONDS = 5  # for a node's answer, before the round goes on without it

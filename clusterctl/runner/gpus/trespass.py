@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from clusterctl.runner.gpus.cards import CardId, PoolCard, PoolNode, Shares
+from clusterctl.runner.gpus.allocation import CardId, PoolCard, PoolNode, Shares
 
 DOUBT_SECONDS = 3  # a process must still be on the card so long after it was first seen there without right
 MEMORY_SECONDS = 60  # for the job's runner to read the finding

@@ -32,7 +32,9 @@ def _await_leases() -> None:
         return
     import time
 
-    from clusterctl.node import boot, lease_keeper, procs
+    from clusterctl.node.gpus import lease_keeper
+    from clusterctl.node.host import procs
+    from clusterctl.node.jobs import boot
 
     raylet = str(procs.identity(boot.raylet()))
     deadline = time.monotonic() + WAIT_SECONDS

@@ -1,4 +1,4 @@
-"""Lets node/stacks.py ask this process for its Python stacks. It runs in any Python that a job starts.
+"""Lets node/jobs/stacks.py ask this process for its Python stacks. It runs in any Python that a job starts.
 
 The process holds a FIFO for requests and a file for answers. Both are unlinked, and reached through /proc.
 A thread answers, with the GIL held: to read the frames of running threads without it can crash a process.

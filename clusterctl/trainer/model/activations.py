@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from clusterctl.config.memory_choices import TILES, Savings
+from clusterctl.common.config.memory_choices import TILES, Savings
 from clusterctl.trainer import fast_paths, private
 from clusterctl.trainer.model import loading
 

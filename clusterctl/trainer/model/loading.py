@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import nn
 
-from clusterctl.data import hub, lora_merge
+from clusterctl.common.data import hub, lora_merge
 from clusterctl.errors import BadInput, Error
 from clusterctl.trainer import private
 from clusterctl.trainer.model import zero

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from clusterctl.runfolder.records import warn
+from clusterctl.common.runfolder.records import warn
 from clusterctl.trainer import fast_paths
 
 CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from clusterctl.config.ppo import PpoJob, Train
-from clusterctl.config.tasks import EvalJob
-from clusterctl.data import lora_merge, offline_imports
+from clusterctl.common.config.ppo import PpoJob, Train
+from clusterctl.common.config.tasks import EvalJob
+from clusterctl.common.data import lora_merge, offline_imports
 from clusterctl.errors import BadInput
 from clusterctl.trainer import private
 from clusterctl.trainer.model import frozen_linear, loading

@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from clusterctl.data import offline_imports
+from clusterctl.common.data import offline_imports
 from clusterctl.errors import BadInput
 from clusterctl.trainer import fast_paths
 

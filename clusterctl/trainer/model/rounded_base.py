@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from clusterctl.config.ppo import Train
-from clusterctl.data import lora_merge
+from clusterctl.common.config.ppo import Train
+from clusterctl.common.data import lora_merge
+from clusterctl.common.runfolder import protocol
 from clusterctl.errors import BadInput
-from clusterctl.node import run_models
-from clusterctl.runfolder import protocol
+from clusterctl.node.runs import run_models
 from clusterctl.trainer.model import frozen_linear, loading, lora, nf4
 
 STORED_ERROR = 1e-2  # between a stored matrix and the model's own weight, which may be rounded to bf16

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from clusterctl.config.ppo import Train
+from clusterctl.common.config.ppo import Train
 from clusterctl.trainer import private
 
 STEP = "step"  # Adam's count of updates
@@ -189,5 +189,5 @@ class ZeroModel:
 
 
 def wait_for_collective(work: Any) -> None:
-    """`wait` has no Python frame, so runner/stack_report.py knows a waiting rank by this function's name."""
+    """`wait` has no Python frame, so runner/stalls/stack_report.py knows a waiting rank by this function's name."""
     work.wait()

@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from torch import nn
 
-from clusterctl.runfolder.records import Metrics
+from clusterctl.common.runfolder.records import Metrics
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.workers.learner import TokenLoss

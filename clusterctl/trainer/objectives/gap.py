@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from clusterctl.common.runfolder.records import Metrics
 from clusterctl.errors import Error
-from clusterctl.runfolder.records import Metrics
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.sampling import vllm
 from clusterctl.trainer.workers.roles import Workers

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from clusterctl.config.ppo import PpoJob
-from clusterctl.runfolder.records import Metrics
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.records import Metrics
 from clusterctl.trainer.model.logprobs import LossAhead
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.objectives import algorithms

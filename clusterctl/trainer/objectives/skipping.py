@@ -4,7 +4,7 @@ from collections import Counter
 
 from torch import Tensor
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.objectives import gap
 from clusterctl.trainer.rollout.batch import RolloutBatch
 

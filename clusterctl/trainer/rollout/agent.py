@@ -9,12 +9,12 @@ from typing import cast
 from clusterctl.agents.chat import Chat
 from clusterctl.agents.environments import Broken, Environments, Isolation, ProcessFailed
 from clusterctl.agents.episode import ENDINGS, Player, Steps, TurnRequest
-from clusterctl.data.prompts import Prompt
+from clusterctl.common.data.prompts import Prompt
+from clusterctl.common.runfolder.records import Metrics, warn
 from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, grade
 from clusterctl.rewards.base import brief
 from clusterctl.rewards.episodes import episode_completion, episode_scorer
-from clusterctl.runfolder.records import Metrics, warn
 from clusterctl.trainer.rollout.episodes import Episode, PromptGroup, Turn
 from clusterctl.trainer.rollout.in_flight import InFlight
 from clusterctl.trainer.rollout.lagged import LaggedSource

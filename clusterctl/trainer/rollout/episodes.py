@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from clusterctl.data.prompts import Prompt
+from clusterctl.common.data.prompts import Prompt
 from clusterctl.rewards.base import Completion, Grade
 from clusterctl.trainer.rollout.trajectory import Trajectory
 from clusterctl.trainer.sampling import Response

@@ -5,10 +5,10 @@ from statistics import fmean
 
 import numpy as np
 
-from clusterctl.data.prompts import Prompt
-from clusterctl.data.sets import fits
+from clusterctl.common.data.prompts import Prompt
+from clusterctl.common.data.sets import fits
+from clusterctl.common.runfolder.records import Metrics, note
 from clusterctl.rewards.base import Grade
-from clusterctl.runfolder.records import Metrics, note
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import PromptSet

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from clusterctl.data.prompts import Prompt
+from clusterctl.common.data.prompts import Prompt
+from clusterctl.common.runfolder.records import Metrics, timed
 from clusterctl.rewards import Scorer
 from clusterctl.rewards.base import Grade
-from clusterctl.runfolder.records import Metrics, timed
 from clusterctl.trainer.rollout.episodes import Episode, PromptGroup, Turn
 from clusterctl.trainer.rollout.in_flight import InFlight
 from clusterctl.trainer.rollout.prompt_set import PromptSet

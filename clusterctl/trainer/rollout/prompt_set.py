@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 import transformers
 
-from clusterctl.config import architecture
-from clusterctl.config.limits import LONGEST_EPISODE, NO_LIMIT, with_limits
-from clusterctl.config.ppo import DEFAULT_STEPS, PpoJob
-from clusterctl.data.model_files import ModelReader
-from clusterctl.data.prompts import Prompt, PromptBuilder
-from clusterctl.data.sets import fits, load_sets
-from clusterctl.data.tokenizer import from_transformers
+from clusterctl.common.config import architecture
+from clusterctl.common.config.limits import LONGEST_EPISODE, NO_LIMIT, with_limits
+from clusterctl.common.config.ppo import DEFAULT_STEPS, PpoJob
+from clusterctl.common.data.model_files import ModelReader
+from clusterctl.common.data.prompts import Prompt, PromptBuilder
+from clusterctl.common.data.sets import fits, load_sets
+from clusterctl.common.data.tokenizer import from_transformers
+from clusterctl.common.runfolder.records import warn
 from clusterctl.errors import BadInput
-from clusterctl.runfolder.records import warn
 from clusterctl.trainer.checkpoints import DataRecord, SavedCheckpoint
 from clusterctl.trainer.model import forward_pass, loading
 from clusterctl.trainer.ranking import ranking_digest

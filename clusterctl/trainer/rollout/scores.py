@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.records import Metrics
 from clusterctl.rewards.rightness import rightness, with_verdicts
-from clusterctl.runfolder.records import Metrics
 from clusterctl.trainer.rollout.trajectory import Trajectory
 
 SetScores = dict[str, Any]  # one set's entry in scores.json

@@ -8,14 +8,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from clusterctl.config.tasks import EvalJob
-from clusterctl.data.prompts import Prompt
+from clusterctl.common.config.tasks import EvalJob
+from clusterctl.common.data.prompts import Prompt
+from clusterctl.common.runfolder import protocol, records
+from clusterctl.common.runfolder.records import Metrics, note, timed, warn
 from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, completion_of, grade
 from clusterctl.rewards.base import Completion, Grade, sample_record, summary
 from clusterctl.rewards.rightness import with_verdicts
-from clusterctl.runfolder import protocol, records
-from clusterctl.runfolder.records import Metrics, note, timed, warn
 from clusterctl.trainer.rollout.episodes import Episode, PromptGroup, Turn
 from clusterctl.trainer.rollout.in_flight import InFlight
 from clusterctl.trainer.rollout.position import DataPosition

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
 
+from clusterctl.common.runfolder.records import Metrics
 from clusterctl.rewards.base import Grade
-from clusterctl.runfolder.records import Metrics
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar
 import torch
 from torch import Tensor
 
-from clusterctl.config.ppo import PpoJob
-from clusterctl.runfolder.records import note
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.records import note
 from clusterctl.trainer.tensor_stream import Metadata
 
 WeightForm = Literal["checkpoint", "module", "adapter"]  # `model/weights.py` has a class for each

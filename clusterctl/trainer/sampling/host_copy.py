@@ -18,7 +18,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from clusterctl.node import limits
+from clusterctl.node.host import limits
 from clusterctl.trainer.sampling import patches
 from clusterctl.trainer.tensor_stream import Metadata
 

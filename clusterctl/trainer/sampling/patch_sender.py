@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from clusterctl.runfolder.records import Metrics, note, warn
+from clusterctl.common.runfolder.records import Metrics, note, warn
 from clusterctl.trainer import fast_paths
 from clusterctl.trainer.sampling import Method, P, R, SendableWeights, patches, plain
 from clusterctl.trainer.sampling.host_copy import HostCopy, in_threads

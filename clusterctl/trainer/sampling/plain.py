@@ -12,7 +12,7 @@ import ray
 import safetensors.torch
 import torch
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.sampling import Method, P, Sampler, SendableWeights
 
 BUCKET_BYTES = 32 << 20

@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.model import loading
 
 

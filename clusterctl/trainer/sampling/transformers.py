@@ -8,8 +8,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from clusterctl.config.ppo import PpoJob
-from clusterctl.runfolder.records import warn
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.records import warn
 from clusterctl.trainer.model import attention, cpu, lora, networks, quantization
 from clusterctl.trainer.model.weights import AdapterWeights, ModuleWeights
 from clusterctl.trainer.sampling import (

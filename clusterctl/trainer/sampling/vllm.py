@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from clusterctl.config.memory_choices import GIB, engine_share
-from clusterctl.config.ppo import PpoJob
-from clusterctl.data import lora_merge
-from clusterctl.data.hub import model_folder
+from clusterctl.common.config.memory_choices import GIB, engine_share
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.data import lora_merge
+from clusterctl.common.data.hub import model_folder
+from clusterctl.common.runfolder.records import note, warn
 from clusterctl.errors import BadInput
-from clusterctl.runfolder.records import note, warn
 from clusterctl.trainer import private
 from clusterctl.trainer.model import loading, lora
 from clusterctl.trainer.sampling import (

@@ -8,8 +8,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from clusterctl.config.ppo import PpoJob
-from clusterctl.data.lora_merge import LoraMerge
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.data.lora_merge import LoraMerge
 from clusterctl.errors import BadInput
 from clusterctl.trainer import private
 from clusterctl.trainer.model import loading, lora

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.model import loading
 
 MOST_SEQUENCES = 1024  # with more, the CPU's work for each token limits the speed

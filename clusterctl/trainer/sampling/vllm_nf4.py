@@ -23,9 +23,9 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 from vllm.model_executor.parameter import ModelWeightParameter
 
-from clusterctl.config import sources
+from clusterctl.common.config import sources
+from clusterctl.common.runfolder.records import note
 from clusterctl.errors import BadInput
-from clusterctl.runfolder.records import note
 from clusterctl.trainer.model import nf4
 from clusterctl.trainer.model.rounded_base import RoundedBase
 from clusterctl.trainer.sampling.vllm_adapter import LOAD_NF4

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import safetensors
 from torch import Tensor
 
-from clusterctl.data.hub import model_folder
+from clusterctl.common.data.hub import model_folder
 from clusterctl.trainer.sampling import WeightForm
 from clusterctl.trainer.sampling.patch_receiver import PatchReceiver
 from clusterctl.trainer.sampling.vllm_adapter import LoraAdapter

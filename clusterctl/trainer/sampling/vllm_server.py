@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from clusterctl.data import lora_merge
-from clusterctl.node import run_models
-from clusterctl.runfolder.records import note, warn
+from clusterctl.common.data import lora_merge
+from clusterctl.common.runfolder.records import note, warn
+from clusterctl.node.runs import run_models
 from clusterctl.trainer.sampling import vllm_adapter, vllm_routing
 
 SERVE = ("-m", "vllm.entrypoints.cli.main", "serve")

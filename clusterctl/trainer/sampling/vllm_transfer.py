@@ -16,8 +16,8 @@ import ray
 import torch
 import torch.distributed as dist
 
-from clusterctl.config.ppo import PpoJob
-from clusterctl.runfolder.records import note, warn
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.records import note, warn
 from clusterctl.trainer import private
 from clusterctl.trainer.model import allocator
 from clusterctl.trainer.sampling import EngineSpec, Method, P, R, SendableWeights, plain

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
-from clusterctl.data import lora_merge
+from clusterctl.common.data import lora_merge
 from clusterctl.trainer import private
 from clusterctl.trainer.sampling.vllm_adapter import LOAD_BASE, LOAD_ROUNDED
 from clusterctl.trainer.sampling.vllm_nf4 import Nf4LinearMethod

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, TypeVar
 
 import ray
 
+from clusterctl.common.runfolder.records import progress
 from clusterctl.errors import Error
-from clusterctl.runfolder.records import progress
 from clusterctl.trainer.workers.slot import Slot
 
 if TYPE_CHECKING:

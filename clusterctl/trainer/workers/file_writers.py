@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from clusterctl.common.runfolder.records import note, warn
 from clusterctl.errors import Error
-from clusterctl.runfolder.records import note, warn
 from clusterctl.trainer import byte_ranges
 from clusterctl.trainer.byte_ranges import Chunk, PartWriter, Receipt
 from clusterctl.trainer.workers import folder_access

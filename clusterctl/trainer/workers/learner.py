@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.errors import Error
 from clusterctl.trainer.model import allocator, attention, cpu, loading, lora, zero
 from clusterctl.trainer.model.packing import Pack

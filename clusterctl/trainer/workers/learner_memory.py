@@ -7,7 +7,7 @@ import ray
 import torch
 from torch import nn
 
-from clusterctl.config.memory_choices import CONTEXT, PassMemory, Savings, SharedGpu
+from clusterctl.common.config.memory_choices import CONTEXT, PassMemory, Savings, SharedGpu
 from clusterctl.trainer.model import activations, gpu_memory, loading, zero
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.model.parking import Parking, frozen_tensors

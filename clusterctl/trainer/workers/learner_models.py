@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.model import attention, forward_pass, loading, lora, networks, quantization, zero
 from clusterctl.trainer.model.kernels import linear_attention
 from clusterctl.trainer.model.packing import Pack

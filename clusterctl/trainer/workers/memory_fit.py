@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from clusterctl.config import memory_choices
-from clusterctl.config.memory_choices import GIB, PassChoice, Savings
-from clusterctl.config.ppo import PpoJob
-from clusterctl.runfolder.records import note
+from clusterctl.common.config import memory_choices
+from clusterctl.common.config.memory_choices import GIB, PassChoice, Savings
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.records import note
 from clusterctl.trainer.sampling import Backend, vllm
 from clusterctl.trainer.workers import zero_stage
 from clusterctl.trainer.workers.actors import ActorGroup, OutOfMemory

@@ -10,9 +10,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from clusterctl.config.ppo import PpoJob
-from clusterctl.runfolder import loopback
-from clusterctl.runfolder.records import note, progress
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder import loopback
+from clusterctl.common.runfolder.records import note, progress
 from clusterctl.trainer.workers import seats
 from clusterctl.trainer.workers.actors import Actor, ActorGroup, ActorLost
 from clusterctl.trainer.workers.gpu_shares import assign_cpus, assign_gpus

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.records import note
 from clusterctl.errors import BadInput
-from clusterctl.runfolder.records import note
 from clusterctl.trainer.sampling import Sampler, WeightForm
 from clusterctl.trainer.workers.actors import ActorGroup
 from clusterctl.trainer.workers.learner import Learner, LossFunction

@@ -14,7 +14,8 @@ from typing import Any
 import ray
 
 from clusterctl.errors import Error
-from clusterctl.node import net, stacks
+from clusterctl.node.host import net
+from clusterctl.node.jobs import stacks
 from clusterctl.trainer.workers.slot import Slot, locate
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from clusterctl.common.runfolder.records import warn
 from clusterctl.errors import Error
-from clusterctl.runfolder.records import warn
 from clusterctl.trainer import byte_ranges
 from clusterctl.trainer.byte_ranges import Range, Receipt
 from clusterctl.trainer.checkpoints import SavedCheckpoint

@@ -10,10 +10,10 @@ from typing import Self
 
 from torch import Tensor
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder import loopback
+from clusterctl.common.runfolder.records import Metrics, note
 from clusterctl.errors import BadInput
-from clusterctl.runfolder import loopback
-from clusterctl.runfolder.records import Metrics, note
 from clusterctl.trainer.checkpoints import SavedCheckpoint
 from clusterctl.trainer.model.forward_pass import ForwardPass
 from clusterctl.trainer.model.packing import Pack

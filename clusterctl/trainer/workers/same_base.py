@@ -3,8 +3,8 @@
 import hashlib
 import json
 
+from clusterctl.common.runfolder.records import note, warn
 from clusterctl.errors import Error
-from clusterctl.runfolder.records import note, warn
 from clusterctl.trainer.checkpoints import SavedCheckpoint
 from clusterctl.trainer.sampling import Sampler
 from clusterctl.trainer.workers.actors import ActorGroup

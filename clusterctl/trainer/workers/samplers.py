@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.sampling import Backend, EngineSpec, PollResult, Request, Response, Sampler
 from clusterctl.trainer.workers.actors import ActorCall, ActorGroup
 from clusterctl.trainer.workers.learner import Learner

@@ -4,10 +4,10 @@ import json
 import os
 from dataclasses import replace
 
-from clusterctl.config.placement import Placement
+from clusterctl.common.config.placement import Placement
+from clusterctl.common.runfolder import protocol
+from clusterctl.common.runfolder.spec import Seat
 from clusterctl.errors import Error
-from clusterctl.runfolder import protocol
-from clusterctl.runfolder.spec import Seat
 from clusterctl.trainer.workers.slot import RoleSlots, Slot
 
 

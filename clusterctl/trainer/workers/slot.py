@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import ray
 
-from clusterctl.runfolder.spec import NODE_LABEL
+from clusterctl.common.runfolder.spec import NODE_LABEL
 
 
 @dataclass(frozen=True)

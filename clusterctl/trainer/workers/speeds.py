@@ -7,8 +7,8 @@ time is taken to be a weighted sum of its rounds, tokens and prefill, over the s
 
 import numpy as np
 
-from clusterctl.config.ppo import PpoJob
-from clusterctl.runfolder.records import note
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.records import note
 from clusterctl.trainer.sampling import PollResult
 
 ALIKE = {"cuda": 0.87, "cpu": 0.5}  # a lower speed is no noise; a CPU's cores serve other processes too

@@ -1,8 +1,8 @@
 """Chooses how the policy's weights reach the engines, and checks after each sync that they did."""
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.records import Metrics
 from clusterctl.errors import Error
-from clusterctl.runfolder.records import Metrics
 from clusterctl.trainer.sampling import Backend, Sampler, WeightForm, vllm, vllm_transfer
 from clusterctl.trainer.sampling.patch_sender import EngineNode
 from clusterctl.trainer.workers import precision

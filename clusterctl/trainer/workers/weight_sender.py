@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from clusterctl.config.ppo import PpoJob
-from clusterctl.runfolder.records import Metrics, note
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.records import Metrics, note
 from clusterctl.trainer.model.weights import AdapterWeights, ModuleWeights, PolicyWeights
 from clusterctl.trainer.sampling import Backend, SendableWeights, WeightForm, plain
 from clusterctl.trainer.sampling.checksums import ChecksummedWeights

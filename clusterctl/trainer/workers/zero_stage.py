@@ -6,9 +6,9 @@ from collections import Counter
 
 from safetensors import SafetensorError, safe_open
 
-from clusterctl.config.memory_choices import GIB
-from clusterctl.config.ppo import PpoJob
-from clusterctl.runfolder.records import note
+from clusterctl.common.config.memory_choices import GIB
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder.records import note
 from clusterctl.trainer.model import loading
 from clusterctl.trainer.workers.actors import ActorGroup
 from clusterctl.trainer.workers.learner import Learner

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.runner.fitting import fits
+from clusterctl.runner.gpus.allocation import PoolCard, PoolNode, choose
 from clusterctl.runner.gpus.broker import Broker
-from clusterctl.runner.gpus.cards import PoolCard, PoolNode, choose
 from clusterctl.runner.gpus.ledger import Ledger
+from clusterctl.runner.queue.fitting import fits
 
 HOSTS, CARDS, ROUND = ("n1", "n2", "n3"), "0123", 0.25
 ALL = [(host, card) for host in HOSTS for card in CARDS]

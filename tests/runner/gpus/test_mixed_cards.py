@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.node import leases
-from tests.cluster.test_prestarted import plain_ray
+from clusterctl.node.gpus import leases
+from tests.control.cluster.test_prestarted import plain_ray
 from tests.lab import vendors
 from tests.lab.lab import merged
 from tests.lab.machine import until

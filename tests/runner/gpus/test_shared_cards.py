@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.test_gpu_states import lease
+from tests.control.cluster.test_gpu_states import lease
+from tests.control.runs import kit
 from tests.lab import vendors
 from tests.lab.machine import until
-from tests.runs import kit
 
 USERS = ("ada", "bob")
 BROKER, HOLDER, KEEPER = "-m clusterctl.runner.gpus", "ray::LeaseHolder", "clusterctl-lease-keeper"
@@ -246,7 +246,7 @@ def test_unusable_cards_are_not_given_out_and_an_exclusive_one_is_not_shared(lab
 
 @pytest.mark.slow
 def test_a_reward_sees_no_gpu(lab):
-    from tests.runs.model_kit import write_tiny_job  # it imports torch
+    from tests.control.runs.model_kit import write_tiny_job  # it imports torch
 
     job = write_tiny_job(lab, train={"steps": 1}, placement={"device": "cpu", "learners": 1})
     lab.write("task/reward.py", BLIND_REWARD)
@@ -315,7 +315,7 @@ def test_up_takes_over_a_cluster_whose_job_has_a_lease_of_the_earlier_release(ma
 
 @pytest.mark.slow
 def test_on_a_ray_that_up_did_not_start_jobs_run_without_leases(make_lab):
-    from tests.cluster.test_prestarted import plain_ray  # it imports torch
+    from tests.control.cluster.test_prestarted import plain_ray  # it imports torch
 
     lab = make_lab(1)
     plain_ray(lab["n1"], "--head --dashboard-host=0.0.0.0 --num-gpus=1", "disabled")

@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 from torch.testing import assert_close
 
-from clusterctl.config.ppo import Rollout, Train
+from clusterctl.common.config.ppo import Rollout, Train
+from clusterctl.common.runfolder import protocol
 from clusterctl.errors import BadInput
-from clusterctl.runfolder import protocol
 from clusterctl.trainer.model import forward_pass, networks
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.model.weights import PolicyWeights

@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 
-from clusterctl.data import offline_imports
+from clusterctl.common.data import offline_imports
 from clusterctl.trainer.model import frozen_linear, lora, networks, nf4, quantization
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.model.weights import PolicyWeights
@@ -145,5 +145,7 @@ def test_lora_makes_bitsandbytes_fetch_no_kernel():
 
     if "fetched" not in output("import bitsandbytes").stdout:
         pytest.skip("bitsandbytes fetches nothing on this CPU")
-    ours = output("from clusterctl.data.offline_imports import peft\npeft()\nimport bitsandbytes, kernels")
+    ours = output(
+        "from clusterctl.common.data.offline_imports import peft\npeft()\nimport bitsandbytes, kernels"
+    )
     assert ours.stdout == "" and "kernels-community" not in ours.stderr

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.rollout.lagged import LaggedSource
 from clusterctl.trainer.rollout.prompt_set import EVALUATION
 from clusterctl.trainer.rollout.source import SynchronousSource

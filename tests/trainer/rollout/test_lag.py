@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 
+from clusterctl.common.runfolder.protocol import RESUME
 from clusterctl.errors import Error
 from clusterctl.rewards.function import FunctionScorer
-from clusterctl.runfolder.protocol import RESUME
 from clusterctl.trainer import loop
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.rollout.lagged import LaggedSource

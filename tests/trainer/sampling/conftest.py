@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.sampling import EngineSpec, Request
 from tests.trainer.sampling.polling import generate
 

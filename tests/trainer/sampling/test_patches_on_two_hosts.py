@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from clusterctl.data.hub import model_folder
+from clusterctl.common.data.hub import model_folder
 from tests.lab import why_not
 from tests.lab.lab import merged
 from tests.lab.modes import open_to_all

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from clusterctl.data.hub import model_folder
+from clusterctl.common.data.hub import model_folder
 from tests.lab import REPO, why_not
 from tests.lab.machine import until
 from tests.runner import ports

@@ -10,8 +10,8 @@ import torch
 import transformers
 from pydantic import ValidationError
 
-from clusterctl.config import vllm_options
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config import vllm_options
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.model import loading
 from clusterctl.trainer.sampling import Request, vllm, vllm_limits
 from clusterctl.trainer.sampling.vllm_limits import DECODE_GRAPHS, GRAPH_BYTES, ModelBytes, limits

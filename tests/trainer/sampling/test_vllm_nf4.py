@@ -10,7 +10,7 @@ import torch
 from clusterctl.trainer.model import attention, networks, quantization
 from clusterctl.trainer.model.weights import AdapterWeights, PolicyWeights
 from clusterctl.trainer.sampling import EngineSpec, Request, plain
-from tests.runs.model_kit import write_tiny_job
+from tests.control.runs.model_kit import write_tiny_job
 from tests.trainer import families, nf4_kit, tiny
 from tests.trainer.inprocess import outcome
 from tests.trainer.sampling.polling import generate

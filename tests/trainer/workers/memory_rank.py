@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from clusterctl.config import memory_choices
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config import memory_choices
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.model import gpu_memory, zero
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.objectives.ppo import Ppo

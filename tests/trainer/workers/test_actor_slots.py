@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from ray.exceptions import RayTaskError
 
-from clusterctl.config.ppo import Placement
+from clusterctl.common.config.ppo import Placement
 from clusterctl.trainer.workers import actors
 from clusterctl.trainer.workers.gpu_shares import assign_gpus
 from clusterctl.trainer.workers.slot import locate
@@ -22,7 +22,7 @@ SCRIPT = """
 import json, os, time
 from functools import partial
 import ray
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.errors import Error
 from clusterctl.trainer.workers.actors import ActorLost
 from clusterctl.trainer.workers.placement_group import Slots
@@ -69,7 +69,7 @@ LAYOUTS = {
 STARTS = """
 import json, os
 import ray
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.workers.placement_group import Slots
 
 ray.init()

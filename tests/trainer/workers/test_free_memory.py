@@ -6,11 +6,18 @@ import random
 import pytest
 from ray.exceptions import RayTaskError
 
-from clusterctl.config import memory_choices
-from clusterctl.config.memory_choices import GIB, LEAST_TOKENS, PassMemory, Savings, choose_pass, engine_share
-from clusterctl.config.training import Train
-from clusterctl.engines.memory import Shape, models
-from clusterctl.engines.workload import workload_of
+from clusterctl.common.config import memory_choices
+from clusterctl.common.config.memory_choices import (
+    GIB,
+    LEAST_TOKENS,
+    PassMemory,
+    Savings,
+    choose_pass,
+    engine_share,
+)
+from clusterctl.common.config.training import Train
+from clusterctl.control.engines.memory import Shape, models
+from clusterctl.control.engines.workload import workload_of
 from clusterctl.rewards.base import Grade
 from clusterctl.trainer.model import gpu_memory, kernels, loading, logprobs
 from clusterctl.trainer.workers.actors import OutOfMemory, _explain

@@ -5,8 +5,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
-from clusterctl.config.memory_choices import Savings
-from clusterctl.config.training import Train
+from clusterctl.common.config.memory_choices import Savings
+from clusterctl.common.config.training import Train
 from clusterctl.trainer.model import activations, gpu_memory, networks
 from tests.trainer import families, tiny
 from tests.trainer.inprocess import resolve, train

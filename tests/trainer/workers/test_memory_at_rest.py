@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from clusterctl.engines.memory import Shape, models
-from clusterctl.engines.workload import workload_of
+from clusterctl.control.engines.memory import Shape, models
+from clusterctl.control.engines.workload import workload_of
 from clusterctl.trainer.model import zero
 from tests.trainer import tiny
 from tests.trainer.inprocess import join_alone, resolve

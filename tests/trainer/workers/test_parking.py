@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from clusterctl.config.memory_choices import GIB
+from clusterctl.common.config.memory_choices import GIB
 from clusterctl.errors import BadInput
 from clusterctl.trainer.model import gpu_memory, parking
 from clusterctl.trainer.model.parking import Parking

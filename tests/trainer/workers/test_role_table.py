@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from clusterctl.common.runfolder import protocol
 from clusterctl.errors import Error
-from clusterctl.runfolder import protocol
 from clusterctl.trainer import tasks
 from clusterctl.trainer.model import parking
 from clusterctl.trainer.model.forward_pass import ForwardPass

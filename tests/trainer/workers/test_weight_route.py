@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from clusterctl.common.runfolder import protocol
 from clusterctl.errors import Error
-from clusterctl.runfolder import protocol
 from clusterctl.trainer import loop
 from clusterctl.trainer.sampling import host_copy, plain
 from clusterctl.trainer.sampling.transformers import TransformersEngine

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
-from clusterctl.config.ppo import PpoJob
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.model import loading, logprobs
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.tensor_stream import FileLayout

@@ -1,0 +1,258 @@
+"""The inventory: which machines make the cluster, and how to reach them."""
+
+import contextlib
+import ipaddress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+import pydantic
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PlainValidator, model_validator
+
+from clusterctl.common.config.base import Env, Gbps, HostName, Name, Section, SettingsFile, Text, matching
+from clusterctl.common.config.load import read_toml, validate
+from clusterctl.common.config.sources import user_path
+from clusterctl.errors import BadInput
+
+LOCAL = "local"  # the host that is this machine, reached without SSH
+NODE_LABEL = "clusterctl/node"  # the Ray label that holds a node's name
+
+
+def _ip(text: str) -> str:
+    try:
+        return str(ipaddress.IPv4Address(text))
+    except ValueError:
+        raise ValueError(f'"{text}" is not an IPv4 address like "10.0.0.1"; a name goes in host') from None
+
+
+def _devices(value: Any) -> int | list[int]:
+    numbers = value if isinstance(value, list) else [value]
+    if all(type(n) is int and 0 <= n <= 1024 for n in numbers) and len(set(numbers)) == len(numbers):
+        return value
+    raise ValueError(f"{value!r} must be a count, like 8, or a list of different indices, like [0, 1]")
+
+
+def _size(value: Any) -> int:
+    if type(value) in (int, str):
+        with contextlib.suppress(pydantic.ValidationError):
+            return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(value))
+    raise ValueError(f'{value!r} is not a size; write it like "16GiB"')
+
+
+def _address(text: str) -> str:
+    parts = urlsplit(text if "://" in text else f"http://{text}")
+    if parts.username or parts.password:
+        raise ValueError("must hold no user or password; name the token's file in cluster.token_file")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port in (6379, 10001):
+        raise ValueError(
+            f'"{text}" is not the address of Ray\'s dashboard; use "http://{parts.hostname or "HEAD"}:8265"'
+        )
+    return parts.geturl().rstrip("/")
+
+
+Ip = Annotated[str, AfterValidator(_ip)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Devices = Annotated[int | list[int], PlainValidator(_devices, json_schema_input_type=int | list[int])]
+Size = Annotated[int, PlainValidator(_size, json_schema_input_type=int | str)]
+Folder = Annotated[Text, matching("~|~?/.*", "lies on the nodes, so it must begin with / or ~/")]
+Program = Annotated[
+    Text, matching(r"(~/|[\w/])[^\n]*", 'is not a program; write it like "/usr/bin/python3.9"')
+]
+_IMAGE_RULE = matching(r"\w[\w./:@-]*", 'is not the name of an image; write it like "org/name:tag"')
+
+
+class Cluster(Section):
+    name: Name = "default"
+    head: Name | None = None
+    port: Annotated[int, Field(ge=1024, le=65535)] | None = None
+    storage: Folder | None = None
+    run_readers: Literal["owner", "group", "everyone"] = "owner"
+    address: Annotated[str, AfterValidator(_address)] | None = None
+    token_file: Text | None = None
+    via: HostName | None = None
+    start_at_boot: bool = False
+
+
+class Ssh(Section):
+    user: HostName | None = None
+    port: Port | None = None
+    key: Text | None = None
+    forward_agent: bool | None = None
+    jump: HostName | None = None
+    python: Program | None = None  # for clusterctl's own code on a node
+
+
+class Login(Ssh):
+    """The SSH settings for one machine."""
+
+    host: HostName
+
+
+class Runtime(Section):
+    python: Text | None = None
+    activate: Text | None = None
+    preset: Literal["builtin", "openrlhf", "verl", "ray"] | None = None
+    packages: list[Text] = Field(default_factory=list)
+    image: Annotated[str, _IMAGE_RULE] | None = None
+    tool: Literal["docker", "podman"] | None = None
+    mounts: list[Folder] = Field(default_factory=list)
+    options: list[Text] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if (self.tool or self.mounts or self.options) and not self.image:
+            raise ValueError("tool, mounts and options are for a container; add image, or remove them")
+        if (self.python or self.activate or self.image) and (self.preset or self.packages):
+            raise ValueError(
+                "python, activate and image name an environment that exists, "
+                "while preset and packages build one; keep one kind"
+            )
+        return self
+
+
+class GpuModel(Section):
+    """Some of a node's cards, for a plan that cannot ask the node."""
+
+    name: Text
+    count: Annotated[int, Field(ge=1, le=1024)] | None = None  # None: all of them
+    memory: Size | None = None
+    capability: NonNegativeFloat | None = None
+
+
+class Node(Ssh):
+    host: HostName | None = None
+    ip: Ip | None = None
+    link_gbps: Gbps | None = None
+    gpus: Devices | None = None
+    npus: Devices | None = None
+    gpu_memory: Size | None = None
+    gpu_models: list[GpuModel] = Field(default_factory=list)
+    cpus: NonNegativeInt | None = None
+    object_store_memory: Size | None = None
+    resources: dict[Name, NonNegativeFloat] = Field(default_factory=dict)
+    labels: dict[Name, Name] = Field(default_factory=dict)
+    data_dir: Folder | None = None
+    python: Text | None = None  # the runtime's
+    ssh_python: Program | None = None
+    activate: Text | None = None
+    env: Env = Field(default_factory=dict)
+    prestarted: bool = False
+
+    @model_validator(mode="after")
+    def _check_resources(self) -> Self:
+        if self.gpus and self.npus:
+            raise ValueError("has both gpus and npus, but Ray takes one kind on a node; remove one")
+        if len(self.gpu_models) > 1 and not all(model.count for model in self.gpu_models):
+            raise ValueError("gpu_models has several models, so each needs a count; add one")
+        if self.object_store_memory is not None and self.object_store_memory < 75 << 20:
+            raise ValueError(
+                f"object_store_memory is {self.object_store_memory} bytes, below Ray's least of 75 MiB; "
+                'write a size like "16GiB"'
+            )
+        for name in {"CPU", "GPU", "NPU"} & set(self.resources):
+            raise ValueError(f"resources.{name} is Ray's own; set {name.lower()}s instead")
+        return self
+
+
+class Inventory(SettingsFile):
+    cluster: Cluster = Field(default_factory=Cluster)
+    ssh: Ssh = Field(default_factory=Ssh)
+    runtime: Runtime = Field(default_factory=Runtime)
+    env: Env = Field(default_factory=dict)
+    nodes: dict[Name, Node] = Field(default_factory=dict)
+    _path: Path = Path("inventory.toml")
+
+    @property
+    def head(self) -> str:
+        return self.cluster.head or next(iter(self.nodes), "")
+
+    @property
+    def managed(self) -> list[str]:
+        """The nodes that clusterctl logs in to. Empty if `address` is set and no node is `prestarted`."""
+        names = [name for name, node in self.nodes.items() if not node.prestarted]
+        return [] if self.cluster.address and len(names) == len(self.nodes) else names
+
+    def login(self, name: str) -> Login:
+        node = self.nodes[name]
+        own = node.model_dump(include=set(Ssh.model_fields)) | {"python": node.ssh_python}
+        return self.login_at(node.host or name, {key: own[key] for key in own if own[key] is not None})
+
+    def login_at(self, host: str, overrides: dict[str, Any] | None = None) -> Login:
+        settings = self.ssh.model_dump() | (overrides or {})
+        if settings["key"]:
+            settings["key"] = str(self.local_file(settings["key"]))
+        if settings["jump"] == host:
+            settings["jump"] = None
+        return Login(host=host, **settings)
+
+    def declared_ip(self, name: str) -> str | None:
+        """Return the IP that the inventory gives. A node that we never log in to may give it as its host."""
+        node = self.nodes[name]
+        if node.ip or name in self.managed:
+            return node.ip
+        try:
+            return _ip(node.host or name)
+        except ValueError:
+            return None
+
+    def data_dir(self, name: str) -> str:
+        node = self.nodes.get(name)
+        return (node and node.data_dir) or f"~/.clusterctl/{self.cluster.name}"
+
+    @property
+    def runs_dir(self) -> str:
+        """In `storage`, this path stands for every account's folder of runs; see node/runs/accounts.py."""
+        return f"{(self.cluster.storage or self.data_dir(self.head)).rstrip('/')}/runs"
+
+    @model_validator(mode="after")
+    def _check_cluster(self) -> Self:
+        cluster = self.cluster
+        if not self.nodes and not cluster.address:
+            raise ValueError(
+                'there is no node; add one, like [nodes.gpu1], or host = "local" under it for this machine'
+            )
+        if cluster.head and cluster.head not in self.nodes:
+            raise ValueError(
+                f'cluster.head is "{cluster.head}", which is no node; use one of {", ".join(self.nodes)}'
+            )
+        for key in ("token_file", "via"):
+            if getattr(cluster, key) and not cluster.address:
+                raise ValueError(
+                    f"cluster.{key} serves a head started elsewhere; add cluster.address, or remove it"
+                )
+        if self.nodes and self.nodes[self.head].prestarted and not cluster.address:
+            raise ValueError(
+                f'the head {self.head} is prestarted, so add its dashboard as cluster.address = "http://IP:8265"'
+            )
+        if cluster.address and self.head in self.managed:
+            raise ValueError(
+                f"cluster.address means a head started elsewhere; add prestarted = true to nodes.{self.head}"
+            )
+        owners: dict[str, str] = {}  # the node of each IP
+        for name, node in self.nodes.items():
+            ip = self.declared_ip(name)
+            if node.prestarted and not ip:
+                raise ValueError(
+                    f"nodes.{name} is prestarted, so it is never probed and needs an ip; add one"
+                )
+            if ip and owners.setdefault(ip, name) != name:
+                raise ValueError(
+                    f"nodes.{name}.ip is {ip}, and so is nodes.{owners[ip]}.ip; "
+                    "give each node its own address"
+                )
+            if ip and ip.startswith("127.") and len(self.nodes) > 1:
+                raise ValueError(
+                    f"nodes.{name}.ip is {ip}, which other nodes cannot reach; use its network address"
+                )
+        return self
+
+
+def load_inventory(path: str | Path) -> Inventory:
+    path = user_path(path)
+    if not path.exists():
+        raise BadInput(
+            f"{path}: no such file; name the inventory with -i, or write one with `clusterctl init HOST...`"
+        )
+    inventory = validate(Inventory, read_toml(path), path)
+    inventory._path = path
+    return inventory

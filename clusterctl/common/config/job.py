@@ -1,0 +1,107 @@
+"""The job file. The trainer reads the same models back from a run's job.json."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
+
+from clusterctl.common.config.base import Env, Name, Section, Text, Variable
+
+MAX_WORKERS = 100_000
+# An early verl placed its driver by these variables.
+DRIVER_VARIABLES = {"VERL_DRIVER_NUM_GPUS": "gpus", "VERL_DRIVER_RESOURCES": "resources"}
+
+
+def _whole_or_share(amount: float) -> float:
+    if amount > 1 and amount % 1:
+        raise ValueError(f"{amount:g} is neither whole nor a share of one device, which is what Ray takes")
+    return amount
+
+
+DeviceShare = Annotated[NonNegativeFloat, AfterValidator(_whole_or_share)]
+
+
+class Resources(Section):
+    """The resources that one process reserves."""
+
+    cpus: NonNegativeFloat = 0
+    gpus: DeviceShare = 0
+    npus: DeviceShare = 0
+    resources: dict[Text, NonNegativeFloat] = Field(default_factory=dict)
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        amounts = {"CPU": self.cpus, "GPU": self.gpus, "NPU": self.npus} | self.resources
+        return {name: amount for name, amount in amounts.items() if amount}
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name in {"CPU", "GPU"} & set(self.resources):
+            raise ValueError(f"resources.{name} is Ray's own; set {name.lower()}s instead")
+        return self
+
+
+class Driver(Resources):
+    """Where the entry point runs. With nothing set, that is the head."""
+
+    labels: dict[Text, Text] = Field(default_factory=dict)
+
+
+class Wandb(Section):
+    project: Text
+    entity: Text | None = None
+    mode: Literal["online", "offline"] | None = None  # default: as WANDB_MODE says, else online
+
+
+class Recovery(Section):
+    max_failures: NonNegativeInt = 0
+    stall: NonNegativeFloat | None = None  # seconds without progress, 0 for never; default: 1800
+    shrink: bool = False  # go on with fewer learners when a node stays away
+
+
+class Job(Section):
+    """The keys that every engine takes."""
+
+    format: Literal[1] = 1
+    name: Name = "job"
+    priority: Annotated[int, Field(ge=-1000, le=1000)] = 0  # higher goes first in the queue
+    working_dir: Text | None = None
+    secrets: list[Variable] = Field(default_factory=list)
+    env: Env = Field(default_factory=dict)
+    pip: list[Text] | Text = Field(default_factory=list)  # requirements, or a file of them
+    recovery: Recovery = Field(default_factory=Recovery)
+    driver: Driver = Field(default_factory=Driver)
+    wandb: Wandb | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _driver_from_variables(cls, document: Any) -> Any:
+        env = document.get("env")
+        driver = document.get("driver", {})
+        if not isinstance(env, dict) or not isinstance(driver, dict):
+            return document
+        for variable, key in DRIVER_VARIABLES.items():
+            if variable not in env:
+                continue
+            try:
+                value = json.loads(str(env[variable]))
+            except (ValueError, RecursionError):
+                like = "1" if key == "gpus" else '{"driver": 1}'
+                raise ValueError(f"env.{variable} is not JSON; write it like '{like}'") from None
+            if driver.get(key, value) != value:
+                raise ValueError(f"env.{variable} and driver.{key} say different things; remove one")
+            driver = driver | {key: value}
+            env = {name: text for name, text in env.items() if name != variable}
+            document = document | {"env": env, "driver": driver}
+        return document
+
+
+class Needs(Resources):
+    workers: Annotated[int, Field(gt=0, le=MAX_WORKERS)] = 1
+
+
+class CommandJob(Job):
+    engine: Literal["command"]
+    command: Text
+    needs: Needs = Field(default_factory=Needs)
+    per_worker: bool = False  # run the command once for each worker, as torchrun would

@@ -1,0 +1,80 @@
+"""A job's [reward] and [agent]."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    create_model,
+    model_validator,
+)
+
+from clusterctl.common.config.base import Section, Text, either
+
+
+class Reward(Section):
+    rule: Literal["math"] | None = None
+    function: Text | None = None
+    model: Text | None = None
+    url: Text | None = None
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 60
+    retries: NonNegativeInt = 3
+    workers: PositiveInt = 1  # for the rule, the planner fills in the head's cores
+    on_error: Annotated[
+        Literal["fail"] | Annotated[float, Field(ge=-1e30, le=1e30)], either('"fail" or a number')
+    ] = "fail"
+
+    @property
+    def fallback(self) -> float | None:
+        """The score of a response on which the reward fails, or None if that ends the run."""
+        return None if isinstance(self.on_error, str) else self.on_error
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        given = [key for key in ("rule", "function", "model", "url") if getattr(self, key) is not None]
+        if len(given) != 1:
+            raise ValueError(
+                f"reward has {' and '.join(given) or 'no source'}; "
+                "give exactly one of rule, function, model and url"
+            )
+        if self.model and self.fallback is not None:
+            raise ValueError("reward.on_error is for a function or a url, not for a reward model; remove it")
+        if self.function is not None:
+            file, _, name = self.function.rpartition(":")
+            if not file.endswith(".py") or not name.isidentifier():
+                raise ValueError(
+                    f"reward.function is {self.function!r}, but must name a file and a function in it; "
+                    'write it like "reward.py:score"'
+                )
+        if self.url is not None and not self.url.startswith(("http://", "https://")):
+            raise ValueError(
+                'reward.url must begin with http:// or https://, like "http://scorer:5000/score"'
+            )
+        return self
+
+
+_WITH_CLASS: Any = {"class": (Text, ...)}  # a keyword, which cannot be written as a field
+
+
+class Agent(create_model("Agent", __base__=Section, **_WITH_CLASS)):  # type: ignore[misc]
+    max_turns: PositiveInt = 8
+    max_tokens: PositiveInt | None = None  # of a whole episode, with its prompt; None: by the model
+    max_observation_tokens: Annotated[int, Field(ge=8)] | None = None  # None: a share of that
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 60
+    retries: NonNegativeInt = 2  # new starts of an episode whose environment breaks
+    workers: PositiveInt = 1
+
+    @property
+    def source(self) -> str:
+        return getattr(self, "class")
+
+    @model_validator(mode="after")
+    def _check_class(self) -> Self:
+        file, _, name = self.source.rpartition(":")
+        if not file.endswith(".py") or not name.isidentifier():
+            raise ValueError(
+                f"agent.class is {self.source!r}, but must name a file and a class in it; "
+                'write it like "game.py:Game"'
+            )
+        return self

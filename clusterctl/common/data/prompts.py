@@ -1,0 +1,189 @@
+"""Turns conversations into what a model is given: prompts to answer, or whole examples with a loss mask."""
+
+import json
+import re
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from clusterctl.common.chat.messages import THINK, Messages, is_reply
+from clusterctl.common.chat.renderer import Piece, Renderer
+from clusterctl.common.chat.replies import ReplyReader
+from clusterctl.common.chat.tokenizer import Tokenizer
+from clusterctl.common.chat.vocabulary import SPLIT
+from clusterctl.common.config.data import Data
+from clusterctl.common.config.external import SftData
+from clusterctl.common.config.tasks import ChatData
+from clusterctl.common.data import templates
+from clusterctl.common.data.conversations import Conversation, check_characters, needs_chat_template
+from clusterctl.errors import BadInput, BadRow
+
+_TURN_MARK = re.compile(r"\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>)")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A row as text and as tokens. For SFT it is the whole example, up to the last token in the loss."""
+
+    conversation: Conversation
+    pieces: list[Piece]
+    tokens: Sequence[int]
+    trained: Sequence[range] = ()  # the indices of the tokens in the loss
+
+    @property
+    def text(self) -> str:
+        """The prompt as the data has it, without the template."""
+        return self.conversation.text
+
+    @property
+    def rendered(self) -> str:
+        return "".join(piece.text for piece in self.shown_pieces)
+
+    @property
+    def shown_pieces(self) -> list[Piece]:
+        return [Piece(text.replace(SPLIT, ""), trained) for text, trained in self.pieces]
+
+    @property
+    def prompt_length(self) -> int:
+        """How many tokens come before the first that the model writes."""
+        return self.trained[0].start if self.trained else len(self.tokens)
+
+
+class PromptBuilder:
+    """Applies a job's [data] and a model's tokenizer. An agent's prompts are always in the chat template."""
+
+    def __init__(self, data: Data, tokenizer: Tokenizer, for_agent: bool = False) -> None:
+        if not tokenizer.chat_template and (data.template == "chat" or data.chat_options):
+            raise BadInput(
+                f"""{'data.template is "chat"' if data.template == "chat" else "data.chat_options is set"}"""
+                ", but the model has no chat template; "
+                'use an instruct model, or a text template such as "Question: {prompt}\\nAnswer:"'
+            )
+        self.data = data
+        self.tokenizer = tokenizer
+        self.vocabulary = tokenizer.vocabulary
+        self.supervised = isinstance(data, SftData)
+        self.for_agent = for_agent
+        self.in_chat = bool(tokenizer.chat_template) and (for_agent or templates.wants_chat_template(data))
+        self._renderers: dict[str, Renderer] = {}
+
+    def renderer(self, options: dict[str, Any] | None = None) -> Renderer:
+        """Return the renderer for the job's chat options, and a row's own."""
+        key = json.dumps(options, sort_keys=True, default=str) if options else ""
+        if key not in self._renderers:
+            self._renderers[key] = Renderer(self.tokenizer, self.data.chat_options | (options or {}))
+        return self._renderers[key]
+
+    @cached_property
+    def replies(self) -> ReplyReader:
+        return ReplyReader(self.renderer().markup)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return self.renderer().markup.stop_tokens if self.in_chat else self.tokenizer.stop_tokens
+
+    @property
+    def end_of_reply(self) -> str:
+        return self.renderer().markup.reply_end if self.in_chat else self.tokenizer.end_of_text
+
+    @property
+    def thinks(self) -> bool:
+        if self.in_chat:
+            return self.renderer().markup.thinks
+        return THINK in (self.data.template or "")
+
+    def warnings(self) -> list[str]:
+        source = str(self.tokenizer.chat_template)
+        unread = [name for name in self.data.chat_options if name not in source]
+        found = [
+            f"data.chat_options.{n} does nothing: the model's chat template never reads it" for n in unread
+        ]
+        if self.tokenizer.chat_template and self.vocabulary.exact and not self.for_agent:
+            found += templates.chat_template_warnings(self.data)
+        return found
+
+    def response(self, prompt: Prompt, raw: str, decoded: str) -> str:
+        """Return a response as a reward reads it, from its text with special tokens and without."""
+        return self.replies.read(prompt.pieces[-1].text, raw, decoded).text if self.in_chat else decoded
+
+    def closing_of_thinking(self, prompt: Prompt) -> str:
+        """Return the tag that a response needs before its answer, if the prompt has opened its thinking."""
+        return self.replies.tags.closing if self.replies.opening(prompt.pieces[-1].text) else ""
+
+    def render(self, conversation: Conversation) -> list[Piece]:
+        """Raises BadRow if any part of the conversation would be lost."""
+        pieces = self._in_chat_template(conversation) if self.in_chat else self._as_plain_text(conversation)
+        for piece in pieces:
+            check_characters(piece.text)
+        if self.supervised and not isinstance(self.data, ChatData) and sum(one.trained for one in pieces) > 1:
+            raise BadRow(
+                'it has several replies in the loss, and OpenRLHF is given one; set engine = "builtin"'
+            )
+        return pieces
+
+    def encode(self, rendered: list[tuple[Conversation, list[Piece]]]) -> list[Prompt]:
+        """Encode many at once, on all cores."""
+        counted = [pieces[:-1] if pieces[1:] and not pieces[-1].trained else pieces for _, pieces in rendered]
+        pairs: list[tuple[str, str]] = []
+        for pieces in counted:
+            texts = [piece.text for piece in pieces]
+            pairs += zip(["", *texts], texts if self.in_chat else ["", *texts[1:]], strict=False)
+        encoded = iter(self.vocabulary.encode_after(pairs))
+
+        prompts = []
+        for (conversation, whole), pieces in zip(rendered, counted, strict=True):
+            tokens = array("i", [] if self.in_chat else self._encode_plain(pieces[0].text))
+            trained = []
+            for piece in pieces:
+                start = len(tokens)
+                tokens.extend(next(encoded))
+                if piece.trained:
+                    trained.append(range(start, len(tokens)))
+            prompts.append(Prompt(conversation, whole, tokens, trained))
+        return prompts
+
+    def _encode_plain(self, text: str) -> list[int]:
+        """Plain text gets the tokenizer's start token, unless it has it."""
+        start = self.tokenizer.named_tokens.get("bos_token")
+        return self.vocabulary.encode_all([text], add_special_tokens=not (start and text.startswith(start)))[
+            0
+        ]
+
+    def _in_chat_template(self, conversation: Conversation) -> list[Piece]:
+        renderer = self.renderer(conversation.options)
+        mark = _TURN_MARK.match(conversation.text)
+        if mark and mark[1] in renderer.template.source:
+            raise BadRow(
+                f"the prompt begins with {mark[1]}, so it is in the chat template already; "
+                'set data.template = "{prompt}", or it would be applied twice'
+            )
+        if self.supervised:
+            return renderer.example(conversation.messages, conversation.tools)
+        tools = None if self.for_agent else conversation.tools  # an agent's are the methods of its class
+        return [Piece(renderer.prompt(conversation.messages, tools))]
+
+    def _as_plain_text(self, conversation: Conversation) -> list[Piece]:
+        messages: Messages = [*conversation.messages]
+        if conversation.tools:
+            raise needs_chat_template("the row has tools")
+        if self.supervised and conversation.chat and any(map(is_reply, conversation.chat)):
+            raise BadRow("it is a whole chat, but the model has no chat template; use two columns of text")
+        reply = messages.pop() if self.supervised else None
+        if reply and reply.keys() - {"role", "content"}:
+            raise needs_chat_template("the answer has calls or thinking")
+        turns = [message for message in messages if message["role"] != "system"]
+        if len(turns) > 1 or len(conversation.chat or ()) > 1:
+            raise needs_chat_template(f"the prompt is a chat of {len(messages)} messages")
+        prompt = "\n\n".join(message["content"] for message in messages)
+        if not reply:
+            return [Piece(prompt)]
+        return [Piece(prompt), Piece(self._continuation(prompt, reply["content"]), True)]
+
+    def _continuation(self, prompt: str, answer: str) -> str:
+        """An answer that continues plain text keeps its leading space or indentation."""
+        if prompt.rstrip().endswith(THINK) and answer.lstrip().startswith(THINK):
+            answer = answer.lstrip().removeprefix(THINK)
+        end = self.tokenizer.end_of_text
+        return answer.rstrip().removesuffix(end) + end

@@ -1,0 +1,239 @@
+"""Loads a job's training rows and held-out sets, for the trial and for every trainer."""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from clusterctl.common.chat.renderer import Piece
+from clusterctl.common.config.data import Data
+from clusterctl.common.config.external import ExternalPpoJob, SftData, SftJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.sources import SHIPPED
+from clusterctl.common.config.tasks import BuiltinSftJob
+from clusterctl.common.data import overlap, templates
+from clusterctl.common.data.conversations import Conversation, conversation_of, unread_columns
+from clusterctl.common.data.prompts import Prompt, PromptBuilder
+from clusterctl.common.data.rows import Row
+from clusterctl.common.data.tables import read_table
+from clusterctl.common.runfolder.records import progress, warn
+from clusterctl.errors import BadInput, BadRow
+
+DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),(\d{1,2}|\d{4,})")
+BATCH = 1024  # rows that are encoded together
+BATCH_CHARACTERS = 1 << 20  # fewer rows are, if they have so many: the runner sees no progress within a batch
+PROGRESS_SECONDS = 0.2
+
+DataJob = PpoJob | SftJob
+
+
+@dataclass
+class DataSets:
+    sources: list[list[Prompt]] = field(default_factory=list)  # the training rows of each source
+    held_out: dict[str, list[Prompt]] = field(default_factory=dict)
+    overlap: int = 0  # training rows that were left out, since they are held out
+
+    @property
+    def train(self) -> list[Prompt]:
+        return [prompt for source in self.sources for prompt in source]
+
+    @property
+    def eval(self) -> list[Prompt]:
+        return [prompt for prompts in self.held_out.values() for prompt in prompts]
+
+
+class PlacedPrompt(NamedTuple):
+    place: str  # in its file, such as "line 7"
+    prompt: Prompt
+
+
+def needs_answer(job: DataJob) -> bool:
+    return isinstance(job.data, SftData) or (isinstance(job, PpoJob) and bool(job.reward and job.reward.rule))
+
+
+def fits(prompt: Prompt, data: Data) -> bool:
+    """Whether a training row is within the job's limits. An example is never cut."""
+    whole_fits = not isinstance(data, SftData) or len(prompt.tokens) <= (
+        data.max_tokens or len(prompt.tokens)
+    )
+    return whole_fits and prompt.prompt_length <= (data.max_prompt_tokens or prompt.prompt_length)
+
+
+@contextlib.contextmanager
+def placed(name: str, place: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as problem:
+        raise BadInput(f"{name}, {place}: {problem}") from None
+
+
+def load_sets(job: DataJob, builder: PromptBuilder, most: int | None = None) -> DataSets:
+    """Every row is checked. With `most`, only so many of each training source are encoded and returned.
+
+    An SFT source keeps the examples whose prompts fit and whose replies do not, so that the order of its rows
+    does not depend on them. Whoever trains passes over those, by `fits`.
+    """
+    for text in builder.warnings():
+        warn(text)
+    data = job.data
+    sets = DataSets()
+    held_out: list[Conversation] = []
+    for name, source in data.eval_sets.items():
+        rows = [*_conversations(job, source, data.eval_split)]
+        held_out += [conversation for _, conversation in rows]
+        encoded = _encoded(builder, source, iter(rows[: data.max_eval_prompts]))
+        sets.held_out[name] = _all_held_out(job, builder, source, encoded)
+
+    left_out = overlap.Overlap(held_out if data.overlap == "drop" else [], whole_rows=builder.for_agent)
+    loaded = []
+    for source in data.sources:
+        read = _conversations(job, source, data.train_split)
+        kept = (row for row in read if not left_out.holds(row[1]))
+        loaded.append(_encoded(builder, source, kept, most))
+    left_out.report(job.batch if isinstance(job, SftJob) else job.rollout.prompts)
+    sets.overlap = left_out.count
+    for source, encoded in zip(data.sources, loaded, strict=True):
+        sets.sources.append(_fitting(job, source, encoded, is_whole=len(encoded) != most))
+    rows_left = left_out.seen - left_out.count
+    if isinstance(job, BuiltinSftJob) and not job.train.batch and rows_left < job.batch:
+        warn(
+            f"train.batch is {job.batch} and there are {rows_left} examples, so a step repeats them, and "
+            "several epochs may make one step; set a smaller train.batch"
+        )
+    return sets
+
+
+def _rows(data: Data, source: str, name: str, split: str) -> Iterator[Row]:
+    """Reading is progress, also of rows that are never encoded."""
+    due = 0.0
+    for row in read_table(data, source, name, split):
+        if time.monotonic() >= due:
+            progress()
+            due = time.monotonic() + PROGRESS_SECONDS
+        yield row
+
+
+def _conversations(job: DataJob, source: str, split: str) -> Iterator[tuple[str, Conversation]]:
+    data = job.data
+    name = source.removeprefix(SHIPPED)
+    filled: set[str] = set()  # a row that lacks a column of the others gets an empty cell
+    if templates.fields(data):
+        for place, row in _rows(data, source, name, split):
+            with placed(name, place):
+                filled |= templates.filled_columns(data, row)
+    needed = needs_answer(job)
+    layouts: set[tuple[str, ...]] = set()  # the columns that rows have
+    decimal_commas = []
+    for place, row in _rows(data, source, name, split):
+        with placed(name, place):
+            conversation = conversation_of(row, data, needed, filled)
+        if conversation:
+            layouts.add(tuple(row))
+            if (
+                needed
+                and not isinstance(data, SftData)
+                and DECIMAL_COMMA.fullmatch(conversation.answer or "")
+            ):
+                decimal_commas.append(conversation.answer)
+            yield place, conversation
+    if not layouts:
+        raise BadInput(f"{name} has no rows; add at least one prompt")
+    if decimal_commas:
+        warn(
+            f"{name}: {len(decimal_commas)} answers such as {decimal_commas[0]!r} are read as lists of two "
+            "numbers; if these are decimal commas, write decimal points"
+        )
+    unread = sorted({text for columns in layouts for text in unread_columns(data, columns)})
+    for text in templates.warnings(data, filled, set().union(*layouts)) + unread:
+        warn(f"{name}: {text}")
+
+
+def _encoded(
+    builder: PromptBuilder, source: str, rows: Iterator[tuple[str, Conversation]], most: int | None = None
+) -> list[PlacedPrompt]:
+    name = source.removeprefix(SHIPPED)
+    places: list[str] = []
+    prompts: list[Prompt] = []
+    batch: list[tuple[Conversation, list[Piece]]] = []
+    characters = 0
+    for place, conversation in rows:
+        with placed(name, place):
+            pieces = builder.render(conversation)
+        if len(places) != most:
+            places.append(place)
+            batch.append((conversation, pieces))
+            characters += sum(len(piece.text) for piece in pieces)
+        if len(batch) == BATCH or characters >= BATCH_CHARACTERS:
+            prompts += builder.encode(batch)
+            batch = []
+            characters = 0
+            progress()
+    prompts += builder.encode(batch)
+    return [*map(PlacedPrompt, places, prompts)]
+
+
+def _fitting(job: DataJob, source: str, encoded: list[PlacedPrompt], is_whole: bool) -> list[Prompt]:
+    """Count the rows that are too long, and leave them out or refuse them."""
+    data = job.data
+    too_long = [one for one in encoded if not fits(one.prompt, data)]
+    if too_long:
+        place, longest = max(too_long, key=lambda one: len(one.prompt.tokens))
+        key = "max_prompt_tokens"
+        limit = data.max_prompt_tokens
+        if isinstance(data, SftData) and len(longest.tokens) > (data.max_tokens or len(longest.tokens)):
+            key = "max_tokens"
+            limit = data.max_tokens
+        fix = _way_to_fit(job, key)
+        report = (
+            f"{source.removeprefix(SHIPPED)}: {len(too_long)} of {len(encoded)} "
+            f"{'examples' if isinstance(data, SftData) else 'prompts'} are longer than data.{key} = {limit} "
+            f"(the longest, {place}, has {len(longest.tokens)} tokens)"
+        )
+        if data.overlong == "error" or (is_whole and len(too_long) == len(encoded)):
+            raise BadInput(f"{report}; {fix}, or remove them")
+        warn(f"{report} and are left out; {fix} to keep them")
+    room = [data.max_prompt_tokens]
+    if isinstance(data, SftData) and data.max_tokens:
+        room.append(data.max_tokens - 1)
+    return [one.prompt for one in encoded if all(one.prompt.prompt_length <= n for n in room if n)]
+
+
+def _way_to_fit(job: DataJob, key: str) -> str:
+    """Return what the user can do about rows that are longer than the limit `data.<key>`."""
+    if job.engine != "builtin" or not job.data.leaves_out(key):
+        return "raise the limit"
+    if isinstance(job, PpoJob):
+        if job.agent and not job.agent.leaves_out("max_tokens"):
+            return f"agent.max_tokens is {job.agent.max_tokens}, so raise it"
+        if not job.agent and not job.rollout.leaves_out("max_new_tokens"):
+            response = job.rollout.max_new_tokens
+            return f"the model has no more room beside rollout.max_new_tokens = {response}, so lower that"
+    return "that is all that fits the model, so shorten them"
+
+
+def _all_held_out(
+    job: DataJob, builder: PromptBuilder, source: str, encoded: list[PlacedPrompt]
+) -> list[Prompt]:
+    """A score of only the short prompts would be another score, so one that cannot be taken is refused."""
+    context = builder.tokenizer.context
+    if isinstance(job, SftJob):
+        limit = job.data.max_tokens
+        cause = f"data.max_tokens is {job.data.max_tokens}; raise it"
+    elif isinstance(job, ExternalPpoJob):
+        limit = job.data.max_prompt_tokens
+        cause = f"data.max_prompt_tokens is {limit}; raise it"
+    elif job.agent:
+        limit = job.length - 1
+        cause = f"agent.max_tokens is {job.length}; raise it"
+    else:
+        limit = context and (context if builder.supervised else context - 1)
+        cause = f"the model reads {context}; use a model that reads more"
+    for place, prompt in encoded:
+        if limit and len(prompt.tokens) > limit:
+            raise BadInput(
+                f"{source.removeprefix(SHIPPED)}, {place}: this held-out row has {len(prompt.tokens)} "
+                f"tokens, but {cause}, or remove the row"
+            )
+    return [one.prompt for one in encoded]

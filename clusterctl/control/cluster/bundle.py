@@ -1,0 +1,70 @@
+"""`doctor --bundle`: findings, versions and logs for a bug report, with no secret in them."""
+
+import dataclasses
+import json
+import platform
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from clusterctl import __version__
+from clusterctl.control.cluster.doctor import Report
+from clusterctl.control.cluster.nodes import Nodes
+from clusterctl.errors import BadInput
+from clusterctl.node import service
+
+LOG_LINES = 300
+HIDDEN = "[hidden]"
+_PRIVATE_KEYS = ("env", "activate", "packages")  # free text, where people put tokens and passwords
+_PATTERNS = [
+    r"(?<=://)[^/\s@]+(?=@)",  # a login in a URL
+    r"(?<=env_vars).*",  # Ray logs a job's variables
+    r"(?i)(?:(?<=token=)|(?<=secret=)|(?<=password=)|(?<=key=)|(?<=bearer ))[^\s\"]+",
+    r"\bhf_\w{8,}",
+]
+
+
+def write(path: Path, site: Nodes, report: Report) -> None:
+    secrets: set[str] = set()
+    inventory = site.inventory.model_dump(mode="json", exclude_unset=True)
+    control = {"clusterctl": __version__, "python": platform.python_version(), "os": platform.platform()}
+    documents = {
+        "findings.json": dataclasses.asdict(report),
+        "inventory.json": _without_private(inventory, secrets),
+        "nodes.json": _without_private(site.facts, set()),
+        "control.json": control,
+    }
+    texts = {name: json.dumps(document, indent=2) for name, document in documents.items()}
+    logs = site.each(lambda host: host.remote(service.logs)(site.cluster, host.name, LOG_LINES))
+    for node, found in logs.items():
+        texts |= {f"logs/{node}/{Path(file).name}": text for file, text in found.items()}
+    tokens = site.each(lambda host: host.remote(service.access)(site.cluster)["token"])
+    secrets |= set(filter(None, tokens.values()))
+    try:
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, text in texts.items():
+                archive.writestr(name, _scrub(text, secrets))
+    except OSError as error:
+        raise BadInput(f"--bundle {path}: {error.strerror}; choose another place") from None
+
+
+def _without_private(value: Any, found: set[str], private: bool = False) -> Any:
+    """Returns `value` with the text under private keys hidden. That text is added to `found`."""
+    if isinstance(value, dict):
+        return {k: _without_private(v, found, private or k in _PRIVATE_KEYS) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_without_private(item, found, private) for item in value]
+    if private and isinstance(value, str):
+        found.add(value)
+        return HIDDEN
+    return value
+
+
+def _scrub(text: str, secrets: set[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= 6:  # to blank "1" everywhere would garble the logs
+            text = text.replace(secret, HIDDEN).replace(json.dumps(secret)[1:-1], HIDDEN)
+    for pattern in _PATTERNS:
+        text = re.sub(pattern, HIDDEN, text)
+    return text

@@ -1,0 +1,36 @@
+"""Checks that the account's folders in `storage` are its own, writable, and the same on every node."""
+
+import secrets
+from collections.abc import Iterator
+
+from clusterctl.control.cluster.checks import Finding
+from clusterctl.control.cluster.nodes import Nodes
+from clusterctl.control.ssh.fleet import each
+from clusterctl.errors import problem_and_fix
+from clusterctl.node.files import file_io
+from clusterctl.node.runs import accounts
+
+
+def shared(site: Nodes) -> Iterator[Finding]:
+    """Each node writes a file of a new name, and looks for the first writer's."""
+    storage = site.inventory.cluster.storage
+    if not storage or not site.hosts:
+        return
+    own = site.hosts[site.reference(site.hosts)].remote(accounts.own_folder)(storage)
+    stem = f".clusterctl-probe-{secrets.token_hex(4)}"
+    hosts = site.hosts.values()
+    wrote, failures = each(hosts, lambda host: host.remote(accounts.probe)(own, f"{stem}-{host.name}"))
+    for name, error in failures.items():
+        detail, fix = problem_and_fix(error)
+        yield Finding("storage", name, "fail", detail, fix)
+    first = site.reference(wrote)
+    writers = [site.hosts[name] for name in wrote]
+    seen, _ = each(writers, lambda host: b"".join(host.remote(file_io.read)(wrote[first])))
+    each(writers, lambda host: host.remote(file_io.delete)(wrote[host.name]))
+    for name in wrote:
+        if seen.get(name):
+            yield Finding("storage", name, "ok", f"{own} is writable and shared")
+        else:
+            detail = f"its {storage} is not the same folder as {first}'s"
+            fix = "mount the shared disk there, or remove cluster.storage"
+            yield Finding("storage", name, "fail", detail, fix)

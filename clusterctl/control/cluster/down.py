@@ -1,0 +1,71 @@
+"""`down`: ends this cluster's processes, and no others."""
+
+from clusterctl.common.config.inventory import Inventory
+from clusterctl.control import console
+from clusterctl.control.cluster import heads, reconcile
+from clusterctl.control.cluster.nodes import Nodes
+from clusterctl.control.ssh.fleet import Fleet, failed
+from clusterctl.control.ssh.host import Host
+from clusterctl.errors import Error
+from clusterctl.node import service
+from clusterctl.node.runs import unfinished
+
+SIGN_OFF_SECONDS = 2  # for workers to deregister from a head that keeps running
+
+
+def down(inventory: Inventory, fleet: Fleet, force: bool = False) -> dict[str, list[str]]:
+    """Returns the nodes that were stopped, and those that clusterctl does not manage."""
+    nodes = Nodes.connect(inventory, fleet)
+    nodes.gather_brief()
+    if not force and (busy := reconcile.busy(nodes)):
+        owners = reconcile.colleagues_jobs(nodes)
+        jobs = [f"{job} ({owners[job]}'s)" if job in owners else job for job in busy]
+        raise Error(
+            f"{console.count(len(busy), 'job')} not ended: {', '.join(jobs)}. "
+            "`clusterctl stop ID` saves a job first; `clusterctl down --force` does not"
+        )
+    for name in [] if force else heads.foreign(nodes):
+        console.warn(f"{name}: left running: {heads.foreign_advice(nodes, name)}")
+        del nodes.hosts[name]
+    if not force and not inventory.cluster.address:
+        heads.require_known_jobs(nodes)
+    gone = reconcile.departed(nodes)
+    grace = SIGN_OFF_SECONDS if inventory.cluster.address else 0
+    removed, lost = reconcile.stop_departed(nodes, gone, grace)
+    ended = nodes.each(lambda host: _stop(nodes, host, grace))
+    for name, error in lost.items():
+        if force:  # a machine that is gone for good must not fail every `down`
+            console.warn(f"{name}: could not be stopped, and is forgotten: {error}")
+        else:
+            nodes.failures[name] = Error(f"{error}. If it is gone for good, use --force")
+    if force:
+        reconcile.record_members(nodes, {})
+    stopped = [name for name, count in ended.items() if count] + removed
+    left = [name for name in inventory.nodes if name not in inventory.managed]
+    _report(inventory, stopped, left, bool(nodes.failures))
+    if nodes.failures:
+        raise failed(nodes.failures, "could not be stopped. Run `down` again when that is mended:")
+    return {"stopped": stopped, "left_running": left}
+
+
+def _stop(nodes: Nodes, host: Host, grace: float) -> int:
+    ended = host.remote(service.leave)(nodes.cluster, grace)
+    spec = nodes.running(host.name)
+    runs = nodes.inventory.runs_dir if host.name == nodes.inventory.head else spec and spec["runs"]
+    if runs:
+        for run_id in host.remote(unfinished.abandon)(runs, nodes.cluster):
+            console.say(f"{run_id} had not ended, and is now STOPPED")
+    return ended
+
+
+def _report(inventory: Inventory, stopped: list[str], left: list[str], failures: bool) -> None:
+    if stopped:
+        kept_in = inventory.cluster.storage or inventory.runs_dir
+        console.say(f"Stopped {', '.join(stopped)}. Run folders are kept in {kept_in}")
+    elif inventory.managed and not failures:
+        console.say(f"Nothing of cluster {inventory.cluster.name} was running")
+    address = inventory.cluster.address
+    if address:
+        console.say(f"The cluster at {address} is left running: clusterctl did not start it")
+    elif names := ", ".join(left):
+        console.say(f"Left running, being prestarted: {names}. Ray exits there by itself in about a minute")

@@ -1,0 +1,111 @@
+"""`status`: the inventory's nodes as Ray lists them."""
+
+from dataclasses import dataclass, field, replace
+
+from clusterctl.common.config.inventory import Inventory
+from clusterctl.control.cluster.access import reach, target_of
+from clusterctl.control.cluster.gpu_status import GpuPoller
+from clusterctl.control.ray.ray_api import RayApi, RayNode
+from clusterctl.control.runs import runs
+from clusterctl.control.ssh.fleet import Fleet
+from clusterctl.errors import BadInput, Error
+from clusterctl.node import service
+from clusterctl.node.gpus.gpu_use import CardUse
+
+ALIVE = "alive"
+_HIDDEN = ("node:", "accelerator_type:")  # Ray's own resources, which are not shown
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    name: str
+    ip: str | None
+    state: str  # alive, dead, absent (never joined), down (the whole cluster) or unknown (no head answers)
+    head: bool
+    resources: dict[str, float] = field(default_factory=dict)
+    gpus: list[CardUse] = field(default_factory=list)
+    gpu_problem: str = ""  # why `gpus` is empty, though Ray has some there
+
+
+@dataclass(frozen=True)
+class Status:
+    cluster: str
+    nodes: list[NodeStatus]
+    jobs: list[dict[str, str]] = field(default_factory=list)  # those that run or wait
+    problem: str = ""
+
+    @property
+    def whole(self) -> bool:
+        return not self.problem and all(node.state == ALIVE for node in self.nodes)
+
+
+def status(inventory: Inventory, fleet: Fleet, gpus: bool = True) -> Status:
+    try:
+        found = of(inventory, reach(inventory, fleet))
+        return with_gpus(found, GpuPoller(inventory)) if gpus else found
+    except BadInput:
+        raise
+    except Error as error:
+        return blank(inventory, "unknown", str(error))
+
+
+def of(inventory: Inventory, target: runs.Target) -> Status:
+    if target.api:
+        return ask(inventory, target.api)
+    return replace(blank(inventory, "down", "the cluster is not up; run `clusterctl up`"), jobs=_jobs(target))
+
+
+def with_gpus(found: Status, poller: GpuPoller) -> Status:
+    alive = (node for node in found.nodes if node.state == ALIVE)
+    answers = poller.poll(
+        {node.name: count for node in alive if (count := int(node.resources.get("GPU", 0)))}
+    )
+
+    def known(node: NodeStatus) -> NodeStatus:
+        cards, problem = answers.get(node.name, ([], ""))
+        return replace(node, gpus=cards, gpu_problem=problem)
+
+    return replace(found, nodes=list(map(known, found.nodes)))
+
+
+def _jobs(target: runs.Target) -> list[dict[str, str]]:
+    return [{"id": run_id, "status": state} for run_id, state in runs.unended(target).items()]
+
+
+def blank(inventory: Inventory, state: str, problem: str) -> Status:
+    head = inventory.head
+    nodes = [NodeStatus(name, inventory.declared_ip(name), state, name == head) for name in inventory.nodes]
+    return Status(inventory.cluster.name, nodes, problem=problem)
+
+
+def ask(inventory: Inventory, api: RayApi) -> Status:
+    listed = api.nodes()
+    nodes = []
+    known = set()
+    for node in blank(inventory, "absent", "").nodes:
+        entries = entries_of(inventory, node.name, listed)
+        known |= {entry.id for entry in entries}
+        nodes.append(_describe(node.name, entries[-1]) if entries else node)
+    nodes += [_describe(entry.name, entry) for entry in listed if entry.alive and entry.id not in known]
+    return Status(inventory.cluster.name, nodes, _jobs(target_of(inventory, api)))
+
+
+def entries_of(inventory: Inventory, name: str, listed: list[RayNode]) -> list[RayNode]:
+    """Returns Ray's entries for one node of the inventory, with the live one last."""
+    ips = {inventory.declared_ip(name), inventory.nodes[name].host or name}
+    entries = [node for node in listed if node.name == name or (node.name == node.ip and node.ip in ips)]
+    return sorted(entries, key=lambda entry: entry.alive)
+
+
+def _describe(name: str, entry: RayNode) -> NodeStatus:
+    resources = {key: amount for key, amount in entry.resources.items() if not key.startswith(_HIDDEN)}
+    return NodeStatus(name, entry.ip, ALIVE if entry.alive else "dead", entry.head, resources)
+
+
+def node_logs(inventory: Inventory, fleet: Fleet, name: str, lines: int) -> dict[str, str]:
+    """Returns the end of the supervisor's log and of Ray's own logs, by path."""
+    if name not in inventory.managed:
+        managed = ", ".join(inventory.managed) or "none"
+        raise BadInput(f"--node {name}: not a node that clusterctl starts; those are {managed}")
+    host = fleet.one(name, inventory.login(name))
+    return host.remote(service.logs)(inventory.cluster.name, name, lines)

@@ -1,0 +1,40 @@
+"""Plans launch scripts and Ray Train files, and turns them into jobs, without running them."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from clusterctl.common.config.load import read_text, read_toml
+from clusterctl.control.convert.scripts import given_values, launch, ray_train, translate
+from clusterctl.control.convert.scripts.bash.children import SUFFIXES
+from clusterctl.control.convert.scripts.imported import Imported
+from clusterctl.errors import BadInput
+
+
+def is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
+def is_script(path: Path) -> bool:
+    """Decides by the suffix. With an unknown suffix, any text that is not TOML is a script."""
+    if path.suffix.lower() in (".toml", *SUFFIXES) or is_yaml(path):
+        return path.suffix.lower() in SUFFIXES
+    read_text(path)
+    with contextlib.suppress(BadInput):
+        read_toml(path)
+        return False
+    return True
+
+
+def to_job(path: Path, engine: str | None = None, settings: Sequence[str] = ()) -> Imported:
+    if not is_yaml(path):
+        script = launch.read(path, settings)
+        with given_values.explained(script):
+            return translate.convert(script, engine)
+    if settings:
+        raise BadInput(
+            f"--set {settings[0]}: {path} is no script, and has no variables; edit the job afterwards"
+        )
+    if engine:
+        raise BadInput(f"{path} describes a Ray Train program, which {engine} cannot run; leave --engine out")
+    return ray_train.convert(path)

@@ -1,0 +1,172 @@
+"""The built-in trainer: fill in the placement, and say what that layout asks of the cluster."""
+
+import itertools
+from collections.abc import Iterator
+
+from clusterctl.common.config.job import Recovery
+from clusterctl.common.config.ppo import Placement, PpoJob, Reward
+from clusterctl.common.config.tasks import BuiltinSftJob
+from clusterctl.control.engines import external, placement, sites
+from clusterctl.control.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
+from clusterctl.control.engines.batches import Batches
+from clusterctl.control.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
+from clusterctl.control.engines.workload import ranks_of, workload_of
+from clusterctl.errors import BadInput
+
+COMMAND = ("python", "-m", "clusterctl.trainer")
+MAX_CPUS = 16  # for one process; more threads than this gain little
+MAX_RULE_WORKERS = 16
+SHRINK_FAILURES = 3  # recovery.max_failures of a job that shrinks and does not set it
+LEAST_LORA_RATE = 1e-5  # LoRA needs about ten times the rate of full training
+
+
+def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
+    """Chooses the largest layout that fits. If none does, the smallest that keeps the user's numbers."""
+    wanted = job.placement
+    least = least_layout(job.placement, nodes)
+
+    def fits(layout: Placement) -> bool:
+        return placement.place(_claims(job, layout), nodes).verdict != placement.NEVER
+
+    layout = next(filter(fits, _layouts(job, least, nodes)), least) if fits(least) else least
+    job = job.model_copy(
+        update={"placement": layout, "reward": reward_of(job, nodes), "recovery": _recovery(job)}
+    )
+    assert layout.learners
+    command = [*COMMAND]
+    demand = Demand(command, _claims(job, layout), _batches(job, layout.learners), workload_of(job))
+    if _beside(layout) > layout.learners:
+        demand.problems.append(
+            f"placement has {layout.engines} engines x {layout.tensor_parallel} tensor_parallel = "
+            f"{_beside(layout)}, but in shared mode they must fit beside the {layout.learners} learners; "
+            'lower them, or set placement.mode = "split"'
+        )
+    if not wanted.device and external.device(nodes) == "NPU":
+        demand.warnings.append(
+            'the built-in trainer cannot use NPUs, and runs on CPUs; see task = "sft" of OpenRLHF'
+        )
+    if job.train.lora_rank and job.train.lr < LEAST_LORA_RATE:
+        demand.warnings.append(
+            f"train.lr is {job.train.lr:g}, at which LoRA learns next to nothing: it needs about ten times "
+            f"the rate of full training; set train.lr to {LEAST_LORA_RATE:g} or more"
+        )
+    demand.moves = [*external.placement_moves(wanted), *external.ZERO_MOVES, *external.TENSOR_PARALLEL_MOVES]
+    demand.thrift = _thrift(job) or demand.thrift
+    return Launch(job, command, layout.bundles(), _describe(job, nodes, wanted), demand)
+
+
+def _thrift(job: PpoJob) -> str | None:
+    """With LoRA the optimizer is small, and the frozen base is what does not fit."""
+    if not job.train.lora_rank:
+        return None
+    if job.train.park_frozen is False:
+        return "remove train.park_frozen = false"
+    return "lower train.lora_rank" if job.model.quantization else 'set model.quantization = "nf4"'
+
+
+def reward_of(job: PpoJob, nodes: list[Capacity]) -> Reward | None:
+    """The rule `math` gets the head's cores, which idle while the driver waits for its scores."""
+    if not job.reward or not job.reward.rule or "workers" in job.reward.model_fields_set:
+        return job.reward
+    cores = next((int(node.cpus) for node in nodes if node.head), 1)
+    return job.reward.model_copy(update={"workers": max(1, min(cores, MAX_RULE_WORKERS))})
+
+
+def _recovery(job: PpoJob) -> Recovery:
+    """A lost node is a failure, so a job that shrinks must be allowed some."""
+    if not job.recovery.shrink or job.recovery.max_failures:
+        return job.recovery
+    if "max_failures" in job.recovery.model_fields_set:
+        raise BadInput(
+            "recovery.shrink is true, but with recovery.max_failures = 0 a lost node ends the run; raise that"
+        )
+    return job.recovery.model_copy(update={"max_failures": SHRINK_FAILURES})
+
+
+def _beside(layout: Placement) -> int:
+    """The number of learners that share their GPU with a rollout engine."""
+    return (layout.engines or 1) * layout.tensor_parallel if layout.mode == "shared" else 0
+
+
+def least_layout(wanted: Placement, nodes: list[Capacity]) -> Placement:
+    device = wanted.device or ("cuda" if any(node.gpus >= 1 for node in nodes) else "cpu")
+    if device == "cpu" and wanted.tensor_parallel > 1:
+        raise BadInput(
+            f"placement.tensor_parallel is {wanted.tensor_parallel}, but the job runs on CPUs; set it to 1"
+        )
+    least = {"device": device, "learners": _beside(wanted) or 1, "engines": 1, "cpus": 1}
+    return wanted.model_copy(update={key: getattr(wanted, key) or value for key, value in least.items()})
+
+
+def _layouts(job: PpoJob, least: Placement, nodes: list[Capacity]) -> Iterator[Placement]:
+    """Yields the ways to fill in [placement], best first: those that divide the batch, if there are any."""
+    wanted = job.placement
+    width = least.tensor_parallel
+    on_gpus = least.device == "cuda"
+    room = sites.room((), nodes, on_gpus) - wanted.critics
+    most = sites.most_learners(wanted, nodes, on_gpus)
+    sampling = sites.room(wanted.on.engines, nodes, on_gpus) if wanted.on.engines else None
+    counts = external.counts(wanted.learners, max(most, least.learners or 1), external.share(job))
+    counts = [count for count in counts if count >= _beside(wanted)]
+    for learners in [count for count in counts if _batches(job, count).divide] or counts:
+        spare = learners if wanted.mode == "shared" else room - learners
+        spare = min(spare, sampling or spare)
+        for engines in [wanted.engines] if wanted.engines else range(max(spare // width, 1), 0, -1):
+            for cpus in [wanted.cpus] if wanted.cpus else range(most_cpus(job, on_gpus, nodes), 0, -1):
+                yield least.model_copy(update={"learners": learners, "engines": engines, "cpus": cpus})
+
+
+def most_cpus(job: PpoJob, on_gpus: bool, nodes: list[Capacity]) -> int:
+    """Data-parallel ranks wait for each other, so none gains from more CPUs than the smallest node has."""
+    if on_gpus and not job.train.offload:  # with it, Adam runs on the CPUs
+        return 1
+    used = [site for own in job.placement.on.given.values() for site in own]
+    nodes = [node for node in nodes if sites.within(used, [node])]
+    shares = (node.cpus // node.gpus for node in nodes if node.gpus) if on_gpus else (n.cpus for n in nodes)
+    return min([MAX_CPUS, *(int(share) for share in shares if share >= 1)])
+
+
+def _batches(job: PpoJob, learners: int) -> Batches:
+    trained = {role: count for role, count in ranks_of(job, learners).items() if role != REFERENCE}
+    if isinstance(job, BuiltinSftJob):
+        return Batches(job.batch, job.train.micro_batch or 1, trained)
+    return Batches(job.batch, job.train.micro_batch or 1, trained, job.rollout.prompts, job.rollout.samples)
+
+
+def _claims(job: PpoJob, layout: Placement) -> list[Claim]:
+    """The layout's bundles, with the roles that each holds."""
+    assert layout.learners and layout.engines
+    on_gpus = layout.device == "cuda"
+    learner = tuple(role for role in ranks_of(job, layout.learners) if role != CRITIC or not layout.critics)
+    both = learner if isinstance(job, BuiltinSftJob) else (*learner, SAMPLER)
+    holders = [both if layout.mode == "shared" else (SAMPLER,)] * layout.engines
+    holders += [learner] * (layout.learners - _beside(layout)) + [(CRITIC,)] * layout.critics
+    if job.reward and job.reward.model and on_gpus:  # whole, beside each critic, or else beside each learner
+        host = CRITIC if layout.critics else POLICY
+        holders = [(*roles, REWARD) if host in roles else roles for roles in holders]
+    bundles = zip(holders, layout.bundles(), sites.of_bundles(layout), strict=False)
+    return [
+        Claim(roles, len(list(alike)), bundle, PACK if on_gpus else SPREAD, sites=own)
+        for (roles, bundle, own), alike in itertools.groupby(bundles)
+    ]
+
+
+def _describe(job: PpoJob, nodes: list[Capacity], wanted: Placement) -> list[str]:
+    layout = job.placement
+    each = "1 GPU" if layout.device == "cuda" else f"{layout.cpus} CPU{'s' * (layout.cpus != 1)}"
+    models = ["policy"]
+    models += ["reference"] if job.algorithm.kl_coef else []
+    models += ["critic"] if job.has_critic and not layout.critics else []
+    notes = [f"learners: {layout.learners} with {each} each ({', '.join(models)})"]
+    if layout.critics:
+        notes.append(f"critics: {layout.critics} with {each} each")
+    if layout.tensor_parallel > 1:
+        each = f"{layout.tensor_parallel} GPUs"
+    where = "taking turns with the learners" if layout.mode == "shared" else f"with {each} each"
+    notes += [] if isinstance(job, BuiltinSftJob) else [f"samplers: {layout.engines} {where}"]
+    idle = sum(int(node.gpus) for node in nodes) - sum(bundle.get("GPU", 0) for bundle in layout.bundles())
+    if idle > 0:
+        chosen = layout.device == "cuda" and not wanted.learners and not layout.on.given
+        reason = f"; the learners must divide train.batch = {job.batch}" if chosen else ""
+        notes.append(f"unused GPUs: {idle:g}{reason}")
+    return notes

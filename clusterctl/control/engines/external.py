@@ -1,0 +1,262 @@
+"""What the engines for OpenRLHF and verl share: checking keys, merging [extra] and choosing a layout."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cache, reduce
+from importlib import resources
+from typing import Any
+
+from clusterctl.common.config import ppo, sources
+from clusterctl.common.config.external import ExternalJob, SftJob
+from clusterctl.common.config.job import Job
+from clusterctl.common.config.ppo import DEFAULT_STEPS, Placement
+from clusterctl.common.data import templates
+from clusterctl.common.runfolder import protocol
+from clusterctl.control.engines import placement
+from clusterctl.control.engines.base import Capacity, Demand, Launch, Settings
+from clusterctl.control.engines.batches import JOB_KEYS, Batches
+from clusterctl.control.engines.memory import POLICY
+from clusterctl.errors import BadInput
+
+Options = dict[str, Any]  # a trainer's command-line options, by name
+Table = Mapping[str, tuple[str, ...]]  # the options that take each key's value as it is
+
+BRIDGE = ["python", "-m", "clusterctl.bridge"]
+CONVERTED = f"{{run}}/{protocol.CONVERTED}"  # where the bridge writes the data in the trainer's format
+# These are honoured by converting the data.
+CONVERTED_KEYS = {"data.subset", "data.overlong", "data.max_eval_prompts", "data.system", "data.chat_options"}
+CONVERTED_KEYS |= {"data.overlap"}
+SHARED_KEYS = {
+    *("data.train", "data.eval", "data.train_split", "data.eval_split", "data.prompt", "data.answer"),
+    *("data.template", "data.max_prompt_tokens"),
+    *("model.path", "model.revision", "placement.learners", "checkpoint.every", "checkpoint.keep"),
+    *("train.steps", "train.epochs", "train.eval_every", "train.batch", "train.micro_batch"),
+    *("train.gradient_checkpointing", "train.warmup_steps", "rollout.warn_cut_off"),
+}
+SHARED_VALUES = {
+    "train.precision": ("auto", "bf16"),
+    "placement.device": ("cuda",),
+    "checkpoint.copies": (1,),
+}
+INPUTS = {  # the trainers' options that would take the place of a job's converted data, or of its reward
+    **dict.fromkeys(("data.prompt_dataset", "data.dataset", "data.train_files"), "data.train"),
+    **dict.fromkeys(("eval.dataset", "data.val_files"), "data.eval"),
+    **dict.fromkeys(("reward.remote_url", "reward.model_name_or_path", "train.agent_func_path"), "[reward]"),
+    **dict.fromkeys(("reward.custom_reward_function.path", "reward.reward_model.model_path"), "[reward]"),
+}
+MICRO_TOKENS = ppo.MICRO_TOKENS["cuda"]
+# Changes that the planner may offer when a job runs out of GPU memory.
+ZERO_MOVES: list[Settings] = [{"train.zero_stage": 3}, {"train.offload": True}]
+TENSOR_PARALLEL_MOVES: list[Settings] = [{"placement.tensor_parallel": width} for width in (2, 4, 8)]
+# A shell's variable or command. Hydra's own ${a.b} is neither.
+_SHELL = re.compile(r"\$(\w|\(|\{(?!\w*\.|now:))|`")
+
+
+@cache
+def option_list(engine: str) -> dict[str, Any]:
+    """The options of the trainer's pinned version."""
+    return json.loads(resources.files(f"{__package__}.{engine}").joinpath("options.json").read_bytes())
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    like = difflib.get_close_matches(name, known, 1, cutoff=0.9)
+    return f"remove it, or did you mean {like[0]}?" if like else "remove it"
+
+
+def unresolved(name: str, value: Any) -> bool:
+    """Whether the value holds something that only a shell could fill in."""
+    return "template" not in name and bool(_SHELL.search(str(value)))
+
+
+def given(job: Job) -> dict[str, Any]:
+    """The keys that the user set in the tables that a trainer reads."""
+    tables = {"model", "data", "algorithm", "rollout", "train", "placement", "checkpoint"}
+    written = job.model_dump(include=tables, exclude_unset=True)
+    return {f"{table}.{key}": value for table, section in written.items() for key, value in section.items()}
+
+
+def refuse_the_rest(
+    job: ExternalJob, trainer: str, keys: Iterable[str], values: Mapping[str, tuple[Any, ...]]
+) -> None:
+    """Refuses each key of the job that is not in `keys` and does not have one of its allowed `values`."""
+    converted = isinstance(job, SftJob) or job.reward is not None
+    keys = {*keys, *SHARED_KEYS, *(CONVERTED_KEYS if converted else ())}
+    values = {**SHARED_VALUES, **values}
+    refused = []
+    for key, value in given(job).items():
+        if key in values and value not in values[key]:
+            known = " or ".join(map(repr, values[key]))
+            refused.append(f"{key} is {value!r}, which {trainer} cannot honour; it takes {known}")
+        elif key not in values and key not in keys:
+            refused.append(f"{key} has no equivalent in {trainer}; remove it, or use an option in [extra]")
+    if isinstance(job.data.eval, dict):
+        refused.append(f"data.eval has named sets, which only the built-in trainer takes; give {trainer} one")
+    if not converted and not templates.needs_prompt_column(job.data):
+        refused.append(
+            f"data.template without {{prompt}} needs a [reward]: without one, {trainer} reads the data as it "
+            "is; add one"
+        )
+    for name in job.extra if converted else ():
+        option = name.lstrip("+").removeprefix("data.apply_chat_template_kwargs.")
+        if option != name.lstrip("+"):
+            refused.append(f"extra.{name} would do nothing; write data.chat_options.{option}")
+        key = INPUTS.get(name.lstrip("+"), "")
+        if key:
+            otherwise = "" if isinstance(job, SftJob) else f", or remove [reward] to use {trainer}'s own"
+            refused.append(f"extra.{name} would take the place of {key}; remove it and set that{otherwise}")
+    if refused:
+        raise BadInput("\n".join(refused))
+
+
+def refuse(rules: Mapping[str, object]) -> None:
+    """Raises the messages whose values are true."""
+    broken = [text for text, applies in rules.items() if applies]
+    if broken:
+        raise BadInput("\n".join(broken))
+
+
+def direct(job: Job, table: Table) -> Options:
+    return {name: reduce(getattr, key.split("."), job) for key, names in table.items() for name in names}
+
+
+def with_extra(job: ExternalJob, options: Options, table: Table) -> Options:
+    """Merges [extra] into the options, but refuses to override a set key's first option in `table`."""
+    extra = {name.lstrip("+"): value for name, value in job.extra.items()}
+    ours = {name.lstrip("+"): value for name, value in options.items()}
+    for key in sorted(given(job).keys() & table.keys()):
+        name = table[key][0]
+        if name in ours and extra.get(name, ours[name]) != ours[name]:
+            raise BadInput(f"{key} and extra.{name} set the same thing differently; remove one")
+    kept = {
+        name: value for name, value in options.items() if name in job.extra or name.lstrip("+") not in extra
+    }
+    merged = kept | {name: _from_home(value) for name, value in job.extra.items()}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def _from_home(value: Any) -> Any:
+    """No shell starts the trainer, so the bridge expands ~."""
+    if isinstance(value, list):
+        return [*map(_from_home, value)]
+    return "{home}" + value[1:] if isinstance(value, str) and value.startswith("~/") else value
+
+
+def estimator_option(job: ExternalJob, name: str, estimators: Mapping[str, str]) -> Table:
+    """Guards algorithm.advantage against [extra], unless that names an estimator which a job cannot."""
+    return {"algorithm.advantage": (name,)} if job.extra.get(name) in [*estimators.values()] else {}
+
+
+def path(key: str, source: str | None) -> str | None:
+    """The path or hub id for the trainer. If only the nodes know it, a {key} that the bridge fills in."""
+    if source and source.startswith((sources.MODELSCOPE, f"{sources.ON_NODE}~")):
+        return f"{{{key}}}"
+    return source and source.removeprefix(sources.ON_NODE)
+
+
+def train_paths(job: ExternalJob) -> list[str]:
+    """The training data, for a trainer that reads it as it is."""
+    several = isinstance(job.data.train, list)
+    listed = enumerate(job.data.sources, 1)
+    return [str(path("data.train" + f".{number}" * several, source)) for number, source in listed]
+
+
+def steps(job: ExternalJob) -> int | None:
+    return job.train.steps or (None if job.train.epochs else DEFAULT_STEPS)
+
+
+def micro_tokens(job: ppo.PpoJob) -> int:
+    return job.train.micro_tokens or max(job.length, MICRO_TOKENS)
+
+
+def warmup_share(job: ExternalJob) -> float:
+    if not job.train.warmup_steps:
+        return 0.0
+    total = steps(job)
+    if not total:
+        raise BadInput(
+            "train.warmup_steps needs train.steps in OpenRLHF, which warms up for a share of the run"
+        )
+    return min(1.0, job.train.warmup_steps / total)
+
+
+def lora_alpha(job: ExternalJob) -> int | None:
+    alpha = job.train.lora_alpha or 2 * job.train.lora_rank
+    if alpha % 1:
+        raise BadInput(f"train.lora_alpha is {alpha}, but {job.engine} takes a whole number; round it")
+    return int(alpha) or None
+
+
+def number(options: Options, name: str, default: Any, least: int = 1) -> Any:
+    """Reads and checks a numeric option. The type of `default` says whether it must be whole."""
+    value = options.get(name, default)
+    if value in (None, "null"):
+        return default
+    kinds = (int, float) if isinstance(default, float) else (int,)
+    if type(value) not in kinds or not (0 if isinstance(default, float) else least) <= value < 1 << 31:
+        rule = "a number" if isinstance(default, float) else f"a whole number from {least}"
+        raise BadInput(f"{name} is {value!r}, but must be {rule}; write its value")
+    return value
+
+
+def choose(job: ExternalJob, layouts: Iterable[tuple[Settings, Demand]], nodes: list[Capacity]) -> Launch:
+    """Takes the first layout that surely works, else may work, else can be placed; else the smallest."""
+    chosen: tuple[Settings, Demand] | None = None
+    best = (False, False)
+    for layout, demand in layouts:
+        assert demand.batches
+        demand.batches = _as_keys(job, demand.batches)
+        verdict = placement.place(demand.claims, nodes).verdict
+        placed = verdict != placement.NEVER
+        works = placed and demand.batches.divide
+        sure = works and verdict == placement.ALWAYS
+        if sure or (placed, works) > best or not best[0]:
+            chosen = (layout, demand)
+            best = (placed, works)
+        if sure:
+            break
+    assert chosen
+    layout, demand = chosen
+    if job.placement.learners and demand.workload and demand.workload.ranks[POLICY] != layout["learners"]:
+        raise BadInput(
+            f"placement.learners is {job.placement.learners}, but [extra] gives the policy "
+            f"{demand.workload.ranks[POLICY]} GPUs; remove one"
+        )
+    demand.moves += placement_moves(job.placement)
+    job = job.model_copy(update={"placement": job.placement.model_copy(update=layout)})
+    return Launch(job, [*BRIDGE, *demand.command], [], demand=demand)
+
+
+def _as_keys(job: ExternalJob, batches: Batches) -> Batches:
+    """Renames the batch sizes to the job's keys, for messages. Those from [extra] keep their names."""
+    names = {size: f"extra.{name}" for size, name in batches.names.items() if name in job.extra}
+    if batches.in_prompts and "batch" not in names:
+        batches = replace(batches, batch=job.batch, in_prompts=False, whole_groups=True, padded=False)
+    return replace(batches, names=JOB_KEYS | names)
+
+
+def placement_moves(wanted: Placement) -> list[Settings]:
+    keys = ("engines", "critics", "learners", "tensor_parallel", "cpus", "mode")
+    return [{f"placement.{key}": None} for key in keys if key in wanted.model_fields_set]
+
+
+def counts(wanted: int | None, most: int, batch: int) -> list[int]:
+    """The numbers of ranks worth trying, largest first."""
+    return [wanted] if wanted else [count for count in range(max(most, 1), 0, -1) if batch % count == 0]
+
+
+def share(job: ppo.PpoJob) -> int:
+    """What the ranks must divide: the batch, or the step if the batch has to change anyway."""
+    return job.rollout.sequences if job.rollout.sequences % job.batch else job.batch
+
+
+def per_node(total: int, nodes: list[Capacity]) -> list[int]:
+    """The ways to cut `total` GPUs into equal parts that fit on a node, largest first."""
+    return counts(None, min(total, max((node.devices for node in nodes), default=1)), total)
+
+
+def device(nodes: list[Capacity]) -> str:
+    """Ray's name for the cluster's accelerators."""
+    return "NPU" if any(node.devices for node in nodes) and not any(node.gpus for node in nodes) else "GPU"

@@ -1,0 +1,108 @@
+"""What one model takes in a learner of the built-in trainer. Tests hold these bytes against real learners."""
+
+from dataclasses import dataclass
+
+from clusterctl.common.config.memory_choices import PassMemory
+from clusterctl.control.engines.memory.shape import Shape
+from clusterctl.control.engines.memory.work import CRITIC, REFERENCE, Workload, weights_bytes
+
+BUCKET = 25_000_000  # numbers in one collective of ZeRO
+FLATTENED = 500_000_000  # numbers that stage 1 in bf16 copies for one all-reduce
+GATHERED = 1_000_000_000  # numbers that stage 3 keeps whole, for their next use
+SUBGROUP = 1_000_000_000  # numbers that stage 3 updates at once
+
+
+@dataclass(frozen=True)
+class ModelMemory:
+    """Bytes on one rank."""
+
+    frozen: float  # weights on the GPU that never change
+    trained: float = 0  # weights and optimizer state on the GPU
+    host: float = 0  # optimizer state that is offloaded
+    gradients: float = 0  # on the GPU during an update, beyond what it holds at rest
+
+    @property
+    def at_rest(self) -> float:
+        return self.frozen + self.trained
+
+
+def trained_parameters(shape: Shape, work: Workload, role: str) -> int:
+    assert work.train
+    head = shape.hidden + 1 if role == CRITIC else 0
+    if work.lora:
+        return shape.adapter_parameters(work.train.lora_rank, work.train.lora_targets) + head
+    return _pretrained_parameters(shape, role) + head
+
+
+def _pretrained_parameters(shape: Shape, role: str) -> int:
+    drops_output_layer = role == CRITIC and not shape.tied
+    return shape.parameters - shape.vocabulary * shape.hidden * drops_output_layer
+
+
+def model_memory(shape: Shape, work: Workload, role: str) -> ModelMemory:
+    ranks = work.ranks[role]
+    stage = work.zero_stage
+    width = work.weight_bytes
+    pretrained = weights_bytes(shape, work, _pretrained_parameters(shape, role)) / (
+        ranks if stage == 3 else 1
+    )
+    if role == REFERENCE:
+        return ModelMemory(pretrained)
+    assert work.train
+    stage = work.train.stage_at_work(stage, ranks, width == 4)
+    size = trained_parameters(shape, work, role)
+    largest = min(size, shape.largest_tensor) if not work.lora else 0
+    state = _offloaded if work.offload else _on_the_gpu
+    trained, host, gradients = state(size, largest, stage, ranks, width)
+    if stage == 3:
+        trained += 4 * BUCKET
+        gradients += width * min(shape.parameters, max(GATHERED, shape.largest_tensor))
+    if work.quantized:  # one matrix at a time is unpacked
+        gradients += width * shape.hidden * shape.inner
+    return ModelMemory(pretrained if work.lora else 0, trained, host, gradients)
+
+
+def _on_the_gpu(size: int, largest: int, stage: int, ranks: int, width: int) -> tuple[float, float, float]:
+    """Returns `ModelMemory.trained`, `host` and `gradients`, for `size` parameters of `width` bytes."""
+    weights = width * size
+    shard = size / ranks
+    in_bf16 = width == 2
+    reducing = (width + 4) * largest  # one tensor's gradient, and its copy in fp32
+    if stage == 0:  # Adam's two moments, and in bf16 a master copy
+        return weights + (8 + 4 * in_bf16) * size, 0, (4 + 2 * in_bf16) * size
+    if stage == 1 and in_bf16:  # the whole gradient's sum in fp32 stays
+        return weights + 4 * size + 12 * shard, 0, max(reducing, 4 * min(size, FLATTENED))
+    if stage == 1:
+        return weights + 12 * shard, 0, 4 * size + 4 * shard
+    if stage == 2:  # the sum of the shard's gradient, and its flat copy for Adam
+        return weights + 12 * shard, 0, 8 * shard + reducing
+    # Here that sum stays, and weights in fp32 are their own master copy.
+    return (16 + 2 * in_bf16) * shard, 0, 4 * min(shard, SUBGROUP) + reducing
+
+
+def _offloaded(size: int, largest: int, stage: int, ranks: int, width: int) -> tuple[float, float, float]:
+    """As `_on_the_gpu`. The host has the master weights, their gradient, Adam's moments and buffers."""
+    shard = size / ranks
+    reducing = (width + 4) * largest
+    if stage == 3:
+        return width * shard, 20 * shard, reducing
+    sums_on_host = stage == 2 and width == 4
+    host = (16 + width + 4 * sums_on_host) * shard + width * largest
+    sums = 4 * shard if stage == 2 else (4 + 2 * (width == 2)) * size
+    return width * (size + largest), host, sums + reducing
+
+
+def pass_memory(shape: Shape, work: Workload, room: float) -> PassMemory:
+    """What the run's probe would measure, with attention that keeps no matrix of scores."""
+    width = work.weight_bytes
+    queries = shape.heads * shape.head_size
+    keys = shape.kv_heads * shape.head_size
+    normed = 2 * shape.hidden + (queries + keys) * shape.normed_heads
+    norms = normed * (
+        4 + (0 if work.lora else width)
+    )  # the input in fp32, and the output for a trained weight
+    attention = width * (shape.hidden + 2 * queries + 2 * keys)
+    mlp = width * (shape.hidden + (4 if shape.gated else 2) * shape.inner)
+    activations = shape.layers * (norms + attention + mlp)
+    of_mlps = 0 if shape.routed else shape.layers * mlp
+    return PassMemory(room, shape.layers, activations, of_mlps, width * shape.hidden, shape.vocabulary)

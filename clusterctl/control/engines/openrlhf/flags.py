@@ -1,0 +1,285 @@
+"""A job becomes the flags of OpenRLHF 0.11.2: PPO on Ray, or SFT under DeepSpeed's launcher."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from clusterctl.common.config.external import ExternalJob, ExternalPpoJob, SftJob
+from clusterctl.common.runfolder import protocol
+from clusterctl.control.engines import command, external
+from clusterctl.control.engines.base import Capacity, Demand, Launch, Settings
+from clusterctl.control.engines.external import Options
+from clusterctl.control.engines.openrlhf import recipes
+from clusterctl.control.engines.openrlhf.rules import ppo_demand, sft_demand
+from clusterctl.errors import BadInput
+
+
+def _both(name: str) -> tuple[str, str]:
+    return f"actor.{name}", f"critic.{name}"
+
+
+_DEEPSPEED = {
+    "train.zero_stage": ("ds.zero_stage",),
+    "train.offload": ("ds.adam_offload",),
+    "train.seed": ("train.seed",),
+}
+_DERIVED = {  # the flags that are worked out from a key
+    "train.batch": ("train.batch_size",),
+    "train.micro_batch": ("train.micro_batch_size",),
+    "train.eval_every": ("eval.steps",),
+    "checkpoint.every": ("ckpt.save_steps",),
+    "checkpoint.keep": ("ckpt.max_num",),
+}
+PPO_DERIVED = _DERIVED | {
+    "model.path": ("actor.model_name_or_path",),
+    "algorithm.kl_in": ("algo.kl.use_loss",),
+    "algorithm.kl_estimator": ("algo.kl.estimator",),
+    "algorithm.entropy_coef": ("actor.entropy_coef",),
+    "algorithm.dual_clip": ("actor.dual_clip",),
+    "rollout.gpu_memory_utilization": ("vllm.gpu_memory_utilization",),
+    "train.steps": ("data.max_samples",),
+    "train.epochs": ("train.num_episodes",),
+    "train.micro_tokens": ("train.max_tokens_per_gpu",),
+    "train.warmup_steps": ("actor.lr_warmup_ratio",),
+    "train.critic_warmup": ("critic.freezing_steps",),
+    "train.gradient_checkpointing": ("actor.gradient_checkpointing_enable",),
+    "placement.engines": ("vllm.num_engines",),
+}
+SFT_DERIVED = _DERIVED | {
+    "model.path": ("model.model_name_or_path",),
+    "train.steps": ("data.max_samples",),
+    "train.epochs": ("train.max_epochs",),
+    "train.warmup_steps": ("lr_warmup_ratio",),
+    "train.lora_alpha": ("ds.lora.alpha",),
+    "train.gradient_checkpointing": ("model.gradient_checkpointing_enable",),
+}
+PPO_FLAGS = _DEEPSPEED | {
+    "algorithm.kl_coef": ("algo.kl.init_coef",),
+    "algorithm.gamma": ("algo.advantage.gamma",),
+    "algorithm.lam": ("algo.advantage.lambd",),
+    "algorithm.clip": ("actor.eps_clip",),
+    "algorithm.value_clip": ("critic.value_clip",),
+    "rollout.prompts": ("rollout.batch_size",),
+    "rollout.samples": ("rollout.n_samples_per_prompt",),
+    "rollout.max_new_tokens": ("rollout.max_new_tokens",),
+    "rollout.temperature": ("rollout.temperature",),
+    "rollout.eval_temperature": ("eval.temperature",),
+    "rollout.enforce_eager": ("vllm.enforce_eager",),
+    "train.ppo_epochs": ("train.max_epochs",),
+    "train.lr": ("actor.adam.lr",),
+    "train.critic_lr": ("critic.adam.lr",),
+    "train.schedule": _both("lr_scheduler"),
+    "train.weight_decay": _both("adam.weight_decay"),
+    "train.max_grad_norm": _both("max_norm"),
+    "placement.tensor_parallel": ("vllm.tensor_parallel_size",),
+}
+PPO_KEYS = {*PPO_DERIVED, *recipes.KEYS, "algorithm.advantage", "algorithm.mismatch_cap"}
+PPO_KEYS |= {"placement.mode", "placement.critics"}
+PPO_VALUES = {
+    "rollout.backend": ("auto", "vllm"),
+    "train.lora_rank": (0,),  # it sends adapters to vLLM under names that vLLM does not know
+    "checkpoint.score": ("eval/reward",),
+    "checkpoint.order": ("max",),
+}
+SFT_FLAGS = _DEEPSPEED | {
+    "data.max_tokens": ("data.max_len",),
+    "train.lr": ("adam.lr",),
+    "train.schedule": ("lr_scheduler",),
+    "train.weight_decay": ("adam.weight_decay",),
+    "train.max_grad_norm": ("max_norm",),
+    "train.lora_rank": ("ds.lora.rank",),
+    "train.lora_targets": ("ds.lora.target_modules",),
+}
+ESTIMATORS = {
+    "gae": "gae",
+    "grpo": "group_norm",
+    "dr_grpo": "dr_grpo",
+    "rloo": "rloo",
+    "reinforce++": "reinforce",
+}
+NO_CLIP = [-(10**9), 10**9]
+
+
+def prepare_ppo(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
+    external.refuse_the_rest(job, "OpenRLHF's PPO", {*PPO_FLAGS, *PPO_KEYS}, PPO_VALUES)
+    wanted = job.placement
+    if wanted.mode == "split" and job.has_critic and external.given(job).get("placement.critics") == 0:
+        raise BadInput(
+            "placement.critics is 0, but OpenRLHF's critic shares the learners' GPUs only when all roles do; "
+            'remove the key, or set placement.mode = "shared"'
+        )
+    if job.extra.get("train.async_enable") and job.data.eval and not job.train.eval_every:
+        raise BadInput(
+            "data.eval needs train.eval_every with extra.train.async_enable, since OpenRLHF then evaluates "
+            "only between steps, and not after the last two; set it, or remove data.eval"
+        )
+    launch = external.choose(job, _ppo_layouts(job, nodes), nodes)
+    recipes.check(job, launch.demand.options)
+    if job.reward is None and job.train.steps:
+        launch.demand.warnings.append(
+            f"without a [reward] the data is not repeated, so the run ends before train.steps unless it has "
+            f"{job.train.steps * job.rollout.prompts} rows"
+        )
+    launch.demand.moves += external.ZERO_MOVES + external.TENSOR_PARALLEL_MOVES
+    return launch
+
+
+def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Settings, Demand]]:
+    wanted = job.placement
+    flags = _ppo_flags(job)
+    estimator = external.estimator_option(job, "algo.advantage.estimator", ESTIMATORS)
+    guarded = {**PPO_FLAGS, **PPO_DERIVED, **recipes.KEYS, **estimator}
+    width = wanted.tensor_parallel
+    shared = wanted.mode == "shared"
+    room = int(sum(min(node.gpus, node.cpus) for node in nodes))
+    scorer = int(bool(job.reward and job.reward.model) and not shared and not job.has_critic)
+    twins = job.has_critic and not shared and not wanted.critics  # the critic takes as many as the policy
+    most = room - wanted.critics - scorer
+    if not shared:
+        most = (most - wanted.engines * width) // (1 + twins) if wanted.engines else most // (2 + twins)
+    fixed = wanted.learners or (wanted.engines and shared and wanted.engines * width) or None
+    counts = external.counts(fixed, most, external.share(job))
+    for learners in [count for count in counts if not shared or count % width == 0] or [fixed or width]:
+        critics = learners if twins else wanted.critics
+        spare = learners if shared else room - learners - critics - scorer
+        engines = wanted.engines or max(1, spare // width)
+        sizes = {"actor": learners, "ref": learners, "critic": critics or learners}
+        sizes["reward"] = scorer or sizes["critic"]
+        layout: Options = {"vllm.num_engines": engines, "train.colocate_critic_reward": critics > 0}
+        for role, total in sizes.items():
+            each = next((each for each in external.per_node(total, nodes) if each > 1), total)
+            layout |= {f"{role}.num_nodes": total // each, f"{role}.num_gpus_per_node": each}
+        demand = ppo_demand(_with_extra(job, flags | layout, guarded), nodes)
+        yield {"learners": learners, "critics": critics, "engines": engines}, demand
+
+
+def _ppo_flags(job: ExternalPpoJob) -> Options:
+    algorithm = job.algorithm
+    train = job.train
+    given = external.given(job)
+    shared = job.placement.mode == "shared"
+    by_default = train.eval_every and job.checkpoint.every and job.checkpoint.leaves_out("keep")
+    ranked = job.checkpoint.keep or job.checkpoint.score or by_default
+    flags = {"actor.model_name_or_path": external.path("model.path", job.model.path)} | _ppo_inputs(job)
+    flags |= external.direct(job, PPO_FLAGS) | recipes.flags(job) | _saving(job)
+    flags |= dict.fromkeys(_both("lr_warmup_ratio"), external.warmup_share(job))
+    if train.warmup_steps and train.schedule == "constant":
+        flags |= dict.fromkeys(_both("lr_scheduler"), "constant_with_warmup")
+    if "algorithm.mismatch_cap" in given:
+        correction = {"level": "token", "mode": "clip", "threshold": [algorithm.mismatch_cap]}
+        flags |= {f"algo.advantage.is_correction_{name}": value for name, value in correction.items()}
+    if train.micro_batch:
+        flags |= dict.fromkeys(("train.micro_batch_size", "rollout.micro_batch_size"), train.micro_batch)
+    else:
+        flags |= {"train.dynamic_batch_enable": True, "train.max_tokens_per_gpu": external.micro_tokens(job)}
+    return flags | {
+        "data.max_len": job.length,
+        "data.max_samples": _prompt_limit(job),
+        "train.num_episodes": train.epochs or 1,
+        "train.batch_size": job.batch,
+        "eval.n_samples_per_prompt": 1,
+        "ckpt.best_metric_key": "none" if job.data.eval and not ranked else None,  # else it saves one more
+        "algo.advantage.estimator": ESTIMATORS[algorithm.advantage],
+        "algo.kl.use_loss": algorithm.kl_place == "loss",
+        "algo.kl.estimator": algorithm.kl_kind,
+        "actor.entropy_coef": algorithm.entropy_coef or None,
+        "actor.dual_clip": given.get("algorithm.dual_clip"),
+        "actor.gradient_checkpointing_enable": train.gradient_checkpointing is not False,
+        "critic.freezing_steps": train.critic_warmup - 1,  # it counts steps from 0
+        "reward.clip_range": NO_CLIP,
+        "vllm.gpu_memory_utilization": job.rollout.gpu_memory_utilization or (0.5 if shared else 0.85),
+        "train.colocate_all" if shared else "train.colocate_actor_ref": True,
+        "vllm.enable_sleep": shared and not job.extra.get("train.async_enable"),
+        "ds.enable_sleep": shared,
+    }
+
+
+def _prompt_limit(job: ExternalPpoJob) -> int | None:
+    """Returns the number of prompts after which OpenRLHF is to end the run, if it needs to be told.
+
+    It applies that limit to the evaluation data too. Converted data ends with the last step by itself.
+    """
+    steps = external.steps(job)
+    if not steps or (job.reward and job.data.eval):
+        return None
+    return steps * job.rollout.prompts
+
+
+def _ppo_inputs(job: ExternalPpoJob) -> Options:
+    data = job.data
+    if job.reward is None:
+        escaped = str(data.template).replace("{", "{{").replace("}", "}}").replace("{{prompt}}", "{}")
+        return {
+            "data.prompt_dataset": ",".join(external.train_paths(job)),
+            "data.prompt_split": data.train_split,
+            "eval.dataset": external.path("data.eval", data.eval_sets.get("eval")),
+            "eval.split": data.eval and data.eval_split,
+            "data.input_key": data.prompt,
+            "data.label_key": external.given(job).get("data.answer"),
+            "data.apply_chat_template": data.template == "chat",
+            "data.input_template": data.template not in (None, "chat") and escaped,
+        }
+    return {
+        "data.prompt_dataset": f"{external.CONVERTED}/train.jsonl",
+        "eval.dataset": data.eval and f"{external.CONVERTED}/eval.jsonl",
+        "data.input_key": "input",
+        "data.label_key": "label",
+        "reward.model_name_or_path": external.path("reward.model", job.reward.model),
+        "reward.remote_url": None if job.reward.model else f"{external.CONVERTED}/reward.py",
+    }
+
+
+def prepare_sft(job: SftJob, nodes: list[Capacity]) -> Launch:
+    external.refuse_the_rest(job, "OpenRLHF's SFT", {*SFT_FLAGS, "train.lora_alpha"}, {})
+    train = job.train
+    steps = external.steps(job)
+    device = external.device(nodes)
+    flags: Options = {"model.model_name_or_path": external.path("model.path", job.model.path)}
+    flags |= external.direct(job, SFT_FLAGS) | _saving(job)
+    if train.warmup_steps and train.schedule == "constant":
+        flags["lr_scheduler"] = "constant_with_warmup"
+    flags |= {
+        "data.dataset": f"{external.CONVERTED}/train.jsonl",
+        "eval.dataset": job.data.eval and f"{external.CONVERTED}/eval.jsonl",
+        "data.input_key": "input",
+        "data.output_key": "output",
+        "data.input_template": "{}",  # the job's own has been applied
+        "data.max_samples": steps * job.batch if steps else 10**9,
+        "train.max_epochs": train.epochs or 1,
+        "train.batch_size": job.batch,
+        "train.micro_batch_size": train.micro_batch or 1,
+        "lr_warmup_ratio": external.warmup_share(job),
+        "model.gradient_checkpointing_enable": train.gradient_checkpointing is not False,
+        "ds.lora.alpha": external.lora_alpha(job),
+        "ds.attn_implementation": "eager" if device == "NPU" else None,
+    }
+    options = _with_extra(job, flags, SFT_FLAGS | SFT_DERIVED)
+    largest = max((node.devices for node in nodes), default=0)
+    layouts = (
+        ({"learners": count}, sft_demand(options, 1 + (count > largest), count, device))
+        for count in external.counts(job.placement.learners, sum(node.devices for node in nodes), job.batch)
+    )
+    launch = external.choose(job, layouts, nodes)
+    demand = launch.demand
+    demand.moves += external.ZERO_MOVES
+    placed = command.placed(demand.claims[0], demand.command, ranks="--no_ssh" in demand.command)
+    return replace(launch, command=[*external.BRIDGE, *placed])
+
+
+def _saving(job: ExternalJob) -> Options:
+    return {
+        "eval.steps": (job.data.eval and (job.train.eval_every or external.steps(job))) or -1,
+        "ckpt.output_dir": f"{{run}}/{protocol.MODEL}",
+        "ckpt.path": f"{{run}}/{protocol.CHECKPOINTS}",
+        "ckpt.save_steps": job.checkpoint.steps or -1,
+        "ckpt.max_num": job.checkpoint.keep or 2,
+        "ckpt.load_enable": True,
+    }
+
+
+def _with_extra(job: ExternalJob, flags: Options, table: external.Table) -> Options:
+    if job.extra.get("logger.wandb.key", "env") != "env":
+        raise BadInput(
+            'extra.logger.wandb.key would put a secret on the command line; set it to "env", and add '
+            'secrets = ["WANDB_API_KEY"]'
+        )
+    return external.with_extra(job, flags, table)

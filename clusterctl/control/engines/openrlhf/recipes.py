@@ -1,0 +1,73 @@
+"""The loss, the upper clip and the overlong penalty, as the flags of OpenRLHF 0.11.2."""
+
+from clusterctl.common.config.external import ExternalPpoJob
+from clusterctl.common.config.ppo import Rollout
+from clusterctl.control.engines import external
+from clusterctl.control.engines.external import Options
+from clusterctl.control.engines.openrlhf.rules import GROUPED
+
+CLIPS = "actor.eps_clip_low_high"
+LOSS = "actor.policy_loss_type"
+OVERLONG = "reward.overlong_buffer_len"
+PENALTY = "reward.overlong_penalty_factor"
+FILTER = "algo.dynamic_filtering_enable"
+ASYNC = "train.async_enable"
+KEYS = {  # the flag that [extra] may not set otherwise than the key
+    "algorithm.clip_high": (CLIPS,),
+    "algorithm.loss": (LOSS,),
+    "algorithm.overlong_tokens": (OVERLONG,),
+    "algorithm.overlong_penalty": (PENALTY,),
+    "rollout.refill": (FILTER,),
+    "rollout.refill_rounds": (FILTER,),
+    "rollout.lag": (ASYNC,),
+}
+
+
+def flags(job: ExternalPpoJob) -> Options:
+    """A key that is left out adds nothing, so that [extra] may set its flags."""
+    algorithm = job.algorithm
+    given = external.given(job)
+    low = job.extra.get("actor.eps_clip", algorithm.clip)  # which the pair takes the place of
+    found: Options = {CLIPS: [low, algorithm.clip_high]} if algorithm.clip_high else {}
+    found |= {PENALTY: algorithm.overlong_penalty} if algorithm.overlong_tokens else {}
+    values = {
+        "algorithm.loss": algorithm.loss,
+        "algorithm.overlong_tokens": algorithm.overlong_tokens or False,
+        "rollout.refill": False,
+        "rollout.lag": False,
+    }
+    return found | {KEYS[key][0]: value for key, value in values.items() if key in given}
+
+
+def gspo_fault(flags: Options) -> str | None:
+    """Why OpenRLHF's GSPO, with these flags, is another loss than a job's."""
+    kl_in_reward = flags.get("algo.kl.init_coef", 0.01) and not flags.get("algo.kl.use_loss")
+    if flags.get("algo.advantage.estimator") not in GROUPED or kl_in_reward:
+        return (
+            'averages the advantages of a response; use "grpo", "dr_grpo" or "rloo", with any KL in the loss'
+        )
+    if flags.get("algo.advantage.is_correction_level", "off") != "off":
+        return "changes its ratio under a mismatch correction; remove algorithm.mismatch_cap"
+    if flags.get("actor.dual_clip"):
+        return "would apply the dual clip; remove algorithm.dual_clip"
+    return None
+
+
+def check(job: ExternalPpoJob, flags: Options) -> None:
+    """Refuses the keys that OpenRLHF lacks, or that would mean something else with these flags."""
+    loss = job.algorithm.loss
+    rollout = job.rollout
+    fault = loss == "gspo" and gspo_fault(flags)
+    external.refuse(
+        {
+            'algorithm.loss is "cispo", which OpenRLHF does not have; use "ppo" or "gspo"': loss == "cispo",
+            f'algorithm.loss is "gspo", but OpenRLHF\'s {fault}': fault,
+            f"rollout.lag is {rollout.lag}, but OpenRLHF has no such bound; remove it, or set extra.{ASYNC} "
+            "for its own way to sample ahead": rollout.lag,
+            "rollout.refill has no equivalent in OpenRLHF, whose filter goes by a group's mean reward and "
+            f"shortens the run; remove it, or set extra.{FILTER} for that": rollout.refill,
+            f"rollout.refill_rounds is {rollout.refill_rounds}, but OpenRLHF has no refill; remove it": (
+                rollout.refill_rounds != Rollout().refill_rounds
+            ),
+        }
+    )

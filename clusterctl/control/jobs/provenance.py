@@ -1,0 +1,154 @@
+"""Finds what a job's model, data and code hold at the submit, for the record that its run keeps."""
+
+import contextlib
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from clusterctl.common.config import sources
+from clusterctl.common.config.job import Job
+from clusterctl.common.runfolder import record
+from clusterctl.common.runfolder.record import HEAD, MEASURE_SECONDS, Input, Measured, Places, Record
+from clusterctl.control.jobs.load import LoadedJob, about
+from clusterctl.control.runs import comparison
+from clusterctl.control.runs.comparison import Making
+from clusterctl.control.runs.runs import Target
+from clusterctl.control.runs.store import RayStore, Store
+from clusterctl.control.runtimes import hubs
+from clusterctl.control.ssh.fleet import each, failed
+from clusterctl.control.ssh.host import Host
+from clusterctl.errors import BadInput
+from clusterctl.node.files import contents, digests
+from clusterctl.node.files.contents import Content
+
+
+def of_laptop(loaded: LoadedJob) -> Making:
+    """Returns what a job is made from, with the digests of all that goes with it from this machine."""
+    shipment = loaded.shipment
+    job = shipment.job.model_dump(mode="json")
+    with about(loaded.place):
+        shipped = {name: digests.sha256(file) for name, file in shipment.files.items()}
+        made_from = record.of_shipped(job, shipped)
+        for key, entry in made_from["inputs"].items():
+            sent = shipment.bulk.get(entry["source"].removeprefix(sources.ON_NODE))
+            if sent:
+                files = {"": sent} if isinstance(sent, Path) else sent
+                record.add(entry, contents.of_files(files, record.kind_of(key)))
+                entry["local"] = str(_root_of(files))
+    if loaded.like:
+        made_from["like"] = loaded.like
+    return Making(job, shipped, made_from)
+
+
+def _root_of(files: Mapping[str, Path]) -> Path:
+    name, file = next(iter(files.items()))
+    return [file.absolute(), *file.absolute().parents][len(Path(name).parts)]
+
+
+def with_commits(job: Job, made_from: Record) -> Job:
+    """Returns the job with each hub's model spelt as ID@COMMIT."""
+    pinned = job.model_copy(deep=True)
+    for key, entry in made_from["inputs"].items():
+        if record.kind_of(key) == contents.MODEL:
+            table, name = key.split(".")
+            setattr(getattr(pinned, table), name, record.versioned(entry))
+    return pinned
+
+
+class Recorder:
+    """Completes records from the nodes and the hubs. The runs of a sweep share one, and so one commit."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._commits: dict[tuple[str, str], str | None] = {}
+
+    def of_run(self, run_id: str) -> Making:
+        """Of a run that has no digest of an input on the nodes, the input is taken as it lies there now."""
+        making = comparison.making(self._target.store, run_id)
+        with contextlib.suppress(BadInput):
+            self._measure(making.job, making.record)
+        return making
+
+    def of_job(self, loaded: LoadedJob, earlier: Making | None = None) -> Making:
+        """A hub's id that `earlier` has too keeps its commit."""
+        making = of_laptop(loaded)
+        had = earlier.record["inputs"].values() if earlier else ()
+        local = {entry["source"]: entry["local"] for entry in had if "local" in entry}
+        for key, entry in making.record["inputs"].items():
+            if entry["source"] in local:
+                entry.setdefault("local", local[entry["source"]])
+            if record.takes_a_commit(making.job, key, entry):
+                kept = _kept_commit(key, entry, earlier.record) if earlier else None
+                commit = kept or self._commit(loaded.shipment.job, key, entry)
+                if commit:
+                    entry["commit"] = commit
+        with about(loaded.place):
+            self._measure(making.job, making.record)
+        return making
+
+    def _measure(self, job: Mapping[str, Any], made_from: Record) -> None:
+        """Add the digests of inputs that lie on the nodes. Nodes that disagree about one are refused."""
+        unknown = {key: entry for key, entry in made_from["inputs"].items() if "digest" not in entry}
+        places = {
+            key: [entry["source"].removeprefix(sources.ON_NODE), record.kind_of(key)]
+            for key, entry in unknown.items()
+            if entry["source"].startswith((f"{sources.ON_NODE}/", f"{sources.ON_NODE}~"))
+        }
+        measured = self._on_nodes(job, places) if places else {}
+        for key in places:
+            found = {node: held[key] for node, held in measured.items() if key in held}
+            if len({content["digest"] for content in found.values()}) > 1:
+                listing = ", ".join(f"{content['digest'][:12]} on {node}" for node, content in found.items())
+                raise BadInput(
+                    f"{key} is {unknown[key]['source']}, which is not the same on all nodes ({listing}); "
+                    "put one copy on all of them, or name a folder on this machine"
+                )
+            record.add(unknown[key], next(iter(found.values()), Content()))
+
+    @cached_property
+    def _hosts(self) -> list[Host]:
+        """The nodes that answer, the head first. There are none unless clusterctl may log in to all."""
+        courier = self._target.courier
+        inventory = self._target.inventory
+        if not courier or not courier.reachable or not inventory:
+            return []
+        return sorted(courier.reachable()[0].values(), key=lambda host: host.name != inventory.head)
+
+    def _commit(self, job: Job, key: str, entry: Input) -> str | None:
+        """Without SSH to the nodes, it is left to the runner to find what a branch means."""
+        commit = hubs.commit_in(record.versioned(entry))
+        if commit:
+            return commit
+        wanted = (record.kind_of(key), record.versioned(entry))
+        inventory = self._target.inventory
+        if wanted not in self._commits and inventory and self._hosts:
+            self._commits[wanted] = hubs.commit_of(inventory, self._hosts, job, *wanted)
+        return self._commits.get(wanted)
+
+    def _on_nodes(self, job: Mapping[str, Any], places: Places) -> Measured:
+        inventory = self._target.inventory
+        store: Store = self._target.store
+        if inventory and inventory.runtime.image:  # a path means what it does in the container
+            store = RayStore(self._target.live_api, inventory.runs_dir, bool(inventory.cluster.storage))
+        if isinstance(store, RayStore) or not inventory or not self._hosts:
+            return {HEAD: store.remote(contents.measure, MEASURE_SECONDS)("", places)}
+        everywhere = {key: place for key, place in places.items() if record.is_read_on_every_node(job, key)}
+
+        def measure(host: Host) -> dict[str, Content]:
+            asked = places if host.name == inventory.head else everywhere
+            return host.remote(contents.measure, MEASURE_SECONDS)("", asked) if asked else {}
+
+        measured, failures = each(self._hosts, measure)
+        if inventory.head in failures:  # the runner checks the other nodes again
+            raise failed(failures, "the job's inputs cannot be read:")
+        return {host.name: measured[host.name] for host in self._hosts if host.name in measured}
+
+
+def _kept_commit(key: str, entry: Input, earlier: Record) -> str | None:
+    for other, before in earlier["inputs"].items():
+        is_same = record.kind_of(other) == record.kind_of(key) and before["source"] == entry["source"]
+        is_asked = entry.get("revision") in (None, before.get("revision"), before.get("commit"))
+        if is_same and is_asked and (other == key or record.kind_of(key) == contents.DATA):
+            return before.get("commit")
+    return None

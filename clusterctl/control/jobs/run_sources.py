@@ -1,0 +1,136 @@
+"""Turns a job's `run:ID` into the path of a snapshot of that model, which every trainer reads as a folder."""
+
+import atexit
+import hashlib
+import json
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from clusterctl.common.config import sources
+from clusterctl.common.config.job import Job
+from clusterctl.common.config.tasks import EvalJob
+from clusterctl.common.runfolder import protocol
+from clusterctl.common.runfolder.spec import Origin
+from clusterctl.control.jobs.load import LoadedJob, about
+from clusterctl.control.runs import backups, comparison, runs
+from clusterctl.control.runs.runs import Run, Target
+from clusterctl.errors import BadInput
+from clusterctl.node.runs import run_models
+from clusterctl.node.runs.run_models import SavedModel
+
+KEYS = ("model.path", "reward.model")
+SNAPSHOT_SECONDS = 3600
+
+
+def named(job: Job) -> dict[str, str]:
+    """Returns the job's `run:` sources by key."""
+    found = {key: getattr(getattr(job, key.split(".")[0], None), key.split(".")[1], None) for key in KEYS}
+    return {key: text for key, text in found.items() if text and text.startswith(sources.RUN)}
+
+
+def resolve(target: Target, loaded: LoadedJob, resume: Run | None = None) -> LoadedJob:
+    """Changes nothing on the cluster. A resume keeps its weights, whatever the name means by now."""
+    if not named(loaded.shipment.job):
+        return loaded
+    job = loaded.shipment.job.model_copy(deep=True)
+    notes = list(loaded.shipment.notes)
+    stored = comparison.stored_job(target.store, resume.id) if resume else {}
+    earlier: dict[str, Origin] = stored.get("sources", {})
+    origins = {}
+    model = loaded.model
+    for key, text in named(job).items():
+        before = earlier.get(key)
+        with about(f'{loaded.place}: {key} is "{text}"'):
+            same = before and text in (before["asked"], before["source"])
+            origin = origins[key] = before if before and same else _find(target, text)
+            if before and key == "model.path" and origin["path"] != before["path"]:
+                raise BadInput(f"the run began from {before['source']}; resume it with that model")
+            settings = _settings(target, origin["run"], origin["path"] if same else origin["model"]["folder"])
+        table, name = key.split(".")
+        setattr(getattr(job, table), name, sources.ON_NODE + origin["path"])
+        if (
+            key == "model.path"
+            and isinstance(job, EvalJob)
+            and run_models.NF4_BASE in origin["model"]["files"]
+        ):
+            job.model.quantization = "nf4"  # so that it fits where it was trained
+        step = origin["model"]["step"]
+        notes.append(f"{key}: the model of {origin['run']}" + f" after step {step}" * bool(step))
+        model = (origin["source"], settings) if key == "model.path" else model
+    return replace(
+        loaded, shipment=replace(loaded.shipment, job=job, notes=notes), model=model, origins=origins
+    )
+
+
+def snapshot(target: Target, origin: Origin) -> None:
+    """Only the built-in trainer never writes into a file that exists, so only its files are linked."""
+    engine = comparison.stored_job(target.store, origin["run"]).get("job", {}).get("engine")
+    keep = target.store.remote(run_models.snapshot, SNAPSHOT_SECONDS)
+    keep(origin["run"], origin["model"], origin["path"], engine == "builtin")
+    backups.bring_snapshot(target, origin["run"], origin["path"])
+
+
+def _find(target: Target, text: str) -> Origin:
+    name, at, which = text.removeprefix(sources.RUN).partition("@")
+    if not name or (
+        at and which != "best" and not (which.isascii() and which.isdecimal() and len(which) < 19)
+    ):
+        raise BadInput("write it as run:ID, run:ID@best or run:ID@STEP")
+    run = runs.find(target, name)
+    job = comparison.stored_job(target.store, run.id).get("job", {})
+    models = target.store.remote(run_models.saved)(run.id) if run.has_folder else []
+    model = choose(run, models, which, job.get("checkpoint", {}).get("order", "max"))
+    if "adapter_config.json" in model["files"]:
+        raise BadInput(
+            f"{run.id} left a LoRA adapter with no model; fetch it, merge it into its base with peft in "
+            "fp32, and name that folder"
+        )
+    version = hashlib.sha256(json.dumps(model, sort_keys=True).encode()).hexdigest()[:12]
+    return {
+        "asked": text,
+        "source": sources.RUN + run.id + f"@{model['step']}" * bool(at),
+        "run": run.id,
+        "model": model,
+        "path": f"{target.snapshots_dir}/{run.id}/step-{model['step'] or 0}-{version}",
+    }
+
+
+def choose(run: Run, models: list[SavedModel], which: str, order: str) -> SavedModel:
+    """`which` is "", "best" or a step. Until a run has succeeded, `model/` may be partial or stale."""
+    ranked = [model for model in models if model["folder"] != run_models.FINAL]
+    final = [model for model in models if model not in ranked and run.status == protocol.SUCCEEDED]
+    if which == "best":
+        sign = 1 if order == "max" else -1
+        found = sorted(ranked, key=lambda model: (sign * (model["score"] or 0), model["step"]))
+        lack = (
+            "has kept no best checkpoint, which the built-in trainer does with data.eval or checkpoint.keep"
+        )
+    elif which:
+        found = [model for model in ranked + final if model["step"] == int(which)]
+        lack = f"has no model of step {which}: only the last step and those of checkpoint.keep leave one"
+    else:
+        found = final
+        lack = (
+            "left no model"
+            if run.status == protocol.SUCCEEDED
+            else f"is {run.status}, and has no final model"
+        )
+    if found:
+        return found[-1]
+    others = [f"@{step}" for step in sorted({model["step"] for model in ranked + final if model["step"]})]
+    fix = f"it has {', '.join(others)}" if others else "name a run that has trained one"
+    raise BadInput(f"{run.id} {lack}; {fix}")
+
+
+def _settings(target: Target, run_id: str, model: str) -> Path:
+    """Returns a local folder with the few small files that the plan reads."""
+    texts = target.store.remote(run_models.settings)(run_id, model)
+    if not texts:
+        raise BadInput(f"the model of {run_id} has been deleted; submit a new run from another model")
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for name in texts.keys() & run_models.SETTINGS:
+        (folder / name).write_text(texts[name], "utf-8")
+    return folder

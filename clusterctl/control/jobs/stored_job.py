@@ -1,0 +1,120 @@
+"""Loads a run's own copy of its job and files: for a resume with no job file, and for `submit --like`."""
+
+import atexit
+import copy
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from clusterctl.common.config import sources
+from clusterctl.common.runfolder import protocol, record
+from clusterctl.common.runfolder.record import Record
+from clusterctl.control.jobs import inputs, load, pack, run_sources
+from clusterctl.control.jobs import resume as resuming
+from clusterctl.control.jobs.load import LoadedJob
+from clusterctl.control.runs import comparison, fetch
+from clusterctl.control.runs.runs import Run, Target
+from clusterctl.errors import BadInput
+from clusterctl.node.files import contents
+
+
+class StoredJob:
+    """A run's last attempt, with the files that were shipped then in a folder on this machine."""
+
+    def __init__(self, target: Target, run: Run, verb: str = "resume") -> None:
+        self._target = target
+        self._run = run
+        self._stored = stored = comparison.stored_job(target.store, run.id)
+        if "asked" not in stored and run.has_folder:
+            fix = "name the job file as well" if verb == "resume" else "submit its job file"
+            raise BadInput(f"{run.id}'s {protocol.JOB} is missing or damaged; {fix}")
+        if not stored:
+            raise BadInput(f"{run.id} never started, so there is nothing to {verb}; submit its job again")
+        if run.is_shell or stored["job"].get("engine") == "serve":
+            what, command = ("was a shell", "shell") if run.is_shell else ("served a model", "serve")
+            raise BadInput(
+                f"{run.id} {what}, so there is nothing to {verb}; run `clusterctl {command}` again"
+            )
+        self._folder = Path(tempfile.mkdtemp())
+        atexit.register(shutil.rmtree, self._folder, ignore_errors=True)  # the plan reads from it too
+        listing = comparison.shipped_tree(target.store, run.id)
+        fetch.copy(target.store, f"{run.id}/{protocol.CODE}", self._folder, listing)
+
+    def load(self, settings: Sequence[str]) -> LoadedJob:
+        """Returns the job as the user wrote it, with `settings`."""
+        target = self._target
+        run = self._run
+        document = copy.deepcopy(self._stored["asked"])
+        inputs_dir = target.courier.inputs_dir if target.courier else None
+        if inputs_dir:
+            record.respell(document, self._from_laptop())
+        file = next(self._folder.glob(f"{record.JOB_FILE}*"), None)
+        loaded = load.make(
+            document, [*map(_from_here, settings)], self._folder, run.id, inputs_dir, file=file
+        )
+        kept = resuming.kept_settings(target, run, settings)
+        return replace(loaded, settings=kept + loaded.settings, recalled=self._folder)
+
+    def repeated(self, settings: Sequence[str]) -> LoadedJob:
+        """Returns the job for a new run. A `run:` source that is not set anew keeps its weights."""
+        loaded = replace(self.load(settings), like=self._run.id)
+        had = self._stored.get("sources", {}).get(record.MODEL_KEY, {})
+        is_same = run_sources.named(loaded.shipment.job).get(record.MODEL_KEY) == had.get("source")
+        return run_sources.resolve(self._target, loaded, self._run if is_same else None)
+
+    def _from_laptop(self) -> dict[str, str]:
+        """Returns by key the large inputs that the head no longer has, and this machine has as they were."""
+        made_from = record.of_stored(self._stored)
+        recorded = made_from.get("inputs", {}) if made_from else {}
+        places = {
+            key: [entry["local"], record.kind_of(key)]
+            for key, entry in recorded.items()
+            if "local" in entry and not _is_on_the_head(self._target, entry["source"])
+        }
+        found = contents.measure("", places)
+        return {key: places[key][0] for key in found if found[key]["digest"] == recorded[key].get("digest")}
+
+
+def _is_on_the_head(target: Target, source: str) -> bool:
+    return target.store.remote(contents.exists)("", source.removeprefix(sources.ON_NODE))
+
+
+def _from_here(setting: str) -> str:
+    """With no job file to count from, a path in --set counts from the current folder."""
+    key, _, value = setting.partition("=")
+    if key in ("working_dir", "pip") or tuple(key.split(".")) in pack.SOURCE_KEYS:
+        text = value.strip("\"'")
+        path = text.rpartition(":")[0] if key in ("reward.function", "agent.class") else text
+        if inputs.local(path, Path()):
+            return f"{key}={sources.user_path(text).absolute()}"
+    return setting
+
+
+def check_repeat(target: Target, loaded: LoadedJob, earlier: Record, now: Record, force: bool) -> None:
+    """Refuse to repeat a run on inputs that are gone, or that have changed under their names."""
+    for key, entry in now["inputs"].items():
+        before = earlier["inputs"].get(key)
+        if not before or before["source"] != entry["source"] or key in loaded.origins:
+            continue
+        if "digest" not in entry and record.is_uploaded(entry["source"]):
+            raise BadInput(_pruned(loaded, key, before.get("local") or entry["source"]))
+        if force or "digest" not in before or not entry["source"].startswith(sources.ON_NODE):
+            continue
+        if entry.get("digest") != before["digest"]:
+            state = "has changed since" if "digest" in entry else "is gone"
+            raise BadInput(
+                f"{loaded.like} cannot be repeated: its {key}, {entry['source']}, {state}; put it back, "
+                "name another with --set, or add --force to go on with what is there"
+            )
+    for path in record.uploaded_packages(loaded.shipment.job.pip):
+        if path not in loaded.shipment.bulk and not _is_on_the_head(target, path):
+            raise BadInput(_pruned(loaded, "pip", Path(path).name))
+
+
+def _pruned(loaded: LoadedJob, key: str, name: str) -> str:
+    return (
+        f"{loaded.like} cannot be repeated: its {key}, {name}, has been pruned from the nodes, and is not on "
+        "this machine as it was; name a copy of it with --set"
+    )

@@ -1,0 +1,53 @@
+"""`try`: runs a job's trial on this machine, among exactly the files that would be shipped with it."""
+
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from clusterctl.common.config.external import ExternalPpoJob, SftJob
+from clusterctl.common.config.job import Job
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.runfolder import protocol
+from clusterctl.control import console
+from clusterctl.control.jobs.load import LoadedJob
+from clusterctl.errors import BadInput, Error
+from clusterctl.runner.launch import trial
+
+
+def can_try(job: Job) -> bool:
+    """Without a [reward], OpenRLHF and verl read the data themselves."""
+    return isinstance(job, PpoJob | SftJob) and not (isinstance(job, ExternalPpoJob) and job.reward is None)
+
+
+def try_job(loaded: LoadedJob, response: str | None) -> dict[str, Any]:
+    """Returns the `rows` that were tried, and the `warnings`."""
+    job = loaded.shipment.job
+    if not can_try(job):
+        raise BadInput(f'{loaded.place}: `try` needs a job with [data] and a [reward], or with task = "sft"')
+    if loaded.problems:
+        raise BadInput(f"{loaded.place}: {loaded.problems[0]}")
+    with tempfile.TemporaryDirectory(prefix="clusterctl-try-") as name:
+        for shipped, file in loaded.shipment.files.items():
+            (copy := Path(name, shipped)).parent.mkdir(parents=True, exist_ok=True)
+            if shipped.startswith(("inputs/data.", "inputs/model.", "inputs/reward.model")):  # may be large
+                copy.symlink_to(file.absolute())
+            else:
+                shutil.copy(file, copy)
+        env = os.environ | job.env | {"PYTHONPATH": name}
+        request = {"job": job.model_dump(mode="json"), "response": response, "on_laptop": True}
+        result, lines = trial.run(sys.executable, request, env, Path(name))
+    warnings = list(loaded.warnings)
+    for line in lines:
+        if line.startswith(protocol.WARNING):
+            warnings.append(line.removeprefix(protocol.WARNING))
+        else:
+            console.say(line, "dim")
+    if "error" in result:
+        kind = BadInput if result.get("exit_code") == BadInput.exit_code else Error
+        raise kind(f"{loaded.place}: {result['error']}")
+    warnings = [re.sub(r"^inputs/data\.[\w.]+/", "", warning) for warning in warnings]
+    return {"rows": result["rows"], "warnings": list(dict.fromkeys(warnings))}

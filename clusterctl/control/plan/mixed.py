@@ -1,0 +1,89 @@
+"""Decides which GPUs each role of a built-in job may have: by `[placement.on]`, or by their models."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from clusterctl.common.config.external import ExternalJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.tasks import BuiltinSftJob
+from clusterctl.control.engines import placement
+from clusterctl.control.jobs.load import LoadedJob
+from clusterctl.control.plan.capacity import ClusterCapacity
+from clusterctl.control.plan.fit import Plan
+from clusterctl.control.plan.role_gpus import Choices, Roles
+from clusterctl.errors import BadInput
+
+
+class Settled(NamedTuple):
+    draft: LoadedJob
+    notes: list[str]
+    problems: list[str]
+
+
+def settle(draft: LoadedJob, survey: ClusterCapacity, attempt: Callable[[LoadedJob], Plan]) -> Settled:
+    """Returns the job with the sites of each role in `[placement.on]`, and notes on that choice.
+
+    It takes the first way that fits with memory to spare; else the first that fits, or can be placed at all.
+    A job without selectors, on like GPUs or on CPUs, comes back as it is.
+    """
+    job = draft.shipment.job
+    _refuse_unused(job, survey)
+    if not isinstance(job, PpoJob) or isinstance(job, ExternalJob) or not survey.has_names:
+        return Settled(draft, [], [])
+    choices = Choices(job, survey)
+    if not choices.given and len(choices.kinds) < 2:
+        return Settled(draft, [], [])
+
+    def drafted(roles: Roles) -> LoadedJob:
+        return replace(draft, shipment=replace(draft.shipment, job=choices.job_with(roles)))
+
+    def planned(roles: Roles) -> Plan:
+        plan = attempt(drafted(roles))
+        if "engines" not in choices.given:  # or the learners would be chosen to suit a bad selector
+            plan.problems += choices.problems(roles)
+        return plan
+
+    tried = []
+    for roles in choices.ways():
+        tried.append((plan := planned(roles), roles))
+        if plan.fits and not plan.tight:
+            break
+    plan, roles = min(tried, key=lambda pair: _faults(pair[0]))
+    wider = choices.with_leftovers(roles, plan)
+    if wider and _faults(planned(wider)) <= _faults(plan):
+        roles = wider
+    return Settled(drafted(roles), choices.notes(roles, passed_over=tried[0][1]), choices.problems(roles))
+
+
+def _faults(plan: Plan) -> tuple[bool, int, bool]:
+    return plan.outcome.verdict == placement.NEVER, len(plan.problems), plan.tight
+
+
+def _refuse_unused(job: Any, survey: ClusterCapacity) -> None:
+    given = job.placement.on.given if hasattr(job, "placement") else {}
+    if given and isinstance(job, ExternalJob):
+        raise BadInput(
+            f"[placement.on] is only for the built-in trainer: {job.engine} asks Ray for its GPUs itself; "
+            'set engine = "builtin", or remove it and leave the other cards out of `gpus` in the inventory'
+        )
+    if given and not survey.has_names and survey.installed:
+        raise BadInput(
+            "[placement.on] needs this release's GPU broker; run `clusterctl up`, which replaces it"
+        )
+    if given and not survey.has_names:
+        raise BadInput(
+            "[placement.on] cannot be exported, since Kubernetes chooses the pods' machines; remove it"
+        )
+    if isinstance(job, BuiltinSftJob) and (unused := sorted(given.keys() - {"learners"})):
+        raise BadInput(f'task = "sft" has only learners, so it has no placement.on.{unused[0]}; remove it')
+    if "critics" in given and not job.has_critic:
+        advantage = job.algorithm.advantage
+        raise BadInput(
+            f'placement.on.critics is set, but algorithm.advantage = "{advantage}" has no critic; remove it'
+        )
+    if "critics" in given and not job.placement.critics and not job.placement.leaves_out("critics"):
+        raise BadInput(
+            "placement.on.critics is set, but placement.critics = 0 keeps the critic in the learners; "
+            "remove one of the two"
+        )

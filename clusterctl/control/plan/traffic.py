@@ -1,0 +1,178 @@
+"""Counts what a step of the built-in trainer sends between nodes.
+
+docs/guides/train-over-ethernet.md has the rules.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from clusterctl.common.config.ppo import MICRO_TOKENS, USUAL_PROMPT, PpoJob
+from clusterctl.control.engines.memory import Shape
+from clusterctl.control.plan.links import Link
+
+GRADIENT_BYTES = 4
+PATCH_SHARE = {2: 1 / 50, 4: 0.35}  # of the model's bytes, by the bytes of a weight
+TOKEN_BYTES, SAMPLED_BYTES = 16, 32  # in a pack: for every token, and more for each that was sampled
+KEPT_WHOLE = 100_000  # ZeRO-3 gathers a tensor of fewer numbers only once an update
+KEPT_FOR_BACKWARD = 5e8  # and keeps so many of the last parameters from the forward pass
+
+
+@dataclass(frozen=True)
+class Seating:
+    """The node of each rank, in the ranks' order."""
+
+    head: str
+    learners: list[str]
+    critics: list[str]  # the learners', unless critics have ranks of their own
+    engines: list[str]
+
+    @property
+    def nodes(self) -> set[str]:
+        return {self.head, *self.learners, *self.critics, *self.engines}
+
+
+class Crossing(NamedTuple):
+    """One kind of data on its way between nodes."""
+
+    total: float = 0  # bytes, between all nodes
+    busiest: float = 0  # bytes in one direction, of the node that has the most
+
+    def times(self, factor: float) -> "Crossing":
+        return Crossing(self.total * factor, self.busiest * factor)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    flows: dict[str, Crossing]  # by what is sent
+    link: Link  # the slowest
+
+    @property
+    def bytes(self) -> int:
+        return round(sum(flow.total for flow in self.flows.values()))
+
+    @property
+    def seconds(self) -> float:
+        return sum(map(self.seconds_of, self.flows.values()))
+
+    def seconds_of(self, flow: Crossing) -> float:
+        return 8 * flow.busiest / (1e9 * self.link.gbps)
+
+
+def of_step(job: PpoJob, shape: Shape, seats: Seating, link: Link) -> Traffic:
+    """`job` has its placement and its ZeRO stage filled in, and on GPUs its pass."""
+    step = _Step(job, shape)
+    flows = {"the policy's updates": step.updates(seats.learners)}
+    if job.has_critic:
+        flows["the critic's updates"] = step.updates(seats.critics)
+    if job.train.zero_stage == 3:
+        flows["old log-probs"] = step.forward(seats.learners, is_trained=True).times(step.old_share)
+        reference = step.forward(seats.learners, is_trained=job.train.lora_rank > 0)
+        flows["the reference"] = reference.times(job.algorithm.kl_coef > 0)
+        flows["values"] = step.forward(seats.critics, is_trained=True).times(job.has_critic)
+    flows["the weight sync"] = step.sync(seats)
+    flows["tokens"] = step.tokens(seats)
+    return Traffic({name: flow for name, flow in flows.items() if flow.total}, link)
+
+
+def most_sampled(job: PpoJob) -> int:
+    """Of one sequence's tokens. A model that thinks first has longer responses than the job says."""
+    if job.agent or job.task == "sft":
+        return job.length if job.task == "sft" else job.most_sampled
+    return max(job.most_sampled, job.length - (job.data.max_prompt_tokens or USUAL_PROMPT))
+
+
+def _ring(ranks: list[str]) -> Crossing:
+    """The flow of an all-gather of one byte. Each rank sends all but its own share to the next rank."""
+    senders = [one for one, following in zip(ranks, ranks[1:] + ranks[:1], strict=True) if one != following]
+    most = max(map(senders.count, set(senders)), default=0)
+    return Crossing(len(senders), most).times(1 - 1 / len(ranks))
+
+
+class _Step:
+    def __init__(self, job: PpoJob, shape: Shape) -> None:
+        self.job = job
+        self.shape = shape
+        train = job.train
+        self.weight_bytes = 4 if job.in_fp32 else 2
+        self.minibatches = job.rollout.sequences / job.batch
+        self.trained = shape.adapter_parameters(train.lora_rank, train.lora_targets) or shape.parameters
+        self.split = shape.parameters - _kept_whole(shape)  # what ZeRO-3 gathers for a pass
+        self.sampled = most_sampled(job)
+        self.on_gpus = job.placement.device == "cuda"
+
+    @property
+    def old_share(self) -> float:
+        """The share of the minibatches that need a pass for their old log-probs."""
+        algorithm = self.job.algorithm
+        if algorithm.old_logprobs == "sampler":
+            return 0
+        return 1 if algorithm.kl_coef and algorithm.kl_place == "reward" else 1 - 1 / self.minibatches
+
+    def passes(self, ranks: list[str]) -> int:
+        """Of each rank in one update, if every sequence is as long as the job allows."""
+        job = self.job
+        train = self.job.train
+        sequences = math.ceil(job.batch / len(ranks))
+        if train.micro_batch:
+            return math.ceil(sequences / train.micro_batch)
+        budget = train.micro_tokens or MICRO_TOKENS[job.placement.device or "cpu"]
+        return min(sequences, math.ceil(sequences * self.length / budget))
+
+    @property
+    def length(self) -> float:
+        """A sequence's tokens, with its share of the group's prompt."""
+        return self.sampled + (self.job.length - self.sampled) / self.job.rollout.samples
+
+    def updates(self, ranks: list[str]) -> Crossing:
+        """An all-reduce is two rings. A reduce-scatter is one, but Gloo makes an all-reduce of it."""
+        train = self.job.train
+        stage = self.job.train.zero_stage
+        gradients = GRADIENT_BYTES * self.trained
+        weights = self.weight_bytes * self.trained
+        if stage == 3:
+            gathers = self.weight_bytes * (self.split + max(0, self.split - KEPT_FOR_BACKWARD))
+            small = self.trained if train.lora_rank else self.trained - self.split
+            each_pass = gathers + gradients * (1 if self.on_gpus else 2)
+            sent = self.passes(ranks) * each_pass + self.weight_bytes * small
+        else:
+            reductions = self.passes(ranks) if stage == 2 and not train.lora_rank else 1
+            sent = reductions * 2 * gradients + (weights if stage else 0)
+        return _ring(ranks).times(sent * self.minibatches * train.ppo_epochs)
+
+    def forward(self, ranks: list[str], is_trained: bool) -> Crossing:
+        """Of one model over a step, under ZeRO-3. What awaits a backward pass is gathered once."""
+        kept = min(self.split, KEPT_FOR_BACKWARD) * is_trained
+        gathered = kept + (self.split - kept) * self.passes(ranks) * self.minibatches
+        return _ring(ranks).times(self.weight_bytes * gathered)
+
+    def sync(self, seats: Seating) -> Crossing:
+        job = self.job
+        transfer = self.job.rollout.weight_transfer
+        if not seats.engines:
+            return Crossing()
+        size: float = self.weight_bytes * self.trained
+        of_model = job.placement.mode == "split" and not job.train.lora_rank
+        by_patches = of_model and transfer in ("auto", "patches")
+        by_nccl = of_model and transfer == "whole" and self.on_gpus
+        senders = seats.learners[:1] if by_patches or by_nccl else seats.learners
+        away = len({*seats.engines} - {*senders})
+        size *= PATCH_SHARE[self.weight_bytes] if by_patches else 1
+        gathered = self.weight_bytes * self.split * (job.train.zero_stage == 3 and not job.train.lora_rank)
+        ring = _ring(seats.learners).times(gathered)
+        return Crossing(ring.total + away * size, ring.busiest + away * size)
+
+    def tokens(self, seats: Seating) -> Crossing:
+        """The packs that the driver sends to the ranks on other nodes, for each of their passes."""
+        job = self.job
+        epochs = self.job.train.ppo_epochs
+        rounds = [(seats.learners, epochs + self.old_share + (job.algorithm.kl_coef > 0))]
+        rounds += [(seats.critics, epochs + 1)] * job.has_critic
+        away = sum(count * (1 - ranks.count(seats.head) / len(ranks)) for ranks, count in rounds)
+        size = job.rollout.sequences * (TOKEN_BYTES * self.length + SAMPLED_BYTES * self.sampled)
+        return Crossing(size, size).times(away)
+
+
+def _kept_whole(shape: Shape) -> int:
+    sizes = [*map(math.prod, shape.matrices.values())] * shape.layers + [shape.hidden * shape.vocabulary]
+    return min(shape.parameters, sum(size for size in sizes if size <= KEPT_WHOLE))

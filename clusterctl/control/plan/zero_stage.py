@@ -1,0 +1,59 @@
+"""Chooses the ZeRO stage of a built-in job: the one that sends least, of those that fit in memory."""
+
+from dataclasses import replace
+
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.control.engines.base import Launch
+from clusterctl.control.engines.memory import POLICY, Shape
+from clusterctl.control.engines.workload import workload_of
+from clusterctl.control.plan.capacity import ClusterCapacity
+from clusterctl.control.plan.fit import Plan, judge
+
+
+def judged(launch: Launch, survey: ClusterCapacity, shape: Shape | None) -> Plan:
+    """The plan of a launch. Where the job leaves the stage out, the plan's launch has the choice."""
+    job = launch.job
+    plan = judge(launch.demand, survey, shape)
+    plan.launch = launch
+    if not isinstance(job, PpoJob) or job.task == "eval" or job.train.zero_stage is not None:
+        return plan
+    stages = job.zero_stages
+    if len(stages) == 1:
+        plan.launch = replace(launch, zero_stage=stages[0])
+        return plan
+    if not _knows_memory(plan):  # the trainer will
+        note = f"train.zero_stage = {stages[0]}: {_merit(stages[0])}. The run raises it if memory is short"
+        plan.launch = replace(launch, notes=[*launch.notes, note])
+        return plan
+    # What the leanest choice is faulted for too is no reason against another.
+    plans = [_at_stage(plan, job.at_zero_stage(stage)) for stage in stages]
+    chosen = next(one for one in plans if _faults(one) <= _faults(plans[-1]))
+    assert chosen.launch and chosen.demand.workload
+    stage = chosen.demand.workload.zero_stage
+    lower = [f"by the estimate, stage {stages[stages.index(stage) - 1]} does not fit"] * (stage != stages[0])
+    note = f"train.zero_stage = {stage}: {', so '.join([*lower, _merit(stage)])}"
+    chosen.launch = replace(chosen.launch, notes=[*launch.notes, note])
+    return chosen
+
+
+def _knows_memory(plan: Plan) -> bool:
+    has_gpus = any(POLICY in plan.demand.claims[index].roles for index in plan.usage)
+    return has_gpus and any(node.gpu_memory for node in plan.survey.nodes)
+
+
+def _at_stage(plan: Plan, job: PpoJob) -> Plan:
+    assert plan.launch
+    demand = replace(plan.demand, workload=workload_of(job))
+    found = judge(demand, plan.survey, plan.shape, plan.outcome)
+    found.launch = replace(plan.launch, demand=demand, zero_stage=job.train.zero_stage)
+    return found
+
+
+def _faults(plan: Plan) -> set[str]:
+    return {*plan.problems, *plan.warnings}
+
+
+def _merit(stage: int) -> str:
+    if stage < 2:
+        return "learners exchange gradients once an update"
+    return f"learners exchange {'gradients' if stage == 2 else 'weights and gradients'} in every pass"

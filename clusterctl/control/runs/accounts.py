@@ -1,0 +1,18 @@
+"""Makes the account's own folders on the nodes, before a job stores anything in them."""
+
+from clusterctl.control.runs.runs import Target
+from clusterctl.control.ssh.fleet import each, failed
+from clusterctl.node.runs import accounts
+
+
+def prepare(target: Target, has_inputs: bool) -> None:
+    """`has_inputs` says that the job has large inputs or models of other runs."""
+    cluster = target.inventory.cluster if target.inventory else None
+    uploader = target.courier
+    if cluster and cluster.storage:
+        target.store.remote(accounts.prepare)("", cluster.run_readers)
+    elif uploader and has_inputs:
+        folder = uploader.inputs_dir
+        failures = each(uploader.hosts(), lambda host: host.remote(accounts.prepare_inputs)(folder))[1]
+        if failures:
+            raise failed(failures, "cannot store the job's inputs:")

@@ -1,0 +1,1 @@
+"""Starts runs: `submit` with its sweeps, `eval`, `serve` and `shell`."""

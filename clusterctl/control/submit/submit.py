@@ -1,0 +1,263 @@
+"""From a job file to a started run: read, plan, ship, start."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from clusterctl.common.config.job import Job
+from clusterctl.common.config.load import read_toml
+from clusterctl.common.config.owner import current_owner
+from clusterctl.common.runfolder import protocol, record
+from clusterctl.common.runfolder.record import Record
+from clusterctl.common.runfolder.spec import RunSpec, SmallerLayout
+from clusterctl.control import console
+from clusterctl.control.engines import placement
+from clusterctl.control.engines.base import Launch
+from clusterctl.control.jobs import load, packages, provenance, run_sources, stored_job, trial
+from clusterctl.control.jobs import resume as resuming
+from clusterctl.control.jobs.load import LoadedJob
+from clusterctl.control.jobs.provenance import Recorder
+from clusterctl.control.plan import planner as plan
+from clusterctl.control.plan import render
+from clusterctl.control.plan.capacity import ClusterCapacity
+from clusterctl.control.plan.fit import Plan
+from clusterctl.control.plan.live_capacity import live
+from clusterctl.control.ray import temp_space
+from clusterctl.control.runs import accounts, backups, comparison, runs
+from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs.store import SshStore
+from clusterctl.control.ssh.uploads import Uploader
+from clusterctl.errors import BadInput, Error
+from clusterctl.node.runs import ray_packages, run_state
+from clusterctl.runner import secrets as job_secrets
+from clusterctl.runner.launch.trial import SECONDS as TRIAL_SECONDS
+
+RESUME_SECONDS = 1800  # for its runner to start, before which Ray may install `pip` packages
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A job that has passed every check."""
+
+    draft: LoadedJob
+    plan: Plan
+    spec: RunSpec
+
+
+def read(
+    path: Path, settings: Sequence[str] = (), inputs_dir: str | None = None, ship: bool = True
+) -> LoadedJob:
+    """Load a job file. With `inputs_dir`, large inputs will be sent to that folder over SSH."""
+    return load.make(read_document(path), settings, path.parent, str(path), inputs_dir, ship, file=path)
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() in (".sh", ".bash", ".yaml", ".yml"):
+        raise BadInput(f"{path} is not a job file; make one with `clusterctl import {path} > job.toml`")
+    return read_toml(path)
+
+
+def new_id(name: str) -> str:
+    return f"{name}-{time.strftime('%m%d-%H%M')}-{secrets.token_hex(2)}"
+
+
+def prepare(
+    target: Target, draft: LoadedJob, recorder: Recorder, resume: Run | None, force: bool
+) -> Prepared:
+    """Make every check that may refuse the job. Nothing on the cluster changes."""
+    draft = run_sources.resolve(target, draft, resume)
+    _check_temp_space(target, draft)
+    if resume:
+        resuming.check_state(target, draft, resume)
+    earlier_id = resume.id if resume else draft.like
+    before = recorder.of_run(earlier_id) if earlier_id else None
+    if earlier_id:
+        kept = resuming.with_kept_defaults(target.store, earlier_id, draft.shipment.job)
+        draft = replace(draft, shipment=replace(draft.shipment, job=kept))
+    job = draft.shipment.job
+    now = recorder.of_job(draft, before)
+    if before and resume:
+        resuming.check(target.store, resume, draft, before, now.record, force)
+    elif before:
+        stored_job.check_repeat(target, draft, before.record, now.record, force)
+    if target.courier and (missing := [name for name in job.secrets if name not in os.environ]):
+        raise BadInput(f"secrets names {missing[0]}, which is not set here; export it before you submit")
+    found, launch = _planned(live(target, resume), draft, force, bool(resume))
+    run_id = resume.id if resume else new_id(job.name[:40])
+    spec = run_spec(draft, launch, run_id, target.store.folder_of(run_id), target.cluster, now.record)
+    spec["trial"] = trial.can_try(job) and not force and not (job.driver.bundle or job.driver.labels)
+    if before and earlier_id:
+        resuming.describe(draft, before, replace(now, job=spec["job"]))
+        spec["earlier_versions"] = comparison.stored_job(target.store, earlier_id).get("versions", {})
+    if resume:
+        spec |= {"resume": True, "submission": f"{run_id}-{secrets.token_hex(2)}", "after": resume.submission}
+    if target.inventory:
+        spec["readers"] = target.inventory.cluster.run_readers
+        wanted = backups.spec_for(target.inventory, launch.job)
+        if wanted:
+            spec["copies"] = wanted
+    return Prepared(draft, found, spec)
+
+
+@contextlib.contextmanager
+def inputs_sent(target: Target, jobs: Sequence[Prepared]) -> Iterator[None]:
+    """Put on the nodes what does not go through Ray, and keep `prune` off it until the block ends."""
+    large_inputs = {}
+    for ready in jobs:
+        draft = ready.draft
+        accounts.prepare(target, bool(draft.origins or draft.shipment.bulk))
+        for origin in draft.origins.values():
+            run_sources.snapshot(target, origin)
+        if target.courier:
+            target.courier.supply(provenance.with_commits(draft.shipment.job, ready.spec["record"]))
+        if draft.recalled and target.courier and target.courier.reachable:  # a node may have joined since
+            backups.spread_inputs(ready.spec["job"], [*target.courier.reachable()[0].values()])
+        large_inputs.update(draft.shipment.bulk)
+    with target.courier.sending(large_inputs) if target.courier else contextlib.nullcontext():
+        yield
+
+
+def start(target: Target, ready: Prepared, sweep: str | None = None) -> Run:
+    job = ready.draft.shipment.job
+    spec = ready.spec
+    if sweep:
+        spec["sweep"] = sweep
+    if target.courier:  # without SSH, a secret must be on the nodes already
+        _send_secrets(target.courier, job, spec)
+    target.live_api.submit(protocol.job_request(spec, _upload(target, ready.draft.package, spec)))
+    started = (protocol.PENDING, "", time.time(), None, spec["submission"], spec["resume"], spec["settings"])
+    run = Run(spec["id"], job.name, *started, sweep=sweep)
+    return _resumed(target, run) if spec["resume"] else run
+
+
+def _upload(target: Target, package: bytes, spec: RunSpec) -> str:
+    """Upload the package under a new name, and return its URI. With SSH, the same files are sent once."""
+    api = target.live_api
+    name = ray_packages.name_for(spec["id"])
+    texts = protocol.package_texts(spec)
+    if not isinstance(target.store, SshStore) or not target.cluster:
+        return api.upload(ray_packages.with_texts(package, texts), name)
+    publish = target.store.host.remote(ray_packages.publish)
+    where = target.cluster, api.address.url, hashlib.sha256(package).hexdigest(), name, texts
+    if not publish(*where):
+        publish(*where, package)
+    return f"gcs://{name}"
+
+
+def _resumed(target: Target, run: Run) -> Run:
+    """Returns the run once the new runner has taken it over. Until then the run is unchanged."""
+    api = target.live_api
+    deadline = time.monotonic() + RESUME_SECONDS + TRIAL_SECONDS
+    while True:
+        job = api.job(run.submission)
+        now = runs.refresh(target, run)
+        if now.submission == run.submission:
+            return now
+        if not job:
+            raise Error(f"{run_state.LOST}, so {run.id} may not have been resumed; see `clusterctl jobs`")
+        if job["status"] not in protocol.LIVE:
+            runs.forget(api, run.submission)
+            if protocol.REFUSED in job["message"]:
+                raise BadInput(job["message"].partition(protocol.REFUSED)[2].strip())
+            raise Error(f"{run.id} was not resumed, and is as it was: {job['message']}")
+        if time.monotonic() > deadline:
+            api.stop(run.submission)
+            raise Error(f"Ray did not start {run.id} again in time; look at its dashboard")
+        time.sleep(0.2)
+
+
+def run_spec(
+    draft: LoadedJob,
+    launch: Launch,
+    run_id: str,
+    runs_dir: str,
+    cluster: str | None,
+    made_from: Record | None = None,
+) -> RunSpec:
+    job = draft.shipment.job
+    asked = job.model_dump(mode="json", exclude_unset=True)
+    for key, origin in draft.origins.items():
+        table, name = key.split(".")
+        asked[table][name] = origin["source"]
+    spec: RunSpec = {
+        "id": run_id,
+        "submission": run_id,
+        "after": None,
+        "runs": runs_dir,
+        "owner": current_owner(),
+        "readers": "owner",
+        "set": draft.settings,
+        "asked": asked,
+        "job": _document(launch),
+        "command": launch.command,
+        "bundles": launch.bundles,
+        "resume": False,
+        "resumes": draft.engine.resumes,
+        "cluster": cluster,
+        "settings": [setting for setting in draft.settings if not setting.startswith("env.")],
+        "runtime_env": {"env_vars": dict(draft.engine.variables)} | packages.runtime_env(job),
+        "record": made_from or provenance.of_laptop(draft).record,
+    }
+    record.show_commit(spec["job"], spec["record"])
+    if draft.origins:
+        spec["sources"] = draft.origins
+    if launch.seating:
+        spec["seating"] = launch.seating
+    if launch.smaller:
+        spec["smaller"] = [*map(_smaller_layout, launch.smaller)]
+    return spec
+
+
+def _document(launch: Launch) -> dict[str, Any]:
+    """The job as the run gets it."""
+    job = launch.job.model_dump(mode="json")
+    if launch.zero_stage is not None:
+        job["train"]["zero_stage"] = launch.zero_stage
+    return job
+
+
+def _smaller_layout(launch: Launch) -> SmallerLayout:
+    bundles = [(len([*alike]), bundle) for bundle, alike in itertools.groupby(launch.bundles)]
+    job = _document(launch)
+    table = job["placement"]
+    stage = job["train"]["zero_stage"]
+    return {"placement": table, "zero_stage": stage, "bundles": bundles, "seating": launch.seating}
+
+
+def _check_temp_space(target: Target, loaded: LoadedJob) -> None:
+    """Refuse if the head's /tmp is full. A full worker only gets a warning: the job may not need it."""
+    if isinstance(target.store, SshStore):
+        head = target.store.host
+        temp_space.require(head, f"the head {head.name}", 2 * len(loaded.package))
+    for line in temp_space.full_nodes(target.live_api):
+        console.warn(line)
+
+
+def _planned(cluster: ClusterCapacity, loaded: LoadedJob, force: bool, resume: bool) -> tuple[Plan, Launch]:
+    found = plan.for_job(loaded, cluster, any(node.devices for node in cluster.nodes), resume)
+    assert found.launch
+    for note in found.notes:
+        console.say(f"  {note}", "dim")
+    if found.devices:
+        render.layout(found)
+    for warning in found.warnings + (found.problems if force else []):
+        console.warn(warning)
+    if not found.fits and not force:
+        raise BadInput(f"{loaded.place}: {render.refusal(found)}\nTo submit it as it is, add --force")
+    # What can never fit would hold up the queue for ever.
+    never = found.outcome.verdict == placement.NEVER
+    return found, replace(found.launch, bundles=[]) if never else found.launch
+
+
+def _send_secrets(uploader: Uploader, job: Job, spec: RunSpec) -> None:
+    if job.secrets:
+        path = uploader.send_secrets(spec["submission"], {name: os.environ[name] for name in job.secrets})
+        spec["runtime_env"]["env_vars"][job_secrets.FILE] = path
+        spec["runtime_env"]["worker_process_setup_hook"] = f"{job_secrets.__name__}.load"

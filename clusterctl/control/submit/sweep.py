@@ -1,0 +1,77 @@
+"""Starts the jobs of one submit: all of them, or none."""
+
+from collections.abc import Iterator, Sequence
+
+from clusterctl.common.runfolder import protocol
+from clusterctl.control import console
+from clusterctl.control.jobs.load import LoadedJob
+from clusterctl.control.jobs.provenance import Recorder
+from clusterctl.control.jobs.resume import without_value
+from clusterctl.control.plan.fit import size
+from clusterctl.control.runs import runs
+from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.submit import submit
+from clusterctl.control.submit.submit import Prepared
+from clusterctl.errors import BadInput, Error
+
+ACCEPT_SECONDS = 120
+
+
+def start(target: Target, jobs: Sequence[LoadedJob], resume: Run | None, force: bool) -> Iterator[Run]:
+    """Yields each run as soon as it has an ID. All are checked, and their inputs sent, before the first."""
+    ready = _prepared(target, jobs, resume, force)
+    with submit.inputs_sent(target, ready):
+        if len(ready) == 1:
+            yield submit.start(target, ready[0])
+        else:
+            yield from _start_in_order(target, ready)
+
+
+def _start_in_order(target: Target, ready: list[Prepared]) -> Iterator[Run]:
+    sweep = submit.new_id(f"{ready[0].draft.shipment.job.name[:40]}-sweep")
+    started: list[Run] = []
+    try:
+        for job in ready:
+            if started:  # or this one might overtake it in the queue
+                runs.wait(target, started[-1], ACCEPT_SECONDS, during=(protocol.PENDING,))
+            started.append(submit.start(target, job, sweep))
+            yield started[-1]
+    except Error as error:
+        raise type(error)(f"{error}\n{_withdraw(target, sweep, started)}") from None
+    except KeyboardInterrupt:
+        console.warn(f"only {len(started)} of the {len(ready)} runs of {sweep} were submitted")
+        raise
+
+
+def _prepared(target: Target, jobs: Sequence[LoadedJob], resume: Run | None, force: bool) -> list[Prepared]:
+    recorder = Recorder(target)
+    ready = []
+    for job in jobs:
+        try:
+            ready.append(submit.prepare(target, job, recorder, resume, force))
+        except BadInput as error:
+            if len(jobs) == 1:
+                raise
+            own = " ".join(map(without_value, job.settings))
+            raise BadInput(
+                f"no run of the sweep was started, since the one with {own} is refused:\n{error}"
+            ) from None
+    needed = sum(job.plan.disk_needed or 0 for job in ready)
+    free = ready[0].plan.disk_free
+    if free is not None and needed > free and not force:
+        raise BadInput(
+            f"by the estimate, the sweep's {len(ready)} runs take {size(needed)} for checkpoints and models, "
+            f"and {target.store.root} has {size(free)} free; delete runs with `clusterctl rm`, sweep over "
+            "fewer values, or add --force"
+        )
+    return ready
+
+
+def _withdraw(target: Target, sweep: str, started: list[Run]) -> str:
+    """Stop the first runs of a sweep whose next one could not be submitted, and say what became of them."""
+    try:
+        runs.stop_all(target, started, 0)
+    except Error:
+        return f"The first runs of the sweep may go on; stop them with `clusterctl stop {sweep}`"
+    stopped = f"; {', '.join(run.id for run in started)} had been submitted, and is stopped" * bool(started)
+    return f"No run of the sweep goes on{stopped}"

@@ -1,0 +1,1 @@
+"""Builds Python environments on a node, and finds models in its hub caches."""

@@ -1,0 +1,1 @@
+"""Reads, writes, hashes, downloads and copies files on a node."""

@@ -1,0 +1,1 @@
+"""Starts, wraps and inspects the processes of a job on a node."""

@@ -1,0 +1,185 @@
+"""Runs a command on the nodes that have its resources: once, as a driver, or once for each rank.
+
+The arguments are a PlacementSpec as JSON, then the command. Its output, its exit status and its run folder
+come back as if it had run on the head. A command with the word {node_rank} is a launcher: it runs once on
+each node, and starts that node's ranks itself.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from clusterctl.common.runfolder import loopback, protocol
+from clusterctl.common.runfolder.spec import PlacementSpec
+from clusterctl.common.runfolder.working_copies import HOSTFILE
+from clusterctl.node import Refusal
+from clusterctl.node.gpus import gpu_numbers
+from clusterctl.runner import nodes
+from clusterctl.runner.copies.mirror import Mirror
+from clusterctl.runner.launch import one_node
+from clusterctl.runner.launch.command_actor import KILL_SECONDS, VISIBLE, ActorLocation, CommandActor
+from clusterctl.runner.nodes import remote
+
+ROOM_SECONDS = 600
+# The variables that the runner and Ray's job supervisor set, beyond the job's own.
+HANDED_ON = (protocol.START, protocol.SEATS, "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_ADDRESS", "PYTHONUNBUFFERED")
+
+
+def reserve(order: PlacementSpec, folder: Path) -> list[Any]:
+    """Returns a CommandActor in each bundle.
+
+    Ranks share a placement group, so that all start or none. A driver has none, since its own actors and
+    tasks would be confined to it.
+    """
+    bundle = dict(order["bundle"])
+    actor_class = ray.remote(CommandActor)
+    options = {"num_cpus": bundle.pop("CPU", 0), "num_gpus": bundle.pop("GPU", 0), "resources": bundle}
+    if order["ranks"]:
+        group = ray.util.placement_group([order["bundle"]] * order["count"], "PACK")
+        strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(order["count"])]
+        actors = [actor_class.options(**options, scheduling_strategy=where).remote() for where in strategies]
+    else:
+        labels = {"label_selector": order["labels"]} if order["labels"] else {}
+        actors = [actor_class.options(**options, **labels).remote()]
+    ready = [remote(actor, CommandActor.locate)() for actor in actors]
+    deadline = time.monotonic() + ROOM_SECONDS
+    while ray.wait(ready, num_returns=len(ready), timeout=0.5)[1]:
+        if (folder / protocol.STOP).exists():
+            sys.exit(protocol.EXIT_STOPPED)
+        if time.monotonic() > deadline:
+            sys.exit(f"no node had room for {order['bundle']} in {ROOM_SECONDS} s; see `clusterctl status`")
+    return actors
+
+
+def rank_variables(places: list[ActorLocation]) -> list[dict[str, str]]:
+    """Returns the variables that torchrun and DeepSpeed set. `places` is by rank, and grouped by node."""
+    hosts = list(dict.fromkeys(place["node"] for place in places))
+    found = []
+    for rank, place in enumerate(places):
+        near = [index for index, other in enumerate(places) if other["node"] == place["node"]]
+        numbers = {
+            ("RANK", "ROLE_RANK"): rank,
+            ("WORLD_SIZE", "ROLE_WORLD_SIZE"): len(places),
+            ("LOCAL_RANK",): near.index(rank),
+            ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"): len(near),
+            ("GROUP_RANK", "NODE_RANK", "CROSS_RANK"): hosts.index(place["node"]),
+            ("GROUP_WORLD_SIZE", "CROSS_SIZE"): len(hosts),
+            ("MASTER_ADDR",): places[0]["ip"],
+            ("MASTER_PORT",): places[0]["port"],
+        }
+        variables = {name: str(value) for names, value in numbers.items() for name in names}
+        for kind, name in VISIBLE.items():  # each rank sees all of its node's, and picks by LOCAL_RANK
+            devices = [device for index in near for device in places[index]["devices"].get(kind, [])]
+            if devices:
+                variables[name] = ",".join(dict.fromkeys(devices))
+        found.append(variables)
+    return found
+
+
+def launcher_words(places: list[ActorLocation], folder: Path) -> dict[str, str]:
+    """Write DeepSpeed's hostfile and return its launcher's arguments. Without SSH, any host names do."""
+    held: dict[str, list[str]] = {}
+    for place in places:
+        devices = [device for kind in VISIBLE for device in place["devices"].get(kind, [])]
+        held.setdefault(place["node"], []).extend(devices)
+    hosts = {f"node{rank}": sorted(_indices(*pair)) for rank, pair in enumerate(held.items())}
+    (folder / HOSTFILE).write_text("".join(f"{name} slots={ids[-1] + 1}\n" for name, ids in hosts.items()))
+    included = "@".join(f"{name}:{','.join(map(str, ids))}" for name, ids in hosts.items())
+    return {"{devices}": included, "{master}": places[0]["ip"]}
+
+
+def _indices(node_id: str, devices: list[str]) -> list[int]:
+    """The launcher takes only numbers, and makes them its ranks' CUDA_VISIBLE_DEVICES."""
+    if all(device.isdecimal() for device in devices):
+        return [int(device) for device in devices]
+    return nodes.on(node_id)(gpu_numbers.indices)(devices)
+
+
+def watch(seats: list[Any], mirror: Mirror) -> int:
+    """Relay the output of the actors `seats`, and return the exit status.
+
+    A rank's failure ends the wait at once, unless all ranks have been asked to end.
+    """
+    running = dict(enumerate(seats))
+    status = 0
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    passed_on = False
+    while running and (passed_on or not status):
+        news = ray.get([remote(actor, CommandActor.poll)() for actor in running.values()])
+        for rank, (output, code) in zip(list(running), news, strict=True):
+            if code and len(seats) > 1:
+                output += f"rank {rank} ended with status {code}\n".encode()
+            sys.stdout.buffer.write(output)
+            sys.stdout.flush()
+            if code is not None:
+                status = status or (128 - code if code < 0 else code)
+                del running[rank]
+        if terminated.is_set() and not passed_on:
+            ray.get([remote(actor, CommandActor.send)(signal.SIGTERM) for actor in seats])
+            passed_on = True
+        mirror.relay_stop()
+        mirror.follow()
+    return status
+
+
+def run(order: PlacementSpec, command: list[str], folder: Path) -> int:
+    actors = reserve(order, folder)
+    places: list[ActorLocation] = ray.get([remote(actor, CommandActor.locate)() for actor in actors])
+    ranked = sorted(zip(places, actors, strict=True), key=lambda pair: (not pair[0]["head"], pair[0]["node"]))
+    places = [place for place, _ in ranked]
+    names = nodes.names()
+    confined = one_node.placed_variables([place["node"] for place in places], order["ranks"], folder)
+    if confined:
+        places[0]["ip"] = loopback.ADDRESS  # at which the ranks meet
+    launcher = "{node_rank}" in command
+    words = {"{port}": str(places[0]["port"])} | (launcher_words(places, folder) if launcher else {})
+    # Ray leaves these unset if the inventory's [env] tells it to.
+    own = {name: ",".join(ids) for kind, name in VISIBLE.items() if (ids := places[0]["devices"].get(kind))}
+    variables = rank_variables(places) if order["ranks"] else [own]
+    variables = [env | confined for env in variables]
+    if launcher:  # its numbers are nvidia-smi's if the cards are named by their UUIDs
+        variables = [env | gpu_numbers.order_for(env) for env in variables]
+    mirror = Mirror(folder)
+    roots = mirror.lend([names[place["node"]] for place in places])
+    started = []
+    for (place, actor), env in zip(ranked, variables, strict=True):
+        env[protocol.RUN_DIR] = root = roots[names[place["node"]]]
+        if launcher:
+            if env["LOCAL_RANK"] != "0":  # this actor only holds its device
+                continue
+            words |= {"{node_rank}": env["NODE_RANK"], "{hostfile}": f"{root}/{HOSTFILE}"}
+        env |= {name: os.environ[name] for name in HANDED_ON if name in os.environ}
+        ray.get(remote(actor, CommandActor.start)([words.get(word, word) for word in command], env))
+        started.append(actor)
+    try:
+        status = watch(started, mirror)
+    finally:
+        kills = [remote(actor, CommandActor.send)(signal.SIGKILL) for actor in actors]
+        ray.wait(kills, num_returns=len(kills), timeout=KILL_SECONDS)
+    is_last = not status or (folder / protocol.STOP).exists()
+    mirror.recall.all(release=is_last)  # the runner tries again for what is left, and says where it is
+    return status
+
+
+def main() -> int:
+    ray.init(log_to_driver=False, logging_level="error")
+    try:
+        return run(json.loads(sys.argv[1]), sys.argv[2:], Path(os.environ[protocol.RUN_DIR]))
+    except ray.exceptions.RayError as error:
+        print(f"lost a process on {nodes.lost() or 'another node'}: {error}")
+    except (OSError, Refusal) as error:
+        print(f"cannot start the command on its nodes: {error}")
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

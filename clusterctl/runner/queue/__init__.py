@@ -1,0 +1,1 @@
+"""The job queue: decides when a run may start, and on which nodes."""

@@ -1,0 +1,64 @@
+"""Which GPUs a job's processes see, and the GPU broker's order to stop a job."""
+
+import os
+from typing import NamedTuple
+
+from clusterctl.common.runfolder.spec import RunSpec
+from clusterctl.node.files import file_io
+from clusterctl.node.gpus import gpu_broker
+from clusterctl.node.host import procs
+from clusterctl.runner.queue import admission
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+# Ray then empties VISIBLE for a task or an actor that holds no GPU. An empty VISIBLE in the job's own
+# variables would also hide the cards of those that hold some.
+FOR_WORKERS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
+LEASES = "CLUSTERCTL_LEASES"  # turns on startup/_clusterctl_leases.py
+
+
+class Eviction(NamedTuple):
+    """The GPU broker's order to stop a job."""
+
+    cause: str
+    may_retry: bool
+
+    @property
+    def ending(self) -> str:
+        """How the job ended, as a phrase that lacks its subject."""
+        return f"was stopped, since {self.cause}"
+
+    @property
+    def message(self) -> str:
+        return f"it {self.ending}"
+
+
+def needs_gpus(spec: RunSpec) -> bool:
+    return any(bundle.get("GPU") for bundle in spec["bundles"])
+
+
+def runs_on_head(spec: RunSpec) -> bool:
+    """Returns whether the job is a command that Ray does not place."""
+    return spec["job"].get("engine") == "command" and "clusterctl.runner.launch.place" not in spec["command"]
+
+
+def for_driver(spec: RunSpec) -> dict[str, str]:
+    """Returns the variables of the processes that the runner starts. Only a command can hold GPUs there."""
+    if VISIBLE in spec["job"]["env"] or (runs_on_head(spec) and needs_gpus(spec)):
+        return {}
+    return {VISIBLE: ""}
+
+
+def for_workers() -> dict[str, str]:
+    """Returns the variables of the job's tasks and actors."""
+    cluster = os.environ.get(procs.MARK)
+    has_leases = bool(cluster and gpu_broker.is_on_duty(cluster))
+    return FOR_WORKERS | ({LEASES: "1"} if has_leases else {})
+
+
+def eviction(submission: str, key: str) -> Eviction | None:
+    """`key` is that of the job's ticket, if it has one."""
+    stops = file_io.read_json(admission.broker_report()).get("stops", {})
+    if submission in stops:
+        fix = f"Ask for the GPUs that it uses, as with needs.gpus, and leave {VISIBLE} as the job finds it"
+        return Eviction(f"{stops[submission]}. {fix}", may_retry=False)
+    return Eviction(stops[key], may_retry=True) if key in stops else None

@@ -1,0 +1,1 @@
+"""Detects a run that makes no progress, and reports where its processes wait."""
