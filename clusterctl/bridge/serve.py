@@ -1,6 +1,7 @@
 """`python -m clusterctl.bridge.serve`: runs vLLM's server on a node, for as long as the laptop is there.
 
-The server has no port. It listens on a socket in a private folder, which node/agent/tunnel.py brings to the laptop.
+The server has no port. It listens on a socket in a private folder, which node/agent/tunnel.py
+brings to the laptop.
 """
 
 import contextlib

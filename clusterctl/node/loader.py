@@ -48,4 +48,4 @@ def main(files: Dict[str, str]) -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit("Python " + sys.version.split()[0] + " " + TOO_OLD)
     sys.meta_path.insert(0, Importer(files))
-    import_module(PACKAGE + ".agent").serve()
+    import_module(PACKAGE + ".agent.server").serve()

@@ -156,7 +156,7 @@ def _spawn(spec: NodeSpec, adopted: ServiceState, held: list[int]) -> None:
     kept = paths.node_dir(spec["cluster"], spec["node"])
     with (kept / "supervisor.log").open("ab") as log:
         child = subprocess.Popen(
-            [sys.executable, "-E", "-S", "-m", f"{PACKAGE}.supervisor", cluster],
+            [sys.executable, "-E", "-S", "-m", f"{PACKAGE}.cluster.supervisor", cluster],
             cwd=kept,
             stdin=subprocess.PIPE,
             stdout=log,

@@ -29,7 +29,8 @@ PROGRAMS = {
     "keeps the GIL": "import ctypes\ndef native():\n  ready()\n"
     "  while True: ctypes.PyDLL(None).sleep(600)\nnative()",
     "forked": "def child(): ready(); time.sleep(600)\nos.wait() if os.fork() else child()",
-    "frozen": "from clusterctl.node.jobs import stacks; stacks.set_name('learner 3'); ready(); time.sleep(600)",
+    "frozen": "from clusterctl.node.jobs import stacks\n"
+    "stacks.set_name('learner 3'); ready(); time.sleep(600)",
     "closed its files": "os.closerange(3, 99); own = [open(f'own{n}', 'w') for n in range(4)]\n"
     "ready(); time.sleep(600)",
 }

@@ -128,7 +128,7 @@ def _download(files: list[str], fetch: Callable[[list[str]], Path]) -> Path:
 def _from_head(snapshot: str) -> None:
     """In a process of its own, since it needs Ray, to which the caller may not be connected."""
     command = [sys.executable, "-m", "clusterctl.runner.copies.run_models", snapshot]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     if done.returncode:
         cause = done.stdout.strip() or f"cannot copy {snapshot} from the head: {done.stderr[-500:]}"
         raise (BadInput if done.returncode == BadInput.exit_code else Error)(cause)

@@ -161,7 +161,9 @@ def is_read_on_every_node(job: Mapping[str, Any], key: str) -> bool:
 
 
 def versioned(entry: Input) -> str:
-    """Returns the source as common/data/hub.py takes it: a hub's id is followed by @ and its commit or revision."""
+    """Returns the source as common/data/hub.py takes it: a hub's id is followed by @ and its commit
+    or revision.
+    """
     version = entry.get("commit") or entry.get("revision")
     return f"{entry['source']}@{version}" if version else entry["source"]
 

@@ -7,7 +7,7 @@ from clusterctl.control.ssh.host import Host
 from clusterctl.node.gpus import gpu_broker
 
 _BROKER_PACKAGES = ("clusterctl/node/", "clusterctl/common/runfolder/", "clusterctl/runner/")
-_BROKER_FILES = ("clusterctl/__init__.py", "clusterctl/errors.py")
+_BROKER_FILES = ("clusterctl/__init__.py", "clusterctl/common/__init__.py", "clusterctl/errors.py")
 
 
 def establish(nodes: Nodes, listed: list[RayNode], seconds: float) -> None:

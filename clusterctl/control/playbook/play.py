@@ -33,7 +33,7 @@ class StepStatus:
 
 def shipped() -> dict[str, Path]:
     packaged = Path(__file__).with_name("shipped")
-    folder = packaged if packaged.exists() else Path(__file__).parents[2] / "playbooks"
+    folder = packaged if packaged.exists() else Path(__file__).parents[3] / "playbooks"
     return {file.stem: file for file in sorted(folder.glob("*.toml"))}
 
 

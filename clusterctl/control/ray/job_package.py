@@ -11,15 +11,14 @@ from clusterctl.common.config import sources
 from clusterctl.errors import BadInput
 
 MAX_BYTES = 100 << 20  # Ray's limit for an upload, which no setting lifts
-TRAVELLING: tuple[str, ...] = ("__init__.py", "errors.py", "config", "node", "runfolder")
-TRAVELLING += ("chat", "data", "runner", "trainer", "rewards", "agents", "user_code.py", "bridge")
+LAPTOP_ONLY = ("cli", "control", "api.py", "tasks.py", "__main__.py")  # all else travels with a job
 
 Files = dict[str, Path]  # by their names in the archive
 
 
 def our_code() -> Files:
     root = Path(clusterctl.__file__).parent
-    found = (file for file in root.rglob("*.py") if file.relative_to(root).parts[0] in TRAVELLING)
+    found = (file for file in root.rglob("*.py") if file.relative_to(root).parts[0] not in LAPTOP_ONLY)
     return {file.relative_to(root.parent).as_posix(): file for file in found}
 
 

@@ -1,4 +1,6 @@
-"""Follows the run of `shell`, and joins this machine's terminal and ports to it; see node/jobs/terminal.py."""
+"""Follows the run of `shell`, and joins this machine's terminal and ports to it; see
+node/jobs/terminal.py.
+"""
 
 import contextlib
 import itertools

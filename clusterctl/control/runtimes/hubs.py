@@ -27,7 +27,8 @@ from clusterctl.node.records import RuntimeSpec
 DOWNLOAD_SECONDS = 12 * 3600
 ORIGIN = ".clusterctl-origin"  # in a data set's folder; it arrives last
 _HUB_CODE = ("__init__.py", "errors.py", "sources.py", "hub.py")
-# The node downloads with common/data/hub.py, as a job does, so that it gets exactly the files that a job needs.
+# The node downloads with common/data/hub.py, as a job does, so that it gets exactly the files that
+# a job needs.
 _DOWNLOAD = """
 import base64, sys, tempfile
 with tempfile.NamedTemporaryFile() as code:

@@ -1,4 +1,6 @@
-"""Has the nodes that hold some files pass them on to the others, over the lab's network (node/agent/peers.py)."""
+"""Has the nodes that hold some files pass them on to the others, over the lab's network
+(node/agent/peers.py).
+"""
 
 import datetime
 import json

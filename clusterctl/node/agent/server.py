@@ -21,7 +21,7 @@ from ..host import limits
 from ..loader import PACKAGE
 
 READY = b"\n\x00clusterctl agent ready\x00\n"  # whatever comes before it was printed by login scripts
-TUNNEL = "tunnel.serve"  # this call keeps the session for itself
+TUNNEL = "agent.tunnel.serve"  # this call keeps the session for itself
 
 
 def frame(head: dict[str, Any], data: bytes = b"") -> bytes:

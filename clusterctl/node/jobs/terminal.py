@@ -1,4 +1,5 @@
-"""`python -m clusterctl.node.jobs.terminal GPUS`: the job of `shell`. It serves one session, and ends with it.
+"""`python -m clusterctl.node.jobs.terminal GPUS`: the job of `shell`. It serves one session, and
+ends with it.
 
 It listens on a socket in a private folder, which tunnel.py brings to the laptop. The laptop connects three
 times: for control, for stdin and stdout, and for stderr. Control is lines of JSON. The laptop sends a

@@ -1,4 +1,5 @@
-"""`python -m clusterctl.runner.copies.backup_process FOLDER SPEC`: copies each checkpoint and the records to other nodes.
+"""`python -m clusterctl.runner.copies.backup_process FOLDER SPEC`: copies each checkpoint and the
+records to other nodes.
 
 When its standard input closes, it makes a last copy and ends. It detaches itself, so that this may outlast
 the runner. node/runs/run_backups.py is the receiving side.

@@ -1,6 +1,7 @@
 """Brings the work in a run folder's working copies back to it. mirror.py makes those copies.
 
-`python -m clusterctl.runner.copies.recall FOLDER WHEN` does that for a caller without Ray; see recall_process.py.
+`python -m clusterctl.runner.copies.recall FOLDER WHEN` does that for a caller without Ray; see
+recall_process.py.
 """
 
 import contextlib

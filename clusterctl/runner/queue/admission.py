@@ -246,7 +246,7 @@ def _folder() -> Path:
 def _broker_launch() -> tuple[str, dict[str, str], Path]:
     """The broker outlives this job, so it gets none of the job's variables."""
     env = procs.environment(boot.raylet()) | {"RAY_ADDRESS": os.environ["RAY_ADDRESS"]}
-    return sys.executable, env, Path(__file__).absolute().parents[2]
+    return sys.executable, env, Path(__file__).absolute().parents[3]
 
 
 def capacity() -> tuple[node_seats.Nodes, dict[str, Amounts]]:

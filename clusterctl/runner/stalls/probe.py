@@ -1,4 +1,5 @@
-"""`python -m clusterctl.runner.stalls.probe SUBMISSION [insist]`: samples a run's processes on the other nodes.
+"""`python -m clusterctl.runner.stalls.probe SUBMISSION [insist]`: samples a run's processes on the
+other nodes.
 
 It prints a line of JSON for each node: its name, and its samples or else the cause.
 """

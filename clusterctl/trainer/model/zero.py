@@ -189,5 +189,7 @@ class ZeroModel:
 
 
 def wait_for_collective(work: Any) -> None:
-    """`wait` has no Python frame, so runner/stalls/stack_report.py knows a waiting rank by this function's name."""
+    """`wait` has no Python frame, so runner/stalls/stack_report.py knows a waiting rank by this
+    function's name.
+    """
     work.wait()

@@ -128,7 +128,8 @@ def test_a_gated_model_is_sent_to_a_node_that_reaches_the_hub_without_a_token(la
     lab.inventory(["n1"], env=hub | {"HF_HUB_CACHE": None, "HF_HUB_OFFLINE": None})
     code = (
         "import sys; from types import SimpleNamespace as Job; from clusterctl.api import Cluster\n"
-        "from clusterctl.control.ssh.fleet import Fleet; from clusterctl.control.runtimes.hubs import supply\n"
+        "from clusterctl.control.ssh.fleet import Fleet\n"
+        "from clusterctl.control.runtimes.hubs import supply\n"
         "supply(Cluster().inventory, Fleet(), Job(model=Job(path='lab/gated'), secrets=sys.argv[1:], env={}))"
     )
 

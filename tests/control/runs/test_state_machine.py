@@ -289,7 +289,7 @@ def test_a_write_that_a_power_cut_has_torn_leaves_the_state_before_it(tmp_path):
 
 def test_no_key_of_a_state_is_misspelt_in_a_get():
     """mypy checks `state["key"]`, but lets `state.get("key")` pass with any key."""
-    patterns = ("node/runs/run_state.py", "node/runs/unfinished.py", "runner/*.py", "runs/*.py")
+    patterns = ("node/runs/run_state.py", "node/runs/unfinished.py", "runner/**/*.py", "control/runs/*.py")
     text = "".join(file.read_text() for pattern in patterns for file in (REPO / "clusterctl").glob(pattern))
     keys = set(re.findall(r'\b(?:state|earlier)\.get\("(\w+)"', text))
     assert "outcome" in keys and keys <= run_state.RunState.__annotations__.keys()
