@@ -119,7 +119,7 @@ def test_a_problem_and_its_fix_stay_apart_whatever_their_punctuation(monkeypatch
     assert (finding.detail, finding.fix) == ("one. Two", "three. Four")
 
     refusal = pickle.loads(pickle.dumps(RefusalWithFix("one; two", "three; four")))
-    monkeypatch.setattr(listing, "entries", MagicMock(side_effect=refusal))
+    monkeypatch.setattr(server, "_function", lambda name: MagicMock(side_effect=refusal))
     answer = server._answer({"function": "listing.entries", "args": {}, "has_data": False}, b"", None)
     assert answer == {"error": "one; two; three; four", "problem": "one; two", "fix": "three; four"}
 
