@@ -19,9 +19,9 @@ def put(node, path, megabytes=1):
     return node.write(path, os.urandom(megabytes * MB))
 
 
-def state(status="SUCCEEDED", owner="ada", cluster="lab"):
+def state(status="SUCCEEDED", owner="ada", cluster="lab", **more):
     facts = {"name": "job", "message": "", "submission": "job", "started": 1, "queued": 1, "attempt": 1}
-    return facts | {"status": status, "owner": owner, "cluster": cluster}
+    return facts | {"status": status, "owner": owner, "cluster": cluster} | more
 
 
 def stored_run(node, folder, uses="", checkpoint=0, **facts):
@@ -107,7 +107,7 @@ def test_prune_keeps_the_inputs_of_every_run_that_may_go_on(make_lab):
             put(node, path)
     stored_run(n1, f"{HOME}/runs/done", f"node:~/{paths[1]}")
     stored_run(n1, f"{HOME}/runs/stopped", f"node:~/{paths[2]}", checkpoint=1, status="STOPPED")
-    stored_run(n1, f"{HOME}/runs/waits", f"node:~/{paths[3]}", status="QUEUED")
+    stored_run(n1, f"{HOME}/runs/waits", f"node:~/{paths[3]}", status="QUEUED", supervised=True)
     stored_run(n2, ".clusterctl/other/runs/theirs", f"node:~/{paths[4]}", status="RUNNING", cluster="other")
     stored_copy(n2, "lost", f"node:~/{paths[5]}")
 
