@@ -37,7 +37,7 @@ def write_chats(file: Path, count: int, most_turns: int, words: list[str]) -> No
 
 
 def ours(folder: Path, tokenizer: transformers.PreTrainedTokenizerFast) -> tuple[float, int]:
-    from clusterctl.common.config.tasks import builtin_job
+    from clusterctl.common.config.job_classes import builtin_job
     from clusterctl.common.data.model_files import ModelReader
     from clusterctl.common.data.prompts import PromptBuilder
     from clusterctl.common.data.sets import load_sets

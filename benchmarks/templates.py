@@ -12,7 +12,7 @@ import transformers
 from trl.chat_template_utils import get_training_chat_template
 
 from clusterctl.common.chat.messages import tool_call
-from clusterctl.common.config.tasks import ChatData
+from clusterctl.common.config.sft import ChatData
 from clusterctl.common.data.conversations import conversation_of
 from clusterctl.common.data.prompts import Prompt, PromptBuilder
 from clusterctl.errors import BadRow

@@ -8,7 +8,7 @@ from clusterctl.common.chat.renderer import Renderer
 from clusterctl.common.chat.replies import ModelReply
 from clusterctl.common.chat.template import NEXT_QUESTION, QUESTION, THOUGHT
 from clusterctl.common.chat.vocabulary import SPLIT, any_of, as_characters
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.data.prompts import Prompt, PromptBuilder
 from clusterctl.common.runfolder.records import warn
 from clusterctl.errors import BadInput, BadRow
@@ -26,7 +26,7 @@ class Chat:
     The job has its limits of length filled in.
     """
 
-    def __init__(self, job: PpoJob, builder: PromptBuilder, description: Description) -> None:
+    def __init__(self, job: SamplingJob, builder: PromptBuilder, description: Description) -> None:
         assert job.agent
         self.job = job
         self.agent = job.agent

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from clusterctl.common import user_code
 from clusterctl.common.chat.messages import Schema
-from clusterctl.common.config.ppo import Agent
+from clusterctl.common.config.reward import Agent
 from clusterctl.common.config.sources import local_path
 from clusterctl.common.runfolder.records import progress
 from clusterctl.errors import BadInput, Error

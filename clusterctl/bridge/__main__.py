@@ -12,7 +12,9 @@ import ray
 from clusterctl.bridge import convert, hooks, hub_models, logs, reward_model
 from clusterctl.bridge.collect import collect
 from clusterctl.bridge.process import TrainerProcess
+from clusterctl.common.config import job_classes
 from clusterctl.common.config.external import ExternalJob, ExternalPpoJob, SftJob
+from clusterctl.common.config.keys import NamesInput, marked
 from clusterctl.common.config.sources import local_path
 from clusterctl.common.data import hub, lora_merge
 from clusterctl.common.runfolder import protocol, record
@@ -21,16 +23,13 @@ from clusterctl.node import Refusal
 from clusterctl.runner.copies.mirror import Mirror
 from clusterctl.runner.nodes import names, pinned
 
-SOURCES = ("model.path", "reward.model", "data.train", "data.eval")
-
 
 def prepare(job: ExternalJob, folder: Path) -> int | None:
     """Check the reward and convert the data before a GPU is taken. Returns the number of steps, if known."""
-    if isinstance(job, ExternalPpoJob):
-        if job.reward is None:
-            return job.train.steps
-        if job.reward.model:
-            reward_model.check(job, job.reward.model)
+    if job.reads_data_itself:
+        return job.train.steps
+    if isinstance(job, ExternalPpoJob) and job.reward and job.reward.model:
+        reward_model.check(job, job.reward.model)
     return convert.write(job, convert.tokenizer_of("model.path", job.model.path), folder / protocol.CONVERTED)
 
 
@@ -67,7 +66,10 @@ def run(job: ExternalJob, command: list[str], folder: Path) -> int:
     copies = Mirror(folder)
     copies.lend([*names().values()], only=(protocol.CONVERTED,))  # the trainer's controller may be on any
     command = hub_models.with_folders(command, job, nodes)
-    keys = [*SOURCES, *(f"data.train.{number + 1}" for number in range(len(job.data.sources)))]
+    keys = [
+        *marked(type(job), NamesInput),
+        *(f"data.train.{number + 1}" for number in range(len(job.data.sources))),
+    ]
     named = {f"{{{key}}}": resolve(job, key, nodes) for key in keys if f"{{{key}}}" in " ".join(command)}
     for key, origin in json.loads((folder / protocol.JOB).read_bytes()).get("sources", {}).items():
         named[origin["path"]] = resolve(job, key, nodes)  # copies a run's model to the nodes that lack it
@@ -82,9 +84,7 @@ def run(job: ExternalJob, command: list[str], folder: Path) -> int:
 
 def main() -> int:
     folder = Path(os.environ[protocol.RUN_DIR])
-    document = record.running_job(folder)
-    model: type[ExternalJob] = SftJob if document["task"] == "sft" else ExternalPpoJob
-    job = model.model_validate(document)
+    job = job_classes.external_job(record.running_job(folder))
     try:
         return run(job, sys.argv[1:], folder)
     except (Error, Refusal, OSError, ray.exceptions.RayError) as error:

@@ -12,8 +12,8 @@ from typing import Any
 
 import transformers
 
-from clusterctl.common.config.external import ExternalJob, ExternalPpoJob, SftJob
-from clusterctl.common.config.ppo import DEFAULT_STEPS, USUAL_EXAMPLE
+from clusterctl.common.config.external import ExternalJob, SftJob
+from clusterctl.common.config.train_job import DEFAULT_STEPS, USUAL_EXAMPLE
 from clusterctl.common.data import hub
 from clusterctl.common.data.model_files import ModelReader
 from clusterctl.common.data.prompts import Prompt, PromptBuilder
@@ -45,13 +45,10 @@ def write(job: ExternalJob, tokenizer: Any, folder: Path) -> int:
     data = job.data
     files = ModelReader(job.model.path, Path(tokenizer.name_or_path), online=False)
     builder = PromptBuilder(data, from_transformers(tokenizer, files))
+    reward = job.reward
+    each_step = job.rows_per_step
     if isinstance(job, SftJob):
-        reward = None
-        each_step = job.batch
         job = _with_room_for_the_end(job)
-    else:
-        reward = job.reward
-        each_step = job.rollout.prompts
     sets = load_sets(job, builder)
     prompts = [prompt for prompt in sets.train if fits(prompt, job.data)]
     epoch = max(1, len(prompts) // each_step)  # whole steps, since a short one can hang OpenRLHF
@@ -71,8 +68,7 @@ def write(job: ExternalJob, tokenizer: Any, folder: Path) -> int:
         special = sorted({*tokenizer.all_special_tokens, *added})
         context = context_of(data, sets.train + sets.eval, job.working_dir)
         load_scorer(reward, context=context).close()  # a fault in it must show before a GPU is taken
-        assert isinstance(job, ExternalPpoJob)
-        sizes = {"longest_response": job.rollout.longest_response, "step": job.rollout.sequences}
+        sizes = {"longest_response": job.sampling.rollout.longest_response, "step": job.sequences_per_step}
         source = ADAPTER.format(reward.model_dump(), special, vars(context), sizes)
         (folder / "reward.py").write_text(source, "utf-8")
         if hasattr(tokenizer, "backend_tokenizer"):  # to count a response's tokens
@@ -96,7 +92,7 @@ def _label(job: ExternalJob, prompt: Prompt, builder: PromptBuilder, split: str,
     """What `rewards.adapters` needs to know of a row. The trainer passes it on as text."""
     known = vars(completion_of(prompt, "", job.data))
     wanted = ["answer_cell"]
-    if getattr(getattr(job, "reward", None), "function", None):
+    if job.reward and job.reward.function:
         wanted += ["row", "ground_truth", "messages", "rendered"]
     fields = {name: known[name] for name in wanted}
     opening = builder.replies.opening(prompt.rendered)
@@ -115,7 +111,7 @@ def _write_rows(
             text = builder.vocabulary.decode(list(prompt.tokens[: prompt.prompt_length]))
             label = _label(job, prompt, builder, file.stem, index in shown)
             row: dict[str, Any] = {"input": text, "label": label}
-            if isinstance(job, SftJob):
+            if job.data.has_examples:
                 row = {"input": text, "output": _sft_output(prompt, builder)}
             elif job.engine == "verl":
                 row = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import ray
 
-from clusterctl.common.config import sources
+from clusterctl.common.config import keys, sources
 from clusterctl.common.config.external import ExternalJob
 from clusterctl.common.data import hub
 from clusterctl.runner.nodes import pinned
@@ -17,9 +17,12 @@ _PATH_OPTION = r"[\w.+-]*path"  # such as --actor.model_name_or_path and critic.
 
 def with_folders(command: list[str], job: ExternalJob, nodes: list[str]) -> list[str]:
     """Returns the command with the folders of the job's models on Hugging Face, which `nodes` then have."""
-    reward = getattr(job, "reward", None)
-    for key, source in (("model.path", job.model.path), ("reward.model", reward and reward.model)):
-        if source and sources.is_on_a_hub(source) and not source.startswith(sources.MODELSCOPE):
+    for key, marker, source in keys.input_sources(job):
+        if (
+            marker.kind == "model"
+            and sources.is_on_a_hub(source)
+            and not source.startswith(sources.MODELSCOPE)
+        ):
             folder = _on_all(source, f"inputs/{key}/snapshot", nodes)
             command = replaced(command, sources.split_revision(source)[0], folder)
     return command

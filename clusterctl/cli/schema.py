@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from clusterctl.common.config.inventory import Inventory
 from clusterctl.common.config.playbook import Playbook
-from clusterctl.control.engines import ENGINES, TASKS
+from clusterctl.control.engines import ENGINES, engines_by_task
 
 Schema = dict[str, Any]
 _MODELS: dict[str, type[BaseModel]] = {"inventory": Inventory, "playbook": Playbook}
@@ -37,11 +37,11 @@ def schema(kind: str) -> Schema:
 
 def _job() -> Schema:
     """`engine` and `task` pick the model, so that an editor names the faults against that one alone."""
+    kinds = engines_by_task()
     links, definitions = models_json_schema(
-        [(engine.model, "validation") for engine in [*ENGINES.values(), *TASKS.values()]],
+        [(engine.model, "validation") for engine in kinds.values()],
         schema_generator=_ForToml,
     )
-    kinds = {(name, "ppo"): engine for name, engine in ENGINES.items()} | TASKS
     cases = [
         {
             "if": {"allOf": [_has("engine", name, name == "builtin"), _has("task", task, task == "ppo")]},

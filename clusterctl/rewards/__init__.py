@@ -10,7 +10,8 @@ from clusterctl.rewards.base import Completion, FunctionContext, Grade, Scorer
 from clusterctl.rewards.maths import math_reward
 
 if TYPE_CHECKING:
-    from clusterctl.common.config.ppo import Data, Reward
+    from clusterctl.common.config.data import Data
+    from clusterctl.common.config.reward import Reward
     from clusterctl.common.data.prompts import Prompt
 
 __all__ = ["Scorer", "load_scorer", "math_reward"]

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from clusterctl.common.config.ppo import Reward
+from clusterctl.common.config.reward import Reward
 from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, grade, load_scorer
 from clusterctl.rewards.base import MOST_FAILED_STEPS, Completion, FunctionContext, Grade, sample_record

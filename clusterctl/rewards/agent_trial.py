@@ -7,7 +7,7 @@ from typing import Any
 from clusterctl.agents.chat import Chat
 from clusterctl.agents.environments import Environments
 from clusterctl.agents.episode import Player, Transcript, TurnRequest
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.data.prompts import Prompt, PromptBuilder
 from clusterctl.common.runfolder.records import warn
 from clusterctl.rewards import grade
@@ -16,7 +16,7 @@ from clusterctl.rewards.episodes import episode_completion, episode_scorer, star
 
 
 def try_episodes(
-    job: PpoJob,
+    job: SamplingJob,
     builder: PromptBuilder,
     scorer: Scorer | None,
     prompts: list[Prompt],

@@ -6,7 +6,8 @@ from dataclasses import replace
 from clusterctl.agents.environments import Environments
 from clusterctl.agents.episode import Transcript
 from clusterctl.common.chat.messages import Messages
-from clusterctl.common.config.ppo import Data, PpoJob
+from clusterctl.common.config.data import Data
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.data.prompts import Prompt
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import completion_of, results
@@ -34,11 +35,11 @@ class EnvironmentScorer:
         """Does nothing, since the environments' processes belong to whoever started them."""
 
 
-def start_environments(job: PpoJob) -> Environments:
+def start_environments(job: SamplingJob) -> Environments:
     """Starts the processes of the job's agent. Raises BadInput if training would have no reward."""
     assert job.agent
     environments = Environments(job.agent, bool(job.working_dir))
-    if not environments.description.get_reward and not job.reward and job.task == "ppo":
+    if not environments.description.get_reward and not job.reward and job.kind.needs_reward:
         environments.close()
         raise BadInput(f"{environments.name} has no get_reward, and the job has no [reward]; add either")
     return environments

@@ -12,15 +12,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NotRequired, TypedDict
 
-from clusterctl.common.config.external import ExternalPpoJob, SftJob
+from clusterctl.common.config.job_classes import train_job
 from clusterctl.common.config.limits import with_limits
-from clusterctl.common.config.ppo import PpoJob
 from clusterctl.common.config.sources import local_path
-from clusterctl.common.config.tasks import builtin_job
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.data import tokenizer as tokenizers
 from clusterctl.common.data.model_files import ModelReader, Unknown
 from clusterctl.common.data.prompts import Prompt, PromptBuilder
-from clusterctl.common.data.sets import DataJob, DataSets, fits, load_sets
+from clusterctl.common.data.sets import DataSets, fits, load_sets
 from clusterctl.common.runfolder.records import warn
 from clusterctl.errors import Error
 from clusterctl.rewards import completion_of, context_of, grade, load_scorer
@@ -61,13 +60,13 @@ class TrialResult(TypedDict):
 
 def trial(request: TrialRequest) -> list[TrialRow]:
     with redirect_stdout(sys.stdout if request.get("on_laptop") else io.StringIO()):
-        job, builder, sets = _load(_job_of(request["job"]))
+        job, builder, sets = _load(train_job(request["job"]))
     sources = sets.sources or [*sets.held_out.values()]
     if sets.sources:
         sources = [[prompt for prompt in source if fits(prompt, job.data)] for source in sources]
     prompts = [prompt for source in sources for prompt in source[:ROWS_SHOWN]]
     rows = [_row(prompt, builder, request.get("response")) for prompt in prompts]
-    if not isinstance(job, PpoJob) or not prompts:
+    if not job.kind.samples or not prompts:
         return rows
 
     responses = [row["response"] for row in rows]
@@ -79,7 +78,7 @@ def trial(request: TrialRequest) -> list[TrialRow]:
             reward = job.reward.model_copy(update={"workers": 1})
             scorer = stack.enter_context(closing(load_scorer(reward, gpu=False, context=context)))
         if job.agent:
-            episodes = [*try_episodes(job, builder, scorer, prompts, responses, given)]
+            episodes = [*try_episodes(job.sampling, builder, scorer, prompts, responses, given)]
             for row, more in zip(rows, episodes, strict=False):
                 row.update(more)
         elif scorer:
@@ -91,13 +90,7 @@ def trial(request: TrialRequest) -> list[TrialRow]:
     return rows
 
 
-def _job_of(document: dict[str, Any]) -> DataJob:
-    if document.get("engine", "builtin") == "builtin":
-        return builtin_job(document)
-    return (SftJob if document.get("task") == "sft" else ExternalPpoJob).model_validate(document)
-
-
-def _load(job: DataJob) -> tuple[DataJob, PromptBuilder, DataSets]:
+def _load(job: TrainJob) -> tuple[TrainJob, PromptBuilder, DataSets]:
     """Returns the job with its limits of length, too."""
     model = job.model.path
     folder = path if (path := local_path(model)) and path.exists() else None
@@ -108,8 +101,8 @@ def _load(job: DataJob) -> tuple[DataJob, PromptBuilder, DataSets]:
         warn(f"the prompts are shown without the chat template of {model}, since {reason}")
         tokenizer = tokenizers.stand_in()
         data = data.model_copy(update={"chat_options": {}})
-    builder = PromptBuilder(data, tokenizer, for_agent=bool(getattr(job, "agent", None)))
-    if isinstance(job, PpoJob):
+    builder = PromptBuilder(data, tokenizer, for_agent=bool(job.agent))
+    if job.is_builtin or job.kind.samples:  # OpenRLHF's SFT has its one limit already
         job = with_limits(job, tokenizer.context, builder.thinks)
     return job, builder, load_sets(job, builder, ROWS_ENCODED)
 

@@ -7,11 +7,13 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import ray
 
+from clusterctl.common.config.evaluation import EvalJob
+from clusterctl.common.config.job_classes import builtin_job
 from clusterctl.common.config.ppo import PpoJob
-from clusterctl.common.config.tasks import EvalJob, builtin_job
 from clusterctl.common.runfolder import protocol, record
 from clusterctl.errors import Error
 from clusterctl.trainer.stopping import Stopped, StopRequest
@@ -30,7 +32,7 @@ def main() -> int:
     stop.watch(partial(_status_of, folder))
     ray.init(logging_level="warning")
     try:
-        return _status_of(folder, partial(_run, job, folder, stop))
+        return _status_of(folder, partial(_run, cast(PpoJob, job), folder, stop))
     finally:
         ray.shutdown()
 

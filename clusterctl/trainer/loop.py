@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from clusterctl.common.config.ppo import PpoJob
-from clusterctl.common.config.tasks import BuiltinSftJob
+from clusterctl.common.config.sft import BuiltinSftJob
 from clusterctl.common.runfolder import protocol, records
 from clusterctl.common.runfolder.records import Metrics, note, timed, warn
 from clusterctl.errors import Error

@@ -7,7 +7,7 @@ metrics and its best policies are the same on a fast machine and on a slow one.
 import time
 from collections.abc import Callable
 
-from clusterctl.common.config.ppo import Checkpoint
+from clusterctl.common.config.checkpoint import Checkpoint
 from clusterctl.common.runfolder.records import note
 
 MOST_UNSAVED_SECONDS = 1800

@@ -1,6 +1,6 @@
 """Warnings from a step's metrics."""
 
-from clusterctl.common.config.ppo import Rollout
+from clusterctl.common.config.training import Rollout
 from clusterctl.common.runfolder.records import Metrics, warn
 
 EARLY_STEPS = 10  # later, equal rewards more likely mean that the task is solved

@@ -8,7 +8,7 @@ import pytest
 from clusterctl.agents import environments
 from clusterctl.agents.chat import Chat
 from clusterctl.common.chat.call_syntax import ToolCall
-from clusterctl.common.config.ppo import Agent
+from clusterctl.common.config.reward import Agent
 from clusterctl.common.runfolder.protocol import RESUME
 from clusterctl.errors import Error
 from clusterctl.trainer import loop

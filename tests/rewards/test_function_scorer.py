@@ -7,7 +7,7 @@ import textwrap
 import psutil
 import pytest
 
-from clusterctl.common.config.ppo import Reward
+from clusterctl.common.config.reward import Reward
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import function, load_scorer
 from tests.rewards.kit import totals

@@ -1,6 +1,6 @@
 import pytest
 
-from clusterctl.common.config.ppo import Reward
+from clusterctl.common.config.reward import Reward
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import load_scorer
 from clusterctl.rewards.base import Completion

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clusterctl.common.chat.renderer import Piece
-from clusterctl.common.config.ppo import Data, Reward
+from clusterctl.common.config.data import Data
+from clusterctl.common.config.reward import Reward
 from clusterctl.common.data.conversations import Conversation
 from clusterctl.common.data.prompts import Prompt
 from clusterctl.rewards import completion_of, context_of, grade, load_scorer

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from clusterctl.common.config.ppo import Reward
+from clusterctl.common.config.reward import Reward
 from clusterctl.errors import BadInput, Error
 from clusterctl.rewards import load_scorer, service, service_client, service_urls
 from clusterctl.rewards.base import Completion

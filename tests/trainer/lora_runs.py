@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from clusterctl.common.config.ppo import Train
+from clusterctl.common.config.training import Train
 from clusterctl.trainer.model import attention, lora, networks
 from clusterctl.trainer.model.weights import AdapterWeights, PolicyWeights
 from tests.trainer import small_changes, tiny

@@ -4,7 +4,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from clusterctl.common.config.ppo import Train
+from clusterctl.common.config.training import Train
 from clusterctl.common.data import offline_imports
 from clusterctl.node.runs import run_models
 from clusterctl.trainer.model import lora, networks

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.common.config.ppo import Checkpoint
+from clusterctl.common.config.checkpoint import Checkpoint
 from clusterctl.common.runfolder import protocol
 from clusterctl.errors import Error
 from clusterctl.trainer import byte_ranges, loop, save_schedule, snapshot

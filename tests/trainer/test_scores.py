@@ -9,7 +9,7 @@ import torch
 
 from clusterctl.cli.views.scores import show
 from clusterctl.common.config import sources
-from clusterctl.common.config.ppo import Algorithm
+from clusterctl.common.config.training import Algorithm
 from clusterctl.common.runfolder import protocol
 from clusterctl.control.runs.metrics import read_scores
 from clusterctl.errors import Error

@@ -12,7 +12,7 @@ from clusterctl.cli.views.log_printer import LogPrinter
 from clusterctl.cli.views.time_left import time_left
 from clusterctl.common.config import sources
 from clusterctl.common.config.job import CommandJob, Job
-from clusterctl.common.config.tasks import EvalJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder import protocol
 from clusterctl.common.runfolder.steps import SHOWN, step_line
 from clusterctl.control import console
@@ -37,7 +37,7 @@ class View:
     def __init__(self, target: Target, earlier: Run | None, job: Job) -> None:
         self.target = target
         self.whole_log = isinstance(job, CommandJob)
-        self._evaluates = isinstance(job, EvalJob)
+        self._evaluates = isinstance(job, TrainJob) and not job.kind.trains
         self._before = target.store.remote(file_io.tree)(earlier.id) if earlier else {}
         self._log_start = self._before.get(protocol.LOG, [0])[0]
         self._queue = Queue()

@@ -12,7 +12,7 @@ import jinja2
 
 from clusterctl import __version__
 from clusterctl.cli.views import charts
-from clusterctl.common.config.external import flatten
+from clusterctl.common.config.keys import flatten
 from clusterctl.common.runfolder import protocol, record
 from clusterctl.common.runfolder.redact import without_passwords
 from clusterctl.control import console

@@ -3,51 +3,40 @@
 docs/guides/use-other-engines.md says which.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from clusterctl.common.config.job import Job
-from clusterctl.common.config.ppo import (
-    USUAL_EXAMPLE,
-    Checkpoint,
-    Data,
-    Model,
-    Placement,
-    PpoJob,
-    Reward,
-    Train,
-)
+from clusterctl.common.config.data import SftData
+from clusterctl.common.config.keys import flatten
+from clusterctl.common.config.reward import Reward
+from clusterctl.common.config.train_job import USUAL_EXAMPLE, USUAL_PROMPT, SamplingJob, SupervisedJob
 from clusterctl.common.config.training import USUAL_ZERO_STAGE
 
 
-def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield the values of nested tables under dotted keys."""
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _options(table: dict[str, Any]) -> dict[str, Any]:
+def _as_options(table: dict[str, Any]) -> dict[str, Any]:
+    """Returns [extra] as the trainer's options by dotted name, and checks each name and value."""
     options = {key.removeprefix("--"): value for key, value in flatten(table)}
     for key, value in options.items():
         if not key or any(character.isspace() or character == "=" for character in key):
             raise ValueError(f"{key!r} is not an option's name; write it like ds.zero_stage = 3")
-        for item in value if isinstance(value, list) else [value]:
+
+        items = value if isinstance(value, list) else [value]
+        for item in items:
             if not isinstance(item, str | int | float) or "\0" in str(item):
                 raise ValueError(f"extra.{key} must be text, a number, true, false, or a list of those")
     return options
 
 
-Extra = Annotated[dict[str, Any], AfterValidator(_options)]
+Extra = Annotated[dict[str, Any], AfterValidator(_as_options)]
 
 
-class ExternalPpoJob(PpoJob):
-    engine: Literal["openrlhf", "verl"]  # type: ignore[assignment]
+class ExternalPpoJob(SamplingJob):
+    """Reinforcement learning on OpenRLHF or verl."""
+
+    engine: Literal["openrlhf", "verl"]
+    task: Literal["ppo"] = "ppo"
     reward: Reward | None = None  # None: the trainer's reward, on unconverted data
     agent: SkipJsonSchema[None] = Field(None, exclude=True)
     extra: Extra = Field(default_factory=dict)
@@ -62,30 +51,28 @@ class ExternalPpoJob(PpoJob):
             )
         return document
 
+    def _fill_in_defaults(self) -> None:
+        super()._fill_in_defaults()
+        self.fill_in("data", max_prompt_tokens=USUAL_PROMPT)
+        self.fill_in("train", zero_stage=USUAL_ZERO_STAGE)
+        self.fill_in("rollout", max_new_tokens=self.rollout.longest_response)
 
-class SftData(Data):
-    max_tokens: Annotated[int, Field(ge=8)] | None = None  # of a whole example; None: the model's context
 
+class SftJob(SupervisedJob):
+    """Supervised fine-tuning on OpenRLHF."""
 
-class SftJob(Job):
     engine: Literal["openrlhf"]
     task: Literal["sft"]
-    model: Model
     data: SftData
-    train: Train = Field(default_factory=Train)
-    placement: Placement = Field(default_factory=Placement)
-    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     extra: Extra = Field(default_factory=dict)
 
-    @property
-    def batch(self) -> int:
-        return self.train.batch or 128
-
-    @model_validator(mode="after")
-    def _fill_in_defaults(self) -> Self:
-        self.fill_in("train", zero_stage=USUAL_ZERO_STAGE, **self.train.default_rates(self.task))
+    def _fill_in_defaults(self) -> None:
+        super()._fill_in_defaults()
+        self.fill_in("train", zero_stage=USUAL_ZERO_STAGE)
         self.fill_in("data", max_tokens=USUAL_EXAMPLE)
-        return self
+
+    def _check_tables(self) -> None:
+        """Checks nothing: the translation to OpenRLHF's flags refuses the keys that it cannot honour."""
 
 
 ExternalJob = ExternalPpoJob | SftJob

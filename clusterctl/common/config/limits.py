@@ -2,12 +2,11 @@
 
 from typing import Any, TypeVar
 
-from clusterctl.common.config.external import SftData
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob, TrainJob
 from clusterctl.common.config.training import USUAL_RESPONSE
 from clusterctl.errors import BadInput
 
-JobT = TypeVar("JobT", bound=PpoJob)
+JobT = TypeVar("JobT", bound=TrainJob)
 
 THINKING_RESPONSE = 8192  # in 512 tokens, a model that thinks seldom reaches its answer
 LONGEST_EPISODE = 32768  # an engine keeps room for one whole episode
@@ -25,12 +24,20 @@ def context_length(config: dict[str, Any]) -> int | None:
 
 
 def with_limits(job: JobT, context: int | None, thinks: bool) -> JobT:
-    """Return the job with a number for each limit of length."""
+    """Returns a copy of the job with a number for each limit of length.
+
+    `context` is how many tokens the model reads, and `thinks` is whether it reasons before it answers.
+    """
     job = job.model_copy()
     context = context or NO_LIMIT
-    if isinstance(job.data, SftData):
+    if job.kind.samples:
+        _fill_in_sampling_limits(job.sampling, context, thinks)
+    else:
         job.fill_in("data", max_tokens=context)
-        return job
+    return job
+
+
+def _fill_in_sampling_limits(job: SamplingJob, context: int, thinks: bool) -> None:
     agent = job.agent
     if agent:
         if agent.max_tokens and agent.max_tokens > context:
@@ -41,17 +48,17 @@ def with_limits(job: JobT, context: int | None, thinks: bool) -> JobT:
         context = agent.max_tokens or min(context, LONGEST_EPISODE)
         observation = max(LEAST_OBSERVATION, context // OBSERVATION_SHARE)
         job.fill_in("agent", max_tokens=context, max_observation_tokens=observation)
-    response = job.rollout.max_new_tokens or min(
-        THINKING_RESPONSE if thinks else USUAL_RESPONSE, context // 2
-    )
-    room = context - (1 if agent else response)  # an episode's last turn gets what is left
-    if room < 1:
+
+    usual_response = THINKING_RESPONSE if thinks else USUAL_RESPONSE
+    response = job.rollout.max_new_tokens or min(usual_response, context // 2)
+    prompt_room = context - (1 if agent else response)  # an episode's last turn gets what is left
+    if prompt_room < 1:
         raise BadInput(f"rollout.max_new_tokens is {response}, but the model reads {context}; lower it")
     if job.algorithm.overlong_tokens > response:
         raise BadInput(
             f"algorithm.overlong_tokens is {job.algorithm.overlong_tokens}, but a response has at most "
             f"{response} tokens; lower it, or set rollout.max_new_tokens"
         )
-    job.fill_in("data", max_prompt_tokens=room)
+
+    job.fill_in("data", max_prompt_tokens=prompt_room)
     job.fill_in("rollout", max_new_tokens=response)
-    return job

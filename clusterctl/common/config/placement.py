@@ -2,22 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from clusterctl.common.config.base import Gbps, Section, Text
+from clusterctl.common.config.keys import NeedsRole, UsedByEval
+from clusterctl.common.config.tasks import CRITIC, SAMPLER
 
 ASSUMED_GBPS = 1.0  # of a link of which nothing is known
 
 
-def _terms(value: Any) -> Any:
+def _as_terms(value: Any) -> Any:
+    """Returns a selector as a list of texts. Any other value is left for pydantic to refuse."""
     if value == []:
         raise ValueError('is empty; name a node, a label or a GPU model, like ["gpu1"], or remove the key')
+
     terms = [value] if type(value) in (str, int) else value
     if not isinstance(terms, list):
         return terms
@@ -25,12 +23,12 @@ def _terms(value: Any) -> Any:
 
 
 Selector = Annotated[
-    list[Text], BeforeValidator(_terms, json_schema_input_type=list[Text | int] | Text | int)
+    list[Text], BeforeValidator(_as_terms, json_schema_input_type=list[Text | int] | Text | int)
 ]
 
 
 class On(Section):
-    """Where each role lies. The planner turns a selector into the sites that it matches, as in "n1"."""
+    """Where each role runs. The planner replaces a selector by the nodes or GPUs that it matches."""
 
     learners: Selector | None = None
     engines: Selector | None = None
@@ -38,28 +36,33 @@ class On(Section):
 
     @property
     def given(self) -> dict[str, list[str]]:
+        """The selectors that are set, by role."""
         return {role: selector for role, selector in self if selector}
 
 
 class Placement(Section):
-    """The planner fills in whatever is None."""
+    """How many processes each role has, and where. The planner fills in the numbers that are left out."""
 
-    mode: Literal["shared", "split"] = "shared"
-    device: Literal["cuda", "cpu"] | None = None
+    mode: Annotated[Literal["shared", "split"], NeedsRole(SAMPLER)] = "shared"
+    device: Annotated[Literal["cuda", "cpu"] | None, UsedByEval()] = None
     learners: PositiveInt | None = None
-    critics: NonNegativeInt = 0
-    engines: PositiveInt | None = None
-    tensor_parallel: PositiveInt = 1
+    critics: Annotated[NonNegativeInt, NeedsRole(CRITIC)] = 0
+    engines: Annotated[PositiveInt | None, UsedByEval()] = None
+    tensor_parallel: Annotated[PositiveInt, NeedsRole(SAMPLER), UsedByEval()] = 1
     link_gbps: Gbps | None = None  # of the slowest link between its nodes
-    cpus: PositiveInt | None = None  # for each GPU, or for each process where there is no GPU
-    timeout: PositiveFloat = 600
+    # The CPUs for each GPU, or for each process where there is no GPU.
+    cpus: Annotated[PositiveInt | None, UsedByEval()] = None
+    timeout: Annotated[PositiveFloat, UsedByEval()] = 600
     on: On = Field(default_factory=On)
 
     def bundles(self) -> list[dict[str, float]]:
         """Return Ray's bundles: for the engines, for learners that share none of those, for the critics."""
         assert self.learners and self.engines and self.cpus, "the planner has not filled these in"
         shared = self.engines * self.tensor_parallel if self.mode == "shared" else 0
-        widths = [self.tensor_parallel] * self.engines + [1] * (self.learners - shared + self.critics)
+        engine_widths = [self.tensor_parallel] * self.engines
+        other_widths = [1] * (self.learners - shared + self.critics)
+        widths = engine_widths + other_widths
+
         if self.device == "cpu":
             return [{"CPU": self.cpus} for _ in widths]
         return [{"CPU": self.cpus * width, "GPU": width} for width in widths]

@@ -2,21 +2,20 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    create_model,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt, create_model, model_validator
 
 from clusterctl.common.config.base import Section, Text, either
+from clusterctl.common.config.keys import KeptOnResume, NamesInput
+
+REWARD_SOURCES = ("rule", "function", "model", "url")  # a [reward] has exactly one of these keys
 
 
 class Reward(Section):
+    """How a response is scored."""
+
     rule: Literal["math"] | None = None
-    function: Text | None = None
-    model: Text | None = None
+    function: Annotated[Text | None, NamesInput("code")] = None
+    model: Annotated[Text | None, NamesInput("model")] = None
     url: Text | None = None
     timeout: Annotated[float, Field(gt=0, le=86400)] = 60
     retries: NonNegativeInt = 3
@@ -32,7 +31,7 @@ class Reward(Section):
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
-        given = [key for key in ("rule", "function", "model", "url") if getattr(self, key) is not None]
+        given = [key for key in REWARD_SOURCES if getattr(self, key) is not None]
         if len(given) != 1:
             raise ValueError(
                 f"reward has {' and '.join(given) or 'no source'}; "
@@ -40,13 +39,11 @@ class Reward(Section):
             )
         if self.model and self.fallback is not None:
             raise ValueError("reward.on_error is for a function or a url, not for a reward model; remove it")
-        if self.function is not None:
-            file, _, name = self.function.rpartition(":")
-            if not file.endswith(".py") or not name.isidentifier():
-                raise ValueError(
-                    f"reward.function is {self.function!r}, but must name a file and a function in it; "
-                    'write it like "reward.py:score"'
-                )
+        if self.function is not None and not _names_python_object(self.function):
+            raise ValueError(
+                f"reward.function is {self.function!r}, but must name a file and a function in it; "
+                'write it like "reward.py:score"'
+            )
         if self.url is not None and not self.url.startswith(("http://", "https://")):
             raise ValueError(
                 'reward.url must begin with http:// or https://, like "http://scorer:5000/score"'
@@ -54,25 +51,36 @@ class Reward(Section):
         return self
 
 
-_WITH_CLASS: Any = {"class": (Text, ...)}  # a keyword, which cannot be written as a field
+def _names_python_object(source: str) -> bool:
+    """Whether the text has the form FILE.py:NAME."""
+    file, _, name = source.rpartition(":")
+    return file.endswith(".py") and name.isidentifier()
+
+
+# `class` is a keyword, so this key cannot be written as a field.
+_WITH_CLASS: Any = {"class": (Annotated[Text, NamesInput("code")], ...)}
 
 
 class Agent(create_model("Agent", __base__=Section, **_WITH_CLASS)):  # type: ignore[misc]
+    """The environment with which the model interacts over several turns."""
+
     max_turns: PositiveInt = 8
-    max_tokens: PositiveInt | None = None  # of a whole episode, with its prompt; None: by the model
-    max_observation_tokens: Annotated[int, Field(ge=8)] | None = None  # None: a share of that
+    # The limit on a whole episode, with its prompt. None: it follows from the model.
+    max_tokens: Annotated[PositiveInt | None, KeptOnResume()] = None
+    # None: a share of `max_tokens`.
+    max_observation_tokens: Annotated[Annotated[int, Field(ge=8)] | None, KeptOnResume()] = None
     timeout: Annotated[float, Field(gt=0, le=86400)] = 60
     retries: NonNegativeInt = 2  # new starts of an episode whose environment breaks
     workers: PositiveInt = 1
 
     @property
     def source(self) -> str:
+        """The value of `class`, as FILE:NAME."""
         return getattr(self, "class")
 
     @model_validator(mode="after")
     def _check_class(self) -> Self:
-        file, _, name = self.source.rpartition(":")
-        if not file.endswith(".py") or not name.isidentifier():
+        if not _names_python_object(self.source):
             raise ValueError(
                 f"agent.class is {self.source!r}, but must name a file and a class in it; "
                 'write it like "game.py:Game"'

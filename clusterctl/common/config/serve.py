@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from clusterctl.common.config.base import Text
+from clusterctl.common.config.data import Model
 from clusterctl.common.config.job import Job
-from clusterctl.common.config.ppo import Model
 
 
 class ServeJob(Job):

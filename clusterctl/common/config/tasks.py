@@ -1,119 +1,110 @@
-"""The built-in trainer's other tasks. Each is a `PpoJob` with only some of its roles."""
+"""The table of tasks. Code that depends on a job's task asks this table, through `TrainJob.kind`.
 
-from typing import Any, Literal, Self
+A new task needs a row here, the job class that the row names, a reader for its kind of rows in `data`,
+and an objective in trainer/tasks.py.
+"""
 
-from pydantic import Field, field_validator, model_validator
-from pydantic.json_schema import SkipJsonSchema
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
 
-from clusterctl.common.config.external import SftData
-from clusterctl.common.config.placement import On
-from clusterctl.common.config.ppo import (
-    USUAL_EXAMPLE,
-    Algorithm,
-    Checkpoint,
-    Data,
-    Placement,
-    PpoJob,
-    Reward,
-    Rollout,
-    Train,
+# The roles that a job's models can have.
+POLICY = "policy"
+REFERENCE = "reference"
+CRITIC = "critic"
+REWARD = "reward"
+SAMPLER = "sampler"
+
+
+class RowKind(Enum):
+    """What one row of a job's data holds."""
+
+    PROMPTS = "prompts"  # a prompt to sample from, and perhaps an answer for the reward
+    EXAMPLES = "examples"  # a prompt with the reply to learn
+
+
+class Rates(NamedTuple):
+    """The default learning rates of one model."""
+
+    full: float  # when all weights are trained
+    lora: float
+
+    def for_rank(self, lora_rank: int) -> float:
+        return self.lora if lora_rank else self.full
+
+
+@dataclass(frozen=True)
+class TaskKind:
+    """One value of a job's `task`, and what follows from it on every engine."""
+
+    name: str
+    # The built-in trainer's job class, as MODULE.CLASS in this package. It is a name, and not the class,
+    # because the job classes import this table.
+    job_class: str
+    rows: RowKind
+    roles: tuple[str, ...]  # all that it can have; a job's keys decide which of them it does have
+    needs_reward: bool  # from [reward], or from an agent's environment
+    train_score: str  # the metric that ranks checkpoints if there is no data.eval
+    eval_score: str  # and the one if there is
+    rates: Rates | None = None  # the defaults of train.lr
+    critic_rates: Rates | None = None  # the defaults of train.critic_lr
+    batch: int | None = None  # the default of train.batch; None: all the sequences of a step
+
+    @property
+    def samples(self) -> bool:
+        """Whether the task samples responses from its model. Only then does its job have a [rollout]."""
+        return SAMPLER in self.roles
+
+    @property
+    def trains(self) -> bool:
+        """Whether the task updates weights. Only then does it have learners and checkpoints."""
+        return POLICY in self.roles
+
+    def default_rates(self, lora_rank: int) -> dict[str, float]:
+        """Returns the defaults of the learning rates in [train], by key."""
+        defaults = {}
+        if self.rates:
+            defaults["lr"] = self.rates.for_rank(lora_rank)
+        if self.critic_rates:
+            defaults["critic_lr"] = self.critic_rates.for_rank(lora_rank)
+        return defaults
+
+
+PPO_RATES = Rates(full=1e-6, lora=1e-5)
+CRITIC_RATES = Rates(full=1e-5, lora=1e-4)
+
+_ROWS = (
+    TaskKind(
+        name="ppo",
+        job_class="ppo.PpoJob",
+        rows=RowKind.PROMPTS,
+        roles=(POLICY, REFERENCE, CRITIC, REWARD, SAMPLER),
+        needs_reward=True,
+        train_score="reward/mean",
+        eval_score="eval/reward",
+        rates=PPO_RATES,
+        critic_rates=CRITIC_RATES,
+    ),
+    TaskKind(
+        name="sft",
+        job_class="sft.BuiltinSftJob",
+        rows=RowKind.EXAMPLES,
+        roles=(POLICY,),
+        needs_reward=False,
+        train_score="loss",
+        eval_score="eval/loss",
+        rates=Rates(full=2e-5, lora=2e-4),
+        batch=128,
+    ),
+    TaskKind(
+        name="eval",
+        job_class="evaluation.EvalJob",
+        rows=RowKind.PROMPTS,
+        roles=(REWARD, SAMPLER),
+        needs_reward=False,
+        train_score="reward/mean",
+        eval_score="eval/reward",
+    ),
 )
-
-_KEPT_FOR_EVALUATION = {
-    "train": ("precision", "seed", "timeout"),
-    "placement": ("device", "engines", "tensor_parallel", "cpus", "timeout"),
-}
-_NOT_FOR_SFT = {
-    "train": (Train, ("ppo_epochs", "critic_lr", "critic_warmup", "park_frozen")),
-    "placement": (Placement, ("mode", "critics", "tensor_parallel")),
-}
-
-
-class EvalData(Data):
-    train: list[str] = Field(default_factory=list)
-
-    @field_validator("train", mode="before")
-    @classmethod
-    def _ignore(cls, _: Any) -> list[str]:
-        return []
-
-
-class EvalJob(PpoJob):
-    """Samples and scores `data.eval`. It takes a training job's file, and ignores what only training uses."""
-
-    task: Literal["eval"]  # type: ignore[assignment]
-    data: EvalData
-    reward: Reward | None = None
-
-    @model_validator(mode="after")
-    def _drop_training(self) -> Self:
-        if not self.data.eval:
-            raise ValueError("there is no data.eval to evaluate on; name a file, or a table of named sets")
-        self.train = Train(**self.train.model_dump(include={*_KEPT_FOR_EVALUATION["train"]}))
-        on = On(engines=self.placement.on.engines or self.placement.on.learners)
-        kept = self.placement.model_dump(include={*_KEPT_FOR_EVALUATION["placement"]})
-        self.placement = Placement(**kept, on=on)
-        self.recovery.shrink = False
-        self.algorithm, layout = Algorithm(), self.placement
-        layout.learners = layout.engines and layout.engines * layout.tensor_parallel  # their GPUs, as slots
-        return self
-
-
-class ChatData(SftData):
-    """Its prompt column may also hold a whole chat, which ends with the assistant's message."""
-
-
-class SftCheckpoint(Checkpoint):
-    score: Literal["eval/loss", "loss"] | None = None
-    order: Literal["max", "min"] = "min"
-
-
-class BuiltinSftJob(PpoJob):
-    task: Literal["sft"]  # type: ignore[assignment]
-    data: ChatData
-    checkpoint: SftCheckpoint = Field(default_factory=SftCheckpoint)
-    # These are no keys. They describe a policy alone, which takes one batch of examples a step.
-    reward: SkipJsonSchema[None] = Field(None, exclude=True)
-    agent: SkipJsonSchema[None] = Field(None, exclude=True)
-    algorithm: SkipJsonSchema[Algorithm] = Field(
-        default_factory=lambda: Algorithm(advantage="reinforce++", kl_coef=0), exclude=True
-    )
-    rollout: SkipJsonSchema[Rollout] = Field(default_factory=Rollout, exclude=True)
-
-    @property
-    def batch(self) -> int:
-        return self.train.batch or 128
-
-    @property
-    def length(self) -> int:
-        return self.data.max_tokens or USUAL_EXAMPLE
-
-    @property
-    def score(self) -> str:
-        return self.checkpoint.score or ("eval/loss" if self.data.eval else "loss")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_rl(cls, document: Any) -> Any:
-        unused = [
-            f"[{table}]" for table in ("reward", "algorithm", "rollout", "agent") if document.get(table)
-        ]
-        for table, (defaults, keys) in _NOT_FOR_SFT.items():
-            if isinstance(given := document.get(table), dict):
-                unused += [f"{table}.{k}" for k in keys if k in given and given[k] != getattr(defaults(), k)]
-        if unused:
-            raise ValueError(f'task = "sft" samples and scores nothing, so it has no {unused[0]}; remove it')
-        return document
-
-    @model_validator(mode="after")
-    def _one_batch_a_step(self) -> Self:
-        self.rollout = Rollout(prompts=self.batch)
-        return self
-
-
-TASKS: dict[str, type[PpoJob]] = {"ppo": PpoJob, "sft": BuiltinSftJob, "eval": EvalJob}
-
-
-def builtin_job(document: dict[str, Any]) -> PpoJob:
-    """Read the job of a run of the built-in trainer."""
-    return TASKS[document.get("task", "ppo")].model_validate(document)
+TASKS = {row.name: row for row in _ROWS}
+DEFAULT_TASK = "ppo"

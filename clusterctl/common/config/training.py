@@ -2,29 +2,25 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from clusterctl.common.config.base import Section, Text
+from clusterctl.common.config.keys import CountsSteps, KeptOnResume, NeedsRole, UsedByEval
+from clusterctl.common.config.tasks import CRITIC, CRITIC_RATES, PPO_RATES, SAMPLER
 from clusterctl.common.config.vllm_options import VllmOptions
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
-GSPO_CLIP, GSPO_CLIP_HIGH = 3e-4, 4e-4  # a whole response's ratio moves far less than a token's
+# GSPO's default clip ranges are small, since a whole response's ratio moves far less than a token's.
+GSPO_CLIP = 3e-4
+GSPO_CLIP_HIGH = 4e-4
 USUAL_RESPONSE = 512  # tokens, of a model that does not think first
-# The default rates, by task: of full training, and with LoRA.
-RATES = {"ppo": (1e-6, 1e-5), "sft": (2e-5, 2e-4)}
-CRITIC_RATES = (1e-5, 1e-4)
 USUAL_ZERO_STAGE = 2  # of OpenRLHF, and of a learner that has no peer to send to
 
 
 class Algorithm(Section):
+    """How rewards become advantages, and advantages a loss."""
+
     advantage: Literal["gae", "grpo", "dr_grpo", "rloo", "reinforce++"] = "gae"
     kl_coef: NonNegativeFloat = 0.01
     kl_in: Literal["reward", "loss"] | None = None
@@ -45,11 +41,17 @@ class Algorithm(Section):
 
     @property
     def kl_place(self) -> str:
-        return self.kl_in or ("loss" if self.advantage in ("grpo", "dr_grpo") else "reward")
+        """Where the KL penalty goes: `kl_in`, or else the usual place for the advantage."""
+        if self.kl_in:
+            return self.kl_in
+        return "loss" if self.advantage in ("grpo", "dr_grpo") else "reward"
 
     @property
     def kl_kind(self) -> str:
-        return self.kl_estimator or ("k3" if self.kl_place == "loss" else "k1")
+        """The KL estimator: `kl_estimator`, or else the usual one for the penalty's place."""
+        if self.kl_estimator:
+            return self.kl_estimator
+        return "k3" if self.kl_place == "loss" else "k1"
 
     @model_validator(mode="before")
     @classmethod
@@ -78,10 +80,12 @@ class Algorithm(Section):
 
 
 class Rollout(Section):
+    """How responses are sampled."""
+
     backend: Literal["auto", "vllm", "transformers"] = "auto"
-    prompts: PositiveInt = 64
+    prompts: Annotated[PositiveInt, CountsSteps()] = 64
     samples: PositiveInt = 1
-    max_new_tokens: PositiveInt | None = None  # None: by the model
+    max_new_tokens: Annotated[PositiveInt | None, KeptOnResume()] = None  # None: by the model
     temperature: PositiveFloat = 1.0
     eval_temperature: NonNegativeFloat = 0.0
     eval_samples: PositiveInt = 1  # the K of pass@K
@@ -99,11 +103,12 @@ class Rollout(Section):
 
     @property
     def sequences(self) -> int:
+        """The number of responses in one step."""
         return self.prompts * self.samples
 
     @property
     def longest_response(self) -> int:
-        """`max_new_tokens`, or before the model has decided that, what the planner assumes."""
+        """The most tokens of a response: `max_new_tokens`, or a usual length while that is not filled in."""
         return self.max_new_tokens or USUAL_RESPONSE
 
     @model_validator(mode="after")
@@ -116,32 +121,34 @@ class Rollout(Section):
 
 
 class Train(Section):
-    steps: PositiveInt | None = None
-    epochs: PositiveInt | None = None
+    """How long a job trains, its optimizer, and how its models use memory."""
+
+    steps: Annotated[PositiveInt | None, CountsSteps()] = None
+    epochs: Annotated[PositiveInt | None, CountsSteps()] = None
     eval_every: NonNegativeInt = 0
-    batch: PositiveInt | None = None
-    ppo_epochs: PositiveInt = 1
+    batch: Annotated[PositiveInt | None, CountsSteps()] = None
+    ppo_epochs: Annotated[PositiveInt, NeedsRole(SAMPLER)] = 1
     micro_batch: PositiveInt | None = None
     micro_tokens: PositiveInt | None = None
-    lr: PositiveFloat = RATES["ppo"][0]  # a job puts in `default_rates`
-    critic_lr: PositiveFloat = CRITIC_RATES[0]
+    lr: Annotated[PositiveFloat, KeptOnResume()] = PPO_RATES.full  # a job puts in the rates of its task
+    critic_lr: Annotated[PositiveFloat, KeptOnResume(), NeedsRole(CRITIC)] = CRITIC_RATES.full
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeInt = 0
-    critic_warmup: NonNegativeInt = 0
+    critic_warmup: Annotated[NonNegativeInt, NeedsRole(CRITIC)] = 0
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
     zero_stage: Annotated[int, Field(ge=0, le=3)] | None = None  # None: the first of `zero_stages` that fits
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp32"], UsedByEval()] = "auto"
     offload: bool = False
     gradient_checkpointing: bool | None = None  # None, here and in the next three: where memory needs it
     offload_activations: bool | None = None
     tile_mlp: bool | None = None
-    park_frozen: bool | None = None
+    park_frozen: Annotated[bool | None, NeedsRole(SAMPLER)] = None
     lora_rank: NonNegativeInt = 0
     lora_alpha: PositiveFloat | None = None
     lora_targets: Annotated[list[Text], Field(min_length=1)] | None = None
-    seed: NonNegativeInt = 0
-    timeout: PositiveFloat = 7200
+    seed: Annotated[NonNegativeInt, UsedByEval()] = 0
+    timeout: Annotated[PositiveFloat, UsedByEval()] = 7200
     _lora_on_experts: bool = False  # not a key: it is set from the checkpoint that a run resumes
     _zero_stage_is_chosen: bool = False  # not a key: the user left it out, so the run may raise it
 
@@ -149,22 +156,20 @@ class Train(Section):
         """The ZeRO stages worth choosing. Each sends more than the one before, and takes less memory."""
         if ranks == 1:
             return [USUAL_ZERO_STAGE]
+
         # In bf16, stage 0 would round the summed gradient. Stage 1 does not, and gathers only 2-byte weights.
         first = 0 if fp32 and not self.offload else 1
-        return [first, 3] if self.lora_rank else [*range(first, 4)]  # an adapter's state is small
+        if self.lora_rank:  # an adapter's state is so small that stage 2 would save nothing
+            return [first, 3]
+        return list(range(first, 4))
 
     def stage_at_work(self, stage: int, ranks: int, fp32: bool) -> int:
-        """The stage that a model runs at, where a lower one than `stage` does the same for less."""
+        """Returns the ZeRO stage that a model really runs at: `stage`, or a cheaper one that equals it."""
         if stage == 2 and self.lora_rank and ranks > 1:
             return 1  # an adapter's whole gradient takes no room to speak of, so it is sent only once
-        # Alone and in fp32, stages 1 and 2 have nothing to split, and would only copy.
-        return 0 if ranks == 1 and fp32 and stage < 3 and not self.offload else stage
-
-    def default_rates(self, task: str) -> dict[str, float]:
-        with_lora = self.lora_rank > 0
-        if task == "sft":
-            return {"lr": RATES["sft"][with_lora]}
-        return {"lr": RATES["ppo"][with_lora], "critic_lr": CRITIC_RATES[with_lora]}
+        if ranks == 1 and fp32 and stage < 3 and not self.offload:
+            return 0  # on one rank in fp32, stages 1 and 2 have nothing to split, and would only copy
+        return stage
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

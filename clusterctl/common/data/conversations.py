@@ -16,8 +16,6 @@ from clusterctl.common.chat.messages import (
     tool_name,
 )
 from clusterctl.common.config.data import Data
-from clusterctl.common.config.external import SftData
-from clusterctl.common.config.tasks import EvalData
 from clusterctl.common.data import cells, messages, templates
 from clusterctl.common.data.cells import ABSENT
 from clusterctl.common.data.messages import ONLY_TEXT
@@ -51,13 +49,13 @@ def conversation_of(row: Row, data: Data, needs_answer: bool, filled: Collection
     """Return None for a blank row. `filled` has the text template's fields that are columns of the source."""
     if all(map(cells.is_blank, row.values())):
         return None
-    supervised = isinstance(data, SftData)
+    supervised = data.has_examples
     answer_column = _answer_column(row, data)
     text, chat = _prompt(row, data, filled, has_answer=cells.find(row, answer_column) is not ABSENT)
     _refuse_media(row, text)
     is_whole = supervised and chat is not None and _is_whole(chat, cells.find(row, answer_column))
     reference = None
-    if isinstance(data, EvalData) and chat and len(chat) > 1 and is_reply(chat[-1]):  # as in a file for SFT
+    if data.drops_last_reply and chat and len(chat) > 1 and is_reply(chat[-1]):  # as in a file for SFT
         reference = chat[-1]["content"].strip()
         chat = chat[:-1]
         text = _joined(chat)
@@ -98,9 +96,7 @@ def _is_default(data: Data, key: str) -> bool:
 
 def _answer_column(row: Row, data: Data) -> str:
     """TRL's examples have their answers in `completion`."""
-    lacks_it = (
-        isinstance(data, SftData) and _is_default(data, "answer") and cells.find(row, "answer") is ABSENT
-    )
+    lacks_it = data.has_examples and _is_default(data, "answer") and cells.find(row, "answer") is ABSENT
     return "completion" if lacks_it and cells.find(row, "completion") is not ABSENT else data.answer
 
 
@@ -137,7 +133,7 @@ def _prompt_column(row: Row, data: Data, has_answer: bool) -> str:
     """Where `data.prompt` is left out, a column of whole chats is found by its usual name."""
     if not _is_default(data, "prompt"):
         return data.prompt
-    makes_an_example = has_answer or not isinstance(data, SftData)
+    makes_an_example = has_answer or not data.has_examples
     if makes_an_example and cells.find(row, data.prompt) is not ABSENT:
         return data.prompt
     chats = (name for name in CHAT_COLUMNS if messages.holds_messages(cells.structure(cells.find(row, name))))
@@ -181,10 +177,10 @@ def _answer(row: Row, data: Data, column: str, needed: bool) -> str | None:
         if needed:
             raise BadRow(f"the answer in column {column!r} is empty; fill it in, or remove the row")
         return None
-    if isinstance(data, SftData) and messages.holds_messages(cells.structure(answer)):
+    if data.has_examples and messages.holds_messages(cells.structure(answer)):
         return None
     text = cells.as_text(answer, "the answer").strip()
-    if needed and not isinstance(data, SftData):
+    if needed and not data.has_examples:
         _check_comparable(cells.structure(answer), column)
     return text
 
@@ -260,7 +256,7 @@ def _tools(row: Row, system: str) -> Tools:
 
 def unread_columns(data: Data, columns: Collection[str]) -> list[str]:
     """Describe the columns of an SFT source that look like a part of its examples, and are not read."""
-    if not isinstance(data, SftData) or templates.is_text(data):
+    if not data.has_examples or templates.is_text(data):
         return []
     present = {fold(column) for column in columns}
     fixes = dict.fromkeys(("context", "documents", "input"), "name it in data.template")

@@ -14,8 +14,6 @@ from clusterctl.common.chat.replies import ReplyReader
 from clusterctl.common.chat.tokenizer import Tokenizer
 from clusterctl.common.chat.vocabulary import SPLIT
 from clusterctl.common.config.data import Data
-from clusterctl.common.config.external import SftData
-from clusterctl.common.config.tasks import ChatData
 from clusterctl.common.data import templates
 from clusterctl.common.data.conversations import Conversation, check_characters, needs_chat_template
 from clusterctl.errors import BadInput, BadRow
@@ -64,7 +62,7 @@ class PromptBuilder:
         self.data = data
         self.tokenizer = tokenizer
         self.vocabulary = tokenizer.vocabulary
-        self.supervised = isinstance(data, SftData)
+        self.supervised = data.has_examples
         self.for_agent = for_agent
         self.in_chat = bool(tokenizer.chat_template) and (for_agent or templates.wants_chat_template(data))
         self._renderers: dict[str, Renderer] = {}
@@ -117,7 +115,11 @@ class PromptBuilder:
         pieces = self._in_chat_template(conversation) if self.in_chat else self._as_plain_text(conversation)
         for piece in pieces:
             check_characters(piece.text)
-        if self.supervised and not isinstance(self.data, ChatData) and sum(one.trained for one in pieces) > 1:
+        if (
+            self.supervised
+            and not self.data.trains_several_replies
+            and sum(one.trained for one in pieces) > 1
+        ):
             raise BadRow(
                 'it has several replies in the loss, and OpenRLHF is given one; set engine = "builtin"'
             )

@@ -9,10 +9,8 @@ from typing import NamedTuple
 
 from clusterctl.common.chat.renderer import Piece
 from clusterctl.common.config.data import Data
-from clusterctl.common.config.external import ExternalPpoJob, SftData, SftJob
-from clusterctl.common.config.ppo import PpoJob
 from clusterctl.common.config.sources import SHIPPED
-from clusterctl.common.config.tasks import BuiltinSftJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.data import overlap, templates
 from clusterctl.common.data.conversations import Conversation, conversation_of, unread_columns
 from clusterctl.common.data.prompts import Prompt, PromptBuilder
@@ -25,8 +23,6 @@ DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),(\d{1,2}|\d{4,})")
 BATCH = 1024  # rows that are encoded together
 BATCH_CHARACTERS = 1 << 20  # fewer rows are, if they have so many: the runner sees no progress within a batch
 PROGRESS_SECONDS = 0.2
-
-DataJob = PpoJob | SftJob
 
 
 @dataclass
@@ -49,15 +45,13 @@ class PlacedPrompt(NamedTuple):
     prompt: Prompt
 
 
-def needs_answer(job: DataJob) -> bool:
-    return isinstance(job.data, SftData) or (isinstance(job, PpoJob) and bool(job.reward and job.reward.rule))
+def needs_answer(job: TrainJob) -> bool:
+    return job.data.has_examples or bool(job.reward and job.reward.rule)
 
 
 def fits(prompt: Prompt, data: Data) -> bool:
     """Whether a training row is within the job's limits. An example is never cut."""
-    whole_fits = not isinstance(data, SftData) or len(prompt.tokens) <= (
-        data.max_tokens or len(prompt.tokens)
-    )
+    whole_fits = len(prompt.tokens) <= (data.max_example_tokens or len(prompt.tokens))
     return whole_fits and prompt.prompt_length <= (data.max_prompt_tokens or prompt.prompt_length)
 
 
@@ -69,7 +63,7 @@ def placed(name: str, place: str) -> Iterator[None]:
         raise BadInput(f"{name}, {place}: {problem}") from None
 
 
-def load_sets(job: DataJob, builder: PromptBuilder, most: int | None = None) -> DataSets:
+def load_sets(job: TrainJob, builder: PromptBuilder, most: int | None = None) -> DataSets:
     """Every row is checked. With `most`, only so many of each training source are encoded and returned.
 
     An SFT source keeps the examples whose prompts fit and whose replies do not, so that the order of its rows
@@ -92,12 +86,12 @@ def load_sets(job: DataJob, builder: PromptBuilder, most: int | None = None) -> 
         read = _conversations(job, source, data.train_split)
         kept = (row for row in read if not left_out.holds(row[1]))
         loaded.append(_encoded(builder, source, kept, most))
-    left_out.report(job.batch if isinstance(job, SftJob) else job.rollout.prompts)
+    left_out.report(job.rows_per_step)
     sets.overlap = left_out.count
     for source, encoded in zip(data.sources, loaded, strict=True):
         sets.sources.append(_fitting(job, source, encoded, is_whole=len(encoded) != most))
     rows_left = left_out.seen - left_out.count
-    if isinstance(job, BuiltinSftJob) and not job.train.batch and rows_left < job.batch:
+    if job.is_builtin and data.has_examples and not job.train.batch and rows_left < job.batch:
         warn(
             f"train.batch is {job.batch} and there are {rows_left} examples, so a step repeats them, and "
             "several epochs may make one step; set a smaller train.batch"
@@ -115,7 +109,7 @@ def _rows(data: Data, source: str, name: str, split: str) -> Iterator[Row]:
         yield row
 
 
-def _conversations(job: DataJob, source: str, split: str) -> Iterator[tuple[str, Conversation]]:
+def _conversations(job: TrainJob, source: str, split: str) -> Iterator[tuple[str, Conversation]]:
     data = job.data
     name = source.removeprefix(SHIPPED)
     filled: set[str] = set()  # a row that lacks a column of the others gets an empty cell
@@ -131,11 +125,7 @@ def _conversations(job: DataJob, source: str, split: str) -> Iterator[tuple[str,
             conversation = conversation_of(row, data, needed, filled)
         if conversation:
             layouts.add(tuple(row))
-            if (
-                needed
-                and not isinstance(data, SftData)
-                and DECIMAL_COMMA.fullmatch(conversation.answer or "")
-            ):
+            if needed and not data.has_examples and DECIMAL_COMMA.fullmatch(conversation.answer or ""):
                 decimal_commas.append(conversation.answer)
             yield place, conversation
     if not layouts:
@@ -174,7 +164,7 @@ def _encoded(
     return [*map(PlacedPrompt, places, prompts)]
 
 
-def _fitting(job: DataJob, source: str, encoded: list[PlacedPrompt], is_whole: bool) -> list[Prompt]:
+def _fitting(job: TrainJob, source: str, encoded: list[PlacedPrompt], is_whole: bool) -> list[Prompt]:
     """Count the rows that are too long, and leave them out or refuse them."""
     data = job.data
     too_long = [one for one in encoded if not fits(one.prompt, data)]
@@ -182,46 +172,47 @@ def _fitting(job: DataJob, source: str, encoded: list[PlacedPrompt], is_whole: b
         place, longest = max(too_long, key=lambda one: len(one.prompt.tokens))
         key = "max_prompt_tokens"
         limit = data.max_prompt_tokens
-        if isinstance(data, SftData) and len(longest.tokens) > (data.max_tokens or len(longest.tokens)):
+        if data.max_example_tokens and len(longest.tokens) > data.max_example_tokens:
             key = "max_tokens"
-            limit = data.max_tokens
+            limit = data.max_example_tokens
         fix = _way_to_fit(job, key)
         report = (
             f"{source.removeprefix(SHIPPED)}: {len(too_long)} of {len(encoded)} "
-            f"{'examples' if isinstance(data, SftData) else 'prompts'} are longer than data.{key} = {limit} "
+            f"{'examples' if data.has_examples else 'prompts'} are longer than data.{key} = {limit} "
             f"(the longest, {place}, has {len(longest.tokens)} tokens)"
         )
         if data.overlong == "error" or (is_whole and len(too_long) == len(encoded)):
             raise BadInput(f"{report}; {fix}, or remove them")
         warn(f"{report} and are left out; {fix} to keep them")
     room = [data.max_prompt_tokens]
-    if isinstance(data, SftData) and data.max_tokens:
-        room.append(data.max_tokens - 1)
+    if data.max_example_tokens:
+        room.append(data.max_example_tokens - 1)
     return [one.prompt for one in encoded if all(one.prompt.prompt_length <= n for n in room if n)]
 
 
-def _way_to_fit(job: DataJob, key: str) -> str:
+def _way_to_fit(job: TrainJob, key: str) -> str:
     """Return what the user can do about rows that are longer than the limit `data.<key>`."""
-    if job.engine != "builtin" or not job.data.leaves_out(key):
+    if not job.is_builtin or not job.data.leaves_out(key):
         return "raise the limit"
-    if isinstance(job, PpoJob):
+    if job.kind.samples:
+        rollout = job.sampling.rollout
         if job.agent and not job.agent.leaves_out("max_tokens"):
             return f"agent.max_tokens is {job.agent.max_tokens}, so raise it"
-        if not job.agent and not job.rollout.leaves_out("max_new_tokens"):
-            response = job.rollout.max_new_tokens
+        if not job.agent and not rollout.leaves_out("max_new_tokens"):
+            response = rollout.max_new_tokens
             return f"the model has no more room beside rollout.max_new_tokens = {response}, so lower that"
     return "that is all that fits the model, so shorten them"
 
 
 def _all_held_out(
-    job: DataJob, builder: PromptBuilder, source: str, encoded: list[PlacedPrompt]
+    job: TrainJob, builder: PromptBuilder, source: str, encoded: list[PlacedPrompt]
 ) -> list[Prompt]:
     """A score of only the short prompts would be another score, so one that cannot be taken is refused."""
     context = builder.tokenizer.context
-    if isinstance(job, SftJob):
-        limit = job.data.max_tokens
-        cause = f"data.max_tokens is {job.data.max_tokens}; raise it"
-    elif isinstance(job, ExternalPpoJob):
+    if not job.is_builtin and job.data.has_examples:
+        limit = job.data.max_example_tokens
+        cause = f"data.max_tokens is {limit}; raise it"
+    elif not job.is_builtin:
         limit = job.data.max_prompt_tokens
         cause = f"data.max_prompt_tokens is {limit}; raise it"
     elif job.agent:

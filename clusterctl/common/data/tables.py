@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from clusterctl.common.config.ppo import Data
+from clusterctl.common.config.data import Data
 from clusterctl.common.config.sources import local_path
 from clusterctl.common.data import files, rows, templates
 from clusterctl.common.data.data_sets import open_data_set

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from clusterctl.common.config.ppo import Data
+from clusterctl.common.config.data import Data
 from clusterctl.common.data import cells
 from clusterctl.common.data.rows import fold
 from clusterctl.errors import BadRow

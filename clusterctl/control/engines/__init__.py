@@ -7,9 +7,10 @@ from typing import Any
 
 from clusterctl.common.config.external import ExternalPpoJob, SftJob
 from clusterctl.common.config.job import MAX_WORKERS, CommandJob, Job
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.job_classes import builtin_class
 from clusterctl.common.config.serve import ServeJob
-from clusterctl.common.config.tasks import BuiltinSftJob, EvalJob
+from clusterctl.common.config.tasks import DEFAULT_TASK, TASKS, TaskKind
+from clusterctl.common.config.train_job import SamplingJob, TrainJob
 from clusterctl.control.engines import builtin, command, evaluation, placement, serve, sites
 from clusterctl.control.engines.base import Capacity, Claim, Launch
 from clusterctl.control.engines.openrlhf import flags
@@ -33,7 +34,7 @@ class JobEngine:
 
     def prepare(self, job: Job, nodes: list[Capacity]) -> Launch:
         """Returns a launch even for a job that does not fit. Its demand then lists the problems."""
-        for key, value in vars(job.placement).items() if hasattr(job, "placement") else ():
+        for key, value in job.placement if isinstance(job, TrainJob) else ():
             if type(value) is int and value > MAX_WORKERS:
                 raise BadInput(f"placement.{key} is {value}, above the limit of {MAX_WORKERS}; lower it")
         if job.recovery.shrink and self.translate is not builtin.prepare:
@@ -68,18 +69,19 @@ def _seated_size(driver: Claim, nodes: list[Capacity], launch: Launch) -> tuple[
     return fits, launch.demand.total("GPU"), launch.demand.total("CPU")
 
 
-ENGINES = {
-    "builtin": JobEngine(PpoJob, builtin.prepare, resumes=True),
+def _builtin_engine(kind: TaskKind) -> JobEngine:
+    """Returns the built-in trainer's engine for a task."""
+    translate = builtin.prepare if kind.trains else evaluation.prepare
+    return JobEngine(builtin_class(kind), translate, resumes=kind.trains)
+
+
+ENGINES = {  # for a job that names no task
+    "builtin": _builtin_engine(TASKS[DEFAULT_TASK]),
     "openrlhf": JobEngine(ExternalPpoJob, flags.prepare_ppo, True, openrlhf_rules.VERSION, _VLLM_ENV),
     "verl": JobEngine(ExternalPpoJob, overrides.prepare, True, verl_rules.VERSION, _VLLM_ENV),
     "command": JobEngine(CommandJob, command.prepare, resumes=False),
 }
 SFT = replace(ENGINES["openrlhf"], model=SftJob, translate=flags.prepare_sft)
-TASKS = {  # other than "ppo", by engine and task
-    ("openrlhf", "sft"): SFT,
-    ("builtin", "sft"): JobEngine(BuiltinSftJob, builtin.prepare, resumes=True),
-    ("builtin", "eval"): JobEngine(EvalJob, evaluation.prepare, resumes=False),
-}
 SERVE = JobEngine(ServeJob, serve.prepare, resumes=True, variables=_VLLM_ENV)  # no job file names it
 _OPTIONS = {
     "openrlhf": flags.PPO_FLAGS | flags.PPO_DERIVED,
@@ -87,7 +89,16 @@ _OPTIONS = {
 }
 
 
-def takes(job: PpoJob, key: str) -> bool:
+def engines_by_task() -> dict[tuple[str, str], JobEngine]:
+    """Returns the engine for every pair of `engine` and `task` that a job file may name."""
+    found = {(name, DEFAULT_TASK): engine for name, engine in ENGINES.items()}
+    found["openrlhf", "sft"] = SFT
+    for kind in TASKS.values():
+        found["builtin", kind.name] = _builtin_engine(kind)
+    return found
+
+
+def takes(job: SamplingJob, key: str) -> bool:
     """Whether a new value of this key surely reaches the job's trainer, past its [extra]."""
     if not isinstance(job, ExternalPpoJob):
         return True
@@ -96,16 +107,18 @@ def takes(job: PpoJob, key: str) -> bool:
 
 
 def engine_of(document: dict[str, Any], place: object) -> JobEngine:
+    """Returns the engine for a job file's `engine` and `task`. `place` names the file in messages."""
     name = document.get("engine", "builtin")
     if not isinstance(name, str) or name not in ENGINES:
         raise BadInput(f"{place}: engine = {name!r} is not known; use one of {', '.join(ENGINES)}")
-    task = document.get("task", "ppo")
-    if task == "ppo":
-        return ENGINES[name]
-    engines = [engine for engine, known in TASKS if known == task]
-    if not engines:
-        raise BadInput(f'{place}: task = {task!r} is not known; use "ppo", "sft" or "eval"')
-    if name not in engines:
-        others = " or ".join(f'"{engine}"' for engine in engines)
+
+    task = document.get("task", DEFAULT_TASK)
+    if not isinstance(task, str) or task not in TASKS:
+        *first_tasks, last_task = (f'"{known}"' for known in TASKS)
+        raise BadInput(f"{place}: task = {task!r} is not known; use {', '.join(first_tasks)} or {last_task}")
+
+    engines = engines_by_task()
+    if (name, task) not in engines:
+        others = " or ".join(f'"{engine}"' for engine, known in engines if known == task)
         raise BadInput(f'{place}: task = "{task}" is not for engine = "{name}"; use engine = {others}')
-    return TASKS[name, task]
+    return engines[name, task]

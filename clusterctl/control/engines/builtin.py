@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterator
 
 from clusterctl.common.config.job import Recovery
-from clusterctl.common.config.ppo import Placement, PpoJob, Reward
-from clusterctl.common.config.tasks import BuiltinSftJob
+from clusterctl.common.config.placement import Placement
+from clusterctl.common.config.reward import Reward
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.control.engines import external, placement, sites
 from clusterctl.control.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
 from clusterctl.control.engines.batches import Batches
@@ -20,7 +21,7 @@ SHRINK_FAILURES = 3  # recovery.max_failures of a job that shrinks and does not 
 LEAST_LORA_RATE = 1e-5  # LoRA needs about ten times the rate of full training
 
 
-def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
+def prepare(job: TrainJob, nodes: list[Capacity]) -> Launch:
     """Chooses the largest layout that fits. If none does, the smallest that keeps the user's numbers."""
     wanted = job.placement
     least = least_layout(job.placement, nodes)
@@ -29,9 +30,9 @@ def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
         return placement.place(_claims(job, layout), nodes).verdict != placement.NEVER
 
     layout = next(filter(fits, _layouts(job, least, nodes)), least) if fits(least) else least
-    job = job.model_copy(
-        update={"placement": layout, "reward": reward_of(job, nodes), "recovery": _recovery(job)}
-    )
+    job = job.model_copy(update={"placement": layout, "recovery": _recovery(job)})
+    if job.reward:
+        job = job.model_copy(update={"reward": reward_of(job, nodes)})
     assert layout.learners
     command = [*COMMAND]
     demand = Demand(command, _claims(job, layout), _batches(job, layout.learners), workload_of(job))
@@ -55,7 +56,7 @@ def prepare(job: PpoJob, nodes: list[Capacity]) -> Launch:
     return Launch(job, command, layout.bundles(), _describe(job, nodes, wanted), demand)
 
 
-def _thrift(job: PpoJob) -> str | None:
+def _thrift(job: TrainJob) -> str | None:
     """With LoRA the optimizer is small, and the frozen base is what does not fit."""
     if not job.train.lora_rank:
         return None
@@ -64,7 +65,7 @@ def _thrift(job: PpoJob) -> str | None:
     return "lower train.lora_rank" if job.model.quantization else 'set model.quantization = "nf4"'
 
 
-def reward_of(job: PpoJob, nodes: list[Capacity]) -> Reward | None:
+def reward_of(job: TrainJob, nodes: list[Capacity]) -> Reward | None:
     """The rule `math` gets the head's cores, which idle while the driver waits for its scores."""
     if not job.reward or not job.reward.rule or "workers" in job.reward.model_fields_set:
         return job.reward
@@ -72,7 +73,7 @@ def reward_of(job: PpoJob, nodes: list[Capacity]) -> Reward | None:
     return job.reward.model_copy(update={"workers": max(1, min(cores, MAX_RULE_WORKERS))})
 
 
-def _recovery(job: PpoJob) -> Recovery:
+def _recovery(job: TrainJob) -> Recovery:
     """A lost node is a failure, so a job that shrinks must be allowed some."""
     if not job.recovery.shrink or job.recovery.max_failures:
         return job.recovery
@@ -98,7 +99,7 @@ def least_layout(wanted: Placement, nodes: list[Capacity]) -> Placement:
     return wanted.model_copy(update={key: getattr(wanted, key) or value for key, value in least.items()})
 
 
-def _layouts(job: PpoJob, least: Placement, nodes: list[Capacity]) -> Iterator[Placement]:
+def _layouts(job: TrainJob, least: Placement, nodes: list[Capacity]) -> Iterator[Placement]:
     """Yields the ways to fill in [placement], best first: those that divide the batch, if there are any."""
     wanted = job.placement
     width = least.tensor_parallel
@@ -116,7 +117,7 @@ def _layouts(job: PpoJob, least: Placement, nodes: list[Capacity]) -> Iterator[P
                 yield least.model_copy(update={"learners": learners, "engines": engines, "cpus": cpus})
 
 
-def most_cpus(job: PpoJob, on_gpus: bool, nodes: list[Capacity]) -> int:
+def most_cpus(job: TrainJob, on_gpus: bool, nodes: list[Capacity]) -> int:
     """Data-parallel ranks wait for each other, so none gains from more CPUs than the smallest node has."""
     if on_gpus and not job.train.offload:  # with it, Adam runs on the CPUs
         return 1
@@ -126,22 +127,23 @@ def most_cpus(job: PpoJob, on_gpus: bool, nodes: list[Capacity]) -> int:
     return min([MAX_CPUS, *(int(share) for share in shares if share >= 1)])
 
 
-def _batches(job: PpoJob, learners: int) -> Batches:
+def _batches(job: TrainJob, learners: int) -> Batches:
     trained = {role: count for role, count in ranks_of(job, learners).items() if role != REFERENCE}
-    if isinstance(job, BuiltinSftJob):
-        return Batches(job.batch, job.train.micro_batch or 1, trained)
-    return Batches(job.batch, job.train.micro_batch or 1, trained, job.rollout.prompts, job.rollout.samples)
+    micro_batch = job.train.micro_batch or 1
+    if not job.kind.samples:
+        return Batches(job.batch, micro_batch, trained)
+    return Batches(job.batch, micro_batch, trained, job.rows_per_step, job.sequences_per_row)
 
 
-def _claims(job: PpoJob, layout: Placement) -> list[Claim]:
+def _claims(job: TrainJob, layout: Placement) -> list[Claim]:
     """The layout's bundles, with the roles that each holds."""
     assert layout.learners and layout.engines
     on_gpus = layout.device == "cuda"
     learner = tuple(role for role in ranks_of(job, layout.learners) if role != CRITIC or not layout.critics)
-    both = learner if isinstance(job, BuiltinSftJob) else (*learner, SAMPLER)
+    both = (*learner, SAMPLER) if job.kind.samples else learner
     holders = [both if layout.mode == "shared" else (SAMPLER,)] * layout.engines
     holders += [learner] * (layout.learners - _beside(layout)) + [(CRITIC,)] * layout.critics
-    if job.reward and job.reward.model and on_gpus:  # whole, beside each critic, or else beside each learner
+    if job.has_reward_model and on_gpus:  # whole, beside each critic, or else beside each learner
         host = CRITIC if layout.critics else POLICY
         holders = [(*roles, REWARD) if host in roles else roles for roles in holders]
     bundles = zip(holders, layout.bundles(), sites.of_bundles(layout), strict=False)
@@ -151,11 +153,11 @@ def _claims(job: PpoJob, layout: Placement) -> list[Claim]:
     ]
 
 
-def _describe(job: PpoJob, nodes: list[Capacity], wanted: Placement) -> list[str]:
+def _describe(job: TrainJob, nodes: list[Capacity], wanted: Placement) -> list[str]:
     layout = job.placement
     each = "1 GPU" if layout.device == "cuda" else f"{layout.cpus} CPU{'s' * (layout.cpus != 1)}"
     models = ["policy"]
-    models += ["reference"] if job.algorithm.kl_coef else []
+    models += ["reference"] if job.has_reference else []
     models += ["critic"] if job.has_critic and not layout.critics else []
     notes = [f"learners: {layout.learners} with {each} each ({', '.join(models)})"]
     if layout.critics:
@@ -163,7 +165,8 @@ def _describe(job: PpoJob, nodes: list[Capacity], wanted: Placement) -> list[str
     if layout.tensor_parallel > 1:
         each = f"{layout.tensor_parallel} GPUs"
     where = "taking turns with the learners" if layout.mode == "shared" else f"with {each} each"
-    notes += [] if isinstance(job, BuiltinSftJob) else [f"samplers: {layout.engines} {where}"]
+    if job.kind.samples:
+        notes.append(f"samplers: {layout.engines} {where}")
     idle = sum(int(node.gpus) for node in nodes) - sum(bundle.get("GPU", 0) for bundle in layout.bundles())
     if idle > 0:
         chosen = layout.device == "cuda" and not wanted.learners and not layout.on.given

@@ -1,7 +1,7 @@
 """An evaluation: sampling engines alone, as many as fit."""
 
-from clusterctl.common.config.ppo import Placement
-from clusterctl.common.config.tasks import EvalJob
+from clusterctl.common.config.evaluation import EvalJob
+from clusterctl.common.config.placement import Placement
 from clusterctl.control.engines import builtin, external, placement, sites
 from clusterctl.control.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
 from clusterctl.control.engines.memory import REWARD, SAMPLER, Workload
@@ -11,7 +11,7 @@ def prepare(job: EvalJob, nodes: list[Capacity]) -> Launch:
     wanted, least = job.placement, builtin.least_layout(job.placement, nodes)
     width = least.tensor_parallel
     on_gpus = least.device == "cuda"
-    ranks = {SAMPLER: width} | ({REWARD: 1} if job.reward and job.reward.model and on_gpus else {})
+    ranks = {SAMPLER: width} | ({REWARD: 1} if job.has_reward_model and on_gpus else {})
 
     def claim(layout: Placement) -> Claim:
         bundle = layout.bundles()[0]

@@ -9,10 +9,12 @@ from functools import cache, reduce
 from importlib import resources
 from typing import Any
 
-from clusterctl.common.config import ppo, sources
-from clusterctl.common.config.external import ExternalJob, SftJob
+from clusterctl.common.config import keys as job_keys
+from clusterctl.common.config import sources, train_job
+from clusterctl.common.config.external import ExternalJob
 from clusterctl.common.config.job import Job
-from clusterctl.common.config.ppo import DEFAULT_STEPS, Placement
+from clusterctl.common.config.placement import Placement
+from clusterctl.common.config.train_job import DEFAULT_STEPS, TrainJob
 from clusterctl.common.data import templates
 from clusterctl.common.runfolder import protocol
 from clusterctl.control.engines import placement
@@ -47,7 +49,9 @@ INPUTS = {  # the trainers' options that would take the place of a job's convert
     **dict.fromkeys(("reward.remote_url", "reward.model_name_or_path", "train.agent_func_path"), "[reward]"),
     **dict.fromkeys(("reward.custom_reward_function.path", "reward.reward_model.model_path"), "[reward]"),
 }
-MICRO_TOKENS = ppo.MICRO_TOKENS["cuda"]
+# No trainer is given these tables: the runner acts on those of `Job`, and our own code scores responses.
+_TABLES_FOR_US = {*Job.model_fields, "reward", "agent"}
+MICRO_TOKENS = train_job.MICRO_TOKENS["cuda"]
 # Changes that the planner may offer when a job runs out of GPU memory.
 ZERO_MOVES: list[Settings] = [{"train.zero_stage": 3}, {"train.offload": True}]
 TENSOR_PARALLEL_MOVES: list[Settings] = [{"placement.tensor_parallel": width} for width in (2, 4, 8)]
@@ -73,16 +77,21 @@ def unresolved(name: str, value: Any) -> bool:
 
 def given(job: Job) -> dict[str, Any]:
     """The keys that the user set in the tables that a trainer reads."""
-    tables = {"model", "data", "algorithm", "rollout", "train", "placement", "checkpoint"}
-    written = job.model_dump(include=tables, exclude_unset=True)
-    return {f"{table}.{key}": value for table, section in written.items() for key, value in section.items()}
+    written = job.model_dump(exclude=_TABLES_FOR_US, exclude_unset=True)
+    found = {}
+    for table, values in written.items():
+        if values is None or not job_keys.table_class(type(job).model_fields[table]):
+            continue
+        for key, value in values.items():
+            found[f"{table}.{key}"] = value
+    return found
 
 
 def refuse_the_rest(
     job: ExternalJob, trainer: str, keys: Iterable[str], values: Mapping[str, tuple[Any, ...]]
 ) -> None:
     """Refuses each key of the job that is not in `keys` and does not have one of its allowed `values`."""
-    converted = isinstance(job, SftJob) or job.reward is not None
+    converted = not job.reads_data_itself
     keys = {*keys, *SHARED_KEYS, *(CONVERTED_KEYS if converted else ())}
     values = {**SHARED_VALUES, **values}
     refused = []
@@ -105,7 +114,7 @@ def refuse_the_rest(
             refused.append(f"extra.{name} would do nothing; write data.chat_options.{option}")
         key = INPUTS.get(name.lstrip("+"), "")
         if key:
-            otherwise = "" if isinstance(job, SftJob) else f", or remove [reward] to use {trainer}'s own"
+            otherwise = f", or remove [reward] to use {trainer}'s own" if job.reward else ""
             refused.append(f"extra.{name} would take the place of {key}; remove it and set that{otherwise}")
     if refused:
         raise BadInput("\n".join(refused))
@@ -167,7 +176,7 @@ def steps(job: ExternalJob) -> int | None:
     return job.train.steps or (None if job.train.epochs else DEFAULT_STEPS)
 
 
-def micro_tokens(job: ppo.PpoJob) -> int:
+def micro_tokens(job: TrainJob) -> int:
     return job.train.micro_tokens or max(job.length, MICRO_TOKENS)
 
 
@@ -247,9 +256,9 @@ def counts(wanted: int | None, most: int, batch: int) -> list[int]:
     return [wanted] if wanted else [count for count in range(max(most, 1), 0, -1) if batch % count == 0]
 
 
-def share(job: ppo.PpoJob) -> int:
+def share(job: TrainJob) -> int:
     """What the ranks must divide: the batch, or the step if the batch has to change anyway."""
-    return job.rollout.sequences if job.rollout.sequences % job.batch else job.batch
+    return job.sequences_per_step if job.sequences_per_step % job.batch else job.batch
 
 
 def per_node(total: int, nodes: list[Capacity]) -> list[int]:

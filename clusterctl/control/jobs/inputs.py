@@ -9,9 +9,10 @@ from typing import Any
 
 from clusterctl.common.chat.messages import is_reply
 from clusterctl.common.config import sources
-from clusterctl.common.config.external import ExternalPpoJob, SftJob
+from clusterctl.common.config.data import Data
+from clusterctl.common.config.external import ExternalPpoJob
 from clusterctl.common.config.job import Job
-from clusterctl.common.config.ppo import Data, PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.data import files, sets, tables, templates
 from clusterctl.common.data.conversations import conversation_of
 from clusterctl.control.jobs import reward_source
@@ -56,9 +57,9 @@ def local(source: str | None, folder: Path) -> Path | None:
 
 def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
     """Returns the problems and the warnings."""
-    if not isinstance(job, PpoJob | SftJob):
+    if not isinstance(job, TrainJob):
         return [], []
-    reward = job.reward if isinstance(job, PpoJob) else None
+    reward = job.reward
     data = job.data
     needs_answer = sets.needs_answer(job)
     scans: dict[str, Scan | None] = {}
@@ -76,7 +77,7 @@ def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
         path = local(source, folder)
         if path and (problem := reward_source.problem(path, name, context)):
             found.append(f"the reward function {reward.function} {problem}")
-    if isinstance(job, PpoJob) and job.agent:
+    if job.agent:
         source, _, name = job.agent.source.rpartition(":")
         path = local(source, folder)
         if path and (problem := reward_source.class_problem(path, name)):
@@ -86,7 +87,7 @@ def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
     warnings = []
     for source, scan in whole.items():
         warnings += [f"{source}: {text}" for text in templates.warnings(data, scan.filled, scan.columns)]
-    if not getattr(job, "agent", None):  # its `reset` may make each row's task
+    if not job.agent:  # its `reset` may make each row's task
         warnings += _duplicates([whole[source] for source in data.sources if source in whole])
     return [problem for problem in found if problem], warnings
 

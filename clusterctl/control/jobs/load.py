@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clusterctl.common.config import sources
+from clusterctl.common.config import keys, sources
 from clusterctl.common.config.job import Job
 from clusterctl.common.config.load import override, validate
 from clusterctl.common.runfolder import record
@@ -78,9 +78,8 @@ def _check_revision(model: str, revision: str | None, folder: Path) -> None:
 
 
 def _check_data(job: Job) -> None:
-    data = getattr(job, "data", None)
-    for source in [*data.sources, *data.eval_sets.values()] if data else ():
-        if source.startswith(sources.RUN):
+    for _, marker, source in keys.input_sources(job):
+        if marker.kind == "data" and source.startswith(sources.RUN):
             raise BadInput(f'data names "{source}", but a run is a source of a model only; name a data file')
 
 

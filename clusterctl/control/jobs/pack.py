@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pathspec
 
-from clusterctl.common.config import sources
+from clusterctl.common.config import keys, sources
 from clusterctl.common.config.job import Job
 from clusterctl.control.jobs import credentials, inputs, packages, reward_files
 from clusterctl.control.jobs.content_names import version_of
@@ -21,8 +21,8 @@ from clusterctl.node.runs import run_models
 BULK_BYTES = 30 << 20  # an input above this goes over SSH, where there is any
 NEVER = [".git", ".venv", "venv", "__pycache__"]
 FILE_ENDINGS = {".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".gz", ".xlsx", ".py"}
-SOURCE_KEYS = [("model", "path"), ("data", "train"), ("data", "eval")]
-SOURCE_KEYS += [("reward", "model"), ("reward", "function"), ("agent", "class")]
+
+InputValue = str | list[str] | dict[str, str]  # one source, several, or several with names
 
 
 @dataclass
@@ -47,24 +47,28 @@ def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> JobFiles:
         gathered.job.working_dir = "."
     if job.pip:
         gathered.job.pip = packages.resolve(job.pip, folder, functools.partial(_package, gathered))
-    for table, key in SOURCE_KEYS:
-        section = getattr(gathered.job, table, None)
-        if isinstance(text := getattr(section, key, None), list):
-            spelt_all = [
-                _source(f"{table}.{key}.{n}", one, folder, gathered) for n, one in enumerate(text, 1)
-            ]
-            setattr(section, key, spelt_all)
-        elif isinstance(text, dict):
-            named = {
-                name: _source(f"{table}.{key}.{name}", one, folder, gathered) for name, one in text.items()
-            }
-            setattr(section, key, named)
-        elif text:
-            place, _, function = text.rpartition(":") if key in ("function", "class") else (text, "", "")
-            spelt = _source(f"{table}.{key}", place, folder, gathered)
-            setattr(section, key, f"{spelt}:{function}" if function else spelt)
+    for key, marker in keys.marked(type(job), keys.NamesInput).items():
+        value = keys.value_at(job, key)
+        if value:
+            keys.set_value(gathered.job, key, _gather_input(key, marker, value, folder, gathered))
     gathered.files |= our_code()
     return gathered
+
+
+def _gather_input(
+    key: str, marker: keys.NamesInput, value: InputValue, folder: Path, gathered: JobFiles
+) -> InputValue:
+    """Adds the files of one key to `gathered`, and returns the key's value as the nodes must spell it."""
+
+    def spell(place: str, source: str) -> str:
+        path = marker.path_in(source)
+        return _source(place, path, folder, gathered) + source.removeprefix(path)
+
+    if isinstance(value, list):
+        return [spell(f"{key}.{number}", source) for number, source in enumerate(value, 1)]
+    if isinstance(value, dict):
+        return {name: spell(f"{key}.{name}", source) for name, source in value.items()}
+    return spell(key, value)
 
 
 def _package(gathered: JobFiles, path: Path) -> str:

@@ -1,15 +1,14 @@
 """Prepares a resume: keeps the last attempt's settings, prints what differs, refuses what cannot work."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from clusterctl.common.config import keys as job_keys
 from clusterctl.common.config import sources
-from clusterctl.common.config.external import SftJob
 from clusterctl.common.config.job import Job
 from clusterctl.common.config.load import read_toml
-from clusterctl.common.config.ppo import DEFAULT_STEPS, PpoJob
+from clusterctl.common.config.train_job import DEFAULT_STEPS, TrainJob
 from clusterctl.common.runfolder import protocol, record
 from clusterctl.common.runfolder.record import Input, Record, Resumed
 from clusterctl.control import console
@@ -24,14 +23,6 @@ from clusterctl.node.runs import run_state
 from clusterctl.runner.record import attempts
 
 CHECKPOINT_FORMATS = (1, 2)
-CHANGED_DEFAULTS = {
-    "data": ("overlap", "max_prompt_tokens", "max_tokens"),
-    "rollout": ("max_new_tokens",),
-    "train": ("lr", "critic_lr"),
-    "agent": ("max_tokens", "max_observation_tokens"),
-}
-# The keys on which the number of steps in a run of `train.epochs` may depend.
-_COUNTS_STEPS = re.compile(r"data\.(?!train$).*|extra\..*|rollout\.prompts|train\.(epochs|steps|batch)")
 
 
 def kept_settings(
@@ -54,16 +45,18 @@ def with_kept_defaults(store: Store, run_id: str, job: Job) -> Job:
     """
     stored = comparison.stored_job(store, run_id)
     earlier = stored.get("job", {})
-    if not isinstance(job, PpoJob | SftJob) or not isinstance(earlier.get("data"), dict):
+    if not isinstance(job, TrainJob) or not isinstance(earlier.get("data"), dict):
         return job
-    earlier["data"].setdefault("overlap", "allow")  # a run from before that key trains on all of its rows
+    earlier = job_keys.with_added_keys(type(job), earlier)
     asked = stored.get("asked", {})
+
     job = job.model_copy()
-    for table, keys in CHANGED_DEFAULTS.items():
+    for key in job_keys.marked(type(job), job_keys.KeptOnResume):
+        table, name = key.split(".")
         had = earlier.get(table) or {}
-        kept = {key: had[key] for key in keys if key in had and key not in (asked.get(table) or {})}
-        if kept and getattr(job, table, None):
-            job.fill_in(table, **kept)
+        was_asked_for = name in (asked.get(table) or {})
+        if name in had and not was_asked_for and getattr(job, table):
+            job.fill_in(table, **{name: had[name]})
     return job
 
 
@@ -102,18 +95,18 @@ def check(store: Store, run: Run, loaded: LoadedJob, before: Making, now: Record
     checkpoints = f"{run.id}/{protocol.CHECKPOINTS}"
     saved = store.remote(file_io.tree)(checkpoints)
     step = attempts.checkpoint_step(saved)
-    builtin = getattr(job, "engine", None) == "builtin"
+    builtin = isinstance(job, TrainJob) and job.is_builtin
     if not saved or (step is None and builtin):
         raise BadInput(
             f"{run.id} has no checkpoint to resume from; submit the job without --resume to start afresh"
         )
-    if not isinstance(job, PpoJob | SftJob):
+    if not isinstance(job, TrainJob):
         return
     if step and job.train.steps and job.train.steps < step:
         raise BadInput(
             f"train.steps is {job.train.steps}, but {run.id} has a checkpoint of step {step}; raise it"
         )
-    if builtin and isinstance(job, PpoJob):
+    if builtin:
         _check_checkpoint(store, f"{checkpoints}/step-{step:06d}", job)
     _check_lora(job, before.job.get("train", {}))
     _check_quantization(job, before.job.get("model", {}))
@@ -156,7 +149,7 @@ def _resumed(store: Store, run: Run, step: int, before: Record, now: Record) -> 
     return Resumed(step=step, finished=bool(model), data=had, other_data=not is_same)
 
 
-def _check_other_data(run: Run, job: PpoJob | SftJob, force: bool) -> None:
+def _check_other_data(run: Run, job: TrainJob, force: bool) -> None:
     """Only the built-in trainer can be told to read its data from the start."""
     problem = (
         f"data.train is not the data of the checkpoint, and {job.engine} goes on at its old position; "
@@ -167,7 +160,7 @@ def _check_other_data(run: Run, job: PpoJob | SftJob, force: bool) -> None:
     console.warn(problem)
 
 
-def _check_work_left(run: Run, job: PpoJob | SftJob, earlier: dict[str, Any], resumed: Resumed) -> None:
+def _check_work_left(run: Run, job: TrainJob, earlier: dict[str, Any], resumed: Resumed) -> None:
     """A run that has not finished still has its model to write. If the rows decide, the trainer refuses."""
     train = job.train
     step = resumed["step"]
@@ -180,11 +173,19 @@ def _check_work_left(run: Run, job: PpoJob | SftJob, earlier: dict[str, Any], re
     changed = [
         line.partition(":")[0] for line in comparison.changed_settings(earlier, job.model_dump(mode="json"))
     ]
-    if train.epochs and not resumed["other_data"] and not any(map(_COUNTS_STEPS.fullmatch, changed)):
+    may_have_more_steps = resumed["other_data"] or any(_counts_steps(job, key) for key in changed)
+    if train.epochs and not may_have_more_steps:
         raise BadInput(f"{run.id} has finished its last epoch, so there is nothing to do; raise train.epochs")
 
 
-def _check_checkpoint(store: Store, folder: str, job: PpoJob) -> None:
+def _counts_steps(job: TrainJob, key: str) -> bool:
+    """Whether the number of steps in a run of `train.epochs` may depend on the key."""
+    if key == "data.train":  # its content is compared, and not its name
+        return False
+    return key.startswith(("data.", "extra.")) or key in job_keys.marked(type(job), job_keys.CountsSteps)
+
+
+def _check_checkpoint(store: Store, folder: str, job: TrainJob) -> None:
     """Refuse a checkpoint of the built-in trainer that is incomplete or does not match the job."""
     manifest = read_json(store, f"{folder}/checkpoint.json", max(CHECKPOINT_FORMATS))
     present = store.remote(file_io.tree)(folder)
@@ -193,13 +194,14 @@ def _check_checkpoint(store: Store, folder: str, job: PpoJob) -> None:
     if not known or any(f"{role}.safetensors" not in present for role in roles):
         raise BadInput(f"{store.root}/{folder} is not whole; put back a good copy, or start a new run")
     if job.has_critic and "critic" not in roles:
+        advantage = job.sampling.algorithm.advantage
         raise BadInput(
-            f'algorithm.advantage is "{job.algorithm.advantage}", which needs a critic, but the checkpoint '
+            f'algorithm.advantage is "{advantage}", which needs a critic, but the checkpoint '
             "holds none; resume with the advantage that it was trained with"
         )
 
 
-def _check_lora(job: PpoJob | SftJob, earlier: dict[str, Any]) -> None:
+def _check_lora(job: TrainJob, earlier: dict[str, Any]) -> None:
     """The saved adapter is scaled by alpha / rank, so with another alpha it would be another policy."""
     rank = job.train.lora_rank
     alpha = job.train.lora_alpha or 2 * job.train.lora_rank
@@ -212,7 +214,7 @@ def _check_lora(job: PpoJob | SftJob, earlier: dict[str, Any]) -> None:
             raise BadInput(f"train.{key} is {now:g}, but the checkpoint was trained with {had:g}; keep that")
 
 
-def _check_quantization(job: PpoJob | SftJob, earlier: dict[str, Any]) -> None:
+def _check_quantization(job: TrainJob, earlier: dict[str, Any]) -> None:
     """The saved adapter belongs to the base as that was rounded."""
     kinds = job.model.quantization, earlier.get("quantization")
     now, had = (f'"{kind}"' if kind else "not set" for kind in kinds)

@@ -8,9 +8,9 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from clusterctl.common.config import sources
+from clusterctl.common.config import keys, sources
 from clusterctl.common.config.job import Job
-from clusterctl.common.config.tasks import EvalJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder import protocol
 from clusterctl.common.runfolder.spec import Origin
 from clusterctl.control.jobs.load import LoadedJob, about
@@ -20,14 +20,16 @@ from clusterctl.errors import BadInput
 from clusterctl.node.runs import run_models
 from clusterctl.node.runs.run_models import SavedModel
 
-KEYS = ("model.path", "reward.model")
 SNAPSHOT_SECONDS = 3600
 
 
 def named(job: Job) -> dict[str, str]:
     """Returns the job's `run:` sources by key."""
-    found = {key: getattr(getattr(job, key.split(".")[0], None), key.split(".")[1], None) for key in KEYS}
-    return {key: text for key, text in found.items() if text and text.startswith(sources.RUN)}
+    return {
+        key: source
+        for key, marker, source in keys.input_sources(job)
+        if marker.kind == "model" and source.startswith(sources.RUN)
+    }
 
 
 def resolve(target: Target, loaded: LoadedJob, resume: Run | None = None) -> LoadedJob:
@@ -48,13 +50,9 @@ def resolve(target: Target, loaded: LoadedJob, resume: Run | None = None) -> Loa
             if before and key == "model.path" and origin["path"] != before["path"]:
                 raise BadInput(f"the run began from {before['source']}; resume it with that model")
             settings = _settings(target, origin["run"], origin["path"] if same else origin["model"]["folder"])
-        table, name = key.split(".")
-        setattr(getattr(job, table), name, sources.ON_NODE + origin["path"])
-        if (
-            key == "model.path"
-            and isinstance(job, EvalJob)
-            and run_models.NF4_BASE in origin["model"]["files"]
-        ):
+        keys.set_value(job, key, sources.ON_NODE + origin["path"])
+        was_quantized = key == "model.path" and run_models.NF4_BASE in origin["model"]["files"]
+        if was_quantized and isinstance(job, TrainJob) and not job.kind.trains:
             job.model.quantization = "nf4"  # so that it fits where it was trained
         step = origin["model"]["step"]
         notes.append(f"{key}: the model of {origin['run']}" + f" after step {step}" * bool(step))

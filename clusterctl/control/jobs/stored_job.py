@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from clusterctl.common.config import sources
+from clusterctl.common.config import job_classes, keys, sources
 from clusterctl.common.runfolder import protocol, record
 from clusterctl.common.runfolder.record import Record
-from clusterctl.control.jobs import inputs, load, pack, run_sources
+from clusterctl.control.jobs import inputs, load, run_sources
 from clusterctl.control.jobs import resume as resuming
 from clusterctl.control.jobs.load import LoadedJob
 from clusterctl.control.runs import comparison, fetch
@@ -51,9 +51,9 @@ class StoredJob:
         if inputs_dir:
             record.respell(document, self._from_laptop())
         file = next(self._folder.glob(f"{record.JOB_FILE}*"), None)
-        loaded = load.make(
-            document, [*map(_from_here, settings)], self._folder, run.id, inputs_dir, file=file
-        )
+        input_keys = keys.marked(job_classes.stored_class(self._stored["job"]), keys.NamesInput)
+        located = [_from_here(setting, input_keys) for setting in settings]
+        loaded = load.make(document, located, self._folder, run.id, inputs_dir, file=file)
         kept = resuming.kept_settings(target, run, settings)
         return replace(loaded, settings=kept + loaded.settings, recalled=self._folder)
 
@@ -81,12 +81,12 @@ def _is_on_the_head(target: Target, source: str) -> bool:
     return target.store.remote(contents.exists)("", source.removeprefix(sources.ON_NODE))
 
 
-def _from_here(setting: str) -> str:
+def _from_here(setting: str, input_keys: dict[str, keys.NamesInput]) -> str:
     """With no job file to count from, a path in --set counts from the current folder."""
     key, _, value = setting.partition("=")
-    if key in ("working_dir", "pip") or tuple(key.split(".")) in pack.SOURCE_KEYS:
+    if key in ("working_dir", "pip") or key in input_keys:
         text = value.strip("\"'")
-        path = text.rpartition(":")[0] if key in ("reward.function", "agent.class") else text
+        path = input_keys[key].path_in(text) if key in input_keys else text
         if inputs.local(path, Path()):
             return f"{key}={sources.user_path(text).absolute()}"
     return setting

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from clusterctl.common.config.external import ExternalPpoJob, SftJob
+from clusterctl.common.config import keys
 from clusterctl.common.config.job import Job
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder import protocol
 from clusterctl.control import console
 from clusterctl.control.jobs.load import LoadedJob
@@ -19,8 +19,8 @@ from clusterctl.runner.launch import trial
 
 
 def can_try(job: Job) -> bool:
-    """Without a [reward], OpenRLHF and verl read the data themselves."""
-    return isinstance(job, PpoJob | SftJob) and not (isinstance(job, ExternalPpoJob) and job.reward is None)
+    """Whether the job has data that our own code reads."""
+    return isinstance(job, TrainJob) and not job.reads_data_itself
 
 
 def try_job(loaded: LoadedJob, response: str | None) -> dict[str, Any]:
@@ -30,10 +30,12 @@ def try_job(loaded: LoadedJob, response: str | None) -> dict[str, Any]:
         raise BadInput(f'{loaded.place}: `try` needs a job with [data] and a [reward], or with task = "sft"')
     if loaded.problems:
         raise BadInput(f"{loaded.place}: {loaded.problems[0]}")
+    inputs = keys.marked(type(job), keys.NamesInput)
+    maybe_large = tuple(f"inputs/{key}" for key, marker in inputs.items() if marker.kind != "code")
     with tempfile.TemporaryDirectory(prefix="clusterctl-try-") as name:
         for shipped, file in loaded.shipment.files.items():
             (copy := Path(name, shipped)).parent.mkdir(parents=True, exist_ok=True)
-            if shipped.startswith(("inputs/data.", "inputs/model.", "inputs/reward.model")):  # may be large
+            if shipped.startswith(maybe_large):
                 copy.symlink_to(file.absolute())
             else:
                 shutil.copy(file, copy)

@@ -2,7 +2,7 @@
 
 from clusterctl.common.config.external import ExternalJob
 from clusterctl.common.config.job import CommandJob, Job
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.control.engines import sites
 from clusterctl.control.engines.base import Capacity, Claim, Demand
 from clusterctl.control.engines.memory import SAMPLER
@@ -15,18 +15,14 @@ def unseen(job: Job, demand: Demand, nodes: list[Capacity]) -> list[str]:
         return []
     if not demand.total("GPU") and isinstance(job, CommandJob):
         return ["it holds no GPU, so it sees none; needs.gpus asks for some"]
-    if not isinstance(job, PpoJob):
+    if not isinstance(job, TrainJob):
         return []
     if not demand.total("GPU"):
         return ['it holds no GPU, so it sees none; placement.device = "cuda" asks for some']
     parts = ["reward.function"] * bool(job.reward and job.reward.function) + ["agent"] * bool(job.agent)
     if not parts:
         return []
-    fix = (
-        "reward.url can name a server that has one"
-        if isinstance(job, ExternalJob)
-        else "driver.gpus asks for some"
-    )
+    fix = "driver.gpus asks for some" if job.is_builtin else "reward.url can name a server that has one"
     return [f"{' and '.join(parts)}: no GPU is held for this code, so it sees none; {fix}"]
 
 

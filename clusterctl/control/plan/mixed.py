@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from clusterctl.common.config.external import ExternalJob
-from clusterctl.common.config.ppo import PpoJob
-from clusterctl.common.config.tasks import BuiltinSftJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.control.engines import placement
 from clusterctl.control.jobs.load import LoadedJob
 from clusterctl.control.plan.capacity import ClusterCapacity
@@ -28,8 +26,10 @@ def settle(draft: LoadedJob, survey: ClusterCapacity, attempt: Callable[[LoadedJ
     A job without selectors, on like GPUs or on CPUs, comes back as it is.
     """
     job = draft.shipment.job
+    if not isinstance(job, TrainJob):
+        return Settled(draft, [], [])
     _refuse_unused(job, survey)
-    if not isinstance(job, PpoJob) or isinstance(job, ExternalJob) or not survey.has_names:
+    if not job.is_builtin or not survey.has_names:
         return Settled(draft, [], [])
     choices = Choices(job, survey)
     if not choices.given and len(choices.kinds) < 2:
@@ -60,9 +60,9 @@ def _faults(plan: Plan) -> tuple[bool, int, bool]:
     return plan.outcome.verdict == placement.NEVER, len(plan.problems), plan.tight
 
 
-def _refuse_unused(job: Any, survey: ClusterCapacity) -> None:
-    given = job.placement.on.given if hasattr(job, "placement") else {}
-    if given and isinstance(job, ExternalJob):
+def _refuse_unused(job: TrainJob, survey: ClusterCapacity) -> None:
+    given = job.placement.on.given
+    if given and not job.is_builtin:
         raise BadInput(
             f"[placement.on] is only for the built-in trainer: {job.engine} asks Ray for its GPUs itself; "
             'set engine = "builtin", or remove it and leave the other cards out of `gpus` in the inventory'
@@ -75,10 +75,13 @@ def _refuse_unused(job: Any, survey: ClusterCapacity) -> None:
         raise BadInput(
             "[placement.on] cannot be exported, since Kubernetes chooses the pods' machines; remove it"
         )
-    if isinstance(job, BuiltinSftJob) and (unused := sorted(given.keys() - {"learners"})):
-        raise BadInput(f'task = "sft" has only learners, so it has no placement.on.{unused[0]}; remove it')
+    unused = sorted(given.keys() - {"learners"})
+    if unused and not job.kind.samples:
+        raise BadInput(
+            f'task = "{job.task}" has only learners, so it has no placement.on.{unused[0]}; remove it'
+        )
     if "critics" in given and not job.has_critic:
-        advantage = job.algorithm.advantage
+        advantage = job.sampling.algorithm.advantage
         raise BadInput(
             f'placement.on.critics is set, but algorithm.advantage = "{advantage}" has no critic; remove it'
         )

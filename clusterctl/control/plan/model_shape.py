@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from clusterctl.common.config.job import Job
 from clusterctl.common.config.limits import with_limits
-from clusterctl.common.config.ppo import USUAL_PROMPT, PpoJob
 from clusterctl.common.config.sources import ON_NODE
+from clusterctl.common.config.train_job import USUAL_PROMPT, SamplingJob
 from clusterctl.common.data.model_files import ModelReader, Unknown
 from clusterctl.control.engines.memory import Shape
 from clusterctl.errors import BadRow, Error
@@ -21,7 +21,7 @@ class ModelFiles(ModelReader):
 
     def length(self, job: Job) -> int | None:
         """Returns the longest sequence of a built-in job that leaves that to the model, if it is known."""
-        if not isinstance(job, PpoJob) or job.engine != "builtin" or job.task == "sft":
+        if not isinstance(job, SamplingJob) or not job.is_builtin:
             return None
         if job.agent.max_tokens if job.agent else job.rollout.max_new_tokens:
             return None

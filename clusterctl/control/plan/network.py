@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from clusterctl.common.config.job import Job
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.control.engines import external, placement, sites
 from clusterctl.control.engines.base import Capacity, Settings
 from clusterctl.control.engines.memory import GIB
@@ -51,7 +51,7 @@ def traffic_of(plan: Plan) -> Traffic | None:
 
 def adapted(asked: Job, survey: ClusterCapacity, attempt: Attempt) -> tuple[Settings, list[str]]:
     """Returns the settings that a slow link calls for, of keys that the job leaves out, and their reason."""
-    if not isinstance(asked, PpoJob) or asked.engine != "builtin" or not survey.has_names:
+    if not isinstance(asked, TrainJob) or not asked.is_builtin or not survey.has_names:
         return {}, []
     if not asked.placement.link_gbps and not any(link.is_slow for link in survey.links.values()):
         return {}, []
@@ -120,11 +120,11 @@ def review(plan: Plan, attempt: Attempt) -> None:
         )
 
 
-def _job_of(plan: Plan) -> PpoJob | None:
+def _job_of(plan: Plan) -> TrainJob | None:
     """The plan's job with its likely stage and pass, if the built-in trainer trains it."""
     job = plan.launch and plan.launch.job
     work = plan.demand.workload
-    if not isinstance(job, PpoJob) or job.engine != "builtin" or job.task == "eval" or not work:
+    if not isinstance(job, TrainJob) or not job.is_builtin or not job.kind.trains or not work:
         return None
     if plan.outcome.verdict == placement.NEVER:
         return None
@@ -136,7 +136,7 @@ def _job_of(plan: Plan) -> PpoJob | None:
     return job.model_copy(update={"train": job.train.model_copy(update=likely)})
 
 
-def _link(plan: Plan, job: PpoJob, nodes: set[str]) -> links.Link:
+def _link(plan: Plan, job: TrainJob, nodes: set[str]) -> links.Link:
     """The slowest of these nodes; or of all that could have the job, where Ray chooses among them."""
     if not job.placement.on.given:
         nodes = nodes | {node.name for node in _usable(plan, job)}
@@ -172,7 +172,7 @@ def _fastest(first: Option, others: Iterator[Option] | list[Option]) -> Option:
     return first
 
 
-def _usable(plan: Plan, job: PpoJob) -> list[Capacity]:
+def _usable(plan: Plan, job: TrainJob) -> list[Capacity]:
     """The nodes on which the job may have learners."""
     nodes = sites.within(job.placement.on.learners, plan.survey.nodes)
     return [node for node in nodes if (node.gpus if job.placement.device == "cuda" else node.cpus) >= 1]
@@ -196,11 +196,11 @@ def _layouts(plan: Plan) -> Iterator[Settings]:
     learners = external.counts(None, int(home.gpus) if on_gpus else 1, job.batch)[0]
     sizes: Settings = {"placement.learners": learners, "placement.engines": None}
     on = {"learners": _selector([home])}
-    if job.task != "sft":  # it holds every GPU, so the learners get one node even if none is named
+    if job.kind.samples:  # it holds every GPU, so the learners get one node even if none is named
         pinned = {"placement.on": on | {"engines": _selector(nodes)}} if can_pin else {}
         yield {"placement.mode": "split"} | sizes | pinned
     if learners >= job.placement.tensor_parallel and (can_pin or job.placement.on.given):
-        mode = {} if job.task == "sft" else {"placement.mode": "shared"}
+        mode = {"placement.mode": "shared"} if job.kind.samples else {}
         yield mode | sizes | ({"placement.on": on} if can_pin else {})
 
 
@@ -208,7 +208,7 @@ def _selector(nodes: list[Capacity]) -> str:
     return ",".join(node.name for node in nodes)
 
 
-def _working_seconds(plan: Plan, job: PpoJob) -> float:
+def _working_seconds(plan: Plan, job: TrainJob) -> float:
     """A step's time without the wire, if every sequence is as long as the job allows."""
     layout = job.placement
     train = job.train
@@ -216,12 +216,16 @@ def _working_seconds(plan: Plan, job: PpoJob) -> float:
     memory = min((node.gpu_memory for node in plan.survey.nodes if node.gpu_memory), default=USUAL_GPU_MEMORY)
     speed = GPU_SPEED_FOR_EACH_GIB * memory / GIB if layout.device == "cuda" else CPU_SPEED * layout.cpus
     token = 2 * (plan.shape.parameters if plan.shape else 0) / speed  # seconds in a forward pass
-    passes = (1 + job.has_critic) * ((3 + bool(train.gradient_checkpointing)) * train.ppo_epochs + 1) + (
-        job.algorithm.kl_coef > 0
-    )
-    learning = token * passes * job.rollout.sequences * job.length / (layout.learners + layout.critics)
-    if job.task == "sft":
+    trained_models = 2 if job.has_critic else 1
+    passes_per_epoch = 4 if train.gradient_checkpointing else 3  # a backward pass costs two forward ones
+    passes = trained_models * (passes_per_epoch * train.ppo_epochs + 1)
+    if job.has_reference:
+        passes += 1
+    learning = token * passes * job.sequences_per_step * job.length / (layout.learners + layout.critics)
+    if not job.kind.samples:
         return learning
     samplers = layout.engines * layout.tensor_parallel
-    sampling = token * DECODING_COST * job.rollout.sequences * traffic.most_sampled(job) / samplers
-    return max(learning, sampling) if layout.mode == "split" and job.rollout.lag else learning + sampling
+    sampling = token * DECODING_COST * job.sequences_per_step * traffic.most_sampled(job) / samplers
+    if layout.mode == "split" and job.sampling.rollout.lag:
+        return max(learning, sampling)
+    return learning + sampling

@@ -8,11 +8,12 @@ from functools import partial, reduce
 from typing import Any
 
 from clusterctl.common.config import architecture
-from clusterctl.common.config.external import ExternalJob, SftJob
+from clusterctl.common.config import keys as job_keys
+from clusterctl.common.config.external import ExternalJob
 from clusterctl.common.config.job import Job
 from clusterctl.common.config.load import validate
-from clusterctl.common.config.ppo import PpoJob
 from clusterctl.common.config.sources import ON_NODE, SHIPPED
+from clusterctl.common.config.train_job import SamplingJob, TrainJob
 from clusterctl.common.data import templates
 from clusterctl.common.data.model_files import Unknown
 from clusterctl.control.engines import DRIVER, external, placement
@@ -22,7 +23,6 @@ from clusterctl.control.engines.openrlhf import options as openrlhf_options
 from clusterctl.control.engines.verl import options as verl_options
 from clusterctl.control.jobs import trial
 from clusterctl.control.jobs.load import LoadedJob, about
-from clusterctl.control.jobs.resume import CHANGED_DEFAULTS
 from clusterctl.control.plan import gpu_use, mixed, network, shrink, zero_stage
 from clusterctl.control.plan.capacity import ClusterCapacity
 from clusterctl.control.plan.fit import Plan, size, smallest_change
@@ -38,7 +38,7 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, res
     job = draft.shipment.job
     files = ModelFiles(*draft.model, online)
     shape, unknown = shape_of(_on_head(files, survey))
-    if shape and isinstance(job, PpoJob):
+    if shape and isinstance(job, TrainJob):
         job._planned_length = files.length(job)
     anew = partial(_anew, draft, survey, shape)
     with about(draft.place):
@@ -114,7 +114,8 @@ def _attempt(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, set
     crowding = gpu_use.crowding(launch.job, launch.demand, survey.nodes)
     if crowding:
         plan.problems.append(crowding)
-        plan.demand.moves += [{"placement.mode": "split"}] * isinstance(job, PpoJob)
+        if isinstance(job, SamplingJob):
+            plan.demand.moves.append({"placement.mode": "split"})
     chosen = {key: _value(launch.job, key) if value is None else value for key, value in settings.items()}
     plan.change = {key: value for key, value in chosen.items() if value != _value(job, key)}
     return plan
@@ -146,12 +147,12 @@ def _changed(job: Job, settings: Settings) -> Job:
         document.setdefault(table, {}).pop(name, None)
         document[table] |= {} if value is None else {name: value}
     changed = validate(type(job), document, "")
-    if isinstance(job, PpoJob) and isinstance(changed, PpoJob):
+    if isinstance(job, TrainJob) and isinstance(changed, TrainJob):
         changed._planned_length = job._planned_length
-    for table, keys in CHANGED_DEFAULTS.items():  # a resume may have put in the run's own
-        section = getattr(job, table, None)
-        if section:
-            changed.fill_in(table, **{key: value for key, value in section if key in keys})
+    for key in job_keys.marked(type(job), job_keys.KeptOnResume):  # a resume may have put in the run's own
+        table, name = key.split(".")
+        if getattr(job, table):
+            changed.fill_in(table, **{name: job_keys.value_at(job, key)})
     return changed
 
 
@@ -176,17 +177,21 @@ def _rounds(job: Job, plan: Plan) -> Iterator[Iterator[Settings]]:
 
 def _check_model(plan: Plan, job: Job, files: ModelFiles) -> None:
     """If a file is out of reach here, the cluster repeats its check, still before any GPU is taken."""
+    if not isinstance(job, TrainJob):
+        return
     with contextlib.suppress(Unknown):
-        if isinstance(job, PpoJob) and (reason := architecture.untrainable(files.config())):
+        is_checked = job.is_builtin or job.kind.samples
+        reason = architecture.untrainable(files.config()) if is_checked else None
+        if reason:
             plan.problems.append(f"model.path: the built-in trainer cannot train {files.source}: {reason}")
     with contextlib.suppress(Unknown):
-        if isinstance(job, PpoJob | SftJob) and job.data.template == "chat" and not files.has_chat_template():
+        if job.data.template == "chat" and not files.has_chat_template():
             plan.problems.append(
                 f'data.template is "chat", but {files.source} has no chat template; use an instruct model, '
                 'or a text template such as "Question: {prompt}\\nAnswer:"'
             )
     with contextlib.suppress(Unknown):
-        if isinstance(job, PpoJob | SftJob) and trial.can_try(job) and not getattr(job, "agent", None):
+        if trial.can_try(job) and not job.agent:
             warnings = templates.chat_template_warnings(job.data)
             plan.warnings += warnings if warnings and files.has_chat_template() else []
 
@@ -194,7 +199,7 @@ def _check_model(plan: Plan, job: Job, files: ModelFiles) -> None:
 def _check_checkpoints(plan: Plan, job: Job, resume: bool) -> None:
     """The built-in trainer sends its state to the driver. In the others, every rank writes its own."""
     inventory = plan.survey.inventory
-    if inventory.cluster.storage or not isinstance(job, PpoJob | SftJob):
+    if inventory.cluster.storage or not isinstance(job, TrainJob):
         return
     most = max(1, len(inventory.managed)) if not inventory.cluster.address else 1
     if "copies" in job.checkpoint.model_fields_set and job.checkpoint.copies > most:
@@ -224,22 +229,17 @@ def _check_options(plan: Plan, job: Job, other_version: bool) -> None:
     if job.engine == "verl":
         faults = verl_options.problems(plan.demand.options, "VERL_USE_EXTERNAL_MODULES" in job.env, job.extra)
     else:
-        faults = openrlhf_options.problems(plan.demand.options, isinstance(job, SftJob), "extra.", job.extra)
+        faults = openrlhf_options.problems(plan.demand.options, job.task == "sft", "extra.", job.extra)
     (plan.warnings if other_version else plan.problems).extend(faults)
 
 
 def _check_values(plan: Plan, job: Job) -> None:
     """Finds what `import` could not fill in. A path on the nodes may really hold a $."""
-    if not isinstance(job, PpoJob | SftJob):
+    if not isinstance(job, TrainJob):
         return
-    reward = getattr(job, "reward", None)
-    values: list[tuple[str, Any]] = [
-        ("model.path", job.model.path),
-        *(("data.train", source) for source in job.data.sources),
-    ]
-    values += [("data.eval", source) for source in job.data.eval_sets.values()]
-    values += [("reward.model", reward and reward.model)]
-    values += [("reward.url", reward and reward.url), ("reward.function", reward and reward.function)]
+    values: list[tuple[str, Any]] = [(key, source) for key, _, source in job_keys.input_sources(job)]
+    if job.reward and job.reward.url:
+        values.append(("reward.url", job.reward.url))
     values += [(f"extra.{name}", value) for name, value in getattr(job, "extra", {}).items()]
     for key, value in values:
         if external.unresolved(key, value) and (key.startswith("extra.") or not value.startswith(SHIPPED)):
@@ -263,7 +263,7 @@ def _check_disk(plan: Plan) -> None:
 
 def _check_runtime(plan: Plan, job: Job, known: str | None) -> bool:
     """Returns whether the job may get another version of its trainer than `known`."""
-    if not isinstance(job, PpoJob | SftJob) or job.pip:
+    if not isinstance(job, TrainJob) or job.pip:
         return any(getattr(job, "engine", "") in line.lower() for line in job.pip)
     engine = job.engine
     installed = plan.survey.installed
@@ -282,13 +282,12 @@ def _check_runtime(plan: Plan, job: Job, known: str | None) -> bool:
             )
             return True
     elif runtime.preset not in (None, engine) and not runtime.packages:
-        (plan.warnings if job.task == "eval" else plan.problems).append(  # `eval` takes any engine's job
-            f'engine is "{engine}", but the cluster runs the preset "{runtime.preset}"; {fix}'
-        )
+        faults = plan.problems if job.kind.trains else plan.warnings  # `eval` takes any engine's job
+        faults.append(f'engine is "{engine}", but the cluster runs the preset "{runtime.preset}"; {fix}')
     return False
 
 
-def _check_quantizer(plan: Plan, job: PpoJob | SftJob) -> None:
+def _check_quantizer(plan: Plan, job: TrainJob) -> None:
     installed = plan.survey.installed
     if job.model.quantization and installed and installed("bitsandbytes") is None:
         plan.problems.append(

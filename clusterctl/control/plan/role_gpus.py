@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from clusterctl.common.config.placement import On
-from clusterctl.common.config.ppo import PpoJob
-from clusterctl.common.config.tasks import BuiltinSftJob, EvalJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.control.engines import builtin, external
 from clusterctl.control.engines.base import Capacity, Gpu
 from clusterctl.control.plan.capacity import ClusterCapacity
@@ -28,7 +27,7 @@ class Roles(NamedTuple):
 class Choices:
     """The ways to give cards to the roles that the job has no selector for."""
 
-    def __init__(self, job: PpoJob, survey: ClusterCapacity) -> None:
+    def __init__(self, job: TrainJob, survey: ClusterCapacity) -> None:
         self._job = job
         self._survey = survey
         wanted = job.placement
@@ -43,7 +42,7 @@ class Choices:
 
     def ways(self) -> Iterator[Roles]:
         """Yields them best first, and at least one."""
-        if isinstance(self._job, EvalJob):
+        if not self._job.kind.trains:
             sets = [self.given["engines"]] if self.given else [*self._engine_sets(self._all), self._all]
             yield from (Roles(NOWHERE, engines, NOWHERE, "shared") for engines in sets)
             return
@@ -88,7 +87,7 @@ class Choices:
         return [learners, *self._kinds_of(spare), *([learners | spare] if spare else [])]
 
     def _engines_beside(self, learners: Cards, critics: Cards) -> Iterator[tuple[Cards, str]]:
-        if isinstance(self._job, BuiltinSftJob):
+        if not self._job.kind.samples:
             yield NOWHERE, "shared"
             return
         engines = self.given.get("engines")
@@ -121,8 +120,11 @@ class Choices:
     @cached_property
     def _uses_vllm(self) -> bool:
         """Offline, only a preset is known to have none: on a cluster with a card that is too old for it."""
-        if self._job.rollout.backend != "auto":
-            return self._job.rollout.backend == "vllm"
+        if not self._job.kind.samples:
+            return False
+        backend = self._job.sampling.rollout.backend
+        if backend != "auto":
+            return backend == "vllm"
         if self._survey.installed:
             return self._survey.installed("vllm") is not None
         runtime = self._survey.inventory.runtime
@@ -131,7 +133,7 @@ class Choices:
 
     def with_leftovers(self, roles: Roles, plan: Plan) -> Roles | None:
         """Lets the engines also have the cards of the learners' set that no learner takes."""
-        assert plan.launch and isinstance(plan.launch.job, PpoJob)
+        assert plan.launch and isinstance(plan.launch.job, TrainJob)
         layout = plan.launch.job.placement
         is_open = not self.given and not self._job.placement.engines
         taken = (layout.learners or 0) + layout.critics
@@ -143,7 +145,7 @@ class Choices:
             return roles._replace(engines=roles.engines | self._sampling(roles.learners))
         return None
 
-    def job_with(self, roles: Roles) -> PpoJob:
+    def job_with(self, roles: Roles) -> TrainJob:
         job = self._job
         sites = {role: getattr(roles, role).sites or None for role in On.model_fields}
         changes: dict[str, Any] = {"on": On(**sites)}

@@ -2,14 +2,14 @@
 
 import itertools
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.control.engines.base import Capacity
 from clusterctl.control.engines.memory import CRITIC, POLICY, SAMPLER
 from clusterctl.control.plan.fit import Plan
 from clusterctl.control.plan.traffic import Seating
 
 
-def of(plan: Plan, job: PpoJob) -> Seating:
+def of(plan: Plan, job: TrainJob) -> Seating:
     """The plan must have a layout that can be placed."""
     nodes = plan.survey.nodes
     layout = job.placement
@@ -21,7 +21,7 @@ def of(plan: Plan, job: PpoJob) -> Seating:
         learners, critics, engines = _packed(plan, job)
     else:
         learners, critics, engines = _spread(nodes, job)
-    return Seating(head, learners, critics or learners, [] if job.task == "sft" else engines)
+    return Seating(head, learners, critics or learners, engines if job.kind.samples else [])
 
 
 def _as_drawn(plan: Plan, *roles: str) -> list[str]:
@@ -35,7 +35,7 @@ def _as_drawn(plan: Plan, *roles: str) -> list[str]:
     ]
 
 
-def _packed(plan: Plan, job: PpoJob) -> tuple[list[str], list[str], list[str]]:
+def _packed(plan: Plan, job: TrainJob) -> tuple[list[str], list[str], list[str]]:
     """The trainer pools its GPUs, and gives the learners those of the fullest nodes."""
     layout = job.placement
     held = _as_drawn(plan, POLICY, CRITIC, SAMPLER)
@@ -47,7 +47,7 @@ def _packed(plan: Plan, job: PpoJob) -> tuple[list[str], list[str], list[str]]:
     return learners, others[: layout.critics], sampling[: layout.engines * layout.tensor_parallel]
 
 
-def _spread(nodes: list[Capacity], job: PpoJob) -> tuple[list[str], list[str], list[str]]:
+def _spread(nodes: list[Capacity], job: TrainJob) -> tuple[list[str], list[str], list[str]]:
     """On CPUs, Ray deals the bundles out to the nodes in turn."""
     layout = job.placement
     assert layout.learners and layout.engines and layout.cpus

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.control.engines import external, placement
 from clusterctl.control.engines.base import Settings
 from clusterctl.control.plan.fit import Plan
@@ -13,7 +13,7 @@ from clusterctl.control.plan.fit import Plan
 def with_smaller(plan: Plan, attempt: Callable[[Settings], Plan], resume: bool) -> Plan:
     """Adds the layouts to the plan's launch. A resume that no longer fits takes the first of them."""
     job = plan.launch and plan.launch.job
-    assert isinstance(job, PpoJob)
+    assert isinstance(job, TrainJob)
     found = [one for one in map(attempt, _layouts(job)) if one.fits and one.tight <= plan.tight]
     if resume and found and plan.outcome.verdict == placement.NEVER:
         plan, *found = found
@@ -21,7 +21,9 @@ def with_smaller(plan: Plan, attempt: Callable[[Settings], Plan], resume: bool) 
         plan.warnings.append("the live nodes cannot hold its [placement], so it shrinks, with the same batch")
     assert plan.launch
     smaller = [one.launch for one in found if one.launch]
-    counts = dict.fromkeys(str(one.job.placement.learners) for one in smaller if isinstance(one.job, PpoJob))
+    counts = dict.fromkeys(
+        str(one.job.placement.learners) for one in smaller if isinstance(one.job, TrainJob)
+    )
     if smaller:
         note = f"learners if a node stays away: {' or '.join(counts)}"
         plan.launch = replace(plan.launch, smaller=smaller, notes=[*plan.launch.notes, note])
@@ -33,7 +35,7 @@ def with_smaller(plan: Plan, attempt: Callable[[Settings], Plan], resume: bool) 
     return plan
 
 
-def _layouts(job: PpoJob) -> list[Settings]:
+def _layouts(job: TrainJob) -> list[Settings]:
     """Returns the smaller layouts, first those whose slowest side keeps the largest share of its GPUs."""
     now = job.placement
     assert now.learners and now.engines
@@ -50,7 +52,7 @@ def _layouts(job: PpoJob) -> list[Settings]:
     ]
 
 
-def _sizes(job: PpoJob, learners: int, engines: int) -> Iterator[tuple[int, int, int]]:
+def _sizes(job: TrainJob, learners: int, engines: int) -> Iterator[tuple[int, int, int]]:
     """Yields numbers of learners, engines and critics. In split mode, the engines are halved in turn."""
     now = job.placement
     for fewer in external.counts(None, learners, job.batch):

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from clusterctl.common.config.ppo import MICRO_TOKENS, USUAL_PROMPT, PpoJob
+from clusterctl.common.config.train_job import MICRO_TOKENS, USUAL_PROMPT, TrainJob
 from clusterctl.control.engines.memory import Shape
 from clusterctl.control.plan.links import Link
 
@@ -59,7 +59,7 @@ class Traffic:
         return 8 * flow.busiest / (1e9 * self.link.gbps)
 
 
-def of_step(job: PpoJob, shape: Shape, seats: Seating, link: Link) -> Traffic:
+def of_step(job: TrainJob, shape: Shape, seats: Seating, link: Link) -> Traffic:
     """`job` has its placement and its ZeRO stage filled in, and on GPUs its pass."""
     step = _Step(job, shape)
     flows = {"the policy's updates": step.updates(seats.learners)}
@@ -68,18 +68,20 @@ def of_step(job: PpoJob, shape: Shape, seats: Seating, link: Link) -> Traffic:
     if job.train.zero_stage == 3:
         flows["old log-probs"] = step.forward(seats.learners, is_trained=True).times(step.old_share)
         reference = step.forward(seats.learners, is_trained=job.train.lora_rank > 0)
-        flows["the reference"] = reference.times(job.algorithm.kl_coef > 0)
+        flows["the reference"] = reference.times(job.has_reference)
         flows["values"] = step.forward(seats.critics, is_trained=True).times(job.has_critic)
     flows["the weight sync"] = step.sync(seats)
     flows["tokens"] = step.tokens(seats)
     return Traffic({name: flow for name, flow in flows.items() if flow.total}, link)
 
 
-def most_sampled(job: PpoJob) -> int:
+def most_sampled(job: TrainJob) -> int:
     """Of one sequence's tokens. A model that thinks first has longer responses than the job says."""
-    if job.agent or job.task == "sft":
-        return job.length if job.task == "sft" else job.most_sampled
-    return max(job.most_sampled, job.length - (job.data.max_prompt_tokens or USUAL_PROMPT))
+    if not job.kind.samples:
+        return job.length
+    if job.agent:
+        return job.sampling.most_sampled
+    return max(job.sampling.most_sampled, job.length - (job.data.max_prompt_tokens or USUAL_PROMPT))
 
 
 def _ring(ranks: list[str]) -> Crossing:
@@ -90,12 +92,12 @@ def _ring(ranks: list[str]) -> Crossing:
 
 
 class _Step:
-    def __init__(self, job: PpoJob, shape: Shape) -> None:
+    def __init__(self, job: TrainJob, shape: Shape) -> None:
         self.job = job
         self.shape = shape
         train = job.train
         self.weight_bytes = 4 if job.in_fp32 else 2
-        self.minibatches = job.rollout.sequences / job.batch
+        self.minibatches = job.sequences_per_step / job.batch
         self.trained = shape.adapter_parameters(train.lora_rank, train.lora_targets) or shape.parameters
         self.split = shape.parameters - _kept_whole(shape)  # what ZeRO-3 gathers for a pass
         self.sampled = most_sampled(job)
@@ -104,7 +106,9 @@ class _Step:
     @property
     def old_share(self) -> float:
         """The share of the minibatches that need a pass for their old log-probs."""
-        algorithm = self.job.algorithm
+        if not self.job.kind.samples:
+            return 0
+        algorithm = self.job.sampling.algorithm
         if algorithm.old_logprobs == "sampler":
             return 0
         return 1 if algorithm.kl_coef and algorithm.kl_place == "reward" else 1 - 1 / self.minibatches
@@ -122,7 +126,7 @@ class _Step:
     @property
     def length(self) -> float:
         """A sequence's tokens, with its share of the group's prompt."""
-        return self.sampled + (self.job.length - self.sampled) / self.job.rollout.samples
+        return self.sampled + (self.job.length - self.sampled) / self.job.sequences_per_row
 
     def updates(self, ranks: list[str]) -> Crossing:
         """An all-reduce is two rings. A reduce-scatter is one, but Gloo makes an all-reduce of it."""
@@ -148,9 +152,9 @@ class _Step:
 
     def sync(self, seats: Seating) -> Crossing:
         job = self.job
-        transfer = self.job.rollout.weight_transfer
         if not seats.engines:
             return Crossing()
+        transfer = job.sampling.rollout.weight_transfer
         size: float = self.weight_bytes * self.trained
         of_model = job.placement.mode == "split" and not job.train.lora_rank
         by_patches = of_model and transfer in ("auto", "patches")
@@ -166,10 +170,10 @@ class _Step:
         """The packs that the driver sends to the ranks on other nodes, for each of their passes."""
         job = self.job
         epochs = self.job.train.ppo_epochs
-        rounds = [(seats.learners, epochs + self.old_share + (job.algorithm.kl_coef > 0))]
+        rounds = [(seats.learners, epochs + self.old_share + (job.has_reference))]
         rounds += [(seats.critics, epochs + 1)] * job.has_critic
         away = sum(count * (1 - ranks.count(seats.head) / len(ranks)) for ranks, count in rounds)
-        size = job.rollout.sequences * (TOKEN_BYTES * self.length + SAMPLED_BYTES * self.sampled)
+        size = job.sequences_per_step * (TOKEN_BYTES * self.length + SAMPLED_BYTES * self.sampled)
         return Crossing(size, size).times(away)
 
 

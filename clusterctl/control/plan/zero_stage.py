@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.control.engines.base import Launch
 from clusterctl.control.engines.memory import POLICY, Shape
 from clusterctl.control.engines.workload import workload_of
@@ -15,7 +15,7 @@ def judged(launch: Launch, survey: ClusterCapacity, shape: Shape | None) -> Plan
     job = launch.job
     plan = judge(launch.demand, survey, shape)
     plan.launch = launch
-    if not isinstance(job, PpoJob) or job.task == "eval" or job.train.zero_stage is not None:
+    if not isinstance(job, TrainJob) or not job.kind.trains or job.train.zero_stage is not None:
         return plan
     stages = job.zero_stages
     if len(stages) == 1:
@@ -41,7 +41,7 @@ def _knows_memory(plan: Plan) -> bool:
     return has_gpus and any(node.gpu_memory for node in plan.survey.nodes)
 
 
-def _at_stage(plan: Plan, job: PpoJob) -> Plan:
+def _at_stage(plan: Plan, job: TrainJob) -> Plan:
     assert plan.launch
     demand = replace(plan.demand, workload=workload_of(job))
     found = judge(demand, plan.survey, plan.shape, plan.outcome)

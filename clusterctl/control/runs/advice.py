@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.control import engines
 from clusterctl.control.engines.base import Settings
 from clusterctl.control.runs import pace
@@ -35,7 +35,7 @@ class Advice:
         return f"{change} would be about {self.speed_up:.1f}x as fast: {self.reason}"
 
 
-def advise(job: PpoJob, curves: pace.Curves, steps: int, first_step: int = 1) -> Advice | None:
+def advise(job: SamplingJob, curves: pace.Curves, steps: int, first_step: int = 1) -> Advice | None:
     """`steps` is the length of the run, and `first_step` the first of its latest attempt."""
     typical = pace.typical_steps(curves, first_step)
     if len(typical) < LEAST_STEPS or steps < 1:
@@ -54,7 +54,7 @@ def advise(job: PpoJob, curves: pace.Curves, steps: int, first_step: int = 1) ->
     return best if best and best.speed_up >= WORTHWHILE else None
 
 
-def _lag(job: PpoJob, mean: Means) -> Iterator[Candidate]:
+def _lag(job: SamplingJob, mean: Means) -> Iterator[Candidate]:
     """A lag of n spreads the longest response over n + 1 steps, and lets split sides work at once."""
     lag = job.rollout.lag
     sampling = mean["time/generate"]
@@ -72,7 +72,7 @@ def _lag(job: PpoJob, mean: Means) -> Iterator[Candidate]:
         yield min(sampling, learning), more, "samplers and learners take turns"
 
 
-def _split(job: PpoJob, mean: Means) -> Iterator[Candidate]:
+def _split(job: SamplingJob, mean: Means) -> Iterator[Candidate]:
     """Shares out the same GPUs anew. A side that grows is taken to gain half of what it could."""
     layout = job.placement
     idle = (mean["idle/learners"], mean["idle/samplers"])
@@ -99,7 +99,7 @@ def _split(job: PpoJob, mean: Means) -> Iterator[Candidate]:
             yield seconds(*now) - seconds(learners, samplers), change, f"the {side} are often idle"
 
 
-def _sampler(job: PpoJob, mean: Means) -> Iterator[Candidate]:
+def _sampler(job: SamplingJob, mean: Means) -> Iterator[Candidate]:
     if job.placement.device == "cpu":
         return
     if job.rollout.backend == "transformers":
@@ -108,7 +108,7 @@ def _sampler(job: PpoJob, mean: Means) -> Iterator[Candidate]:
         yield GRAPHS_SAVE * mean["time/generate"], {"rollout.enforce_eager": False}, "vLLM has no CUDA graphs"
 
 
-def _reward(job: PpoJob, mean: Means) -> Iterator[Candidate]:
+def _reward(job: SamplingJob, mean: Means) -> Iterator[Candidate]:
     """Only the scoring that outlasts the learners' passes without gradients holds a step up."""
     reward = job.reward
     if not reward or reward.model or (reward.rule and "workers" not in reward.model_fields_set):
@@ -122,7 +122,7 @@ def _reward(job: PpoJob, mean: Means) -> Iterator[Candidate]:
     yield saved, {"reward.workers": workers}, "steps wait for their scores"
 
 
-def _intervals(job: PpoJob, curves: pace.Curves, steps: int) -> Iterator[Candidate]:
+def _intervals(job: SamplingJob, curves: pace.Curves, steps: int) -> Iterator[Candidate]:
     timed = {name: curve for name, curve in curves.items() if name != "time/generate"}  # no guesses
     for table, key, now, what in (
         ("train", "eval_every", job.train.eval_every, "evaluations"),

@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from clusterctl.common.config import sources
-from clusterctl.common.config.external import flatten
+from clusterctl.common.config import job_classes, keys, sources
 from clusterctl.common.config.inventory import Inventory
 from clusterctl.common.config.job import Job
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder import protocol
 from clusterctl.common.runfolder.spec import CopiesSpec
 from clusterctl.control import console
@@ -33,7 +32,7 @@ def spec_for(inventory: Inventory, job: Job) -> CopiesSpec | None:
     """Says where the runner keeps copies. They go only to nodes from which `restore` can read them."""
     if inventory.cluster.storage or inventory.cluster.address:
         return None
-    if not isinstance(job, PpoJob) or job.engine != "builtin" or job.checkpoint.copies == 1:
+    if not isinstance(job, TrainJob) or not job.is_builtin or job.checkpoint.copies == 1:
         return None
     folders = {name: runs_dir(inventory, name) for name in inventory.managed if name != inventory.head}
     return {"count": job.checkpoint.copies - 1, "folders": folders} if folders else None
@@ -167,11 +166,11 @@ def _spread(key: str, path: str, hosts: list[Host]) -> None:
 
 def _on_nodes(job: dict[str, object]) -> Iterator[tuple[str, str]]:
     """Yields the key and the path of each input that the job reads from the nodes."""
-    for key, value in flatten({table: job.get(table) for table in ("model", "data", "reward", "agent")}):
-        for source in value if isinstance(value, list) else [value]:
-            if isinstance(source, str) and source.startswith(sources.ON_NODE):
-                path = source.removeprefix(sources.ON_NODE)
-                yield key, path.rpartition(":")[0] if key in ("reward.function", "agent.class") else path
+    for key, marker in keys.marked(job_classes.stored_class(job), keys.NamesInput).items():
+        for place, value in keys.flatten({key: keys.value_at(job, key)}):
+            for source in value if isinstance(value, list) else [value]:
+                if isinstance(source, str) and source.startswith(sources.ON_NODE):
+                    yield place, marker.path_in(source.removeprefix(sources.ON_NODE))
     for path in re.findall(
         rf'[" ]{sources.ON_NODE}([~/][^\s"\[;]*)', json.dumps(job.get("pip"), ensure_ascii=False)
     ):

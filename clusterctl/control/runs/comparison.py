@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from clusterctl.common.config.external import ExternalPpoJob, flatten
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config import job_classes
+from clusterctl.common.config.keys import flatten, with_added_keys
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.runfolder import protocol, record
 from clusterctl.common.runfolder.record import Record
 from clusterctl.common.runfolder.redact import without_passwords
@@ -21,13 +22,6 @@ from clusterctl.runner.record import attempts
 FileHashes = dict[str, str]  # by the name of a shipped file
 FILES_SHOWN = 10
 TRAINER_FILES_SHOWN = 3
-# What a job of release 0.1 meant without these keys.
-_ADDED_KEYS: dict[str, Any] = {"reward.on_error": "fail", "rollout.stop": []}
-_ADDED_KEYS |= {"algorithm.loss": "ppo", "algorithm.overlong_tokens": 0, "algorithm.overlong_penalty": 1.0}
-_ADDED_KEYS |= {"rollout.lag": 0, "rollout.refill": False, "rollout.refill_rounds": 10}
-_ADDED_KEYS |= {"task": "ppo", "rollout.eval_samples": 1, "rollout.balance": True}
-_ADDED_KEYS |= {"algorithm.old_logprobs": "learners"}
-_ADDED_KEYS |= {"checkpoint.copies": 2, "recovery.shrink": False, "priority": 0, "data.overlap": "allow"}
 
 
 @dataclass(frozen=True)
@@ -66,12 +60,14 @@ def stored_job(store: Store, folder: str) -> dict[str, Any]:
     return stored if isinstance(stored.get("job"), dict) else {}
 
 
-def ppo_job(stored: dict[str, Any]) -> PpoJob | None:
+def ppo_job(stored: dict[str, Any]) -> SamplingJob | None:
     """Returns the job of a job.json as it was planned, or None if it is of another kind or release."""
     document = stored.get("job", {})
     try:
-        job = (PpoJob if document.get("engine") == "builtin" else ExternalPpoJob).model_validate(document)
+        job = job_classes.stored_class(document).model_validate(document)
     except ValidationError:
+        return None
+    if not isinstance(job, SamplingJob) or not job.kind.trains:
         return None
     if job.reward and "reward.workers" not in dict(flatten(stored.get("asked") or {})):
         job.reward.model_fields_set.discard("workers")  # the planner chose them
@@ -142,7 +138,8 @@ def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> list[str]
     """Returns a line for each setting that differs. A variable's value may be a password, so is left out."""
     old = dict(flatten(before))
     new = dict(flatten(after))
-    old |= {key: value for key, value in _ADDED_KEYS.items() if key in new and key not in old}
+    implied = with_added_keys(job_classes.stored_class(before), before) if before else {}
+    old |= {key: value for key, value in flatten(implied) if key in new and key not in old}
 
     def shown(value: Any) -> str:
         return "not set" if value is None else json.dumps(without_passwords(value), ensure_ascii=False)

@@ -3,7 +3,7 @@
 import math
 from statistics import fmean
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.control.runs.metrics import Curve
 
 Curves = dict[str, Curve]
@@ -48,7 +48,7 @@ def recent_mean(curves: Curves, *names: str) -> float | None:
     return fmean(curve[step] for step in sorted(curve)[-3:]) if curve else None
 
 
-def pauses(job: PpoJob, curves: Curves, step: int, steps: int) -> float:
+def pauses(job: SamplingJob, curves: Curves, step: int, steps: int) -> float:
     """The seconds of the evaluations and the saves that follow the steps after `step`."""
 
     def multiples(interval: int) -> int:  # before the last step, which has both anyway
@@ -65,7 +65,9 @@ def pauses(job: PpoJob, curves: Curves, step: int, steps: int) -> float:
     return evaluations * (evaluating or 0) + (1 + multiples(saves)) * (saving or 0)
 
 
-def seconds_left(job: PpoJob | None, curves: Curves, step: int, steps: int, first_step: int) -> float | None:
+def seconds_left(
+    job: SamplingJob | None, curves: Curves, step: int, steps: int, first_step: int
+) -> float | None:
     """From the end of `step`. Without a job's intervals, pauses are taken to come as often as so far."""
     seconds = step_seconds(curves)
     typical = typical_steps(curves, first_step)

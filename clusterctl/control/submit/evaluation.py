@@ -3,25 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from clusterctl.common.config import sources
+from clusterctl.common.config import job_classes, keys, sources
+from clusterctl.common.config.evaluation import EvalData, EvalJob
 from clusterctl.common.config.load import override
+from clusterctl.common.config.tasks import TASKS
 from clusterctl.control.jobs import inputs, load
 from clusterctl.control.submit import submit
 from clusterctl.errors import BadInput
 
-# What the built-in trainer takes of a job for OpenRLHF or verl.
-PORTABLE = ("format", "name", "working_dir", "env", "secrets", "pip", "model", "data", "reward", "rollout")
+# The keys of a job for OpenRLHF or verl that are about its training run, and that `eval` leaves behind.
+_NOT_PORTABLE = {"engine", "task", "agent", "algorithm", "train", "placement", "checkpoint"}
+_NOT_PORTABLE |= {"priority", "recovery", "driver", "wandb"}
 
 
 def read(path: Path, model: str | None, settings: Sequence[str], inputs_dir: str | None) -> load.LoadedJob:
     """The run is named NAME-eval, so that the job's name still means the run that trained."""
     document = submit.read_document(path)
     if document.get("engine") in ("openrlhf", "verl"):
-        width = isinstance(layout := document.get("placement"), dict) and layout.get("tensor_parallel")
-        document = {key: document[key] for key in PORTABLE if key in document}
-        document |= {"placement": {"tensor_parallel": width}} if width else {}
-    if isinstance(name := document.get("name", "job"), str) and document.get("task") != "eval":
+        document = _for_builtin_trainer(document)
+    name = document.get("name", "job")
+    if isinstance(name, str) and document.get("task") != "eval":
         document["name"] = f"{name[:35]}-eval"
     for setting in settings:
         override(document, setting)
@@ -30,16 +33,36 @@ def read(path: Path, model: str | None, settings: Sequence[str], inputs_dir: str
             f"{path}: `eval` needs a job with data.eval; to score another job's model, "
             "name such a job and add --model run:ID"
         )
-    if document.get("task") == "sft":  # its rows are sampled from, and the keys of its loss mean nothing
-        document.pop("checkpoint", None)
-        if isinstance(data := document["data"], dict):
-            data.pop("max_tokens", None)
+    _drop_supervised_keys(document)
     if model is not None:
         document["model"] = {"path": from_here(model)}  # the file's other keys are of another model
         for setting in (one for one in settings if one.startswith("model.quantization")):
             override(document, setting)
     loaded = load.make(document | {"task": "eval"}, (), path.parent, str(path), inputs_dir, file=path)
     return replace(loaded, settings=[*settings, *([f"model.path={model}"] if model else [])])
+
+
+def _for_builtin_trainer(document: dict[str, Any]) -> dict[str, Any]:
+    """Returns what the built-in trainer can take of a job for OpenRLHF or verl."""
+    portable = EvalJob.model_fields.keys() - _NOT_PORTABLE
+    kept = {key: value for key, value in document.items() if key in portable}
+    width = keys.value_at(document, "placement.tensor_parallel")
+    if width:
+        kept["placement"] = {"tensor_parallel": width}
+    return kept
+
+
+def _drop_supervised_keys(document: dict[str, Any]) -> None:
+    """Removes the keys that only the loss of a task such as SFT uses, since `eval` samples from its rows."""
+    kind = TASKS.get(str(document.get("task")))
+    if not kind or kind.samples:
+        return
+
+    document.pop("checkpoint", None)
+    data_class = keys.table_class(job_classes.builtin_class(kind).model_fields["data"])
+    if data_class and isinstance(document["data"], dict):
+        for key in data_class.model_fields.keys() - EvalData.model_fields.keys():
+            document["data"].pop(key, None)
 
 
 def from_here(model: str) -> str:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from clusterctl.common.config.ppo import PpoJob, Train
-from clusterctl.common.config.tasks import EvalJob
+from clusterctl.common.config.evaluation import EvalJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.training import Train
 from clusterctl.common.data import lora_merge, offline_imports
 from clusterctl.errors import BadInput
 from clusterctl.trainer import private

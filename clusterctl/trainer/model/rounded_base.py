@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from clusterctl.common.config.ppo import Train
+from clusterctl.common.config.training import Train
 from clusterctl.common.data import lora_merge
 from clusterctl.common.runfolder import protocol
 from clusterctl.errors import BadInput

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from clusterctl.common.config.ppo import Train
+from clusterctl.common.config.training import Train
 from clusterctl.trainer import private
 
 STEP = "step"  # Adam's count of updates

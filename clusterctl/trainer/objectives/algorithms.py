@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from clusterctl.common.config.ppo import Algorithm, Train
+from clusterctl.common.config.training import Algorithm, Train
 
 MAX_LOG_RATIO = 20.0
 MAX_RESPONSE_LOG_RATIO = 10.0

@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clusterctl.common.config.ppo import MICRO_TOKENS, PpoJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import MICRO_TOKENS
 from clusterctl.trainer.model import packing
 from clusterctl.trainer.model.forward_pass import ForwardPass
 from clusterctl.trainer.model.groups import Group, plan_groups

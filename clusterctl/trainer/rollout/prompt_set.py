@@ -13,7 +13,8 @@ import transformers
 
 from clusterctl.common.config import architecture
 from clusterctl.common.config.limits import LONGEST_EPISODE, NO_LIMIT, with_limits
-from clusterctl.common.config.ppo import DEFAULT_STEPS, PpoJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import DEFAULT_STEPS
 from clusterctl.common.data.model_files import ModelReader
 from clusterctl.common.data.prompts import Prompt, PromptBuilder
 from clusterctl.common.data.sets import fits, load_sets

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from clusterctl.common.config.tasks import EvalJob
+from clusterctl.common.config.evaluation import EvalJob
 from clusterctl.common.data.prompts import Prompt
 from clusterctl.common.runfolder import protocol, records
 from clusterctl.common.runfolder.records import Metrics, note, timed, warn

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clusterctl.common.config.ppo import Rollout
+from clusterctl.common.config.training import Rollout
 from clusterctl.trainer.model import logprobs
 from clusterctl.trainer.sampling import PollResult, Request, Response
 from clusterctl.trainer.sampling.cpu_cache import SharedPromptCache

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clusterctl.common.config.ppo import Placement
+from clusterctl.common.config.placement import Placement
 from clusterctl.trainer.workers.slot import RoleSlots, Slot
 
 

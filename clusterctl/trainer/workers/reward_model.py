@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from clusterctl.common.config.ppo import Reward
+from clusterctl.common.config.reward import Reward
 from clusterctl.rewards import load_scorer
 from clusterctl.rewards.base import Completion, Grade
 from clusterctl.trainer.model import attention

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from clusterctl.common.config.tasks import builtin_job
+from clusterctl.common.config.job_classes import builtin_job
 from clusterctl.common.data.model_files import ModelReader
 from clusterctl.common.data.prompts import PromptBuilder
 from clusterctl.common.data.sets import load_sets

@@ -14,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from clusterctl.common.config.ppo import Data
+from clusterctl.common.config.data import Data
 from clusterctl.common.data import rows
 from clusterctl.common.data.tables import read_table
 from clusterctl.errors import BadInput
@@ -301,7 +301,7 @@ def test_the_limit_is_not_on_an_object_that_wraps_the_rows(write, short_rows, in
 CAPPED = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
-from clusterctl.common.config.ppo import Data
+from clusterctl.common.config.data import Data
 from clusterctl.common.data.tables import read_table
 from clusterctl.errors import BadInput
 try:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.common.config.ppo import Data
+from clusterctl.common.config.data import Data
 from clusterctl.common.data import templates
 from clusterctl.common.data.model_files import ModelReader
 from clusterctl.common.data.tokenizer import from_files

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from clusterctl.common.config.tasks import EvalJob
+from clusterctl.common.config.evaluation import EvalJob
 from clusterctl.control.jobs import run_sources
 from clusterctl.control.runs.runs import Run, check_removable
 from clusterctl.control.submit import evaluation, submit

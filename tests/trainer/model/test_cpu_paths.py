@@ -7,7 +7,7 @@ import transformers
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
-from clusterctl.common.config.ppo import Rollout, Train
+from clusterctl.common.config.training import Rollout, Train
 from clusterctl.trainer.model import cpu, cpu_attention, networks, packing
 from clusterctl.trainer.model.kernels import on_cpu
 from clusterctl.trainer.model.packing import Pack, Prefix

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 from torch.testing import assert_close
 
-from clusterctl.common.config.ppo import Train
+from clusterctl.common.config.training import Train
 from clusterctl.trainer.model import lora, networks
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.model.weights import AdapterWeights

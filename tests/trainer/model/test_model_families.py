@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch.testing import assert_close
 
-from clusterctl.common.config.ppo import Rollout, Train
+from clusterctl.common.config.training import Rollout, Train
 from clusterctl.common.runfolder import protocol
 from clusterctl.errors import BadInput
 from clusterctl.trainer.model import forward_pass, networks

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from clusterctl.common.config.ppo import Rollout, Train
+from clusterctl.common.config.training import Rollout, Train
 from clusterctl.errors import BadInput
 from clusterctl.trainer.model import attention, logprobs, lora, networks
 from clusterctl.trainer.model.packing import Pack

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from clusterctl.common.config.ppo import Train
+from clusterctl.common.config.training import Train
 from clusterctl.trainer.model import activations, attention, logprobs, networks
 from clusterctl.trainer.model.packing import Pack, Prefix
 from tests.trainer import families, tiny

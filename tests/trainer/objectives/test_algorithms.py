@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
-from clusterctl.common.config.ppo import Algorithm, Train
+from clusterctl.common.config.training import Algorithm, Train
 from clusterctl.trainer.objectives import algorithms
 
 

@@ -10,7 +10,8 @@ import torch
 from pydantic import ValidationError
 from torch.testing import assert_close
 
-from clusterctl.common.config.ppo import Algorithm, PpoJob
+from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.training import Algorithm
 from clusterctl.rewards.base import Grade
 from clusterctl.trainer.model.forward_pass import ForwardPass
 from clusterctl.trainer.objectives.ppo import Ppo

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from clusterctl.common.config.ppo import Rollout
+from clusterctl.common.config.training import Rollout
 from clusterctl.trainer.model import networks
 from clusterctl.trainer.sampling import Request
 from clusterctl.trainer.sampling.decoding import Decoder

@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 
-from clusterctl.common.config.ppo import Rollout
+from clusterctl.common.config.training import Rollout
 from clusterctl.trainer.model import networks
 from clusterctl.trainer.sampling import Request
 from clusterctl.trainer.sampling.stop_strings import StopStrings

@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from ray.exceptions import RayTaskError
 
-from clusterctl.common.config.ppo import Placement
+from clusterctl.common.config.placement import Placement
 from clusterctl.trainer.workers import actors
 from clusterctl.trainer.workers.gpu_shares import assign_gpus
 from clusterctl.trainer.workers.slot import locate

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.common.config import sources
-from clusterctl.common.config.external import flatten
+from clusterctl.common.config.keys import flatten
 from clusterctl.common.config.load import validate
 from clusterctl.common.data.model_files import hub_id
 from clusterctl.control.convert.scripts import foreign, from_openrlhf, from_verl

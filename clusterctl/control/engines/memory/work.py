@@ -3,14 +3,10 @@
 from dataclasses import dataclass, field
 
 from clusterctl.common.config.memory_choices import ENGINE_WORKING, PassChoice
+from clusterctl.common.config.tasks import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
 from clusterctl.common.config.training import Train
 from clusterctl.control.engines.memory.shape import Shape
 
-POLICY = "policy"
-CRITIC = "critic"
-REFERENCE = "reference"
-REWARD = "reward"
-SAMPLER = "sampler"
 TRAINED = (POLICY, CRITIC)
 FROZEN = (REFERENCE, REWARD)
 

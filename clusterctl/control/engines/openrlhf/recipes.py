@@ -1,7 +1,7 @@
 """The loss, the upper clip and the overlong penalty, as the flags of OpenRLHF 0.11.2."""
 
 from clusterctl.common.config.external import ExternalPpoJob
-from clusterctl.common.config.ppo import Rollout
+from clusterctl.common.config.training import Rollout
 from clusterctl.control.engines import external
 from clusterctl.control.engines.external import Options
 from clusterctl.control.engines.openrlhf.rules import GROUPED

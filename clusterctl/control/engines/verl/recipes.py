@@ -1,7 +1,7 @@
 """The loss, the upper clip, the overlong penalty and the refill, as the overrides of verl 0.9.1."""
 
 from clusterctl.common.config.external import ExternalPpoJob
-from clusterctl.common.config.ppo import Rollout
+from clusterctl.common.config.training import Rollout
 from clusterctl.control.engines import external
 from clusterctl.control.engines.external import Options
 from clusterctl.control.engines.verl.rules import ACTOR

@@ -1,0 +1,42 @@
+"""The job of `task = "sft"`: supervised fine-tuning on the built-in trainer."""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from clusterctl.common.config.checkpoint import Checkpoint
+from clusterctl.common.config.data import SftData
+from clusterctl.common.config.train_job import SupervisedJob
+from clusterctl.common.config.training import Algorithm, Rollout
+
+
+class ChatData(SftData):
+    """Examples whose prompt column may also hold a whole chat, which ends with the assistant's message."""
+
+    trains_several_replies: ClassVar[bool] = True
+
+
+class SftCheckpoint(Checkpoint):
+    """When checkpoints are saved, and which models are kept. The models are ranked by a loss."""
+
+    score: Literal["eval/loss", "loss"] | None = None
+    order: Literal["max", "min"] = "min"
+
+
+class BuiltinSftJob(SupervisedJob):
+    """Supervised fine-tuning on the built-in trainer."""
+
+    engine: Literal["builtin"] = "builtin"
+    task: Literal["sft"]
+    data: ChatData
+    checkpoint: SftCheckpoint = Field(default_factory=SftCheckpoint)
+
+    @property
+    def rollout(self) -> Rollout:
+        """One batch of examples a step, for the trainer's code that reads [rollout] for every task."""
+        return Rollout(prompts=self.batch)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        """A policy alone, for the trainer's code that reads [algorithm] for every task."""
+        return Algorithm(advantage="reinforce++", kl_coef=0)
