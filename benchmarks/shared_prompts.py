@@ -17,12 +17,14 @@ import torch
 from clusterctl.common.config.ppo import PpoJob
 from clusterctl.rewards.base import Grade
 from clusterctl.trainer.model import networks
+from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.rollout.batch import RolloutBatch
+from clusterctl.trainer.rollout.passes import Passes
 from clusterctl.trainer.workers.role_table import POLICY
 from clusterctl.trainer.workers.roles import Workers
 from tests.trainer.inprocess import resolve
-from tests.trainer.objectives.steps import trajectory, workers_of
+from tests.trainer.objectives.steps import episode, workers_of
 
 MODEL = "distilbert/distilgpt2"
 PROMPT = 256
@@ -52,7 +54,7 @@ def batch_of(groups: int, shared: bool) -> RolloutBatch:
         tokens[:, :PROMPT] = tokens[::SAMPLES, :PROMPT].repeat(SAMPLES, 0)
     places = list(range(PROMPT, PROMPT + RESPONSE))
     rows = enumerate(tokens.tolist())
-    return RolloutBatch([trajectory(ids, places, row // SAMPLES, Grade(rng.random())) for row, ids in rows])
+    return RolloutBatch([episode(ids, places, row // SAMPLES, Grade(rng.random())) for row, ids in rows])
 
 
 def seconds(workers: Workers, batch: RolloutBatch) -> float:
@@ -68,12 +70,14 @@ def gradient_error(workers: Workers) -> float:
     batch = batch_of(1, shared=True)
     rows = list(range(SAMPLES))
     advantages = torch.randn(batch.mask.shape, generator=torch.Generator().manual_seed(0))
-    plan, shared = batch.lay_out(workers, POLICY, rows, advantages=advantages)
+    [shared] = Passes(workers, batch).plan(POLICY, rows).packs(advantages=advantages)
+    sequences = [episode.sequences[0] for episode in batch.episodes]
+    copied = [Pack.at([(one.tokens, one.places) for one in sequences], advantages=advantages.flatten())]
     found, expected = (
         torch.autograd.grad(
             sum(policy(pack, 1.0)[0] @ pack.columns["advantages"] for pack in packs), [*policy.parameters()]
         )
-        for [packs] in (shared, batch.packs(plan, advantages=advantages))
+        for packs in (shared, copied)
     )
     errors = [(one - other).norm() for one, other in zip(found, expected, strict=True)]
     return math.hypot(*errors) / math.hypot(*(part.norm() for part in expected))

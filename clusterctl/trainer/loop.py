@@ -101,7 +101,7 @@ def _check_resume(prompts: PromptSet, checkpoint: checkpoints.SavedCheckpoint) -
 
 
 class Trainer:
-    """Takes trajectories from a rollout source, trains on them by an objective, and records the run."""
+    """Takes episodes from a rollout source, trains on them by an objective, and records the run."""
 
     def __init__(
         self,
@@ -167,7 +167,7 @@ class Trainer:
                     prepared = self.objective.prepare(self.workers, batch, number, self.prompts.steps, rng)
             with timed(metrics, "update"):
                 metrics |= self.objective.update(self.workers, prepared)
-            metrics |= self.source.summarize(batch.trajectories)
+            metrics |= self.source.summarize(batch.episodes)
         metrics |= self.workers.usage(metrics["time/step"]) | self.carried
         metrics["speed/tokens"] = metrics["response/tokens"] / metrics["time/step"]
         self.step_number, self.position, self.carried = number, self.source.position, {}

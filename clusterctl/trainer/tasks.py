@@ -1,4 +1,4 @@
-"""What each task gives the loop: its objective, its sampling back end and its source of trajectories."""
+"""What each task gives the loop: its objective, its sampling back end and its source of episodes."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing

@@ -92,11 +92,11 @@ def one_thread():
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The trajectories that each step trains on."""
+    """The episodes that each step trains on."""
     seen, prepare = {}, Ppo.prepare
 
     def spy(objective, workers, batch, step, *more):
-        seen[step] = batch.trajectories
+        seen[step] = batch.episodes
         return prepare(objective, workers, batch, step, *more)
 
     monkeypatch.setattr(Ppo, "prepare", spy)

@@ -40,7 +40,8 @@ def test_each_turn_extends_the_last_and_only_sampled_tokens_count(tmp_path, monk
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     retokenized = 0
-    for t in steps[1]:
+    for episode in steps[1]:
+        [t] = episode.sequences
         turns = [one for one in asked if t.tokens[: len(one.context)] == one.context]
         assert t.places == [len(one.request.prompt) + at for one in turns for at in range(len(one.tokens))]
         assert t.logprobs == [logprob for one in turns for logprob in one.logprobs]
@@ -50,7 +51,7 @@ def test_each_turn_extends_the_last_and_only_sampled_tokens_count(tmp_path, monk
     assert not asked and retokenized  # encoding the text again would have given other ids
 
     [line] = lines(tmp_path / "run/metrics.jsonl")
-    assert line["rollout/gap"] < 1e-5 and line["response/tokens"] == sum(len(t.places) for t in steps[1])
+    assert line["rollout/gap"] < 1e-5 and line["response/tokens"] == sum(t.length for t in steps[1])
     assert line["agent/turns"] > 1.5 and line["agent/ended/max_turns"] > 0 < line["agent/ended/done"]
     assert (line["agent/calls"] > 0) == has_tools and line["agent/failed_calls"] == 0
     sample = max(lines(tmp_path / "run/samples.jsonl"), key=lambda one: len(one["conversation"]))
@@ -111,6 +112,19 @@ def test_refill_replaces_groups_and_reward_functions_read_the_episode(tmp_path, 
     assert all(one.total != other.total for one, other in zip(grades[::2], grades[1::2], strict=True))
 
 
+def test_an_agent_that_rewrites_its_history_ends_the_run_before_any_update(tmp_path, monkeypatch, steps):
+    read = Chat.read
+
+    def read_and_rewrite(chat, context, sampled):
+        sampled[0] ^= 1  # in place, which would alter the turn's record too if that were the same list
+        return read(chat, context, sampled)
+
+    monkeypatch.setattr(Chat, "read", read_and_rewrite)
+    with pytest.raises(Error, match=r"differs, at token \d+, from the ids that turn 1 sampled"):
+        train(resolve(task(tmp_path), train={"steps": 1}), tmp_path / "run")
+    assert not steps
+
+
 def test_no_episode_waits_for_another(tmp_path):
     """One row's first reply comes only after another row's episode has had several turns, and ended."""
     train(resolve(task(tmp_path, game="Slow"), agent={"timeout": 20}, train={"steps": 1}), tmp_path / "run")
@@ -138,7 +152,7 @@ def test_eval_gives_the_score_that_training_logged(tmp_path, game, says_what_is_
 def test_an_episode_stays_within_max_tokens(tmp_path, steps):
     settings = task(tmp_path)
     train(resolve(settings, agent={"max_tokens": 110}, train={"steps": 1}), tmp_path / "run")
-    assert max(len(t.tokens) for t in steps[1]) <= 110
+    assert max(t.longest_sequence for t in steps[1]) <= 110
     assert lines(tmp_path / "run/metrics.jsonl")[0]["agent/ended/max_tokens"] > 0
     with pytest.raises(Error, match=r"has \d+ tokens\); agent.max_tokens is 20, so raise it"):
         train(resolve(settings, agent={"max_tokens": 20}), tmp_path / "run")
@@ -155,7 +169,10 @@ def test_vllm_samples_episodes_with_the_gap_of_single_turns(tmp_path, monkeypatc
     train(resolve(settings, agent={"max_tokens": 180}, **changes), tmp_path / "run")
     found = lines(tmp_path / "run/metrics.jsonl")
     assert all(line.get("rollout/gap", 0) < 1e-4 and line["agent/turns"] > 1 for line in found)
-    assert "rollout/gap" in found[0] and max(len(t.tokens) for batch in steps.values() for t in batch) <= 180
+    assert (
+        "rollout/gap" in found[0]
+        and max(t.longest_sequence for batch in steps.values() for t in batch) <= 180
+    )
     train(
         resolve(settings, agent={"max_tokens": 180}, rollout={"backend": "transformers"}), tmp_path / "other"
     )

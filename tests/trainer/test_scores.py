@@ -9,16 +9,14 @@ import torch
 
 from clusterctl.cli.views.scores import show
 from clusterctl.common.config import sources
-from clusterctl.common.config.training import Algorithm
 from clusterctl.common.runfolder import protocol
 from clusterctl.control.runs.metrics import read_scores
 from clusterctl.errors import Error
 from clusterctl.rewards.base import Grade
-from clusterctl.trainer.objectives import algorithms
 from clusterctl.trainer.ranking import ranking_digest
 from clusterctl.trainer.rollout.scores import score_set
-from clusterctl.trainer.rollout.trajectory import Trajectory
 from tests.trainer.inprocess import lines, outcome, resolve, train
+from tests.trainer.objectives.steps import advantages_of, episode
 from tests.trainer.test_evaluation import evaluate
 
 ESTIMATORS = ["grpo", "dr_grpo", "rloo", "gae", "reinforce++"]
@@ -32,11 +30,8 @@ def reward(folder, source, **keys):
 def advantages(name, scores):
     """Of one group of responses of one token."""
     rewards = torch.tensor([[score or 0.0] for score in scores])
-    scored = torch.tensor([score is not None for score in scores])
-    mask = torch.ones(rewards.shape, dtype=torch.bool)
-    found, _ = algorithms.advantages(
-        Algorithm(advantage=name), len(scores), rewards, 0 * rewards, mask, scored
-    )
+    episodes = [episode([1, 2], [1], 0, Grade(score)) for score in scores]
+    found, _ = advantages_of(episodes, rewards, 0 * rewards, advantage=name)
     return found[:, 0].tolist()
 
 
@@ -126,14 +121,14 @@ def test_a_held_out_prompt_that_leaves_little_room_gets_a_shorter_response(setti
     ],
 )
 def test_pass_at_k_counts_right_answers_or_is_not_shown(grades, passed):
-    trajectories = [Trajectory([1, 2], [1], [], [], 0, True, lambda one=one: one) for one in grades]
-    assert score_set(trajectories, 2).get("pass@2") == passed
+    episodes = [episode([1, 2], [1], index // 2, grade) for index, grade in enumerate(grades)]
+    assert score_set(episodes, 2).get("pass@2") == passed
 
 
 def test_a_part_that_some_responses_lack_is_not_shown_as_of_all(capsys):
     grades = [Grade(1, {"acc": 1, "style": 0.5}), Grade(0), Grade(0, error="down"), Grade(0, {"acc": 0})]
-    trajectories = [Trajectory([1, 2], [1], [], [], 0, True, lambda one=one: one) for one in grades]
-    found = score_set(trajectories, 1)
+    episodes = [episode([1, 2], [1], index, grade) for index, grade in enumerate(grades)]
+    found = score_set(episodes, 1)
     assert (found["parts"], found["pass@1"]) == ({"acc": 0.25, "style": 0.5}, 0.25)
     show({"eval": found})
     table = capsys.readouterr().out

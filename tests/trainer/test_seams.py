@@ -4,6 +4,7 @@ import numpy as np
 
 from clusterctl.trainer import loop, tasks
 from clusterctl.trainer.model.packing import Pack
+from clusterctl.trainer.rollout.passes import Passes
 from clusterctl.trainer.rollout.source import SynchronousSource
 from clusterctl.trainer.workers.learner import TokenLoss
 from clusterctl.trainer.workers.role_table import POLICY
@@ -17,11 +18,11 @@ class Imitation:
         self.job, self.roles, self.seen = job, [POLICY], []
 
     def prepare(self, workers, batch, step, steps, rng):
-        self.seen.append(batch.trajectories)
+        self.seen.append(batch.episodes)
         return batch
 
     def update(self, workers, batch):
-        packs = batch.packs(batch.plan(self.job, list(range(len(batch))), 1))
+        packs = Passes(workers, batch).plan(POLICY, list(range(len(batch)))).packs()
         [rank] = workers.start_update(POLICY, packs, int(batch.lengths.sum()), 1e-2)()
         return {"loss": rank.sums["loss"] / int(batch.lengths.sum())}
 
@@ -40,8 +41,8 @@ def test_another_objective_trains_with_only_its_own_roles(settings, tmp_path, mo
     assert not learner.frozen
     assert outcome(tmp_path)[-1]["loss"] < outcome(tmp_path)[0]["loss"] - 0.1
     third = objective.seen[2]
-    assert [trajectory.group for trajectory in third] == np.repeat(range(4), 4).tolist()
-    assert all(trajectory.versions == [2] * len(trajectory.places) for trajectory in third)
+    assert [episode.group for episode in third] == np.repeat(range(4), 4).tolist()
+    assert all(episode.versions == [2] * episode.length for episode in third)
 
 
 def test_the_forward_passes_have_started_when_the_scorer_runs(settings, tmp_path, monkeypatch):

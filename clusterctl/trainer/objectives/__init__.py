@@ -1,4 +1,8 @@
-"""What the trainer optimizes."""
+"""What the trainer optimizes.
+
+`algorithms.py` is PPO and its relatives as a paper gives them, over the plain functions of `advantages.py`
+and `losses.py`. `ppo.py` schedules that algorithm's passes on the learners.
+"""
 
 from typing import Protocol, TypeVar
 
@@ -15,6 +19,8 @@ Prepared = TypeVar("Prepared")
 
 
 class Objective(Protocol[Prepared]):
+    """A way to train on a batch of episodes. The loop calls `prepare` and then `update` in each step."""
+
     roles: list[str]  # the models that it needs, of POLICY, REFERENCE and CRITIC; no other is loaded
 
     def prepare(
@@ -26,4 +32,7 @@ class Objective(Protocol[Prepared]):
         """Takes the optimizer steps of one training step."""
 
     def loss(self, role: str, model: nn.Module, pack: Pack) -> TokenLoss:
-        """Runs on a learner, for each micro-batch. The objective is pickled to get there."""
+        """Returns the loss of each token of a micro-batch, after `passes.without_filler`.
+
+        It runs on a learner, and the objective is pickled to get there.
+        """

@@ -1,22 +1,22 @@
 """Supervised fine-tuning: one optimizer step a batch, on the mean cross-entropy of the assistant's tokens."""
 
 import numpy as np
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from clusterctl.common.config.ppo import PpoJob
 from clusterctl.common.runfolder.records import Metrics
 from clusterctl.trainer.model.logprobs import LossAhead
 from clusterctl.trainer.model.packing import Pack
-from clusterctl.trainer.objectives import algorithms
+from clusterctl.trainer.objectives.learning_rate import rate_factor
 from clusterctl.trainer.rollout.batch import RolloutBatch
+from clusterctl.trainer.rollout.passes import Passes, without_filler
 from clusterctl.trainer.workers.learner import TokenLoss
 from clusterctl.trainer.workers.role_table import POLICY
 from clusterctl.trainer.workers.roles import Workers
 
 
 class Sft:
-    """Implements `Objective`. What it prepares is the batch and its learning rate."""
+    """The `Objective` of supervised fine-tuning. What it prepares is the batch and its learning rate."""
 
     def __init__(self, job: PpoJob) -> None:
         self.train = job.train
@@ -25,16 +25,23 @@ class Sft:
     def prepare(
         self, workers: Workers, batch: RolloutBatch, step: int, steps: int, rng: np.random.Generator
     ) -> tuple[RolloutBatch, float]:
-        return batch, self.train.lr * algorithms.rate_factor(self.train, step - 1, steps)
+        return batch, self.train.lr * rate_factor(self.train, step - 1, steps)
 
     def update(self, workers: Workers, prepared: tuple[RolloutBatch, float]) -> Metrics:
         batch, rate = prepared
-        tokens = int(batch.lengths.sum())
-        _, packs = batch.lay_out(workers, POLICY, list(range(len(batch))))
-        ranks = workers.start_update(POLICY, packs, tokens, rate)()
+        indices = list(range(len(batch)))
+        tokens = batch.count_tokens(indices)
+        packs = Passes(workers, batch).plan(POLICY, indices).packs()
+
+        wait = workers.start_update(POLICY, packs, tokens, rate)
+        ranks = wait()
         loss = sum(rank.sums["loss"] for rank in ranks) / tokens
         return {"loss": loss, "policy/grad_norm": ranks[0].grad_norm, "policy/lr": rate}
 
     def loss(self, role: str, model: nn.Module, pack: Pack) -> TokenLoss:
-        logprobs = model(pack, 1.0, ahead=LossAhead(torch.neg))[0]
-        return TokenLoss(-logprobs, logprobs, {"loss": -logprobs})
+        def loss_of(output: Tensor) -> TokenLoss:
+            log_prob = output[0]
+            return without_filler(TokenLoss(-log_prob, log_prob, {"loss": -log_prob}), pack)
+
+        ahead = LossAhead(lambda output: loss_of(output).loss)
+        return loss_of(model(pack, 1.0, ahead=ahead))

@@ -1,4 +1,4 @@
-"""Leaves responses with no advantage out of the learners' passes, where their gradient is exactly zero."""
+"""Leaves episodes with no advantage out of the learners' passes, where their gradient is exactly zero."""
 
 from collections import Counter
 
@@ -10,35 +10,45 @@ from clusterctl.trainer.rollout.batch import RolloutBatch
 
 
 def is_exact(job: PpoJob) -> bool:
-    """A KL term, an entropy bonus and a critic learn from every token, whatever its advantage."""
+    """True if skipping changes no gradient.
+
+    A KL term, an entropy bonus and a critic learn from every token, whatever its advantage.
+    """
     return not (job.algorithm.kl_coef or job.algorithm.entropy_coef or job.has_critic)
 
 
-def needed_rows(
-    batch: RolloutBatch, rows: list[int], advantages: Tensor, unit: int, checks_gap: bool
+def needed_episodes(
+    batch: RolloutBatch, indices: list[int], advantages: Tensor, multiple: int, checks_gap: bool
 ) -> list[int]:
-    """Returns a minibatch's rows that have an advantage, and as few others as the learners need.
+    """Returns those of a minibatch's episodes that have an advantage, and as few others as are needed.
 
-    They need a multiple of `unit` rows. For `checks_gap` they need enough tokens of each sampler, since
-    a broken one gets the same reward for every response.
+    The shortest others round the number up to a multiple of `multiple`, so that the learners get equal
+    shares. With `checks_gap`, enough tokens of each sampler are kept to compute `rollout/gap`, since a broken
+    sampler gets the same reward for every response, and would otherwise never be checked.
     """
-    has_advantage = advantages[rows].any(1).tolist()
-    kept = {row for row, has in zip(rows, has_advantage, strict=True) if has}
+    has_advantage = advantages[indices].any(1).tolist()
+    kept = {index for index, has in zip(indices, has_advantage, strict=True) if has}
     if checks_gap:
-        kept |= _for_the_gap(batch, sorted(rows, key=lambda row: row not in kept))
-    spare = sorted(set(rows) - kept, key=lambda row: len(batch.trajectories[row].tokens))
-    kept.update(spare[: -len(kept) % unit if kept else unit])
-    return [row for row in rows if row in kept]
+        kept_first = sorted(indices, key=lambda index: index not in kept)
+        kept |= _needed_for_the_gap(batch, kept_first)
+
+    lacking = -len(kept) % multiple if kept else multiple
+    spare = sorted(set(indices) - kept, key=lambda index: batch.episodes[index].longest_sequence)
+    kept.update(spare[:lacking])
+    return [index for index in indices if index in kept]
 
 
-def _for_the_gap(batch: RolloutBatch, rows: list[int]) -> set[int]:
-    """Returns each sampler's first rows, up to enough tokens of the newest weights."""
-    newest = max(batch.trajectories[row].versions[-1] for row in rows)
+def _needed_for_the_gap(batch: RolloutBatch, indices: list[int]) -> set[int]:
+    """Returns each sampler's first episodes, until they hold enough tokens of the newest weights."""
+    newest = max(batch.episodes[index].sequences[-1].versions[-1] for index in indices)
     tokens: Counter[int] = Counter()
     chosen = set()
-    for row in rows:
-        trajectory = batch.trajectories[row]
-        if tokens[trajectory.sampler] < gap.LEAST_TOKENS and newest in trajectory.versions:
-            tokens[trajectory.sampler] += trajectory.versions.count(newest)
-            chosen.add(row)
+    for index in indices:
+        episode = batch.episodes[index]
+        if tokens[episode.sampler] >= gap.LEAST_TOKENS:
+            continue
+        count = episode.versions.count(newest)
+        if count:
+            tokens[episode.sampler] += count
+            chosen.add(index)
     return chosen

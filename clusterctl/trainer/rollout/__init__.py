@@ -1,1 +1,1 @@
-"""From prompts to scored trajectories."""
+"""Turns prompts into scored episodes, and episodes into passes for the learners."""

@@ -1,4 +1,4 @@
-"""Trajectories of several turns, each episode at its own pace."""
+"""Episodes of several turns, each episode at its own pace."""
 
 from collections import deque
 from concurrent.futures import Future
@@ -15,12 +15,12 @@ from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, grade
 from clusterctl.rewards.base import brief
 from clusterctl.rewards.episodes import episode_completion, episode_scorer
-from clusterctl.trainer.rollout.episodes import Episode, PromptGroup, Turn
+from clusterctl.trainer.rollout.episode import Episode
 from clusterctl.trainer.rollout.in_flight import InFlight
 from clusterctl.trainer.rollout.lagged import LaggedSource
 from clusterctl.trainer.rollout.prompt_set import CONTINUATION, EVALUATION, PromptSet, seed_of
-from clusterctl.trainer.rollout.source import RewardFailed, Scored, trajectories_of
-from clusterctl.trainer.rollout.trajectory import Trajectory
+from clusterctl.trainer.rollout.running import PromptGroup, RunningEpisode, Turn
+from clusterctl.trainer.rollout.source import RewardFailed, Scored, episodes_of
 from clusterctl.trainer.workers.actors import OutOfMemory
 from clusterctl.trainer.workers.samplers import Samplers
 
@@ -28,7 +28,7 @@ MOST_WARNINGS = 10  # of environments that broke
 MOST_LOSSES = 3  # of shared processes, after which even an episode that was no suspect is isolated
 
 
-class AgentEpisode(Episode):
+class AgentEpisode(RunningEpisode):
     """An episode that begins again if its environment breaks. Nothing of the earlier try is kept.
 
     Only its own faults count against `agent.retries`. When a shared process dies or hangs, the cause may be
@@ -47,8 +47,12 @@ class AgentEpisode(Episode):
         self._begin()
 
     def advance(self) -> None:
+        # The player gets and gives only copies, so that it cannot alter the record of what was sampled.
+        reply = None
+        if not self.awaited:
+            reply = (list(self.turns[-1].tokens), self.turns[-1].finished)
         try:
-            step = self.steps.send(None if self.awaited else (self.turns[-1].tokens, self.turns[-1].finished))
+            step = self.steps.send(reply)
         except StopIteration:
             self.ended = True
             self.awaited = None
@@ -66,8 +70,11 @@ class AgentEpisode(Episode):
         except Error as error:
             raise RewardFailed(self._with_prompt(error)) from None
         else:
-            self.turns += [Turn(*step)] if isinstance(step, TurnRequest) else []
-            self.awaited = None if isinstance(step, TurnRequest) else step
+            if isinstance(step, TurnRequest):
+                self.turns.append(Turn(list(step.context), step.limit))
+                self.awaited = None
+            else:
+                self.awaited = step
 
     @property
     def finished(self) -> bool:
@@ -128,12 +135,14 @@ class AgentSource(LaggedSource):
         # Training's episodes keep their places while they pause for an evaluation, so that needs its own.
         self.isolations = {use: Isolation(chat.agent.workers) for use in (CONTINUATION, EVALUATION)}
 
-    def begin(self, prompt: Prompt, position: int, count: int, use: int = CONTINUATION) -> list[Episode]:
+    def begin(
+        self, prompt: Prompt, position: int, count: int, use: int = CONTINUATION
+    ) -> list[RunningEpisode]:
         seed = seed_of(self.prompts.job, use, position)  # one for the group
         return [AgentEpisode(self, prompt, seed, self.isolations[use]) for _ in range(count)]
 
     def score(self, groups: list[PromptGroup], version: int) -> list[Scored]:
-        episodes = _episodes(groups)
+        episodes = _agent_episodes(groups)
         progress = {"global_step": version, "max_steps": self.prompts.steps}
         completions = []
         for episode in episodes:
@@ -152,7 +161,7 @@ class AgentSource(LaggedSource):
             raise RewardFailed(str(error)) from None
         return list(zip(completions, grades, strict=True))
 
-    def held_out(self, step: int, name: str, prompts: list[Prompt]) -> list[Trajectory]:
+    def held_out(self, step: int, name: str, prompts: list[Prompt]) -> list[Episode]:
         """Holds no more environments at a time than a training step does."""
         samples, groups = self.rollout.eval_samples, list[PromptGroup]()
         waiting = deque(enumerate(prompts))
@@ -170,16 +179,16 @@ class AgentSource(LaggedSource):
         admit(max(1, self.rollout.sequences // samples))
         in_flight.finish()
         grades = self.record(step, "eval", self.score(groups, step), {}, name)
-        return trajectories_of(groups, lambda: grades)
+        return episodes_of(groups, lambda: grades)
 
-    def summarize(self, trajectories: list[Trajectory]) -> Metrics:
-        episodes = _episodes(self.chosen)
-        played = [episode.conversation for episode in episodes]
+    def summarize(self, episodes: list[Episode]) -> Metrics:
+        running = _agent_episodes(self.chosen)
+        played = [episode.conversation for episode in running]
         broken = self.broken - self.broken_before
         self.broken_before = self.broken
         self._check_starts()
-        return super().summarize(trajectories) | {
-            "agent/turns": fmean(len(episode.turns) for episode in episodes),
+        return super().summarize(episodes) | {
+            "agent/turns": fmean(len(episode.turns) for episode in running),
             "agent/calls": fmean(one.calls for one in played),
             "agent/failed_calls": fmean(one.failed_calls for one in played),
             "agent/cut_observations": fmean(one.cut_observations for one in played),
@@ -204,5 +213,5 @@ class AgentSource(LaggedSource):
             )
 
 
-def _episodes(groups: list[PromptGroup]) -> list[AgentEpisode]:
+def _agent_episodes(groups: list[PromptGroup]) -> list[AgentEpisode]:
     return [cast(AgentEpisode, episode) for group in groups for episode in group.episodes]

@@ -1,4 +1,4 @@
-"""The examples of an SFT job, as trajectories that nothing has sampled."""
+"""The examples of an SFT job, as episodes that nothing has sampled."""
 
 from itertools import chain
 from statistics import fmean
@@ -10,17 +10,23 @@ from clusterctl.common.data.sets import fits
 from clusterctl.common.runfolder.records import Metrics, note
 from clusterctl.rewards.base import Grade
 from clusterctl.trainer.rollout.batch import RolloutBatch
+from clusterctl.trainer.rollout.episode import Episode, TokenSequence
+from clusterctl.trainer.rollout.passes import Passes
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.rollout.scores import prefix_of
-from clusterctl.trainer.rollout.trajectory import Trajectory
 from clusterctl.trainer.workers.role_table import POLICY
 from clusterctl.trainer.workers.roles import Workers
 
 
-def _trajectory(example: Prompt) -> Trajectory:
-    places = list(chain(*example.trained))
-    return Trajectory(list(example.tokens), places, [], [], 0, True, lambda: Grade(None))
+def _episodes_of(examples: list[Prompt]) -> list[Episode]:
+    """Returns an episode for each example, with no reward and in a group of its own."""
+    episodes = []
+    for group, example in enumerate(examples):
+        places = list(chain(*example.trained))
+        sequence = TokenSequence(list(example.tokens), places, logprobs=[], versions=[])
+        episodes.append(Episode(example.conversation.row, group, [sequence], lambda: Grade(None)))
+    return episodes
 
 
 class ExampleSource:
@@ -31,17 +37,17 @@ class ExampleSource:
         self.workers = workers
         self.position = DataPosition()
 
-    def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Trajectory]:
+    def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Episode]:
         job = self.prompts.job
         examples: list[Prompt] = []
         while len(examples) < job.batch:
             positions = self.position.next(job.batch - len(examples))
             self.position = self.position.after(set(positions))
             examples += [one for one in map(self.prompts.at, positions) if fits(one, job.data)]
-        return [*map(_trajectory, examples)]
+        return _episodes_of(examples)
 
-    def summarize(self, trajectories: list[Trajectory]) -> Metrics:
-        lengths = [len(trajectory.places) for trajectory in trajectories]
+    def summarize(self, episodes: list[Episode]) -> Metrics:
+        lengths = [episode.length for episode in episodes]
         return {"response/tokens": sum(lengths), "response/length": fmean(lengths)}
 
     def evaluate(self, step: int) -> Metrics:
@@ -61,13 +67,13 @@ class ExampleSource:
         total = 0.0
         tokens = 0
         for first in range(0, len(prompts), size):
-            own = [*map(_trajectory, prompts[first : first + size])]
+            own = prompts[first : first + size]
             lacking = -len(own) % (len(self.workers.learners) * (self.prompts.job.train.micro_batch or 1))
-            batch = RolloutBatch(own + own[:1] * lacking)
+            batch = RolloutBatch(_episodes_of(own + own[:1] * lacking))
             logprobs = batch.zeros()
-            batch.start_forward(self.workers, POLICY, [list(range(len(batch)))], logprobs)()
+            Passes(self.workers, batch).start_forward(POLICY, [list(range(len(batch)))], logprobs)()
             total -= logprobs[: len(own)].double().sum().item()
-            tokens += sum(len(example.places) for example in own)
+            tokens += batch.count_tokens(list(range(len(own))))
         return total / tokens
 
     def close(self) -> None:

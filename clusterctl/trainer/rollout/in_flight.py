@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from clusterctl.errors import Error
 from clusterctl.trainer.rollout.backlog import Backlog
-from clusterctl.trainer.rollout.episodes import Episode, PromptGroup
 from clusterctl.trainer.rollout.prompt_set import CONTINUATION, EVALUATION, seed_of
+from clusterctl.trainer.rollout.running import PromptGroup, RunningEpisode
 from clusterctl.trainer.sampling import PollResult, Request, Response
 from clusterctl.trainer.workers.actors import ActorCall
 from clusterctl.trainer.workers.samplers import Samplers
@@ -29,7 +29,7 @@ class GroupMember(NamedTuple):
     number: int  # in the group
 
     @property
-    def episode(self) -> Episode:
+    def episode(self) -> RunningEpisode:
         return self.group.episodes[self.number]
 
 

@@ -12,11 +12,12 @@ from clusterctl.common.data.prompts import Prompt
 from clusterctl.common.runfolder.records import Metrics, timed
 from clusterctl.rewards import Scorer
 from clusterctl.rewards.base import Grade
-from clusterctl.trainer.rollout.episodes import Episode, PromptGroup, Turn
+from clusterctl.trainer.rollout.episode import Episode
 from clusterctl.trainer.rollout.in_flight import InFlight
 from clusterctl.trainer.rollout.prompt_set import PromptSet
+from clusterctl.trainer.rollout.running import PromptGroup, RunningEpisode, Turn
 from clusterctl.trainer.rollout.source import SynchronousSource
-from clusterctl.trainer.rollout.trajectory import Trajectory
+from clusterctl.trainer.rollout.summary import has_no_signal
 from clusterctl.trainer.workers.samplers import Samplers
 
 
@@ -34,7 +35,7 @@ class LaggedSource(SynchronousSource):
         self.unscored: deque[PromptGroup] = deque()
         self.scoring = futures.ThreadPoolExecutor(1, "scoring")
 
-    def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Trajectory]:
+    def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Episode]:
         with timed(metrics, "sync"):
             self.in_flight.pause()
             self.workers.sync()
@@ -64,8 +65,8 @@ class LaggedSource(SynchronousSource):
                 scores = [pair for group in chosen + dropped for pair in group.scores.result()]
             self.record(step, "train", scores, metrics)
 
-        self.dropped = _trajectories(dropped, record)
-        return _trajectories(chosen, record)
+        self.dropped = _episodes(dropped, record)
+        return _episodes(chosen, record)
 
     def evaluate(self, step: int) -> Metrics:
         self.in_flight.pause()
@@ -76,9 +77,9 @@ class LaggedSource(SynchronousSource):
         self.in_flight.close()
         self.scoring.shutdown(cancel_futures=True)
 
-    def begin(self, prompt: Prompt, position: int, count: int) -> list[Episode]:
+    def begin(self, prompt: Prompt, position: int, count: int) -> list[RunningEpisode]:
         context = list(prompt.tokens)
-        return [Episode([Turn(context, self.rollout.longest_response)]) for _ in range(count)]
+        return [RunningEpisode([Turn(context, self.rollout.longest_response)]) for _ in range(count)]
 
     def _choose(self, step: int, dropped: list[PromptGroup]) -> list[PromptGroup]:
         """Refills the pool. Returns the groups of this step, or none if it must wait for more."""
@@ -135,16 +136,16 @@ class LaggedSource(SynchronousSource):
 
 
 def _has_no_signal(group: PromptGroup) -> bool:
-    return len({grade.total for _, grade in group.scores.result()} - {None}) < 2
+    return has_no_signal([grade.total for _, grade in group.scores.result()])
 
 
-def _trajectories(groups: list[PromptGroup], record: Callable[[], None]) -> list[Trajectory]:
+def _episodes(groups: list[PromptGroup], record: Callable[[], None]) -> list[Episode]:
     def reward(group: PromptGroup, index: int) -> Grade:
         record()
         return group.scores.result()[index][1]
 
     return [
-        episode.trajectory(group.position, functools.partial(reward, group, index))
+        group.finished_episode(index, functools.partial(reward, group, index))
         for group in groups
-        for index, episode in enumerate(group.episodes)
+        for index in range(len(group.episodes))
     ]

@@ -7,19 +7,23 @@ from typing import Any
 from clusterctl.common.config.ppo import PpoJob
 from clusterctl.common.runfolder.records import Metrics
 from clusterctl.rewards.rightness import rightness, with_verdicts
-from clusterctl.trainer.rollout.trajectory import Trajectory
+from clusterctl.trainer.rollout.episode import Episode, group_members
 
 SetScores = dict[str, Any]  # one set's entry in scores.json
 
 
-def score_set(trajectories: list[Trajectory], samples: int) -> SetScores:
+def score_set(episodes: list[Episode], samples: int) -> SetScores:
     """A prompt's samples are not independent, so each mean and its error are taken over prompts."""
-    grades = with_verdicts([trajectory.reward() for trajectory in trajectories])
+    grades = with_verdicts([episode.reward() for episode in episodes])
+    groups = group_members(episodes)
 
     def by_prompt(values: list[float | None], combine: Any = fmean) -> list[float]:
-        groups = (values[first : first + samples] for first in range(0, len(values), samples))
-        known = ([value for value in group if value is not None] for group in groups)
-        return [combine(group) for group in known if group]
+        combined = []
+        for members in groups:
+            known = [values[index] for index in members if values[index] is not None]
+            if known:
+                combined.append(combine(known))
+        return combined
 
     totals = {"reward": by_prompt([grade.total for grade in grades])}
     right = rightness(grades)
@@ -33,10 +37,10 @@ def score_set(trajectories: list[Trajectory], samples: int) -> SetScores:
         return found | {"parts": {name: statistic(values) for name, values in parts.items()}}
 
     return {
-        "prompts": len(grades) // samples,
+        "prompts": len(groups),
         "samples": samples,
-        "length": fmean(len(trajectory.places) for trajectory in trajectories),
-        "cut_off": fmean(not trajectory.finished for trajectory in trajectories),
+        "length": fmean(episode.length for episode in episodes),
+        "cut_off": fmean(not episode.finished for episode in episodes),
         "errors": fmean(grade.error is not None for grade in grades),
         "unscored": fmean(grade.total is None for grade in grades),
         **each(fmean),

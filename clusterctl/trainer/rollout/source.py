@@ -1,4 +1,4 @@
-"""Where the training loop gets its trajectories."""
+"""Where the training loop gets its episodes."""
 
 import functools
 import json
@@ -16,12 +16,13 @@ from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, completion_of, grade
 from clusterctl.rewards.base import Completion, Grade, sample_record, summary
 from clusterctl.rewards.rightness import with_verdicts
-from clusterctl.trainer.rollout.episodes import Episode, PromptGroup, Turn
+from clusterctl.trainer.rollout.episode import Episode
 from clusterctl.trainer.rollout.in_flight import InFlight
 from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import EVALUATION, SAMPLING, PromptSet, random
+from clusterctl.trainer.rollout.running import PromptGroup, RunningEpisode, Turn
 from clusterctl.trainer.rollout.scores import SetScores, metrics_of, score_set, summary_of
-from clusterctl.trainer.rollout.trajectory import Trajectory, sampler_shares, summarize
+from clusterctl.trainer.rollout.summary import sampler_shares, summarize
 from clusterctl.trainer.sampling import Response
 from clusterctl.trainer.workers.actors import OutOfMemory
 from clusterctl.trainer.workers.samplers import Samplers
@@ -36,10 +37,10 @@ class RewardFailed(Error):
 class RolloutSource(Protocol):
     position: DataPosition  # after the last `collect`; a checkpoint stores this
 
-    def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Trajectory]:
-        """Returns the trajectories that `step` trains on, and adds its timings to `metrics`."""
+    def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Episode]:
+        """Returns the episodes that `step` trains on, and adds its timings to `metrics`."""
 
-    def summarize(self, trajectories: list[Trajectory]) -> Metrics:
+    def summarize(self, episodes: list[Episode]) -> Metrics:
         """Describes what the last `collect` gave, once it has been trained on."""
 
     def evaluate(self, step: int) -> Metrics:
@@ -60,9 +61,9 @@ class SynchronousSource:
         self.rollout = prompts.job.rollout
         self.data = prompts.job.data
         self.position = DataPosition()
-        self.dropped: list[Trajectory] = []  # those that the last `collect` scored and left out
+        self.dropped: list[Episode] = []  # those that the last `collect` scored and left out
 
-    def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Trajectory]:
+    def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Episode]:
         positions = self.position.next(self.rollout.prompts)
         drawn = [*map(self.prompts.at, positions)]
         self.position = self.position.after(set(positions))
@@ -77,11 +78,11 @@ class SynchronousSource:
             with timed(metrics, "reward"):
                 return self.record(step, "train", self.score(groups, step - 1), metrics)
 
-        return trajectories_of(groups, scores)
+        return episodes_of(groups, scores)
 
-    def summarize(self, trajectories: list[Trajectory]) -> Metrics:
-        shares = sampler_shares([*trajectories, *self.dropped], self.workers.samplers)
-        return summarize(trajectories, self.dropped) | shares
+    def summarize(self, episodes: list[Episode]) -> Metrics:
+        shares = sampler_shares([*episodes, *self.dropped], self.workers.samplers)
+        return summarize(episodes, self.dropped) | shares
 
     def evaluate(self, step: int) -> Metrics:
         return metrics_of(self.prompts.job, self.scores(step))
@@ -97,12 +98,12 @@ class SynchronousSource:
             )
         return scores
 
-    def held_out(self, step: int, name: str, prompts: list[Prompt]) -> list[Trajectory]:
-        """Returns `rollout.eval_samples` trajectories for each prompt of a set."""
+    def held_out(self, step: int, name: str, prompts: list[Prompt]) -> list[Episode]:
+        """Returns `rollout.eval_samples` episodes for each prompt of a set."""
         rng = random(self.prompts.job, EVALUATION, 0)
         groups = self.sample(prompts, self.rollout.eval_samples, step, rng, EVALUATION)
         grades = self.record(step, "eval", self.score(groups, step), {}, name)
-        return trajectories_of(groups, lambda: grades)
+        return episodes_of(groups, lambda: grades)
 
     def close(self) -> None:
         """It has no threads."""
@@ -116,7 +117,7 @@ class SynchronousSource:
             tokens = list(prompt.tokens)
             limit = self.prompts.response_limit(prompt)
             seeds = rng.integers(1 << 31, size=samples).tolist()
-            episodes = [Episode([Turn(tokens, limit)], seed) for seed in seeds]
+            episodes = [RunningEpisode([Turn(tokens, limit)], seed) for seed in seeds]
             groups.append(PromptGroup(number, prompt, version, episodes))
         self.workers.sync()
         in_flight = InFlight(self.workers, use=use, version=version)
@@ -171,13 +172,14 @@ def as_json(row: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
 
 
-def trajectories_of(groups: list[PromptGroup], grades: Callable[[], list[Grade]]) -> list[Trajectory]:
+def episodes_of(groups: list[PromptGroup], grades: Callable[[], list[Grade]]) -> list[Episode]:
     """`grades` gives one for each episode, in order."""
 
-    def reward(row: int) -> Grade:
-        return grades()[row]
+    def reward(index: int) -> Grade:
+        return grades()[index]
 
-    episodes = [(group.position, episode) for group in groups for episode in group.episodes]
-    return [
-        one.trajectory(group, functools.partial(reward, row)) for row, (group, one) in enumerate(episodes)
-    ]
+    episodes: list[Episode] = []
+    for group in groups:
+        for member in range(len(group.episodes)):
+            episodes.append(group.finished_episode(member, functools.partial(reward, len(episodes))))
+    return episodes

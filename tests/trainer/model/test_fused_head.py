@@ -102,8 +102,10 @@ def test_every_objective_computes_its_logits_once_with_the_same_gradient(
     lengths = torch.tensor([len(response) for _, response in pairs])
     responses, now = torch.arange(6).repeat_interleave(lengths), policy(Pack.of(pairs), 1.0)[0].detach()
     torch.manual_seed(0)
-    columns = {name: now + torch.randn_like(now) / 3 for name in ("old", "sampled", "reference")}
-    pack = Pack.of(pairs, advantages=torch.randn(6)[responses], responses=responses, **columns)
+    columns = {
+        name: now + torch.randn_like(now) / 3 for name in ("old_log_prob", "rollout_log_prob", "ref_log_prob")
+    }
+    pack = Pack.of(pairs, advantages=torch.randn(6)[responses], **columns)
 
     def gradients(rows):
         monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", rows * len(policy.head.weight))

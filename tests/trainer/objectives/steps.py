@@ -1,10 +1,15 @@
-"""Workers in this process, and trajectories of chosen tokens, for tests of one PPO step."""
+"""Workers in this process, and episodes of chosen tokens, for tests of one PPO step."""
 
 import dataclasses
 
+import torch
+
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.trainer.model.packing import Pack
+from clusterctl.trainer.objectives.algorithms import PpoAlgorithm
 from clusterctl.trainer.objectives.ppo import Ppo
-from clusterctl.trainer.rollout.trajectory import Trajectory
+from clusterctl.trainer.rollout.batch import RolloutBatch
+from clusterctl.trainer.rollout.episode import Episode, TokenSequence
 from clusterctl.trainer.sampling import transformers
 from clusterctl.trainer.workers.roles import Workers
 from tests.trainer import tiny
@@ -15,18 +20,41 @@ def workers_of(job):
     return Workers(job, LocalSlots(job), transformers, [tiny.END], Ppo(job).roles, Ppo(job).loss)
 
 
-def trajectory(tokens, places, group=0, grade=None):
-    return Trajectory(tokens, places, [0.0] * len(places), [0] * len(places), group, True, lambda: grade)
+def sequence(tokens, places, logprobs=None):
+    return TokenSequence(tokens, places, logprobs or [0.0] * len(places), [0] * len(places))
+
+
+def episode(tokens, places, group=0, grade=None, logprobs=None):
+    """An episode of one sequence."""
+    return Episode({}, group, [sequence(tokens, places, logprobs)], lambda: grade)
+
+
+def with_sequence(episode, **changes):
+    """The episode, with these fields of its only sequence changed."""
+    [only] = episode.sequences
+    return dataclasses.replace(episode, sequences=[dataclasses.replace(only, **changes)])
 
 
 def sampled(workers, pairs, grades):
     """Each (prompt, response) pair as if the policy had sampled it."""
-    [learner], samples = workers.learners.members, workers.job.rollout.samples
+    [learner] = workers.learners.members
     found = learner.forward([Pack.of([pair]) for pair in pairs], "policy")
-    return [
-        dataclasses.replace(
-            trajectory(p + r, list(range(len(p), len(p + r))), row // samples, grades[row]),
-            logprobs=found[row].tolist(),
-        )
-        for row, (p, r) in enumerate(pairs)
-    ]
+    episodes = []
+    for index, (prompt, response) in enumerate(pairs):
+        tokens = prompt + response
+        places = list(range(len(prompt), len(tokens)))
+        group = index // workers.job.rollout.samples
+        episodes.append(episode(tokens, places, group, grades[index], found[index].tolist()))
+    return episodes
+
+
+def algorithm_of(**keys):
+    """The algorithm of a job with these keys in [algorithm]."""
+    job = {"model": {"path": "a/b"}, "data": {"train": "unread.jsonl"}, "reward": {"rule": "math"}}
+    return PpoAlgorithm(PpoJob.model_validate(job | {"algorithm": keys, "rollout": {"samples": 2}}))
+
+
+def advantages_of(episodes, token_rewards, values, **keys):
+    """The tables of advantages and of returns, for these rewards of each token."""
+    scored = torch.tensor([episode.reward().total is not None for episode in episodes])
+    return algorithm_of(**keys).advantages(RolloutBatch(episodes), token_rewards.double(), values, scored)

@@ -1,7 +1,5 @@
 """The PPO step on tokens that older weights sampled."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from torch.testing import assert_close
@@ -10,19 +8,19 @@ from clusterctl.errors import Error
 from clusterctl.rewards.base import Grade
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.rollout.batch import RolloutBatch
-from clusterctl.trainer.rollout.trajectory import Trajectory
+from clusterctl.trainer.rollout.episode import Episode
 from tests.trainer import tiny
 from tests.trainer.inprocess import resolve
-from tests.trainer.objectives.steps import sampled, workers_of
+from tests.trainer.objectives.steps import sampled, with_sequence, workers_of
 
 STEP = 3
 
 
-def aged(trajectory: Trajectory, count: int, version: int = STEP - 2, error: float = 0) -> Trajectory:
+def aged(episode: Episode, count: int, version: int = STEP - 2, error: float = 0) -> Episode:
     """Its first `count` tokens are of `version`, and were far less likely then. All are off by `error`."""
-    stale = np.arange(len(trajectory.places)) < count
-    logprobs, versions = trajectory.logprobs - 2.0 * stale - error, np.where(stale, version, STEP - 1)
-    return dataclasses.replace(trajectory, logprobs=logprobs.tolist(), versions=versions.tolist())
+    stale = np.arange(episode.length) < count
+    logprobs, versions = episode.logprobs - 2.0 * stale - error, np.where(stale, version, STEP - 1)
+    return with_sequence(episode, logprobs=logprobs.tolist(), versions=versions.tolist())
 
 
 def take_step(settings, counts, version=STEP - 2, error=0, **algorithm):
@@ -33,7 +31,7 @@ def take_step(settings, counts, version=STEP - 2, error=0, **algorithm):
     batch = RolloutBatch([aged(one, count, version, error) for one, count in zip(fresh, counts, strict=True)])
     prepared = ppo.prepare(workers, batch, STEP, 4, np.random.default_rng(0))
     metrics = ppo.update(workers, prepared)
-    assert_close(prepared.old, RolloutBatch(fresh).sampled)
+    assert_close(prepared.old_log_prob, RolloutBatch(fresh).rollout_log_prob)
     return metrics, workers.learners.calls
 
 

@@ -18,7 +18,7 @@ from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.workers.role_table import POLICY
 from tests.trainer.inprocess import lines, resolve, train
-from tests.trainer.objectives.steps import trajectory
+from tests.trainer.objectives.steps import episode
 from tests.trainer.objectives.test_algorithms import stored, table
 
 VERL = stored("recipes")
@@ -59,13 +59,14 @@ def take_step(settings, algorithm, ranks=1, train=None, **replaced):
     rollout = {"prompts": 2, "samples": 4, "max_new_tokens": VERL["longest"]}
     algorithm = VERL["algorithm"] | {"advantage": "dr_grpo", "max_mismatch": 9.0} | algorithm
     job = resolve(settings, algorithm=algorithm, rollout=rollout, train=train or {})
-    workers, ppo, trajectories = StoredWorkers(job, ranks), Ppo(job), []
+    workers, ppo, episodes = StoredWorkers(job, ranks), Ppo(job), []
     for row, logprobs in enumerate(VERL["tables"]["sampled"]):
         tokens = [0, 0, *range(row * VERL["longest"], row * VERL["longest"] + len(logprobs))]
-        one = trajectory(tokens, list(range(2, len(tokens))), row // 4, Grade(1.0))
-        trajectories.append(dataclasses.replace(one, logprobs=logprobs))
-    prepared = ppo.prepare(workers, RolloutBatch(trajectories), 1, 1, np.random.default_rng(0))
-    prepared = dataclasses.replace(prepared, old=TABLES["old"], recomputed=list(range(8)), **replaced)
+        episodes.append(episode(tokens, list(range(2, len(tokens))), row // 4, Grade(1.0), logprobs))
+    prepared = ppo.prepare(workers, RolloutBatch(episodes), 1, 1, np.random.default_rng(0))
+    prepared = dataclasses.replace(
+        prepared, old_log_prob=TABLES["old"], recomputed=list(range(8)), **replaced
+    )
     return prepared, ppo.update(workers, prepared), workers.new.grad
 
 

@@ -19,7 +19,7 @@ from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from tests.trainer import tiny
 from tests.trainer.inprocess import resolve
-from tests.trainer.objectives.steps import sampled, trajectory, workers_of
+from tests.trainer.objectives.steps import episode, sampled, with_sequence, workers_of
 
 SAMPLES = 3
 SOME_EQUAL = [[0.1] * 3, [0, 1, 0.5], [0.7, None, 0.7], [1, 1, 0], [None] * 3, [0.3] * 3]
@@ -43,7 +43,7 @@ def take_step(job, monkeypatch, scores=SOME_EQUAL, error=0.0):
 
     pairs = [(prompt, words()) for prompt in [words() for _ in scores] for _ in range(SAMPLES)]
     episodes = sampled(workers, pairs, [Grade(score) for group in scores for score in group])
-    episodes = [dataclasses.replace(e, logprobs=[value + error for value in e.logprobs]) for e in episodes]
+    episodes = [with_sequence(e, logprobs=[value + error for value in e.logprobs]) for e in episodes]
 
     def step(model, rate, step=zero.ZeroModel.step):
         gradients.append(torch.cat([p.grad.flatten() for p in model.parameters.values()]))
@@ -93,12 +93,12 @@ def test_a_broken_sampler_is_found_though_no_group_has_an_advantage(settings, mo
 )
 def test_the_rows_that_pass_hold_every_advantage_and_enough_for_the_learners_and_the_gap(rows, unit):
     episodes = [
-        dataclasses.replace(trajectory([0] * (size + 1), list(range(1, size + 1))), sampler=sampler)
+        dataclasses.replace(episode([0] * (size + 1), list(range(1, size + 1))), sampler=sampler)
         for _, size, sampler in rows
     ]
     batch = RolloutBatch(episodes)
     advantages = torch.tensor([float(has) for has, *_ in rows])[:, None] * batch.mask
-    kept = skipping.needed_rows(batch, list(range(12)), advantages, unit, checks_gap=True)
+    kept = skipping.needed_episodes(batch, list(range(12)), advantages, unit, checks_gap=True)
     assert kept and len(kept) % unit == 0 and {at for at, row in enumerate(rows) if row[0]} <= set(kept)
     for sampler in range(3):
         tokens = [sum(rows[at][1] for at in some if rows[at][2] == sampler) for some in (kept, range(12))]
@@ -120,14 +120,14 @@ def test_the_samplers_log_probs_save_the_pass_and_are_what_the_ratio_is_clipped_
 def test_one_wrong_engine_cannot_hide_in_the_mean(settings):
     tokens = [0] * 301
     batch = RolloutBatch(
-        [dataclasses.replace(trajectory(tokens, list(range(1, 301))), sampler=index) for index in range(4)]
+        [dataclasses.replace(episode(tokens, list(range(1, 301))), sampler=index) for index in range(4)]
     )
     engines = SimpleNamespace(name="sampler", slots=["n1", "n1", "n2", "n2"])
     workers = SimpleNamespace(job=job_of(settings), samplers=4, engines=engines, backend=None)
 
     def check(wrong):
         errors = torch.tensor([0.0, 0.0, wrong, 0.0])[:, None]
-        return gap.check(workers, batch, batch.sampled + errors, batch.mask, [0, 1, 2, 3])
+        return gap.check(workers, batch, batch.rollout_log_prob + errors, batch.mask, [0, 1, 2, 3])
 
     assert check(0.125) == {"rollout/gap": 0.03125} | {f"rollout/gap/{i}": 0.125 * (i == 2) for i in range(4)}
     with pytest.raises(Error, match=r"of sampler 2 on n2 differ from the trainer's by 0\.5"):

@@ -90,18 +90,19 @@ class Run:
         self.source.score = lambda groups, _: [None for group in groups for _ in group.episodes]
 
     def prompt(self, position):
-        return SimpleNamespace(tokens=[2] * int(2 ** random.Random(position).uniform(3, 8)))
+        tokens = [2] * int(2 ** random.Random(position).uniform(3, 8))
+        return SimpleNamespace(tokens=tokens, conversation=SimpleNamespace(row={}))
 
     def tokens(self, steps):
         """Returns how many each sampler gives to the next steps."""
         counts = Counter()
         for _ in range(steps):
             self.step += 1
-            trajectories = self.source.collect(self.step, np.random.default_rng(self.step), {})
-            assert len(trajectories) == self.job.rollout.sequences
-            for trajectory in trajectories:
-                assert self.step - 1 - trajectory.versions[0] <= self.job.rollout.lag
-                counts[trajectory.sampler] += len(trajectory.places)
+            episodes = self.source.collect(self.step, np.random.default_rng(self.step), {})
+            assert len(episodes) == self.job.rollout.sequences
+            for episode in episodes:
+                assert self.step - 1 - episode.versions[0] <= self.job.rollout.lag
+                counts[episode.sampler] += episode.length
         return [counts[sampler] for sampler in range(len(self.engines))]
 
 

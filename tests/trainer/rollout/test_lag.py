@@ -28,11 +28,11 @@ LONGEST = 40  # one word in 23 ends a response, so that lengths have a long tail
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The trajectories that each step trains on."""
+    """The episodes that each step trains on."""
     seen, prepare = {}, Ppo.prepare
 
     def spy(objective, workers, batch, step, *more):
-        seen[step] = batch.trajectories
+        seen[step] = batch.episodes
         return prepare(objective, workers, batch, step, *more)
 
     monkeypatch.setattr(Ppo, "prepare", spy)
@@ -69,8 +69,10 @@ def test_every_prompt_trains_once_whole_and_within_the_bound(
         assert line["rollout/lag"] == line["step"] - 1 - min(t.versions[0] for t in batch) <= lag
         assert line.get("rollout/gap", 0) < 1e-5 and ("eval/reward" in line) == (line["step"] in (2, 3, 4, 6))
         for t in batch:
-            response = t.tokens[t.places[0] :]
-            assert t.tokens[: t.places[0]] == list(prompts.at(t.group).tokens)
+            [sequence] = t.sequences
+            response = sequence.tokens[sequence.places[0] :]
+            assert sequence.tokens[: sequence.places[0]] == list(prompts.at(t.group).tokens)
+            assert t.row == prompts.at(t.group).conversation.row
             assert t.versions == sorted(t.versions)
             assert tiny.END not in response[:-1] and (t.finished or len(response) == LONGEST)
             assert t.reward().total == response.count(tiny.WORDS.index("yes")) / 6
@@ -93,7 +95,9 @@ def test_each_token_has_the_log_prob_of_the_weights_that_it_names(settings, tmp_
     mixed = [t for batch in steps.values() for t in batch if len(set(t.versions)) > 1]
     assert mixed
     for t in mixed:
-        prompt, response = t.tokens[: t.places[0]], t.tokens[t.places[0] :]
+        [sequence] = t.sequences
+        prompt = sequence.tokens[: sequence.places[0]]
+        response = sequence.tokens[sequence.places[0] :]
         under = {v: tiny.plain_logprobs(models[v], prompt, response).tolist() for v in set(t.versions)}
         assert t.logprobs == pytest.approx([under[v][i] for i, v in enumerate(t.versions)], abs=1e-4)
 
@@ -145,8 +149,8 @@ def test_a_refill_trains_on_groups_that_differ_and_reports_all(settings, tmp_pat
     dropped, collect = {}, LaggedSource.collect
 
     def spy(source, step, *args):
-        trajectories, dropped[step] = collect(source, step, *args), source.dropped
-        return trajectories
+        episodes, dropped[step] = collect(source, step, *args), source.dropped
+        return episodes
 
     monkeypatch.setattr(LaggedSource, "collect", spy)
     train(lagged(settings, lag, refill=True, max_new_tokens=8), tmp_path)

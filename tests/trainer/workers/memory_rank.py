@@ -24,7 +24,12 @@ BUCKET = 5000  # in place of ZeRO's, which would dwarf a tiny model
 def pack(length):
     tokens, ones = [3 + place * 7 % 20 for place in range(length)], torch.ones(length)
     return Pack.of(
-        [([4], tokens)], advantages=ones, sampled=-100 * ones, reference=-ones, returns=ones, values=ones
+        [([4], tokens)],
+        advantages=ones,
+        rollout_log_prob=-100 * ones,
+        ref_log_prob=-ones,
+        returns=ones,
+        values=ones,
     )
 
 

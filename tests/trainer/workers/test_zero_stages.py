@@ -48,7 +48,7 @@ PLAN = packing.plan({row: sum(map(len, pair)) for row, pair in enumerate(PAIRS)}
 def columns(row):
     noise = torch.randn(3, len(PAIRS[row][1]), generator=torch.Generator().manual_seed(row))
     old = noise[0] / 4 - 3.2
-    table = {"old": old, "sampled": old + 0.1, "reference": old - 0.2}
+    table = {"old_log_prob": old, "rollout_log_prob": old + 0.1, "ref_log_prob": old - 0.2}
     return table | {"advantages": noise[1], "returns": noise[2] + 1, "values": 0 * old}
 
 
@@ -60,7 +60,7 @@ def pack(rows):
 def liked(pairs):
     """A pack in which every token has the advantage 1."""
     ones = torch.ones(sum(len(response) for _, response in pairs))
-    return Pack.of(pairs, advantages=ones, sampled=-100 * ones)
+    return Pack.of(pairs, advantages=ones, rollout_log_prob=-100 * ones)
 
 
 def job(settings, train):
@@ -141,11 +141,11 @@ def pytorch(settings):
 
     def policy_loss(prompt, response, given):
         logprobs = tiny.plain_logprobs(policy.model, prompt, response)
-        ratio, advantages = (logprobs - given["old"]).exp(), given["advantages"]
+        ratio, advantages = (logprobs - given["old_log_prob"]).exp(), given["advantages"]
         gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
         gain = torch.where(advantages < 0, torch.maximum(gain, 3 * advantages), gain)
-        weight = (given["old"] - given["sampled"]).exp()
-        return -gain * weight + KL_COEF * (logprobs - given["reference"]) ** 2 / 2
+        weight = (given["old_log_prob"] - given["rollout_log_prob"]).exp()
+        return -gain * weight + KL_COEF * (logprobs - given["ref_log_prob"]) ** 2 / 2
 
     def critic_loss(prompt, response, given):
         states = critic.backbone(torch.tensor([prompt + response])).last_hidden_state[0, len(prompt) - 1 : -1]
