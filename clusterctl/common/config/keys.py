@@ -40,8 +40,8 @@ class CountsSteps:
 class NamesInput:
     """The key names a model, data or code, which is shipped with the job or fetched on the nodes.
 
-    Code is named as FILE:NAME. The runner cannot import the job classes, so `KINDS` in common/runfolder/record.py
-    repeats these keys, and a test holds the two equal.
+    Code is named as FILE:NAME. The runner cannot import the job classes, so `KINDS` in
+    common/runfolder/record.py repeats these keys, and a test holds the two equal.
     """
 
     kind: Literal["model", "data", "code"]
