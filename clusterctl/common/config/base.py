@@ -25,19 +25,25 @@ class Section(BaseModel):
     )
 
     def fill_in(self, table: str, **values: Any) -> None:
-        """Give one of its tables a default for each of these keys that the user has left out."""
+        """Gives the inner table `table` these values, for those of the keys that the user has left out.
+
+        The keys still count as left out afterwards. The inner table is replaced by a copy, so other copies
+        of this section are not changed.
+        """
         section = getattr(self, table)
         left_out = {key: value for key, value in values.items() if section.leaves_out(key)}
+
         filled = section.model_copy(update=left_out)
         filled.model_fields_set.difference_update(left_out)
-        vars(self)[table] = filled
+        vars(self)[table] = filled  # setattr would mark the table as set by the user
 
     def leaves_out(self, key: str) -> bool:
+        """Whether the user has given the key no value."""
         return key not in self.model_fields_set or getattr(self, key) is None
 
 
 class SettingsFile(Section):
-    """A whole file, which knows where it lies."""
+    """A whole settings file, with the path from which it was read."""
 
     format: Literal[1] = 1
     _path: Path
@@ -47,11 +53,13 @@ class SettingsFile(Section):
         return self._path
 
     def local_file(self, text: str) -> Path:
-        """Resolve a path on this machine, relative to the file's folder."""
+        """Returns a path on this machine. A relative one counts from the settings file's folder."""
         return self._path.absolute().parent / user_path(text)
 
 
 def matching(pattern: str, problem: str) -> AfterValidator:
+    """Returns a validator that refuses text which does not match `pattern`, with `problem` as its reason."""
+
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.DOTALL):
             raise ValueError(f'"{text}" {problem}')
@@ -61,7 +69,7 @@ def matching(pattern: str, problem: str) -> AfterValidator:
 
 
 def either(kinds: str) -> WrapValidator:
-    """Gives one message for a union, in place of one for each of its members."""
+    """Returns a validator that gives one message for a union, in place of one for each of its members."""
 
     def check(value: Any, validate: Any) -> Any:
         try:
@@ -76,6 +84,7 @@ _NAME = r"^[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$"  # Ray's rule for lab
 _VARIABLE = r"^[A-Za-z_][A-Za-z0-9_]*$"
 _TEXT = r"^[^\x00]*$"
 _HOST = r"^[A-Za-z0-9_\[][A-Za-z0-9_.:@%,/\[\]\\+-]*$"
+# The message for a value that does not match each pattern.
 PATTERN_RULES = {
     _NAME: "must be up to 63 letters and digits, with . _ - only between them",
     _VARIABLE: "a variable's name is letters, digits and _, and does not begin with a digit",

@@ -1,4 +1,4 @@
-"""One machine of a host list, as every format of list gives it."""
+"""`HostEntry`, and what the readers of all formats of host list share."""
 
 import re
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ MAX_HOSTS = 1024
 
 @dataclass(frozen=True)
 class HostEntry:
+    """One machine of a host list, with the SSH settings that the list gives for it."""
+
     host: str
     name: str | None = None  # what an Ansible inventory or a `ray up` file calls it
     user: str | None = None
@@ -26,46 +28,72 @@ class HostEntry:
 
     @property
     def address(self) -> str:
-        return f"{f'{self.user}@' if self.user else ''}{self.host}{f':{self.port}' if self.port else ''}"
+        """The machine as user@host:port, without the parts that are not known."""
+        user = f"{self.user}@" if self.user else ""
+        port = f":{self.port}" if self.port else ""
+        return f"{user}{self.host}{port}"
 
 
 def split_address(address: str) -> tuple[str | None, str, int | None]:
-    """Split user@host:port."""
+    """Returns the user, the host and the port of user@host:port. A part that is left out is None."""
     user, _, rest = address.rpartition("@")
     found = re.fullmatch(r"(.*):(\d{1,9})", rest)
-    return user or None, found[1] if found else rest, int(found[2]) if found else None
+    if not found:
+        return user or None, rest, None
+    return user or None, found[1], int(found[2])
 
 
 def too_many(place: object) -> BadInput:
+    """Returns the error for a host list that is over the limit."""
     return BadInput(f"{place}: more than {MAX_HOSTS} hosts, which is the limit; check the range")
 
 
 def key_file(key: object, source: Path) -> str | None:
-    """Ansible and Ray look for a relative path in the current folder, which is usually their file's."""
-    if not key or str(key).startswith("~"):
-        return str(key) if key else None
-    beside = source.parent / str(key)
-    return str((beside if beside.exists() and not Path(str(key)).exists() else Path(str(key))).absolute())
+    """Returns the path of an SSH key that the host list `source` names, as an inventory should hold it.
+
+    Ansible and Ray look for a relative path in the current folder. That is usually the folder of their
+    file, so the key is looked for there too.
+    """
+    if not key:
+        return None
+    text = str(key)
+    if text.startswith("~"):
+        return text
+
+    path = Path(text)
+    beside_source = source.parent / text
+    if beside_source.exists() and not path.exists():
+        path = beside_source
+    return str(path.absolute())
 
 
 def proxy_jump(command: str) -> str | None:
-    """Return the jump host of a ProxyCommand that does no more than `ssh -W %h:%p HOST`."""
-    words = [word for word in re.sub(r"-W ?\[?%h\]?:%p", "-W", command).split() if word != "-q"]
-    rest = [word for word in words[1:] if word != "-W"]
-    return rest[0] if words[:1] == ["ssh"] and len(words) == 3 and len(rest) == 1 else None
+    """Returns the jump host of a ProxyCommand that does no more than `ssh -W %h:%p HOST`, or else None."""
+    command = re.sub(r"-W ?\[?%h\]?:%p", "-W", command)
+    words = [word for word in command.split() if word != "-q"]
+    if len(words) != 3 or words[0] != "ssh":
+        return None
+
+    hosts = [word for word in words[1:] if word != "-W"]
+    return hosts[0] if len(hosts) == 1 else None
 
 
 class _Loader(yaml.SafeLoader):
-    """Takes Ansible's `!vault` and `!unsafe` values as the text that they are written as."""
+    """A YAML loader that takes Ansible's `!vault` and `!unsafe` values as plain text."""
 
 
 _Loader.add_multi_constructor("!", lambda _, __, node: str(node.value))
 
 
 def read_yaml(path: Path, text: str | None = None) -> Any:
+    """Parses a YAML file. `text` is its content, if the caller has read it already."""
+    if text is None:
+        text = read_text(path)
     try:
-        return yaml.load(read_text(path) if text is None else text, _Loader)
+        return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:  # no line is shown: it may hold a password
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None)
+        detail = f": {problem}" if problem else ""
         place = f"{path}, line {mark.line + 1}" if mark else path
-        raise BadInput(f"{place}: not valid YAML{f': {problem}' if problem else ''}; correct it") from None
+        raise BadInput(f"{place}: not valid YAML{detail}; correct it") from None

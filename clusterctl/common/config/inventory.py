@@ -16,6 +16,9 @@ from clusterctl.errors import BadInput
 
 LOCAL = "local"  # the host that is this machine, reached without SSH
 NODE_LABEL = "clusterctl/node"  # the Ray label that holds a node's name
+MAX_DEVICES = 1024
+LEAST_OBJECT_STORE = 75 << 20  # Ray's limit, in bytes
+_OTHER_RAY_PORTS = (6379, 10001)  # of the GCS and of Ray Client, which people mistake for the dashboard's
 
 
 def _ip(text: str) -> str:
@@ -26,13 +29,16 @@ def _ip(text: str) -> str:
 
 
 def _devices(value: Any) -> int | list[int]:
+    """Checks a count of GPUs or NPUs, or a list of their indices."""
     numbers = value if isinstance(value, list) else [value]
-    if all(type(n) is int and 0 <= n <= 1024 for n in numbers) and len(set(numbers)) == len(numbers):
+    are_valid = all(type(number) is int and 0 <= number <= MAX_DEVICES for number in numbers)
+    if are_valid and len(set(numbers)) == len(numbers):
         return value
     raise ValueError(f"{value!r} must be a count, like 8, or a list of different indices, like [0, 1]")
 
 
 def _size(value: Any) -> int:
+    """Returns the bytes of a number, or of a text such as "16GiB"."""
     if type(value) in (int, str):
         with contextlib.suppress(pydantic.ValidationError):
             return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(value))
@@ -40,10 +46,11 @@ def _size(value: Any) -> int:
 
 
 def _address(text: str) -> str:
+    """Returns the URL of Ray's dashboard, with a scheme and without a slash at its end."""
     parts = urlsplit(text if "://" in text else f"http://{text}")
     if parts.username or parts.password:
         raise ValueError("must hold no user or password; name the token's file in cluster.token_file")
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port in (6379, 10001):
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port in _OTHER_RAY_PORTS:
         raise ValueError(
             f'"{text}" is not the address of Ray\'s dashboard; use "http://{parts.hostname or "HEAD"}:8265"'
         )
@@ -62,6 +69,8 @@ _IMAGE_RULE = matching(r"\w[\w./:@-]*", 'is not the name of an image; write it l
 
 
 class Cluster(Section):
+    """The settings of the cluster as a whole."""
+
     name: Name = "default"
     head: Name | None = None
     port: Annotated[int, Field(ge=1024, le=65535)] | None = None
@@ -74,6 +83,8 @@ class Cluster(Section):
 
 
 class Ssh(Section):
+    """How clusterctl logs in to nodes."""
+
     user: HostName | None = None
     port: Port | None = None
     key: Text | None = None
@@ -89,6 +100,8 @@ class Login(Ssh):
 
 
 class Runtime(Section):
+    """The Python environment in which Ray and the jobs run: an existing one, or one that `up` builds."""
+
     python: Text | None = None
     activate: Text | None = None
     preset: Literal["builtin", "openrlhf", "verl", "ray"] | None = None
@@ -111,15 +124,17 @@ class Runtime(Section):
 
 
 class GpuModel(Section):
-    """Some of a node's cards, for a plan that cannot ask the node."""
+    """A node's GPUs of one model, for a plan that cannot ask the node."""
 
     name: Text
-    count: Annotated[int, Field(ge=1, le=1024)] | None = None  # None: all of them
+    count: Annotated[int, Field(ge=1, le=MAX_DEVICES)] | None = None  # None: all of them
     memory: Size | None = None
     capability: NonNegativeFloat | None = None
 
 
 class Node(Ssh):
+    """One machine of the cluster. Its SSH settings override those of [ssh]."""
+
     host: HostName | None = None
     ip: Ip | None = None
     link_gbps: Gbps | None = None
@@ -144,17 +159,20 @@ class Node(Ssh):
             raise ValueError("has both gpus and npus, but Ray takes one kind on a node; remove one")
         if len(self.gpu_models) > 1 and not all(model.count for model in self.gpu_models):
             raise ValueError("gpu_models has several models, so each needs a count; add one")
-        if self.object_store_memory is not None and self.object_store_memory < 75 << 20:
+        if self.object_store_memory is not None and self.object_store_memory < LEAST_OBJECT_STORE:
             raise ValueError(
                 f"object_store_memory is {self.object_store_memory} bytes, below Ray's least of 75 MiB; "
                 'write a size like "16GiB"'
             )
-        for name in {"CPU", "GPU", "NPU"} & set(self.resources):
-            raise ValueError(f"resources.{name} is Ray's own; set {name.lower()}s instead")
+        for name in ("CPU", "GPU", "NPU"):
+            if name in self.resources:
+                raise ValueError(f"resources.{name} is Ray's own; set {name.lower()}s instead")
         return self
 
 
 class Inventory(SettingsFile):
+    """An inventory file: the machines of one cluster, and how to reach them."""
+
     cluster: Cluster = Field(default_factory=Cluster)
     ssh: Ssh = Field(default_factory=Ssh)
     runtime: Runtime = Field(default_factory=Runtime)
@@ -164,20 +182,27 @@ class Inventory(SettingsFile):
 
     @property
     def head(self) -> str:
+        """The name of the head: `cluster.head`, or else the first node. It is empty if there is no node."""
         return self.cluster.head or next(iter(self.nodes), "")
 
     @property
     def managed(self) -> list[str]:
         """The nodes that clusterctl logs in to. Empty if `address` is set and no node is `prestarted`."""
         names = [name for name, node in self.nodes.items() if not node.prestarted]
-        return [] if self.cluster.address and len(names) == len(self.nodes) else names
+        if self.cluster.address and len(names) == len(self.nodes):
+            return []
+        return names
 
     def login(self, name: str) -> Login:
+        """Returns the SSH settings for a node: its own, and those of [ssh] for the rest."""
         node = self.nodes[name]
-        own = node.model_dump(include=set(Ssh.model_fields)) | {"python": node.ssh_python}
-        return self.login_at(node.host or name, {key: own[key] for key in own if own[key] is not None})
+        own = node.model_dump(include=set(Ssh.model_fields))
+        own["python"] = node.ssh_python  # a node's `python` is that of the runtime
+        overrides = {key: value for key, value in own.items() if value is not None}
+        return self.login_at(node.host or name, overrides)
 
     def login_at(self, host: str, overrides: dict[str, Any] | None = None) -> Login:
+        """Returns the settings of [ssh] for any host, with `overrides` applied."""
         settings = self.ssh.model_dump() | (overrides or {})
         if settings["key"]:
             settings["key"] = str(self.local_file(settings["key"]))
@@ -186,7 +211,7 @@ class Inventory(SettingsFile):
         return Login(host=host, **settings)
 
     def declared_ip(self, name: str) -> str | None:
-        """Return the IP that the inventory gives. A node that we never log in to may give it as its host."""
+        """Returns a node's IP if the inventory gives it. A node that is not managed may have it as `host`."""
         node = self.nodes[name]
         if node.ip or name in self.managed:
             return node.ip
@@ -196,16 +221,28 @@ class Inventory(SettingsFile):
             return None
 
     def data_dir(self, name: str) -> str:
+        """Returns the folder on a node in which clusterctl keeps this cluster's state."""
         node = self.nodes.get(name)
-        return (node and node.data_dir) or f"~/.clusterctl/{self.cluster.name}"
+        if node and node.data_dir:
+            return node.data_dir
+        return f"~/.clusterctl/{self.cluster.name}"
 
     @property
     def runs_dir(self) -> str:
-        """In `storage`, this path stands for every account's folder of runs; see node/runs/accounts.py."""
-        return f"{(self.cluster.storage or self.data_dir(self.head)).rstrip('/')}/runs"
+        """The folder that holds the runs, as the head sees it.
+
+        In `storage`, this path stands for every account's folder of runs; see node/runs/accounts.py.
+        """
+        root = self.cluster.storage or self.data_dir(self.head)
+        return f"{root.rstrip('/')}/runs"
 
     @model_validator(mode="after")
     def _check_cluster(self) -> Self:
+        self._check_head()
+        self._check_ips()
+        return self
+
+    def _check_head(self) -> None:
         cluster = self.cluster
         if not self.nodes and not cluster.address:
             raise ValueError(
@@ -228,6 +265,8 @@ class Inventory(SettingsFile):
             raise ValueError(
                 f"cluster.address means a head started elsewhere; add prestarted = true to nodes.{self.head}"
             )
+
+    def _check_ips(self) -> None:
         owners: dict[str, str] = {}  # the node of each IP
         for name, node in self.nodes.items():
             ip = self.declared_ip(name)
@@ -244,15 +283,16 @@ class Inventory(SettingsFile):
                 raise ValueError(
                     f"nodes.{name}.ip is {ip}, which other nodes cannot reach; use its network address"
                 )
-        return self
 
 
 def load_inventory(path: str | Path) -> Inventory:
+    """Reads and checks an inventory file."""
     path = user_path(path)
     if not path.exists():
         raise BadInput(
             f"{path}: no such file; name the inventory with -i, or write one with `clusterctl init HOST...`"
         )
+
     inventory = validate(Inventory, read_toml(path), path)
     inventory._path = path
     return inventory

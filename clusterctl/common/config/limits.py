@@ -1,4 +1,4 @@
-"""The limits of length that a job leaves out. They follow the model, so the trainer fills them in."""
+"""Fills in the limits of length that a job leaves out. They depend on the model's context."""
 
 from typing import Any, TypeVar
 
@@ -17,10 +17,13 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_l
 
 
 def context_length(config: dict[str, Any]) -> int | None:
-    """Return how many tokens a model reads, by its config.json."""
+    """Returns how many tokens a model reads, by its config.json, or None if that does not say."""
     config = config | (config.get("text_config") or {})
-    lengths = (config.get(key) for key in _CONTEXT_KEYS)
-    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+    for key in _CONTEXT_KEYS:
+        length = config.get(key)
+        if isinstance(length, int) and length > 0:
+            return length
+    return None
 
 
 def with_limits(job: JobT, context: int | None, thinks: bool) -> JobT:

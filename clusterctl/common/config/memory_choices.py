@@ -1,6 +1,8 @@
-"""The rules that fill in a job's memory keys. `plan` gives them its estimates, and a run what it measures."""
+"""The rules that choose the size of a training pass, the ways to save memory, and vLLM's share of a GPU.
 
-import itertools
+They fill in the keys that a job leaves out. `plan` applies them to estimates, and a run to measurements.
+"""
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +14,8 @@ GIB = 1 << 30
 CHUNK_LOGITS = 1 << 28  # that a learner's GPU holds at once
 BYTES_PER_LOGIT = 3 * 4  # the logit, its log-prob and its gradient
 USABLE = 0.75  # of the room for activations; fragmentation takes some
-LEAST_TOKENS, MOST_TOKENS = 1024, 32768  # beyond the second, a larger pass is no faster
+LEAST_TOKENS = 1024  # of a pass
+MOST_TOKENS = 32768  # a larger pass is no faster
 EFFICIENT_TOKENS = 4096  # smaller passes lose more time than recomputation costs
 TILES = 8  # of an MLP, in every pass, so that the ranks of ZeRO-3 gather its weights equally often
 CONTEXT = GIB  # CUDA and NCCL, in each process
@@ -31,17 +34,23 @@ class Savings(NamedTuple):
 
 
 class PassChoice(NamedTuple):
+    """The size of a training pass, and the savings with which it fits."""
+
     tokens: int | None  # None where the job counts a pass in sequences
     savings: Savings
 
     @property
     def settings(self) -> dict[str, int]:
-        """The keys of [train] that say the same."""
-        return ({"micro_tokens": self.tokens} if self.tokens else {}) | self.savings._asdict()
+        """The choice as keys of [train]."""
+        size = {"micro_tokens": self.tokens} if self.tokens else {}
+        return size | self.savings._asdict()
 
     def __str__(self) -> str:
-        shown = (item for item in self.settings.items() if item[1] or item[0] == "gradient_checkpointing")
-        return ", ".join(f"train.{key} = {str(value).lower()}" for key, value in shown)
+        shown = []
+        for key, value in self.settings.items():
+            if value or key == "gradient_checkpointing":
+                shown.append(f"train.{key} = {str(value).lower()}")
+        return ", ".join(shown)
 
 
 @dataclass(frozen=True)
@@ -57,15 +66,22 @@ class PassMemory:
     can_recompute: bool = True
 
     def peak(self, tokens: float, savings: Savings) -> float:
-        """The logits are gone before the backward pass computes any layer again."""
+        """Returns the most bytes that a pass of so many tokens holds at once.
+
+        The logits are freed before the backward pass recomputes any layer, so only the larger of the two
+        counts.
+        """
         tiled = self.of_mlps if savings.tile_mlp else 0
         kept = self.activations - tiled
         recomputed = tiled / TILES
         if savings.gradient_checkpointing:
-            inputs = 1 if savings.offload_activations else self.layers
-            kept, recomputed = self.state * (inputs + 1), kept + recomputed
+            inputs_on_gpu = 1 if savings.offload_activations else self.layers
+            recomputed += kept
+            kept = self.state * (inputs_on_gpu + 1)
+
         logits = BYTES_PER_LOGIT * min(CHUNK_LOGITS, tokens * self.vocabulary)
-        return tokens * kept + max(logits, 2 * tokens * recomputed / self.layers)  # with their gradients
+        recomputed_layer = 2 * tokens * recomputed / self.layers  # with its gradients
+        return tokens * kept + max(logits, recomputed_layer)
 
 
 def is_left_open(train: Train) -> bool:
@@ -74,29 +90,45 @@ def is_left_open(train: Train) -> bool:
 
 
 def given_tokens(train: Train, length: int) -> int:
-    """The size of a pass, or 0 if the job leaves it out."""
-    return train.micro_tokens or (train.micro_batch or 0) * length
+    """Returns the size of a pass in tokens as the job gives it, or 0 if the job leaves it out."""
+    if train.micro_batch and not train.micro_tokens:
+        return train.micro_batch * length
+    return train.micro_tokens or 0
 
 
 def given_savings(train: Train) -> Savings:
-    """Those that the job itself turns on."""
+    """Returns the savings that the job itself turns on."""
     return _allowed_savings(train)[0]
 
 
 def _allowed_savings(train: Train) -> list[Savings]:
-    """The cheapest comes first, and each adds one saving to those before it."""
-    given = {key: on for key in Savings._fields if (on := getattr(train, key)) is not None}
+    """Returns the combinations of savings that the job's keys allow.
+
+    The cheapest comes first, and each adds one saving to the one before it.
+    """
+    given = {key: getattr(train, key) for key in Savings._fields if getattr(train, key) is not None}
     if train.offload_activations:
         given["gradient_checkpointing"] = True
     if train.gradient_checkpointing is False:
         given["offload_activations"] = False
-    ladder = (Savings(*[True] * count)._replace(**given) for count in range(len(Savings._fields) + 1))
-    return list(dict.fromkeys(ladder))
+
+    allowed = []
+    for count in range(len(Savings._fields) + 1):
+        turned_on = dict.fromkeys(Savings._fields[:count], True)
+        savings = Savings(**(turned_on | given))
+        if savings not in allowed:
+            allowed.append(savings)
+    return allowed
 
 
 def choose_pass(train: Train, length: int, ranks: Sequence[PassMemory], backoff: int = 0) -> PassChoice:
-    """Takes the cheapest savings with which the longest sequence fits, then the largest pass."""
-    caution, given = 0.5**backoff, given_tokens(train, length)
+    """Chooses the cheapest savings with which the longest sequence fits, and then the largest pass.
+
+    `backoff` is how often the run has been out of memory. Each time halves the room that is counted on,
+    and each time after the first also rules out the cheapest savings.
+    """
+    caution = 0.5**backoff
+    given = given_tokens(train, length)
 
     def fits(tokens: int, savings: Savings) -> bool:
         return all(rank.peak(tokens / (USABLE * caution), savings) <= rank.room for rank in ranks)
@@ -105,16 +137,22 @@ def choose_pass(train: Train, length: int, ranks: Sequence[PassMemory], backoff:
         least = LEAST_TOKENS if savings.gradient_checkpointing else EFFICIENT_TOKENS
         return fits(max(given or least, length), savings)
 
-    ladder = _possible_savings(train, ranks)
-    savings = next(filter(is_enough, ladder[max(0, backoff - 1) :]), ladder[-1])
+    possible = _possible_savings(train, ranks)
+    candidates = possible[max(0, backoff - 1) :]
+    savings = next(filter(is_enough, candidates), possible[-1])
     if given:
         return PassChoice(train.micro_tokens, savings)
-    sizes = range(LEAST_TOKENS, int(caution * MOST_TOKENS) + 1, LEAST_TOKENS)
-    fitting = itertools.takewhile(lambda tokens: fits(tokens, savings), sizes)
-    return PassChoice(max(fitting, default=LEAST_TOKENS), savings)
+
+    largest = LEAST_TOKENS
+    for tokens in range(LEAST_TOKENS, int(caution * MOST_TOKENS) + 1, LEAST_TOKENS):
+        if not fits(tokens, savings):
+            break
+        largest = tokens
+    return PassChoice(largest, savings)
 
 
 def _possible_savings(train: Train, ranks: Sequence[PassMemory]) -> list[Savings]:
+    """Returns the allowed savings, without those that the model cannot use and the job does not ask for."""
     lacking = {}
     if not all(rank.can_recompute for rank in ranks) and not given_savings(train).gradient_checkpointing:
         lacking["gradient_checkpointing"] = False
@@ -124,9 +162,10 @@ def _possible_savings(train: Train, ranks: Sequence[PassMemory]) -> list[Savings
 
 
 def engine_share(free: float, total: float, backoff: int = 0) -> float:
-    """Returns vLLM's `gpu_memory_utilization`."""
+    """Returns vLLM's `gpu_memory_utilization` for a GPU with `free` of its `total` bytes free."""
     spare = max(LEAST_SPARE, SPARE_SHARE * free) * (1 + backoff / 2)
-    return max(1, math.floor(100 * (free - spare) / total)) / 100
+    percent = math.floor(100 * (free - spare) / total)
+    return max(1, percent) / 100
 
 
 @dataclass(frozen=True)
@@ -141,7 +180,8 @@ class SharedGpu:
     def needs_parking(self, utilization: float | None) -> bool:
         """Whether the frozen weights should wait in host memory while the engine is awake.
 
-        They do if the job's own share for the engine needs their room, or else if that doubles its KV cache.
+        If the job sets the engine's share, they do when that share needs their room. Otherwise they do
+        when their room would at least double the engine's KV cache.
         """
         if not self.frozen:
             return False

@@ -5,10 +5,14 @@ TOO_DEEP = f"nested too deeply; the limit is {MAX_DEPTH} levels"
 
 
 def is_too_deep(value: object) -> bool:
+    """Whether lists and tables nest more than `MAX_DEPTH` levels deep in the value. It does not recurse."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return False
-        level = [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]
+
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
     return True

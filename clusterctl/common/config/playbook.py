@@ -26,7 +26,8 @@ ACTIONS = {
     "runtime": set(),
 }
 _COMMON = {"name", "nodes", "labels", "when", "env"}
-_SHELL = {"run", "require", "unless", "when"}
+_SHELL = {"run", "require", "unless", "when"}  # the keys whose values a shell runs
+MAX_TITLE = 80
 _PLACEHOLDER = re.compile(r"\{\{ *(\w+) *\}\}")
 _Mode = Annotated[str, matching("0?[1-7][0-7]{2}", 'is not a mode; write it like "644"')]
 _Package = Annotated[
@@ -35,6 +36,7 @@ _Package = Annotated[
 
 
 def _requirement(text: str) -> str:
+    """Returns a pip requirement in its normal spelling."""
     from packaging.requirements import InvalidRequirement, Requirement
 
     try:
@@ -44,6 +46,8 @@ def _requirement(text: str) -> str:
 
 
 class Step(Section):
+    """One step of a playbook: one action, its options, and the nodes on which it runs."""
+
     name: Text | None = None
     nodes: list[Text] = Field(default_factory=list)
     labels: dict[Name, Name] = Field(default_factory=dict)
@@ -74,17 +78,31 @@ class Step(Section):
 
     @property
     def _given(self) -> set[str]:
+        """The keys that the playbook sets, as it spells them."""
         return {key.rstrip("_") for key in self.model_fields_set}
 
     @property
     def action(self) -> str:
+        """The key that says what the step does, such as "run" or "copy"."""
         return next(action for action in ACTIONS if action in self._given)
 
     @property
     def title(self) -> str:
+        """The step's heading in the output: its name, or else its action and what that acts on."""
+        if self.name:
+            return self.name
+
         value = self.model_dump(by_alias=True)[self.action]
-        subject = self.to or (" ".join(value) if isinstance(value, list) else str(value).strip())
-        return self.name or f"{self.action} {subject}".removesuffix(" True").partition("\n")[0][:80]
+        if self.to:
+            subject = self.to
+        elif isinstance(value, list):
+            subject = " ".join(value)
+        else:
+            subject = str(value).strip()
+
+        title = f"{self.action} {subject}".removesuffix(" True")  # `runtime = true` has no subject
+        first_line = title.partition("\n")[0]
+        return first_line[:MAX_TITLE]
 
     @model_validator(mode="after")
     def _check_action(self) -> Self:
@@ -92,6 +110,7 @@ class Step(Section):
         if len(actions) != 1:
             has = " and ".join(actions) or "no action"
             raise ValueError(f"has {has}; a step does exactly one of {', '.join(ACTIONS)}")
+
         stray = self._given - _COMMON - ACTIONS[self.action] - {self.action}
         if stray:
             raise ValueError(f"{self.action} takes no {', '.join(sorted(stray))}; remove that")
@@ -105,6 +124,8 @@ class Step(Section):
 
 
 class Playbook(SettingsFile):
+    """A playbook file: steps that prepare nodes, and the variables that they use."""
+
     description: str = ""
     note: str = ""  # shown if anything changed
     vars: Env = Field(default_factory=dict)
@@ -113,7 +134,28 @@ class Playbook(SettingsFile):
 
 
 def load_playbook(path: Path, settings: Sequence[str] = ()) -> Playbook:
+    """Reads and checks a playbook file. `settings` are NAME=VALUE pairs for its variables."""
     document = read_toml(path)
+    variables = _variables_of(document, path, settings)
+    if isinstance(document.get("steps"), list):
+        document["steps"] = [
+            _substitute(step, "", variables, f"{path}: steps.{number}")
+            for number, step in enumerate(document["steps"], 1)
+        ]
+
+    playbook = validate(Playbook, document | {"vars": variables}, path)
+    playbook._path = path
+    return playbook
+
+
+class _Variables(Section):
+    """A playbook's [vars] alone, which must be checked before the steps can be."""
+
+    vars: Env
+
+
+def _variables_of(document: dict[str, Any], path: Path, settings: Sequence[str]) -> dict[str, str]:
+    """Returns the playbook's [vars] with the --set options applied. Each must then have a value."""
     variables = validate(_Variables, {"vars": document.get("vars", {})}, path).vars
     for setting in settings:
         name, equals, value = setting.partition("=")
@@ -121,24 +163,18 @@ def load_playbook(path: Path, settings: Sequence[str] = ()) -> Playbook:
             known = ", ".join(variables) or "none"
             raise BadInput(f"--set {name}: write it as NAME=VALUE. The variables of {path.name}: {known}")
         variables[name] = value
-    for name in [name for name, value in variables.items() if not value]:
-        raise BadInput(f"{path.name} needs a value for {name}; give one with --set {name}=VALUE")
-    if isinstance(document.get("steps"), list):
-        document["steps"] = [
-            _substitute(step, "", variables, f"{path}: steps.{number}")
-            for number, step in enumerate(document["steps"], 1)
-        ]
-    playbook = validate(Playbook, document | {"vars": variables}, path)
-    playbook._path = path
-    return playbook
 
-
-class _Variables(Section):
-    vars: Env
+    for name, value in variables.items():
+        if not value:
+            raise BadInput(f"{path.name} needs a value for {name}; give one with --set {name}=VALUE")
+    return variables
 
 
 def _substitute(value: Any, key: str, variables: dict[str, str], place: str) -> Any:
-    """Replace `{{name}}` everywhere but in commands, where a value must never be read as code."""
+    """Returns a step, or the value of its key `key`, with each `{{name}}` replaced by that variable.
+
+    In a command that is refused, since a value must never be read as code.
+    """
 
     def replacement(match: re.Match[str]) -> str:
         name = match[1]
@@ -152,4 +188,6 @@ def _substitute(value: Any, key: str, variables: dict[str, str], place: str) -> 
         return {name: _substitute(item, key or name, variables, place) for name, item in value.items()}
     if isinstance(value, list):
         return [_substitute(item, key, variables, place) for item in value]
-    return _PLACEHOLDER.sub(replacement, value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return _PLACEHOLDER.sub(replacement, value)
+    return value

@@ -10,12 +10,15 @@ MODELSCOPE = "modelscope:"  # an id on ModelScope; anything else is an id on Hug
 
 
 def user_path(text: str | Path) -> Path:
-    """Expand `~`, unless it names no user, as in ~data.csv. There Path.expanduser would raise."""
+    """Returns the path with `~` expanded, unless it names no user.
+
+    For such a path, like ~data.csv, Path.expanduser would raise.
+    """
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def local_path(source: str) -> Path | None:
-    """Return the path of `source` on this node, or None for a hub id."""
+    """Returns the path of `source` on this node, or None for a hub id."""
     if source.startswith(SHIPPED):
         return Path(source).absolute()
     if source.startswith(ON_NODE):
@@ -24,10 +27,16 @@ def local_path(source: str) -> Path | None:
 
 
 def is_on_a_hub(source: str) -> bool:
+    """Whether the source of a resolved job is an id on Hugging Face or ModelScope."""
     return not source.startswith((SHIPPED, ON_NODE, RUN))
 
 
 def split_revision(source: str) -> tuple[str, str | None]:
-    """A running job spells a hub's id as ID@REVISION; see `pinned_job` in common/runfolder/record.py."""
-    name, _, revision = source.partition("@") if is_on_a_hub(source) else (source, "", "")
+    """Returns a source without its revision, and that revision or None.
+
+    A running job spells a hub's id as ID@REVISION; see `pinned_job` in common/runfolder/record.py.
+    """
+    if not is_on_a_hub(source):
+        return source, None
+    name, _, revision = source.partition("@")
     return name, revision or None

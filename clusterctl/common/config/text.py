@@ -8,7 +8,7 @@ BOM = "\ufeff"  # files that were joined or saved twice hold more than the one t
 
 
 def open_text(file: BinaryIO, errors: str = "strict") -> io.TextIOWrapper:
-    """Stream a file in UTF-8, UTF-16 or UTF-32, with every line ending read as \\n.
+    """Opens a file in UTF-8, UTF-16 or UTF-32 as text, with every line ending read as \\n.
 
     The byte order mark or the zeros among the first four bytes tell these apart. Legacy code pages are not
     guessed, since a wrong guess would change the text in silence.

@@ -1,7 +1,7 @@
 """`[rollout.vllm]`: further arguments of vLLM's engine.
 
-It has hundreds, and many change the tokens' distribution or the weights without a word. So only those pass
-that are known to change neither.
+vLLM has hundreds of arguments, and many silently change the tokens' distribution or the weights. So only
+those are allowed that are known to change neither.
 """
 
 import difflib
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-# The type of each option that passes. An int must be positive.
+# The type of each allowed option. An int must be positive.
 ALLOWED: dict[str, type] = {
     **dict.fromkeys(("max_num_seqs", "max_num_batched_tokens", "block_size"), int),
     **dict.fromkeys(("long_prefill_token_threshold", "prefill_schedule_interval"), int),
@@ -39,11 +39,12 @@ OUR_KEYS = {
 }
 _DISTRIBUTION = "the tokens or their log-probs would not be those of the policy"
 _MODEL = "the engine would compute another model than the learners"
+# The reason for each option that is known to be harmful.
 REFUSED = {
     **dict.fromkeys(("generation_config", "override_generation_config", "logprobs_mode"), _DISTRIBUTION),
     **dict.fromkeys(("logits_processors", "masked_token_ids", "watermark_config"), _DISTRIBUTION),
     **dict.fromkeys(("kv_cache_dtype", "hf_overrides", "disable_sliding_window", "load_format"), _MODEL),
-    **dict.fromkeys(("speculative_config", "spec_method"), "a draft would not get the new weights"),
+    **dict.fromkeys(("speculative_config", "spec_method"), "a draft model would not get the new weights"),
     **dict.fromkeys(("kv_transfer_config", "kv_offloading_size"), "a cache would outlive its weights"),
     **dict.fromkeys(
         ("distributed_executor_backend", "worker_cls", "worker_extension_cls", "pipeline_parallel_size"),
@@ -53,13 +54,14 @@ REFUSED = {
 
 
 def _problem(name: str, value: Any) -> str | None:
+    """Returns why an option is refused and what to do, or None if it is allowed."""
     if name in OUR_KEYS:
         return f"follows from the job; set {OUR_KEYS[name]} instead"
     if name in REFUSED:
         return f"is refused, since {REFUSED[name]}; remove it"
     if name not in ALLOWED:
-        like = difflib.get_close_matches(name, ALLOWED, 1, cutoff=0.8)
-        advice = f"did you mean {like[0]}?" if like else f"those are {', '.join(sorted(ALLOWED))}"
+        similar = difflib.get_close_matches(name, ALLOWED, 1, cutoff=0.8)
+        advice = f"did you mean {similar[0]}?" if similar else f"those are {', '.join(sorted(ALLOWED))}"
         return f"is not among the options that are known to keep sampling right; {advice}"
     if type(value) is not ALLOWED[name] or (type(value) is int and value < 1):
         return f"must be {KINDS[ALLOWED[name]]}, not {value!r:.60}"
@@ -71,6 +73,7 @@ def _check(options: dict[str, Any]) -> dict[str, Any]:
         problem = _problem(name, value)
         if problem:
             raise ValueError(f"{name} {problem}")
+
     sequences = options.get("max_num_seqs")
     tokens = options.get("max_num_batched_tokens")
     if sequences and tokens and tokens < sequences:
