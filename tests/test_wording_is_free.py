@@ -7,15 +7,18 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from clusterctl.common.config.load import validate
+from clusterctl.common.config.ppo import PpoJob
 from clusterctl.common.runfolder import protocol
 from clusterctl.control.cluster import doctor
-from clusterctl.control.convert.scripts import launch
+from clusterctl.control.convert.scripts import launch, translate
+from clusterctl.control.convert.scripts.imported import Imported
 from clusterctl.control.runs import comparison
 from clusterctl.control.runs.failures import FailureKind, first_cause
 from clusterctl.control.runs.store import DamagedFile
 from clusterctl.control.runtimes import gpu_choice, resolver
 from clusterctl.control.ssh.diagnose import Unreachable
-from clusterctl.errors import BadInput, Error
+from clusterctl.errors import BadInput, BadSetting, Error
 from clusterctl.node import RefusalWithFix
 from clusterctl.node.agent import server
 from clusterctl.node.files import listing
@@ -151,3 +154,31 @@ def test_a_scripts_stray_arguments_are_kept_apart_from_other_losses(tmp_path):
     assert script.strays == ["stray"]
     assert len(script.dropped) == 2
     assert script.unjudged == script.dropped[1:]
+
+
+def test_import_drops_the_key_that_the_error_carries(monkeypatch):
+    refusals = [BadSetting("train.lr is fine, but", key="train.offload"), BadInput("train.lr is not")]
+    monkeypatch.setattr(translate, "validate", MagicMock(side_effect=refusals))
+    result = Imported()
+    result.job |= {"engine": "builtin", "train": {"offload": True, "lr": 1e-6}}
+
+    translate._keep_what_runs(result)
+
+    assert result.job["train"] == {"lr": 1e-6}
+
+
+@pytest.mark.parametrize(
+    ("train", "key"),
+    [
+        ({"offload": True, "zero_stage": 0}, "train.offload"),
+        ({"lr": "fast"}, "train.lr"),
+        ({"speed": 1}, ""),
+    ],
+)
+def test_a_refused_job_carries_the_key_at_fault(train, key):
+    document = {"model": {"path": "a/b"}, "data": {"train": "rows.jsonl"}, "reward": {"rule": "math"}}
+
+    with pytest.raises(BadSetting) as raised:
+        validate(PpoJob, document | {"train": train}, "job.toml")
+
+    assert raised.value.key == key

@@ -17,6 +17,14 @@ from pydantic import (
 from clusterctl.common.config.sources import user_path
 
 
+class InvalidKey(ValueError):
+    """What a validator of a whole job raises. `key` is the dotted name of the setting at fault."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class Section(BaseModel):
     """A TOML table. Unknown keys are refused, and "8" is not a number."""
 

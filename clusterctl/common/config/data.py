@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, PositiveInt, model_validator
 
-from clusterctl.common.config.base import Name, Section, Text, either, matching
+from clusterctl.common.config.base import InvalidKey, Name, Section, Text, either, matching
 from clusterctl.common.config.keys import Formerly, KeptOnResume, NamesInput
 from clusterctl.common.config.tasks import RowKind
 
@@ -95,9 +95,10 @@ class Data(Section):
             raise ValueError(f"data.chat_options.{min(taken)} is not an option of a template; remove it")
 
         if self.template not in (None, "chat") and not _TEMPLATE_FIELD.search(str(self.template)):
-            raise ValueError(
+            raise InvalidKey(
                 f'data.template is {self.template!r}, but must be "chat" or hold {{prompt}} or a column; '
-                "put {prompt} where the prompt goes"
+                "put {prompt} where the prompt goes",
+                key="data.template",
             )
         return self
 

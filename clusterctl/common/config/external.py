@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from clusterctl.common.config.base import InvalidKey
 from clusterctl.common.config.data import SftData
 from clusterctl.common.config.keys import flatten
 from clusterctl.common.config.reward import Reward
@@ -25,7 +26,9 @@ def _as_options(table: dict[str, Any]) -> dict[str, Any]:
         items = value if isinstance(value, list) else [value]
         for item in items:
             if not isinstance(item, str | int | float) or "\0" in str(item):
-                raise ValueError(f"extra.{key} must be text, a number, true, false, or a list of those")
+                raise InvalidKey(
+                    f"extra.{key} must be text, a number, true, false, or a list of those", key=f"extra.{key}"
+                )
     return options
 
 

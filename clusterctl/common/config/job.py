@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
-from clusterctl.common.config.base import Env, Name, Section, Text, Variable
+from clusterctl.common.config.base import Env, InvalidKey, Name, Section, Text, Variable
 
 MAX_WORKERS = 100_000
 # An early verl placed its driver by these variables.
@@ -96,7 +96,9 @@ class Job(Section):
                 continue
             value = _parse_driver_variable(variable, env[variable])
             if driver.get(key, value) != value:
-                raise ValueError(f"env.{variable} and driver.{key} say different things; remove one")
+                raise InvalidKey(
+                    f"env.{variable} and driver.{key} say different things; remove one", key=f"env.{variable}"
+                )
 
             driver = driver | {key: value}
             env = {name: text for name, text in env.items() if name != variable}
@@ -109,7 +111,9 @@ def _parse_driver_variable(variable: str, text: object) -> Any:
         return json.loads(str(text))
     except (ValueError, RecursionError):
         example = "1" if DRIVER_VARIABLES[variable] == "gpus" else '{"driver": 1}'
-        raise ValueError(f"env.{variable} is not JSON; write it like '{example}'") from None
+        raise InvalidKey(
+            f"env.{variable} is not JSON; write it like '{example}'", key=f"env.{variable}"
+        ) from None
 
 
 class Needs(Resources):

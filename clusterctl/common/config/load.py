@@ -6,16 +6,17 @@ import math
 import re
 import tomllib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from clusterctl.common.config.base import InvalidKey
 from clusterctl.common.config.nesting import MAX_DEPTH, TOO_DEEP, is_too_deep
 from clusterctl.common.config.problems import describe_errors, shortened
 from clusterctl.common.config.text import BOM, open_text
-from clusterctl.errors import BadInput
+from clusterctl.errors import BadInput, BadSetting
 
 MAX_BYTES = 4 << 20
 MAX_PARTS = 50_000  # keys, values and tables; tomllib reads that many in half a second
@@ -143,7 +144,20 @@ def validate(model: type[ModelT], document: dict[str, Any], place: object) -> Mo
     lines = list(describe_errors(model, errors[:MAX_PROBLEMS]))
     if len(errors) > MAX_PROBLEMS:
         lines.append(f"and {len(errors) - MAX_PROBLEMS:,} more problems")
-    raise BadInput("\n".join(f"{place}: {line}" for line in lines))
+    message = "\n".join(f"{place}: {line}" for line in lines)
+    raise BadSetting(message, key=_key_at_fault(errors[0]))
+
+
+def _key_at_fault(error: Mapping[str, Any]) -> str:
+    """Returns the dotted name of the known key whose value pydantic's error refuses, or else ""."""
+    if error["type"] == "value_error":
+        cause = error["ctx"]["error"]
+        return cause.key if isinstance(cause, InvalidKey) else ""
+
+    location = error["loc"]
+    if error["type"] in ("extra_forbidden", "missing") or "env" in location or "[key]" in location:
+        return ""
+    return ".".join(map(str, location))
 
 
 def sweep(options: Sequence[str]) -> list[list[str]]:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, create_model, model_validator
 
-from clusterctl.common.config.base import Section, Text, either
+from clusterctl.common.config.base import InvalidKey, Section, Text, either
 from clusterctl.common.config.keys import KeptOnResume, NamesInput
 
 REWARD_SOURCES = ("rule", "function", "model", "url")  # a [reward] has exactly one of these keys
@@ -38,15 +38,20 @@ class Reward(Section):
                 "give exactly one of rule, function, model and url"
             )
         if self.model and self.fallback is not None:
-            raise ValueError("reward.on_error is for a function or a url, not for a reward model; remove it")
+            raise InvalidKey(
+                "reward.on_error is for a function or a url, not for a reward model; remove it",
+                key="reward.on_error",
+            )
         if self.function is not None and not _names_python_object(self.function):
-            raise ValueError(
+            raise InvalidKey(
                 f"reward.function is {self.function!r}, but must name a file and a function in it; "
-                'write it like "reward.py:score"'
+                'write it like "reward.py:score"',
+                key="reward.function",
             )
         if self.url is not None and not self.url.startswith(("http://", "https://")):
-            raise ValueError(
-                'reward.url must begin with http:// or https://, like "http://scorer:5000/score"'
+            raise InvalidKey(
+                'reward.url must begin with http:// or https://, like "http://scorer:5000/score"',
+                key="reward.url",
             )
         return self
 
@@ -81,8 +86,9 @@ class Agent(create_model("Agent", __base__=Section, **_WITH_CLASS)):  # type: ig
     @model_validator(mode="after")
     def _check_class(self) -> Self:
         if not _names_python_object(self.source):
-            raise ValueError(
+            raise InvalidKey(
                 f"agent.class is {self.source!r}, but must name a file and a class in it; "
-                'write it like "game.py:Game"'
+                'write it like "game.py:Game"',
+                key="agent.class",
             )
         return self

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from pydantic import Field, model_validator
 
 from clusterctl.common.config import keys
+from clusterctl.common.config.base import InvalidKey
 from clusterctl.common.config.checkpoint import Checkpoint
 from clusterctl.common.config.data import Data, Model
 from clusterctl.common.config.job import Job
@@ -167,13 +168,15 @@ class TrainJob(_FirstKeys):
         self._check_score()
 
         if self.data.eval is None and self.train.eval_every:
-            raise ValueError(
+            raise InvalidKey(
                 f"train.eval_every is {self.train.eval_every}, but there is no data.eval; "
-                "add one, or remove this key"
+                "add one, or remove this key",
+                key="train.eval_every",
             )
         if self.checkpoint.keep and not self.checkpoint.every:
-            raise ValueError(
-                f"checkpoint.keep is {self.checkpoint.keep}, but checkpoint.every = 0 saves none; set both"
+            raise InvalidKey(
+                f"checkpoint.keep is {self.checkpoint.keep}, but checkpoint.every = 0 saves none; set both",
+                key="checkpoint.keep",
             )
 
     def _check_quantization(self) -> None:
@@ -182,28 +185,32 @@ class TrainJob(_FirstKeys):
 
         given = f'model.quantization is "{self.model.quantization}"'
         if not self.train.lora_rank:
-            raise ValueError(
+            raise InvalidKey(
                 f"{given}, but weights of 4 bits cannot be trained, and train.lora_rank is 0; "
-                "set a rank, such as 16"
+                "set a rank, such as 16",
+                key="model.quantization",
             )
         if self.train.zero_stage == 3:
-            raise ValueError(
-                f"{given}, but train.zero_stage = 3 cannot split weights of 4 bits; set it to 0, 1 or 2"
+            raise InvalidKey(
+                f"{given}, but train.zero_stage = 3 cannot split weights of 4 bits; set it to 0, 1 or 2",
+                key="model.quantization",
             )
 
     def _check_score(self) -> None:
         if self.data.eval is None and self.score.startswith("eval/"):
-            raise ValueError(
+            raise InvalidKey(
                 f'checkpoint.score is "{self.score}", but there is no data.eval; '
-                f'add one, or use "{self.kind.train_score}"'
+                f'add one, or use "{self.kind.train_score}"',
+                key="checkpoint.score",
             )
 
         named_sets = self.data.eval if isinstance(self.data.eval, dict) else {}
         parts = self.score.split("/")
         if len(parts) == 3 and parts[1] not in named_sets:
-            raise ValueError(
+            raise InvalidKey(
                 f'checkpoint.score is "{self.score}", but data.eval has no set of that name; '
-                f'name one of its sets, or use "{self.kind.eval_score}"'
+                f'name one of its sets, or use "{self.kind.eval_score}"',
+                key="checkpoint.score",
             )
 
 
@@ -264,14 +271,16 @@ class SamplingJob(TrainJob, _SamplingKeys):
     def _check_overlong(self) -> None:
         overlong_tokens = self.algorithm.overlong_tokens
         if self.agent and overlong_tokens:
-            raise ValueError(
+            raise InvalidKey(
                 f"algorithm.overlong_tokens is {overlong_tokens}, but it measures a single "
-                "response, and [agent] has several; remove it, and subtract a cost in get_reward"
+                "response, and [agent] has several; remove it, and subtract a cost in get_reward",
+                key="algorithm.overlong_tokens",
             )
         if self.rollout.max_new_tokens and overlong_tokens > self.rollout.max_new_tokens:
-            raise ValueError(
+            raise InvalidKey(
                 f"algorithm.overlong_tokens is {overlong_tokens}, above "
-                f"rollout.max_new_tokens = {self.rollout.max_new_tokens}; lower it"
+                f"rollout.max_new_tokens = {self.rollout.max_new_tokens}; lower it",
+                key="algorithm.overlong_tokens",
             )
 
     def _check_groups(self) -> None:
@@ -279,14 +288,16 @@ class SamplingJob(TrainJob, _SamplingKeys):
             return
 
         if self.algorithm.advantage in GROUPED:
-            raise ValueError(
+            raise InvalidKey(
                 f'algorithm.advantage = "{self.algorithm.advantage}" compares the responses to one prompt, '
-                f"but rollout.samples is {self.rollout.samples}; set it to 2 or more"
+                f"but rollout.samples is {self.rollout.samples}; set it to 2 or more",
+                key="algorithm.advantage",
             )
         if self.rollout.refill:
-            raise ValueError(
+            raise InvalidKey(
                 "rollout.refill compares the responses to one prompt, but rollout.samples is 1; "
-                "set it to 2 or more"
+                "set it to 2 or more",
+                key="rollout.refill",
             )
 
     def _check_critic(self) -> None:
@@ -296,26 +307,30 @@ class SamplingJob(TrainJob, _SamplingKeys):
         for key in ("placement.critics", "train.critic_warmup"):
             value = keys.value_at(self, key)
             if value:
-                raise ValueError(
+                raise InvalidKey(
                     f'{key} is {value}, but algorithm.advantage = "{self.algorithm.advantage}" '
-                    'has no critic; remove it, or use "gae"'
+                    'has no critic; remove it, or use "gae"',
+                    key=key,
                 )
 
     def _check_samplers(self) -> None:
         if self.rollout.eval_samples > 1 and not self.rollout.eval_temperature:
-            raise ValueError(
+            raise InvalidKey(
                 f"rollout.eval_samples is {self.rollout.eval_samples}, but at rollout.eval_temperature = 0 "
-                "all samples are the same; set that above 0, such as 0.6"
+                "all samples are the same; set that above 0, such as 0.6",
+                key="rollout.eval_samples",
             )
         if self.train.park_frozen and self.placement.mode == "split":
-            raise ValueError(
+            raise InvalidKey(
                 'train.park_frozen makes room for an engine, but with placement.mode = "split" engines have '
-                "GPUs of their own; remove it"
+                "GPUs of their own; remove it",
+                key="train.park_frozen",
             )
         if self.placement.tensor_parallel > 1 and self.rollout.backend == "transformers":
-            raise ValueError(
+            raise InvalidKey(
                 f"placement.tensor_parallel is {self.placement.tensor_parallel}, but only vLLM can split a "
-                'model; set it to 1, or rollout.backend to "vllm"'
+                'model; set it to 1, or rollout.backend to "vllm"',
+                key="placement.tensor_parallel",
             )
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from clusterctl.common.config.base import Section, Text
+from clusterctl.common.config.base import InvalidKey, Section, Text
 from clusterctl.common.config.keys import CountsSteps, KeptOnResume, NeedsRole, UsedByEval
 from clusterctl.common.config.tasks import CRITIC, CRITIC_RATES, PPO_RATES, SAMPLER
 from clusterctl.common.config.vllm_options import VllmOptions
@@ -63,18 +63,20 @@ class Algorithm(Section):
     @model_validator(mode="after")
     def _check_overlong(self) -> Self:
         if self.overlong_penalty != 1 and not self.overlong_tokens:
-            raise ValueError(
+            raise InvalidKey(
                 f"algorithm.overlong_penalty is {self.overlong_penalty:g}, but algorithm.overlong_tokens "
-                "is 0, so no response would get it; set over how many of the last tokens it grows"
+                "is 0, so no response would get it; set over how many of the last tokens it grows",
+                key="algorithm.overlong_penalty",
             )
         return self
 
     @model_validator(mode="after")
     def _check_kl(self) -> Self:
         if self.kl_place == "loss" and self.kl_kind == "k1":
-            raise ValueError(
+            raise InvalidKey(
                 'algorithm.kl_estimator is "k1" with the KL as a loss, where its gradient averages to zero; '
-                'use "k2" or "k3", or set algorithm.kl_in = "reward"'
+                'use "k2" or "k3", or set algorithm.kl_in = "reward"',
+                key="algorithm.kl_estimator",
             )
         return self
 
@@ -114,8 +116,9 @@ class Rollout(Section):
     @model_validator(mode="after")
     def _check_backend(self) -> Self:
         if self.vllm and self.backend == "transformers":
-            raise ValueError(
-                'rollout.vllm has options, but rollout.backend is "transformers"; remove one of them'
+            raise InvalidKey(
+                'rollout.vllm has options, but rollout.backend is "transformers"; remove one of them',
+                key="rollout.vllm",
             )
         return self
 
@@ -175,19 +178,25 @@ class Train(Section):
     def _check_keys(self) -> Self:
         for one, other in (("steps", "epochs"), ("micro_batch", "micro_tokens")):
             if getattr(self, one) and getattr(self, other):
-                raise ValueError(
+                raise InvalidKey(
                     f"train.{one} is {getattr(self, one)} and train.{other} is {getattr(self, other)}, "
-                    "but they are two ways to say one thing; remove one"
+                    "but they are two ways to say one thing; remove one",
+                    key=f"train.{one}",
                 )
         if self.offload and self.zero_stage == 0:
-            raise ValueError("train.offload needs ZeRO, but train.zero_stage is 0; set it to 1, 2 or 3")
+            raise InvalidKey(
+                "train.offload needs ZeRO, but train.zero_stage is 0; set it to 1, 2 or 3",
+                key="train.offload",
+            )
         if self.offload_activations and self.gradient_checkpointing is False:
-            raise ValueError(
+            raise InvalidKey(
                 "train.offload_activations keeps the checkpoints of activations in host memory, but "
-                "train.gradient_checkpointing is false; remove one"
+                "train.gradient_checkpointing is false; remove one",
+                key="train.offload_activations",
             )
         if not self.lora_rank and (self.lora_alpha or self.lora_targets):
-            raise ValueError(
-                "train.lora_alpha and train.lora_targets need LoRA, but train.lora_rank is 0; set a rank"
+            raise InvalidKey(
+                "train.lora_alpha and train.lora_targets need LoRA, but train.lora_rank is 0; set a rank",
+                key="train.lora_alpha",
             )
         return self

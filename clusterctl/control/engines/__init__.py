@@ -17,7 +17,7 @@ from clusterctl.control.engines.openrlhf import flags
 from clusterctl.control.engines.openrlhf import rules as openrlhf_rules
 from clusterctl.control.engines.verl import overrides
 from clusterctl.control.engines.verl import rules as verl_rules
-from clusterctl.errors import BadInput
+from clusterctl.errors import BadInput, BadSetting
 
 DRIVER = "driver"
 # Otherwise vLLM compiles FlashInfer's sampler when it starts, for which it needs a CUDA toolkit.
@@ -36,10 +36,14 @@ class JobEngine:
         """Returns a launch even for a job that does not fit. Its demand then lists the problems."""
         for key, value in job.placement if isinstance(job, TrainJob) else ():
             if type(value) is int and value > MAX_WORKERS:
-                raise BadInput(f"placement.{key} is {value}, above the limit of {MAX_WORKERS}; lower it")
+                raise BadSetting(
+                    f"placement.{key} is {value}, above the limit of {MAX_WORKERS}; lower it",
+                    key=f"placement.{key}",
+                )
         if job.recovery.shrink and self.translate is not builtin.prepare:
-            raise BadInput(
-                "recovery.shrink is true, but only the built-in trainer can change its layout; remove it"
+            raise BadSetting(
+                "recovery.shrink is true, but only the built-in trainer can change its layout; remove it",
+                key="recovery.shrink",
             )
         launch = self._with_driver(job, nodes)
         claims = [claim for claim in launch.demand.claims if claim.bundle and claim.count <= MAX_WORKERS]

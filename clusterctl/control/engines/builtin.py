@@ -12,7 +12,7 @@ from clusterctl.control.engines.base import PACK, SPREAD, Capacity, Claim, Deman
 from clusterctl.control.engines.batches import Batches
 from clusterctl.control.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
 from clusterctl.control.engines.workload import ranks_of, workload_of
-from clusterctl.errors import BadInput
+from clusterctl.errors import BadSetting
 
 COMMAND = ("python", "-m", "clusterctl.trainer")
 MAX_CPUS = 16  # for one process; more threads than this gain little
@@ -78,8 +78,10 @@ def _recovery(job: TrainJob) -> Recovery:
     if not job.recovery.shrink or job.recovery.max_failures:
         return job.recovery
     if "max_failures" in job.recovery.model_fields_set:
-        raise BadInput(
-            "recovery.shrink is true, but with recovery.max_failures = 0 a lost node ends the run; raise that"
+        raise BadSetting(
+            "recovery.shrink is true, but with recovery.max_failures = 0 a lost node ends the run; "
+            "raise that",
+            key="recovery.shrink",
         )
     return job.recovery.model_copy(update={"max_failures": SHRINK_FAILURES})
 
@@ -92,8 +94,9 @@ def _beside(layout: Placement) -> int:
 def least_layout(wanted: Placement, nodes: list[Capacity]) -> Placement:
     device = wanted.device or ("cuda" if any(node.gpus >= 1 for node in nodes) else "cpu")
     if device == "cpu" and wanted.tensor_parallel > 1:
-        raise BadInput(
-            f"placement.tensor_parallel is {wanted.tensor_parallel}, but the job runs on CPUs; set it to 1"
+        raise BadSetting(
+            f"placement.tensor_parallel is {wanted.tensor_parallel}, but the job runs on CPUs; set it to 1",
+            key="placement.tensor_parallel",
         )
     least = {"device": device, "learners": _beside(wanted) or 1, "engines": 1, "cpus": 1}
     return wanted.model_copy(update={key: getattr(wanted, key) or value for key, value in least.items()})

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache, reduce
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from clusterctl.common.config import keys as job_keys
 from clusterctl.common.config import sources, train_job
@@ -21,7 +21,7 @@ from clusterctl.control.engines import placement
 from clusterctl.control.engines.base import Capacity, Demand, Launch, Settings
 from clusterctl.control.engines.batches import JOB_KEYS, Batches
 from clusterctl.control.engines.memory import POLICY
-from clusterctl.errors import BadInput
+from clusterctl.errors import BadSetting
 
 Options = dict[str, Any]  # a trainer's command-line options, by name
 Table = Mapping[str, tuple[str, ...]]  # the options that take each key's value as it is
@@ -94,37 +94,66 @@ def refuse_the_rest(
     converted = not job.reads_data_itself
     keys = {*keys, *SHARED_KEYS, *(CONVERTED_KEYS if converted else ())}
     values = {**SHARED_VALUES, **values}
-    refused = []
+    refused: list[tuple[str, str]] = []  # the key and the message
     for key, value in given(job).items():
         if key in values and value not in values[key]:
             known = " or ".join(map(repr, values[key]))
-            refused.append(f"{key} is {value!r}, which {trainer} cannot honour; it takes {known}")
+            refused.append((key, f"{key} is {value!r}, which {trainer} cannot honour; it takes {known}"))
         elif key not in values and key not in keys:
-            refused.append(f"{key} has no equivalent in {trainer}; remove it, or use an option in [extra]")
+            refused.append(
+                (key, f"{key} has no equivalent in {trainer}; remove it, or use an option in [extra]")
+            )
     if isinstance(job.data.eval, dict):
-        refused.append(f"data.eval has named sets, which only the built-in trainer takes; give {trainer} one")
+        refused.append(
+            (
+                "data.eval",
+                f"data.eval has named sets, which only the built-in trainer takes; give {trainer} one",
+            )
+        )
     if not converted and not templates.needs_prompt_column(job.data):
         refused.append(
-            f"data.template without {{prompt}} needs a [reward]: without one, {trainer} reads the data as it "
-            "is; add one"
+            (
+                "data.template",
+                f"data.template without {{prompt}} needs a [reward]: without one, {trainer} reads the "
+                "data as it is; add one",
+            )
         )
     for name in job.extra if converted else ():
         option = name.lstrip("+").removeprefix("data.apply_chat_template_kwargs.")
         if option != name.lstrip("+"):
-            refused.append(f"extra.{name} would do nothing; write data.chat_options.{option}")
+            refused.append(
+                (f"extra.{name}", f"extra.{name} would do nothing; write data.chat_options.{option}")
+            )
         key = INPUTS.get(name.lstrip("+"), "")
         if key:
             otherwise = f", or remove [reward] to use {trainer}'s own" if job.reward else ""
-            refused.append(f"extra.{name} would take the place of {key}; remove it and set that{otherwise}")
+            refused.append(
+                (
+                    f"extra.{name}",
+                    f"extra.{name} would take the place of {key}; remove it and set that{otherwise}",
+                )
+            )
+    _refuse_all(refused)
+
+
+class KeyRule(NamedTuple):
+    """A condition under which a trainer cannot honour one of the job's keys."""
+
+    key: str
+    applies: object  # if it is true, the key is refused
+    message: str
+
+
+def refuse(rules: Iterable[KeyRule]) -> None:
+    """Raises the messages of the rules that apply."""
+    _refuse_all([(rule.key, rule.message) for rule in rules if rule.applies])
+
+
+def _refuse_all(refused: list[tuple[str, str]]) -> None:
+    """Raises one error for all these pairs of a key and a message, if there are any."""
     if refused:
-        raise BadInput("\n".join(refused))
-
-
-def refuse(rules: Mapping[str, object]) -> None:
-    """Raises the messages whose values are true."""
-    broken = [text for text, applies in rules.items() if applies]
-    if broken:
-        raise BadInput("\n".join(broken))
+        first_key, _ = refused[0]
+        raise BadSetting("\n".join(message for _, message in refused), key=first_key)
 
 
 def direct(job: Job, table: Table) -> Options:
@@ -138,7 +167,7 @@ def with_extra(job: ExternalJob, options: Options, table: Table) -> Options:
     for key in sorted(given(job).keys() & table.keys()):
         name = table[key][0]
         if name in ours and extra.get(name, ours[name]) != ours[name]:
-            raise BadInput(f"{key} and extra.{name} set the same thing differently; remove one")
+            raise BadSetting(f"{key} and extra.{name} set the same thing differently; remove one", key=key)
     kept = {
         name: value for name, value in options.items() if name in job.extra or name.lstrip("+") not in extra
     }
@@ -185,8 +214,9 @@ def warmup_share(job: ExternalJob) -> float:
         return 0.0
     total = steps(job)
     if not total:
-        raise BadInput(
-            "train.warmup_steps needs train.steps in OpenRLHF, which warms up for a share of the run"
+        raise BadSetting(
+            "train.warmup_steps needs train.steps in OpenRLHF, which warms up for a share of the run",
+            key="train.warmup_steps",
         )
     return min(1.0, job.train.warmup_steps / total)
 
@@ -194,7 +224,10 @@ def warmup_share(job: ExternalJob) -> float:
 def lora_alpha(job: ExternalJob) -> int | None:
     alpha = job.train.lora_alpha or 2 * job.train.lora_rank
     if alpha % 1:
-        raise BadInput(f"train.lora_alpha is {alpha}, but {job.engine} takes a whole number; round it")
+        raise BadSetting(
+            f"train.lora_alpha is {alpha}, but {job.engine} takes a whole number; round it",
+            key="train.lora_alpha",
+        )
     return int(alpha) or None
 
 
@@ -206,7 +239,7 @@ def number(options: Options, name: str, default: Any, least: int = 1) -> Any:
     kinds = (int, float) if isinstance(default, float) else (int,)
     if type(value) not in kinds or not (0 if isinstance(default, float) else least) <= value < 1 << 31:
         rule = "a number" if isinstance(default, float) else f"a whole number from {least}"
-        raise BadInput(f"{name} is {value!r}, but must be {rule}; write its value")
+        raise BadSetting(f"{name} is {value!r}, but must be {rule}; write its value", key=name)
     return value
 
 
@@ -229,9 +262,10 @@ def choose(job: ExternalJob, layouts: Iterable[tuple[Settings, Demand]], nodes: 
     assert chosen
     layout, demand = chosen
     if job.placement.learners and demand.workload and demand.workload.ranks[POLICY] != layout["learners"]:
-        raise BadInput(
+        raise BadSetting(
             f"placement.learners is {job.placement.learners}, but [extra] gives the policy "
-            f"{demand.workload.ranks[POLICY]} GPUs; remove one"
+            f"{demand.workload.ranks[POLICY]} GPUs; remove one",
+            key="placement.learners",
         )
     demand.moves += placement_moves(job.placement)
     job = job.model_copy(update={"placement": job.placement.model_copy(update=layout)})

@@ -6,7 +6,7 @@ from clusterctl.common.config.placement import Placement
 from clusterctl.common.runfolder.spec import SeatRequest
 from clusterctl.control.console import count
 from clusterctl.control.engines.base import Capacity, Claim
-from clusterctl.errors import BadInput
+from clusterctl.errors import BadSetting
 from clusterctl.runner.queue import seating
 from clusterctl.runner.queue.fitting import selects
 
@@ -34,10 +34,11 @@ def of_bundles(layout: Placement) -> list[Sites]:
     shared = layout.mode == "shared"
     engines = common(on.engines, on.learners) if shared else tuple(on.engines or ())
     if on.engines and not engines:
-        raise BadInput(
+        raise BadSetting(
             'placement.mode is "shared", so the engines lie where the learners do, but placement.on.engines '
             f"({', '.join(on.engines)}) and placement.on.learners ({', '.join(on.learners or ())}) have "
-            'nothing in common; set the mode to "split", or remove it'
+            'nothing in common; set the mode to "split", or remove it',
+            key="placement.mode",
         )
     alone = layout.learners - shared * layout.engines * layout.tensor_parallel
     learners = tuple(on.learners or ())

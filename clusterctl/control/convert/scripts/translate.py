@@ -19,7 +19,7 @@ from clusterctl.control.engines.openrlhf import options as openrlhf_options
 from clusterctl.control.engines.openrlhf import rules as openrlhf_rules
 from clusterctl.control.jobs import inputs
 from clusterctl.control.jobs.load import about
-from clusterctl.errors import BadInput
+from clusterctl.errors import BadInput, BadSetting
 
 ENGINES = {PPO: "openrlhf", SFT: "openrlhf", BOX: "builtin", VERL: "verl", OTHER: "command"}
 READERS = {PPO: from_openrlhf.ppo, BOX: from_openrlhf.ppo, SFT: from_openrlhf.sft, VERL: from_verl.ppo}
@@ -192,7 +192,9 @@ def _keep_what_runs(result: Imported) -> None:
             return
         except BadInput as error:
             refusal = str(error).lstrip(": ").partition("\n")[0]
-        table, _, key = refusal.partition(" ")[0].partition(".")
+            refused_key = error.key if isinstance(error, BadSetting) else ""
+
+        table, _, key = refused_key.partition(".")
         section: Any = result.job.get(table)
         if not isinstance(section, dict) or key not in section:
             return result.notes.append(f"the job is not yet valid: {refusal}")

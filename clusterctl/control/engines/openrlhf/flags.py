@@ -10,7 +10,7 @@ from clusterctl.control.engines.base import Capacity, Demand, Launch, Settings
 from clusterctl.control.engines.external import Options
 from clusterctl.control.engines.openrlhf import recipes
 from clusterctl.control.engines.openrlhf.rules import ppo_demand, sft_demand
-from clusterctl.errors import BadInput
+from clusterctl.errors import BadSetting
 
 
 def _both(name: str) -> tuple[str, str]:
@@ -103,14 +103,16 @@ def prepare_ppo(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
     external.refuse_the_rest(job, "OpenRLHF's PPO", {*PPO_FLAGS, *PPO_KEYS}, PPO_VALUES)
     wanted = job.placement
     if wanted.mode == "split" and job.has_critic and external.given(job).get("placement.critics") == 0:
-        raise BadInput(
+        raise BadSetting(
             "placement.critics is 0, but OpenRLHF's critic shares the learners' GPUs only when all roles do; "
-            'remove the key, or set placement.mode = "shared"'
+            'remove the key, or set placement.mode = "shared"',
+            key="placement.critics",
         )
     if job.extra.get("train.async_enable") and job.data.eval and not job.train.eval_every:
-        raise BadInput(
+        raise BadSetting(
             "data.eval needs train.eval_every with extra.train.async_enable, since OpenRLHF then evaluates "
-            "only between steps, and not after the last two; set it, or remove data.eval"
+            "only between steps, and not after the last two; set it, or remove data.eval",
+            key="data.eval",
         )
     launch = external.choose(job, _ppo_layouts(job, nodes), nodes)
     recipes.check(job, launch.demand.options)
@@ -278,8 +280,9 @@ def _saving(job: ExternalJob) -> Options:
 
 def _with_extra(job: ExternalJob, flags: Options, table: external.Table) -> Options:
     if job.extra.get("logger.wandb.key", "env") != "env":
-        raise BadInput(
+        raise BadSetting(
             'extra.logger.wandb.key would put a secret on the command line; set it to "env", and add '
-            'secrets = ["WANDB_API_KEY"]'
+            'secrets = ["WANDB_API_KEY"]',
+            key="extra.logger.wandb.key",
         )
     return external.with_extra(job, flags, table)

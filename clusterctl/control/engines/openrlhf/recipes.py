@@ -3,7 +3,7 @@
 from clusterctl.common.config.external import ExternalPpoJob
 from clusterctl.common.config.training import Rollout
 from clusterctl.control.engines import external
-from clusterctl.control.engines.external import Options
+from clusterctl.control.engines.external import KeyRule, Options
 from clusterctl.control.engines.openrlhf.rules import GROUPED
 
 CLIPS = "actor.eps_clip_low_high"
@@ -59,15 +59,29 @@ def check(job: ExternalPpoJob, flags: Options) -> None:
     rollout = job.rollout
     fault = loss == "gspo" and gspo_fault(flags)
     external.refuse(
-        {
-            'algorithm.loss is "cispo", which OpenRLHF does not have; use "ppo" or "gspo"': loss == "cispo",
-            f'algorithm.loss is "gspo", but OpenRLHF\'s {fault}': fault,
-            f"rollout.lag is {rollout.lag}, but OpenRLHF has no such bound; remove it, or set extra.{ASYNC} "
-            "for its own way to sample ahead": rollout.lag,
-            "rollout.refill has no equivalent in OpenRLHF, whose filter goes by a group's mean reward and "
-            f"shortens the run; remove it, or set extra.{FILTER} for that": rollout.refill,
-            f"rollout.refill_rounds is {rollout.refill_rounds}, but OpenRLHF has no refill; remove it": (
-                rollout.refill_rounds != Rollout().refill_rounds
+        [
+            KeyRule(
+                "algorithm.loss",
+                loss == "cispo",
+                'algorithm.loss is "cispo", which OpenRLHF does not have; use "ppo" or "gspo"',
             ),
-        }
+            KeyRule("algorithm.loss", fault, f'algorithm.loss is "gspo", but OpenRLHF\'s {fault}'),
+            KeyRule(
+                "rollout.lag",
+                rollout.lag,
+                f"rollout.lag is {rollout.lag}, but OpenRLHF has no such bound; remove it, "
+                f"or set extra.{ASYNC} for its own way to sample ahead",
+            ),
+            KeyRule(
+                "rollout.refill",
+                rollout.refill,
+                "rollout.refill has no equivalent in OpenRLHF, whose filter goes by a group's mean reward "
+                f"and shortens the run; remove it, or set extra.{FILTER} for that",
+            ),
+            KeyRule(
+                "rollout.refill_rounds",
+                rollout.refill_rounds != Rollout().refill_rounds,
+                f"rollout.refill_rounds is {rollout.refill_rounds}, but OpenRLHF has no refill; remove it",
+            ),
+        ]
     )

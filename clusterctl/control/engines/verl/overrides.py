@@ -9,7 +9,7 @@ from clusterctl.control.engines.base import Capacity, Demand, Launch, Settings
 from clusterctl.control.engines.external import Options
 from clusterctl.control.engines.verl import recipes, rules
 from clusterctl.control.engines.verl.rules import ACTOR, MODEL, REF, ROLLOUT
-from clusterctl.errors import BadInput
+from clusterctl.errors import BadSetting
 
 
 def _both(name: str) -> tuple[str, str]:
@@ -85,11 +85,14 @@ AT_THE_END = 10**9  # an interval that is never reached; verl still saves and ev
 
 def prepare(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
     external.refuse_the_rest(job, "verl", {*OVERRIDES, *KEYS}, VALUES)
-    dead = rules.dead_keys(job.extra)
-    if dead:
-        raise BadInput(f"extra.{dead[0]}")
+    for name, value in job.extra.items():
+        dead = rules.dead_keys({name: value})
+        if dead:
+            raise BadSetting(f"extra.{dead[0]}", key=f"extra.{name}")
     if job.reward is None and (ours := {"data.answer", "data.template"} & external.given(job).keys()):
-        raise BadInput(f"{min(ours)} needs a [reward]: without one, verl reads the data as it is; add one")
+        raise BadSetting(
+            f"{min(ours)} needs a [reward]: without one, verl reads the data as it is; add one", key=min(ours)
+        )
     launch = external.choose(job, _layouts(job, nodes), nodes)
     wanted = job.placement
     found = launch.demand

@@ -3,7 +3,7 @@
 from clusterctl.common.config.external import ExternalPpoJob
 from clusterctl.common.config.training import Rollout
 from clusterctl.control.engines import external
-from clusterctl.control.engines.external import Options
+from clusterctl.control.engines.external import KeyRule, Options
 from clusterctl.control.engines.verl.rules import ACTOR
 
 CLIP_HIGH = f"{ACTOR}.clip_ratio_high"
@@ -91,16 +91,30 @@ def check(job: ExternalPpoJob, overrides: Options) -> None:
     algorithm = job.algorithm
     rollout = job.rollout
     external.refuse(
-        {
-            f"rollout.lag is {rollout.lag}, but verl's asynchronous trainers keep no such bound; "
-            f'remove it, or set extra.{MODE} = "colocate_async" for their own rules': rollout.lag,
-            f"rollout.refill_rounds is {rollout.refill_rounds}, but verl refills without a limit; "
-            "remove it": rollout.refill_rounds != Rollout().refill_rounds,
-            "rollout.refill needs verl's V1 trainer with its own sampler, and no reward model on the "
-            "learners' GPUs; remove it, or change those": rollout.refill and not filters(options),
-            "algorithm.overlong_tokens needs verl's reward manager dapo, with its penalty on and "
-            "max_resp_len at the longest response, and no reward model; remove it, or change those": (
-                algorithm.overlong_tokens and not penalises(options)
+        [
+            KeyRule(
+                "rollout.lag",
+                rollout.lag,
+                f"rollout.lag is {rollout.lag}, but verl's asynchronous trainers keep no such bound; "
+                f'remove it, or set extra.{MODE} = "colocate_async" for their own rules',
             ),
-        }
+            KeyRule(
+                "rollout.refill_rounds",
+                rollout.refill_rounds != Rollout().refill_rounds,
+                f"rollout.refill_rounds is {rollout.refill_rounds}, but verl refills without a limit; "
+                "remove it",
+            ),
+            KeyRule(
+                "rollout.refill",
+                rollout.refill and not filters(options),
+                "rollout.refill needs verl's V1 trainer with its own sampler, and no reward model on the "
+                "learners' GPUs; remove it, or change those",
+            ),
+            KeyRule(
+                "algorithm.overlong_tokens",
+                algorithm.overlong_tokens and not penalises(options),
+                "algorithm.overlong_tokens needs verl's reward manager dapo, with its penalty on and "
+                "max_resp_len at the longest response, and no reward model; remove it, or change those",
+            ),
+        ]
     )
