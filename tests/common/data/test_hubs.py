@@ -90,7 +90,7 @@ def hub(tmp_path):
 
         def run(code, **more):
             program = (
-                "from clusterctl.common.config.ppo import Data\n"
+                "from clusterctl.common.config.data import Data\n"
                 "from clusterctl.errors import Error\n"
                 "from clusterctl.common.data.hub import model_folder\n"
                 "from clusterctl.common.data.tables import read_table\n"
