@@ -7,13 +7,11 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import cast
 
 import ray
 
-from clusterctl.common.config.evaluation import EvalJob
 from clusterctl.common.config.job_classes import builtin_job
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder import protocol, record
 from clusterctl.errors import Error
 from clusterctl.trainer.stopping import Stopped, StopRequest
@@ -32,7 +30,7 @@ def main() -> int:
     stop.watch(partial(_status_of, folder))
     ray.init(logging_level="warning")
     try:
-        return _status_of(folder, partial(_run, cast(PpoJob, job), folder, stop))
+        return _status_of(folder, partial(_run, job, folder, stop))
     finally:
         ray.shutdown()
 
@@ -58,11 +56,11 @@ def _status_of(folder: Path, work: Callable[[], None]) -> int:
     return 0
 
 
-def _run(job: PpoJob, folder: Path, stop: StopRequest) -> None:
+def _run(job: TrainJob, folder: Path, stop: StopRequest) -> None:
     """Imports are most of a start, so the learners' run beside the driver's own."""
     slots = Slots(job)
     start = os.environ.get(protocol.START, protocol.FRESH)
-    if not isinstance(job, EvalJob):
+    if job.kind.trains:
         if start != protocol.RESUME:  # a checkpoint of step 0 lets it be resumed
             stop.postpone()
         slots.prestart(LEARNER_MODULES)
@@ -71,12 +69,12 @@ def _run(job: PpoJob, folder: Path, stop: StopRequest) -> None:
         import torch
 
         from clusterctl.trainer import evaluation, loop
-    if not (job.reward and job.reward.model):
+    if not job.has_reward_model:
         torch.set_num_threads(1)  # the learners need the cores
-    if isinstance(job, EvalJob):
-        evaluation.evaluate(job, folder, lambda _: slots)
-    else:
+    if job.kind.trains:
         loop.train(job, folder, start, lambda _: slots, stop)
+    else:
+        evaluation.evaluate(job.sampling, folder, lambda _: slots)
 
 
 def _fail(folder: Path, message: str, status: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.runfolder import protocol, records
 from clusterctl.common.runfolder.records import Metrics, timed
 from clusterctl.errors import Error
@@ -18,7 +18,7 @@ from clusterctl.trainer.workers.roles import choose_backend
 from clusterctl.trainer.workers.samplers import Samplers
 
 
-def evaluate(job: PpoJob, folder: Path, site_of: Callable[..., Slots] = Slots) -> None:
+def evaluate(job: SamplingJob, folder: Path, site_of: Callable[..., Slots] = Slots) -> None:
     prompts = PromptSet(job)
     backend = choose_backend(job)
     for file in (protocol.METRICS, protocol.SAMPLES):  # of a try that failed

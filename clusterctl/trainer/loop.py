@@ -5,8 +5,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from clusterctl.common.config.ppo import PpoJob
-from clusterctl.common.config.sft import BuiltinSftJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder import protocol, records
 from clusterctl.common.runfolder.records import Metrics, note, timed, warn
 from clusterctl.errors import Error
@@ -21,7 +20,7 @@ from clusterctl.trainer.rollout.source import RewardFailed, RolloutSource
 from clusterctl.trainer.save_schedule import SaveSchedule
 from clusterctl.trainer.saving import Saver
 from clusterctl.trainer.stopping import StopRequest
-from clusterctl.trainer.tasks import Reinforcement, Supervised
+from clusterctl.trainer.tasks import Reinforcement, Supervised, objective_of
 from clusterctl.trainer.workers import same_base
 from clusterctl.trainer.workers.actors import OutOfMemory
 from clusterctl.trainer.workers.memory_fit import MemoryFit
@@ -31,7 +30,7 @@ from clusterctl.trainer.workers.roles import Workers, choose_backend
 
 
 def train(
-    job: PpoJob,
+    job: TrainJob,
     folder: Path,
     start: str,
     site_of: Callable[..., Slots] = Slots,
@@ -47,14 +46,14 @@ def train(
     prompts = PromptSet(job)
     if checkpoint:
         _check_resume(prompts, checkpoint)
-    task = (
-        Supervised(prompts)
-        if isinstance(job, BuiltinSftJob)
-        else Reinforcement(folder, prompts, choose_backend(job))
-    )
+    task: Reinforcement | Supervised
+    if job.kind.samples:
+        task = Reinforcement(folder, prompts, choose_backend(job.sampling))
+    else:
+        task = Supervised(prompts)
     with closing(task):
         slots = site_of(job)
-        objective = task.objective
+        objective = objective_of(prompts.job)
         shape = prompts.job_at_real_lengths, slots, task.backend, prompts.stop_tokens
         backoff = None
         while True:
@@ -122,7 +121,7 @@ class Trainer:
         self.saver = Saver(checkpoints.Checkpoints(folder / protocol.CHECKPOINTS), prompts, workers)
         self.schedule = SaveSchedule(self.job.checkpoint)
         self.trained_roles = trained_among(objective.roles)
-        self.warnings = warnings.Warnings(self.job.rollout)
+        self.warnings = warnings.Warnings(self.job)
         self.reward_watch = RewardWatch(self.job)
         self.step_number, self.position = 0, DataPosition()  # the last finished step, and the data after it
         self.saved: int | None = None  # the step of the latest checkpoint

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 
 from clusterctl.common.config import sources
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.node.files import contents
 
 
-def ranking_digest(job: PpoJob, rows: str) -> str:
+def ranking_digest(job: TrainJob, rows: str) -> str:
     """`rows` is the digest of the rows that are scored."""
     reward = job.reward and job.reward.model_dump(include={"rule", "function", "model", "url"})
     parts: list[object] = [job.score, job.checkpoint.order, reward, rows]

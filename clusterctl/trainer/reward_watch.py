@@ -1,6 +1,6 @@
 """Ends a run whose reward has stopped giving scores."""
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder.records import Metrics
 from clusterctl.rewards.base import MOST_FAILED_STEPS
 from clusterctl.trainer.rollout.source import RewardFailed
@@ -9,8 +9,8 @@ LEAST_PROMPTS = 16  # a reward may well return None for a few prompts in a row
 
 
 class RewardWatch:
-    def __init__(self, job: PpoJob) -> None:
-        self.prompts = job.rollout.prompts
+    def __init__(self, job: TrainJob) -> None:
+        self.prompts = job.rows_per_step
         self.steps = 0  # that it has seen
         self.idle = 0  # the last so many of them had no score
         self.failed = False  # one of those had failures, and not only None

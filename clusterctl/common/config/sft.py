@@ -7,7 +7,6 @@ from pydantic import Field
 from clusterctl.common.config.checkpoint import Checkpoint
 from clusterctl.common.config.data import SftData
 from clusterctl.common.config.train_job import SupervisedJob
-from clusterctl.common.config.training import Algorithm, Rollout
 
 
 class ChatData(SftData):
@@ -30,13 +29,3 @@ class BuiltinSftJob(SupervisedJob):
     task: Literal["sft"]
     data: ChatData
     checkpoint: SftCheckpoint = Field(default_factory=SftCheckpoint)
-
-    @property
-    def rollout(self) -> Rollout:
-        """One batch of examples a step, for the trainer's code that reads [rollout] for every task."""
-        return Rollout(prompts=self.batch)
-
-    @property
-    def algorithm(self) -> Algorithm:
-        """A policy alone, for the trainer's code that reads [algorithm] for every task."""
-        return Algorithm(advantage="reinforce++", kl_coef=0)

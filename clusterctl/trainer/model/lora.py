@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from clusterctl.common.config.evaluation import EvalJob
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.config.training import Train
 from clusterctl.common.data import lora_merge, offline_imports
 from clusterctl.errors import BadInput
@@ -97,9 +96,9 @@ def add(model: Any, train: Train) -> None:
         _start_from(model, merge)
 
 
-def merge_to_separate(job: PpoJob, dtype: str) -> lora_merge.LoraMerge | None:
+def merge_to_separate(job: TrainJob, dtype: str) -> lora_merge.LoraMerge | None:
     """A LoRA run's model is evaluated as its base with the adapter. Only fp32 can hold their merge."""
-    if isinstance(job, EvalJob) and (dtype != "float32" or job.model.quantization):
+    if not job.kind.trains and (dtype != "float32" or job.model.quantization):
         return lora_merge.find(loading.folder_of(job.model.path))
     return None
 

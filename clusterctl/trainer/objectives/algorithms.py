@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.runfolder.records import Metrics
 from clusterctl.trainer.objectives import losses
 from clusterctl.trainer.objectives.advantages import EPISODE_ESTIMATORS, TOKEN_ESTIMATORS, whiten
@@ -40,7 +40,7 @@ class Averaging(NamedTuple):
 class PpoAlgorithm:
     """The arithmetic of one training step, for the job's `[algorithm]`."""
 
-    def __init__(self, job: PpoJob) -> None:
+    def __init__(self, job: SamplingJob) -> None:
         self.job = job
         self.settings = job.algorithm
         self.loss = losses.POLICY_LOSSES[job.algorithm.loss]

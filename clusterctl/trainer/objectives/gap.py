@@ -47,7 +47,7 @@ def _describe(workers: Workers, sampler: int) -> str:
 
 
 def _require_small(workers: Workers, gap: float, subject: str) -> None:
-    limit = workers.job.algorithm.max_mismatch
+    limit = workers.job.sampling.algorithm.max_mismatch
     if gap <= limit:  # false for NaN
         return
     switch = 'set rollout.backend = "transformers", or ' if workers.backend is vllm else ""

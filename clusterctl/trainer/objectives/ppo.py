@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.runfolder.records import Metrics
 from clusterctl.trainer.model.logprobs import LossAhead
 from clusterctl.trainer.model.packing import Pack
@@ -52,7 +52,7 @@ class Experience:
 class Ppo:
     """The `Objective` of PPO and its critic-free relatives."""
 
-    def __init__(self, job: PpoJob) -> None:
+    def __init__(self, job: SamplingJob) -> None:
         self.job = job
         self.algorithm = PpoAlgorithm(job)
         self.roles = [POLICY]

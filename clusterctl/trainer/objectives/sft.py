@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor, nn
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder.records import Metrics
 from clusterctl.trainer.model.logprobs import LossAhead
 from clusterctl.trainer.model.packing import Pack
@@ -18,7 +18,7 @@ from clusterctl.trainer.workers.roles import Workers
 class Sft:
     """The `Objective` of supervised fine-tuning. What it prepares is the batch and its learning rate."""
 
-    def __init__(self, job: PpoJob) -> None:
+    def __init__(self, job: TrainJob) -> None:
         self.train = job.train
         self.roles = [POLICY]
 

@@ -4,12 +4,12 @@ from collections import Counter
 
 from torch import Tensor
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.trainer.objectives import gap
 from clusterctl.trainer.rollout.batch import RolloutBatch
 
 
-def is_exact(job: PpoJob) -> bool:
+def is_exact(job: SamplingJob) -> bool:
     """True if skipping changes no gradient.
 
     A KL term, an entropy bonus and a critic learn from every token, whatever its advantage.

@@ -53,8 +53,8 @@ class InFlight:
         self.on_end = on_end
         self.use = use
         self.version = version  # of the samplers' weights
-        self.temperature = job.rollout.eval_temperature if use == EVALUATION else None
-        is_repeatable = job.placement.mode == "shared" and not (job.rollout.refill or job.agent)
+        self.temperature = job.sampling.rollout.eval_temperature if use == EVALUATION else None
+        is_repeatable = job.placement.mode == "shared" and not (job.sampling.rollout.refill or job.agent)
         self.in_order = on_end is not None and is_repeatable
         self.polls: list[ActorCall[PollResult]] = []  # in the order of their starts
         self.keys = itertools.count()
@@ -181,7 +181,7 @@ class InFlight:
         """A slow sampler's polls have fewer, so that a pause waits no longer for it."""
         if not self.on_end:
             return None
-        usual = min(self.job.rollout.longest_response // POLLS, MOST_ROUNDS)
+        usual = min(self.job.sampling.rollout.longest_response // POLLS, MOST_ROUNDS)
         return max(1, round(usual * self.workers.speeds.relative[sampler]))
 
     def _finish_poll(self, poll: ActorCall[PollResult]) -> None:

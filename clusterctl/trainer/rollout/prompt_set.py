@@ -13,8 +13,7 @@ import transformers
 
 from clusterctl.common.config import architecture
 from clusterctl.common.config.limits import LONGEST_EPISODE, NO_LIMIT, with_limits
-from clusterctl.common.config.ppo import PpoJob
-from clusterctl.common.config.train_job import DEFAULT_STEPS
+from clusterctl.common.config.train_job import DEFAULT_STEPS, TrainJob
 from clusterctl.common.data.model_files import ModelReader
 from clusterctl.common.data.prompts import Prompt, PromptBuilder
 from clusterctl.common.data.sets import fits, load_sets
@@ -32,12 +31,12 @@ GENERATION_CONFIG = "generation_config.json"
 ORDER, SAMPLING, EVALUATION, CONTINUATION = range(4)  # the uses of randomness
 
 
-def random(job: PpoJob, use: int, count: int) -> np.random.Generator:
+def random(job: TrainJob, use: int, count: int) -> np.random.Generator:
     """All randomness follows from the seed and a count of steps or epochs, so there is no state to save."""
     return np.random.default_rng([job.train.seed, use, count])
 
 
-def seed_of(job: PpoJob, use: int, *place: int) -> int:
+def seed_of(job: TrainJob, use: int, *place: int) -> int:
     """Returns a seed below 2**31."""
     return int(np.random.SeedSequence([job.train.seed, use, *place]).generate_state(1)[0] >> 1)
 
@@ -57,7 +56,7 @@ def _digest(prompts: list[Prompt]) -> str:
 class PromptSet:
     """Its `job` has every limit of length filled in."""
 
-    def __init__(self, job: PpoJob) -> None:
+    def __init__(self, job: TrainJob) -> None:
         self.folder = loading.folder_of(job.model.path)
         try:
             reason = architecture.untrainable(json.loads((self.folder / "config.json").read_bytes()))
@@ -67,7 +66,8 @@ class PromptSet:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
         except (OSError, ValueError) as error:
             raise BadInput(f"model.path: transformers cannot load {job.model.path}: {error}") from None
-        self.stop_strings = StopStrings(self.tokenizer, job.rollout.stop) if job.rollout.stop else None
+        stops = job.sampling.rollout.stop if job.kind.samples else []
+        self.stop_strings = StopStrings(self.tokenizer, stops) if stops else None
         own = from_transformers(self.tokenizer, ModelReader(job.model.path, self.folder, online=False))
         self.context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or own.context
         self.builder = PromptBuilder(job.data, replace(own, context=self.context), for_agent=bool(job.agent))
@@ -97,7 +97,7 @@ class PromptSet:
         """The step at which the run ends. Its epochs count from when it began to read these rows."""
         train = self.job.train
         if train.epochs:
-            return self.record["since"] + math.ceil(train.epochs * self.rows / self.job.rollout.prompts)
+            return self.record["since"] + math.ceil(train.epochs * self.rows / self.job.rows_per_step)
         return train.steps or DEFAULT_STEPS
 
     def resume(self, checkpoint: SavedCheckpoint) -> DataPosition:
@@ -111,17 +111,19 @@ class PromptSet:
         return DataPosition(checkpoint.prompts, checkpoint.untrained)
 
     @property
-    def job_at_real_lengths(self) -> PpoJob:
+    def job_at_real_lengths(self) -> TrainJob:
         """The job, with the length of its longest prompt or example in place of the limit."""
         if self.builder.supervised:
             lengths = {"max_tokens": self.longest}
         else:  # a held-out prompt may be so long that its response gets less room
-            room = (self.context or NO_LIMIT) - self.job.rollout.longest_response
+            room = (self.context or NO_LIMIT) - self.job.sampling.rollout.longest_response
             lengths = {"max_prompt_tokens": min(self.longest, room)}
         return self.job.model_copy(update={"data": self.job.data.model_copy(update=lengths)})
 
     def response_limit(self, prompt: Prompt) -> int:
-        return min(self.job.rollout.longest_response, (self.context or NO_LIMIT) - len(prompt.tokens))
+        return min(
+            self.job.sampling.rollout.longest_response, (self.context or NO_LIMIT) - len(prompt.tokens)
+        )
 
     def _check(self, longest: int) -> None:
         """`longest` is the length of the longest row that is trained on."""
@@ -130,7 +132,7 @@ class PromptSet:
         subject = "the longest example has"
         keys = "data.max_tokens"
         if not self.builder.supervised:
-            new = job.rollout.longest_response
+            new = job.sampling.rollout.longest_response
             length = job.length if job.agent else longest + new
             subject = f"the longest prompt ({longest} tokens) and rollout.max_new_tokens ({new}) make"
             keys = "rollout.max_new_tokens or data.max_prompt_tokens"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder.records import Metrics
 from clusterctl.rewards.rightness import rightness, with_verdicts
 from clusterctl.trainer.rollout.episode import Episode, group_members
@@ -49,7 +49,7 @@ def score_set(episodes: list[Episode], samples: int) -> SetScores:
     }
 
 
-def metrics_of(job: PpoJob, scores: dict[str, SetScores]) -> Metrics:
+def metrics_of(job: TrainJob, scores: dict[str, SetScores]) -> Metrics:
     """With named sets, `eval/reward` and the like are the means over the sets."""
     keys = ["reward", "length", "cut_off", "errors"]
     complete = [key for key in keys if all(key in one for one in scores.values())]
@@ -70,7 +70,7 @@ def summary_of(one: SetScores, name: str | None) -> str:
     return ", ".join(parts)
 
 
-def prefix_of(job: PpoJob, name: str) -> str:
+def prefix_of(job: TrainJob, name: str) -> str:
     return f"eval/{name}/" if isinstance(job.data.eval, dict) else "eval/"
 
 

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from clusterctl.common.config.evaluation import EvalJob
 from clusterctl.common.data.prompts import Prompt
 from clusterctl.common.runfolder import protocol, records
 from clusterctl.common.runfolder.records import Metrics, note, timed, warn
@@ -58,7 +57,7 @@ class SynchronousSource:
         self.prompts = prompts
         self.workers = workers
         self.scorer = scorer
-        self.rollout = prompts.job.rollout
+        self.rollout = prompts.job.sampling.rollout
         self.data = prompts.job.data
         self.position = DataPosition()
         self.dropped: list[Episode] = []  # those that the last `collect` scored and left out
@@ -156,7 +155,7 @@ class SynchronousSource:
             {"set": name} if name and isinstance(self.data.eval, dict) else {}
         )
         lines = [place | sample_record(*pair) for pair in scores]
-        if isinstance(self.prompts.job, EvalJob):
+        if not self.prompts.job.kind.trains:
             lines = [line | {"row": as_json(one.row)} for line, (one, _) in zip(lines, scores, strict=True)]
         records.append(self.folder / protocol.SAMPLES, lines)
         return grades

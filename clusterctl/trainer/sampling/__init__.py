@@ -16,7 +16,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar
 import torch
 from torch import Tensor
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob, TrainJob
 from clusterctl.common.runfolder.records import note
 from clusterctl.trainer.tensor_stream import Metadata
 
@@ -32,7 +32,7 @@ Method = Callable[Concatenate[Actor, P], R]  # names a call to another process, 
 class EngineSpec:
     """The settings from which one sampling engine is built."""
 
-    job: PpoJob  # with its placement filled in; `hub.model_folder(job.model.path)` finds the model
+    job: SamplingJob  # with its placement filled in; `hub.model_folder(job.model.path)` finds the model
     index: int  # among the job's engines
     dtype: str  # "bfloat16" or "float32", as the learners have it; with no learners, "auto"
     stop_tokens: list[int]  # any of them ends a response
@@ -51,13 +51,13 @@ class EngineSpec:
         return replace(self, dtype=dtype)
 
 
-def lacks_bf16(job: PpoJob) -> bool:
+def lacks_bf16(job: TrainJob) -> bool:
     """Returns True if the job runs on GPUs and this process's GPU does not support bf16."""
     has_gpu = job.placement.device == "cuda" and torch.cuda.is_available()
     return has_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def dtype_of(job: PpoJob) -> str:
+def dtype_of(job: TrainJob) -> str:
     """Returns the dtype, "bfloat16" or "float32", that `train.precision` means on this process's device."""
     precision = job.train.precision
     if precision == "auto":
@@ -177,14 +177,14 @@ class Backend(Protocol):
     __name__: str
     ENGINE: type[Sampler]
 
-    def unusable(self, job: PpoJob) -> str | None:
+    def unusable(self, job: SamplingJob) -> str | None:
         """Returns a message that says why this back end cannot run the job, or None if it can.
 
         The driver calls this, and the driver may have no GPU.
         """
 
     def sender(
-        self, job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: list[int]
+        self, job: SamplingJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: list[int]
     ) -> Callable[[], None]:
         """Returns the function that a learner rank calls to send all its weights to the engines' actors.
 

@@ -12,7 +12,7 @@ import ray
 import safetensors.torch
 import torch
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.trainer.sampling import Method, P, Sampler, SendableWeights
 
 BUCKET_BYTES = 32 << 20
@@ -89,7 +89,7 @@ def take_part(weights: SendableWeights) -> None:
 
 
 def sender(
-    job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: Sequence[int] = ()
+    job: SamplingJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: Sequence[int] = ()
 ) -> Callable[[], None]:
     """Returns the function with which this learner rank sends the weights through Ray's object store.
 

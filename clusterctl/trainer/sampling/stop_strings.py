@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.trainer.model import loading
 
 
@@ -91,7 +91,7 @@ def _outline(text: str) -> str:
     return "".join(character for character in text if character.isascii() and character not in " #")
 
 
-def stop_strings_of(job: PpoJob) -> StopStrings | None:
+def stop_strings_of(job: SamplingJob) -> StopStrings | None:
     """Returns the detector for the job's `rollout.stop` strings, or None if the job has none."""
     if not job.rollout.stop:
         return None

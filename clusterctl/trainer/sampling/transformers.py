@@ -8,7 +8,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.runfolder.records import warn
 from clusterctl.trainer.model import attention, cpu, lora, networks, quantization
 from clusterctl.trainer.model.weights import AdapterWeights, ModuleWeights
@@ -29,7 +29,7 @@ from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 __all__ = ["ENGINE", "sender", "unusable"]
 
 
-def unusable(job: PpoJob) -> str | None:
+def unusable(job: SamplingJob) -> str | None:
     """Returns why the transformers back end cannot run this job, or None if it can."""
     if job.placement.tensor_parallel > 1:
         return "only vLLM can split a model over GPUs"

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from clusterctl.common.config.memory_choices import GIB, engine_share
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.data import lora_merge
 from clusterctl.common.data.hub import model_folder
 from clusterctl.common.runfolder.records import note, warn
@@ -46,7 +46,7 @@ CPU_CACHE_BYTES = 1 << 30  # VLLM_CPU_KVCACHE_SPACE overrides it
 ON_CPUS = {"VLLM_TARGET_DEVICE": "cpu", "TORCHDYNAMO_DISABLE": "1"}  # a node need not have a compiler
 
 
-def unusable(job: PpoJob) -> str | None:
+def unusable(job: SamplingJob) -> str | None:
     """Returns why the installed vLLM cannot run this job, or None if it can."""
     try:
         package = metadata.distribution("vllm")
@@ -61,7 +61,7 @@ def unusable(job: PpoJob) -> str | None:
     return None
 
 
-def environment(job: PpoJob) -> dict[str, str]:
+def environment(job: SamplingJob) -> dict[str, str]:
     """Returns the environment variables to set before vLLM is imported."""
     return {
         "VLLM_NO_USAGE_STATS": "1",

@@ -8,7 +8,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.data.lora_merge import LoraMerge
 from clusterctl.errors import BadInput
 from clusterctl.trainer import private
@@ -29,7 +29,7 @@ NF4_UNPACKED = (
 )
 
 
-def has_kernels(job: PpoJob, dtype: str) -> bool:
+def has_kernels(job: SamplingJob, dtype: str) -> bool:
     """Returns True if vLLM should apply a LoRA adapter separately at this dtype and on this device.
 
     In fp32, only vLLM's CPU build can do so. Only an NF4 base needs it there, since fp32 weights can hold any
@@ -86,7 +86,7 @@ def load(llm: Any, folder: Path, number: int) -> Any:
 class LoraAdapter:
     """A vLLM engine's copy of the LoRA adapter that is being trained, which each weight sync replaces."""
 
-    def __init__(self, job: PpoJob) -> None:
+    def __init__(self, job: SamplingJob) -> None:
         self.config = lora.config(loading.skeleton(job.model.path, torch.bfloat16), job.train)
         self.received: dict[str, torch.Tensor] = {}
         self.request: Any = None  # names the adapter that is installed

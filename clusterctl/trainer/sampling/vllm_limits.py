@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.trainer.model import loading
 
 MOST_SEQUENCES = 1024  # with more, the CPU's work for each token limits the speed
@@ -100,9 +100,9 @@ def _state_size(config: Any) -> int:
     return width * _config_size(config, "mamba_d_state", "ssm_state_size", "state_size")
 
 
-def wanted_sequences(job: PpoJob) -> int:
+def wanted_sequences(job: SamplingJob) -> int:
     """Returns the most sampling requests that the job may give one engine at a time."""
-    if job.task == "eval" and not job.agent:
+    if not job.kind.trains and not job.agent:
         return MOST_SEQUENCES
     in_flight = (job.rollout.lag + 1) * job.rollout.sequences
     engines = job.placement.engines or 1
@@ -111,7 +111,7 @@ def wanted_sequences(job: PpoJob) -> int:
     return min(MOST_SEQUENCES, max(share, least))
 
 
-def limits(job: PpoJob, model: ModelBytes, budget: float, length: int) -> dict[str, Any]:
+def limits(job: SamplingJob, model: ModelBytes, budget: float, length: int) -> dict[str, Any]:
     """Returns vLLM's batch limits and CUDA graph sizes for an engine with `budget` bytes on each GPU.
 
     Values that the job sets in `rollout.vllm` are kept. Activations and logits each get at most a quarter of
@@ -150,7 +150,7 @@ def _graphs(sequences: int, given: dict[str, Any]) -> dict[str, Any]:
     return given | {DECODE_GRAPHS: sequences}
 
 
-def with_limits(job: PpoJob, arguments: dict[str, Any], is_nf4: bool) -> dict[str, Any]:
+def with_limits(job: SamplingJob, arguments: dict[str, Any], is_nf4: bool) -> dict[str, Any]:
     """Returns vLLM's arguments with the job's `rollout.vllm` added, and on GPUs the computed batch limits."""
     arguments = arguments | job.rollout.vllm
     if job.placement.device == "cpu":

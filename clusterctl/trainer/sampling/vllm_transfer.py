@@ -16,7 +16,7 @@ import ray
 import torch
 import torch.distributed as dist
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.runfolder.records import note, warn
 from clusterctl.trainer import private
 from clusterctl.trainer.model import allocator
@@ -27,7 +27,7 @@ BUCKET_BYTES = 256 << 20  # NCCL keeps two in flight on each GPU, IPC one
 reduce_tensor = private.require("torch", "multiprocessing.reductions.reduce_tensor")
 
 
-def route(job: PpoJob) -> str:
+def route(job: SamplingJob) -> str:
     """Returns the preferred way to send whole weights to vLLM: "ipc", "nccl" or "plain" (through Ray)."""
     placement = job.placement
     if placement.device != "cuda" or job.rollout.weight_transfer == "plain":
@@ -41,7 +41,7 @@ def route(job: PpoJob) -> str:
 
 
 def sender(
-    job: PpoJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: Sequence[int] = ()
+    job: SamplingJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: Sequence[int] = ()
 ) -> Callable[[], None]:
     """Sets up the weight transfer to vLLM, and returns the function that this rank calls in each sync."""
     client = TransferClient(engines, job.placement.timeout)
@@ -67,7 +67,7 @@ def sender(
     return send
 
 
-def _working_route(job: PpoJob, client: "TransferClient", weights: SendableWeights, rank: int) -> str:
+def _working_route(job: SamplingJob, client: "TransferClient", weights: SendableWeights, rank: int) -> str:
     """Returns the job's preferred route for weights, or "plain" (through Ray) if that route cannot be used.
 
     All learner ranks must call this together, since the test of CUDA IPC is a collective.

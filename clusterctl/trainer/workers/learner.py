@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.errors import Error
 from clusterctl.trainer.model import allocator, attention, cpu, loading, lora, zero
 from clusterctl.trainer.model.packing import Pack
@@ -68,7 +68,7 @@ class Learner(LearnerMemory, WeightSender, LearnerFiles):
     Its base classes load the models, manage GPU memory, send weights to engines, and save and restore.
     """
 
-    def __init__(self, job: PpoJob, rank: int, ranks: int, loss: LossFunction) -> None:
+    def __init__(self, job: TrainJob, rank: int, ranks: int, loss: LossFunction) -> None:
         self.job = job
         self.rank = rank
         self.ranks = ranks
@@ -85,7 +85,7 @@ class Learner(LearnerMemory, WeightSender, LearnerFiles):
             cpu.tune()
         attention.avoid_cudnn()
         loading.folder_of(job.model.path)  # a download ends before any rank waits for another
-        self.stop_strings = stop_strings_of(job)
+        self.stop_strings = stop_strings_of(job.sampling) if job.kind.samples else None
 
     def listen(self, ip: str) -> int:
         """Opens the rendezvous store, on rank 0 alone. Returns its port, for `load`."""
@@ -105,7 +105,7 @@ class Learner(LearnerMemory, WeightSender, LearnerFiles):
         """Samples from this rank's own policy, as `Sampler.poll` does in an engine."""
         with self._cancellable():
             if self.sampler is None:
-                self.sampler = Decoder(self.model, self.job.rollout, stop_tokens, self.stop_strings)
+                self.sampler = Decoder(self.model, self.job.sampling.rollout, stop_tokens, self.stop_strings)
             self.sampler.stop_tokens = stop_tokens
             return self.sampler.poll(added, rounds)
 
@@ -134,7 +134,7 @@ class Learner(LearnerMemory, WeightSender, LearnerFiles):
     @_counts_as_busy
     @torch.no_grad()
     def _forward(self, network: Any, head: Head, packs: list[Pack]) -> list[Tensor]:
-        temperature = self.job.rollout.temperature
+        temperature = self.job.sampling.rollout.temperature if self.job.kind.samples else 1.0
         outputs = [run_network(network, head, pack.to(self.device), temperature) for pack in packs]
         return [output.cpu() for output in outputs]  # the host waits for the GPU only after the last pass
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.trainer.model import attention, forward_pass, loading, lora, networks, quantization, zero
 from clusterctl.trainer.model.kernels import linear_attention
 from clusterctl.trainer.model.packing import Pack
@@ -27,7 +27,7 @@ def run_network(network: Any, head: Head, pack: Pack, temperature: float = 1.0) 
 class LearnerModels:
     """Holds one rank's models, by the names of their roles."""
 
-    job: PpoJob
+    job: TrainJob
     device: torch.device
     trained: dict[str, zero.ZeroModel]
     frozen: dict[str, nn.Module]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from clusterctl.common.config import memory_choices
 from clusterctl.common.config.memory_choices import GIB, PassChoice, Savings
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder.records import note
 from clusterctl.trainer.sampling import Backend, vllm
 from clusterctl.trainer.workers import zero_stage
@@ -26,14 +26,14 @@ class Backoff(NamedTuple):
 class MemoryFit:
     """The choices of one start of the workers."""
 
-    def __init__(self, job: PpoJob, backend: Backend | None, backoff: Backoff | None = None) -> None:
+    def __init__(self, job: TrainJob, backend: Backend | None, backoff: Backoff | None = None) -> None:
         self.job = job
         self.backoff = backoff or Backoff()
-        self.utilization = job.rollout.gpu_memory_utilization if backend is vllm else None
+        self.utilization = job.sampling.rollout.gpu_memory_utilization if backend is vllm else None
         self.chooses_engine = job.placement.device == "cuda" and backend is vllm and not self.utilization
         self.chose_passes = False
 
-    def choose_stage(self, learners: ActorGroup[Learner], roles: list[str]) -> PpoJob:
+    def choose_stage(self, learners: ActorGroup[Learner], roles: list[str]) -> TrainJob:
         """Returns the job with its ZeRO stage, for learners that are not built yet."""
         self.job = zero_stage.settled(self.job, learners, roles, self.backoff.zero_stage)
         return self.job

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder import loopback
 from clusterctl.common.runfolder.records import note, progress
 from clusterctl.trainer.workers import seats
@@ -25,7 +25,7 @@ QUIET_WAIT_SECONDS = 15  # a longer wait for resources is noted in the log
 class Slots:
     """The job's placement group, divided into a slot for each process."""
 
-    def __init__(self, job: PpoJob) -> None:
+    def __init__(self, job: TrainJob) -> None:
         """Reserves the placement group, and waits until Ray has placed it."""
         self.job = job
         self.actors: list[Any] = []

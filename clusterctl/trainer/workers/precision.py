@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder.records import note
 from clusterctl.errors import BadInput
 from clusterctl.trainer.sampling import Sampler, WeightForm
@@ -12,8 +12,8 @@ from clusterctl.trainer.workers.learner import Learner, LossFunction
 
 
 def construct_alike(
-    job: PpoJob, groups: Sequence[ActorGroup[Learner]], loss: LossFunction
-) -> tuple[PpoJob, str]:
+    job: TrainJob, groups: Sequence[ActorGroup[Learner]], loss: LossFunction
+) -> tuple[TrainJob, str]:
     """Builds the ranks, which load nothing yet. Returns the job as they have it, and their dtype.
 
     Each resolves "auto" for its own GPU. If they then differ, all are built again in fp32.

@@ -9,11 +9,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from clusterctl.common.config.ppo import PpoJob
-
-POLICY = "policy"
-REFERENCE = "reference"
-CRITIC = "critic"
+from clusterctl.common.config.tasks import CRITIC, POLICY, REFERENCE
+from clusterctl.common.config.train_job import TrainJob
 
 
 class Head(Enum):
@@ -35,7 +32,7 @@ class Role:
     """One row of the table."""
 
     name: str  # a trained role's file in a checkpoint is `<name>.safetensors`
-    weights: Callable[[PpoJob], WeightSource]
+    weights: Callable[[TrainJob], WeightSource]
     trained: bool  # if so, it has an optimizer and is in checkpoints; if not, it is frozen
     head: Head
     learning_rate_key: str = "train.lr"  # the key that the error about a diverged update names
@@ -43,7 +40,7 @@ class Role:
     on_critics: bool = False  # it lives in the processes of `placement.critics`, if the job has any
     initial_state_of: str | None = None  # the trained role whose initial weights this frozen role has
 
-    def lora_host(self, job: PpoJob) -> str | None:
+    def lora_host(self, job: TrainJob) -> str | None:
         """Returns the role whose model also serves this one, or None if this role loads its own.
 
         With LoRA, a trained model with its adapter disabled is still the model that training began with.
@@ -51,7 +48,7 @@ class Role:
         return self.initial_state_of if job.train.lora_rank else None
 
 
-def job_model(job: PpoJob) -> WeightSource:
+def job_model(job: TrainJob) -> WeightSource:
     """Returns the weights that the job's [model] names."""
     return WeightSource(job.model.path, quantized=job.model.quantization is not None)
 

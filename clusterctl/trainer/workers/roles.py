@@ -10,7 +10,7 @@ from typing import Self
 
 from torch import Tensor
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob, TrainJob
 from clusterctl.common.runfolder import loopback
 from clusterctl.common.runfolder.records import Metrics, note
 from clusterctl.errors import BadInput
@@ -32,7 +32,7 @@ FREE_SECONDS = 10  # for a GPU to get back the memory of an engine that was kill
 BACKENDS: dict[str, Backend] = {"vllm": vllm, "transformers": transformers}  # in the order of preference
 
 
-def choose_backend(job: PpoJob) -> Backend:
+def choose_backend(job: SamplingJob) -> Backend:
     """Returns the back end that `rollout.backend` names, or for "auto" the first that can run the job."""
     wanted = job.rollout.backend
     candidates: list[str] = list(BACKENDS) if wanted == "auto" else [wanted]
@@ -52,7 +52,7 @@ class Workers(Samplers):
 
     def __init__(
         self,
-        job: PpoJob,
+        job: TrainJob,
         slots: Slots,
         backend: Backend | None,
         stop_tokens: list[int],
@@ -99,7 +99,7 @@ class Workers(Samplers):
         # since a response's last tokens change the log-probs of its first.
         self.exact = learners_sample and self.dtype == "float32" and not policy_pass.alone
         if backend and self.engines:
-            self.route = WeightRoute(job, backend, self.learners, self.engines)
+            self.route = WeightRoute(job.sampling, backend, self.learners, self.engines)
 
     def _load_models(self, roles: list[str], loss: LossFunction, neighbours: Callable[[], object]) -> None:
         """Loads the learners' models and the engines, at the same time where their memory allows it."""
@@ -136,7 +136,7 @@ class Workers(Samplers):
 
     def _engine_spec(self, index: int) -> EngineSpec:
         return EngineSpec(
-            self.job,
+            self.job.sampling,
             index,
             dtype=self.dtype,
             stop_tokens=self.stop_tokens,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.trainer.sampling import Backend, EngineSpec, PollResult, Request, Response, Sampler
 from clusterctl.trainer.workers.actors import ActorCall, ActorGroup
 from clusterctl.trainer.workers.learner import Learner
@@ -16,7 +16,7 @@ class Samplers:
 
     learners: ActorGroup[Learner]
 
-    def __init__(self, job: PpoJob, backend: Backend | None, stop_tokens: list[int]) -> None:
+    def __init__(self, job: TrainJob, backend: Backend | None, stop_tokens: list[int]) -> None:
         self.job = job
         self.backend = backend
         self.stop_tokens = stop_tokens
@@ -29,14 +29,14 @@ class Samplers:
 
     @cached_property
     def speeds(self) -> Speeds:
-        return Speeds(self.job, self.samplers)
+        return Speeds(self.job.sampling, self.samplers)
 
     @cached_property
     def capacities(self) -> list[int]:
         """How many requests each sampler decodes at once."""
         if self.engines:
             return self.engines.run(Sampler.capacity)
-        return [self.job.rollout.max_sequences] * self.samplers
+        return [self.job.sampling.rollout.max_sequences] * self.samplers
 
     def start_alone(self, slots: Slots, neighbours: Callable[[], object]) -> None:
         """Starts the engines. `neighbours` waits until others on their GPUs have loaded."""
@@ -44,7 +44,8 @@ class Samplers:
         self.engines = slots.start("sampler", self.backend.ENGINE, slots.engines)
         neighbours()
         specs = [
-            EngineSpec(self.job, index, "auto", self.stop_tokens, False) for index in range(self.samplers)
+            EngineSpec(self.job.sampling, index, "auto", self.stop_tokens, False)
+            for index in range(self.samplers)
         ]
         self.engines.construct([partial(self.backend.ENGINE, spec) for spec in specs])()
 

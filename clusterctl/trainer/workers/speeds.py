@@ -7,7 +7,7 @@ time is taken to be a weighted sum of its rounds, tokens and prefill, over the s
 
 import numpy as np
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.runfolder.records import note
 from clusterctl.trainer.sampling import PollResult
 
@@ -25,7 +25,7 @@ TINY = 1e-30
 class Speeds:
     """The samplers count as alike, which keeps a run repeatable, until one is proved slower."""
 
-    def __init__(self, job: PpoJob, samplers: int) -> None:
+    def __init__(self, job: SamplingJob, samplers: int) -> None:
         self.relative = [1.0] * samplers  # the fastest has 1
         self.differ = False
         self.is_measured = job.rollout.balance and samplers > 1

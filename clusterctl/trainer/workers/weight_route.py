@@ -1,6 +1,6 @@
 """Chooses how the policy's weights reach the engines, and checks after each sync that they did."""
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.runfolder.records import Metrics
 from clusterctl.errors import Error
 from clusterctl.trainer.sampling import Backend, Sampler, WeightForm, vllm, vllm_transfer
@@ -11,7 +11,7 @@ from clusterctl.trainer.workers.learner import Learner
 from clusterctl.trainer.workers.slot import Slot
 
 
-def wants_patches(job: PpoJob, form: WeightForm, learners: list[Slot], engines: list[Slot]) -> bool:
+def wants_patches(job: SamplingJob, form: WeightForm, learners: list[Slot], engines: list[Slot]) -> bool:
     """An adapter is small, and all of it changes. Within a node, whole tensors are faster than patches."""
     if job.placement.mode != "split" or form == "adapter":
         return False
@@ -27,7 +27,7 @@ def feeders(learners: list[Slot], engines: list[Slot]) -> list[int]:
 
 class WeightRoute:
     def __init__(
-        self, job: PpoJob, backend: Backend, learners: ActorGroup[Learner], engines: ActorGroup[Sampler]
+        self, job: SamplingJob, backend: Backend, learners: ActorGroup[Learner], engines: ActorGroup[Sampler]
     ) -> None:
         """Connects the learners to the engines."""
         self.learners = learners
@@ -42,7 +42,7 @@ class WeightRoute:
         if not self.by_patches:
             self._connect_whole(job, backend, form)
 
-    def _connect_whole(self, job: PpoJob, backend: Backend, form: WeightForm) -> None:
+    def _connect_whole(self, job: SamplingJob, backend: Backend, form: WeightForm) -> None:
         learners = self.learners
         engines = self.engines
         is_broadcast = backend is vllm and form != "adapter" and vllm_transfer.route(job) == "nccl"

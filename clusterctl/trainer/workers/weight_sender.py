@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder.records import Metrics, note
 from clusterctl.trainer.model.weights import AdapterWeights, ModuleWeights, PolicyWeights
 from clusterctl.trainer.sampling import Backend, SendableWeights, WeightForm, plain
@@ -22,7 +22,7 @@ FORMS: dict[WeightForm, Callable[[Any], SendableWeights]] = {
 
 
 class WeightSender:
-    job: PpoJob
+    job: TrainJob
     rank: int
     device: torch.device
     model: Any
@@ -45,7 +45,7 @@ class WeightSender:
         feeders = feeders or [0] * len(engines)
         weights = self._weights_to_send(form, self.rank in feeders)
         module: Backend = importlib.import_module(backend)
-        self.sender = module.sender(self.job, engines, weights, self.rank, feeders)
+        self.sender = module.sender(self.job.sampling, engines, weights, self.rank, feeders)
         return sum(torch.Size(shape).numel() * dtype.itemsize for _, dtype, shape in weights.metadata())
 
     def connect_by_patches(self, nodes: list[EngineNode], form: WeightForm) -> bool:

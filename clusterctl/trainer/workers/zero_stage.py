@@ -7,7 +7,7 @@ from collections import Counter
 from safetensors import SafetensorError, safe_open
 
 from clusterctl.common.config.memory_choices import GIB
-from clusterctl.common.config.ppo import PpoJob
+from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder.records import note
 from clusterctl.trainer.model import loading
 from clusterctl.trainer.workers.actors import ActorGroup
@@ -17,7 +17,7 @@ from clusterctl.trainer.workers.role_table import Role, roles_named
 STATE_SHARE = 0.75  # of a device, for weights, gradients and Adam's state; passes need the rest
 
 
-def open_stages(job: PpoJob) -> list[int]:
+def open_stages(job: TrainJob) -> list[int]:
     """Returns the stages that the run may take, the one with the least traffic first."""
     stage = job.train.zero_stage
     if stage is None:
@@ -28,7 +28,7 @@ def open_stages(job: PpoJob) -> list[int]:
     return [stage, *higher]
 
 
-def settled(job: PpoJob, learners: ActorGroup[Learner], roles: list[str], lowest: int = 0) -> PpoJob:
+def settled(job: TrainJob, learners: ActorGroup[Learner], roles: list[str], lowest: int = 0) -> TrainJob:
     """Returns the job with a stage at which `roles` fit. `lowest` is the stage that a back-off asks for."""
     stages = [stage for stage in open_stages(job) if stage >= lowest]
     stage = stages[0]
@@ -50,7 +50,7 @@ def settled(job: PpoJob, learners: ActorGroup[Learner], roles: list[str], lowest
     return chosen
 
 
-def _first_that_fits(job: PpoJob, roles: list[str], stages: list[int], room: float) -> int:
+def _first_that_fits(job: TrainJob, roles: list[str], stages: list[int], room: float) -> int:
     """Returns the first stage at which a learner's models take at most `room` bytes, or else the last."""
     held = [role for role in roles_named(roles) if _is_loaded_by_learners(job, role)]
     paths = {role.weights(job).path for role in held}
@@ -63,13 +63,13 @@ def _first_that_fits(job: PpoJob, roles: list[str], stages: list[int], room: flo
     return stages[-1]
 
 
-def _is_loaded_by_learners(job: PpoJob, role: Role) -> bool:
+def _is_loaded_by_learners(job: TrainJob, role: Role) -> bool:
     if role.on_critics and job.placement.critics:
         return False
     return role.lora_host(job) is None
 
 
-def state_bytes(job: PpoJob, role: Role, stage: int) -> float:
+def state_bytes(job: TrainJob, role: Role, stage: int) -> float:
     """Returns the bytes that one learner holds for each parameter of a role, as the ZeRO paper counts."""
     ranks = job.placement.learners or 1
     weights: float = 4 if job.in_fp32 else 2
@@ -103,7 +103,7 @@ def _count_parameters(path: str) -> float:
     return pickled_bytes / 2
 
 
-def _smallest_room(job: PpoJob, learners: ActorGroup[Learner]) -> float:
+def _smallest_room(job: TrainJob, learners: ActorGroup[Learner]) -> float:
     """Returns the memory of the learner that has least. On CPUs, those of a node share its memory."""
     on_gpus = job.placement.device == "cuda"
     sizes = learners.run(Learner.device_bytes, on_gpus)
