@@ -1,1 +1,1 @@
-"""`play` and `exec`: playbooks of steps that prepare nodes, and single commands on many nodes."""
+"""The commands `play`, which runs a playbook's setup steps on nodes, and `exec`, which runs one command."""

@@ -1,4 +1,4 @@
-"""Picks nodes by name and by label."""
+"""Selects nodes of the inventory by name pattern and by label."""
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -14,20 +14,30 @@ def matching(
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in inventory.nodes):
             raise BadInput(f'{place}: "{pattern}" matches no node; there are {", ".join(inventory.nodes)}')
-    return [
-        name
-        for name in inventory.managed
-        if any(fnmatchcase(name, pattern) for pattern in patterns or ["*"])
-        and labels.items() <= inventory.nodes[name].labels.items()
-    ]
+
+    names = []
+    for name in inventory.managed:
+        matches_name = not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
+        has_labels = labels.items() <= inventory.nodes[name].labels.items()
+        if matches_name and has_labels:
+            names.append(name)
+    return names
 
 
 def chosen(inventory: Inventory, nodes: Sequence[str], labels: Sequence[str]) -> list[str]:
     """Returns the nodes that the options --nodes and --label select."""
-    for label in [label for label in labels if "=" not in label]:
-        raise BadInput(f"--label {label}: write it as KEY=VALUE, like --label rack=a")
-    patterns = [pattern.strip() for given in nodes for pattern in given.split(",")]
-    names = matching(inventory, patterns, dict(label.split("=", 1) for label in labels), "--nodes")
+    wanted_labels = {}
+    for label in labels:
+        if "=" not in label:
+            raise BadInput(f"--label {label}: write it as KEY=VALUE, like --label rack=a")
+        key, value = label.split("=", 1)
+        wanted_labels[key] = value
+
+    patterns = []
+    for option in nodes:
+        patterns += [pattern.strip() for pattern in option.split(",")]
+
+    names = matching(inventory, patterns, wanted_labels, "--nodes")
     if not names:
         raise BadInput(
             f"{inventory.path}: no node is left to work on; check --nodes and --label. "

@@ -1,4 +1,4 @@
-"""`exec`: one command on many nodes."""
+"""Implements `clusterctl exec`, which runs one command on many nodes and prints their output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from clusterctl.node.records import RuntimeSpec
 
 @dataclass(frozen=True)
 class Reply:
+    """The exit status and output of a command on one node, or the error that kept it from running."""
+
     name: str
     status: int | None  # None if the command did not start or end
     output: str
@@ -24,52 +26,65 @@ class Reply:
 
 @dataclass(frozen=True)
 class ExecRequest:
-    words: Sequence[str]  # one is a shell line; several are a program and its arguments
+    """The command that `exec` runs on each node, with its timeout and options."""
+
+    words: Sequence[str]  # a single word is a shell command line; several are a program and its arguments
     seconds: float
     stream: bool = False
     sudo: bool = False
     in_runtime: bool = False
 
 
-def execute(inventory: Inventory, fleet: Fleet, names: list[str], order: ExecRequest) -> list[Reply]:
-    if order.sudo and order.in_runtime:
-        raise BadInput("the runtime is the user's, not root's; leave out --sudo or --runtime")
+def execute(inventory: Inventory, fleet: Fleet, names: list[str], request: ExecRequest) -> list[Reply]:
+    """Runs a command on the named nodes in parallel, and returns one reply for each node."""
+    if request.sudo and request.in_runtime:
+        raise BadInput(
+            "the two options conflict, since the runtime is the user's, not root's; "
+            "leave out --sudo or --runtime"
+        )
+
     opened, failures = fleet.open_nodes(inventory, names)
     hosts = list(opened.values())
     runtimes: dict[str, RuntimeSpec] = {}
-    if order.in_runtime:
-        runtimes, more = job_environment.locate(inventory, hosts)
+    if request.in_runtime:
+        runtimes, runtime_failures = job_environment.locate(inventory, hosts)
         hosts = [host for host in hosts if host.name in runtimes]
-        failures = failures | more
+        failures = failures | runtime_failures
     width = max(map(len, names))
 
     def run(host: Host) -> commands.Result:
         def show(line: str) -> None:
             console.say(f"{host.name:{width}} | {line}")
 
-        command = order.words[0] if len(order.words) == 1 else list(order.words)
-        env = {} if order.in_runtime else environment.variables(inventory, host.name)
+        command = request.words[0] if len(request.words) == 1 else list(request.words)
+        env = {} if request.in_runtime else environment.variables(inventory, host.name)
         env = env | {"NODE": host.name}
         inside = runtimes.get(host.name)
-        on_line = show if order.stream else None
-        return commands.run(host, command, on_line, env=env, seconds=order.seconds, inside=inside)
+        on_line = show if request.stream else None
+        return commands.run(host, command, on_line, env=env, seconds=request.seconds, inside=inside)
 
-    with commands.Sudo().on(hosts, order.sudo) as (hosts, denied):
-        results, lost = each(hosts, run)
-    failures |= denied | lost
-    return [
-        Reply(name, results[name].status, results[name].output)
-        if name in results
-        else Reply(name, None, "", str(failures[name]))
-        for name in names
-    ]
+    with commands.Sudo().on(hosts, request.sudo) as (hosts, denied):
+        results, run_failures = each(hosts, run)
+    failures |= denied | run_failures
+
+    replies = []
+    for name in names:
+        if name in results:
+            replies.append(Reply(name, results[name].status, results[name].output))
+        else:
+            replies.append(Reply(name, None, "", str(failures[name])))
+    return replies
 
 
 def show(replies: list[Reply], with_output: bool) -> None:
-    """Prints the replies. Nodes that answered alike share their lines."""
-    groups = grouped(((r.output if with_output else "", r.status, r.error), r.name) for r in replies)
-    labels = {answer: fold(names) for answer, names in groups.items()}
+    """Prints each node's output and any failure. Nodes with identical replies are printed once, together."""
+    answers = []
+    for reply in replies:
+        output = reply.output if with_output else ""
+        answers.append(((output, reply.status, reply.error), reply.name))
+    labels = {answer: fold(names) for answer, names in grouped(answers).items()}
     width = min(24, max(map(len, labels.values())))
+
     for (output, status, error), label in labels.items():
         lines = output.removesuffix("\n").split("\n") if output else []
         if lines:
@@ -79,7 +94,7 @@ def show(replies: list[Reply], with_output: bool) -> None:
 
 
 def fold(names: list[str]) -> str:
-    """Abbreviates names: n1, n2, n3 and n7 become n[1-3],n7."""
+    """Abbreviates a list of node names with ranges: n1, n2, n3 and n7 become n[1-3],n7."""
     runs: list[list[str]] = []
     for name in names:
         if runs and name == _next(runs[-1][-1]):
@@ -90,11 +105,13 @@ def fold(names: list[str]) -> str:
 
 
 def _as_range(run: list[str]) -> str:
+    """Writes consecutive node names as a range: n1, n2 and n3 become n[1-3]."""
     stem = run[0].rstrip(digits)
     return f"{stem}[{run[0].removeprefix(stem)}-{run[-1].removeprefix(stem)}]"
 
 
 def _next(name: str) -> str:
+    """Returns the node name with the next number (n09 gives n10), or "" if the name ends in no number."""
     stem = name.rstrip(digits)
     number = name.removeprefix(stem)
     return f"{stem}{int(number) + 1:0{len(number)}}" if number else ""

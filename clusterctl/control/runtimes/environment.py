@@ -1,4 +1,8 @@
-"""Locates the cluster's runtime on each node: the user's own, or one that was built from a preset."""
+"""Finds each node's runtime, which is the Python environment in which Ray and the jobs run.
+
+A runtime is either supplied by the user (a Python, an activation script or a container image), or built by
+clusterctl from a preset.
+"""
 
 import sys
 from dataclasses import dataclass, field
@@ -13,7 +17,7 @@ from clusterctl.node.envs import environments
 from clusterctl.node.gpus import detection as gpus
 from clusterctl.node.records import GpuFacts, Lock, RuntimeSpec
 
-# Ascend's toolkit and its transformer library, each from the first place that has it.
+# A script that activates Ascend's CANN toolkit and transformer library, each from the first place with it.
 CANN = """\
 for script in {/usr/local,~}/Ascend/{ascend-toolkit,cann}/set_env.sh; do
   if [ -f "$script" ]; then . "$script"; break; fi
@@ -25,46 +29,64 @@ done"""
 
 @dataclass
 class FoundRuntimes:
-    """A node is in `runtimes`, or in `failures`, or in neither if its runtime is yet to be built."""
+    """The result of looking for the runtime on several nodes. Each field is keyed by node name, or lists
+    names.
+
+    A node is in `runtimes` or in `failures`, or in neither if its runtime has not been built yet.
+    """
 
     runtimes: dict[str, RuntimeSpec] = field(default_factory=dict)
     failures: Failures = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
     locks: dict[str, Lock | None] = field(default_factory=dict)  # of nodes with a preset; None if unbuilt
-    gpus: dict[str, gpu_choice.GpuChoice] = field(default_factory=dict)  # only `provide` asks for them
+    gpus: dict[str, gpu_choice.GpuChoice] = field(default_factory=dict)  # filled only by `provide`
 
 
 def folder(inventory: Inventory, host: Host) -> str:
-    """Returns the folder of a node's environments; see node/envs/environments.py."""
+    """Returns the folder on a node that holds the Python environments that clusterctl builds."""
     path = f"{inventory.data_dir(host.name).rstrip('/')}/envs"
-    shareable = inventory.nodes[host.name].data_dir  # with another cluster, whose runtime we must not prune
-    return f"{path}/{inventory.cluster.name}" if shareable else path
+    if inventory.nodes[host.name].data_dir:
+        # Another cluster may use the same data_dir, and its runtime must not be pruned with this one's.
+        return f"{path}/{inventory.cluster.name}"
+    return path
 
 
 def variables(inventory: Inventory, name: str) -> dict[str, str]:
+    """Returns the environment variables that the inventory sets for a node. The node's own override [env]."""
     return inventory.env | inventory.nodes[name].env
 
 
 def existing(inventory: Inventory, name: str) -> RuntimeSpec | None:
-    """Returns the node's runtime, or None if it is one that clusterctl builds."""
+    """Returns the runtime that the user supplies for a node, or None if clusterctl has to build one."""
     node = inventory.nodes[name]
     runtime = inventory.runtime
-    own = node if node.python or node.activate else runtime
-    python = own.python
-    if not python and not own.activate and not runtime.image:
-        if runtime.preset or runtime.packages or inventory.login(name).host != LOCAL or not find_spec("ray"):
-            return None
-        python = sys.executable
-    return _runtime(inventory, name, python)
+    settings = node if node.python or node.activate else runtime
+    if settings.python or settings.activate or runtime.image:
+        return _runtime(inventory, name, settings.python)
+
+    if runtime.preset or runtime.packages:
+        return None
+
+    # With no settings at all, a node that is this machine uses the running Python if that has Ray.
+    if inventory.login(name).host == LOCAL and find_spec("ray"):
+        return _runtime(inventory, name, sys.executable)
+    return None
 
 
 def _runtime(inventory: Inventory, name: str, python: str | None) -> RuntimeSpec:
+    """Describes how to run `python` on a node: the activation script, the variables and any container."""
     node = inventory.nodes[name]
     runtime = inventory.runtime
-    activate = "\n".join(filter(None, [CANN if node.npus else None, node.activate or runtime.activate]))
-    found: RuntimeSpec = {"python": python, "activate": activate or None, "env": variables(inventory, name)}
+
+    scripts = [CANN] if node.npus else []
+    user_script = node.activate or runtime.activate
+    if user_script:
+        scripts.append(user_script)
+    activate = "\n".join(scripts) or None
+
+    spec: RuntimeSpec = {"python": python, "activate": activate, "env": variables(inventory, name)}
     if runtime.image:
-        found["container"] = {
+        spec["container"] = {
             "image": runtime.image,
             "tool": runtime.tool,
             "mounts": runtime.mounts,
@@ -74,45 +96,56 @@ def _runtime(inventory: Inventory, name: str, python: str | None) -> RuntimeSpec
             "gpus": node.gpus,
             "npus": node.npus,
         }
-    return found
+    return spec
 
 
 def locate(inventory: Inventory, hosts: list[Host]) -> FoundRuntimes:
-    """Finds the runtimes that exist. It changes nothing, and costs at most one call to each node."""
-    runtimes = {host.name: runtime for host in hosts if (runtime := existing(inventory, host.name))}
-    found = FoundRuntimes(runtimes)
-    ours = [host for host in hosts if host.name not in runtimes]
-    if ours:
-        from clusterctl.control.runtimes.presets import requirements  # slow to import
+    """Finds the runtimes that already exist on the nodes, with at most one call to each, changing nothing."""
+    found = FoundRuntimes()
+    preset_hosts = []
+    for host in hosts:
+        runtime = existing(inventory, host.name)
+        if runtime:
+            found.runtimes[host.name] = runtime
+        else:
+            preset_hosts.append(host)
+    if not preset_hosts:
+        return found
 
-        digest = requirements(inventory)
-        locks, failures = each(
-            ours, lambda host: host.remote(environments.find)(folder(inventory, host), digest)
-        )
-        found.locks = locks
-        found.failures = failures
-        for host in ours:
-            lock = found.locks.get(host.name)
-            if lock:
-                runtimes[host.name] = built(inventory, host, lock)
+    from clusterctl.control.runtimes.presets import requirements  # slow to import
+
+    digest = requirements(inventory)
+
+    def find_lock(host: Host) -> Lock | None:
+        return host.remote(environments.find)(folder(inventory, host), digest)
+
+    found.locks, found.failures = each(preset_hosts, find_lock)
+    for host in preset_hosts:
+        lock = found.locks.get(host.name)
+        if lock:
+            found.runtimes[host.name] = built(inventory, host, lock)
     return found
 
 
 def built(inventory: Inventory, host: Host, lock: Lock) -> RuntimeSpec:
+    """Returns the runtime that a node has once the packages of `lock` are installed on it."""
     return _runtime(inventory, host.name, f"{folder(inventory, host)}/{lock['name']}/bin/python")
 
 
 def choose_gpus(inventory: Inventory, name: str, found: GpuFacts) -> gpu_choice.GpuChoice:
+    """Chooses which GPUs of a node the cluster uses, among those that were detected there."""
     return gpu_choice.choose(inventory, name, found, built=existing(inventory, name) is None)
 
 
 def detect_gpus(inventory: Inventory, host: Host) -> gpu_choice.GpuChoice:
+    """Asks a node which GPUs it has, and chooses those that the cluster uses."""
     found = host.remote(gpus.detect)(gpu_choice.wanted(inventory, host.name))
     return choose_gpus(inventory, host.name, found)
 
 
 def require(inventory: Inventory, hosts: list[Host]) -> tuple[dict[str, RuntimeSpec], Failures]:
-    """Like `locate`, for work inside the runtime: a node whose runtime is not built counts as failed."""
+    """Returns the runtimes and the errors by node. A runtime that is not built yet counts as an error."""
     found = locate(inventory, hosts)
-    unbuilt = Error("its runtime is not built yet; run `clusterctl play runtime` first")
-    return found.runtimes, {name: unbuilt for name, lock in found.locks.items() if not lock} | found.failures
+    error = Error("its runtime is not built yet; run `clusterctl play runtime` first")
+    unbuilt = {name: error for name, lock in found.locks.items() if not lock}
+    return found.runtimes, unbuilt | found.failures

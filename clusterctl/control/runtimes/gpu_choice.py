@@ -1,4 +1,4 @@
-"""Chooses which of a node's GPUs the cluster uses, and reports what prevents their use. No I/O."""
+"""Chooses which of a node's GPUs the cluster uses, and reports why any cannot be used. It does no I/O."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -7,10 +7,12 @@ from clusterctl.common.config.inventory import Inventory
 from clusterctl.node.gpus import gpu_health
 from clusterctl.node.records import Card, GpuFacts
 
-DISPLAY_MEMORY = 8 << 30  # a card with more is never taken for a display card
+DISPLAY_MEMORY = 8 << 30  # a GPU with more memory is never assumed to be only for the display
 
 
 class Problem(NamedTuple):
+    """Something that is wrong with a node, as two phrases for the user: the cause and the fix."""
+
     cause: str
     fix: str
 
@@ -20,136 +22,189 @@ class Problem(NamedTuple):
 
 @dataclass
 class GpuChoice:
-    gpus: int | list[int] | None  # the inventory's value, or a list where Ray would pick the wrong cards
+    """The GPUs of one node that the cluster uses, with any warnings, or the reason to refuse the node."""
+
+    gpus: int | list[int] | None  # the inventory's value, or a list where Ray would pick the wrong GPUs
     cards: list[Card] = field(default_factory=list)
-    driver: int = 0  # the major version of NVIDIA's; 0 if no card is chosen
+    driver: int = 0  # the major version of the NVIDIA driver; 0 if no GPU is chosen
     refusal: Problem | None = None
     warnings: list[Problem] = field(default_factory=list)
 
     @property
     def capabilities(self) -> tuple[float, ...]:
-        return tuple(sorted({card["capability"] for card in self.cards if card["capability"]}))
+        """The distinct compute capabilities of the chosen GPUs, lowest first."""
+        return tuple(sorted({gpu["capability"] for gpu in self.cards if gpu["capability"]}))
 
     @property
     def memory(self) -> int | None:
-        """The memory of the smallest card."""
-        return min((card["memory"] for card in self.cards if card["memory"]), default=None)
+        """The memory of the smallest chosen GPU in bytes, or None if it is not known."""
+        return min((gpu["memory"] for gpu in self.cards if gpu["memory"]), default=None)
 
 
 def wanted(inventory: Inventory, name: str) -> bool:
+    """True if a node should be probed for GPUs: the inventory neither turns them off nor gives it NPUs."""
     node = inventory.nodes[name]
     return node.gpus not in (0, []) and not node.npus
 
 
 def choose(inventory: Inventory, name: str, found: GpuFacts, built: bool) -> GpuChoice:
-    """`built` says that the node's runtime is built from a preset."""
+    """Chooses a node's GPUs from those `found` on it, following its `gpus` key and CUDA_VISIBLE_DEVICES.
+
+    `built` is True if clusterctl builds the node's runtime from a preset.
+    """
     declared = inventory.nodes[name].gpus
     key = f"nodes.{name}.gpus"
     if found["fault"] and not found["cards"]:
         cause = f"its NVIDIA driver does not work: {found['fault']}"
         return GpuChoice(declared, refusal=Problem(cause, f"{repair(found['fault_kind'])}, or set {key} = 0"))
     if not found["cards"]:
-        return _without_cards(declared, key, found, built)
+        return _without_nvidia_gpus(declared, key, found, built)
+
     visible = (inventory.env | inventory.nodes[name].env).get("CUDA_VISIBLE_DEVICES")
-    cards = found["cards"] if visible is None else _named(found["cards"], visible)
-    chosen = _chosen(cards, declared) if visible is None else cards[: count(declared)]
-    choice = GpuChoice(declared, chosen, int(found["driver"].partition(".")[0]) if chosen else 0)
+    if visible is None:
+        available = found["cards"]
+        chosen = _select(available, declared)
+    else:
+        available = _visible_gpus(found["cards"], visible)
+        chosen = available[: count(declared)]
+    driver = int(found["driver"].partition(".")[0]) if chosen else 0
+    choice = GpuChoice(declared, chosen, driver)
+
+    mig_gpus = [gpu for gpu in chosen if gpu["mig"]]
     if found["fault"]:
-        _without_lost_card(choice, found, visible, name)
-    elif split := [card for card in chosen if card["mig"]]:
-        choice.refusal = _mig(split, f"leave it out of {key}")
-    elif len(chosen) < len(cards) and visible is None and not isinstance(declared, list):
-        if declared is None or len({(card["name"], card["mig"]) for card in cards}) > 1:
-            choice.gpus = [card["index"] for card in chosen] or 0  # CUDA would put them in its own order
+        _report_lost_gpu(choice, found, visible, name)
+    elif mig_gpus:
+        choice.refusal = _mig_problem(mig_gpus, f"leave it out of {key}")
+    elif len(chosen) < len(available) and visible is None and not isinstance(declared, list):
+        kinds = {(gpu["name"], gpu["mig"]) for gpu in available}
+        if declared is None or len(kinds) > 1:
+            # List the indices: given only a count, CUDA would pick GPUs in its own order.
+            choice.gpus = [gpu["index"] for gpu in chosen] or 0
         if declared is None:
-            choice.warnings = _left_out([card for card in cards if card not in chosen], key)
+            unused = [gpu for gpu in available if gpu not in chosen]
+            choice.warnings = _unused_gpu_warnings(unused, key)
     return choice
 
 
-def _without_lost_card(choice: GpuChoice, found: GpuFacts, visible: str | None, name: str) -> None:
-    """CUDA skips a card that is off the bus, so the index of a later card would name another one."""
-    reboot = repair(found["fault_kind"])
-    in_place = {str(card["index"]) for at, card in enumerate(found["cards"]) if card["index"] == at}
-    listed = map(str, choice.gpus) if isinstance(choice.gpus, list) else ["all"]
-    words = list(listed) if visible is None else visible.replace(" ", "").split(",")
-    exact = all(word in in_place or word.startswith("GPU-") for word in words)
-    if exact and len(choice.cards) == len(words) and not any(card["mig"] for card in choice.cards):
-        choice.warnings = [Problem(f"{found['fault']}, which may keep CUDA from the other cards too", reboot)]
+def _report_lost_gpu(choice: GpuChoice, found: GpuFacts, visible: str | None, name: str) -> None:
+    """Adds a warning or a refusal to `choice`, for a node on which a GPU has fallen off the PCI bus.
+
+    CUDA skips the lost GPU when it numbers the devices, so a later index means a different GPU. The node is
+    accepted only if every chosen GPU is named by its UUID, or by an index that has not shifted.
+    """
+    if visible is not None:
+        devices = visible.replace(" ", "").split(",")
+    elif isinstance(choice.gpus, list):
+        devices = [str(index) for index in choice.gpus]
+    else:
+        devices = ["all"]
+
+    fault = found["fault"]
+    unshifted = {str(gpu["index"]) for position, gpu in enumerate(found["cards"]) if gpu["index"] == position}
+    unambiguous = all(device in unshifted or device.startswith("GPU-") for device in devices)
+    has_mig = any(gpu["mig"] for gpu in choice.cards)
+    if unambiguous and len(choice.cards) == len(devices) and not has_mig:
+        choice.warnings = [Problem(f"{fault}, which may keep CUDA from the other GPUs too", repair(fault))]
         return
-    uuids = ",".join(card["uuid"][:12] for card in choice.cards if not card["mig"])
-    others = f'remove nodes.{name}.gpus and set nodes.{name}.env.CUDA_VISIBLE_DEVICES = "{uuids}"'
-    otherwise = f"to try the other cards, {others}; or " * bool(uuids) + f"set nodes.{name}.gpus = 0"
-    choice.refusal = Problem(found["fault"], f"{reboot}. Until then, {otherwise}")
+
+    workaround = f"set nodes.{name}.gpus = 0"
+    uuids = ",".join(gpu["uuid"][:12] for gpu in choice.cards if not gpu["mig"])
+    if uuids:
+        by_uuid = f'remove nodes.{name}.gpus and set nodes.{name}.env.CUDA_VISIBLE_DEVICES = "{uuids}"'
+        workaround = f"to try the other GPUs, {by_uuid}; or {workaround}"
+    choice.refusal = Problem(fault, f"{repair(fault)}. Until then, {workaround}")
 
 
 def narrowed(choice: GpuChoice, limit: int) -> GpuChoice:
-    cards = _chosen(choice.cards, limit)
-    listed = isinstance(choice.gpus, list)
-    return replace(choice, cards=cards, gpus=[card["index"] for card in cards] if listed else limit)
+    """Returns a copy of a GPU choice that keeps only the `limit` GPUs with the most memory."""
+    kept = _select(choice.cards, limit)
+    setting = [gpu["index"] for gpu in kept] if isinstance(choice.gpus, list) else limit
+    return replace(choice, cards=kept, gpus=setting)
 
 
 def count(devices: int | list[int] | None) -> int | None:
+    """Returns the number of devices in a `gpus` or `npus` setting, which is a count or a list of indices."""
     return len(devices) if isinstance(devices, list) else devices
 
 
-def _chosen(cards: list[Card], declared: int | list[int] | None) -> list[Card]:
-    """A count takes the largest whole cards. With no count, MIG and display cards are left out."""
+def _select(gpus: list[Card], declared: int | list[int] | None) -> list[Card]:
+    """Returns the GPUs that the inventory's `gpus` setting selects.
+
+    A list selects by index. A count selects the GPUs with the most memory, preferring those without MIG.
+    With no setting, all are selected except MIG GPUs and small display GPUs.
+    """
     if isinstance(declared, list):
-        return [card for card in cards if card["index"] in declared]
+        return [gpu for gpu in gpus if gpu["index"] in declared]
     if declared is not None:
-        best = sorted(cards, key=lambda card: (card["mig"], -card["memory"]))[:declared]
-        return [card for card in cards if card in best]
-    largest = max(card["memory"] for card in cards)
-    small = [card for card in cards if 0 < card["memory"] <= DISPLAY_MEMORY and card["memory"] < largest / 2]
-    return [card for card in cards if not card["mig"] and card not in small]
+        best = sorted(gpus, key=lambda gpu: (gpu["mig"], -gpu["memory"]))[:declared]
+        return [gpu for gpu in gpus if gpu in best]
+
+    largest = max(gpu["memory"] for gpu in gpus)
+    for_display = [gpu for gpu in gpus if 0 < gpu["memory"] <= DISPLAY_MEMORY and gpu["memory"] < largest / 2]
+    return [gpu for gpu in gpus if not gpu["mig"] and gpu not in for_display]
 
 
-def _named(cards: list[Card], visible: str) -> list[Card]:
-    """Returns the cards in CUDA_VISIBLE_DEVICES, which holds indices, UUID prefixes or MIG instances."""
-    return [
-        card
-        for word in visible.replace(" ", "").split(",")
-        for card in cards
-        if word == str(card["index"])
-        or (word.startswith("GPU-") and card["uuid"].startswith(word))
-        or (word.startswith("MIG-") and card["mig"])
-    ]
+def _visible_gpus(gpus: list[Card], visible: str) -> list[Card]:
+    """Returns the GPUs that a CUDA_VISIBLE_DEVICES value names by index, UUID prefix or MIG instance."""
+    named = []
+    for device in visible.replace(" ", "").split(","):
+        if device.startswith("GPU-"):
+            named += [gpu for gpu in gpus if gpu["uuid"].startswith(device)]
+        elif device.startswith("MIG-"):
+            named += [gpu for gpu in gpus if gpu["mig"]]
+        else:
+            named += [gpu for gpu in gpus if str(gpu["index"]) == device]
+    return named
 
 
-def _left_out(cards: list[Card], key: str) -> list[Problem]:
-    found = []
-    for card in [card for card in cards if not card["mig"]]:
-        gpu = f"GPU {card['index']} ({card['name']}, {card['memory'] / 2**30:.0f} GiB)"
-        cause = f"{gpu} is left out, as it is far smaller than the others"
-        found.append(Problem(cause, f"list it in {key} to use it"))
-    split = [card for card in cards if card["mig"]]
-    return found + ([_mig(split, "go on without it: it is left out")] if split else [])
+def _unused_gpu_warnings(unused: list[Card], key: str) -> list[Problem]:
+    """Returns warnings about the GPUs that were left out by default, for being small or split by MIG."""
+    warnings = []
+    for gpu in unused:
+        if not gpu["mig"]:
+            title = f"GPU {gpu['index']} ({gpu['name']}, {gpu['memory'] / 2**30:.0f} GiB)"
+            cause = f"{title} is left out, as it is far smaller than the others"
+            warnings.append(Problem(cause, f"list it in {key} to use it"))
+
+    mig_gpus = [gpu for gpu in unused if gpu["mig"]]
+    if mig_gpus:
+        warnings.append(_mig_problem(mig_gpus, "go on without it: it is left out"))
+    return warnings
 
 
-def _mig(cards: list[Card], otherwise: str) -> Problem:
-    indices = ",".join(dict.fromkeys(str(card["index"]) for card in cards))
+def _mig_problem(gpus: list[Card], alternative: str) -> Problem:
+    indices = ",".join(dict.fromkeys(str(gpu["index"]) for gpu in gpus))
     cause = f"GPU {indices} is split by MIG, which clusterctl does not support"
-    return Problem(cause, f"have root run `nvidia-smi -i {indices} -mig 0`, or {otherwise}")
+    return Problem(cause, f"have root run `nvidia-smi -i {indices} -mig 0`, or {alternative}")
 
 
-def _without_cards(declared: int | list[int] | None, key: str, found: GpuFacts, built: bool) -> GpuChoice:
-    """Refuses declared GPUs only for a preset. With their own runtime, users may try them."""
+def _without_nvidia_gpus(
+    declared: int | list[int] | None, key: str, found: GpuFacts, built: bool
+) -> GpuChoice:
+    """Returns the GPU choice for a node on which no NVIDIA GPU was detected.
+
+    GPUs that lack a driver, or are AMD's, get a warning. The node is refused only if the inventory declares
+    GPUs and clusterctl builds the runtime, because a user's own runtime may be able to use them.
+    """
     if found["on_bus"]:
         gpus = declared
         cause = "it has an NVIDIA GPU, but no nvidia-smi on its PATH"
         problem = Problem(cause, f"install NVIDIA's driver, or set {key} = 0")
     elif found["amd"]:
-        gpus = declared or 0  # Ray would count them
+        gpus = declared or 0  # without a setting, Ray would count the AMD GPUs
         cause = "its GPUs are AMD's, which clusterctl does not support"
         problem = Problem(cause, f"set {key} = 0 to use its CPUs alone")
     else:
         return GpuChoice(declared)
-    return GpuChoice(gpus, refusal=problem) if declared and built else GpuChoice(gpus, warnings=[problem])
+
+    if declared and built:
+        return GpuChoice(gpus, refusal=problem)
+    return GpuChoice(gpus, warnings=[problem])
 
 
-def repair(fault_kind: str) -> str:
-    """Returns the advice for the `kind` of a gpu_health.DriverFailure."""
-    if fault_kind == gpu_health.VERSION_MISMATCH:
+def repair(fault: str) -> str:
+    """Returns advice for the user on how to fix an error that the NVIDIA driver reported."""
+    if "version mismatch" in fault:
         return "reboot the node, which still runs the kernel module from before an upgrade"
     if fault_kind == gpu_health.UNRESPONSIVE:
         return "look for Xid errors in `dmesg` and reboot the node"

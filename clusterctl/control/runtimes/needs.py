@@ -1,4 +1,7 @@
-"""What a preset or a lock needs of GPU nodes. All of it is checked before anything is downloaded."""
+"""Checks that nodes have the GPUs, drivers and compilers that a runtime's packages need.
+
+These checks run before anything is downloaded.
+"""
 
 import re
 
@@ -14,30 +17,35 @@ _VLLM_FOR_CUDA_13 = Version("0.20")  # the first release whose wheels on PyPI ar
 
 
 def obstacle(name: str, driver: int, capabilities: tuple[float, ...], packages: list[str]) -> Problem | None:
-    """Returns why the preset cannot be built for such GPUs at all."""
+    """Returns why the runtime preset `name` cannot run on the given driver and GPUs, or None if it can."""
     preset = presets.preset(name)
-    oldest = min(capabilities, default=cuda.AMPERE)
     if not driver or not preset.with_nvidia:
         return None
+
+    oldest = min(capabilities, default=cuda.AMPERE)
     if preset.needs_vllm and oldest < cuda.AMPERE:
         cause = f"the preset {name} needs flash-attn, which needs GPUs of compute capability {cuda.AMPERE}"
-        fix = 'use preset = "builtin", or leave that card out of `gpus`'
+        fix = 'use preset = "builtin", or leave that GPU out of `gpus`'
         return Problem(f"{cause} (Ampere) or later, and one has {oldest}", fix)
-    if driver < (least := cuda.OLDEST_DRIVERS[12]):
-        cause = f"the torch of the preset {name} needs NVIDIA's driver {least} or later"
+
+    oldest_driver = cuda.OLDEST_DRIVERS[12]
+    if driver < oldest_driver:
+        cause = f"the torch of the preset {name} needs NVIDIA's driver {oldest_driver} or later"
         fix = f"upgrade the driver, best to {presets.VLLM_DRIVER} or later"
         return Problem(f"{cause}, and a node has {driver}", fix)
-    if preset.needs_vllm and (why := without_vllm(driver, capabilities)) and not names_vllm(packages):
-        return Problem(f"the preset {name} needs vLLM, but {why.cause}", why.fix)
+
+    vllm_problem = without_vllm(driver, capabilities)
+    if preset.needs_vllm and vllm_problem and not names_vllm(packages):
+        return Problem(f"the preset {name} needs vLLM, but {vllm_problem.cause}", vllm_problem.fix)
     return None
 
 
 def without_vllm(driver: int, capabilities: tuple[float, ...]) -> Problem | None:
-    """Returns why the published wheels of vLLM cannot use such GPUs."""
+    """Returns why vLLM's published wheels cannot run on the given driver and GPUs, or None if they can."""
     oldest = min(capabilities, default=cuda.TURING)
     if oldest < cuda.TURING:
         cause = f"vLLM's wheels need GPUs of compute capability {cuda.TURING} or later, and one has {oldest}"
-        return Problem(cause, "leave that card out of `gpus` if there are newer ones")
+        return Problem(cause, "leave that GPU out of `gpus` if there are newer ones")
     if driver < presets.VLLM_DRIVER:
         cause = f"vLLM's wheels need NVIDIA's driver {presets.VLLM_DRIVER} or later, and a node has {driver}"
         return Problem(cause, "upgrade the driver, or add a CUDA 12 wheel of vLLM to runtime.packages")
@@ -49,63 +57,91 @@ def names_of(files: list[File]) -> list[str]:
 
 
 def holds(names: list[str], package: str) -> bool:
+    """True if one of the file names is a wheel or source archive of `package`."""
     return any(name.startswith(f"{package}-") for name in names)
 
 
 def suits(lock: Lock, driver: int, capabilities: tuple[float, ...]) -> bool:
-    """Whether the lock's packages run on such GPUs."""
+    """True if a lock's packages run on the given driver and GPUs. Any lock suits a node without GPUs."""
     if not driver:
         return True
+    if not 0 < lock["driver"] <= driver:
+        return False
+
     torch = cuda.Torch.among(names_of(lock["wheels"]))
-    return 0 < lock["driver"] <= driver and not (torch and torch.problem(driver, capabilities))
+    return torch is None or torch.problem(driver, capabilities) is None
 
 
 def could_gain_vllm(inventory: Inventory, lock: Lock, gpus: list[GpuChoice]) -> bool:
-    """Whether vLLM was left out for a driver or a card that is gone. `gpus` are those of all the nodes."""
-    using = [choice for choice in gpus if choice.cards]
-    return (
-        bool(using and presets.preset(inventory.runtime.preset or "builtin").with_nvidia)
-        and not holds(names_of(lock["wheels"]), "vllm")
-        and not any(without_vllm(choice.driver, choice.capabilities) for choice in using)
-    )
+    """True if the installed runtime lacks the preset's vLLM, although all nodes' GPUs can now run it.
+
+    That happens after a driver upgrade, or when an old GPU is removed. `gpus` has an entry for every node.
+    """
+    in_use = [choice for choice in gpus if choice.cards]
+    if not in_use:
+        return False
+
+    preset = presets.preset(inventory.runtime.preset or "builtin")
+    if not preset.with_nvidia or holds(names_of(lock["wheels"]), "vllm"):
+        return False
+    return not any(without_vllm(choice.driver, choice.capabilities) for choice in in_use)
 
 
 def names_vllm(packages: list[str]) -> bool:
+    """True if a list of requirements includes vLLM itself, by name or as a wheel."""
     return any(re.search(r"(^|/)vllm(?![_-]?[a-z])", line) for line in packages)
 
 
 def has_published_vllm(names: list[str], packages: list[str]) -> bool:
-    """Whether these wheels hold PyPI's vLLM for CUDA 13, rather than a build that the user chose."""
-    own = any(names_vllm([line]) and (presets.is_file(line) or "://" in line) for line in packages)
+    """True if the resolved wheels include PyPI's vLLM for CUDA 13, and not a build that the user supplied."""
+    files_and_urls = [line for line in packages if presets.is_file(line) or "://" in line]
+    if names_vllm(files_and_urls):
+        return False
+
     versions = [Version(name.split("-")[1]) for name in names if name.startswith("vllm-")]
-    return not own and any(version >= _VLLM_FOR_CUDA_13 and not version.local for version in versions)
+    return any(version >= _VLLM_FOR_CUDA_13 and not version.local for version in versions)
 
 
 def nvcc_user(names: list[str]) -> str | None:
-    """Returns what among these packages compiles CUDA code on every GPU node when a job starts."""
+    """Returns the name of the software among these packages that runs nvcc when a job starts, or None."""
     return "OpenRLHF's optimizer" if holds(names, "openrlhf") else None
 
 
 def to_run(node: NodePlatform, names: list[str], packaged: bool) -> Problem | None:
-    """Returns what the node lacks to run these packages. `packaged`: a CUDA toolkit comes with them."""
+    """Returns which compiler a GPU node lacks to run the packages in `names`, or None if it lacks none.
+
+    `packaged` means that a CUDA toolkit is installed with the packages.
+    """
     tools = node["tools"]
     torch = cuda.Torch.among(names)
     if not node["driver"]:
         return None
-    # The lock's Python is chosen to have its headers.
-    if holds(names, "vllm") and (problem := cuda.triton_problem(tools | {"headers": True})):
-        return problem
-    if torch and torch.cuda and (user := nvcc_user(names)):
+
+    if holds(names, "vllm"):
+        # The lock's Python is chosen to have its headers.
+        problem = cuda.triton_problem(tools | {"headers": True})
+        if problem:
+            return problem
+
+    needed_by = nvcc_user(names)
+    if torch and torch.cuda and needed_by:
         exact = node["env"].get("DS_SKIP_CUDA_CHECK") != "1"
-        return cuda.nvcc_problem(tools, torch.cuda, user, exact, packaged and "CUDA_HOME" not in node["env"])
+        uses_packaged_nvcc = packaged and "CUDA_HOME" not in node["env"]
+        return cuda.nvcc_problem(tools, torch.cuda, needed_by, exact, uses_packaged_nvcc)
     return None
 
 
 def to_build(node: NodePlatform, names: list[str], packaged: bool) -> Problem | None:
-    """Returns what the node lacks to compile flash-attn, if that is among these packages."""
+    """Returns which compiler a node lacks to build flash-attn, or None if none, or if no build is needed."""
     torch = cuda.Torch.among(names)
-    if not (torch and torch.cuda and any(re.fullmatch(FLASH_ATTN, name) for name in names)):
+    builds_flash_attn = any(re.fullmatch(FLASH_ATTN, name) for name in names)
+    if not (torch and torch.cuda and builds_flash_attn):
         return None
-    ours = packaged and "CUDA_HOME" not in node["env"]
-    problem = cuda.nvcc_problem(node["tools"], torch.cuda, "the build of flash-attn", False, ours)
-    return problem and Problem(problem.cause, f"{problem.fix}; or add a wheel of it to runtime.packages")
+
+    uses_packaged_nvcc = packaged and "CUDA_HOME" not in node["env"]
+    problem = cuda.nvcc_problem(
+        node["tools"], torch.cuda, "the build of flash-attn", exact=False, packaged=uses_packaged_nvcc
+    )
+    if not problem:
+        return None
+    return Problem(problem.cause, f"{problem.fix}; or add a wheel of it to runtime.packages")

@@ -1,4 +1,4 @@
-"""Makes sure that each node has its runtime: finds it, pulls its image, or has it built."""
+"""Makes sure that each node has its runtime, by finding it, pulling its image or building it."""
 
 from clusterctl.common.config.inventory import Inventory
 from clusterctl.control import console
@@ -10,18 +10,24 @@ from clusterctl.node.host import container
 
 
 def provide(inventory: Inventory, hosts: list[Host], check: bool = False) -> FoundRuntimes:
-    """Builds the runtime where it is missing, differs from the other nodes', or does not suit the GPUs."""
+    """Makes sure that each node has its runtime, and returns the runtimes. With `check`, only looks.
+
+    A preset's runtime is built if it is missing, differs between the nodes, or does not suit the GPUs.
+    """
     gpus, failures = each(hosts, lambda host: detect_gpus(inventory, host))
     failures |= {name: Error(str(choice.refusal)) for name, choice in gpus.items() if choice.refusal}
     hosts = [host for host in hosts if host.name not in failures]
+
     found = locate(inventory, hosts)
     found.gpus = gpus
     found.failures |= failures
     if inventory.runtime.image:
-        found.failures |= each(hosts, lambda host: _pull(host, found, check))[1]
+        _, pull_failures = each(hosts, lambda host: _pull(host, found, check))
+        found.failures |= pull_failures
+
     _forget_unsuitable(inventory, found)
-    names = {lock["name"] if lock else None for lock in found.locks.values()}
-    if None in names or len(names) > 1:
+    lock_names = {lock["name"] if lock else None for lock in found.locks.values()}
+    if None in lock_names or len(lock_names) > 1:
         from clusterctl.control.runtimes.installer import sync_runtimes  # slow to import, and seldom needed
 
         sync_runtimes(inventory, [host for host in hosts if host.name in found.locks], found, check)
@@ -29,10 +35,12 @@ def provide(inventory: Inventory, hosts: list[Host], check: bool = False) -> Fou
 
 
 def _forget_unsuitable(inventory: Inventory, found: FoundRuntimes) -> None:
-    """Drops the locks that no longer suit, since the GPUs, their driver or the choice among them changed."""
+    """Marks a node's installed runtime as unbuilt if it no longer suits the node's GPUs or driver."""
     all_known = not found.failures and found.gpus.keys() == set(inventory.managed)
     all_gpus = [found.gpus[name] for name in found.locks] if all_known else []
-    for name, lock in [(name, lock) for name, lock in found.locks.items() if lock]:
+    for name, lock in list(found.locks.items()):
+        if not lock:
+            continue
         from clusterctl.control.runtimes.needs import (  # slow to import, and only for presets
             could_gain_vllm,
             suits,
@@ -44,6 +52,7 @@ def _forget_unsuitable(inventory: Inventory, found: FoundRuntimes) -> None:
 
 
 def _pull(host: Host, found: FoundRuntimes, check: bool) -> None:
+    """Pulls the runtime's container image on a node that lacks it. With `check`, only notes the lack."""
     settings = found.runtimes[host.name]["container"]
     settings["id"] = host.remote(container.image)(settings)  # so that a rebuilt image is noticed
     if not settings["id"]:

@@ -112,7 +112,7 @@ def test_software_and_accelerators(make_lab):
     found = findings(lab)
     assert "fail: its ray is 2.60.0 and n1's is 2.61.0" in found["runtime", "n2"]
     assert "fail: its vllm is 0.29.0 and n1's is 0.35.0" in found["packages", "n2"]
-    assert "needs driver 580 or later, and it has 535" in found["driver", "n2"]
+    assert "needs driver 580 or later, and the node has 535" in found["driver", "n2"]
     assert "its torch is a CPU build" in found["driver", "n3"]
     assert ("driver", "n1") not in found
     assert "no C++ compiler" in found["compiler", "n3"]

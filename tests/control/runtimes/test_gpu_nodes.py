@@ -112,8 +112,18 @@ def test_the_runtime_follows_the_driver_and_the_chosen_cards(lab):
             "needs flash-attn, which needs GPUs of compute capability 8",
         ),
         ([H100], "575.51.03", {"packages": ["vllm==0.35.0"]}, "vLLM's wheels need NVIDIA's driver 580"),
-        ([H100], "580.65.06", {"env": NO_C}, "n1: it has no C compiler, without which vLLM cannot start"),
-        ([H100], "580.65.06", {"preset": "openrlhf", "env": {"CXX": "no"}}, "n1: it has no C++ compiler"),
+        (
+            [H100],
+            "580.65.06",
+            {"env": NO_C},
+            "n1: the node has no C compiler, without which vLLM cannot start",
+        ),
+        (
+            [H100],
+            "580.65.06",
+            {"preset": "openrlhf", "env": {"CXX": "no"}},
+            "n1: the node has no C++ compiler",
+        ),
         (
             [H100],
             "580.65.06",
@@ -141,7 +151,7 @@ def test_openrlhf_brings_the_compiler_of_its_torch_and_a_later_node_needs_a_c_co
         node.install("nvcc", nvcc("12.4"))
     build(lab, "openrlhf", names=["n1"])
     assert "release 13.0" in (lab.shared / "built-with").read_text()
-    assert "it has no C compiler" in build(lab, "openrlhf", code=1, nodes={"n2": {"env": NO_C}})
+    assert "the node has no C compiler" in build(lab, "openrlhf", code=1, nodes={"n2": {"env": NO_C}})
     build(lab, "openrlhf")
     script = "cd $CUDA_HOME && bin/nvcc -V && cat lib64/libcudart.so include/cuda_runtime.h"
     for reply in lab.json("exec", "--runtime", "--", script)["nodes"]:
@@ -174,7 +184,7 @@ def test_doctor_foresees_what_up_would_refuse(lab):
     lab.inventory(runtime={"preset": "builtin"}, env=NO_C)
     old, bare = problems(lab, "driver", "compiler")
     assert old.startswith("n1 fail") and "driver 525 or later" in old
-    assert bare.startswith("n2 fail: it has no C compiler")
+    assert bare.startswith("n2 fail: the node has no C compiler")
 
 
 def test_the_compiler_is_looked_for_in_the_image_and_not_on_the_host(lab):
@@ -183,7 +193,7 @@ def test_the_compiler_is_looked_for_in_the_image_and_not_on_the_host(lab):
     lab["n1"].install("docker", DOCKER)
     lab.inventory(runtime={"image": "org/slim", "python": "/home/ada/env/bin/python"}, names=["n1"])
     [said] = problems(lab, "compiler")
-    assert said.startswith("n1 fail: in the image org/slim, it has no C compiler")
+    assert said.startswith("n1 fail: in the image org/slim, the node has no C compiler")
 
 
 def test_display_cards_mig_and_amd_are_named_and_kept_from_ray(make_lab):

@@ -114,7 +114,7 @@ def test_the_driver_and_the_cards_pick_the_index_of_torch(monkeypatch, platform,
         (gpus(575, RTX_5090), ["2.11.0+cu128", "2.14.0+cu126"], "torch-2.11.0+cu128-"),
         (gpus(580, P100), [], "index cu126.*no kernels for a GPU of compute capability 6.0"),
         (gpus(580, P100, RTX_5090), ["2.14.0+cu126"], "no kernels for a GPU of compute capability 6.0"),
-        (gpus(470), [], "CUDA 12.8, which needs driver 525 or later, and it has 470"),
+        (gpus(470), [], "CUDA 12.8, which needs driver 525 or later, and the node has 470"),
     ],
 )
 def test_the_torch_that_is_resolved_runs_on_the_cards_or_is_refused(wheels, platform, at_hand, expected):
