@@ -1,4 +1,7 @@
-"""`python -m clusterctl.bridge COMMAND...`: prepares a job, runs its trainer and collects the model."""
+"""`python -m clusterctl.bridge COMMAND...` runs an OpenRLHF or verl job on the head.
+
+It converts the job's data, runs the trainer's command, and collects the trained model.
+"""
 
 import contextlib
 import json
@@ -25,7 +28,10 @@ from clusterctl.runner.nodes import names, pinned
 
 
 def prepare(job: ExternalJob, folder: Path) -> int | None:
-    """Check the reward and convert the data before a GPU is taken. Returns the number of steps, if known."""
+    """Checks the job's reward and converts its data, before any GPU is in use.
+
+    Returns the number of training steps, or None if it is not known.
+    """
     if job.reads_data_itself:
         return job.train.steps
     if isinstance(job, ExternalPpoJob) and job.reward and job.reward.model:
@@ -34,24 +40,32 @@ def prepare(job: ExternalJob, folder: Path) -> int | None:
 
 
 def resolve(job: ExternalJob, key: str, nodes: list[str]) -> str:
-    """Return the path of a source that the trainer cannot find by name. All nodes must agree on it."""
+    """Returns the path on the nodes of the model or data that a job key names, downloading it if needed.
+
+    `key` is like "model.path", or "data.train.2" for the second of several sources. The path must be the same
+    on all nodes, since the trainer's command holds only one.
+    """
     table, name, *number = key.split(".")
     source = job.data.sources[int(number[0]) - 1] if number else getattr(getattr(job, table), name)
+    is_model = table != "data"
+
     find = ray.remote(_find)
-    calls = [find.options(**pinned(node)).remote(source, table != "data") for node in nodes]
+    calls = [find.options(**pinned(node)).remote(source, is_model) for node in nodes]
     paths = {str(path) for path in ray.get(calls, timeout=hub_models.DOWNLOAD_SECONDS)}
     if len(paths) > 1:
-        raise BadInput(f"{key} lies at {' and '.join(sorted(paths))} on different nodes; put it at one path")
+        raise BadInput(f"{key} is at {' and '.join(sorted(paths))} on different nodes; put it at one path")
     return paths.pop()
 
 
 def _find(source: str, is_model: bool) -> Path:
+    """Runs on a node, and returns the local path of a model or a data set, downloading it if needed."""
     if is_model:
         return lora_merge.rounded_copy(hub.model_folder(source))
     return local_path(source) or hub.modelscope_data_folder(source)
 
 
 def metrics_of(job: ExternalJob, folder: Path, steps: int | None) -> logs.MetricsWriter:
+    """Returns the object that parses this job's trainer output and writes the run's metrics.jsonl."""
     if isinstance(job, SftJob):
         return logs.MetricsWriter(folder / protocol.METRICS, logs.openrlhf_sft, steps)
     limit = job.extra.get("data.max_response_length", job.rollout.longest_response)
@@ -60,35 +74,51 @@ def metrics_of(job: ExternalJob, folder: Path, steps: int | None) -> logs.Metric
 
 
 def run(job: ExternalJob, command: list[str], folder: Path) -> int:
+    """Prepares an OpenRLHF or verl job, runs its trainer and collects the model. Returns the exit status."""
     steps = prepare(job, folder)
+
     ray.init(log_to_driver=False, logging_level="error")
     nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-    copies = Mirror(folder)
-    copies.lend([*names().values()], only=(protocol.CONVERTED,))  # the trainer's controller may be on any
+    mirror = Mirror(folder)
+    # Every node gets the converted data, since the trainer's controller may run on any of them.
+    mirror.lend([*names().values()], only=(protocol.CONVERTED,))
+
     command = hub_models.with_folders(command, job, nodes)
-    keys = [
-        *marked(type(job), NamesInput),
-        *(f"data.train.{number + 1}" for number in range(len(job.data.sources))),
-    ]
-    named = {f"{{{key}}}": resolve(job, key, nodes) for key in keys if f"{{{key}}}" in " ".join(command)}
-    for key, origin in json.loads((folder / protocol.JOB).read_bytes()).get("sources", {}).items():
-        named[origin["path"]] = resolve(job, key, nodes)  # copies a run's model to the nodes that lack it
-    for mark, path in ({"{run}": str(folder), "{home}": str(Path.home())} | named).items():
-        command = [word.replace(mark, path) for word in command]
+    for placeholder, path in _paths_for(command, job, folder, nodes).items():
+        command = [word.replace(placeholder, path) for word in command]
+
     trainer = TrainerProcess(hooks.wrapped(command, steps), metrics_of(job, folder, steps))
-    code = trainer.finish(copies.relay_stop)
+    code = trainer.finish(mirror.relay_stop)
     if code == 0:
-        collect(job.engine, folder, copies)
+        collect(job.engine, folder, mirror)
     return code
 
 
+def _paths_for(command: list[str], job: ExternalJob, folder: Path, nodes: list[str]) -> dict[str, str]:
+    """Returns the real path for each placeholder in the trainer's command, such as {run} or {model.path}."""
+    paths = {"{run}": str(folder), "{home}": str(Path.home())}
+
+    numbered_keys = [f"data.train.{number + 1}" for number in range(len(job.data.sources))]
+    for key in [*marked(type(job), NamesInput), *numbered_keys]:
+        placeholder = "{" + key + "}"
+        if placeholder in " ".join(command):
+            paths[placeholder] = resolve(job, key, nodes)
+
+    # For a model that comes from an earlier run, `resolve` also copies it to the nodes that lack it.
+    stored_job = json.loads((folder / protocol.JOB).read_bytes())
+    for key, origin in stored_job.get("sources", {}).items():
+        paths[origin["path"]] = resolve(job, key, nodes)
+    return paths
+
+
 def main() -> int:
+    """Runs the job of the current run folder, and records the message of an expected error there."""
     folder = Path(os.environ[protocol.RUN_DIR])
     job = job_classes.external_job(record.running_job(folder))
     try:
         return run(job, sys.argv[1:], folder)
     except (Error, Refusal, OSError, ray.exceptions.RayError) as error:
-        cause = getattr(error, "cause", error)  # of a failure on another node
+        cause = getattr(error, "cause", error)  # Ray wraps an error that was raised on another node
         message = str(cause)
         if isinstance(cause, PermissionError):
             message += f". {job.engine} needs the run folder's path on every node; set cluster.storage"

@@ -1,4 +1,4 @@
-"""Brings the trained model to the run folder's model/, from whichever nodes hold it."""
+"""Moves the model that OpenRLHF or verl trained to the run folder's model/, from the nodes that have it."""
 
 import re
 import shutil
@@ -17,71 +17,93 @@ from clusterctl.errors import BadInput
 from clusterctl.node.files import file_io
 from clusterctl.runner.copies.mirror import Mirror, Written
 
-LORA = "lora_train_meta.json"  # in a checkpoint of verl's
+LORA = "lora_train_meta.json"  # this file marks a verl checkpoint of a LoRA run
 MERGE_SECONDS = 4 * 3600
 
 
 def collect(engine: str, folder: Path, mirror: Mirror) -> None:
-    away = mirror.written()
+    """Puts the trained model in the run folder on the head, after OpenRLHF or verl has finished."""
+    on_workers = mirror.written()
     if engine == "verl":
-        _from_checkpoint(folder, mirror, away)
+        _from_checkpoint(folder, mirror, on_workers)
         return
-    models = {
-        node: [name for name, is_new in names.items() if is_new and name.startswith(f"{protocol.MODEL}/")]
-        for node, names in away.items()
-    }
-    mirror.claim(models)
+
+    model_files = {}
+    for node, names in on_workers.items():
+        new_names = [name for name, is_new in names.items() if is_new]
+        model_files[node] = [name for name in new_names if name.startswith(f"{protocol.MODEL}/")]
+    mirror.claim(model_files)
 
 
-def _from_checkpoint(folder: Path, mirror: Mirror, away: Written) -> None:
-    """Take the model from verl's last checkpoint, which has a shard per rank and perhaps a whole copy."""
-    here = {f"{protocol.CHECKPOINTS}/{name}" for name in file_io.tree(folder / protocol.CHECKPOINTS)}
-    saved = {
-        name for names in (here, *away.values()) for name in names if name.startswith(protocol.CHECKPOINTS)
-    }
-    steps = [int(found[1]) for name in saved if (found := re.search(r"/global_step_(\d+)/", name))]
-    actor = f"{protocol.CHECKPOINTS}/global_step_{max(steps, default=0)}/actor"
-    whole = f"{actor}/huggingface"
-    if f"{whole}/config.json" not in saved:  # a run that was resumed after its last step has moved it already
+def _from_checkpoint(folder: Path, mirror: Mirror, on_workers: Written) -> None:
+    """Makes the run's model from verl's last checkpoint.
+
+    A checkpoint has one shard for each rank, and may also have a complete model in Hugging Face's format. The
+    shards are merged if there is no complete model, or if the run used LoRA.
+    """
+    on_head = {f"{protocol.CHECKPOINTS}/{name}" for name in file_io.tree(folder / protocol.CHECKPOINTS)}
+    saved = set(on_head)
+    for names in on_workers.values():
+        saved.update(name for name in names if name.startswith(protocol.CHECKPOINTS))
+
+    actor = f"{protocol.CHECKPOINTS}/global_step_{_last_step(saved)}/actor"
+    export = f"{actor}/huggingface"
+    if f"{export}/config.json" not in saved:
+        # A run that was resumed after its last step has already moved the model out of the checkpoint.
         mirror.claim({})
         if not file_io.tree(folder / protocol.MODEL):
             warn("verl saved no checkpoint, so there is no model; see trainer.save_freq in [extra]")
         return
-    has_weights = any(name.startswith(f"{whole}/") and name.endswith(".safetensors") for name in saved)
-    ready = has_weights and f"{actor}/{LORA}" not in saved
-    below = f"{whole}/" if ready else f"{actor}/"
-    parts = {name for name in saved if name.startswith(below) and "/optim_" not in name}
-    mirror.claim(_newest(parts, here, away))
+
+    has_weights = any(name.startswith(f"{export}/") and name.endswith(".safetensors") for name in saved)
+    is_complete = has_weights and f"{actor}/{LORA}" not in saved
+    prefix = f"{export}/" if is_complete else f"{actor}/"
+    needed = {name for name in saved if name.startswith(prefix) and "/optim_" not in name}
+    mirror.claim(_files_to_fetch(needed, on_head, on_workers))
+
     with tempfile.TemporaryDirectory(dir=folder, prefix=".merging-") as scratch:
-        model = folder / whole if ready else _merged(folder / actor, Path(scratch))
-        if (model / protocol.ADAPTER).exists():  # it lies beside the model, as the built-in trainer's does
+        model = folder / export if is_complete else _merged(folder / actor, Path(scratch))
+        if (model / protocol.ADAPTER).exists():  # it goes beside the model, as with the built-in trainer
             file_io.delete(folder / protocol.ADAPTER)
             (model / protocol.ADAPTER).rename(folder / protocol.ADAPTER)
         file_io.delete(folder / protocol.MODEL)
         model.rename(folder / protocol.MODEL)
 
 
-def _newest(parts: set[str], here: set[str], away: Written) -> dict[str, list[str]]:
-    """Returns the parts to take from each node. An earlier try's file is taken only if there is no other."""
-    found: dict[str, list[str]] = {}
-    for name in sorted(parts):
-        writers = [node for node, names in away.items() if names.get(name)]
-        keepers = [node for node, names in away.items() if name in names and name not in here]
-        holders = writers or keepers
+def _last_step(names: set[str]) -> int:
+    """Returns the highest step in the paths of verl's checkpoint files, or 0 if there are none."""
+    matches = [re.search(r"/global_step_(\d+)/", name) for name in names]
+    return max((int(found[1]) for found in matches if found), default=0)
+
+
+def _files_to_fetch(needed: set[str], on_head: set[str], on_workers: Written) -> dict[str, list[str]]:
+    """Chooses the worker node from which to fetch each checkpoint file, and returns the files by node.
+
+    A copy from the current attempt is preferred. An earlier attempt's is taken only if the head has none.
+    """
+    by_node: dict[str, list[str]] = {}
+    for name in sorted(needed):
+        holders = [node for node, names in on_workers.items() if names.get(name)]
+        if not holders and name not in on_head:
+            holders = [node for node, names in on_workers.items() if name in names]
         if holders:
-            found.setdefault(holders[0], []).append(name)
-    return found
+            by_node.setdefault(holders[0], []).append(name)
+    return by_node
 
 
 def _merged(checkpoint: Path, scratch: Path) -> Path:
-    """Join the shards with verl's merger, which with LoRA leaves the base model and its adapter."""
+    """Merges the shards of a verl checkpoint into one model under `scratch`, and returns its folder.
+
+    With LoRA, verl's merger writes the base model and the adapter separately, so those are then merged too.
+    """
     base = scratch / "base"
     merged = scratch / "merged"
     merger = ["-m", "verl.model_merger", "merge", "--backend", "fsdp", "--local_dir", str(checkpoint)]
-    if subprocess.run([sys.executable, *merger, "--target_dir", base], timeout=MERGE_SECONDS).returncode:
+    done = subprocess.run([sys.executable, *merger, "--target_dir", base], timeout=MERGE_SECONDS)
+    if done.returncode:
         raise BadInput(
             f"the training is done, but verl.model_merger could not join the shards in {checkpoint}; "
-            "the log has its error. Mend that, and `submit --resume` the run"
+            "the log has its error. Fix that, and `submit --resume` the run"
         )
     if not (base / "lora_adapter").exists():
         return base
@@ -90,7 +112,10 @@ def _merged(checkpoint: Path, scratch: Path) -> Path:
 
 
 def merge_adapter(base: Path, adapter: Path, merged: Path) -> None:
-    """Writes the merge in fp32, since bf16 would round a small change away, with the adapter in it."""
+    """Merges a LoRA adapter into its base model, and writes the result and the adapter to `merged`.
+
+    The weights are saved in fp32, since bf16 would round small changes away.
+    """
 
     shutil.copytree(base, merged, ignore=shutil.ignore_patterns("model*.safetensors*", adapter.name))
     shutil.copytree(adapter, merged / protocol.ADAPTER)

@@ -1,8 +1,10 @@
-"""Runs inside OpenRLHF and verl, so that they save on `stop` and OpenRLHF evaluates in full.
+"""Patches OpenRLHF and verl from inside their processes, so that they save a checkpoint on `stop`.
 
-Both save and evaluate only at intervals, so a hook sets the interval to 1 when the time has come. After a
-save for `stop`, the trainer reports it and waits for the bridge to end it, so that no later checkpoint is
-half written. OpenRLHF is also made to evaluate after its last step, and on all of the evaluation data.
+Both trainers save and evaluate only at intervals, so a hook sets the interval to 1 when a save or an
+evaluation is due. After saving for `stop`, the trainer prints a marker line and waits for the bridge to end
+it, so that no later checkpoint is left half written. OpenRLHF is also made to evaluate after its last step,
+and on all of the evaluation data.
+
 The hooks use private parts of the trainers, and end the run if one of those is missing.
 """
 
@@ -41,12 +43,15 @@ ENTRY_POINTS: dict[str, dict[str, str]] = {  # with OpenRLHF's classes that deci
 
 
 def wrapped(command: list[str], steps: int | None) -> list[str]:
-    """Rewrite a `python -m` or `deepspeed --module` command to start the trainer through this module."""
-    at = next((index for index, word in enumerate(command) if word in ENTRY_POINTS), None)
-    return command if at is None else [*command[:at], __name__, str(steps or 0), *command[at:]]
+    """Rewrites a `python -m` or `deepspeed --module` command to start the trainer through this module."""
+    for index, word in enumerate(command):
+        if word in ENTRY_POINTS:
+            return [*command[:index], __name__, str(steps or 0), *command[index:]]
+    return command
 
 
 def _unsupported(package: str, part: str) -> RuntimeError:
+    """Reports to the bridge that a package lacks a part that the hooks need, and returns an error."""
     message = f"this {package} lacks {part}, which clusterctl needs; install the tested {package} "
     message += TESTED[package]
     print(f"\n{UNSUPPORTED}{json.dumps(message)}", flush=True)
@@ -54,7 +59,10 @@ def _unsupported(package: str, part: str) -> RuntimeError:
 
 
 def _require(package: str, owner: Any, *names: str) -> None:
-    """Check for private attributes. Setting one that a package no longer reads would fail in silence."""
+    """Ends the run unless `owner` has all the named private attributes of the trainer.
+
+    Without this check, setting an attribute that the package no longer reads would silently do nothing.
+    """
     for name in names:
         try:
             attrgetter(name)(owner)
@@ -62,15 +70,19 @@ def _require(package: str, owner: Any, *names: str) -> None:
             raise _unsupported(package, name) from None
 
 
-def hold(speaks: bool = True) -> None:
-    """Wait to be ended, after reporting the save if `speaks`."""
-    if speaks:
+def hold(announce: bool = True) -> None:
+    """Blocks the trainer until the bridge ends it. With `announce`, first prints that it has saved."""
+    if announce:
         print(f"\n{SAVED}", flush=True)
     time.sleep(HOLD_SECONDS)
 
 
 class VerlCallback:
-    """verl's `trainer.checkpoint_callback_class`. It shares its config object with verl's training loop."""
+    """Makes verl save a checkpoint when the run's stop file appears, and then pause.
+
+    verl loads it as `trainer.checkpoint_callback_class`, and gives it the same config object as the training
+    loop has.
+    """
 
     def __init__(self, config: Any) -> None:
         _require("verl", config, "trainer.save_freq")
@@ -79,23 +91,30 @@ class VerlCallback:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
+        """Waits for the run's stop file, and then tells verl to save after every step."""
         while not Path(self._settings.stop_file).exists():
             time.sleep(0.2)
         self._asked = True
         self._settings.save_freq = 1
 
     def on_save(self, trainer: Any, async_save: bool = False, **_: Any) -> None:
+        """Called by verl after each checkpoint. After a stop request, pauses verl at its next step."""
         if self._asked and not async_save:
             _require("verl", trainer, "on_step_begin")
             trainer.on_step_begin = hold  # not at once, since verl has yet to log this step
 
 
 def _hook(trainer: Any, stop: Path, last_step: int) -> None:
-    """Wrap the method that OpenRLHF calls after each step, in PPO's controller or in each rank of SFT."""
+    """Patches an OpenRLHF trainer class to save when the file `stop` exists, and to evaluate at the end.
+
+    It wraps the method that OpenRLHF calls after each step, in PPO's controller or in each rank of SFT.
+    """
     _require("openrlhf", trainer, "save_logs_and_checkpoints")
-    original, clock = trainer.save_logs_and_checkpoints, [time.monotonic()]
+    original = trainer.save_logs_and_checkpoints
+    step_started = time.monotonic()
 
     def after_step(self: Any, *args: Any, **options: Any) -> None:
+        nonlocal step_started
         from torch import distributed
 
         _require("openrlhf", self, "strategy.args.ckpt.save_steps", "strategy.args.eval.steps")
@@ -104,31 +123,36 @@ def _hook(trainer: Any, stop: Path, last_step: int) -> None:
             raise _unsupported("openrlhf", "the step as an argument of save_logs_and_checkpoints")
         values = next((arg for arg in args if isinstance(arg, dict)), {})
         settings = self.strategy.args
-        asked = stop.exists() and step != last_step
-        speaks = True
-        if distributed.is_initialized():  # a save is collective, and one rank may see the file first
+
+        stop_requested = stop.exists() and step != last_step
+        is_first_rank = True
+        if distributed.is_initialized():  # all ranks must save together, and one may see the file first
             _require("openrlhf", self, "strategy.all_reduce")
             if "loss_mean" not in values:
                 raise _unsupported("openrlhf", "loss_mean among a step's logs")
-            shared = self.strategy.all_reduce({"asked": float(asked), "loss": values["loss_mean"]})
-            asked = shared["asked"] > 0
-            speaks = distributed.get_rank() == 0
-            row = values | {"loss": shared["loss"], "time/step": time.monotonic() - clock[0]}
-            shown = (f"{name}={row[name]}" for name in SFT_METRICS if name in row)
-            print(f"\n{STEP}{step} {' '.join(shown)}\n" * speaks, end="", flush=True)
-        if asked:
+            shared = self.strategy.all_reduce({"asked": float(stop_requested), "loss": values["loss_mean"]})
+            stop_requested = shared["asked"] > 0
+            is_first_rank = distributed.get_rank() == 0
+            if is_first_rank:
+                row = values | {"loss": shared["loss"], "time/step": time.monotonic() - step_started}
+                metrics = [f"{name}={row[name]}" for name in SFT_METRICS if name in row]
+                print(f"\n{STEP}{step} {' '.join(metrics)}\n", end="", flush=True)
+
+        if stop_requested:
             settings.ckpt.save_steps = 1
         if step == last_step:
             settings.eval.steps = 1
         original(self, *args, **options)
-        clock[0] = time.monotonic()
-        if asked:
-            hold(speaks)
+
+        step_started = time.monotonic()
+        if stop_requested:
+            hold(is_first_rank)
 
     trainer.save_logs_and_checkpoints = after_step
 
 
 def _trainer_module(name: str) -> ModuleType:
+    """Imports openrlhf.trainer.NAME, and ends the run if this OpenRLHF has no such module."""
     try:
         return import_module(f"openrlhf.trainer.{name}")
     except ModuleNotFoundError as error:
@@ -138,7 +162,7 @@ def _trainer_module(name: str) -> ModuleType:
 
 
 def _hook_datasets() -> None:
-    """Keep OpenRLHF's `data.max_samples` from cutting the evaluation data as it cuts the training data."""
+    """Patches OpenRLHF so that `data.max_samples` limits only the training data, not the evaluation data."""
     module: Any = _trainer_module("ppo_trainer")
     _require("openrlhf", module, "prepare_datasets")
     original = module.prepare_datasets
@@ -163,6 +187,7 @@ def _hook_datasets() -> None:
 
 
 def _hook_class(module_name: str, name: str, last_step: int) -> None:
+    """Installs the after-step hook in one of OpenRLHF's trainer classes, which may be a Ray actor class."""
     import ray
 
     module = _trainer_module(module_name)
@@ -178,14 +203,20 @@ def _hook_class(module_name: str, name: str, last_step: int) -> None:
 
 
 def await_last_line(metrics: Path, last_step: int) -> None:
-    """Wait for the last step's metrics, since an exiting driver gives Ray only 0.5 s to forward them."""
+    """Waits a limited time for the last step's metrics to appear in metrics.jsonl.
+
+    The metrics come from a Ray actor's output, and an exiting driver gives Ray only 0.5 s to forward that.
+    """
     deadline = time.monotonic() + FORWARD_SECONDS
     rows = Tail(partial(file_io.read, str(metrics)))
-    while time.monotonic() < deadline and not any(row and row["step"] == last_step for row in rows.new()):
+    while time.monotonic() < deadline:
+        if any(row and row["step"] == last_step for row in rows.new()):
+            return
         time.sleep(0.2)
 
 
 def main() -> None:
+    """Installs the hooks and runs the trainer. The arguments are LAST_STEP MODULE and the trainer's own."""
     import ray
 
     at = next(index for index, word in enumerate(sys.argv) if word in ENTRY_POINTS)

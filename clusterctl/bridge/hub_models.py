@@ -1,4 +1,7 @@
-"""Gives OpenRLHF and verl a folder in place of a hub's id, by which each node would take its own revision."""
+"""Replaces Hugging Face model ids in an OpenRLHF or verl command with local folders.
+
+Given only the id, each node could load a different revision of the model.
+"""
 
 import contextlib
 import re
@@ -16,35 +19,38 @@ _PATH_OPTION = r"[\w.+-]*path"  # such as --actor.model_name_or_path and critic.
 
 
 def with_folders(command: list[str], job: ExternalJob, nodes: list[str]) -> list[str]:
-    """Returns the command with the folders of the job's models on Hugging Face, which `nodes` then have."""
+    """Downloads the job's Hugging Face models on all nodes, and returns the command with their folders."""
     for key, marker, source in keys.input_sources(job):
-        if (
-            marker.kind == "model"
-            and sources.is_on_a_hub(source)
-            and not source.startswith(sources.MODELSCOPE)
-        ):
-            folder = _on_all(source, f"inputs/{key}/snapshot", nodes)
+        if marker.kind != "model":
+            continue
+        if sources.is_on_a_hub(source) and not source.startswith(sources.MODELSCOPE):
+            folder = _fetch_on_all_nodes(source, f"inputs/{key}/snapshot", nodes)
             command = replaced(command, sources.split_revision(source)[0], folder)
     return command
 
 
 def replaced(command: list[str], name: str, folder: str) -> list[str]:
-    """Replace `name` where it is the value of an option for a path: OpenRLHF's flag, or verl's override."""
+    """Replaces the model id `name` with `folder`, in OpenRLHF's path flags and verl's path overrides."""
     value = re.escape(name) + '(?:@[^"]*)?'  # with the revision that the job asked for
     override = re.compile(rf'({_PATH_OPTION})=("?){value}\2')
+
     words = []
-    for before, word in zip(["", *command], command, strict=False):
-        if re.fullmatch(value, word) and re.fullmatch(f"--{_PATH_OPTION}", before):
+    for previous, word in zip(["", *command], command, strict=False):
+        found = override.fullmatch(word)
+        if re.fullmatch(value, word) and re.fullmatch(f"--{_PATH_OPTION}", previous):
             words.append(folder)
-        elif found := override.fullmatch(word):
+        elif found:
             words.append(f'{found[1]}="{folder}"')
         else:
             words.append(word)
     return words
 
 
-def _on_all(source: str, link: str, nodes: list[str]) -> str:
-    """Returns the model's path. If the nodes' caches lie at different ones, that is a link on each node."""
+def _fetch_on_all_nodes(source: str, link: str, nodes: list[str]) -> str:
+    """Downloads a model on every node, and returns a path to it that is valid on all of them.
+
+    If the nodes' caches are at different paths, that is the path of a symlink which each node has.
+    """
     fetch = ray.remote(_fetch)
     calls = [fetch.options(**pinned(node)).remote(source, link) for node in nodes]
     folders = set(ray.get(calls, timeout=DOWNLOAD_SECONDS))
@@ -52,10 +58,13 @@ def _on_all(source: str, link: str, nodes: list[str]) -> str:
 
 
 def _fetch(source: str, link: str) -> str:
-    """`link` counts from the job's working folder, which each node has for itself."""
+    """Runs on a node: downloads a model, makes the symlink `link` to it, and returns its folder.
+
+    `link` is relative to the job's working folder, of which each node has its own copy.
+    """
     folder = hub.model_folder(source)
     hub.add_own_code(source, folder)
     Path(link).parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError):  # from an earlier try
+    with contextlib.suppress(FileExistsError):  # from an earlier attempt
         Path(link).symlink_to(folder)
     return str(folder)

@@ -1,4 +1,7 @@
-"""Reads a trainer's output, and writes metrics.jsonl and samples.jsonl in the built-in trainer's format."""
+"""Parses OpenRLHF's and verl's output into a run's metrics.jsonl and samples.jsonl.
+
+Both files get the same format as the built-in trainer's.
+"""
 
 import contextlib
 import json
@@ -47,6 +50,7 @@ VERL_NAMES = {
 
 
 def openrlhf_ppo(line: str) -> LogRecord | None:
+    """Returns the metrics in a line of OpenRLHF's PPO output, or None if the line has none."""
     heading = r"(?:Global step|Eval at step|Evaluation completed .* global_step)"
     found = re.search(heading + r" (\d+)[:,].*?(\{.*)", line)
     if not found:
@@ -55,17 +59,23 @@ def openrlhf_ppo(line: str) -> LogRecord | None:
 
 
 def verl(line: str, max_new_tokens: int = 0) -> LogRecord | None:
+    """Returns the metrics in a line of verl's output, or None if the line has none."""
     found = re.search(r"\bstep:(\d+)( - .*)", line)
     if not found:
         return None
     row = _row(found[1], re.findall(rf" - ([^:]+):{_NUMBER}", found[2]), VERL_NAMES, "verl")
-    if (row.get("verl/response_length/max") or max_new_tokens) < max_new_tokens:
-        row["response/cut_off"] = 0.0  # verl counts those that are as long as the step's longest
+    longest = row.get("verl/response_length/max") or max_new_tokens
+    if longest < max_new_tokens:
+        # verl counts the step's longest responses as cut off, even if they are below the limit.
+        row["response/cut_off"] = 0.0
     return row
 
 
 def openrlhf_sft(line: str) -> LogRecord | None:
-    """Parse the steps that our hook prints, since OpenRLHF's SFT reports only on progress bars."""
+    """Returns the metrics in a line of OpenRLHF's SFT output, or None if the line has none.
+
+    OpenRLHF's SFT reports only on progress bars, so the lines of the training steps are printed by our hook.
+    """
     found = re.search(rf"Eval stage of steps (\d+): 100%.*gpt_loss={_NUMBER}", line)
     if found:
         return {"step": int(found[1]), "eval/loss": _finite(found[2])}
@@ -77,17 +87,23 @@ def openrlhf_sft(line: str) -> LogRecord | None:
 
 
 class SampleWriter:
-    """Records the samples that the reward adapter prints, under the next step that the trainer logs."""
+    """Writes samples.jsonl from the sample responses that the reward adapter prints in the trainer's log.
 
-    LATE_SECONDS = 2  # Ray forwards each process's output on its own, so an evaluation's may trail its line
+    A sample carries no step number, so it is held until the trainer logs its next step, and is filed under
+    that step.
+    """
+
+    # Ray forwards each process's output separately, so an evaluation's samples may come after its metrics.
+    LATE_SECONDS = 2
 
     def __init__(self, file: Path) -> None:
         self._file = file
         self._begun = False
         self._waiting: dict[str, dict[str, LogRecord]] = {"train": {}, "eval": {}}  # by prompt
-        self._evaluated = (0, -math.inf)  # the step, and when
+        self._evaluated = (0, -math.inf)  # the step and the time of the last evaluation
 
     def take(self, line: str) -> None:
+        """Takes a log line that holds a sample, and keeps the first sample for each prompt."""
         with contextlib.suppress(ValueError):  # Ray cut the line, or added how often it was repeated
             sample = json.loads(line.partition(adapters.SAMPLE)[2])
             self._waiting[sample["split"]].setdefault(sample["prompt"], sample)
@@ -96,24 +112,32 @@ class SampleWriter:
             self._write("eval", step)
 
     def close(self, row: LogRecord) -> None:
+        """Writes the waiting samples under the step of a metrics row that the trainer has just logged."""
         if "time/step" in row:
             self._write("train", row["step"], records.TRAIN_SAMPLES)
         if "eval/reward" in row:
             self._evaluated = (row["step"], time.monotonic())
             self._write("eval", row["step"])
 
-    def _write(self, split: str, step: int, most: int | None = None) -> None:
-        samples = [{"step": step} | sample for sample in self._waiting[split].values()][:most]
-        if samples:
-            if not self._begun:  # an earlier attempt may have come further
-                records.cut_back(self._file, step if split == "eval" and step else step - 1)
-            self._begun = True
-            self._waiting[split] = {}
-            records.append(self._file, samples)
+    def _write(self, split: str, step: int, limit: int | None = None) -> None:
+        """Appends the waiting "train" or "eval" samples to samples.jsonl, at most `limit` of them."""
+        samples = [{"step": step} | sample for sample in self._waiting[split].values()][:limit]
+        if not samples:
+            return
+
+        if not self._begun:  # remove the samples of an earlier attempt that got further
+            last_kept_step = step if split == "eval" and step else step - 1
+            records.cut_back(self._file, last_kept_step)
+        self._begun = True
+        self._waiting[split] = {}
+        records.append(self._file, samples)
 
 
 class MetricsWriter:
-    """Writes a line for each step, which includes its evaluation. A resume drops the later lines."""
+    """Writes metrics.jsonl from a trainer's output, with one line for each step and its evaluation.
+
+    When a run resumes from a checkpoint, the lines of later steps are removed.
+    """
 
     def __init__(
         self, file: Path, read: Callable[[str], LogRecord | None], steps: int | None, cut_off: float = 1
@@ -133,32 +157,44 @@ class MetricsWriter:
         return int(self._last.get("step", 0))
 
     def take_grade(self, line: str) -> None:
+        """Takes a log line with one response's reward parts or error, for the next step's metrics."""
         with contextlib.suppress(ValueError):  # Ray cut the line
             self._grades.append(Grade(0.0, **json.loads(line.partition(adapters.GRADE)[2])))
 
     def take(self, line: str) -> None:
+        """Parses a line of the trainer's output, and records its metrics if it has any."""
         row = self._read(_COLOUR.sub("", line))
         if not row:
             return
-        if "time/step" not in row and row["step"] < self.step:  # a late asynchronous evaluation
+
+        is_training_step = "time/step" in row
+        if not is_training_step and row["step"] < self.step:  # a late asynchronous evaluation
             row["step"] = self.step
         self.samples.close(row)
+
         if row["step"] == 0:  # verl evaluates once before it trains
             self._initial = {"initial/reward": row["eval/reward"]} if "eval/reward" in row else {}
-            return
-        if "time/step" not in row:
-            if row["step"] != self._last.get("step"):
-                return
-            row = self._last | row
-        else:
+        elif is_training_step:
             row = row | summary(self._grades, counts_errors=False)
             self._grades = []
+            self._write(row)
+        elif row["step"] == self._last.get("step"):  # an evaluation is added to its step's line
+            self._write(self._last | row)
+
+    def _write(self, row: LogRecord) -> None:
+        """Appends a step's row to metrics.jsonl, replacing any rows of that step or a later one."""
         if row["step"] != self._last.get("step", -1) + 1:
             records.cut_back(self._file, row["step"] - 1)
-        defaults = ({"steps": self._steps} if self._steps else {}) | ({} if "loss" in row else {"kl": None})
-        self._last = {"step": row["step"]} | defaults | self._initial | row
+
+        defaults: LogRecord = {"step": row["step"]}
+        if self._steps:
+            defaults["steps"] = self._steps
+        if "loss" not in row:
+            defaults["kl"] = None
+        self._last = defaults | self._initial | row
         self._initial = {}
         records.append(self._file, [self._last])
+
         share = row.get("response/cut_off") or 0
         if share > self._cut_off:
             self._cut_off = 1
@@ -168,8 +204,10 @@ class MetricsWriter:
 
 
 def _row(step: str, pairs: list[tuple[str, str]], names: dict[str, str], trainer: str) -> LogRecord:
+    """Builds a metrics row, renaming the metrics in `names` and prefixing the others with `trainer`."""
     return {"step": int(step)} | {names.get(key, f"{trainer}/{key}"): _finite(text) for key, text in pairs}
 
 
 def _finite(text: str) -> float | None:
+    """Parses a number, and returns None for NaN or infinity, which JSON cannot hold."""
     return float(text) if math.isfinite(float(text)) else None

@@ -1,4 +1,7 @@
-"""Refuses a reward model that a trainer would fail on late, or take meaningless rewards from."""
+"""Checks a reward model before OpenRLHF or verl starts.
+
+With an unsuitable model, the trainer would fail late, or would silently train on meaningless rewards.
+"""
 
 import json
 from collections.abc import Iterator
@@ -18,14 +21,17 @@ OTHERWISE = 'name another, or set engine = "builtin"'
 
 
 def check(job: ExternalPpoJob, source: str) -> None:
-    """Check the model's head, chat template and vocabulary, without loading its weights."""
+    """Raises BadInput if the job's trainer cannot use the reward model `source`.
+
+    It checks the model's output head, chat template and vocabulary, without loading the weights.
+    """
     folder = hub.model_folder(source)
     tokenizer = tokenizer_of("reward.model", source)
     try:
         heads = [name for name, shape in _shapes(folder) if len(shape) == 2 and shape[0] == 1]
     except (SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
         raise BadInput(
-            f"reward.model: cannot read the weights in {folder}: {error}; copy them anew"
+            f"reward.model: cannot read the weights in {folder}: {error}; copy them again"
         ) from None
     if not heads:
         raise BadInput(
@@ -36,6 +42,7 @@ def check(job: ExternalPpoJob, source: str) -> None:
         if not tokenizer.chat_template:
             raise BadInput(f"reward.model: {source} has no chat template, which verl needs; {OTHERWISE}")
         return
+
     config = json.loads((folder / "config.json").read_bytes())
     head = config.get("value_head_prefix", job.extra.get("ds.value_head_prefix", "score"))
     policy = _base_vocabulary(tokenizer_of("model.path", job.model.path))
@@ -43,8 +50,8 @@ def check(job: ExternalPpoJob, source: str) -> None:
     differing = sum(vocabulary.get(token) != number for token, number in policy.items())
     if differing:
         raise BadInput(
-            f"reward.model: {source} numbers {differing} of the policy's {len(policy)} tokens otherwise, but "
-            f"OpenRLHF gives it the policy's numbers, so its rewards would mean nothing; {OTHERWISE}"
+            f"reward.model: {source} has different ids for {differing} of the policy's {len(policy)} tokens, "
+            f"but OpenRLHF gives it the policy's token ids, so its rewards would mean nothing; {OTHERWISE}"
         )
     if f"{head}.weight" not in heads:
         raise BadInput(
@@ -54,16 +61,25 @@ def check(job: ExternalPpoJob, source: str) -> None:
 
 
 def _base_vocabulary(tokenizer: Any) -> dict[str, int]:
-    """Leave out added tokens, since models of one family differ in their spare and padding tokens."""
+    """Returns a tokenizer's vocabulary without its added tokens.
+
+    Those are left out because models of one family often differ in their spare and padding tokens.
+    """
     added = tokenizer.get_added_vocab()
     return {token: number for token, number in tokenizer.get_vocab().items() if token not in added}
 
 
 def _shapes(folder: Path) -> Iterator[tuple[str, list[int]]]:
-    files = sorted(folder.glob("model*.safetensors"))
-    for file in files:
+    """Yields the name and shape of each tensor of a model, without loading the weights."""
+    safetensors_files = sorted(folder.glob("model*.safetensors"))
+    for file in safetensors_files:
         with safe_open(file, "pt") as weights:
-            yield from ((name, weights.get_slice(name).get_shape()) for name in list(weights.keys()))
-    for file in () if files else folder.glob("pytorch_model*.bin"):
+            for name in list(weights.keys()):
+                yield name, weights.get_slice(name).get_shape()
+    if safetensors_files:
+        return
+
+    for file in folder.glob("pytorch_model*.bin"):
         tensors = torch.load(file, map_location="meta", weights_only=True)
-        yield from ((name, list(tensor.shape)) for name, tensor in tensors.items())
+        for name, tensor in tensors.items():
+            yield name, list(tensor.shape)

@@ -1,7 +1,7 @@
-"""`python -m clusterctl.bridge.serve`: runs vLLM's server on a node, for as long as the laptop is there.
+"""`python -m clusterctl.bridge.serve` runs vLLM's server on a node, until the laptop disconnects.
 
-The server has no port. It listens on a socket in a private folder, which node/agent/tunnel.py
-brings to the laptop.
+The server opens no TCP port. It listens on a Unix socket in a private folder, which clusterctl tunnels to the
+laptop.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ END_SECONDS = 15
 START_SECONDS = 4 * 3600  # the model may have to be downloaded
 VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
-    **loopback.VARIABLES,  # for the ports by which its own processes talk
+    **loopback.VARIABLES,  # keeps the ports between vLLM's own processes on the loopback interface
     "VLLM_USE_RUST_FRONTEND": "0",  # which would not run our middleware
     "VLLM_API_KEY": "",
 }
@@ -47,21 +47,33 @@ LORA_SERVER = ("clusterctl.trainer.sampling.vllm_server",)
 
 
 def command(job: ServeJob, model: Path, folder: Path) -> list[str]:
-    width = job.gpus or 1
-    ours = {
+    """Returns the command line of vLLM's server, which listens on a socket in `folder`."""
+    tensor_parallel_size = job.gpus or 1
+    fixed = {
         "uds": folder / tunnel.SOCKET,
         "middleware": f"{serve_key.__name__}.{serve_key.RequireKey.__name__}",
         "served-model-name": job.served_as,
-        "tensor-parallel-size": width,
-        "distributed-executor-backend": "mp" if width > 1 else "uni",
+        "tensor-parallel-size": tensor_parallel_size,
+        "distributed-executor-backend": "mp" if tensor_parallel_size > 1 else "uni",
     }
-    defaults = [f"--generation-config={folder}", *(() if job.gpus else CPU_OPTIONS)]
-    options = [*defaults, *job.options, *(f"--{key}={value}" for key, value in ours.items())]
-    return ["python", "-m", *(LORA_SERVER if run_models.adapter_of(model) else SERVER), str(model), *options]
+
+    # Later options win, so the user's can override the defaults, but not the fixed ones.
+    options = [f"--generation-config={folder}"]
+    if not job.gpus:
+        options += CPU_OPTIONS
+    options += job.options
+    options += [f"--{key}={value}" for key, value in fixed.items()]
+
+    server = LORA_SERVER if run_models.adapter_of(model) else SERVER
+    return ["python", "-m", *server, str(model), *options]
 
 
 def generation_config(model: Path) -> dict[str, Any]:
-    """Has the tokens at which training and `eval` stop. Both ignore the model's top-k, top-p and penalty."""
+    """Returns the server's generation config, which holds only the model's stop tokens.
+
+    The server then samples as training and `eval` do: they stop at those tokens, and ignore the top-k, top-p
+    and penalty in the model's own config.
+    """
     try:
         own = tokenizer.from_files(ModelReader(str(model), model, online=False))
     except Unknown as error:
@@ -74,8 +86,14 @@ def generation_config(model: Path) -> dict[str, Any]:
 
 
 class ServerActor(CommandActor):
+    """The Ray actor that starts, watches and stops vLLM's server on the node that has its GPUs."""
+
     def open(self) -> dict[str, str]:
-        """Makes the private folder beside the cluster's token, which a container shares with its node."""
+        """Creates a private folder for the server's socket, and returns its path and the node's id.
+
+        The folder is put beside the cluster's token file, because a container shares that place with its
+        node.
+        """
         token = os.environ.get("RAY_AUTH_TOKEN_PATH")
         within = Path(token).parent if token else paths.private(paths.user_tmp())
         self.folder = Path(tempfile.mkdtemp(prefix="serve-", dir=within))
@@ -83,16 +101,18 @@ class ServerActor(CommandActor):
         return {"node": ray.get_runtime_context().get_node_id(), "folder": str(self.folder)}
 
     def launch(self, job: ServeJob) -> None:
+        """Downloads the model if needed, and starts vLLM's server."""
         variables = VARIABLES | ({} if job.gpus else ON_CPUS) | {serve_key.HASH: job.key_hash}
         model = hub.model_folder(job.model.path)
         file_io.write_json(self.folder / "generation_config.json", generation_config(model))
         self.start(command(job, model, self.folder), variables)
 
     def silence(self) -> float:
-        """The seconds since the laptop's last sign of life."""
+        """Returns the number of seconds since the laptop's last heartbeat."""
         return time.time() - (self.folder / tunnel.SEEN).stat().st_mtime
 
     def answers(self) -> bool:
+        """True if the server is up. Raises an error if it accepts a request without the API key."""
         with socket.socket(socket.AF_UNIX) as link:
             try:
                 link.settimeout(2)
@@ -108,6 +128,7 @@ class ServerActor(CommandActor):
         return bool(status)
 
     def close(self) -> None:
+        """Stops the server, and deletes the folder of its socket."""
         self.send(signal.SIGTERM)
         if self._process:
             self._process.wait(END_SECONDS)
@@ -116,10 +137,15 @@ class ServerActor(CommandActor):
 
 
 def _call(server: Any, method: Any, seconds: float = CALL_SECONDS) -> Any:
+    """Calls a method of the server's actor without arguments, and waits for the result."""
     return ray.get(remote(server, method)(), timeout=seconds)
 
 
 def serve(job: ServeJob, server: Any, place: dict[str, str], folder: Path) -> int:
+    """Starts vLLM's server and relays its log, until it exits, is stopped or loses the laptop.
+
+    `place` gives the node and the folder of the server's socket. Returns the exit status.
+    """
     file_io.write_json(folder / protocol.SERVER, place | {"ready": False})
     launched = remote(server, ServerActor.launch)(job)
     ready = False
@@ -138,12 +164,14 @@ def serve(job: ServeJob, server: Any, place: dict[str, str], folder: Path) -> in
         sys.stdout.flush()
         if code is not None:
             return 1
-        if not ready and (ready := _call(server, ServerActor.answers)):
+        if not ready and _call(server, ServerActor.answers):
+            ready = True
             file_io.write_json(folder / protocol.SERVER, place | {"ready": True})
     return protocol.EXIT_STOPPED
 
 
 def run(job: ServeJob, folder: Path) -> int:
+    """Waits for a node with free resources, serves the model there, and returns the exit status."""
     file_io.delete(folder / protocol.SERVER)
     ray.init(log_to_driver=False, logging_level="error")
     server = ray.remote(ServerActor).options(num_cpus=job.cpus, num_gpus=job.gpus, max_concurrency=2).remote()
@@ -162,11 +190,12 @@ def run(job: ServeJob, folder: Path) -> int:
 
 
 def main() -> int:
+    """Serves the model of the current run folder, and records the message of an expected error there."""
     folder = Path(os.environ[protocol.RUN_DIR])
     try:
         return run(ServeJob.model_validate(record.running_job(folder)), folder)
     except (Error, ray.exceptions.RayError) as error:
-        message = str(getattr(error, "cause", error))  # of a failure on the server's node
+        message = str(getattr(error, "cause", error))  # Ray wraps an error from the server's node
         (folder / protocol.ERROR).write_text(message + "\n", encoding="utf-8")
         print(f"error: {message}", flush=True)
         return 1

@@ -1,4 +1,4 @@
-"""Middleware for vLLM's server. vLLM's own key covers only some routes, and this covers all."""
+"""Requires the API key on every route of vLLM's server. vLLM's own key protects only some routes."""
 
 import hashlib
 import hmac
@@ -10,6 +10,8 @@ REFUSAL = b'{"error": {"message": "Give the key of `clusterctl serve`", "code": 
 
 
 class RequireKey:
+    """ASGI middleware that rejects any request whose bearer token is not the server's API key."""
+
     def __init__(self, app: Any) -> None:
         self.app = app
         self.wanted = os.environ[HASH]
@@ -26,6 +28,6 @@ class RequireKey:
 
     def _has_key(self, headers: dict[bytes, bytes]) -> bool:
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(
-            hashlib.sha256(key).hexdigest(), self.wanted
-        )
+        if scheme.lower() != b"bearer":
+            return False
+        return hmac.compare_digest(hashlib.sha256(key).hexdigest(), self.wanted)

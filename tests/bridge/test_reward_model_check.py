@@ -77,7 +77,7 @@ def test_openrlhf_finds_the_head_by_its_name(verdict):
 
 
 def test_only_openrlhf_needs_the_policys_tokens(verdict):
-    assert "numbers 2 of the policy's 22 tokens otherwise" in verdict("openrlhf", swap_two_words)
+    assert "different ids for 2 of the policy's 22 tokens" in verdict("openrlhf", swap_two_words)
     assert verdict("verl", swap_two_words) == verdict("openrlhf", rename_the_end_token) == "accepted"
 
 
