@@ -1,7 +1,7 @@
 """Parses shell text with tree-sitter-bash, and works around the places where that differs from bash.
 
-The parser is given a copy of the same length in which those places are masked. So a node's offsets index
-the original text, and its own `text` must not be used.
+The parser is given a copy of the text, of the same length, in which those places are overwritten with filler.
+A node's offsets therefore index the original text, but the node's own `text` must not be used.
 """
 
 import bisect
@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-UNREADABLE = "it is not shell that can be followed"
+UNREADABLE = "this shell syntax cannot be read"
 MAX_SECONDS = 10  # of CPU time for one text: errors and deep nesting can take quadratic time
 ATOM = (  # an escape, `$name`, or an expansion on one line with nothing nested in it
     r"""\\[^'\n]|\$(?:[A-Za-z_]\w*|[\d@*#?$!]|\{[^{}()'"`\\\n]*\}|\(\([^()'"\n]*\)\)|\[[\w $*/%+()-]+\])"""
@@ -27,18 +27,28 @@ HERE_DOCUMENT = re.compile(
 )
 _QUOTED = r"""\\[\s\S]|'[^'\n]*'|"(?>(?:[^"\\\n]|\\.)*)\""""
 PLACEHOLDER = r"(?<==)<\w[\w ./-]*>|(?<= )<\w[\w./-]*>(?!\w)"
-_MASKS = (  # each character of a match becomes the first of these
-    ("_", r"[^\t\n -~]"),  # with only ASCII left, byte offsets count characters
-    ("_", rf"(?P<kept>\\')|{ATOM}"),  # it cuts `$A-$B.c` in two, and fails on `${A:-a;b}` and `# comment`
-    ("_", rf"(?<![^\s;&|(!])\[\[\s(?:{_QUOTED}|[^'\"\\\n]|(?<=[&|])\n)*?\s\]\]"),  # it knows few tests
-    ("_", r"(?P<kept>\bfor\s*\(\()|(?<![^\s;&|!])\(\((?>(?:[^()\n'\"]|\([^()\n'\"]*\))*)\)\)"),  # or sums
-    ("_", r"(?<![^\s;&|(])\[(?= )"),  # it wants an expression after `[`, which is an ordinary command
-    ("_", PLACEHOLDER),  # an example's <placeholder> is not valid shell
-    ("_", r"(?<=\d)#"),  # it wants digits after the base of a number
-    ("!", r"(?<=\s)=(?==)"),  # after an argument == it wants a pattern
-    (" ", r"(?m)^\\\n|(?<=\s)\d(?=>)"),  # it joins a lone \ to the line above, and may take 2> for a word
+# Each entry is a filler character, and a pattern whose matches are overwritten with it before parsing.
+_MASKS = (
+    # With only ASCII left, byte offsets count characters.
+    ("_", r"[^\t\n -~]"),
+    # The parser cuts `$A-$B.c` in two, and fails on `${A:-a;b}` and `# comment`.
+    ("_", rf"(?P<kept>\\')|{ATOM}"),
+    # The parser knows only some of the tests in [[ ... ]].
+    ("_", rf"(?<![^\s;&|(!])\[\[\s(?:{_QUOTED}|[^'\"\\\n]|(?<=[&|])\n)*?\s\]\]"),
+    # The parser knows only some of the arithmetic in (( ... )).
+    ("_", r"(?P<kept>\bfor\s*\(\()|(?<![^\s;&|!])\(\((?>(?:[^()\n'\"]|\([^()\n'\"]*\))*)\)\)"),
+    # The parser wants an expression after `[`, which is an ordinary command.
+    ("_", r"(?<![^\s;&|(])\[(?= )"),
+    # A <placeholder> in an example script is not valid shell.
+    ("_", PLACEHOLDER),
+    # The parser wants digits after the base of a number.
+    ("_", r"(?<=\d)#"),
+    # The parser wants a pattern after an argument `==`.
+    ("!", r"(?<=\s)=(?==)"),
+    # The parser joins a lone \ to the line above, and may take the 2 of 2> for a word.
+    (" ", r"(?m)^\\\n|(?<=\s)\d(?=>)"),
 )
-_NESTED = (  # it fails on `${A:-['a']}` and `${A:-$(((1 + 2) * 3))}`
+_NESTED = (  # the parser fails on `${A:-['a']}` and `${A:-$(((1 + 2) * 3))}`
     r"""\$\{(?>(?:[^{}'"`$\n]|'[^'\n]*'|"[^"`$\n]*")*)\}|\$\(\((?>(?:[^()'"\n]|\([^()'"\n]*\))*)\)\)"""
 )
 _FLAT = rf"""{ATOM}|\\['\n]|`(?:[^`\\]|\\[\s\S])*`|\$\([^()'"`\\#]*\)"""  # pieces that need no parser
@@ -51,11 +61,11 @@ _NOT_INTERPRETED = ("command_substitution", "process_substitution", "test_comman
 
 
 class Malformed(Exception):
-    """The text is not shell that can be read."""
+    """Raised when shell text has a syntax error, or is too large or too deeply nested to simulate."""
 
 
 class Source:
-    """A parsed text, and where it came from."""
+    """The text of a shell script, with its file name and the number of its first line."""
 
     def __init__(self, text: str, place: object, first_line: int) -> None:
         self.text = text
@@ -64,13 +74,15 @@ class Source:
         self._newlines = [found.start() for found in re.finditer("\n", text)]
 
     def line(self, offset: int) -> int:
+        """Returns the line number of an offset in the script."""
         return bisect.bisect_left(self._newlines, offset) + self._first_line
 
     def of(self, node: Node) -> str:
+        """Returns the original text of a node of the syntax tree."""
         return self.text[node.start_byte : node.end_byte]
 
     def words(self, nodes: Iterable[Node]) -> list[str]:
-        """Returns the words as written. Nodes with only a line continuation between them are one word."""
+        """Returns the unexpanded shell words of syntax nodes, joining those split by a line continuation."""
         words: list[str] = []
         end = 0
         for node in _operands(nodes):
@@ -82,7 +94,10 @@ class Source:
         return words
 
     def own_variables(self, root: Node) -> Iterator[str]:
-        """Yields the variables that the text assigns somewhere, other than from themselves."""
+        """Yields the variables that a script assigns somewhere.
+
+        An assignment that reads the same variable, as in A=${A:-1}, does not count.
+        """
         pending = [root]
         while pending:
             node = pending.pop()
@@ -93,7 +108,7 @@ class Source:
 
 
 def _operands(nodes: Iterable[Node]) -> Iterator[Node]:
-    """Flattens commands and the expressions of tests, leaving out comments and redirects."""
+    """Yields the word nodes inside commands and test expressions, without comments and redirects."""
     for node in nodes:
         if node.type.endswith(("command", "_expression", "_assignments")):
             yield from _operands(node.children)
@@ -103,12 +118,14 @@ def _operands(nodes: Iterable[Node]) -> Iterator[Node]:
 
 @functools.lru_cache(maxsize=256)
 def parse(text: str) -> Node:
+    """Parses shell text, and returns the root of its syntax tree."""
     masked = text
     for filler, pattern in _MASKS:
         masked = _mask(masked, pattern, filler)
     for _ in range(8):  # from the inside out
         masked = _mask(masked, _NESTED, "_")
-    source, deadline = bytearray(f"{masked}\n\n".encode()), time.thread_time() + MAX_SECONDS
+    source = bytearray(f"{masked}\n\n".encode())
+    deadline = time.thread_time() + MAX_SECONDS
 
     def chunk(offset: int, _: object) -> bytes:
         return bytes(source[offset : offset + 256]) if time.thread_time() < deadline else b""
@@ -124,28 +141,35 @@ def parse(text: str) -> Node:
 
 
 def check_time(deadline: float) -> None:
+    """Raises Malformed if reading a script has used up its CPU time, which ends at `deadline`."""
     if time.thread_time() >= deadline:
         raise Malformed(f"it is too long or too deeply nested to be read in {MAX_SECONDS} s")
 
 
 def _mask(text: str, pattern: str, filler: str) -> str:
+    """Overwrites each match of a pattern with filler, except where a named group of the pattern matched."""
     return re.sub(pattern, lambda found: found[0] if found.lastgroup else filler * len(found[0]), text)
 
 
 def _repairs(root: Node, text: str) -> Iterator[tuple[int, str]]:
-    """Yields what to write, and at which offset, before the text is parsed again."""
+    """Yields edits (an offset and new text) for the places that tree-sitter has parsed wrongly.
+
+    The caller applies them and parses again.
+    """
     pending = [root]
     while pending:
         node = pending.pop()
         pending += reversed(node.children)
-        if node.type in _COMMANDS:  # it runs on into the next line after `A=1 B=2` and after some pipelines
+        if node.type in _COMMANDS:
+            # The parser runs on into the next line after `A=1 B=2`, and after some pipelines.
             parts = [child for child in node.children if not child.is_extra]
             gaps = (_LINE_END.search(text, a.end_byte, b.start_byte) for a, b in itertools.pairwise(parts))
             line_end = next(filter(None, gaps), None)
             if line_end:
                 yield line_end.start(), ";"
         elif node.type == "heredoc_start":
-            start = text.rfind("<<", 0, node.start_byte)  # it fails on `<<EOF &`, and ends the body at `EOFx`
+            # The parser fails on `<<EOF &` and ends the body at `EOFx`, so the here-document is blanked out.
+            start = text.rfind("<<", 0, node.start_byte)
             found = HERE_DOCUMENT.match(text, start)
             if found:
                 yield found.start(), "<".ljust(len(found["sign"]))
@@ -165,6 +189,7 @@ def errors(root: Node, text: str) -> Iterator[tuple[int, str]]:
 
 
 def _reason(rest: str) -> str:
+    """Describes a shell syntax error, given the text from the error onwards."""
     found = re.match(r"<<-?\s*(\S+)", rest)
     if found:
         return f"the here-document has no line {found[1]}"
@@ -173,7 +198,10 @@ def _reason(rest: str) -> str:
 
 
 def piece_end(text: str, start: int, quoted: bool = False) -> int:
-    """Returns where the character, quotation or expansion at `start` ends."""
+    """Returns the offset after the character, quoted string or expansion that begins at `start`.
+
+    `quoted` means that the shell text is inside double quotes.
+    """
     found = (_IN_QUOTES if quoted else _BARE).match(text, start)
     if found:
         return found.end()
@@ -182,9 +210,13 @@ def piece_end(text: str, start: int, quoted: bool = False) -> int:
         return start + 1
     if opener[0] != "$(" or text.startswith("$((", start):
         return _closed(text, start, opener[0], quoted)
+
+    # The end of a $(...) takes the parser to find. It gets ever longer excerpts, since parsing all the rest
+    # for each piece of a long text would be slow.
     prefix = ': "' if quoted else ": _"
-    for size in (1 << 8, 1 << 12, 1 << 16, len(text)):  # not all the rest for each piece of a long text
-        root = parse(prefix + text[start : start + size] + '"' * quoted)
+    suffix = '"' if quoted else ""
+    for size in (1 << 8, 1 << 12, 1 << 16, len(text)):
+        root = parse(prefix + text[start : start + size] + suffix)
         token = root.descendant_for_byte_range(len(prefix), len(prefix) + 1)
         node = token and token.parent
         if not node or node.is_error or node.children[0] != token or node.children[-1].is_missing:
@@ -195,33 +227,44 @@ def piece_end(text: str, start: int, quoted: bool = False) -> int:
 
 
 def _closed(text: str, start: int, opener: str, quoted: bool) -> int:
-    """Returns the end of a quotation, a ${...} or a $((...))."""
+    """Returns the offset after the quoted string, ${...} or $((...)) that `opener` begins at `start`."""
     closer = {"${": "}", "$(": ")"}.get(opener, opener)
     at = start + len(opener)
     depth = 0
     while at < len(text):
         if text[at] == closer and not depth:
             return at + 1
-        depth += {"(": 1, ")": -1}.get(text[at], 0) if opener == "$(" else 0
-        at = piece_end(text, at, opener == '"' or (quoted and text[at] != '"'))
+        if opener == "$(":
+            depth += {"(": 1, ")": -1}.get(text[at], 0)
+        in_quotes = opener == '"' or (quoted and text[at] != '"')
+        at = piece_end(text, at, in_quotes)
     raise Malformed(f"a {opener} is never closed")
 
 
 def split(text: str, sign: str, quoted: bool = False) -> list[str]:
-    """Splits at each `sign` that is outside quotations and expansions."""
+    """Splits shell text at each character `sign` that is outside quotes and expansions."""
     parts = [""]
     at = 0
     while at < len(text):
-        end = at + 1 if text[at] == sign else piece_end(text, at, quoted)
-        parts[-1:] = [parts[-1], ""] if text[at] == sign else [parts[-1] + text[at:end]]
-        at = end
+        if text[at] == sign:
+            parts.append("")
+            at += 1
+        else:
+            end = piece_end(text, at, quoted)
+            parts[-1] += text[at:end]
+            at = end
     return parts
 
 
 def items_of(text: str) -> Iterator[str]:
-    """Yields the words between an array's parentheses."""
-    at = 0
-    while (gap := _GAP.match(text, at)) and (at := gap.end()) < len(text):
-        while at < len(text) and not text[at].isspace():
-            at = piece_end(text, at)
-        yield text[gap.end() : at]
+    """Yields the unexpanded words of a shell array, given the text between its parentheses."""
+    end = 0
+    while True:
+        gap = _GAP.match(text, end)
+        if not gap or gap.end() >= len(text):
+            return
+        start = gap.end()
+        end = start
+        while end < len(text) and not text[end].isspace():
+            end = piece_end(text, end)
+        yield text[start:end]

@@ -1,1 +1,4 @@
-"""The parts of bash that `shell.Shell` and `words.Expander` are built from. None of them runs anything."""
+"""Simulates the parts of bash that launch scripts use. It never runs a program.
+
+`shell.Shell` is built from these modules.
+"""

@@ -1,4 +1,8 @@
-"""Expands a shell word as bash does. What only a running shell could know is marked as unknown."""
+"""Expands shell words as bash does: quotes, variables, arithmetic, commands, braces and globs.
+
+A value that only running the script could give becomes a mark, which is a placeholder character (see
+scope.py).
+"""
 
 import glob
 import math
@@ -9,8 +13,12 @@ from clusterctl.control.convert.scripts.bash import arithmetic, parameters, patt
 from clusterctl.control.convert.scripts.bash.scope import MAX_LENGTH, Scope, Variables
 from clusterctl.control.convert.scripts.syntax import Malformed, check_time, piece_end, split
 
-# Bare text may be a pattern, and the result of an expansion is also split. A break ends an argument.
-_Part = tuple[str, str]  # bare, quoted, expanded or break; and the text
+# A part of an expanded word is its kind and its text. The kinds are:
+#   "quoted"    literal text
+#   "bare"      unquoted text, which may be a glob pattern
+#   "expanded"  the result of an unquoted expansion, which may be a pattern and is also split at IFS
+#   "break"     the end of an argument, as between the items of "$@"
+_Part = tuple[str, str]
 _PLAIN = re.compile(r"""[^$`"'\\]+""")
 _PARAMETER = re.compile(
     r"([#!](?=[\w@*]))?(\w+|[@*#?])(?:\[((?:[^\[\]]|\[[^\]]*\])+)\])?"
@@ -20,6 +28,8 @@ _PARAMETER = re.compile(
 
 
 class Expander:
+    """Expands shell words into text or into a command's arguments, using the shell's variables."""
+
     def __init__(self, variables: Variables) -> None:
         self.variables = variables
         self.scope = Scope(variables)
@@ -27,35 +37,40 @@ class Expander:
         self.output_of: Callable[[str], str | None] = lambda commands: None  # for $(...)
 
     def fields(self, word: str) -> list[str]:
-        """Returns the arguments that a word becomes."""
+        """Expands a shell word into arguments. Unknown values appear as the script wrote them."""
         return [self.scope.shown(field) for field in self.arguments(word)]
 
     def text(self, word: str, quoted: bool = False) -> str:
+        """Expands a shell word into one string. Unknown values appear as the script wrote them."""
         return self.scope.shown(self.value(word, quoted))
 
     def arguments(self, word: str) -> list[str]:
-        """As `fields`, with the marks of what is unknown."""
-        words = patterns.braces(word, piece_end)
-        return [path for one in words for field in self._split(one) for path in self._paths(field)]
+        """Expands a shell word into arguments. Unknown values appear as placeholder characters."""
+        arguments = []
+        for alternative in patterns.braces(word, piece_end):
+            for field in self._split(alternative):
+                arguments += self._paths(field)
+        return arguments
 
     def value(self, word: str, quoted: bool = False) -> str:
-        """As `text`, with the marks of what is unknown."""
+        """Expands a shell word into one string. Unknown values appear as placeholder characters."""
         text = "".join(text for _, text in self._parts(word, quoted))
         if len(text) > MAX_LENGTH:
             raise Malformed("a value grows beyond 1 MiB")
         return text
 
     def pattern(self, word: str) -> str:
-        """Expands a pattern or a regular expression, with a backslash before what was quoted."""
+        """Expands a shell word that is a glob or a regular expression, escaping its quoted parts."""
         return "".join(
             re.escape(text) if kind == "quoted" else text for kind, text in self._parts(word, False)
         )
 
     def number(self, word: str, unset_is_zero: bool = False) -> int | str:
+        """Evaluates a shell word as arithmetic. Returns a string if the number cannot be computed."""
         return arithmetic.evaluate(self.value(word), self.scope, unset_is_zero)
 
     def key(self, name: str, subscript: str) -> str:
-        """The key of an array's item. It holds a mark if it is not known."""
+        """Evaluates an array subscript, and returns the item's key, or a placeholder if that is unknown."""
         if name in self.scope.maps:
             return self.value(subscript)
         index = self.number(subscript)
@@ -65,28 +80,34 @@ class Expander:
 
     @staticmethod
     def next_index(items: dict[str, str]) -> int:
+        """Returns the index at which the next item would be appended to a shell array."""
         return max((int(key) + 1 for key in items if key.isdecimal()), default=0)
 
     def _split(self, word: str) -> Iterator[list[_Part]]:
+        """Expands a shell word and splits it at the IFS characters. Yields the parts of each argument."""
         field: list[_Part] = []
         for kind, text in self._parts(word, False):
             separators = self.scope.get("IFS", " \t\n")
             if kind == "break":
-                yield from [field] if field else []
+                if field:
+                    yield field
                 field = []
             elif kind != "expanded" or not separators:
-                field += [(kind, text)] if text or kind == "quoted" else []
+                if text or kind == "quoted":
+                    field.append((kind, text))
             else:
-                for at, piece in enumerate(re.split(f"({separator_pattern(separators)})", text)):
-                    if at % 2 and (field or piece.strip()):
+                for index, piece in enumerate(re.split(f"({separator_pattern(separators)})", text)):
+                    is_separator = index % 2 == 1
+                    if is_separator and (field or piece.strip()):
                         yield field
                         field = []
-                    elif piece and not at % 2:
+                    elif piece and not is_separator:
                         field.append((kind, piece))
-        yield from [field] if field else []
+        if field:
+            yield field
 
     def _paths(self, field: list[_Part]) -> list[str]:
-        """A pattern that matches no file here stays as it is."""
+        """Expands an argument's glob pattern against the laptop's files. With no match, it stays as it is."""
         whole = "".join(text for _, text in field)
         if "\0" in whole or not any(kind != "quoted" and re.search(r"[*?[]", text) for kind, text in field):
             return [whole]
@@ -98,6 +119,7 @@ class Expander:
         return sorted(found) or [whole]
 
     def _parts(self, word: str, quoted: bool) -> Iterator[_Part]:
+        """Expands a shell word, and yields each part's kind and text. `quoted` means inside double quotes."""
         at = 0
         while at < len(word):
             check_time(self.deadline)
@@ -105,15 +127,19 @@ class Expander:
             end = plain.end() if plain else piece_end(word, at, quoted)
             piece = word[at:end]
             at = end
-            if piece == "$" and not quoted and word[at : at + 1] == '"':  # a text to translate
+            if piece == "$" and not quoted and word[at : at + 1] == '"':  # $"..." is read as "..."
                 continue
+
             if plain or len(piece) == 1:
                 yield "quoted" if quoted else "bare", piece
             elif piece[0] == "\\":
-                kept = quoted and piece[1] not in '$`"\\\n'
-                yield from [("quoted", piece if kept else piece[1])] if piece[1] != "\n" else []
+                keeps_backslash = quoted and piece[1] not in '$`"\\\n'
+                if piece[1] != "\n":
+                    yield "quoted", piece if keeps_backslash else piece[1]
+            elif piece == '""':
+                yield "quoted", ""
             elif piece[0] == '"':
-                yield from self._parts(piece[1:-1], True) if piece != '""' else [("quoted", "")]
+                yield from self._parts(piece[1:-1], True)
             elif piece[0] == "'":
                 yield "quoted", piece[1:-1]
             elif piece.startswith("$'"):
@@ -124,57 +150,85 @@ class Expander:
                 yield from self._parameter(piece, quoted)
 
     def _computed(self, piece: str) -> str:
+        """Expands arithmetic, $((...)) or $[...], or a command substitution, $(...) or `...`."""
         if piece[:3] + piece[-2:] == "$(())" or piece.startswith("$["):
-            number = self.number(piece[2:-1] if piece[1] == "[" else piece[3:-2])
+            expression = piece[2:-1] if piece.startswith("$[") else piece[3:-2]
+            number = self.number(expression)
             return str(number) if isinstance(number, int) else self.scope.unknown(piece, number)
-        output = self.output_of(re.sub(r"\\([$`\\])", r"\1", piece[1:-1]) if piece[0] == "`" else piece[2:-1])
+
+        commands = re.sub(r"\\([$`\\])", r"\1", piece[1:-1]) if piece[0] == "`" else piece[2:-1]
+        output = self.output_of(commands)
         return self.scope.unknown(piece) if output is None else output.rstrip("\n")
 
     def _parameter(self, piece: str, quoted: bool) -> Iterator[_Part]:
+        """Expands a shell variable, $name or ${name...}, with any operator such as :- or %%."""
         scope = self.scope
-        kind = "quoted" if quoted else "expanded"
         found = _PARAMETER.fullmatch(piece[2:-1] if piece.startswith("${") else piece[1:])
         if not found:
             yield "quoted", scope.unknown(piece)
             return
+
         prefix, name, subscript, sign, operand = found.groups("")
-        every = name if name in ("@", "*") else subscript if subscript in ("@", "*") else ""
-        if prefix == "!" and not every:
+        every = next((part for part in (name, subscript) if part in ("@", "*")), "")  # if it means all items
+        if prefix == "!" and not every:  # ${!name}: the value of `name` names the variable to expand
             target = scope.get(name)
-            known = re.fullmatch(r"\w+(\[.*\])?", target)
-            yield from self._parameter(f"${{{target}{sign}{operand}}}" if known else f"${{ {name}}}", quoted)
+            if re.fullmatch(r"\w+(\[.*\])?", target):
+                yield from self._parameter("${" + target + sign + operand + "}", quoted)
+            else:
+                yield "quoted", scope.unknown("${ " + name + "}")
             return
+
         values = self._lookup(piece, name, subscript, every, keys=prefix == "!")
         if sign[-1:] in ("-", "=", "+", "?"):
             absent = not values or (sign[0] == ":" and not scope.without_unset(" ".join(values)))
-            if sign[-1] == "=" and absent:
-                scope.target, outer = name, scope.target
-                scope.set(name, self.value(self._operand(operand, quoted), quoted))
-                scope.target, values = outer, [scope.get(name)]
-            elif sign[-1] == "?" and absent:
-                values = self.variables[name] = [scope.unset(name, required=True)]
-            elif sign[-1] == "+" and absent:
-                values = []
-            elif sign[-1] == "+" or (sign[-1] == "-" and absent):
-                yield from [("quoted", "")] if quoted else []
-                for inner, text in self._parts(self._operand(operand, quoted), quoted):
-                    yield "expanded" if inner == "bare" else inner, text
+            if sign[-1] == ("-" if absent else "+"):
+                yield from self._operand_parts(operand, quoted)
                 return
+            if absent:
+                values = self._when_absent(name, sign[-1], operand, quoted)
         elif prefix == "#" and every:
             values = [self._count(piece, values)]
             every = ""
         elif prefix == "#" or sign:
-            values = values or ([] if every else [scope.unset(name)])
+            if not values and not every:
+                values = [scope.unset(name)]
             values = self._changed(piece, values, sign or "length", operand, name if every else "")
         elif not values and not every and not subscript:
             values = [scope.unset(name)]
+
         if every == "*" and quoted:
             values = [scope.get("IFS", " ")[:1].join(values)]
-        for at, value in enumerate(values or ([] if every == "@" else [""])):
-            yield from [("break", " ")] if at else []
-            yield kind, value
+        if not values and every != "@":
+            values = [""]
+        for index, value in enumerate(values):
+            if index:
+                yield "break", " "
+            yield "quoted" if quoted else "expanded", value
+
+    def _operand_parts(self, operand: str, quoted: bool) -> Iterator[_Part]:
+        """Expands the WORD of ${name:-WORD} or ${name:+WORD}, which replaces the variable's value."""
+        if quoted:
+            yield "quoted", ""
+        for kind, text in self._parts(self._operand(operand, quoted), quoted):
+            yield "expanded" if kind == "bare" else kind, text
+
+    def _when_absent(self, name: str, sign: str, operand: str, quoted: bool) -> list[str]:
+        """Returns the values of ${name:=WORD}, ${name:?WORD} or ${name:+WORD} if the variable has none."""
+        scope = self.scope
+        if sign == "=":
+            with scope.assigning(name):
+                scope.set(name, self.value(self._operand(operand, quoted), quoted))
+            return [scope.get(name)]
+        if sign == "?":
+            self.variables[name] = [scope.unset(name, required=True)]
+            return self.variables[name]
+        return []
 
     def _lookup(self, piece: str, name: str, subscript: str, every: str, keys: bool) -> list[str]:
+        """Returns a shell variable's value as a list, which is empty if the variable is unset.
+
+        With `every`, that is all the items of an array, or all its `keys`.
+        """
         scope = self.scope
         if name == "#":
             return [str(len(scope.items("@")))]
@@ -187,47 +241,71 @@ class Expander:
         return [items[key]] if key in items else []
 
     def _count(self, piece: str, values: list[str]) -> str:
-        """An unknown item may have been any number of words."""
+        """Returns the length of a shell array. It is unknown if an item is, as that could be many words."""
         vague = [value for value in values if len(value) == 1 and self.scope.unknowns(value)]
         return self.scope.unknown(piece, *vague) if vague else str(len(values))
 
     @staticmethod
     def _operand(word: str, quoted: bool) -> str:
-        """Inside double quotes, a default's own double quotes change nothing."""
+        """Removes the quotes from WORD in "${name:-"WORD"}", since they change nothing there."""
         return "".join(split(word, '"', quoted=True)) if quoted else word
 
     def _changed(self, piece: str, values: list[str], sign: str, operand: str, array: str) -> list[str]:
+        """Applies an operator of ${name...}, such as %% or //, to each value of a shell variable.
+
+        `array` is the variable's name if `values` are all the items of an array, and otherwise "".
+        """
         scope = self.scope
         if sign == ":":
-            numbers = [self.number(part) for part in split(operand, ":")[:2]]
-            known = [number for number in numbers if isinstance(number, int)]
-            if known != numbers or (not array and scope.unknowns(values[0])):
-                return [scope.unknown(piece, *values, *map(str, numbers))]
-            values = [scope.get("0"), *values] if array in ("@", "*") else values
-            if array:
-                return values[parameters.span(len(values), *known)]
-            return [values[0][parameters.span(len(values[0]), *known)]]
+            return self._sliced(piece, values, operand, array)
+
         old, *rest = split(operand, "/") if sign[0] == "/" else [operand]
-        pattern, new = self.pattern(old), list(self._parts("/".join(rest), False))
+        pattern = self.pattern(old)
+        new_parts = list(self._parts("/".join(rest), False))
 
         def replacement(match: str) -> str:
-            return "".join(text if kind == "quoted" else text.replace("&", match) for kind, text in new)
+            return "".join(text if kind == "quoted" else text.replace("&", match) for kind, text in new_parts)
 
         def change(value: str) -> str:
             if scope.unknowns(value + pattern) or (sign == "@" and operand not in parameters.TRANSFORMS):
                 return scope.unknown(piece, value, pattern)
-            if sign in ("length", "@"):
-                return parameters.TRANSFORMS[operand](value) if sign == "@" else str(len(value))
+            if sign == "length":
+                return str(len(value))
+            if sign == "@":
+                return parameters.TRANSFORMS[operand](value)
             if sign[0] == "/":
                 return parameters.substitute(value, sign, pattern, replacement)
-            return (parameters.remove if sign[0] in "#%" else parameters.recase)(value, sign, pattern)
+            if sign[0] in "#%":
+                return parameters.remove(value, sign, pattern)
+            return parameters.recase(value, sign, pattern)
 
         return [change(value) for value in values]
 
+    def _sliced(self, piece: str, values: list[str], operand: str, array: str) -> list[str]:
+        """Expands ${name:OFFSET:LENGTH}, which is a substring or a range of an array's items."""
+        scope = self.scope
+        numbers = [self.number(part) for part in split(operand, ":")[:2]]
+        known = [number for number in numbers if isinstance(number, int)]
+        if known != numbers or (not array and scope.unknowns(values[0])):
+            return [scope.unknown(piece, *values, *map(str, numbers))]
+
+        if array in ("@", "*"):  # positional parameters are counted from $0
+            values = [scope.get("0"), *values]
+        if array:
+            return values[parameters.span(len(values), *known)]
+        text = values[0]
+        return [text[parameters.span(len(text), *known)]]
+
 
 def separator_pattern(separators: str) -> str:
-    """What lies between two fields, for this IFS."""
-    blank = "".join(c for c in separators if c in " \t\n")
-    others = re.escape("".join(c for c in separators if c not in blank))
-    around = f"[{blank}]*" if blank else ""
-    return "|".join([f"{around}[{others}]{around}"] * bool(others) + [f"[{blank}]+"] * bool(blank)) or "(?!)"
+    """Returns a regular expression for the gap between two fields, given the value of the shell's IFS."""
+    blanks = "".join(character for character in separators if character in " \t\n")
+    others = re.escape("".join(character for character in separators if character not in blanks))
+
+    alternatives = []
+    if others:
+        padding = f"[{blanks}]*" if blanks else ""
+        alternatives.append(f"{padding}[{others}]{padding}")
+    if blanks:
+        alternatives.append(f"[{blanks}]+")
+    return "|".join(alternatives) or "(?!)"  # an empty IFS matches nowhere

@@ -1,4 +1,4 @@
-"""The variables that Slurm gives a job, from its #SBATCH lines and the options of `sbatch` and `srun`."""
+"""Computes the SLURM_* variables that a job would get, from #SBATCH lines and sbatch or srun options."""
 
 import itertools
 import re
@@ -9,28 +9,51 @@ _COPIED = ("ntasks", "ntasks-per-node", "cpus-per-task", "gpus", "gpus-per-node"
 
 
 def directives(text: str) -> str:
-    """The options on #SBATCH lines. Slurm reads those before the first command."""
+    """Returns the options on a script's #SBATCH lines. Like Slurm, it stops at the first command."""
     lines = itertools.takewhile(lambda line: line.strip()[:1] in ("", "#"), text.splitlines())
-    return " ".join(line[7:].partition(" #")[0] + " " for line in lines if line.startswith("#SBATCH"))
+    options = [line.removeprefix("#SBATCH") for line in lines if line.startswith("#SBATCH")]
+    return " ".join(option.partition(" #")[0] + " " for option in options)
 
 
 def variables(options: str, batch: bool) -> dict[str, str]:
-    """A size that is a range, or an example's placeholder, is left unknown."""
-    told = {name or _SHORT[letter]: value for name, letter, value in _OPTION.findall(options)}
-    told = {name: value if re.fullmatch(r"[\w:.,-]+", value) else "" for name, value in told.items()}
-    found = {f"SLURM_{name.upper().replace('-', '_')}": told.get(name, "") for name in _COPIED}
-    nodes = told.get("nodes", "1" if batch and not told.keys() & {"ntasks", "gpus"} else "")
-    nodes = nodes if nodes.isdecimal() else ""
-    gres = re.search(r"(?:^|,)gpu(?::[\w.-]*[a-zA-Z][\w.-]*)?(?::(\d+))?(?:,|$)", told.get("gres", ""))
-    gpus = told.get("gpus-per-node", told.get("gpus", "") if nodes == "1" else "").rpartition(":")[2]
-    tasks = told.get("ntasks-per-node", "")
-    each = told.get("gpus-per-task", "")
-    if tasks.isdecimal() and each.isdecimal():
-        gpus = gpus or str(int(tasks) * int(each))
-    if nodes and tasks.isdecimal():
-        found["SLURM_NTASKS"] = found["SLURM_NTASKS"] or str(int(nodes) * int(tasks))
-    found |= {"SLURM_NNODES": nodes, "SLURM_JOB_NUM_NODES": nodes, "SLURM_NPROCS": found["SLURM_NTASKS"]}
-    found["SLURM_GPUS_ON_NODE"] = gpus or ((gres[1] or "1") if gres else "")
-    if not batch:
-        del found["SLURM_JOB_NUM_NODES"]
-    return {name: value for name, value in found.items() if value}
+    """Returns the SLURM_* variables that the options of sbatch (if `batch`) or srun would set.
+
+    A variable is left out if its option is a range, or a placeholder in an example script.
+    """
+    given = {}
+    for name, letter, value in _OPTION.findall(options):
+        given[name or _SHORT[letter]] = value if re.fullmatch(r"[\w:.,-]+", value) else ""
+    env = {f"SLURM_{name.upper().replace('-', '_')}": given.get(name, "") for name in _COPIED}
+
+    default_nodes = "1" if batch and not given.keys() & {"ntasks", "gpus"} else ""
+    nodes = given.get("nodes", default_nodes)
+    if not nodes.isdecimal():
+        nodes = ""
+    tasks_per_node = given.get("ntasks-per-node", "")
+    if nodes and tasks_per_node.isdecimal() and not env["SLURM_NTASKS"]:
+        env["SLURM_NTASKS"] = str(int(nodes) * int(tasks_per_node))
+
+    env["SLURM_NNODES"] = nodes
+    if batch:
+        env["SLURM_JOB_NUM_NODES"] = nodes
+    env["SLURM_NPROCS"] = env["SLURM_NTASKS"]
+    env["SLURM_GPUS_ON_NODE"] = _gpus_per_node(given, nodes)
+    return {name: value for name, value in env.items() if value}
+
+
+def _gpus_per_node(given: dict[str, str], nodes: str) -> str:
+    """Returns the number of GPUs on each node that Slurm options ask for, or "" if they do not say."""
+    on_only_node = given.get("gpus", "") if nodes == "1" else ""
+    gpus = given.get("gpus-per-node", on_only_node).rpartition(":")[2]
+    if gpus:
+        return gpus
+
+    tasks_per_node = given.get("ntasks-per-node", "")
+    gpus_per_task = given.get("gpus-per-task", "")
+    if tasks_per_node.isdecimal() and gpus_per_task.isdecimal():
+        return str(int(tasks_per_node) * int(gpus_per_task))
+
+    gres = re.search(r"(?:^|,)gpu(?::[\w.-]*[a-zA-Z][\w.-]*)?(?::(\d+))?(?:,|$)", given.get("gres", ""))
+    if not gres:
+        return ""
+    return gres[1] or "1"

@@ -1,4 +1,7 @@
-"""What a shell has seen so far. Where a condition is unknown, it tries both ways and keeps one."""
+"""Holds the state of a simulated shell: its variables, its output, and the commands it would have run.
+
+Where a condition's result is unknown, both branches are simulated and one of them is kept.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,18 +17,23 @@ from clusterctl.control.convert.scripts.syntax import Source
 
 @dataclass
 class ShellCommand:
+    """A command that a shell script would run, with its expanded arguments and its environment.
+
+    A mark is the placeholder character for a value that is known only when the script runs.
+    """
+
     line: int
     words: list[str]
     env: dict[str, str]  # what the script has exported by then
     place: object = None  # the file
     folder: str = "."
-    exported: Variables = field(default_factory=dict)  # `env`, with the marks of what is unknown
-    unknown: list[tuple[int, UnknownValue]] = field(default_factory=list)  # by the word that holds it
-    required: list[UnknownValue] = field(
-        default_factory=list
-    )  # unset variables at which bash would have stopped
-    marked: list[str] = field(default_factory=list)  # the words, with the marks of what is unknown
-    notes: int = 0  # how many of the shell's notes came before it
+    exported: Variables = field(default_factory=dict)  # `env`, with marks for its unknown values
+    # Each unknown value in the arguments, with the index of the word that holds it.
+    unknown: list[tuple[int, UnknownValue]] = field(default_factory=list)
+    # The unset variables at which bash would have stopped with an error before this command.
+    required: list[UnknownValue] = field(default_factory=list)
+    marked: list[str] = field(default_factory=list)  # `words`, with marks for their unknown values
+    notes: int = 0  # how many of the shell's notes came before this command
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class ShellNote:
 
 
 class Jump(Exception):
-    """`exit`, `return`, `break` or `continue`."""
+    """Raised to simulate the shell's `exit`, `return`, `break` or `continue`."""
 
     def __init__(self, kind: str, number: int, where: str = "") -> None:
         self.kind = kind
@@ -47,6 +55,8 @@ class Jump(Exception):
 
 @dataclass
 class _Outcome:
+    """The effects of simulating one branch of a shell condition whose result is unknown."""
+
     scope: Scope
     commands: list[ShellCommand]
     notes: list[ShellNote]
@@ -56,9 +66,12 @@ class _Outcome:
 
 
 class State:
+    """The state of a simulated shell, and its position in the script that it is reading."""
+
     def __init__(self) -> None:
         self.expander = Expander({})
-        self.scope, self.variables = self.expander.scope, self.expander.variables
+        self.scope = self.expander.scope
+        self.variables = self.expander.variables
         self.builtins = Builtins(self.expander)
         self.commands: list[ShellCommand] = []
         self.notes: list[ShellNote] = []
@@ -68,8 +81,8 @@ class State:
         self.status = ExitStatus()
         self.source = Source("", "", 1)
         self.offset = 0
-        self.top: object = None  # the file that was asked for
-        self.condition = ""  # the last one, as written
+        self.top: object = None  # the script that the user named
+        self.condition = ""  # the last condition that was tested, as the script wrote it
 
     @property
     def line(self) -> int:
@@ -77,7 +90,10 @@ class State:
 
     @property
     def where(self) -> str:
-        return f"line {self.line}" + f" of {self.source.place}" * (self.source.place != self.top)
+        """The current position for a message: "line 3", or "line 3 of FILE" inside a called script."""
+        if self.source.place == self.top:
+            return f"line {self.line}"
+        return f"line {self.line} of {self.source.place}"
 
     def note(self, text: str) -> None:
         """Adds a note for the user."""
@@ -85,6 +101,7 @@ class State:
 
     @contextmanager
     def subshell(self) -> Iterator[None]:
+        """Simulates a subshell: changes to variables and functions are undone, and `exit` ends only it."""
         saved = self.scope.save()
         functions = {**self.functions}
         export_all = self.builtins.export_all
@@ -99,6 +116,7 @@ class State:
 
     @contextmanager
     def captured(self) -> Iterator[list[str | None]]:
+        """Collects what the simulated commands in the block print, in the list that it yields."""
         outer = self.output
         self.output = []
         try:
@@ -106,78 +124,112 @@ class State:
         finally:
             self.output = outer
 
-    def guess(self, holds: ExitStatus, yes: Callable[[], object], no: Callable[[], object]) -> None:
-        """Takes the way that launches, else the one that does not exit, else the likelier.
+    def record(self, words: list[str]) -> None:
+        """Adds a command to those that the script would run, with the current folder and environment."""
+        exported = {name: [value] for name, value in self.scope.environment().items()}
+        env = {name: self.scope.shown(value[0]) for name, value in exported.items()}
+        folder = self.scope.shown(self.scope.peek("PWD"))
 
-        A note says so if the other way would have launched, or have gone on with other values.
+        command = ShellCommand(self.line, [], env, self.source.place, folder, exported)
+        command.required = [*self.scope.required]
+        self.extend(command, words)
+        self.commands.append(command)
+
+    def extend(self, command: ShellCommand, words: list[str]) -> None:
+        """Appends expanded arguments to a recorded command, and notes the unknown values in them."""
+        for word in words:
+            command.unknown += [(len(command.words), unknown) for unknown in self.scope.unknowns(word)]
+            command.words.append(self.scope.shown(word))
+        command.marked += words
+        command.notes = len(self.notes)
+
+    def guess(self, holds: ExitStatus, yes: Callable[[], object], no: Callable[[], object]) -> None:
+        """Simulates both branches of a condition whose result is unknown, and keeps the effects of one.
+
+        It prefers the branch that launches a trainer, then the one that does not exit, and then the one
+        that `holds` guesses. If the choice may matter, a note tells the user.
         """
         assert holds.doubt
         where = self.where
-        ways = [self._try(yes), self._try(no)]
-        taken, other = sorted(ways[::-1] if holds.code else ways, key=self._merit, reverse=True)
+        if_true = self._try(yes)
+        if_false = self._try(no)
+        likelier_first = [if_false, if_true] if holds.code else [if_true, if_false]
+        taken, other = sorted(likelier_first, key=self._merit, reverse=True)
         self.scope.restore(taken.scope)
-        launches, _ = self._merit(taken)
-        other_launches, other_goes_on = self._merit(other)
-        printed = self.scope.target and taken.output != other.output
-        differs = (
-            printed or _values(taken.scope) != _values(other.scope) or bool(taken.jump) != bool(other.jump)
-        )
-        guessed = holds.doubt.brief
-        matters = other_launches or (other_goes_on and differs and not launches)
-        if matters and not any(note.guessed == guessed for note in self.notes):
-            advice = (
-                holds.doubt.advice
-                or UnknownValue("", self.scope.target or _first_change(taken, other)).advice
-            )
-            verdict = "hold" if taken is ways[0] else "fail"
-            cause = f"{guessed} is known only when the script runs"
-            text = f"{where}: {cause}, so the condition is taken to {verdict}{advice}"
-            self.notes.append(ShellNote(text, guessed))
-        self.notes += [note for note in taken.notes if not matters or note.guessed != guessed]
+
+        reason = f": {holds.doubt.brief} is known only when the script runs"
+        matters = self._choice_matters(taken, other)
+        if matters and not any(reason in note for note in self.notes):
+            variable = holds.doubt.name or self.scope.target or _first_change(taken, other)
+            advice = UnknownValue("", variable).advice
+            verdict = "hold" if taken is if_true else "fail"
+            self.notes.append(f"{where}{reason}, so the condition is taken to {verdict}{advice}")
+        self.notes += [note for note in taken.notes if not matters or reason not in note]
+
         for command in taken.commands:
             command.notes = len(self.notes)
         self.commands += taken.commands
         self.output += taken.output
-        same = bool(taken.status.code) == bool(other.status.code)
-        self.status = ExitStatus(
-            taken.status.code, taken.status.doubt or (other.status if same else holds).doubt
-        )
+
+        # If the branches differ in success, the exit status is as uncertain as the condition.
+        branches_agree = bool(taken.status.code) == bool(other.status.code)
+        doubt = other.status.doubt if branches_agree else holds.doubt
+        self.status = ExitStatus(taken.status.code, taken.status.doubt or doubt)
         if taken.jump:
             raise taken.jump
 
-    def _merit(self, way: _Outcome) -> tuple[bool, bool]:
-        """Whether it launches, and whether it goes on."""
-        ends = way.jump and (way.jump.kind == "exit" or (way.jump.kind == "return" and way.jump.number))
-        return any(self.is_launch(command.words) for command in way.commands), not ends
+    def _choice_matters(self, taken: _Outcome, other: _Outcome) -> bool:
+        """True if the branch that was not taken would launch a trainer, or go on with different values."""
+        taken_launches, _ = self._merit(taken)
+        other_launches, other_goes_on = self._merit(other)
+        if other_launches:
+            return True
+        if taken_launches or not other_goes_on:
+            return False
 
-    def _try(self, way: Callable[[], object]) -> _Outcome:
-        """Runs `way`, and then undoes it."""
+        if self.scope.target and taken.output != other.output:  # the output is being assigned to a variable
+            return True
+        return _values(taken.scope) != _values(other.scope) or bool(taken.jump) != bool(other.jump)
+
+    def _merit(self, branch: _Outcome) -> tuple[bool, bool]:
+        """Returns whether a simulated branch launches a trainer, and whether the script goes on after it."""
+        launches = any(self.is_launch(command.words) for command in branch.commands)
+        jump = branch.jump
+        ends = jump and (jump.kind == "exit" or (jump.kind == "return" and jump.number != 0))
+        return launches, not ends
+
+    def _try(self, branch: Callable[[], object]) -> _Outcome:
+        """Simulates one branch of a condition, undoes its effects, and returns what they were."""
         saved = self.scope.save()
         commands = len(self.commands)
         notes = len(self.notes)
         jump = None
         with self.captured() as output:
             try:
-                way()
+                branch()
             except Jump as caught:
                 jump = caught
         outcome = _Outcome(
             self.scope.save(), self.commands[commands:], self.notes[notes:], output, self.status, jump
         )
-        del self.commands[commands:], self.notes[notes:]
+        del self.commands[commands:]
+        del self.notes[notes:]
         self.scope.restore(saved)
         return outcome
 
 
 def _values(scope: Scope) -> Variables:
+    """Returns a shell's named variables and its arguments, without special parameters such as $?."""
     return {name: value for name, value in scope.variables.items() if name.isidentifier() or name == "@"}
 
 
 def _first_change(one: _Outcome, other: _Outcome) -> str:
+    """Returns the name of the first variable whose value differs between two branches, or ""."""
     ours = _values(one.scope)
     theirs = _values(other.scope)
     return next((name for name in ours | theirs if name != "@" and ours.get(name) != theirs.get(name)), "")
 
 
 def joined(output: list[str | None]) -> str | None:
+    """Joins the pieces of a command's output, or returns None if any piece is unknown."""
     return None if None in output else "".join(filter(None, output))
