@@ -100,11 +100,12 @@ def _report_lost_gpu(choice: GpuChoice, found: GpuFacts, visible: str | None, na
         devices = ["all"]
 
     fault = found["fault"]
+    fix = repair(found["fault_kind"])
     unshifted = {str(gpu["index"]) for position, gpu in enumerate(found["cards"]) if gpu["index"] == position}
     unambiguous = all(device in unshifted or device.startswith("GPU-") for device in devices)
     has_mig = any(gpu["mig"] for gpu in choice.cards)
     if unambiguous and len(choice.cards) == len(devices) and not has_mig:
-        choice.warnings = [Problem(f"{fault}, which may keep CUDA from the other GPUs too", repair(fault))]
+        choice.warnings = [Problem(f"{fault}, which may keep CUDA from the other GPUs too", fix)]
         return
 
     workaround = f"set nodes.{name}.gpus = 0"
@@ -112,7 +113,7 @@ def _report_lost_gpu(choice: GpuChoice, found: GpuFacts, visible: str | None, na
     if uuids:
         by_uuid = f'remove nodes.{name}.gpus and set nodes.{name}.env.CUDA_VISIBLE_DEVICES = "{uuids}"'
         workaround = f"to try the other GPUs, {by_uuid}; or {workaround}"
-    choice.refusal = Problem(fault, f"{repair(fault)}. Until then, {workaround}")
+    choice.refusal = Problem(fault, f"{fix}. Until then, {workaround}")
 
 
 def narrowed(choice: GpuChoice, limit: int) -> GpuChoice:
@@ -202,9 +203,9 @@ def _without_nvidia_gpus(
     return GpuChoice(gpus, warnings=[problem])
 
 
-def repair(fault: str) -> str:
-    """Returns advice for the user on how to fix an error that the NVIDIA driver reported."""
-    if "version mismatch" in fault:
+def repair(fault_kind: str) -> str:
+    """Returns advice on how to fix an NVIDIA driver failure, given the `kind` of the DriverFailure."""
+    if fault_kind == gpu_health.VERSION_MISMATCH:
         return "reboot the node, which still runs the kernel module from before an upgrade"
     if fault_kind == gpu_health.UNRESPONSIVE:
         return "look for Xid errors in `dmesg` and reboot the node"

@@ -228,7 +228,7 @@ def _send_model(hosts: list[Host], source: str, caches: dict[str, Any]) -> Failu
     except hub.NotDownloaded as error:
         return {host.name: Error(error.laptop_message) for host in hosts}
     except Error as error:
-        return {host.name: type(error)(str(error).replace("this node's", "this machine's")) for host in hosts}
+        return {host.name: error for host in hosts}
 
     on_modelscope = source.startswith(MODELSCOPE)
     _, revision = split_revision(source)

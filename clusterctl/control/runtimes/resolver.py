@@ -75,16 +75,24 @@ class Platform:
         return next((rank for rank, tag in enumerate(known) if tag in offered), None)
 
 
-class Unreached(Error):
+class UvFailure(Error):
+    """Raised when uv fails. Code may search `uv_output` for package names, but never the message."""
+
+    def __init__(self, message: str, uv_output: str = "") -> None:
+        super().__init__(message)
+        self.uv_output = uv_output
+
+
+class Unreached(UvFailure):
     """Raised when a package index cannot be reached, or uv times out."""
 
 
 class Unsolvable(UvFailure, BadInput):
-    """No set of versions meets the requirements."""
+    """Raised when no set of package versions meets the requirements."""
 
 
 class UnfitTorch(BadInput):
-    """The torch that uv chose cannot run on a node's GPUs or driver."""
+    """Raised when the torch that uv chose cannot run on a node's GPUs or driver."""
 
 
 class Resolver:
@@ -117,14 +125,15 @@ class Resolver:
                 return self._fitting(requirements, without, *choice)
             except Error as error:
                 # If only PyTorch's own index is unreachable, the next source may still work.
-                if isinstance(error, Unreached) and "pytorch" not in str(error):
+                if isinstance(error, Unreached) and "pytorch" not in error.uv_output:
                     raise
 
         try:
             return self._fitting(requirements, without, *last_choice)
-        except BadInput as error:
+        except (Unsolvable, UnfitTorch) as error:
+            is_about_torch = isinstance(error, UnfitTorch) or "torch" in error.uv_output
             _, index = cuda.sources(self.platform.driver, self.platform.capabilities)[0]
-            if not index.startswith("cu") or "torch" not in str(error):
+            if not index.startswith("cu") or not is_about_torch:
                 raise
             raise BadInput(
                 f"the nodes' GPUs and driver need a torch from PyTorch's own index {index}, and none that "
@@ -201,10 +210,11 @@ class Resolver:
         arguments = ["wanted.txt", "--constraints=constraints.txt", "--excludes=without.txt", *options]
         try:
             return tomllib.loads(_uv("pip", "compile", *arguments, files=files)).get("packages", [])
-        except BadInput as error:
-            blocking_caps = [cap for cap in self._caps if cap in str(error)]
+        except Unsolvable as error:
+            blocking_caps = [cap for cap in self._caps if cap in error.uv_output]
             if blocking_caps:
-                raise BadInput(f"{error}\n{_CAPPED.format(', '.join(blocking_caps))}") from None
+                advice = _CAPPED.format(", ".join(blocking_caps))
+                raise Unsolvable(f"{error}\n{advice}", error.uv_output) from None
             raise
 
     def _file(self, package: dict[str, Any]) -> File:
@@ -304,4 +314,4 @@ def _uv(*arguments: str, files: dict[str, str]) -> str:
             f"or a folder of wheels in UV_FIND_LINKS. uv said:\n{said}",
             said,
         )
-    raise BadInput(f"the packages cannot be installed together; fix the list. uv said:\n{said}")
+    raise Unsolvable(f"the packages cannot be installed together; fix the list. uv said:\n{said}", said)

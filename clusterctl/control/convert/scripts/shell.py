@@ -144,9 +144,7 @@ class Shell(Flow):
             self.condition = " ".join(words)
         placeholder = next(filter(None, map(_PLACEHOLDER.match, words)), None)
         if placeholder:
-            self.notes.append(
-                f"{self.where}: {placeholder[0]} is a placeholder, which bash refuses; fill it in"
-            )
+            self.note(f"{self.where}: {placeholder[0]} is a placeholder, which bash refuses; fill it in")
 
         self.status = ExitStatus()
         if first.startswith("[["):
@@ -175,7 +173,7 @@ class Shell(Flow):
             raise Malformed("a command grows beyond 1 MiB")
         if words[-1:] == ["\\ "]:
             fields.pop()
-            self.notes.append(f"{self.where}: a space follows the last \\; remove it")
+            self.note(f"{self.where}: a space follows the last \\; remove it")
 
         before = self.scope.save()
         names = [self.builtins.assign(word) for word in prefix]
@@ -275,9 +273,7 @@ class Shell(Flow):
 
     def _note_unread(self, what: str) -> None:
         """Notes for the user that the script sets variables from a source that cannot be read."""
-        self.notes.append(
-            f"{self.where}: {what} cannot be read here; give what it sets with --set NAME=VALUE"
-        )
+        self.note(f"{self.where}: {what} cannot be read here; give what it sets with --set NAME=VALUE")
 
     def _file(self, name: str) -> Path | None:
         """Finds a script that is called by name: in the current folder, or else beside the main script."""

@@ -299,7 +299,7 @@ class Flow(State):
             self.builtins.calculate(step)
             if (self.variables, self.builtins.stdin) == before:
                 return
-        self.notes.append(f"{self.where}: the loop is read only {MAX_ROUNDS} times")
+        self.note(f"{self.where}: the loop is read only {MAX_ROUNDS} times")
 
     def _once(self, body: Node) -> None:
         """Runs the body of a shell loop once. `break` and `continue` end only that body."""

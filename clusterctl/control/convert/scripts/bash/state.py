@@ -157,14 +157,16 @@ class State:
         taken, other = sorted(likelier_first, key=self._merit, reverse=True)
         self.scope.restore(taken.scope)
 
-        reason = f": {holds.doubt.brief} is known only when the script runs"
+        guessed = holds.doubt.brief
         matters = self._choice_matters(taken, other)
-        if matters and not any(reason in note for note in self.notes):
+        if matters and not any(note.guessed == guessed for note in self.notes):
             variable = holds.doubt.name or self.scope.target or _first_change(taken, other)
             advice = UnknownValue("", variable).advice
             verdict = "hold" if taken is if_true else "fail"
-            self.notes.append(f"{where}{reason}, so the condition is taken to {verdict}{advice}")
-        self.notes += [note for note in taken.notes if not matters or reason not in note]
+            cause = f"{guessed} is known only when the script runs"
+            text = f"{where}: {cause}, so the condition is taken to {verdict}{advice}"
+            self.notes.append(ShellNote(text, guessed))
+        self.notes += [note for note in taken.notes if not matters or note.guessed != guessed]
 
         for command in taken.commands:
             command.notes = len(self.notes)
