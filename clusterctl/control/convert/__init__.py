@@ -1,1 +1,1 @@
-"""Other tools' formats: launch scripts become jobs, and inventories become KubeRay manifests."""
+"""Converts to and from other tools' formats: imports launch scripts, and exports KubeRay manifests."""

@@ -1,4 +1,4 @@
-"""Plans launch scripts and Ray Train files, and turns them into jobs, without running them."""
+"""Reads trainers' launch scripts and Ray Train YAML files, without running them, for `plan` and `import`."""
 
 import contextlib
 from collections.abc import Sequence
@@ -16,10 +16,14 @@ def is_yaml(path: Path) -> bool:
 
 
 def is_script(path: Path) -> bool:
-    """Decides by the suffix. With an unknown suffix, any text that is not TOML is a script."""
-    if path.suffix.lower() in (".toml", *SUFFIXES) or is_yaml(path):
-        return path.suffix.lower() in SUFFIXES
-    read_text(path)
+    """True if a file is a shell script. If its suffix does not tell, any text that is not TOML counts."""
+    suffix = path.suffix.lower()
+    if suffix in SUFFIXES:
+        return True
+    if suffix == ".toml" or is_yaml(path):
+        return False
+
+    read_text(path)  # raises if the file cannot be read as text
     with contextlib.suppress(BadInput):
         read_toml(path)
         return False
@@ -27,13 +31,14 @@ def is_script(path: Path) -> bool:
 
 
 def to_job(path: Path, engine: str | None = None, settings: Sequence[str] = ()) -> Imported:
+    """Converts a launch script or a Ray Train YAML file into a job. `settings` are the --set values."""
     if not is_yaml(path):
         script = launch.read(path, settings)
         with given_values.explained(script):
             return translate.convert(script, engine)
     if settings:
         raise BadInput(
-            f"--set {settings[0]}: {path} is no script, and has no variables; edit the job afterwards"
+            f"--set {settings[0]}: {path} is not a script, and has no variables; edit the job afterwards"
         )
     if engine:
         raise BadInput(f"{path} describes a Ray Train program, which {engine} cannot run; leave --engine out")

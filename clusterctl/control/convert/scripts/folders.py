@@ -1,4 +1,4 @@
-"""The paths of a launch, from the folder in which the script runs it to the one in which a job is written."""
+"""Rewrites a launch script's paths, which are relative to where it runs, for use in a job file."""
 
 import os
 import re
@@ -11,35 +11,42 @@ from clusterctl.control.jobs.inputs import local
 
 
 def file(name: str, *folders: str | Path) -> Path | None:
+    """Returns the file `name` in the first of `folders` that has it on this machine, or None."""
     found = (local(name, Path(os.path.expanduser(folder))) for folder in folders)  # noqa: PTH111  (never raises)
     return next((path for path in found if path and path.is_file()), None)
 
 
 def from_here(path: str, folder: str) -> str:
-    """Spells a path that the script wrote in `folder`. It is relative if it lies under the current folder."""
-    if (
-        path.startswith(("~", "$"))
-        or "://" in path
-        or (folder == str(Path.cwd()) and not path.startswith("/"))
-    ):
+    """Rewrites a path that a script used while in `folder`, so that it is valid from the current folder.
+
+    The result is relative if it is inside the current folder, and otherwise absolute.
+    """
+    if path.startswith(("~", "$")) or "://" in path:
         return path
-    whole = Path(os.path.normpath(Path(folder, path)))
-    return str(whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole)
+    if folder == str(Path.cwd()) and not path.startswith("/"):
+        return path
+
+    absolute = Path(os.path.normpath(Path(folder, path)))
+    if absolute.is_relative_to(Path.cwd()):
+        return str(absolute.relative_to(Path.cwd()))
+    return str(absolute)
 
 
 def make_relative(script: Script, launch: ShellCommand, written: str) -> None:
-    """Makes what the script computed from $PWD or $0 relative to the job's folder, which travels.
+    """Makes the paths that a script computed from $PWD or $0 relative to the job's working folder.
 
-    After a `cd`, the job's folder is the one in which the launch finds its files. A path that is `written` in
-    full stays.
+    That folder is uploaded with the job, so absolute paths into it would be wrong on the nodes. If the script
+    ran `cd` and the launch uses files there, that becomes the working folder. Paths are left alone if the
+    script's text, `written`, spells out the folder's absolute path.
     """
     values = [str(value) for value in [*script.start, *script.written.values()]]
-    names = [
-        name for value in values for name in re.findall(r"[\w.][\w./-]*", value) if f"/{name}" not in value
-    ]
+    names = []  # whatever may be a relative path
+    for value in values:
+        names += [name for name in re.findall(r"[\w.][\w./-]*", value) if f"/{name}" not in value]
     moved = launch.folder != str(Path.cwd()) and "working_dir" not in script.submit
     if moved and any(file(name, launch.folder) for name in names):
         script.submit["working_dir"] = from_here(".", launch.folder)
+
     root = os.path.normpath(Path.cwd() / script.submit.get("working_dir", "."))
     if root == "/" or root in written:
         return

@@ -1,4 +1,4 @@
-"""Recognises launches that are not of a trainer as we know it: another entry point, config or back end."""
+"""Recognises launch scripts that use an unsupported entry point, config or back end of a trainer."""
 
 import re
 
@@ -13,7 +13,10 @@ _AS_COMMAND = 'or run it whole, as a job with engine = "command"'
 
 
 def refuse(script: Script, any_backend: bool = False) -> None:
-    """With `any_backend`, the job is for another trainer, to which verl's back end means nothing."""
+    """Raises BadInput if a script uses an entry point, config or back end that is not supported.
+
+    With `any_backend`, verl's back end is not checked, because the job will run on another trainer.
+    """
     if script.trainer in (BOX, OTHER):
         return
     if not _OWN_ENTRY.search(script.start[-1]):
@@ -23,9 +26,10 @@ def refuse(script: Script, any_backend: bool = False) -> None:
         )
     if script.trainer != VERL:
         return
-    spelt = [{"-cn": "--config-name", "-cp": "--config-path"}.get(word, word) for word in script.strays]
-    told = dialects.flags(spelt)[0]
-    config = {name: value for name, value in told.items() if name.startswith("config-")}
+
+    long_names = {"-cn": "--config-name", "-cp": "--config-path"}
+    flags, _ = dialects.flags([long_names.get(word, word) for word in script.strays])
+    config = {name: value for name, value in flags.items() if name.startswith("config-")}
     backend = verl_options.other_backend(script.options)
     megatron = re.search(r"\w*megatron\w*", str(config.get("config-name")))
     if megatron:
@@ -36,6 +40,7 @@ def refuse(script: Script, any_backend: bool = False) -> None:
             f"{script.path}: {backend} is for a back end that clusterctl does not run, such as Megatron; use "
             f"FSDP, verl's default, {_AS_COMMAND}"
         )
+
     for name, value in config.items():
         value = value[0] if isinstance(value, list) else value
         if not re.fullmatch(_OWN_CONFIG.get(name.removeprefix("config-"), ""), str(value)):
@@ -46,8 +51,19 @@ def refuse(script: Script, any_backend: bool = False) -> None:
 
 
 def pools(script: Script) -> list[tuple[int, int]]:
-    """The nodes, and the GPUs on each, that another program is given by options named as verl's are."""
-    given = {name.lstrip("+"): value for name, value in dialects.overrides(script.start)[0].items()}
-    prefixes = [name.removesuffix("n_gpus_per_node") for name in given if name.endswith(".n_gpus_per_node")]
-    sizes = [(given.get(f"{prefix}nnodes", 1), given[f"{prefix}n_gpus_per_node"]) for prefix in prefixes]
-    return sizes if all(type(n) is int and 0 < n < 1 << 16 for size in sizes for n in size) else []
+    """Returns the (nodes, GPUs per node) pairs that an unknown program is given by verl-style options.
+
+    Those options are PREFIX.nnodes and PREFIX.n_gpus_per_node. If any is not a plausible number, returns [].
+    """
+    overrides, _ = dialects.overrides(script.start)
+    options = {name.lstrip("+"): value for name, value in overrides.items()}
+
+    sizes = []
+    for name, gpus_per_node in options.items():
+        if not name.endswith(".n_gpus_per_node"):
+            continue
+        nodes = options.get(name.removesuffix("n_gpus_per_node") + "nnodes", 1)
+        if not all(type(number) is int and 0 < number < 1 << 16 for number in (nodes, gpus_per_node)):
+            return []
+        sizes.append((nodes, gpus_per_node))
+    return sizes

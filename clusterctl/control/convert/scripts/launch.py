@@ -1,4 +1,7 @@
-"""Finds the command in a script that starts a trainer, and what `ray job submit` gives it."""
+"""Finds the command in a shell script that starts a trainer, and reads its options.
+
+It also reads the options of a `ray job submit` around that command.
+"""
 
 import json
 import re
@@ -24,7 +27,10 @@ MAX_DEPTH = 4  # of scripts that call scripts
 
 
 def read(path: Path, settings: Sequence[str] = ()) -> Script:
-    """Reads the script's first launch. `settings` give its variables, and override its options."""
+    """Reads the first command in a shell script that starts a trainer or submits a Ray job.
+
+    `settings` are the --set values, which give the script's variables or override the trainer's options.
+    """
     script = Script(path)
     given = given_values.variables(settings)
     shell = Shell(given_values.arguments(given), given)
@@ -33,6 +39,7 @@ def read(path: Path, settings: Sequence[str] = ()) -> Script:
     command = _search(script, shell, 0)
     if not command:
         raise BadInput(f"{path}: {_why_no_launch(shell)}")
+
     overridden = given_values.apply(script, settings, shell)
     script.unknown = given_values.wanted(command, overridden)
     noted = given_values.already_noted(command, script.guessed)
@@ -42,21 +49,23 @@ def read(path: Path, settings: Sequence[str] = ()) -> Script:
 
 
 def is_secret(name: str) -> bool:
-    """Whether a variable or an option of this name holds a secret."""
+    """True if the name of a variable or an option suggests a secret, such as HF_TOKEN."""
     return bool(_SECRET.search(name))
 
 
 def address_advice(address: object) -> list[str]:
+    """Returns a note for the user if an address is Ray Client's (ray://), and otherwise no notes."""
     if not str(address).startswith("ray://"):
         return []
     host = re.split("[:/]", str(address).removeprefix("ray://").rpartition("@")[2])[0]
     return [
-        f"ray://{host} is Ray Client's address, which takes no jobs; use the dashboard's, as "
+        f"ray://{host} is Ray Client's address, which accepts no jobs; use the dashboard's, as "
         f'cluster.address = "http://{host}:8265" in the inventory'
     ]
 
 
 def _why_no_launch(shell: Shell) -> str:
+    """Returns the error message for a script in which no trainer launch was found."""
     if shell.exit and shell.exit.number and re.search("|".join(_ENTRY_POINTS), " ".join(shell.texts)):
         names = dict.fromkeys(re.findall(r"\$\{?(\w+)", shell.condition.replace("$#", "$1")))
         advice = " ".join(f"--set {name}=VALUE" for name in names) or "--set NAME=VALUE"
@@ -65,14 +74,18 @@ def _why_no_launch(shell: Shell) -> str:
         [
             "no command here starts OpenRLHF, simpleRL-reason or verl, or is `ray job submit`",
             *(note.text for note in shell.notes),
-            *(f"{name}, which it calls, is not here" for name in shell.missing),
+            *(f"{name}, which it calls, is not on this machine" for name in shell.missing),
             'write a job file, with engine = "command" for any other program',
         ]
     )
 
 
 def _search(script: Script, shell: Shell, depth: int) -> ShellCommand | None:
-    """Returns the first launch; or, if that submits a script, the first launch in that."""
+    """Finds the first trainer launch or `ray job submit` among the shell's commands, and reads it.
+
+    If it submits another script, the first launch in that script is returned. All other commands are listed
+    as dropped.
+    """
     launches = [command for command in shell.commands if _entry(command.words) is not None]
     launches = launches or [command for command in shell.commands if _submit(command.words) is not None]
     if not launches:
@@ -95,10 +108,17 @@ def _search(script: Script, shell: Shell, depth: int) -> ShellCommand | None:
 
 
 def _line(script: Script, command: ShellCommand) -> str:
-    return f"line {command.line}" + f" of {command.place}" * (command.place != script.path)
+    """Returns a command's position for a message: "line 3", or "line 3 of FILE" in a called script."""
+    if command.place == script.path:
+        return f"line {command.line}"
+    return f"line {command.line} of {command.place}"
 
 
 def _take(script: Script, command: ShellCommand, shell: Shell, depth: int) -> ShellCommand | None:
+    """Reads a launch command's trainer, options and environment into `script`.
+
+    If the command submits another shell script, returns the launch in that script. Otherwise returns None.
+    """
     words = command.words
     script.env |= command.env
     script.notes += address_advice(command.env.get("RAY_ADDRESS"))
@@ -107,7 +127,8 @@ def _take(script: Script, command: ShellCommand, shell: Shell, depth: int) -> Sh
         words = _submit_options(script, words[at:], command.folder)
     at = _entry(words)
     if at is not None:
-        script.trainer, script.start = _ENTRY_POINTS[_stem(words[at])], words[: at + 1]
+        script.trainer = _ENTRY_POINTS[_stem(words[at])]
+        script.start = words[: at + 1]
         parse = dialects.overrides if script.trainer == VERL else dialects.flags
         script.written, stray = parse(words[at + 1 :])
         lost = [f"{_line(script, command)}: the argument {word}" for word in stray]
@@ -115,6 +136,7 @@ def _take(script: Script, command: ShellCommand, shell: Shell, depth: int) -> Sh
         script.dropped += lost
         script.unjudged += lost
         return None
+
     script.start = words
     if not words or depth >= MAX_DEPTH:
         return None
@@ -123,31 +145,48 @@ def _take(script: Script, command: ShellCommand, shell: Shell, depth: int) -> Sh
 
 
 def _stem(word: str) -> str:
+    """Returns the last part of a module name or a Python file's path: "main_ppo" for a/main_ppo.py."""
     return re.split(r"[./]", word.removesuffix(".py"))[-1]
 
 
 def _entry(words: list[str]) -> int | None:
-    started = False
-    for at, word in enumerate(words if words[:1] != ["echo"] else ()):
-        if started and _stem(word) in _ENTRY_POINTS:
-            return at
-        started = started or word.startswith("$") or bool(_STARTERS.fullmatch(word.rpartition("/")[2]))
+    """Returns the index of the word in a command that names a trainer's entry point, or None.
+
+    It must come after a launcher such as python or torchrun, or after an unknown word that may be one.
+    """
+    if words[:1] == ["echo"]:
+        return None
+
+    after_launcher = False
+    for index, word in enumerate(words):
+        if after_launcher and _stem(word) in _ENTRY_POINTS:
+            return index
+        if word.startswith("$") or _STARTERS.fullmatch(word.rpartition("/")[2]):
+            after_launcher = True
     return None
 
 
 def _submit(words: list[str]) -> int | None:
+    """Returns the index of the word after `ray job submit` in a command, or None if it has none."""
     names = [word.rpartition("/")[2] for word in words]
-    return next((at + 3 for at in range(len(names)) if names[at : at + 3] == ["ray", "job", "submit"]), None)
+    for index in range(len(names)):
+        if names[index : index + 3] == ["ray", "job", "submit"]:
+            return index + 3
+    return None
 
 
 def _submit_options(script: Script, words: list[str], folder: str) -> list[str]:
     """Records the options of `ray job submit`, and returns the entry point that follows them."""
     words = [*words]
-    while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
+    while words and words[0].startswith("-"):
+        word = words.pop(0)
+        if word == "--":
+            break
         name, equals, value = word.removeprefix("--").partition("=")
         if name in ("no-wait", "verbose", "-v"):
             continue
-        value = value if equals or not words else words.pop(0)
+        if words and not equals:
+            value = words.pop(0)
         try:
             _submit_option(script, name, value, folder)
         except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
@@ -160,6 +199,7 @@ def _submit_options(script: Script, words: list[str], folder: str) -> list[str]:
 
 
 def _submit_option(script: Script, name: str, value: str, folder: str) -> None:
+    """Records one option of `ray job submit` as a job key, or lists it as dropped."""
     key = name.removeprefix("entrypoint-").removeprefix("num-").replace("label-selector", "labels")
     if name == "address":
         script.notes += address_advice(value)
@@ -169,13 +209,18 @@ def _submit_option(script: Script, name: str, value: str, folder: str) -> None:
         script.submit.setdefault("driver", {})[key] = json.loads(value)
     elif name == "runtime-env-json":
         _runtime_env(script, json.loads(value))
-    elif name == "runtime-env" and (file := folders.file(value, folder, script.path.parent)):
-        _runtime_env(script, read_yaml(file))
+    elif name == "runtime-env":
+        file = folders.file(value, folder, script.path.parent)
+        if file:
+            _runtime_env(script, read_yaml(file))
+        else:
+            script.dropped.append("ray job submit --runtime-env")
     else:
         script.dropped.append(f"ray job submit --{name}")
 
 
 def _runtime_env(script: Script, runtime_env: dict[str, Any]) -> None:
+    """Records env_vars, working_dir and pip of a Ray runtime_env, and lists the rest as dropped."""
     for key, value in runtime_env.items():
         if key == "env_vars":
             script.env |= {name: str(text) for name, text in value.items()}
@@ -186,6 +231,7 @@ def _runtime_env(script: Script, runtime_env: dict[str, Any]) -> None:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Reads a YAML file whose top level is a mapping, and raises BadInput for any other file."""
     import yaml
 
     try:

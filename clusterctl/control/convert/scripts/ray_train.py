@@ -10,6 +10,7 @@ from clusterctl.errors import BadInput
 
 
 def convert(path: Path) -> Imported:
+    """Converts a Ray Train YAML file into a `command` job that asks for the same workers."""
     document = read_yaml(path)
 
     def table(name: str, within: dict[str, Any] = document) -> dict[str, Any]:
@@ -20,20 +21,23 @@ def convert(path: Path) -> Imported:
     scaling = table("scaling")
     if "num_workers" not in scaling:
         raise BadInput(
-            f"{path}: there is no scaling.num_workers, so this is no Ray Train job; check the path"
+            f"{path}: there is no scaling.num_workers, so this is not a Ray Train job; check the path"
         )
-    each = dict(table("resources_per_worker", scaling))
+    resources = dict(table("resources_per_worker", scaling))
     workers = scaling["num_workers"]
-    on_gpus = scaling.get("use_gpu", "GPU" in each)
+    on_gpus = scaling.get("use_gpu", "GPU" in resources)
+
     result = Imported(notes=address_advice(table("cluster").get("ray_address")))
     result.name(document.get("experiment_id", path.stem))
     result.job |= {"engine": "command", "working_dir": str(path.parent)}
     result.set("command", shlex.join(["python", "train.py", "--config", path.name]))
     result.set("needs.workers", workers[0] if isinstance(workers, list) and workers else workers)
-    result.set("needs.cpus", each.pop("CPU", 0 if on_gpus else 1))
-    result.set("needs.gpus", each.pop("GPU", 1) * bool(on_gpus))
-    result.set("needs.resources", each or None)
+    result.set("needs.cpus", resources.pop("CPU", 0 if on_gpus else 1))
+    gpus = resources.pop("GPU", 1)
+    result.set("needs.gpus", gpus if on_gpus else 0)
+    result.set("needs.resources", resources or None)
     result.set("recovery.max_failures", table("fault_tolerance").get("max_failures"))
+
     result.notes += [
         "the YAML names no program: put yours in `command`, in place of train.py",
         f"its other keys stay in {path.name}, for that program to read",
