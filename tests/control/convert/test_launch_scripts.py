@@ -355,7 +355,7 @@ def test_what_only_a_shell_could_fill_in_is_pointed_out(tmp_path):
     said = subprocess.run(
         ["sh", "-c", result.job["command"]], env={"HOME": "/h"}, capture_output=True, text=True
     )
-    assert said.stdout == "/h/a b --out=/h\n" and "mend it" not in str(result.notes)
+    assert said.stdout == "/h/a b --out=/h\n" and "fix it" not in str(result.notes)
 
 
 def test_a_misspelt_setting_is_pointed_out(tmp_path):
