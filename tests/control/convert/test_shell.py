@@ -162,7 +162,7 @@ def test_a_script_that_is_called_gets_its_arguments_and_what_is_exported(call):
 
 
 def test_a_missing_or_endless_script_is_named():
-    with pytest.raises(BadInput, match=r"gone\.sh, which it calls, is not here"):
+    with pytest.raises(BadInput, match=r"gone\.sh, which it calls, is not on this machine"):
         read("bash gone.sh")
     assert "gone.sh cannot be read" in read(f". gone.sh; {VERL}").notes[0]
     with pytest.raises(BadInput, match="call each other"):
