@@ -126,7 +126,7 @@ def obtain(files: list[File], donors: Mapping[Host, str] | None = None) -> dict[
         if not path.exists():
             raise Error(
                 f"neither the node nor this machine can get {file['name']}{cause}; "
-                "check this machine's network, or see docs/environments.md for mirrors"
+                "check this machine's network, or see docs/guides/set-up-python.md for mirrors"
             )
     return paths
 
