@@ -133,7 +133,7 @@ def test_a_misspelt_model_is_bad_input(hub, prefix):
 
 
 def test_a_hub_out_of_reach_is_worth_another_try(hub):
-    expected = "Error the model lab/model is not in this node's cache and cannot be downloaded"
+    expected = "NotDownloaded the model lab/model is not in this node's cache and cannot be downloaded"
     assert hub.run("model_folder('lab/model')", HF_HUB_OFFLINE="1").startswith(expected)
     hub.shutdown()
     hub.server_close()
