@@ -40,7 +40,7 @@ def type_command(lab, command):
 
 def write_tiny_model(lab):
     """Writes a random model whose words are the numbers up to 20, so that some of its answers are right."""
-    folder = tiny.save_model(lab.home / "lab/tiny-model", max_position_embeddings=128)
+    folder = tiny.save_model(lab.home / "lab/tiny-model", max_position_embeddings=256)
     words = ["<end>", "<unknown>", *map(str, range(21))]
     vocabulary = {word: number for number, word in enumerate(words)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unknown>"))
