@@ -150,7 +150,8 @@ def test_a_data_set_is_read_by_split(hub, prefix):
 def test_a_hubs_cells_are_read_as_written_with_or_without_the_hub(hub):
     rows = "[*read_table(Data(train='x'), 'lab/cells', 'x', 'train')]"
     expected = "[('train.csv, line 2', {'prompt': 'NA', 'answer': '007'})]"
-    assert hub.run(rows, HF_HUB_OFFLINE="1").startswith("Error the data set lab/cells is not in this node's")
+    said = hub.run(rows, HF_HUB_OFFLINE="1")
+    assert said.startswith("NotDownloaded the data set lab/cells is not in this node's")
     assert hub.run(rows) == expected
     assert hub.run(rows, HF_HUB_OFFLINE="1") == expected
 
