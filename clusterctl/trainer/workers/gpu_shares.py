@@ -1,4 +1,4 @@
-"""Divides a job's GPUs on each node among the roles, so that each role spans as few nodes as possible."""
+"""Divides a job's GPUs among its learners, critics and engines, so that each kind spans few nodes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +11,10 @@ from clusterctl.trainer.workers.slot import RoleSlots, Slot
 
 
 class NodeShare(NamedTuple):
-    """The roles on one node. In shared mode, `learners` leaves out those that share a GPU with an engine."""
+    """How many processes of each kind one node gets.
+
+    In shared mode, `learners` leaves out those that share a GPU with an engine.
+    """
 
     engines: int
     learners: int
@@ -19,35 +22,48 @@ class NodeShare(NamedTuple):
 
 
 def assign_gpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
-    """Puts each role on as few nodes as possible, and gives the ranks of a node consecutive numbers.
+    """Puts each kind of process on as few nodes as possible, with consecutive ranks on each node.
 
-    Ray lays bundles on the nodes in no order, so a node's GPUs are pooled, whichever bundle holds them.
+    Ray places bundles on the nodes in no order, so a node's GPUs are pooled, whichever bundle holds them.
     """
-    nodes: dict[str, list[Slot]] = {}
-    singles = [single for bundle in bundles for single in bundle.split()]
-    for single in sorted(singles, key=lambda slot: (slot.ip, len(slot.gpus[0]), slot.gpus)):
-        nodes.setdefault(single.node_id, []).append(single)
-    shares = divide([len(gpus) for gpus in nodes.values()], layout)
-
-    learners = []
-    critics = []
-    engines = []
-    width = layout.tensor_parallel
+    nodes = _gpus_by_node(bundles)
+    shares = divide([len(gpus) for gpus in nodes], layout)
     # Learners without an engine come last, as in `Placement.bundles`.
-    for share, gpus in sorted(zip(shares, nodes.values(), strict=True), key=lambda node: node[0].learners):
-        sampling = share.engines * width
-        for first in range(0, sampling, width):
-            own = gpus[first : first + width]
-            engines.append(replace(own[0], gpus=tuple(slot.gpus[0] for slot in own)))
-        learners += gpus[0 if layout.mode == "shared" else sampling : sampling + share.learners]
-        critics += gpus[sampling + share.learners :]
-    return RoleSlots(learners, critics, engines)
+    in_rank_order = sorted(zip(shares, nodes, strict=True), key=lambda pair: pair[0].learners)
+
+    assigned = RoleSlots(learners=[], critics=[], engines=[])
+    width = layout.tensor_parallel
+    for share, gpus in in_rank_order:
+        engines_end = share.engines * width
+        for first in range(0, engines_end, width):
+            engine_gpus = tuple(slot.gpus[0] for slot in gpus[first : first + width])
+            assigned.engines.append(replace(gpus[first], gpus=engine_gpus))
+
+        learners_start = 0 if layout.mode == "shared" else engines_end
+        learners_end = engines_end + share.learners
+        assigned.learners.extend(gpus[learners_start:learners_end])
+        assigned.critics.extend(gpus[learners_end:])
+    return assigned
+
+
+def _gpus_by_node(bundles: list[Slot]) -> list[list[Slot]]:
+    """Returns for each node a slot for each of its GPUs, in the order of addresses and GPU numbers."""
+    singles = [single for bundle in bundles for single in bundle.split()]
+    singles.sort(key=lambda slot: (slot.ip, len(slot.gpus[0]), slot.gpus))  # the length puts "9" before "10"
+    nodes: dict[str, list[Slot]] = {}
+    for single in singles:
+        nodes.setdefault(single.node_id, []).append(single)
+    return list(nodes.values())
 
 
 def assign_cpus(bundles: list[Slot], layout: Placement) -> RoleSlots:
-    """Assigns the roles in the order of the bundles, which Ray has spread over the nodes."""
+    """Assigns the processes in the order of the bundles, which Ray has spread over the nodes."""
     training = bundles if layout.mode == "shared" else bundles[layout.engines :]
-    return RoleSlots(training[: layout.learners], training[layout.learners :], bundles[: layout.engines])
+    return RoleSlots(
+        learners=training[: layout.learners],
+        critics=training[layout.learners :],
+        engines=bundles[: layout.engines],
+    )
 
 
 def divide(gpus: Sequence[int], layout: Placement) -> list[NodeShare]:
@@ -62,8 +78,15 @@ def divide(gpus: Sequence[int], layout: Placement) -> list[NodeShare]:
     base = len(gpus) + 1
 
     def cost(share: NodeShare) -> int:
-        learns = share.learners > 0 or (layout.mode == "shared" and share.engines > 0)
-        return (learns * base + (share.critics > 0)) * base + (share.engines > 0)
+        """A node with learners costs more than all nodes with critics, and those more than engines."""
+        total = 0
+        if share.learners or (layout.mode == "shared" and share.engines):
+            total += base * base
+        if share.critics:
+            total += base
+        if share.engines:
+            total += 1
+        return total
 
     # least[n][e, c] is the least cost of e engines and c critics on the first n nodes. The rest are learners.
     least = np.full((len(gpus) + 1, engines + 1, critics + 1), np.inf)
@@ -74,19 +97,22 @@ def divide(gpus: Sequence[int], layout: Placement) -> list[NodeShare]:
             after = least[node + 1, share.engines :, share.critics :]
             np.minimum(after, before + cost(share), out=after)
 
+    # Walks back from the last node, and takes for each the share that gave the least cost.
     chosen = []
     for node in reversed(range(len(gpus))):
         totals = {
             share: least[node, engines - share.engines, critics - share.critics] + cost(share)
             for share in _shares(gpus[node], layout.tensor_parallel, engines, critics)
         }
-        chosen.append(best := min(totals, key=totals.__getitem__))
-        engines = engines - best.engines
-        critics = critics - best.critics
+        best = min(totals, key=totals.__getitem__)
+        chosen.append(best)
+        engines -= best.engines
+        critics -= best.critics
     return chosen[::-1]
 
 
 def _shares(gpus: int, width: int, most_engines: int, most_critics: int) -> Iterator[NodeShare]:
+    """Yields each way to divide a node's GPUs, where an engine takes `width` of them."""
     for engines in range(min(most_engines, gpus // width) + 1):
         rest = gpus - engines * width
         for critics in range(min(most_critics, rest) + 1):

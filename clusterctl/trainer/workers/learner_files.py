@@ -1,4 +1,4 @@
-"""A learner's side of a save and of a restore. The driver's are `snapshot.py` and `restoring.py`."""
+"""The part of `Learner` that saves and restores files. `snapshot.py` and `restoring.py` drive it."""
 
 import itertools
 import math
@@ -23,7 +23,10 @@ EXPORTS = (WEIGHTS, ADAPTER, NF4_BASE)
 
 
 class LearnerFiles:
-    """The methods of `Learner` that move files. `what` is a role, for its state, or a name from above."""
+    """Hands over and takes in one rank's parts of a file, a chunk at a time.
+
+    A parameter `what` is a trained role, for its weights and optimizer state, or one of `EXPORTS`.
+    """
 
     rank: int
     model: Any
@@ -35,6 +38,7 @@ class LearnerFiles:
         raise NotImplementedError
 
     def sees(self, file: Path) -> bool:
+        """Returns whether this rank can open the file."""
         try:
             file.open("rb").close()
         except OSError:
@@ -45,39 +49,62 @@ class LearnerFiles:
         return FileLayout.of(self._metadata(what)).size
 
     def begin_save(self, what: str, nearest: list[int]) -> int:
-        """Returns how often this rank needs `copy_chunk`. What all ranks have, the `nearest` hand over."""
+        """Prepares a save, and returns how many calls of `copy_chunk` this rank needs.
+
+        Data that all ranks have is handed over by the ranks in `nearest`.
+        """
         self.release()
         metadata = self._metadata(what)
         if what not in self.trained:
             return self._take_turns(metadata, iter(self._export(what)), nearest)
+
         state = OptimizerState(self.trained[what])
         if state.is_replicated:
-            return self._take_turns(metadata, ((part.key, part.tensor) for part in state.parts()), nearest)
-        layout = FileLayout.of(metadata)
-        header = [tensor_stream.header_of(layout)] if self.rank == 0 else []
-        parts = [part for part in state.parts() if self.rank == 0 or part.key != zero.STEP]
-        own = list(tensor_stream.chunks(header + _placed(parts, layout), self.chunk_bytes))
-        self._saving: Iterator[list[Span]] = iter(own)
-        self._rounds_left = len(own)
-        return self._rounds_left
+            tensors = ((part.key, part.tensor) for part in state.parts())
+            return self._take_turns(metadata, tensors, nearest)
+        return self._save_own_parts(metadata, state)
 
     def copy_chunk(self) -> tuple[None, Chunk]:
-        """Returns this rank's next chunk, if it has one. Ray copies it, as it stores it on this node."""
-        chunk = [(span.offset, span.read().numpy()) for span in next(self._saving, [])]
+        """Returns this rank's next chunk, which may be empty. Ray copies it, as it stores it on this node."""
+        spans = next(self._saving, [])
+        chunk = [(span.offset, span.read().numpy()) for span in spans]
         self._rounds_left -= 1
         if not self._rounds_left:
-            next(self._saving, None)  # or it would keep the last gathered tensor on the GPU
+            next(self._saving, None)  # ends the iterator, which would keep its last tensor on the GPU
         return None, chunk
 
+    def _save_own_parts(self, metadata: Metadata, state: OptimizerState) -> int:
+        """Prepares to save a state that ZeRO has split. Rank 0 adds the header and the count of steps."""
+        layout = FileLayout.of(metadata)
+        if self.rank == 0:
+            pieces = [tensor_stream.header_of(layout), *_placed(list(state.parts()), layout)]
+        else:
+            parts = [part for part in state.parts() if part.key != zero.STEP]
+            pieces = _placed(parts, layout)
+
+        chunks = list(tensor_stream.chunks(pieces, self.chunk_bytes))
+        self._saving: Iterator[list[Span]] = iter(chunks)
+        self._rounds_left = len(chunks)
+        return self._rounds_left
+
     def _take_turns(self, metadata: Metadata, tensors: Iterator[tuple[str, Tensor]], ranks: list[int]) -> int:
-        """Each of `ranks` gets a chunk in each round. The others go along, since ZeRO-3 gathers weights."""
+        """Prepares to save a file that every rank can produce: each of `ranks` takes a chunk in each round.
+
+        The other ranks iterate over the tensors too, since under ZeRO-3 each is gathered by a collective.
+        """
         chunks = tensor_stream.chunks(tensor_stream.whole_file(metadata, tensors), self.chunk_bytes)
         rounds = math.ceil(tensor_stream.chunk_count(metadata, self.chunk_bytes) / len(ranks))
 
+        def own_chunk_of_round() -> list[Span]:
+            own: list[Span] = []
+            for rank, chunk in zip(ranks, chunks, strict=False):
+                if rank == self.rank:
+                    own += chunk
+            return own
+
         def own_chunks() -> Iterator[list[Span]]:
             for _ in range(rounds):
-                turns = zip(ranks, chunks, strict=False)
-                yield [span for rank, chunk in turns if rank == self.rank for span in chunk]
+                yield own_chunk_of_round()
             next(chunks, None)
 
         self._saving = own_chunks()
@@ -85,19 +112,25 @@ class LearnerFiles:
         return rounds
 
     def _metadata(self, what: str) -> Metadata:
-        source = OptimizerState(self.trained[what]) if what in self.trained else self._export(what)
-        return source.metadata()
+        if what in self.trained:
+            return OptimizerState(self.trained[what]).metadata()
+        return self._export(what).metadata()
 
     def _export(self, what: str) -> PolicyWeights | ModuleWeights:
-        part = {ADAPTER: AdapterWeights, NF4_BASE: Nf4Weights}.get(what)
-        return part(self.model) if part else self.weights
+        """Returns the policy's tensors for one of `EXPORTS`."""
+        if what == ADAPTER:
+            return AdapterWeights(self.model)
+        if what == NF4_BASE:
+            return Nf4Weights(self.model)
+        return self.weights
 
     def begin_restore(self, role: str, layout: FileLayout) -> list[list[Range]]:
-        """Returns the ranges of the file that this rank holds, for each call of `restore_chunk`."""
+        """Prepares a restore. Returns the file's ranges that this rank needs in each `restore_chunk`."""
         self.release()
         state = OptimizerState(self.trained[role])
         layout.require_shapes(state.metadata())
-        self._restoring = deque(tensor_stream.chunks(_placed(list(state.parts()), layout), self.chunk_bytes))
+        pieces = _placed(list(state.parts()), layout)
+        self._restoring = deque(tensor_stream.chunks(pieces, self.chunk_bytes))
         return [_ranges(chunk) for chunk in self._restoring]
 
     def restore_chunk(self, source: Chunk | Path) -> list[Receipt]:
@@ -109,10 +142,12 @@ class LearnerFiles:
         return list(itertools.starmap(Receipt.of, chunk))
 
     def end_restore(self, role: str) -> None:
+        """Makes the role's model and optimizer use the state that has been loaded."""
         OptimizerState(self.trained[role]).adopt()
 
 
 def _placed(parts: list[Part], layout: FileLayout) -> list[tuple[int, Tensor]]:
+    """Returns each part's tensor with its byte offset in the file."""
     return [(layout.offsets[part.key] + part.start * part.tensor.itemsize, part.tensor) for part in parts]
 
 

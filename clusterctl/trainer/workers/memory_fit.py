@@ -1,9 +1,12 @@
-"""Fills in the memory keys that a job leaves out, by what its learners measure, and backs them off."""
+"""Chooses the memory settings that a job leaves out, by what its learners measure.
+
+After a GPU has run out of memory, it chooses again with more room to spare. That is called a back-off.
+"""
 
 from typing import NamedTuple
 
 from clusterctl.common.config import memory_choices
-from clusterctl.common.config.memory_choices import GIB, PassChoice, Savings
+from clusterctl.common.config.memory_choices import GIB, PassMemory, Savings
 from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder.records import note
 from clusterctl.trainer.sampling import Backend, vllm
@@ -12,7 +15,8 @@ from clusterctl.trainer.workers.actors import ActorGroup, OutOfMemory
 from clusterctl.trainer.workers.learner import Learner
 
 MAX_BACKOFFS = 3
-HALVINGS_FIRST = 2  # of a pass, before a higher ZeRO stage, which sends gradients after every pass
+# A pass is halved this often before a higher ZeRO stage is tried, which sends gradients after every pass.
+HALVINGS_FIRST = 2
 
 
 class Backoff(NamedTuple):
@@ -20,11 +24,11 @@ class Backoff(NamedTuple):
 
     passes: int = 0
     engine: int = 0
-    zero_stage: int = 0  # the lowest that may still fit
+    zero_stage: int = 0  # the lowest stage that may still fit
 
 
 class MemoryFit:
-    """The choices of one start of the workers."""
+    """Makes the choices for one start of the workers, and the back-off for the next if this one fails."""
 
     def __init__(self, job: TrainJob, backend: Backend | None, backoff: Backoff | None = None) -> None:
         self.job = job
@@ -39,55 +43,84 @@ class MemoryFit:
         return self.job
 
     def choose_parking(self, learners: ActorGroup[Learner]) -> None:
-        """For learners that take turns with engines, once they have loaded and before those start."""
+        """Decides whether learners that take turns with engines park their frozen weights in host memory.
+
+        Call it once the learners have loaded, and before the engines start.
+        """
         parks = self.job.train.park_frozen
         if parks is None:
-            gpus = filter(None, learners.run(Learner.shared_gpu))
+            gpus = [gpu for gpu in learners.run(Learner.shared_gpu) if gpu]
             parks = any(gpu.needs_parking(self.utilization) or self.backoff.engine for gpu in gpus)
-        if parks and (parked := max(learners.run(Learner.start_parking))):
+        if not parks:
+            return
+
+        parked = max(learners.run(Learner.start_parking))
+        if parked:
             note(f"train.park_frozen = true: {parked / GIB:.1f} GiB wait in host memory while engines work")
 
     def choose_pass(self, groups: list[ActorGroup[Learner]]) -> int | None:
-        """Sets the learners' savings, and returns the tokens of a pass."""
+        """Sets the learners' memory savings, and returns the number of tokens in one pass."""
         train = self.job.train
-        ranks = []
-        if memory_choices.is_left_open(train):
-            measuring = [group.start(Learner.pass_memory) for group in groups]
-            ranks = [rank for wait in measuring for rank in wait() if rank]
-        if not ranks:
-            _set_savings(groups, _verified(groups, memory_choices.given_savings(train)))
+        measured = _measure(groups) if memory_choices.is_left_open(train) else []
+        if not measured:
+            savings = _verified(groups, memory_choices.given_savings(train))
+            _set_savings(groups, savings)
             return train.micro_tokens
+
+        # A saving that does not work on this model is turned off, and the choice is made again.
         while True:
-            choice = memory_choices.choose_pass(train, self.job.length, ranks, self.backoff.passes)
+            choice = memory_choices.choose_pass(train, self.job.length, measured, self.backoff.passes)
             working = _verified(groups, choice.savings)
             if working == choice.savings:
                 break
             failed = [key for key in Savings._fields if getattr(working, key) != getattr(choice.savings, key)]
             train = train.model_copy(update=dict.fromkeys(failed, False))
-        self._take(groups, choice, min(rank.room for rank in ranks))
-        return choice.tokens
 
-    def _take(self, groups: list[ActorGroup[Learner]], choice: PassChoice, room: float) -> None:
         _set_savings(groups, choice.savings)
         self.chose_passes = True
+        room = min(rank.room for rank in measured)
         note(f"{choice}, for {room / GIB:.1f} GiB of free memory")
+        return choice.tokens
 
     def backoff_after(self, error: OutOfMemory) -> Backoff | None:
-        """Returns None if all that may help is set by the job, or was tried too often."""
-        higher = zero_stage.open_stages(self.job)[1:]
-        if error.passes and higher and (not self.chose_passes or self.backoff.passes >= HALVINGS_FIRST):
-            return self.backoff._replace(passes=0, zero_stage=higher[0])
-        more = self.backoff._replace(
-            passes=self.backoff.passes + (error.passes and self.chose_passes),
-            engine=self.backoff.engine + (error.engine and self.chooses_engine),
-        )
-        return more if more != self.backoff and max(more.passes, more.engine) <= MAX_BACKOFFS else None
+        """Returns the back-off for the next start.
+
+        Returns None if the job itself sets all that may help, or if that was tried too often.
+        """
+        higher_stages = zero_stage.open_stages(self.job)[1:]
+        may_halve_first = self.chose_passes and self.backoff.passes < HALVINGS_FIRST
+        if error.passes and higher_stages and not may_halve_first:
+            return self.backoff._replace(passes=0, zero_stage=higher_stages[0])
+
+        backoff = self.backoff
+        if error.passes and self.chose_passes:
+            backoff = backoff._replace(passes=backoff.passes + 1)
+        if error.engine and self.chooses_engine:
+            backoff = backoff._replace(engine=backoff.engine + 1)
+        if backoff == self.backoff or max(backoff.passes, backoff.engine) > MAX_BACKOFFS:
+            return None
+        return backoff
+
+
+def _measure(groups: list[ActorGroup[Learner]]) -> list[PassMemory]:
+    """Returns the memory of a pass on each rank. Ranks on CPUs measure nothing."""
+    waits = [group.start(Learner.pass_memory) for group in groups]
+    measured = []
+    for wait in waits:
+        measured += [rank for rank in wait() if rank]
+    return measured
 
 
 def _verified(groups: list[ActorGroup[Learner]], savings: Savings) -> Savings:
-    """Returns those that work on every rank. Under ZeRO-3, one that tiled alone would hang the others."""
-    verdicts = [verdict for group in groups for verdict in group.run(Learner.verified_savings, savings)]
-    return Savings(*map(all, zip(*verdicts, strict=True)))
+    """Returns the savings that work on every rank.
+
+    All ranks must use the same: under ZeRO-3, a rank that tiled alone would hang the others.
+    """
+    verdicts = []
+    for group in groups:
+        verdicts += group.run(Learner.verified_savings, savings)
+    works_everywhere = [all(on_each_rank) for on_each_rank in zip(*verdicts, strict=True)]
+    return Savings(*works_everywhere)
 
 
 def _set_savings(groups: list[ActorGroup[Learner]], savings: Savings) -> None:

@@ -21,7 +21,10 @@ from clusterctl.trainer.workers.slot import Slot, locate
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Large libraries make millions of objects that stay, which the garbage collector need not scan."""
+    """Pauses the garbage collector during imports, and exempts all that they create from later scans.
+
+    Large libraries make millions of objects that are never freed.
+    """
     gc.disable()
     try:
         yield
@@ -39,6 +42,8 @@ def check_cancelled() -> None:
 
 
 class WorkerProcess:
+    """The Ray actor. It holds one object, whose class arrives with the first `call`."""
+
     def __init__(self, variables: dict[str, str], name: str) -> None:
         os.environ.update(variables)
         stacks.set_name(name)
@@ -56,6 +61,7 @@ class WorkerProcess:
                 importlib.import_module(name)
 
     def call(self, kind: type[Any], method: str, *args: Any, **named: Any) -> Any:
+        """Calls a method of the held object. The method "construct" stands for its constructor."""
         if self.held is None:
             _use_the_nodes_address()
             self.held = object.__new__(kind)
@@ -79,18 +85,23 @@ class Member:
 
 @dataclass
 class _RemoteMethod:
-    call: Any
-    first: tuple[type, str]
+    """One method of a `Member`, with the `options` and `remote` of a Ray actor's method."""
+
+    call: Any  # Ray's handle on `WorkerProcess.call`
+    kind_and_name: tuple[type, str]
 
     def options(self, **options: Any) -> "_RemoteMethod":
-        return _RemoteMethod(self.call.options(**options), self.first)
+        return _RemoteMethod(self.call.options(**options), self.kind_and_name)
 
     def remote(self, *args: Any, **named: Any) -> Any:
-        return self.call.remote(*self.first, *args, **named)
+        return self.call.remote(*self.kind_and_name, *args, **named)
 
 
 def _use_the_nodes_address() -> None:
-    """Binds Gloo, NCCL and vLLM to Ray's address. On a cluster we did not start, they use the hostname."""
+    """Makes Gloo, NCCL and vLLM use the address that Ray has for this node.
+
+    On a cluster that we did not start, they would otherwise go by the hostname.
+    """
     ip = ray.util.get_node_ip_address()
     os.environ.setdefault("VLLM_HOST_IP", ip)
     for interface in net.interfaces():

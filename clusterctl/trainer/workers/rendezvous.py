@@ -10,6 +10,7 @@ from torch.distributed import TCPStore
 
 
 def listen(ip: str, timeout: float) -> TCPStore:
+    """Serves a store on a free port of this address."""
     listener = socket.create_server((ip, 0))
     with _without_dns():
         return TCPStore(
@@ -23,15 +24,17 @@ def listen(ip: str, timeout: float) -> TCPStore:
 
 
 def connect(ip: str, port: int, timeout: float) -> TCPStore:
+    """Connects to the store that rank 0 serves."""
     with _without_dns():
         return TCPStore(ip, port, timeout=timedelta(seconds=timeout))
 
 
 @contextmanager
 def _without_dns() -> Iterator[None]:
-    """torch asks DNS for the name of its peer, only to log it, and stalls where no server answers.
+    """Makes this thread's DNS look-ups fail at once, by setting `_res.retry` of resolv.h to 0.
 
-    This sets `_res.retry` of resolv.h to 0 for this thread. After one failed look-up torch makes no more.
+    torch asks DNS for the name of its peer, only to log it, and stalls where no server answers. After one
+    failed look-up it makes no more.
     """
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "__res_init"):  # not glibc
@@ -40,9 +43,9 @@ def _without_dns() -> Iterator[None]:
     libc.__res_init()
     libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
     state = libc.__res_state()
-    tries = state[1]
+    retries = state[1]  # `retry` is the second int of the struct
     state[1] = 0
     try:
         yield
     finally:
-        state[1] = tries
+        state[1] = retries

@@ -1,4 +1,4 @@
-"""A reward model on GPUs. Each learner's GPU, or each critic's, holds a copy and scores a share."""
+"""Runs a reward model on GPUs. Each critic's GPU, or else each learner's, has a copy and scores a share."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from clusterctl.trainer.workers.placement_group import Slots
 
 
 class RewardModel:
-    """The actor. `RemoteScorer` calls it from the driver."""
+    """The actor that holds one copy of the reward model."""
 
     def __init__(self, reward: Reward) -> None:
         attention.avoid_cudnn()
@@ -23,16 +23,21 @@ class RewardModel:
 
 
 class RemoteScorer:
-    def __init__(self, reward: Reward, site: Slots) -> None:
-        self.group = site.start("reward model", RewardModel, site.critics or site.learners)
+    """The driver's scorer for a reward model on GPUs. It deals the completions out to the copies."""
+
+    def __init__(self, reward: Reward, slots: Slots) -> None:
+        """Starts loading the copies. `loaded()` waits for them."""
+        self.group = slots.start("reward model", RewardModel, slots.critics or slots.learners)
         self.loaded = self.group.construct([partial(RewardModel, reward)] * len(self.group))
 
     def grade(self, completions: Sequence[Completion]) -> list[Grade]:
         self.loaded()
-        todo = [replace(one, row={}, environment={}) for one in completions]  # these may be large
-        count = min(len(self.group), len(todo))
-        shares = self.group.scatter(RewardModel.grade, [todo[first::count] for first in range(count)])()
-        return [shares[index % count][index // count] for index in range(len(todo))]
+        # A row and an environment may be large, and a reward model reads neither.
+        stripped = [replace(completion, row={}, environment={}) for completion in completions]
+        copies = min(len(self.group), len(stripped))
+        shares = [stripped[first::copies] for first in range(copies)]
+        grades_by_copy = self.group.scatter(RewardModel.grade, shares)()
+        return [grades_by_copy[index % copies][index // copies] for index in range(len(stripped))]
 
     def close(self) -> None:
-        """Its actors end with the job."""
+        """Does nothing, since the actors end with the job."""

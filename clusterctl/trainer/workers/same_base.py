@@ -1,4 +1,4 @@
-"""Each learner and engine rounds the base model to NF4 by itself. The driver sees that all got the same."""
+"""Checks that all learners and engines have the same NF4 base model, which each has rounded by itself."""
 
 import hashlib
 import json
@@ -12,18 +12,25 @@ from clusterctl.trainer.workers.learner import Learner
 
 
 def check(learners: ActorGroup[Learner], engines: ActorGroup[Sampler] | None) -> str:
-    """Returns a digest of the base."""
-    ranks = learners.run(Learner.base_checksums)
-    _compare(ranks[0], learners, [[rank] for rank in ranks])
+    """Returns a digest of the base model. Raises Error if any process has other values than learner 0."""
+    of_learners = learners.run(Learner.base_checksums)
+    expected = of_learners[0]
+    _compare(expected, learners, [[checksums] for checksums in of_learners])
     if engines:
-        _compare(ranks[0], engines, engines.run(Sampler.base_checksums))
-    digest = hashlib.sha256(json.dumps(ranks[0], sort_keys=True).encode()).hexdigest()[:12]
-    note(f"{len(ranks[0])} linear layers are in NF4, the same in all that learn or sample ({digest})")
+        _compare(expected, engines, engines.run(Sampler.base_checksums))
+
+    as_text = json.dumps(expected, sort_keys=True)
+    digest = hashlib.sha256(as_text.encode()).hexdigest()[:12]
+    note(f"{len(expected)} linear layers are in NF4, the same in all that learn or sample ({digest})")
     return digest
 
 
 def check_resume(digest: str, checkpoint: SavedCheckpoint | None) -> None:
-    if checkpoint and checkpoint.data and (earlier := checkpoint.data.get("base", digest)) != digest:
+    """Warns if the base model has another digest than it had when the checkpoint was saved."""
+    if not checkpoint or not checkpoint.data:
+        return
+    earlier = checkpoint.data.get("base", digest)
+    if earlier != digest:
         warn(
             f"the model now rounds to other NF4 values ({digest}) than for step {checkpoint.step} "
             f"({earlier}), so the policy differs a little; the cause is another train.precision, kind of "
@@ -32,6 +39,7 @@ def check_resume(digest: str, checkpoint: SavedCheckpoint | None) -> None:
 
 
 def _compare(expected: dict[str, int], group: ActorGroup, members: list[list[dict[str, int]]]) -> None:
+    """Raises Error unless each worker process of each member has the expected checksum for each layer."""
     for index, workers in enumerate(members):
         for found in workers:
             wrong = sorted({name for name, _ in expected.items() ^ found.items()})

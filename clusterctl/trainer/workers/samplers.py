@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Any
 
 from clusterctl.common.config.train_job import TrainJob
 from clusterctl.trainer.sampling import Backend, EngineSpec, PollResult, Request, Response, Sampler
@@ -12,7 +13,11 @@ from clusterctl.trainer.workers.speeds import Speeds
 
 
 class Samplers:
-    """Alone, its engines keep the weights that they loaded. `Workers` adds learners, and the weight sync."""
+    """Starts and collects polls of the samplers, and measures their speed.
+
+    On its own, as in `eval`, its engines keep the weights that they loaded. The subclass `Workers` adds
+    learners and the weight sync.
+    """
 
     learners: ActorGroup[Learner]
 
@@ -21,11 +26,16 @@ class Samplers:
         self.backend = backend
         self.stop_tokens = stop_tokens
         self.engines: ActorGroup[Sampler] | None = None
-        self.sampling = 0.0  # their seconds at work in this step
+        self.sampling = 0.0  # the mean seconds for which a sampler has worked in this step
 
     @property
     def samplers(self) -> int:
-        return len(self.engines or self.learners)
+        """The number of samplers."""
+        return len(self._sampling_group)
+
+    @property
+    def _sampling_group(self) -> ActorGroup[Any]:
+        return self.engines or self.learners
 
     @cached_property
     def speeds(self) -> Speeds:
@@ -39,15 +49,17 @@ class Samplers:
         return [self.job.sampling.rollout.max_sequences] * self.samplers
 
     def start_alone(self, slots: Slots, neighbours: Callable[[], object]) -> None:
-        """Starts the engines. `neighbours` waits until others on their GPUs have loaded."""
+        """Starts engines with no learners. `neighbours` waits until others on their GPUs have loaded."""
         assert self.backend
         self.engines = slots.start("sampler", self.backend.ENGINE, slots.engines)
         neighbours()
-        specs = [
-            EngineSpec(self.job.sampling, index, "auto", self.stop_tokens, False)
-            for index in range(self.samplers)
-        ]
-        self.engines.construct([partial(self.backend.ENGINE, spec) for spec in specs])()
+
+        constructors = []
+        for index in range(self.samplers):
+            spec = EngineSpec(self.job.sampling, index, dtype="auto", stop_tokens=self.stop_tokens, sleeps=False)
+            constructors.append(partial(self.backend.ENGINE, spec))
+        wait = self.engines.construct(constructors)
+        wait()
 
     def sync(self) -> None:
         """Gives the engines the policy's current weights."""
@@ -64,18 +76,21 @@ class Samplers:
         return self.learners.start_one(sampler, Learner.poll, added, rounds, self.stop_tokens)
 
     def first_done(self, polls: list[ActorCall[PollResult]]) -> ActorCall[PollResult]:
-        """Waits for whichever poll ends first. They are in the order of their starts."""
+        """Returns whichever poll ends first. `polls` must be in the order in which they started."""
         is_one_sampler = len({poll.index for poll in polls}) == 1
-        return polls[0] if is_one_sampler else (self.engines or self.learners).first_done(polls)
+        if is_one_sampler:  # it answers in order
+            return polls[0]
+        return self._sampling_group.first_done(polls)
 
     def finish_poll(self, poll: ActorCall[PollResult]) -> PollResult:
+        """Waits for a poll, records how long it took, and returns its result."""
         result = poll.result()
         self.sampling += result.seconds / self.samplers
         self.speeds.record(poll.index, result)
         return result
 
     def abort(self, samplers: list[int]) -> list[dict[int, Response]]:
-        """Ends all requests of these samplers."""
+        """Ends all requests of these samplers, and returns each one's responses so far."""
         if self.engines:
             calls = [self.engines.start_one(sampler, Sampler.abort) for sampler in samplers]
         else:

@@ -1,4 +1,7 @@
-"""The places that the queue has given a job with `[placement.on]`, and the roles that lie in them."""
+"""Reads the seats that the queue has given a job with `[placement.on]`, and puts processes in them.
+
+A seat is the node, and possibly the GPUs, that the queue has chosen for one bundle.
+"""
 
 import json
 import os
@@ -12,17 +15,18 @@ from clusterctl.trainer.workers.slot import RoleSlots, Slot
 
 
 def of(layout: Placement) -> list[Seat]:
-    """Returns the seat of each of the layout's bundles; none if Ray may put them anywhere."""
+    """Returns the seat of each of the layout's bundles, or an empty list if Ray may put them anywhere."""
     if not layout.on.given:
         return []
     seats: list[Seat] = json.loads(os.environ.get(protocol.SEATS, "[]"))
-    if len(seats) < len(layout.bundles()):
+    needed = len(layout.bundles())
+    if len(seats) < needed:
         raise Error("the cluster cannot hold the job where [placement.on] says; see `clusterctl plan`")
-    return seats[-len(layout.bundles()) :]  # a driver's comes first
+    return seats[-needed:]  # if the driver has a seat, that comes first
 
 
 def asked_of_ray(layout: Placement, seats: list[Seat]) -> list[dict[str, float]]:
-    """Returns the layout's bundles, less the cards that the seats bring."""
+    """Returns the bundles to ask Ray for. One whose seat already names its GPUs asks for no GPU."""
     bundles = layout.bundles()
     for bundle, seat in zip(bundles, seats, strict=False):
         if seat["cards"]:
@@ -31,12 +35,14 @@ def asked_of_ray(layout: Placement, seats: list[Seat]) -> list[dict[str, float]]
 
 
 def assign(bundles: list[Slot], seats: list[Seat], layout: Placement) -> RoleSlots:
-    """Each bundle holds the role that it was seated for. The learners of a node get consecutive numbers."""
-    slots = [
-        replace(slot, gpus=(*seat["cards"],) or slot.gpus) for slot, seat in zip(bundles, seats, strict=True)
-    ]
+    """Gives each bundle the process that it was seated for. A node's learners get consecutive ranks."""
+    slots = []
+    for slot, seat in zip(bundles, seats, strict=True):
+        gpus = tuple(seat["cards"]) if seat["cards"] else slot.gpus
+        slots.append(replace(slot, gpus=gpus))
+
     training = slots if layout.mode == "shared" else slots[layout.engines :]
     ranks = [single for slot in training for single in slot.split()]
     nodes = [slot.node_id for slot in ranks]
     learners = sorted(ranks[: layout.learners], key=lambda slot: nodes.index(slot.node_id))
-    return RoleSlots(learners, ranks[layout.learners :], slots[: layout.engines])
+    return RoleSlots(learners, critics=ranks[layout.learners :], engines=slots[: layout.engines])

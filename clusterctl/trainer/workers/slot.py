@@ -16,19 +16,24 @@ from clusterctl.common.runfolder.spec import NODE_LABEL
 class Slot:
     """Where one process runs."""
 
-    bundle: int
-    node: str
+    bundle: int  # its index in the placement group
+    node: str  # the node's name
     ip: str
     gpus: tuple[str, ...]
-    threads: str = "1"
-    node_id: str = ""
+    threads: str = "1"  # the value of OMP_NUM_THREADS
+    node_id: str = ""  # Ray's
 
     def split(self) -> list[Self]:
-        """Returns a slot for each of this slot's GPUs."""
-        return [replace(self, gpus=(gpu,)) for gpu in self.gpus] or [self]
+        """Returns a slot for each of this slot's GPUs, or just this slot if it has none."""
+        if not self.gpus:
+            return [self]
+        return [replace(self, gpus=(gpu,)) for gpu in self.gpus]
 
     def __str__(self) -> str:
-        return f"{self.node} ({self.ip})" + (f", GPU {','.join(self.gpus)}" if self.gpus else "")
+        text = f"{self.node} ({self.ip})"
+        if self.gpus:
+            text += f", GPU {','.join(self.gpus)}"
+        return text
 
 
 class RoleSlots(NamedTuple):
@@ -40,9 +45,11 @@ class RoleSlots(NamedTuple):
 
 
 def locate(bundle: int) -> Slot:
-    node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
+    """Returns the slot of the calling process, which Ray has started in this bundle."""
+    node_id = ray.get_runtime_context().get_node_id()
+    node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
     gpus = tuple(map(str, ray.get_gpu_ids()))
     threads = os.environ.get("OMP_NUM_THREADS", "1")  # the user's, or else Ray's: the CPUs of this task
     ip = ray.util.get_node_ip_address()
     name = node["Labels"].get(NODE_LABEL, node["NodeManagerHostname"])
-    return Slot(bundle, name, ip, gpus, threads, node["NodeID"])
+    return Slot(bundle, name, ip, gpus, threads, node_id)

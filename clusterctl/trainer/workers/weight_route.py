@@ -12,20 +12,28 @@ from clusterctl.trainer.workers.slot import Slot
 
 
 def wants_patches(job: SamplingJob, form: WeightForm, learners: list[Slot], engines: list[Slot]) -> bool:
-    """An adapter is small, and all of it changes. Within a node, whole tensors are faster than patches."""
+    """Returns whether a sync should send only the values that changed, and not whole tensors.
+
+    An adapter is small, and all of it changes. Within a node, whole tensors are faster than patches.
+    """
     if job.placement.mode != "split" or form == "adapter":
         return False
-    has_remote = any(engine.node_id != learners[0].node_id for engine in engines)
-    return job.rollout.weight_transfer == "patches" or (job.rollout.weight_transfer == "auto" and has_remote)
+    if job.rollout.weight_transfer == "auto":
+        return any(engine.node_id != learners[0].node_id for engine in engines)
+    return job.rollout.weight_transfer == "patches"
 
 
 def feeders(learners: list[Slot], engines: list[Slot]) -> list[int]:
     """Returns the rank from which each engine gets whole tensors: the first on its node, or else 0."""
-    first = {slot.node_id: rank for rank, slot in reversed(list(enumerate(learners)))}
-    return [first.get(engine.node_id, 0) for engine in engines]
+    first_rank_on: dict[str, int] = {}
+    for rank, slot in enumerate(learners):
+        first_rank_on.setdefault(slot.node_id, rank)
+    return [first_rank_on.get(engine.node_id, 0) for engine in engines]
 
 
 class WeightRoute:
+    """The connection by which the learners send the policy's weights to the engines."""
+
     def __init__(
         self, job: SamplingJob, backend: Backend, learners: ActorGroup[Learner], engines: ActorGroup[Sampler]
     ) -> None:
@@ -33,40 +41,51 @@ class WeightRoute:
         self.learners = learners
         self.engines = engines
         self.metrics: Metrics = {}  # of the last sync
-        self.feeders = [0] * len(engines)
+        self.feeders = [0] * len(engines)  # the rank that sends to each engine
+
         form = precision.common_form(engines)
-        self.by_patches = (
-            wants_patches(job, form, learners.slots, engines.slots)
-            and learners.run(Learner.connect_by_patches, self._nodes(), form)[0]
-        )
+        self.by_patches = False
+        if wants_patches(job, form, learners.slots, engines.slots):
+            self.by_patches = learners.run(Learner.connect_by_patches, self._nodes(), form)[0]
         if not self.by_patches:
             self._connect_whole(job, backend, form)
 
     def _connect_whole(self, job: SamplingJob, backend: Backend, form: WeightForm) -> None:
+        """Connects for sending whole tensors, and counts the bytes that a sync sends between nodes."""
         learners = self.learners
         engines = self.engines
         is_broadcast = backend is vllm and form != "adapter" and vllm_transfer.route(job) == "nccl"
         if not is_broadcast:
             self.feeders = feeders(learners.slots, engines.slots)
         size = learners.run(Learner.connect, backend.__name__, engines.members, form, self.feeders)[0]
-        links = zip(self.feeders, engines.slots, strict=True)
-        remote = {slot.node_id for rank, slot in links if slot.node_id != learners.slots[rank].node_id}
-        self.whole_bytes = size * len(remote)
+
+        remote_nodes = set()
+        for rank, slot in zip(self.feeders, engines.slots, strict=True):
+            if slot.node_id != learners.slots[rank].node_id:
+                remote_nodes.add(slot.node_id)
+        self.whole_bytes = size * len(remote_nodes)
 
     def _nodes(self) -> list[EngineNode]:
+        """Returns the engines, grouped by their nodes."""
         nodes: dict[str, EngineNode] = {}
         for slot, engine in zip(self.engines.slots, self.engines.members, strict=True):
             is_local = slot.node_id == self.learners.slots[0].node_id
-            nodes.setdefault(slot.node_id, EngineNode(slot.node, [], is_local)).engines.append(engine)
+            node = nodes.setdefault(slot.node_id, EngineNode(slot.node, [], is_local))
+            node.engines.append(engine)
         return list(nodes.values())
 
     def check(self, sent: list[dict[str, int | None]]) -> None:
-        """Compares what each worker of each engine has loaded with what its rank has sent."""
+        """Raises Error unless each worker of each engine has loaded what its rank has sent.
+
+        `sent` has each rank's checksums. This also records the sync's metrics.
+        """
         for index, workers in enumerate(self.engines.run(Sampler.checksums)):
             for received in workers:
                 self._compare(index, sent[self.feeders[index]], received)
-        patched = self.by_patches and self.learners.run(Learner.patch_metrics)[0]
-        self.metrics = patched or {"sync/bytes": self.whole_bytes}
+
+        self.metrics = self.learners.run(Learner.patch_metrics)[0] if self.by_patches else {}
+        if not self.metrics:
+            self.metrics = {"sync/bytes": self.whole_bytes}
 
     def _compare(self, index: int, sent: dict[str, int | None], received: dict[str, int]) -> None:
         wrong = [name for name, total in sent.items() if (name, total) not in received.items()]
@@ -78,7 +97,7 @@ class WeightRoute:
             )
 
     def take_metrics(self) -> Metrics:
-        """A step with no sync, as in a critic's warm-up, has sent nothing."""
+        """Returns the last sync's metrics, once. A step with no sync, as in a critic's warm-up, gets 0."""
         metrics = self.metrics
         self.metrics = {}
         return metrics or {"sync/bytes": 0}

@@ -22,6 +22,8 @@ FORMS: dict[WeightForm, Callable[[Any], SendableWeights]] = {
 
 
 class WeightSender:
+    """Sends one rank's share of a weight sync, by the route that it was connected with."""
+
     job: TrainJob
     rank: int
     device: torch.device
@@ -43,17 +45,18 @@ class WeightSender:
         `backend` is the name of a `sampling.Backend` module. `feeders` has each engine's rank, by default 0.
         """
         feeders = feeders or [0] * len(engines)
-        weights = self._weights_to_send(form, self.rank in feeders)
+        weights = self._weights_to_send(form, sends=self.rank in feeders)
         module: Backend = importlib.import_module(backend)
         self.sender = module.sender(self.job.sampling, engines, weights, self.rank, feeders)
         return sum(torch.Size(shape).numel() * dtype.itemsize for _, dtype, shape in weights.metadata())
 
     def connect_by_patches(self, nodes: list[EngineNode], form: WeightForm) -> bool:
         """Prepares `send_weights` to send what changed. If rank 0 returns False, all ranks must `connect`."""
-        weights = self._weights_to_send(form, self.rank == 0)
-        if self.rank:
+        weights = self._weights_to_send(form, sends=self.rank == 0)
+        if self.rank != 0:
             self.sender = partial(plain.take_part, weights)
             return True
+
         sender = PatchSender(nodes, weights, self.job.placement.timeout)
         works = sender.connect(self.device)
         if works:
@@ -62,15 +65,17 @@ class WeightSender:
         return works
 
     def _weights_to_send(self, form: WeightForm, sends: bool) -> SendableWeights:
+        """Returns the policy's tensors in this form. On a rank that `sends`, reading them checksums them."""
         weights = FORMS[form](self.model)
         self.checksummed = ChecksummedWeights(weights) if sends else None
         return self.checksummed or weights
 
     def send_weights(self) -> dict[str, int | None]:
-        """A rank that sends returns the checksums of what it sent."""
+        """Takes part in one sync. Returns the checksums of the tensors that this rank has sent, if any."""
         self.sender()
         self.release()
         return self.checksummed.sent() if self.checksummed else {}
 
     def patch_metrics(self) -> Metrics:
+        """Returns the metrics of the last sync, if this rank sends patches."""
         return self.sender.metrics() if isinstance(self.sender, PatchSender) else {}
