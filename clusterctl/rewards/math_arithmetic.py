@@ -5,6 +5,7 @@ import re
 from clusterctl.rewards import math_number
 from clusterctl.rewards.math_notation import CURRENCY, OPERATOR_WORDS
 
+# Looks ahead for the start of a number.
 _OPERAND = rf"(?=[-(]*(?:{CURRENCY})?\.?\d)"
 _SIGN = r"[+*]|\\(?:times|cdot|div)"
 
@@ -23,6 +24,7 @@ CALL = (
     r" (?:of|between) (?:-?[\d.]+,? ){1,20}and )"
 )
 
+# Any sign that two numbers are joined by an operation.
 _CALCULATION = re.compile(
     rf"{LINK}|{CALL}"
     rf"|(?:[\d%)]|\b[b-z]\b) ?(?:{_SIGN}|x| /|/ |/(?=[$(\\])| -|- ) *{_OPERAND}"
@@ -30,30 +32,34 @@ _CALCULATION = re.compile(
     r"|\d/\d+[./]\d|\.\d+/\d"  # a division that is no fraction
     r"|\|-?[\d.]+\||[\u2308\u230a]"  # an absolute value, a ceiling or a floor
 )
+# A factorial, a power or a named function.
 _FUNCTION = re.compile(
     r"\d(?:!|\^(?!\{?\\circ))|sqrt|\\(?:[dt]?binom|log|ln|sin|cos|tan|gcd|sum|prod|int|lim)"
 )
+# Two numbers with only a dash between them.
 _DASHED = re.compile(r"(?<![\d.])(\d+(?:\.\d+)?)-(?=(\d+(?:\.\d+)?))")
+# The words between a calculation and its result.
 _WHICH_IS = re.compile(
     r",? (?:(?:which|that) )?(?:is equal to|is|equals|gives|makes|comes to|simplifies to|or) (?=[-\d$\\])"
 )
 
 
 def is_calculation(text: str) -> bool:
-    """Whether a text joins numbers by arithmetic. "3/4" is a number, and "3-5" a range."""
+    """Returns whether a text joins numbers by arithmetic. "3/4" is a number, and "3-5" is a range."""
     subtracts = any(float(first) >= float(second) for first, second in _DASHED.findall(text))
     return subtracts or bool(_CALCULATION.search(text))
 
 
 def with_result(line: str) -> str:
-    """Return the 12 of "3 * 4, which is 12". Any other line is returned as it is."""
+    """Returns the result that follows a calculation, as the 12 of "3 * 4, which is 12", or else the line."""
     found = _WHICH_IS.search(line)
     if not found or "=" in line:
         return line
-    first = re.sub(r"\$|\\[()]", "", line[: found.start()]).strip()
-    number = math_number.read(first)
+
+    before = re.sub(r"\$|\\[()]", "", line[: found.start()]).strip()
+    number = math_number.read(before)
     if number:
-        is_pending = bool(number.unreduced or number.is_product)
+        needs_working_out = bool(number.unreduced or number.is_product)
     else:
-        is_pending = is_calculation(first) or bool(_FUNCTION.search(first))
-    return line[found.end() :] if is_pending else line
+        needs_working_out = is_calculation(before) or bool(_FUNCTION.search(before))
+    return line[found.end() :] if needs_working_out else line

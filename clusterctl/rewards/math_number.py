@@ -28,29 +28,33 @@ _SIGNED = re.compile(rf"(?P<sign>[-+]?) ?(?P<size>.+?) ?(?:(?P<percent>\\?%)|{DE
 
 @dataclass(frozen=True)
 class Number:
+    """A plain number's value, and the facts about its notation that show whether it is worked out."""
+
     value: Fraction
     has_exponent: bool = False
     is_product: bool = False  # `847 \times 10^2` or `10^3`, which are not scientific notation
-    unreduced: tuple[int, int] | None = None  # the terms of a fraction that are not its lowest
+    unreduced: tuple[int, int] | None = None  # the top and bottom of a fraction that is not in lowest terms
 
 
 def decimal(text: str) -> Decimal | None:
-    """Return the value of "1,200.50" or "3e-7", or None for anything else."""
+    """Returns the value of "1,200.50" or "3e-7", or None for anything else."""
     found = _DECIMAL.fullmatch(text)
     if not found:
         return None
     power = (found["e"] or found["power"] or "0").strip("{}() ")
-    return Decimal(f"{found['sign']}{re.sub(SEPARATOR, '', found['digits'])}e{power}")
+    digits = re.sub(SEPARATOR, "", found["digits"])
+    return Decimal(f"{found['sign']}{digits}e{power}")
 
 
 def read(text: str) -> Number | None:
-    """Return the number that a text spells, or None if it is a calculation or a formula."""
+    """Returns the number that a text spells, or None if it is a calculation or a formula."""
     found = _SIGNED.fullmatch(text)
     if not found:
         return None
     size = _unsigned_decimal(found["size"]) or _fraction(found["size"])
     if size is None:
         return None
+
     value = -size.value if found["sign"] == "-" else size.value
     if found["percent"]:
         value /= 100
@@ -58,28 +62,40 @@ def read(text: str) -> Number | None:
 
 
 def _unsigned_decimal(text: str) -> Number | None:
-    bare = re.fullmatch(_POWER, text)
-    if bare:
-        return Number(Fraction(10) ** int(bare["power"].strip("{}() ")), has_exponent=True, is_product=True)
+    """Reads a decimal, a number in scientific notation, or a bare power of ten."""
+    bare_power = re.fullmatch(_POWER, text)
+    if bare_power:
+        exponent = int(bare_power["power"].strip("{}() "))
+        return Number(Fraction(10) ** exponent, has_exponent=True, is_product=True)
+
     found = _DECIMAL.fullmatch(text)
     value = decimal(text)
     if not found or value is None or found["sign"]:
         return None
-    is_product = bool(found["power"]) and not re.fullmatch(r"[1-9](?:\.\d+)?", found["digits"])
-    return Number(Fraction(value), has_exponent=bool(found["e"] or found["power"]), is_product=is_product)
+    has_exponent = bool(found["e"] or found["power"])
+    has_one_leading_digit = re.fullmatch(r"[1-9](?:\.\d+)?", found["digits"])
+    is_product = bool(found["power"]) and not has_one_leading_digit
+    return Number(Fraction(value), has_exponent, is_product)
 
 
 def _fraction(text: str) -> Number | None:
+    """Reads a fraction of two integers, or a mixed number such as `1 1/2`."""
     text = re.sub(r"^\(([^()]*)\)$", r"\1", text)  # as in -(3/4)
-    found = next(filter(None, (pattern.fullmatch(text) for pattern in _FRACTIONS)), None)
-    if not found:
+    for pattern in _FRACTIONS:
+        found = pattern.fullmatch(text)
+        if found:
+            break
+    else:
         return None
+
     top = _integer(found["top"])
     bottom = _integer(found["bottom"])
     if bottom == 0 or (found["whole"] and not 0 < top < bottom):
         return None
     value = _integer(found["whole"] or "0") + Fraction(top, bottom)
-    return Number(value, unreduced=None if math.gcd(top, bottom) == 1 else (abs(top), abs(bottom)))
+    if math.gcd(top, bottom) == 1:
+        return Number(value)
+    return Number(value, unreduced=(abs(top), abs(bottom)))
 
 
 def _integer(text: str) -> int:

@@ -10,12 +10,12 @@ _MARK = re.compile("|".join(map(re.escape, [*MARKS, *MARKS.values()])), re.IGNOR
 
 
 def after_thinking(text: str) -> str:
-    """Return what follows the last block of thinking, which is nothing if a block never ends.
+    """Returns what follows the last block of thinking, or an empty text if a block never ends.
 
     A closing mark needs no opening one, since a chat template may have written that.
     """
     start = 0
-    awaited = None
+    awaited = None  # the closing mark of the block that is open
     for found in _MARK.finditer(text):
         mark = found[0].lower()
         if awaited is None and mark in MARKS:

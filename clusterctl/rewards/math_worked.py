@@ -1,6 +1,6 @@
-"""Says whether an answer has worked out the plain numbers that are expected of it.
+"""Checks that an answer has worked out the plain numbers that are expected of it.
 
-math-verify evaluates what it compares, so by itself it would pay for `847*175`, copied from the question.
+math-verify evaluates what it compares, so by itself it would accept `847*175`, copied from the question.
 """
 
 import re
@@ -27,30 +27,37 @@ _INFINITY = re.compile(r"[-+]? ?\\infty")
 
 
 def is_worked_out(expected: str, given: str) -> bool:
-    """Whether each plain number of the expected answer stands in the given one as a plain number too."""
+    """Returns whether each plain number of the expected answer is a plain number in the given one."""
     wanted = [math_number.read(item) for item in _items(expected)]
     if not any(wanted):
         return True
+    wanted_numbers = [number for number in wanted if number]
     written = [math_number.read(item) for item in _items(given)]
-    if not all(wanted):  # as in (3, \pi/2)
-        return all(any(_spells(one, number) for one in written) for number in wanted if number)
-    pairs = [(one, number) for one in written for number in wanted if number and _spells(one, number)]
-    return {one for one, _ in pairs} == {*written} and {number for _, number in pairs} == {*wanted}
+
+    for number in wanted_numbers:
+        if not any(_spells(item, number) for item in written):
+            return False
+    if not all(wanted):  # as in (3, \pi/2), so the given answer may have items that are no plain numbers
+        return True
+
+    unwanted = [item for item in written if not any(_spells(item, number) for number in wanted_numbers)]
+    return not unwanted
 
 
 def _spells(written: Number | None, wanted: Number) -> bool:
-    """Whether a number is the wanted one, with no step left that the expected answer has taken."""
+    """Returns whether a number is the wanted one, and is simplified at least as far."""
     if written is None:
         return False
     if written.unreduced not in (None, wanted.unreduced):
         return False
     if written.is_product and not wanted.has_exponent:
         return False
-    return abs(written.value - wanted.value) <= max(ABSOLUTE_GAP, RELATIVE_GAP * abs(wanted.value))
+    allowed_gap = max(ABSOLUTE_GAP, RELATIVE_GAP * abs(wanted.value))
+    return abs(written.value - wanted.value) <= allowed_gap
 
 
 def _items(text: str) -> Iterator[str]:
-    """Yield the values in a list, a tuple, a set, an interval or a matrix, without their names."""
+    """Yields the values in a list, a tuple, a set, an interval or a matrix, without their names."""
     pending = [text]
     while pending:
         item = pending.pop().strip()
@@ -62,25 +69,34 @@ def _items(text: str) -> Iterator[str]:
 
 
 def _parts(text: str) -> list[str] | None:
-    """Take one level of an answer apart, or return None for a single value."""
-    if len(listed := _split(text, _BETWEEN_ITEMS)) > 1:
+    """Returns the parts of an answer's outermost level, or None if it is a single value."""
+    listed = _split(text, _BETWEEN_ITEMS)
+    if len(listed) > 1:
         return listed
-    if len(sides := _split(text, _EQUALS)) > 1:
+
+    sides = _split(text, _EQUALS)
+    if len(sides) > 1:
         return _value_of(sides)
-    if len(sides := _split(text, _INEQUALITY)) > 1:
+
+    sides = _split(text, _INEQUALITY)
+    if len(sides) > 1:
         bounds = [side for side in sides if not _NAME.fullmatch(side)]
         return bounds if len(bounds) < len(sides) else None
+
     if text.startswith(r"\pm"):
         size = text.removeprefix(r"\pm").strip()
         return [size, f"-{size}"] if math_number.read(size) else None
+
     inside = _inside(text)
-    if inside is not None:
-        return [inside if ", " in inside else re.sub(r"(?<![\\{]),", ", ", inside)]  # (1,200) is a pair
-    return None
+    if inside is None:
+        return None
+    if ", " not in inside:
+        inside = re.sub(r"(?<![\\{]),", ", ", inside)  # (1,200) is a pair
+    return [inside]
 
 
 def _value_of(sides: list[str]) -> list[str] | None:
-    """Return the 5 of `x = 5`, `5 = x` or `2 + 3 = 5`. `2x = 10` is yet to be solved, and gives None."""
+    """Returns the 5 of `x = 5`, `5 = x` or `2 + 3 = 5`, and None for an unsolved `2x = 10`."""
     if len(sides) > 2 or _NAME.fullmatch(sides[0]):
         return sides[-1:]
     if _VARIABLE.search(sides[0]):
@@ -89,7 +105,7 @@ def _value_of(sides: list[str]) -> list[str] | None:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """Split at each separator that is outside of all brackets and numbers."""
+    """Splits a text at each separator that is outside of all brackets and numbers."""
     parts = []
     start = 0
     depth = 0
@@ -105,7 +121,7 @@ def _split(text: str, separator: str) -> list[str]:
 
 
 def _inside(text: str) -> str | None:
-    """Return what is in the brackets, if one pair holds the whole text. `(2)(3)` has two pairs."""
+    """Returns what is in the brackets, if one pair holds the whole text. `(2)(3)` has two pairs."""
     first = re.match(_OPENING, text)
     if not first:
         return None

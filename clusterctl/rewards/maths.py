@@ -14,12 +14,13 @@ from clusterctl.rewards import math_compare, math_extract
 
 SECONDS = 5  # for math-verify to read or compare one formula; after that, the answer is wrong
 
+# One item of a list that is written as text: a string in either kind of quotes, or a number.
 _ITEM = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|-?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)"""
 _LIST = re.compile(rf"\[\s*{_ITEM}(?:(?:\s*,\s*|\s+){_ITEM})*\s*\]")  # NumPy writes no commas
 
 
 def math_reward(prompt: str, response: str, answer: str | None, finished: bool = True) -> float:
-    """1.0 if the response's final answer equals `answer`, or one of a list of answers; else 0.0.
+    """Returns 1.0 if the response's final answer equals `answer`, or one of a list of answers; else 0.0.
 
     `finished` is False for a response that was cut off at the limit of tokens.
     """
@@ -27,7 +28,7 @@ def math_reward(prompt: str, response: str, answer: str | None, finished: bool =
 
 
 def rule(response: str, answer_cell: Any, finished: bool = True) -> float:
-    """As `math_reward`, but a list of answers arrives as a list."""
+    """Scores as `math_reward` does, but takes the answer as the data has it, which may be a list."""
     for answer in _accepted(answer_cell):
         expected = math_extract.expected_answer(answer)
         given = math_extract.final_answer(response, expected, finished)
@@ -37,25 +38,42 @@ def rule(response: str, answer_cell: Any, finished: bool = True) -> float:
 
 
 def _accepted(cell: Any) -> list[str]:
-    """Return the answers in a cell: of a list, each item and all of them together."""
+    """Returns the answers that a cell accepts. For a list, those are each item and all items together."""
+    if cell is None or cell == []:
+        return []
     items = cell if isinstance(cell, list) else _items(str(cell))
     if not items:
-        return [] if cell is None or cell == [] else [str(cell)]
-    texts = [text for item in items if item is not None and (text := str(item).strip())]
+        return [str(cell)]
+
+    stripped = [str(item).strip() for item in items if item is not None]
+    texts = [text for text in stripped if text]
+    if not texts:
+        return []
     together = ", ".join(texts)
-    return [*dict.fromkeys([*texts, together, f"[{together}]"])] if texts else []
+    return list(dict.fromkeys([*texts, together, f"[{together}]"]))
 
 
 def _items(text: str) -> list[str]:
-    """Read a list as JSON or pandas writes it. Several bare numbers are an interval or a vector instead."""
-    items = re.findall(_ITEM, text) if _LIST.fullmatch(text.strip()) else []
-    if len(items) > 1 and not any(item[0] in "'\"" for item in items):
+    """Returns the items of a list that JSON or pandas has written as text, or none for any other text.
+
+    Several bare numbers are no list of answers, but an interval or a vector.
+    """
+    if not _LIST.fullmatch(text.strip()):
         return []
-    return [_unquoted(item) if item[0] in "'\"" else item for item in items]
+    items = re.findall(_ITEM, text)
+    if len(items) > 1 and not any(map(_is_quoted, items)):
+        return []
+    return [_unquoted(item) if _is_quoted(item) else item for item in items]
+
+
+def _is_quoted(item: str) -> bool:
+    return item[0] in "'\""
 
 
 def _unquoted(item: str) -> str:
-    if not re.search(r"(?<!\\)\\(?:[bft][a-z]{2}|[^\\nrtux'\"/])", item):  # else it is LaTeX, not escaped
+    """Returns the text in a quoted item. Its backslashes are escapes, unless they look like LaTeX's."""
+    has_latex = re.search(r"(?<!\\)\\(?:[bft][a-z]{2}|[^\\nrtux'\"/])", item)
+    if not has_latex:
         with contextlib.suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
             return json.loads(item) if item[0] == '"' else ast.literal_eval(item)
     return item[1:-1]

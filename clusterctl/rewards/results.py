@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from clusterctl.common.runfolder.redact import blank
-from clusterctl.rewards.arguments import OPENRLHF, OURS, Convention, InvalidFunction
+from clusterctl.common.user_code import InvalidFunction
 from clusterctl.rewards.base import Grade, as_reward, brief
+from clusterctl.rewards.conventions import OPENRLHF, OURS, Convention
 
 TOTALS = ("score", "reward", "rewards")  # the first of these in a dict is the reward
 

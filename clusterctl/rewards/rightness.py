@@ -1,4 +1,7 @@
-"""Tells which responses are right. A shaped reward may reach 1 for a wrong one, so its total does not say."""
+"""Decides which responses are correct, for pass@k and accuracy.
+
+The total reward alone does not show that, since a shaped reward may reach 1 for a wrong response.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,47 +13,63 @@ RIGHT_PARTS = ("acc", "accuracy", "correct", "correctness", "right", "pass", "pa
 
 
 def with_verdicts(grades: Sequence[Grade]) -> list[Grade]:
-    """Give the part that says what is right, as 0, to each response that lacks it and is surely not right.
+    """Returns the grades, with a correctness part of 0 added to each that lacks one and is surely wrong.
 
-    Such a response has failed, or earns less than every right one, as after an early `return 0`.
+    Such a response has failed, or earns less than every correct one, as after an early `return 0`.
     """
     part = _right_part(grades)
     if part is None:
         return list(grades)
-    right = [one for one in grades if one.parts.get(part, 0) >= 1]
-    least = min((one.total for one in right if one.total is not None), default=1)
 
-    def is_wrong(grade: Grade) -> bool:
-        return bool(grade.error) or (grade.total is not None and grade.total < least)
+    correct = [grade for grade in grades if grade.parts.get(part, 0) >= 1]
+    lowest_correct = min((grade.total for grade in correct if grade.total is not None), default=1)
 
-    return [replace(one, parts={part: 0.0} | one.parts) if is_wrong(one) else one for one in grades]
+    completed = []
+    for grade in grades:
+        earns_less = grade.total is not None and grade.total < lowest_correct
+        if grade.error or earns_less:
+            completed.append(replace(grade, parts={part: 0.0} | grade.parts))
+        else:
+            completed.append(grade)
+    return completed
 
 
 def rightness(grades: Sequence[Grade]) -> list[float | None] | None:
-    """Return 1 for each right response, 0 for a wrong one and None for one with no score.
+    """Returns 1 for each correct response, 0 for a wrong one, and None for one with no score.
 
-    That takes a part that is named for it, or else a reward that has no parts and is either 1 or one of
-    0 and -1. Return None if the reward does not tell for every response.
+    That needs a part with one of the names in RIGHT_PARTS, or else a binary reward. Returns None if the
+    reward does not show for every response whether it is correct.
     """
-    scored = [one for one in with_verdicts(grades) if one.total is not None and not one.error]
+    scored = [grade for grade in with_verdicts(grades) if grade.total is not None and not grade.error]
     part = _right_part(grades)
-    if part is None:
-        totals = {one.total for one in scored}
-        if any(one.parts for one in scored) or not (totals <= {0, 1} or totals <= {-1, 1}):
-            return None
-    elif any(part not in one.parts for one in scored):
+    if part is None and not _is_binary(scored):
         return None
+    if part is not None and any(part not in grade.parts for grade in scored):
+        return None
+    return [_verdict(grade, part) for grade in grades]
 
-    def is_right(grade: Grade) -> float | None:
-        if grade.error:  # whatever `reward.on_error` pays
-            return 0.0
-        if grade.total is None:
-            return None
-        return float((grade.total if part is None else grade.parts.get(part, 0)) >= 1)
 
-    return [*map(is_right, grades)]
+def _is_binary(grades: Sequence[Grade]) -> bool:
+    """Returns whether the reward has no parts, and is always 0 or 1, or always -1 or 1."""
+    if any(grade.parts for grade in grades):
+        return False
+    totals = {grade.total for grade in grades}
+    return totals <= {0, 1} or totals <= {-1, 1}
+
+
+def _verdict(grade: Grade, part: str | None) -> float | None:
+    if grade.error:  # wrong, whatever reward `reward.on_error` gives it
+        return 0.0
+    if grade.total is None:
+        return None
+    value = grade.total if part is None else grade.parts.get(part, 0)
+    return 1.0 if value >= 1 else 0.0
 
 
 def _right_part(grades: Sequence[Grade]) -> str | None:
-    names = {name.casefold(): name for grade in grades for name in grade.parts}
-    return next((names[name] for name in RIGHT_PARTS if name in names), None)
+    """Returns the name of the part that says whether a response is correct, as the reward spells it."""
+    spellings = {name.casefold(): name for grade in grades for name in grade.parts}
+    for name in RIGHT_PARTS:
+        if name in spellings:
+            return spellings[name]
+    return None

@@ -13,13 +13,15 @@ from clusterctl.rewards.base import Completion, Grade, Sample, as_reward
 from clusterctl.rewards.service_client import Failure, Miscounted, Service
 
 BATCH = 32  # samples in one request
-FIRST_PAUSE = 1.0  # seconds before a retry; they double
+FIRST_PAUSE = 1.0  # seconds before the first retry; each later pause is twice as long
 LONGEST_PAUSE = 60.0
-LONGEST_WAIT = 600.0  # seconds for which Retry-After may put us off, with no reward in between
-TICK = 1.0  # seconds between signs of life during a wait
+LONGEST_WAIT = 600.0  # seconds for which Retry-After may delay requests, with no reward in between
+TICK = 1.0  # seconds between reports of progress during a wait
 
 
 class ServiceScorer:
+    """Scores with the service at `reward.url`, in batches, with up to `workers` requests at once."""
+
     def __init__(
         self, url: str, timeout: float, retries: int, workers: int, on_error: float | None = None
     ) -> None:
@@ -29,16 +31,17 @@ class ServiceScorer:
         self.on_error = on_error
 
     def grade(self, completions: Sequence[Completion]) -> list[Grade]:
+        samples = [completion.sample for completion in completions]
         try:
-            return asyncio.run(self._grade([one.sample for one in completions]))
+            return asyncio.run(self._grade(samples))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
     def close(self) -> None:
         """Does nothing, since connections last for only one call of `grade`."""
 
-    async def _grade(self, todo: list[Sample]) -> list[Grade]:
-        batches = [todo[start : start + BATCH] for start in range(0, len(todo), BATCH)]
+    async def _grade(self, samples: list[Sample]) -> list[Grade]:
+        batches = [samples[start : start + BATCH] for start in range(0, len(samples), BATCH)]
         async with self.service.connect() as session, asyncio.TaskGroup() as group:
             grading = Grading(self, session)
             tasks = [group.create_task(grading.grade(batch)) for batch in batches]
@@ -46,57 +49,64 @@ class ServiceScorer:
 
 
 class Grading:
-    """One call of `grade`. It waits, tries again, and splits a failed batch to find the sample at fault."""
+    """The state of one call of `grade`. It retries, and splits a failed batch to find the sample at fault."""
 
     def __init__(self, scorer: ServiceScorer, session: aiohttp.ClientSession) -> None:
         self.service = scorer.service
         self.retries = scorer.retries
         self.on_error = scorer.on_error
         self.session = session
-        self.slots = asyncio.Semaphore(scorer.workers)
-        self.not_before = 0.0  # Retry-After holds for all workers
-        self.put_off_since: float | None = None  # the first Retry-After since the last reward
-        self.is_down = False  # it failed a check, and has given no reward since
+        self.request_limit = asyncio.Semaphore(scorer.workers)
+        self.not_before = 0.0  # no request is sent before this time; Retry-After holds for all of them
+        self.delayed_since: float | None = None  # when the first Retry-After since the last reward came
+        self.is_down = False  # the service has failed a check, and has given no reward since
 
     async def grade(self, batch: list[Sample]) -> list[Grade]:
-        async with self.slots:
+        async with self.request_limit:
             return await self._grade(batch, is_part=False)
 
     async def _grade(self, batch: list[Sample], is_part: bool) -> list[Grade]:
+        """Grades a batch, or with `is_part` a part of a batch that has failed."""
         try:
             values = await self._post_with_retries(batch, is_part)
         except Failure as failure:
             if not failure.by_sample or not await self._service_works(batch):
                 return self._all_failed(failure, batch)
             if len(batch) == 1:
-                return await self._last_try(batch)
+                return await self._retry_alone(batch)
             if not is_part:
                 warn(f"{self.service.subject} {failure}; sending the {len(batch)} samples in parts")
             return await self._grade_halves(batch, failure)
-        return [*map(self._reward, values, batch)]
+        return list(map(self._reward, values, batch))
 
     async def _grade_halves(self, batch: list[Sample], failure: Failure) -> list[Grade]:
+        """Grades each half of a failed batch by itself."""
         middle = len(batch) // 2
         grades = await self._grade(batch[:middle], is_part=True)
         grades += await self._grade(batch[middle:], is_part=True)
-        if isinstance(failure, Miscounted) and not any(one.error for one in grades):
+        if isinstance(failure, Miscounted) and not any(grade.error for grade in grades):
             return self._all_failed(failure, batch)  # no sample explains it, so the service cannot be trusted
         return grades
 
-    async def _last_try(self, batch: list[Sample]) -> list[Grade]:
-        """Sends a lone sample once more, so that a passing fault of the service is not blamed on it."""
+    async def _retry_alone(self, batch: list[Sample]) -> list[Grade]:
+        """Sends a single sample once more, so that a brief fault of the service is not blamed on it."""
         try:
             values = await self._post_with_retries(batch, is_part=True)
         except Failure as failure:
             return self._all_failed(failure, batch)
-        return [*map(self._reward, values, batch)]
+        return list(map(self._reward, values, batch))
 
     async def _service_works(self, batch: list[Sample]) -> bool:
-        """Checks whether the service scores anything: a sample that it has scored, or else a few of these."""
+        """Returns whether the service still scores a sample that it scored before, or else any of a few."""
         if self.is_down:
             return False
-        spread = dict.fromkeys([batch[0], batch[-1], batch[len(batch) // 2]])
-        for sample in [self.service.scored] if self.service.scored else spread:
+
+        if self.service.scored:
+            probes = [self.service.scored]
+        else:
+            first_last_and_middle = [batch[0], batch[-1], batch[len(batch) // 2]]
+            probes = list(dict.fromkeys(first_last_and_middle))
+        for sample in probes:
             try:
                 await self._post_with_retries([sample], is_part=True)
             except Failure as failure:
@@ -108,42 +118,48 @@ class Grading:
         return False
 
     async def _post_with_retries(self, batch: list[Sample], is_part: bool) -> list[object]:
-        """Posts until the retries are spent. A part of a failed batch is not retried for its own faults."""
-        tries = 0
+        """Posts a batch, and retries after a transient failure.
+
+        A part of a failed batch is not retried after a failure that one of its samples may have caused.
+        """
+        attempts = 0
         pause = FIRST_PAUSE
         while True:
-            tries += 1
+            attempts += 1
             try:
                 return await self._post(batch)
             except Failure as failure:
                 if not failure.transient or (is_part and failure.by_sample):
                     raise
-                if tries > self.retries:
-                    raise type(failure)(f"{failure}, on try {tries} of {tries}", failure.fix) from None
+                if attempts > self.retries:
+                    problem = f"{failure}, on try {attempts} of {attempts}"
+                    raise type(failure)(problem, failure.fix) from None
                 seconds = max(pause, failure.retry_after)
                 warn(f"{self.service.subject} {failure}; trying again in {seconds:.3g} s")
             await _wait_until(time.monotonic() + seconds)
             pause = min(2 * pause, LONGEST_PAUSE)
 
     async def _post(self, batch: list[Sample]) -> list[object]:
-        while time.monotonic() < self.not_before:  # another worker may move it meanwhile
+        """Posts a batch once, as soon as any Retry-After allows it."""
+        while time.monotonic() < self.not_before:  # another request may move it meanwhile
             await _wait_until(self.not_before)
-        progress()  # each try has a deadline of its own
+        progress()  # each attempt has a deadline of its own
         try:
             values = await self.service.post(self.session, batch)
         except Failure as failure:
             if failure.retry_after:
-                self._put_off(failure)
+                self._obey_retry_after(failure)
             raise
-        self.put_off_since = None
+        self.delayed_since = None
         self.is_down = False
         return values
 
-    def _put_off(self, failure: Failure) -> None:
+    def _obey_retry_after(self, failure: Failure) -> None:
         """Holds back all requests for as long as the service asks, or gives up if that is too long."""
         now = time.monotonic()
-        self.put_off_since = self.put_off_since or now
-        total = now - self.put_off_since + failure.retry_after
+        if self.delayed_since is None:
+            self.delayed_since = now
+        total = now - self.delayed_since + failure.retry_after
         if total > LONGEST_WAIT:
             raise Failure(
                 f"{failure}, and its Retry-After asks for a wait of {total:.0f} s in all",
@@ -152,6 +168,7 @@ class Grading:
         self.not_before = max(self.not_before, now + failure.retry_after)
 
     def _reward(self, value: object, sample: Sample) -> Grade:
+        """Returns the grade for one of the values that the service returned."""
         reward = as_reward(value)
         if reward is not None or value is None:  # null is no verdict
             return Grade(reward)
@@ -163,6 +180,7 @@ class Grading:
         return [self._failed(f"{failure}; {failure.fix}. {which}:\n{batch[0]}")] * len(batch)
 
     def _failed(self, problem: str) -> Grade:
+        """Returns the grade of a failure, or raises Error if the job has no `reward.on_error`."""
         message = f"{self.service.subject} {problem}"
         if self.on_error is None:
             raise Error(message) from None
@@ -170,7 +188,10 @@ class Grading:
 
 
 async def _wait_until(moment: float) -> None:
-    """Sleeps, and keeps telling the runner that the run is not stuck."""
-    while (left := moment - time.monotonic()) > 0:
+    """Sleeps until a moment of the monotonic clock, and keeps telling the runner that the run is alive."""
+    while True:
+        left = moment - time.monotonic()
+        if left <= 0:
+            return
         progress()
         await asyncio.sleep(min(left, TICK))

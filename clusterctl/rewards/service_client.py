@@ -1,4 +1,4 @@
-"""One request to a reward service, and the ways in which it fails."""
+"""Sends one request to a reward service, and classifies the ways in which that can fail."""
 
 import contextlib
 import json
@@ -18,15 +18,15 @@ TOKEN = "CLUSTERCTL_REWARD_TOKEN"  # if set, it is sent as a bearer token
 
 
 class Failure(Exception):
-    """A request gave no rewards. This kind is final, and no sample is to blame."""
+    """A request gave no rewards. In this base class, no retry helps and no sample is at fault."""
 
-    transient = False  # a retry may mend it
+    transient = False  # a retry may succeed
     by_sample = False  # one sample may be the cause
 
     def __init__(self, problem: str, fix: str = "", retry_after: float = 0.0) -> None:
         super().__init__(problem)
         self.fix = fix or "check the service, or raise reward.timeout or reward.retries"
-        self.retry_after = retry_after  # seconds for which the service asked to be left alone
+        self.retry_after = retry_after  # the seconds that the service's Retry-After asks us to wait
 
 
 class Unavailable(Failure):
@@ -53,7 +53,7 @@ class Miscounted(Rejected):
 
 
 class Service:
-    """Sends one request, and says what went wrong with it in words that hold no secret."""
+    """The client of a reward service. Its error messages hold none of the service's secrets."""
 
     def __init__(self, url: str, timeout: float) -> None:
         parts = parts_of(url)
@@ -61,16 +61,19 @@ class Service:
             raise BadInput('reward.url has no valid host and port; write it like "http://scorer:5000/score"')
         self.url = url
         self.timeout = timeout
-        self.scored: Sample | None = None  # the latest for which it answered
-        self.subject = f"the reward service at {host_of(parts)}"  # the rest may hold a credential
-        token = "" if parts.username else os.environ.get(TOKEN, "").strip()
+        self.scored: Sample | None = None  # the latest sample that the service has scored
+        # Messages name only the host, since the rest of the URL may hold a credential.
+        self.subject = f"the reward service at {host_of(parts)}"
+
+        token = "" if parts.username else os.environ.get(TOKEN, "").strip()  # a login in the URL wins
         self.headers = {"Authorization": f"Bearer {token}"} if token else {}
+
         secrets = {token, *secrets_of(parts)}
         self.proxy = proxy_for(parts)
         if self.proxy:
             self.subject += f" (through the proxy {host_of(self.proxy)})"
             secrets |= secrets_of(self.proxy)
-        self.secrets = sorted(filter(None, secrets), key=len, reverse=True)
+        self.secrets = sorted(filter(None, secrets), key=len, reverse=True)  # one may contain another
 
     def connect(self) -> aiohttp.ClientSession:
         """Opens a session without `trust_env`, which would also send the logins of ~/.netrc."""
@@ -78,7 +81,11 @@ class Service:
 
     async def post(self, session: aiohttp.ClientSession, batch: list[Sample]) -> list[object]:
         """Returns the service's value for each sample, or raises a `Failure`."""
-        body = dict(zip(("prompts", "responses", "answers"), zip(*batch, strict=True), strict=True))
+        body = {
+            "prompts": [sample.prompt for sample in batch],
+            "responses": [sample.response for sample in batch],
+            "answers": [sample.answer for sample in batch],
+        }
         proxy = self.proxy.geturl() if self.proxy else None
         try:
             async with session.post(self.url, json=body, allow_redirects=False, proxy=proxy) as reply:
@@ -93,6 +100,7 @@ class Service:
             raise Unavailable(f"cannot be reached ({error.os_error.strerror})", self._route_fix()) from None
         except aiohttp.ClientError as error:  # its text may quote the URL
             raise Crashed(f"gave no whole reply ({type(error).__name__})") from None
+
         if reply.status >= 300:
             raise self._failure(reply.status, reply.headers, text)
         values = self._values(text, len(batch))
@@ -100,11 +108,13 @@ class Service:
         return values
 
     def shown(self, text: str) -> str:
+        """Returns a text from the service for a message: shortened, and with the secrets hidden."""
         for secret in self.secrets:
             text = text.replace(secret, "***")
         return brief(text)
 
     def _values(self, text: str, count: int) -> list[object]:
+        """Returns the `count` values in the body of a reply, or raises a `Failure`."""
         try:
             values = json.loads(text)["rewards"]
         except (ValueError, LookupError, TypeError, RecursionError):
@@ -118,6 +128,7 @@ class Service:
         )
 
     def _failure(self, status: int, headers: Mapping[str, str], text: str) -> Failure:
+        """Returns the failure for an HTTP status of 300 or more."""
         if status < 400:  # its text may quote the new address whole
             return Failure(
                 f"answered with status {status}, a redirect to {self._target(headers.get('Location', ''))}",
@@ -156,6 +167,7 @@ class Service:
         return f"{target.scheme}://{host_of(target)}, with {path}"
 
     def _route_fix(self) -> str:
+        """Returns the advice for a service that cannot be reached."""
         if self.proxy:
             return "check the proxy and its login, or add the service's host to no_proxy"
         return "check reward.url and the service, or raise reward.retries"
@@ -172,6 +184,7 @@ def _retry_after(headers: Mapping[str, str]) -> float:
 
 
 def _timestamp(date: str) -> float | None:
+    """Returns an HTTP date in seconds since the epoch, or None if it is no date."""
     with contextlib.suppress(ValueError, OverflowError):
         fields = parsedate_tz(date)
         if fields:

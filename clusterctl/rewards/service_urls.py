@@ -15,9 +15,13 @@ def proxy_for(url: SplitResult) -> SplitResult | None:
     proxy = proxies.get(url.scheme)
     if not proxy or _is_direct(url, proxies.get("no", "")):
         return None
-    parts = parts_of(proxy if "://" in proxy else f"http://{proxy}")
+
+    if "://" not in proxy:
+        proxy = f"http://{proxy}"
+    parts = parts_of(proxy)
     if not parts or parts.scheme not in ("http", "https"):
-        raise BadInput(  # its value may hold a login
+        # The message leaves out the variable's value, which may hold a login.
+        raise BadInput(
             f'{url.scheme}_proxy is not the address of an HTTP proxy; write it like "http://proxy:3128", '
             f"or add {url.hostname} to no_proxy"
         )
@@ -25,7 +29,7 @@ def proxy_for(url: SplitResult) -> SplitResult | None:
 
 
 def _is_direct(url: SplitResult, no_proxy: str) -> bool:
-    """Whether the host is this machine, or is in `no_proxy` by its name, its address or its network."""
+    """Returns whether the host is this machine, or is in `no_proxy` by name, address or network."""
     if url.hostname == "localhost" or urllib.request.proxy_bypass(host_of(url)):
         return True
     try:
@@ -33,7 +37,7 @@ def _is_direct(url: SplitResult, no_proxy: str) -> bool:
     except ValueError:
         return False
     for entry in no_proxy.split(","):
-        with contextlib.suppress(ValueError):  # a name
+        with contextlib.suppress(ValueError):  # the entry is a name
             if address in ipaddress.ip_network(entry.strip(), strict=False):
                 return True
     return address.is_loopback or address.is_unspecified
@@ -59,5 +63,6 @@ def secrets_of(url: SplitResult) -> set[str]:
     found = {url.query, password, unquote(password)}
     found.update(value for _, value in parse_qsl(url.query))
     if url.username:
-        found.add(b64encode(unquote(f"{url.username}:{password}").encode()).decode())
+        login = unquote(f"{url.username}:{password}")
+        found.add(b64encode(login.encode()).decode())  # as the header of basic authentication has it
     return found
