@@ -162,7 +162,7 @@ def test_the_clock_changes_neither_the_metrics_nor_the_best_policies(settings, t
         return saved, (outcome(tmp_path / name), files(tmp_path / name))
 
     best = {"keep": 1, "score": "eval/reward", "order": "min"}
-    monkeypatch.setattr("clusterctl.common.config.ppo.USUAL_CHECKPOINT_STEPS", 2)
+    monkeypatch.setattr("clusterctl.common.config.checkpoint.USUAL_CHECKPOINT_STEPS", 2)
     rare, result = run("slow saves", BRIEF_SECONDS=0, MOST_HELD_SHARE=0)
     assert run("slow steps", MOST_UNSAVED_SECONDS=0) == ([*range(1, 8)], result)
     scores = {line["step"]: line["eval/reward"] for line in result[0] if "eval/reward" in line}

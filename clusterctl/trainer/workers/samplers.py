@@ -56,7 +56,9 @@ class Samplers:
 
         constructors = []
         for index in range(self.samplers):
-            spec = EngineSpec(self.job.sampling, index, dtype="auto", stop_tokens=self.stop_tokens, sleeps=False)
+            spec = EngineSpec(
+                self.job.sampling, index, dtype="auto", stop_tokens=self.stop_tokens, sleeps=False
+            )
             constructors.append(partial(self.backend.ENGINE, spec))
         wait = self.engines.construct(constructors)
         wait()
