@@ -149,7 +149,7 @@ def other_weights(model):
     [
         (lambda model: shutil.rmtree(model.with_name("adapter")), "without its adapter"),
         (lambda model: (model / run_models.NF4_BASE).write_bytes(b"cut"), "is damaged"),
-        (other_weights, "is not that of its NF4 base"),
+        (other_weights, "differs from the stored NF4 base"),
     ],
 )
 def test_a_model_that_is_no_longer_whole_is_refused(run, tmp_path, damage, message):

@@ -1,1 +1,1 @@
-"""A model in one process: loading, the forward pass, LoRA, ZeRO and the export of weights."""
+"""The language model in one process: loading it, its forward pass, LoRA, ZeRO, and exporting weights."""

@@ -1,7 +1,7 @@
-"""Expandable segments for a learner's GPU memory, which hand back every page that is free.
+"""Turns on expandable segments in a learner's CUDA allocator, which lets it release every free page.
 
-Without them, passes of changing size fragment the memory, and transformers loads a model into one segment, of
-which parking would free nothing while any small tensor lies in it.
+Without them, passes of changing size fragment the memory. Also, transformers loads a model into a single
+segment, so moving the weights to the host would free nothing while any small tensor lies in that segment.
 """
 
 import os
@@ -22,7 +22,10 @@ _is_on = False
 
 
 def use_expandable_segments(device: torch.device) -> None:
-    """Leaves it to the job, if its `env` names them."""
+    """Turns on the CUDA allocator's expandable segments, if they pass a short test on this GPU.
+
+    Does nothing on a CPU, or if the job's environment already sets `expandable_segments`.
+    """
     global _is_on
     if device.type != "cuda" or KEY in _users_settings():
         return
@@ -42,7 +45,10 @@ def use_expandable_segments(device: torch.device) -> None:
 
 @contextmanager
 def shareable() -> Iterator[None]:
-    """Takes new tensors from plain segments. CUDA IPC opens expandable ones slowly, if at all."""
+    """Allocates GPU tensors in ordinary segments inside the `with` block, so that CUDA IPC can share them.
+
+    CUDA IPC opens expandable segments slowly, if at all.
+    """
     if _is_on:
         _switch(False)
     try:
@@ -53,10 +59,22 @@ def shareable() -> Iterator[None]:
 
 
 def _users_settings() -> str:
-    return next(filter(None, map(os.environ.get, VARIABLES)), "")
+    """Returns the settings for torch's allocator that the user has put in the environment, or ""."""
+    for variable in VARIABLES:
+        settings = os.environ.get(variable)
+        if settings:
+            return settings
+    return ""
 
 
 def _switch(on: bool) -> None:
-    """torch resets each setting that the text leaves out."""
-    settings = ",".join(filter(None, [_users_settings(), f"{KEY}:{on}"]))
-    private.require("torch", "cuda.memory._set_allocator_settings")(settings)
+    """Turns the CUDA allocator's expandable segments on or off.
+
+    The user's other settings are passed again, since torch resets each setting that is left out.
+    """
+    settings = f"{KEY}:{on}"
+    users_settings = _users_settings()
+    if users_settings:
+        settings = f"{users_settings},{settings}"
+    set_allocator_settings = private.require("torch", "cuda.memory._set_allocator_settings")
+    set_allocator_settings(settings)

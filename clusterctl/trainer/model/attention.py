@@ -1,6 +1,7 @@
-"""Attention over sequences that lie end to end, plugged into any model of transformers.
+"""Attention over packed sequences (laid end to end, with no padding), for models of transformers.
 
-A model set to the implementation NAME takes an `attend=` argument, and calls it in every attention layer.
+A model whose attention implementation is set to `NAME` takes an `attend=` argument, and calls that function
+in every attention layer.
 """
 
 import functools
@@ -18,13 +19,17 @@ from clusterctl.trainer.model.packing import Layout
 NAME = "clusterctl_packed"
 FLASH_HEAD_SIZES = range(8, 257, 8)
 
-# It takes a layer; queries, keys and values as [tokens, heads, head size]; the scale; and the window, which
-# is how many tokens each token sees, itself included.
+# An attention function. It takes a layer; the queries, keys and values as [tokens, heads, head size]; the
+# scale; and the sliding window, which is how many tokens each token sees, itself included.
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
 
 
 class PackedAttention:
-    """Causal attention within each sequence, and from it to its prefix. `layout` must be on the device."""
+    """Computes causal attention for a pack of sequences that are laid end to end.
+
+    Each token attends within its own sequence, and to that sequence's shared prefix if it has one. `layout`
+    must be on the device. With `fused=False`, FlashAttention is not used.
+    """
 
     kernels: ClassVar[set[str]] = set()  # names, for the log, of those that this process has used
     may_use_flash: ClassVar[bool] = True  # until it fails its check in kernels/flash.py
@@ -37,23 +42,28 @@ class PackedAttention:
         self.layout = layout or Layout.of(lengths).to(device)
         self.bounds = self.layout.bounds
         self.longest = max(lengths)
-        self.most_keys = max(own + p.length for own, p in zip(lengths, self.layout.prefixes, strict=True))
+        prefixes = self.layout.prefixes
+        self.most_keys = max(own + prefix.length for own, prefix in zip(lengths, prefixes, strict=True))
         self.calls = 0
 
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
+        """Returns one layer's attention output. All tensors are [tokens, heads, head size]."""
         self.calls += 1
-        if self.fused and self.may_use_flash and _suits_flash(q, v) and (kernel := _flash_kernel()):
-            self.kernels.add("FlashAttention")
-            return self._flash(kernel, q, k, v, scale, window)
+        if self.fused and self.may_use_flash and _suits_flash(q, v):
+            kernel = _flash_kernel()
+            if kernel:
+                self.kernels.add("FlashAttention")
+                return self._flash(kernel, q, k, v, scale, window)
+
         if self.fused:
             self.kernels.add("torch's attention on each sequence")
         sequences = zip(q.split(self.lengths), self._seen(k), self._seen(v), strict=True)
         return torch.cat([_causal(q, k, v, scale, window) for q, k, v in sequences if len(q)])
 
     def _seen(self, keys: Tensor) -> Iterator[Tensor]:
-        """Yields each sequence's keys or values, after those of its prefix."""
+        """Yields the keys (or values) that each packed sequence attends to: its prefix's, then its own."""
         parts = keys.split(self.lengths)
         for own, (source, shared) in zip(parts, self.layout.prefixes, strict=True):
             yield torch.cat([parts[source][:shared], own]) if shared else own
@@ -67,18 +77,31 @@ class PackedAttention:
         scale: float | None,
         window: int | None,
     ) -> Tensor:
-        """Where there are more keys than queries, the kernel aligns the last query with the last key."""
+        """Computes attention for the whole pack with one call of variable-length FlashAttention.
+
+        A sequence with a prefix has more keys than queries. The kernel then aligns its last query with its
+        last key.
+        """
         if self.layout.keys is not None:
             k = k[self.layout.keys]
             v = v[self.layout.keys]
-        options = {"enable_gqa": q.shape[1] != k.shape[1]}
-        if "enable_gqa" not in inspect.signature(kernel).parameters:  # torch 2.11 lacks it
-            share = q.shape[1] // k.shape[1]
+
+        if "enable_gqa" in inspect.signature(kernel).parameters:
+            options = {"enable_gqa": q.shape[1] != k.shape[1]}
+        else:  # torch 2.11 lacks it, so each key head is repeated for its query heads
             options = {}
-            k, v = (part.repeat_interleave(share, 1) for part in (k, v))
+            queries_per_key = q.shape[1] // k.shape[1]
+            k = k.repeat_interleave(queries_per_key, 1)
+            v = v.repeat_interleave(queries_per_key, 1)
+
         return kernel(
-            *(part.contiguous() for part in (q, k, v)),
-            *(self.bounds, self.layout.key_bounds, self.longest, self.most_keys),
+            q.contiguous(),
+            k.contiguous(),
+            v.contiguous(),
+            self.bounds,
+            self.layout.key_bounds,
+            self.longest,
+            self.most_keys,
             scale=scale,
             window_size=(window - 1 if window else -1, 0),
             **options,
@@ -94,29 +117,39 @@ def use(model: Any, implementation: str) -> None:
 
 
 def avoid_cudnn() -> None:
-    """Keeps this process's attention off cuDNN, which builds a graph for each shape. Ours seldom repeat."""
+    """Stops torch from using cuDNN for attention in this process.
+
+    cuDNN builds a graph for each new shape, and the shapes of our batches seldom repeat.
+    """
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def has_flash(q: Tensor, v: Tensor) -> bool:
-    """Whether FlashAttention can take such queries and values here."""
+    """Returns True if FlashAttention is available, and supports these queries and values."""
     return _suits_flash(q, v) and _flash_kernel() is not None
 
 
 def _suits_flash(q: Tensor, v: Tensor) -> bool:
+    """Returns True if the queries are bf16 on a GPU, and FlashAttention supports the head sizes."""
     size = q.shape[2]
     return q.is_cuda and q.dtype == torch.bfloat16 and size in FLASH_HEAD_SIZES and size == v.shape[2]
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-    """The queries are those of the last keys."""
+    """Computes causal attention for one sequence. All tensors are [tokens, heads, head size].
+
+    If there are fewer queries than keys, the queries belong to the last keys.
+    """
     if cpu_attention.suits(q, k, window):
         return cpu_attention.causal(q, k, v, scale)
+
     mask = None
     before = len(k) - len(q)
     if before or (window and len(k) > window):
         mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(before)
-        mask = mask.triu(before + 1 - window) if window else mask
+        if window:
+            mask = mask.triu(before + 1 - window)
+
     q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
     gqa = q.shape[1] != k.shape[1]
     output = cpu.attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=gqa)
@@ -125,7 +158,7 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | 
 
 @functools.cache
 def _flash_kernel() -> Callable[..., Tensor] | None:
-    """Returns variable-length FlashAttention, if this torch and this GPU have it."""
+    """Returns torch's variable-length FlashAttention function, or None if this torch or GPU lacks it."""
     try:
         from torch.nn.attention.varlen import varlen_attn
     except ImportError:
@@ -137,17 +170,27 @@ def _flash_kernel() -> Callable[..., Tensor] | None:
 def _forward(
     layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    """The attention function that transformers calls for `NAME`. It delegates to the `attend=` argument.
+
+    The inputs are [1, heads, tokens, head size], and the output is [1, tokens, heads, head size]. If the
+    layer needs a feature that packed attention lacks, it raises NotImplementedError with the reason for the
+    log.
+    """
     if "attend" not in options:
         raise NotImplementedError("its layers do not pass arguments on to their attention")
     if options.get("softcap"):
         raise NotImplementedError("its attention has a soft cap")
     if options.get("s_aux") is not None:
         raise NotImplementedError("its attention has sinks")
+
     q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
     output = options["attend"](layer, q, k, v, options.get("scaling"), options.get("sliding_window"))
     return output[None], None
 
 
 def register() -> None:
-    """Makes NAME known to transformers. That imports its models' code, which the driver does not need."""
+    """Registers packed attention with transformers, under the implementation name `NAME`.
+
+    This is not done on import, because it loads transformers' model code, which the driver does not need.
+    """
     transformers.AttentionInterface.register(NAME, _forward)

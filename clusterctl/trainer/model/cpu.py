@@ -1,4 +1,4 @@
-"""Settings for a process that computes on CPUs. None changes the precision."""
+"""Speed settings for a process that trains or samples on CPUs. None of them lowers the precision."""
 
 import ctypes
 import os
@@ -8,51 +8,60 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
+# The options of `mallopt`, from glibc's malloc.h.
+M_MXFAST = 1
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
 NEVER = -1
-KERNELS = "96"
+
+KERNELS = "96"  # how many compiled kernels oneDNN may cache
 ROUNDING = 1e-3  # in the product below, fp32 errs by about 1e-5 and bf16 by about 0.1
 FEW_QUERIES = 512  # below this, oneDNN costs attention more than it saves
 
 
 def tune() -> None:
+    """Configures this process's memory allocator and matrix products for fast computation on CPUs."""
     _keep_freed_memory()
     _multiply_with_onednn()
 
 
 def uses_onednn() -> bool:
-    """Whether `tune` has given this process's products in fp32 to oneDNN."""
+    """Returns True if `tune` has made this process compute its fp32 matrix products with oneDNN."""
     return torch.backends.mkldnn.matmul.fp32_precision == "bf16"
 
 
 def attention(query: Tensor, *args: Any, **options: Any) -> Tensor:
-    """Is torch's attention, on any device. After `tune` it keeps short sequences off oneDNN, both ways.
+    """Calls torch's `scaled_dot_product_attention`, on any device, but avoids oneDNN for short sequences.
 
-    oneDNN compiles kernels for each new length, which takes several times as long as the attention itself.
+    oneDNN is turned off for both the forward and the backward pass. It compiles kernels for each new length,
+    which takes several times as long as the attention itself.
     """
     matmul = torch.backends.mkldnn.matmul
     if not query.is_cpu or query.shape[-2] >= FEW_QUERIES or not uses_onednn():
         return scaled_dot_product_attention(query, *args, **options)
 
-    def off(*_: object) -> None:
+    def onednn_off(*_: object) -> None:
         matmul.fp32_precision = "none"
 
-    def on(*_: object) -> None:
+    def onednn_on(*_: object) -> None:
         matmul.fp32_precision = "bf16"
 
-    off()
+    onednn_off()
     try:
         output = scaled_dot_product_attention(query, *args, **options)
     finally:
-        on()
+        onednn_on()
     if output.grad_fn:
-        output.grad_fn.register_prehook(off)
-        output.grad_fn.register_hook(on)
+        output.grad_fn.register_prehook(onednn_off)
+        output.grad_fn.register_hook(onednn_on)
     return output
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands every large tensor back to the kernel, which must then clear its pages for the next."""
+    """Makes glibc's malloc keep freed memory for reuse.
+
+    By default it returns every large tensor to the kernel, which must then zero the pages for the next one.
+    """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt:
         mallopt(M_MMAP_MAX, 0)
@@ -61,12 +70,14 @@ def _keep_freed_memory() -> None:
 
 
 def _multiply_with_onednn() -> None:
-    """On AMD's CPUs oneDNN is much faster than MKL, but torch uses it only if it may round to bf16.
+    """Makes torch use oneDNN for fp32 matrix products, unless that would lose precision on this CPU.
 
-    Most CPUs still compute in fp32. On one that does round, the setting is undone.
+    On AMD's CPUs oneDNN is much faster than MKL, but torch uses it only if it is allowed to round to bf16.
+    Most CPUs then still compute in fp32. A test product finds those that do round, and the setting is undone.
     """
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, KERNELS)  # each pack has new shapes, and 1024 kernels take gigabytes
+
     matrix = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
     exact = matrix.double() @ matrix.double()
     torch.backends.mkldnn.matmul.fp32_precision = "bf16"

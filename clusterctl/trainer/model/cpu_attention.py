@@ -1,4 +1,4 @@
-"""Causal attention on a CPU, as products of a few fixed shapes.
+"""Causal attention on a CPU, computed as matrix products that have only a few different shapes.
 
 oneDNN compiles a kernel for each shape, and torch's own attention has new shapes for each length. Here the
 queries go in blocks, and the keys are padded to whole blocks, so that a few kernels serve all sequences.
@@ -17,28 +17,44 @@ from clusterctl.trainer import fast_paths
 from clusterctl.trainer.model import cpu
 
 BLOCK = 64
-FEWEST_QUERIES, SMALLEST_HEAD, MOST_KEYS = 24, 32, 1024  # beyond these, torch's attention is as fast
+
+# Beyond these limits, torch's own attention is as fast.
+FEWEST_QUERIES = 24
+SMALLEST_HEAD = 32
+MOST_KEYS = 1024
 
 
 def suits(q: Tensor, k: Tensor, window: int | None) -> bool:
-    """Whether `causal` is the faster way. All tensors here are [tokens, heads, head size]."""
-    sized = len(q) >= FEWEST_QUERIES and q.shape[2] >= SMALLEST_HEAD and len(k) <= MOST_KEYS
-    plain = q.is_cpu and q.dtype == torch.float32 and len(k) <= (window or math.inf)
-    return sized and plain and cpu.uses_onednn() and _is_sound()
+    """Returns True if this module's `causal` supports these inputs, and is faster than torch's attention.
+
+    `q` and `k` are [tokens, heads, head size].
+    """
+    has_good_size = len(q) >= FEWEST_QUERIES and q.shape[2] >= SMALLEST_HEAD and len(k) <= MOST_KEYS
+    is_supported = q.is_cpu and q.dtype == torch.float32 and len(k) <= (window or math.inf)
+    return has_good_size and is_supported and cpu.uses_onednn() and _is_sound()
 
 
 def causal(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    """The queries are those of the last keys."""
-    return _Blocked.apply(q, k, v, q.shape[2] ** -0.5 if scale is None else scale)
+    """Computes causal attention for one sequence on a CPU. All tensors are [tokens, heads, head size].
+
+    If there are fewer queries than keys, the queries belong to the last keys.
+    """
+    if scale is None:
+        scale = q.shape[2] ** -0.5
+    return _Blocked.apply(q, k, v, scale)
 
 
 class _Blocked(torch.autograd.Function):
-    """Keeps only its inputs. The backward pass computes the weights again."""
+    """Causal attention over blocks of queries, as an autograd function that saves only its inputs.
+
+    The backward pass recomputes the attention weights.
+    """
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         ctx.save_for_backward(q, k, v)
-        ctx.scale, blocks = scale, _Blocks(q, k, v, scale)
+        ctx.scale = scale
+        blocks = _Blocks(q, k, v, scale)
         output = q.new_empty(*blocks.queries.shape[:3], v.shape[2])
         for index, (_, values, weights) in enumerate(blocks):
             torch.bmm(weights, values, out=output[index])
@@ -52,29 +68,39 @@ class _Blocked(torch.autograd.Function):
         grad_q = torch.empty_like(blocks.queries)
         grad_k = torch.zeros_like(blocks.keys)
         grad_v = torch.zeros_like(blocks.values)
+
+        softmax_backward = torch.ops.aten._softmax_backward_data
         for index, (keys, values, weights) in enumerate(blocks):
             seen = slice(keys.shape[1])
             grad_v[:, seen].add_(weights.mT @ grad[index])
-            scores = torch.ops.aten._softmax_backward_data(grad[index] @ values.mT, weights, -1, q.dtype)
-            grad_k[:, seen].add_(scores.mT @ blocks.queries[index])
-            torch.bmm(scores, keys, out=grad_q[index])
-        grad_k, grad_v = (part[:, : len(k)].transpose(0, 1) for part in (grad_k, grad_v))
+            grad_scores = softmax_backward(grad[index] @ values.mT, weights, -1, q.dtype)
+            grad_k[:, seen].add_(grad_scores.mT @ blocks.queries[index])
+            torch.bmm(grad_scores, keys, out=grad_q[index])
+
+        grad_k = grad_k[:, : len(k)].transpose(0, 1)
+        grad_v = grad_v[:, : len(k)].transpose(0, 1)
         return blocks.joined(grad_q.mul_(ctx.scale)), grad_k, grad_v, None
 
 
 class _Blocks:
-    """Holds queries as [blocks, key heads, tokens x the heads that share one, head size]."""
+    """One sequence's queries, keys and values, padded and arranged in blocks of `BLOCK` tokens.
+
+    The queries are [blocks, key heads, BLOCK * query heads per key head, head size]. The keys and the values
+    are [key heads, padded tokens, head size].
+    """
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> None:
         self.count = len(q)
-        self.before = len(k) - len(q)
+        self.before = len(k) - len(q)  # keys that come before the first query
         self.heads = k.shape[1]
-        self.share = q.shape[1] // k.shape[1]
+        self.share = q.shape[1] // k.shape[1]  # query heads for each key head
         self.queries = self.split(q * scale)
-        self.keys, self.values = (pad(part.transpose(0, 1), (0, 0, 0, -len(k) % BLOCK)) for part in (k, v))
+        padding = (0, 0, 0, -len(k) % BLOCK)
+        self.keys = pad(k.transpose(0, 1), padding)
+        self.values = pad(v.transpose(0, 1), padding)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yields the keys and the values that each block sees, and its weights on them."""
+        """Yields, for each block of queries, the keys and values it can see and its attention weights."""
         offset = self.before % BLOCK
         future = _future(offset, self.share)
         for index, queries in enumerate(self.queries):
@@ -86,24 +112,32 @@ class _Blocks:
             yield keys, self.values[:, :end], scores.softmax(-1)
 
     def split(self, tokens: Tensor) -> Tensor:
+        """Pads [tokens, query heads, head size] to whole blocks, and arranges it like `self.queries`."""
         tokens = pad(tokens, (0, 0, 0, 0, 0, -self.count % BLOCK))
         blocks = tokens.reshape(-1, BLOCK, self.heads, self.share, tokens.shape[2])
         return blocks.transpose(1, 2).flatten(2, 3).contiguous()
 
     def joined(self, blocks: Tensor) -> Tensor:
+        """Undoes `split`: turns blocks back into [tokens, query heads, head size], without the padding."""
         tokens = blocks.unflatten(2, (BLOCK, self.share)).transpose(1, 2)
         return tokens.reshape(-1, self.heads * self.share, blocks.shape[3])[: self.count]
 
 
 @functools.lru_cache(maxsize=BLOCK)
 def _future(offset: int, share: int) -> Tensor:
-    """Returns the mask of a block of queries whose first is `offset` places into a block of keys."""
+    """Returns the additive causal mask for one block of queries: -inf on future keys, and 0 elsewhere.
+
+    The block's first query lies `offset` positions into a block of keys. Each row is repeated `share` times,
+    once for each query head of a key head.
+    """
     mask = torch.full((BLOCK, 2 * BLOCK if offset else BLOCK), -math.inf).triu(offset + 1)
     return mask.repeat_interleave(share, 0)
 
 
 @functools.cache
 def _is_sound() -> bool:
+    """Checks once that blocked attention gives the same outputs and gradients as torch's attention."""
+
     def plain(*parts: Tensor) -> list[Tensor]:
         q, k, v = (part.transpose(0, 1) for part in parts)
         seen = torch.ones(70, 100, dtype=torch.bool).tril(30)

@@ -1,4 +1,7 @@
-"""Loads a model of transformers from its folder: whole, split by ZeRO-3, or with no weights at all."""
+"""Loads a transformers model from its folder: whole, sharded by ZeRO-3, or as shapes without weights.
+
+In this module, a *tower* is the vision or audio encoder of a multimodal model.
+"""
 
 import copy
 import re
@@ -17,11 +20,15 @@ from clusterctl.trainer.model import zero
 
 
 def folder_of(source: str) -> Path:
+    """Returns the local folder of the model that `source`, a value of `model.path`, names.
+
+    Raises ConnectionError if the model hub cannot be reached, so that the run is retried.
+    """
     try:
         return hub.model_folder(source)
     except BadInput:
         raise
-    except Error as error:  # the hub is out of reach, which another try may cure
+    except Error as error:  # the hub cannot be reached, and a retry may succeed
         raise ConnectionError(str(error)) from None
 
 
@@ -41,12 +48,12 @@ def config_of(source: str) -> Any:
 
 
 def has_tower(config: Any) -> bool:
-    """Whether the checkpoint holds an encoder of images or sound beside its language model."""
+    """Returns True if a model's config has a vision or audio encoder besides its language model."""
     return config.get_text_config() is not config
 
 
 def skeleton(source: str, dtype: torch.dtype, **options: Any) -> Any:
-    """Builds the model's modules and buffers. Its parameters have shapes, but no memory."""
+    """Builds a model without loading or allocating its weights: parameters have shapes, but no memory."""
     config = config_of(source)
     try:
         with accelerate.init_empty_weights(include_buffers=False):
@@ -56,7 +63,10 @@ def skeleton(source: str, dtype: torch.dtype, **options: Any) -> Any:
 
 
 def pretrained(source: str, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
-    """Loads weights straight to the device, or inside `zero.splitting` to their ranks. Freezes a tower."""
+    """Loads a model's weights directly onto the device, and freezes any vision or audio encoder.
+
+    Inside `zero.splitting`, the weights are sharded over the ranks as they load.
+    """
     transformers.logging.disable_progress_bar()
     config = config_of(source)
     split = transformers.integrations.is_deepspeed_zero3_enabled()
@@ -72,9 +82,10 @@ def pretrained(source: str, dtype: torch.dtype, device: torch.device, **options:
     except (OSError, ValueError) as error:
         raise _does_not_load(source, error) from None
     private.require("transformers", "_weight_conversions", model)  # `PolicyWeights` reverts these
-    text = {id(tensor) for part in text_half(model) for tensor in part.state_dict(keep_vars=True).values()}
+
+    text_ids = _text_tensor_ids(model)
     tensors = model.state_dict(keep_vars=True)
-    missing = sorted(name for name in found["missing_keys"] if id(tensors.get(name)) in text)
+    missing = sorted(name for name in found["missing_keys"] if id(tensors.get(name)) in text_ids)
     if missing:
         raise BadInput(
             f"model.path: {source} lacks {len(missing)} of the weights that its config calls for, such as "
@@ -82,19 +93,36 @@ def pretrained(source: str, dtype: torch.dtype, device: torch.device, **options:
         )
     if found["error_msgs"]:
         raise _does_not_load(source, found["error_msgs"][0])
-    if dtype == torch.bfloat16 and (merge := lora_merge.find(folder_of(source))):
-        _round_without_bias(model, merge, device)
+
+    if dtype == torch.bfloat16:
+        merge = lora_merge.find(folder_of(source))
+        if merge:
+            _round_without_bias(model, merge, device)
+
     for parameter in model.parameters():
-        parameter.requires_grad_(parameter.requires_grad and id(parameter) in text)
+        if id(parameter) not in text_ids:
+            parameter.requires_grad_(False)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
     model.generation_config = transformers.GenerationConfig()  # and not its own top-k, top-p and penalties
     return model
 
 
+def _text_tensor_ids(model: Any) -> set[int]:
+    """Returns the `id` of each weight and buffer that is not in a vision or audio encoder."""
+    ids: set[int] = set()
+    for part in text_half(model):
+        ids.update(map(id, part.state_dict(keep_vars=True).values()))
+    return ids
+
+
 @torch.no_grad()
 def _round_without_bias(model: Any, merge: lora_merge.LoraMerge, device: torch.device) -> None:
-    """Loads a LoRA run's adapted layers again: transformers has rounded most of the adapter away."""
+    """Reloads the layers that have a LoRA adapter merged in, and rounds them to bf16 without bias.
+
+    transformers has rounded each weight to the nearest bf16 value, which erases most of the adapter's small
+    changes.
+    """
     parameters = dict(model.named_parameters())
     for name, layer in merge.layers.items():
         weight = parameters.get(f"{layer}.weight")
@@ -104,24 +132,43 @@ def _round_without_bias(model: Any, merge: lora_merge.LoraMerge, device: torch.d
 
 
 def text_half(model: Any) -> list[nn.Module]:
-    """Returns the modules that text passes through, which leaves out a vision or audio tower."""
-    return [model.get_decoder(), model.get_output_embeddings()] if has_tower(model.config) else [model]
+    """Returns a model's top-level parts that process text, which leaves out any vision or audio encoder."""
+    if has_tower(model.config):
+        return [model.get_decoder(), model.get_output_embeddings()]
+    return [model]
+
+
+def text_modules(model: Any) -> list[Any]:
+    """Returns all of a model's submodules that process text, and none of a vision or audio encoder."""
+    modules: list[Any] = []
+    for part in text_half(model):
+        modules.extend(part.modules())
+    return modules
 
 
 def backbone(model: Any) -> Any:
-    """Returns the outermost part that has the embedding and no output layer. It gives the hidden states."""
-    ends = {model.get_input_embeddings(), model.get_output_embeddings()}
+    """Returns the part of a language model that turns token ids into the last hidden states.
+
+    That is its outermost transformers model that contains the input embedding but not the output layer.
+    """
+    embedding = model.get_input_embeddings()
+    both_ends = {embedding, model.get_output_embeddings()}
     parts = (part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))
-    return next(part for part in parts if ends & set(part.modules()) == {model.get_input_embeddings()})
+    return next(part for part in parts if both_ends & set(part.modules()) == {embedding})
 
 
 def _auto_class(config: Any) -> Any:
-    """Picks a class that loads the tower too, so that the trained model has all that the checkpoint had."""
+    """Returns the transformers Auto class with which to load a model.
+
+    For a multimodal model it is one that loads the encoder too, so that the saved model has all that the
+    checkpoint had.
+    """
     if has_tower(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
 def _does_not_load(source: str, error: object) -> BadInput:
+    """Returns the error for a `model.path` that transformers cannot load, with the cause's first line."""
     reason = str(error).strip().partition("\n")[0]
-    return BadInput(f"model.path: {source} is no causal language model that loads: {reason}")
+    return BadInput(f"model.path: {source} cannot be loaded as a causal language model: {reason}")

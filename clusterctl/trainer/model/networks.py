@@ -1,4 +1,7 @@
-"""The policy, the reference and the critic: models of transformers that read packs of sequences."""
+"""The networks that training uses (policy, reference and critic), built on transformers models.
+
+Each takes a `Pack` of sequences, and returns one result for each response token.
+"""
 
 from functools import partial
 from typing import Any
@@ -22,21 +25,31 @@ from clusterctl.trainer.model.packing import Pack
 
 
 def hidden_states(backbone: nn.Module, tokens: Tensor, positions: Tensor, attend: attention.Attend) -> Tensor:
+    """Runs a model's backbone on packed tokens, and returns the last hidden states as [tokens, hidden size].
+
+    `tokens` and `positions` are [tokens]. `attend` computes the attention of every layer.
+    """
     output = backbone(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)
     return output.last_hidden_state[0]
 
 
 def _picked(module: nn.Module, way: ForwardPass, pack: Pack) -> Tensor:
-    """Returns the module's first output, at the places that predict the response tokens."""
+    """Runs a module on a pack, and returns its output at the positions that predict the response tokens.
+
+    That is [response tokens, hidden size] for a backbone, and [response tokens, vocabulary] for a whole
+    model.
+    """
     if way.packed:
         attend = attention.PackedAttention(pack.lengths, pack.tokens.device, layout=pack.layout)
         states = hidden_states(module, pack.tokens, pack.positions, attend)
         # A shared prompt's end is picked many times. On each device, this sums its gradient in a fixed order.
         return states[pack.picks] if states.is_cuda else states.index_select(0, pack.picks)
+
     sequences = pack.tokens.split(pack.lengths)
     if way.alone:
         outputs = [module(input_ids=row[None], use_cache=False)[0][0] for row in sequences]
         return torch.cat(outputs)[pack.picks]
+
     # The padding follows each sequence, where a causal model cannot see it.
     rows = nn.utils.rnn.pad_sequence(list(sequences), batch_first=True)
     row_of = torch.searchsorted(pack.layout.bounds.long(), pack.picks, right=True) - 1
@@ -44,6 +57,8 @@ def _picked(module: nn.Module, way: ForwardPass, pack: Pack) -> Tensor:
 
 
 class Policy(nn.Module):
+    """Wraps a language model so that it returns the log-probs of a pack's response tokens."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -56,14 +71,17 @@ class Policy(nn.Module):
     def forward(
         self, pack: Pack, temperature: float, entropy: bool = False, ahead: LossAhead | None = None
     ) -> Tensor:
-        """Returns log-probs as [1, response tokens], with the entropies in a second row if asked for."""
+        """Returns the response tokens' log-probs as [1, response tokens].
+
+        `entropy` adds a row of entropies.
+        """
         if self.way.logits:
             return self.head(self.picked(pack), pack.targets, temperature, entropy, ahead)
         return of_logits(self.picked(pack), pack.targets, temperature, entropy)
 
 
 class Critic(nn.Module):
-    """The policy's body under a new head, which starts at zero."""
+    """PPO's value model: a language model's backbone with a new scalar head, which starts at zero."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -75,7 +93,7 @@ class Critic(nn.Module):
         nn.init.zeros_(self.value.bias)
 
     def forward(self, pack: Pack) -> Tensor:
-        """Returns the value of the state in which each response token was chosen."""
+        """Returns the value of the state before each response token, in fp32 as [response tokens]."""
         return self.value(_picked(self.backbone, self.way, pack))[:, 0].float()
 
 
@@ -86,12 +104,22 @@ def load(
     length: int | None = None,
     quantized: bool = False,
 ) -> Any:
-    """Loads a language model without dropout, with its `forward_pass` chosen for up to `length` tokens."""
+    """Loads a language model without dropout, and gives it the attention and kernels that suit it.
+
+    `model.forward_pass` then says how to run it on sequences of up to `length` tokens. `quantized` loads it
+    in NF4.
+    """
     attention.avoid_cudnn()
     way = forward_pass.choose(source, dtype, device, length)
-    model = (quantization if quantized else loading).pretrained(source, dtype, device)
-    if way.packed or way.eager:
-        attention.use(model, attention.NAME if way.packed else "eager")
+    if quantized:
+        model = quantization.pretrained(source, dtype, device)
+    else:
+        model = loading.pretrained(source, dtype, device)
+
+    if way.packed:
+        attention.use(model, attention.NAME)
+    elif way.eager:
+        attention.use(model, "eager")
     model.forward_pass = way
     kernels.install(model, dtype, device)
     return model

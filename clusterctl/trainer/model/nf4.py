@@ -1,4 +1,4 @@
-"""NF4 with double quantization, as QLoRA has it: the format, and bitsandbytes' kernels for it.
+"""The 4-bit NF4 weight format with double quantization, as in QLoRA, using bitsandbytes' kernels.
 
 Each number is one of 16 levels, times the scale of its block. Each scale is one of 256 levels, times the
 scale of its group of blocks, plus an offset.
@@ -18,21 +18,35 @@ from clusterctl.common.data import offline_imports
 from clusterctl.errors import BadInput
 from clusterctl.trainer import fast_paths
 
-BLOCK, GROUP = 64, 256  # numbers in a block, and blocks in a group
+BLOCK = 64  # numbers that share one scale
+GROUP = 256  # blocks whose scales share one group scale
 PARTS = ("packed", "scale_codes", "group_scales", "offset")
 PROBE_SHAPE = (288, 128)  # two groups and part of a third
 LEVEL_APART = 1e-2  # devices may round a scale, or a number near a threshold, to the next level
 CPU = torch.device("cpu")
 # The quantiles of a normal distribution, from appendix E of QLoRA (arXiv 2305.14314).
 LEVELS = (
-    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
-    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
-    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941),
-    *(0.7229568362236023, 1.0),
+    -1.0,
+    -0.6961928009986877,
+    -0.5250730514526367,
+    -0.39491748809814453,
+    -0.28444138169288635,
+    -0.18477343022823334,
+    -0.09105003625154495,
+    0.0,
+    0.07958029955625534,
+    0.16093020141124725,
+    0.24611230194568634,
+    0.33791524171829224,
+    0.44070982933044434,
+    0.5626170039176941,
+    0.7229568362236023,
+    1.0,
 )
 
 
 def _functional() -> Any:
+    """Returns the module `bitsandbytes.functional`. Raises BadInput if bitsandbytes is not installed."""
     library = offline_imports.bitsandbytes()
     if library:
         return library.functional
@@ -44,51 +58,62 @@ def _functional() -> Any:
 
 @dataclass(frozen=True)
 class Nf4Matrix:
+    """A weight matrix quantized to 4-bit NF4, with the quantized scales that are needed to restore it."""
+
     shape: tuple[int, ...]  # outputs and inputs
     packed: Tensor  # two numbers in a byte, row after row
     scale_codes: Tensor  # a byte for each block
-    group_scales: Tensor
-    offset: Tensor
+    group_scales: Tensor  # an fp32 number for each group of blocks
+    offset: Tensor  # one fp32 number, which is added to every block's scale
 
     @classmethod
     def of(cls, weight: Tensor) -> Self:
-        """Rounds a matrix on its device."""
+        """Quantizes a matrix to NF4, and returns the result on the matrix's own device."""
         device = weight.device if has_kernels(weight.device.type) else CPU
-        return cls(tuple(weight.shape), *(part.to(weight.device) for part in _quantize(weight.to(device))))
+        parts = [part.to(weight.device) for part in _quantize(weight.to(device))]
+        return cls(tuple(weight.shape), *parts)
 
     def scales(self) -> Tensor:
-        """Returns each block's scale, in fp32."""
+        """Returns the dequantized scale of each block of 64 weights, as an fp32 tensor of [blocks]."""
         return _scales(self.scale_codes, self.group_scales, self.offset, has_kernels(self.packed.device.type))
 
     def values(self, dtype: torch.dtype) -> Tensor:
+        """Returns the dequantized matrix in `dtype`, as [outputs, inputs]."""
         return dequantize(self.packed, self.scales(), self.shape, dtype, has_kernels(self.packed.device.type))
 
     def checksum(self) -> int:
-        parts = (getattr(self, name).view(torch.uint8) for name in PARTS)
-        return sum(int(part.sum()) << 40 * place for place, part in enumerate(parts))
+        """Returns a checksum of the quantized bytes, for comparing the matrix between processes."""
+        checksum = 0
+        for index, name in enumerate(PARTS):
+            byte_sum = int(getattr(self, name).view(torch.uint8).sum())
+            checksum += byte_sum << (40 * index)
+        return checksum
 
 
 def part_sizes(numbers: int) -> list[int]:
-    """Returns the length of each of the PARTS."""
+    """Returns the length of each of the four tensors (`PARTS`) of an NF4 matrix with this many elements."""
     return [math.ceil(numbers / each) for each in (2, BLOCK, BLOCK * GROUP, numbers)]
 
 
 def dequantize(
     packed: Tensor, scales: Tensor, shape: tuple[int, ...], dtype: torch.dtype, by_kernel: bool
 ) -> Tensor:
+    """Turns packed 4-bit NF4 codes and their blocks' fp32 scales into a matrix of `shape` and `dtype`.
+
+    With `by_kernel` it uses bitsandbytes' kernel where it can, and otherwise plain torch operations.
+    """
     count = math.prod(shape)
     if by_kernel and count % 2 == 0:  # as one row, since blocks run on from one row to the next
         kernel = torch.ops.bitsandbytes.dequantize_4bit.default
         return kernel(packed.view(-1, 1), scales.view(-1), BLOCK, "nf4", (1, count), dtype).view(shape)
+
     codes = torch.stack([packed >> 4, packed & 15], dim=-1).flatten()[:count]
-    return (
-        _times_scales(packed.new_tensor(LEVELS, dtype=torch.float32)[codes.int()], scales, BLOCK)
-        .to(dtype)
-        .view(shape)
-    )
+    levels = packed.new_tensor(LEVELS, dtype=torch.float32)
+    return _times_scales(levels[codes.int()], scales, BLOCK).to(dtype).view(shape)
 
 
 def _scales(codes: Tensor, group_scales: Tensor, offset: Tensor, by_kernel: bool) -> Tensor:
+    """Dequantizes the 8-bit codes of an NF4 matrix's block scales, and returns them in fp32 as [blocks]."""
     table = _scale_levels(codes.device)
     if by_kernel:
         kernel = torch.ops.bitsandbytes.dequantize_blockwise.default
@@ -97,13 +122,15 @@ def _scales(codes: Tensor, group_scales: Tensor, offset: Tensor, by_kernel: bool
 
 
 def _times_scales(numbers: Tensor, scales: Tensor, each: int) -> Tensor:
+    """Multiplies each run of `each` consecutive numbers in a flat tensor by that run's scale."""
     return numbers * scales.flatten().repeat_interleave(each)[: len(numbers)]
 
 
 def _quantize(weight: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the PARTS. This is bitsandbytes' `compress_statistics`, but for the sum behind the offset.
+    """Quantizes a matrix to NF4, and returns the four tensors that `PARTS` names.
 
-    In fp32 that sum depends on the number of threads and on the GPU, so ranks and engines would disagree.
+    This equals bitsandbytes' `compress_statistics`, except that the offset is averaged in fp64. In fp32 that
+    mean depends on the number of threads and on the GPU, so ranks and engines would disagree.
     """
     with _default_stream(weight.device):
         packed, state = _functional().quantize_4bit(weight.contiguous(), blocksize=BLOCK, quant_type="nf4")
@@ -115,7 +142,10 @@ def _quantize(weight: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 @contextmanager
 def _default_stream(device: torch.device) -> Iterator[None]:
-    """bitsandbytes quantizes on CUDA's default stream, whichever is current. vLLM works on another."""
+    """Runs the `with` block on CUDA's default stream, and waits for the GPU before and after it.
+
+    bitsandbytes always quantizes on the default stream, whereas vLLM works on another one.
+    """
     if device.type != "cuda":
         yield
         return
@@ -127,12 +157,16 @@ def _default_stream(device: torch.device) -> Iterator[None]:
 
 @functools.cache
 def _scale_levels(device: torch.device) -> Tensor:
+    """Returns bitsandbytes' table of the 256 values that the 8-bit code of a block's scale can stand for."""
     return _functional().create_dynamic_map().to(device)
 
 
 @functools.cache
 def has_kernels(kind: str) -> bool:
-    """Whether bitsandbytes is right on this kind of device. If not, the CPU rounds and torch unpacks."""
+    """Tests once whether bitsandbytes' NF4 kernels give right results on a device type, "cpu" or "cuda".
+
+    If they do not, matrices are quantized on the CPU, and dequantized by plain torch operations.
+    """
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(PROBE_SHAPE, generator=generator, dtype=torch.float32, device=CPU)
     rounded = _quantize(weight)
@@ -146,11 +180,14 @@ def has_kernels(kind: str) -> bool:
         return [unpacked(rounded, by_kernel, dtype) for dtype in fast_paths.ROUNDING]
 
     tolerance = fast_paths.ROUNDING[torch.float32]
-    if not fast_paths.verify(
+    dequantizes_right = fast_paths.verify(
         "NF4 unpacking", lambda: in_each_dtype(True), lambda: in_each_dtype(False), tolerance
-    ):
+    )
+    if not dequantizes_right:
         return False
-    return kind == "cpu" or fast_paths.verify(
+    if kind == "cpu":  # the CPU's quantization is the reference
+        return True
+    return fast_paths.verify(
         "NF4 rounding",
         lambda: [unpacked(_quantize(weight.to(kind)), False)],
         lambda: [unpacked(rounded, False)],

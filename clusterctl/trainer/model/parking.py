@@ -1,4 +1,4 @@
-"""Keeps a model's frozen weights in host memory while an engine has the GPU."""
+"""Moves a model's frozen weights to host memory (parks them) while a sampling engine uses the GPU."""
 
 import contextlib
 import itertools
@@ -16,25 +16,29 @@ ALIGNMENT = 256  # bytes
 
 
 def frozen_tensors(module: nn.Module) -> list[Tensor]:
-    """Returns the parameters that are not trained, or ZeRO-3's shards of them, and quantized weights."""
-    shards = [
-        getattr(weight, "ds_tensor", weight) for weight in module.parameters() if not weight.requires_grad
-    ]
-    return shards + [buffer for buffer in module.buffers() if buffer.dtype == torch.uint8]
+    """Returns a module's frozen parameters (under ZeRO-3, this rank's shards) and its NF4 weight buffers."""
+    frozen = [weight for weight in module.parameters() if not weight.requires_grad]
+    shards = [getattr(weight, "ds_tensor", weight) for weight in frozen]
+    quantized = [buffer for buffer in module.buffers() if buffer.dtype == torch.uint8]
+    return shards + quantized
 
 
 def unpark(model: nn.Module) -> None:
-    """For whoever reads a model's weights outside a forward pass."""
+    """Moves a model's frozen weights back to the GPU, if they are in host memory.
+
+    Call this before reading the weights outside a forward pass. A forward pass does it by itself.
+    """
     parking = getattr(model, "parking", None)
     if parking:
         parking.unpark()
 
 
 class Parking:
-    """The weights never change, so they are copied to the host once, and parking only drops the GPU's copy.
+    """Moves one module's frozen weights between the GPU and host memory.
 
-    A parked tensor stays the same object with the same values, so tied weights and DeepSpeed's references
-    hold. A forward pass of the module unparks it first.
+    The weights never change, so they are copied to the host once, and `park` only drops the GPU's copy. A
+    parked tensor stays the same object with the same values, so tied weights and DeepSpeed's references stay
+    valid. A forward pass of the module first moves the weights back.
     """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
@@ -49,32 +53,40 @@ class Parking:
         return sum(tensor.nbytes for tensor in self.tensors)
 
     def prepare(self) -> bool:
-        """Copies the weights to the host. Returns whether they come back from there bit for bit."""
+        """Copies the frozen weights to host memory, and returns True if parking can be used.
+
+        It cannot if the host has too little memory, or if the weights do not come back from there bit for
+        bit.
+        """
         if not self.tensors:
             return True
         available = psutil.virtual_memory().available
         if available < self.bytes:
-            sizes = (
-                f"they take {self.bytes / 2**30:.1f} GiB, and the host has {available / 2**30:.1f} GiB left"
-            )
-            return fast_paths.turn_off(NAME, sizes)
-        if not fast_paths.verify(
-            NAME, self._round_trip, lambda: [torch.ones(len(self.tensors))], fast_paths.EXACT
-        ):
+            needed = f"{self.bytes / 2**30:.1f} GiB"
+            left = f"{available / 2**30:.1f} GiB"
+            return fast_paths.turn_off(NAME, f"they take {needed}, and the host has {left} left")
+
+        def all_equal() -> list[Tensor]:
+            return [torch.ones(len(self.tensors))]
+
+        if not fast_paths.verify(NAME, self._round_trip, all_equal, fast_paths.EXACT):
             self.on_host = []
             return False
-        # Before ZeRO-3's own hook, which gathers the first layers.
+
+        # This must run before ZeRO-3's own hook, which gathers the first layers.
         self.module.register_forward_pre_hook(lambda *_: self.unpark(), prepend=True)
         for part in (self.module, *self.module.children()):
             part.parking = self
         return True
 
     def _round_trip(self) -> list[Tensor]:
+        """Copies each weight to the host and back, and returns one tensor that says which are unchanged."""
         self.on_host = list(self._host_copies())
         pairs = zip(self.tensors, map(self._fetch, self.on_host), strict=True)
         return [torch.tensor([torch.equal(_bits(tensor), _bits(copy)) for tensor, copy in pairs])]
 
     def _host_copies(self) -> Iterator[Tensor]:
+        """Yields a copy of each frozen weight, all within one host buffer that is pinned if possible."""
         sizes = (tensor.nbytes + -tensor.nbytes % ALIGNMENT for tensor in self.tensors)
         *starts, end = itertools.accumulate(sizes, initial=0)
         buffer = torch.empty(end, dtype=torch.uint8)
@@ -88,12 +100,14 @@ class Parking:
         return on_host.to(self.device, non_blocking=True, copy=True)
 
     def park(self) -> None:
+        """Frees the frozen weights' GPU memory, by pointing each tensor at its copy in host memory."""
         if self.on_host and not self.is_parked:
             for tensor, on_host in zip(self.tensors, self.on_host, strict=True):
                 tensor.data = on_host
             self.is_parked = True
 
     def unpark(self) -> None:
+        """Copies the frozen weights from host memory back to the GPU, if they are parked."""
         if self.is_parked:
             for tensor, on_host in zip(self.tensors, self.on_host, strict=True):
                 tensor.data = self._fetch(on_host)
@@ -103,12 +117,16 @@ class Parking:
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    """A shard's padding may hold NaN, which equals nothing."""
+    """Views a tensor as flat bytes for an exact comparison, since a shard's padding may hold NaN."""
     return tensor.detach().reshape(-1).view(torch.uint8)
 
 
 def _pin(buffer: Tensor, device: torch.device) -> bool:
-    """torch's own pinned memory is rounded up to a power of two. Unpinned, copies are only slower."""
+    """Pins (page-locks) a host buffer for faster copies to the GPU, and returns True if that worked.
+
+    torch's own pinned memory is not used, since its size is rounded up to a power of two. A failure only
+    makes the copies slower.
+    """
     code = int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
     if not code:
         return True

@@ -1,4 +1,4 @@
-"""Loads a model of transformers with its linear layers in NF4. Each is rounded as soon as it is read."""
+"""Loads a transformers model with its linear layers in NF4, quantizing each weight as soon as it is read."""
 
 from typing import Any
 
@@ -15,22 +15,30 @@ METHOD = "clusterctl_nf4"
 
 
 def pretrained(source: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """Is `loading.pretrained` in NF4. Of a LoRA run's model it loads the base, for `lora.add` to complete."""
+    """Loads a model as `loading.pretrained` does, but with its linear layers quantized to 4-bit NF4.
+
+    For the model of a LoRA run it loads only the base, and sets `model.merge`. `lora.add` then adds the
+    adapter.
+    """
     rounding = _Rounding(RoundedBase(source, dtype, device))
     try:
         model = loading.pretrained(source, dtype, device, quantization_config=_Config(rounding))
     except Exception as error:
-        raise rounding.failure or error from None
+        raise (rounding.failure or error) from None
     model.merge = rounding.base.merge
     return model
 
 
 def checksums(model: nn.Module) -> dict[str, int]:
+    """Returns the checksum of each NF4 weight matrix in a model, by the name of its layer."""
     return {name: layer.matrix.checksum() for name, layer in frozen_linear.nf4_layers(model).items()}
 
 
 class _Rounding(ConversionOps):
-    """Rounds each weight that transformers reads, and hands it back a tensor that takes no memory."""
+    """The hook that quantizes each linear weight to NF4 while transformers loads a model.
+
+    It keeps the NF4 matrix, and gives transformers a placeholder tensor that takes no memory.
+    """
 
     def __init__(self, base: RoundedBase) -> None:
         self.base = base
@@ -49,6 +57,10 @@ class _Rounding(ConversionOps):
             raise
 
     def _round(self, name: str, tensor: Tensor) -> Tensor:
+        """Quantizes and keeps a weight that belongs in NF4, and returns a placeholder.
+
+        Others pass unchanged.
+        """
         layer = self.base.layer_of(name)
         if not layer:
             return tensor
@@ -58,6 +70,8 @@ class _Rounding(ConversionOps):
 
 @register_quantization_config(METHOD)
 class _Config(QuantizationConfigMixin):
+    """The `quantization_config` that makes transformers load a model with this module's NF4 quantizer."""
+
     def __init__(self, rounding: _Rounding) -> None:
         self.quant_method = METHOD
         self.rounding = rounding
@@ -68,7 +82,11 @@ class _Config(QuantizationConfigMixin):
 
 @register_quantizer(METHOD)
 class _Quantizer(HfQuantizer):
-    """With a quantizer, transformers reads one tensor at a time, and reserves only the rounded size."""
+    """Plugs NF4 quantization into transformers' `from_pretrained`.
+
+    With a quantizer, transformers reads one tensor at a time, and reserves GPU memory only for the quantized
+    size.
+    """
 
     is_trainable = True
 
@@ -85,11 +103,13 @@ class _Quantizer(HfQuantizer):
         return 0.5 if self.param_needs_quantization(model, param_name) else param.element_size()
 
     def postprocess_model(self, model: Any, **_: Any) -> Any:
+        """Puts the NF4 matrices into their layers after loading, and removes all traces of the quantizer."""
         matrices = self.get_quantize_ops().matrices
         for name in list(matrices):
             layer = model.get_submodule(name)
             matrix = matrices.pop(name)
             frozen_linear.put_in_nf4(layer, matrix)
+
         conversions = model._weight_conversions
         self.remove_quantization_config(model)  # to transformers and to peft, it is a plain model from here
         model._weight_conversions = conversions

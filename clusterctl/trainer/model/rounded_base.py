@@ -1,4 +1,7 @@
-"""Which of a model's layers are rounded to NF4, and to what. Learners and engines all take them from here."""
+"""Decides which layers of a model are quantized to NF4, and computes their quantized matrices.
+
+Learners and sampling engines both use this module, so that they hold identical weights.
+"""
 
 import safetensors
 import torch
@@ -16,9 +19,11 @@ STORED_ERROR = 1e-2  # between a stored matrix and the model's own weight, which
 
 
 class RoundedBase:
-    """Rounding a LoRA run's merge would drop its adapter, so of such a model this is the base alone.
+    """The source of a model's NF4-quantized (rounded) weight matrices.
 
-    An NF4 run has stored that base. The caller must then apply the adapter of `merge`.
+    If the model is the merged result of a LoRA run, only its base is quantized, since quantizing the merged
+    weights would erase the adapter. The caller must then apply the adapter of `merge`. If that run itself
+    used NF4, its stored NF4 base is read and not computed again.
     """
 
     def __init__(self, source: str, dtype: torch.dtype, device: torch.device) -> None:
@@ -30,45 +35,65 @@ class RoundedBase:
         kinds = {name: type(skeleton.get_submodule(name)) for name in lora.targets(skeleton, Train())}
         self.layers = {name: kind for name, kind in kinds.items() if kind in frozen_linear.NF4_KINDS}
         self._by_weight = {lora_merge.unwrapped(f"{name}.weight"): name for name in self.layers}
+
         merge = lora_merge.find(folder)
         self.merge = merge if merge and lora.can_separate(source, merge) else None
-        self._merged = {layer: name for name, layer in self.merge.layers.items()} if self.merge else {}
+        self._merged: dict[
+            str, str
+        ] = {}  # maps a layer with a merged adapter to its weight's name in the files
+        if self.merge:
+            self._merged = {layer: name for name, layer in self.merge.layers.items()}
+
         self.stored = run_models.nf4_base_of(folder)
         if self.stored and not self.merge:
             raise BadInput(
-                f"model.path: {source} is the model of an NF4 run, but without its adapter, which rounding "
-                f"would drop; put the run's {protocol.ADAPTER}/ in that folder"
+                f"model.path: {source} is the model of an NF4 run, but without its adapter, which "
+                f"quantization would erase; put the run's {protocol.ADAPTER}/ in that folder"
             )
         if not self.layers:
-            raise BadInput(f"model.quantization: {source} has no plain linear layer to round; remove the key")
-        nf4.has_kernels(device.type)
+            raise BadInput(f"model.quantization: {source} has no linear layer to quantize; remove the key")
+        nf4.has_kernels(device.type)  # runs its test now, before any weight is loaded
 
     def layer_of(self, tensor: str) -> str | None:
-        """Returns the rounded layer whose weight has this name, in the files or in memory."""
+        """Returns the name of the NF4 layer that a weight tensor belongs to, or None if it is not quantized.
+
+        `tensor` is the weight's name, either in the model's files or in memory.
+        """
         return self._by_weight.get(lora_merge.unwrapped(tensor))
 
     def is_transposed(self, layer: str) -> bool:
+        """Returns True if the layer stores its weight as [inputs, outputs], as GPT-2's `Conv1D` does."""
         return self.layers[layer] is Conv1D
 
     def matrix(self, layer: str, weight: Tensor) -> nf4.Nf4Matrix:
-        """Returns the layer's matrix on the device, given its weight as the files have it."""
-        if self.merge and (name := self._merged.get(layer)):  # in fp64, so that all devices agree
+        """Returns a layer's NF4 matrix on the device, given the layer's weight from the model's files."""
+        name = self._merged.get(layer)
+        if self.merge and name:
+            # Subtract the merged adapter. Before quantizing, that takes fp64, so that all devices agree.
             exact = torch.float32 if self.stored else torch.float64
             weight = self.merge.base(name, self.merge.merged(name).to(self.device, exact))
+
         weight = weight.to(self.device, self.dtype)
-        weight = weight.T if self.is_transposed(layer) else weight
-        return self._read(layer, weight) if self.stored else nf4.Nf4Matrix.of(weight)
+        if self.is_transposed(layer):
+            weight = weight.T
+        if self.stored:
+            return self._read(layer, weight)
+        return nf4.Nf4Matrix.of(weight)
 
     def _read(self, layer: str, weight: Tensor) -> nf4.Nf4Matrix:
-        """The stored matrix must still be that of the model's weights."""
-        fix = f"put back the run's own files, or delete {self.stored} to round the weights anew"
+        """Reads a layer's matrix from the NF4 base that an earlier run stored.
+
+        Raises BadInput if the file is damaged, or if the matrix no longer matches the model's `weight`.
+        """
+        fix = f"put back the run's own files, or delete {self.stored} to quantize the weights again"
         try:
             with safetensors.safe_open(str(self.stored), "pt") as file:
                 parts = [file.get_tensor(f"{layer}.{part}").to(self.device, copy=True) for part in nf4.PARTS]
         except safetensors.SafetensorError as error:
             raise BadInput(f"model.path: the NF4 base of {self.source} is damaged: {error}; {fix}") from None
+
         matrix = nf4.Nf4Matrix(tuple(weight.shape), *parts)
         fits = [part.numel() for part in parts] == nf4.part_sizes(weight.numel())
         if not fits or not (matrix.values(self.dtype) - weight).norm() <= STORED_ERROR * weight.norm():
-            raise BadInput(f"model.path: in {self.source}, {layer} is not that of its NF4 base; {fix}")
+            raise BadInput(f"model.path: in {self.source}, {layer} differs from the stored NF4 base; {fix}")
         return matrix

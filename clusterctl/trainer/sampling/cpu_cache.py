@@ -75,9 +75,8 @@ class SharedPromptCache:
         first_rows = [line[0] for line in self.lines]
 
         def store(layer: nn.Module, k: Tensor, v: Tensor, sources: Tensor) -> None:
-            self.shared[layer] = [
-                part.transpose(0, 1)[:, sources[first_rows]].contiguous() for part in (k, v)
-            ]
+            places = sources[first_rows]
+            self.shared[layer] = [part.transpose(0, 1)[:, places].contiguous() for part in (k, v)]
             self.own[layer] = [x.new_zeros(x.shape[1], len(self.prompts), 0, x.shape[2]) for x in (k, v)]
 
         return prefill(self.backbone, self.prompts, store)

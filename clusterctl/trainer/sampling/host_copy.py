@@ -74,7 +74,7 @@ class HostCopy:
         close_on_exec = 1  # MFD_CLOEXEC
         descriptor = libc.memfd_create(name.encode(), close_on_exec)
         if descriptor < 0:
-            raise OSError(ctypes.get_errno(), "memfd_create is refused")
+            raise OSError(ctypes.get_errno(), "the kernel refused to create shared memory (memfd_create)")
 
         os.ftruncate(descriptor, max(size, ALIGNMENT))
         return cls(descriptor, CopyAddress(f"/proc/{os.getpid()}/fd/{descriptor}", name, metadata))

@@ -165,7 +165,8 @@ class PatchSender:
         total_bytes = self._size(range(len(self.digests)))
         if self.whole_bytes > total_bytes / 100 and not self.has_sent_whole:
             self.has_sent_whole = True
-            note(f"weight sync: {_megabytes(self.whole_bytes)} go whole, since a patch would be larger")
+            size = _megabytes(self.whole_bytes)
+            note(f"weight sync: {size} are sent in full, since a patch would be larger")
 
     def _find_stale_pieces(self) -> list[tuple[EngineNode, set[int]]]:
         """Returns each node whose copy of the weights may be wrong, with the piece numbers to resend."""

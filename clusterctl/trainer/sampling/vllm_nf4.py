@@ -171,8 +171,8 @@ class Nf4Loader(DefaultModelLoader):
         unread = sorted(self.base.layers.keys() - self.checksums.keys())
         if unread:
             raise BadInput(
-                f"the model's files have no weight named after {unread[0]}, so vLLM cannot round it to NF4 "
-                f"as transformers does; {USE_TRANSFORMERS}"
+                f"the model's files have no weight named after {unread[0]}, so vLLM cannot quantize it "
+                f"to NF4 as transformers does; {USE_TRANSFORMERS}"
             )
 
         if get_tensor_model_parallel_rank() == 0:

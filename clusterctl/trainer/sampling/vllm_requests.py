@@ -95,14 +95,19 @@ class RunningRequests:
             row = rows[output.request_id]
             tokens = output.new_token_ids
             if len(tokens) != 1:
-                raise RuntimeError(f"vLLM gave {len(tokens)} tokens in a round, for {output.finish_reason!r}")
+                raise RuntimeError(
+                    f"vLLM gave {len(tokens)} tokens for a request in one round, instead of one; "
+                    f"its finish reason is {output.finish_reason!r}"
+                )
             if not row.logprobs:
                 self._check_first(row, output)
             row.add(tokens[0], output.new_logprobs.logprobs.item(0))
             if row.ended:
                 ended.append(output.request_id)
             elif output.finish_reason is not None:
-                raise RuntimeError(f"vLLM ended a response before its end, for {output.finish_reason!r}")
+                raise RuntimeError(
+                    f"vLLM ended a response early, with finish reason {output.finish_reason!r}"
+                )
         self.tokens += len(outputs)
         self.abort_in_core(ended)  # vLLM skips the requests that it has ended itself
         return self._remove(ended)

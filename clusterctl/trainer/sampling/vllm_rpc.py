@@ -110,7 +110,7 @@ class WorkerExtension:
             rebuild_arguments = private.require("vllm", REBUILD_ARGS)
             arguments = rebuild_arguments(handles, gpu_uuid(), self.device.index)
             if rebuild_cuda_tensor(*arguments).tolist() != PROBE:
-                return "it reads the wrong bytes"
+                return "the engine reads the wrong bytes from the learner's GPU memory"
             return None
         except Exception as error:
             return str(error).partition("\n")[0] or repr(error)

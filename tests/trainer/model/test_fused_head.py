@@ -70,7 +70,7 @@ def test_a_loss_over_whole_responses_repeats_only_the_start_of_one_that_is_longe
 @pytest.mark.parametrize("guess", [by_response, by_token, lambda output: output * 0, torch.log])
 def test_a_wrong_guess_of_the_loss_gives_the_right_gradient_and_says_so(computed, capsys, guess):
     compare(by_response, LossAhead(guess))
-    assert "computes such logits again" in "".join(capsys.readouterr())
+    assert "must compute its logits twice" in "".join(capsys.readouterr())
 
 
 def test_a_loss_of_zero_is_no_wrong_guess(computed):

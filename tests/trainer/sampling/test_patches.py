@@ -175,7 +175,7 @@ def test_where_a_patch_would_be_larger_the_weights_go_whole(capsys):
         tensor.view(torch.int16).random_(-(2**15), 2**15)
     sender()
     assert engine.held == bits(weights) and sender.bytes == pytest.approx(2 * 39_600, rel=0.01)
-    assert "go whole, since a patch would be larger" in capsys.readouterr().out
+    assert "are sent in full, since a patch would be larger" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

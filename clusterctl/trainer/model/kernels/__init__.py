@@ -1,4 +1,4 @@
-"""The kernels that a model runs on. Each is held against the plain path before its first use."""
+"""Faster kernels for a model's layers. Each is compared with the plain torch code before its first use."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from clusterctl.trainer.model.kernels import flash, liger, on_cpu
 
 
 def install(model: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """Gives a loaded model the kernels that pass their checks. Among learners this is a collective."""
+    """Patches a loaded model to use the fast kernels that pass their checks on this device.
+
+    On learners this is a collective, so all ranks must call it.
+    """
     if device.type == "cpu" and dtype == torch.float32:
         on_cpu.install(model)
     if device.type != "cuda":

@@ -1,4 +1,4 @@
-"""Checks FlashAttention on a model's heads, with bounds, shared prompts and windows as in a run."""
+"""Checks FlashAttention against plain attention, with packed sequences, shared prompts and windows."""
 
 import functools
 from typing import Any
@@ -18,7 +18,10 @@ WINDOW = 5  # so small that a token more or less changes the result beyond round
 
 
 def check(config: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """Turns the kernel off in this process, unless its outputs and gradients equal plain attention's."""
+    """Turns FlashAttention off in this process, unless its outputs and gradients match plain attention's.
+
+    The test uses the number and size of the attention heads in the model's `config`.
+    """
     heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
@@ -28,6 +31,7 @@ def check(config: Any, dtype: torch.dtype, device: torch.device) -> None:
 
 @functools.cache
 def _check(heads: int, kv_heads: int, size: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Compares FlashAttention with plain attention once for these head sizes, and turns it off if wrong."""
     shapes = [(sum(LENGTHS), count, size) for count in (heads, kv_heads, kv_heads)]
     q, k, v = fast_paths.noise(shapes, dtype, device)
     if not attention.has_flash(q, v):

@@ -1,4 +1,4 @@
-"""Recognizes a function of transformers by its code, which each model has a copy of."""
+"""Recognizes functions of transformers by their bytecode, since each model has its own copy of them."""
 
 import dis
 import inspect
@@ -9,21 +9,29 @@ from torch import nn
 
 
 def plain(function: Any) -> Callable[..., Any]:
-    """Returns the torch function under the decorators by which transformers lets a kernel replace it."""
+    """Returns the original torch function inside the wrappers by which transformers swaps in a kernel."""
     if isinstance(function, nn.Module):  # what the package `kernels` makes of it
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
     return inspect.unwrap(function)
 
 
 def same_code(one: Any, other: Any) -> bool:
-    """Whether two functions take the same steps. Numbers alone would miss a clamp that they never reach."""
+    """Returns True if two functions have the same bytecode instructions and default arguments.
+
+    Comparing their outputs would not be enough: it would miss a clamp that the test inputs never reach.
+    """
     steps = _steps(one)
     return steps is not None and steps == _steps(other)
 
 
 def _steps(function: Any) -> list[tuple[str, object]] | None:
+    """Returns a function's default arguments and bytecode as a list, or None for a non-Python function."""
     function = plain(function)
     if not inspect.isfunction(function):
         return None
-    instructions = (step for step in dis.get_instructions(function) if step.opname != "NOP")
-    return [("defaults", function.__defaults__), *((step.opname, step.argval) for step in instructions)]
+
+    steps: list[tuple[str, object]] = [("defaults", function.__defaults__)]
+    for instruction in dis.get_instructions(function):
+        if instruction.opname != "NOP":
+            steps.append((instruction.opname, instruction.argval))
+    return steps

@@ -1,4 +1,4 @@
-"""Liger's fused RMSNorm, SwiGLU and RoPE, in the layers whose code is that of Llama or Gemma."""
+"""Swaps in Liger's fused GPU kernels for RMSNorm, SwiGLU and RoPE, where the code is Llama's or Gemma's."""
 
 import functools
 import importlib.util
@@ -14,12 +14,14 @@ from clusterctl.trainer import fast_paths
 from clusterctl.trainer.model import loading, zero
 from clusterctl.trainer.model.kernels.functions import plain, same_code
 
-TOKENS = 131
-NARROW, MANY_ROWS = 256, 32_771  # Liger has another kernel for so many rows of at most this width
+TOKENS = 131  # in the inputs of each check
+# Liger has a separate RMSNorm kernel for this many rows of at most this width, so that is checked too.
+NARROW = 256
+MANY_ROWS = 32_771
 
 
 class NormForm(NamedTuple):
-    """One way to write RMSNorm."""
+    """A variant of RMSNorm in transformers, such as Llama's or Gemma's, with Liger's settings for it."""
 
     model: type  # transformers' class
     epsilon: str  # the attribute that holds it
@@ -27,6 +29,7 @@ class NormForm(NamedTuple):
     casting: str  # Liger's name for what is computed in fp32
 
     def fits(self, module: nn.Module) -> bool:
+        """Returns True if the module's code is the same as that of this variant of RMSNorm."""
         methods = [name for name in ("forward", "_norm") if hasattr(self.model, name)]
         return all(
             same_code(getattr(type(module), name, None), getattr(self.model, name)) for name in methods
@@ -34,9 +37,10 @@ class NormForm(NamedTuple):
 
 
 def install(model: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """Patches a model's RMSNorm, SwiGLU and RoPE to use Liger's kernels, where those pass their checks."""
     if not _is_installed():
         return
-    modules = [module for part in loading.text_half(model) for module in part.modules()]
+    modules = loading.text_modules(model)
     for kind in dict.fromkeys(map(type, modules)):
         alike = [module for module in modules if type(module) is kind]
         _fuse_norms(alike, dtype, device)
@@ -46,11 +50,15 @@ def install(model: Any, dtype: torch.dtype, device: torch.device) -> None:
 
 @functools.cache
 def _is_installed() -> bool:
+    """Returns True if every learner rank has liger-kernel installed, and logs a warning if not."""
     everywhere = fast_paths.on_all_ranks(importlib.util.find_spec("liger_kernel") is not None)
-    return everywhere or fast_paths.turn_off("Liger's kernels", "a node's runtime has no liger-kernel")
+    if everywhere:
+        return True
+    return fast_paths.turn_off("Liger's kernels", "a node's runtime has no liger-kernel")
 
 
 def _fuse_norms(norms: list[Any], dtype: torch.dtype, device: torch.device) -> None:
+    """Makes modules of one class use Liger's RMSNorm, if they are a known RMSNorm and the kernel is right."""
     from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
     from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -58,7 +66,9 @@ def _fuse_norms(norms: list[Any], dtype: torch.dtype, device: torch.device) -> N
         NormForm(LlamaRMSNorm, "variance_epsilon", 0.0, "llama"),
         NormForm(Gemma2RMSNorm, "eps", 1.0, "gemma"),
     )
-    for form in (form for form in forms if form.fits(norms[0])):
+    for form in forms:
+        if not form.fits(norms[0]):
+            continue
         for norm in norms:
             shape = zero.full_shape(norm.weight)
             if len(shape) == 1 and _norm_agrees(form, shape[0], dtype, device):
@@ -66,12 +76,14 @@ def _fuse_norms(norms: list[Any], dtype: torch.dtype, device: torch.device) -> N
 
 
 def _norm_forward(norm: Any, form: NormForm, dtype: torch.dtype, states: Tensor) -> Tensor:
+    """Runs an RMSNorm module with Liger's kernel, or with its own code for an unchecked dtype."""
     if states.dtype != dtype or norm.weight.dtype != dtype:
         return type(norm).forward(norm, states)
     return _rms_norm(form, getattr(norm, form.epsilon), states, norm.weight)
 
 
 def _rms_norm(form: NormForm, epsilon: float, states: Tensor, weight: Tensor) -> Tensor:
+    """Applies Liger's RMSNorm kernel to `states`, [..., width], with `weight`, [width]."""
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 
     in_place = False  # a residual connection may still need the gradient that it would overwrite
@@ -80,6 +92,7 @@ def _rms_norm(form: NormForm, epsilon: float, states: Tensor, weight: Tensor) ->
 
 @functools.cache
 def _norm_agrees(form: NormForm, width: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Checks once that Liger's RMSNorm matches transformers' for this variant and width, on all ranks."""
     epsilon = 0.1  # large enough to show
     own = form.model(width, epsilon)
     rows = [TOKENS, MANY_ROWS] if width <= NARROW else [TOKENS]
@@ -95,6 +108,7 @@ def _norm_agrees(form: NormForm, width: int, dtype: torch.dtype, device: torch.d
 
 
 def _fuse_swiglu(mlps: list[Any], dtype: torch.dtype, device: torch.device) -> None:
+    """Makes modules of one class use Liger's SwiGLU, if they are Llama's MLP and the kernel is right."""
     from transformers.activations import ACT2FN
     from transformers.models.llama.modeling_llama import LlamaMLP
 
@@ -111,7 +125,7 @@ def _mlp_forward(mlp: Any, states: Tensor) -> Tensor:
 
 
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """Its backward pass overwrites both arguments."""
+    """Returns `silu(gate) * up` by Liger's kernel, whose backward pass overwrites both arguments."""
     from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 
     return LigerSiLUMulFunction.apply(gate, up)
@@ -119,6 +133,7 @@ def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 @functools.cache
 def _swiglu_agrees(width: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Checks once that Liger's SwiGLU matches plain torch at this width, on all ranks."""
     return _agrees(
         f"Liger's SwiGLU of width {width}",
         lambda gate, up: [_swiglu(gate.clone(), up.clone())],
@@ -128,18 +143,24 @@ def _swiglu_agrees(width: int, dtype: torch.dtype, device: torch.device) -> bool
 
 
 def _fuse_rope(rotary: nn.Module, config: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """Replaces the function that the model's attention calls, if `rotary` makes its angles as Llama does."""
+    """Makes a model's attention apply RoPE with Liger's kernel, if its RoPE code is the same as Llama's.
+
+    It replaces `apply_rotary_pos_emb` in the model's Python module. Does nothing unless `rotary` is such a
+    rotary embedding, and the kernel passes its check.
+    """
     from transformers.models.llama import modeling_llama as llama
 
     code: Any = sys.modules[type(rotary).__module__]
     pairs = [(type(rotary).forward, llama.LlamaRotaryEmbedding.forward)]
-    pairs += [
-        (getattr(code, name, None), getattr(llama, name)) for name in ("apply_rotary_pos_emb", "rotate_half")
-    ]
-    if not all(same_code(*pair) for pair in pairs):
+    for name in ("apply_rotary_pos_emb", "rotate_half"):
+        pairs.append((getattr(code, name, None), getattr(llama, name)))
+    if not all(same_code(own, llamas) for own, llamas in pairs):
         return
+
     heads = config.num_attention_heads
-    sizes = heads, getattr(config, "num_key_value_heads", None) or heads, 2 * len(rotary.inv_freq)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_size = 2 * len(rotary.inv_freq)
+    sizes = (heads, kv_heads, head_size)
     unfused = plain(code.apply_rotary_pos_emb)
     if _rope_agrees(unfused, *sizes, dtype, device):
         code.apply_rotary_pos_emb = _rope_for(unfused, sizes, dtype, device)
@@ -148,7 +169,11 @@ def _fuse_rope(rotary: nn.Module, config: Any, dtype: torch.dtype, device: torch
 def _rope_for(
     unfused: Callable[..., Any], sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[..., Any]:
-    """All models of one architecture call the result, so it is fused only for inputs like those checked."""
+    """Returns an `apply_rotary_pos_emb` that uses Liger's kernel for inputs like those that were checked.
+
+    Other inputs go to `unfused`, since all models of one architecture call the same function. `sizes` are the
+    query heads, the key heads and the head size.
+    """
 
     @functools.wraps(unfused)
     def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
@@ -161,7 +186,10 @@ def _rope_for(
 
 
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    """Takes [rows, heads, tokens, head size]. This kernel leaves its arguments alone."""
+    """Applies Liger's RoPE kernel to queries and keys of [rows, heads, tokens, head size], not in place.
+
+    `cos` and `sin` are [1, tokens, head size].
+    """
     from liger_kernel.ops.rope import LigerStridedRopeFunction
 
     size = q.shape[-1]
@@ -181,6 +209,7 @@ def _rope_agrees(
     dtype: torch.dtype,
     device: torch.device,
 ) -> bool:
+    """Checks once that Liger's RoPE matches the model's own function for these head sizes, on all ranks."""
     shapes = [(1, TOKENS, heads, size), (1, TOKENS, kv_heads, size), (1, TOKENS, size // 2)]
     q, k, half = fast_paths.noise(shapes, dtype, device)
     angles = torch.cat([half, half], -1)
@@ -194,5 +223,8 @@ def _rope_agrees(
 def _agrees(
     name: str, fused: fast_paths.Function, unfused: fast_paths.Function, inputs: list[Tensor]
 ) -> bool:
-    """ZeRO-3 needs all ranks to call the same modules."""
+    """Returns True if a fused kernel matches the unfused code, in outputs and gradients, on every rank.
+
+    The ranks must decide alike, since ZeRO-3 needs all of them to call the same modules.
+    """
     return fast_paths.on_all_ranks(fast_paths.verify_with_gradients(name, fused, unfused, inputs))

@@ -1,4 +1,4 @@
-"""Checks the kernels of flash-linear-attention, which transformers takes by itself wherever they import."""
+"""Checks the kernels of flash-linear-attention, which transformers uses whenever they can be imported."""
 
 import functools
 import importlib
@@ -18,12 +18,12 @@ ROWS = 2
 
 
 class Rule(NamedTuple):
-    """A function of a model's code, in place of which transformers calls a kernel."""
+    """A linear-attention function in a model's code, and the kernel that transformers calls in its place."""
 
     function: str
     kernel: str  # below `fla.ops`
     decays_by_channel: bool
-    tokens: int  # of the check. With one, it is the step of decoding, which has no backward pass
+    tokens: int  # in the check's inputs; 1 for a decoding step, which has no backward pass
 
 
 RULES = (
@@ -36,36 +36,48 @@ _on_kernels: set[Rule] = set()
 
 
 def check(model: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """Puts transformers' own torch function in the place of each kernel that does not equal it."""
+    """Tests each linear-attention kernel that a model would use, and swaps in torch code where one fails."""
     sizes = _sizes(model.config.get_text_config())
     for code, rule in _rules(model):
         _check(code, rule, sizes, dtype, device)
 
 
 def describe(model: Any) -> list[str]:
-    """Returns a note on what computes the model's linear attention in training, if it has any."""
+    """Returns a log line that says which code computes the model's linear attention in training.
+
+    The list is empty if the model has no linear attention.
+    """
     rules = {rule for _, rule in _rules(model) if rule.tokens > 1}
+    if not rules:
+        return []
     source = "flash-linear-attention's kernel" if rules <= _on_kernels else "transformers' slow torch code"
-    return [f"linear attention: {source}"] if rules else []
+    return [f"linear attention: {source}"]
 
 
 def _rules(model: Any) -> Iterator[tuple[ModuleType, Rule]]:
-    names = {type(module).__module__ for part in loading.text_half(model) for module in part.modules()}
-    for code in (sys.modules[name] for name in sorted(names)):
-        yield from ((code, rule) for rule in RULES if hasattr(code, rule.function))
+    """Yields each known linear-attention function in a model's code, with the Python module that has it."""
+    names = {type(module).__module__ for module in loading.text_modules(model)}
+    for name in sorted(names):
+        code = sys.modules[name]
+        for rule in RULES:
+            if hasattr(code, rule.function):
+                yield code, rule
 
 
 def _sizes(config: Any) -> tuple[int, int, int]:
-    """Returns the number of value heads, and the sizes of a key and of a value."""
+    """Returns the sizes of a model's linear attention: its value heads, its key size and its value size."""
     heads = getattr(config, "linear_num_value_heads", None) or getattr(config, "linear_num_heads", 4)
     size = getattr(config, "linear_head_dim", 128)
-    return heads, getattr(config, "linear_key_head_dim", size), getattr(config, "linear_value_head_dim", size)
+    key_size = getattr(config, "linear_key_head_dim", size)
+    value_size = getattr(config, "linear_value_head_dim", size)
+    return heads, key_size, value_size
 
 
 @functools.cache
 def _check(
     code: ModuleType, rule: Rule, sizes: tuple[int, int, int], dtype: torch.dtype, device: torch.device
 ) -> None:
+    """Compares a linear-attention kernel with transformers' torch code, which replaces it if they differ."""
     dispatching = getattr(code, rule.function)
     reference = plain(dispatching)
     module, _, kernel = rule.kernel.rpartition(".")
@@ -79,7 +91,9 @@ def _check(
     decay = (*each, key) if rule.decays_by_channel else each
     shapes = [(*each, key), (*each, key), (*each, value), decay, each, (ROWS, heads, key, value)]
     inputs = fast_paths.noise(shapes, dtype, device)
-    fast, slow = functools.partial(_call, on_kernel), functools.partial(_call, reference)
+
+    fast = functools.partial(_call, on_kernel)
+    slow = functools.partial(_call, reference)
     name = f"flash-linear-attention's {kernel}"
     if rule.tokens > 1:
         agrees = fast_paths.verify_with_gradients(name, fast, slow, inputs)
@@ -96,7 +110,10 @@ def _check(
 def _call(
     rule: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, state: Tensor
 ) -> list[Tensor]:
-    """Returns the output and the last state, as a layer asks for them."""
+    """Calls a linear-attention function as a model's layer would, and returns the output and the final state.
+
+    `q`, `k` and `v` are [rows, tokens, heads, size], and `state` is [rows, heads, key size, value size].
+    """
     options = {"initial_state": state.float(), "output_final_state": True, "use_qk_l2norm_in_kernel": True}
     slow_decay = nn.functional.logsigmoid(decay.float() + 3)  # so that a state reaches the next chunk
     return list(rule(q, k, v, g=slow_decay, beta=rate.sigmoid(), **options))

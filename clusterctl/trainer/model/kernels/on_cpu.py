@@ -1,4 +1,4 @@
-"""RMSNorm and SwiGLU on a CPU in fp32, with fewer passes over memory, and fewer tensors kept for later."""
+"""Faster RMSNorm and SwiGLU for a CPU in fp32: fewer passes over memory, and fewer saved tensors."""
 
 import functools
 from functools import partial
@@ -16,11 +16,14 @@ CPU = torch.device("cpu")
 
 
 def install(model: Any) -> None:
-    """Replaces the layers whose code is Llama's. They call the same modules, so ranks need not agree."""
+    """Patches a model's RMSNorm and MLP layers to use this module's versions, where their code is Llama's.
+
+    The patched layers call the same submodules, so the ranks need not agree on it under ZeRO-3.
+    """
     from transformers.activations import ACT2FN
     from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-    modules: list[Any] = [module for part in loading.text_half(model) for module in part.modules()]
+    modules = loading.text_modules(model)
     kinds: set[Any] = set(map(type, modules))
     norms = {kind for kind in kinds if same_code(kind.forward, LlamaRMSNorm.forward)}
     mlps = {kind for kind in kinds if same_code(kind.forward, LlamaMLP.forward)}
@@ -36,6 +39,7 @@ def install(model: Any) -> None:
 
 
 def _norm_forward(norm: Any, states: Tensor) -> Tensor:
+    """Runs an RMSNorm module with the fast CPU code, or with its own code unless it is fp32 on a CPU."""
     if not (states.is_cpu and states.dtype == norm.weight.dtype == torch.float32):
         return type(norm).forward(norm, states)
     if torch.is_grad_enabled():
@@ -44,11 +48,14 @@ def _norm_forward(norm: Any, states: Tensor) -> Tensor:
 
 
 def _inverse_rms(states: Tensor, epsilon: float) -> Tensor:
+    """Returns 1 / sqrt(mean(states ** 2) + epsilon) over the last dimension, as [..., 1]."""
     lengths = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
     return lengths.mul_(lengths).div_(states.shape[-1]).add_(epsilon).rsqrt_()
 
 
 class _RmsNorm(torch.autograd.Function):
+    """RMSNorm as an autograd function that saves only its inputs and one number for each token."""
+
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         inverse = _inverse_rms(states, epsilon)
@@ -57,31 +64,37 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """LayerNorm's kernel does the work. Its term for the mean, which RMSNorm lacks, is taken back."""
+        """Computes RMSNorm's gradients with torch's LayerNorm kernel.
+
+        That kernel includes a term for subtracting the mean, which RMSNorm lacks, so the term is cancelled
+        afterwards.
+        """
         states, weight, inverse = ctx.saved_tensors
         wanted = [True, ctx.needs_input_grad[1], False]
         no_mean = torch.zeros_like(inverse)
         grad_states, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, states, weight.shape, no_mean, inverse.contiguous(), weight, None, wanted
         )
-        return (
-            grad_states.addcmul_((grad @ weight)[..., None], inverse, value=1 / len(weight)),
-            grad_weight,
-            None,
-        )
+        grad_states.addcmul_((grad @ weight)[..., None], inverse, value=1 / len(weight))
+        return grad_states, grad_weight, None
 
 
 def _mlp_forward(mlp: Any, states: Tensor) -> Tensor:
+    """Runs a Llama-style MLP on `states`, [..., hidden size], with this module's SwiGLU."""
     gate = mlp.gate_proj(states)
     up = mlp.up_proj(states)
-    return mlp.down_proj(_SwiGlu.apply(gate, up) if torch.is_grad_enabled() else _gated(gate, up))
+    gated = _SwiGlu.apply(gate, up) if torch.is_grad_enabled() else _gated(gate, up)
+    return mlp.down_proj(gated)
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    """Returns `silu(gate) * up`, and allocates only one new tensor."""
     return nn.functional.silu(gate).mul_(up)
 
 
 class _SwiGlu(torch.autograd.Function):
+    """`silu(gate) * up` as an autograd function that saves only its two inputs."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
@@ -97,6 +110,7 @@ class _SwiGlu(torch.autograd.Function):
 
 @functools.cache
 def _norm_agrees() -> bool:
+    """Checks once that this module's RMSNorm gives the same outputs and gradients as torch's."""
     epsilon = 0.1  # large enough to show
     return fast_paths.verify_with_gradients(
         "RMSNorm in fewer passes",
@@ -108,6 +122,7 @@ def _norm_agrees() -> bool:
 
 @functools.cache
 def _swiglu_agrees() -> bool:
+    """Checks once that this module's SwiGLU gives the same outputs and gradients as plain torch code."""
     return fast_paths.verify_with_gradients(
         "SwiGLU in fewer passes",
         lambda gate, up: [_SwiGlu.apply(gate, up)],
