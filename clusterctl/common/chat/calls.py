@@ -11,10 +11,10 @@ from typing import Any
 from clusterctl.common.chat import call_syntax
 from clusterctl.common.chat.call_syntax import UNKNOWN, Syntax, ToolCall
 from clusterctl.common.chat.literals import Unquoted, json_at, literal_at, whole_literal
-from clusterctl.common.chat.markup import TAG
 from clusterctl.common.chat.messages import Schema, tool_name
 from clusterctl.common.chat.renderer import Renderer
 from clusterctl.common.chat.replies import ModelReply, ReplyReader
+from clusterctl.common.chat.tags import TAG
 from clusterctl.common.chat.template import QUESTION, REPLY, SAID, TOOL, TOOLS, calling
 from clusterctl.errors import BadRow
 
@@ -49,7 +49,7 @@ class CallReader:
             self.syntax = syntax
             if self._calls(written) == [expected]:
                 return
-        raise BadRow(f"its chat template writes calls in a syntax that is not supported, {written!r}")
+        raise BadRow(f"its chat template writes tool calls in a syntax that is not supported: {written!r}")
 
     def read(self, reply: ModelReply) -> list[ToolCall]:
         """Returns the tool calls in a reply. A malformed call is returned too, with its `problem` set."""

@@ -4,12 +4,12 @@ It renders small dummy conversations (stand-ins) with the template, and looks at
 """
 
 import itertools
-import os
 import re
 from functools import cached_property
 from typing import NamedTuple
 
 from clusterctl.common.chat.messages import END_THINK, REASONING, THINK, THINKING_TAGS, Messages
+from clusterctl.common.chat.tags import LONGEST_TAG, TAG, end_of_same_words, from_last_tag, shared_length
 from clusterctl.common.chat.template import (
     ASKED,
     ASKED_AGAIN,
@@ -31,9 +31,6 @@ from clusterctl.common.chat.tokenizer import Tokenizer
 from clusterctl.common.chat.vocabulary import any_of
 from clusterctl.errors import BadRow
 
-# Matches text that looks like a control token, such as <|im_end|> or [INST], whether or not it is one.
-TAG = re.compile(r"<[^<>\s]+>|\[[A-Z/_]+\]|\[\|\w+\|\]")
-LONGEST_TAG = 64
 CALL = calling({"text": SAID})
 TWO_CALLS = calling({"text": "first"}, {"text": SAID})
 
@@ -188,7 +185,7 @@ class Markup:
         if not opening and not closing_tag:
             # Apriel opens its thinking in words, and only in the generation prompt.
             opening = self.generation_prompt.removeprefix(before)
-        return ThinkingTags(opening.strip() or _from_last_tag(before), closing)
+        return ThinkingTags(opening.strip() or from_last_tag(before), closing)
 
     @cached_property
     def thinking_tokens(self) -> list[ThinkingTags]:
@@ -234,7 +231,7 @@ class Markup:
     @cached_property
     def header(self) -> str:
         """The text that starts the assistant's turn in a prompt, such as <|im_start|>assistant."""
-        return _from_last_tag(self.without_last_thinking_tags(self.generation_prompt))
+        return from_last_tag(self.without_last_thinking_tags(self.generation_prompt))
 
     @cached_property
     def answer_header(self) -> str:
@@ -312,7 +309,7 @@ class Markup:
         # Otherwise the reply starts where the two texts begin to differ.
         start = shared_length(asking, answered)
         if start < prompt_start:
-            start = _end_of_same_words(asking, answered)
+            start = end_of_same_words(asking, answered)
         if start < 0:
             raise BadRow(
                 "the model's chat template writes a conversation in another way once a reply follows, so the "
@@ -332,34 +329,3 @@ class Markup:
     def _controls(self, text: str) -> list[str]:
         """Returns the control tokens that occur in the text, in order."""
         return self.vocabulary.any_control.findall(text)
-
-
-def shared_length(one: str, other: str) -> int:
-    """Returns the length of two texts' common prefix, shortened so that it does not end inside a tag."""
-    length = len(os.path.commonprefix([one, other]))  # noqa: RUF071
-    for text in (one, other):
-        for tag in TAG.finditer(text, max(0, length - LONGEST_TAG), length + LONGEST_TAG):
-            if tag.start() < length < tag.end():
-                return tag.start()
-    return length
-
-
-def _end_of_same_words(first: str, text: str) -> int:
-    """Returns the index in `text` at which its prefix `first` ends, ignoring whitespace in both.
-
-    Returns -1 if `text` does not begin with `first`.
-    """
-    wanted = "".join(first.split())
-    if not "".join(text.split()).startswith(wanted):
-        return -1
-    ends = [0, *(character.end() for character in re.finditer(r"\S", text))]
-    return ends[len(wanted)]
-
-
-def _from_last_tag(text: str) -> str:
-    """Returns the text from its last tag, such as <|im_start|>, to its end. With no tag, its last word."""
-    tags = list(TAG.finditer(text))
-    if tags:
-        return text[tags[-1].start() :].strip()
-    words = text.split()
-    return words[-1] if words else ""

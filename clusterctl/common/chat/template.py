@@ -222,7 +222,7 @@ class ChatTemplate:
                 self.variables, messages=given, tools=tools or self.no_tools, add_generation_prompt=asks
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise BadRow(f"the model's chat template refuses it ({error}); change the messages") from None
+            raise BadRow(f"the model's chat template refuses the messages ({error}); change them") from None
 
         # The template may have escaped our `SPLIT` character, as in a call's JSON arguments.
         for escaped in _ESCAPED_SPLITS:

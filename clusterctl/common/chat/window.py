@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from clusterctl.common.chat import check
-from clusterctl.common.chat.markup import shared_length
 from clusterctl.common.chat.messages import Message, Messages, Tools
+from clusterctl.common.chat.tags import shared_length
 from clusterctl.common.chat.template import SAID, ChatTemplate
 from clusterctl.errors import BadRow
 

@@ -39,6 +39,7 @@ class ForwardPass:
 
     @property
     def packed(self) -> bool:
+        """True if the model runs on packed sequences, which lie end to end without padding."""
         return self.why_not_packed is None
 
     def __str__(self) -> str:

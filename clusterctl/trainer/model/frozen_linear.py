@@ -72,6 +72,7 @@ class Nf4Layer(nn.Module):
 
     @property
     def weight(self) -> Tensor:
+        """The layer's weight at full size, dequantized again on every access."""
         values = self.matrix.values(self.weight_dtype)
         return values.T if isinstance(self, Conv1D) else values
 

@@ -96,6 +96,7 @@ def _fit(pieces: list[list[int]], cost: _Cost, ranks: int, budget: int) -> list[
     costs = dict(enumerate(map(cost, pieces)))
 
     def fits(rounds: int) -> bool:
+        """Returns True if the pieces fit the token budget with `rounds` micro-batches for each rank."""
         bins = balance(costs, ranks * rounds, len(costs))
         return all(len(held) == 1 or sum(costs[index] for index in held) <= budget for held in bins)
 

@@ -38,9 +38,8 @@ class RoundedBase:
 
         merge = lora_merge.find(folder)
         self.merge = merge if merge and lora.can_separate(source, merge) else None
-        self._merged: dict[
-            str, str
-        ] = {}  # maps a layer with a merged adapter to its weight's name in the files
+        # Maps each layer that has a merged adapter to the name of its weight in the files.
+        self._merged: dict[str, str] = {}
         if self.merge:
             self._merged = {layer: name for name, layer in self.merge.layers.items()}
 

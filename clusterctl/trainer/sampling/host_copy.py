@@ -86,7 +86,7 @@ class HostCopy:
         Raises OSError if that process is not visible in /proc, as from another container.
         """
         if address.name not in os.readlink(address.path):  # noqa: PTH115
-            raise OSError(f"{address.path} is another process's file")
+            raise OSError(f"{address.path} is not the shared copy of the weights")
         return cls(os.open(address.path, os.O_RDWR), address)
 
     def numbered(self, name: str, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:

@@ -75,6 +75,7 @@ class StopStrings:
         return any(last == " " or last in piece for last in last_characters)
 
     def _decode(self, tokens: Sequence[int]) -> str:
+        """Decodes tokens to text, without the special tokens that no stop string contains."""
         return self.tokenizer.decode([token for token in tokens if token not in self.hidden])
 
     def _ends(self, text: str) -> list[int]:

@@ -238,6 +238,7 @@ class VllmEngine(WeightReceiver):
         return self.running.abort()
 
     def sleep(self) -> None:
+        """Frees the engine's GPU memory for the learners, by putting vLLM to sleep."""
         # Level 2 drops the weights too, since new ones come before the next use. Under an adapter none come,
         # and level 1 keeps them on the host. There is no connector to reset; saying so makes vLLM first
         # finish the batch that it scheduled ahead.

@@ -155,6 +155,10 @@ class Nf4Loader(DefaultModelLoader):
         super().__init__(replace(load_config, load_format="hf"))
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
+        """Builds and loads vLLM's model with NF4 layers.
+
+        Raises BadInput if one has no weight in the files.
+        """
         device = torch.device(vllm_config.device_config.device)
         self.base = RoundedBase(f"{sources.ON_NODE}{model_config.model}", model_config.dtype, device)
         self.config = Nf4Config(self.base)

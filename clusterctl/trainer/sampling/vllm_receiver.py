@@ -59,6 +59,7 @@ class WeightReceiver(TransferReceiver, PatchReceiver):
             self.loading = True
 
     def end_update(self) -> None:
+        """Ends a weight sync: wakes vLLM fully, installs any new adapter, and clears the prefix cache."""
         if self.loading:
             self.llm.finish_weight_update()
             if self.spec.job.placement.device == "cpu":
