@@ -1,4 +1,4 @@
-"""Plans a launch script as it is written, with its own trainer's placement."""
+"""Implements `clusterctl plan` for a launch script, with the GPU placement that its own trainer would use."""
 
 import itertools
 import math
@@ -27,7 +27,8 @@ from clusterctl.control.plan.planner import shape_of
 
 _Layouts = Iterator[tuple[int, float, Options]]  # the GPUs used, a tie-breaking score, and the options
 SAMPLER = "actor_rollout_ref.rollout.name"  # older releases of verl had a default for it
-# These choose the roles. A size that is not known is refused where it is read.
+# These options decide which roles need GPUs. If one is unknown, so is the script's demand. An unknown size is
+# refused where it is read.
 _DECIDE_NEEDS = (
     "algo.advantage.estimator",
     "reward.reward_model.enable_resource_pool",
@@ -36,31 +37,44 @@ _DECIDE_NEEDS = (
 )
 
 
-def plan(script: Script, survey: ClusterCapacity, online: bool) -> Plan:
+def plan(script: Script, capacity: ClusterCapacity, online: bool) -> Plan:
+    """Checks whether a launch script fits the cluster. If not, looks for the smallest change that does."""
+
     def attempt(settings: Settings) -> Plan:
-        found = judge(_demand(script, script.options | settings, survey.nodes), survey, shape)
+        demand = _demand(script, script.options | settings, capacity.nodes)
+        found = judge(demand, capacity, shape)
         found.change = {script.spelling(name): value for name, value in settings.items()}
         return found
 
+    def in_scripts_spelling(text: str) -> str:
+        return re.sub(r"\w+(\.\w+)+", lambda name: script.spelling(name[0]), text)
+
     foreign.refuse(script)
     with about(str(script.path)):
-        work = _demand(script, script.options, survey.nodes).workload
-    model = work.model if work else ""
-    shape, unknown = shape_of(ModelFiles(model, inputs.local(model, script.path.parent), online))
+        workload = _demand(script, script.options, capacity.nodes).workload
+    model = workload.model if workload else ""
+    shape, shape_warnings = shape_of(ModelFiles(model, inputs.local(model, script.path.parent), online))
+
     found = attempt({})
-    if not found.fits and (better := smallest_change(attempt, _rounds(script, found))):
-        found.offer(better)
+    if not found.fits:
+        better = smallest_change(attempt, _rounds(script, found, capacity.nodes))
+        if better:
+            found.offer(better)
+
     found.notes = [f"{script.path}: a launch of {script.trainer}"]
-    found.warnings += script.notes + unknown + _checkpoints(script, found)
+    found.warnings += script.notes + shape_warnings + _checkpoints(script, found)
     found.warnings += [f"not judged: {thing}" for thing in script.unjudged]
-    for texts in (found.problems, found.warnings):
-        texts[:] = [re.sub(r"\w+(\.\w+)+", lambda name: script.spelling(name[0]), text) for text in texts]
+    found.problems[:] = [in_scripts_spelling(text) for text in found.problems]
+    found.warnings[:] = [in_scripts_spelling(text) for text in found.warnings]
     _check_options(script, found)
     return found
 
 
 def _check_options(script: Script, plan: Plan) -> None:
-    """A script in flat flags is plainly for an older OpenRLHF, so it is not held to today's."""
+    """Adds a problem to the plan for each option of a script that the pinned trainer would reject.
+
+    A script with undotted flags is for an older OpenRLHF, so it gets only a warning.
+    """
     options = script.options
     sft = script.trainer == SFT
     faults = []
@@ -72,20 +86,24 @@ def _check_options(script: Script, plan: Plan) -> None:
         faults = openrlhf_options.problems(script.written, sft)
     elif script.trainer not in (BOX, OTHER):
         gone = [script.spelling(name) for name in options if name not in openrlhf_options.known(sft)]
-        plan.warnings.append(
-            "these flags are those of OpenRLHF before 0.10.2, and `clusterctl import` renames them"
-            + f"; {openrlhf_rules.VERSION} has none for {', '.join(gone)}" * bool(gone)
-        )
+        warning = "these flags are those of OpenRLHF before 0.10.2, and `clusterctl import` renames them"
+        if gone:
+            warning += f"; {openrlhf_rules.VERSION} has none for {', '.join(gone)}"
+        plan.warnings.append(warning)
+
     if faults:
         plan.doubt = "it mends only the layout and the batches"
         plan.problems += faults
 
 
 def _demand(script: Script, options: Options, nodes: list[Capacity]) -> Demand:
+    """Returns the GPUs and CPUs that a script would ask Ray for, if it ran with these options."""
     if script.trainer == OTHER:
         kind = external.device(nodes)
         pools = foreign.pools(script)
-        claims = [Claim(("program",), hosts, {kind: each}, STRICT_PACK) for hosts, each in pools]
+        claims = [
+            Claim(("program",), hosts, {kind: gpus_per_node}, STRICT_PACK) for hosts, gpus_per_node in pools
+        ]
         warning = "what this program will ask of Ray cannot be known; import it, and give it [needs]"
         demand = Demand([], claims, warnings=[warning], known=False)
     elif script.trainer == VERL:
@@ -93,87 +111,127 @@ def _demand(script: Script, options: Options, nodes: list[Capacity]) -> Demand:
         if SAMPLER not in options:
             demand.warnings.append(f"{SAMPLER} is left out; `import` makes it vllm, and verl itself needs it")
     elif script.trainer == SFT:
-        hosts, each = script.ranks()
-        each = each or max([1, *(node.devices for node in nodes)])
-        demand = openrlhf_rules.sft_demand(options, hosts, hosts * each, external.device(nodes))
+        hosts, gpus_per_node = script.ranks()
+        gpus_per_node = gpus_per_node or max([1, *(node.devices for node in nodes)])
+        demand = openrlhf_rules.sft_demand(options, hosts, hosts * gpus_per_node, external.device(nodes))
     else:
         demand = openrlhf_rules.ppo_demand(options, nodes, box=script.trainer == BOX)
-    unread = [word for word in script.strays if external.unresolved("", word)]
-    unread += [name for name in _DECIDE_NEEDS if external.unresolved(name, options.get(name))]
-    demand.known = demand.known and not unread
+
+    unknown_values = [word for word in script.strays if external.unresolved("", word)]
+    unknown_values += [name for name in _DECIDE_NEEDS if external.unresolved(name, options.get(name))]
+    demand.known = demand.known and not unknown_values
+
     driver = validate(Driver, script.submit.get("driver", {}), "the entry point")
     if driver.bundle or driver.labels:
         demand.claims.insert(0, Claim(("driver",), 1, driver.bundle, labels=driver.labels))
+
     shown = {name: "***" if is_secret(name) else value for name, value in script.written.items()}
     words = verl_rules.words if script.trainer == VERL else openrlhf_rules.words
     return replace(demand, command=[*script.start, *words(shown)])
 
 
-def _rounds(script: Script, plan: Plan) -> Iterator[list[Settings]]:
-    """Yields changes to try: batch sizes, then layouts, with the fewest changes and the most GPUs first."""
+def _rounds(script: Script, plan: Plan, nodes: list[Capacity]) -> Iterator[list[Settings]]:
+    """Yields groups of option changes to try on a script that does not fit the cluster.
+
+    Batch sizes come first. Then come GPU layouts, ordered by the fewest changes and then the most GPUs.
+    """
     options = script.options
-    nodes = plan.survey.nodes
     batches = plan.demand.batches
     sizes: list[Settings] = [*batches.nearest()] if batches else []
     fewer_cpus: list[Settings] = [{verl_rules.STORAGE_UNITS: 1}] if script.trainer == VERL else []
     yield sizes + fewer_cpus
     if batches is None or script.trainer == SFT:
         return
+
     layouts = _verl_layouts if script.trainer == VERL else _openrlhf_layouts
-    ranked = [
-        (gpus, balance, {name: value for name, value in layout.items() if _now(options, name) != value})
-        for gpus, balance, layout in layouts(script, nodes, batches.sequences)
-    ]
-    ranked.sort(key=lambda found: (len(found[2]), -found[0], -found[1]))
-    for _, alike in itertools.groupby(ranked, lambda found: len(found[2])):
-        yield [layout | size for _, _, layout in alike for size in [{}, *sizes[:2], *fewer_cpus]]
+    ranked = []
+    for gpus, score, layout in layouts(script, nodes, batches.sequences):
+        changes = {name: value for name, value in layout.items() if _current_value(options, name) != value}
+        rank = (len(changes), -gpus, -score)
+        ranked.append((rank, changes))
+    ranked.sort(key=lambda entry: entry[0])
+
+    extras = [{}, *sizes[:2], *fewer_cpus]
+    for _, same_size in itertools.groupby((changes for _, changes in ranked), key=len):
+        yield [changes | extra for changes, extra in itertools.product(same_size, extras)]
 
 
-def _now(options: Options, name: str) -> object:
-    return options.get(name, 1 if name.endswith("nodes") else 8 if name.endswith("per_node") else None)
+def _current_value(options: Options, name: str) -> object:
+    """Returns a layout option's value in a script. The trainers default to 1 node with 8 GPUs."""
+    if name in options:
+        return options[name]
+    if name.endswith("nodes"):
+        return 1
+    if name.endswith("per_node"):
+        return 8
+    return None
 
 
 def _verl_layouts(script: Script, nodes: list[Capacity], batch: int) -> _Layouts:
+    """Yields the GPU layouts of a verl script that the nodes could hold. More GPUs per node score higher."""
     key = f"{verl_rules.ROLLOUT}.tensor_model_parallel_size"
-    width = number(script.options, key, 2)
+    tensor_parallel_size = number(script.options, key, 2)
     for total in external.counts(None, sum(node.devices for node in nodes), batch):
-        for each in external.per_node(total, nodes):
-            layout = {"trainer.nnodes": total // each, "trainer.n_gpus_per_node": each}
-            yield total, each, layout | ({key: 1} if total % width else {})
+        for gpus_per_node in external.per_node(total, nodes):
+            layout: Options = {
+                "trainer.nnodes": total // gpus_per_node,
+                "trainer.n_gpus_per_node": gpus_per_node,
+            }
+            if total % tensor_parallel_size:
+                layout[key] = 1
+            yield total, gpus_per_node, layout
 
 
 def _openrlhf_layouts(script: Script, nodes: list[Capacity], batch: int) -> _Layouts:
-    """A layout's score is the smallest fraction of its GPUs in the script that any role keeps."""
+    """Yields the GPU layouts of an OpenRLHF script that the nodes could hold.
+
+    A layout's score is the smallest share, among the roles, that a role keeps of its GPUs in the script.
+    """
     options = script.options
-    room = int(sum(node.gpus for node in nodes))
+    available = int(sum(node.gpus for node in nodes))
     sizes = openrlhf_rules.role_sizes(options, script.trainer == BOX)
-    was = {role: max(1, hosts * each) for role, (hosts, each) in sizes.items()}
-    engines = number(options, "vllm.num_engines", 0, 0)
-    width = number(options, "vllm.tensor_parallel_size", 1)
-    hybrid = options.get("train.colocate_all") and not options.get("train.async_enable")
+    original_gpus = {role: max(1, hosts * per_node) for role, (hosts, per_node) in sizes.items()}
+    original_engines = max(number(options, "vllm.num_engines", 0, 0), 1)
+    gpus_per_engine = number(options, "vllm.tensor_parallel_size", 1)
+    colocated = options.get("train.colocate_all") and not options.get("train.async_enable")
     if CRITIC in sizes and options.get("train.colocate_critic_reward"):
         sizes[REWARD] = openrlhf_rules.size_of(options, REWARD)
-    counts = external.counts(None, room, batch)
+
+    counts = external.counts(None, available, batch)
     for policy, critic in itertools.product(counts, counts):
         if critic > policy or (critic != policy and not sizes.keys() & {CRITIC, REWARD}):
             continue
         totals = {POLICY: policy, REFERENCE: policy, CRITIC: critic, REWARD: critic}
-        for each in external.per_node(policy, nodes)[:2]:
-            layout: Options = {}
-            for role in sizes:
-                prefix = openrlhf_rules.PREFIXES[role]
-                part = math.gcd(each, totals[role])
-                layout |= {f"{prefix}.num_nodes": totals[role] // part, f"{prefix}.num_gpus_per_node": part}
-            used = int(_demand(script, options | layout | {"vllm.num_engines": 0}, []).total("GPU"))
-            spare = (policy if hybrid else room - used) // width
-            count = spare if hybrid else min(spare, max(engines, 1))
-            if count > 0 and used <= room:
-                shares = [totals[role] / was[role] for role in was] + [count / max(engines, 1)]
-                gpus = used if hybrid else used + count * width
-                yield gpus, min(shares), layout | {"vllm.num_engines": count}
+        for gpus_per_node in external.per_node(policy, nodes)[:2]:
+            layout = _role_flags({role: totals[role] for role in sizes}, gpus_per_node)
+            without_engines = options | layout | {"vllm.num_engines": 0}
+            training_gpus = int(_demand(script, without_engines, []).total("GPU"))
+            if colocated:
+                engines = policy // gpus_per_engine
+                gpus = training_gpus
+            else:
+                engines = min((available - training_gpus) // gpus_per_engine, original_engines)
+                gpus = training_gpus + engines * gpus_per_engine
+
+            if engines > 0 and training_gpus <= available:
+                shares = [totals[role] / original_gpus[role] for role in original_gpus]
+                shares.append(engines / original_engines)
+                yield gpus, min(shares), layout | {"vllm.num_engines": engines}
+
+
+def _role_flags(gpus_by_role: dict[str, int], most_per_node: int) -> Options:
+    """Returns the OpenRLHF flags that give each role its GPUs, spread evenly over nodes."""
+    flags: Options = {}
+    for role, gpus in gpus_by_role.items():
+        prefix = openrlhf_rules.PREFIXES[role]
+        gpus_per_node = math.gcd(most_per_node, gpus)
+        flags[f"{prefix}.num_nodes"] = gpus // gpus_per_node
+        flags[f"{prefix}.num_gpus_per_node"] = gpus_per_node
+    return flags
 
 
 def _checkpoints(script: Script, plan: Plan) -> list[str]:
+    """Returns a warning if a script saves its checkpoints to a relative path, and otherwise none."""
     work = plan.demand.workload
     key = "trainer.default_local_dir" if script.trainer == VERL else "ckpt.path"
     folder = str(script.options.get(key, "."))
