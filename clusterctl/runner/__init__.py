@@ -1,1 +1,4 @@
-"""Supervises a job of any engine on the cluster: it owns the run folder, starts the engine and retries."""
+"""The runner: the process on the head that supervises one run, whatever its engine. It needs only Ray.
+
+The runner owns the run folder, waits in the queue, starts the engine, and retries after a failure.
+"""

@@ -18,13 +18,16 @@ REPLY = "clusterctl reply: "
 
 
 def main() -> None:
+    """Runs the request that the first argument holds, as JSON in base64, and prints the reply."""
     request = json.loads(base64.b64decode(sys.argv[1]))
     common = request["common"]
     path = request["path"]
     places = accounts.places(common, request["shared"])
     whole_path = Path(accounts.folder_for(places, path), path) if path else Path(common)
+
     module, _, name = request["function"].rpartition(".")
     function = getattr(import_module(f"clusterctl.node.{module}"), name)
+
     reply: dict[str, Any]
     try:
         reply = {"result": function(str(whole_path.expanduser()), **request["args"])}
@@ -36,9 +39,14 @@ def main() -> None:
 
 
 def _link(folder: str) -> str:
-    """Ray's log API serves files from its log folder, and by design follows links there."""
+    """Links a folder into Ray's log folder, and returns the link's name.
+
+    Ray's log API serves the files in its log folder and by design follows links there, so a client without
+    SSH can then read the folder.
+    """
     target = Path(folder).expanduser()
-    link = Path(boot.raylet_flag("log_dir"), f"clusterctl-{hashlib.sha256(bytes(target)).hexdigest()[:8]}")
+    digest = hashlib.sha256(bytes(target)).hexdigest()[:8]
+    link = Path(boot.raylet_flag("log_dir"), f"clusterctl-{digest}")
     with contextlib.suppress(FileExistsError):
         link.symlink_to(target)
     return link.name

@@ -1,4 +1,4 @@
-"""Calls functions of clusterctl.node on Ray's nodes."""
+"""Lists Ray's nodes, and calls functions of clusterctl.node on them through Ray."""
 
 import os
 import threading
@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from clusterctl import node
+from clusterctl import node as node_package
 from clusterctl.common.runfolder.spec import NODE_LABEL
 from clusterctl.node import Refusal
 from clusterctl.node.files import copier
@@ -22,73 +22,92 @@ R = TypeVar("R")
 HEAD = "node:__internal_head__"  # the resource that marks the head
 CALL_SECONDS = 600
 SLOWEST_DISK = 10e6  # bytes a second, for the deadline of a checksum
-READS_AHEAD = 3  # of a copy from another node
-START_SECONDS, SILENT_SECONDS = 120, 15  # for a CopyWorker's first answer, and for each later one
+READS_AHEAD = 3  # how many reads are in flight during a copy from another node
+START_SECONDS = 120  # for a CopyWorker's first answer
+SILENT_SECONDS = 15  # for each later answer
 TRIES = 3
 _LOST = (
-    *(ray.exceptions.NodeDiedError, ray.exceptions.TaskUnschedulableError),
-    *(ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError),
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.TaskUnschedulableError,
+    ray.exceptions.RayActorError,
+    ray.exceptions.ActorUnschedulableError,
 )
 
 
 def connect(address: str = "auto") -> None:
-    """For a process that is no part of the job. Its tasks need no package, which Ray may have dropped."""
+    """Connects a helper process, which is no part of the job, to Ray.
+
+    Its tasks carry their code with them. They do not need the job's package, which Ray may have dropped.
+    """
     os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)
-    ray.cloudpickle.register_pickle_by_value(node)
+    ray.cloudpickle.register_pickle_by_value(node_package)
     ray.init(address, log_to_driver=False, logging_level="error")
 
 
-def name_of(found: dict[str, Any]) -> str:
-    """The inventory's name for one of `ray.nodes()`. A node that was started by hand has only its address."""
-    return found["Labels"].get(NODE_LABEL, found["NodeManagerAddress"])
+def name_of(ray_node: dict[str, Any]) -> str:
+    """Returns the name of an entry of `ray.nodes()`, or its address if the node was started by hand."""
+    return ray_node["Labels"].get(NODE_LABEL, ray_node["NodeManagerAddress"])
 
 
 def names() -> dict[str, str]:
     """Returns the name of each live node, by Ray's ID."""
-    return {one["NodeID"]: name_of(one) for one in ray.nodes() if one["Alive"]}
+    return {node["NodeID"]: name_of(node) for node in ray.nodes() if node["Alive"]}
 
 
 def others() -> dict[str, str]:
-    """Returns the name of each live node but this one, by Ray's ID."""
+    """Returns the name of each live node except the one that this process runs on, by Ray's ID."""
     here = ray.get_runtime_context().get_node_id()
     return {node_id: name for node_id, name in names().items() if node_id != here}
 
 
 def head() -> str:
-    return next(one["NodeID"] for one in ray.nodes() if one["Alive"] and HEAD in one["Resources"])
+    """Returns Ray's ID of the head node."""
+    return next(node["NodeID"] for node in ray.nodes() if node["Alive"] and HEAD in node["Resources"])
 
 
 def lost() -> str:
     """Returns the names of the nodes that Ray has lost, and that have not come back."""
     known = ray.nodes()
-    return " and ".join(sorted({*map(name_of, known)} - {name_of(one) for one in known if one["Alive"]}))
+    all_names = {name_of(node) for node in known}
+    live_names = {name_of(node) for node in known if node["Alive"]}
+    return " and ".join(sorted(all_names - live_names))
 
 
 def pinned(node_id: str) -> dict[str, Any]:
+    """Returns the Ray options that run a task or an actor on the given node, without taking a CPU."""
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
 
 
 def remote(actor: Any, method: Callable[Concatenate[Any, P], object]) -> Callable[P, Any]:
-    """`actor.METHOD.remote`, in a form that mypy checks: `remote(actor, CommandActor.send)(signal)`."""
+    """Returns `actor.METHOD.remote`, typed for mypy: `remote(actor, CommandActor.send)(signal)`."""
     return getattr(actor, method.__name__).remote
 
 
 def start(node_id: str, function: Callable[..., R], *args: Any) -> "ray.ObjectRef[R]":
+    """Starts a function as a Ray task on the given node, with no retries, and returns its future."""
     return ray.remote(function).options(**pinned(node_id), max_retries=0).remote(*args)
 
 
 def on(node_id: str, size: int = 0) -> copier.Remote:
-    """The copier's way to a node: `on(node_id)(files.tree)(path)`. A call has time to read `size` bytes."""
+    """Returns a wrapper that runs functions on a node, as in `on(node_id)(file_io.tree)(path)`.
+
+    Each call's time limit is long enough to read `size` bytes from a slow disk.
+    """
     return lambda function: partial(_worker(node_id).call, CALL_SECONDS + size / SLOWEST_DISK, function)
 
 
 class Silent(ray.exceptions.RayError):
+    """Raised when a node does not answer a call in time."""
+
     def __str__(self) -> str:
         return "it did not answer in time"
 
 
 class _Worker:
-    """A node's CopyWorker. One that dies or freezes is replaced, so a function may be called twice."""
+    """A handle on the CopyWorker actor of one node.
+
+    An actor that dies or freezes is replaced and the call is retried, so a function may run twice.
+    """
 
     def __init__(self, node_id: str) -> None:
         self._node_id = node_id
@@ -96,19 +115,23 @@ class _Worker:
         self._actor: Any = None
 
     def call(self, seconds: float, function: Callable[..., Any], *args: Any) -> Any:
+        """Runs a function in the actor and returns its result. Each try may take `seconds`."""
         for tries_left in reversed(range(TRIES)):
             actor = None
             try:
                 actor = self._started()
                 return _result(actor, actor.call.remote(function, *args), seconds)
             except ray.exceptions.RayTaskError as error:
-                raise (error.cause if isinstance(error.cause, OSError | Refusal) else error) from None
+                if isinstance(error.cause, OSError | Refusal):
+                    raise error.cause from None
+                raise error from None
             except (ray.exceptions.RayActorError, Silent):
                 self._drop(actor)
                 if not tries_left:
                     raise
 
     def _started(self) -> Any:
+        """Returns the actor, after starting it if need be."""
         with self._lock:
             if self._actor is None:
                 options = pinned(self._node_id) | {"max_concurrency": READS_AHEAD + 2}
@@ -118,6 +141,7 @@ class _Worker:
             return self._actor
 
     def _drop(self, actor: Any) -> None:
+        """Kills a failed actor, unless another thread has already replaced it."""
         with self._lock:
             if actor is not None and actor is self._actor:
                 ray.kill(actor)
@@ -128,6 +152,7 @@ _worker = cache(_Worker)
 
 
 def _result(actor: Any, call: Any, seconds: float) -> Any:
+    """Waits for the result of an actor's call. Raises Silent after `seconds`, or if the actor freezes."""
     deadline = time.monotonic() + seconds
     while not ray.wait([call], timeout=1)[0]:
         if time.monotonic() > deadline:
@@ -137,18 +162,26 @@ def _result(actor: Any, call: Any, seconds: float) -> Any:
 
 
 def _await(call: Any, seconds: int) -> None:
-    """Counts its looks and not the time, which also passes while this process is frozen."""
+    """Waits for a Ray call to finish, and raises Silent if that takes more than about `seconds`.
+
+    It counts polls and not clock time, because the clock also runs while this process is frozen.
+    """
     if not any(ray.wait([call], timeout=1)[0] for _ in range(seconds)):
         raise Silent
     ray.get(call)
 
 
 def size_of(entries: copier.Entries) -> int:
+    """Returns the total size in bytes of the files in a folder listing."""
     return sum(entry["size"] for entry in copier.of_kind(entries, "file").values())
 
 
 def cause(error: Exception) -> str:
-    """Ray's own text for a lost node names it by its ID and its address."""
+    """Returns a one-line description of an error from a call on a node.
+
+    A lost node gets a text of our own, since Ray's text names the node only by its ID and address.
+    """
     if isinstance(error, _LOST):
         return "it was lost"
-    return str(getattr(error, "cause", error)).strip().rpartition("\n")[2]
+    text = str(getattr(error, "cause", error))
+    return text.strip().rpartition("\n")[2]

@@ -20,31 +20,42 @@ START_SECONDS = 240
 
 
 def revive(run: Path, dashboard: str) -> None:
-    """Submit the run again if it waits for a head, or end it if it cannot go on.
+    """Submits a run again if a restart of the head has orphaned it, or marks it FAILED if it cannot go on.
 
-    A Refusal means that Ray does not answer now.
+    A Refusal means that Ray does not answer at the moment.
     """
     state = run_state.read(run)
     orphaned = run_state.look(str(run), state.get("cluster")).get("orphaned")
-    if orphaned and (cause := _submit(run, state, dashboard)):
+    if not orphaned:
+        return
+
+    cause = _submit(run, state, dashboard)
+    if cause:
         message = f"it was not started again after a restart of the head: {cause}"
         run_state.abandon(str(run), state["submission"], protocol.FAILED, message)
 
 
 def _submit(run: Path, state: run_state.RunState, dashboard: str) -> str | None:
-    """Returns the reason if the run cannot go on."""
+    """Submits the run's stored spec and code to Ray, and waits until the new runner has taken the run.
+
+    Returns the reason if the run cannot go on, and otherwise None.
+    """
     if state["status"] == protocol.RUNNING and state["restarts"] >= MAX_REVIVALS:
-        return f"the head was restarted {state['restarts'] + 1} times under it"
+        return f"the head was restarted {state['restarts'] + 1} times while the run was running"
+
     spec = cast(RunSpec, file_io.read_json(run / protocol.ORDER_FILE))
     if not spec:
         return f"its {protocol.ORDER_FILE} is missing or damaged"
+
     spec |= {"revivals": 1, "after": state["submission"], "submission": f"{spec['id']}-{os.urandom(4).hex()}"}
     token = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text()
     name = ray_packages.name_for(spec["id"])
     package = ray_packages.with_texts(_package(run / protocol.CODE), protocol.package_texts(spec))
     ray_packages.upload(dashboard, token, name, package)
+
     request = json.dumps(protocol.job_request(spec, f"gcs://{name}")).encode()
     ray_packages.ask_ray("POST", f"{dashboard}/api/jobs/", token, request)
+
     deadline = time.monotonic() + START_SECONDS  # the next run must not overtake this one
     while run_state.read(run) == state and time.monotonic() < deadline:
         job = json.loads(ray_packages.ask_ray("GET", f"{dashboard}/api/jobs/{spec['submission']}", token))
@@ -56,6 +67,7 @@ def _submit(run: Path, state: run_state.RunState, dashboard: str) -> str | None:
 
 
 def _package(code: Path) -> bytes:
+    """Returns the run's `code` folder as a zip archive."""
     package = io.BytesIO()
     with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for name in file_io.tree(code):

@@ -1,4 +1,4 @@
-"""A job's secrets. Ray shows a job's variables to every client, so secrets are kept in private files."""
+"""Loads a job's secrets from a private file. They are not job variables, which Ray shows to every client."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ FILE = "CLUSTERCTL_SECRETS"  # the variable that holds the file's path
 
 
 def load() -> None:
-    """Put the secrets in this process's environment. Ray calls it in each worker of the job."""
+    """Puts the job's secrets in this process's environment. Ray calls this in each worker of the job."""
     path = os.environ.get(FILE)
     if path:
         os.environ.update(read_json(Path(path).expanduser()).get("secrets", {}))

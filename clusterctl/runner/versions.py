@@ -1,4 +1,4 @@
-"""Tells the control side which version of a package the runtime has, without importing it."""
+"""Prints the version of a package in the runtime, for the laptop, without importing the package."""
 
 import json
 import sys
@@ -10,7 +10,10 @@ REPLY = "clusterctl version: "
 
 
 def of(package: str) -> str | None:
-    """Returns None if it is missing, and "" if it has no version. A source tree may have a version.txt."""
+    """Returns a package's version: None if the package is missing, and "" if it states no version.
+
+    For a source tree that is not installed, the version is read from its version.txt.
+    """
     spec = util.find_spec(package)
     if spec is None or spec.origin is None:
         return None

@@ -33,7 +33,7 @@ class Disks:
 
     def reach(self, name, size=0):
         if name in self.away:
-            raise Away(f"{name} is away")
+            raise Away(f"{name} is offline")
 
         def bind(function):
             def call(path, *args):

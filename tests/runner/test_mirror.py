@@ -68,7 +68,7 @@ def test_the_work_on_a_node_that_stays_away_is_kept_and_never_put_over_later_wor
     disks.away = {"n2"}
     assert "on n2, in" in disks.recall().all()
     disks.mirror().lend(["n3"])
-    assert "n2 is away, so the run goes on without" in capsys.readouterr().out
+    assert "n2 is offline, so the run goes on without" in capsys.readouterr().out
     write(disks.on("n3"), {"checkpoint": "30"})
     disks.away = set()
     disks.mirror().lend(["n2"])

@@ -34,5 +34,5 @@ def test_the_queue_still_counts_its_tickets(ray, tmp_path, monkeypatch):
 
 def test_the_clean_up_warns_and_still_ends_processes(ray, capsys):
     cleanup.clean_up("run")
-    assert "cannot find its detached actors" in capsys.readouterr().out
+    assert "cannot find the job's detached actors" in capsys.readouterr().out
     ray.get.assert_called_once()

@@ -6,7 +6,7 @@ from tests.control.runs import kit
 
 
 @pytest.mark.slow
-def test_it_gets_its_card_anew_before_a_job_that_waited(make_lab):
+def test_it_gets_its_gpu_anew_before_a_job_that_waited(make_lab):
     lab = make_lab(1)
     lab.inventory(nodes={"n1": {"gpus": 1}})
     lab.run("up")

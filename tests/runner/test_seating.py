@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from clusterctl.runner.gpus.allocation import PoolCard, PoolNode
+from clusterctl.runner.gpus.allocation import PoolGpu, PoolNode
 from clusterctl.runner.gpus.ledger import Ledger
 from clusterctl.runner.queue import node_seats
 from clusterctl.runner.queue.seating import Room, Spot, assign
@@ -83,7 +83,7 @@ def test_a_job_that_holds_nothing_yet_keeps_its_seats():
 
 def test_a_job_waits_for_its_own_model_and_claims_no_other():
     cards = [
-        PoolCard(str(index), open=False, model={"name": name, "memory": 0, "capability": None})
+        PoolGpu(str(index), open=False, model={"name": name, "memory": 0, "capability": None})
         for index, name in enumerate(["T4", "A100", "T4"])
     ]
     amounts, ledger = {"CPU": 8, "GPU": 3}, Ledger()

@@ -117,8 +117,8 @@ def rank(number, frame, role="rank", pid=None, parent=1):
         ([ITEM, ITEM, READ, ITEM], "the others wait for rank 2 on n1, in read (data.py:7)"),
         ([IDLE, READ], "the others wait for rank 1 on n1, in read (data.py:7)"),
         ([IDLE, GLOO], "the others wait for rank 0 on n1, idle"),
-        ([READ], "it stands at rank 0 on n1, in read (data.py:7)"),
-        ([GLOO, GLOO], "every rank at work is in a collective, so a link may be broken"),
+        ([READ], "the job is stuck at rank 0 on n1, in read (data.py:7)"),
+        ([GLOO, GLOO], "all active ranks wait in a collective, so a network link may be broken"),
         ([IDLE, IDLE], ""),
     ],
 )

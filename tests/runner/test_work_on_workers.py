@@ -128,7 +128,7 @@ def test_a_result_that_the_head_has_no_room_for_is_named_kept_and_fetched(cluste
     assert not copy_of(cluster, run).exists()
 
 
-def test_a_launcher_gets_the_numbers_of_cards_that_are_named_by_uuid(cluster):
+def test_a_launcher_gets_the_numbers_of_gpus_that_are_named_by_uuid(cluster):
     """The command places a launcher as OpenRLHF's SFT does. This one shows its arguments."""
     order = {"count": 2, "bundle": {"GPU": 1}, "labels": {}, "ranks": True}
     show = "sh -c 'echo $1 $(cat $2) $CUDA_DEVICE_ORDER' {node_rank} {devices} {hostfile}"

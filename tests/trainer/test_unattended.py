@@ -167,7 +167,7 @@ def test_a_run_whose_node_stays_away_finishes_with_fewer_learners(lab):
         )
         stored = json.loads((folder / "job.json").read_text())
         assert [table["learners"] for table in (stored["shrunk_from"], stored["job"]["placement"])] == [2, 1]
-        assert len(stored["bundles"]) == 1 and "fewer copies than checkpoint.copies: n2" in log(folder)
+        assert len(stored["bundles"]) == 1 and "fewer backups than checkpoint.copies: n2" in log(folder)
         assert_went_on(folder, before)
 
         said = lab.run("submit", "--resume", run, "--set", "train.steps=9", "--no-wait").output
@@ -188,9 +188,9 @@ def test_a_copier_that_is_killed_or_frozen_is_replaced(lab):
         )
 
     run, folder = hold_in_step_5(lab)
-    until(lambda: "step 3 has a copy on n2" in log(folder), 120, "the copy")
+    until(lambda: "step 3 has a backup on n2" in log(folder), 120, "the copy")
     strike("KILL")
-    until(lambda: log(folder).count("step 3 has a copy on n2") == 2, 120, "another copier")
+    until(lambda: log(folder).count("step 3 has a backup on n2") == 2, 120, "another copier")
     strike("STOP")
     kit.send(lab["n2"], "STOP", kit.pids(lab["n2"], "ray::CopyWorker"))
     (lab.shared / "gate").unlink()
@@ -211,7 +211,7 @@ def test_a_run_finishes_from_its_second_copy_after_the_heads_disk_is_wiped(lab):
     (lab.home / "model/padding.bin").write_bytes(bytes(31 << 20))  # so the model goes to the nodes by SSH
     lab["n1"].write("held-out.jsonl", (lab.home / "eval.jsonl").read_text())
     run, folder = hold_in_step_5(lab, secrets=["KEY"], data={"eval": "node:~/held-out.jsonl"})
-    until(lambda: "the checkpoint of step 3 has a copy on n2" in log(folder), 120, "the copy")
+    until(lambda: "the checkpoint of step 3 has a backup on n2" in log(folder), 120, "the copy")
     before, copy = lines(folder / "metrics.jsonl"), copy_of(lab, run)
     assert copy.stat().st_mode & 0o777 == 0o700
     assert not [file for file in copy.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
@@ -233,7 +233,9 @@ def test_a_run_finishes_from_its_second_copy_after_the_heads_disk_is_wiped(lab):
     # Now n1 has the copy, which must travel to the head.
     theirs = lab["n1"].home / ".clusterctl/lab/runs/.copies" / run
     until(
-        lambda: "step 6 has a copy on n1" in log(folder) and not (theirs / ".next").exists(), 120, "the copy"
+        lambda: "step 6 has a backup on n1" in log(folder) and not (theirs / ".next").exists(),
+        120,
+        "the copy",
     )
     shutil.rmtree(folder)
     again = lab.run("submit", "--resume", run, "--set", "train.steps=2", env={"KEY": SECRET}, code=2).output

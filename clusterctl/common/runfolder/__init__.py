@@ -1,1 +1,1 @@
-"""The run folder's file names and records. Standard library only."""
+"""The file names and records of a run folder, for both the laptop and the nodes. Standard library only."""

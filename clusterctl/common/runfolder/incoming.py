@@ -1,6 +1,7 @@
-"""Puts a working copy's work into the run folder all at once, so that no try starts from a part of it.
+"""Applies a working copy's changes to the run folder atomically, so that no try starts from half of them.
 
-The work is first copied to a staging folder. A journal then lists the changes; whoever finds it makes them.
+The files are first copied to a staging folder. A journal then lists the changes, and any process that finds
+the journal applies them.
 """
 
 import contextlib
@@ -18,7 +19,11 @@ FULL = "its disk is full"
 
 
 def receive(folder: Path, source: copier.CopySource, entries: Entries, merged: Merge) -> None:
-    """An OSError or a Refusal leaves the folder as it was. After any other error, the next call resumes."""
+    """Copies a working copy's changed files to the staging folder, and then applies them to the run folder.
+
+    If the copy fails with an OSError or a Refusal, the run folder stays as it was. After any other error, the
+    next call goes on with the files that have arrived.
+    """
     wanted = {name: entries[name] for name in merged.moves}
     try:
         _check_room(folder, wanted, merged)
@@ -35,17 +40,28 @@ def receive(folder: Path, source: copier.CopySource, entries: Entries, merged: M
 
 
 def _check_room(folder: Path, wanted: Entries, merged: Merge) -> None:
-    """A copy that cannot succeed would only fill the disk for every other run."""
-    size = -sum(size for name, (size, _) in file_io.tree(folder / STAGED).items())
+    """Raises a Refusal if the files will not fit on the disk.
+
+    A copy that cannot succeed would only fill the disk for every other run.
+    """
+    already_staged = sum(size for size, _ in file_io.tree(folder / STAGED).values())
+    needed = -already_staged
     for name, entry in copier.of_kind(wanted, "file").items():
         held = folder / merged.moves[name]
-        size += 0 if held.is_file() and held.stat().st_size == entry["size"] else entry["size"]
-    if size > (free := file_io.free_bytes(str(folder))):
-        raise Refusal(f"{FULL}: they take {size / 1e6:,.0f} MB, and it has {free / 1e6:,.0f} MB free")
+        has_same_size = held.is_file() and held.stat().st_size == entry["size"]
+        if not has_same_size:
+            needed += entry["size"]
+
+    free = file_io.free_bytes(str(folder))
+    if needed > free:
+        raise Refusal(f"{FULL}: the files take {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
 
 
 def _seed(held: Path, staged: Path) -> None:
-    """With the folder's version in its place, a file that has grown needs only its new bytes."""
+    """Hard-links the run folder's version of a file into the staging folder.
+
+    If the file has only grown, the copy then needs just the new bytes.
+    """
     if held.is_file() and not held.is_symlink():
         with contextlib.suppress(OSError):  # it is there already, or the file system has no links
             staged.parent.mkdir(parents=True, exist_ok=True)
@@ -53,14 +69,16 @@ def _seed(held: Path, staged: Path) -> None:
 
 
 def finish(folder: Path) -> None:
-    """Make the changes in the journal, if there is one. This may be cut short and repeated."""
+    """Applies the changes that the journal lists, if there is one. It is safe to interrupt and repeat."""
     journal = file_io.read_json(folder / JOURNAL)
     if not journal:
         return
+
     for name, target in sorted(journal["moves"].items()):
         _move(folder / STAGED / name, folder / target)
     for name in sorted(journal["deleted"], reverse=True):  # a folder's contents come first
         _delete(folder, name)
+
     copy_target.sync({(folder / target).parent for target in journal["moves"].values()} | {folder})
     file_io.delete(folder / JOURNAL)
     file_io.delete(folder / INCOMING)
@@ -68,6 +86,7 @@ def finish(folder: Path) -> None:
 
 
 def _move(staged: Path, target: Path) -> None:
+    """Moves a staged file or folder to its place in the run folder, and replaces what is there."""
     if not os.path.lexists(staged):  # it was moved before an interruption
         return
     is_folder = _is_folder(staged)
@@ -81,7 +100,10 @@ def _move(staged: Path, target: Path) -> None:
 
 
 def _delete(folder: Path, name: str) -> None:
-    """A folder stays if another rank has written in it, and what has become a link is not followed."""
+    """Deletes a file or an empty folder from the run folder.
+
+    A folder stays if another rank has written in it. Nothing is deleted through a symbolic link.
+    """
     path = folder / name
     if not all(_is_folder(folder / up) for up in Path(name).parents[:-1]):
         return

@@ -1,4 +1,4 @@
-"""Keeps the ports of a job on one node off the lab's network. Gloo, NCCL and torch have no login."""
+"""Keeps the ports of a single-node job on loopback, since Gloo, NCCL and torch have no authentication."""
 
 from collections.abc import Mapping
 
@@ -14,11 +14,15 @@ VARIABLES = {
 
 
 def is_wanted(job_env: Mapping[str, str]) -> bool:
+    """Returns False if the job's `env` turns the use of loopback off."""
     return job_env.get(SWITCH) != "0"
 
 
 def variables(job_env: Mapping[str, str]) -> dict[str, str]:
-    """Returns those that the job's `env` leaves unset. They replace the node's own."""
+    """Returns the variables that keep a job's ports on loopback, except those that its `env` sets otherwise.
+
+    They override the node's own variables.
+    """
     if not is_wanted(job_env):
         return {}
     return {name: value for name, value in VARIABLES.items() if job_env.get(name, value) == value}

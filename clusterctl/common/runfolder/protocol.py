@@ -16,7 +16,8 @@ ORDER = f"{job_variables.FOLDER}/order.json"  # in the package: the runner's Run
 # Protocol, not to be reworded: begins the exit message of a runner that may not take the run.
 REFUSED = "clusterctl refused: "
 
-PENDING, QUEUED, RUNNING = LIVE = run_state.LIVE
+LIVE = run_state.LIVE
+PENDING, QUEUED, RUNNING = LIVE
 SUCCEEDED, FAILED, STOPPED = run_state.ENDED
 
 # Variables that the runner gives the engine.
@@ -71,30 +72,41 @@ BOOT = 'exec "$(command -v python3 || readlink /proc/$PPID/exe)" clusterctl/node
 
 
 def encode(value: object) -> str:
-    """Returns JSON in base64, which neither the shell nor Ray's expansion of variables changes."""
+    """Returns a value as JSON in base64, which neither the shell nor Ray's expansion of variables changes."""
     return base64.b64encode(json.dumps(value).encode()).decode()
 
 
 def source_runs(spec: RunSpec) -> list[str]:
+    """Returns the IDs of the runs whose models this job uses through `run:`."""
     return sorted({origin["run"] for origin in spec.get("sources", {}).values()})
 
 
-def package_texts(order: RunSpec) -> dict[str, str]:
-    """Returns the files that take this spec to Ray in the job's package, and so past every command line."""
-    return {ORDER: json.dumps(order)} | job_variables.texts(order["job"]["env"])
+def package_texts(spec: RunSpec) -> dict[str, str]:
+    """Returns the files, by name, that carry the spec and the job's variables in the job's package.
+
+    They travel as files so that they appear on no command line.
+    """
+    return {ORDER: json.dumps(spec)} | job_variables.texts(spec["job"]["env"])
 
 
-def job_request(order: RunSpec, package: str) -> dict[str, Any]:
-    """Returns the request to Ray's Jobs API that starts a runner. `package` has the `package_texts`."""
-    runtime_env = order["runtime_env"]
-    metadata = {RUN: order["id"], "name": order["job"]["name"]}
-    metadata |= {"owner": order["owner"]} if "owner" in order else {}
-    metadata |= {"sweep": order["sweep"]} if "sweep" in order else {}
-    metadata |= {"sources": " ".join(source_runs(order))} if order.get("sources") else {}
-    variables = runtime_env.get("env_vars", {}) | job_variables.for_ray(order["job"]["env"], package)
+def job_request(spec: RunSpec, package: str) -> dict[str, Any]:
+    """Returns the request to Ray's Jobs API that starts a runner.
+
+    `package` is the address of the uploaded package, which must hold the files from `package_texts`.
+    """
+    runtime_env = spec["runtime_env"]
+    metadata = {RUN: spec["id"], "name": spec["job"]["name"]}
+    if "owner" in spec:
+        metadata["owner"] = spec["owner"]
+    if "sweep" in spec:
+        metadata["sweep"] = spec["sweep"]
+    if spec.get("sources"):
+        metadata["sources"] = " ".join(source_runs(spec))
+
+    variables = runtime_env.get("env_vars", {}) | job_variables.for_ray(spec["job"]["env"], package)
     return {
         "entrypoint": f"{BOOT} -m clusterctl.runner",
-        "submission_id": order["submission"],
+        "submission_id": spec["submission"],
         "runtime_env": runtime_env | {"working_dir": package, "env_vars": variables},
         "metadata": metadata,
     }

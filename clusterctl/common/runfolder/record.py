@@ -1,4 +1,7 @@
-"""What an attempt was made from. It is `record` in job.json; docs/guides/repeat-a-run.md has the format."""
+"""The record of what an attempt was made from: the digests or commits of its models, data and code.
+
+It is stored as `record` in job.json. docs/guides/repeat-a-run.md has the format.
+"""
 
 import copy
 import json
@@ -24,7 +27,9 @@ KINDS = {
     "agent.class": contents.CODE,
 }
 OURS = "clusterctl/"  # the prefix of our own code among the shipped files
-JOB_FILE = "clusterctl-job-file/"  # among them, the folder that holds the job file as it was written
+JOB_FILE = (
+    "clusterctl-job-file/"  # among the shipped files, the folder that holds the job file as it was written
+)
 _NOT_THE_TRAINER = ("clusterctl/node/", "clusterctl/runner/")
 # The prefixes of common/config/sources.py, which the runner cannot import.
 SHIPPED = "./"
@@ -40,7 +45,10 @@ Measured = dict[str, dict[str, Content]]  # by node, then by the job's key
 
 
 class Input(Content):
-    """A model, data source or code file. One on Hugging Face has a `commit` in place of digests."""
+    """One input of a job: a model, a data source or a code file.
+
+    An input on Hugging Face has a `commit` in place of digests.
+    """
 
     source: str  # as the planned job spells it, without the name of a function or class
     revision: NotRequired[str]  # the branch, tag or commit that the job asked for
@@ -49,15 +57,17 @@ class Input(Content):
 
 
 class Resumed(TypedDict):
-    """What the submit knew of the checkpoint from which the attempt goes on."""
+    """What the submit knew about the checkpoint that this attempt resumes from."""
 
     step: int
     finished: bool  # the run had succeeded
     data: list[Input]  # the sources of data.train that the checkpoint was trained on
-    other_data: bool  # they are not this attempt's
+    other_data: bool  # those sources differ from this attempt's
 
 
 class Record(TypedDict):
+    """What one attempt of a run was made from: its inputs, our trainer's code, and any checkpoint."""
+
     format: int
     inputs: dict[str, Input]  # by the job's key, such as data.train.2 or data.eval.gsm8k
     trainer: NotRequired[str]  # the digest of our own code
@@ -66,11 +76,14 @@ class Record(TypedDict):
 
 
 def without_digests(job: Mapping[str, Any]) -> Record:
-    """Returns the record of a planned job, with its sources alone."""
+    """Returns a record that lists the sources of a planned job's inputs, with no digests or commits yet."""
     inputs = {}
-    for key, holder, index in _places(job):
-        source = holder[index].rpartition(":")[0] if kind_of(key) == contents.CODE else holder[index]
-        inputs[key] = entry = Input(source=source)
+    for key, holder, index in _source_slots(job):
+        source = holder[index]
+        if kind_of(key) == contents.CODE:
+            source = source.rpartition(":")[0]  # without the name of the function or class
+        entry = Input(source=source)
+        inputs[key] = entry
         if takes_a_commit(job, key, entry) and "@" in source:  # its table has no key for a revision
             entry["source"], _, entry["revision"] = source.partition("@")
     if MODEL_KEY in inputs and job["model"].get("revision"):
@@ -79,15 +92,20 @@ def without_digests(job: Mapping[str, Any]) -> Record:
 
 
 def of_stored(stored: Mapping[str, Any]) -> Record | None:
-    """Returns the record of a job.json, unless it has none or the job has written over it."""
+    """Returns the record in a job.json, or None if it has no record or the job has overwritten it."""
     found = stored.get("record")
     if not isinstance(found, dict) or not isinstance(found.get("format"), int):
         return None
-    return cast(Record, found) if found["format"] > FORMAT or isinstance(found.get("inputs"), dict) else None
+    if found["format"] > FORMAT or isinstance(found.get("inputs"), dict):
+        return cast(Record, found)
+    return None
 
 
 def of_shipped(job: Mapping[str, Any], shipped: Mapping[str, str]) -> Record:
-    """Returns as much of a record as follows from the digests of the files that were shipped with a job."""
+    """Returns a job's record, with digests for the inputs and the trainer that were shipped with the job.
+
+    `shipped` holds the digest of each shipped file, by its name.
+    """
     record = without_digests(job)
     for key, entry in record["inputs"].items():
         if entry["source"].startswith(SHIPPED):
@@ -99,6 +117,7 @@ def of_shipped(job: Mapping[str, Any], shipped: Mapping[str, str]) -> Record:
 
 
 def add(entry: Input, content: Content) -> None:
+    """Copies the digests of a measured file or folder into the record's entry for that input."""
     if "digest" in content:
         entry["digest"] = content["digest"]
     if "weights" in content:
@@ -106,7 +125,7 @@ def add(entry: Input, content: Content) -> None:
 
 
 def trainer_files(job: Mapping[str, Any], shipped: Mapping[str, T]) -> dict[str, T]:
-    """Returns those of our shipped files that decide what a run computes. A command has none."""
+    """Returns the shipped files of clusterctl that affect what a run computes. A command job has none."""
     if job.get("engine") == "command":
         return {}
     ours = [name for name in shipped if name.startswith(OURS) and name.endswith(".py")]
@@ -114,11 +133,15 @@ def trainer_files(job: Mapping[str, Any], shipped: Mapping[str, T]) -> dict[str,
 
 
 def kind_of(key: str) -> str:
+    """Returns whether a job's key, such as data.train.2, names a model, data or code."""
     return KINDS[".".join(key.split(".")[:2])]
 
 
 def takes_a_commit(job: Mapping[str, Any], key: str, entry: Input) -> bool:
-    """Whether the input is on Hugging Face, and we load it. With no [reward], verl or OpenRLHF reads data."""
+    """Returns whether an input can be pinned to a commit: it is on Hugging Face, and our code loads it.
+
+    In a job with no [reward], verl or OpenRLHF loads the data itself.
+    """
     is_read_as_it_is = job.get("engine") != "builtin" and job.get("task") == "ppo" and not job.get("reward")
     if kind_of(key) == contents.CODE or (kind_of(key) == contents.DATA and is_read_as_it_is):
         return False
@@ -126,88 +149,105 @@ def takes_a_commit(job: Mapping[str, Any], key: str, entry: Input) -> bool:
 
 
 def is_uploaded(source: str) -> bool:
-    """Whether it names a large input that a submit has put on the nodes."""
+    """Returns whether a source names a large input that a submit has uploaded to the nodes."""
     return bool(_UPLOADED.match(source))
 
 
 def uploaded_packages(pip: list[str] | str) -> list[str]:
-    """Returns the folders on the nodes of a planned job's large wheels."""
+    """Returns the folders on the nodes that hold the large wheels in a planned job's `pip`."""
     return [found[1] for found in map(_UPLOADED.search, pip) if found]
 
 
 def training_data(record: Record) -> list[Input]:
+    """Returns the record's entries for the sources of data.train."""
     return [entry for key, entry in record["inputs"].items() if key.startswith("data.train")]
 
 
 def is_same(before: Input, now: Input, part: Literal["digest", "weights"] = "digest") -> bool | None:
-    """Whether two inputs hold the same. None means that they have other names, and cannot be compared."""
+    """Returns whether two inputs have the same contents, judged by digest, by commit, or else by name.
+
+    None means that it cannot be told: the names differ, and there are no digests or commits to compare.
+    """
     if part in before and part in now:
         return before[part] == now[part]
     if "commit" in before and "commit" in now:
         return before["commit"] == now["commit"]
     is_revision_kept = now.get("revision") in (before.get("revision"), before.get("commit"))
-    return (before["source"].rstrip("/") == now["source"].rstrip("/") and is_revision_kept) or None
+    if before["source"].rstrip("/") == now["source"].rstrip("/") and is_revision_kept:
+        return True
+    return None
 
 
 def version(entry: Input) -> str | None:
-    """Returns the start of the digest or the commit, for messages."""
-    return (entry.get("digest") or entry.get("commit") or "")[:12] or None
+    """Returns the first 12 characters of an input's digest or commit, for messages, or None if it has
+    neither.
+    """
+    identifier = entry.get("digest") or entry.get("commit")
+    return identifier[:12] if identifier else None
 
 
 def is_read_on_every_node(job: Mapping[str, Any], key: str) -> bool:
-    """The built-in trainer reads data and code in its driver, which is on the head unless it is placed."""
+    """Returns whether any node may read this input, and not only the head.
+
+    The built-in trainer reads data and code only in its driver, which runs on the head unless the job's
+    `driver` table places it.
+    """
     is_placed = any(job.get("driver", {}).values())
     return kind_of(key) == contents.MODEL or job.get("engine") != "builtin" or is_placed
 
 
 def versioned(entry: Input) -> str:
-    """Returns the source as common/data/hub.py takes it: a hub's id is followed by @ and its commit
-    or revision.
-    """
+    """Returns an input's source with its version, as in `org/name@commit`, for common/data/hub.py."""
     version = entry.get("commit") or entry.get("revision")
     return f"{entry['source']}@{version}" if version else entry["source"]
 
 
 def pinned_job(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the job of a job.json or a RunSpec, in which every hub's id names the version to load."""
+    """Returns the job in a job.json or a RunSpec, with the version to load appended to each hub ID."""
     job = copy.deepcopy(stored["job"])
-    inputs = (of_stored(stored) or without_digests(job))["inputs"]
-    respell(job, {key: versioned(entry) for key, entry in inputs.items() if kind_of(key) != contents.CODE})
+    record = of_stored(stored) or without_digests(job)
+    spellings = {
+        key: versioned(entry) for key, entry in record["inputs"].items() if kind_of(key) != contents.CODE
+    }
+    respell(job, spellings)
     return job
 
 
 def running_job(folder: Path) -> dict[str, Any]:
-    """Returns the job of a run folder as its engine must take it."""
+    """Reads the job from a run folder for its engine, with each hub ID pinned to the recorded version."""
     return pinned_job(json.loads((folder / JOB).read_bytes()))
 
 
 def was_asked_for(folder: Path, table: str, key: str) -> bool:
-    """Whether the user has set this key of a run's job, and not the planner. Release 0.1 does not tell."""
+    """Returns whether the user, and not the planner, set this key of a run's job.
+
+    Release 0.1 did not record that, so the answer for its runs is always True.
+    """
     asked = file_io.read_json(folder / JOB).get("asked")
     return asked is None or (asked.get(table) or {}).get(key) is not None
 
 
 def resumed_from(folder: Path, step: int) -> Resumed | None:
-    """Returns what the submit knew of a run's checkpoint of `step`, if that is the one which it resumed."""
+    """Returns what the submit knew about the resumed checkpoint, or None if its step is not `step`."""
     resumed: Resumed | None = file_io.read_json(folder / JOB).get("record", {}).get("resumed")
     return resumed if resumed and resumed["step"] == step else None
 
 
 def respell(job: dict[str, Any], spellings: Mapping[str, str]) -> None:
-    """Replace the job's sources by `spellings`, which has some of their keys."""
-    for key, holder, index in _places(job):
+    """Replaces sources in the job, in place. `spellings` holds the new source for some of the job's keys."""
+    for key, holder, index in _source_slots(job):
         holder[index] = spellings.get(key, holder[index])
 
 
 def show_commit(job: dict[str, Any], record: Record) -> None:
-    """Put the model's commit in a planned job's model.revision."""
+    """Sets a planned job's model.revision to the commit that the record has for the model, if any."""
     commit = record["inputs"].get(MODEL_KEY, Input(source="")).get("commit")
     if commit:
         job["model"]["revision"] = commit
 
 
-def _places(job: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """Yields the key of each source, the table or list that holds it, and its index there."""
+def _source_slots(job: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Yields, for each source in a job, its key, the table or list that holds it, and its index there."""
     for key in KINDS:
         name, field = key.split(".")
         table = job.get(name)
@@ -221,7 +261,10 @@ def _places(job: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
 
 
 def _files_of(key: str, source: str, shipped: Mapping[str, str]) -> dict[str, str]:
-    """Returns a shipped input's files by their names within it. Code has all that was shipped beside it."""
+    """Returns the digests of a shipped input's files, by their names within the input.
+
+    A code file's input includes everything that was shipped in the same folder.
+    """
     path = source.removeprefix(SHIPPED)
     if kind_of(key) == contents.CODE:
         path = path.rpartition("/")[0]

@@ -10,23 +10,26 @@ STACKS = "stacks"  # in a run folder: a file for each time that the run was stuc
 
 
 class SeatRequest(TypedDict):
-    """Equal bundles of a job with `[placement.on]`. runner/queue/seating.py finds their places."""
+    """A number of equal bundles of a job with `[placement.on]`, and the nodes where they may go.
+
+    runner/queue/seating.py finds their places.
+    """
 
     roles: list[str]
     count: int
     bundle: dict[str, float]
-    sites: list[str]  # none allow everything
+    sites: list[str]  # each is NODE or NODE:GPU_MODEL; an empty list allows every node
 
 
 class Seat(TypedDict):
-    """The place of one such bundle."""
+    """The node and the GPUs that the queue gives to one bundle of a job with `[placement.on]`."""
 
     node: str  # Ray's ID
-    cards: list[str]  # leased for it, and withheld from Ray. With none, Ray chooses those that it needs
+    cards: list[str]  # GPUs that are leased and withheld from Ray. If empty, Ray chooses the GPUs
 
 
 class SmallerLayout(TypedDict):
-    """What a run with `recovery.shrink` may go on with."""
+    """A layout with fewer workers, which a run with `recovery.shrink` may switch to after losing a node."""
 
     placement: dict[str, Any]  # the job's table
     zero_stage: NotRequired[int | None]  # fewer learners each hold more
@@ -35,6 +38,8 @@ class SmallerLayout(TypedDict):
 
 
 class CopiesSpec(TypedDict):
+    """How many backups of a run's checkpoint to keep, and where other nodes may store them."""
+
     count: int  # beside the head's own
     folders: dict[str, str]  # the runs folder of each other node, by its name
 
@@ -80,7 +85,7 @@ class RunSpec(TypedDict):
 
 
 class PlacementSpec(TypedDict):
-    """Where runner/launch/place.py runs a command."""
+    """The resources on which runner/launch/place.py runs a command, as one driver or as several ranks."""
 
     count: int  # of bundles
     bundle: dict[str, float]

@@ -1,4 +1,4 @@
-"""The line that stands for a step, in `submit` and in the run's log."""
+"""Formats the one-line summary of a training step, which `submit` and the run's log show."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -13,12 +13,14 @@ SHOWN = {"reward/mean": "reward", "kl": "KL", "loss": "loss"}
 
 
 def step_line(step: int, steps: int | None, values: Mapping[str, float]) -> str:
+    """Returns a step's summary, such as "step 3/100  reward 0.512  KL 0.004"."""
     figures = [f"{label} {values[key]:.3f}" for key, label in SHOWN.items() if key in values]
-    return "  ".join([f"step {step}" + (f"/{steps}" if steps else ""), *figures])
+    position = f"step {step}/{steps}" if steps else f"step {step}"
+    return "  ".join([position, *figures])
 
 
 class StepLines:
-    """Gives a line for each step that the run makes from now on."""
+    """Follows a run's metrics, and gives a summary line for each step that the run makes from now on."""
 
     def __init__(self, folder: Path) -> None:
         self._tail = Tail(partial(file_io.read, folder / protocol.METRICS))
@@ -26,6 +28,7 @@ class StepLines:
         self.new()
 
     def new(self) -> list[str]:
+        """Returns the lines of the steps that have ended since the last call."""
         try:
             return [*self._lines()]
         except OSError:
@@ -37,4 +40,5 @@ class StepLines:
             mark = hash(json.dumps(row))
             if step and mark not in self._seen:
                 self._seen.add(mark)
-                yield step_line(step, int(row["steps"]) if is_number(row.get("steps")) else None, values)
+                steps = int(row["steps"]) if is_number(row.get("steps")) else None
+                yield step_line(step, steps, values)

@@ -8,8 +8,13 @@ Record = dict[str, Any]
 
 
 class Tail:
+    """Reads the new rows of a file of JSON lines at each call, and notices when the file was truncated."""
+
     def __init__(self, read: Callable[[int], Iterable[bytes]], offset: int = 0) -> None:
-        """`read` yields the file from an offset on. A line that `offset` cuts in two is skipped."""
+        """Starts at the byte `offset`. If that is in the middle of a line, the line is skipped.
+
+        `read` is a function that yields the file's bytes from a given offset on.
+        """
         self._read = read
         self._offset = offset
         self._last = b""
@@ -24,8 +29,9 @@ class Tail:
             self._last = b""
             yield None
             lines = _lines(self._read(0))
+
         for line in lines:
-            self._offset = self._offset + len(line)
+            self._offset += len(line)
             self._last = line
             try:
                 row = json.loads(line.decode("utf-8-sig", "replace"))
@@ -36,6 +42,7 @@ class Tail:
 
 
 def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Yields the complete lines in a stream of bytes. An unfinished last line is left out."""
     rest = b""
     for piece in pieces:
         *whole, rest = (rest + piece).split(b"\n")
@@ -43,13 +50,21 @@ def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def is_number(value: object) -> bool:
-    """Returns whether it can be plotted. A command job may write anything, and a diverging run writes NaN."""
+    """Returns whether a value is a finite number that can be plotted.
+
+    A command job may write anything in its metrics, and a diverging run writes NaN.
+    """
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 3e38
 
 
 def measures(row: Record, count: int) -> tuple[int, dict[str, float]]:
-    """Returns the step and the numbers of the `count`-th row of metrics. The step defaults to `count`."""
+    """Returns the step and the plottable numbers of a row of metrics.
+
+    `count` is the row's position in the file, which is used if the row has no valid step.
+    """
     found = {name: value for name, value in row.items() if is_number(value)}
     found.pop("steps", None)
     step = found.pop("step", count)
-    return int(step) if 0 <= step < 2**63 else count, found
+    if not 0 <= step < 2**63:
+        return count, found
+    return int(step), found

@@ -1,4 +1,8 @@
-"""The ledger of a run folder's working copies on other nodes, and where their work belongs in the folder."""
+"""Tracks a run folder's working copies on other nodes, and decides where their changes go in the folder.
+
+A node that does not share the head's disk gets a working copy of the run folder. The ledger is the file in
+the run folder that lists these copies.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,12 +15,12 @@ from clusterctl.node.files import copy_target, file_io
 from clusterctl.node.runs import run_storage
 from clusterctl.node.runs.working_copy import FORMAT, LEDGER, MARKER, Changes, Entries, Stamp, stamp
 
-INCOMING = ".incoming"  # work on its way back, until all of it is here
+INCOMING = ".incoming"  # the staging folder for files that are fetched from a working copy
 HOSTFILE = ".hostfile"  # DeepSpeed's
 PRIVATE = (*protocol.PRIVATE, LEDGER, MARKER, INCOMING)
 SUPERSEDED_FOLDER = "superseded"
 RUNNERS_OWN = (protocol.CODE, protocol.LOG, protocol.JOB, protocol.ATTEMPTS, protocol.STATE)
-_MADE_ANEW = (protocol.JOB, protocol.ERROR, protocol.CONVERTED, HOSTFILE)  # for each try
+_MADE_ANEW = (protocol.JOB, protocol.ERROR, protocol.CONVERTED, HOSTFILE)  # each try writes these afresh
 
 # The states of a working copy.
 AHEAD = "ahead"  # it may have work that the run folder lacks, and that a next try needs
@@ -26,26 +30,30 @@ SUPERSEDED = "superseded"  # the run has gone on without it
 
 
 class WorkingCopy(TypedDict):
+    """The ledger's entry for one working copy of a run folder on another node."""
+
     node: str  # its name, which unlike Ray's ID outlasts a restart
-    root: str
-    token: str  # of the try
-    rank: int  # the lowest on its node
-    whole: bool
+    root: str  # the copy's path on the node
+    token: str  # identifies the try that made the copy
+    rank: int  # the lowest rank on the node
+    whole: bool  # False for a partial copy, from which only claimed files come back
     state: str
 
 
 def parse(document: Mapping[str, Any]) -> list[WorkingCopy]:
+    """Returns the working copies in a ledger's JSON. Refuses a ledger of another format."""
     if document.get("format", FORMAT) != FORMAT:
         raise Refusal(f"its {LEDGER} was written by a newer clusterctl; upgrade this one")
     return document.get("copies", [])
 
 
 def read(folder: Path) -> list[WorkingCopy]:
-    """Returns the copies in the order in which their work is to be taken."""
+    """Returns a run folder's working copies, in the order in which their work must be fetched."""
     return parse(file_io.read_json(folder / LEDGER))
 
 
 def write(folder: Path, copies: list[WorkingCopy]) -> None:
+    """Stores the ledger durably, or deletes it if there are no working copies."""
     if copies:
         run_storage.write_shared(folder, folder / LEDGER, {"format": FORMAT, "copies": copies})
     else:
@@ -54,43 +62,48 @@ def write(folder: Path, copies: list[WorkingCopy]) -> None:
 
 
 def key(copy: WorkingCopy) -> tuple[str, str]:
+    """Returns what identifies a working copy: its node and the token of its try."""
     return copy["node"], copy["token"]
 
 
 def is_private(name: str) -> bool:
+    """Returns whether a file is the runner's bookkeeping or a partial download, and so is never copied."""
     return name.partition("/")[0] in PRIVATE or bool(copy_target.PART.fullmatch(Path(name).name))
 
 
 def own_folder(copy: WorkingCopy) -> str:
-    """Returns the subfolder for the rank's files whose names are a lower rank's or the runner's."""
+    """Returns the subfolder for a rank's files whose names are taken by a lower rank or by the runner."""
     return f"{protocol.RANKS}/{copy['rank']}"
 
 
 def own_entries(copy: WorkingCopy, present: Entries) -> Entries:
-    """Returns what the rank gets back from `own_folder`, under the names that it wrote."""
+    """Returns the entries of a rank's `own_folder` that are sent back to it, by their original names."""
     prefix = f"{own_folder(copy)}/"
     own = {name.removeprefix(prefix): entry for name, entry in present.items() if name.startswith(prefix)}
     return {name: entry for name, entry in own.items() if name.partition("/")[0] not in _MADE_ANEW}
 
 
 def is_hidden_by(own: Entries, name: str) -> bool:
-    """Whether a rank's own entry takes the place of this one, or of one of its folders."""
+    """Returns whether one of a rank's own entries replaces the entry `name`, or a folder above that entry."""
     parents = [str(parent) for parent in Path(name).parents[:-1]]
     return name in own or any(parent in own and own[parent]["kind"] != "folder" for parent in parents)
 
 
 def may_delete(copy: WorkingCopy, absent: Iterable[WorkingCopy]) -> bool:
-    """A rank deletes its part of a checkpoint for a newer one, which is not whole without `absent` ranks."""
+    """Returns whether the files that were deleted in a working copy may be deleted in the run folder too.
+
+    That is unsafe while another copy of the same try is `absent`. A rank deletes its part of an old
+    checkpoint after it saves a new one, and the new checkpoint is incomplete without the absent ranks.
+    """
     return copy["state"] != SUPERSEDED and all(other["token"] != copy["token"] for other in absent)
 
 
 @dataclass
 class Merge:
-    """What a copy's work does to the run folder."""
+    """The changes that a working copy's work makes to the run folder."""
 
-    moves: dict[str, str] = field(
-        default_factory=dict
-    )  # each entry's name in the folder, by that in the copy
+    # The name that each entry gets in the run folder, by its name in the working copy.
+    moves: dict[str, str] = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)  # names in the folder
     omitted: dict[str, str] = field(default_factory=dict)  # the reason why an entry cannot be copied
 
@@ -98,7 +111,7 @@ class Merge:
         return bool(self.moves or self.deleted)
 
     def by_subfolder(self) -> dict[str, list[str]]:
-        """Returns the names in the copy, by the subfolder that they go to."""
+        """Returns the names of the moved entries, grouped by their subfolder in the run folder."""
         found: dict[str, list[str]] = {}
         for name, target in self.moves.items():
             found.setdefault(target.removesuffix(name).rstrip("/"), []).append(name)
@@ -106,16 +119,24 @@ class Merge:
 
 
 def merge(copy: WorkingCopy, work: Changes, present: Entries, deletes: bool) -> Merge:
-    """`present` lists the run folder. Of the files with one name, the lowest rank's keeps it."""
+    """Plans how a working copy's changes are applied to the run folder, whose entries `present` lists.
+
+    If several ranks wrote a file of the same name, the lowest rank's file keeps that name.
+    """
     found = Merge()
     for name, entry in work["changed"].items():
         if is_private(name) or name == protocol.STOP:
             continue
         if entry["kind"] == "omitted":
             found.omitted[name] = entry["reason"]
-        elif (target := _target(copy, work, name, present)) and _stamp_in(present, target) != stamp(entry):
+            continue
+        target = _target(copy, work, name, present)
+        if target and _stamp_in(present, target) != stamp(entry):
             found.moves[name] = target
-    for name in work["deleted"] if deletes else ():
+
+    if not deletes:
+        return found
+    for name in work["deleted"]:
         for place in (name, f"{own_folder(copy)}/{name}"):
             if _stamp_in(present, place) == work["sent"][name]["origin"]:
                 found.deleted.append(place)
@@ -123,11 +144,13 @@ def merge(copy: WorkingCopy, work: Changes, present: Entries, deletes: bool) -> 
 
 
 def unrecorded(work: Changes, present: Entries) -> tuple[Changes, str]:
-    """Returns the work of a copy that no ledger lists, and its state.
+    """Returns the changes and the state of a working copy that is missing from the ledger.
 
-    It is superseded if the run folder has a later version of one of its files.
+    The state is SUPERSEDED if the run folder has a later version of any changed file, and otherwise AHEAD.
     """
-    changed = {n: entry for n, entry in work["changed"].items() if n.partition("/")[0] not in _MADE_ANEW}
+    changed = {
+        name: entry for name, entry in work["changed"].items() if name.partition("/")[0] not in _MADE_ANEW
+    }
 
     def is_outdated(name: str) -> bool:
         if _stamp_in(present, name) in (None, stamp(changed[name])):
@@ -136,7 +159,8 @@ def unrecorded(work: Changes, present: Entries) -> tuple[Changes, str]:
             return stamp(present[name]) != work["sent"][name]["origin"]
         return present[name].get("mtime", 0) >= changed[name].get("mtime", 0)
 
-    return work | {"changed": changed}, SUPERSEDED if any(map(is_outdated, changed)) else AHEAD
+    state = SUPERSEDED if any(map(is_outdated, changed)) else AHEAD
+    return work | {"changed": changed}, state
 
 
 def _target(copy: WorkingCopy, work: Changes, name: str, present: Entries) -> str | None:
@@ -154,19 +178,24 @@ def _target(copy: WorkingCopy, work: Changes, name: str, present: Entries) -> st
 
 
 def _is_taken(name: str, work: Changes, present: Entries) -> bool:
-    """Whether a lower rank has written under this name, or a file in the place of one of its folders."""
+    """Returns whether a lower rank has written an entry of this name, or a file where it needs a folder."""
     for place in (name, *map(str, Path(name).parents[:-1])):
         now = _stamp_in(present, place)
         sent = work["sent"].get(place)
-        is_folder = place != name and now and present[place]["kind"] == "folder"
-        if now and not is_folder and now != (sent and sent["origin"]):
+        if not now:
+            continue
+        is_parent_folder = place != name and present[place]["kind"] == "folder"
+        is_unchanged = sent and now == sent["origin"]
+        if not is_parent_folder and not is_unchanged:
             return True
     return False
 
 
 def _stamp_in(present: Entries, name: str) -> Stamp | None:
+    """Returns the stamp that identifies the version of a listed entry, or None if the entry is missing."""
     return stamp(present[name]) if name in present else None
 
 
 def whereabouts(copy: WorkingCopy) -> str:
+    """Returns a phrase for messages that says on which node, and in which folder, a working copy is."""
     return f"on {copy['node']}, in {copy['root']}"

@@ -1,4 +1,7 @@
-"""`python -m clusterctl.runner.copies.run_models PATH`: copies a snapshot of a run's model from the head."""
+"""Copies a snapshot of another run's model from the head to this node.
+
+Usage: `python -m clusterctl.runner.copies.run_models PATH`.
+"""
 
 import contextlib
 import os
@@ -14,11 +17,14 @@ from clusterctl.node import Refusal, paths
 from clusterctl.node.files import copier, file_io
 from clusterctl.runner import nodes
 
-COPY_SECONDS = 4 * 3600  # for another process's copy
+COPY_SECONDS = 4 * 3600  # how long to wait while another process makes the copy
 
 
 def pull(path: str) -> None:
-    """The folder appears only when it is whole. Of a node's processes, one copies and the others wait."""
+    """Copies the model at `path` on the head to the same path on this node, unless it is there already.
+
+    The folder appears only when it is complete. One process on the node copies, and the others wait.
+    """
     folder = Path(path).expanduser()
     subject = f"the model of the run {folder.parent.name}"
     partial = folder.with_name(f".{folder.name}-{socket.gethostname()}")
@@ -41,12 +47,14 @@ def pull(path: str) -> None:
 
 
 def _copy(path: str, into: Path, subject: str) -> None:
+    """Copies the head's folder `path` to the local folder `into`. `subject` names the model in errors."""
     nodes.connect(os.environ.get(protocol.HEAD, "auto"))
     head = nodes.head()
     try:
         entries = copier.CopySource(path, nodes.on(head)).entries()
         if not entries:
             raise BadInput(f"{subject} has been deleted from the head; name another model")
+
         source = copier.CopySource(path, nodes.on(head, nodes.size_of(entries)), nodes.READS_AHEAD)
         for name, reason in copier.copy(source, copier.CopyTarget(into), entries).failed.items():
             raise Error(

@@ -1,4 +1,7 @@
-"""`python -m clusterctl.runner.gpus QUEUE CLUSTER`. node/gpus/gpu_broker.py starts it."""
+"""The main loop of the GPU broker: `python -m clusterctl.runner.gpus QUEUE CLUSTER`.
+
+node/gpus/gpu_broker.py starts this process.
+"""
 
 import contextlib
 import os
@@ -12,12 +15,16 @@ from clusterctl.node.files import file_io
 from clusterctl.node.gpus import gpu_broker
 from clusterctl.runner.queue import tickets
 
-ROUND_SECONDS, QUICK_SECONDS = 0.5, 0.1  # the second while a job has had no answer
-HUNG_SECONDS = 180  # for the start, and for one round
+ROUND_SECONDS = 0.5  # the pause between two rounds of the loop
+QUICK_SECONDS = 0.1  # the pause while a job has had no answer
+HUNG_SECONDS = 180  # the time allowed for the broker's start, and for one round
 
 
-class Pulse:
-    """Touches the broker's lock, unless the process is frozen or its round hangs."""
+class BrokerHeartbeat:
+    """Touches the broker's lock file regularly, to show that the broker works.
+
+    The heartbeat stops if the process is frozen, or if a round of the main loop hangs.
+    """
 
     def __init__(self, lock: int) -> None:
         self.round_began = time.monotonic()
@@ -31,31 +38,36 @@ class Pulse:
 
 
 def main(folder: Path, cluster: str) -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # it may have a runner's
+    """Runs the broker for the queue in `folder`. Returns at once if another broker is running."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # a runner's signal mask may have been inherited
     lock = gpu_broker.take_post(folder)
     if lock is None:
         return
-    pulse = Pulse(lock)
+
+    heartbeat = BrokerHeartbeat(lock)
     import ray
 
     from clusterctl.runner.gpus.broker import Broker
     from clusterctl.runner.gpus.pool import Pool
 
-    said: object = (earlier := file_io.read_json(folder / gpu_broker.REPORT))
+    earlier = file_io.read_json(folder / gpu_broker.REPORT)
+    published: object = earlier
     broker = Broker(Pool(cluster), earlier.get("verdicts", {}), time.monotonic())
     while True:
-        pulse.round_began = time.monotonic()
+        heartbeat.round_began = time.monotonic()
         live = [ticket for _, ticket in tickets.live(folder)]
         try:
             broker.step(live, time.monotonic())
         except ray.exceptions.RayError as error:  # a busy head
             print(error, flush=True)
-        with contextlib.suppress(OSError):  # a full disk: the jobs wait
-            news = broker.report()
-            if news != said:
-                file_io.write_json(folder / gpu_broker.REPORT, news)
-                said = news
-        unanswered = any("key" in one and one["key"] not in broker.verdicts for one in live)
+
+        with contextlib.suppress(OSError):  # on a full disk, the jobs keep waiting
+            report = broker.report()
+            if report != published:
+                file_io.write_json(folder / gpu_broker.REPORT, report)
+                published = report
+
+        unanswered = any("key" in ticket and ticket["key"] not in broker.verdicts for ticket in live)
         time.sleep(QUICK_SECONDS if unanswered else ROUND_SECONDS)
 
 

@@ -1,4 +1,4 @@
-"""This cluster's cards in Ray: withholds and opens them, and keeps a lease holder on each node."""
+"""Controls this cluster's GPUs in Ray: withholds and opens them, and keeps a lease holder on each node."""
 
 import inspect
 import itertools
@@ -21,12 +21,12 @@ from clusterctl.node.gpus import lease_keeper
 from clusterctl.node.gpus.lease_holder import LeaseHolder, Orders
 from clusterctl.node.host import procs
 from clusterctl.runner import nodes
-from clusterctl.runner.gpus.allocation import CardId, PoolCard, PoolNode
+from clusterctl.runner.gpus.allocation import GpuId, PoolGpu, PoolNode
 from clusterctl.runner.nodes import pinned, remote
 
 CALL_SECONDS = 5  # for a node's answer, before the round goes on without it
 FROZEN_SECONDS = 20  # a lease holder that has not answered for so long is replaced
-START_SECONDS = 180  # the same for its first answer, before which it asks the driver
+START_SECONDS = 180  # the limit for a holder's first answer, which needs a report from the GPU driver
 RESTART_SECONDS = 2  # between the starts of holders that die
 
 
@@ -43,18 +43,23 @@ def _keeper_sources() -> dict[str, str]:
 
 @dataclass
 class _Host:
+    """A node with GPUs, with its lease holder actor and the placement groups that withhold its GPUs."""
+
     node: PoolNode
     holder: Any = None  # a LeaseHolder
     started: float = 0
     call: Any = None  # of the holder, not yet answered. It gets no further orders until then
     called: float = 0
     deadline: float = 0  # for the holder's next answer
-    withheld: dict[str, PlacementGroup] = field(default_factory=dict)  # by card
-    unknown: list[PlacementGroup] = field(default_factory=list)  # each withholds a card, but which?
-    probe: Any = None  # the task that finds that out for the first
+    withheld: dict[str, PlacementGroup] = field(default_factory=dict)  # by the GPU's ID
+    # The groups that each withhold a GPU whose ID is not yet known.
+    unknown: list[PlacementGroup] = field(default_factory=list)
+    probe: Any = None  # the task that asks for the GPU's ID in the first of the `unknown` groups
 
 
 class Pool:
+    """The broker's access to Ray and to the lease holders. All of the broker's I/O with nodes is here."""
+
     def __init__(self, cluster: str) -> None:
         nodes.connect()
         self._cluster = cluster
@@ -68,33 +73,50 @@ class Pool:
         self._inherited = _earlier_groups()
 
     def refresh(self) -> None:
-        """Reads the live nodes, and what is free on them."""
+        """Reads the live nodes and their free resources from Ray, and takes in new nodes with GPUs."""
         try:
             free = ray._private.state.available_resources_per_node()
-        except AttributeError:  # without this private part of Ray, any card may be free
+        except AttributeError:  # without this private part of Ray, any GPU may be free
             free = None
-        known = self._hosts
+
         self.nodes = []
-        for found in (found for found in ray.nodes() if found["Alive"]):
-            name = found["NodeID"]
-            labels = found["Labels"]
-            total = found["Resources"]
-            facts = nodes.name_of(found), "node:__internal_head__" in total
-            node = known[name].node if name in known else PoolNode(name, *facts, labels, total, {})
-            node.free = total if free is None else free.get(name, {})
+        for ray_node in ray.nodes():
+            if not ray_node["Alive"]:
+                continue
+
+            node_id = ray_node["NodeID"]
+            total = ray_node["Resources"]
+            if node_id in self._hosts:
+                node = self._hosts[node_id].node
+            else:
+                is_head = nodes.HEAD in total
+                node = PoolNode(node_id, nodes.name_of(ray_node), is_head, ray_node["Labels"], total, {})
+            node.free = total if free is None else free.get(node_id, {})
             self.nodes.append(node)
-            if total.get("GPU") and name not in known:
-                known[name] = _Host(node, unknown=self._inherited.pop(name, []))
+
+            if total.get("GPU") and node_id not in self._hosts:
+                self._hosts[node_id] = _Host(node, unknown=self._inherited.pop(node_id, []))
                 node.exposed = True
-                self._start_holder(known[name])
+                self._start_holder(self._hosts[node_id])
+
         self.nodes.sort(key=lambda node: (not node.head, len(node.name), node.name))
-        gone = [known.pop(name) for name in known.keys() - {node.id for node in self.nodes}]
-        useless = [*self._inherited.values(), *([*host.withheld.values(), *host.unknown] for host in gone)]
+        self._forget_lost_nodes()
+
+    def _forget_lost_nodes(self) -> None:
+        """Forgets the nodes that are gone, and removes the placement groups that belong to no live node."""
+        useless = list(itertools.chain(*self._inherited.values()))
         self._inherited = {}
-        for group in itertools.chain(*useless):
+
+        for node_id in self._hosts.keys() - {node.id for node in self.nodes}:
+            host = self._hosts.pop(node_id)
+            useless += host.withheld.values()
+            useless += host.unknown
+
+        for group in useless:
             ray.util.remove_placement_group(group)
 
     def _start_holder(self, host: _Host) -> None:
+        """Starts the node's lease holder actor, after killing the earlier one if there is one."""
         if host.holder:
             ray.kill(host.holder)
         actor = ray.remote(LeaseHolder).options(**pinned(host.node.id))
@@ -104,13 +126,13 @@ class Pool:
         host.deadline = host.started + START_SECONDS
 
     def withhold_idle(self, names: set[str]) -> None:
-        """Withholds every card of these nodes that no process holds. Ray offers no way to pick one."""
-        asked = [
-            (host, _withholding_group(name))
-            for name, host in self._hosts.items()
-            if name in names
-            for _ in range(min(int(host.node.free.get("GPU", 0)), self._open_count(host)))
-        ]
+        """Withholds every idle GPU on the nodes with these IDs. Ray cannot reserve one given GPU."""
+        asked = []
+        for node_id, host in self._hosts.items():
+            if node_id in names:
+                idle_count = min(int(host.node.free.get("GPU", 0)), self._open_count(host))
+                asked += [(host, _withholding_group(node_id)) for _ in range(idle_count)]
+
         deadline = time.monotonic() + 1
         for host, group in asked:
             if group.wait(1 if time.monotonic() < deadline else 0.05):
@@ -120,79 +142,93 @@ class Pool:
         self._identify()
 
     def _identify(self) -> None:
-        """One task at a time on each node, so that one worker process serves them all."""
+        """Finds out which GPU each new placement group withholds, by running a task in the group.
+
+        Each node runs one such task at a time, so that one worker process serves them all.
+        """
         deadline = time.monotonic() + CALL_SECONDS
-        while (
-            hosts := [host for host in self._hosts.values() if host.unknown]
-        ) and time.monotonic() < deadline:
+        while True:
+            hosts = [host for host in self._hosts.values() if host.unknown]
+            if not hosts or time.monotonic() >= deadline:
+                break
+
             for host in hosts:
                 where = PlacementGroupSchedulingStrategy(host.unknown[0])
-                host.probe = host.probe or self._probe.options(scheduling_strategy=where).remote()
+                if not host.probe:
+                    host.probe = self._probe.options(scheduling_strategy=where).remote()
+
             done, _ = ray.wait([host.probe for host in hosts], timeout=1)
-            for host in (host for host in hosts if host.probe in done):
+            for host in hosts:
+                if host.probe not in done:
+                    continue
                 try:
-                    card = ray.get(host.probe)
-                    host.withheld[card] = host.unknown.pop(0)
+                    gpu = ray.get(host.probe)
+                    host.withheld[gpu] = host.unknown.pop(0)
                 except ray.exceptions.RayError:  # the last broker may have been removing it as it died
                     if ray.util.placement_group_table(host.unknown[0])["state"] == "REMOVED":
                         host.unknown.pop(0)
                 host.probe = None
         for host in self._hosts.values():
-            for card in host.node.cards:
-                card.open = card.id not in host.withheld
+            for gpu in host.node.gpus:
+                gpu.open = gpu.id not in host.withheld
 
     def lease(
         self,
-        owned: set[CardId],
-        claimed: set[CardId],
+        owned: set[GpuId],
+        claimed: set[GpuId],
         since: int,
         oldest: float,
         ending: list[str],
         kill: list[str],
     ) -> None:
-        """Leases the `owned` cards and all open ones, gives up the rest, and reads the state of each.
+        """Leases the `owned` GPUs and all open GPUs, releases the rest, and reads the state of every GPU.
 
-        A node whose report from the driver is more than `oldest` seconds old counts as silent. The nodes say
-        which of the submissions `ending` have processes, and kill those of `kill`.
+        The `claimed` GPUs are claimed for a job that queued at `since`, in milliseconds. A node whose report
+        from the GPU driver is more than `oldest` seconds old counts as silent. The nodes report which of the
+        submissions in `ending` still have processes, and kill the processes of those in `kill`.
         """
         self._identify()
         asked = {name: host for name, host in self._hosts.items() if not host.call}
         for name, host in asked.items():
-            mine = {card for node, card in owned if node == name}
-            opened = {card.id for card in host.node.cards if card.open and not host.unknown}
+            mine = {gpu for node, gpu in owned if node == name}
+            opened = {gpu.id for gpu in host.node.gpus if gpu.open and not host.unknown}
             take = sorted(mine | opened)
             release = sorted(host.withheld.keys() - mine)
-            claim = [card for node, card in claimed if node == name]
+            claim = [gpu for node, gpu in claimed if node == name]
             orders = Orders(
                 take=take, release=release, claim=claim, queued=since, oldest=oldest, ending=ending, kill=kill
             )
             host.call = remote(host.holder, LeaseHolder.update)(orders)
             host.called = time.monotonic()
+
         ray.wait([host.call for host in asked.values()], num_returns=len(asked), timeout=CALL_SECONDS)
         for host in self._hosts.values():
             node = host.node
             answer = self._answer(host)
             if answer:
-                node.cards = [
-                    PoolCard(**card, open=card["id"] not in host.withheld) for card in answer["cards"]
-                ]
+                node.gpus = [PoolGpu(**gpu, open=gpu["id"] not in host.withheld) for gpu in answer["cards"]]
                 node.age = answer["age"] + time.monotonic() - host.called
-                node.computing, self.name = answer["computing"], answer["holder"]
+                node.computing = answer["computing"]
+                self.name = answer["holder"]
             else:
                 node.age = math.inf
             node.alive = answer.get("alive", {})
             node.silent = not answer or answer["age"] > oldest or bool(host.unknown)
-            node.exposed = self._open_count(host) > sum(card.open and card.leased for card in node.cards)
+            node.exposed = self._open_count(host) > sum(gpu.open and gpu.leased for gpu in node.gpus)
 
     def _answer(self, host: _Host) -> dict[str, Any]:
-        """Returns {} if the holder gave none, and replaces it if it is dead or frozen."""
+        """Returns the reply of a node's lease holder, or {} if there is none. Replaces a dead or frozen
+        holder.
+        """
         now = time.monotonic()
         try:
             answer: dict[str, Any] = ray.get(host.call, timeout=0)
         except ray.exceptions.RayError as error:
-            host.call = host.call if isinstance(error, ray.exceptions.GetTimeoutError) else None
+            if not isinstance(error, ray.exceptions.GetTimeoutError):
+                host.call = None
             died = isinstance(error, ray.exceptions.ActorDiedError)
-            if now > (host.started + RESTART_SECONDS if died else host.deadline):
+            replace_at = host.started + RESTART_SECONDS if died else host.deadline
+            if now > replace_at:
                 print(f"replacing {host.node.name}'s lease holder: {nodes.cause(error)}", flush=True)
                 self._start_holder(host)
             return {}
@@ -200,15 +236,16 @@ class Pool:
         host.deadline = now + FROZEN_SECONDS
         return answer
 
-    def open(self, wanted: set[CardId]) -> None:
-        """Lets Ray give out those of these cards that are leased."""
+    def open(self, wanted: set[GpuId]) -> None:
+        """Lets Ray give out the `wanted` GPUs, as far as they are leased."""
         for name, host in self._hosts.items():
-            for card in host.node.cards:
-                if (name, card.id) in wanted and card.leased and not card.open:
-                    ray.util.remove_placement_group(host.withheld.pop(card.id))
-                    card.open = True
+            for gpu in host.node.gpus:
+                if (name, gpu.id) in wanted and gpu.leased and not gpu.open:
+                    ray.util.remove_placement_group(host.withheld.pop(gpu.id))
+                    gpu.open = True
 
     def _open_count(self, host: _Host) -> int:
+        """Returns how many of the node's GPUs are not withheld from Ray."""
         return int(host.node.total["GPU"]) - len(host.withheld) - len(host.unknown)
 
     def has_driver(self, submission: str) -> bool:
@@ -218,34 +255,42 @@ class Pool:
         except (AttributeError, TypeError):  # a private part of Ray
             return True
 
-    def lacks_cards(self) -> bool:
-        """Returns whether a task, an actor or a placement group waits for more cards than are open."""
+    def lacks_gpus(self) -> bool:
+        """Returns whether a task, an actor or a placement group waits in Ray for more GPUs than are open."""
         try:
             from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
             state = get_cluster_resource_state(_gcs())
             alone = [waiting.request for waiting in state.pending_resource_requests]
-            grouped = [one for group in state.pending_gang_resource_requests for one in group.requests]
+            grouped = [request for gang in state.pending_gang_resource_requests for request in gang.requests]
         except (ImportError, AttributeError):  # a private part of Ray
             return False
-        most = max(node.free.get("GPU", 0) for node in self.nodes)
-        needs = [(one.resources_bundle.get("GPU", 0), 0 if one.label_selectors else most) for one in alone]
-        needs += [(one.resources_bundle.get("GPU", 0), 0) for one in grouped]
-        return any(need > idle for need, idle in needs)
+
+        most_idle = max(node.free.get("GPU", 0) for node in self.nodes)
+        for request in alone:
+            usable = 0 if request.label_selectors else most_idle
+            if request.resources_bundle.get("GPU", 0) > usable:
+                return True
+        return any(request.resources_bundle.get("GPU", 0) > 0 for request in grouped)
 
 
 def _gcs() -> Any:
+    """Returns this process's client of Ray's global control service, which is a private part of Ray."""
     return ray._private.worker.global_worker.gcs_client
 
 
 def _withholding_group(node: str) -> PlacementGroup:
+    """Creates a detached placement group that reserves one GPU on the node, so that no job can get it."""
     name = protocol.WITHHELD + os.urandom(6).hex()
     where = [{"ray.io/node-id": node}]
     return ray.util.placement_group([{"GPU": 1}], name=name, lifetime="detached", bundle_label_selector=where)
 
 
 def _earlier_groups() -> dict[str, list[PlacementGroup]]:
-    """Returns the groups that earlier brokers have left, by node; under "", those that hold no card."""
+    """Returns the withholding placement groups that earlier brokers have left, by node ID.
+
+    The groups that hold no GPU are listed under "".
+    """
     found: dict[str, list[PlacementGroup]] = {}
     for key, facts in ray.util.placement_group_table().items():
         if facts["name"].startswith(protocol.WITHHELD) and facts["state"] != "REMOVED":

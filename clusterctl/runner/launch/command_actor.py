@@ -21,19 +21,24 @@ MAX_OUTPUT = 1 << 20  # in one reply
 
 
 class ActorLocation(TypedDict):
+    """Where Ray has placed a CommandActor, and which devices the actor holds."""
+
     node: str  # Ray's ID
     head: bool
     ip: str
-    port: int  # a free one, for the ranks' rendezvous
+    port: int  # a free port, for the ranks' rendezvous
     devices: dict[str, list[str]]  # the IDs that the actor holds, by kind
 
 
 class CommandActor:
+    """A Ray actor that holds one bundle's resources, runs one command with them, and relays its output."""
+
     def __init__(self) -> None:
         self._process: subreaper.Command | None = None
         self._rest = b""
 
     def locate(self) -> ActorLocation:
+        """Returns the actor's node and devices, and a free port on that node."""
         context = ray.get_runtime_context()
         node = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
         return {
@@ -45,6 +50,7 @@ class CommandActor:
         }
 
     def start(self, command: list[str], variables: dict[str, str]) -> None:
+        """Starts the command with the job's secrets and `variables`. The word `python` means Ray's Python."""
         secrets.load()
         env = _network() | os.environ | variables
         env["PATH"] = f"{Path(sys.executable).parent}:{env.get('PATH', os.defpath)}"
@@ -52,12 +58,16 @@ class CommandActor:
         self._process = subreaper.Command([program, *command[1:]], env)
 
     def poll(self) -> tuple[bytes, int | None]:
-        """Returns the whole lines printed since the last call, and the exit status once there is one."""
+        """Returns the whole lines that the command printed since the last call, and its exit status.
+
+        The status is None until the command has ended and all of its output has been returned.
+        """
         assert self._process
         pipe = self._process.output.fileno()
         deadline = time.monotonic() + POLL_SECONDS
         code = self._process.wait(0)
         output = self._rest
+
         while len(output) < MAX_OUTPUT:
             wait = 0 if code is not None else max(0, deadline - time.monotonic())
             if not select.select([pipe], [], [], wait)[0]:
@@ -69,21 +79,26 @@ class CommandActor:
             output += piece
         else:
             code = None  # there may be more
-        end = len(output) if code is not None else max(output.rfind(b"\n"), output.rfind(b"\r")) + 1
+
+        last_line_end = max(output.rfind(b"\n"), output.rfind(b"\r")) + 1
+        end = last_line_end if code is None else len(output)
         if not end and len(output) >= MAX_OUTPUT:  # one very long line
             end = len(output)
         self._rest = output[end:]
         return output[:end], code
 
     def send(self, signal: int) -> None:
-        """Signal the command's processes. After SIGKILL, return once they are gone."""
+        """Sends a signal to the command's processes. After SIGKILL, it waits until they are gone."""
         if self._process:
             self._process.send(signal)
             self._process.wait(KILL_SECONDS if signal == SIGKILL else 0)
 
 
 def _network() -> dict[str, str]:
-    """Names the interface for Gloo and NCCL. On a cluster started by hand they might pick loopback."""
+    """Returns the variables that tell Gloo and NCCL to use the network interface of Ray's address.
+
+    On a cluster that was started by hand, they might otherwise pick loopback.
+    """
     ip = ray.util.get_node_ip_address()
     names = [interface["name"] for interface in net.interfaces() if interface["ip"] == ip]
     return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), names[0]) if names else {}

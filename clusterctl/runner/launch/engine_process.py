@@ -24,62 +24,90 @@ JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # from which a driver takes the vari
 
 
 def job_python(spec: RunSpec, env: Mapping[str, str]) -> str:
-    """For a job's `pip`, Ray has built an environment and activated it."""
+    """Returns the job's Python: that of the environment which Ray built for the job's `pip`, or else ours."""
     return f"{env['VIRTUAL_ENV']}/bin/python" if spec["job"].get("pip") else sys.executable
 
 
+def _environment(spec: RunSpec, folder: Path, base: dict[str, str]) -> dict[str, str]:
+    """Returns the engine's environment, which also carries the variables for the engine's Ray workers."""
+    stacks = watchdog.stack_variables(spec)
+
+    config = json.loads(base.get(JOB_CONFIG, '{"runtime_env": {}}'))
+    for_workers = config["runtime_env"].get("env_vars", {})
+    for_workers[procs.RUN_MARK] = spec["submission"]
+    for_workers |= gpu_access.for_workers()
+    if "sources" in spec:
+        for_workers[protocol.HEAD] = base["RAY_ADDRESS"]
+    config["runtime_env"]["env_vars"] = watchdog.with_startup(for_workers | stacks)
+
+    env = watchdog.with_startup(base | stacks, str(Path(watchdog.STARTUP).absolute()))
+    env[JOB_CONFIG] = json.dumps(config)
+    env[procs.RUN_MARK] = spec["submission"]
+    env[protocol.RUN_DIR] = str(folder)
+    if spec["job"].get("pip"):
+        env["PATH"] = f"{base['VIRTUAL_ENV']}/bin:{base['PATH']}"
+    return env
+
+
 class EngineProcess:
+    """The job's engine as a child process of the runner. Each call of `run` is one try."""
+
     def __init__(self, spec: RunSpec, folder: RunFolder, env: dict[str, str]) -> None:
         self._spec = spec
         self._folder = folder
         self._mark = spec["submission"]
-        config = json.loads(env.get(JOB_CONFIG, '{"runtime_env": {}}'))
-        config["runtime_env"].setdefault("env_vars", {})[procs.RUN_MARK] = self._mark
-        config["runtime_env"]["env_vars"] |= gpu_access.for_workers()
-        if "sources" in spec:
-            config["runtime_env"]["env_vars"][protocol.HEAD] = env["RAY_ADDRESS"]
-        stacks = watchdog.stack_variables(spec)
-        config["runtime_env"]["env_vars"] = watchdog.with_startup(config["runtime_env"]["env_vars"] | stacks)
-        env = watchdog.with_startup(env | stacks, str(Path(watchdog.STARTUP).absolute()))
-        self._env = env | {JOB_CONFIG: json.dumps(config), procs.RUN_MARK: self._mark}
-        self._env[protocol.RUN_DIR] = str(folder.path)
-        if spec["job"].get("pip"):
-            self._env["PATH"] = f"{env['VIRTUAL_ENV']}/bin:{env['PATH']}"
+        self._env = _environment(spec, folder.path, env)
         program, *arguments = spec["command"]
         self._command = [job_python(spec, env) if program == "python" else program, *arguments]
         self._ray_logs = Path(boot.raylet_flag("log_dir"))
-        self.variables: dict[str, str] = {}  # that name the GPUs which the job was given
+
+        self.variables: dict[str, str] = {}  # the variables that name the job's GPUs and seats
         self.stuck = ""  # the message, if the last `run` was ended for making no progress
         self.evicted: gpu_access.Eviction | None = None  # if the GPU broker had the last `run` ended
         self._drivers_before: set[Path] | None = None
 
     def run(self, start: str, lease_key: str) -> int:
-        """Returns the engine's exit status, once its processes on the head are gone. See `clean_up`."""
+        """Runs the engine once, and returns its exit status when its processes on the head are gone.
+
+        Meanwhile it logs the output, and ends the engine on a stop, a stall or an eviction. `clean_up` ends
+        the processes on other nodes.
+        """
         folder = self._folder
         (folder.path / protocol.ERROR).unlink(missing_ok=True)
         self._drivers_before = self._drivers()
         env = self._env | self.variables | {protocol.START: start}
         env |= one_node.head_variables(self._spec, self.variables)
+
         saving = SaveWatch(self._spec, folder.path)
         steps = None if self._spec["job"].get("engine") == "command" else StepLines(folder.path)
         process = subreaper.Command(self._command, env, cleanup.command(self._mark), folder.lock)
         reader = threading.Thread(target=folder.keep_output, args=(process.output,), daemon=True)
         reader.start()
-        told = self._spec["resumes"]  # such an engine watches for the request itself
+
+        told = self._spec["resumes"]  # an engine that can resume watches for a stop request itself
         watch = watchdog.StallWatch(self._spec, folder)
         self.stuck = ""
         self.evicted = None
-        while (code := process.wait(0.3)) is None:
-            self.evicted = self.evicted or gpu_access.eviction(self._mark, lease_key)
+
+        while True:
+            code = process.wait(0.3)
+            if code is not None:
+                break
+
+            if not self.evicted:
+                self.evicted = gpu_access.eviction(self._mark, lease_key)
             self._log_steps(steps)
             folder.record_lost_lines()
-            self.stuck = self.stuck or watch.announce()
+            if not self.stuck:
+                self.stuck = watch.announce()
+
             how = folder.stop_asked()
             if how == run_state.KILL or self.stuck or self.evicted:
                 process.send(signal.SIGKILL)
             elif how and not told:
                 told = True
                 process.send(signal.SIGTERM)
+
         watch.close()
         saving.close()
         if code and not self.evicted:  # the broker itself kills the job of a runner that was frozen
@@ -90,19 +118,27 @@ class EngineProcess:
         return code
 
     def _log_steps(self, steps: StepLines | None) -> None:
-        for line in steps.new() if steps else ():
+        """Writes a line to the run's log for each training step that has ended since the last call."""
+        if not steps:
+            return
+        for line in steps.new():
             self._folder.log(line)
 
     def clean_up(self) -> None:
-        """End the engine's processes on the other nodes. It has none there unless it connected to Ray."""
+        """Ends the engine's processes on the other nodes. It has none there unless it connected to Ray."""
         before = self._drivers_before
         self._drivers_before = None
         if before is None or self._drivers() == before:
             return
+
         done = subprocess.run(cleanup.command(self._mark), capture_output=True, text=True, errors="replace")
         if done.returncode or done.stdout:
-            cause = (done.stdout or done.stderr.strip().rpartition("\n")[2] or "Ray did not answer").strip()
+            last_error = done.stderr.strip().rpartition("\n")[2]
+            cause = (done.stdout or last_error or "Ray did not answer").strip()
             self._folder.log(f"{protocol.WARNING}some of the job's processes may be left: {cause}")
 
     def _drivers(self) -> set[Path]:
+        """Returns the log files of Ray's drivers on the head. A new file shows that a process connected to
+        Ray.
+        """
         return set(self._ray_logs.glob("python-core-driver-*"))

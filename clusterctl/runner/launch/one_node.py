@@ -1,4 +1,4 @@
-"""Finds whether a command lies on one node, and gives it the variables that keep its ports on loopback."""
+"""Decides whether a command runs on one node only, and if so keeps its ports on loopback."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,21 +9,25 @@ from clusterctl.node.files import file_io
 
 
 def placed_variables(nodes: list[str], are_ranks: bool, folder: Path) -> dict[str, str]:
-    """For a command that Ray has placed on these nodes. A driver with workers may have those anywhere."""
+    """Returns the loopback variables for a command that Ray has placed on `nodes`, or {} if it spans nodes.
+
+    A driver that has workers counts as spanning nodes, since Ray may put its workers anywhere.
+    """
     stored = file_io.read_json(folder / protocol.JOB)
     is_on_one_node = len(set(nodes)) == 1 if are_ranks else len(stored["bundles"]) <= 1
     return loopback.variables(stored["job"]["env"]) if is_on_one_node else {}
 
 
 def head_variables(spec: RunSpec, given: Mapping[str, str]) -> dict[str, str]:
-    """For a command that runs once, on the head, with the variables `given` that name its GPUs there.
+    """Returns the loopback variables for a command that runs once on the head, or {} if it may span nodes.
 
-    It lies on one node if the head has all its GPUs, or with none, if it needs at most one worker.
-    Any other may form a group with Ray's actors on other nodes.
+    `given` holds the variables that name the command's GPUs on the head. The command stays on one node if the
+    head has all of its GPUs, or if it needs no GPU and at most one worker. Any other command may form a
+    process group with Ray actors on other nodes.
     """
     if spec["job"].get("engine") != "command":
         return {}
     gpus = sum(bundle.get("GPU", 0) for bundle in spec["bundles"])
-    cards = [card for card in given.get("CUDA_VISIBLE_DEVICES", "").split(",") if card]
-    is_on_head = len(cards) >= gpus if gpus else len(spec["bundles"]) <= 1
+    visible = [gpu for gpu in given.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
+    is_on_head = len(visible) >= gpus if gpus else len(spec["bundles"]) <= 1
     return loopback.variables(spec["job"]["env"]) if is_on_head else {}

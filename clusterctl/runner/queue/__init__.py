@@ -1,1 +1,1 @@
-"""The job queue: decides when a run may start, and on which nodes."""
+"""The job queue, which runs in each runner on the head. It decides when a run starts, and on which nodes."""

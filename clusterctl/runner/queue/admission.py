@@ -29,9 +29,9 @@ from clusterctl.runner.queue.fitting import fits, has_room, shortage, waits_for
 from clusterctl.runner.queue.tickets import Amounts, GpuRequest, TicketRecord, Verdict
 
 POLL_SECONDS = 0.5
-FROZEN_POLLS = 120  # a runner that others wait for is killed after so many, with no sign of life
+FROZEN_POLLS = 120  # an admitted runner is killed after so many polls without a heartbeat
 FRONT = 1e6  # the priority of a job that starts again after a failure
-BROKER_STARTS = 4  # with no answer, before the job fails
+BROKER_STARTS = 4  # how often the broker may be started without answering, before the job fails
 
 
 class WaitReason(Enum):
@@ -51,6 +51,8 @@ class Obstacle:
 
 
 class Ticket:
+    """A job's entry in the queue: a file that this process keeps locked for as long as it lives."""
+
     def __init__(
         self,
         run_id: str,
@@ -63,7 +65,7 @@ class Ticket:
         self._folder = _folder()
         self._folder.mkdir(exist_ok=True)
         self._path = self._folder / f"{queued:020.6f}-{run_id}.ticket"
-        self._mine = TicketRecord(
+        self._record = TicketRecord(
             id=run_id,
             bundles=bundles,
             admitted=False,
@@ -72,13 +74,14 @@ class Ticket:
             runner=procs.identity(os.getpid()),
         )
         if gpus:
-            self._mine["gpus"] = gpus
+            self._record["gpus"] = gpus
         if seating:
-            self._mine["seating"] = seating
+            self._record["seating"] = seating
+
         self._saved = ""
         self._polls = Counter[tuple[Path, int]]()
         self._broker = gpu_broker.Watch(self._folder, gpus["cluster"] if gpus else "", _broker_launch)
-        self.head_cards: list[str] = []  # those that were leased for the job on the head
+        self.head_gpus: list[str] = []  # the GPUs that were leased for the job on the head
         with self._locked():
             self._file = self._path.open("w")
             fcntl.flock(self._file, fcntl.LOCK_EX)
@@ -92,80 +95,98 @@ class Ticket:
     def obstacle(self) -> Obstacle | None:
         """Returns what the job waits for, or admits the job and returns None."""
         queue = tickets.live(self._folder)
-        self._end_the_frozen(queue)
+        self._kill_frozen_runners(queue)
         behind = self._behind(queue)
         if behind:
-            self._mine.pop("key", None)
+            self._record.pop("key", None)
             self._save()
             return Obstacle(WaitReason.EARLIER_JOB, behind)
-        obstacle = self._admit_with_leases() if "gpus" in self._mine else self._admit_by_rays_count()
+
+        needs_leases = "gpus" in self._record
+        obstacle = self._admit_with_leases() if needs_leases else self._admit_by_rays_count()
         if obstacle:
             return obstacle
+
         ray = sys.modules.get("ray")
         if ray:
             ray.shutdown()
         return None
 
     def _admit_with_leases(self) -> Obstacle | None:
+        """Admits the job if the GPU broker has leased its GPUs. Otherwise returns what the job waits for."""
         answer = self._verdict()
         if answer is None:
-            cause = "the nodes are being asked which cards are free"
-            return Obstacle(WaitReason.BROKER, waits_for(self._mine["bundles"], cause))
+            cause = "the nodes are being asked which GPUs are free"
+            return Obstacle(WaitReason.BROKER, waits_for(self._record["bundles"], cause))
 
         verdict, total = answer
         if verdict["obstacle"]:
             return Obstacle(WaitReason.RESOURCES, verdict["obstacle"])
-        if "seating" in self._mine and "seats" not in verdict:
+        if "seating" in self._record and "seats" not in verdict:
             raise Refusal("the GPU broker is too old for placement.on; run `clusterctl up`, and submit again")
-        self.head_cards = verdict["head_cards"]
+        self.head_gpus = verdict["head_cards"]
         with self._locked():
             return self._admit(total, total, verdict.get("seats", []))
 
     def _admit_by_rays_count(self) -> Obstacle | None:
+        """Admits a job that needs no leases if Ray has enough free resources, or returns the obstacle."""
         nodes, free = capacity()
-        seating = self._mine.get("seating")
+        seating = self._record.get("seating")
         with self._locked():
             running = self._running()
-            seats = node_seats.choose(seating, node_seats.unpromised(nodes, free, running)) if seating else []
-            if seating and not seats:
-                can_fit = bool(node_seats.choose(seating, nodes))
-                message = shortage(self._mine["bundles"], running, can_fit, node_seats.where(seating))
-                return Obstacle(WaitReason.RESOURCES, message)
-            return self._admit([amounts for _, amounts in nodes.values()], [*free.values()], seats or [])
+            seats: list[Seat] = []
+            if seating:
+                seats = node_seats.choose(seating, node_seats.unpromised(nodes, free, running)) or []
+                if not seats:
+                    can_fit = bool(node_seats.choose(seating, nodes))
+                    message = shortage(self._record["bundles"], running, can_fit, node_seats.where(seating))
+                    return Obstacle(WaitReason.RESOURCES, message)
+
+            total = [amounts for _, amounts in nodes.values()]
+            return self._admit(total, list(free.values()), seats)
 
     def _admit(self, total: list[Amounts], free: list[Amounts], seats: list[Seat]) -> Obstacle | None:
-        mine = self._mine["bundles"]
+        """Marks the ticket as admitted if the job's bundles fit, and otherwise returns the obstacle."""
+        bundles = self._record["bundles"]
         running = self._running()
-        # A job that was just admitted holds nothing yet, and one from another client has no ticket.
-        if not has_room(mine, bool(seats), running, total) or not (seats or fits(mine, free)):
-            can_fit = bool(seats) or fits(mine, total)
-            return Obstacle(WaitReason.RESOURCES, shortage(mine, running, can_fit))
-        self._mine |= {"admitted": True, "seats": seats}
+
+        # Both checks are needed: a job that was just admitted holds nothing in Ray yet, and a job from
+        # another client of Ray has no ticket.
+        if not has_room(bundles, bool(seats), running, total) or not (seats or fits(bundles, free)):
+            can_fit = bool(seats) or fits(bundles, total)
+            return Obstacle(WaitReason.RESOURCES, shortage(bundles, running, can_fit))
+        self._record |= {"admitted": True, "seats": seats}
         self._save()
         return None
 
     def _running(self) -> list[TicketRecord]:
+        """Returns the tickets of all admitted jobs."""
         return [ticket for _, ticket in tickets.live(self._folder) if ticket["admitted"]]
 
     @property
     def seats(self) -> list[Seat]:
-        return self._mine.get("seats", [])
+        return self._record.get("seats", [])
 
     def requeue(self, bundles: list[Amounts] | None = None, seating: list[SeatRequest] | None = None) -> None:
+        """Releases the job's resources and moves the ticket to the front, with any new bundles given."""
         if seating:
-            self._mine["seating"] = seating
-        self._mine |= {"bundles": bundles or self._mine["bundles"], "admitted": False, "priority": FRONT}
-        if "key" in self._mine:  # at once, so that the broker claims the cards as it gives them up
-            self._mine["key"] = os.urandom(8).hex()
+            self._record["seating"] = seating
+        self._record |= {"bundles": bundles or self._record["bundles"], "admitted": False, "priority": FRONT}
+        if "key" in self._record:
+            # The new key is set at once, so that the broker claims the GPUs in the round that releases them.
+            self._record["key"] = os.urandom(8).hex()
             self._broker.starts = 0
         self._save()
 
     @property
     def key(self) -> str:
-        """The name under which the broker knows the job's present try."""
-        return self._mine.get("key", "")
+        """The name under which the GPU broker knows the job's current try, or "" if the job has not asked
+        yet.
+        """
+        return self._record.get("key", "")
 
     def _behind(self, queue: list[tuple[Path, TicketRecord]]) -> str | None:
+        """Returns a message that names the waiting job just ahead of this job, or None if there is none."""
         ahead = None
         for path, ticket in queue:
             if path == self._path:
@@ -176,48 +197,64 @@ class Ticket:
 
     def _verdict(self) -> tuple[Verdict, list[Amounts]] | None:
         """Asks the GPU broker. Returns its verdict and each node's resources, or None until it answers."""
-        key = self._mine.setdefault("key", os.urandom(8).hex())
+        key = self._record.setdefault("key", os.urandom(8).hex())
         self._save()
-        said = file_io.read_json(self._folder / gpu_broker.REPORT)
-        if key not in said.get("verdicts", {}):
+
+        report = file_io.read_json(self._folder / gpu_broker.REPORT)
+        if key not in report.get("verdicts", {}):
             if self._broker.starts > BROKER_STARTS:
                 raise Refusal(f"the GPU broker keeps failing: {file_io.tail(self._folder / gpu_broker.LOG)}")
             return None
-        self._mine["passable"] = said["verdicts"][key]["passable"]
+
+        verdict = report["verdicts"][key]
+        self._record["passable"] = verdict["passable"]
         self._broker.starts = 0
-        return said["verdicts"][key], said["total"]
+        return verdict, report["total"]
 
     def _stay_alive(self) -> None:
-        """Touch the ticket, to show that this process is not frozen, and watch the broker."""
+        """Touches the ticket file regularly as a heartbeat, and restarts the GPU broker if it has failed."""
         while True:
             time.sleep(gpu_broker.LOOK_SECONDS)
             with contextlib.suppress(OSError):
                 os.utime(self._path)
-                if "key" in self._mine:
+                if "key" in self._record:
                     self._broker.look()
 
-    def _end_the_frozen(self, queue: list[tuple[Path, TicketRecord]]) -> None:
-        """This runner counts its own polls, so a pause of the whole machine condemns nobody."""
-        awaited = {path: one["runner"] for path, one in queue if one["admitted"]}
+    def _kill_frozen_runners(self, queue: list[tuple[Path, TicketRecord]]) -> None:
+        """Kills each admitted runner whose heartbeat has stopped, so that its resources become free.
+
+        It counts polls and not seconds, so that a suspended machine does not trigger it.
+        """
+        awaited = {path: ticket["runner"] for path, ticket in queue if ticket["admitted"]}
         before = self._polls
         self._polls = Counter()
         for path, process in awaited.items():
             with contextlib.suppress(OSError):
-                sign = path, path.stat().st_mtime_ns
-                self._polls[sign] = before[sign] + 1
-                if self._polls[sign] > FROZEN_POLLS and (pid := procs.living(process)):
+                heartbeat = path, path.stat().st_mtime_ns
+                self._polls[heartbeat] = before[heartbeat] + 1
+                if self._polls[heartbeat] <= FROZEN_POLLS:
+                    continue
+                pid = procs.living(process)
+                if pid:
                     os.kill(pid, signal.SIGKILL)
 
     def _save(self) -> None:
-        text = json.dumps(self._mine).ljust(len(self._saved))
+        """Writes the ticket if it has changed. It overwrites the file in place, which works on a full disk
+        too.
+        """
+        text = json.dumps(self._record).ljust(len(self._saved))
         if text != self._saved:
             self._file.seek(0)
-            print(text, file=self._file, end="", flush=True)  # in place, so on a full disk too
+            print(text, file=self._file, end="", flush=True)
             self._saved = text
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """Keeps two tickets from getting the same resources. A frozen holder is not waited for."""
+        """Holds the queue's lock, so that two tickets cannot get the same resources.
+
+        It also deletes the tickets of runners that have ended. If the lock's holder is frozen, the block goes
+        on without the lock.
+        """
         with (self._folder / "lock").open("w") as lock:
             with contextlib.suppress(Refusal):
                 paths.await_lock(lock.fileno(), tickets.FROZEN_SECONDS, "")
@@ -228,7 +265,10 @@ class Ticket:
 
 
 def prepare(bundles: list[Amounts]) -> None:
-    """Connect to Ray ahead of the ticket. Not if others wait: each connection takes the head's memory."""
+    """Connects to Ray early, to shorten the later wait in the queue of a job that needs no GPU.
+
+    It does nothing if other jobs are waiting, since each connection takes memory on the head.
+    """
     nobody_waits = all(ticket["admitted"] for _, ticket in tickets.live(_folder()))
     if bundles and nobody_waits and not any("GPU" in bundle for bundle in bundles):
         with contextlib.suppress(Exception):  # the ticket tries again, once the run can record the error
@@ -236,15 +276,20 @@ def prepare(bundles: list[Amounts]) -> None:
 
 
 def broker_report() -> Path:
+    """Returns the path of the file in which the GPU broker publishes its verdicts."""
     return _folder() / gpu_broker.REPORT
 
 
 def _folder() -> Path:
+    """Returns the queue's folder, which is in the folder of Ray's session on the head."""
     return Path(boot.raylet_flag("log_dir")).parent / gpu_broker.QUEUE
 
 
 def _broker_launch() -> tuple[str, dict[str, str], Path]:
-    """The broker outlives this job, so it gets none of the job's variables."""
+    """Returns the Python, the environment and the code folder with which to start the GPU broker.
+
+    The broker outlives this job, so it gets none of the job's variables.
+    """
     env = procs.environment(boot.raylet()) | {"RAY_ADDRESS": os.environ["RAY_ADDRESS"]}
     return sys.executable, env, Path(__file__).absolute().parents[3]
 

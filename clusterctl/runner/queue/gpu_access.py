@@ -11,7 +11,7 @@ from clusterctl.runner.queue import admission
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 # Ray then empties VISIBLE for a task or an actor that holds no GPU. An empty VISIBLE in the job's own
-# variables would also hide the cards of those that hold some.
+# variables would also hide the GPUs from the tasks and actors that hold some.
 FOR_WORKERS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
 LEASES = "CLUSTERCTL_LEASES"  # turns on startup/_clusterctl_leases.py
 
@@ -24,7 +24,7 @@ class Eviction(NamedTuple):
 
     @property
     def ending(self) -> str:
-        """How the job ended, as a phrase that lacks its subject."""
+        """How the job ended, as a phrase to follow "the job", such as "was stopped, since ..."."""
         return f"was stopped, since {self.cause}"
 
     @property
@@ -42,23 +42,30 @@ def runs_on_head(spec: RunSpec) -> bool:
 
 
 def for_driver(spec: RunSpec) -> dict[str, str]:
-    """Returns the variables of the processes that the runner starts. Only a command can hold GPUs there."""
+    """Returns the GPU variables for the processes that the runner starts on the head.
+
+    They hide all GPUs, unless the job sets the variable itself or is a command that needs GPUs there.
+    """
     if VISIBLE in spec["job"]["env"] or (runs_on_head(spec) and needs_gpus(spec)):
         return {}
     return {VISIBLE: ""}
 
 
 def for_workers() -> dict[str, str]:
-    """Returns the variables of the job's tasks and actors."""
+    """Returns the environment variables that limit the job's Ray tasks and actors to their own GPUs."""
+    variables = dict(FOR_WORKERS)
     cluster = os.environ.get(procs.MARK)
-    has_leases = bool(cluster and gpu_broker.is_on_duty(cluster))
-    return FOR_WORKERS | ({LEASES: "1"} if has_leases else {})
+    if cluster and gpu_broker.is_on_duty(cluster):
+        variables[LEASES] = "1"
+    return variables
 
 
 def eviction(submission: str, key: str) -> Eviction | None:
-    """`key` is that of the job's ticket, if it has one."""
+    """Returns the GPU broker's order to stop this job, or None. `key` is the key of the job's ticket."""
     stops = file_io.read_json(admission.broker_report()).get("stops", {})
     if submission in stops:
         fix = f"Ask for the GPUs that it uses, as with needs.gpus, and leave {VISIBLE} as the job finds it"
         return Eviction(f"{stops[submission]}. {fix}", may_retry=False)
-    return Eviction(stops[key], may_retry=True) if key in stops else None
+    if key in stops:
+        return Eviction(stops[key], may_retry=True)
+    return None

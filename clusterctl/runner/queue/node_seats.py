@@ -1,5 +1,9 @@
-"""Seats a job with `[placement.on]` where no GPU broker does: on CPUs, or on somebody else's cluster."""
+"""Chooses the nodes of a job with `[placement.on]` when no GPU broker does so.
 
+That is the case for a job on CPUs, and on a cluster that `up` did not start.
+"""
+
+import itertools
 from collections.abc import Sequence
 
 from clusterctl.common.runfolder.spec import Seat, SeatRequest
@@ -7,35 +11,49 @@ from clusterctl.runner.queue import seating
 from clusterctl.runner.queue.seating import Room
 from clusterctl.runner.queue.tickets import Amounts, TicketRecord
 
-Nodes = dict[str, tuple[str, Amounts]]  # the name and the resources of each, by Ray's ID
+Nodes = dict[str, tuple[str, Amounts]]  # the name and the resources of each node, by Ray's ID
 
 
 def choose(requests: Sequence[SeatRequest], nodes: Nodes) -> list[Seat] | None:
-    """Returns a node for each bundle, or None. Ray chooses the cards there."""
-    ids = sorted(nodes, key=lambda node: (len(nodes[node][0]), nodes[node][0]))
-    rooms = [Room(*nodes[node], [""] * int(nodes[node][1].get("GPU", 0))) for node in ids]
+    """Returns a seat for each bundle, or None if they do not fit. A seat names a node; Ray picks its GPUs."""
+    names = {node_id: name for node_id, (name, _) in nodes.items()}
+    node_ids = sorted(nodes, key=lambda node_id: (len(names[node_id]), names[node_id]))
+
+    rooms = []
+    for node_id in node_ids:
+        name, amounts = nodes[node_id]
+        unknown_models = [""] * int(amounts.get("GPU", 0))
+        rooms.append(Room(name, amounts, unknown_models))
+
     spots = seating.assign(requests, rooms)
-    return [Seat(node=ids[spot.room], cards=[]) for own in spots for spot in own] if spots else None
+    if not spots:
+        return None
+    return [Seat(node=node_ids[spot.room], cards=[]) for spot in itertools.chain(*spots)]
 
 
 def unpromised(total: Nodes, free: dict[str, Amounts], running: list[TicketRecord]) -> Nodes:
-    """What is free in Ray, and is no seat of a job that was admitted and may hold nothing yet."""
+    """Returns each node's resources that are free in Ray and not promised to a running job.
+
+    A job that was just admitted has its seats, but may not yet hold anything in Ray.
+    """
     left = {node: dict(amounts) for node, (_, amounts) in total.items()}
     for ticket in running:
         for bundle, seat in zip(ticket["bundles"], ticket.get("seats", ()), strict=False):
             amounts = left.get(seat["node"])
             if amounts:
                 amounts.update({name: amounts.get(name, 0) - need for name, need in bundle.items()})
-    return {
-        node: (
-            name,
-            {key: max(0, min(has, free.get(node, {}).get(key, 0))) for key, has in left[node].items()},
-        )
-        for node, (name, _) in total.items()
-    }
+
+    available: Nodes = {}
+    for node, (name, _) in total.items():
+        free_in_ray = free.get(node, {})
+        amounts = {key: max(0, min(amount, free_in_ray.get(key, 0))) for key, amount in left[node].items()}
+        available[node] = (name, amounts)
+    return available
 
 
 def where(requests: Sequence[SeatRequest]) -> str:
-    """The sites of a job that waits, as in " on n1, n2"."""
-    sites = dict.fromkeys(site for request in requests for site in request["sites"])
-    return f" on {', '.join(sites)}" * bool(sites)
+    """Returns the nodes that a job is limited to, as a phrase such as " on n1, n2", or else ""."""
+    places = dict.fromkeys(place for request in requests for place in request["sites"])
+    if not places:
+        return ""
+    return f" on {', '.join(places)}"

@@ -15,7 +15,7 @@ from clusterctl.runner.queue.gpu_access import needs_gpus
 from clusterctl.runner.queue.turn import QueuePlace
 from clusterctl.runner.record.folder import RunFolder
 
-RETRY_SECONDS = 12 * 3600  # for GPUs that others have taken, or that have failed
+RETRY_SECONDS = 12 * 3600  # how long a retry waits for GPUs that others have taken, or that have failed
 LOOK_SECONDS = 2
 ROLES = ("learners", "critics", "engines")
 
@@ -40,14 +40,17 @@ def first_turn(spec: RunSpec, folder: RunFolder) -> QueuePlace:
     return turn
 
 
-def next_turn(spec: RunSpec, folder: RunFolder, turn: QueuePlace | None, failures: int) -> str | None:
-    """Pause after a failure, then get new leases. Returns the obstacle if the job cannot start again."""
+def next_turn(spec: RunSpec, folder: RunFolder, turn: QueuePlace, failures: int) -> str | None:
+    """Pauses after a failure, and then queues again if the job needs GPUs, seats or a smaller layout.
+
+    Returns the reason if the job cannot start again, and otherwise None.
+    """
     pause_seconds = min(2 ** min(failures, 6) / 2, 30)
     pause_ends = time.monotonic() + pause_seconds
     while time.monotonic() < pause_ends and not folder.stop_asked():
         time.sleep(0.2)
 
-    if not turn or not (spec.get("smaller") or spec.get("seating") or needs_gpus(spec)):
+    if not (spec.get("smaller") or spec.get("seating") or needs_gpus(spec)):
         return None
 
     turn.give_back()
@@ -96,8 +99,12 @@ def _fits(bundles: list[dict[str, float]], seating: list[SeatRequest] | None, li
     """
     if not seating:
         return fits(bundles, [amounts for _, amounts in live.values()])
-    whole = [one | {"sites": [site.partition(":")[0] for site in one["sites"]]} for one in seating]
-    return bool(node_seats.choose(whole, live))
+
+    without_models = []
+    for request in seating:
+        node_names = [place.partition(":")[0] for place in request["sites"]]
+        without_models.append(request | {"sites": node_names})
+    return bool(node_seats.choose(without_models, live))
 
 
 def _nodes() -> tuple[node_seats.Nodes, str]:
@@ -115,7 +122,10 @@ def _nodes() -> tuple[node_seats.Nodes, str]:
 
 
 def _shrink(spec: RunSpec, folder: RunFolder, live: node_seats.Nodes, cause: str) -> bool:
-    """Take the largest of the planned layouts that the live nodes can hold, and record it in job.json."""
+    """Switches to the largest planned layout that the live nodes can hold, and records it in job.json.
+
+    Returns False if no layout fits.
+    """
     for layout in spec.get("smaller", ()):
         bundles = [bundle for count, bundle in layout["bundles"] for _ in range(count)]
         seating = layout.get("seating", [])

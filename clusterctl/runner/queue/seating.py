@@ -1,9 +1,10 @@
-"""Gives each bundle of a job with `[placement.on]` a node, and a model of GPU there. No I/O.
+"""Gives each bundle of a job with `[placement.on]` a node, and a GPU model on that node. No I/O.
 
-The planner, the queue and the GPU broker all use it, so they agree on whether a job fits. Ray cannot do it:
-it chooses a node's cards itself, and never goes back on a bundle that it has placed.
+The planner, the queue and the GPU broker all use this module, so they agree on whether a job fits. Ray cannot
+do this work: it chooses a node's GPUs itself, and never moves a bundle that it has placed.
 
-A site is a node's name, for all its cards, or NAME:MODEL, for those of one model.
+A request's `sites` list where its bundles may go. Each is a node's name, which stands for all GPUs of that
+node, or NAME:MODEL, which stands for the node's GPUs of one model.
 """
 
 import itertools
@@ -14,97 +15,137 @@ from typing import NamedTuple
 
 from clusterctl.common.runfolder.spec import SeatRequest
 
-LEARNS, DRIVES = "policy", "driver"  # among the roles of a request
+# Two of the roles that a request can have.
+LEARNS = "policy"
+DRIVES = "driver"
 
 
 class Room(NamedTuple):
-    """What a node has for the job."""
+    """The resources that one node can give to the job."""
 
     name: str
-    amounts: dict[str, float]  # its GPUs are not read here
+    amounts: dict[str, float]  # its count of GPUs is ignored, in favour of `models`
     models: list[str]  # of each whole GPU; "" if it is not known
 
 
 class Spot(NamedTuple):
-    room: int  # an index of the rooms
+    """The place of one bundle: a node, and the model of the bundle's GPUs there."""
+
+    room: int  # the node's index in the list of rooms
     model: str
 
 
-Counts = tuple[int, ...]  # of each request's bundles
+Counts = tuple[int, ...]  # a number of bundles for each request
 Load = list[tuple[int, str, int]]  # on one node: a request's index, a model, and how many bundles
 
 
 def site(node: str, model: str) -> str:
+    """Returns the entry of a request's `sites` that stands for one GPU model on one node."""
     return f"{node}:{model}"
 
 
 def allows(sites: Sequence[str], node: str, model: str) -> bool:
-    """No sites allow everything."""
+    """Returns whether a request's `sites` allow this GPU model on this node. An empty list allows all."""
     return not sites or node in sites or site(node, model) in sites
 
 
 def width(request: SeatRequest) -> int:
-    """The cards of one bundle, which are of one model."""
+    """Returns how many GPUs one bundle of the request needs. They must all be of one model."""
     return math.ceil(request["bundle"].get("GPU", 0))
 
 
 def assign(requests: Sequence[SeatRequest], rooms: Sequence[Room]) -> list[list[Spot]] | None:
-    """Returns a spot for each bundle of each request, or None if there is no way.
+    """Returns a spot for each bundle of each request, or None if the bundles do not fit.
 
-    On GPUs the learners lie on few nodes. On CPUs the bundles are spread.
+    A job with GPUs gets its learners on few nodes. A job on CPUs has its bundles spread over the nodes.
     """
     counts = tuple(request["count"] for request in requests)
-    tries = [(counts, math.inf)]
+    limits = [(counts, math.inf)]
     if not any(map(width, requests)):
-        homes = [[room.name for room in rooms if _fit(request, room)] for request in requests]
-        even = tuple(math.ceil(count / max(len(own), 1)) for count, own in zip(counts, homes, strict=True))
-        in_all = math.ceil(sum(counts) / max(len({*itertools.chain(*homes)}), 1))
-        tries = [(even, in_all), (even, math.inf), *tries]
-    return next(filter(None, (_Search(requests, rooms, *limits).run() for limits in tries)), None)
+        limits = _spreading_limits(requests, rooms) + limits
+
+    for most, most_in_all in limits:
+        spots = _Search(requests, rooms, most, most_in_all).run()
+        if spots:
+            return spots
+    return None
+
+
+def _spreading_limits(requests: Sequence[SeatRequest], rooms: Sequence[Room]) -> list[tuple[Counts, float]]:
+    """Returns limits on the bundles per node that spread a job evenly, the strictest first.
+
+    Each is a limit for every request, and a limit for all requests together.
+    """
+    even_shares = []
+    all_usable: set[str] = set()
+    for request in requests:
+        usable = [room.name for room in rooms if _count_alone(request, room)]
+        even_shares.append(math.ceil(request["count"] / max(len(usable), 1)))
+        all_usable.update(usable)
+
+    bundle_count = sum(request["count"] for request in requests)
+    even_total = math.ceil(bundle_count / max(len(all_usable), 1))
+    return [(tuple(even_shares), even_total), (tuple(even_shares), math.inf)]
 
 
 def _models(request: SeatRequest, room: Room) -> list[str]:
+    """Returns the node's GPU models that the request may use. For a request with no GPUs, the model is ""."""
     present = dict.fromkeys(room.models if width(request) else [""])
     return [model for model in present if allows(request["sites"], room.name, model)]
 
 
-def _times(request: SeatRequest, amounts: dict[str, float]) -> int:
-    """How many of its bundles the amounts hold, apart from GPUs."""
-    needs = {name: need for name, need in request["bundle"].items() if name != "GPU" and need}
-    return min([request["count"], *(int(amounts.get(name, 0) / need + 1e-6) for name, need in needs.items())])
+def _count_without_gpus(request: SeatRequest, amounts: dict[str, float]) -> int:
+    """Returns how many of the request's bundles fit in these resources, if GPUs are ignored."""
+    count = request["count"]
+    for name, need in request["bundle"].items():
+        if name != "GPU" and need:
+            count = min(count, int(amounts.get(name, 0) / need + 1e-6))
+    return count
 
 
-def _fit(request: SeatRequest, room: Room) -> int:
-    """How many of its bundles the node holds, if it holds no others."""
-    cards = width(request)
+def _count_alone(request: SeatRequest, room: Room) -> int:
+    """Returns how many of the request's bundles fit on the node, if it holds no other bundles."""
+    gpus = width(request)
     each = [
-        room.models.count(model) // cards if cards else request["count"] for model in _models(request, room)
+        room.models.count(model) // gpus if gpus else request["count"] for model in _models(request, room)
     ]
-    return min(_times(request, room.amounts), sum(each))
+    return min(_count_without_gpus(request, room.amounts), sum(each))
 
 
 class _Search:
-    """Tries the loads of each node in turn, the fullest first, and leaves out those that cannot lead on."""
+    """A depth-first search for a placement of all bundles.
+
+    It goes through the nodes in order of preference, and tries each load (set of bundles) for a node, the
+    fullest first. It skips a branch if the remaining nodes cannot hold the remaining bundles.
+    """
 
     def __init__(
         self, requests: Sequence[SeatRequest], rooms: Sequence[Room], most: Counts, most_in_all: float
     ) -> None:
-        """A node gets at most `most` bundles of each request, and `most_in_all` of them together."""
+        """Prepares a search in which a node gets at most `most` bundles of each request, and `most_in_all` in
+        total.
+        """
         self._requests = requests
         self._rooms = rooms
         self._most = most
         self._most_in_all = most_in_all
         indices = range(len(requests))
         self._by_priority = sorted(indices, key=lambda index: LEARNS not in requests[index]["roles"])
-        self._order = sorted(range(len(rooms)), key=lambda index: self._preference(rooms[index]))
-        subsets = (some for size in indices for some in itertools.combinations(indices, size + 1))
-        alike = [some for some in subsets if len({width(requests[index]) > 0 for index in some}) == 1]
-        self._supply = {some: self._supply_for(some) for some in alike}
+        self._room_order = sorted(range(len(rooms)), key=lambda index: self._preference(rooms[index]))
+
+        # The supply is bounded for each set of requests that all need GPUs, or all need none.
+        self._supply: dict[tuple[int, ...], list[int]] = {}
+        for size in range(1, len(requests) + 1):
+            for some in itertools.combinations(indices, size):
+                if len({width(requests[index]) > 0 for index in some}) == 1:
+                    self._supply[some] = self._supply_for(some)
 
     def run(self) -> list[list[Spot]] | None:
+        """Returns the spots of the first placement that is found, or None."""
         wanted = tuple(request["count"] for request in self._requests)
         if not self._may_fit(0, wanted):
             return None
+
         stack = [self._next(0, wanted)]
         loads = list[Load]()
         seen = set[tuple[int, Counts]]()
@@ -113,6 +154,7 @@ class _Search:
             if not step:
                 stack.pop()
                 continue
+
             load, left = step
             place = len(stack)
             loads[place - 1 :] = [load]
@@ -124,69 +166,95 @@ class _Search:
         return None
 
     def _preference(self, room: Room) -> tuple[int, int, int]:
-        """First the smallest node that holds all learners; then those that hold most of them."""
-        learning = tuple(index for index, one in enumerate(self._requests) if LEARNS in one["roles"])
+        """Returns the sort key of a node.
+
+        The smallest node that holds all learners comes first, and then the nodes that hold most learners.
+        """
+        learning = tuple(index for index, request in enumerate(self._requests) if LEARNS in request["roles"])
         needed = sum(self._requests[index]["count"] * width(self._requests[index]) for index in learning)
         held = min(self._units(learning, room), needed) if needed else 0
-        return -held, len(room.models) * (0 < held == needed), -len(room.models)
+        size_if_enough = len(room.models) if 0 < held == needed else 0
+        return -held, size_if_enough, -len(room.models)
 
     def _supply_for(self, some: tuple[int, ...]) -> list[int]:
-        """The sum of `_units` over the nodes, from each place in their order on."""
-        backwards = (self._units(some, self._rooms[index]) for index in reversed(self._order))
+        """Returns, for each position in the order of nodes, the sum of `_units` from that node on."""
+        backwards = (self._units(some, self._rooms[index]) for index in reversed(self._room_order))
         return [*itertools.accumulate(backwards, initial=0)][::-1]
 
     def _units(self, some: tuple[int, ...], room: Room) -> int:
-        """A bound on the cards, or on CPUs the bundles, that the node can give to these requests together."""
+        """Returns an upper bound on the GPUs that the node can give to the requests with the indices `some`.
+
+        For requests that need no GPUs, the bound counts bundles.
+        """
         requests = [self._requests[index] for index in some]
         sizes = [width(request) or 1 for request in requests]
-        fits = [min(_fit(self._requests[index], room), self._most[index]) for index in some]
+        fits = [min(_count_alone(self._requests[index], room), self._most[index]) for index in some]
         bounds = [sum(size * fit for size, fit in zip(sizes, fits, strict=True)), self._most_in_all]
-        least = min(one["bundle"].get("CPU", 0) / size for one, size in zip(requests, sizes, strict=True))
+
+        least = min(
+            request["bundle"].get("CPU", 0) / size for request, size in zip(requests, sizes, strict=True)
+        )
         if least:
             bounds.append(room.amounts.get("CPU", 0) / least + 1e-6)
+
         if width(requests[0]):
             allowed = {model for request in requests for model in _models(request, room)}
             bounds.append(sum(model in allowed for model in room.models))
         return int(min(bounds))
 
     def _may_fit(self, place: int, left: Counts) -> bool:
+        """Returns False if the nodes from position `place` on certainly cannot hold the bundles that are
+        left.
+        """
         units = [count * (width(request) or 1) for count, request in zip(left, self._requests, strict=True)]
         return all(sum(units[index] for index in some) <= rest[place] for some, rest in self._supply.items())
 
     def _next(self, place: int, left: Counts) -> Iterator[tuple[Load, Counts]]:
-        """Yields each load of a node, and the bundles that it leaves to the later ones."""
-        room = self._rooms[self._order[place]]
-        pairs = [
-            (index, model) for index in self._by_priority for model in _models(self._requests[index], room)
-        ]
+        """Yields each possible load of the node at position `place`, with the bundles that remain."""
+        room = self._rooms[self._room_order[place]]
+        pairs = []
+        for index in self._by_priority:
+            pairs += [(index, model) for model in _models(self._requests[index], room)]
         return self._fill(pairs, room.amounts, Counter(room.models), [], left)
 
     def _fill(
         self,
         pairs: list[tuple[int, str]],
         amounts: dict[str, float],
-        cards: Counter[str],
+        gpus: Counter[str],
         load: Load,
         left: Counts,
     ) -> Iterator[tuple[Load, Counts]]:
+        """Yields each way to extend a node's `load` with bundles for `pairs` of a request and a GPU model.
+
+        `amounts` and `gpus` are what the node still has free, and `left` counts the bundles not yet placed.
+        """
         if not pairs:
             yield load, left
             return
+
         (index, model), *later = pairs
         request = self._requests[index]
-        size = width(self._requests[index])
-        bounds = [left[index], _times(request, amounts), self._most[index]]
-        bounds += [cards[model] // size] if size else []
-        most = int(min(*bounds, self._most_in_all - sum(count for *_, count in load)))
-        for count in range(most, -1, -1) if later else [most]:
+        size = width(request)
+
+        bounds = [left[index], _count_without_gpus(request, amounts), self._most[index]]
+        if size:
+            bounds.append(gpus[model] // size)
+        loaded = sum(count for *_, count in load)
+        most = int(min(*bounds, self._most_in_all - loaded))
+
+        # The last pair takes all that it can, since no other pair could use what it leaves.
+        counts = range(most, -1, -1) if later else [most]
+        for count in counts:
             rest = {name: has - count * request["bundle"].get(name, 0) for name, has in amounts.items()}
             fewer = (*left[:index], left[index] - count, *left[index + 1 :])
-            free = cards - Counter({model: count * size})
+            free = gpus - Counter({model: count * size})
             yield from self._fill(later, rest, free, [*load, (index, model, count)], fewer)
 
     def _spots(self, loads: list[Load]) -> list[list[Spot]]:
+        """Converts the nodes' loads to a list of spots for each request."""
         spots: list[list[Spot]] = [[] for _ in self._requests]
-        for room, load in zip(self._order, loads, strict=False):
+        for room, load in zip(self._room_order, loads, strict=False):
             for index, model, count in load:
                 spots[index] += [Spot(room, model)] * count
         return spots

@@ -17,7 +17,9 @@ QUIET_SECONDS = 10  # for the GPU broker's first answer, before the run is shown
 
 
 class QueuePlace:
-    """Holds the job's resources from a `wait` that succeeds until the runner ends."""
+    """A run's place in the queue. After a successful `wait`, it holds the job's resources until the runner
+    ends.
+    """
 
     def __init__(self, spec: RunSpec, folder: RunFolder) -> None:
         self._folder = folder
@@ -41,7 +43,7 @@ class QueuePlace:
         while self._ticket and not folder.stop_asked():
             obstacle = self._ticket.obstacle()
             if not obstacle:
-                self._expose_gpus(self._ticket.head_cards)
+                self._expose_gpus(self._ticket.head_gpus)
                 self._expose_seats(self._ticket.seats)
                 break
 
@@ -56,13 +58,16 @@ class QueuePlace:
 
     @property
     def key(self) -> str:
-        """The name under which the GPU broker knows the job's present try."""
+        """The name under which the GPU broker knows the job's current try, or "" if the job has no leases."""
         return self._ticket.key if self._ticket else ""
 
     def give_back(
         self, bundles: list[Amounts] | None = None, seating: list[SeatRequest] | None = None
     ) -> None:
-        """Give up what the job holds, and go to the front of the queue, for `bundles` if they are given."""
+        """Releases the job's resources, and moves the job to the front of the queue.
+
+        If `bundles` are given, the job waits for them in place of its earlier bundles.
+        """
         if self._ticket:
             self._ticket.requeue(bundles, seating)
 
@@ -71,17 +76,24 @@ class QueuePlace:
         if seats:
             self.variables[protocol.SEATS] = json.dumps(seats)
 
-    def _expose_gpus(self, cards: list[str]) -> None:
-        """Limits a command that Ray does not place to its leased GPUs. It would see all of the head's."""
+    def _expose_gpus(self, gpus: list[str]) -> None:
+        """Limits a command that runs on the head to its leased GPUs. Otherwise it would see them all."""
         if not self._gpus or not self._gpus["on_head"]:
             return
+
         if VISIBLE in self._job["env"]:
-            warning = f"env.{VISIBLE} may name cards that it has not leased, which stops it; remove the key"
-        else:
-            self.variables[VISIBLE] = ",".join(cards)
-            warning = "" if cards else "its GPUs are on other nodes, so the command has to ask Ray for them"
-        if warning:
-            self._folder.log(protocol.WARNING + warning)
+            self._warn(
+                f"env.{VISIBLE} may name GPUs that the job has not leased, which stops the job; "
+                "remove the key"
+            )
+            return
+
+        self.variables[VISIBLE] = ",".join(gpus)
+        if not gpus:
+            self._warn("the job's GPUs are on other nodes, so the command has to ask Ray for them")
+
+    def _warn(self, text: str) -> None:
+        self._folder.log(protocol.WARNING + text)
 
 
 def _gpu_request(spec: RunSpec) -> GpuRequest | None:

@@ -4,10 +4,11 @@ import contextlib
 import os
 import platform
 import shutil
+import stat
 import time
 from importlib import metadata
 from pathlib import Path
-from typing import IO, Self, Unpack
+from typing import IO, Any, Self, Unpack
 
 from clusterctl import __version__
 from clusterctl.common.runfolder import protocol, redact
@@ -26,8 +27,10 @@ END_SECONDS = 3600  # to wait for room on a file system that needs some even to 
 
 
 class RunFolder:
+    """A run's folder on the head, through which the runner writes the run's state and log."""
+
     def __init__(self, path: Path, secret_names: list[str]) -> None:
-        """Open a folder without owning it. A runner uses `take`."""
+        """Opens a run folder without locking it. A runner uses `take` instead."""
         self.path = path
         self._secrets = secret_names
         self.state = run_state.read(path)
@@ -37,21 +40,30 @@ class RunFolder:
         self._lost_recorded = 0
 
     @classmethod
-    def take(cls, order: RunSpec) -> Self:
-        """Make the folder, or take it over. A Refusal or an OSError leaves the run as it was."""
-        folder = cls(Path(order["runs"]).expanduser() / order["id"], order["job"]["secrets"])
-        if order["after"] is not None:
-            folder._acquire(order, run_state.REVIVE if "revivals" in order else run_state.RESUME)
+    def take(cls, spec: RunSpec) -> Self:
+        """Creates the run folder, or takes over an existing one, and locks it for this runner.
+
+        After a Refusal or an OSError, the run is as it was before.
+        """
+        folder = cls(Path(spec["runs"]).expanduser() / spec["id"], spec["job"]["secrets"])
+        if spec["after"] is not None:
+            how = run_state.REVIVE if "revivals" in spec else run_state.RESUME
+            folder._acquire(spec, how)
             return folder
+
         folder.path.mkdir(0o700, parents=True)
         try:
-            folder._acquire(order, run_state.BEGIN)
+            folder._acquire(spec, run_state.BEGIN)
         except OSError:
             shutil.rmtree(folder.path, ignore_errors=True)
             raise
         return folder
 
     def _acquire(self, spec: RunSpec, how: str) -> None:
+        """Locks the run and records this submission in its state. `how` is BEGIN, RESUME or REVIVE.
+
+        Unless the run is revived, it also stores the new attempt's spec, job and code.
+        """
         facts = RunState(submission=spec["submission"], cluster=spec["cluster"], settings=spec["settings"])
         supervised = os.environ.get(procs.MARK) == spec["cluster"]
         facts |= {"name": spec["job"]["name"], "head": self.head, "supervised": supervised}
@@ -60,26 +72,30 @@ class RunFolder:
             facts["owner"] = spec["owner"]
         if "sweep" in spec:
             facts["sweep"] = spec["sweep"]
+
         with run_state.acquire(self.path, how, spec["after"], facts) as (earlier, state, self.lock):
             self.state = state
             if how == run_state.REVIVE:
-                state["restarts"] += earlier["status"] == protocol.RUNNING
+                if earlier["status"] == protocol.RUNNING:
+                    state["restarts"] += 1
                 return
+
             if how == run_state.BEGIN:
-                self.path.chmod(accounts.MODES[spec["readers"]] | self.path.stat().st_mode & 0o2000)
+                setgid = self.path.stat().st_mode & stat.S_ISGID
+                self.path.chmod(accounts.MODES[spec["readers"]] | setgid)
             else:
                 attempts.keep(self.path, earlier)
+
             state |= {"restarts": 0, "first_step": attempts.first_step(self.path)}
             state |= {"before": self._success(earlier)}
             file_io.write_json(self.path / protocol.ORDER_FILE, spec)
-            stored = {key: spec[key] for key in ("id", "job", "asked", "set", "command", "bundles")}
-            more = {"format": protocol.FORMAT, "attempt": state["attempt"], "versions": _versions()}
-            more |= {"sources": spec["sources"]} if "sources" in spec else {}
-            more |= {"record": spec["record"]} if "record" in spec else {}
-            attempts.install(self.path, Path.cwd(), stored | more)
+            attempts.install(self.path, Path.cwd(), _stored_job(spec, state["attempt"]))
             file_io.delete(self.path / protocol.STOP)
 
     def _success(self, earlier: RunState) -> EarlierSuccess | None:
+        """Describes the run's earlier success, so that a failed resume can be undone. None if it had no
+        success.
+        """
         if earlier.get("status") != protocol.SUCCEEDED:
             return None
         restored = earlier["before"] if earlier.get("undone") else None
@@ -88,20 +104,26 @@ class RunFolder:
         return {"attempt": number, "settings": earlier.get("settings", []), "results": results}
 
     def log(self, line: str) -> None:
+        """Appends a line to the run's log, with secrets hidden."""
         self._log.append(f"{line}\n".encode(errors="replace"))
 
     def keep_output(self, pipe: IO[bytes]) -> None:
-        """Copy the pipe to the log by whole lines, so that no secret is split and missed."""
+        """Copies a pipe to the run's log until the pipe closes.
+
+        It writes whole lines, so that no secret is split between two writes and escapes being hidden.
+        """
         rest = b""
         while piece := os.read(pipe.fileno(), 1 << 16):
             rest += piece
-            end = len(rest) if len(rest) > 1 << 20 else max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
-            self._log.append(rest[:end])  # a progress bar's line ends in \r
+            end = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1  # a progress bar's line ends in \r
+            if len(rest) > 1 << 20:  # a very long line is written in pieces
+                end = len(rest)
+            self._log.append(rest[:end])
             rest = rest[end:]
-        self._log.append(rest and rest + b"\n")
+        self._log.append(rest + b"\n" if rest else b"")
 
     def record(self, **changes: Unpack[RunState]) -> None:
-        """Change the state of the live run. To end the run, use `record_outcome` and `end`."""
+        """Changes the stored state of the live run. To end the run, use `record_outcome` and `end`."""
         self.state |= changes
         try:
             run_state.record(self.path, self.state, changes)
@@ -109,13 +131,14 @@ class RunFolder:
             self.log(f"{protocol.WARNING}cannot record the run's state: {error}")
 
     def record_lost_lines(self) -> None:
+        """Adds to the run's state the number of log lines that could not be written since the last call."""
         lost = self._log.lost_lines - self._lost_recorded
         if lost:
             self._lost_recorded += lost
             self.record(lost_lines=self.state.get("lost_lines", 0) + lost)
 
     def stop_asked(self) -> str | None:
-        """Returns ASK or KILL if a user wants the run stopped."""
+        """Returns ASK or KILL if a user wants the run stopped, and then also creates the run's stop file."""
         stored = run_state.read(self.path)
         if "revision" not in stored and self.path.exists():  # the job has emptied its folder
             self.record()
@@ -126,7 +149,11 @@ class RunFolder:
         return how
 
     def record_outcome(self, status: str, message: str) -> None:
-        """Record the final status, which then holds even if the head goes down before `end`."""
+        """Records the run's final status, which then holds even if the head goes down before `end`.
+
+        If a resume of a successful run fails without changing any result, the resume is undone and the run
+        stays SUCCEEDED.
+        """
         before = self.state.get("before")
         undo = RunState()
         if status == protocol.FAILED and before and before["results"] == attempts.results_digest(self.path):
@@ -137,10 +164,14 @@ class RunFolder:
             undo = {"undone": True, "settings": before["settings"]}
             status = protocol.SUCCEEDED
             message = f"a resume failed, and changed no result: {message}"
-        self.record(**undo | {"outcome": [status, run_state.clipped(message)]})
+        changes = undo | {"outcome": [status, run_state.clipped(message)]}
+        self.record(**changes)
 
     def end(self) -> list[str]:
-        """End the run with the recorded outcome, and return its status and message."""
+        """Ends the run with the recorded outcome, and returns its status and message.
+
+        If the disk is full, it retries for up to END_SECONDS.
+        """
         self._log.append(b"")  # marks a gap in the log, if there is room by now
         self.record_lost_lines()
         outcome = self.state["outcome"]
@@ -156,13 +187,29 @@ class RunFolder:
                 time.sleep(1)
 
     def explain(self, code: int) -> str:
-        """Returns the engine's description of its failure, or else the end of its log."""
-        error = redact.hide(file_io.tail(self.path / protocol.ERROR, 60).encode(), self._secrets).decode()
+        """Returns a message for a failed engine: the text of its error file, or else the end of the log."""
+        written = file_io.tail(self.path / protocol.ERROR, 60)
+        error = redact.hide(written.encode(), self._secrets).decode()
+        if error:
+            return error
+
         ending = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-        return error or f"the job {ending}. Its log ends:\n{file_io.tail(self.path / protocol.LOG)}"
+        return f"the job {ending}. Its log ends:\n{file_io.tail(self.path / protocol.LOG)}"
+
+
+def _stored_job(spec: RunSpec, attempt: int) -> dict[str, Any]:
+    """Returns the contents of job.json for an attempt."""
+    stored: dict[str, Any] = {key: spec[key] for key in ("id", "job", "asked", "set", "command", "bundles")}
+    stored |= {"format": protocol.FORMAT, "attempt": attempt, "versions": _versions()}
+    if "sources" in spec:
+        stored["sources"] = spec["sources"]
+    if "record" in spec:
+        stored["record"] = spec["record"]
+    return stored
 
 
 def _versions() -> dict[str, str]:
+    """Returns the versions of clusterctl, of Python and of the main packages in the runtime."""
     found = {"clusterctl": __version__, "python": platform.python_version()}
     for package in PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):

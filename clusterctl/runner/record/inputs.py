@@ -1,7 +1,7 @@
-"""Holds a run to its record: no engine starts on a model, data or code that has changed since the submit.
+"""Checks a run's inputs: no engine starts on a model, data or code that has changed since the submit.
 
-What the submit could not know is fixed here, as the head sees it. As a program, this module measures inputs
-on the other nodes.
+The run's record lists the digest or the commit of each input. What the submit could not know is added here,
+as the head sees it. Run as a program, this module computes the inputs' digests on the other nodes.
 """
 
 import contextlib
@@ -24,18 +24,23 @@ from clusterctl.runner.record.folder import RunFolder
 
 
 def fix(spec: RunSpec) -> None:
-    """Give each input on Hugging Face a commit, if the submit could not."""
+    """Pins each Hugging Face input to a commit, if the submit could not do so."""
     if "record" in spec and "revivals" not in spec:
         _fix_commits(spec["job"], spec["record"], contents.MODEL, contents.DATA)
         record.show_commit(spec["job"], spec["record"])
 
 
 def obstacle(spec: RunSpec, folder: RunFolder) -> str | None:
-    """Returns why the engine must not start, if an input is not the recorded one. Completes the record."""
+    """Returns why the engine must not start, or None if all inputs match the run's record.
+
+    It also adds the digests and commits that the record in job.json still lacks.
+    """
     stored = file_io.read_json(folder.path / protocol.JOB)
     if not spec.get("record", {}).get("inputs") or "record" not in stored:
         return None
-    before, made_from = json.dumps(stored), stored["record"]  # a revived run's is fuller than its spec's
+
+    before = json.dumps(stored)
+    made_from = stored["record"]  # for a revived run, this is more complete than the record in the spec
     _fix_commits(spec["job"], made_from, contents.MODEL)  # the hub may be in reach by now
     for key, entry in made_from["inputs"].items():
         is_unfixed = record.takes_a_commit(spec["job"], key, entry) and "commit" not in entry
@@ -45,9 +50,11 @@ def obstacle(spec: RunSpec, folder: RunFolder) -> str | None:
                 "commit for it; check the spelling, the login and the way to the hub, or copy it to the "
                 "nodes and write node:/path"
             )
+
     changed = _changed(made_from, _measure(spec, made_from, folder.stop_asked))
     if changed:
         return changed
+
     _warn_of_other_versions(spec.pop("earlier_versions", {}), stored.get("versions", {}), folder)
     record.show_commit(stored["job"], made_from)
     if json.dumps(stored) != before:
@@ -56,27 +63,36 @@ def obstacle(spec: RunSpec, folder: RunFolder) -> str | None:
 
 
 def _warn_of_other_versions(earlier: Mapping[str, str], now: Mapping[str, str], folder: RunFolder) -> None:
-    """Name the packages that are not those of the attempt which this one resumes or repeats."""
+    """Logs the packages whose versions differ from those of the attempt that is resumed or repeated."""
     both = [name for name in now if name in earlier]
     changes = [f"{name} {earlier[name]} -> {now[name]}" for name in both if earlier[name] != now[name]]
     if changes:
-        folder.log(f"{protocol.WARNING}the runtime has changed since: {', '.join(changes)}")
+        folder.log(
+            f"{protocol.WARNING}the runtime has changed since the earlier attempt: {', '.join(changes)}"
+        )
 
 
 def _fix_commits(job: Mapping[str, Any], made_from: Record, *kinds: str) -> None:
-    commits: dict[tuple[str, str], str | None] = {}  # the training and the held-out rows share theirs
+    """Adds a commit to the record for each Hugging Face input of these kinds that has none."""
+    commits: dict[tuple[str, str], str | None] = {}  # the training and the held-out rows share a commit
     for key, entry in made_from["inputs"].items():
-        if record.kind_of(key) in kinds and record.takes_a_commit(job, key, entry) and "commit" not in entry:
-            wanted = record.kind_of(key), record.versioned(entry)
-            if wanted not in commits:
-                commits[wanted] = hubs.commit_here(entry["source"], entry.get("revision"), wanted[0], {})
-            commit = commits[wanted]
-            if commit:
-                entry["commit"] = commit
+        kind = record.kind_of(key)
+        if kind not in kinds or not record.takes_a_commit(job, key, entry) or "commit" in entry:
+            continue
+
+        wanted = (kind, record.versioned(entry))
+        if wanted not in commits:
+            commits[wanted] = hubs.commit_here(entry["source"], entry.get("revision"), kind, {})
+        commit = commits[wanted]
+        if commit:
+            entry["commit"] = commit
 
 
 def _measure(spec: RunSpec, made_from: Record, cancelled: Callable[[], object]) -> Measured:
-    """A node checks its copy of another run's model as it takes it, so only the head's is measured."""
+    """Computes the digests of the inputs that are files on the nodes, on each node that will read them.
+
+    Another run's model is measured on the head only, since a node checks its copy when it fetches it.
+    """
     paths = {key: _path_of(key, entry) for key, entry in made_from["inputs"].items()}
     places = {key: [path, record.kind_of(key)] for key, path in paths.items() if path}
     everywhere = {
@@ -89,7 +105,9 @@ def _measure(spec: RunSpec, made_from: Record, cancelled: Callable[[], object]) 
 
 
 def _path_of(key: str, entry: Input) -> str | None:
-    """Returns None for an input that cannot change: a shipped one, or a commit."""
+    """Returns an input's path on the nodes, or None if it cannot change, as a shipped file or a commit
+    cannot.
+    """
     source = entry["source"]
     if source.startswith(record.MODELSCOPE):
         repo = source.removeprefix(record.MODELSCOPE)
@@ -98,7 +116,10 @@ def _path_of(key: str, entry: Input) -> str | None:
 
 
 def _changed(made_from: Record, measured: Measured) -> str | None:
-    """An input that was nowhere at the submit is recorded as the first node has it."""
+    """Returns an error message if a node's copy of an input differs from the record, and otherwise None.
+
+    An input that had no digest at the submit gets the digest from the first node that has it.
+    """
     for key, entry in made_from["inputs"].items():
         found = {node: held[key] for node, held in measured.items() if key in held}
         if found and "digest" not in entry:
@@ -107,13 +128,16 @@ def _changed(made_from: Record, measured: Measured) -> str | None:
         if others:
             return (
                 f"{key} is {entry['source']}, which on {' and '.join(others)} does not have the content that "
-                f"the run was submitted with ({record.version(entry)}); put that back, or submit again"
+                f"the run was submitted with ({record.version(entry)}); restore it, or submit again"
             )
     return None
 
 
 def _on_other_nodes(places: Places, cancelled: Callable[[], object]) -> Measured:
-    """In a process of its own, whose tasks need none of the job's packages."""
+    """Computes the digests of inputs on the nodes other than the head, and returns them by node.
+
+    It runs this module as a separate process, whose Ray tasks need none of the job's packages.
+    """
     with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as reply:
         request.write(json.dumps(places).encode())
         request.seek(0)
@@ -124,8 +148,10 @@ def _on_other_nodes(places: Places, cancelled: Callable[[], object]) -> Measured
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(0.2)
             process.kill()
+
         reply.seek(0)
         lines = reply.read().decode(errors="replace").splitlines()
+
     answers = [line for line in lines if line.startswith('{"measured"')]
     if answers:
         return json.loads(answers[0])["measured"]
@@ -136,7 +162,10 @@ def _on_other_nodes(places: Places, cancelled: Callable[[], object]) -> Measured
 
 
 def main() -> None:
-    """A node that cannot run this task cannot load a model either, so it is left out."""
+    """Reads paths as JSON from standard input, and prints their digests on each of the other nodes.
+
+    A node that cannot run the task is left out, since it could not load a model either.
+    """
     import ray
 
     from clusterctl.runner import nodes
@@ -144,6 +173,7 @@ def main() -> None:
     places = json.load(sys.stdin)
     nodes.connect()
     asked = {name: nodes.start(node, contents.measure, ".", places) for node, name in nodes.others().items()}
+
     measured = {}
     for name, answer in asked.items():
         with contextlib.suppress(ray.exceptions.RayError):

@@ -8,6 +8,10 @@ from clusterctl.common.runfolder import protocol, redact
 
 
 class LogWriter:
+    """Appends to a run's log from any thread, hides secrets, and counts the lines that did not fit on the
+    disk.
+    """
+
     def __init__(self, path: Path, secret_names: list[str]) -> None:
         self._path = path
         self._secrets = secret_names
@@ -17,17 +21,22 @@ class LogWriter:
         self._cause = ""
 
     def append(self, lines: bytes) -> None:
+        """Appends whole lines. If earlier lines were lost, it first writes a warning with their number."""
         lines = redact.hide(lines, self._secrets)
         with self._writing:
             gap = self.lost_lines - self._reported
             if gap:
                 notice = f"{protocol.WARNING}{gap} lines of output were lost here: {self._cause}\n"
-                self._reported += 0 if self._write(notice.encode()) else gap
-            lost = lines if self.lost_lines > self._reported else self._write(lines)
+                if self._write(notice.encode()):  # there is still no room
+                    self.lost_lines += len(lines.splitlines())
+                    return
+                self._reported += gap
+
+            lost = self._write(lines)
             self.lost_lines += len(lost.splitlines())
 
     def _write(self, lines: bytes) -> bytes:
-        """Returns the lines for which there was no room. A line that was half written is removed."""
+        """Appends lines to the file, and returns those that did not fit. A half-written line is removed."""
         done = 0
         try:
             with self._path.open("ab", buffering=0) as file:

@@ -1,4 +1,7 @@
-"""What a tracker outside the lab is told of a job: no variable, password or folder of a host."""
+"""Makes the copy of a job's settings that is sent to an outside tracker, such as Weights & Biases.
+
+The copy holds no environment variable, no password and no folder of a host.
+"""
 
 import re
 from typing import Any
@@ -16,26 +19,38 @@ _SCRIPT = re.compile(r"[\w.-]+\.(py|sh)")
 
 
 def of(job: dict[str, Any]) -> dict[str, Any]:
-    config = redact.blank({key: value for key, value in job.items() if key != "env"}, job.get("secrets", ()))
-    config = redact.in_texts(redact.without_passwords(config), _without_places)
-    if isinstance(extra := config.get("extra"), dict):
+    """Returns the job's settings without `env`, and with secrets and folders hidden."""
+    settings = {key: value for key, value in job.items() if key != "env"}
+    config = redact.blank(settings, job.get("secrets", ()))
+    config = redact.without_passwords(config)
+    config = redact.in_texts(config, _without_places)
+
+    extra = config.get("extra")
+    if isinstance(extra, dict):
         config["extra"] = {key: HIDDEN if _is_private(key) else value for key, value in extra.items()}
-    if isinstance(command := config.get("command"), str):
+
+    command = config.get("command")
+    if isinstance(command, str):
         config["command"] = _outline(command)
     return config
 
 
 def _is_private(option: str) -> bool:
+    """Returns whether an option's name suggests that its value is a secret or an environment variable."""
     return redact.is_secret_name(option) or option.lower().endswith("key") or ".env_vars." in option
 
 
 def _without_places(text: str) -> str:
+    """Hides the folders in a text's paths, and the long parts of its URLs, which may be keys."""
     text = _URL.sub(lambda url: url[1] + _LONG_SEGMENT.sub(HIDDEN, url[2]), text)
     return _FOLDERS.sub(f"{HIDDEN}/", text)
 
 
 def _outline(command: str) -> str:
-    """Any word may be a password, so only these stay: the program, scripts, names, numbers and URLs."""
+    """Returns a command line with every word hidden that could be a password.
+
+    Only the program, script names, the names of options and variables, numbers and URLs stay.
+    """
     words = command.split()
     shown = []
     for before, word in zip([None, *words], words, strict=False):
@@ -50,6 +65,7 @@ def _outline(command: str) -> str:
 
 
 def _value(name: str, word: str) -> str:
+    """Returns what may be shown of the value `word` of the option `name`."""
     file = word.rpartition("/")[2]
     if _is_private(name):
         return HIDDEN

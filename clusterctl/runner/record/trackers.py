@@ -36,7 +36,10 @@ Rows = Iterable[Record | None]
 
 @contextlib.contextmanager
 def publishing(folder: Path, job: dict[str, Any], log: Callable[[str], None]) -> Iterator[None]:
-    """Publish metrics while the block runs. A tracker that fails or hangs only causes a warning in `log`."""
+    """Sends the run's metrics to the trackers while the `with` block runs.
+
+    A tracker that fails or hangs only causes a warning in `log`.
+    """
     ended = threading.Event()
 
     def tail() -> Tail:
@@ -56,9 +59,14 @@ def publishing(folder: Path, job: dict[str, Any], log: Callable[[str], None]) ->
 
     feeds = {"TensorBoard": lambda: _tensorboard(rows(), folder / TENSORBOARD)}
     if job.get("wandb"):
-        sent = {_key(*row) for row in enumerate(tail().new(), 1)}  # by the runner before a resume
+        # The rows that are in the file already were sent by the runner of an earlier attempt.
+        sent = {_key(count, row) for count, row in enumerate(tail().new(), 1)}
         feeds["Weights & Biases"] = lambda: _wandb(rows(), sent, folder, job, log)
-    threads = [threading.Thread(target=guard, args=feed, name=feed[0], daemon=True) for feed in feeds.items()]
+
+    threads = [
+        threading.Thread(target=guard, args=(name, feed), name=name, daemon=True)
+        for name, feed in feeds.items()
+    ]
     for thread in threads:
         thread.start()
     try:
@@ -69,11 +77,14 @@ def publishing(folder: Path, job: dict[str, Any], log: Callable[[str], None]) ->
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
             if thread.is_alive():
-                log(f"{protocol.WARNING}{thread.name} has not taken all metrics after {FINISH_SECONDS} s")
+                log(f"{protocol.WARNING}{thread.name} has not received all metrics after {FINISH_SECONDS} s")
                 atexit._clear()  # or wandb would wait at exit, while the runner holds its resources
 
 
 def _tensorboard(rows: Rows, folder: Path) -> None:
+    """Writes rows to an event file. A row of None means that the metrics were truncated, and starts a new
+    file.
+    """
     file = None
     for row in rows:
         if file is None or row is None:
@@ -83,7 +94,10 @@ def _tensorboard(rows: Rows, folder: Path) -> None:
 
 
 def _wandb(rows: Rows, sent: set[int], folder: Path, job: dict[str, Any], log: Callable[[str], None]) -> None:
-    """Send the rows that are not in `sent`. W&B cannot delete one, so a step that is redone shows twice."""
+    """Sends the rows that are not in `sent` to Weights & Biases.
+
+    W&B cannot delete a row, so a step that is redone after a resume shows twice.
+    """
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # no crash reports to a third party
     try:
         from wandb import Settings, init
@@ -113,4 +127,5 @@ def _wandb(rows: Rows, sent: set[int], folder: Path, job: dict[str, Any], log: C
 
 
 def _key(count: int, row: Record | None) -> int:
+    """Returns a hash that identifies a row of metrics by its position and its contents."""
     return hash((count, json.dumps(row)))

@@ -1,1 +1,1 @@
-"""Detects a run that makes no progress, and reports where its processes wait."""
+"""Detects a run that makes no progress, and reports where its processes wait. Runs in the runner."""

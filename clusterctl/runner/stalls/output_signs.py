@@ -1,4 +1,7 @@
-"""What a line of a job's output says of its work. It is progress if no line has said the same before."""
+"""Reduces a line of a job's output to the part that shows work.
+
+The caller counts the line as progress if no earlier line was reduced to the same text.
+"""
 
 import re
 
@@ -9,7 +12,8 @@ _COMPLAINT = re.compile(
     r"|\bERROR\b|\((raylet|autoscaler)|(^|\[)[WE]\d{3,4} "
 )
 
-# Where such a word only names a number. `Error: 503` and `waiting: 20 s` are still complaints.
+# These patterns match where a word of complaint only labels a number, as in `error: 0.3` or `timeouts=0`.
+# `Error: 503` and `waiting: 20 s` are still complaints.
 _IS = r"""['"]? ?[:=] *"""
 _MAY_BE = r"""['"]? ?[:=]? *"""
 _NO_DURATION = r"(?![\d.]| ?(m?s|sec\w*)\b)"
@@ -31,15 +35,16 @@ _WORK_COUNT = re.compile(rf"(?<![a-z]){_WORK}s?{_MAY_BE}[#\[]?\d[\d.]*", re.I)
 
 
 def of_bar(line: str) -> str:
-    """Returns how far a progress bar has come, or nothing for any other line."""
+    """Returns the text of a tqdm progress bar without its times, or "" for any other line."""
     bar = _BAR.match(line)
     return bar[1] if bar else ""
 
 
 def of_line(line: str) -> str:
-    """Returns the line without its time and its tallies of failures, which also change while a job hangs.
+    """Returns a line without its time and its counts of failures, which change even while a job hangs.
 
-    Of a warning, an error, a retry or a wait, only a count of work such as `step 7` is left.
+    If the line is a warning, an error, a retry or a wait, only its counts of work, such as `step 7`, are
+    returned.
     """
     line = _TALLY.sub("", _TIME.sub("", line)).strip()
     if _COMPLAINT.search(_MEASURE.sub("", line)):

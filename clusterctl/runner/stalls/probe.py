@@ -1,7 +1,7 @@
-"""`python -m clusterctl.runner.stalls.probe SUBMISSION [insist]`: samples a run's processes on the
-other nodes.
+"""Samples the stacks and the activity of a run's processes on the nodes other than the head.
 
-It prints a line of JSON for each node: its name, and its samples or else the cause.
+Usage: `python -m clusterctl.runner.stalls.probe SUBMISSION [insist]`. It prints one line of JSON for each
+node: the node's name, and either its samples or the reason why it gave none.
 """
 
 import json
@@ -19,8 +19,8 @@ SECONDS = 60
 def main(submission: str, insist: str = "") -> None:
     nodes.connect()
     calls = [
-        (name, nodes.start(at, stacks.sample, submission, bool(insist)))
-        for at, name in nodes.others().items()
+        (name, nodes.start(node_id, stacks.sample, submission, bool(insist)))
+        for node_id, name in nodes.others().items()
     ]
     deadline = time.monotonic() + SECONDS
     for name, call in calls:

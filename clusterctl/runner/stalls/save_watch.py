@@ -20,7 +20,10 @@ PROBE_AFTER = 5  # seconds without a sign in the run folder, after which the pro
 
 
 class SaveWatch:
-    """It is silent for OpenRLHF or verl before their first step, since they have nothing to lose yet."""
+    """After a request to stop, counts the trainer's signs of progress in a file that `stop` reads.
+
+    It writes nothing for OpenRLHF or verl before their first step, since they have no work to lose yet.
+    """
 
     def __init__(self, spec: RunSpec, folder: Path) -> None:
         self._submission = spec["submission"]
@@ -32,14 +35,17 @@ class SaveWatch:
             threading.Thread(target=self._watch, daemon=True).start()
 
     def close(self) -> None:
+        """Stops watching, and deletes the file with the count."""
         with self._writing, contextlib.suppress(OSError):
             self._ended.set()
             (self._folder / protocol.STOPPING).unlink()
 
     def _watch(self) -> None:
-        while not ((self._folder / protocol.STOP).exists() and self._results() != self._results_at_start):
+        """Waits for a request to stop, and then raises the count in the file at each sign of progress."""
+        while not self._has_work_to_save():
             if self._ended.wait(LOOK_SECONDS):
                 return
+
         signs = Signs(self._folder, any_output=False)
         for count in itertools.count(1):
             with self._writing, contextlib.suppress(OSError):  # on a full disk there is no save to wait for
@@ -48,14 +54,19 @@ class SaveWatch:
             if not self._await_sign(signs):
                 return
 
+    def _has_work_to_save(self) -> bool:
+        """Returns whether the run has been asked to stop, and has results that a kill would lose."""
+        return (self._folder / protocol.STOP).exists() and self._results() != self._results_at_start
+
     def _await_sign(self, signs: Signs) -> bool:
-        """Returns False if the engine ends first."""
+        """Waits for the next sign of progress and returns True, or returns False if the engine ends first."""
         due = time.monotonic() + PROBE_AFTER
         while not self._ended.wait(LOOK_SECONDS):
             with contextlib.suppress(OSError):
                 found = signs.in_folder()
                 if not found and time.monotonic() >= due:
-                    found = signs.in_processes(watchdog.probe(self._submission)[0])
+                    samples, _ = watchdog.probe(self._submission)
+                    found = signs.in_processes(samples)
                     due = time.monotonic() + PROBE_AFTER
                 if found:
                     return True

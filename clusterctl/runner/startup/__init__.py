@@ -1,1 +1,4 @@
-"""On the PYTHONPATH of a job that is watched for stalls, so that each Python imports its sitecustomize."""
+"""Hooks that run at the start of each Python process of a job, on any node.
+
+This folder is on the job's PYTHONPATH, so that Python imports its sitecustomize.py.
+"""

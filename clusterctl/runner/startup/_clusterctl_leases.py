@@ -1,17 +1,20 @@
 """Keeps a Ray worker off a GPU that its cluster has not leased.
 
-A node that has just joined offers Ray all its cards, until the GPU broker has withheld them. A task that was
-waiting for one would get there first.
+A node that has just joined offers all its GPUs to Ray, until the GPU broker has withheld them. Without this
+hook, a task that was already waiting for a GPU would get there first.
 """
 
 import os
 import sys
 
-WAIT_SECONDS = 10  # for the broker to lease the card, as it does if no other cluster has it
+WAIT_SECONDS = 10  # for the broker to lease the GPU, which it does if no other cluster has that GPU
 
 
 class RayImport:
-    """An entry of `sys.meta_path` that finds no module. It only notices when Ray's utilities are loaded."""
+    """An import hook that wraps Ray's assignment of GPUs with a check of the leases, once Ray has loaded.
+
+    It is an entry of `sys.meta_path`, but never finds a module itself.
+    """
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         utils = sys.modules.get("ray._private.utils")
@@ -27,8 +30,9 @@ class RayImport:
 
 
 def _await_leases() -> None:
-    cards = sys.modules["ray"].get_runtime_context().get_accelerator_ids().get("GPU")
-    if not cards:
+    """Waits until this worker's GPUs are leased, and exits the process if that does not happen in time."""
+    gpus = sys.modules["ray"].get_runtime_context().get_accelerator_ids().get("GPU")
+    if not gpus:
         return
     import time
 
@@ -38,7 +42,10 @@ def _await_leases() -> None:
 
     raylet = str(procs.identity(boot.raylet()))
     deadline = time.monotonic() + WAIT_SECONDS
-    while missing := [card for card in cards if not lease_keeper.exist(raylet, card)]:
+    while True:
+        missing = [gpu for gpu in gpus if not lease_keeper.exist(raylet, gpu)]
+        if not missing:
+            return
         if time.monotonic() > deadline:
             where = f"{os.uname().nodename}'s GPU {missing[0]}"
             print(f"Ray gave this process {where}, which the job has not leased", file=sys.stderr, flush=True)

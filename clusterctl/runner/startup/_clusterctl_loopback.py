@@ -11,7 +11,10 @@ LOOPBACK = "127.0.0.1"
 
 
 class TorchImport:
-    """An entry of `sys.meta_path` that finds no module. It only notices when torch has defined its store."""
+    """An import hook that confines torch's TCP store to loopback, once torch has defined the store.
+
+    It is an entry of `sys.meta_path`, but never finds a module itself.
+    """
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "torch.distributed.rendezvous":
@@ -21,6 +24,7 @@ class TorchImport:
 
 
 def _confine(store: "type") -> None:
+    """Wraps the store's constructor, so that a store on this host uses loopback if the job asks for that."""
     import socket  # only now, since every Python of the job imports this module
 
     construct = store.__init__  # type: ignore[misc]

@@ -1,8 +1,9 @@
 """Lets node/jobs/stacks.py ask this process for its Python stacks. It runs in any Python that a job starts.
 
-The process holds a FIFO for requests and a file for answers. Both are unlinked, and reached through /proc.
-A thread answers, with the GIL held: to read the frames of running threads without it can crash a process.
-If native code keeps the GIL, the frames stand still, and a signal that is ignored by default gets them.
+The process holds a FIFO for requests and a file for answers. Both are unlinked, and reached through /proc. A
+thread answers while it holds the GIL, because reading the frames of running threads without the GIL can crash
+a process. If native code keeps the GIL, the frames do not change, so a handler for SIGURG (which is ignored
+by default) can dump them safely.
 """
 
 import _signal
@@ -13,7 +14,10 @@ import sys
 
 
 def _listen(forked: bool = False) -> None:
-    """A forked child gets no thread, since some calls, such as `unshare`, need it to have only one."""
+    """Opens the FIFO and the answer file, and starts the thread that answers requests for stacks.
+
+    A forked child gets no thread, since some calls, such as `unshare`, need a single-threaded process.
+    """
     try:
         stem = f"/tmp/clusterctl-{os.environ['CLUSTERCTL_PROCESS_OF']}-{os.getpid()}-{os.urandom(4).hex()}"
         os.mkfifo(f"{stem}.requests", 0o600)
@@ -22,7 +26,7 @@ def _listen(forked: bool = False) -> None:
         faulthandler.register(_signal.SIGURG, answers, all_threads=not forked)
         if forked:
             return
-        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())  # the thread takes none
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())  # none for the new thread
         try:
             _thread.start_new_thread(_answer, (requests, answers))
         finally:
@@ -38,6 +42,7 @@ def _open_unlinked(path: str, flags: int) -> int:
 
 
 def _answer(requests: int, answers: int) -> None:
+    """Writes the stacks of all threads, and this process's rank, for each request that arrives."""
     try:
         while os.read(requests, 4096):
             faulthandler.dump_traceback(answers)
@@ -46,14 +51,16 @@ def _answer(requests: int, answers: int) -> None:
         pass
 
 
-def _import_the_hidden_one() -> None:
-    """Import the sitecustomize that this one hides, if there is one."""
+def _import_shadowed_sitecustomize() -> None:
+    """Imports the environment's own `sitecustomize`, which this module shadows, if there is one."""
     here = __file__.rpartition("/")[0]
     path = sys.path[:]
     this = sys.modules.pop(__name__)
     if "PYTHONPATH" in os.environ:  # Ray's workers get a relative path, and a child may run elsewhere
         entries = os.environ["PYTHONPATH"].split(":")
-        os.environ["PYTHONPATH"] = ":".join(here if e == "clusterctl/runner/startup" else e for e in entries)
+        entries = [here if entry == "clusterctl/runner/startup" else entry for entry in entries]
+        os.environ["PYTHONPATH"] = ":".join(entries)
+
     sys.path[:] = [entry for entry in path if not entry.endswith("clusterctl/runner/startup")]
     try:
         __import__(__name__)
@@ -72,4 +79,4 @@ if __name__ == "sitecustomize":
     sys.meta_path.insert(0, __import__("_clusterctl_loopback").TorchImport())
     if os.environ.get("CLUSTERCTL_LEASES") == "1":
         sys.meta_path.insert(0, __import__("_clusterctl_leases").RayImport())
-    _import_the_hidden_one()
+    _import_shadowed_sitecustomize()

@@ -50,7 +50,7 @@ def start_job(ray, submission, kind, count):
         fcntl.flock(demand, fcntl.LOCK_EX)
         while kind != "direct" and not (slots := scheduler.take(count)):
             time.sleep(0.03)
-    cards = [(ray.parent / card).open("a") for card in slots or ticket.head_cards]
+    cards = [(ray.parent / card).open("a") for card in slots or ticket.head_gpus]
     for card in cards:
         try:
             fcntl.flock(card, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.runner.gpus.allocation import PoolCard, PoolNode, choose
+from clusterctl.runner.gpus.allocation import PoolGpu, PoolNode, choose
 from clusterctl.runner.gpus.broker import Broker
 from clusterctl.runner.gpus.ledger import Ledger
 from clusterctl.runner.queue.fitting import fits
@@ -45,7 +45,7 @@ class SimulatedPool:
     def withhold_idle(self, names):
         self.withheld |= {at for name in names for at in self.idle(name)}
         for node in self.nodes:
-            for card in node.cards:
+            for card in node.gpus:
                 card.open = (node.id, card.id) not in self.withheld
 
     def lease(self, owned, claimed, since, oldest, ending, kill):
@@ -57,9 +57,9 @@ class SimulatedPool:
             elif hosts.leases.get(at) == self.name:
                 del hosts.leases[at]
         for node in self.nodes:
-            node.cards = [self.card((node.id, card)) for card in CARDS]
+            node.gpus = [self.card((node.id, card)) for card in CARDS]
             node.alive = {job: job in self.busy.values() for job in ending}
-            node.exposed = any(card.open and not card.leased for card in node.cards)
+            node.exposed = any(card.open and not card.leased for card in node.gpus)
 
     def card(self, at):
         hosts = self.hosts
@@ -70,11 +70,11 @@ class SimulatedPool:
         troubles = "broken" * (at in hosts.failed), "a notebook" * (at in hosts.strangers)
         ours = holder == self.name
         facts = ours, holder * (not ours), min(claims, default=None), *troubles, at not in self.withheld
-        return PoolCard(at[1], *facts, model={"name": model_of(at), "memory": 0, "capability": None})
+        return PoolGpu(at[1], *facts, model={"name": model_of(at), "memory": 0, "capability": None})
 
     def open(self, wanted):
         for node in self.nodes:
-            for card in node.cards:
+            for card in node.gpus:
                 if (node.id, card.id) in wanted and card.leased:
                     self.withheld.discard((node.id, card.id))
                     card.open = True
@@ -82,11 +82,11 @@ class SimulatedPool:
     def has_driver(self, submission):
         return True
 
-    def lacks_cards(self):
+    def lacks_gpus(self):
         return self.stuck
 
     def place(self, job, rng):
-        """As Ray does: all bundles or none, on any node with room, and the lowest cards there."""
+        """As Ray does: all bundles or none, on any node with room, and the lowest GPUs there."""
         free, taken = {host: self.idle(host) for host in HOSTS}, []
         for bundle in job["bundles"]:
             if not (room := [host for host in HOSTS if len(free[host]) >= bundle["GPU"]]):
@@ -128,7 +128,7 @@ def advance(pool, broker, queue, now, rng):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_no_card_is_used_without_its_lease_and_every_job_ends_in_its_turn(seed):
+def test_no_gpu_is_used_without_its_lease_and_every_job_ends_in_its_turn(seed):
     rng, hosts, now = random.Random(seed), Hosts(failed={("n1", "1")}, strangers={("n2", "0")}), 0
     pools = [SimulatedPool(name, hosts) for name in "abc"[: 2 + seed % 2]]
     clusters = [(pool, Broker(pool, {}, now), jobs_of(pool.name, rng)) for pool in pools]
@@ -155,7 +155,7 @@ def test_no_card_is_used_without_its_lease_and_every_job_ends_in_its_turn(seed):
         ]
 
 
-def test_seated_jobs_get_only_their_cards_beside_jobs_that_ray_places():
+def test_seated_jobs_get_only_their_gpus_beside_jobs_that_ray_places():
     assert sum(map(history_with_seats, range(4))) > 0
 
 
@@ -206,13 +206,13 @@ def history_with_seats(seed):
     st.lists(st.integers(1, 8), min_size=1, max_size=4),
     st.lists(st.sampled_from([0.25, 0.5, 1, 2, 4]), max_size=8),
 )
-def test_cards_are_found_whenever_the_queue_would_admit_the_job(sizes, needs):
+def test_gpus_are_found_whenever_the_queue_would_admit_the_job(sizes, needs):
     nodes = [
-        PoolNode(str(n), "", False, {}, {}, {}, [PoolCard(str(card)) for card in range(size)])
+        PoolNode(str(n), "", False, {}, {}, {}, [PoolGpu(str(card)) for card in range(size)])
         for n, size in enumerate(sizes)
     ]
     bundles = [{"GPU": need} for need in needs]
-    shares = choose(bundles, {}, nodes, {(node.id, card.id): 1 for node in nodes for card in node.cards})
+    shares = choose(bundles, {}, nodes, {(node.id, card.id): 1 for node in nodes for card in node.gpus})
     assert shares is not None or not fits(bundles, [{"GPU": size} for size in sizes])
     if shares:
         assert sum(shares.values()) == sum(needs)
@@ -220,8 +220,8 @@ def test_cards_are_found_whenever_the_queue_would_admit_the_job(sizes, needs):
         assert len({node for node, _ in shares}) == 1 or sum(needs) > max(sizes)
 
 
-def test_a_driver_gets_its_card_on_the_node_with_its_labels():
-    nodes = [PoolNode(kind, "", False, {"kind": kind}, {}, {}, [PoolCard("0")]) for kind in ("a", "b")]
+def test_a_driver_gets_its_gpu_on_the_node_with_its_labels():
+    nodes = [PoolNode(kind, "", False, {"kind": kind}, {}, {}, [PoolGpu("0")]) for kind in ("a", "b")]
     room = {("a", "0"): 1, ("b", "0"): 1}
     assert choose([{"GPU": 1}], {"kind": "!a"}, nodes, room) == {("b", "0"): 1}
     assert choose([{"GPU": 1}], {"kind": "in(c,d)"}, nodes, room) is None
@@ -234,22 +234,22 @@ def verdict_for(bundles, nodes, **request):
 
 
 def two_nodes(holder="", cpus=4):
-    """The head has two cards, and n2 one that is free."""
-    head = [PoolCard(card, holder=holder, open=False) for card in "01"]
+    """The head has two GPUs, and n2 one that is free."""
+    head = [PoolGpu(card, holder=holder, open=False) for card in "01"]
     return [
         PoolNode("n1", "n1", True, {}, {"GPU": 2, "CPU": 4}, {"CPU": cpus}, head),
-        PoolNode("n2", "n2", False, {}, {"GPU": 1, "CPU": 4}, {"CPU": cpus}, [PoolCard("0", open=False)]),
+        PoolNode("n2", "n2", False, {}, {"GPU": 1, "CPU": 4}, {"CPU": cpus}, [PoolGpu("0", open=False)]),
     ]
 
 
-def test_a_command_with_one_worker_waits_for_a_card_of_the_head():
+def test_a_command_with_one_worker_waits_for_a_gpu_of_the_head():
     verdict, ledger = verdict_for([{"GPU": 1}], two_nodes("bob"), on_head=True)
     assert verdict["obstacle"] == "waits for 1 GPU: leased to bob (n1: GPU 0, 1)"
     assert ledger.claimed == {("n1", "0"), ("n1", "1")}
     assert verdict_for([{"GPU": 1}], two_nodes("bob"))[1].grants == {"a": {("n2", "0"): 1}}
 
 
-def test_a_job_claims_only_the_cards_that_it_lacks_and_can_use():
+def test_a_job_claims_only_the_gpus_that_it_lacks_and_can_use():
     assert verdict_for([{"GPU": 2}], two_nodes("bob"))[1].claimed == {("n1", "0"), ("n1", "1")}
     verdict, ledger = verdict_for([{"GPU": 1, "CPU": 2}], two_nodes(cpus=1))
     assert verdict["obstacle"] == "waits for 1 GPU and 2 CPU: in use by other clients of Ray"

@@ -133,7 +133,7 @@ def init(*_, **__):
     hurry()
     boot.raylet, gpu_health.survey = SCHEDULER.raylet, lambda models: []
     Pool.has_driver = lambda _, submission: not submission.endswith("direct")
-    Pool.lacks_cards = lambda _: SCHEDULER.has_demand()
+    Pool.lacks_gpus = lambda _: SCHEDULER.has_demand()
 
 
 PlacementGroupID = bytes

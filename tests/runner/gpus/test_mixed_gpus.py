@@ -13,7 +13,7 @@ from tests.lab import vendors
 from tests.lab.lab import merged
 from tests.lab.machine import until
 from tests.lab.vendors import A100, RTX_5090, T4
-from tests.runner.gpus.test_shared_cards import await_message, state
+from tests.runner.gpus.gpu_kit import await_message, state
 from tests.trainer import tiny
 
 pytestmark = pytest.mark.slow
@@ -65,7 +65,7 @@ def submit(lab, name, **changes):
 
 
 def roles(lab, run, processes):
-    """The cards of each role, by the run's log. The learners' and critics' processes see just those."""
+    """The GPUs of each role, by the run's log. The learners' and critics' processes see just those."""
 
     def logged():
         log = lab.run_dir(run) / "log.txt"
@@ -101,7 +101,7 @@ def end(lab, *names):
             file.unlink()
 
 
-def test_up_says_that_a_node_has_unlike_cards_and_plan_knows_them(lab):
+def test_up_says_that_a_node_has_unlike_gpus_and_plan_knows_them(lab):
     said = " ".join(lab.said_by_up.split())
     assert "n1: its GPUs are not alike (0,2: Tesla T4; 1: NVIDIA A100-SXM4-80GB)" in said
     refusal = lab.run("plan", write(lab, "typo", placement={"on": {"learners": "H100"}}), code=2).stderr
@@ -126,7 +126,7 @@ def test_by_default_the_largest_set_learns_and_the_rest_sample(lab):
     end(lab, "default")
 
 
-def test_a_job_waits_for_its_own_cards_and_other_jobs_get_the_rest(lab):
+def test_a_job_waits_for_its_own_gpus_and_other_jobs_get_the_rest(lab):
     on = {"learners": ["gpu=A100", "rack=a"], "engines": ["T4"], "critics": ["n3"]}
     first = submit(lab, "first", placement={"on": on, "engines": 1})
     assert roles(lab, first, 3) == {"learner": {"n1 1"}, "sampler": {"n1 0"}, "critic": {"n3 0"}}
@@ -161,7 +161,7 @@ def test_a_job_waits_for_its_own_cards_and_other_jobs_get_the_rest(lab):
     end(lab, "second")
 
 
-def test_a_driver_gets_its_card_from_ray_and_an_engine_two_like_ones(lab):
+def test_a_driver_gets_its_gpu_from_ray_and_an_engine_two_like_ones(lab):
     layout = {"on": {"learners": "A100", "engines": "n1"}, "learners": 1, "engines": 1, "tensor_parallel": 2}
     driver = {"gpus": 1, "labels": {"rack": "b"}}
     run = submit(lab, "driver", placement=layout, driver=driver, rollout={"backend": "auto"})
@@ -190,7 +190,7 @@ def test_a_run_on_cpus_trains_on_the_named_nodes_and_resumes_there(lab):
 
 
 def test_a_run_shrinks_within_its_selector(lab):
-    """It loses a node, so it comes last. n1 has cards to spare all the while, which do not match."""
+    """It loses a node, so it comes last. n1 has GPUs to spare all the while, which do not match."""
     layout = {"on": {"learners": ["n2", "n3"]}, "mode": "shared", "timeout": 15}
     run = submit(lab, "shrinks", placement=layout, recovery={"shrink": True}, train={"batch": 16})
     assert roles(lab, run, 4) == {"learner": {"n2 0", "n2 1", "n2 2", "n2 3"}}
