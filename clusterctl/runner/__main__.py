@@ -90,17 +90,21 @@ def run(spec: RunSpec, folder: RunFolder, engine: EngineProcess, turn: QueuePlac
         if failures > allowed or (spec["resumes"] and code == protocol.EXIT_FATAL):
             return protocol.FAILED, engine.stuck or folder.explain(code)
 
-        if evicted:
-            ending = evicted.ending
-        elif engine.stuck:
-            ending = "was stuck"
-        else:
-            ending = f"ended with status {code}"
+        ending = _how_it_ended(engine, code)
         folder.log(f"{protocol.WARNING}the job {ending}; {protocol.RETRY_MARKER} ({failures} of {allowed})")
         obstacle = recovery.next_turn(spec, folder, turn, failures)
         if obstacle:
             return protocol.FAILED, obstacle
     return protocol.STOPPED, ""
+
+
+def _how_it_ended(engine: EngineProcess, code: int) -> str:
+    """Returns a phrase on the engine's failed try, to follow "the job" in the log."""
+    if engine.evicted:
+        return engine.evicted.ending
+    if engine.stuck:
+        return "was stuck"
+    return f"ended with status {code}"
 
 
 def _first_start(spec: RunSpec) -> str:
@@ -165,10 +169,9 @@ def await_sigterm(folder: RunFolder) -> None:
     os._exit(1)
 
 
-def main() -> int:
-    """Takes the run folder, runs the job to its end, and returns the runner's exit status."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    spec: RunSpec = json.loads(Path(protocol.ORDER).read_bytes())
+def _load_spec() -> RunSpec:
+    """Reads the spec from the job's package. Exits if the job's variables have not reached this process."""
+    spec: RunSpec = json.loads(Path(protocol.PACKAGED_SPEC).read_bytes())
     missing = job_variables.missing(spec["job"]["env"], os.environ)
     if missing:
         sys.exit(
@@ -176,19 +179,31 @@ def main() -> int:
             "start Ray without POSIXLY_CORRECT, or set the variable in the inventory's [env]"
         )
 
+    return spec
+
+
+def _take_folder(spec: RunSpec) -> RunFolder:
+    """Takes the run folder for this runner, or exits with the reason why that is impossible."""
+    try:
+        return RunFolder.take(spec)
+    except Refusal as error:
+        sys.exit(f"{protocol.REFUSED}{error}")
+    except OSError as error:
+        sys.exit(f"cannot write the run folder: {error}. Check `storage` or `data_dir` in the inventory")
+
+
+def main() -> int:
+    """Takes the run folder, runs the job to its end, and returns the runner's exit status."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    spec = _load_spec()
     secrets.load()
     ENVIRONMENT.update(os.environ | gpu_access.for_driver(spec))
     inputs.fix(spec)
     fault, warnings = try_job(spec)
     if fault and spec["resume"]:  # Ray keeps only the last lines of a job's output
         sys.exit(f"{protocol.REFUSED}{' '.join(fault.split())}")
-    try:
-        folder = RunFolder.take(spec)
-    except Refusal as error:
-        sys.exit(f"{protocol.REFUSED}{error}")
-    except OSError as error:
-        sys.exit(f"cannot write the run folder: {error}. Check `storage` or `data_dir` in the inventory")
 
+    folder = _take_folder(spec)
     threading.Thread(target=await_sigterm, args=(folder,), daemon=True).start()
     for line in warnings:
         folder.log(line)

@@ -43,9 +43,9 @@ def _submit(run: Path, state: run_state.RunState, dashboard: str) -> str | None:
     if state["status"] == protocol.RUNNING and state["restarts"] >= MAX_REVIVALS:
         return f"the head was restarted {state['restarts'] + 1} times while the run was running"
 
-    spec = cast(RunSpec, file_io.read_json(run / protocol.ORDER_FILE))
+    spec = cast(RunSpec, file_io.read_json(run / protocol.SPEC_FILE))
     if not spec:
-        return f"its {protocol.ORDER_FILE} is missing or damaged"
+        return f"its {protocol.SPEC_FILE} is missing or damaged"
 
     spec |= {"revivals": 1, "after": state["submission"], "submission": f"{spec['id']}-{os.urandom(4).hex()}"}
     token = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text()

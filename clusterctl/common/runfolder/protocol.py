@@ -11,7 +11,7 @@ from clusterctl.node.runs import run_state, run_storage
 
 FORMAT = run_state.FORMAT  # of a run folder, stored in its job.json and state.json
 
-ORDER = f"{job_variables.FOLDER}/order.json"  # in the package: the runner's RunSpec
+PACKAGED_SPEC = f"{job_variables.FOLDER}/order.json"  # in the package: the runner's RunSpec
 
 # Protocol, not to be reworded: begins the exit message of a runner that may not take the run.
 REFUSED = "clusterctl refused: "
@@ -47,9 +47,9 @@ ATTEMPTS = "attempts"  # see runner/record/attempts.py
 ATTEMPT = "attempt.json"
 RANKS = "ranks"  # what a rank on another node wrote under a name that a lower rank has used
 LOCK = run_storage.LOCK  # held by the runner
-ORDER_FILE = ".order.json"  # the RunSpec, for submitting the run again after a restart of the head
+SPEC_FILE = ".order.json"  # the RunSpec, for submitting the run again after a restart of the head
 STOPPING = ".stopping"  # a count that rises while a trainer that was asked to stop makes progress
-PRIVATE = (LOCK, ORDER_FILE, STOPPING, *run_storage.SLOTS)  # the runner's files, which are never copied
+PRIVATE = (LOCK, SPEC_FILE, STOPPING, *run_storage.SLOTS)  # the runner's files, which are never copied
 STOP = run_state.STOP  # its presence asks the engine to save and leave with EXIT_STOPPED
 ERROR = "error.txt"  # the engine's description of its failure, shown to the user in place of the log
 
@@ -86,7 +86,7 @@ def package_texts(spec: RunSpec) -> dict[str, str]:
 
     They travel as files so that they appear on no command line.
     """
-    return {ORDER: json.dumps(spec)} | job_variables.texts(spec["job"]["env"])
+    return {PACKAGED_SPEC: json.dumps(spec)} | job_variables.texts(spec["job"]["env"])
 
 
 def job_request(spec: RunSpec, package: str) -> dict[str, Any]:

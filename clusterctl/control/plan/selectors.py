@@ -59,7 +59,9 @@ class Cards:
         for node in self._nodes:
             models = dict.fromkeys(card.model for home, card in self.members if home is node)
             is_whole = models.keys() == {""} or models.keys() >= {card.model for card in node.gpu_cards}
-            found += [node.site] if is_whole else [seating.site(node.site, model) for model in models]
+            found += (
+                [node.site] if is_whole else [seating.model_on_node(node.site, model) for model in models]
+            )
         return [*dict.fromkeys(found)]
 
     @property

@@ -152,6 +152,7 @@ class Ledger:
         names = {other["key"]: other["id"] for other in running if "key" in other}
 
         room, causes = self._room(nodes, (int(1000 * ticket["queued"]), cluster_name), names)
+        # GPUs that are kept for an earlier waiting job are not available to this job.
         causes = {gpu_id: f"kept for {job}" for gpu_id, job in self.kept.items()} | causes
         room = {gpu_id: left for gpu_id, left in room.items() if gpu_id not in self.kept}
         healthy = self._healthy(nodes, now)

@@ -38,7 +38,9 @@ class Patrol:
                 self.guilty.setdefault(job, f"its process {pid} was computing on {where}")
                 self._found_at[job] = now
 
-        self._found_at = {job: at for job, at in self._found_at.items() if now - at < MEMORY_SECONDS}
+        self._found_at = {
+            job: found_at for job, found_at in self._found_at.items() if now - found_at < MEMORY_SECONDS
+        }
         self.guilty = {job: self.guilty[job] for job in self._found_at}
 
 

@@ -84,29 +84,8 @@ class EngineProcess:
         reader = threading.Thread(target=folder.keep_output, args=(process.output,), daemon=True)
         reader.start()
 
-        told = self._spec["resumes"]  # an engine that can resume watches for a stop request itself
         watch = watchdog.StallWatch(self._spec, folder)
-        self.stuck = ""
-        self.evicted = None
-
-        while True:
-            code = process.wait(0.3)
-            if code is not None:
-                break
-
-            if not self.evicted:
-                self.evicted = gpu_access.eviction(self._mark, lease_key)
-            self._log_steps(steps)
-            folder.record_lost_lines()
-            if not self.stuck:
-                self.stuck = watch.announce()
-
-            how = folder.stop_asked()
-            if how == run_state.KILL or self.stuck or self.evicted:
-                process.send(signal.SIGKILL)
-            elif how and not told:
-                told = True
-                process.send(signal.SIGTERM)
+        code = self._supervise(process, watch, steps, lease_key)
 
         watch.close()
         saving.close()
@@ -116,6 +95,33 @@ class EngineProcess:
         reader.join(10)
         self._log_steps(steps)
         return code
+
+    def _supervise(
+        self, process: subreaper.Command, watch: watchdog.StallWatch, steps: StepLines | None, lease_key: str
+    ) -> int:
+        """Waits for the engine's exit status, and signals the engine on a stop, a stall or an eviction."""
+        told = self._spec["resumes"]  # an engine that can resume watches for a stop request itself
+        self.stuck = ""
+        self.evicted = None
+
+        while True:
+            code = process.wait(0.3)
+            if code is not None:
+                return code
+
+            if not self.evicted:
+                self.evicted = gpu_access.eviction(self._mark, lease_key)
+            self._log_steps(steps)
+            self._folder.record_lost_lines()
+            if not self.stuck:
+                self.stuck = watch.announce()
+
+            how = self._folder.stop_asked()
+            if how == run_state.KILL or self.stuck or self.evicted:
+                process.send(signal.SIGKILL)
+            elif how and not told:
+                told = True
+                process.send(signal.SIGTERM)
 
     def _log_steps(self, steps: StepLines | None) -> None:
         """Writes a line to the run's log for each training step that has ended since the last call."""

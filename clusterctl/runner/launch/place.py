@@ -213,6 +213,7 @@ def run(placement: PlacementSpec, command: list[str], folder: Path) -> int:
 
 
 def main() -> int:
+    """Runs the command from this process's arguments, and prints the reason if it cannot be run."""
     ray.init(log_to_driver=False, logging_level="error")
     try:
         return run(json.loads(sys.argv[1]), sys.argv[2:], Path(os.environ[protocol.RUN_DIR]))

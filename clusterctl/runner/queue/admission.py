@@ -165,6 +165,7 @@ class Ticket:
 
     @property
     def seats(self) -> list[Seat]:
+        """The seat of each bundle of an admitted job with `[placement.on]`. Empty for any other job."""
         return self._record.get("seats", [])
 
     def requeue(self, bundles: list[Amounts] | None = None, seating: list[SeatRequest] | None = None) -> None:

@@ -29,6 +29,7 @@ class Eviction(NamedTuple):
 
     @property
     def message(self) -> str:
+        """The final message of a run that this eviction has ended."""
         return f"it {self.ending}"
 
 

@@ -39,14 +39,14 @@ Counts = tuple[int, ...]  # a number of bundles for each request
 Load = list[tuple[int, str, int]]  # on one node: a request's index, a model, and how many bundles
 
 
-def site(node: str, model: str) -> str:
+def model_on_node(node: str, model: str) -> str:
     """Returns the entry of a request's `sites` that stands for one GPU model on one node."""
     return f"{node}:{model}"
 
 
-def allows(sites: Sequence[str], node: str, model: str) -> bool:
-    """Returns whether a request's `sites` allow this GPU model on this node. An empty list allows all."""
-    return not sites or node in sites or site(node, model) in sites
+def allows(allowed: Sequence[str], node: str, model: str) -> bool:
+    """Returns whether `allowed`, a request's `sites`, includes this model on this node. [] allows all."""
+    return not allowed or node in allowed or model_on_node(node, model) in allowed
 
 
 def width(request: SeatRequest) -> int:

@@ -88,7 +88,7 @@ class RunFolder:
 
             state |= {"restarts": 0, "first_step": attempts.first_step(self.path)}
             state |= {"before": self._success(earlier)}
-            file_io.write_json(self.path / protocol.ORDER_FILE, spec)
+            file_io.write_json(self.path / protocol.SPEC_FILE, spec)
             attempts.install(self.path, Path.cwd(), _stored_job(spec, state["attempt"]))
             file_io.delete(self.path / protocol.STOP)
 

@@ -46,12 +46,14 @@ def publishing(folder: Path, job: dict[str, Any], log: Callable[[str], None]) ->
         return Tail(lambda offset: file_io.read(folder / protocol.METRICS, offset))
 
     def rows() -> Rows:
+        """Yields each row of metrics as it is written, until the block ends. None marks a truncation."""
         metrics = tail()
         while not ended.wait(LOOK_SECONDS):
             yield from metrics.new()
         yield from metrics.new()
 
     def guard(name: str, feed: Callable[[], None]) -> None:
+        """Runs one tracker's feed, and turns any error into a warning in the log."""
         try:
             feed()
         except Exception as error:

@@ -36,6 +36,7 @@ def _listen(forked: bool = False) -> None:
 
 
 def _open_unlinked(path: str, flags: int) -> int:
+    """Opens a file and removes its name, so that nothing is left behind when the process ends."""
     descriptor = os.open(path, os.O_RDWR | flags, 0o600)
     os.unlink(path)  # noqa: PTH108  (pathlib is slow to import)
     return descriptor
