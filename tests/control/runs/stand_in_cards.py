@@ -10,11 +10,19 @@ CARDS = 3
 HURRIED = {
     "__main__": {"ROUND_SECONDS": 0.04, "QUICK_SECONDS": 0.02},
     "clusterctl.runner.gpus.pool": {"CALL_SECONDS": 0.2, "FROZEN_SECONDS": 1.5, "START_SECONDS": 3},
-    "clusterctl.runner.gpus.broker": {"SWEEP_SECONDS": (0.1, 0.5), "PATIENCE_SECONDS": 0.3},
+    "clusterctl.runner.gpus.broker": {
+        "QUICK_SWEEP_SECONDS": 0.1,
+        "SLOW_SWEEP_SECONDS": 0.5,
+        "PATIENCE_SECONDS": 0.3,
+    },
     "clusterctl.runner.gpus.ledger": {"SWAP_SECONDS": 0.3},
 }
 HURRIED["clusterctl.runner.gpus.pool"] |= {"RESTART_SECONDS": 0.1}
-HURRIED["clusterctl.runner.gpus.broker"] |= {"KILL_SECONDS": 1, "DEMAND_SECONDS": (0.2, 2)}
+HURRIED["clusterctl.runner.gpus.broker"] |= {
+    "KILL_SECONDS": 1,
+    "MIN_DEMAND_SECONDS": 0.2,
+    "MAX_DEMAND_SECONDS": 2,
+}
 
 
 def hurry():
