@@ -1,4 +1,4 @@
-"""The worker processes of an agent's class. Every request has a deadline, and gives a future."""
+"""Starts and calls the processes that run an agent's class. Each request has a deadline and a future."""
 
 import contextlib
 import itertools
@@ -19,9 +19,10 @@ from clusterctl.common.config.sources import local_path
 from clusterctl.common.runfolder.records import progress
 from clusterctl.errors import BadInput, Error
 
-TICK = 0.1  # seconds between looks at the deadlines
-MOST_SUSPECTS = 16  # with more calls under way when a process fails, none of them stands out
+TICK = 0.1  # seconds between checks of the deadlines
+MOST_SUSPECTS = 16  # if a process fails with more calls under way, none of them is taken for the cause
 ISOLATED = 4  # episodes at a time with a process to themselves, unless agent.workers is more
+LOADING = 0  # stands for the episode in a process's first request, which loads the class
 
 
 class Broken(Error):
@@ -38,37 +39,48 @@ class ProcessFailed(Broken):
 
 @dataclass(frozen=True)
 class Description:
+    """What an agent's class offers."""
+
     tools: list[Schema]
     get_reward: bool  # the class has this method
-    respond: bool
+    respond: bool  # the class has this method
 
 
 class OpenRequest(NamedTuple):
+    """A request that a process has not answered yet."""
+
     reply: Future[Any]
-    subject: str
+    subject: str  # names the call in an error
     seconds: float
     deadline: float
 
 
 class EnvironmentProcess:
-    """Once a call hangs, it takes no new episodes, and ends when its others have."""
+    """One worker process, which plays many episodes at once.
+
+    Once a call in it has hung, the process takes no new episodes, and ends when its other episodes have.
+    """
 
     def __init__(self, file: Path, name: str, keeps_folder: bool) -> None:
         self.name = f"the environment {file.name}:{name}"
         self.pipe, worker_end = Pipe()
         self.process = user_code.start_worker("clusterctl.agents.worker", file, name, worker_end.fileno())
         worker_end.close()
+
         self.episodes: set[int] = set()
         self.requests: dict[int, OpenRequest] = {}  # by episode
-        self.retired = False
-        self.ending = ""
+        self.retired = False  # it takes no new episodes
+        self.ending = ""  # how the process ended, once it has
         self.ready = monotonic()  # when the file had loaded
-        self.lock, self.sender = threading.Lock(), ThreadPoolExecutor(1)  # a frozen worker reads nothing
-        self.loaded = self.ask(0, keeps_folder, self.name, user_code.LOAD_SECONDS)
+        self.lock = threading.Lock()
+        self.sender = ThreadPoolExecutor(1)  # sending can block, since a frozen worker reads nothing
+
+        self.loaded = self.ask(LOADING, keeps_folder, self.name, user_code.LOAD_SECONDS)
         self.reader = threading.Thread(target=self._read, daemon=True)
         self.reader.start()
 
     def ask(self, episode: int, message: object, subject: str, seconds: float) -> Future[Any]:
+        """Sends a request. The future fails with `Broken` if no good reply comes within `seconds`."""
         reply: Future[Any] = Future()
         with self.lock:
             if self.ending:
@@ -80,25 +92,28 @@ class EnvironmentProcess:
         return reply
 
     def close(self) -> None:
-        """An idle worker leaves by itself, and flushes the class's files."""
+        """Ends the process. An idle worker gets time to exit by itself, which flushes the class's files."""
         with self.lock:
             self.retired = True
             self.episodes.clear()
         self.reader.join()
 
     def _read(self) -> None:
+        """Passes on replies and checks deadlines, in a thread, until the process has ended or is retired."""
         ending = "was closed"
-        looked = monotonic()
+        last_check = monotonic()
         try:
             while self.episodes or not self.retired:
                 if self.pipe.poll(TICK):
-                    self._settle(*self.pipe.recv())
-                if monotonic() > looked + TICK:
-                    looked = monotonic()
-                    self._time_out(looked)
+                    episode, result, problem = self.pipe.recv()
+                    self._settle(episode, result, problem)
+                if monotonic() > last_check + TICK:
+                    last_check = monotonic()
+                    self._time_out(last_check)
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 ending = user_code.describe_exit(self.process.wait(10))
+
         with self.lock:
             self.retired = True
             self.ending = ending
@@ -108,22 +123,30 @@ class EnvironmentProcess:
         self._end_process()
 
     def _time_out(self, now: float) -> None:
+        """Fails the requests whose deadlines have passed, and retires the process if there are any."""
         with self.lock:
             requests = dict(self.requests)
-        if 0 in requests:  # the others' time begins once the file has loaded
-            requests = {0: requests[0]}
+        if LOADING in requests:
+            requests = {LOADING: requests[LOADING]}
+
         for episode, request in requests.items():
-            if now > max(request.deadline, self.ready + request.seconds if episode else 0):
+            deadline = request.deadline
+            fix = ""
+            if episode != LOADING:
+                deadline = max(deadline, self.ready + request.seconds)  # loading the file does not count
+                fix = "; fix it, or raise agent.timeout"
+            if now > deadline:
                 self.retired = True
-                fix = "; fix it, or raise agent.timeout" if episode else ""
                 self._give_up(episode, f"did not return within {request.seconds:g} s{fix}", len(requests))
 
     def _settle(self, episode: int, result: Any, problem: str | None) -> None:
         """Passes on the worker's reply."""
         request = self._take(episode, failed=bool(problem))
-        if request and problem:
+        if request is None:
+            return
+        if problem:
             request.reply.set_exception(Broken(f"{request.subject} {problem}"))
-        elif request:
+        else:
             request.reply.set_result(result)
 
     def _give_up(self, episode: int, problem: str, calls_under_way: int) -> None:
@@ -137,9 +160,9 @@ class EnvironmentProcess:
         """Removes the episode's open request and returns it. There is none if it has timed out."""
         with self.lock:
             request = self.requests.pop(episode, None)
-            if failed or not episode:
+            if failed or episode == LOADING:
                 self.episodes.discard(episode)
-        if not episode:
+        if episode == LOADING:
             self.ready = monotonic()
         return request
 
@@ -154,14 +177,16 @@ class EnvironmentProcess:
 
 @dataclass(frozen=True)
 class Environment:
-    """One episode's instance of the class. Each method is that of `worker.Instance`."""
+    """A handle on one episode's instance of the class."""
 
     process: EnvironmentProcess
     key: int
     seconds: float
 
     def ask(self, method: str, *arguments: Any) -> Future[Any]:
-        subject = f"{self.process.name}.{arguments[0] if method == 'call' else method}"
+        """Calls a method of `worker.Instance` in the worker process."""
+        called = arguments[0] if method == "call" else method  # a tool is named by its own name
+        subject = f"{self.process.name}.{called}"
         reply = self.process.ask(self.key, (self.key, method, arguments), subject, self.seconds)
         if method == "get_reward":
             reply.add_done_callback(lambda _: self.process.episodes.discard(self.key))
@@ -169,29 +194,41 @@ class Environment:
 
 
 class Environments:
+    """The `agent.workers` processes of a job. A process that has failed is replaced."""
+
     def __init__(self, agent: Agent, keeps_folder: bool) -> None:
         source, _, name = agent.source.rpartition(":")
         file = local_path(source) or Path(source).absolute()
         if not file.is_file():
             raise BadInput(f"agent.class: there is no file {file} on this node; correct the path")
+
         self.agent = agent
         self.arguments = (file, name, keeps_folder)
         self.keys = itertools.count(1)
         self.processes = [EnvironmentProcess(*self.arguments) for _ in range(agent.workers)]
         self.name = self.processes[0].name
         try:
-            self.description = Description(**[one.loaded.result() for one in self.processes][-1])
+            descriptions = [process.loaded.result() for process in self.processes]
+            self.description = Description(**descriptions[-1])
         except BaseException as error:
             self.close()
-            raise BadInput(str(error)) if isinstance(error, Broken) else error from None
+            if isinstance(error, Broken):
+                raise BadInput(str(error)) from None
+            raise
 
     def open(self) -> Environment:
-        self.processes = [one for one in self.processes if one.reader.is_alive()]
-        while len(usable := [one for one in self.processes if not one.retired]) < self.agent.workers:
+        """Opens an environment in the shared process that has the fewest episodes."""
+        self.processes = [process for process in self.processes if process.reader.is_alive()]
+        usable = self._usable()
+        while len(usable) < self.agent.workers:
             self.processes.append(EnvironmentProcess(*self.arguments))
-        return Environment(
-            min(usable, key=lambda one: len(one.episodes)), next(self.keys), self.agent.timeout
-        )
+            usable = self._usable()
+
+        least_busy = min(usable, key=lambda process: len(process.episodes))
+        return Environment(least_busy, next(self.keys), self.agent.timeout)
+
+    def _usable(self) -> list[EnvironmentProcess]:
+        return [process for process in self.processes if not process.retired]
 
     def open_alone(self) -> Environment:
         """Opens an environment in a new process, which takes no other episode."""
@@ -211,7 +248,7 @@ class Environments:
 class Isolation:
     """A queue that bounds how many episodes have a process to themselves. One thread at a time uses it.
 
-    A wait in it ends, since the episodes ahead have a deadline for each call and a limit on their tries.
+    Every wait in it ends, since the episodes ahead have a deadline for each call and a limit on their tries.
     """
 
     def __init__(self, workers: int) -> None:
@@ -226,7 +263,8 @@ class Isolation:
         return place
 
     def leave(self) -> None:
-        progress()  # a long queue that moves is not stuck
+        """Gives an episode's place to the next in the queue."""
+        progress()  # tells the runner that the job is not stuck while a long queue moves
         self.free += 1
         self._admit()
 

@@ -1,4 +1,4 @@
-"""One episode, from `reset` to `get_reward`."""
+"""Plays one episode between the model and an environment, from `reset` to `get_reward`."""
 
 from collections.abc import Generator
 from concurrent.futures import Future
@@ -13,21 +13,29 @@ from clusterctl.common.chat.messages import Messages, tool_call, tool_name
 from clusterctl.common.data.prompts import Prompt
 from clusterctl.errors import BadRow, Error
 
-DONE, MAX_TURNS, MAX_TOKENS, CUT_OFF = ENDINGS = ("done", "max_turns", "max_tokens", "cut_off")
+# Why an episode ended.
+DONE = "done"  # the environment had nothing more to say
+MAX_TURNS = "max_turns"
+MAX_TOKENS = "max_tokens"  # it reached agent.max_tokens
+CUT_OFF = "cut_off"  # a turn reached rollout.max_new_tokens
+ENDINGS = (DONE, MAX_TURNS, MAX_TOKENS, CUT_OFF)
 
 
 class TurnRequest(NamedTuple):
-    """Asks for a turn. The reply is its tokens, and whether it ended by itself."""
+    """A request to sample one turn. The reply is the turn's tokens, and whether it ended by itself."""
 
     context: list[int]
     limit: int
 
 
-Steps = Generator[Future[Any] | TurnRequest, Any, Any]  # a future is resumed, with None, once it is done
+# A generator that yields what it waits for. After a future it is resumed with None, once that is done.
+Steps = Generator[Future[Any] | TurnRequest, Any, Any]
 
 
 @dataclass
 class Transcript:
+    """An episode's messages, with counts of what happened in it."""
+
     opening: Messages = field(default_factory=list)  # the prompt
     messages: Messages = field(default_factory=list)  # all that follows it
     ending: str = MAX_TURNS
@@ -45,11 +53,12 @@ class Transcript:
 
     @property
     def answer(self) -> str:
+        """The text of the model's last message."""
         return next(one["content"] for one in reversed(self.messages) if one["role"] == "assistant")
 
 
 class Player:
-    """`play` yields whatever it must wait for, so one thread can keep many episodes going."""
+    """Plays one episode. `play` yields whatever it must wait for, so one thread can run many episodes."""
 
     def __init__(self, chat: Chat, environment: Environment) -> None:
         self.chat = chat
@@ -57,18 +66,20 @@ class Player:
         self.conversation = Transcript()
 
     def play(self, prompt: Prompt, seed: int) -> Steps:
+        """Plays the episode to its end, and records it in `conversation`."""
         try:
             observation = yield from self._ask("reset", prompt.conversation.row, seed)
             self.conversation.opening, context = self.chat.opening(prompt, observation or "")
             self.conversation.ending = yield from self._turns(prompt, context)
         except BadRow as problem:
             raise Error(str(problem)) from None
+
         reward = self.chat.job.reward
-        ended = yield from self._ask("get_reward", bool(reward and reward.function))
-        self.conversation.reward, self.conversation.state = ended
+        wants_state = bool(reward and reward.function)  # only a reward function can read it
+        self.conversation.reward, self.conversation.state = yield from self._ask("get_reward", wants_state)
 
     def _turns(self, prompt: Prompt, context: list[int]) -> Steps:
-        """Returns why the episode ended."""
+        """Alternates the model's turns with the environment's replies. Returns why the episode ended."""
         chat = self.chat
         agent = self.chat.agent
         messages = self.conversation.messages
@@ -79,6 +90,7 @@ class Player:
                 f"with its tools and what reset returned, the prompt has {len(context)} tokens, but "
                 f"agent.max_tokens is {most_tokens}; raise it"
             )
+
         for turn in range(1, agent.max_turns + 1):
             limit = min(longest_turn, most_tokens - len(context))
             sampled, finished = yield TurnRequest(context, limit)
@@ -86,11 +98,15 @@ class Player:
             messages.append({"role": "assistant", "content": reply.text})
             if not finished:
                 return CUT_OFF if limit == longest_turn else MAX_TOKENS
+
             if calls:
                 messages[-1]["tool_calls"] = [tool_call(call.name, call.arguments, call.id) for call in calls]
-            replies = yield from self._call(calls) if calls else self._respond(reply.answer)
+                replies = yield from self._call(calls)
+            else:
+                replies = yield from self._respond(reply.answer)
             if not replies:
                 return DONE
+
             messages += replies
             context = context + sampled + chat.between(prompt, sampled, self.conversation.opening + messages)
             if len(context) >= most_tokens and turn < agent.max_turns:
@@ -98,7 +114,8 @@ class Player:
         return MAX_TURNS
 
     def _call(self, calls: list[ToolCall]) -> Steps:
-        names = [*map(tool_name, self.chat.tools)]
+        """Runs the tool calls one after the other, and returns a message with the result of each."""
+        names = [tool_name(tool) for tool in self.chat.tools]
         replies = []
         for call in calls:
             if call.problem or call.name not in names:
@@ -107,23 +124,33 @@ class Player:
                 failed = True
             else:
                 text, failed = yield from self._ask("call", call.name, call.arguments)
+
             self.conversation.calls += 1
-            self.conversation.failed_calls += failed
+            if failed:
+                self.conversation.failed_calls += 1
             name = call.name if call.name in names else UNKNOWN
             replies.append({"role": "tool", "name": name, "content": self._bounded(text)})
         return replies
 
     def _respond(self, answer: str) -> Steps:
-        text = (yield from self._ask("respond", answer)) if self.chat.description.respond else None
-        return [] if text is None else [{"role": "user", "content": self._bounded(text)}]
+        """Returns the environment's reply to a turn with no tool call, or no message if it has none."""
+        if not self.chat.description.respond:
+            return []
+        text = yield from self._ask("respond", answer)
+        if text is None:
+            return []
+        return [{"role": "user", "content": self._bounded(text)}]
 
     def _bounded(self, observation: str) -> str:
         kept = self.chat.bounded(observation)
-        self.conversation.cut_observations += kept != observation
+        if kept != observation:
+            self.conversation.cut_observations += 1
         return kept
 
     def _ask(self, method: str, *arguments: Any) -> Steps:
-        start, reply = monotonic(), self.environment.ask(method, *arguments)
+        """Calls a method of the environment, and returns its result once that has come."""
+        start = monotonic()
+        reply = self.environment.ask(method, *arguments)
 
         def count(_: object) -> None:
             self.conversation.seconds += monotonic() - start

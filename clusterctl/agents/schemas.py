@@ -1,5 +1,6 @@
-"""Describes a tool to the model as transformers does, which the laptop lacks and which loads slowly."""
+"""Makes a tool's JSON schema as transformers does. The laptop lacks transformers, and it loads slowly."""
 
+import contextlib
 import inspect
 import json
 import re
@@ -11,12 +12,20 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from clusterctl.common.chat.messages import Schema
 from clusterctl.common.user_code import InvalidFunction
 
-_TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", NoneType: "null"}
-_TYPES |= {list: "array", tuple: "array", dict: "object"}
+_TYPES = {
+    int: "integer",
+    float: "number",
+    str: "string",
+    bool: "boolean",
+    NoneType: "null",
+    list: "array",
+    tuple: "array",
+    dict: "object",
+}
 
 
 def tool_schema(name: str, method: Callable[..., Any]) -> Schema:
-    """Reads the type hints, and a docstring in Google's style."""
+    """Returns a tool's schema, from its type hints and a docstring in Google's style."""
     doc = inspect.getdoc(method)
     if not doc:
         raise InvalidFunction(
@@ -25,28 +34,43 @@ def tool_schema(name: str, method: Callable[..., Any]) -> Schema:
     summary, *rest = re.split(r"\s*(Args|Returns|Raises):", doc)
     sections = dict(zip(rest[::2], rest[1::2], strict=True))
     hints = get_type_hints(method)
-    texts = _arguments(sections.get("Args", ""))
+    descriptions = _argument_descriptions(sections.get("Args", ""))
+
+    function = {
+        "name": name,
+        "description": summary.strip(),
+        "parameters": _parameters_schema(name, method, hints, descriptions),
+    }
+    with contextlib.suppress(KeyError):  # the result has no hint, or a type that JSON lacks
+        result = _of_hint(hints["return"])
+        if "Returns" in sections:
+            result["description"] = sections["Returns"].strip()
+        function["return"] = result
+    return {"type": "function", "function": function}
+
+
+def _parameters_schema(
+    name: str, method: Callable[..., Any], hints: dict[str, Any], descriptions: dict[str, str]
+) -> Schema:
     parameters = inspect.signature(method).parameters
     properties = {}
     for key in parameters:
         try:
-            properties[key] = _of_hint(hints[key]) | _described(texts.get(key, ""))
+            properties[key] = _of_hint(hints[key]) | _described(descriptions.get(key, ""))
         except (KeyError, ValueError):
             raise InvalidFunction(
                 f"gives {name}'s parameter {key} no type that JSON has; write a hint such as `{key}: str`"
             ) from None
+
+    schema: Schema = {"type": "object", "properties": properties}
     required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
-    takes = {"type": "object", "properties": properties} | ({"required": required} if required else {})
-    function = {"name": name, "description": summary.strip(), "parameters": takes}
-    try:
-        described = {"description": sections["Returns"].strip()} if "Returns" in sections else {}
-        return {"type": "function", "function": function | {"return": _of_hint(hints["return"]) | described}}
-    except KeyError:
-        return {"type": "function", "function": function}
+    if required:
+        schema["required"] = required
+    return schema
 
 
-def _arguments(section: str) -> dict[str, str]:
-    """An entry goes on through the lines that are indented deeper."""
+def _argument_descriptions(section: str) -> dict[str, str]:
+    """Parses a docstring's `Args:` section. An entry continues through the lines that are indented deeper."""
     texts: dict[str, str] = {}
     name = ""
     depth = len(section)
@@ -61,6 +85,7 @@ def _arguments(section: str) -> dict[str, str]:
 
 
 def _described(text: str) -> Schema:
+    """Returns a parameter's description, and its allowed values if the text ends in `(choices: [...])`."""
     choices = re.search(r"\(choices:\s*(.*?)\)\s*$", text, re.IGNORECASE)
     if choices:
         return {"enum": json.loads(choices[1]), "description": text[: choices.start()].strip()}
@@ -68,23 +93,52 @@ def _described(text: str) -> Schema:
 
 
 def _of_hint(hint: Any) -> Schema:
-    """Raises KeyError for a type that JSON lacks."""
+    """Returns the schema of a type hint. Raises KeyError for a type that JSON lacks."""
     origin = get_origin(hint)
     inner = get_args(hint)
-    if origin is Literal or (origin is None and inspect.isclass(hint) and issubclass(hint, Enum)):
-        values = [*inner] or [member.value for member in hint]
-        kinds = [*dict.fromkeys(_TYPES[type(value)] for value in values)]
-        return {"type": kinds if kinds[1:] else kinds[0], "enum": values}
+    if origin is Literal:
+        return _of_values(list(inner))
+    if origin is None and inspect.isclass(hint) and issubclass(hint, Enum):
+        return _of_values([member.value for member in hint])
     if origin in (Union, UnionType):
-        members = [_of_hint(one) for one in inner if one is not NoneType]
-        schema: Schema = {"anyOf": members} if members[1:] else members[0]
-        if members[1:] and all([*one] == ["type"] and isinstance(one["type"], str) for one in members):
-            kinds = sorted({one["type"] for one in members})
-            schema = {"type": kinds if kinds[1:] else kinds[0]}
-        return schema | ({"nullable": True} if NoneType in inner else {})
-    schema = {} if hint is Any else {"type": _TYPES[origin or hint]}
-    if origin is tuple and inner and ... not in inner:
-        return schema | {"prefixItems": [*map(_of_hint, inner)]}
-    if origin is dict and inner:
-        return schema | {"additionalProperties": _of_hint(inner[1])}
-    return schema | ({"items": _of_hint(inner[0])} if inner else {})
+        return _of_union(inner)
+
+    schema: Schema = {} if hint is Any else {"type": _TYPES[origin or hint]}
+    if not inner:
+        return schema
+    if origin is tuple and ... not in inner:
+        schema["prefixItems"] = [_of_hint(item) for item in inner]
+    elif origin is dict:
+        schema["additionalProperties"] = _of_hint(inner[1])
+    else:
+        schema["items"] = _of_hint(inner[0])
+    return schema
+
+
+def _of_values(values: list[Any]) -> Schema:
+    """Returns the schema that allows only these values."""
+    kinds = list(dict.fromkeys(_TYPES[type(value)] for value in values))
+    return {"type": _one_or_all(kinds), "enum": values}
+
+
+def _of_union(hints: tuple[Any, ...]) -> Schema:
+    members = [_of_hint(hint) for hint in hints if hint is not NoneType]
+    if len(members) == 1:
+        schema = members[0]
+    elif all(map(_is_only_a_type, members)):
+        schema = {"type": _one_or_all(sorted({member["type"] for member in members}))}
+    else:
+        schema = {"anyOf": members}
+
+    if NoneType in hints:
+        schema["nullable"] = True
+    return schema
+
+
+def _is_only_a_type(schema: Schema) -> bool:
+    return list(schema) == ["type"] and isinstance(schema["type"], str)
+
+
+def _one_or_all(kinds: list[str]) -> str | list[str]:
+    """Returns a single type as itself, and several as a list, as JSON schemas write them."""
+    return kinds if len(kinds) > 1 else kinds[0]

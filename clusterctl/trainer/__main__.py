@@ -23,6 +23,7 @@ LEARNER_MODULES = ["clusterctl.trainer.workers.learner", "transformers.modeling_
 
 
 def main() -> int:
+    """Runs the job of the run folder that the environment names, and returns the exit status."""
     folder = Path(os.environ[protocol.RUN_DIR])
     job = builtin_job(record.running_job(folder))
     job.train._zero_stage_is_chosen = not record.was_asked_for(folder, "train", "zero_stage")
@@ -49,19 +50,22 @@ def _status_of(folder: Path, work: Callable[[], None]) -> int:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         message = (
-            f"cannot write in {folder}: {error.strerror}. Earlier checkpoints are whole. A save needs room "
-            "beside the last one; make some, then resume"
+            f"cannot write in {folder}: {error.strerror}. Earlier checkpoints are intact. A new one needs "
+            "disk space in addition to the last one; free some, then resume"
         )
         return _fail(folder, message, protocol.EXIT_FATAL)
     return 0
 
 
 def _run(job: TrainJob, folder: Path, stop: StopRequest) -> None:
-    """Imports are most of a start, so the learners' run beside the driver's own."""
+    """Trains or evaluates.
+
+    Imports take most of the start-up time, so the learners begin theirs before the driver imports torch.
+    """
     slots = Slots(job)
     start = os.environ.get(protocol.START, protocol.FRESH)
     if job.kind.trains:
-        if start != protocol.RESUME:  # a checkpoint of step 0 lets it be resumed
+        if start != protocol.RESUME:  # a stop then waits for a checkpoint of step 0, to resume from
             stop.postpone()
         slots.prestart(LEARNER_MODULES)
     slots.locate()
@@ -69,6 +73,7 @@ def _run(job: TrainJob, folder: Path, stop: StopRequest) -> None:
         import torch
 
         from clusterctl.trainer import evaluation, loop
+
     if not job.has_reward_model:
         torch.set_num_threads(1)  # the learners need the cores
     if job.kind.trains:
@@ -78,6 +83,7 @@ def _run(job: TrainJob, folder: Path, stop: StopRequest) -> None:
 
 
 def _fail(folder: Path, message: str, status: int) -> int:
+    """Writes an error to the run folder and to the log, and returns `status`."""
     with contextlib.suppress(OSError):  # the disk may be full
         (folder / protocol.ERROR).write_text(message + "\n", encoding="utf-8")
     print(f"error: {message}", flush=True)

@@ -7,10 +7,9 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -21,7 +20,7 @@ from clusterctl.errors import Error
 from clusterctl.trainer.tensor_stream import CHUNK_BYTES, FileLayout
 
 FORMAT = 1
-FORMAT_WITH_UNTRAINED = 2  # a reader of format 1 would skip these prompts
+FORMAT_WITH_UNTRAINED = 2  # it lists prompts that were in flight, which a reader of format 1 would skip
 MANIFEST = "checkpoint.json"
 SCORE = "score.json"
 BEST = "best"
@@ -29,30 +28,33 @@ PARTIAL = ".partial"  # ends the name of a folder that is being written or remov
 
 
 class DataRecord(TypedDict):
-    """What a checkpoint's position counts in, and what the run's scores are of."""
+    """Digests of the data that a checkpoint's position refers to, and of what its scores depend on."""
 
     digest: str  # of the training rows
     since: int  # the step after which the run began to read them
     held_out: str  # the digest of the held-out rows
-    ranking: str  # of all that decides the score of a best policy
+    ranking: str  # the digest of all that decides the score of a best policy
     base: NotRequired[str]  # the digest of a base in NF4
 
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
+    """A complete checkpoint on the disk."""
+
     folder: Path
     step: int
     prompts: int  # how many have been drawn from the data
     checksums: dict[str, int]  # of each role's file
     untrained: tuple[int, ...] = ()  # the positions, below `prompts`, of those that no step has trained on
     data: DataRecord | None = None  # an older checkpoint has none
-    is_of_other_data: bool = False  # by the submit, which tells where `data` is missing
-    is_final: bool = False  # the run had ended with it, and has its model
+    is_of_other_data: bool = False  # the submit found that the data has changed; only used with no `data`
+    is_final: bool = False  # the run had finished with this checkpoint, and has exported its model
 
     def file(self, role: str) -> Path:
         return self.folder / f"{role}.safetensors"
 
     def layout(self, role: str) -> FileLayout:
+        """Returns where the role's file has each tensor. Raises an error if it is missing or damaged."""
         if role not in self.checksums:
             raise Error(f"{self.folder} holds no {role}; resume with the same algorithm.advantage")
         if not self.tensor_names(role):
@@ -60,15 +62,15 @@ class SavedCheckpoint:
         return FileLayout.read(self.file(role))
 
     def verify(self, role: str) -> None:
-        """Reads the whole file."""
-        if _checksum(_chunks(self.file(role))) != self.checksums[role]:
+        """Reads the role's whole file, and raises an error if its checksum is wrong."""
+        if _checksum(self.file(role)) != self.checksums[role]:
             raise self._damaged(role)
 
     def _damaged(self, role: str) -> Error:
         return Error(f"{self.file(role)} is missing or damaged; put back a good copy, or start a new run")
 
     def tensor_names(self, role: str) -> list[str]:
-        """Returns no names for a damaged file, which `layout` then refuses."""
+        """Returns the names of the tensors in the role's file, or none if the file is damaged."""
         try:
             with safetensors.safe_open(self.file(role), "np") as file:
                 return file.keys()
@@ -77,37 +79,44 @@ class SavedCheckpoint:
 
 
 class Checkpoints:
+    """A run's folder of checkpoints: the latest one to resume from, and the best policies."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def latest(self) -> SavedCheckpoint | None:
-        folder = max(_steps(self.folder).items(), default=(0, None))[1]
-        if folder is None:
+        """Returns the newest complete checkpoint, if there is one."""
+        folders = _steps(self.folder)
+        if not folders:
             return None
+        folder = folders[max(folders)]
         try:
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-            if manifest["format"] not in (FORMAT, FORMAT_WITH_UNTRAINED):
-                raise Error(
-                    f"{folder} has format {manifest['format']}, but this clusterctl reads up to "
-                    f"format {FORMAT_WITH_UNTRAINED}; resume with the version that wrote it"
-                )
-            untrained = tuple(manifest["untrained"]) if manifest["format"] != FORMAT else ()
-            resumed = record.resumed_from(self.folder.parent, manifest["step"])
-            return SavedCheckpoint(
-                folder,
-                manifest["step"],
-                manifest["prompts"],
-                manifest["crc32"],
-                untrained,
-                manifest.get("data"),
-                bool(resumed and resumed["other_data"] and "data" not in manifest),
-                bool(resumed and resumed["finished"]),
-            )
+            return self._read(folder)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(
                 f"{folder / MANIFEST} is missing or damaged ({error!r}); "
                 "put back a good copy, or start a new run"
             ) from None
+
+    def _read(self, folder: Path) -> SavedCheckpoint:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format"] not in (FORMAT, FORMAT_WITH_UNTRAINED):
+            raise Error(
+                f"{folder} has format {manifest['format']}, but this clusterctl reads up to "
+                f"format {FORMAT_WITH_UNTRAINED}; resume with the version that wrote it"
+            )
+        untrained = tuple(manifest["untrained"]) if manifest["format"] != FORMAT else ()
+        resumed = record.resumed_from(self.folder.parent, manifest["step"])
+        return SavedCheckpoint(
+            folder=folder,
+            step=manifest["step"],
+            prompts=manifest["prompts"],
+            checksums=manifest["crc32"],
+            untrained=untrained,
+            data=manifest.get("data"),
+            is_of_other_data=bool(resumed and resumed["other_data"] and "data" not in manifest),
+            is_final=bool(resumed and resumed["finished"]),
+        )
 
     def save(
         self,
@@ -122,21 +131,29 @@ class Checkpoints:
         `states` has a function for each role, which writes its file and returns the checksum.
         """
         with atomically(self.folder / _name(step)) as folder:
-            sums = {role: write(folder / f"{role}.safetensors") for role, write in states.items()}
-            manifest = {"format": FORMAT, "step": step, "prompts": prompts, "crc32": sums}
+            checksums = {}
+            for role, write in states.items():
+                checksums[role] = write(folder / f"{role}.safetensors")
+
+            manifest = {"format": FORMAT, "step": step, "prompts": prompts, "crc32": checksums}
             if data:
                 manifest["data"] = data
             if untrained:
-                manifest |= {"format": FORMAT_WITH_UNTRAINED, "untrained": untrained}
+                manifest["format"] = FORMAT_WITH_UNTRAINED
+                manifest["untrained"] = untrained
             (folder / MANIFEST).write_text(json.dumps(manifest))
         self.cut_back(step)
 
     def cut_back(self, step: int) -> None:
-        """Removes older checkpoints and what an interrupted save left. `step` is the latest complete one."""
+        """Removes checkpoints before `step`, best policies after it, and what an interrupted save left.
+
+        `step` is that of the latest complete checkpoint.
+        """
         for partial in [*self.folder.glob(f"*{PARTIAL}"), *self.folder.glob(f"{BEST}/*{PARTIAL}")]:
             shutil.rmtree(partial)
-        older = [folder for at, folder in _steps(self.folder).items() if at < step]
-        ahead = [folder for at, folder in _steps(self.folder / BEST).items() if at > step]
+
+        older = [folder for number, folder in _steps(self.folder).items() if number < step]
+        ahead = [folder for number, folder in _steps(self.folder / BEST).items() if number > step]
         for folder in older + ahead:
             _remove(folder)
 
@@ -154,12 +171,16 @@ class Checkpoints:
                 (folder / SCORE).write_text(json.dumps({"step": step, "score": score}))
 
     def prune(self, keep: int, order: str) -> None:
+        """Removes all but the `keep` best policies."""
         for step in _ranking(self.scores(), order)[keep:]:
             _remove(self.folder / BEST / _name(step))
 
     def scores(self) -> dict[int, float]:
-        folders = _steps(self.folder / BEST)
-        return {step: json.loads((folder / SCORE).read_bytes())["score"] for step, folder in folders.items()}
+        """Returns the score of each best policy, by its step."""
+        scores = {}
+        for step, folder in _steps(self.folder / BEST).items():
+            scores[step] = json.loads((folder / SCORE).read_bytes())["score"]
+        return scores
 
 
 def is_among_best(step: int, scores: dict[int, float], keep: int, order: str) -> bool:
@@ -190,14 +211,12 @@ def atomically(target: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _chunks(file: Path) -> Iterator[bytes]:
+def _checksum(file: Path) -> int:
+    checksum = 0
     with file.open("rb") as source:
         while chunk := source.read(CHUNK_BYTES):
-            yield chunk
-
-
-def _checksum(chunks: Iterable[bytes]) -> int:
-    return reduce(lambda checksum, chunk: zlib.crc32(chunk, checksum), chunks, 0)
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
 
 
 def _name(step: int) -> str:
@@ -205,13 +224,21 @@ def _name(step: int) -> str:
 
 
 def _steps(folder: Path) -> dict[int, Path]:
-    return {int(number): path for path in folder.glob("step-*") if (number := path.name[5:]).isdecimal()}
+    """Returns the complete step folders within `folder`, by their steps."""
+    steps = {}
+    for path in folder.glob("step-*"):
+        number = path.name.removeprefix("step-")
+        if number.isdecimal():
+            steps[int(number)] = path
+    return steps
 
 
 def _remove(folder: Path) -> None:
+    """Removes a folder. It is renamed first, so that a crash cannot leave half of it under its own name."""
     renamed = folder.with_name(f"{folder.name}.old{PARTIAL}")
     shutil.rmtree(renamed, ignore_errors=True)
-    shutil.rmtree(folder.rename(renamed))
+    folder.rename(renamed)
+    shutil.rmtree(renamed)
 
 
 def _sync(path: Path) -> None:

@@ -1,6 +1,6 @@
-"""Holds a kernel or a device path against the plain path before a run relies on it.
+"""Compares a fast kernel or device path with the plain path, before a run relies on it.
 
-The verdict is a line in the log, which `make gpu-check` reads too.
+The result is a line in the log, which `make gpu-check` reads too.
 """
 
 import os
@@ -31,7 +31,8 @@ def verify(name: str, fast: Results, plain: Results, tolerance: float) -> bool:
         except Exception as failure:  # a kernel may fail to import, to compile or to launch
             first_line = str(failure).strip().partition("\n")[0]
             return turn_off(name, f"it fails with {type(failure).__name__}: {first_line}")
-    if not error <= tolerance:
+
+    if not error <= tolerance:  # also for NaN
         return turn_off(name, f"it differs from the plain path by {error:.2g}, above {tolerance:g}")
     if os.environ.get("RANK", "0") == "0":
         note(f"fast path on: {name}, within {error:.2g} of the plain path")
@@ -47,6 +48,7 @@ def verify_with_gradients(name: str, fast: Function, plain: Function, inputs: li
 
 @torch.enable_grad()
 def _and_gradients(function: Function, inputs: list[Tensor]) -> list[Tensor]:
+    """Returns the function's outputs, and then the gradients of a randomly weighted sum of them."""
     leaves = [tensor.detach().clone().requires_grad_() for tensor in inputs]
     outputs = function(*leaves)
     results = [output.detach().clone() for output in outputs]
@@ -64,7 +66,7 @@ def noise(
 
 
 def on_all_ranks(verdict: bool) -> bool:
-    """Returns whether every learner has come to this verdict. Among learners this is a collective."""
+    """True if `verdict` is true on every learner. Among learners this is a collective."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return verdict
     verdicts: list[bool | None] = [None] * dist.get_world_size()
@@ -81,9 +83,13 @@ def turn_off(name: str, reason: str) -> bool:
 def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """Returns the largest error of a tensor relative to its norm, or NaN if any is not a number."""
     errors = []
-    for one, other in zip(found, expected, strict=True):
-        if one.shape != other.shape:
-            raise ValueError(f"its result has the shape {list(one.shape)}, and not {list(other.shape)}")
-        one, other = (tensor.detach().cpu().double() for tensor in (one, other))
-        errors.append((one - other).norm() / other.norm().clamp(min=torch.finfo(torch.float32).tiny))
+    for result, reference in zip(found, expected, strict=True):
+        if result.shape != reference.shape:
+            raise ValueError(
+                f"its result has the shape {list(result.shape)}, and not {list(reference.shape)}"
+            )
+        result = result.detach().cpu().double()
+        reference = reference.detach().cpu().double()
+        norm = reference.norm().clamp(min=torch.finfo(torch.float32).tiny)
+        errors.append((result - reference).norm() / norm)
     return torch.stack(errors).max().item()

@@ -33,9 +33,13 @@ def train(
     job: TrainJob,
     folder: Path,
     start: str,
-    site_of: Callable[..., Slots] = Slots,
+    make_slots: Callable[..., Slots] = Slots,
     stop: StopRequest | None = None,
 ) -> None:
+    """Trains a job in its run folder. `start` says whether it begins afresh or from the latest checkpoint.
+
+    If a GPU runs out of memory, the run goes on from its latest checkpoint, and leaves more memory free.
+    """
     stop = stop or StopRequest(folder)
     store = checkpoints.Checkpoints(folder / protocol.CHECKPOINTS)
     checkpoint = None if start == protocol.FRESH else store.latest()
@@ -43,23 +47,36 @@ def train(
         raise Error(f"there is no checkpoint in {store.folder} to resume from; submit the job as a new run")
     if checkpoint and lora.is_on_experts(checkpoint.tensor_names(POLICY)):
         job.train._lora_on_experts = True
+
     prompts = PromptSet(job)
     if checkpoint:
         _check_resume(prompts, checkpoint)
+
     task: Reinforcement | Supervised
     if job.kind.samples:
         task = Reinforcement(folder, prompts, choose_backend(job.sampling))
     else:
         task = Supervised(prompts)
+
     with closing(task):
-        slots = site_of(job)
+        slots = make_slots(job)
         objective = objective_of(prompts.job)
-        shape = prompts.job_at_real_lengths, slots, task.backend, prompts.stop_tokens
+        sized_job = prompts.job_at_real_lengths
         backoff = None
         while True:
             memory = MemoryFit(prompts.job_at_real_lengths, task.backend, backoff)
             try:
-                workers = Workers(*shape, objective.roles, objective.loss, task.start_scorer(slots), memory)
+                wait_for_scorer = task.start_scorer(slots)
+                workers = Workers(
+                    sized_job,
+                    slots,
+                    task.backend,
+                    prompts.stop_tokens,
+                    objective.roles,
+                    objective.loss,
+                    wait_for_scorer,
+                    memory,
+                )
                 source = task.source(workers)
                 with closing(Trainer(folder, prompts, workers, source, objective, stop)) as trainer:
                     trainer.restore(checkpoint)
@@ -68,6 +85,7 @@ def train(
                 backoff = memory.backoff_after(error)
                 if not backoff:
                     raise
+
             stop.allow()
             checkpoint = store.latest()
             step = checkpoint.step if checkpoint else 0
@@ -76,6 +94,7 @@ def train(
 
 
 def _check_resume(prompts: PromptSet, checkpoint: checkpoints.SavedCheckpoint) -> None:
+    """Refuses a resume that has no step left to take, or whose held-out prompts may have been trained on."""
     has_other_rows = checkpoint.prompts > 0 and prompts.resume(checkpoint).drawn == 0
     if checkpoint.step > prompts.steps or (has_other_rows and checkpoint.step == prompts.steps):
         raise Error(
@@ -86,6 +105,7 @@ def _check_resume(prompts: PromptSet, checkpoint: checkpoints.SavedCheckpoint) -
         raise Error(
             f"the run has finished its {prompts.steps} steps, so there is nothing to do; raise train.epochs"
         )
+
     has_other_sets = checkpoint.data and checkpoint.data["held_out"] != prompts.record["held_out"]
     if has_other_rows and has_other_sets and prompts.overlap:
         raise Error(
@@ -123,21 +143,21 @@ class Trainer:
         self.trained_roles = trained_among(objective.roles)
         self.warnings = warnings.Warnings(self.job)
         self.reward_watch = RewardWatch(self.job)
-        self.step_number, self.position = 0, DataPosition()  # the last finished step, and the data after it
+
+        self.step_number = 0  # of the last finished step
+        self.position = DataPosition()  # in the data, after that step
         self.saved: int | None = None  # the step of the latest checkpoint
-        self.carried: Metrics = {}  # what belongs on the next step's line
+        self.carried: Metrics = {}  # metrics that are written with those of the next step
 
     def train(self) -> None:
+        """Takes the remaining steps, and exports the trained model."""
         self.stop.defer()
         if self.step_number == 0 and self.prompts.eval:
-            with self.stop.abandonable(self.abandon_step):
-                initial = self.evaluate()
-            self.carried = {name.replace("eval/", "initial/", 1): value for name, value in initial.items()}
-            if self.prompts.overlap:
-                self.carried["data/overlap"] = self.prompts.overlap
+            self.evaluate_initial()
         unevaluated = pending_evaluation.reopen(self.folder)
         if unevaluated:
             self.after_step(unevaluated | {"steps": self.prompts.steps})
+
         while self.step_number < self.prompts.steps:
             self.stop.check(self.save)
             metrics: Metrics = {"step": self.step_number + 1, "steps": self.prompts.steps}
@@ -148,6 +168,7 @@ class Trainer:
                 if self.step_number:
                     self.save()
                 raise
+
         self.saver.wait()
         with checkpoints.atomically(self.folder / protocol.MODEL) as folder:
             self.export(folder)
@@ -155,7 +176,16 @@ class Trainer:
             with checkpoints.atomically(self.folder / protocol.ADAPTER) as folder:
                 self.saver.export_adapter(folder)
 
+    def evaluate_initial(self) -> None:
+        """Evaluates the untrained policy. Its scores are recorded with the first step, under `initial/`."""
+        with self.stop.abandonable(self.abandon_step):
+            initial = self.evaluate()
+        self.carried = {name.replace("eval/", "initial/", 1): value for name, value in initial.items()}
+        if self.prompts.overlap:
+            self.carried["data/overlap"] = self.prompts.overlap
+
     def step(self, metrics: Metrics) -> None:
+        """Collects episodes, trains on them, and adds the step's metrics to `metrics`."""
         number = self.step_number + 1
         rng = random(self.job, SAMPLING, number)
         self.workers.sampling = 0.0
@@ -167,42 +197,50 @@ class Trainer:
             with timed(metrics, "update"):
                 metrics |= self.objective.update(self.workers, prepared)
             metrics |= self.source.summarize(batch.episodes)
-        metrics |= self.workers.usage(metrics["time/step"]) | self.carried
+
+        metrics |= self.workers.usage(metrics["time/step"])
+        metrics |= self.carried
         metrics["speed/tokens"] = metrics["response/tokens"] / metrics["time/step"]
-        self.step_number, self.position, self.carried = number, self.source.position, {}
+        self.step_number = number
+        self.position = self.source.position
+        self.carried = {}
 
     def after_step(self, metrics: Metrics) -> None:
         """Records the step. Evaluates and starts a checkpoint when these are due."""
         step = self.step_number
-        wanted = self.job.checkpoint
-        last = step == self.prompts.steps
-        ranking = wanted.keep > 0 and self.schedule.is_regular(step, last)
-        due = self.job.train.eval_every > 0 and step % self.job.train.eval_every == 0
+        is_last = step == self.prompts.steps
+        is_ranked = self.job.checkpoint.keep > 0 and self.schedule.is_regular(step, is_last)
+        is_ranked_by_evaluation = is_ranked and self.job.score.startswith("eval/")
+        eval_every = self.job.train.eval_every
+        is_evaluation_step = eval_every > 0 and step % eval_every == 0
         try:
-            if self.prompts.eval and (last or due or (ranking and self.job.score.startswith("eval/"))):
+            if self.prompts.eval and (is_last or is_evaluation_step or is_ranked_by_evaluation):
                 abandon = partial(self.abandon_evaluation, metrics.copy())
                 with self.stop.abandonable(abandon), timed(metrics, "eval"):
                     metrics |= self.evaluate()
         finally:  # the step counts even if its evaluation fails
             self.record(metrics)
+
         self.warnings.check(metrics)
         self.reward_watch.check(metrics)
         self.saver.check()
-        self.save_if_due(metrics, metrics.get(self.job.score) if ranking else None)
+        self.save_if_due(metrics, metrics.get(self.job.score) if is_ranked else None)
 
     def save_if_due(self, metrics: Metrics, score: float | None) -> None:
-        """A policy among the best gets a checkpoint, or a resume could lose it and the one it displaced."""
+        """Starts a checkpoint if the schedule asks for one, or if the policy is among the best.
+
+        Without a checkpoint of a best policy, a resume could lose both it and the one that it displaced.
+        """
         step = self.step_number
-        seconds = metrics["time/step"]
+        is_last = step == self.prompts.steps
         is_best = self.saver.would_keep(step, score)
-        if is_best or self.schedule.is_due(
-            step, step == self.prompts.steps, seconds, self.saver.is_writing()
-        ):
+        if is_best or self.schedule.is_due(step, is_last, metrics["time/step"], self.saver.is_writing()):
             with timed(self.carried, "save"):
                 self.start_save(score)
             self.schedule.record(self.carried["time/save"])
 
     def record(self, metrics: Metrics) -> None:
+        """Writes the step's line in the metrics file."""
         if self.saved == self.step_number:  # its evaluation was pending, so it has a line already
             records.cut_back(self.folder / protocol.METRICS, self.step_number - 1)
         records.append(self.folder / protocol.METRICS, [metrics])
@@ -214,6 +252,7 @@ class Trainer:
         self.save()
 
     def abandon_evaluation(self, metrics: Metrics) -> None:
+        """Records the step with its evaluation marked as pending, and saves it. It is called on a stop."""
         self.record(metrics | {pending_evaluation.MARK: 1})
         self.abandon_step()
 
@@ -229,9 +268,12 @@ class Trainer:
         if checkpoint:
             for role in self.trained_roles:
                 self.workers.restore(role, checkpoint)
-            self.step_number = self.saved = checkpoint.step
-            self.position = self.source.position = self.prompts.resume(checkpoint)
+            self.step_number = checkpoint.step
+            self.saved = checkpoint.step
+            self.position = self.prompts.resume(checkpoint)
+            self.source.position = self.position
             note(f"resumed from the checkpoint of step {checkpoint.step}")
+
         self.saver.store.cut_back(self.step_number)
         if checkpoint:
             self.saver.resume_ranking(checkpoint)
@@ -239,6 +281,7 @@ class Trainer:
             records.cut_back(self.folder / file, self.step_number or -1)
 
     def start_save(self, score: float | None = None) -> None:
+        """Starts a checkpoint of the last finished step, unless it has one. A `score` ranks its policy."""
         if self.saved != self.step_number:
             self.saver.start(self.step_number, self.position, self.trained_roles, score)
             self.saved = self.step_number
@@ -246,6 +289,7 @@ class Trainer:
             self.saver.start(self.step_number, self.position, [], score)
 
     def save(self) -> None:
+        """Saves the last finished step, and waits until its checkpoint is complete."""
         self.start_save()
         self.saver.wait()
 

@@ -1,4 +1,4 @@
-"""The records of a step whose evaluation a stop has abandoned. A resume makes that evaluation up."""
+"""Finds a step whose evaluation was abandoned by a stop, so that a resume can run that evaluation."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from clusterctl.common.runfolder import protocol
 from clusterctl.common.runfolder.records import Metrics
 
-MARK = "evaluation_pending"  # on the step's line in the metrics, until the whole line replaces it
+MARK = "evaluation_pending"  # a key on the step's line of metrics, until the complete line replaces it
 
 
 def reopen(folder: Path) -> Metrics | None:

@@ -19,12 +19,15 @@ TESTED = {
 def require(package: str, path: str, owner: object = None) -> Any:
     """Returns the attribute at a dotted path below `owner`, or else below the package. It must exist."""
     try:
-        return resolve_name(f"{package}.{path}") if owner is None else attrgetter(path)(owner)
+        if owner is None:
+            return resolve_name(f"{package}.{path}")
+        return attrgetter(path)(owner)
     except (AttributeError, ImportError) as error:
         raise missing(package, path) from error
 
 
 def missing(package: str, path: str) -> Error:
+    """Returns the error for a private part that the installed version lacks."""
     return Error(
         f"{package} {version(package)} has no `{path}`, a private part that the trainer needs; "
         f"install the tested version, {package}=={TESTED[package]}"

@@ -22,6 +22,8 @@ from clusterctl.trainer.workers.roles import Workers
 
 
 class Saver:
+    """Saves the learners' state in a background thread, one checkpoint at a time."""
+
     def __init__(self, store: checkpoints.Checkpoints, prompts: PromptSet, workers: Workers) -> None:
         self.store = store
         self.prompts = prompts
@@ -31,15 +33,17 @@ class Saver:
         self.writing: Future[None] | None = None
         self.writers: dict[str, FileWriters] = {}  # by the name of their group
         self.scores: dict[int, float] = {}  # of the best policies, with one that is being written
-        self.adapter_config = self.job.train.lora_rank and workers.learners.run(Learner.adapter_config)[0]
+        self.adapter_config: Any = None  # peft's, with LoRA
+        if self.job.train.lora_rank:
+            self.adapter_config = workers.learners.run(Learner.adapter_config)[0]
 
     def resume_ranking(self, checkpoint: checkpoints.SavedCheckpoint) -> None:
+        """Sets the best policies aside if their scores can no longer be compared with new ones."""
         has_changed = checkpoint.data and checkpoint.data["ranking"] != self.prompts.record["ranking"]
-        if (
-            has_changed
-            and self.job.checkpoint.keep
-            and (folder := self.store.set_best_aside(checkpoint.step))
-        ):
+        if not has_changed or not self.job.checkpoint.keep:
+            return
+        folder = self.store.set_best_aside(checkpoint.step)
+        if folder:
             warn(
                 "checkpoint.score, its rows or the reward have changed, so the ranking starts anew; "
                 f"the best policies so far are in {protocol.CHECKPOINTS}/{folder.name}"
@@ -49,25 +53,27 @@ class Saver:
         return bool(self.writing and not self.writing.done())
 
     def would_keep(self, step: int, score: float | None) -> bool:
-        """Tells, with no wait for a save in progress, whether this score is among the best."""
+        """True if this score is among the best. It does not wait for a save in progress."""
         wanted = self.job.checkpoint
         if wanted.keep and not self.is_writing():
             self.scores = self.store.scores()
-        scores = self.scores | {step: score} if score is not None else {}
-        return checkpoints.is_among_best(step, scores, wanted.keep, wanted.order)
+        if score is None:
+            return False
+        return checkpoints.is_among_best(step, self.scores | {step: score}, wanted.keep, wanted.order)
 
     def start(self, step: int, position: DataPosition, roles: list[str], score: float | None) -> None:
         """Starts a checkpoint, and returns once training may go on.
 
-        A `score` ranks its policy. With no `roles` that is all, for a step that has its checkpoint.
+        With a `score`, the policy is also kept if it is among the best. With no `roles`, only that is done,
+        which is for a step that already has its checkpoint.
         """
         self.wait()
-        wanted, start = self.job.checkpoint, time.monotonic()
-        best = self.would_keep(step, score)
+        wanted = self.job.checkpoint
+        start = time.monotonic()
+        is_best = self.would_keep(step, score)
         if score is not None:
             self.scores[step] = score
-        rounded = [NF4_BASE] if self.job.model.quantization else []
-        exports = [WEIGHTS, *rounded, *[ADAPTER] * bool(self.adapter_config)] if best else []
+        exports = self._exported_files() if is_best else []
         snapshot = self._snapshot(exports + roles, self.store.folder)
 
         def export(folder: Path) -> None:
@@ -90,13 +96,26 @@ class Saver:
         snapshot.taken.wait()  # every call to a learner has a deadline
         self.check()
 
+    def _exported_files(self) -> list[str]:
+        """Returns the learners' files that make up an exported policy, in the order of their writing."""
+        files = [WEIGHTS]
+        if self.job.model.quantization:
+            files.append(NF4_BASE)
+        if self.adapter_config:
+            files.append(ADAPTER)
+        return files
+
     def _snapshot(self, files: list[str], folder: Path) -> Snapshot:
-        """A group's first file finds out which of its ranks reach `folder`."""
+        """Returns a snapshot of these files.
+
+        On a group's first save, its `FileWriters` find out which of its ranks can write to `folder`.
+        """
         groups = {what: self.workers.holder(what) for what in files}
         for group in groups.values():
             if group.name not in self.writers:
                 self.writers[group.name] = FileWriters(group, self.workers.slots, folder)
-        return Snapshot(self.workers, {what: self.writers[group.name] for what, group in groups.items()})
+        writers = {what: self.writers[group.name] for what, group in groups.items()}
+        return Snapshot(self.workers, writers)
 
     def take_over_workers(self) -> None:
         """Takes the learners from the step under way, which is abandoned."""
@@ -112,7 +131,7 @@ class Saver:
             self.writing.result()
 
     def close(self) -> None:
-        """Lets a save in progress end, whatever has ended the run."""
+        """Waits for a save in progress, whatever has ended the run."""
         self.thread.shutdown()
 
     def export(self, folder: Path, snapshot: Snapshot | None = None) -> None:
@@ -125,8 +144,8 @@ class Saver:
 
     def export_adapter(self, folder: Path, snapshot: Snapshot | None = None) -> None:
         """Writes the LoRA adapter in the form that peft and vLLM load."""
-        config: Any = self.adapter_config
-        if not config.base_model_name_or_path:  # an adapter that went on from another has the base of that
+        config = self.adapter_config
+        if not config.base_model_name_or_path:  # an adapter that continues another keeps that one's base
             source, config.revision = sources.split_revision(self.job.model.path)
             base = sources.local_path(source) or source.removeprefix(sources.MODELSCOPE)
             config.base_model_name_or_path = str(base)
@@ -135,5 +154,7 @@ class Saver:
         self._write(ADAPTER, folder / lora.WEIGHTS_FILE, snapshot)
 
     def _write(self, what: str, file: Path, snapshot: Snapshot | None) -> None:
-        """With no snapshot, it is what the learners hold now."""
-        (snapshot or self._snapshot([what], file.parent)).write(what, file)
+        """Writes one file from the snapshot, or, with no snapshot, from what the learners hold now."""
+        if snapshot is None:
+            snapshot = self._snapshot([what], file.parent)
+        snapshot.write(what, file)

@@ -26,16 +26,19 @@ class Stopped(Exception):
 
 
 def _save_nothing() -> None:
-    """The run folder has every finished step."""
+    """The `Save` for moments when the run folder already has every finished step."""
 
 
 class StopRequest:
-    """The loop says what a stop has to do at each point. At first it ends the process at once."""
+    """Watches for the run's stop file. The loop tells it what a stop must do at each point of the run.
+
+    Until the loop says otherwise, a stop ends the process at once.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / protocol.STOP
         self._save: Save | None = _save_nothing  # None while a stop has to wait
-        self._is_at_once = True  # or else at its time-out
+        self._is_at_once = True  # false if the process ends only at the stop's time-out
         self._lock = threading.Lock()  # a stop that has begun holds it until the process exits
 
     def watch(self, status_of: Callable[[Callable[[], None]], int]) -> None:
@@ -43,20 +46,23 @@ class StopRequest:
         threading.Thread(target=self._watch, args=(status_of,), name="stop", daemon=True).start()
 
     def defer(self) -> None:
-        """From here on a stop waits, for `check` or for an `abandonable` block."""
+        """Makes a stop wait from now on, for `check` or for an `abandonable` block."""
         self._set(None)
 
     def allow(self) -> None:
-        """From here on a stop ends the process at once, since nothing is unsaved."""
+        """Lets a stop end the process at once from now on. Nothing may be unsaved."""
         self._set(_save_nothing, is_at_once=True)
 
     def postpone(self) -> None:
-        """From here on a stop waits for the loop, but ends the process at its time-out."""
+        """Makes a stop wait for the loop from now on, but end the process at its time-out."""
         self._set(_save_nothing)
 
     @contextmanager
     def abandonable(self, save: Save) -> Iterator[None]:
-        """A time-out within the block calls `save` from another thread, and the block is then never left."""
+        """Marks a block that a stop may abandon at its time-out.
+
+        The stop then calls `save` from another thread and exits the process, so the block is never left.
+        """
         self._set(save)
         try:
             yield
@@ -87,9 +93,12 @@ class StopRequest:
             time.sleep(POLL_SECONDS)
 
     def _is_due(self) -> bool:
+        """True if a stop has been asked for, and must end the process now."""
         if not self._save or not self._file.exists():
             return False
-        return self._is_at_once or run_state.read(self._file.parent).get("stop") == run_state.NOW
+        if self._is_at_once:
+            return True
+        return run_state.read(self._file.parent).get("stop") == run_state.NOW
 
     def _save_and_stop(self) -> None:
         assert self._save

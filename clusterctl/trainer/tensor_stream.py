@@ -1,4 +1,4 @@
-"""A safetensors file as small chunks of byte ranges, so that no process ever holds all of it."""
+"""Cuts a safetensors file into small chunks of byte ranges, so that no process ever holds all of it."""
 
 import json
 import math
@@ -25,12 +25,12 @@ CODES = {
 }
 LENGTH = struct.Struct("<Q")  # of the header, which follows it
 
-Metadata = list[tuple[str, torch.dtype, tuple[int, ...]]]
+Metadata = list[tuple[str, torch.dtype, tuple[int, ...]]]  # each tensor's name, dtype and shape
 
 
 @dataclass(frozen=True)
 class FileLayout:
-    """Where a file has each tensor."""
+    """The header of a safetensors file, and where each tensor lies in the file."""
 
     header: bytes
     shapes: dict[str, tuple[int, ...]]
@@ -39,6 +39,7 @@ class FileLayout:
 
     @classmethod
     def of(cls, metadata: Metadata) -> Self:
+        """Returns the layout of a new file with these tensors."""
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
         start = 0
         for name, dtype, shape in metadata:
@@ -46,10 +47,12 @@ class FileLayout:
             entries[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
             start = end
         text = json.dumps(entries).encode()
-        return cls._parse(text + b" " * (-len(text) % 8))
+        padding = b" " * (-len(text) % 8)  # the data begins at a multiple of 8 bytes
+        return cls._parse(text + padding)
 
     @classmethod
     def read(cls, file: Path) -> Self:
+        """Reads the layout from an existing file's header."""
         with file.open("rb") as source:
             [length] = LENGTH.unpack(source.read(LENGTH.size))
             return cls._parse(source.read(length))
@@ -65,6 +68,7 @@ class FileLayout:
         return cls(header, shapes, offsets, len(header) + data_bytes)
 
     def require_shapes(self, metadata: Metadata) -> None:
+        """Raises BadInput unless the file has exactly these tensors, with these shapes."""
         found = self.shapes
         wanted = {name: shape for name, _, shape in metadata}
         if found != wanted:
@@ -91,6 +95,7 @@ class Span(NamedTuple):
         return self.tensor.detach().reshape(-1)[self.numbers].cpu().view(torch.uint8)
 
     def fill(self, data: bytes) -> None:
+        """Overwrites the span's numbers in its tensor with these bytes."""
         flat = self.tensor.reshape(-1)
         flat[self.numbers] = torch.frombuffer(bytearray(data), dtype=flat.dtype)
         if not self.tensor.is_contiguous():  # then `flat` is a copy
@@ -112,7 +117,7 @@ def chunks(placed: Iterable[tuple[int, Tensor]], limit: int) -> Iterator[list[Sp
             last = min(tensor.numel(), first + room // width)
             chunk.append(Span(offset + first * width, tensor, slice(first, last)))
             first = last
-            room = room - chunk[-1].size
+            room -= chunk[-1].size
     if chunk:
         yield chunk
 
@@ -127,6 +132,7 @@ def whole_file(metadata: Metadata, tensors: Iterable[tuple[str, Tensor]]) -> Ite
 
 
 def header_of(layout: FileLayout) -> tuple[int, Tensor]:
+    """Returns the header's offset, and its bytes as a tensor."""
     return 0, torch.frombuffer(bytearray(layout.header), dtype=torch.uint8)
 
 

@@ -14,6 +14,7 @@ class Warnings:
         self.given: set[str] = set()
 
     def check(self, metrics: Metrics) -> None:
+        """Gives the warnings that one step's metrics call for."""
         share = metrics.get("reward/unscored")
         if share:
             self._warn_once(
@@ -37,7 +38,9 @@ class Warnings:
                 f"at rollout.max_new_tokens = {rollout.max_new_tokens}; "
                 "raise it if the reward needs their ends",
             )
-        if metrics.get("rollout/dropped") == (rollout.refill_rounds - 1) * rollout.prompts > 0:
+
+        most_dropped = (rollout.refill_rounds - 1) * rollout.prompts
+        if most_dropped > 0 and metrics.get("rollout/dropped") == most_dropped:
             self._warn_once(
                 "refill",
                 f"step {metrics['step']} has dropped {metrics['rollout/dropped']} groups of equal rewards, "

@@ -1,4 +1,4 @@
-"""Episodes of several turns, each episode at its own pace."""
+"""The rollout source for agents: episodes of several turns, of which none waits for another."""
 
 from collections import deque
 from concurrent.futures import Future
@@ -12,27 +12,27 @@ from clusterctl.agents.episode import ENDINGS, Player, Steps, TurnRequest
 from clusterctl.common.data.prompts import Prompt
 from clusterctl.common.runfolder.records import Metrics, warn
 from clusterctl.errors import Error
-from clusterctl.rewards import Scorer, grade
-from clusterctl.rewards.base import brief
+from clusterctl.rewards import Scorer
+from clusterctl.rewards.base import Completion, brief
 from clusterctl.rewards.episodes import episode_completion, episode_scorer
 from clusterctl.trainer.rollout.episode import Episode
 from clusterctl.trainer.rollout.in_flight import InFlight
 from clusterctl.trainer.rollout.lagged import LaggedSource
 from clusterctl.trainer.rollout.prompt_set import CONTINUATION, EVALUATION, PromptSet, seed_of
 from clusterctl.trainer.rollout.running import PromptGroup, RunningEpisode, Turn
-from clusterctl.trainer.rollout.source import RewardFailed, Scored, episodes_of
-from clusterctl.trainer.workers.actors import OutOfMemory
+from clusterctl.trainer.rollout.source import RewardFailed, episodes_of
 from clusterctl.trainer.workers.samplers import Samplers
 
-MOST_WARNINGS = 10  # of environments that broke
-MOST_LOSSES = 3  # of shared processes, after which even an episode that was no suspect is isolated
+MOST_WARNINGS = 10  # about broken environments, in one run
+MOST_LOSSES = 3  # an episode that has lost so many shared processes is isolated, even if it was no suspect
 
 
 class AgentEpisode(RunningEpisode):
-    """An episode that begins again if its environment breaks. Nothing of the earlier try is kept.
+    """An agent's episode, which begins again if its environment breaks. Nothing of the failed try is kept.
 
     Only its own faults count against `agent.retries`. When a shared process dies or hangs, the cause may be
-    any episode in it, so none is charged. A suspect goes on in a process of its own, where guilt is certain.
+    any episode in it, so the failure counts against none. An episode that may have caused it is retried in a
+    process of its own, where a further failure can only be its own.
     """
 
     def __init__(self, source: "AgentSource", prompt: Prompt, seed: int, isolation: Isolation) -> None:
@@ -41,9 +41,9 @@ class AgentEpisode(RunningEpisode):
         self.prompt = prompt
         self.seed = seed
         self.isolation = isolation
-        self.faults = 0  # its own
-        self.losses = 0  # of processes that it shared
-        self.place: Future[None] | None = None  # in the isolation; it is kept until the episode ends
+        self.faults = 0  # failures that were certainly its own
+        self.losses = 0  # failures of processes that it shared
+        self.place: Future[None] | None = None  # in the isolation's queue; it is kept until the episode ends
         self._begin()
 
     def advance(self) -> None:
@@ -62,9 +62,9 @@ class AgentEpisode(RunningEpisode):
         except Broken as error:
             self._end_own_process()
             if isinstance(error, ProcessFailed) and not self.place:
-                self._excuse(error)
+                self._count_loss(error)
             else:
-                self._charge(error)
+                self._count_fault(error)
             self.restarts += 1
             self._begin()
         except Error as error:
@@ -80,14 +80,14 @@ class AgentEpisode(RunningEpisode):
     def finished(self) -> bool:
         return self.conversation.finished
 
-    def _excuse(self, error: ProcessFailed) -> None:
+    def _count_loss(self, error: ProcessFailed) -> None:
         """Notes the loss of a shared process, and isolates the episode if it may be the cause."""
         self.losses += 1
         if error.suspect or self.losses == MOST_LOSSES:
             self.place = self.isolation.enter()
         self.source.note_broken(f"{error} (any episode in that process may be the cause)")
 
-    def _charge(self, error: Broken) -> None:
+    def _count_fault(self, error: Broken) -> None:
         """Counts a fault of this episode, and fails the run if it has no retry left."""
         self.faults += 1
         if self.faults > self.source.chat.agent.retries:
@@ -99,6 +99,7 @@ class AgentEpisode(RunningEpisode):
         return f"{error}\n  prompt: {brief(self.prompt.text)}"
 
     def _begin(self) -> None:
+        """Starts a new try, with no turns."""
         self.turns = []
         self.steps = self._play()
         self.awaited = next(self.steps)  # type: ignore[assignment]  # its place, or the reply of `reset`
@@ -118,6 +119,8 @@ class AgentEpisode(RunningEpisode):
 
 
 class AgentSource(LaggedSource):
+    """Plays each prompt as episodes of the job's `[agent]`."""
+
     def __init__(
         self,
         folder: Path,
@@ -130,9 +133,10 @@ class AgentSource(LaggedSource):
         super().__init__(folder, prompts, workers, episode_scorer(environments, scorer))
         self.environments = environments
         self.chat = chat
-        self.broken = self.broken_before = 0  # environments so far, and up to the last step
+        self.broken = 0  # how many environments have broken in this run
+        self.broken_before = 0  # the same at the end of the last step
         self.warned_of_starts = False
-        # Training's episodes keep their places while they pause for an evaluation, so that needs its own.
+        # Training episodes keep their places while an evaluation runs, so the evaluation has its own queue.
         self.isolations = {use: Isolation(chat.agent.workers) for use in (CONTINUATION, EVALUATION)}
 
     def begin(
@@ -141,36 +145,26 @@ class AgentSource(LaggedSource):
         seed = seed_of(self.prompts.job, use, position)  # one for the group
         return [AgentEpisode(self, prompt, seed, self.isolations[use]) for _ in range(count)]
 
-    def score(self, groups: list[PromptGroup], version: int) -> list[Scored]:
-        episodes = _agent_episodes(groups)
-        progress = {"global_step": version, "max_steps": self.prompts.steps}
-        completions = []
-        for episode in episodes:
-            first = episode.turns[0]
-            last = episode.turns[-1]
-            tokens = (last.context + last.tokens)[len(first.context) :]
-            raw = self.chat.decode(tokens)
-            completions.append(
-                episode_completion(episode.prompt, episode.conversation, self.data, raw, tokens, progress)
-            )
-        try:
-            grades = grade(self.scorer, completions)
-        except OutOfMemory:  # a reward model's, from which the run may back off
-            raise
-        except Error as error:
-            raise RewardFailed(str(error)) from None
-        return list(zip(completions, grades, strict=True))
+    def completion(self, prompt: Prompt, episode: RunningEpisode, progress: dict[str, int]) -> Completion:
+        conversation = cast(AgentEpisode, episode).conversation
+        first = episode.turns[0]
+        last = episode.turns[-1]
+        after_prompt = (last.context + last.tokens)[len(first.context) :]
+        raw = self.chat.decode(after_prompt)
+        return episode_completion(prompt, conversation, self.data, raw, after_prompt, progress)
 
     def held_out(self, step: int, name: str, prompts: list[Prompt]) -> list[Episode]:
-        """Holds no more environments at a time than a training step does."""
-        samples, groups = self.rollout.eval_samples, list[PromptGroup]()
+        """Plays a held-out set, with no more environments at a time than a training step has."""
+        samples = self.rollout.eval_samples
+        groups: list[PromptGroup] = []
         waiting = deque(enumerate(prompts))
 
         def admit(count: int) -> None:
-            admitted = [
-                PromptGroup(position, prompt, step, self.begin(prompt, position, samples, EVALUATION))
-                for position, prompt in (waiting.popleft() for _ in range(min(count, len(waiting))))
-            ]
+            admitted = []
+            for _ in range(min(count, len(waiting))):
+                position, prompt = waiting.popleft()
+                episodes = self.begin(prompt, position, samples, EVALUATION)
+                admitted.append(PromptGroup(position, prompt, step, episodes))
             groups.extend(admitted)
             in_flight.add(admitted)
 
@@ -178,34 +172,42 @@ class AgentSource(LaggedSource):
         self.workers.sync()
         admit(max(1, self.rollout.sequences // samples))
         in_flight.finish()
+
         grades = self.record(step, "eval", self.score(groups, step), {}, name)
         return episodes_of(groups, lambda: grades)
 
     def summarize(self, episodes: list[Episode]) -> Metrics:
-        running = _agent_episodes(self.chosen)
-        played = [episode.conversation for episode in running]
+        running: list[AgentEpisode] = []
+        for group in self.chosen:
+            running += cast(list[AgentEpisode], group.episodes)
+        transcripts = [episode.conversation for episode in running]
         broken = self.broken - self.broken_before
         self.broken_before = self.broken
         self._check_starts()
-        return super().summarize(episodes) | {
-            "agent/turns": fmean(len(episode.turns) for episode in running),
-            "agent/calls": fmean(one.calls for one in played),
-            "agent/failed_calls": fmean(one.failed_calls for one in played),
-            "agent/cut_observations": fmean(one.cut_observations for one in played),
-            "agent/seconds": fmean(one.seconds for one in played),
-            "agent/broken": broken,
-            **{f"agent/ended/{name}": fmean(one.ending == name for one in played) for name in ENDINGS},
-        }
+
+        metrics = super().summarize(episodes)
+        metrics["agent/turns"] = fmean(len(episode.turns) for episode in running)
+        metrics["agent/calls"] = fmean(one.calls for one in transcripts)
+        metrics["agent/failed_calls"] = fmean(one.failed_calls for one in transcripts)
+        metrics["agent/cut_observations"] = fmean(one.cut_observations for one in transcripts)
+        metrics["agent/seconds"] = fmean(one.seconds for one in transcripts)
+        metrics["agent/broken"] = broken
+        for ending in ENDINGS:
+            metrics[f"agent/ended/{ending}"] = fmean(one.ending == ending for one in transcripts)
+        return metrics
 
     def note_broken(self, problem: str) -> None:
+        """Counts a broken environment, and warns of the first few."""
         self.broken += 1
-        if self.broken <= MOST_WARNINGS:
-            last = "; agent/broken counts the later ones" * (self.broken == MOST_WARNINGS)
-            warn(f"an episode begins again{last}: {' '.join(problem.split())}")
+        if self.broken > MOST_WARNINGS:
+            return
+        remark = "; agent/broken counts the later ones" if self.broken == MOST_WARNINGS else ""
+        on_one_line = " ".join(problem.split())
+        warn(f"an episode begins again{remark}: {on_one_line}")
 
     def _check_starts(self) -> None:
-        starts = ({tuple(one.turns[0].context) for one in group.episodes} for group in self.chosen)
-        if not self.warned_of_starts and any(len(different) > 1 for different in starts):
+        """Warns, once in a run, if the episodes of one group began with different contexts."""
+        if not self.warned_of_starts and any(map(_starts_differ, self.chosen)):
             self.warned_of_starts = True
             warn(
                 f"{self.environments.name}.reset gives the episodes of one prompt different starts, so their "
@@ -213,5 +215,6 @@ class AgentSource(LaggedSource):
             )
 
 
-def _agent_episodes(groups: list[PromptGroup]) -> list[AgentEpisode]:
-    return [cast(AgentEpisode, episode) for group in groups for episode in group.episodes]
+def _starts_differ(group: PromptGroup) -> bool:
+    starts = {tuple(episode.turns[0].context) for episode in group.episodes}
+    return len(starts) > 1

@@ -1,4 +1,4 @@
-"""The examples of an SFT job, as episodes that nothing has sampled."""
+"""The rollout source of an SFT job, which takes its episodes from the data and samples nothing."""
 
 from itertools import chain
 from statistics import fmean
@@ -30,7 +30,7 @@ def _episodes_of(examples: list[Prompt]) -> list[Episode]:
 
 
 class ExampleSource:
-    """Implements `RolloutSource`."""
+    """The `RolloutSource` that gives each step the next examples that fit the job's limits of length."""
 
     def __init__(self, prompts: PromptSet, workers: Workers) -> None:
         self.prompts = prompts
@@ -43,7 +43,8 @@ class ExampleSource:
         while len(examples) < job.batch:
             positions = self.position.next(job.batch - len(examples))
             self.position = self.position.after(set(positions))
-            examples += [one for one in map(self.prompts.at, positions) if fits(one, job.data)]
+            drawn = [self.prompts.at(position) for position in positions]
+            examples += [example for example in drawn if fits(example, job.data)]
         return _episodes_of(examples)
 
     def summarize(self, episodes: list[Episode]) -> Metrics:
@@ -52,29 +53,32 @@ class ExampleSource:
 
     def evaluate(self, step: int) -> Metrics:
         losses = {name: self._loss(prompts) for name, prompts in self.prompts.eval_sets.items()}
+        metrics = {"eval/loss": fmean(losses.values())}
         for name, loss in losses.items():
             count = len(self.prompts.eval_sets[name])
-            note(
-                f"step {step}: loss {loss:.3f} on {count} held-out examples"
-                + f" of {name}" * (len(losses) > 1)
-            )
-        named = {f"{prefix_of(self.prompts.job, name)}loss": loss for name, loss in losses.items()}
-        return {"eval/loss": fmean(losses.values())} | named
+            of_set = f" of {name}" if len(losses) > 1 else ""
+            note(f"step {step}: loss {loss:.3f} on {count} held-out examples{of_set}")
+            metrics[f"{prefix_of(self.prompts.job, name)}loss"] = loss
+        return metrics
 
     def _loss(self, prompts: list[Prompt]) -> float:
-        """Returns the mean over all tokens. The last batch is filled with copies, which do not count."""
-        size = self.prompts.job.batch
+        """Returns the mean loss of a set's tokens. The last batch is filled with copies that do not count."""
+        job = self.prompts.job
+        multiple = len(self.workers.learners) * (job.train.micro_batch or 1)
         total = 0.0
         tokens = 0
-        for first in range(0, len(prompts), size):
-            own = prompts[first : first + size]
-            lacking = -len(own) % (len(self.workers.learners) * (self.prompts.job.train.micro_batch or 1))
-            batch = RolloutBatch(_episodes_of(own + own[:1] * lacking))
-            logprobs = batch.zeros()
-            Passes(self.workers, batch).start_forward(POLICY, [list(range(len(batch)))], logprobs)()
-            total -= logprobs[: len(own)].double().sum().item()
-            tokens += batch.count_tokens(list(range(len(own))))
+        for first in range(0, len(prompts), job.batch):
+            examples = prompts[first : first + job.batch]
+            copies = [examples[0]] * (-len(examples) % multiple)
+            batch = RolloutBatch(_episodes_of(examples + copies))
+            indices = list(range(len(batch)))
+
+            log_prob = batch.zeros()
+            wait = Passes(self.workers, batch).start_forward(POLICY, [indices], log_prob)
+            wait()
+            total -= log_prob[: len(examples)].double().sum().item()
+            tokens += batch.count_tokens(indices[: len(examples)])
         return total / tokens
 
     def close(self) -> None:
-        """It has no threads."""
+        """Does nothing, since this source has no threads."""

@@ -22,9 +22,10 @@ from clusterctl.trainer.workers.samplers import Samplers
 
 
 class LaggedSource(SynchronousSource):
-    """Begins the groups of `lag + 1` steps, and trains on the oldest that have ended.
+    """Samples the groups of `lag + 1` steps at once, and gives each step the oldest that have ended.
 
-    A group that has reached the bound is waited for. Dropping it would punish long responses.
+    A step waits for a group that is already `lag` updates behind. Dropping that group would be a bias
+    against long responses.
     """
 
     def __init__(self, folder: Path, prompts: PromptSet, workers: Samplers, scorer: Scorer | None) -> None:
@@ -41,11 +42,14 @@ class LaggedSource(SynchronousSource):
             self.workers.sync()
         self.in_flight.version = step - 1
         self.in_flight.rounds.clear()
+
         dropped: list[PromptGroup] = []
         with timed(metrics, "generate"):
             self.in_flight.add(self.pool)
-            while not (chosen := self._choose(step, dropped)):
+            chosen = self._choose(step, dropped)
+            while not chosen:
                 self._wait()
+                chosen = self._choose(step, dropped)
             if self.prompts.job.placement.mode == "shared":
                 self.in_flight.pause()
                 self.workers.sleep_engines()
@@ -53,7 +57,8 @@ class LaggedSource(SynchronousSource):
         self.pool = [group for group in self.pool if group not in chosen]
         self.chosen = chosen
         self.position = self.position.after({group.position for group in chosen + dropped})
-        metrics["rollout/lag"] = step - 1 - min(e.turns[0].versions[0] for g in chosen for e in g.episodes)
+
+        metrics["rollout/lag"] = step - 1 - min(map(_oldest_version, chosen))
         metrics["rollout/rounds"] = max(self.in_flight.rounds.values(), default=0)
         if self.rollout.refill:
             metrics["rollout/dropped"] = len(dropped)
@@ -62,7 +67,9 @@ class LaggedSource(SynchronousSource):
         @functools.cache
         def record() -> None:
             with timed(metrics, "reward"):
-                scores = [pair for group in chosen + dropped for pair in group.scores.result()]
+                scores = []
+                for group in chosen + dropped:
+                    scores += group.scores.result()
             self.record(step, "train", scores, metrics)
 
         self.dropped = _episodes(dropped, record)
@@ -78,29 +85,44 @@ class LaggedSource(SynchronousSource):
         self.scoring.shutdown(cancel_futures=True)
 
     def begin(self, prompt: Prompt, position: int, count: int) -> list[RunningEpisode]:
+        """Returns the new episodes of one group."""
         context = list(prompt.tokens)
         return [RunningEpisode([Turn(context, self.rollout.longest_response)]) for _ in range(count)]
 
     def _choose(self, step: int, dropped: list[PromptGroup]) -> list[PromptGroup]:
         """Refills the pool. Returns the groups of this step, or none if it must wait for more."""
         rollout = self.rollout
-        spare = (rollout.refill_rounds - 1) * rollout.prompts if rollout.refill else 0  # groups it may drop
-        ready = [g for g in self.pool if (g.scores.done() if len(dropped) < spare else g.ended)]
-        if len(dropped) < spare:
-            flat = [group for group in ready if _has_no_signal(group)][: spare - len(dropped)]
-            dropped += flat
-            self.pool = [group for group in self.pool if group not in flat]
-            ready = [group for group in ready if group not in flat]
+        most_dropped = (rollout.refill_rounds - 1) * rollout.prompts if rollout.refill else 0
+        if len(dropped) < most_dropped:
+            ready = self._drop_without_signal(dropped, most_dropped - len(dropped))
+        else:
+            ready = [group for group in self.pool if group.ended]
         self._admit(step, dropped)
 
-        chosen = set(ready[: rollout.prompts])
-        left = [group for group in self.pool if group not in chosen]
-        # Those that are left must find room in the coming steps, each within its own bound.
-        in_time = (step + at // rollout.prompts - g.version <= rollout.lag for at, g in enumerate(left))
-        return ready[: rollout.prompts] if len(chosen) == rollout.prompts and all(in_time) else []
+        chosen = ready[: rollout.prompts]
+        if len(chosen) < rollout.prompts or not self._others_can_wait(step, set(chosen)):
+            return []
+        return chosen
+
+    def _drop_without_signal(self, dropped: list[PromptGroup], most: int) -> list[PromptGroup]:
+        """Moves up to `most` groups of equal rewards to `dropped`. Returns the other scored groups."""
+        scored = [group for group in self.pool if group.scores.done()]
+        without_signal = [group for group in scored if _has_no_signal(group)][:most]
+        dropped += without_signal
+        self.pool = [group for group in self.pool if group not in without_signal]
+        return [group for group in scored if group not in without_signal]
+
+    def _others_can_wait(self, step: int, chosen: set[PromptGroup]) -> bool:
+        """True if the groups that are not chosen fit into the coming steps, each within `rollout.lag`."""
+        others = [group for group in self.pool if group not in chosen]
+        for index, group in enumerate(others):
+            version_when_trained = step + index // self.rollout.prompts
+            if version_when_trained - group.version > self.rollout.lag:
+                return False
+        return True
 
     def _admit(self, step: int, dropped: list[PromptGroup]) -> None:
-        """Begins no group that the run will not train on."""
+        """Fills the pool with new groups, but begins none that the run would end before training on."""
         steps = min(self.rollout.lag, self.prompts.steps - step) + 1
         begun = {group.position for group in self.pool + dropped}
         admitted = []
@@ -112,6 +134,7 @@ class LaggedSource(SynchronousSource):
         self.in_flight.add(admitted)
 
     def _wait(self) -> None:
+        """Waits for one poll of the samplers, or, if all groups have ended, for the next scores."""
         if self.in_flight:
             self.in_flight.poll()
         else:  # the scorer has deadlines of its own
@@ -119,14 +142,17 @@ class LaggedSource(SynchronousSource):
             futures.wait(unscored, return_when=futures.FIRST_COMPLETED)
 
     def _score_soon(self, groups: list[PromptGroup]) -> None:
+        """Queues groups that have ended for the scoring thread."""
         self.unscored += groups
         self.scoring.submit(self._score)
 
     def _score(self) -> None:
         """Scores all groups that have ended since its last call together, so a slow reward gets batches."""
         groups = [self.unscored.popleft() for _ in range(len(self.unscored))]
+        if not groups:
+            return
         try:
-            scores = iter(self.score(groups, self.in_flight.version) if groups else [])
+            scores = iter(self.score(groups, self.in_flight.version))
         except Exception as error:  # the step that takes one of these groups raises it
             for group in groups:
                 group.scores.set_exception(error)
@@ -135,17 +161,25 @@ class LaggedSource(SynchronousSource):
                 group.scores.set_result([next(scores) for _ in group.episodes])
 
 
+def _oldest_version(group: PromptGroup) -> int:
+    """Returns the version of the oldest weights that sampled any of the group's tokens."""
+    return min(episode.turns[0].versions[0] for episode in group.episodes)
+
+
 def _has_no_signal(group: PromptGroup) -> bool:
     return has_no_signal([grade.total for _, grade in group.scores.result()])
 
 
 def _episodes(groups: list[PromptGroup], record: Callable[[], None]) -> list[Episode]:
+    """Returns the groups' finished episodes. Reading a reward first calls `record`, which waits for all."""
+
     def reward(group: PromptGroup, index: int) -> Grade:
         record()
-        return group.scores.result()[index][1]
+        _, grade = group.scores.result()[index]
+        return grade
 
-    return [
-        group.finished_episode(index, functools.partial(reward, group, index))
-        for group in groups
-        for index in range(len(group.episodes))
-    ]
+    episodes = []
+    for group in groups:
+        for index in range(len(group.episodes)):
+            episodes.append(group.finished_episode(index, functools.partial(reward, group, index)))
+    return episodes

@@ -1,4 +1,4 @@
-"""Where the training loop gets its episodes."""
+"""The interface through which the training loop gets its episodes, and the source that has no lag."""
 
 import functools
 import json
@@ -34,19 +34,21 @@ class RewardFailed(Error):
 
 
 class RolloutSource(Protocol):
+    """Gives the loop the episodes of each step, and evaluates the policy."""
+
     position: DataPosition  # after the last `collect`; a checkpoint stores this
 
     def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Episode]:
         """Returns the episodes that `step` trains on, and adds its timings to `metrics`."""
 
     def summarize(self, episodes: list[Episode]) -> Metrics:
-        """Describes what the last `collect` gave, once it has been trained on."""
+        """Returns metrics of the episodes that the last `collect` gave. It is called after the update."""
 
     def evaluate(self, step: int) -> Metrics:
         """Scores the weights after `step` on the held-out sets."""
 
     def close(self) -> None:
-        """Ends its threads."""
+        """Ends the source's threads."""
 
 
 class SynchronousSource:
@@ -64,8 +66,9 @@ class SynchronousSource:
 
     def collect(self, step: int, rng: np.random.Generator, metrics: Metrics) -> list[Episode]:
         positions = self.position.next(self.rollout.prompts)
-        drawn = [*map(self.prompts.at, positions)]
+        drawn = [self.prompts.at(position) for position in positions]
         self.position = self.position.after(set(positions))
+
         with timed(metrics, "sync"):
             self.workers.sync()
         with timed(metrics, "generate"):
@@ -73,11 +76,12 @@ class SynchronousSource:
             self.workers.sleep_engines()
 
         @functools.cache
-        def scores() -> list[Grade]:
+        def grades() -> list[Grade]:
             with timed(metrics, "reward"):
-                return self.record(step, "train", self.score(groups, step - 1), metrics)
+                scores = self.score(groups, step - 1)
+                return self.record(step, "train", scores, metrics)
 
-        return episodes_of(groups, scores)
+        return episodes_of(groups, grades)
 
     def summarize(self, episodes: list[Episode]) -> Metrics:
         shares = sampler_shares([*episodes, *self.dropped], self.workers.samplers)
@@ -87,14 +91,16 @@ class SynchronousSource:
         return metrics_of(self.prompts.job, self.scores(step))
 
     def scores(self, step: int) -> dict[str, SetScores]:
+        """Scores the weights after `step` on each held-out set, and logs a line for each."""
         scores = {}
         for name, prompts in self.prompts.eval_sets.items():
-            scores[name] = score_set(self.held_out(step, name, prompts), self.rollout.eval_samples)
+            episodes = self.held_out(step, name, prompts)
+            scores[name] = score_set(episodes, self.rollout.eval_samples)
             if self.prompts.job.reward and "reward" not in scores[name]:
                 warn(f"the reward returned None for every response of {name}, so that set has no score")
-            note(
-                f"step {step}: {summary_of(scores[name], name if isinstance(self.data.eval, dict) else None)}"
-            )
+
+            shown_name = name if isinstance(self.data.eval, dict) else None
+            note(f"step {step}: {summary_of(scores[name], shown_name)}")
         return scores
 
     def held_out(self, step: int, name: str, prompts: list[Prompt]) -> list[Episode]:
@@ -105,7 +111,7 @@ class SynchronousSource:
         return episodes_of(groups, lambda: grades)
 
     def close(self) -> None:
-        """It has no threads."""
+        """Does nothing, since this source has no threads."""
 
     def sample(
         self, prompts: list[Prompt], samples: int, version: int, rng: np.random.Generator, use: int = SAMPLING
@@ -118,6 +124,7 @@ class SynchronousSource:
             seeds = rng.integers(1 << 31, size=samples).tolist()
             episodes = [RunningEpisode([Turn(tokens, limit)], seed) for seed in seeds]
             groups.append(PromptGroup(number, prompt, version, episodes))
+
         self.workers.sync()
         in_flight = InFlight(self.workers, use=use, version=version)
         in_flight.add(groups)
@@ -127,52 +134,66 @@ class SynchronousSource:
     def score(self, groups: list[PromptGroup], version: int) -> list[Scored]:
         """Scores the groups' episodes, at a time when the run has taken `version` steps."""
         progress = {"global_step": version, "max_steps": self.prompts.steps}
-        responses = [(group.prompt, one.turns[0].response()) for group in groups for one in group.episodes]
         completions = []
-        for prompt, one in responses:
-            text = self.prompts.text(prompt, one)
-            raw = self.raw(one)
-            completions.append(
-                completion_of(prompt, text, self.data, raw, one.tokens, progress, one.finished)
-            )
+        for group in groups:
+            for episode in group.episodes:
+                completions.append(self.completion(group.prompt, episode, progress))
+
         try:
-            return list(zip(completions, grade(self.scorer, completions), strict=True))
-        except OutOfMemory:  # a reward model's, from which the run may back off
+            grades = grade(self.scorer, completions)
+        except OutOfMemory:  # of a reward model; the run may go on with smaller passes
             raise
         except Error as error:
             raise RewardFailed(str(error)) from None
+        return list(zip(completions, grades, strict=True))
+
+    def completion(self, prompt: Prompt, episode: RunningEpisode, progress: dict[str, int]) -> Completion:
+        """Returns an episode that has ended, in the form in which a reward reads it."""
+        response = episode.turns[0].response()
+        text = self.prompts.text(prompt, response)
+        raw = self.raw(response)
+        return completion_of(prompt, text, self.data, raw, response.tokens, progress, response.finished)
 
     def record(
         self, step: int, split: str, scores: list[Scored], metrics: Metrics, name: str = ""
     ) -> list[Grade]:
-        """Writes samples to samples.jsonl, and adds the reward's parts to `metrics`."""
+        """Writes samples to samples.jsonl, adds the reward's parts to `metrics`, and returns the grades."""
         grades = [grade for _, grade in scores]
         reward = self.prompts.job.reward
-        metrics |= summary(with_verdicts(grades), counts_errors=bool(reward and reward.fallback is not None))
-        if split == "train":
-            scores = scores[:: max(1, len(scores) // records.TRAIN_SAMPLES)][: records.TRAIN_SAMPLES]
-        place = {"step": step, "split": split} | (
-            {"set": name} if name and isinstance(self.data.eval, dict) else {}
-        )
-        lines = [place | sample_record(*pair) for pair in scores]
-        if not self.prompts.job.kind.trains:
-            lines = [line | {"row": as_json(one.row)} for line, (one, _) in zip(lines, scores, strict=True)]
+        has_fallback = reward is not None and reward.fallback is not None
+        metrics |= summary(with_verdicts(grades), counts_errors=has_fallback)
+
+        if split == "train":  # only a few are kept, evenly spread over the step
+            stride = max(1, len(scores) // records.TRAIN_SAMPLES)
+            scores = scores[::stride][: records.TRAIN_SAMPLES]
+        origin = {"step": step, "split": split}
+        if name and isinstance(self.data.eval, dict):
+            origin["set"] = name
+
+        lines = []
+        for completion, own_grade in scores:
+            line = origin | sample_record(completion, own_grade)
+            if not self.prompts.job.kind.trains:
+                line["row"] = as_json(completion.row)
+            lines.append(line)
         records.append(self.folder / protocol.SAMPLES, lines)
         return grades
 
     def raw(self, response: Response) -> str:
-        """The response with its special tokens, which only a reward function can ask for."""
+        """Returns the response's text with its special tokens, or "" if no reward function could read it."""
         reward = self.prompts.job.reward
-        return self.prompts.tokenizer.decode(response.tokens) if reward and reward.function else ""
+        if reward and reward.function:
+            return self.prompts.tokenizer.decode(response.tokens)
+        return ""
 
 
 def as_json(row: dict[str, Any]) -> dict[str, Any]:
-    """Parquet has dates and NaN, which JSON lacks."""
+    """Returns a row with only JSON's types. Parquet's dates become text, and NaN becomes None."""
     return json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
 
 
 def episodes_of(groups: list[PromptGroup], grades: Callable[[], list[Grade]]) -> list[Episode]:
-    """`grades` gives one for each episode, in order."""
+    """Returns the finished episodes of these groups. `grades` gives a grade for each, in the same order."""
 
     def reward(index: int) -> Grade:
         return grades()[index]
