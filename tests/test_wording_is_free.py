@@ -22,7 +22,7 @@ from clusterctl.errors import BadInput, BadSetting, Error
 from clusterctl.node import RefusalWithFix
 from clusterctl.node.agent import server
 from clusterctl.node.files import listing
-from clusterctl.node.gpus import gpu_health
+from clusterctl.node.gpus import nvidia_smi
 from clusterctl.node.jobs import terminal
 from clusterctl.node.runs import prune, working_copy
 from clusterctl.runner.queue import recovery, turn
@@ -114,7 +114,7 @@ def test_an_unreadable_file_is_marked_apart_from_its_reason():
     ],
 )
 def test_a_drivers_repair_follows_the_kind_of_its_failure(output, advice):
-    assert advice in gpu_choice.repair(gpu_health._failure(output).kind)
+    assert advice in gpu_choice.repair(nvidia_smi.failure(output).kind)
 
 
 def test_a_problem_and_its_fix_stay_apart_whatever_their_punctuation(monkeypatch):

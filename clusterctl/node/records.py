@@ -85,7 +85,7 @@ class GpuFacts(TypedDict):
     cards: list[Card]  # NVIDIA's GPUs
     driver: str
     fault: str  # why nvidia-smi failed, if it did
-    fault_kind: str  # with a `fault`: the `kind` of a gpu_health.DriverFailure
+    fault_kind: str  # with a `fault`: the `kind` of a nvidia_smi.DriverFailure
     on_bus: int  # the number of NVIDIA GPUs on the PCI bus
     amd: int  # the number of AMD GPUs
 

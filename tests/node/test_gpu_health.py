@@ -35,14 +35,14 @@ def install(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("driver", [NEW, OLD])
-def test_every_card_is_reported_with_its_own_fault_and_users(install, driver):
+def test_every_gpu_is_reported_with_its_own_fault_and_users(install, driver):
     draw = random.Random(17)
     for kinds in [list(TOLD), ["lost"], *(draw.choices(list(TOLD), k=4) for _ in range(3))]:
         busy = draw.randrange(len(kinds))
         faults = {index: kind for index, kind in enumerate(kinds) if kind}
         install(smi([H100] * len(kinds), driver, {busy: os.getpid()}, faults))
         user = {"pid": os.getpid(), "user": getpass.getuser(), "name": "python3", "memory": "9000 MiB"}
-        assert gpu_health.survey() == [
+        assert gpu_health.read() == [
             {
                 "index": index,
                 "uuid": "" if kind == "lost" else gpu_uuid(index),
@@ -59,17 +59,17 @@ def test_the_desktop_and_what_the_variable_names_are_not_users(install, monkeypa
     install(smi([H100] * 3, users={index: (1, program) for index, program in enumerate(programs)}))
 
     def names():
-        return [user["name"] for card in gpu_health.survey() for user in card["users"]]
+        return [user["name"] for gpu in gpu_health.read() for user in gpu["users"]]
 
     assert names() == ["viewer", "unknown"]
     monkeypatch.setenv("CLUSTERCTL_GPU_IGNORE", "other, viewer,")
     assert names() == ["gnome-remote-desktop-daemon", "unknown"]
 
 
-def test_no_driver_is_no_cards_and_a_failed_one_is_refused(install, monkeypatch):
-    assert gpu_health.survey() == []
+def test_no_driver_is_no_gpus_and_a_failed_one_is_refused(install, monkeypatch):
+    assert gpu_health.read() == []
     install(saying(*vendors.NOT_LOADED))
-    assert gpu_health.survey() == []
+    assert gpu_health.read() == []
     gpu_health.watch(pytest.fail)
     monkeypatch.setattr(gpu_health, "on_bus", lambda: 1)
     for script, words in [
@@ -79,16 +79,16 @@ def test_no_driver_is_no_cards_and_a_failed_one_is_refused(install, monkeypatch)
     ]:
         install(script)
         with pytest.raises(Refusal, match=words):
-            gpu_health.survey()
+            gpu_health.read()
     install("#!/bin/sh\nexec /bin/sleep 600\n")
     with pytest.raises(Refusal, match="did not answer"):
-        gpu_health.survey(0.1)
+        gpu_health.read(0.1)
 
 
 def test_each_failure_and_recovery_is_logged_once(install, monkeypatch):
-    well, failed = smi([H100] * 2), smi([H100] * 2, faults={1: "ecc"})
-    later, lines = iter([failed, failed, saying(*vendors.MISMATCH), failed, well]), []
-    install(well)
+    healthy, failed = smi([H100] * 2), smi([H100] * 2, faults={1: "ecc"})
+    later, lines = iter([failed, failed, saying(*vendors.MISMATCH), failed, healthy]), []
+    install(healthy)
     clock = type("Clock", (), {"sleep": staticmethod(lambda _: install(next(later)))})
     monkeypatch.setattr(gpu_health, "time", clock)
     with pytest.raises(StopIteration):
@@ -96,14 +96,14 @@ def test_each_failure_and_recovery_is_logged_once(install, monkeypatch):
     assert [line.partition(' "')[0] for line in lines] == [
         "GPU 1: uncorrectable ECC errors",
         "the GPU driver: nvidia-smi says",
-        "the GPU driver is well again",
-        "GPU 1 is well again",
+        "the GPU driver is healthy again",
+        "GPU 1 is healthy again",
     ]
 
 
-def test_a_card_that_the_driver_calls_unusable_has_a_fault(install):
+def test_a_gpu_that_the_driver_calls_unusable_has_a_fault(install):
     install(smi([H100] * 5, faults=dict(enumerate(["drain", "reboot", "prohibited", "fabric"]))))
-    assert [card["fault"] for card in gpu_health.survey()] == [
+    assert [gpu["fault"] for gpu in gpu_health.read()] == [
         "needs a reset",
         "needs a reboot of the node",
         "its compute mode is Prohibited",
@@ -113,27 +113,27 @@ def test_a_card_that_the_driver_calls_unusable_has_a_fault(install):
 
 
 @pytest.mark.parametrize("driver", [NEW, OLD])
-def test_an_exclusive_card_admits_one_process_unless_mps_runs(install, monkeypatch, tmp_path, driver):
+def test_an_exclusive_gpu_admits_one_process_unless_mps_runs(install, monkeypatch, tmp_path, driver):
     monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
     install(smi([H100] * 2, driver, faults={0: "exclusive"}))
-    assert [(card["fault"], card.get("exclusive")) for card in gpu_health.survey()] == [
+    assert [(gpu["fault"], gpu.get("exclusive")) for gpu in gpu_health.read()] == [
         ("", True),
         ("", None),
     ]
     (tmp_path / "control").touch()
-    assert not any(card.get("exclusive") for card in gpu_health.survey())
+    assert not any(gpu.get("exclusive") for gpu in gpu_health.read())
 
 
 def test_memory_that_no_listed_process_explains_is_a_hidden_users(install):
     faults = {0: "hidden", 1: "desktop", 2: "hidden"}
     install(smi([H100] * 4, users={2: (1, "/usr/bin/Xorg"), 3: "[N/A]"}, faults=faults))
-    assert [[(user["name"], user["memory"]) for user in card["users"]] for card in gpu_health.survey()] == [
+    assert [[(user["name"], user["memory"]) for user in gpu["users"]] for gpu in gpu_health.read()] == [
         [("hidden", "30000 MiB")],
         [],
         [("hidden", "21000 MiB")],
         [("hidden", "9000 MiB")],
     ]
-    assert not any(card["users"] for card in gpu_health.survey(ignore="Xorg,hidden"))
+    assert not any(gpu["users"] for gpu in gpu_health.read(ignore="Xorg,hidden"))
 
 
 @pytest.mark.parametrize("status", [0, 255])
@@ -141,4 +141,4 @@ def test_a_failed_query_of_the_processes_is_not_an_empty_list(install, status):
     failure = f'if "compute-apps" in sys.argv[1]: print("Unknown Error"); sys.exit({status})'
     install(smi([H100]).replace("import sys\n", f"import sys\n{failure}\n"))
     with pytest.raises(Refusal, match="Unknown Error"):
-        gpu_health.survey()
+        gpu_health.read()

@@ -37,7 +37,7 @@ class Disks:
 
         def bind(function):
             def call(path, *args):
-                path = str(self.on(name)) if function is working_copy.find_site else path
+                path = str(self.on(name)) if function is working_copy.find_location else path
                 result = copier.collected(function, path, *pickle.loads(pickle.dumps(args)))
                 self.calls_left -= 1
                 if self.calls_left < 0:

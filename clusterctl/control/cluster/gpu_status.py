@@ -9,14 +9,14 @@ from clusterctl.control.ssh import openssh
 from clusterctl.control.ssh.host import Host
 from clusterctl.errors import Error
 from clusterctl.node.gpus import gpu_health, gpu_use
-from clusterctl.node.gpus.gpu_use import CardUse
+from clusterctl.node.gpus.gpu_use import GpuUse
 
 WAIT_SECONDS = 8  # for the nodes' first answers
 DRIVER_SECONDS = 6  # for one call of nvidia-smi
 FRESH_SECONDS = 10
 RETRY_SECONDS = 120  # after a failed login, since sshd bans those who fail often
 
-Answer = tuple[list[CardUse], str]  # the cards, or why they are not known
+Answer = tuple[list[GpuUse], str]  # the cards, or why they are not known
 
 
 def ask(
@@ -72,7 +72,7 @@ def _user(user: gpu_health.GpuUser) -> str:
     return f"{user['user']}'s {user['name']} (process {user['pid']})"
 
 
-def describe(card: CardUse) -> str:
+def describe(card: GpuUse) -> str:
     """Returns the card's state in words."""
     users = ", ".join(map(_user, card["users"]))
     words = {

@@ -10,7 +10,7 @@ from clusterctl.control.runs import runs
 from clusterctl.control.ssh.fleet import Fleet
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import service
-from clusterctl.node.gpus.gpu_use import CardUse
+from clusterctl.node.gpus.gpu_use import GpuUse
 
 ALIVE = "alive"
 _HIDDEN = ("node:", "accelerator_type:")  # Ray's own resources, which are not shown
@@ -23,7 +23,7 @@ class NodeStatus:
     state: str  # alive, dead, absent (never joined), down (the whole cluster) or unknown (no head answers)
     head: bool
     resources: dict[str, float] = field(default_factory=dict)
-    gpus: list[CardUse] = field(default_factory=list)
+    gpus: list[GpuUse] = field(default_factory=list)
     gpu_problem: str = ""  # why `gpus` is empty, though Ray has some there
 
 

@@ -92,7 +92,9 @@ def _adopt(target: Target, survey: Survey, latest: History, found: list[History]
     head.remote(working_copy.make_way)(path, staged, head.name)
     head.remote(histories.adopt, DISK_SECONDS)(staged, path, state | {"cluster": target.cluster}, replaced)
     if latest["kind"] == BACKUP and latest["node"] == head.name:
-        head.remote(file_io.delete, DISK_SECONDS)(f"{target.store.root}/{run_backups.COPIES}/{latest['run']}")
+        head.remote(file_io.delete, DISK_SECONDS)(
+            f"{target.store.root}/{run_backups.BACKUPS}/{latest['run']}"
+        )
 
 
 def _stage(host: Host, latest: History, head: Host, path: str) -> str:

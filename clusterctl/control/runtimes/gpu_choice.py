@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from clusterctl.common.config.inventory import Inventory
-from clusterctl.node.gpus import gpu_health
+from clusterctl.node.gpus import nvidia_smi
 from clusterctl.node.records import Card, GpuFacts
 
 DISPLAY_MEMORY = 8 << 30  # a GPU with more memory is never assumed to be only for the display
@@ -205,8 +205,8 @@ def _without_nvidia_gpus(
 
 def repair(fault_kind: str) -> str:
     """Returns advice on how to fix an NVIDIA driver failure, given the `kind` of the DriverFailure."""
-    if fault_kind == gpu_health.VERSION_MISMATCH:
+    if fault_kind == nvidia_smi.VERSION_MISMATCH:
         return "reboot the node, which still runs the kernel module from before an upgrade"
-    if fault_kind == gpu_health.UNRESPONSIVE:
+    if fault_kind == nvidia_smi.UNRESPONSIVE:
         return "look for Xid errors in `dmesg` and reboot the node"
     return "install or load the driver until `nvidia-smi` works there"

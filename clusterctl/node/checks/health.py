@@ -81,7 +81,7 @@ def _user(uid: int) -> str:
 def _gpu_users(cluster: str) -> list[dict[str, Any]]:
     """Returns the processes on the GPUs that do not belong to this cluster."""
     try:
-        users = [{**user, "uuid": card["uuid"]} for card in gpu_health.survey() for user in card["users"]]
+        users = [{**user, "uuid": card["uuid"]} for card in gpu_health.read() for user in card["users"]]
     except Refusal:  # the check of the driver reports it
         return []
     state = service.state(cluster)

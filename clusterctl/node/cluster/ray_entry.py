@@ -1,11 +1,13 @@
-"""Runs `ray start --block` with no outside traffic. Unlike the rest of node/, it uses the runtime's Python.
+"""Runs `ray start --block` so that Ray contacts nothing outside the cluster.
+
+Unlike the rest of node/, this file runs in the runtime's Python.
 
 Even with usage statistics off, a head probes three cloud metadata services unless its home folder holds
-`ray_bootstrap_config.yaml`. So the dashboard gets a home of its own, and the raylet, from which jobs
-descend, gets the real one back.
+`ray_bootstrap_config.yaml`. So the dashboard gets a separate home folder with that file. The raylet, which
+starts the jobs, keeps the real home folder.
 
-This needs private parts of Ray. If one that only saves time is missing, the start goes on with a note in
-the log. If one that stops outside traffic is missing, the head does not start.
+This relies on private parts of Ray. If a part that only saves time is missing, Ray starts with a note in the
+log. If a part that prevents outside traffic is missing, the head does not start.
 """
 
 from __future__ import annotations
@@ -28,9 +30,13 @@ _SLOWER = "clusterctl: this Ray lacks a private part that speeds up its start ({
 
 
 def adjust(params: Any, head: bool) -> None:
-    """Changes Ray's parameters. Ray calls it as its RAY_START_HOOK."""
+    """Turns Ray Client off, and gives the head's dashboard a separate home folder.
+
+    It is Ray's RAY_START_HOOK.
+    """
     if head and not (hasattr(params, "ray_client_server_port") and hasattr(params, "env_vars")):
         sys.exit(_UNSUPPORTED.format("its start hook cannot set Ray Client's port and the raylet's HOME"))
+
     params.ray_client_server_port = None  # no flag turns Ray Client off
     if head:
         start_raylet_first()
@@ -43,30 +49,42 @@ def adjust(params: Any, head: bool) -> None:
 
 
 def start_raylet_first() -> None:
-    """Starts the head's raylet, for which all workers wait, before the dashboard, which takes seconds."""
+    """Patches Ray to start the head's raylet before the dashboard.
+
+    All workers wait for that raylet, and the dashboard takes seconds to start.
+    """
     try:
         from ray._private.node import Node
 
         start_dashboard = Node.start_api_server
         start_raylet = Node.start_ray_processes
     except (ImportError, AttributeError) as error:
-        return print(_SLOWER.format(error), flush=True)
+        print(_SLOWER.format(error), flush=True)
+        return
 
     def defer(node: Any, **options: Any) -> None:
+        def start_both() -> None:
+            start_raylet(node)
+            start_dashboard(node, **options)
+
         node._webui_url = None
-        node.start_ray_processes = lambda: (start_raylet(node), start_dashboard(node, **options))
+        node.start_ray_processes = start_both
 
     Node.start_api_server = defer
 
 
 def await_head(address: str) -> None:
-    """Waits for the head, since Ray's own retries are slow and too few. The supervisor sets the deadline."""
+    """Waits until the head accepts connections and its raylet has registered, before a worker starts.
+
+    Ray's own retries are slow and too few. There is no time limit here, since the supervisor enforces one.
+    """
     ip, _, port = address.rpartition(":")
     while True:
         with contextlib.suppress(OSError):
             socket.create_connection((ip, int(port)), timeout=2).close()
             break
         time.sleep(0.1)
+
     try:
         from ray._raylet import GcsClient
 
@@ -78,16 +96,18 @@ def await_head(address: str) -> None:
 
 
 def main() -> None:
+    """Sets Ray's environment variables, checks that this Ray is supported, and runs `ray start --block`."""
     os.environ.update(
         RAY_START_HOOK="__main__.adjust",
         RAY_USAGE_STATS_ENABLED="0",
-        RAY_USAGE_STATS_REPORT_URL="off",  # one report is sent even so; without a scheme it fails unsent
+        RAY_USAGE_STATS_REPORT_URL="off",  # Ray still tries one report; a URL with no scheme stops it
         RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S="0",
     )
-    # Idle workers would serve no job of ours: each has its own working folder, and so its own workers.
+    # Prestarted workers would never be used: each job has its own working folder, and so its own workers.
     os.environ.setdefault("RAY_enable_worker_prestart", "0")
     os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
     os.environ.setdefault("RAY_JOB_START_TIMEOUT_SECONDS", "1860")  # longer than a job's `pip` may take
+
     try:
         from ray.scripts import scripts
 

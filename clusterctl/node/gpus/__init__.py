@@ -1,1 +1,4 @@
-"""A node's GPUs: detection, health, use, and the leases by which accounts share them."""
+"""Detects a node's GPUs, reads their health and use, and holds the leases by which accounts share them.
+
+This code runs on each node, and uses only the standard library.
+"""

@@ -7,40 +7,54 @@ import re
 from pathlib import Path
 
 from ..records import Card, GpuFacts
-from . import gpu_health
+from . import gpu_health, nvidia_smi
 
 # Drivers before 510 lack compute_cap.
 _FIELDS = ["memory.total", "driver_version", "name", "mig.mode.current", "compute_cap"]
 
 
 def detect(wanted: bool = True) -> GpuFacts:
-    """If the GPUs are not `wanted`, nvidia-smi is not run, so a hung driver cannot delay anything.
+    """Returns this node's GPUs, the version of the NVIDIA driver, and any fault of the driver.
 
-    Where a card is off the bus, `fault` names it, and `cards` are the others.
+    If the GPUs are not `wanted`, nvidia-smi is not run, so that a hung driver cannot delay anything.
+    If a GPU has fallen off the PCI bus, `fault` names that GPU, and the other GPUs are still listed.
     """
-    found: GpuFacts = {"cards": [], "driver": "", "fault": "", "fault_kind": "", "on_bus": 0, "amd": 0}
+    facts: GpuFacts = {"cards": [], "driver": "", "fault": "", "fault_kind": "", "on_bus": 0, "amd": 0}
     if not wanted:
-        return found
-    found["on_bus"], found["amd"] = gpu_health.on_bus(), _amd()
+        return facts
+
+    facts["on_bus"] = gpu_health.on_bus()
+    facts["amd"] = _count_amd_gpus()
     try:
         rows, lost = gpu_health.query(_FIELDS, gpu_health.SECONDS)
-    except gpu_health.DriverFailure as error:
-        return {**found, "fault": str(error), "fault_kind": error.kind}
+    except nvidia_smi.DriverFailure as error:
+        return {**facts, "fault": str(error), "fault_kind": error.kind}
+
     if lost:
-        found["fault"] = f"GPU {','.join(map(str, lost))} is {gpu_health.LOST}"
-        found["fault_kind"] = gpu_health.UNRESPONSIVE
-    return {**found, "cards": list(map(_card, rows)), "driver": rows[0]["driver_version"] if rows else ""}
+        facts["fault"] = f"GPU {','.join(map(str, lost))} is {gpu_health.LOST}"
+        facts["fault_kind"] = nvidia_smi.UNRESPONSIVE
+    if rows:
+        facts["cards"] = [_gpu(row) for row in rows]
+        facts["driver"] = rows[0]["driver_version"]
+    return facts
 
 
-def _card(row: dict[str, str]) -> Card:
+def _gpu(row: dict[str, str]) -> Card:
+    """Converts one row of nvidia-smi's output into the record that describes a GPU."""
     is_split = row.get("mig.mode.current") == "Enabled"
     return {"index": int(row["index"]), "uuid": row["uuid"], **gpu_health.model_of(row), "mig": is_split}
 
 
-def _amd() -> int:
-    """Counts AMD's GPUs in the kernel's list, as ROCm and Ray do. The CPUs in that list have no SIMDs."""
-    listed = Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties")
-    return sum(bool(re.search(r"^simd_count [1-9]", _read(file), re.M)) for file in listed)
+def _count_amd_gpus() -> int:
+    """Counts the AMD GPUs in the kernel's KFD topology, as ROCm and Ray do.
+
+    The topology also lists CPUs, which are recognized by a SIMD count of 0.
+    """
+    count = 0
+    for file in Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties"):
+        if re.search(r"^simd_count [1-9]", _read(file), re.M):
+            count += 1
+    return count
 
 
 def _read(file: Path) -> str:

@@ -1,6 +1,7 @@
 """Keeps the GPU broker running on the head: installs its code, starts it, and replaces it if it is frozen.
 
-The supervisor and the runners of jobs with GPUs all watch it, so it is replaced if any of them lives.
+The broker is the process that leases GPUs for the cluster's jobs. The head's supervisor and the runner of
+each job with GPUs all watch the broker, so it is replaced as long as any of these processes lives.
 """
 
 from __future__ import annotations
@@ -22,18 +23,24 @@ from ..records import NodeSpec
 
 MODULE = "clusterctl.runner.gpus"
 CODE = "broker.zip"  # in the head's own folder
-QUEUE = "clusterctl-queue"  # in the folder of Ray's session. It has the next three
-LOCK = "broker.lock"  # locked and touched by the broker, and holds its `procs.identity`
+QUEUE = "clusterctl-queue"  # a folder in Ray's session folder, which holds the next three files
+LOCK = "broker.lock"  # the broker locks it, touches it as a heartbeat, and writes its `procs.identity` in it
 LOG = "broker.log"
 REPORT = "verdicts.json"  # a `tickets.BrokerReport`
 LOG_BYTES = 1 << 20
-LOOK_SECONDS = 1
-FROZEN_LOOKS = 20  # a watcher counts its own looks, so a pause of the whole machine condemns nobody
-LONGEST_PAUSE = 30  # looks, before a broker that keeps failing is started again
+LOOK_SECONDS = 1  # between two polls of the broker
+# A broker with no heartbeat for this many polls is killed. Polls are counted, and not seconds, so that a
+# suspended machine does not trigger the kill.
+FROZEN_POLLS = 20
+LONGEST_BACKOFF = 30  # the most polls to wait before restarting a broker that keeps failing
 
 
 class Watch:
-    """`launch` returns the runtime's Python, its variables, and a folder or archive with our package."""
+    """A watchdog that starts the GPU broker when none runs, and kills a broker whose heartbeat has stopped.
+
+    `launch` returns what is needed to start a broker: the runtime's Python, its environment variables, and a
+    folder or archive that holds the clusterctl package.
+    """
 
     def __init__(
         self, queue: Path, cluster: str, launch: Callable[[], tuple[str, dict[str, str], Path]]
@@ -41,31 +48,48 @@ class Watch:
         self._queue = queue
         self._cluster = cluster
         self._launch = launch
-        self._sign, self._silent = 0, 0  # the broker's last sign of life, and the looks since
-        self._pause = self._since_start = 0  # in looks
+        self._heartbeat = 0  # the modification time of the lock file at the last poll
+        self._silent_polls = 0  # since the heartbeat last changed
+        self._backoff_polls = 0  # to wait between one start and the next
+        self._polls_since_start = 0
         self.starts = 0
 
     def look(self) -> None:
-        """Call it every LOOK_SECONDS."""
+        """Polls the GPU broker once, and starts or kills it if needed. Call this every LOOK_SECONDS."""
         lock = self._queue / LOCK
-        self._since_start += 1
+        self._polls_since_start += 1
+
         if is_locked(lock):
-            sign = lock.stat().st_mtime_ns
-            self._sign, self._silent = sign, self._silent + 1 if sign == self._sign else 0
-            self._pause *= self._since_start < LONGEST_PAUSE
-            if self._silent >= FROZEN_LOOKS:
+            heartbeat = lock.stat().st_mtime_ns
+            if heartbeat == self._heartbeat:
+                self._silent_polls += 1
+            else:
+                self._silent_polls = 0
+            self._heartbeat = heartbeat
+
+            if self._polls_since_start >= LONGEST_BACKOFF:  # the broker has stayed up
+                self._backoff_polls = 0
+            if self._silent_polls >= FROZEN_POLLS:
                 _kill(lock)
-        elif self._since_start > self._pause:
-            self._pause = min(2 * self._pause + 2, LONGEST_PAUSE)
-            self._since_start = 0
+        elif self._polls_since_start > self._backoff_polls:
+            self._backoff_polls = min(2 * self._backoff_polls + 2, LONGEST_BACKOFF)
+            self._polls_since_start = 0
             self.starts += 1
             self._start()
 
     def _start(self) -> None:
-        """The shell ends at once, so Ray sees no child of a runner. Of two brokers, one gets the lock."""
+        """Starts a GPU broker in the background, detached from this process.
+
+        The shell that starts the broker exits at once, so Ray does not see the broker as a runner's child.
+        If two watchdogs start a broker at the same time, only one of the brokers gets the lock file.
+        """
         python, env, code = self._launch()
-        env = {**env, "PYTHONPATH": ":".join(filter(None, [str(code), env.get("PYTHONPATH")]))}
+        import_path = str(code)
+        if env.get("PYTHONPATH"):
+            import_path += ":" + env["PYTHONPATH"]
+        env = {**env, "PYTHONPATH": import_path}
         command = ["sh", "-c", '"$@" &', "sh", python, "-B", "-m", MODULE, str(self._queue), self._cluster]
+
         self._queue.mkdir(exist_ok=True)
         with (self._queue / LOG).open("a") as log:
             if log.tell() > LOG_BYTES:
@@ -75,6 +99,7 @@ class Watch:
 
 
 def is_locked(path: Path) -> bool:
+    """True if some process holds an exclusive `flock` on the file."""
     try:
         with path.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -85,32 +110,43 @@ def is_locked(path: Path) -> bool:
     return False
 
 
-def take_post(queue: Path) -> int | None:
-    """Makes this process the broker, and returns the open lock for it to touch; or None if there is one."""
+def become_broker(queue: Path) -> int | None:
+    """Makes this process the cluster's GPU broker by locking the broker's lock file.
+
+    Returns the file's descriptor, which the broker touches as its heartbeat, or None if another broker runs.
+    """
     lock = os.open(queue / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        paths.await_lock(lock, 0.5, "")  # a watcher's look locks it for a moment
+        paths.await_lock(lock, 0.5, "")  # a watchdog's poll holds the lock for a moment
     except Refusal:
         return None
+
     with contextlib.suppress(OSError):
-        os.ftruncate(lock, os.write(lock, str(procs.identity(os.getpid())).encode()))
+        identity = str(procs.identity(os.getpid()))
+        length = os.write(lock, identity.encode())
+        os.ftruncate(lock, length)
     return lock
 
 
 def _kill(lock: Path) -> None:
+    """Kills the GPU broker whose process identity is written in the lock file, if that process is alive."""
     pid = procs.living(file_io.contents(lock).decode())
     if pid:
         procs.send({pid}, signal.SIGKILL)
 
 
 def _queue(cluster: str) -> Path:
+    """Returns the folder of the job queue in the cluster's current Ray session."""
     return (paths.live_dir(cluster) / "session_latest").resolve() / QUEUE
 
 
 def supervise(
     spec: NodeSpec, ray: str, python: Callable[[], tuple[str, dict[str, str]]], log: Callable[[str], None]
 ) -> None:
-    """Watches the broker while the process `ray` lives, once `install` has left its code."""
+    """Keeps the GPU broker running for as long as the Ray process with the identity `ray` lives.
+
+    No broker is started until `install` has stored the broker's code on this node.
+    """
     cluster = spec["cluster"]
     address = f"{spec['ip']}:{spec['port']}"
     code = paths.node_dir(cluster, spec["node"]) / CODE
@@ -131,9 +167,11 @@ def supervise(
 
 
 def install(cluster: str, node: str, data: bytes = b"") -> None:
-    """Keep the archive `data` as the broker's code, and replace a broker of other code. Empty, it is removed.
+    """Stores the zip archive `data` as the GPU broker's code. Empty `data` deletes the stored code.
 
-    A broker of an earlier release would take its leases with it, and is left to end with its last job.
+    If the code has changed, the running broker is killed, so that its watchdog restarts it with the new code.
+    A broker of an earlier release is not killed, since its leases would end with it. It exits after its last
+    job.
     """
     code = paths.node_dir(cluster, node) / CODE
     if file_io.contents(code) == data:
@@ -147,23 +185,30 @@ def install(cluster: str, node: str, data: bytes = b"") -> None:
 
 
 def report(cluster: str) -> dict[str, Any]:
+    """Returns the latest report that the GPU broker has written, or {} if there is none."""
     return file_io.read_json(_queue(cluster) / REPORT)
 
 
-def is_on_duty(cluster: str) -> bool:
-    """Returns whether a broker with lease keepers runs, or is about to be started."""
-    said = report(cluster)
-    return "format" in said if said else any(paths.cluster_dir(cluster).glob(f"nodes/*/{CODE}"))
+def manages_leases(cluster: str) -> bool:
+    """True if a GPU broker that holds its leases in keeper processes runs, or is about to be started."""
+    latest = report(cluster)
+    if latest:
+        return "format" in latest  # the report of an earlier release has no format
+    return any(paths.cluster_dir(cluster).glob(f"nodes/*/{CODE}"))
 
 
 def await_guard(cluster: str, nodes: list[str], seconds: float) -> None:
-    """Returns once Ray can give out no card of these nodes, by Ray's IDs, that the cluster has not leased."""
+    """Waits until the GPU broker has blocked Ray from using the GPUs that this cluster has not leased.
+
+    `nodes` are the Ray IDs of the nodes to wait for. Raises Refusal after `seconds`.
+    """
     deadline = time.monotonic() + seconds
     queue = _queue(cluster)
     while time.monotonic() < deadline:
-        said = report(cluster)
-        is_earlier_release = bool(said) and "format" not in said
-        if is_locked(queue / LOCK) and (is_earlier_release or {*nodes} <= {*said.get("guarded", ())}):
+        latest = report(cluster)
+        is_earlier_release = bool(latest) and "format" not in latest
+        are_guarded = set(nodes) <= set(latest.get("guarded", ()))
+        if is_locked(queue / LOCK) and (is_earlier_release or are_guarded):
             return
         time.sleep(0.1)
     raise Refusal(

@@ -1,6 +1,6 @@
-"""Reads each GPU's health and processes, as nvidia-smi tells them to a user without root.
+"""Reads each GPU's health and processes from nvidia-smi, without root.
 
-The runner sends this module to its actors by value, so it imports little.
+The runner sends this module to its Ray actors by value, so the module imports little.
 """
 
 from __future__ import annotations
@@ -10,18 +10,18 @@ import os
 import pwd
 import re
 import shutil
-import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
 from .. import Refusal
+from . import nvidia_smi
 
 if TYPE_CHECKING:  # Python 3.8 lacks it, and never evaluates these annotations
     from typing import NotRequired
 
-SECONDS = 30  # without persistence mode, eight cards take several seconds to wake
+SECONDS = 30  # without persistence mode, eight GPUs take several seconds to wake
 # The values of `fault` and `warning`. They are shown, and code compares them only with these constants.
 LOST = "off the bus"
 RESET = "needs a reset"
@@ -34,7 +34,8 @@ FAULTS = {
     "remapped_rows.pending": "a row remap is pending",
     "retired_pages.pending": "a page retirement is pending",
 }
-# The fields whose value is a word: a pattern of those that make a card unusable, and the fault.
+# For nvidia-smi's fields whose value is a word: the field, the values that make a GPU unusable, and the
+# fault.
 STATES = (
     ("gpu_recovery_action", "Reboot", REBOOT),
     ("gpu_recovery_action", "Reset|Drain|Recover", RESET),
@@ -49,13 +50,15 @@ WARNINGS = {
     "clocks_throttle_reasons.sw_thermal_slowdown": HOT,
     "clocks_throttle_reasons.hw_slowdown": "throttled by the hardware",
 }
-IGNORE = "CLUSTERCTL_GPU_IGNORE"  # the programs that do not count as a card's users
+IGNORE = "CLUSTERCTL_GPU_IGNORE"  # a variable that lists the programs that do not make a GPU count as busy
 IGNORED = (
     "nvidia-cuda-mps-server,Xorg,Xwayland,gnome-shell,gnome-remote-desktop-daemon,kwin_wayland,kwin_x11,"
     "nautilus,snapd-desktop-integration,xdg-desktop-portal-gnome,nxnode.bin,dcvagent,rustdesk,sunshine"
 )
-HIDDEN = "hidden"  # the name of a user that the driver does not list, as in a container
-# The MiB that a card may have in use beyond its listed processes': without a display, and with one.
+HIDDEN = (
+    "hidden"  # the name given to a process that the driver does not list, such as one in another container
+)
+# The MiB that an idle GPU may use beyond the memory of its listed processes: without a display, and with one.
 SPARE_MIB = 1024
 DISPLAY_MIB = 4096
 _FIELDS = ["pstate", *FAULTS, *WARNINGS, *dict.fromkeys(field for field, _, _ in STATES)]
@@ -65,106 +68,134 @@ _HARMLESS = re.compile(r"\s*$|WARNING|No running|Unable to determine the device 
 _REMAPS = ["remapped_rows.pending", "remapped_rows.failure"]
 _NO_DRIVER = re.compile(r"couldn't communicate with|couldn't find libnvidia-ml|No devices were found")
 _NO_HANDLE = re.compile(r"Unable to determine the device handle for (?:GPU(\d{1,2}):\s)?.*", re.I)
-_MOST_CARDS = 64
-_hung: list[subprocess.Popen[str]] = []
-
-# The kinds of a driver's failure, each of which has a repair of its own.
-VERSION_MISMATCH = "version_mismatch"  # of the kernel module and the libraries
-UNRESPONSIVE = "unresponsive"  # the driver hangs, or has lost a GPU
-BROKEN = "broken"  # any other
-
-
-class DriverFailure(Refusal):
-    """nvidia-smi failed. `kind` is VERSION_MISMATCH, UNRESPONSIVE or BROKEN."""
-
-    def __init__(self, message: str, kind: str = BROKEN) -> None:
-        super().__init__(message)
-        self.kind = kind
+_MOST_GPUS = 64
 
 
 class GpuUser(TypedDict):
+    """A process that computes on a GPU."""
+
     pid: int  # 0 for HIDDEN
     user: str
     name: str
     memory: str  # "N MiB", or empty. `_users` reads the number back
 
 
-class CardModel(TypedDict):
+class GpuProduct(TypedDict):
+    """A GPU's product name, memory size and CUDA compute capability."""
+
     name: str
     memory: int  # bytes; 0 if the driver does not say
     capability: float | None
 
 
-class CardHealth(TypedDict):
+class GpuHealth(TypedDict):
+    """One GPU's fault, warning and processes. A fault makes the GPU unusable, and a warning only slows it."""
+
     index: int
-    uuid: str  # empty for a card that is off the bus
+    uuid: str  # empty for a GPU that has fallen off the PCI bus
     fault: str
     warning: str
     users: list[GpuUser]
-    exclusive: NotRequired[bool]  # it admits one process at a time
-    model: NotRequired[CardModel]
+    exclusive: NotRequired[bool]  # the GPU's compute mode admits one process at a time
+    model: NotRequired[GpuProduct]
 
 
-def survey(seconds: float = SECONDS, ignore: str | None = None, models: bool = False) -> list[CardHealth]:
-    """Returns [] without an NVIDIA driver. Raises DriverFailure if it fails, or a call takes `seconds`.
+def read(seconds: float = SECONDS, ignore: str | None = None, models: bool = False) -> list[GpuHealth]:
+    """Returns the health and the processes of each GPU on this node, or [] without an NVIDIA driver.
 
-    `ignore` stands in for the variable IGNORE. With `models`, each card has its `model`.
+    Raises DriverFailure if nvidia-smi fails, or if one call of it takes longer than `seconds`.
+    `ignore` lists the programs to leave out, in place of the variable CLUSTERCTL_GPU_IGNORE.
+    With `models`, each GPU's entry also has its `model`.
     """
-    rows, lost = query(_FIELDS + _MODEL_FIELDS * models, seconds)
+    fields = _FIELDS + _MODEL_FIELDS if models else _FIELDS
+    rows, lost = query(fields, seconds)
+    lost_gpus = [_lost(index) for index in lost]
     if not rows:
-        return list(map(_lost, lost))
-    only = ["-i", ",".join(row["index"] for row in rows)] if lost else []
-    if _REMAPS[0] not in rows[0]:  # older drivers have a query of their own for these
-        said = _smi("remapped-rows", ["gpu_uuid", *_REMAPS], only, seconds)
-        remaps = {uuid: values for uuid, *values in re.findall(r"^(\S+), (.*), (.*)$", said, re.M)}
-        rows = [{**row, **dict(zip(_REMAPS, remaps.get(row["uuid"], [])))} for row in rows]
-    ignore = os.environ.get(IGNORE, IGNORED) if ignore is None else ignore
-    processes = _processes(only, seconds)
+        return lost_gpus
+
+    options = []
+    if lost:  # ask only about the GPUs that still answer
+        options = ["-i", ",".join(row["index"] for row in rows)]
+    if _REMAPS[0] not in rows[0]:
+        rows = _with_remaps(rows, options, seconds)
+
+    if ignore is None:
+        ignore = os.environ.get(IGNORE, IGNORED)
     ignored = {name.strip() for name in ignore.split(",")}
-    cards = [_health(row, _users(row, processes.get(row["uuid"], []), ignored)) for row in rows]
-    return sorted([*cards, *map(_lost, lost)], key=lambda card: card["index"])
+    processes = _processes(options, seconds)
+
+    gpus = []
+    for row in rows:
+        users = _users(row, processes.get(row["uuid"], []), ignored)
+        gpus.append(_health(row, users))
+    return sorted(gpus + lost_gpus, key=lambda gpu: gpu["index"])
+
+
+def _with_remaps(rows: list[dict[str, str]], options: list[str], seconds: float) -> list[dict[str, str]]:
+    """Adds the fields about remapped memory rows to each GPU's row. Older drivers need a separate query."""
+    output = nvidia_smi.run("remapped-rows", ["gpu_uuid", *_REMAPS], options, seconds)
+    remaps = {}
+    for uuid, *values in re.findall(r"^(\S+), (.*), (.*)$", output, re.M):
+        remaps[uuid] = dict(zip(_REMAPS, values))
+    return [{**row, **remaps.get(row["uuid"], {})} for row in rows]
 
 
 def watch(log: Callable[[str], None], every: float = 60) -> None:
-    """Logs each change in the health of the driver and the cards, for ever, unless there is no driver."""
+    """Logs each change in the health of the NVIDIA driver and the GPUs.
+
+    It returns only if there is no driver.
+    """
     before: dict[str, str] = {}
     while True:
         try:
-            cards = survey()
-            if not cards and not before:
+            gpus = read()
+            if not gpus and not before:
                 return
-            now = {f"GPU {card['index']}": card["fault"] or card["warning"] for card in cards}
-            now["the GPU driver"] = "" if cards else "it lists no GPU"
+            now = {f"GPU {gpu['index']}": gpu["fault"] or gpu["warning"] for gpu in gpus}
+            now["the GPU driver"] = "" if gpus else "it lists no GPU"
         except Refusal as error:
             now = {"the GPU driver": str(error)}
+
         for name, trouble in now.items():
             if trouble != before.get(name, ""):
-                log(f"{name}: {trouble}" if trouble else f"{name} is well again")
+                log(f"{name}: {trouble}" if trouble else f"{name} is healthy again")
         before.update(now)
         time.sleep(every)
 
 
 def query(fields: list[str], seconds: float = SECONDS) -> tuple[list[dict[str, str]], list[int]]:
-    """Returns a row for each card, and the indices of the cards that are off the bus.
+    """Queries nvidia-smi. Returns a row for each GPU, and the indices of the GPUs that fell off the PCI bus.
 
-    A row has `index`, `uuid` and those of the fields that the driver knows.
+    A row has `index`, `uuid`, and every requested field that the driver supports.
     """
     if not shutil.which("nvidia-smi"):
         return [], []
-    fields = ["index", "uuid", *fields]
-    said = _smi("gpu", fields, [], seconds)
-    while (refused := re.search(r'Field "(.*)" is not a valid', said)) and refused[1] in fields[2:]:
-        fields = [one for one in fields if one != refused[1] and not {one, refused[1]} <= set(_REMAPS)]
-        said = _smi("gpu", fields, [], seconds)
-    rows = _rows(said, fields)
-    missing = list(_NO_HANDLE.finditer(said))
-    if rows and all(found[1] for found in missing):
-        return rows, sorted({int(found[1]) for found in missing})
+
+    fields, output = _query_supported(["index", "uuid", *fields], seconds)
+    rows = nvidia_smi.parse_rows(output, fields)
+    missing = list(_NO_HANDLE.finditer(output))
+    if rows and all(match[1] for match in missing):  # the driver gave the index of every lost GPU
+        return rows, sorted({int(match[1]) for match in missing})
     if missing:
-        return _query_each(fields, seconds, said)
-    if _NO_DRIVER.search(said) and not on_bus():  # a CPU node installed from the GPU nodes' image
+        return _query_each(fields, seconds, output)
+    if _NO_DRIVER.search(output) and not on_bus():  # a CPU node installed from the GPU nodes' image
         return [], []
-    raise _failure(said)
+    raise nvidia_smi.failure(output)
+
+
+def _query_supported(fields: list[str], seconds: float) -> tuple[list[str], str]:
+    """Queries all GPUs, and retries without each field that the driver rejects.
+
+    Returns the remaining fields and nvidia-smi's output. The first two fields are never dropped.
+    """
+    while True:
+        output = nvidia_smi.run("gpu", fields, [], seconds)
+        rejected = re.search(r'Field "(.*)" is not a valid', output)
+        if not rejected or rejected[1] not in fields[2:]:
+            return fields, output
+
+        unsupported = _REMAPS if rejected[1] in _REMAPS else [rejected[1]]
+        fields = [field for field in fields if field not in unsupported]
 
 
 def on_bus() -> int:
@@ -172,104 +203,86 @@ def on_bus() -> int:
     count = 0
     for device in Path("/sys/bus/pci/devices").glob("*"):
         with contextlib.suppress(OSError):
-            count += (
-                (device / "vendor").read_text().strip() == "0x10de"
-                and (device / "class").read_text().startswith("0x03")
-                and (device / "driver").resolve().name != "vfio-pci"
-            )
+            if (device / "vendor").read_text().strip() != "0x10de":
+                continue
+            is_gpu = (device / "class").read_text().startswith("0x03")
+            if is_gpu and (device / "driver").resolve().name != "vfio-pci":
+                count += 1
     return count
 
 
-def _query_each(fields: list[str], seconds: float, first: str) -> tuple[list[dict[str, str]], list[int]]:
-    """Older drivers stop at a card that is off the bus, and name it by its PCI address alone."""
+def _query_each(
+    fields: list[str], seconds: float, first_output: str
+) -> tuple[list[dict[str, str]], list[int]]:
+    """Queries the GPUs one by one, to find the indices of the GPUs that fell off the PCI bus.
+
+    Older drivers stop their listing at such a GPU, and name it only by its PCI address. If no lost GPU can be
+    identified, this raises the failure in `first_output`, which is the output of the query of all GPUs.
+    """
     rows: list[dict[str, str]] = []
     lost: list[int] = []
-    for index in range(_MOST_CARDS):
-        said = _smi("gpu", fields, ["-i", str(index)], seconds)
-        found = [row for row in _rows(said, fields) if row["index"] == str(index)]
+    for index in range(_MOST_GPUS):
+        output = nvidia_smi.run("gpu", fields, ["-i", str(index)], seconds)
+        found = [row for row in nvidia_smi.parse_rows(output, fields) if row["index"] == str(index)]
+        missing = _NO_HANDLE.search(output)
         if found:
             rows += found
-        elif "No devices were found" in said:
+        elif "No devices were found" in output:
             if lost:
                 return rows, lost
             break
-        elif (missing := _NO_HANDLE.search(said)) and missing[1] in (None, str(index)):
+        elif missing and missing[1] in (None, str(index)):
             lost.append(index)
         else:
             break
-    raise _failure(first)
+    raise nvidia_smi.failure(first_output)
 
 
-def _smi(kind: str, fields: list[str], only: list[str], seconds: float) -> str:
-    """Returns what nvidia-smi prints. Its exit status is no guide: it may be 0 with a card lost.
-
-    In a hung driver it outlives SIGKILL, so its end is not awaited, and no second one is started.
-    """
-    _hung[:] = [child for child in _hung if child.poll() is None]
-    if _hung:
-        raise DriverFailure(f"nvidia-smi did not answer in {seconds:g} s", UNRESPONSIVE)
-    command = ["nvidia-smi", f"--query-{kind}={','.join(fields)}", "--format=csv,noheader,nounits", *only]
-    try:
-        child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
-        said = child.communicate(timeout=seconds)[0]
-    except subprocess.TimeoutExpired:
-        child.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(0.5)
-        _hung.append(child)
-        raise DriverFailure(f"nvidia-smi did not answer in {seconds:g} s", UNRESPONSIVE) from None
-    except OSError as error:
-        raise DriverFailure(f"nvidia-smi cannot be run: {error.strerror}") from None
-    if child.returncode and not said.strip():
-        raise DriverFailure(f"nvidia-smi ended with {child.returncode}")
-    return said
-
-
-def _failure(said: str) -> DriverFailure:
-    """Returns the failure that nvidia-smi's output describes."""
-    words = ". ".join(line.strip(". ") for line in said.splitlines() if line.strip())[:300]
-    if not words:
-        return DriverFailure("nvidia-smi lists no GPU")
-
-    if "version mismatch" in words:
-        kind = VERSION_MISMATCH
-    elif "device handle" in words or "off the bus" in words:
-        kind = UNRESPONSIVE
-    else:
-        kind = BROKEN
-    return DriverFailure(f'nvidia-smi says "{words}"', kind)
-
-
-def _rows(said: str, fields: list[str]) -> list[dict[str, str]]:
-    rows = [line.strip().split(", ") for line in said.splitlines() if re.match(r"\d+, ", line)]
-    if any(len(row) != len(fields) for row in rows):
-        raise _failure(said)
-    return [dict(zip(fields, row)) for row in rows]
-
-
-def _health(row: dict[str, str], users: list[GpuUser]) -> CardHealth:
-    """A count is a number, a flag is Yes, 1 or Active, and what a card lacks is "[N/A]"."""
-
-    def first(phrases: dict[str, str]) -> str:
-        raised = (field for field in phrases if re.fullmatch(r"Yes|Active|[1-9]\d*", row.get(field, "")))
-        return phrases.get(next(raised, ""), "")
-
-    values = " ".join(row.values())
-    faults = [LOST * ("GPU is lost" in values), first(FAULTS)]
-    faults += [fault for field, pattern, fault in STATES if re.search(pattern, row.get(field, ""))]
-    faults += [RESET * ("requires reset" in values)]
-    fault = next(filter(None, faults), "")
-    uuid = "" if row["uuid"].startswith("[") else row["uuid"]
-    card = CardHealth(index=int(row["index"]), uuid=uuid, fault=fault, warning=first(WARNINGS), users=users)
+def _health(row: dict[str, str], users: list[GpuUser]) -> GpuHealth:
+    """Converts a GPU's row of nvidia-smi output into its health record. An unknown value reads "[N/A]"."""
+    gpu = GpuHealth(
+        index=int(row["index"]),
+        uuid="" if row["uuid"].startswith("[") else row["uuid"],
+        fault=_fault(row),
+        warning=_first_raised(row, WARNINGS),
+        users=users,
+    )
     if row.get("compute_mode", "").startswith("Exclusive") and not _has_mps():
-        card["exclusive"] = True
-    if not row.get("name", "[").startswith("["):
-        card["model"] = model_of(row)
-    return card
+        gpu["exclusive"] = True
+    if "name" in row and not row["name"].startswith("["):
+        gpu["model"] = model_of(row)
+    return gpu
 
 
-def model_of(row: dict[str, str]) -> CardModel:
-    """An unknown value reads "[N/A]", as does the memory of a GB10, which is the host's."""
+def _fault(row: dict[str, str]) -> str:
+    """Returns the most serious fault in a GPU's row of nvidia-smi output, or "" if the GPU is usable."""
+    values = " ".join(row.values())
+    if "GPU is lost" in values:
+        return LOST
+
+    memory_fault = _first_raised(row, FAULTS)
+    if memory_fault:
+        return memory_fault
+
+    for field, pattern, fault in STATES:
+        if re.search(pattern, row.get(field, "")):
+            return fault
+    return RESET if "requires reset" in values else ""
+
+
+def _first_raised(row: dict[str, str], descriptions: dict[str, str]) -> str:
+    """Returns the description of the first field whose value is Yes, Active, or a count above 0."""
+    for field, description in descriptions.items():
+        if re.fullmatch(r"Yes|Active|[1-9]\d*", row.get(field, "")):
+            return description
+    return ""
+
+
+def model_of(row: dict[str, str]) -> GpuProduct:
+    """Reads a GPU's name, memory and compute capability from its row of nvidia-smi output.
+
+    An unknown value reads "[N/A]". So does the memory of a GB10, which shares the host's memory.
+    """
     mib = row["memory.total"]
     capability = row.get("compute_cap", "")
     return {
@@ -280,35 +293,52 @@ def model_of(row: dict[str, str]) -> CardModel:
 
 
 def _has_mps() -> bool:
-    """Under MPS, its server is a card's one process, and any number of clients compute through it."""
+    """True if NVIDIA's Multi-Process Service runs, so that processes can share a GPU in exclusive mode."""
     return Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
 
 
-def _lost(index: int) -> CardHealth:
-    return CardHealth(index=index, uuid="", fault=LOST, warning="", users=[])
+def _lost(index: int) -> GpuHealth:
+    """Returns the health record of a GPU that has fallen off the PCI bus."""
+    return GpuHealth(index=index, uuid="", fault=LOST, warning="", users=[])
 
 
-def _processes(only: list[str], seconds: float) -> dict[str, list[GpuUser]]:
-    """Returns the compute processes by their card's UUID. A process's name may hold its arguments."""
-    said = _smi("compute-apps", ["gpu_uuid", "pid", "used_memory", "process_name"], only, seconds)
-    found = re.findall(r"^(\S+), (\d+|\[[^,]*\]), ([^,]*), (.*)$", said, re.M)
-    if not found and not all(map(_HARMLESS.match, said.splitlines())):
-        raise _failure(said)
+def _processes(options: list[str], seconds: float) -> dict[str, list[GpuUser]]:
+    """Returns the compute processes on each GPU, keyed by the GPU's UUID."""
+    fields = ["gpu_uuid", "pid", "used_memory", "process_name"]
+    output = nvidia_smi.run("compute-apps", fields, options, seconds)
+    found = re.findall(r"^(\S+), (\d+|\[[^,]*\]), ([^,]*), (.*)$", output, re.M)
+    if not found and not all(map(_HARMLESS.match, output.splitlines())):
+        raise nvidia_smi.failure(output)
+
     processes: dict[str, list[GpuUser]] = {}
     for uuid, pid, mib, command in found:
-        name = "" if command.startswith("[") else Path(command.partition(" ")[0]).name
-        name = "".join(filter(str.isprintable, name))[:40] or "unknown"
         memory = f"{mib} MiB" if mib.isdigit() else ""
-        user = GpuUser(pid=int(pid), user=_owner(pid), name=name, memory=memory) if pid.isdigit() else None
-        processes.setdefault(uuid, []).append(user or _hidden(memory))
+        if pid.isdigit():
+            user = GpuUser(pid=int(pid), user=_owner(pid), name=_program_name(command), memory=memory)
+        else:
+            user = _hidden(memory)
+        processes.setdefault(uuid, []).append(user)
     return processes
 
 
+def _program_name(command: str) -> str:
+    """Returns a short, printable program name. nvidia-smi's process name may include a path and arguments."""
+    if command.startswith("["):
+        return "unknown"
+    name = Path(command.partition(" ")[0]).name
+    printable = "".join(filter(str.isprintable, name))
+    return printable[:40] or "unknown"
+
+
 def _users(row: dict[str, str], processes: list[GpuUser], ignored: set[str]) -> list[GpuUser]:
-    """Returns the processes that count. Memory that no listed process explains is a hidden one's."""
+    """Returns the processes that make a GPU busy, leaving out the `ignored` programs.
+
+    If much GPU memory is in use that no listed process explains, it is reported as one hidden process.
+    """
     users = [process for process in processes if process["name"] not in ignored]
     if users or HIDDEN in ignored or not row.get("memory.used", "").isdigit():
         return users
+
     explained = sum(int(process["memory"].split()[0]) for process in processes if process["memory"])
     unexplained = int(row["memory.used"]) - explained
     allowed = DISPLAY_MIB if row.get("display_active") == "Enabled" else SPARE_MIB
@@ -316,13 +346,15 @@ def _users(row: dict[str, str], processes: list[GpuUser], ignored: set[str]) -> 
 
 
 def _hidden(memory: str) -> GpuUser:
+    """Returns the record of a GPU process that the driver does not identify."""
     return GpuUser(pid=0, user="someone", name=HIDDEN, memory=memory)
 
 
 def _owner(pid: str) -> str:
+    """Returns the name of the account that runs a process, or "someone" if that cannot be read."""
     try:
         uid = Path("/proc", pid).stat().st_uid
-    except OSError:  # it has ended, or is hidden from us
+    except OSError:  # the process has ended, or is hidden from this account
         return "someone"
     with contextlib.suppress(KeyError):
         return pwd.getpwuid(uid).pw_name

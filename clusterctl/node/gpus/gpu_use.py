@@ -1,4 +1,4 @@
-"""Says of each of this node's GPUs whether it is free, whose it is, or why it has failed."""
+"""Reports whether each of this node's GPUs is free, who is using it, or why it has failed."""
 
 from __future__ import annotations
 
@@ -8,31 +8,33 @@ from typing import TypedDict
 from .. import service
 from ..host import procs
 from ..records import ServiceState
-from . import gpu_health, leases
-from .gpu_health import CardHealth, GpuUser
+from . import gpu_health, leases, nvidia_smi
+from .gpu_health import GpuHealth, GpuUser
 
 FREE = "free"
-OURS = "ours"
-LEASED = "leased"
-OUTSIDE = "outside"
+OURS = "ours"  # leased or used by this cluster
+LEASED = "leased"  # by another cluster
+OUTSIDE = "outside"  # not leased, and used by a process outside this cluster
 FAILED = "failed"
 
 
-class CardUse(TypedDict):
+class GpuUse(TypedDict):
+    """The state of one GPU as `status` shows it: free, in use and by whom, or failed."""
+
     index: int
     state: str  # one of the five above
-    holder: str  # the other cluster that has leased it
+    holder: str  # the other cluster that has leased the GPU
     fault: str
     warning: str
-    users: list[GpuUser]  # the processes on it that are not this cluster's
+    users: list[GpuUser]  # the processes on the GPU that are not this cluster's
 
 
 class NodeGpuUse(TypedDict):
     """The use of a node's GPUs, or the failure of its driver."""
 
-    cards: list[CardUse]  # empty if the driver has failed
+    cards: list[GpuUse]  # empty if the driver has failed
     fault: str
-    fault_kind: str  # with a `fault`: the `kind` of a gpu_health.DriverFailure
+    fault_kind: str  # with a `fault`: the `kind` of a nvidia_smi.DriverFailure
 
 
 def look(
@@ -40,54 +42,83 @@ def look(
 ) -> NodeGpuUse:
     """Returns the use of the `count` GPUs that the cluster's Ray has, or of all GPUs if `count` is None."""
     try:
-        found = gpu_health.survey(seconds, ignore)
-    except gpu_health.DriverFailure as error:
+        found = gpu_health.read(seconds, ignore)
+    except nvidia_smi.DriverFailure as error:
         return NodeGpuUse(cards=[], fault=str(error), fault_kind=error.kind)
+
     state = service.state(cluster)
-    cards = [(card["uuid"], card) for card in found] if count is None else _given(found, state, count)
-    busy = any(card["users"] for _, card in cards)
-    ours = procs.members(cluster, [state.get("supervisor"), state.get("ray")]) if busy else set()
-    holders = leases.survey()[0]
-    us = leases.holder_for(leased_as)
-    uses = [_use(card, holders.get(leases.key(name)), us, ours) for name, card in cards]
+    named_gpus = [(gpu["uuid"], gpu) for gpu in found]
+    if count is not None:
+        named_gpus = _ray_gpus(found, state, count)
+
+    own_pids: set[int] = set()
+    if any(gpu["users"] for _, gpu in named_gpus):
+        own_pids = procs.members(cluster, [state.get("supervisor"), state.get("ray")])
+
+    holders, _ = leases.holders_and_claims()
+    own_holder = leases.holder_for(leased_as)
+    uses = [_use(gpu, holders.get(leases.key(name)), own_holder, own_pids) for name, gpu in named_gpus]
     return NodeGpuUse(cards=uses, fault="", fault_kind="")
 
 
-def _use(card: CardHealth, holder: leases.Holder | None, us: leases.Holder, ours: set[int]) -> CardUse:
-    others = [user for user in card["users"] if user["pid"] not in ours]
-    if card["fault"]:
+def _use(
+    gpu: GpuHealth, holder: leases.Holder | None, own_holder: leases.Holder, own_pids: set[int]
+) -> GpuUse:
+    """Classifies one GPU by its fault, the holder of its lease, and the processes on it."""
+    others = [user for user in gpu["users"] if user["pid"] not in own_pids]
+    if gpu["fault"]:
         state = FAILED
     elif holder:
-        state = OURS if holder == us else LEASED
+        state = OURS if holder == own_holder else LEASED
+    elif others:
+        state = OUTSIDE
+    elif gpu["users"]:
+        state = OURS
     else:
-        state = OUTSIDE if others else OURS if card["users"] else FREE
-    whose = str(holder) if holder and holder != us else ""
-    return CardUse(
-        index=card["index"],
+        state = FREE
+
+    return GpuUse(
+        index=gpu["index"],
         state=state,
-        holder=whose,
-        fault=card["fault"],
-        warning=card["warning"],
+        holder=str(holder) if holder and holder != own_holder else "",
+        fault=gpu["fault"],
+        warning=gpu["warning"],
         users=others,
     )
 
 
-def _given(found: list[CardHealth], state: ServiceState, count: int) -> list[tuple[str, CardHealth]]:
-    """Returns Ray's cards, each with the name that it is leased by. The driver may list none of them."""
-    lost = (card for card in found if not card["uuid"])
-    cards = []
-    for at, word in enumerate((_visible(state) or list(map(str, range(count))))[:count]):
-        declared = CardHealth(
-            index=int(word) if word.isdigit() else at, uuid="", fault="", warning="", users=[]
-        )
-        named = (card for card in found if word == str(card["index"]) or card["uuid"].startswith(word))
-        card = next(named, None) or (declared if word.isdigit() else next(lost, declared))
-        cards.append((card["uuid"] or word, card))
-    return cards
+def _ray_gpus(found: list[GpuHealth], state: ServiceState, count: int) -> list[tuple[str, GpuHealth]]:
+    """Returns the `count` GPUs that Ray was given, each with the name under which it is leased.
+
+    A GPU that the driver does not list, such as one that the inventory only declares, gets a healthy record.
+    """
+    entries = _visible(state) or [str(index) for index in range(count)]
+    lost = (gpu for gpu in found if not gpu["uuid"])
+
+    named_gpus = []
+    for position, entry in enumerate(entries[:count]):
+        matches = [gpu for gpu in found if entry == str(gpu["index"]) or gpu["uuid"].startswith(entry)]
+        if matches:
+            gpu = matches[0]
+        elif entry.isdigit():
+            gpu = _unlisted(int(entry))
+        else:  # a GPU that has fallen off the bus has no UUID to match
+            gpu = next(lost, _unlisted(position))
+        named_gpus.append((gpu["uuid"] or entry, gpu))
+    return named_gpus
+
+
+def _unlisted(index: int) -> GpuHealth:
+    """Returns a healthy, idle record for a GPU that the driver does not list."""
+    return GpuHealth(index=index, uuid="", fault="", warning="", users=[])
 
 
 def _visible(state: ServiceState) -> list[str]:
-    """Ray's own environment has what `activate` set. A container's is known only from the spec."""
+    """Returns the entries of CUDA_VISIBLE_DEVICES that this node's Ray was started with.
+
+    The environment of Ray's process includes what the runtime's `activate` command set. For Ray in a
+    container, the variable is known only from the node's spec.
+    """
     env = dict(state["spec"]["runtime"]["env"]) if "spec" in state else {}
     env.update(procs.environment(procs.living(state.get("ray"))))
     return re.findall(r"[^, ]+", env.get("CUDA_VISIBLE_DEVICES", ""))

@@ -1,7 +1,7 @@
-"""The two processes that hold one card's lease, so that it outlasts the broker and the lease holder.
+"""The two keeper processes that hold one GPU's lease, so that it outlasts the broker and the lease holder.
 
-Each has the lease's sockets open, and replaces the other if that dies. The lease holder ends both to give the
-lease up. They end by themselves only after the raylet, once no process of its jobs is left.
+Each keeper has the lease's sockets open, and replaces the other keeper if that one dies. The lease holder
+kills both to release the lease. They exit by themselves only after the raylet and all of its jobs have ended.
 """
 
 from __future__ import annotations
@@ -18,24 +18,27 @@ from collections.abc import Iterator
 from ..host import procs
 
 NAME = "clusterctl-lease-keeper"  # on their command line
-MARK = "CLUSTERCTL_LEASE_OF"  # in their environment: the raylet, and its name for the card
+MARK = "CLUSTERCTL_LEASE_OF"  # in their environment: the raylet's identity, and Ray's ID of the GPU
 POLL_SECONDS = 0.5
 START_SECONDS = 60
-_MODULE = __name__.partition(".node.")[2]  # its path below this package, which the keeper imports
+_MODULE = __name__.partition(".node.")[2]  # this module's path below `node`, which the keeper imports
 _PROGRAM = """{loader}
 sys.meta_path.insert(0, Importer({sources!r}))
 import_module(PACKAGE + ".{module}").keep({raylet!r})
 """
 
 
-def start(sources: dict[str, str], raylet: str, card: str, lease: list[socket.socket]) -> None:
-    """Hands the lease to a new pair. The node has no file of our code, so `sources` has its modules."""
+def start(sources: dict[str, str], raylet: str, gpu: str, lease: list[socket.socket]) -> None:
+    """Starts the two keeper processes for a GPU, hands them the lease's sockets, and closes the sockets here.
+
+    clusterctl is not installed on the node, so `sources` holds the text of each module that a keeper imports.
+    """
     program = _PROGRAM.format(loader=sources["loader.py"], sources=sources, module=_MODULE, raylet=raylet)
     try:
         subprocess.run(
-            [sys.executable, "-I", "-S", "-", NAME, card],
+            [sys.executable, "-I", "-S", "-", NAME, gpu],
             input=program.encode(),
-            env={**os.environ, MARK: f"{raylet} {card}"},
+            env={**os.environ, MARK: f"{raylet} {gpu}"},
             cwd="/",
             pass_fds=[held.fileno() for held in lease],
             stdout=subprocess.DEVNULL,
@@ -49,44 +52,57 @@ def start(sources: dict[str, str], raylet: str, card: str, lease: list[socket.so
             held.close()
 
 
-def exist(raylet: str, card: str) -> bool:
-    return bool(procs.members(f"{raylet} {card}", [], MARK))
+def exist(raylet: str, gpu: str) -> bool:
+    """True if a keeper process holds the lease of this GPU for the raylet with this process identity."""
+    return bool(procs.members(f"{raylet} {gpu}", [], MARK))
 
 
-def end(raylet: str, card: str) -> None:
-    procs.end(f"{raylet} {card}", [None], mark=MARK)
+def end(raylet: str, gpu: str) -> None:
+    """Releases a GPU's lease by ending its keeper processes."""
+    procs.end(f"{raylet} {gpu}", [None], mark=MARK)
 
 
 def keep(raylet: str) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `down` sends it while jobs still run
+    """The main function of a lease keeper. It keeps two processes alive while the GPU's lease is needed."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `down` sends SIGTERM while jobs still run
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    if os.fork():  # Ray kills the children of an actor that ends
+    if os.fork():  # detach, since Ray kills the children of an actor that ends
         return
+
     lifetime = _lifetime(raylet)
     while next(lifetime, False):
-        with _twin() as line:
-            while not select.select([line], [], [], POLL_SECONDS)[0]:
+        with _fork_partner() as partner:
+            while not select.select([partner], [], [], POLL_SECONDS)[0]:
                 if not next(lifetime, False):
                     return
 
 
 def _lifetime(raylet: str) -> Iterator[bool]:
-    """Yields for as long as the raylet lives, or a job's process that has outlived it."""
+    """Yields True for as long as the raylet is alive, or any job process that has outlived the raylet."""
     while procs.living(raylet):
         yield True
-    jobs = procs.jobs(os.environ.get(procs.MARK))
-    left = [procs.identity(pid) for pids in jobs.values() for pid in pids]
-    while any(map(procs.living, left)):
+
+    survivors: list[str | None] = []
+    for pids in procs.jobs(os.environ.get(procs.MARK)).values():
+        survivors += [procs.identity(pid) for pid in pids]
+    while any(map(procs.living, survivors)):
         yield True
 
 
-def _twin() -> socket.socket:
-    """Forks. Each of the two gets a socket that becomes readable when the other has ended."""
-    ours, theirs = socket.socketpair()
+def _fork_partner() -> socket.socket:
+    """Forks a second keeper.
+
+    In both processes, returns a socket that becomes readable when the other dies.
+    """
+    parent_end, child_end = socket.socketpair()
+    is_child = False
     try:
-        if not os.fork():
-            ours, theirs = theirs, ours
-    except OSError:  # at the limit of processes, one keeper has to do for a while
+        is_child = os.fork() == 0
+    except OSError:  # at the limit of processes, a single keeper holds the lease until a retry succeeds
         time.sleep(POLL_SECONDS)
-    theirs.close()
-    return ours
+
+    if is_child:
+        parent_end.close()
+        return child_end
+    child_end.close()
+    return parent_end

@@ -1,11 +1,12 @@
-"""Leases on this host's GPUs, which every account honours, and claims on them by jobs that wait.
+"""Leases on this host's GPUs, which every account honours, and claims on the GPUs by jobs that wait.
 
-Both are names in Linux's abstract socket namespace. Any user can bind one, only one socket can have it, all
-can list it, and the kernel frees it when its last process ends. These names are fixed for all releases:
+A lease or a claim is a name in Linux's abstract socket namespace. Any user can bind such a name, only one
+socket can have it, every user can list it, and the kernel frees it when the last process that holds it ends.
+These names are protocol between all releases and accounts, and must not change:
 
     clusterctl/card/KEY                               the lease itself
-    clusterctl/lease/KEY/USER/CLUSTER                 who holds it
-    clusterctl/claim/KEY/USER/CLUSTER/QUEUED/EXPIRES  a job that waits for it, and since when
+    clusterctl/lease/KEY/USER/CLUSTER                 who holds the lease
+    clusterctl/claim/KEY/USER/CLUSTER/QUEUED/EXPIRES  a job that waits for the GPU, and since when
 """
 
 from __future__ import annotations
@@ -20,10 +21,12 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-CLAIM_SECONDS = 30  # a claim that is not renewed lapses, so that a frozen cluster holds up no other
+CLAIM_SECONDS = 30  # a claim that is not renewed expires, so that a frozen cluster does not block others
 
 
 class Holder(NamedTuple):
+    """The account and the cluster that hold a GPU's lease or have claimed the GPU."""
+
     user: str
     cluster: str
 
@@ -31,7 +34,9 @@ class Holder(NamedTuple):
         return f"{self.user}'s cluster {self.cluster}"
 
 
-class CardClaim(NamedTuple):
+class GpuClaim(NamedTuple):
+    """A waiting job's request for a GPU. Of several clusters' claims, the one that was queued first wins."""
+
     queued: int  # milliseconds, by the clock of the claimant's head
     holder: Holder
 
@@ -40,7 +45,7 @@ UNNAMED = Holder("someone", "unknown")
 
 
 def holder_for(cluster: str) -> Holder:
-    """Returns this account's cluster, as its sockets name it. A socket's name has at most 107 bytes."""
+    """Returns this account and `cluster` as socket names spell them. A name has at most 107 bytes."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):
@@ -48,49 +53,66 @@ def holder_for(cluster: str) -> Holder:
     return Holder(_word(user, 20), _word(cluster, 28))
 
 
-def key(card: str) -> str:
-    """`card` is a GPU's UUID, or its index on a host whose driver lists none."""
-    return hashlib.sha256(card.encode()).hexdigest()[:10]
+def key(gpu: str) -> str:
+    """Returns the short hash that stands for a GPU in socket names.
+
+    `gpu` is the GPU's UUID, or its index on a host whose driver lists no GPU.
+    """
+    return hashlib.sha256(gpu.encode()).hexdigest()[:10]
 
 
-def take(card: str, holder: Holder) -> list[socket.socket] | None:
-    """Returns the sockets that hold the lease until they are closed, or None if someone has it."""
-    lease = bind("card", key(card))
-    return [lease, *filter(None, [bind("lease", key(card), *holder)])] if lease else None
+def take(gpu: str, holder: Holder) -> list[socket.socket] | None:
+    """Leases a GPU. Returns the sockets that hold the lease until closed, or None if it is already leased."""
+    lease = bind("card", key(gpu))
+    if not lease:
+        return None
+    label = bind("lease", key(gpu), *holder)
+    return [lease, label] if label else [lease]
 
 
-def claim(card: str, wish: CardClaim) -> socket.socket | None:
-    return bind("claim", key(card), *wish.holder, wish.queued, int(time.monotonic()) + CLAIM_SECONDS)
+def claim(gpu: str, gpu_claim: GpuClaim) -> socket.socket | None:
+    """Announces for CLAIM_SECONDS that a job waits for a GPU.
+
+    Returns the socket that holds the claim, or None if the same claim was already made in this second.
+    """
+    expires = int(time.monotonic()) + CLAIM_SECONDS
+    return bind("claim", key(gpu), *gpu_claim.holder, gpu_claim.queued, expires)
 
 
-def survey() -> tuple[dict[str, Holder], dict[str, list[CardClaim]]]:
-    """Returns the holder of each lease, and the claims that have not lapsed, by `key`."""
+def holders_and_claims() -> tuple[dict[str, Holder], dict[str, list[GpuClaim]]]:
+    """Returns the holder of each leased GPU on this host, and the unexpired claims, by the GPU's `key`."""
     table = Path("/proc/net/unix").read_text(errors="replace")
 
     def named(pattern: str) -> list[tuple[str, ...]]:
         return [found.groups() for found in re.finditer(f" @clusterctl/{pattern}$", table, re.M | re.A)]
 
-    who = r"(\w+)/([\w.-]+)/([\w.-]+)"
-    names = {card: Holder(user, cluster) for card, user, cluster in named(f"lease/{who}")}
-    claims: dict[str, list[CardClaim]] = {}
-    for card, user, cluster, queued, expires in named(rf"claim/{who}/(\d+)/(\d+)"):
+    key_user_cluster = r"(\w+)/([\w.-]+)/([\w.-]+)"
+    labels = {gpu_key: Holder(user, cluster) for gpu_key, user, cluster in named(f"lease/{key_user_cluster}")}
+    holders = {gpu_key: labels.get(gpu_key, UNNAMED) for (gpu_key,) in named(r"card/(\w+)")}
+
+    claims: dict[str, list[GpuClaim]] = {}
+    for gpu_key, user, cluster, queued, expires in named(rf"claim/{key_user_cluster}/(\d+)/(\d+)"):
         if int(expires) > time.monotonic():
-            claims.setdefault(card, []).append(CardClaim(int(queued), Holder(user, cluster)))
-    return {card: names.get(card, UNNAMED) for (card,) in named(r"card/(\w+)")}, claims
+            claims.setdefault(gpu_key, []).append(GpuClaim(int(queued), Holder(user, cluster)))
+    return holders, claims
 
 
 def _word(text: str, longest: int) -> str:
-    """Returns the text as part of a name. Of a long one, the start and a digest are kept."""
+    """Makes a text safe for use in a socket name. A text that is too long is cut, and ends with its hash."""
     word = re.sub(r"[^\w.-]", "_", text, flags=re.A)
     return word if len(word) <= longest else f"{word[: longest - 7]}..{key(text)[:5]}"
 
 
 def address(*parts: object) -> str:
+    """Returns the abstract socket address `clusterctl/PART/PART/...`."""
     return "/".join(map(str, ["\0clusterctl", *parts]))
 
 
 def bind(*parts: object) -> socket.socket | None:
-    """Returns the socket that has this name, or None if another has it."""
+    """Binds a new socket to the abstract name made of `parts`.
+
+    Returns None if another socket has that name.
+    """
     held = socket.socket(socket.AF_UNIX)
     try:
         held.bind(address(*parts))

@@ -11,17 +11,17 @@ from typing import TypedDict
 from .. import Refusal, paths
 from ..files import file_io, inbox
 from . import histories, history_order, run_state, run_storage
-from .run_backups import COPIES, MANIFEST, NEXT
+from .run_backups import BACKUPS, MANIFEST, NEXT
 
 RUNS = "runs"
 CHECKPOINTS = "checkpoints"
-COPY = "copies"
+BACKUP_KIND = "copies"
 DELETED = ".clusterctl-deleted-"
 
 
 class Usage(TypedDict):
     kinds: dict[str, int]  # bytes
-    runs: dict[str, dict[str, int]]  # the same of RUNS, CHECKPOINTS and COPY, for each run
+    runs: dict[str, dict[str, int]]  # the same of RUNS, CHECKPOINTS and BACKUP_KIND, for each run
 
 
 def claim(folders: list[str], ticket: str, node: str) -> dict[str, str]:
@@ -72,8 +72,8 @@ def usage(path: str | None, others: dict[str, str] | None = None) -> Usage:
         for run in folder.glob("[!.]*") if kind == RUNS else ():
             count(CHECKPOINTS, run / CHECKPOINTS, run.name)
             count(RUNS, run, run.name)
-        for copy in folder.glob(f"{COPIES}/[!.]*") if kind == RUNS else ():
-            count(COPY, copy, copy.name)
+        for copy in folder.glob(f"{BACKUPS}/[!.]*") if kind == RUNS else ():
+            count(BACKUP_KIND, copy, copy.name)
         for aside in folder.glob(f"{histories.EARLIER}/*@*") if kind == RUNS else ():
             count(RUNS, aside, aside.name.rpartition("@")[0])
         count(kind, folder)
@@ -105,21 +105,21 @@ def remove_checkpoints(path: str) -> int:
         return discard(run / CHECKPOINTS)
 
 
-def remove_copies(folders: list[str], run_id: str) -> int:
+def remove_backups(folders: list[str], run_id: str) -> int:
     """Delete the second copy of a run, and the checkpoints that its driver has left on this node."""
     freed = 0
     for runs in (Path(folder).expanduser() for folder in folders):
-        freed += discard(runs / COPIES / run_id)
+        freed += discard(runs / BACKUPS / run_id)
         histories.delete_staged(runs / run_id)
         if not history_order.is_run_folder(runs / run_id):
             freed += discard(runs / run_id / CHECKPOINTS)
     return freed
 
 
-def copy_owners(folders: list[str], cluster: str) -> dict[str, str | None]:
+def backup_owners(folders: list[str], cluster: str) -> dict[str, str | None]:
     """Clusters may share a folder of runs, so the copies of another are left out."""
     found = {}
-    for copy in (copy for folder in folders for copy in Path(folder).expanduser().glob(f"{COPIES}/[!.]*")):
+    for copy in (copy for folder in folders for copy in Path(folder).expanduser().glob(f"{BACKUPS}/[!.]*")):
         manifest = file_io.read_json(copy / MANIFEST) or file_io.read_json(copy / NEXT / MANIFEST)
         state = manifest.get("state", {})
         if state.get("cluster", cluster) == cluster:

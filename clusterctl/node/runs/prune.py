@@ -14,7 +14,7 @@ from ..envs import environments as envs
 from ..files import file_io
 from ..records import Lock
 from . import accounts, disk, run_state
-from .run_backups import COPIES, NEXT
+from .run_backups import BACKUPS, NEXT
 
 _NAME = re.compile(r"(?<=/)[\w.-]*[0-9a-f]{8}(?![\w.-])")  # of an input or an environment, within a path
 LOCK_SECONDS = 10
@@ -56,7 +56,7 @@ def needs(folders: list[str]) -> NamesInUse:
 
     runs: list[Path] = []
     for root in roots:
-        runs += root.glob(f"{COPIES}/*")
+        runs += root.glob(f"{BACKUPS}/*")
         runs += root.glob("[!.]*")
 
     for run in runs:
@@ -86,7 +86,7 @@ def _may_be_command(job_json: str) -> bool:
 
 def _why_needed(run: Path, is_command: bool) -> str:
     """Returns why the inputs and the environment of a run or a backup must stay, or "" if they may go."""
-    if run.parent.name == COPIES:
+    if run.parent.name == BACKUPS:
         return f"{run.name} can be resumed from its copy"
     status = run_state.read(run).get("status")
     if status and status not in run_state.ENDED:

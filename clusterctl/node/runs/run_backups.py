@@ -22,7 +22,7 @@ from . import history_order, run_state, run_storage
 from .run_state import RunState
 
 FORMAT = 1
-COPIES = ".copies"
+BACKUPS = ".copies"
 NEXT = ".next"
 MANIFEST = "copy.json"
 SPARE_SHARE = 0.5  # of a copy's size, which must stay free beside it
@@ -38,7 +38,7 @@ class CopiedFile(TypedDict):
 CopiedFiles = Dict[str, CopiedFile]
 
 
-class CopyManifest(TypedDict):
+class BackupManifest(TypedDict):
     format: int
     step: int  # of the checkpoint
     state: RunState
@@ -59,7 +59,7 @@ def begin(path: str, run_id: str, wanted: dict[str, list[int]], state: RunState,
     locked = os.access(runs / run_id / run_storage.LOCK, os.F_OK)  # never copied, but a former head has one
     if locked and state.get("submission") in (None, run_state.read(runs / run_id).get("submission")):
         return None
-    copy = runs / COPIES / run_id
+    copy = runs / BACKUPS / run_id
     copy.parent.mkdir(0o700, parents=True, exist_ok=True)
     copy.mkdir(0o700, exist_ok=True)
     with run_storage.mutex(copy):
@@ -118,7 +118,7 @@ def checked(result: copier.CopyResult) -> tuple[CopiedFiles, dict[str, list[int]
     return copied, {name: file["target"] for name, file in result.files.items()}
 
 
-def commit(path: str, manifest: CopyManifest, sent: dict[str, list[int]]) -> None:
+def commit(path: str, manifest: BackupManifest, sent: dict[str, list[int]]) -> None:
     """Make the staging folder `path` the copy. `sent` has the versions that the copier has checked there."""
     staging = Path(path)
     copy = staging.parent
@@ -159,13 +159,13 @@ def _sync_folders(root: Path, names: Iterable[str]) -> None:
     copy_target.sync({root, *(root / parent for name in names for parent in Path(name).parents)})
 
 
-def _whole(folder: Path) -> CopyManifest | None:
+def _whole(folder: Path) -> BackupManifest | None:
     manifest = files.read_json(folder / MANIFEST)
     present = files.tree(folder)
     if manifest.get("format") != FORMAT or not {"step", "state", "files"} <= manifest.keys():
         return None
     whole = all(present.get(name, [None])[0] == file["size"] for name, file in manifest["files"].items())
-    return cast("CopyManifest", manifest) if whole else None
+    return cast("BackupManifest", manifest) if whole else None
 
 
 def _link(source: Path, target: Path) -> None:
@@ -176,10 +176,10 @@ def _link(source: Path, target: Path) -> None:
         copier.copy_file(source, target)
 
 
-def find(path: str, prefix: str) -> list[tuple[str, str, CopyManifest]]:
+def find(path: str, prefix: str) -> list[tuple[str, str, BackupManifest]]:
     """Returns the ID, the folder and the manifest of each whole copy of a run whose ID begins so."""
     found = []
-    for copy in Path(path, COPIES).expanduser().glob("*"):
+    for copy in Path(path, BACKUPS).expanduser().glob("*"):
         for folder in (copy / NEXT, copy) if copy.name.startswith(prefix) else ():
             version: Any = files.read_json(folder / MANIFEST).get("format")
             if isinstance(version, int) and version > FORMAT:

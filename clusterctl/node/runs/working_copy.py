@@ -39,7 +39,7 @@ class Marker(TypedDict, total=False):
     fetched: bool  # a laptop has a checked copy of the work
 
 
-class Site(TypedDict):
+class CopyLocation(TypedDict):
     root: str
     token: str  # of its marker, or ""
     whole: bool
@@ -66,7 +66,7 @@ def marker(path: str | Path) -> Marker:
     return cast(Marker, found)
 
 
-def find_site(path: str, submission: str, token: str, elsewhere: bool) -> Site | None:
+def find_location(path: str, submission: str, token: str, elsewhere: bool) -> CopyLocation | None:
     """Returns where this node keeps its copy of the folder `path`, or None if it sees that very folder.
 
     `token` is the folder's own, if that is a copy too. With `elsewhere`, the copy may have another path.
@@ -86,7 +86,7 @@ def find_site(path: str, submission: str, token: str, elsewhere: bool) -> Site |
             raise
         folder = _spare_folder(folder.name)
     found = marker(folder)
-    return Site(root=str(folder), token=found.get("token", ""), whole=found.get("whole", False))
+    return CopyLocation(root=str(folder), token=found.get("token", ""), whole=found.get("whole", False))
 
 
 def _spare_folder(run_id: str) -> Path:

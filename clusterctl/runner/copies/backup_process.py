@@ -22,7 +22,7 @@ from clusterctl.common.runfolder.spec import STACKS, CopiesSpec
 from clusterctl.node import Refusal
 from clusterctl.node.files import copier, file_io
 from clusterctl.node.runs import history_order, run_backups, run_state
-from clusterctl.node.runs.run_backups import CopiedFiles, CopyManifest
+from clusterctl.node.runs.run_backups import BackupManifest, CopiedFiles
 from clusterctl.node.runs.run_state import RunState
 from clusterctl.runner import life_signs, nodes
 from clusterctl.runner.copies.backups import DONE, saved
@@ -97,7 +97,7 @@ class RunFiles:
                 "to hold the old checkpoint during the next save"
             )
 
-    def manifest(self, copied: CopiedFiles) -> CopyManifest:
+    def manifest(self, copied: CopiedFiles) -> BackupManifest:
         """Returns the manifest that completes a backup. Refuses if job.json changed during the backup."""
         if self.source.describe([protocol.JOB]) != {protocol.JOB: self.entries.get(protocol.JOB)}:
             raise Refusal(f"the run's {protocol.JOB} changed during the backup")

@@ -18,7 +18,7 @@ from clusterctl.node import Refusal
 from clusterctl.node.files import copier, file_io
 from clusterctl.node.host import procs
 from clusterctl.node.runs import history_order, run_state, working_copy
-from clusterctl.node.runs.working_copy import Site, stamp
+from clusterctl.node.runs.working_copy import CopyLocation, stamp
 from clusterctl.runner import nodes
 from clusterctl.runner.copies.recall import FAILURES, Reach, Recall, entries_of, through_ray
 from clusterctl.runner.record.trackers import TENSORBOARD
@@ -83,7 +83,7 @@ class Mirror:
             raise Refusal(f"{self.folder} has been deleted")
 
         submission = os.environ[procs.RUN_MARK] if own else run_state.read(self.folder).get("submission")
-        location = self._reach(node)(working_copy.find_site)(str(self.folder), submission, own, whole)
+        location = self._reach(node)(working_copy.find_location)(str(self.folder), submission, own, whole)
         if not location:
             return str(self.folder)
         if location["token"] != self._token:  # otherwise an earlier node with the same disk has the copy
@@ -100,7 +100,7 @@ class Mirror:
             self._lent.append(copy)
         return location["root"]
 
-    def _rescue(self, copy: WorkingCopy, location: Site) -> None:
+    def _rescue(self, copy: WorkingCopy, location: CopyLocation) -> None:
         """Fetches any work that an earlier try left in the folder which `copy` is about to reuse."""
         states = [
             other["state"]

@@ -40,7 +40,7 @@ class BrokerHeartbeat:
 def main(folder: Path, cluster: str) -> None:
     """Runs the broker for the queue in `folder`. Returns at once if another broker is running."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # a runner's signal mask may have been inherited
-    lock = gpu_broker.take_post(folder)
+    lock = gpu_broker.become_broker(folder)
     if lock is None:
         return
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from clusterctl.common.runfolder.spec import Seat, SeatRequest
-from clusterctl.node.gpus.gpu_health import CardModel
+from clusterctl.node.gpus.gpu_health import GpuProduct
 from clusterctl.runner.queue import seating
 from clusterctl.runner.queue.fitting import difficulty, holds, selects, size
 from clusterctl.runner.queue.tickets import Amounts, GpuRequest, TicketRecord
@@ -25,7 +25,7 @@ class PoolGpu:
     stranger: str = ""  # describes the foreign processes on the GPU
     open: bool = True  # Ray may give it to a process
     exclusive: bool = False  # it admits one process at a time
-    model: CardModel | None = None  # None if the driver does not list it
+    model: GpuProduct | None = None  # None if the driver does not list it
 
     @property
     def name(self) -> str:

@@ -18,7 +18,7 @@ from clusterctl import node as node_package
 from clusterctl.common.runfolder import protocol
 from clusterctl.node import loader
 from clusterctl.node.gpus import lease_keeper
-from clusterctl.node.gpus.lease_holder import LeaseHolder, Orders
+from clusterctl.node.gpus.lease_holder import LeaseHolder, LeaseRequest
 from clusterctl.node.host import procs
 from clusterctl.runner import nodes
 from clusterctl.runner.gpus.allocation import GpuId, PoolGpu, PoolNode
@@ -195,7 +195,7 @@ class Pool:
             take = sorted(mine | opened)
             release = sorted(host.withheld.keys() - mine)
             claim = [gpu for node, gpu in claimed if node == name]
-            orders = Orders(
+            orders = LeaseRequest(
                 take=take, release=release, claim=claim, queued=since, oldest=oldest, ending=ending, kill=kill
             )
             host.call = remote(host.holder, LeaseHolder.update)(orders)

@@ -56,7 +56,7 @@ def for_workers() -> dict[str, str]:
     """Returns the environment variables that limit the job's Ray tasks and actors to their own GPUs."""
     variables = dict(FOR_WORKERS)
     cluster = os.environ.get(procs.MARK)
-    if cluster and gpu_broker.is_on_duty(cluster):
+    if cluster and gpu_broker.manages_leases(cluster):
         variables[LEASES] = "1"
     return variables
 

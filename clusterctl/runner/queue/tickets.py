@@ -7,7 +7,7 @@ from typing import NotRequired, TypedDict
 
 from clusterctl.common.runfolder.spec import Seat, SeatRequest
 from clusterctl.node.gpus.gpu_broker import is_locked
-from clusterctl.node.gpus.gpu_health import CardModel
+from clusterctl.node.gpus.gpu_health import GpuProduct
 
 Amounts = dict[str, float]
 
@@ -61,7 +61,7 @@ class BrokerReport(TypedDict):
     stops: dict[str, str]  # why a job must stop: by its key if it may try again, else by its submission
     guarded: list[str]  # Ray's IDs of the nodes on which Ray can give out only leased GPUs
     exclusive: list[str]  # the IDs of the nodes with a GPU that admits one process at a time
-    models: dict[str, dict[str, CardModel]]  # by node and GPU, for the GPUs that the driver lists
+    models: dict[str, dict[str, GpuProduct]]  # by node and GPU, for the GPUs that the driver lists
 
 
 def refusal(obstacle: str, passable: bool = False) -> Verdict:

@@ -95,7 +95,7 @@ def test_the_copies_of_another_cluster_are_not_this_ones_to_remove(tmp_path):
     for name, facts in (("ours", {}), ("theirs", {"cluster": "other"})):
         (tmp_path / ".copies" / name).mkdir(parents=True)
         (tmp_path / ".copies" / name / "copy.json").write_text(json.dumps({"state": state(**facts)}))
-    assert disk.copy_owners([str(tmp_path)], "lab") == {"ours": "ada"}
+    assert disk.backup_owners([str(tmp_path)], "lab") == {"ours": "ada"}
 
 
 def test_prune_keeps_the_inputs_of_every_run_that_may_go_on(make_lab):

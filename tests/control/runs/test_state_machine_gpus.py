@@ -159,7 +159,7 @@ class SharedGpus(World):
     def check_cards(self):
         assert not (twice := file_io.contents(self.ray.parent / "twice")), twice
         users = {card: file_io.read_json(self.ray.parent / f"{card}.user") for card in self.cards}
-        holders = leases.survey()[0]
+        holders = leases.holders_and_claims()[0]
         for card, user in users.items():
             if procs.living(user.get("job")):
                 assert holders.get(leases.key(card)) == leases.holder_for(user["cluster"]), (card, user)
@@ -223,6 +223,8 @@ def test_no_gpu_has_two_users_whatever_is_killed_or_frozen(worlds, seed):
         for run in on_cards():
             run.lose_runner("FAILED")
     keys = set(map(leases.key, worlds[0].cards))
-    until(lambda: holds(lambda: not keys & leases.survey()[0].keys()), 60, "the end of all leases")
+    until(
+        lambda: holds(lambda: not keys & leases.holders_and_claims()[0].keys()), 60, "the end of all leases"
+    )
     assert all(list(world.ray.glob("started-*")) for world in worlds)
     assert len(sum((world.seen for world in worlds), Counter())) >= len(FAULTS)

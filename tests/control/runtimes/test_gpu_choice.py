@@ -131,7 +131,7 @@ def test_ray_is_given_the_very_cards_that_were_judged(present, declared):
         for index, card in enumerate(present)
     ]
     choice = choose(
-        {"cards": list(map(detection._card, rows)), "driver": "580.65", "fault": ""}, gpus=declared
+        {"cards": list(map(detection._gpu, rows)), "driver": "580.65", "fault": ""}, gpus=declared
     )
     judged = [card["index"] for card in choice.cards]
     if choice.refusal:

@@ -7,11 +7,11 @@ from clusterctl.control.cluster.checks import Finding
 from clusterctl.control.cluster.nodes import Nodes
 from clusterctl.control.runtimes.gpu_choice import repair
 from clusterctl.control.ssh.fleet import grouped
-from clusterctl.node.gpus import gpu_health
-from clusterctl.node.gpus.gpu_use import CardUse
+from clusterctl.node.gpus import gpu_health, nvidia_smi
+from clusterctl.node.gpus.gpu_use import GpuUse
 
 _CURES = {  # a reset cures the other faults
-    gpu_health.LOST: repair(gpu_health.UNRESPONSIVE),
+    gpu_health.LOST: repair(nvidia_smi.UNRESPONSIVE),
     gpu_health.REBOOT: "reboot the node",
     gpu_health.PROHIBITED: "have root run `nvidia-smi --compute-mode=DEFAULT`",
     gpu_health.NO_FABRIC: "have root start nvidia-fabricmanager, in the driver's version",
@@ -91,7 +91,7 @@ def in_use(site: Nodes) -> Iterator[Finding]:
             ]
 
 
-def _health(name: str, cards: list[CardUse]) -> Iterator[Finding]:
+def _health(name: str, cards: list[GpuUse]) -> Iterator[Finding]:
     for card in cards:
         index = card["index"]
         fault = card["fault"]
@@ -109,7 +109,7 @@ def _health(name: str, cards: list[CardUse]) -> Iterator[Finding]:
             yield Finding("gpu health", name, "warn", detail, fix)
 
 
-def _use(name: str, cards: list[CardUse]) -> Iterator[Finding]:
+def _use(name: str, cards: list[GpuUse]) -> Iterator[Finding]:
     for holder, leased in grouped((card["holder"], str(card["index"])) for card in cards).items():
         if holder:
             detail = f"GPU {','.join(leased)} is leased to a job of {holder}"

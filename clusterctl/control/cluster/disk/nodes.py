@@ -67,7 +67,7 @@ class Disks:
     def copy_owners(self) -> dict[str, str | None]:
         """Returns the owner of each run that has a second copy."""
         found = self.each(
-            lambda host: host.remote(disk.copy_owners)(self.runs_dirs(host), self.inventory.cluster.name)
+            lambda host: host.remote(disk.backup_owners)(self.runs_dirs(host), self.inventory.cluster.name)
         )
         return {run_id: owner for own in found.values() for run_id, owner in own.items()}
 

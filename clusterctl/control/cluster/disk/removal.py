@@ -85,6 +85,6 @@ def _remove_copies(disks: Disks, run: Run) -> int:
     if "/" in run.id or run.id.startswith("."):  # another client of Ray may choose any ID
         return 0
     freed = disks.each(
-        lambda host: host.remote(disk.remove_copies, DISK_SECONDS)(disks.runs_dirs(host), run.id)
+        lambda host: host.remote(disk.remove_backups, DISK_SECONDS)(disks.runs_dirs(host), run.id)
     )
     return sum(freed.values())

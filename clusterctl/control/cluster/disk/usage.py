@@ -13,7 +13,7 @@ from clusterctl.node.envs import hubs
 from clusterctl.node.files import file_io
 from clusterctl.node.runs import disk
 
-OF_RUNS = (disk.RUNS, disk.CHECKPOINTS, disk.COPY)
+OF_RUNS = (disk.RUNS, disk.CHECKPOINTS, disk.BACKUP_KIND)
 KINDS = (*OF_RUNS, "inputs", "environments", "caches", "temporary")
 ONLY_COPY = "LOST"  # the status shown for a run that the head does not have
 
@@ -68,7 +68,7 @@ def _by_run(disks: Disks, target: Target | None, usages: list[disk.Usage]) -> li
     rows = []
     for run_id, own in sorted(sizes.items(), key=lambda item: -item[1].total()):
         run = listed.get(run_id)
-        is_lost = target and (run or run_id in owners) and own.total() == own[disk.COPY]
+        is_lost = target and (run or run_id in owners) and own.total() == own[disk.BACKUP_KIND]
         status = ONLY_COPY if is_lost else run and run.status
         facts = {"id": run_id, "owner": run.owner if run else owners.get(run_id), "status": status}
         rows.append(facts | {"bytes": own.total()} | {kind: own[kind] for kind in OF_RUNS[1:]})

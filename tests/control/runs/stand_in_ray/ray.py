@@ -131,7 +131,7 @@ def init(*_, **__):
     from clusterctl.runner.gpus.pool import Pool
 
     hurry()
-    boot.raylet, gpu_health.survey = SCHEDULER.raylet, lambda models: []
+    boot.raylet, gpu_health.read = SCHEDULER.raylet, lambda models: []
     Pool.has_driver = lambda _, submission: not submission.endswith("direct")
     Pool.lacks_gpus = lambda _: SCHEDULER.has_demand()
 
