@@ -1,16 +1,16 @@
 """The code that runs on a node's own Python (3.8 or later), with the standard library alone.
 
-The control side sends this package over SSH's stdin under another name, so imports inside it are relative.
-Ray sends it by value, so it has no `functools.cache`, whose functions are pickled by name.
+The laptop sends this package over SSH's stdin under another name, so imports inside it are relative. Ray
+pickles the package by value, so it must not use `functools.cache`, whose functions are pickled by name.
 """
 
 
 class Refusal(Exception):
-    """An expected failure. The user sees its message after the node's name."""
+    """An expected failure on a node. The user sees the node's name and the message, with no traceback."""
 
 
 class RefusalWithFix(Refusal):
-    """A refusal whose problem and fix stay apart, for `doctor` to show each in its own place."""
+    """An expected failure that keeps its problem and its fix apart, so `doctor` can show them separately."""
 
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(problem, fix)
@@ -22,7 +22,9 @@ class RefusalWithFix(Refusal):
 
 
 def describe(error: Exception) -> str:
-    """Returns an error's text for the user: an OSError's file and cause, without its number."""
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return str(error)
+    """Returns an error's text for the user. For an OSError, that is the file and cause, without the errno."""
+    if not isinstance(error, OSError) or not error.strerror:
+        return str(error)
+    if error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return error.strerror

@@ -1,6 +1,6 @@
-"""The first code that a node runs: it imports the rest of the package from memory, leaving no file.
+"""Imports the rest of this package from memory, so that an SSH session leaves no file on the node.
 
-It must parse on Python 3.6, to report that version.
+This is the first code that a node runs. It must parse on Python 3.6, to report that the version is too old.
 """
 
 import sys
@@ -14,7 +14,7 @@ TOO_OLD = "is too old for clusterctl"  # protocol: control/ssh/diagnose.py looks
 
 
 class Importer:
-    """Imports PACKAGE from `files`: the source of each file, by its path in the package."""
+    """An import hook that loads PACKAGE from `files`, which maps each file's path to its source."""
 
     def __init__(self, files: Dict[str, str]) -> None:
         self.files = files
@@ -38,6 +38,7 @@ class Importer:
         top, *parts = name.split(".")
         if top != PACKAGE:
             return None
+
         for path in ("/".join([*parts, "__init__.py"]), "/".join(parts) + ".py"):
             if path in self.files:
                 return path
@@ -45,7 +46,9 @@ class Importer:
 
 
 def main(files: Dict[str, str]) -> None:
+    """Checks Python's version, makes the sources in `files` importable, and answers the laptop's calls."""
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit("Python " + sys.version.split()[0] + " " + TOO_OLD)
+
     sys.meta_path.insert(0, Importer(files))
     import_module(PACKAGE + ".agent.server").serve()

@@ -1,4 +1,4 @@
-"""The typed records that the control side and a node exchange. They are sent and stored as plain JSON."""
+"""The typed records that the laptop and a node exchange. They are sent and stored as plain JSON."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ if TYPE_CHECKING:  # Python 3.8 lacks it, and never evaluates these annotations
 
 
 class ContainerSpec(TypedDict):
+    """The settings for running the runtime's Python in a Docker or Podman container."""
+
     cluster: str
     image: str  # this key and the next three are those of the inventory's [runtime]
     tool: str | None
@@ -30,7 +32,7 @@ class RuntimeSpec(TypedDict):
 
 
 class NodeSpec(TypedDict):
-    """The settings with which a supervisor starts Ray. It keeps them in spec.json."""
+    """The settings with which a node's supervisor process starts Ray. They are stored in spec.json."""
 
     cluster: str
     node: str
@@ -40,13 +42,13 @@ class NodeSpec(TypedDict):
     runs: str | None  # the folder of runs, on the head
     arguments: list[str]  # for `ray start`
     runtime: RuntimeSpec
-    port: NotRequired[int]  # the head's; 0 lets the head choose
+    port: NotRequired[int]  # the head's Ray port; 0 lets the head choose
     dashboard_port: NotRequired[int]
     format: NotRequired[int]
 
 
 class ServiceState(TypedDict, total=False):
-    """The state of a node's Ray. The supervisor keeps the keys before `running` in state.json."""
+    """The state of Ray on a node. The supervisor stores the keys that come before `running` in state.json."""
 
     format: int
     phase: str  # down, starting, healthy, restarting, failed; or unsupervised, if only Ray is left
@@ -64,6 +66,8 @@ class ServiceState(TypedDict, total=False):
 
 
 class Interface(TypedDict):
+    """One IPv4 address of a node, with the network interface that has the address."""
+
     name: str
     ip: str
     prefix: int
@@ -82,6 +86,8 @@ class Card(TypedDict):
 
 
 class GpuFacts(TypedDict):
+    """The GPUs and the GPU driver that were detected on a node."""
+
     cards: list[Card]  # NVIDIA's GPUs
     driver: str
     fault: str  # why nvidia-smi failed, if it did
@@ -99,6 +105,8 @@ Toolchain = TypedDict(
 
 
 class NodeFacts(TypedDict, total=False):
+    """What a node reports about its hardware, its software and the state of its Ray."""
+
     # From `facts.brief`:
     machine: str  # the kernel's boot ID, then the network namespace
     interfaces: list[Interface]
@@ -132,6 +140,8 @@ class NodeFacts(TypedDict, total=False):
 
 
 class File(TypedDict):
+    """A file to download for a Python environment, such as a wheel."""
+
     name: str
     url: str
     sha256: str | None  # None if the index gives none, until the file is downloaded
@@ -140,6 +150,8 @@ class File(TypedDict):
 
 
 class Interpreter(TypedDict, total=False):
+    """A Python interpreter that is either installed on a node or sent there as an archive."""
+
     version: str
     path: str
     headers: bool
@@ -147,11 +159,11 @@ class Interpreter(TypedDict, total=False):
 
 
 class NodePlatform(TypedDict, total=False):
-    """The facts that decide which wheels fit a node. The control side adds the last three keys."""
+    """The facts that decide which wheels fit a node. The laptop adds the last three keys."""
 
     arch: str
     glibc: str
-    driver: int  # the major version of NVIDIA's; 0 with no GPU
+    driver: int  # the major version of NVIDIA's driver; 0 with no GPU
     pythons: list[Interpreter]
     installed: dict[str, tuple[str, list[str]]]  # each package's version and requirements
     capabilities: tuple[float, ...]
@@ -160,6 +172,8 @@ class NodePlatform(TypedDict, total=False):
 
 
 class InstallSet(TypedDict):
+    """The Python, the uv program and the wheels that one installation needs."""
+
     python: Interpreter
     uv: File
     wheels: list[File]
@@ -167,7 +181,7 @@ class InstallSet(TypedDict):
 
 
 class Lock(InstallSet):
-    """Everything that an environment is built from, kept in its lock.json."""
+    """The lock file (lock.json) of a Python environment: everything that the environment is built from."""
 
     name: str  # the environment's folder
     wish: str  # a digest of the requirements that the inventory asked for

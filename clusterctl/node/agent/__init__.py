@@ -1,1 +1,4 @@
-"""Serves the laptop for the length of one SSH session: calls, tunnels, HTTP and transfers to other nodes."""
+"""Runs on a node for the length of one SSH session, and serves the laptop.
+
+It answers function calls, tunnels connections, relays HTTP and transfers files to other nodes.
+"""

@@ -1,7 +1,8 @@
-"""Passes files from node to node, for the length of one transfer.
+"""Transfers files directly from one node to another, over a TLS connection that lasts for one transfer.
 
-The control side gives both nodes a `key` over SSH: a new certificate with its private key. Each side of the
-TLS connection must show it. The client sends a line of ranges, and gets each as a length and the bytes.
+The laptop gives both nodes a `key` over SSH: a new certificate with its private key. Each side of the
+connection must present that certificate. The client sends a JSON line of byte ranges, and receives each range
+as a length followed by the bytes.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     import ssl
 
 DIAL_SECONDS = 5
-SILENT_SECONDS = 120  # of the node that has the files
+SILENT_SECONDS = 120  # how long the node that has the files may send nothing
 BUSY_SECONDS = 1800  # for the other node to checksum a file, and for a listener to be called
 _LENGTH = struct.Struct("!I")
 
@@ -32,24 +33,32 @@ _listeners: list[socket.socket] = []
 
 
 class Key(TypedDict):
+    """The TLS certificate and private key with which two nodes authenticate each other for one transfer."""
+
     certificate: str  # this and the next are PEM
     private: str
 
 
 class PeerAddress(TypedDict):
+    """The address at which a node serves files to other nodes."""
+
     ip: str
     port: int
 
 
 def offer(path: str, names: list[str], key: Key, cluster: str, ip: str | None) -> PeerAddress:
-    """Serves these files below `path`, until `withdraw` or the end of the session.
+    """Starts serving the named files below `path` to other nodes, and returns the address to connect to.
 
-    It listens on `ip`, or else on the address of the cluster's running Ray.
+    The server runs until `withdraw` is called or the SSH session ends. It listens on `ip`, or else on the
+    address of the cluster's running Ray.
     """
-    state = {} if ip else service.state(cluster)
-    address = ip or (state["spec"].get("ip") if state["running"] else None)
+    address = ip
     if not address:
-        raise Refusal("its address in the cluster is not known yet")
+        state = service.state(cluster)
+        if state["running"]:
+            address = state["spec"].get("ip")
+    if not address:
+        raise Refusal("this node's address in the cluster is not known yet")
     context = _context(key, is_server=True)
     listener = socket.create_server((address, 0))
     listener.settimeout(BUSY_SECONDS)
@@ -59,12 +68,14 @@ def offer(path: str, names: list[str], key: Key, cluster: str, ip: str | None) -
 
 
 def withdraw() -> None:
+    """Stops all the file servers that `offer` has started."""
     while _listeners:
         with _listeners.pop() as listener, contextlib.suppress(OSError):
             listener.shutdown(socket.SHUT_RDWR)
 
 
 def _accept(listener: socket.socket, context: ssl.SSLContext, path: str, names: set[str]) -> None:
+    """Accepts connections until the listener closes or times out, and serves each in its own thread."""
     with listener, contextlib.suppress(OSError):
         while True:
             link = listener.accept()[0]
@@ -72,6 +83,7 @@ def _accept(listener: socket.socket, context: ssl.SSLContext, path: str, names: 
 
 
 def _serve(link: socket.socket, context: ssl.SSLContext, path: str, names: set[str]) -> None:
+    """Answers one request for byte ranges. Sends nothing if a file was not offered or a range is too long."""
     link.settimeout(DIAL_SECONDS)
     with link, contextlib.suppress(OSError, ValueError), context.wrap_socket(
         link, server_side=True
@@ -85,28 +97,31 @@ def _serve(link: socket.socket, context: ssl.SSLContext, path: str, names: set[s
 
 
 def pull(path: str, batches: list[list[Order]], peer: PeerAddress, key: Key) -> Iterator[bytes]:
-    """Gets the pieces from another node's `offer`. Yields what `Target.receive` does, as JSON."""
+    """Copies pieces of files from another node's `offer` into `path`. Yields each batch's progress as JSON."""
     for progress in copier.CopyTarget(path).receive(_Peer(peer, key), batches):
         yield json.dumps(progress).encode()
 
 
 class _Peer(copier.CopySource):
+    """A copy source that reads byte ranges from another node over TLS."""
+
     def __init__(self, address: PeerAddress, key: Key) -> None:
         super().__init__("")
         self._address = (address["ip"], address["port"])
         self._context = _context(key, is_server=False)
 
     def read(self, batches: list[list[Range]]) -> Generator[bytes, None, None]:
-        ranges = [one for batch in batches for one in batch]
+        ranges = [byte_range for batch in batches for byte_range in batch]
         link = socket.create_connection(self._address, DIAL_SECONDS)
         with link, self._context.wrap_socket(link) as secure, secure.makefile("rb") as answer:
             secure.settimeout(SILENT_SECONDS)
             secure.sendall(json.dumps(ranges).encode() + b"\n")
             for _ in ranges:
-                yield _take(answer, _LENGTH.unpack(_take(answer, _LENGTH.size))[0])
+                (length,) = _LENGTH.unpack(_read_exactly(answer, _LENGTH.size))
+                yield _read_exactly(answer, length)
 
 
-def _take(answer: IO[bytes], size: int) -> bytes:
+def _read_exactly(answer: IO[bytes], size: int) -> bytes:
     data = answer.read(size)
     if len(data) < size:
         raise Refusal("the other node closed the connection")
@@ -114,11 +129,12 @@ def _take(answer: IO[bytes], size: int) -> bytes:
 
 
 def _context(key: Key, is_server: bool) -> ssl.SSLContext:
-    """Trusts the key's certificate and no other."""
+    """Returns a TLS context that presents the key's certificate, and trusts no other certificate."""
     try:
         import ssl
     except ImportError:
-        raise Refusal("its Python lacks the module ssl") from None
+        raise Refusal("this node's Python lacks the module ssl") from None
+
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_REQUIRED
@@ -131,7 +147,7 @@ def _context(key: Key, is_server: bool) -> ssl.SSLContext:
 
 @contextlib.contextmanager
 def _pipe(text: str) -> Iterator[str]:
-    """Yields a path from which `text` can be read once, since ssl takes a key only by its path."""
+    """Yields a path from which `text` can be read once, since the ssl module loads keys only from paths."""
     readable, writable = os.pipe()
     with os.fdopen(readable, "rb"):
         with os.fdopen(writable, "w") as file:

@@ -1,4 +1,4 @@
-"""Relays one HTTP exchange unchanged, for a browser on the control side."""
+"""Relays one HTTP request and its response unchanged, for a browser on the laptop."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ def exchange(url: str, seconds: float, data: bytes) -> Iterator[bytes]:
     """Sends `data` to the server of `url`, and yields its answer until it closes the connection."""
     parts = urlsplit(url)
     secure = parts.scheme == "https"
+    default_port = 443 if secure else 80
     try:
-        link = socket.create_connection((parts.hostname, parts.port or (443 if secure else 80)), seconds)
+        link = socket.create_connection((parts.hostname, parts.port or default_port), seconds)
         if secure:
-            import ssl  # which a node's Python may lack
+            import ssl  # imported late, since a node's Python may lack it
 
             link = ssl.create_default_context().wrap_socket(link, server_hostname=parts.hostname)
         with link:

@@ -1,1 +1,1 @@
-"""Inspects a node for `init`, `up` and `doctor`: its hardware, its health and its links."""
+"""Runs on a node, and inspects its hardware, health and network links for `init`, `up` and `doctor`."""

@@ -20,9 +20,9 @@ _VENVS = ("*", ".venv", "*/.venv", "venvs/*", ".virtualenvs/*")
 
 
 def brief(cluster: str) -> NodeFacts:
-    """Returns which machine this is, and the state of its Ray."""
+    """Returns this machine's identity, its network interfaces and the state of its Ray."""
     if platform.system() != "Linux":
-        raise Refusal(f"it runs {platform.system()}, and a node must run Linux")
+        raise Refusal(f"this node runs {platform.system()}, and a node must run Linux")
     return {
         "machine": f"{procs.boot_id()} {Path('/proc/self/ns/net').stat().st_ino}",
         "interfaces": net.interfaces(),
@@ -31,11 +31,15 @@ def brief(cluster: str) -> NodeFacts:
 
 
 def gather(cluster: str, runtime: RuntimeSpec | None, with_gpus: bool = True) -> NodeFacts:
+    """Returns what `up` needs to know of this node: its hardware, its Ray and the runtime's versions.
+
+    A broken runtime raises no error here. It is reported in the keys `runtime_error` and `runtime_fix`.
+    """
     found = detect(with_gpus)
     facts: NodeFacts = {
         **brief(cluster),
         "hostname": socket.gethostname(),
-        "ssh_ip": [*os.environ.get("SSH_CONNECTION", "").split()[2:3], None][0],
+        "ssh_ip": _ssh_ip(),
         "cpus": limits.cpus(),
         "memory": limits.memory(),
         "gpus": found["cards"],
@@ -56,30 +60,44 @@ def gather(cluster: str, runtime: RuntimeSpec | None, with_gpus: bool = True) ->
     return facts
 
 
+def _ssh_ip() -> str | None:
+    """Returns the address of this node at which the SSH session arrived, or None if there is no session."""
+    fields = os.environ.get("SSH_CONNECTION", "").split()
+    return fields[2] if len(fields) > 2 else None
+
+
 def tool(*command: str) -> str:
     """Returns what a program prints, or "" if it is absent, fails or hangs."""
     return shell.output(*command) or ""
 
 
 def npus() -> int:
+    """Returns the number of Ascend NPUs on this node, by their device files or else by npu-smi."""
     counted = re.search(r"Total Count\s*:\s*(\d+)", tool("npu-smi", "info", "-l"))
-    return len(list(Path("/dev").glob("davinci[0-9]*"))) or (int(counted[1]) if counted else 0)
+    devices = list(Path("/dev").glob("davinci[0-9]*"))
+    if devices:
+        return len(devices)
+    return int(counted[1]) if counted else 0
 
 
 def pythons() -> dict[str, dict[str, str]]:
-    """Returns the interpreters in the usual places, with the versions of their packages."""
+    """Finds the Python interpreters in the usual places. Returns their package versions, by path."""
     from concurrent.futures import ThreadPoolExecutor  # slow to import, and only `init` needs it
 
     home = Path.home()
     places = (*_VENVS, "*/envs/*", ".conda/envs/*", ".pyenv/versions/*")
-    found = [f"~/{path.relative_to(home)}" for at in places for path in home.glob(f"{at}/bin/python")]
-    found += [str(path) for at in ("*", "*/envs/*") for path in Path("/opt").glob(f"{at}/bin/python")]
+    found: list[str] = []
+    for place in places:
+        found += [f"~/{path.relative_to(home)}" for path in home.glob(f"{place}/bin/python")]
+    for place in ("*", "*/envs/*"):
+        found += [str(path) for path in Path("/opt").glob(f"{place}/bin/python")]
 
     def probe(python: str) -> dict[str, str]:
         with contextlib.suppress(Refusal, OSError):
             return versions(python, None, {})
         return {}
 
-    paths = [*dict.fromkeys([sys.executable, *sorted(found)[:50]])]
+    candidates = [sys.executable, *sorted(found)[:50]]
+    paths = list(dict.fromkeys(candidates))  # without duplicates
     with ThreadPoolExecutor(8) as pool:
         return {path: known for path, known in zip(paths, pool.map(probe, paths)) if known}

@@ -30,13 +30,17 @@ def gather(
     variables: dict[str, str] | None = None,
     with_gpus: bool = True,
 ) -> NodeFacts:
-    """`variables` are the inventory's [env]. They are used if the node's runtime is not built yet."""
+    """Returns the facts that `doctor` checks: proxies, compilers, free space, limits and other GPU users.
+
+    `variables` are the inventory's [env]. They are used if the node's runtime is not built yet.
+    """
     try:
         env = resolve(**runtime)[1] if runtime else dict(os.environ)
         tools = toolchain.find(runtime, variables or {})
     except Refusal:  # the check of the runtime reports it
         env = dict(os.environ)
         tools = {}
+
     available = re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
     return {
         "proxies": sorted(name for name in env if name.lower() in PROXIES and env[name]),
@@ -55,11 +59,12 @@ def gather(
 
 
 def now() -> float:
+    """Returns the time on this node's clock, for comparison with the clocks of other machines."""
     return time.time()
 
 
 def own_address() -> str | None:
-    """Returns what this node's hostname resolves to here. A silent name server gets one second."""
+    """Returns the address that this node's own hostname resolves to, or None if that takes over a second."""
     found: list[str] = []
 
     def look_up() -> None:
@@ -73,6 +78,7 @@ def own_address() -> str | None:
 
 
 def _user(uid: int) -> str:
+    """Returns the name of the account with this ID, or the ID as text if it has no name."""
     with contextlib.suppress(KeyError):
         return pwd.getpwuid(uid).pw_name
     return str(uid)
@@ -81,28 +87,46 @@ def _user(uid: int) -> str:
 def _gpu_users(cluster: str) -> list[dict[str, Any]]:
     """Returns the processes on the GPUs that do not belong to this cluster."""
     try:
-        users = [{**user, "uuid": card["uuid"]} for card in gpu_health.read() for user in card["users"]]
+        users: list[dict[str, Any]] = []
+        for gpu in gpu_health.read():
+            users += [{**user, "uuid": gpu["uuid"]} for user in gpu["users"]]
     except Refusal:  # the check of the driver reports it
         return []
+
     state = service.state(cluster)
-    ours = procs.members(cluster, [state.get("supervisor"), state.get("ray")]) if users else set()
+    if not users:
+        return []
+    ours = procs.members(cluster, [state.get("supervisor"), state.get("ray")])
     return [user for user in users if user["pid"] not in ours]
+
+
+def _logind_settings() -> dict[str, str]:
+    """Returns the settings of systemd-logind: its defaults, overridden by its configuration files."""
+    folders = [Path(root, "systemd") for root in ("/usr/lib", "/run", "/etc")]
+    drop_ins = {}
+    for folder in folders:
+        for file in folder.glob("logind.conf.d/*.conf"):
+            drop_ins[file.name] = file
+    files = [folder / "logind.conf" for folder in folders]
+    files += [drop_ins[name] for name in sorted(drop_ins)]
+
+    settings = {"KillUserProcesses": "no", "RemoveIPC": "yes", "KillExcludeUsers": "root"}
+    for file in files:
+        with contextlib.suppress(OSError):
+            settings.update(re.findall(r"^\s*(\w+)\s*=\s*(.*?)\s*$", file.read_text(), re.M))
+    return settings
 
 
 def _logind() -> dict[str, bool]:
     """Returns whether systemd-logind kills this user's processes, or removes their IPC, at logout."""
     if not Path("/run/systemd/seats").exists():
         return {"kills": False, "removes_ipc": False}
-    folders = [Path(root, "systemd") for root in ("/usr/lib", "/run", "/etc")]
-    extras = {file.name: file for folder in folders for file in folder.glob("logind.conf.d/*.conf")}
-    settings = {"KillUserProcesses": "no", "RemoveIPC": "yes", "KillExcludeUsers": "root"}
-    for file in [*(folder / "logind.conf" for folder in folders), *(extras[name] for name in sorted(extras))]:
-        with contextlib.suppress(OSError):
-            settings.update(re.findall(r"^\s*(\w+)\s*=\s*(.*?)\s*$", file.read_text(), re.M))
+
+    settings = _logind_settings()
     user = _user(os.getuid())
     yes = ("yes", "true", "on", "1")
-    only = settings.get("KillOnlyUsers", "").split()
-    kills = user in only if only else settings["KillUserProcesses"].lower() in yes
+    only_users = settings.get("KillOnlyUsers", "").split()
+    kills = user in only_users if only_users else settings["KillUserProcesses"].lower() in yes
     lingers = Path("/var/lib/systemd/linger", user).exists()
     return {
         "kills": kills and user not in settings["KillExcludeUsers"].split(),
