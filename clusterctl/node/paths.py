@@ -79,7 +79,7 @@ def short_tmpdir(cluster: str, folder: str) -> str:
 
 
 def keep_fresh(folder: Path) -> None:
-    """Updates the access time of everything in `folder`, so that cleaners of /tmp do not delete it as unused."""
+    """Updates the access time of everything in `folder`, so that cleaners of /tmp do not delete it."""
     now = time.time_ns()
     for parent, folders, names in os.walk(folder):
         for name in [".", *folders, *names]:

@@ -66,7 +66,7 @@ def _head_token(cluster: str) -> str:
 
 @contextlib.contextmanager
 def _locked(cluster: str) -> Iterator[None]:
-    """Holds the cluster's file lock on this node, so that concurrent commands cannot start two supervisors."""
+    """Holds the cluster's file lock on this node, so that two commands cannot start two supervisors."""
     with (paths.live_dir(cluster) / "lock").open("w") as lock:
         paths.await_lock(lock.fileno(), 45, "another `up` or `down` has been busy here for 45 s; try again")
         yield
@@ -137,10 +137,8 @@ def _with_ports(spec: NodeSpec, reservations: contextlib.ExitStack, held: list[i
         return port
 
     before: NodeSpec = _stored(paths.node_dir(spec["cluster"], spec["node"]) / "spec.json")
-    if spec["port"]:
-        port = reserve([spec["port"]])
-    else:
-        port = reserve([before.get("port"), *range(6379, 6479)])
+    usual_ports = [before.get("port"), *range(6379, 6479)]
+    port = reserve([spec["port"]] if spec["port"] else usual_ports)
     dashboard_port = reserve([before.get("dashboard_port"), *range(8265, 8365)])
     return {**spec, "port": port, "dashboard_port": dashboard_port}
 
@@ -237,7 +235,7 @@ def logs(cluster: str, node: str, lines: int) -> dict[str, str]:
 
 
 def leave(cluster: str, grace: float = 0) -> int:
-    """Stops Ray on this node, deletes the cluster's secrets, and removes the entry that starts Ray at boot."""
+    """Stops Ray on this node, deletes the cluster's secrets, and disables starting Ray at boot."""
     try:
         return stop(cluster, grace)
     finally:

@@ -116,7 +116,7 @@ def test_docker_is_asked_for_the_devices_and_given_no_secret(make_lab):
     assert "mounts names /absent" in lab.run("up", code=1).output
     lab.inventory(["n1"], runtime=runtime | {"tool": "docker"})
     lab["n1"].sh("echo '28.3.1 [name=seccomp name=rootless]' >/tmp/info")
-    assert "its Docker 28.3.1 is rootless" in lab.run("up", code=1).output
+    assert "Docker 28.3.1 is rootless" in lab.run("up", code=1).output
     lab["n1"].sh("sed -i s/28.3.1/29.5.0/ /tmp/info")
     assert lab.run("exec", "--runtime", "--", "echo $USER $LOGNAME").stdout == "n1 | ada ada\n"
 

@@ -11,7 +11,7 @@ from clusterctl.control.ssh.fleet import each
 from clusterctl.control.ssh.host import Host
 from clusterctl.node.agent import peers
 from clusterctl.node.files import copier
-from clusterctl.node.files.copy_target import Order
+from clusterctl.node.files.copy_target import FileRequest
 
 FAN_OUT = 2  # nodes that one node serves at a time
 SEEDS = 3  # nodes that are tried as a source. Behind firewalls, each costs the others a wait
@@ -38,7 +38,7 @@ class _Pulling(NodeTarget):
         self._peer = peer
         self._key = key
 
-    def receive(self, source: copier.CopySource, batches: list[list[Order]]) -> copier.Progress:
+    def receive(self, source: copier.CopySource, batches: list[list[FileRequest]]) -> copier.Progress:
         for line in self.remote(peers.pull)(self.root, batches, self._peer, self._key):
             size, ended = json.loads(line)
             yield size, ended

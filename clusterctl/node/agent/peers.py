@@ -19,7 +19,7 @@ from typing import IO, TYPE_CHECKING, TypedDict
 from .. import Refusal, service
 from ..files import copier, copy_source
 from ..files.copy_source import Range
-from ..files.copy_target import Order
+from ..files.copy_target import FileRequest
 
 if TYPE_CHECKING:
     import ssl
@@ -96,8 +96,8 @@ def _serve(link: socket.socket, context: ssl.SSLContext, path: str, names: set[s
                 secure.sendall(_LENGTH.pack(len(data)) + data)
 
 
-def pull(path: str, batches: list[list[Order]], peer: PeerAddress, key: Key) -> Iterator[bytes]:
-    """Copies pieces of files from another node's `offer` into `path`. Yields each batch's progress as JSON."""
+def pull(path: str, batches: list[list[FileRequest]], peer: PeerAddress, key: Key) -> Iterator[bytes]:
+    """Copies files from another node's `offer` into `path`. Yields each batch's progress as JSON."""
     for progress in copier.CopyTarget(path).receive(_Peer(peer, key), batches):
         yield json.dumps(progress).encode()
 

@@ -1,7 +1,7 @@
 """The agent answers calls on stdin and stdout, so that one SSH session carries commands, files and HTTP.
 
 A frame is a line of JSON, then as many bytes as its "size" says. A call names a function of this package,
-which receives the frame's bytes as `data`. A function that yields bytes is answered by a frame for each piece.
+which gets the frame's bytes as `data`. A function that yields bytes is answered by a frame for each piece.
 The last frame holds "result" or "error". An error that has a fix also has the keys "problem" and "fix".
 """
 
@@ -63,10 +63,8 @@ def _answer(call: dict[str, Any], data: bytes, replies: IO[bytes]) -> dict[str, 
     """
     try:
         function = _function(call["function"])
-        if call["has_data"]:
-            result = function(**call["args"], data=data)
-        else:
-            result = function(**call["args"])
+        attached = {"data": data} if call["has_data"] else {}
+        result = function(**call["args"], **attached)
         if not isinstance(result, GeneratorType):
             return {"result": result}
         with contextlib.closing(result):

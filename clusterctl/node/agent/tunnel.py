@@ -84,7 +84,7 @@ class Tunnel:
                 window.release()
 
     def _outward(self, number: int) -> None:
-        """Sends what a local socket receives through the tunnel. Closes the socket when both directions end."""
+        """Sends what a local socket receives through the tunnel. Closes it once both directions end."""
         link, _, window = self._links[number]
         inward = threading.Thread(target=self._inward, args=(number,), daemon=True)
         inward.start()

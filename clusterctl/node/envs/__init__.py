@@ -1,1 +1,1 @@
-"""Builds Python environments on a node, and finds models in its hub caches."""
+"""Runs on a node: builds Python environments, and finds models in the Hugging Face and ModelScope caches."""

@@ -1,4 +1,4 @@
-"""The environments that clusterctl builds. Nothing here uses the network: all files come from the store.
+"""Builds Python environments on a node. Nothing here uses the network: all files come from FOLDER/store.
 
 FOLDER/store/          uv, the wheels, and perhaps an interpreter's archive
 FOLDER/pythons/        interpreters that were sent
@@ -29,7 +29,7 @@ from ..records import File, InstallSet, Interpreter, Lock, NodePlatform, Runtime
 
 FORMAT = 1
 LOCK = "lock.json"
-KEPT = 2  # environments, besides the one that Ray runs in
+KEPT = 2  # how many of the newest environments are kept, besides the one that Ray runs in
 INSTALL_SECONDS = 3600
 BUILD_SECONDS = 6 * 3600  # flash-attn compiles for hours
 
@@ -47,7 +47,7 @@ print(json.dumps({d.metadata["Name"]: [d.version, d.requires or []] for d in rev
 
 
 def find(folder: str, wish: str) -> Lock | None:
-    """Returns the lock of the newest working environment whose requirements have the digest `wish`."""
+    """Returns the lock file of the newest working environment whose requirements have the digest `wish`."""
     for path, lock in _complete(Path(folder).expanduser()).items():
         if lock.get("wish") == wish and lock["format"] == FORMAT and _runs(path, lock):
             return lock
@@ -55,22 +55,30 @@ def find(folder: str, wish: str) -> Lock | None:
 
 
 def _complete(folder: Path) -> dict[Path, Lock]:
-    """Returns the complete environments with their locks, newest first."""
+    """Returns the lock file of each completely built environment in `folder`, by its path, newest first."""
     locks = sorted(folder.glob("*/" + LOCK), key=lambda lock: -lock.stat().st_mtime)
     return {lock.parent: cast(Lock, file_io.read_json(lock)) for lock in locks}
 
 
 def _runs(path: Path, lock: Lock) -> bool:
-    """Whether the environment's Python still runs. A system upgrade may have replaced it."""
-    return facts.tool(str(path / "bin/python"), "-V").split()[1:] == [lock["python"]["version"]]
+    """True if the environment's Python runs and has the locked version. An OS upgrade can break it."""
+    output = facts.tool(str(path / "bin/python"), "-V")
+    return output.split()[1:] == [lock["python"]["version"]]
 
 
 def describe(inside: RuntimeSpec | None = None, with_gpus: bool = True) -> NodePlatform:
-    """Describes this node and its Pythons; or, given a runtime, that Python and its packages."""
+    """Reports what decides which wheels fit this node: its architecture, glibc, GPU driver and Pythons.
+
+    Given a runtime as `inside`, it reports only that runtime's Python, and the packages installed there.
+    """
     libc, version = platform.libc_ver()
     if libc != "glibc":
-        raise Refusal("its C library is not glibc, for which Ray's wheels are built; use [runtime] image")
-    driver = int(detection.detect(with_gpus)["driver"].partition(".")[0] or 0)
+        raise Refusal(
+            "this node's C library is not glibc, for which Ray's wheels are built; use [runtime] image"
+        )
+
+    driver_version = detection.detect(with_gpus)["driver"]
+    driver = int(driver_version.partition(".")[0] or 0)
     found: NodePlatform = {"arch": platform.machine(), "glibc": version, "driver": driver}
     if inside:
         python, env = runtime.resolve(**inside)
@@ -79,21 +87,42 @@ def describe(inside: RuntimeSpec | None = None, with_gpus: bool = True) -> NodeP
         if installed is None or not pythons:
             raise Refusal(f"{python} is not CPython 3.8 or later; mend [runtime] python")
         return {**found, "pythons": pythons, "installed": installed}
-    folders = [Path(folder) for folder in os.get_exec_path() if os.path.isdir(folder)]  # noqa: PTH112
-    real = {path.resolve() for at in folders for name in ("python3", "python3.1?") for path in at.glob(name)}
-    programs = [str(path) for path in sorted(real) if "shims" not in path.parts]  # a shim may point anywhere
-    return {**found, "pythons": [python for path in programs for python in _python(path)]}
+    return {**found, "pythons": _pythons_on_path()}
+
+
+def _pythons_on_path() -> list[Interpreter]:
+    """Returns the usable Python interpreters in the folders of PATH."""
+    programs: set[Path] = set()
+    for folder in filter(os.path.isdir, os.get_exec_path()):
+        for pattern in ("python3", "python3.1?"):
+            programs.update(path.resolve() for path in Path(folder).glob(pattern))
+
+    interpreters = []
+    for program in sorted(programs):
+        if "shims" not in program.parts:  # a shim may point anywhere
+            interpreters += _python(str(program))
+    return interpreters
 
 
 def _python(path: str) -> list[Interpreter]:
-    found = json.loads(facts.tool(path, "-I", "-c", _DESCRIBE).strip().rpartition("\n")[2] or "false")
-    return [Interpreter(version=found["version"], headers=found["headers"], path=path)] if found else []
+    """Describes the Python at `path` in a list of one item, or returns [] unless it is CPython with a GIL."""
+    output = facts.tool(path, "-I", "-c", _DESCRIBE)
+    last_line = output.strip().rpartition("\n")[2]
+    found = json.loads(last_line or "false")
+    if not found:
+        return []
+    return [Interpreter(version=found["version"], headers=found["headers"], path=path)]
 
 
 def install(folder: str, lock: Lock, cluster: str) -> Iterator[bytes]:
+    """Builds the environment that `lock` describes, unless it already works, and deletes old environments.
+
+    It yields empty pieces meanwhile, which keep the SSH session alive.
+    """
     with _workspace(folder, lock["uv"], {}) as work:
         path = work.folder / lock["name"]
-        if not ((path / LOCK).exists() and _runs(path, lock)):
+        is_working = (path / LOCK).exists() and _runs(path, lock)
+        if not is_working:
             file_io.delete(path / LOCK)
             file_io.delete(path)
             yield from work.environment(path, lock, "--compile-bytecode")
@@ -104,7 +133,7 @@ def install(folder: str, lock: Lock, cluster: str) -> Iterator[bytes]:
 
 
 def build(folder: str, lock: InstallSet, source: str, env: dict[str, str]) -> Iterator[bytes]:
-    """Builds the source archive `source`, and leaves its wheel in FOLDER/built."""
+    """Builds a wheel from the source archive `source` in the store, and leaves the wheel in FOLDER/built."""
     with _workspace(folder, lock["uv"], env) as work:
         file_io.delete(work.folder / "built")
         command = ["build", "--wheel", "--out-dir", work.folder / "built", work.store / source, "--python"]
@@ -115,6 +144,7 @@ def build(folder: str, lock: InstallSet, source: str, env: dict[str, str]) -> It
         except Refusal as error:
             if "No module named" not in str(error):
                 raise
+
             # Some packages, such as flash-attn, compile against the torch that they will run with.
             if lock["wheels"]:
                 yield from work.environment(work.scratch / "env", lock)
@@ -127,7 +157,7 @@ def build(folder: str, lock: InstallSet, source: str, env: dict[str, str]) -> It
 
 
 def add(folder: str, lock: InstallSet, requirements: list[str]) -> Iterator[bytes]:
-    """Installs into a user's own environment, taking only the wheels that it needs."""
+    """Installs `requirements` into a user's own environment, taking only the wheels that it still needs."""
     with _workspace(folder, lock["uv"], {}) as work:
         for wheel in lock["wheels"]:
             (work.scratch / wheel["name"]).symlink_to(work.store / wheel["name"])
@@ -136,13 +166,17 @@ def add(folder: str, lock: InstallSet, requirements: list[str]) -> Iterator[byte
 
 
 def _prune(folder: Path, cluster: str) -> None:
+    """Deletes old environments and their stored files. The newest KEPT stay, as does the one Ray runs in."""
     spec = service.state(cluster).get("spec")
-    running = (spec["runtime"]["python"] if spec else None) or ""
+    running = ""
+    if spec:
+        running = spec["runtime"]["python"] or ""
     locks = _complete(folder)
     kept = list(locks)[:KEPT] + [path for path in locks if f"/{path.name}/" in running]
     for path in {made.parent for made in folder.glob("*-*/pyvenv.cfg")} - set(kept):
         file_io.delete(path / LOCK)
         shutil.rmtree(path, ignore_errors=True)
+
     if all(locks[path].get("format") == FORMAT for path in kept):
         needed = {file["name"] for path in kept for file in files_of(locks[path])}
         for path in (folder / "store").iterdir():
@@ -151,12 +185,19 @@ def _prune(folder: Path, cluster: str) -> None:
 
 
 def files_of(lock: InstallSet) -> list[File]:
+    """Returns every file that an installation needs in the store: uv, the wheels and Python's archive."""
+    files = [lock["uv"], *lock["wheels"], *lock.get("toolkit", [])]
     archive = lock["python"].get("archive")
-    return [lock["uv"], *lock["wheels"], *lock.get("toolkit", []), *([archive] if archive else [])]
+    if archive:
+        files.append(archive)
+    return files
 
 
 class _Workspace:
-    """A copy of uv, a scratch folder, and the file lock on FOLDER, which uv's processes inherit."""
+    """What one installation works with: a copy of uv, a scratch folder, and the file lock on FOLDER.
+
+    uv's processes inherit the file lock.
+    """
 
     def __init__(self, folder: Path, held: int, env: dict[str, str]) -> None:
         self.folder = folder
@@ -167,14 +208,17 @@ class _Workspace:
         self.env = {**inherited, **env, "UV_CACHE_DIR": str(self.scratch / "cache"), "UV_NO_CONFIG": "1"}
 
     def uv(self, what: str, *arguments: Any, seconds: float = INSTALL_SECONDS) -> Iterator[bytes]:
+        """Runs uv offline, and yields keep-alive pieces. `what` names the step in the message if uv fails."""
         command = [self.scratch / "uv", "--offline", "--no-progress", *arguments]
         if arguments[0] in ("pip", "build"):
-            command.insert(5, "--no-index")
+            command.insert(5, "--no-index")  # after the first two of `arguments`
         return shell.checked(what, command, seconds, env=self.env, cwd=self.scratch, pass_fds=[self._held])
 
     def interpreter(self, python: Interpreter) -> Generator[bytes, None, Path]:
+        """Returns the path of the base interpreter, after unpacking it if it was sent as an archive."""
         if "archive" not in python:
             return Path(python["path"])
+
         major, minor, patch = map(int, python["version"].split("."))
         arch = platform.machine()
         pythons = self.folder / "pythons"
@@ -183,28 +227,39 @@ class _Workspace:
         url = (self.store / python["archive"]["name"]).as_uri()
         listing = self.scratch / "pythons.json"
         file_io.write_json(listing, {key: dict(entry, major=major, minor=minor, patch=patch, url=url)})
+
         options = ["--no-bin", "--install-dir", pythons, "--python-downloads-json-url", listing]
         yield from self.uv("unpacking Python", "python", "install", "--compile-bytecode", *options, key)
         return pythons / key / f"bin/python{major}.{minor}"
 
     def environment(self, path: Path, lock: InstallSet, *options: str) -> Iterator[bytes]:
+        """Creates a virtual environment at `path` with the lock's wheels, pip, and the CUDA toolkit if it has
+        one.
+        """
         base = yield from self.interpreter(lock["python"])
         yield from self.uv("making the environment", "venv", "--no-project", "--python", base, path)
         yield from self._unpack(lock["wheels"], "--python", path, *options)
+
         pip = _missing_pip(path)
         if pip:
             yield from self.uv("installing pip", "pip", "install", "--python", path, *options, pip)
+
         if lock.get("toolkit"):
             yield from self._unpack(lock["toolkit"], "--python", path, "--target", self.scratch / "toolkit")
             toolchain.assemble(path, self.scratch / "toolkit")
 
     def _unpack(self, wheels: list[File], *options: Any) -> Iterator[bytes]:
+        """Installs exactly these wheels from the store, without resolving dependencies."""
         stored = [self.store / wheel["name"] for wheel in wheels]
         return self.uv("installing", "pip", "install", "--no-deps", *options, *stored)
 
 
 def _missing_pip(path: Path) -> Path | None:
-    """Ray installs a job's `pip` list with the runtime's pip. Its dependency virtualenv has a wheel."""
+    """Returns a wheel of pip to install if the environment lacks pip, or else None.
+
+    Ray needs pip in the runtime to install a job's `pip` list. The wheel is the newest one that is bundled
+    with virtualenv, on which Ray depends.
+    """
     if any(path.glob("lib/*/site-packages/pip")):
         return None
     wheels = path.glob("lib/*/site-packages/virtualenv/seed/wheels/embed/pip-*.whl")
@@ -213,6 +268,7 @@ def _missing_pip(path: Path) -> Path | None:
 
 @contextlib.contextmanager
 def _workspace(folder: str, uv: File, env: dict[str, str]) -> Iterator[_Workspace]:
+    """Locks the environments' folder against other installations, and yields a fresh `_Workspace` in it."""
     path = Path(folder).expanduser()
     with (path / "turn").open("w") as held:
         paths.await_lock(held.fileno(), 60, f"another clusterctl is installing in {path}; try again after it")
@@ -228,7 +284,9 @@ def _workspace(folder: str, uv: File, env: dict[str, str]) -> Iterator[_Workspac
 
 
 def _program(uv: Path) -> bytes:
+    """Returns the bytes of the uv executable, given either the executable itself or uv's wheel."""
     if uv.suffix != ".whl":
         return uv.read_bytes()
     with zipfile.ZipFile(uv) as wheel:
-        return wheel.read(next(name for name in wheel.namelist() if name.endswith("/scripts/uv")))
+        executable = next(name for name in wheel.namelist() if name.endswith("/scripts/uv"))
+        return wheel.read(executable)

@@ -19,32 +19,36 @@ from typing import Any, Callable, Dict, Generator, Tuple, TypedDict
 from .. import Refusal
 from . import copy_source, copy_target, listing
 from .copy_source import Range
-from .copy_target import CONFLICT, DAMAGED, Order, Outcome, Version
+from .copy_target import CONFLICT, DAMAGED, FileRequest, Outcome, Version
 from .listing import Entry
 
 Remote = Callable[[Callable[..., Any]], Callable[..., Any]]
 Entries = Dict[str, Entry]  # as listing.py describes them
 Progress = Generator[Tuple[int, Dict[str, Outcome]], None, None]
 
-BATCH_BYTES, BATCH_FILES = 4 << 20, 200  # in one call
+BATCH_BYTES = 4 << 20  # the most that one call sends
+BATCH_FILES = 200
 TRIES = 3  # a power cut may have damaged a partial file, and the source may change meanwhile
 CHECK_BYTES = 1 << 20  # `follow` checks a file in full each time that it passes a multiple of this
 VANISHED = "is gone from its source"
 
 
 def here(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The `Remote` of this machine."""
+    """The `Remote` for the local machine: returns `function` unchanged, so that it is called directly."""
     return function
 
 
 def collected(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls `function`, and lists what it yields. This is for a `Remote` that cannot stream, such as Ray."""
+    """Calls `function`, and collects a generator's output in a list, since Ray calls cannot stream."""
     result = function(*args)
     return list(result) if isinstance(result, GeneratorType) else result
 
 
 class CopySource:
-    """The files below `root`. With `ahead`, that many reads are under way at once, each in a thread."""
+    """The source of a copy: the folder `root`, on the machine that `remote` reaches.
+
+    With `ahead`, that many batches are read ahead at once, each in its own thread.
+    """
 
     def __init__(self, root: str | Path, remote: Remote = here, ahead: int = 0) -> None:
         self.root = str(root)
@@ -52,25 +56,30 @@ class CopySource:
         self._ahead = ahead
 
     def entries(self, only: Sequence[str] = ()) -> Entries:
-        """Lists the files, folders and links, or those below the top-level names in `only`."""
+        """Lists the source's files, folders and links, without the partial files of unfinished copies.
+
+        `only` limits the listing to these top-level names.
+        """
         found = self.remote(listing.entries)(self.root, list(only))
         return {
             name: entry for name, entry in found.items() if not copy_target.PART.fullmatch(Path(name).name)
         }
 
     def describe(self, names: Sequence[str]) -> Entries:
-        """Returns the entries of those names that are files."""
+        """Returns the size, modification time and mode of each of `names` that is a file in the source."""
         return self.remote(copy_source.describe)(self.root, list(names))
 
     def digests(self, sizes: dict[str, list[int]], times: dict[str, int]) -> dict[str, list[str]]:
+        """Returns the SHA-256 of prefixes of the source's files. See `copy_source.digests`."""
         return self.remote(copy_source.digests)(self.root, sizes, times)
 
     def read(self, batches: list[list[Range]]) -> Generator[bytes, None, None]:
-        """Yields one item for each range."""
+        """Yields the bytes of each range in `batches`, in order."""
         if not self._ahead:
             for batch in batches:
                 yield from self._read(batch)
             return
+
         with ThreadPoolExecutor(self._ahead) as pool:
             asked: deque[Future[list[bytes]]] = deque()
             for batch in batches:
@@ -85,14 +94,15 @@ class CopySource:
 
 
 class Files(CopySource):
-    """Files on this machine, each under a name of the caller's choice."""
+    """A copy source made of separate local files. `paths` maps each name in the copy to its file."""
 
     def __init__(self, paths: Mapping[str, Path]) -> None:
         super().__init__("/")
         self.paths = {name: str(path.absolute()) for name, path in paths.items()}
 
     def entries(self, only: Sequence[str] = ()) -> Entries:
-        return self.describe([name for name in self.paths if not only or name.partition("/")[0] in only])
+        names = [name for name in self.paths if not only or name.partition("/")[0] in only]
+        return self.describe(names)
 
     def describe(self, names: Sequence[str]) -> Entries:
         found = super().describe([self.paths[name] for name in names])
@@ -102,7 +112,8 @@ class Files(CopySource):
         found = {}
         for name, ends in sizes.items():
             path = self.paths[name]
-            sums = super().digests({path: ends}, {path: times[name]} if name in times else {})
+            expected_time = {path: times[name]} if name in times else {}
+            sums = super().digests({path: ends}, expected_time)
             if sums:
                 found[name] = sums[path]
         return found
@@ -112,7 +123,10 @@ class Files(CopySource):
 
 
 class CopyTarget:
-    """The folder `root`. With `follow_links`, a link to a file with the right content is left as it is."""
+    """The destination of a copy: the folder `root`, on the machine that `remote` reaches.
+
+    With `follow_links`, a symbolic link to a file with the right content is left in place.
+    """
 
     def __init__(self, root: str | Path, remote: Remote = here, follow_links: bool = False) -> None:
         self.root = str(root)
@@ -120,37 +134,47 @@ class CopyTarget:
         self._follow_links = follow_links
 
     def look(self, names: Iterable[str]) -> Entries:
+        """Returns the size, modification time and mode of each of `names` that the target already has."""
         return self.remote(copy_target.look)(self.root, list(names), self._follow_links)
 
-    def receive(self, source: CopySource, batches: list[list[Order]]) -> Progress:
-        """Yields for each batch the bytes that were carried, and the files that have ended."""
+    def receive(self, source: CopySource, batches: list[list[FileRequest]]) -> Progress:
+        """Reads each batch of pieces from `source`, and writes it to this target.
+
+        After each batch, it yields the number of bytes sent and the outcomes of the files that are finished.
+        """
         with closing(source.read([ranges(batch) for batch in batches])) as items:
             for batch in batches:
                 read = [next(items) for _ in batch]
                 pieces = [{**piece, "read": len(data)} for piece, data in zip(batch, read)]
-                yield sum(map(len, read)), self.remote(copy_target.write)(self.root, pieces, b"".join(read))
-            next(items, None)  # a stream that is left early would end its session
+                outcomes = self.remote(copy_target.write)(self.root, pieces, b"".join(read))
+                yield sum(map(len, read)), outcomes
+            next(items, None)  # exhaust the stream, since closing it early would end its SSH session
 
 
-def ranges(pieces: list[Order]) -> list[Range]:
+def ranges(pieces: list[FileRequest]) -> list[Range]:
+    """Returns the file name, offset and length that must be read for each piece."""
     return [(piece["name"], piece["offset"], piece["length"]) for piece in pieces]
 
 
 class Copied(TypedDict):
+    """The record of one copied file: its size and modification time on both sides, and its digest."""
+
     source: Version  # of the original, which may have grown since
     target: Version
     sha256: str | None  # None if the file was not read in full
 
 
 class CopyResult:
+    """The outcome of a copy: which files the target now has, which were changed, and which failed."""
+
     def __init__(self) -> None:
         self.files: dict[str, Copied] = {}  # all that the target now holds, sent or not
-        self.changed: list[str] = []  # the files whose content or mode was another
+        self.changed: list[str] = []  # the files whose content or mode differed
         self.failed: dict[str, str] = {}  # VANISHED, CONFLICT or DAMAGED
         self.lacking: dict[str, int] = {}  # if nothing was to be sent: the bytes that each file needs
 
     def require(self, but: Sequence[str] = ()) -> CopyResult:
-        """Refuses a copy in which a file failed, unless for one of the reasons in `but`."""
+        """Returns this result, or raises Refusal if a file failed for a reason not listed in `but`."""
         for name, reason in self.failed.items():
             if reason not in but:
                 raise Refusal(f"{name or 'the file'} {reason}")
@@ -168,21 +192,26 @@ def copy(
     check: bool = False,
     advance: Callable[[int], object] | None = None,
 ) -> CopyResult:
-    """Makes the target hold `entries`, or all of the source. An entry with a `sha256` must have that content.
+    """Copies `entries`, or all of the source, to the target. Files that are already there are not sent.
 
-    A file with the source's size, time and mode counts as equal, unless `verify` is set.
-    With `expect`, a file on the target is replaced only while it is the version given there.
-    Without `send`, only times and modes are mended; with `check`, nothing is changed.
-    `advance` is told of the bytes that are sent, and may raise to end the copy.
+    A file with the source's size, time and mode counts as equal, unless `verify` is set. An entry with a
+    `sha256` must have that content. With `expect`, a file on the target is replaced only if it still has the
+    size and time given there.
+
+    Without `send`, only times and modes are corrected. With `check`, nothing is changed. `advance` is called
+    with the number of bytes in each batch that is sent, and may raise to end the copy.
     """
-    entries = source.entries() if entries is None else entries
-    job = _Copy(source, target, expect, send and not check, check, advance)
+    if entries is None:
+        entries = source.entries()
+    job = _Copy(source, target, expect, send=send and not check, check=check, advance=advance)
     folders = {name: entry["mode"] for name, entry in of_kind(entries, "folder").items()}
     if folders and job.send:
         target.remote(copy_target.make_folders)(target.root, folders)
+
     job.copy_files(of_kind(entries, "file"), verify)
-    links = {name: job.order(name, entry) for name, entry in of_kind(entries, "link").items()}
-    if links and job.send:  # they come last, so that nothing is written through one
+
+    links = {name: job.request(name, entry) for name, entry in of_kind(entries, "link").items()}
+    if links and job.send:  # links come last, so that nothing is written through one
         conflicts = target.remote(copy_target.make_links)(target.root, links)
         job.result.failed.update(dict.fromkeys(conflicts, CONFLICT))
     return job.result
@@ -202,29 +231,38 @@ def follow(
     *,
     expect: Mapping[str, Version] | None = None,
 ) -> CopyResult:
-    """Like `copy`, for files that grow all the time: new bytes are added in place, and little is read.
+    """Updates the target's copies of files that keep growing, such as logs, by appending the new bytes.
 
-    What a large file had before is compared by samples. It is then stamped a nanosecond too early, so that
-    the next `copy` compares all of it. A file that is not there is left out.
+    The old part of a large file is compared only by samples, so that little is read. The target's file then
+    gets a modification time one nanosecond too early, so that the next `copy` compares all of it. A file that
+    the source does not have is skipped.
     """
     entries = source.describe(names)
     held = target.look(names)
     job = _Copy(source, target, expect)
-    rest = {name: entry for name, entry in entries.items() if not job.append(name, entry, held.get(name))}
+
+    rest = {}
+    for name, entry in entries.items():
+        if not job.append(name, entry, held.get(name)):
+            rest[name] = entry
     job.copy_files(rest, verify=False)
     return job.result
 
 
 def of_kind(entries: Entries, kind: str) -> Entries:
+    """Returns the entries of one kind: "file", "folder", "link" or "omitted"."""
     return {name: entry for name, entry in entries.items() if entry["kind"] == kind}
 
 
 def version(entry: Entry) -> Version:
+    """Returns a file's size and modification time, which together stand for its version."""
     return [entry["size"], entry["mtime"]]
 
 
 @dataclass
 class _Copy:
+    """One copy in progress. The fields are the arguments of `copy`, and `result` collects the outcomes."""
+
     source: CopySource
     target: CopyTarget
     expect: Mapping[str, Version] | None
@@ -233,118 +271,142 @@ class _Copy:
     advance: Callable[[int], object] | None = None
     result: CopyResult = field(default_factory=CopyResult)
 
-    def order(self, name: str, entry: Entry) -> Order:
+    def request(self, name: str, entry: Entry) -> FileRequest:
+        """Turns a source's entry into a request for the target, with the version that it may replace."""
         if self.expect is None:
             return dict(entry)
         return {**entry, "replaces": list(self.expect.get(name) or [])}
 
     def copy_files(self, entries: Entries, verify: bool) -> None:
+        """Copies regular files. A file that is damaged or changes in transit gets up to TRIES attempts."""
         for attempt in range(1, TRIES + 1):
             if entries:
-                self._try(entries, verify, is_first=attempt == 1)
+                self._attempt(entries, verify, is_first=attempt == 1)
             again = [name for name in entries if self.result.failed.get(name) == DAMAGED]
             if not again or attempt == TRIES:
                 return
+
             now = self.source.describe(again)
             self.result.failed.update({name: VANISHED for name in again if name not in now})
             entries = {name: _renewed(entries[name], entry) for name, entry in now.items()}
 
-    def _try(self, entries: Entries, verify: bool, is_first: bool) -> None:
+    def _attempt(self, entries: Entries, verify: bool, is_first: bool) -> None:
+        """Makes one pass over the files: skips those that look equal, and compares and sends the others."""
         held = self.target.look(entries)
-        unsure = {}
+        to_compare = {}
         for name, entry in entries.items():
             self.result.failed.pop(name, None)
             if not verify and name in held and _looks_equal(held[name], entry):
                 self.result.files[name] = Copied(source=version(entry), target=version(entry), sha256=None)
             else:
-                unsure[name] = entry
-        if not unsure:
+                to_compare[name] = entry
+        if not to_compare:
             return
-        orders = self._orders(unsure, held, is_first)
-        offsets = self._prepare(orders, held)
+
+        requests = self._requests(to_compare, held, is_first)
+        offsets = self._prepare(requests, held)
         if self.send:
-            self._carry(orders, offsets)
+            self._transfer(requests, offsets)
         else:
             self.result.changed += offsets
-            self.result.lacking.update({name: orders[name]["size"] - had for name, had in offsets.items()})
+            self.result.lacking.update({name: requests[name]["size"] - had for name, had in offsets.items()})
 
-    def _prepare(self, orders: dict[str, Order], held: Entries) -> dict[str, int]:
-        """Returns the offset from which each file that differs is to be sent."""
-        outcomes = self.target.remote(copy_target.prepare)(self.target.root, orders, self.check)
+    def _prepare(self, requests: dict[str, FileRequest], held: Entries) -> dict[str, int]:
+        """Has the target check what it already holds. Returns the offset from which to send each differing
+        file.
+        """
+        outcomes = self.target.remote(copy_target.prepare)(self.target.root, requests, self.check)
         for name, outcome in outcomes.items():
             if "offset" not in outcome:
-                other_mode = name in held and held[name]["mode"] != orders[name]["mode"]
-                self._note(name, orders[name], outcome, changed=other_mode)
+                other_mode = name in held and held[name]["mode"] != requests[name]["mode"]
+                self._record(name, requests[name], outcome, changed=other_mode)
         return {name: outcome["offset"] for name, outcome in outcomes.items() if "offset" in outcome}
 
-    def _carry(self, orders: dict[str, Order], offsets: dict[str, int]) -> None:
+    def _transfer(self, requests: dict[str, FileRequest], offsets: dict[str, int]) -> None:
+        """Sends each file from its offset to its end, in batches, and records the outcomes."""
         if not offsets:
             return
-        with closing(self.target.receive(self.source, list(_batches(orders, offsets)))) as progress:
+
+        batches = list(_batches(requests, offsets))
+        with closing(self.target.receive(self.source, batches)) as progress:
             for size, ended in progress:
                 for name, outcome in ended.items():
-                    self._note(name, orders[name], outcome, changed=True)
+                    self._record(name, requests[name], outcome, changed=True)
                 if self.advance:
                     self.advance(size)
 
-    def _orders(self, entries: Entries, held: Entries, is_first: bool) -> dict[str, Order]:
-        """Adds each file's digest, and that of as much of it as the target has.
+    def _requests(self, entries: Entries, held: Entries, is_first: bool) -> dict[str, FileRequest]:
+        """Builds the request for each file, with its digest and the digest of the prefix that the target has.
 
-        A file that has changed since the caller listed it is listed anew, or a longer successor would be cut
-        at the old size. One that changes again is taken to be growing.
+        On the first attempt, a file that has changed since the caller listed it is marked as damaged, so that
+        it is listed again. Otherwise a longer replacement would be cut at the old size. A file that changes a
+        second time is assumed to be growing.
         """
         sizes = {name: [entry["size"]] for name, entry in entries.items()}
         for name in entries.keys() & held.keys():
             if 0 < held[name]["size"] < entries[name]["size"]:
                 sizes[name].insert(0, held[name]["size"])
+
         sums = {name: [entry["sha256"]] for name, entry in entries.items() if "sha256" in entry}
         unknown = {name: ends for name, ends in sizes.items() if len(ends) != len(sums.get(name, ()))}
         if unknown:
             sums = {name: found for name, found in sums.items() if name not in unknown}
             times = {name: entries[name]["mtime"] for name in unknown if "sha256" not in entries[name]}
             sums.update(self.source.digests(unknown, times if is_first else {}))
-        self.result.failed.update({name: DAMAGED for name in entries if name not in sums})
-        readable = [name for name in entries if name in sums]  # files arrive in this order
-        orders = {name: {"sha256": sums[name][-1], **self.order(name, entries[name])} for name in readable}
-        for name in orders.keys() & held.keys():
-            orders[name]["prefix"] = [sizes[name][0], sums[name][0]]
-        return orders
 
-    def _note(self, name: str, order: Order, outcome: Outcome, changed: bool) -> None:
+        self.result.failed.update({name: DAMAGED for name in entries if name not in sums})
+        requests = {}
+        for name, entry in entries.items():  # files arrive in this order
+            if name in sums:
+                requests[name] = {"sha256": sums[name][-1], **self.request(name, entry)}
+        for name in requests.keys() & held.keys():
+            requests[name]["prefix"] = [sizes[name][0], sums[name][0]]
+        return requests
+
+    def _record(self, name: str, request: FileRequest, outcome: Outcome, changed: bool) -> None:
+        """Adds the target's outcome for one file to the result of the copy."""
         if "failed" in outcome:
             self.result.failed[name] = outcome["failed"]
             return
         self.result.failed.pop(name, None)
         self.result.files[name] = Copied(
-            source=version(order), target=outcome["version"], sha256=order.get("sha256")
+            source=version(request), target=outcome["version"], sha256=request.get("sha256")
         )
         if changed:
             self.result.changed.append(name)
 
     def append(self, name: str, entry: Entry, held: Entry | None) -> bool:
-        """Returns whether the target's file is up to date, without a full check."""
-        if (
-            not held
-            or held["size"] < CHECK_BYTES
-            or held["size"] // CHECK_BYTES != entry["size"] // CHECK_BYTES
-        ):
+        """Tries to update a growing file by appending its new bytes. `held` is the target's entry for the
+        file.
+
+        Returns True if the target's file is now up to date, or False if it needs a fully checked copy.
+        """
+        if not held or held["size"] < CHECK_BYTES:
             return False
-        order = {"replaces": version(held), **self.order(name, entry), "mtime": entry["mtime"] - 1}
-        if version(held) == version(order):
-            self._note(name, entry, {"version": version(held)}, changed=False)
+        if held["size"] // CHECK_BYTES != entry["size"] // CHECK_BYTES:  # a full check is due
+            return False
+
+        request = {"replaces": version(held), **self.request(name, entry), "mtime": entry["mtime"] - 1}
+        if version(held) == version(request):
+            self._record(name, entry, {"version": version(held)}, changed=False)
             return True
-        if held["size"] >= entry["size"] or order["replaces"] != version(held):
+        if held["size"] >= entry["size"] or request["replaces"] != version(held):
             return False
-        items = list(
-            self.source.remote(copy_source.appended)(self.source.root, name, held["size"], entry["size"])
-        )
-        if not items or held["size"] + len(items[1]) != entry["size"]:
+
+        read_appended = self.source.remote(copy_source.appended)
+        items = list(read_appended(self.source.root, name, held["size"], entry["size"]))
+        if not items:
             return False
-        order["seal"] = items[0].decode()
-        now = self.target.remote(copy_target.append)(self.target.root, name, order, items[1])
-        if now:
-            self._note(name, entry, {"version": now}, changed=True)
-        return bool(now)
+        seal, data = items
+        if held["size"] + len(data) != entry["size"]:
+            return False
+
+        request["seal"] = seal.decode()
+        new_version = self.target.remote(copy_target.append)(self.target.root, name, request, data)
+        if not new_version:
+            return False
+        self._record(name, entry, {"version": new_version}, changed=True)
+        return True
 
 
 def _looks_equal(one: Entry, other: Entry) -> bool:
@@ -352,22 +414,26 @@ def _looks_equal(one: Entry, other: Entry) -> bool:
 
 
 def _renewed(entry: Entry, now: Entry) -> Entry:
-    """Returns the entry for another try, for which the file may have changed unless its content is given."""
-    return entry if "sha256" in entry else {**entry, "size": now["size"], "mtime": now["mtime"]}
+    """Returns a file's entry for a retry: with its current size and time, unless a `sha256` fixes its
+    content.
+    """
+    if "sha256" in entry:
+        return entry
+    return {**entry, "size": now["size"], "mtime": now["mtime"]}
 
 
-def _batches(orders: dict[str, Order], offsets: dict[str, int]) -> Iterator[list[Order]]:
-    """Yields the pieces that are to be sent. A large file is split, and small files share a batch."""
-    batch: list[Order] = []
+def _batches(requests: dict[str, FileRequest], offsets: dict[str, int]) -> Iterator[list[FileRequest]]:
+    """Yields the pieces of files to send, in batches. Large files are split; small ones share a batch."""
+    batch: list[FileRequest] = []
     room = BATCH_BYTES
     for name, offset in offsets.items():
         ended = False
         while not ended:
-            length = min(room, orders[name]["size"] - offset)
-            batch.append({**orders[name], "name": name, "offset": offset, "length": length})
-            offset = offset + length
-            room = room - length
-            ended = offset == orders[name]["size"]
+            length = min(room, requests[name]["size"] - offset)
+            batch.append({**requests[name], "name": name, "offset": offset, "length": length})
+            offset += length
+            room -= length
+            ended = offset == requests[name]["size"]
             if not room or len(batch) == BATCH_FILES:
                 yield batch
                 batch = []

@@ -1,4 +1,7 @@
-"""What the copier calls on the machine that has the files. Names are relative to `path`; "" is `path`."""
+"""The functions that the copier calls on the machine that has the files.
+
+File names are relative to the argument `path`, and the name "" stands for `path` itself.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +17,13 @@ from .listing import Entry
 
 Range = Tuple[str, int, int]  # a file's name, an offset and a length
 
-SAMPLES, SAMPLE_BYTES = 64, 4096  # of a fingerprint
+SAMPLES = 64  # how many blocks of a file `seal` hashes
+SAMPLE_BYTES = 4096
 _GONE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 def describe(path: str, names: Sequence[str]) -> dict[str, Entry]:
-    """Returns the entries of those names that are files. Links are followed."""
+    """Returns the size, modification time and mode of each of `names` that is a file. Links are followed."""
     found = {}
     for name in names:
         file = Path(path, name).expanduser()
@@ -37,9 +41,10 @@ def describe(path: str, names: Sequence[str]) -> dict[str, Entry]:
 
 
 def digests(path: str, sizes: dict[str, list[int]], times: dict[str, int]) -> dict[str, list[str]]:
-    """Returns the SHA-256 of each file's first bytes, for each of its ascending sizes, in one pass.
+    """Hashes prefixes of files. For each file, it returns one SHA-256 per ascending length in `sizes`.
 
-    A file that is gone or too short is left out, and so is one that no longer has its time in `times`.
+    Each file is read once. A file is left out if it is missing or too short, or if its modification time is
+    no longer the one in `times`.
     """
     found = {}
     for name, ends in sizes.items():
@@ -51,6 +56,7 @@ def digests(path: str, sizes: dict[str, list[int]], times: dict[str, int]) -> di
 
 
 def _prefix_digests(file: IO[bytes], ends: list[int]) -> Iterator[str]:
+    """Yields the SHA-256 of the file's first N bytes for each N in `ends`. A short file raises EOFError."""
     digest = hashlib.sha256()
     done = 0
     for end in ends:
@@ -64,7 +70,7 @@ def _prefix_digests(file: IO[bytes], ends: list[int]) -> Iterator[str]:
 
 
 def read(path: str, ranges: Sequence[Range]) -> Iterator[bytes]:
-    """Yields one item for each range. It is short if the file has shrunk or is gone."""
+    """Yields the bytes of each range of a file, or fewer bytes if the file has shrunk or is gone."""
     for name, offset, length in ranges:
         data = b""
         with contextlib.suppress(*_GONE), _open(path, name) as file:
@@ -73,7 +79,11 @@ def read(path: str, ranges: Sequence[Range]) -> Iterator[bytes]:
 
 
 def appended(path: str, name: str, start: int, end: int) -> Iterator[bytes]:
-    """Yields a seal and then the bytes from `start` to `end`, or nothing if the file is gone."""
+    """Reads what was appended to a file: yields a checksum (see `seal`), then the bytes from `start` to
+    `end`.
+
+    It yields nothing if the file is gone.
+    """
     with contextlib.suppress(*_GONE), _open(path, name) as file:
         data = os.pread(file.fileno(), end - start, start)
         yield seal(file, start, data).encode()
@@ -81,16 +91,21 @@ def appended(path: str, name: str, start: int, end: int) -> Iterator[bytes]:
 
 
 def seal(file: IO[bytes], start: int, data: bytes) -> str:
-    """Returns the SHA-256 of `data` and of samples of what precedes it: the file's first `start` bytes."""
+    """Returns a checksum for appending `data` to a file at offset `start`.
+
+    The checksum is the SHA-256 of `data` and of evenly spaced samples of the file's first `start` bytes. It
+    lets the target check cheaply that its file begins as the source's does.
+    """
     digest = hashlib.sha256(data)
     length = min(start, SAMPLE_BYTES)
     for index in range(SAMPLES):
-        digest.update(os.pread(file.fileno(), length, (start - length) * index // (SAMPLES - 1)))
+        offset = (start - length) * index // (SAMPLES - 1)
+        digest.update(os.pread(file.fileno(), length, offset))
     return digest.hexdigest()
 
 
 def _open(path: str, name: str) -> IO[bytes]:
     file = Path(path, name).expanduser()
-    if file.is_fifo():  # it has taken the file's place, and opening it would wait for ever
+    if file.is_fifo():  # a FIFO has replaced the file, and opening a FIFO would block forever
         raise FileNotFoundError(file)
     return file.open("rb")

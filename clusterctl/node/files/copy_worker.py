@@ -8,8 +8,11 @@ from . import copier
 
 
 class CopyWorker:
+    """A Ray actor that runs the copier's functions on one node, on behalf of the runner."""
+
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Runs `function` on this node, and returns its result, or a list of what it yields."""
         return copier.collected(function, *args)
 
     def answer(self) -> None:
-        """A sign of life, given in another thread while a call goes on."""
+        """Does nothing. The runner calls it as a liveness check, in another thread, while `call` is busy."""

@@ -1,7 +1,7 @@
-"""The SHA-256 of files, on the laptop and on nodes. A large file is read once, until it changes.
+"""Computes the SHA-256 of files, on the laptop and on nodes, with a cache for large files.
 
-The cache has a small file for each large one. It holds the size, the times and the inode beside the digest,
-so a file that was rewritten with its old modification time is read again.
+The cache has one small entry for each large file, with its digest, size, times and inode. So a file is read
+again once it changes, even if it was rewritten with its old modification time.
 """
 
 from __future__ import annotations
@@ -18,18 +18,21 @@ from . import file_io
 
 FORMAT = 1
 CACHED_BYTES = 1 << 20  # a smaller file is read about as quickly as its entry
-TICK_NS, COARSE_TICK_NS = 20_000_000, 2_000_000_000  # of a file system's clock
+TICK_NS = 20_000_000  # the resolution of a usual file system's timestamps
+COARSE_TICK_NS = 2_000_000_000  # the same for a file system that stores whole seconds
 
 
 def sha256(path: str | Path) -> str:
-    """Returns the digest of a file. One that is missing or unreadable raises OSError."""
+    """Returns a file's SHA-256, from the cache if the file is unchanged. May raise OSError."""
     file = Path(path).expanduser()
     before = file.stat()
     if before.st_size < CACHED_BYTES:
         return _read(file)
+
     entry = file_io.read_json(_entry_of(file, before)) if _has_entry(file, before) else {}
     if entry.get("format") == FORMAT and entry.get("facts") == _facts(before) and "sha256" in entry:
         return entry["sha256"]
+
     is_settled = _is_settled(before)
     digest = _read(file)
     if is_settled and _facts(file.stat()) == _facts(before):
@@ -38,7 +41,10 @@ def sha256(path: str | Path) -> str:
 
 
 def remember(path: str | Path, digest: str) -> None:
-    """Spares a reading of a file that the caller has just written, checked and given its final name."""
+    """Caches the digest of a file that the caller has just written and verified, to save reading it again.
+
+    The file must already have its final name.
+    """
     file = Path(path).expanduser()
     facts = file.stat()
     if facts.st_size >= CACHED_BYTES:
@@ -59,17 +65,25 @@ def _read(file: Path) -> str:
 
 
 def _facts(facts: os.stat_result) -> list[int]:
+    """Returns the values that change whenever a file does: its size, its two times and its inode."""
     return [facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns, facts.st_ino]
 
 
 def _is_settled(facts: os.stat_result) -> bool:
-    """Whether another write would change the file's times. Within one tick of the clock, it would not."""
+    """True if the file's last change is old enough that another write would get a different timestamp.
+
+    Two writes within one tick of the file system's clock get the same timestamp, so a digest taken between
+    them must not be cached.
+    """
     tick = TICK_NS if facts.st_ctime_ns % 1_000_000_000 else COARSE_TICK_NS
     return abs(time.time_ns() - facts.st_ctime_ns) > tick
 
 
 def _entry_of(file: Path, facts: os.stat_result) -> Path:
-    """Nodes that share a home may each have another file at one path, so the inode is part of the name."""
+    """Returns the path of a file's entry in the digest cache.
+
+    The name depends on the inode too, since nodes that share a home may have different files at one path.
+    """
     name = hashlib.sha256(os.fsencode(f"{file.resolve()}\0{facts.st_ino}")).hexdigest()[:32]
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "clusterctl/digests", name).expanduser()
 

@@ -1,4 +1,6 @@
-"""Files on a node. Paths may begin with `~`."""
+"""Basic operations on a node's files: reading, atomic writing, listing and deleting. Paths may begin with
+`~`.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +21,7 @@ PIECE = 1 << 20
 
 
 def read(path: str | Path, offset: int = 0) -> Iterator[bytes]:
-    """Yields the file from `offset` on. A missing file, a FIFO or a device yields nothing."""
+    """Yields a file's bytes from `offset` on, in pieces. A missing file, FIFO or device yields nothing."""
     source = Path(path).expanduser()
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         if stat.S_ISREG(source.stat().st_mode):
@@ -29,6 +31,7 @@ def read(path: str | Path, offset: int = 0) -> Iterator[bytes]:
 
 
 def contents(path: str | Path) -> bytes:
+    """Returns a whole file's bytes, or b"" if the file is missing."""
     return b"".join(read(path))
 
 
@@ -37,14 +40,16 @@ def last_bytes(path: str, count: int) -> tuple[int, str]:
     source = Path(path).expanduser()
     size = source.stat().st_size if source.is_file() else 0
     pieces = itertools.islice(read(path, max(0, size - count)), count // PIECE + 1)
-    return size, base64.b64encode(b"".join(pieces)[: min(size, count)]).decode()
+    data = b"".join(pieces)[: min(size, count)]
+    return size, base64.b64encode(data).decode()
 
 
 def write(path: str | Path, data: bytes = b"", parents: bool = False) -> None:
-    """Replace the file atomically, also across a power cut. Only this user can read the new one."""
+    """Replaces a file atomically, even if the power fails. Only this user can read the new file."""
     target = Path(path).expanduser()
     if parents:
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+
     handle, temporary = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     try:
         with os.fdopen(handle, "wb") as file:
@@ -58,6 +63,7 @@ def write(path: str | Path, data: bytes = b"", parents: bool = False) -> None:
 
 
 def touch(path: str) -> None:
+    """Sets an existing file's times to now. Errors are ignored, and no file is created."""
     with contextlib.suppress(OSError):
         os.utime(Path(path).expanduser())
 
@@ -67,19 +73,21 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file, or {} if the file is missing or holds anything else."""
     return json_object(contents(path))
 
 
 def json_object(data: bytes) -> dict[str, Any]:
-    """Returns {} for anything but a JSON object."""
+    """Parses `data` as a JSON object. Returns {} if it is invalid, or is another kind of JSON value."""
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(data), dict):
+        found = json.loads(data)
+        if isinstance(found, dict):
             return found
     return {}
 
 
 def documents(path: str, name: str) -> dict[str, dict[str, Any]]:
-    """Returns the JSON file `name` of each folder in `path` that has one."""
+    """Reads the JSON file `name` in each subfolder of `path` that has one. Returns them by subfolder."""
     found = {file.parent.name: read_json(file) for file in Path(path).expanduser().glob("*/" + name)}
     return {folder: document for folder, document in found.items() if document}
 
@@ -89,7 +97,8 @@ def tree(path: str | Path) -> dict[str, list[int]]:
     root = Path(path).expanduser()
     found = {}
     for folder, _, names in os.walk(root):
-        for file in (Path(folder, name) for name in names):
+        for name in names:
+            file = Path(folder, name)
             with contextlib.suppress(OSError):  # a running job replaced it, or it is a broken link
                 facts = file.stat()
                 found[file.relative_to(root).as_posix()] = [facts.st_size, facts.st_mtime_ns]
@@ -99,7 +108,8 @@ def tree(path: str | Path) -> dict[str, list[int]]:
 def free_bytes(path: str) -> int:
     """Returns the free space of the disk that holds `path`, or will hold it once it is made."""
     target = Path(path).expanduser().absolute()
-    return shutil.disk_usage(next(at for at in (target, *target.parents) if os.access(at, os.F_OK))).free
+    existing = next(folder for folder in (target, *target.parents) if os.access(folder, os.F_OK))
+    return shutil.disk_usage(existing).free
 
 
 def checksum(path: Path, size: int) -> str:
@@ -114,10 +124,12 @@ def checksum(path: Path, size: int) -> str:
 
 
 def checksums(path: str, sizes: dict[str, int]) -> dict[str, str]:
+    """Returns the SHA-256 of each named file below `path`, over as many bytes as `sizes` gives for it."""
     return {name: checksum(Path(path, name), size) for name, size in sizes.items()}
 
 
 def delete(path: str | Path) -> None:
+    """Deletes a file, a link or a whole folder, if it exists."""
     target = Path(path).expanduser()
     if target.is_dir() and not target.is_symlink():
         shutil.rmtree(target)
@@ -126,10 +138,13 @@ def delete(path: str | Path) -> None:
 
 
 def tail(path: Path, lines: int = 15) -> str:
+    """Returns the last `lines` non-blank lines of a text file, or "" if the file cannot be read."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - 400 * lines))
             text = file.read().decode(errors="replace")
     except OSError:
         return ""
-    return "\n".join([line for line in text.splitlines() if line.strip()][-lines:])
+
+    non_blank = [line for line in text.splitlines() if line.strip()]
+    return "\n".join(non_blank[-lines:])

@@ -1,4 +1,4 @@
-"""Describes a folder for a copy on another machine, where links to the rest of this node would break."""
+"""Lists a folder for copying to another machine, taking care of symbolic links that would break there."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ def entries(path: str, only: Sequence[str] = ()) -> dict[str, Entry]:
     root = Path(os.path.realpath(Path(path).expanduser()))
     if not root.is_dir():
         return {}
+
     found = {}
     waiting = [name for name in _children(root, "") if not only or name in only]
     while waiting:
@@ -41,10 +42,12 @@ def entries(path: str, only: Sequence[str] = ()) -> dict[str, Entry]:
 
 
 def _children(root: Path, name: str) -> Iterator[str]:
+    """Yields the paths, relative to `root`, of what its subfolder `name` directly contains."""
     return (Path(name, child.name).as_posix() for child in (root / name).iterdir())
 
 
 def _entry(root: Path, name: str, only: Sequence[str]) -> Entry:
+    """Describes one name below `root`. A link to a file outside the listing is described as that file."""
     path = root / name
     link = {}
     if path.is_symlink():
@@ -52,28 +55,30 @@ def _entry(root: Path, name: str, only: Sequence[str]) -> Entry:
         end = Path(os.path.realpath(path))
         if _is_listed(os.path.relpath(end, root), only):
             # A `..` that follows a name may pass through another link, and so lead elsewhere in the copy.
-            direct = not Path(text).is_absolute() and os.path.normpath(text) == str(Path(text))
-            portable = direct and _is_listed(str(Path(name).parent / text), only)
-            return {"kind": "link", "link": text if portable else os.path.relpath(end, path.parent)}
+            is_direct = not Path(text).is_absolute() and os.path.normpath(text) == str(Path(text))
+            is_portable = is_direct and _is_listed(str(Path(name).parent / text), only)
+            return {"kind": "link", "link": text if is_portable else os.path.relpath(end, path.parent)}
         if not end.exists():
             return _omitted(f"it is a link to {text}, which does not exist")
         if end.is_dir() and name not in only:
             fix = "" if "/" in name else "; name it with --only to copy that folder"
             return _omitted(f"it is a link to the folder {text}, outside what is copied{fix}")
         link = {"link": text}
+
     facts = path.stat()
     mode = facts.st_mode & 0o777
     if stat.S_ISDIR(facts.st_mode):
         return {"kind": "folder", "mode": mode}
     if not stat.S_ISREG(facts.st_mode):
         kind = _SPECIAL.get(stat.S_IFMT(facts.st_mode), "a device")
-        return _omitted(f"it is {'a link to ' if link else ''}{kind}")
+        return _omitted(f"it is a link to {kind}" if link else f"it is {kind}")
     if not os.access(path, os.R_OK):
         return _unreadable("Permission denied")
     return {"kind": "file", "size": facts.st_size, "mtime": facts.st_mtime_ns, "mode": mode, **link}
 
 
 def _is_listed(relative: str, only: Sequence[str]) -> bool:
+    """True if a relative path stays inside the listed folder, and below one of `only` if that is given."""
     first = os.path.normpath(relative).partition("/")[0]
     return first in only if only else first != ".."
 

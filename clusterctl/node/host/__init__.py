@@ -1,1 +1,4 @@
-"""The node's operating system: processes, limits, network, commands, containers and the runtime's Python."""
+"""Runs on a node, and wraps its operating system.
+
+It covers processes, limits, the network, commands, containers and the runtime's Python.
+"""

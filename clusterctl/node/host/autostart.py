@@ -1,4 +1,4 @@
-"""Starts the supervisor at boot without root: by a systemd user unit, or else by cron."""
+"""Has the node's supervisor start Ray at boot, without root: by a systemd user unit, or else by cron."""
 
 from __future__ import annotations
 
@@ -32,11 +32,12 @@ WantedBy=default.target
 
 
 def _name(cluster: str) -> str:
-    """Returns the entry's name. It includes the host, since all nodes may share one home folder."""
+    """Returns the name of the systemd unit or cron entry. It includes the host, as nodes may share a home."""
     return f"clusterctl-{cluster}-{socket.gethostname()}"
 
 
 def _marker(cluster: str) -> Path:
+    """Returns the file that records that this host starts the cluster at boot, and by which mechanism."""
     return paths.cluster_dir(cluster) / f"at-boot-{socket.gethostname()}"
 
 
@@ -45,24 +46,33 @@ def _unit(cluster: str) -> Path:
 
 
 def installed(cluster: str) -> bool:
+    """True if the cluster is set up to start when this node boots."""
     return _marker(cluster).exists()
 
 
 def install(cluster: str) -> str:
-    folder = paths.node_dir(cluster, file_io.read_json(paths.live_dir(cluster) / "spec.json")["node"])
-    means = "systemd" if _by_systemd(cluster, folder) else "cron" if _by_cron(cluster, folder) else None
-    if not means:
+    """Sets the cluster up to start when this node boots. Returns the mechanism used: "systemd" or "cron"."""
+    node = file_io.read_json(paths.live_dir(cluster) / "spec.json")["node"]
+    folder = paths.node_dir(cluster, node)
+
+    if _by_systemd(cluster, folder):
+        mechanism = "systemd"
+    elif _by_cron(cluster, folder):
+        mechanism = "cron"
+    else:
         raise Refusal(
-            "it cannot start at boot: this user may use neither lingering systemd units nor cron. "
+            "Ray cannot start at boot: this user may use neither lingering systemd units nor cron. "
             "Have an admin run `loginctl enable-linger USER`, or remove cluster.start_at_boot"
         )
-    _marker(cluster).write_text(means)
-    return means
+    _marker(cluster).write_text(mechanism)
+    return mechanism
 
 
 def _by_systemd(cluster: str, folder: Path) -> bool:
+    """Installs and enables a systemd user unit that starts the cluster at boot. Returns True on success."""
     if shell.output("loginctl", "--no-ask-password", "enable-linger") is None:
         return False  # without lingering, user units wait for a login
+
     places = {"folder": str(folder).replace("%", "%%"), "python": sys.executable.replace("%", "%%")}
     text = _UNIT.format(cluster=cluster, host=socket.gethostname(), package=PACKAGE, **places)
     file_io.write(_unit(cluster), text.encode(), parents=True)
@@ -72,13 +82,16 @@ def _by_systemd(cluster: str, folder: Path) -> bool:
 
 
 def _by_cron(cluster: str, folder: Path) -> bool:
+    """Adds an @reboot line that starts the cluster to this user's crontab. Returns True on success."""
     start = f"cd {shlex.quote(str(folder))} && {shlex.quote(sys.executable)} -E -S -m {PACKAGE}.service"
     # A home folder on the network may be mounted after cron has started.
     retrying = f"for i in 1 2 3 4 5 6 7 8 9 10; do {start} && break; sleep 30; done >/dev/null 2>&1"
-    return _set_crontab(cluster, ["@reboot " + retrying.replace("%", "\\%") + f" # {_name(cluster)}"])
+    escaped = retrying.replace("%", "\\%")
+    return _set_crontab(cluster, [f"@reboot {escaped} # {_name(cluster)}"])
 
 
 def _set_crontab(cluster: str, ours: list[str]) -> bool:
+    """Replaces this cluster's lines in the user's crontab with `ours`. Returns True on success."""
     english = {**os.environ, "LC_ALL": "C"}
     try:
         listing = subprocess.run(["crontab", "-l"], capture_output=True, text=True, timeout=20, env=english)
@@ -86,11 +99,14 @@ def _set_crontab(cluster: str, ours: list[str]) -> bool:
         return False
     if listing.returncode and "no crontab" not in listing.stderr:
         return False  # never replace a table that we could not read
+
     theirs = [line for line in listing.stdout.splitlines() if not line.endswith(f" # {_name(cluster)}")]
-    return shell.output("crontab", "-", stdin="".join(f"{line}\n" for line in theirs + ours)) is not None
+    table = "".join(f"{line}\n" for line in theirs + ours)
+    return shell.output("crontab", "-", stdin=table) is not None
 
 
 def remove(cluster: str) -> None:
+    """Removes the systemd unit or cron entry that starts the cluster at boot, if there is one."""
     if not installed(cluster):
         return
     if _marker(cluster).read_text() == "systemd":

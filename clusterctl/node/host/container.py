@@ -50,10 +50,15 @@ PATH=${python%/*}:$PATH exec "$python" "${arguments[@]}"
 def stand_in(
     settings: ContainerSpec, python: str | None, activate: str | None, env: dict[str, str]
 ) -> tuple[str, dict[str, str]]:
-    """Returns a program that acts as the runtime's Python, and the variables to run it with."""
-    live = paths.private(paths.private(paths.user_tmp()) / paths.live_dir(settings["cluster"]).name)
+    """Writes a wrapper script that acts as the runtime's Python, but runs it inside the container.
+
+    Returns the script's path, and the environment variables that the script must be run with.
+    """
+    tmp = paths.private(paths.user_tmp())
+    live = paths.private(tmp / paths.live_dir(settings["cluster"]).name)
     file_io.write(live / "python", f"#!{sys.executable} -IS{_WRAPPER}".encode())
     (live / "python").chmod(0o700)
+
     tool, rootless = _tool(settings["tool"])
     plan = {
         "before": [tool, "run", *options(settings, Path(tool).name, rootless)],
@@ -62,37 +67,51 @@ def stand_in(
         "activate": f"{{ {activate}\n}} >&2 || exit\n" if activate else "",
         "login": dict(os.environ),
     }
-    account = pwd.getpwuid(os.getuid()).pw_name  # which labels GPU leases, and which the image does not know
+
+    # GPU leases are labelled with the account's name, which the image does not know.
+    account = pwd.getpwuid(os.getuid()).pw_name
     user = {"HOME": str(Path.home()), "USER": account, "LOGNAME": account, "PYTHONNOUSERSITE": "1"}
     return str(live / "python"), {**user, **env, PLAN: json.dumps(plan)}
 
 
 def options(settings: ContainerSpec, tool: str, rootless: bool) -> list[str]:
+    """Returns the options for `docker run` or `podman run`: namespaces, user, devices and volumes."""
     found = ["--rm", "--interactive", "--pull=never", "--log-driver=none", "--security-opt=label=disable"]
     found += ["--network=host", "--ipc=host", "--pid=host", "--uts=host"]
+
     if rootless:  # root in the container is this user
-        found += ["--user=0:0", *(["--group-add=keep-groups"] if tool == "podman" else [])]
+        found.append("--user=0:0")
+        if tool == "podman":
+            found.append("--group-add=keep-groups")
     else:
         groups = [f"--group-add={group}" for group in os.getgroups()]
         found += [f"--user={os.getuid()}:{os.getgid()}", *groups, "--ulimit=memlock=-1"]
+
     if settings["gpus"] != 0 and not settings["npus"] and shutil.which("nvidia-smi"):
-        found += ["--gpus=all", *_nvidia_devices()] if tool == "docker" else ["--device=nvidia.com/gpu=all"]
+        if tool == "docker":
+            found += ["--gpus=all", *_nvidia_devices()]
+        else:
+            found.append("--device=nvidia.com/gpu=all")
     found += [f"--device={device}" for device in _devices(settings["npus"])]
     found += [f"--volume={volume}" for volume in _volumes(settings)]
     return [*found, "--env=CLUSTERCTL_SETUP", "--entrypoint=bash", *settings["options"]]
 
 
 def _nvidia_devices() -> list[str]:
-    """`systemctl daemon-reload` takes away the devices that only the hook behind --gpus has granted."""
+    """Returns a --device option for each of NVIDIA's device files.
+
+    --gpus alone is not enough: `systemctl daemon-reload` revokes the devices that only its hook has granted.
+    """
     if shutil.which("nvidia-modprobe") and not Path("/dev/nvidia-uvm").exists():
         _run(["nvidia-modprobe", "-u", "-c=0"])  # otherwise the first CUDA program makes it
     return [f"--device={path}" for path in sorted(Path("/dev").glob("nvidia*")) if path.is_char_device()]
 
 
 def _devices(npus: int | list[int] | None) -> list[str]:
+    """Returns the InfiniBand and Ascend NPU device files that the container needs."""
     found = [str(path) for path in Path("/dev").glob("infiniband")]
     if npus:
-        present = sorted(int(path.name[7:]) for path in Path("/dev").glob("davinci[0-9]*"))
+        present = sorted(int(path.name[len("davinci") :]) for path in Path("/dev").glob("davinci[0-9]*"))
         chosen = npus if isinstance(npus, list) else present[:npus]
         if not set(chosen) <= set(present) or (isinstance(npus, int) and npus > len(present)):
             raise RefusalWithFix(
@@ -103,14 +122,20 @@ def _devices(npus: int | list[int] | None) -> list[str]:
 
 
 def _volumes(settings: ContainerSpec) -> list[str]:
+    """Returns the container's bind mounts: the home, clusterctl's folders, the NPU driver and [runtime]
+    mounts.
+    """
     # Images keep software in /root, which root's own home would cover.
     home = ["~"] if Path.home() != Path("/root") else [paths.HOME, "~/.cache"]
     folders = {Path(folder).expanduser() for folder in [*home, *settings["folders"]]} | {paths.user_tmp()}
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)
     folders |= {folder.resolve() for folder in folders}  # ~/.clusterctl may be a link to a larger disk
+
     found = [f"{folder}:{folder}" for folder in sorted(folders) if not folders & set(folder.parents)]
-    found += [f"{path}:{path}:ro" for path in ASCEND_DRIVER if settings["npus"] and Path(path).exists()]
+    if settings["npus"]:
+        found += [f"{path}:{path}:ro" for path in ASCEND_DRIVER if Path(path).exists()]
+
     for mount in settings["mounts"]:
         source, _, target = mount.partition(":")
         path = Path(source).expanduser()
@@ -118,7 +143,9 @@ def _volumes(settings: ContainerSpec) -> list[str]:
             raise RefusalWithFix(
                 f"[runtime] mounts names {source}, which is not on this node", "check the path"
             )
-        found.append(f"{path}:{target if target.startswith('/') else f'{path}:{target}'}".rstrip(":"))
+        if not target.startswith("/"):  # the mount has only options, or nothing, after its source
+            target = f"{path}:{target}"
+        found.append(f"{path}:{target}".rstrip(":"))
     return found
 
 
@@ -126,23 +153,26 @@ def _tool(named: str | None) -> tuple[str, bool]:
     """Returns the path of Docker or Podman, and whether it runs containers without root."""
     docker = shutil.which("docker")
     podman = shutil.which("podman")
-    said = f"it has no {named or 'docker or podman'}"
+    problem = f"this node has no {named or 'docker or podman'}"
+
     if docker and named != "podman":
         done = _run([docker, "info", "--format", "{{.ServerVersion}} {{.SecurityOptions}}"])
         version = done.stdout.partition(" ")[0]
         rootless = "rootless" in done.stdout
         if done.returncode:
-            said = f"Docker does not serve this user ({done.stderr.strip()[-200:]})"
+            problem = f"Docker does not serve this user ({done.stderr.strip()[-200:]})"
         elif rootless and tuple(map(int, re.findall(r"\d+", version))) < (29, 5):
-            said = f"its Docker {version} is rootless, and before 29.5 that keeps Ray off the host's network"
+            problem = f"Docker {version} is rootless, and before 29.5 that keeps Ray off the host's network"
         else:
             return docker, rootless
+
     if podman and named != "docker":
         return podman, os.getuid() != 0
-    raise RefusalWithFix(said, "install Podman or join the group docker, or use [runtime] preset")
+    raise RefusalWithFix(problem, "install Podman or join the group docker, or use [runtime] preset")
 
 
 def _run(command: list[str], seconds: float = 90) -> subprocess.CompletedProcess[str]:
+    """Runs a command and captures its output. Raises Refusal if it takes longer than `seconds`."""
     try:
         return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=seconds)
     except subprocess.TimeoutExpired:
@@ -150,18 +180,21 @@ def _run(command: list[str], seconds: float = 90) -> subprocess.CompletedProcess
 
 
 def _label(settings: ContainerSpec) -> str:
-    """Returns the cluster's label. It includes the user, since one Docker serves all users of a host."""
+    """Returns the label of this cluster's containers. It includes the user, as users share Docker."""
     return f"clusterctl.cluster={os.getuid()}/{settings['cluster']}"
 
 
 def image(settings: ContainerSpec) -> str | None:
-    """Returns the image's ID, or None if this node does not have the image."""
-    command = [_tool(settings["tool"])[0], "image", "inspect", "--format", "{{.Id}}", settings["image"]]
-    return _run(command).stdout.strip() or None
+    """Returns the ID of the runtime's container image, or None if this node does not have the image."""
+    tool, _ = _tool(settings["tool"])
+    done = _run([tool, "image", "inspect", "--format", "{{.Id}}", settings["image"]])
+    return done.stdout.strip() or None
 
 
 def pull(settings: ContainerSpec) -> str | None:
-    done = _run([_tool(settings["tool"])[0], "pull", "--quiet", settings["image"]], PULL_SECONDS)
+    """Pulls the runtime's container image from its registry, and returns the image's ID."""
+    tool, _ = _tool(settings["tool"])
+    done = _run([tool, "pull", "--quiet", settings["image"]], PULL_SECONDS)
     if done.returncode:
         raise RefusalWithFix(
             f"the image {settings['image']} is not here and cannot be pulled ({done.stderr.strip()[-300:]})",
@@ -177,7 +210,9 @@ def remove(settings: ContainerSpec | None) -> None:
     tool, _ = _tool(settings["tool"])
     listing = [tool, "ps", "--all", "--quiet", f"--filter=label={_label(settings)}"]
     ours = _run(listing).stdout.split()
-    if ours:
-        done = _run([tool, "rm", "--force", *ours])
-        if done.returncode and "in progress" not in done.stderr and _run(listing).stdout.split():
-            raise Refusal(f"cannot remove the containers {' '.join(ours)}: {done.stderr.strip()[-300:]}")
+    if not ours:
+        return
+
+    done = _run([tool, "rm", "--force", *ours])
+    if done.returncode and "in progress" not in done.stderr and _run(listing).stdout.split():
+        raise Refusal(f"cannot remove the containers {' '.join(ours)}: {done.stderr.strip()[-300:]}")

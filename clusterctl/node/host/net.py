@@ -1,4 +1,4 @@
-"""A node's addresses and ports, and probes of the links between nodes."""
+"""Lists a node's addresses, reserves ports, and tests the network links between nodes."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _listeners: list[socket.socket] = []
 
 
 def interfaces() -> list[Interface]:
+    """Returns each IPv4 address of this node, with its network interface's name, speed, MTU and state."""
     return [_interface(socket.if_indextoname(index), ip, prefix) for index, ip, prefix in _addresses()]
 
 
@@ -30,11 +31,14 @@ def _interface(name: str, ip: str, prefix: int) -> Interface:
 
 
 def _addresses() -> Iterator[tuple[int, str, int]]:
-    """Yields every IPv4 address. It asks the kernel over netlink, since `ip` is not on every node."""
-    get_addresses = 22
-    dump_request = 0x301
-    new_address = 20
-    local_address = 2
+    """Yields the interface index, address and prefix length of every IPv4 address of this node.
+
+    It asks the kernel over netlink, since the `ip` program is not on every node.
+    """
+    get_addresses = 22  # RTM_GETADDR
+    dump_request = 0x301  # NLM_F_REQUEST | NLM_F_DUMP
+    new_address = 20  # RTM_NEWADDR
+    local_address = 2  # IFA_LOCAL
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as link:
         link.settimeout(5)
         link.send(struct.pack("=IHHIIB7x", 24, get_addresses, dump_request, 1, 0, socket.AF_INET))
@@ -46,7 +50,7 @@ def _addresses() -> Iterator[tuple[int, str, int]]:
                     return
                 prefix, index = struct.unpack_from("=xBxxI", messages, 16)
                 fields = messages[24:length]
-                messages = messages[(length + 3) & ~3 :]
+                messages = messages[(length + 3) & ~3 :]  # netlink pads to multiples of 4 bytes
                 while fields:
                     size, field = struct.unpack_from("=HH", fields)
                     if field == local_address:
@@ -55,6 +59,7 @@ def _addresses() -> Iterator[tuple[int, str, int]]:
 
 
 def _number(interface: str, fact: str, unknown: int = 0) -> int:
+    """Reads a number about a network interface from /sys/class/net. Returns `unknown` if that fails."""
     try:
         return max(0, int(Path("/sys/class/net", interface, fact).read_text()))
     except (OSError, ValueError):
@@ -73,12 +78,17 @@ def _bind(port: int) -> socket.socket:
 
 
 def free_port() -> int:
+    """Returns a TCP port that is free at this moment."""
     with _bind(0) as server:
         return server.getsockname()[1]
 
 
 def reserve(ports: list[int | None]) -> tuple[int, socket.socket] | None:
-    """Returns the first free port, and a socket that keeps other clusters off it while Ray starts."""
+    """Reserves the first free one of `ports`. Returns the port and its reservation, or None if all are taken.
+
+    The reservation is a Unix socket. While it is open, other clusters do not choose the port, so Ray has time
+    to start.
+    """
     for port in filter(None, ports):
         claim = socket.socket(socket.AF_UNIX)
         try:
@@ -91,9 +101,10 @@ def reserve(ports: list[int | None]) -> tuple[int, socket.socket] | None:
 
 
 def listen(ports: list[int]) -> dict[str, Any]:
-    """Answers `dial` on each port (0 for a high one) until `hang_up`. A port in use comes back as None.
+    """Opens test listeners on `ports`, for other nodes to `dial` until `hang_up`. Port 0 means any free port.
 
-    The greeting is random, so a caller can tell this node from another that has the same address.
+    Returns the opened ports, with None for a port in use, and the greeting that each listener sends. The
+    greeting is random, so that a caller can tell this node from another that has the same address.
     """
     greeting = os.urandom(8).hex()
     opened: list[int | None] = []
@@ -111,18 +122,22 @@ def listen(ports: list[int]) -> dict[str, Any]:
 
 
 def hang_up() -> None:
+    """Closes all the test listeners that `listen` has opened."""
     while _listeners:
         with _listeners.pop() as server:
             server.shutdown(socket.SHUT_RDWR)
 
 
 def _greet(server: socket.socket, greeting: bytes) -> None:
+    """Accepts connections on a test listener until it closes, and serves each in its own thread."""
     with contextlib.suppress(OSError):
         while True:
-            threading.Thread(target=_discard_input, args=(server.accept()[0], greeting), daemon=True).start()
+            peer, _ = server.accept()
+            threading.Thread(target=_discard_input, args=(peer, greeting), daemon=True).start()
 
 
 def _discard_input(peer: socket.socket, greeting: bytes) -> None:
+    """Sends the greeting on a test connection, and then reads and discards all that the peer sends."""
     with peer, contextlib.suppress(OSError):
         peer.settimeout(10)
         peer.sendall(greeting)
@@ -131,9 +146,10 @@ def _discard_input(peer: socket.socket, greeting: bytes) -> None:
 
 
 def dial(targets: list[dict[str, Any]], seconds: float) -> list[dict[str, Any]]:
-    """Connects to all {ip, port, greeting} at once. Each answer has `error`, or `delay` in seconds.
+    """Tests connections to other nodes' listeners, all at once. Each target has `ip`, `port` and `greeting`.
 
-    With `flood`, a target is also sent data for that many seconds, and the answer has `rate` in bit/s.
+    Each answer has either an `error`, or the `delay` of connecting in seconds. A target with `flood` is also
+    sent data for that many seconds, and its answer has the `rate` in bit/s.
     """
     answers: list[dict[str, Any]] = [{} for _ in targets]
 
@@ -152,6 +168,9 @@ def dial(targets: list[dict[str, Any]], seconds: float) -> list[dict[str, Any]]:
 
 
 def _dial(ip: str, port: int, greeting: str | None, seconds: float, flood: float = 0) -> dict[str, Any]:
+    """Tests one connection for `dial`. Raises OSError if it fails, or if the greeting is not the expected
+    one.
+    """
     with socket.socket() as peer:
         peer.settimeout(seconds)
         began = time.perf_counter()
@@ -160,15 +179,20 @@ def _dial(ip: str, port: int, greeting: str | None, seconds: float, flood: float
         if greeting and peer.recv(64) != greeting.encode():
             raise OSError("another machine answered")
         if flood:
-            began = time.perf_counter()
-            sent = 0
-            block = bytes(1 << 17)
-            try:
-                while time.perf_counter() - began < flood:
-                    sent += peer.send(block)
-                peer.shutdown(socket.SHUT_WR)
-                peer.recv(1)  # the other side closes when it has read everything
-            except socket.timeout:
-                return {**answer, "rate": 0}
-            answer["rate"] = 8 * sent / (time.perf_counter() - began)
+            answer["rate"] = _measure_rate(peer, flood)
         return answer
+
+
+def _measure_rate(peer: socket.socket, seconds: float) -> float:
+    """Sends data to `peer` for `seconds`, and returns the throughput in bit/s, or 0 if the link stalls."""
+    began = time.perf_counter()
+    sent = 0
+    block = bytes(1 << 17)
+    try:
+        while time.perf_counter() - began < seconds:
+            sent += peer.send(block)
+        peer.shutdown(socket.SHUT_WR)
+        peer.recv(1)  # the other side closes when it has read everything
+    except socket.timeout:
+        return 0
+    return 8 * sent / (time.perf_counter() - began)

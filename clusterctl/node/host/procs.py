@@ -1,4 +1,7 @@
-"""Finds and ends the processes of one cluster or one run, and no others. It never goes by their names."""
+"""Finds and ends the processes of one cluster or one run, and no others.
+
+Processes are recognized by an environment variable or by their ancestry, never by their names.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +16,17 @@ from pathlib import Path
 from .. import Refusal
 
 MARK = "CLUSTERCTL_MEMBER_OF"  # in the environment of everything that Ray starts for a cluster
-RUN_MARK = "CLUSTERCTL_PROCESS_OF"  # the same for a run's job; its value is the submission
+RUN_MARK = "CLUSTERCTL_PROCESS_OF"  # the same for a run's job; its value is Ray's submission ID
 PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
-    """Become a subreaper: descendants that detach themselves stay below, where `members` finds them."""
+    """Makes this process a subreaper, so that descendants that daemonize stay below it and can be found."""
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def boot_id() -> str:
+    """Returns the kernel's random ID of the current boot."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
@@ -32,11 +36,17 @@ def _stat(pid: int) -> list[str] | None:
         fields = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
     except OSError:
         return None
-    return fields if fields and (fields[0] not in "ZX" or int(fields[17]) > 1) else None
+    if not fields:
+        return None
+
+    is_zombie = fields[0] in "ZX"
+    if is_zombie and int(fields[17]) <= 1:  # field 17 is the number of threads
+        return None
+    return fields
 
 
 def identity(pid: int) -> str | None:
-    """Returns a name for the process that, unlike its PID, is never reused."""
+    """Returns a process's unique identity (PID, start time and boot ID), or None if it has ended."""
     fields = _stat(pid)
     return f"{pid} {fields[19]} {boot_id()}" if fields else None
 
@@ -50,7 +60,7 @@ def living(name: str | None) -> int | None:
 
 
 def outlives(name: str | None, seconds: float) -> bool:
-    """Returns whether the process with this identity still runs `seconds` from now."""
+    """Waits up to `seconds` for the process with this identity to end. Returns True if it still runs."""
     deadline = time.monotonic() + seconds
     while living(name) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -58,7 +68,7 @@ def outlives(name: str | None, seconds: float) -> bool:
 
 
 def environment(pid: int | None) -> dict[str, str]:
-    """Returns the variables that the process was started with; none if it has ended or is another user's."""
+    """Returns the environment that a process was started with, or {} if it has ended or is another user's."""
     try:
         entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
     except OSError:
@@ -67,19 +77,23 @@ def environment(pid: int | None) -> dict[str, str]:
 
 
 def jobs(cluster: str | None) -> dict[str, set[int]]:
-    """Returns the processes of each of the cluster's jobs, by its submission.
+    """Returns the PIDs of each of the cluster's jobs on this node, by the job's Ray submission ID.
 
     `cluster` is None on a node whose Ray was started by hand.
     """
-    marks = (environment(int(entry.name)) for entry in Path("/proc").glob("[0-9]*"))
-    submissions = {found[RUN_MARK] for found in marks if RUN_MARK in found and found.get(MARK) == cluster}
+    submissions = set()
+    for entry in Path("/proc").glob("[0-9]*"):
+        variables = environment(int(entry.name))
+        if RUN_MARK in variables and variables.get(MARK) == cluster:
+            submissions.add(variables[RUN_MARK])
     return {submission: members(submission, [], RUN_MARK) for submission in submissions}
 
 
 def members(cluster: str | None, roots: Iterable[str | None], mark: str = MARK) -> set[int]:
-    """Returns the roots, this user's processes whose variable `mark` is `cluster`, and their descendants.
+    """Returns the PIDs of the processes that belong to a cluster or a run, except this process.
 
-    With RUN_MARK, pass a run's submission as `cluster`.
+    Those are the `roots` (process identities), this user's processes whose environment variable `mark` equals
+    `cluster`, and the descendants of both. With RUN_MARK, pass a run's submission ID as `cluster`.
     """
     variable = f"{mark}={cluster}".encode()
     found = {pid for pid in map(living, roots) if pid}
@@ -88,11 +102,13 @@ def members(cluster: str | None, roots: Iterable[str | None], mark: str = MARK) 
         fields = _stat(int(entry.name))
         if not fields:
             continue
-        children.setdefault(int(fields[1]), []).append(int(entry.name))
+        parent = int(fields[1])
+        children.setdefault(parent, []).append(int(entry.name))
         with contextlib.suppress(OSError):
             mine = cluster is not None and entry.stat().st_uid == os.getuid()
             if mine and variable in (entry / "environ").read_bytes().split(b"\0"):
                 found.add(int(entry.name))
+
     queue = list(found)
     while queue:
         new = set(children.get(queue.pop(), ())) - found
@@ -102,18 +118,22 @@ def members(cluster: str | None, roots: Iterable[str | None], mark: str = MARK) 
 
 
 def end(cluster: str | None, roots: list[str | None], grace: float = 0, mark: str = MARK) -> int:
-    """End the `members` and return how many there were. `grace` lets Ray shut down first.
+    """Kills the processes of a cluster or a run (see `members`), and returns how many there were.
 
-    The first root, the supervisor, adopts orphans. It is frozen and killed last, so that no process escapes.
+    With `grace`, they first get SIGTERM and that many seconds to shut down. The first root is the supervisor,
+    which adopts orphans. It is frozen first and killed last, so that no process escapes.
     """
-    adopter = {pid for pid in [living(roots[0])] if pid and pid != os.getpid()}
+    adopter_pid = living(roots[0])
+    adopter = {adopter_pid} if adopter_pid and adopter_pid != os.getpid() else set()
     send(adopter, signal.SIGSTOP)
     seen = members(cluster, roots, mark)
+
     if grace:
         send(seen - adopter, signal.SIGTERM)
         deadline = time.monotonic() + grace
         while time.monotonic() < deadline and any(map(_stat, seen - adopter)):
             time.sleep(0.05)
+
     roots = [*roots, *map(identity, seen)]
     deadline = time.monotonic() + 30  # a process may take long to give a GPU back
     while left := members(cluster, roots, mark):
@@ -123,14 +143,22 @@ def end(cluster: str | None, roots: list[str | None], grace: float = 0, mark: st
                 f"processes {sorted(left - adopter)} outlived SIGKILL by 30 s: they are stuck in a driver "
                 "or a network disk, or belong to another user"
             )
-        send(left - adopter or adopter, signal.SIGKILL)
+        others = left - adopter
+        send(others or adopter, signal.SIGKILL)
         time.sleep(0.02)
     return len(seen)
 
 
 def send(pids: Iterable[int], number: int) -> None:
-    """Signal the oldest process first: a shell whose child dies before it would exit without its `trap`."""
-    started = {pid: int(fields[19]) for pid in pids if (fields := _stat(pid))}
+    """Sends the signal `number` to each of the processes, oldest first.
+
+    The order matters: a shell whose child died first would exit without running its `trap`.
+    """
+    started = {}
+    for pid in pids:
+        fields = _stat(pid)
+        if fields:
+            started[pid] = int(fields[19])
     for pid in sorted(started, key=lambda pid: (started[pid], pid)):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

@@ -1,4 +1,4 @@
-"""The Python environment in which Ray runs on this node."""
+"""Locates and inspects the runtime: the Python environment in which Ray and jobs run on this node."""
 
 from __future__ import annotations
 
@@ -38,18 +38,22 @@ print("\\n" + json.dumps(found))
 def resolve(
     python: str | None, activate: str | None, env: dict[str, str], container: ContainerSpec | None = None
 ) -> tuple[str, dict[str, str]]:
-    """Returns the interpreter's path, and the variables that it runs with.
+    """Returns the path of the runtime's Python, and the environment variables to run it with.
 
-    The login's Ray variables are dropped, as they could point at another cluster. SSH's end with the session.
-    This process's limits are raised, for what it starts there.
+    The login's RAY_ variables are dropped, as they could point at another cluster, and so are its SSH_
+    variables, which are valid only during the session. This process's resource limits are also raised, so
+    that the programs it starts inherit them.
     """
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):  # for Ray, and for InfiniBand
         limits.raise_soft(limit)
     if container:
         return stand_in(container, python, activate, env)
-    variables = _activated(activate) if activate else dict(os.environ)
-    variables = {k: v for k, v in variables.items() if not k.startswith(("RAY_", "SSH_", "CLUSTERCTL_"))}
+
+    login = _activated(activate) if activate else dict(os.environ)
+    dropped = ("RAY_", "SSH_", "CLUSTERCTL_")
+    variables = {name: value for name, value in login.items() if not name.startswith(dropped)}
     variables.update(env)
+
     search = variables.get("PATH", os.defpath)
     found = shutil.which(str(Path(python or "python").expanduser()), path=search)
     if not found:
@@ -57,6 +61,7 @@ def resolve(
             f"the runtime's Python {python or 'python'!r} is not there, or cannot be run",
             "set [runtime] python to an interpreter on that node",
         )
+
     interpreter = Path(found).absolute()
     toolkit = interpreter.parent.parent / TOOLKIT
     if toolkit.is_dir() and "CUDA_HOME" not in env:
@@ -65,6 +70,7 @@ def resolve(
 
 
 def _activated(activate: str) -> dict[str, str]:
+    """Runs the inventory's `activate` command in a shell, and returns the resulting environment variables."""
     script = "{ " + activate + "\n} >&2 && env -0"
     output = _run([shutil.which("bash") or "sh", "-c", script], None, f"[runtime] activate = {activate!r}")
     return dict(entry.split("=", 1) for entry in output.split("\0") if "=" in entry)
@@ -73,6 +79,7 @@ def _activated(activate: str) -> dict[str, str]:
 def versions(
     python: str | None, activate: str | None, env: dict[str, str], container: ContainerSpec | None = None
 ) -> dict[str, str]:
+    """Returns the versions of the runtime's Python, of its main packages, and of torch's CUDA."""
     interpreter, variables = resolve(python, activate, env, container)
     what = "the runtime's container" if container else f"the runtime's Python {interpreter}"
     output = _run([interpreter, "-c", _VERSIONS, *PACKAGES], variables, what)
@@ -92,11 +99,12 @@ def probe(python: str, env: dict[str, str], code: str, seconds: float = 60) -> A
 
 
 def _run(command: list[str], env: dict[str, str] | None, what: str) -> str:
+    """Runs a command and returns its output. If it fails or takes 60 s, raises Refusal about `what`."""
     try:
         done = subprocess.run(command, env=env, capture_output=True, timeout=60)
     except subprocess.TimeoutExpired:
         raise RefusalWithFix(f"{what} did not end in 60 s", "try it by hand on that node") from None
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip()[-800:]
-        raise Refusal(f"{what} failed with status {done.returncode}: {said}")
+        stderr = done.stderr.decode(errors="replace").strip()[-800:]
+        raise Refusal(f"{what} failed with status {done.returncode}: {stderr}")
     return os.fsdecode(done.stdout)

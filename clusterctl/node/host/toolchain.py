@@ -32,8 +32,15 @@ print("\\n" + json.dumps({
 
 
 def find(inside: RuntimeSpec | None, env: dict[str, str]) -> Toolchain:
-    """Looks in the runtime, which may be a container; or with none, on the node with the variables `env`."""
-    python, variables = runtime.resolve(**inside) if inside else runtime.resolve(sys.executable, None, env)
+    """Finds the C, C++ and CUDA compilers, and Python's headers, that a job would use on this node.
+
+    It looks in the runtime `inside`, which may be a container. With no runtime, it looks on the node itself,
+    with the variables `env`.
+    """
+    if inside:
+        python, variables = runtime.resolve(**inside)
+    else:
+        python, variables = runtime.resolve(sys.executable, None, env)
     found = runtime.probe(python, variables, _PROBE)
     if not found:
         raise Refusal(f"{python} could not look for compilers; try it by hand on that node")
@@ -41,7 +48,8 @@ def find(inside: RuntimeSpec | None, env: dict[str, str]) -> Toolchain:
 
 
 def assemble(environment: Path, unpacked: Path) -> None:
-    """Arranges the compiler's `unpacked` wheels and torch's own CUDA libraries as a CUDA toolkit.
+    """Builds a CUDA toolkit folder in `environment`, from nvcc's `unpacked` wheels and torch's CUDA
+    libraries.
 
     The compiler is kept out of site-packages, where vLLM's dependencies put parts of other releases of it.
     """
@@ -51,8 +59,10 @@ def assemble(environment: Path, unpacked: Path) -> None:
         (home / part).mkdir(exist_ok=True)
         for path in environment.glob(f"lib/python*/site-packages/nvidia/cu[0-9]*/{part}/*"):
             _link(home / part / path.name, Path("../..") / path.relative_to(environment))
+
     for library in sorted((home / "lib").glob("*.so.*")):  # a wheel holds no links, and -lcudart needs one
-        _link(library.with_name(library.name.partition(".so.")[0] + ".so"), Path(library.name))
+        unversioned = library.name.partition(".so.")[0] + ".so"
+        _link(library.with_name(unversioned), Path(library.name))
     _link(home / "lib64", Path("lib"))
 
 

@@ -13,10 +13,10 @@ from ..files.file_io import PIECE
 def request(
     method: str, url: str, headers: dict[str, str], seconds: float, data: bytes = b""
 ) -> Iterator[bytes]:
-    """Yields the status as digits, then the body in pieces."""
+    """Sends one HTTP request from this node. Yields the status code as digits, then the body in pieces."""
     parts = urlsplit(url)
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    connection = kind(parts.netloc, timeout=seconds)
+    connection_class = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    connection = connection_class(parts.netloc, timeout=seconds)
     target = parts.path + (f"?{parts.query}" if parts.query else "")
     try:
         connection.request(method, target, data or None, headers)

@@ -15,26 +15,35 @@ def raylet() -> int:
     pid = os.getppid()
     try:
         while not _words(pid)[0].endswith("/raylet"):
-            pid = int(Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()[1])
+            status = Path(f"/proc/{pid}/stat").read_text(errors="replace")
+            fields = status.rpartition(")")[2].split()
+            pid = int(fields[1])  # the parent
     except OSError:
         return 0
     return pid
 
 
 def raylet_flag(name: str) -> str:
-    """Returns the value of one of that raylet's options, or "" if it has no such option."""
+    """Returns the value of the option --`name` of the raylet above this process, or "" if there is none."""
     flag = f"--{name}="
     try:
-        return next((word[len(flag) :] for word in _words(raylet()) if word.startswith(flag)), "")
+        words = _words(raylet())
     except OSError:
         return ""
 
+    for word in words:
+        if word.startswith(flag):
+            return word[len(flag) :]
+    return ""
+
 
 def _words(pid: int) -> "list[str]":  # quoted for Pythons before 3.9
+    """Returns the command line of a process, as a list of arguments."""
     return Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
 
 
 if __name__ == "__main__":
-    python = [*shlex.split(raylet_flag("python_worker_command")), sys.executable][0]
+    worker_command = shlex.split(raylet_flag("python_worker_command"))
+    python = worker_command[0] if worker_command else sys.executable
     os.environ["PATH"] = f"{Path(python).parent}:{os.environ.get('PATH', os.defpath)}"
     os.execv(python, [python, *sys.argv[1:]])

@@ -1,4 +1,6 @@
-"""Takes a job's variables to its Ray workers inside its package, so that no value is on a command line.
+"""Delivers a job's environment variables to its Ray workers without putting a value on a command line.
+
+The values travel in files inside the job's package, the archive that Ray unpacks as the working folder.
 
 Ray puts a runtime environment's `env_vars` on the command line of each worker that it starts. So Ray gets
 only a placeholder for each variable. It starts every worker through bash, which first reads the file that
@@ -49,13 +51,18 @@ for name, (placeholder, value) in {values!a}.items():
 
 
 def for_ray(variables: Mapping[str, str], package: str) -> dict[str, str]:
-    """Returns the `env_vars` for a job whose `package`, a URI, holds the `texts` of these variables."""
+    """Returns the `env_vars` to give Ray for a job: placeholders for `variables`, and what replaces them.
+
+    `package` is the URI of the job's package, which must contain the files that `texts` returns.
+    """
     if not variables:
         return {}
+
     unpacked = PurePosixPath(package).stem
     for_pip = f"{_PACKAGES}/{unpacked}/{FOLDER}"
     found = {name: _placeholder(name) for name in variables if name not in _SHELLS_OWN}
     found.update({name: variables[name] for name in _READ_ONLY if name in variables})
+
     found["PYTHONPATH"] = f"{for_pip}:{_WITHHELD}" if "PYTHONPATH" in variables else for_pip
     found["BASH_ENV"] = _FIND_SCRIPT.format(package=unpacked, script=_SCRIPT)
     found["SHLVL"] = "1"  # at level 0 below sshd, bash reads .bashrc instead
@@ -63,18 +70,27 @@ def for_ray(variables: Mapping[str, str], package: str) -> dict[str, str]:
 
 
 def missing(variables: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
-    """Returns the variables that still have their placeholder among those `found` in a worker."""
-    return [name for name, value in variables.items() if value != found.get(name) == _placeholder(name)]
+    """Returns the names of the job's `variables` that did not reach a worker whose environment is `found`.
+
+    Such a variable still has its placeholder in place of its value.
+    """
+    names = []
+    for name, value in variables.items():
+        in_worker = found.get(name)
+        if in_worker != value and in_worker == _placeholder(name):
+            names.append(name)
+    return names
 
 
 def _placeholder(name: str) -> str:
+    """Returns the harmless value that Ray is given in place of the variable's real value."""
     if name == "PATH":  # Ray looks for bash there
         return f"$PATH:{_WITHHELD}"
     return "" if name.startswith(_READ_AT_START) else _WITHHELD
 
 
 def texts(variables: Mapping[str, str]) -> dict[str, str]:
-    """Returns the files that hold the variables, by their names in the package."""
+    """Returns the two scripts, for bash and for pip, that set `variables`, by name in the job's package."""
     if not variables:
         return {}
     lines = "".join(f"{_line(name, shlex.quote(value))}\n" for name, value in variables.items())
@@ -86,11 +102,13 @@ def texts(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def _line(name: str, quoted: str) -> str:
+    """Returns the line of bash that replaces one variable's placeholder with its `quoted` value."""
     if name in _SHELLS_OWN:
         return f"export {name}={quoted}"
     if name == "PATH":
         return f"case $PATH in *:{_WITHHELD}) PATH={quoted};; esac"
     if name == "PYTHONPATH":  # Ray puts the working folder before it, and the node's own after it
-        before, after = f"${{PYTHONPATH%%{_WITHHELD}*}}", f"${{PYTHONPATH#*{_WITHHELD}}}"
+        before = f"${{PYTHONPATH%%{_WITHHELD}*}}"
+        after = f"${{PYTHONPATH#*{_WITHHELD}}}"
         return f"case $PYTHONPATH in *{_WITHHELD}*) PYTHONPATH={before}{quoted}{after};; esac"
     return f'[ "${name}" != "{_placeholder(name)}" ] || export {name}={quoted}'

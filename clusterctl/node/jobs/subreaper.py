@@ -1,4 +1,4 @@
-"""Runs a job's command so that none of its descendants outlives the command or its owner, the caller.
+"""Runs a job's command so that none of its descendants outlives the command or the caller (its owner).
 
 The command's parent is a subreaper, so processes that detach themselves stay below it. The subreaper is
 detached too, since Ray kills the children of a worker that ends. It is controlled through a socket, whose
@@ -22,12 +22,16 @@ from typing import Any
 from ..host import procs
 from . import arguments
 
-LINGER_SECONDS = 2  # for what the command leaves behind, such as a `tee`, to end by itself
+LINGER_SECONDS = 2  # how long processes that the command leaves behind, such as `tee`, get to end
 SAVE_SECONDS = 15  # the same after SIGTERM, for what its processes have started since
 
 
 class Command:
-    """A running command. If this process dies first, the subreaper runs `if_orphaned`, with `lock` held."""
+    """A job's command, running below a subreaper process that cleans up all of its descendants.
+
+    If the process that created this object dies first, the subreaper kills the command, and then runs the
+    command `if_orphaned`. The subreaper keeps the file descriptor `lock` open until then.
+    """
 
     def __init__(
         self,
@@ -38,10 +42,11 @@ class Command:
     ) -> None:
         self._socket, theirs = socket.socketpair()
         self._code: int | None = None
+        import_root = __file__.rsplit("/", __name__.count(".") + 1)[0]  # the folder that holds our package
         with theirs:
             starter = subprocess.Popen(
                 [sys.executable, "-E", "-S", "-B", "-m", __name__],
-                cwd=__file__.rsplit("/", __name__.count(".") + 1)[0],
+                cwd=import_root,
                 stdin=theirs.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -50,21 +55,24 @@ class Command:
             )
         assert starter.stdout
         self.output = starter.stdout
+
         command, env = arguments.hidden(command, env)
         options = {"args": command, "env": env, "cwd": os.getcwd()}  # noqa: PTH109
         self._write(json.dumps([options, if_orphaned]).encode() + b"\n")
         starter.wait()
 
     def send(self, number: int) -> None:
-        """Send a signal to all of the command's processes."""
+        """Sends the signal `number` to all of the command's processes."""
         self._write(bytes([number]))
 
     def _write(self, request: bytes) -> None:
-        with contextlib.suppress(OSError):  # it has ended
+        with contextlib.suppress(OSError):  # the subreaper has ended
             self._socket.sendall(request)
 
     def wait(self, seconds: float) -> int | None:
-        """Returns the exit status once all of the command's processes on this node are gone, else None."""
+        """Waits up to `seconds` for all the command's processes to end. Returns its exit status, or else
+        None.
+        """
         if self._code is None and select.select([self._socket], [], [], seconds)[0]:
             self._code = -signal.SIGKILL  # if the subreaper was killed
             with contextlib.suppress(OSError, ValueError):
@@ -73,15 +81,17 @@ class Command:
 
 
 def _watch(child: int, owner: socket.socket) -> int | None:
-    """Returns the child's exit status, or None if the owner has died.
+    """Forwards the owner's signals to the command and reaps its processes, until the command has ended.
 
-    SIGTERM ends a shell at once while its program still saves. So each process that got it is waited for,
-    until the owner's time-out sends SIGKILL.
+    Returns the command's exit status, or None if the owner has died. SIGTERM ends a shell at once, while its
+    program may still be saving. So every process that got the signal is waited for, until the owner times out
+    and sends SIGKILL.
     """
     code = None
     ended = 0.0
     linger = LINGER_SECONDS
     saving: list[str | None] = []
+
     while code is None or time.monotonic() < ended + linger:
         if select.select([owner], [], [], 0.05)[0]:
             request = owner.recv(1)
@@ -93,12 +103,16 @@ def _watch(child: int, owner: socket.socket) -> int | None:
             saving = [procs.identity(pid) for pid in members - {os.getpid()}]
             procs.send(members, request[0])
             linger = SAVE_SECONDS
+
         if any(map(procs.living, saving)):
             ended = time.monotonic()
         try:
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                if found[0] == child:
-                    code = -os.WTERMSIG(found[1]) if os.WIFSIGNALED(found[1]) else os.WEXITSTATUS(found[1])
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                if pid == child:
+                    code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
                     ended = time.monotonic()
         except ChildProcessError:
             break
@@ -106,6 +120,7 @@ def _watch(child: int, owner: socket.socket) -> int | None:
 
 
 def _run(options: dict[str, Any], owner: socket.socket) -> int | None:
+    """Starts and watches the command, and then kills what is left of it. Returns the result of `_watch`."""
     try:
         child = subprocess.Popen(**options, stdin=subprocess.DEVNULL, start_new_session=True)
     except OSError as error:
@@ -118,13 +133,16 @@ def _run(options: dict[str, Any], owner: socket.socket) -> int | None:
 
 
 def main() -> None:
+    """Runs the subreaper process: reads the command from stdin, detaches, runs it and reports its status."""
     owner = socket.socket(fileno=0)
     options, if_orphaned = json.loads(owner.makefile("rb").readline())
     if os.fork():  # the owner waits for this exit before it sends a signal
         os._exit(0)
+
     procs.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the command would inherit the runner's
+
     code = _run(options, owner)
     if code is not None:
         owner.sendall(str(code).encode())

@@ -145,7 +145,7 @@ def test_without_a_terminal_the_streams_and_the_status_are_the_commands(gpus):
     assert (done.returncode, done.stdout == data) == (7, True), done.stderr
     assert b"sees []\n" in done.stderr
     run = [*listed(gpus).values()][-1]
-    assert (run["status"], run["message"]) == ("FAILED", "its command ended with status 7")
+    assert (run["status"], run["message"]) == ("FAILED", "the shell's command ended with status 7")
     assert gpus.json("stop", "last")["id"] == earlier
     assert "was a shell" in gpus.run("submit", "--resume", run["id"], code=2).stderr
 
@@ -157,7 +157,7 @@ def test_a_shell_waits_its_turn_and_ends_with_its_laptop_or_by_stop(gpus):
     assert any(first_id in line for line in iter(second.stdout.readline, "") if line.startswith("QUEUED"))
     gpus.interrupt(first, signal.SIGKILL)
     assert "holding\n" in iter(second.stdout.readline, "")
-    assert listed(gpus)[first_id]["message"] == "its connection ended"
+    assert listed(gpus)[first_id]["message"] == "the shell's connection ended"
     assert len(pids(gpus["n2"], "sleep 98765")) == 2  # the second's
     second_id = gpus.json("stop", "shell")["id"]
     assert f"{second_id} STOPPED" in second.communicate(timeout=180)[0] and second.returncode == 1
@@ -170,8 +170,9 @@ def test_a_shell_ends_when_the_network_goes_silent(gpus):
     rule = "add table ip cut; add chain ip cut in { type filter hook input priority 0; }"
     gpus["n2"].sh(f"nft '{rule}; add rule ip cut in ip saddr {gpus.laptop.ssh_ip} drop'", user="root")
     try:
-        assert ended(gpus, run_id)["message"] == "its connection ended"
-        assert "its connection ended" in process.communicate(timeout=180)[0] and process.returncode == 1
+        assert ended(gpus, run_id)["message"] == "the shell's connection ended"
+        assert "the shell's connection ended" in process.communicate(timeout=180)[0]
+        assert process.returncode == 1
     finally:
         gpus["n2"].sh("nft delete table ip cut", user="root")
 
