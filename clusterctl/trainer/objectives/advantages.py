@@ -2,11 +2,12 @@
 
 An estimator in `EPISODE_ESTIMATORS` returns [episodes], and takes by name any of:
 
-    rewards   [episodes], in float64, with the KL and overlong penalties in them
-    groups    [episodes], each episode's group id; the episodes come in any order
-    lengths   [episodes], the number of sampled tokens
-    parts     for each episode, a dict of its reward's named parts
-    rows      for each episode, its row of the data
+    rewards       [episodes], in float64, with the KL and overlong penalties in them
+    groups        [episodes], each episode's group id; the episodes come in any order
+    group_means   [episodes], the mean reward of each episode's group
+    lengths       [episodes], the number of sampled tokens
+    parts         for each episode, a dict of its reward's named parts
+    rows          for each episode, its row of the data
 
 An estimator in `TOKEN_ESTIMATORS` returns [episodes, tokens], which the caller whitens. It takes by name any
 of `token_rewards` and `values`, which have that shape and zeros after an episode's end, `gamma` and `lam`.
@@ -21,26 +22,25 @@ import torch
 from torch import Tensor
 
 
-def dr_grpo(rewards: Tensor, groups: Tensor) -> Tensor:
+def dr_grpo(rewards: Tensor, groups: Tensor, group_means: Tensor) -> Tensor:
     """Dr. GRPO: the reward minus the mean of its group."""
-    mean = group_sum(rewards, groups) / group_size(groups)
     # The mean of equal rewards may round, and such a group must get advantages of exactly zero.
-    return (rewards - mean) * group_varies(rewards, groups)
+    return (rewards - group_means) * group_varies(rewards, groups)
 
 
-def grpo(rewards: Tensor, groups: Tensor) -> Tensor:
+def grpo(rewards: Tensor, groups: Tensor, group_means: Tensor) -> Tensor:
     """GRPO: the reward minus the mean of its group, over the group's standard deviation."""
-    centered = dr_grpo(rewards, groups)
+    centered = dr_grpo(rewards, groups, group_means)
     others = (group_size(groups) - 1).clamp(min=1)
     deviation = (group_sum(centered.square(), groups) / others).sqrt()
     return centered / (deviation + 1e-6)
 
 
-def rloo(rewards: Tensor, groups: Tensor) -> Tensor:
+def rloo(rewards: Tensor, groups: Tensor, group_means: Tensor) -> Tensor:
     """RLOO: the reward minus the mean of the others in its group, which is Dr. GRPO's times n / (n - 1)."""
     size = group_size(groups).double()
     others = (size - 1).clamp(min=1)
-    return dr_grpo(rewards, groups) * (size / others)
+    return dr_grpo(rewards, groups, group_means) * (size / others)
 
 
 def gae(token_rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
@@ -80,6 +80,11 @@ def group_sum(values: Tensor, groups: Tensor) -> Tensor:
     """Returns, for each episode, the sum of the values of its group."""
     table, group_index = _by_group(values, groups)
     return table.sum(1)[group_index]
+
+
+def group_mean(values: Tensor, groups: Tensor, counted: Tensor) -> Tensor:
+    """Returns, for each episode, the mean of its group's counted values, or 0 if none is counted."""
+    return group_sum(values * counted, groups) / group_sum(counted, groups).clamp(min=1)
 
 
 def group_varies(values: Tensor, groups: Tensor) -> Tensor:

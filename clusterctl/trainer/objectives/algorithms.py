@@ -13,7 +13,7 @@ from torch import Tensor
 from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.runfolder.records import Metrics
 from clusterctl.trainer.objectives import losses
-from clusterctl.trainer.objectives.advantages import EPISODE_ESTIMATORS, TOKEN_ESTIMATORS, whiten
+from clusterctl.trainer.objectives.advantages import EPISODE_ESTIMATORS, TOKEN_ESTIMATORS, group_mean, whiten
 from clusterctl.trainer.objectives.by_name import call_by_name, parameters_of
 from clusterctl.trainer.objectives.padding import Padding
 from clusterctl.trainer.rollout.batch import RolloutBatch
@@ -123,6 +123,7 @@ class PpoAlgorithm:
         offered = {
             "rewards": rewards[scored],
             "groups": batch.groups[scored],
+            "group_means": group_mean(rewards, batch.groups, scored)[scored],
             "lengths": batch.lengths[scored],
             "parts": [episode.reward().parts for episode in episodes],
             "rows": [episode.row for episode in episodes],
