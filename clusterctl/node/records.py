@@ -76,7 +76,9 @@ class Interface(TypedDict):
     up: bool
 
 
-class Card(TypedDict):
+class DetectedGpu(TypedDict):
+    """One NVIDIA GPU of a node, as nvidia-smi lists it."""
+
     index: int
     uuid: str
     memory: int  # bytes; 0 if the driver does not say
@@ -88,7 +90,7 @@ class Card(TypedDict):
 class GpuFacts(TypedDict):
     """The GPUs and the GPU driver that were detected on a node."""
 
-    cards: list[Card]  # NVIDIA's GPUs
+    gpus: list[DetectedGpu]  # NVIDIA's GPUs
     driver: str
     fault: str  # why nvidia-smi failed, if it did
     fault_kind: str  # with a `fault`: the `kind` of a nvidia_smi.DriverFailure
@@ -116,9 +118,9 @@ class NodeFacts(TypedDict, total=False):
     ssh_ip: str | None
     cpus: int
     memory: int
-    gpus: list[Card]
+    gpus: list[DetectedGpu]
     driver: str
-    gpu_survey: GpuFacts
+    gpu_facts: GpuFacts
     npus: int
     starts_at_boot: bool
     versions: dict[str, str]  # of the runtime's Python, packages and CUDA

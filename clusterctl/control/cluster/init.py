@@ -145,7 +145,7 @@ def _inspect(nodes: Nodes, new: dict[str, Any], entries: list[HostEntry]) -> str
     for name in new.keys() & nodes.hosts.keys():
         problem = nodes.gpus(name).refusal
         if problem:
-            fault_kind = nodes.facts[name]["gpu_survey"]["fault_kind"]
+            fault_kind = nodes.facts[name]["gpu_facts"]["fault_kind"]
             fix = f"{gpu_choice.repair(fault_kind)}, or leave the host out"
             nodes.drop(name, Error(f"{problem.cause}; {fix}"))
 

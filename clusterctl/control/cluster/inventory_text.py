@@ -7,7 +7,7 @@ import tomlkit
 from clusterctl.control import console
 from clusterctl.control.cluster.nodes import Nodes
 from clusterctl.control.runtimes import gpu_choice
-from clusterctl.node.records import Card
+from clusterctl.node.records import DetectedGpu
 
 # What an existing environment must hold for the built-in trainer.
 NEEDED = ("python", "ray", "aiohttp", "torch", "deepspeed", "transformers")
@@ -69,7 +69,7 @@ def _gpu_settings(choice: gpu_choice.GpuChoice, with_models: bool) -> dict[str, 
     return settings
 
 
-def _gpu_models(gpus: list[Card]) -> tomlkit.items.Array:
+def _gpu_models(gpus: list[DetectedGpu]) -> tomlkit.items.Array:
     """Returns the value of `gpu_models`, with one entry for each model.
 
     If all of the node's GPUs are of one model, its entry has no count, so `gpus` can be changed alone.

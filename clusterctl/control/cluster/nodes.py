@@ -82,7 +82,7 @@ class Nodes:
         self.runtimes, self.facts = runtimes, self.each(gather)
 
     def gpus(self, name: str) -> gpu_choice.GpuChoice:
-        return environment.choose_gpus(self.inventory, name, self.facts[name]["gpu_survey"])
+        return environment.choose_gpus(self.inventory, name, self.facts[name]["gpu_facts"])
 
     def with_chosen_gpus(self) -> Inventory:
         """Returns the inventory with each node's `gpus` set to the choice that Ray is started with."""

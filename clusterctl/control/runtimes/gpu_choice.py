@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from clusterctl.common.config.inventory import Inventory
 from clusterctl.node.gpus import nvidia_smi
-from clusterctl.node.records import Card, GpuFacts
+from clusterctl.node.records import DetectedGpu, GpuFacts
 
 DISPLAY_MEMORY = 8 << 30  # a GPU with more memory is never assumed to be only for the display
 
@@ -25,7 +25,7 @@ class GpuChoice:
     """The GPUs of one node that the cluster uses, with any warnings, or the reason to refuse the node."""
 
     gpus: int | list[int] | None  # the inventory's value, or a list where Ray would pick the wrong GPUs
-    cards: list[Card] = field(default_factory=list)
+    cards: list[DetectedGpu] = field(default_factory=list)
     driver: int = 0  # the major version of the NVIDIA driver; 0 if no GPU is chosen
     refusal: Problem | None = None
     warnings: list[Problem] = field(default_factory=list)
@@ -54,18 +54,18 @@ def choose(inventory: Inventory, name: str, found: GpuFacts, built: bool) -> Gpu
     """
     declared = inventory.nodes[name].gpus
     key = f"nodes.{name}.gpus"
-    if found["fault"] and not found["cards"]:
+    if found["fault"] and not found["gpus"]:
         cause = f"its NVIDIA driver does not work: {found['fault']}"
         return GpuChoice(declared, refusal=Problem(cause, f"{repair(found['fault_kind'])}, or set {key} = 0"))
-    if not found["cards"]:
+    if not found["gpus"]:
         return _without_nvidia_gpus(declared, key, found, built)
 
     visible = (inventory.env | inventory.nodes[name].env).get("CUDA_VISIBLE_DEVICES")
     if visible is None:
-        available = found["cards"]
+        available = found["gpus"]
         chosen = _select(available, declared)
     else:
-        available = _visible_gpus(found["cards"], visible)
+        available = _visible_gpus(found["gpus"], visible)
         chosen = available[: count(declared)]
     driver = int(found["driver"].partition(".")[0]) if chosen else 0
     choice = GpuChoice(declared, chosen, driver)
@@ -101,7 +101,7 @@ def _report_lost_gpu(choice: GpuChoice, found: GpuFacts, visible: str | None, na
 
     fault = found["fault"]
     fix = repair(found["fault_kind"])
-    unshifted = {str(gpu["index"]) for position, gpu in enumerate(found["cards"]) if gpu["index"] == position}
+    unshifted = {str(gpu["index"]) for position, gpu in enumerate(found["gpus"]) if gpu["index"] == position}
     unambiguous = all(device in unshifted or device.startswith("GPU-") for device in devices)
     has_mig = any(gpu["mig"] for gpu in choice.cards)
     if unambiguous and len(choice.cards) == len(devices) and not has_mig:
@@ -128,7 +128,7 @@ def count(devices: int | list[int] | None) -> int | None:
     return len(devices) if isinstance(devices, list) else devices
 
 
-def _select(gpus: list[Card], declared: int | list[int] | None) -> list[Card]:
+def _select(gpus: list[DetectedGpu], declared: int | list[int] | None) -> list[DetectedGpu]:
     """Returns the GPUs that the inventory's `gpus` setting selects.
 
     A list selects by index. A count selects the GPUs with the most memory, preferring those without MIG.
@@ -145,7 +145,7 @@ def _select(gpus: list[Card], declared: int | list[int] | None) -> list[Card]:
     return [gpu for gpu in gpus if not gpu["mig"] and gpu not in for_display]
 
 
-def _visible_gpus(gpus: list[Card], visible: str) -> list[Card]:
+def _visible_gpus(gpus: list[DetectedGpu], visible: str) -> list[DetectedGpu]:
     """Returns the GPUs that a CUDA_VISIBLE_DEVICES value names by index, UUID prefix or MIG instance."""
     named = []
     for device in visible.replace(" ", "").split(","):
@@ -158,7 +158,7 @@ def _visible_gpus(gpus: list[Card], visible: str) -> list[Card]:
     return named
 
 
-def _unused_gpu_warnings(unused: list[Card], key: str) -> list[Problem]:
+def _unused_gpu_warnings(unused: list[DetectedGpu], key: str) -> list[Problem]:
     """Returns warnings about the GPUs that were left out by default, for being small or split by MIG."""
     warnings = []
     for gpu in unused:
@@ -173,7 +173,7 @@ def _unused_gpu_warnings(unused: list[Card], key: str) -> list[Problem]:
     return warnings
 
 
-def _mig_problem(gpus: list[Card], alternative: str) -> Problem:
+def _mig_problem(gpus: list[DetectedGpu], alternative: str) -> Problem:
     indices = ",".join(dict.fromkeys(str(gpu["index"]) for gpu in gpus))
     cause = f"GPU {indices} is split by MIG, which clusterctl does not support"
     return Problem(cause, f"have root run `nvidia-smi -i {indices} -mig 0`, or {alternative}")

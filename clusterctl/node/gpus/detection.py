@@ -6,7 +6,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from ..records import Card, GpuFacts
+from ..records import DetectedGpu, GpuFacts
 from . import gpu_health, nvidia_smi
 
 # Drivers before 510 lack compute_cap.
@@ -19,7 +19,7 @@ def detect(wanted: bool = True) -> GpuFacts:
     If the GPUs are not `wanted`, nvidia-smi is not run, so that a hung driver cannot delay anything.
     If a GPU has fallen off the PCI bus, `fault` names that GPU, and the other GPUs are still listed.
     """
-    facts: GpuFacts = {"cards": [], "driver": "", "fault": "", "fault_kind": "", "on_bus": 0, "amd": 0}
+    facts: GpuFacts = {"gpus": [], "driver": "", "fault": "", "fault_kind": "", "on_bus": 0, "amd": 0}
     if not wanted:
         return facts
 
@@ -34,12 +34,12 @@ def detect(wanted: bool = True) -> GpuFacts:
         facts["fault"] = f"GPU {','.join(map(str, lost))} is {gpu_health.LOST}"
         facts["fault_kind"] = nvidia_smi.UNRESPONSIVE
     if rows:
-        facts["cards"] = [_gpu(row) for row in rows]
+        facts["gpus"] = [_gpu(row) for row in rows]
         facts["driver"] = rows[0]["driver_version"]
     return facts
 
 
-def _gpu(row: dict[str, str]) -> Card:
+def _gpu(row: dict[str, str]) -> DetectedGpu:
     """Converts one row of nvidia-smi's output into the record that describes a GPU."""
     is_split = row.get("mig.mode.current") == "Enabled"
     return {"index": int(row["index"]), "uuid": row["uuid"], **gpu_health.model_of(row), "mig": is_split}

@@ -130,9 +130,7 @@ def test_ray_is_given_the_very_cards_that_were_judged(present, declared):
         | {"compute_cap": card.capability, "mig.mode.current": card.mig}
         for index, card in enumerate(present)
     ]
-    choice = choose(
-        {"cards": list(map(detection._gpu, rows)), "driver": "580.65", "fault": ""}, gpus=declared
-    )
+    choice = choose({"gpus": list(map(detection._gpu, rows)), "driver": "580.65", "fault": ""}, gpus=declared)
     judged = [card["index"] for card in choice.cards]
     if choice.refusal:
         assert declared > sum(card != MIG for card in present)

@@ -53,7 +53,7 @@ def declared(site: Nodes) -> Iterator[Finding]:
         node = site.inventory.nodes[name]
         known = site.facts[name]
         gpus = site.gpus(name)
-        if gpus.refusal or known["gpu_survey"]["fault"] or (gpus.warnings and not known["gpus"]):
+        if gpus.refusal or known["gpu_facts"]["fault"] or (gpus.warnings and not known["gpus"]):
             continue  # another check says why some are missing
         for key, wanted, found, tool in (
             ("gpus", node.gpus, len(known["gpus"]), "nvidia-smi"),
