@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from clusterctl import node as node_package
 from clusterctl.common.runfolder.spec import NODE_LABEL
 from clusterctl.node import Refusal
-from clusterctl.node.files import copier
+from clusterctl.node.files import copier, endpoints
 from clusterctl.node.files.copy_worker import CopyWorker
 
 P = ParamSpec("P")
@@ -88,7 +88,7 @@ def start(node_id: str, function: Callable[..., R], *args: Any) -> "ray.ObjectRe
     return ray.remote(function).options(**pinned(node_id), max_retries=0).remote(*args)
 
 
-def on(node_id: str, size: int = 0) -> copier.Remote:
+def on(node_id: str, size: int = 0) -> endpoints.Remote:
     """Returns a wrapper that runs functions on a node, as in `on(node_id)(file_io.tree)(path)`.
 
     Each call's time limit is long enough to read `size` bytes from a slow disk.
@@ -171,7 +171,7 @@ def _await(call: Any, seconds: int) -> None:
     ray.get(call)
 
 
-def size_of(entries: copier.Entries) -> int:
+def size_of(entries: endpoints.Entries) -> int:
     """Returns the total size in bytes of the files in a folder listing."""
     return sum(entry["size"] for entry in copier.of_kind(entries, "file").values())
 

@@ -14,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clusterctl.node import Refusal
-from clusterctl.node.files import copier, copy_source, copy_target, file_io
-from clusterctl.node.files.copier import CopySource, CopyTarget, Files, copy, copy_file, follow
+from clusterctl.node.files import copier, copy_source, copy_target, endpoints, file_io
+from clusterctl.node.files.copier import copy, copy_file, follow
+from clusterctl.node.files.endpoints import CopySource, CopyTarget, Files
 
 
 class Break(Exception):
@@ -32,7 +33,7 @@ class Wire:
         def call(*args):
             self.before(function.__name__)
             self.calls.append(function.__name__)
-            result = copier.collected(function, *map(self.carry, args))
+            result = endpoints.collected(function, *map(self.carry, args))
             return [self.carry(item) for item in result] if isinstance(result, list) else self.carry(result)
 
         return call

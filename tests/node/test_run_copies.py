@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from clusterctl.node import Refusal
-from clusterctl.node.files import copier, file_io
+from clusterctl.node.files import copier, endpoints, file_io
 from clusterctl.node.runs import run_backups
 
 
@@ -33,9 +33,9 @@ def send(runs, step, state=None, before_commit=lambda: None):
         os.utime(source / name, ns=(1, 1))
     wanted = file_io.tree(source)
     staging = run_backups.begin(str(runs), "run", wanted, state or {}, step)
-    lacking = copier.CopySource(source).describe([name for name in wanted if name not in staging["kept"]])
+    lacking = endpoints.CopySource(source).describe([name for name in wanted if name not in staging["kept"]])
     result = copier.copy(
-        copier.CopySource(source), copier.CopyTarget(staging["folder"]), lacking, verify=True
+        endpoints.CopySource(source), endpoints.CopyTarget(staging["folder"]), lacking, verify=True
     )
     copied, sent = run_backups.checked(result.require())
     before_commit()

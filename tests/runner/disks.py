@@ -2,7 +2,7 @@
 
 import pickle
 
-from clusterctl.node.files import copier, file_io
+from clusterctl.node.files import endpoints, file_io
 from clusterctl.node.runs import working_copy
 from clusterctl.runner.copies.mirror import Mirror
 from clusterctl.runner.copies.recall import Away, Recall
@@ -38,7 +38,7 @@ class Disks:
         def bind(function):
             def call(path, *args):
                 path = str(self.on(name)) if function is working_copy.find_location else path
-                result = copier.collected(function, path, *pickle.loads(pickle.dumps(args)))
+                result = endpoints.collected(function, path, *pickle.loads(pickle.dumps(args)))
                 self.calls_left -= 1
                 if self.calls_left < 0:
                     raise Killed

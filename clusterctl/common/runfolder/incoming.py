@@ -10,7 +10,7 @@ from pathlib import Path
 
 from clusterctl.common.runfolder.working_copies import INCOMING, Merge
 from clusterctl.node import Refusal
-from clusterctl.node.files import copier, copy_target, file_io
+from clusterctl.node.files import copier, copy_target, endpoints, file_io
 from clusterctl.node.runs.working_copy import Entries
 
 STAGED = f"{INCOMING}/files"
@@ -18,7 +18,7 @@ JOURNAL = f"{INCOMING}/journal.json"
 FULL = "its disk is full"
 
 
-def receive(folder: Path, source: copier.CopySource, entries: Entries, merged: Merge) -> None:
+def receive(folder: Path, source: endpoints.CopySource, entries: Entries, merged: Merge) -> None:
     """Copies a working copy's changed files to the staging folder, and then applies them to the run folder.
 
     If the copy fails with an OSError or a Refusal, the run folder stays as it was. After any other error, the
@@ -30,7 +30,7 @@ def receive(folder: Path, source: copier.CopySource, entries: Entries, merged: M
         (folder / STAGED).mkdir(parents=True, exist_ok=True)
         for name in copier.of_kind(wanted, "file"):
             _seed(folder / merged.moves[name], folder / STAGED / name)
-        copier.copy(source, copier.CopyTarget(folder / STAGED), wanted, verify=True).require()
+        copier.copy(source, endpoints.CopyTarget(folder / STAGED), wanted, verify=True).require()
         file_io.write_json(folder / JOURNAL, {"moves": merged.moves, "deleted": merged.deleted})
     except (OSError, Refusal):
         file_io.delete(folder / INCOMING)

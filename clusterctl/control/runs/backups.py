@@ -18,7 +18,7 @@ from clusterctl.control.runs.runs import Run, Target, refresh
 from clusterctl.control.ssh.host import Host
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import Refusal
-from clusterctl.node.files import copier, file_io
+from clusterctl.node.files import copier, endpoints, file_io
 from clusterctl.node.runs import histories, history_order, run_backups, run_models, working_copy
 from clusterctl.node.runs.histories import ASIDE, BACKUP, FOLDER, History
 from clusterctl.node.runs.history_order import Position
@@ -107,7 +107,7 @@ def _stage(host: Host, latest: History, head: Host, path: str) -> str:
     if latest["kind"] == BACKUP:
         entries = host.remote(histories.backup_entries)(latest["path"])
     else:
-        entries = copier.CopySource(latest["path"], host.remote).entries()
+        entries = endpoints.CopySource(latest["path"], host.remote).entries()
     _copy(host, latest["path"], head, staged, {n: e for n, e in entries.items() if n not in protocol.PRIVATE})
     if not host.remote(histories.is_unchanged)(latest):
         raise Error("it was changed meanwhile; try again")
@@ -162,7 +162,7 @@ def _spread(key: str, path: str, hosts: list[Host]) -> None:
         if trees[donor] and not host.remote(file_io.tree)(path):  # it may share the disk of the one before
             console.say(f"Copying {key} from {donor.name} to {host.name}")
             staged = host.remote(histories.staging)(path)
-            _copy(donor, path, host, staged, copier.CopySource(path, donor.remote).entries())
+            _copy(donor, path, host, staged, endpoints.CopySource(path, donor.remote).entries())
             host.remote(histories.install)(staged, path)
 
 
@@ -179,10 +179,10 @@ def _on_nodes(job: dict[str, object]) -> Iterator[tuple[str, str]]:
         yield "pip", path
 
 
-def _copy(source: Host, path: str, target: Host, to: str, entries: copier.Entries) -> None:
+def _copy(source: Host, path: str, target: Host, to: str, entries: endpoints.Entries) -> None:
     """Nodes need not reach each other by SSH, so the files pass through this machine."""
-    origin = copier.CopySource(path, partial(source.remote, wait=DISK_SECONDS))
-    destination = copier.CopyTarget(to, partial(target.remote, wait=DISK_SECONDS))
+    origin = endpoints.CopySource(path, partial(source.remote, wait=DISK_SECONDS))
+    destination = endpoints.CopyTarget(to, partial(target.remote, wait=DISK_SECONDS))
     size = sum(entry["size"] for entry in copier.of_kind(entries, "file").values())
     try:
         with console.bytes_bar(f"Copying to {target.name}", size) as advance:

@@ -11,9 +11,9 @@ from clusterctl.control import console
 from clusterctl.control.runs.store import SshStore, Store
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import Refusal
-from clusterctl.node.files import copier, copy_source, copy_target
-from clusterctl.node.files.copier import Entries
+from clusterctl.node.files import copier, copy_source, copy_target, endpoints
 from clusterctl.node.files.copy_source import Range
+from clusterctl.node.files.endpoints import Entries
 from clusterctl.node.files.listing import Entry
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ SLOWEST_DISK = 10e6  # bytes a second, for the deadline of a checksum
 
 def download(store: Store, source: str, folder: Path, entries: Entries) -> int:
     """Make `folder` hold the `entries` of `source`, and return the size of their files."""
-    target = copier.CopyTarget(folder.absolute())
+    target = endpoints.CopyTarget(folder.absolute())
     regular = copier.of_kind(entries, "file")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -79,7 +79,7 @@ def _remove_link(folder: Path, name: str) -> None:
         (folder / name).unlink()
 
 
-class _OnHead(copier.CopySource):
+class _OnHead(endpoints.CopySource):
     """A folder in a store. Its files come as streams, so that a distant head costs no round trips."""
 
     def __init__(self, store: Store, root: str) -> None:

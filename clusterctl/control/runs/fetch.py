@@ -13,7 +13,7 @@ from clusterctl.control.runs.worker_results import Held, overlaid
 from clusterctl.errors import BadInput, Error
 from clusterctl.node.files import file_io
 from clusterctl.node.files import listing as node_listing
-from clusterctl.node.files.copier import Entries
+from clusterctl.node.files.endpoints import Entries
 
 Listing = dict[str, list[int]]  # the size and the modification time, by name
 

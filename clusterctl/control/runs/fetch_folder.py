@@ -14,7 +14,7 @@ from clusterctl.common.runfolder import protocol
 from clusterctl.control.runs.download import shown
 from clusterctl.errors import BadInput
 from clusterctl.node.files import file_io
-from clusterctl.node.files.copier import Entries
+from clusterctl.node.files.endpoints import Entries
 
 MARKER = ".clusterctl-fetch.json"
 FORMAT = 1

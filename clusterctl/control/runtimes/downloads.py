@@ -31,7 +31,7 @@ from clusterctl.control.ssh.transfer import send
 from clusterctl.errors import Error
 from clusterctl.node import Refusal
 from clusterctl.node.envs import environments
-from clusterctl.node.files import copier, downloads, file_io
+from clusterctl.node.files import copier, downloads, endpoints, file_io
 from clusterctl.node.files.inbox import sha256
 from clusterctl.node.records import File, InstallSet
 
@@ -174,11 +174,11 @@ def _pull(host: Host, remote: str, path: Path, digest: str | None = None) -> Non
 
     Nothing is written if the node lacks the file, or if the file's checksum is not `digest`.
     """
-    source = copier.CopySource(remote, host.remote)
+    source = endpoints.CopySource(remote, host.remote)
     wanted = {"sha256": digest} if digest else {}
     entries = {name: entry | wanted for name, entry in source.describe([""]).items()}
     try:
-        copier.copy(source, copier.CopyTarget(path), entries)
+        copier.copy(source, endpoints.CopyTarget(path), entries)
     except OSError as error:
         raise Error(f"cannot write to {path.parent}: {error.strerror}; set XDG_CACHE_HOME") from None
 

@@ -24,7 +24,7 @@ from clusterctl.control.ssh.passing import NodeTarget, pass_on
 from clusterctl.control.ssh.transfer import Turns, send
 from clusterctl.errors import BadInput, Error
 from clusterctl.node.envs import hubs as on_node
-from clusterctl.node.files import contents, copier, file_io
+from clusterctl.node.files import contents, copier, endpoints, file_io
 from clusterctl.node.records import RuntimeSpec
 
 DOWNLOAD_SECONDS = 12 * 3600
@@ -206,7 +206,7 @@ def _copy_model(holder: Host, hosts: list[Host], snapshots: dict[str, str]) -> F
     The data passes through the laptop only where the nodes cannot reach each other.
     """
     origin = NodeTarget(holder, snapshots[holder.name])
-    source = copier.CopySource(origin.root, origin.remote)
+    source = endpoints.CopySource(origin.root, origin.remote)
     all_names = holder.remote(file_io.tree)(origin.root)
     names = _weights_last(name for name in all_names if "/" not in name)
     entries = source.describe(names)

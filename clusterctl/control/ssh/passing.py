@@ -10,7 +10,7 @@ from functools import partial
 from clusterctl.control.ssh.fleet import each
 from clusterctl.control.ssh.host import Host
 from clusterctl.node.agent import peers
-from clusterctl.node.files import copier
+from clusterctl.node.files import endpoints
 from clusterctl.node.files.copy_target import FileRequest
 
 FAN_OUT = 2  # nodes that one node serves at a time
@@ -19,7 +19,7 @@ DISK_SECONDS = 1800  # for a node to checksum what it holds
 WITHDRAW_SECONDS = 10
 
 
-class NodeTarget(copier.CopyTarget):
+class NodeTarget(endpoints.CopyTarget):
     """A place on a node. A hub's cache there is made of links, which stay."""
 
     def __init__(self, host: Host, root: str) -> None:
@@ -38,7 +38,7 @@ class _Pulling(NodeTarget):
         self._peer = peer
         self._key = key
 
-    def receive(self, source: copier.CopySource, batches: list[list[FileRequest]]) -> copier.Progress:
+    def receive(self, source: endpoints.CopySource, batches: list[list[FileRequest]]) -> endpoints.Progress:
         for line in self.remote(peers.pull)(self.root, batches, self._peer, self._key):
             size, ended = json.loads(line)
             yield size, ended

@@ -12,7 +12,7 @@ from clusterctl.control.ssh.fleet import WIDTH, Failures, each
 from clusterctl.control.ssh.host import Host
 from clusterctl.control.ssh.passing import DISK_SECONDS, NodeTarget, pass_on
 from clusterctl.errors import BadInput, Error
-from clusterctl.node.files import copier, digests, file_io, inbox
+from clusterctl.node.files import copier, digests, endpoints, file_io, inbox
 
 T = TypeVar("T")
 Place = str | Mapping[str, str]  # a path on the nodes: the same for all, or one for each by name
@@ -141,7 +141,7 @@ def _reading() -> Iterator[None]:
         raise BadInput(f"{error.filename}: cannot be read here: {error.strerror}") from None
 
 
-class _LocalFiles(copier.Files):
+class _LocalFiles(endpoints.Files):
     """The files as they were at the start, so that all nodes get the same. Each is checksummed only once."""
 
     def __init__(self, paths: Mapping[str, Path], mode: int | None, remember: bool) -> None:
@@ -185,7 +185,7 @@ class _LocalFiles(copier.Files):
             )
         return result
 
-    def describe(self, names: Sequence[str]) -> copier.Entries:
+    def describe(self, names: Sequence[str]) -> endpoints.Entries:
         """Refuses a file that has changed, where the copier would take its new content."""
         now = super().describe(names)
         for name in names:

@@ -17,7 +17,7 @@ from collections.abc import Generator, Iterator
 from typing import IO, TYPE_CHECKING, TypedDict
 
 from .. import Refusal, service
-from ..files import copier, copy_source
+from ..files import copier, copy_source, endpoints
 from ..files.copy_source import Range
 from ..files.copy_target import FileRequest
 
@@ -98,11 +98,11 @@ def _serve(link: socket.socket, context: ssl.SSLContext, path: str, names: set[s
 
 def pull(path: str, batches: list[list[FileRequest]], peer: PeerAddress, key: Key) -> Iterator[bytes]:
     """Copies files from another node's `offer` into `path`. Yields each batch's progress as JSON."""
-    for progress in copier.CopyTarget(path).receive(_Peer(peer, key), batches):
+    for progress in endpoints.CopyTarget(path).receive(_Peer(peer, key), batches):
         yield json.dumps(progress).encode()
 
 
-class _Peer(copier.CopySource):
+class _Peer(endpoints.CopySource):
     """A copy source that reads byte ranges from another node over TLS."""
 
     def __init__(self, address: PeerAddress, key: Key) -> None:

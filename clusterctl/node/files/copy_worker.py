@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from . import copier
+from . import endpoints
 
 
 class CopyWorker:
@@ -12,7 +12,7 @@ class CopyWorker:
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Runs `function` on this node, and returns its result, or a list of what it yields."""
-        return copier.collected(function, *args)
+        return endpoints.collected(function, *args)
 
     def answer(self) -> None:
         """Does nothing. The runner calls it as a liveness check, in another thread, while `call` is busy."""

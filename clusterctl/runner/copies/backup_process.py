@@ -20,7 +20,7 @@ import ray
 from clusterctl.common.runfolder import protocol, records
 from clusterctl.common.runfolder.spec import STACKS, CopiesSpec
 from clusterctl.node import Refusal
-from clusterctl.node.files import copier, file_io
+from clusterctl.node.files import copier, endpoints, file_io
 from clusterctl.node.runs import history_order, run_backups, run_state
 from clusterctl.node.runs.run_backups import BackupManifest, CopiedFiles
 from clusterctl.node.runs.run_state import RunState
@@ -75,7 +75,7 @@ class RunFiles:
         # The records are listed after the checkpoint, so that they are never older than the checkpoint.
         paths |= self._list([folder / name for name in FOLDERS])
         paths |= {name: folder / name for name in RECORDS}
-        self.source = copier.Files(paths)
+        self.source = endpoints.Files(paths)
         self.entries = self.source.entries()
         self.size = sum(entry["size"] for entry in self.entries.values())
 
@@ -105,14 +105,14 @@ class RunFiles:
         return {"format": run_backups.FORMAT, "step": self.step, "state": state, "files": copied}
 
 
-def send(run: RunFiles, remote: copier.Remote, runs: str) -> bool:
+def send(run: RunFiles, remote: endpoints.Remote, runs: str) -> bool:
     """Replaces the run's backup in a node's `runs` folder. Returns False if it shares the head's disk."""
     wanted = {name: copier.version(entry) for name, entry in run.entries.items()}
     staging = remote(run_backups.begin)(runs, run.folder.name, wanted, run.state, run.step)
     if staging is None:
         return False
 
-    target = copier.CopyTarget(staging["folder"], remote)
+    target = endpoints.CopyTarget(staging["folder"], remote)
     kept = staging["kept"]
     lacking = {name: entry for name, entry in run.entries.items() if name not in kept}
     try:

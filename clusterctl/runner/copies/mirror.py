@@ -15,7 +15,7 @@ from clusterctl.common.runfolder import protocol, working_copies
 from clusterctl.common.runfolder.spec import STACKS
 from clusterctl.common.runfolder.working_copies import AHEAD, STANDBY, SUPERSEDED, WorkingCopy
 from clusterctl.node import Refusal
-from clusterctl.node.files import copier, file_io
+from clusterctl.node.files import copier, endpoints, file_io
 from clusterctl.node.host import procs
 from clusterctl.node.runs import history_order, run_state, working_copy
 from clusterctl.node.runs.working_copy import CopyLocation, stamp
@@ -133,7 +133,7 @@ class Mirror:
         if copy["whole"]:
             there(working_copy.clear)(root, {name: entry["kind"] for name, entry in entries.items()})
         for source, part in ((self.folder / working_copies.own_folder(copy), own), (self.folder, common)):
-            result = copier.copy(copier.CopySource(source), copier.CopyTarget(root, there), part)
+            result = copier.copy(endpoints.CopySource(source), endpoints.CopyTarget(root, there), part)
             result.require(but=[copier.VANISHED])
         there(working_copy.start)(root, {name: stamp(entry) for name, entry in entries.items()})
 
@@ -156,8 +156,8 @@ class Mirror:
             if copy["rank"] != 0:
                 continue
             with contextlib.suppress(*FAILURES):  # a full disk on the head is no reason to end the job
-                source = copier.CopySource(copy["root"], self._reach(copy["node"]))
-                copier.follow(source, copier.CopyTarget(self.folder), LIVE_FILES)
+                source = endpoints.CopySource(copy["root"], self._reach(copy["node"]))
+                copier.follow(source, endpoints.CopyTarget(self.folder), LIVE_FILES)
 
     def written(self) -> Written:
         """Returns the files in each live node's working copy, and for each file whether this try wrote it."""

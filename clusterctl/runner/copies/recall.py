@@ -25,7 +25,7 @@ from clusterctl.common.runfolder.working_copies import (
     key,
 )
 from clusterctl.node import Refusal
-from clusterctl.node.files import copier, copy_target
+from clusterctl.node.files import copier, copy_target, endpoints
 from clusterctl.node.runs import run_storage, working_copy
 from clusterctl.node.runs.working_copy import Changes, Entries
 from clusterctl.runner import life_signs, nodes
@@ -39,7 +39,7 @@ FAILURES = (OSError, Refusal, ray.exceptions.RayError)
 class Reach(Protocol):
     """A function that gives access to a node by its name. Tests replace the one that uses Ray."""
 
-    def __call__(self, name: str, size: int = 0) -> copier.Remote:
+    def __call__(self, name: str, size: int = 0) -> endpoints.Remote:
         """Returns a wrapper that runs functions on the node, with time to read up to `size` bytes.
 
         Raises Away if the node is offline.
@@ -54,11 +54,11 @@ class Unreceived(Refusal):
     """Raised when a working copy has changed files that could not be put in the run folder."""
 
 
-def through_ray(name: str, size: int = 0) -> copier.Remote:
+def through_ray(name: str, size: int = 0) -> endpoints.Remote:
     """Returns a wrapper that runs functions on the named node: through Ray, or directly on this node."""
     live = nodes.names()
     if name == live.get(ray.get_runtime_context().get_node_id()):
-        return copier.here
+        return endpoints.here
     for node_id, other in live.items():
         if other == name:
             return nodes.on(node_id, size)
@@ -177,7 +177,7 @@ class Recall:
         merged = working_copies.merge(copy, work, entries_of(self._folder), deletes)
         if merged:
             there = self._reach(copy["node"], nodes.size_of(work["changed"]))
-            source = copier.CopySource(copy["root"], there, nodes.READS_AHEAD)
+            source = endpoints.CopySource(copy["root"], there, nodes.READS_AHEAD)
             try:
                 incoming.receive(self._folder, source, work["changed"], merged)
             except (OSError, Refusal) as error:
@@ -224,7 +224,7 @@ class Recall:
 
 def entries_of(folder: Path, only: tuple[str, ...] = ()) -> Entries:
     """Lists a run folder without the runner's private files. With `only`, it lists just those entries."""
-    found = copier.CopySource(folder).entries(only)
+    found = endpoints.CopySource(folder).entries(only)
     return {name: entry for name, entry in found.items() if not working_copies.is_private(name)}
 
 

@@ -14,7 +14,7 @@ import ray
 from clusterctl.common.runfolder import protocol
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import Refusal, paths
-from clusterctl.node.files import copier, file_io
+from clusterctl.node.files import copier, endpoints, file_io
 from clusterctl.runner import nodes
 
 COPY_SECONDS = 4 * 3600  # how long to wait while another process makes the copy
@@ -51,12 +51,12 @@ def _copy(path: str, into: Path, subject: str) -> None:
     nodes.connect(os.environ.get(protocol.HEAD, "auto"))
     head = nodes.head()
     try:
-        entries = copier.CopySource(path, nodes.on(head)).entries()
+        entries = endpoints.CopySource(path, nodes.on(head)).entries()
         if not entries:
             raise BadInput(f"{subject} has been deleted from the head; name another model")
 
-        source = copier.CopySource(path, nodes.on(head, nodes.size_of(entries)), nodes.READS_AHEAD)
-        for name, reason in copier.copy(source, copier.CopyTarget(into), entries).failed.items():
+        source = endpoints.CopySource(path, nodes.on(head, nodes.size_of(entries)), nodes.READS_AHEAD)
+        for name, reason in copier.copy(source, endpoints.CopyTarget(into), entries).failed.items():
             raise Error(
                 f"{name} of {subject} {reason}; check the disks of the head and {socket.gethostname()}"
             )

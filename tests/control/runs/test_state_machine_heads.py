@@ -24,7 +24,7 @@ from clusterctl.control.cluster.nodes import Nodes
 from clusterctl.errors import Error
 from clusterctl.node import Refusal, paths
 from clusterctl.node.cluster import head_record
-from clusterctl.node.files import copier
+from clusterctl.node.files import endpoints
 from clusterctl.node.runs import run_backups, run_state, run_storage, unfinished
 from clusterctl.runner.copies.backup_process import RunFiles, send
 from tests.control.runs.local_nodes import BOOT, CtrlC, LocalFleet, LocalNode
@@ -47,7 +47,7 @@ def back_up(folder, runs, freeze_at):
     for name in ("link", "unlink", "rmdir", "mkdir", "rename", "replace", "fsync"):
         setattr(os, name, freezing(getattr(os, name)))
     with contextlib.ExitStack() as stack, contextlib.suppress(OSError, Refusal):
-        os._exit(0 if send(RunFiles(folder, stack), copier.here, str(runs)) else 1)
+        os._exit(0 if send(RunFiles(folder, stack), endpoints.here, str(runs)) else 1)
     os._exit(1)
 
 
