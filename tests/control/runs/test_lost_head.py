@@ -132,7 +132,7 @@ def test_a_head_that_starts_by_itself_revives_no_run_that_has_gone_on(make_lab):
 
     boot_as_head(n1)
     log = n1.home / ".clusterctl/lab/nodes/n1/supervisor.log"
-    until(lambda: "another may be the head by now" in log.read_text(), 180, "the head's doubt")
+    until(lambda: "another node may be the head now" in log.read_text(), 180, "the head's doubt")
     lab.inventory()
     assert statuses(lab) == {run: "SUCCEEDED"}
     lab.inventory(["n2", "n1"])
