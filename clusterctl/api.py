@@ -197,7 +197,7 @@ class Cluster:
         """The job with the models that its `run:` sources mean now."""
         from clusterctl.control.jobs import run_sources
 
-        return run_sources.resolve(self.target(), job, resume) if run_sources.named(job.shipment.job) else job
+        return run_sources.resolve(self.target(), job, resume) if run_sources.named(job.job) else job
 
     def start(self, jobs: list[LoadedJob], resume: Run | None = None, force: bool = False) -> Iterator[Run]:
         """Submit loaded jobs in this order, all or none, and yield each run as soon as it has an ID."""

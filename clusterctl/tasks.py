@@ -75,7 +75,7 @@ def submit(c: invoke.Context, job: str, inventory: str = INVENTORY, set: list[st
         [loaded] = cluster.load(job, set or ())
         [run] = cluster.start([loaded])
         console.say(f"Submitted {run.id}", "bold")
-        run = live.View(cluster.target(), None, loaded.shipment.job).follow(run)
+        run = live.View(cluster.target(), None, loaded.job).follow(run)
         if run.status != "SUCCEEDED":
             raise Error(f"{run.id} {run.status}: {run.message}")
         console.say(f"{run.id} {run.status}", "green")

@@ -52,7 +52,7 @@ def submit(
         jobs = call.cluster.load(job, settings, sweep, earlier)
     else:
         jobs = call.cluster.load_like(like, settings, sweep)
-    views = [View(call.target, earlier, one.shipment.job) for one in jobs]
+    views = [View(call.target, earlier, one.job) for one in jobs]
     started = []
     problem = {}
     try:

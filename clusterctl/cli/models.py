@@ -25,7 +25,7 @@ def eval_(call: Call, job: Path, model: str | None, settings: tuple[str, ...], f
     from clusterctl.control import console
 
     loaded = call.cluster.load_evaluation(job, model, settings)
-    view = View(call.target, None, loaded.shipment.job)
+    view = View(call.target, None, loaded.job)
     [run] = call.cluster.start([loaded], force=force)
     console.say(f"Submitted {run.id}", "bold")
     try:

@@ -68,7 +68,7 @@ def export(call: Call, form: str, job: str | None, image: str | None, settings: 
     from clusterctl.control.submit import submit
 
     loaded = submit.read(user_path(job), settings) if job else None
-    for key, text in run_sources.named(loaded.shipment.job).items() if loaded else ():
+    for key, text in run_sources.named(loaded.job).items() if loaded else ():
         raise BadInput(f'{job}: {key} is "{text}", but an exported cluster has no runs; write node:/path')
     manifests = kuberay.export(call.inventory, image, loaded)
     call.report({"apiVersion": "v1", "kind": "List", "items": manifests})

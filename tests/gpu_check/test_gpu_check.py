@@ -33,11 +33,9 @@ COMMAND = [sys.executable, "-m", "tests.gpu_check.check"]
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
 def test_a_row_takes_the_gpus_and_the_route_that_it_names(check):
     route = pytest.importorskip("clusterctl.trainer.sampling.vllm_transfer").route
-    draft = read(REPO / check.job, settings_of(check, "org/model", "cuda"))
+    loaded = read(REPO / check.job, settings_of(check, "org/model", "cuda"))
     hosts = [Capacity(f"n{number}", 2, 1) for number in range(gpu_clusters.HOSTS)]
-    launch = draft.engine.prepare(
-        draft.shipment.job, hosts if check.group == HOSTS else [Capacity("a", 32, 8)]
-    )
+    launch = loaded.engine.prepare(loaded.job, hosts if check.group == HOSTS else [Capacity("a", 32, 8)])
     assert sum(bundle["GPU"] for bundle in launch.bundles) == check.gpus
     way = "plain" if launch.job.train.lora_rank else route(launch.job)
     transfer = launch.job.rollout.weight_transfer
@@ -47,7 +45,7 @@ def test_a_row_takes_the_gpus_and_the_route_that_it_names(check):
 
 
 def test_the_first_row_is_grpo_with_the_defaults_and_a_lag():
-    job = read(REPO / CHECKS[0].job, settings_of(CHECKS[0], "org/model", "cuda")).shipment.job
+    job = read(REPO / CHECKS[0].job, settings_of(CHECKS[0], "org/model", "cuda")).job
     assert (job.algorithm.advantage, job.rollout.samples, job.rollout.lag) == ("grpo", 8, 1)
     assert job.rollout.longest_response == 512 and not job.rollout.enforce_eager
     assert not (job.train.micro_tokens or job.rollout.gpu_memory_utilization)

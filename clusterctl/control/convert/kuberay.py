@@ -42,7 +42,7 @@ def export(inventory: Inventory, image: str | None, loaded: LoadedJob | None) ->
     if not image:
         raise BadInput(f"{inventory.path}: pods need an image; set [runtime] image, or give --image")
 
-    cluster = ray_cluster(inventory, image, loaded.shipment.job.secrets if loaded else [])
+    cluster = ray_cluster(inventory, image, loaded.job.secrets if loaded else [])
     if not loaded:
         return [cluster]
 
@@ -55,7 +55,7 @@ def export(inventory: Inventory, image: str | None, loaded: LoadedJob | None) ->
         console.warn("with no cluster.storage, the results are lost with the head's pod")
 
     digest = hashlib.sha256(loaded.package + plan.launch.job.model_dump_json().encode()).hexdigest()
-    run_id = f"{name_of(loaded.shipment.job.name, NAME_LENGTH - 7)}-{digest[:6]}"
+    run_id = f"{name_of(loaded.job.name, NAME_LENGTH - 7)}-{digest[:6]}"
     run_spec = submit.run_spec(loaded, plan.launch, run_id, inventory.runs_dir, inventory.cluster.name)
     run_spec["readers"] = inventory.cluster.run_readers
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from clusterctl.errors import BadInput
 class LoadedJob:
     place: str  # names the job in messages: its file, or the run that it came from
     engine: JobEngine
-    shipment: pack.JobFiles
+    job_files: pack.JobFiles
     package: bytes
     settings: list[str]
     model: tuple[str, Path | None]  # as the user named it, and its folder on this machine
@@ -30,6 +30,15 @@ class LoadedJob:
     warnings: list[str] = field(default_factory=list)  # about the job's files
     origins: dict[str, Origin] = field(default_factory=dict)  # of its `run:` sources, by key, once resolved
     like: str | None = None  # the ID of the run that it repeats
+
+    @property
+    def job(self) -> Job:
+        """The job's settings, with each input spelled as the nodes will find it."""
+        return self.job_files.job
+
+    def with_job(self, job: Job) -> "LoadedJob":
+        """Returns a copy that has the settings of `job`, and the same files."""
+        return replace(self, job_files=replace(self.job_files, job=job))
 
 
 def make(

@@ -25,13 +25,13 @@ from clusterctl.node.files.contents import Content
 
 def of_laptop(loaded: LoadedJob) -> Making:
     """Returns what a job is made from, with the digests of all that goes with it from this machine."""
-    shipment = loaded.shipment
-    job = shipment.job.model_dump(mode="json")
+    job_files = loaded.job_files
+    job = job_files.job.model_dump(mode="json")
     with about(loaded.place):
-        shipped = {name: digests.sha256(file) for name, file in shipment.files.items()}
+        shipped = {name: digests.sha256(file) for name, file in job_files.files.items()}
         made_from = record.of_shipped(job, shipped)
         for key, entry in made_from["inputs"].items():
-            sent = shipment.bulk.get(entry["source"].removeprefix(sources.ON_NODE))
+            sent = job_files.bulk.get(entry["source"].removeprefix(sources.ON_NODE))
             if sent:
                 files = {"": sent} if isinstance(sent, Path) else sent
                 record.add(entry, contents.of_files(files, record.kind_of(key)))
@@ -80,7 +80,7 @@ class Recorder:
                 entry.setdefault("local", local[entry["source"]])
             if record.takes_a_commit(making.job, key, entry):
                 kept = _kept_commit(key, entry, earlier.record) if earlier else None
-                commit = kept or self._commit(loaded.shipment.job, key, entry)
+                commit = kept or self._commit(loaded.job, key, entry)
                 if commit:
                     entry["commit"] = commit
         with about(loaded.place):

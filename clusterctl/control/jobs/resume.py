@@ -79,7 +79,7 @@ def check_state(target: Target, loaded: LoadedJob, run: Run) -> None:
         raise BadInput(f"{run.id} never started, so there is nothing to resume; submit its job again")
     earlier = comparison.stored_job(target.store, run.id).get("job", {})
     was = earlier and _engine_of(earlier)
-    now = _engine_of(loaded.shipment.job.model_dump())
+    now = _engine_of(loaded.job.model_dump())
     if was and was != now:
         raise BadInput(
             f"{run.id} is a run of {was}, but {loaded.place} is for {now}; name that run's own job"
@@ -91,7 +91,7 @@ def check(store: Store, run: Run, loaded: LoadedJob, before: Making, now: Record
     _check_weights(run, loaded, before.record, now, force)
     if not loaded.engine.resumes:
         return
-    job = loaded.shipment.job
+    job = loaded.job
     checkpoints = f"{run.id}/{protocol.CHECKPOINTS}"
     saved = store.remote(file_io.tree)(checkpoints)
     step = attempts.checkpoint_step(saved)
@@ -240,7 +240,7 @@ def describe(loaded: LoadedJob, before: Making, now: Making) -> None:
     source = ((now.job.get("reward") or {}).get("function") or "").rpartition(":")[0]
     if source.startswith(sources.ON_NODE):
         console.say(f"The reward is {source}, as it now lies on the nodes")
-    elif file := loaded.shipment.files.get(name := source.removeprefix(sources.SHIPPED)):
+    elif file := loaded.job_files.files.get(name := source.removeprefix(sources.SHIPPED)):
         if loaded.recalled and file.is_relative_to(loaded.recalled):
             fix = "; name the job file to use yours" * (not loaded.like)
             console.say(f"The reward is the run's own copy of {file.name}{fix}")

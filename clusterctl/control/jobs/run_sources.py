@@ -34,10 +34,10 @@ def named(job: Job) -> dict[str, str]:
 
 def resolve(target: Target, loaded: LoadedJob, resume: Run | None = None) -> LoadedJob:
     """Changes nothing on the cluster. A resume keeps its weights, whatever the name means by now."""
-    if not named(loaded.shipment.job):
+    if not named(loaded.job):
         return loaded
-    job = loaded.shipment.job.model_copy(deep=True)
-    notes = list(loaded.shipment.notes)
+    job = loaded.job.model_copy(deep=True)
+    notes = list(loaded.job_files.notes)
     stored = comparison.stored_job(target.store, resume.id) if resume else {}
     earlier: dict[str, Origin] = stored.get("sources", {})
     origins = {}
@@ -58,7 +58,7 @@ def resolve(target: Target, loaded: LoadedJob, resume: Run | None = None) -> Loa
         notes.append(f"{key}: the model of {origin['run']}" + f" after step {step}" * bool(step))
         model = (origin["source"], settings) if key == "model.path" else model
     return replace(
-        loaded, shipment=replace(loaded.shipment, job=job, notes=notes), model=model, origins=origins
+        loaded, job_files=replace(loaded.job_files, job=job, notes=notes), model=model, origins=origins
     )
 
 

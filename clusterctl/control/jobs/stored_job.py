@@ -61,7 +61,7 @@ class StoredJob:
         """Returns the job for a new run. A `run:` source that is not set anew keeps its weights."""
         loaded = replace(self.load(settings), like=self._run.id)
         had = self._stored.get("sources", {}).get(record.MODEL_KEY, {})
-        is_same = run_sources.named(loaded.shipment.job).get(record.MODEL_KEY) == had.get("source")
+        is_same = run_sources.named(loaded.job).get(record.MODEL_KEY) == had.get("source")
         return run_sources.resolve(self._target, loaded, self._run if is_same else None)
 
     def _from_laptop(self) -> dict[str, str]:
@@ -108,8 +108,8 @@ def check_repeat(target: Target, loaded: LoadedJob, earlier: Record, now: Record
                 f"{loaded.like} cannot be repeated: its {key}, {entry['source']}, {state}; put it back, "
                 "name another with --set, or add --force to go on with what is there"
             )
-    for path in record.uploaded_packages(loaded.shipment.job.pip):
-        if path not in loaded.shipment.bulk and not _is_on_the_head(target, path):
+    for path in record.uploaded_packages(loaded.job.pip):
+        if path not in loaded.job_files.bulk and not _is_on_the_head(target, path):
             raise BadInput(_pruned(loaded, "pip", Path(path).name))
 
 

@@ -25,7 +25,7 @@ def can_try(job: Job) -> bool:
 
 def try_job(loaded: LoadedJob, response: str | None) -> dict[str, Any]:
     """Returns the `rows` that were tried, and the `warnings`."""
-    job = loaded.shipment.job
+    job = loaded.job
     if not can_try(job):
         raise BadInput(f'{loaded.place}: `try` needs a job with [data] and a [reward], or with task = "sft"')
     if loaded.problems:
@@ -33,7 +33,7 @@ def try_job(loaded: LoadedJob, response: str | None) -> dict[str, Any]:
     inputs = keys.marked(type(job), keys.NamesInput)
     maybe_large = tuple(f"inputs/{key}" for key, marker in inputs.items() if marker.kind != "code")
     with tempfile.TemporaryDirectory(prefix="clusterctl-try-") as name:
-        for shipped, file in loaded.shipment.files.items():
+        for shipped, file in loaded.job_files.files.items():
             (copy := Path(name, shipped)).parent.mkdir(parents=True, exist_ok=True)
             if shipped.startswith(maybe_large):
                 copy.symlink_to(file.absolute())

@@ -19,7 +19,7 @@ MAX_TRIES = 400
 @dataclass
 class Plan:
     demand: Demand
-    survey: ClusterCapacity
+    capacity: ClusterCapacity
     outcome: placement.PlacementResult
     shape: Shape | None
     usage: dict[int, GpuMemory] = field(default_factory=dict)  # by the claim's index
@@ -41,7 +41,7 @@ class Plan:
     @property
     def busy(self) -> bool:
         """Whether the job fits the cluster, but not what is free now."""
-        free = self.survey.free
+        free = self.capacity.free
         claims = self.demand.claims
         return self.fits and free is not None and placement.place(claims, free).verdict == placement.NEVER
 
@@ -75,15 +75,17 @@ class Plan:
 
 def judge(
     demand: Demand,
-    survey: ClusterCapacity,
+    capacity: ClusterCapacity,
     shape: Shape | None,
     outcome: placement.PlacementResult | None = None,
 ) -> Plan:
     """`outcome` is that of these claims, if it is known already."""
-    outcome = outcome or placement.place(demand.claims, survey.nodes)
-    plan = Plan(demand, survey, outcome, shape, {}, [*demand.problems], [*survey.warnings, *demand.warnings])
+    outcome = outcome or placement.place(demand.claims, capacity.nodes)
+    plan = Plan(
+        demand, capacity, outcome, shape, {}, [*demand.problems], [*capacity.warnings, *demand.warnings]
+    )
     if demand.misfit or outcome.verdict == placement.NEVER:
-        plan.problems.append(demand.misfit or _why_never(demand, survey.nodes, outcome.blocked))
+        plan.problems.append(demand.misfit or _why_never(demand, capacity.nodes, outcome.blocked))
     elif outcome.blocked:
         plan.warnings.append(
             f"it could go either way: if Ray happens to choose badly, no room is left for the "
@@ -177,7 +179,7 @@ def _check_memory(plan: Plan, shape: Shape, work: memory.Workload) -> None:
     for index, claim in enumerate(plan.demand.claims):
         if not claim.devices or not work.ranks.keys() & claim.roles:
             continue
-        nodes = [node for node in sites.within(claim.sites, plan.survey.nodes) if node.devices]
+        nodes = [node for node in sites.within(claim.sites, plan.capacity.nodes) if node.devices]
         smallest = min((node.gpu_memory for node in nodes if node.gpu_memory), default=None)
         work = _on_its_cards(claim, nodes, of_job)
         use = plan.usage[index] = memory.usage(shape, work, claim.roles, smallest)
@@ -196,7 +198,7 @@ def _check_memory(plan: Plan, shape: Shape, work: memory.Workload) -> None:
             budget = work.utilization * smallest
             if memory.cache_room(budget, *memory.sampler_need(shape, work)) < 0:
                 strains.append(f"vLLM's share of a GPU, {size(budget)}, cannot hold the model and a sequence")
-    for node, need in zip(plan.survey.nodes, plan.host_bytes(), strict=False):
+    for node, need in zip(plan.capacity.nodes, plan.host_bytes(), strict=False):
         if node.memory and need > node.memory:
             strains.append(f"{node.name} may need {size(need)} of host memory, and has {size(node.memory)}")
             break

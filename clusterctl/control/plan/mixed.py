@@ -14,29 +14,29 @@ from clusterctl.errors import BadInput
 
 
 class Settled(NamedTuple):
-    draft: LoadedJob
+    loaded: LoadedJob
     notes: list[str]
     problems: list[str]
 
 
-def settle(draft: LoadedJob, survey: ClusterCapacity, attempt: Callable[[LoadedJob], Plan]) -> Settled:
+def settle(loaded: LoadedJob, capacity: ClusterCapacity, attempt: Callable[[LoadedJob], Plan]) -> Settled:
     """Returns the job with the sites of each role in `[placement.on]`, and notes on that choice.
 
     It takes the first way that fits with memory to spare; else the first that fits, or can be placed at all.
     A job without selectors, on like GPUs or on CPUs, comes back as it is.
     """
-    job = draft.shipment.job
+    job = loaded.job
     if not isinstance(job, TrainJob):
-        return Settled(draft, [], [])
-    _refuse_unused(job, survey)
-    if not job.is_builtin or not survey.has_names:
-        return Settled(draft, [], [])
-    choices = Choices(job, survey)
+        return Settled(loaded, [], [])
+    _refuse_unused(job, capacity)
+    if not job.is_builtin or not capacity.has_names:
+        return Settled(loaded, [], [])
+    choices = Choices(job, capacity)
     if not choices.given and len(choices.kinds) < 2:
-        return Settled(draft, [], [])
+        return Settled(loaded, [], [])
 
     def drafted(roles: Roles) -> LoadedJob:
-        return replace(draft, shipment=replace(draft.shipment, job=choices.job_with(roles)))
+        return replace(loaded, job_files=replace(loaded.job_files, job=choices.job_with(roles)))
 
     def planned(roles: Roles) -> Plan:
         plan = attempt(drafted(roles))
@@ -60,18 +60,18 @@ def _faults(plan: Plan) -> tuple[bool, int, bool]:
     return plan.outcome.verdict == placement.NEVER, len(plan.problems), plan.tight
 
 
-def _refuse_unused(job: TrainJob, survey: ClusterCapacity) -> None:
+def _refuse_unused(job: TrainJob, capacity: ClusterCapacity) -> None:
     given = job.placement.on.given
     if given and not job.is_builtin:
         raise BadInput(
             f"[placement.on] is only for the built-in trainer: {job.engine} asks Ray for its GPUs itself; "
             'set engine = "builtin", or remove it and leave the other cards out of `gpus` in the inventory'
         )
-    if given and not survey.has_names and survey.installed:
+    if given and not capacity.has_names and capacity.installed:
         raise BadInput(
             "[placement.on] needs this release's GPU broker; run `clusterctl up`, which replaces it"
         )
-    if given and not survey.has_names:
+    if given and not capacity.has_names:
         raise BadInput(
             "[placement.on] cannot be exported, since Kubernetes chooses the pods' machines; remove it"
         )

@@ -49,11 +49,11 @@ def traffic_of(plan: Plan) -> Traffic | None:
     return traffic.of_step(job, plan.shape, seats, link) if plan.shape else None
 
 
-def adapted(asked: Job, survey: ClusterCapacity, attempt: Attempt) -> tuple[Settings, list[str]]:
+def adapted(asked: Job, capacity: ClusterCapacity, attempt: Attempt) -> tuple[Settings, list[str]]:
     """Returns the settings that a slow link calls for, of keys that the job leaves out, and their reason."""
-    if not isinstance(asked, TrainJob) or not asked.is_builtin or not survey.has_names:
+    if not isinstance(asked, TrainJob) or not asked.is_builtin or not capacity.has_names:
         return {}, []
-    if not asked.placement.link_gbps and not any(link.is_slow for link in survey.links.values()):
+    if not asked.placement.link_gbps and not any(link.is_slow for link in capacity.links.values()):
         return {}, []
     now = _option(attempt({}))
     if not now or not now.traffic.link.is_slow:
@@ -142,7 +142,7 @@ def _link(plan: Plan, job: TrainJob, nodes: set[str]) -> links.Link:
         nodes = nodes | {node.name for node in _usable(plan, job)}
     if job.placement.link_gbps:
         return links.Link(job.placement.link_gbps, "placement.link_gbps")
-    return links.slowest(plan.survey.links, nodes)
+    return links.slowest(plan.capacity.links, nodes)
 
 
 def _option(plan: Plan, settings: Settings | None = None) -> Option | None:
@@ -174,7 +174,7 @@ def _fastest(first: Option, others: Iterator[Option] | list[Option]) -> Option:
 
 def _usable(plan: Plan, job: TrainJob) -> list[Capacity]:
     """The nodes on which the job may have learners."""
-    nodes = sites.within(job.placement.on.learners, plan.survey.nodes)
+    nodes = sites.within(job.placement.on.learners, plan.capacity.nodes)
     return [node for node in nodes if (node.gpus if job.placement.device == "cuda" else node.cpus) >= 1]
 
 
@@ -185,10 +185,10 @@ def _layouts(plan: Plan) -> Iterator[Settings]:
     if len({*seating.of(plan, job).learners}) == 1:
         return
     # Ray would choose the nodes, unless the job names them. One that shrinks must be free to lose any.
-    can_pin = plan.survey.has_names and not job.placement.on.given and not job.recovery.shrink
+    can_pin = plan.capacity.has_names and not job.placement.on.given and not job.recovery.shrink
     nodes = _usable(plan, job)
     on_gpus = job.placement.device == "cuda"
-    speeds = {node.name: links.slowest(plan.survey.links, [node.name]).gbps for node in nodes}
+    speeds = {node.name: links.slowest(plan.capacity.links, [node.name]).gbps for node in nodes}
     fast = [node for node in nodes if speeds[node.name] > min(speeds.values())]
     if can_pin and len(fast) > 1:
         yield {"placement.on": {"learners": _selector(fast)}}
@@ -213,7 +213,9 @@ def _working_seconds(plan: Plan, job: TrainJob) -> float:
     layout = job.placement
     train = job.train
     assert layout.learners and layout.engines and layout.cpus
-    memory = min((node.gpu_memory for node in plan.survey.nodes if node.gpu_memory), default=USUAL_GPU_MEMORY)
+    memory = min(
+        (node.gpu_memory for node in plan.capacity.nodes if node.gpu_memory), default=USUAL_GPU_MEMORY
+    )
     speed = GPU_SPEED_FOR_EACH_GIB * memory / GIB if layout.device == "cuda" else CPU_SPEED * layout.cpus
     token = 2 * (plan.shape.parameters if plan.shape else 0) / speed  # seconds in a forward pass
     trained_models = 2 if job.has_critic else 1

@@ -33,24 +33,26 @@ MAX_MOVES = 4
 SAMPLERS = {"sglang": "sglang", "trtllm": "tensorrt_llm"}  # verl's names, and their packages
 
 
-def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, resume: bool = False) -> Plan:
+def for_job(loaded: LoadedJob, capacity: ClusterCapacity, online: bool = False, resume: bool = False) -> Plan:
     """`online` lets it ask the model's hub for its config."""
-    job = draft.shipment.job
-    files = ModelFiles(*draft.model, online)
-    shape, unknown = shape_of(_on_head(files, survey))
+    job = loaded.job
+    files = ModelFiles(*loaded.model, online)
+    shape, unknown = shape_of(_on_head(files, capacity))
     if shape and isinstance(job, TrainJob):
         job._planned_length = files.length(job)
-    anew = partial(_anew, draft, survey, shape)
-    with about(draft.place):
-        for_links, reasons = network.adapted(job, survey, anew)
-        draft = _with(draft, for_links)
-        draft, sited, misplaced = mixed.settle(draft, survey, lambda one: _attempt(one, survey, shape, {}))
-        job = draft.shipment.job
-        plan = _attempt(draft, survey, shape, {})
+    anew = partial(_anew, loaded, capacity, shape)
+    with about(loaded.place):
+        for_links, reasons = network.adapted(job, capacity, anew)
+        loaded = _with(loaded, for_links)
+        loaded, sited, misplaced = mixed.settle(
+            loaded, capacity, lambda one: _attempt(one, capacity, shape, {})
+        )
+        job = loaded.job
+        plan = _attempt(loaded, capacity, shape, {})
     if not plan.fits or plan.tight:
-        plan = _with_wider_engines(job, plan, partial(_attempt, draft, survey, shape))
+        plan = _with_wider_engines(job, plan, partial(_attempt, loaded, capacity, shape))
     if not plan.fits or plan.tight:
-        better = smallest_change(partial(_attempt, draft, survey, shape), _rounds(job, plan))
+        better = smallest_change(partial(_attempt, loaded, capacity, shape), _rounds(job, plan))
         if better and (not plan.fits or not better.tight):
             given = external.given(job)
             left_to_planner = all(key.startswith("placement.") and key not in given for key in better.change)
@@ -58,20 +60,20 @@ def for_job(draft: LoadedJob, survey: ClusterCapacity, online: bool = False, res
             better.change = {}
             plan = better if left_to_planner else plan
     if job.recovery.shrink:
-        plan = shrink.with_smaller(plan, partial(_attempt, draft, survey, shape), resume)
+        plan = shrink.with_smaller(plan, partial(_attempt, loaded, capacity, shape), resume)
     network.review(plan, lambda settings: anew(for_links | settings))
     assert plan.launch
-    plan.notes = draft.shipment.notes + plan.launch.notes + sited + reasons
-    plan.notes += gpu_use.unseen(job, plan.demand, survey.nodes)
+    plan.notes = loaded.job_files.notes + plan.launch.notes + sited + reasons
+    plan.notes += gpu_use.unseen(job, plan.demand, capacity.nodes)
     plan.warnings += unknown if plan.devices else []
     of_layout = len(plan.problems)
-    plan.problems += draft.problems + misplaced
-    plan.warnings += draft.warnings
+    plan.problems += loaded.problems + misplaced
+    plan.warnings += loaded.warnings
     _check_model(plan, job, files)
     _check_checkpoints(plan, job, resume)
     _check_disk(plan)
     _check_values(plan, job)
-    other_version = _check_runtime(plan, job, draft.engine.version)
+    other_version = _check_runtime(plan, job, loaded.engine.version)
     _check_options(plan, job, other_version)
     if len(plan.problems) > of_layout:
         plan.change = plan.change if of_layout else {}
@@ -90,10 +92,10 @@ def _with_wider_engines(job: Job, plan: Plan, attempt: network.Attempt) -> Plan:
     return wider
 
 
-def _on_head(files: ModelFiles, survey: ClusterCapacity) -> ModelFiles:
+def _on_head(files: ModelFiles, capacity: ClusterCapacity) -> ModelFiles:
     """The files from which the model's shape is read."""
-    if files.source.startswith(ON_NODE) and survey.read_file:
-        return ModelOnNodes(files.source, None, False, survey.read_file)
+    if files.source.startswith(ON_NODE) and capacity.read_file:
+        return ModelOnNodes(files.source, None, False, capacity.read_file)
     return files
 
 
@@ -105,13 +107,13 @@ def shape_of(files: ModelFiles) -> tuple[Shape | None, list[str]]:
         return None, [f"memory is not estimated, since the config of {files.source} cannot be had: {reason}"]
 
 
-def _attempt(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, settings: Settings) -> Plan:
+def _attempt(loaded: LoadedJob, capacity: ClusterCapacity, shape: Shape | None, settings: Settings) -> Plan:
     """The plan with `settings` applied. Its `change` spells out those that the planner chose."""
-    job = draft.shipment.job
+    job = loaded.job
     changed = _changed(job, settings) if settings else job
-    launch = draft.engine.prepare(changed, survey.nodes)
-    plan = zero_stage.judged(launch, survey, shape)
-    crowding = gpu_use.crowding(launch.job, launch.demand, survey.nodes)
+    launch = loaded.engine.prepare(changed, capacity.nodes)
+    plan = zero_stage.judged(launch, capacity, shape)
+    crowding = gpu_use.crowding(launch.job, launch.demand, capacity.nodes)
     if crowding:
         plan.problems.append(crowding)
         if isinstance(job, SamplingJob):
@@ -121,11 +123,11 @@ def _attempt(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, set
     return plan
 
 
-def _anew(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, settings: Settings) -> Plan:
+def _anew(loaded: LoadedJob, capacity: ClusterCapacity, shape: Shape | None, settings: Settings) -> Plan:
     """The plan that `settings` give as --set options, for which the roles' GPUs are chosen again too."""
-    sited = mixed.settle(_with(draft, settings), survey, lambda one: _attempt(one, survey, shape, {}))
-    plan = _attempt(sited.draft, survey, shape, {})
-    given = external.given(draft.shipment.job)
+    sited = mixed.settle(_with(loaded, settings), capacity, lambda one: _attempt(one, capacity, shape, {}))
+    plan = _attempt(sited.loaded, capacity, shape, {})
+    given = external.given(loaded.job)
     assert plan.launch
     plan.problems += sited.problems
     changed = {key: value for key, value in settings.items() if value != given.get(key)}
@@ -135,9 +137,9 @@ def _anew(draft: LoadedJob, survey: ClusterCapacity, shape: Shape | None, settin
     return plan
 
 
-def _with(draft: LoadedJob, settings: Settings) -> LoadedJob:
-    job = _changed(draft.shipment.job, settings) if settings else draft.shipment.job
-    return replace(draft, shipment=replace(draft.shipment, job=job))
+def _with(loaded: LoadedJob, settings: Settings) -> LoadedJob:
+    job = _changed(loaded.job, settings) if settings else loaded.job
+    return replace(loaded, job_files=replace(loaded.job_files, job=job))
 
 
 def _changed(job: Job, settings: Settings) -> Job:
@@ -198,7 +200,7 @@ def _check_model(plan: Plan, job: Job, files: ModelFiles) -> None:
 
 def _check_checkpoints(plan: Plan, job: Job, resume: bool) -> None:
     """The built-in trainer sends its state to the driver. In the others, every rank writes its own."""
-    inventory = plan.survey.inventory
+    inventory = plan.capacity.inventory
     if inventory.cluster.storage or not isinstance(job, TrainJob):
         return
     most = max(1, len(inventory.managed)) if not inventory.cluster.address else 1
@@ -207,7 +209,7 @@ def _check_checkpoints(plan: Plan, job: Job, resume: bool) -> None:
             f"checkpoint.copies is {job.checkpoint.copies}, but there will be {most}: each needs a node "
             "of its own that clusterctl has started"
         )
-    others = [node for node in plan.survey.nodes if not node.head]
+    others = [node for node in plan.capacity.nodes if not node.head]
     fix = "set cluster.storage in the inventory to a folder that all nodes share"
     if isinstance(job, ExternalJob):
         saves = plan.demand.workload and (job.checkpoint.every or job.checkpoint.score or resume)
@@ -250,13 +252,13 @@ def _check_values(plan: Plan, job: Job) -> None:
 
 
 def _check_disk(plan: Plan) -> None:
-    if not plan.disk_needed or not plan.survey.disk:
+    if not plan.disk_needed or not plan.capacity.disk:
         return
-    plan.disk_free = plan.survey.disk()
+    plan.disk_free = plan.capacity.disk()
     if plan.disk_needed > plan.disk_free:
         plan.problems.append(
             f"by the estimate, checkpoints and models take {size(plan.disk_needed)}, and "
-            f"{plan.survey.inventory.runs_dir} has {size(plan.disk_free)} free; delete runs with "
+            f"{plan.capacity.inventory.runs_dir} has {size(plan.disk_free)} free; delete runs with "
             "`clusterctl rm`, lower checkpoint.keep, or set cluster.storage to a larger disk"
         )
 
@@ -266,9 +268,9 @@ def _check_runtime(plan: Plan, job: Job, known: str | None) -> bool:
     if not isinstance(job, TrainJob) or job.pip:
         return any(getattr(job, "engine", "") in line.lower() for line in job.pip)
     engine = job.engine
-    installed = plan.survey.installed
-    runtime = plan.survey.inventory.runtime
-    fix = f'set [runtime] preset = "{engine}" in {plan.survey.inventory.path}, and run `clusterctl up`'
+    installed = plan.capacity.installed
+    runtime = plan.capacity.inventory.runtime
+    fix = f'set [runtime] preset = "{engine}" in {plan.capacity.inventory.path}, and run `clusterctl up`'
     _check_sampler(plan)
     _check_quantizer(plan, job)
     if installed and known:
@@ -288,7 +290,7 @@ def _check_runtime(plan: Plan, job: Job, known: str | None) -> bool:
 
 
 def _check_quantizer(plan: Plan, job: TrainJob) -> None:
-    installed = plan.survey.installed
+    installed = plan.capacity.installed
     if job.model.quantization and installed and installed("bitsandbytes") is None:
         plan.problems.append(
             f'model.quantization is "{job.model.quantization}", but the cluster\'s runtime has no '
@@ -298,8 +300,8 @@ def _check_quantizer(plan: Plan, job: TrainJob) -> None:
 
 def _check_sampler(plan: Plan) -> None:
     """verl can sample with other engines than vLLM, but its preset has none of them."""
-    installed = plan.survey.installed
-    runtime = plan.survey.inventory.runtime
+    installed = plan.capacity.installed
+    runtime = plan.capacity.inventory.runtime
     for name, value in plan.demand.options.items():
         package = name.endswith("rollout.name") and SAMPLERS.get(str(value))
         if package and not (installed and installed(package) is not None):

@@ -22,7 +22,9 @@ def show(plan: Plan) -> None:
     for note in plan.notes:
         console.say(f"  {note}", "dim")
     if plan.demand.claims:
-        _heading("Placement", "on the live cluster" if plan.survey.installed else "on the inventory's nodes")
+        _heading(
+            "Placement", "on the live cluster" if plan.capacity.installed else "on the inventory's nodes"
+        )
         layout(plan)
     if plan.demand.batches and plan.demand.batches.divide:
         _heading("Batches")
@@ -40,7 +42,7 @@ def show(plan: Plan) -> None:
 
 def layout(plan: Plan) -> None:
     claims = plan.demand.claims
-    nodes = plan.survey.nodes
+    nodes = plan.capacity.nodes
     rows: list[list[Any]] = [
         [letter, claim.name, f"{claim.count} x ({amounts(claim.bundle)})", claim.strategy]
         for letter, claim in zip(string.ascii_uppercase, claims, strict=False)
@@ -78,7 +80,7 @@ def refusal(plan: Plan) -> str:
 
 def document(plan: Plan) -> dict[str, Any]:
     claims = plan.demand.claims
-    homes = list(zip(plan.survey.nodes, plan.outcome.homes, strict=False))
+    homes = list(zip(plan.capacity.nodes, plan.outcome.homes, strict=False))
     groups = [
         vars(claim)
         | {"nodes": {node.name: counts[index] for node, counts in homes if counts[index]}}
@@ -151,10 +153,10 @@ def _memory(plan: Plan, shape: memory.Shape, work: memory.Workload) -> None:
         for index, use in plan.usage.items()
     ]
     if rows:
-        kind = device(plan.survey.nodes)
+        kind = device(plan.capacity.nodes)
         console.table([f"EACH {kind}", "WEIGHTS+OPTIMIZER", *map(str.upper, PHASES)], rows)
         each = [
-            one for node in plan.survey.nodes for one in (node.gpu_memory, *(c.memory for c in node.cards))
+            one for node in plan.capacity.nodes for one in (node.gpu_memory, *(c.memory for c in node.cards))
         ]
         sizes = sorted({one for one in each if one})
         has = " or ".join(map(size, sizes)) or "a size that is not known; give gpu_memory in the inventory"

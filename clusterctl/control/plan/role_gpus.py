@@ -27,14 +27,14 @@ class Roles(NamedTuple):
 class Choices:
     """The ways to give cards to the roles that the job has no selector for."""
 
-    def __init__(self, job: TrainJob, survey: ClusterCapacity) -> None:
+    def __init__(self, job: TrainJob, capacity: ClusterCapacity) -> None:
         self._job = job
-        self._survey = survey
+        self._survey = capacity
         wanted = job.placement
-        self._on_gpus = builtin.least_layout(wanted, survey.nodes).device == "cuda"
-        self._all = Cards.all_of(survey.nodes, self._on_gpus)
+        self._on_gpus = builtin.least_layout(wanted, capacity.nodes).device == "cuda"
+        self._all = Cards.all_of(capacity.nodes, self._on_gpus)
         self.given = {
-            role: select(f"placement.on.{role}", selector, survey, self._on_gpus)
+            role: select(f"placement.on.{role}", selector, capacity, self._on_gpus)
             for role, selector in wanted.on.given.items()
         }
         self.kinds = self._kinds_of(self._all)

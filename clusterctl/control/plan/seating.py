@@ -11,7 +11,7 @@ from clusterctl.control.plan.traffic import Seating
 
 def of(plan: Plan, job: TrainJob) -> Seating:
     """The plan must have a layout that can be placed."""
-    nodes = plan.survey.nodes
+    nodes = plan.capacity.nodes
     layout = job.placement
     assert layout.learners and layout.engines
     head = next((node.name for node in nodes if node.head), nodes[0].name)
@@ -28,7 +28,7 @@ def _as_drawn(plan: Plan, *roles: str) -> list[str]:
     """A node's name for each of its GPUs, or on CPUs each of its processes, that has one of the roles."""
     return [
         node.name
-        for node, counts in zip(plan.survey.nodes, plan.outcome.homes, strict=True)
+        for node, counts in zip(plan.capacity.nodes, plan.outcome.homes, strict=True)
         for claim, count in zip(plan.demand.claims, counts, strict=True)
         if {*roles} & {*claim.roles}
         for _ in range(count * int(claim.devices or 1))

@@ -69,9 +69,9 @@ class Cards:
         return [*{id(node): node for node, _ in self.members}.values()]
 
 
-def select(key: str, selector: Sequence[str], survey: ClusterCapacity, on_gpus: bool) -> Cards:
+def select(key: str, selector: Sequence[str], capacity: ClusterCapacity, on_gpus: bool) -> Cards:
     """Returns the cards that match one of the names and patterns, and a value of each label's key."""
-    everything = Cards.all_of(survey.nodes, on_gpus)
+    everything = Cards.all_of(capacity.nodes, on_gpus)
     terms = [term.strip() for given in selector for term in given.split(",")]
     patterns = [term for term in terms if "=" not in term]
     labels = dict[str, list[str]]()
@@ -79,29 +79,29 @@ def select(key: str, selector: Sequence[str], survey: ClusterCapacity, on_gpus: 
         labels.setdefault(name.strip(), []).append(value.strip())
     named = Cards([]) if patterns else everything
     for pattern in patterns:
-        named |= _named(key, pattern, everything, survey)
+        named |= _named(key, pattern, everything, capacity)
     for name, values in labels.items():
         for value in values:
-            _check_label(key, name, value, survey)
+            _check_label(key, name, value, capacity)
     found = named.where(
         lambda node, card: all(_has(node.labels, card, name, values) for name, values in labels.items())
     )
     if not found:
-        raise BadInput(f"{key} is {_shown(selector)}, {_why_none(survey, on_gpus)}")
+        raise BadInput(f"{key} is {_shown(selector)}, {_why_none(capacity, on_gpus)}")
     return found
 
 
-def _named(key: str, pattern: str, cards: Cards, survey: ClusterCapacity) -> Cards:
+def _named(key: str, pattern: str, cards: Cards, capacity: ClusterCapacity) -> Cards:
     """A pattern is of nodes' names; if it matches none, of GPUs' models. NODE:MODEL is of both."""
-    names = dict.fromkeys([*(node.name for node in survey.nodes), *survey.inventory.nodes])
+    names = dict.fromkeys([*(node.name for node in capacity.nodes), *capacity.inventory.nodes])
     of_nodes, _, of_models = pattern.partition(":")
     if not any(fnmatchcase(name, of_nodes) for name in names):
         of_nodes = "*"
         of_models = pattern
-    if (of_models or not pattern) and not any(is_model(model, of_models) for model in _models(survey)):
+    if (of_models or not pattern) and not any(is_model(model, of_models) for model in _models(capacity)):
         raise BadInput(
             f'{key}: "{pattern}" matches no node and no GPU model; the nodes are {", ".join(names)}'
-            + _the_models(survey)
+            + _the_models(capacity)
         )
     return cards.where(
         lambda node, card: (
@@ -124,13 +124,13 @@ def _has(labels: dict[str, str], card: Gpu, name: str, values: Collection[str]) 
     return by_model or labels.get(name) in values
 
 
-def _check_label(key: str, name: str, value: str, survey: ClusterCapacity) -> None:
-    tables = [node.labels for node in survey.nodes] + [
-        node.labels for node in survey.inventory.nodes.values()
+def _check_label(key: str, name: str, value: str, capacity: ClusterCapacity) -> None:
+    tables = [node.labels for node in capacity.nodes] + [
+        node.labels for node in capacity.inventory.nodes.values()
     ]
     if any(labels.get(name) == value for labels in tables):
         return
-    if name == MODEL_KEY and any(is_model(model, value) for model in _models(survey)):
+    if name == MODEL_KEY and any(is_model(model, value) for model in _models(capacity)):
         return
     own = sorted(
         {
@@ -142,34 +142,36 @@ def _check_label(key: str, name: str, value: str, survey: ClusterCapacity) -> No
     )
     known = f"the labels are {', '.join(own)}" if own else "no node has a label; give labels in the inventory"
     raise BadInput(
-        f'{key}: "{name}={value}" matches nothing; {known}' + _the_models(survey) * (name == MODEL_KEY)
+        f'{key}: "{name}={value}" matches nothing; {known}' + _the_models(capacity) * (name == MODEL_KEY)
     )
 
 
-def _models(survey: ClusterCapacity) -> list[str]:
+def _models(capacity: ClusterCapacity) -> list[str]:
     """Those of a node that is down count, if the inventory has them."""
-    live = {node.name for node in survey.nodes}
+    live = {node.name for node in capacity.nodes}
     away = [
         one.name
-        for name, node in survey.inventory.nodes.items()
+        for name, node in capacity.inventory.nodes.items()
         if name not in live
         for one in node.gpu_models
     ]
     return [
-        *filter(None, dict.fromkeys([card.model for node in survey.nodes for card in node.gpu_cards] + away))
+        *filter(
+            None, dict.fromkeys([card.model for node in capacity.nodes for card in node.gpu_cards] + away)
+        )
     ]
 
 
-def _the_models(survey: ClusterCapacity) -> str:
-    models = _models(survey)
+def _the_models(capacity: ClusterCapacity) -> str:
+    models = _models(capacity)
     if models:
         return f", and the models are {', '.join(models)}"
-    return f", and {_NO_MODELS}" * any(node.gpus for node in survey.nodes)
+    return f", and {_NO_MODELS}" * any(node.gpus for node in capacity.nodes)
 
 
-def _why_none(survey: ClusterCapacity, on_gpus: bool) -> str:
-    away = [name for name in survey.inventory.nodes if name not in {node.name for node in survey.nodes}]
-    has = f"the cluster has {sites.describe(survey.nodes)}" + f"; not alive: {', '.join(away)}" * bool(away)
+def _why_none(capacity: ClusterCapacity, on_gpus: bool) -> str:
+    away = [name for name in capacity.inventory.nodes if name not in {node.name for node in capacity.nodes}]
+    has = f"the cluster has {sites.describe(capacity.nodes)}" + f"; not alive: {', '.join(away)}" * bool(away)
     if on_gpus:
         return f'which leaves no GPU ({has}); name others, or set placement.device = "cpu"'
     return f"which leaves no node for a job on CPUs ({has}); name other nodes or labels"

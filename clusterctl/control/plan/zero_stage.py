@@ -10,10 +10,10 @@ from clusterctl.control.plan.capacity import ClusterCapacity
 from clusterctl.control.plan.fit import Plan, judge
 
 
-def judged(launch: Launch, survey: ClusterCapacity, shape: Shape | None) -> Plan:
+def judged(launch: Launch, capacity: ClusterCapacity, shape: Shape | None) -> Plan:
     """The plan of a launch. Where the job leaves the stage out, the plan's launch has the choice."""
     job = launch.job
-    plan = judge(launch.demand, survey, shape)
+    plan = judge(launch.demand, capacity, shape)
     plan.launch = launch
     if not isinstance(job, TrainJob) or not job.kind.trains or job.train.zero_stage is not None:
         return plan
@@ -38,13 +38,13 @@ def judged(launch: Launch, survey: ClusterCapacity, shape: Shape | None) -> Plan
 
 def _knows_memory(plan: Plan) -> bool:
     has_gpus = any(POLICY in plan.demand.claims[index].roles for index in plan.usage)
-    return has_gpus and any(node.gpu_memory for node in plan.survey.nodes)
+    return has_gpus and any(node.gpu_memory for node in plan.capacity.nodes)
 
 
 def _at_stage(plan: Plan, job: TrainJob) -> Plan:
     assert plan.launch
     demand = replace(plan.demand, workload=workload_of(job))
-    found = judge(demand, plan.survey, plan.shape, plan.outcome)
+    found = judge(demand, plan.capacity, plan.shape, plan.outcome)
     found.launch = replace(plan.launch, demand=demand, zero_stage=job.train.zero_stage)
     return found
 

@@ -46,7 +46,7 @@ RESUME_SECONDS = 1800  # for its runner to start, before which Ray may install `
 class Prepared:
     """A job that has passed every check."""
 
-    draft: LoadedJob
+    loaded: LoadedJob
     plan: Plan
     spec: RunSpec
 
@@ -69,32 +69,32 @@ def new_id(name: str) -> str:
 
 
 def prepare(
-    target: Target, draft: LoadedJob, recorder: Recorder, resume: Run | None, force: bool
+    target: Target, loaded: LoadedJob, recorder: Recorder, resume: Run | None, force: bool
 ) -> Prepared:
     """Make every check that may refuse the job. Nothing on the cluster changes."""
-    draft = run_sources.resolve(target, draft, resume)
-    _check_temp_space(target, draft)
+    loaded = run_sources.resolve(target, loaded, resume)
+    _check_temp_space(target, loaded)
     if resume:
-        resuming.check_state(target, draft, resume)
-    earlier_id = resume.id if resume else draft.like
+        resuming.check_state(target, loaded, resume)
+    earlier_id = resume.id if resume else loaded.like
     before = recorder.of_run(earlier_id) if earlier_id else None
     if earlier_id:
-        kept = resuming.with_kept_defaults(target.store, earlier_id, draft.shipment.job)
-        draft = replace(draft, shipment=replace(draft.shipment, job=kept))
-    job = draft.shipment.job
-    now = recorder.of_job(draft, before)
+        kept = resuming.with_kept_defaults(target.store, earlier_id, loaded.job)
+        loaded = replace(loaded, job_files=replace(loaded.job_files, job=kept))
+    job = loaded.job
+    now = recorder.of_job(loaded, before)
     if before and resume:
-        resuming.check(target.store, resume, draft, before, now.record, force)
+        resuming.check(target.store, resume, loaded, before, now.record, force)
     elif before:
-        stored_job.check_repeat(target, draft, before.record, now.record, force)
+        stored_job.check_repeat(target, loaded, before.record, now.record, force)
     if target.courier and (missing := [name for name in job.secrets if name not in os.environ]):
         raise BadInput(f"secrets names {missing[0]}, which is not set here; export it before you submit")
-    found, launch = _planned(live(target, resume), draft, force, bool(resume))
+    found, launch = _planned(live(target, resume), loaded, force, bool(resume))
     run_id = resume.id if resume else new_id(job.name[:40])
-    spec = run_spec(draft, launch, run_id, target.store.folder_of(run_id), target.cluster, now.record)
+    spec = run_spec(loaded, launch, run_id, target.store.folder_of(run_id), target.cluster, now.record)
     spec["trial"] = trial.can_try(job) and not force and not (job.driver.bundle or job.driver.labels)
     if before and earlier_id:
-        resuming.describe(draft, before, replace(now, job=spec["job"]))
+        resuming.describe(loaded, before, replace(now, job=spec["job"]))
         spec["earlier_versions"] = comparison.stored_job(target.store, earlier_id).get("versions", {})
     if resume:
         spec |= {"resume": True, "submission": f"{run_id}-{secrets.token_hex(2)}", "after": resume.submission}
@@ -103,7 +103,7 @@ def prepare(
         wanted = backups.spec_for(target.inventory, launch.job)
         if wanted:
             spec["copies"] = wanted
-    return Prepared(draft, found, spec)
+    return Prepared(loaded, found, spec)
 
 
 @contextlib.contextmanager
@@ -111,27 +111,27 @@ def inputs_sent(target: Target, jobs: Sequence[Prepared]) -> Iterator[None]:
     """Put on the nodes what does not go through Ray, and keep `prune` off it until the block ends."""
     large_inputs = {}
     for ready in jobs:
-        draft = ready.draft
-        accounts.prepare(target, bool(draft.origins or draft.shipment.bulk))
-        for origin in draft.origins.values():
+        loaded = ready.loaded
+        accounts.prepare(target, bool(loaded.origins or loaded.job_files.bulk))
+        for origin in loaded.origins.values():
             run_sources.snapshot(target, origin)
         if target.courier:
-            target.courier.supply(provenance.with_commits(draft.shipment.job, ready.spec["record"]))
-        if draft.recalled and target.courier and target.courier.reachable:  # a node may have joined since
+            target.courier.supply(provenance.with_commits(loaded.job, ready.spec["record"]))
+        if loaded.recalled and target.courier and target.courier.reachable:  # a node may have joined since
             backups.spread_inputs(ready.spec["job"], [*target.courier.reachable()[0].values()])
-        large_inputs.update(draft.shipment.bulk)
+        large_inputs.update(loaded.job_files.bulk)
     with target.courier.sending(large_inputs) if target.courier else contextlib.nullcontext():
         yield
 
 
 def start(target: Target, ready: Prepared, sweep: str | None = None) -> Run:
-    job = ready.draft.shipment.job
+    job = ready.loaded.job
     spec = ready.spec
     if sweep:
         spec["sweep"] = sweep
     if target.courier:  # without SSH, a secret must be on the nodes already
         _send_secrets(target.courier, job, spec)
-    target.live_api.submit(protocol.job_request(spec, _upload(target, ready.draft.package, spec)))
+    target.live_api.submit(protocol.job_request(spec, _upload(target, ready.loaded.package, spec)))
     started = (protocol.PENDING, "", time.time(), None, spec["submission"], spec["resume"], spec["settings"])
     run = Run(spec["id"], job.name, *started, sweep=sweep)
     return _resumed(target, run) if spec["resume"] else run
@@ -174,16 +174,16 @@ def _resumed(target: Target, run: Run) -> Run:
 
 
 def run_spec(
-    draft: LoadedJob,
+    loaded: LoadedJob,
     launch: Launch,
     run_id: str,
     runs_dir: str,
     cluster: str | None,
     made_from: Record | None = None,
 ) -> RunSpec:
-    job = draft.shipment.job
+    job = loaded.job
     asked = job.model_dump(mode="json", exclude_unset=True)
-    for key, origin in draft.origins.items():
+    for key, origin in loaded.origins.items():
         table, name = key.split(".")
         asked[table][name] = origin["source"]
     spec: RunSpec = {
@@ -193,21 +193,21 @@ def run_spec(
         "runs": runs_dir,
         "owner": current_owner(),
         "readers": "owner",
-        "set": draft.settings,
+        "set": loaded.settings,
         "asked": asked,
         "job": _document(launch),
         "command": launch.command,
         "bundles": launch.bundles,
         "resume": False,
-        "resumes": draft.engine.resumes,
+        "resumes": loaded.engine.resumes,
         "cluster": cluster,
-        "settings": [setting for setting in draft.settings if not setting.startswith("env.")],
-        "runtime_env": {"env_vars": dict(draft.engine.variables)} | packages.runtime_env(job),
-        "record": made_from or provenance.of_laptop(draft).record,
+        "settings": [setting for setting in loaded.settings if not setting.startswith("env.")],
+        "runtime_env": {"env_vars": dict(loaded.engine.variables)} | packages.runtime_env(job),
+        "record": made_from or provenance.of_laptop(loaded).record,
     }
     record.show_commit(spec["job"], spec["record"])
-    if draft.origins:
-        spec["sources"] = draft.origins
+    if loaded.origins:
+        spec["sources"] = loaded.origins
     if launch.seating:
         spec["seating"] = launch.seating
     if launch.smaller:

@@ -28,7 +28,7 @@ def start(target: Target, jobs: Sequence[LoadedJob], resume: Run | None, force: 
 
 
 def _start_in_order(target: Target, ready: list[Prepared]) -> Iterator[Run]:
-    sweep = submit.new_id(f"{ready[0].draft.shipment.job.name[:40]}-sweep")
+    sweep = submit.new_id(f"{ready[0].loaded.job.name[:40]}-sweep")
     started: list[Run] = []
     try:
         for job in ready:

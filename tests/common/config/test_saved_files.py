@@ -11,7 +11,7 @@ from clusterctl.errors import BadInput
 TEXT = "café ☕\nsecond line"
 FILES = {  # each with the way to read TEXT back
     "inventory": ('[nodes.a]\n[env]\nA = """{}"""\n', lambda path: load_inventory(path).env["A"]),
-    "job": ('engine = "command"\ncommand = """{}"""\n', lambda path: submit.read(path).shipment.job.command),
+    "job": ('engine = "command"\ncommand = """{}"""\n', lambda path: submit.read(path).job.command),
     "playbook": ('[[steps]]\nrun = """{}"""\n', lambda path: load_playbook(path).steps[0].run),
 }
 SAVES = {

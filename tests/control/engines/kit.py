@@ -59,13 +59,13 @@ def inventory(*nodes, **tables):
     return merged({"cluster": {"storage": "/shared"}, "nodes": named}, tables)
 
 
-def surveyed(cluster):
+def capacity_of(cluster):
     return capacity.declared(Inventory.model_validate(cluster))
 
 
 def planned(cluster, job=JOB, folder=Path("/nonexistent"), settings=(), **changes):
     document = copy.deepcopy(merged(job, changes))
-    return plan.for_job(load.make(document, settings, folder, "job.toml", ship=False), surveyed(cluster))
+    return plan.for_job(load.make(document, settings, folder, "job.toml", ship=False), capacity_of(cluster))
 
 
 def advised(plan):
@@ -74,7 +74,7 @@ def advised(plan):
 
 def script_plan(cluster, folder, text, settings=()):
     (folder / "run.sh").write_text(text)
-    return planning.plan(launch.read(folder / "run.sh", settings), surveyed(cluster), online=False)
+    return planning.plan(launch.read(folder / "run.sh", settings), capacity_of(cluster), online=False)
 
 
 def box_script(policy, critic, engines, model="Qwen/Qwen2.5-Math-7B", hosts=1):

@@ -14,7 +14,7 @@ from clusterctl.control.engines.verl.rules import ACTOR, ROLLOUT
 from clusterctl.control.jobs import load
 from clusterctl.control.plan import planner, render
 from clusterctl.errors import BadInput
-from tests.control.engines.kit import COMMAND, JOB, inventory, planned, run, surveyed
+from tests.control.engines.kit import COMMAND, JOB, capacity_of, inventory, planned, run
 from tests.control.engines.test_job_keys import VALUES
 from tests.lab import REPO
 
@@ -115,7 +115,7 @@ def test_sft_has_its_own_list():
 
 def test_another_version_of_the_trainer_may_have_the_option(tmp_path):
     job = load.make(JOB | {"engine": "verl", "extra": {"no.such": 1}}, [], tmp_path, "job", ship=False)
-    found = planner.for_job(job, replace(surveyed(inventory(8)), installed=lambda _: "0.9.2"))
+    found = planner.for_job(job, replace(capacity_of(inventory(8)), installed=lambda _: "0.9.2"))
     assert found.fits and "extra.no.such is not" in found.warnings[-1]
 
 

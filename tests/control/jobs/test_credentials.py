@@ -29,10 +29,10 @@ def test_they_are_left_out_and_named(tmp_path, key, changes):
     for name, text in (PRIVATE | PUBLIC | {"r.py": REWARD}).items():
         (tmp_path / "mine" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "mine" / name).write_text(text)
-    shipment = load.make(merged(JOB, changes), (), tmp_path, "job.toml").shipment
-    shipped = {str(file).partition("/mine/")[2] for file in shipment.files.values()}
+    job_files = load.make(merged(JOB, changes), (), tmp_path, "job.toml").job_files
+    shipped = {str(file).partition("/mine/")[2] for file in job_files.files.values()}
     assert shipped - {""} == {*PUBLIC, "r.py"}
-    [note] = [note for note in shipment.notes if "passwords" in note]
+    [note] = [note for note in job_files.notes if "passwords" in note]
     assert note.startswith(f"{key}: left out") and all(name in note for name in PRIVATE)
 
 
@@ -46,5 +46,5 @@ def test_a_working_dir_obeys_its_repositorys_list_and_keeps_no_variant_of_env(tm
         (tmp_path / name).touch()
     (tmp_path / ".gitignore").write_text(listed)
     job = {"engine": "command", "command": "true", "working_dir": "."}
-    files = load.make(job, (), tmp_path / "src", "job.toml").shipment.files
+    files = load.make(job, (), tmp_path / "src", "job.toml").job_files.files
     assert {name for name in files if not name.startswith("clusterctl")} == shipped

@@ -10,7 +10,7 @@ import tomlkit
 from clusterctl.control.jobs import load
 from clusterctl.control.plan.planner import for_job
 from clusterctl.errors import BadInput
-from tests.control.engines.kit import COMMAND, JOB, QWEN, inventory, model_folder, planned, run, surveyed
+from tests.control.engines.kit import COMMAND, JOB, QWEN, capacity_of, inventory, model_folder, planned, run
 from tests.lab.lab import CONTROL, merged
 
 
@@ -126,9 +126,9 @@ NF4 = {"model": {"quantization": "nf4"}, "train": {"lora_rank": 8}}
 
 @pytest.mark.parametrize("version", ["0.51.0", None])
 def test_nf4_needs_bitsandbytes_in_the_runtime(tmp_path, version):
-    survey = surveyed(inventory(8))
-    survey = replace(survey, installed={"bitsandbytes": version}.get)
-    found = for_job(load.make(merged(JOB, NF4), (), tmp_path, "job.toml", ship=False), survey)
+    capacity = capacity_of(inventory(8))
+    capacity = replace(capacity, installed={"bitsandbytes": version}.get)
+    found = for_job(load.make(merged(JOB, NF4), (), tmp_path, "job.toml", ship=False), capacity)
     assert found.fits if version else "runtime has no bitsandbytes" in found.problems[0]
 
 

@@ -105,13 +105,13 @@ def test_what_is_private_large_or_ignored_goes_only_if_the_reward_names_it(write
     }
     reward = "import lib.b\nFILES = 'named.bin', './limits.toml'\ndef score(response): return 1"
     write(stays | goes | {"grade.py": reward, ".gitignore": "out/\nlib/\n*.log"})
-    shipment = submit.read(tmp_path / "job.toml").shipment
+    job_files = submit.read(tmp_path / "job.toml").job_files
     prefix = "inputs/reward.function/"
-    assert {name.removeprefix(prefix) for name in shipment.files if name.startswith(prefix)} == {
+    assert {name.removeprefix(prefix) for name in job_files.files if name.startswith(prefix)} == {
         *goes,
         "grade.py",
     }
-    assert any("big.bin" in note for note in shipment.notes)
+    assert any("big.bin" in note for note in job_files.notes)
 
 
 @pytest.mark.parametrize(

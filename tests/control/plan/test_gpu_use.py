@@ -7,7 +7,7 @@ import pytest
 
 from clusterctl.control.jobs import load
 from clusterctl.control.plan.planner import for_job
-from tests.control.engines.kit import JOB, inventory, planned, surveyed
+from tests.control.engines.kit import JOB, capacity_of, inventory, planned
 from tests.lab.lab import merged
 
 COMMAND = {"engine": "command", "command": "true"}
@@ -33,7 +33,7 @@ def test_what_sees_no_gpu_is_told_the_key_that_asks_for_one(gpus, job, key):
 
 
 def exclusive_plan(job):
-    cluster = surveyed(inventory(4))
+    cluster = capacity_of(inventory(4))
     cluster = replace(cluster, nodes=[replace(node, exclusive=True) for node in cluster.nodes])
     return for_job(load.make(merged(job, {}), (), Path("/nonexistent"), "job.toml", ship=False), cluster)
 

@@ -12,7 +12,16 @@ from clusterctl.control.jobs import load
 from clusterctl.control.plan import render
 from clusterctl.control.plan.planner import for_job
 from clusterctl.errors import BadInput
-from tests.control.engines.kit import COMMAND, JOB, advised, inventory, model_folder, planned, run, surveyed
+from tests.control.engines.kit import (
+    COMMAND,
+    JOB,
+    advised,
+    capacity_of,
+    inventory,
+    model_folder,
+    planned,
+    run,
+)
 from tests.lab import REPO
 from tests.lab.lab import merged
 
@@ -159,7 +168,7 @@ def test_nothing_fits_on_an_inventory_without_nodes(job):
 
 
 def test_a_version_that_is_not_known_is_named():
-    cluster = replace(surveyed(inventory(8)), installed={"verl": "0.10.0"}.get)
+    cluster = replace(capacity_of(inventory(8)), installed={"verl": "0.10.0"}.get)
     found = for_job(load.make(JOB | {"engine": "verl"}, [], REPO, "job.toml", ship=False), cluster)
     assert found.fits and "verl 0.10.0, and these options are those of 0.9.1" in found.warnings[-1]
 

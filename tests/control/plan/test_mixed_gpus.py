@@ -68,7 +68,7 @@ def where(cluster, job=GRPO, on=None, **changes):
         role: ", ".join(
             f"{count} {name} {model}".strip() for (name, model), count in sorted(Counter(cards).items())
         )
-        for role, cards in seats(plan.launch, plan.survey.nodes).items()
+        for role, cards in seats(plan.launch, plan.capacity.nodes).items()
         if cards
     }
 
@@ -152,7 +152,7 @@ def test_cards_that_no_learner_takes_sample():
 
 
 def test_only_its_own_cards_must_admit_two_processes():
-    cluster = kit.surveyed(kit.inventory(2, 2))
+    cluster = kit.capacity_of(kit.inventory(2, 2))
     cluster.nodes[1] = replace(cluster.nodes[1], exclusive=True)
     for name, mode in (("n1", "shared"), ("n2", "split")):
         job = merged(GRPO, {"placement": {"on": {"learners": name, "engines": name}}})
@@ -161,7 +161,7 @@ def test_only_its_own_cards_must_admit_two_processes():
 
 
 def test_a_selector_may_name_a_node_that_is_down():
-    cluster = kit.surveyed(LAB)
+    cluster = kit.capacity_of(LAB)
     del cluster.nodes[2]
 
     def plan(engines):
@@ -175,7 +175,7 @@ def test_a_selector_may_name_a_node_that_is_down():
 
 def test_where_ray_chooses_the_cards_unlike_ones_count_as_the_least():
     cluster = merged(LAB, {"cluster": {"address": "http://head:8265"}})
-    assert {*kit.surveyed(cluster).nodes[3].cards} == {("mixed", 15 << 30, 7.5)}
+    assert {*kit.capacity_of(cluster).nodes[3].cards} == {("mixed", 15 << 30, 7.5)}
     assert kit.planned(
         cluster, GRPO, placement={"on": {"engines": "4090"}}
     ).launch.job.placement.on.engines == ["n2"]
@@ -315,7 +315,7 @@ def test_no_role_of_any_layout_gets_a_card_that_its_selector_does_not_match(seed
         return
     for launch in [plan.launch, *plan.launch.smaller]:
         placed = launch.job.placement
-        found = seats(launch, plan.survey.nodes) if launch.seating else {}
+        found = seats(launch, plan.capacity.nodes) if launch.seating else {}
         assert found or not (chosen or len({model for *_, model in cards}) > 1)
         assert all(set(found[role]) <= allowed and found[role] for role, (_, allowed) in chosen.items())
         if found:

@@ -40,8 +40,8 @@ def planned(tmp_path_factory):
 
 
 def spec(plan):
-    draft = load.make(copy.deepcopy(GRPO), (), Path("/nonexistent"), "job.toml", ship=False)
-    return submit.run_spec(draft, plan.launch, "run", "/runs", None, {"inputs": {}})
+    loaded = load.make(copy.deepcopy(GRPO), (), Path("/nonexistent"), "job.toml", ship=False)
+    return submit.run_spec(loaded, plan.launch, "run", "/runs", None, {"inputs": {}})
 
 
 def stage(plan):

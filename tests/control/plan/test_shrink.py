@@ -55,7 +55,7 @@ def test_only_a_resume_starts_smaller_than_it_asks():
     document = copy.deepcopy(merged(JOB, {"placement": {"learners": 8}}))
     job, left = (
         load.make(document, (), Path("/nonexistent"), "job.toml", ship=False),
-        kit.surveyed(kit.inventory(4)),
+        kit.capacity_of(kit.inventory(4)),
     )
     assert not for_job(job, left).fits
     resumed = for_job(job, left, resume=True)

@@ -90,13 +90,13 @@ def test_eval_takes_the_job_of_another_engine_and_a_model_from_here(tmp_path, mo
     text += "extra.trainer.test_freq = 5\nrollout.max_new_tokens = 7\nplacement.learners = 8\n"
     file_io.write("jobs/job.toml", f'{text}reward.rule = "math"'.encode(), parents=True)
     loaded = evaluation.read(Path("jobs/job.toml"), "mine", ["placement.engines=2"], None)
-    job = loaded.shipment.job
+    job = loaded.job
     assert isinstance(job, EvalJob) and loaded.model[1] == tmp_path / "mine"
     assert (job.name, job.rollout.max_new_tokens, job.placement.engines) == ("gsm-eval", 7, 2)
     with pytest.raises(BadInput, match="a source of a model only"):
         submit.read(Path("jobs/job.toml"), ["data.train=run:a"])
     Path("jobs/job.toml").write_text(text)
-    assert evaluation.read(Path("jobs/job.toml"), None, [], None).shipment.job.reward is None
+    assert evaluation.read(Path("jobs/job.toml"), None, [], None).job.reward is None
     Path("jobs/job.toml").write_text('model.path = "a/b"')
     with pytest.raises(BadInput, match=r"needs a job with data\.eval"):
         evaluation.read(Path("jobs/job.toml"), None, [], None)
@@ -108,7 +108,7 @@ def test_eval_takes_an_agent_that_scores_itself(tmp_path):
     )
     text = 'model.path = "a/b"\ndata = {train = "a/c", eval = "a/d"}\nagent.class = "game.py:Game"'
     file_io.write(tmp_path / "job.toml", text.encode())
-    assert evaluation.read(tmp_path / "job.toml", None, [], None).shipment.job.agent
+    assert evaluation.read(tmp_path / "job.toml", None, [], None).job.agent
 
 
 @pytest.mark.parametrize(

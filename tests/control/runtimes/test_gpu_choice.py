@@ -168,6 +168,6 @@ def test_a_plan_warns_of_amds_cards_in_a_cluster_that_others_started():
 @pytest.mark.parametrize(("env", "expected"), [({}, "0"), ({"VLLM_USE_FLASHINFER_SAMPLER": "1"}, "1")])
 def test_other_trainers_compile_no_sampler_unless_the_job_asks(tmp_path, engine, env, expected):
     made = load.make(kit.JOB | {"engine": engine, "env": env}, (), tmp_path, "job.toml", ship=False)
-    launch = made.engine.prepare(made.shipment.job, kit.surveyed(kit.inventory(8)).nodes)
+    launch = made.engine.prepare(made.job, kit.capacity_of(kit.inventory(8)).nodes)
     variables = worker_variables(submit.run_spec(made, launch, "run", "/runs", None), tmp_path)
     assert variables["VLLM_USE_FLASHINFER_SAMPLER"] == expected
