@@ -1,6 +1,6 @@
 # The report is tested in a real browser.
 PACKAGES += chromium
 
-.PHONY: schemas
-schemas: setup
-	for kind in inventory job playbook; do $(VENV)/bin/clusterctl schema $$kind > docs/schemas/$$kind.json; done
+.PHONY: docs
+docs: setup
+	$(VENV)/bin/python docs/generate.py

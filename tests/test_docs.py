@@ -4,6 +4,7 @@ import re
 import tomllib
 from typing import get_args
 
+import click
 import pytest
 from pydantic import BaseModel
 
@@ -12,6 +13,7 @@ from clusterctl.common.config.inventory import Inventory
 from clusterctl.common.config.load import validate
 from clusterctl.common.config.playbook import Playbook
 from clusterctl.control.engines import ENGINES, engine_of
+from docs import generate
 from tests.lab.lab import REPO, merged
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/**/*.md"))]
@@ -60,6 +62,35 @@ def keys(kind):
 def test_every_key_is_in_the_manual(model):
     code = " ".join(re.findall(r"```.*?```|`[^`\n]+`", MANUAL, re.S))
     assert set(keys(model)) - set(re.findall(r"\w+", code)) == set()
+
+
+def test_the_generated_reference_follows_the_code():
+    stale = [file.name for file, text in generate.generated_files().items() if file.read_text() != text]
+    assert stale == [], "run `make docs`"
+
+
+def test_a_key_without_a_description_is_refused(monkeypatch):
+    document = generate.schema("inventory")
+    del document["$defs"]["Node"]["properties"]["ip"]["description"]
+    monkeypatch.setattr(generate, "schema", lambda kind: document)
+    with pytest.raises(ValueError, match=r"nodes\.NAME\.ip has no description"):
+        generate.file_keys("inventory")
+
+
+def test_an_option_without_help_is_refused(monkeypatch):
+    bare = click.Command("bare", help="Does nothing.", params=[click.Option(["--quiet"])])
+    monkeypatch.setitem(cli.commands, "bare", bare)
+    with pytest.raises(ValueError, match="--quiet of bare has no help"):
+        generate.commands_section()
+
+
+def test_the_reference_says_which_jobs_take_a_key():
+    used_by = {key.path: key.used_by for key in generate.job_keys()}
+    assert used_by["name"] == ["all"]
+    assert used_by["agent.class"] == ["ppo", "eval"]
+    assert used_by["data.max_tokens"] == ["sft", "openrlhf-sft"]
+    assert used_by["placement.critics"] == ["ppo", "openrlhf", "verl (only `0`)"]
+    assert used_by["train.tile_mlp"] == ["ppo", "sft"]
 
 
 def test_every_verb_and_option_is_in_the_manual_and_the_reverse():

@@ -22,7 +22,7 @@ def faults(kind, document):
 def test_the_committed_schemas_follow_the_models(kind):
     printed = json.loads(run([CONTROL / "bin/clusterctl", "schema", kind]).stdout)
     Draft202012Validator.check_schema(printed)
-    assert printed == committed(kind), "run `make schemas`"
+    assert printed == committed(kind), "run `make docs`"
 
 
 def test_the_shipped_files_pass():

@@ -132,12 +132,13 @@ def test_a_plan_keeps_what_was_asked_fits_and_survives_the_trip_to_the_trainer(c
 
 
 def test_the_manual_has_every_key():
-    manual = (Path(__file__).parents[2] / "docs/reference/trainer.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/job.md").read_text()
     for name in ("model", "algorithm", "rollout", "train", "placement", "checkpoint"):
         section = PpoJob.model_fields[name].annotation
         assert issubclass(section, Section)
-        part = manual.split(f"### [{name}]")[1].split("\n#")[0]
-        assert [key for key in section.model_fields if f"`{key}`" not in part] == []
+        part = manual.split(f"## `[{name}]`")[1].split("\n#")[0]
+        missing = [key for key in section.model_fields if f"`{key}`" not in part]
+        assert [key for key in missing if f"## `[{name}.{key}]`" not in manual] == []
 
 
 def test_offload_gives_each_learner_its_share_of_the_cpus():

@@ -53,7 +53,7 @@ class Section(BaseModel):
 class SettingsFile(Section):
     """A whole settings file, with the path from which it was read."""
 
-    format: Literal[1] = 1
+    format: Literal[1] = Field(default=1, description="The version of the file's format.")
     _path: Path
 
     @property

@@ -5,9 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from clusterctl.common.config import keys
-from clusterctl.common.config.data import Data
+from clusterctl.common.config.data import DATA_DESCRIPTION, Data
+from clusterctl.common.config.job import ENGINE_DESCRIPTION
 from clusterctl.common.config.placement import On, Placement
 from clusterctl.common.config.reward import Reward
+from clusterctl.common.config.tasks import TASK_DESCRIPTION
 from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.config.training import Algorithm, Train
 
@@ -17,7 +19,9 @@ class EvalData(Data):
 
     drops_last_reply: ClassVar[bool] = True
 
-    train: Annotated[list[str], keys.NamesInput("data")] = Field(default_factory=list)
+    train: Annotated[list[str], keys.NamesInput("data")] = Field(
+        default_factory=list, description="An evaluation ignores the training rows."
+    )
 
     @field_validator("train", mode="before")
     @classmethod
@@ -28,10 +32,10 @@ class EvalData(Data):
 class EvalJob(SamplingJob):
     """Samples and scores `data.eval`. It takes a training job's file, and ignores what only training uses."""
 
-    engine: Literal["builtin"] = "builtin"
-    task: Literal["eval"]
-    data: EvalData
-    reward: Reward | None = None
+    engine: Literal["builtin"] = Field(default="builtin", description=ENGINE_DESCRIPTION)
+    task: Literal["eval"] = Field(description=TASK_DESCRIPTION)
+    data: EvalData = Field(description=DATA_DESCRIPTION)
+    reward: Reward | None = Field(default=None, description="An evaluation without this table only samples.")
 
     @model_validator(mode="after")
     def _drop_training(self) -> Self:

@@ -9,9 +9,11 @@ from pydantic import AfterValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from clusterctl.common.config.base import InvalidKey
-from clusterctl.common.config.data import SftData
+from clusterctl.common.config.data import DATA_DESCRIPTION, SftData
+from clusterctl.common.config.job import ENGINE_DESCRIPTION
 from clusterctl.common.config.keys import flatten
 from clusterctl.common.config.reward import Reward
+from clusterctl.common.config.tasks import TASK_DESCRIPTION
 from clusterctl.common.config.train_job import USUAL_EXAMPLE, USUAL_PROMPT, SamplingJob, SupervisedJob
 from clusterctl.common.config.training import USUAL_ZERO_STAGE
 
@@ -32,17 +34,26 @@ def _as_options(table: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+_EXTRA_DESCRIPTION = (
+    "Options of OpenRLHF or verl, under their own names, which are passed through. See "
+    "docs/guides/use-other-engines.md."
+)
 Extra = Annotated[dict[str, Any], AfterValidator(_as_options)]
 
 
 class ExternalPpoJob(SamplingJob):
     """Reinforcement learning on OpenRLHF or verl."""
 
-    engine: Literal["openrlhf", "verl"]
-    task: Literal["ppo"] = "ppo"
-    reward: Reward | None = None  # None: the trainer's reward, on unconverted data
+    engine: Literal["openrlhf", "verl"] = Field(description=ENGINE_DESCRIPTION)
+    task: Literal["ppo"] = Field(default="ppo", description=TASK_DESCRIPTION)
+    reward: Reward | None = Field(
+        default=None,
+        description=(
+            "Without this table, OpenRLHF and verl read the data as it is, and call their own reward."
+        ),
+    )
     agent: SkipJsonSchema[None] = Field(None, exclude=True)
-    extra: Extra = Field(default_factory=dict)
+    extra: Extra = Field(default_factory=dict, description=_EXTRA_DESCRIPTION)
 
     @model_validator(mode="before")
     @classmethod
@@ -64,10 +75,10 @@ class ExternalPpoJob(SamplingJob):
 class SftJob(SupervisedJob):
     """Supervised fine-tuning on OpenRLHF."""
 
-    engine: Literal["openrlhf"]
-    task: Literal["sft"]
-    data: SftData
-    extra: Extra = Field(default_factory=dict)
+    engine: Literal["openrlhf"] = Field(description=ENGINE_DESCRIPTION)
+    task: Literal["sft"] = Field(description=TASK_DESCRIPTION)
+    data: SftData = Field(description=DATA_DESCRIPTION)
+    extra: Extra = Field(default_factory=dict, description=_EXTRA_DESCRIPTION)
 
     def _fill_in_defaults(self) -> None:
         super()._fill_in_defaults()

@@ -71,26 +71,72 @@ _IMAGE_RULE = matching(r"\w[\w./:@-]*", 'is not the name of an image; write it l
 class Cluster(Section):
     """The settings of the cluster as a whole."""
 
-    name: Name = "default"
-    head: Name | None = None
-    port: Annotated[int, Field(ge=1024, le=65535)] | None = None
-    storage: Folder | None = None
-    run_readers: Literal["owner", "group", "everyone"] = "owner"
-    address: Annotated[str, AfterValidator(_address)] | None = None
-    token_file: Text | None = None
-    via: HostName | None = None
-    start_at_boot: bool = False
+    name: Name = Field(
+        default="default",
+        description=(
+            "Identifies the cluster on a node, together with your user. Clusters of other names or users "
+            "can run beside it."
+        ),
+    )
+    head: Name | None = Field(
+        default=None, description="The node that runs Ray's head. The default is the first node."
+    )
+    port: Annotated[int, Field(ge=1024, le=65535)] | None = Field(
+        default=None, description="Ray's port on the head. The default is 6379, or the next free port."
+    )
+    storage: Folder | None = Field(
+        default=None,
+        description=(
+            "A folder that all nodes share. Run folders go to `clusterctl-ACCOUNT/runs` in it. Without it, "
+            "they go to `runs` in the head's `data_dir`. See "
+            "docs/guides/share-a-cluster.md#use-one-storage-for-several-accounts."
+        ),
+    )
+    run_readers: Literal["owner", "group", "everyone"] = Field(
+        default="owner", description="Who may read a new run's folder, with its log, code and `env`."
+    )
+    address: Annotated[str, AfterValidator(_address)] | None = Field(
+        default=None,
+        description=(
+            "The dashboard's URL of a head that was started elsewhere. See docs/guides/log-in.md#without-ssh."
+        ),
+    )
+    token_file: Text | None = Field(
+        default=None,
+        description="The file with the token of the head at `address`, relative to the inventory's folder.",
+    )
+    via: HostName | None = Field(default=None, description="An SSH host from which `address` can be reached.")
+    start_at_boot: bool = Field(
+        default=False,
+        description=(
+            "Makes the nodes start Ray at boot, until `down`. It uses a lingering systemd user unit, or "
+            "else cron."
+        ),
+    )
 
 
 class Ssh(Section):
     """How clusterctl logs in to nodes."""
 
-    user: HostName | None = None
-    port: Port | None = None
-    key: Text | None = None
-    forward_agent: bool | None = None
-    jump: HostName | None = None
-    python: Program | None = None  # for clusterctl's own code on a node
+    user: HostName | None = Field(default=None, description="The account to log in to.")
+    port: Port | None = Field(default=None, description="The port of `sshd`.")
+    key: Text | None = Field(
+        default=None, description="A private key's file, relative to the inventory's folder."
+    )
+    forward_agent: bool | None = Field(
+        default=None, description="Lends your SSH agent to `exec` and to playbook steps."
+    )
+    jump: HostName | None = Field(
+        default=None, description="A jump host, or several with commas between them."
+    )
+    python: Program | None = Field(
+        default=None,
+        description=(
+            "The interpreter for clusterctl's own code on a node, 3.8 or later. The default is `python3`, "
+            "or the newest `python3.N` on the PATH where that is missing or too old. A node overrides it "
+            "with `ssh_python`."
+        ),
+    )
 
 
 class Login(Ssh):
@@ -102,14 +148,44 @@ class Login(Ssh):
 class Runtime(Section):
     """The Python environment in which Ray and the jobs run: an existing one, or one that `up` builds."""
 
-    python: Text | None = None
-    activate: Text | None = None
-    preset: Literal["builtin", "openrlhf", "verl", "ray"] | None = None
-    packages: list[Text] = Field(default_factory=list)
-    image: Annotated[str, _IMAGE_RULE] | None = None
-    tool: Literal["docker", "podman"] | None = None
-    mounts: list[Folder] = Field(default_factory=list)
-    options: list[Text] = Field(default_factory=list)
+    python: Text | None = Field(
+        default=None, description="An interpreter that exists on the nodes, or inside `image`."
+    )
+    activate: Text | None = Field(
+        default=None,
+        description=(
+            "A line of bash that runs first, such as `source ~/miniforge3/bin/activate rl`. With `image`, "
+            "it runs inside the container."
+        ),
+    )
+    preset: Literal["builtin", "openrlhf", "verl", "ray"] | None = Field(
+        default=None,
+        description=(
+            'An environment for `up` to build. The default is `"builtin"`, or on a local node '
+            "clusterctl's own Python if that has Ray. See docs/guides/set-up-python.md."
+        ),
+    )
+    packages: list[Text] = Field(
+        default_factory=list, description="Further requirements for the environment that `up` builds."
+    )
+    image: Annotated[str, _IMAGE_RULE] | None = Field(
+        default=None,
+        description="A container image in which to start Ray. See docs/guides/use-containers.md.",
+    )
+    tool: Literal["docker", "podman"] | None = Field(
+        default=None,
+        description=(
+            "What runs the image. The default is Docker if this user may use it, and otherwise Podman."
+        ),
+    )
+    mounts: list[Folder] = Field(
+        default_factory=list,
+        description=(
+            "Folders to mount in the container, as `PATH` or `PATH:PATH-INSIDE`. Add `:ro` to make one "
+            "read-only."
+        ),
+    )
+    options: list[Text] = Field(default_factory=list, description="More options for `docker run`.")
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -126,32 +202,90 @@ class Runtime(Section):
 class GpuModel(Section):
     """A node's GPUs of one model, for a plan that cannot ask the node."""
 
-    name: Text
-    count: Annotated[int, Field(ge=1, le=MAX_DEVICES)] | None = None  # None: all of them
-    memory: Size | None = None
-    capability: NonNegativeFloat | None = None
+    name: Text = Field(description="The model's name, as `nvidia-smi` prints it.")
+    count: Annotated[int, Field(ge=1, le=MAX_DEVICES)] | None = Field(
+        default=None,
+        description="How many GPUs of this model the node has. It is required if there are several models.",
+    )
+    memory: Size | None = Field(
+        default=None,
+        description=(
+            'The memory of each, such as `"80GiB"`. On a node of identical GPUs, `gpu_memory` overrides it.'
+        ),
+    )
+    capability: NonNegativeFloat | None = Field(
+        default=None, description="The compute capability, such as 8.0."
+    )
 
 
 class Node(Ssh):
     """One machine of the cluster. Its SSH settings override those of [ssh]."""
 
-    host: HostName | None = None
-    ip: Ip | None = None
-    link_gbps: Gbps | None = None
-    gpus: Devices | None = None
-    npus: Devices | None = None
-    gpu_memory: Size | None = None
-    gpu_models: list[GpuModel] = Field(default_factory=list)
-    cpus: NonNegativeInt | None = None
-    object_store_memory: Size | None = None
-    resources: dict[Name, NonNegativeFloat] = Field(default_factory=dict)
-    labels: dict[Name, Name] = Field(default_factory=dict)
-    data_dir: Folder | None = None
-    python: Text | None = None  # the runtime's
-    ssh_python: Program | None = None
-    activate: Text | None = None
-    env: Env = Field(default_factory=dict)
-    prestarted: bool = False
+    host: HostName | None = Field(
+        default=None,
+        description=(
+            "The name or address that `ssh` connects to. The default is the node's name. `local` is this "
+            "machine, with no SSH."
+        ),
+    )
+    ip: Ip | None = Field(
+        default=None,
+        description="The IPv4 address for Ray, NCCL and Gloo. By default `up` finds one, and prints it.",
+    )
+    link_gbps: Gbps | None = Field(
+        default=None,
+        description=(
+            "The speed of the node's link in Gbit/s, for `plan`. By default it is measured, or reported by "
+            "the network interface. See docs/guides/train-over-ethernet.md."
+        ),
+    )
+    gpus: Devices | None = Field(
+        default=None,
+        description=(
+            "The GPUs to use, as a count or a list of indices. By default they are detected. Give two "
+            "clusters on one host different lists. See docs/guides/set-up-python.md#choose-the-gpus."
+        ),
+    )
+    npus: Devices | None = Field(default=None, description="The NPUs to use, in the same forms as `gpus`.")
+    gpu_memory: Size | None = Field(
+        default=None, description='The memory of each GPU, such as `"80GiB"`, for `plan`.'
+    )
+    gpu_models: list[GpuModel] = Field(
+        default_factory=list,
+        description=(
+            "The models of the node's GPUs, for a plan that cannot ask the node. See docs/guides/mix-gpus.md."
+        ),
+    )
+    cpus: NonNegativeInt | None = Field(
+        default=None,
+        description="The number of CPUs that Ray may schedule. The default is those that the login may use.",
+    )
+    object_store_memory: Size | None = Field(
+        default=None,
+        description=(
+            'The size of Ray\'s object store, such as `"16GiB"`. The default is 30% of the memory that the '
+            "login may use."
+        ),
+    )
+    resources: dict[Name, NonNegativeFloat] = Field(
+        default_factory=dict, description="Ray's custom resources on this node."
+    )
+    labels: dict[Name, Name] = Field(default_factory=dict, description="Ray's labels for this node.")
+    data_dir: Folder | None = Field(
+        default=None,
+        description=(
+            "The folder for runs, checkpoints and environments. The default is `~/.clusterctl/NAME`, with "
+            "the cluster's name."
+        ),
+    )
+    python: Text | None = Field(default=None, description="This node's own value for `runtime.python`.")
+    ssh_python: Program | None = Field(default=None, description="This node's own value for `ssh.python`.")
+    activate: Text | None = Field(default=None, description="This node's own value for `runtime.activate`.")
+    env: Env = Field(default_factory=dict, description="This node's own values for the variables of `[env]`.")
+    prestarted: bool = Field(
+        default=False,
+        description="Somebody else starts Ray on this node, and clusterctl never logs in. It needs `ip`.",
+    )
 
     @model_validator(mode="after")
     def _check_resources(self) -> Self:
@@ -173,11 +307,28 @@ class Node(Ssh):
 class Inventory(SettingsFile):
     """An inventory file: the machines of one cluster, and how to reach them."""
 
-    cluster: Cluster = Field(default_factory=Cluster)
-    ssh: Ssh = Field(default_factory=Ssh)
-    runtime: Runtime = Field(default_factory=Runtime)
-    env: Env = Field(default_factory=dict)
-    nodes: dict[Name, Node] = Field(default_factory=dict)
+    cluster: Cluster = Field(default_factory=Cluster, description="The settings of the cluster as a whole.")
+    ssh: Ssh = Field(
+        default_factory=Ssh,
+        description=(
+            "How clusterctl logs in. The defaults are what `ssh` would do, and a node may override each "
+            "key. See docs/guides/log-in.md."
+        ),
+    )
+    runtime: Runtime = Field(
+        default_factory=Runtime,
+        description=(
+            "The environment in which Ray and the trainer run. Ray must be 2.55 or later. Ray and Python "
+            "must have the same version on every node, down to the patch number."
+        ),
+    )
+    env: Env = Field(
+        default_factory=dict,
+        description="Variables for Ray and every job. Values are plain text, so `$HOME` is not expanded.",
+    )
+    nodes: dict[Name, Node] = Field(
+        default_factory=dict, description="The machines of the cluster, each under its name."
+    )
     _path: Path = Path("inventory.toml")
 
     @property

@@ -10,6 +10,10 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, mo
 
 from clusterctl.common.config.base import Env, InvalidKey, Name, Section, Text, Variable
 
+ENGINE_DESCRIPTION = (
+    "What runs the job: the built-in trainer, OpenRLHF, verl, or a command of your own. See "
+    "docs/guides/use-other-engines.md."
+)
 MAX_WORKERS = 100_000
 # An early verl placed its driver by these variables.
 DRIVER_VARIABLES = {"VERL_DRIVER_NUM_GPUS": "gpus", "VERL_DRIVER_RESOURCES": "resources"}
@@ -27,10 +31,16 @@ DeviceShare = Annotated[NonNegativeFloat, AfterValidator(_whole_or_share)]
 class Resources(Section):
     """The resources that one process reserves."""
 
-    cpus: NonNegativeFloat = 0
-    gpus: DeviceShare = 0
-    npus: DeviceShare = 0
-    resources: dict[Text, NonNegativeFloat] = Field(default_factory=dict)
+    cpus: NonNegativeFloat = Field(default=0, description="The CPUs to reserve.")
+    gpus: DeviceShare = Field(
+        default=0, description="The GPUs to reserve: a whole number, or a share of one."
+    )
+    npus: DeviceShare = Field(
+        default=0, description="The NPUs to reserve: a whole number, or a share of one."
+    )
+    resources: dict[Text, NonNegativeFloat] = Field(
+        default_factory=dict, description="Ray's custom resources to reserve, such as `{ driver = 1 }`."
+    )
 
     @property
     def bundle(self) -> dict[str, float]:
@@ -49,38 +59,103 @@ class Resources(Section):
 class Driver(Resources):
     """Where the job's entry point runs. With nothing set, it runs on the head."""
 
-    labels: dict[Text, Text] = Field(default_factory=dict)
+    labels: dict[Text, Text] = Field(
+        default_factory=dict,
+        description='The labels that the node must have. A value is written `"a"`, `"!a"` or `"in(a,b)"`.',
+    )
 
 
 class Wandb(Section):
     """Where in Weights & Biases a run's metrics go."""
 
-    project: Text
-    entity: Text | None = None
-    mode: Literal["online", "offline"] | None = None  # default: as WANDB_MODE says, else online
+    project: Text = Field(description="The project that gets the run.")
+    entity: Text | None = Field(
+        default=None,
+        description="The user or team that owns the project. The default is your default entity.",
+    )
+    mode: Literal["online", "offline"] | None = Field(
+        default=None,
+        description=(
+            '`"offline"` writes `wandb/` in the run folder, for `wandb sync`. The default is what '
+            '`WANDB_MODE` says, or else `"online"`.'
+        ),
+    )
 
 
 class Recovery(Section):
     """What happens when a run fails, stalls or loses a node."""
 
-    max_failures: NonNegativeInt = 0
-    stall: NonNegativeFloat | None = None  # seconds without progress, 0 for never; default: 1800
-    shrink: bool = False  # go on with fewer learners when a node stays away
+    max_failures: NonNegativeInt = Field(
+        default=0,
+        description=(
+            "How often a failed job is started again, from its checkpoint if it has one. With `shrink`, "
+            "the default is 3."
+        ),
+    )
+    stall: NonNegativeFloat | None = Field(
+        default=None,
+        description=(
+            "The seconds without progress after which a run counts as stuck. 0 means never. The default is "
+            "1800, or twice `reward.timeout` if that is more."
+        ),
+    )
+    shrink: bool = Field(default=False, description="Continues with fewer learners when a node stays away.")
 
 
 class Job(Section):
     """The keys that every engine takes."""
 
-    format: Literal[1] = 1
-    name: Name = "job"
-    priority: Annotated[int, Field(ge=-1000, le=1000)] = 0  # higher goes first in the queue
-    working_dir: Text | None = None
-    secrets: list[Variable] = Field(default_factory=list)
-    env: Env = Field(default_factory=dict)
-    pip: list[Text] | Text = Field(default_factory=list)  # requirements, or a file of them
-    recovery: Recovery = Field(default_factory=Recovery)
-    driver: Driver = Field(default_factory=Driver)
-    wandb: Wandb | None = None
+    format: Literal[1] = Field(default=1, description="The version of the file's format.")
+    name: Name = Field(default="job", description="The start of the run's ID.")
+    priority: Annotated[int, Field(ge=-1000, le=1000)] = Field(
+        default=0, description="A job with a higher priority goes first in the queue."
+    )
+    working_dir: Text | None = Field(
+        default=None,
+        description=(
+            "A folder to ship with the job. Left out are `.env`, private keys, and what `.gitignore` and "
+            "`.rayignore` name in the folder or above it in its repository. Each attempt runs in its own "
+            "copy on every node, which stays in `/tmp` until `rm`."
+        ),
+    )
+    secrets: list[Variable] = Field(
+        default_factory=list,
+        description=(
+            'The names of variables, such as `["HF_TOKEN"]`, whose values are taken from your shell and '
+            "kept private. See docs/guides/secure-a-cluster.md#keep-secrets-private."
+        ),
+    )
+    env: Env = Field(
+        default_factory=dict,
+        description=(
+            "Variables for every process of the job. Every client of the cluster can read them, but `ps` "
+            "does not show them."
+        ),
+    )
+    pip: list[Text] | Text = Field(
+        default_factory=list,
+        description=(
+            "Requirements, or a file of them, to install for this job alone. Local wheels travel with the "
+            "job. See docs/guides/set-up-python.md#add-packages-for-one-job."
+        ),
+    )
+    recovery: Recovery = Field(
+        default_factory=Recovery,
+        description=(
+            "What happens when a run fails, is stuck or loses a node. See docs/guides/run-unattended.md."
+        ),
+    )
+    driver: Driver = Field(
+        default_factory=Driver,
+        description=(
+            "Where the job's entry point runs. Without this table, it runs on the head and reserves "
+            "nothing. See docs/guides/use-other-engines.md."
+        ),
+    )
+    wandb: Wandb | None = Field(
+        default=None,
+        description="Sends the run's metrics to Weights & Biases. See docs/guides/watch-a-run.md.",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -119,13 +194,23 @@ def _parse_driver_variable(variable: str, text: object) -> Any:
 class Needs(Resources):
     """The number of a command's workers, and the resources that each reserves."""
 
-    workers: Annotated[int, Field(gt=0, le=MAX_WORKERS)] = 1
+    workers: Annotated[int, Field(gt=0, le=MAX_WORKERS)] = Field(
+        default=1, description="The number of workers. Each reserves the resources of this table."
+    )
 
 
 class CommandJob(Job):
     """A job that runs any command."""
 
-    engine: Literal["command"]
-    command: Text
-    needs: Needs = Field(default_factory=Needs)
-    per_worker: bool = False  # run the command once for each worker, as torchrun would
+    engine: Literal["command"] = Field(description=ENGINE_DESCRIPTION)
+    command: Text = Field(description="The command line, which `sh` runs.")
+    needs: Needs = Field(
+        default_factory=Needs,
+        description=(
+            "What the command will take, for the plan and the queue. See docs/guides/use-other-engines.md."
+        ),
+    )
+    per_worker: bool = Field(
+        default=False,
+        description="Runs the command once for each worker, as torchrun would. Otherwise it runs once.",
+    )

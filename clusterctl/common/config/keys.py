@@ -1,5 +1,7 @@
 """Markers that say how a job's key is treated, and the functions that find the marked keys.
 
+Every key also has a description in its `Field`, from which docs/generate.py writes the reference.
+
 A marker goes in the key's annotation, as in `lr: Annotated[float, KeptOnResume()]`. A key without any:
 
 - had its default in every run that was stored before the key existed;

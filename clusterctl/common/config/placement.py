@@ -30,9 +30,27 @@ Selector = Annotated[
 class On(Section):
     """Where each role runs. The planner replaces a selector by the nodes or GPUs that it matches."""
 
-    learners: Selector | None = None
-    engines: Selector | None = None
-    critics: Selector | None = None
+    learners: Selector | None = Field(
+        default=None,
+        description=(
+            "The GPUs of the learners. The default is the largest set of identical GPUs that the other "
+            "selectors leave, or the engines' GPUs if they leave none."
+        ),
+    )
+    engines: Selector | None = Field(
+        default=None,
+        description=(
+            "The GPUs of the sampling engines. The default is the remaining GPUs if the models differ or "
+            'the mode is `"split"`, and otherwise the learners\' GPUs.'
+        ),
+    )
+    critics: Selector | None = Field(
+        default=None,
+        description=(
+            "The GPUs of the critics. With this key, `placement.critics` defaults to as many as they hold, "
+            "lowered until it divides the batch."
+        ),
+    )
 
     @property
     def given(self) -> dict[str, list[str]]:
@@ -43,17 +61,71 @@ class On(Section):
 class Placement(Section):
     """How many processes each role has, and where. The planner fills in the numbers that are left out."""
 
-    mode: Annotated[Literal["shared", "split"], NeedsRole(SAMPLER)] = "shared"
-    device: Annotated[Literal["cuda", "cpu"] | None, UsedByEval()] = None
-    learners: PositiveInt | None = None
-    critics: Annotated[NonNegativeInt, NeedsRole(CRITIC)] = 0
-    engines: Annotated[PositiveInt | None, UsedByEval()] = None
-    tensor_parallel: Annotated[PositiveInt, NeedsRole(SAMPLER), UsedByEval()] = 1
-    link_gbps: Gbps | None = None  # of the slowest link between its nodes
-    # The CPUs for each GPU, or for each process where there is no GPU.
-    cpus: Annotated[PositiveInt | None, UsedByEval()] = None
-    timeout: Annotated[PositiveFloat, UsedByEval()] = 600
-    on: On = Field(default_factory=On)
+    mode: Annotated[Literal["shared", "split"], NeedsRole(SAMPLER)] = Field(
+        default="shared",
+        description=(
+            'With `"shared"`, the engines take turns with the learners on their GPUs. With `"split"`, they '
+            'have their own. The planner may choose `"split"` on mixed GPUs or over a slow link.'
+        ),
+    )
+    device: Annotated[Literal["cuda", "cpu"] | None, UsedByEval()] = Field(
+        default=None, description='What the job runs on. The default is `"cuda"` if any node has a GPU.'
+    )
+    learners: PositiveInt | None = Field(
+        default=None,
+        description=(
+            "The number of data-parallel ranks. The default is one for each GPU, or for each node on CPUs, "
+            "and half of that in split mode. It is lowered until it divides `train.batch`."
+        ),
+    )
+    critics: Annotated[NonNegativeInt, NeedsRole(CRITIC)] = Field(
+        default=0,
+        description=(
+            "The number of ranks that hold only the critic, on GPUs of their own. With 0, the learners "
+            "hold it."
+        ),
+    )
+    engines: Annotated[PositiveInt | None, UsedByEval()] = Field(
+        default=None,
+        description=(
+            "The number of sampling engines, each of which is a Ray actor. The default is as many as fit."
+        ),
+    )
+    tensor_parallel: Annotated[PositiveInt, NeedsRole(SAMPLER), UsedByEval()] = Field(
+        default=1,
+        description=(
+            "The GPUs of one engine, all on one node. It must divide the model's attention heads. The "
+            "planner raises the default where an engine needs more memory."
+        ),
+    )
+    link_gbps: Gbps | None = Field(
+        default=None,
+        description=(
+            "The speed of the slowest link between nodes in Gbit/s, for the plan and its choices. The "
+            "default is the nodes' own. See docs/guides/train-over-ethernet.md."
+        ),
+    )
+    cpus: Annotated[PositiveInt | None, UsedByEval()] = Field(
+        default=None,
+        description=(
+            "The CPUs of each process. The default is 1 for each GPU, or with `train.offload` the GPU's "
+            "share of its node. On CPUs it is all those of the smallest node, up to 16. `OMP_NUM_THREADS` "
+            "overrides the number of threads."
+        ),
+    )
+    timeout: Annotated[PositiveFloat, UsedByEval()] = Field(
+        default=600,
+        description=(
+            "The seconds to wait for resources, for a node to come back, or for a peer in a collective."
+        ),
+    )
+    on: On = Field(
+        default_factory=On,
+        description=(
+            "Chooses each role's GPUs by node, label or model. Without this table, a job takes any GPUs if "
+            "all are identical, and otherwise chooses by model. See docs/guides/mix-gpus.md."
+        ),
+    )
 
     def bundles(self) -> list[dict[str, float]]:
         """Return Ray's bundles: for the engines, for learners that share none of those, for the critics."""

@@ -48,33 +48,114 @@ def _requirement(text: str) -> str:
 class Step(Section):
     """One step of a playbook: one action, its options, and the nodes on which it runs."""
 
-    name: Text | None = None
-    nodes: list[Text] = Field(default_factory=list)
-    labels: dict[Name, Name] = Field(default_factory=dict)
-    when: Text | None = None
-    env: Env = Field(default_factory=dict)
-    sudo: bool = False
+    name: Text | None = Field(
+        default=None,
+        description="The step's heading in the output. The default is its action and what that acts on.",
+    )
+    nodes: list[Text] = Field(
+        default_factory=list,
+        description="The names or patterns of the nodes on which the step runs. The default is all.",
+    )
+    labels: dict[Name, Name] = Field(
+        default_factory=dict, description="The labels that a node must have for the step to run there."
+    )
+    when: Text | None = Field(
+        default=None,
+        description=(
+            "A shell line that must succeed, or the step is skipped. It runs under `--check` too, so it "
+            "should change nothing."
+        ),
+    )
+    env: Env = Field(default_factory=dict, description="More variables for the step.")
+    sudo: bool = Field(
+        default=False,
+        description=(
+            "Runs the step as root, so that `~` is root's home. It cannot be combined with `in_runtime`."
+        ),
+    )
 
-    run: Text | None = None
-    require: Text | None = None
-    copy_: Text | None = Field(default=None, alias="copy")  # pydantic has a method of that name
-    sync: Text | None = None
-    content: str | None = None
-    pip: list[Annotated[str, AfterValidator(_requirement)]] | None = None
-    system: list[_Package] | None = None
-    model: Text | None = None
-    dataset: Text | None = None
-    runtime: Literal[True] | None = None
+    run: Text | None = Field(
+        default=None,
+        description=(
+            "Runs this shell line, unless `creates` exists or `unless` succeeds. With neither, it always "
+            "runs."
+        ),
+    )
+    require: Text | None = Field(
+        default=None,
+        description=(
+            "A shell line that must succeed. It runs under `--check` too, so it should change nothing."
+        ),
+    )
+    # The underscore is there because pydantic has a method named `copy`.
+    copy_: Text | None = Field(
+        default=None,
+        alias="copy",
+        description="Sends this file, or this folder's files. The path is relative to the playbook's folder.",
+    )
+    sync: Text | None = Field(
+        default=None,
+        description=(
+            "Sends this folder's files, and deletes all else in `to`. It refuses home folders and "
+            "top-level folders."
+        ),
+    )
+    content: str | None = Field(default=None, description="Writes this text to a file.")
+    pip: list[Annotated[str, AfterValidator(_requirement)]] | None = Field(
+        default=None,
+        description=(
+            "Installs these requirements into the inventory's `runtime.python`, or into `python`. The "
+            "nodes need no internet. For a preset, use `runtime.packages` instead."
+        ),
+    )
+    system: list[_Package] | None = Field(
+        default=None,
+        description="Installs these packages with apt, dnf, yum or zypper. It needs `sudo = true`.",
+    )
+    model: Text | None = Field(
+        default=None,
+        description=(
+            "Puts `ORG/NAME` or `modelscope:ORG/NAME` in the hub's cache. A node that cannot download it "
+            "gets it from the laptop."
+        ),
+    )
+    dataset: Text | None = Field(
+        default=None,
+        description=(
+            "Downloads this data set from a hub on the laptop, and sends its files. A job then names them "
+            "like `node:~/data/train.jsonl`."
+        ),
+    )
+    runtime: Literal[True] | None = Field(default=None, description="Builds the runtime.")
 
-    creates: Folder | None = None
-    unless: Text | None = None
-    cwd: Folder = "~"
-    in_runtime: bool = False
-    timeout: PositiveFloat = 3600
-    fix: Text | None = None
-    to: Folder | None = None
-    mode: _Mode | None = None
-    python: Folder | None = None
+    creates: Folder | None = Field(
+        default=None, description="A path on the node. If it exists, the command does not run."
+    )
+    unless: Text | None = Field(
+        default=None,
+        description=(
+            "A shell line. If it succeeds, the command does not run. It runs under `--check` too, so it "
+            "should change nothing."
+        ),
+    )
+    cwd: Folder = Field(default="~", description="The folder in which the command runs.")
+    in_runtime: bool = Field(
+        default=False,
+        description=(
+            "Runs the command in the environment that jobs get. See "
+            "docs/guides/prepare-nodes.md#inside-the-runtime."
+        ),
+    )
+    timeout: PositiveFloat = Field(default=3600, description="The seconds that the step may take.")
+    fix: Text | None = Field(default=None, description="The advice to show if the requirement is not met.")
+    to: Folder | None = Field(
+        default=None,
+        description="The whole new path on the nodes, which begins with `/` or `~/`. It is required.",
+    )
+    mode: _Mode | None = Field(default=None, description='The permissions of the files, such as `"644"`.')
+    python: Folder | None = Field(
+        default=None, description="The interpreter on the nodes into which the requirements are installed."
+    )
 
     @property
     def _given(self) -> set[str]:
@@ -126,10 +207,16 @@ class Step(Section):
 class Playbook(SettingsFile):
     """A playbook file: steps that prepare nodes, and the variables that they use."""
 
-    description: str = ""
-    note: str = ""  # shown if anything changed
-    vars: Env = Field(default_factory=dict)
-    steps: list[Step] = Field(min_length=1)
+    description: str = Field(default="", description="What the playbook does.")
+    note: str = Field(default="", description="A text to show after a run that changed something.")
+    vars: Env = Field(
+        default_factory=dict,
+        description=(
+            "Variables with their defaults, which `--set NAME=VALUE` replaces. An empty default makes "
+            "`--set` compulsory."
+        ),
+    )
+    steps: list[Step] = Field(min_length=1, description="The steps, in order. Each has exactly one action.")
     _path: Path = Path("playbook.toml")
 
 

@@ -2,8 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
+from clusterctl.common.config.job import ENGINE_DESCRIPTION
+from clusterctl.common.config.tasks import TASK_DESCRIPTION
 from clusterctl.common.config.train_job import SamplingJob
 
 
@@ -17,5 +19,5 @@ class PpoJob(SamplingJob):
 
     model_config = ConfigDict(json_schema_extra=_reward_is_optional)
 
-    engine: Literal["builtin"] = "builtin"
-    task: Literal["ppo"] = "ppo"
+    engine: Literal["builtin"] = Field(default="builtin", description=ENGINE_DESCRIPTION)
+    task: Literal["ppo"] = Field(default="ppo", description=TASK_DESCRIPTION)

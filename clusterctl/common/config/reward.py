@@ -13,16 +13,42 @@ REWARD_SOURCES = ("rule", "function", "model", "url")  # a [reward] has exactly 
 class Reward(Section):
     """How a response is scored."""
 
-    rule: Literal["math"] | None = None
-    function: Annotated[Text | None, NamesInput("code")] = None
-    model: Annotated[Text | None, NamesInput("model")] = None
-    url: Text | None = None
-    timeout: Annotated[float, Field(gt=0, le=86400)] = 60
-    retries: NonNegativeInt = 3
-    workers: PositiveInt = 1  # for the rule, the planner fills in the head's cores
+    rule: Literal["math"] | None = Field(
+        default=None, description="A built-in rule. See docs/reference/math-rule.md."
+    )
+    function: Annotated[Text | None, NamesInput("code")] = Field(
+        default=None, description='A Python file and a function in it, such as `"reward.py:score"`.'
+    )
+    model: Annotated[Text | None, NamesInput("model")] = Field(
+        default=None, description="A reward model, in the same forms as `model.path`."
+    )
+    url: Text | None = Field(
+        default=None, description="The address of an HTTP service that scores responses."
+    )
+    timeout: Annotated[float, Field(gt=0, le=86400)] = Field(
+        default=60,
+        description=(
+            "The seconds that one call of the function, or one request, may take. For `async` calls that "
+            "overlap, it is the time until the next one ends."
+        ),
+    )
+    retries: NonNegativeInt = Field(default=3, description="How often a failed request is sent again.")
+    workers: PositiveInt = Field(
+        default=1,
+        description=(
+            "The number of processes for the rule or the function, or of concurrent requests. In the "
+            "built-in trainer, the rule gets the head's cores by default, up to 16."
+        ),
+    )
     on_error: Annotated[
         Literal["fail"] | Annotated[float, Field(ge=-1e30, le=1e30)], either('"fail" or a number')
-    ] = "fail"
+    ] = Field(
+        default="fail",
+        description=(
+            'The score of a response on which the function or the service fails. `"fail"` ends the run '
+            "instead."
+        ),
+    )
 
     @property
     def fallback(self) -> float | None:
@@ -63,20 +89,47 @@ def _names_python_object(source: str) -> bool:
 
 
 # `class` is a keyword, so this key cannot be written as a field.
-_WITH_CLASS: Any = {"class": (Annotated[Text, NamesInput("code")], ...)}
+_CLASS_DESCRIPTION = 'A Python file and a class in it, such as `"game.py:Game"`.'
+_WITH_CLASS: Any = {"class": (Annotated[Text, NamesInput("code")], Field(description=_CLASS_DESCRIPTION))}
 
 
 class Agent(create_model("Agent", __base__=Section, **_WITH_CLASS)):  # type: ignore[misc]
     """The environment with which the model interacts over several turns."""
 
-    max_turns: PositiveInt = 8
-    # The limit on a whole episode, with its prompt. None: it follows from the model.
-    max_tokens: Annotated[PositiveInt | None, KeptOnResume()] = None
-    # None: a share of `max_tokens`.
-    max_observation_tokens: Annotated[Annotated[int, Field(ge=8)] | None, KeptOnResume()] = None
-    timeout: Annotated[float, Field(gt=0, le=86400)] = 60
-    retries: NonNegativeInt = 2  # new starts of an episode whose environment breaks
-    workers: PositiveInt = 1
+    max_turns: PositiveInt = Field(
+        default=8,
+        description=(
+            "The most turns that the model gets in an episode. The last turn's calls, or `respond`, still "
+            "run."
+        ),
+    )
+    max_tokens: Annotated[PositiveInt | None, KeptOnResume()] = Field(
+        default=None,
+        description=(
+            "The longest episode, with its prompt, tools, turns and observations. It must fit the model's "
+            "context. The default is that context, up to 32,768."
+        ),
+    )
+    max_observation_tokens: Annotated[Annotated[int, Field(ge=8)] | None, KeptOnResume()] = Field(
+        default=None,
+        description=(
+            "The longest result or reply. A longer one loses its middle, and is counted. The default is an "
+            "eighth of `max_tokens`."
+        ),
+    )
+    timeout: Annotated[float, Field(gt=0, le=86400)] = Field(
+        default=60, description="The seconds that one call of a method may take."
+    )
+    retries: NonNegativeInt = Field(
+        default=2, description="How often an episode starts again after a fault of its own environment."
+    )
+    workers: PositiveInt = Field(
+        default=1,
+        description=(
+            "The number of processes. Raise it for tools that compute in Python. Tools that only wait "
+            "overlap in one process."
+        ),
+    )
 
     @property
     def source(self) -> str:

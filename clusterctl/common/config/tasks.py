@@ -108,3 +108,8 @@ _ROWS = (
 )
 TASKS = {row.name: row for row in _ROWS}
 DEFAULT_TASK = "ppo"
+TASK_DESCRIPTION = (
+    'What the job does. `"ppo"` is reinforcement learning with any `algorithm.advantage`, GRPO '
+    'included. `"sft"` is supervised fine-tuning. `"eval"` only samples and scores, and '
+    "`clusterctl eval` sets it."
+)

@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 
 from clusterctl.common.config import keys
 from clusterctl.common.config.base import InvalidKey
-from clusterctl.common.config.checkpoint import Checkpoint
-from clusterctl.common.config.data import Data, Model
+from clusterctl.common.config.checkpoint import CHECKPOINT_DESCRIPTION, Checkpoint
+from clusterctl.common.config.data import DATA_DESCRIPTION, Data, Model
 from clusterctl.common.config.job import Job
 from clusterctl.common.config.placement import Placement
 from clusterctl.common.config.reward import Agent, Reward
@@ -33,8 +33,8 @@ class _FirstKeys(Job):
 
     engine: str
     task: str
-    model: Model
-    data: Data
+    model: Model = Field(description="The model that the job starts from. See docs/reference/models.md.")
+    data: Data = Field(description=DATA_DESCRIPTION)
 
     if TYPE_CHECKING:  # Each is a key of a SamplingJob, and None in a SupervisedJob.
 
@@ -48,18 +48,40 @@ class _FirstKeys(Job):
 class _SamplingKeys(_FirstKeys):
     """The tables that only a job that samples has."""
 
-    reward: Reward | None  # only an agent or an evaluation may do without
-    agent: Agent | None = None
-    algorithm: Algorithm = Field(default_factory=Algorithm)
-    rollout: Rollout = Field(default_factory=Rollout)
+    reward: Reward | None = Field(
+        description=(
+            "How a response is scored. Give exactly one of `rule`, `function`, `model` and `url`. A job "
+            "with an `[agent]` may leave the table out. See docs/guides/bring-data-and-rewards.md."
+        )
+    )
+    agent: Agent | None = Field(
+        default=None,
+        description=(
+            "An environment with which the model interacts over several turns. See "
+            "docs/guides/train-an-agent.md."
+        ),
+    )
+    algorithm: Algorithm = Field(
+        default_factory=Algorithm,
+        description=(
+            "How rewards become advantages, and advantages a loss. See docs/reference/trainer.md#one-step."
+        ),
+    )
+    rollout: Rollout = Field(default_factory=Rollout, description="How responses are sampled.")
 
 
 class TrainJob(_FirstKeys):
     """A job that trains or evaluates a model on data, on any engine."""
 
-    train: Train = Field(default_factory=Train)
-    placement: Placement = Field(default_factory=Placement)
-    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    train: Train = Field(
+        default_factory=Train,
+        description="How long the job trains, its optimizer, and how its models use memory.",
+    )
+    placement: Placement = Field(
+        default_factory=Placement,
+        description="How many processes each role has, and where they run. See docs/guides/plan-a-job.md.",
+    )
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint, description=CHECKPOINT_DESCRIPTION)
     _planned_length: int | None = None  # not a key: what `plan` expects of the model's own limits
 
     @property

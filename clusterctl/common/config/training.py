@@ -21,23 +21,94 @@ USUAL_ZERO_STAGE = 2  # of OpenRLHF, and of a learner that has no peer to send t
 class Algorithm(Section):
     """How rewards become advantages, and advantages a loss."""
 
-    advantage: Literal["gae", "grpo", "dr_grpo", "rloo", "reinforce++"] = "gae"
-    kl_coef: NonNegativeFloat = 0.01
-    kl_in: Literal["reward", "loss"] | None = None
-    kl_estimator: Literal["k1", "k2", "k3"] | None = None
-    gamma: Share = 1.0
-    lam: Share = 1.0
-    loss: Literal["ppo", "gspo", "cispo"] = "ppo"
-    clip: PositiveFloat = 0.2
-    clip_high: PositiveFloat | None = None  # the upper clip range, where it differs from `clip`
-    dual_clip: Annotated[float, Field(gt=1)] = 3.0
-    value_clip: PositiveFloat = 0.5
-    entropy_coef: NonNegativeFloat = 0.0
-    old_logprobs: Literal["learners", "sampler"] = "learners"  # against which the ratio is clipped
-    mismatch_cap: Annotated[float, Field(ge=1)] = 2.0
-    max_mismatch: PositiveFloat = 0.25
-    overlong_tokens: NonNegativeInt = 0  # the penalty grows over the last so many of rollout.max_new_tokens
-    overlong_penalty: PositiveFloat = 1.0
+    advantage: Literal["gae", "grpo", "dr_grpo", "rloo", "reinforce++"] = Field(
+        default="gae",
+        description=(
+            "The estimator of advantages. Only `gae` has a critic. `gae` and `reinforce++` are whitened "
+            "over the step. `grpo`, `dr_grpo` and `rloo` compare the responses to one prompt. `dr_grpo` "
+            "also divides the loss by `train.batch` x `rollout.max_new_tokens`, not by the number of "
+            "response tokens."
+        ),
+    )
+    kl_coef: NonNegativeFloat = Field(
+        default=0.01, description="The weight of the KL divergence from the starting model."
+    )
+    kl_in: Literal["reward", "loss"] | None = Field(
+        default=None,
+        description=(
+            "Whether the KL penalty is part of each token's reward, or a term of the loss. The default is "
+            '`"loss"` for `grpo` and `dr_grpo`, and otherwise `"reward"`.'
+        ),
+    )
+    kl_estimator: Literal["k1", "k2", "k3"] | None = Field(
+        default=None,
+        description=(
+            'The estimator of the KL. The default is `"k1"` in the reward, and `"k3"` in the loss, where '
+            '`"k1"` is refused.'
+        ),
+    )
+    gamma: Share = Field(default=1.0, description="The discount factor.")
+    lam: Share = Field(default=1.0, description="GAE's lambda.")
+    loss: Literal["ppo", "gspo", "cispo"] = Field(
+        default="ppo",
+        description=(
+            "The policy's loss, which equals verl's of the same name. `\"gspo\"` clips one ratio for each "
+            "response, the geometric mean of its tokens' ratios, and averages over responses, also in "
+            'the KL and entropy terms. `"cispo"` uses the clipped ratio as a weight without a gradient, '
+            "so that every token keeps a gradient."
+        ),
+    )
+    clip: PositiveFloat = Field(
+        default=0.2,
+        description="The probability ratio is clipped below at 1 - `clip`. For `gspo`, the default is 3e-4.",
+    )
+    clip_high: PositiveFloat | None = Field(
+        default=None,
+        description=(
+            "The probability ratio is clipped above at 1 + `clip_high`. The default is `clip`, or 4e-4 for "
+            "`gspo` if `clip` is left out too."
+        ),
+    )
+    dual_clip: Annotated[float, Field(gt=1)] = Field(
+        default=3.0,
+        description="The largest ratio that counts against a negative advantage, with the loss `ppo`.",
+    )
+    value_clip: PositiveFloat = Field(default=0.5, description="The clip range of the change in a value.")
+    entropy_coef: NonNegativeFloat = Field(default=0.0, description="The weight of the entropy bonus.")
+    old_logprobs: Literal["learners", "sampler"] = Field(
+        default="learners",
+        description=(
+            'The log-probs against which the ratio is clipped. `"sampler"` saves a pass, and changes the '
+            "algorithm. See docs/guides/speed-up-a-run.md."
+        ),
+    )
+    mismatch_cap: Annotated[float, Field(ge=1)] = Field(
+        default=2.0,
+        description=(
+            "Each token's loss is weighted by the trainer's probability over the sampler's, up to this limit."
+        ),
+    )
+    max_mismatch: PositiveFloat = Field(
+        default=0.25,
+        description=(
+            "The run ends if `rollout/gap`, or the gap of any one sampler, is larger, because the sampler "
+            "then computes another model than the learners. The check is skipped where a lag, or a "
+            "sampler's share, leaves fewer than 256 tokens to compare."
+        ),
+    )
+    overlong_tokens: NonNegativeInt = Field(
+        default=0,
+        description=(
+            "DAPO's length penalty grows from 0 to `overlong_penalty` over this many last tokens of "
+            "`rollout.max_new_tokens`. 0 turns it off."
+        ),
+    )
+    overlong_penalty: PositiveFloat = Field(
+        default=1.0,
+        description=(
+            "The length penalty of a response that reaches the limit. It is not part of `reward/mean`."
+        ),
+    )
 
     @property
     def kl_place(self) -> str:
@@ -84,24 +155,95 @@ class Algorithm(Section):
 class Rollout(Section):
     """How responses are sampled."""
 
-    backend: Literal["auto", "vllm", "transformers"] = "auto"
-    prompts: Annotated[PositiveInt, CountsSteps()] = 64
-    samples: PositiveInt = 1
-    max_new_tokens: Annotated[PositiveInt | None, KeptOnResume()] = None  # None: by the model
-    temperature: PositiveFloat = 1.0
-    eval_temperature: NonNegativeFloat = 0.0
-    eval_samples: PositiveInt = 1  # the K of pass@K
-    stop: list[Text] = Field(default_factory=list)  # a response ends with the first of these
-    lag: NonNegativeInt = 0  # how many updates a response may be behind
-    refill: bool = False  # replace groups whose rewards are all equal
-    refill_rounds: PositiveInt = 10  # a step looks at no more than so many times `prompts` groups
-    balance: bool = True  # faster samplers get more prompts
-    warn_cut_off: Share = 0.5
-    max_sequences: PositiveInt = 64  # that the transformers back end decodes at once
-    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None  # None: what is free
-    enforce_eager: bool = False
-    vllm: VllmOptions = Field(default_factory=dict)
-    weight_transfer: Literal["auto", "patches", "whole", "plain"] = "auto"
+    backend: Literal["auto", "vllm", "transformers"] = Field(
+        default="auto",
+        description=(
+            'What samples. `"auto"` takes vLLM where it can run, and otherwise transformers. The choice is '
+            "printed. See docs/guides/use-vllm.md."
+        ),
+    )
+    prompts: Annotated[PositiveInt, CountsSteps()] = Field(default=64, description="The prompts in one step.")
+    samples: PositiveInt = Field(
+        default=1,
+        description="The responses to each prompt. For `grpo`, `dr_grpo` and `rloo`, the default is 8.",
+    )
+    max_new_tokens: Annotated[PositiveInt | None, KeptOnResume()] = Field(
+        default=None,
+        description=(
+            "The longest response. The default is 512, or 8,192 if the chat template lets the model think, "
+            "and at most half of the model's context. For OpenRLHF and verl it is 512."
+        ),
+    )
+    temperature: PositiveFloat = Field(
+        default=1.0,
+        description="The sampling temperature. There is no top-k or top-p, which would bias the gradient.",
+    )
+    eval_temperature: NonNegativeFloat = Field(
+        default=0.0, description="The temperature of an evaluation. 0 is greedy."
+    )
+    eval_samples: PositiveInt = Field(
+        default=1,
+        description=(
+            "The responses to each held-out prompt, which is the K of pass@K. More than 1 needs an "
+            "`eval_temperature` above 0."
+        ),
+    )
+    stop: list[Text] = Field(
+        default_factory=list,
+        description=(
+            'Strings that end a response, such as `["</answer>"]`. The response ends with the token that '
+            "completes one, and counts as finished. The prompt is not searched. The reward reads the text "
+            "up to the end of the string, but never the model's own end token."
+        ),
+    )
+    lag: NonNegativeInt = Field(
+        default=0,
+        description=(
+            "How many updates a response may be behind the policy. With 0, a step waits for every "
+            "response. See docs/guides/speed-up-a-run.md."
+        ),
+    )
+    refill: bool = Field(
+        default=False,
+        description="Replaces each group whose rewards are all equal with a new prompt's group.",
+    )
+    refill_rounds: PositiveInt = Field(
+        default=10,
+        description="With `refill`, a step looks at no more than this many times `prompts` groups.",
+    )
+    balance: bool = Field(
+        default=True, description="Gives faster engines more prompts. With false, all get the same number."
+    )
+    warn_cut_off: Share = Field(
+        default=0.5, description="Warns once if a larger share of the responses reaches `max_new_tokens`."
+    )
+    max_sequences: PositiveInt = Field(
+        default=64, description="How many sequences the `transformers` back end decodes at once."
+    )
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = Field(
+        default=None,
+        description=(
+            "A vLLM engine's share of each GPU while it is awake, for its weights and its KV cache. The "
+            "default is what is free, less a tenth of that and at least 2 GiB."
+        ),
+    )
+    enforce_eager: bool = Field(
+        default=False,
+        description="Turns off compilation and CUDA graphs in vLLM, for a faster start and slower sampling.",
+    )
+    vllm: VllmOptions = Field(
+        default_factory=dict,
+        description="Further options for vLLM, such as `max_num_seqs`. See docs/guides/use-vllm.md.",
+    )
+    weight_transfer: Literal["auto", "patches", "whole", "plain"] = Field(
+        default="auto",
+        description=(
+            'How new weights reach the engines. `"auto"` chooses by the layout. `"patches"` sends only '
+            'changed weights to split engines, also within one node. `"whole"` never sends patches, so it '
+            'uses NCCL between nodes too. `"plain"` always uses Ray\'s object store. See '
+            "docs/guides/use-vllm.md."
+        ),
+    )
 
     @property
     def sequences(self) -> int:
@@ -126,32 +268,150 @@ class Rollout(Section):
 class Train(Section):
     """How long a job trains, its optimizer, and how its models use memory."""
 
-    steps: Annotated[PositiveInt | None, CountsSteps()] = None
-    epochs: Annotated[PositiveInt | None, CountsSteps()] = None
-    eval_every: NonNegativeInt = 0
-    batch: Annotated[PositiveInt | None, CountsSteps()] = None
-    ppo_epochs: Annotated[PositiveInt, NeedsRole(SAMPLER)] = 1
-    micro_batch: PositiveInt | None = None
-    micro_tokens: PositiveInt | None = None
-    lr: Annotated[PositiveFloat, KeptOnResume()] = PPO_RATES.full  # a job puts in the rates of its task
-    critic_lr: Annotated[PositiveFloat, KeptOnResume(), NeedsRole(CRITIC)] = CRITIC_RATES.full
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: NonNegativeInt = 0
-    critic_warmup: Annotated[NonNegativeInt, NeedsRole(CRITIC)] = 0
-    weight_decay: NonNegativeFloat = 0.0
-    max_grad_norm: PositiveFloat = 1.0
-    zero_stage: Annotated[int, Field(ge=0, le=3)] | None = None  # None: the first of `zero_stages` that fits
-    precision: Annotated[Literal["auto", "bf16", "fp32"], UsedByEval()] = "auto"
-    offload: bool = False
-    gradient_checkpointing: bool | None = None  # None, here and in the next three: where memory needs it
-    offload_activations: bool | None = None
-    tile_mlp: bool | None = None
-    park_frozen: Annotated[bool | None, NeedsRole(SAMPLER)] = None
-    lora_rank: NonNegativeInt = 0
-    lora_alpha: PositiveFloat | None = None
-    lora_targets: Annotated[list[Text], Field(min_length=1)] | None = None
-    seed: Annotated[NonNegativeInt, UsedByEval()] = 0
-    timeout: Annotated[PositiveFloat, UsedByEval()] = 7200
+    steps: Annotated[PositiveInt | None, CountsSteps()] = Field(
+        default=None, description="The length of the run in steps. Without this key or `epochs`, it is 100."
+    )
+    epochs: Annotated[PositiveInt | None, CountsSteps()] = Field(
+        default=None,
+        description=(
+            "The length of the run in passes over the data, in place of `steps`. Each epoch has its own "
+            "order of prompts."
+        ),
+    )
+    eval_every: NonNegativeInt = Field(
+        default=0,
+        description=(
+            "The steps between evaluations. With `data.eval`, there is always one before the first step "
+            "and one after the last."
+        ),
+    )
+    batch: Annotated[PositiveInt | None, CountsSteps()] = Field(
+        default=None,
+        description=(
+            "The sequences in one optimizer step. It must divide by the number of learners. In RL it must "
+            "divide `rollout.prompts` x `rollout.samples`, which is the default. For SFT, the default is "
+            "128."
+        ),
+    )
+    ppo_epochs: Annotated[PositiveInt, NeedsRole(SAMPLER)] = Field(
+        default=1, description="The passes over one step's responses."
+    )
+    micro_batch: PositiveInt | None = Field(
+        default=None, description="The sequences in one forward pass, in place of `micro_tokens`."
+    )
+    micro_tokens: PositiveInt | None = Field(
+        default=None,
+        description=(
+            "The tokens in one forward pass. On a GPU, the default is what fits with a quarter to spare, "
+            "from 1,024 to 32,768. On a CPU it is 2,048."
+        ),
+    )
+    lr: Annotated[PositiveFloat, KeptOnResume()] = Field(
+        default=PPO_RATES.full,
+        description=(
+            "AdamW's learning rate for the policy. With LoRA, the default is 1e-5. For SFT it is 2e-5, or "
+            "2e-4 with LoRA."
+        ),
+    )
+    critic_lr: Annotated[PositiveFloat, KeptOnResume(), NeedsRole(CRITIC)] = Field(
+        default=CRITIC_RATES.full,
+        description="AdamW's learning rate for the critic. With LoRA, the default is 1e-4.",
+    )
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        default="constant",
+        description=(
+            'How the learning rate changes from step to step after the warm-up. `"linear"` and `"cosine"` '
+            "fall towards 0."
+        ),
+    )
+    warmup_steps: NonNegativeInt = Field(
+        default=0, description="The first steps, over which the learning rate rises linearly."
+    )
+    critic_warmup: Annotated[NonNegativeInt, NeedsRole(CRITIC)] = Field(
+        default=0,
+        description=(
+            "The first steps, in which only the critic trains. The policy's schedule begins after them."
+        ),
+    )
+    weight_decay: NonNegativeFloat = Field(
+        default=0.0, description="AdamW's weight decay, for the policy and the critic."
+    )
+    max_grad_norm: PositiveFloat = Field(
+        default=1.0, description="The norm to which the gradients of the policy and the critic are clipped."
+    )
+    zero_stage: Annotated[int, Field(ge=0, le=3)] | None = Field(
+        default=None,
+        description=(
+            "DeepSpeed's ZeRO stage. The default is the stage that sends least and fits. Stage 3 splits "
+            "the reference too. One learner in fp32 skips stages 1 and 2, which would only copy. See "
+            "docs/guides/train-over-ethernet.md."
+        ),
+    )
+    precision: Annotated[Literal["auto", "bf16", "fp32"], UsedByEval()] = Field(
+        default="auto",
+        description=(
+            '`"auto"` takes bf16, with fp32 master weights, if all learners\' GPUs have it, and otherwise '
+            "fp32. See docs/guides/mix-gpus.md."
+        ),
+    )
+    offload: bool = Field(
+        default=False,
+        description="Keeps the optimizer in host memory. The built-in trainer needs no compiler for that.",
+    )
+    gradient_checkpointing: bool | None = Field(
+        default=None,
+        description=(
+            "Keeps only each layer's input, and computes the activations again in the backward pass. On "
+            "GPUs it is on by default, unless the longest sequence and one pass fit without it. That pass "
+            "is the job's own, or else 4,096 tokens."
+        ),
+    )
+    offload_activations: bool | None = Field(
+        default=None,
+        description=(
+            "Keeps the layers' inputs in pinned host memory, and turns on `gradient_checkpointing`. On "
+            "GPUs it is on by default if the longest sequence, or the job's own pass, does not fit "
+            "otherwise."
+        ),
+    )
+    tile_mlp: bool | None = Field(
+        default=None,
+        description=(
+            "Runs each MLP on an eighth of the tokens at a time, except for routed experts. On GPUs it is "
+            "on by default if `offload_activations` is not enough."
+        ),
+    )
+    park_frozen: Annotated[bool | None, NeedsRole(SAMPLER)] = Field(
+        default=None,
+        description=(
+            "Keeps frozen weights in host memory while an engine on the same GPU is awake. It is on by "
+            "default if that at least doubles the engine's KV cache, or if the job's own "
+            "`rollout.gpu_memory_utilization` needs the room."
+        ),
+    )
+    lora_rank: NonNegativeInt = Field(
+        default=0,
+        description=(
+            "The rank of LoRA, for the policy and the critic. 0 trains all weights. See "
+            "docs/reference/models.md#lora."
+        ),
+    )
+    lora_alpha: PositiveFloat | None = Field(
+        default=None, description="LoRA's alpha. The default is twice the rank."
+    )
+    lora_targets: Annotated[list[Text], Field(min_length=1)] | None = Field(
+        default=None,
+        description=(
+            "The names of the layers that get an adapter. The default is all linear layers of the language "
+            "model."
+        ),
+    )
+    seed: Annotated[NonNegativeInt, UsedByEval()] = Field(
+        default=0, description="The seed of the prompts' order, the sampling, the batches and LoRA."
+    )
+    timeout: Annotated[PositiveFloat, UsedByEval()] = Field(
+        default=7200, description="The seconds that one call to a worker may take."
+    )
     _lora_on_experts: bool = False  # not a key: it is set from the checkpoint that a run resumes
     _zero_stage_is_chosen: bool = False  # not a key: the user left it out, so the run may raise it
 

@@ -89,6 +89,7 @@ SFT_FLAGS = _DEEPSPEED | {
     "train.lora_rank": ("ds.lora.rank",),
     "train.lora_targets": ("ds.lora.target_modules",),
 }
+SFT_KEYS = {"train.lora_alpha"}  # taken too, though `SFT_FLAGS` has no flag for it
 ESTIMATORS = {
     "gae": "gae",
     "grpo": "group_norm",
@@ -231,7 +232,7 @@ def _ppo_inputs(job: ExternalPpoJob) -> Options:
 
 
 def prepare_sft(job: SftJob, nodes: list[Capacity]) -> Launch:
-    external.refuse_the_rest(job, "OpenRLHF's SFT", {*SFT_FLAGS, "train.lora_alpha"}, {})
+    external.refuse_the_rest(job, "OpenRLHF's SFT", {*SFT_FLAGS, *SFT_KEYS}, {})
     train = job.train
     steps = external.steps(job)
     device = external.device(nodes)
