@@ -25,21 +25,21 @@ _PATTERNS = [
 ]
 
 
-def write(path: Path, site: Nodes, report: Report) -> None:
+def write(path: Path, nodes: Nodes, report: Report) -> None:
     secrets: set[str] = set()
-    inventory = site.inventory.model_dump(mode="json", exclude_unset=True)
+    inventory = nodes.inventory.model_dump(mode="json", exclude_unset=True)
     control = {"clusterctl": __version__, "python": platform.python_version(), "os": platform.platform()}
     documents = {
         "findings.json": dataclasses.asdict(report),
         "inventory.json": _without_private(inventory, secrets),
-        "nodes.json": _without_private(site.facts, set()),
+        "nodes.json": _without_private(nodes.facts, set()),
         "control.json": control,
     }
     texts = {name: json.dumps(document, indent=2) for name, document in documents.items()}
-    logs = site.each(lambda host: host.remote(service.logs)(site.cluster, host.name, LOG_LINES))
+    logs = nodes.each(lambda host: host.remote(service.logs)(nodes.cluster, host.name, LOG_LINES))
     for node, found in logs.items():
         texts |= {f"logs/{node}/{Path(file).name}": text for file, text in found.items()}
-    tokens = site.each(lambda host: host.remote(service.access)(site.cluster)["token"])
+    tokens = nodes.each(lambda host: host.remote(service.access)(nodes.cluster)["token"])
     secrets |= set(filter(None, tokens.values()))
     try:
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:

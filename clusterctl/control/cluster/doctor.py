@@ -42,33 +42,33 @@ class Report:
         return any(finding.level == "fail" for finding in self.checks)
 
 
-def doctor(site: Nodes, collective_seconds: float | None = None) -> Report:
-    site.gather_facts(locate_runtimes(site))
-    network.choose_ips(site)
+def doctor(nodes: Nodes, collective_seconds: float | None = None) -> Report:
+    nodes.gather_facts(locate_runtimes(nodes))
+    network.choose_ips(nodes)
     report = Report()
     for check in [*BLOCKING, quick, *SLOWER]:
-        report.checks += check(site)
-    report.checks += links.thorough(site, report.links)
+        report.checks += check(nodes)
+    report.checks += links.thorough(nodes, report.links)
     if collective_seconds:
-        report.checks += all_reduce(site, collective_seconds)
-    report.checks += _ray(site)
-    lost = [_lost(name, error) for name, error in site.failures.items()]
-    report.checks[:0] = lost + [Finding("ssh", name, "ok", "logged in") for name in site.hosts]
+        report.checks += all_reduce(nodes, collective_seconds)
+    report.checks += _ray(nodes)
+    lost = [_lost(name, error) for name, error in nodes.failures.items()]
+    report.checks[:0] = lost + [Finding("ssh", name, "ok", "logged in") for name in nodes.hosts]
     return report
 
 
-def quick(site: Nodes) -> Iterator[Finding]:
+def quick(nodes: Nodes) -> Iterator[Finding]:
     def gather(node: Host) -> NodeFacts:
         name = node.name
-        inventory = site.inventory
-        runtime = site.runtimes.get(name)
+        inventory = nodes.inventory
+        runtime = nodes.runtimes.get(name)
         env = variables(inventory, name)
-        return node.remote(health.gather)(site.cluster, runtime, inventory.data_dir(name), env, False)
+        return node.remote(health.gather)(nodes.cluster, runtime, inventory.data_dir(name), env, False)
 
-    for name, facts in site.each(gather).items():
-        site.facts[name] |= facts
+    for name, facts in nodes.each(gather).items():
+        nodes.facts[name] |= facts
     for check in QUICK:
-        yield from check(site)
+        yield from check(nodes)
 
 
 def _ray(nodes: Nodes) -> Iterator[Finding]:

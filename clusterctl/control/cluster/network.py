@@ -21,44 +21,44 @@ Pair = tuple[str, str]
 Link = tuple[str, str, int]  # from, to, port
 
 
-def choose_ips(site: Nodes) -> dict[str, str]:
+def choose_ips(nodes: Nodes) -> dict[str, str]:
     """Fills in the nodes' IPs, and returns those that were found by probing. Running nodes keep theirs."""
-    inventory = site.inventory
+    inventory = nodes.inventory
     for name in inventory.nodes:
-        running = site.running(name) if name in site.facts else None
-        held = running and any(found["ip"] == running["ip"] for found in site.facts[name]["interfaces"])
+        running = nodes.running(name) if name in nodes.facts else None
+        held = running and any(found["ip"] == running["ip"] for found in nodes.facts[name]["interfaces"])
         ip = inventory.declared_ip(name) or (running["ip"] if running and held else None)
         if ip:
-            site.ips[name] = ip
-    missing = [name for name in site.hosts if name not in site.ips]
+            nodes.ips[name] = ip
+    missing = [name for name in nodes.hosts if name not in nodes.ips]
     if not missing:
         return {}
-    options = candidates({name: site.facts[name] for name in missing}, site.ips)
+    options = candidates({name: nodes.facts[name] for name in missing}, nodes.ips)
     if len(inventory.nodes) == 1:
         options.append({missing[0]: ALONE})
-    chosen = next((ips for ips in options if len(options) == 1 or _connected(site, site.ips | ips)), None)
+    chosen = next((ips for ips in options if len(options) == 1 or _connected(nodes, nodes.ips | ips)), None)
     if not options:
         for name in missing:
-            has = ", ".join(f"{f['ip']}/{f['prefix']}" for f in _usable(site.facts[name])) or "no address"
-            site.drop(name, Error(f"it shares no network with all other nodes (it has {has}); set its `ip`"))
+            has = ", ".join(f"{f['ip']}/{f['prefix']}" for f in _usable(nodes.facts[name])) or "no address"
+            nodes.drop(name, Error(f"it shares no network with all other nodes (it has {has}); set its `ip`"))
         return {}
-    site.ips |= chosen or options[0]  # if none works, the link check says what is wrong with the best
+    nodes.ips |= chosen or options[0]  # if none works, the link check says what is wrong with the best
     return chosen or options[0]
 
 
-def record_speeds(site: Nodes, measured: dict[str, float]) -> None:
+def record_speeds(nodes: Nodes, measured: dict[str, float]) -> None:
     """Leaves the speed of each node's link on the head, for plans. `measured` is in Gbit/s."""
     speeds = {
         name: link_speeds.LinkSpeed(
             ip=found["ip"], reported=found["speed"] / 1000, measured=measured.get(name, 0)
         )
-        for name in site.hosts
-        if (found := site.interface(name))
+        for name in nodes.hosts
+        if (found := nodes.interface(name))
     }
     if len(speeds) > 1:
-        site.each(
-            lambda host: host.remote(link_speeds.store)(site.cluster, host.name, speeds),
-            [site.inventory.head],
+        nodes.each(
+            lambda host: host.remote(link_speeds.store)(nodes.cluster, host.name, speeds),
+            [nodes.inventory.head],
         )
 
 
@@ -104,18 +104,18 @@ def _connected(nodes: Nodes, ips: dict[str, str]) -> bool:
     return not any("error" in answer for answer in answers.values())
 
 
-def few_pairs(site: Nodes) -> list[Pair]:
+def few_pairs(nodes: Nodes) -> list[Pair]:
     """Pairs each node with the head in both directions, and with its neighbour: three pairs a node."""
-    names = sorted(site.hosts, key=lambda name: name != site.inventory.head)
+    names = sorted(nodes.hosts, key=lambda name: name != nodes.inventory.head)
     star = [pair for name in names[1:] for pair in ((name, names[0]), (names[0], name))]
     ring = zip(names[1:], names[2:] + names[1:2], strict=True)
     return star + [(one, other) for one, other in ring if one != other]
 
 
 @contextlib.contextmanager
-def listening(site: Nodes, ports: list[int]) -> Iterator[dict[str, dict[str, Any]]]:
-    yield site.each(lambda host: host.remote(net.listen)(ports))
-    site.each(lambda host: host.remote(net.hang_up)())
+def listening(nodes: Nodes, ports: list[int]) -> Iterator[dict[str, dict[str, Any]]]:
+    yield nodes.each(lambda host: host.remote(net.listen)(ports))
+    nodes.each(lambda host: host.remote(net.hang_up)())
 
 
 def targets(ips: dict[str, str], listeners: dict[str, Any], pairs: list[Pair]) -> dict[Link, dict[str, Any]]:
@@ -128,7 +128,7 @@ def targets(ips: dict[str, str], listeners: dict[str, Any], pairs: list[Pair]) -
     }
 
 
-def dial(site: Nodes, wanted: dict[Link, dict[str, Any]]) -> dict[Link, dict[str, Any]]:
+def dial(nodes: Nodes, wanted: dict[Link, dict[str, Any]]) -> dict[Link, dict[str, Any]]:
     """Dials all at once, so that dropped packets cost only one time-out. `net.dial` describes the answers."""
     outgoing = grouped((link[0], link) for link in wanted)
 
@@ -137,4 +137,4 @@ def dial(site: Nodes, wanted: dict[Link, dict[str, Any]]) -> dict[Link, dict[str
         answers = host.remote(net.dial)([wanted[link] for link in links], DIAL_SECONDS)
         return dict(zip(links, answers, strict=True))
 
-    return dict(pair for found in site.each(dial_from, outgoing).values() for pair in found.items())
+    return dict(pair for found in nodes.each(dial_from, outgoing).values() for pair in found.items())

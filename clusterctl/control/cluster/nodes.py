@@ -109,14 +109,14 @@ class Nodes:
         return min(names, key=lambda name: name != self.inventory.head, default="")
 
 
-def locate_runtimes(site: Nodes) -> dict[str, RuntimeSpec]:
+def locate_runtimes(nodes: Nodes) -> dict[str, RuntimeSpec]:
     """Returns the runtimes that exist. A node whose runtime `up` has yet to build is left out."""
-    return _drop_failed(site, environment.locate(site.inventory, list(site.hosts.values())))
+    return _drop_failed(nodes, environment.locate(nodes.inventory, list(nodes.hosts.values())))
 
 
-def provide_runtimes(site: Nodes) -> dict[str, RuntimeSpec]:
+def provide_runtimes(nodes: Nodes) -> dict[str, RuntimeSpec]:
     """Returns each node's runtime, after building it if need be."""
-    return _drop_failed(site, provision.provide(site.inventory, list(site.hosts.values())))
+    return _drop_failed(nodes, provision.provide(nodes.inventory, list(nodes.hosts.values())))
 
 
 def _drop_failed(nodes: Nodes, found: environment.FoundRuntimes) -> dict[str, RuntimeSpec]:

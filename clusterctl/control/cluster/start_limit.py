@@ -9,14 +9,14 @@ STARTS_FOR_EACH_CORE = 2
 
 
 class StartLimiter:
-    def __init__(self, site: Nodes) -> None:
-        machines = grouped((site.facts[name]["machine"].split()[0], name) for name in site.hosts)
+    def __init__(self, nodes: Nodes) -> None:
+        machines = grouped((nodes.facts[name]["machine"].split()[0], name) for name in nodes.hosts)
         self.later: set[str] = set()  # the workers that wait for a turn
         self._turns: dict[str, threading.Semaphore] = {}
         for names in machines.values():  # the nodes that share a kernel, by its boot ID
-            room = STARTS_FOR_EACH_CORE * max(2, *(site.facts[name]["cpus"] for name in names))
+            room = STARTS_FOR_EACH_CORE * max(2, *(nodes.facts[name]["cpus"] for name in names))
             self._turns |= dict.fromkeys(names, threading.Semaphore(room))
-            waiting = [name for name in names if name != site.inventory.head and not site.running(name)]
+            waiting = [name for name in names if name != nodes.inventory.head and not nodes.running(name)]
             self.later.update(waiting[room:])
 
     def turn(self, name: str) -> threading.Semaphore:

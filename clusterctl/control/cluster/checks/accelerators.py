@@ -48,11 +48,11 @@ def unlike(nodes: Nodes) -> Iterator[Finding]:
             )
 
 
-def declared(site: Nodes) -> Iterator[Finding]:
-    for name in site.hosts:
-        node = site.inventory.nodes[name]
-        known = site.facts[name]
-        gpus = site.gpus(name)
+def declared(nodes: Nodes) -> Iterator[Finding]:
+    for name in nodes.hosts:
+        node = nodes.inventory.nodes[name]
+        known = nodes.facts[name]
+        gpus = nodes.gpus(name)
         if gpus.refusal or known["gpu_facts"]["fault"] or (gpus.warnings and not known["gpus"]):
             continue  # another check says why some are missing
         for key, wanted, found, tool in (
@@ -72,11 +72,11 @@ def declared(site: Nodes) -> Iterator[Finding]:
             yield Finding("gpu memory", name, "fail", detail, f"mend nodes.{name}.gpu_memory")
 
 
-def in_use(site: Nodes) -> Iterator[Finding]:
+def in_use(nodes: Nodes) -> Iterator[Finding]:
     """Asks the driver about each of the cluster's cards: whether it is well, and who has it."""
-    chosen = {name: {card["index"] for card in site.gpus(name).cards} for name in site.hosts}
+    chosen = {name: {card["index"] for card in nodes.gpus(name).cards} for name in nodes.hosts}
     asked = [name for name in chosen if chosen[name]]
-    answers = site.each(lambda host: gpu_status.ask(site.inventory, host, None), asked)
+    answers = nodes.each(lambda host: gpu_status.ask(nodes.inventory, host, None), asked)
     for name, use in answers.items():
         cards = [card for card in use["cards"] if card["index"] in chosen[name]]
         if use["fault"]:

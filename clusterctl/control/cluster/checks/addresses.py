@@ -9,27 +9,27 @@ from clusterctl.control.cluster.nodes import Nodes
 from clusterctl.node.checks import health
 
 
-def identity(site: Nodes) -> Iterator[Finding]:
+def identity(nodes: Nodes) -> Iterator[Finding]:
     machines: dict[str, str] = {}
-    for name in site.hosts:
-        facts = site.facts[name]
-        interface = site.interface(name)
+    for name in nodes.hosts:
+        facts = nodes.facts[name]
+        interface = nodes.interface(name)
         twin = machines.setdefault(facts["machine"], name)
         if twin != name:
             yield Finding("ip", name, "fail", f"it is the same machine as {twin}", "list each machine once")
         elif not interface:
             has = ", ".join(f"{f['ip']} ({f['name']})" for f in facts["interfaces"] if f["name"] != "lo")
-            detail = f"ip {site.ips[name]} is not on this node, which has {has or 'no address'}"
+            detail = f"ip {nodes.ips[name]} is not on this node, which has {has or 'no address'}"
             yield Finding("ip", name, "fail", detail, f"mend nodes.{name}.ip, or leave it out")
         elif not interface["up"]:
-            detail = f"ip {site.ips[name]} is on {interface['name']}, which has no link"
+            detail = f"ip {nodes.ips[name]} is on {interface['name']}, which has no link"
             yield Finding("ip", name, "fail", detail, "check its cable, or use another ip")
         else:
-            yield Finding("ip", name, "ok", f"{site.ips[name]} on {interface['name']}")
+            yield Finding("ip", name, "ok", f"{nodes.ips[name]} on {interface['name']}")
 
 
-def shared_network(site: Nodes) -> Iterator[Finding]:
-    networks = {name: network_of(found) for name in site.hosts if (found := site.interface(name))}
+def shared_network(nodes: Nodes) -> Iterator[Finding]:
+    networks = {name: network_of(found) for name in nodes.hosts if (found := nodes.interface(name))}
     for name, network in networks.items():
         if network == (usual := Counter(networks.values()).most_common(1)[0][0]):
             yield Finding("network", name, "ok", str(network))
@@ -38,10 +38,10 @@ def shared_network(site: Nodes) -> Iterator[Finding]:
             yield Finding("network", name, "warn", detail, f"if it has an address in {usual}, use that")
 
 
-def hostname(site: Nodes) -> Iterator[Finding]:
-    for name, address in site.each(lambda host: host.remote(health.own_address)()).items():
-        own = site.facts[name]["hostname"]
-        if address and address.startswith("127.") and len(site.inventory.nodes) > 1:
+def hostname(nodes: Nodes) -> Iterator[Finding]:
+    for name, address in nodes.each(lambda host: host.remote(health.own_address)()).items():
+        own = nodes.facts[name]["hostname"]
+        if address and address.startswith("127.") and len(nodes.inventory.nodes) > 1:
             fix = "jobs are told the right interface; for programs that ask the hostname, mend /etc/hosts"
             detail = f"its hostname resolves to {address}, which only it can reach"
             yield Finding("hostname", name, "warn", detail, fix)
@@ -49,14 +49,14 @@ def hostname(site: Nodes) -> Iterator[Finding]:
             yield Finding("hostname", name, "ok", f"{own} resolves to {address or 'nothing'}")
 
 
-def proxies(site: Nodes) -> Iterator[Finding]:
-    for name in site.hosts:
-        known = site.facts[name]
+def proxies(nodes: Nodes) -> Iterator[Finding]:
+    for name in nodes.hosts:
+        known = nodes.facts[name]
         direct = {entry.strip() for entry in known["no_proxy"].split(",")}
-        caught = [ip for ip in site.ips.values() if ip not in direct]
+        caught = [ip for ip in nodes.ips.values() if ip not in direct]
         if known["proxies"] and caught and "*" not in direct:
             detail = f"{', '.join(known['proxies'])} would send HTTP between the nodes to a proxy"
-            fix = f'add no_proxy = "localhost,127.0.0.1,{",".join(site.ips.values())}" under [env]'
+            fix = f'add no_proxy = "localhost,127.0.0.1,{",".join(nodes.ips.values())}" under [env]'
             yield Finding("proxy", name, "warn", detail, fix)
         else:
             yield Finding("proxy", name, "ok", "no proxy catches the cluster's traffic")

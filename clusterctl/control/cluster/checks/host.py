@@ -15,12 +15,12 @@ def _size(amount: float) -> str:
     return f"{amount / GIB:.1f} GiB" if amount >= GIB else f"{amount / 2**20:.0f} MiB"
 
 
-def room(site: Nodes) -> Iterator[Finding]:
-    for name in site.hosts:
-        free = dict(site.facts[name]["free"])
+def room(nodes: Nodes) -> Iterator[Finding]:
+    for name in nodes.hosts:
+        free = dict(nodes.facts[name]["free"])
         shm = free.pop("/dev/shm")
-        store = site.inventory.nodes[name].object_store_memory
-        needed = 0 if site.running(name) else store or 2 * GIB
+        store = nodes.inventory.nodes[name].object_store_memory
+        needed = 0 if nodes.running(name) else store or 2 * GIB
         if shm < needed:
             detail = f"/dev/shm has {_size(shm)} free, and Ray's object store wants {_size(needed)}"
             fix = "enlarge it (in a container, --shm-size), or lower object_store_memory"
@@ -34,18 +34,18 @@ def room(site: Nodes) -> Iterator[Finding]:
                 yield Finding("disk", name, "fail" if amount < GIB / 2 else "warn", detail, fix)
             else:
                 yield Finding("disk", name, "ok", detail)
-        memory = site.facts[name]["free_memory"]
-        if memory is not None and memory < max(2 * GIB, site.facts[name]["memory"] / 10):
+        memory = nodes.facts[name]["free_memory"]
+        if memory is not None and memory < max(2 * GIB, nodes.facts[name]["memory"] / 10):
             fix = "see who holds it with `top`; Ray kills jobs when 95% is in use"
             yield Finding("memory", name, "warn", f"only {_size(memory)} of memory is free", fix)
         elif memory is not None:
             yield Finding("memory", name, "ok", f"{_size(memory)} free")
 
 
-def limits(site: Nodes) -> Iterator[Finding]:
+def limits(nodes: Nodes) -> Iterator[Finding]:
     """Only the hard limits count, since the supervisor raises each soft limit to the hard one."""
-    for name in site.hosts:
-        known = site.facts[name]
+    for name in nodes.hosts:
+        known = nodes.facts[name]
         if 0 <= known["open_files"] < OPEN_FILES:
             detail = f"a process may open {known['open_files']} files, and Ray wants {OPEN_FILES}"
             yield Finding("open files", name, "warn", detail, RAISE_LIMITS)
@@ -66,9 +66,9 @@ def limits(site: Nodes) -> Iterator[Finding]:
             yield Finding("locked memory", name, "ok", "unlimited")
 
 
-def logout(site: Nodes) -> Iterator[Finding]:
-    for name in site.hosts:
-        logind = site.facts[name]["logind"]
+def logout(nodes: Nodes) -> Iterator[Finding]:
+    for name in nodes.hosts:
+        logind = nodes.facts[name]["logind"]
         if logind["kills"]:
             detail = "logind's KillUserProcesses will end Ray when the SSH login ends"
             yield Finding("logout", name, "fail", detail, "add this user to KillExcludeUsers in logind.conf")

@@ -17,32 +17,32 @@ SLOW_RATE, SLOW_FLOOD_SECONDS = 0.5e9, 2  # on such a link, TCP's start takes mu
 _SAME_MTU = "give the cards and the switch the same MTU"
 
 
-def quick(site: Nodes) -> Iterator[Finding]:
+def quick(nodes: Nodes) -> Iterator[Finding]:
     """Checks a few links of each node. It fails only the node that is cut off, so the rest can start."""
-    with network.listening(site, [0]) as listeners:
-        answers = network.dial(site, network.targets(site.ips, listeners, network.few_pairs(site)))
+    with network.listening(nodes, [0]) as listeners:
+        answers = network.dial(nodes, network.targets(nodes.ips, listeners, network.few_pairs(nodes)))
     broken = {link[:2]: answer["error"] for link, answer in answers.items() if "error" in answer}
-    head = site.inventory.head
+    head = nodes.inventory.head
     cut_off = {name for pair in broken if head in pair for name in pair if name != head}
     for (source, target), error in broken.items():
         if head in (source, target) or not cut_off & {source, target}:
-            detail = f"{source} cannot reach {target} at {site.ips[target]} on a high port ({error})"
+            detail = f"{source} cannot reach {target} at {nodes.ips[target]} on a high port ({error})"
             yield Finding("link", source if target == head else target, "fail", detail, OPEN_UP)
 
 
-def thorough(site: Nodes, matrix: dict[str, dict[str, str]]) -> Iterator[Finding]:
+def thorough(nodes: Nodes, matrix: dict[str, dict[str, str]]) -> Iterator[Finding]:
     """Checks every pair in both directions, on a high port and on Ray's own. Fills in `matrix`."""
-    names = [name for name in site.hosts if site.interface(name)]
+    names = [name for name in nodes.hosts if nodes.interface(name)]
     pairs = list(itertools.permutations(names, 2))
-    with network.listening(site, [0]) as listeners:
-        high = network.targets(site.ips, listeners, pairs)
+    with network.listening(nodes, [0]) as listeners:
+        high = network.targets(nodes.ips, listeners, pairs)
         ports: dict[str, dict[str, Any]] = {}
-        yield from _ray_ports(site, names, ports)
+        yield from _ray_ports(nodes, names, ports)
         own = {(source, name, found["port"]): found for source, name in pairs if (found := ports.get(name))}
-        answers = network.dial(site, high | own)
+        answers = network.dial(nodes, high | own)
         ring = set(zip(names, names[1:] + names[:1], strict=True))
         timed = [link for link in high if link[:2] in ring and "delay" in answers.get(link, {})]
-        rates = _rates(site, {link: high[link] for link in timed})
+        rates = _rates(nodes, {link: high[link] for link in timed})
     for source in names:
         mine = {key: answer for key, answer in answers.items() if key[0] == source}
         broken = {key: answer["error"] for key, answer in mine.items() if "error" in answer}
@@ -51,21 +51,21 @@ def thorough(site: Nodes, matrix: dict[str, dict[str, str]]) -> Iterator[Finding
         matrix[source] |= {target: "BLOCKED" for _, target, _ in broken}
         for key, error in broken.items():
             port = "a high port" if key in high else f"Ray's port {key[2]}"
-            detail = f"{source} cannot reach {key[1]} at {site.ips[key[1]]} on {port} ({error})"
+            detail = f"{source} cannot reach {key[1]} at {nodes.ips[key[1]]} on {port} ({error})"
             yield Finding("link", source, "fail", detail, OPEN_UP)
         if mine and not broken:
             slowest = 1000 * max(answer["delay"] for answer in mine.values())
             yield Finding("link", source, "ok", f"reaches every node within {slowest:.1f} ms")
-    network.record_speeds(site, {source: rate / 1e9 for (source, _, _), rate in rates.items()})
+    network.record_speeds(nodes, {source: rate / 1e9 for (source, _, _), rate in rates.items()})
     for (source, target, _), rate in rates.items():
         yield _bandwidth(source, target, rate)
 
 
-def _rates(site: Nodes, targets: dict[network.Link, dict[str, Any]]) -> dict[network.Link, float]:
+def _rates(nodes: Nodes, targets: dict[network.Link, dict[str, Any]]) -> dict[network.Link, float]:
     """Returns each link's bits a second, or 0 if large packets do not pass."""
 
     def flood(links: list[network.Link], seconds: float) -> dict[network.Link, float]:
-        answers = network.dial(site, {link: targets[link] | {"flood": seconds} for link in links})
+        answers = network.dial(nodes, {link: targets[link] | {"flood": seconds} for link in links})
         return {link: answer.get("rate", 0) for link, answer in answers.items()}
 
     rates = flood([*targets], FLOOD_SECONDS)
@@ -105,8 +105,8 @@ def _bandwidth(source: str, target: str, rate: float) -> Finding:
     return Finding("bandwidth", source, "ok", f"{rate / 1e9:.1f} Gbit/s to {target}, in one TCP stream")
 
 
-def mtu(site: Nodes) -> Iterator[Finding]:
-    sizes = {name: found["mtu"] for name in site.hosts if (found := site.interface(name))}
+def mtu(nodes: Nodes) -> Iterator[Finding]:
+    sizes = {name: found["mtu"] for name in nodes.hosts if (found := nodes.interface(name))}
     for name, size in sizes.items():
         if size == (usual := Counter(sizes.values()).most_common(1)[0][0]):
             yield Finding("mtu", name, "ok", str(size))

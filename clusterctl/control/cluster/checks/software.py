@@ -17,17 +17,17 @@ TRAINING = ("torch", "deepspeed", "transformers", "vllm")
 CLOCK_SECONDS = 2
 
 
-def ray(site: Nodes) -> Iterator[Finding]:
+def ray(nodes: Nodes) -> Iterator[Finding]:
     """Ray refuses a node whose Ray, or Python down to the patch number, differs from the head's."""
-    head = site.inventory.head
-    wanted = site.facts.get(head, {}).get("versions", {})
-    for name in site.hosts:
-        found = site.facts[name]["versions"]
-        if name not in site.runtimes:
+    head = nodes.inventory.head
+    wanted = nodes.facts.get(head, {}).get("versions", {})
+    for name in nodes.hosts:
+        found = nodes.facts[name]["versions"]
+        if name not in nodes.runtimes:
             fix = "`clusterctl up` builds it"
             yield Finding("runtime", name, "warn", "its environment is not built yet", fix)
-        elif error := site.facts[name].get("runtime_error"):
-            fix = site.facts[name].get("runtime_fix", "mend [runtime]")
+        elif error := nodes.facts[name].get("runtime_error"):
+            fix = nodes.facts[name].get("runtime_fix", "mend [runtime]")
             yield Finding("runtime", name, "fail", error, fix)
         elif "ray" not in found or "aiohttp" not in found:
             lacks = "Ray's dashboard packages" if "ray" in found else "Ray"
@@ -41,9 +41,9 @@ def ray(site: Nodes) -> Iterator[Finding]:
             yield Finding("runtime", name, "ok", f"Python {found['python']}, Ray {found['ray']}")
 
 
-def packages(site: Nodes) -> Iterator[Finding]:
-    known = {name: found for name in site.hosts if (found := site.facts[name]["versions"])}
-    first = site.reference(known)
+def packages(nodes: Nodes) -> Iterator[Finding]:
+    known = {name: found for name in nodes.hosts if (found := nodes.facts[name]["versions"])}
+    first = nodes.reference(known)
     for name, found in known.items():
         detail = _mismatch(found, known[first], first, TRAINING)
         if detail:
@@ -59,13 +59,13 @@ def _mismatch(found: dict[str, str], wanted: dict[str, str], other: str, keys: I
     return ", ".join(f"its {key} is {own} and {other}'s is {its}" for key, own, its in pairs if own != its)
 
 
-def driver(site: Nodes) -> Iterator[Finding]:
+def driver(nodes: Nodes) -> Iterator[Finding]:
     """Checks that torch suits the driver and the chosen GPUs, or that an unbuilt preset can be built."""
-    inventory = site.inventory
-    for name in site.hosts:
-        versions = site.facts[name]["versions"]
-        gpus = site.gpus(name)
-        if name not in site.runtimes:
+    inventory = nodes.inventory
+    for name in nodes.hosts:
+        versions = nodes.facts[name]["versions"]
+        gpus = nodes.gpus(name)
+        if name not in nodes.runtimes:
             from clusterctl.control.runtimes.needs import obstacle
 
             preset = inventory.runtime.preset or "builtin"
@@ -80,22 +80,22 @@ def driver(site: Nodes) -> Iterator[Finding]:
                 fix = problem.fix if existing(inventory, name) else "`clusterctl up` builds another runtime"
                 yield Finding("driver", name, "fail", problem.cause, fix)
             else:
-                detail = f"driver {site.facts[name]['driver']} and the GPUs suit CUDA {torch.cuda}"
+                detail = f"driver {nodes.facts[name]['driver']} and the GPUs suit CUDA {torch.cuda}"
                 yield Finding("driver", name, "ok", detail)
 
 
-def compiler(site: Nodes) -> Iterator[Finding]:
+def compiler(nodes: Nodes) -> Iterator[Finding]:
     """Checks the compilers inside the runtime. For an image, they are not the node's."""
-    image = site.inventory.runtime.image
+    image = nodes.inventory.runtime.image
     where, fix_where = (f"in the image {image}, ", "in the image, ") if image else ("", "")
-    for name in site.hosts:
-        tools = site.facts[name]["tools"]
+    for name in nodes.hosts:
+        tools = nodes.facts[name]["tools"]
         if not tools:
             continue
-        problem = _for_vllm(site, name)
+        problem = _for_vllm(nodes, name)
         if problem:
             yield Finding("compiler", name, "fail", where + problem.cause, fix_where + problem.fix)
-        elif problem := _for_deepspeed(site, name):
+        elif problem := _for_deepspeed(nodes, name):
             yield Finding("compiler", name, "warn", where + problem.cause, fix_where + problem.fix)
         elif tools["c++"]:
             yield Finding("compiler", name, "ok", tools["c++"])
@@ -127,7 +127,7 @@ def _for_deepspeed(nodes: Nodes, name: str) -> Problem | None:
     return None
 
 
-def clocks(site: Nodes) -> Iterator[Finding]:
+def clocks(nodes: Nodes) -> Iterator[Finding]:
     def offset(host: Host) -> tuple[float, float]:
         """Returns the node's offset from this machine's clock, and the uncertainty of that."""
         before = time.time()
@@ -135,8 +135,8 @@ def clocks(site: Nodes) -> Iterator[Finding]:
         after = time.time()
         return theirs - (before + after) / 2, (after - before) / 2
 
-    offsets = site.each(offset)
-    first = site.reference(offsets)
+    offsets = nodes.each(offset)
+    first = nodes.reference(offsets)
     for name, (seconds, doubt) in offsets.items():
         gap = seconds - offsets[first][0]
         if abs(gap) > CLOCK_SECONDS + doubt + offsets[first][1]:

@@ -11,20 +11,20 @@ from clusterctl.node.files import file_io
 from clusterctl.node.runs import accounts
 
 
-def shared(site: Nodes) -> Iterator[Finding]:
+def shared(nodes: Nodes) -> Iterator[Finding]:
     """Each node writes a file of a new name, and looks for the first writer's."""
-    storage = site.inventory.cluster.storage
-    if not storage or not site.hosts:
+    storage = nodes.inventory.cluster.storage
+    if not storage or not nodes.hosts:
         return
-    own = site.hosts[site.reference(site.hosts)].remote(accounts.own_folder)(storage)
+    own = nodes.hosts[nodes.reference(nodes.hosts)].remote(accounts.own_folder)(storage)
     stem = f".clusterctl-probe-{secrets.token_hex(4)}"
-    hosts = site.hosts.values()
+    hosts = nodes.hosts.values()
     wrote, failures = each(hosts, lambda host: host.remote(accounts.probe)(own, f"{stem}-{host.name}"))
     for name, error in failures.items():
         detail, fix = problem_and_fix(error)
         yield Finding("storage", name, "fail", detail, fix)
-    first = site.reference(wrote)
-    writers = [site.hosts[name] for name in wrote]
+    first = nodes.reference(wrote)
+    writers = [nodes.hosts[name] for name in wrote]
     seen, _ = each(writers, lambda host: b"".join(host.remote(file_io.read)(wrote[first])))
     each(writers, lambda host: host.remote(file_io.delete)(wrote[host.name]))
     for name in wrote:
