@@ -80,6 +80,7 @@ def _answer(call: dict[str, Any], data: bytes, replies: IO[bytes]) -> dict[str, 
 
 
 def _send(replies: IO[bytes], data: bytes) -> None:
+    """Writes `data` to the laptop at once. Exits this process if the laptop has disconnected."""
     try:
         replies.write(data)
         replies.flush()

@@ -104,9 +104,10 @@ def _prepare(file: Path, request: FileRequest, check: bool) -> Outcome:
 
 def _drop_stale(requests: dict[Path, FileRequest]) -> None:
     """Deletes partial files left from copying other versions of these files. Lists each folder once."""
-    parts = {
-        part_of(file, request["sha256"]) for file, request in requests.items() if _may_replace(file, request)
-    }
+    replaceable = [file for file, request in requests.items() if _may_replace(file, request)]
+    parts = {part_of(file, requests[file]["sha256"]) for file in replaceable}
+
+    # The name of a partial file is its stem, a dash, and the start of its content's digest.
     stems = {str(part).rpartition("-")[0] for part in parts}
     for folder in {part.parent for part in parts}:
         for found in folder.glob(".clusterctl-*"):
@@ -349,6 +350,7 @@ def sync(paths: Iterable[Path]) -> None:
 
 
 def _sync(path: Path) -> None:
+    """Flushes one file or folder to disk. A path that cannot be opened is skipped."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except (PermissionError, FileNotFoundError):  # it is write-only, or another sender renamed it

@@ -57,6 +57,7 @@ def combined(digests: Mapping[str, str]) -> str:
 
 
 def _read(file: Path) -> str:
+    """Reads a whole file and returns its SHA-256."""
     digest = hashlib.sha256()
     with file.open("rb") as stream:
         for piece in iter(lambda: stream.read(file_io.PIECE), b""):

@@ -40,6 +40,7 @@ options = ["--workdir=" + os.getcwd()] + (plan["label"] if "{procs.MARK}" in os.
 command = plan["before"] + options + plan["after"] + sys.argv[1:]
 os.execve(command[0], command, dict(plan["login"], CLUSTERCTL_SETUP=plan["activate"] + exports))
 """
+# The bash script that the container starts with. It restores the environment, and then becomes Python.
 _START = """
 setup=$CLUSTERCTL_SETUP; unset CLUSTERCTL_SETUP; arguments=("$@"); set --; eval "$setup"
 python=$(command -v "$0" || command -v "${0}3") || { echo "the image has no $0" >&2; exit 127; }

@@ -67,6 +67,7 @@ def _number(interface: str, fact: str, unknown: int = 0) -> int:
 
 
 def _bind(port: int) -> socket.socket:
+    """Returns a TCP socket that is bound to `port` on all addresses. Raises OSError if the port is in use."""
     server = socket.socket()
     try:
         server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

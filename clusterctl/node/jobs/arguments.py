@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 VARIABLE = "CLUSTERCTL_ARGUMENTS"
 _THIS = "clusterctl.node.jobs.arguments"
 # Given one program by -c, bash execs it. Under `eval`, bash stays as the program's parent, so it traps
-# SIGTERM in order not to exit before the program has saved its work.
+# SIGTERM so that it does not exit before the program has saved its work.
 _SHELL = (
     '[ -z "$BASH_VERSION" ] || trap exit TERM; '
     f'_clusterctl=${VARIABLE}; unset {VARIABLE}; eval "$_clusterctl"'

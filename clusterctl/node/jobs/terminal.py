@@ -180,9 +180,9 @@ def _end_descendants() -> None:
 def _leave(number: int, _: Any) -> NoReturn:
     """Handles SIGHUP and SIGTERM by raising Refusal in the main thread, which ends the session."""
     _ignore_signals()
-    raise Refusal(
-        "the shell's connection ended" if number == signal.SIGHUP else "the shell was asked to stop"
-    )
+    if number == signal.SIGHUP:
+        raise Refusal("the shell's connection ended")
+    raise Refusal("the shell was asked to stop")
 
 
 def _ignore_signals() -> None:
