@@ -34,7 +34,7 @@ class Imitation:
 def test_another_objective_trains_with_only_its_own_roles(settings, tmp_path, monkeypatch):
     job = resolve(settings, train={"steps": 12}, placement={"critics": 1})
     objective = Imitation(job)
-    monkeypatch.setattr(tasks, "Ppo", lambda _: objective)
+    monkeypatch.setitem(tasks.OBJECTIVES, "ppo", lambda _: objective)
     groups = train(job, tmp_path).groups
     [learner] = groups["learner"].members
     assert list(groups) == ["learner"] and list(learner.trained) == [POLICY]

@@ -108,7 +108,7 @@ class PpoWithRater(Ppo):
 
 
 def test_a_checkpoint_has_each_trained_role_and_restores_it(settings, other_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(tasks, "Ppo", PpoWithRater)
+    monkeypatch.setitem(tasks.OBJECTIVES, "ppo", PpoWithRater)
 
     def ratings_after(steps, folder, how=protocol.FRESH):
         job = resolve(settings, train={"steps": steps}, checkpoint={"every": 1})
