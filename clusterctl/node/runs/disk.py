@@ -1,4 +1,4 @@
-"""Measures what clusterctl keeps on a node's disk, and deletes checkpoints and second copies."""
+"""Measures what clusterctl keeps on a node's disk, and deletes checkpoints and backups."""
 
 from __future__ import annotations
 
@@ -20,82 +20,111 @@ DELETED = ".clusterctl-deleted-"
 
 
 class Usage(TypedDict):
+    """The bytes that clusterctl's files take on one node's disk, by kind of file and by run."""
+
     kinds: dict[str, int]  # bytes
-    runs: dict[str, dict[str, int]]  # the same of RUNS, CHECKPOINTS and BACKUP_KIND, for each run
+    runs: dict[str, dict[str, int]]  # for each run, the bytes of the kinds RUNS, CHECKPOINTS and BACKUP_KIND
 
 
 def claim(folders: list[str], ticket: str, node: str) -> dict[str, str]:
-    """Returns, for each folder, the first of the nodes that share it to have asked with this ticket."""
+    """Chooses one node to handle each folder, so that a folder on a shared disk is measured or pruned only
+    once.
+
+    Returns, for each folder, the name of the first node that called this function with the same `ticket`.
+    """
     return {folder: inbox.claim(folder, ticket, node) for folder in folders}
 
 
 def release(folders: list[str], ticket: str) -> None:
+    """Removes the marks that `claim` has left in these folders for `ticket`."""
     for folder in folders:
         inbox.release(folder, ticket)
 
 
 def ray_folder(cluster: str) -> str:
+    """Returns the folder in which the cluster's Ray keeps its sessions and logs on this node."""
     return str(paths.live_dir(cluster))
 
 
 def stats(path: Path) -> Iterator[os.stat_result]:
-    """Yields the facts of `path` and of all below it. Links are not followed."""
-    with contextlib.suppress(OSError):  # it has just been deleted, or is private to another user
+    """Yields the `lstat` result of `path` and of everything below it. Symbolic links are not followed."""
+    with contextlib.suppress(OSError):  # the path has just been deleted, or is private to another user
         yield path.lstat()
-        for child in [] if path.is_symlink() or not path.is_dir() else path.iterdir():
-            yield from stats(child)
+        if not path.is_symlink() and path.is_dir():
+            for child in path.iterdir():
+                yield from stats(child)
 
 
 def size(tops: Iterable[Path], seen: set[tuple[int, int]] | None = None) -> int:
-    """Returns the bytes that they take on the disk. A file with several names counts once in `seen`."""
+    """Returns the bytes that these files and folders take on the disk.
+
+    A file with several hard links counts once. Pass the same set `seen` to extend that over several calls.
+    """
+    if seen is None:
+        seen = set()
+
     total = 0
-    seen = set() if seen is None else seen
-    for facts in (facts for path in tops for facts in stats(path)):
-        if (facts.st_dev, facts.st_ino) not in seen:
-            seen.add((facts.st_dev, facts.st_ino))
-            total += facts.st_blocks * 512
+    for path in tops:
+        for facts in stats(path):
+            inode = (facts.st_dev, facts.st_ino)
+            if inode not in seen:
+                seen.add(inode)
+                total += facts.st_blocks * 512
     return total
 
 
 def usage(path: str | None, others: dict[str, str] | None = None) -> Usage:
-    """Measures the runs folder `path`, and `others`, which gives each further folder's kind."""
+    """Measures the folder of runs `path`, and the folders in `others`, which maps each to its kind."""
     found = Usage(kinds={}, runs={})
-    seen: set[tuple[int, int]] = set()
+    seen: set[tuple[int, int]] = set()  # a file counts only under the first kind that reaches it
 
-    def count(kind: str, folder: Path, run: str = "") -> None:
+    def count(kind: str, folder: Path, run_id: str = "") -> None:
         amount = size([folder], seen)
-        for sizes in [found["kinds"], *([found["runs"].setdefault(run, {})] if run else [])]:
-            sizes[kind] = sizes.get(kind, 0) + amount
+        found["kinds"][kind] = found["kinds"].get(kind, 0) + amount
+        if run_id:
+            of_run = found["runs"].setdefault(run_id, {})
+            of_run[kind] = of_run.get(kind, 0) + amount
 
-    for name, kind in {**({path: RUNS} if path else {}), **(others or {})}.items():
+    kinds = {path: RUNS} if path else {}
+    kinds.update(others or {})
+    for name, kind in kinds.items():
         folder = Path(name).expanduser().resolve()
-        for run in folder.glob("[!.]*") if kind == RUNS else ():
-            count(CHECKPOINTS, run / CHECKPOINTS, run.name)
-            count(RUNS, run, run.name)
-        for copy in folder.glob(f"{BACKUPS}/[!.]*") if kind == RUNS else ():
-            count(BACKUP_KIND, copy, copy.name)
-        for aside in folder.glob(f"{histories.EARLIER}/*@*") if kind == RUNS else ():
-            count(RUNS, aside, aside.name.rpartition("@")[0])
+        if kind == RUNS:
+            for run in folder.glob("[!.]*"):
+                count(CHECKPOINTS, run / CHECKPOINTS, run.name)
+                count(RUNS, run, run.name)
+            for backup in folder.glob(f"{BACKUPS}/[!.]*"):
+                count(BACKUP_KIND, backup, backup.name)
+            for aside in folder.glob(f"{histories.EARLIER}/*@*"):
+                count(RUNS, aside, aside.name.rpartition("@")[0])
         count(kind, folder)
     return found
 
 
 def discard(path: Path) -> int:
-    """Delete a file or folder, which readers never see half deleted. Returns the bytes that it took."""
+    """Deletes a file or folder, and returns the bytes freed.
+
+    The path is first renamed to a hidden name, so that readers never see it half deleted.
+    """
     freed = size([path])
     with contextlib.suppress(FileNotFoundError):
         path.rename(path.with_name(DELETED + os.urandom(4).hex()))
-    for hidden in path.parent.glob(f"{DELETED}*"):  # also those of a call that was interrupted
-        for folder, _, _ in [] if hidden.is_symlink() else os.walk(hidden):
-            with contextlib.suppress(OSError):
-                Path(folder).chmod(0o700)  # a job may have made it read-only
-        with contextlib.suppress(FileNotFoundError):  # a node with the same disk is at it too
+
+    for hidden in path.parent.glob(f"{DELETED}*"):  # this includes what an interrupted call has left
+        if not hidden.is_symlink():
+            for folder, _, _ in os.walk(hidden):
+                with contextlib.suppress(OSError):
+                    Path(folder).chmod(0o700)  # a job may have made the folder read-only
+        with contextlib.suppress(FileNotFoundError):  # another node with the same disk is deleting it too
             file_io.delete(hidden)
     return freed
 
 
 def remove_checkpoints(path: str) -> int:
-    """Delete the checkpoints of a run that has ended. No resume can begin meanwhile."""
+    """Deletes the checkpoints of a run that has ended, and returns the bytes freed.
+
+    No resume can begin meanwhile.
+    """
     run = Path(path).expanduser()
     histories.keep_position(run)
     with run_storage.mutex(run):
@@ -106,9 +135,13 @@ def remove_checkpoints(path: str) -> int:
 
 
 def remove_backups(folders: list[str], run_id: str) -> int:
-    """Delete the second copy of a run, and the checkpoints that its driver has left on this node."""
+    """Deletes a run's backup on this node, and any checkpoints that the run's command wrote here as a worker.
+
+    Returns the bytes freed.
+    """
     freed = 0
-    for runs in (Path(folder).expanduser() for folder in folders):
+    for folder in folders:
+        runs = Path(folder).expanduser()
         freed += discard(runs / BACKUPS / run_id)
         histories.delete_staged(runs / run_id)
         if not history_order.is_run_folder(runs / run_id):
@@ -117,11 +150,15 @@ def remove_backups(folders: list[str], run_id: str) -> int:
 
 
 def backup_owners(folders: list[str], cluster: str) -> dict[str, str | None]:
-    """Clusters may share a folder of runs, so the copies of another are left out."""
-    found = {}
-    for copy in (copy for folder in folders for copy in Path(folder).expanduser().glob(f"{BACKUPS}/[!.]*")):
-        manifest = file_io.read_json(copy / MANIFEST) or file_io.read_json(copy / NEXT / MANIFEST)
-        state = manifest.get("state", {})
-        if state.get("cluster", cluster) == cluster:
-            found[copy.name] = state.get("owner")
-    return found
+    """Returns the owner of each run that has a backup in these folders of runs, keyed by the run's ID.
+
+    Several clusters may share a folder of runs, so other clusters' backups are left out.
+    """
+    owners = {}
+    for folder in folders:
+        for backup in Path(folder).expanduser().glob(f"{BACKUPS}/[!.]*"):
+            manifest = file_io.read_json(backup / MANIFEST) or file_io.read_json(backup / NEXT / MANIFEST)
+            state = manifest.get("state", {})
+            if state.get("cluster", cluster) == cluster:
+                owners[backup.name] = state.get("owner")
+    return owners

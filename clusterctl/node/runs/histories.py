@@ -1,6 +1,8 @@
-"""The histories of runs on this node's disk: run folders, folders that were set aside, and backups.
+"""Finds and changes the histories of runs on this node's disk.
 
-run_order.py says which of two is the later. control/runs/histories.py compares those of all nodes.
+A history is one version of a run: a run folder, a run folder that was set aside, or a backup.
+history_order.py decides which of two histories is the later, and control/runs/histories.py compares the
+histories of all nodes.
 """
 
 from __future__ import annotations
@@ -23,18 +25,20 @@ from .run_state import RunState
 FOLDER = "folder"
 ASIDE = "aside"
 BACKUP = "backup"
-EARLIER = ".earlier"  # in a runs folder: ID@TOKEN for each folder that was set aside
-RESTORING = ".restoring-"
+EARLIER = ".earlier"  # in a folder of runs; it holds each run folder that was set aside, as ID@TOKEN
+RESTORING = ".restoring-"  # the prefix of a staging folder, in which a run is being restored
 _STEP = re.compile(r"(?:step-|global_step_?)(\d+)")  # ours, verl's and OpenRLHF's
 
 
 class History(TypedDict):
+    """One version of a run on one node: its run folder, a run folder that was set aside, or a backup."""
+
     run: str
     node: str
     kind: str  # FOLDER, ASIDE or BACKUP
     path: str
-    identity: str  # the same on all nodes that share the disk
-    position: list[int]
+    identity: str  # identifies the folder, and is the same on all nodes that share the disk
+    position: list[int]  # a history_order.Position
     running: bool
     state: RunState  # as `jobs` shows it from another head
     progress: dict[str, Any]  # as progress.py gives it
@@ -44,33 +48,46 @@ class History(TypedDict):
 
 
 def identities(path: str) -> list[str]:
-    """Returns the identity of each run folder below `path`."""
-    return [*filter(None, map(_identity, Path(path).expanduser().glob("[!.]*")))]
+    """Returns an ID for each run folder below `path`, by which nodes that share a disk recognize it."""
+    found = [_identity(folder) for folder in Path(path).expanduser().glob("[!.]*")]
+    return [identity for identity in found if identity]
 
 
 def find(
     path: str, cluster: str, node: str, runs: list[str] | None = None, skip: Sequence[str] = ()
 ) -> list[History]:
-    """Returns `cluster`'s histories below `path`, except the run folders whose identity is in `skip`.
+    """Returns the cluster's run folders, set-aside folders and backups in the folder of runs `path`.
 
-    With `runs`, a run folder is left out unless it is named there, or has another history here.
+    A run folder is left out if its identity is in `skip`. If `runs` is given, a run folder is also left out
+    unless its ID is listed there, or the run has a backup or a set-aside folder on this node.
     """
     root = Path(path).expanduser()
+    found = list(_backups(root, node))
+    for aside in root.glob(f"{EARLIER}/*@*"):
+        found.append(_folder(aside, ASIDE, node))
+
+    wanted = set(runs or ()) | {history["run"] for history in found}
     skipped = set(skip)
-    found = [*_backups(root, node), *(_folder(aside, ASIDE, node) for aside in root.glob(f"{EARLIER}/*@*"))]
-    wanted = {*(runs or ()), *(history["run"] for history in found)}
     for folder in root.glob("[!.]*"):
-        if (runs is None or folder.name in wanted) and _identity(folder) not in skipped:
-            found += [_folder(folder, FOLDER, node)] if history_order.is_run_folder(folder) else []
-    return [one for one in found if one["state"] and one["state"].get("cluster", cluster) == cluster]
+        is_wanted = runs is None or folder.name in wanted
+        if is_wanted and _identity(folder) not in skipped and history_order.is_run_folder(folder):
+            found.append(_folder(folder, FOLDER, node))
+
+    with_state = [history for history in found if history["state"]]
+    return [history for history in with_state if history["state"].get("cluster", cluster) == cluster]
 
 
 def _folder(folder: Path, kind: str, node: str) -> History:
+    """Describes a run folder, or a run folder that was set aside, as a History."""
     state = run_state.read(folder)
     running = state.get("status") in run_state.LIVE and run_state.has_runner(folder, state)
-    state = state if running else as_lost(state, node)
-    made = _progress(folder)
-    step = _checkpoint_step(folder) or max(made.get("step", 0), state.get("removed_step", 0))
+    if not running:
+        state = as_lost(state, node)
+
+    latest = _progress(folder)
+    step = _checkpoint_step(folder)
+    if not step:
+        step = max(latest.get("step", 0), state.get("removed_step", 0))
     return History(
         run=folder.name.rpartition("@")[0] if kind == ASIDE else folder.name,
         node=node,
@@ -80,13 +97,15 @@ def _folder(folder: Path, kind: str, node: str) -> History:
         position=list(history_order.position(state, step, running)),
         running=running,
         state=state,
-        progress=made,
+        progress=latest,
     )
 
 
 def _backups(root: Path, node: str) -> Iterator[History]:
+    """Yields a History for each complete backup in a folder of runs. A backup is shown as a FAILED run."""
     for run_id, folder, manifest in run_backups.find(str(root), ""):
-        message = f"its head lost it; this is its backup of step {manifest['step']}, from {node}"
+        step = manifest["step"]
+        message = f"the head has lost the run's folder; this is its backup of step {step}, from {node}"
         state = {**manifest["state"], "status": run_state.FAILED, "message": message}
         yield History(
             run=run_id,
@@ -94,7 +113,7 @@ def _backups(root: Path, node: str) -> Iterator[History]:
             kind=BACKUP,
             path=folder,
             identity=_identity(Path(folder), [run_backups.MANIFEST]),
-            position=list(history_order.position(manifest["state"], manifest["step"])),
+            position=list(history_order.position(manifest["state"], step)),
             running=False,
             state=run_state.parse(run_id, [json.dumps(state).encode()]),
             progress=_progress(Path(folder)),
@@ -102,15 +121,23 @@ def _backups(root: Path, node: str) -> Iterator[History]:
 
 
 def as_lost(state: RunState, node: str) -> RunState:
-    """Returns the state of a run that `node` will not go on with."""
+    """Returns the state to show for a run on `node`, a former head that will not continue the run.
+
+    An unfinished run is shown with its recorded outcome, or else as FAILED.
+    """
     if state.get("status") not in run_state.LIVE:
         return state
-    status, message = state.get("outcome") or (run_state.FAILED, f"its head, {node}, was lost under it")
+    lost = (run_state.FAILED, f"the head, {node}, was lost before the run ended")
+    status, message = state.get("outcome") or lost
     return {**state, "status": status, "message": message, "outcome": None}
 
 
 def _identity(folder: Path, names: Sequence[str] = (run_storage.LOCK, run_state.COPY)) -> str:
-    """Names a folder by a file that is not rewritten, or returns "" if it has none."""
+    """Returns an ID for a folder, made from the inode and modification time of the first of `names` that it
+    has.
+
+    Those files are not rewritten, so the ID is stable. Returns "" if the folder has none of them.
+    """
     for name in names:
         with contextlib.suppress(OSError):
             facts = (folder / name).stat()
@@ -119,8 +146,13 @@ def _identity(folder: Path, names: Sequence[str] = (run_storage.LOCK, run_state.
 
 
 def _checkpoint_step(folder: Path) -> int:
-    saved = [*folder.glob("checkpoints/*"), *folder.glob("checkpoints/_actor/*")]
-    return max((int(found[1]) for found in (_STEP.fullmatch(at.name) for at in saved) if found), default=0)
+    """Returns the step of the latest checkpoint in a run folder, or 0 if it has no checkpoint."""
+    latest = 0
+    for checkpoint in [*folder.glob("checkpoints/*"), *folder.glob("checkpoints/_actor/*")]:
+        match = _STEP.fullmatch(checkpoint.name)
+        if match:
+            latest = max(latest, int(match[1]))
+    return latest
 
 
 def _progress(folder: Path) -> dict[str, Any]:
@@ -131,67 +163,91 @@ def _progress(folder: Path) -> dict[str, Any]:
 
 
 def supersede(history: History, later: History) -> None:
-    """End a run folder's history, since the run has a later one. A runner is asked to save first.
+    """Stops the run in an outdated run folder, because the run has a `later` history on another head.
 
-    If a user resumes this folder after all, as when the later history is lost, it begins a new generation.
+    A live runner is asked to save first. If a user resumes the outdated folder after all, for example because
+    the later history is lost, that resume begins a new generation, and so ranks above the later history.
     """
     if not is_unchanged(history):
         return
+
     path = history["path"]
     seen = history["state"]
-    message = f"the run has gone on at {later['node']}"
+    message = f"the run has continued on {later['node']}"
     run_state.abandon(path, seen["submission"], run_state.STOPPED, message)
     run_state.stop(path, seen.get("attempt", 1))
+
     generation = Position._make(later["position"]).generation + 1
     if seen.get("generation", 0) < generation:
-        at = history_order.position(seen, Position._make(history["position"]).step)
-        run_state.amend(path, seen["submission"], history_order.moved({}, at, generation))
+        step = Position._make(history["position"]).step
+        position = history_order.position(seen, step)
+        run_state.amend(path, seen["submission"], history_order.moved({}, position, generation))
 
 
 def keep_position(folder: Path) -> None:
-    """Comes before a run's checkpoints are deleted, which must not make it an earlier history."""
+    """Records the step of a run's latest checkpoint in its state. Call this before deleting the checkpoints.
+
+    Otherwise the run folder would then rank as older than the run's backups and other folders.
+    """
     step = _checkpoint_step(folder)
-    if step and (state := run_state.read(folder)):
-        with contextlib.suppress(OSError):  # an older clusterctl's state needs room on the disk
+    if not step:
+        return
+    state = run_state.read(folder)
+    if state:
+        with contextlib.suppress(OSError):  # an older clusterctl's state cannot be written on a full disk
             run_state.amend(str(folder), state["submission"], {"removed_step": step})
 
 
 def remove(history: History) -> int:
-    """Delete one run folder, and nothing else of its run. Returns the bytes freed."""
+    """Deletes one run folder, but not the run's backups or other folders. Returns the bytes freed."""
     if not is_unchanged(history):
         raise Refusal(f"{history['run']} was changed by another command meanwhile")
-    is_aside = history["kind"] == ASIDE
-    return run_state.remove(history["path"] if is_aside else set_aside(history["path"], history["identity"]))
+
+    path = history["path"]
+    if history["kind"] != ASIDE:
+        path = set_aside(path, history["identity"])
+    return run_state.remove(path)
 
 
 def set_aside(path: str, identity: str) -> str:
-    """Move a run folder out of the way of a later history, and return its new path."""
+    """Moves a run folder into `.earlier`, to make way for a later version of the run. Returns its new path.
+
+    Raises Refusal if the folder no longer has this `identity`, or a runner has taken the run.
+    """
     folder = Path(path).expanduser()
     with run_storage.mutex(folder):
         state = run_state.read(folder)
         if _identity(folder) != identity or run_storage.is_locked(folder):
             raise Refusal(f"{folder.name} was started by another command meanwhile")
+
         if not history_order.is_run_folder(folder):
             file_io.write_json(folder / run_state.COPY, _left_by_a_command(folder.name))
         if not os.access(folder / run_storage.LOCK, os.F_OK):
             (folder / run_storage.LOCK).touch(0o600)
+
         aside = folder.parent / EARLIER / f"{folder.name}@{os.urandom(4).hex()}"
         aside.parent.mkdir(0o700, exist_ok=True)
         folder.rename(aside)
+
     if state.get("status") in run_state.LIVE:
-        run_state.abandon(str(aside), state["submission"], run_state.STOPPED, "the run has gone on elsewhere")
+        message = "the run has continued on another head"
+        run_state.abandon(str(aside), state["submission"], run_state.STOPPED, message)
     return str(aside)
 
 
 def _left_by_a_command(run_id: str) -> RunState:
-    message = "this is what its command wrote on a worker"
+    """Returns a placeholder state for a folder that holds only what a job wrote on a worker node."""
+    message = "this folder holds only the files that the run's command wrote on a worker"
     return RunState(
         status=run_state.FAILED, message=message, name="", started=0, submission=run_id, attempt=0
     )
 
 
 def staging(path: str, identity: str = "") -> str:
-    """Returns a private folder in which to put `path` together. A second try goes on in the same one."""
+    """Creates and returns a private staging folder in which to restore the run folder `path`.
+
+    A retry with the same `identity` gets the same folder, so that an interrupted restore can continue.
+    """
     folder = Path(path).expanduser()
     staged = folder.with_name(f"{RESTORING}{folder.name}@{identity}")
     staged.mkdir(0o700, parents=True, exist_ok=True)
@@ -199,32 +255,39 @@ def staging(path: str, identity: str = "") -> str:
 
 
 def adopt(staged: str, path: str, state: RunState, replaces: str | None) -> None:
-    """Make `staged` the run folder `path`, with this state. `replaces` is the identity of the one there."""
+    """Writes `state` into the staging folder `staged`, and makes that the run folder `path`.
+
+    A folder that is already at `path` is set aside. If it is a run folder, it must have the identity
+    `replaces`.
+    """
     source = Path(staged)
     folder = Path(path).expanduser()
     for name in run_storage.SLOTS:
         file_io.delete(source / name)
     file_io.write_json(source / run_state.COPY, state)
     (source / run_storage.LOCK).touch(0o600)
+
     if folder.exists():
-        set_aside(str(folder), (replaces or "") if history_order.is_run_folder(folder) else _identity(folder))
+        expected = replaces if history_order.is_run_folder(folder) else _identity(folder)
+        set_aside(str(folder), expected or "")
     install(staged, path)
 
 
 def install(staged: str, path: str) -> None:
+    """Renames the staging folder `staged` to the run folder `path`, and flushes the rename to the disk."""
     folder = Path(staged).rename(Path(path).expanduser())
-    copy_target.sync([folder, folder.parent])  # its source may be deleted next
+    copy_target.sync([folder, folder.parent])  # the backup that it came from may be deleted next
     delete_staged(folder)
 
 
 def delete_staged(folder: Path) -> None:
-    """Delete what interrupted restores of `folder` have left."""
+    """Deletes the staging folders that interrupted restores of a run folder have left."""
     for staged in folder.parent.glob(f"{RESTORING}{glob.escape(folder.name)}@*"):
         file_io.delete(staged)
 
 
 def backup_entries(path: str, below: str = "", only: Sequence[str] = ()) -> dict[str, listing.Entry]:
-    """Lists a backup, or its folder `below`, with the checksums that its files must have."""
+    """Lists the entries of a backup, or of its subfolder `below`, with each file's expected checksum."""
     copied = _backup_files(path)
     found = {}
     for name, entry in listing.entries(str(Path(path, below)), only).items():
@@ -237,23 +300,30 @@ def backup_entries(path: str, below: str = "", only: Sequence[str] = ()) -> dict
 
 
 def _backup_files(path: str) -> run_backups.CopiedFiles:
+    """Returns the files that a backup's manifest lists."""
     return file_io.read_json(Path(path, run_backups.MANIFEST)).get("files", {})
 
 
 def link_backup(history: History, path: str) -> str:
-    """Returns a new staging folder for `path` that holds a backup from the same disk, and needs no room."""
+    """Hard-links a backup on the same disk into a new staging folder for the run folder `path`.
+
+    Returns the staging folder, which takes no extra disk space. Raises Refusal if the backup is damaged or
+    changed.
+    """
     copied = _backup_files(history["path"])
     staged = staging(path, os.urandom(4).hex())
     run_backups.link_all(history["path"], [*copied], staged)
+
     damaged = run_backups.damaged(staged, copied)
     if damaged:
         raise Refusal(f"its {damaged[0]} is damaged")
     if not is_unchanged(history):
-        raise Refusal("it was changed meanwhile; try again")
+        raise Refusal("the backup changed while it was being restored; try again")
     return staged
 
 
 def is_unchanged(history: History) -> bool:
+    """True if a backup has not been replaced, or a run folder not resubmitted, since `history` was read."""
     folder = Path(history["path"])
     if history["kind"] == BACKUP:
         return _identity(folder, [run_backups.MANIFEST]) == history["identity"]
@@ -261,7 +331,10 @@ def is_unchanged(history: History) -> bool:
 
 
 def discredit(history: History) -> bool:
-    """Make a damaged backup count as no history, and keep its files. Returns False if it is sound."""
+    """Disables a damaged backup by renaming its manifest, and keeps its other files.
+
+    Returns False, and changes nothing, if the backup's checksums are right or the backup has been replaced.
+    """
     folder = Path(history["path"])
     damaged = run_backups.damaged(history["path"], _backup_files(history["path"]))
     if not damaged or not is_unchanged(history):

@@ -1,4 +1,4 @@
-"""Finds what this account's runs and clusters need on a node, and deletes other inputs and environments."""
+"""The node's side of `prune`: finds the inputs and Python environments in use, and deletes the others."""
 
 from __future__ import annotations
 
@@ -21,20 +21,28 @@ LOCK_SECONDS = 10
 
 
 class NamesInUse(TypedDict):
+    """The inputs and Python environments that are in use on a node, and the clusters that run on the node."""
+
     names: dict[str, str]  # of inputs and environments, each with one reason to keep it
-    heads: list[str]  # this key and the next are the clusters that run on this node
-    workers: list[str]
+    heads: list[str]  # the running clusters of which this node is the head
+    workers: list[str]  # the running clusters in which this node is a worker
 
 
 class Item(TypedDict):
+    """One input, Python environment or set of downloads that `prune` deletes or keeps."""
+
     kind: str
     path: str
     bytes: int
-    kept: str  # the reason, or "" if it goes
+    kept: str  # the reason to keep the item, or "" if it is deleted
 
 
 def needs(folders: list[str]) -> NamesInUse:
-    """Reads the settings of every cluster, and the runs in `folders` and in every cluster's runs folder."""
+    """Returns the inputs and Python environments that this account's clusters, runs and backups still need.
+
+    It reads the settings of every cluster on this node, and the runs in `folders` and in every cluster's runs
+    folder.
+    """
     found = NamesInUse(names={}, heads=[], workers=[])
     home = Path(paths.HOME).expanduser()
     roots = {*home.glob("*/runs"), *(Path(folder).expanduser() for folder in folders)}
@@ -60,8 +68,9 @@ def needs(folders: list[str]) -> NamesInUse:
         runs += root.glob("[!.]*")
 
     for run in runs:
-        with contextlib.suppress(PermissionError):  # another account's
-            jobs = [file_io.contents(at / "job.json").decode(errors="replace") for at in (run, run / NEXT)]
+        with contextlib.suppress(PermissionError):  # the run is another account's
+            job_files = [run / "job.json", run / NEXT / "job.json"]
+            jobs = [file_io.contents(file).decode(errors="replace") for file in job_files]
             reason = _why_needed(run, any(map(_may_be_command, jobs)))
             if reason:
                 found["names"].update(dict.fromkeys(_NAME.findall("".join(jobs)), reason))
@@ -87,26 +96,36 @@ def _may_be_command(job_json: str) -> bool:
 def _why_needed(run: Path, is_command: bool) -> str:
     """Returns why the inputs and the environment of a run or a backup must stay, or "" if they may go."""
     if run.parent.name == BACKUPS:
-        return f"{run.name} can be resumed from its copy"
+        return f"{run.name} can be resumed from its backup"
     status = run_state.read(run).get("status")
     if status and status not in run_state.ENDED:
         return f"{run.name} is {status}"
-    resumable = any(run.glob(f"{disk.CHECKPOINTS}/*")) or (is_command and status != run_state.SUCCEEDED)
-    return f"{run.name} can be resumed" if resumable else ""
+
+    has_checkpoint = any(run.glob(f"{disk.CHECKPOINTS}/*"))
+    is_resumable = has_checkpoint or (is_command and status != run_state.SUCCEEDED)
+    return f"{run.name} can be resumed" if is_resumable else ""
 
 
 def inputs(folder: str, needed: dict[str, str], keep_all: str, days: float, check: bool) -> list[Item]:
-    """Deletes the inputs that are not needed, unless there is a reason to `keep_all`."""
+    """Deletes the uploaded inputs in `folder` that are not `needed` and are older than `days`. Lists all
+    inputs.
+
+    `keep_all` is a reason to keep every input, or "". With `check`, nothing is deleted.
+    """
     found: list[Item] = []
     for path in sorted(Path(folder).expanduser().glob(accounts.INPUT_PATTERN)):
-        item = _item("input", path, needed.get(path.name) or keep_all or _lent(path), days)
-        found.append({**item, "path": str(next(path.glob("[!.]*"), path))})
+        reason = needed.get(path.name) or keep_all
+        if not reason:
+            reason = _why_others_need(path)
+        item = _item("input", path, reason, days)
+        shown_path = next(path.glob("[!.]*"), path)  # the uploaded file or folder has the telling name
+        found.append({**item, "path": str(shown_path)})
         if not item["kept"] and not check:
             disk.discard(path)
     return found
 
 
-def _lent(path: Path) -> str:
+def _why_others_need(path: Path) -> str:
     """Returns why another account may need this input, or "" if none can.
 
     Earlier releases left inputs readable to all, and a job of another account used one that was there.
@@ -120,9 +139,11 @@ def _lent(path: Path) -> str:
 
 
 def environments(folder: str, needed: dict[str, str], idle: bool, days: float, check: bool) -> list[Item]:
-    """Deletes the environments that are not needed.
+    """Deletes the Python environments in `folder` that are not `needed` and are older than `days`. Lists them
+    all.
 
-    If the store is `idle`, it deletes the downloads that no other was built from too.
+    If the store of downloads is `idle`, it also deletes the downloaded packages that no remaining environment
+    was built from. With `check`, nothing is deleted.
     """
     root = Path(folder).expanduser()
     if not root.is_dir():
@@ -137,9 +158,11 @@ def environments(folder: str, needed: dict[str, str], idle: bool, days: float, c
         if any(lock.get("format", envs.FORMAT) != envs.FORMAT for lock in locks):
             raise Refusal(f"{root} was written by a newer clusterctl; upgrade this one")
 
-        listed = {file["name"] for lock in locks if lock for file in envs.files_of(cast(Lock, lock))}
+        listed: set[str] = set()
+        for lock in filter(None, locks):
+            listed.update(file["name"] for file in envs.files_of(cast(Lock, lock)))
         stored = root.glob("store/*") if idle else ()
-        spare = [path for path in stored if path.name not in listed and not _new(path, days)]
+        spare = [path for path in stored if path.name not in listed and not _why_too_new(path, days)]
         downloads = Item(kind="downloads", path=str(root / "store"), bytes=disk.size(spare), kept="")
 
         if not check:
@@ -154,15 +177,18 @@ def environments(folder: str, needed: dict[str, str], idle: bool, days: float, c
 
 
 def _item(kind: str, path: Path, reason: str, days: float) -> Item:
+    """Measures an input or environment. It is kept for `reason`, or if it is another account's or too new."""
     if not reason and accounts.other_owner(path):
         reason = "it is another account's"
-    return Item(kind=kind, path=str(path), bytes=disk.size([path]), kept=reason or _new(path, days))
+    return Item(kind=kind, path=str(path), bytes=disk.size([path]), kept=reason or _why_too_new(path, days))
 
 
-def _new(path: Path, days: float) -> str:
+def _why_too_new(path: Path, days: float) -> str:
     """Returns a reason to keep `path` if it arrived in the last `days`, or else "".
 
     An upload keeps the laptop's modification times, so the age is that of the last change of an inode.
     """
-    age = (time.time() - max((facts.st_ctime for facts in disk.stats(path)), default=0)) / 86400
+    now = time.time()
+    last_change = max((facts.st_ctime for facts in disk.stats(path)), default=0)
+    age = (now - last_change) / 86400
     return f"it is newer than --days {days:g}" if days and age < days else ""

@@ -1,6 +1,7 @@
-"""A run's models as the input of other runs.
+"""Finds the models that a run has saved, and makes snapshots of them for other runs to use as input.
 
-A job reads a snapshot, which the source run's resumes and pruning leave alone. It goes when that run does.
+A job reads a snapshot and not the original, so the source run can be resumed, or its checkpoints deleted,
+without harm. A snapshot is deleted together with its source run.
 """
 
 from __future__ import annotations
@@ -12,43 +13,49 @@ from pathlib import Path
 from typing import TypedDict
 
 from .. import Refusal
-from ..files import copier
-from ..files import file_io as files
+from ..files import copier, file_io
 from . import progress
 
-SNAPSHOTS = ".run-models"  # has a folder for each source run, and in that one for each of its models
+SNAPSHOTS = ".run-models"  # holds a folder for each source run, with a subfolder for each of its models
 FINAL = "model"
 BEST = "checkpoints/best"
 SCORE = "score.json"
 ADAPTER = "adapter"
-NF4_BASE = "nf4/base.safetensors"  # in a model's folder: the matrices of 4 bits that a run trained on
+NF4_BASE = "nf4/base.safetensors"  # in a model's folder: the 4-bit base weights that the run trained on
 SETTINGS = ("config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 
 
 class SavedModel(TypedDict):
+    """A model that a run has saved: its final model, or one of its best checkpoints."""
+
     folder: str  # below the run folder
     step: int | None
     score: float | None  # of a best checkpoint
-    files: dict[str, list[int]]  # each one's size and modification time
+    files: dict[str, list[int]]  # each file's size and modification time
 
 
 def saved(path: str) -> list[SavedModel]:
-    """Returns the models in a run folder that transformers can load."""
+    """Returns the best checkpoints and the final model in a run folder, if transformers can load them."""
     run = Path(path).expanduser()
-    last = progress.latest(str(run.parent), [run.name])[run.name].get("step")
-    scores = {
-        name: found for name, found in files.documents(str(run / BEST), SCORE).items() if "." not in name
-    }
-    places = [(f"{BEST}/{name}", found.get("step"), found.get("score")) for name, found in scores.items()]
-    models = [
-        SavedModel(folder=folder, step=step, score=score, files=_files(run / folder))
-        for folder, step, score in [*places, (FINAL, last, None)]
-    ]
+    last_step = progress.latest(str(run.parent), [run.name])[run.name].get("step")
+
+    models = []
+    for name, record in file_io.documents(str(run / BEST), SCORE).items():
+        if "." not in name:
+            folder = f"{BEST}/{name}"
+            files = _files(run / folder)
+            models.append(
+                SavedModel(folder=folder, step=record.get("step"), score=record.get("score"), files=files)
+            )
+    models.append(SavedModel(folder=FINAL, step=last_step, score=None, files=_files(run / FINAL)))
     return [model for model in models if "config.json" in model["files"]]
 
 
 def adapter_of(model: Path) -> Path | None:
-    """Returns the folder of a model's LoRA adapter. It lies in the model's, or beside a run's final one."""
+    """Returns the folder of a model's LoRA adapter, or None if the model has no adapter.
+
+    The adapter lies inside the model's folder, or, for a run's final model, beside that folder.
+    """
     places = [model / ADAPTER]
     if model.name == FINAL and (model.parent / "job.json").exists():
         places.append(model.parent / ADAPTER)
@@ -56,29 +63,35 @@ def adapter_of(model: Path) -> Path | None:
 
 
 def nf4_base_of(model: Path) -> Path | None:
+    """Returns the file with a model's NF4-quantized base weights, or None if the model has no such file."""
     return model / NF4_BASE if (model / NF4_BASE).is_file() else None
 
 
 def _files(model: Path) -> dict[str, list[int]]:
-    """Lists a model's files by their names in a snapshot, which has the adapter within it."""
-    found = {name: facts for name, facts in files.tree(model).items() if name != SCORE}
+    """Lists a model's files by the names that they have in a snapshot, where the adapter is a subfolder."""
+    found = {name: facts for name, facts in file_io.tree(model).items() if name != SCORE}
     adapter = adapter_of(model)
     if adapter:
-        found.update({f"{ADAPTER}/{name}": facts for name, facts in files.tree(adapter).items()})
+        found.update({f"{ADAPTER}/{name}": facts for name, facts in file_io.tree(adapter).items()})
     return found
 
 
 def _source(model: Path, name: str) -> Path:
+    """Returns the path of the original file that has this `name` in a snapshot of the model."""
     adapter = adapter_of(model) if name.startswith(f"{ADAPTER}/") else None
     return (adapter.parent if adapter else model) / name
 
 
 def snapshot(path: str, model: SavedModel, to: str, link: bool) -> None:
-    """Keep a model of the run in `path` as the folder `to`. With `link`, it takes no room of its own."""
+    """Copies a model of the run in `path` to the snapshot folder `to`, unless that folder exists.
+
+    With `link`, the files are hard-linked where possible, so that the snapshot takes no extra disk space.
+    """
     run = Path(path).expanduser()
     target = Path(to).expanduser()
     if target.is_dir():
         return
+
     changed = Refusal(f"{run.name} has just replaced or deleted its {model['folder']}; try again")
     try:
         mode = run.stat().st_mode & 0o777
@@ -88,23 +101,31 @@ def snapshot(path: str, model: SavedModel, to: str, link: bool) -> None:
                 _duplicate(_source(run / model["folder"], name), Path(scratch, FINAL, name), link)
             if _files(run / model["folder"]) != model["files"]:
                 raise changed
-            with contextlib.suppress(OSError):  # another submit was quicker
+            with contextlib.suppress(OSError):  # another submit has just made the same snapshot
                 Path(scratch, FINAL).rename(target)
     except FileNotFoundError:
         raise changed from None
 
 
 def _duplicate(source: Path, target: Path, link: bool) -> None:
+    """Copies a file. With `link`, it first tries to make a hard link instead."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if link:
-        with contextlib.suppress(OSError):  # it is on another disk, or another user's
-            return os.link(source.resolve(), target)
+        with contextlib.suppress(OSError):  # the source is on another disk, or is another user's
+            os.link(source.resolve(), target)
+            return
     copier.copy_file(source, target)
 
 
 def settings(path: str, folder: str) -> dict[str, str]:
-    """Returns the small files that a plan reads, of a snapshot or of a `folder` of the run in `path`."""
+    """Returns the text of a model's config, tokenizer config and chat template, which `plan` reads.
+
+    `folder` is the model's folder within the run folder `path`, or the absolute path of a snapshot.
+    """
     model = Path(path).expanduser() / Path(folder).expanduser()
-    return {
-        name: text for name in SETTINGS if (text := files.contents(model / name).decode(errors="replace"))
-    }
+    texts = {}
+    for name in SETTINGS:
+        text = file_io.contents(model / name).decode(errors="replace")
+        if text:
+            texts[name] = text
+    return texts

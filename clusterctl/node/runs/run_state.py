@@ -2,12 +2,13 @@
 
     begin or resume --> PENDING --> QUEUED <--> RUNNING --end--> SUCCEEDED, FAILED or STOPPED
 
-The runner holds the folder's lock while it lives. The first reader that finds a live state with no runner
-ends the run. If the runner went down with the head, the run waits for the next head to `revive` it instead.
+PENDING, QUEUED and RUNNING are the live statuses. The runner holds the run folder's lock while it lives. The
+first reader that finds a live status with no runner ends the run. But if the runner went down with the head,
+the run waits for the next head to resubmit ("revive") it.
 
-The state is stored in the slots of run_storage.py. `state.json` is a copy for people and programs, and the
-only record in a folder that an older clusterctl wrote. Such a state has no `revision`. If it is live and its
-runner is gone, the run ends, and can then be resumed.
+The state is stored in the slot files of run_storage.py. `state.json` is a copy for people and programs, and
+is the only record in a folder that an older clusterctl wrote. Such a state has no `revision`. If it is live
+and its runner is gone, the run ends, and can then be resumed.
 """
 
 from __future__ import annotations
@@ -28,14 +29,26 @@ from ..host import procs
 from . import accounts, run_models, run_storage
 
 FORMAT = 1
-PENDING, QUEUED, RUNNING = LIVE = ("PENDING", "QUEUED", "RUNNING")
-SUCCEEDED, FAILED, STOPPED = ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
+
+PENDING = "PENDING"
+QUEUED = "QUEUED"
+RUNNING = "RUNNING"
+LIVE = (PENDING, QUEUED, RUNNING)
+SUCCEEDED = "SUCCEEDED"
+FAILED = "FAILED"
+STOPPED = "STOPPED"
+ENDED = (SUCCEEDED, FAILED, STOPPED)
 UNKNOWN = "UNKNOWN"  # the folder's state cannot be read
 
-BEGIN = "begin"
-RESUME = "resume"
-REVIVE = "revive"
-ASK, NOW, KILL = "ask", "now", "kill"  # how a person wants it stopped; NOW abandons the step under way
+# The ways in which a runner takes a run.
+BEGIN = "begin"  # a new run
+RESUME = "resume"  # a run that has ended
+REVIVE = "revive"  # a live run whose runner went down with the head
+
+# The ways in which a user can stop a run.
+ASK = "ask"  # finish the step under way, and save
+NOW = "now"  # abandon the step under way
+KILL = "kill"  # end without saving
 
 COPY = "state.json"
 FILES = (*run_storage.SLOTS, COPY)
@@ -44,17 +57,20 @@ MESSAGE_BYTES = 16 << 10
 HEAD_SECONDS = 5  # a head that outlives a runner by this long was not the cause of its end
 
 ORPHANED = "goes on when the head is back"
-LOST = "the cluster went down under it"
-KILLED = "its runner on the head was killed, as when the head runs out of memory, or it stays frozen"
+LOST = "the cluster went down before the run ended"
+KILLED = "its runner on the head was killed, as when the head runs out of memory or the runner freezes"
 UNSAVED = "it was ended without saving"
 
 
 class EarlierSuccess(TypedDict):
-    """What a run goes back to if a resume fails without changing a result."""
+    """A run's earlier successful attempt.
+
+    The run goes back to it if a resume fails without changing a result.
+    """
 
     attempt: int
     settings: list[str]
-    results: str  # their digest
+    results: str  # a digest of the attempt's result files
 
 
 class RunState(TypedDict, total=False):
@@ -75,7 +91,7 @@ class RunState(TypedDict, total=False):
     queued: float  # when the latest attempt began
     ended: float | None
     attempt: int
-    generation: int  # this key and the next order the run's histories; see run_order.py
+    generation: int  # this key and the next rank the run's histories; see history_order.py
     inherited: list[int]
     removed_step: int  # of the latest checkpoint that `rm --checkpoints` has deleted
     first_step: int  # of the latest attempt
@@ -83,9 +99,9 @@ class RunState(TypedDict, total=False):
     restarts: int  # of the head, while the run was RUNNING
     lost_lines: int  # of output, for which the disk had no room
     runner: str | None  # the `procs.identity` of the runner
-    head: str | None  # the same of the head's raylet
+    head: str | None  # the `procs.identity` of the head's raylet
     supervised: bool  # our supervisor runs the head, and will revive the run
-    stop: str | None  # ASK or KILL
+    stop: str | None  # ASK, NOW or KILL
     outcome: list[str] | None  # the final status and message, while the runner cleans up
     before: EarlierSuccess | None
     undone: bool  # the run went back to `before`
@@ -108,7 +124,7 @@ def look(path: str, cluster: str | None, submission: str | None = None) -> RunSt
         return state
 
     account = accounts.other_owner(folder)
-    if account:  # its cluster may have the same name as ours
+    if account:  # that account's cluster may have the same name as ours
         return {**state, "cluster": f"{state.get('cluster')} of {account}"}
 
     ours = state.get("cluster") == cluster or state["submission"] == submission
@@ -130,7 +146,10 @@ def look(path: str, cluster: str | None, submission: str | None = None) -> RunSt
 
 
 def look_all(path: str, cluster: str | None) -> dict[str, RunState]:
-    """Looks at each run below `path`, by ID. A run that cannot be ended now is returned as stored."""
+    """Returns the state of each run in the folder of runs `path` by ID, and ends runs that lost their runner.
+
+    A run that cannot be ended now is returned as it is stored.
+    """
     found = {}
     for folder in accounts.runs(path).values():
         try:
@@ -143,7 +162,10 @@ def look_all(path: str, cluster: str | None) -> dict[str, RunState]:
 
 
 def read(folder: Path) -> RunState:
-    """Returns the state as it is stored, without checking for a runner."""
+    """Returns a run's state as it is stored, or {} if there is none.
+
+    It does not check that the runner lives.
+    """
     for _ in range(3):  # both slots can be caught half written
         state = parse(folder.name, [run_storage.read_bytes(folder / name) for name in FILES])
         if state.get("status") != UNKNOWN:
@@ -152,30 +174,37 @@ def read(folder: Path) -> RunState:
 
 
 def parse(run_id: str, contents: list[bytes]) -> RunState:
-    """Returns the state, given the contents of the run's FILES."""
+    """Returns a run's state, given the contents of its two slot files and its state.json, in that order.
+
+    The result is {} if all are empty, and has the status UNKNOWN if none holds a state that can be read.
+    """
+    if not any(data.strip() for data in contents):
+        return {}
     state = run_storage.newest_slot(contents[:-1])
     copy = file_io.json_object(contents[-1])
-    # If an older clusterctl resumed the run last, it wrote the copy alone, and left `revision` as it was.
+
+    # If an older clusterctl resumed the run last, it wrote only state.json, and left `revision` as it was.
     revision = state.get("revision")
     submission = str(copy.get("submission"))
     resumed = copy.get("revision", revision) == revision and submission != state.get("submission")
     if not state or (resumed and submission.startswith(run_id) and _is_state(copy)):
         state = {key: value for key, value in copy.items() if key != "revision"}
-    if not any(data.strip() for data in contents):
-        return {}
+
     if _is_state(state):
         return state
     if isinstance(state.get("format"), int) and state["format"] > FORMAT:
         return {**_unknown(run_id, "was written by a newer clusterctl; upgrade this one"), "newer": True}
-    return _unknown(run_id, "is damaged, or is not ours")
+    return _unknown(run_id, "is damaged, or was not written by clusterctl")
 
 
 def _unknown(run_id: str, cause: str) -> RunState:
+    """Returns the placeholder state, with the status UNKNOWN, of a run whose state cannot be read."""
     message = f"its {COPY} {cause}"
     return RunState(status=UNKNOWN, message=message, name="", started=0, ended=None, submission=run_id)
 
 
 def _is_state(found: dict[str, Any]) -> bool:
+    """True if a JSON object is a run state with a supported format, a known status and the required keys."""
     number = (int, float)
     kinds: dict[str, Any] = {"name": str, "message": str, "submission": str, "started": number}
     kinds.update(ended=(*number, type(None)), settings=(list, type(None)))
@@ -194,7 +223,7 @@ def has_runner(folder: Path, state: RunState) -> bool:
 
 
 def _ending(folder: Path, state: RunState) -> list[str] | None:
-    """Returns how a run that lost its runner ends, or None if the next head will revive it."""
+    """Returns the final status and message of a run that lost its runner, or None if it will be revived."""
     if state.get("outcome"):
         return state["outcome"]
     if state.get("stop"):
@@ -215,32 +244,28 @@ def _ending(folder: Path, state: RunState) -> list[str] | None:
 def acquire(
     folder: Path, how: str, after: str | None, facts: RunState
 ) -> Iterator[tuple[RunState, RunState, int]]:
-    """Become the run's one runner, if its latest submission is still `after`.
+    """Makes this process the run's only runner, provided that the run's latest submission is still `after`.
 
-    Yields the earlier state, the new one, and the lock. The new one is stored unless the block raises.
+    `how` is BEGIN, RESUME or REVIVE, and `facts` are merged into the state. Yields the earlier state, the new
+    state, and the descriptor of the run's lock. The new state is stored unless the `with` block raises.
     """
     accounts.require_own_run(folder)
     with run_storage.mutex(folder):
         earlier = read(folder)
         if how != BEGIN and not earlier:
             raise Refusal(f"{folder.name} has been deleted")
+
         status = earlier.get("status")
         allowed = {BEGIN: (None,), RESUME: ENDED, REVIVE: LIVE}[how]
-        ending = how == REVIVE and (earlier.get("stop") or earlier.get("outcome"))
-        if status not in allowed or earlier.get("submission") != after or ending:
+        is_ending = how == REVIVE and (earlier.get("stop") or earlier.get("outcome"))
+        if status not in allowed or earlier.get("submission") != after or is_ending:
             raise Refusal(
                 f"{folder.name} was started or stopped by another command meanwhile, and is {status}"
             )
+
         lock = run_storage.lock(folder)
         try:
-            now = time.time()
-            state: RunState = {**earlier, "format": FORMAT, "status": QUEUED, "message": "", "ended": None}
-            state.update(facts)
-            state.update({"started": earlier.get("started", now), "runner": procs.identity(os.getpid())})
-            if how != REVIVE:
-                attempt = earlier.get("attempt", 1) + 1 if earlier else 1
-                state.update({"status": PENDING, "queued": now, "attempt": attempt})
-                state.update({"failures": 0, "stop": None, "outcome": None, "undone": False})
+            state = _acquired(earlier, how, facts)
             yield earlier, state, lock
             _write(folder, {**state, "revision": _revision(folder)})
         except BaseException:
@@ -248,15 +273,31 @@ def acquire(
             raise
 
 
+def _acquired(earlier: RunState, how: str, facts: RunState) -> RunState:
+    """Returns a run's state once this process is its runner. BEGIN and RESUME start a new attempt."""
+    now = time.time()
+    state: RunState = {**earlier, "format": FORMAT, "status": QUEUED, "message": "", "ended": None}
+    state.update(facts)
+    state.update({"started": earlier.get("started", now), "runner": procs.identity(os.getpid())})
+    if how != REVIVE:
+        attempt = earlier.get("attempt", 1) + 1 if earlier else 1
+        state.update({"status": PENDING, "queued": now, "attempt": attempt})
+        state.update({"failures": 0, "stop": None, "outcome": None, "undone": False})
+    return state
+
+
 def record(folder: Path, own: RunState, changes: RunState) -> None:
-    """Change a live run's state. A recorded `outcome` is final, whatever happens to the runner next."""
+    """Stores a runner's changes to the state of its live run. `own` is the runner's copy of the state.
+
+    Once an `outcome` is recorded, the run ends with that outcome, even if the runner then dies.
+    """
     assert changes.get("status", RUNNING) in LIVE
     with run_storage.mutex(folder):
         _write(folder, {**_live(folder, own), **changes})
 
 
 def end(folder: Path, own: RunState, lock: int, outcome: list[str]) -> None:
-    """Store the run's final status and message, and release its lock."""
+    """Stores a run's final status and message, which `outcome` holds, and releases the runner's lock."""
     with run_storage.mutex(folder):
         _write(folder, _ended(_live(folder, own), *outcome))
         with contextlib.suppress(OSError):
@@ -264,24 +305,30 @@ def end(folder: Path, own: RunState, lock: int, outcome: list[str]) -> None:
 
 
 def _live(folder: Path, own: RunState) -> RunState:
-    """Returns the stored state, or the runner's `own` if the job has emptied its folder."""
+    """Returns a run's stored state for its runner, or the runner's `own` copy if the job has emptied the
+    folder.
+
+    Raises Refusal if the run has ended, or another runner has taken it.
+    """
     state = read(folder)
     if "revision" not in state:
         return {**own, "revision": 0}
     if state["status"] not in LIVE or state["submission"] != own["submission"]:
-        raise Refusal(f"{folder} is no longer this runner's")
+        raise Refusal(f"the run in {folder} has ended, or another runner has taken it")
     return state
 
 
 def _ended(state: RunState, status: str, message: str) -> RunState:
+    """Returns a run's state with its final status, its message and the time of its end."""
     ending: RunState = {"status": status, "message": clipped(message), "ended": time.time()}
     return {**state, **ending, "outcome": None, "stop": None}
 
 
 def clipped(message: str) -> str:
-    """Shortens a message to fit a slot."""
+    """Cuts the middle out of a long message, so that it fits in a run's state file."""
     while len(json.dumps(message)) > MESSAGE_BYTES:
-        message = f"{message[: len(message) // 3]}\n...\n{message[-(len(message) // 3) :]}"
+        third = len(message) // 3
+        message = f"{message[:third]}\n...\n{message[-third:]}"
     return message
 
 
@@ -289,7 +336,7 @@ def clipped(message: str) -> str:
 
 
 def stop(path: str, attempt: int, how: str = ASK) -> bool:
-    """Record a user's request to stop, unless the run has ended or been resumed since `attempt`.
+    """Records a user's request to stop a run, unless the run has ended or been resumed since `attempt`.
 
     Returns whether the run is still in that attempt, so that its runner will act on the request.
     """
@@ -306,7 +353,7 @@ def stop(path: str, attempt: int, how: str = ASK) -> bool:
 
 
 def abandon(path: str, submission: str, status: str, message: str) -> bool:
-    """End a run that waits for a head, so that it is not revived. Returns whether it was waiting."""
+    """Ends a live run that has no runner, so that no head resubmits it. Returns whether it ended the run."""
     folder = Path(path).expanduser()
     with run_storage.mutex(folder):
         state = read(folder)
@@ -318,7 +365,7 @@ def abandon(path: str, submission: str, status: str, message: str) -> bool:
 
 
 def amend(path: str, submission: str, changes: RunState) -> None:
-    """Change keys that are no runner's, unless the run has been started again since `submission`."""
+    """Changes state keys that the runner does not own, unless the run was resubmitted after `submission`."""
     folder = Path(path).expanduser()
     with run_storage.mutex(folder):
         state = read(folder)
@@ -327,7 +374,10 @@ def amend(path: str, submission: str, changes: RunState) -> None:
 
 
 def remove(path: str) -> int:
-    """Delete a run that has ended, and return the bytes freed. Readers never see it half deleted."""
+    """Deletes a run that has ended, with the snapshots of its models, and returns the bytes freed.
+
+    The folder is first renamed to a hidden name, so that readers never see it half deleted.
+    """
     folder = Path(path).expanduser()
     accounts.require_own_run(folder)
     with run_storage.mutex(folder):
@@ -337,12 +387,14 @@ def remove(path: str) -> int:
         if state.get("status") in LIVE or (state.get("status") == UNKNOWN and run_storage.is_locked(folder)):
             raise Refusal(f"{folder.name} is running; stop it first with `clusterctl stop {folder.name}`")
         hidden = folder.rename(folder.with_name(f".deleted-{folder.name}-{os.urandom(4).hex()}"))
+
     size = sum(facts[0] for facts in file_io.tree(str(hidden)).values())
-    for below, _, _ in os.walk(hidden):  # a job may have made some read-only
+    for below, _, _ in os.walk(hidden):  # a job may have made some folders read-only
         with contextlib.suppress(OSError):
             Path(below).chmod(0o700)
-    with contextlib.suppress(FileNotFoundError):  # another `rm` is at it too
+    with contextlib.suppress(FileNotFoundError):  # another `rm` is deleting it too
         file_io.delete(hidden)
+
     for place in accounts.beside(folder):
         shutil.rmtree(place / run_models.SNAPSHOTS / folder.name, ignore_errors=True)
     for interrupted in folder.parent.glob(".deleted-*"):
@@ -352,10 +404,15 @@ def remove(path: str) -> int:
 
 
 def _write(folder: Path, state: RunState) -> None:
+    """Stores a run's state as its next revision, and updates the readable copy in state.json.
+
+    The state of an older clusterctl has no revision, and is written to state.json alone.
+    """
     copy = folder / COPY
     if "revision" not in state:
         file_io.write_json(copy, state)
         return
+
     state = {**state, "revision": state["revision"] + 1}
     run_storage.write_slot(folder, state["revision"], state)
     with contextlib.suppress(OSError):  # a file of that name that holds no state is the job's own
@@ -364,5 +421,6 @@ def _write(folder: Path, state: RunState) -> None:
 
 
 def _revision(folder: Path) -> int:
+    """Returns the revision of the newest state in a run's slot files, or 0 if they hold none."""
     slots = [run_storage.read_bytes(folder / name) for name in run_storage.SLOTS]
     return parse(folder.name, [*slots, b""]).get("revision", 0)

@@ -1,7 +1,7 @@
-"""The files and locks under a run's state. run_state.py decides what is written, and when.
+"""The files and locks that store a run's state. run_state.py decides what is written, and when.
 
-The state goes to two slots in turn. Each is a file that is overwritten in place and begins with a checksum,
-so a state survives a power cut, and can be changed on a full disk.
+The state is written to two files, called slots, in turn. Each slot is overwritten in place and begins with a
+checksum, so a state survives a power cut, and can be changed on a full disk.
 """
 
 from __future__ import annotations
@@ -21,35 +21,45 @@ from ..files import file_io
 
 SLOTS = (".state.0", ".state.1")
 LOCK = ".lock"
-SLOT_BYTES = 32 << 10
+SLOT_BYTES = 32 << 10  # of padding, reserved so that a state can grow on a full disk
+CHECKSUM_BYTES = 8
+HEADER_BYTES = CHECKSUM_BYTES + 1  # a slot is its checksum, a space, and the state as padded JSON
 MUTEX_SECONDS = 60
 LOCK_SECONDS = 2  # a reader holds a run's lock for a moment
 
 
 def newest_slot(contents: list[bytes]) -> Any:
-    """Returns the state with the highest revision among the slots that are intact, or {}."""
-    slots = [file_io.json_object(data[9:]) for data in contents if data[:8] == _checksum(data[9:])]
-    return max(slots, key=lambda slot: slot["revision"], default={})
+    """Returns the newest run state in the contents of the slot files, or {} if no checksum is right."""
+    states = []
+    for data in contents:
+        text = data[HEADER_BYTES:]
+        if data[:CHECKSUM_BYTES] == _checksum(text):
+            states.append(file_io.json_object(text))
+    return max(states, key=lambda state: state["revision"], default={})
 
 
 def write_slot(folder: Path, revision: int, state: Mapping[str, object]) -> None:
+    """Writes a run's state to one of its two slot files. The other slot keeps the previous revision."""
     text = json.dumps(state).encode()
     mode = _shared_mode(folder)
-    slot, other = (folder / SLOTS[(revision + n) % 2] for n in (0, 1))
+    slot = folder / SLOTS[revision % 2]
+    other = folder / SLOTS[(revision + 1) % 2]
     if not other.exists():  # reserve the disk space of both slots at the start
         _overwrite(other, b" " * (len(text) + SLOT_BYTES), mode)
-    padded = text.ljust((slot if slot.exists() else other).stat().st_size - 9)
+
+    reserved = (slot if slot.exists() else other).stat().st_size
+    padded = text.ljust(reserved - HEADER_BYTES)
     _overwrite(slot, _checksum(padded) + b" " + padded, mode)
 
 
 def write_shared(folder: Path, path: Path, document: Mapping[str, object]) -> None:
-    """Write a JSON file for everyone who may read the run's `folder`."""
+    """Writes a JSON file that is readable by every account that may read the run's `folder`."""
     file_io.write_json(path, document)
     path.chmod(_shared_mode(folder))
 
 
 def read_bytes(path: Path) -> bytes:
-    """Returns nothing if `path` is not a regular file, or is private to another user."""
+    """Returns up to 16 MiB of a file, or b"" if it is not a regular file or is private to another user."""
     with contextlib.suppress(PermissionError, FileNotFoundError, IsADirectoryError):
         if path.is_file():
             with path.open("rb") as file:
@@ -58,10 +68,12 @@ def read_bytes(path: Path) -> bytes:
 
 
 def _shared_mode(folder: Path) -> int:
-    return 0o600 | folder.stat().st_mode & 0o044
+    """Returns the permissions for a file that its owner can write, and that the folder's readers can read."""
+    return 0o600 | (folder.stat().st_mode & 0o044)
 
 
 def _overwrite(path: Path, data: bytes, mode: int) -> None:
+    """Overwrites a file in place, reusing its disk blocks, and flushes it to the disk."""
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
         file.write(data)
         file.truncate()
@@ -74,7 +86,10 @@ def _checksum(data: bytes) -> bytes:
 
 
 def _flock(descriptor: int, kind: int, seconds: float) -> bool | None:
-    """Returns whether the lock was acquired in time, or None on a file system without locks."""
+    """Tries to lock a file for `seconds`.
+
+    Returns whether it succeeded, or None on a file system without locks.
+    """
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -90,7 +105,10 @@ def _flock(descriptor: int, kind: int, seconds: float) -> bool | None:
 
 @contextlib.contextmanager
 def mutex(folder: Path) -> Iterator[None]:
-    """Guards one change of the state. It locks the folder itself, and so needs no room on the disk."""
+    """Holds an exclusive lock on a run's folder during one change of the run's state.
+
+    The lock is on the folder itself, so it needs no free disk space.
+    """
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except FileNotFoundError:
@@ -104,7 +122,7 @@ def mutex(folder: Path) -> Iterator[None]:
 
 
 def lock(folder: Path) -> int:
-    """Take the lock that a runner holds while it lives, and return its file descriptor."""
+    """Takes the lock that a run's runner holds while it lives, and returns the lock's file descriptor."""
     descriptor = os.open(folder / LOCK, os.O_WRONLY | os.O_CREAT, 0o600)
     if _flock(descriptor, fcntl.LOCK_EX, LOCK_SECONDS) is False:
         os.close(descriptor)
@@ -113,11 +131,12 @@ def lock(folder: Path) -> int:
 
 
 def is_locked(folder: Path) -> bool | None:
+    """Returns whether a runner holds the run's lock, or None on a file system without locks."""
     try:
         with (folder / LOCK).open("rb") as file:
-            had = _flock(file.fileno(), fcntl.LOCK_SH, 0)
+            acquired = _flock(file.fileno(), fcntl.LOCK_SH, 0)
     except FileNotFoundError:
         return False
     except PermissionError:  # another user's run is not ours to end
         return True
-    return None if had is None else not had
+    return None if acquired is None else not acquired

@@ -119,7 +119,7 @@ def test_prune_keeps_the_inputs_of_every_run_that_may_go_on(make_lab):
     planned = lab.json("prune", "--days", "0", "--dry-run")
     assert planned["bytes"] // MB == 4 and left() == [[*range(6)]] * 2
     reasons = ["stopped can be resumed", "waits is QUEUED", "theirs is RUNNING"]
-    reasons += ["lost can be resumed from its copy"]
+    reasons += ["lost can be resumed from its backup"]
     assert [item["kept"] for item in planned["items"]] == ["", "", *reasons] * 2
     print(lab.run("prune", "--days", "0").stdout)
     assert left() == [[2, 3, 4, 5]] * 2 and (n2.home / HOME / "runs/.copies/lost/checkpoints").exists()

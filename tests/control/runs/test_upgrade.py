@@ -148,7 +148,7 @@ def test_a_stored_run_that_was_left_unfinished_is_resumed(lab):
     leave_unfinished(folder, "RUNNING")
     lab.run("up")
     run = listed(lab)["unfinished"]
-    assert (run["status"], run["message"]) == ("FAILED", "the cluster went down under it")
+    assert (run["status"], run["message"]) == ("FAILED", "the cluster went down before the run ended")
 
     said = lab.run("submit", "--resume", "unfinished", "--set", "train.steps=3").output
     assert "resumed from the checkpoint of step 2" in said

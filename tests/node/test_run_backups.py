@@ -1,4 +1,4 @@
-"""A second copy is whole at every moment, wherever its writing is cut off."""
+"""A backup is whole at every moment, wherever its writing is cut off."""
 
 import itertools
 import os
@@ -52,7 +52,7 @@ def newest(runs):
     return manifest["step"]
 
 
-def test_a_cut_at_any_change_of_the_disk_leaves_the_old_copy_or_the_new(tmp_path, monkeypatch):
+def test_a_cut_at_any_change_of_the_disk_leaves_the_old_backup_or_the_new(tmp_path, monkeypatch):
     monkeypatch.setattr(copier, "BATCH_BYTES", 40)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     left = set()
@@ -82,7 +82,7 @@ def test_a_cut_at_any_change_of_the_disk_leaves_the_old_copy_or_the_new(tmp_path
     assert left == {1, 2}
 
 
-def test_a_copy_is_private_and_its_damage_shows(tmp_path):
+def test_a_backup_is_private_and_its_damage_shows(tmp_path):
     send(tmp_path, 1)
     [(_, folder, manifest)] = run_backups.find(str(tmp_path), "ru")
     assert Path(folder).stat().st_mode & 0o777 == 0o700
@@ -95,14 +95,14 @@ def test_a_copy_is_private_and_its_damage_shows(tmp_path):
         run_backups.find(str(tmp_path), "run")
 
 
-def test_no_copy_goes_to_the_heads_own_disk_or_fills_one(tmp_path):
+def test_no_backup_goes_to_the_heads_own_disk_or_fills_one(tmp_path):
     with pytest.raises(Refusal, match="too little room"):
         run_backups.begin(str(tmp_path), "run", {"large": [file_io.free_bytes(str(tmp_path)), 1]}, {}, 1)
     file_io.write(tmp_path / "run/.lock", parents=True)
     assert run_backups.begin(str(tmp_path), "run", {}, {}, 1) is None
 
 
-def test_a_former_head_takes_a_copy(tmp_path):
+def test_a_former_head_takes_a_backup(tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/.lock").touch()
     state = {"status": "FAILED", "name": "", "message": "", "submission": "first", "started": 0}
@@ -111,17 +111,17 @@ def test_a_former_head_takes_a_copy(tmp_path):
     assert run_backups.begin(str(tmp_path), "run", {}, {"submission": "resumed"}, 1)["kept"] == {}
 
 
-def test_a_copy_is_never_replaced_by_earlier_work(tmp_path):
+def test_a_backup_is_never_replaced_by_earlier_work(tmp_path):
     runs = tmp_path / "runs"
     send(runs, 5, {"attempt": 2})
     for step, state in [(4, {"attempt": 2}), (9, {"attempt": 1})]:
-        with pytest.raises(Refusal, match="later copy of the run, of step 5 in attempt 2"):
+        with pytest.raises(Refusal, match="later backup of the run, of step 5 in attempt 2"):
             send(runs, step, state)
     assert newest(runs) == 5
 
 
 def test_a_sender_that_wakes_after_its_successor_changes_nothing(tmp_path):
     runs = tmp_path / "runs"
-    with pytest.raises(Refusal, match="later copy"):
+    with pytest.raises(Refusal, match="later backup"):
         send(runs, 1, {"submission": "a"}, before_commit=lambda: send(runs, 2, {"submission": "a"}))
     assert newest(runs) == 2
