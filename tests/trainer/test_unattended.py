@@ -195,8 +195,8 @@ def test_a_copier_that_is_killed_or_frozen_is_replaced(lab):
     kit.send(lab["n2"], "STOP", kit.pids(lab["n2"], "ray::CopyWorker"))
     (lab.shared / "gate").unlink()
     assert ended(folder) == "SUCCEEDED"
-    assert "copier has died; starting another" in log(folder)
-    assert "copier is frozen; starting another" in log(folder)
+    assert "backup process has died; starting another" in log(folder)
+    assert "backup process is frozen; starting another" in log(folder)
     manifest = copy_of(lab, run) / "copy.json"
     until(lambda: file_io.read_json(manifest).get("step") == STEPS, 120, "the copy of the last step")
     assert not run_backups.damaged(str(manifest.parent), file_io.read_json(manifest)["files"])
