@@ -18,7 +18,6 @@ from typing import IO, Any
 
 from .. import Refusal, RefusalWithFix, describe
 from ..host import limits
-from ..loader import PACKAGE
 
 READY = b"\n\x00clusterctl agent ready\x00\n"  # whatever comes before it was printed by login scripts
 TUNNEL = "agent.tunnel.serve"  # this call takes over the session, and no other call follows it
@@ -53,7 +52,8 @@ def serve() -> None:
 def _function(wire_name: str) -> Any:
     """Returns the function that a dotted name such as "host.net.dial" refers to within this package."""
     module, _, name = wire_name.rpartition(".")
-    return getattr(import_module(f"{PACKAGE}.{module}"), name)
+    # The import is relative, since this package has another name on a node than it has on the laptop.
+    return getattr(import_module(f"..{module}", __package__), name)
 
 
 def _answer(call: dict[str, Any], data: bytes, replies: IO[bytes]) -> dict[str, Any]:
