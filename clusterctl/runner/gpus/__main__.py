@@ -50,9 +50,9 @@ def main(folder: Path, cluster: str) -> None:
     from clusterctl.runner.gpus.broker import Broker
     from clusterctl.runner.gpus.pool import Pool
 
-    earlier = file_io.read_json(folder / gpu_broker.REPORT)
-    published: object = earlier
-    broker = Broker(Pool(cluster), earlier.get("verdicts", {}), time.monotonic())
+    last_report = file_io.read_json(folder / gpu_broker.REPORT)
+    published: object = last_report
+    broker = Broker(Pool(cluster), last_report.get("verdicts", {}), time.monotonic())
     while True:
         heartbeat.round_began = time.monotonic()
         live = [ticket for _, ticket in tickets.live(folder)]

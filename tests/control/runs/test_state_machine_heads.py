@@ -162,7 +162,8 @@ class LostHeads(World):
             self.save(run_id)
             self.write(self.root / run_id / "model")
         if status:
-            run.runner.do("record", status=status)
+            run.runner.do("record_outcome", status, "")
+            run.runner.do("end")
         run.runner.kill()
         run.runner = None
 
