@@ -11,7 +11,7 @@ PACKAGES := openssh-server openssh-client iproute2 nftables procps python3 g++ t
 TEST_MODELS := distilbert/distilgpt2
 PYTEST := CLUSTERCTL_TEST_INSTALL=$(CONTROL) $(VENV)/bin/pytest
 
-.PHONY: demo setup system-packages control test-setup test test-slow soak bench-cluster lint lab
+.PHONY: demo setup system-packages control quick-setup test-setup test-quick test test-slow soak bench-cluster lint lab
 
 # Always on the shipped inventory, whatever cluster the shell names. `down` runs however the job ends.
 demo: export CLUSTERCTL_INVENTORY = inventory.toml
@@ -55,9 +55,15 @@ $(SYSTEM_PYTHON)/.ready: pyproject.toml | $(VENV)/.ready system-packages
 	fi
 
 # The lab has no route out, so models are fetched first. Its users must be able to read them.
-test-setup: setup system-packages control $(SYSTEM_PYTHON)/.ready
-	$(VENV)/bin/python -m compileall -q clusterctl
+quick-setup: setup system-packages
 	$(VENV)/bin/python -c 'import sys; from clusterctl.common.data.hub import model_folder; from tests.lab.modes import open_to_all; [open_to_all(model_folder(name).parents[1]) for name in sys.argv[1:]]' $(TEST_MODELS)
+
+test-setup: quick-setup control $(SYSTEM_PYTHON)/.ready
+	$(VENV)/bin/python -m compileall -q clusterctl
+
+# For every edit. It tests the working tree, so nothing is installed again.
+test-quick: quick-setup
+	$(VENV)/bin/pytest -m 'not (lab or long or slow or vllm or soak)' -n 2 --dist loadfile $(ARGS)
 
 # Two files at a time, since a lab spends much of its time waiting.
 test: test-setup

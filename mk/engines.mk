@@ -27,7 +27,7 @@ verl_NEEDS := 'verl[vllm]==0.9.1' trl==0.27.0 orjson
 option-lists: .build/trainer-sources/.built
 	$(VENV)/bin/python tests/control/engines/make_option_lists.py $(<D) clusterctl/control/engines
 
-test-setup: .build/trainer-sources/.built
+quick-setup: .build/trainer-sources/.built
 
 trainers: .build/openrlhf/.built .build/verl/.built
 

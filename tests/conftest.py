@@ -16,6 +16,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Marks each test that uses a lab, so that the quick tier leaves it out."""
+    for item in items:
+        if {"make_lab", "make_module_lab"} & set(item.fixturenames):
+            item.add_marker("lab")
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)  # outside the test's timeout; the other test's ends the wait
 def pytest_runtest_protocol(item):
     """No slow test runs beside one that is marked `alone`."""

@@ -98,6 +98,7 @@ def test_of_the_files_with_one_name_the_lowest_ranks_keeps_it(disks):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.long
 def test_each_rank_goes_on_from_the_files_that_it_wrote(disks, seed):
     rng, ranks = random.Random(seed), ["n2", "n3"]
     names, newest = ["rows", "dir/state", "log.txt"], {node: {} for node in ranks}

@@ -40,6 +40,7 @@ def in_bf16(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).eval()
 
 
+@pytest.mark.long
 def test_eval_in_bf16_has_the_whole_change_that_the_merge_loses(run, settings):
     assert run.share_of_the_change(logprobs(in_bf16(run.model))) < 0.6
     assert run.share_of_the_change(trainers_logprobs(evaluator(settings, run.model))) == WHOLE

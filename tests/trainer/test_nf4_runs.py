@@ -91,6 +91,7 @@ def test_sft_equals_trls_for_three_steps(tmp_path, monkeypatch):
     assert min((found[name] - start[name]).abs().max() for name in found) > 1e-2
 
 
+@pytest.mark.long
 def test_the_learners_sample_their_own_base_and_keep_it_with_the_best_model(run):
     assert max(line["rollout/gap"] for line in outcome(run.folder)) < 0.01
     [best] = (run.folder / "checkpoints/best").iterdir()

@@ -24,6 +24,7 @@ def files(folder):
 
 
 @pytest.mark.parametrize("room", [0, 3, 100])
+@pytest.mark.long
 def test_a_slow_save_holds_the_state_of_its_own_step(settings, tmp_path, monkeypatch, room):
     def job(steps):
         return resolve(settings, train={"steps": steps, "lora_rank": 2}, checkpoint={"every": 2, "keep": 1})

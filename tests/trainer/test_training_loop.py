@@ -50,6 +50,7 @@ def weights(folder):
     ],
     ids=[*ESTIMATORS, "lora", "bf16"],
 )
+@pytest.mark.long
 def test_it_learns_and_the_saved_model_is_the_trained_one(settings, tmp_path, changes):
     changes = changes | {"train": {"steps": 20} | changes.get("train", {})}
     train(resolve(settings, **changes), tmp_path)
@@ -104,6 +105,7 @@ def test_only_the_passes_and_models_that_are_needed_run(settings, tmp_path, chan
     assert ("critic" in group.members[0].trained) == ("forward critic" in passes)
 
 
+@pytest.mark.long
 def test_skipped_passes_and_micro_batches_change_no_result(settings, tmp_path, monkeypatch):
     train(resolve(settings), tmp_path / "quick")
     monkeypatch.setattr(Workers, "exact", property(lambda _: False, lambda *_: None), raising=False)
@@ -123,6 +125,7 @@ def test_skipped_passes_and_micro_batches_change_no_result(settings, tmp_path, m
         ({"entropy_coef": 3.0}, "entropy", 1),
     ],
 )
+@pytest.mark.long
 def test_penalties_and_bonuses_pull_their_way(settings, tmp_path, algorithm, metric, sign):
     for name, changes in (("free", {"kl_coef": 1e-6}), ("pulled", algorithm)):
         train(resolve(settings, algorithm=changes, train={"steps": 16}), tmp_path / name)
@@ -142,6 +145,7 @@ def test_the_policy_waits_while_the_critic_warms_up(settings, tmp_path):
     [{}, {"lora_rank": 2}, {"precision": "bf16"}, {"precision": "bf16", "zero_stage": 0}],
     ids=["fp32", "lora", "bf16", "bf16 without ZeRO"],
 )
+@pytest.mark.long
 def test_a_resumed_run_is_the_unbroken_one(settings, tmp_path, monkeypatch, changes):
     changes = {"steps": 6, "schedule": "cosine", "eval_every": 3} | changes
     job = resolve(settings, train=changes, checkpoint={"every": 2})
@@ -159,6 +163,7 @@ def test_a_resumed_run_is_the_unbroken_one(settings, tmp_path, monkeypatch, chan
 
 
 @pytest.mark.parametrize(("call", "saved"), [(4, 2), (6, 4)], ids=["in a step", "in an evaluation"])
+@pytest.mark.long
 def test_the_steps_so_far_are_saved_when_the_reward_raises(settings, tmp_path, monkeypatch, call, saved):
     job, calls = resolve(settings, train={"steps": 6, "eval_every": 4}), itertools.count(1)
     whole, broken = tmp_path / "whole", tmp_path / "broken"
@@ -207,6 +212,7 @@ def test_no_checkpoint_is_an_error_for_a_resume_but_not_for_a_retry(settings, tm
         ({"train": {"steps": 3}}, "of step 4, but the job ends at 3"),
     ],
 )
+@pytest.mark.long
 def test_a_resume_that_does_not_fit_the_checkpoint_is_refused(settings, tmp_path, changes, message):
     train(resolve(settings, algorithm={"advantage": "rloo"}), tmp_path)
     with pytest.raises(Error, match=message):

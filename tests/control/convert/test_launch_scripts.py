@@ -198,6 +198,7 @@ PIECES += ["ray job submit ", "python -m verl.trainer.main_ppo ", "trainer.nnode
 
 @settings(max_examples=500)
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
+@pytest.mark.long
 def test_any_text_gives_a_plan_or_a_message(tmp_path_factory, text):
     folder = tmp_path_factory.getbasetemp()
     with contextlib.suppress(BadInput):

@@ -16,6 +16,7 @@ TOO_LONG = "test_any_text_gives_a_plan_or_a_message"
 POSSESSIVE_GROUP = re.compile(r"(?<!\\)\)(?:[*+?]|\{[\d,]+\})\+")
 
 
+@pytest.mark.long
 def test_the_script_readers_tests_pass_on_the_systems_python(tmp_path):
     too_old = "import sys; sys.exit(sys.version_info < (3, 11))"
     if not SYSTEM.exists() or subprocess.run([SYSTEM, "-c", too_old]).returncode:

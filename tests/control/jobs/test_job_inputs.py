@@ -90,6 +90,7 @@ def test_a_rate_too_small_for_lora_is_warned_of(train, warns):
     )
 
 
+@pytest.mark.long
 def test_a_million_rows_are_checked_in_the_memory_of_a_thousand(tmp_path):
     (tmp_path / "job.toml").write_text(tomlkit.dumps(merged(JOB, {"data": {"train": "rows.jsonl"}})))
     (tmp_path / "inventory.toml").write_text(tomlkit.dumps(inventory(8)))

@@ -260,6 +260,7 @@ def disk(tmp_path):
 @pytest.mark.parametrize(
     "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 20))]
 )
+@pytest.mark.long
 def test_any_order_of_commands_and_faults_keeps_the_rules(disk, tmp_path, monkeypatch, seed):
     monkeypatch.setattr(run_state, "HEAD_SECONDS", 0)
     monkeypatch.setattr(run_storage, "LOCK_SECONDS", 0.05)

@@ -188,6 +188,7 @@ def worlds(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))])
+@pytest.mark.long
 def test_no_gpu_has_two_users_whatever_is_killed_or_frozen(worlds, seed):
     rng = worlds[0].rng = worlds[1].rng = random.Random(seed)
 

@@ -356,6 +356,7 @@ def world(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 16))])
+@pytest.mark.long
 def test_the_newest_saved_work_can_always_be_fetched(world, seed):
     world.rng.seed(seed)
     for _ in range(120):

@@ -128,6 +128,7 @@ def advance(pool, broker, queue, now, rng):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.long
 def test_no_gpu_is_used_without_its_lease_and_every_job_ends_in_its_turn(seed):
     rng, hosts, now = random.Random(seed), Hosts(failed={("n1", "1")}, strangers={("n2", "0")}), 0
     pools = [SimulatedPool(name, hosts) for name in "abc"[: 2 + seed % 2]]

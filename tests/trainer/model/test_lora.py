@@ -22,6 +22,7 @@ def adapted(folder, dtype=torch.bfloat16):
     return networks.make_trainable(networks.load(f"node:{folder}", dtype, torch.device("cpu")), Train(**LORA))
 
 
+@pytest.mark.long
 def test_a_change_that_bf16_would_round_away_moves_the_trainer_and_the_sampler(settings, tmp_path):
     model = adapted(tiny.save_model(tmp_path, "qwen2", **small_changes.SHAPE))
     job = resolve(settings, model={"path": f"node:{tmp_path}"}, train=LORA, rollout={"max_new_tokens": 1})

@@ -54,6 +54,7 @@ def test_training_has_the_logprobs_and_gradients_of_the_models_own_forward_pass(
     assert_close(*({key: p.grad for key, p in one.named_parameters()} for one in (model, plain)), **CLOSE)
 
 
+@pytest.mark.long
 def test_the_sampler_has_the_logprobs_of_the_models_own_forward_pass(folder, name):
     model, plain = load(folder), families.plain(folder, name)
     prompts = [[3, 4, 5, 6, 7, 8, 9, 10, 11], [5], [9, 8], [5]]  # none crosses the long RoPE's switch
@@ -72,6 +73,7 @@ def test_the_weights_leave_as_the_checkpoint_has_them(folder):
     assert weights.metadata() == [(key, tensor.dtype, tuple(tensor.shape)) for key, tensor in weights]
 
 
+@pytest.mark.long
 def test_a_lora_run_leaves_a_model_and_an_adapter_that_agree(folder, name, settings, tmp_path):
     changes = {"lora_rank": 2, "steps": 2, "lr": 1e-2, "batch": 16}
     train(resolve(settings, model={"path": f"node:{folder}"}, train=changes), tmp_path)
@@ -113,6 +115,7 @@ def test_state_that_passes_between_sequences_is_found_where_the_config_does_not_
 
 
 @pytest.mark.parametrize(("name", "stage"), [("qwen3_moe", 2), ("mixtral", 3)])
+@pytest.mark.long
 def test_a_released_checkpoint_with_lora_on_routed_experts_goes_on_and_exports_them(
     settings, tmp_path, monkeypatch, name, stage
 ):

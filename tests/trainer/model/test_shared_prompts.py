@@ -59,6 +59,7 @@ def check_sharing(module, seeds):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.long
 def test_sharing_changes_no_output_and_no_gradient(tmp_path, family):
     tiny.save_model(tmp_path, family)
     for seed in range(8):

@@ -39,6 +39,7 @@ def take_step(job, seed):
 @pytest.mark.parametrize(
     ("seed", "train"), [*enumerate([{}, {"micro_tokens": 20}, {"micro_batch": 2}, {"batch": 2}])]
 )
+@pytest.mark.long
 def test_a_step_is_the_same_as_without_sharing(settings, monkeypatch, seed, train):
     job = resolve(settings, train=train | {"lr": 1e-4}, algorithm={"max_mismatch": 100.0})
     metrics, *tables = take_step(job, seed)

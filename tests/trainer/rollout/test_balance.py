@@ -117,6 +117,7 @@ def jittery(seed):
 
 @pytest.mark.parametrize("costs", COSTS)
 @pytest.mark.parametrize(("lag", "capacity"), [(0, 1000), (0, 8), (1, 1000), (2, 16)])
+@pytest.mark.long
 def test_an_engine_slowed_to_a_third_gets_about_a_third(costs, lag, capacity, capsys):
     run = Run([steady(1), steady(3)], costs, capacity, lag=lag)
     run.tokens(4)
@@ -207,6 +208,7 @@ def test_an_engine_that_recovers_gets_its_share_back():
 
 @pytest.mark.parametrize("costs", COSTS)
 @pytest.mark.parametrize(("lag", "capacity", "prompts"), [(0, 1000, 2), (0, 8, 16), (1, 1000, 2), (1, 8, 16)])
+@pytest.mark.long
 def test_like_engines_decode_the_same_batches_whatever_the_clock(costs, lag, capacity, prompts):
     """Their prompts differ up to 32 times in length, which must not pass for a difference in speed."""
     runs = [

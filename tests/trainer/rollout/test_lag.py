@@ -51,6 +51,7 @@ def positions(steps):
 
 
 @pytest.mark.parametrize(("lag", "layout"), [(1, "embedded"), (3, "embedded"), (2, "shared"), (1, "split")])
+@pytest.mark.long
 def test_every_prompt_trains_once_whole_and_within_the_bound(
     settings, tmp_path, monkeypatch, steps, lag, layout
 ):
@@ -102,6 +103,7 @@ def test_each_token_has_the_log_prob_of_the_weights_that_it_names(settings, tmp_
         assert t.logprobs == pytest.approx([under[v][i] for i, v in enumerate(t.versions)], abs=1e-4)
 
 
+@pytest.mark.long
 def test_a_lag_on_shared_devices_is_repeatable_and_needs_fewer_rounds(settings, tmp_path):
     for name, lag in (("none", 0), ("one", 2), ("other", 2)):
         train(lagged(settings, lag, {"lr": 1e-6}), tmp_path / name)
@@ -111,6 +113,7 @@ def test_a_lag_on_shared_devices_is_repeatable_and_needs_fewer_rounds(settings, 
 
 
 @pytest.mark.parametrize("lag_after", [0, 2])
+@pytest.mark.long
 def test_a_stopped_run_goes_on_with_the_prompts_in_flight(settings, tmp_path, monkeypatch, steps, lag_after):
     after_step = loop.Trainer.after_step
     with monkeypatch.context() as patch, pytest.raises(Stopped):

@@ -55,6 +55,7 @@ def share_a_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize("changes", [{"critic_warmup": 1}, {"lora_rank": 2}], ids=["warm-up", "lora"])
+@pytest.mark.long
 def test_taking_turns_changes_no_result(settings, tmp_path, monkeypatch, changes):
     job = resolve(settings, train={"eval_every": 1} | changes, checkpoint={"every": 2, "keep": 1})
     train(job, tmp_path / "embedded")

@@ -162,6 +162,7 @@ def test_short_probes_foresee_what_eager_attention_keeps_of_a_long_sequence(sett
         (1000, "checkpointing = true, train.offload_activations = true, train.tile_mlp = true, for 0.0 GiB"),
     ],
 )
+@pytest.mark.long
 def test_the_choice_is_printed_and_changes_no_result(settings, tmp_path, monkeypatch, capsys, free, printed):
     train(resolve(settings), tmp_path / "plain")
     monkeypatch.setattr(gpu_memory, "free_bytes", lambda _: free)

@@ -48,6 +48,7 @@ def assert_equal_at_rest(found, counts):
 
 
 @pytest.mark.parametrize("name", QUICK)
+@pytest.mark.long
 def test_one_learner_holds_what_plan_counts(settings, folder, name):
     join_alone()
     job = job_of(settings, folder, CASES[name], 1)

@@ -31,6 +31,7 @@ LORA = {"lora_rank": 2, "precision": "bf16"}
     ],
     ids=["reference", "reference under ZeRO-3", "LoRA", "LoRA under ZeRO-3", "nf4"],
 )
+@pytest.mark.long
 def test_parking_frees_every_storage_and_changes_no_number(settings, changes):
     learner, packs = learner_alone(resolve(settings, **changes)), [pack(9)]
 
@@ -75,6 +76,7 @@ def watch_turns(monkeypatch, free):
     share_a_gpu(monkeypatch)
     monkeypatch.setattr(gpu_memory, "free_and_total", lambda _: (free, 24 * GIB))
     monkeypatch.setattr(gpu_memory, "free_bytes", lambda _: None)
+    monkeypatch.setattr(SleepingEngine, "awake", False)  # an earlier test may have ended with it awake
 
     def watch(kind, name, before):
         method = getattr(kind, name)
