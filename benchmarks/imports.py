@@ -15,6 +15,7 @@ from pathlib import Path
 
 from clusterctl.control.convert import scripts
 from clusterctl.control.convert.scripts import launch
+from clusterctl.control.convert.scripts.script import OTHER, VERL, Script
 from clusterctl.control.engines import dialects
 from clusterctl.errors import BadInput
 from tests.control.engines.kit import inventory, planned
@@ -33,11 +34,11 @@ SANDBOX = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc", "sh", "-
 READ_ONLY = 'mount -o remount,bind,ro / && exec 9>&1 >/dev/null env -i "$@"'
 
 
-def bash_passes(path: Path, script: launch.Script, tools: Path) -> object:
+def bash_passes(path: Path, script: Script, tools: Path) -> object:
     """The trainer's options when bash runs the script, with no network and no program but text filters."""
     command = [*SANDBOX, READ_ONLY, "sh", f"PATH={tools}", f"BASH_ENV={tools}/record", "HOME=~", "bash", path]
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=60)
-    parse = dialects.overrides if script.trainer == launch.VERL else dialects.flags
+    parse = dialects.overrides if script.trainer == VERL else dialects.flags
     for words in (line.split("\0")[:-1] for line in done.stdout.split("\1\0")):
         if script.start[-1] in words:
             words = words[words.index(script.start[-1]) + 1 :]
@@ -50,7 +51,7 @@ def reading(path: Path, tools: Path) -> str:
         script = launch.read(path)
     except BadInput:
         return "refused"
-    if script.notes or script.trainer == launch.OTHER:
+    if script.notes or script.trainer == OTHER:
         return "warned of"
     theirs = bash_passes(path, script, tools)
     if theirs == script.written:

@@ -114,7 +114,7 @@ def test_an_unreadable_file_is_marked_apart_from_its_reason():
     ],
 )
 def test_a_drivers_repair_follows_the_kind_of_its_failure(output, advice):
-    assert advice in gpu_choice.repair(nvidia_smi.failure(output).kind)
+    assert advice in gpu_choice.driver_fix(nvidia_smi.failure(output).kind)
 
 
 def test_a_problem_and_its_fix_stay_apart_whatever_their_punctuation(monkeypatch):
@@ -162,7 +162,7 @@ def test_import_drops_the_key_that_the_error_carries(monkeypatch):
     result = Imported()
     result.job |= {"engine": "builtin", "train": {"offload": True, "lr": 1e-6}}
 
-    translate._keep_what_runs(result)
+    translate._drop_unsupported_keys(result)
 
     assert result.job["train"] == {"lr": 1e-6}
 

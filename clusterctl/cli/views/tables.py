@@ -7,7 +7,7 @@ from clusterctl.control.cluster.checks import Finding
 from clusterctl.control.cluster.doctor import Report, fold
 from clusterctl.control.cluster.gpu_status import describe
 from clusterctl.control.cluster.status import NodeStatus, Status
-from clusterctl.control.playbook.execute import fold as fold_names
+from clusterctl.control.playbook.execute import abbreviate_names
 from clusterctl.control.ssh.fleet import grouped
 
 _COLOURS = {"alive": "green", "SUCCEEDED": "green", "RUNNING": "cyan", "FAILED": "red", "dead": "red"}
@@ -57,7 +57,7 @@ def gpu_lines(nodes: list[NodeStatus]) -> list[Text]:
             rows.append((("unknown", "GPUs", f"unknown: {node.gpu_problem}"), node.name))
     order = list(_GPU_COLOURS)
     alike = sorted(grouped(rows).items(), key=lambda row: order.index(row[0][0]))
-    places = [f"{fold_names(names)} {cards}" for (_, cards, _), names in alike]
+    places = [f"{abbreviate_names(names)} {cards}" for (_, cards, _), names in alike]
     width = min(32, max(map(len, places), default=0))
     return [
         Text.assemble(console.plain(f"{place:{width}}  "), (console.plain(words), _GPU_COLOURS[kind]))

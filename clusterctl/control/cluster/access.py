@@ -56,7 +56,7 @@ def uploader(inventory: Inventory, fleet: Fleet) -> Uploader | None:
     def supply(job: Job) -> None:
         from clusterctl.control.runtimes import hubs  # slow to import, and only `submit` needs it
 
-        hubs.supply(inventory, fleet, job)
+        hubs.send_missing_models(inventory, fleet, job)
 
     if inventory.cluster.address or len(inventory.managed) < len(inventory.nodes):
         return None

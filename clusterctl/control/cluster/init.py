@@ -89,7 +89,7 @@ def _add_nodes(
     nodes = Nodes.connect(inventory, fleet)
     runtimes = {}
     for node in {inventory.head, *added}:
-        runtime = environment.existing(inventory, node)
+        runtime = environment.users_runtime(inventory, node)
         if runtime and not inventory.runtime.image:
             runtimes[node] = runtime
     nodes.gather_facts(runtimes)
@@ -146,7 +146,7 @@ def _inspect(nodes: Nodes, new: dict[str, Any], entries: list[HostEntry]) -> str
         problem = nodes.gpus(name).refusal
         if problem:
             fault_kind = nodes.facts[name]["gpu_facts"]["fault_kind"]
-            fix = f"{gpu_choice.repair(fault_kind)}, or leave the host out"
+            fix = f"{gpu_choice.driver_fix(fault_kind)}, or leave the host out"
             nodes.drop(name, Error(f"{problem.cause}; {fix}"))
 
     name_of_machine: dict[str, str] = {}

@@ -35,18 +35,18 @@ def describe_node(nodes: Nodes, name: str, login: dict[str, Any], slots: int | N
     choice = nodes.gpus(name)
     for problem in choice.warnings:
         console.warn(f"{name}: {problem}")
-    if slots and slots < len(choice.cards):
-        choice = gpu_choice.narrowed(choice, slots)
+    if slots and slots < len(choice.selected):
+        choice = gpu_choice.keep_largest(choice, slots)
 
     settings = login | {"ip": tomlkit.item(nodes.ips[name]).comment(link)}
-    if choice.cards:
+    if choice.selected:
         settings |= _gpu_settings(choice, with_models=_has_several_gpu_models(nodes))
     elif choice.gpus == 0:
         settings["gpus"] = tomlkit.item(0).comment(choice.warnings[0].cause)
     elif node_facts["npus"]:
         settings["npus"] = min(node_facts["npus"], slots or node_facts["npus"])
 
-    gpu_count = console.count(len(choice.cards), "GPU")
+    gpu_count = console.count(len(choice.selected), "GPU")
     console.say(f"{name}: {nodes.ips[name]} on {link}; {hardware}, {gpu_count}")
     return table(f"nodes.{tomlkit.key(name).as_string()}", settings, hardware)
 
@@ -54,18 +54,18 @@ def describe_node(nodes: Nodes, name: str, login: dict[str, Any], slots: int | N
 def _has_several_gpu_models(nodes: Nodes) -> bool:
     models: set[str] = set()
     for name in nodes.hosts:
-        models.update(gpu["name"] for gpu in nodes.gpus(name).cards)
+        models.update(gpu["name"] for gpu in nodes.gpus(name).selected)
     return len(models) > 1
 
 
 def _gpu_settings(choice: gpu_choice.GpuChoice, with_models: bool) -> dict[str, Any]:
     """Returns a node's keys `gpus`, `gpu_memory` and, if asked for, `gpu_models`."""
-    models = ", ".join(dict.fromkeys(gpu["name"] for gpu in choice.cards))
-    settings: dict[str, Any] = {"gpus": tomlkit.item(choice.gpus or len(choice.cards)).comment(models)}
+    models = ", ".join(dict.fromkeys(gpu["name"] for gpu in choice.selected))
+    settings: dict[str, Any] = {"gpus": tomlkit.item(choice.gpus or len(choice.selected)).comment(models)}
     if choice.memory:
         settings["gpu_memory"] = _gibibytes(choice.memory)
     if with_models:
-        settings["gpu_models"] = _gpu_models(choice.cards)
+        settings["gpu_models"] = _gpu_models(choice.selected)
     return settings
 
 

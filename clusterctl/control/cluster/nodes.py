@@ -76,7 +76,7 @@ class Nodes:
 
     def gather_facts(self, runtimes: dict[str, RuntimeSpec]) -> None:
         def gather(host: Host) -> NodeFacts:
-            with_gpus = gpu_choice.wanted(self.inventory, host.name)
+            with_gpus = gpu_choice.should_probe(self.inventory, host.name)
             return host.remote(facts.gather)(self.cluster, runtimes.get(host.name), with_gpus)
 
         self.runtimes, self.facts = runtimes, self.each(gather)
@@ -116,7 +116,7 @@ def locate_runtimes(nodes: Nodes) -> dict[str, RuntimeSpec]:
 
 def provide_runtimes(nodes: Nodes) -> dict[str, RuntimeSpec]:
     """Returns each node's runtime, after building it if need be."""
-    return _drop_failed(nodes, provision.provide(nodes.inventory, list(nodes.hosts.values())))
+    return _drop_failed(nodes, provision.ensure_runtimes(nodes.inventory, list(nodes.hosts.values())))
 
 
 def _drop_failed(nodes: Nodes, found: environment.FoundRuntimes) -> dict[str, RuntimeSpec]:

@@ -82,7 +82,7 @@ def show(replies: list[Reply], with_output: bool) -> None:
     for reply in replies:
         output = reply.output if with_output else ""
         answers.append(((output, reply.status, reply.error), reply.name))
-    labels = {answer: fold(names) for answer, names in grouped(answers).items()}
+    labels = {answer: abbreviate_names(names) for answer, names in grouped(answers).items()}
     width = min(24, max(map(len, labels.values())))
 
     for (output, status, error), label in labels.items():
@@ -93,7 +93,7 @@ def show(replies: list[Reply], with_output: bool) -> None:
             console.say(f"{label:{width}} ! {error or f'exit status {status}'}", "red")
 
 
-def fold(names: list[str]) -> str:
+def abbreviate_names(names: list[str]) -> str:
     """Abbreviates a list of node names with ranges: n1, n2, n3 and n7 become n[1-3],n7."""
     runs: list[list[str]] = []
     for name in names:

@@ -79,7 +79,7 @@ def _describe(inventory: Inventory, host: Host, python: str | None) -> NodePlatf
     if python:
         runtime = {"python": python, "activate": None, "env": {}}
     else:
-        runtime = environment.existing(inventory, host.name)
+        runtime = environment.users_runtime(inventory, host.name)
     if not runtime:
         raise Error("its runtime is built from a lock; list the packages in [runtime] packages instead")
     if runtime.get("container"):
@@ -103,14 +103,14 @@ def _add(
     """
     if not hosts:
         return {}
-    files = downloads.summed(resolver.files(wanted, without=kept))
+    files = downloads.with_checksums(resolver.files(wanted, without=kept))
     lock = InstallSet(python={"path": path}, uv=downloads.uv_for(resolver), wheels=[])
     wheels = []
     for file in files:
         if file["name"].endswith(".whl"):
             wheels.append(file)
         else:
-            wheels.append(downloads.built(inventory, hosts[0], resolver, lock, file))
+            wheels.append(downloads.wheel_from_source(inventory, hosts[0], resolver, lock, file))
     lock["wheels"] = wheels
 
     folders = {host.name: environment.folder(inventory, host) for host in hosts}

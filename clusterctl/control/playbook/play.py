@@ -14,7 +14,7 @@ from clusterctl.common.config.playbook import Playbook
 from clusterctl.common.config.sources import user_path
 from clusterctl.control import console
 from clusterctl.control.playbook import choice, steps
-from clusterctl.control.playbook.execute import fold
+from clusterctl.control.playbook.execute import abbreviate_names
 from clusterctl.control.runtimes import job_environment
 from clusterctl.control.ssh import commands
 from clusterctl.control.ssh.fleet import Failures, Fleet, each, failed, grouped
@@ -177,7 +177,7 @@ def _show(statuses: list[StepStatus], check: bool) -> None:
     for (state, detail), names in groups.items():
         word = "would change" if check and state == CHANGED else state
         said = f": {detail}".replace("\n", "\n      ") if detail else ""
-        console.say(f"  {fold(names)}  {word}{said}", _STYLES[state])
+        console.say(f"  {abbreviate_names(names)}  {word}{said}", _STYLES[state])
 
 
 def summary(statuses: list[StepStatus], names: list[str]) -> dict[str, dict[str, int]]:

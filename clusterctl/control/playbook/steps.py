@@ -147,7 +147,7 @@ def dataset(work: Work, hosts: list[Host]) -> StepResult:
 
 def runtime(work: Work, hosts: list[Host]) -> StepResult:
     """Builds the inventory's runtime, or pulls its container image, on the nodes that lack it."""
-    found = provision.provide(work.inventory, hosts, work.check)
+    found = provision.ensure_runtimes(work.inventory, hosts, work.check)
     return dict.fromkeys(found.changed, "the runtime"), found.failures
 
 

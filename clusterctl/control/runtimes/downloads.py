@@ -46,10 +46,10 @@ def uv_for(resolver: Resolver) -> File:
     if sys.platform == "linux" and platform.machine() == resolver.platform.arch:
         file = _record_of(Path(find_uv_bin()))
         return file | {"name": f"uv-{str(file['sha256'])[:12]}"}  # two locks may hold two releases
-    return summed(resolver.files(["uv>=0.10"]))[0]
+    return with_checksums(resolver.files(["uv>=0.10"]))[0]
 
 
-def summed(files: list[File]) -> list[File]:
+def with_checksums(files: list[File]) -> list[File]:
     """Returns the files with a SHA-256 checksum each, so that every node gets the same bytes.
 
     A file for which the package index gives no checksum is downloaded to the laptop and hashed.
@@ -183,7 +183,9 @@ def _pull(host: Host, remote: str, path: Path, digest: str | None = None) -> Non
         raise Error(f"cannot write to {path.parent}: {error.strerror}; set XDG_CACHE_HOME") from None
 
 
-def built(inventory: Inventory, host: Host, resolver: Resolver, lock: InstallSet, source: File) -> File:
+def wheel_from_source(
+    inventory: Inventory, host: Host, resolver: Resolver, lock: InstallSet, source: File
+) -> File:
     """Returns the wheel of a source archive, building it on `host` unless the laptop has it cached."""
     torch_wheels = [wheel["name"] for wheel in lock["wheels"] if wheel["name"].startswith("torch-")]
     build_inputs = repr((source["sha256"], resolver.platform, torch_wheels))
@@ -199,7 +201,7 @@ def _build(inventory: Inventory, host: Host, resolver: Resolver, lock: InstallSe
     """Sends a source archive and its build requirements to a node, and builds the wheel there."""
     console.say(f"Building {source['name']} on {host.name}")
     archive = obtain([source])[source["name"]]
-    build_tools = summed(resolver.files(_build_requirements(archive)))
+    build_tools = with_checksums(resolver.files(_build_requirements(archive)))
     failures = deliver(inventory, [host], [*environments.files_of(lock), *build_tools, source])
     if failures:
         raise failed(failures)

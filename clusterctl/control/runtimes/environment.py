@@ -39,7 +39,7 @@ class FoundRuntimes:
     failures: Failures = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
     locks: dict[str, Lock | None] = field(default_factory=dict)  # of nodes with a preset; None if unbuilt
-    gpus: dict[str, gpu_choice.GpuChoice] = field(default_factory=dict)  # filled only by `provide`
+    gpus: dict[str, gpu_choice.GpuChoice] = field(default_factory=dict)  # filled by `ensure_runtimes`
 
 
 def folder(inventory: Inventory, host: Host) -> str:
@@ -56,7 +56,7 @@ def variables(inventory: Inventory, name: str) -> dict[str, str]:
     return inventory.env | inventory.nodes[name].env
 
 
-def existing(inventory: Inventory, name: str) -> RuntimeSpec | None:
+def users_runtime(inventory: Inventory, name: str) -> RuntimeSpec | None:
     """Returns the runtime that the user supplies for a node, or None if clusterctl has to build one."""
     node = inventory.nodes[name]
     runtime = inventory.runtime
@@ -104,7 +104,7 @@ def locate(inventory: Inventory, hosts: list[Host]) -> FoundRuntimes:
     found = FoundRuntimes()
     preset_hosts = []
     for host in hosts:
-        runtime = existing(inventory, host.name)
+        runtime = users_runtime(inventory, host.name)
         if runtime:
             found.runtimes[host.name] = runtime
         else:
@@ -123,23 +123,23 @@ def locate(inventory: Inventory, hosts: list[Host]) -> FoundRuntimes:
     for host in preset_hosts:
         lock = found.locks.get(host.name)
         if lock:
-            found.runtimes[host.name] = built(inventory, host, lock)
+            found.runtimes[host.name] = preset_runtime(inventory, host, lock)
     return found
 
 
-def built(inventory: Inventory, host: Host, lock: Lock) -> RuntimeSpec:
+def preset_runtime(inventory: Inventory, host: Host, lock: Lock) -> RuntimeSpec:
     """Returns the runtime that a node has once the packages of `lock` are installed on it."""
     return _runtime(inventory, host.name, f"{folder(inventory, host)}/{lock['name']}/bin/python")
 
 
 def choose_gpus(inventory: Inventory, name: str, found: GpuFacts) -> gpu_choice.GpuChoice:
     """Chooses which GPUs of a node the cluster uses, among those that were detected there."""
-    return gpu_choice.choose(inventory, name, found, built=existing(inventory, name) is None)
+    return gpu_choice.choose(inventory, name, found, built=users_runtime(inventory, name) is None)
 
 
 def detect_gpus(inventory: Inventory, host: Host) -> gpu_choice.GpuChoice:
     """Asks a node which GPUs it has, and chooses those that the cluster uses."""
-    found = host.remote(gpus.detect)(gpu_choice.wanted(inventory, host.name))
+    found = host.remote(gpus.detect)(gpu_choice.should_probe(inventory, host.name))
     return choose_gpus(inventory, host.name, found)
 
 

@@ -25,7 +25,7 @@ class GpuChoice:
     """The GPUs of one node that the cluster uses, with any warnings, or the reason to refuse the node."""
 
     gpus: int | list[int] | None  # the inventory's value, or a list where Ray would pick the wrong GPUs
-    cards: list[DetectedGpu] = field(default_factory=list)
+    selected: list[DetectedGpu] = field(default_factory=list)
     driver: int = 0  # the major version of the NVIDIA driver; 0 if no GPU is chosen
     refusal: Problem | None = None
     warnings: list[Problem] = field(default_factory=list)
@@ -33,15 +33,15 @@ class GpuChoice:
     @property
     def capabilities(self) -> tuple[float, ...]:
         """The distinct compute capabilities of the chosen GPUs, lowest first."""
-        return tuple(sorted({gpu["capability"] for gpu in self.cards if gpu["capability"]}))
+        return tuple(sorted({gpu["capability"] for gpu in self.selected if gpu["capability"]}))
 
     @property
     def memory(self) -> int | None:
         """The memory of the smallest chosen GPU in bytes, or None if it is not known."""
-        return min((gpu["memory"] for gpu in self.cards if gpu["memory"]), default=None)
+        return min((gpu["memory"] for gpu in self.selected if gpu["memory"]), default=None)
 
 
-def wanted(inventory: Inventory, name: str) -> bool:
+def should_probe(inventory: Inventory, name: str) -> bool:
     """True if a node should be probed for GPUs: the inventory neither turns them off nor gives it NPUs."""
     node = inventory.nodes[name]
     return node.gpus not in (0, []) and not node.npus
@@ -56,7 +56,9 @@ def choose(inventory: Inventory, name: str, found: GpuFacts, built: bool) -> Gpu
     key = f"nodes.{name}.gpus"
     if found["fault"] and not found["gpus"]:
         cause = f"its NVIDIA driver does not work: {found['fault']}"
-        return GpuChoice(declared, refusal=Problem(cause, f"{repair(found['fault_kind'])}, or set {key} = 0"))
+        return GpuChoice(
+            declared, refusal=Problem(cause, f"{driver_fix(found['fault_kind'])}, or set {key} = 0")
+        )
     if not found["gpus"]:
         return _without_nvidia_gpus(declared, key, found, built)
 
@@ -100,27 +102,27 @@ def _report_lost_gpu(choice: GpuChoice, found: GpuFacts, visible: str | None, na
         devices = ["all"]
 
     fault = found["fault"]
-    fix = repair(found["fault_kind"])
+    fix = driver_fix(found["fault_kind"])
     unshifted = {str(gpu["index"]) for position, gpu in enumerate(found["gpus"]) if gpu["index"] == position}
     unambiguous = all(device in unshifted or device.startswith("GPU-") for device in devices)
-    has_mig = any(gpu["mig"] for gpu in choice.cards)
-    if unambiguous and len(choice.cards) == len(devices) and not has_mig:
+    has_mig = any(gpu["mig"] for gpu in choice.selected)
+    if unambiguous and len(choice.selected) == len(devices) and not has_mig:
         choice.warnings = [Problem(f"{fault}, which may keep CUDA from the other GPUs too", fix)]
         return
 
     workaround = f"set nodes.{name}.gpus = 0"
-    uuids = ",".join(gpu["uuid"][:12] for gpu in choice.cards if not gpu["mig"])
+    uuids = ",".join(gpu["uuid"][:12] for gpu in choice.selected if not gpu["mig"])
     if uuids:
         by_uuid = f'remove nodes.{name}.gpus and set nodes.{name}.env.CUDA_VISIBLE_DEVICES = "{uuids}"'
         workaround = f"to try the other GPUs, {by_uuid}; or {workaround}"
     choice.refusal = Problem(fault, f"{fix}. Until then, {workaround}")
 
 
-def narrowed(choice: GpuChoice, limit: int) -> GpuChoice:
+def keep_largest(choice: GpuChoice, limit: int) -> GpuChoice:
     """Returns a copy of a GPU choice that keeps only the `limit` GPUs with the most memory."""
-    kept = _select(choice.cards, limit)
+    kept = _select(choice.selected, limit)
     setting = [gpu["index"] for gpu in kept] if isinstance(choice.gpus, list) else limit
-    return replace(choice, cards=kept, gpus=setting)
+    return replace(choice, selected=kept, gpus=setting)
 
 
 def count(devices: int | list[int] | None) -> int | None:
@@ -203,7 +205,7 @@ def _without_nvidia_gpus(
     return GpuChoice(gpus, warnings=[problem])
 
 
-def repair(fault_kind: str) -> str:
+def driver_fix(fault_kind: str) -> str:
     """Returns advice on how to fix an NVIDIA driver failure, given the `kind` of the DriverFailure."""
     if fault_kind == nvidia_smi.VERSION_MISMATCH:
         return "reboot the node, which still runs the kernel module from before an upgrade"

@@ -83,7 +83,7 @@ def _best_cached_commit(caches: list[on_node.Cached]) -> str | None:
     return commits[0] if commits else None
 
 
-def supply(inventory: Inventory, fleet: Fleet, job: Job) -> None:
+def send_missing_models(inventory: Inventory, fleet: Fleet, job: Job) -> None:
     """Before a job starts, sends its models to the nodes that lack them and cannot get them from the hub."""
     for table_name, key in [("model", "path"), ("reward", "model")]:
         table = getattr(job, table_name, None)

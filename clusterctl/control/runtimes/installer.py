@@ -3,7 +3,7 @@
 from clusterctl.common.config.inventory import Inventory
 from clusterctl.control import console
 from clusterctl.control.runtimes import downloads, locks
-from clusterctl.control.runtimes.environment import FoundRuntimes, built, folder, variables
+from clusterctl.control.runtimes.environment import FoundRuntimes, folder, preset_runtime, variables
 from clusterctl.control.runtimes.locks import ProbedNodes
 from clusterctl.control.runtimes.needs import names_of
 from clusterctl.control.ssh import holding
@@ -35,7 +35,7 @@ def sync_runtimes(inventory: Inventory, hosts: list[Host], found: FoundRuntimes,
         ready = [host for host in outdated if host.name not in failures]
         if ready:
             failures |= _install(inventory, ready, lock, donors=up_to_date)
-        found.runtimes |= {host.name: built(inventory, host, lock) for host in outdated}
+        found.runtimes |= {host.name: preset_runtime(inventory, host, lock) for host in outdated}
 
     found.changed = [host.name for host in outdated if host.name not in failures]
     found.failures |= failures

@@ -61,11 +61,11 @@ def make(inventory: Inventory, hosts: list[Host], nodes: ProbedNodes) -> Lock:
         raise failed(failures, "nothing was installed:")
     builder = _builder(hosts, nodes, names, bool(toolkit))
 
-    files = downloads.summed(files)
-    toolkit = downloads.summed(toolkit)
+    files = downloads.with_checksums(files)
+    toolkit = downloads.with_checksums(toolkit)
     if "archive" in python:
         try:
-            [python["archive"]] = downloads.summed([python["archive"]])
+            [python["archive"]] = downloads.with_checksums([python["archive"]])
         except Error as error:
             fix = "UV_PYTHON_INSTALL_MIRROR may name a mirror or a folder of Pythons"
             raise Error(f"{error}. {fix}") from None
@@ -73,7 +73,9 @@ def make(inventory: Inventory, hosts: list[Host], nodes: ProbedNodes) -> Lock:
     wheels = [file for file in files if file["name"].endswith(".whl")]
     sources = [file for file in files if file not in wheels]
     parts = InstallSet(python=python, uv=downloads.uv_for(resolver), wheels=wheels, toolkit=toolkit)
-    parts["wheels"] += [downloads.built(inventory, builder, resolver, parts, source) for source in sources]
+    parts["wheels"] += [
+        downloads.wheel_from_source(inventory, builder, resolver, parts, source) for source in sources
+    ]
 
     requirements = presets.requirements(inventory)
     checksums = [file["sha256"] for file in parts["wheels"] + toolkit]
@@ -190,7 +192,7 @@ def _for_gpus(name: str, driver: int, packages: list[str], capabilities: tuple[f
     If the GPUs cannot run vLLM and the preset works without it, this warns and returns no requirements.
     """
     preset = presets.preset(name)
-    problem = needs.obstacle(name, driver, capabilities, packages)
+    problem = needs.why_unsupported(name, driver, capabilities, packages)
     if problem:
         raise BadInput(str(problem))
     if not driver or not preset.with_nvidia:

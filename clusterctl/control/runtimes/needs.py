@@ -16,7 +16,9 @@ FLASH_ATTN = r"flash.attn-.*\.tar\.gz"  # the source archive; it is published in
 _VLLM_FOR_CUDA_13 = Version("0.20")  # the first release whose wheels on PyPI are for CUDA 13
 
 
-def obstacle(name: str, driver: int, capabilities: tuple[float, ...], packages: list[str]) -> Problem | None:
+def why_unsupported(
+    name: str, driver: int, capabilities: tuple[float, ...], packages: list[str]
+) -> Problem | None:
     """Returns why the runtime preset `name` cannot run on the given driver and GPUs, or None if it can."""
     preset = presets.preset(name)
     if not driver or not preset.with_nvidia:
@@ -77,7 +79,7 @@ def could_gain_vllm(inventory: Inventory, lock: Lock, gpus: list[GpuChoice]) -> 
 
     That happens after a driver upgrade, or when an old GPU is removed. `gpus` has an entry for every node.
     """
-    in_use = [choice for choice in gpus if choice.cards]
+    in_use = [choice for choice in gpus if choice.selected]
     if not in_use:
         return False
 

@@ -9,7 +9,7 @@ from clusterctl.errors import Error
 from clusterctl.node.host import container
 
 
-def provide(inventory: Inventory, hosts: list[Host], check: bool = False) -> FoundRuntimes:
+def ensure_runtimes(inventory: Inventory, hosts: list[Host], check: bool = False) -> FoundRuntimes:
     """Makes sure that each node has its runtime, and returns the runtimes. With `check`, only looks.
 
     A preset's runtime is built if it is missing, differs between the nodes, or does not suit the GPUs.

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.control.playbook.execute import fold
+from clusterctl.control.playbook.execute import abbreviate_names
 from tests.lab.machine import run, until
 
 # Runs a command, then prints its peak memory in KiB and its CPU seconds.
@@ -91,7 +91,7 @@ def test_folded_names_unfold_to_the_same(names):
             return [f"{match[1]}{n:0{len(match[2])}}" for n in range(int(match[2]), int(match[3]) + 1)]
         return [part]
 
-    assert [name for part in fold(names).split(",") for name in unfolded(part)] == names
+    assert [name for part in abbreviate_names(names).split(",") for name in unfolded(part)] == names
 
 
 @pytest.mark.parametrize("mebibytes", [96, pytest.param(2048, marks=pytest.mark.slow)])

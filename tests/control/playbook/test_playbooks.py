@@ -129,8 +129,9 @@ def test_a_gated_model_is_sent_to_a_node_that_reaches_the_hub_without_a_token(la
     code = (
         "import sys; from types import SimpleNamespace as Job; from clusterctl.api import Cluster\n"
         "from clusterctl.control.ssh.fleet import Fleet\n"
-        "from clusterctl.control.runtimes.hubs import supply\n"
-        "supply(Cluster().inventory, Fleet(), Job(model=Job(path='lab/gated'), secrets=sys.argv[1:], env={}))"
+        "from clusterctl.control.runtimes.hubs import send_missing_models\n"
+        "job = Job(model=Job(path='lab/gated'), secrets=sys.argv[1:], env={})\n"
+        "send_missing_models(Cluster().inventory, Fleet(), job)"
     )
 
     def sent(*secrets):

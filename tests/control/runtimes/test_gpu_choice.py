@@ -68,7 +68,7 @@ def test_a_card_off_the_bus_is_named_with_a_way_to_go_on(detect, driver):
     advised = choose(found).refusal.fix.split('"')[1]
     for node, cards in (({"env": {"CUDA_VISIBLE_DEVICES": advised}}, [0, 2]), ({"gpus": [0]}, [0])):
         choice = choose(found, **node)
-        assert (choice.refusal, [card["index"] for card in choice.cards]) == (None, cards)
+        assert (choice.refusal, [card["index"] for card in choice.selected]) == (None, cards)
         assert "GPU 1 is off the bus" in choice.warnings[0].cause
 
 
@@ -111,7 +111,11 @@ def test_values_that_a_driver_cannot_give(detect):
 )
 def test_which_cards_are_chosen(detect, present, node, for_ray, chosen):
     choice = choose(detect(smi(present)), **node)
-    assert (choice.gpus, [card["index"] for card in choice.cards], choice.refusal) == (for_ray, chosen, None)
+    assert (choice.gpus, [card["index"] for card in choice.selected], choice.refusal) == (
+        for_ray,
+        chosen,
+        None,
+    )
 
 
 @pytest.mark.parametrize("node", [{"gpus": 2}, {"gpus": [1]}, {"env": {"CUDA_VISIBLE_DEVICES": "MIG-4f1b"}}])
@@ -131,7 +135,7 @@ def test_ray_is_given_the_very_cards_that_were_judged(present, declared):
         for index, card in enumerate(present)
     ]
     choice = choose({"gpus": list(map(detection._gpu, rows)), "driver": "580.65", "fault": ""}, gpus=declared)
-    judged = [card["index"] for card in choice.cards]
+    judged = [card["index"] for card in choice.selected]
     if choice.refusal:
         assert declared > sum(card != MIG for card in present)
     elif isinstance(choice.gpus, list) or choice.gpus == 0:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from clusterctl.control.cluster import gpu_status
 from clusterctl.control.cluster.checks import Finding
 from clusterctl.control.cluster.nodes import Nodes
-from clusterctl.control.runtimes.gpu_choice import repair
+from clusterctl.control.runtimes.gpu_choice import driver_fix
 from clusterctl.control.ssh.fleet import grouped
 from clusterctl.node.gpus import gpu_health, nvidia_smi
 from clusterctl.node.gpus.gpu_use import GpuUse
 
 _CURES = {  # a reset cures the other faults
-    gpu_health.LOST: repair(nvidia_smi.UNRESPONSIVE),
+    gpu_health.LOST: driver_fix(nvidia_smi.UNRESPONSIVE),
     gpu_health.REBOOT: "reboot the node",
     gpu_health.PROHIBITED: "have root run `nvidia-smi --compute-mode=DEFAULT`",
     gpu_health.NO_FABRIC: "have root start nvidia-fabricmanager, in the driver's version",
@@ -38,7 +38,10 @@ def left_out(nodes: Nodes) -> Iterator[Finding]:
 
 def unlike(nodes: Nodes) -> Iterator[Finding]:
     for name in nodes.hosts:
-        if len(models := grouped((card["name"], str(card["index"])) for card in nodes.gpus(name).cards)) > 1:
+        if (
+            len(models := grouped((card["name"], str(card["index"])) for card in nodes.gpus(name).selected))
+            > 1
+        ):
             cards = "; ".join(f"{','.join(indices)}: {model}" for model, indices in models.items())
             detail = (
                 f"its GPUs are not alike ({cards}). The built-in trainer tells them apart; other jobs get any"
@@ -64,7 +67,7 @@ def declared(nodes: Nodes) -> Iterator[Finding]:
                 fix = f"mend nodes.{name}.{key}, or see why `{tool}` misses some"
                 yield Finding(key, name, "fail", detail, fix)
             elif found:
-                used = gpus.cards if key == "gpus" else indices(wanted, found)
+                used = gpus.selected if key == "gpus" else indices(wanted, found)
                 yield Finding(key, name, "ok", f"{len(used)} of {found} are used")
         least = gpus.memory
         if least and node.gpu_memory and node.gpu_memory > 1.1 * least:  # "80GiB" cards report a little less
@@ -74,14 +77,14 @@ def declared(nodes: Nodes) -> Iterator[Finding]:
 
 def in_use(nodes: Nodes) -> Iterator[Finding]:
     """Asks the driver about each of the cluster's cards: whether it is well, and who has it."""
-    chosen = {name: {card["index"] for card in nodes.gpus(name).cards} for name in nodes.hosts}
+    chosen = {name: {card["index"] for card in nodes.gpus(name).selected} for name in nodes.hosts}
     asked = [name for name in chosen if chosen[name]]
     answers = nodes.each(lambda host: gpu_status.ask(nodes.inventory, host, None), asked)
     for name, use in answers.items():
         cards = [card for card in use["cards"] if card["index"] in chosen[name]]
         if use["fault"]:
             detail = f"its NVIDIA driver does not work: {use['fault']}"
-            yield Finding("gpu health", name, "fail", detail, repair(use["fault_kind"]))
+            yield Finding("gpu health", name, "fail", detail, driver_fix(use["fault_kind"]))
         elif cards:
             yield from list(_health(name, cards)) or [
                 Finding("gpu health", name, "ok", "no card has a fault")

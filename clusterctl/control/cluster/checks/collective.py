@@ -23,7 +23,7 @@ def all_reduce(nodes: Nodes, seconds: float) -> Iterator[Finding]:
         yield Finding("collective", unbuilt[0], "fail", detail, "run `clusterctl up` first")
         return
     inventory = nodes.with_chosen_gpus()
-    gpus = {name: len(nodes.gpus(name).cards) for name in names}
+    gpus = {name: len(nodes.gpus(name).selected) for name in names}
     backend = "nccl" if any(gpus.values()) else "gloo"
     owners = [name for name in names for _ in range(gpus[name] if backend == "nccl" else 1)]
     if not owners:

@@ -7,7 +7,7 @@ from clusterctl.control.cluster.checks import Finding
 from clusterctl.control.cluster.nodes import Nodes
 from clusterctl.control.runtimes import cuda
 from clusterctl.control.runtimes.cuda import numbers
-from clusterctl.control.runtimes.environment import existing, variables
+from clusterctl.control.runtimes.environment import users_runtime, variables
 from clusterctl.control.runtimes.gpu_choice import Problem
 from clusterctl.control.ssh.host import Host
 from clusterctl.node.checks import health
@@ -66,18 +66,22 @@ def driver(nodes: Nodes) -> Iterator[Finding]:
         versions = nodes.facts[name]["versions"]
         gpus = nodes.gpus(name)
         if name not in nodes.runtimes:
-            from clusterctl.control.runtimes.needs import obstacle
+            from clusterctl.control.runtimes.needs import why_unsupported
 
             preset = inventory.runtime.preset or "builtin"
             wanted = inventory.runtime.packages
-            problem = obstacle(preset, gpus.driver, gpus.capabilities, wanted)
+            problem = why_unsupported(preset, gpus.driver, gpus.capabilities, wanted)
             if problem:
                 yield Finding("driver", name, "fail", *problem)
-        elif gpus.cards and "torch" in versions:
+        elif gpus.selected and "torch" in versions:
             torch = cuda.Torch(versions["torch"], versions.get("cuda"))
             problem = torch.problem(gpus.driver, gpus.capabilities)
             if problem:
-                fix = problem.fix if existing(inventory, name) else "`clusterctl up` builds another runtime"
+                fix = (
+                    problem.fix
+                    if users_runtime(inventory, name)
+                    else "`clusterctl up` builds another runtime"
+                )
                 yield Finding("driver", name, "fail", problem.cause, fix)
             else:
                 detail = f"driver {nodes.facts[name]['driver']} and the GPUs suit CUDA {torch.cuda}"
@@ -104,7 +108,7 @@ def compiler(nodes: Nodes) -> Iterator[Finding]:
 def _for_vllm(nodes: Nodes, name: str) -> Problem | None:
     gpus = nodes.gpus(name)
     tools = nodes.facts[name]["tools"]
-    if not gpus.cards:
+    if not gpus.selected:
         return None
     if name in nodes.runtimes:
         return cuda.triton_problem(tools) if "vllm" in nodes.facts[name]["versions"] else None
@@ -118,7 +122,7 @@ def _for_deepspeed(nodes: Nodes, name: str) -> Problem | None:
     """This is only a warning, since a user's own environment may have its kernels compiled already."""
     versions = nodes.facts[name]["versions"]
     tools = nodes.facts[name]["tools"]
-    if "openrlhf" in versions and versions.get("cuda") and nodes.gpus(name).cards:
+    if "openrlhf" in versions and versions.get("cuda") and nodes.gpus(name).selected:
         exact = variables(nodes.inventory, name).get("DS_SKIP_CUDA_CHECK") != "1"
         return cuda.nvcc_problem(tools, versions["cuda"], "OpenRLHF's optimizer", exact)
     if "deepspeed" in versions and not tools["c++"]:

@@ -51,7 +51,7 @@ def _folders(disks: Disks, host: Host) -> dict[str, str]:
     found |= dict.fromkeys(disks.inputs_dirs, "inputs")
     found[environment.folder(inventory, host)] = "environments"
     env = environment.variables(inventory, host.name)
-    runtime = environment.existing(inventory, host.name)
+    runtime = environment.users_runtime(inventory, host.name)
     for modelscope in (False, True):
         model = host.remote(hubs.look)("any/model", modelscope, env, False, runtime)["folder"]
         found[str(PurePosixPath(model).parent)] = "caches"

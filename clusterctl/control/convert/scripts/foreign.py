@@ -2,7 +2,7 @@
 
 import re
 
-from clusterctl.control.convert.scripts.launch import BOX, OTHER, VERL, Script
+from clusterctl.control.convert.scripts.script import OTHER, SIMPLE_RL, VERL, Script
 from clusterctl.control.engines import dialects
 from clusterctl.control.engines.verl import options as verl_options
 from clusterctl.errors import BadInput
@@ -17,7 +17,7 @@ def refuse(script: Script, any_backend: bool = False) -> None:
 
     With `any_backend`, verl's back end is not checked, because the job will run on another trainer.
     """
-    if script.trainer in (BOX, OTHER):
+    if script.trainer in (SIMPLE_RL, OTHER):
         return
     if not _OWN_ENTRY.search(script.start[-1]):
         raise BadInput(

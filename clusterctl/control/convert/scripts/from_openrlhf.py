@@ -7,7 +7,7 @@ runs on OpenRLHF, so that a flag without a job key can be kept under [extra].
 import itertools
 
 from clusterctl.control.convert.scripts.imported import Imported, move
-from clusterctl.control.convert.scripts.launch import BOX, Script
+from clusterctl.control.convert.scripts.script import SIMPLE_RL, Script
 from clusterctl.control.engines.external import Options, number
 from clusterctl.control.engines.memory import CRITIC, MANY_CHECKPOINTS, POLICY
 from clusterctl.control.engines.openrlhf import flags as openrlhf
@@ -34,7 +34,7 @@ ADVANTAGES = {theirs: ours for ours, theirs in openrlhf.ESTIMATORS.items()}
 
 def ppo(script: Script, flags: Options, result: Imported, same_engine: bool) -> None:
     """Converts the flags of a PPO script for OpenRLHF or simpleRL-reason into job keys in `result`."""
-    is_simplerl = script.trainer == BOX
+    is_simplerl = script.trainer == SIMPLE_RL
     defaults: Options = dict(PPO_DEFAULTS)
     if is_simplerl:
         defaults |= BOX_DEFAULTS

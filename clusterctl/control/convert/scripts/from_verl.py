@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from clusterctl.control.convert.scripts.imported import Imported, move
-from clusterctl.control.convert.scripts.launch import Script
+from clusterctl.control.convert.scripts.script import Script
 from clusterctl.control.engines.external import Options, number, option_list, unresolved
 from clusterctl.control.engines.verl import overrides, recipes, rules
 from clusterctl.control.engines.verl.options import renamed, spelling

@@ -13,14 +13,12 @@ from urllib.parse import urlsplit
 from clusterctl.common.config.load import read_text
 from clusterctl.control.convert.scripts import folders, given_values
 from clusterctl.control.convert.scripts.bash.state import ShellCommand
-from clusterctl.control.convert.scripts.script import BOX, OTHER, PPO, SFT, VERL, Script
+from clusterctl.control.convert.scripts.script import PPO, SFT, SIMPLE_RL, VERL, Script
 from clusterctl.control.convert.scripts.shell import Shell
 from clusterctl.control.engines import dialects
 from clusterctl.errors import BadInput
 
-__all__ = ["BOX", "OTHER", "PPO", "SFT", "VERL", "Script", "address_advice", "is_secret", "read", "read_yaml"]
-
-_ENTRY_POINTS = {"train_ppo_ray": PPO, "train_sft": SFT, "train_ppo_ray_box": BOX, "main_ppo": VERL}
+_ENTRY_POINTS = {"train_ppo_ray": PPO, "train_sft": SFT, "train_ppo_ray_box": SIMPLE_RL, "main_ppo": VERL}
 _STARTERS = re.compile(r"python[\d.]*|deepspeed|torchrun")
 _SECRET = re.compile(r"(_KEY|_?TOKEN|SECRET|PASSWORD)$|(use_wandb|wandb\.key|api_key)$")
 MAX_DEPTH = 4  # of scripts that call scripts

@@ -9,7 +9,8 @@ from dataclasses import replace
 from clusterctl.common.config.job import Driver
 from clusterctl.common.config.load import validate
 from clusterctl.control.convert.scripts import foreign
-from clusterctl.control.convert.scripts.launch import BOX, OTHER, SFT, VERL, Script, is_secret
+from clusterctl.control.convert.scripts.launch import is_secret
+from clusterctl.control.convert.scripts.script import OTHER, SFT, SIMPLE_RL, VERL, Script
 from clusterctl.control.engines import external
 from clusterctl.control.engines.base import STRICT_PACK, Capacity, Claim, Demand, Settings
 from clusterctl.control.engines.external import Options, number
@@ -82,9 +83,9 @@ def _check_options(script: Script, plan: Plan) -> None:
         dead = verl_rules.dead_keys(options)
         others = {name: value for name, value in options.items() if not verl_rules.dead_keys({name: value})}
         faults = dead + verl_options.problems(others, "VERL_USE_EXTERNAL_MODULES" in script.env)
-    elif script.trainer not in (BOX, OTHER) and not script.flat:
+    elif script.trainer not in (SIMPLE_RL, OTHER) and not script.flat:
         faults = openrlhf_options.problems(script.written, sft)
-    elif script.trainer not in (BOX, OTHER):
+    elif script.trainer not in (SIMPLE_RL, OTHER):
         gone = [script.spelling(name) for name in options if name not in openrlhf_options.known(sft)]
         warning = "these flags are those of OpenRLHF before 0.10.2, and `clusterctl import` renames them"
         if gone:
@@ -115,7 +116,7 @@ def _demand(script: Script, options: Options, nodes: list[Capacity]) -> Demand:
         gpus_per_node = gpus_per_node or max([1, *(node.devices for node in nodes)])
         demand = openrlhf_rules.sft_demand(options, hosts, hosts * gpus_per_node, external.device(nodes))
     else:
-        demand = openrlhf_rules.ppo_demand(options, nodes, box=script.trainer == BOX)
+        demand = openrlhf_rules.ppo_demand(options, nodes, box=script.trainer == SIMPLE_RL)
 
     unknown_values = [word for word in script.strays if external.unresolved("", word)]
     unknown_values += [name for name in _DECIDE_NEEDS if external.unresolved(name, options.get(name))]
@@ -189,7 +190,7 @@ def _openrlhf_layouts(script: Script, nodes: list[Capacity], batch: int) -> _Lay
     """
     options = script.options
     available = int(sum(node.gpus for node in nodes))
-    sizes = openrlhf_rules.role_sizes(options, script.trainer == BOX)
+    sizes = openrlhf_rules.role_sizes(options, script.trainer == SIMPLE_RL)
     original_gpus = {role: max(1, hosts * per_node) for role, (hosts, per_node) in sizes.items()}
     original_engines = max(number(options, "vllm.num_engines", 0, 0), 1)
     gpus_per_engine = number(options, "vllm.tensor_parallel_size", 1)

@@ -9,7 +9,7 @@ from clusterctl.control.engines.external import Options
 
 PPO = "OpenRLHF"
 SFT = "OpenRLHF's SFT"
-BOX = "simpleRL-reason"
+SIMPLE_RL = "simpleRL-reason"
 VERL = "verl"
 OTHER = "another program"
 
@@ -44,7 +44,7 @@ class Script:
     def options(self) -> Options:
         """The trainer's options under their current names. A flag with no successor keeps its name."""
         options = {self.flat.get(name, name): value for name, value in self.written.items()}
-        if self.trainer == BOX:
+        if self.trainer == SIMPLE_RL:
             options = {"prompt_max_len": 1024, "rollout.max_new_tokens": 1024} | options
         prompt = options.get("prompt_max_len")
         response = options.get("rollout.max_new_tokens", 1024)

@@ -11,7 +11,8 @@ from clusterctl.common.config.load import validate
 from clusterctl.common.data.model_files import hub_id
 from clusterctl.control.convert.scripts import foreign, from_openrlhf, from_verl
 from clusterctl.control.convert.scripts.imported import Imported
-from clusterctl.control.convert.scripts.launch import BOX, OTHER, PPO, SFT, VERL, Script, is_secret
+from clusterctl.control.convert.scripts.launch import is_secret
+from clusterctl.control.convert.scripts.script import OTHER, PPO, SFT, SIMPLE_RL, VERL, Script
 from clusterctl.control.engines import engine_of
 from clusterctl.control.engines.base import Capacity
 from clusterctl.control.engines.external import Options, unresolved
@@ -21,8 +22,8 @@ from clusterctl.control.jobs import inputs
 from clusterctl.control.jobs.load import about
 from clusterctl.errors import BadInput, BadSetting
 
-ENGINES = {PPO: "openrlhf", SFT: "openrlhf", BOX: "builtin", VERL: "verl", OTHER: "command"}
-READERS = {PPO: from_openrlhf.ppo, BOX: from_openrlhf.ppo, SFT: from_openrlhf.sft, VERL: from_verl.ppo}
+ENGINES = {PPO: "openrlhf", SFT: "openrlhf", SIMPLE_RL: "builtin", VERL: "verl", OTHER: "command"}
+READERS = {PPO: from_openrlhf.ppo, SIMPLE_RL: from_openrlhf.ppo, SFT: from_openrlhf.sft, VERL: from_verl.ppo}
 RAYS_OWN = ("RAY_ADDRESS", "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 # These choose the Python that a launcher starts. A job always uses the runtime's Python.
 _LAUNCHERS_OWN = re.compile(r"UV_\w+|VIRTUAL_ENV|CONDA_PREFIX|RAY_ENABLE_UV_RUN_RUNTIME_ENV")
@@ -47,7 +48,7 @@ def convert(script: Script, engine: str | None) -> Imported:
         _needs(script, result)
         return _with_unknowns(script, result)
 
-    same_engine = script.trainer != BOX and result.job["engine"] == ENGINES[script.trainer]
+    same_engine = script.trainer != SIMPLE_RL and result.job["engine"] == ENGINES[script.trainer]
     options = script.options
     for name in [name for name in options if is_secret(name)]:
         result.dropped.append(f"{script.spelling(name)}, a secret; use [wandb] and `secrets`")
