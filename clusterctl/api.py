@@ -28,8 +28,9 @@ from clusterctl.control.cluster.doctor import Report, doctor
 from clusterctl.control.cluster.nodes import Nodes
 from clusterctl.control.cluster.status import Status
 from clusterctl.control.playbook import choice
-from clusterctl.control.runs import runs
+from clusterctl.control.runs import lookup, runs, stopping
 from clusterctl.control.runs.runs import Run
+from clusterctl.control.runs.target import Target
 from clusterctl.control.ssh.fleet import Fleet, failed
 from clusterctl.errors import BadInput, Error
 
@@ -54,7 +55,7 @@ class Cluster:
         given = inventory or os.environ.get("CLUSTERCTL_INVENTORY") or nearest_inventory()
         self.inventory = given if isinstance(given, Inventory) else load_inventory(given)
         self._fleet = fleet or Fleet()
-        self._target: runs.Target | None = None
+        self._target: Target | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -148,7 +149,7 @@ class Cluster:
         found = self.find(run)
         if found.is_shell:
             raise BadInput(f"{found.id} was a shell, so there is nothing to resume; run `clusterctl shell`")
-        runs.check_owner([found], "resume", force)
+        lookup.check_owner([found], "resume", force)
         return backups.bring_to_head(self.target(), found)
 
     def sweep(
@@ -217,11 +218,11 @@ class Cluster:
 
     def find(self, run: Run | str) -> Run:
         """The run as it is now, by its ID, the start of its ID, or as the user's own by name or "last"."""
-        return runs.find(self.target(), run if isinstance(run, str) else run.id)
+        return lookup.find(self.target(), run if isinstance(run, str) else run.id)
 
     def find_all(self, run: Run | str) -> list[Run]:
         """The runs of a sweep, by its ID or its job's name; or else the one run that `find` gives."""
-        return runs.find_all(self.target(), run if isinstance(run, str) else run.id)
+        return lookup.find_all(self.target(), run if isinstance(run, str) else run.id)
 
     def wait(self, run: Run | str, timeout: float | None = None) -> Run:
         """The run once it has ended, well or not. TimeoutError after `timeout` seconds leaves it running."""
@@ -250,12 +251,16 @@ class Cluster:
 
     def stop_all(self, run: Run | str, timeout: float = 900, force: bool = False) -> list[Run]:
         found = self.find_all(run)
-        runs.check_owner([one for one in found if one.live], "stop", force)
+        lookup.check_owner([one for one in found if one.live], "stop", force)
         ids = ", ".join(one.id for one in found if one.live)
         if ids:
             console.say(f"Asking {ids} to save and end, with a time-out of {timeout:g} s")
         target = self.target()
-        return runs.stop_all(target, found, timeout) if found[1:] else [runs.stop(target, found[0], timeout)]
+        return (
+            stopping.stop_all(target, found, timeout)
+            if found[1:]
+            else [stopping.stop(target, found[0], timeout)]
+        )
 
     def fetch(self, run: Run | str, folder: str | Path, only: Sequence[str] = (), best: bool = False) -> int:
         """Copy the run folder, `only` some of its entries, or its `best` model. Returns the bytes."""
@@ -373,7 +378,7 @@ class Cluster:
             raise Error(f"the run is on {name}, which {self.inventory.path} lacks; add that node to it")
         return self._fleet.one(name, self.inventory.login(name))
 
-    def target(self) -> runs.Target:
+    def target(self) -> Target:
         """Ray's API and the run folders. A head of ours is asked each time, since it may come and go."""
         if not (self._target and self.inventory.cluster.address):
             self._target = access.reach(self.inventory, self._fleet)

@@ -14,7 +14,7 @@ from clusterctl.errors import Error
 if TYPE_CHECKING:
     from clusterctl.api import Cluster
     from clusterctl.common.config.inventory import Inventory
-    from clusterctl.control.runs.runs import Target
+    from clusterctl.control.runs.target import Target
     from clusterctl.control.ssh.fleet import Fleet
 
 

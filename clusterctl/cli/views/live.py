@@ -22,7 +22,8 @@ from clusterctl.control.runs.follow import follow
 from clusterctl.control.runs.forecast import Forecast, Forecaster
 from clusterctl.control.runs.logs import LogReader
 from clusterctl.control.runs.metrics import MetricsReader, SampleReader, latest, read_scores
-from clusterctl.control.runs.runs import Run, Target, warn_of_lost_lines
+from clusterctl.control.runs.runs import Run, warn_of_lost_lines
+from clusterctl.control.runs.target import Target
 from clusterctl.control.runs.waiting import Queue
 from clusterctl.node.files import file_io
 

@@ -50,7 +50,7 @@ class ReportedRun:
     stored: dict[str, Any]  # job.json
     metrics: MetricsReader
     samples: SampleReader
-    making: comparison.Making
+    provenance: comparison.Provenance
     earlier: list[comparison.Attempt] = field(default_factory=list)
 
 
@@ -62,7 +62,7 @@ def page(store: Store, runs: list[Run]) -> str:
             comparison.stored_job(store, run.id),
             _metrics(store, run),
             SampleReader(store, run.id).update(),
-            comparison.making(store, run.id),
+            comparison.read_provenance(store, run.id),
             comparison.earlier_attempts(store, run.id) if run.attempt > 1 else [],
         )
         for index, run in enumerate(runs)
@@ -130,7 +130,7 @@ def _phases(entries: list[ReportedRun]) -> str | None:
 
 def _settings(entries: list[ReportedRun]) -> list[Setting]:
     tables = [
-        entry.making.job | {"content": _content(entry), "versions": entry.stored.get("versions")}
+        entry.provenance.job | {"content": _content(entry), "versions": entry.stored.get("versions")}
         for entry in entries
     ]
     flat = [
@@ -143,7 +143,7 @@ def _settings(entries: list[ReportedRun]) -> list[Setting]:
 
 def _content(entry: ReportedRun) -> dict[str, str | None]:
     """The start of each input's digest or commit, and of the digest of the trainer's own code."""
-    made_from = entry.making.record
+    made_from = entry.provenance.record
     versions = {key: record.version(one) for key, one in made_from["inputs"].items()}
     return versions | {"trainer": made_from.get("trainer", "")[:12] or None}
 
@@ -158,11 +158,11 @@ def _hide_variables(key: str, values: list[str]) -> Setting:
 
 def _different_files(entries: list[ReportedRun]) -> list[Setting]:
     """The shipped files that differ between the runs, each with the start of its checksum in every run."""
-    makings = [entry.making for entry in entries]
-    names = comparison.shallowest_first({name for making in makings for name in making.own_files})
-    if all(making.trainer_files for making in makings):
-        names += sorted({name for making in makings for name in making.trainer_files})
-    rows = [(name, [making.files.get(name, "")[:8] for making in makings]) for name in names]
+    provenances = [entry.provenance for entry in entries]
+    names = comparison.shallowest_first({name for provenance in provenances for name in provenance.own_files})
+    if all(provenance.trainer_files for provenance in provenances):
+        names += sorted({name for provenance in provenances for name in provenance.trainer_files})
+    rows = [(name, [provenance.files.get(name, "")[:8] for provenance in provenances]) for name in names]
     return [(name, sums) for name, sums in rows if len(set(sums)) > 1]
 
 
@@ -176,11 +176,11 @@ def _reward_diffs(store: Store, entries: list[ReportedRun]) -> list[tuple[Report
     found = []
     first = entries[0]
     for entry in entries[1:]:
-        for name, checksum in sorted(entry.making.files.items()):
+        for name, checksum in sorted(entry.provenance.files.items()):
             if (
                 name.startswith(REWARD_FILES)
                 and name.endswith(".py")
-                and first.making.files.get(name, checksum) != checksum
+                and first.provenance.files.get(name, checksum) != checksum
             ):
                 diff = list(difflib.unified_diff(lines(first, name), lines(entry, name), n=0, lineterm=""))
                 found.append((entry, name, "\n".join(diff[2 : 2 + MAX_DIFF_LINES])))
@@ -193,9 +193,9 @@ def _attempts(entry: ReportedRun) -> list[tuple[comparison.Attempt, list[str]]]:
     attempts = list(entry.earlier)
     if attempts[-1].number < run.attempt:
         steps = (run.first_step, entry.metrics.step) if entry.metrics.step >= run.first_step else None
-        attempts.append(comparison.Attempt(run.attempt, run.status, steps, entry.making))
+        attempts.append(comparison.Attempt(run.attempt, run.status, steps, entry.provenance))
     return [
-        (new, comparison.differences(old.making, new.making, MAX_FILES))
+        (new, comparison.differences(old.provenance, new.provenance, MAX_FILES))
         for old, new in zip([attempts[0], *attempts], attempts, strict=False)
     ]
 

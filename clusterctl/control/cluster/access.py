@@ -6,8 +6,8 @@ from clusterctl.common.config.load import read_text
 from clusterctl.control.ray.ray_api import RayApi
 from clusterctl.control.runs.histories import Histories
 from clusterctl.control.runs.latest_store import LatestStore
-from clusterctl.control.runs.runs import Target
 from clusterctl.control.runs.store import RayStore, SshStore
+from clusterctl.control.runs.target import Target
 from clusterctl.control.ssh.fleet import Failures, Fleet, failed
 from clusterctl.control.ssh.host import Host
 from clusterctl.control.ssh.http import Address

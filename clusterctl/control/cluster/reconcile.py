@@ -10,6 +10,7 @@ from clusterctl.control.cluster.access import outside_api, target_of
 from clusterctl.control.cluster.nodes import Nodes, StartedNode
 from clusterctl.control.cluster.spec import differences
 from clusterctl.control.runs import runs
+from clusterctl.control.runs.target import Target
 from clusterctl.control.ssh.fleet import Failures, each
 from clusterctl.control.ssh.host import Host
 from clusterctl.errors import Error
@@ -34,7 +35,7 @@ def colleagues_jobs(nodes: Nodes) -> dict[str, str]:
     )
 
 
-def _ask_heads(nodes: Nodes, question: Callable[[runs.Target], dict[str, str]]) -> dict[str, str]:
+def _ask_heads(nodes: Nodes, question: Callable[[Target], dict[str, str]]) -> dict[str, str]:
     """Asks each node that is a head now."""
     found: dict[str, str] = {}
     for name in heads.running(nodes):

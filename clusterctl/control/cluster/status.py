@@ -7,6 +7,7 @@ from clusterctl.control.cluster.access import reach, target_of
 from clusterctl.control.cluster.gpu_status import GpuPoller
 from clusterctl.control.ray.ray_api import RayApi, RayNode
 from clusterctl.control.runs import runs
+from clusterctl.control.runs.target import Target
 from clusterctl.control.ssh.fleet import Fleet
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import service
@@ -49,7 +50,7 @@ def status(inventory: Inventory, fleet: Fleet, gpus: bool = True) -> Status:
         return blank(inventory, "unknown", str(error))
 
 
-def of(inventory: Inventory, target: runs.Target) -> Status:
+def of(inventory: Inventory, target: Target) -> Status:
     if target.api:
         return ask(inventory, target.api)
     return replace(blank(inventory, "down", "the cluster is not up; run `clusterctl up`"), jobs=_jobs(target))
@@ -68,7 +69,7 @@ def with_gpus(found: Status, poller: GpuPoller) -> Status:
     return replace(found, nodes=list(map(known, found.nodes)))
 
 
-def _jobs(target: runs.Target) -> list[dict[str, str]]:
+def _jobs(target: Target) -> list[dict[str, str]]:
     return [{"id": run_id, "status": state} for run_id, state in runs.unended(target).items()]
 
 

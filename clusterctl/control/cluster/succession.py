@@ -3,8 +3,8 @@
 from clusterctl.control import console
 from clusterctl.control.cluster import heads, reconcile
 from clusterctl.control.cluster.nodes import Nodes
-from clusterctl.control.runs import runs
-from clusterctl.control.runs.histories import Histories, Survey
+from clusterctl.control.runs import runs, stopping
+from clusterctl.control.runs.histories import Histories, HistoryScan
 from clusterctl.errors import Error
 from clusterctl.node.runs import run_state
 
@@ -21,7 +21,7 @@ def settle(nodes: Nodes, force: bool) -> None:
         heads.require_known_jobs(nodes)
     former = [name for name in heads.running(nodes) if name != head]
     if former and histories:
-        _stop_stale(nodes, histories.survey(nodes.failures))
+        _stop_stale(nodes, histories.scan(nodes.failures))
     for name in former:
         _require_idle(nodes, name)
     strays = [*former, *heads.followers_of_others(nodes, [head])]
@@ -29,23 +29,25 @@ def settle(nodes: Nodes, force: bool) -> None:
         console.say(f"Restarting {', '.join(strays)}, since {head} is the head now")
         reconcile.stop(nodes, strays)
     if histories and head in nodes.hosts:
-        survey = histories.survey(nodes.failures, peers=_peers(nodes))
-        _stop_stale(nodes, survey)
-        for history in survey.earlier():
-            latest = survey.runs[history["run"]][0]
-            kept = survey.name_of(history)
+        scan = histories.scan(nodes.failures, peers=_peers(nodes))
+        _stop_stale(nodes, scan)
+        for history in scan.earlier():
+            latest = scan.runs[history["run"]][0]
+            kept = scan.name_of(history)
             console.say(
                 f"{latest['run']} has gone on at {latest['node']}; its earlier history is kept as {kept}"
             )
 
 
-def _stop_stale(nodes: Nodes, survey: Survey) -> None:
+def _stop_stale(nodes: Nodes, scan: HistoryScan) -> None:
     for name in heads.running(nodes):
-        stale = {one["run"] for one in survey.superseded() if one["running"] and one["node"] == name}
+        stale = {one["run"] for one in scan.superseded() if one["running"] and one["node"] == name}
         if stale:
             console.say(f"Stopping {', '.join(sorted(stale))} on {name}: another node has a later history")
             target = heads.target(nodes, name)
-            runs.stop_all(target, [run for run in runs.list_runs(target) if run.id in stale], SAVE_SECONDS)
+            stopping.stop_all(
+                target, [run for run in runs.list_runs(target) if run.id in stale], SAVE_SECONDS
+            )
 
 
 def _require_idle(nodes: Nodes, name: str) -> None:

@@ -12,9 +12,9 @@ from clusterctl.common.runfolder import record
 from clusterctl.common.runfolder.record import HEAD, MEASURE_SECONDS, Input, Measured, Places, Record
 from clusterctl.control.jobs.load import LoadedJob, about
 from clusterctl.control.runs import comparison
-from clusterctl.control.runs.comparison import Making
-from clusterctl.control.runs.runs import Target
+from clusterctl.control.runs.comparison import Provenance
 from clusterctl.control.runs.store import RayStore, Store
+from clusterctl.control.runs.target import Target
 from clusterctl.control.runtimes import hubs
 from clusterctl.control.ssh.fleet import each, failed
 from clusterctl.control.ssh.host import Host
@@ -23,7 +23,7 @@ from clusterctl.node.files import contents, digests
 from clusterctl.node.files.contents import Content
 
 
-def of_laptop(loaded: LoadedJob) -> Making:
+def of_laptop(loaded: LoadedJob) -> Provenance:
     """Returns what a job is made from, with the digests of all that goes with it from this machine."""
     job_files = loaded.job_files
     job = job_files.job.model_dump(mode="json")
@@ -38,7 +38,7 @@ def of_laptop(loaded: LoadedJob) -> Making:
                 entry["local"] = str(_root_of(files))
     if loaded.like:
         made_from["like"] = loaded.like
-    return Making(job, shipped, made_from)
+    return Provenance(job, shipped, made_from)
 
 
 def _root_of(files: Mapping[str, Path]) -> Path:
@@ -63,29 +63,29 @@ class Recorder:
         self._target = target
         self._commits: dict[tuple[str, str], str | None] = {}
 
-    def of_run(self, run_id: str) -> Making:
+    def of_run(self, run_id: str) -> Provenance:
         """Of a run that has no digest of an input on the nodes, the input is taken as it lies there now."""
-        making = comparison.making(self._target.store, run_id)
+        provenance = comparison.read_provenance(self._target.store, run_id)
         with contextlib.suppress(BadInput):
-            self._measure(making.job, making.record)
-        return making
+            self._measure(provenance.job, provenance.record)
+        return provenance
 
-    def of_job(self, loaded: LoadedJob, earlier: Making | None = None) -> Making:
+    def of_job(self, loaded: LoadedJob, earlier: Provenance | None = None) -> Provenance:
         """A hub's id that `earlier` has too keeps its commit."""
-        making = of_laptop(loaded)
+        provenance = of_laptop(loaded)
         had = earlier.record["inputs"].values() if earlier else ()
         local = {entry["source"]: entry["local"] for entry in had if "local" in entry}
-        for key, entry in making.record["inputs"].items():
+        for key, entry in provenance.record["inputs"].items():
             if entry["source"] in local:
                 entry.setdefault("local", local[entry["source"]])
-            if record.takes_a_commit(making.job, key, entry):
+            if record.takes_a_commit(provenance.job, key, entry):
                 kept = _kept_commit(key, entry, earlier.record) if earlier else None
                 commit = kept or self._commit(loaded.job, key, entry)
                 if commit:
                     entry["commit"] = commit
         with about(loaded.place):
-            self._measure(making.job, making.record)
-        return making
+            self._measure(provenance.job, provenance.record)
+        return provenance
 
     def _measure(self, job: Mapping[str, Any], made_from: Record) -> None:
         """Add the digests of inputs that lie on the nodes. Nodes that disagree about one are refused."""
@@ -109,11 +109,11 @@ class Recorder:
     @cached_property
     def _hosts(self) -> list[Host]:
         """The nodes that answer, the head first. There are none unless clusterctl may log in to all."""
-        courier = self._target.courier
+        uploader = self._target.uploader
         inventory = self._target.inventory
-        if not courier or not courier.reachable or not inventory:
+        if not uploader or not uploader.reachable or not inventory:
             return []
-        return sorted(courier.reachable()[0].values(), key=lambda host: host.name != inventory.head)
+        return sorted(uploader.reachable()[0].values(), key=lambda host: host.name != inventory.head)
 
     def _commit(self, job: Job, key: str, entry: Input) -> str | None:
         """Without SSH to the nodes, it is left to the runner to find what a branch means."""

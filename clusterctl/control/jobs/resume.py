@@ -14,9 +14,10 @@ from clusterctl.common.runfolder.record import Input, Record, Resumed
 from clusterctl.control import console
 from clusterctl.control.jobs.load import LoadedJob
 from clusterctl.control.runs import comparison
-from clusterctl.control.runs.comparison import Making
-from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs.comparison import Provenance
+from clusterctl.control.runs.runs import Run
 from clusterctl.control.runs.store import Store, read_json
+from clusterctl.control.runs.target import Target
 from clusterctl.errors import BadInput
 from clusterctl.node.files import file_io
 from clusterctl.node.runs import run_state
@@ -86,7 +87,7 @@ def check_state(target: Target, loaded: LoadedJob, run: Run) -> None:
         )
 
 
-def check(store: Store, run: Run, loaded: LoadedJob, before: Making, now: Record, force: bool) -> None:
+def check(store: Store, run: Run, loaded: LoadedJob, before: Provenance, now: Record, force: bool) -> None:
     """Refuse what the run's checkpoint cannot go on with. Adds what is known of that checkpoint to `now`."""
     _check_weights(run, loaded, before.record, now, force)
     if not loaded.engine.resumes:
@@ -230,7 +231,7 @@ def _engine_of(job: dict[str, Any]) -> str:
     return f"the engine {job.get('engine')}" + f" for {task}" * (task != "ppo")
 
 
-def describe(loaded: LoadedJob, before: Making, now: Making) -> None:
+def describe(loaded: LoadedJob, before: Provenance, now: Provenance) -> None:
     """Say what differs from the last attempt or the repeated run, and whose reward is used."""
     other = loaded.like or "the last attempt"
     lines = comparison.differences(before, now)

@@ -14,8 +14,9 @@ from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder import protocol
 from clusterctl.common.runfolder.spec import Origin
 from clusterctl.control.jobs.load import LoadedJob, about
-from clusterctl.control.runs import backups, comparison, runs
-from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs import backups, comparison, lookup
+from clusterctl.control.runs.runs import Run
+from clusterctl.control.runs.target import Target
 from clusterctl.errors import BadInput
 from clusterctl.node.runs import run_models
 from clusterctl.node.runs.run_models import SavedModel
@@ -76,7 +77,7 @@ def _find(target: Target, text: str) -> Origin:
         at and which != "best" and not (which.isascii() and which.isdecimal() and len(which) < 19)
     ):
         raise BadInput("write it as run:ID, run:ID@best or run:ID@STEP")
-    run = runs.find(target, name)
+    run = lookup.find(target, name)
     job = comparison.stored_job(target.store, run.id).get("job", {})
     models = target.store.remote(run_models.saved)(run.id) if run.has_folder else []
     model = choose(run, models, which, job.get("checkpoint", {}).get("order", "max"))

@@ -15,7 +15,8 @@ from clusterctl.control.jobs import inputs, load, run_sources
 from clusterctl.control.jobs import resume as resuming
 from clusterctl.control.jobs.load import LoadedJob
 from clusterctl.control.runs import comparison, fetch
-from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs.runs import Run
+from clusterctl.control.runs.target import Target
 from clusterctl.errors import BadInput
 from clusterctl.node.files import contents
 
@@ -47,7 +48,7 @@ class StoredJob:
         target = self._target
         run = self._run
         document = copy.deepcopy(self._stored["asked"])
-        inputs_dir = target.courier.inputs_dir if target.courier else None
+        inputs_dir = target.uploader.inputs_dir if target.uploader else None
         if inputs_dir:
             record.respell(document, self._from_laptop())
         file = next(self._folder.glob(f"{record.JOB_FILE}*"), None)

@@ -12,8 +12,9 @@ from clusterctl.control.engines.base import Capacity, Gpu
 from clusterctl.control.plan import links
 from clusterctl.control.plan.capacity import ClusterCapacity, listed_cards, some, with_cards
 from clusterctl.control.ray.ray_api import RayApi, RayNode
-from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs.runs import Run
 from clusterctl.control.runs.store import RayStore, SshStore, Store
+from clusterctl.control.runs.target import Target
 from clusterctl.node.checks import link_speeds
 from clusterctl.node.files import file_io
 from clusterctl.node.gpus import gpu_broker

@@ -1,6 +1,6 @@
 """Makes the account's own folders on the nodes, before a job stores anything in them."""
 
-from clusterctl.control.runs.runs import Target
+from clusterctl.control.runs.target import Target
 from clusterctl.control.ssh.fleet import each, failed
 from clusterctl.node.runs import accounts
 
@@ -8,7 +8,7 @@ from clusterctl.node.runs import accounts
 def prepare(target: Target, has_inputs: bool) -> None:
     """`has_inputs` says that the job has large inputs or models of other runs."""
     cluster = target.inventory.cluster if target.inventory else None
-    uploader = target.courier
+    uploader = target.uploader
     if cluster and cluster.storage:
         target.store.remote(accounts.prepare)("", cluster.run_readers)
     elif uploader and has_inputs:

@@ -13,8 +13,9 @@ from clusterctl.common.runfolder import protocol
 from clusterctl.common.runfolder.spec import CopiesSpec
 from clusterctl.control import console
 from clusterctl.control.runs import comparison
-from clusterctl.control.runs.histories import Survey, out_of_reach, runs_dir
-from clusterctl.control.runs.runs import Run, Target, refresh
+from clusterctl.control.runs.histories import HistoryScan, runs_dir, unreachable_error
+from clusterctl.control.runs.runs import Run, refresh
+from clusterctl.control.runs.target import Target
 from clusterctl.control.ssh.host import Host
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import Refusal
@@ -42,53 +43,53 @@ def bring_to_head(target: Target, run: Run) -> Run:
     """Make the latest history of an ended run its folder on the head. Its other folders are set aside."""
     if not target.histories or run.live or not run.has_folder:
         return run
-    survey = target.histories.survey()
-    named = survey.names().get(run.id)
+    scan = target.histories.scan()
+    named = scan.names().get(run.id)
     if named and named["run"] != run.id:
         raise BadInput(
             f"{run.id} can be fetched or removed; to resume the latest history, name {named['run']}"
         )
-    found = survey.runs.get(run.id)
+    found = scan.runs.get(run.id)
     if found and not found[0]["running"]:
-        restored = _restore_latest(target, survey, found)
-        if _set_others_aside(survey, found) or restored or named:
-            target.histories.survey(survey.silent)
+        restored = _restore_latest(target, scan, found)
+        if _set_others_aside(scan, found) or restored or named:
+            target.histories.scan(scan.unreachable)
         if restored:
-            _recover_inputs(target, run.id, survey.hosts[survey.head], [*survey.hosts.values()])
+            _recover_inputs(target, run.id, scan.hosts[scan.head], [*scan.hosts.values()])
     return refresh(target, run)
 
 
-def _restore_latest(target: Target, survey: Survey, found: list[History]) -> bool:
+def _restore_latest(target: Target, scan: HistoryScan, found: list[History]) -> bool:
     """Passes over damaged backups. Returns False if the head's own folder is the latest that is whole."""
-    for name, error in () if survey.is_home(found[0]) else survey.silent.items():
+    for name, error in () if scan.is_head_folder(found[0]) else scan.unreachable.items():
         console.warn(f"{name} may hold later work of {found[0]['run']}, and cannot be asked: {error}")
     for one in found:
-        if survey.is_home(one):
+        if scan.is_head_folder(one):
             break
-        if one["node"] in survey.silent:
-            raise out_of_reach(one, survey.silent[one["node"]])
+        if one["node"] in scan.unreachable:
+            raise unreachable_error(one, scan.unreachable[one["node"]])
         what = "its copy" if one["kind"] == BACKUP else "its folder"
         step = Position._make(one["position"]).step
         console.say(f"Restoring {one['run']} from {what}{f' of step {step}' * bool(step)} on {one['node']}")
         try:
-            _adopt(target, survey, one, found)
+            _adopt(target, scan, one, found)
             return True
         except Error as error:
-            discredit = survey.hosts[one["node"]].remote(histories.discredit, DISK_SECONDS)
+            discredit = scan.hosts[one["node"]].remote(histories.discredit, DISK_SECONDS)
             if one is found[-1] or one["kind"] != BACKUP or not discredit(one):
                 raise Error(f"{one['run']} cannot be restored from {one['node']}: {error}") from None
             console.warn(f"the copy on {one['node']} cannot be used: {error}")
     return False
 
 
-def _adopt(target: Target, survey: Survey, latest: History, found: list[History]) -> None:
-    head = survey.hosts[survey.head]
+def _adopt(target: Target, scan: HistoryScan, latest: History, found: list[History]) -> None:
+    head = scan.hosts[scan.head]
     path = f"{target.store.root}/{latest['run']}"
     generation = 1 + max(one["state"].get("generation", 0) for one in found)
     state = history_order.moved(latest["state"], Position._make(latest["position"]), generation)
     state.pop("revision", None)
-    replaced = next((one["identity"] for one in found if survey.is_home(one)), None)
-    staged = _stage(survey.hosts[latest["node"]], latest, head, path)
+    replaced = next((one["identity"] for one in found if scan.is_head_folder(one)), None)
+    staged = _stage(scan.hosts[latest["node"]], latest, head, path)
     head.remote(working_copy.make_way)(path, staged, head.name)
     head.remote(histories.adopt, DISK_SECONDS)(staged, path, state | {"cluster": target.cluster}, replaced)
     if latest["kind"] == BACKUP and latest["node"] == head.name:
@@ -114,11 +115,13 @@ def _stage(host: Host, latest: History, head: Host, path: str) -> str:
     return staged
 
 
-def _set_others_aside(survey: Survey, found: list[History]) -> bool:
+def _set_others_aside(scan: HistoryScan, found: list[History]) -> bool:
     """A command on a former head would take that folder for the run's own. Returns whether there was one."""
-    others = [one for one in found if one["kind"] == FOLDER and not (survey.is_home(one) or one["running"])]
+    others = [
+        one for one in found if one["kind"] == FOLDER and not (scan.is_head_folder(one) or one["running"])
+    ]
     for one in others:
-        host = survey.hosts.get(one["node"])
+        host = scan.hosts.get(one["node"])
         if host:
             host.remote(histories.set_aside)(one["path"], one["identity"])
     return bool(others)

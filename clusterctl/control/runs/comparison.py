@@ -25,7 +25,7 @@ TRAINER_FILES_SHOWN = 3
 
 
 @dataclass(frozen=True)
-class Making:
+class Provenance:
     """All that an attempt was made from."""
 
     job: dict[str, Any]
@@ -48,7 +48,7 @@ class Attempt:
     number: int
     status: str
     steps: tuple[int, int] | None  # the first and the last that it made
-    making: Making
+    provenance: Provenance
 
 
 def stored_job(store: Store, folder: str) -> dict[str, Any]:
@@ -80,7 +80,7 @@ def shipped_tree(store: Store, folder: str) -> dict[str, list[int]]:
     return {name: facts for name, facts in tree.items() if not name.startswith(record.OURS)}
 
 
-def making(store: Store, folder: str) -> Making:
+def read_provenance(store: Store, folder: str) -> Provenance:
     """Of a run or an earlier attempt. One from before runs had a record gets what follows from its files."""
     stored = stored_job(store, folder)
     job = stored.get("job", {})
@@ -88,7 +88,7 @@ def making(store: Store, folder: str) -> Making:
     made_from = record.of_stored(stored) or record.of_shipped(job, shipped)
     if made_from["format"] > record.FORMAT:
         raise Error(f"{store.path(folder)} was written by a newer clusterctl; upgrade this one")
-    return Making(job, shipped, made_from)
+    return Provenance(job, shipped, made_from)
 
 
 def earlier_attempts(store: Store, run_id: str) -> list[Attempt]:
@@ -98,7 +98,7 @@ def earlier_attempts(store: Store, run_id: str) -> list[Attempt]:
     for name in sorted(filter(str.isdecimal, endings), key=int):
         status = str(endings[name].get("status"))
         steps = endings[name].get("steps")
-        found.append(Attempt(int(name), status, steps, making(store, f"{root}/{name}")))
+        found.append(Attempt(int(name), status, steps, read_provenance(store, f"{root}/{name}")))
     return found
 
 
@@ -106,7 +106,7 @@ def checkpoint_step(store: Store, run_id: str) -> int | None:
     return attempts.checkpoint_step(store.remote(files.tree)(f"{run_id}/{protocol.CHECKPOINTS}"))
 
 
-def differences(before: Making, after: Making, most_files: int = FILES_SHOWN) -> list[str]:
+def differences(before: Provenance, after: Provenance, most_files: int = FILES_SHOWN) -> list[str]:
     """Returns a line for each setting, input and file that differs, and one for the trainer's own code."""
     changed = changed_files(before.own_files, after.own_files)
     lines = changed_settings(before.job, after.job) + _changed_inputs(before.record, after.record)

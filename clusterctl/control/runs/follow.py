@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from clusterctl.control import console
 from clusterctl.control.runs import runs
-from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs.runs import Run
+from clusterctl.control.runs.target import Target
 from clusterctl.errors import Error
 
 PATIENCE_SECONDS = 300  # without any answer, after which we stop following

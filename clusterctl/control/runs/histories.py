@@ -1,6 +1,6 @@
 """Finds the latest history of each run, on whichever node it lies.
 
-A survey asks all nodes. The head keeps its result, so that most commands ask only the head.
+A scan asks all nodes. The head keeps its result, so that most commands ask only the head.
 """
 
 import contextlib
@@ -24,21 +24,23 @@ def runs_dir(inventory: Inventory, node: str) -> str:
 
 
 @dataclass
-class Survey:
+class HistoryScan:
     """The histories of each run that has more than its folder on the head, the latest first."""
 
     head: str
     runs: dict[str, list[History]]
     hosts: dict[str, Host]  # the nodes that answered
-    silent: Failures
+    unreachable: Failures
 
-    def is_home(self, history: History) -> bool:
+    def is_head_folder(self, history: History) -> bool:
         """Whether it is the run's folder on the head."""
         return (history["node"], history["kind"]) == (self.head, FOLDER)
 
     def names(self) -> dict[str, History]:
         """Returns each run's latest history by its ID unless that is at home, and each folder as ID@NODE."""
-        named = {run: found[0] for run, found in self.runs.items() if found and not self.is_home(found[0])}
+        named = {
+            run: found[0] for run, found in self.runs.items() if found and not self.is_head_folder(found[0])
+        }
         counts: Counter[str] = Counter()
         for history in (one for found in self.runs.values() for one in found if one["kind"] != BACKUP):
             name = f"{history['run']}@{history['node']}"
@@ -88,23 +90,23 @@ class Histories:
         return {name: history for name, history in self.names().items() if name == history["run"]}
 
     def names(self) -> dict[str, History]:
-        """Like `Survey.names`. The nodes are asked only if the head's record is out of date."""
+        """Like `HistoryScan.names`. The nodes are asked only if the head's record is out of date."""
         record = self._record()
         if record["fresh"]:
             found = [one for one in record.get("histories", []) if one["node"] != self._head]
             runs = [one["run"] for one in record.get("histories", [])]
-            survey = self._ordered(found + (self._ask_head(runs) if runs else []), {}, {})
+            scan = self._ordered(found + (self._ask_head(runs) if runs else []), {}, {})
         else:
-            survey = self.survey()
-            for name, error in survey.silent.items():
+            scan = self.scan()
+            for name, error in scan.unreachable.items():
                 console.warn(f"{name} may hold later work of these runs, and cannot be asked: {error}")
-        self._named = survey.names()
+        self._named = scan.names()
         return self._named
 
     def _record(self) -> HeadRecord:
         return self.host(self._head).remote(head_record.read)(self._cluster, self._head)
 
-    def survey(self, unreachable: Failures | None = None, peers: list[str] | None = None) -> Survey:
+    def scan(self, unreachable: Failures | None = None, peers: list[str] | None = None) -> HistoryScan:
         """Ask the nodes, end each history that has a later one, and tell the head.
 
         `up` gives the other nodes' IPs as `peers`, once it has stopped every other head that it can reach.
@@ -117,14 +119,14 @@ class Histories:
         silent |= failures | unread
         found += [_as_remembered(one) for one in record.get("histories", []) if one["node"] in silent]
         found += self._ask_head([one["run"] for one in found])
-        survey = self._ordered(found, {name: hosts[name] for name in hosts if name not in silent}, silent)
-        self._end_superseded(survey)
+        scan = self._ordered(found, {name: hosts[name] for name in hosts if name not in silent}, silent)
+        self._end_superseded(scan)
         changes = HeadRecord(settled=not other_heads and (record["settled"] or not silent))
         if peers is not None:
-            self._end_abandoned(survey)
+            self._end_abandoned(scan)
             changes = HeadRecord(settled=not other_heads, peers=peers)
-        self._remember(survey, changes)
-        return survey
+        self._remember(scan, changes)
+        return scan
 
     def _ask(self, hosts: dict[str, Host]) -> tuple[list[History], bool, Failures]:
         """Returns the histories on the other nodes, whether one of them runs as a head, and the failures."""
@@ -148,45 +150,50 @@ class Histories:
     def _runs_dir(self, node: str) -> str:
         return runs_dir(self.inventory, node)
 
-    def _ordered(self, found: list[History], hosts: dict[str, Host], silent: Failures) -> Survey:
+    def _ordered(self, found: list[History], hosts: dict[str, Host], silent: Failures) -> HistoryScan:
         """Of nodes that share a disk, the last one given stands for it."""
-        survey = Survey(self._head, {}, hosts, silent)
+        scan = HistoryScan(self._head, {}, hosts, silent)
         known = (one for one in found if one["node"] in self.inventory.managed)
         distinct = {(one["run"], one["identity"]): one for one in known}.values()
 
         def rank(one: History) -> tuple[object, ...]:
-            nearness = survey.is_home(one), one["node"] not in silent, one["node"] == self._head
+            nearness = scan.is_head_folder(one), one["node"] not in silent, one["node"] == self._head
             return one["position"], one["kind"] != BACKUP, nearness
 
         for run, own in grouped((one["run"], one) for one in distinct).items():
             if not any(one["state"].get("newer") for one in own):
-                survey.runs[run] = sorted(own, key=rank, reverse=True)
-        return survey
+                scan.runs[run] = sorted(own, key=rank, reverse=True)
+        return scan
 
-    def _end_superseded(self, survey: Survey) -> None:
-        for history in survey.superseded():
-            latest = survey.runs[history["run"]][0]
+    def _end_superseded(self, scan: HistoryScan) -> None:
+        for history in scan.superseded():
+            latest = scan.runs[history["run"]][0]
             with contextlib.suppress(Error):  # it has just been deleted, or its node has just been lost
-                survey.hosts[history["node"]].remote(histories.supersede)(history, latest)
+                scan.hosts[history["node"]].remote(histories.supersede)(history, latest)
 
-    def _end_abandoned(self, survey: Survey) -> None:
+    def _end_abandoned(self, scan: HistoryScan) -> None:
         """A former head's runs have been shown as ended, so they must not go on if it is the head again."""
-        for history in (one for found in survey.runs.values() for one in found if one["kind"] == FOLDER):
-            host = survey.hosts.get(history["node"])
+        for history in (one for found in scan.runs.values() for one in found if one["kind"] == FOLDER):
+            host = scan.hosts.get(history["node"])
             state = history["state"]
-            if host and not survey.is_home(history) and not history["running"] and not state.get("ended"):
+            if (
+                host
+                and not scan.is_head_folder(history)
+                and not history["running"]
+                and not state.get("ended")
+            ):
                 with contextlib.suppress(Error):
                     abandon = host.remote(run_state.abandon)
                     abandon(history["path"], state["submission"], state["status"], state["message"])
 
-    def _remember(self, survey: Survey, changes: HeadRecord) -> None:
+    def _remember(self, scan: HistoryScan, changes: HeadRecord) -> None:
         def is_plain(found: list[History]) -> bool:
-            return survey.is_home(found[0]) and all(one["kind"] == BACKUP for one in found[1:])
+            return scan.is_head_folder(found[0]) and all(one["kind"] == BACKUP for one in found[1:])
 
-        kept = [one for found in survey.runs.values() if not is_plain(found) for one in found]
+        kept = [one for found in scan.runs.values() if not is_plain(found) for one in found]
         record = changes | {"histories": kept}
         self.host(self._head).remote(head_record.store)(self._cluster, self._head, record)
-        self._named = survey.names()
+        self._named = scan.names()
 
 
 def _as_remembered(history: History) -> History:
@@ -194,7 +201,7 @@ def _as_remembered(history: History) -> History:
     return history | {"running": False, "state": histories.as_lost(history["state"], history["node"])}
 
 
-def out_of_reach(history: History, error: Error) -> Error:
+def unreachable_error(history: History, error: Error) -> Error:
     return Error(
         f"the latest history of {history['run']} is on {history['node']}: {error}\nIf that node is gone for "
         "good, take it out of the inventory to go on with what is left"

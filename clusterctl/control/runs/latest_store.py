@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from clusterctl.control.runs.histories import Histories, out_of_reach
+from clusterctl.control.runs.histories import Histories, unreachable_error
 from clusterctl.control.runs.store import SshStore
 from clusterctl.control.ssh.host import Host, wire_name
 from clusterctl.errors import Error
@@ -29,7 +29,7 @@ class LatestStore(SshStore):
         try:
             return self._histories.host(history["node"])
         except Error as error:
-            raise out_of_reach(history, error) from None
+            raise unreachable_error(history, error) from None
 
     def call(self, function: str, path: str, **args: Any) -> Any:
         history = self._history(path)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from clusterctl.common.runfolder import protocol
 from clusterctl.control.runs.follow import follow
-from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs.runs import Run
 from clusterctl.control.runs.store import Store
+from clusterctl.control.runs.target import Target
 from clusterctl.node.files import file_io
 
 FIRST_WINDOW = 1 << 16  # bytes from the end in which `last` looks first

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from clusterctl.common.runfolder import protocol
 from clusterctl.control import console
-from clusterctl.control.runs import runs
+from clusterctl.control.runs import stopping
 from clusterctl.control.runs.follow import follow
-from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs.runs import Run
 from clusterctl.control.runs.store import read_json
+from clusterctl.control.runs.target import Target
 from clusterctl.control.runs.waiting import Queue, ending, follow_until
 from clusterctl.control.ssh.forward import Forward
 from clusterctl.control.ssh.host import Host
@@ -44,7 +45,7 @@ class Server:
 
     def stop(self) -> None:
         if self.run.live:
-            self.run = runs.stop(self._target, self.run, STOP_SECONDS)
+            self.run = stopping.stop(self._target, self.run, STOP_SECONDS)
             console.say(f"{self.run.id} is {self.run.status}")
 
     def ending(self) -> str:

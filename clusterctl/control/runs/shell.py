@@ -19,9 +19,10 @@ from typing import Any
 
 from clusterctl.common.runfolder import protocol
 from clusterctl.control import console
-from clusterctl.control.runs import runs
+from clusterctl.control.runs import runs, stopping
 from clusterctl.control.runs.logs import LogReader
-from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs.runs import Run
+from clusterctl.control.runs.target import Target
 from clusterctl.control.runs.waiting import Queue, ending, follow_until
 from clusterctl.control.ssh.host import Host
 from clusterctl.errors import BadInput, Error
@@ -88,7 +89,7 @@ def attend(
 
 def _stop(target: Target, run: Run) -> Run:
     try:
-        return runs.stop(target, runs.refresh(target, run), END_SECONDS)
+        return stopping.stop(target, runs.refresh(target, run), END_SECONDS)
     except Error as error:
         console.warn(f"{run.id} could not be stopped, and will end by itself: {error}")
         return run

@@ -8,7 +8,8 @@ from clusterctl.control import console
 from clusterctl.control.runs.failures import first_cause
 from clusterctl.control.runs.follow import follow
 from clusterctl.control.runs.logs import LogReader
-from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs.runs import Run
+from clusterctl.control.runs.target import Target
 from clusterctl.errors import Error
 
 T = TypeVar("T")

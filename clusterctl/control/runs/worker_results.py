@@ -9,8 +9,9 @@ from pathlib import PurePosixPath
 from clusterctl.common.runfolder import protocol, working_copies
 from clusterctl.common.runfolder.working_copies import AHEAD, RETURNED, SUPERSEDED, Merge, WorkingCopy
 from clusterctl.control import console
-from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs.runs import Run
 from clusterctl.control.runs.store import RayStore, SshStore, read_json
+from clusterctl.control.runs.target import Target
 from clusterctl.control.ssh.host import Host
 from clusterctl.errors import BadInput, Error
 from clusterctl.node import Refusal
@@ -117,7 +118,7 @@ def _ledger(target: Target, run: Run) -> list[WorkingCopy]:
 
 
 def _hosts(target: Target) -> dict[str, Host]:
-    return target.courier.reachable()[0] if target.courier and target.courier.reachable else {}
+    return target.uploader.reachable()[0] if target.uploader and target.uploader.reachable else {}
 
 
 def _bring_to_head(store: RayStore, run: Run) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from clusterctl.control.engines import SERVE
 from clusterctl.control.jobs import load
 from clusterctl.control.plan.live_capacity import live
-from clusterctl.control.runs.runs import Target
+from clusterctl.control.runs.target import Target
 from clusterctl.control.submit import serve_options
 from clusterctl.errors import BadInput
 
@@ -33,7 +33,7 @@ def key() -> str:
 def job(
     target: Target, model: str, api_key: str, gpus: int | None, gone_after: float, options: Sequence[str]
 ) -> load.LoadedJob:
-    if not target.courier:
+    if not target.uploader:
         raise BadInput("`serve` reaches its node over SSH, so it needs a cluster that `up` has started whole")
     if not LEAST_SECONDS <= gone_after <= 7 * 86400:
         raise BadInput(f"--gone-after is {gone_after:g}, but must be {LEAST_SECONDS} s to a week; change it")
@@ -47,7 +47,7 @@ def job(
     }
     more = {"key_hash": hashlib.sha256(api_key.encode()).hexdigest(), "gone_after": float(gone_after)}
     keys = document | more | {"options": [*options]}
-    loaded = load.make(keys, (), Path(), "serve", target.courier.inputs_dir, engine=SERVE)
+    loaded = load.make(keys, (), Path(), "serve", target.uploader.inputs_dir, engine=SERVE)
     return replace(loaded, settings=[f"model.path={model}"])
 
 

@@ -6,14 +6,15 @@ from pathlib import Path
 from clusterctl.common.config.inventory import NODE_LABEL
 from clusterctl.control.jobs import load
 from clusterctl.control.plan.live_capacity import live
-from clusterctl.control.runs.runs import SHELL, Target
+from clusterctl.control.runs.runs import SHELL
+from clusterctl.control.runs.target import Target
 from clusterctl.errors import BadInput
 from clusterctl.node.jobs import terminal
 
 
 def job(target: Target, gpus: int | None, node: str | None) -> load.LoadedJob:
     """Without a number, it takes one GPU if there is any. On nodes that have only NPUs, it takes those."""
-    if not target.courier:
+    if not target.uploader:
         raise BadInput("`shell` reaches its node over SSH, so it needs a cluster that `up` has started whole")
     alive = live(target).nodes
     nodes = [one for one in alive if node in (None, one.name)]

@@ -30,9 +30,10 @@ from clusterctl.control.plan.capacity import ClusterCapacity
 from clusterctl.control.plan.fit import Plan
 from clusterctl.control.plan.live_capacity import live
 from clusterctl.control.ray import temp_space
-from clusterctl.control.runs import accounts, backups, comparison, runs
-from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs import accounts, backups, comparison, deletion, runs
+from clusterctl.control.runs.runs import Run
 from clusterctl.control.runs.store import SshStore
+from clusterctl.control.runs.target import Target
 from clusterctl.control.ssh.uploads import Uploader
 from clusterctl.errors import BadInput, Error
 from clusterctl.node.runs import ray_packages, run_state
@@ -87,7 +88,7 @@ def prepare(
         resuming.check(target.store, resume, loaded, before, now.record, force)
     elif before:
         stored_job.check_repeat(target, loaded, before.record, now.record, force)
-    if target.courier and (missing := [name for name in job.secrets if name not in os.environ]):
+    if target.uploader and (missing := [name for name in job.secrets if name not in os.environ]):
         raise BadInput(f"secrets names {missing[0]}, which is not set here; export it before you submit")
     found, launch = _planned(live(target, resume), loaded, force, bool(resume))
     run_id = resume.id if resume else new_id(job.name[:40])
@@ -115,12 +116,12 @@ def inputs_sent(target: Target, jobs: Sequence[Prepared]) -> Iterator[None]:
         accounts.prepare(target, bool(loaded.origins or loaded.job_files.bulk))
         for origin in loaded.origins.values():
             run_sources.snapshot(target, origin)
-        if target.courier:
-            target.courier.supply(provenance.with_commits(loaded.job, ready.spec["record"]))
-        if loaded.recalled and target.courier and target.courier.reachable:  # a node may have joined since
-            backups.spread_inputs(ready.spec["job"], [*target.courier.reachable()[0].values()])
+        if target.uploader:
+            target.uploader.supply(provenance.with_commits(loaded.job, ready.spec["record"]))
+        if loaded.recalled and target.uploader and target.uploader.reachable:  # a node may have joined since
+            backups.spread_inputs(ready.spec["job"], [*target.uploader.reachable()[0].values()])
         large_inputs.update(loaded.job_files.bulk)
-    with target.courier.sending(large_inputs) if target.courier else contextlib.nullcontext():
+    with target.uploader.sending(large_inputs) if target.uploader else contextlib.nullcontext():
         yield
 
 
@@ -129,8 +130,8 @@ def start(target: Target, ready: Prepared, sweep: str | None = None) -> Run:
     spec = ready.spec
     if sweep:
         spec["sweep"] = sweep
-    if target.courier:  # without SSH, a secret must be on the nodes already
-        _send_secrets(target.courier, job, spec)
+    if target.uploader:  # without SSH, a secret must be on the nodes already
+        _send_secrets(target.uploader, job, spec)
     target.live_api.submit(protocol.job_request(spec, _upload(target, ready.loaded.package, spec)))
     started = (protocol.PENDING, "", time.time(), None, spec["submission"], spec["resume"], spec["settings"])
     run = Run(spec["id"], job.name, *started, sweep=sweep)
@@ -163,7 +164,7 @@ def _resumed(target: Target, run: Run) -> Run:
         if not job:
             raise Error(f"{run_state.LOST}, so {run.id} may not have been resumed; see `clusterctl jobs`")
         if job["status"] not in protocol.LIVE:
-            runs.forget(api, run.submission)
+            deletion.forget(api, run.submission)
             if protocol.REFUSED in job["message"]:
                 raise BadInput(job["message"].partition(protocol.REFUSED)[2].strip())
             raise Error(f"{run.id} was not resumed, and is as it was: {job['message']}")

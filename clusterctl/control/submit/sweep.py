@@ -8,8 +8,9 @@ from clusterctl.control.jobs.load import LoadedJob
 from clusterctl.control.jobs.provenance import Recorder
 from clusterctl.control.jobs.resume import without_value
 from clusterctl.control.plan.fit import size
-from clusterctl.control.runs import runs
-from clusterctl.control.runs.runs import Run, Target
+from clusterctl.control.runs import runs, stopping
+from clusterctl.control.runs.runs import Run
+from clusterctl.control.runs.target import Target
 from clusterctl.control.submit import submit
 from clusterctl.control.submit.submit import Prepared
 from clusterctl.errors import BadInput, Error
@@ -70,7 +71,7 @@ def _prepared(target: Target, jobs: Sequence[LoadedJob], resume: Run | None, for
 def _withdraw(target: Target, sweep: str, started: list[Run]) -> str:
     """Stop the first runs of a sweep whose next one could not be submitted, and say what became of them."""
     try:
-        runs.stop_all(target, started, 0)
+        stopping.stop_all(target, started, 0)
     except Error:
         return f"The first runs of the sweep may go on; stop them with `clusterctl stop {sweep}`"
     stopped = f"; {', '.join(run.id for run in started)} had been submitted, and is stopped" * bool(started)

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from clusterctl.cli.views import run_tables
 from clusterctl.common.config.owner import VARIABLE
-from clusterctl.control.runs import runs
+from clusterctl.control.runs import lookup, runs
+from clusterctl.control.runs.target import Target
 from clusterctl.errors import BadInput
 from clusterctl.node.jobs import terminal
 from tests.control.runs.kit import gate, listed, open_gate, submit
@@ -34,15 +35,15 @@ def test_no_word_short_of_an_id_means_a_run_of_another_person(made, text):
         every.append(
             runs.Run(run_id, name, "SUCCEEDED", "", number, None, run_id, True, settings, owner=owner)
         )
-    target = runs.Target(None, None)
+    target = Target(None, None)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(VARIABLE, "ann")
         patch.setattr(runs, "list_runs", lambda _: every)
-        assert [runs.find(target, run.id) for run in every] == every
+        assert [lookup.find(target, run.id) for run in every] == every
         own = [run for run in every if run.owner != "ben"]
         meant = [run for run in own if run.name == text or (text == "last" and not run.settings)]
         try:
-            found = runs.find(target, text)
+            found = lookup.find(target, text)
         except BadInput:
             assert not meant
         else:
@@ -78,8 +79,8 @@ def test_a_colleagues_run_is_changed_only_by_its_id_and_with_force(make_lab):
     assert [lab.json("stop", word, env=ANN)["id"] for word in ("last", "same")] == [anns, anns]
     assert f"for ben's, give its ID: {waits}" in lab.run("stop", "only", "--force", env=ANN, code=2).stderr
     model = "--set", "model.path=run:only"
-    assert "means your own runs" in lab.run("plan", REPO / "ppo.toml", *model, env=ANN, code=2).stderr
-    assert "is ben's, and you are ann" in lab.run("stop", waits, env=ANN, code=2).stderr
+    assert "matches only your own runs" in lab.run("plan", REPO / "ppo.toml", *model, env=ANN, code=2).stderr
+    assert "belongs to ben, and you are ann" in lab.run("stop", waits, env=ANN, code=2).stderr
     assert lab.json("stop", waits, "--force", env=ANN)["status"] == "STOPPED"
     for words in (("rm", anns, waits), ("rm", waits, "--checkpoints"), ("submit", "--resume", waits)):
         assert "add --force" in lab.run(*words, env=ANN, code=2).stderr

@@ -3,13 +3,14 @@ from types import SimpleNamespace
 import pytest
 
 from clusterctl.control.runs import runs
+from clusterctl.control.runs.target import Target
 from clusterctl.node.runs import run_state
 
 
 def test_a_live_job_that_has_emptied_its_folder_is_still_running(tmp_path):
     job = {"submission_id": "run", "status": "RUNNING", "message": ""}
     store = SimpleNamespace(remote=lambda call: lambda path, *args: call(str(tmp_path / path), *args))
-    target = runs.Target(store, SimpleNamespace(job=lambda submission: job), "lab")
+    target = Target(store, SimpleNamespace(job=lambda submission: job), "lab")
     run = runs.Run("run", "job", "RUNNING", "", 0, None, "run", has_folder=True)
     (tmp_path / "run").mkdir()
     assert runs.refresh(target, run) == run

@@ -10,7 +10,8 @@ import pytest
 
 from clusterctl.common.config.evaluation import EvalJob
 from clusterctl.control.jobs import run_sources
-from clusterctl.control.runs.runs import Run, check_removable
+from clusterctl.control.runs.deletion import check_removable
+from clusterctl.control.runs.runs import Run
 from clusterctl.control.submit import evaluation, submit
 from clusterctl.errors import BadInput
 from clusterctl.node import Refusal
@@ -123,7 +124,7 @@ def test_rm_keeps_the_model_that_a_resume_would_need(tmp_path, monkeypatch, stat
         file_io.write("ppo/checkpoints/step-000001/checkpoint.json", b"{}", parents=True)
     calls = {run_state.look_all: lambda *_: {"ppo": {"submission": "ppo"}}, file_io.tree: file_io.tree}
     target = SimpleNamespace(store=SimpleNamespace(remote=calls.get), cluster="lab", api=None)
-    monkeypatch.setattr("clusterctl.control.runs.runs._from_state", lambda *_: user)
+    monkeypatch.setattr("clusterctl.control.runs.runs.from_state", lambda *_: user)
     check_removable(target, [source, user])
     with pytest.raises(BadInput, match="remove that run first") if kept else nullcontext():
         check_removable(target, [source])

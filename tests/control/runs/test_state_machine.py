@@ -16,8 +16,9 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.control.runs import runs
+from clusterctl.control.runs import lookup, runs, stopping
 from clusterctl.control.runs.store import Store
+from clusterctl.control.runs.target import Target
 from clusterctl.errors import Error
 from clusterctl.node import Refusal
 from clusterctl.node.runs import run_state, run_storage, unfinished
@@ -95,7 +96,7 @@ class Expected:
 class World:
     def __init__(self, disk, code, rng):
         self.root, self.filler, self.code, self.rng = disk / "runs", disk / "filler", code, rng
-        self.target = runs.Target(LocalStore(self.root), None, "lab")
+        self.target = Target(LocalStore(self.root), None, "lab")
         self.head = subprocess.Popen(["sleep", "9000"])
         self.model, self.serial = {}, 0
 
@@ -182,7 +183,7 @@ class World:
             run.stop |= not stale
         elif run:
             run.status = "STOPPED" if run.status in LIVE else run.status
-            assert runs.stop(self.target, runs.find(self.target, name), 0).status == run.status
+            assert stopping.stop(self.target, lookup.find(self.target, name), 0).status == run.status
 
     def rm(self):
         name, run = self.pick(lambda run: True)

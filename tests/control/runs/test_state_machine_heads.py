@@ -307,9 +307,9 @@ class LostHeads(World):
 
     def names(self, run_id):
         """The run's ID if `jobs` lists it, and the names of its earlier histories."""
-        survey = self.cluster.target().histories.names()
+        scan = self.cluster.target().histories.names()
         listed = [run.id for run in self.cluster.jobs() if run.id == run_id]
-        return listed + [name for name in survey if name.startswith(f"{run_id}@")]
+        return listed + [name for name in scan if name.startswith(f"{run_id}@")]
 
     def fetch(self, name):
         """Returns the work in the checkpoint and in the model, or None if its node is off."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from clusterctl.control.cluster.disk.nodes import DISK_SECONDS, Disks
 from clusterctl.control.runs import runs
-from clusterctl.control.runs.runs import Target
+from clusterctl.control.runs.target import Target
 from clusterctl.control.runtimes import environment
 from clusterctl.control.ssh import holding
 from clusterctl.control.ssh.fleet import failed

@@ -6,7 +6,7 @@ from typing import Any
 
 from clusterctl.control.cluster.disk.nodes import DISK_SECONDS, Disks
 from clusterctl.control.runs import runs
-from clusterctl.control.runs.runs import Target
+from clusterctl.control.runs.target import Target
 from clusterctl.control.runtimes import environment
 from clusterctl.control.ssh.host import Host
 from clusterctl.node.envs import hubs
