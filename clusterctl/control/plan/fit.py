@@ -1,4 +1,4 @@
-"""Checks a demand against a cluster's capacity, and searches for the smallest change that makes it fit."""
+"""Checks whether a job's resource needs fit a cluster, and finds the smallest change that makes them fit."""
 
 import itertools
 import shlex
@@ -18,6 +18,8 @@ MAX_TRIES = 400
 
 @dataclass
 class Plan:
+    """The result of planning a job: its layout on the nodes, its memory estimate, problems and advice."""
+
     demand: Demand
     capacity: ClusterCapacity
     outcome: placement.PlacementResult
@@ -29,10 +31,10 @@ class Plan:
     tight: bool = False  # by the estimate, memory runs out
     change: Settings = field(default_factory=dict)  # the settings that would make it fit
     doubt: str = ""  # why that change may still fail
-    launch: Launch | None = None  # a script has none
-    disk_free: int | None = None  # for the run's folder
+    launch: Launch | None = None  # None when a launch script is planned instead of a job
+    disk_free: int | None = None  # the free bytes for the run's folder
     traffic: Traffic | None = None  # of a step of the built-in trainer
-    lighter: "Plan | None" = None  # one whose `change` lowers that
+    lighter: "Plan | None" = None  # another plan, whose `change` would lower the traffic
 
     @property
     def fits(self) -> bool:
@@ -40,32 +42,43 @@ class Plan:
 
     @property
     def busy(self) -> bool:
-        """Whether the job fits the cluster, but not what is free now."""
+        """Whether the job fits the cluster, but would have to wait for resources that other jobs hold."""
         free = self.capacity.free
         claims = self.demand.claims
         return self.fits and free is not None and placement.place(claims, free).verdict == placement.NEVER
 
     @property
     def devices(self) -> float:
+        """The number of GPUs and NPUs that the job needs."""
         return self.demand.total("GPU") + self.demand.total("NPU")
 
     @property
     def disk_needed(self) -> int | None:
+        """The estimated bytes of the run's checkpoints and models, or None if they are not known."""
         work = self.demand.workload
         return int(memory.disk_bytes(self.shape, work)) if self.shape and work else None
 
     @property
     def advice(self) -> str:
-        options = [f"{key}={str(v).lower() if isinstance(v, bool) else v}" for key, v in self.change.items()]
-        return shlex.join(word for option in options for word in ("--set", option))
+        """The suggested change of settings, as `--set` options that can be pasted into a shell."""
+        words = []
+        for key, value in self.change.items():
+            text = str(value).lower() if isinstance(value, bool) else value
+            words += ["--set", f"{key}={text}"]
+        return shlex.join(words)
 
     def offer(self, better: "Plan") -> None:
+        """Makes the settings of a better plan this plan's advice, and notes why they may still fail."""
         self.change = better.change
-        self.doubt = "memory runs out by the estimate" if better.tight else ""
-        self.doubt = self.doubt or ("Ray may choose badly" if better.outcome.blocked else "")
+        if better.tight:
+            self.doubt = "memory runs out by the estimate"
+        elif better.outcome.blocked:
+            self.doubt = "Ray may choose badly"
+        else:
+            self.doubt = ""
 
     def host_bytes(self) -> list[float]:
-        """The host memory that each node needs, in the layout that is drawn."""
+        """Returns the bytes of host memory that the job needs on each node, in the planned layout."""
         claims = self.demand.claims
         return [
             sum(use.host * claims[index].devices * counts[index] for index, use in self.usage.items())
@@ -79,7 +92,10 @@ def judge(
     shape: Shape | None,
     outcome: placement.PlacementResult | None = None,
 ) -> Plan:
-    """`outcome` is that of these claims, if it is known already."""
+    """Places a job's resource demand on the nodes, checks batch sizes and memory, and returns the plan.
+
+    Pass `outcome` to reuse a placement that was already computed for the same demand.
+    """
     outcome = outcome or placement.place(demand.claims, capacity.nodes)
     plan = Plan(
         demand, capacity, outcome, shape, {}, [*demand.problems], [*capacity.warnings, *demand.warnings]
@@ -91,14 +107,20 @@ def judge(
             f"it could go either way: if Ray happens to choose badly, no room is left for the "
             f"{outcome.blocked.name}, and the job waits for ever"
         )
-    plan.problems += demand.batches.problems() if demand.batches else []
+
+    if demand.batches:
+        plan.problems += demand.batches.problems()
     if shape and demand.workload:
         _check_memory(plan, shape, demand.workload)
     return plan
 
 
 def smallest_change(attempt: Callable[[Settings], Plan], rounds: Iterable[Iterable[Settings]]) -> Plan | None:
-    """The best plan of the first round that has a safe one; else the best that fits at all."""
+    """Tries changes of settings, round by round, and returns the best plan that fits, or None.
+
+    The search stops after the first round with a safe plan: one that has enough memory and does not depend on
+    which nodes Ray picks. Among equally safe plans, the fewest changes win, and then the most GPUs.
+    """
     found = []
     tries = itertools.count()
     for candidates in rounds:
@@ -107,7 +129,8 @@ def smallest_change(attempt: Callable[[Settings], Plan], rounds: Iterable[Iterab
                 plan = attempt(settings)
             except BadInput:
                 continue
-            found += [plan] if plan.fits and plan.change else []
+            if plan.fits and plan.change:
+                found.append(plan)
         if any(not plan.tight and not plan.outcome.blocked for plan in found):
             break
     found.sort(key=lambda plan: (plan.tight, bool(plan.outcome.blocked), len(plan.change), -plan.devices))
@@ -115,6 +138,7 @@ def smallest_change(attempt: Callable[[Settings], Plan], rounds: Iterable[Iterab
 
 
 def amounts(bundle: dict[str, float]) -> str:
+    """Describes a bundle of resources in words, such as "2 CPUs and 1 GPU"."""
     words = (
         count(n, name) if name in ("CPU", "GPU", "NPU") else f"{n:g} of the resource {name}"
         for name, n in bundle.items()
@@ -123,10 +147,12 @@ def amounts(bundle: dict[str, float]) -> str:
 
 
 def size(amount: float) -> str:
+    """Formats a number of bytes in GiB."""
     return f"{amount / GIB:.1f} GiB"
 
 
 def _why_never(demand: Demand, nodes: list[Capacity], blocked: Claim | None) -> str:
+    """Explains why a job can never be placed. `blocked` is the resource claim that found no room."""
     if blocked and blocked.sites:
         return _why_not_there(blocked, nodes)
     for name in sorted({name for claim in demand.claims for name in claim.bundle}, key=lambda n: n == "CPU"):
@@ -149,58 +175,84 @@ def _why_never(demand: Demand, nodes: list[Capacity], blocked: Claim | None) -> 
 
 
 def _why_not_there(blocked: Claim, nodes: list[Capacity]) -> str:
-    own = sites.within(blocked.sites, nodes)
-    alike = ", each of like cards on one node" * (blocked.devices > 1)
-    beside = " beside the other roles" * (placement.place([blocked], nodes).verdict != placement.NEVER)
-    cpus = sum(node.cpus for node in own)
-    has = sites.describe(own) + f", with {count(cpus, 'CPU')}" * bool(blocked.devices)
+    """Explains why a role does not fit on the nodes and GPUs that `[placement.on]` allows it."""
+    allowed = sites.within(blocked.sites, nodes)
+    needs = f"{blocked.count} x ({amounts(blocked.bundle)})"
+    if blocked.devices > 1:
+        needs += ", each of one GPU model on one node"
+
+    fits_alone = placement.place([blocked], nodes).verdict != placement.NEVER
+    beside = " beside the other roles" if fits_alone else ""
+    available = sites.describe(allowed)
+    if blocked.devices:
+        cpus = sum(node.cpus for node in allowed)
+        available += f", with {count(cpus, 'CPU')}"
     return (
-        f"the {blocked.name} needs {blocked.count} x ({amounts(blocked.bundle)}){alike}, and there is no "
-        f"room for that{beside} where it may lie ({has}); ask for less, or name more in [placement.on]. The "
-        f"cluster has {sites.describe(nodes)}"
+        f"the {blocked.name} needs {needs}, and there is no room for that{beside} where it may lie "
+        f"({available}); ask for less, or name more in [placement.on]. The cluster has "
+        f"{sites.describe(nodes)}"
     )
 
 
-def _on_its_cards(claim: Claim, nodes: list[Capacity], work: memory.Workload) -> memory.Workload:
-    """An engine on a card without bf16 samples in fp32."""
-    cards = (card for node in nodes for card in node.gpu_cards)
-    in_fp32 = claim.sites and claim.roles[0] == SAMPLER and any(card.lacks_bf16 for card in cards)
-    return replace(work, weight_bytes=4) if in_fp32 else work
+def _workload_on_gpus(claim: Claim, nodes: list[Capacity], work: memory.Workload) -> memory.Workload:
+    """Returns the workload to estimate for a claim: in fp32 if it samples on GPUs that lack bf16."""
+    if claim.sites and claim.roles[0] == SAMPLER:
+        for node in nodes:
+            if any(gpu.lacks_bf16 for gpu in node.gpu_cards):
+                return replace(work, weight_bytes=4)
+    return work
 
 
 def _check_memory(plan: Plan, shape: Shape, work: memory.Workload) -> None:
+    """Estimates the job's GPU and host memory, and adds problems and warnings to the plan."""
     if shape.heads % work.ranks.get(SAMPLER, 1):
         plan.problems.append(
             f"the model's {shape.heads} attention heads do not divide by a tensor parallelism of "
             f"{work.ranks[SAMPLER]}; choose one that does"
         )
-    strains = []
-    of_job = work
+
+    shortages = []
     for index, claim in enumerate(plan.demand.claims):
-        if not claim.devices or not work.ranks.keys() & claim.roles:
-            continue
-        nodes = [node for node in sites.within(claim.sites, plan.capacity.nodes) if node.devices]
-        smallest = min((node.gpu_memory for node in nodes if node.gpu_memory), default=None)
-        work = _on_its_cards(claim, nodes, of_job)
-        use = plan.usage[index] = memory.usage(shape, work, claim.roles, smallest)
-        phase = max(use.phases, key=use.phases.__getitem__)
-        small = [node for node in nodes if node.gpu_memory and node.gpu_memory < use.floor]
-        if small and sum(node.devices for node in nodes if node not in small) < claim.count * claim.devices:
-            plan.problems.append(
-                f"{claim.name}: weights and optimizer state alone take {size(use.floor)} on each GPU, but "
-                f"{small[0].name}'s have {size(small[0].gpu_memory or 0)}; split them over more GPUs, "
-                f"{plan.demand.thrift}, or take a smaller model"
-            )
-        elif smallest and use.phases[phase] > smallest:
-            peak = f"{size(use.phases[phase])} on each GPU to {phase}"
-            strains.append(f"{claim.name} may need {peak}, and the smallest has {size(smallest)}")
-        if smallest and SAMPLER in claim.roles and SAMPLER in work.ranks and work.utilization:
-            budget = work.utilization * smallest
-            if memory.cache_room(budget, *memory.sampler_need(shape, work)) < 0:
-                strains.append(f"vLLM's share of a GPU, {size(budget)}, cannot hold the model and a sequence")
+        if claim.devices and work.ranks.keys() & claim.roles:
+            shortages += _check_gpu_memory(plan, index, shape, work)
+
     for node, need in zip(plan.capacity.nodes, plan.host_bytes(), strict=False):
         if node.memory and need > node.memory:
-            strains.append(f"{node.name} may need {size(need)} of host memory, and has {size(node.memory)}")
+            shortages.append(f"{node.name} may need {size(need)} of host memory, and has {size(node.memory)}")
             break
-    plan.warnings += [f"by the estimate, {strain}" for strain in dict.fromkeys(strains)]
-    plan.tight = bool(strains)
+
+    plan.warnings += [f"by the estimate, {shortage}" for shortage in dict.fromkeys(shortages)]
+    plan.tight = bool(shortages)
+
+
+def _check_gpu_memory(plan: Plan, index: int, shape: Shape, work: memory.Workload) -> list[str]:
+    """Estimates the GPU memory of the claim at `index`, and returns the shortages that are only likely.
+
+    The estimate goes into `plan.usage`, and a shortage that is certain goes into `plan.problems`.
+    """
+    claim = plan.demand.claims[index]
+    nodes = [node for node in sites.within(claim.sites, plan.capacity.nodes) if node.devices]
+    smallest = min((node.gpu_memory for node in nodes if node.gpu_memory), default=None)
+    work = _workload_on_gpus(claim, nodes, work)
+    use = memory.usage(shape, work, claim.roles, smallest)
+    plan.usage[index] = use
+
+    shortages = []
+    phase = max(use.phases, key=use.phases.__getitem__)
+    too_small = [node for node in nodes if node.gpu_memory and node.gpu_memory < use.floor]
+    large_enough = sum(node.devices for node in nodes if node not in too_small)
+    if too_small and large_enough < claim.count * claim.devices:
+        plan.problems.append(
+            f"{claim.name}: weights and optimizer state alone take {size(use.floor)} on each GPU, but "
+            f"{too_small[0].name}'s have {size(too_small[0].gpu_memory or 0)}; split them over more GPUs, "
+            f"{plan.demand.thrift}, or take a smaller model"
+        )
+    elif smallest and use.phases[phase] > smallest:
+        peak = f"{size(use.phases[phase])} on each GPU to {phase}"
+        shortages.append(f"{claim.name} may need {peak}, and the smallest has {size(smallest)}")
+
+    if smallest and SAMPLER in claim.roles and SAMPLER in work.ranks and work.utilization:
+        budget = work.utilization * smallest
+        if memory.cache_room(budget, *memory.sampler_need(shape, work)) < 0:
+            shortages.append(f"vLLM's share of a GPU, {size(budget)}, cannot hold the model and a sequence")
+    return shortages

@@ -1,4 +1,4 @@
-"""What a plan says of a job's use of the GPUs: which parts see none, and which cards cannot be shared."""
+"""Checks a job's use of GPUs: which of its parts see no GPU, and whether it shares an exclusive GPU."""
 
 from clusterctl.common.config.external import ExternalJob
 from clusterctl.common.config.job import CommandJob, Job
@@ -6,7 +6,7 @@ from clusterctl.common.config.train_job import TrainJob
 from clusterctl.control.engines import sites
 from clusterctl.control.engines.base import Capacity, Claim, Demand
 from clusterctl.control.engines.memory import SAMPLER
-from clusterctl.control.plan.capacity import some
+from clusterctl.control.plan.capacity import first_names
 
 
 def unseen(job: Job, demand: Demand, nodes: list[Capacity]) -> list[str]:
@@ -19,7 +19,12 @@ def unseen(job: Job, demand: Demand, nodes: list[Capacity]) -> list[str]:
         return []
     if not demand.total("GPU"):
         return ['it holds no GPU, so it sees none; placement.device = "cuda" asks for some']
-    parts = ["reward.function"] * bool(job.reward and job.reward.function) + ["agent"] * bool(job.agent)
+
+    parts = []
+    if job.reward and job.reward.function:
+        parts.append("reward.function")
+    if job.agent:
+        parts.append("agent")
     if not parts:
         return []
     fix = "driver.gpus asks for some" if job.is_builtin else "reward.url can name a server that has one"
@@ -27,25 +32,26 @@ def unseen(job: Job, demand: Demand, nodes: list[Capacity]) -> list[str]:
 
 
 def crowding(job: Job, demand: Demand, nodes: list[Capacity]) -> str | None:
-    """Says why the job cannot run, if it puts two processes on a card and a card admits only one."""
-    clashes = (
-        (claim, [node.name for node in sites.within(claim.sites, nodes) if node.exclusive])
-        for claim in demand.claims
-        if _is_crowded(job, demand, claim)
-    )
-    clash = next((pair for pair in clashes if pair[1]), None)
-    if not clash:
-        return None
-    crowded, names = clash
-    fix = "ask for whole GPUs" if crowded.bundle["GPU"] % 1 else "give each role GPUs of its own"
-    return (
-        f"{crowded.name} would put several processes on a GPU, but {some(names)} has GPUs in the mode "
-        f"Exclusive_Process, which admits one; {fix}, or have root run `nvidia-smi --compute-mode=DEFAULT`"
-    )
+    """Returns a problem if the job would put two processes on a GPU in the mode Exclusive_Process."""
+    for claim in demand.claims:
+        if not _is_crowded(job, demand, claim):
+            continue
+        names = [node.name for node in sites.within(claim.sites, nodes) if node.exclusive]
+        if names:
+            fix = "ask for whole GPUs" if claim.bundle["GPU"] % 1 else "give each role GPUs of its own"
+            return (
+                f"{claim.name} would put several processes on a GPU, but {first_names(names)} has GPUs in "
+                f"the mode Exclusive_Process, which admits one; {fix}, or have root run "
+                "`nvidia-smi --compute-mode=DEFAULT`"
+            )
+    return None
 
 
 def _is_crowded(job: Job, demand: Demand, claim: Claim) -> bool:
-    """The built-in trainer's models share a process, and only a sampler may have one of its own."""
+    """Whether a resource claim puts several processes on one GPU.
+
+    The built-in trainer's models share one process, so there only a sampler can add a second.
+    """
     gpus = claim.bundle.get("GPU")
     if not gpus:
         return False

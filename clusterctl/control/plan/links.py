@@ -1,4 +1,4 @@
-"""How fast the links between nodes are, and how that is known."""
+"""Works out the network speed between nodes, and records where each figure came from."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -12,6 +12,8 @@ SLOW_GBPS = 50
 
 
 class Link(NamedTuple):
+    """The speed of a node's network link, with a phrase that tells the user where the figure came from."""
+
     gbps: float
     source: str
 
@@ -21,7 +23,7 @@ class Link(NamedTuple):
 
     @property
     def is_slow(self) -> bool:
-        """Only a link whose speed is known counts as slow."""
+        """Whether the link is known to be slower than `SLOW_GBPS`. An assumed speed is never slow."""
         return self != ASSUMED and self.gbps < SLOW_GBPS
 
 
@@ -29,7 +31,11 @@ ASSUMED = Link(ASSUMED_GBPS, "assumed; run `clusterctl doctor`, or give link_gbp
 
 
 def of_nodes(inventory: Inventory, recorded: Mapping[str, LinkSpeed]) -> dict[str, Link]:
-    """The inventory's word counts first, then `doctor`'s measurement, then what the interface reports."""
+    """Returns the link speed of each node for which it is known.
+
+    The inventory's `link_gbps` comes first, then `doctor`'s measurement, then what the network interface
+    reports.
+    """
     links = {}
     for name, speed in recorded.items():
         measured = speed["measured"]
@@ -45,9 +51,15 @@ def of_nodes(inventory: Inventory, recorded: Mapping[str, LinkSpeed]) -> dict[st
 
 
 def slowest(links: Mapping[str, Link], nodes: Collection[str]) -> Link:
-    """A link that is known to be slow counts, whatever those of unknown speed are."""
+    """Returns the slowest link among `nodes`.
+
+    If a node's speed is unknown, the result is the assumed speed, unless another node's link is known to be
+    slow.
+    """
     known = min((links[name] for name in nodes if name in links), default=ASSUMED)
     unknown = sorted(set(nodes) - links.keys())
     if not unknown:
         return known
-    return known._replace(source=f"{known.source}; not known for {unknown[0]}") if known.is_slow else ASSUMED
+    if known.is_slow:
+        return known._replace(source=f"{known.source}; not known for {unknown[0]}")
+    return ASSUMED

@@ -10,7 +10,7 @@ from clusterctl.common.config.inventory import NODE_LABEL, Inventory, Node
 from clusterctl.common.runfolder import protocol
 from clusterctl.control.engines.base import Capacity, Gpu
 from clusterctl.control.plan import links
-from clusterctl.control.plan.capacity import ClusterCapacity, listed_cards, some, with_cards
+from clusterctl.control.plan.capacity import ClusterCapacity, first_names, listed_gpus, with_gpus
 from clusterctl.control.ray.ray_api import RayApi, RayNode
 from clusterctl.control.runs.runs import Run
 from clusterctl.control.runs.store import RayStore, SshStore, Store
@@ -24,37 +24,68 @@ RAYS_MODEL = "ray.io/accelerator-type"  # the label that names the model of a no
 
 
 def live(target: Target, resume: Run | None = None) -> ClusterCapacity:
+    """Returns the running cluster's capacity, both in all and free now. `resume` is the run to be resumed."""
     inventory = target.inventory
     api = target.live_api
     assert inventory
-    listed = [node for node in api.nodes() if node.alive]
-    latest = {(node.name, node.id if node.name == node.ip else ""): node for node in listed}
-    names = {inventory.declared_ip(name): name for name in inventory.nodes}
-    alive = [replace(node, name=names.get(node.name, node.name)) for node in latest.values()]
-    alive.sort(key=lambda node: (not node.head, len(node.name), node.name))
-    sizes = {name: node.gpu_memory for name, node in inventory.nodes.items()}
-    unsized = any(node.resources.get("GPU") and not sizes.get(node.name) for node in alive)
-    seen = _gpu_memory(api, inventory, alive) if unsized else {}
+    alive = _alive_nodes(api, inventory)
+
+    declared_memory = {name: node.gpu_memory for name, node in inventory.nodes.items()}
+    lacks_memory = any(node.resources.get("GPU") and not declared_memory.get(node.name) for node in alive)
+    measured_memory = _gpu_memory(api, inventory, alive) if lacks_memory else {}
     report = _broker_report(target, alive)
     held = _held(api, report)
-    nodes = [_capacity(node, {}, sizes.get(node.name) or seen.get(node.id)) for node in alive]
+
+    nodes = []
+    for node in alive:
+        gpu_memory = declared_memory.get(node.name) or measured_memory.get(node.id)
+        nodes.append(_capacity(node, {}, gpu_memory))
     nodes = _with_gpu_facts(nodes, alive, inventory, report)
-    free = [_free(one, node, held[node.id], report) for one, node in zip(nodes, alive, strict=True)]
-    absent = [name for name in inventory.nodes if name not in {node.name for node in alive}]
-    warnings = [f"not alive, so not counted: {some(absent)}"] if absent and inventory.managed else []
-    amd = [node.name for node in alive if node.resources.get("GPU") and _is_amd(node)]
-    if amd:
-        warnings.append(f"{some(amd)}: the GPUs are AMD's, which clusterctl does not support")
-    disk = partial(_disk, target.store, resume)
-    has_names = not report or "models" in report  # a broker of an earlier release lacks both
-    speeds = links.of_nodes(inventory, _link_speeds(target) if len(nodes) > 1 else {})
-    read_file = partial(_read_file, target.store) if isinstance(target.store, SshStore) else None
+    free = [_free(whole, node, held[node.id], report) for whole, node in zip(nodes, alive, strict=True)]
+
+    recorded_speeds = _link_speeds(target) if len(nodes) > 1 else {}
     return ClusterCapacity(
-        inventory, nodes, free, partial(_installed, api), warnings, disk, has_names, speeds, read_file
+        inventory,
+        nodes,
+        free,
+        installed=partial(_installed, api),
+        warnings=_warnings(inventory, alive),
+        disk=partial(_disk, target.store, resume),
+        has_names=not report or "models" in report,  # an older broker reports no models and takes no names
+        links=links.of_nodes(inventory, recorded_speeds),
+        read_file=partial(_read_file, target.store) if isinstance(target.store, SshStore) else None,
     )
 
 
+def _alive_nodes(api: RayApi, inventory: Inventory) -> list[RayNode]:
+    """Returns Ray's live nodes under their inventory names, the head first. A repeated name counts once."""
+    latest = {}
+    for node in api.nodes():
+        if node.alive:
+            is_unnamed = node.name == node.ip
+            latest[node.name, node.id if is_unnamed else ""] = node
+
+    names = {inventory.declared_ip(name): name for name in inventory.nodes}
+    alive = [replace(node, name=names.get(node.name, node.name)) for node in latest.values()]
+    return sorted(alive, key=lambda node: (not node.head, len(node.name), node.name))
+
+
+def _warnings(inventory: Inventory, alive: list[RayNode]) -> list[str]:
+    """Returns warnings about nodes that are down, and about nodes with AMD GPUs."""
+    warnings = []
+    alive_names = {node.name for node in alive}
+    absent = [name for name in inventory.nodes if name not in alive_names]
+    if absent and inventory.managed:
+        warnings.append(f"not alive, so not counted: {first_names(absent)}")
+
+    amd = [node.name for node in alive if node.resources.get("GPU") and _is_amd(node)]
+    if amd:
+        warnings.append(f"{first_names(amd)}: the GPUs are AMD's, which clusterctl does not support")
+    return warnings
+
+
 def _link_speeds(target: Target) -> dict[str, link_speeds.LinkSpeed]:
+    """Reads the nodes' recorded link speeds from the head. Without SSH, none are known."""
     if isinstance(target.store, SshStore) and target.cluster:
         return target.store.host.remote(link_speeds.read)(target.cluster, target.store.host.name)
     return {}
@@ -65,7 +96,7 @@ def _read_file(store: SshStore, path: str) -> bytes:
 
 
 def _broker_report(target: Target, alive: list[RayNode]) -> dict[str, Any]:
-    """The cards as the GPU broker last saw them, if there is one."""
+    """Returns the GPU broker's last report on the GPUs and their leases, or {} if there is none."""
     if isinstance(target.store, SshStore) and target.cluster and any("GPU" in one.resources for one in alive):
         return target.store.host.remote(gpu_broker.report)(target.cluster)
     return {}
@@ -74,35 +105,42 @@ def _broker_report(target: Target, alive: list[RayNode]) -> dict[str, Any]:
 def _with_gpu_facts(
     nodes: list[Capacity], alive: list[RayNode], inventory: Inventory, report: dict[str, Any]
 ) -> list[Capacity]:
-    """A node's cards are those that its driver lists, or else the inventory; failing both, Ray's word."""
+    """Returns the nodes' capacities with their GPU models and their compute mode filled in.
+
+    The models come from the NVIDIA driver, or else from the inventory. Ray's label is used only if those two
+    name no model on any node.
+    """
     models = report.get("models", {})
-    found = []
     has_models = any(models.values()) or any(node.gpu_models for node in inventory.nodes.values())
-    for one, node in zip(nodes, alive, strict=True):
+    found = []
+    for capacity, node in zip(nodes, alive, strict=True):
         entry = inventory.nodes.get(node.name, Node())
-        cards = seen = [
-            Gpu(m["name"], m["memory"], m["capability"]) for m in models.get(node.id, {}).values()
-        ]
-        cards = cards or listed_cards(entry, int(one.gpus))
+        reported = models.get(node.id, {}).values()
+        from_driver = [Gpu(model["name"], model["memory"], model["capability"]) for model in reported]
+        gpus = from_driver or listed_gpus(entry, int(capacity.gpus))
         if not has_models and RAYS_MODEL in node.labels:
-            cards = [Gpu(node.labels[RAYS_MODEL])]
-        known = with_cards(one, cards, entry.gpu_memory, can_pick=bool(seen))
+            gpus = [Gpu(node.labels[RAYS_MODEL])]
+
+        known = with_gpus(capacity, gpus, entry.gpu_memory, can_pick=bool(from_driver))
         found.append(replace(known, exclusive=node.id in report.get("exclusive", [])))
     return found
 
 
 def _free(whole: Capacity, node: RayNode, held: Mapping[str, float], report: dict[str, Any]) -> Capacity:
-    """What no job holds of the node."""
+    """Returns the part of a node's capacity that no job holds now."""
+    granted = set()
+    for verdict in report.get("verdicts", {}).values():
+        for node_id, gpu_id, _ in verdict["cards"]:
+            if node_id == node.id:
+                granted.add(gpu_id)
+
     models = report.get("models", {}).get(node.id, {})
-    cards = [*whole.cards]
-    granted = {
-        card for one in report.get("verdicts", {}).values() for at, card, _ in one["cards"] if at == node.id
-    }
-    for name in (models[card]["name"] for card in granted & models.keys()):
-        taken = next((card for card in cards if card.model == name), None)
+    free_gpus = list(whole.cards)
+    for gpu_id in granted & models.keys():
+        taken = next((gpu for gpu in free_gpus if gpu.model == models[gpu_id]["name"]), None)
         if taken:
-            cards.remove(taken)
-    return replace(_capacity(node, held, None), cards=tuple(cards))
+            free_gpus.remove(taken)
+    return replace(_capacity(node, held, None), cards=tuple(free_gpus))
 
 
 def _disk(store: Store, resume: Run | None) -> int:
@@ -117,6 +155,7 @@ def _installed(api: RayApi, package: str) -> str | None:
 
 
 def _capacity(node: RayNode, held: Mapping[str, float], gpu_memory: int | None) -> Capacity:
+    """Converts Ray's record of a node to a `Capacity`, less the resources in `held`."""
     left = {name: max(0, amount - held.get(name, 0)) for name, amount in node.resources.items()}
     memory = int(left.get("memory", 0) + left.get("object_store_memory", 0)) or None
     cpus = left.pop("CPU", 0)
@@ -126,16 +165,20 @@ def _capacity(node: RayNode, held: Mapping[str, float], gpu_memory: int | None) 
 
 
 def _held(api: RayApi, report: dict[str, Any]) -> dict[str, Counter[str]]:
-    """The resources in use, by node. Those of an actor in a placement group have the group's own names."""
+    """Returns the resources that jobs hold, by node ID.
+
+    An actor in a placement group is not counted twice, since Ray gives its resources names of the group's
+    own.
+    """
     held: dict[str, Counter[str]] = defaultdict(Counter)
     for group in api.state("placement_groups"):
         in_use = group["state"] == "CREATED" and not group["name"].startswith(protocol.WITHHELD)
         for bundle in group["bundles"] if in_use else ():
             held[bundle["node_id"]].update(bundle["unit_resources"])
-    for seat in (
-        seat for verdict in report.get("verdicts", {}).values() for seat in verdict.get("seats", ())
-    ):
-        held[seat["node"]]["GPU"] += len(seat["cards"])
+
+    for verdict in report.get("verdicts", {}).values():
+        for seat in verdict.get("seats", ()):
+            held[seat["node"]]["GPU"] += len(seat["cards"])
     for actor in api.state("actors"):
         if actor["state"] == "ALIVE":
             held[actor["node_id"]].update(actor["required_resources"] or {})

@@ -1,7 +1,6 @@
 """Decides which GPUs each role of a built-in job may have: by `[placement.on]`, or by their models."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from clusterctl.common.config.train_job import TrainJob
@@ -14,16 +13,18 @@ from clusterctl.errors import BadInput
 
 
 class Settled(NamedTuple):
+    """A job whose roles have been assigned to GPUs, with the notes and problems of that assignment."""
+
     loaded: LoadedJob
     notes: list[str]
     problems: list[str]
 
 
 def settle(loaded: LoadedJob, capacity: ClusterCapacity, attempt: Callable[[LoadedJob], Plan]) -> Settled:
-    """Returns the job with the sites of each role in `[placement.on]`, and notes on that choice.
+    """Chooses the nodes and GPU models of each role, and returns the job with them in `[placement.on]`.
 
-    It takes the first way that fits with memory to spare; else the first that fits, or can be placed at all.
-    A job without selectors, on like GPUs or on CPUs, comes back as it is.
+    The first assignment that fits with memory to spare is taken; otherwise the one with the fewest faults. A
+    job without selectors comes back unchanged if it runs on CPUs or all GPUs are alike.
     """
     job = loaded.job
     if not isinstance(job, TrainJob):
@@ -35,37 +36,40 @@ def settle(loaded: LoadedJob, capacity: ClusterCapacity, attempt: Callable[[Load
     if not choices.given and len(choices.kinds) < 2:
         return Settled(loaded, [], [])
 
-    def drafted(roles: Roles) -> LoadedJob:
-        return replace(loaded, job_files=replace(loaded.job_files, job=choices.job_with(roles)))
+    def assigned(roles: Roles) -> LoadedJob:
+        return loaded.with_job(choices.job_with(roles))
 
     def planned(roles: Roles) -> Plan:
-        plan = attempt(drafted(roles))
+        plan = attempt(assigned(roles))
         if "engines" not in choices.given:  # or the learners would be chosen to suit a bad selector
             plan.problems += choices.problems(roles)
         return plan
 
     tried = []
     for roles in choices.ways():
-        tried.append((plan := planned(roles), roles))
+        plan = planned(roles)
+        tried.append((plan, roles))
         if plan.fits and not plan.tight:
             break
     plan, roles = min(tried, key=lambda pair: _faults(pair[0]))
     wider = choices.with_leftovers(roles, plan)
     if wider and _faults(planned(wider)) <= _faults(plan):
         roles = wider
-    return Settled(drafted(roles), choices.notes(roles, passed_over=tried[0][1]), choices.problems(roles))
+    return Settled(assigned(roles), choices.notes(roles, passed_over=tried[0][1]), choices.problems(roles))
 
 
 def _faults(plan: Plan) -> tuple[bool, int, bool]:
+    """Returns a sort key that ranks plans from the best to the worst."""
     return plan.outcome.verdict == placement.NEVER, len(plan.problems), plan.tight
 
 
 def _refuse_unused(job: TrainJob, capacity: ClusterCapacity) -> None:
+    """Raises BadInput if `[placement.on]` has a selector that this job or cluster cannot honour."""
     given = job.placement.on.given
     if given and not job.is_builtin:
         raise BadInput(
             f"[placement.on] is only for the built-in trainer: {job.engine} asks Ray for its GPUs itself; "
-            'set engine = "builtin", or remove it and leave the other cards out of `gpus` in the inventory'
+            'set engine = "builtin", or remove it and leave the other GPUs out of `gpus` in the inventory'
         )
     if given and not capacity.has_names and capacity.installed:
         raise BadInput(

@@ -13,17 +13,25 @@ from clusterctl.errors import BadRow, Error
 
 
 class ModelFiles(ModelReader):
+    """Reads from a model's files the sizes that the planner needs."""
+
     def shape(self) -> Shape:
+        """Returns the model's dimensions from its config.json. Raises Unknown if they cannot be read."""
         try:
             return Shape.of(self.config())
         except (ValueError, TypeError, ZeroDivisionError) as error:
             raise Unknown(f"its config.json is not a language model's: {error}") from None
 
     def length(self, job: Job) -> int | None:
-        """Returns the longest sequence of a built-in job that leaves that to the model, if it is known."""
+        """Returns the longest sequence, in tokens, of a built-in job that sets no limit on its responses.
+
+        The limit then depends on the model's context and chat template. Returns None for any other job, and
+        if the model's files cannot be read.
+        """
         if not isinstance(job, SamplingJob) or not job.is_builtin:
             return None
-        if job.agent.max_tokens if job.agent else job.rollout.max_new_tokens:
+        own_limit = job.agent.max_tokens if job.agent else job.rollout.max_new_tokens
+        if own_limit:
             return None
         from clusterctl.common.data import prompts, tokenizer  # slow to import
 
@@ -40,7 +48,10 @@ class ModelFiles(ModelReader):
 
 
 class _WithoutVocabulary(ModelReader):
-    """tokenizer.json takes long to fetch and to parse, and a template needs only the control tokens."""
+    """A reader of model files that skips tokenizer.json.
+
+    That file is slow to fetch and to parse, and a chat template needs only the control tokens.
+    """
 
     def read(self, name: str) -> bytes | None:
         return None if name == "tokenizer.json" else super().read(name)
@@ -48,7 +59,7 @@ class _WithoutVocabulary(ModelReader):
 
 @dataclass(frozen=True)
 class ModelOnNodes(ModelFiles):
-    """A `node:` model, as the head has it."""
+    """Reads the files of a model that is stored on the nodes (a `node:` path) from the head."""
 
     read_file: Callable[[str], bytes]
 

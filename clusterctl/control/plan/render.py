@@ -35,12 +35,21 @@ def show(plan: Plan) -> None:
     if plan.traffic and plan.traffic.bytes:
         _network(plan, plan.traffic)
     _heading("Command")
-    lines = itertools.accumulate(word.startswith("--") or "=" in word for word in plan.demand.command)
-    options = itertools.groupby(zip(lines, plan.demand.command, strict=True), lambda pair: pair[0])
-    console.say(" \\\n  ".join(shlex.join(word for _, word in option) for _, option in options) + "\n")
+    console.say(_command_text(plan.demand.command) + "\n")
+
+
+def _command_text(command: list[str]) -> str:
+    """Formats a command for a shell, with each option on a line of its own."""
+    lines: list[list[str]] = []
+    for word in command:
+        if not lines or word.startswith("--") or "=" in word:
+            lines.append([])
+        lines[-1].append(word)
+    return " \\\n  ".join(shlex.join(line) for line in lines)
 
 
 def layout(plan: Plan) -> None:
+    """Prints a table of the job's roles, and a table of the GPUs and CPUs that they take on each node."""
     claims = plan.demand.claims
     nodes = plan.capacity.nodes
     rows: list[list[Any]] = [
@@ -65,20 +74,31 @@ def layout(plan: Plan) -> None:
 
 
 def verdict(plan: Plan) -> str:
-    """The last line of a plan that has no problems."""
+    """Returns the last line of a plan that has no problems, such as "It fits"."""
     if not plan.demand.known:
-        return "No verdict: what it needs is not known" + "; give it [needs]" * bool(plan.launch)
+        fix = "; give it [needs]" if plan.launch else ""
+        return f"No verdict: what it needs is not known{fix}"
+
     result = "It may fit" if plan.outcome.blocked else "It fits"
-    return result + ", but the cluster is busy now: it would wait" * plan.busy
+    if plan.busy:
+        result += ", but the cluster is busy now: it would wait"
+    return result
 
 
 def refusal(plan: Plan) -> str:
-    doubt = plan.doubt or "its needs are not all known" * (not plan.demand.known)
-    offer = f"This {'may fit, though ' + doubt if doubt else 'fits'}: {plan.advice}"
-    return "\n".join([*plan.problems, *([offer] if plan.change else [])])
+    """Returns the error text for a plan that does not fit: its problems, then settings that would help."""
+    lines = list(plan.problems)
+    if plan.change:
+        doubt = plan.doubt
+        if not doubt and not plan.demand.known:
+            doubt = "its needs are not all known"
+        prospect = f"may fit, though {doubt}" if doubt else "fits"
+        lines.append(f"This {prospect}: {plan.advice}")
+    return "\n".join(lines)
 
 
 def document(plan: Plan) -> dict[str, Any]:
+    """Returns the plan as the JSON object that `plan --json` prints."""
     claims = plan.demand.claims
     homes = list(zip(plan.capacity.nodes, plan.outcome.homes, strict=False))
     groups = [
@@ -107,14 +127,20 @@ def document(plan: Plan) -> dict[str, Any]:
 
 
 def _usage(use: memory.GpuMemory | None) -> dict[str, Any] | None:
-    return vars(use) | {"choice": use.choice and use.choice.settings} if use else None
+    """Returns a role's GPU memory estimate as JSON."""
+    if not use:
+        return None
+    return vars(use) | {"choice": use.choice and use.choice.settings}
 
 
 def _wire(traffic: Traffic | None) -> dict[str, Any]:
+    """Returns the bytes and seconds of a step's network traffic as JSON. Both are null if it is unknown."""
     return {"bytes": traffic and traffic.bytes, "seconds": traffic and round(traffic.seconds, 6)}
 
 
 def _network(plan: Plan, traffic: Traffic) -> None:
+    """Prints the table of what one training step sends between nodes."""
+
     def amount(count: float) -> str:
         return size(count) if count >= memory.GIB else f"{count / (1 << 20):.1f} MiB"
 
@@ -125,11 +151,13 @@ def _network(plan: Plan, traffic: Traffic) -> None:
     ]
     console.table(["BETWEEN NODES", "BYTES", "SECONDS"], rows)
     console.say(f"In all: {amount(traffic.bytes)} and {traffic.seconds:.1f} s at {traffic.link}")
-    if plan.lighter and (less := plan.lighter.traffic):
+    if plan.lighter and plan.lighter.traffic:
+        less = plan.lighter.traffic
         console.say(f"This sends {amount(less.bytes)} in {less.seconds:.1f} s: {plan.lighter.advice}")
 
 
 def _plain(number: float) -> float:
+    """Turns a whole float into an int, so that JSON shows 8 and not 8.0."""
     return int(number) if number == int(number) else number
 
 
@@ -138,42 +166,67 @@ def _heading(title: str, remark: str = "") -> None:
 
 
 def _node(node: Capacity, claims: list[Claim], counts: tuple[int, ...]) -> tuple[str, str, str]:
-    here = [(letter, c, n) for letter, c, n in zip(string.ascii_uppercase, claims, counts, strict=False) if n]
-    gpus = "".join(letter * math.ceil(claim.devices * count) for letter, claim, count in here)
-    cells = "".join(f"[{letter}]" for letter in gpus.ljust(node.devices)[:MAX_DRAWN])
-    cpus = sum(claim.bundle.get("CPU", 0) * count for _, claim, count in here)
-    also = ", ".join(f"{count} x {letter}" for letter, claim, count in here if not claim.devices)
-    return cells + "..." * (node.devices > MAX_DRAWN), f"{cpus:g} of {node.cpus:g}", also
+    """Returns a node's cells in the layout table: its GPUs, its CPUs in use, and its roles without a GPU."""
+    gpu_letters = ""
+    cpus: float = 0
+    without_gpus = []
+    for letter, claim, count in zip(string.ascii_uppercase, claims, counts, strict=False):
+        if not count:
+            continue
+        gpu_letters += letter * math.ceil(claim.devices * count)
+        cpus += claim.bundle.get("CPU", 0) * count
+        if not claim.devices:
+            without_gpus.append(f"{count} x {letter}")
+
+    cells = "".join(f"[{letter}]" for letter in gpu_letters.ljust(node.devices)[:MAX_DRAWN])
+    if node.devices > MAX_DRAWN:
+        cells += "..."
+    return cells, f"{cpus:g} of {node.cpus:g}", ", ".join(without_gpus)
 
 
 def _memory(plan: Plan, shape: memory.Shape, work: memory.Workload) -> None:
-    rows: list[list[Any]] = [
-        [string.ascii_uppercase[index], size(use.floor)]
-        + [size(use.phases[phase]) if phase in use.phases else "" for phase in PHASES]
-        for index, use in plan.usage.items()
-    ]
+    """Prints the estimates of GPU memory in each phase of a step, of host memory, and of disk space."""
+    rows: list[list[Any]] = []
+    for index, use in plan.usage.items():
+        peaks = [size(use.phases[phase]) if phase in use.phases else "" for phase in PHASES]
+        rows.append([string.ascii_uppercase[index], size(use.floor), *peaks])
     if rows:
         kind = device(plan.capacity.nodes)
         console.table([f"EACH {kind}", "WEIGHTS+OPTIMIZER", *map(str.upper, PHASES)], rows)
-        each = [
-            one for node in plan.capacity.nodes for one in (node.gpu_memory, *(c.memory for c in node.cards))
-        ]
-        sizes = sorted({one for one in each if one})
-        has = " or ".join(map(size, sizes)) or "a size that is not known; give gpu_memory in the inventory"
-        console.say(f"The {kind}s have {has}")
+        console.say(f"The {kind}s have {_gpu_sizes(plan.capacity.nodes)}")
+
     for index, use in plan.usage.items():
-        parked = f"; {size(use.parked)} of frozen weights wait in host memory while it samples"
         if use.choice:
-            console.say(
-                f"{string.ascii_uppercase[index]} is counted with {use.choice}{parked * bool(use.parked)}"
-            )
+            line = f"{string.ascii_uppercase[index]} is counted with {use.choice}"
+            if use.parked:
+                line += f"; {size(use.parked)} of frozen weights wait in host memory while it samples"
+            console.say(line)
+
     host = max(plan.host_bytes(), default=0)
     if host:
         console.say(f"Host memory: up to {size(host)} on one node")
-    one = memory.checkpoint_bytes(shape, work)
-    kept = f"{size(one * work.checkpoints)} for {work.checkpoints} x {size(one)} of checkpoints, and "
+    _disk(plan, shape, work)
+
+
+def _gpu_sizes(nodes: list[Capacity]) -> str:
+    """Lists the different memory sizes of the nodes' GPUs, for a message."""
+    sizes = set()
+    for node in nodes:
+        sizes.add(node.gpu_memory)
+        sizes.update(gpu.memory for gpu in node.cards)
+    known = sorted(filter(None, sizes))
+    return " or ".join(map(size, known)) or "a size that is not known; give gpu_memory in the inventory"
+
+
+def _disk(plan: Plan, shape: memory.Shape, work: memory.Workload) -> None:
+    """Prints the disk space that the run's checkpoints and models will take."""
+    each = memory.checkpoint_bytes(shape, work)
+    line = "Disk: "
     if work.checkpoints > memory.MANY_CHECKPOINTS:
-        kept = f"{size(one)} for each checkpoint, none of which is deleted, and "
-    models = f"{size(memory.models_bytes(shape, work))} for models"
-    free = "" if plan.disk_free is None else f"; {size(plan.disk_free)} are free"
-    console.say(f"Disk: {kept * bool(work.checkpoints)}{models}{free}")
+        line += f"{size(each)} for each checkpoint, none of which is deleted, and "
+    elif work.checkpoints:
+        line += f"{size(each * work.checkpoints)} for {work.checkpoints} x {size(each)} of checkpoints, and "
+    line += f"{size(memory.models_bytes(shape, work))} for models"
+    if plan.disk_free is not None:
+        line += f"; {size(plan.disk_free)} are free"
+    console.say(line)

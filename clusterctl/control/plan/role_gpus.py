@@ -1,4 +1,4 @@
-"""The ways to share a cluster's GPUs out among the roles, where a job's selectors leave a choice."""
+"""Lists the ways to divide a cluster's GPUs among a job's learners, sampling engines and critics."""
 
 import math
 from collections.abc import Iterator
@@ -11,28 +11,30 @@ from clusterctl.control.engines import builtin, external
 from clusterctl.control.engines.base import Capacity, Gpu
 from clusterctl.control.plan.capacity import ClusterCapacity
 from clusterctl.control.plan.fit import Plan
-from clusterctl.control.plan.selectors import Cards, select
+from clusterctl.control.plan.selectors import GpuSet, select
 
-FIRST_FOR_VLLM = 7.5  # the compute capability of the oldest cards that its wheels run on
-NOWHERE = Cards([])
+FIRST_FOR_VLLM = 7.5  # the compute capability of the oldest GPUs that vLLM's wheels run on
+NOWHERE = GpuSet([])
 
 
 class Roles(NamedTuple):
-    learners: Cards
-    engines: Cards
-    critics: Cards
+    """One assignment of GPUs to the learners, engines and critics, with its `placement.mode`."""
+
+    learners: GpuSet
+    engines: GpuSet
+    critics: GpuSet
     mode: str
 
 
 class Choices:
-    """The ways to give cards to the roles that the job has no selector for."""
+    """Lists and explains the GPU assignments for the roles that have no `[placement.on]` selector."""
 
     def __init__(self, job: TrainJob, capacity: ClusterCapacity) -> None:
         self._job = job
         self._survey = capacity
         wanted = job.placement
         self._on_gpus = builtin.least_layout(wanted, capacity.nodes).device == "cuda"
-        self._all = Cards.all_of(capacity.nodes, self._on_gpus)
+        self._all = GpuSet.all_of(capacity.nodes, self._on_gpus)
         self.given = {
             role: select(f"placement.on.{role}", selector, capacity, self._on_gpus)
             for role, selector in wanted.on.given.items()
@@ -41,7 +43,7 @@ class Choices:
         self._mode = None if wanted.leaves_out("mode") else wanted.mode
 
     def ways(self) -> Iterator[Roles]:
-        """Yields them best first, and at least one."""
+        """Yields the possible assignments of GPUs to roles, the best first. There is always at least one."""
         if not self._job.kind.trains:
             sets = [self.given["engines"]] if self.given else [*self._engine_sets(self._all), self._all]
             yield from (Roles(NOWHERE, engines, NOWHERE, "shared") for engines in sets)
@@ -51,25 +53,32 @@ class Choices:
                 for engines, mode in self._engines_beside(learners, critics):
                     yield Roles(learners, engines, critics, mode)
 
-    def _kinds_of(self, cards: Cards) -> list[Cards]:
-        """The sets of like cards, the largest first. What is not known of every card does not count."""
-        named, sized = (all(getattr(card, fact) for card in self._all.gpus) for fact in ("model", "memory"))
+    def _kinds_of(self, gpus: GpuSet) -> list[GpuSet]:
+        """Groups GPUs by model and memory size, and returns the groups with the best for training first.
 
-        def kind(card: Gpu) -> tuple[str, int]:  # ECC takes a little of the memory
-            return card.model * named, round(2 * math.log2(card.memory or 1)) * sized
+        The model or the memory is compared only if it is known for every GPU of the cluster.
+        """
+        models_known = all(gpu.model for gpu in self._all.gpus)
+        memory_known = all(gpu.memory for gpu in self._all.gpus)
 
-        def alike(wanted: tuple[str, int]) -> Cards:
-            return cards.where(lambda _, card: kind(card) == wanted)
+        def kind(gpu: Gpu) -> tuple[str, int]:
+            model = gpu.model if models_known else ""
+            # Sizes are compared roughly, since ECC takes a little of the memory.
+            size_class = round(2 * math.log2(gpu.memory or 1)) if memory_known else 0
+            return model, size_class
 
-        def merit(one: Cards) -> tuple[bool, int, int, float]:
-            card = one.gpus[0]
-            can = not (card.lacks_bf16 and self._job.train.precision == "bf16")
-            return can, len(one), kind(card)[1], card.capability or 0
+        def alike(wanted: tuple[str, int]) -> GpuSet:
+            return gpus.where(lambda _, gpu: kind(gpu) == wanted)
 
-        return sorted(map(alike, dict.fromkeys(map(kind, cards.gpus))), key=merit, reverse=True)
+        def merit(one: GpuSet) -> tuple[bool, int, int, float]:
+            gpu = one.gpus[0]
+            has_precision = not (gpu.lacks_bf16 and self._job.train.precision == "bf16")
+            return has_precision, len(one), kind(gpu)[1], gpu.capability or 0
 
-    def _learner_sets(self) -> list[Cards]:
-        """Unlike cards learn together only if no set of like ones will do."""
+        return sorted(map(alike, dict.fromkeys(map(kind, gpus.gpus))), key=merit, reverse=True)
+
+    def _learner_sets(self) -> list[GpuSet]:
+        """Returns the sets of GPUs to try for the learners. Sets of one GPU model come before mixed sets."""
         if "learners" in self.given:
             return [self.given["learners"]]
         engines = self.given.get("engines", NOWHERE)
@@ -80,13 +89,15 @@ class Choices:
         sets = [*self._kinds_of(apart), apart, engines, free, self._all]
         return [*{tuple(one.sites): one for one in sets if one}.values()]
 
-    def _critic_sets(self, learners: Cards) -> list[Cards]:
+    def _critic_sets(self, learners: GpuSet) -> list[GpuSet]:
+        """Returns the sets of GPUs to try for the critics, once the learners' GPUs are chosen."""
         if "critics" in self.given or not self._job.placement.critics:
             return [self.given.get("critics", NOWHERE)]
         spare = self._all - learners - self.given.get("engines", NOWHERE)
         return [learners, *self._kinds_of(spare), *([learners | spare] if spare else [])]
 
-    def _engines_beside(self, learners: Cards, critics: Cards) -> Iterator[tuple[Cards, str]]:
+    def _engines_beside(self, learners: GpuSet, critics: GpuSet) -> Iterator[tuple[GpuSet, str]]:
+        """Yields the GPUs and `placement.mode` to try for the engines, once the other roles have GPUs."""
         if not self._job.kind.samples:
             yield NOWHERE, "shared"
             return
@@ -96,30 +107,40 @@ class Choices:
             return
         shared = self._sampling(learners) or learners, "shared"
         if not self._mode and not self.given and self._job.placement.learners:
-            yield shared  # a job that says how large it is does not take all other cards
+            yield shared  # a job that says how large it is does not take all other GPUs
         if self._mode == "split" or (not self._mode and len(self.kinds) > 1):
             yield from ((engines, "split") for engines in self._engine_sets(self._all - learners - critics))
-        yield (self._sampling(self._all) or self._all, "split") if self._mode == "split" else shared
+        if self._mode == "split":
+            yield self._sampling(self._all) or self._all, "split"
+        else:
+            yield shared
 
-    def _engine_sets(self, cards: Cards) -> Iterator[Cards]:
-        """Those that can sample; then fewer and fewer, since the smallest may not hold the model."""
-        cards = self._sampling(cards)
-        odd = self._without_adapter(cards)
-        if odd:
-            yield cards  # it has a problem, unless the learners are in fp32 too
-            cards -= odd
-        for kind in sorted(self._kinds_of(cards), key=lambda kind: _room_for_weights(kind.gpus[0])):
-            yield cards
-            cards -= kind
+    def _engine_sets(self, gpus: GpuSet) -> Iterator[GpuSet]:
+        """Yields sets of GPUs for the sampling engines: first all that can sample, then ever fewer.
 
-    def _sampling(self, cards: Cards) -> Cards:
-        """The cards that the job's back end can use."""
-        old = cards.where(_is_old)
-        return cards - old if old and self._uses_vllm else cards
+        Each step drops the GPUs with the least memory, since those may not hold the model.
+        """
+        gpus = self._sampling(gpus)
+        needs_merged = self._without_adapter(gpus)
+        if needs_merged:
+            yield gpus  # this set fails with LoRA, unless the learners are in fp32 too
+            gpus -= needs_merged
+        for kind in sorted(self._kinds_of(gpus), key=lambda kind: _room_for_weights(kind.gpus[0])):
+            yield gpus
+            gpus -= kind
+
+    def _sampling(self, gpus: GpuSet) -> GpuSet:
+        """Returns the GPUs that the job's sampling back end supports. vLLM does not run on old GPUs."""
+        old = gpus.where(_is_old)
+        return gpus - old if old and self._uses_vllm else gpus
 
     @cached_property
     def _uses_vllm(self) -> bool:
-        """Offline, only a preset is known to have none: on a cluster with a card that is too old for it."""
+        """Whether the job will sample with vLLM.
+
+        Without a live cluster to ask, vLLM is assumed, unless the runtime is a preset and a GPU is too old
+        for vLLM.
+        """
         if not self._job.kind.samples:
             return False
         backend = self._job.sampling.rollout.backend
@@ -132,7 +153,10 @@ class Choices:
         return bool(is_own or not self._all.where(_is_old))
 
     def with_leftovers(self, roles: Roles, plan: Plan) -> Roles | None:
-        """Lets the engines also have the cards of the learners' set that no learner takes."""
+        """Returns an assignment in which the engines also get the GPUs that the learners leave idle.
+
+        Returns None if too few are idle, or the user has fixed the layout.
+        """
         assert plan.launch and isinstance(plan.launch.job, TrainJob)
         layout = plan.launch.job.placement
         is_open = not self.given and not self._job.placement.engines
@@ -146,6 +170,7 @@ class Choices:
         return None
 
     def job_with(self, roles: Roles) -> TrainJob:
+        """Returns a copy of the job whose `[placement]` and precision follow from this assignment of GPUs."""
         job = self._job
         sites = {role: getattr(roles, role).sites or None for role in On.model_fields}
         changes: dict[str, Any] = {"on": On(**sites)}
@@ -158,14 +183,17 @@ class Choices:
         return job.model_copy(update={"placement": job.placement.model_copy(update=changes), "train": train})
 
     def _needs_fp32(self, roles: Roles) -> bool:
+        """Whether the job must train in fp32: its precision is "auto" and a training GPU lacks bf16."""
         training = roles.learners | roles.critics
-        return self._job.train.precision == "auto" and any(card.lacks_bf16 for card in training.gpus)
+        return self._job.train.precision == "auto" and any(gpu.lacks_bf16 for gpu in training.gpus)
 
     def notes(self, roles: Roles, passed_over: Roles) -> list[str]:
-        placed = {role: cards for role in On.model_fields if (cards := getattr(roles, role))}
-        found = [
-            f"{role} on {cards if self._on_gpus else cards.node_names}" for role, cards in placed.items()
-        ]
+        """Returns notes that explain the chosen GPU assignment. `passed_over` is the first one tried."""
+        found = []
+        for role in On.model_fields:
+            gpus = getattr(roles, role)
+            if gpus:
+                found.append(f"{role} on {gpus if self._on_gpus else gpus.node_names}")
         if not self.given:
             found.insert(
                 0, "the GPUs are not alike, so they are chosen by model; [placement.on] names others"
@@ -176,43 +204,54 @@ class Choices:
             found.append(f'placement.mode = "{roles.mode}", since the engines have places of their own')
         if self._needs_fp32(roles):
             found.append('train.precision = "fp32" for all learners, since a GPU that may train has no bf16')
-        elif self._job.train.precision != "fp32" and any(card.lacks_bf16 for card in roles.engines.gpus):
+        elif self._job.train.precision != "fp32" and any(gpu.lacks_bf16 for gpu in roles.engines.gpus):
             found.append("engines on GPUs without bf16 sample in fp32")
-        slow = (roles.learners | roles.critics).where(lambda _, card: card.lacks_bf16)
+        slow = (roles.learners | roles.critics).where(lambda _, gpu: gpu.lacks_bf16)
         if slow and self._job.train.precision == "bf16":
             found.append(f'train.precision is "bf16", which is only emulated, and slow, on {slow}')
-        if roles.engines and (old := self._all - self._sampling(self._all) - roles.learners - roles.engines):
-            found.append(f"too old for vLLM, so not used: {old}")
+        if roles.engines:
+            old = self._all - self._sampling(self._all) - roles.learners - roles.engines
+            if old:
+                found.append(f"too old for vLLM, so not used: {old}")
         return found
 
     def problems(self, roles: Roles) -> list[str]:
-        """Why these engines cannot sample. On like GPUs, vLLM says so itself."""
+        """Returns the reasons why the engines cannot sample on the GPUs that were assigned to them.
+
+        If all GPUs of the cluster are alike and too old, vLLM is left to report that.
+        """
         old = roles.engines - self._sampling(roles.engines)
-        found = []
         if old and len(self.kinds) > 1:
-            found.append(
+            return [
                 f"vLLM's wheels need a compute capability of {FIRST_FOR_VLLM}, and will not start on {old}; "
                 'name other GPUs in placement.on.engines, or set rollout.backend = "transformers"'
-            )
-        elif not self._needs_fp32(roles) and (odd := self._without_adapter(roles.engines)):
-            found.append(
-                f"with LoRA, vLLM needs merged weights on GPUs without bf16 ({odd}), and takes the adapter "
-                'on the others; name one kind in placement.on.engines, or set train.precision = "fp32"'
-            )
-        return found
+            ]
+        if self._needs_fp32(roles):
+            return []
 
-    def _without_adapter(self, engines: Cards) -> Cards:
-        """The cards whose engines would need LoRA's weights in another form than the rest."""
+        needs_merged = self._without_adapter(roles.engines)
+        if needs_merged:
+            return [
+                f"with LoRA, vLLM needs merged weights on GPUs without bf16 ({needs_merged}), and takes the "
+                "adapter on the others; name one kind in placement.on.engines, or set "
+                'train.precision = "fp32"'
+            ]
+        return []
+
+    def _without_adapter(self, engines: GpuSet) -> GpuSet:
+        """Returns the engines' GPUs that need merged LoRA weights while the others take the adapter."""
         train = self._job.train
-        plain = engines.where(lambda _, card: card.lacks_bf16)
+        plain = engines.where(lambda _, gpu: gpu.lacks_bf16)
         differ = train.lora_rank and train.precision != "fp32" and 0 < len(plain) < len(engines)
         return plain if differ and self._uses_vllm else NOWHERE
 
 
-def _is_old(_: Capacity, card: Gpu) -> bool:
-    return (card.capability or FIRST_FOR_VLLM) < FIRST_FOR_VLLM
+def _is_old(_: Capacity, gpu: Gpu) -> bool:
+    """Whether a GPU is known to be too old for vLLM."""
+    return (gpu.capability or FIRST_FOR_VLLM) < FIRST_FOR_VLLM
 
 
-def _room_for_weights(card: Gpu) -> float:
-    """Weights take twice as much on a card that samples in fp32."""
-    return (card.memory or 0) / (1 + card.lacks_bf16)
+def _room_for_weights(gpu: Gpu) -> float:
+    """Returns a GPU's memory for ranking: halved without bf16, since fp32 weights are twice as large."""
+    memory = gpu.memory or 0
+    return memory / 2 if gpu.lacks_bf16 else memory

@@ -1,4 +1,4 @@
-"""On which nodes the built-in trainer's ranks will lie, as far as a plan can tell."""
+"""Predicts the node on which each rank of the built-in trainer will run, for the traffic estimate."""
 
 import itertools
 
@@ -10,13 +10,15 @@ from clusterctl.control.plan.traffic import Seating
 
 
 def of(plan: Plan, job: TrainJob) -> Seating:
-    """The plan must have a layout that can be placed."""
+    """Returns the likely node of each learner, critic and engine. The plan's layout must be placeable."""
     nodes = plan.capacity.nodes
     layout = job.placement
     assert layout.learners and layout.engines
     head = next((node.name for node in nodes if node.head), nodes[0].name)
     if any(claim.sites for claim in plan.demand.claims):
-        learners, critics, engines = (_as_drawn(plan, role) for role in (POLICY, CRITIC, SAMPLER))
+        learners = _planned_nodes(plan, POLICY)
+        critics = _planned_nodes(plan, CRITIC)
+        engines = _planned_nodes(plan, SAMPLER)
     elif layout.device == "cuda":
         learners, critics, engines = _packed(plan, job)
     else:
@@ -24,21 +26,23 @@ def of(plan: Plan, job: TrainJob) -> Seating:
     return Seating(head, learners, critics or learners, engines if job.kind.samples else [])
 
 
-def _as_drawn(plan: Plan, *roles: str) -> list[str]:
-    """A node's name for each of its GPUs, or on CPUs each of its processes, that has one of the roles."""
-    return [
-        node.name
-        for node, counts in zip(plan.capacity.nodes, plan.outcome.homes, strict=True)
-        for claim, count in zip(plan.demand.claims, counts, strict=True)
-        if {*roles} & {*claim.roles}
-        for _ in range(count * int(claim.devices or 1))
-    ]
+def _planned_nodes(plan: Plan, *roles: str) -> list[str]:
+    """Returns a node name for each GPU that the plan gives to one of the roles; on CPUs, for each process."""
+    names = []
+    for node, counts in zip(plan.capacity.nodes, plan.outcome.homes, strict=True):
+        for claim, count in zip(plan.demand.claims, counts, strict=True):
+            if set(roles) & set(claim.roles):
+                names += [node.name] * (count * int(claim.devices or 1))
+    return names
 
 
 def _packed(plan: Plan, job: TrainJob) -> tuple[list[str], list[str], list[str]]:
-    """The trainer pools its GPUs, and gives the learners those of the fullest nodes."""
+    """Returns the nodes of the learners, critics and engines of a job on GPUs.
+
+    The trainer pools its GPUs, and gives the learners those on the nodes where it holds the most.
+    """
     layout = job.placement
-    held = _as_drawn(plan, POLICY, CRITIC, SAMPLER)
+    held = _planned_nodes(plan, POLICY, CRITIC, SAMPLER)
     assert layout.learners and layout.engines
     held = sorted(held, key=held.count, reverse=True)
     learners = held[: layout.learners]
@@ -48,7 +52,7 @@ def _packed(plan: Plan, job: TrainJob) -> tuple[list[str], list[str], list[str]]
 
 
 def _spread(nodes: list[Capacity], job: TrainJob) -> tuple[list[str], list[str], list[str]]:
-    """On CPUs, Ray deals the bundles out to the nodes in turn."""
+    """Returns the nodes of the learners, critics and engines on CPUs, where Ray places them round-robin."""
     layout = job.placement
     assert layout.learners and layout.engines and layout.cpus
     rooms = [[node.name] * int(node.cpus // layout.cpus) for node in nodes]

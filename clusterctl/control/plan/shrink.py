@@ -1,4 +1,7 @@
-"""Plans the smaller layouts of `recovery.shrink`, since the runner has no planner."""
+"""Plans the smaller layouts on which a job with `recovery.shrink` can go on after it loses a node.
+
+They are planned at the submit, since the runner on the head has no planner.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,24 +14,32 @@ from clusterctl.control.plan.fit import Plan
 
 
 def with_smaller(plan: Plan, attempt: Callable[[Settings], Plan], resume: bool) -> Plan:
-    """Adds the layouts to the plan's launch. A resume that no longer fits takes the first of them."""
+    """Adds to the plan's launch the smaller layouts that fit.
+
+    If a resumed job no longer fits the live nodes, the plan of the best smaller layout is returned instead.
+    """
     job = plan.launch and plan.launch.job
     assert isinstance(job, TrainJob)
-    found = [one for one in map(attempt, _layouts(job)) if one.fits and one.tight <= plan.tight]
+    found = [
+        candidate
+        for candidate in map(attempt, _layouts(job))
+        if candidate.fits and candidate.tight <= plan.tight
+    ]
     if resume and found and plan.outcome.verdict == placement.NEVER:
         plan, *found = found
         plan.change = {}
         plan.warnings.append("the live nodes cannot hold its [placement], so it shrinks, with the same batch")
     assert plan.launch
-    smaller = [one.launch for one in found if one.launch]
+    smaller = [candidate.launch for candidate in found if candidate.launch]
     counts = dict.fromkeys(
-        str(one.job.placement.learners) for one in smaller if isinstance(one.job, TrainJob)
+        str(candidate.job.placement.learners) for candidate in smaller if isinstance(candidate.job, TrainJob)
     )
     if smaller:
         note = f"learners if a node stays away: {' or '.join(counts)}"
         plan.launch = replace(plan.launch, smaller=smaller, notes=[*plan.launch.notes, note])
     elif plan.fits:
-        (plan.warnings if resume else plan.problems).append(
+        faults = plan.warnings if resume else plan.problems
+        faults.append(
             f"recovery.shrink is true, but no layout below placement.learners = {job.placement.learners} "
             f"keeps the batch of {job.batch} and fits in memory; remove the key, or plan for more learners"
         )
@@ -36,7 +47,11 @@ def with_smaller(plan: Plan, attempt: Callable[[Settings], Plan], resume: bool) 
 
 
 def _layouts(job: TrainJob) -> list[Settings]:
-    """Returns the smaller layouts, first those whose slowest side keeps the largest share of its GPUs."""
+    """Returns the settings of each smaller layout, the best first.
+
+    A layout ranks by the share of its GPUs that is kept by the learners or by the engines, whichever keep
+    less.
+    """
     now = job.placement
     assert now.learners and now.engines
     whole = now.learners, now.engines
@@ -53,12 +68,15 @@ def _layouts(job: TrainJob) -> list[Settings]:
 
 
 def _sizes(job: TrainJob, learners: int, engines: int) -> Iterator[tuple[int, int, int]]:
-    """Yields numbers of learners, engines and critics. In split mode, the engines are halved in turn."""
+    """Yields the (learners, engines, critics) counts that keep the batch size. Split mode also halves
+    engines.
+    """
     now = job.placement
     for fewer in external.counts(None, learners, job.batch):
-        critics = (
-            now.critics and external.counts(None, math.ceil(now.critics * fewer / learners), job.batch)[0]
-        )
+        critics = 0
+        if now.critics:
+            in_proportion = math.ceil(now.critics * fewer / learners)
+            critics = external.counts(None, in_proportion, job.batch)[0]
         if now.mode == "split":
             yield from ((fewer, engines >> halvings, critics) for halvings in range(engines.bit_length()))
         elif fewer >= now.tensor_parallel:

@@ -12,15 +12,16 @@ from clusterctl.control.engines.memory import Shape
 from clusterctl.control.plan.links import Link
 
 GRADIENT_BYTES = 4
-PATCH_SHARE = {2: 1 / 50, 4: 0.35}  # of the model's bytes, by the bytes of a weight
-TOKEN_BYTES, SAMPLED_BYTES = 16, 32  # in a pack: for every token, and more for each that was sampled
+PATCH_SHARE = {2: 1 / 50, 4: 0.35}  # a weight patch's share of the model's size, by bytes per weight
+TOKEN_BYTES = 16  # sent to a rank for every token of a batch
+SAMPLED_BYTES = 32  # sent in addition for each token that was sampled
 KEPT_WHOLE = 100_000  # ZeRO-3 gathers a tensor of fewer numbers only once an update
-KEPT_FOR_BACKWARD = 5e8  # and keeps so many of the last parameters from the forward pass
+KEPT_FOR_BACKWARD = 5e8  # ZeRO-3 keeps this many parameters from a forward pass for the backward pass
 
 
 @dataclass(frozen=True)
 class Seating:
-    """The node of each rank, in the ranks' order."""
+    """The name of the node of each learner, critic and engine, in the order of their ranks."""
 
     head: str
     learners: list[str]
@@ -33,7 +34,7 @@ class Seating:
 
 
 class Crossing(NamedTuple):
-    """One kind of data on its way between nodes."""
+    """The bytes of one kind of data, such as gradients, that are sent between nodes."""
 
     total: float = 0  # bytes, between all nodes
     busiest: float = 0  # bytes in one direction, of the node that has the most
@@ -44,6 +45,8 @@ class Crossing(NamedTuple):
 
 @dataclass(frozen=True)
 class Traffic:
+    """All that one training step sends between nodes, with the link speed that gives its duration."""
+
     flows: dict[str, Crossing]  # by what is sent
     link: Link  # the slowest
 
@@ -60,7 +63,10 @@ class Traffic:
 
 
 def of_step(job: TrainJob, shape: Shape, seats: Seating, link: Link) -> Traffic:
-    """`job` has its placement and its ZeRO stage filled in, and on GPUs its pass."""
+    """Estimates the traffic between nodes in one training step.
+
+    `job` must have its placement and its ZeRO stage filled in, and on GPUs also the size of a pass.
+    """
     step = _Step(job, shape)
     flows = {"the policy's updates": step.updates(seats.learners)}
     if job.has_critic:
@@ -76,7 +82,10 @@ def of_step(job: TrainJob, shape: Shape, seats: Seating, link: Link) -> Traffic:
 
 
 def most_sampled(job: TrainJob) -> int:
-    """Of one sequence's tokens. A model that thinks first has longer responses than the job says."""
+    """Returns the largest number of sampled tokens in one sequence.
+
+    A reasoning model gets longer responses than the job's default limit.
+    """
     if not job.kind.samples:
         return job.length
     if job.agent:
@@ -85,13 +94,15 @@ def most_sampled(job: TrainJob) -> int:
 
 
 def _ring(ranks: list[str]) -> Crossing:
-    """The flow of an all-gather of one byte. Each rank sends all but its own share to the next rank."""
+    """Returns the traffic of a ring all-gather of one byte. Each rank sends all but one share to the next."""
     senders = [one for one, following in zip(ranks, ranks[1:] + ranks[:1], strict=True) if one != following]
     most = max(map(senders.count, set(senders)), default=0)
     return Crossing(len(senders), most).times(1 - 1 / len(ranks))
 
 
 class _Step:
+    """Calculates each kind of traffic in one training step of a job."""
+
     def __init__(self, job: TrainJob, shape: Shape) -> None:
         self.job = job
         self.shape = shape
@@ -114,7 +125,7 @@ class _Step:
         return 1 if algorithm.kl_coef and algorithm.kl_place == "reward" else 1 - 1 / self.minibatches
 
     def passes(self, ranks: list[str]) -> int:
-        """Of each rank in one update, if every sequence is as long as the job allows."""
+        """Returns each rank's number of passes in one update, if every sequence is as long as allowed."""
         job = self.job
         train = self.job.train
         sequences = math.ceil(job.batch / len(ranks))
@@ -125,11 +136,14 @@ class _Step:
 
     @property
     def length(self) -> float:
-        """A sequence's tokens, with its share of the group's prompt."""
+        """The number of tokens in a sequence, where the sequences of a group share their prompt."""
         return self.sampled + (self.job.length - self.sampled) / self.job.sequences_per_row
 
     def updates(self, ranks: list[str]) -> Crossing:
-        """An all-reduce is two rings. A reduce-scatter is one, but Gloo makes an all-reduce of it."""
+        """Returns the traffic of one model's gradient exchanges and weight gathers in a step.
+
+        An all-reduce costs two rings. A reduce-scatter costs one, except that Gloo runs it as an all-reduce.
+        """
         train = self.job.train
         stage = self.job.train.zero_stage
         gradients = GRADIENT_BYTES * self.trained
@@ -145,12 +159,16 @@ class _Step:
         return _ring(ranks).times(sent * self.minibatches * train.ppo_epochs)
 
     def forward(self, ranks: list[str], is_trained: bool) -> Crossing:
-        """Of one model over a step, under ZeRO-3. What awaits a backward pass is gathered once."""
-        kept = min(self.split, KEPT_FOR_BACKWARD) * is_trained
+        """Returns the traffic of one model's scoring passes in a step under ZeRO-3.
+
+        The parameters that a trained model keeps for a backward pass are gathered only once.
+        """
+        kept = min(self.split, KEPT_FOR_BACKWARD) if is_trained else 0
         gathered = kept + (self.split - kept) * self.passes(ranks) * self.minibatches
         return _ring(ranks).times(self.weight_bytes * gathered)
 
     def sync(self, seats: Seating) -> Crossing:
+        """Returns the traffic of sending the new weights from the learners to the sampling engines."""
         job = self.job
         if not seats.engines:
             return Crossing()
@@ -161,22 +179,29 @@ class _Step:
         by_nccl = of_model and transfer == "whole" and self.on_gpus
         senders = seats.learners[:1] if by_patches or by_nccl else seats.learners
         away = len({*seats.engines} - {*senders})
-        size *= PATCH_SHARE[self.weight_bytes] if by_patches else 1
-        gathered = self.weight_bytes * self.split * (job.train.zero_stage == 3 and not job.train.lora_rank)
+        if by_patches:
+            size *= PATCH_SHARE[self.weight_bytes]
+
+        gathered = 0
+        if job.train.zero_stage == 3 and not job.train.lora_rank:
+            gathered = self.weight_bytes * self.split
         ring = _ring(seats.learners).times(gathered)
         return Crossing(ring.total + away * size, ring.busiest + away * size)
 
     def tokens(self, seats: Seating) -> Crossing:
-        """The packs that the driver sends to the ranks on other nodes, for each of their passes."""
+        """Returns the traffic of the token batches that the driver sends to ranks on other nodes."""
         job = self.job
         epochs = self.job.train.ppo_epochs
-        rounds = [(seats.learners, epochs + self.old_share + (job.has_reference))]
-        rounds += [(seats.critics, epochs + 1)] * job.has_critic
+        reference_passes = 1 if job.has_reference else 0
+        rounds = [(seats.learners, epochs + self.old_share + reference_passes)]
+        if job.has_critic:
+            rounds.append((seats.critics, epochs + 1))
         away = sum(count * (1 - ranks.count(seats.head) / len(ranks)) for ranks, count in rounds)
         size = job.sequences_per_step * (TOKEN_BYTES * self.length + SAMPLED_BYTES * self.sampled)
         return Crossing(size, size).times(away)
 
 
 def _kept_whole(shape: Shape) -> int:
+    """Counts the parameters in tensors so small that ZeRO-3 does not gather them for every pass."""
     sizes = [*map(math.prod, shape.matrices.values())] * shape.layers + [shape.hidden * shape.vocabulary]
     return min(shape.parameters, sum(size for size in sizes if size <= KEPT_WHOLE))

@@ -11,7 +11,7 @@ from clusterctl.control.plan.fit import Plan, judge
 
 
 def judged(launch: Launch, capacity: ClusterCapacity, shape: Shape | None) -> Plan:
-    """The plan of a launch. Where the job leaves the stage out, the plan's launch has the choice."""
+    """Checks that a launch fits the cluster, and chooses `train.zero_stage` if the job leaves it unset."""
     job = launch.job
     plan = judge(launch.demand, capacity, shape)
     plan.launch = launch
@@ -21,27 +21,32 @@ def judged(launch: Launch, capacity: ClusterCapacity, shape: Shape | None) -> Pl
     if len(stages) == 1:
         plan.launch = replace(launch, zero_stage=stages[0])
         return plan
-    if not _knows_memory(plan):  # the trainer will
+    if not _knows_memory(plan):  # the trainer measures the GPUs, and chooses then
         note = f"train.zero_stage = {stages[0]}: {_merit(stages[0])}. The run raises it if memory is short"
         plan.launch = replace(launch, notes=[*launch.notes, note])
         return plan
-    # What the leanest choice is faulted for too is no reason against another.
+    # A fault that even the stage with the least memory has does not count against the other stages.
     plans = [_at_stage(plan, job.at_zero_stage(stage)) for stage in stages]
     chosen = next(one for one in plans if _faults(one) <= _faults(plans[-1]))
     assert chosen.launch and chosen.demand.workload
     stage = chosen.demand.workload.zero_stage
-    lower = [f"by the estimate, stage {stages[stages.index(stage) - 1]} does not fit"] * (stage != stages[0])
-    note = f"train.zero_stage = {stage}: {', so '.join([*lower, _merit(stage)])}"
+    reason = _merit(stage)
+    if stage != stages[0]:
+        lower = stages[stages.index(stage) - 1]
+        reason = f"by the estimate, stage {lower} does not fit, so {reason}"
+    note = f"train.zero_stage = {stage}: {reason}"
     chosen.launch = replace(chosen.launch, notes=[*launch.notes, note])
     return chosen
 
 
 def _knows_memory(plan: Plan) -> bool:
+    """Whether the plan has a GPU memory estimate for the policy, and a GPU size to compare it with."""
     has_gpus = any(POLICY in plan.demand.claims[index].roles for index in plan.usage)
     return has_gpus and any(node.gpu_memory for node in plan.capacity.nodes)
 
 
 def _at_stage(plan: Plan, job: TrainJob) -> Plan:
+    """Checks the plan's layout again for `job`, which differs only in its ZeRO stage."""
     assert plan.launch
     demand = replace(plan.demand, workload=workload_of(job))
     found = judge(demand, plan.capacity, plan.shape, plan.outcome)
@@ -54,6 +59,7 @@ def _faults(plan: Plan) -> set[str]:
 
 
 def _merit(stage: int) -> str:
+    """Describes what the learners send each other at a ZeRO stage."""
     if stage < 2:
         return "learners exchange gradients once an update"
     return f"learners exchange {'gradients' if stage == 2 else 'weights and gradients'} in every pass"

@@ -81,6 +81,17 @@ def test_a_model_that_cannot_train_is_refused_with_the_reason(tmp_path, config, 
 
 
 @pytest.mark.parametrize(
+    ("engine", "trainer"), [("builtin", "the built-in trainer"), ("verl", "verl"), ("openrlhf", "openrlhf")]
+)
+def test_the_refusal_of_a_model_names_the_jobs_own_trainer(tmp_path, engine, trainer):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text(json.dumps(QWEN["0.5B"] | {"is_encoder_decoder": True}))
+    plan = planned(inventory(8), folder=tmp_path, engine=engine, model={"path": "model"})
+    [problem] = [problem for problem in plan.problems if "cannot train" in problem]
+    assert problem.startswith(f"model.path: {trainer} cannot train model: it has an encoder")
+
+
+@pytest.mark.parametrize(
     ("train", "warns"), [({"lora_rank": 8, "lr": 1e-6}, True), ({"lora_rank": 8}, False), ({}, False)]
 )
 def test_a_rate_too_small_for_lora_is_warned_of(train, warns):

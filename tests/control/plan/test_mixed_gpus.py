@@ -208,7 +208,7 @@ def test_an_engine_has_like_cards():
     assert where(LAB, on={"learners": "n1", "engines": "n4"}, placement=layout)["engines"] == "2 n4 T4"
     cluster = kit.inventory(node("2 A100"), node("1 4090, 1 A10"))
     plan = kit.planned(cluster, GRPO, placement=layout | {"on": {"engines": "n2"}})
-    assert "each of like cards on one node" in plan.problems[0]
+    assert "each of one GPU model on one node" in plan.problems[0]
 
 
 def test_on_cpus_nodes_are_chosen_by_name_and_label():
