@@ -56,6 +56,9 @@ EXTERNAL_VALUES: dict[str, dict[str, tuple[Any, ...]]] = {
 # The kinds of job that use a key, where a check in the planner decides that, and no marker or table.
 ONLY_FOR = {
     "recovery.shrink": {"ppo", "sft"},
+    "rollout.lag": {"ppo"},
+    "rollout.refill": {"ppo", "verl"},
+    "rollout.refill_rounds": {"ppo"},
     "placement.on.learners": {"ppo", "sft", "eval"},
     "placement.on.engines": {"ppo", "eval"},
     "placement.on.critics": {"ppo"},

@@ -1,6 +1,6 @@
 """Decides what each parameter of a reward function gets.
 
-docs/guides/bring-data-and-rewards.md has the table of names.
+docs/reference/rewards.md has the table of names.
 """
 
 import dis

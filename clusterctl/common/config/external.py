@@ -1,6 +1,6 @@
 """Jobs for OpenRLHF and verl. They take the built-in trainer's keys.
 
-docs/guides/use-other-engines.md says which.
+docs/reference/job.md says which.
 """
 
 from typing import Annotated, Any, Literal

@@ -1,6 +1,6 @@
 """The record of what an attempt was made from: the digests or commits of its models, data and code.
 
-It is stored as `record` in job.json. docs/guides/repeat-a-run.md has the format.
+It is stored as `record` in job.json. docs/reference/run-record.md has the format.
 """
 
 import copy

@@ -1,6 +1,6 @@
 """Counts what a step of the built-in trainer sends between nodes.
 
-docs/guides/train-over-ethernet.md has the rules.
+docs/internals/traffic.md has the rules.
 """
 
 import math

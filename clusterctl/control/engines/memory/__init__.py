@@ -1,4 +1,4 @@
-"""An estimate of memory and disk from a model's config. docs/guides/plan-a-job.md gives the formulas."""
+"""An estimate of memory and disk from a model's config. See docs/internals/memory-estimate.md."""
 
 from collections.abc import Iterable
 
