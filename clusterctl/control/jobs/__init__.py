@@ -1,1 +1,4 @@
-"""Loads, plans and submits jobs. It needs only Ray's address, a token and access to the run folders."""
+"""Loads and checks a job, gathers the files that are shipped with it, and prepares a resume or a repeat.
+
+This package runs on the laptop.
+"""

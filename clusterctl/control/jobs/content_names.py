@@ -1,4 +1,4 @@
-"""Names a large input by its content, so that the nodes keep one copy of it and no other takes its place."""
+"""Names a large input by a digest of its content, so that the nodes store each version exactly once."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +8,10 @@ from clusterctl.node.files import digests
 
 
 def version_of(name: str, files: Mapping[str, Path]) -> str:
-    """Returns the name of the folder in `inputs` for these files, whose names are counted from it."""
+    """Returns a short digest of the files' names and content, which names their folder on the nodes.
+
+    The keys of `files` are paths relative to that folder. `name` only labels the progress bar.
+    """
     sizes = {inner: file.stat().st_size for inner, file in files.items()}
     found = {}
     with console.bytes_bar(f"Reading {name}", sum(sizes.values())) as advance:

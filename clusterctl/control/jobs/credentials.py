@@ -1,14 +1,14 @@
-"""Keeps files with passwords and private keys out of the folders that travel with a job.
+"""Keeps files with passwords and private keys out of the folders that are shipped with a job.
 
-What is shipped lies on every node, in the run folder and its copies, and is open to all of Ray's clients.
+A shipped file ends up on every node, in the run folder and in its backups, and any Ray client can read it.
 """
 
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-MOST_KEY_BYTES = 64 << 10
-MOST_NAMED = 8
+MOST_KEY_BYTES = 64 << 10  # a larger file is not searched for a private key
+MOST_NAMED = 8  # the note lists at most this many files
 _FOLDERS = {".ssh", ".gnupg", ".aws", ".azure", ".kube", ".huggingface"}
 _NAMES = re.compile(
     r".*\.env~?|\.env[._-](?!(.*\.)?(example|sample|template|dist)$).*|\.envrc"
@@ -22,7 +22,10 @@ _SERVICE_ACCOUNT = re.compile(rb'"private_key"\s*:\s*"' + _KEY)  # Google's, in 
 
 
 def without(files: Iterable[Path], root: Path, key: str, notes: list[str]) -> list[Path]:
-    """Returns the files below `root` that may travel, and names the others in `notes`."""
+    """Returns the files that hold no credentials, and adds a line to `notes` that names the others.
+
+    `root` is the folder that holds the files, and `key` is the job's key that named it.
+    """
     kept = []
     left_out = []
     for file in files:
@@ -41,6 +44,7 @@ def without(files: Iterable[Path], root: Path, key: str, notes: list[str]) -> li
 
 
 def _is_credential(file: Path) -> bool:
+    """Whether a file's name, or a private key in its content, marks it as a credential."""
     if _NAMES.fullmatch(file.name) or (file.is_symlink() and _NAMES.fullmatch(file.resolve().name)):
         return True
     if file.stat().st_size > MOST_KEY_BYTES:

@@ -1,4 +1,4 @@
-"""Checks the prompt files and the reward function that lie on this machine. No code of the user's is run."""
+"""Checks a job's local data files and reward function, without running any of the user's code."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ from clusterctl.errors import BadInput, BadRow
 from clusterctl.rewards.base import FunctionContext
 
 VERL_COLUMNS = ("data_source", "reward_model")
-ARGUMENTS = {  # of a job's reward function, and of each trainer's own
+ARGUMENTS = {  # the arguments of a reward function: ours, and those that OpenRLHF and verl pass
     "job": ("prompt", "response", "answer"),
     "openrlhf": ("queries", "prompts", "labels"),
     "verl": ("data_source", "solution_str", "ground_truth", "extra_info"),
@@ -39,7 +39,7 @@ VERL_SOURCES = re.compile(
 
 @dataclass
 class Scan:
-    """What one pass over a data file has found."""
+    """The result of reading one data file: its first problem, or its rows, prompts and columns."""
 
     problem: str | None = None
     rows: int = 0
@@ -49,6 +49,9 @@ class Scan:
 
 
 def local(source: str | None, folder: Path) -> Path | None:
+    """Returns the path on this machine that an input names, relative to `folder`, or None if
+    there is none.
+    """
     if not source or source.startswith((sources.ON_NODE, "run:")):
         return None
     path = folder / sources.user_path(source)
@@ -56,43 +59,70 @@ def local(source: str | None, folder: Path) -> Path | None:
 
 
 def check(job: Job, folder: Path) -> tuple[list[str], list[str]]:
-    """Returns the problems and the warnings."""
+    """Checks the job's local data files and code, and returns (problems, warnings)."""
     if not isinstance(job, TrainJob):
         return [], []
-    reward = job.reward
+
     data = job.data
-    needs_answer = sets.needs_answer(job)
-    scans: dict[str, Scan | None] = {}
-    for source in [*data.sources, *data.eval_sets.values()]:
-        path = local(source, folder)
-        readable = path and path.is_file() and files.DataFile(path, path.name).format
-        how = type(data), data.model_dump_json(), needs_answer, _verl_checks(job)
-        scans[source] = _scan(path, path.stat().st_mtime_ns, source, *how) if path and readable else None
-    whole = {source: scan for source, scan in scans.items() if scan and not scan.problem}
-    found = [scan.problem for scan in scans.values() if scan]
-    if reward and reward.function:
-        source, _, name = reward.function.rpartition(":")
-        columns = list(dict.fromkeys(column for scan in whole.values() for column in scan.columns))
-        context = FunctionContext(columns, data.prompt, data.answer) if len(whole) == len(scans) else None
-        path = local(source, folder)
-        if path and (problem := reward_source.problem(path, name, context)):
-            found.append(f"the reward function {reward.function} {problem}")
-    if job.agent:
-        source, _, name = job.agent.source.rpartition(":")
-        path = local(source, folder)
-        if path and (problem := reward_source.class_problem(path, name)):
-            found.append(f"the environment {job.agent.source} {problem}")
-    if isinstance(job, ExternalPpoJob) and not reward:
-        found.append(_check_extra_reward(job, folder))
+    scans = {
+        source: _scan_source(job, source, folder) for source in [*data.sources, *data.eval_sets.values()]
+    }
+    valid = {source: scan for source, scan in scans.items() if scan and not scan.problem}
+    problems = [scan.problem for scan in scans.values() if scan]
+
+    context = None  # the columns are known only if every data file was read
+    if len(valid) == len(scans):
+        columns: dict[str, None] = {}
+        for scan in valid.values():
+            columns.update(scan.columns)
+        context = FunctionContext(list(columns), data.prompt, data.answer)
+    problems.append(_check_reward(job, folder, context))
+    problems.append(_check_agent(job, folder))
+    if isinstance(job, ExternalPpoJob) and not job.reward:
+        problems.append(_check_extra_reward(job, folder))
+
     warnings = []
-    for source, scan in whole.items():
+    for source, scan in valid.items():
         warnings += [f"{source}: {text}" for text in templates.warnings(data, scan.filled, scan.columns)]
-    if not job.agent:  # its `reset` may make each row's task
-        warnings += _duplicates([whole[source] for source in data.sources if source in whole])
-    return [problem for problem in found if problem], warnings
+    if not job.agent:  # an environment's `reset` may make a different task of each row
+        warnings += _duplicates([valid[source] for source in data.sources if source in valid])
+    return [problem for problem in problems if problem], warnings
+
+
+def _scan_source(job: TrainJob, source: str, folder: Path) -> Scan | None:
+    """Scans one data source of the job. Returns None unless it is a local file of a known format."""
+    path = local(source, folder)
+    if not path or not path.is_file() or not files.DataFile(path, path.name).format:
+        return None
+
+    data = job.data
+    changed = path.stat().st_mtime_ns
+    needs_answer = sets.needs_answer(job)
+    return _scan(path, changed, source, type(data), data.model_dump_json(), needs_answer, _verl_checks(job))
+
+
+def _check_reward(job: TrainJob, folder: Path, context: FunctionContext | None) -> str | None:
+    """Returns what is wrong with the job's `reward.function`, if its file is on this machine."""
+    if not job.reward or not job.reward.function:
+        return None
+    source, _, name = job.reward.function.rpartition(":")
+    path = local(source, folder)
+    problem = reward_source.problem(path, name, context) if path else None
+    return f"the reward function {job.reward.function} {problem}" if problem else None
+
+
+def _check_agent(job: TrainJob, folder: Path) -> str | None:
+    """Returns what is wrong with the code that `[agent]` names, if its file is on this machine."""
+    if not job.agent:
+        return None
+    source, _, name = job.agent.source.rpartition(":")
+    path = local(source, folder)
+    problem = reward_source.class_problem(path, name) if path else None
+    return f"the environment {job.agent.source} {problem}" if problem else None
 
 
 def _duplicates(scans: list[Scan]) -> list[str]:
+    """Returns a warning if more than half of the training prompts are duplicates."""
     count = sum(scan.rows for scan in scans)
     distinct = len(set().union(*(scan.prompts for scan in scans)))
     if 2 * distinct >= count or distinct >= MAX_DISTINCT:
@@ -104,7 +134,12 @@ def _duplicates(scans: list[Scan]) -> list[str]:
 
 
 def _verl_checks(job: Job) -> str:
-    """Without a [reward], verl needs its own `columns`; and with no other reward, known data `sources`."""
+    """Says what to check in the rows of a verl job that has no [reward]: "columns", "sources" or nothing
+    ("").
+
+    Such a job needs verl's own columns. If [extra] names no reward either, each row's `data_source` must also
+    be one that verl can score.
+    """
     if not isinstance(job, ExternalPpoJob) or job.engine != "verl" or job.reward:
         return ""
     others = (
@@ -142,6 +177,11 @@ def _check_extra_reward(job: ExternalPpoJob, folder: Path) -> str | None:
 def _scan(
     path: Path, _changed: int, name: str, kind: type[Data], keys: str, needs_answer: bool, verl: str
 ) -> Scan:
+    """Reads every row of a data file, and stops at the first bad one.
+
+    `_changed` is the file's modification time, which only serves as part of the cache key. `keys` is the
+    job's [data] table as JSON, and `verl` is the result of `_verl_checks`.
+    """
     data = kind.model_validate_json(keys)
     scan = Scan()
     try:
@@ -149,7 +189,7 @@ def _scan(
             data, f"{sources.ON_NODE}{path.absolute()}", name, data.train_split
         ):
             with sets.placed(name, place):
-                if verl:  # it reads images and chats by itself
+                if verl:  # verl parses images and chats itself
                     _check_verl_row(row, data, verl == "sources")
                 else:
                     _scan_row(scan, row, data, needs_answer)
@@ -160,19 +200,22 @@ def _scan(
 
 
 def _scan_row(scan: Scan, row: dict[str, Any], data: Data, needs_answer: bool) -> None:
+    """Checks that a row makes a valid conversation, and counts it and its prompt in `scan`."""
     scan.filled |= templates.filled_columns(data, row)
     conversation = conversation_of(row, data, needs_answer, scan.filled)
     if conversation:
         scan.rows += 1
         if len(scan.prompts) < MAX_DISTINCT:
-            told = [message["content"] for message in conversation.messages if not is_reply(message)]
-            scan.prompts.add(hash(tuple(told)))
+            prompt_texts = [message["content"] for message in conversation.messages if not is_reply(message)]
+            scan.prompts.add(hash(tuple(prompt_texts)))
 
 
 def _check_verl_row(row: dict[str, Any], data: Data, needs_known_source: bool) -> None:
+    """Raises BadRow if verl's built-in rewards could not score the row."""
     lacking = [column for column in (*VERL_COLUMNS, data.prompt) if column not in row]
     if lacking:
         fix = "set data.prompt" if lacking[0] == data.prompt else "add a [reward]"
         raise BadRow(f"verl's own rewards need a column {lacking[0]!r}; {fix}")
-    if needs_known_source and not VERL_SOURCES.fullmatch(source := str(row["data_source"])):
+    source = str(row["data_source"])
+    if needs_known_source and not VERL_SOURCES.fullmatch(source):
         raise BadRow(f"verl has no reward of its own for the data_source {source!r}; add a [reward]")

@@ -19,11 +19,13 @@ from clusterctl.errors import BadInput
 
 @dataclass(frozen=True)
 class LoadedJob:
+    """A job that has been validated on this machine, with the files that will be shipped with it."""
+
     place: str  # names the job in messages: its file, or the run that it came from
     engine: JobEngine
     job_files: pack.JobFiles
-    package: bytes
-    settings: list[str]
+    package: bytes  # the archive of the shipped files, for Ray
+    settings: list[str]  # the --set options, as KEY=VALUE
     model: tuple[str, Path | None]  # as the user named it, and its folder on this machine
     problems: list[str]  # found in the job's files
     recalled: Path | None = None  # the local copy of the last attempt's files, for a resume with no job file
@@ -51,33 +53,48 @@ def make(
     engine: JobEngine | None = None,
     file: Path | None = None,
 ) -> LoadedJob:
-    """Paths count from `folder`. Without `ship`, nothing is packed, and a missing file is no error.
+    """Applies --set options to a job's TOML document, validates it, and gathers the job's files.
 
-    `file` is the job file, which goes with the job as it was written.
+    Relative paths start at `folder`, and `place` names the job in messages. Without `ship`, nothing is
+    packed, and a missing file becomes a problem of the job instead of an error. `file` is the job file, which
+    is shipped as it was written.
     """
     for setting in settings:
         override(document, setting)
     engine = engine or engine_of(document, place)
     job = validate(engine.model, document, f"{place} with --set" if settings else place)
-    model, revision = (job.model.path, job.model.revision) if hasattr(job, "model") else ("", None)
+    model = job.model.path if hasattr(job, "model") else ""
+    revision = job.model.revision if hasattr(job, "model") else None
     with about(place):
         _check_data(job)
         _check_revision(model, revision, folder)
         problems, warnings = inputs.check(job, folder)
         try:
-            gathered = pack.gather(job, folder, inputs_dir)
+            job_files = pack.gather(job, folder, inputs_dir)
         except BadInput as error:
             if ship:
                 raise
-            gathered, problems = pack.JobFiles(job), [str(error), *problems]
+            job_files = pack.JobFiles(job)
+            problems = [str(error), *problems]
         if file and file.is_file():  # a pipe cannot be read twice
-            gathered.files[record.JOB_FILE + file.name] = file
-        package = job_package.archive(gathered.files) if ship else b""
-    named = f"{model}@{revision}" if revision else model, inputs.local(model, folder)
-    return LoadedJob(place, engine, gathered, package, list(settings), named, problems, None, warnings)
+            job_files.files[record.JOB_FILE + file.name] = file
+        package = job_package.archive(job_files.files) if ship else b""
+
+    model_name = f"{model}@{revision}" if revision else model
+    return LoadedJob(
+        place=place,
+        engine=engine,
+        job_files=job_files,
+        package=package,
+        settings=list(settings),
+        model=(model_name, inputs.local(model, folder)),
+        problems=problems,
+        warnings=warnings,
+    )
 
 
 def _check_revision(model: str, revision: str | None, folder: Path) -> None:
+    """Refuses `model.revision` for a model that is not on a hub, and a revision written into `model.path`."""
     is_on_a_hub = sources.is_on_a_hub(model) and not inputs.local(model, folder)
     if revision and not is_on_a_hub:
         raise BadInput(f'model.revision is "{revision}", but {model} is not a hub\'s model; remove the key')
@@ -87,6 +104,7 @@ def _check_revision(model: str, revision: str | None, folder: Path) -> None:
 
 
 def _check_data(job: Job) -> None:
+    """Refuses a data source of the form `run:ID`, which can only name a model."""
     for _, marker, source in keys.input_sources(job):
         if marker.kind == "data" and source.startswith(sources.RUN):
             raise BadInput(f'data names "{source}", but a run is a source of a model only; name a data file')
@@ -94,6 +112,7 @@ def _check_data(job: Job) -> None:
 
 @contextlib.contextmanager
 def about(place: str) -> Iterator[None]:
+    """Prefixes each BadInput raised in the block with `place`, and turns an OSError into a BadInput."""
     try:
         yield
     except BadInput as error:

@@ -1,4 +1,4 @@
-"""Gathers what travels with a job: our own code, the working folder, the reward file and local data."""
+"""Gathers the files that are shipped with a job: our own code, the working folder, user code and data."""
 
 import functools
 import hashlib
@@ -27,6 +27,12 @@ InputValue = str | list[str] | dict[str, str]  # one source, several, or several
 
 @dataclass
 class JobFiles:
+    """A job together with the local files that must reach the cluster for it.
+
+    `files` go into the job's Ray package. `bulk` holds the large inputs, which are copied over SSH into
+    `inputs_dir`. `notes` tell the user where each input comes from.
+    """
+
     job: Job  # with its sources spelt as common/config/sources.py says
     inputs_dir: str | None = None
     files: Files = field(default_factory=dict)
@@ -35,34 +41,37 @@ class JobFiles:
 
 
 def gather(job: Job, folder: Path, inputs_dir: str | None = None) -> JobFiles:
-    """Find what `job` names, counting paths from `folder`."""
-    gathered = JobFiles(job.model_copy(deep=True), inputs_dir)
+    """Collects the local files that a job names, and rewrites its paths to where the nodes will find them.
+
+    Relative paths start at `folder`. With `inputs_dir`, large inputs are set aside to be sent over SSH.
+    """
+    job_files = JobFiles(job.model_copy(deep=True), inputs_dir)
     if job.working_dir:
         root = folder / sources.user_path(job.working_dir)
         if not root.is_dir():
             raise BadInput(f'working_dir is "{job.working_dir}", but {root} is not a folder; check the path')
         root = root.resolve()
-        shipped = credentials.without(_walk(root, _ignores_above(root)), root, "working_dir", gathered.notes)
-        gathered.files |= {file.relative_to(root).as_posix(): file for file in shipped}
-        gathered.job.working_dir = "."
+        shipped = credentials.without(_walk(root, _ignores_above(root)), root, "working_dir", job_files.notes)
+        job_files.files |= {file.relative_to(root).as_posix(): file for file in shipped}
+        job_files.job.working_dir = "."
     if job.pip:
-        gathered.job.pip = packages.resolve(job.pip, folder, functools.partial(_package, gathered))
+        job_files.job.pip = packages.resolve(job.pip, folder, functools.partial(_package, job_files))
     for key, marker in keys.marked(type(job), keys.NamesInput).items():
         value = keys.value_at(job, key)
         if value:
-            keys.set_value(gathered.job, key, _gather_input(key, marker, value, folder, gathered))
-    gathered.files |= our_code()
-    return gathered
+            keys.set_value(job_files.job, key, _gather_input(key, marker, value, folder, job_files))
+    job_files.files |= our_code()
+    return job_files
 
 
 def _gather_input(
-    key: str, marker: keys.NamesInput, value: InputValue, folder: Path, gathered: JobFiles
+    key: str, marker: keys.NamesInput, value: InputValue, folder: Path, job_files: JobFiles
 ) -> InputValue:
-    """Adds the files of one key to `gathered`, and returns the key's value as the nodes must spell it."""
+    """Adds the files of one key to `job_files`, and returns the key's value as the nodes must spell it."""
 
     def spell(place: str, source: str) -> str:
         path = marker.path_in(source)
-        return _source(place, path, folder, gathered) + source.removeprefix(path)
+        return _source(place, path, folder, job_files) + source.removeprefix(path)
 
     if isinstance(value, list):
         return [spell(f"{key}.{number}", source) for number, source in enumerate(value, 1)]
@@ -71,30 +80,43 @@ def _gather_input(
     return spell(key, value)
 
 
-def _package(gathered: JobFiles, path: Path) -> str:
-    """The place holds a digest of the content, since Ray reuses what it has installed for the same lines."""
+def _package(job_files: JobFiles, path: Path) -> str:
+    """Adds a local wheel, or a folder of wheels, to the job's files, and returns its location for pip.
+
+    The location contains a digest of the content, because Ray reuses an installation whose requirement lines
+    are unchanged.
+    """
     name = re.sub(r"[^\w.+!-]", "_", path.resolve().name if path.is_dir() else path.name)
-    listed = sorted(path.iterdir()) if path.is_dir() else []
-    within = {file.name: file for file in listed if file.name.endswith(packages.ARCHIVES) and file.is_file()}
-    found = {f"{name}/{inner}": file for inner, file in within.items()} if path.is_dir() else {name: path}
+    archives = {}
+    if path.is_dir():
+        for file in sorted(path.iterdir()):
+            if file.name.endswith(packages.ARCHIVES) and file.is_file():
+                archives[file.name] = file
+        found = {f"{name}/{inner}": file for inner, file in archives.items()}
+    else:
+        found = {name: path}
     if not found:
         raise BadInput(f"pip names {path.absolute()}, which holds no wheel or source archive; check the path")
-    version = hashlib.sha256(repr([(at, sha256(file)) for at, file in found.items()]).encode()).hexdigest()[
-        :12
-    ]
-    if gathered.inputs_dir and sum(file.stat().st_size for file in found.values()) > BULK_BYTES:
-        remote = f"{gathered.inputs_dir}/{version}/{name}"
-        gathered.bulk[remote] = within or path
-        gathered.notes.append(f"pip: {name}, copied to {remote} on the nodes")
+
+    digests = [(inner, sha256(file)) for inner, file in found.items()]
+    version = hashlib.sha256(repr(digests).encode()).hexdigest()[:12]
+    if job_files.inputs_dir and sum(file.stat().st_size for file in found.values()) > BULK_BYTES:
+        remote = f"{job_files.inputs_dir}/{version}/{name}"
+        job_files.bulk[remote] = archives or path
+        job_files.notes.append(f"pip: {name}, copied to {remote} on the nodes")
         return sources.ON_NODE + remote
-    gathered.files |= {f"{packages.FOLDER}/{version}/{at}": file for at, file in found.items()}
-    gathered.notes.append(f"pip: {name}, shipped")
+
+    job_files.files |= {f"{packages.FOLDER}/{version}/{inner}": file for inner, file in found.items()}
+    job_files.notes.append(f"pip: {name}, shipped")
     return f"{sources.SHIPPED}{packages.FOLDER}/{version}/{name}"
 
 
-def _source(key: str, text: str, folder: Path, gathered: JobFiles) -> str:
+def _source(key: str, text: str, folder: Path, job_files: JobFiles) -> str:
+    """Adds the files of one input, if it is local, and returns the input's name as the nodes
+    must spell it.
+    """
     if text.startswith(sources.ON_NODE):
-        gathered.notes.append(f"{key}: {text.removeprefix(sources.ON_NODE)} on the nodes")
+        job_files.notes.append(f"{key}: {text.removeprefix(sources.ON_NODE)} on the nodes")
         return text
     if text.startswith("run:"):  # `submit` resolves it
         return text
@@ -105,37 +127,48 @@ def _source(key: str, text: str, folder: Path, gathered: JobFiles) -> str:
                 f'{key} is "{text}", but there is no {path.absolute()}; '
                 f'mend the path, or write "{sources.ON_NODE}/path" for one that lies on the nodes'
             )
-        gathered.notes.append(f"{key}: {text} from the hub")
+        job_files.notes.append(f"{key}: {text} from the hub")
         return text
+
     target = f"inputs/{key}/{path.resolve().name if path.is_dir() else path.name}"
     if path.is_dir():
-        shipped = credentials.without(_walk(path, None), path, key, gathered.notes)
+        shipped = credentials.without(_walk(path, None), path, key, job_files.notes)
         found = {f"{target}/{file.relative_to(path).as_posix()}": file for file in shipped}
-        if key == "model.path" and (adapter := run_models.adapter_of(path)):  # it may lie beside the model
+        adapter = run_models.adapter_of(path) if key == "model.path" else None
+        if adapter:  # a LoRA adapter may lie beside the model's folder
             found |= {f"{target}/{adapter.name}/{file.name}": file for file in adapter.glob("adapter_*")}
     else:
-        beside = _beside(key, path, gathered) if path.suffix == ".py" else [path] * path.is_file()
+        beside = _beside(key, path, job_files) if path.suffix == ".py" else _if_file(path)
         found = {f"inputs/{key}/{file.relative_to(path.parent).as_posix()}": file for file in beside}
     if not found:
         raise BadInput(f'{key} is "{text}", but {path.absolute()} holds no file; check the path')
+
     size = sum(file.stat().st_size for file in found.values())
-    if gathered.inputs_dir and path.suffix != ".py" and size > BULK_BYTES:
+    if job_files.inputs_dir and path.suffix != ".py" and size > BULK_BYTES:
         version = version_of(
             text, {name.removeprefix(f"inputs/{key}/"): file for name, file in found.items()}
         )
-        remote = f"{gathered.inputs_dir}/{version}/{Path(target).name}"
+        remote = f"{job_files.inputs_dir}/{version}/{Path(target).name}"
         within = {name.removeprefix(f"{target}/"): file for name, file in found.items()}
-        gathered.bulk[remote] = within if path.is_dir() else path
-        gathered.notes.append(f"{key}: {text}, copied to {remote} on the nodes")
+        job_files.bulk[remote] = within if path.is_dir() else path
+        job_files.notes.append(f"{key}: {text}, copied to {remote} on the nodes")
         return sources.ON_NODE + remote
-    gathered.files |= found
-    gathered.notes.append(f"{key}: {text}, shipped")
+    job_files.files |= found
+    job_files.notes.append(f"{key}: {text}, shipped")
     return sources.SHIPPED + target
 
 
-def _beside(key: str, reward: Path, gathered: JobFiles) -> list[Path]:
-    shipped = [file for name, file in gathered.files.items() if name.startswith("inputs/")]
-    for bulk in gathered.bulk.values():
+def _if_file(path: Path) -> list[Path]:
+    """Returns `[path]` for a regular file, and an empty list for anything else."""
+    return [path] if path.is_file() else []
+
+
+def _beside(key: str, reward: Path, job_files: JobFiles) -> list[Path]:
+    """Returns the files to ship for a user's Python file: the file itself, and those of its folder it may
+    need.
+    """
+    shipped = [file for name, file in job_files.files.items() if name.startswith("inputs/")]
+    for bulk in job_files.bulk.values():
         shipped += [bulk] if isinstance(bulk, Path) else bulk.values()
     ignores = functools.cache(_ignores)
 
@@ -146,15 +179,16 @@ def _beside(key: str, reward: Path, gathered: JobFiles) -> list[Path]:
     files, left_out = reward_files.beside(
         reward,
         {file.resolve() for file in shipped},
-        lambda entry: _walk(entry, None) if entry.is_dir() else iter([entry] * entry.is_file()),
+        lambda entry: _walk(entry, None) if entry.is_dir() else iter(_if_file(entry)),
         lambda path: path.name in NEVER or is_ignored(path),
     )
     if left_out:
-        gathered.notes.append(f"{key}: too large to go with it unnamed: {', '.join(left_out[:8])}")
-    return credentials.without(files, reward.parent, key, gathered.notes)
+        job_files.notes.append(f"{key}: too large to go with it unnamed: {', '.join(left_out[:8])}")
+    return credentials.without(files, reward.parent, key, job_files.notes)
 
 
 def _ignores(folder: Path) -> pathspec.PathSpec:
+    """Returns the patterns of a folder's .gitignore and .rayignore."""
     lists = [file for file in (folder / ".gitignore", folder / ".rayignore") if file.is_file()]
     lines = [line for file in lists for line in file.read_text("utf-8-sig", "replace").splitlines()]
     return pathspec.GitIgnoreSpec.from_lines(lines)
@@ -169,7 +203,10 @@ def _folders_above(path: Path) -> Iterator[Path]:
 
 
 def _ignores_above(folder: Path) -> list[tuple[Path, pathspec.PathSpec]]:
-    """Returns the lists of the folder's repository, nearest first; or none if they name the folder itself."""
+    """Returns the ignore patterns of the folders above `folder` in its git repository, the nearest first.
+
+    Returns none if those patterns ignore `folder` itself, since the user has asked for that folder.
+    """
     folders = [*_folders_above(folder)]
     if (folder / ".git").exists() or not any((above / ".git").exists() for above in folders):
         return []
@@ -178,9 +215,13 @@ def _ignores_above(folder: Path) -> list[tuple[Path, pathspec.PathSpec]]:
 
 
 def _is_ignored(entry: Path, ignores: Iterable[tuple[Path, pathspec.PathSpec]]) -> bool:
+    """Whether a path is ignored. The nearest folder with a matching pattern decides, as in git."""
     ending = "/" if entry.is_dir() else ""
-    checks = (spec.check_file(f"{entry.relative_to(base)}{ending}") for base, spec in ignores)
-    return next((check.include for check in checks if check.include is not None), False)
+    for base, spec in ignores:
+        match = spec.check_file(f"{entry.relative_to(base)}{ending}")
+        if match.include is not None:
+            return match.include
+    return False
 
 
 def _walk(folder: Path, ignores: list[tuple[Path, pathspec.PathSpec]] | None) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""A job's `pip` packages: finds the local files that they name, and describes them to Ray."""
+"""Handles a job's `pip` key: finds the local files that its requirements name, and describes them to Ray."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -26,32 +26,46 @@ Ship = Callable[[Path], str]  # takes a file, or a folder of archives, and retur
 
 
 def resolve(pip: list[str] | str, folder: Path, ship: Ship) -> list[str]:
-    """Returns the requirements as lines, in which each local file is named by where `ship` has put it."""
+    """Returns the job's pip requirements as lines, with each local file replaced by its shipped location.
+
+    `pip` is a list of requirements, or the path of a requirements file.
+    """
     lines = _read(folder / sources.user_path(pip), []) if isinstance(pip, str) else _expand(pip, folder, [])
     return [_located(line, [base, folder], ship) for line, base in lines]
 
 
 def runtime_env(job: Job) -> dict[str, Any]:
+    """Returns the part of Ray's runtime environment that installs the job's pip packages."""
     if not job.pip:
         return {}
     return {"pip": list(map(_for_pip, job.pip)), "config": {"setup_timeout_seconds": SECONDS}}
 
 
 def _for_pip(line: str) -> str:
-    """pip runs in an empty folder, and expands variables but not `~`."""
+    """Rewrites the shipped and `node:` paths in a requirement line to paths that pip can open on a node.
+
+    There pip runs in an empty folder, and it expands variables but not `~`.
+    """
     places = {
         f"{sources.SHIPPED}{FOLDER}/": f"${{RAY_RUNTIME_ENV_CREATE_WORKING_DIR}}/{FOLDER}/",
         f"{sources.ON_NODE}~/": "${HOME}/",
         f"{sources.ON_NODE}/": "/",
     }
-    return re.sub(rf"(?<!\S)(?:{'|'.join(map(re.escape, places))})", lambda found: places[found[0]], line)
+    any_prefix = "|".join(re.escape(prefix) for prefix in places)
+    return re.sub(rf"(?<!\S)(?:{any_prefix})", lambda found: places[found[0]], line)
 
 
 def _expand(lines: list[str], base: Path, within: list[Path]) -> Iterator[tuple[str, Path]]:
-    """Yields each line with the folder of its file. A requirements file is replaced by its lines."""
-    for line in filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)):
+    """Yields each requirement with the folder that its paths start at, and follows `-r FILE` lines.
+
+    `within` lists the files that are being read, so that a file which includes itself is read only once.
+    """
+    for written in lines:
+        line = re.sub(r"(^|\s)#.*", "", written).strip()
+        if not line:
+            continue
         included = _INCLUDE.fullmatch(line)
-        file = included and _local(included[1], [base], line)
+        file = _local(included[1], [base], line) if included else None
         if not file:
             yield line, base
         elif file.resolve() not in within:
@@ -59,10 +73,13 @@ def _expand(lines: list[str], base: Path, within: list[Path]) -> Iterator[tuple[
 
 
 def _read(file: Path, within: list[Path]) -> Iterator[tuple[str, Path]]:
-    return _expand(read_text(file).replace("\\\n", " ").splitlines(), file.parent, [*within, file.resolve()])
+    """Yields the requirements of a requirements file, each with the folder that its paths start at."""
+    lines = read_text(file).replace("\\\n", " ").splitlines()
+    return _expand(lines, file.parent, [*within, file.resolve()])
 
 
 def _located(line: str, bases: list[Path], ship: Ship) -> str:
+    """Ships the local file that a requirement line names, if any, and returns the line with the new path."""
     found = _OPTION.fullmatch(line)
     if found:
         path = _local(found["path"], bases, line)
@@ -81,7 +98,11 @@ def _located(line: str, bases: list[Path], ship: Ship) -> str:
 
 
 def _local(text: str, bases: list[Path], line: str) -> Path | None:
-    """Returns None for a URL, and for a path on the nodes, as an absolute one that is not here must be."""
+    """Finds the local file that a requirement names, looking in each of `bases`.
+
+    Returns None for a URL and for a path on the nodes. An absolute path that does not exist here is taken to
+    be on the nodes, and a missing relative path is an error.
+    """
     name = unquote(urlsplit(text).path) if text.startswith("file:") else text
     if "://" in name or "${" in name or name.startswith(sources.ON_NODE):
         return None

@@ -1,4 +1,4 @@
-"""Finds what a job's model, data and code hold at the submit, for the record that its run keeps."""
+"""Records what a run is made from: digests and hub commits of its model, data and code at the submit."""
 
 import contextlib
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from clusterctl.node.files.contents import Content
 
 
 def of_laptop(loaded: LoadedJob) -> Provenance:
-    """Returns what a job is made from, with the digests of all that goes with it from this machine."""
+    """Starts the record of what a job is made from, with the digests of the files sent from this machine."""
     job_files = loaded.job_files
     job = job_files.job.model_dump(mode="json")
     with about(loaded.place):
@@ -42,12 +42,15 @@ def of_laptop(loaded: LoadedJob) -> Provenance:
 
 
 def _root_of(files: Mapping[str, Path]) -> Path:
+    """Returns the local file or folder that a large input was read from, given its files by relative name."""
     name, file = next(iter(files.items()))
-    return [file.absolute(), *file.absolute().parents][len(Path(name).parts)]
+    depth = len(Path(name).parts)
+    path = file.absolute()
+    return path.parents[depth - 1] if depth else path
 
 
 def with_commits(job: Job, made_from: Record) -> Job:
-    """Returns the job with each hub's model spelt as ID@COMMIT."""
+    """Returns a copy of the job in which each model from a hub is pinned as ID@COMMIT."""
     pinned = job.model_copy(deep=True)
     for key, entry in made_from["inputs"].items():
         if record.kind_of(key) == contents.MODEL:
@@ -57,21 +60,29 @@ def with_commits(job: Job, made_from: Record) -> Job:
 
 
 class Recorder:
-    """Completes records from the nodes and the hubs. The runs of a sweep share one, and so one commit."""
+    """Completes the record of a job's inputs with digests from the nodes and commits from the hubs.
+
+    The runs of a sweep share one Recorder, so that they all get the same commit of a model.
+    """
 
     def __init__(self, target: Target) -> None:
         self._target = target
         self._commits: dict[tuple[str, str], str | None] = {}
 
     def of_run(self, run_id: str) -> Provenance:
-        """Of a run that has no digest of an input on the nodes, the input is taken as it lies there now."""
+        """Returns what an earlier run was made from.
+
+        If the run recorded no digest for an input on the nodes, that input is measured as it is now.
+        """
         provenance = comparison.read_provenance(self._target.store, run_id)
         with contextlib.suppress(BadInput):
             self._measure(provenance.job, provenance.record)
         return provenance
 
     def of_job(self, loaded: LoadedJob, earlier: Provenance | None = None) -> Provenance:
-        """A hub's id that `earlier` has too keeps its commit."""
+        """Returns what a new job is made from. A hub input that the `earlier` run also had
+        keeps its commit.
+        """
         provenance = of_laptop(loaded)
         had = earlier.record["inputs"].values() if earlier else ()
         local = {entry["source"]: entry["local"] for entry in had if "local" in entry}
@@ -88,7 +99,9 @@ class Recorder:
         return provenance
 
     def _measure(self, job: Mapping[str, Any], made_from: Record) -> None:
-        """Add the digests of inputs that lie on the nodes. Nodes that disagree about one are refused."""
+        """Adds the digests of the inputs that are stored on the nodes, and refuses an input that differs
+        between nodes.
+        """
         unknown = {key: entry for key, entry in made_from["inputs"].items() if "digest" not in entry}
         places = {
             key: [entry["source"].removeprefix(sources.ON_NODE), record.kind_of(key)]
@@ -108,7 +121,9 @@ class Recorder:
 
     @cached_property
     def _hosts(self) -> list[Host]:
-        """The nodes that answer, the head first. There are none unless clusterctl may log in to all."""
+        """The nodes that answer over SSH, the head first. Empty unless clusterctl has a login
+        for every node.
+        """
         uploader = self._target.uploader
         inventory = self._target.inventory
         if not uploader or not uploader.reachable or not inventory:
@@ -116,7 +131,10 @@ class Recorder:
         return sorted(uploader.reachable()[0].values(), key=lambda host: host.name != inventory.head)
 
     def _commit(self, job: Job, key: str, entry: Input) -> str | None:
-        """Without SSH to the nodes, it is left to the runner to find what a branch means."""
+        """Returns the hub commit that an input's revision means now.
+
+        Without SSH to the nodes this is None for a branch, and the runner on the head resolves it later.
+        """
         commit = hubs.commit_in(record.versioned(entry))
         if commit:
             return commit
@@ -127,6 +145,7 @@ class Recorder:
         return self._commits.get(wanted)
 
     def _on_nodes(self, job: Mapping[str, Any], places: Places) -> Measured:
+        """Computes the digests of inputs on the nodes that will read them, and returns them by node."""
         inventory = self._target.inventory
         store: Store = self._target.store
         if inventory and inventory.runtime.image:  # a path means what it does in the container
@@ -146,6 +165,9 @@ class Recorder:
 
 
 def _kept_commit(key: str, entry: Input, earlier: Record) -> str | None:
+    """Returns the hub commit that an earlier run recorded for the same input, unless another revision is
+    asked for.
+    """
     for other, before in earlier["inputs"].items():
         is_same = record.kind_of(other) == record.kind_of(key) and before["source"] == entry["source"]
         is_asked = entry.get("revision") in (None, before.get("revision"), before.get("commit"))

@@ -29,20 +29,21 @@ CHECKPOINT_FORMATS = (1, 2)
 def kept_settings(
     target: Target, run: Run, settings: Sequence[str], job_file: Path | None = None
 ) -> list[str]:
-    """Returns the last attempt's --set values, except for the keys that `settings` set again."""
+    """Returns the --set options of a run's last attempt, without the keys that `settings` set again."""
     stored = comparison.stored_job(target.store, run.id)
     earlier = stored.get("set", run.settings)
     if job_file and stored and "engine" not in map(_key, [*earlier, *settings]):
         engine = read_toml(job_file).get("engine", "builtin")
-        earlier = earlier if engine == stored["job"].get("engine") else []  # `check` refuses another engine
+        if engine != stored["job"].get("engine"):  # `check_state` will refuse the other engine
+            earlier = []
     keys = [f"{_key(setting)}." for setting in settings]
     return [setting for setting in earlier if not f"{_key(setting)}.".startswith(tuple(keys))]
 
 
 def with_kept_defaults(store: Store, run_id: str, job: Job) -> Job:
-    """Returns the job with the defaults that the run has had so far, wherever they have changed since.
+    """Returns the job with the default values that the run began with, even if a later release has others.
 
-    That holds for a key that neither the job nor the last attempt sets.
+    This applies to the keys marked KeptOnResume that neither the job nor the last attempt sets.
     """
     stored = comparison.stored_job(store, run_id)
     earlier = stored.get("job", {})
@@ -62,7 +63,9 @@ def with_kept_defaults(store: Store, run_id: str, job: Job) -> Job:
 
 
 def without_value(setting: str) -> str:
-    """Returns the setting for display. An `env` value is left out, since it may be a password."""
+    """Returns a --set option for display. The value of an `env` key is left out, since it may
+    be a password.
+    """
     return _key(setting) if _key(setting).partition(".")[0] == "env" else setting
 
 
@@ -71,7 +74,7 @@ def _key(setting: str) -> str:
 
 
 def check_state(target: Target, loaded: LoadedJob, run: Run) -> None:
-    """Refuse a run that cannot be resumed now, or not by this job's engine."""
+    """Refuses to resume a run that is still active, never started, or was made by another engine."""
     if run.live:
         raise BadInput(f"{run.id} is {run.status}; only a run that has ended can be resumed")
     if run.status == run_state.UNKNOWN:
@@ -88,7 +91,11 @@ def check_state(target: Target, loaded: LoadedJob, run: Run) -> None:
 
 
 def check(store: Store, run: Run, loaded: LoadedJob, before: Provenance, now: Record, force: bool) -> None:
-    """Refuse what the run's checkpoint cannot go on with. Adds what is known of that checkpoint to `now`."""
+    """Refuses a resume whose job does not match the run's checkpoint, such as one with another model.
+
+    `before` describes the last attempt, and `now` is the new attempt's record, to which the checkpoint's step
+    and data are added.
+    """
     _check_weights(run, loaded, before.record, now, force)
     if not loaded.engine.resumes:
         return
@@ -103,6 +110,7 @@ def check(store: Store, run: Run, loaded: LoadedJob, before: Provenance, now: Re
         )
     if not isinstance(job, TrainJob):
         return
+
     if step and job.train.steps and job.train.steps < step:
         raise BadInput(
             f"train.steps is {job.train.steps}, but {run.id} has a checkpoint of step {step}; raise it"
@@ -111,19 +119,25 @@ def check(store: Store, run: Run, loaded: LoadedJob, before: Provenance, now: Re
         _check_checkpoint(store, f"{checkpoints}/step-{step:06d}", job)
     _check_lora(job, before.job.get("train", {}))
     _check_quantization(job, before.job.get("model", {}))
-    now["resumed"] = resumed = _resumed(store, run, step or 0, before.record, now)
+
+    resumed = _resumed(store, run, step or 0, before.record, now)
+    now["resumed"] = resumed
     if resumed["other_data"] and not builtin:
         _check_other_data(run, job, force)
     _check_work_left(run, job, before.job, resumed)
 
 
 def _check_weights(run: Run, loaded: LoadedJob, before: Record, now: Record, force: bool) -> None:
+    """Refuses to resume with a base model whose weights differ from those that the run began with.
+
+    If the two cannot be compared, `force` lets the resume go ahead.
+    """
     was = before["inputs"].get(record.MODEL_KEY)
     model = now["inputs"].get(record.MODEL_KEY)
     if not was or not model:
         return
     is_same = record.is_same(was, model, "weights")
-    if is_same and "digest" not in model:  # the runner holds the nodes to what was recorded
+    if is_same and "digest" not in model:  # the runner checks the nodes' copy against this digest
         record.add(model, was)
     if is_same or (is_same is None and force):
         return
@@ -134,12 +148,17 @@ def _check_weights(run: Run, loaded: LoadedJob, before: Record, now: Record, for
 
 
 def _shown(model: Input) -> str:
+    """Names a model in a message, with the start of its digest or commit if that is known."""
+    name = model.get("local") or model["source"]
     version = model.get("weights") or model.get("commit")
-    return (model.get("local") or model["source"]) + (f" ({version[:12]})" if version else "")
+    return f"{name} ({version[:12]})" if version else name
 
 
 def _resumed(store: Store, run: Run, step: int, before: Record, now: Record) -> Resumed:
-    """If the last attempt has saved no step, the checkpoint is of the data of an attempt before it."""
+    """Describes the checkpoint to resume from: its step, its training data, and whether the run had finished.
+
+    If the last attempt saved no new step, the checkpoint was trained on the data of an attempt before that.
+    """
     last = before.get("resumed")
     had = last["data"] if last and last["step"] == step else record.training_data(before)
     has = record.training_data(now)
@@ -151,7 +170,11 @@ def _resumed(store: Store, run: Run, step: int, before: Record, now: Record) -> 
 
 
 def _check_other_data(run: Run, job: TrainJob, force: bool) -> None:
-    """Only the built-in trainer can be told to read its data from the start."""
+    """Refuses to resume a verl or OpenRLHF run on different data; with `force`, only warns.
+
+    Those trainers go on from their old position in the data. Only the built-in trainer can start the data
+    again.
+    """
     problem = (
         f"data.train is not the data of the checkpoint, and {job.engine} goes on at its old position; "
         f'to train on all of it, submit a new run with model.path = "run:{run.id}"'
@@ -162,7 +185,11 @@ def _check_other_data(run: Run, job: TrainJob, force: bool) -> None:
 
 
 def _check_work_left(run: Run, job: TrainJob, earlier: dict[str, Any], resumed: Resumed) -> None:
-    """A run that has not finished still has its model to write. If the rows decide, the trainer refuses."""
+    """Refuses to resume a finished run unless the new settings may give it more steps.
+
+    An unfinished run always has at least its model to write. Where the answer depends on the number of rows,
+    the trainer checks it.
+    """
     train = job.train
     step = resumed["step"]
     if not resumed["finished"]:
@@ -171,9 +198,9 @@ def _check_work_left(run: Run, job: TrainJob, earlier: dict[str, Any], resumed: 
         raise BadInput(
             f"{run.id} has finished its {step} steps, so there is nothing to do; raise train.steps"
         )
-    changed = [
-        line.partition(":")[0] for line in comparison.changed_settings(earlier, job.model_dump(mode="json"))
-    ]
+
+    differences = comparison.changed_settings(earlier, job.model_dump(mode="json"))
+    changed = [line.partition(":")[0] for line in differences]
     may_have_more_steps = resumed["other_data"] or any(_counts_steps(job, key) for key in changed)
     if train.epochs and not may_have_more_steps:
         raise BadInput(f"{run.id} has finished its last epoch, so there is nothing to do; raise train.epochs")
@@ -203,7 +230,10 @@ def _check_checkpoint(store: Store, folder: str, job: TrainJob) -> None:
 
 
 def _check_lora(job: TrainJob, earlier: dict[str, Any]) -> None:
-    """The saved adapter is scaled by alpha / rank, so with another alpha it would be another policy."""
+    """Refuses a LoRA rank or alpha other than the checkpoint's.
+
+    The saved adapter is scaled by alpha / rank, so other values would give a different policy.
+    """
     rank = job.train.lora_rank
     alpha = job.train.lora_alpha or 2 * job.train.lora_rank
     if "lora_rank" not in earlier:
@@ -216,9 +246,12 @@ def _check_lora(job: TrainJob, earlier: dict[str, Any]) -> None:
 
 
 def _check_quantization(job: TrainJob, earlier: dict[str, Any]) -> None:
-    """The saved adapter belongs to the base as that was rounded."""
-    kinds = job.model.quantization, earlier.get("quantization")
-    now, had = (f'"{kind}"' if kind else "not set" for kind in kinds)
+    """Refuses a quantization other than the checkpoint's, since its adapter was trained on that
+    base model.
+    """
+    earlier_kind = earlier.get("quantization")
+    now = f'"{job.model.quantization}"' if job.model.quantization else "not set"
+    had = f'"{earlier_kind}"' if earlier_kind else "not set"
     if now != had:
         raise BadInput(
             f"model.quantization is {now}, but it was {had} for the checkpoint, whose adapter belongs to "
@@ -227,24 +260,35 @@ def _check_quantization(job: TrainJob, earlier: dict[str, Any]) -> None:
 
 
 def _engine_of(job: dict[str, Any]) -> str:
+    """Names a job's engine for a message, with its task unless that is PPO."""
+    engine = f"the engine {job.get('engine')}"
     task = job.get("task", "ppo")
-    return f"the engine {job.get('engine')}" + f" for {task}" * (task != "ppo")
+    return engine if task == "ppo" else f"{engine} for {task}"
 
 
 def describe(loaded: LoadedJob, before: Provenance, now: Provenance) -> None:
-    """Say what differs from the last attempt or the repeated run, and whose reward is used."""
+    """Prints how a resumed or repeated job differs from the earlier one, and which reward file
+    it will use.
+    """
     other = loaded.like or "the last attempt"
     lines = comparison.differences(before, now)
     console.say(f"Differs from {other}:" if lines else f"Same settings and files as {other}")
     for line in lines:
         console.say(f"  {line}")
-    source = ((now.job.get("reward") or {}).get("function") or "").rpartition(":")[0]
+
+    reward = now.job.get("reward") or {}
+    source = (reward.get("function") or "").rpartition(":")[0]
     if source.startswith(sources.ON_NODE):
         console.say(f"The reward is {source}, as it now lies on the nodes")
-    elif file := loaded.job_files.files.get(name := source.removeprefix(sources.SHIPPED)):
-        if loaded.recalled and file.is_relative_to(loaded.recalled):
-            fix = "; name the job file to use yours" * (not loaded.like)
-            console.say(f"The reward is the run's own copy of {file.name}{fix}")
-        else:
-            same = "the same as" if before.files.get(name) == now.files[name] else "not"
-            console.say(f"The reward is your {file.absolute()}, which is {same} {other}'s")
+        return
+
+    name = source.removeprefix(sources.SHIPPED)
+    file = loaded.job_files.files.get(name)
+    if not file:
+        return
+    if loaded.recalled and file.is_relative_to(loaded.recalled):
+        fix = "" if loaded.like else "; name the job file to use yours"
+        console.say(f"The reward is the run's own copy of {file.name}{fix}")
+    else:
+        same = "the same as" if before.files.get(name) == now.files[name] else "not"
+        console.say(f"The reward is your {file.absolute()}, which is {same} {other}'s")

@@ -1,4 +1,7 @@
-"""Checks a reward function by its syntax tree. The trial checks the rest, such as a decorator's effect."""
+"""Checks a reward function from its syntax tree, without running it.
+
+What only running can show, such as a decorator's effect, is left to the trial run on a few rows.
+"""
 
 import ast
 from inspect import Parameter, Signature
@@ -11,7 +14,10 @@ from clusterctl.rewards.base import FunctionContext
 
 
 def problem(path: Path, name: str, context: FunctionContext | None) -> str | None:
-    """Check a job's reward function. Without `context`, the data's columns are not known here."""
+    """Returns what is wrong with a job's reward function, or None.
+
+    `context` gives the data's columns. Without it, an argument that names an unknown column is not a problem.
+    """
     try:
         function = _definition(path, name)
         if function:
@@ -22,7 +28,7 @@ def problem(path: Path, name: str, context: FunctionContext | None) -> str | Non
 
 
 def class_problem(path: Path, name: str) -> str | None:
-    """Check that an agent's file is Python, and defines the name."""
+    """Returns what is wrong with an agent's file, which must be valid Python and define `name`, or None."""
     try:
         _definition(path, name, "classes")
     except InvalidFunction as error:
@@ -31,7 +37,11 @@ def class_problem(path: Path, name: str) -> str | None:
 
 
 def own_problem(path: Path, name: str, wanted: tuple[str, ...], by_name: bool) -> str | None:
-    """Check a function that a trainer calls itself. Only verl passes by name, and can await."""
+    """Returns what is wrong with a reward function that verl or OpenRLHF calls directly, or None.
+
+    The function must accept the arguments `wanted`. `by_name` is true for verl, which passes them by name and
+    can also await an async function.
+    """
     try:
         function = _definition(path, name)
         if not function:
@@ -42,7 +52,10 @@ def own_problem(path: Path, name: str, wanted: tuple[str, ...], by_name: bool) -
         return "is async; make it a plain function"
     signature = _signature(function.args)
     try:
-        signature.bind_partial(**dict.fromkeys(wanted)) if by_name else signature.bind(*wanted)
+        if by_name:
+            signature.bind_partial(**dict.fromkeys(wanted))
+        else:
+            signature.bind(*wanted)
     except TypeError:
         return f"takes {signature}; make it take ({', '.join(wanted)})"
     return None
@@ -51,7 +64,11 @@ def own_problem(path: Path, name: str, wanted: tuple[str, ...], by_name: bool) -
 def _definition(
     path: Path, name: str, kinds: str = "functions"
 ) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
-    """Returns None if only running the file would show what `name` is."""
+    """Finds the top-level function `name` in a Python file, and raises InvalidFunction if nothing has that
+    name.
+
+    Returns None if only running the file would show what `name` is, as for an import or a decorated function.
+    """
     try:
         tree = ast.parse(path.read_bytes(), path.name)
     except (SyntaxError, ValueError) as error:
@@ -73,7 +90,11 @@ def _definition(
 
 
 def _outside_functions(tree: ast.AST) -> list[ast.AST]:
-    """A local variable, such as `score` within `def score`, does not replace the function."""
+    """Returns the syntax nodes that lie outside every function body.
+
+    A local variable, such as `score` within `def score`, does not replace the function, so it must not be
+    seen.
+    """
     nodes = [tree]
     for node in nodes:
         if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
@@ -82,27 +103,38 @@ def _outside_functions(tree: ast.AST) -> list[ast.AST]:
 
 
 class _Default:
+    """Stands for a parameter's default value, and prints as `...` in a signature."""
+
     def __repr__(self) -> str:
         return "..."
 
 
 def _signature(takes: ast.arguments) -> Signature:
+    """Builds an `inspect.Signature` from the parameters of a function's syntax tree."""
+
     def parameter(argument: ast.arg, kind: Any, has_default: bool = False) -> Parameter:
         return Parameter(argument.arg, kind, default=_Default() if has_default else Parameter.empty)
 
-    ordered: list[tuple[ast.arg, Any]] = [(one, Parameter.POSITIONAL_ONLY) for one in takes.posonlyargs]
-    ordered += [(one, Parameter.POSITIONAL_OR_KEYWORD) for one in takes.args]
-    found = [
-        parameter(*pair, place >= len(ordered) - len(takes.defaults)) for place, pair in enumerate(ordered)
-    ]
-    found += [parameter(takes.vararg, Parameter.VAR_POSITIONAL)] if takes.vararg else []
+    parameters = []
+    positional = takes.posonlyargs + takes.args
+    first_default = len(positional) - len(takes.defaults)
+    for index, argument in enumerate(positional):
+        is_positional_only = index < len(takes.posonlyargs)
+        kind = Parameter.POSITIONAL_ONLY if is_positional_only else Parameter.POSITIONAL_OR_KEYWORD
+        parameters.append(parameter(argument, kind, index >= first_default))
+    if takes.vararg:
+        parameters.append(parameter(takes.vararg, Parameter.VAR_POSITIONAL))
     for argument, default in zip(takes.kwonlyargs, takes.kw_defaults, strict=True):
-        found.append(parameter(argument, Parameter.KEYWORD_ONLY, default is not None))
-    found += [parameter(takes.kwarg, Parameter.VAR_KEYWORD)] if takes.kwarg else []
-    return Signature(list({one.name: one for one in found}.values()))  # a repeated name fails when it loads
+        parameters.append(parameter(argument, Parameter.KEYWORD_ONLY, default is not None))
+    if takes.kwarg:
+        parameters.append(parameter(takes.kwarg, Parameter.VAR_KEYWORD))
+
+    by_name = {found.name: found for found in parameters}  # a repeated name is reported when the file loads
+    return Signature(list(by_name.values()))
 
 
 def _binds(node: ast.AST) -> str | None:
+    """Returns the name that a syntax node assigns, imports or defines, or None."""
     if isinstance(node, ast.Name):
         return node.id if isinstance(node.ctx, ast.Store) else None
     return getattr(node, "asname", None) or getattr(node, "name", None)

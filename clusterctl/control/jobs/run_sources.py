@@ -1,4 +1,7 @@
-"""Turns a job's `run:ID` into the path of a snapshot of that model, which every trainer reads as a folder."""
+"""Lets a job start from another run's model: turns `run:ID` into the path of a snapshot of that model.
+
+A snapshot is a plain folder on the nodes, so every trainer can read it.
+"""
 
 import atexit
 import hashlib
@@ -34,9 +37,14 @@ def named(job: Job) -> dict[str, str]:
 
 
 def resolve(target: Target, loaded: LoadedJob, resume: Run | None = None) -> LoadedJob:
-    """Changes nothing on the cluster. A resume keeps its weights, whatever the name means by now."""
+    """Returns the job with each `run:ID` replaced by the path that its model's snapshot will have.
+
+    Nothing on the cluster is changed. A resumed run keeps the weights that it began with, even if the same
+    name means another model by now.
+    """
     if not named(loaded.job):
         return loaded
+
     job = loaded.job.model_copy(deep=True)
     notes = list(loaded.job_files.notes)
     stored = comparison.stored_job(target.store, resume.id) if resume else {}
@@ -44,27 +52,45 @@ def resolve(target: Target, loaded: LoadedJob, resume: Run | None = None) -> Loa
     origins = {}
     model = loaded.model
     for key, text in named(job).items():
-        before = earlier.get(key)
         with about(f'{loaded.place}: {key} is "{text}"'):
-            same = before and text in (before["asked"], before["source"])
-            origin = origins[key] = before if before and same else _find(target, text)
-            if before and key == "model.path" and origin["path"] != before["path"]:
-                raise BadInput(f"the run began from {before['source']}; resume it with that model")
-            settings = _settings(target, origin["run"], origin["path"] if same else origin["model"]["folder"])
+            origin, settings_folder = _origin(target, key, text, earlier.get(key))
+        origins[key] = origin
         keys.set_value(job, key, sources.ON_NODE + origin["path"])
-        was_quantized = key == "model.path" and run_models.NF4_BASE in origin["model"]["files"]
-        if was_quantized and isinstance(job, TrainJob) and not job.kind.trains:
-            job.model.quantization = "nf4"  # so that it fits where it was trained
+
+        if key == "model.path":
+            model = (origin["source"], settings_folder)
+            was_quantized = run_models.NF4_BASE in origin["model"]["files"]
+            if was_quantized and isinstance(job, TrainJob) and not job.kind.trains:
+                job.model.quantization = "nf4"  # so that the model fits the GPUs on which it was trained
+
         step = origin["model"]["step"]
-        notes.append(f"{key}: the model of {origin['run']}" + f" after step {step}" * bool(step))
-        model = (origin["source"], settings) if key == "model.path" else model
-    return replace(
-        loaded, job_files=replace(loaded.job_files, job=job, notes=notes), model=model, origins=origins
-    )
+        after = f" after step {step}" if step else ""
+        notes.append(f"{key}: the model of {origin['run']}{after}")
+
+    job_files = replace(loaded.job_files, job=job, notes=notes)
+    return replace(loaded, job_files=job_files, model=model, origins=origins)
+
+
+def _origin(target: Target, key: str, text: str, before: Origin | None) -> tuple[Origin, Path]:
+    """Returns the model that one `run:` source means, and a local folder with that model's config files.
+
+    `before` is what the key meant in the last attempt, if the run is being resumed.
+    """
+    if before and text in (before["asked"], before["source"]):
+        return before, _settings(target, before["run"], before["path"])
+
+    origin = _find(target, text)
+    if before and key == "model.path" and origin["path"] != before["path"]:
+        raise BadInput(f"the run began from {before['source']}; resume it with that model")
+    return origin, _settings(target, origin["run"], origin["model"]["folder"])
 
 
 def snapshot(target: Target, origin: Origin) -> None:
-    """Only the built-in trainer never writes into a file that exists, so only its files are linked."""
+    """Makes the snapshot of a run's model on the cluster, so that it outlasts changes to that run.
+
+    Files of the built-in trainer are hard-linked, since it never rewrites a file. Those of other trainers are
+    copied.
+    """
     engine = comparison.stored_job(target.store, origin["run"]).get("job", {}).get("engine")
     keep = target.store.remote(run_models.snapshot, SNAPSHOT_SECONDS)
     keep(origin["run"], origin["model"], origin["path"], engine == "builtin")
@@ -72,10 +98,12 @@ def snapshot(target: Target, origin: Origin) -> None:
 
 
 def _find(target: Target, text: str) -> Origin:
+    """Looks up the saved model that `run:ID`, `run:ID@best` or `run:ID@STEP` means, and names
+    its snapshot.
+    """
     name, at, which = text.removeprefix(sources.RUN).partition("@")
-    if not name or (
-        at and which != "best" and not (which.isascii() and which.isdecimal() and len(which) < 19)
-    ):
+    is_step = which.isascii() and which.isdecimal() and len(which) < 19
+    if not name or (at and which != "best" and not is_step):
         raise BadInput("write it as run:ID, run:ID@best or run:ID@STEP")
     run = lookup.find(target, name)
     job = comparison.stored_job(target.store, run.id).get("job", {})
@@ -87,9 +115,12 @@ def _find(target: Target, text: str) -> Origin:
             "fp32, and name that folder"
         )
     version = hashlib.sha256(json.dumps(model, sort_keys=True).encode()).hexdigest()[:12]
+    source = sources.RUN + run.id
+    if at:
+        source += f"@{model['step']}"
     return {
         "asked": text,
-        "source": sources.RUN + run.id + f"@{model['step']}" * bool(at),
+        "source": source,
         "run": run.id,
         "model": model,
         "path": f"{target.snapshots_dir}/{run.id}/step-{model['step'] or 0}-{version}",
@@ -97,7 +128,11 @@ def _find(target: Target, text: str) -> Origin:
 
 
 def choose(run: Run, models: list[SavedModel], which: str, order: str) -> SavedModel:
-    """`which` is "", "best" or a step. Until a run has succeeded, `model/` may be partial or stale."""
+    """Picks one of a run's saved models. `which` is "" for the final model, "best", or a step number.
+
+    The final model counts only once the run has succeeded, since until then `model/` may be partial or stale.
+    `order` is "max" if a higher score is better.
+    """
     ranked = [model for model in models if model["folder"] != run_models.FINAL]
     final = [model for model in models if model not in ranked and run.status == protocol.SUCCEEDED]
     if which == "best":
@@ -124,7 +159,7 @@ def choose(run: Run, models: list[SavedModel], which: str, order: str) -> SavedM
 
 
 def _settings(target: Target, run_id: str, model: str) -> Path:
-    """Returns a local folder with the few small files that the plan reads."""
+    """Downloads a saved model's small config files, which the planner reads, into a temporary folder."""
     texts = target.store.remote(run_models.settings)(run_id, model)
     if not texts:
         raise BadInput(f"the model of {run_id} has been deleted; submit a new run from another model")

@@ -12,8 +12,8 @@ from clusterctl.common.config import job_classes, keys, sources
 from clusterctl.common.runfolder import protocol, record
 from clusterctl.common.runfolder.record import Record
 from clusterctl.control.jobs import inputs, load, run_sources
-from clusterctl.control.jobs import resume as resuming
 from clusterctl.control.jobs.load import LoadedJob
+from clusterctl.control.jobs.resume import kept_settings
 from clusterctl.control.runs import comparison, fetch
 from clusterctl.control.runs.runs import Run
 from clusterctl.control.runs.target import Target
@@ -22,29 +22,32 @@ from clusterctl.node.files import contents
 
 
 class StoredJob:
-    """A run's last attempt, with the files that were shipped then in a folder on this machine."""
+    """The job of a run's last attempt, with its shipped files downloaded to a temporary folder."""
 
     def __init__(self, target: Target, run: Run, verb: str = "resume") -> None:
         self._target = target
         self._run = run
-        self._stored = stored = comparison.stored_job(target.store, run.id)
+        stored = comparison.stored_job(target.store, run.id)
+        self._stored = stored
         if "asked" not in stored and run.has_folder:
             fix = "name the job file as well" if verb == "resume" else "submit its job file"
             raise BadInput(f"{run.id}'s {protocol.JOB} is missing or damaged; {fix}")
         if not stored:
             raise BadInput(f"{run.id} never started, so there is nothing to {verb}; submit its job again")
         if run.is_shell or stored["job"].get("engine") == "serve":
-            what, command = ("was a shell", "shell") if run.is_shell else ("served a model", "serve")
+            what = "was a shell" if run.is_shell else "served a model"
+            command = "shell" if run.is_shell else "serve"
             raise BadInput(
                 f"{run.id} {what}, so there is nothing to {verb}; run `clusterctl {command}` again"
             )
+
         self._folder = Path(tempfile.mkdtemp())
         atexit.register(shutil.rmtree, self._folder, ignore_errors=True)  # the plan reads from it too
         listing = comparison.shipped_tree(target.store, run.id)
         fetch.copy(target.store, f"{run.id}/{protocol.CODE}", self._folder, listing)
 
     def load(self, settings: Sequence[str]) -> LoadedJob:
-        """Returns the job as the user wrote it, with `settings`."""
+        """Loads the stored job as the user wrote it, with the --set options `settings` applied."""
         target = self._target
         run = self._run
         document = copy.deepcopy(self._stored["asked"])
@@ -55,18 +58,20 @@ class StoredJob:
         input_keys = keys.marked(job_classes.stored_class(self._stored["job"]), keys.NamesInput)
         located = [_from_here(setting, input_keys) for setting in settings]
         loaded = load.make(document, located, self._folder, run.id, inputs_dir, file=file)
-        kept = resuming.kept_settings(target, run, settings)
+        kept = kept_settings(target, run, settings)
         return replace(loaded, settings=kept + loaded.settings, recalled=self._folder)
 
     def repeated(self, settings: Sequence[str]) -> LoadedJob:
-        """Returns the job for a new run. A `run:` source that is not set anew keeps its weights."""
+        """Loads the stored job for a new run (`submit --like`). An unchanged `run:` model keeps
+        its weights.
+        """
         loaded = replace(self.load(settings), like=self._run.id)
         had = self._stored.get("sources", {}).get(record.MODEL_KEY, {})
         is_same = run_sources.named(loaded.job).get(record.MODEL_KEY) == had.get("source")
         return run_sources.resolve(self._target, loaded, self._run if is_same else None)
 
     def _from_laptop(self) -> dict[str, str]:
-        """Returns by key the large inputs that the head no longer has, and this machine has as they were."""
+        """Returns, by key, the local paths of large inputs that are gone from the head but unchanged here."""
         made_from = record.of_stored(self._stored)
         recorded = made_from.get("inputs", {}) if made_from else {}
         places = {
@@ -83,7 +88,7 @@ def _is_on_the_head(target: Target, source: str) -> bool:
 
 
 def _from_here(setting: str, input_keys: dict[str, keys.NamesInput]) -> str:
-    """With no job file to count from, a path in --set counts from the current folder."""
+    """Makes a local path in a --set option absolute. With no job file, it starts at the current folder."""
     key, _, value = setting.partition("=")
     if key in ("working_dir", "pip") or key in input_keys:
         text = value.strip("\"'")
@@ -94,7 +99,7 @@ def _from_here(setting: str, input_keys: dict[str, keys.NamesInput]) -> str:
 
 
 def check_repeat(target: Target, loaded: LoadedJob, earlier: Record, now: Record, force: bool) -> None:
-    """Refuse to repeat a run on inputs that are gone, or that have changed under their names."""
+    """Refuses `submit --like` if an input of the earlier run is gone from the nodes, or has changed there."""
     for key, entry in now["inputs"].items():
         before = earlier["inputs"].get(key)
         if not before or before["source"] != entry["source"] or key in loaded.origins:
@@ -115,6 +120,7 @@ def check_repeat(target: Target, loaded: LoadedJob, earlier: Record, now: Record
 
 
 def _pruned(loaded: LoadedJob, key: str, name: str) -> str:
+    """Returns the error text for an input that was pruned from the nodes and has no unchanged local copy."""
     return (
         f"{loaded.like} cannot be repeated: its {key}, {name}, has been pruned from the nodes, and is not on "
         "this machine as it was; name a copy of it with --set"

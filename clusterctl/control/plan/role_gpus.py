@@ -31,7 +31,7 @@ class Choices:
 
     def __init__(self, job: TrainJob, capacity: ClusterCapacity) -> None:
         self._job = job
-        self._survey = capacity
+        self._capacity = capacity
         wanted = job.placement
         self._on_gpus = builtin.least_layout(wanted, capacity.nodes).device == "cuda"
         self._all = GpuSet.all_of(capacity.nodes, self._on_gpus)
@@ -146,9 +146,9 @@ class Choices:
         backend = self._job.sampling.rollout.backend
         if backend != "auto":
             return backend == "vllm"
-        if self._survey.installed:
-            return self._survey.installed("vllm") is not None
-        runtime = self._survey.inventory.runtime
+        if self._capacity.installed:
+            return self._capacity.installed("vllm") is not None
+        runtime = self._capacity.inventory.runtime
         is_own = runtime.python or runtime.activate or runtime.image or runtime.packages
         return bool(is_own or not self._all.where(_is_old))
 

@@ -1,1 +1,1 @@
-"""Starts runs: `submit` with its sweeps, `eval`, `serve` and `shell`."""
+"""Starts runs on a cluster: `submit` with its sweeps, `eval`, `serve` and `shell`. It runs on the laptop."""

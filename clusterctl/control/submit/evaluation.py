@@ -1,4 +1,4 @@
-"""Makes an evaluation of a training job's file."""
+"""Turns a training job's file into the job of `eval`, which scores a model on the held-out data."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,10 @@ _NOT_PORTABLE |= {"priority", "recovery", "driver", "wandb"}
 
 
 def read(path: Path, model: str | None, settings: Sequence[str], inputs_dir: str | None) -> load.LoadedJob:
-    """The run is named NAME-eval, so that the job's name still means the run that trained."""
+    """Loads a job file as an evaluation job. `model`, if given, replaces the file's model.
+
+    The run is named NAME-eval, so that NAME alone still means the training run.
+    """
     document = submit.read_document(path)
     if document.get("engine") in ("openrlhf", "verl"):
         document = _for_builtin_trainer(document)
@@ -36,14 +39,18 @@ def read(path: Path, model: str | None, settings: Sequence[str], inputs_dir: str
     _drop_supervised_keys(document)
     if model is not None:
         document["model"] = {"path": from_here(model)}  # the file's other keys are of another model
-        for setting in (one for one in settings if one.startswith("model.quantization")):
-            override(document, setting)
+        for setting in settings:
+            if setting.startswith("model.quantization"):
+                override(document, setting)
     loaded = load.make(document | {"task": "eval"}, (), path.parent, str(path), inputs_dir, file=path)
-    return replace(loaded, settings=[*settings, *([f"model.path={model}"] if model else [])])
+    all_settings = list(settings)
+    if model:
+        all_settings.append(f"model.path={model}")
+    return replace(loaded, settings=all_settings)
 
 
 def _for_builtin_trainer(document: dict[str, Any]) -> dict[str, Any]:
-    """Returns what the built-in trainer can take of a job for OpenRLHF or verl."""
+    """Keeps the keys of an OpenRLHF or verl job that the built-in trainer needs to evaluate it."""
     portable = EvalJob.model_fields.keys() - _NOT_PORTABLE
     kept = {key: value for key, value in document.items() if key in portable}
     width = keys.value_at(document, "placement.tensor_parallel")
@@ -66,5 +73,5 @@ def _drop_supervised_keys(document: dict[str, Any]) -> None:
 
 
 def from_here(model: str) -> str:
-    """A folder on the command line counts from the current one, and not from the job's."""
+    """Makes a model path from the command line absolute, from the current folder and not the job file's."""
     return str(sources.user_path(model).absolute()) if inputs.local(model, Path()) else model

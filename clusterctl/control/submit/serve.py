@@ -1,4 +1,4 @@
-"""Makes the job of `serve`."""
+"""Builds the job behind `serve`, which runs vLLM's API server for a model on a node."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ LEAST_SECONDS = 10
 
 
 def key() -> str:
-    """The user's own, or else a new one."""
+    """Returns the server's API key: the one in CLUSTERCTL_API_KEY, or else a new random one."""
     given = os.environ.get(KEY)
     if given is not None and not re.fullmatch(rf"[!-~]{{{LEAST_KEY},}}", given):
         raise BadInput(
@@ -33,8 +33,13 @@ def key() -> str:
 def job(
     target: Target, model: str, api_key: str, gpus: int | None, gone_after: float, options: Sequence[str]
 ) -> load.LoadedJob:
+    """Builds the job that serves `model`. The job holds only a hash of the API key.
+
+    `gone_after` is the number of seconds without the laptop after which the server stops. `options` are
+    passed on to vLLM.
+    """
     if not target.uploader:
-        raise BadInput("`serve` reaches its node over SSH, so it needs a cluster that `up` has started whole")
+        raise BadInput("`serve` needs SSH to every node, so it does not work with pre-started nodes")
     if not LEAST_SECONDS <= gone_after <= 7 * 86400:
         raise BadInput(f"--gone-after is {gone_after:g}, but must be {LEAST_SECONDS} s to a week; change it")
     serve_options.check(options)
@@ -44,14 +49,16 @@ def job(
         "model": {"path": model},
         "served_as": model,
         "gpus": gpus,
+        "key_hash": hashlib.sha256(api_key.encode()).hexdigest(),
+        "gone_after": float(gone_after),
+        "options": list(options),
     }
-    more = {"key_hash": hashlib.sha256(api_key.encode()).hexdigest(), "gone_after": float(gone_after)}
-    keys = document | more | {"options": [*options]}
-    loaded = load.make(keys, (), Path(), "serve", target.uploader.inputs_dir, engine=SERVE)
+    loaded = load.make(document, (), Path(), "serve", target.uploader.inputs_dir, engine=SERVE)
     return replace(loaded, settings=[f"model.path={model}"])
 
 
 def check_runtime(target: Target) -> None:
+    """Raises BadInput if the cluster's runtime has no vLLM."""
     installed = live(target).installed
     if installed and installed("vllm") is None:
         raise BadInput(

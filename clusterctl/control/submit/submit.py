@@ -1,4 +1,6 @@
-"""From a job file to a started run: read, plan, ship, start."""
+"""Takes a job from its file to a started run: reads it, checks and plans it, ships its files,
+and starts it.
+"""
 
 import contextlib
 import hashlib
@@ -24,8 +26,7 @@ from clusterctl.control.jobs import load, packages, provenance, run_sources, sto
 from clusterctl.control.jobs import resume as resuming
 from clusterctl.control.jobs.load import LoadedJob
 from clusterctl.control.jobs.provenance import Recorder
-from clusterctl.control.plan import planner as plan
-from clusterctl.control.plan import render
+from clusterctl.control.plan import planner, render
 from clusterctl.control.plan.capacity import ClusterCapacity
 from clusterctl.control.plan.fit import Plan
 from clusterctl.control.plan.live_capacity import live
@@ -40,12 +41,12 @@ from clusterctl.node.runs import ray_packages, run_state
 from clusterctl.runner import secrets as job_secrets
 from clusterctl.runner.launch.trial import SECONDS as TRIAL_SECONDS
 
-RESUME_SECONDS = 1800  # for its runner to start, before which Ray may install `pip` packages
+RESUME_SECONDS = 1800  # the wait for a resumed run's runner; Ray may first install `pip` packages
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A job that has passed every check."""
+    """A job that has passed every check, with its plan and the spec that its runner will receive."""
 
     loaded: LoadedJob
     plan: Plan
@@ -60,37 +61,45 @@ def read(
 
 
 def read_document(path: Path) -> dict[str, Any]:
+    """Parses a job file. For a launch script or a YAML file, the error points to `clusterctl import`."""
     if path.suffix.lower() in (".sh", ".bash", ".yaml", ".yml"):
         raise BadInput(f"{path} is not a job file; make one with `clusterctl import {path} > job.toml`")
     return read_toml(path)
 
 
 def new_id(name: str) -> str:
+    """Returns a new ID for a run or a sweep: its name, the date and time, and four random hex digits."""
     return f"{name}-{time.strftime('%m%d-%H%M')}-{secrets.token_hex(2)}"
 
 
 def prepare(
     target: Target, loaded: LoadedJob, recorder: Recorder, resume: Run | None, force: bool
 ) -> Prepared:
-    """Make every check that may refuse the job. Nothing on the cluster changes."""
+    """Runs every check that may refuse a job, plans it, and builds its run's spec. The cluster is not
+    changed.
+    """
     loaded = run_sources.resolve(target, loaded, resume)
     _check_temp_space(target, loaded)
     if resume:
         resuming.check_state(target, loaded, resume)
+
     earlier_id = resume.id if resume else loaded.like
     before = recorder.of_run(earlier_id) if earlier_id else None
     if earlier_id:
         kept = resuming.with_kept_defaults(target.store, earlier_id, loaded.job)
-        loaded = replace(loaded, job_files=replace(loaded.job_files, job=kept))
+        loaded = loaded.with_job(kept)
     job = loaded.job
     now = recorder.of_job(loaded, before)
     if before and resume:
         resuming.check(target.store, resume, loaded, before, now.record, force)
     elif before:
         stored_job.check_repeat(target, loaded, before.record, now.record, force)
-    if target.uploader and (missing := [name for name in job.secrets if name not in os.environ]):
+
+    missing = [name for name in job.secrets if name not in os.environ]
+    if target.uploader and missing:
         raise BadInput(f"secrets names {missing[0]}, which is not set here; export it before you submit")
-    found, launch = _planned(live(target, resume), loaded, force, bool(resume))
+
+    plan, launch = _planned(live(target, resume), loaded, force, bool(resume))
     run_id = resume.id if resume else new_id(job.name[:40])
     spec = run_spec(loaded, launch, run_id, target.store.folder_of(run_id), target.cluster, now.record)
     spec["trial"] = trial.can_try(job) and not force and not (job.driver.bundle or job.driver.labels)
@@ -104,12 +113,14 @@ def prepare(
         wanted = backups.spec_for(target.inventory, launch.job)
         if wanted:
             spec["copies"] = wanted
-    return Prepared(loaded, found, spec)
+    return Prepared(loaded, plan, spec)
 
 
 @contextlib.contextmanager
 def inputs_sent(target: Target, jobs: Sequence[Prepared]) -> Iterator[None]:
-    """Put on the nodes what does not go through Ray, and keep `prune` off it until the block ends."""
+    """Puts the jobs' models and large inputs on the nodes, and protects them from `prune`
+    during the block.
+    """
     large_inputs = {}
     for ready in jobs:
         loaded = ready.loaded
@@ -126,6 +137,7 @@ def inputs_sent(target: Target, jobs: Sequence[Prepared]) -> Iterator[None]:
 
 
 def start(target: Target, ready: Prepared, sweep: str | None = None) -> Run:
+    """Uploads a prepared job's package, submits it to Ray, and returns the run."""
     job = ready.loaded.job
     spec = ready.spec
     if sweep:
@@ -133,8 +145,19 @@ def start(target: Target, ready: Prepared, sweep: str | None = None) -> Run:
     if target.uploader:  # without SSH, a secret must be on the nodes already
         _send_secrets(target.uploader, job, spec)
     target.live_api.submit(protocol.job_request(spec, _upload(target, ready.loaded.package, spec)))
-    started = (protocol.PENDING, "", time.time(), None, spec["submission"], spec["resume"], spec["settings"])
-    run = Run(spec["id"], job.name, *started, sweep=sweep)
+
+    run = Run(
+        spec["id"],
+        job.name,
+        protocol.PENDING,
+        "",
+        time.time(),
+        None,
+        spec["submission"],
+        spec["resume"],
+        spec["settings"],
+        sweep=sweep,
+    )
     return _resumed(target, run) if spec["resume"] else run
 
 
@@ -146,14 +169,18 @@ def _upload(target: Target, package: bytes, spec: RunSpec) -> str:
     if not isinstance(target.store, SshStore) or not target.cluster:
         return api.upload(ray_packages.with_texts(package, texts), name)
     publish = target.store.host.remote(ray_packages.publish)
-    where = target.cluster, api.address.url, hashlib.sha256(package).hexdigest(), name, texts
-    if not publish(*where):
-        publish(*where, package)
+    digest = hashlib.sha256(package).hexdigest()
+    arguments = (target.cluster, api.address.url, digest, name, texts)
+    if not publish(*arguments):  # the head does not have a package with this digest yet
+        publish(*arguments, package)
     return f"gcs://{name}"
 
 
 def _resumed(target: Target, run: Run) -> Run:
-    """Returns the run once the new runner has taken it over. Until then the run is unchanged."""
+    """Waits until the new runner has taken a resumed run over, and returns the run.
+
+    Until then the run is unchanged, so a failure here leaves it as it was.
+    """
     api = target.live_api
     deadline = time.monotonic() + RESUME_SECONDS + TRIAL_SECONDS
     while True:
@@ -182,6 +209,7 @@ def run_spec(
     cluster: str | None,
     made_from: Record | None = None,
 ) -> RunSpec:
+    """Builds the spec that tells the runner on the head what to run, and with which resources."""
     job = loaded.job
     asked = job.model_dump(mode="json", exclude_unset=True)
     for key, origin in loaded.origins.items():
@@ -217,7 +245,7 @@ def run_spec(
 
 
 def _document(launch: Launch) -> dict[str, Any]:
-    """The job as the run gets it."""
+    """Returns the job's settings as the trainer will read them, with the planner's ZeRO stage filled in."""
     job = launch.job.model_dump(mode="json")
     if launch.zero_stage is not None:
         job["train"]["zero_stage"] = launch.zero_stage
@@ -225,6 +253,7 @@ def _document(launch: Launch) -> dict[str, Any]:
 
 
 def _smaller_layout(launch: Launch) -> SmallerLayout:
+    """Describes one fallback layout of `recovery.shrink` for the runner."""
     bundles = [(len([*alike]), bundle) for bundle, alike in itertools.groupby(launch.bundles)]
     job = _document(launch)
     table = job["placement"]
@@ -241,23 +270,29 @@ def _check_temp_space(target: Target, loaded: LoadedJob) -> None:
         console.warn(line)
 
 
-def _planned(cluster: ClusterCapacity, loaded: LoadedJob, force: bool, resume: bool) -> tuple[Plan, Launch]:
-    found = plan.for_job(loaded, cluster, any(node.devices for node in cluster.nodes), resume)
-    assert found.launch
-    for note in found.notes:
+def _planned(capacity: ClusterCapacity, loaded: LoadedJob, force: bool, resume: bool) -> tuple[Plan, Launch]:
+    """Plans the job, prints the plan, and refuses a job that does not fit unless `force` is set."""
+    has_devices = any(node.devices for node in capacity.nodes)
+    plan = planner.for_job(loaded, capacity, online=has_devices, resume=resume)
+    assert plan.launch
+
+    for note in plan.notes:
         console.say(f"  {note}", "dim")
-    if found.devices:
-        render.layout(found)
-    for warning in found.warnings + (found.problems if force else []):
+    if plan.devices:
+        render.layout(plan)
+    for warning in plan.warnings + (plan.problems if force else []):
         console.warn(warning)
-    if not found.fits and not force:
-        raise BadInput(f"{loaded.place}: {render.refusal(found)}\nTo submit it as it is, add --force")
-    # What can never fit would hold up the queue for ever.
-    never = found.outcome.verdict == placement.NEVER
-    return found, replace(found.launch, bundles=[]) if never else found.launch
+    if not plan.fits and not force:
+        raise BadInput(f"{loaded.place}: {render.refusal(plan)}\nTo submit it as it is, add --force")
+
+    if plan.outcome.verdict == placement.NEVER:
+        # A forced job that can never fit reserves nothing, or it would hold up the queue for ever.
+        return plan, replace(plan.launch, bundles=[])
+    return plan, plan.launch
 
 
 def _send_secrets(uploader: Uploader, job: Job, spec: RunSpec) -> None:
+    """Sends the job's secrets to the nodes over SSH, and makes its Ray workers load them."""
     if job.secrets:
         path = uploader.send_secrets(spec["submission"], {name: os.environ[name] for name in job.secrets})
         spec["runtime_env"]["env_vars"][job_secrets.FILE] = path

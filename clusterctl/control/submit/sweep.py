@@ -1,4 +1,4 @@
-"""Starts the jobs of one submit: all of them, or none."""
+"""Starts the runs of one `submit`, which are several for a sweep. Either all of them start, or none."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +19,10 @@ ACCEPT_SECONDS = 120
 
 
 def start(target: Target, jobs: Sequence[LoadedJob], resume: Run | None, force: bool) -> Iterator[Run]:
-    """Yields each run as soon as it has an ID. All are checked, and their inputs sent, before the first."""
+    """Starts the jobs, and yields each run as soon as it has an ID.
+
+    Every job is checked, and all inputs are sent, before the first run starts.
+    """
     ready = _prepared(target, jobs, resume, force)
     with submit.inputs_sent(target, ready):
         if len(ready) == 1:
@@ -29,6 +32,7 @@ def start(target: Target, jobs: Sequence[LoadedJob], resume: Run | None, force: 
 
 
 def _start_in_order(target: Target, ready: list[Prepared]) -> Iterator[Run]:
+    """Submits a sweep's runs one after another. If a submit fails, the earlier runs are stopped."""
     sweep = submit.new_id(f"{ready[0].loaded.job.name[:40]}-sweep")
     started: list[Run] = []
     try:
@@ -45,6 +49,7 @@ def _start_in_order(target: Target, ready: list[Prepared]) -> Iterator[Run]:
 
 
 def _prepared(target: Target, jobs: Sequence[LoadedJob], resume: Run | None, force: bool) -> list[Prepared]:
+    """Checks and plans every job of a sweep, and checks that the disk has room for all of them together."""
     recorder = Recorder(target)
     ready = []
     for job in jobs:
@@ -74,5 +79,8 @@ def _withdraw(target: Target, sweep: str, started: list[Run]) -> str:
         stopping.stop_all(target, started, 0)
     except Error:
         return f"The first runs of the sweep may go on; stop them with `clusterctl stop {sweep}`"
-    stopped = f"; {', '.join(run.id for run in started)} had been submitted, and is stopped" * bool(started)
-    return f"No run of the sweep goes on{stopped}"
+
+    text = "No run of the sweep goes on"
+    if started:
+        text += f"; {', '.join(run.id for run in started)} had been submitted, and is stopped"
+    return text
