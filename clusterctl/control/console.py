@@ -1,4 +1,4 @@
-"""The terminal. Nobody's text is read as markup."""
+"""Prints messages, tables and progress bars to the terminal. No text is interpreted as Rich markup."""
 
 import contextlib
 import io
@@ -20,12 +20,12 @@ _CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain(text: str) -> str:
-    """`text` without the characters by which a log or a model could drive the terminal."""
+    """Returns `text` without the control characters with which a log or a model could drive the terminal."""
     return _CONTROL.sub("", text)
 
 
 def reserve_stdout() -> None:
-    """Send all prose to stderr, so that stdout holds one document and nothing else."""
+    """Sends all later messages to stderr, so that stdout holds one document and nothing else."""
     out.stderr = True
 
 
@@ -42,25 +42,35 @@ def fail(text: str) -> None:
 
 
 def table(header: list[str], rows: list[list[str | Text]]) -> None:
+    """Prints a table. Long cells are folded at a terminal, but not in output that is piped."""
     grid = Table(*header, box=None, pad_edge=False, header_style="bold")
     for column in grid.columns:
         column.overflow = "fold"
     for row in rows:
-        grid.add_row(*(Text(plain(cell)) if isinstance(cell, str) else cell for cell in row))
-    (out if out.is_terminal else Console(width=10_000, stderr=out.stderr)).print(grid, soft_wrap=False)
+        cells = [Text(plain(cell)) if isinstance(cell, str) else cell for cell in row]
+        grid.add_row(*cells)
+
+    output = out if out.is_terminal else Console(width=10_000, stderr=out.stderr)
+    output.print(grid, soft_wrap=False)
 
 
 def count(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+    """Returns the number with the noun in singular or plural, such as "1 job" or "2 jobs"."""
+    ending = "" if number == 1 else "s"
+    return f"{number:g} {noun}{ending}"
 
 
 def can_ask() -> bool:
+    """True if stdin and stderr are terminals, so that the user can be prompted."""
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 
 @contextlib.contextmanager
 def bytes_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A progress bar where there is a terminal. Yields the function that advances it."""
+    """Shows a progress bar if the output is a terminal.
+
+    Yields a function that advances the bar by some bytes.
+    """
     from rich import progress
 
     columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
@@ -71,6 +81,11 @@ def bytes_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 def duration(seconds: float) -> str:
+    """Formats a duration in its two largest units, such as "2h05m", "3m20s" or "7s"."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    if minutes:
+        return f"{minutes}m{seconds:02}s"
+    return f"{seconds}s"

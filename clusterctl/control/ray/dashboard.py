@@ -1,8 +1,9 @@
-"""Ray's dashboard on this machine's loopback.
+"""Serves Ray's dashboard on a loopback port of the laptop, for `clusterctl dashboard`.
 
-Requests go through agent sessions, so sshd need not forward ports. The token is added here and never reaches
-the browser. Every user of this machine can reach the port, so all is served below a random path, which ends
-with the server. A cookie would not do, since browsers send it to every port of a host.
+Requests go through the SSH sessions of clusterctl's agent, so sshd need not forward ports. Ray's token is
+added here and never reaches the browser. Every user of the laptop can reach the port, so all pages are
+served below a random path that is valid only while the server runs. A cookie would not protect them, since
+browsers send a cookie to every port of a host.
 """
 
 import contextlib
@@ -23,12 +24,17 @@ from clusterctl.node.agent import relay
 SESSIONS = 4  # of the ten that sshd allows on one login
 SECONDS = 300  # of silence from Ray, whose profiles take a while
 MAX_BODY = 1 << 20
-# With the browser's own headers Ray goes on refusing what it refuses to browsers, such as a new job.
-_PASSED = re.compile(r"accept.*|content-type|if-.*|origin|range|sec-fetch-.*|user-agent", re.IGNORECASE)
-_DROPPED = re.compile(rb"\r\n(set-cookie|referrer-policy):[^\r]*", re.IGNORECASE)  # Ray's cookie is the token
+# The browser's own headers are forwarded, so that Ray still refuses what a browser may not do (submit a job).
+_FORWARDED_HEADERS = re.compile(
+    r"accept.*|content-type|if-.*|origin|range|sec-fetch-.*|user-agent", re.IGNORECASE
+)
+# Ray's cookie holds its token, so the browser must not see the cookie.
+_REMOVED_HEADERS = re.compile(rb"\r\n(set-cookie|referrer-policy):[^\r]*", re.IGNORECASE)
 
 
 class Dashboard(ThreadingHTTPServer):
+    """A local HTTP server that relays a browser's requests to Ray's dashboard."""
+
     request_queue_size = 64
 
     def __init__(self, api: RayApi, port: int) -> None:
@@ -54,6 +60,7 @@ class Dashboard(ThreadingHTTPServer):
             session.close()
 
     def exchange(self, request: bytes) -> Generator[bytes, None, None]:
+        """Sends a raw HTTP request to Ray, through an idle SSH session if need be, and yields the reply."""
         url = self.api.address.url
         if not self._sessions:
             yield from relay.exchange(url, SECONDS, request)
@@ -69,6 +76,8 @@ class Dashboard(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Handles one request of the browser: checks the secret path prefix, and relays the request to Ray."""
+
     server: Dashboard
     timeout = 60
 
@@ -77,7 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def log_message(self, format: str, *args: object) -> None:
-        """Paths hold the random prefix, so none is logged."""
+        """Logs nothing, since every request's path contains the secret prefix."""
 
     def do_GET(self) -> None:
         prefix = self.server.prefix
@@ -86,10 +95,12 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_error(403, explain="Open the whole address that `clusterctl dashboard` printed")
         if not length.isdecimal() or int(length) > MAX_BODY:
             return self.send_error(413)
-        request = self._request(self.path[len(prefix) :], self.rfile.read(int(length)))
+
+        body = self.rfile.read(int(length))
+        request = self._request(self.path[len(prefix) :], body)
         with contextlib.closing(self.server.exchange(request)) as pieces:
             try:
-                self.wfile.write(_head(pieces))
+                self.wfile.write(_read_headers(pieces))
             except (Error, Refusal) as error:
                 return self.send_error(502, explain=str(error))
             with contextlib.suppress(Error, Refusal):
@@ -99,22 +110,30 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_POST = do_GET
 
     def _request(self, path: str, body: bytes) -> bytes:
+        """Builds the raw HTTP request for Ray, with the allowed headers of the browser and Ray's token."""
         api = self.server.api
         address = urlsplit(api.address.url)
         lines = [f"{self.command} {address.path}/{path} HTTP/1.1", f"Host: {address.netloc}"]
-        passed = [(name, text) for name, text in self.headers.items() if _PASSED.fullmatch(name)]
-        lines += [f"{name}: {' '.join(text.split())}" for name, text in passed]
-        lines += [f"Authorization: Bearer {api.token}"] if api.token else []
+        for name, text in self.headers.items():
+            if _FORWARDED_HEADERS.fullmatch(name):
+                on_one_line = " ".join(text.split())
+                lines.append(f"{name}: {on_one_line}")
+        if api.token:
+            lines.append(f"Authorization: Bearer {api.token}")
+
         lines += [f"Content-Length: {len(body)}", "Connection: close", "", ""]
         return "\r\n".join(lines).encode("latin-1") + body
 
 
-def _head(pieces: Iterator[bytes]) -> bytes:
-    """Read the reply through its headers, and remove those that the browser must not see."""
+def _read_headers(pieces: Iterator[bytes]) -> bytes:
+    """Reads Ray's reply at least to the end of its headers, and returns the bytes read.
+
+    Headers that the browser must not see are removed.
+    """
     reply = b""
     for piece in pieces:
         reply += piece
         head, end, body = reply.partition(b"\r\n\r\n")
         if end:
-            return _DROPPED.sub(b"", head) + b"\r\nReferrer-Policy: no-referrer" + end + body
+            return _REMOVED_HEADERS.sub(b"", head) + b"\r\nReferrer-Policy: no-referrer" + end + body
     raise Error("Ray's dashboard closed the connection without an answer")

@@ -1,4 +1,4 @@
-"""The zip archive that Ray unpacks as a job's working folder."""
+"""Builds the zip archive that Ray unpacks as a job's working folder."""
 
 import io
 import os
@@ -17,13 +17,20 @@ Files = dict[str, Path]  # by their names in the archive
 
 
 def our_code() -> Files:
+    """Returns the source files of clusterctl that are sent with a job, by their names in the archive."""
     root = Path(clusterctl.__file__).parent
-    found = (file for file in root.rglob("*.py") if file.relative_to(root).parts[0] not in LAPTOP_ONLY)
-    return {file.relative_to(root.parent).as_posix(): file for file in found}
+    files = {}
+    for file in root.rglob("*.py"):
+        if file.relative_to(root).parts[0] not in LAPTOP_ONLY:
+            files[file.relative_to(root.parent).as_posix()] = file
+    return files
 
 
 def archive(files: Files) -> bytes:
-    """Returns the zip. The same files give the same bytes, so that an archive is uploaded only once."""
+    """Returns a zip archive of the files.
+
+    The same files give the same bytes, so that an archive is uploaded only once.
+    """
     sizes = {name: file.stat().st_size for name, file in files.items()}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as package:
@@ -32,8 +39,10 @@ def archive(files: Files) -> bytes:
                 raise _too_large(files, sizes)
             if re.search("[\udc80-\udcff]", name):
                 raise BadInput(f"the name of {os.fsencode(files[name])!r} is not UTF-8; rename the file")
+
+            mode = 0o100755 if os.access(files[name], os.X_OK) else 0o100644
             entry = zipfile.ZipInfo(name)
-            entry.external_attr = (0o100755 if os.access(files[name], os.X_OK) else 0o100644) << 16
+            entry.external_attr = mode << 16
             package.writestr(entry, files[name].read_bytes(), zipfile.ZIP_DEFLATED, 1)
             if buffer.tell() > MAX_BYTES - (1 << 20):
                 raise _too_large(files, sizes)
@@ -41,6 +50,7 @@ def archive(files: Files) -> bytes:
 
 
 def _too_large(files: Files, sizes: dict[str, int]) -> BadInput:
+    """Returns the error for an archive over Ray's upload limit. The error lists the five largest files."""
     largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
     listing = "".join(f"\n  {sizes[name] / 2**20:8.1f} MiB  {files[name]}" for name in largest)
     return BadInput(

@@ -1,4 +1,4 @@
-"""Ray's Jobs and state REST APIs."""
+"""A client for Ray's REST APIs for jobs and for the state of the cluster."""
 
 import contextlib
 import hashlib
@@ -13,15 +13,18 @@ from clusterctl.common.config.inventory import NODE_LABEL
 from clusterctl.control.ssh.http import Address
 from clusterctl.errors import Error
 
-_LIVE = {"actors": ("=", "ALIVE"), "placement_groups": ("!=", "REMOVED")}  # only "=" acts before the cut
+# The filters that leave out what has ended. Ray applies only a "=" filter before it truncates a list.
+_LIVE = {"actors": ("=", "ALIVE"), "placement_groups": ("!=", "REMOVED")}
 
 
 class Denied(Error):
-    """Ray has refused the token."""
+    """The error for a request whose authentication token Ray has refused."""
 
 
 @dataclass(frozen=True)
 class RayNode:
+    """One entry in Ray's list of nodes. A machine gets a new entry each time that Ray starts there."""
+
     id: str
     name: str
     ip: str
@@ -45,17 +48,26 @@ class RayJob(TypedDict):
 
 @dataclass
 class RayApi:
+    """A client for the REST API of one Ray cluster's head."""
+
     address: Address
     token: str | None = field(default=None, repr=False)
 
     def wants_token(self) -> bool:
-        """Asks without a token, since a cluster without authentication refuses requests that carry one."""
+        """True if the Ray cluster requires an authentication token.
+
+        The question is sent without a token, since a cluster without authentication refuses requests that
+        carry a token.
+        """
         status, body = self.address.request("GET", "/api/authentication_mode", {}, seconds=10)
         text = b"".join(body)
         return status == 200 and b'"authentication_mode"' in text and b"disabled" not in text
 
     def nodes(self) -> list[RayNode]:
-        """Returns the nodes, oldest first. A restarted node's old entry stays, for some seconds as alive."""
+        """Returns Ray's list of nodes, oldest first.
+
+        A restarted node's old entry stays in the list, and is shown as alive for some seconds.
+        """
         found = [
             RayNode(
                 id=row["node_id"],
@@ -72,17 +84,19 @@ class RayApi:
         return sorted(found, key=lambda node: node.started)
 
     def state(self, kind: str) -> list[dict[str, Any]]:
-        """Lists what exists now. Ray keeps ended actors and groups too, and cuts each list at 10,000."""
+        """Lists Ray's objects of one kind, such as "nodes" or "actors".
+
+        Ended actors and placement groups, which Ray keeps too, are left out. Ray truncates each list at
+        10,000 entries.
+        """
         query = {"detail": "1", "limit": "10000"}
         if kind in _LIVE:
-            query |= {
-                "filter_keys": "state",
-                "filter_predicates": _LIVE[kind][0],
-                "filter_values": _LIVE[kind][1],
-            }
+            predicate, value = _LIVE[kind]
+            query |= {"filter_keys": "state", "filter_predicates": predicate, "filter_values": value}
         return self._json("GET", f"/api/v0/{kind}?{urlencode(query)}")["data"]["result"]["result"]
 
     def node_summaries(self) -> list[dict[str, Any]]:
+        """Returns the dashboard's measurements of each node, such as its CPU, memory and disk usage."""
         return self._json("GET", "/nodes?view=summary")["data"]["summary"]
 
     def jobs(self) -> list[RayJob]:
@@ -92,6 +106,7 @@ class RayApi:
         return _unless_deleted(self._json("GET", f"/api/jobs/{quote(submission)}", missing_ok=True))
 
     def is_live(self, submission: str) -> bool:
+        """True if Ray lists the job with this submission ID as pending or running."""
         job = self.job(submission)
         return job is not None and job["status"] in ("PENDING", "RUNNING")
 
@@ -102,10 +117,14 @@ class RayApi:
         self._json("POST", f"/api/jobs/{quote(submission)}/stop")
 
     def forget(self, submission: str) -> None:
+        """Deletes an ended job from Ray's list of jobs."""
         self._json("DELETE", f"/api/jobs/{quote(submission)}")
 
     def upload(self, package: bytes, name: str | None = None) -> str:
-        """Sends a zip unless Ray has it, and returns its URI. The check also pins it in Ray's store."""
+        """Uploads a zip archive unless Ray already has it, and returns the archive's URI.
+
+        Asking for an existing archive also pins it in Ray's store.
+        """
         name = name or f"_ray_pkg_{hashlib.sha256(package).hexdigest()[:24]}.zip"
         if self._request("GET", f"/api/packages/gcs/{name}", missing_ok=True) is None:
             self._request("PUT", f"/api/packages/gcs/{name}", package)
@@ -127,13 +146,17 @@ class RayApi:
                     raise
 
     def log_file(self, node: str, name: str) -> Iterator[bytes]:
-        """Yields a file below a node's log folder, or nothing if it is missing."""
+        """Yields the content of a file below a node's Ray log folder, or nothing if the file is missing."""
         query = urlencode({"node_id": node, "filename": name, "lines": -1, "timeout": 86400})
         status, body = self.address.request("GET", f"/api/v0/logs/file?{query}", self._headers)
         if status == 200:
             yield from body
-        elif b"not found" not in (text := b"".join(body)).lower() and b"not find" not in text:
-            raise self._refusal(status, text)
+            return
+
+        text = b"".join(body)
+        is_missing = b"not found" in text.lower() or b"not find" in text
+        if not is_missing:
+            raise self._http_error(status, text)
 
     @property
     def _headers(self) -> dict[str, str]:
@@ -145,7 +168,7 @@ class RayApi:
         if status == 404 and missing_ok:
             return None
         if status != 200:
-            raise self._refusal(status, body)
+            raise self._http_error(status, body)
         return body
 
     def _json(self, method: str, path: str, missing_ok: bool = False) -> Any:
@@ -154,7 +177,7 @@ class RayApi:
             return None if body is None else json.loads(body)
         raise Error(f"{self.address.url} is not Ray's dashboard; check the address and its port")
 
-    def _refusal(self, status: int, body: bytes) -> Error:
+    def _http_error(self, status: int, body: bytes) -> Error:
         if status in (401, 403):
             return Denied(f"Ray at {self.address.url} refused the token; check cluster.token_file")
         last = body.decode(errors="replace").strip().splitlines()[-1:]
@@ -162,5 +185,10 @@ class RayApi:
 
 
 def _unless_deleted(job: RayJob | None) -> RayJob | None:
-    """Drops the stub, with no start time, that Ray lists for a job deleted just after it ended."""
-    return job | {"metadata": job["metadata"] or {}} if job and job["start_time"] else None
+    """Returns the job with its metadata as a dict, or None if the job is missing or was deleted.
+
+    For a job that was deleted just after it ended, Ray goes on listing a stub with no start time.
+    """
+    if not job or not job["start_time"]:
+        return None
+    return job | {"metadata": job["metadata"] or {}}

@@ -1,1 +1,1 @@
-"""Reaches nodes over SSH: logins, calls to the agent, fan-out, file transfer and Ray's REST API."""
+"""Reaches nodes from the laptop over SSH: logins, calls to the agent, file transfer and HTTP requests."""

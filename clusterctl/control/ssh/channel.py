@@ -1,4 +1,4 @@
-"""A local process with the interface of a Paramiko channel, for Fabric's commands and for SFTP."""
+"""Wraps a local process in the interface of a Paramiko channel, for Fabric's commands and for SFTP."""
 
 import contextlib
 import math
@@ -12,6 +12,11 @@ from typing import IO, cast
 
 
 class ProcessChannel:
+    """A local process, usually `ssh`, that can be used like a Paramiko channel.
+
+    The process is started with the words of `prefix`, followed by the command to run.
+    """
+
     def __init__(self, prefix: list[str], env: dict[str, str] | None = None) -> None:
         self._prefix = prefix
         self._env = env
@@ -21,7 +26,7 @@ class ProcessChannel:
 
     def exec_command(self, command: str) -> None:
         words = [*self._prefix, command]
-        # Its own session has no terminal, so nothing that it starts can prompt.
+        # A process in a new session has no terminal, so neither it nor its children can prompt.
         self._process = Popen(
             words, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=self._env, start_new_session=True
         )
@@ -32,7 +37,11 @@ class ProcessChannel:
         self._timeout = seconds
 
     def _ready(self, pipe: IO[bytes] | None, event: int) -> int:
-        """Waits in slices, since `close` from another thread, as after Ctrl-C, wakes no waiter."""
+        """Waits until the pipe can be read or written, and returns its file descriptor.
+
+        The wait is made of short polls, since a `close` from another thread, as after Ctrl-C, would not
+        interrupt it.
+        """
         assert pipe
         deadline = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
         with selectors.DefaultSelector() as selector:
@@ -51,23 +60,30 @@ class ProcessChannel:
         rest = memoryview(data)
         while rest:
             descriptor = self._ready(self._stdin, selectors.EVENT_WRITE)
-            with self._stdin_lock:  # once it is closed, its number may be another file's
+            with self._stdin_lock:  # once stdin is closed, another file may reuse its descriptor
                 if self._stdin.closed:
                     raise BrokenPipeError
-                rest = rest[os.write(descriptor, rest) :]
+                written = os.write(descriptor, rest)
+                rest = rest[written:]
 
     def send(self, data: bytes | str) -> int:
         self.sendall(data.encode() if isinstance(data, str) else data)
         return len(data)
 
     def recv_ready(self) -> bool:
-        return bool(select.select([cast(IO[bytes], self._process.stdout)], [], [], 0)[0])
+        """True if the process has written output that can be read without waiting."""
+        stdout = cast(IO[bytes], self._process.stdout)
+        readable, _, _ = select.select([stdout], [], [], 0)
+        return bool(readable)
 
     def get_name(self) -> str:
         return self._prefix[-1]
 
     def get_pty(self, **size: int) -> None:
-        """Asks ssh for a terminal. The size is ignored, since this ssh has no terminal to copy it from."""
+        """Makes ssh ask for a remote terminal.
+
+        The size is ignored, since the local ssh has no terminal to copy a size from.
+        """
         self._prefix = ["-tt" if word == "-T" else word for word in self._prefix]
 
     def resize_pty(self, width: int, height: int) -> None:

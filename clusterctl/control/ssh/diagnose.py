@@ -8,6 +8,8 @@ from clusterctl.node.loader import TOO_OLD
 
 
 class Why(Enum):
+    """The kind of an SSH failure, which decides whether to retry, to prompt the user or to stop."""
+
     CHANGED_KEY = "changed key"
     NEEDS_PERSON = "needs a person"  # ssh may get in if it can ask at the terminal
     JUMP_NEEDS_PERSON = "the jump host needs a person"
@@ -17,7 +19,7 @@ class Why(Enum):
 
 
 class Unreachable(ErrorWithFix):
-    """A host cannot be logged in to, or its session has ended."""
+    """The error for a host that cannot be logged in to, or whose SSH session has ended."""
 
     SEPARATOR = ". "
 
@@ -66,24 +68,29 @@ _WHY = {
 }
 
 
-def jump_refusal(host: str, said: str) -> Unreachable | None:
-    """Returns why the jump host refused, if it did. Then the host behind it has never answered."""
-    error = explain(host, said)
-    if error.why not in (Why.NEEDS_PERSON, Why.CHANGED_KEY) or not re.search(_CLOSED, said):
+def jump_refusal(host: str, stderr: str) -> Unreachable | None:
+    """Returns an error if ssh's output shows that the jump host refused the login, and otherwise None.
+
+    After such a refusal, the host behind the jump host was never contacted.
+    """
+    error = explain(host, stderr)
+    if error.why not in (Why.NEEDS_PERSON, Why.CHANGED_KEY) or not re.search(_CLOSED, stderr):
         return None
     why = Why.JUMP_NEEDS_PERSON if error.why is Why.NEEDS_PERSON else error.why
     return Unreachable(f"at its jump host, {error.problem}", error.fix, why=why)
 
 
-def explain(host: str, said: str, python: str = "python3") -> Unreachable:
-    said = said.replace("\r", "")
+def explain(host: str, stderr: str, python: str = "python3") -> Unreachable:
+    """Turns the error output of a failed SSH session into an error with a cause and a fix."""
+    stderr = stderr.replace("\r", "")
     for pattern, (problem, fix) in _ADVICE.items():
-        matches = list(re.finditer(pattern, said))
+        matches = list(re.finditer(pattern, stderr))
         if matches:
             why = _WHY.get(pattern, Why.OTHER)
             quoted = matches[-1][0].strip("@ .")
             return Unreachable(problem, f"{fix.format(host=host)} [{quoted}]", why=why)
-    lines = said.strip().splitlines()
+
+    lines = stderr.strip().splitlines()
     for line in reversed(lines):
         missing = python.removeprefix("~") in line and re.search(_NO_COMMAND, line, re.IGNORECASE)
         if missing or re.search(_OLD_PYTHON, line):
@@ -92,7 +99,8 @@ def explain(host: str, said: str, python: str = "python3") -> Unreachable:
                 fix = "Install one, or name it as [ssh] python"
             else:
                 problem = f"{python} is not a Python 3.8 or later there"
-                fix = "Mend the node's ssh_python, or [ssh] python"
+                fix = "Correct the node's ssh_python, or [ssh] python"
             return Unreachable(problem, f"{fix} [{line.strip()}]", why=Why.NO_PYTHON)
+
     last = " / ".join(lines[-3:]) or "no reason given"
     return Unreachable("the connection ended", f"Check that `ssh {host} {python} -V` works [{last}]")

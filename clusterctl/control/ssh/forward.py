@@ -1,4 +1,4 @@
-"""A port on this machine's loopback that leads to a socket on a node; see node/agent/tunnel.py."""
+"""Forwards a loopback port of the laptop to a socket on a node. The node's end is node/agent/tunnel.py."""
 
 import contextlib
 import itertools
@@ -12,7 +12,10 @@ from clusterctl.node.agent import tunnel
 
 
 class Forward:
-    """It tells the node that this machine is there, and opens a lost session again."""
+    """Forwards a local port to a socket on a node, through an SSH session.
+
+    It pings the node to show that the laptop is still connected, and reopens a session that was lost.
+    """
 
     def __init__(self, port: int) -> None:
         try:
@@ -25,7 +28,7 @@ class Forward:
         self.connected = threading.Event()
         self._closed = threading.Event()
         self.problem = ""  # why the last session ended
-        self._goal: tuple[Host, str] | None = None
+        self._destination: tuple[Host, str] | None = None
         self._tunnel: tunnel.Tunnel | None = None
 
     def __enter__(self) -> Self:
@@ -36,36 +39,38 @@ class Forward:
     def __exit__(self, *_: object) -> None:
         self._closed.set()
         self._listener.close()
-        if self._goal:
-            self._goal[0].close()
+        if self._destination:
+            self._destination[0].close()
 
     def point(self, node: Host, folder: str) -> None:
-        """Lead to the socket in that folder from now on."""
-        earlier = self._goal
-        self._goal = (Host(node.name, node.connection), folder)
+        """Forwards new connections to the socket in `folder` on `node`, and closes any earlier session."""
+        earlier = self._destination
+        self._destination = (Host(node.name, node.connection), folder)
         if earlier:
             earlier[0].close()
 
     def _accept(self) -> None:
+        """Accepts local connections and passes each into the tunnel, or closes it if no tunnel is open."""
         numbers = itertools.count(1)
         while not self._closed.is_set():
             try:
                 link, _ = self._listener.accept()
-            except OSError:  # no caller, or too many
+            except OSError:  # the wait timed out, or too many files are open
                 self._closed.wait(0.01)
                 continue
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            through = self._tunnel
-            if through:
-                through.carry(next(numbers), link, announce=True)
+            current = self._tunnel
+            if current:
+                current.carry(next(numbers), link, announce=True)
             else:
                 link.close()
 
     def _connect(self) -> None:
+        """Keeps a tunnel to the node open until the forward is closed, and reconnects after a failure."""
         while not self._closed.wait(tunnel.PING_SECONDS if self.problem else 0.1):
-            if not self._goal:
+            if not self._destination:
                 continue
-            session, folder = self._goal
+            session, folder = self._destination
             try:
                 with contextlib.closing(session):
                     self._tunnel = tunnel.Tunnel(*session.open_tunnel(folder))
@@ -77,7 +82,8 @@ class Forward:
             self.connected.clear()
 
     def _ping(self) -> None:
+        """Pings the node at regular intervals, to show that the laptop is still connected."""
         while not self._closed.wait(tunnel.PING_SECONDS):
-            through = self._tunnel
-            if through:
-                through.send(tunnel.PING)
+            current = self._tunnel
+            if current:
+                current.send(tunnel.PING)

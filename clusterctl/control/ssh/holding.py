@@ -1,4 +1,7 @@
-"""Holds folders on the nodes for the length of a block; see node/files/holds.py."""
+"""Locks folders on the nodes during a `with` block, so that sending and deleting files do not overlap.
+
+Such a lock is called a hold; see node/files/holds.py.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -10,7 +13,10 @@ from clusterctl.node.files import holds
 
 @contextlib.contextmanager
 def for_sending(folders: Mapping[Host, str]) -> Iterator[Failures]:
-    """Yields the nodes on which the folder could not be held."""
+    """Locks each host's folder against deletion while files are sent to it.
+
+    Yields the failures of the hosts on which the folder could not be locked.
+    """
     wait = holds.SECONDS + 60
     taken, failures = each(folders, lambda host: host.remote(holds.for_sending, wait)(folders[host]))
     with _released({host: folder for host, folder in folders.items() if host.name in taken}):
@@ -19,7 +25,11 @@ def for_sending(folders: Mapping[Host, str]) -> Iterator[Failures]:
 
 @contextlib.contextmanager
 def for_deleting(folders: Mapping[Host, str]) -> Iterator[set[str]]:
-    """Yields the nodes on which the folder is held, so that nothing is being sent to it."""
+    """Tries to lock each host's folder so that files in it can be deleted.
+
+    Yields the names of the hosts on which the lock was taken, which means that nothing is being sent to
+    their folder.
+    """
     taken, _ = each(folders, lambda host: host.remote(holds.for_deleting)(folders[host]))
     held = {host: folder for host, folder in folders.items() if taken.get(host.name)}
     with _released(held):
@@ -28,6 +38,7 @@ def for_deleting(folders: Mapping[Host, str]) -> Iterator[set[str]]:
 
 @contextlib.contextmanager
 def _released(folders: Mapping[Host, str]) -> Iterator[None]:
+    """Releases the locks on the folders when the block ends, unless it ends with Ctrl-C."""
     interrupted = False
     try:
         yield

@@ -52,11 +52,16 @@ _SESSION = ["-T", "-x", "-o", "ClearAllForwardings=yes", "-o", "PermitLocalComma
 
 @cache
 def _fabric_config() -> fabric.Config:
-    """Fabric's defaults with an empty ssh_config, so that Paramiko's parser never reads the user's."""
+    """Returns Fabric's default configuration with an empty ssh_config.
+
+    Paramiko's parser then never reads the user's ~/.ssh/config.
+    """
     return fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
 
 
 class _Connection(fabric.Connection):
+    """A Fabric connection whose sessions are local processes instead of Paramiko channels."""
+
     _sftp: paramiko.SFTPClient | None  # Fabric's, which its `close` closes
 
     def __init__(self, login: Login) -> None:
@@ -64,10 +69,10 @@ class _Connection(fabric.Connection):
         self._set(login=login)
 
     def open(self) -> None:
-        """Each session logs in by itself, or joins the shared login."""
+        """Does nothing, since each session logs in by itself or joins the shared SSH login."""
 
     def sftp(self) -> paramiko.SFTPClient:
-        """For Fabric's `put` and `get`."""
+        """Returns an SFTP client for the host, which Fabric's `put` and `get` use."""
         if self._sftp is None:
             channel = self._sftp_session()
             channel.settimeout(SFTP_SECONDS)
@@ -80,6 +85,8 @@ class _Connection(fabric.Connection):
 
 
 class Local(_Connection):
+    """A connection to this machine itself, which runs commands in `sh` without SSH."""
+
     def create_session(self) -> ProcessChannel:
         return ProcessChannel(["sh", "-c"])
 
@@ -90,9 +97,11 @@ class Local(_Connection):
 
 
 class OpenSSH(_Connection):
+    """A connection whose sessions are `ssh` processes that share one login (OpenSSH's ControlMaster)."""
+
     def create_session(self, *options: str) -> ProcessChannel:
-        command = self._command(*_SESSION, *self._amendments, *options)
-        return ProcessChannel(command, _never_asking())
+        command = self._command(*_SESSION, *self._overrides, *options)
+        return ProcessChannel(command, _env_without_prompts())
 
     def _sftp_session(self) -> ProcessChannel:
         channel = self.create_session("-s")
@@ -100,53 +109,68 @@ class OpenSSH(_Connection):
         return channel
 
     def log_in(self) -> bool:
-        """Lets ssh prompt at the terminal, and keeps the login for the sessions that follow."""
-        command = [*self._command(*_SESSION, *self._amendments, batch=False), "exit"]
+        """Logs in with ssh's prompts at the terminal, and returns True on success.
+
+        The login is kept for the sessions that follow.
+        """
+        command = [*self._command(*_SESSION, *self._overrides, batch=False), "exit"]
         with contextlib.suppress(subprocess.TimeoutExpired):
             done = subprocess.run(command, stdin=DEVNULL, stdout=DEVNULL, timeout=LOGIN_SECONDS)
             return done.returncode != 255
         return False
 
     def log_out(self) -> None:
-        """Ends the shared login once its sessions have ended, unless it is the user's own."""
+        """Ends clusterctl's shared SSH login to the host, once its sessions have ended.
+
+        A shared login that the user's own ssh configuration set up is left alone.
+        """
         with contextlib.suppress(subprocess.TimeoutExpired):
             subprocess.run(self._command("-S", self._socket, "-O", "stop"), capture_output=True, timeout=5)
 
     @cached_property
     def _socket(self) -> str:
-        """A shared login forwards the agent that it began with, so each agent gets one of its own."""
+        """The path of the control socket for the shared login to the host.
+
+        A shared login forwards the ssh-agent that it was started with, so each ssh-agent gets a separate
+        socket.
+        """
         agent = os.environ.get("SSH_AUTH_SOCK", "") if self.login.forward_agent else ""
         return _socket_for(self._hop, agent)
 
     def jump_to_pass(self) -> str | None:
-        """Returns the jump hosts or the ProxyCommand that a session must pass, unless it can join a login."""
+        """Returns the ProxyJump or ProxyCommand through which a new session must connect.
+
+        Returns None if there is neither, or if the session can join a shared login that is already open.
+        """
         jump = self._settings.get("proxyjump") or self._settings.get("proxycommand")
         if jump:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                check = self._command(*self._amendments, "-O", "check")
+                check = self._command(*self._overrides, "-O", "check")
                 if subprocess.run(check, capture_output=True, timeout=5).returncode == 0:
                     return None
         return jump
 
     def check_jump(self) -> None:
-        """Logs in to the jump host alone, and raises `Unreachable` if that refuses.
+        """Logs in to the jump host only, and raises `Unreachable` if the jump host refuses the login.
 
-        A session cannot tell, since ssh discards what the jump host says while ControlPersist is on.
+        An ordinary session cannot detect that, since ssh discards the jump host's messages while
+        ControlPersist is on.
         """
         options = ["-oControlPersist=no", "-oControlMaster=no", "-oPreferredAuthentications=none"]
-        command = [*self._command(*_SESSION, *self._amendments, *options), "exit"]
-        with tempfile.TemporaryFile() as said, contextlib.suppress(subprocess.TimeoutExpired):
-            pipes: dict[str, Any] = {"stdin": DEVNULL, "stdout": DEVNULL, "stderr": said}
+        command = [*self._command(*_SESSION, *self._overrides, *options), "exit"]
+        with tempfile.TemporaryFile() as output, contextlib.suppress(subprocess.TimeoutExpired):
+            pipes: dict[str, Any] = {"stdin": DEVNULL, "stdout": DEVNULL, "stderr": output}
             subprocess.run(
-                command, env=_never_asking(), start_new_session=True, timeout=JUMP_SECONDS, **pipes
+                command, env=_env_without_prompts(), start_new_session=True, timeout=JUMP_SECONDS, **pipes
             )
-            said.seek(0)
-            refusal = jump_refusal(self.host, said.read().decode(errors="replace"))
+            output.seek(0)
+            refusal = jump_refusal(self.host, output.read().decode(errors="replace"))
             if refusal:
                 raise refusal
 
     @cached_property
     def _hop(self) -> ssh_route.Hop:
+        """The ssh settings of the host and the route to it, as `ssh -G` reports them."""
         if not shutil.which("ssh"):
             raise Error("there is no `ssh` on this machine's PATH; install OpenSSH's client")
         return ssh_route.resolve(_ssh(), self._login_options(), self.login.host)
@@ -156,38 +180,47 @@ class OpenSSH(_Connection):
         return self._hop.settings
 
     @property
-    def _amendments(self) -> list[str]:
-        """Options that override the user's where those forbid a shared login, run a command of their own
-        or accept a changed host key. OpenSSH before 7.6 knows neither RemoteCommand nor accept-new.
+    def _overrides(self) -> list[str]:
+        """The ssh options that override unsuitable settings in the user's ssh configuration.
+
+        Unsuitable are settings that forbid a shared login, run a command of their own or accept a changed
+        host key. OpenSSH before 7.6 knows neither RemoteCommand nor accept-new.
         """
-        joins_users = "controlpath" in self._settings and not self._hop.needs_own_socket
-        options = [] if joins_users else ["-S", self._socket]
+        uses_users_socket = "controlpath" in self._settings and not self._hop.needs_own_socket
+        options = [] if uses_users_socket else ["-S", self._socket]
         if "remotecommand" in self._settings:
             options += ["-o", "RemoteCommand=none"]
         if self._settings.get("stricthostkeychecking") == "false":
-            options += ["-o", f"StrictHostKeyChecking={'ask' if _is_before_7_6() else 'accept-new'}"]
+            checking = "ask" if _is_before_7_6() else "accept-new"
+            options += ["-o", f"StrictHostKeyChecking={checking}"]
         return options
 
     def _command(self, *options: str, batch: bool = True) -> list[str]:
         return [*_ssh(self._hop.jumps, batch), *options, *self._login_options(), "--", self.login.host]
 
     def _login_options(self) -> list[str]:
+        """Returns the ssh options for the login settings in the inventory, such as user, port and key."""
         login = self.login
         if login.key and not Path(login.key).is_file():
-            raise BadInput(f"the key {login.key} is not a file; mend `key` in the inventory")
+            raise BadInput(f"the key {login.key} is not a file; correct `key` in the inventory")
+
         options = []
         for flag, value in (("-l", login.user), ("-p", login.port), ("-i", login.key), ("-J", login.jump)):
-            options += [flag, str(value)] if value else []
-        options += ["-o", "IdentitiesOnly=yes"] if login.key else []
-        options += [] if login.forward_agent is None else ["-A" if login.forward_agent else "-a"]
+            if value:
+                options += [flag, str(value)]
+        if login.key:
+            options += ["-o", "IdentitiesOnly=yes"]
+        if login.forward_agent is not None:
+            options.append("-A" if login.forward_agent else "-a")
         return options
 
 
 def _ssh(jumps: Sequence[ssh_route.Hop] = (), batch: bool = True) -> list[str]:
-    """Returns `ssh` with a configuration under which the logins to these jump hosts are shared."""
-    forced = [
-        hop for hop in reversed(jumps) if hop.needs_own_socket
-    ]  # of two with one name, the later counts
+    """Returns the start of an `ssh` command, with a configuration file that shares logins to the jump
+    hosts.
+    """
+    # The rules are reversed so that, of two jump hosts with the same name, the later one counts.
+    forced = [hop for hop in reversed(jumps) if hop.needs_own_socket]
     text = _CONFIG.format(
         batch="yes" if batch else "no",
         home=pwd.getpwuid(os.getuid()).pw_dir,  # where ssh itself looks, whatever HOME says
@@ -201,6 +234,7 @@ def _ssh(jumps: Sequence[ssh_route.Hop] = (), batch: bool = True) -> list[str]:
 
 
 def _socket_rules(hops: Iterable[ssh_route.Hop]) -> str:
+    """Returns the ssh_config lines that give each of these hosts its own control socket."""
     return "".join(f'Match originalhost "{hop.name}"\nControlPath {_socket_for(hop)}\n' for hop in hops)
 
 
@@ -209,20 +243,21 @@ def _socket_for(hop: ssh_route.Hop, agent: str = "") -> str:
 
 
 def _folder() -> Path:
+    """Returns the user's private folder for control sockets and generated ssh configuration files."""
     try:
         return paths.private(paths.private(paths.user_tmp()) / "ssh")
     except Refusal as error:
         raise Error(str(error)) from None
 
 
-def _never_asking() -> dict[str, str]:
+def _env_without_prompts() -> dict[str, str]:
     return os.environ | {"SSH_ASKPASS_REQUIRE": "never"}
 
 
 @cache
 def _is_before_7_6() -> bool:
-    said = subprocess.run(["ssh", "-V"], capture_output=True, text=True, timeout=30).stderr
-    return bool(re.match(r"OpenSSH_([1-6]\.|7\.[0-5])", said))
+    output = subprocess.run(["ssh", "-V"], capture_output=True, text=True, timeout=30).stderr
+    return bool(re.match(r"OpenSSH_([1-6]\.|7\.[0-5])", output))
 
 
 def _digest(text: str) -> str:
@@ -230,4 +265,5 @@ def _digest(text: str) -> str:
 
 
 def connect(login: Login) -> fabric.Connection:
+    """Returns a Fabric connection for the login, without opening a session yet."""
     return Local(login) if login.host == LOCAL else OpenSSH(login)

@@ -1,5 +1,6 @@
-"""Has the nodes that hold some files pass them on to the others, over the lab's network
-(node/agent/peers.py).
+"""Copies files from the nodes that have them to the other nodes, over the cluster's own network.
+
+This spares the laptop's uplink. The nodes' side is node/agent/peers.py.
 """
 
 import datetime
@@ -20,7 +21,10 @@ WITHDRAW_SECONDS = 10
 
 
 class NodeTarget(endpoints.CopyTarget):
-    """A place on a node. A hub's cache there is made of links, which stay."""
+    """A path on a node to which files are copied.
+
+    Symbolic links there are followed and not replaced, since a model hub's cache is made of links.
+    """
 
     def __init__(self, host: Host, root: str) -> None:
         super().__init__(root, partial(host.remote, wait=DISK_SECONDS), follow_links=True)
@@ -31,7 +35,10 @@ Deliver = Callable[[NodeTarget], object]
 
 
 class _Pulling(NodeTarget):
-    """Takes the bytes from another node, and only the checksums from the source."""
+    """A copy target that downloads the files' bytes from another node.
+
+    Only the checksums come from the original source.
+    """
 
     def __init__(self, target: NodeTarget, peer: peers.PeerAddress, key: peers.Key) -> None:
         super().__init__(target.host, target.root)
@@ -45,42 +52,54 @@ class _Pulling(NodeTarget):
 
 
 def pass_on(holders: list[NodeTarget], waiting: list[NodeTarget], names: list[str], deliver: Deliver) -> None:
-    """Fills as many of `waiting` as the network allows. `deliver` copies to one target.
+    """Copies the named files from the `holders` to as many `waiting` nodes as the network allows.
 
-    Where no holder can serve them, one of the rest gets the files from this machine, and serves the others.
+    `deliver` copies to one target. If no holder can serve the waiting nodes, one waiting node gets the
+    files from the laptop and then serves the others.
     """
     waiting = _spread(holders, waiting, names, deliver)
     for _ in range(SEEDS):
         if len(waiting) > 1:
-            waiting = _spread(_filled(waiting[:1], deliver), waiting[1:], names, deliver)
+            seeded = _copy_to(waiting[:1], deliver)
+            waiting = _spread(seeded, waiting[1:], names, deliver)
 
 
 def _spread(
     holders: list[NodeTarget], waiting: list[NodeTarget], names: list[str], deliver: Deliver
 ) -> list[NodeTarget]:
-    """Returns those that are still waiting. Each node that is filled serves in the next round."""
+    """Copies files from node to node in rounds, and returns the targets that still lack the files.
+
+    Each node that receives the files serves other nodes in the next round.
+    """
     key = new_key()
     failed = list[NodeTarget]()
     while waiting and holders:
         offers = _offers(holders[: len(waiting)], names, key)
-        peer_of = dict(zip(waiting, [*offers.values()] * FAN_OUT, strict=False))
+        slots = list(offers.values()) * FAN_OUT
+        peer_of = dict(zip(waiting, slots, strict=False))
         try:
-            filled = _filled([_Pulling(target, peer, key) for target, peer in peer_of.items()], deliver)
+            filled = _copy_to([_Pulling(target, peer, key) for target, peer in peer_of.items()], deliver)
         finally:
             each(offers, lambda host: host.remote(peers.withdraw, WITHDRAW_SECONDS)())
+
         hosts = {target.host for target in filled}
         failed += [target for target in peer_of if target.host not in hosts]
-        holders, waiting = filled and filled + holders, waiting[len(peer_of) :]  # a barren round is the last
+        waiting = waiting[len(peer_of) :]
+        if not filled:
+            break
+        holders = filled + holders
     return waiting + failed
 
 
-def _filled(targets: list[NodeTarget], deliver: Deliver) -> list[NodeTarget]:
+def _copy_to(targets: list[NodeTarget], deliver: Deliver) -> list[NodeTarget]:
+    """Runs `deliver` for all targets in parallel, and returns the targets for which it succeeded."""
     by_host = {target.host: target for target in targets}
     done, _ = each(by_host, lambda host: deliver(by_host[host]))
     return [target for target in targets if target.host.name in done]
 
 
 def _offers(holders: list[NodeTarget], names: list[str], key: peers.Key) -> dict[Host, peers.PeerAddress]:
+    """Makes each holder serve the named files, and returns the address of each server that started."""
     roots = {holder.host: holder.root for holder in holders}
     found, _ = each(
         roots, lambda host: host.remote(peers.offer)(roots[host], names, key, str(host.cluster), host.ip)
@@ -89,7 +108,10 @@ def _offers(holders: list[NodeTarget], names: list[str], key: peers.Key) -> dict
 
 
 def new_key() -> peers.Key:
-    """The certificate holds at any time, since a node's clock may be wrong. It is forgotten after one use."""
+    """Creates a private key and a self-signed TLS certificate for one transfer between nodes.
+
+    The certificate is valid at any date, since a node's clock may be wrong. It is discarded after one use.
+    """
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec

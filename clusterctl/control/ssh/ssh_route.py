@@ -1,4 +1,4 @@
-"""The route by which `ssh` reaches a host, as `ssh -G` tells it.
+"""Works out the route by which `ssh` reaches a host, from the output of `ssh -G`.
 
 One address can be two machines, behind two jump hosts. OpenSSH's own name for a shared login, `%C`, omits the
 jump hosts before 9.6, and always their settings and the proxy command.
@@ -14,7 +14,7 @@ from pathlib import PurePath
 from clusterctl.errors import BadInput, Error
 
 MAX_HOPS = 16
-_DECIDING = (  # the settings that can lead to another machine, or to another account on it
+_ROUTE_SETTINGS = (  # the settings that can lead to another machine, or to another account on it
     "hostname",
     "port",
     "user",
@@ -31,7 +31,7 @@ _JUMP = re.compile(r"(?:ssh://)?(?:(?P<user>.*)@)?(?:\[(?P<address>.*)\]|(?P<nam
 
 @dataclass(frozen=True)
 class Hop:
-    """A host on a route."""
+    """One host on an SSH route, either a jump host or the destination, with its ssh settings."""
 
     name: str  # as ssh was given it
     settings: dict[str, str]
@@ -41,9 +41,9 @@ class Hop:
 
 
 def resolve(ssh: list[str], options: list[str], name: str, depth: int = 0) -> Hop:
-    """Returns the host that the command `ssh` reaches with these options."""
+    """Returns the settings of, and the route to, the host that `ssh` reaches with these options and name."""
     if depth > MAX_HOPS:
-        raise BadInput(f"the jump hosts before {name} form a circle; mend ProxyJump in ~/.ssh/config")
+        raise BadInput(f"the jump hosts before {name} form a circle; correct ProxyJump in ~/.ssh/config")
     settings = _settings([*ssh, *options, "--", name])
     jumps: tuple[Hop, ...] = ()
     before = ""
@@ -52,14 +52,18 @@ def resolve(ssh: list[str], options: list[str], name: str, depth: int = 0) -> Ho
         last = _last_jump(ssh, _expanded(chain, name, settings), depth + 1)
         jumps = (*last.jumps, last)
         before = last.route
-    elif proxy := settings.get("proxycommand"):
-        before = _proxy_route(_expanded(proxy, name, settings))
+    elif settings.get("proxycommand"):
+        before = _proxy_route(_expanded(settings["proxycommand"], name, settings))
+
     own_socket = bool(before) or _socket_ignores(options, ssh, name, settings)
-    return Hop(name, settings, repr([before, _deciding(settings)]), jumps, own_socket)
+    return Hop(name, settings, repr([before, _route_settings(settings)]), jumps, own_socket)
 
 
 def _settings(command: list[str]) -> dict[str, str]:
-    """The values of a repeated setting are lines of one text."""
+    """Runs an ssh command with -G, and returns the settings that it prints.
+
+    The values of a repeated setting are joined with newlines.
+    """
     program, *arguments = command
     try:
         done = subprocess.run(
@@ -74,43 +78,59 @@ def _settings(command: list[str]) -> dict[str, str]:
     return found
 
 
-def _deciding(settings: dict[str, str]) -> list[str]:
-    return [settings.get(key, "") for key in _DECIDING]
+def _route_settings(settings: dict[str, str]) -> list[str]:
+    """Returns the values of the ssh settings that decide which machine and account are reached."""
+    return [settings.get(key, "") for key in _ROUTE_SETTINGS]
 
 
 def _expanded(text: str, name: str, settings: dict[str, str]) -> str:
+    """Replaces ssh's tokens, such as %h and %p, in the value of ProxyJump or ProxyCommand."""
     tokens = {"h": "hostname", "p": "port", "r": "user", "k": "hostkeyalias"}
     values = {token: settings.get(key, name) for token, key in tokens.items()} | {"n": name, "%": "%"}
     return re.sub("%(.)", lambda found: values.get(found[1], found[0]), text)
 
 
 def _last_jump(ssh: list[str], chain: str, depth: int) -> Hop:
+    """Resolves the last jump host of a ProxyJump chain, which is reached through the earlier ones."""
     earlier, _, last = chain.rpartition(",")
     parts = _JUMP.fullmatch(last)
     assert parts
     flags = (("-l", parts["user"]), ("-p", parts["port"]), ("-J", earlier))
-    options = [word for flag, value in flags if value for word in (flag, value)]
+    options = []
+    for flag, value in flags:
+        if value:
+            options += [flag, value]
     return resolve(ssh, options, parts["address"] or parts["name"], depth)
 
 
 def _proxy_route(command: str) -> str:
-    """Returns the command, the variables that steer it, and where it leads if it is itself an `ssh`."""
+    """Returns a text that identifies where a ProxyCommand leads.
+
+    The text holds the command, the environment variables that affect it and, if the command is itself an
+    `ssh`, its settings.
+    """
     named = re.findall(r"\$\{?(\w+)", command)
-    steering = [
-        item for item in os.environ.items() if item[0] in named or item[0].startswith(_CLOUD_VARIABLES)
-    ]
+    variables = []
+    for name, value in os.environ.items():
+        if name in named or name.startswith(_CLOUD_VARIABLES):
+            variables.append((name, value))
+
     try:
         words = shlex.split(os.path.expandvars(command.removeprefix("exec ")))
-        inner = _settings(words) if words and PurePath(words[0]).name == "ssh" else {}
-    except (ValueError, OSError):  # the session will report it
+        is_ssh = bool(words) and PurePath(words[0]).name == "ssh"
+        inner = _settings(words) if is_ssh else {}
+    except (ValueError, OSError):  # the session will report the problem
         inner = {}
-    return repr(
-        [command, sorted(steering), _deciding(inner), inner.get("proxyjump"), inner.get("proxycommand")]
-    )
+
+    proxies = [inner.get("proxyjump"), inner.get("proxycommand")]
+    return repr([command, sorted(variables), _route_settings(inner), *proxies])
 
 
 def _socket_ignores(options: list[str], ssh: list[str], name: str, settings: dict[str, str]) -> bool:
-    """Whether the options change the port or the user, but not the user's ControlPath."""
+    """True if the ssh options change the port or the user, while the user's ControlPath stays the same.
+
+    A session could then join a shared login to the wrong port or account.
+    """
     if not options or "controlpath" not in settings:
         return False
     plain = _settings([*ssh, "--", name])

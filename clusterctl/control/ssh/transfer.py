@@ -1,4 +1,7 @@
-"""Sends files from this machine to nodes by the copier, and a large amount only once."""
+"""Sends files from the laptop to nodes, with checksums.
+
+A large amount is uploaded only once, and the nodes pass it on to each other.
+"""
 
 import contextlib
 import secrets
@@ -19,7 +22,7 @@ Place = str | Mapping[str, str]  # a path on the nodes: the same for all, or one
 Lacking = dict[str, dict[str, int]]  # for each node, the bytes that each file needs
 
 SENDERS = 8  # they share one uplink, and each holds a few pieces in memory
-PASSING_BYTES = 16 << 20  # nodes pass files on where that spares this machine's uplink as much
+PASSING_BYTES = 16 << 20  # nodes pass files on to each other if that saves at least this much upload
 
 
 def send(
@@ -32,7 +35,7 @@ def send(
     check: bool = False,
     remember: bool = False,
 ) -> tuple[dict[str, list[str]], Failures]:
-    """Makes `remote` hold the file `local`, or the files of that folder, or these files by name.
+    """Copies `local` to the path `remote` on each host. `local` is a file, a folder, or files by name.
 
     Returns the names that changed on each node, and the failures. `delete` removes all else from the
     folder. With `check`, nothing is changed. With `remember`, the nodes cache the files' digests.
@@ -40,16 +43,18 @@ def send(
     source = _LocalFiles(_listing(local) if isinstance(local, Path) else local, mode, remember)
     hosts = list(hosts)
 
-    def look(host: Host) -> copier.CopyResult:
+    def compare(host: Host) -> copier.CopyResult:
         if delete:
             host.remote(inbox.may_prune)(at(remote, host))
         return source.copy_to(NodeTarget(host, at(remote, host)), send=False, check=check)
 
-    found, failures = each(hosts, look)
+    found, failures = each(hosts, compare)
     lacking = {name: result.lacking for name, result in found.items()}
     if any(lacking.values()) and not check:
-        title = f"Sending {local.name if isinstance(local, Path) else console.count(len(local), 'file')}"
-        failures |= _deliver(source, [host for host in hosts if host.name in found], remote, lacking, title)
+        what = local.name if isinstance(local, Path) else console.count(len(local), "file")
+        compared = [host for host in hosts if host.name in found]
+        failures |= _deliver(source, compared, remote, lacking, f"Sending {what}")
+
     names = {name: result.changed for name, result in found.items() if name not in failures}
     if delete:
         hosts = [host for host in hosts if host.name in names]
@@ -58,37 +63,53 @@ def send(
         def prune(host: Host) -> list[str]:
             return host.remote(inbox.prune, wait=DISK_SECONDS)(at(remote, host), keep, check)
 
-        removed, more = each(hosts, prune) if check else Turns(hosts, remote).run(prune)
+        if check:
+            removed, prune_failures = each(hosts, prune)
+        else:
+            removed, prune_failures = Turns(hosts, remote).run(prune)
         names = {name: names[name] + removed[name] for name in removed}
-        failures = failures | more
+        failures = failures | prune_failures
     return names, failures
 
 
 def _deliver(
     source: "_LocalFiles", hosts: list[Host], remote: Place, lacking: Lacking, title: str
 ) -> Failures:
-    """Whatever the nodes have not passed on to each other comes from this machine."""
+    """Copies the files that the hosts lack, and returns the failures.
+
+    Large amounts are passed from node to node first. Whatever is still missing after that is sent from the
+    laptop.
+    """
     turns = Turns([host for host in hosts if lacking[host.name]], remote)
     sizes = {host.name: sum(lacking[host.name].values()) for host in turns.first}
     targets = {host: NodeTarget(host, at(remote, host)) for host in hosts}
+
     holders = [targets[host] for host in hosts if host.cluster and not lacking[host.name]]
-    waiting = sorted(
-        (targets[host] for host in turns.first if host.cluster), key=lambda t: sizes[t.host.name]
-    )
-    spared = sum(sizes[target.host.name] for target in (waiting if holders else waiting[1:]))
+    waiting = [targets[host] for host in turns.first if host.cluster]
+    waiting.sort(key=lambda target: sizes[target.host.name])
+    # If no node has the files yet, the first one must get them from the laptop.
+    served_by_nodes = waiting if holders else waiting[1:]
+    saved_bytes = sum(sizes[target.host.name] for target in served_by_nodes)
+
     with console.bytes_bar(title, sum(sizes.values())) as advance, contextlib.closing(source):
-        if spared >= PASSING_BYTES:
+        if saved_bytes >= PASSING_BYTES:
             names = list({name for needed in lacking.values() for name in needed})
             pass_on(holders, waiting, names, lambda target: source.copy_to(target, advance))
-        return turns.run(lambda host: source.copy_to(targets[host], advance), SENDERS)[1]
+        _, failures = turns.run(lambda host: source.copy_to(targets[host], advance), SENDERS)
+        return failures
 
 
 def at(place: Place, host: Host) -> str:
+    """Returns the path on this host, given either one path for all hosts or a path for each host name."""
     return place if isinstance(place, str) else place[host.name]
 
 
 class Turns:
-    """Serialises work on a shared folder: one node of each sharing set leads, and the others follow it."""
+    """Orders work on a folder that several nodes may share, as over NFS.
+
+    Among the nodes that share a folder, one is the leader and works first. The others work after the leader
+    has finished.
+    """
 
     def __init__(self, hosts: list[Host], place: Place) -> None:
         self._hosts = hosts
@@ -103,29 +124,38 @@ class Turns:
 
     @property
     def first(self) -> list[Host]:
+        """The leaders: one host from each set of hosts that share the folder."""
         return [host for host in self._hosts if self._leader.get(host.name) == host.name]
 
     def shared(self, failures: Failures) -> Failures:
-        """Extends the first nodes' failures to the nodes that share their folders."""
+        """Returns the leaders' failures, repeated for each node that shares a failed leader's folder.
+
+        Nodes that failed while the leaders were chosen are included.
+        """
         inherited = {name: failures[leader] for name, leader in self._leader.items() if leader in failures}
         return self._failures | inherited
 
     def run(self, step: Callable[[Host], T], width: int = WIDTH) -> tuple[dict[str, T], Failures]:
+        """Runs `step` on the leaders and then on the other hosts, and returns the results and failures."""
         results, failures = each(self.first, step, width)
         failures = self.shared(failures)
         followers = [host for host in self._hosts if host.name not in results and host.name not in failures]
-        more, worse = each(followers, step, width)
-        return results | more, failures | worse
+        follower_results, follower_failures = each(followers, step, width)
+        return results | follower_results, failures | follower_failures
 
 
 def _listing(local: Path, name: str = "") -> dict[str, Path]:
-    """Lists the files by name. Links are followed, since a hub's cache is made of them."""
+    """Returns the files at or below `local`, by their relative names.
+
+    Symbolic links are followed, since a model hub's cache is made of links.
+    """
     if not local.is_dir():
         if not local.is_file() and not name:
             raise BadInput(f"{local}: no such file or folder; check the path")
         return {name: local} if local.is_file() else {}
     if name and any(local.samefile(above) for above in local.parents):
-        return {}
+        return {}  # a link that leads back to a folder above it
+
     found: dict[str, Path] = {}
     with _reading():
         for entry in sorted(local.iterdir()):
@@ -135,6 +165,7 @@ def _listing(local: Path, name: str = "") -> dict[str, Path]:
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
+    """Turns an OSError from reading a local file into an error that names the file."""
     try:
         yield
     except OSError as error:
@@ -142,7 +173,11 @@ def _reading() -> Iterator[None]:
 
 
 class _LocalFiles(endpoints.Files):
-    """The files as they were at the start, so that all nodes get the same. Each is checksummed only once."""
+    """The laptop's files as the source of a copy.
+
+    Their sizes and times are recorded at the start, so that all nodes get the same version. Each file is
+    checksummed only once.
+    """
 
     def __init__(self, paths: Mapping[str, Path], mode: int | None, remember: bool) -> None:
         super().__init__(paths)
@@ -170,14 +205,16 @@ class _LocalFiles(endpoints.Files):
         send: bool = True,
         check: bool = False,
     ) -> copier.CopyResult:
-        def go_on(size: int) -> None:
+        """Copies the files to one node, and calls `advance` with the number of bytes of each piece sent."""
+
+        def report_progress(size: int) -> None:
             if self._closed:
                 raise Error("interrupted")
             if advance:
                 advance(size)
 
         with _reading():
-            result = copier.copy(self, target, self._entries, send=send, check=check, advance=go_on)
+            result = copier.copy(self, target, self._entries, send=send, check=check, advance=report_progress)
         if result.failed:
             raise Error(
                 f"{self.paths[min(result.failed)]} arrived with a wrong checksum {copier.TRIES} times; "
@@ -186,7 +223,10 @@ class _LocalFiles(endpoints.Files):
         return result
 
     def describe(self, names: Sequence[str]) -> endpoints.Entries:
-        """Refuses a file that has changed, where the copier would take its new content."""
+        """Returns the files' current entries, or raises an error if a file has changed since the start.
+
+        The copier would otherwise send the new content to only some of the nodes.
+        """
         now = super().describe(names)
         for name in names:
             if name not in now or copier.version(now[name]) != copier.version(self._entries[name]):
@@ -196,6 +236,7 @@ class _LocalFiles(endpoints.Files):
         return now
 
     def digests(self, sizes: dict[str, list[int]], times: dict[str, int]) -> dict[str, list[str]]:
+        """Returns, for each file, the checksums of its first bytes up to each of the given sizes."""
         with self._lock:
             found = {name: [self._digest(name, size) for size in ends] for name, ends in sizes.items()}
         self.describe(list(sizes))
