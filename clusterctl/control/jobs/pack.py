@@ -125,7 +125,7 @@ def _source(key: str, text: str, folder: Path, job_files: JobFiles) -> str:
         if text.startswith((".", "/", "~")) or path.suffix.lower() in FILE_ENDINGS or text.count("/") > 1:
             raise BadInput(
                 f'{key} is "{text}", but there is no {path.absolute()}; '
-                f'mend the path, or write "{sources.ON_NODE}/path" for one that lies on the nodes'
+                f'correct the path, or write "{sources.ON_NODE}/path" for a file that is on the nodes'
             )
         job_files.notes.append(f"{key}: {text} from the hub")
         return text
@@ -183,7 +183,10 @@ def _beside(key: str, reward: Path, job_files: JobFiles) -> list[Path]:
         lambda path: path.name in NEVER or is_ignored(path),
     )
     if left_out:
-        job_files.notes.append(f"{key}: too large to go with it unnamed: {', '.join(left_out[:8])}")
+        names = ", ".join(left_out[:8])
+        job_files.notes.append(
+            f"{key}: not shipped, since they are large and the code does not name them: {names}"
+        )
     return credentials.without(files, reward.parent, key, job_files.notes)
 
 

@@ -112,5 +112,5 @@ def _local(text: str, bases: list[Path], line: str) -> Path | None:
         return path
     raise BadInput(
         f'pip has "{line}", but there is no {paths[0].absolute()}; '
-        f'mend the path, or write "{sources.ON_NODE}/path" for one that lies on the nodes'
+        f'correct the path, or write "{sources.ON_NODE}/path" for a file that is on the nodes'
     )

@@ -220,7 +220,9 @@ def _check_checkpoint(store: Store, folder: str, job: TrainJob) -> None:
     roles = manifest.get("crc32", {})
     known = manifest.get("format") in CHECKPOINT_FORMATS
     if not known or any(f"{role}.safetensors" not in present for role in roles):
-        raise BadInput(f"{store.root}/{folder} is not whole; put back a good copy, or start a new run")
+        raise BadInput(
+            f"the checkpoint {store.root}/{folder} is incomplete; restore a good copy, or start a new run"
+        )
     if job.has_critic and "critic" not in roles:
         advantage = job.sampling.algorithm.advantage
         raise BadInput(
@@ -242,7 +244,9 @@ def _check_lora(job: TrainJob, earlier: dict[str, Any]) -> None:
     had_alpha = earlier.get("lora_alpha") or 2 * earlier["lora_rank"]
     for key, now, had in (("lora_rank", rank, had_rank), ("lora_alpha", alpha, had_alpha)):
         if now != had:
-            raise BadInput(f"train.{key} is {now:g}, but the checkpoint was trained with {had:g}; keep that")
+            raise BadInput(
+                f"train.{key} is {now:g}, but the checkpoint was trained with {had:g}; keep that value"
+            )
 
 
 def _check_quantization(job: TrainJob, earlier: dict[str, Any]) -> None:
@@ -279,7 +283,7 @@ def describe(loaded: LoadedJob, before: Provenance, now: Provenance) -> None:
     reward = now.job.get("reward") or {}
     source = (reward.get("function") or "").rpartition(":")[0]
     if source.startswith(sources.ON_NODE):
-        console.say(f"The reward is {source}, as it now lies on the nodes")
+        console.say(f"The reward is {source}, in the version that is on the nodes now")
         return
 
     name = source.removeprefix(sources.SHIPPED)

@@ -123,7 +123,7 @@ def _check_values(plan: Plan, job: Job) -> None:
         if external.unresolved(key, value) and (key.startswith("extra.") or not value.startswith(SHIPPED)):
             on_node = not key.startswith("extra.") and value.startswith(ON_NODE)
             faults = plan.warnings if on_node else plan.problems
-            faults.append(f"{key} is {value}, which no shell will fill in; write its value")
+            faults.append(f"{key} is {value}, but no shell will expand its variable; write the value itself")
 
 
 def _check_disk(plan: Plan) -> None:

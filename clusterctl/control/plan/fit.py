@@ -73,7 +73,7 @@ class Plan:
         if better.tight:
             self.doubt = "memory runs out by the estimate"
         elif better.outcome.blocked:
-            self.doubt = "Ray may choose badly"
+            self.doubt = "Ray may pick nodes that leave no room for a role"
         else:
             self.doubt = ""
 
@@ -104,8 +104,8 @@ def judge(
         plan.problems.append(demand.misfit or _why_never(demand, capacity.nodes, outcome.blocked))
     elif outcome.blocked:
         plan.warnings.append(
-            f"it could go either way: if Ray happens to choose badly, no room is left for the "
-            f"{outcome.blocked.name}, and the job waits for ever"
+            "whether the job starts depends on the nodes that Ray picks: some choices leave no room for "
+            f"the {outcome.blocked.name}, and the job then waits for ever"
         )
 
     if demand.batches:
@@ -139,10 +139,12 @@ def smallest_change(attempt: Callable[[Settings], Plan], rounds: Iterable[Iterab
 
 def amounts(bundle: dict[str, float]) -> str:
     """Describes a bundle of resources in words, such as "2 CPUs and 1 GPU"."""
-    words = (
-        count(n, name) if name in ("CPU", "GPU", "NPU") else f"{n:g} of the resource {name}"
-        for name, n in bundle.items()
-    )
+    words = []
+    for name, amount in bundle.items():
+        if name in ("CPU", "GPU", "NPU"):
+            words.append(count(amount, name))
+        else:
+            words.append(f"{amount:g} of the resource {name}")
     return " and ".join(words) or "nothing"
 
 
@@ -155,23 +157,38 @@ def _why_never(demand: Demand, nodes: list[Capacity], blocked: Claim | None) -> 
     """Explains why a job can never be placed. `blocked` is the resource claim that found no room."""
     if blocked and blocked.sites:
         return _why_not_there(blocked, nodes)
-    for name in sorted({name for claim in demand.claims for name in claim.bundle}, key=lambda n: n == "CPU"):
+    shortage = _total_shortage(demand, nodes)
+    if shortage:
+        return shortage
+
+    assert blocked
+    where = "on different nodes" if blocked.strategy in (PINNED, STRICT_SPREAD) else "each on one node"
+    labels = "".join(f" with the label {key} = {value}" for key, value in blocked.labels.items())
+    beside = "" if placement.room(blocked, nodes) < blocked.count else " beside the other roles"
+    offers = []
+    for node in nodes:
+        offer = amounts({name: node.offer.get(name, 0) for name in blocked.bundle})
+        if offer not in offers:
+            offers.append(offer)
+    return (
+        f"the {blocked.name} needs {blocked.count} x ({amounts(blocked.bundle)}), {where}{labels}, and there "
+        f"is no room for that{beside} (the nodes have {'; '.join(offers)}); ask for less, or add a node"
+    )
+
+
+def _total_shortage(demand: Demand, nodes: list[Capacity]) -> str | None:
+    """Returns a problem if the job needs more of a resource than all nodes have. CPUs are checked last."""
+    names = {name for claim in demand.claims for name in claim.bundle}
+    for name in sorted(names, key=lambda name: name == "CPU"):
         offered = sum(node.offer.get(name, 0) for node in nodes)
         if demand.total(name) > offered + 1e-6:
-            parts = [f"{c.count * c.bundle[name]:g} {c.name}" for c in demand.claims if name in c.bundle]
+            claims = [claim for claim in demand.claims if name in claim.bundle]
+            parts = [f"{claim.count * claim.bundle[name]:g} {claim.name}" for claim in claims]
             return (
                 f"it needs {amounts({name: demand.total(name)})} ({', '.join(parts)}), but the cluster has "
                 f"{offered:g}; ask for less, or add a node"
             )
-    assert blocked
-    where = "on different nodes" if blocked.strategy in (PINNED, STRICT_SPREAD) else "each on one node"
-    labels = "".join(f" with the label {key} = {value}" for key, value in blocked.labels.items())
-    kinds = dict.fromkeys(amounts({name: n.offer.get(name, 0) for name in blocked.bundle}) for n in nodes)
-    beside = "" if placement.room(blocked, nodes) < blocked.count else " beside the other roles"
-    return (
-        f"the {blocked.name} needs {blocked.count} x ({amounts(blocked.bundle)}), {where}{labels}, and there "
-        f"is no room for that{beside} (the nodes have {'; '.join(kinds)}); ask for less, or add a node"
-    )
+    return None
 
 
 def _why_not_there(blocked: Claim, nodes: list[Capacity]) -> str:
@@ -188,8 +205,8 @@ def _why_not_there(blocked: Claim, nodes: list[Capacity]) -> str:
         cpus = sum(node.cpus for node in allowed)
         available += f", with {count(cpus, 'CPU')}"
     return (
-        f"the {blocked.name} needs {needs}, and there is no room for that{beside} where it may lie "
-        f"({available}); ask for less, or name more in [placement.on]. The cluster has "
+        f"the {blocked.name} needs {needs}, and there is no room for that{beside} on the nodes allowed for "
+        f"it ({available}); ask for less, or name more in [placement.on]. The cluster has "
         f"{sites.describe(nodes)}"
     )
 

@@ -14,11 +14,11 @@ def unseen(job: Job, demand: Demand, nodes: list[Capacity]) -> list[str]:
     if not any(node.gpus for node in nodes) or job.driver.gpus:
         return []
     if not demand.total("GPU") and isinstance(job, CommandJob):
-        return ["it holds no GPU, so it sees none; needs.gpus asks for some"]
+        return ["the job holds no GPU, so it sees none; set needs.gpus to get some"]
     if not isinstance(job, TrainJob):
         return []
     if not demand.total("GPU"):
-        return ['it holds no GPU, so it sees none; placement.device = "cuda" asks for some']
+        return ['the job holds no GPU, so it sees none; set placement.device = "cuda" to get some']
 
     parts = []
     if job.reward and job.reward.function:
@@ -27,7 +27,7 @@ def unseen(job: Job, demand: Demand, nodes: list[Capacity]) -> list[str]:
         parts.append("agent")
     if not parts:
         return []
-    fix = "driver.gpus asks for some" if job.is_builtin else "reward.url can name a server that has one"
+    fix = "set driver.gpus to get some" if job.is_builtin else "reward.url can name a server that has one"
     return [f"{' and '.join(parts)}: no GPU is held for this code, so it sees none; {fix}"]
 
 
@@ -41,8 +41,8 @@ def crowding(job: Job, demand: Demand, nodes: list[Capacity]) -> str | None:
             fix = "ask for whole GPUs" if claim.bundle["GPU"] % 1 else "give each role GPUs of its own"
             return (
                 f"{claim.name} would put several processes on a GPU, but {first_names(names)} has GPUs in "
-                f"the mode Exclusive_Process, which admits one; {fix}, or have root run "
-                "`nvidia-smi --compute-mode=DEFAULT`"
+                f"the mode Exclusive_Process, which allows only one process; {fix}, or have root "
+                "run `nvidia-smi --compute-mode=DEFAULT`"
             )
     return None
 

@@ -27,7 +27,7 @@ LAYOUT_KEYS = ("placement.learners", "placement.engines", "placement.critics", "
 PASS_KEYS = ("train.micro_tokens", "train.micro_batch", "train.gradient_checkpointing")
 RECOMPUTING: Settings = {"train.gradient_checkpointing": True}
 FAST_NODES_NOTE = "the job leaves out the nodes with the slowest links"
-RECOMPUTING_NOTE = "train.gradient_checkpointing = true, for larger passes"
+RECOMPUTING_NOTE = "train.gradient_checkpointing = true, to allow fewer and larger passes"
 
 
 class Option(NamedTuple):
@@ -77,7 +77,7 @@ def adapted(asked: Job, capacity: ClusterCapacity, attempt: Attempt) -> tuple[Se
         choice = "the learners stay on one node"
     else:
         choice = FAST_NODES_NOTE
-    cost = f"a step could spend {now.traffic.seconds:.0f} s on the wire at {now.traffic.link}"
+    cost = f"a step could spend {now.traffic.seconds:.0f} s on network transfers at {now.traffic.link}"
     return best.settings, [f"{choice}, since otherwise {cost}"]
 
 
@@ -154,8 +154,8 @@ def review(plan: Plan, attempt: Attempt) -> None:
     now = _option(plan)
     if option and now and _fastest(now, [option]) is option:
         plan.warnings.append(
-            f"a step spends about {now.traffic.seconds:.0f} s on the wire at {link}; by a rough estimate, "
-            f"this is faster: {option.plan.advice}"
+            f"a step spends about {now.traffic.seconds:.0f} s on network transfers at {link}; by a rough "
+            f"estimate, this is faster: {option.plan.advice}"
         )
 
 

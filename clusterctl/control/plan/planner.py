@@ -66,7 +66,7 @@ def for_job(loaded: LoadedJob, capacity: ClusterCapacity, online: bool = False, 
     if len(plan.problems) > layout_problem_count:
         if not layout_problem_count:
             plan.change = {}
-        plan.doubt = "it mends only the layout and the batches"
+        plan.doubt = "it fixes only the layout and the batch sizes"
     return plan
 
 
@@ -109,7 +109,7 @@ def shape_of(files: ModelFiles) -> tuple[Shape | None, list[str]]:
     try:
         return files.shape() if files.source else None, []
     except Unknown as reason:
-        return None, [f"memory is not estimated, since the config of {files.source} cannot be had: {reason}"]
+        return None, [f"memory is not estimated, since the config of {files.source} cannot be read: {reason}"]
 
 
 def _attempt(loaded: LoadedJob, capacity: ClusterCapacity, shape: Shape | None, settings: Settings) -> Plan:

@@ -57,6 +57,7 @@ def layout(plan: Plan) -> None:
         for letter, claim in zip(string.ascii_uppercase, claims, strict=False)
     ]
     console.table(["", "ROLES", "BUNDLES", "STRATEGY"], rows)
+
     homes = plan.outcome.homes or [(0,) * len(claims)] * len(nodes)
     drawn = [(node.name, _node(node, claims, counts)) for node, counts in zip(nodes, homes, strict=True)]
     rows = []
@@ -65,11 +66,13 @@ def layout(plan: Plan) -> None:
         label = ", ".join(names) if len(names) < 4 else f"{names[0]} ... {names[-1]} ({len(names)})"
         rows.append([label, *cells])
     console.table(["NODE", f"{device(nodes)}S", "CPUS", "ALSO"], rows)
-    sums = (
-        f"{plan.demand.total(name):g} of {sum(node.offer.get(name, 0) for node in nodes):g} {name}s"
-        for name in ("GPU", "NPU", "CPU")
-        if plan.demand.total(name)
-    )
+
+    sums = []
+    for name in ("GPU", "NPU", "CPU"):
+        needed = plan.demand.total(name)
+        if needed:
+            offered = sum(node.offer.get(name, 0) for node in nodes)
+            sums.append(f"{needed:g} of {offered:g} {name}s")
     console.say(f"In all: {', '.join(sums) or 'nothing'}")
 
 
@@ -101,12 +104,14 @@ def document(plan: Plan) -> dict[str, Any]:
     """Returns the plan as the JSON object that `plan --json` prints."""
     claims = plan.demand.claims
     homes = list(zip(plan.capacity.nodes, plan.outcome.homes, strict=False))
-    groups = [
-        vars(claim)
-        | {"nodes": {node.name: counts[index] for node, counts in homes if counts[index]}}
-        | {"memory": _usage(plan.usage.get(index))}
-        for index, claim in enumerate(claims)
-    ]
+    groups = []
+    for index, claim in enumerate(claims):
+        nodes = {node.name: counts[index] for node, counts in homes if counts[index]}
+        groups.append(vars(claim) | {"nodes": nodes, "memory": _usage(plan.usage.get(index))})
+
+    less_traffic = None
+    if plan.lighter:
+        less_traffic = _traffic_json(plan.lighter.traffic) | {"advice": plan.lighter.advice}
     judged = plan.demand.known or not plan.fits
     return {
         "fits": plan.fits if judged else None,
@@ -120,8 +125,8 @@ def document(plan: Plan) -> dict[str, Any]:
         "advice": plan.advice,
         "groups": groups,
         "disk": {"needed": plan.disk_needed, "free": plan.disk_free},
-        "network": _wire(plan.traffic),
-        "less_traffic": plan.lighter and _wire(plan.lighter.traffic) | {"advice": plan.lighter.advice},
+        "network": _traffic_json(plan.traffic),
+        "less_traffic": less_traffic,
         "command": plan.demand.command,
     }
 
@@ -133,7 +138,7 @@ def _usage(use: memory.GpuMemory | None) -> dict[str, Any] | None:
     return vars(use) | {"choice": use.choice and use.choice.settings}
 
 
-def _wire(traffic: Traffic | None) -> dict[str, Any]:
+def _traffic_json(traffic: Traffic | None) -> dict[str, Any]:
     """Returns the bytes and seconds of a step's network traffic as JSON. Both are null if it is unknown."""
     return {"bytes": traffic and traffic.bytes, "seconds": traffic and round(traffic.seconds, 6)}
 

@@ -46,7 +46,8 @@ class Choices:
         """Yields the possible assignments of GPUs to roles, the best first. There is always at least one."""
         if not self._job.kind.trains:
             sets = [self.given["engines"]] if self.given else [*self._engine_sets(self._all), self._all]
-            yield from (Roles(NOWHERE, engines, NOWHERE, "shared") for engines in sets)
+            for engines in sets:
+                yield Roles(NOWHERE, engines, NOWHERE, "shared")
             return
         for learners in self._learner_sets():
             for critics in self._critic_sets(learners):
@@ -70,12 +71,14 @@ class Choices:
         def alike(wanted: tuple[str, int]) -> GpuSet:
             return gpus.where(lambda _, gpu: kind(gpu) == wanted)
 
-        def merit(one: GpuSet) -> tuple[bool, int, int, float]:
-            gpu = one.gpus[0]
+        def merit(group: GpuSet) -> tuple[bool, int, int, float]:
+            gpu = group.gpus[0]
             has_precision = not (gpu.lacks_bf16 and self._job.train.precision == "bf16")
-            return has_precision, len(one), kind(gpu)[1], gpu.capability or 0
+            return has_precision, len(group), kind(gpu)[1], gpu.capability or 0
 
-        return sorted(map(alike, dict.fromkeys(map(kind, gpus.gpus))), key=merit, reverse=True)
+        kinds = dict.fromkeys(kind(gpu) for gpu in gpus.gpus)
+        groups = [alike(wanted) for wanted in kinds]
+        return sorted(groups, key=merit, reverse=True)
 
     def _learner_sets(self) -> list[GpuSet]:
         """Returns the sets of GPUs to try for the learners. Sets of one GPU model come before mixed sets."""
@@ -84,17 +87,21 @@ class Choices:
         engines = self.given.get("engines", NOWHERE)
         free = self._all - self.given.get("critics", NOWHERE)
         if engines and self._mode == "shared":
-            return [engines, *filter(None, [engines | free])]
+            return [engines, engines | free]
         apart = free - engines
         sets = [*self._kinds_of(apart), apart, engines, free, self._all]
-        return [*{tuple(one.sites): one for one in sets if one}.values()]
+        distinct = {tuple(gpus.sites): gpus for gpus in sets if gpus}
+        return list(distinct.values())
 
     def _critic_sets(self, learners: GpuSet) -> list[GpuSet]:
         """Returns the sets of GPUs to try for the critics, once the learners' GPUs are chosen."""
         if "critics" in self.given or not self._job.placement.critics:
             return [self.given.get("critics", NOWHERE)]
         spare = self._all - learners - self.given.get("engines", NOWHERE)
-        return [learners, *self._kinds_of(spare), *([learners | spare] if spare else [])]
+        sets = [learners, *self._kinds_of(spare)]
+        if spare:
+            sets.append(learners | spare)
+        return sets
 
     def _engines_beside(self, learners: GpuSet, critics: GpuSet) -> Iterator[tuple[GpuSet, str]]:
         """Yields the GPUs and `placement.mode` to try for the engines, once the other roles have GPUs."""
@@ -109,7 +116,8 @@ class Choices:
         if not self._mode and not self.given and self._job.placement.learners:
             yield shared  # a job that says how large it is does not take all other GPUs
         if self._mode == "split" or (not self._mode and len(self.kinds) > 1):
-            yield from ((engines, "split") for engines in self._engine_sets(self._all - learners - critics))
+            for engines in self._engine_sets(self._all - learners - critics):
+                yield engines, "split"
         if self._mode == "split":
             yield self._sampling(self._all) or self._all, "split"
         else:
@@ -201,7 +209,9 @@ class Choices:
         if passed_over.learners.sites != roles.learners.sites:
             found.append(f"no learners on {passed_over.learners}, where the job does not fit as well")
         if roles.mode != self._job.placement.mode:
-            found.append(f'placement.mode = "{roles.mode}", since the engines have places of their own')
+            found.append(
+                f'placement.mode = "{roles.mode}", since the engines have GPUs or nodes of their own'
+            )
         if self._needs_fp32(roles):
             found.append('train.precision = "fp32" for all learners, since a GPU that may train has no bf16')
         elif self._job.train.precision != "fp32" and any(gpu.lacks_bf16 for gpu in roles.engines.gpus):

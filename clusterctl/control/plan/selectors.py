@@ -84,9 +84,11 @@ def select(key: str, selector: Sequence[str], capacity: ClusterCapacity, on_gpus
     everything = GpuSet.all_of(capacity.nodes, on_gpus)
     terms = [term.strip() for given in selector for term in given.split(",")]
     patterns = [term for term in terms if "=" not in term]
-    labels = dict[str, list[str]]()
-    for name, value in (term.split("=", 1) for term in terms if "=" in term):
-        labels.setdefault(name.strip(), []).append(value.strip())
+    labels: dict[str, list[str]] = {}
+    for term in terms:
+        if "=" in term:
+            name, value = term.split("=", 1)
+            labels.setdefault(name.strip(), []).append(value.strip())
     named = GpuSet([]) if patterns else everything
     for pattern in patterns:
         named |= _named(key, pattern, everything, capacity)

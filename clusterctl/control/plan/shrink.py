@@ -26,16 +26,18 @@ def with_smaller(plan: Plan, attempt: Callable[[Settings], Plan], resume: bool) 
         if candidate.fits and candidate.tight <= plan.tight
     ]
     if resume and found and plan.outcome.verdict == placement.NEVER:
-        plan, *found = found
+        plan = found.pop(0)
         plan.change = {}
-        plan.warnings.append("the live nodes cannot hold its [placement], so it shrinks, with the same batch")
+        plan.warnings.append(
+            "the run's [placement] no longer fits the live nodes, so it shrinks; the batch size is kept"
+        )
     assert plan.launch
     smaller = [candidate.launch for candidate in found if candidate.launch]
     counts = dict.fromkeys(
         str(candidate.job.placement.learners) for candidate in smaller if isinstance(candidate.job, TrainJob)
     )
     if smaller:
-        note = f"learners if a node stays away: {' or '.join(counts)}"
+        note = f"if a node is lost, the number of learners can shrink to {' or '.join(counts)}"
         plan.launch = replace(plan.launch, smaller=smaller, notes=[*plan.launch.notes, note])
     elif plan.fits:
         faults = plan.warnings if resume else plan.problems

@@ -73,9 +73,10 @@ def of_step(job: TrainJob, shape: Shape, seats: Seating, link: Link) -> Traffic:
         flows["the critic's updates"] = step.updates(seats.critics)
     if job.train.zero_stage == 3:
         flows["old log-probs"] = step.forward(seats.learners, is_trained=True).times(step.old_share)
-        reference = step.forward(seats.learners, is_trained=job.train.lora_rank > 0)
-        flows["the reference"] = reference.times(job.has_reference)
-        flows["values"] = step.forward(seats.critics, is_trained=True).times(job.has_critic)
+        if job.has_reference:
+            flows["the reference"] = step.forward(seats.learners, is_trained=job.train.lora_rank > 0)
+        if job.has_critic:
+            flows["values"] = step.forward(seats.critics, is_trained=True)
     flows["the weight sync"] = step.sync(seats)
     flows["tokens"] = step.tokens(seats)
     return Traffic({name: flow for name, flow in flows.items() if flow.total}, link)
@@ -95,7 +96,8 @@ def most_sampled(job: TrainJob) -> int:
 
 def _ring(ranks: list[str]) -> Crossing:
     """Returns the traffic of a ring all-gather of one byte. Each rank sends all but one share to the next."""
-    senders = [one for one, following in zip(ranks, ranks[1:] + ranks[:1], strict=True) if one != following]
+    next_ranks = ranks[1:] + ranks[:1]
+    senders = [node for node, next_node in zip(ranks, next_ranks, strict=True) if node != next_node]
     most = max(map(senders.count, set(senders)), default=0)
     return Crossing(len(senders), most).times(1 - 1 / len(ranks))
 
@@ -203,5 +205,6 @@ class _Step:
 
 def _kept_whole(shape: Shape) -> int:
     """Counts the parameters in tensors so small that ZeRO-3 does not gather them for every pass."""
-    sizes = [*map(math.prod, shape.matrices.values())] * shape.layers + [shape.hidden * shape.vocabulary]
+    layer_sizes = [math.prod(dimensions) for dimensions in shape.matrices.values()]
+    sizes = layer_sizes * shape.layers + [shape.hidden * shape.vocabulary]
     return min(shape.parameters, sum(size for size in sizes if size <= KEPT_WHOLE))

@@ -194,7 +194,7 @@ def _resumed(target: Target, run: Run) -> Run:
             deletion.forget(api, run.submission)
             if protocol.REFUSED in job["message"]:
                 raise BadInput(job["message"].partition(protocol.REFUSED)[2].strip())
-            raise Error(f"{run.id} was not resumed, and is as it was: {job['message']}")
+            raise Error(f"{run.id} was not resumed, and is unchanged: {job['message']}")
         if time.monotonic() > deadline:
             api.stop(run.submission)
             raise Error(f"Ray did not start {run.id} again in time; look at its dashboard")

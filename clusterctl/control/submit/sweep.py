@@ -78,9 +78,9 @@ def _withdraw(target: Target, sweep: str, started: list[Run]) -> str:
     try:
         stopping.stop_all(target, started, 0)
     except Error:
-        return f"The first runs of the sweep may go on; stop them with `clusterctl stop {sweep}`"
+        return f"The first runs of the sweep may still be running; stop them with `clusterctl stop {sweep}`"
 
-    text = "No run of the sweep goes on"
+    text = "No run of the sweep is left running"
     if started:
-        text += f"; {', '.join(run.id for run in started)} had been submitted, and is stopped"
+        text += f"; those already submitted were stopped: {', '.join(run.id for run in started)}"
     return text

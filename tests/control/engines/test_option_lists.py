@@ -69,7 +69,7 @@ def test_every_option_that_a_key_generates_is_known(job):
         ("verl", f"+{ROLLOUT}.top_p", 0.9, "remove the +"),
         ("verl", f"{ROLLOUT}.top_p", "high", "must be a number"),
         ("verl", "data.shuffle", "false", "must be true or false"),
-        ("verl", f"{ROLLOUT}.load_format", "$FORMAT", "no shell will fill in"),
+        ("verl", f"{ROLLOUT}.load_format", "$FORMAT", "no shell will expand"),
         ("verl", f"{ACTOR}.policy_loss.loss_mode", "mine", "use one of"),
         ("verl", "model_engine", "megatron", "use FSDP"),
         ("verl", "critic.strategy", "megatron", "use FSDP"),

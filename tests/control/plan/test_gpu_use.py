@@ -38,7 +38,7 @@ def exclusive_plan(job):
     return for_job(load.make(merged(job, {}), (), Path("/nonexistent"), "job.toml", ship=False), cluster)
 
 
-def test_on_exclusive_cards_the_planner_splits_the_roles():
+def test_on_exclusive_gpus_the_planner_splits_the_roles():
     plan = exclusive_plan(JOB)
     assert plan.fits and plan.launch.job.placement.mode == "split"
     assert exclusive_plan(COMMAND | {"needs": {"gpus": 2}}).fits
@@ -48,5 +48,5 @@ def test_on_exclusive_cards_the_planner_splits_the_roles():
     "job",
     [JOB | {"placement": {"mode": "shared"}}, JOB | {"engine": "verl"}, COMMAND | {"needs": {"gpus": 0.5}}],
 )
-def test_on_exclusive_cards_sharing_is_refused(job):
+def test_on_exclusive_gpus_sharing_is_refused(job):
     assert "n1 has GPUs in the mode Exclusive_Process" in str(exclusive_plan(job).problems)

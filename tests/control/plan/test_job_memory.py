@@ -80,7 +80,7 @@ def thinking_model(folder, config):
     ("config", "model", "parameters", "parked_gib"),
     [(QWEN3_8B, {}, "8.19B", 15.3), (QWEN3_14B, {"quantization": "nf4"}, "14.77B", 9.2)],
 )
-def test_grpo_with_lora_fits_a_card_of_24_gib(tmp_path, config, model, parameters, parked_gib):
+def test_grpo_with_lora_fits_a_gpu_of_24_gib(tmp_path, config, model, parameters, parked_gib):
     job = LORA_GRPO | {"model": thinking_model(tmp_path, config) | model}
     files = {"job": job, "inventory": inventory({"gpus": 1, "gpu_memory": "24GiB"})}
     plan = json.loads(run(tmp_path, "plan", "job.toml", "--offline", "--json", **files).stdout)
@@ -94,12 +94,12 @@ def test_grpo_with_lora_fits_a_card_of_24_gib(tmp_path, config, model, parameter
 
 
 def test_without_parking_or_nf4_those_are_refused(tmp_path):
-    card, model = inventory({"gpus": 1, "gpu_memory": "24GiB"}), thinking_model(tmp_path, QWEN3_8B)
-    [problem] = planned(card, LORA_GRPO, model=model, train={"park_frozen": False}).problems
+    cluster, model = inventory({"gpus": 1, "gpu_memory": "24GiB"}), thinking_model(tmp_path, QWEN3_8B)
+    [problem] = planned(cluster, LORA_GRPO, model=model, train={"park_frozen": False}).problems
     assert "alone take 31.1 GiB" in problem and "remove train.park_frozen = false" in problem
     assert not planned(inventory(1), LORA_GRPO, model=model).usage[0].parked  # 80 GiB hold both
     (tmp_path / "model/config.json").write_text(json.dumps(QWEN3_14B))
-    assert 'set model.quantization = "nf4"' in planned(card, LORA_GRPO, model=model).problems[0]
+    assert 'set model.quantization = "nf4"' in planned(cluster, LORA_GRPO, model=model).problems[0]
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_advice_promises_no_more_than_it_mends(tmp_path):
     tight = planned(inventory({"gpus": 8, "gpu_memory": "72GiB"}), train={"zero_stage": 2}, **changes)
     assert tight.tight and tight.advice == ""  # the template refuses it
     refusal = render.refusal(planned(inventory(8), train={"batch": 100, "zero_stage": 3}, **changes))
-    assert "This may fit, though it mends only" in refusal
+    assert "This may fit, though it fixes only" in refusal
 
 
 def test_checkpoints_must_land_where_a_resume_finds_them():
@@ -211,7 +211,11 @@ def test_the_driver_counts_and_verls_variables_mean_it():
 
 def test_a_driver_that_may_take_the_wrong_node_is_a_toss_up():
     plan = planned(inventory(4, 1), COMMAND, driver={"gpus": 1}, needs={"gpus": 4})
-    assert plan.fits and plan.outcome.verdict == "maybe" and "either way" in plan.warnings[0]
+    assert (
+        plan.fits
+        and plan.outcome.verdict == "maybe"
+        and "depends on the nodes that Ray picks" in plan.warnings[0]
+    )
 
 
 @pytest.mark.parametrize("engine", TRAINERS)

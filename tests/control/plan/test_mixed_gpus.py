@@ -28,9 +28,9 @@ SFT = {"task": "sft", "model": kit.JOB["model"], "data": kit.JOB["data"]}
 EVAL = merged(kit.JOB, {"task": "eval", "data": {"eval": "org/held-out"}})
 
 
-def node(cards, **labels):
-    """`cards` is like "2 A100, 1 T4"."""
-    counts = {short: int(number) for number, short in map(str.split, cards.split(","))}
+def node(gpus, **labels):
+    """`gpus` is like "2 A100, 1 T4"."""
+    counts = {short: int(number) for number, short in map(str.split, gpus.split(","))}
     models = [
         {"name": name, "count": counts[short], "memory": f"{gib}GiB", "capability": capability}
         for short, (name, gib, capability) in MODELS.items()
@@ -49,14 +49,14 @@ LAB = kit.inventory(
 
 
 def seats(launch, nodes):
-    """For each role, the node and the model of each card that the queue would give it on an idle cluster."""
+    """For each role, the node and the model of each GPU that the queue would give it on an idle cluster."""
     found = {"learners": [], "engines": [], "critics": []}
     for request, spots in zip(launch.seating, sites.assign(launch.seating, nodes), strict=True):
         roles = {"learners": "policy", "engines": "sampler"}
         held = [role for role, part in roles.items() if part in request["roles"]] or ["critics"]
         for role in held * ("driver" not in request["roles"]):
-            cards = [(nodes[spot.room].name, SHORT.get(spot.model, "")) for spot in spots]
-            found[role] += cards * int(request["bundle"].get("GPU", 1))
+            gpus = [(nodes[spot.room].name, SHORT.get(spot.model, "")) for spot in spots]
+            found[role] += gpus * int(request["bundle"].get("GPU", 1))
     return found
 
 
@@ -66,10 +66,10 @@ def where(cluster, job=GRPO, on=None, **changes):
     assert plan.fits, plan.problems
     return {
         role: ", ".join(
-            f"{count} {name} {model}".strip() for (name, model), count in sorted(Counter(cards).items())
+            f"{count} {name} {model}".strip() for (name, model), count in sorted(Counter(gpus).items())
         )
-        for role, cards in seats(plan.launch, plan.capacity.nodes).items()
-        if cards
+        for role, gpus in seats(plan.launch, plan.capacity.nodes).items()
+        if gpus
     }
 
 
@@ -86,7 +86,7 @@ def test_like_gpus_are_left_to_ray():
     assert (layout.mode, layout.learners, layout.on.given, plan.launch.seating) == ("shared", 4, {}, [])
 
 
-def test_without_models_the_memory_tells_cards_apart():
+def test_without_models_the_memory_tells_gpus_apart():
     cluster = kit.inventory(2, {"gpus": 4, "gpu_memory": "24GiB"}, {"gpus": 4, "gpu_memory": "23GiB"})
     assert where(cluster) == {"learners": "4 n2, 4 n3", "engines": "2 n1"}
 
@@ -107,7 +107,7 @@ def test_a_set_that_cannot_hold_the_model_neither_learns_nor_samples(tmp_path):
     assert "no learners on n2: 8 x Tesla T4, where the job does not fit as well" in notes
 
 
-def test_the_memory_is_held_against_each_roles_own_cards(tmp_path):
+def test_the_memory_is_held_against_each_roles_own_gpus(tmp_path):
     cluster = kit.inventory(node("4 A100"), node("4 4090"), node("1 T4"))
 
     def plan(learners, engines):
@@ -120,7 +120,7 @@ def test_the_memory_is_held_against_each_roles_own_cards(tmp_path):
     assert "take 28.4 GiB on each GPU, but n3's have 15.0 GiB" in plan("n1", "n3").problems[0]  # in fp32
 
 
-def test_cards_that_vllm_cannot_use_do_not_sample_with_it():
+def test_gpus_that_vllm_cannot_use_do_not_sample_with_it():
     cluster = kit.inventory(node("4 A100"), node("2 V100"), runtime={"python": "/env/bin/python"})
     assert where(cluster) == {"learners": "4 n1 A100", "engines": "4 n1 A100"}
     assert "too old for vLLM, so not used: n2: 2 x Tesla V100-SXM2-32GB" in kit.planned(cluster, GRPO).notes
@@ -146,12 +146,12 @@ def test_with_lora_no_engine_in_fp32_joins_those_that_take_the_adapter():
     assert "merged weights on GPUs without bf16 (n4: 2 x Tesla T4)" in problem
 
 
-def test_cards_that_no_learner_takes_sample():
+def test_gpus_that_no_learner_takes_sample():
     found = where(kit.inventory(node("3 A100"), node("1 A10")))
     assert found == {"learners": "2 n1 A100", "engines": "1 n1 A100, 1 n2 A10"}
 
 
-def test_only_its_own_cards_must_admit_two_processes():
+def test_only_its_own_gpus_must_admit_two_processes():
     cluster = kit.capacity_of(kit.inventory(2, 2))
     cluster.nodes[1] = replace(cluster.nodes[1], exclusive=True)
     for name, mode in (("n1", "shared"), ("n2", "split")):
@@ -173,7 +173,7 @@ def test_a_selector_may_name_a_node_that_is_down():
         plan("A10")
 
 
-def test_where_ray_chooses_the_cards_unlike_ones_count_as_the_least():
+def test_where_ray_chooses_the_gpus_unlike_ones_count_as_the_least():
     cluster = merged(LAB, {"cluster": {"address": "http://head:8265"}})
     assert {*kit.capacity_of(cluster).nodes[3].cards} == {("mixed", 15 << 30, 7.5)}
     assert kit.planned(
@@ -203,7 +203,7 @@ def test_a_selector_for_critics_gives_them_ranks_of_their_own():
     assert found == {"learners": "4 n2 4090", "critics": "2 n1 A100", "engines": "2 n3 A10"}
 
 
-def test_an_engine_has_like_cards():
+def test_an_engine_has_like_gpus():
     layout = {"tensor_parallel": 2}
     assert where(LAB, on={"learners": "n1", "engines": "n4"}, placement=layout)["engines"] == "2 n4 T4"
     cluster = kit.inventory(node("2 A100"), node("1 4090, 1 A10"))
@@ -274,55 +274,57 @@ def test_the_installed_command_plans_offline_and_exports_no_selector(tmp_path):
     )
     assert [group["nodes"] for group in plan["groups"]] == [{"n3": 2, "n4": 3}, {"n1": 2}]
     said = kit.run(tmp_path, "plan", "job.toml", "--offline", "--set", "placement.learners=4", code=2).stderr
-    assert "where it may lie (n1: 2 x NVIDIA A100-SXM4-80GB, with 64 CPUs)" in " ".join(said.split())
+    assert "on the nodes allowed for it (n1: 2 x NVIDIA A100-SXM4-80GB, with 64 CPUs)" in " ".join(
+        said.split()
+    )
     assert (
         "cannot be exported" in kit.run(tmp_path, "export", "kuberay", "job.toml", "--image=a", code=2).stderr
     )
 
 
-def random_selector(rng, cards):
-    """Returns a selector that some card matches, and all the cards that do."""
-    name, rack, model = rng.choice(cards)
-    other = rng.choice(cards)[0]
+def random_selector(rng, gpus):
+    """Returns a selector that some GPU matches, and all the GPUs that do."""
+    name, rack, model = rng.choice(gpus)
+    other = rng.choice(gpus)[0]
     selector, matches = rng.choice(
         [
-            ([name, other], lambda card: card[0] in (name, other)),
-            ([f"n[1-{name[1]}]"], lambda card: card[0] <= name),
-            ([f"rack={rack}"], lambda card: card[1] == rack),
-            ([model], lambda card: card[2] == model),
-            ([f"gpu={model}", f"rack={rack}"], lambda card: card[1:] == (rack, model)),
+            ([name, other], lambda gpu: gpu[0] in (name, other)),
+            ([f"n[1-{name[1]}]"], lambda gpu: gpu[0] <= name),
+            ([f"rack={rack}"], lambda gpu: gpu[1] == rack),
+            ([model], lambda gpu: gpu[2] == model),
+            ([f"gpu={model}", f"rack={rack}"], lambda gpu: gpu[1:] == (rack, model)),
         ]
     )
-    return selector, {(card[0], card[2]) for card in filter(matches, cards)}
+    return selector, {(gpu[0], gpu[2]) for gpu in filter(matches, gpus)}
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_no_role_of_any_layout_gets_a_card_that_its_selector_does_not_match(seed):
-    rng, nodes, cards = random.Random(seed), [], []
+def test_no_role_of_any_layout_gets_a_gpu_that_its_selector_does_not_match(seed):
+    rng, nodes, gpus = random.Random(seed), [], []
     for number in range(1, rng.randint(3, 6)):
         rack, models = rng.choice("ab"), rng.sample(["A100", "A10", "4090", "T4"], rng.choice([1, 1, 2]))
         counts = {model: rng.choice([1, 2, 4]) for model in models}
         nodes.append(node(",".join(f"{count} {model}" for model, count in counts.items()), rack=rack))
-        cards += [(f"n{number}", rack, model) for model in Counter(counts).elements()]
+        gpus += [(f"n{number}", rack, model) for model in Counter(counts).elements()]
     chosen = {
-        role: random_selector(rng, cards) for role in rng.sample(["learners", "engines", "critics"], seed % 4)
+        role: random_selector(rng, gpus) for role in rng.sample(["learners", "engines", "critics"], seed % 4)
     }
     layout = {"on": {role: selector for role, (selector, _) in chosen.items()}}
     layout |= rng.choice([{}, {}, {"mode": "split"}, {"tensor_parallel": 2}, {"learners": 2}, {"engines": 1}])
     plan = kit.planned(kit.inventory(*nodes), placement=layout, recovery={"shrink": seed % 3 == 0})
     if plan.outcome.verdict == "never":
-        assert "where it may lie" in plan.problems[0] and chosen
+        assert "on the nodes allowed for it" in plan.problems[0] and chosen
         return
     for launch in [plan.launch, *plan.launch.smaller]:
         placed = launch.job.placement
         found = seats(launch, plan.capacity.nodes) if launch.seating else {}
-        assert found or not (chosen or len({model for *_, model in cards}) > 1)
+        assert found or not (chosen or len({model for *_, model in gpus}) > 1)
         assert all(set(found[role]) <= allowed and found[role] for role, (_, allowed) in chosen.items())
         if found:
             sizes = placed.learners, placed.engines * placed.tensor_parallel, placed.critics
             assert tuple(map(len, found.values())) == sizes
             apart = found["learners"] + found["critics"] + found["engines"] * (placed.mode == "split")
-            assert Counter(apart) <= Counter((name, model) for name, _, model in cards)
+            assert Counter(apart) <= Counter((name, model) for name, _, model in gpus)
     kept = {key: value for key, value in layout.items() if key != "on"}
     assert kept.items() <= plan.launch.job.placement.model_dump().items()
 

@@ -23,7 +23,7 @@ GRPO = merged(kit.JOB, {"algorithm": {"advantage": "grpo"}, "rollout": {"samples
 LORA = {"lora_rank": 16}
 
 
-def cards(*counts, gbps=None, memory="24GiB"):
+def with_gpus(*counts, gbps=None, memory="24GiB"):
     link = {"link_gbps": gbps} if gbps else {}
     return inventory(*({"gpus": count, "gpu_memory": memory} | link for count in counts))
 
@@ -51,15 +51,15 @@ def stage(plan):
 @pytest.mark.parametrize(
     ("cluster", "size", "changes", "expected"),
     [
-        (cards(4, 4), "1.5B", {}, 1),
-        (cards(1), "0.5B", {}, 2),
-        (cards(8, memory="80GiB"), "1.5B", {"train": {"precision": "fp32"}}, 0),
-        (cards(8, memory="80GiB"), "1.5B", {"train": {"precision": "fp32", "offload": True}}, 1),
-        (cards(8, 8, memory="48GiB"), "7B", {"algorithm": {"kl_coef": 0.0}}, 2),
-        (cards(8, 8), "7B", {}, 3),
-        (cards(4, 4), "7B", {"train": LORA}, 1),
-        (cards(4, 4), "1.5B", {"train": {"zero_stage": 3}}, 3),
-        (cards(2, memory="6GiB"), "7B", {"train": LORA, "model": {"quantization": "nf4"}}, 1),
+        (with_gpus(4, 4), "1.5B", {}, 1),
+        (with_gpus(1), "0.5B", {}, 2),
+        (with_gpus(8, memory="80GiB"), "1.5B", {"train": {"precision": "fp32"}}, 0),
+        (with_gpus(8, memory="80GiB"), "1.5B", {"train": {"precision": "fp32", "offload": True}}, 1),
+        (with_gpus(8, 8, memory="48GiB"), "7B", {"algorithm": {"kl_coef": 0.0}}, 2),
+        (with_gpus(8, 8), "7B", {}, 3),
+        (with_gpus(4, 4), "7B", {"train": LORA}, 1),
+        (with_gpus(4, 4), "1.5B", {"train": {"zero_stage": 3}}, 3),
+        (with_gpus(2, memory="6GiB"), "7B", {"train": LORA, "model": {"quantization": "nf4"}}, 1),
     ],
 )
 def test_the_stage_is_the_first_that_fits(planned, cluster, size, changes, expected):
@@ -68,20 +68,20 @@ def test_the_stage_is_the_first_that_fits(planned, cluster, size, changes, expec
 
 
 def test_a_higher_stage_is_explained(planned):
-    notes = planned(cards(8, 8), "7B").notes
+    notes = planned(with_gpus(8, 8), "7B").notes
     assert any(
         note.startswith("train.zero_stage = 3: by the estimate, stage 2 does not fit") for note in notes
     )
 
 
 def test_a_model_of_unknown_size_leaves_the_stage_to_the_run():
-    plan = kit.planned(cards(4, 4), GRPO, model={"path": "node:/models/large"})
+    plan = kit.planned(with_gpus(4, 4), GRPO, model={"path": "node:/models/large"})
     assert stage(plan) is None and "The run raises it if memory is short" in "".join(plan.notes)
     assert render.document(plan)["network"] == {"bytes": None, "seconds": None}
 
 
 def test_each_smaller_layout_has_a_stage_of_its_own(planned):
-    plan = planned(cards(4, 4, memory="80GiB"), "7B", recovery={"shrink": True})
+    plan = planned(with_gpus(4, 4, memory="80GiB"), "7B", recovery={"shrink": True})
     stages = [stage(plan), *(layout["zero_stage"] for layout in spec(plan)["smaller"])]
     assert stages == sorted(stages) and stages[0] < stages[-1]
 
@@ -93,14 +93,14 @@ def test_other_trainers_keep_their_defaults(planned):
 
 
 def test_two_learners_send_five_bytes_a_parameter_each(planned):
-    plan = planned(cards(1, 1, gbps=100), "0.5B")
+    plan = planned(with_gpus(1, 1, gbps=100), "0.5B")
     wire, sent = render.document(plan)["network"], 5 * plan.shape.parameters
     assert wire == pytest.approx({"bytes": 2 * sent, "seconds": 8 * sent / 100e9}, rel=0.02)
-    assert render.document(planned(cards(8), "0.5B"))["network"] == {"bytes": 0, "seconds": 0}
+    assert render.document(planned(with_gpus(8), "0.5B"))["network"] == {"bytes": 0, "seconds": 0}
 
 
 def test_over_a_slow_link_the_learners_keep_to_one_node(planned):
-    plan = planned(cards(2, 4, 2, gbps=1), "0.5B", train={"batch": 128})
+    plan = planned(with_gpus(2, 4, 2, gbps=1), "0.5B", train={"batch": 128})
     layout = plan.launch.job.placement
     assert (layout.mode, layout.learners, layout.engines) == ("split", 4, 4)
     assert plan.traffic.bytes < plan.shape.parameters and not plan.change
@@ -110,10 +110,10 @@ def test_over_a_slow_link_the_learners_keep_to_one_node(planned):
 @pytest.mark.parametrize(
     ("cluster", "changes"),
     [
-        (cards(4, 4), {}),  # its speed is only assumed
-        (cards(4, 4, gbps=40), {}),
-        (cards(4, 4, gbps=1), {"placement": {"learners": 8}}),
-        (cards(4, 4, gbps=1), {"placement": {"link_gbps": 100}}),
+        (with_gpus(4, 4), {}),  # its speed is only assumed
+        (with_gpus(4, 4, gbps=40), {}),
+        (with_gpus(4, 4, gbps=1), {"placement": {"learners": 8}}),
+        (with_gpus(4, 4, gbps=1), {"placement": {"link_gbps": 100}}),
     ],
 )
 def test_otherwise_all_gpus_learn_and_the_advice_gives_what_it_says(planned, cluster, changes):
@@ -133,14 +133,14 @@ def learners_as_drawn(plan):
 
 
 def test_the_one_node_of_the_learners_is_drawn_and_asked_for(planned):
-    plan = planned(cards(2, 6, gbps=1))
+    plan = planned(with_gpus(2, 6, gbps=1))
     layout = plan.launch.job.placement
     assert learners_as_drawn(plan) == {"n2"} and layout.on.learners == ["n2"] and plan.launch.seating
     assert (layout.learners, layout.engines) == (4, 4)
 
 
 def test_a_job_that_shrinks_is_tied_to_no_node(planned):
-    layout = planned(cards(4, 4, gbps=1), recovery={"shrink": True}).launch.job.placement
+    layout = planned(with_gpus(4, 4, gbps=1), recovery={"shrink": True}).launch.job.placement
     assert (layout.mode, layout.learners, layout.engines, layout.on.given) == ("split", 4, 4, {})
 
 
@@ -170,20 +170,20 @@ def test_wider_engines_are_chosen_before_any_advice(tmp_path):
 
 
 def test_a_mode_that_the_job_sets_stays(planned):
-    layout = planned(cards(4, 4, gbps=0.1), placement={"mode": "shared"}).launch.job.placement
+    layout = planned(with_gpus(4, 4, gbps=0.1), placement={"mode": "shared"}).launch.job.placement
     assert (layout.mode, layout.learners) == ("shared", 4)
 
 
 def test_learners_that_fit_only_across_nodes_stay_there_with_a_warning(planned):
-    plan = planned(cards(4, 4, 4, 4, gbps=10), "7B")
+    plan = planned(with_gpus(4, 4, 4, 4, gbps=10), "7B")
     assert plan.launch.job.placement.learners == 16
     assert any("every pass gathers all weights" in warning for warning in plan.warnings)
-    assert "every pass" not in "".join(planned(cards(4, 4, 4, 4, gbps=200), "7B").warnings)
+    assert "every pass" not in "".join(planned(with_gpus(4, 4, 4, 4, gbps=200), "7B").warnings)
 
 
 def test_where_every_pass_is_sent_passes_are_made_larger(planned):
     fixed = {"train": {"zero_stage": 2}, "placement": {"learners": 4}}
-    slow, fast = (planned(cards(2, 2, gbps=gbps, memory="48GiB"), **fixed) for gbps in (1, 400))
+    slow, fast = (planned(with_gpus(2, 2, gbps=gbps, memory="48GiB"), **fixed) for gbps in (1, 400))
     assert slow.launch.job.train.gradient_checkpointing and not fast.launch.job.train.gradient_checkpointing
     assert slow.traffic.bytes < fast.traffic.bytes / 2
 
@@ -198,7 +198,7 @@ def test_where_every_pass_is_sent_passes_are_made_larger(planned):
 )
 def test_a_key_that_the_job_sets_is_never_changed(planned, counts, gbps, train, placement, device):
     placement |= {"device": device}
-    plan = planned(cards(*counts, gbps=gbps), "0.5B", train=train, placement=placement)
+    plan = planned(with_gpus(*counts, gbps=gbps), "0.5B", train=train, placement=placement)
     job = plan.launch.job.model_dump()
     assert train.items() <= job["train"].items() and placement.items() <= job["placement"].items()
     assert not plan.fits or len(counts) > 1 or plan.traffic.bytes == 0
@@ -224,4 +224,4 @@ def test_a_links_speed_comes_from_the_best_source(tmp_path, monkeypatch):
 
 def test_a_speed_of_nothing_is_refused(planned):
     with pytest.raises(BadInput, match=r"placement\.link_gbps"):
-        planned(cards(4, 4), placement={"link_gbps": 0})
+        planned(with_gpus(4, 4), placement={"link_gbps": 0})

@@ -104,7 +104,7 @@ def test_a_sweep_whose_second_run_cannot_be_submitted_stops_its_first(cluster):
     cluster.write("faults/sitecustomize.py", SECOND_SUBMIT_FAILS)
     env = {"PYTHONPATH": "/home/ada/faults"}
     said = cluster.run("submit", "sweep.toml", "--sweep", "env.N=1,2,3", env=env, code=1).stderr
-    assert "the link is down" in said and "No run of the sweep goes on" in said
+    assert "the link is down" in said and "No run of the sweep is left running" in said
     assert [run["status"] for run in listed(cluster).values() if run["name"] == "halved"] == ["STOPPED"]
 
 

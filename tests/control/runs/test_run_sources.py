@@ -145,7 +145,7 @@ def test_a_run_goes_on_from_another_on_two_hosts_and_eval_gives_its_score(cluste
     logged = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     assert "it has @2, @4" in cluster.run("eval", job, "--model", "run:tiny@3", code=2).stderr
     plan = cluster.run("plan", job, "--set", "model.path=run:last@best").output
-    assert f"the model of {first} after step" in plan and "cannot be had" not in plan
+    assert f"the model of {first} after step" in plan and "cannot be read" not in plan
 
     hold = {"engine": "command", "command": gate("free"), "needs": {"cpus": 2, "workers": 2}}
     cluster.write("hold.toml", hold)

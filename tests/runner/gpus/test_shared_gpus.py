@@ -56,7 +56,7 @@ def test_no_job_gets_a_leased_gpu_even_while_its_broker_and_lease_holder_are_rep
     assert gpus_of(lab, "loading") == ["0", "1"]
     (lab.shared / "sees.py").write_text(SEES)
     lab.write("sees.toml", {"engine": "command", "name": "sees", "command": "python /mnt/shared/sees.py"})
-    assert "it holds no GPU, so it sees none; needs.gpus asks for some" in (
+    assert "the job holds no GPU, so it sees none; set needs.gpus to get some" in (
         said := lab.run("submit", "sees.toml").output
     )
     assert "sees ['', '', '2']" in said
@@ -144,7 +144,7 @@ def test_a_reward_sees_no_gpu(lab):
 
     job = write_tiny_job(lab, train={"steps": 1}, placement={"device": "cpu", "learners": 1})
     lab.write("task/reward.py", BLIND_REWARD)
-    assert 'it sees none; placement.device = "cuda" asks for some' in lab.run("submit", job).output
+    assert 'it sees none; set placement.device = "cuda" to get some' in lab.run("submit", job).output
 
 
 def test_a_job_gets_the_gpu_that_is_neither_in_use_nor_failed(lab):
