@@ -22,7 +22,7 @@ from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.rollout.passes import Passes
 from clusterctl.trainer.workers.role_table import POLICY
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.worker_groups import Workers
 from tests.trainer.inprocess import resolve
 from tests.trainer.objectives.steps import episode, workers_of
 
@@ -72,7 +72,9 @@ def gradient_error(workers: Workers) -> float:
     advantages = torch.randn(batch.mask.shape, generator=torch.Generator().manual_seed(0))
     [shared] = Passes(workers, batch).plan(POLICY, rows).packs(advantages=advantages)
     sequences = [episode.sequences[0] for episode in batch.episodes]
-    copied = [Pack.at([(one.tokens, one.places) for one in sequences], advantages=advantages.flatten())]
+    copied = [
+        Pack.from_sequences([(one.tokens, one.places) for one in sequences], advantages=advantages.flatten())
+    ]
     found, expected = (
         torch.autograd.grad(
             sum(policy(pack, 1.0)[0] @ pack.columns["advantages"] for pack in packs), [*policy.parameters()]

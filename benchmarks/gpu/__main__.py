@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks.gpu import results, work
-from benchmarks.gpu.machine import find_cards
+from benchmarks.gpu.machine import find_gpus
 from benchmarks.gpu.results import OURS, TRAINERS, VERL, Run
 from benchmarks.gpu.runs import Bench, Limits
 from benchmarks.gpu.work import CASES, Work
@@ -36,7 +36,7 @@ def parse() -> argparse.Namespace:
     add("--trainers", nargs="+", choices=TRAINERS, default=TRAINERS, help="one alone gives no speed-up")
     for case in CASES:
         add(f"--{case}-model", type=Path, metavar="DIR", help=f"in place of the hub's model in {case}.toml")
-    add("--gpus", nargs="+", type=int, metavar="INDEX", help="default: the largest kind of card")
+    add("--gpus", nargs="+", type=int, metavar="INDEX", help="default: the largest kind of GPU")
     add("--steps", type=int, default=4, help="to measure in each run, as time allows (%(default)s)")
     add("--minutes", type=float, help=f"for all runs ({MINUTES}; on the CPU {CPU_MINUTES})")
     for name, whom in (("set", "both trainers"), ("set-ours", "the built-in trainer"), ("set-verl", "verl")):
@@ -57,7 +57,7 @@ def parse() -> argparse.Namespace:
 def find_model(case: str, given: Path | None, bench: Bench) -> Path:
     if given:
         return model_folder(f"node:{given.expanduser().absolute()}")
-    if bench.cards:
+    if bench.gpus:
         return model_folder(work.job_of(case, []).model.path)
     from tests.trainer import tiny  # takes seconds
 
@@ -77,7 +77,7 @@ def work_of(case: str, options: argparse.Namespace, bench: Bench) -> Work:
     data = bench.folder / f"{case}.jsonl"
     steps = options.steps + 3 * results.cycle(lag)
     settings = [f"model.path=node:{model}", f"data.train=node:{data}", f"train.steps={steps}"]
-    found = Work(case, shape, [*settings, *work.suited(case, shape, bench.cards), *options.set])
+    found = Work(case, shape, [*settings, *work.suited(case, shape, bench.gpus), *options.set])
     data.write_text(work.prompts(found.job.rollout.prompts * (steps + lag)))
     return found
 
@@ -86,8 +86,8 @@ def main() -> int:
     options = parse()
     own = {OURS: options.set_ours, VERL: options.set_verl}
     verl_env = options.verl_env
-    bench = Bench(options.folder.absolute(), find_cards(options.gpus), verl_env and verl_env.absolute(), own)
-    if not bench.cards and not verl_env:
+    bench = Bench(options.folder.absolute(), find_gpus(options.gpus), verl_env and verl_env.absolute(), own)
+    if not bench.gpus and not verl_env:
         raise BadInput("with no GPU, verl needs its CPU build; run `make bench-gpu`, or give --verl-env")
     bench.folder.mkdir(parents=True, exist_ok=True)
     works = {case: work_of(case, options, bench) for case in options.only}
@@ -96,12 +96,12 @@ def main() -> int:
     runs.sort(key=lambda run: run.trainer == VERL and run.lag > 0)  # if time runs out, these are missed least
     if VERL in trainers:
         bench.prepare()
-    print(bench.cards or NO_GPU, *works.values(), f"The runs are in {bench.folder}/runs", sep="\n")
+    print(bench.gpus or NO_GPU, *works.values(), f"The runs are in {bench.folder}/runs", sep="\n")
     print("Times are in seconds; `first` is from submit to the end of step 1.", results.HEADING, sep="\n")
 
     began = time.monotonic()
     speeds = {}
-    deadline = began + 60 * (options.minutes or (MINUTES if bench.cards else CPU_MINUTES))
+    deadline = began + 60 * (options.minutes or (MINUTES if bench.gpus else CPU_MINUTES))
     for done, run in enumerate(runs):
         share = time.monotonic() + (deadline - time.monotonic()) / (len(runs) - done)
         print(run, end="", flush=True)
@@ -113,7 +113,7 @@ def main() -> int:
             print(result)
             speeds[run] = result.speed
     print(f"{len(speeds)} of {len(runs)} runs, in {(time.monotonic() - began) / 60:.1f} minutes")
-    for line in ([] if bench.cards else [NO_GPU]) + results.speed_ups(speeds):
+    for line in ([] if bench.gpus else [NO_GPU]) + results.speed_ups(speeds):
         print(line)
     return int(len(speeds) < len(runs))
 

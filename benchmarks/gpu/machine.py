@@ -1,4 +1,4 @@
-"""This machine's cards, and the memory that is in use."""
+"""This machine's GPUs, and the memory that is in use."""
 
 import re
 import shutil
@@ -11,11 +11,11 @@ from clusterctl.errors import BadInput
 from tests.gpu_check import gpu_memory
 
 QUERY = ["nvidia-smi", "--query-gpu=index,name,memory.total", "--format=csv,noheader,nounits"]
-MOST_CARDS = 16  # the smallest batch divides by this
+MOST_GPUS = 16  # the smallest batch divides by this
 
 
 @dataclass(frozen=True)
-class Cards:
+class Gpus:
     """The GPUs that both trainers get."""
 
     indices: list[int]
@@ -26,8 +26,8 @@ class Cards:
         return f"{len(self.indices)} x {self.name}, {self.memory / GIB:.0f} GiB each"
 
 
-def choose(listing: str, wanted: list[int] | None) -> Cards | None:
-    """The largest kind of card in nvidia-smi's listing: a power of two of them, so that batches divide."""
+def choose(listing: str, wanted: list[int] | None) -> Gpus | None:
+    """The largest kind of GPU in nvidia-smi's listing: a power of two of them, so that batches divide."""
     rows = re.findall(r"^(\d+), (.*), (\d+)$", listing, re.MULTILINE)
     found = {int(index): (int(mib) << 20, name) for index, name, mib in rows}
     missing = set(wanted or ()) - found.keys()
@@ -36,20 +36,20 @@ def choose(listing: str, wanted: list[int] | None) -> Cards | None:
     if not found:
         return None
     memory, name = largest = max(found[index] for index in wanted or found)
-    alike = [index for index in sorted({*(wanted or found)}) if found[index] == largest][:MOST_CARDS]
-    return Cards(alike[: 1 << len(alike).bit_length() - 1], name, memory)
+    alike = [index for index in sorted({*(wanted or found)}) if found[index] == largest][:MOST_GPUS]
+    return Gpus(alike[: 1 << len(alike).bit_length() - 1], name, memory)
 
 
-def find_cards(wanted: list[int] | None) -> Cards | None:
+def find_gpus(wanted: list[int] | None) -> Gpus | None:
     if not shutil.which(QUERY[0]):
         return choose("", wanted)
     return choose(subprocess.run(QUERY, capture_output=True, text=True, timeout=60).stdout, wanted)
 
 
-def memory_used(cards: Cards | None) -> list[int]:
-    """Bytes on each card; with none, in the host's memory."""
-    if cards:
+def memory_used(gpus: Gpus | None) -> list[int]:
+    """Bytes on each GPU; with none, in the host's memory."""
+    if gpus:
         used = gpu_memory.used()
-        return [used[index] for index in cards.indices]
+        return [used[index] for index in gpus.indices]
     kib = dict(re.findall(r"(\w+): +(\d+)", Path("/proc/meminfo").read_text()))
     return [(int(kib["MemTotal"]) - int(kib["MemAvailable"])) << 10]

@@ -14,7 +14,7 @@ from typing import Any
 import tomlkit
 
 from benchmarks.gpu import verl_tuning
-from benchmarks.gpu.machine import Cards, memory_used
+from benchmarks.gpu.machine import Gpus, memory_used
 from benchmarks.gpu.results import OURS, VERL, Result, Run, cycle
 from benchmarks.gpu.work import Work
 from clusterctl.common.runfolder import protocol
@@ -40,7 +40,7 @@ class Limits:
 @dataclass(frozen=True)
 class Bench:
     folder: Path  # holds the run folders, commands.log and verl's preset
-    cards: Cards | None
+    gpus: Gpus | None
     verl_env: Path | None
     own: dict[str, list[str]]  # the user's settings for each trainer
 
@@ -53,14 +53,14 @@ class Bench:
 
     def inventory(self, trainer: str) -> dict[str, Any]:
         node: dict[str, Any] = {"host": "local", "data_dir": str(self.folder)}
-        node["gpus"] = self.cards.indices if self.cards else int(trainer == VERL)  # a logical one
+        node["gpus"] = self.gpus.indices if self.gpus else int(trainer == VERL)  # a logical one
         runtime = {"python": sys.executable}
         env = {"HF_HUB_OFFLINE": "1"}
         if trainer == VERL:
             runtime = {"python": f"{self.verl_env}/bin/python"} if self.verl_env else {"preset": "verl"}
             # It reserves three CPUs a GPU and nine for its queue, and would not start on a small machine.
-            node["cpus"] = max(os.cpu_count() or 1, 3 * (len(self.cards.indices) if self.cards else 1) + 9)
-        if not self.cards:
+            node["cpus"] = max(os.cpu_count() or 1, 3 * (len(self.gpus.indices) if self.gpus else 1) + 9)
+        if not self.gpus:
             env |= CPU_VLLM | {"OMP_NUM_THREADS": "1"}
             env |= (
                 _verl_on_cpus()["env"] | {"PYTHONPATH": str(REPO / "tests/control/engines")}
@@ -72,19 +72,19 @@ class Bench:
     def settings(self, run: Run, work: Work) -> list[str]:
         if run.trainer == OURS:
             return [*work.settings, f"rollout.lag={run.lag}", *self.own[OURS]]
-        options = verl_tuning.options(work, run.lag, self.cards, self.has_liger())
-        options |= {} if self.cards else _verl_on_cpus()["job"]["extra"]
+        options = verl_tuning.options(work, run.lag, self.gpus, self.has_liger())
+        options |= {} if self.gpus else _verl_on_cpus()["job"]["extra"]
         return [*work.settings, *verl_tuning.settings(options), *self.own[VERL]]
 
     def has_liger(self) -> bool:
-        if not self.cards or not self.verl_env:  # they need a GPU, and the preset has them
-            return bool(self.cards)
+        if not self.gpus or not self.verl_env:  # they need a GPU, and the preset has them
+            return bool(self.gpus)
         look = "import importlib.util as i; raise SystemExit(not i.find_spec('liger_kernel'))"
         return subprocess.run([self.verl_env / "bin/python", "-c", look], timeout=60).returncode == 0
 
     @contextmanager
     def cluster(self, trainer: str, seconds: float) -> Iterator[Cluster]:
-        """Taking it down ends the run, with no time spent on saving a model, and frees the cards."""
+        """Taking it down ends the run, with no time spent on saving a model, and frees the GPUs."""
         cluster = Cluster(self.folder / "inventory.toml", self.folder)
         cluster.inventory.write_text(tomlkit.dumps(self.inventory(trainer)))
         try:
@@ -98,12 +98,12 @@ class Bench:
             raise Failed("no time was left for it; raise --minutes, or choose a part with --only or --lags")
         flags = [f"--set={setting}" for setting in self.settings(run, work)]
         with self.cluster(run.trainer, limits.deadline - time.monotonic()) as cluster:
-            readings = [memory_used(self.cards)]
+            readings = [memory_used(self.gpus)]
             began = time.monotonic()
             first = 0.0
             folder = self.folder / "runs" / cluster.call("submit", "--no-wait", work.file, *flags)["id"]
             for steps in follow(folder, cycle(run.lag), limits):
-                readings.append(memory_used(self.cards))
+                readings.append(memory_used(self.gpus))
                 first = first or (time.monotonic() - began if steps else 0.0)
         return Result(steps[cycle(run.lag) :], work.job.rollout.sequences, first, gpu_memory.peak(readings))
 

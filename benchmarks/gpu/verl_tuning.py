@@ -12,22 +12,22 @@ sequence parallelism are left out: they spend time to save memory, which these m
 import json
 from typing import Any
 
-from benchmarks.gpu.machine import Cards
+from benchmarks.gpu.machine import Gpus
 from benchmarks.gpu.work import Work, state_bytes
 from clusterctl.control.engines.memory import GIB
 from clusterctl.control.engines.memory.external import LAYER_BYTES
 from clusterctl.control.engines.verl.rules import ACTOR, CRITIC_TOKENS, MODEL, REF, ROLLOUT
 
 Options = dict[str, Any]
-RESERVE = 4 * GIB  # of a card: CUDA's contexts and graphs, and the weights on their way to the engine
+RESERVE = 4 * GIB  # of a GPU: CUDA's contexts and graphs, and the weights on their way to the engine
 MOST_TOKENS = 32768  # in a pass of the policy; twice verl's default
 
 
-def options(work: Work, lag: int, cards: Cards | None, liger: bool) -> Options:
+def options(work: Work, lag: int, gpus: Gpus | None, liger: bool) -> Options:
     """`liger` says whether verl's environment has those kernels."""
     job = work.job
-    tokens = pass_tokens(work, cards)
-    in_flight = job.rollout.sequences * (1 + lag) // (len(cards.indices) if cards else 1)
+    tokens = pass_tokens(work, gpus)
+    in_flight = job.rollout.sequences * (1 + lag) // (len(gpus.indices) if gpus else 1)
     chosen: Options = {
         # guide, "Rollout Generation Tuning": room for more requests at once. The default is 256.
         f"{ROLLOUT}.max_num_seqs": min(max(in_flight, 256), 1024),
@@ -53,9 +53,9 @@ def options(work: Work, lag: int, cards: Cards | None, liger: bool) -> Options:
         chosen |= {f"{fsdp}.forward_prefetch": True, f"{fsdp}.use_no_sync_for_gradient_accumulation": True}
     if job.train.lora_rank:  # as our frozen weights are
         chosen[f"{ACTOR}.fsdp_config.model_dtype"] = "bf16"
-    if cards:
-        # guide, "Rollout Generation Tuning": up to 0.7, as far as the states that stay on the card allow
-        chosen[f"{ROLLOUT}.gpu_memory_utilization"] = round(min(0.7, _free(work, cards) / cards.memory), 2)
+    if gpus:
+        # guide, "Rollout Generation Tuning": up to 0.7, as far as the states that stay on the GPU allow
+        chosen[f"{ROLLOUT}.gpu_memory_utilization"] = round(min(0.7, _free(work, gpus) / gpus.memory), 2)
     if lag:
         # async, "Colocate async" and "Off-policy control": the same bound as ours, and nothing is dropped
         chosen |= {
@@ -67,15 +67,15 @@ def options(work: Work, lag: int, cards: Cards | None, liger: bool) -> Options:
     return chosen
 
 
-def pass_tokens(work: Work, cards: Cards | None) -> int:
+def pass_tokens(work: Work, gpus: Gpus | None) -> int:
     """guide, "Dynamic Batch Size Tuning tips": at least two whole sequences, and more as memory allows."""
     each = work.shape.hidden * (2 * work.shape.layers + LAYER_BYTES)
-    room = _free(work, cards) / (4 * each) if cards else 0  # the critic takes twice as many, with a margin
+    room = _free(work, gpus) / (4 * each) if gpus else 0  # the critic takes twice as many, with a margin
     return max(2 * work.job.length, min(MOST_TOKENS, int(room) // 1024 * 1024))
 
 
-def _free(work: Work, cards: Cards) -> float:
-    return max(cards.memory - state_bytes(work.job, work.shape, cards) - RESERVE, cards.memory / 4)
+def _free(work: Work, gpus: Gpus) -> float:
+    return max(gpus.memory - state_bytes(work.job, work.shape, gpus) - RESERVE, gpus.memory / 4)
 
 
 def settings(chosen: Options) -> list[str]:

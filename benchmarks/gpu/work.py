@@ -1,4 +1,4 @@
-"""The work that both trainers get: a job file, prompts, and the settings that suit it to the cards."""
+"""The work that both trainers get: a job file, prompts, and the settings that suit it to the GPUs."""
 
 import json
 import random
@@ -6,15 +6,15 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.gpu.machine import Cards
+from benchmarks.gpu.machine import Gpus
 from clusterctl.common.config.load import override, validate
 from clusterctl.common.config.ppo import PpoJob
 from clusterctl.control.engines.memory import GIB, Shape
 
 JOBS = Path(__file__).with_name("jobs")
 CASES = ("ppo", "grpo")
-FULL_SIZE = 64 * GIB  # cards with less memory in all are slower too, and get fewer prompts a step
-STATE_SHARE = 0.6  # of a card; where weights, gradients and Adam's state would take more, both use LEAN
+FULL_SIZE = 64 * GIB  # GPUs with less memory in all are slower too, and get fewer prompts a step
+STATE_SHARE = 0.6  # of a GPU; where weights, gradients and Adam's state would take more, both use LEAN
 LEAN = {  # verl cannot give a critic an adapter
     "ppo": ["train.offload=true"],
     "grpo": ["train.lora_rank=32", "train.lr=1e-5"],
@@ -60,24 +60,24 @@ def job_of(case: str, settings: list[str]) -> PpoJob:
     return validate(PpoJob, document, f"{case}.toml with --set")
 
 
-def state_bytes(job: PpoJob, shape: Shape, cards: Cards) -> float:
-    """On each card: bf16 weights and gradients, a share of the fp32 ones and of Adam, and the reference."""
-    each = 2 if job.train.lora_rank else 4 if job.train.offload else 4 + 16 / len(cards.indices)
+def state_bytes(job: PpoJob, shape: Shape, gpus: Gpus) -> float:
+    """On each GPU: bf16 weights and gradients, a share of the fp32 ones and of Adam, and the reference."""
+    each = 2 if job.train.lora_rank else 4 if job.train.offload else 4 + 16 / len(gpus.indices)
     return shape.parameters * (each * (1 + job.has_critic) + 2)
 
 
-def suited(case: str, shape: Shape, cards: Cards | None) -> list[str]:
-    """The settings that make the job fit the cards, and the time."""
-    if cards is None:
+def suited(case: str, shape: Shape, gpus: Gpus | None) -> list[str]:
+    """The settings that make the job fit the GPUs, and the time."""
+    if gpus is None:
         return TINY[case] + TINY_TOO
     job = job_of(case, [])
-    count = len(cards.indices)
+    count = len(gpus.indices)
     settings = [f"placement.learners={count}"]
-    total = count * cards.memory
+    total = count * gpus.memory
     if total < FULL_SIZE:
         part = 2 if 2 * total >= FULL_SIZE else 4
         settings += [f"rollout.prompts={job.rollout.prompts // part}", f"train.batch={job.batch // part}"]
-    return settings + (LEAN[case] if state_bytes(job, shape, cards) > STATE_SHARE * cards.memory else [])
+    return settings + (LEAN[case] if state_bytes(job, shape, gpus) > STATE_SHARE * gpus.memory else [])
 
 
 def prompts(count: int) -> str:

@@ -25,11 +25,11 @@ ISOLATED = 4  # episodes at a time with a process to themselves, unless agent.wo
 LOADING = 0  # stands for the episode in a process's first request, which loads the class
 
 
-class Broken(Error):
+class EnvironmentFailed(Error):
     """The environment failed, which says nothing about the model's answer."""
 
 
-class ProcessFailed(Broken):
+class ProcessFailed(EnvironmentFailed):
     """The process died, or did not answer in time. Any episode in it may be the cause."""
 
     def __init__(self, message: str, suspect: bool) -> None:
@@ -80,7 +80,7 @@ class EnvironmentProcess:
         self.reader.start()
 
     def ask(self, episode: int, message: object, subject: str, seconds: float) -> Future[Any]:
-        """Sends a request. The future fails with `Broken` if no good reply comes within `seconds`."""
+        """Sends a request. Without a good reply within `seconds`, the future raises `EnvironmentFailed`."""
         reply: Future[Any] = Future()
         with self.lock:
             if self.ending:
@@ -145,7 +145,7 @@ class EnvironmentProcess:
         if request is None:
             return
         if problem:
-            request.reply.set_exception(Broken(f"{request.subject} {problem}"))
+            request.reply.set_exception(EnvironmentFailed(f"{request.subject} {problem}"))
         else:
             request.reply.set_result(result)
 
@@ -212,7 +212,7 @@ class Environments:
             self.description = Description(**descriptions[-1])
         except BaseException as error:
             self.close()
-            if isinstance(error, Broken):
+            if isinstance(error, EnvironmentFailed):
                 raise BadInput(str(error)) from None
             raise
 

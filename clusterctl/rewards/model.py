@@ -97,7 +97,7 @@ class ModelScorer:
         if not turns:
             turns = [{"role": "assistant", "content": completion.response}]
         try:
-            return renderer.judged(prompt, turns)
+            return renderer.for_reward_model(prompt, turns)
         except BadRow as problem:
             raise Error(f"the reward model {self.source}: {problem}\n{completion.sample}") from None
 

@@ -10,7 +10,7 @@ import aiohttp
 from clusterctl.common.runfolder.records import progress, warn
 from clusterctl.errors import Error
 from clusterctl.rewards.base import Completion, Grade, Sample, as_reward
-from clusterctl.rewards.service_client import Failure, Miscounted, Service
+from clusterctl.rewards.service_client import Failure, Service, WrongRewardCount
 
 BATCH = 32  # samples in one request
 FIRST_PAUSE = 1.0  # seconds before the first retry; each later pause is twice as long
@@ -84,7 +84,7 @@ class Grading:
         middle = len(batch) // 2
         grades = await self._grade(batch[:middle], is_part=True)
         grades += await self._grade(batch[middle:], is_part=True)
-        if isinstance(failure, Miscounted) and not any(grade.error for grade in grades):
+        if isinstance(failure, WrongRewardCount) and not any(grade.error for grade in grades):
             return self._all_failed(failure, batch)  # no sample explains it, so the service cannot be trusted
         return grades
 

@@ -48,7 +48,7 @@ class Rejected(Failure):
     by_sample = True
 
 
-class Miscounted(Rejected):
+class WrongRewardCount(Rejected):
     """The service answered with too few or too many rewards."""
 
 
@@ -121,7 +121,7 @@ class Service:
             values = None
         if isinstance(values, list) and len(values) == count:
             return values
-        kind = Miscounted if isinstance(values, list) else Rejected
+        kind = WrongRewardCount if isinstance(values, list) else Rejected
         raise kind(
             f"answered {self.shown(text)}",
             f'it must answer {{"rewards": [...]}} with a number for each of the {count} samples sent',

@@ -17,7 +17,7 @@ from clusterctl.errors import Error
 from clusterctl.trainer.stopping import Stopped, StopRequest
 from clusterctl.trainer.workers.actors import ActorLost
 from clusterctl.trainer.workers.placement_group import Slots
-from clusterctl.trainer.workers.process import importing
+from clusterctl.trainer.workers.process import gc_paused
 
 LEARNER_MODULES = ["clusterctl.trainer.workers.learner", "transformers.modeling_utils", "deepspeed"]
 
@@ -69,7 +69,7 @@ def _run(job: TrainJob, folder: Path, stop: StopRequest) -> None:
             stop.postpone()
         slots.prestart(LEARNER_MODULES)
     slots.locate()
-    with importing():
+    with gc_paused():
         import torch
 
         from clusterctl.trainer import evaluation, loop

@@ -48,7 +48,7 @@ def read(file: Path, ranges: Iterable[Range]) -> Chunk:
         return [(offset, os.pread(source.fileno(), size, offset)) for offset, size in ranges]
 
 
-def holds(file: Path, receipts: Iterable[Receipt]) -> bool:
+def is_on_disk(file: Path, receipts: Iterable[Receipt]) -> bool:
     """True if the ends of each range are on the disk as they were written. It bypasses this host's cache."""
     with file.open("rb", buffering=0) as source:
         descriptor = source.fileno()

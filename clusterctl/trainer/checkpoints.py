@@ -163,7 +163,9 @@ class Checkpoints:
             return None
         return (self.folder / BEST).rename(self.folder / f"{BEST}-until-{_name(step)}")
 
-    def offer(self, step: int, score: float, keep: int, order: str, export: Callable[[Path], None]) -> None:
+    def save_if_among_best(
+        self, step: int, score: float, keep: int, order: str, export: Callable[[Path], None]
+    ) -> None:
         """Saves the policy if it is among the `keep` best. `prune` removes the one that it displaces."""
         if is_among_best(step, self.scores() | {step: score}, keep, order):
             with atomically(self.folder / BEST / _name(step)) as folder:

@@ -14,8 +14,8 @@ from clusterctl.trainer import tasks
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.rollout.scores import SetScores, metrics_of
 from clusterctl.trainer.workers.placement_group import Slots
-from clusterctl.trainer.workers.roles import choose_backend
 from clusterctl.trainer.workers.samplers import Samplers
+from clusterctl.trainer.workers.worker_groups import choose_backend
 
 
 def evaluate(job: SamplingJob, folder: Path, make_slots: Callable[..., Slots] = Slots) -> None:
@@ -25,7 +25,7 @@ def evaluate(job: SamplingJob, folder: Path, make_slots: Callable[..., Slots] = 
     for file in (protocol.METRICS, protocol.SAMPLES):  # an earlier try may have left lines in them
         records.cut_back(folder / file, -1)
 
-    with closing(tasks.Reinforcement(folder, prompts, backend)) as task:
+    with closing(tasks.ReinforcementTask(folder, prompts, backend)) as task:
         slots = make_slots(job)
         wait_for_scorer = task.start_scorer(slots)
         samplers = Samplers(prompts.job_at_real_lengths, backend, prompts.stop_tokens)

@@ -20,13 +20,13 @@ from clusterctl.trainer.rollout.source import RewardFailed, RolloutSource
 from clusterctl.trainer.save_schedule import SaveSchedule
 from clusterctl.trainer.saving import Saver
 from clusterctl.trainer.stopping import StopRequest
-from clusterctl.trainer.tasks import Reinforcement, Supervised, objective_of
+from clusterctl.trainer.tasks import ReinforcementTask, SupervisedTask, objective_of
 from clusterctl.trainer.workers import same_base
 from clusterctl.trainer.workers.actors import OutOfMemory
 from clusterctl.trainer.workers.memory_fit import MemoryFit
 from clusterctl.trainer.workers.placement_group import Slots
 from clusterctl.trainer.workers.role_table import POLICY, trained_among
-from clusterctl.trainer.workers.roles import Workers, choose_backend
+from clusterctl.trainer.workers.worker_groups import Workers, choose_backend
 
 
 def train(
@@ -52,11 +52,11 @@ def train(
     if checkpoint:
         _check_resume(prompts, checkpoint)
 
-    task: Reinforcement | Supervised
+    task: ReinforcementTask | SupervisedTask
     if job.kind.samples:
-        task = Reinforcement(folder, prompts, choose_backend(job.sampling))
+        task = ReinforcementTask(folder, prompts, choose_backend(job.sampling))
     else:
-        task = Supervised(prompts)
+        task = SupervisedTask(prompts)
 
     with closing(task):
         slots = make_slots(job)

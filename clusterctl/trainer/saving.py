@@ -18,7 +18,7 @@ from clusterctl.trainer.snapshot import Snapshot
 from clusterctl.trainer.workers.file_writers import FileWriters
 from clusterctl.trainer.workers.learner import Learner
 from clusterctl.trainer.workers.learner_files import ADAPTER, NF4_BASE, WEIGHTS
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.worker_groups import Workers
 
 
 class Saver:
@@ -83,7 +83,7 @@ class Saver:
 
         def write() -> None:
             if score is not None:
-                self.store.offer(step, score, wanted.keep, wanted.order, export)
+                self.store.save_if_among_best(step, score, wanted.keep, wanted.order, export)
             states = {role: partial(snapshot.write, role) for role in roles}
             if states:
                 self.store.save(step, position.drawn, states, position.untrained, self.prompts.record)

@@ -6,10 +6,10 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from clusterctl.trainer.tensor_stream import CHUNK_BYTES
-from clusterctl.trainer.workers.actors import Pending, Stored
+from clusterctl.trainer.workers.actors import Pending, StoredResult
 from clusterctl.trainer.workers.file_writers import ROUNDS_AT_ONCE, FileWriters, Round
 from clusterctl.trainer.workers.learner import Learner
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.worker_groups import Workers
 
 STORE_SHARE = 0.5  # of the nodes' object stores
 ROUNDS_AHEAD = 2  # calls that a learner has been given, so that it never waits for the driver
@@ -61,7 +61,7 @@ class Snapshot:
         group = self.workers.holder(what)
         chunks_by_rank = group.run(Learner.begin_save, what, self.writers[what].nearest)
 
-        calls: deque[Pending[Stored]] = deque()
+        calls: deque[Pending[StoredResult]] = deque()
         for _ in range(max(chunks_by_rank)):
             calls.append(group.start_stored(Learner.copy_chunk))
             if len(calls) == ROUNDS_AHEAD:
@@ -70,7 +70,7 @@ class Snapshot:
             yield _wait_for_oldest(calls)
 
 
-def _wait_for_oldest(calls: deque[Pending[Stored]]) -> Round:
+def _wait_for_oldest(calls: deque[Pending[StoredResult]]) -> Round:
     """Removes the oldest call and returns its result. No reference to the call stays to pin its chunks."""
     wait = calls.popleft()
     return wait()

@@ -24,14 +24,14 @@ from clusterctl.trainer.rollout.source import SynchronousSource
 from clusterctl.trainer.sampling import Backend
 from clusterctl.trainer.workers.placement_group import Slots
 from clusterctl.trainer.workers.reward_model import RemoteScorer
-from clusterctl.trainer.workers.roles import Workers
 from clusterctl.trainer.workers.samplers import Samplers
+from clusterctl.trainer.workers.worker_groups import Workers
 
 # The objective of each task that trains. It is made from a job of that task's own class.
 OBJECTIVES: dict[str, Callable[[Any], Objective]] = {"ppo": Ppo, "sft": Sft}
 
 
-class Reinforcement:
+class ReinforcementTask:
     """Provides the episodes of a task that samples, and owns the processes that score them.
 
     The constructor loads the reward and the agent, so a fault in them shows before any GPU is taken.
@@ -77,7 +77,7 @@ class Reinforcement:
             self.scorer.close()
 
 
-class Supervised:
+class SupervisedTask:
     """Provides the episodes of a task that samples nothing: they are its rows, as they are."""
 
     backend = None

@@ -83,7 +83,9 @@ def test_the_model_reads_any_error_of_a_tool(tmp_path, fault, observation):
     ],
 )
 def test_a_tool_can_say_that_it_is_broken(tmp_path, fault):
-    with pytest.raises(environments.Broken, match=r"Fetcher.fetch raised \w+: the sandbox is down"):
+    with pytest.raises(
+        environments.EnvironmentFailed, match=r"Fetcher.fetch raised \w+: the sandbox is down"
+    ):
         fetch(tmp_path, fault)
 
 

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 
 from benchmarks.gpu import machine, results, runs, work
-from benchmarks.gpu.machine import Cards
+from benchmarks.gpu.machine import Gpus
 from benchmarks.gpu.results import OURS, VERL, Result, Run
 from clusterctl.bridge import logs
 from clusterctl.control.engines.memory import GIB, Shape
@@ -21,21 +21,21 @@ LISTING = "0, NVIDIA T400, 2048\n" + "".join(
 )
 
 
-def work_on(case, cards):
-    return work.Work(case, SHAPES[case], work.suited(case, SHAPES[case], cards))
+def work_on(case, gpus):
+    return work.Work(case, SHAPES[case], work.suited(case, SHAPES[case], gpus))
 
 
-def test_the_largest_cards_are_chosen_in_a_number_that_divides_the_batch():
-    assert machine.choose(LISTING, None) == Cards([1, 2], "NVIDIA H100 80GB HBM3", 81559 << 20)
+def test_the_largest_gpus_are_chosen_in_a_number_that_divides_the_batch():
+    assert machine.choose(LISTING, None) == Gpus([1, 2], "NVIDIA H100 80GB HBM3", 81559 << 20)
     assert machine.choose(LISTING, [0]).indices == [0]
     assert machine.choose("No devices were found\n", None) is None
     with pytest.raises(BadInput, match=r"--gpus names 7, but nvidia-smi lists \[0, 1, 2, 3\]"):
         machine.choose(LISTING, [1, 7])
 
 
-def test_a_large_card_gets_the_whole_work_and_a_small_one_says_what_it_gets():
-    large, small = (Cards([0], "card", size * GIB) for size in (79, 24))
-    assert [str(work_on(case, cards)) for cards in (large, small) for case in work.CASES] == [
+def test_a_large_gpu_gets_the_whole_work_and_a_small_one_says_what_it_gets():
+    large, small = (Gpus([0], "GPU", size * GIB) for size in (79, 24))
+    assert [str(work_on(case, gpus)) for gpus in (large, small) for case in work.CASES] == [
         "ppo: 494.0M parameters, 256 prompts x 1, up to 512 tokens",
         "grpo: 1,543.7M parameters, 64 prompts x 8, up to 2048 tokens",
         "ppo: 494.0M parameters, 64 prompts x 1, up to 512 tokens, optimizer offloaded",
@@ -45,9 +45,9 @@ def test_a_large_card_gets_the_whole_work_and_a_small_one_says_what_it_gets():
 
 @pytest.mark.parametrize("case", work.CASES)
 @pytest.mark.parametrize(("count", "size"), [(1, 16), (1, 48), (1, 79), (2, 24), (8, 79)])
-def test_both_engines_accept_the_job_and_take_the_same_cards(case, count, size, tmp_path):
-    cards = Cards([*range(count)], "card", size * GIB)
-    bench, job = runs.Bench(tmp_path, cards, None, {OURS: [], VERL: []}), work_on(case, cards)
+def test_both_engines_accept_the_job_and_take_the_same_gpus(case, count, size, tmp_path):
+    gpus = Gpus([*range(count)], "GPU", size * GIB)
+    bench, job = runs.Bench(tmp_path, gpus, None, {OURS: [], VERL: []}), work_on(case, gpus)
     nodes = inventory({"gpus": count, "cpus": bench.inventory(VERL)["nodes"]["here"]["cpus"]})
     for run in (Run(case, lag, trainer) for lag in (0, 1) for trainer in results.TRAINERS):
         settings = [*bench.settings(run, job), "data.train=node:/prompts.jsonl", "model.path=node:/model"]

@@ -26,7 +26,7 @@ PAIR = "placement.learners=2 placement.engines=2"
 SPLIT = "placement.mode=split"
 PARALLEL = "placement.tensor_parallel=2"
 SAVES = "checkpoint.every=2"
-ONE_CARD = f"{SPLIT} rollout.gpu_memory_utilization=0.3"  # the engine leaves room for the other hosts
+SHARED_GPU = f"{SPLIT} rollout.gpu_memory_utilization=0.3"  # the engine leaves room for the other hosts
 LAG = "rollout.lag=1"
 AS_PLANNED = (
     "rollout.gpu_memory_utilization=0.4 train.gradient_checkpointing=true"  # as the estimate has them
@@ -140,15 +140,17 @@ CHECKS = [
     Check("split-zero3", 4, "nccl", f"{SPLIT} {PAIR} {ZERO3}", MANY_GPUS),
     Check("split-patches", 2, PATCHES, f"{SPLIT} {BY_PATCHES}", MANY_GPUS),
     Check("split-parallel-patches", 3, PATCHES, f"{SPLIT} {PARALLEL} {BY_PATCHES}", MANY_GPUS),
-    Check("hosts-split", 2, PATCHES, ONE_CARD, HOSTS, fast_paths=("weight patches",)),
-    Check("hosts-zero1-resume", 3, PATCHES, f"{ONE_CARD} placement.learners=2 {SAVES}", HOSTS, resumes=True),
-    Check("hosts-split-nccl", 2, "nccl", f"{ONE_CARD} rollout.weight_transfer=whole", HOSTS),
-    Check("hosts-zero3", 3, PATCHES, f"{ONE_CARD} placement.learners=2 {ZERO3}", HOSTS),
+    Check("hosts-split", 2, PATCHES, SHARED_GPU, HOSTS, fast_paths=("weight patches",)),
+    Check(
+        "hosts-zero1-resume", 3, PATCHES, f"{SHARED_GPU} placement.learners=2 {SAVES}", HOSTS, resumes=True
+    ),
+    Check("hosts-split-nccl", 2, "nccl", f"{SHARED_GPU} rollout.weight_transfer=whole", HOSTS),
+    Check("hosts-zero3", 3, PATCHES, f"{SHARED_GPU} placement.learners=2 {ZERO3}", HOSTS),
     Check(
         "hosts-zero3-gemma2-lora",
         3,
         "plain",
-        f"{ONE_CARD} placement.learners=2 {ZERO3} {LORA} train.lr=2e-2",
+        f"{SHARED_GPU} placement.learners=2 {ZERO3} {LORA} train.lr=2e-2",
         HOSTS,
         model="gemma2",
     ),

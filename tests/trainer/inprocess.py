@@ -13,8 +13,8 @@ from clusterctl.control.engines.base import Capacity
 from clusterctl.trainer import loop
 from clusterctl.trainer.model import zero
 from clusterctl.trainer.objectives.ppo import Ppo
-from clusterctl.trainer.sampling import plain
-from clusterctl.trainer.workers.actors import ActorCall, ActorGroup, Slot, Stored
+from clusterctl.trainer.sampling import ray_transfer
+from clusterctl.trainer.workers.actors import ActorCall, ActorGroup, Slot, StoredResult
 from clusterctl.trainer.workers.learner import Learner
 
 HERE = Slot(0, "here", "127.0.0.1", ())
@@ -65,7 +65,7 @@ class LocalGroup(ActorGroup):
 
     def start_stored(self, method):
         stored = copy.deepcopy(self.run(method)[0][1])
-        return lambda: [Stored(stored, lambda: stored)]
+        return lambda: [StoredResult(stored, lambda: stored)]
 
     def beside_driver(self):
         return [0]
@@ -91,9 +91,9 @@ class LocalSlots:
         self.groups.clear()
 
 
-def sender(job, engines, weights, rank, feeders):
+def sender(job, engines, weights, rank, sender_ranks):
     """A back end's, for an engine in this process."""
-    return lambda: [engines[0].load_weights(bucket) for bucket in plain.buckets(weights, 5000)]
+    return lambda: [engines[0].load_weights(bucket) for bucket in ray_transfer.buckets(weights, 5000)]
 
 
 def resolve(settings, **changes):

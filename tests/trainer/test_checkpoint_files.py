@@ -15,7 +15,7 @@ from clusterctl.common.runfolder import records
 from clusterctl.errors import Error
 from clusterctl.trainer import byte_ranges, tensor_stream
 from clusterctl.trainer.checkpoints import Checkpoints
-from clusterctl.trainer.sampling.plain import buckets
+from clusterctl.trainer.sampling.ray_transfer import buckets
 
 TENSORS = {
     "count": torch.tensor(3.0),
@@ -131,7 +131,7 @@ def test_a_checkpoint_that_cannot_be_trusted_is_refused(tmp_path, file, content,
 def test_the_best_are_kept_and_no_other_is_written(tmp_path, order, kept, written):
     store, exports = Checkpoints(tmp_path), []
     for step, score in enumerate([0.1, 0.9, 0.5, 0.7, 0.2], 1):
-        store.offer(step, score, 2, order, exports.append)
+        store.save_if_among_best(step, score, 2, order, exports.append)
         store.prune(2, order)
     assert names(tmp_path / "best") == [f"step-00000{step}" for step in kept]
     assert len(exports) == written

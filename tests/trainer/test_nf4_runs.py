@@ -184,7 +184,7 @@ def test_an_engine_with_another_base_ends_the_run(settings, tmp_path, monkeypatc
 
 
 @pytest.mark.slow
-def test_ppo_trains_a_critic_on_the_rounded_base(settings, tmp_path):
+def test_ppo_trains_a_critic_on_the_quantized_base(settings, tmp_path):
     slots = train(nf4_kit.job(settings, algorithm={"advantage": "gae"}), tmp_path)
     learner = slots.groups["learner"].members[0]
     critic = quantization.checksums(learner.trained["critic"].engine)

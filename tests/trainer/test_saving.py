@@ -103,7 +103,7 @@ def test_a_learner_that_cannot_read_its_part_is_sent_it(settings, tmp_path, monk
     train(job(1), tmp_path / "resumed")
     monkeypatch.setattr(Learner, "restore_chunk", functools.wraps(Learner.restore_chunk)(from_a_stale_cache))
     if fault == "it cannot see the folder":
-        monkeypatch.setattr(Learner, "sees", functools.wraps(Learner.sees)(lambda *_: False))
+        monkeypatch.setattr(Learner, "can_open", functools.wraps(Learner.can_open)(lambda *_: False))
     train(job(2), tmp_path / "resumed", protocol.RESUME)
     assert ("reads other bytes" in capsys.readouterr().out) == (fault == "it reads stale bytes")
     state = "checkpoints/step-000002/policy.safetensors"

@@ -60,6 +60,6 @@ def test_the_forward_passes_have_started_when_the_scorer_runs(settings, tmp_path
 
 
 def test_tokens_that_were_not_sampled_are_read_but_not_predicted():
-    pack = Pack.at([([1, 2, 3, 4, 5], [1, 4]), ([6, 7], [1])])
+    pack = Pack.from_sequences([([1, 2, 3, 4, 5], [1, 4]), ([6, 7], [1])])
     assert pack.tokens.tolist() == [1, 2, 3, 4, 6]
-    assert (pack.tokens[pack.picks].tolist(), pack.targets.tolist()) == ([1, 4, 6], [2, 5, 7])
+    assert (pack.tokens[pack.logit_indexes].tolist(), pack.targets.tolist()) == ([1, 4, 6], [2, 5, 7])

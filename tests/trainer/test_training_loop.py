@@ -20,7 +20,7 @@ from clusterctl.trainer import loop
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.sampling.responses import ResponseBuilder
 from clusterctl.trainer.stopping import Stopped
-from clusterctl.trainer.workers.roles import BACKENDS, Workers
+from clusterctl.trainer.workers.worker_groups import BACKENDS, Workers
 from tests.trainer.inprocess import lines, outcome, resolve, train
 
 REPO = Path(__file__).parents[2]

@@ -15,7 +15,7 @@ from clusterctl.common.chat.messages import Schema, tool_name
 from clusterctl.common.chat.renderer import Renderer
 from clusterctl.common.chat.replies import ModelReply, ReplyReader
 from clusterctl.common.chat.tags import TAG
-from clusterctl.common.chat.template import QUESTION, REPLY, SAID, TOOL, TOOLS, calling
+from clusterctl.common.chat.template import QUESTION, REPLY, SAID, TOOL, TOOLS, dummy_call_message
 from clusterctl.errors import BadRow
 
 _PYTHON_TAGS = ("<|python_tag|>", "<|python_start|>", "<|python_end|>")  # Llama may write these, or not
@@ -34,7 +34,7 @@ class CallReader:
         self.replies = ReplyReader(renderer.markup)
 
         expected = ToolCall(TOOL, {"count": 2, "text": SAID})
-        written = self._written(renderer, calling(expected.arguments))
+        written = self._written(renderer, dummy_call_message(expected.arguments))
         before_name = written[: written.rindex(TOOL)]
 
         # The tag that opens a call is the first tag before the tool's name that a plain reply does not have.

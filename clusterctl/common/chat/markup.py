@@ -25,14 +25,14 @@ from clusterctl.common.chat.template import (
     TOOL,
     TOOLS,
     ChatTemplate,
-    calling,
+    dummy_call_message,
 )
 from clusterctl.common.chat.tokenizer import Tokenizer
 from clusterctl.common.chat.vocabulary import any_of
 from clusterctl.errors import BadRow
 
-CALL = calling({"text": SAID})
-TWO_CALLS = calling({"text": "first"}, {"text": SAID})
+CALL = dummy_call_message({"text": SAID})
+TWO_CALLS = dummy_call_message({"text": "first"}, {"text": SAID})
 
 
 class ThinkingTags(NamedTuple):
@@ -57,7 +57,7 @@ class Markup:
         self.vocabulary = tokenizer.vocabulary
         controls = self.vocabulary.controls
         self.listed_stops = [text for text, token in controls.items() if token in tokenizer.stop_tokens]
-        self.asking = template.probe([QUESTION], asks=True)
+        self.asking = template.probe([QUESTION], add_generation_prompt=True)
         self.generation_prompt = self.asking.rpartition(ASKED)[2]  # with the end of the user's turn
 
     @cached_property
@@ -71,8 +71,8 @@ class Markup:
     def reply_end(self) -> str:
         """The token with which the model ends a reply. In GLM, that is the header of the next message."""
         # The control tokens after a reply, when it is the last message and when another message follows.
-        as_last = self._controls(self._after_said([QUESTION, REPLY]))
-        followed = self._after_said([QUESTION, REPLY, NEXT_QUESTION])
+        as_last = self._controls(self._text_after_reply([QUESTION, REPLY]))
+        followed = self._text_after_reply([QUESTION, REPLY, NEXT_QUESTION])
         as_history = self._controls(followed.partition(ASKED_AGAIN)[0])
         in_both = [token for token in as_last if token in as_history]
 
@@ -105,7 +105,7 @@ class Markup:
         reply = TWO_CALLS if self.takes_parallel_calls else CALL
         whole = self.template.probe([QUESTION, reply]).rpartition(ASKED)[2]
         as_last = self._controls(whole.rpartition(SAID)[2])
-        followed = self._after_said([QUESTION, reply, RESULT])
+        followed = self._text_after_reply([QUESTION, reply, RESULT])
         as_history = self._controls(followed.partition(RETURNED)[0])
 
         for token in as_last + as_history:
@@ -115,7 +115,7 @@ class Markup:
             if whole.count(token) == 1:  # a token that comes more often closes each call, and not the turn
                 return token
 
-        if self.reply_end not in self._after_said([QUESTION, REPLY]):
+        if self.reply_end not in self._text_after_reply([QUESTION, REPLY]):
             # The template does not close a last reply, so the header of the result ends the turn.
             for token in as_history:
                 if token not in as_last:
@@ -138,7 +138,9 @@ class Markup:
     def any_turn_token(self) -> re.Pattern[str]:
         """A regex that matches any control token with which the template separates turns."""
         plain = [QUESTION, REPLY, NEXT_QUESTION, REPLY]
-        written = self.template.probe(plain) + self.template.probe([SYSTEM, QUESTION], asks=True)
+        written = self.template.probe(plain) + self.template.probe(
+            [SYSTEM, QUESTION], add_generation_prompt=True
+        )
         thinking_tags = itertools.chain(self.thinking or (), *self.thinking_tokens)
         thinking = self._controls("".join(thinking_tags))
         tokens = set(self._controls(written)) - {*thinking, THINK, END_THINK}
@@ -260,13 +262,15 @@ class Markup:
     @cached_property
     def moves_system(self) -> bool:
         """True if the template moves the system message to the last question, as older Mistral ones do."""
-        return RULES in self._after_said([SYSTEM, QUESTION, REPLY, NEXT_QUESTION], asks=True)
+        return RULES in self._text_after_reply(
+            [SYSTEM, QUESTION, REPLY, NEXT_QUESTION], add_generation_prompt=True
+        )
 
     @cached_property
     def moves_tools(self) -> bool:
         """True if the chat template lists the tools at the last question, and not at the start."""
         try:
-            text = self.template.apply([QUESTION, REPLY, NEXT_QUESTION], TOOLS, asks=True)
+            text = self.template.apply([QUESTION, REPLY, NEXT_QUESTION], TOOLS, add_generation_prompt=True)
         except BadRow:
             return False
         return TOOL in text.rpartition(SAID)[2]
@@ -279,8 +283,8 @@ class Markup:
             rounds.append(self.template.with_ids([CALL, RESULT]))
 
         for messages in rounds:
-            after_one = self._after_said([QUESTION, *messages], asks=True)
-            after_two = self._after_said([QUESTION, *messages, *messages], asks=True)
+            after_one = self._text_after_reply([QUESTION, *messages], add_generation_prompt=True)
+            after_two = self._text_after_reply([QUESTION, *messages, *messages], add_generation_prompt=True)
             if after_one != after_two:
                 return True
         return False
@@ -322,9 +326,9 @@ class Markup:
         stop = self.any_stop.search(reply)
         return reply[: stop.start()] if stop else reply
 
-    def _after_said(self, messages: Messages, asks: bool = False) -> str:
+    def _text_after_reply(self, messages: Messages, add_generation_prompt: bool = False) -> str:
         """Renders dummy messages, and returns the text that follows the words of the last dummy reply."""
-        return self.template.probe(messages, asks).rpartition(SAID)[2]
+        return self.template.probe(messages, add_generation_prompt).rpartition(SAID)[2]
 
     def _controls(self, text: str) -> list[str]:
         """Returns the control tokens that occur in the text, in order."""

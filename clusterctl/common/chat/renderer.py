@@ -63,12 +63,12 @@ class Renderer:
         messages = self.template.with_ids(messages)
         last = max(index for index, message in enumerate(messages) if is_reply(message))
         window = self._window(messages, last, len(messages), tools)
-        text = window.text(asks=True)
+        text = window.text(add_generation_prompt=True)
         window.check(text)
         end = self._end_of_reply(text)
         return end, text[len(end) :]
 
-    def judged(self, messages: Messages, replies: Messages) -> str:
+    def for_reward_model(self, messages: Messages, replies: Messages) -> str:
         """Renders a prompt and the policy's replies as one text, to be scored by a reward model.
 
         Unlike `example`, it applies the chat template once to the whole conversation.
@@ -79,7 +79,7 @@ class Renderer:
             replies = [reply if is_reply(reply) else reply | {"role": "user"} for reply in replies]
 
         whole = self._prepared([*messages, *replies])
-        text = self.template.apply(whole, None, asks=False)
+        text = self.template.apply(whole, None, add_generation_prompt=False)
         asked = [message for message in whole[: len(messages)] if not is_reply(message)]
         check.check_messages(text, asked)
         return text
@@ -117,7 +117,7 @@ class Renderer:
 
         if previous != len(messages) - 1:
             window = self._window(messages, previous, len(messages), tools)
-            ending = window.text(asks=not trains)
+            ending = window.text(add_generation_prompt=not trains)
             window.check(ending)
         elif not ending:  # or the model would never learn to stop
             ending = self.markup.call_end if "tool_calls" in messages[-1] else self.markup.reply_end
@@ -154,7 +154,7 @@ class Renderer:
 
         They are the text before the reply, the reply without its stop token, and the text from that token on.
         """
-        asking = window.text(asks=True)
+        asking = window.text(add_generation_prompt=True)
         window.check(asking)
         context, written = write_reply(self.markup, window, asking, reply)
         if not asking.startswith(context) and not _passes(window, context):
@@ -187,7 +187,7 @@ class Renderer:
         if "tool_calls" in last:
             if not markup.takes_parallel_calls:
                 last["tool_calls"] = last["tool_calls"][-1:]
-            closing = self._closing(self.template.apply([QUESTION, last], tools, asks=False))
+            closing = self._closing(self.template.apply([QUESTION, last], tools, add_generation_prompt=False))
 
         between = messages[previous + 1 : end]
         return Window(self.template, [*preamble, *earlier, last], between, tools, previous + 1, closing)

@@ -51,7 +51,7 @@ _WRAPPED_RESULT = re.compile(r"\s*<tool_response>\s*((?:(?!<tool_response>).)*?)
 _ESCAPED_SPLITS = (ascii(SPLIT)[1:-1], json.dumps(SPLIT)[1:-1])
 
 
-def calling(*arguments: dict[str, Any]) -> Message:
+def dummy_call_message(*arguments: dict[str, Any]) -> Message:
     """Returns a dummy assistant message that calls the dummy tool once for each dict of arguments."""
     return {"role": "assistant", "content": "", "tool_calls": [tool_call(TOOL, one) for one in arguments]}
 
@@ -88,16 +88,18 @@ class ChatTemplate:
             if ASKED in self.probe([QUESTION]):
                 break
 
-    def apply(self, messages: Messages, tools: Tools, asks: bool) -> str:
-        """Renders messages as text. If `asks` is True, the text ends with the generation prompt.
+    def apply(self, messages: Messages, tools: Tools, add_generation_prompt: bool) -> str:
+        """Renders messages as text. With `add_generation_prompt`, it ends with the generation prompt.
 
         The messages must have been through `with_ids`. Raises BadRow if the template refuses them.
         """
         if tools and self.call_form and not self.lists_tools:
             messages = _with_tools_in_system(messages, tools)
-        return self._render(messages, tools, asks)
+        return self._render(messages, tools, add_generation_prompt)
 
-    def probe(self, messages: Messages, asks: bool = False, form: CallForm | None = None) -> str:
+    def probe(
+        self, messages: Messages, add_generation_prompt: bool = False, form: CallForm | None = None
+    ) -> str:
         """Renders dummy messages to see what the template does with them. Returns "" if it refuses them.
 
         If the messages call the dummy tool, the template is given that tool's schema too.
@@ -105,14 +107,14 @@ class ChatTemplate:
         has_calls = any("tool_calls" in message for message in messages)
         tools = TOOLS if has_calls else None
         try:
-            return self._render(self.with_ids(messages, form), tools, asks, form)
+            return self._render(self.with_ids(messages, form), tools, add_generation_prompt, form)
         except BadRow:
             return ""
 
     @cached_property
     def call_form(self) -> CallForm | None:
         """The first input format in which the template renders a tool call, or None if it renders none."""
-        reply = calling({"text": SAID})
+        reply = dummy_call_message({"text": SAID})
         reply["tool_calls"][0]["id"] = "call_with_a_long_id"
 
         choices: Any = itertools.product(["any", "nine characters", "named"], [False, True], [False, True])
@@ -212,14 +214,19 @@ class ChatTemplate:
             named.append(message)
         return _with_results_in_order(named)
 
-    def _render(self, messages: Messages, tools: Tools, asks: bool, form: CallForm | None = None) -> str:
+    def _render(
+        self, messages: Messages, tools: Tools, add_generation_prompt: bool, form: CallForm | None = None
+    ) -> str:
         """Runs the Jinja template on the messages, and turns any error that it raises into BadRow."""
         name = "tool_use" if tools and "tool_use" in self.sources else "default"
         given = [self._as_expected(message, form) for message in messages]
         try:
             template = jinja.compiled(self.sources[name])
             text = template.render(
-                self.variables, messages=given, tools=tools or self.no_tools, add_generation_prompt=asks
+                self.variables,
+                messages=given,
+                tools=tools or self.no_tools,
+                add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow(f"the model's chat template refuses the messages ({error}); change them") from None

@@ -20,12 +20,14 @@ class Window:
     first: int = 0  # the index of the first of `messages` in the conversation
     closing: str = ""  # what the last stand-in reply has between its words and its stop token
 
-    def text(self, *reply: Message, asks: bool = False) -> str:
+    def text(self, *reply: Message, add_generation_prompt: bool = False) -> str:
         """Renders the window's messages, and `reply` if given, and returns the text after the dummy messages.
 
-        If `asks` is True, the text ends with the generation prompt.
+        If `add_generation_prompt` is True, the text ends with the generation prompt.
         """
-        text = self.template.apply([*self.stand_ins, *self.messages, *reply], self.tools, asks)
+        text = self.template.apply(
+            [*self.stand_ins, *self.messages, *reply], self.tools, add_generation_prompt
+        )
         if not self.stand_ins:
             return text
 

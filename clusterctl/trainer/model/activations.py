@@ -144,7 +144,7 @@ def _tiling_works(skeleton: Any, hidden: Tensor) -> bool:
     It uses random weights, since the real ones may be sharded over the ranks.
     """
     kinds = {}
-    for part in loading.text_half(skeleton):
+    for part in loading.top_level_text_modules(skeleton):
         for mlp in dense_mlps(part):
             kinds[type(mlp)] = mlp
     if not kinds:

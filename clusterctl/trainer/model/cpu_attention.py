@@ -102,7 +102,7 @@ class _Blocks:
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yields, for each block of queries, the keys and values it can see and its attention weights."""
         offset = self.before % BLOCK
-        future = _future(offset, self.share)
+        future = _causal_mask(offset, self.share)
         for index, queries in enumerate(self.queries):
             start = self.before - offset + index * BLOCK
             end = min(start + future.shape[1], self.keys.shape[1])
@@ -124,7 +124,7 @@ class _Blocks:
 
 
 @functools.lru_cache(maxsize=BLOCK)
-def _future(offset: int, share: int) -> Tensor:
+def _causal_mask(offset: int, share: int) -> Tensor:
     """Returns the additive causal mask for one block of queries: -inf on future keys, and 0 elsewhere.
 
     The block's first query lies `offset` positions into a block of keys. Each row is repeated `share` times,

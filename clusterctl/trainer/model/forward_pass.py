@@ -236,7 +236,7 @@ def _states_when_packed(model: Any, tokens: Tensor) -> Tensor:
     device = tokens.device
     lengths = [TOKENS, TOKENS, TOKENS - HALF]
     layout = Layout.of(lengths, [Prefix(), Prefix(), Prefix(1, HALF)]).to(device)
-    with model.get_input_embeddings().register_forward_hook(_spoil_others):
+    with model.get_input_embeddings().register_forward_hook(_corrupt_other_sequences):
         output = loading.backbone(model)(
             input_ids=tokens[:, layout.positions],
             position_ids=layout.positions[None],
@@ -246,7 +246,7 @@ def _states_when_packed(model: Any, tokens: Tensor) -> Tensor:
     return output[0][0, HALF - TOKENS :]
 
 
-def _spoil_others(_: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
+def _corrupt_other_sequences(_: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
     """A forward hook that corrupts the embeddings which the test pack's last sequence must not attend to.
 
     If that sequence does depend on them, its states become NaN or change.

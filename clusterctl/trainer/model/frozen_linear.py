@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from clusterctl.trainer.model import nf4
 
 
-def product_plus(layer: Any, inputs: Tensor, change: Tensor | None = None) -> Tensor:
+def linear_plus(layer: Any, inputs: Tensor, change: Tensor | None = None) -> Tensor:
     """Applies a frozen linear layer to `inputs`, [..., input features], and adds `change` to the result.
 
     `change` is a LoRA adapter's output, [..., output features]. It is added inside the matrix product, before
@@ -55,9 +55,9 @@ class Nf4Layer(nn.Module):
     It holds the matrix in buffers of bytes, which DeepSpeed neither casts nor sends to other ranks.
     """
 
-    forward = product_plus
+    forward = linear_plus
 
-    def hold(self, matrix: nf4.Nf4Matrix, dtype: torch.dtype) -> None:
+    def set_matrix(self, matrix: nf4.Nf4Matrix, dtype: torch.dtype) -> None:
         """Stores an NF4 matrix as this layer's weight. `dtype` is the dtype to which it is dequantized."""
         self.matrix_shape = matrix.shape
         self.weight_dtype = dtype
@@ -88,7 +88,7 @@ class Nf4Conv1D(Nf4Layer, Conv1D):
 NF4_KINDS = {nn.Linear: Nf4Linear, Conv1D: Nf4Conv1D}
 
 
-def put_in_nf4(layer: nn.Module, matrix: nf4.Nf4Matrix) -> None:
+def convert_to_nf4(layer: nn.Module, matrix: nf4.Nf4Matrix) -> None:
     """Converts a linear layer in place, so that its weight is the given NF4 matrix.
 
     The layer stays an instance of its original class, which is how peft recognizes it.
@@ -96,7 +96,7 @@ def put_in_nf4(layer: nn.Module, matrix: nf4.Nf4Matrix) -> None:
     dtype = layer.weight.dtype
     del layer.weight
     layer.__class__ = NF4_KINDS[type(layer)]
-    layer.hold(matrix, dtype)
+    layer.set_matrix(matrix, dtype)
 
 
 def nf4_layers(model: nn.Module) -> dict[str, Nf4Layer]:

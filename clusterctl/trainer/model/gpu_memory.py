@@ -12,7 +12,7 @@ from clusterctl.trainer.model import activations
 PROBE_TOKENS = 128  # memory is measured with a pass of this many tokens, and with one of half as many
 
 
-class Saved(NamedTuple):
+class ActivationBytes(NamedTuple):
     """The bytes of activations, for each token, that a forward pass saves for its backward pass."""
 
     tokens: int  # the length of the sequence that these figures are for
@@ -44,7 +44,7 @@ def reset_peak(device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def saved_by(forward: Callable[[], Tensor], model: nn.Module, tokens: int) -> tuple[Tensor, Saved]:
+def saved_by(forward: Callable[[], Tensor], model: nn.Module, tokens: int) -> tuple[Tensor, ActivationBytes]:
     """Runs `forward`, and returns its output and the activation bytes for each token that autograd saved."""
     sizes: dict[int, int] = {}
     marks: list[int] = []  # the bytes so far, as each MLP begins and ends
@@ -65,14 +65,14 @@ def saved_by(forward: Callable[[], Tensor], model: nn.Module, tokens: int) -> tu
         hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor))
         output = forward()
     in_mlps = sum(marks[1::2]) - sum(marks[::2])
-    return output, Saved(tokens, sum(sizes.values()) / tokens, in_mlps / tokens)
+    return output, ActivationBytes(tokens, sum(sizes.values()) / tokens, in_mlps / tokens)
 
 
-def at_length(short: Saved, long: Saved, tokens: int) -> Saved:
+def at_length(short: ActivationBytes, long: ActivationBytes, tokens: int) -> ActivationBytes:
     """Extrapolates the activation bytes for each token to a sequence of `tokens`, from two shorter probes.
 
     The bytes for each token can grow with the length, since eager attention saves a score for each pair of
     tokens.
     """
     growth = max(0.0, long.in_all - short.in_all) / max(1, long.tokens - short.tokens)
-    return Saved(tokens, long.in_all + growth * max(0, tokens - long.tokens), long.in_mlps)
+    return ActivationBytes(tokens, long.in_all + growth * max(0, tokens - long.tokens), long.in_mlps)

@@ -10,7 +10,7 @@ import math
 from statistics import fmean
 from typing import NamedTuple
 
-from clusterctl.trainer.model.packing import Schedule, balance, in_rounds
+from clusterctl.trainer.model.packing import Schedule, balance, deal_to_ranks
 
 KEYS_PER_TOKEN = 8  # this many copies of a key and a value take at most the memory of one token's activations
 EVEN_ENOUGH = 1.05  # groups stay whole if the busiest rank then has at most this many times the mean work
@@ -34,7 +34,7 @@ def plan_groups(
     cost = _Cost(lengths, groups)
     whole = [group.rows for group in groups]
     if micro_batch:
-        return in_rounds(_fill(whole, cost, micro_batch), cost, ranks)
+        return deal_to_ranks(_fill(whole, cost, micro_batch), cost, ranks)
 
     # Halve the largest allowed piece of a group until the ranks are balanced, and take the best schedule.
     candidates: list[tuple[int, Schedule]] = []
@@ -43,7 +43,7 @@ def plan_groups(
         pieces = []
         for rows in whole:
             pieces += _cut(rows, cost, budget, most_rows)
-        schedule = in_rounds(_fit(pieces, cost, ranks, budget), cost, ranks)
+        schedule = deal_to_ranks(_fit(pieces, cost, ranks, budget), cost, ranks)
         loads = [sum(map(cost, micro_batches)) for micro_batches in schedule]
         heaviest = loads[0]  # the first rank has the most work in every round
         candidates.append((heaviest, schedule))

@@ -47,7 +47,7 @@ def config_of(source: str) -> Any:
     return config
 
 
-def has_tower(config: Any) -> bool:
+def is_multimodal(config: Any) -> bool:
     """Returns True if a model's config has a vision or audio encoder besides its language model."""
     return config.get_text_config() is not config
 
@@ -65,7 +65,7 @@ def skeleton(source: str, dtype: torch.dtype, **options: Any) -> Any:
 def pretrained(source: str, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
     """Loads a model's weights directly onto the device, and freezes any vision or audio encoder.
 
-    Inside `zero.splitting`, the weights are sharded over the ranks as they load.
+    Inside `zero.sharded_loading`, the weights are sharded over the ranks as they load.
     """
     transformers.logging.disable_progress_bar()
     config = config_of(source)
@@ -111,7 +111,7 @@ def pretrained(source: str, dtype: torch.dtype, device: torch.device, **options:
 def _text_tensor_ids(model: Any) -> set[int]:
     """Returns the `id` of each weight and buffer that is not in a vision or audio encoder."""
     ids: set[int] = set()
-    for part in text_half(model):
+    for part in top_level_text_modules(model):
         ids.update(map(id, part.state_dict(keep_vars=True).values()))
     return ids
 
@@ -131,9 +131,9 @@ def _round_without_bias(model: Any, merge: lora_merge.LoraMerge, device: torch.d
                 weight.copy_(lora_merge.rounded(merge.merged(name).to(device)))
 
 
-def text_half(model: Any) -> list[nn.Module]:
+def top_level_text_modules(model: Any) -> list[nn.Module]:
     """Returns a model's top-level parts that process text, which leaves out any vision or audio encoder."""
-    if has_tower(model.config):
+    if is_multimodal(model.config):
         return [model.get_decoder(), model.get_output_embeddings()]
     return [model]
 
@@ -141,7 +141,7 @@ def text_half(model: Any) -> list[nn.Module]:
 def text_modules(model: Any) -> list[Any]:
     """Returns all of a model's submodules that process text, and none of a vision or audio encoder."""
     modules: list[Any] = []
-    for part in text_half(model):
+    for part in top_level_text_modules(model):
         modules.extend(part.modules())
     return modules
 
@@ -163,7 +163,7 @@ def _auto_class(config: Any) -> Any:
     For a multimodal model it is one that loads the encoder too, so that the saved model has all that the
     checkpoint had.
     """
-    if has_tower(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    if is_multimodal(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

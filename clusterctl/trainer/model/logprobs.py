@@ -1,7 +1,7 @@
 """Computes the log-probs of target tokens from hidden states, in chunks, so that all logits never coexist.
 
 Normally the backward pass must compute each chunk's logits again. If the caller says in advance which loss it
-will take (`LossAhead`), the head takes each chunk's gradient in the forward pass, while it has the logits.
+will take (`FusedLoss`), the head takes each chunk's gradient in the forward pass, while it has the logits.
 The backward pass checks that the caller did take that loss.
 
 In this module, *slopes* are the gradient of the loss with respect to the head's output.
@@ -41,7 +41,7 @@ IDENTITY = LogitTransform()
 
 
 @dataclass(frozen=True)
-class LossAhead:
+class FusedLoss:
     """The loss that the caller will compute from the log-probs, announced before the forward pass.
 
     `of` maps the head's output to that loss, up to a constant factor. It is called while the later tokens'
@@ -102,15 +102,17 @@ class LogprobHead(nn.Module):
         targets: Tensor,
         temperature: float,
         entropy: bool,
-        ahead: LossAhead | None = None,
+        fused_loss: FusedLoss | None = None,
     ) -> Tensor:
         """Returns the log-probs of `targets`, [tokens], given `hidden`, [tokens, hidden size].
 
         The result is fp32 and [1, tokens]. With `entropy` it is [2, tokens], and row 1 holds the entropies.
         """
-        fused = ahead and torch.is_grad_enabled() and _is_sound(hidden.device, hidden.dtype, self.transform)
+        fused = (
+            fused_loss and torch.is_grad_enabled() and _is_sound(hidden.device, hidden.dtype, self.transform)
+        )
         rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(self.weight))
-        settings = _Settings(temperature, entropy, self.transform, rows, ahead if fused else None)
+        settings = _Settings(temperature, entropy, self.transform, rows, fused_loss if fused else None)
         return _ChunkedLogprobs.apply(hidden, self.weight, self.bias, targets, settings)
 
 
@@ -121,17 +123,17 @@ class _Settings(NamedTuple):
     entropy: bool
     transform: LogitTransform
     rows: int  # of a chunk, at most
-    ahead: LossAhead | None
+    fused_loss: FusedLoss | None
 
     def chunks(self, count: int) -> list[tuple[slice, bool]]:
         """Splits `count` tokens into chunks, and returns each one's slice and whether its gradient is early.
 
-        An early gradient is taken in the forward pass. That needs a `LossAhead`, and a chunk that ends at one
+        An early gradient is taken in the forward pass. That needs a `FusedLoss`, and a chunk that ends at one
         of its `ends`. The last chunk is never early, since its logits are still there in the backward pass.
         """
         ends: Sequence[int] = ()
-        if self.ahead:
-            ends = self.ahead.ends or range(count)
+        if self.fused_loss:
+            ends = self.fused_loss.ends or range(count)
 
         chunks = []
         end = count
@@ -250,8 +252,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
             ctx.kept = None  # freed before the next is made
             ctx.kept = _Chunk(rows, inputs, settings)
             ctx.kept.write(output)
-            if early and settings.ahead:
-                slopes = settings.ahead.slopes(output)
+            if early and settings.fused_loss:
+                slopes = settings.fused_loss.slopes(output)
                 ctx.sums.add(inputs, rows, ctx.kept.gradient(output, slopes))
                 ctx.guesses[rows.start] = slopes[:, rows]
         ctx.save_for_backward(*inputs, output)
@@ -319,13 +321,15 @@ def _is_sound(device: torch.device, dtype: torch.dtype, transform: LogitTransfor
     leaves = [(random(shape) / 2).to(device, dtype).requires_grad_() for shape in shapes]
     targets = torch.arange(40, device=device)
     weights = random(2, 40).to(device)
-    ahead = LossAhead(lambda output: output.square() * weights)
+    fused_loss = FusedLoss(lambda output: output.square() * weights)
 
     def results(output: Tensor) -> list[Tensor]:
-        return [output, *torch.autograd.grad(ahead.of(output).mean(), leaves)]
+        return [output, *torch.autograd.grad(fused_loss.of(output).mean(), leaves)]
 
     def fused() -> list[Tensor]:
-        settings = _Settings(temperature=0.7, entropy=True, transform=transform, rows=16, ahead=ahead)
+        settings = _Settings(
+            temperature=0.7, entropy=True, transform=transform, rows=16, fused_loss=fused_loss
+        )
         return results(_ChunkedLogprobs.apply(*leaves, targets, settings))
 
     def plain() -> list[Tensor]:

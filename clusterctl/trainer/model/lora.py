@@ -128,10 +128,10 @@ def _add_before_rounding(layer: Any) -> None:
     if in_bf16 or isinstance(base, frozen_linear.Nf4Layer):
         # The sum is made within the base layer's own call, since ZeRO-3 gathers the weight only around that.
         layer.forward = partial(_adapted, layer)
-        base.forward = partial(frozen_linear.product_plus, base)
+        base.forward = partial(frozen_linear.linear_plus, base)
 
 
-def merge_to_separate(job: TrainJob, dtype: str) -> lora_merge.LoraMerge | None:
+def find_merge_to_undo(job: TrainJob, dtype: str) -> lora_merge.LoraMerge | None:
     """Returns the merged LoRA model that an evaluation must run as base plus separate adapter, or None.
 
     That is needed when the job evaluates a LoRA run's model in bf16 or NF4, since only fp32 weights can hold
@@ -142,13 +142,13 @@ def merge_to_separate(job: TrainJob, dtype: str) -> lora_merge.LoraMerge | None:
     return None
 
 
-def can_separate(source: str, merge: lora_merge.LoraMerge) -> bool:
+def can_unmerge(source: str, merge: lora_merge.LoraMerge) -> bool:
     """Returns True if a merged LoRA model's adapter is of a kind that `add` can rebuild as a separate one."""
     possible = targets(loading.skeleton(source, torch.bfloat16), Train())
     return merge.is_plain and set(merge.layers.values()) <= set(possible)
 
 
-def separate(model: Any, merge: lora_merge.LoraMerge) -> None:
+def unmerge(model: Any, merge: lora_merge.LoraMerge) -> None:
     """Splits a model loaded from merged LoRA weights into its base and its adapter again, in place."""
     rank = merge.config["r"]
     alpha = float(merge.config["lora_alpha"])

@@ -20,7 +20,7 @@ from clusterctl.trainer.model import (
     quantization,
 )
 from clusterctl.trainer.model.forward_pass import ForwardPass
-from clusterctl.trainer.model.logprobs import LogprobHead, LossAhead, of_logits
+from clusterctl.trainer.model.logprobs import FusedLoss, LogprobHead, of_logits
 from clusterctl.trainer.model.packing import Pack
 
 
@@ -33,27 +33,27 @@ def hidden_states(backbone: nn.Module, tokens: Tensor, positions: Tensor, attend
     return output.last_hidden_state[0]
 
 
-def _picked(module: nn.Module, way: ForwardPass, pack: Pack) -> Tensor:
+def _response_outputs(module: nn.Module, chosen_pass: ForwardPass, pack: Pack) -> Tensor:
     """Runs a module on a pack, and returns its output at the positions that predict the response tokens.
 
     That is [response tokens, hidden size] for a backbone, and [response tokens, vocabulary] for a whole
     model.
     """
-    if way.packed:
+    if chosen_pass.packed:
         attend = attention.PackedAttention(pack.lengths, pack.tokens.device, layout=pack.layout)
         states = hidden_states(module, pack.tokens, pack.positions, attend)
         # A shared prompt's end is picked many times. On each device, this sums its gradient in a fixed order.
-        return states[pack.picks] if states.is_cuda else states.index_select(0, pack.picks)
+        return states[pack.logit_indexes] if states.is_cuda else states.index_select(0, pack.logit_indexes)
 
     sequences = pack.tokens.split(pack.lengths)
-    if way.alone:
+    if chosen_pass.alone:
         outputs = [module(input_ids=row[None], use_cache=False)[0][0] for row in sequences]
-        return torch.cat(outputs)[pack.picks]
+        return torch.cat(outputs)[pack.logit_indexes]
 
     # The padding follows each sequence, where a causal model cannot see it.
     rows = nn.utils.rnn.pad_sequence(list(sequences), batch_first=True)
-    row_of = torch.searchsorted(pack.layout.bounds.long(), pack.picks, right=True) - 1
-    return module(input_ids=rows, use_cache=False)[0][row_of, pack.positions[pack.picks]]
+    row_of = torch.searchsorted(pack.layout.bounds.long(), pack.logit_indexes, right=True) - 1
+    return module(input_ids=rows, use_cache=False)[0][row_of, pack.positions[pack.logit_indexes]]
 
 
 class Policy(nn.Module):
@@ -62,22 +62,23 @@ class Policy(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.way: ForwardPass = model.forward_pass
-        if self.way.logits:
-            self.head = LogprobHead(model.get_output_embeddings(), self.way.logits)
+        self.forward_pass: ForwardPass = model.forward_pass
+        if self.forward_pass.logits:
+            self.head = LogprobHead(model.get_output_embeddings(), self.forward_pass.logits)
+        module = loading.backbone(model) if self.forward_pass.logits else model
         # Through `partial`, so that the backbone is not registered as a submodule twice.
-        self.picked = partial(_picked, loading.backbone(model) if self.way.logits else model, self.way)
+        self.response_outputs = partial(_response_outputs, module, self.forward_pass)
 
     def forward(
-        self, pack: Pack, temperature: float, entropy: bool = False, ahead: LossAhead | None = None
+        self, pack: Pack, temperature: float, entropy: bool = False, fused_loss: FusedLoss | None = None
     ) -> Tensor:
         """Returns the response tokens' log-probs as [1, response tokens].
 
         `entropy` adds a row of entropies.
         """
-        if self.way.logits:
-            return self.head(self.picked(pack), pack.targets, temperature, entropy, ahead)
-        return of_logits(self.picked(pack), pack.targets, temperature, entropy)
+        if self.forward_pass.logits:
+            return self.head(self.response_outputs(pack), pack.targets, temperature, entropy, fused_loss)
+        return of_logits(self.response_outputs(pack), pack.targets, temperature, entropy)
 
 
 class Critic(nn.Module):
@@ -86,7 +87,7 @@ class Critic(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         output = model.get_output_embeddings()
-        self.way: ForwardPass = model.forward_pass
+        self.forward_pass: ForwardPass = model.forward_pass
         self.backbone = loading.backbone(model)
         self.value = nn.Linear(output.in_features, 1, device=output.weight.device, dtype=output.weight.dtype)
         nn.init.zeros_(self.value.weight)
@@ -94,7 +95,7 @@ class Critic(nn.Module):
 
     def forward(self, pack: Pack) -> Tensor:
         """Returns the value of the state before each response token, in fp32 as [response tokens]."""
-        return self.value(_picked(self.backbone, self.way, pack))[:, 0].float()
+        return self.value(_response_outputs(self.backbone, self.forward_pass, pack))[:, 0].float()
 
 
 def load(
@@ -110,17 +111,17 @@ def load(
     in NF4.
     """
     attention.avoid_cudnn()
-    way = forward_pass.choose(source, dtype, device, length)
+    chosen_pass = forward_pass.choose(source, dtype, device, length)
     if quantized:
         model = quantization.pretrained(source, dtype, device)
     else:
         model = loading.pretrained(source, dtype, device)
 
-    if way.packed:
+    if chosen_pass.packed:
         attention.use(model, attention.NAME)
-    elif way.eager:
+    elif chosen_pass.eager:
         attention.use(model, "eager")
-    model.forward_pass = way
+    model.forward_pass = chosen_pass
     kernels.install(model, dtype, device)
     return model
 

@@ -57,7 +57,7 @@ class OptimizerState:
                     yield Part(f"{name}/{kind}", start, tensor.detach())
 
     @torch.no_grad()
-    def adopt(self) -> None:
+    def update_working_weights(self) -> None:
         """Updates the model's working weights after a checkpoint has been copied into the `parts`.
 
         It also gives every parameter the restored step count. At ZeRO stages 1 and 2 this is a collective.

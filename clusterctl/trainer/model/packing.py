@@ -77,7 +77,7 @@ class Pack:
 
     tokens: Tensor  # [tokens]: each prompt and its response, without the last token, which predicts nothing
     lengths: list[int]  # of each sequence in `tokens`, which leaves out its prefix
-    picks: Tensor  # [response tokens]: the index in `tokens` of the token that predicts each one
+    logit_indexes: Tensor  # [response tokens]: the index in `tokens` of the token that predicts each one
     targets: Tensor  # [response tokens]: their ids
     columns: dict[str, Tensor] = field(default_factory=dict)  # the loss's inputs for each response token
     layout: Layout = None  # type: ignore[assignment]  # by default, no sequence has a prefix
@@ -87,7 +87,7 @@ class Pack:
         object.__setattr__(self, "layout", self.layout or Layout.of(self.lengths))
 
     @classmethod
-    def at(
+    def from_sequences(
         cls,
         sequences: Sequence[tuple[ArrayLike, ArrayLike]],
         prefixes: list[Prefix] | None = None,
@@ -100,7 +100,7 @@ class Pack:
         """
         prefixes = prefixes or [Prefix()] * len(sequences)
         inputs = []
-        picks = []
+        logit_indexes = []
         targets = []
         starts = [0]
         for (token_ids, indexes), (source, shared) in zip(sequences, prefixes, strict=True):
@@ -109,7 +109,7 @@ class Pack:
             inputs.append(tokens[shared:-1])
             # A token is predicted at the one before it, which is either its own or the end of the prefix.
             offsets = np.where(places > shared, starts[-1] - shared, starts[source])
-            picks.append(places - 1 + offsets)
+            logit_indexes.append(places - 1 + offsets)
             targets.append(tokens[places])
             starts.append(starts[-1] + len(inputs[-1]))
 
@@ -117,7 +117,7 @@ class Pack:
         return cls(
             tokens=torch.from_numpy(np.concatenate(inputs)),
             lengths=lengths,
-            picks=torch.from_numpy(np.concatenate(picks)),
+            logit_indexes=torch.from_numpy(np.concatenate(logit_indexes)),
             targets=torch.from_numpy(np.concatenate(targets)),
             columns=columns,
             layout=Layout.of(lengths, prefixes),
@@ -131,10 +131,12 @@ class Pack:
         for prompt, response in pairs:
             tokens = prompt + response
             sequences.append((tokens, range(len(prompt), len(tokens))))
-        return cls.at(sequences, **columns)
+        return cls.from_sequences(sequences, **columns)
 
     def to(self, device: torch.device) -> Self:
-        tensors = _to_device({"tokens": self.tokens, "picks": self.picks, "targets": self.targets}, device)
+        tensors = _to_device(
+            {"tokens": self.tokens, "logit_indexes": self.logit_indexes, "targets": self.targets}, device
+        )
         return replace(
             self, **tensors, columns=_to_device(self.columns, device), layout=self.layout.to(device)
         )
@@ -205,7 +207,7 @@ def plan(lengths: dict[int, int], ranks: int, budget: int, micro_batch: int | No
 
     if micro_batch:
         bins = balance(lengths, len(lengths) // micro_batch, micro_batch)
-        return in_rounds(bins, tokens_in, ranks)
+        return deal_to_ranks(bins, tokens_in, ranks)
 
     total = sum(min(length, budget) for length in lengths.values())
     fewest = math.ceil(total / (ranks * budget))
@@ -213,7 +215,7 @@ def plan(lengths: dict[int, int], ranks: int, budget: int, micro_batch: int | No
         bins = balance(lengths, ranks * rounds, len(lengths))
         if all(len(rows) == 1 or tokens_in(rows) <= budget for rows in bins):
             break
-    return in_rounds(bins, tokens_in, ranks)
+    return deal_to_ranks(bins, tokens_in, ranks)
 
 
 def plan_padded(lengths: dict[int, int], ranks: int, budget: int, micro_batch: int | None = None) -> Schedule:
@@ -245,7 +247,7 @@ def plan_padded(lengths: dict[int, int], ranks: int, budget: int, micro_batch: i
     return [bins[rank::ranks] for rank in range(ranks)]
 
 
-def in_rounds(bins: list[list[int]], cost: Callable[[list[int]], int], ranks: int) -> Schedule:
+def deal_to_ranks(bins: list[list[int]], cost: Callable[[list[int]], int], ranks: int) -> Schedule:
     """Deals micro-batches out to the ranks in turn, the most costly first.
 
     Ranks wait for each other after every micro-batch, so those that run at the same time should cost about

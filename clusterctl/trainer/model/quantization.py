@@ -9,7 +9,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from clusterctl.trainer.model import frozen_linear, loading, nf4
-from clusterctl.trainer.model.rounded_base import RoundedBase
+from clusterctl.trainer.model.quantized_base import QuantizedBase
 
 METHOD = "clusterctl_nf4"
 
@@ -20,12 +20,12 @@ def pretrained(source: str, dtype: torch.dtype, device: torch.device) -> Any:
     For the model of a LoRA run it loads only the base, and sets `model.merge`. `lora.add` then adds the
     adapter.
     """
-    rounding = _Rounding(RoundedBase(source, dtype, device))
+    quantize_op = _QuantizeOp(QuantizedBase(source, dtype, device))
     try:
-        model = loading.pretrained(source, dtype, device, quantization_config=_Config(rounding))
+        model = loading.pretrained(source, dtype, device, quantization_config=_Config(quantize_op))
     except Exception as error:
-        raise (rounding.failure or error) from None
-    model.merge = rounding.base.merge
+        raise (quantize_op.failure or error) from None
+    model.merge = quantize_op.base.merge
     return model
 
 
@@ -34,29 +34,29 @@ def checksums(model: nn.Module) -> dict[str, int]:
     return {name: layer.matrix.checksum() for name, layer in frozen_linear.nf4_layers(model).items()}
 
 
-class _Rounding(ConversionOps):
+class _QuantizeOp(ConversionOps):
     """The hook that quantizes each linear weight to NF4 while transformers loads a model.
 
     It keeps the NF4 matrix, and gives transformers a placeholder tensor that takes no memory.
     """
 
-    def __init__(self, base: RoundedBase) -> None:
+    def __init__(self, base: QuantizedBase) -> None:
         self.base = base
         self.matrices: dict[str, nf4.Nf4Matrix] = {}
         self.failure: Exception | None = None  # transformers would report it as a failed conversion
 
-    def __deepcopy__(self, _: dict[int, Any]) -> "_Rounding":
+    def __deepcopy__(self, _: dict[int, Any]) -> "_QuantizeOp":
         return self  # transformers copies its config
 
     def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Tensor]:
         tensors = {name: value[0] if isinstance(value, list) else value for name, value in input_dict.items()}
         try:
-            return {name: self._round(name, tensor) for name, tensor in tensors.items()}
+            return {name: self._quantize(name, tensor) for name, tensor in tensors.items()}
         except Exception as error:
             self.failure = self.failure or error
             raise
 
-    def _round(self, name: str, tensor: Tensor) -> Tensor:
+    def _quantize(self, name: str, tensor: Tensor) -> Tensor:
         """Quantizes and keeps a weight that belongs in NF4, and returns a placeholder.
 
         Others pass unchanged.
@@ -72,9 +72,9 @@ class _Rounding(ConversionOps):
 class _Config(QuantizationConfigMixin):
     """The `quantization_config` that makes transformers load a model with this module's NF4 quantizer."""
 
-    def __init__(self, rounding: _Rounding) -> None:
+    def __init__(self, quantize_op: _QuantizeOp) -> None:
         self.quant_method = METHOD
-        self.rounding = rounding
+        self.quantize_op = quantize_op
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": METHOD}
@@ -93,8 +93,8 @@ class _Quantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return False
 
-    def get_quantize_ops(self) -> _Rounding:
-        return self.quantization_config.rounding
+    def get_quantize_ops(self) -> _QuantizeOp:
+        return self.quantization_config.quantize_op
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return self.get_quantize_ops().base.layer_of(param_name) is not None
@@ -108,7 +108,7 @@ class _Quantizer(HfQuantizer):
         for name in list(matrices):
             layer = model.get_submodule(name)
             matrix = matrices.pop(name)
-            frozen_linear.put_in_nf4(layer, matrix)
+            frozen_linear.convert_to_nf4(layer, matrix)
 
         conversions = model._weight_conversions
         self.remove_quantization_config(model)  # to transformers and to peft, it is a plain model from here

@@ -48,7 +48,7 @@ class AdapterWeights(ModuleWeights):
 
 
 class Nf4Weights(ModuleWeights):
-    """Only the quantized NF4 matrices of a model, under the names by which `RoundedBase` reads them back."""
+    """Only the NF4 matrices of a model, under the names by which `QuantizedBase` reads them back."""
 
     def __init__(self, model: nn.Module) -> None:
         self.tensors = {}

@@ -60,7 +60,7 @@ def full_shape(parameter: Tensor) -> tuple[int, ...]:
 
 
 @contextmanager
-def splitting(train: Train, dtype: torch.dtype) -> Iterator[None]:
+def sharded_loading(train: Train, dtype: torch.dtype) -> Iterator[None]:
     """Under ZeRO-3, makes transformers shard each tensor over the ranks as it loads in the `with` block.
 
     Only rank 0 then reads the model's files.
@@ -211,7 +211,7 @@ class ZeroModel:
         self.engine.step()
         return float(norm)
 
-    def prime(self, output: Tensor) -> None:
+    def allocate_optimizer_state(self, output: Tensor) -> None:
         """Makes Adam allocate its state, by a step with a zero gradient that changes no weight.
 
         `output` is the result of any forward pass. The step count is reset to 0 afterwards.

@@ -13,7 +13,7 @@ from clusterctl.common.runfolder.records import Metrics
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.workers.learner import TokenLoss
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.worker_groups import Workers
 
 Prepared = TypeVar("Prepared")
 

@@ -7,7 +7,7 @@ from clusterctl.common.runfolder.records import Metrics
 from clusterctl.errors import Error
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.sampling import vllm
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.worker_groups import Workers
 
 LEAST_TOKENS = 256  # to end a run; among fewer, one token that rounds badly would decide
 

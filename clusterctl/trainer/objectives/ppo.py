@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.runfolder.records import Metrics
-from clusterctl.trainer.model.logprobs import LossAhead
+from clusterctl.trainer.model.logprobs import FusedLoss
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.objectives import gap, skipping
 from clusterctl.trainer.objectives.algorithms import EpisodeScores, PpoAlgorithm
@@ -22,7 +22,7 @@ from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.rollout.passes import Passes, without_filler
 from clusterctl.trainer.workers.learner import TokenLoss, UpdateResult
 from clusterctl.trainer.workers.role_table import CRITIC, POLICY, REFERENCE
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.worker_groups import Workers
 
 
 class Minibatch(NamedTuple):
@@ -140,8 +140,8 @@ class Ppo:
 
         # Told the loss in advance, the model's head computes its logits only once.
         ends = pack.ends if self.algorithm.loss.by_episode else None
-        ahead = LossAhead(lambda output: loss_of(output).loss, ends)
-        return loss_of(model(pack, self.job.rollout.temperature, self.algorithm.needs_entropy, ahead))
+        fused_loss = FusedLoss(lambda output: loss_of(output).loss, ends)
+        return loss_of(model(pack, self.job.rollout.temperature, self.algorithm.needs_entropy, fused_loss))
 
     def _rates(self, step: int, steps: int) -> dict[str, float]:
         """Returns the learning rate of each role that trains in this step."""

@@ -5,14 +5,14 @@ from torch import Tensor, nn
 
 from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder.records import Metrics
-from clusterctl.trainer.model.logprobs import LossAhead
+from clusterctl.trainer.model.logprobs import FusedLoss
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.objectives.learning_rate import rate_factor
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.rollout.passes import Passes, without_filler
 from clusterctl.trainer.workers.learner import TokenLoss
 from clusterctl.trainer.workers.role_table import POLICY
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.worker_groups import Workers
 
 
 class Sft:
@@ -43,5 +43,5 @@ class Sft:
             log_prob = output[0]
             return without_filler(TokenLoss(-log_prob, log_prob, {"loss": -log_prob}), pack)
 
-        ahead = LossAhead(lambda output: loss_of(output).loss)
-        return loss_of(model(pack, 1.0, ahead=ahead))
+        fused_loss = FusedLoss(lambda output: loss_of(output).loss)
+        return loss_of(model(pack, 1.0, fused_loss=fused_loss))

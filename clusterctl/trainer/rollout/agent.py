@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import cast
 
 from clusterctl.agents.chat import Chat
-from clusterctl.agents.environments import Broken, Environments, Isolation, ProcessFailed
+from clusterctl.agents.environments import EnvironmentFailed, Environments, Isolation, ProcessFailed
 from clusterctl.agents.episode import ENDINGS, Player, Steps, TurnRequest
 from clusterctl.common.data.prompts import Prompt
 from clusterctl.common.runfolder.records import Metrics, warn
@@ -59,7 +59,7 @@ class AgentEpisode(RunningEpisode):
             self._end_own_process()
             if self.place:
                 self.isolation.leave()
-        except Broken as error:
+        except EnvironmentFailed as error:
             self._end_own_process()
             if isinstance(error, ProcessFailed) and not self.place:
                 self._count_loss(error)
@@ -87,7 +87,7 @@ class AgentEpisode(RunningEpisode):
             self.place = self.isolation.enter()
         self.source.note_broken(f"{error} (any episode in that process may be the cause)")
 
-    def _count_fault(self, error: Broken) -> None:
+    def _count_fault(self, error: EnvironmentFailed) -> None:
         """Counts a fault of this episode, and fails the run if it has no retry left."""
         self.faults += 1
         if self.faults > self.source.chat.agent.retries:

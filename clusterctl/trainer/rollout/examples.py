@@ -16,7 +16,7 @@ from clusterctl.trainer.rollout.position import DataPosition
 from clusterctl.trainer.rollout.prompt_set import PromptSet
 from clusterctl.trainer.rollout.scores import prefix_of
 from clusterctl.trainer.workers.role_table import POLICY
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.worker_groups import Workers
 
 
 def _episodes_of(examples: list[Prompt]) -> list[Episode]:

@@ -155,13 +155,13 @@ class InFlight:
     def _hand_out(self) -> None:
         """Moves groups from the backlog to the samplers that have room."""
         if self.use == EVALUATION and not (self.on_end or self.backlog):
-            self._relieve_the_slowest()
+            self._rebalance_from_slowest()
         self._fill()
         if self.backlog and (self.on_end or self.workers.speeds.differ):
             self.backlog.rebalance(self._busy())
             self._fill()
 
-    def _relieve_the_slowest(self) -> None:
+    def _rebalance_from_slowest(self) -> None:
         """Redistributes a slow sampler's responses once a faster sampler is idle. They keep their tokens.
 
         An evaluation may be the run's only work, and be handed out whole before any speed is known. Episodes

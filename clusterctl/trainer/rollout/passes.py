@@ -18,7 +18,7 @@ from clusterctl.trainer.model.groups import Group, plan_groups
 from clusterctl.trainer.model.packing import Pack, Prefix, Schedule
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.workers.learner import TokenLoss
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.worker_groups import Workers
 
 # What must stay in one pass. A loss over whole episodes needs "episode". A loss that compares episodes with
 # each other, as that of a preference pair does, needs "group".
@@ -193,7 +193,7 @@ class Passes:
         else:
             prefixes = packing.common_prefixes(sequences)
 
-        pack = Pack.at(sequences, prefixes)
+        pack = Pack.from_sequences(sequences, prefixes)
         if self.unit == "sequence":
             return pack
         return replace(pack, ends=_episode_ends(spans))

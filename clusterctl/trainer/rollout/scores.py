@@ -7,7 +7,7 @@ from typing import Any
 
 from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder.records import Metrics
-from clusterctl.rewards.rightness import rightness, with_verdicts
+from clusterctl.rewards.correctness import correctness, with_verdicts
 from clusterctl.trainer.rollout.episode import Episode, group_members
 
 SetScores = dict[str, Any]  # one set's entry in scores.json
@@ -31,7 +31,7 @@ def score_set(episodes: list[Episode], samples: int) -> SetScores:
         return combined
 
     totals = {"reward": by_prompt([grade.total for grade in grades])}
-    right = rightness(grades)
+    right = correctness(grades)
     if right:
         totals[f"pass@{samples}"] = by_prompt(right, max)
     names = dict.fromkeys(chain(*(grade.parts for grade in grades)))

@@ -14,7 +14,7 @@ from clusterctl.common.runfolder.records import Metrics, note, timed, warn
 from clusterctl.errors import Error
 from clusterctl.rewards import Scorer, completion_of, grade
 from clusterctl.rewards.base import Completion, Grade, sample_record, summary
-from clusterctl.rewards.rightness import with_verdicts
+from clusterctl.rewards.correctness import with_verdicts
 from clusterctl.trainer.rollout.episode import Episode
 from clusterctl.trainer.rollout.in_flight import InFlight
 from clusterctl.trainer.rollout.position import DataPosition

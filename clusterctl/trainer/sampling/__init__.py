@@ -171,24 +171,29 @@ class SendableWeights(Protocol):
 class Backend(Protocol):
     """The names that the module of a sampling back end (vLLM or transformers) must export.
 
-    `workers.roles.BACKENDS` lists these modules.
+    `workers.worker_groups.BACKENDS` lists these modules.
     """
 
     __name__: str
     ENGINE: type[Sampler]
 
-    def unusable(self, job: SamplingJob) -> str | None:
+    def why_unusable(self, job: SamplingJob) -> str | None:
         """Returns a message that says why this back end cannot run the job, or None if it can.
 
         The driver calls this, and the driver may have no GPU.
         """
 
     def sender(
-        self, job: SamplingJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: list[int]
+        self,
+        job: SamplingJob,
+        engines: list[Any],
+        weights: SendableWeights,
+        rank: int,
+        sender_ranks: list[int],
     ) -> Callable[[], None]:
         """Returns the function that a learner rank calls to send all its weights to the engines' actors.
 
-        `feeders[i]` is the rank that sends to engine `i`. All learner ranks call `sender` at the same time,
-        and later the returned function too, once torch.distributed is up and the engines are built.
-        `plain.sender` is an implementation that works everywhere.
+        `sender_ranks[i]` is the rank that sends to engine `i`. All learner ranks call `sender` at the same
+        time, and later the returned function too, once torch.distributed is up and the engines are built.
+        `ray_transfer.sender` is an implementation that works everywhere.
         """

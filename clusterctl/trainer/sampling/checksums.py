@@ -31,7 +31,7 @@ class Checksums:
     def __init__(self) -> None:
         self.sums: dict[str, Tensor] = {}
 
-    def passing(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def record_each(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Yields the named tensors unchanged, and records each one's checksum without waiting for the GPU."""
         for name, tensor in tensors:
             self.sums[name] = _checksum(tensor)
@@ -57,7 +57,7 @@ class ChecksummedWeights:
         return self.weights.metadata()
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        return self.checksums.passing(self.weights)
+        return self.checksums.record_each(self.weights)
 
     def sent(self) -> dict[str, int | None]:
         """Returns each weight tensor's checksum by name, or None for one that the sender never read."""

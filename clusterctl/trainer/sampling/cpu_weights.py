@@ -20,7 +20,7 @@ SMALLEST = 1 << 16  # a weight with fewer elements is not copied
 MOST_BYTES = 2 << 30  # of all copies together
 
 
-class ArrangedWeights:
+class PrepackedWeights:
     """Holds copies of a model's linear weights in oneDNN's layout, for faster products on a CPU.
 
     Only trainable weights are copied, since the memory of their gradients is free during sampling.

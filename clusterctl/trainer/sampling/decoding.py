@@ -19,7 +19,7 @@ from clusterctl.common.config.training import Rollout
 from clusterctl.trainer.model import logprobs
 from clusterctl.trainer.sampling import PollResult, Request, Response
 from clusterctl.trainer.sampling.cpu_cache import SharedPromptCache
-from clusterctl.trainer.sampling.cpu_weights import ArrangedWeights
+from clusterctl.trainer.sampling.cpu_weights import PrepackedWeights
 from clusterctl.trainer.sampling.kv_cache import KvCache
 from clusterctl.trainer.sampling.responses import ResponseBuilder
 from clusterctl.trainer.sampling.stop_strings import StopStrings
@@ -218,7 +218,7 @@ def _decode_packed(model: Any, rows: list[ResponseBuilder], temperature: float) 
     cache_class = SharedPromptCache if is_fp32_on_cpu else KvCache
     cache: SharedPromptCache | KvCache = cache_class(model, [row.context for row in rows], tokens_left)
     states = cache.prefill()
-    weights = ArrangedWeights(model, len(rows), max(tokens_left))
+    weights = PrepackedWeights(model, len(rows), max(tokens_left))
 
     for step in range(max(tokens_left)):
         table = logprobs.distribution(weights.product(head)(states), temperature or 1.0, transform)

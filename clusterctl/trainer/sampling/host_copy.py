@@ -89,7 +89,7 @@ class HostCopy:
             raise OSError(f"{address.path} is not the shared copy of the weights")
         return cls(os.open(address.path, os.O_RDWR), address)
 
-    def numbered(self, name: str, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def numbered_pieces(self, name: str, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Cuts a tensor into the same pieces as the stored tensor `name`, and yields (number, piece)."""
         own = self.tensors[name]
         assert (tensor.dtype, tensor.shape) == (own.dtype, own.shape), name

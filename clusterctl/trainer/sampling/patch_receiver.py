@@ -90,7 +90,7 @@ class PatchReceiver:
             if version is not None and base != version:
                 return "a patch was lost" if base > version else "a patch came twice"
             in_threads(lambda change: patches.apply(change, self.host_copy.pieces[change.piece]), changes)
-        except patches.Damaged:
+        except patches.DamagedPatch:
             return "a patch was damaged"
         except Exception as error:  # the sender repairs the copy by sending whole pieces
             return f"a patch was only half applied ({type(error).__name__}: {error})"

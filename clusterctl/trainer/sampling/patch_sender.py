@@ -14,7 +14,7 @@ from torch import Tensor
 
 from clusterctl.common.runfolder.records import Metrics, note, warn
 from clusterctl.trainer import fast_paths
-from clusterctl.trainer.sampling import Method, P, R, SendableWeights, patches, plain
+from clusterctl.trainer.sampling import Method, P, R, SendableWeights, patches, ray_transfer
 from clusterctl.trainer.sampling.host_copy import HostCopy, in_threads
 from clusterctl.trainer.sampling.patch_receiver import PatchReceiver
 from clusterctl.trainer.sampling.patches import Change
@@ -134,7 +134,7 @@ class PatchSender:
         It also updates that copy. Reading the weights is a collective, so the other learner ranks must read
         them too.
         """
-        pieces = (piece for name, tensor in self.weights for piece in self.copy.numbered(name, tensor))
+        pieces = (piece for name, tensor in self.weights for piece in self.copy.numbered_pieces(name, tensor))
         for batch in _batches(pieces, lambda piece: piece[1].nbytes, BATCH_BYTES):
             for change in filter(None, in_threads(self._compare, batch)):
                 if change.changed == patches.WHOLE:
@@ -196,7 +196,7 @@ class PatchSender:
         nodes = [node for node, _ in stale]
         numbers = set().union(*(wrong for _, wrong in stale))
         changes = (patches.whole(number, self.copy.pieces[number]) for number in sorted(numbers))
-        batches = _batches(changes, lambda change: len(change.data), plain.BUCKET_BYTES)
+        batches = _batches(changes, lambda change: len(change.data), ray_transfer.BUCKET_BYTES)
         messages = (patches.pack(self.version, batch) for batch in batches)
         self._send(nodes, PatchReceiver.receive_whole, messages)
 
@@ -204,7 +204,9 @@ class PatchSender:
         for node, (problem, digests) in zip(nodes, reports, strict=True):
             if digests != self.digests:
                 cause = problem or "check that node's memory"
-                raise plain.EngineFailed(f"{node.name} has wrong weights even after a full sync: {cause}")
+                raise ray_transfer.EngineFailed(
+                    f"{node.name} has wrong weights even after a full sync: {cause}"
+                )
 
     def _send(
         self, nodes: list[EngineNode], method: Method[Any, [bytes], None], messages: Iterable[bytes]
@@ -216,13 +218,13 @@ class PatchSender:
                 self.bytes += len(patch) * len(nodes)
                 yield patch
 
-        plain.stream(_copy_owners(nodes), method, counted(), self.timeout)
+        ray_transfer.stream(_copy_owners(nodes), method, counted(), self.timeout)
 
     def _run(
         self, engines: list[Any], method: Method[Any, P, R], *args: P.args, **named: P.kwargs
     ) -> list[R]:
         """Calls `method` on each engine's actor, waits, and returns the results in the engines' order."""
-        return plain.wait(plain.start(engines, method, *args, **named), self.timeout)
+        return ray_transfer.wait(ray_transfer.start(engines, method, *args, **named), self.timeout)
 
     def _size(self, numbers: Iterable[int]) -> int:
         """Returns the total size in bytes of the pieces of the weights that have these numbers."""

@@ -18,7 +18,7 @@ HEAD = struct.Struct("<III")  # precedes each change: `piece`, `changed`, and th
 WHOLE = 0  # the value of `Change.changed` when the data are the piece's new bytes, and not a difference
 
 
-class Damaged(ValueError):
+class DamagedPatch(ValueError):
     """Raised when the bytes of a weight patch do not match the patch's checksum."""
 
 
@@ -103,11 +103,11 @@ def pack(base: int, changes: Iterable[Change]) -> bytes:
 def unpack(patch: bytes) -> tuple[int, list[Change]]:
     """Parses a weight patch, and returns the version of the weights that it applies to, and its changes.
 
-    Raises `Damaged` if the checksum does not match.
+    Raises `DamagedPatch` if the checksum does not match.
     """
     body = memoryview(patch)[CHECKSUM.size :]
     if patch[: CHECKSUM.size] != CHECKSUM.pack(digest(body)):
-        raise Damaged
+        raise DamagedPatch
 
     changes = []
     start = VERSION.size

@@ -23,13 +23,13 @@ from clusterctl.trainer.sampling import (
 )
 from clusterctl.trainer.sampling.decoding import Decoder
 from clusterctl.trainer.sampling.patch_receiver import PatchReceiver
-from clusterctl.trainer.sampling.plain import sender
+from clusterctl.trainer.sampling.ray_transfer import sender
 from clusterctl.trainer.sampling.stop_strings import stop_strings_of
 
-__all__ = ["ENGINE", "sender", "unusable"]
+__all__ = ["ENGINE", "sender", "why_unusable"]
 
 
-def unusable(job: SamplingJob) -> str | None:
+def why_unusable(job: SamplingJob) -> str | None:
     """Returns why the transformers back end cannot run this job, or None if it can."""
     if job.placement.tensor_parallel > 1:
         return "only vLLM can split a model over GPUs"
@@ -58,8 +58,8 @@ class TransformersEngine(PatchReceiver):
         """Loads the job's model for sampling, and adds a LoRA adapter if the job trains one."""
         job = self.spec.job
         dtype = getattr(torch, self.spec.dtype)
-        merge = lora.merge_to_separate(job, self.spec.dtype)
-        if merge and not lora.can_separate(job.model.path, merge):
+        merge = lora.find_merge_to_undo(job, self.spec.dtype)
+        if merge and not lora.can_unmerge(job.model.path, merge):
             warn("this LoRA adapter stays merged, so the model samples in fp32, which takes twice the memory")
             dtype = torch.float32
             merge = None
@@ -67,7 +67,7 @@ class TransformersEngine(PatchReceiver):
         quantized = job.model.quantization is not None
         model = networks.load(job.model.path, dtype, self.device, length=job.length, quantized=quantized)
         if merge:
-            lora.separate(model, merge)
+            lora.unmerge(model, merge)
         if job.train.lora_rank:
             lora.add(model, job.train)
         else:

@@ -37,7 +37,7 @@ from clusterctl.trainer.sampling.vllm_requests import RunningRequests
 from clusterctl.trainer.sampling.vllm_rpc import PRIVATE_PARTS, WorkerExtension, call_workers
 from clusterctl.trainer.sampling.vllm_transfer import route, sender
 
-__all__ = ["ENGINE", "sender", "unusable"]
+__all__ = ["ENGINE", "sender", "why_unusable"]
 
 RELEASE = "0.35."  # vLLM's interface for weights changes from one release to the next
 USUAL_ROUNDS = 32  # decoding rounds in one poll, if the driver gives no number
@@ -46,7 +46,7 @@ CPU_CACHE_BYTES = 1 << 30  # VLLM_CPU_KVCACHE_SPACE overrides it
 ON_CPUS = {"VLLM_TARGET_DEVICE": "cpu", "TORCHDYNAMO_DISABLE": "1"}  # a node need not have a compiler
 
 
-def unusable(job: SamplingJob) -> str | None:
+def why_unusable(job: SamplingJob) -> str | None:
     """Returns why the installed vLLM cannot run this job, or None if it can."""
     try:
         package = metadata.distribution("vllm")
@@ -99,7 +99,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "dtype": spec.dtype,
         "seed": job.train.seed % 2**32,
         "max_model_len": min(job.length, context),
-        "language_model_only": loading.has_tower(config),
+        "language_model_only": loading.is_multimodal(config),
         "use_tqdm_on_load": False,
         "generation_config": "vllm",  # and not the model's own top-k, top-p and penalties
         "logprobs_mode": "processed_logprobs",  # after the temperature
@@ -183,14 +183,14 @@ class VllmEngine(WeightReceiver):
         from vllm import EngineArgs
 
         job = self.spec.job
-        merge = lora.merge_to_separate(self.spec.job, self.spec.dtype)
+        merge = lora.find_merge_to_undo(self.spec.job, self.spec.dtype)
         uses_lora = job.train.lora_rank or merge
         if not uses_lora or not vllm_adapter.has_kernels(job, self.spec.dtype):
             return arguments
 
         config = EngineArgs(**arguments).create_model_config()
         on_cpus = job.placement.device == "cpu"
-        if merge and vllm_adapter.can_separate(job.model.path, merge, config, on_cpus):
+        if merge and vllm_adapter.can_unmerge(job.model.path, merge, config, on_cpus):
             self.merge = merge
             limits = vllm_adapter.engine_arguments(merge.config["r"], merge.layers.values())
             return arguments | limits | {"load_format": vllm_adapter.LOAD_BASE}

@@ -21,7 +21,7 @@ WORKER = "clusterctl.trainer.sampling.vllm_worker.WorkerExtension"
 # The names under which this package's model loaders are registered with vLLM, as values of `load_format`.
 LOAD_BASE = "lora_base"  # loads a `LoraMerge` without its adapter
 LOAD_ROUNDED = "lora_rounded"  # loads a `LoraMerge` with its merged weights rounded
-LOAD_NF4 = "nf4"  # loads a `RoundedBase`
+LOAD_NF4 = "nf4"  # loads a `QuantizedBase`
 IN_FP32 = "vLLM cannot apply this LoRA adapter, so it samples in fp32, which takes twice the memory"
 NF4_UNPACKED = (
     "vLLM holds the NF4 base in fp32, and each sync sends all of it; "
@@ -50,9 +50,9 @@ def can_apply(config: Any, rank: int, on_cpus: bool) -> bool:
     return supports_lora(model_class) and rank <= RANKS[-1] and not lacks_kernel
 
 
-def can_separate(source: str, merge: LoraMerge, config: Any, on_cpus: bool) -> bool:
+def can_unmerge(source: str, merge: LoraMerge, config: Any, on_cpus: bool) -> bool:
     """Returns True if vLLM can run a merged LoRA model as its base weights plus a separate adapter."""
-    return can_apply(config, merge.config["r"], on_cpus) and lora.can_separate(source, merge)
+    return can_apply(config, merge.config["r"], on_cpus) and lora.can_unmerge(source, merge)
 
 
 def engine_arguments(rank: int, layers: Iterable[str]) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def load(llm: Any, folder: Path, number: int) -> Any:
 
     request = LoRARequest(f"policy-{number}", number, str(folder))
     llm.llm_engine.add_lora(request)
-    idle = call_workers(llm, WorkerExtension.idle_adapter_layers, number)[0]
+    idle = call_workers(llm, WorkerExtension.unmatched_adapter_layers, number)[0]
     if idle:
         raise BadInput(
             f"vLLM cannot apply LoRA to {idle[0]}; leave that kind of layer out of train.lora_targets, "

@@ -27,7 +27,7 @@ from clusterctl.common.config import sources
 from clusterctl.common.runfolder.records import note
 from clusterctl.errors import BadInput
 from clusterctl.trainer.model import nf4
-from clusterctl.trainer.model.rounded_base import RoundedBase
+from clusterctl.trainer.model.quantized_base import QuantizedBase
 from clusterctl.trainer.sampling.vllm_adapter import LOAD_NF4
 
 READ_DIRECTLY = ".kv_b_proj"  # latent attention takes its weight, and casts its inputs to that dtype
@@ -89,7 +89,7 @@ class Nf4Config(QuantizationConfig):
     The other layers that the learners quantize get the same values, but dequantized.
     """
 
-    def __init__(self, base: RoundedBase) -> None:
+    def __init__(self, base: QuantizedBase) -> None:
         super().__init__()
         self.base = base
         self.by_kernel = nf4.has_kernels(base.device.type)
@@ -160,7 +160,7 @@ class Nf4Loader(DefaultModelLoader):
         Raises BadInput if one has no weight in the files.
         """
         device = torch.device(vllm_config.device_config.device)
-        self.base = RoundedBase(f"{sources.ON_NODE}{model_config.model}", model_config.dtype, device)
+        self.base = QuantizedBase(f"{sources.ON_NODE}{model_config.model}", model_config.dtype, device)
         self.config = Nf4Config(self.base)
         self.checksums: dict[str, int] = {}
 

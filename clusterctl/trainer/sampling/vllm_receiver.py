@@ -22,7 +22,7 @@ class WeightReceiver(TransferReceiver, PatchReceiver):
     def prepare_for_weights(self) -> None:
         """Makes vLLM's workers record a checksum of every tensor that they load from now on."""
         self.loading = False
-        call_workers(self.llm, WorkerExtension.sum_what_is_loaded)
+        call_workers(self.llm, WorkerExtension.checksum_loaded_weights)
 
     def form(self) -> WeightForm:
         return "adapter" if self.adapter else "checkpoint"

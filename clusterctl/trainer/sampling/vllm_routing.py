@@ -7,7 +7,7 @@ BASE = "+base"  # ends the name of the base, which vLLM wants to differ from the
 ADAPTER_ID = 1  # vLLM counts the adapters that it loads
 
 
-class ToAdapter:
+class AdapterRouter:
     """ASGI middleware that routes requests to the LoRA adapter, and hides the base model.
 
     Without it, vLLM lists the base first, and answers from the base whenever a request names no model.
@@ -37,7 +37,7 @@ class ToAdapter:
         """Forwards a POST request to the LoRA adapter, or answers 500 if vLLM skips some of its layers."""
         state = scope["app"].state
         if self.idle_layers is None:
-            found = await state.engine_client.collective_rpc("idle_adapter_layers", 60, (ADAPTER_ID,))
+            found = await state.engine_client.collective_rpc("unmatched_adapter_layers", 60, (ADAPTER_ID,))
             self.idle_layers = found[0]
         if self.idle_layers:
             message = f"vLLM cannot apply LoRA to {self.idle_layers[0]}; serve it with -- --dtype=float32"

@@ -45,7 +45,7 @@ def _load(worker: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
 class WorkerExtension:
     """Methods that vLLM mixes into its worker class, so `self` is the vLLM worker in each of them."""
 
-    def sum_what_is_loaded(self: Any) -> None:
+    def checksum_loaded_weights(self: Any) -> None:
         """Wraps the model's `load_weights` so that it records a checksum of each tensor that it loads.
 
         Every route of weight transfer ends in that method.
@@ -53,7 +53,7 @@ class WorkerExtension:
         model = self.get_model()
         self.loaded_sums = Checksums()
         load = model.load_weights
-        model.load_weights = lambda weights: load(self.loaded_sums.passing(weights))
+        model.load_weights = lambda weights: load(self.loaded_sums.record_each(weights))
 
     def take_checksums(self: Any) -> dict[str, int]:
         """Returns the checksums of the tensors that this worker has loaded since the last call."""
@@ -63,7 +63,7 @@ class WorkerExtension:
         """Returns the checksums of the NF4 matrices that this worker quantized when it loaded the model."""
         return self.get_model().base_checksums  # see `Nf4Loader`
 
-    def idle_adapter_layers(self: Any, adapter: int) -> list[str]:
+    def unmatched_adapter_layers(self: Any, adapter: int) -> list[str]:
         """Returns the layers of a LoRA adapter that match no layer of the model.
 
         vLLM would skip such layers silently.

@@ -34,7 +34,7 @@ def options_for(folder: Path, options: list[str]) -> list[str]:
         return options
 
     on_cpus = os.environ.get("VLLM_TARGET_DEVICE") == "cpu"
-    if not vllm_adapter.can_separate(f"node:{folder}", merge, config, on_cpus):
+    if not vllm_adapter.can_unmerge(f"node:{folder}", merge, config, on_cpus):
         warn(vllm_adapter.IN_FP32)
         return [*options, "--dtype=float32"]
 
@@ -44,7 +44,7 @@ def options_for(folder: Path, options: list[str]) -> list[str]:
     limits = vllm_adapter.engine_arguments(merge.config["r"], merge.layers.values())
     return [
         # This comes first, so that it runs inside the middleware that checks the API key.
-        f"--middleware={vllm_routing.__name__}.{vllm_routing.ToAdapter.__name__}",
+        f"--middleware={vllm_routing.__name__}.{vllm_routing.AdapterRouter.__name__}",
         *options,
         f"--served-model-name={name}{vllm_routing.BASE}",
         f"--load-format={load_format}",

@@ -20,7 +20,7 @@ from clusterctl.common.config.train_job import SamplingJob
 from clusterctl.common.runfolder.records import note, warn
 from clusterctl.trainer import private
 from clusterctl.trainer.model import allocator
-from clusterctl.trainer.sampling import EngineSpec, Method, P, R, SendableWeights, plain
+from clusterctl.trainer.sampling import EngineSpec, Method, P, R, SendableWeights, ray_transfer
 from clusterctl.trainer.sampling.vllm_rpc import PROBE, WorkerExtension, call_workers, gpu_uuid
 
 BUCKET_BYTES = 256 << 20  # NCCL keeps two in flight on each GPU, IPC one
@@ -41,7 +41,11 @@ def route(job: SamplingJob) -> str:
 
 
 def sender(
-    job: SamplingJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: Sequence[int] = ()
+    job: SamplingJob,
+    engines: list[Any],
+    weights: SendableWeights,
+    rank: int,
+    sender_ranks: Sequence[int] = (),
 ) -> Callable[[], None]:
     """Sets up the weight transfer to vLLM, and returns the function that this rank calls in each sync."""
     client = TransferClient(engines, job.placement.timeout)
@@ -49,7 +53,7 @@ def sender(
     if rank == 0:
         note(f"weight transfer: {chosen_route}")
     if chosen_route == "plain":
-        return plain.sender(job, engines, weights, rank, feeders)
+        return ray_transfer.sender(job, engines, weights, rank, sender_ranks)
 
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
@@ -135,7 +139,7 @@ class TransferClient:
         """
         try:
             calls = [getattr(engine, method).remote(*args, **named) for engine in self.engines]
-            return plain.wait(calls, self.timeout)
+            return ray_transfer.wait(calls, self.timeout)
         except Exception as error:
             self.outcomes.put(error)
             raise

@@ -51,7 +51,7 @@ class ActorCall(Generic[R]):
     reference: Any = None  # Ray's ObjectRef of the call
 
 
-class Stored(NamedTuple, Generic[R]):
+class StoredResult(NamedTuple, Generic[R]):
     """The result of a call, left in the object store of the node that made it."""
 
     reference: Any  # an actor that is given this as an argument gets the result
@@ -157,7 +157,7 @@ class ActorGroup(Generic[Actor]):
         """Makes a call by the method's name, and returns the members' results."""
         return self.submit(method, *args, each=each)()
 
-    def start_stored(self, method: Callable[[Actor], tuple[None, R]]) -> Pending[Stored[R]]:
+    def start_stored(self, method: Callable[[Actor], tuple[None, R]]) -> Pending[StoredResult[R]]:
         """Starts a call on every member, and leaves each result in its node's object store.
 
         The method returns `(None, result)`. Waiting for the None shows that it has ended, with no transfer.
@@ -168,9 +168,11 @@ class ActorGroup(Generic[Actor]):
         def fetch(index: int, result: ray.ObjectRef) -> R:
             return self._wait(name, [result], index)[0]
 
-        def wait() -> list[Stored[R]]:
+        def wait() -> list[StoredResult[R]]:
             self._wait(name, [ended for ended, _ in calls])
-            return [Stored(result, partial(fetch, index, result)) for index, (_, result) in enumerate(calls)]
+            return [
+                StoredResult(result, partial(fetch, index, result)) for index, (_, result) in enumerate(calls)
+            ]
 
         return wait
 
@@ -231,7 +233,7 @@ def _seconds_until(deadline: float) -> float:
 
 def _explain(error: ray.exceptions.RayTaskError, group_name: str, who: str) -> Exception:
     """Returns the error for the driver to raise when an actor has failed. `who` names it in messages."""
-    from clusterctl.trainer.sampling.plain import EngineFailed
+    from clusterctl.trainer.sampling.ray_transfer import EngineFailed
 
     cause = error.cause
     if isinstance(cause, Error):

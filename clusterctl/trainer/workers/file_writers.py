@@ -17,17 +17,17 @@ from clusterctl.errors import Error
 from clusterctl.trainer import byte_ranges
 from clusterctl.trainer.byte_ranges import Chunk, PartWriter, Receipt
 from clusterctl.trainer.workers import folder_access
-from clusterctl.trainer.workers.actors import ActorGroup, Pending, Stored
+from clusterctl.trainer.workers.actors import ActorGroup, Pending, StoredResult
 from clusterctl.trainer.workers.learner import Learner
 from clusterctl.trainer.workers.placement_group import Slots
 
 THREADS = 8  # in the driver; each writes one chunk at a time
 ROUNDS_AT_ONCE = 2
 
-Round = list[Stored[Chunk]]  # one chunk from each rank
+Round = list[StoredResult[Chunk]]  # one chunk from each rank
 
 
-class Writing(NamedTuple):
+class PendingWrite(NamedTuple):
     """A round that is being written."""
 
     chunks: Round
@@ -98,7 +98,7 @@ class FileWriters:
                 f"the {self.name}s' parts do not add up to {file.name}, so it was not saved. Earlier "
                 "checkpoints are whole; install the tested version of DeepSpeed, or set train.zero_stage = 0"
             )
-        if had_processes and not byte_ranges.holds(temporary, receipts):
+        if had_processes and not byte_ranges.is_on_disk(temporary, receipts):
             raise Error(
                 f"the storage lost bytes that several nodes wrote to {file}. Earlier checkpoints are whole; "
                 "put cluster.storage on a file system that allows several writers, such as NFS, then resume"
@@ -109,7 +109,7 @@ class FileWriters:
     def _write_rounds(self, rounds: Iterable[Round], file: Path) -> list[Receipt]:
         """Writes all rounds, a few at a time, and returns a receipt for each range that was written."""
         receipts = []
-        under_way: deque[Writing] = deque()
+        under_way: deque[PendingWrite] = deque()
         with ThreadPoolExecutor(THREADS, "writing") as threads:
             for chunks in rounds:
                 under_way.append(self._start(threads, chunks, file))
@@ -119,7 +119,7 @@ class FileWriters:
                 receipts += self._finish(under_way.popleft(), file)
         return receipts
 
-    def _start(self, threads: ThreadPoolExecutor, chunks: Round, file: Path) -> Writing:
+    def _start(self, threads: ThreadPoolExecutor, chunks: Round, file: Path) -> PendingWrite:
         """Hands each chunk of a round to its rank's writer process, or else to a thread of the driver."""
         direct = self.direct.copy()
         by_driver = []
@@ -127,14 +127,14 @@ class FileWriters:
             if rank not in direct:
                 by_driver.append(threads.submit(_write, chunk, file))
         if not self.processes or not direct:
-            return Writing(chunks, by_driver, direct, by_processes=list)
+            return PendingWrite(chunks, by_driver, direct, by_processes=list)
 
         references = {index: chunks[rank].reference for rank, index in direct.items()}
         for_each_process = [references.get(index, []) for index in range(len(self.processes))]
         by_processes = self.processes.scatter(PartWriter.write, for_each_process, file)
-        return Writing(chunks, by_driver, direct, by_processes)
+        return PendingWrite(chunks, by_driver, direct, by_processes)
 
-    def _finish(self, writing: Writing, file: Path) -> list[Receipt]:
+    def _finish(self, writing: PendingWrite, file: Path) -> list[Receipt]:
         """Waits until a round is written, and returns its receipts.
 
         The driver writes whatever a process could not, so a full disk raises its error here.
@@ -163,5 +163,5 @@ class FileWriters:
         )
 
 
-def _write(chunk: Stored[Chunk], file: Path) -> list[Receipt]:
+def _write(chunk: StoredResult[Chunk], file: Path) -> list[Receipt]:
     return byte_ranges.write(file, chunk.fetch())

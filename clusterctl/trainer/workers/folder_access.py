@@ -22,7 +22,7 @@ MARK_BYTES = 16
 def readers(group: ActorGroup[Learner], folder: Path) -> list[int]:
     """Returns the ranks that can open a file which the driver has just made there, under a random name."""
     with _new_file(folder) as file:
-        can_open = group.run(Learner.sees, file)
+        can_open = group.run(Learner.can_open, file)
     return [rank for rank in range(len(can_open)) if can_open[rank]]
 
 
@@ -43,7 +43,7 @@ def writes_through(writers: ActorGroup[PartWriter], folder: Path) -> list[bool]:
             writers.scatter(PartWriter.write, [[mark] for mark in marks], file)()
 
         driver_receipt = Receipt.of(0, driver_mark)
-        return [byte_ranges.holds(file, [driver_receipt, Receipt.of(*mark)]) for mark in marks]
+        return [byte_ranges.is_on_disk(file, [driver_receipt, Receipt.of(*mark)]) for mark in marks]
 
 
 @contextmanager

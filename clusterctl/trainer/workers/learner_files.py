@@ -37,7 +37,7 @@ class LearnerFiles:
     def release(self) -> None:
         raise NotImplementedError
 
-    def sees(self, file: Path) -> bool:
+    def can_open(self, file: Path) -> bool:
         """Returns whether this rank can open the file."""
         try:
             file.open("rb").close()
@@ -143,7 +143,7 @@ class LearnerFiles:
 
     def end_restore(self, role: str) -> None:
         """Makes the role's model and optimizer use the state that has been loaded."""
-        OptimizerState(self.trained[role]).adopt()
+        OptimizerState(self.trained[role]).update_working_weights()
 
 
 def _placed(parts: list[Part], layout: FileLayout) -> list[tuple[int, Tensor]]:

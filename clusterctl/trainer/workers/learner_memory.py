@@ -98,7 +98,7 @@ class LearnerMemory(LearnerModels):
 
         gpu_memory.reset_peak(self.device)
         for role, trained in self.trained.items():  # the peak of this step is that of the gradients
-            trained.prime(self._forward_on_zeros(role, 1))
+            trained.allocate_optimizer_state(self._forward_on_zeros(role, 1))
         room = gpu_memory.free_bytes(self.device) or 0
         self.release()
 
@@ -125,7 +125,7 @@ class LearnerMemory(LearnerModels):
                     return True
         return False
 
-    def _saved_activations(self, role: str) -> gpu_memory.Saved:
+    def _saved_activations(self, role: str) -> gpu_memory.ActivationBytes:
         """Returns what a pass on the longest sequence would keep for its backward pass, with no savings.
 
         It extrapolates from two shorter passes, which add zeros to the gradient.

@@ -71,21 +71,21 @@ class LearnerModels:
         del model  # a scalar head has no use for the language model's head, which can now be freed
         trained = zero.ZeroModel(network, self.job.train)
         probe = Pack.of([([0], [0, 0])]).to(self.device)
-        trained.prime(run_network(trained.engine, role.head, probe))
+        trained.allocate_optimizer_state(run_network(trained.engine, role.head, probe))
         self.trained[role.name] = trained
 
     def _build_frozen(self, role: Role) -> None:
         network = NETWORKS[role.head](self._load(role.weights(self.job)))
-        self.forward_passes[role.name] = network.way
+        self.forward_passes[role.name] = network.forward_pass
         self.frozen[role.name] = zero.frozen(network, self.job.train)
 
     def _load(self, source: WeightSource) -> Any:
         """Loads a language model onto this rank's device. ZeRO-3 splits it as it loads."""
         dtype = self.torch_dtype()
         length = self.job.length
-        # The choice is cached here, outside `zero.splitting`, so that ZeRO-3 does not split its replica.
+        # The choice is cached here, outside `zero.sharded_loading`, so that ZeRO-3 keeps its replica whole.
         forward_pass.choose(source.path, dtype, self.device, length)
-        with zero.splitting(self.job.train, dtype):
+        with zero.sharded_loading(self.job.train, dtype):
             return networks.load(source.path, dtype, self.device, length=length, quantized=source.quantized)
 
     def network_of(self, role: str) -> Any:
@@ -96,23 +96,23 @@ class LearnerModels:
 
     def unpacked_passes(self) -> list[forward_pass.ForwardPass]:
         """Returns the forward passes of this rank's models that cannot read packed sequences."""
-        return [way for way in self.forward_passes.values() if not way.packed]
+        return [chosen_pass for chosen_pass in self.forward_passes.values() if not chosen_pass.packed]
 
     def describe(self) -> tuple[forward_pass.ForwardPass, list[str]]:
         """Returns how the sampled model's forward pass runs, and notes on that for the user."""
-        way = self.model.forward_pass
-        headline = f"forward pass: {way}"
-        if way.packed:
+        chosen_pass = self.model.forward_pass
+        headline = f"forward pass: {chosen_pass}"
+        if chosen_pass.packed:
             kernels = " and ".join(sorted(attention.PackedAttention.kernels))
             headline += f", with {kernels}"
 
         notes = [headline, *linear_attention.describe(self.model)]
-        if loading.has_tower(self.model.config):
+        if loading.is_multimodal(self.model.config):
             notes.append("only the model's text half is trained; the rest is saved unchanged")
         train = self.job.train
         if train.lora_rank and not train._lora_on_experts and lora.has_fused_experts(self.model):
             notes.append("LoRA leaves the routed experts and their routers unchanged")
-        return way, notes
+        return chosen_pass, notes
 
     def adapter_config(self) -> Any:
         """Returns peft's configuration of the sampled model's LoRA adapter."""

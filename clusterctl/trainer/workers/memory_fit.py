@@ -39,7 +39,7 @@ class MemoryFit:
 
     def choose_stage(self, learners: ActorGroup[Learner], roles: list[str]) -> TrainJob:
         """Returns the job with its ZeRO stage, for learners that are not built yet."""
-        self.job = zero_stage.settled(self.job, learners, roles, self.backoff.zero_stage)
+        self.job = zero_stage.with_fitting_stage(self.job, learners, roles, self.backoff.zero_stage)
         return self.job
 
     def choose_parking(self, learners: ActorGroup[Learner]) -> None:
@@ -87,7 +87,7 @@ class MemoryFit:
 
         Returns None if the job itself sets all that may help, or if that was tried too often.
         """
-        higher_stages = zero_stage.open_stages(self.job)[1:]
+        higher_stages = zero_stage.allowed_stages(self.job)[1:]
         may_halve_first = self.chose_passes and self.backoff.passes < HALVINGS_FIRST
         if error.passes and higher_stages and not may_halve_first:
             return self.backoff._replace(passes=0, zero_stage=higher_stages[0])

@@ -34,7 +34,7 @@ class Slots:
 
         layout = job.placement
         self._seats = seats.of(layout)
-        self._bundles = seats.asked_of_ray(layout, self._seats)
+        self._bundles = seats.bundles_to_request(layout, self._seats)
         strategy = "PACK" if layout.device == "cuda" else "SPREAD"
         nodes = [{"ray.io/node-id": seat["node"]} for seat in self._seats]
         self.group = ray.util.placement_group(self._bundles, strategy, bundle_label_selector=nodes or None)

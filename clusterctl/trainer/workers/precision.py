@@ -11,7 +11,7 @@ from clusterctl.trainer.workers.actors import ActorGroup
 from clusterctl.trainer.workers.learner import Learner, LossFunction
 
 
-def construct_alike(
+def construct_with_common_dtype(
     job: TrainJob, groups: Sequence[ActorGroup[Learner]], loss: LossFunction
 ) -> tuple[TrainJob, str]:
     """Constructs the ranks, which load nothing yet. Returns the job as they have it, and their dtype.
@@ -34,7 +34,7 @@ def construct_alike(
 
     note(f'train.precision = "fp32" for all learners, since {slot_with["float32"]} has no bf16')
     train = job.train.model_copy(update={"precision": "fp32"})
-    return construct_alike(job.model_copy(update={"train": train}), groups, loss)
+    return construct_with_common_dtype(job.model_copy(update={"train": train}), groups, loss)
 
 
 def common_form(engines: ActorGroup[Sampler]) -> WeightForm:

@@ -20,7 +20,7 @@ from clusterctl.trainer.workers.slot import Slot, locate
 
 
 @contextmanager
-def importing() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pauses the garbage collector during imports, and exempts all that they create from later scans.
 
     Large libraries make millions of objects that are never freed.
@@ -56,7 +56,7 @@ class WorkerProcess:
         os.environ.update(variables)
 
     def import_modules(self, names: list[str]) -> None:
-        with importing():
+        with gc_paused():
             for name in names:
                 importlib.import_module(name)
 

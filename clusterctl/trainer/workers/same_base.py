@@ -1,4 +1,4 @@
-"""Checks that all learners and engines have the same NF4 base model, which each has rounded by itself."""
+"""Checks that all learners and engines have the same NF4 base model, which each has quantized by itself."""
 
 import hashlib
 import json

@@ -25,7 +25,7 @@ def of(layout: Placement) -> list[Seat]:
     return seats[-needed:]  # if the driver has a seat, that comes first
 
 
-def asked_of_ray(layout: Placement, seats: list[Seat]) -> list[dict[str, float]]:
+def bundles_to_request(layout: Placement, seats: list[Seat]) -> list[dict[str, float]]:
     """Returns the bundles to ask Ray for. One whose seat already names its GPUs asks for no GPU."""
     bundles = layout.bundles()
     for bundle, seat in zip(bundles, seats, strict=False):

@@ -23,7 +23,7 @@ def wants_patches(job: SamplingJob, form: WeightForm, learners: list[Slot], engi
     return job.rollout.weight_transfer == "patches"
 
 
-def feeders(learners: list[Slot], engines: list[Slot]) -> list[int]:
+def sender_ranks(learners: list[Slot], engines: list[Slot]) -> list[int]:
     """Returns the rank from which each engine gets whole tensors: the first on its node, or else 0."""
     first_rank_on: dict[str, int] = {}
     for rank, slot in enumerate(learners):
@@ -41,7 +41,7 @@ class WeightRoute:
         self.learners = learners
         self.engines = engines
         self.metrics: Metrics = {}  # of the last sync
-        self.feeders = [0] * len(engines)  # the rank that sends to each engine
+        self.sender_ranks = [0] * len(engines)  # the rank that sends to each engine
 
         form = precision.common_form(engines)
         self.by_patches = False
@@ -56,11 +56,11 @@ class WeightRoute:
         engines = self.engines
         is_broadcast = backend is vllm and form != "adapter" and vllm_transfer.route(job) == "nccl"
         if not is_broadcast:
-            self.feeders = feeders(learners.slots, engines.slots)
-        size = learners.run(Learner.connect, backend.__name__, engines.members, form, self.feeders)[0]
+            self.sender_ranks = sender_ranks(learners.slots, engines.slots)
+        size = learners.run(Learner.connect, backend.__name__, engines.members, form, self.sender_ranks)[0]
 
         remote_nodes = set()
-        for rank, slot in zip(self.feeders, engines.slots, strict=True):
+        for rank, slot in zip(self.sender_ranks, engines.slots, strict=True):
             if slot.node_id != learners.slots[rank].node_id:
                 remote_nodes.add(slot.node_id)
         self.whole_bytes = size * len(remote_nodes)
@@ -81,7 +81,7 @@ class WeightRoute:
         """
         for index, workers in enumerate(self.engines.run(Sampler.checksums)):
             for received in workers:
-                self._compare(index, sent[self.feeders[index]], received)
+                self._compare(index, sent[self.sender_ranks[index]], received)
 
         self.metrics = self.learners.run(Learner.patch_metrics)[0] if self.by_patches else {}
         if not self.metrics:

@@ -10,7 +10,7 @@ import torch
 from clusterctl.common.config.train_job import TrainJob
 from clusterctl.common.runfolder.records import Metrics, note
 from clusterctl.trainer.model.weights import AdapterWeights, ModuleWeights, PolicyWeights
-from clusterctl.trainer.sampling import Backend, SendableWeights, WeightForm, plain
+from clusterctl.trainer.sampling import Backend, SendableWeights, WeightForm, ray_transfer
 from clusterctl.trainer.sampling.checksums import ChecksummedWeights
 from clusterctl.trainer.sampling.patch_sender import EngineNode, PatchSender
 
@@ -38,23 +38,24 @@ class WeightSender:
         backend: str,
         engines: list[Any],
         form: WeightForm = "checkpoint",
-        feeders: list[int] | None = None,
+        sender_ranks: list[int] | None = None,
     ) -> int:
         """Prepares `send_weights` to send whole tensors, and returns their bytes.
 
-        `backend` is the name of a `sampling.Backend` module. `feeders` has each engine's rank, by default 0.
+        `backend` is the name of a `sampling.Backend` module. `sender_ranks[i]` is the rank that sends to
+        engine `i`, by default 0.
         """
-        feeders = feeders or [0] * len(engines)
-        weights = self._weights_to_send(form, sends=self.rank in feeders)
+        sender_ranks = sender_ranks or [0] * len(engines)
+        weights = self._weights_to_send(form, sends=self.rank in sender_ranks)
         module: Backend = importlib.import_module(backend)
-        self.sender = module.sender(self.job.sampling, engines, weights, self.rank, feeders)
+        self.sender = module.sender(self.job.sampling, engines, weights, self.rank, sender_ranks)
         return sum(torch.Size(shape).numel() * dtype.itemsize for _, dtype, shape in weights.metadata())
 
     def connect_by_patches(self, nodes: list[EngineNode], form: WeightForm) -> bool:
         """Prepares `send_weights` to send what changed. If rank 0 returns False, all ranks must `connect`."""
         weights = self._weights_to_send(form, sends=self.rank == 0)
         if self.rank != 0:
-            self.sender = partial(plain.take_part, weights)
+            self.sender = partial(ray_transfer.gather_and_discard, weights)
             return True
 
         sender = PatchSender(nodes, weights, self.job.placement.timeout)

@@ -17,7 +17,7 @@ from clusterctl.trainer.workers.role_table import Role, roles_named
 STATE_SHARE = 0.75  # of a device, for weights, gradients and Adam's state; passes need the rest
 
 
-def open_stages(job: TrainJob) -> list[int]:
+def allowed_stages(job: TrainJob) -> list[int]:
     """Returns the stages that the run may take, the one with the least traffic first."""
     stage = job.train.zero_stage
     if stage is None:
@@ -28,9 +28,11 @@ def open_stages(job: TrainJob) -> list[int]:
     return [stage, *higher]
 
 
-def settled(job: TrainJob, learners: ActorGroup[Learner], roles: list[str], lowest: int = 0) -> TrainJob:
+def with_fitting_stage(
+    job: TrainJob, learners: ActorGroup[Learner], roles: list[str], lowest: int = 0
+) -> TrainJob:
     """Returns the job with a stage at which `roles` fit. `lowest` is the stage that a back-off asks for."""
-    stages = [stage for stage in open_stages(job) if stage >= lowest]
+    stages = [stage for stage in allowed_stages(job) if stage >= lowest]
     stage = stages[0]
     reason = ""
     if lowest:

@@ -49,7 +49,11 @@ def counted(name):
 def compare(folder, family, **train):
     """The largest error of a pass's outputs and gradients, and the kernels that the pass called."""
     module = network(families.save(folder / family, family), **train)
-    pack = Pack.at(*groups(0)) if module.way.packed else Pack.at(groups(0)[0][:3])
+    pack = (
+        Pack.from_sequences(*groups(0))
+        if module.forward_pass.packed
+        else Pack.from_sequences(groups(0)[0][:3])
+    )
     output, gradients = results(module, pack)
     liger.install(module.model, torch.float32, CPU)
     calls.clear()
@@ -67,7 +71,7 @@ def delta_rule_agrees(rule):
     def dispatch(*args, **options):
         return kernel(*args, **options)
 
-    dispatch.__wrapped__ = functions.plain(getattr(code, rule.function))
+    dispatch.__wrapped__ = functions.unwrapped(getattr(code, rule.function))
     setattr(code, rule.function, dispatch)
     linear_attention._check(code, rule, (1, 32, 32), torch.float32, CPU)
     return getattr(code, rule.function) is dispatch

@@ -69,7 +69,7 @@ def test_examples_with_one_system_prompt_have_the_plain_gradient(folder, checkpo
     policy = networks.Policy(networks.make_trainable(model, Train(gradient_checkpointing=checkpointing)))
     pairs = [(words(20, 0) + words(size, size), words(size + 1, 1)) for size in (12, 0, 40, 3)]
     sequences = [(np.array(p + r), np.arange(len(p), len(p + r))) for p, r in pairs]
-    pack = Pack.at(sequences, packing.common_prefixes(sequences))
+    pack = Pack.from_sequences(sequences, packing.common_prefixes(sequences))
     assert len(pack.tokens) <= len(Pack.of(pairs).tokens) - 3 * 20
     found = policy(pack, 0.7)[0]
     expected = torch.cat([tiny.plain_logprobs(plain, *pair, 0.7) for pair in pairs])

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from clusterctl.trainer.model import logprobs, networks
-from clusterctl.trainer.model.logprobs import LogitTransform, LogprobHead, LossAhead
+from clusterctl.trainer.model.logprobs import FusedLoss, LogitTransform, LogprobHead
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.objectives.sft import Sft
@@ -34,13 +34,13 @@ def computed(monkeypatch):
     logprobs._is_sound.cache_clear()
 
 
-def compare(loss, ahead, transform=logprobs.IDENTITY, entropy=False, frozen=False, factor=0.37):
+def compare(loss, fused_loss, transform=logprobs.IDENTITY, entropy=False, frozen=False, factor=0.37):
     torch.manual_seed(0)
     layer, hidden = nn.Linear(5, WORDS).requires_grad_(not frozen), torch.randn(TOKENS, 5, requires_grad=True)
     targets, leaves = torch.randint(WORDS, (TOKENS,)), [hidden, *([] if frozen else layer.parameters())]
     logits = layer(hidden) * transform.scale
     logits = transform.cap * (logits / transform.cap).tanh() if transform.cap else logits
-    found = LogprobHead(layer, transform)(hidden, targets, 0.6, entropy, ahead)
+    found = LogprobHead(layer, transform)(hidden, targets, 0.6, entropy, fused_loss)
     expected = logprobs.of_logits(logits, targets, 0.6, entropy)
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(loss(one).sum() * factor, leaves) for one in (found, expected)))
@@ -58,29 +58,29 @@ def by_response(output):
 @pytest.mark.parametrize("entropy", [False, True])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_each_logit_is_computed_once_and_in_chunks(computed, transform, entropy, frozen):
-    compare(by_token, LossAhead(by_token), transform, entropy, frozen)
+    compare(by_token, FusedLoss(by_token), transform, entropy, frozen)
     assert (sum(computed), max(computed)) == (TOKENS, ROWS)
 
 
 def test_a_loss_over_whole_responses_repeats_only_the_start_of_one_that_is_longer_than_a_chunk(computed):
-    compare(by_response, LossAhead(by_response, ENDS))
+    compare(by_response, FusedLoss(by_response, ENDS))
     assert (sum(computed), max(computed)) == (TOKENS + 4, ROWS)
 
 
 @pytest.mark.parametrize("guess", [by_response, by_token, lambda output: output * 0, torch.log])
 def test_a_wrong_guess_of_the_loss_gives_the_right_gradient_and_says_so(computed, capsys, guess):
-    compare(by_response, LossAhead(guess))
+    compare(by_response, FusedLoss(guess))
     assert "must compute its logits twice" in "".join(capsys.readouterr())
 
 
 def test_a_loss_of_zero_is_no_wrong_guess(computed):
-    compare(by_token, LossAhead(by_token), factor=0.0)
+    compare(by_token, FusedLoss(by_token), factor=0.0)
     assert sum(computed) == TOKENS
 
 
 def test_a_head_that_fails_its_check_is_not_fused(computed, monkeypatch, capsys):
     monkeypatch.setattr(logprobs._Sums, "scale", lambda *_: None)
-    compare(by_token, LossAhead(by_token))
+    compare(by_token, FusedLoss(by_token))
     assert "fast path off: the fused log-prob head" in "".join(capsys.readouterr())
 
 

@@ -79,7 +79,7 @@ def test_flash_attention_is_used_only_if_it_equals_plain_attention(monkeypatch, 
 
 
 def test_a_model_whose_fused_kernels_are_wrong_or_fail_computes_as_before(tmp_path, monkeypatch, capsys):
-    module, pack = network(families.save(tmp_path, "qwen3")), Pack.at(*groups(0))
+    module, pack = network(families.save(tmp_path, "qwen3")), Pack.from_sequences(*groups(0))
     expected = results(module, pack)
     monkeypatch.setattr(liger, "_is_installed", lambda: True)
     monkeypatch.setattr(liger, "_swiglu", lambda gate, up: nn.functional.gelu(gate) * up)
@@ -96,7 +96,7 @@ def test_a_model_whose_fused_kernels_are_wrong_or_fail_computes_as_before(tmp_pa
 @pytest.mark.parametrize("forgets_the_state", [False, True])
 def test_linear_attention_runs_on_its_kernel_only_if_that_is_right(tmp_path, monkeypatch, forgets_the_state):
     name = "torch_chunk_gated_delta_rule"
-    reference = functions.plain(getattr(modeling_qwen3_5, name))
+    reference = functions.unwrapped(getattr(modeling_qwen3_5, name))
 
     def kernel(*args, initial_state, **options):
         return reference(*args, initial_state=initial_state * (not forgets_the_state), **options)

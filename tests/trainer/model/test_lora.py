@@ -9,7 +9,7 @@ from clusterctl.common.config.training import Train
 from clusterctl.trainer.model import lora, networks
 from clusterctl.trainer.model.packing import Pack
 from clusterctl.trainer.model.weights import AdapterWeights
-from clusterctl.trainer.sampling import EngineSpec, Request, plain
+from clusterctl.trainer.sampling import EngineSpec, Request, ray_transfer
 from clusterctl.trainer.sampling.transformers import TransformersEngine
 from tests.trainer import small_changes, tiny
 from tests.trainer.inprocess import outcome, resolve, train
@@ -29,7 +29,7 @@ def test_a_change_that_bf16_would_round_away_moves_the_trainer_and_the_sampler(s
     engine = TransformersEngine(EngineSpec(job, 0, "bfloat16", [], False))
 
     def sampled(prompts):
-        for bucket in plain.buckets(AdapterWeights(model)):
+        for bucket in ray_transfer.buckets(AdapterWeights(model)):
             engine.load_weights(bucket)
         responses = generate(engine, [Request(prompt, seed) for seed, prompt in enumerate(prompts)], 1.0)
         return [(response.tokens[0], response.logprobs[0]) for response in responses]

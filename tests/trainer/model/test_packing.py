@@ -93,5 +93,5 @@ def test_each_response_token_is_predicted_from_the_place_before_it():
     pack = Pack.of([([1, 2], [3, 4]), ([5], [6])])
     assert pack.tokens.tolist() == [1, 2, 3, 5]
     assert pack.positions.tolist() == [0, 1, 2, 0]
-    assert pack.tokens[pack.picks].tolist() == [2, 3, 5]
+    assert pack.tokens[pack.logit_indexes].tolist() == [2, 3, 5]
     assert pack.targets.tolist() == [3, 4, 6]

@@ -53,7 +53,7 @@ def results(module, pack):
 def check_sharing(module, seeds):
     for seed in seeds:
         sequences, prefixes = groups(seed)
-        shared, whole = Pack.at(sequences, prefixes), Pack.at(sequences)
+        shared, whole = Pack.from_sequences(sequences, prefixes), Pack.from_sequences(sequences)
         assert len(shared.tokens) == len(whole.tokens) - sum(prefix.length for prefix in prefixes)
         assert_close(results(module, shared), results(module, whole), rtol=1e-3, atol=1e-4)
 
@@ -89,11 +89,13 @@ def varlen(q, k, v, q_bounds, k_bounds, most_q, most_k, *, scale, window_size, e
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_the_gpu_kernel_is_given_each_sequence_with_the_keys_of_its_prefix(tmp_path, monkeypatch, family):
     module, cases = network(tiny.save_model(tmp_path, family)), [groups(seed) for seed in range(5)]
-    expected = [results(module, Pack.at(sequences)) for sequences, _ in cases]
+    expected = [results(module, Pack.from_sequences(sequences)) for sequences, _ in cases]
     monkeypatch.setattr(attention, "_suits_flash", lambda *_: True)
     monkeypatch.setattr(attention, "_flash_kernel", lambda: varlen)
     monkeypatch.setattr(attention.PackedAttention, "kernels", set())
-    assert_close([results(module, Pack.at(*case)) for case in cases], expected, rtol=1e-3, atol=1e-4)
+    assert_close(
+        [results(module, Pack.from_sequences(*case)) for case in cases], expected, rtol=1e-3, atol=1e-4
+    )
     assert attention.PackedAttention.kernels == {"FlashAttention"}
 
 
@@ -101,14 +103,14 @@ def test_a_pass_reads_no_number_from_the_device(tmp_path, monkeypatch):
     """Tensors on the meta device have none, so `item` and shapes that depend on the data fail there."""
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "meta", 100)
     policy = network(tiny.save_model(tmp_path, "mistral")).to("meta")
-    pack = Pack.at(*groups(0)).to(torch.device("meta"))
+    pack = Pack.from_sequences(*groups(0)).to(torch.device("meta"))
     output = policy(pack, 0.7, True)
     output.sum().backward()
     assert output.shape == (2, len(pack.targets))
 
 
 def test_recomputation_is_switched_after_loading(tmp_path):
-    critic, pack, calls = network(tiny.save_model(tmp_path), critic=True), Pack.at(*groups(0)), []
+    critic, pack, calls = network(tiny.save_model(tmp_path), critic=True), Pack.from_sequences(*groups(0)), []
     critic.backbone.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(None))
     expected = results(critic, pack)
     for on in (True, False, True):

@@ -11,7 +11,7 @@ from clusterctl.trainer.objectives.ppo import Ppo
 from clusterctl.trainer.rollout.batch import RolloutBatch
 from clusterctl.trainer.rollout.episode import Episode, TokenSequence
 from clusterctl.trainer.sampling import transformers
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.worker_groups import Workers
 from tests.trainer import tiny
 from tests.trainer.inprocess import LocalSlots
 

@@ -56,7 +56,11 @@ def test_each_prompt_is_packed_once_and_each_minibatch_once_for_all_passes(setti
     batch = RolloutBatch(
         [episode([*prompts[row // 4], 1, 2], [10, 11], row // 4, Grade(row)) for row in range(16)]
     )
-    monkeypatch.setattr(Pack, "at", lambda *args, at=Pack.at: packs.append(at(*args)) or packs[-1])
+    monkeypatch.setattr(
+        Pack,
+        "from_sequences",
+        lambda *args, build=Pack.from_sequences: packs.append(build(*args)) or packs[-1],
+    )
     ppo.update(workers, ppo.prepare(workers, batch, 1, 1, np.random.default_rng(0)))
     assert [len(pack.tokens) for pack in packs] == [2 * 10 + 8] * 2
 

@@ -95,7 +95,7 @@ def make_engine():
     made = []
 
     def make(spec):
-        assert vllm.unusable(spec.job) is None, "run `make test-vllm`"
+        assert vllm.why_unusable(spec.job) is None, "run `make test-vllm`"
         made.append(vllm.VllmEngine(spec))
         return made[-1]
 

@@ -5,7 +5,7 @@ import hashlib
 import ray
 import torch
 
-from clusterctl.trainer.sampling import EngineSpec, patches, plain
+from clusterctl.trainer.sampling import EngineSpec, patches, ray_transfer
 from clusterctl.trainer.sampling.patch_sender import EngineNode, PatchSender
 from tests.trainer import inprocess
 
@@ -14,7 +14,7 @@ def without_ray(monkeypatch):
     def start(engines, method, *args):
         return [getattr(engine, method.__name__)(*args) for engine in engines]
 
-    monkeypatch.setattr(plain, "start", start)
+    monkeypatch.setattr(ray_transfer, "start", start)
     monkeypatch.setattr(ray, "get", lambda values, timeout: values)
     monkeypatch.setattr(ray, "put", lambda value: value)
 

@@ -21,7 +21,7 @@ def on_gpu(node):
 
 
 class Ranks(inprocess.LocalGroup):
-    """Its one rank has a card with bf16, or without."""
+    """Its one rank has a GPU with bf16, or without."""
 
     def __init__(self, name, has_bf16, monkeypatch):
         super().__init__(name, Learner, on_gpu(name))
@@ -37,7 +37,7 @@ def test_learners_and_critics_settle_on_one_precision(settings, monkeypatch, cap
     job = inprocess.resolve(settings)
     job.placement.device = "cuda"
     groups = [Ranks("n1", True, monkeypatch), Ranks("n2", critic_has_it, monkeypatch)]
-    assert precision.construct_alike(job, groups, None)[1] == dtype
+    assert precision.construct_with_common_dtype(job, groups, None)[1] == dtype
     assert [group.run(Learner.dtype) for group in groups] == [[dtype], [dtype]]
     assert ("since n2 (ip), GPU 0 has no bf16" in capsys.readouterr().out) != critic_has_it
 

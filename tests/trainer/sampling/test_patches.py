@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusterctl.trainer.sampling import host_copy, patch_sender, patches, plain
+from clusterctl.trainer.sampling import host_copy, patch_sender, patches, ray_transfer
 from clusterctl.trainer.sampling.patch_receiver import PatchReceiver
 from clusterctl.trainer.sampling.patch_sender import EngineNode, PatchSender
 from tests.trainer.sampling.patching import FAULTS, befall, bits, connect, without_ray
@@ -107,7 +107,7 @@ def test_a_flipped_bit_or_a_cut_is_found(data, place, is_cut):
         del patch[place % len(patch) :]
     else:
         patch[place // 8 % len(patch)] ^= 1 << place % 8
-    with pytest.raises(patches.Damaged):
+    with pytest.raises(patches.DamagedPatch):
         patches.unpack(bytes(patch))
 
 
@@ -160,7 +160,7 @@ def test_no_engine_loads_if_a_full_sync_is_damaged_too():
     sender, receive = connect(weights, n2=[engine]), engine.receive_whole
     engine.receive_whole = lambda patch: receive(patch[:-1])
     with pytest.raises(
-        plain.EngineFailed, match="n2 has wrong weights even after a full sync: a patch was dam"
+        ray_transfer.EngineFailed, match="n2 has wrong weights even after a full sync: a patch was dam"
     ):
         sender()
     assert not engine.held

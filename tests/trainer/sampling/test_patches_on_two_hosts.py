@@ -25,8 +25,8 @@ import hashlib, json, os, pathlib, signal, sys
 NOTES = pathlib.Path("/mnt/shared/notes")
 
 def received():
-    cards = (pathlib.Path(f"/sys/class/net/{card}/statistics/rx_bytes") for card in ("eth0", "ib0"))
-    return sum(int(card.read_text()) for card in cards)
+    counters = (pathlib.Path(f"/sys/class/net/{name}/statistics/rx_bytes") for name in ("eth0", "ib0"))
+    return sum(int(counter.read_text()) for counter in counters)
 
 def held(model):
     import torch

@@ -58,7 +58,7 @@ def test_a_stop_string_is_found_across_a_pause(tmp_path):
 
 @pytest.mark.vllm
 def test_vllm_goes_on_from_aborted_responses_under_new_weights(policy, make_engine):
-    from clusterctl.trainer.sampling import plain
+    from clusterctl.trainer.sampling import ray_transfer
 
     engine = make_engine(policy.spec())
     polled = engine.poll({seed: Request(PROMPT, seed) for seed in range(8)}, 5)
@@ -71,7 +71,7 @@ def test_vllm_goes_on_from_aborted_responses_under_new_weights(policy, make_engi
 
     policy.change()
     engine.begin_update()
-    for bucket in plain.buckets(policy):
+    for bucket in ray_transfer.buckets(policy):
         engine.load_weights(bucket)
     engine.end_update()
     continued = {100 + key: Request(PROMPT, 100 + key, one.tokens) for key, one in partial.items()}

@@ -13,7 +13,7 @@ from clusterctl.errors import Error
 from clusterctl.trainer import loop
 from clusterctl.trainer.sampling import transformers
 from clusterctl.trainer.workers.learner import Learner
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.worker_groups import Workers
 from tests.trainer.inprocess import outcome, resolve, sender, train
 
 __all__ = ["ENGINE", "sender"]

@@ -1,4 +1,4 @@
-"""An engine's limits, for models of real sizes on cards that are only numbers, and `[rollout.vllm]`."""
+"""An engine's limits, for models of real sizes on GPUs that are only numbers, and `[rollout.vllm]`."""
 
 import dataclasses
 import random
@@ -58,7 +58,7 @@ def test_the_sizes_are_those_of_the_real_models(models, skeletons):
 
 
 @pytest.mark.parametrize(
-    ("model", "card", "settings", "sequences", "tokens"),
+    ("model", "gpu_gib", "settings", "sequences", "tokens"),
     [
         ("1.5B", 80, {}, 512, 8192),
         ("1.5B", 80, {"lag": 1}, 1024, 8192),
@@ -69,8 +69,8 @@ def test_the_sizes_are_those_of_the_real_models(models, skeletons):
         ("1.5B", 80, {"vllm": {"max_num_batched_tokens": 300}}, 300, 300),
     ],
 )
-def test_the_limits_follow_the_job_and_the_card(models, model, card, settings, sequences, tokens):
-    assert limits(job(**settings), models[model], 0.85 * card * GIB, 1024) == {
+def test_the_limits_follow_the_job_and_the_gpu(models, model, gpu_gib, settings, sequences, tokens):
+    assert limits(job(**settings), models[model], 0.85 * gpu_gib * GIB, 1024) == {
         "max_num_seqs": sequences,
         "max_num_batched_tokens": tokens,
         "compilation_config": {DECODE_GRAPHS: sequences},

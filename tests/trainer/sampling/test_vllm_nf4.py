@@ -9,7 +9,7 @@ import torch
 
 from clusterctl.trainer.model import attention, networks, quantization
 from clusterctl.trainer.model.weights import AdapterWeights, PolicyWeights
-from clusterctl.trainer.sampling import EngineSpec, Request, plain
+from clusterctl.trainer.sampling import EngineSpec, Request, ray_transfer
 from tests.control.runs.model_kit import write_tiny_job
 from tests.trainer import families, nf4_kit, tiny
 from tests.trainer.inprocess import outcome
@@ -28,7 +28,7 @@ def engine_of(make_engine, settings, folder, dtype="float32", task="ppo", **plac
 
 def send(engine, weights):
     engine.begin_update()
-    for bucket in plain.buckets(weights):
+    for bucket in ray_transfer.buckets(weights):
         engine.load_weights(bucket)
     engine.end_update()
 

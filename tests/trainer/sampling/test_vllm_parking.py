@@ -43,9 +43,9 @@ def test_a_share_that_is_no_longer_free_is_backed_off_if_we_chose_it(settings, m
     def start(**_):
         from vllm.v1.worker.utils import request_memory
 
-        card = SimpleNamespace(total_memory=24 << 30, free_memory=8 << 30, device_="cuda:0")
+        gpu = SimpleNamespace(total_memory=24 << 30, free_memory=8 << 30, device_="cuda:0")
         cache = SimpleNamespace(resolved_gpu_memory_utilization=0.9, enable_extensible_kv_cache=False)
-        request_memory(card, cache)
+        request_memory(gpu, cache)
 
     spec = EngineSpec(resolve(settings, rollout={"gpu_memory_utilization": share}), 0, "float32", [0], False)
     object.__new__(vllm.VllmEngine).preload(spec)

@@ -12,7 +12,7 @@ CLOSE = 1e-3
 
 
 def plain_sync(engine, policy):
-    from clusterctl.trainer.sampling.plain import buckets
+    from clusterctl.trainer.sampling.ray_transfer import buckets
 
     engine.begin_update()
     for bucket in buckets(policy, limit=20_000):  # so that q, k and v come in different buckets

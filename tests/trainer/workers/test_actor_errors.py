@@ -1,7 +1,7 @@
 import pytest
 import ray
 
-from clusterctl.trainer.sampling import plain
+from clusterctl.trainer.sampling import ray_transfer
 from clusterctl.trainer.workers.actors import ActorLost, _explain
 
 
@@ -18,5 +18,7 @@ def test_an_engines_error_in_a_sync_is_named_with_its_host(monkeypatch):
         raise ray.exceptions.RayTaskError("load", trace, KeyError("x"), ip="192.0.2.7").as_instanceof_cause()
 
     monkeypatch.setattr(ray, "get", get)
-    with pytest.raises(plain.EngineFailed, match=r"on 192\.0\.2\.7 failed in the weight sync with KeyError"):
-        plain.wait([], 1)
+    with pytest.raises(
+        ray_transfer.EngineFailed, match=r"on 192\.0\.2\.7 failed in the weight sync with KeyError"
+    ):
+        ray_transfer.wait([], 1)

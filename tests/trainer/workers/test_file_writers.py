@@ -9,7 +9,7 @@ import pytest
 from clusterctl.errors import Error
 from clusterctl.trainer import byte_ranges
 from clusterctl.trainer.byte_ranges import PartWriter
-from clusterctl.trainer.workers.actors import Stored
+from clusterctl.trainer.workers.actors import StoredResult
 from clusterctl.trainer.workers.file_writers import FileWriters
 from clusterctl.trainer.workers.learner import Learner
 from tests.trainer.inprocess import HERE, LocalGroup
@@ -33,7 +33,7 @@ class OtherNode(LocalGroup):
 
     def rounds(self, pieces=PIECES):
         for piece in pieces:
-            yield [Stored([piece], lambda piece=piece: self.fetched.append(piece) or [piece])]
+            yield [StoredResult([piece], lambda piece=piece: self.fetched.append(piece) or [piece])]
 
 
 def save(node, folder, pieces=PIECES):

@@ -1,4 +1,4 @@
-"""What the trainer chooses from the free memory. A number stands in for a GPU's, so no card has run this."""
+"""What the trainer chooses from the free memory. A number stands in for a GPU's: no GPU has run this."""
 
 import functools
 import random

@@ -71,7 +71,7 @@ def test_weights_that_come_back_changed_are_never_parked(settings, monkeypatch, 
 
 
 def watch_turns(monkeypatch, free):
-    """Gives the learner a card of 24 GiB with so much free. Returns the list of moves, as they happen."""
+    """Gives the learner a GPU of 24 GiB with so much free. Returns the list of moves, as they happen."""
     moves, parkings = [], []
     share_a_gpu(monkeypatch)
     monkeypatch.setattr(gpu_memory, "free_and_total", lambda _: (free, 24 * GIB))

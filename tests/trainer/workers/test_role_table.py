@@ -15,7 +15,7 @@ from clusterctl.trainer.sampling import transformers
 from clusterctl.trainer.workers import role_table, zero_stage
 from clusterctl.trainer.workers.learner import TokenLoss
 from clusterctl.trainer.workers.role_table import POLICY, Head, Role, WeightSource
-from clusterctl.trainer.workers.roles import Workers
+from clusterctl.trainer.workers.worker_groups import Workers
 from tests.trainer import tiny
 from tests.trainer.inprocess import LocalSlots, resolve, train
 from tests.trainer.workers.test_stage_choice import job_of, learners
@@ -137,5 +137,5 @@ def test_no_role_gets_packed_sequences_if_one_cannot_read_them(settings, other_m
 def test_the_choice_of_a_zero_stage_counts_each_roles_own_size(settings, other_model):
     parameters = AutoModelForCausalLM.from_pretrained(other_model).num_parameters()
     ranks = learners(5 * parameters)  # room for the small policy at stage 1, but not for the teacher too
-    assert zero_stage.settled(job_of(settings), ranks, [POLICY]).train.zero_stage == 1
-    assert zero_stage.settled(job_of(settings), ranks, [POLICY, "teacher"]).train.zero_stage > 1
+    assert zero_stage.with_fitting_stage(job_of(settings), ranks, [POLICY]).train.zero_stage == 1
+    assert zero_stage.with_fitting_stage(job_of(settings), ranks, [POLICY, "teacher"]).train.zero_stage > 1

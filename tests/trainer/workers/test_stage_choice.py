@@ -51,7 +51,7 @@ def test_a_model_that_the_plan_did_not_know_gets_the_first_stage_that_fits(
 ):
     parameters = 23 * 32 + 2 * (32 * (32 + 16 + 16 + 32) + 3 * 32 * 48 + 2 * 32) + 32
     ranks = learners(for_each_parameter * parameters, nodes)
-    settled = zero_stage.settled(job_of(settings, device), ranks, ["policy"])
+    settled = zero_stage.with_fitting_stage(job_of(settings, device), ranks, ["policy"])
     assert settled.train.zero_stage == expected
     assert f"train.zero_stage = {expected}, which sends least" in capsys.readouterr().out
 

@@ -7,9 +7,9 @@ import pytest
 from clusterctl.common.runfolder import protocol
 from clusterctl.errors import Error
 from clusterctl.trainer import loop
-from clusterctl.trainer.sampling import host_copy, plain
+from clusterctl.trainer.sampling import host_copy, ray_transfer
 from clusterctl.trainer.sampling.transformers import TransformersEngine
-from clusterctl.trainer.workers.weight_route import feeders, wants_patches
+from clusterctl.trainer.workers.weight_route import sender_ranks, wants_patches
 from tests.trainer.inprocess import HERE, LocalSlots, lines, outcome, resolve
 from tests.trainer.sampling.patching import without_ray
 
@@ -37,13 +37,13 @@ def test_split_engines_on_another_node_get_patches(settings, mode, transfer, for
 
 
 def test_whole_tensors_come_from_a_learner_on_the_engines_node(settings, monkeypatch):
-    ranks = feeders(on("n1", "n1", "n2", "n2"), on("n1", "n2", "n2", "n3"))
+    ranks = sender_ranks(on("n1", "n1", "n2", "n2"), on("n1", "n2", "n2", "n3"))
     assert ranks == [0, 2, 2, 0]
     fed = []
-    monkeypatch.setattr(plain, "stream", lambda engines, *_: fed.append(engines))
+    monkeypatch.setattr(ray_transfer, "stream", lambda engines, *_: fed.append(engines))
     for rank in range(4):
         weights = iter([("gathered", None)])
-        plain.sender(resolve(settings), list("abcd"), weights, rank, ranks)()
+        ray_transfer.sender(resolve(settings), list("abcd"), weights, rank, ranks)()
         assert rank in ranks or not list(weights)
     assert fed == [["a", "d"], ["b", "c"]]
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 
-def plain(function: Any) -> Callable[..., Any]:
+def unwrapped(function: Any) -> Callable[..., Any]:
     """Returns the original torch function inside the wrappers by which transformers swaps in a kernel."""
     if isinstance(function, nn.Module):  # what the package `kernels` makes of it
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
@@ -26,7 +26,7 @@ def same_code(one: Any, other: Any) -> bool:
 
 def _steps(function: Any) -> list[tuple[str, object]] | None:
     """Returns a function's default arguments and bytecode as a list, or None for a non-Python function."""
-    function = plain(function)
+    function = unwrapped(function)
     if not inspect.isfunction(function):
         return None
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from clusterctl.trainer import fast_paths
 from clusterctl.trainer.model import loading, zero
-from clusterctl.trainer.model.kernels.functions import plain, same_code
+from clusterctl.trainer.model.kernels.functions import same_code, unwrapped
 
 TOKENS = 131  # in the inputs of each check
 # Liger has a separate RMSNorm kernel for this many rows of at most this width, so that is checked too.
@@ -161,7 +161,7 @@ def _fuse_rope(rotary: nn.Module, config: Any, dtype: torch.dtype, device: torch
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     head_size = 2 * len(rotary.inv_freq)
     sizes = (heads, kv_heads, head_size)
-    unfused = plain(code.apply_rotary_pos_emb)
+    unfused = unwrapped(code.apply_rotary_pos_emb)
     if _rope_agrees(unfused, *sizes, dtype, device):
         code.apply_rotary_pos_emb = _rope_for(unfused, sizes, dtype, device)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from clusterctl.trainer import fast_paths
 from clusterctl.trainer.model import loading
-from clusterctl.trainer.model.kernels.functions import plain
+from clusterctl.trainer.model.kernels.functions import unwrapped
 
 ROWS = 2
 
@@ -79,7 +79,7 @@ def _check(
 ) -> None:
     """Compares a linear-attention kernel with transformers' torch code, which replaces it if they differ."""
     dispatching = getattr(code, rule.function)
-    reference = plain(dispatching)
+    reference = unwrapped(dispatching)
     module, _, kernel = rule.kernel.rpartition(".")
 
     def on_kernel(*args: Any, **options: Any) -> Any:

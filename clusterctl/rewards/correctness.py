@@ -34,7 +34,7 @@ def with_verdicts(grades: Sequence[Grade]) -> list[Grade]:
     return completed
 
 
-def rightness(grades: Sequence[Grade]) -> list[float | None] | None:
+def correctness(grades: Sequence[Grade]) -> list[float | None] | None:
     """Returns 1 for each correct response, 0 for a wrong one, and None for one with no score.
 
     That needs a part with one of the names in RIGHT_PARTS, or else a binary reward. Returns None if the

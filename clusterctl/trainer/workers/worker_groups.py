@@ -38,7 +38,7 @@ def choose_backend(job: SamplingJob) -> Backend:
     candidates: list[str] = list(BACKENDS) if wanted == "auto" else [wanted]
     reasons: list[str] = []
     for name in candidates:
-        reason = BACKENDS[name].unusable(job)
+        reason = BACKENDS[name].why_unusable(job)
         if reason is None:
             passed_over = "".join(f" ({earlier})" for earlier in reasons)
             note(f"sampling with {name}{passed_over}")
@@ -103,7 +103,7 @@ class Workers(Samplers):
 
     def _load_models(self, roles: list[str], loss: LossFunction, neighbours: Callable[[], object]) -> None:
         """Loads the learners' models and the engines, at the same time where their memory allows it."""
-        self.job, self.dtype = precision.construct_alike(self.job, self.groups, loss)
+        self.job, self.dtype = precision.construct_with_common_dtype(self.job, self.groups, loss)
         waits = [neighbours]
         for group in self.groups:
             held = [role for role in roles if self.holder(role) is group]

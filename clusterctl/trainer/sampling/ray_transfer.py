@@ -1,6 +1,7 @@
 """Sends whole weight tensors to the engines through Ray's object store, which works on any device.
 
-The tensors travel in buckets: groups of about `BUCKET_BYTES`, serialized with safetensors.
+This is the route that `rollout.weight_transfer` calls "plain". The tensors travel in buckets: groups of about
+`BUCKET_BYTES`, serialized with safetensors.
 """
 
 import re
@@ -79,7 +80,7 @@ def stream(
     wait(pending, timeout)
 
 
-def take_part(weights: SendableWeights) -> None:
+def gather_and_discard(weights: SendableWeights) -> None:
     """Iterates over the weights and discards them, on a learner rank that sends to no engine.
 
     Gathering sharded weights is a collective, so every rank must join in.
@@ -89,13 +90,21 @@ def take_part(weights: SendableWeights) -> None:
 
 
 def sender(
-    job: SamplingJob, engines: list[Any], weights: SendableWeights, rank: int, feeders: Sequence[int] = ()
+    job: SamplingJob,
+    engines: list[Any],
+    weights: SendableWeights,
+    rank: int,
+    sender_ranks: Sequence[int] = (),
 ) -> Callable[[], None]:
     """Returns the function with which this learner rank sends the weights through Ray's object store.
 
-    `feeders[i]` is the rank that sends to engine `i`. Rank 0 sends to any engine that has no entry.
+    `sender_ranks[i]` is the rank that sends to engine `i`. Rank 0 sends to any engine that has no entry.
     """
-    own = [engine for engine, feeder in zip_longest(engines, feeders, fillvalue=0) if feeder == rank]
+    own = [
+        engine
+        for engine, sender_rank in zip_longest(engines, sender_ranks, fillvalue=0)
+        if sender_rank == rank
+    ]
     if not own:
-        return lambda: take_part(weights)
+        return lambda: gather_and_discard(weights)
     return lambda: stream(own, Sampler.load_weights, buckets(weights), job.placement.timeout)

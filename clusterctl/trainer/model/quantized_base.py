@@ -18,8 +18,8 @@ from clusterctl.trainer.model import frozen_linear, loading, lora, nf4
 STORED_ERROR = 1e-2  # between a stored matrix and the model's own weight, which may be rounded to bf16
 
 
-class RoundedBase:
-    """The source of a model's NF4-quantized (rounded) weight matrices.
+class QuantizedBase:
+    """The source of a model's NF4-quantized weight matrices.
 
     If the model is the merged result of a LoRA run, only its base is quantized, since quantizing the merged
     weights would erase the adapter. The caller must then apply the adapter of `merge`. If that run itself
@@ -37,7 +37,7 @@ class RoundedBase:
         self._by_weight = {lora_merge.unwrapped(f"{name}.weight"): name for name in self.layers}
 
         merge = lora_merge.find(folder)
-        self.merge = merge if merge and lora.can_separate(source, merge) else None
+        self.merge = merge if merge and lora.can_unmerge(source, merge) else None
         # Maps each layer that has a merged adapter to the name of its weight in the files.
         self._merged: dict[str, str] = {}
         if self.merge:
