@@ -1,1 +1,1 @@
-"""Starts, checks and stops a cluster: `init`, `up`, `status`, `down` and `doctor`."""
+"""Starts, checks and stops a cluster from the laptop: `init`, `up`, `status`, `down` and `doctor`."""

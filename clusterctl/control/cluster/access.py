@@ -1,4 +1,4 @@
-"""Finds from an inventory what the job verbs need: Ray's address, its token and the run folders."""
+"""Finds what the job commands need to reach an inventory's cluster: Ray's address and token, and the runs."""
 
 from clusterctl.common.config.inventory import Inventory
 from clusterctl.common.config.job import Job
@@ -20,13 +20,19 @@ from clusterctl.node.service import access
 
 
 def reach(inventory: Inventory, fleet: Fleet) -> Target:
+    """Connects to the cluster's head, and returns the target through which runs are submitted and read.
+
+    The target has no Ray API while the cluster is down.
+    """
     if inventory.cluster.address:
         return target_of(inventory, outside_api(inventory, fleet))
+
     name = inventory.cluster.name
     head = fleet.one(inventory.head, inventory.login(inventory.head))
     service = head.remote(access)(name)
-    answers = service["phase"] in ("healthy", "unsupervised") and service["spec"]["head"]
-    api = head_api(head, service) if answers else None
+    is_live_head = service["phase"] in ("healthy", "unsupervised") and service["spec"]["head"]
+    api = head_api(head, service) if is_live_head else None
+
     histories = Histories.of(inventory, fleet)
     runs = inventory.runs_dir
     store = LatestStore(head, runs, histories) if histories else SshStore(head, runs, shared=True)
@@ -34,15 +40,21 @@ def reach(inventory: Inventory, fleet: Fleet) -> Target:
 
 
 def target_of(inventory: Inventory, api: RayApi) -> Target:
-    """Returns the target for a head that answers at `api`, with no uploader."""
-    runs = inventory.runs_dir, bool(inventory.cluster.storage)
+    """Returns the target for the Ray head behind `api`. The target cannot upload files over SSH."""
+    runs_dir = inventory.runs_dir
+    shared = bool(inventory.cluster.storage)
     if inventory.cluster.address or not api.address.via:
-        return Target(RayStore(api, *runs), api, inventory.cluster.address, None, inventory)
-    return Target(SshStore(api.address.via, *runs), api, inventory.cluster.name, None, inventory)
+        return Target(RayStore(api, runs_dir, shared), api, inventory.cluster.address, None, inventory)
+
+    store = SshStore(api.address.via, runs_dir, shared)
+    return Target(store, api, inventory.cluster.name, None, inventory)
 
 
 def uploader(inventory: Inventory, fleet: Fleet) -> Uploader | None:
-    """Returns None unless clusterctl may log in to every node."""
+    """Returns the uploader that sends a job's secrets and large files to the nodes over SSH.
+
+    Returns None unless clusterctl may log in to every node.
+    """
 
     def reachable() -> tuple[dict[str, Host], Failures]:
         return fleet.open_nodes(inventory, inventory.nodes)
@@ -60,23 +72,29 @@ def uploader(inventory: Inventory, fleet: Fleet) -> Uploader | None:
 
     if inventory.cluster.address or len(inventory.managed) < len(inventory.nodes):
         return None
+
     folders = {inventory.data_dir(name) for name in inventory.nodes}
     home = f"{paths.HOME}/{inventory.cluster.name}"
     common = folders.pop() if len(folders) == 1 else home
     storage = inventory.cluster.storage
     if storage:
-        head, _ = fleet.open_nodes(inventory, [inventory.head])
-        asked = next(iter((head or reachable()[0]).values()), None) or hosts()[0]  # `du` needs no head
-        common = asked.remote(accounts.own_folder)(storage)
+        # Any node can name the folder, so `du` works while the head is down.
+        opened, _ = fleet.open_nodes(inventory, [inventory.head])
+        if not opened:
+            opened, _ = reachable()
+        candidates = list(opened.values()) or hosts()  # `hosts` raises the failures of the logins
+        common = candidates[0].remote(accounts.own_folder)(storage)
+
     return Uploader(hosts, supply, f"{home}/secrets", f"{common.rstrip('/')}/inputs", reachable)
 
 
 def head_api(head: Host, service: ServiceState) -> RayApi:
+    """Returns the Ray API of a head that clusterctl started, reached through the head's SSH session."""
     return RayApi(Address(f"http://127.0.0.1:{service['spec']['dashboard_port']}", head), service["token"])
 
 
 def outside_api(inventory: Inventory, fleet: Fleet) -> RayApi:
-    """Returns the API of a head that somebody else started."""
+    """Returns the Ray API of a head that clusterctl did not start, at the inventory's cluster.address."""
     cluster = inventory.cluster
     assert cluster.address
     via = fleet.one(f"via {cluster.via}", inventory.login_at(cluster.via)) if cluster.via else None
@@ -87,6 +105,7 @@ def outside_api(inventory: Inventory, fleet: Fleet) -> RayApi:
 
 
 def _token(inventory: Inventory) -> str:
+    """Reads Ray's authentication token from the file that cluster.token_file names."""
     if not inventory.cluster.token_file:
         raise BadInput(
             f"{inventory.path}: Ray at {inventory.cluster.address} wants a token; copy the head's "

@@ -1,4 +1,6 @@
-"""`doctor --bundle`: findings, versions and logs for a bug report, with no secret in them."""
+"""Implements `doctor --bundle`: a zip of findings, versions and logs for a bug report, with
+secrets removed.
+"""
 
 import dataclasses
 import json
@@ -26,6 +28,9 @@ _PATTERNS = [
 
 
 def write(path: Path, nodes: Nodes, report: Report) -> None:
+    """Writes the bug report's zip file, with the doctor's findings, the inventory and each
+    node's facts and logs.
+    """
     secrets: set[str] = set()
     inventory = nodes.inventory.model_dump(mode="json", exclude_unset=True)
     control = {"clusterctl": __version__, "python": platform.python_version(), "os": platform.platform()}
@@ -36,11 +41,14 @@ def write(path: Path, nodes: Nodes, report: Report) -> None:
         "control.json": control,
     }
     texts = {name: json.dumps(document, indent=2) for name, document in documents.items()}
+
     logs = nodes.each(lambda host: host.remote(service.logs)(nodes.cluster, host.name, LOG_LINES))
     for node, found in logs.items():
         texts |= {f"logs/{node}/{Path(file).name}": text for file, text in found.items()}
+
     tokens = nodes.each(lambda host: host.remote(service.access)(nodes.cluster)["token"])
     secrets |= set(filter(None, tokens.values()))
+
     try:
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             for name, text in texts.items():
@@ -50,9 +58,15 @@ def write(path: Path, nodes: Nodes, report: Report) -> None:
 
 
 def _without_private(value: Any, found: set[str], private: bool = False) -> Any:
-    """Returns `value` with the text under private keys hidden. That text is added to `found`."""
+    """Returns a copy of a JSON value in which the text under keys that may hold secrets is hidden.
+
+    The hidden texts are added to `found`.
+    """
     if isinstance(value, dict):
-        return {k: _without_private(v, found, private or k in _PRIVATE_KEYS) for k, v in value.items()}
+        cleaned = {}
+        for key, item in value.items():
+            cleaned[key] = _without_private(item, found, private or key in _PRIVATE_KEYS)
+        return cleaned
     if isinstance(value, list):
         return [_without_private(item, found, private) for item in value]
     if private and isinstance(value, str):
@@ -62,9 +76,11 @@ def _without_private(value: Any, found: set[str], private: bool = False) -> Any:
 
 
 def _scrub(text: str, secrets: set[str]) -> str:
+    """Replaces the known secrets in a text, and anything that looks like a credential, with "[hidden]"."""
     for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= 6:  # to blank "1" everywhere would garble the logs
-            text = text.replace(secret, HIDDEN).replace(json.dumps(secret)[1:-1], HIDDEN)
+        if len(secret) >= 6:  # hiding a short value such as "1" everywhere would garble the logs
+            json_escaped = json.dumps(secret)[1:-1]
+            text = text.replace(secret, HIDDEN).replace(json_escaped, HIDDEN)
     for pattern in _PATTERNS:
         text = re.sub(pattern, HIDDEN, text)
     return text

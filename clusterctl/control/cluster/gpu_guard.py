@@ -1,4 +1,6 @@
-"""Starts the GPU broker for `up`, and waits until it has withheld the GPUs that are not leased."""
+"""Starts the GPU broker for `up`, and waits until the broker has withheld from Ray the GPUs
+that are not leased.
+"""
 
 from clusterctl.control.cluster.nodes import Nodes
 from clusterctl.control.ray import job_package
@@ -11,21 +13,28 @@ _BROKER_FILES = ("clusterctl/__init__.py", "clusterctl/common/__init__.py", "clu
 
 
 def establish(nodes: Nodes, listed: list[RayNode], seconds: float) -> None:
-    """A head that `up` did not start is somebody else's, and so are the rules for its GPUs."""
+    """Installs the GPU broker on the head, and waits until it controls the GPUs of all live nodes.
+
+    Does nothing if clusterctl did not start the head, since that cluster's owner decides how its GPUs are
+    used.
+    """
+    if nodes.inventory.cluster.address:
+        return
+
     with_gpus = [node for node in listed if node.resources.get("GPU")]
     alive = [node.id for node in with_gpus if node.alive]
 
     def guard(head: Host) -> None:
-        head.remote(gpu_broker.install)(nodes.cluster, head.name, _code() if with_gpus else b"")
+        code = _code() if with_gpus else b""
+        head.remote(gpu_broker.install)(nodes.cluster, head.name, code)
         if alive:
             head.remote(gpu_broker.await_guard, wait=seconds + 30)(nodes.cluster, alive, seconds)
 
-    if not nodes.inventory.cluster.address:
-        nodes.each(guard, [nodes.inventory.head])
+    nodes.each(guard, [nodes.inventory.head])
 
 
 def _code() -> bytes:
-    """Returns the archive of the code that the broker imports."""
+    """Returns a zip archive of the clusterctl code that the GPU broker imports."""
     needed = {
         name: file
         for name, file in job_package.our_code().items()

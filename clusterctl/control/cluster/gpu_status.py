@@ -1,4 +1,7 @@
-"""Asks the nodes who has their GPUs. For `status` and `watch` it never prompts, and never waits long."""
+"""Asks the nodes who is using their GPUs.
+
+For `status` and `watch`, it never prompts for a login and never waits long.
+"""
 
 import threading
 import time
@@ -13,15 +16,19 @@ from clusterctl.node.gpus.gpu_use import GpuUse
 
 WAIT_SECONDS = 8  # for the nodes' first answers
 DRIVER_SECONDS = 6  # for one call of nvidia-smi
-FRESH_SECONDS = 10
-RETRY_SECONDS = 120  # after a failed login, since sshd bans those who fail often
+FRESH_SECONDS = 10  # for which a node's answer is reused
+RETRY_SECONDS = 120  # after a failed login, since sshd bans clients that fail often
 
-Answer = tuple[list[GpuUse], str]  # the cards, or why they are not known
+Answer = tuple[list[GpuUse], str]  # the state of a node's GPUs, or the reason why it is not known
 
 
 def ask(
     inventory: Inventory, host: Host, count: int | None, seconds: float = gpu_health.SECONDS
 ) -> gpu_use.NodeGpuUse:
+    """Returns the health and the users of one node's GPUs.
+
+    `count` is the number of GPUs that Ray has there, if known.
+    """
     env = inventory.env | inventory.nodes[host.name].env
     cluster = inventory.cluster
     ignore = env.get(gpu_health.IGNORE, gpu_health.IGNORED)
@@ -30,29 +37,42 @@ def ask(
 
 @dataclass
 class GpuPoller:
-    """Each node is asked in a thread and a session of its own, so that none holds up a command."""
+    """Polls the nodes for the state of their GPUs, and caches the answers.
+
+    Each node is asked in its own thread and SSH session, so that a slow node does not hold up a command.
+    """
 
     inventory: Inventory
     _answers: dict[str, Answer] = field(default_factory=dict)
     _due: dict[str, float] = field(default_factory=dict)
 
     def poll(self, counts: dict[str, int]) -> dict[str, Answer]:
-        """Returns the latest answer of each node, given how many GPUs Ray has there."""
+        """Returns each node's latest answer about its GPUs, and asks again where that answer is old.
+
+        `counts` holds the number of GPUs that Ray has on each node. Only a node's first answer is waited for.
+        """
         now = time.monotonic()
-        first = []
+        first_requests = []
         for name, count in counts.items():
             if name not in self.inventory.managed:
-                self._answers[name] = [], "clusterctl does not log in to it"
+                self._answers[name] = ([], "clusterctl does not log in to it")
             elif self._due.get(name, now) <= now:
                 thread = threading.Thread(target=self._ask, args=(name, count), daemon=True)
-                first += [thread] * (name not in self._due)
-                self._due[name] = float("inf")
+                if name not in self._due:
+                    first_requests.append(thread)
+                self._due[name] = float("inf")  # until the thread has its answer
                 thread.start()
-        for thread in first:
+
+        for thread in first_requests:
             thread.join(max(0, now + WAIT_SECONDS - time.monotonic()))
-        return {name: self._answers.get(name, ([], f"no answer in {WAIT_SECONDS} s")) for name in counts}
+
+        no_answer: Answer = ([], f"no answer in {WAIT_SECONDS} s")
+        return {name: self._answers.get(name, no_answer) for name in counts}
 
     def _ask(self, name: str, count: int) -> None:
+        """Asks one node about its GPUs in a new SSH session, and stores the answer and the
+        time of the next poll.
+        """
         host = Host(name, openssh.connect(self.inventory.login(name)))
         pause = FRESH_SECONDS
         try:
@@ -72,13 +92,16 @@ def _user(user: gpu_health.GpuUser) -> str:
     return f"{user['user']}'s {user['name']} (process {user['pid']})"
 
 
-def describe(card: GpuUse) -> str:
-    """Returns the card's state in words."""
-    users = ", ".join(map(_user, card["users"]))
-    words = {
-        gpu_use.FAILED: f"failed: {card['fault']}",
-        gpu_use.LEASED: card["holder"],
+def describe(gpu: GpuUse) -> str:
+    """Returns a GPU's state as `status` shows it: for example who holds the GPU, or why it has failed."""
+    users = ", ".join(map(_user, gpu["users"]))
+    descriptions = {
+        gpu_use.FAILED: f"failed: {gpu['fault']}",
+        gpu_use.LEASED: gpu["holder"],
         gpu_use.OUTSIDE: f"outside clusterctl: {users}",
         gpu_use.OURS: f"ours, shared with {users}" if users else "ours",
-    }.get(card["state"], card["state"])
-    return f"{words}, {card['warning']}" if card["warning"] and not card["fault"] else words
+    }
+    description = descriptions.get(gpu["state"], gpu["state"])
+    if gpu["warning"] and not gpu["fault"]:
+        return f"{description}, {gpu['warning']}"
+    return description

@@ -1,4 +1,7 @@
-"""Which nodes run as a head now, and whom the workers follow. The inventory may have changed since."""
+"""Finds which nodes currently run as a Ray head, and which head each worker is connected to.
+
+The answer can differ from the inventory, which may have changed since the nodes were started.
+"""
 
 from clusterctl.control.cluster.access import head_api
 from clusterctl.control.cluster.network import DIAL_SECONDS
@@ -14,12 +17,15 @@ from clusterctl.node.records import NodeSpec
 
 
 def running(nodes: Nodes) -> dict[str, NodeSpec]:
-    """There are two once a lost head has returned beside its successor."""
-    return {name: spec for name, spec in _specs(nodes).items() if spec["head"]}
+    """Returns the spec of each node that currently runs as a Ray head.
+
+    There are two such nodes if a lost head has come back after another node replaced it.
+    """
+    return {name: spec for name, spec in nodes.running_specs().items() if spec["head"]}
 
 
 def target(nodes: Nodes, name: str) -> Target:
-    """Returns the jobs and the run folders of a node that runs as a head."""
+    """Returns the target through which the jobs and run folders of a node that runs as a head are reached."""
     host = nodes.hosts[name]
     state = host.remote(service.access)(nodes.cluster)
     api = head_api(host, state) if state["running"] else None
@@ -27,23 +33,36 @@ def target(nodes: Nodes, name: str) -> Target:
 
 
 def followers_of_others(nodes: Nodes, heads: list[str]) -> dict[str, NodeSpec]:
-    """Returns the running workers whose head is none of these nodes."""
-    ips = {found["ip"] for name in heads if name in nodes.facts for found in nodes.facts[name]["interfaces"]}
-    ips |= {ip for name in heads if (ip := nodes.inventory.declared_ip(name))}
-    ips |= {spec["head_ip"] for name, spec in running(nodes).items() if name in heads}
-    return {
-        name: spec for name, spec in _specs(nodes).items() if not spec["head"] and spec["head_ip"] not in ips
-    }
+    """Returns the specs of the running workers that are connected to a head other than the
+    nodes in `heads`.
+    """
+    head_ips: set[str] = set()
+    for name in heads:
+        if name in nodes.facts:
+            head_ips.update(interface["ip"] for interface in nodes.facts[name]["interfaces"])
+        declared_ip = nodes.inventory.declared_ip(name)
+        if declared_ip:
+            head_ips.add(declared_ip)
+    for name, spec in running(nodes).items():
+        if name in heads:
+            head_ips.add(spec["head_ip"])
+
+    workers = {name: spec for name, spec in nodes.running_specs().items() if not spec["head"]}
+    return {name: spec for name, spec in workers.items() if spec["head_ip"] not in head_ips}
 
 
 def foreign(nodes: Nodes) -> list[str]:
-    """Returns the workers of a cluster with the same name, whose head is alive and not in this inventory."""
+    """Returns the nodes that work for another cluster of the same name.
+
+    That cluster's head is alive, and is not in this inventory.
+    """
     if nodes.inventory.cluster.address or nodes.inventory.head not in nodes.facts:
         return []
-    return _served(nodes, followers_of_others(nodes, [*nodes.inventory.nodes]))
+    return _with_live_head(nodes, followers_of_others(nodes, [*nodes.inventory.nodes]))
 
 
 def foreign_advice(nodes: Nodes, name: str) -> str:
+    """Returns the message for a node that works for another cluster of the same name."""
     return (
         f'it serves another cluster named "{nodes.cluster}", '
         f"whose head is {nodes.facts[name]['service']['spec']['head_ip']}. "
@@ -52,26 +71,28 @@ def foreign_advice(nodes: Nodes, name: str) -> str:
 
 
 def require_known_jobs(nodes: Nodes, cause: Error | None = None) -> None:
-    """Refuses if a worker's head is alive but cannot be asked for its jobs, for `cause` or as SSH failed."""
+    """Raises an error if some workers may be running jobs that clusterctl cannot list.
+
+    That is so when their head is alive but cannot be asked. `cause` says why it cannot; by default, the SSH
+    failures do.
+    """
     workers = followers_of_others(nodes, [*nodes.hosts])
-    served = _served(nodes, workers)
-    if served:
+    active = _with_live_head(nodes, workers)
+    if active:
+        head_ip = workers[active[0]]["head_ip"]
         raise Error(
-            f"{', '.join(served)} may be running jobs: the head at {workers[served[0]]['head_ip']} is alive, "
-            f"but cannot be asked. Nothing was stopped. Mend this, or add --force:\n"
+            f"{', '.join(active)} may be running jobs: the head at {head_ip} is alive, "
+            "but cannot be asked. Nothing was stopped. Fix the cause below, or add --force:\n"
             f"{cause or failed(nodes.failures)}"
         )
 
 
-def _specs(nodes: Nodes) -> dict[str, NodeSpec]:
-    return {name: spec for name in nodes.hosts if (spec := nodes.running(name))}
-
-
-def _served(nodes: Nodes, workers: dict[str, NodeSpec]) -> list[str]:
-    """Returns those of the workers that reach their head's Ray. The others run no jobs."""
+def _with_live_head(nodes: Nodes, workers: dict[str, NodeSpec]) -> list[str]:
+    """Returns the names of the workers that can connect to their head's Ray. Other workers run no jobs."""
 
     def reaches_head(host: Host) -> bool:
         head = {"ip": workers[host.name]["head_ip"], "port": workers[host.name]["port"], "greeting": None}
-        return "error" not in host.remote(net.dial)([head], DIAL_SECONDS)[0]
+        answer = host.remote(net.dial)([head], DIAL_SECONDS)[0]
+        return "error" not in answer
 
     return [name for name, reaches in nodes.each(reaches_head, workers).items() if reaches]

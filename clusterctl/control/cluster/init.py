@@ -1,4 +1,8 @@
-"""`init` inspects hosts, and writes an inventory and starter jobs, or adds nodes. It overwrites nothing."""
+"""Implements `init`, which inspects hosts and writes an inventory and starter jobs, or adds nodes to an
+inventory.
+
+It overwrites nothing.
+"""
 
 import contextlib
 import json
@@ -102,12 +106,17 @@ def _add_nodes(
 
 
 def _check_can_add(path: Path, inventory: Inventory, name: str | None) -> None:
-    """Refuses the inventory of another cluster, or of one that clusterctl does not start."""
+    """Raises an error if the inventory describes another cluster, or a cluster that clusterctl
+    does not start.
+    """
     if name and name != inventory.cluster.name:
-        raise BadInput(f"{path} is of the cluster {inventory.cluster.name}, not {name}; {USE_ANOTHER_FILE}")
+        raise BadInput(
+            f"{path} describes the cluster {inventory.cluster.name}, not {name}; {USE_ANOTHER_FILE}"
+        )
     if inventory.cluster.address and not any(node.prestarted for node in inventory.nodes.values()):
         raise BadInput(
-            f"{path} is of a cluster that was started elsewhere, so init cannot add to it; {USE_ANOTHER_FILE}"
+            f"{path} describes a cluster that was started elsewhere, so init cannot add to it; "
+            f"{USE_ANOTHER_FILE}"
         )
 
 

@@ -1,4 +1,7 @@
-"""Handles nodes on which somebody else starts Ray: prints their command, and waits for such a head."""
+"""Handles prestarted nodes, on which the user starts Ray by hand.
+
+It prints the command to run on such a node, and waits for a prestarted head.
+"""
 
 import shlex
 import time
@@ -13,10 +16,14 @@ from clusterctl.errors import BadInput, Error
 
 
 def await_head(inventory: Inventory, fleet: Fleet, seconds: float) -> RayApi:
-    """Waits for a head that the inventory marks `prestarted`. A bare address must answer at once."""
-    marked = bool(inventory.nodes) and inventory.nodes[inventory.head].prestarted
+    """Returns the Ray API of a head that clusterctl does not start, once that head is alive.
+
+    A head that the inventory marks `prestarted` is waited for. A head given only as cluster.address must
+    answer at once.
+    """
+    is_prestarted = bool(inventory.nodes) and inventory.nodes[inventory.head].prestarted
     deadline = time.monotonic() + seconds
-    told = False
+    instructed = False
     while True:
         try:
             api = outside_api(inventory, fleet)
@@ -26,19 +33,20 @@ def await_head(inventory: Inventory, fleet: Fleet, seconds: float) -> RayApi:
         except (BadInput, Denied):
             raise
         except Error as error:
-            if not marked or time.monotonic() > deadline:
+            if not is_prestarted or time.monotonic() > deadline:
                 raise Error(
                     f"{error}. Check cluster.address, and that the head runs with a --dashboard-host "
                     "that can be reached from here; or set cluster.via to an SSH host that can reach it"
                 ) from None
-        if not told:
+        if not instructed:
             port = inventory.cluster.port or spec.DEFAULT_PORT
             instruct(inventory, inventory.head, port, "", bool(inventory.cluster.token_file), seconds)
-            told = True
+            instructed = True
         time.sleep(1)
 
 
 def instruct(inventory: Inventory, name: str, port: int, head_ip: str, token: bool, seconds: float) -> None:
+    """Prints the commands that the user must run on a prestarted node to make it join the cluster."""
     title = f"{name} is prestarted and has not joined. Waiting up to {seconds:g} s. On {name}, run:"
     console.say(title, "bold")
     if token:
@@ -54,26 +62,42 @@ def _token_path(inventory: Inventory) -> str:
 
 
 def command(inventory: Inventory, name: str, port: int, head_ip: str, token: bool) -> str:
-    """Returns the sh line that starts Ray there. The inventory's [env] is left out: it may hold secrets."""
+    """Returns the shell command that starts Ray on a prestarted node.
+
+    The inventory's [env] is left out, since it may hold secrets.
+    """
     node = inventory.nodes[name]
     ip = inventory.declared_ip(name)
     assert ip
+
     variables = spec.variables(inventory, name, ip, "${nic}")
     variables["RAY_AUTH_MODE"] = "token" if token else "disabled"
-    variables |= {"RAY_AUTH_TOKEN_PATH": _token_path(inventory).replace("~", "$HOME")} if token else {}
-    arguments = [f"--address={head_ip}:{port}"]
+    if token:
+        variables["RAY_AUTH_TOKEN_PATH"] = _token_path(inventory).replace("~", "$HOME")
+    assignments = " ".join(f'{key}="{value}"' for key, value in variables.items())
+
     if name == inventory.head:
-        dashboard = str(inventory.cluster.address).rpartition(":")[2]
-        host = "127.0.0.1" if "//127.0.0.1" in str(inventory.cluster.address) else "0.0.0.0"
-        arguments = ["--head", f"--port={port}", f"--dashboard-host={host}", "--disable-usage-stats"]
-        arguments += [f"--dashboard-port={dashboard}"] if dashboard.isdigit() else []
+        arguments = _head_arguments(str(inventory.cluster.address), port)
+    else:
+        arguments = [f"--address={head_ip}:{port}"]
+    arguments += spec.arguments(inventory, name, ip)
+
     python = node.python or inventory.runtime.python or "python"
     python = "~/" + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
-    arguments += spec.arguments(inventory, name, ip)
-    assignments = " ".join(f'{key}="{value}"' for key, value in variables.items())
     steps = [
         node.activate or inventory.runtime.activate,
         f"nic=$(ip -o -4 addr show to {ip} | awk '{{print $2}}')",
         f"{assignments} {python} -m ray.scripts.scripts start {shlex.join(arguments)}",
     ]
     return " && ".join(filter(None, steps))
+
+
+def _head_arguments(address: str, port: int) -> list[str]:
+    """Returns the arguments of `ray start` for a head whose dashboard must answer at `address`."""
+    dashboard_host = "127.0.0.1" if "//127.0.0.1" in address else "0.0.0.0"
+    arguments = ["--head", f"--port={port}", f"--dashboard-host={dashboard_host}", "--disable-usage-stats"]
+
+    dashboard_port = address.rpartition(":")[2]
+    if dashboard_port.isdigit():
+        arguments.append(f"--dashboard-port={dashboard_port}")
+    return arguments

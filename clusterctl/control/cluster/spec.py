@@ -1,4 +1,4 @@
-"""Computes the arguments and variables with which a node's Ray is started. No I/O."""
+"""Computes the arguments and environment variables with which a node's Ray is started. It does no I/O."""
 
 import json
 from typing import Any
@@ -16,7 +16,10 @@ _HEAD_ARGUMENTS = ["--head", "--include-dashboard=true", "--dashboard-host=127.0
 def arguments(inventory: Inventory, name: str, ip: str) -> list[str]:
     """Returns the arguments of `ray start`, except those that depend on the head's ports."""
     node = inventory.nodes[name]
-    resources = dict(node.resources) | ({"NPU": count(node.npus)} if node.npus else {})
+    resources: dict[str, float | None] = dict(node.resources)
+    if node.npus:
+        resources["NPU"] = count(node.npus)
+
     labels = node.labels | {NODE_LABEL: name}
     options = {
         "node-ip-address": ip,
@@ -34,8 +37,15 @@ def arguments(inventory: Inventory, name: str, ip: str) -> list[str]:
 def node_spec(
     inventory: Inventory, name: str, ip: str, interface: str, runtime: RuntimeSpec, head_ip: str
 ) -> NodeSpec:
-    """Returns the node's spec without the ports, which the head may choose."""
+    """Returns the settings with which a node's Ray is started, except the ports, which the
+    head may choose.
+    """
     head = name == inventory.head
+    ray_arguments = arguments(inventory, name, ip)
+    if head:
+        ray_arguments = _HEAD_ARGUMENTS + ray_arguments
+    env = variables(inventory, name, ip, interface) | runtime["env"]
+
     return {
         "cluster": inventory.cluster.name,
         "node": name,
@@ -43,22 +53,31 @@ def node_spec(
         "ip": ip,
         "head_ip": head_ip,
         "runs": inventory.runs_dir if head else None,
-        "arguments": (_HEAD_ARGUMENTS if head else []) + arguments(inventory, name, ip),
-        "runtime": runtime | {"env": variables(inventory, name, ip, interface) | runtime["env"]},
+        "arguments": ray_arguments,
+        "runtime": runtime | {"env": env},
     }
 
 
 def differences(running: NodeSpec, wanted: NodeSpec) -> list[str]:
-    """Returns the names of the changed settings, but no values, since a variable may hold a secret."""
+    """Returns the names of the settings in which a running node differs from what the inventory asks for.
 
-    def flat(spec: NodeSpec) -> dict[str, Any]:
-        options = dict(argument.removeprefix("--").partition("=")[::2] for argument in spec["arguments"])
-        runtime = {key: value for key, value in spec["runtime"].items() if key != "env"}
-        others = {"the head's IP": spec["head_ip"], "runs folder": spec["runs"]}
-        return {**options, **runtime, **spec["runtime"]["env"], **others}
-
-    old = flat(running)
-    new = flat(wanted)
+    The values are left out, since an environment variable may hold a secret.
+    """
+    old = _flat_settings(running)
+    new = _flat_settings(wanted)
     if wanted.get("port"):
-        old["port"], new["port"] = running["port"], wanted["port"]
+        old["port"] = running["port"]
+        new["port"] = wanted["port"]
     return sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
+
+
+def _flat_settings(spec: NodeSpec) -> dict[str, Any]:
+    """Returns a node's Ray options, runtime and variables in one dict, under the names shown to the user."""
+    options = {}
+    for argument in spec["arguments"]:
+        option, _, text = argument.removeprefix("--").partition("=")
+        options[option] = text
+
+    runtime = {key: value for key, value in spec["runtime"].items() if key != "env"}
+    others = {"the head's IP": spec["head_ip"], "runs folder": spec["runs"]}
+    return {**options, **runtime, **spec["runtime"]["env"], **others}

@@ -1,4 +1,7 @@
-"""Limits how many nodes on one machine start at once. They share its cores, and Ray would time out."""
+"""Limits how many nodes on one physical machine start Ray at once.
+
+Such nodes, for example containers, share the machine's cores, and Ray would time out if all started together.
+"""
 
 import threading
 
@@ -9,16 +12,25 @@ STARTS_FOR_EACH_CORE = 2
 
 
 class StartLimiter:
+    """Gives the nodes of each physical machine a shared semaphore that limits their simultaneous starts."""
+
     def __init__(self, nodes: Nodes) -> None:
-        machines = grouped((nodes.facts[name]["machine"].split()[0], name) for name in nodes.hosts)
-        self.later: set[str] = set()  # the workers that wait for a turn
+        self.later: set[str] = set()  # the workers that must wait before they start
         self._turns: dict[str, threading.Semaphore] = {}
-        for names in machines.values():  # the nodes that share a kernel, by its boot ID
-            room = STARTS_FOR_EACH_CORE * max(2, *(nodes.facts[name]["cpus"] for name in names))
-            self._turns |= dict.fromkeys(names, threading.Semaphore(room))
-            waiting = [name for name in names if name != nodes.inventory.head and not nodes.running(name)]
-            self.later.update(waiting[room:])
+
+        # Nodes with the same boot ID share a kernel, and so a machine.
+        boot_ids = {name: nodes.facts[name]["machine"].split()[0] for name in nodes.hosts}
+        machines = grouped((boot_id, name) for name, boot_id in boot_ids.items())
+        for names in machines.values():
+            cores = max(nodes.facts[name]["cpus"] for name in names)
+            limit = STARTS_FOR_EACH_CORE * max(2, cores)
+            self._turns |= dict.fromkeys(names, threading.Semaphore(limit))
+
+            to_start = [name for name in names if name != nodes.inventory.head and not nodes.running(name)]
+            self.later.update(to_start[limit:])
 
     def turn(self, name: str) -> threading.Semaphore:
-        """Returns the semaphore to hold until the node's Ray answers."""
+        """Returns the semaphore that must be held from the start of the node's Ray until that
+        Ray is healthy.
+        """
         return self._turns[name]

@@ -1,4 +1,4 @@
-"""`status`: the inventory's nodes as Ray lists them."""
+"""Implements `status`, which reports the state of the inventory's nodes in Ray, and the unfinished jobs."""
 
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +19,8 @@ _HIDDEN = ("node:", "accelerator_type:")  # Ray's own resources, which are not s
 
 @dataclass(frozen=True)
 class NodeStatus:
+    """One node's state in Ray, with its resources and the state of its GPUs."""
+
     name: str
     ip: str | None
     state: str  # alive, dead, absent (never joined), down (the whole cluster) or unknown (no head answers)
@@ -30,17 +32,24 @@ class NodeStatus:
 
 @dataclass(frozen=True)
 class Status:
+    """The state of a cluster: its nodes, its unfinished jobs, and any problem in reaching it."""
+
     cluster: str
     nodes: list[NodeStatus]
-    jobs: list[dict[str, str]] = field(default_factory=list)  # those that run or wait
+    jobs: list[dict[str, str]] = field(default_factory=list)  # the jobs that are running or waiting
     problem: str = ""
 
     @property
     def whole(self) -> bool:
+        """True if the cluster is up and every node is alive."""
         return not self.problem and all(node.state == ALIVE for node in self.nodes)
 
 
 def status(inventory: Inventory, fleet: Fleet, gpus: bool = True) -> Status:
+    """Returns the cluster's status.
+
+    If the head cannot be reached, the status says so and no error is raised.
+    """
     try:
         found = of(inventory, reach(inventory, fleet))
         return with_gpus(found, GpuPoller(inventory)) if gpus else found
@@ -51,22 +60,28 @@ def status(inventory: Inventory, fleet: Fleet, gpus: bool = True) -> Status:
 
 
 def of(inventory: Inventory, target: Target) -> Status:
+    """Returns the status of a cluster that is already connected to, without the state of its GPUs."""
     if target.api:
         return ask(inventory, target.api)
-    return replace(blank(inventory, "down", "the cluster is not up; run `clusterctl up`"), jobs=_jobs(target))
+
+    down = blank(inventory, "down", "the cluster is not up; run `clusterctl up`")
+    return replace(down, jobs=_jobs(target))
 
 
 def with_gpus(found: Status, poller: GpuPoller) -> Status:
-    alive = (node for node in found.nodes if node.state == ALIVE)
-    answers = poller.poll(
-        {node.name: count for node in alive if (count := int(node.resources.get("GPU", 0)))}
-    )
+    """Returns a copy of the status in which each live node also has the state of its GPUs."""
+    counts = {}
+    for node in found.nodes:
+        count = int(node.resources.get("GPU", 0))
+        if node.state == ALIVE and count:
+            counts[node.name] = count
+    answers = poller.poll(counts)
 
-    def known(node: NodeStatus) -> NodeStatus:
-        cards, problem = answers.get(node.name, ([], ""))
-        return replace(node, gpus=cards, gpu_problem=problem)
-
-    return replace(found, nodes=list(map(known, found.nodes)))
+    nodes = []
+    for node in found.nodes:
+        gpus, problem = answers.get(node.name, ([], ""))
+        nodes.append(replace(node, gpus=gpus, gpu_problem=problem))
+    return replace(found, nodes=nodes)
 
 
 def _jobs(target: Target) -> list[dict[str, str]]:
@@ -74,12 +89,17 @@ def _jobs(target: Target) -> list[dict[str, str]]:
 
 
 def blank(inventory: Inventory, state: str, problem: str) -> Status:
+    """Returns a status in which every node of the inventory has the same state, without asking Ray."""
     head = inventory.head
     nodes = [NodeStatus(name, inventory.declared_ip(name), state, name == head) for name in inventory.nodes]
     return Status(inventory.cluster.name, nodes, problem=problem)
 
 
 def ask(inventory: Inventory, api: RayApi) -> Status:
+    """Asks Ray for the status of the inventory's nodes.
+
+    Live nodes that the inventory lacks are listed last.
+    """
     listed = api.nodes()
     nodes = []
     known = set()
@@ -92,9 +112,15 @@ def ask(inventory: Inventory, api: RayApi) -> Status:
 
 
 def entries_of(inventory: Inventory, name: str, listed: list[RayNode]) -> list[RayNode]:
-    """Returns Ray's entries for one node of the inventory, with the live one last."""
+    """Returns the entries in Ray's list of nodes that belong to one node of the inventory, the
+    live one last.
+    """
     ips = {inventory.declared_ip(name), inventory.nodes[name].host or name}
-    entries = [node for node in listed if node.name == name or (node.name == node.ip and node.ip in ips)]
+    entries = []
+    for entry in listed:
+        is_unnamed = entry.name == entry.ip  # it was started without clusterctl's label
+        if entry.name == name or (is_unnamed and entry.ip in ips):
+            entries.append(entry)
     return sorted(entries, key=lambda entry: entry.alive)
 
 
@@ -104,7 +130,7 @@ def _describe(name: str, entry: RayNode) -> NodeStatus:
 
 
 def node_logs(inventory: Inventory, fleet: Fleet, name: str, lines: int) -> dict[str, str]:
-    """Returns the end of the supervisor's log and of Ray's own logs, by path."""
+    """Returns the last lines of a node's supervisor log and of its Ray logs, by file path."""
     if name not in inventory.managed:
         managed = ", ".join(inventory.managed) or "none"
         raise BadInput(f"--node {name}: not a node that clusterctl starts; those are {managed}")

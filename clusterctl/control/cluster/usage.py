@@ -1,4 +1,4 @@
-"""Each node's CPU, memory and GPU usage, as Ray's dashboard reports it. It needs no login to the nodes."""
+"""Reads each node's CPU, memory and GPU usage from Ray's dashboard, without logging in to the nodes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +9,18 @@ from clusterctl.errors import Error
 
 @dataclass(frozen=True)
 class Device:
+    """The utilisation and memory, in bytes, of one GPU or NPU."""
+
     index: int
-    percent: float | None  # None if the card does not report it
+    percent: float | None  # None if the device does not report it
     memory_used: int
     memory_total: int
 
 
 @dataclass(frozen=True)
 class NodeUsage:
+    """One node's current CPU utilisation, memory use in bytes, and GPU usage."""
+
     cpu_percent: float
     memory_used: int
     memory_total: int
@@ -24,7 +28,10 @@ class NodeUsage:
 
 
 def usage(api: RayApi) -> dict[str, NodeUsage]:
-    """Returns the usage by IP. A node is left out for the few seconds until its first measurement."""
+    """Returns the resource usage of each live node, by IP.
+
+    A new node is left out for the few seconds until Ray first measures it.
+    """
     nodes = [node for node in api.node_summaries() if node.get("mem")]
     try:
         alive = [node for node in nodes if node["raylet"].get("state") == "ALIVE"]
@@ -41,7 +48,12 @@ def _node(found: dict[str, Any]) -> NodeUsage:
     return NodeUsage(found["cpu"], int(total - available), int(total), gpus + npus)
 
 
-def _device(found: dict[str, Any], use: str, unit: int) -> Device:
-    percent = found.get(use)
-    used, total = (int(found.get(key) or 0) * unit for key in ("memoryUsed", "memoryTotal"))
-    return Device(found["index"], None if percent is None or percent < 0 else percent, used, total)
+def _device(found: dict[str, Any], percent_key: str, unit: int) -> Device:
+    """Converts the dashboard's entry for a GPU or NPU. `unit` is the size in bytes of its unit of memory."""
+    percent = found.get(percent_key)
+    if percent is not None and percent < 0:
+        percent = None
+
+    used = int(found.get("memoryUsed") or 0) * unit
+    total = int(found.get("memoryTotal") or 0) * unit
+    return Device(found["index"], percent, used, total)

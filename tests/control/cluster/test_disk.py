@@ -86,7 +86,7 @@ def test_du_counts_each_kind_and_rm_frees_it_on_every_node(make_lab):
     assert [path.name for path in (n2.home / HOME / "runs/.copies").iterdir()] == ["job-c"]
     n2.stop_sshd()
     n2.sh("kill $(pgrep -u ada sshd)", user="root")  # and with them the shared login
-    assert "n2 keeps any copies" in lab.run("rm", "job-c").stderr
+    assert "n2 keeps any backups" in lab.run("rm", "job-c").stderr
     assert [*listed(lab)] == ["job-a"]
     assert [*lab.json("du", code=1)["errors"]] == ["n2"]
 

@@ -10,9 +10,9 @@ from tests.lab.machine import until
 from tests.lab.vendors import gpu_uuid, nvidia
 
 
-def lease(node, card, user, cluster):
+def lease(node, gpu, user, cluster):
     """Holds a lease as a job of that user's cluster does, and returns the holder's PID."""
-    names = [f"card/{leases.key(card)}", f"lease/{leases.key(card)}/{user}/{cluster}"]
+    names = [f"card/{leases.key(gpu)}", f"lease/{leases.key(gpu)}/{user}/{cluster}"]
     code = f"""
 import os, socket, time
 held = [socket.socket(socket.AF_UNIX) for _ in range(2)]
@@ -29,13 +29,13 @@ else:
 
 @pytest.fixture(scope="module")
 def lab(make_module_lab):
-    """n1 gives the cluster six of its seven cards. n2's two are only declared."""
+    """n1 gives the cluster six of its seven GPUs. n2's two are only declared."""
     lab = make_module_lab(2)
     n1, n2 = lab.hosts.values()
     job = lease(n1, gpu_uuid(2), "bob", "vision")
     lease(n1, gpu_uuid(1), "ada", "lab")
     lease(n2, "1", "ada", "other")
-    lab.notebook = lease(n1, "no card", "bob", "none")
+    lab.notebook = lease(n1, "no gpu", "bob", "none")
     lab.users = {2: job, 3: (lab.notebook, "/usr/bin/jupyter"), 6: (lab.notebook, "/opt/viewer")}
     nvidia(n1, 7, users=lab.users, faults={0: "ecc", 4: "remap", 5: "throttled"})
     nodes = {"n1": {"gpus": [1, 2, 3, 4, 5, 6]}, "n2": {"gpus": 2}}
@@ -46,7 +46,7 @@ def lab(make_module_lab):
 
 def states(lab, verb="status"):
     nodes = lab.json(verb)["nodes"]
-    return [node["gpu_problem"] or {card["index"]: card["state"] for card in node["gpus"]} for node in nodes]
+    return [node["gpu_problem"] or {gpu["index"]: gpu["state"] for gpu in node["gpus"]} for node in nodes]
 
 
 @pytest.mark.slow

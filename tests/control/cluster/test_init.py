@@ -64,7 +64,7 @@ def test_init_adds_nodes_and_keeps_what_the_file_holds(lab):
     file.write_bytes(before.encode("utf-16"))
     assert "n9: its name is not known" in lab.run("init", "n2", "n9", code=1).stderr
     assert "same machine as n1" in lab.run("init", n1.ssh_ip, code=1).stderr
-    assert "is of the cluster default" in lab.run("init", "n2", "--name", "other", code=2).stderr
+    assert "describes the cluster default" in lab.run("init", "n2", "--name", "other", code=2).stderr
     assert file.read_text("utf-16") == before.replace("\r", "")
 
     nvidia(n3, 2)
@@ -154,10 +154,10 @@ def test_bad_host_lists(word):
         hosts.entries([word])
 
 
-card = st.tuples(st.integers(0, 3), st.integers(1, 4), st.sampled_from([0, 1000, 100000]))
+nic = st.tuples(st.integers(0, 3), st.integers(1, 4), st.sampled_from([0, 1000, 100000]))
 
 
-@given(st.lists(st.lists(card, max_size=3, unique_by=lambda card: card[0]), min_size=1, max_size=4))
+@given(st.lists(st.lists(nic, max_size=3, unique_by=lambda nic: nic[0]), min_size=1, max_size=4))
 def test_every_choice_gives_each_node_its_own_ip_in_one_network_and_the_fastest_comes_first(nodes):
     def interface(net, host, speed):
         return {
@@ -170,8 +170,8 @@ def test_every_choice_gives_each_node_its_own_ip_in_one_network_and_the_fastest_
         }
 
     facts = {
-        str(i): {"interfaces": [interface(*card) for card in cards], "ssh_ip": None}
-        for i, cards in enumerate(nodes)
+        str(i): {"interfaces": [interface(*nic) for nic in nics], "ssh_ip": None}
+        for i, nics in enumerate(nodes)
     }
     speeds = []
     for ips in candidates(facts, {}):
@@ -184,6 +184,6 @@ def test_every_choice_gives_each_node_its_own_ip_in_one_network_and_the_fastest_
     usable = [
         net
         for net in range(4)
-        if len({host for cards in nodes for n, host, _ in cards if n == net}) == len(nodes)
+        if len({host for nics in nodes for n, host, _ in nics if n == net}) == len(nodes)
     ]
     assert len(speeds) == len(usable)

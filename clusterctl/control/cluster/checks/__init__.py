@@ -1,4 +1,4 @@
-"""Checks of nodes and links. Each finding names the node, the cause and the fix."""
+"""The checks of nodes and network links that `doctor` and `up` run from the laptop."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check on one node: its level, what was found, and how to fix a problem."""
+
     name: str
     node: str
     level: Literal["ok", "warn", "fail"]

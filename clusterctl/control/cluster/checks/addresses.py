@@ -1,4 +1,4 @@
-"""Checks that each IP is on its node, and that traffic goes to it directly."""
+"""Checks that each node has its configured IP, and that traffic between nodes needs no router or proxy."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,17 +10,20 @@ from clusterctl.node.checks import health
 
 
 def identity(nodes: Nodes) -> Iterator[Finding]:
+    """Checks that each node is a separate machine, and has its IP on a network interface that is up."""
     machines: dict[str, str] = {}
     for name in nodes.hosts:
         facts = nodes.facts[name]
         interface = nodes.interface(name)
-        twin = machines.setdefault(facts["machine"], name)
-        if twin != name:
-            yield Finding("ip", name, "fail", f"it is the same machine as {twin}", "list each machine once")
+        first_name = machines.setdefault(facts["machine"], name)
+        if first_name != name:
+            detail = f"it is the same machine as {first_name}"
+            yield Finding("ip", name, "fail", detail, "list each machine once")
         elif not interface:
-            has = ", ".join(f"{f['ip']} ({f['name']})" for f in facts["interfaces"] if f["name"] != "lo")
+            others = [other for other in facts["interfaces"] if other["name"] != "lo"]
+            has = ", ".join(f"{other['ip']} ({other['name']})" for other in others)
             detail = f"ip {nodes.ips[name]} is not on this node, which has {has or 'no address'}"
-            yield Finding("ip", name, "fail", detail, f"mend nodes.{name}.ip, or leave it out")
+            yield Finding("ip", name, "fail", detail, f"correct nodes.{name}.ip, or leave it out")
         elif not interface["up"]:
             detail = f"ip {nodes.ips[name]} is on {interface['name']}, which has no link"
             yield Finding("ip", name, "fail", detail, "check its cable, or use another ip")
@@ -29,9 +32,14 @@ def identity(nodes: Nodes) -> Iterator[Finding]:
 
 
 def shared_network(nodes: Nodes) -> Iterator[Finding]:
-    networks = {name: network_of(found) for name in nodes.hosts if (found := nodes.interface(name))}
+    """Warns of each node whose IP is in another subnet than the IPs of most nodes."""
+    networks = {name: network_of(interface) for name, interface in nodes.interfaces().items()}
+    if not networks:
+        return
+
+    usual, _ = Counter(networks.values()).most_common(1)[0]
     for name, network in networks.items():
-        if network == (usual := Counter(networks.values()).most_common(1)[0][0]):
+        if network == usual:
             yield Finding("network", name, "ok", str(network))
         else:
             detail = f"its ip is in {network} and the others' in {usual}, so their traffic must be routed"
@@ -39,10 +47,11 @@ def shared_network(nodes: Nodes) -> Iterator[Finding]:
 
 
 def hostname(nodes: Nodes) -> Iterator[Finding]:
+    """Warns of each node of a multi-node cluster whose hostname resolves to a loopback address."""
     for name, address in nodes.each(lambda host: host.remote(health.own_address)()).items():
         own = nodes.facts[name]["hostname"]
         if address and address.startswith("127.") and len(nodes.inventory.nodes) > 1:
-            fix = "jobs are told the right interface; for programs that ask the hostname, mend /etc/hosts"
+            fix = "jobs are told the right interface; for programs that ask the hostname, correct /etc/hosts"
             detail = f"its hostname resolves to {address}, which only it can reach"
             yield Finding("hostname", name, "warn", detail, fix)
         else:
@@ -50,11 +59,12 @@ def hostname(nodes: Nodes) -> Iterator[Finding]:
 
 
 def proxies(nodes: Nodes) -> Iterator[Finding]:
+    """Warns of each node whose proxy variables would send HTTP between the nodes through a proxy."""
     for name in nodes.hosts:
         known = nodes.facts[name]
         direct = {entry.strip() for entry in known["no_proxy"].split(",")}
-        caught = [ip for ip in nodes.ips.values() if ip not in direct]
-        if known["proxies"] and caught and "*" not in direct:
+        proxied = [ip for ip in nodes.ips.values() if ip not in direct]
+        if known["proxies"] and proxied and "*" not in direct:
             detail = f"{', '.join(known['proxies'])} would send HTTP between the nodes to a proxy"
             fix = f'add no_proxy = "localhost,127.0.0.1,{",".join(nodes.ips.values())}" under [env]'
             yield Finding("proxy", name, "warn", detail, fix)

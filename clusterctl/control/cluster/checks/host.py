@@ -1,4 +1,6 @@
-"""Checks each node's free space and memory, its limits, and that a logout does not end Ray."""
+"""Checks each node's free disk space and memory, its resource limits, and that logging out
+does not end Ray.
+"""
 
 from collections.abc import Iterator
 
@@ -15,35 +17,62 @@ def _size(amount: float) -> str:
     return f"{amount / GIB:.1f} GiB" if amount >= GIB else f"{amount / 2**20:.0f} MiB"
 
 
-def room(nodes: Nodes) -> Iterator[Finding]:
+def free_space(nodes: Nodes) -> Iterator[Finding]:
+    """Checks each node's free shared memory, disk space and memory."""
     for name in nodes.hosts:
-        free = dict(nodes.facts[name]["free"])
-        shm = free.pop("/dev/shm")
-        store = nodes.inventory.nodes[name].object_store_memory
-        needed = 0 if nodes.running(name) else store or 2 * GIB
-        if shm < needed:
-            detail = f"/dev/shm has {_size(shm)} free, and Ray's object store wants {_size(needed)}"
-            fix = "enlarge it (in a container, --shm-size), or lower object_store_memory"
-            yield Finding("shared memory", name, "fail" if store else "warn", detail, fix)
-        else:
-            yield Finding("shared memory", name, "ok", f"{_size(shm)} free")
-        for folder, amount in free.items():
-            detail = f"{folder} has {_size(amount)} free"
-            if amount < 10 * GIB:
-                fix = "free some space" + ("" if folder == "/tmp" else ", or set data_dir to a larger disk")
-                yield Finding("disk", name, "fail" if amount < GIB / 2 else "warn", detail, fix)
-            else:
-                yield Finding("disk", name, "ok", detail)
-        memory = nodes.facts[name]["free_memory"]
-        if memory is not None and memory < max(2 * GIB, nodes.facts[name]["memory"] / 10):
-            fix = "see who holds it with `top`; Ray kills jobs when 95% is in use"
-            yield Finding("memory", name, "warn", f"only {_size(memory)} of memory is free", fix)
-        elif memory is not None:
-            yield Finding("memory", name, "ok", f"{_size(memory)} free")
+        yield _shared_memory(nodes, name)
+        yield from _disks(nodes, name)
+        yield from _memory(nodes, name)
+
+
+def _shared_memory(nodes: Nodes, name: str) -> Finding:
+    """Checks that /dev/shm has room for Ray's object store, unless Ray already runs on the node."""
+    free = nodes.facts[name]["free"]["/dev/shm"]
+    declared = nodes.inventory.nodes[name].object_store_memory
+    needed = declared or 2 * GIB
+    if nodes.running(name) or free >= needed:
+        return Finding("shared memory", name, "ok", f"{_size(free)} free")
+
+    detail = f"/dev/shm has {_size(free)} free, and Ray's object store wants {_size(needed)}"
+    fix = "enlarge it (in a container, --shm-size), or lower object_store_memory"
+    return Finding("shared memory", name, "fail" if declared else "warn", detail, fix)
+
+
+def _disks(nodes: Nodes, name: str) -> Iterator[Finding]:
+    """Checks the free space of each folder that the cluster writes to on the node."""
+    for folder, free in nodes.facts[name]["free"].items():
+        if folder == "/dev/shm":
+            continue
+
+        detail = f"{folder} has {_size(free)} free"
+        if free >= 10 * GIB:
+            yield Finding("disk", name, "ok", detail)
+            continue
+
+        fix = "free some space"
+        if folder != "/tmp":
+            fix += ", or set data_dir to a larger disk"
+        yield Finding("disk", name, "fail" if free < GIB / 2 else "warn", detail, fix)
+
+
+def _memory(nodes: Nodes, name: str) -> Iterator[Finding]:
+    """Warns if less than 2 GiB, or less than a tenth, of the node's memory is free."""
+    free = nodes.facts[name]["free_memory"]
+    if free is None:
+        return
+
+    if free < max(2 * GIB, nodes.facts[name]["memory"] / 10):
+        fix = "see who holds it with `top`; Ray kills jobs when 95% is in use"
+        yield Finding("memory", name, "warn", f"only {_size(free)} of memory is free", fix)
+    else:
+        yield Finding("memory", name, "ok", f"{_size(free)} free")
 
 
 def limits(nodes: Nodes) -> Iterator[Finding]:
-    """Only the hard limits count, since the supervisor raises each soft limit to the hard one."""
+    """Checks each node's limits on open files, processes and locked memory.
+
+    Only the hard limits count, since the node's supervisor raises each soft limit to the hard limit.
+    """
     for name in nodes.hosts:
         known = nodes.facts[name]
         if 0 <= known["open_files"] < OPEN_FILES:
@@ -51,13 +80,16 @@ def limits(nodes: Nodes) -> Iterator[Finding]:
             yield Finding("open files", name, "warn", detail, RAISE_LIMITS)
         else:
             yield Finding("open files", name, "ok", f"the limit is {known['open_files']}")
-        most = known["processes"]
-        if most is not None and most < PROCESSES:
-            detail = f"this user may have {most} processes and threads, and Ray wants {PROCESSES}"
+
+        max_processes = known["processes"]
+        if max_processes is not None and max_processes < PROCESSES:
+            detail = f"this user may have {max_processes} processes and threads, and Ray wants {PROCESSES}"
             fix = "have nproc raised in /etc/security/limits.d, or TasksMax for systemd's user slice"
             yield Finding("processes", name, "warn", detail, fix)
         else:
-            yield Finding("processes", name, "ok", f"the limit is {most}" if most else "unlimited")
+            detail = f"the limit is {max_processes}" if max_processes else "unlimited"
+            yield Finding("processes", name, "ok", detail)
+
         if known["rdma"] and known["locked_memory"] >= 0:
             limit = _size(known["locked_memory"])
             detail = f"locked memory is limited to {limit}, and NCCL over RDMA needs no limit"
@@ -67,6 +99,7 @@ def limits(nodes: Nodes) -> Iterator[Finding]:
 
 
 def logout(nodes: Nodes) -> Iterator[Finding]:
+    """Checks that systemd-logind neither kills Ray nor deletes its shared memory when the user logs out."""
     for name in nodes.hosts:
         logind = nodes.facts[name]["logind"]
         if logind["kills"]:

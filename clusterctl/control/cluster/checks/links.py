@@ -12,69 +12,119 @@ from clusterctl.control.cluster.spec import DEFAULT_PORT
 from clusterctl.node.host import net
 
 OPEN_UP = "let the nodes reach each other on all TCP ports (see `clusterctl play firewall`), or use other IPs"
-FLOOD_SECONDS = 0.2
-SLOW_RATE, SLOW_FLOOD_SECONDS = 0.5e9, 2  # on such a link, TCP's start takes much of a short flood
-_SAME_MTU = "give the cards and the switch the same MTU"
+FLOOD_SECONDS = 0.2  # for which data is sent to measure a link's bandwidth
+SLOW_RATE = 0.5e9  # bits a second
+SLOW_FLOOD_SECONDS = 2  # on a slow link, TCP's slow start would take up much of a short measurement
+_SAME_MTU = "give the network interfaces and the switch the same MTU"
+
+
+Answers = dict[network.Link, dict[str, Any]]  # the result of `net.dial` for each link
 
 
 def quick(nodes: Nodes) -> Iterator[Finding]:
-    """Checks a few links of each node. It fails only the node that is cut off, so the rest can start."""
+    """Checks a few network links of each node, for `up`.
+
+    Only a node that is cut off fails the check, so that the other nodes can still start.
+    """
     with network.listening(nodes, [0]) as listeners:
-        answers = network.dial(nodes, network.targets(nodes.ips, listeners, network.few_pairs(nodes)))
+        targets = network.targets(nodes.ips, listeners, network.few_pairs(nodes))
+        answers = network.dial(nodes, targets)
     broken = {link[:2]: answer["error"] for link, answer in answers.items() if "error" in answer}
+
     head = nodes.inventory.head
-    cut_off = {name for pair in broken if head in pair for name in pair if name != head}
+    cut_off = set()  # the workers whose link to or from the head is broken
+    for pair in broken:
+        if head in pair:
+            cut_off |= set(pair) - {head}
+
     for (source, target), error in broken.items():
         if head in (source, target) or not cut_off & {source, target}:
             detail = f"{source} cannot reach {target} at {nodes.ips[target]} on a high port ({error})"
-            yield Finding("link", source if target == head else target, "fail", detail, OPEN_UP)
+            blamed = source if target == head else target
+            yield Finding("link", blamed, "fail", detail, OPEN_UP)
 
 
 def thorough(nodes: Nodes, matrix: dict[str, dict[str, str]]) -> Iterator[Finding]:
-    """Checks every pair in both directions, on a high port and on Ray's own. Fills in `matrix`."""
-    names = [name for name in nodes.hosts if nodes.interface(name)]
+    """Checks the link between every two nodes in both directions, on a high port and on a port of Ray's.
+
+    It also measures each node's bandwidth to the next node, and fills `matrix` with the delay of each link.
+    """
+    names = list(nodes.interfaces())
     pairs = list(itertools.permutations(names, 2))
     with network.listening(nodes, [0]) as listeners:
-        high = network.targets(nodes.ips, listeners, pairs)
+        high_ports = network.targets(nodes.ips, listeners, pairs)
+
         ports: dict[str, dict[str, Any]] = {}
         yield from _ray_ports(nodes, names, ports)
-        own = {(source, name, found["port"]): found for source, name in pairs if (found := ports.get(name))}
-        answers = network.dial(nodes, high | own)
+        ray_ports = {}
+        for source, target in pairs:
+            if target in ports:
+                ray_ports[source, target, ports[target]["port"]] = ports[target]
+        answers = network.dial(nodes, high_ports | ray_ports)
+
         ring = set(zip(names, names[1:] + names[:1], strict=True))
-        timed = [link for link in high if link[:2] in ring and "delay" in answers.get(link, {})]
-        rates = _rates(nodes, {link: high[link] for link in timed})
+        timed = [link for link in high_ports if link[:2] in ring and "delay" in answers.get(link, {})]
+        rates = _rates(nodes, {link: high_ports[link] for link in timed})
+
     for source in names:
-        mine = {key: answer for key, answer in answers.items() if key[0] == source}
-        broken = {key: answer["error"] for key, answer in mine.items() if "error" in answer}
-        delays = {key[1]: 1000 * answer["delay"] for key, answer in mine.items() if "delay" in answer}
-        matrix[source] = {target: f"{delay:.1f} ms" for target, delay in delays.items()}
-        matrix[source] |= {target: "BLOCKED" for _, target, _ in broken}
-        for key, error in broken.items():
-            port = "a high port" if key in high else f"Ray's port {key[2]}"
-            detail = f"{source} cannot reach {key[1]} at {nodes.ips[key[1]]} on {port} ({error})"
-            yield Finding("link", source, "fail", detail, OPEN_UP)
-        if mine and not broken:
-            slowest = 1000 * max(answer["delay"] for answer in mine.values())
-            yield Finding("link", source, "ok", f"reaches every node within {slowest:.1f} ms")
+        outgoing = {link: answer for link, answer in answers.items() if link[0] == source}
+        matrix[source] = _matrix_row(outgoing)
+        yield from _reachability(nodes, source, outgoing, set(high_ports))
+
     network.record_speeds(nodes, {source: rate / 1e9 for (source, _, _), rate in rates.items()})
     for (source, target, _), rate in rates.items():
         yield _bandwidth(source, target, rate)
 
 
+def _matrix_row(outgoing: Answers) -> dict[str, str]:
+    """Returns the delay from one node to each other node, or "BLOCKED" if any port could not be reached."""
+    row = {}
+    for (_, target, _), answer in outgoing.items():
+        if "delay" in answer:
+            row[target] = f"{1000 * answer['delay']:.1f} ms"
+    for (_, target, _), answer in outgoing.items():
+        if "error" in answer:
+            row[target] = "BLOCKED"
+    return row
+
+
+def _reachability(
+    nodes: Nodes, source: str, outgoing: Answers, high_ports: set[network.Link]
+) -> Iterator[Finding]:
+    """Yields a failure for each broken link from the node `source`, or one finding that all links work."""
+    broken = {link: answer["error"] for link, answer in outgoing.items() if "error" in answer}
+    for link, error in broken.items():
+        _, target, number = link
+        port = "a high port" if link in high_ports else f"Ray's port {number}"
+        detail = f"{source} cannot reach {target} at {nodes.ips[target]} on {port} ({error})"
+        yield Finding("link", source, "fail", detail, OPEN_UP)
+
+    if outgoing and not broken:
+        slowest = 1000 * max(answer["delay"] for answer in outgoing.values())
+        yield Finding("link", source, "ok", f"reaches every node within {slowest:.1f} ms")
+
+
 def _rates(nodes: Nodes, targets: dict[network.Link, dict[str, Any]]) -> dict[network.Link, float]:
-    """Returns each link's bits a second, or 0 if large packets do not pass."""
+    """Measures each link's bandwidth in bits a second.
+
+    The result is 0 if large packets do not get through.
+    """
 
     def flood(links: list[network.Link], seconds: float) -> dict[network.Link, float]:
         answers = network.dial(nodes, {link: targets[link] | {"flood": seconds} for link in links})
         return {link: answer.get("rate", 0) for link, answer in answers.items()}
 
     rates = flood([*targets], FLOOD_SECONDS)
-    again = flood([link for link, rate in rates.items() if 0 < rate < SLOW_RATE], SLOW_FLOOD_SECONDS)
+    slow = [link for link, rate in rates.items() if 0 < rate < SLOW_RATE]
+    again = flood(slow, SLOW_FLOOD_SECONDS)
     return {link: max(rate, again.get(link, 0)) for link, rate in rates.items()}
 
 
 def _ray_ports(nodes: Nodes, names: list[str], ports: dict[str, dict[str, Any]]) -> Iterator[Finding]:
-    """Finds a port of Ray's to dial on each node. On a head that is down, the agent listens on it."""
+    """Fills `ports` with one Ray port to test on each node, and yields whether the head's port is free.
+
+    If Ray is not running on the head, clusterctl's agent listens on that port in its place.
+    """
     wanted = nodes.inventory.cluster.port
     for name in names:
         service = nodes.facts[name]["service"]
@@ -95,6 +145,7 @@ def _ray_ports(nodes: Nodes, names: list[str], ports: dict[str, dict[str, Any]])
 
 
 def _bandwidth(source: str, target: str, rate: float) -> Finding:
+    """Returns the finding for the bandwidth, in bits a second, that was measured on one link."""
     if not rate:
         detail = f"small packets reach {target} and large ones do not: the path has a smaller MTU"
         return Finding("bandwidth", source, "fail", detail, _SAME_MTU)
@@ -106,9 +157,14 @@ def _bandwidth(source: str, target: str, rate: float) -> Finding:
 
 
 def mtu(nodes: Nodes) -> Iterator[Finding]:
-    sizes = {name: found["mtu"] for name in nodes.hosts if (found := nodes.interface(name))}
+    """Warns of each node whose network interface has another MTU than most nodes have."""
+    sizes = {name: interface["mtu"] for name, interface in nodes.interfaces().items()}
+    if not sizes:
+        return
+
+    usual, _ = Counter(sizes.values()).most_common(1)[0]
     for name, size in sizes.items():
-        if size == (usual := Counter(sizes.values()).most_common(1)[0][0]):
+        if size == usual:
             yield Finding("mtu", name, "ok", str(size))
         else:
             detail = f"its MTU is {size} and the others' is {usual}, which can hang large transfers"

@@ -1,4 +1,6 @@
-"""Checks that each node has a runtime that Ray will accept, and that agrees with the other nodes'."""
+"""Checks that each node has a runtime (Python environment) that Ray accepts and that matches
+the other nodes'.
+"""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -18,31 +20,44 @@ CLOCK_SECONDS = 2
 
 
 def ray(nodes: Nodes) -> Iterator[Finding]:
-    """Ray refuses a node whose Ray, or Python down to the patch number, differs from the head's."""
+    """Checks that each node's runtime has a recent Ray, and the same Ray and Python versions as the head.
+
+    Ray refuses a node whose Ray or Python differs from the head's, even in the patch number.
+    """
+    for name in nodes.hosts:
+        yield _runtime(nodes, name)
+
+
+def _runtime(nodes: Nodes, name: str) -> Finding:
+    """Returns the first problem that would keep Ray from running in a node's runtime, or an "ok" finding."""
+    facts = nodes.facts[name]
+    found = facts["versions"]
+    if name not in nodes.runtimes:
+        fix = "`clusterctl up` builds it"
+        return Finding("runtime", name, "warn", "its environment is not built yet", fix)
+
+    error = facts.get("runtime_error")
+    if error:
+        return Finding("runtime", name, "fail", error, facts.get("runtime_fix", "correct [runtime]"))
+    if "ray" not in found or "aiohttp" not in found:
+        lacks = "Ray's dashboard packages" if "ray" in found else "Ray"
+        return Finding("runtime", name, "fail", f"the runtime lacks {lacks}", "install ray[default] in it")
+    if numbers(found["ray"]) < OLDEST_RAY:
+        fix = "upgrade it to {}.{} or later".format(*OLDEST_RAY)
+        return Finding("runtime", name, "fail", f"its Ray {found['ray']} is too old", fix)
+
     head = nodes.inventory.head
     wanted = nodes.facts.get(head, {}).get("versions", {})
-    for name in nodes.hosts:
-        found = nodes.facts[name]["versions"]
-        if name not in nodes.runtimes:
-            fix = "`clusterctl up` builds it"
-            yield Finding("runtime", name, "warn", "its environment is not built yet", fix)
-        elif error := nodes.facts[name].get("runtime_error"):
-            fix = nodes.facts[name].get("runtime_fix", "mend [runtime]")
-            yield Finding("runtime", name, "fail", error, fix)
-        elif "ray" not in found or "aiohttp" not in found:
-            lacks = "Ray's dashboard packages" if "ray" in found else "Ray"
-            yield Finding("runtime", name, "fail", f"the runtime lacks {lacks}", "install ray[default] in it")
-        elif numbers(found["ray"]) < OLDEST_RAY:
-            fix = "upgrade it to {}.{} or later".format(*OLDEST_RAY)
-            yield Finding("runtime", name, "fail", f"its Ray {found['ray']} is too old", fix)
-        elif detail := _mismatch(found, wanted, head, [key for key in ("python", "ray") if key in wanted]):
-            yield Finding("runtime", name, "fail", detail, "Ray needs the same on every node")
-        else:
-            yield Finding("runtime", name, "ok", f"Python {found['python']}, Ray {found['ray']}")
+    compared = [key for key in ("python", "ray") if key in wanted]
+    mismatch = _mismatch(found, wanted, head, compared)
+    if mismatch:
+        return Finding("runtime", name, "fail", mismatch, "Ray needs the same on every node")
+    return Finding("runtime", name, "ok", f"Python {found['python']}, Ray {found['ray']}")
 
 
 def packages(nodes: Nodes) -> Iterator[Finding]:
-    known = {name: found for name in nodes.hosts if (found := nodes.facts[name]["versions"])}
+    """Checks that the training packages, such as torch and vLLM, have the same versions on every node."""
+    known = {name: nodes.facts[name]["versions"] for name in nodes.hosts if nodes.facts[name]["versions"]}
     first = nodes.reference(known)
     for name, found in known.items():
         detail = _mismatch(found, known[first], first, TRAINING)
@@ -54,13 +69,23 @@ def packages(nodes: Nodes) -> Iterator[Finding]:
 
 
 def _mismatch(found: dict[str, str], wanted: dict[str, str], other: str, keys: Iterable[str]) -> str:
-    """Describes the versions in which a node differs from the node `other`."""
-    pairs = [(key, found.get(key, "missing"), wanted.get(key, "missing")) for key in keys]
-    return ", ".join(f"its {key} is {own} and {other}'s is {its}" for key, own, its in pairs if own != its)
+    """Describes the package versions in which a node differs from the node `other`, or returns
+    "" if none do.
+    """
+    differences = []
+    for key in keys:
+        own = found.get(key, "missing")
+        others = wanted.get(key, "missing")
+        if own != others:
+            differences.append(f"its {key} is {own} and {other}'s is {others}")
+    return ", ".join(differences)
 
 
 def driver(nodes: Nodes) -> Iterator[Finding]:
-    """Checks that torch suits the driver and the chosen GPUs, or that an unbuilt preset can be built."""
+    """Checks that each node's torch supports its NVIDIA driver and its GPUs.
+
+    If the runtime is not built yet, it checks that the preset can be built for them.
+    """
     inventory = nodes.inventory
     for name in nodes.hosts:
         versions = nodes.facts[name]["versions"]
@@ -77,11 +102,9 @@ def driver(nodes: Nodes) -> Iterator[Finding]:
             torch = cuda.Torch(versions["torch"], versions.get("cuda"))
             problem = torch.problem(gpus.driver, gpus.capabilities)
             if problem:
-                fix = (
-                    problem.fix
-                    if users_runtime(inventory, name)
-                    else "`clusterctl up` builds another runtime"
-                )
+                fix = problem.fix
+                if not users_runtime(inventory, name):
+                    fix = "`clusterctl up` builds another runtime"
                 yield Finding("driver", name, "fail", problem.cause, fix)
             else:
                 detail = f"driver {nodes.facts[name]['driver']} and the GPUs suit CUDA {torch.cuda}"
@@ -89,23 +112,32 @@ def driver(nodes: Nodes) -> Iterator[Finding]:
 
 
 def compiler(nodes: Nodes) -> Iterator[Finding]:
-    """Checks the compilers inside the runtime. For an image, they are not the node's."""
+    """Checks that each node's runtime has the compilers that vLLM and DeepSpeed need.
+
+    If the runtime is a container image, the compilers in the image count, and not the node's own.
+    """
     image = nodes.inventory.runtime.image
-    where, fix_where = (f"in the image {image}, ", "in the image, ") if image else ("", "")
+    where = f"in the image {image}, " if image else ""
+    fix_where = "in the image, " if image else ""
     for name in nodes.hosts:
         tools = nodes.facts[name]["tools"]
         if not tools:
             continue
+
         problem = _for_vllm(nodes, name)
         if problem:
             yield Finding("compiler", name, "fail", where + problem.cause, fix_where + problem.fix)
-        elif problem := _for_deepspeed(nodes, name):
+            continue
+
+        problem = _for_deepspeed(nodes, name)
+        if problem:
             yield Finding("compiler", name, "warn", where + problem.cause, fix_where + problem.fix)
         elif tools["c++"]:
             yield Finding("compiler", name, "ok", tools["c++"])
 
 
 def _for_vllm(nodes: Nodes, name: str) -> Problem | None:
+    """Returns what a node lacks to compile vLLM's Triton kernels, if the node has vLLM or will get it."""
     gpus = nodes.gpus(name)
     tools = nodes.facts[name]["tools"]
     if not gpus.selected:
@@ -119,7 +151,10 @@ def _for_vllm(nodes: Nodes, name: str) -> Problem | None:
 
 
 def _for_deepspeed(nodes: Nodes, name: str) -> Problem | None:
-    """This is only a warning, since a user's own environment may have its kernels compiled already."""
+    """Returns what a node lacks to compile DeepSpeed's kernels, or None.
+
+    The result is only a warning, since a user's own environment may have the kernels compiled already.
+    """
     versions = nodes.facts[name]["versions"]
     tools = nodes.facts[name]["tools"]
     if "openrlhf" in versions and versions.get("cuda") and nodes.gpus(name).selected:
@@ -132,6 +167,8 @@ def _for_deepspeed(nodes: Nodes, name: str) -> Problem | None:
 
 
 def clocks(nodes: Nodes) -> Iterator[Finding]:
+    """Warns of each node whose clock differs from the head's by more than the measurement can explain."""
+
     def offset(host: Host) -> tuple[float, float]:
         """Returns the node's offset from this machine's clock, and the uncertainty of that."""
         before = time.time()
@@ -141,10 +178,12 @@ def clocks(nodes: Nodes) -> Iterator[Finding]:
 
     offsets = nodes.each(offset)
     first = nodes.reference(offsets)
-    for name, (seconds, doubt) in offsets.items():
-        gap = seconds - offsets[first][0]
-        if abs(gap) > CLOCK_SECONDS + doubt + offsets[first][1]:
-            detail = f"its clock is {abs(gap):.0f} s {'ahead of' if gap > 0 else 'behind'} {first}'s"
+    for name, (seconds, uncertainty) in offsets.items():
+        first_seconds, first_uncertainty = offsets[first]
+        gap = seconds - first_seconds
+        if abs(gap) > CLOCK_SECONDS + uncertainty + first_uncertainty:
+            direction = "ahead of" if gap > 0 else "behind"
+            detail = f"its clock is {abs(gap):.0f} s {direction} {first}'s"
             yield Finding("clock", name, "warn", detail, "turn on time sync: `timedatectl set-ntp true`")
         else:
             yield Finding("clock", name, "ok", f"within {CLOCK_SECONDS} s of {first}'s")

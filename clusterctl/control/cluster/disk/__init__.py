@@ -1,1 +1,1 @@
-"""`du`, `rm` and `prune`: what takes room on the nodes, and ways to free it."""
+"""Implements `du`, `rm` and `prune` on the laptop: they measure and free disk space on the nodes."""

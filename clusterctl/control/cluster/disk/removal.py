@@ -1,4 +1,4 @@
-"""`rm`."""
+"""Implements `rm`, which deletes runs, or only their checkpoints, along with their backups."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,47 +19,82 @@ from clusterctl.node.runs.histories import History
 def remove(
     disks: Disks, target: Target, texts: Sequence[str], checkpoints: bool, force: bool
 ) -> Iterator[tuple[Run, int]]:
-    """Yields each run once it is deleted, with the bytes freed. Deletes none if one of them must stay."""
+    """Deletes the runs that `texts` name, and yields each deleted run with the number of bytes freed.
+
+    With `checkpoints`, only checkpoints and backups are deleted. If any of the runs may not be deleted,
+    nothing is.
+    """
     scan = _scan(disks, target)
-    found = [*{run.id: run for text in texts for run in _find(disks, target, text, checkpoints)}.values()]
-    lookup.check_owner(found, "delete the checkpoints of" if checkpoints else "delete", force)
-    resuming = {one.id.rpartition("-")[0] for one in runs.starting(target)}
+    by_id = {}
+    for text in texts:
+        for run in _find(disks, target, text, checkpoints):
+            by_id[run.id] = run
+    found = list(by_id.values())
+
+    _check_removable(target, found, checkpoints, force)
+    folders = earlier.folders_to_delete(scan, list(by_id), checkpoints, force)
+    if target.uploader:  # a node that is down is then tried once, and not for each run
+        reachable = {host.name: host for host in disks.hosts}
+        target = replace(target, uploader=replace(target.uploader, reachable=lambda: (reachable, {})))
+    if not force:
+        for run in found:
+            worker_results.check_removable(target, run, checkpoints)
+
+    for run in found:
+        yield run, _remove_run(disks, target, scan, run, folders[run.id], checkpoints)
+    if scan.names():
+        _scan(disks, target)  # updates the head's record of where the histories are
+
+    left = "backups" if checkpoints else "backups, and until `down` any secrets,"
+    ids = " ".join(by_id)
+    for name, error in disks.errors().items():
+        console.warn(f"{name} keeps any {left} of {ids}; `du` shows the backups once it is back: {error}")
+
+
+def _check_removable(target: Target, found: list[Run], checkpoints: bool, force: bool) -> None:
+    """Raises an error if any of the runs belongs to another user, is being resumed or has not ended."""
+    action = "delete the checkpoints of" if checkpoints else "delete"
+    lookup.check_owner(found, action, force)
+
+    resuming = {run.id.rpartition("-")[0] for run in runs.starting(target)}
     busy = [run.id for run in found if run.id in resuming]
     if busy:
         raise BadInput(f"{busy[0]} is being resumed; wait until it has started, and stop it first")
+
     if checkpoints:
         deletion.check_ended(found)
     else:
         deletion.check_removable(target, found)
-    folders = earlier.doomed(scan, [run.id for run in found], checkpoints, force)
-    if target.uploader:  # a node that is down is then tried once, and not for each run
-        reachable = {host.name: host for host in disks.hosts}
-        target = replace(target, uploader=replace(target.uploader, reachable=lambda: (reachable, {})))
-    for run in () if force else found:
-        worker_results.check_removable(target, run, checkpoints)
-    for run in found:
-        lent = 0 if checkpoints else worker_results.remove(target, run)
-        size = _remove_folders(scan, folders[run.id])
-        named = scan.names().get(run.id)
-        is_whole_run = not named or named["run"] == run.id
-        if checkpoints and run.has_folder:
-            size += target.store.remote(disk.remove_checkpoints, DISK_SECONDS)(run.id)
-        size += _remove_copies(disks, run) if is_whole_run else 0
-        if not checkpoints and is_whole_run:
-            if named:  # what is left of it lies at the head's own paths
-                _scan(disks, target)
-            size += deletion.remove(target, replace(run, has_folder=run.has_folder and not named))
-        yield run, size + lent
-    if scan.names():
-        _scan(disks, target)
-    left = "copies" if checkpoints else "copies, and until `down` any secrets,"
-    for name, error in disks.errors().items():
-        ids = " ".join(run.id for run in found)
-        console.warn(f"{name} keeps any {left} of {ids}; `du` shows copies once it is back: {error}")
+
+
+def _remove_run(
+    disks: Disks, target: Target, scan: HistoryScan, run: Run, folders: list[History], checkpoints: bool
+) -> int:
+    """Deletes one run, or only its checkpoints and backups, and returns the number of bytes freed."""
+    freed = 0
+    if not checkpoints:
+        freed += worker_results.remove(target, run)
+    freed += _remove_folders(scan, folders)
+
+    named = scan.names().get(run.id)
+    is_whole_run = not named or named["run"] == run.id
+    if checkpoints and run.has_folder:
+        freed += target.store.remote(disk.remove_checkpoints, DISK_SECONDS)(run.id)
+    if is_whole_run:
+        freed += _remove_backups(disks, run)
+
+    if is_whole_run and not checkpoints:
+        if named:  # scan again, since what is left of the run is now at the head's own paths
+            _scan(disks, target)
+        freed += deletion.remove(target, replace(run, has_folder=run.has_folder and not named))
+    return freed
 
 
 def _scan(disks: Disks, target: Target) -> HistoryScan:
-    """A node whose histories cannot be read keeps its copies too."""
+    """Lists the runs' histories on all nodes.
+
+    A node that cannot be asked counts as failed, so its backups are not deleted either.
+    """
     if not target.histories:
         return HistoryScan(disks.inventory.head, {}, {}, {})
     scan = target.histories.scan(disks.failures)
@@ -68,21 +103,35 @@ def _scan(disks: Disks, target: Target) -> HistoryScan:
 
 
 def _remove_folders(scan: HistoryScan, folders: list[History]) -> int:
-    """The latest goes last, so that no earlier one takes its place if this is cut short."""
-    return sum(scan.hosts[one["node"]].remote(histories.remove, DISK_SECONDS)(one) for one in folders[::-1])
+    """Deletes these folders of one run, and returns the number of bytes freed.
+
+    The latest is deleted last, so that no earlier folder becomes the latest if the deletion is interrupted.
+    """
+    freed = 0
+    for history in reversed(folders):
+        host = scan.hosts[history["node"]]
+        freed += host.remote(histories.remove, DISK_SECONDS)(history)
+    return freed
 
 
 def _find(disks: Disks, target: Target, text: str, checkpoints: bool) -> list[Run]:
-    """A run of which only part of a second copy is left must be named by its whole ID."""
+    """Returns the runs that one argument of `rm` names.
+
+    A run of which only an incomplete backup is left is found only by its full ID.
+    """
     try:
         return lookup.find_all(target, text)
     except lookup.NoSuchRun:
-        if checkpoints or text not in (owners := disks.copy_owners()):
+        if checkpoints:
+            raise
+        owners = disks.backup_owners()
+        if text not in owners:
             raise
         return [Run(text, text, protocol.FAILED, "", 0, None, text, has_folder=False, owner=owners[text])]
 
 
-def _remove_copies(disks: Disks, run: Run) -> int:
+def _remove_backups(disks: Disks, run: Run) -> int:
+    """Deletes a run's backups on all nodes, and returns the number of bytes freed."""
     if "/" in run.id or run.id.startswith("."):  # another client of Ray may choose any ID
         return 0
     freed = disks.each(
