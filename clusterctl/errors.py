@@ -2,21 +2,22 @@
 
 
 class Error(Exception):
-    """Something failed. The message gives the place, the cause and the fix."""
+    """A failure that is shown to the user. The message gives the place, the cause and the fix."""
 
     exit_code = 1
 
 
 class BadInput(Error):
-    """A file or an argument is wrong, or the job does not fit."""
+    """The user's file or argument is wrong, or a job does not fit the cluster. The exit status is 2."""
 
     exit_code = 2
 
 
 class BadSetting(BadInput):
-    """A job's setting is refused. `key` is its dotted name, by which `import` knows what to leave out.
+    """A setting of a job is refused. `key` is the setting's dotted name, such as train.lr.
 
-    If the message has several lines, `key` belongs to the first. It is empty if no one key is at fault.
+    `clusterctl import` uses the key to leave that setting out. If the message has several lines, `key`
+    belongs to the first line. `key` is empty if no single setting is at fault.
     """
 
     def __init__(self, message: str, key: str = "") -> None:
@@ -25,9 +26,9 @@ class BadSetting(BadInput):
 
 
 class ErrorWithFix(Error):
-    """An error whose problem and fix stay apart, for `doctor` to show each in its own place."""
+    """An error that keeps its problem and its fix as separate texts, so that `doctor` can show them apart."""
 
-    SEPARATOR = "; "  # between the two in the message
+    SEPARATOR = "; "  # goes between the problem and the fix in the message
 
     def __init__(self, problem: str, fix: str = "") -> None:
         super().__init__(f"{problem}{self.SEPARATOR}{fix}" if fix else problem)
@@ -36,18 +37,21 @@ class ErrorWithFix(Error):
 
 
 class EnvironmentBroken(Error):
-    """An agent's tool raises this to say that it cannot work, through no fault of the model.
+    """Raised by an agent's tool that cannot work, through no fault of the model.
 
-    The episode is not scored, and begins again. The model reads any other exception of a tool.
+    The episode is not scored, and starts again. Any other exception of a tool is shown to the model.
     """
 
 
 class BadRow(Exception):
-    """A fault in a row, with its fix. The caller adds the row's place in the file."""
+    """A row of a data file is invalid. The message gives the fix; the caller adds the row's position."""
 
 
 def problem_and_fix(error: Error, default_fix: str = "") -> tuple[str, str]:
-    """Returns the two parts of an `ErrorWithFix`. Any other error is a problem as a whole."""
+    """Splits an error into its problem and its fix.
+
+    For an error that is not an `ErrorWithFix`, the whole message is the problem and the fix is `default_fix`.
+    """
     if isinstance(error, ErrorWithFix):
         return error.problem, error.fix or default_fix
     return str(error), default_fix

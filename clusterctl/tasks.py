@@ -1,7 +1,8 @@
-"""Fabric tasks for a fabfile of your own: see examples/fabfile.py and docs/python-api.md.
+"""Fabric tasks to import into your own fabfile: see examples/fabfile.py and docs/python-api.md.
 
-`fab up` logs in through the system's OpenSSH, as the command line does. Given a stock `fabric.Connection`,
-as by `fab -H gpu1 up`, a task uses it for that host, and Paramiko with the same settings for the others.
+`fab up` logs in through the system's OpenSSH, as the command line does. A task may instead be given a stock
+`fabric.Connection`, as `fab -H gpu1 up` does. The task then uses that connection for its host, and logs in to
+the other hosts through Paramiko with the same settings.
 """
 
 import contextlib
@@ -23,14 +24,14 @@ from clusterctl.control.ssh.fleet import Fleet
 
 @fabric.task
 def up(c: invoke.Context, inventory: str = INVENTORY, force: bool = False) -> Status:
-    """Make the cluster match the inventory."""
+    """Start and stop nodes until the cluster matches the inventory."""
     with _cluster(c, inventory) as cluster:
         return _require_alive(cluster.up(force=force))
 
 
 @fabric.task
 def status(c: invoke.Context, inventory: str = INVENTORY) -> Status:
-    """Show the nodes. Fails unless all are alive."""
+    """Show the state of each node. Fails unless all nodes are alive."""
     with _cluster(c, inventory) as cluster:
         return _require_alive(cluster.status())
 
@@ -44,9 +45,10 @@ def down(c: invoke.Context, inventory: str = INVENTORY, force: bool = False) -> 
 
 @fabric.task
 def doctor(c: invoke.Context, inventory: str = INVENTORY, collective: bool = False) -> Report:
-    """Check every node and link. Fails if a check does."""
+    """Check every node and the network links between them. Fails if a check fails."""
     with _cluster(c, inventory) as cluster:
-        tables.findings(report := cluster.doctor(collective))
+        report = cluster.doctor(collective)
+        tables.findings(report)
         if report.failed:
             raise Error("a check has failed")
         return report
@@ -60,7 +62,7 @@ def play(
     set: list[str] | None = None,
     check: bool = False,
 ) -> dict[str, Any]:
-    """Prepare the nodes by a playbook. Fails if a step does."""
+    """Prepare the nodes by running a playbook. Fails if a step fails."""
     with _cluster(c, inventory) as cluster:
         result = cluster.play(playbook, set or (), check=check)
         if result["failed"]:
@@ -70,9 +72,9 @@ def play(
 
 @fabric.task(iterable=["set"])
 def submit(c: invoke.Context, job: str, inventory: str = INVENTORY, set: list[str] | None = None) -> Run:
-    """Submit a job and follow it. Fails unless it succeeds."""
+    """Submit a job and show its progress until it ends. Fails unless the run succeeds."""
     with _cluster(c, inventory) as cluster:
-        [loaded] = cluster.load(job, set or ())
+        [loaded] = cluster.loader.load(job, set or ())
         [run] = cluster.start([loaded])
         console.say(f"Submitted {run.id}", "bold")
         run = live.View(cluster.target(), None, loaded.job).follow(run)
@@ -86,7 +88,7 @@ def submit(c: invoke.Context, job: str, inventory: str = INVENTORY, set: list[st
 def group(
     c: invoke.Context, inventory: str = INVENTORY, nodes: Sequence[str] = (), labels: Sequence[str] = ()
 ) -> Iterator[fabric.ThreadingGroup]:
-    """The inventory's nodes as a Fabric group, with the settings of `fab`, such as sudo's password."""
+    """Yields the inventory's nodes as a Fabric group that uses `fab`'s settings, such as sudo's password."""
     with _cluster(c, inventory) as cluster, cluster.group(nodes, labels) as connections:
         for connection in connections:
             connection.config = c.config
@@ -94,6 +96,7 @@ def group(
 
 
 def _require_alive(found: Status) -> Status:
+    """Prints each node's state, and raises an error unless all nodes are alive."""
     for node in found.nodes:
         console.say(f"{node.name}: {node.state}")
     if not found.whole:
@@ -103,15 +106,19 @@ def _require_alive(found: Status) -> Status:
 
 @contextlib.contextmanager
 def _cluster(c: invoke.Context, inventory: str) -> Iterator[Cluster]:
+    """Opens the cluster for a Fabric task. An error of clusterctl makes `fab` exit with its message."""
     with contextlib.ExitStack() as stack:
 
         def connect(login: Login) -> fabric.Connection:
             if login.host == LOCAL or not isinstance(c, fabric.Connection):
                 return openssh.connect(login)
-            given = login.host == c.original_host
-            connection = c if given else stack.enter_context(_stock(login, c.config))
-            connection._set(login=login)  # for `Host.python`
-            return _checked(connection)
+
+            if login.host == c.original_host:
+                connection = c
+            else:
+                connection = stack.enter_context(_paramiko_connection(login, c.config))
+            connection._set(login=login)  # `Host.python` reads the login from the connection
+            return _require_known_host_keys(connection)
 
         path = nearest_inventory() if inventory == INVENTORY else inventory
         try:
@@ -120,7 +127,8 @@ def _cluster(c: invoke.Context, inventory: str) -> Iterator[Cluster]:
             raise invoke.Exit(f"error: {error}", error.exit_code) from None
 
 
-def _stock(login: Login, config: fabric.Config) -> fabric.Connection:
+def _paramiko_connection(login: Login, config: fabric.Config) -> fabric.Connection:
+    """Returns a stock Fabric connection, which uses Paramiko, for a login from the inventory."""
     return fabric.Connection(
         login.host,
         user=login.user,
@@ -133,8 +141,11 @@ def _stock(login: Login, config: fabric.Config) -> fabric.Connection:
     )
 
 
-def _checked(connection: fabric.Connection) -> fabric.Connection:
-    """Make Paramiko check host keys. Fabric accepts any, and we are about to send the cluster's token."""
+def _require_known_host_keys(connection: fabric.Connection) -> fabric.Connection:
+    """Makes a connection and its jump hosts reject any host key that is not in ~/.ssh/known_hosts.
+
+    Fabric accepts any host key by default, which is unsafe because the cluster's token is sent to the host.
+    """
     hop = connection
     while isinstance(hop, fabric.Connection):
         try:

@@ -1,4 +1,8 @@
-"""The verbs: parse, call, show. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The command line, which runs on the user's machine.
+
+Each verb (subcommand) parses its arguments, calls `clusterctl.api`, and shows the result. A verb imports what
+it needs only when it runs, so that `--help` is quick.
+"""
 
 import atexit
 import contextlib
@@ -26,9 +30,12 @@ for module in (cluster, nodes, plans, jobs, models, shell, results, disk):
 
 
 def main() -> None:
-    gc.set_threshold(200_000)  # importing makes many objects and no garbage
-    atexit.register(gc.freeze)  # nor is a last collection worth the wait
+    """Runs the command line, and exits with the verb's status, or with 1 if the output cannot be written."""
+    # Importing makes many objects and no garbage, so collect rarely, and skip the collection at exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     streams.guard()
+
     try:
         try:
             status = _run()
@@ -43,6 +50,7 @@ def main() -> None:
 
 
 def _run() -> int | None:
+    """Runs the verb that the arguments name, and turns expected errors into a message and an exit status."""
     try:
         return cli.main(prog_name="clusterctl", standalone_mode=False)
     except click.ClickException as error:
@@ -60,6 +68,7 @@ def _run() -> int | None:
 
 
 def _fail(error: Error) -> int:
+    """Prints an error and returns its exit status. With CLUSTERCTL_DEBUG set, raises it for a traceback."""
     from clusterctl.control import console
 
     if os.environ.get("CLUSTERCTL_DEBUG"):

@@ -1,4 +1,4 @@
-"""Opens a private address in the user's browser."""
+"""Opens a secret URL in the user's browser, without showing the URL to the machine's other users."""
 
 import contextlib
 import html
@@ -13,11 +13,16 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def opened(url: str | None) -> Iterator[None]:
-    """Every user can read a browser's command line, so it is given a private file that leads on to `url`."""
+    """Opens `url` in a browser, unless `url` is None or this machine has no display.
+
+    Every user can read a browser's command line. The browser is therefore given a private file that redirects
+    to `url`. The file is deleted when the `with` block ends.
+    """
     has_screen = sys.platform == "darwin" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys()
     if not url or not has_screen:
         yield
         return
+
     with tempfile.NamedTemporaryFile("w", prefix="clusterctl-", suffix=".html") as file:
         print(f'<meta http-equiv="refresh" content="0; url={html.escape(url)}">', file=file, flush=True)
         # Some browsers return only when they are closed.

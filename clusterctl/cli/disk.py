@@ -1,5 +1,7 @@
 """The verbs that show and free disk space."""
 
+from typing import Any
+
 import click
 
 from clusterctl.cli.verb import Call, verb
@@ -9,46 +11,72 @@ RUNS_SHOWN = 10
 
 @verb
 def du(call: Call) -> int:
-    """Show what runs, checkpoints, inputs, environments and caches take on each node."""
+    """Show the disk space that clusterctl uses on each node.
+
+    The space is split into runs, checkpoints, inputs, environments and caches. The largest runs are listed.
+    """
+    usage = call.cluster.du()
+    call.report(usage)
+    _show_node_sizes(usage["nodes"])
+    _show_largest_runs(usage["runs"])
+    return _report_failures(usage["errors"], "measured")
+
+
+def _sizes(row: dict[str, int], keys: tuple[str, ...]) -> list[str]:
+    """Formats the byte counts that a row has under `keys` as table cells, with "-" for zero."""
     from rich.filesize import decimal
 
+    return [decimal(row[key]) if row[key] else "-" for key in keys]
+
+
+def _show_node_sizes(nodes: list[dict[str, Any]]) -> None:
+    """Prints the table of each node's used and free disk space."""
     from clusterctl.control import console
-    from clusterctl.control.cluster.disk.usage import KINDS, ONLY_COPY
+    from clusterctl.control.cluster.disk.usage import KINDS
 
-    def sizes(row: dict[str, int], keys: tuple[str, ...]) -> list[str]:
-        return [decimal(row[key]) if row[key] else "-" for key in keys]
-
-    found = call.cluster.du()
-    call.report(found)
     keys = (*KINDS, "free")
-    console.table(
-        ["NODE", *map(str.upper, keys)], [[row["name"], *sizes(row, keys)] for row in found["nodes"]]
-    )
-    counted = sorted({name for row in found["nodes"] for name in row["shares_with"]})
-    if counted:
-        console.say(f"A folder that nodes share is counted once, on {', '.join(counted)}", "dim")
-    runs = found["runs"]
-    shown = runs[:RUNS_SHOWN] + [run for run in runs[RUNS_SHOWN:] if run["status"] == ONLY_COPY]
+    header = ["NODE", *map(str.upper, keys)]
+    console.table(header, [[node["name"], *_sizes(node, keys)] for node in nodes])
+
+    counted_on = sorted({name for node in nodes for name in node["shares_with"]})
+    if counted_on:
+        console.say(f"A folder that nodes share is counted once, on {', '.join(counted_on)}", "dim")
+
+
+def _show_largest_runs(runs: list[dict[str, Any]]) -> None:
+    """Prints the sizes of the largest runs, and of every run of which only a backup is left."""
+    from clusterctl.control import console
+    from clusterctl.control.cluster.disk.usage import ONLY_COPY
+
+    shown = runs[:RUNS_SHOWN]
+    shown += [run for run in runs[RUNS_SHOWN:] if run["status"] == ONLY_COPY]
     if shown:
         console.say(f"\nThe largest of {len(runs)} runs:" if len(shown) < len(runs) else "")
-        parts = "bytes", "checkpoints", "copies"
-        rows = [[run["id"], run["owner"] or "", run["status"] or "", *sizes(run, parts)] for run in shown]
-        console.table(["RUN", "OWNER", "STATUS", "IN ALL", "CHECKPOINTS", "COPIES"], rows)
+        keys = ("bytes", "checkpoints", "copies")
+        console.table(
+            ["RUN", "OWNER", "STATUS", "IN ALL", "CHECKPOINTS", "COPIES"],
+            [[run["id"], run["owner"] or "", run["status"] or "", *_sizes(run, keys)] for run in shown],
+        )
+
     if any(run["status"] == ONLY_COPY for run in runs):
-        console.say(f"Only a copy is left of a {ONLY_COPY} run: `submit --resume ID` restores it")
-    return _conclude(found["errors"], "measured")
+        console.say(f"Only a backup is left of a {ONLY_COPY} run: `submit --resume ID` restores it")
 
 
 @verb
 @click.argument("run_ids", metavar="ID...", nargs=-1, required=True)
-@click.option("--checkpoints", is_flag=True, help="Only its checkpoints; keep its model, log and metrics.")
+@click.option(
+    "--checkpoints",
+    is_flag=True,
+    help="Delete only the run's checkpoints, and keep its model, log and metrics.",
+)
 @click.option(
     "--force",
     is_flag=True,
-    help="Even if it is another person's, has a second history, or has results only on a worker.",
+    help="Delete the run even if it is another person's, has a second history from a change of head, or "
+    "has results that are only on a worker.",
 )
 def rm(call: Call, run_ids: tuple[str, ...], checkpoints: bool, force: bool) -> None:
-    """Delete runs that have ended, or whole sweeps, with their models and checkpoints."""
+    """Delete ended runs or whole sweeps, with their models and checkpoints."""
     from clusterctl.control import console
 
     sizes = {}
@@ -57,41 +85,58 @@ def rm(call: Call, run_ids: tuple[str, ...], checkpoints: bool, force: bool) -> 
         if checkpoints and not size:
             console.say(f"{run.id} has no checkpoints")
         else:
-            console.say(f"Deleted {'the checkpoints of ' * checkpoints}{run.id} ({size / 1e6:.1f} MB)")
-    deleted = {"id": [*sizes][-1], "bytes": sum(sizes.values())}
-    call.report(deleted | ({"ids": [*sizes]} if len(sizes) > 1 else {}))
+            what = f"the checkpoints of {run.id}" if checkpoints else run.id
+            console.say(f"Deleted {what} ({size / 1e6:.1f} MB)")
+
+    deleted_ids = list(sizes)
+    document = {"id": deleted_ids[-1], "bytes": sum(sizes.values())}
+    if len(deleted_ids) > 1:
+        document["ids"] = deleted_ids
+    call.report(document)
 
 
 @verb
 @click.option("--dry-run", is_flag=True, help="Show what would be deleted, and delete nothing.")
-@click.option("--days", default=1.0, metavar="N", help="Keep what has arrived in the last N days [1].")
+@click.option(
+    "--days",
+    default=1.0,
+    metavar="N",
+    help="Keep inputs and environments that arrived in the last N days. Default: 1.",
+)
 def prune(call: Call, dry_run: bool, days: float) -> int:
-    """Delete the inputs and environments that no run or cluster needs."""
+    """Delete the job inputs and Python environments that no run or cluster needs."""
     from rich.filesize import decimal
 
     from clusterctl.control import console
 
     found = call.cluster.prune(dry_run, days)
     call.report(found)
-    goes = "would be deleted" if dry_run else "deleted"
+
+    deleted = "would be deleted" if dry_run else "deleted"
     rows = []
     for item in found["items"]:
-        what = "unused files in " * (item["kind"] == "downloads") + item["path"]
-        fate = f"kept: {item['kept']}" if item["kept"] else goes
-        rows.append([item["node"], what, decimal(item["bytes"]), fate])
+        what = f"unused files in {item['path']}" if item["kind"] == "downloads" else item["path"]
+        outcome = f"kept: {item['kept']}" if item["kept"] else deleted
+        rows.append([item["node"], what, decimal(item["bytes"]), outcome])
     if rows:
         console.table(["NODE", "WHAT", "SIZE", ""], rows)
-    freed = f"{'A real run would free' if dry_run else 'Freed'} {decimal(found['bytes'])}"
-    console.say(freed if found["bytes"] else "There is nothing to delete")
-    return _conclude(found["errors"], "pruned")
+
+    if not found["bytes"]:
+        console.say("There is nothing to delete")
+    elif dry_run:
+        console.say(f"A real run would free {decimal(found['bytes'])}")
+    else:
+        console.say(f"Freed {decimal(found['bytes'])}")
+    return _report_failures(found["errors"], "pruned")
 
 
-def _conclude(errors: dict[str, str], action: str) -> int:
+def _report_failures(errors: dict[str, str], action: str) -> int:
+    """Prints an error for each node that could not be measured or pruned, and returns the exit status."""
     from clusterctl.control import console
 
     for name, error in errors.items():
         console.fail(f"{name} was not {action}: {error}")
-    return int(bool(errors))
+    return 1 if errors else 0
 
 
 VERBS = [du, prune]

@@ -1,4 +1,4 @@
-"""The verbs `try`, `plan` and `import`."""
+"""The verbs that examine or convert a job without running it: `try`, `plan` and `import`."""
 
 from __future__ import annotations
 
@@ -7,20 +7,26 @@ from typing import TYPE_CHECKING
 
 import click
 
-from clusterctl.cli.verb import Call, verb
+from clusterctl.cli.verb import Call, job_settings_option, verb
 from clusterctl.errors import BadInput, Error
 
 if TYPE_CHECKING:
     from clusterctl.control.jobs.load import LoadedJob
     from clusterctl.control.plan.capacity import ClusterCapacity
+    from clusterctl.control.plan.fit import Plan
 
 
 @verb
 @click.argument("job", type=click.Path(path_type=Path))
-@click.option("--response", metavar="TEXT", help="Score this, in place of each row's own answer.")
-@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override a key of the job.")
+@click.option(
+    "--response", metavar="TEXT", help="Score this text as the response, in place of each row's own answer."
+)
+@job_settings_option
 def try_(call: Call, job: Path, response: str | None, settings: tuple[str, ...]) -> None:
-    """Show a job's first prompts as the model sees them, and their rewards. Needs no cluster."""
+    """Show a job's first prompts as the model sees them, and their rewards.
+
+    This needs no cluster: the job's reward runs on this machine.
+    """
     from clusterctl import api
     from clusterctl.cli.views import trial
 
@@ -36,40 +42,34 @@ def try_(call: Call, job: Path, response: str | None, settings: tuple[str, ...])
     "settings",
     multiple=True,
     metavar="KEY=VALUE",
-    help="Override a key or a flag, or give a script's variable.",
+    help="Override a key of the job or a flag of the script, or set a variable of the script. Can be "
+    "repeated.",
 )
-@click.option("--offline", is_flag=True, help="Trust the inventory, and use no network.")
+@click.option(
+    "--offline",
+    is_flag=True,
+    help="Plan from the resources that the inventory declares, without using the network.",
+)
 def plan(call: Call, file: Path, settings: tuple[str, ...], offline: bool) -> int:
-    """Show where each role of a job or a launch script goes, and whether it fits."""
-    from clusterctl.common.config.load import read_toml
+    """Show whether a job fits the cluster, and which nodes its roles go to.
+
+    FILE is a job file, a trainer's launch script, or a Ray Train YAML file. Nothing is started. The exit
+    status is 2 if the job does not fit.
+    """
     from clusterctl.control import console
-    from clusterctl.control.convert import scripts
-    from clusterctl.control.convert.scripts import given_values, launch, planning
-    from clusterctl.control.jobs import load
-    from clusterctl.control.plan import planner as plan
     from clusterctl.control.plan import render
 
     try:
-        if scripts.is_script(file):
-            script, capacity = launch.read(file, settings), _capacity(call, offline)
-            with given_values.explained(script):
-                found = planning.plan(script, capacity, online=not offline)
-        elif scripts.is_yaml(file):
-            imported = scripts.to_job(file)
-            job = load.make(imported.job, settings, Path(), str(file), ship=False)
-            found = plan.for_job(job, _capacity(call, offline))
-            found.warnings += imported.notes
-        else:
-            job = load.make(read_toml(file), settings, file.parent, str(file), ship=False)
-            job = job if offline else _resolved(call, job)
-            found = plan.for_job(job, _capacity(call, offline), online=not offline)
+        found = _plan_file(call, file, settings, offline)
     except BadInput as error:
         call.report({"fits": False, "gpus_needed": None, "problems": [str(error)], "error": str(error)})
         raise
+
     call.report(render.document(found))
     render.show(found)
     for warning in found.warnings:
         console.warn(warning)
+
     if not found.fits:
         raise BadInput(f"{file}: {render.refusal(found)}")
     if found.change:
@@ -80,10 +80,23 @@ def plan(call: Call, file: Path, settings: tuple[str, ...], offline: bool) -> in
 
 @verb
 @click.argument("script", type=click.Path(path_type=Path))
-@click.option("--engine", type=click.Choice(["builtin", "openrlhf", "verl"]), help="Default: the script's.")
-@click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="Give a variable, or a flag.")
+@click.option(
+    "--engine",
+    type=click.Choice(["builtin", "openrlhf", "verl"]),
+    help="The engine that the job file will use. Default: the trainer that the script starts.",
+)
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Set a variable of the script, or override a flag of its trainer. Can be repeated.",
+)
 def import_(call: Call, script: Path, engine: str | None, settings: tuple[str, ...] = ()) -> None:
-    """Print the job file for a launch script or a Ray Train YAML. The script is never run."""
+    """Convert a launch script or a Ray Train YAML file to a job file.
+
+    The job file is printed on stdout. The script is never run.
+    """
     from clusterctl.control import console
     from clusterctl.control.convert import scripts
 
@@ -91,15 +104,46 @@ def import_(call: Call, script: Path, engine: str | None, settings: tuple[str, .
     call.report(vars(imported))
     if not call.as_json:
         click.echo(imported.toml(), nl=False)
-    for note in imported.notes + [f"not carried over: {thing}" for thing in imported.dropped]:
+
+    for note in imported.notes:
         console.warn(note)
+    for dropped in imported.dropped:
+        console.warn(f"not carried over: {dropped}")
+
+
+def _plan_file(call: Call, file: Path, settings: tuple[str, ...], offline: bool) -> Plan:
+    """Reads a launch script, a Ray Train YAML file or a job file, and plans it on the cluster."""
+    from clusterctl.common.config.load import read_toml
+    from clusterctl.control.convert import scripts
+    from clusterctl.control.convert.scripts import given_values, launch, planning
+    from clusterctl.control.jobs import load
+    from clusterctl.control.plan import planner
+
+    if scripts.is_script(file):
+        script = launch.read(file, settings)
+        capacity = _capacity(call, offline)
+        with given_values.explained(script):
+            return planning.plan(script, capacity, online=not offline)
+
+    if scripts.is_yaml(file):
+        imported = scripts.to_job(file)
+        loaded = load.make(imported.job, settings, Path(), str(file), ship=False)
+        found = planner.for_job(loaded, _capacity(call, offline))
+        found.warnings += imported.notes
+        return found
+
+    loaded = load.make(read_toml(file), settings, file.parent, str(file), ship=False)
+    if not offline:
+        loaded = _resolved(call, loaded)
+    return planner.for_job(loaded, _capacity(call, offline), online=not offline)
 
 
 def _resolved(call: Call, job: LoadedJob) -> LoadedJob:
+    """Looks up the models of a job's `run:ID` sources. If the cluster cannot be asked, this only warns."""
     from clusterctl.control import console
 
     try:
-        return call.cluster.resolve(job)
+        return call.cluster.loader.resolve(job)
     except BadInput:
         raise
     except Error as error:
@@ -108,6 +152,7 @@ def _resolved(call: Call, job: LoadedJob) -> LoadedJob:
 
 
 def _capacity(call: Call, offline: bool) -> ClusterCapacity:
+    """Returns the running cluster's resources, or the inventory's if `offline` or the cluster is down."""
     from clusterctl.control.plan import capacity
 
     declared = capacity.declared(call.inventory)

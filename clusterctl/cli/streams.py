@@ -1,4 +1,4 @@
-"""Makes a failed write to stdout or stderr, such as on a full disk, one error wherever it happens."""
+"""Turns any failed write to stdout or stderr, such as on a full disk, into the exception `OutputFailed`."""
 
 import io
 import sys
@@ -6,27 +6,38 @@ from typing import Any, TextIO
 
 
 class OutputFailed(Exception):
-    """A failed write. Callers would take an OSError or an Error for a node's fault, and try again."""
+    """A write to stdout or stderr has failed.
+
+    This is neither an OSError nor an Error, because callers would take those for a node's failure and retry.
+    """
 
     def __init__(self, stream: str, cause: OSError) -> None:
         super().__init__(f"cannot write to {stream}: {cause.strerror}. Any submitted run goes on")
-        self.reader_left = isinstance(cause, BrokenPipeError)  # as `head` does
+        self.reader_left = isinstance(cause, BrokenPipeError)  # as when piped into `head`
 
 
 class _Output(io.FileIO):
-    failed = False  # then the rest is dropped, so that the flush at exit cannot fail again
+    """The file under stdout or stderr. Raises `OutputFailed` at the first write that fails."""
+
+    failed = False  # after a failure, later output is dropped, so that the flush at exit cannot fail again
 
     def write(self, data: Any, /) -> int:
+        if self.failed:
+            return len(data)
         try:
-            return len(data) if self.failed else super().write(data)
+            return super().write(data)
         except OSError as error:
             self.failed = True
             raise OutputFailed(self.name, error) from None
 
 
 def guard() -> None:
-    sys.stdout = sys.stdout and _guarded(sys.stdout, "stdout")  # None if it was closed
-    sys.stderr = sys.stderr and _guarded(sys.stderr, "stderr")
+    """Replaces sys.stdout and sys.stderr with streams that raise `OutputFailed` when a write fails."""
+    # A stream is None if the process was started with it closed.
+    if sys.stdout:
+        sys.stdout = _guarded(sys.stdout, "stdout")
+    if sys.stderr:
+        sys.stderr = _guarded(sys.stderr, "stderr")
 
 
 def _guarded(stream: Any, name: str) -> TextIO:

@@ -1,4 +1,4 @@
-"""What every verb shares: the inventory, the sessions to the nodes, and `--json`."""
+"""What all verbs (subcommands) share: the inventory, the SSH sessions to the nodes, and `--json`."""
 
 from __future__ import annotations
 
@@ -17,9 +17,21 @@ if TYPE_CHECKING:
     from clusterctl.control.runs.target import Target
     from clusterctl.control.ssh.fleet import Fleet
 
+# The option --set of the verbs that read a job file.
+job_settings_option = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Override a key of the job file, such as train.lr=1e-6. Can be repeated.",
+)
+
 
 class Call:
-    """The context of one command, which each verb gets as its first argument."""
+    """The context of one command line, which each verb gets as its first argument.
+
+    The inventory is read, and the cluster is contacted, only when a verb first asks for them.
+    """
 
     def __init__(self, inventory_path: str, as_json: bool) -> None:
         self.inventory_path = inventory_path
@@ -28,6 +40,7 @@ class Call:
 
     @functools.cached_property
     def inventory(self) -> Inventory:
+        """The inventory that -i or CLUSTERCTL_INVENTORY names, or else the nearest inventory.toml."""
         from clusterctl.common.config.inventory import load_inventory
         from clusterctl.common.config.nearest import nearest_inventory
 
@@ -36,6 +49,7 @@ class Call:
 
     @functools.cached_property
     def fleet(self) -> Fleet:
+        """The SSH sessions to the nodes, which are closed when the command ends."""
         from clusterctl.control.ssh.fleet import Fleet
 
         return click.get_current_context().with_resource(Fleet())
@@ -48,17 +62,28 @@ class Call:
 
     @functools.cached_property
     def target(self) -> Target:
+        """The connection to Ray's API and the run folders, made once for the whole command."""
         return self.cluster.target()
 
     def hint(self, *words: str) -> str:
-        """Returns a clusterctl command for the user to paste, with the same -i as this one."""
+        """Returns a clusterctl command for the user to paste, with the current command's -i option."""
         import shlex
 
-        given = _inventory_source() is click.core.ParameterSource.COMMANDLINE
-        return shlex.join(["clusterctl", *words, *(["-i", self.inventory_path] if given else [])])
+        command = ["clusterctl", *words]
+        if _inventory_source() is click.core.ParameterSource.COMMANDLINE:
+            command += ["-i", self.inventory_path]
+        return shlex.join(command)
+
+    def say_detached(self, run_id: str) -> None:
+        """Tells the user, after Ctrl-C, how to follow or stop a run that goes on."""
+        from clusterctl.control import console
+
+        follow = self.hint("logs", run_id, "-f")
+        stop = self.hint("stop", run_id)
+        console.say(f"Detached. Follow: {follow}   Stop: {stop}")
 
     def report(self, document: Any) -> None:
-        """With --json, print the one document that stdout may hold."""
+        """With --json, prints `document` as JSON. Later calls print nothing: stdout holds one document."""
         import dataclasses
         import json
 
@@ -68,12 +93,16 @@ class Call:
 
 
 def _inventory_source() -> click.core.ParameterSource | None:
+    """Returns where the value of -i came from: the command line, the environment or the default."""
     context = click.get_current_context(silent=True)
     return context.get_parameter_source("inventory") if context else None
 
 
 def verb(function: Callable[..., int | None]) -> click.Command:
-    """Make a command of `function`, which returns its exit status or None."""
+    """Turns a function into a click command with the options -i and --json.
+
+    The function takes a `Call` and its own options, and returns its exit status, or None for success.
+    """
 
     @click.command(function.__name__.rstrip("_"))
     @click.option(
@@ -83,10 +112,14 @@ def verb(function: Callable[..., int | None]) -> click.Command:
         envvar="CLUSTERCTL_INVENTORY",
         type=click.Path(),
         metavar="FILE",
-        help="Default: CLUSTERCTL_INVENTORY, or inventory.toml here or in a folder above.",
+        help="The inventory file. Default: $CLUSTERCTL_INVENTORY, or else inventory.toml in the current "
+        "folder or a folder above.",
     )
     @click.option(
-        "--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else, on stdout."
+        "--json",
+        "as_json",
+        is_flag=True,
+        help="Print the result on stdout as one JSON document, and all other text on stderr.",
     )
     @functools.wraps(function)
     def command(inventory: str, as_json: bool, **options: Any) -> None:
