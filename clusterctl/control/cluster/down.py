@@ -35,9 +35,9 @@ def down(inventory: Inventory, fleet: Fleet, force: bool = False) -> dict[str, l
 
     for name, error in lost.items():
         if force:  # a machine that is gone for good must not fail every `down`
-            console.warn(f"{name}: could not be stopped, and is forgotten: {error}")
+            console.warn(f"{name}: could not be stopped, and no longer counts as a cluster member: {error}")
         else:
-            nodes.failures[name] = Error(f"{error}. If it is gone for good, use --force")
+            nodes.failures[name] = Error(f"{error}. If the machine is gone for good, use --force")
     if force:
         reconcile.record_members(nodes, {})
 
@@ -93,4 +93,4 @@ def _report(inventory: Inventory, stopped: list[str], left: list[str], failures:
         console.say(f"The cluster at {address} is left running: clusterctl did not start it")
     elif left:
         names = ", ".join(left)
-        console.say(f"Left running, being prestarted: {names}. Ray exits there by itself in about a minute")
+        console.say(f"Left running, since they are prestarted: {names}. Ray exits there in about a minute")

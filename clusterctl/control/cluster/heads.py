@@ -33,9 +33,7 @@ def target(nodes: Nodes, name: str) -> Target:
 
 
 def followers_of_others(nodes: Nodes, heads: list[str]) -> dict[str, NodeSpec]:
-    """Returns the specs of the running workers that are connected to a head other than the
-    nodes in `heads`.
-    """
+    """Returns the specs of the running workers whose head is not one of the nodes in `heads`."""
     head_ips: set[str] = set()
     for name in heads:
         if name in nodes.facts:
@@ -66,7 +64,7 @@ def foreign_advice(nodes: Nodes, name: str) -> str:
     return (
         f'it serves another cluster named "{nodes.cluster}", '
         f"whose head is {nodes.facts[name]['service']['spec']['head_ip']}. "
-        "Give yours another cluster.name, or stop that one with `clusterctl down --force`"
+        "Give your cluster another cluster.name, or stop the other with `clusterctl down --force`"
     )
 
 

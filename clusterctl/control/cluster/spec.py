@@ -37,8 +37,9 @@ def arguments(inventory: Inventory, name: str, ip: str) -> list[str]:
 def node_spec(
     inventory: Inventory, name: str, ip: str, interface: str, runtime: RuntimeSpec, head_ip: str
 ) -> NodeSpec:
-    """Returns the settings with which a node's Ray is started, except the ports, which the
-    head may choose.
+    """Returns the settings with which a node's Ray is started.
+
+    The ports are left out, since the head may choose them.
     """
     head = name == inventory.head
     ray_arguments = arguments(inventory, name, ip)

@@ -46,7 +46,7 @@ def settle(nodes: Nodes, force: bool) -> None:
             latest = scan.runs[history["run"]][0]
             kept = scan.name_of(history)
             console.say(
-                f"{latest['run']} has gone on at {latest['node']}; its earlier history is kept as {kept}"
+                f"{latest['run']} was resumed on {latest['node']}; its earlier history is kept as {kept}"
             )
 
 
@@ -77,8 +77,8 @@ def _require_idle(nodes: Nodes, name: str) -> None:
     if jobs:
         raise Error(
             f"{name} still runs as the head, with {', '.join(jobs)}, and {nodes.inventory.path} names "
-            f"{nodes.inventory.head}. Nothing was restarted. Name {name} as the head until its jobs "
-            "have ended, or you have stopped them"
+            f"{nodes.inventory.head} as the head. Nothing was restarted. Keep {name} as the head in the "
+            "inventory until its jobs have ended or been stopped"
         )
 
 

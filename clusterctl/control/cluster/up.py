@@ -185,6 +185,9 @@ def _await_healthy(nodes: Nodes, head: _Head, timeout: float, limiter: StartLimi
             raise Error(f"Ray did not start: {cause}{log}")
 
     def join_head(host: Host) -> None:
+        """Checks that a worker can reach the head, starts its Ray if it was held back, and
+        waits until it is healthy.
+        """
         target = {"ip": head.ip, "port": head.port, "greeting": None}
         error = host.remote(net.dial)([target], network.DIAL_SECONDS)[0].get("error")
         if error:
@@ -254,9 +257,7 @@ def _await_listed(nodes: Nodes, head: _Head, timeout: float) -> Status:
 
 
 def _final_status(nodes: Nodes, status: Status, timeout: float) -> Status:
-    """Returns the status if every node has joined, and otherwise raises `Incomplete` with each
-    node's cause.
-    """
+    """Returns the status if every node has joined, or raises `Incomplete` with the failures."""
     failures = nodes.failures
     for node in status.nodes:
         name = node.name
@@ -273,7 +274,7 @@ def _final_status(nodes: Nodes, status: Status, timeout: float) -> Status:
 
     if failures:
         title = f"{console.count(len(failures), 'node')} of {len(status.nodes)} failed."
-        raise Incomplete(str(failed(failures, f"{title} The next `up` goes on from here:")), status)
+        raise Incomplete(str(failed(failures, f"{title} Fix the causes below, and run `up` again:")), status)
     return status
 
 

@@ -89,6 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
         """Logs nothing, since every request's path contains the secret prefix."""
 
     def do_GET(self) -> None:
+        """Relays one request to Ray's dashboard, if its path begins with the secret prefix."""
         prefix = self.server.prefix
         length = self.headers.get("Content-Length", "0")
         if not hmac.compare_digest(self.path[: len(prefix)].encode(), prefix.encode()):

@@ -163,6 +163,7 @@ class RayApi:
         return {"Authorization": f"Bearer {self.token}"} if self.token else {}
 
     def _request(self, method: str, path: str, data: bytes = b"", missing_ok: bool = False) -> bytes | None:
+        """Sends a request to Ray, and returns the reply's body. With `missing_ok`, a 404 gives None."""
         status, pieces = self.address.request(method, path, self._headers, data)
         body = b"".join(pieces)
         if status == 404 and missing_ok:

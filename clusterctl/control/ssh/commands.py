@@ -30,6 +30,8 @@ class Result:
 
 
 class _ShellOptions(TypedDict):
+    """The keyword arguments that `run` passes on to `shell.run` on the node."""
+
     env: dict[str, str]
     seconds: float
     cwd: NotRequired[str]

@@ -53,7 +53,7 @@ _ADVICE = {
         "Check `user` and `key` in the inventory, or load the key with `ssh-add`; "
         "passwords and codes are asked for only at a terminal",
     ),
-    _UNKNOWN_NAME: ("its name is not known here", "Check `host` in the inventory"),
+    _UNKNOWN_NAME: ("its host name cannot be resolved on this machine", "Check `host` in the inventory"),
     _NO_ROUTE: ("it cannot be reached", "Check that it is on, and that `ssh {host}` works"),
     _CLOSED: (
         "sshd closed the connection before the login, as it may for a while after failed logins",

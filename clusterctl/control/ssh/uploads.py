@@ -66,6 +66,7 @@ class Uploader:
             yield
 
     def _send_files(self, local: Path | dict[str, Path], remote: str) -> None:
+        """Copies one input of a job to the path `remote` on every node."""
         # The folder is touched so that its age, for `prune --days`, counts from its last use.
         folder = remote.rpartition("/")[0]
         each(self.hosts(), lambda host: host.remote(file_io.touch)(folder))

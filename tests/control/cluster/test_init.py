@@ -62,7 +62,7 @@ def test_init_adds_nodes_and_keeps_what_the_file_holds(lab):
         f'# ours\r\n[nodes.n1]  # the head\r\nip = "{n1.ssh_ip}"\r\n\r\n[runtime]\r\npython = "/opt/none"'
     )
     file.write_bytes(before.encode("utf-16"))
-    assert "n9: its name is not known" in lab.run("init", "n2", "n9", code=1).stderr
+    assert "n9: its host name cannot be resolved" in lab.run("init", "n2", "n9", code=1).stderr
     assert "same machine as n1" in lab.run("init", n1.ssh_ip, code=1).stderr
     assert "describes the cluster default" in lab.run("init", "n2", "--name", "other", code=2).stderr
     assert file.read_text("utf-16") == before.replace("\r", "")

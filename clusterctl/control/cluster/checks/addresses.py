@@ -51,8 +51,8 @@ def hostname(nodes: Nodes) -> Iterator[Finding]:
     for name, address in nodes.each(lambda host: host.remote(health.own_address)()).items():
         own = nodes.facts[name]["hostname"]
         if address and address.startswith("127.") and len(nodes.inventory.nodes) > 1:
-            fix = "jobs are told the right interface; for programs that ask the hostname, correct /etc/hosts"
-            detail = f"its hostname resolves to {address}, which only it can reach"
+            fix = "jobs are given the right interface; for programs that use the hostname, correct /etc/hosts"
+            detail = f"its hostname resolves to {address}, which other nodes cannot reach"
             yield Finding("hostname", name, "warn", detail, fix)
         else:
             yield Finding("hostname", name, "ok", f"{own} resolves to {address or 'nothing'}")
@@ -69,4 +69,4 @@ def proxies(nodes: Nodes) -> Iterator[Finding]:
             fix = f'add no_proxy = "localhost,127.0.0.1,{",".join(nodes.ips.values())}" under [env]'
             yield Finding("proxy", name, "warn", detail, fix)
         else:
-            yield Finding("proxy", name, "ok", "no proxy catches the cluster's traffic")
+            yield Finding("proxy", name, "ok", "traffic between the nodes does not go through a proxy")

@@ -43,6 +43,7 @@ def all_reduce(nodes: Nodes, seconds: float) -> Iterator[Finding]:
     group = {"MASTER_ADDR": nodes.ips[first], "MASTER_PORT": str(port), "WORLD_SIZE": str(world_size)}
 
     def run(host: Host) -> float:
+        """Runs one node's ranks of the all-reduce, and returns the time that it took in seconds."""
         name = host.name
         runtime = nodes.runtimes[host.name]
         env = job_environment.variables(inventory, name, nodes.ips[name], nodes.interface_name(name))

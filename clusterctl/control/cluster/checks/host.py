@@ -62,7 +62,7 @@ def _memory(nodes: Nodes, name: str) -> Iterator[Finding]:
         return
 
     if free < max(2 * GIB, nodes.facts[name]["memory"] / 10):
-        fix = "see who holds it with `top`; Ray kills jobs when 95% is in use"
+        fix = "see which processes use it with `top`; Ray kills jobs when 95% is in use"
         yield Finding("memory", name, "warn", f"only {_size(free)} of memory is free", fix)
     else:
         yield Finding("memory", name, "ok", f"{_size(free)} free")
@@ -109,4 +109,4 @@ def logout(nodes: Nodes) -> Iterator[Finding]:
             detail = "logind's RemoveIPC will delete a job's shared memory when the last login ends"
             yield Finding("logout", name, "warn", detail, "run `loginctl enable-linger` there")
         if not any(logind.values()):
-            yield Finding("logout", name, "ok", "logging out ends nothing")
+            yield Finding("logout", name, "ok", "logging out does not affect Ray or its jobs")

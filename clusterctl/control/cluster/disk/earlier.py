@@ -63,7 +63,10 @@ def _of_run(scan: HistoryScan, name: str, singles: list[History], force: bool) -
     to_delete = []
     for history in folders:
         if history["node"] in scan.unreachable:
-            console.warn(f"{scan.name_of(history)} stays, and is listed as {name} once its node is back")
+            console.warn(
+                f"{scan.name_of(history)} is not deleted, since its node cannot be reached. "
+                f"It will be listed as {name} once the node is back"
+            )
         is_latest_on_head = history is found[0] and scan.is_head_folder(history)
         if history["node"] in scan.hosts and not is_latest_on_head:
             to_delete.append(history)

@@ -32,6 +32,7 @@ def prune(disks: Disks, target: Target, days: float, dry_run: bool) -> dict[str,
         return leaders[host.name].get(folder) == host.name
 
     def prune_node(host: Host) -> list[on_node.Item]:
+        """Prunes the folders that this node leads, and returns what was deleted or kept."""
         items = []
         if leads(host, envs[host.name]):
             prune_envs = host.remote(on_node.environments, DISK_SECONDS)

@@ -45,10 +45,13 @@ def remove(
     if scan.names():
         _scan(disks, target)  # updates the head's record of where the histories are
 
-    left = "backups" if checkpoints else "backups, and until `down` any secrets,"
+    secrets = "" if checkpoints else ", and keeps their secrets until `down`"
     ids = " ".join(by_id)
     for name, error in disks.errors().items():
-        console.warn(f"{name} keeps any {left} of {ids}; `du` shows the backups once it is back: {error}")
+        console.warn(
+            f"{name} keeps any backups of {ids}{secrets}, since deleting there failed. "
+            f"`du` shows the backups once the node is back: {error}"
+        )
 
 
 def _check_removable(target: Target, found: list[Run], checkpoints: bool, force: bool) -> None:
