@@ -149,3 +149,11 @@ def test_every_page_that_the_source_names_exists():
             if not (REPO / page).exists():
                 missing.append(f"{source.relative_to(REPO)}: {page}")
     assert missing == []
+
+
+def test_every_path_in_the_architecture_exists():
+    page = (REPO / "docs/architecture.md").read_text()
+    rooms = "|".join(folder.name for folder in (REPO / "clusterctl").iterdir() if folder.is_dir())
+    paths = re.findall(rf"`((?:{rooms})/[\w/.]*)`", page)
+    assert len(paths) > 100
+    assert [path for path in paths if not (REPO / "clusterctl" / path).exists()] == []
