@@ -223,7 +223,7 @@ def test_a_run_finishes_from_its_second_copy_after_the_heads_disk_is_wiped(lab):
     lab.inventory(["n2", "n1"])
     lab.run("up")
     refused = lab.run("submit", "--resume", run, env={"KEY": SECRET}, code=2).output
-    assert "from its copy of step 3 on n2" in refused and "Copying model.path from n2 to n1" in refused
+    assert "from the backup of step 3 on n2" in refused and "Copying model.path from n2 to n1" in refused
     assert "data.eval is node:~/held-out.jsonl, which the head n2 lacks" in refused
     lab.run("submit", "--resume", run, "--set", "data.eval=eval.jsonl", env={"KEY": SECRET})
     folder = copy.parents[1] / run
@@ -239,4 +239,4 @@ def test_a_run_finishes_from_its_second_copy_after_the_heads_disk_is_wiped(lab):
     )
     shutil.rmtree(folder)
     again = lab.run("submit", "--resume", run, "--set", "train.steps=2", env={"KEY": SECRET}, code=2).output
-    assert "from its copy of step 6 on n1" in again and "has a checkpoint of step 6" in again
+    assert "from the backup of step 6 on n1" in again and "has a checkpoint of step 6" in again

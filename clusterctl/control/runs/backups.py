@@ -1,4 +1,7 @@
-"""Says where a run's backups go, and brings its latest history to the head: a backup, or a former head's."""
+"""Chooses the nodes for a run's backups, and restores a run on the head.
+
+A run is restored from its latest history, which is either a backup or its run folder on a former head.
+"""
 
 import json
 import re
@@ -24,171 +27,231 @@ from clusterctl.node.runs import histories, history_order, run_backups, run_mode
 from clusterctl.node.runs.histories import ASIDE, BACKUP, FOLDER, History
 from clusterctl.node.runs.history_order import Position
 
-DISK_SECONDS = 3600  # for a node to checksum a copy
-# The folder of an input that `submit` put on the nodes: a large one, or another run's model.
+DISK_SECONDS = 3600  # for a node to checksum a backup
+
+# Matches the folder of an input that `submit` put on the nodes: a large input, or another run's model.
 _UPLOADED = re.compile(rf".*/(inputs/[0-9a-f]{{12}}(?=/)|{re.escape(run_models.SNAPSHOTS)}/[^/]+/[^/]+)")
+# Matches a path on the nodes within the JSON text of a job's `pip`.
+_PIP_PATH = re.compile(rf'[" ]{sources.ON_NODE}([~/][^\s"\[;]*)')
 
 
 def spec_for(inventory: Inventory, job: Job) -> CopiesSpec | None:
-    """Says where the runner keeps copies. They go only to nodes from which `restore` can read them."""
+    """Returns how many backups the runner keeps of a job and on which nodes, or None if it keeps none.
+
+    Backups go only to nodes that clusterctl reaches by SSH, since a restore has to read them there.
+    """
     if inventory.cluster.storage or inventory.cluster.address:
         return None
     if not isinstance(job, TrainJob) or not job.is_builtin or job.checkpoint.copies == 1:
         return None
+
     folders = {name: runs_dir(inventory, name) for name in inventory.managed if name != inventory.head}
-    return {"count": job.checkpoint.copies - 1, "folders": folders} if folders else None
+    if not folders:
+        return None
+    return {"count": job.checkpoint.copies - 1, "folders": folders}
 
 
 def bring_to_head(target: Target, run: Run) -> Run:
-    """Make the latest history of an ended run its folder on the head. Its other folders are set aside."""
+    """Makes the latest history of an ended run its folder on the head, and returns the refreshed run.
+
+    The run's folders on other nodes are set aside.
+    """
     if not target.histories or run.live or not run.has_folder:
         return run
+
     scan = target.histories.scan()
     named = scan.names().get(run.id)
     if named and named["run"] != run.id:
         raise BadInput(
-            f"{run.id} can be fetched or removed; to resume the latest history, name {named['run']}"
+            f"{run.id} can only be fetched or removed; to resume the latest history, name {named['run']}"
         )
-    found = scan.runs.get(run.id)
-    if found and not found[0]["running"]:
-        restored = _restore_latest(target, scan, found)
-        if _set_others_aside(scan, found) or restored or named:
-            target.histories.scan(scan.unreachable)
+
+    versions = scan.runs.get(run.id)
+    if versions and not versions[0]["running"]:
+        restored = _restore_latest(target, scan, versions)
+        set_aside = _set_others_aside(scan, versions)
+        if set_aside or restored or named:
+            target.histories.scan(scan.unreachable)  # updates the head's cached scan
         if restored:
-            _recover_inputs(target, run.id, scan.hosts[scan.head], [*scan.hosts.values()])
+            _recover_inputs(target, run.id, scan.hosts[scan.head], list(scan.hosts.values()))
     return refresh(target, run)
 
 
-def _restore_latest(target: Target, scan: HistoryScan, found: list[History]) -> bool:
-    """Passes over damaged backups. Returns False if the head's own folder is the latest that is whole."""
-    for name, error in () if scan.is_head_folder(found[0]) else scan.unreachable.items():
-        console.warn(f"{name} may hold later work of {found[0]['run']}, and cannot be asked: {error}")
-    for one in found:
-        if scan.is_head_folder(one):
+def _restore_latest(target: Target, scan: HistoryScan, versions: list[History]) -> bool:
+    """Restores a run on the head from the latest of its histories, and skips backups that are damaged.
+
+    Returns False, and restores nothing, if the head's own folder is the latest undamaged history.
+    """
+    if not scan.is_head_folder(versions[0]):
+        for name, error in scan.unreachable.items():
+            console.warn(f"{name} may hold later work of {versions[0]['run']}, and cannot be asked: {error}")
+
+    for history in versions:
+        if scan.is_head_folder(history):
             break
-        if one["node"] in scan.unreachable:
-            raise unreachable_error(one, scan.unreachable[one["node"]])
-        what = "its copy" if one["kind"] == BACKUP else "its folder"
-        step = Position._make(one["position"]).step
-        console.say(f"Restoring {one['run']} from {what}{f' of step {step}' * bool(step)} on {one['node']}")
+        node = history["node"]
+        if node in scan.unreachable:
+            raise unreachable_error(history, scan.unreachable[node])
+
+        console.say(f"Restoring {history['run']} from {_describe(history)}")
         try:
-            _adopt(target, scan, one, found)
+            _adopt(target, scan, history, versions)
             return True
         except Error as error:
-            discredit = scan.hosts[one["node"]].remote(histories.discredit, DISK_SECONDS)
-            if one is found[-1] or one["kind"] != BACKUP or not discredit(one):
-                raise Error(f"{one['run']} cannot be restored from {one['node']}: {error}") from None
-            console.warn(f"the copy on {one['node']} cannot be used: {error}")
+            discredit = scan.hosts[node].remote(histories.discredit, DISK_SECONDS)
+            if history is versions[-1] or history["kind"] != BACKUP or not discredit(history):
+                raise Error(f"{history['run']} cannot be restored from {node}: {error}") from None
+            console.warn(f"the backup on {node} cannot be used: {error}")
     return False
 
 
-def _adopt(target: Target, scan: HistoryScan, latest: History, found: list[History]) -> None:
+def _describe(history: History) -> str:
+    """Describes a history for a message, as in "the backup of step 40 on n2"."""
+    text = "the backup" if history["kind"] == BACKUP else "its folder"
+    step = Position._make(history["position"]).step
+    if step:
+        text += f" of step {step}"
+    return f"{text} on {history['node']}"
+
+
+def _adopt(target: Target, scan: HistoryScan, latest: History, versions: list[History]) -> None:
+    """Installs the history `latest` as the run's folder on the head, ranked after all of `versions`."""
     head = scan.hosts[scan.head]
     path = f"{target.store.root}/{latest['run']}"
-    generation = 1 + max(one["state"].get("generation", 0) for one in found)
+
+    generation = 1 + max(history["state"].get("generation", 0) for history in versions)
     state = history_order.moved(latest["state"], Position._make(latest["position"]), generation)
     state.pop("revision", None)
-    replaced = next((one["identity"] for one in found if scan.is_head_folder(one)), None)
+    replaced = next((history["identity"] for history in versions if scan.is_head_folder(history)), None)
+
     staged = _stage(scan.hosts[latest["node"]], latest, head, path)
     head.remote(working_copy.make_way)(path, staged, head.name)
     head.remote(histories.adopt, DISK_SECONDS)(staged, path, state | {"cluster": target.cluster}, replaced)
+
     if latest["kind"] == BACKUP and latest["node"] == head.name:
-        head.remote(file_io.delete, DISK_SECONDS)(
-            f"{target.store.root}/{run_backups.BACKUPS}/{latest['run']}"
-        )
+        backup = f"{target.store.root}/{run_backups.BACKUPS}/{latest['run']}"
+        head.remote(file_io.delete, DISK_SECONDS)(backup)
 
 
 def _stage(host: Host, latest: History, head: Host, path: str) -> str:
-    """Returns a folder on the head that holds the history, checked in full."""
+    """Puts a verified copy of a history, which is on `host`, in a folder on the head. Returns that folder."""
     if host is head and latest["kind"] == ASIDE:
         return latest["path"]
     if host is head:
         return head.remote(histories.link_backup, DISK_SECONDS)(latest, path)
+
     staged = head.remote(histories.staging)(path, f"{latest['identity']}-{latest['state']['submission']}")
     if latest["kind"] == BACKUP:
         entries = host.remote(histories.backup_entries)(latest["path"])
     else:
         entries = endpoints.CopySource(latest["path"], host.remote).entries()
-    _copy(host, latest["path"], head, staged, {n: e for n, e in entries.items() if n not in protocol.PRIVATE})
+    entries = {name: entry for name, entry in entries.items() if name not in protocol.PRIVATE}
+
+    _copy(host, latest["path"], head, staged, entries)
     if not host.remote(histories.is_unchanged)(latest):
-        raise Error("it was changed meanwhile; try again")
+        raise Error("the run's files changed while they were being copied; try again")
     return staged
 
 
-def _set_others_aside(scan: HistoryScan, found: list[History]) -> bool:
-    """A command on a former head would take that folder for the run's own. Returns whether there was one."""
+def _set_others_aside(scan: HistoryScan, versions: list[History]) -> bool:
+    """Sets aside a run's folders on former heads, and returns True if it has any that are not running.
+
+    Otherwise a command that is sent to a former head would take the old folder for the run's current one.
+    """
     others = [
-        one for one in found if one["kind"] == FOLDER and not (scan.is_head_folder(one) or one["running"])
+        history
+        for history in versions
+        if history["kind"] == FOLDER and not scan.is_head_folder(history) and not history["running"]
     ]
-    for one in others:
-        host = scan.hosts.get(one["node"])
+    for history in others:
+        host = scan.hosts.get(history["node"])
         if host:
-            host.remote(histories.set_aside)(one["path"], one["identity"])
+            host.remote(histories.set_aside)(history["path"], history["identity"])
     return bool(others)
 
 
 def bring_snapshot(target: Target, run_id: str, path: str) -> None:
-    """A snapshot is made beside its run, which may lie on a former head. Jobs take it from the head."""
-    if target.histories and (latest := target.histories.named(run_id)):
-        hosts = map(target.histories.host, (latest["node"], target.histories.inventory.head))
-        _spread(f"the model of {run_id}", path, [*hosts])
+    """Copies the snapshot of a run's model, at `path`, to the head if the run is stored on another node.
+
+    A snapshot is made on the node that holds its run, but jobs take it from the head.
+    """
+    if not target.histories:
+        return
+
+    latest = target.histories.named(run_id)
+    if latest:
+        holder = target.histories.host(latest["node"])
+        head = target.histories.host(target.histories.inventory.head)
+        _spread(f"the model of {run_id}", path, [holder, head])
 
 
 def _recover_inputs(target: Target, run_id: str, head: Host, hosts: list[Host]) -> None:
-    """Copy the inputs that `submit` put on the nodes to those that lack them, and name what is missing."""
+    """Copies a restored run's uploaded inputs to the nodes that lack them, and warns of missing inputs."""
     job = comparison.stored_job(target.store, run_id).get("job", {})
     spread_inputs(job, hosts, with_snapshots=True)
-    for key, path in _on_nodes(job):
+
+    for key, path in _inputs_on_nodes(job):
         if not head.remote(run_backups.exists)(path):
             console.warn(
                 f"{key} is {sources.ON_NODE}{path}, which the head {head.name} lacks; put it there, or "
-                f"name it anew with --set {key}=PATH"
+                f"give another path with --set {key}=PATH"
             )
 
 
 def spread_inputs(job: dict[str, object], hosts: list[Host], with_snapshots: bool = False) -> None:
-    """Copy the inputs that an earlier submit put on the nodes to those that lack them.
+    """Copies the inputs that an earlier submit uploaded for a job to the nodes that lack them.
 
-    A node takes another run's model from the head by itself, as long as the head has its snapshot.
+    Snapshots of other runs' models are skipped unless `with_snapshots` is set, since a node gets them from
+    the head by itself, as long as the head has them.
     """
-    for key, path in _on_nodes(job):
+    for key, path in _inputs_on_nodes(job):
         uploaded = _UPLOADED.match(path)
         if uploaded and (with_snapshots or run_models.SNAPSHOTS not in uploaded[1]):
             _spread(key, uploaded[0], hosts)
 
 
-def _spread(key: str, path: str, hosts: list[Host]) -> None:
-    """The input is whole on a node before it gets its name there."""
+def _spread(label: str, path: str, hosts: list[Host]) -> None:
+    """Copies the folder `path` from the node that has the most of it to each node that has none of it.
+
+    The folder gets its final name on a node only once it is complete. `label` names it in the output.
+    """
     trees = {host: host.remote(file_io.tree)(path) for host in hosts}
-    donor = max(trees, key=lambda host: sum(size for size, _ in trees[host].values()))
+    source = max(trees, key=lambda host: sum(size for size, _ in trees[host].values()))
+    if not trees[source]:
+        return
+
     for host in hosts:
-        if trees[donor] and not host.remote(file_io.tree)(path):  # it may share the disk of the one before
-            console.say(f"Copying {key} from {donor.name} to {host.name}")
-            staged = host.remote(histories.staging)(path)
-            _copy(donor, path, host, staged, endpoints.CopySource(path, donor.remote).entries())
-            host.remote(histories.install)(staged, path)
+        if host.remote(file_io.tree)(path):  # asked again, since it may share a disk with an earlier node
+            continue
+        console.say(f"Copying {label} from {source.name} to {host.name}")
+        staged = host.remote(histories.staging)(path)
+        entries = endpoints.CopySource(path, source.remote).entries()
+        _copy(source, path, host, staged, entries)
+        host.remote(histories.install)(staged, path)
 
 
-def _on_nodes(job: dict[str, object]) -> Iterator[tuple[str, str]]:
+def _inputs_on_nodes(job: dict[str, object]) -> Iterator[tuple[str, str]]:
     """Yields the key and the path of each input that the job reads from the nodes."""
-    for key, marker in keys.marked(job_classes.stored_class(job), keys.NamesInput).items():
-        for place, value in keys.flatten({key: keys.value_at(job, key)}):
-            for source in value if isinstance(value, list) else [value]:
+    markers = keys.marked(job_classes.stored_class(job), keys.NamesInput)
+    for key, marker in markers.items():
+        for full_key, value in keys.flatten({key: keys.value_at(job, key)}):
+            listed = value if isinstance(value, list) else [value]
+            for source in listed:
                 if isinstance(source, str) and source.startswith(sources.ON_NODE):
-                    yield place, marker.path_in(source.removeprefix(sources.ON_NODE))
-    for path in re.findall(
-        rf'[" ]{sources.ON_NODE}([~/][^\s"\[;]*)', json.dumps(job.get("pip"), ensure_ascii=False)
-    ):
+                    yield full_key, marker.path_in(source.removeprefix(sources.ON_NODE))
+
+    pip_text = json.dumps(job.get("pip"), ensure_ascii=False)
+    for path in _PIP_PATH.findall(pip_text):
         yield "pip", path
 
 
-def _copy(source: Host, path: str, target: Host, to: str, entries: endpoints.Entries) -> None:
-    """Nodes need not reach each other by SSH, so the files pass through this machine."""
-    origin = endpoints.CopySource(path, partial(source.remote, wait=DISK_SECONDS))
-    destination = endpoints.CopyTarget(to, partial(target.remote, wait=DISK_SECONDS))
+def _copy(from_host: Host, from_path: str, to_host: Host, to_path: str, entries: endpoints.Entries) -> None:
+    """Copies files from one node to another through this machine, since nodes need no SSH to each other."""
+    origin = endpoints.CopySource(from_path, partial(from_host.remote, wait=DISK_SECONDS))
+    destination = endpoints.CopyTarget(to_path, partial(to_host.remote, wait=DISK_SECONDS))
     size = sum(entry["size"] for entry in copier.of_kind(entries, "file").values())
     try:
-        with console.bytes_bar(f"Copying to {target.name}", size) as advance:
+        with console.bytes_bar(f"Copying to {to_host.name}", size) as advance:
             copier.copy(origin, destination, entries, verify=True, advance=advance).require()
     except Refusal as error:
         raise Error(f"its {error}") from None

@@ -1,4 +1,4 @@
-"""Finds the first real error in a failed run's log, and its node. Later errors mostly follow from it."""
+"""Finds the first real error in a failed run's log, and its node. Later errors are mostly consequences."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ LINE_LENGTH = 400  # an error line is cut to this many characters
 
 
 class FailureKind(Enum):
-    """The failures for which there is advice."""
+    """The kinds of failure that are recognized in a log, and for which clusterctl has advice."""
 
     STUCK = auto()
     GPU_MEMORY = auto()
@@ -39,13 +39,13 @@ _PATTERNS = {
 }
 _ADVICE = {
     FailureKind.STUCK: (
-        "see where it stood: `clusterctl fetch ID --only stacks`. If it was only slow, raise recovery.stall; "
-        "with recovery.max_failures above 0, a stuck job is started again"
+        "see where the job was stuck: `clusterctl fetch ID --only stacks`. If it was only slow, "
+        "raise recovery.stall; with recovery.max_failures above 0, a stuck job is started again"
     ),
     FailureKind.GPU_MEMORY: (
         "a GPU ran out of memory. Lower train.micro_tokens or rollout.gpu_memory_utilization, or set "
         "train.zero_stage = 3, train.offload = true or train.lora_rank; "
-        "`clusterctl doctor` shows others on the GPU"
+        "`clusterctl doctor` shows other processes on the GPU"
     ),
     FailureKind.NODE_MEMORY: (
         "a node ran out of memory. Put fewer learners on each node, turn train.offload off, "
@@ -60,11 +60,11 @@ _ADVICE = {
     ),
     FailureKind.NODE_LOST: (
         "a node was lost. Bring it back with `clusterctl up`; with recovery.max_failures above 0, "
-        "a job then goes on by itself"
+        "a job then resumes by itself"
     ),
 }
 _ERROR = re.compile(r"(?:^|\) |: )(?:[\w.]+\.)?\w*(Error|Exception)(\(\w+\))?: \S")
-_VLLM = re.compile(r"ERROR [\d-]+ [\d:]+ \[\S+:\d+\] ")  # before each line of its tracebacks
+_VLLM = re.compile(r"ERROR [\d-]+ [\d:]+ \[\S+:\d+\] ")  # the prefix of each line of vLLM's tracebacks
 _IP = re.compile(r"(?:\bip[=:]|IP:|address:) ?(\d+\.\d+\.\d+\.\d+)")
 
 
@@ -73,16 +73,20 @@ class Cause:
     """The line of a log that most likely explains why the run failed."""
 
     line: str
-    ip: str | None  # None: the head, where the driver runs
+    ip: str | None  # of the node that had the error; None for the head, where the driver runs
     kind: FailureKind | None
 
     @property
     def advice(self) -> str:
+        """What the user can do about this kind of failure, or "" if the kind is not known."""
         return _ADVICE[self.kind] if self.kind else ""
 
 
 def first_cause(lines: Iterable[str]) -> Cause | None:
-    """Returns the first error since the engine last started. One of a known kind goes before any other."""
+    """Returns the first error in a run's log since the job was last retried, or None if there is none.
+
+    An error of a known `FailureKind` is preferred to any other, even to an earlier one.
+    """
     known: Cause | None = None
     other: Cause | None = None
     recent_ip: str | None = None
@@ -98,7 +102,7 @@ def first_cause(lines: Iterable[str]) -> Cause | None:
             known = None
 
         address = _IP.search(line)
-        if address and "ray::" in line:  # heads the traceback of an error in an actor
+        if address and "ray::" in line:  # the first line of the traceback of an error in an actor
             recent_ip = address[1]
         ip = address[1] if address else recent_ip
 

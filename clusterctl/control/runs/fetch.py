@@ -1,4 +1,4 @@
-"""Chooses what `fetch` copies of a run folder, and says what it leaves out."""
+"""Chooses which files of a run folder `fetch` copies, and reports the files that it leaves out."""
 
 import re
 from collections.abc import Sequence
@@ -9,62 +9,70 @@ from clusterctl.control import console
 from clusterctl.control.runs.download import download, shown
 from clusterctl.control.runs.fetch_folder import claimed, top
 from clusterctl.control.runs.store import RayStore, Store, read_json
-from clusterctl.control.runs.worker_results import Held, overlaid
+from clusterctl.control.runs.worker_results import WorkerResult, overlaid
 from clusterctl.errors import BadInput, Error
-from clusterctl.node.files import file_io
-from clusterctl.node.files import listing as node_listing
+from clusterctl.node.files import file_io, listing
 from clusterctl.node.files.endpoints import Entries
 
-Listing = dict[str, list[int]]  # the size and the modification time, by name
+Tree = dict[str, list[int]]  # the size and the modification time, by name
 
 
 def fetch(
-    store: Store, run_id: str, folder: Path, only: Sequence[str] = (), held: Sequence[Held] = ()
+    store: Store, run_id: str, folder: Path, only: Sequence[str] = (), on_workers: Sequence[WorkerResult] = ()
 ) -> int:
-    """Copy the run folder, or the parts of it named in `only`, and return their size.
+    """Copies a run folder, or its top-level parts named in `only`, to `folder`. Returns their total size.
 
-    The work that is `held` on workers takes the place of the head's older files.
+    The results in `on_workers`, which never reached the head, replace the head's older files.
     """
     parts = [part.strip("/") for part in only]
-    entries = overlaid(_entries(store, run_id, [*parts, protocol.JOB] if parts else []), held)
-    if parts:
-        entries = {name: entry for name, entry in entries.items() if top(name) in (*parts, protocol.JOB)}
+    wanted = [*parts, protocol.JOB] if parts else []
+    entries = overlaid(_entries(store, run_id, wanted), on_workers)
+    if wanted:
+        entries = {name: entry for name, entry in entries.items() if top(name) in wanted}
+
     if not entries:
         raise Error(
             f"{run_id} has no folder in {store.root}: it never started, or did not come from clusterctl"
         )
     missing = [part for part in parts if part not in entries]
     if missing:
-        there = ", ".join(shown(name) for name in overlaid(_entries(store, run_id), held) if "/" not in name)
+        everything = overlaid(_entries(store, run_id), on_workers)
+        there = ", ".join(shown(name) for name in everything if "/" not in name)
         raise BadInput(f"--only {missing[0]}: {run_id} has no such part; it has {there}")
+
     size = 0
     with claimed(folder, run_id, entries):
-        for one in reversed(held):
-            size += _copy_held(one, folder, entries)
-            entries = {name: entries[name] for name in sorted(entries.keys() - {*one.merge.moves.values()})}
+        for result in reversed(on_workers):
+            size += _copy_from_worker(result, folder, entries)
+            remaining = entries.keys() - set(result.merge.moves.values())
+            entries = {name: entries[name] for name in sorted(remaining)}
         size += _copy(store, run_id, folder, entries)
-    for one in () if parts else held:
-        one.note_fetched()
+
+    if not parts:
+        for result in on_workers:
+            result.note_fetched()
     return size
 
 
-def _copy_held(held: Held, folder: Path, wanted: Entries) -> int:
+def _copy_from_worker(result: WorkerResult, folder: Path, wanted: Entries) -> int:
+    """Copies the wanted files that only a worker has to `folder`, and returns their total size."""
     size = 0
-    for subfolder, names in held.merge.by_subfolder().items():
-        own = {name: held.work["changed"][name] for name in names if held.merge.moves[name] in wanted}
+    for subfolder, names in result.merge.by_subfolder().items():
+        own = {name: result.work["changed"][name] for name in names if result.merge.moves[name] in wanted}
         if own:
-            console.say(f"Copying files that are only {working_copies.whereabouts(held.copy)}")
-            size += _copy(*held.place, folder / subfolder, own)
+            console.say(f"Copying files that are only {working_copies.whereabouts(result.copy)}")
+            store, source = result.location
+            size += _copy(store, source, folder / subfolder, own)
     return size
 
 
-def best(store: Store, run_id: str, folder: Path, held: Sequence[Held] = ()) -> int:
-    """Copy the checkpoint that ranks first by the job's [checkpoint] score and order."""
-    place = store, run_id
-    for one in reversed(held):  # a placed driver's copy has all of the run's checkpoints
-        if any(name.startswith(f"{protocol.CHECKPOINTS}/best/") for name in one.merge.moves.values()):
-            place = one.place
-    store, run_folder = place
+def best(store: Store, run_id: str, folder: Path, on_workers: Sequence[WorkerResult] = ()) -> int:
+    """Copies a run's best checkpoint, by the job's [checkpoint] score and order. Returns its size."""
+    run_folder = run_id
+    for result in reversed(on_workers):  # a driver that ran on a worker has all of the run's checkpoints
+        if any(name.startswith(f"{protocol.CHECKPOINTS}/best/") for name in result.merge.moves.values()):
+            store, run_folder = result.location
+
     root = f"{run_folder}/{protocol.CHECKPOINTS}/best"
     documents = store.remote(file_io.documents)(root, "score.json")
     scores = {name: found for name, found in documents.items() if "." not in name}
@@ -72,30 +80,35 @@ def best(store: Store, run_id: str, folder: Path, held: Sequence[Held] = ()) -> 
         raise Error(
             f"{run_id} has kept no best checkpoint; that needs checkpoint.keep of 1 or more in the job"
         )
+
     order = read_json(store, f"{run_folder}/{protocol.JOB}")["job"]["checkpoint"]["order"]
     sign = 1 if order == "max" else -1
     name = max(scores, key=lambda name: (sign * scores[name]["score"], scores[name]["step"]))
     console.say(f"The best is step {scores[name]['step']}, with a score of {scores[name]['score']:.4g}")
-    entries = store.remote(node_listing.entries)(f"{root}/{name}")
+
+    entries = store.remote(listing.entries)(f"{root}/{name}")
     with claimed(folder, run_id, entries):
         return _copy(store, f"{root}/{name}", folder, entries)
 
 
-def copy(store: Store, source: str, folder: Path, listing: Listing) -> int:
-    """Copy the files of `listing`, a `tree` of `source`."""
-    entries = store.remote(node_listing.entries)(source)
-    return _copy(store, source, folder, {name: entry for name, entry in entries.items() if name in listing})
+def copy(store: Store, source: str, folder: Path, tree: Tree) -> int:
+    """Copies the files named in `tree` from the head's folder `source`, and returns their total size."""
+    entries = store.remote(listing.entries)(source)
+    return _copy(store, source, folder, {name: entry for name, entry in entries.items() if name in tree})
 
 
 def _entries(store: Store, run_id: str, only: Sequence[str] = ()) -> Entries:
-    entries = store.remote(node_listing.entries)(run_id, only)
+    """Lists a run folder on the head, or the parts of it in `only`, without clusterctl's private files."""
+    entries = store.remote(listing.entries)(run_id, only)
     return {name: entry for name, entry in entries.items() if not working_copies.is_private(name)}
 
 
 def _copy(store: Store, source: str, folder: Path, entries: Entries) -> int:
+    """Downloads entries, reports those that are left out or were links, and returns their total size."""
     if isinstance(store, RayStore):
         refused = {"kind": "omitted", "reason": "its name is not UTF-8, which Ray's API needs; rename it"}
         entries = entries | {name: refused for name in entries if re.search("[\udc80-\udcff]", name)}
+
     size = download(store, source, folder, entries)
     for name, entry in entries.items():
         if entry["kind"] == "omitted":

@@ -1,6 +1,8 @@
-"""Finds the latest history of each run, on whichever node it lies.
+"""Finds the latest history of each run, on whichever node it is stored.
 
-A scan asks all nodes. The head keeps its result, so that most commands ask only the head.
+A history is one version of a run: a run folder, a run folder that was set aside, or a backup. A run can have
+several once another node has been the head. A scan asks all nodes for their histories. The head caches the
+result, so that most commands ask only the head.
 """
 
 import contextlib
@@ -19,49 +21,76 @@ from clusterctl.node.runs.histories import BACKUP, FOLDER, History
 
 
 def runs_dir(inventory: Inventory, node: str) -> str:
-    """The runs folder that `node` has as the head, without shared storage."""
+    """Returns the folder in which `node` keeps runs when it is the head and there is no shared storage."""
     return f"{inventory.data_dir(node).rstrip('/')}/runs"
 
 
 @dataclass
 class HistoryScan:
-    """The histories of each run that has more than its folder on the head, the latest first."""
+    """The result of asking the nodes which histories (run folders and backups) they hold.
+
+    A run that has nothing but its folder on the head is not included.
+    """
 
     head: str
-    runs: dict[str, list[History]]
+    runs: dict[str, list[History]]  # by run ID, with the latest history first
     hosts: dict[str, Host]  # the nodes that answered
-    unreachable: Failures
+    unreachable: Failures  # the nodes that did not answer, each with its error
 
     def is_head_folder(self, history: History) -> bool:
-        """Whether it is the run's folder on the head."""
-        return (history["node"], history["kind"]) == (self.head, FOLDER)
+        """True if the history is the run's folder on the current head."""
+        return history["node"] == self.head and history["kind"] == FOLDER
 
     def names(self) -> dict[str, History]:
-        """Returns each run's latest history by its ID unless that is at home, and each folder as ID@NODE."""
-        named = {
-            run: found[0] for run, found in self.runs.items() if found and not self.is_head_folder(found[0])
-        }
+        """Returns the histories by the names that a user can give for them.
+
+        A run's ID names its latest history, and is left out if that is the run's folder on the head. Every
+        history but a backup is also named ID@NODE, with a suffix such as ".2" if the node has several.
+        """
+        named = {}
+        for run_id, versions in self.runs.items():
+            if versions and not self.is_head_folder(versions[0]):
+                named[run_id] = versions[0]
+
         counts: Counter[str] = Counter()
-        for history in (one for found in self.runs.values() for one in found if one["kind"] != BACKUP):
+        for history in self.all_histories():
+            if history["kind"] == BACKUP:
+                continue
             name = f"{history['run']}@{history['node']}"
             counts[name] += 1
-            named[name + f".{counts[name]}" * (counts[name] > 1)] = history
+            if counts[name] > 1:
+                name = f"{name}.{counts[name]}"
+            named[name] = history
         return named
 
     def name_of(self, history: History) -> str:
-        return next(name for name, one in self.names().items() if one is history and name != history["run"])
+        """Returns the ID@NODE name of a history that is not a backup."""
+        names = self.names()
+        return next(name for name in names if names[name] is history and name != history["run"])
+
+    def all_histories(self) -> list[History]:
+        """Returns the histories of all runs in one list."""
+        return [history for versions in self.runs.values() for history in versions]
 
     def earlier(self) -> list[History]:
         """Returns each run folder that is not its run's latest history, whether it was set aside or not."""
-        return [one for found in self.runs.values() for one in found[1:] if one["kind"] != BACKUP]
+        older = [history for versions in self.runs.values() for history in versions[1:]]
+        return [history for history in older if history["kind"] != BACKUP]
 
     def superseded(self) -> list[History]:
-        """Returns the earlier histories that a head could go on with, on the nodes that answered."""
-        return [one for one in self.earlier() if one["kind"] == FOLDER and one["node"] in self.hosts]
+        """Returns the outdated run folders on reachable nodes that have not been set aside yet.
+
+        If such a node became the head, it could continue the run from its outdated folder.
+        """
+        return [
+            history
+            for history in self.earlier()
+            if history["kind"] == FOLDER and history["node"] in self.hosts
+        ]
 
 
 class Histories:
-    """The histories on the nodes of a cluster without shared storage."""
+    """Looks up run folders and backups on all nodes of a cluster that has no shared storage."""
 
     def __init__(self, inventory: Inventory, fleet: Fleet) -> None:
         self.inventory = inventory
@@ -73,136 +102,180 @@ class Histories:
 
     @classmethod
     def of(cls, inventory: Inventory, fleet: Fleet) -> "Histories | None":
-        """Returns None where a run has one folder, whichever node is the head."""
-        return None if inventory.cluster.storage or inventory.cluster.address else cls(inventory, fleet)
+        """Returns the cluster's `Histories`, or None if each run can only ever have one folder.
+
+        That is so with shared storage, and with a head that somebody else started.
+        """
+        if inventory.cluster.storage or inventory.cluster.address:
+            return None
+        return cls(inventory, fleet)
 
     def host(self, name: str) -> Host:
+        """Returns the SSH connection to a node, and opens it on first use."""
         if name not in self._hosts:
             self._hosts[name] = self._fleet.one(name, self.inventory.login(name))
         return self._hosts[name]
 
     def named(self, name: str) -> History | None:
-        """Returns the history that a run's ID or ID@NODE means, or None for the run's folder on the head."""
-        return (self.names() if self._named is None else self._named).get(name)
+        """Returns the history that a run's ID or ID@NODE names, or None for the run's folder on the head."""
+        named = self.names() if self._named is None else self._named
+        return named.get(name)
 
     def elsewhere(self) -> dict[str, History]:
-        """Returns the latest history of each run for which that is not its folder on the head."""
+        """Returns, by run ID, each latest history that is a backup or is not in the head's run folder."""
         return {name: history for name, history in self.names().items() if name == history["run"]}
 
     def names(self) -> dict[str, History]:
-        """Like `HistoryScan.names`. The nodes are asked only if the head's record is out of date."""
-        record = self._record()
+        """Returns the histories by the names that a user can give for them; see `HistoryScan.names`.
+
+        The other nodes are asked only if the head's cached scan is out of date.
+        """
+        record = self._read_head_record()
         if record["fresh"]:
-            found = [one for one in record.get("histories", []) if one["node"] != self._head]
-            runs = [one["run"] for one in record.get("histories", [])]
-            scan = self._ordered(found + (self._ask_head(runs) if runs else []), {}, {})
+            cached = record.get("histories", [])
+            found = [history for history in cached if history["node"] != self._head]
+            if cached:
+                found += self._ask_head([history["run"] for history in cached])
+            scan = self._rank(found, {}, {})
         else:
             scan = self.scan()
             for name, error in scan.unreachable.items():
                 console.warn(f"{name} may hold later work of these runs, and cannot be asked: {error}")
+
         self._named = scan.names()
         return self._named
 
-    def _record(self) -> HeadRecord:
-        return self.host(self._head).remote(head_record.read)(self._cluster, self._head)
-
     def scan(self, unreachable: Failures | None = None, peers: list[str] | None = None) -> HistoryScan:
-        """Ask the nodes, end each history that has a later one, and tell the head.
+        """Asks all nodes for their histories, ends the outdated ones, and caches the result on the head.
 
-        `up` gives the other nodes' IPs as `peers`, once it has stopped every other head that it can reach.
+        The nodes in `unreachable` are not asked. `up` passes the other nodes' IPs as `peers`, once it has
+        stopped every other head that it can reach.
         """
-        silent = dict(unreachable or {})
-        record = self._record()
-        asked = [name for name in self.inventory.managed if name not in silent]
-        hosts, failures = self._fleet.open_nodes(self.inventory, asked)
-        found, other_heads, unread = self._ask(hosts)
-        silent |= failures | unread
-        found += [_as_remembered(one) for one in record.get("histories", []) if one["node"] in silent]
-        found += self._ask_head([one["run"] for one in found])
-        scan = self._ordered(found, {name: hosts[name] for name in hosts if name not in silent}, silent)
+        unreachable = dict(unreachable or {})
+        record = self._read_head_record()
+
+        to_ask = [name for name in self.inventory.managed if name not in unreachable]
+        hosts, login_failures = self._fleet.open_nodes(self.inventory, to_ask)
+        found, has_other_head, read_failures = self._ask_workers(hosts)
+        unreachable |= login_failures | read_failures
+
+        cached = record.get("histories", [])
+        found += [_as_lost(history) for history in cached if history["node"] in unreachable]
+        found += self._ask_head([history["run"] for history in found])
+
+        answered = {name: host for name, host in hosts.items() if name not in unreachable}
+        scan = self._rank(found, answered, unreachable)
         self._end_superseded(scan)
-        changes = HeadRecord(settled=not other_heads and (record["settled"] or not silent))
-        if peers is not None:
+
+        if peers is None:
+            changes = HeadRecord(settled=not has_other_head and (record["settled"] or not unreachable))
+        else:
             self._end_abandoned(scan)
-            changes = HeadRecord(settled=not other_heads, peers=peers)
-        self._remember(scan, changes)
+            changes = HeadRecord(settled=not has_other_head, peers=peers)
+        self._cache_on_head(scan, changes)
         return scan
 
-    def _ask(self, hosts: dict[str, Host]) -> tuple[list[History], bool, Failures]:
-        """Returns the histories on the other nodes, whether one of them runs as a head, and the failures."""
-        others = [host for name, host in hosts.items() if name != self._head]
-        at_home = self.host(self._head).remote(histories.identities)(self._runs_dir(self._head))
+    def _read_head_record(self) -> HeadRecord:
+        return self.host(self._head).remote(head_record.read)(self._cluster, self._head)
+
+    def _ask_workers(self, hosts: dict[str, Host]) -> tuple[list[History], bool, Failures]:
+        """Asks every node but the head for its histories.
+
+        Returns the histories, whether any of these nodes also runs as a head, and the nodes that failed.
+        """
+        workers = [host for name, host in hosts.items() if name != self._head]
+        on_head = self.host(self._head).remote(histories.identities)(self._runs_dir(self._head))
 
         def ask(host: Host) -> tuple[list[History], bool]:
             is_head = host.remote(head_record.outdate)(self._cluster, host.name)
             find = host.remote(histories.find)
-            return find(self._runs_dir(host.name), self._cluster, host.name, skip=at_home), is_head
+            return find(self._runs_dir(host.name), self._cluster, host.name, skip=on_head), is_head
 
-        answers, failures = each(others, ask)
+        answers, failures = each(workers, ask)
         found = [history for name in sorted(answers) for history in answers[name][0]]
-        return found, any(is_head for _, is_head in answers.values()), failures
+        has_other_head = any(is_head for _, is_head in answers.values())
+        return found, has_other_head, failures
 
-    def _ask_head(self, runs: list[str]) -> list[History]:
-        """The head is asked last, so that a run's folder is never seen behind its own backup."""
+    def _ask_head(self, run_ids: list[str]) -> list[History]:
+        """Returns the head's histories of these runs.
+
+        Call this after asking the workers, so that a live run's folder never looks older than its backup.
+        """
         find = self.host(self._head).remote(histories.find)
-        return find(self._runs_dir(self._head), self._cluster, self._head, runs)
+        return find(self._runs_dir(self._head), self._cluster, self._head, run_ids)
 
     def _runs_dir(self, node: str) -> str:
         return runs_dir(self.inventory, node)
 
-    def _ordered(self, found: list[History], hosts: dict[str, Host], silent: Failures) -> HistoryScan:
-        """Of nodes that share a disk, the last one given stands for it."""
-        scan = HistoryScan(self._head, {}, hosts, silent)
-        known = (one for one in found if one["node"] in self.inventory.managed)
-        distinct = {(one["run"], one["identity"]): one for one in known}.values()
+    def _rank(self, found: list[History], hosts: dict[str, Host], unreachable: Failures) -> HistoryScan:
+        """Groups histories by run, and sorts each group with the latest first.
 
-        def rank(one: History) -> tuple[object, ...]:
-            nearness = scan.is_head_folder(one), one["node"] not in silent, one["node"] == self._head
-            return one["position"], one["kind"] != BACKUP, nearness
+        If nodes that share a disk report the same folder, the last report is kept. A run that a newer
+        clusterctl has written is left out.
+        """
+        scan = HistoryScan(self._head, {}, hosts, unreachable)
+        known = [history for history in found if history["node"] in self.inventory.managed]
+        distinct = {(history["run"], history["identity"]): history for history in known}
 
-        for run, own in grouped((one["run"], one) for one in distinct).items():
-            if not any(one["state"].get("newer") for one in own):
-                scan.runs[run] = sorted(own, key=rank, reverse=True)
+        def rank(history: History) -> tuple[object, ...]:
+            return (
+                history["position"],
+                history["kind"] != BACKUP,
+                scan.is_head_folder(history),
+                history["node"] not in unreachable,
+                history["node"] == self._head,
+            )
+
+        by_run = grouped((history["run"], history) for history in distinct.values())
+        for run_id, versions in by_run.items():
+            if not any(history["state"].get("newer") for history in versions):
+                scan.runs[run_id] = sorted(versions, key=rank, reverse=True)
         return scan
 
     def _end_superseded(self, scan: HistoryScan) -> None:
+        """Stops the run in each outdated run folder, since the run has been continued on another head."""
         for history in scan.superseded():
             latest = scan.runs[history["run"]][0]
-            with contextlib.suppress(Error):  # it has just been deleted, or its node has just been lost
+            with contextlib.suppress(Error):  # the folder was just deleted, or its node was just lost
                 scan.hosts[history["node"]].remote(histories.supersede)(history, latest)
 
     def _end_abandoned(self, scan: HistoryScan) -> None:
-        """A former head's runs have been shown as ended, so they must not go on if it is the head again."""
-        for history in (one for found in scan.runs.values() for one in found if one["kind"] == FOLDER):
+        """Records an end for each unfinished run that was left behind on a former head.
+
+        Users have seen these runs as ended, so they must not restart if that node becomes the head again.
+        """
+        for history in scan.all_histories():
             host = scan.hosts.get(history["node"])
+            if not host or history["kind"] != FOLDER or scan.is_head_folder(history):
+                continue
+
             state = history["state"]
-            if (
-                host
-                and not scan.is_head_folder(history)
-                and not history["running"]
-                and not state.get("ended")
-            ):
+            if not history["running"] and not state.get("ended"):
                 with contextlib.suppress(Error):
                     abandon = host.remote(run_state.abandon)
                     abandon(history["path"], state["submission"], state["status"], state["message"])
 
-    def _remember(self, scan: HistoryScan, changes: HeadRecord) -> None:
-        def is_plain(found: list[History]) -> bool:
-            return scan.is_head_folder(found[0]) and all(one["kind"] == BACKUP for one in found[1:])
+    def _cache_on_head(self, scan: HistoryScan, changes: HeadRecord) -> None:
+        """Stores the scan in the head's record, without the runs that the head's own folders describe."""
+        kept = []
+        for versions in scan.runs.values():
+            rest_are_backups = all(history["kind"] == BACKUP for history in versions[1:])
+            if not (scan.is_head_folder(versions[0]) and rest_are_backups):
+                kept += versions
 
-        kept = [one for found in scan.runs.values() if not is_plain(found) for one in found]
         record = changes | {"histories": kept}
         self.host(self._head).remote(head_record.store)(self._cluster, self._head, record)
         self._named = scan.names()
 
 
-def _as_remembered(history: History) -> History:
-    """Returns what is known of a history whose node does not answer."""
+def _as_lost(history: History) -> History:
+    """Returns a cached history as it is shown while its node does not answer: as not running."""
     return history | {"running": False, "state": histories.as_lost(history["state"], history["node"])}
 
 
 def unreachable_error(history: History, error: Error) -> Error:
+    """Returns the error for a run whose latest history is on a node that cannot be reached."""
     return Error(
         f"the latest history of {history['run']} is on {history['node']}: {error}\nIf that node is gone for "
-        "good, take it out of the inventory to go on with what is left"
+        "good, take it out of the inventory to continue from what the other nodes have"
     )

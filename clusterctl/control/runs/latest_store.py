@@ -1,4 +1,4 @@
-"""Reads each run from its latest history, which a former head or a backup may hold."""
+"""Reads each run from its latest version, which may be a backup or a run folder on a former head."""
 
 from typing import Any
 
@@ -12,15 +12,18 @@ from clusterctl.node.runs.histories import BACKUP, History
 
 
 class LatestStore(SshStore):
-    """The head's run folders, in which a run with a later history elsewhere is read from there."""
+    """An SSH store that reads a run from another node if that node has a later version than the head."""
 
-    def __init__(self, host: Host, root: str, found: Histories) -> None:
+    def __init__(self, host: Host, root: str, all_histories: Histories) -> None:
         super().__init__(host, root)
-        self._histories = found
+        self._histories = all_histories
 
     def path(self, name: str) -> str:
         history = self._history(name)
-        return "/".join([history["path"], *name.split("/")[1:]]) if history else super().path(name)
+        if not history:
+            return super().path(name)
+        _, slash, within_run = name.partition("/")
+        return f"{history['path']}{slash}{within_run}"
 
     def host_of(self, path: str) -> Host:
         history = self._history(path)
@@ -36,9 +39,14 @@ class LatestStore(SshStore):
         if history and function == wire_name(run_state.look) and not history["running"]:
             return history["state"]
         if history and function == wire_name(listing.entries) and history["kind"] == BACKUP:
-            entries = self.host_of(path).remote(histories.backup_entries)
-            return entries(history["path"], path.partition("/")[2], args.get("only", ()))
+            list_backup = self.host_of(path).remote(histories.backup_entries)
+            within_run = path.partition("/")[2]
+            return list_backup(history["path"], within_run, args.get("only", ()))
         return super().call(function, path, **args)
 
     def _history(self, path: str) -> History | None:
-        return self._histories.named(path.partition("/")[0]) if path else None
+        """Returns the history in which to read `path`, or None to read it in the head's run folders."""
+        if not path:
+            return None
+        run_id = path.partition("/")[0]
+        return self._histories.named(run_id)

@@ -1,4 +1,4 @@
-"""Waits for a run to be ready, and says what it waits for or how it has ended."""
+"""Waits for a run to be ready, and tells the user why the run is queued or how it has ended."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Queue:
-    """Says what a run waits for, each time that changes."""
+    """Prints the reason why a run is queued, each time that the reason changes."""
 
     _said = ""
 
@@ -27,26 +27,35 @@ class Queue:
 
 
 class _Found(Exception):
-    pass
+    """Carries the result of `follow_until` out of the polling loop."""
 
 
-def follow_until(target: Target, run: Run, look: Callable[[Run], T | None]) -> T:
-    """Returns the first true result of `look`. It is an error if the run ends before that."""
+def follow_until(target: Target, run: Run, on_poll: Callable[[Run], T | None]) -> T:
+    """Polls a run until `on_poll` returns a true value, and returns that value.
+
+    Raises an error if the run ends first.
+    """
 
     def check(now: Run) -> None:
-        found = look(now)
+        found = on_poll(now)
         if found:
             raise _Found(found)
 
     try:
-        raise Error(ending(target, follow(target, run, check)))
+        ended = follow(target, run, check)
     except _Found as found:
         return found.args[0]
+    raise Error(ending(target, ended))
 
 
 def ending(target: Target, run: Run) -> str:
     """Describes how a run has ended, with the first error in its log if it has failed."""
     lines = (line.text for line in LogReader(target.store, run.id).new(to_end=True))
     cause = first_cause(lines) if run.status == protocol.FAILED else None
-    text = f"{run.id} {run.status}" + (f": {run.message}" if run.message else "")
-    return text + (f"\nThe first error: {cause.line}" if cause and cause.line not in text else "")
+
+    text = f"{run.id} {run.status}"
+    if run.message:
+        text += f": {run.message}"
+    if cause and cause.line not in text:
+        text += f"\nThe first error: {cause.line}"
+    return text

@@ -35,7 +35,7 @@ def start_run(lab):
 
 def finish_on_n2(lab, run):
     lab.run("up")
-    assert "from its copy of step 3 on n2" in lab.run("submit", "--resume", run).output
+    assert "from the backup of step 3 on n2" in lab.run("submit", "--resume", run).output
 
 
 def fetched(lab, run, name, folder):
