@@ -1,4 +1,4 @@
-"""What the tests of a run's state share."""
+"""Helpers for the lab tests that submit runs, wait for them and disturb the head."""
 
 import contextlib
 import io
@@ -50,7 +50,7 @@ def runners(lab):
 
 
 def restart_head(lab):
-    """Returns when Ray has been started again. Workers may not have joined yet."""
+    """Kills Ray's GCS server, and waits until it is restarted. Workers may not have joined yet."""
     old = pids(lab["n1"], "gcs_server --")
     send(lab["n1"], "KILL", old)
     until(lambda: pids(lab["n1"], "gcs_server --") not in ([], old), 180, "a new head")
@@ -64,7 +64,8 @@ def small_home(lab, size="64m"):
     """Put the head's /home on a disk of its own that outlasts a reboot. The head is rebooted for it."""
     head = lab["n1"]
     head.power_off()
-    homes, old = head.homes, head.disk / "old-home"
+    homes = head.homes
+    old = head.disk / "old-home"
     script = f"cp -a {homes} {old} && mount -t tmpfs -o size={size} home {homes} && cp -a {old}/. {homes}"
     run(["nsenter", "-t", lab.pid, "--mount", "sh", "-c", script])
     head.power_on()
@@ -73,7 +74,7 @@ def small_home(lab, size="64m"):
 
 @contextlib.contextmanager
 def full_disk(lab):
-    """Needs `small_home`."""
+    """Fills the head's disk for the length of the block. Call `small_home` first."""
     filler = lab["n1"].home / "filler"
     fill(filler)
     try:

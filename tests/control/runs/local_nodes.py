@@ -22,7 +22,9 @@ class CtrlC(BaseException):
 class LocalNode(Host):
     def __init__(self, name, home):
         super().__init__(name, None)
-        self.home, self.is_on, self.boots = home, True, 0
+        self.home = home
+        self.is_on = True
+        self.boots = 0
         self.runs = home / ".clusterctl/lab/runs"
         self.calls_left = None  # until Ctrl-C is pressed
         home.mkdir()

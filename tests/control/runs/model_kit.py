@@ -1,4 +1,4 @@
-"""What the tests of `run:`, `eval` and `serve` share."""
+"""Helpers for the tests of `run:`, `eval` and `serve`, which need a tiny model."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ def write_tiny_job(lab, **tables):
 
 @contextlib.contextmanager
 def serving(lab, *arguments, env=None, seconds=400):
-    """Yields the process of `serve`, and its JSON: id, url, model and key. Its prose is in serve.log."""
+    """Yields the process of `serve`, and its JSON: id, url, model and key. Its stderr is in serve.log."""
     log = lab.root / "serve.log"
     with log.open("w") as errors:
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": errors}

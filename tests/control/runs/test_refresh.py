@@ -1,3 +1,5 @@
+"""Reading the current status of a run whose folder was emptied or deleted."""
+
 from types import SimpleNamespace
 
 import pytest

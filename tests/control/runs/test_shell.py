@@ -63,7 +63,7 @@ def test_the_tunnel_holds_back_a_writer_whose_reader_is_slow_and_loses_nothing()
 
 @pytest.fixture(scope="module")
 def gpus(make_module_lab):
-    """n2 has the cards 1 and 2 of three. Its sshd forwards no port, and allows no terminal."""
+    """n2 has the GPUs 1 and 2 of three. Its sshd forwards no port, and allows no terminal."""
     lab = make_module_lab(2)
     vendors.nvidia(lab["n2"], [vendors.H100] * 3)
     lab["n2"].sshd("AllowTcpForwarding no", "PermitTTY no")
@@ -116,7 +116,7 @@ def test_a_terminal_has_its_gpu_its_size_ctrl_c_and_a_port(gpus):
     terminal.expect("(clusterctl) ")
     shown = 'echo $(hostname) $(stty size) $TERM "$TEXT" $(command -v python) $PWD\r'
     terminal.expect(f"n2 31 97 xterm it's $here {gpus.runtime}/bin/python /home/ada", shown)
-    terminal.expect("cards 1 2", "echo cards $(echo $CUDA_VISIBLE_DEVICES | tr , '\\n' | sort)\r")
+    terminal.expect("gpus 1 2", "echo gpus $(echo $CUDA_VISIBLE_DEVICES | tr , '\\n' | sort)\r")
     terminal.resize(40, 120)
     terminal.expect("is 2", "until [ \"$(stty size)\" = '40 120' ]; do sleep 0.1; done; echo is $((1 + 1))\r")
     get = (

@@ -25,7 +25,7 @@ from clusterctl.node.host import procs
 from clusterctl.node.runs import run_state, run_storage
 from clusterctl.runner.queue.admission import Ticket
 from clusterctl.runner.record.folder import RunFolder
-from tests.control.runs.stand_in_cards import Scheduler
+from tests.control.runs.stand_in_gpus import Scheduler
 from tests.control.runs.test_state_machine import World
 from tests.lab import REPO
 from tests.lab.machine import until
@@ -39,7 +39,9 @@ def use_gpus(folder, *job):
 
 
 def start_job(ray, submission, kind, count):
-    scheduler, cluster, slots = Scheduler(ray), ray.name, {}
+    scheduler = Scheduler(ray)
+    cluster = ray.name
+    slots = {}
     os.environ["RAY_ADDRESS"] = str(ray)
     if kind != "undeclared":
         request = {"cluster": cluster, "submission": submission, "labels": {}, "on_head": kind == "direct"}
@@ -50,22 +52,20 @@ def start_job(ray, submission, kind, count):
         fcntl.flock(demand, fcntl.LOCK_EX)
         while kind != "direct" and not (slots := scheduler.take(count)):
             time.sleep(0.03)
-    cards = [(ray.parent / card).open("a") for card in slots or ticket.head_gpus]
-    for card in cards:
+    gpus = [(ray.parent / gpu).open("a") for gpu in slots or ticket.head_gpus]
+    for gpu in gpus:
         try:
-            fcntl.flock(card, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(gpu, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            (ray.parent / "twice").write_text(f"{submission} of {cluster} on {card.name}")
+            (ray.parent / "twice").write_text(f"{submission} of {cluster} on {gpu.name}")
     env = os.environ | {procs.MARK: cluster, procs.RUN_MARK: submission}
     seconds = "2" if kind == "undeclared" else "9000"
-    held = [file.fileno() for file in [*cards, *slots.values()]]
+    held = [file.fileno() for file in [*gpus, *slots.values()]]
     process = subprocess.Popen(["sleep", seconds], env=env, pass_fds=held)
-    for card in cards:
-        file_io.write_json(
-            Path(f"{card.name}.user"), {"cluster": cluster, "job": procs.identity(process.pid)}
-        )
+    for gpu in gpus:
+        file_io.write_json(Path(f"{gpu.name}.user"), {"cluster": cluster, "job": procs.identity(process.pid)})
     (ray / f"started-{submission}").touch()
-    for file in [*cards, *slots.values()]:
+    for file in [*gpus, *slots.values()]:
         file.close()
 
 
@@ -81,14 +81,12 @@ class SharedGpus(World):
         self.ray = host / f"{name}-{host.name}"
         self.ray.mkdir()
         super().__init__(self.ray, code, rng)
-        self.cluster, self.cards, self.queue = (
-            self.ray.name,
-            Scheduler(self.ray).cards,
-            self.ray / gpu_broker.QUEUE,
-        )
+        self.cluster = self.ray.name
+        self.gpus = Scheduler(self.ray).gpus
+        self.queue = self.ray / gpu_broker.QUEUE
         env = os.environ | {procs.MARK: self.cluster, "RAY_ADDRESS": str(self.ray)}
         env |= {
-            "CUDA_VISIBLE_DEVICES": ",".join(self.cards),
+            "CUDA_VISIBLE_DEVICES": ",".join(self.gpus),
             "PYTHONPATH": f"{REPO}/tests/control/runs/stand_in_ray",
         }
         self.head.kill()
@@ -98,7 +96,8 @@ class SharedGpus(World):
         arguments = self.queue, self.cluster, env
         self.supervisor = multiprocessing.get_context("fork").Process(target=supervise, args=arguments)
         self.supervisor.start()
-        self.jobs, self.seen = {}, Counter()
+        self.jobs = {}
+        self.seen = Counter()
 
     def close(self):
         self.supervisor.kill()
@@ -149,20 +148,20 @@ class SharedGpus(World):
         procs.send(self._holders(), signal.SIGCONT)
 
     def kill_keeper(self):
-        for card in self.cards:
-            pair = procs.members(f"{procs.identity(self.head.pid)} {card}", [], lease_keeper.MARK)
+        for gpu in self.gpus:
+            pair = procs.members(f"{procs.identity(self.head.pid)} {gpu}", [], lease_keeper.MARK)
             self._strike("keeper", pair if len(pair) == 2 else (), signal.SIGKILL)
 
     def has_started(self, runner):
         return (self.ray / f"started-{self.jobs[runner]}").exists()
 
-    def check_cards(self):
+    def check_gpus(self):
         assert not (twice := file_io.contents(self.ray.parent / "twice")), twice
-        users = {card: file_io.read_json(self.ray.parent / f"{card}.user") for card in self.cards}
+        users = {gpu: file_io.read_json(self.ray.parent / f"{gpu}.user") for gpu in self.gpus}
         holders = leases.holders_and_claims()[0]
-        for card, user in users.items():
+        for gpu, user in users.items():
             if procs.living(user.get("job")):
-                assert holders.get(leases.key(card)) == leases.holder_for(user["cluster"]), (card, user)
+                assert holders.get(leases.key(gpu)) == leases.holder_for(user["cluster"]), (gpu, user)
 
 
 FAULTS = [SharedGpus.kill_broker, SharedGpus.freeze_broker, SharedGpus.kill_holder, SharedGpus.freeze_holder]
@@ -193,13 +192,13 @@ def test_no_gpu_has_two_users_whatever_is_killed_or_frozen(worlds, seed):
     rng = worlds[0].rng = worlds[1].rng = random.Random(seed)
 
     def holds(condition):
-        worlds[0].check_cards()
+        worlds[0].check_gpus()
         return condition()
 
     def live():
         return [(world, run) for world in worlds for run in world.model.values() if run.runner]
 
-    def on_cards():
+    def on_gpus():
         def started():
             return [run for world, run in live() if world.has_started(run.runner)]
 
@@ -210,20 +209,20 @@ def test_no_gpu_has_two_users_whatever_is_killed_or_frozen(worlds, seed):
     for step in rng.sample(steps, len(steps)):
         world = rng.choice(worlds)
         print(world.cluster, step.__name__)
-        if step in FAULTS:  # it strikes while a job has cards, and another wants some
+        if step in FAULTS:  # it strikes while a job has GPUs, and another wants some
             worlds[worlds[0] is world].submit()
-            on_cards()
+            on_gpus()
         step(world)
         world.check()
         for _ in range(4):
             time.sleep(0.05)
-            world.check_cards()
+            world.check_gpus()
 
     # Nothing is woken: what is frozen has to be replaced, for every job to get its turn.
     while live():
-        for run in on_cards():
+        for run in on_gpus():
             run.lose_runner("FAILED")
-    keys = set(map(leases.key, worlds[0].cards))
+    keys = set(map(leases.key, worlds[0].gpus))
     until(
         lambda: holds(lambda: not keys & leases.holders_and_claims()[0].keys()), 60, "the end of all leases"
     )

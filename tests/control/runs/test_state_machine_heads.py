@@ -272,9 +272,9 @@ class LostHeads(World):
 
     def up(self, leader):
         self.name_head(leader)
-        site = Nodes.connect(self.cluster.inventory, self.fleet)
-        site.gather_brief()
-        succession.settle(site, force=False)
+        connected = Nodes.connect(self.cluster.inventory, self.fleet)
+        connected.gather_brief()
+        succession.settle(connected, force=False)
         for folder, state in unfinished.find(str(self.root), "lab"):
             if state.get("orphaned") and folder.name in self.model:
                 self.start(folder.name, after=state["submission"], revivals=1)
@@ -307,9 +307,9 @@ class LostHeads(World):
 
     def names(self, run_id):
         """The run's ID if `jobs` lists it, and the names of its earlier histories."""
-        scan = self.cluster.target().histories.names()
+        named = self.cluster.target().histories.names()
         listed = [run.id for run in self.cluster.jobs() if run.id == run_id]
-        return listed + [name for name in scan if name.startswith(f"{run_id}@")]
+        return listed + [name for name in named if name.startswith(f"{run_id}@")]
 
     def fetch(self, name):
         """Returns the work in the checkpoint and in the model, or None if its node is off."""

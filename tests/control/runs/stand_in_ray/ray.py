@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 from types import SimpleNamespace as Names
 
-from tests.control.runs.stand_in_cards import CARDS, Scheduler, hurry
+from tests.control.runs.stand_in_gpus import GPU_COUNT, Scheduler, hurry
 
 SCHEDULER = Scheduler(Path(os.environ["RAY_ADDRESS"]))
 
@@ -121,7 +121,7 @@ def placement_group_table():
 
 
 def nodes():
-    resources = {"GPU": CARDS, "node:__internal_head__": 1}
+    resources = {"GPU": GPU_COUNT, "node:__internal_head__": 1}
     return [{"Alive": True, "NodeID": "n1", "NodeManagerAddress": "n1", "Labels": {}, "Resources": resources}]
 
 

@@ -1,4 +1,4 @@
-"""How Ray hands out one node's cards, in files that all processes of a test share."""
+"""How Ray hands out one node's GPUs, in files that all processes of a test share."""
 
 import contextlib
 import fcntl
@@ -6,7 +6,7 @@ import sys
 
 from clusterctl.node.gpus import gpu_broker
 
-CARDS = 3
+GPU_COUNT = 3
 HURRIED = {
     "__main__": {"ROUND_SECONDS": 0.04, "QUICK_SECONDS": 0.02},
     "clusterctl.runner.gpus.pool": {"CALL_SECONDS": 0.2, "FROZEN_SECONDS": 1.5, "START_SECONDS": 3},
@@ -33,11 +33,11 @@ def hurry():
 
 
 class Scheduler:
-    """A process holds a card by a lock on its slot, and a placement group by a file that names it."""
+    """A process holds a GPU by a lock on its slot, and a placement group by a file that names it."""
 
     def __init__(self, folder):
         self.folder = folder
-        self.cards = [f"{folder.parent.name}-{card}" for card in range(CARDS)]
+        self.gpus = [f"{folder.parent.name}-{gpu}" for gpu in range(GPU_COUNT)]
 
     def raylet(self):
         return int((self.folder / "raylet").read_text())
@@ -47,8 +47,8 @@ class Scheduler:
         with (self.folder / "mutex").open("w") as mutex:
             fcntl.flock(mutex, fcntl.LOCK_EX)
             withheld = {file.read_text() for file in self.folder.glob("group-*")}
-            free = (card for card in self.cards if not gpu_broker.is_locked(self.folder / card))
-            yield [card for card in free if card not in withheld]
+            free = (gpu for gpu in self.gpus if not gpu_broker.is_locked(self.folder / gpu))
+            yield [gpu for gpu in free if gpu not in withheld]
 
     def idle_count(self):
         with self._idle() as idle:
@@ -65,9 +65,9 @@ class Scheduler:
             group.unlink(missing_ok=True)
 
     def take(self, count):
-        """Returns the locked slot of each of the lowest idle cards, or {} if there are too few."""
+        """Returns the locked slot of each of the lowest idle GPUs, or {} if there are too few."""
         with self._idle() as idle:
-            slots = {card: (self.folder / card).open("w") for card in idle[:count] if len(idle) >= count}
+            slots = {gpu: (self.folder / gpu).open("w") for gpu in idle[:count] if len(idle) >= count}
             for slot in slots.values():
                 fcntl.flock(slot, fcntl.LOCK_EX)
             return slots
