@@ -144,7 +144,7 @@ def test_watch_gives_each_message_its_line():
             screen.print(Group(*watch_frame._conversation(sample, limits)))
         return capture.get().splitlines()
 
-    whole, short = drawn(watch_frame.ROOMS[0]), drawn(watch_frame.ROOMS[3])
+    whole, short = drawn(watch_frame.DETAIL_LEVELS[0]), drawn(watch_frame.DETAIL_LEVELS[3])
     assert whole[:3] == [
         "EPISODE (step 3, reward 1)",
         "[prompt] Play.",

@@ -1,1 +1,1 @@
-"""What the verbs draw: tables, the live view, `watch` and the HTML report."""
+"""What the command line shows on the user's machine: tables, live views of runs, and the HTML report."""

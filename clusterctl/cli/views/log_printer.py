@@ -1,4 +1,4 @@
-"""Prints a run's log. On a terminal a progress bar is redrawn in place; elsewhere each update is a line."""
+"""Prints the lines of a run's log."""
 
 from collections.abc import Iterable
 from typing import Self
@@ -12,6 +12,11 @@ ERASE_LINE = "\r\x1b[K"
 
 
 class LogPrinter:
+    """Prints log lines. On a terminal a progress bar is redrawn in place; elsewhere each update is a line.
+
+    Leaving the `with` block ends the line of an unfinished progress bar.
+    """
+
     def __init__(self) -> None:
         self._file = console.out.file  # rich would take 50 times as long for each line
         self._redraws = self._file.isatty() and not console.out.is_dumb_terminal
@@ -29,8 +34,11 @@ class LogPrinter:
         for line in lines:
             text = console.plain(line.text)
             if self._redraws:
-                drawn = set_cell_size(text.expandtabs(), width).rstrip() if line.progress else f"{text}\n"
-                self._file.write(ERASE_LINE * self._in_bar + drawn)
+                erase = ERASE_LINE if self._in_bar else ""
+                if line.progress:
+                    self._file.write(erase + set_cell_size(text.expandtabs(), width).rstrip())
+                else:
+                    self._file.write(f"{erase}{text}\n")
                 self._in_bar = line.progress
             elif not line.repeated:
                 self._file.write(f"{text}\n")

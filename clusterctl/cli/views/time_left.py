@@ -1,4 +1,4 @@
-"""The end of a run in words, for `submit` and `watch`."""
+"""Formats the estimated end of a run, for `submit` and `watch`."""
 
 import time
 
@@ -9,9 +9,18 @@ DAY = 86400
 
 
 def time_left(ends: float) -> str:
-    """The time that is left, and the end by this machine's clock, unless that is near or years away."""
+    """Returns text like "1h38m left, ends 14:05" for a run that will end at the Unix time `ends`.
+
+    The end is in this machine's time zone. It is left out if it is under a minute or over 300 days away.
+    """
     left = max(0, ends - time.time())
     if not 60 <= left < 300 * DAY:
         return f"{console.duration(left)} left"
-    clock = "%H:%M" if left < 12 * HOUR else "%a %H:%M" if left < 6 * DAY else "%b %d"
+
+    if left < 12 * HOUR:
+        clock = "%H:%M"
+    elif left < 6 * DAY:
+        clock = "%a %H:%M"
+    else:
+        clock = "%b %d"
     return f"{console.duration(left)} left, ends {time.strftime(clock, time.localtime(ends))}"

@@ -156,7 +156,7 @@ def test_a_plan_sizes_only_the_cards_that_ray_was_given(declared, count, gib):
 
 def test_the_live_view_shows_the_cards_that_a_count_takes():
     used = NodeUsage(0, 0, 0, [Device(index, 0, 0, card.mib) for index, card in enumerate(DGX_STATION)])
-    shown = watch._ours(inventory(gpus=4), SimpleNamespace(name="n"), used)
+    shown = watch._with_cluster_gpus(inventory(gpus=4), SimpleNamespace(name="n"), used)
     assert [gpu.index for gpu in shown.gpus] == [0, 1, 2, 4]
 
 
