@@ -30,7 +30,7 @@ def colleagues_jobs(nodes: Nodes) -> dict[str, str]:
     """Returns the owner, by run ID, of each run that belongs to another user."""
     me = current_owner()
 
-    def other_owners(target: runs.Target) -> dict[str, str]:
+    def other_owners(target: Target) -> dict[str, str]:
         return {run.id: run.owner for run in runs.list_runs(target) if run.owner and run.owner != me}
 
     return _ask_heads(nodes, other_owners)
