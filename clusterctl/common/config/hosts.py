@@ -22,16 +22,21 @@ from clusterctl.common.config.load import read_text
 from clusterctl.errors import BadInput
 
 _RANGE = re.compile(r"\[([^]]*)]")
-_YAML = re.compile(r"---|%YAML|\{|- |[^\s:]+:(?:\s|$)")  # its first line
+_YAML = re.compile(r"---|%YAML|\{|- |[^\s:]+:(?:\s|$)")  # matches the first line of a YAML file
+_UNREAD_RAY_KEY = re.compile(r"docker|file_mounts$|.*setup_")  # settings of `ray up` that we do not take over
 _ANSIBLE_LINE = re.compile(r";|.*\sansible_\w+=|\S*\[\w*:\w+(?::\d+)?\]")
 
 
 def entries(words: Iterable[str]) -> list[HostEntry]:
-    """Return each host once, in order. A word is a file, or else names hosts."""
+    """Returns the hosts that the command line names, each host once, in the order given.
+
+    Each word is either a file that lists hosts, or host names and ranges such as gpu[01-04].
+    """
     hosts: dict[tuple[str, str | None], HostEntry] = {}
     for word in words:
         is_file = "/" in word or os.path.isfile(word) or word.endswith((".ini", ".yml", ".yaml"))  # noqa: PTH113
-        for entry in _file(Path(word)) if is_file else _lines([word], in_file=False):
+        named = _file(Path(word)) if is_file else _lines([word], in_file=False)
+        for entry in named:
             known = hosts.get((entry.address, entry.jump), entry)
             hosts[entry.address, entry.jump] = replace(known, slots=entry.slots or known.slots)
             if len(hosts) > MAX_HOSTS:
@@ -42,8 +47,11 @@ def entries(words: Iterable[str]) -> list[HostEntry]:
 
 
 def _file(path: Path) -> Iterable[HostEntry]:
+    """Returns the hosts in a file, after detecting its format: `ray up`, Ansible or an MPI hostfile."""
     text = read_text(path)
-    lines = [kept for line in text.splitlines() if (kept := line.partition("#")[0].strip())]
+    without_comments = [line.partition("#")[0].strip() for line in text.splitlines()]
+    lines = [line for line in without_comments if line]
+
     if lines and lines[0].startswith("$ANSIBLE_VAULT"):
         raise BadInput(f"{path} is encrypted by ansible-vault; name a decrypted copy, or the hosts")
     if lines and _YAML.match(lines[0]):
@@ -62,30 +70,45 @@ def _file(path: Path) -> Iterable[HostEntry]:
 
 
 def _lines(lines: list[str], in_file: bool) -> Iterator[HostEntry]:
-    """Read Open MPI's and DeepSpeed's `host slots=8`, and in a file MPICH's and Intel MPI's `host:8`."""
+    """Yields the hosts on the lines of a hostfile, or in one word of the command line.
+
+    `host slots=8` is Open MPI's and DeepSpeed's form. In a file, `host:8` is also read as a count of slots,
+    as MPICH and Intel MPI write it.
+    """
     counted: dict[str, int] = {}  # MPICH adds up the lines of one host
-    for fields in filter(None, (line.partition("#")[0].split() for line in lines)):
+    for line in lines:
+        fields = line.partition("#")[0].split()
+        if not fields:
+            continue
+
         options = dict(re.findall(r"([\w-]+) ?= ?([^\s,]+)", " ".join(fields[1:])))
         given = int(options["slots"]) if re.fullmatch(r"\d{1,9}", options.get("slots", "")) else None
         for pattern in re.findall(r"(?:\[[^]]*]|[^,])+", fields[0]):
             for address in islice(_expand(pattern), MAX_HOSTS + 1):
-                (user, host, port) = split_address(address)
+                user, host, port = split_address(address)
                 slots = given
                 if in_file and port and given is None and not _is_ssh_port(port):
-                    slots = counted[host] = counted.get(host, 0) + port
+                    slots = counted.get(host, 0) + port
+                    counted[host] = slots
                     port = None
                 yield HostEntry(host, user=user or options.get("user"), port=port, slots=slots)
 
 
 def _is_ssh_port(number: int) -> bool:
-    """Whether the number of `host:N` is too large or too odd to count a machine's processes."""
+    """Returns whether the N of `host:N` looks like an SSH port, and not like a count of processes."""
     return number >= 1024 or number % 100 == 22 or number == 443
 
 
+def _table(document: dict[str, Any], key: str) -> dict[str, Any]:
+    """Returns the mapping under `key`, or an empty dict if the key is missing or holds something else."""
+    table = document.get(key)
+    return table if isinstance(table, dict) else {}
+
+
 def _ray_up(document: dict[str, Any], path: Path) -> list[HostEntry]:
-    provider, auth = (
-        table if isinstance(table := document.get(key), dict) else {} for key in ("provider", "auth")
-    )
+    """Returns the head and the workers that a cluster file for `ray up` lists, with their SSH login."""
+    provider = _table(document, "provider")
+    auth = _table(document, "auth")
     if provider.get("type", "local") != "local" or not provider.get("head_ip"):
         raise BadInput(
             f"{path} is a file for `ray up` that lists no machines: that takes provider.type: local and "
@@ -95,22 +118,31 @@ def _ray_up(document: dict[str, Any], path: Path) -> list[HostEntry]:
     workers = provider.get("worker_ips") or []
     if not (isinstance(workers, list) and all(isinstance(one, str) for one in [head, *workers])):
         raise BadInput(f"{path}: for `ray up`, provider.head_ip is an address, and worker_ips a list of them")
+
     user = str(auth.get("ssh_user") or "") or None
-    jump = proxy_jump(proxy := str(auth.get("ssh_proxy_command") or ""))
-    unread = [
-        key for key in document if document[key] and re.match(r"docker|file_mounts$|.*setup_", str(key))
-    ]
-    unread += ["ssh_proxy_command"] if proxy and not jump else []
-    warning = f"{path}: only the machines and the login are carried over, and not {', '.join(unread)}"
+    proxy = str(auth.get("ssh_proxy_command") or "")
+    jump = proxy_jump(proxy)
     key = key_file(auth.get("ssh_private_key"), path)
-    outside = provider.get("external_head_ip")
-    first = HostEntry(str(outside or head), head, user, None, key, jump, warning=warning if unread else None)
-    if outside:  # the other addresses are private, and Ray too reaches them from the head
-        jump = ",".join(filter(None, [jump, first.address]))
-    return [first, *(HostEntry(one, one, user, None, key, jump) for one in workers if one != head)]
+
+    unread = [name for name, value in document.items() if value and _UNREAD_RAY_KEY.match(str(name))]
+    if proxy and not jump:
+        unread.append("ssh_proxy_command")
+    warning = None
+    if unread:
+        warning = f"{path}: only the machines and the login are carried over, and not {', '.join(unread)}"
+
+    external_address = provider.get("external_head_ip")
+    head_entry = HostEntry(str(external_address or head), head, user, None, key, jump, warning=warning)
+    if external_address:  # the workers' addresses are private, and Ray too reaches them through the head
+        jump = ",".join(filter(None, [jump, head_entry.address]))
+    worker_entries = [
+        HostEntry(worker, worker, user, None, key, jump) for worker in workers if worker != head
+    ]
+    return [head_entry, *worker_entries]
 
 
 def _expand(pattern: str) -> Iterator[str]:
+    """Yields every host name in a pattern with ranges, such as gpu[01-04] or gpu[1,3,5-7]."""
     found = _RANGE.search(pattern)
     if not found:
         yield pattern

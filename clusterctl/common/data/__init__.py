@@ -1,1 +1,1 @@
-"""Data files, prompts and hubs, for the planner and for every trainer."""
+"""Reads data files, builds prompts and finds models on hubs. Runs both on the laptop and on the nodes."""

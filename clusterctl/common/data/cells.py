@@ -12,13 +12,17 @@ from clusterctl.common.config.nesting import TOO_DEEP, is_too_deep
 from clusterctl.common.data.rows import fold
 from clusterctl.errors import BadRow
 
-ABSENT = object()
+ABSENT = object()  # stands for the cell of a column that the row does not have
 _TEXT_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL)!)")
 
 
 def find(row: Any, column: str) -> Any:
-    """Find a column by its exact name, or in another letter case. `a.b` also means b within a."""
+    """Returns the row's cell in `column`, or ABSENT if the row has no such column.
+
+    An exact match of the name wins over a match in another letter case. The name `a.b` also means the key `b`
+    inside the column `a`.
+    """
     if not isinstance(row, dict):
         return ABSENT
     if column in row:
@@ -29,17 +33,24 @@ def find(row: Any, column: str) -> Any:
     if alike:
         return row[alike[0]]
     outer, dot, inner = column.partition(".")
-    return find(structure(find(row, outer)), inner) if dot else ABSENT
+    if not dot:
+        return ABSENT
+    outer_cell = structure(find(row, outer))
+    return find(outer_cell, inner)
 
 
 def is_blank(cell: Any) -> bool:
+    """Returns whether a cell is missing, None, NaN, an empty list or only whitespace."""
     if isinstance(cell, str):
         return not cell.strip()
     return cell is None or cell is ABSENT or cell == [] or (isinstance(cell, float) and math.isnan(cell))
 
 
 def as_text(cell: Any, subject: str) -> str:
-    """Render a cell: 18.0 as "18", like a spreadsheet, and a list or an object as JSON."""
+    """Converts a cell to text: 18.0 becomes "18", as in a spreadsheet, and a list or object becomes JSON.
+
+    Raises BadRow for a spreadsheet's error value, such as #N/A. `subject` names the cell in messages.
+    """
     if isinstance(cell, float) and math.isfinite(cell):
         return f"{Decimal(repr(cell)).normalize():f}"
     if isinstance(cell, list | dict | bool):
@@ -53,12 +64,15 @@ def as_text(cell: Any, subject: str) -> str:
 
 
 def _python_literal(text: str) -> Any:
-    """NumPy puts whitespace between a list's objects, and no comma."""
+    """Parses a Python literal, after adding the commas that NumPy leaves out between a list's objects."""
     return ast.literal_eval(_TEXT_OR_GAP.sub(lambda found: found[1] or "}, {", text))
 
 
 def structure(cell: Any) -> Any:
-    """Return the list or object that a cell holds as JSON, or as pandas writes it. Else return the cell."""
+    """Parses a cell whose text is a list or an object, written as JSON or as pandas writes it.
+
+    Any other cell is returned unchanged.
+    """
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         for parse in (json.loads, _python_literal):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -1,4 +1,4 @@
-"""Turns a row, in whichever form it is, into a conversation. This needs nothing of the model."""
+"""Converts a data row, in any supported form, into a conversation. No model or tokenizer is needed."""
 
 import re
 from collections.abc import Collection
@@ -36,6 +36,8 @@ _MEDIA = re.compile(
 
 @dataclass(frozen=True)
 class Conversation:
+    """A data row as chat messages, with the row's answer and tools, before any tokenization."""
+
     messages: Messages  # all that the model reads; for SFT, with the replies
     text: str = ""  # the prompt as the data has it, which is what a reward gets
     answer: str | None = None
@@ -46,16 +48,23 @@ class Conversation:
 
 
 def conversation_of(row: Row, data: Data, needs_answer: bool, filled: Collection[str]) -> Conversation | None:
-    """Return None for a blank row. `filled` has the text template's fields that are columns of the source."""
+    """Converts one data row into a conversation. Returns None for a blank row; raises BadRow for a bad one.
+
+    `filled` holds the fields of the job's text template that are columns of the data source.
+    """
     if all(map(cells.is_blank, row.values())):
         return None
+
     supervised = data.has_examples
     answer_column = _answer_column(row, data)
-    text, chat = _prompt(row, data, filled, has_answer=cells.find(row, answer_column) is not ABSENT)
+    answer_cell = cells.find(row, answer_column)
+    text, chat = _prompt(row, data, filled, has_answer=answer_cell is not ABSENT)
     _refuse_media(row, text)
-    is_whole = supervised and chat is not None and _is_whole(chat, cells.find(row, answer_column))
+    is_whole = supervised and chat is not None and _is_whole(chat, answer_cell)
+
+    # A file written for SFT ends each chat with a reply. That reply becomes the reference answer.
     reference = None
-    if data.drops_last_reply and chat and len(chat) > 1 and is_reply(chat[-1]):  # as in a file for SFT
+    if data.drops_last_reply and chat and len(chat) > 1 and is_reply(chat[-1]):
         reference = chat[-1]["content"].strip()
         chat = chat[:-1]
         text = _joined(chat)
@@ -65,27 +74,35 @@ def conversation_of(row: Row, data: Data, needs_answer: bool, filled: Collection
     turns = chat or [{"role": "user", "content": text}]
     if templates.is_text(data):
         turns = [{"role": "user", "content": _filled(text, turns, row, data, filled, is_whole)}]
+
     answer = None if is_whole else _answer(row, data, answer_column, needs_answer and not reference)
     answer = answer or reference
     if supervised and not is_whole:
         context = [turn | {"weight": 0} if is_reply(turn) else turn for turn in turns]
-        turns = context + _replies(cells.find(row, answer_column))
+        turns = context + _replies(answer_cell)
     turns = _with_history_and_system(turns, row, data)
+
     if supervised:
         _check_replies(turns)
-        answer = answer or next(turn["content"] for turn in turns if is_trained(turn))
+        if not answer:
+            answer = next(turn["content"] for turn in turns if is_trained(turn))
     for turn in turns:
         check_characters(turn["content"])
 
-    tools = _tools(row, turns[0]["content"] if turns[0]["role"] == "system" else "")
-    options = cells.structure(cells.find(row, "chat_template_kwargs"))
-    options = {k: v for k, v in options.items() if v is not None} if isinstance(options, dict) else {}
+    system = turns[0]["content"] if turns[0]["role"] == "system" else ""
+    tools = _tools(row, system)
+    options = {}
+    row_options = cells.structure(cells.find(row, "chat_template_kwargs"))
+    if isinstance(row_options, dict):
+        options = {name: value for name, value in row_options.items() if value is not None}
     return Conversation(turns, text, answer, row, chat, tools, options)
 
 
 def check_characters(text: str) -> None:
+    """Raises BadRow if the text holds a lone surrogate, which cannot be encoded as UTF-8."""
     try:
-        text.isascii() or text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError as error:
         raise BadRow(f"the row holds {text[error.start]!r}, half of a character; remove it") from None
 
@@ -95,13 +112,15 @@ def _is_default(data: Data, key: str) -> bool:
 
 
 def _answer_column(row: Row, data: Data) -> str:
-    """TRL's examples have their answers in `completion`."""
-    lacks_it = data.has_examples and _is_default(data, "answer") and cells.find(row, "answer") is ABSENT
-    return "completion" if lacks_it and cells.find(row, "completion") is not ABSENT else data.answer
+    """Returns the name of the answer's column: `data.answer`, or `completion` in a row of TRL's form."""
+    lacks_answer = data.has_examples and _is_default(data, "answer") and cells.find(row, "answer") is ABSENT
+    if lacks_answer and cells.find(row, "completion") is not ABSENT:
+        return "completion"
+    return data.answer
 
 
 def _prompt(row: Row, data: Data, filled: Collection[str], has_answer: bool) -> tuple[str, Messages | None]:
-    """Return the prompt's text, and its messages if it is a chat."""
+    """Returns the text of a row's prompt, and the prompt's messages if the prompt is a chat."""
     if not templates.needs_prompt_column(data):
         if all(cells.is_blank(cells.find(row, name)) for name in filled):
             raise BadRow(
@@ -119,9 +138,11 @@ def _prompt(row: Row, data: Data, filled: Collection[str], has_answer: bool) -> 
     if chat:
         return _joined(chat), chat
     text = cells.as_text(cell, "the prompt")
-    if fold(column) == "instruction" and not templates.is_text(data):  # Alpaca's goes on in a second column
+    # In Alpaca's form, the instruction continues in the column `input`.
+    if fold(column) == "instruction" and not templates.is_text(data):
         more = _other_cell(row, data, "input")
-        text = text if cells.is_blank(more) else f"{text}\n{cells.as_text(more, 'the input')}"
+        if not cells.is_blank(more):
+            text = f"{text}\n{cells.as_text(more, 'the input')}"
     return text, None
 
 
@@ -130,18 +151,24 @@ def _joined(chat: Messages) -> str:
 
 
 def _prompt_column(row: Row, data: Data, has_answer: bool) -> str:
-    """Where `data.prompt` is left out, a column of whole chats is found by its usual name."""
+    """Returns the name of the column that holds the row's prompt.
+
+    If the job does not set `data.prompt`, a column of whole chats with a usual name, such as `messages`, is
+    accepted too.
+    """
     if not _is_default(data, "prompt"):
         return data.prompt
     makes_an_example = has_answer or not data.has_examples
     if makes_an_example and cells.find(row, data.prompt) is not ABSENT:
         return data.prompt
-    chats = (name for name in CHAT_COLUMNS if messages.holds_messages(cells.structure(cells.find(row, name))))
-    return next(chats, data.prompt)
+    for name in CHAT_COLUMNS:
+        if messages.holds_messages(cells.structure(cells.find(row, name))):
+            return name
+    return data.prompt
 
 
 def _is_whole(chat: Messages, answer: Any) -> bool:
-    """Whether an example's prompt column holds its replies too."""
+    """Returns whether the chat in an SFT row's prompt column already includes the replies to train on."""
     if cells.is_blank(answer):
         return any(map(is_reply, chat))
     if is_reply(chat[-1]) and messages.holds_messages(cells.structure(answer)):
@@ -152,6 +179,7 @@ def _is_whole(chat: Messages, answer: Any) -> bool:
 
 
 def _filled(text: str, turns: Messages, row: Row, data: Data, filled: Collection[str], is_whole: bool) -> str:
+    """Returns the job's text template, filled in for the row. Refuses a chat of several messages."""
     if is_whole:
         raise BadRow(
             "the row is a whole chat, whose replies the model's chat template must prompt for; "
@@ -163,6 +191,7 @@ def _filled(text: str, turns: Messages, row: Row, data: Data, filled: Collection
 
 
 def needs_chat_template(subject: str) -> BadRow:
+    """Returns the error for a row that can only be rendered with the model's chat template."""
     return BadRow(
         f"{subject}, which needs the model's chat template; "
         'use an instruct model with data.template = "chat"'
@@ -170,6 +199,10 @@ def needs_chat_template(subject: str) -> BadRow:
 
 
 def _answer(row: Row, data: Data, column: str, needed: bool) -> str | None:
+    """Returns the row's answer as text, or None if the answer is blank or is a list of messages.
+
+    If the answer is `needed`, a missing or blank answer raises BadRow.
+    """
     answer = cells.find(row, column)
     if answer is ABSENT and (needed or not _is_default(data, "answer")):
         raise _no_column(row, "answer", column)
@@ -186,7 +219,7 @@ def _answer(row: Row, data: Data, column: str, needed: bool) -> str | None:
 
 
 def _check_comparable(answer: Any, column: str) -> None:
-    """Refuse an answer that the rule `math` could never match, such as an object or a chat."""
+    """Refuses an answer that the reward rule `math` could never match, such as an object or a chat."""
     first = answer[0] if isinstance(answer, list) and answer else answer
     if isinstance(first, dict) and first:
         key = "ground_truth" if "ground_truth" in first else next(iter(first))
@@ -195,12 +228,15 @@ def _check_comparable(answer: Any, column: str) -> None:
 
 
 def _replies(answer: Any) -> Messages:
-    if messages.holds_messages(parsed := cells.structure(answer)):
+    """Converts the answer cell of an SFT row into the messages that follow the prompt."""
+    parsed = cells.structure(answer)
+    if messages.holds_messages(parsed):
         return messages.as_chat(parsed, "the answer") or []
     return [{"role": "assistant", "content": cells.as_text(answer, "the answer")}]
 
 
 def _check_replies(turns: Messages) -> None:
+    """Refuses an SFT chat that starts with a reply, or whose trained replies are absent or incomplete."""
     if is_reply(turns[0]):
         raise BadRow(
             "the chat begins with a reply, which nothing prompts; begin it with a message of the user's"
@@ -217,35 +253,45 @@ def _check_replies(turns: Messages) -> None:
 
 
 def _with_history_and_system(turns: Messages, row: Row, data: Data) -> Messages:
-    """A text template names the columns that it reads, so only `data.system` is added to it."""
-    own = turns[:1] if turns[0]["role"] == "system" else []
+    """Returns the chat with the system message and the row's `history` column put in front.
+
+    A job with a text template gets only `data.system`, because such a template names the columns that it
+    reads.
+    """
+    system_turns = turns[:1] if turns[0]["role"] == "system" else []
     system = data.system
     history: Messages = []
     if not templates.is_text(data):
         history = messages.as_history(_other_cell(row, data, "history"))
-        if history and history[0]["role"] == "system" and not own:
-            own = [history.pop(0)]
-            turns = own + turns
+        if history and history[0]["role"] == "system" and not system_turns:
+            system_turns = [history.pop(0)]
+            turns = system_turns + turns
         found = (_other_cell(row, data, name) for name in SYSTEM_COLUMNS)
         in_row = next((cell for cell in found if isinstance(cell, str) and cell.strip()), None)
-        if in_row and own and in_row.strip() not in own[0]["content"]:
+        if in_row and system_turns and in_row.strip() not in system_turns[0]["content"]:
             raise BadRow("the row has one system message in a column and another in its chat; remove one")
         system = in_row or system
-    first = own or ([{"role": "system", "content": system}] if system else [])
-    rest = turns[len(own) :]
+
+    first = system_turns
+    if not system_turns and system:
+        first = [{"role": "system", "content": system}]
+    rest = turns[len(system_turns) :]
     if [turn["content"] for turn in rest[: len(history)]] == [turn["content"] for turn in history]:
-        history = []  # the chat has it already
+        history = []  # the chat already begins with the history
     return first + history + rest
 
 
 def _other_cell(row: Row, data: Data, column: str) -> Any:
-    """Return a cell, unless the job takes that column for its prompt or its answer."""
+    """Returns the row's cell in `column`, or ABSENT if the job uses that column as prompt or answer."""
     cell = cells.find(row, column)
     return ABSENT if cell is ABSENT or column in (fold(data.prompt), fold(data.answer)) else cell
 
 
 def _tools(row: Row, system: str) -> Tools:
-    """`functions` is OpenAI's older name. Hermes' rows list their tools in the system message too."""
+    """Returns the tool schemas in the row's column `tools`, or in `functions`, OpenAI's older name.
+
+    Returns None if the system message already lists the tools, as in Hermes' data sets.
+    """
     tools = messages.as_tools(cells.find(row, "tools"))
     older = messages.as_tools(cells.find(row, "functions"))
     if not tools and older and all("parameters" in tool.get("function", {}) for tool in older):
@@ -255,7 +301,7 @@ def _tools(row: Row, system: str) -> Tools:
 
 
 def unread_columns(data: Data, columns: Collection[str]) -> list[str]:
-    """Describe the columns of an SFT source that look like a part of its examples, and are not read."""
+    """Returns a warning for each ignored column of SFT data that looks like a part of the examples."""
     if not data.has_examples or templates.is_text(data):
         return []
     present = {fold(column) for column in columns}
@@ -271,6 +317,7 @@ def unread_columns(data: Data, columns: Collection[str]) -> list[str]:
 
 
 def _refuse_media(row: Row, text: str) -> None:
+    """Raises BadRow if the row has a column of images, video or audio."""
     for column, cell in row.items():
         if not _MEDIA_COLUMN.fullmatch(fold(column)) or cells.is_blank(cell):
             continue
@@ -282,13 +329,16 @@ def _refuse_media(row: Row, text: str) -> None:
 
 
 def _is_media(cell: Any) -> bool:
-    """A column named `image` may also name a container's image."""
+    """Returns whether a cell holds media as bytes, base64, a URL or a file name.
+
+    The column's name alone does not tell: a column called `image` may hold the name of a container image.
+    """
     if isinstance(cell, list):
         return any(map(_is_media, cell))
     if isinstance(cell, dict):
-        return any(cell.get(key) for key in ("bytes", "path", "url", "src")) or any(
-            map(_is_media, cell.values())
-        )
+        if any(cell.get(key) for key in ("bytes", "path", "url", "src")):
+            return True
+        return any(map(_is_media, cell.values()))
     return isinstance(cell, bytes) or (isinstance(cell, str) and bool(_MEDIA.match(cell)))
 
 

@@ -1,6 +1,7 @@
 """Finds the splits of a data set in a folder or on a hub.
 
-`datasets` only says which files make a split. It would guess the types of their cells, so `files` reads them.
+The `datasets` library is only asked which files belong to each split. Our `files` module reads the files,
+because `datasets` would guess the types of the cells.
 """
 
 import contextlib
@@ -21,9 +22,9 @@ from clusterctl.common.data.rows import DELIMITERS, Row
 from clusterctl.errors import BadInput, Error
 
 Reader = Callable[[], Iterator[Row]]
-Paths = dict[str, dict[str, str]]  # of each split: its files' names, and where they are on this node
+Paths = dict[str, dict[str, str]]  # for each split, the path on this node of each file, by the file's name
 
-# If a data set's card sets one of these, only `datasets` reads its files as they are meant.
+# If a data set's README.md sets one of these options, only `datasets` can read the files correctly.
 READING_OPTIONS = (
     "field",
     "names",
@@ -38,12 +39,17 @@ READING_OPTIONS = (
 
 @dataclass(frozen=True)
 class DataSet:
+    """An opened data set: for each split, a function that reads the split's rows."""
+
     splits: dict[str, Reader]
-    undivided: bool = False  # it is a folder with one table, so its one split's name means little
+    undivided: bool = False  # a folder with a single table, so the name of its only split means little
 
 
 def open_data_set(source: str, name: str, subset: str | None, column: str) -> DataSet:
-    """Finds the splits, and downloads them if need be. `column` marks the rows; `name` is for messages."""
+    """Finds the splits of a data set, and downloads their files if they are not cached.
+
+    `column` is the column by which headers and rows are recognized. `name` names the data set in messages.
+    """
     _set_up_library(name)
     folder = hub.modelscope_data_folder(source) if source.startswith(MODELSCOPE) else local_path(source)
     try:
@@ -54,7 +60,7 @@ def open_data_set(source: str, name: str, subset: str | None, column: str) -> Da
         return _in_folder(folder.resolve(), name, subset, column, is_own=not source.startswith(MODELSCOPE))
     except Error:
         raise
-    except (ValueError, KeyError) as error:  # its text lists the subsets that there are
+    except (ValueError, KeyError) as error:  # the error's text lists the subsets that exist
         fix = "Check data.subset, or name the files themselves" if folder else "Check data.subset"
         raise BadInput(f"{name} cannot be loaded: {error}\n{fix}") from None
     except Exception as error:  # datasets passes on the exceptions of many libraries
@@ -64,13 +70,14 @@ def open_data_set(source: str, name: str, subset: str | None, column: str) -> Da
 
 
 def _read_files(files: list[DataFile], name: str, column: str) -> Iterator[Row]:
-    """Yields the rows of the files, each with its file's name in its place."""
+    """Yields the rows of several files. Each row's place in messages starts with the name of its file."""
     for file in files:
         for place, row in read_file(file, f"{name.rstrip('/')}/{file.name}", column):
             yield f"{file.name}, {place}", row
 
 
 def _set_up_library(name: str) -> None:
+    """Checks that the `datasets` library is installed, and turns off its progress bars and usage reports."""
     try:
         import datasets
     except ImportError:
@@ -88,6 +95,7 @@ def _set_up_library(name: str) -> None:
 
 
 def _saved(folder: Path) -> DataSet:
+    """Opens a data set that was written by `datasets.save_to_disk`."""
     import datasets
 
     saved = datasets.load_from_disk(str(folder))
@@ -98,17 +106,20 @@ def _saved(folder: Path) -> DataSet:
 
 
 def _in_folder(folder: Path, name: str, subset: str | None, column: str, is_own: bool) -> DataSet:
-    """Opens a folder. The user's own is checked, unless its card says which files make each split."""
+    """Opens a data set in a folder. `is_own` is true for the user's folder, and false for a download.
+
+    The user's folder must have file names that clearly show the splits, unless its README.md lists the files
+    of each split.
+    """
     import datasets
 
     config = datasets.load_dataset_builder(str(folder), subset).config
-    splits = _files(
-        {
-            str(split): {os.path.relpath(path, folder): path for path in paths}
-            for split, paths in config.data_files.items()
-        }
-    )
-    is_guessed = is_own and not _card_lists_files(folder, config.name)
+    split_paths: Paths = {}
+    for split, paths in config.data_files.items():
+        split_paths[str(split)] = {os.path.relpath(path, folder): path for path in paths}
+    splits = _files(split_paths)
+
+    is_guessed = is_own and not _readme_lists_files(folder, config.name)
     if is_guessed:
         splits = folders.checked(splits, folder, config.data_dir or "", name, column)
     undivided = is_guessed and len(splits) == 1
@@ -117,7 +128,8 @@ def _in_folder(folder: Path, name: str, subset: str | None, column: str, is_own:
     return DataSet(_table_readers(datasets.load_dataset(str(folder), subset)), undivided)
 
 
-def _card_lists_files(folder: Path, subset: str) -> bool:
+def _readme_lists_files(folder: Path, subset: str) -> bool:
+    """Returns whether the folder's README.md (its dataset card) lists the data files of `subset`."""
     from huggingface_hub import DatasetCard
 
     if not (folder / "README.md").is_file():
@@ -127,6 +139,7 @@ def _card_lists_files(folder: Path, subset: str) -> bool:
 
 
 def _on_hugging_face(source: str, name: str, subset: str | None, column: str) -> DataSet:
+    """Opens a data set on Hugging Face, at the commit that `source` names, if it names one."""
     import datasets
 
     splits = _files(_downloaded(source, subset))
@@ -140,7 +153,11 @@ def _on_hugging_face(source: str, name: str, subset: str | None, column: str) ->
 
 
 def _downloaded(source: str, subset: str | None) -> Paths:
-    """Downloads a hub's files, or finds the last download. Returns none if only `datasets` can read them."""
+    """Downloads a Hugging Face data set's files and returns their paths.
+
+    If the hub cannot be reached, returns the paths of the last download. Returns no paths if only the
+    `datasets` library can read the files.
+    """
     import datasets
 
     repo, commit = split_revision(source)
@@ -151,11 +168,14 @@ def _downloaded(source: str, subset: str | None) -> Paths:
         if paths:
             return paths
         raise
-    if not config.data_files:  # the hub is out of reach, and `datasets` has a copy of its own making
+    if not config.data_files:  # the hub is unreachable, and `datasets` fell back on its Arrow cache
         return _recorded(source, subset)
     if _has_reading_options(config):
         return {}
-    urls = {str(split): {_name_of(url): url for url in found} for split, found in config.data_files.items()}
+
+    urls = {}
+    for split, split_urls in config.data_files.items():
+        urls[str(split)] = {_name_of(url): url for url in split_urls}
     paths = datasets.DownloadManager().download(urls)
     with contextlib.suppress(OSError):  # the cache may be read-only
         for record in {_record_of(source, subset), _record_of(repo, subset)}:
@@ -165,6 +185,7 @@ def _downloaded(source: str, subset: str | None) -> Paths:
 
 
 def _record_of(source: str, subset: str | None) -> Path:
+    """Returns the path of the JSON file in which we record where a data set's files were downloaded."""
     import datasets
 
     key = hashlib.sha256(json.dumps([source, subset]).encode()).hexdigest()
@@ -172,14 +193,17 @@ def _record_of(source: str, subset: str | None) -> Path:
 
 
 def _recorded(source: str, subset: str | None) -> Paths:
-    """Returns the files of an earlier download. In the hub's cache, their paths name their commit."""
+    """Returns the paths of a data set's earlier download, or no paths if any of the files is gone.
+
+    A download that was recorded without a commit counts only if its paths contain the wanted commit, as paths
+    in the hub's cache do.
+    """
     repo, commit = split_revision(source)
     for name, mark in ((source, ""), (repo, commit or "")):
         with contextlib.suppress(OSError, ValueError):
             paths: Paths = json.loads(_record_of(name, subset).read_bytes())
-            if all(
-                mark in path and Path(path).exists() for files in paths.values() for path in files.values()
-            ):
+            every_path = (path for files in paths.values() for path in files.values())
+            if all(mark in path and Path(path).exists() for path in every_path):
                 return paths
     return {}
 
@@ -190,17 +214,22 @@ def _name_of(url: str) -> str:
 
 
 def _files(paths: Paths) -> folders.SplitFiles:
-    return {
-        split: [file for name, path in found.items() for file in files_in(Path(path), name)]
-        for split, found in paths.items()
-    }
+    """Returns the data files of each split. An archive is replaced by the data files inside it."""
+    splits: folders.SplitFiles = {}
+    for split, path_by_name in paths.items():
+        splits[split] = []
+        for name, path in path_by_name.items():
+            splits[split] += files_in(Path(path), name)
+    return splits
 
 
 def _are_readable(splits: folders.SplitFiles) -> bool:
+    """Returns whether there are splits, and all their files have a format that our own readers know."""
     return bool(splits) and all(file.format for files in splits.values() for file in files)
 
 
 def _has_reading_options(config: Any) -> bool:
+    """Returns whether a data set's config has parser options that only `datasets` can apply."""
     encoding = getattr(config, "encoding", None) or "utf-8"
     if not encoding.lower().startswith("utf") or getattr(config, "sep", ",") not in DELIMITERS:
         return True
@@ -212,6 +241,7 @@ def _file_readers(splits: folders.SplitFiles, name: str, column: str) -> dict[st
 
 
 def _table_readers(tables: dict[str, Any]) -> dict[str, Reader]:
+    """Returns a row reader for each split that the `datasets` library has loaded as an Arrow table."""
     for table in tables.values():
         _keep_media_raw(table.info.features)
     return {str(split): partial(_table_rows, table) for split, table in tables.items()}

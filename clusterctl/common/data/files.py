@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import json
 import lzma
+import re
 import shutil
 import tarfile
 import tempfile
@@ -15,12 +16,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from clusterctl.common.data import rows
+from clusterctl.common.config.text import BOM, open_text
+from clusterctl.common.data import csv_rows, json_rows, rows
 from clusterctl.errors import BadInput
 
 FORMATS = (*rows.SUFFIXES, ".parquet")
 COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip", ".tar", ".tgz")
-# By a file's first bytes. The standard library lacks the last two, which pyarrow has.
+# How to decompress a file, by its first bytes. The standard library lacks zstd and lz4, which pyarrow has.
 OPENERS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -32,6 +34,8 @@ DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tar
 
 @dataclass(frozen=True)
 class DataFile:
+    """One data file, either directly on disk or inside an archive."""
+
     path: Path
     name: str  # within its data set; a hub's cache may store it under another
     member: str | None = None  # of the ZIP or tar archive at `path`
@@ -44,7 +48,7 @@ class DataFile:
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a path is one that tools leave beside the data, such as .git/config or __MACOSX/a.csv."""
+    """Returns whether a path is clutter that tools leave beside data, like .git/config or __MACOSX/a.csv."""
     path = PurePosixPath(name)
     return path.name.startswith(".") or any(part.startswith((".", "__")) for part in path.parent.parts)
 
@@ -52,13 +56,17 @@ def is_hidden(name: str) -> bool:
 def files_in(path: Path, name: str) -> list[DataFile]:
     """Returns the data files in an archive, or else just the file itself."""
     members = [DataFile(path, f"{name}/{member}", member) for member in sorted(_members(path, name))]
-    return [one for one in members if one.format and not is_hidden(one.name)] or [DataFile(path, name)]
+    data_files = [member for member in members if member.format and not is_hidden(member.name)]
+    return data_files or [DataFile(path, name)]
 
 
 def _members(path: Path, name: str) -> list[str]:
-    """Lists an archive's files. A tar archive counts only if its name has a format, as a.csv.tar.gz does."""
+    """Lists the files in a ZIP or tar archive. Returns an empty list for any other file.
+
+    A tar archive is listed only if its name includes a data format, as a.csv.tar.gz does.
+    """
     suffixes = set(PurePosixPath(name.lower()).suffixes)
-    with contextlib.suppress(*DAMAGE):  # reading it will say what is wrong
+    with contextlib.suppress(*DAMAGE):  # `read_file` reports the damage later
         if ".zip" in suffixes:
             with zipfile.ZipFile(path) as archive:
                 return [one.filename for one in archive.infolist() if not one.is_dir()]
@@ -69,20 +77,64 @@ def _members(path: Path, name: str) -> list[str]:
 
 
 def read_file(file: DataFile, name: str, column: str) -> Iterator[rows.Row]:
-    """Yields the file's rows. `column` marks a CSV file's header; `name` is for messages."""
+    """Yields the rows of a data file, each with its place in the file, such as "line 7".
+
+    `column` is the column by which a CSV header is recognized. `name` names the file in messages.
+    """
     try:
         with contextlib.ExitStack() as stack:
             stream = _open(file, name, stack)
             if file.format == ".parquet":
                 yield from numbered(_parquet(stream, name))
             else:
-                yield from rows.read_stream(stream, str(file.format), name, column)
+                yield from read_stream(stream, str(file.format), name, column)
     except DAMAGE as error:
         cause = getattr(error, "strerror", None) or f"{error}; write or copy it again"
         raise BadInput(f"{name} cannot be read: {cause}") from None
 
 
+def read_stream(raw: Any, suffix: str, name: str, column: str) -> Iterator[rows.Row]:
+    """Lazily yields the non-blank rows of a JSON, JSON Lines or CSV stream.
+
+    `raw` is a binary file that can seek and peek. `column` is the column by which a CSV header is recognized.
+    `name` names the file in messages.
+    """
+    try:
+        if suffix in rows.JSON_SUFFIXES:
+            yield from json_rows.read(_lines(raw, name, rows.PIECE), name, column)
+        else:
+            yield from csv_rows.read(_lines(raw, name, rows.LONGEST_ROW + 1), name, column)
+    except MemoryError:  # a row within the limit, but of millions of parts
+        raise BadInput(f"{name} has a row that does not fit in memory; shorten or remove it") from None
+
+
+def _lines(raw: Any, name: str, limit: int) -> Iterator[str]:
+    """Yields a text file's lines. A line of more than `limit` characters is yielded in several pieces."""
+    with open_text(raw, errors="surrogateescape") as file:
+        if raw.peek(4).startswith((b"PK\x03\x04", b"PAR1", b"\x1f\x8b")):
+            raise BadInput(
+                f"{name} is a spreadsheet, an archive or Parquet, not text; export it as CSV or JSON"
+            )
+        number = 1
+        at_start = True
+        try:
+            while line := file.readline(limit):
+                stray = re.search("[\udc80-\udcff]", line)
+                if stray:
+                    raise BadInput(
+                        f"{name}, line {number}: the byte {ord(stray[0]) & 0xFF:#x} is not UTF-8; "
+                        'save the file as UTF-8 ("CSV UTF-8" in Excel)'
+                    )
+                yield line.lstrip(BOM) if at_start else line
+                at_start = line.endswith("\n")
+                if at_start:
+                    number += 1
+        except UnicodeError as error:
+            raise BadInput(f"{name} is not whole {file.encoding} ({error}); save it again as UTF-8") from None
+
+
 def numbered(table: Iterable[dict[str, Any]]) -> Iterator[rows.Row]:
+    """Pairs each row of a table with its place for messages: "row 1", "row 2" and so on."""
     return ((f"row {number}", row) for number, row in enumerate(table, 1))
 
 
@@ -113,6 +165,7 @@ def _open(file: DataFile, name: str, stack: contextlib.ExitStack) -> Any:
 
 
 def _parquet(stream: Any, name: str) -> Iterator[dict[str, Any]]:
+    """Yields the rows of a Parquet file, with the cells of Parquet's JSON type parsed."""
     import pyarrow.parquet
 
     try:
@@ -126,13 +179,17 @@ def _parquet(stream: Any, name: str) -> Iterator[dict[str, Any]]:
 
 
 def without_filled_arguments(table: Iterable[dict[str, Any]], schema: Any) -> Iterator[dict[str, Any]]:
-    """In Arrow, the objects of a column have the same keys, so each call gets all other tools' arguments."""
+    """Yields an Arrow table's rows without the null arguments that Arrow adds to tool calls.
+
+    Arrow gives all objects of a column the same keys, so each call gets the other tools' arguments as nulls.
+    """
     columns = [field.name for field in schema if "arguments: struct" in str(field.type)]
     for row in table:
         yield row | {column: _without_nulls(row[column], False) for column in columns}
 
 
 def _without_nulls(value: Any, in_arguments: bool) -> Any:
+    """Returns a copy of a cell without the null values that are nested under a key `arguments`."""
     if isinstance(value, list):
         return [_without_nulls(item, in_arguments) for item in value]
     if not isinstance(value, dict):

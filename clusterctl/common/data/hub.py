@@ -20,8 +20,8 @@ from clusterctl.common.config.sources import MODELSCOPE, ON_NODE, local_path, sp
 from clusterctl.errors import BadInput, Error
 
 LISTING_SECONDS = 20
-SNAPSHOT = ".run-models/*/*"  # of a run's model, as node/runs/run_models.py names it
-WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # the first that a model has, whole or in shards
+SNAPSHOT = ".run-models/*/*"  # the path of a snapshot of a run's model; see node/runs/run_models.py
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference; may be sharded
 VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 SETTINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")  # other engines may run a model's code
 
@@ -29,7 +29,7 @@ SETTINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")  # other en
 class NotDownloaded(Error):
     """A model or a data set is not cached, and its hub cannot be reached.
 
-    The message speaks of a node. `laptop_message` says the same of the user's own machine.
+    The message is worded for a node. `laptop_message` is the same message, worded for the user's own machine.
     """
 
     def __init__(self, message: str, laptop_message: str = "") -> None:
@@ -38,7 +38,10 @@ class NotDownloaded(Error):
 
 
 def model_folder(source: str) -> Path:
-    """Return the folder with the config, tokenizer and weights of `source`."""
+    """Returns the folder on this node with a model's config, tokenizer and weights.
+
+    A hub's model is downloaded, and a run's model is copied from the head, if this node lacks the model.
+    """
     folder = local_path(source)
     if folder is None:
         folder = _from_modelscope(source) if source.startswith(MODELSCOPE) else _from_hugging_face(source)
@@ -54,7 +57,10 @@ def model_folder(source: str) -> Path:
 
 
 def add_own_code(source: str, folder: Path) -> None:
-    """Download the code that a cached model's config names, if the cache lacks it and the hub answers."""
+    """Downloads the custom Python files that a cached Hugging Face model needs, if they are missing.
+
+    A failed download is ignored.
+    """
     if local_path(source) or source.startswith(MODELSCOPE) or any(folder.glob("*.py")):
         return
     if b'"auto_map"' in (folder / "config.json").read_bytes():
@@ -65,7 +71,7 @@ def add_own_code(source: str, folder: Path) -> None:
 
 
 def modelscope_data_folder(source: str) -> Path:
-    """Download a data set from ModelScope, or use the cached files if the hub cannot be reached."""
+    """Downloads a ModelScope data set and returns its folder. Uses the cache if the hub is unreachable."""
     from modelscope_hub.errors import HubError
 
     try:
@@ -78,14 +84,22 @@ def modelscope_data_folder(source: str) -> Path:
 
 
 def hub_failure(subject: str, error: Exception) -> Error:
-    """Turn a hub client's exception into a message. A refusal is bad input, since a retry cannot help."""
-    status = getattr(getattr(error, "response", None), "status_code", getattr(error, "status_code", None))
+    """Converts a hub client's exception into one of our errors, with a message for the user.
+
+    A refusal by the hub becomes BadInput, because a retry cannot help. Any other failure becomes
+    NotDownloaded.
+    """
+    response = getattr(error, "response", None)
+    own_status = getattr(error, "status_code", None)
+    status = getattr(response, "status_code", own_status)
     if status in (401, 403, 404) or isinstance(error, ValueError | FileNotFoundError):
         return BadInput(
             f"{subject} is not on the hub, or is private ({status or type(error).__name__}); check the "
             "spelling, log in on the nodes, or write node:/path for one that lies there"
         )
-    cause = str(error).strip().partition("\n")[0].partition("?")[0]  # a signed link's query is a secret
+
+    first_line = str(error).strip().partition("\n")[0]
+    cause = first_line.partition("?")[0]  # a signed link's query is a secret
 
     def message(machine: str) -> str:
         return (
@@ -98,6 +112,7 @@ def hub_failure(subject: str, error: Exception) -> Error:
 
 
 def _missing_part(folder: Path) -> str | None:
+    """Returns what a model's folder lacks, such as "has no tokenizer", or None if it is complete."""
     if not folder.is_dir():
         return "is not a folder on this node"
     if not (folder / "config.json").exists():
@@ -115,7 +130,10 @@ def _missing_part(folder: Path) -> str | None:
 
 
 def _download(files: list[str], fetch: Callable[[list[str]], Path]) -> Path:
-    """Fetch the settings, then one format of the weights, so that a folder with weights is complete."""
+    """Downloads a model's settings files and then its weights in one format, and returns the folder.
+
+    The weights come last, so that a folder with weights is always complete.
+    """
     files = [file for file in files if "/" not in file]
     formats = (name for name in WEIGHTS if name in files or f"{name}.index.json" in files)
     stem, suffix = next(formats, WEIGHTS[0]).split(".")
@@ -126,15 +144,21 @@ def _download(files: list[str], fetch: Callable[[list[str]], Path]) -> Path:
 
 
 def _from_head(snapshot: str) -> None:
-    """In a process of its own, since it needs Ray, to which the caller may not be connected."""
+    """Copies a snapshot of a run's model from the head to this node.
+
+    The copy runs in a subprocess, because it needs Ray and the caller may not be connected to Ray.
+    """
     command = [sys.executable, "-m", "clusterctl.runner.copies.run_models", snapshot]
     done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     if done.returncode:
         cause = done.stdout.strip() or f"cannot copy {snapshot} from the head: {done.stderr[-500:]}"
-        raise (BadInput if done.returncode == BadInput.exit_code else Error)(cause)
+        if done.returncode == BadInput.exit_code:
+            raise BadInput(cause)
+        raise Error(cause)
 
 
 def _from_hugging_face(source: str) -> Path:
+    """Returns a Hugging Face model's folder in the cache, after downloading what the cache lacks."""
     import huggingface_hub as hub
 
     repo, revision = split_revision(source)
@@ -153,11 +177,13 @@ def _from_hugging_face(source: str) -> Path:
 
 
 def _from_modelscope(source: str) -> Path:
+    """Returns a ModelScope model's folder in the cache, after downloading what the cache lacks."""
     from modelscope_hub import HubApi
     from modelscope_hub.errors import CacheNotFound, HubError
 
     with contextlib.suppress(CacheNotFound):
-        if not _missing_part(folder := _modelscope_download(source, "model", local_files_only=True)):
+        folder = _modelscope_download(source, "model", local_files_only=True)
+        if not _missing_part(folder):
             return folder
     try:
         repo, revision = split_revision(source.removeprefix(MODELSCOPE))

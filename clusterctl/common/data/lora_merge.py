@@ -1,11 +1,12 @@
-"""A model folder in which a LoRA adapter is merged in fp32, and which also has that adapter.
+"""Reads a model folder that holds both a LoRA adapter and fp32 weights with that adapter merged in.
 
-The base's weights lie on bf16's grid, so rounding the merge to the nearest bf16 number gives most of them
-back, and drops most of a small adapter. A 16-bit model takes the merge in one of two other ways:
+The base model's weights are exact bf16 numbers. Rounding the merged weights to the nearest bf16 number
+therefore restores most base weights, and loses most of a small adapter. A 16-bit model loads such a folder
+in one of two other ways:
 
-- To sample, it takes `base` and applies the adapter beside it. That is the base that the run trained on,
-  whatever has become of its source since.
-- To train further, it takes `rounded`, in which the adapter's change is kept on average.
+- To sample, it loads `LoraMerge.base` and applies the adapter separately. This is the base model that the
+  run trained on, even if the original has changed since.
+- To train further, it loads `rounded` weights, which keep the adapter's change on average.
 """
 
 import contextlib
@@ -37,6 +38,8 @@ _MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 
 @dataclass(frozen=True)
 class LoraMerge:
+    """The files of a model with a merged LoRA adapter, and ways to separate the adapter from the base."""
+
     adapter: Path  # its folder, as peft and vLLM load it
     config: dict[str, Any]  # the adapter's
     layers: dict[str, str]  # the name in memory of each adapted layer, by that of its weight in the files
@@ -44,20 +47,24 @@ class LoraMerge:
     is_plain: bool  # the adapter holds only A and B of `layers`, so `base` and the adapter make the merge
 
     def merged(self, name: str) -> Tensor:
+        """Reads a tensor from the model's files, with the adapter merged in."""
         return _read(self.files[name], name)
 
     def matrices(self, name: str) -> tuple[Tensor, Tensor]:
-        """Returns A and B of the layer whose weight has this name."""
+        """Returns the LoRA matrices A and B of the layer whose weight has this name."""
         file = self.adapter / WEIGHTS_FILE
         stem = f"base_model.model.{self.layers[name]}"
         return _read(file, f"{stem}.lora_A.weight"), _read(file, f"{stem}.lora_B.weight")
 
     def base(self, name: str, merged: Tensor) -> Tensor:
-        """Returns the weight without the adapter, in fp32. Rounding to bf16 removes the merge's own error."""
+        """Returns a weight with the adapter's change subtracted, in fp32.
+
+        Rounding the result to bf16 removes the rounding error of the merge.
+        """
         return merged - self.change(name, merged)
 
     def change(self, name: str, weight: Tensor) -> Tensor:
-        """Returns what the adapter adds to a weight, on its device and in at least fp32."""
+        """Returns what the adapter adds to a weight, on the weight's device and in at least fp32."""
         dtype = torch.promote_types(weight.dtype, torch.float32)
         down, up = (matrix.to(weight.device, dtype) for matrix in self.matrices(name))
         change = self.config["lora_alpha"] / self.config["r"] * up @ down
@@ -65,26 +72,39 @@ class LoraMerge:
 
 
 def find(folder: Path) -> LoraMerge | None:
-    """Returns None for any other model."""
+    """Describes the LoRA merge in a model's folder. Returns None if no adapter is merged there in fp32."""
     adapter = run_models.adapter_of(folder)
     if not adapter or not (adapter / WEIGHTS_FILE).is_file():
         return None
-    tensors = {name: (file, dtype) for file in _weight_files(folder) for name, dtype in _dtypes(file).items()}
-    in_fp32 = {unwrapped(name): name for name, (_, dtype) in tensors.items() if dtype == "F32"}
+
+    files = {}
+    dtypes = {}
+    for file in _weight_files(folder):
+        for name, dtype in _dtypes(file).items():
+            files[name] = file
+            dtypes[name] = dtype
+    in_fp32 = {unwrapped(name): name for name, dtype in dtypes.items() if dtype == "F32"}
+
     matrices = [_MATRIX.fullmatch(name) for name in _dtypes(adapter / WEIGHTS_FILE)]
-    adapted = {found[1]: in_fp32.get(unwrapped(f"{found[1]}.weight")) for found in matrices if found}
-    layers = {name: layer for layer, name in adapted.items() if name}
+    adapted_layers = dict.fromkeys(matrix[1] for matrix in matrices if matrix)
+    layers = {}
+    for layer in adapted_layers:
+        weight_name = in_fp32.get(unwrapped(f"{layer}.weight"))
+        if weight_name:
+            layers[weight_name] = layer
     if not layers:
         return None
+
     config = json.loads((adapter / CONFIG_FILE).read_bytes())
     is_plain = len(matrices) == 2 * len(layers) and not any(map(config.get, VARIANTS))
-    return LoraMerge(adapter, config, layers, {name: file for name, (file, _) in tensors.items()}, is_plain)
+    return LoraMerge(adapter, config, layers, files, is_plain)
 
 
 def rounded(weight: Tensor) -> Tensor:
-    """Rounds an fp32 matrix to bf16 with no bias: each number goes up as often as it is near to the next.
+    """Rounds an fp32 matrix to bf16 without bias, by dithering.
 
-    The thresholds depend only on the place, so every process gets the same weights, on any device.
+    The closer a number is to the next bf16 number, the more often it is rounded up. The thresholds depend
+    only on the position in the matrix, so every process gets the same weights on any device.
     """
     rows, columns = weight.shape
 
@@ -92,18 +112,23 @@ def rounded(weight: Tensor) -> Tensor:
         places = torch.arange(count, device=weight.device)
         return (places * (stride * GOLDEN_RATIO % 2**32) >> 16 & 0xFFFF).int()
 
-    dither = thresholds(rows, columns)[:, None] + thresholds(columns, 1) & 0xFFFF
-    bits = weight.contiguous().view(torch.int32) + dither & ~0xFFFF  # bf16 is the upper half of fp32
+    dither = (thresholds(rows, columns)[:, None] + thresholds(columns, 1)) & 0xFFFF
+    bits = (weight.contiguous().view(torch.int32) + dither) & ~0xFFFF  # bf16 is the upper half of fp32
     return bits.view(torch.float32).bfloat16()
 
 
 def rounded_copy(folder: Path) -> Path:
-    """For a trainer that loads the files itself: a snapshot's merge, as a plain model in bf16 beside it.
+    """Returns a plain bf16 copy of a run's merged LoRA model, for a trainer that loads files itself.
 
-    Returns any other folder as it is.
+    The copy is written beside the model's snapshot on first use. Any other model's folder is returned
+    unchanged.
     """
-    if not folder.match(hub.SNAPSHOT) or not (merge := find(folder)):
+    if not folder.match(hub.SNAPSHOT):
         return folder
+    merge = find(folder)
+    if not merge:
+        return folder
+
     copy = folder.with_name(f"{folder.name}-bf16")
     if not copy.is_dir():
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
@@ -118,6 +143,7 @@ def rounded_copy(folder: Path) -> Path:
 
 
 def _write_rounded(merge: LoraMerge, folder: Path) -> None:
+    """Writes the merged model to `folder` in shards, with the adapted weights rounded to bf16."""
     shard: dict[str, Tensor] = {}
     places: dict[str, str] = {}
     for count, name in enumerate(merge.files, 1):
@@ -150,5 +176,5 @@ def _read(file: Path, name: str) -> Tensor:
 
 
 def unwrapped(name: str) -> tuple[str, ...]:
-    """Returns what a tensor's names in memory and in the files have in common."""
+    """Returns the parts of a tensor's name that are the same in memory and in the model's files."""
     return tuple(part for part in name.split(".") if part not in WRAPPERS)

@@ -30,7 +30,7 @@ _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 
 
 def as_chat(cell: Any, subject: str = "the prompt") -> Messages | None:
-    """Return the messages that a cell holds, or None if it holds plain text."""
+    """Returns the chat messages in a cell, or None if the cell holds plain text."""
     if isinstance(cell, str) and (_CHAT_AS_TEXT.match(cell) or (cell.startswith("[") and '"role"' in cell)):
         parsed = structure(cell)
         if isinstance(parsed, str) and re.match(r"\s*\[\s*[\[{]", cell) and _names_a_role(cell):
@@ -43,18 +43,21 @@ def as_chat(cell: Any, subject: str = "the prompt") -> Messages | None:
 
 
 def holds_messages(cell: Any) -> bool:
-    """Whether a cell is a message or a list of them, and not some other JSON."""
+    """Returns whether a parsed cell is a chat message or a list of messages, and not other JSON."""
     first = cell[0] if isinstance(cell, list) and cell else cell
     if not isinstance(first, dict):
         return False
     keys = {fold(str(key)) for key in first}
-    return {"from", "value"} <= keys or (
-        "role" in keys and bool(keys & {"content", "tool_calls", "function_call"})
-    )
+    if {"from", "value"} <= keys:  # ShareGPT's form
+        return True
+    return "role" in keys and bool(keys & {"content", "tool_calls", "function_call"})
 
 
 def as_history(cell: Any) -> Messages:
-    """Return the earlier turns in a `history` cell. A column of that name may also hold something else."""
+    """Returns the earlier turns in a `history` cell, which holds messages or [question, reply] pairs.
+
+    Returns an empty list if the cell holds anything else.
+    """
     turns = structure(cell)
     if holds_messages(turns):
         return as_chat(turns, "the history") or []
@@ -62,12 +65,16 @@ def as_history(cell: Any) -> Messages:
         return []
     if not all(len(pair) == 2 and all(isinstance(text, str) for text in pair) for pair in turns):
         return []
-    roles = ("user", "assistant")
-    return [{"role": role, "content": text} for pair in turns for role, text in zip(roles, pair, strict=True)]
+
+    history: Messages = []
+    for question, reply in turns:
+        history.append({"role": "user", "content": question})
+        history.append({"role": "assistant", "content": reply})
+    return history
 
 
 def as_tools(cell: Any) -> Tools:
-    """Return the tool schemas in a cell. A column named `tools` may also hold something else."""
+    """Returns the tool schemas in a cell, in OpenAI's form, or None if the cell holds anything else."""
     tools = structure(cell)
     tools = [tools] if isinstance(tools, dict) else tools
     if not (isinstance(tools, list) and tools and not is_too_deep(tools)):
@@ -75,24 +82,31 @@ def as_tools(cell: Any) -> Tools:
     tools = [_without_nulls(structure(tool)) for tool in tools]
     if not all(isinstance(tool, dict) for tool in tools):
         return None
-    is_bare = [("name" in tool and tool.get("type", "function") == "function") for tool in tools]
-    return [
-        {"type": "function", "function": tool} if bare and "function" not in tool else tool
-        for tool, bare in zip(tools, is_bare, strict=True)
-    ]
+
+    schemas = []
+    for tool in tools:
+        is_bare = "name" in tool and tool.get("type", "function") == "function" and "function" not in tool
+        schemas.append({"type": "function", "function": tool} if is_bare else tool)
+    return schemas
 
 
 def _names_a_role(text: str) -> bool:
+    """Returns whether unparsed text contains a quoted key of a chat message, such as "role"."""
     return bool(re.search(r"""(["'])(role|content)\1|(["'])from\3\s*:\s*["'](human|gpt|system)""", text))
 
 
 def _message(item: Any, subject: str) -> Message:
+    """Converts one message, in any supported form, to the form that chat templates expect."""
     is_plain = isinstance(item, dict) and len(item) == 2 and item.get("role") in _PLAIN_ROLES
     if is_plain and isinstance(item.get("content"), str):
         return item
     if is_too_deep([item]):
         raise BadRow(f"{subject} is {TOO_DEEP}")
-    given = {fold(str(k)): v for k, v in item.items() if v is not None} if isinstance(item, dict) else {}
+
+    # Each key that we understand is popped from `given`. The others are passed on to the chat template.
+    given = {}
+    if isinstance(item, dict):
+        given = {fold(str(key)): value for key, value in item.items() if value is not None}
     if "role" not in given and "from" in given:
         given = _from_sharegpt(given)
     role = given.pop("role", None)
@@ -100,9 +114,10 @@ def _message(item: Any, subject: str) -> Message:
     if media:
         raise BadRow(f"a message of {subject} has {media[0]!r}, and {ONLY_TEXT}; remove such rows")
     calls = _calls(given.pop("tool_calls", None), given.pop("function_call", None))
-    thoughts = [text for key in _REASONING_KEYS if isinstance(text := given.pop(key, None), str)]
-    content, thinking = _content(given.pop("content", None), role, subject)
-    thinking = next((text for text in [*thoughts, thinking] if text.strip()), "")
+    thoughts = [given.pop(key, None) for key in _REASONING_KEYS]
+    content, thought_in_parts = _content(given.pop("content", None), role, subject)
+    thoughts.append(thought_in_parts)
+    thinking = next((text for text in thoughts if isinstance(text, str) and text.strip()), "")
     if content is None and (calls or thinking or role in ("system", "tool")):
         content = ""
     if not (isinstance(role, str) and isinstance(content, str)):
@@ -118,7 +133,7 @@ def _message(item: Any, subject: str) -> Message:
     if calls:
         message["tool_calls"] = calls
         without_calls, count = _WRITTEN_CALL.subn("", content)
-        if count == len(calls):  # the data has them twice
+        if count == len(calls):  # the content repeats the calls as text
             message["content"] = without_calls.rstrip()
     if thinking and not _has_the_thinking(content, thinking):
         message[REASONING] = thinking
@@ -126,17 +141,23 @@ def _message(item: Any, subject: str) -> Message:
 
 
 def _from_sharegpt(given: dict[str, Any]) -> dict[str, Any]:
+    """Converts a ShareGPT message, with `from` and `value`, to OpenAI's keys and role names."""
     speaker = fold(str(given.pop("from")))
     said = given.pop("value", given.pop("content", None))
     key = "tool_calls" if speaker == "function_call" else "content"
-    if key == "tool_calls" and isinstance(said, str) and (inline := inline_thinking(said)):
-        given[REASONING] = inline.thought
-        said = inline.answer
+    if key == "tool_calls" and isinstance(said, str):
+        inline = inline_thinking(said)
+        if inline:
+            given[REASONING] = inline.thought
+            said = inline.answer
     return given | {"role": _SHAREGPT_ROLES.get(speaker, speaker), key: said}
 
 
 def _role(role: str) -> str:
-    """Refuse another name for a usual role, which a template would drop or write as a role of its own."""
+    """Returns a message's role. Refuses an alias of a standard role, such as "human" for "user".
+
+    A chat template would drop such a message, or write the alias as a separate role.
+    """
     if role == "function":  # OpenAI's older name
         return "tool"
     usual = _SHAREGPT_ROLES.get(fold(role), fold(role))
@@ -148,11 +169,13 @@ def _role(role: str) -> str:
 
 
 def _content(content: Any, role: Any, subject: str) -> tuple[Any, str]:
-    """Return a message's content as text if it can be, and the thinking among its parts."""
+    """Returns a message's content, as text where possible, and the text of any thinking parts in it."""
     is_parts = isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content)
     if not is_parts:
-        as_json = role in ("tool", "function") and not isinstance(content, str | None)
-        return json.dumps(content, ensure_ascii=False, default=str) if as_json else content, ""
+        if role in ("tool", "function") and not isinstance(content, str | None):
+            content = json.dumps(content, ensure_ascii=False, default=str)
+        return content, ""
+
     texts = []
     thoughts = []
     for part in content:
@@ -179,7 +202,10 @@ def _text_of(part: dict[str, Any]) -> str:
 
 
 def _has_the_thinking(content: str, thinking: str) -> bool:
-    """Some data sets have the thinking twice: in its field, and at the start of the content."""
+    """Returns whether a reply's content starts with the same thinking as its reasoning field.
+
+    Raises BadRow if the content starts with different thinking.
+    """
     inline = inline_thinking(content)
     if inline and inline.thought.strip() != thinking.strip():
         raise BadRow(f"a reply has one thinking in {REASONING} and another in its content; remove one")
@@ -187,7 +213,7 @@ def _has_the_thinking(content: str, thinking: str) -> bool:
 
 
 def _is_in_loss(given: dict[str, Any]) -> bool:
-    """Take the keys that mark a reply as outside the loss out of `given`."""
+    """Returns whether a message is trained on, and removes the keys that say so (like `weight`)."""
     marks = {key: given.pop(key) for key in _LOSS_KEYS if key in given}
     for key, value in marks.items():
         if value not in (0, 1):
@@ -198,6 +224,7 @@ def _is_in_loss(given: dict[str, Any]) -> bool:
 
 
 def _calls(tool_calls: Any, function_call: Any) -> list[dict[str, Any]]:
+    """Returns a message's tool calls, from `tool_calls` or from OpenAI's older `function_call`."""
     cell = function_call if is_blank(tool_calls) else tool_calls
     if is_blank(cell):
         return []
@@ -206,7 +233,10 @@ def _calls(tool_calls: Any, function_call: Any) -> list[dict[str, Any]]:
 
 
 def _call(item: Any) -> dict[str, Any]:
-    """OpenAI's form has the arguments as JSON text, which a chat template would quote again."""
+    """Converts one tool call to the form that chat templates expect, with its arguments parsed.
+
+    OpenAI's form has the arguments as JSON text, which a chat template would quote a second time.
+    """
     call = structure(item)
     function = structure(call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -223,7 +253,12 @@ def _call(item: Any) -> dict[str, Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every tool the parameters of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {k: _without_nulls(v) for k, v in value.items() if v is not None or k == "default"}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+    """Returns a tool schema without its null values, except for a `default` of null.
+
+    Parquet gives every tool the parameters of all other tools, as nulls.
+    """
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "default"}

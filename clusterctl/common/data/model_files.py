@@ -1,7 +1,7 @@
-"""Reads a model's config and chat template from its folder, its hub's cache on this machine, or its hub.
+"""Reads a model's config and chat template from a folder, from a hub's cache on this machine, or from a hub.
 
-The hubs' own clients find the cache, the endpoint and the token. They do not download, since they retry for
-minutes, and a plan can do without the file.
+The hubs' client libraries supply the cache, the endpoint and the token. We download the file ourselves,
+because those libraries retry for minutes, and a plan can be made without the file.
 """
 
 import contextlib
@@ -28,19 +28,23 @@ class Unknown(Exception):
 
 @dataclass(frozen=True)
 class ModelReader:
+    """Reads single small files of a model, such as config.json, without downloading the weights."""
+
     source: str
-    folder: Path | None  # where it lies on this machine
-    online: bool
+    folder: Path | None  # the model's folder on this machine, if it has one
+    online: bool  # whether a file may be downloaded from the hub
 
     def config(self) -> dict[str, Any]:
         return self.document("config.json")
 
     def has_chat_template(self) -> bool:
-        if "chat_template" in (tokenizer := self.document("tokenizer_config.json", "{}")):
+        tokenizer = self.document("tokenizer_config.json", "{}")
+        if "chat_template" in tokenizer:
             return bool(tokenizer["chat_template"])
         return any(self.read(f"chat_template.{kind}") for kind in ("jinja", "json"))
 
     def document(self, name: str, default: str = "") -> dict[str, Any]:
+        """Parses one of the model's JSON files. `default` is the JSON text to use if the file is missing."""
         try:
             document = json.loads(self.read(name) or default)
         except (ValueError, RecursionError):
@@ -50,11 +54,17 @@ class ModelReader:
         return document
 
     def read(self, name: str) -> bytes | None:
-        """Returns None if the model has no such file."""
+        """Returns the bytes of one of the model's files, or None if the model has no such file.
+
+        Raises Unknown if the file can be neither read on this machine nor downloaded.
+        """
         on_modelscope = self.source.startswith(sources.MODELSCOPE)
         source, revision = sources.split_revision(self.source)
         repo = source.removeprefix(sources.MODELSCOPE) if on_modelscope else hub_id(source)
-        folder = self.folder or (_cached(repo, revision, on_modelscope) if repo else None)
+        folder = self.folder
+        if not folder and repo:
+            folder = _cached(repo, revision, on_modelscope)
+
         try:
             if folder and (folder / name).is_file():
                 return (folder / name).read_bytes()
@@ -80,6 +90,7 @@ def hub_id(source: str) -> str | None:
 
 
 def _cached(repo: str, revision: str | None, on_modelscope: bool) -> Path | None:
+    """Returns a model's folder in its hub's cache on this machine, or None if the model is not cached."""
     with contextlib.suppress(Exception):  # not cached, or no valid id: the clients' errors share no base
         if on_modelscope:
             from modelscope_hub import HubApi
@@ -87,12 +98,14 @@ def _cached(repo: str, revision: str | None, on_modelscope: bool) -> Path | None
             return HubApi().download_repo(repo, "model", revision=revision, local_files_only=True)
         from huggingface_hub import try_to_load_from_cache
 
-        if isinstance(config := try_to_load_from_cache(repo, "config.json", revision=revision), str):
+        config = try_to_load_from_cache(repo, "config.json", revision=revision)
+        if isinstance(config, str):
             return Path(config).parent
     return None
 
 
 def _request(repo: str, revision: str | None, name: str, on_modelscope: bool) -> urllib.request.Request:
+    """Builds the HTTP request for one file of a hub's model, with the user's token if there is one."""
     if on_modelscope:
         from modelscope_hub import HubConfig
 
@@ -111,7 +124,10 @@ def _request(repo: str, revision: str | None, name: str, on_modelscope: bool) ->
 
 
 def _download(repo: str, revision: str | None, name: str, on_modelscope: bool) -> bytes | None:
-    """Runs in a thread, since a DNS look-up obeys no timeout."""
+    """Downloads one file of a hub's model. Returns None on a 404; raises Unknown on other failures.
+
+    The request runs in a thread, because a DNS look-up ignores the timeout.
+    """
     result: list[bytes | Unknown | None] = []
 
     def get() -> None:

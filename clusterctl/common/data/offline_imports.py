@@ -1,7 +1,7 @@
-"""Imports bitsandbytes, and peft which imports it, with no request to a hub.
+"""Imports bitsandbytes and peft (which imports bitsandbytes) without any request to a hub.
 
-On some CPUs, bitsandbytes downloads a kernel as it is imported, unless `kernels` seems to be missing. Only
-its own layers use that kernel.
+On some CPUs, importing bitsandbytes downloads a kernel, unless the package `kernels` seems to be missing.
+Only bitsandbytes' own layers use that kernel.
 """
 
 import importlib
@@ -12,7 +12,7 @@ from typing import Any
 
 
 def bitsandbytes() -> Any:
-    """Returns None if it is not installed."""
+    """Imports and returns bitsandbytes with no download. Returns None if it is not installed."""
     if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
         return sys.modules.get("bitsandbytes")
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -27,5 +27,6 @@ def bitsandbytes() -> Any:
 
 
 def peft() -> Any:
+    """Imports and returns peft, without letting bitsandbytes download a kernel."""
     bitsandbytes()
     return importlib.import_module("peft")

@@ -1,4 +1,4 @@
-"""Finds the training rows whose prompts are also held out."""
+"""Finds the training rows whose prompts are also in the held-out (evaluation) data."""
 
 import json
 import re
@@ -13,27 +13,36 @@ Key = Callable[[Conversation], tuple[str, ...]]
 
 
 class Overlap:
-    """Compares rows by the user's words. Two chats overlap if one has all of the other's questions, in a row.
+    """Detects and counts the training rows that repeat a held-out row.
 
-    Where most held-out rows share those, the task lies elsewhere: in the system message, or in the columns
-    from which an agent's `reset` makes it. Rows are then compared by that too.
+    Rows are compared by their user messages: two chats overlap if all user messages of one chat appear
+    consecutively in the other.
+
+    If most held-out rows have the same user messages, the task must be stated elsewhere: in the system
+    message, or in the columns that an agent's `reset` reads. Rows are then compared by those too.
     """
 
     def __init__(self, held_out: Sequence[Conversation], whole_rows: bool) -> None:
         keys: list[Key] = [_questions, _all_but_replies]
         if whole_rows:
             keys.append(_whole_row)
-        rows = len({*map(keys[-1], held_out)})
-        for self.key in keys:
-            self.held_out = {*map(self.key, held_out)}
-            if len(self.held_out) == rows or (len(self.held_out) > 1 and 2 * len(self.held_out) >= rows):
+
+        # Use the coarsest key that still tells at least half of the held-out rows apart.
+        distinct_rows = len(set(map(keys[-1], held_out)))
+        for key in keys:
+            self.key = key
+            self.held_out = set(map(key, held_out))
+            distinct_keys = len(self.held_out)
+            if distinct_keys == distinct_rows or (distinct_keys > 1 and 2 * distinct_keys >= distinct_rows):
                 break
+
         self.lengths = {*map(len, self.held_out)}
         self.held_out_parts = {part for questions in self.held_out for part in _shorter_runs(questions)}
         self.seen = 0
         self.count = 0  # of the rows seen, those that are held out
 
     def holds(self, conversation: Conversation) -> bool:
+        """Returns whether a training row repeats a held-out row, and counts the row for `report`."""
         found = bool(self.held_out) and self._is_held_out(self.key(conversation))
         self.seen += 1
         self.count += found
@@ -46,7 +55,11 @@ class Overlap:
         return key in self.held_out_parts or any(run in self.held_out for run in runs)
 
     def report(self, step: int) -> None:
-        """Refuse if what is left cannot fill a step. Rows that never could must keep half of their number."""
+        """Warns of the dropped training rows, or raises BadInput if too few rows remain.
+
+        `step` is the number of rows in one training step, and that many must remain. If the data was smaller
+        than one step to begin with, half of its rows must remain.
+        """
         if not self.count:
             return
         left = self.seen - self.count
@@ -60,11 +73,12 @@ class Overlap:
 
 
 def _shorter_runs(questions: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """Return each question alone, and each start of the chat."""
+    """Returns the parts of a chat that count as overlap: each single question, and each prefix."""
     return [part for at in range(len(questions)) for part in (questions[at : at + 1], questions[: at + 1])]
 
 
 def _questions(conversation: Conversation) -> tuple[str, ...]:
+    """Returns a conversation's user messages, normalized; if there are none, all but the replies."""
     asked = tuple(_plain(one["content"]) for one in conversation.messages if one["role"] == "user")
     return asked or _all_but_replies(conversation)
 
@@ -78,6 +92,6 @@ def _whole_row(conversation: Conversation) -> tuple[str, ...]:
 
 
 def _plain(text: str) -> str:
-    """Spacing, letter case and the way in which a letter is composed make no other prompt."""
+    """Normalizes a prompt for comparison, so that spacing, letter case and Unicode form do not matter."""
     words = " ".join(unicodedata.normalize("NFC", text).casefold().split())
     return re.sub(r" (?=\W)|(?<=\W) ", "", words)

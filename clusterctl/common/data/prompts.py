@@ -23,7 +23,10 @@ _TURN_MARK = re.compile(r"\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_tu
 
 @dataclass(frozen=True)
 class Prompt:
-    """A row as text and as tokens. For SFT it is the whole example, up to the last token in the loss."""
+    """A data row as text and as tokens.
+
+    For SFT, the tokens cover the whole example, up to the last token that is in the loss.
+    """
 
     conversation: Conversation
     pieces: list[Piece]
@@ -37,10 +40,12 @@ class Prompt:
 
     @property
     def rendered(self) -> str:
+        """The full text that the model reads, with the template applied."""
         return "".join(piece.text for piece in self.shown_pieces)
 
     @property
     def shown_pieces(self) -> list[Piece]:
+        """The pieces of the rendered text, without our internal split marks, for display."""
         return [Piece(text.replace(SPLIT, ""), trained) for text, trained in self.pieces]
 
     @property
@@ -50,13 +55,16 @@ class Prompt:
 
 
 class PromptBuilder:
-    """Applies a job's [data] and a model's tokenizer. An agent's prompts are always in the chat template."""
+    """Renders and tokenizes conversations, using a job's [data] settings and a model's tokenizer.
+
+    The prompts of an agent always use the model's chat template.
+    """
 
     def __init__(self, data: Data, tokenizer: Tokenizer, for_agent: bool = False) -> None:
         if not tokenizer.chat_template and (data.template == "chat" or data.chat_options):
+            setting = 'data.template is "chat"' if data.template == "chat" else "data.chat_options is set"
             raise BadInput(
-                f"""{'data.template is "chat"' if data.template == "chat" else "data.chat_options is set"}"""
-                ", but the model has no chat template; "
+                f"{setting}, but the model has no chat template; "
                 'use an instruct model, or a text template such as "Question: {prompt}\\nAnswer:"'
             )
         self.data = data
@@ -68,7 +76,7 @@ class PromptBuilder:
         self._renderers: dict[str, Renderer] = {}
 
     def renderer(self, options: dict[str, Any] | None = None) -> Renderer:
-        """Return the renderer for the job's chat options, and a row's own."""
+        """Returns the chat renderer for the job's chat options, overridden by a row's `options`."""
         key = json.dumps(options, sort_keys=True, default=str) if options else ""
         if key not in self._renderers:
             self._renderers[key] = Renderer(self.tokenizer, self.data.chat_options | (options or {}))
@@ -88,11 +96,13 @@ class PromptBuilder:
 
     @property
     def thinks(self) -> bool:
+        """Whether the template in use has thinking tags, such as <think>."""
         if self.in_chat:
             return self.renderer().markup.thinks
         return THINK in (self.data.template or "")
 
     def warnings(self) -> list[str]:
+        """Returns warnings about chat options with no effect, and about a bypassed chat template."""
         source = str(self.tokenizer.chat_template)
         unread = [name for name in self.data.chat_options if name not in source]
         found = [
@@ -103,35 +113,45 @@ class PromptBuilder:
         return found
 
     def response(self, prompt: Prompt, raw: str, decoded: str) -> str:
-        """Return a response as a reward reads it, from its text with special tokens and without."""
+        """Returns the text of a sampled response that a reward function is given.
+
+        `raw` is the response decoded with special tokens, and `decoded` is the response without them.
+        """
         return self.replies.read(prompt.pieces[-1].text, raw, decoded).text if self.in_chat else decoded
 
     def closing_of_thinking(self, prompt: Prompt) -> str:
-        """Return the tag that a response needs before its answer, if the prompt has opened its thinking."""
+        """Returns the closing tag, such as </think>, if the prompt leaves a thinking block open; else ""."""
         return self.replies.tags.closing if self.replies.opening(prompt.pieces[-1].text) else ""
 
     def render(self, conversation: Conversation) -> list[Piece]:
-        """Raises BadRow if any part of the conversation would be lost."""
+        """Applies the template to a conversation, and returns the text in trained and untrained pieces.
+
+        Raises BadRow if any part of the conversation would be lost.
+        """
         pieces = self._in_chat_template(conversation) if self.in_chat else self._as_plain_text(conversation)
         for piece in pieces:
             check_characters(piece.text)
-        if (
-            self.supervised
-            and not self.data.trains_several_replies
-            and sum(one.trained for one in pieces) > 1
-        ):
+
+        takes_one_reply = self.supervised and not self.data.trains_several_replies
+        if takes_one_reply and sum(piece.trained for piece in pieces) > 1:
             raise BadRow(
                 'it has several replies in the loss, and OpenRLHF is given one; set engine = "builtin"'
             )
         return pieces
 
     def encode(self, rendered: list[tuple[Conversation, list[Piece]]]) -> list[Prompt]:
-        """Encode many at once, on all cores."""
-        counted = [pieces[:-1] if pieces[1:] and not pieces[-1].trained else pieces for _, pieces in rendered]
-        pairs: list[tuple[str, str]] = []
-        for pieces in counted:
+        """Tokenizes many rendered conversations in one call, which uses all CPU cores."""
+        counted = []  # each conversation's pieces, without untrained text after the last reply
+        pairs: list[tuple[str, str]] = []  # the text before a piece, and the piece's text
+        for _, pieces in rendered:
+            if len(pieces) > 1 and not pieces[-1].trained:
+                pieces = pieces[:-1]
+            counted.append(pieces)
+
             texts = [piece.text for piece in pieces]
-            pairs += zip(["", *texts], texts if self.in_chat else ["", *texts[1:]], strict=False)
+            # The first piece of plain text is tokenized separately below, to get the start token.
+            to_encode = texts if self.in_chat else ["", *texts[1:]]
+            pairs += zip(["", *texts], to_encode, strict=False)
         encoded = iter(self.vocabulary.encode_after(pairs))
 
         prompts = []
@@ -147,13 +167,13 @@ class PromptBuilder:
         return prompts
 
     def _encode_plain(self, text: str) -> list[int]:
-        """Plain text gets the tokenizer's start token, unless it has it."""
+        """Tokenizes plain text, and adds the tokenizer's start token unless the text begins with it."""
         start = self.tokenizer.named_tokens.get("bos_token")
-        return self.vocabulary.encode_all([text], add_special_tokens=not (start and text.startswith(start)))[
-            0
-        ]
+        has_start = start and text.startswith(start)
+        return self.vocabulary.encode_all([text], add_special_tokens=not has_start)[0]
 
     def _in_chat_template(self, conversation: Conversation) -> list[Piece]:
+        """Renders a conversation with the model's chat template. Refuses an already templated prompt."""
         renderer = self.renderer(conversation.options)
         mark = _TURN_MARK.match(conversation.text)
         if mark and mark[1] in renderer.template.source:
@@ -167,6 +187,7 @@ class PromptBuilder:
         return [Piece(renderer.prompt(conversation.messages, tools))]
 
     def _as_plain_text(self, conversation: Conversation) -> list[Piece]:
+        """Renders a conversation without a chat template. Refuses tools, and chats of several turns."""
         messages: Messages = [*conversation.messages]
         if conversation.tools:
             raise needs_chat_template("the row has tools")
@@ -184,7 +205,11 @@ class PromptBuilder:
         return [Piece(prompt), Piece(self._continuation(prompt, reply["content"]), True)]
 
     def _continuation(self, prompt: str, answer: str) -> str:
-        """An answer that continues plain text keeps its leading space or indentation."""
+        """Returns the text to train on after a plain-text prompt: the answer and the end-of-text token.
+
+        The answer keeps its leading space or indentation. A <think> tag that the prompt already ends with is
+        not repeated.
+        """
         if prompt.rstrip().endswith(THINK) and answer.lstrip().startswith(THINK):
             answer = answer.lstrip().removeprefix(THINK)
         end = self.tokenizer.end_of_text

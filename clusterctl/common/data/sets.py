@@ -1,6 +1,7 @@
-"""Loads a job's training rows and held-out sets, for the trial and for every trainer."""
+"""Loads a job's training rows and held-out sets, for `clusterctl try` and for every trainer."""
 
 import contextlib
+import math
 import re
 import time
 from collections.abc import Iterator
@@ -21,12 +22,15 @@ from clusterctl.errors import BadInput, BadRow
 
 DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),(\d{1,2}|\d{4,})")
 BATCH = 1024  # rows that are encoded together
-BATCH_CHARACTERS = 1 << 20  # fewer rows are, if they have so many: the runner sees no progress within a batch
+# A batch ends early at this many characters, because the runner sees no progress while a batch is encoded.
+BATCH_CHARACTERS = 1 << 20
 PROGRESS_SECONDS = 0.2
 
 
 @dataclass
 class DataSets:
+    """A job's tokenized training rows and held-out (evaluation) sets."""
+
     sources: list[list[Prompt]] = field(default_factory=list)  # the training rows of each source
     held_out: dict[str, list[Prompt]] = field(default_factory=dict)
     overlap: int = 0  # training rows that were left out, since they are held out
@@ -41,22 +45,26 @@ class DataSets:
 
 
 class PlacedPrompt(NamedTuple):
+    """A tokenized row with its place in its file, for messages."""
+
     place: str  # in its file, such as "line 7"
     prompt: Prompt
 
 
 def needs_answer(job: TrainJob) -> bool:
+    """Returns whether every row needs an answer: to train on, or for a reward rule to compare with."""
     return job.data.has_examples or bool(job.reward and job.reward.rule)
 
 
 def fits(prompt: Prompt, data: Data) -> bool:
-    """Whether a training row is within the job's limits. An example is never cut."""
+    """Returns whether a training row is within the job's token limits. Rows are never truncated."""
     whole_fits = len(prompt.tokens) <= (data.max_example_tokens or len(prompt.tokens))
     return whole_fits and prompt.prompt_length <= (data.max_prompt_tokens or prompt.prompt_length)
 
 
 @contextlib.contextmanager
 def placed(name: str, place: str) -> Iterator[None]:
+    """Converts a BadRow into a BadInput whose message names the file and the row's place in the file."""
     try:
         yield
     except BadRow as problem:
@@ -64,15 +72,18 @@ def placed(name: str, place: str) -> Iterator[None]:
 
 
 def load_sets(job: TrainJob, builder: PromptBuilder, most: int | None = None) -> DataSets:
-    """Every row is checked. With `most`, only so many of each training source are encoded and returned.
+    """Reads, checks and tokenizes a job's training data and held-out sets.
 
-    An SFT source keeps the examples whose prompts fit and whose replies do not, so that the order of its rows
-    does not depend on them. Whoever trains passes over those, by `fits`.
+    Every row is checked. With `most`, only that many rows of each training source are tokenized and returned.
+
+    An SFT example whose prompt fits but whose reply is too long is kept, so that the order of the rows does
+    not depend on the replies. The trainer skips such examples by calling `fits`.
     """
     for text in builder.warnings():
         warn(text)
     data = job.data
     sets = DataSets()
+
     held_out: list[Conversation] = []
     for name, source in data.eval_sets.items():
         rows = [*_conversations(job, source, data.eval_split)]
@@ -90,6 +101,7 @@ def load_sets(job: TrainJob, builder: PromptBuilder, most: int | None = None) ->
     sets.overlap = left_out.count
     for source, encoded in zip(data.sources, loaded, strict=True):
         sets.sources.append(_fitting(job, source, encoded, is_whole=len(encoded) != most))
+
     rows_left = left_out.seen - left_out.count
     if job.is_builtin and data.has_examples and not job.train.batch and rows_left < job.batch:
         warn(
@@ -100,7 +112,7 @@ def load_sets(job: TrainJob, builder: PromptBuilder, most: int | None = None) ->
 
 
 def _rows(data: Data, source: str, name: str, split: str) -> Iterator[Row]:
-    """Reading is progress, also of rows that are never encoded."""
+    """Yields a data source's rows, and regularly reports progress so that the run is not seen as stalled."""
     due = 0.0
     for row in read_table(data, source, name, split):
         if time.monotonic() >= due:
@@ -110,6 +122,10 @@ def _rows(data: Data, source: str, name: str, split: str) -> Iterator[Row]:
 
 
 def _conversations(job: TrainJob, source: str, split: str) -> Iterator[tuple[str, Conversation]]:
+    """Yields each row of a data source as its place and its conversation.
+
+    After the last row, warns of likely mistakes in the data, and refuses a source with no rows.
+    """
     data = job.data
     name = source.removeprefix(SHIPPED)
     filled: set[str] = set()  # a row that lacks a column of the others gets an empty cell
@@ -117,6 +133,7 @@ def _conversations(job: TrainJob, source: str, split: str) -> Iterator[tuple[str
         for place, row in _rows(data, source, name, split):
             with placed(name, place):
                 filled |= templates.filled_columns(data, row)
+
     needed = needs_answer(job)
     layouts: set[tuple[str, ...]] = set()  # the columns that rows have
     decimal_commas = []
@@ -128,6 +145,7 @@ def _conversations(job: TrainJob, source: str, split: str) -> Iterator[tuple[str
             if needed and not data.has_examples and DECIMAL_COMMA.fullmatch(conversation.answer or ""):
                 decimal_commas.append(conversation.answer)
             yield place, conversation
+
     if not layouts:
         raise BadInput(f"{name} has no rows; add at least one prompt")
     if decimal_commas:
@@ -143,6 +161,7 @@ def _conversations(job: TrainJob, source: str, split: str) -> Iterator[tuple[str
 def _encoded(
     builder: PromptBuilder, source: str, rows: Iterator[tuple[str, Conversation]], most: int | None = None
 ) -> list[PlacedPrompt]:
+    """Renders every row to check it, and tokenizes the first `most` rows (by default all) in batches."""
     name = source.removeprefix(SHIPPED)
     places: list[str] = []
     prompts: list[Prompt] = []
@@ -165,7 +184,11 @@ def _encoded(
 
 
 def _fitting(job: TrainJob, source: str, encoded: list[PlacedPrompt], is_whole: bool) -> list[Prompt]:
-    """Count the rows that are too long, and leave them out or refuse them."""
+    """Returns the training rows whose prompts fit the token limits, and reports the rows that are too long.
+
+    Raises BadInput if `data.overlong` is "error", or if no row of the source fits. `is_whole` says that
+    `encoded` holds all of the source's rows.
+    """
     data = job.data
     too_long = [one for one in encoded if not fits(one.prompt, data)]
     if too_long:
@@ -184,14 +207,16 @@ def _fitting(job: TrainJob, source: str, encoded: list[PlacedPrompt], is_whole: 
         if data.overlong == "error" or (is_whole and len(too_long) == len(encoded)):
             raise BadInput(f"{report}; {fix}, or remove them")
         warn(f"{report} and are left out; {fix} to keep them")
-    room = [data.max_prompt_tokens]
+
+    limits = [data.max_prompt_tokens]
     if data.max_example_tokens:
-        room.append(data.max_example_tokens - 1)
-    return [one.prompt for one in encoded if all(one.prompt.prompt_length <= n for n in room if n)]
+        limits.append(data.max_example_tokens - 1)
+    longest_prompt = min(filter(None, limits), default=math.inf)
+    return [prompt for _, prompt in encoded if prompt.prompt_length <= longest_prompt]
 
 
 def _way_to_fit(job: TrainJob, key: str) -> str:
-    """Return what the user can do about rows that are longer than the limit `data.<key>`."""
+    """Returns advice for the user on rows that are longer than the limit `data.<key>`."""
     if not job.is_builtin or not job.data.leaves_out(key):
         return "raise the limit"
     if job.kind.samples:
@@ -207,7 +232,10 @@ def _way_to_fit(job: TrainJob, key: str) -> str:
 def _all_held_out(
     job: TrainJob, builder: PromptBuilder, source: str, encoded: list[PlacedPrompt]
 ) -> list[Prompt]:
-    """A score of only the short prompts would be another score, so one that cannot be taken is refused."""
+    """Returns all prompts of a held-out set, or raises BadInput if any prompt is too long.
+
+    Long prompts are not dropped, because a score on only the short prompts would measure something else.
+    """
     context = builder.tokenizer.context
     if not job.is_builtin and job.data.has_examples:
         limit = job.data.max_example_tokens
@@ -219,7 +247,9 @@ def _all_held_out(
         limit = job.length - 1
         cause = f"agent.max_tokens is {job.length}; raise it"
     else:
-        limit = context and (context if builder.supervised else context - 1)
+        limit = context
+        if context and not builder.supervised:
+            limit = context - 1  # leaves room for one sampled token
         cause = f"the model reads {context}; use a model that reads more"
     for place, prompt in encoded:
         if limit and len(prompt.tokens) > limit:

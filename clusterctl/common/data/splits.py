@@ -16,14 +16,17 @@ def read_split(data_set: DataSet, data: Data, source: str, name: str, split: str
     readers = dict(data_set.splits)
     wanted = "+".join(readers) if split == "all" and split not in readers else split
     names = [part.partition("[")[0].strip() for part in wanted.split("+")]
+
     is_trained_on = _is_among(source, data.sources)
     is_training = is_trained_on and split == data.train_split
     has_both_uses = is_trained_on and (not is_training or _is_among(source, data.eval_sets.values()))
     if data_set.undivided and not has_both_uses and len(set(names)) == 1:
-        # It is read whole, as a file is. But a name that can only be meant for it must be right.
+        # A folder with a single table is read whole, like a file, whatever its split is called. But if an
+        # unusual split name can only be meant for this source, that name must match.
         shares_the_key = len(data.sources if is_training else data.eval_sets) > 1
         if names[0] in ("train", "test") or shares_the_key:
             [readers[names[0]]] = data_set.splits.values()
+
     key = "data.train_split" if is_training else "data.eval_split"
     lacking = [one for one in names if one not in readers]
     if lacking:
@@ -45,11 +48,12 @@ def _is_among(source: str, sources: Iterable[str]) -> bool:
 
 
 def _identity(source: str) -> Path:
-    """Returns what two spellings of one folder have in common."""
+    """Returns a source's resolved path, so that two spellings of the same folder compare equal."""
     return (local_path(source) or Path(source)).resolve()
 
 
 def _sliced(readers: dict[str, Reader], split: str, key: str) -> Iterator[Row]:
+    """Yields the rows that a split expression such as "train[:90%]+test" selects."""
     import datasets
 
     lengths = {name: sum(1 for _ in read()) for name, read in readers.items()}

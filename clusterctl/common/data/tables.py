@@ -11,11 +11,16 @@ from clusterctl.errors import BadInput
 
 
 def read_table(data: Data, source: str, name: str, split: str) -> Iterator[rows.Row]:
-    """Returns the source's rows, each with its place. A file has no splits; `name` is for messages."""
+    """Returns the rows of a data source, each with its place in the source, such as "line 7".
+
+    `split` is ignored for a single file. `name` names the source in messages.
+    """
     path = local_path(source)
     column = templates.main_column(data)
     if path is None or path.is_dir():
-        return read_split(open_data_set(source, name, data.subset, column), data, source, name, split)
+        data_set = open_data_set(source, name, data.subset, column)
+        return read_split(data_set, data, source, name, split)
+
     if not path.exists():
         raise BadInput(f"{name}: there is no {path} on this node; correct the path")
     found = files.files_in(path, path.name)

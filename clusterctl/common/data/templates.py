@@ -19,16 +19,21 @@ _CHAT_COLUMNS = ("system", "system_prompt", "history")  # a chat template is giv
 
 
 def is_text(data: Data) -> bool:
-    """Whether the job has a text template."""
+    """Returns whether `data.template` is a text template, and not "chat" or unset."""
     return data.template not in (None, "chat")
 
 
 def wants_chat_template(data: Data) -> bool:
+    """Returns whether the job's [data] settings call for the model's chat template."""
     return not is_text(data) or bool(data.system or data.chat_options)
 
 
 def chat_template_warnings(data: Data) -> list[str]:
-    """For a model that has a chat template. `{prompt}` alone, or a chat written out, is deliberate."""
+    """Returns a warning if the job's text template bypasses the model's chat template.
+
+    There is no warning for `{prompt}` alone, or for a template that writes out chat markup, as both are
+    deliberate.
+    """
     if wants_chat_template(data) or data.template == "{prompt}" or _TURN_MARKS.search(str(data.template)):
         return []
     return [
@@ -38,58 +43,75 @@ def chat_template_warnings(data: Data) -> list[str]:
 
 
 def fields(data: Data) -> list[str]:
-    """Return the names in the text template's braces, other than {prompt}."""
-    return list(
-        dict.fromkeys(field["name"] for field in _FIELD.finditer(data.template or "") if field["name"])
-    )
+    """Returns the names in the text template's braces, other than {prompt}, each name once."""
+    names = (field["name"] for field in _FIELD.finditer(data.template or ""))
+    return list(dict.fromkeys(filter(None, names)))
 
 
 def is_answer(name: str, data: Data) -> bool:
-    """Tell whether a column is the answer, or holds it, or is a part of it."""
+    """Returns whether a column is the answer, contains the answer, or is nested inside the answer."""
     paths = [f"{fold(answer)}." for answer in (data.answer, "reward_model.ground_truth")]
     named = any(part in _ANSWERS for part in fold(name).split("."))
     return named or any(path.startswith(f"{fold(name)}.") or fold(name).startswith(path) for path in paths)
 
 
 def needs_prompt_column(data: Data) -> bool:
+    """Returns whether rows need a prompt column. A text template without {prompt} needs none."""
     return not is_text(data) or "{prompt}" in str(data.template)
 
 
 def main_column(data: Data) -> str:
-    """Return the column by which a file's header and rows are recognized."""
+    """Returns the name of the column by which a file's header and rows are recognized."""
     return data.prompt if needs_prompt_column(data) else next(iter(fields(data)), data.prompt)
 
 
 def filled_columns(data: Data, row: dict[str, Any]) -> set[str]:
-    """Return the template's fields that this row has a column for."""
+    """Returns the text template's fields that this row has a column for, except answer columns."""
     return {n for n in fields(data) if not is_answer(n, data) and cells.find(row, n) is not cells.ABSENT}
 
 
 def warnings(data: Data, filled: Collection[str], columns: Collection[str]) -> list[str]:
-    """Describe each field that stays as it is, and each of a source's `columns` that is passed over."""
-    reasons = {True: "an answer never goes into a prompt", False: "no row has that column"}
-    unfilled = [name for name in fields(data) if name not in filled]
-    found = [f"data.template keeps {{{n}}} as text, since {reasons[is_answer(n, data)]}" for n in unfilled]
-    read = [*map(fold, [*filled, data.prompt, data.answer])]
-    for name in sorted(columns) if is_text(data) else ():
-        if fold(name) in _CHAT_COLUMNS and fold(name) not in read:
-            found.append(
-                f"the column {name!r} is not read; put {{{name}}} in data.template, or remove that key"
+    """Returns warnings about the text template: unfilled fields, ignored chat columns and a literal \\n.
+
+    `filled` holds the template's fields that are filled in. `columns` holds all columns of the data source.
+    """
+    found = []
+    for name in fields(data):
+        if name not in filled:
+            reason = (
+                "an answer never goes into a prompt" if is_answer(name, data) else "no row has that column"
             )
+            found.append(f"data.template keeps {{{name}}} as text, since {reason}")
+
+    if is_text(data):
+        read = {fold(name) for name in (*filled, data.prompt, data.answer)}
+        for name in sorted(columns):
+            if fold(name) in _CHAT_COLUMNS and fold(name) not in read:
+                found.append(
+                    f"the column {name!r} is not read; put {{{name}}} in data.template, or remove that key"
+                )
+
     if re.search(r"\\n(?![a-z])", data.template or ""):
         found.append("data.template holds a backslash and an n; for a line break, write it in double quotes")
     return found
 
 
 def fill(data: Data, text: str, row: dict[str, Any], columns: Collection[str]) -> str:
-    """Fill the text template in one pass, so that braces in the cells mean nothing."""
+    """Fills the job's text template: {prompt} with `text`, and each field in `columns` from the row.
+
+    All fields are replaced in one pass, so braces inside the cells are left as they are.
+    """
 
     def value(field: re.Match[str]) -> str:
         if field["name"] not in columns:
             return text if field["prompt"] else field[0]
         cell = cells.find(row, field["name"])
-        if isinstance(cell, dict) and (held := [key for key in cell if fold(str(key)) in _ANSWERS]):
-            raise BadRow(f"{field[0]} would put its {held[0]} into the prompt; name one of its other parts")
+        if isinstance(cell, dict):
+            answer_keys = [key for key in cell if fold(str(key)) in _ANSWERS]
+            if answer_keys:
+                raise BadRow(
+                    f"{field[0]} would put its {answer_keys[0]} into the prompt; name one of its other parts"
+                )
         return "" if cells.is_blank(cell) else cells.as_text(cell, f"the column {field['name']!r}")
 
     return _FIELD.sub(value, str(data.template)) if is_text(data) else text

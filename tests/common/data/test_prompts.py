@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusterctl.common.data.rows import read_stream
+from clusterctl.common.data.files import read_stream
 from clusterctl.errors import BadInput
 from tests.common.data.kit import load_prompts
 
