@@ -15,7 +15,9 @@ import transformers
 
 from clusterctl.common.config.memory_choices import Savings
 from clusterctl.common.config.training import Train
-from clusterctl.control.engines.memory import Shape, Workload, models
+from clusterctl.control.engines.memory import models
+from clusterctl.control.engines.memory.shape import Shape
+from clusterctl.control.engines.memory.work import Workload
 from clusterctl.trainer.model import activations, networks
 from clusterctl.trainer.model.packing import Pack
 from tests.trainer import tiny

@@ -17,7 +17,7 @@ from benchmarks.gpu.results import OURS, TRAINERS, VERL, Run
 from benchmarks.gpu.runs import Bench, Limits
 from benchmarks.gpu.work import CASES, Work
 from clusterctl.common.data.hub import model_folder
-from clusterctl.control.engines.memory import Shape
+from clusterctl.control.engines.memory.shape import Shape
 from clusterctl.errors import BadInput, Error
 from tests.gpu_check.gpu_rows import Failed
 from tests.lab import REPO

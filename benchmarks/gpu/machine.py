@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from clusterctl.control.engines.memory import GIB
+from clusterctl.common.config.memory_choices import GIB
 from clusterctl.errors import BadInput
 from tests.gpu_check import gpu_memory
 

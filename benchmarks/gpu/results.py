@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 
+from clusterctl.common.config.memory_choices import GIB
 from clusterctl.common.runfolder.records import Metrics
-from clusterctl.control.engines.memory import GIB
 
 OURS, VERL = TRAINERS = "clusterctl", "verl"
 PHASES = {  # the metrics that add up to each: ours, then verl's

@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.gpu.machine import Gpus
 from benchmarks.gpu.work import Work, state_bytes
-from clusterctl.control.engines.memory import GIB
+from clusterctl.common.config.memory_choices import GIB
 from clusterctl.control.engines.memory.external import LAYER_BYTES
 from clusterctl.control.engines.verl.rules import ACTOR, CRITIC_TOKENS, MODEL, REF, ROLLOUT
 

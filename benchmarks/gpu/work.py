@@ -8,8 +8,9 @@ from pathlib import Path
 
 from benchmarks.gpu.machine import Gpus
 from clusterctl.common.config.load import override, validate
+from clusterctl.common.config.memory_choices import GIB
 from clusterctl.common.config.ppo import PpoJob
-from clusterctl.control.engines.memory import GIB, Shape
+from clusterctl.control.engines.memory.shape import Shape
 
 JOBS = Path(__file__).with_name("jobs")
 CASES = ("ppo", "grpo")

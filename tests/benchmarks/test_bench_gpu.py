@@ -10,7 +10,8 @@ from benchmarks.gpu import machine, results, runs, work
 from benchmarks.gpu.machine import Gpus
 from benchmarks.gpu.results import OURS, VERL, Result, Run
 from clusterctl.bridge import logs
-from clusterctl.control.engines.memory import GIB, Shape
+from clusterctl.common.config.memory_choices import GIB
+from clusterctl.control.engines.memory.shape import Shape
 from clusterctl.errors import BadInput
 from tests.control.engines.kit import QWEN, inventory, planned
 from tests.gpu_check.gpu_rows import Failed

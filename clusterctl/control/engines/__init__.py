@@ -11,7 +11,7 @@ from clusterctl.common.config.job_classes import builtin_class
 from clusterctl.common.config.serve import ServeJob
 from clusterctl.common.config.tasks import DEFAULT_TASK, TASKS, TaskKind
 from clusterctl.common.config.train_job import SamplingJob, TrainJob
-from clusterctl.control.engines import builtin, command, evaluation, placement, serve, sites
+from clusterctl.control.engines import builtin, command, evaluation, locations, placement, serve
 from clusterctl.control.engines.base import Capacity, Claim, Launch
 from clusterctl.control.engines.openrlhf import flags
 from clusterctl.control.engines.openrlhf import rules as openrlhf_rules
@@ -48,7 +48,7 @@ class JobEngine:
         launch = self._with_driver(job, nodes)
         claims = [claim for claim in launch.demand.claims if claim.bundle and claim.count <= MAX_WORKERS]
         bundles = [claim.bundle for claim in claims for _ in range(claim.count)]
-        return replace(launch, bundles=bundles, seating=sites.requests(claims, nodes))
+        return replace(launch, bundles=bundles, seating=locations.requests(claims, nodes))
 
     def _with_driver(self, job: Job, nodes: list[Capacity]) -> Launch:
         """Places the job's [driver] first, and lays the job out in the capacity that is left."""
@@ -59,7 +59,9 @@ class JobEngine:
             launch = self.translate(job, left)
             if not launch.demand.misfit:
                 break
-        if any(claim.sites for claim in launch.demand.claims):  # then it matters which node the driver takes
+        if any(
+            claim.locations for claim in launch.demand.claims
+        ):  # then it matters which node the driver takes
             rests = [*placement.without(driver, nodes, each=True)] or [nodes]
             launch = max(
                 (self.translate(job, left) for left in rests), key=partial(_seated_size, driver, nodes)

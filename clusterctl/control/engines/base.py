@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from clusterctl.common.config.job import Job
 from clusterctl.common.runfolder.spec import SeatRequest
 from clusterctl.control.engines.batches import Batches
-from clusterctl.control.engines.memory import Workload
+from clusterctl.control.engines.memory.work import Workload
 from clusterctl.runner.queue import seating
 
 Bundle = dict[str, float]
@@ -50,25 +50,27 @@ class Capacity:
     memory: int | None = None
     head: bool = False
     exclusive: bool = False  # a GPU of it admits one process at a time
-    cards: tuple[Gpu, ...] = ()  # where their models are known
+    known_gpus: tuple[Gpu, ...] = ()  # where their models are known
     address: str = ""  # of a node that Ray knows by no name
 
     @property
-    def site(self) -> str:
+    def location(self) -> str:
         """Its name in a planned job's `[placement.on]`."""
         return self.address or self.name
 
     @property
-    def gpu_cards(self) -> tuple[Gpu, ...]:
-        return (self.cards or (Gpu(memory=self.gpu_memory),) * int(self.gpus))[: int(self.gpus)]
+    def gpu_list(self) -> tuple[Gpu, ...]:
+        return (self.known_gpus or (Gpu(memory=self.gpu_memory),) * int(self.gpus))[: int(self.gpus)]
 
-    def within(self, sites: Sequence[str] | None) -> Self:
-        """The node with only the cards that these sites allow, and with nothing if it lies outside them."""
-        if not sites or self.site in sites:
+    def within(self, locations: Sequence[str] | None) -> Self:
+        """The node with only the cards that these locations allow, and with nothing if it lies outside them."""
+        if not locations or self.location in locations:
             return self
-        cards = tuple(card for card in self.gpu_cards if seating.allows(sites, self.site, card.model))
+        cards = tuple(card for card in self.gpu_list if seating.allows(locations, self.location, card.model))
         memory = min((card.memory for card in cards if card.memory), default=None)
-        return replace(self, cpus=self.cpus * bool(cards), gpus=len(cards), cards=cards, gpu_memory=memory)
+        return replace(
+            self, cpus=self.cpus * bool(cards), gpus=len(cards), known_gpus=cards, gpu_memory=memory
+        )
 
     @property
     def offer(self) -> Bundle:
@@ -88,7 +90,7 @@ class Claim:
     bundle: Bundle
     strategy: str = PACK
     labels: dict[str, str] = field(default_factory=dict)
-    sites: tuple[str, ...] = ()  # from `[placement.on]`; none allow everything
+    locations: tuple[str, ...] = ()  # from `[placement.on]`; none allow everything
 
     @property
     def name(self) -> str:

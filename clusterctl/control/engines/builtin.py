@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from clusterctl.common.config.job import Recovery
 from clusterctl.common.config.placement import Placement
 from clusterctl.common.config.reward import Reward
+from clusterctl.common.config.tasks import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
 from clusterctl.common.config.train_job import TrainJob
-from clusterctl.control.engines import external, placement, sites
+from clusterctl.control.engines import external, locations, placement
 from clusterctl.control.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
 from clusterctl.control.engines.batches import Batches
-from clusterctl.control.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
 from clusterctl.control.engines.workload import ranks_of, workload_of
 from clusterctl.errors import BadSetting
 
@@ -107,9 +107,9 @@ def _layouts(job: TrainJob, least: Placement, nodes: list[Capacity]) -> Iterator
     wanted = job.placement
     width = least.tensor_parallel
     on_gpus = least.device == "cuda"
-    room = sites.room((), nodes, on_gpus) - wanted.critics
-    most = sites.most_learners(wanted, nodes, on_gpus)
-    sampling = sites.room(wanted.on.engines, nodes, on_gpus) if wanted.on.engines else None
+    room = locations.room((), nodes, on_gpus) - wanted.critics
+    most = locations.most_learners(wanted, nodes, on_gpus)
+    sampling = locations.room(wanted.on.engines, nodes, on_gpus) if wanted.on.engines else None
     counts = external.counts(wanted.learners, max(most, least.learners or 1), external.share(job))
     counts = [count for count in counts if count >= _beside(wanted)]
     for learners in [count for count in counts if _batches(job, count).divide] or counts:
@@ -124,8 +124,8 @@ def most_cpus(job: TrainJob, on_gpus: bool, nodes: list[Capacity]) -> int:
     """Data-parallel ranks wait for each other, so none gains from more CPUs than the smallest node has."""
     if on_gpus and not job.train.offload:  # with it, Adam runs on the CPUs
         return 1
-    used = [site for own in job.placement.on.given.values() for site in own]
-    nodes = [node for node in nodes if sites.within(used, [node])]
+    used = [location for own in job.placement.on.given.values() for location in own]
+    nodes = [node for node in nodes if locations.within(used, [node])]
     shares = (node.cpus // node.gpus for node in nodes if node.gpus) if on_gpus else (n.cpus for n in nodes)
     return min([MAX_CPUS, *(int(share) for share in shares if share >= 1)])
 
@@ -149,9 +149,9 @@ def _claims(job: TrainJob, layout: Placement) -> list[Claim]:
     if job.has_reward_model and on_gpus:  # whole, beside each critic, or else beside each learner
         host = CRITIC if layout.critics else POLICY
         holders = [(*roles, REWARD) if host in roles else roles for roles in holders]
-    bundles = zip(holders, layout.bundles(), sites.of_bundles(layout), strict=False)
+    bundles = zip(holders, layout.bundles(), locations.of_bundles(layout), strict=False)
     return [
-        Claim(roles, len(list(alike)), bundle, PACK if on_gpus else SPREAD, sites=own)
+        Claim(roles, len(list(alike)), bundle, PACK if on_gpus else SPREAD, locations=own)
         for (roles, bundle, own), alike in itertools.groupby(bundles)
     ]
 

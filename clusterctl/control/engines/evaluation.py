@@ -2,9 +2,10 @@
 
 from clusterctl.common.config.evaluation import EvalJob
 from clusterctl.common.config.placement import Placement
-from clusterctl.control.engines import builtin, external, placement, sites
+from clusterctl.common.config.tasks import REWARD, SAMPLER
+from clusterctl.control.engines import builtin, external, locations, placement
 from clusterctl.control.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
-from clusterctl.control.engines.memory import REWARD, SAMPLER, Workload
+from clusterctl.control.engines.memory.work import Workload
 
 
 def prepare(job: EvalJob, nodes: list[Capacity]) -> Launch:
@@ -17,10 +18,10 @@ def prepare(job: EvalJob, nodes: list[Capacity]) -> Launch:
         bundle = layout.bundles()[0]
         strategy = PACK if on_gpus else SPREAD
         return Claim(
-            tuple(ranks), layout.engines or 1, bundle, strategy, sites=tuple(wanted.on.engines or ())
+            tuple(ranks), layout.engines or 1, bundle, strategy, locations=tuple(wanted.on.engines or ())
         )
 
-    own = sites.within(wanted.on.engines, nodes)
+    own = locations.within(wanted.on.engines, nodes)
     room = sum(int(node.gpus) // width if on_gpus else node.cpus >= 1 for node in own)
     layouts = (
         least.model_copy(update={"engines": engines, "learners": engines * width, "cpus": cpus})

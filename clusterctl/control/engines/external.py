@@ -14,13 +14,13 @@ from clusterctl.common.config import sources, train_job
 from clusterctl.common.config.external import ExternalJob
 from clusterctl.common.config.job import Job
 from clusterctl.common.config.placement import Placement
+from clusterctl.common.config.tasks import POLICY
 from clusterctl.common.config.train_job import DEFAULT_STEPS, TrainJob
 from clusterctl.common.data import templates
 from clusterctl.common.runfolder import protocol
 from clusterctl.control.engines import placement
 from clusterctl.control.engines.base import Capacity, Demand, Launch, Settings
 from clusterctl.control.engines.batches import JOB_KEYS, Batches
-from clusterctl.control.engines.memory import POLICY
 from clusterctl.errors import BadSetting
 
 Options = dict[str, Any]  # a trainer's command-line options, by name

@@ -2,7 +2,7 @@
 
 Ray places claims one after another and never moves one. So they always fit if, however the earlier ones lie,
 there is room for the next; and they never fit if no way of laying the earlier ones leaves room for the last.
-Claims with sites are not left to Ray: the queue seats them, so they always fit if there is a way.
+Claims with locations are not left to Ray: the queue seats them, so they always fit if there is a way.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from clusterctl.control.engines import sites
+from clusterctl.control.engines import locations
 from clusterctl.control.engines.base import PINNED, STRICT_SPREAD, Bundle, Capacity, Claim
 from clusterctl.runner.queue.fitting import selects
 
@@ -28,7 +28,7 @@ class PlacementResult:
 
 
 def place(claims: list[Claim], nodes: list[Capacity]) -> PlacementResult:
-    if any(claim.sites for claim in claims):
+    if any(claim.locations for claim in claims):
         return _seat(claims, nodes)
     for name in {name for claim in claims for name in claim.bundle}:
         needed = sum(claim.count * claim.bundle.get(name, 0) for claim in claims)
@@ -47,14 +47,14 @@ def place(claims: list[Claim], nodes: list[Capacity]) -> PlacementResult:
 
 
 def _seat(claims: list[Claim], nodes: list[Capacity]) -> PlacementResult:
-    requests = sites.requests(claims, nodes)
-    spots = sites.assign(requests, nodes)
+    requests = locations.requests(claims, nodes)
+    spots = locations.assign(requests, nodes)
     if spots:
         rooms = [[spot.room for spot in own] for own in spots]
         return PlacementResult(ALWAYS, [tuple(own.count(at) for own in rooms) for at in range(len(nodes))])
     alone = [(claim, [request]) for claim, request in zip(claims, requests, strict=True)]
     in_turn = [(claim, requests[: end + 1]) for end, claim in enumerate(claims)]
-    blocked = next(claim for claim, some in alone + in_turn if not sites.assign(some, nodes))
+    blocked = next(claim for claim, some in alone + in_turn if not locations.assign(some, nodes))
     return PlacementResult(NEVER, blocked=blocked)
 
 

@@ -1,8 +1,9 @@
 """The settings of a built-in job that decide its memory."""
 
+from clusterctl.common.config.tasks import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
 from clusterctl.common.config.train_job import TrainJob
 from clusterctl.control.engines import external
-from clusterctl.control.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER, Workload
+from clusterctl.control.engines.memory.work import Workload
 
 
 def ranks_of(job: TrainJob, learners: int) -> dict[str, int]:

@@ -100,7 +100,7 @@ def with_gpus(node: Capacity, gpus: Sequence[Gpu], declared_memory: int | None, 
             counted.append(_weakest(gpu.model, same_model, node.gpu_memory))
     else:
         counted = [_weakest(MIXED, gpus, node.gpu_memory)] * int(node.gpus)
-    return replace(node, cards=tuple(counted), gpu_memory=_weakest("", counted, None).memory)
+    return replace(node, known_gpus=tuple(counted), gpu_memory=_weakest("", counted, None).memory)
 
 
 def _weakest(model: str, gpus: Sequence[Gpu], default_memory: int | None) -> Gpu:

@@ -5,10 +5,14 @@ import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
+from clusterctl.common.config.memory_choices import GIB
+from clusterctl.common.config.tasks import SAMPLER
 from clusterctl.control.console import count
-from clusterctl.control.engines import memory, placement, sites
+from clusterctl.control.engines import locations, placement
 from clusterctl.control.engines.base import PINNED, STRICT_SPREAD, Capacity, Claim, Demand, Launch, Settings
-from clusterctl.control.engines.memory import GIB, SAMPLER, GpuMemory, Shape
+from clusterctl.control.engines.memory import estimate
+from clusterctl.control.engines.memory.shape import Shape
+from clusterctl.control.engines.memory.work import GpuMemory, Workload, cache_room, sampler_need
 from clusterctl.control.plan.capacity import ClusterCapacity
 from clusterctl.control.plan.traffic import Traffic
 from clusterctl.errors import BadInput
@@ -56,7 +60,7 @@ class Plan:
     def disk_needed(self) -> int | None:
         """The estimated bytes of the run's checkpoints and models, or None if they are not known."""
         work = self.demand.workload
-        return int(memory.disk_bytes(self.shape, work)) if self.shape and work else None
+        return int(estimate.disk_bytes(self.shape, work)) if self.shape and work else None
 
     @property
     def advice(self) -> str:
@@ -155,7 +159,7 @@ def size(amount: float) -> str:
 
 def _why_never(demand: Demand, nodes: list[Capacity], blocked: Claim | None) -> str:
     """Explains why a job can never be placed. `blocked` is the resource claim that found no room."""
-    if blocked and blocked.sites:
+    if blocked and blocked.locations:
         return _why_not_there(blocked, nodes)
     shortage = _total_shortage(demand, nodes)
     if shortage:
@@ -193,34 +197,34 @@ def _total_shortage(demand: Demand, nodes: list[Capacity]) -> str | None:
 
 def _why_not_there(blocked: Claim, nodes: list[Capacity]) -> str:
     """Explains why a role does not fit on the nodes and GPUs that `[placement.on]` allows it."""
-    allowed = sites.within(blocked.sites, nodes)
+    allowed = locations.within(blocked.locations, nodes)
     needs = f"{blocked.count} x ({amounts(blocked.bundle)})"
     if blocked.devices > 1:
         needs += ", each of one GPU model on one node"
 
     fits_alone = placement.place([blocked], nodes).verdict != placement.NEVER
     beside = " beside the other roles" if fits_alone else ""
-    available = sites.describe(allowed)
+    available = locations.describe(allowed)
     if blocked.devices:
         cpus = sum(node.cpus for node in allowed)
         available += f", with {count(cpus, 'CPU')}"
     return (
         f"the {blocked.name} needs {needs}, and there is no room for that{beside} on the nodes allowed for "
         f"it ({available}); ask for less, or name more in [placement.on]. The cluster has "
-        f"{sites.describe(nodes)}"
+        f"{locations.describe(nodes)}"
     )
 
 
-def _workload_on_gpus(claim: Claim, nodes: list[Capacity], work: memory.Workload) -> memory.Workload:
+def _workload_on_gpus(claim: Claim, nodes: list[Capacity], work: Workload) -> Workload:
     """Returns the workload to estimate for a claim: in fp32 if it samples on GPUs that lack bf16."""
-    if claim.sites and claim.roles[0] == SAMPLER:
+    if claim.locations and claim.roles[0] == SAMPLER:
         for node in nodes:
-            if any(gpu.lacks_bf16 for gpu in node.gpu_cards):
+            if any(gpu.lacks_bf16 for gpu in node.gpu_list):
                 return replace(work, weight_bytes=4)
     return work
 
 
-def _check_memory(plan: Plan, shape: Shape, work: memory.Workload) -> None:
+def _check_memory(plan: Plan, shape: Shape, work: Workload) -> None:
     """Estimates the job's GPU and host memory, and adds problems and warnings to the plan."""
     if shape.heads % work.ranks.get(SAMPLER, 1):
         plan.problems.append(
@@ -242,16 +246,16 @@ def _check_memory(plan: Plan, shape: Shape, work: memory.Workload) -> None:
     plan.tight = bool(shortages)
 
 
-def _check_gpu_memory(plan: Plan, index: int, shape: Shape, work: memory.Workload) -> list[str]:
+def _check_gpu_memory(plan: Plan, index: int, shape: Shape, work: Workload) -> list[str]:
     """Estimates the GPU memory of the claim at `index`, and returns the shortages that are only likely.
 
     The estimate goes into `plan.usage`, and a shortage that is certain goes into `plan.problems`.
     """
     claim = plan.demand.claims[index]
-    nodes = [node for node in sites.within(claim.sites, plan.capacity.nodes) if node.devices]
+    nodes = [node for node in locations.within(claim.locations, plan.capacity.nodes) if node.devices]
     smallest = min((node.gpu_memory for node in nodes if node.gpu_memory), default=None)
     work = _workload_on_gpus(claim, nodes, work)
-    use = memory.usage(shape, work, claim.roles, smallest)
+    use = estimate.usage(shape, work, claim.roles, smallest)
     plan.usage[index] = use
 
     shortages = []
@@ -270,6 +274,6 @@ def _check_gpu_memory(plan: Plan, index: int, shape: Shape, work: memory.Workloa
 
     if smallest and SAMPLER in claim.roles and SAMPLER in work.ranks and work.utilization:
         budget = work.utilization * smallest
-        if memory.cache_room(budget, *memory.sampler_need(shape, work)) < 0:
+        if cache_room(budget, *sampler_need(shape, work)) < 0:
             shortages.append(f"vLLM's share of a GPU, {size(budget)}, cannot hold the model and a sequence")
     return shortages

@@ -2,10 +2,10 @@
 
 from clusterctl.common.config.external import ExternalJob
 from clusterctl.common.config.job import CommandJob, Job
+from clusterctl.common.config.tasks import SAMPLER
 from clusterctl.common.config.train_job import TrainJob
-from clusterctl.control.engines import sites
+from clusterctl.control.engines import locations
 from clusterctl.control.engines.base import Capacity, Claim, Demand
-from clusterctl.control.engines.memory import SAMPLER
 from clusterctl.control.plan.capacity import first_names
 
 
@@ -36,7 +36,7 @@ def crowding(job: Job, demand: Demand, nodes: list[Capacity]) -> str | None:
     for claim in demand.claims:
         if not _is_crowded(job, demand, claim):
             continue
-        names = [node.name for node in sites.within(claim.sites, nodes) if node.exclusive]
+        names = [node.name for node in locations.within(claim.locations, nodes) if node.exclusive]
         if names:
             fix = "ask for whole GPUs" if claim.bundle["GPU"] % 1 else "give each role GPUs of its own"
             return (

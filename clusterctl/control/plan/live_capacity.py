@@ -135,12 +135,12 @@ def _free(whole: Capacity, node: RayNode, held: Mapping[str, float], report: dic
                 granted.add(gpu_id)
 
     models = report.get("models", {}).get(node.id, {})
-    free_gpus = list(whole.cards)
+    free_gpus = list(whole.known_gpus)
     for gpu_id in granted & models.keys():
         taken = next((gpu for gpu in free_gpus if gpu.model == models[gpu_id]["name"]), None)
         if taken:
             free_gpus.remove(taken)
-    return replace(_capacity(node, held, None), cards=tuple(free_gpus))
+    return replace(_capacity(node, held, None), known_gpus=tuple(free_gpus))
 
 
 def _disk(store: Store, resume: Run | None) -> int:

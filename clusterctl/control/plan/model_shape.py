@@ -8,7 +8,7 @@ from clusterctl.common.config.limits import with_limits
 from clusterctl.common.config.sources import ON_NODE
 from clusterctl.common.config.train_job import USUAL_PROMPT, SamplingJob
 from clusterctl.common.data.model_files import ModelReader, Unknown
-from clusterctl.control.engines.memory import Shape
+from clusterctl.control.engines.memory.shape import Shape
 from clusterctl.errors import BadRow, Error
 
 

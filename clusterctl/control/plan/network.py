@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from clusterctl.common.config.job import Job
+from clusterctl.common.config.memory_choices import GIB
 from clusterctl.common.config.train_job import TrainJob
-from clusterctl.control.engines import external, placement, sites
+from clusterctl.control.engines import external, locations, placement
 from clusterctl.control.engines.base import Capacity, Settings
-from clusterctl.control.engines.memory import GIB
 from clusterctl.control.plan import links, seating, traffic
 from clusterctl.control.plan.capacity import ClusterCapacity
 from clusterctl.control.plan.fit import Plan
@@ -220,7 +220,7 @@ def _fastest(first: Option, others: Iterator[Option] | list[Option]) -> Option:
 
 def _usable(plan: Plan, job: TrainJob) -> list[Capacity]:
     """The nodes on which the job may have learners."""
-    nodes = sites.within(job.placement.on.learners, plan.capacity.nodes)
+    nodes = locations.within(job.placement.on.learners, plan.capacity.nodes)
     return [node for node in nodes if (node.gpus if job.placement.device == "cuda" else node.cpus) >= 1]
 
 

@@ -13,7 +13,7 @@ from clusterctl.common.config.train_job import SamplingJob, TrainJob
 from clusterctl.common.data.model_files import Unknown
 from clusterctl.control.engines import external
 from clusterctl.control.engines.base import Settings
-from clusterctl.control.engines.memory import Shape
+from clusterctl.control.engines.memory.shape import Shape
 from clusterctl.control.jobs.load import LoadedJob, about
 from clusterctl.control.plan import checks, gpu_use, mixed, network, shrink, zero_stage
 from clusterctl.control.plan.capacity import ClusterCapacity

@@ -6,10 +6,13 @@ import shlex
 import string
 from typing import Any
 
+from clusterctl.common.config.memory_choices import GIB
 from clusterctl.control import console
-from clusterctl.control.engines import memory
 from clusterctl.control.engines.base import Capacity, Claim
 from clusterctl.control.engines.external import device
+from clusterctl.control.engines.memory import estimate
+from clusterctl.control.engines.memory.shape import Shape
+from clusterctl.control.engines.memory.work import GpuMemory, Workload
 from clusterctl.control.plan.fit import Plan, amounts, size
 from clusterctl.control.plan.traffic import Traffic
 
@@ -100,6 +103,13 @@ def refusal(plan: Plan) -> str:
     return "\n".join(lines)
 
 
+def _claim_fields(claim: Claim) -> dict[str, Any]:
+    """Returns a claim's fields for `plan --json`, where `locations` has the released name `sites`."""
+    fields = dict(vars(claim))
+    fields["sites"] = fields.pop("locations")
+    return fields
+
+
 def document(plan: Plan) -> dict[str, Any]:
     """Returns the plan as the JSON object that `plan --json` prints."""
     claims = plan.demand.claims
@@ -107,7 +117,7 @@ def document(plan: Plan) -> dict[str, Any]:
     groups = []
     for index, claim in enumerate(claims):
         nodes = {node.name: counts[index] for node, counts in homes if counts[index]}
-        groups.append(vars(claim) | {"nodes": nodes, "memory": _usage(plan.usage.get(index))})
+        groups.append(_claim_fields(claim) | {"nodes": nodes, "memory": _usage(plan.usage.get(index))})
 
     less_traffic = None
     if plan.lighter:
@@ -131,7 +141,7 @@ def document(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _usage(use: memory.GpuMemory | None) -> dict[str, Any] | None:
+def _usage(use: GpuMemory | None) -> dict[str, Any] | None:
     """Returns a role's GPU memory estimate as JSON."""
     if not use:
         return None
@@ -147,7 +157,7 @@ def _network(plan: Plan, traffic: Traffic) -> None:
     """Prints the table of what one training step sends between nodes."""
 
     def amount(count: float) -> str:
-        return size(count) if count >= memory.GIB else f"{count / (1 << 20):.1f} MiB"
+        return size(count) if count >= GIB else f"{count / (1 << 20):.1f} MiB"
 
     _heading("Network", "an estimate, for one step")
     flows = traffic.flows.items()
@@ -189,7 +199,7 @@ def _node(node: Capacity, claims: list[Claim], counts: tuple[int, ...]) -> tuple
     return cells, f"{cpus:g} of {node.cpus:g}", ", ".join(without_gpus)
 
 
-def _memory(plan: Plan, shape: memory.Shape, work: memory.Workload) -> None:
+def _memory(plan: Plan, shape: Shape, work: Workload) -> None:
     """Prints the estimates of GPU memory in each phase of a step, of host memory, and of disk space."""
     rows: list[list[Any]] = []
     for index, use in plan.usage.items():
@@ -218,20 +228,20 @@ def _gpu_sizes(nodes: list[Capacity]) -> str:
     sizes = set()
     for node in nodes:
         sizes.add(node.gpu_memory)
-        sizes.update(gpu.memory for gpu in node.cards)
+        sizes.update(gpu.memory for gpu in node.known_gpus)
     known = sorted(filter(None, sizes))
     return " or ".join(map(size, known)) or "a size that is not known; give gpu_memory in the inventory"
 
 
-def _disk(plan: Plan, shape: memory.Shape, work: memory.Workload) -> None:
+def _disk(plan: Plan, shape: Shape, work: Workload) -> None:
     """Prints the disk space that the run's checkpoints and models will take."""
-    each = memory.checkpoint_bytes(shape, work)
+    each = estimate.checkpoint_bytes(shape, work)
     line = "Disk: "
-    if work.checkpoints > memory.MANY_CHECKPOINTS:
+    if work.checkpoints > estimate.MANY_CHECKPOINTS:
         line += f"{size(each)} for each checkpoint, none of which is deleted, and "
     elif work.checkpoints:
         line += f"{size(each * work.checkpoints)} for {work.checkpoints} x {size(each)} of checkpoints, and "
-    line += f"{size(memory.models_bytes(shape, work))} for models"
+    line += f"{size(estimate.models_bytes(shape, work))} for models"
     if plan.disk_free is not None:
         line += f"; {size(plan.disk_free)} are free"
     console.say(line)

@@ -90,7 +90,7 @@ class Choices:
             return [engines, engines | free]
         apart = free - engines
         sets = [*self._kinds_of(apart), apart, engines, free, self._all]
-        distinct = {tuple(gpus.sites): gpus for gpus in sets if gpus}
+        distinct = {tuple(gpus.locations): gpus for gpus in sets if gpus}
         return list(distinct.values())
 
     def _critic_sets(self, learners: GpuSet) -> list[GpuSet]:
@@ -180,8 +180,8 @@ class Choices:
     def job_with(self, roles: Roles) -> TrainJob:
         """Returns a copy of the job whose `[placement]` and precision follow from this assignment of GPUs."""
         job = self._job
-        sites = {role: getattr(roles, role).sites or None for role in On.model_fields}
-        changes: dict[str, Any] = {"on": On(**sites)}
+        locations = {role: getattr(roles, role).locations or None for role in On.model_fields}
+        changes: dict[str, Any] = {"on": On(**locations)}
         if roles.mode != job.placement.mode:
             changes["mode"] = roles.mode
         if roles.critics and not job.placement.critics:
@@ -206,7 +206,7 @@ class Choices:
             found.insert(
                 0, "the GPUs are not alike, so they are chosen by model; [placement.on] names others"
             )
-        if passed_over.learners.sites != roles.learners.sites:
+        if passed_over.learners.locations != roles.learners.locations:
             found.append(f"no learners on {passed_over.learners}, where the job does not fit as well")
         if roles.mode != self._job.placement.mode:
             found.append(

@@ -2,9 +2,9 @@
 
 import itertools
 
+from clusterctl.common.config.tasks import CRITIC, POLICY, SAMPLER
 from clusterctl.common.config.train_job import TrainJob
 from clusterctl.control.engines.base import Capacity
-from clusterctl.control.engines.memory import CRITIC, POLICY, SAMPLER
 from clusterctl.control.plan.fit import Plan
 from clusterctl.control.plan.traffic import Seating
 
@@ -15,7 +15,7 @@ def of(plan: Plan, job: TrainJob) -> Seating:
     layout = job.placement
     assert layout.learners and layout.engines
     head = next((node.name for node in nodes if node.head), nodes[0].name)
-    if any(claim.sites for claim in plan.demand.claims):
+    if any(claim.locations for claim in plan.demand.claims):
         learners = _planned_nodes(plan, POLICY)
         critics = _planned_nodes(plan, CRITIC)
         engines = _planned_nodes(plan, SAMPLER)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 
 from clusterctl.common.config.inventory import NODE_LABEL
-from clusterctl.control.engines import sites
+from clusterctl.control.engines import locations
 from clusterctl.control.engines.base import Capacity, Gpu
 from clusterctl.control.plan.capacity import ClusterCapacity
 from clusterctl.errors import BadInput
@@ -30,21 +30,21 @@ class GpuSet:
     def all_of(cls, nodes: Sequence[Capacity], on_gpus: bool) -> "GpuSet":
         """Returns the set of all GPUs of the nodes or, without `on_gpus`, of all nodes that have a CPU."""
         if on_gpus:
-            return cls([(node, gpu) for node in nodes for gpu in node.gpu_cards])
+            return cls([(node, gpu) for node in nodes for gpu in node.gpu_list])
         return cls([(node, Gpu()) for node in nodes if node.cpus >= 1])
 
     def __len__(self) -> int:
         return len(self.members)
 
     def __sub__(self, other: "GpuSet") -> "GpuSet":
-        taken = {(node.site, gpu.model) for node, gpu in other.members}
-        return self.where(lambda node, gpu: (node.site, gpu.model) not in taken)
+        taken = {(node.location, gpu.model) for node, gpu in other.members}
+        return self.where(lambda node, gpu: (node.location, gpu.model) not in taken)
 
     def __or__(self, other: "GpuSet") -> "GpuSet":
         return GpuSet([*self.members, *(other - self).members])
 
     def __str__(self) -> str:
-        return sites.describe([node.within(self.sites) for node in self._nodes])
+        return locations.describe([node.within(self.locations) for node in self._nodes])
 
     @property
     def node_names(self) -> str:
@@ -59,16 +59,16 @@ class GpuSet:
         return [gpu for _, gpu in self.members]
 
     @property
-    def sites(self) -> list[str]:
+    def locations(self) -> list[str]:
         """The set as entries of `[placement.on]`: NODE for a whole node, and otherwise NODE:MODEL."""
         found = []
         for node in self._nodes:
             models = dict.fromkeys(gpu.model for home, gpu in self.members if home is node)
-            is_whole = models.keys() == {""} or models.keys() >= {gpu.model for gpu in node.gpu_cards}
+            is_whole = models.keys() == {""} or models.keys() >= {gpu.model for gpu in node.gpu_list}
             if is_whole:
-                found.append(node.site)
+                found.append(node.location)
             else:
-                found += [seating.model_on_node(node.site, model) for model in models]
+                found += [seating.model_on_node(node.location, model) for model in models]
         return list(dict.fromkeys(found))
 
     @property
@@ -166,7 +166,7 @@ def _models(capacity: ClusterCapacity) -> list[str]:
     """Returns the cluster's GPU models, including those that the inventory lists for nodes that are down."""
     models = []
     for node in capacity.nodes:
-        models += [gpu.model for gpu in node.gpu_cards]
+        models += [gpu.model for gpu in node.gpu_list]
 
     alive = {node.name for node in capacity.nodes}
     for name, entry in capacity.inventory.nodes.items():
@@ -189,7 +189,7 @@ def _why_none(capacity: ClusterCapacity, on_gpus: bool) -> str:
     """Returns the end of the error message for a selector that leaves nothing to run on."""
     alive = {node.name for node in capacity.nodes}
     down = [name for name in capacity.inventory.nodes if name not in alive]
-    has = f"the cluster has {sites.describe(capacity.nodes)}"
+    has = f"the cluster has {locations.describe(capacity.nodes)}"
     if down:
         has += f"; not alive: {', '.join(down)}"
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from clusterctl.common.config.train_job import MICRO_TOKENS, USUAL_PROMPT, TrainJob
-from clusterctl.control.engines.memory import Shape
+from clusterctl.control.engines.memory.shape import Shape
 from clusterctl.control.plan.links import Link
 
 GRADIENT_BYTES = 4

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from clusterctl.common.config.tasks import POLICY
 from clusterctl.common.config.train_job import TrainJob
 from clusterctl.control.engines.base import Launch
-from clusterctl.control.engines.memory import POLICY, Shape
+from clusterctl.control.engines.memory.shape import Shape
 from clusterctl.control.engines.workload import workload_of
 from clusterctl.control.plan.capacity import ClusterCapacity
 from clusterctl.control.plan.fit import Plan, judge

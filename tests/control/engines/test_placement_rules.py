@@ -7,10 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusterctl.control.engines import memory, placement
+from clusterctl.common.config.memory_choices import GIB
+from clusterctl.control.engines import placement
 from clusterctl.control.engines.base import PACK, PINNED, STRICT_SPREAD, Capacity, Claim
 from clusterctl.control.engines.batches import JOB_KEYS, Batches
-from clusterctl.control.engines.memory import GIB, Shape
+from clusterctl.control.engines.memory import external
+from clusterctl.control.engines.memory.shape import Shape
+from clusterctl.control.engines.memory.work import cache_room
 from tests.control.engines.kit import QWEN
 
 CLAIMS = st.builds(
@@ -92,34 +95,28 @@ def test_every_offered_size_divides_and_none_nearer_does(batch, micro, ranks, pr
 def test_the_sizes_of_qwen(size, parameters, kv, stage_2, stage_3, estimator):
     shape = Shape.of(QWEN[size])
     assert (shape.parameters, shape.kv_bytes()) == (parameters, kv)
-    assert [round(sum(memory.external.zero_bytes(parameters, 2, n)) / GIB, 1) for n in (1, 2, 8)] == stage_2
-    assert [round(sum(memory.external.zero_bytes(parameters, 3, n)) / GIB, 1) for n in (2, 8)] == stage_3
+    assert [round(sum(external.zero_bytes(parameters, 2, n)) / GIB, 1) for n in (1, 2, 8)] == stage_2
+    assert [round(sum(external.zero_bytes(parameters, 3, n)) / GIB, 1) for n in (2, 8)] == stage_3
     embedding = shape.vocabulary * shape.hidden
     assert [
-        round(memory.external.trained_bytes(parameters, embedding, 3, n, False) / GIB, 1) for n in (2, 8)
+        round(external.trained_bytes(parameters, embedding, 3, n, False) / GIB, 1) for n in (2, 8)
     ] == estimator
 
 
 def test_the_figures_of_the_zero_paper():
-    found = [sum(memory.external.zero_bytes(7.5e9, stage, 64)) / 1e9 for stage in range(4)]
+    found = [sum(external.zero_bytes(7.5e9, stage, 64)) / 1e9 for stage in range(4)]
     assert [round(size, 1) for size in found] == [120, 31.4, 16.6, 1.9]
 
 
 def test_the_figures_of_deepspeeds_estimator():
-    found = [
-        memory.external.trained_bytes(2851e6, 32e6, stage, 8, off)
-        for stage in (2, 3)
-        for off in (False, True)
-    ]
+    found = [external.trained_bytes(2851e6, 32e6, stage, 8, off) for stage in (2, 3) for off in (False, True)]
     assert [size / GIB for size in found] == pytest.approx([15.93, 5.31, 6.09, 0.78], abs=0.01)
-    assert memory.external.trained_bytes(2851e6, 32e6, 3, 8, True, True) / GIB == pytest.approx(
-        0.12, abs=0.005
-    )
-    assert 8 * memory.external.host_bytes(2851e6, 8, offload=True) / GIB == pytest.approx(127.45, abs=0.01)
+    assert external.trained_bytes(2851e6, 32e6, 3, 8, True, True) / GIB == pytest.approx(0.12, abs=0.005)
+    assert 8 * external.host_bytes(2851e6, 8, offload=True) / GIB == pytest.approx(127.45, abs=0.01)
 
 
 def test_a_budget_with_which_vllm_refused_to_start():
-    assert memory.cache_room(8 * 0.7, 5.20, 0.03 + 1.42) == pytest.approx(-1.05)
+    assert cache_room(8 * 0.7, 5.20, 0.03 + 1.42) == pytest.approx(-1.05)
 
 
 @pytest.mark.parametrize(

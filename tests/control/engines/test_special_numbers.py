@@ -2,7 +2,8 @@
 
 import pytest
 
-from clusterctl.control.engines.memory import MANY_CHECKPOINTS, REFERENCE
+from clusterctl.common.config.tasks import REFERENCE
+from clusterctl.control.engines.memory.estimate import MANY_CHECKPOINTS
 from clusterctl.control.engines.verl.rules import ACTOR, KEEP, MODEL, ROLLOUT
 from clusterctl.errors import BadInput
 from tests.control.convert.test_launch_scripts import imported

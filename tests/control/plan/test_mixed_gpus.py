@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.control.engines import sites
+from clusterctl.control.engines import locations
 from clusterctl.control.jobs import load
 from clusterctl.control.plan.planner import for_job
 from clusterctl.errors import BadInput
@@ -51,7 +51,7 @@ LAB = kit.inventory(
 def seats(launch, nodes):
     """For each role, the node and the model of each GPU that the queue would give it on an idle cluster."""
     found = {"learners": [], "engines": [], "critics": []}
-    for request, spots in zip(launch.seating, sites.assign(launch.seating, nodes), strict=True):
+    for request, spots in zip(launch.seating, locations.assign(launch.seating, nodes), strict=True):
         roles = {"learners": "policy", "engines": "sampler"}
         held = [role for role, part in roles.items() if part in request["roles"]] or ["critics"]
         for role in held * ("driver" not in request["roles"]):
@@ -175,7 +175,7 @@ def test_a_selector_may_name_a_node_that_is_down():
 
 def test_where_ray_chooses_the_gpus_unlike_ones_count_as_the_least():
     cluster = merged(LAB, {"cluster": {"address": "http://head:8265"}})
-    assert {*kit.capacity_of(cluster).nodes[3].cards} == {("mixed", 15 << 30, 7.5)}
+    assert {*kit.capacity_of(cluster).nodes[3].known_gpus} == {("mixed", 15 << 30, 7.5)}
     assert kit.planned(
         cluster, GRPO, placement={"on": {"engines": "4090"}}
     ).launch.job.placement.on.engines == ["n2"]

@@ -16,7 +16,8 @@ from clusterctl.common.config.memory_choices import (
     engine_share,
 )
 from clusterctl.common.config.training import Train
-from clusterctl.control.engines.memory import Shape, models
+from clusterctl.control.engines.memory import models
+from clusterctl.control.engines.memory.shape import Shape
 from clusterctl.control.engines.workload import workload_of
 from clusterctl.rewards.base import Grade
 from clusterctl.trainer.model import gpu_memory, kernels, loading, logprobs

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from clusterctl.control.engines.memory import Shape, models
+from clusterctl.control.engines.memory import models
+from clusterctl.control.engines.memory.shape import Shape
 from clusterctl.control.engines.workload import workload_of
 from clusterctl.trainer.model import zero
 from tests.trainer import tiny

@@ -6,10 +6,11 @@ runs on OpenRLHF, so that a flag without a job key can be kept under [extra].
 
 import itertools
 
+from clusterctl.common.config.tasks import CRITIC, POLICY
 from clusterctl.control.convert.scripts.imported import Imported, move
 from clusterctl.control.convert.scripts.script import SIMPLE_RL, Script
 from clusterctl.control.engines.external import Options, number
-from clusterctl.control.engines.memory import CRITIC, MANY_CHECKPOINTS, POLICY
+from clusterctl.control.engines.memory.estimate import MANY_CHECKPOINTS
 from clusterctl.control.engines.openrlhf import flags as openrlhf
 from clusterctl.control.engines.openrlhf import recipes, rules
 from clusterctl.control.engines.openrlhf.options import CORRECTION

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from clusterctl.common.config.job import Driver
 from clusterctl.common.config.load import validate
+from clusterctl.common.config.tasks import CRITIC, POLICY, REFERENCE, REWARD
 from clusterctl.control.convert.scripts import foreign
 from clusterctl.control.convert.scripts.launch import is_secret
 from clusterctl.control.convert.scripts.script import OTHER, SFT, SIMPLE_RL, VERL, Script
 from clusterctl.control.engines import external
 from clusterctl.control.engines.base import STRICT_PACK, Capacity, Claim, Demand, Settings
 from clusterctl.control.engines.external import Options, number
-from clusterctl.control.engines.memory import CRITIC, POLICY, REFERENCE, REWARD
 from clusterctl.control.engines.openrlhf import options as openrlhf_options
 from clusterctl.control.engines.openrlhf import rules as openrlhf_rules
 from clusterctl.control.engines.verl import options as verl_options

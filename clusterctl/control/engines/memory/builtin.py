@@ -4,18 +4,10 @@ from collections.abc import Iterable
 
 from clusterctl.common.config import memory_choices
 from clusterctl.common.config.memory_choices import CONTEXT, PassChoice, SharedGpu
+from clusterctl.common.config.tasks import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
 from clusterctl.control.engines.memory import models
 from clusterctl.control.engines.memory.shape import Shape
-from clusterctl.control.engines.memory.work import (
-    CRITIC,
-    POLICY,
-    REFERENCE,
-    REWARD,
-    SAMPLER,
-    GpuMemory,
-    Workload,
-    sampler_need,
-)
+from clusterctl.control.engines.memory.work import GpuMemory, Workload, sampler_need
 
 SYNC_BUFFERS = 2 * (256 << 20)
 

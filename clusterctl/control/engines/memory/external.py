@@ -3,17 +3,9 @@
 from collections.abc import Iterable
 
 from clusterctl.common.config.memory_choices import CONTEXT
+from clusterctl.common.config.tasks import CRITIC, POLICY, SAMPLER
 from clusterctl.control.engines.memory.shape import Shape
-from clusterctl.control.engines.memory.work import (
-    CRITIC,
-    FROZEN,
-    POLICY,
-    SAMPLER,
-    TRAINED,
-    GpuMemory,
-    Workload,
-    sampler_need,
-)
+from clusterctl.control.engines.memory.work import FROZEN, TRAINED, GpuMemory, Workload, sampler_need
 
 LOGIT_COPIES = 2  # in fp32: the logits and their gradient
 LAYER_BYTES = 34  # one layer's activations, for each token and hidden unit, with flash attention

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from clusterctl.common.config.memory_choices import PassMemory
+from clusterctl.common.config.tasks import CRITIC, REFERENCE
 from clusterctl.control.engines.memory.shape import Shape
-from clusterctl.control.engines.memory.work import CRITIC, REFERENCE, Workload, weights_bytes
+from clusterctl.control.engines.memory.work import Workload, weights_bytes
 
 BUCKET = 25_000_000  # numbers in one collective of ZeRO
 FLATTENED = 500_000_000  # numbers that stage 1 in bf16 copies for one all-reduce

@@ -2,19 +2,11 @@
 
 from dataclasses import replace
 
+from clusterctl.common.config.tasks import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
 from clusterctl.control.engines.base import ACTORS, PACK, STRICT_PACK, STRICT_SPREAD, Capacity, Claim, Demand
 from clusterctl.control.engines.batches import Batches
 from clusterctl.control.engines.external import Options, device, number
-from clusterctl.control.engines.memory import (
-    CRITIC,
-    FROZEN,
-    POLICY,
-    REFERENCE,
-    REWARD,
-    SAMPLER,
-    TRAINED,
-    Workload,
-)
+from clusterctl.control.engines.memory.work import FROZEN, TRAINED, Workload
 
 VERSION = "0.11.2"
 PPO = "openrlhf.cli.train_ppo_ray"

@@ -2,9 +2,9 @@
 
 import math
 
+from clusterctl.common.config.tasks import REWARD, SAMPLER
 from clusterctl.control.engines.base import ACTORS, STRICT_PACK, Capacity, Claim
 from clusterctl.control.engines.external import Options, device, number
-from clusterctl.control.engines.memory import REWARD, SAMPLER
 from clusterctl.control.engines.verl.options import ROLLOUT
 
 JUDGE = "reward.reward_model"

@@ -4,11 +4,12 @@ import math
 import re
 from typing import Any
 
-from clusterctl.control.engines import memory
+from clusterctl.common.config.tasks import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
 from clusterctl.control.engines.base import ACTORS, PINNED, Capacity, Claim, Demand
 from clusterctl.control.engines.batches import Batches
 from clusterctl.control.engines.external import Options, device, number
-from clusterctl.control.engines.memory import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER, TRAINED, Workload
+from clusterctl.control.engines.memory import estimate
+from clusterctl.control.engines.memory.work import TRAINED, Workload
 from clusterctl.control.engines.verl import pools
 from clusterctl.control.engines.verl.options import renamed
 
@@ -243,7 +244,7 @@ def _workload(options: Options, ranks: dict[str, int], batches: Batches, dynamic
     on_host = bool(options.get(f"{ACTOR}.fsdp_config.offload_policy"))
     max_tokens = f"{ACTOR}.ppo_max_token_len_per_gpu"
     saves = number(options, "trainer.save_freq", -1, -1) > 0
-    kept = memory.MANY_CHECKPOINTS + 1 if keeps_every_checkpoint(options) else options[KEEP]
+    kept = estimate.MANY_CHECKPOINTS + 1 if keeps_every_checkpoint(options) else options[KEEP]
     return Workload(
         model=str(options.get(f"{MODEL}.path", "")),
         ranks=ranks,
