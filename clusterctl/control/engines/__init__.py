@@ -1,4 +1,7 @@
-"""One module per trainer: a job becomes a command and a resource demand. No I/O."""
+"""Job engines, one per trainer: each turns a job into a command and the resources that the command needs.
+
+This package runs on the laptop, and contacts no node.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -26,25 +29,32 @@ _VLLM_ENV = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
 
 @dataclass(frozen=True)
 class JobEngine:
+    """One kind of job: the class that parses its file, and the function that turns it into a launch."""
+
     model: type[Job]
     translate: Callable[[Any, list[Capacity]], Launch]
-    resumes: bool  # it watches for a request to stop, and goes on from a checkpoint
+    resumes: bool  # the job obeys a request to stop, and can resume from a checkpoint
     version: str | None = None  # of an external trainer: the release whose options we write
     variables: dict[str, str] = field(default_factory=dict, hash=False)  # defaults for the job's [env]
 
     def prepare(self, job: Job, nodes: list[Capacity]) -> Launch:
-        """Returns a launch even for a job that does not fit. Its demand then lists the problems."""
-        for key, value in job.placement if isinstance(job, TrainJob) else ():
-            if type(value) is int and value > MAX_WORKERS:
-                raise BadSetting(
-                    f"placement.{key} is {value}, above the limit of {MAX_WORKERS}; lower it",
-                    key=f"placement.{key}",
-                )
+        """Returns the job's command and its layout on these nodes.
+
+        A job that does not fit also gets a launch, whose demand lists the problems.
+        """
+        if isinstance(job, TrainJob):
+            for key, value in job.placement:
+                if type(value) is int and value > MAX_WORKERS:
+                    raise BadSetting(
+                        f"placement.{key} is {value}, above the limit of {MAX_WORKERS}; lower it",
+                        key=f"placement.{key}",
+                    )
         if job.recovery.shrink and self.translate is not builtin.prepare:
             raise BadSetting(
                 "recovery.shrink is true, but only the built-in trainer can change its layout; remove it",
                 key="recovery.shrink",
             )
+
         launch = self._with_driver(job, nodes)
         claims = [claim for claim in launch.demand.claims if claim.bundle and claim.count <= MAX_WORKERS]
         bundles = [claim.bundle for claim in claims for _ in range(claim.count)]
@@ -55,22 +65,24 @@ class JobEngine:
         if not (job.driver.bundle or job.driver.labels):
             return self.translate(job, nodes)
         driver = Claim((DRIVER,), 1, job.driver.bundle, labels=job.driver.labels)
-        for left in [*placement.without(driver, nodes)] or [nodes]:
-            launch = self.translate(job, left)
+        remainders = list(placement.without(driver, nodes)) or [nodes]
+        for remainder in remainders:
+            launch = self.translate(job, remainder)
             if not launch.demand.misfit:
                 break
-        if any(
-            claim.locations for claim in launch.demand.claims
-        ):  # then it matters which node the driver takes
-            rests = [*placement.without(driver, nodes, each=True)] or [nodes]
-            launch = max(
-                (self.translate(job, left) for left in rests), key=partial(_seated_size, driver, nodes)
-            )
+
+        # With [placement.on], equal nodes are not interchangeable, so the driver is tried on every node.
+        if any(claim.locations for claim in launch.demand.claims):
+            remainders = list(placement.without(driver, nodes, each=True)) or [nodes]
+            launches = (self.translate(job, remainder) for remainder in remainders)
+            launch = max(launches, key=partial(_seated_size, driver, nodes))
+
         launch.demand.claims.insert(0, driver)
         return replace(launch, command=command.placed(driver, launch.command))
 
 
 def _seated_size(driver: Claim, nodes: list[Capacity], launch: Launch) -> tuple[bool, float, float]:
+    """Returns a sort key for a launch: whether it fits beside the driver, then its GPUs, then its CPUs."""
     fits = placement.place([driver, *launch.demand.claims], nodes).verdict != placement.NEVER
     return fits, launch.demand.total("GPU"), launch.demand.total("CPU")
 
@@ -105,7 +117,7 @@ def engines_by_task() -> dict[tuple[str, str], JobEngine]:
 
 
 def takes(job: SamplingJob, key: str) -> bool:
-    """Whether a new value of this key surely reaches the job's trainer, past its [extra]."""
+    """Returns whether a job key's new value surely reaches the trainer, and is not hidden by [extra]."""
     if not isinstance(job, ExternalPpoJob):
         return True
     names = _OPTIONS[job.engine].get(key)

@@ -8,8 +8,15 @@ from clusterctl.control.engines.external import Options
 
 
 def _under(prefix: str, names: str) -> dict[str, str]:
-    """Maps flat names to dotted ones under `prefix`. `names` holds `name` or `old:new`, between spaces."""
-    return {pair.partition(":")[0]: f"{prefix}{pair.rpartition(':')[2]}" for pair in names.split()}
+    """Builds a map from OpenRLHF's old flat flag names to its dotted names, which start with `prefix`.
+
+    `names` is separated by spaces. Each entry is `old:new`, or just `name` if only the prefix was added.
+    """
+    renamed = {}
+    for entry in names.split():
+        old, _, new = entry.partition(":")
+        renamed[old] = prefix + (new or old)
+    return renamed
 
 
 # OpenRLHF's flags were flat until 0.10.2.
@@ -84,6 +91,7 @@ FLAT_SFT = (
 
 
 def value_of(text: str) -> Any:
+    """Converts a command-line word to a bool, an int or a finite float if it is one; else returns it."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"[-+]?\d{1,18}", text):
@@ -93,29 +101,40 @@ def value_of(text: str) -> Any:
 
 
 def flags(words: list[str]) -> tuple[Options, list[str]]:
-    """Returns the flags as argparse reads them, and the words that belong to no flag."""
+    """Parses a command line as argparse would. Returns the flags' values, and the words of no flag."""
     found: dict[str, list[Any]] = {}
     stray: list[Any] = []
     values = stray
     for word in words:
         name = re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word, re.DOTALL)
         if name:
-            values = found[name[1]] = [] if name[2] is None else [value_of(name[2])]
-        elif values and word.startswith(("$", "`")):  # more options, which cannot be known
+            values = [] if name[2] is None else [value_of(name[2])]
+            found[name[1]] = values
+        elif values and word.startswith(("$", "`")):  # a shell expansion, with unknown options
             stray.append(word)
         else:
             values.append(value_of(word))
-    return {name: (some[0] if len(some) == 1 else some or True) for name, some in found.items()}, stray
+
+    options: Options = {}
+    for flag, given in found.items():
+        if not given:
+            options[flag] = True
+        elif len(given) == 1:
+            options[flag] = given[0]
+        else:
+            options[flag] = given
+    return options, stray
 
 
 def overrides(words: list[str]) -> tuple[Options, list[str]]:
-    """Returns the overrides as Hydra reads them, and the words that are not overrides."""
+    """Parses a command line as Hydra would. Returns the overrides, and the words that are not overrides."""
     pairs = [re.fullmatch(r"([+~]*[\w.@/]+)=(.*)", word, re.DOTALL) for word in words]
     stray = [word for word, pair in zip(words, pairs, strict=True) if not pair]
     return {pair[1]: _hydra_value(pair[2]) for pair in pairs if pair}, stray
 
 
 def _hydra_value(text: str) -> Any:
+    """Parses the value of a Hydra override: a list, a quoted string or a scalar."""
     text = text.strip()
     if text[:1] + text[-1:] == "[]":
         return [_hydra_value(item) for item in re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", text[1:-1])]

@@ -1,4 +1,6 @@
-"""An evaluation: sampling engines alone, as many as fit."""
+"""The job engine of `clusterctl eval`, which needs only sampling engines, and takes as many as fit."""
+
+from collections.abc import Iterator
 
 from clusterctl.common.config.evaluation import EvalJob
 from clusterctl.common.config.placement import Placement
@@ -9,10 +11,14 @@ from clusterctl.control.engines.memory.work import Workload
 
 
 def prepare(job: EvalJob, nodes: list[Capacity]) -> Launch:
-    wanted, least = job.placement, builtin.least_layout(job.placement, nodes)
+    """Returns the launch of an evaluation, with the most sampling engines that fit the nodes."""
+    wanted = job.placement
+    least = builtin.least_layout(wanted, nodes)
     width = least.tensor_parallel
     on_gpus = least.device == "cuda"
-    ranks = {SAMPLER: width} | ({REWARD: 1} if job.has_reward_model and on_gpus else {})
+    ranks = {SAMPLER: width}
+    if job.has_reward_model and on_gpus:
+        ranks[REWARD] = 1
 
     def claim(layout: Placement) -> Claim:
         bundle = layout.bundles()[0]
@@ -21,17 +27,12 @@ def prepare(job: EvalJob, nodes: list[Capacity]) -> Launch:
             tuple(ranks), layout.engines or 1, bundle, strategy, locations=tuple(wanted.on.engines or ())
         )
 
-    own = locations.within(wanted.on.engines, nodes)
-    room = sum(int(node.gpus) // width if on_gpus else node.cpus >= 1 for node in own)
-    layouts = (
-        least.model_copy(update={"engines": engines, "learners": engines * width, "cpus": cpus})
-        for engines in ([wanted.engines] if wanted.engines else range(room, 0, -1))
-        for cpus in ([wanted.cpus] if wanted.cpus else range(builtin.most_cpus(job, on_gpus, nodes), 0, -1))
-    )
-    layout = next(
-        (one for one in layouts if placement.place([claim(one)], nodes).verdict != placement.NEVER), least
-    )
+    def fits(layout: Placement) -> bool:
+        return placement.place([claim(layout)], nodes).verdict != placement.NEVER
+
+    layout = next(filter(fits, _layouts(job, least, nodes)), least)
     job = job.model_copy(update={"placement": layout, "reward": builtin.reward_of(job, nodes)})
+
     workload = Workload(
         model=job.model.path,
         ranks=ranks,
@@ -49,7 +50,26 @@ def prepare(job: EvalJob, nodes: list[Capacity]) -> Launch:
     demand = Demand(
         [*builtin.COMMAND], [claim(layout)], None, workload, moves=[*external.TENSOR_PARALLEL_MOVES]
     )
-    each = f"{width} GPU{'s' * (width > 1)}" if on_gpus else f"{layout.cpus} CPU{'s' * (layout.cpus != 1)}"
-    return Launch(
-        job, demand.command, layout.bundles(), [f"samplers: {layout.engines} with {each} each"], demand
-    )
+    amount = width if on_gpus else layout.cpus
+    unit = "GPU" if on_gpus else "CPU"
+    each = f"1 {unit}" if amount == 1 else f"{amount} {unit}s"
+    notes = [f"samplers: {layout.engines} with {each} each"]
+    return Launch(job, demand.command, layout.bundles(), notes, demand)
+
+
+def _layouts(job: EvalJob, least: Placement, nodes: list[Capacity]) -> Iterator[Placement]:
+    """Yields the candidate layouts of an evaluation, largest first."""
+    wanted = job.placement
+    width = least.tensor_parallel
+    on_gpus = least.device == "cuda"
+    allowed = locations.within(wanted.on.engines, nodes)
+    if on_gpus:
+        room = sum(int(node.gpus) // width for node in allowed)
+    else:
+        room = sum(1 for node in allowed if node.cpus >= 1)
+
+    engine_counts = [wanted.engines] if wanted.engines else range(room, 0, -1)
+    cpu_counts = [wanted.cpus] if wanted.cpus else range(builtin.most_cpus(job, on_gpus, nodes), 0, -1)
+    for engines in engine_counts:
+        for cpus in cpu_counts:
+            yield least.model_copy(update={"engines": engines, "learners": engines * width, "cpus": cpus})

@@ -24,21 +24,21 @@ from clusterctl.control.engines.batches import JOB_KEYS, Batches
 from clusterctl.errors import BadSetting
 
 Options = dict[str, Any]  # a trainer's command-line options, by name
-Table = Mapping[str, tuple[str, ...]]  # the options that take each key's value as it is
+Table = Mapping[str, tuple[str, ...]]  # maps each key of a job to the trainer's options that it sets
 
 BRIDGE = ["python", "-m", "clusterctl.bridge"]
 CONVERTED = f"{{run}}/{protocol.CONVERTED}"  # where the bridge writes the data in the trainer's format
-# These are honoured by converting the data.
+# The keys that we honour ourselves, while converting the data for the trainer.
 CONVERTED_KEYS = {"data.subset", "data.overlong", "data.max_eval_prompts", "data.system", "data.chat_options"}
 CONVERTED_KEYS |= {"data.overlap"}
-SHARED_KEYS = {
+SHARED_KEYS = {  # the keys that both OpenRLHF and verl accept
     *("data.train", "data.eval", "data.train_split", "data.eval_split", "data.prompt", "data.answer"),
     *("data.template", "data.max_prompt_tokens"),
     *("model.path", "model.revision", "placement.learners", "checkpoint.every", "checkpoint.keep"),
     *("train.steps", "train.epochs", "train.eval_every", "train.batch", "train.micro_batch"),
     *("train.gradient_checkpointing", "train.warmup_steps", "rollout.warn_cut_off"),
 }
-SHARED_VALUES = {
+SHARED_VALUES = {  # the keys that they accept only with these values
     "train.precision": ("auto", "bf16"),
     "placement.device": ("cuda",),
     "checkpoint.copies": (1,),
@@ -55,28 +55,29 @@ MICRO_TOKENS = train_job.MICRO_TOKENS["cuda"]
 # Changes that the planner may offer when a job runs out of GPU memory.
 ZERO_MOVES: list[Settings] = [{"train.zero_stage": 3}, {"train.offload": True}]
 TENSOR_PARALLEL_MOVES: list[Settings] = [{"placement.tensor_parallel": width} for width in (2, 4, 8)]
-# A shell's variable or command. Hydra's own ${a.b} is neither.
+# Matches a shell variable or command substitution, but not Hydra's own ${a.b}.
 _SHELL = re.compile(r"\$(\w|\(|\{(?!\w*\.|now:))|`")
 
 
 @cache
 def option_list(engine: str) -> dict[str, Any]:
-    """The options of the trainer's pinned version."""
+    """Loads the list of all options that the pinned version of OpenRLHF or verl accepts."""
     return json.loads(resources.files(f"{__package__}.{engine}").joinpath("options.json").read_bytes())
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
+    """Returns the advice for an unknown option, which names a similar known option if there is one."""
     like = difflib.get_close_matches(name, known, 1, cutoff=0.9)
     return f"remove it, or did you mean {like[0]}?" if like else "remove it"
 
 
 def unresolved(name: str, value: Any) -> bool:
-    """Whether the value holds something that only a shell could fill in."""
+    """Returns whether an option's value holds a shell variable or command that was not expanded."""
     return "template" not in name and bool(_SHELL.search(str(value)))
 
 
 def given(job: Job) -> dict[str, Any]:
-    """The keys that the user set in the tables that a trainer reads."""
+    """Returns the dotted keys that the user set explicitly, with their values, in the trainer's tables."""
     written = job.model_dump(exclude=_TABLES_FOR_US, exclude_unset=True)
     found = {}
     for table, values in written.items():
@@ -90,50 +91,56 @@ def given(job: Job) -> dict[str, Any]:
 def refuse_the_rest(
     job: ExternalJob, trainer: str, keys: Iterable[str], values: Mapping[str, tuple[Any, ...]]
 ) -> None:
-    """Refuses each key of the job that is not in `keys` and does not have one of its allowed `values`."""
+    """Raises BadSetting for every setting of the job that the external trainer cannot honour.
+
+    `keys` are the keys that the trainer accepts with any value. `values` lists the keys that it accepts only
+    with certain values.
+    """
     converted = not job.reads_data_itself
-    keys = {*keys, *SHARED_KEYS, *(CONVERTED_KEYS if converted else ())}
+    keys = {*keys, *SHARED_KEYS}
+    if converted:
+        keys |= CONVERTED_KEYS
     values = {**SHARED_VALUES, **values}
+
     refused: list[tuple[str, str]] = []  # the key and the message
     for key, value in given(job).items():
         if key in values and value not in values[key]:
             known = " or ".join(map(repr, values[key]))
             refused.append((key, f"{key} is {value!r}, which {trainer} cannot honour; it takes {known}"))
         elif key not in values and key not in keys:
-            refused.append(
-                (key, f"{key} has no equivalent in {trainer}; remove it, or use an option in [extra]")
-            )
+            message = f"{key} has no equivalent in {trainer}; remove it, or use an option in [extra]"
+            refused.append((key, message))
+
     if isinstance(job.data.eval, dict):
-        refused.append(
-            (
-                "data.eval",
-                f"data.eval has named sets, which only the built-in trainer takes; give {trainer} one",
-            )
+        message = f"data.eval has named sets, which only the built-in trainer takes; give {trainer} one"
+        refused.append(("data.eval", message))
+    if converted:
+        refused += _refused_extras(job, trainer)
+    elif not templates.needs_prompt_column(job.data):
+        message = (
+            f"data.template without {{prompt}} needs a [reward]: without one, {trainer} reads the "
+            "data as it is; add one"
         )
-    if not converted and not templates.needs_prompt_column(job.data):
-        refused.append(
-            (
-                "data.template",
-                f"data.template without {{prompt}} needs a [reward]: without one, {trainer} reads the "
-                "data as it is; add one",
-            )
-        )
-    for name in job.extra if converted else ():
-        option = name.lstrip("+").removeprefix("data.apply_chat_template_kwargs.")
-        if option != name.lstrip("+"):
-            refused.append(
-                (f"extra.{name}", f"extra.{name} would do nothing; write data.chat_options.{option}")
-            )
-        key = INPUTS.get(name.lstrip("+"), "")
+        refused.append(("data.template", message))
+    _refuse_all(refused)
+
+
+def _refused_extras(job: ExternalJob, trainer: str) -> list[tuple[str, str]]:
+    """Returns a key and a message for each [extra] option that conflicts with our data or reward."""
+    refused = []
+    for name in job.extra:
+        extra_key = f"extra.{name}"
+        bare = name.lstrip("+")
+        option = bare.removeprefix("data.apply_chat_template_kwargs.")
+        if option != bare:
+            refused.append((extra_key, f"extra.{name} would do nothing; write data.chat_options.{option}"))
+
+        key = INPUTS.get(bare)
         if key:
             otherwise = f", or remove [reward] to use {trainer}'s own" if job.reward else ""
-            refused.append(
-                (
-                    f"extra.{name}",
-                    f"extra.{name} would take the place of {key}; remove it and set that{otherwise}",
-                )
-            )
-    _refuse_all(refused)
+            message = f"extra.{name} would take the place of {key}; remove it and set that{otherwise}"
+            refused.append((extra_key, message))
+    return refused
 
 
 class KeyRule(NamedTuple):
@@ -145,7 +152,7 @@ class KeyRule(NamedTuple):
 
 
 def refuse(rules: Iterable[KeyRule]) -> None:
-    """Raises the messages of the rules that apply."""
+    """Raises one BadSetting with the messages of all rules that apply. Does nothing if none applies."""
     _refuse_all([(rule.key, rule.message) for rule in rules if rule.applies])
 
 
@@ -157,17 +164,29 @@ def _refuse_all(refused: list[tuple[str, str]]) -> None:
 
 
 def direct(job: Job, table: Table) -> Options:
-    return {name: reduce(getattr, key.split("."), job) for key, names in table.items() for name in names}
+    """Returns the trainer's options that `table` lists, each with the unchanged value of its job key."""
+    options = {}
+    for key, names in table.items():
+        value = reduce(getattr, key.split("."), job)
+        for name in names:
+            options[name] = value
+    return options
 
 
 def with_extra(job: ExternalJob, options: Options, table: Table) -> Options:
-    """Merges [extra] into the options, but refuses to override a set key's first option in `table`."""
+    """Returns the trainer's options with the job's [extra] merged in, and without those that are None.
+
+    Raises BadSetting if [extra] contradicts a key that the user also set. Only the key's first option in
+    `table` is compared.
+    """
     extra = {name.lstrip("+"): value for name, value in job.extra.items()}
     ours = {name.lstrip("+"): value for name, value in options.items()}
     for key in sorted(given(job).keys() & table.keys()):
         name = table[key][0]
         if name in ours and extra.get(name, ours[name]) != ours[name]:
             raise BadSetting(f"{key} and extra.{name} set the same thing differently; remove one", key=key)
+
+    # Hydra's `name` and `+name` are the same option, so ours is dropped if [extra] spells it the other way.
     kept = {
         name: value for name, value in options.items() if name in job.extra or name.lstrip("+") not in extra
     }
@@ -176,40 +195,57 @@ def with_extra(job: ExternalJob, options: Options, table: Table) -> Options:
 
 
 def _from_home(value: Any) -> Any:
-    """No shell starts the trainer, so the bridge expands ~."""
+    """Replaces a leading ~ in a path with {home}, which our wrapper of the trainer fills in on the node.
+
+    No shell starts the trainer, so nothing else would expand the ~.
+    """
     if isinstance(value, list):
         return [*map(_from_home, value)]
     return "{home}" + value[1:] if isinstance(value, str) and value.startswith("~/") else value
 
 
 def estimator_option(job: ExternalJob, name: str, estimators: Mapping[str, str]) -> Table:
-    """Guards algorithm.advantage against [extra], unless that names an estimator which a job cannot."""
+    """Returns the table entry that makes `with_extra` check `algorithm.advantage` against [extra].
+
+    The table is empty unless [extra] sets the option `name` to an estimator that `algorithm.advantage` could
+    name too.
+    """
     return {"algorithm.advantage": (name,)} if job.extra.get(name) in [*estimators.values()] else {}
 
 
 def path(key: str, source: str | None) -> str | None:
-    """The path or hub id for the trainer. If only the nodes know it, a {key} that the bridge fills in."""
+    """Returns the path or hub id to give to the trainer for a model or data source.
+
+    If only a node can resolve the source, returns the placeholder {key}, which the bridge fills in there.
+    """
     if source and source.startswith((sources.MODELSCOPE, f"{sources.ON_NODE}~")):
         return f"{{{key}}}"
     return source and source.removeprefix(sources.ON_NODE)
 
 
 def train_paths(job: ExternalJob) -> list[str]:
-    """The training data, for a trainer that reads it as it is."""
-    several = isinstance(job.data.train, list)
-    listed = enumerate(job.data.sources, 1)
-    return [str(path("data.train" + f".{number}" * several, source)) for number, source in listed]
+    """Returns the paths of the training data, for a trainer that reads the data without our conversion."""
+    paths = []
+    for number, source in enumerate(job.data.sources, 1):
+        key = f"data.train.{number}" if isinstance(job.data.train, list) else "data.train"
+        paths.append(str(path(key, source)))
+    return paths
 
 
 def steps(job: ExternalJob) -> int | None:
-    return job.train.steps or (None if job.train.epochs else DEFAULT_STEPS)
+    """Returns the number of training steps, or None if the job gives only a number of epochs."""
+    if job.train.steps:
+        return job.train.steps
+    return None if job.train.epochs else DEFAULT_STEPS
 
 
 def micro_tokens(job: TrainJob) -> int:
+    """Returns the token limit of one pass: `train.micro_tokens`, or a default that fits one sequence."""
     return job.train.micro_tokens or max(job.length, MICRO_TOKENS)
 
 
 def warmup_share(job: ExternalJob) -> float:
+    """Converts `train.warmup_steps` to a fraction of the run, which is what OpenRLHF takes."""
     if not job.train.warmup_steps:
         return 0.0
     total = steps(job)
@@ -222,6 +258,7 @@ def warmup_share(job: ExternalJob) -> float:
 
 
 def lora_alpha(job: ExternalJob) -> int | None:
+    """Returns LoRA's alpha as a whole number (by default twice the rank), or None without LoRA."""
     alpha = job.train.lora_alpha or 2 * job.train.lora_rank
     if alpha % 1:
         raise BadSetting(
@@ -232,19 +269,31 @@ def lora_alpha(job: ExternalJob) -> int | None:
 
 
 def number(options: Options, name: str, default: Any, least: int = 1) -> Any:
-    """Reads and checks a numeric option. The type of `default` says whether it must be whole."""
+    """Returns the value of a trainer's numeric option, or `default`. Raises BadSetting for a bad value.
+
+    If `default` is a float, any number from 0 is valid. Otherwise the value must be an integer from `least`.
+    """
     value = options.get(name, default)
     if value in (None, "null"):
         return default
-    kinds = (int, float) if isinstance(default, float) else (int,)
-    if type(value) not in kinds or not (0 if isinstance(default, float) else least) <= value < 1 << 31:
-        rule = "a number" if isinstance(default, float) else f"a whole number from {least}"
+
+    if isinstance(default, float):
+        is_valid = type(value) in (int, float) and 0 <= value < 1 << 31
+        rule = "a number"
+    else:
+        is_valid = type(value) is int and least <= value < 1 << 31
+        rule = f"a whole number from {least}"
+    if not is_valid:
         raise BadSetting(f"{name} is {value!r}, but must be {rule}; write its value", key=name)
     return value
 
 
 def choose(job: ExternalJob, layouts: Iterable[tuple[Settings, Demand]], nodes: list[Capacity]) -> Launch:
-    """Takes the first layout that surely works, else may work, else can be placed; else the smallest."""
+    """Picks the best of an external trainer's candidate layouts, and returns the job's launch with it.
+
+    The best is the first whose batches divide and that Ray is sure to place. Next come those that Ray may
+    place, and then those whose batches do not divide. If none can be placed, the last and smallest is used.
+    """
     chosen: tuple[Settings, Demand] | None = None
     best = (False, False)
     for layout, demand in layouts:
@@ -259,6 +308,7 @@ def choose(job: ExternalJob, layouts: Iterable[tuple[Settings, Demand]], nodes: 
             best = (placed, works)
         if sure:
             break
+
     assert chosen
     layout, demand = chosen
     if job.placement.learners and demand.workload and demand.workload.ranks[POLICY] != layout["learners"]:
@@ -273,7 +323,10 @@ def choose(job: ExternalJob, layouts: Iterable[tuple[Settings, Demand]], nodes: 
 
 
 def _as_keys(job: ExternalJob, batches: Batches) -> Batches:
-    """Renames the batch sizes to the job's keys, for messages. Those from [extra] keep their names."""
+    """Returns the batch sizes named by the job's keys and not the trainer's options, for messages.
+
+    A size that [extra] sets is named `extra.<option>`.
+    """
     names = {size: f"extra.{name}" for size, name in batches.names.items() if name in job.extra}
     if batches.in_prompts and "batch" not in names:
         batches = replace(batches, batch=job.batch, in_prompts=False, whole_groups=True, padded=False)
@@ -281,25 +334,30 @@ def _as_keys(job: ExternalJob, batches: Batches) -> Batches:
 
 
 def placement_moves(wanted: Placement) -> list[Settings]:
+    """Returns changes to suggest for a job that does not fit: unsetting each [placement] key in turn."""
     keys = ("engines", "critics", "learners", "tensor_parallel", "cpus", "mode")
     return [{f"placement.{key}": None} for key in keys if key in wanted.model_fields_set]
 
 
 def counts(wanted: int | None, most: int, batch: int) -> list[int]:
-    """The numbers of ranks worth trying, largest first."""
+    """Returns the numbers of ranks to try: `wanted` if set, else the divisors of `batch` from `most` down."""
     return [wanted] if wanted else [count for count in range(max(most, 1), 0, -1) if batch % count == 0]
 
 
 def share(job: TrainJob) -> int:
-    """What the ranks must divide: the batch, or the step if the batch has to change anyway."""
+    """Returns the number of sequences that the number of ranks must divide.
+
+    That is the batch size. If the batch does not divide a step, and so must change anyway, it is the step's
+    size.
+    """
     return job.sequences_per_step if job.sequences_per_step % job.batch else job.batch
 
 
 def per_node(total: int, nodes: list[Capacity]) -> list[int]:
-    """The ways to cut `total` GPUs into equal parts that fit on a node, largest first."""
+    """Returns the numbers of GPUs per node that divide `total` evenly and fit on a node, largest first."""
     return counts(None, min(total, max((node.devices for node in nodes), default=1)), total)
 
 
 def device(nodes: list[Capacity]) -> str:
-    """Ray's name for the cluster's accelerators."""
+    """Returns Ray's resource name for the cluster's accelerators: "NPU" if it has only NPUs, else "GPU"."""
     return "NPU" if any(node.devices for node in nodes) and not any(node.gpus for node in nodes) else "GPU"

@@ -1,4 +1,4 @@
-"""The settings of a built-in job that decide its memory."""
+"""Extracts from a job of the built-in trainer the settings that the memory estimate needs."""
 
 from clusterctl.common.config.tasks import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
 from clusterctl.common.config.train_job import TrainJob
@@ -7,7 +7,10 @@ from clusterctl.control.engines.memory.work import Workload
 
 
 def ranks_of(job: TrainJob, learners: int) -> dict[str, int]:
-    """The data-parallel ranks of each role. With LoRA, the reference is the policy without its adapter."""
+    """Returns the number of data-parallel ranks of each model: policy, reference and critic.
+
+    A LoRA job has no separate reference model, because it uses the policy without its adapter.
+    """
     ranks = {POLICY: learners}
     if job.has_reference and not job.train.lora_rank:
         ranks[REFERENCE] = learners
@@ -29,23 +32,27 @@ def workload_of(job: TrainJob) -> Workload:
     if job.has_reward_model and on_gpus:
         ranks[REWARD] = 1
 
-    plain = False  # whether transformers samples, and not vLLM
+    transformers_samples = False  # and not vLLM
     utilization = 0.0
     if job.kind.samples:
         rollout = job.sampling.rollout
-        plain = rollout.backend == "transformers"
-        if not plain:
+        transformers_samples = rollout.backend == "transformers"
+        if not transformers_samples:
             utilization = rollout.gpu_memory_utilization or 0
-        learners_sample = plain and shared and stage < 3  # from their own weights
+        learners_sample = transformers_samples and shared and stage < 3  # from their own weights
         if not learners_sample:
             ranks[SAMPLER] = layout.tensor_parallel
+
+    tokens = train.micro_tokens or external.MICRO_TOKENS
+    if train.micro_batch and job.length:
+        tokens = train.micro_batch * job.length
 
     return Workload(
         model=job.model.path,
         ranks=ranks,
         zero_stage=stage,
         length=job.length,
-        tokens=(train.micro_batch or 0) * job.length or train.micro_tokens or external.MICRO_TOKENS,
+        tokens=tokens,
         offload=train.offload,
         lora=train.lora_rank > 0,
         recompute=on_gpus if train.gradient_checkpointing is None else train.gradient_checkpointing,
@@ -55,8 +62,9 @@ def workload_of(job: TrainJob) -> Workload:
         loads_on_host=False,
         quantized=bool(job.model.quantization),
         train=train,
-        vllm=not plain,
-        parks=plain or train.lora_rank > 0,  # vLLM drops its weights, unless only the adapter changes
+        vllm=not transformers_samples,
+        # vLLM drops its weights when it sleeps, unless only the adapter changes.
+        parks=transformers_samples or train.lora_rank > 0,
         sleepers=(SAMPLER,) if shared and on_gpus else (),
         checkpoints=2 if job.checkpoint.every else 0,  # the last, and the next while it is written
         models_kept=1 + job.checkpoint.keep,

@@ -1,4 +1,7 @@
-"""What one model takes in a learner of the built-in trainer. Tests hold these bytes against real learners."""
+"""Computes the memory that one model takes in a learner of the built-in trainer.
+
+Tests compare these numbers with real learners.
+"""
 
 from dataclasses import dataclass
 
@@ -15,7 +18,7 @@ SUBGROUP = 1_000_000_000  # numbers that stage 3 updates at once
 
 @dataclass(frozen=True)
 class ModelMemory:
-    """Bytes on one rank."""
+    """The bytes that one model takes on one rank, on the GPU and on the host."""
 
     frozen: float  # weights on the GPU that never change
     trained: float = 0  # weights and optimizer state on the GPU
@@ -28,6 +31,7 @@ class ModelMemory:
 
 
 def trained_parameters(shape: Shape, work: Workload, role: str) -> int:
+    """Returns the number of parameters that a role trains: the LoRA adapter or all, plus any value head."""
     assert work.train
     head = shape.hidden + 1 if role == CRITIC else 0
     if work.lora:
@@ -36,20 +40,24 @@ def trained_parameters(shape: Shape, work: Workload, role: str) -> int:
 
 
 def _pretrained_parameters(shape: Shape, role: str) -> int:
+    """Returns the number of pretrained parameters that a role loads. A critic drops the output layer."""
     drops_output_layer = role == CRITIC and not shape.tied
-    return shape.parameters - shape.vocabulary * shape.hidden * drops_output_layer
+    if drops_output_layer:
+        return shape.parameters - shape.vocabulary * shape.hidden
+    return shape.parameters
 
 
 def model_memory(shape: Shape, work: Workload, role: str) -> ModelMemory:
+    """Returns the memory that the model of one role (policy, reference or critic) takes on one rank."""
     ranks = work.ranks[role]
     stage = work.zero_stage
     width = work.weight_bytes
-    pretrained = weights_bytes(shape, work, _pretrained_parameters(shape, role)) / (
-        ranks if stage == 3 else 1
-    )
+    shards = ranks if stage == 3 else 1
+    pretrained = weights_bytes(shape, work, _pretrained_parameters(shape, role)) / shards
     if role == REFERENCE:
         return ModelMemory(pretrained)
     assert work.train
+
     stage = work.train.stage_at_work(stage, ranks, width == 4)
     size = trained_parameters(shape, work, role)
     largest = min(size, shape.largest_tensor) if not work.lora else 0
@@ -64,44 +72,59 @@ def model_memory(shape: Shape, work: Workload, role: str) -> ModelMemory:
 
 
 def _on_the_gpu(size: int, largest: int, stage: int, ranks: int, width: int) -> tuple[float, float, float]:
-    """Returns `ModelMemory.trained`, `host` and `gradients`, for `size` parameters of `width` bytes."""
+    """Returns the bytes of a trained model whose optimizer stays on the GPU, at each ZeRO stage.
+
+    The three results are `ModelMemory.trained`, `host` and `gradients`, for `size` parameters of `width`
+    bytes.
+    """
     weights = width * size
     shard = size / ranks
     in_bf16 = width == 2
     reducing = (width + 4) * largest  # one tensor's gradient, and its copy in fp32
     if stage == 0:  # Adam's two moments, and in bf16 a master copy
-        return weights + (8 + 4 * in_bf16) * size, 0, (4 + 2 * in_bf16) * size
+        optimizer = (12 if in_bf16 else 8) * size
+        gradients = (6 if in_bf16 else 4) * size
+        return weights + optimizer, 0, gradients
     if stage == 1 and in_bf16:  # the whole gradient's sum in fp32 stays
         return weights + 4 * size + 12 * shard, 0, max(reducing, 4 * min(size, FLATTENED))
     if stage == 1:
         return weights + 12 * shard, 0, 4 * size + 4 * shard
     if stage == 2:  # the sum of the shard's gradient, and its flat copy for Adam
         return weights + 12 * shard, 0, 8 * shard + reducing
-    # Here that sum stays, and weights in fp32 are their own master copy.
-    return (16 + 2 * in_bf16) * shard, 0, 4 * min(shard, SUBGROUP) + reducing
+    # At stage 3 the gradient's sum stays on the GPU, and weights in fp32 are their own master copy.
+    return (18 if in_bf16 else 16) * shard, 0, 4 * min(shard, SUBGROUP) + reducing
 
 
 def _offloaded(size: int, largest: int, stage: int, ranks: int, width: int) -> tuple[float, float, float]:
-    """As `_on_the_gpu`. The host has the master weights, their gradient, Adam's moments and buffers."""
+    """Returns the bytes of a trained model whose optimizer is offloaded, in the form of `_on_the_gpu`.
+
+    The host then holds the master weights, their gradient, Adam's moments and buffers.
+    """
     shard = size / ranks
     reducing = (width + 4) * largest
     if stage == 3:
         return width * shard, 20 * shard, reducing
     sums_on_host = stage == 2 and width == 4
-    host = (16 + width + 4 * sums_on_host) * shard + width * largest
-    sums = 4 * shard if stage == 2 else (4 + 2 * (width == 2)) * size
+    per_parameter = 16 + width + (4 if sums_on_host else 0)
+    host = per_parameter * shard + width * largest
+    whole_sums = (6 if width == 2 else 4) * size
+    sums = 4 * shard if stage == 2 else whole_sums
     return width * (size + largest), host, sums + reducing
 
 
 def pass_memory(shape: Shape, work: Workload, room: float) -> PassMemory:
-    """What the run's probe would measure, with attention that keeps no matrix of scores."""
+    """Predicts the activation memory per token that a real run would measure at its start.
+
+    Attention is assumed to keep no matrix of scores, as with flash attention.
+    """
     width = work.weight_bytes
     queries = shape.heads * shape.head_size
     keys = shape.kv_heads * shape.head_size
-    normed = 2 * shape.hidden + (queries + keys) * shape.normed_heads
-    norms = normed * (
-        4 + (0 if work.lora else width)
-    )  # the input in fp32, and the output for a trained weight
+    normed = 2 * shape.hidden
+    if shape.normed_heads:
+        normed += queries + keys
+    # A norm keeps its input in fp32, and also its output if its weight is trained.
+    norms = normed * (4 if work.lora else 4 + width)
     attention = width * (shape.hidden + 2 * queries + 2 * keys)
     mlp = width * (shape.hidden + (4 if shape.gated else 2) * shape.inner)
     activations = shape.layers * (norms + attention + mlp)

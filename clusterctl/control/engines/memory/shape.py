@@ -1,4 +1,4 @@
-"""A model's sizes, from its config.json."""
+"""Reads a model's dimensions from its config.json, and counts its parameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ NORMED_HEADS = ("qwen3", "qwen3_moe")  # these normalize queries and keys
 
 @dataclass(frozen=True)
 class Shape:
+    """The dimensions of a decoder-only transformer, as far as the memory estimate needs them."""
+
     parameters: int
     layers: int
     hidden: int
@@ -21,13 +23,13 @@ class Shape:
     head_size: int
     inner: int  # the width of the MLP, or of all the experts through which a token passes
     gated: bool
-    routed: bool  # its MLPs are experts, which are no linear layers
+    routed: bool  # a mixture of experts, whose MLPs do not count as linear layers
     tied: bool  # its output layer is its embedding
     normed_heads: bool
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
-        """Reads a decoder's config.json. Raises ValueError if that does not give the sizes."""
+        """Builds the shape from a parsed config.json. Raises ValueError if a needed size is missing."""
         config = config | config.get("text_config", {})
 
         def size(*names: str, default: int | None = None) -> int:
@@ -42,18 +44,27 @@ class Shape:
         vocabulary = size("vocab_size")
         kv_heads = size("num_key_value_heads", default=heads)
         head_size = size("head_dim", default=hidden // heads)
-        inner = stored = size("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
+
+        inner = size("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
+        stored = inner  # the width of all experts together, including those that a token skips
         experts = size("num_local_experts", "num_experts", "n_routed_experts", default=0)
         if experts:
             each = size("moe_intermediate_size", default=inner)
             inner = each * size("num_experts_per_tok", default=1)
             stored = each * experts
+
         kind = config.get("model_type")
         gated = kind not in PLAIN_MLP
         normed = kind in NORMED_HEADS
         qkv = (heads + 2 * kv_heads) * head_size
-        attention = hidden * (qkv + heads * head_size) + qkv * (kind == "qwen2") + 2 * head_size * normed
-        layer = attention + (2 + gated) * hidden * stored + 2 * hidden
+        attention = hidden * (qkv + heads * head_size)
+        if kind == "qwen2":  # it has biases for queries, keys and values
+            attention += qkv
+        if normed:
+            attention += 2 * head_size
+        mlp_matrices = 3 if gated else 2
+        layer = attention + mlp_matrices * hidden * stored + 2 * hidden
+
         tied = config.get("tie_word_embeddings", str(kind).startswith(("gpt2", "gemma", "opt", "bloom")))
         embeddings = hidden * (vocabulary * (1 if tied else 2) + size("n_positions", default=0))
         parameters = layers * layer + embeddings + hidden
@@ -62,12 +73,15 @@ class Shape:
 
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:
-        """The sides of each linear layer in a block, by its name in Llama."""
+        """The two dimensions of each linear layer in a transformer block, by the layer's name in Llama."""
         queries = self.heads * self.head_size
         keys = self.kv_heads * self.head_size
         widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": queries}
         if not self.routed:
-            widths |= dict.fromkeys(["up_proj", "down_proj"] + ["gate_proj"] * self.gated, self.inner)
+            widths["up_proj"] = self.inner
+            widths["down_proj"] = self.inner
+            if self.gated:
+                widths["gate_proj"] = self.inner
         return {name: (self.hidden, width) for name, width in widths.items()}
 
     @property
@@ -81,11 +95,14 @@ class Shape:
         )
 
     def adapter_parameters(self, rank: int, targets: Sequence[str] | None) -> int:
-        """Where a target has another name than in Llama, all linear layers count."""
+        """Returns the number of parameters in a LoRA adapter of this rank on the `targets` layers.
+
+        If there are no targets, or a target's name is not one of Llama's, all linear layers are counted.
+        """
         names = {target.rpartition(".")[2] for target in targets or ()}
         adapted = names if names and names <= self.matrices.keys() else self.matrices
         return self.layers * rank * sum(sum(self.matrices[name]) for name in adapted)
 
     def kv_bytes(self, tensor_parallel: int = 1) -> int:
-        """The KV cache of one token in 16 bits, on one GPU."""
+        """Returns the bytes that one token takes in a 16-bit KV cache, on each GPU of a sampling engine."""
         return 4 * self.layers * self.kv_heads * self.head_size // min(tensor_parallel, self.kv_heads)

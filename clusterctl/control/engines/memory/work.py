@@ -1,4 +1,4 @@
-"""What the memory estimate takes and gives, and the sampler's part of it."""
+"""Defines the input and the result of the memory estimate, and estimates a sampling engine's memory."""
 
 from dataclasses import dataclass, field
 
@@ -39,7 +39,7 @@ class Workload:
     export_bytes: int = 2  # for each parameter of those
     loads_on_host: bool = True  # False if tensors go from their files straight to the GPUs
     quantized: bool = False  # the base model's linear layers are in nf4
-    train: Train | None = None  # of the built-in trainer, which chooses the keys that it leaves out
+    train: Train | None = None  # the job's [train], only for the built-in trainer
     vllm: bool = True  # False if transformers samples
 
 
@@ -55,20 +55,29 @@ class GpuMemory:
 
 
 def weights_bytes(shape: Shape, work: Workload, parameters: float, nf4_bytes: float = NF4_BYTES) -> float:
-    """The bytes of a whole model of this shape, which has so many parameters with or without its head."""
+    """Returns the bytes of an unsharded model's weights, with its linear layers in nf4 if quantized.
+
+    `parameters` is passed separately, because a model may be loaded without its output layer.
+    """
     quantized = shape.linear_parameters if work.quantized else 0
     return work.weight_bytes * (parameters - quantized) + nf4_bytes * quantized
 
 
 def cache_room(budget: float, weights: float, working: float) -> float:
-    """What is left of vLLM's share of a GPU for its KV cache."""
+    """Returns the bytes that remain for the KV cache in vLLM's share of a GPU."""
     return budget - weights - working
 
 
 def sampler_need(shape: Shape, work: Workload) -> tuple[float, float]:
-    """The sampler's weights on one GPU, and what else it needs to hold one sequence."""
+    """Returns a sampling engine's bytes on one GPU: its weights, and its other needs for one sequence."""
     width = work.ranks[SAMPLER]
     in_16_bits = work.weight_bytes == 2
-    nf4_bytes = NF4_BYTES if not work.vllm else VLLM_NF4_BYTES if in_16_bits else work.weight_bytes
+    if not work.vllm:
+        nf4_bytes = NF4_BYTES
+    elif in_16_bits:
+        nf4_bytes = VLLM_NF4_BYTES
+    else:
+        nf4_bytes = work.weight_bytes
+
     cache = shape.kv_bytes(width) * work.length * work.weight_bytes / 2
     return weights_bytes(shape, work, shape.parameters, nf4_bytes) / width, ENGINE_WORKING + cache
