@@ -1,4 +1,4 @@
-"""A job becomes the flags of OpenRLHF 0.11.2: PPO on Ray, or SFT under DeepSpeed's launcher."""
+"""Translates a job into the flags of OpenRLHF 0.11.2: PPO on Ray, or SFT under DeepSpeed's launcher."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,6 +17,7 @@ def _both(name: str) -> tuple[str, str]:
     return f"actor.{name}", f"critic.{name}"
 
 
+# Each table maps a key of the job to the flags that it sets. The *_FLAGS tables pass the value on unchanged.
 _DEEPSPEED = {
     "train.zero_stage": ("ds.zero_stage",),
     "train.offload": ("ds.adam_offload",),
@@ -76,7 +77,7 @@ PPO_KEYS = {*PPO_DERIVED, *recipes.KEYS, "algorithm.advantage", "algorithm.misma
 PPO_KEYS |= {"placement.mode", "placement.critics"}
 PPO_VALUES = {
     "rollout.backend": ("auto", "vllm"),
-    "train.lora_rank": (0,),  # it sends adapters to vLLM under names that vLLM does not know
+    "train.lora_rank": (0,),  # OpenRLHF sends adapters to vLLM under names that vLLM does not know
     "checkpoint.score": ("eval/reward",),
     "checkpoint.order": ("max",),
 }
@@ -101,6 +102,7 @@ NO_CLIP = [-(10**9), 10**9]
 
 
 def prepare_ppo(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
+    """Returns the launch of a PPO job on OpenRLHF. Raises BadSetting for keys that OpenRLHF cannot honour."""
     external.refuse_the_rest(job, "OpenRLHF's PPO", {*PPO_FLAGS, *PPO_KEYS}, PPO_VALUES)
     wanted = job.placement
     if wanted.mode == "split" and job.has_critic and external.given(job).get("placement.critics") == 0:
@@ -115,6 +117,7 @@ def prepare_ppo(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
             "only between steps, and not after the last two; set it, or remove data.eval",
             key="data.eval",
         )
+
     launch = external.choose(job, _ppo_layouts(job, nodes), nodes)
     recipes.check(job, launch.demand.options)
     if job.reward is None and job.train.steps:
@@ -127,6 +130,7 @@ def prepare_ppo(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
 
 
 def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Settings, Demand]]:
+    """Yields the candidate layouts of a PPO job, largest first, each with the resources that it needs."""
     wanted = job.placement
     flags = _ppo_flags(job)
     estimator = external.estimator_option(job, "algo.advantage.estimator", ESTIMATORS)
@@ -134,34 +138,50 @@ def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[S
     width = wanted.tensor_parallel
     shared = wanted.mode == "shared"
     room = int(sum(min(node.gpus, node.cpus) for node in nodes))
-    scorer = int(bool(job.reward and job.reward.model) and not shared and not job.has_critic)
-    twins = job.has_critic and not shared and not wanted.critics  # the critic takes as many as the policy
-    most = room - wanted.critics - scorer
+    has_reward_model = bool(job.reward and job.reward.model)
+    reward_gpus = 1 if has_reward_model and not shared and not job.has_critic else 0
+    critic_matches_policy = job.has_critic and not shared and not wanted.critics
+
+    most = room - wanted.critics - reward_gpus
     if not shared:
-        most = (most - wanted.engines * width) // (1 + twins) if wanted.engines else most // (2 + twins)
-    fixed = wanted.learners or (wanted.engines and shared and wanted.engines * width) or None
+        trained_groups = 2 if critic_matches_policy else 1
+        if wanted.engines:
+            most = (most - wanted.engines * width) // trained_groups
+        else:
+            most //= trained_groups + 1  # the engines get an equal part
+
+    fixed = wanted.learners or None
+    if not fixed and wanted.engines and shared:
+        fixed = wanted.engines * width
     counts = external.counts(fixed, most, external.share(job))
-    for learners in [count for count in counts if not shared or count % width == 0] or [fixed or width]:
-        critics = learners if twins else wanted.critics
-        spare = learners if shared else room - learners - critics - scorer
+    if shared:
+        counts = [count for count in counts if count % width == 0]
+
+    for learners in counts or [fixed or width]:
+        critics = learners if critic_matches_policy else wanted.critics
+        spare = learners if shared else room - learners - critics - reward_gpus
         engines = wanted.engines or max(1, spare // width)
         sizes = {"actor": learners, "ref": learners, "critic": critics or learners}
-        sizes["reward"] = scorer or sizes["critic"]
+        sizes["reward"] = reward_gpus or sizes["critic"]
+
         layout: Options = {"vllm.num_engines": engines, "train.colocate_critic_reward": critics > 0}
         for role, total in sizes.items():
-            each = next((each for each in external.per_node(total, nodes) if each > 1), total)
-            layout |= {f"{role}.num_nodes": total // each, f"{role}.num_gpus_per_node": each}
+            per_node = next((count for count in external.per_node(total, nodes) if count > 1), total)
+            layout[f"{role}.num_nodes"] = total // per_node
+            layout[f"{role}.num_gpus_per_node"] = per_node
         demand = ppo_demand(_with_extra(job, flags | layout, guarded), nodes)
         yield {"learners": learners, "critics": critics, "engines": engines}, demand
 
 
 def _ppo_flags(job: ExternalPpoJob) -> Options:
+    """Returns all of OpenRLHF's PPO flags for a job, except those of the layout and of [extra]."""
     algorithm = job.algorithm
     train = job.train
     given = external.given(job)
     shared = job.placement.mode == "shared"
-    by_default = train.eval_every and job.checkpoint.every and job.checkpoint.leaves_out("keep")
-    ranked = job.checkpoint.keep or job.checkpoint.score or by_default
+    ranks_by_default = train.eval_every and job.checkpoint.every and job.checkpoint.leaves_out("keep")
+    ranked = job.checkpoint.keep or job.checkpoint.score or ranks_by_default  # the best checkpoint is kept
+
     flags = {"actor.model_name_or_path": external.path("model.path", job.model.path)} | _ppo_inputs(job)
     flags |= external.direct(job, PPO_FLAGS) | recipes.flags(job) | _saving(job)
     flags |= dict.fromkeys(_both("lr_warmup_ratio"), external.warmup_share(job))
@@ -174,6 +194,7 @@ def _ppo_flags(job: ExternalPpoJob) -> Options:
         flags |= dict.fromkeys(("train.micro_batch_size", "rollout.micro_batch_size"), train.micro_batch)
     else:
         flags |= {"train.dynamic_batch_enable": True, "train.max_tokens_per_gpu": external.micro_tokens(job)}
+
     return flags | {
         "data.max_len": job.length,
         "data.max_samples": _prompt_limit(job),
@@ -187,7 +208,7 @@ def _ppo_flags(job: ExternalPpoJob) -> Options:
         "actor.entropy_coef": algorithm.entropy_coef or None,
         "actor.dual_clip": given.get("algorithm.dual_clip"),
         "actor.gradient_checkpointing_enable": train.gradient_checkpointing is not False,
-        "critic.freezing_steps": train.critic_warmup - 1,  # it counts steps from 0
+        "critic.freezing_steps": train.critic_warmup - 1,  # OpenRLHF counts steps from 0
         "reward.clip_range": NO_CLIP,
         "vllm.gpu_memory_utilization": job.rollout.gpu_memory_utilization or (0.5 if shared else 0.85),
         "train.colocate_all" if shared else "train.colocate_actor_ref": True,
@@ -197,9 +218,10 @@ def _ppo_flags(job: ExternalPpoJob) -> Options:
 
 
 def _prompt_limit(job: ExternalPpoJob) -> int | None:
-    """Returns the number of prompts after which OpenRLHF is to end the run, if it needs to be told.
+    """Returns the number of prompts after which OpenRLHF must end the run, or None if it needs no limit.
 
-    It applies that limit to the evaluation data too. Converted data ends with the last step by itself.
+    OpenRLHF applies the limit to the evaluation data too. A job with converted data and evaluation gets no
+    limit, since its converted data already ends with the last step.
     """
     steps = external.steps(job)
     if not steps or (job.reward and job.data.eval):
@@ -208,6 +230,10 @@ def _prompt_limit(job: ExternalPpoJob) -> int | None:
 
 
 def _ppo_inputs(job: ExternalPpoJob) -> Options:
+    """Returns OpenRLHF's flags for a job's data and reward.
+
+    With a [reward], OpenRLHF reads our converted copy of the data. Without one, it reads the user's files.
+    """
     data = job.data
     if job.reward is None:
         escaped = str(data.template).replace("{", "{{").replace("}", "}}").replace("{{prompt}}", "{}")
@@ -232,6 +258,7 @@ def _ppo_inputs(job: ExternalPpoJob) -> Options:
 
 
 def prepare_sft(job: SftJob, nodes: list[Capacity]) -> Launch:
+    """Returns the launch of an SFT job on OpenRLHF. Raises BadSetting for keys that it cannot honour."""
     external.refuse_the_rest(job, "OpenRLHF's SFT", {*SFT_FLAGS, *SFT_KEYS}, {})
     train = job.train
     steps = external.steps(job)
@@ -256,21 +283,31 @@ def prepare_sft(job: SftJob, nodes: list[Capacity]) -> Launch:
         "ds.attn_implementation": "eager" if device == "NPU" else None,
     }
     options = _with_extra(job, flags, SFT_FLAGS | SFT_DERIVED)
-    largest = max((node.devices for node in nodes), default=0)
-    layouts = (
-        ({"learners": count}, sft_demand(options, 1 + (count > largest), count, device))
-        for count in external.counts(job.placement.learners, sum(node.devices for node in nodes), job.batch)
-    )
-    launch = external.choose(job, layouts, nodes)
+
+    launch = external.choose(job, _sft_layouts(job, options, nodes), nodes)
     demand = launch.demand
     demand.moves += external.ZERO_MOVES
     placed = command.placed(demand.claims[0], demand.command, ranks="--no_ssh" in demand.command)
     return replace(launch, command=[*external.BRIDGE, *placed])
 
 
+def _sft_layouts(job: SftJob, flags: Options, nodes: list[Capacity]) -> Iterator[tuple[Settings, Demand]]:
+    """Yields the candidate layouts of an SFT job, largest first, each with the resources that it needs."""
+    device = external.device(nodes)
+    largest_node = max((node.devices for node in nodes), default=0)
+    total = sum(node.devices for node in nodes)
+    for learners in external.counts(job.placement.learners, total, job.batch):
+        hosts = 2 if learners > largest_node else 1  # 2 stands for any number above 1
+        yield {"learners": learners}, sft_demand(flags, hosts, learners, device)
+
+
 def _saving(job: ExternalJob) -> Options:
+    """Returns OpenRLHF's flags for checkpoints and for the evaluation interval. An interval of -1 is off."""
+    eval_steps = None
+    if job.data.eval:
+        eval_steps = job.train.eval_every or external.steps(job)
     return {
-        "eval.steps": (job.data.eval and (job.train.eval_every or external.steps(job))) or -1,
+        "eval.steps": eval_steps or -1,
         "ckpt.output_dir": f"{{run}}/{protocol.MODEL}",
         "ckpt.path": f"{{run}}/{protocol.CHECKPOINTS}",
         "ckpt.save_steps": job.checkpoint.steps or -1,
@@ -280,6 +317,7 @@ def _saving(job: ExternalJob) -> Options:
 
 
 def _with_extra(job: ExternalJob, flags: Options, table: external.Table) -> Options:
+    """Merges the job's [extra] into the flags, and refuses a W&B key that would show on the command line."""
     if job.extra.get("logger.wandb.key", "env") != "env":
         raise BadSetting(
             'extra.logger.wandb.key would put a secret on the command line; set it to "env", and add '

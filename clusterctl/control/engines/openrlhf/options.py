@@ -17,13 +17,15 @@ _COUNTS: dict[Any, tuple[range, str]] = {  # by argparse's nargs
 
 
 def known(sft: bool) -> dict[str, dict[str, Any]]:
+    """Returns the flags that OpenRLHF's SFT parser or PPO parser accepts, with their types and choices."""
     return option_list("openrlhf")["sft" if sft else "ppo"]
 
 
 def problems(flags: Options, sft: bool, prefix: str = "", extra: Collection[str] = ()) -> list[str]:
-    """What OpenRLHF's parser would refuse. Also an abbreviated flag, which the plan would misread.
+    """Returns a message for each flag that OpenRLHF's argument parser would refuse.
 
-    A flag that is in `extra` is named as a key of the job's [extra].
+    An abbreviated flag is reported too, because the plan would misread it. A flag that is in `extra` is named
+    as a key of the job's [extra].
     """
     found = []
     for name, value in flags.items():
@@ -35,6 +37,7 @@ def problems(flags: Options, sft: bool, prefix: str = "", extra: Collection[str]
 
 
 def _fault(name: str, value: Any, sft: bool, prefix: str) -> str | None:
+    """Returns what is wrong with one flag's name or value, as the end of a sentence; or None."""
     flags = known(sft)
     version = option_list("openrlhf")["version"]
     if name not in flags:
@@ -50,17 +53,27 @@ def _fault(name: str, value: Any, sft: bool, prefix: str) -> str | None:
     if value is False or unresolved(name, value):
         return None
     flag = flags[name]
-    values = value if isinstance(value, list) else [] if value is True else [value]
+    if isinstance(value, list):
+        values = value
+    elif value is True:
+        values = []
+    else:
+        values = [value]
+
     counts, wanted = _COUNTS[flag["values"]]
     if len(values) not in counts:
-        return f"takes {wanted}, and has {len(values)}; " + ("correct it" if flag["values"] else "write true")
+        fix = "correct it" if flag["values"] else "write true"
+        return f"takes {wanted}, and has {len(values)}; {fix}"
+
+    parse = {"int": int, "float": float}.get(flag.get("type", ""), str)
     for one in values:
         if one not in flag.get("choices", [one]):
             return (
                 f"is {one!r}, which OpenRLHF {version} does not have; use one of {', '.join(flag['choices'])}"
             )
         try:
-            {"int": int, "float": float}.get(flag.get("type", ""), str)(str(one))
+            parse(str(one))
         except ValueError:
-            return f"is {one!r}, but must be a {'whole ' * (flag['type'] == 'int')}number; correct it"
+            kind = "whole number" if flag["type"] == "int" else "number"
+            return f"is {one!r}, but must be a {kind}; correct it"
     return None

@@ -1,4 +1,4 @@
-"""The loss, the upper clip and the overlong penalty, as the flags of OpenRLHF 0.11.2."""
+"""Translates a job's loss, upper clip and overlong penalty into the flags of OpenRLHF 0.11.2."""
 
 from clusterctl.common.config.external import ExternalPpoJob
 from clusterctl.common.config.training import Rollout
@@ -12,7 +12,7 @@ OVERLONG = "reward.overlong_buffer_len"
 PENALTY = "reward.overlong_penalty_factor"
 FILTER = "algo.dynamic_filtering_enable"
 ASYNC = "train.async_enable"
-KEYS = {  # the flag that [extra] may not set otherwise than the key
+KEYS = {  # for each key of a job, the flag with which [extra] must not contradict it
     "algorithm.clip_high": (CLIPS,),
     "algorithm.loss": (LOSS,),
     "algorithm.overlong_tokens": (OVERLONG,),
@@ -24,23 +24,32 @@ KEYS = {  # the flag that [extra] may not set otherwise than the key
 
 
 def flags(job: ExternalPpoJob) -> Options:
-    """A key that is left out adds nothing, so that [extra] may set its flags."""
+    """Returns OpenRLHF's flags for the job's loss, upper clip and overlong penalty.
+
+    A key that the job leaves out adds no flag, so that [extra] is free to set that flag.
+    """
     algorithm = job.algorithm
+    found: Options = {}
+    if algorithm.clip_high:
+        low = job.extra.get("actor.eps_clip", algorithm.clip)  # the pair of clips replaces this flag
+        found[CLIPS] = [low, algorithm.clip_high]
+    if algorithm.overlong_tokens:
+        found[PENALTY] = algorithm.overlong_penalty
+
     given = external.given(job)
-    low = job.extra.get("actor.eps_clip", algorithm.clip)  # which the pair takes the place of
-    found: Options = {CLIPS: [low, algorithm.clip_high]} if algorithm.clip_high else {}
-    found |= {PENALTY: algorithm.overlong_penalty} if algorithm.overlong_tokens else {}
-    values = {
-        "algorithm.loss": algorithm.loss,
-        "algorithm.overlong_tokens": algorithm.overlong_tokens or False,
-        "rollout.refill": False,
-        "rollout.lag": False,
-    }
-    return found | {KEYS[key][0]: value for key, value in values.items() if key in given}
+    if "algorithm.loss" in given:
+        found[LOSS] = algorithm.loss
+    if "algorithm.overlong_tokens" in given:
+        found[OVERLONG] = algorithm.overlong_tokens or False
+    if "rollout.refill" in given:
+        found[FILTER] = False
+    if "rollout.lag" in given:
+        found[ASYNC] = False
+    return found
 
 
 def gspo_fault(flags: Options) -> str | None:
-    """Why OpenRLHF's GSPO, with these flags, is another loss than a job's."""
+    """Returns why OpenRLHF's GSPO loss, with these flags, differs from ours; or None if they agree."""
     kl_in_reward = flags.get("algo.kl.init_coef", 0.01) and not flags.get("algo.kl.use_loss")
     if flags.get("algo.advantage.estimator") not in GROUPED or kl_in_reward:
         return (
@@ -54,7 +63,7 @@ def gspo_fault(flags: Options) -> str | None:
 
 
 def check(job: ExternalPpoJob, flags: Options) -> None:
-    """Refuses the keys that OpenRLHF lacks, or that would mean something else with these flags."""
+    """Raises BadSetting for job keys that OpenRLHF lacks, or that would change meaning with these flags."""
     loss = job.algorithm.loss
     rollout = job.rollout
     fault = loss == "gspo" and gspo_fault(flags)

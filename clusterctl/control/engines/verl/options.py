@@ -35,20 +35,28 @@ _OTHER_BACKENDS = "megatron|veomni|torchtitan|mindspeed|automodel"
 
 
 def renamed(name: str) -> str:
-    """Today's name for an option, which is written without its +."""
-    return next(
-        (re.sub(old, new, name, count=1) for old, new in RENAMED.items() if re.match(old, name)), name
-    )
+    """Returns the current name of an older verl option, or `name` if it has not moved. `name` has no +."""
+    for old, new in RENAMED.items():
+        if re.match(old, name):
+            return re.sub(old, new, name, count=1)
+    return name
 
 
 def spelling(name: str) -> str | None:
-    """The name with the + that Hydra needs, or without one. None if verl has no such option."""
+    """Returns a verl option's name as Hydra needs it, with a leading + if the override adds a key.
+
+    Returns None if verl has no such option.
+    """
     listed = option_list("verl")
     bare = name.lstrip("+")
     if bare == "model_engine" or bare.startswith(("hydra.", "hydra/")):
         return name
     if bare in listed["options"]:
-        return "+" * (listed["options"][bare] == "table" and (name != bare or _is_empty(bare))) + bare
+        is_table = listed["options"][bare] == "table"
+        needs_plus = is_table and (name != bare or _is_empty(bare))
+        return f"+{bare}" if needs_plus else bare
+
+    # The option is not listed, so its nearest listed parent decides whether it may be added.
     parent, _, child = bare.rpartition(".")
     while parent and parent not in listed["options"]:
         parent, _, child = parent.rpartition(".")
@@ -61,12 +69,15 @@ def spelling(name: str) -> str | None:
 
 @functools.cache
 def _is_empty(table: str) -> bool:
-    """Such a table is passed on whole, as to vLLM, so it takes any key."""
+    """Returns whether a table of verl's config has no listed keys.
+
+    verl passes such a table on whole, for example to vLLM, so the table accepts any key.
+    """
     return not any(name.startswith(f"{table}.") for name in option_list("verl")["options"])
 
 
 def other_backend(options: Options) -> str | None:
-    """The override that asks for a training back end other than FSDP, if there is one."""
+    """Returns the override that selects a training back end other than FSDP, or None if there is none."""
     for name, value in options.items():
         group = name.lstrip("+") == "model_engine" or re.match(r"\+*(actor|ref|critic)@", name)
         named = f"{name}.{value}." if name.endswith(".strategy") else name
@@ -76,8 +87,9 @@ def other_backend(options: Options) -> str | None:
 
 
 def problems(options: Options, plugins: bool = False, extra: Collection[str] = ()) -> list[str]:
-    """What verl would refuse. With `plugins`, code of the user's may add estimators, losses and the like.
+    """Returns a message for each override that verl would refuse.
 
+    With `plugins`, any choice is accepted, because the user's code may add estimators, losses and the like.
     An option that is in `extra` is named as a key of the job's [extra].
     """
     override = other_backend(options)
@@ -96,11 +108,15 @@ def problems(options: Options, plugins: bool = False, extra: Collection[str] = (
 
 
 def _name_fault(name: str, value: Any) -> str | None:
+    """Returns what is wrong with an override's name or its leading +, as the end of a sentence; or None."""
     listed = option_list("verl")
     bare = name.lstrip("+~")
     new = renamed(bare)
-    if new != bare and bare not in listed["options"] and (right := spelling(new)):
-        return f"has a new name in verl {listed['version']}; write {right}"
+    if new != bare and bare not in listed["options"]:
+        right = spelling(new)
+        if right:
+            return f"has a new name in verl {listed['version']}; write {right}"
+
     right = spelling(name.lstrip("~"))
     if right is None:
         return f"is not an option of verl {listed['version']}; {suggestion(bare, listed['options'])}"
@@ -113,6 +129,7 @@ def _name_fault(name: str, value: Any) -> str | None:
 
 
 def _value_fault(name: str, value: Any, any_choice: bool) -> str | None:
+    """Returns what is wrong with an override's value, as the end of a sentence; or None."""
     listed = option_list("verl")
     if value == "null" or "${" in str(value) or unresolved(name, value):
         return None

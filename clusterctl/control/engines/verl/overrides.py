@@ -1,4 +1,4 @@
-"""A job becomes the Hydra overrides of verl 0.9.1."""
+"""Translates a job into the Hydra overrides of verl 0.9.1."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ def _both(name: str) -> tuple[str, str]:
     return f"{ACTOR}.{name}", f"critic.{name}"
 
 
-OVERRIDES = {
+OVERRIDES = {  # for each key of a job, the options that take its value unchanged
     "data.max_prompt_tokens": ("data.max_prompt_length",),
     "algorithm.gamma": ("algorithm.gamma",),
     "algorithm.lam": ("algorithm.lam",),
@@ -84,33 +84,40 @@ AT_THE_END = 10**9  # an interval that is never reached; verl still saves and ev
 
 
 def prepare(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
+    """Returns the launch of a PPO job on verl. Raises BadSetting for keys that verl cannot honour."""
     external.refuse_the_rest(job, "verl", {*OVERRIDES, *KEYS}, VALUES)
     for name, value in job.extra.items():
         dead = rules.dead_keys({name: value})
         if dead:
             raise BadSetting(f"extra.{dead[0]}", key=f"extra.{name}")
-    if job.reward is None and (ours := {"data.answer", "data.template"} & external.given(job).keys()):
-        raise BadSetting(
-            f"{min(ours)} needs a [reward]: without one, verl reads the data as it is; add one", key=min(ours)
-        )
+    if job.reward is None:
+        conversion_keys = {"data.answer", "data.template"} & external.given(job).keys()
+        if conversion_keys:
+            key = min(conversion_keys)
+            raise BadSetting(
+                f"{key} needs a [reward]: without one, verl reads the data as it is; add one", key=key
+            )
+
     launch = external.choose(job, _layouts(job, nodes), nodes)
     wanted = job.placement
-    found = launch.demand
-    recipes.check(job, found.options)
-    found.warnings += [recipes.NO_LIMIT] * job.rollout.refill
-    if found.batches and not found.batches.padded:  # a job's batch has to divide
-        found.warnings = [warning for warning in found.warnings if warning != rules.PADS]
+    demand = launch.demand
+    recipes.check(job, demand.options)
+    if job.rollout.refill:
+        demand.warnings.append(recipes.NO_LIMIT)
+    if demand.batches and not demand.batches.padded:  # a job's batch has to divide
+        demand.warnings = [warning for warning in demand.warnings if warning != rules.PADS]
     if wanted.learners and wanted.engines and wanted.learners != wanted.engines * wanted.tensor_parallel:
-        found.problems.append(
+        demand.problems.append(
             f"verl samples on all {wanted.learners} placement.learners, which is not {wanted.engines} "
             f"placement.engines x {wanted.tensor_parallel} tensor_parallel; remove one of the two keys"
         )
-    found.moves += [*reversed(external.ZERO_MOVES), *external.TENSOR_PARALLEL_MOVES]
-    found.moves += [{f"extra.{rules.STORAGE_UNITS}": 1}]
+    demand.moves += [*reversed(external.ZERO_MOVES), *external.TENSOR_PARALLEL_MOVES]
+    demand.moves += [{f"extra.{rules.STORAGE_UNITS}": 1}]
     return launch
 
 
 def _layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Settings, Demand]]:
+    """Yields the candidate layouts of a verl job, largest first, each with the resources that it needs."""
     wanted = job.placement
     options = _overrides(job)
     width = wanted.tensor_parallel
@@ -118,22 +125,30 @@ def _layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Setti
     guarded = {**OVERRIDES, **DERIVED, "algorithm.kl_coef": kl[1:], "algorithm.kl_estimator": kl[2:]}
     guarded |= recipes.KEYS
     guarded |= external.estimator_option(job, "algorithm.adv_estimator", ESTIMATORS)
-    fixed = wanted.learners or (wanted.engines and wanted.engines * width) or None
+
+    fixed = wanted.learners or None
+    if not fixed and wanted.engines:
+        fixed = wanted.engines * width
     counts = external.counts(fixed, sum(node.devices for node in nodes), external.share(job))
-    for total in [count for count in counts if count % width == 0] or [fixed or width]:
+    counts = [count for count in counts if count % width == 0]
+
+    for total in counts or [fixed or width]:
         parts = external.per_node(total, nodes)
-        for each in [each for each in parts if each % width == 0] or parts[:1]:
+        with_whole_engines = [part for part in parts if part % width == 0]
+        for each in with_whole_engines or parts[:1]:
             layout = {"trainer.nnodes": total // each, "trainer.n_gpus_per_node": each}
-            found = rules.demand(external.with_extra(job, options | layout, guarded), nodes)
-            yield {"learners": total, "engines": max(1, total // width)}, found
+            demand = rules.demand(external.with_extra(job, options | layout, guarded), nodes)
+            yield {"learners": total, "engines": max(1, total // width)}, demand
 
 
 def _overrides(job: ExternalPpoJob) -> Options:
+    """Returns all of verl's overrides for a job, except those of the layout and of [extra]."""
     train = job.train
     every = job.checkpoint.steps
     model = external.path("model.path", job.model.path)
     recompute = train.gradient_checkpointing is not False
     reshard = external.given(job).get("train.zero_stage") != 2
+
     options = {f"{MODEL}.path": model, "critic.model.path": model} | _inputs(job)
     options |= external.direct(job, OVERRIDES) | _algorithm(job) | recipes.overrides(job)
     tokens = (train.micro_batch or 0) * job.length or external.micro_tokens(job)
@@ -149,6 +164,7 @@ def _overrides(job: ExternalPpoJob) -> Options:
         options |= {f"{MODEL}.lora_alpha": external.lora_alpha(job), f"{ROLLOUT}.load_format": "safetensors"}
     else:
         options[f"{ACTOR}.checkpoint.save_contents"] = ["model", "optimizer", "extra", "hf_model"]
+
     return options | {
         f"{ACTOR}.ppo_mini_batch_size": max(1, job.batch // job.rollout.samples),
         f"{ACTOR}.fsdp_config.reshard_after_forward": reshard,
@@ -175,6 +191,7 @@ def _overrides(job: ExternalPpoJob) -> Options:
 
 
 def _algorithm(job: ExternalPpoJob) -> Options:
+    """Returns verl's overrides for the job's advantage estimator, KL penalty and mismatch correction."""
     algorithm = job.algorithm
     options: Options = {"algorithm.adv_estimator": ESTIMATORS[algorithm.advantage]}
     if algorithm.advantage == "dr_grpo":
@@ -190,7 +207,10 @@ def _algorithm(job: ExternalPpoJob) -> Options:
 
 
 def _inputs(job: ExternalPpoJob) -> Options:
-    """verl loads evaluation data even if it never evaluates."""
+    """Returns verl's overrides for a job's data and reward.
+
+    verl loads evaluation data even if it never evaluates, so a job without any is given one training row.
+    """
     data = job.data
     converted = external.CONVERTED
     options: Options = {"data.val_max_samples": None if data.eval else 1}

@@ -1,4 +1,4 @@
-"""What verl asks of Ray beside its learners' pool: for a reward model, teachers and separate samplers."""
+"""Computes verl's extra Ray resource pools: those of a reward model, teachers and separate samplers."""
 
 import math
 
@@ -23,7 +23,7 @@ def claim(roles: list[str], hosts: int, each: int, nodes: list[Capacity], cpus: 
 
 
 def claims(options: Options, nodes: list[Capacity]) -> list[Claim]:
-    """Returns the claims that follow the learners', in the order in which verl makes them."""
+    """Returns the resource claims that verl makes after the learners' pool, in order."""
     found = []
     if options.get(SWITCHES[JUDGE]):
         hosts, each = _size(options, JUDGE)
@@ -42,18 +42,22 @@ def claims(options: Options, nodes: list[Capacity]) -> list[Claim]:
 
 
 def samples_apart(options: Options) -> bool:
-    """Whether samplers get GPUs of their own, which only the V1 trainer gives them."""
+    """Returns whether verl's samplers get their own GPUs, as in the V1 trainer's mode separate_async."""
     return options.get(MODE) == "separate_async" and options.get("trainer.use_v1") is not False
 
 
 def problems(options: Options, learners: int) -> list[str]:
-    """Returns what verl would refuse in these pools, and the overrides that would hide a pool's size."""
+    """Returns a message for each pool setting that verl would refuse, or that hides a pool's size from us."""
     deciding = [*SWITCHES.values(), MODE, TEACHERS, f"{ROLLOUT}.nnodes"]
-    found = [
-        f"{name} is set as a whole, which hides the GPUs that it asks for; write one override for each key"
-        for name, value in options.items()
-        if str(value).startswith(("{", "${")) and any(key.startswith(f"{name}.") for key in deciding)
-    ]
+    found = []
+    for name, value in options.items():
+        is_table = str(value).startswith(("{", "${"))
+        if is_table and any(key.startswith(f"{name}.") for key in deciding):
+            found.append(
+                f"{name} is set as a whole, which hides the GPUs that it asks for; write one override for "
+                "each key"
+            )
+
     for pool, switch in SWITCHES.items():
         if options.get(switch) and not _gpus(options, pool):
             found.append(f"{switch} needs {pool}.nnodes above 0; set it")
@@ -67,7 +71,7 @@ def problems(options: Options, learners: int) -> list[str]:
 
 
 def _size(options: Options, pool: str) -> tuple[int, int]:
-    """Returns a pool's nodes, and its GPUs on each."""
+    """Returns the number of nodes in one of verl's pools, and the number of GPUs on each node."""
     usual = number(options, "trainer.n_gpus_per_node", 8) if pool == ROLLOUT else 8
     return number(options, f"{pool}.nnodes", 0, 0), number(options, f"{pool}.n_gpus_per_node", usual)
 
@@ -77,7 +81,7 @@ def _gpus(options: Options, pool: str) -> int:
 
 
 def _replica(options: Options, server: str) -> int:
-    """Returns the GPUs of one copy of the model that the table `server` describes."""
+    """Returns how many GPUs one replica of an inference server takes. `server` is its config table."""
     width = number(options, f"{server}.tensor_model_parallel_size", 2)
     if options.get(f"{server}.disaggregation.enabled"):
         decoder = number(options, f"{server}.disaggregation.decode_tensor_model_parallel_size", width)
@@ -88,7 +92,7 @@ def _replica(options: Options, server: str) -> int:
 
 
 def _samplers(options: Options, nodes: list[Capacity]) -> Claim:
-    """Returns the separate samplers' claim. Each has a pool of its own, on as few nodes as can hold it."""
+    """Returns the claim of verl's separate samplers. Each sampler has its own pool, on the fewest nodes."""
     hosts, each = _size(options, ROLLOUT)
     total = hosts * each
     replica = _replica(options, ROLLOUT)
@@ -98,20 +102,23 @@ def _samplers(options: Options, nodes: list[Capacity]) -> Claim:
 
 
 def _judge_problems(options: Options, learners: int) -> list[str]:
+    """Returns a message for each setting of the reward model's GPUs that verl would refuse."""
     apart = options.get(SWITCHES[JUDGE])
     gpus = _gpus(options, JUDGE) if apart else learners
     replica = _replica(options, f"{JUDGE}.rollout")
-    rules = {
-        f"{gpus} GPUs do not divide into reward models of {replica}; change "
-        f"{JUDGE}.rollout.tensor_model_parallel_size": gpus % replica,
-        f"separate_async needs {SWITCHES[JUDGE]} for a reward model; set it": (
-            samples_apart(options) and not apart
-        ),
-    }
-    return [text for text, broken in rules.items() if broken]
+    found = []
+    if gpus % replica:
+        found.append(
+            f"{gpus} GPUs do not divide into reward models of {replica}; change "
+            f"{JUDGE}.rollout.tensor_model_parallel_size"
+        )
+    if samples_apart(options) and not apart:
+        found.append(f"separate_async needs {SWITCHES[JUDGE]} for a reward model; set it")
+    return found
 
 
 def _teacher_problems(options: Options) -> list[str]:
+    """Returns a message if the distillation teachers do not exactly fill the GPUs of their pool."""
     gpus = _gpus(options, DISTILLATION)
     entries = [name.removeprefix(f"{TEACHERS}.") for name in options if name.startswith(f"{TEACHERS}.")]
     names = {entry.partition(".")[0] for entry in entries} - {ONLY_TEACHER}

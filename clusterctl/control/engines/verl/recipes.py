@@ -1,4 +1,4 @@
-"""The loss, the upper clip, the overlong penalty and the refill, as the overrides of verl 0.9.1."""
+"""Translates a job's loss, upper clip, overlong penalty and refill into the overrides of verl 0.9.1."""
 
 from clusterctl.common.config.external import ExternalPpoJob
 from clusterctl.common.config.training import Rollout
@@ -17,7 +17,7 @@ OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
 LONGEST = "reward.reward_kwargs.max_resp_len"
 RESPONSE = "data.max_response_length"
 LOSSES = {"ppo": "vanilla", "gspo": "gspo", "cispo": "cispo"}
-KEYS = {  # the option that [extra] may not set otherwise than the key
+KEYS = {  # for each key of a job, the option with which [extra] must not contradict it
     "algorithm.clip_high": (CLIP_HIGH,),
     "algorithm.loss": (LOSS,),
     "algorithm.overlong_tokens": (f"{OVERLONG}.len",),
@@ -30,18 +30,21 @@ NO_LIMIT = "verl has no rollout.refill_rounds: it samples until a step is full, 
 
 
 def overrides(job: ExternalPpoJob) -> Options:
-    """A key that is left out adds nothing, so that [extra] may set its options."""
+    """Returns verl's overrides for the job's loss, upper clip, overlong penalty and refill.
+
+    A key that the job leaves out adds no override, so that [extra] is free to set that option.
+    """
     algorithm = job.algorithm
     given = external.given(job)
     options: Options = {CLIP_HIGH: algorithm.clip_high} if algorithm.clip_high else {}
     if "algorithm.loss" in given:
         options[LOSS] = LOSSES[algorithm.loss]
-    if (
-        algorithm.loss == "gspo"
-    ):  # verl would take a mean over tokens, and hand the policy's mean to the critic
-        options |= {AGGREGATION: GSPO_MEAN} | (
-            {"critic.loss_agg_mode": "token-mean"} if job.has_critic else {}
-        )
+    if algorithm.loss == "gspo":
+        # By default verl would average over tokens. The critic would inherit the policy's way of averaging.
+        options[AGGREGATION] = GSPO_MEAN
+        if job.has_critic:
+            options["critic.loss_agg_mode"] = "token-mean"
+
     if "algorithm.overlong_tokens" in given:
         options[f"+{OVERLONG}.enable"] = algorithm.overlong_tokens > 0
         options[f"+{OVERLONG}.len"] = algorithm.overlong_tokens
@@ -54,16 +57,25 @@ def overrides(job: ExternalPpoJob) -> Options:
         options[f"{FILTER}.enable"] = job.rollout.refill
     if job.rollout.refill:
         options[f"{FILTER}.metric"] = filter_metric(algorithm.overlong_tokens > 0)
-    return options | ({MODE: "sync"} if "rollout.lag" in given else {})
+    if "rollout.lag" in given:
+        options[MODE] = "sync"
+    return options
 
 
 def filter_metric(penalised: bool) -> str:
-    """Groups are compared by their scores before the overlong penalty, which verl's manager calls acc."""
+    """Returns the name of the metric by which verl should filter groups whose scores are all equal.
+
+    The score before the overlong penalty is wanted. With that penalty on, verl's reward manager calls it
+    "acc".
+    """
     return "acc" if penalised else "reward"
 
 
 def penalises(options: Options) -> bool:
-    """Whether verl applies a job's penalty. One reward manager has it, and a reward model bypasses that."""
+    """Returns whether verl would apply the overlong penalty as a job defines it, with these options.
+
+    Only the reward manager `dapo` has the penalty, and a reward model bypasses that manager.
+    """
     return bool(
         options.get(f"{OVERLONG}.enable") is True
         and options.get(LONGEST) == options.get(RESPONSE, 512)
@@ -76,7 +88,10 @@ def penalises(options: Options) -> bool:
 
 
 def filters(options: Options) -> bool:
-    """Whether verl can filter groups. Its V1 trainer's sampler does, by scores that come as it samples."""
+    """Returns whether verl can drop groups with equal scores (a job's refill), with these options.
+
+    Only the V1 trainer's own sampler does that, and it needs the scores to arrive during sampling.
+    """
     judge = "reward.reward_model"
     return bool(
         options.get("trainer.use_v1", True)
@@ -86,7 +101,7 @@ def filters(options: Options) -> bool:
 
 
 def check(job: ExternalPpoJob, overrides: Options) -> None:
-    """Refuses the keys that verl lacks, or would pass over with these overrides."""
+    """Raises BadSetting for job keys that verl lacks, or that verl would ignore with these overrides."""
     options = {name.lstrip("+"): value for name, value in overrides.items() if value != "null"}
     algorithm = job.algorithm
     rollout = job.rollout
