@@ -65,7 +65,7 @@ _WELL = {
     for name in ("hw", "hw_thermal", "sw_thermal", "hw_power_brake")
 }
 
-# An old driver stops at a lost card, and has the row remaps only in a query of their own.
+# An old driver stops at a lost GPU, and has the row remaps only in a query of their own.
 _SMI = """#!/usr/bin/python3 -IS
 import sys
 gpus, apps, old = {gpus!r}, {apps!r}, {old!r}
@@ -151,7 +151,7 @@ def nvidia_on_the_bus(node):
 
 
 def amd(node, count):
-    """The kernel's list of a machine with MI300X cards. It hides /sys/class, less the network cards."""
+    """The kernel's list of a machine with MI300X GPUs. It hides /sys/class, less the network interfaces."""
     nodes = "/sys/class/kfd/kfd/topology/nodes"
     script = ["cp -a /sys/class/net /run/net", "mount -t tmpfs x /sys/class", "cp -a /run/net /sys/class/net"]
     for index, text in enumerate([_EPYC] + [_MI300X] * count):

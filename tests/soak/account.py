@@ -12,7 +12,7 @@ ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 IN_FLIGHT = 3
 CARDS = 2  # on each node
 # The job's number goes through its working folder, and is in the name of each process that it leaves.
-# Those processes inherit the locks on its cards. A step is reported once it is in the run folder.
+# Those processes inherit the locks on its GPUs. A step is reported once it is in the run folder.
 SCRIPT = """echo $N >> /mnt/shared/starts; echo $N > mine-$N
 if [ -n "$CUDA_VISIBLE_DEVICES" ]; then
   card=$(hostname)-$(echo $CUDA_VISIBLE_DEVICES | cut -d, -f $((${LOCAL_RANK:-0} + 1)))

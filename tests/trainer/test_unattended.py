@@ -207,7 +207,7 @@ def test_a_copier_that_is_killed_or_frozen_is_replaced(lab):
     )
 
 
-def test_a_run_finishes_from_its_second_copy_after_the_heads_disk_is_wiped(lab):
+def test_a_run_finishes_from_its_backup_after_the_heads_disk_is_wiped(lab):
     (lab.home / "model/padding.bin").write_bytes(bytes(31 << 20))  # so the model goes to the nodes by SSH
     lab["n1"].write("held-out.jsonl", (lab.home / "eval.jsonl").read_text())
     run, folder = hold_in_step_5(lab, secrets=["KEY"], data={"eval": "node:~/held-out.jsonl"})

@@ -75,7 +75,8 @@ def listed_gpus(node: Node, gpu_count: int) -> list[Gpu]:
     """Returns a record for each GPU in a node's `gpu_models`. A model without a count covers all its GPUs."""
     gpus = []
     for model in node.gpu_models:
-        gpus += [Gpu(model.name, model.memory, model.capability)] * (model.count or gpu_count)
+        count = model.count or gpu_count
+        gpus += [Gpu(model.name, model.memory, model.capability)] * count
     return gpus
 
 

@@ -164,14 +164,14 @@ def test_shards_are_read_in_order_and_notes_are_not(write, names):
     assert prompts() == names.split()
 
 
-def test_a_card_says_which_files_make_a_split(write):
+def test_a_gpu_says_which_files_make_a_split(write):
     for name in ("a.jsonl", "b.jsonl", "spare.jsonl"):
         write(name)
     write("README.md", "---\nconfigs:\n- config_name: default\n  data_files: [a.jsonl, b.jsonl]\n---\n")
     assert prompts() == ["a.jsonl", "b.jsonl"]
 
 
-def test_a_card_may_say_how_its_files_are_read(write):
+def test_a_gpu_may_say_how_its_files_are_read(write):
     write("a.csv", "Hi,7\n")
     config = {"config_name": "default", "data_files": "a.csv", "column_names": ["prompt", "answer"]}
     write("README.md", f"---\nconfigs: {json.dumps([config])}\n---\n")

@@ -50,7 +50,7 @@ def states(lab, verb="status"):
 
 
 @pytest.mark.slow
-def test_status_and_watch_show_each_card(lab):
+def test_status_and_watch_show_each_gpu(lab):
     n1 = {1: "ours", 2: "leased", 3: "outside", 4: "failed", 5: "free", 6: "free"}
     assert states(lab) == states(lab, "watch") == [n1, {0: "free", 1: "leased"}]
     for verb in ("status", "watch"):
@@ -68,7 +68,7 @@ def test_status_and_watch_show_each_card(lab):
 
 
 @pytest.mark.slow
-def test_doctor_names_failed_cards_and_whose_the_others_are(lab):
+def test_doctor_names_failed_gpus_and_whose_the_others_are(lab):
     found = findings(lab)
     health, use = found["gpu health", "n1"], found["gpus in use", "n1"]
     assert "fail: GPU 4 has failed (a row remap is pending)" in health and "--gpu-reset -i 4" in health
@@ -79,7 +79,7 @@ def test_doctor_names_failed_cards_and_whose_the_others_are(lab):
 
 
 @pytest.mark.slow
-def test_a_real_jobs_card_is_ours_until_it_ends(lab):
+def test_a_real_jobs_gpu_is_ours_until_it_ends(lab):
     lab.write("job.toml", {"engine": "command", "command": "sleep 999", "needs": {"gpus": 1}})
     run = lab.json("submit", "job.toml", "--no-wait")["id"]
 
@@ -92,7 +92,7 @@ def test_a_real_jobs_card_is_ours_until_it_ends(lab):
 
 
 @pytest.mark.slow
-def test_a_lost_card_and_a_silent_node_hold_nothing_up(lab):
+def test_a_lost_gpu_and_a_silent_node_hold_nothing_up(lab):
     nvidia(lab["n1"], 7, users=lab.users, faults={4: "lost"})
     lab["n2"].install("nvidia-smi", "#!/bin/sh\nexec sleep 999\n")
     n1, n2 = states(lab)

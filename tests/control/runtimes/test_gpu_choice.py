@@ -1,4 +1,4 @@
-"""What nvidia-smi's answers are read as, and which cards are then chosen."""
+"""What nvidia-smi's answers are read as, and which GPUs are then chosen."""
 
 import os
 import subprocess
@@ -60,7 +60,7 @@ def test_a_broken_driver_is_not_a_node_without_gpus(detect, script, cause, fix):
 
 
 @pytest.mark.parametrize("driver", ["580.65.06", "535.104.05"])
-def test_a_card_off_the_bus_is_named_with_a_way_to_go_on(detect, driver):
+def test_a_gpu_off_the_bus_is_named_with_a_way_to_go_on(detect, driver):
     found = detect(smi([H100] * 3, driver, faults={1: "lost"}))
     for node in ({}, {"gpus": 2}, {"gpus": [0, 2]}, {"env": {"CUDA_VISIBLE_DEVICES": gpu_uuid(1)}}):
         refusal = choose(found, **node).refusal
@@ -84,7 +84,7 @@ def test_a_hung_tool_that_outlives_sigkill_is_not_waited_for(detect, monkeypatch
 
 
 @pytest.mark.parametrize("answer", [vendors.NOT_LOADED, vendors.NO_DEVICES])
-def test_the_tool_on_a_node_with_no_card_is_no_fault(detect, answer):
+def test_the_tool_on_a_node_with_no_gpu_is_no_fault(detect, answer):
     assert choose(detect(saying(*answer), on_bus=0)) == gpu_choice.GpuChoice(None)
 
 
@@ -109,7 +109,7 @@ def test_values_that_a_driver_cannot_give(detect):
         (DGX_STATION, {"env": {"CUDA_VISIBLE_DEVICES": f"1,{gpu_uuid(4)[:12]}"}}, None, [1, 4]),
     ],
 )
-def test_which_cards_are_chosen(detect, present, node, for_ray, chosen):
+def test_which_gpus_are_chosen(detect, present, node, for_ray, chosen):
     choice = choose(detect(smi(present)), **node)
     assert (choice.gpus, [card["index"] for card in choice.selected], choice.refusal) == (
         for_ray,
@@ -119,7 +119,7 @@ def test_which_cards_are_chosen(detect, present, node, for_ray, chosen):
 
 
 @pytest.mark.parametrize("node", [{"gpus": 2}, {"gpus": [1]}, {"env": {"CUDA_VISIBLE_DEVICES": "MIG-4f1b"}}])
-def test_a_card_split_by_mig_is_refused_when_it_is_asked_for(detect, node):
+def test_a_gpu_split_by_mig_is_refused_when_it_is_asked_for(detect, node):
     refusal = choose(detect(smi([A100, MIG])), **node).refusal
     assert "GPU 1 is split by MIG, which clusterctl does not support" in refusal.cause
 
@@ -128,7 +128,7 @@ def test_a_card_split_by_mig_is_refused_when_it_is_asked_for(detect, node):
     st.lists(st.sampled_from([H100, A100, MIG, V100, DISPLAY, GB10]), min_size=1, max_size=6),
     st.none() | st.integers(1, 6),
 )
-def test_ray_is_given_the_very_cards_that_were_judged(present, declared):
+def test_ray_is_given_the_very_gpus_that_were_judged(present, declared):
     rows = [
         {"index": str(index), "uuid": "", "name": card.name, "memory.total": str(card.mib)}
         | {"compute_cap": card.capability, "mig.mode.current": card.mig}
@@ -147,20 +147,20 @@ def test_ray_is_given_the_very_cards_that_were_judged(present, declared):
 @pytest.mark.parametrize(
     ("declared", "count", "gib"), [(None, 5, 4), (4, 4, 80), ([0, 4], 2, 80), ([3], 1, 4)]
 )
-def test_a_plan_sizes_only_the_cards_that_ray_was_given(declared, count, gib):
+def test_a_plan_sizes_only_the_gpus_that_ray_was_given(declared, count, gib):
     read = [{"index": index, "memoryTotal": card.mib} for index, card in enumerate(DGX_STATION)]
     api = SimpleNamespace(node_summaries=lambda: [{"raylet": {"nodeId": "id"}, "gpus": read}])
     node = RayNode("id", "n", "198.18.1.1", True, True, 0, {"GPU": count}, {})
     assert round(live_capacity._gpu_memory(api, inventory(gpus=declared), [node])["id"] / 2**30) == gib
 
 
-def test_the_live_view_shows_the_cards_that_a_count_takes():
+def test_the_live_view_shows_the_gpus_that_a_count_takes():
     used = NodeUsage(0, 0, 0, [Device(index, 0, 0, card.mib) for index, card in enumerate(DGX_STATION)])
     shown = watch._with_cluster_gpus(inventory(gpus=4), SimpleNamespace(name="n"), used)
     assert [gpu.index for gpu in shown.gpus] == [0, 1, 2, 4]
 
 
-def test_a_plan_warns_of_amds_cards_in_a_cluster_that_others_started():
+def test_a_plan_warns_of_amds_gpus_in_a_cluster_that_others_started():
     resources = {"CPU": 8, "GPU": 8, "accelerator_type:AMD-Instinct-MI300X-OAM": 1}
     node = RayNode("id", "n", "198.18.1.1", True, True, 0, resources, {})
     api = SimpleNamespace(nodes=lambda: [node], node_summaries=list, state=lambda _: [])

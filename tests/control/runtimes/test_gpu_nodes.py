@@ -83,7 +83,7 @@ def problems(lab, *names):
     ]
 
 
-def test_the_runtime_follows_the_driver_and_the_chosen_cards(lab):
+def test_the_runtime_follows_the_driver_and_the_chosen_gpus(lab):
     build(lab, names=["n1"])
     kernels = ("liger_kernel", "flash_linear_attention")
     assert installed(lab) == ["torch-2.13.0+cpu"] and not installed(lab, packages=kernels)
@@ -196,7 +196,7 @@ def test_the_compiler_is_looked_for_in_the_image_and_not_on_the_host(lab):
     assert said.startswith("n1 fail: in the image org/slim, the node has no C compiler")
 
 
-def test_display_cards_mig_and_amd_are_named_and_kept_from_ray(make_lab):
+def test_display_gpus_mig_and_amd_are_named_and_kept_from_ray(make_lab):
     lab = make_lab(3)
     nvidia(lab["n1"], [*DGX_STATION, MIG])
     vendors.amd(lab["n2"], 8)

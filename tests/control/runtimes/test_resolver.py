@@ -97,7 +97,7 @@ def gpus(driver, *cards):
         (gpus(580, V100, RTX_5090), ("torch<2.11", "cu128")),
     ],
 )
-def test_the_driver_and_the_cards_pick_the_index_of_torch(monkeypatch, platform, choice):
+def test_the_driver_and_the_gpus_pick_the_index_of_torch(monkeypatch, platform, choice):
     for name in ("PIP_FIND_LINKS", "UV_FIND_LINKS", "PIP_NO_INDEX"):
         monkeypatch.delenv(name, raising=False)
     assert next(Resolver(platform)._torch_choices()) == choice
@@ -117,7 +117,7 @@ def test_the_driver_and_the_cards_pick_the_index_of_torch(monkeypatch, platform,
         (gpus(470), [], "CUDA 12.8, which needs driver 525 or later, and the node has 470"),
     ],
 )
-def test_the_torch_that_is_resolved_runs_on_the_cards_or_is_refused(wheels, platform, at_hand, expected):
+def test_the_torch_that_is_resolved_runs_on_the_gpus_or_is_refused(wheels, platform, at_hand, expected):
     published_torches(wheels)
     for version in at_hand:
         wheel(wheels, "torch", version)
@@ -132,7 +132,7 @@ def test_pypis_torch_for_arm_had_no_cuda_before_2_11():
     assert cuda.Torch.among(["torch-2.10.0-cp312-cp312-manylinux_2_28_aarch64.whl"]).problem(570, [9.0])
 
 
-def test_vllm_comes_only_with_a_driver_and_cards_that_can_run_it():
+def test_vllm_comes_only_with_a_driver_and_gpus_that_can_run_it():
     assert [line.partition("=")[0] for line in locks._for_gpus("builtin", 580, [])] == ["vllm"]
     assert locks._for_gpus("builtin", 550, []) == locks._for_gpus("builtin", 0, []) == []
     assert locks._for_gpus("builtin", 580, [], (7.0, 9.0)) == []
