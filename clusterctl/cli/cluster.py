@@ -122,7 +122,7 @@ def doctor(call: Call, collective: bool, timeout: float, bundle: Path | None) ->
     help="The path of Python 3.8 or later on the nodes. Needed only if their PATH has none.",
 )
 def init(call: Call, hosts: tuple[str, ...], name: str | None, **ssh: str | None) -> None:
-    """Write an inventory and a starter job, or add nodes to an inventory.
+    """Write an inventory and a starter job, or add nodes.
 
     A HOST is a name, user@name:port, a range such as 'gpu[01-04]', or a file: an MPI or DeepSpeed
     hostfile, an Ansible inventory, or the YAML of `ray up`.

@@ -76,7 +76,7 @@ def _show_largest_runs(runs: list[dict[str, Any]]) -> None:
     "has results that are only on a worker.",
 )
 def rm(call: Call, run_ids: tuple[str, ...], checkpoints: bool, force: bool) -> None:
-    """Delete ended runs or whole sweeps, with their models and checkpoints."""
+    """Delete ended runs or sweeps, with their models and checkpoints."""
     from clusterctl.control import console
 
     sizes = {}
@@ -104,7 +104,7 @@ def rm(call: Call, run_ids: tuple[str, ...], checkpoints: bool, force: bool) -> 
     help="Keep inputs and environments that arrived in the last N days. Default: 1.",
 )
 def prune(call: Call, dry_run: bool, days: float) -> int:
-    """Delete the job inputs and Python environments that no run or cluster needs."""
+    """Delete the job inputs and Python environments that nothing needs."""
     from rich.filesize import decimal
 
     from clusterctl.control import console

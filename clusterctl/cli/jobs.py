@@ -201,7 +201,7 @@ def logs(call: Call, run_id: str | None, follow: bool, tail: int | None, node: s
 )
 @click.option("--force", is_flag=True, help="Stop the run even if it is another person's.")
 def stop(call: Call, run_id: str, timeout: float, force: bool) -> None:
-    """Ask a run, or all runs of a sweep, to save a checkpoint and end.
+    """Ask a run or a whole sweep to save a checkpoint and end.
 
     ID is a run's ID, the start of an ID, the name of a job of yours, or `last` for your latest run.
     It can also be the ID of a sweep.

@@ -109,7 +109,7 @@ def exec_(call: Call, nodes: list[str], labels: list[str], **options: Any) -> in
 )
 @job_settings_option
 def export(call: Call, form: str, job: str | None, image: str | None, settings: list[str]) -> None:
-    """Print the inventory, and optionally a job file, as KubeRay manifests for Kubernetes."""
+    """Print the inventory and an optional job as KubeRay manifests."""
     from clusterctl.common.config.sources import user_path
     from clusterctl.control.convert import kuberay
     from clusterctl.control.jobs import run_sources

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 )
 @job_settings_option
 def try_(call: Call, job: Path, response: str | None, settings: tuple[str, ...]) -> None:
-    """Show a job's first prompts as the model sees them, and their rewards.
+    """Show a job's first prompts and their rewards, without a cluster.
 
-    This needs no cluster: the job's reward runs on this machine.
+    The prompts are shown as the model sees them. The job's reward runs on this machine.
     """
     from clusterctl import api
     from clusterctl.cli.views import trial
@@ -51,7 +51,7 @@ def try_(call: Call, job: Path, response: str | None, settings: tuple[str, ...])
     help="Plan from the resources that the inventory declares, without using the network.",
 )
 def plan(call: Call, file: Path, settings: tuple[str, ...], offline: bool) -> int:
-    """Show whether a job fits the cluster, and which nodes its roles go to.
+    """Show whether a job fits the cluster, and where its roles go.
 
     FILE is a job file, a trainer's launch script, or a Ray Train YAML file. Nothing is started. The exit
     status is 2 if the job does not fit.

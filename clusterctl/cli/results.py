@@ -14,7 +14,7 @@ from clusterctl.errors import BadInput
     help="Print the view once and exit, as happens anyway when the output is not a terminal.",
 )
 def watch(call: Call, run_id: str | None, once: bool) -> None:
-    """Show a live view of the nodes, the queue, and the runs' curves and samples.
+    """Show the nodes, the queue, and runs' curves and samples, live.
 
     With ID, this shows that run until it ends. Without ID, it shows all running runs, or else the run that
     ended last, until Ctrl-C.
@@ -68,7 +68,7 @@ def report(call: Call, run_ids: tuple[str, ...], output: str) -> None:
 )
 @click.option("--no-browser", is_flag=True, help="Print the dashboard's address, and do not open a browser.")
 def dashboard(call: Call, port: int, no_browser: bool) -> None:
-    """Open Ray's dashboard in a browser through an SSH tunnel, until Ctrl-C."""
+    """Open Ray's dashboard through an SSH tunnel, until Ctrl-C."""
     import sys
 
     from clusterctl.cli.browser import opened
@@ -90,7 +90,7 @@ def dashboard(call: Call, port: int, no_browser: bool) -> None:
 @verb
 @click.argument("kind", type=click.Choice(["inventory", "job", "playbook"]))
 def schema(call: Call, kind: str) -> None:
-    """Print the JSON Schema of an inventory, a job file or a playbook, for editors."""
+    """Print a kind of file's JSON Schema, for use in editors."""
     import json
 
     from clusterctl.cli.schema import schema

@@ -21,10 +21,11 @@ from clusterctl.cli.verb import Call, verb
     "ports",
     multiple=True,
     metavar="[LOCAL:]PORT",
-    help="Forward the port LOCAL of this machine to PORT on the node. Can be repeated.",
+    help="Forward the port LOCAL of this machine to PORT on the node. "
+    "LOCAL is PORT by default. Can be repeated.",
 )
 def shell(call: Call, words: list[str], gpus: int | None, node: str | None, ports: list[str]) -> int:
-    """Reserve GPUs on a node, and open a shell or run a command there.
+    """Open a shell, or run a command, on reserved GPUs of a node.
 
     This waits in the queue until the GPUs are free, and holds them until the shell ends. The shell runs in
     the cluster's runtime. The exit status is that of the shell or the command.
