@@ -104,7 +104,7 @@ def rm(call: Call, run_ids: tuple[str, ...], checkpoints: bool, force: bool) -> 
     help="Keep inputs and environments that arrived in the last N days. Default: 1.",
 )
 def prune(call: Call, dry_run: bool, days: float) -> int:
-    """Delete the job inputs and Python environments that nothing needs."""
+    """Delete job inputs and Python environments that nothing needs."""
     from rich.filesize import decimal
 
     from clusterctl.control import console

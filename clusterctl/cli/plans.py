@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 )
 @job_settings_option
 def try_(call: Call, job: Path, response: str | None, settings: tuple[str, ...]) -> None:
-    """Show a job's first prompts and their rewards, without a cluster.
+    """Show a job's first prompts and rewards, without a cluster.
 
     The prompts are shown as the model sees them. The job's reward runs on this machine.
     """
