@@ -155,7 +155,7 @@ def test_a_base_model_is_saved_with_the_end_of_turn_that_it_has_learned(tmp_path
         ([{"prompt": "a"}], None, "there is no column 'answer'"),
         (CHATS, None, "has no chat template"),
         (CHATS, TEMPLATE.replace("{{ m.content }}", "t"), "would drop all or part of message 1"),
-        ([{"prompt": CHATS[0]["prompt"][1:]}], TEMPLATE, "begin it with a message of the user's"),
+        ([{"prompt": CHATS[0]["prompt"][1:]}], TEMPLATE, "begin the chat with a user message"),
         ([{"prompt": "a", "answer": "b " * 70}], None, "has 72 tokens, but the model reads 64"),
     ],
 )

@@ -188,7 +188,7 @@ class AnsibleInventory:
 
         if groups or self.parents["all"]:
             names = ", ".join(sorted(groups or ["all"]))
-            raise BadInput(f"{self.path}: among the groups {names}, one is its own child; break the circle")
+            raise BadInput(f"{self.path}: among the groups {names}, one is its own child; remove the cycle")
         return depths
 
     def _variables_beside(self, folder: str, name: str) -> Variables:

@@ -69,7 +69,7 @@ def conversation_of(row: Row, data: Data, needs_answer: bool, filled: Collection
         chat = chat[:-1]
         text = _joined(chat)
     if chat and is_reply(chat[-1]) and not is_whole:
-        raise BadRow("the last message is the assistant's, which is the one to be sampled; remove it")
+        raise BadRow("the last message is the assistant's, but the model is to write that reply; remove it")
 
     turns = chat or [{"role": "user", "content": text}]
     if templates.is_text(data):
@@ -104,7 +104,9 @@ def check_characters(text: str) -> None:
         if not text.isascii():
             text.encode()
     except UnicodeEncodeError as error:
-        raise BadRow(f"the row holds {text[error.start]!r}, half of a character; remove it") from None
+        raise BadRow(
+            f"the row holds {text[error.start]!r}, half of a character (a lone surrogate); remove it"
+        ) from None
 
 
 def _is_default(data: Data, key: str) -> bool:
@@ -125,7 +127,7 @@ def _prompt(row: Row, data: Data, filled: Collection[str], has_answer: bool) -> 
         if all(cells.is_blank(cells.find(row, name)) for name in filled):
             raise BadRow(
                 f"nothing fills data.template: the row's columns are {', '.join(map(repr, row))}; "
-                "put one that is not empty, and not the answer, in braces"
+                "name a column in braces that is not empty and is not the answer"
             )
         return templates.fill(data, "", row, filled), None
     column = _prompt_column(row, data, has_answer)
@@ -182,7 +184,7 @@ def _filled(text: str, turns: Messages, row: Row, data: Data, filled: Collection
     """Returns the job's text template, filled in for the row. Refuses a chat of several messages."""
     if is_whole:
         raise BadRow(
-            "the row is a whole chat, whose replies the model's chat template must prompt for; "
+            "the row is a whole chat with its replies, which only the model's chat template can render; "
             "remove data.template"
         )
     if len(turns) > 1:
@@ -239,7 +241,7 @@ def _check_replies(turns: Messages) -> None:
     """Refuses an SFT chat that starts with a reply, or whose trained replies are absent or incomplete."""
     if is_reply(turns[0]):
         raise BadRow(
-            "the chat begins with a reply, which nothing prompts; begin it with a message of the user's"
+            "the chat begins with a reply, with no prompt before it; begin the chat with a user message"
         )
     trained = [turn for turn in turns if is_trained(turn)]
     if not trained:

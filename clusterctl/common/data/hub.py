@@ -95,7 +95,7 @@ def hub_failure(subject: str, error: Exception) -> Error:
     if status in (401, 403, 404) or isinstance(error, ValueError | FileNotFoundError):
         return BadInput(
             f"{subject} is not on the hub, or is private ({status or type(error).__name__}); check the "
-            "spelling, log in on the nodes, or write node:/path for one that lies there"
+            "spelling, log in on the nodes, or write node:/path for a copy on the nodes"
         )
 
     first_line = str(error).strip().partition("\n")[0]

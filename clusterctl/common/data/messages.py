@@ -208,7 +208,7 @@ def _has_the_thinking(content: str, thinking: str) -> bool:
     """
     inline = inline_thinking(content)
     if inline and inline.thought.strip() != thinking.strip():
-        raise BadRow(f"a reply has one thinking in {REASONING} and another in its content; remove one")
+        raise BadRow(f"a reply's thinking in {REASONING} differs from that in its content; remove one")
     return bool(inline)
 
 
@@ -217,9 +217,7 @@ def _is_in_loss(given: dict[str, Any]) -> bool:
     marks = {key: given.pop(key) for key in _LOSS_KEYS if key in given}
     for key, value in marks.items():
         if value not in (0, 1):
-            raise BadRow(
-                f"a message has {key} = {value!r}, but a reply is in the loss or not; make it 0 or 1"
-            )
+            raise BadRow(f"a message has {key} = {value!r}, but replies cannot be weighted; make it 0 or 1")
     return not any(value == _LOSS_KEYS[key] for key, value in marks.items())
 
 

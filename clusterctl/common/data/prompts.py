@@ -135,7 +135,8 @@ class PromptBuilder:
         takes_one_reply = self.supervised and not self.data.trains_several_replies
         if takes_one_reply and sum(piece.trained for piece in pieces) > 1:
             raise BadRow(
-                'it has several replies in the loss, and OpenRLHF is given one; set engine = "builtin"'
+                "the row has several replies in the loss, but OpenRLHF trains on only one; "
+                'set engine = "builtin"'
             )
         return pieces
 
@@ -192,7 +193,9 @@ class PromptBuilder:
         if conversation.tools:
             raise needs_chat_template("the row has tools")
         if self.supervised and conversation.chat and any(map(is_reply, conversation.chat)):
-            raise BadRow("it is a whole chat, but the model has no chat template; use two columns of text")
+            raise BadRow(
+                "the row is a whole chat, but the model has no chat template; use two columns of text"
+            )
         reply = messages.pop() if self.supervised else None
         if reply and reply.keys() - {"role", "content"}:
             raise needs_chat_template("the answer has calls or thinking")

@@ -226,7 +226,7 @@ def _way_to_fit(job: TrainJob, key: str) -> str:
         if not job.agent and not rollout.leaves_out("max_new_tokens"):
             response = rollout.max_new_tokens
             return f"the model has no more room beside rollout.max_new_tokens = {response}, so lower that"
-    return "that is all that fits the model, so shorten them"
+    return "the model's context allows no higher limit, so shorten them"
 
 
 def _all_held_out(

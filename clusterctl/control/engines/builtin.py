@@ -96,7 +96,7 @@ def _recovery(job: TrainJob) -> Recovery:
     if "max_failures" in job.recovery.model_fields_set:
         raise BadSetting(
             "recovery.shrink is true, but with recovery.max_failures = 0 a lost node ends the run; "
-            "raise that",
+            "raise recovery.max_failures",
             key="recovery.shrink",
         )
     return job.recovery.model_copy(update={"max_failures": SHRINK_FAILURES})

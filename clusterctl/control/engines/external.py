@@ -112,7 +112,7 @@ def refuse_the_rest(
             refused.append((key, message))
 
     if isinstance(job.data.eval, dict):
-        message = f"data.eval has named sets, which only the built-in trainer takes; give {trainer} one"
+        message = f"data.eval has named sets, which only the built-in trainer takes; give {trainer} one set"
         refused.append(("data.eval", message))
     if converted:
         refused += _refused_extras(job, trainer)

@@ -45,7 +45,7 @@ def of_bundles(layout: Placement) -> list[Locations]:
     engines = common(on.engines, on.learners) if shared else tuple(on.engines or ())
     if on.engines and not engines:
         raise BadSetting(
-            'placement.mode is "shared", so the engines lie where the learners do, but placement.on.engines '
+            'placement.mode is "shared", so the engines use the learners\' GPUs, but placement.on.engines '
             f"({', '.join(on.engines)}) and placement.on.learners ({', '.join(on.learners or ())}) have "
             'nothing in common; set the mode to "split", or remove it',
             key="placement.mode",

@@ -75,7 +75,7 @@ def test_it_refuses_a_row_however_far_down(job, clusterctl):
 @pytest.mark.parametrize(
     ("tables", "fix"),
     [
-        ({}, "that is all that fits the model, so shorten them"),
+        ({}, "the model's context allows no higher limit, so shorten them"),
         ({"data": {"max_prompt_tokens": 9}}, "raise the limit"),
         ({"rollout": {"max_new_tokens": 60}}, "beside rollout.max_new_tokens = 60, so lower that"),
         ({"agent": {"class": "env.py:Quiz", "max_tokens": 20}}, "agent.max_tokens is 20, so raise it"),

@@ -78,7 +78,7 @@ def check(job: ExternalPpoJob, flags: Options) -> None:
             KeyRule(
                 "rollout.lag",
                 rollout.lag,
-                f"rollout.lag is {rollout.lag}, but OpenRLHF has no such bound; remove it, "
+                f"rollout.lag is {rollout.lag}, but OpenRLHF cannot limit the lag; remove it, "
                 f"or set extra.{ASYNC} for its own way to sample ahead",
             ),
             KeyRule(

@@ -110,7 +110,7 @@ def check(job: ExternalPpoJob, overrides: Options) -> None:
             KeyRule(
                 "rollout.lag",
                 rollout.lag,
-                f"rollout.lag is {rollout.lag}, but verl's asynchronous trainers keep no such bound; "
+                f"rollout.lag is {rollout.lag}, but verl's asynchronous trainers cannot limit the lag; "
                 f'remove it, or set extra.{MODE} = "colocate_async" for their own rules',
             ),
             KeyRule(
