@@ -8,7 +8,7 @@ from clusterctl.common.config.placement import Placement
 from clusterctl.common.config.reward import Reward
 from clusterctl.common.config.tasks import CRITIC, POLICY, REFERENCE, REWARD, SAMPLER
 from clusterctl.common.config.train_job import TrainJob
-from clusterctl.control.engines import external, locations, placement
+from clusterctl.control.engines import external, layout_search, locations, placement
 from clusterctl.control.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
 from clusterctl.control.engines.batches import Batches
 from clusterctl.control.engines.workload import ranks_of, workload_of
@@ -58,7 +58,11 @@ def prepare(job: TrainJob, nodes: list[Capacity]) -> Launch:
             f"the rate of full training; set train.lr to {LEAST_LORA_RATE:g} or more"
         )
 
-    demand.moves = [*external.placement_moves(wanted), *external.ZERO_MOVES, *external.TENSOR_PARALLEL_MOVES]
+    demand.moves = [
+        *layout_search.placement_moves(wanted),
+        *layout_search.ZERO_MOVES,
+        *layout_search.TENSOR_PARALLEL_MOVES,
+    ]
     demand.thrift = _thrift(job) or demand.thrift
     return Launch(job, command, layout.bundles(), _describe(job, nodes, wanted), demand)
 
@@ -131,7 +135,7 @@ def _layouts(job: TrainJob, least: Placement, nodes: list[Capacity]) -> Iterator
     most = locations.most_learners(wanted, nodes, on_gpus)
     engine_room = locations.room(wanted.on.engines, nodes, on_gpus) if wanted.on.engines else None
 
-    counts = external.counts(wanted.learners, max(most, least.learners or 1), external.share(job))
+    counts = layout_search.counts(wanted.learners, max(most, least.learners or 1), layout_search.share(job))
     counts = [count for count in counts if count >= _sharing_learners(wanted)]
     dividing = [count for count in counts if _batches(job, count).divide]
     cpu_counts = [wanted.cpus] if wanted.cpus else range(most_cpus(job, on_gpus, nodes), 0, -1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from clusterctl.common.config.evaluation import EvalJob
 from clusterctl.common.config.placement import Placement
 from clusterctl.common.config.tasks import REWARD, SAMPLER
-from clusterctl.control.engines import builtin, external, locations, placement
+from clusterctl.control.engines import builtin, external, layout_search, locations, placement
 from clusterctl.control.engines.base import PACK, SPREAD, Capacity, Claim, Demand, Launch
 from clusterctl.control.engines.memory.work import Workload
 
@@ -48,7 +48,7 @@ def prepare(job: EvalJob, nodes: list[Capacity]) -> Launch:
         vllm=job.rollout.backend != "transformers",
     )
     demand = Demand(
-        [*builtin.COMMAND], [claim(layout)], None, workload, moves=[*external.TENSOR_PARALLEL_MOVES]
+        [*builtin.COMMAND], [claim(layout)], None, workload, moves=[*layout_search.TENSOR_PARALLEL_MOVES]
     )
     amount = width if on_gpus else layout.cpus
     unit = "GPU" if on_gpus else "CPU"

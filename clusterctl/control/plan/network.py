@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from clusterctl.common.config.job import Job
 from clusterctl.common.config.memory_choices import GIB
 from clusterctl.common.config.train_job import TrainJob
-from clusterctl.control.engines import external, locations, placement
+from clusterctl.control.engines import external, layout_search, locations, placement
 from clusterctl.control.engines.base import Capacity, Settings
 from clusterctl.control.plan import links, seating, traffic
 from clusterctl.control.plan.capacity import ClusterCapacity
@@ -239,7 +239,7 @@ def _layouts(plan: Plan) -> Iterator[Settings]:
     if can_pin and len(fast) > 1:
         yield {"placement.on": {"learners": _selector(fast)}}
     home = max(nodes, key=lambda node: (node.gpus * on_gpus, speeds[node.name]))
-    learners = external.counts(None, int(home.gpus) if on_gpus else 1, job.batch)[0]
+    learners = layout_search.counts(None, int(home.gpus) if on_gpus else 1, job.batch)[0]
     sizes: Settings = {"placement.learners": learners, "placement.engines": None}
     on = {"learners": _selector([home])}
     if job.kind.samples:  # the job holds every GPU, so the learners share a node even if none is named

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from clusterctl.common.config.placement import On
 from clusterctl.common.config.train_job import TrainJob
-from clusterctl.control.engines import builtin, external
+from clusterctl.control.engines import builtin, layout_search
 from clusterctl.control.engines.base import Capacity, Gpu
 from clusterctl.control.plan.capacity import ClusterCapacity
 from clusterctl.control.plan.fit import Plan
@@ -186,7 +186,7 @@ class Choices:
             changes["mode"] = roles.mode
         if roles.critics and not job.placement.critics:
             own = len(roles.critics - roles.learners - roles.engines) or len(roles.critics) // 2
-            changes["critics"] = external.counts(None, own, job.batch)[0]
+            changes["critics"] = layout_search.counts(None, own, job.batch)[0]
         train = job.train.model_copy(update={"precision": "fp32"}) if self._needs_fp32(roles) else job.train
         return job.model_copy(update={"placement": job.placement.model_copy(update=changes), "train": train})
 

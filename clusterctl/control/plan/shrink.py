@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from clusterctl.common.config.train_job import TrainJob
-from clusterctl.control.engines import external, placement
+from clusterctl.control.engines import layout_search, placement
 from clusterctl.control.engines.base import Settings
 from clusterctl.control.plan.fit import Plan
 
@@ -74,11 +74,11 @@ def _sizes(job: TrainJob, learners: int, engines: int) -> Iterator[tuple[int, in
     engines.
     """
     now = job.placement
-    for fewer in external.counts(None, learners, job.batch):
+    for fewer in layout_search.counts(None, learners, job.batch):
         critics = 0
         if now.critics:
             in_proportion = math.ceil(now.critics * fewer / learners)
-            critics = external.counts(None, in_proportion, job.batch)[0]
+            critics = layout_search.counts(None, in_proportion, job.batch)[0]
         if now.mode == "split":
             yield from ((fewer, engines >> halvings, critics) for halvings in range(engines.bit_length()))
         elif fewer >= now.tensor_parallel:

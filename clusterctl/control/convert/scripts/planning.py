@@ -12,7 +12,7 @@ from clusterctl.common.config.tasks import CRITIC, POLICY, REFERENCE, REWARD
 from clusterctl.control.convert.scripts import foreign
 from clusterctl.control.convert.scripts.launch import is_secret
 from clusterctl.control.convert.scripts.script import OTHER, SFT, SIMPLE_RL, VERL, Script
-from clusterctl.control.engines import external
+from clusterctl.control.engines import external, layout_search
 from clusterctl.control.engines.base import STRICT_PACK, Capacity, Claim, Demand, Settings
 from clusterctl.control.engines.external import Options, number
 from clusterctl.control.engines.openrlhf import options as openrlhf_options
@@ -172,8 +172,8 @@ def _verl_layouts(script: Script, nodes: list[Capacity], batch: int) -> _Layouts
     """Yields the GPU layouts of a verl script that the nodes could hold. More GPUs per node score higher."""
     key = f"{verl_rules.ROLLOUT}.tensor_model_parallel_size"
     tensor_parallel_size = number(script.options, key, 2)
-    for total in external.counts(None, sum(node.devices for node in nodes), batch):
-        for gpus_per_node in external.per_node(total, nodes):
+    for total in layout_search.counts(None, sum(node.devices for node in nodes), batch):
+        for gpus_per_node in layout_search.per_node(total, nodes):
             layout: Options = {
                 "trainer.nnodes": total // gpus_per_node,
                 "trainer.n_gpus_per_node": gpus_per_node,
@@ -198,12 +198,12 @@ def _openrlhf_layouts(script: Script, nodes: list[Capacity], batch: int) -> _Lay
     if CRITIC in sizes and options.get("train.colocate_critic_reward"):
         sizes[REWARD] = openrlhf_rules.size_of(options, REWARD)
 
-    counts = external.counts(None, available, batch)
+    counts = layout_search.counts(None, available, batch)
     for policy, critic in itertools.product(counts, counts):
         if critic > policy or (critic != policy and not sizes.keys() & {CRITIC, REWARD}):
             continue
         totals = {POLICY: policy, REFERENCE: policy, CRITIC: critic, REWARD: critic}
-        for gpus_per_node in external.per_node(policy, nodes)[:2]:
+        for gpus_per_node in layout_search.per_node(policy, nodes)[:2]:
             layout = _role_flags({role: totals[role] for role in sizes}, gpus_per_node)
             without_engines = options | layout | {"vllm.num_engines": 0}
             training_gpus = int(_demand(script, without_engines, []).total("GPU"))

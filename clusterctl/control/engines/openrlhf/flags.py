@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from clusterctl.common.config.external import ExternalJob, ExternalPpoJob, SftJob
 from clusterctl.common.runfolder import protocol
-from clusterctl.control.engines import command, external
+from clusterctl.control.engines import command, external, layout_search
 from clusterctl.control.engines.base import Capacity, Demand, Launch, Settings
 from clusterctl.control.engines.external import Options
 from clusterctl.control.engines.openrlhf import recipes
@@ -118,14 +118,14 @@ def prepare_ppo(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
             key="data.eval",
         )
 
-    launch = external.choose(job, _ppo_layouts(job, nodes), nodes)
+    launch = layout_search.choose(job, _ppo_layouts(job, nodes), nodes)
     recipes.check(job, launch.demand.options)
     if job.reward is None and job.train.steps:
         launch.demand.warnings.append(
             f"without a [reward] the data is not repeated, so the run ends before train.steps unless it has "
             f"{job.train.steps * job.rollout.prompts} rows"
         )
-    launch.demand.moves += external.ZERO_MOVES + external.TENSOR_PARALLEL_MOVES
+    launch.demand.moves += layout_search.ZERO_MOVES + layout_search.TENSOR_PARALLEL_MOVES
     return launch
 
 
@@ -153,7 +153,7 @@ def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[S
     fixed = wanted.learners or None
     if not fixed and wanted.engines and shared:
         fixed = wanted.engines * width
-    counts = external.counts(fixed, most, external.share(job))
+    counts = layout_search.counts(fixed, most, layout_search.share(job))
     if shared:
         counts = [count for count in counts if count % width == 0]
 
@@ -166,7 +166,7 @@ def _ppo_layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[S
 
         layout: Options = {"vllm.num_engines": engines, "train.colocate_critic_reward": critics > 0}
         for role, total in sizes.items():
-            per_node = next((count for count in external.per_node(total, nodes) if count > 1), total)
+            per_node = next((count for count in layout_search.per_node(total, nodes) if count > 1), total)
             layout[f"{role}.num_nodes"] = total // per_node
             layout[f"{role}.num_gpus_per_node"] = per_node
         demand = ppo_demand(_with_extra(job, flags | layout, guarded), nodes)
@@ -284,9 +284,9 @@ def prepare_sft(job: SftJob, nodes: list[Capacity]) -> Launch:
     }
     options = _with_extra(job, flags, SFT_FLAGS | SFT_DERIVED)
 
-    launch = external.choose(job, _sft_layouts(job, options, nodes), nodes)
+    launch = layout_search.choose(job, _sft_layouts(job, options, nodes), nodes)
     demand = launch.demand
-    demand.moves += external.ZERO_MOVES
+    demand.moves += layout_search.ZERO_MOVES
     placed = command.placed(demand.claims[0], demand.command, ranks="--no_ssh" in demand.command)
     return replace(launch, command=[*external.BRIDGE, *placed])
 
@@ -296,7 +296,7 @@ def _sft_layouts(job: SftJob, flags: Options, nodes: list[Capacity]) -> Iterator
     device = external.device(nodes)
     largest_node = max((node.devices for node in nodes), default=0)
     total = sum(node.devices for node in nodes)
-    for learners in external.counts(job.placement.learners, total, job.batch):
+    for learners in layout_search.counts(job.placement.learners, total, job.batch):
         hosts = 2 if learners > largest_node else 1  # 2 stands for any number above 1
         yield {"learners": learners}, sft_demand(flags, hosts, learners, device)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from clusterctl.common.config.external import ExternalPpoJob
 from clusterctl.common.runfolder import protocol
-from clusterctl.control.engines import external
+from clusterctl.control.engines import external, layout_search
 from clusterctl.control.engines.base import Capacity, Demand, Launch, Settings
 from clusterctl.control.engines.external import Options
 from clusterctl.control.engines.verl import recipes, rules
@@ -98,7 +98,7 @@ def prepare(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
                 f"{key} needs a [reward]: without one, verl reads the data as it is; add one", key=key
             )
 
-    launch = external.choose(job, _layouts(job, nodes), nodes)
+    launch = layout_search.choose(job, _layouts(job, nodes), nodes)
     wanted = job.placement
     demand = launch.demand
     recipes.check(job, demand.options)
@@ -111,7 +111,7 @@ def prepare(job: ExternalPpoJob, nodes: list[Capacity]) -> Launch:
             f"verl samples on all {wanted.learners} placement.learners, which is not {wanted.engines} "
             f"placement.engines x {wanted.tensor_parallel} tensor_parallel; remove one of the two keys"
         )
-    demand.moves += [*reversed(external.ZERO_MOVES), *external.TENSOR_PARALLEL_MOVES]
+    demand.moves += [*reversed(layout_search.ZERO_MOVES), *layout_search.TENSOR_PARALLEL_MOVES]
     demand.moves += [{f"extra.{rules.STORAGE_UNITS}": 1}]
     return launch
 
@@ -129,11 +129,11 @@ def _layouts(job: ExternalPpoJob, nodes: list[Capacity]) -> Iterator[tuple[Setti
     fixed = wanted.learners or None
     if not fixed and wanted.engines:
         fixed = wanted.engines * width
-    counts = external.counts(fixed, sum(node.devices for node in nodes), external.share(job))
+    counts = layout_search.counts(fixed, sum(node.devices for node in nodes), layout_search.share(job))
     counts = [count for count in counts if count % width == 0]
 
     for total in counts or [fixed or width]:
-        parts = external.per_node(total, nodes)
+        parts = layout_search.per_node(total, nodes)
         with_whole_engines = [part for part in parts if part % width == 0]
         for each in with_whole_engines or parts[:1]:
             layout = {"trainer.nnodes": total // each, "trainer.n_gpus_per_node": each}
