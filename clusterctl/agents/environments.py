@@ -39,7 +39,7 @@ class ProcessFailed(EnvironmentFailed):
 
 @dataclass(frozen=True)
 class Description:
-    """What an agent's class offers."""
+    """The tools and the optional methods of the environment class that `agent.class` names."""
 
     tools: list[Schema]
     get_reward: bool  # the class has this method

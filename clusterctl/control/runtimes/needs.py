@@ -47,7 +47,7 @@ def without_vllm(driver: int, capabilities: tuple[float, ...]) -> Problem | None
     oldest = min(capabilities, default=cuda.TURING)
     if oldest < cuda.TURING:
         cause = f"vLLM's wheels need GPUs of compute capability {cuda.TURING} or later, and one has {oldest}"
-        return Problem(cause, "leave that GPU out of `gpus` if there are newer ones")
+        return Problem(cause, "leave that GPU out of the inventory's `gpus` if there are newer ones")
     if driver < presets.VLLM_DRIVER:
         cause = f"vLLM's wheels need NVIDIA's driver {presets.VLLM_DRIVER} or later, and a node has {driver}"
         return Problem(cause, "upgrade the driver, or add a CUDA 12 wheel of vLLM to runtime.packages")

@@ -149,7 +149,7 @@ def environments(folder: str, needed: dict[str, str], idle: bool, days: float, c
     if not root.is_dir():
         return []
     with (root / "turn").open("a") as held:
-        busy = f"another clusterctl is installing in {root}; try again after it"
+        busy = f"another clusterctl is building an environment in {root}; try again when it has finished"
         paths.await_lock(held.fileno(), LOCK_SECONDS, busy)
 
         built = sorted(file.parent for file in root.glob("[!.]*-*/pyvenv.cfg"))

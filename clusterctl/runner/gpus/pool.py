@@ -43,7 +43,11 @@ def _keeper_sources() -> dict[str, str]:
 
 @dataclass
 class _Host:
-    """A node with GPUs, with its lease holder actor and the placement groups that withhold its GPUs."""
+    """The broker's record of one node with GPUs.
+
+    It has the actor that takes the node's GPU leases, and the placement groups that reserve its unleased
+    GPUs, so that Ray gives those to no job.
+    """
 
     node: PoolNode
     holder: Any = None  # a LeaseHolder

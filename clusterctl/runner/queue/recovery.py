@@ -41,8 +41,9 @@ def first_turn(spec: RunSpec, folder: RunFolder) -> QueuePlace:
 
 
 def next_turn(spec: RunSpec, folder: RunFolder, turn: QueuePlace, failures: int) -> str | None:
-    """Pauses after a failure, and then queues again if the job needs GPUs, seats or a smaller layout.
+    """Pauses after a failed try, and then waits in the queue again where the job needs that.
 
+    A job needs it if it uses GPUs, has `[placement.on]`, or may go on with fewer nodes (`recovery.shrink`).
     Returns the reason if the job cannot start again, and otherwise None.
     """
     pause_seconds = min(2 ** min(failures, 6) / 2, 30)

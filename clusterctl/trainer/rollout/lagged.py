@@ -142,7 +142,7 @@ class LaggedSource(SynchronousSource):
             futures.wait(unscored, return_when=futures.FIRST_COMPLETED)
 
     def _score_soon(self, groups: list[PromptGroup]) -> None:
-        """Queues groups that have ended for the scoring thread."""
+        """Hands groups whose episodes have all been sampled to the scoring thread, and does not wait."""
         self.unscored += groups
         self.scoring.submit(self._score)
 

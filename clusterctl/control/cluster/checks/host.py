@@ -83,7 +83,7 @@ def limits(nodes: Nodes) -> Iterator[Finding]:
 
         max_processes = known["processes"]
         if max_processes is not None and max_processes < PROCESSES:
-            detail = f"this user may have {max_processes} processes and threads, and Ray wants {PROCESSES}"
+            detail = f"this user's limit is {max_processes} processes and threads; Ray needs {PROCESSES}"
             fix = "have nproc raised in /etc/security/limits.d, or TasksMax for systemd's user slice"
             yield Finding("processes", name, "warn", detail, fix)
         else:
