@@ -41,7 +41,7 @@ class Vocabulary:
         """True if this tokenizer encodes a text differently depending on the text that precedes it.
 
         A tokenizer that adds a space at the start does so. A piece of a conversation is then encoded behind
-        a short prefix (an anchor), whose tokens are dropped. Tokens that span the two texts do not count.
+        its anchor, the end of the text before it. Tokens that span the two texts do not count.
         """
         return self._strips_spaces or self.encode("\na") != self.encode("\n") + self.encode("a")
 

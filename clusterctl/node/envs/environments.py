@@ -271,7 +271,8 @@ def _workspace(folder: str, uv: File, env: dict[str, str]) -> Iterator[_Workspac
     """Locks the environments' folder against other installations, and yields a fresh `_Workspace` in it."""
     path = Path(folder).expanduser()
     with (path / "turn").open("w") as held:
-        paths.await_lock(held.fileno(), 60, f"another clusterctl is installing in {path}; try again after it")
+        busy = f"another clusterctl is building an environment in {path}; try again when it has finished"
+        paths.await_lock(held.fileno(), 60, busy)
         work = _Workspace(path, held.fileno(), env)
         file_io.delete(work.scratch)
         work.scratch.mkdir()

@@ -165,7 +165,7 @@ def test_a_login_with_a_long_tmpdir_few_processes_and_a_slurm_allocation(make_la
 def test_doctor_names_a_low_hard_limit_on_processes(make_lab):
     lab = make_lab(1)
     lab["n1"].write(".bashrc", "ulimit -u 4000\n")
-    assert "may have 4000 processes and threads" in " ".join(lab.run("doctor", code=None).stdout.split())
+    assert "limit is 4000 processes and threads" in " ".join(lab.run("doctor", code=None).stdout.split())
 
 
 # Each makes one of Ray's processes fail, by code that every Python of the runtime runs first.
