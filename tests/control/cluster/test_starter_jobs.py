@@ -46,6 +46,8 @@ def test_the_grpo_reward_pays_for_the_right_last_number_and_for_ending(tmp_path)
     assert score("5 - 3 = 2", "2", False) == {"score": 1, "correct": 1}
     assert score("2 or 12", "2", True) == {"score": 0.1, "correct": 0}
     assert score("", "2", False) == {"score": 0, "correct": 0}
+    assert score("It is 2.5", "5", False)["correct"] == 0
+    assert score("It is 1,200.", "1200", False)["correct"] == 1
 
 
 def test_the_grpo_data_has_no_question_twice(tmp_path):

@@ -8,7 +8,7 @@ def score(response: str, answer: str, finished: bool) -> dict[str, float]:
 
     Arguments go by name: `prompt`, `row` and any column of the data can be asked for too.
     """
-    numbers = re.findall(r"-?\d+", response)
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", response.replace(",", ""))
     correct = float(bool(numbers) and numbers[-1] == answer)
     total = correct + 0.1 if finished else correct
 
