@@ -11,7 +11,8 @@ from clusterctl.common.config import sources
 from clusterctl.errors import BadInput
 
 MAX_BYTES = 100 << 20  # Ray's limit for an upload, which no setting lifts
-LAPTOP_ONLY = ("cli", "control", "api.py", "tasks.py", "__main__.py")  # all else travels with a job
+# All else travels with a job. Only an installed wheel has "starter", the demo job that `init` writes.
+LAPTOP_ONLY = ("cli", "control", "starter", "api.py", "tasks.py", "__main__.py")
 
 Files = dict[str, Path]  # by their names in the archive
 
