@@ -122,7 +122,8 @@ class Data(Section):
         default=None,
         description=(
             "The longest training prompt, counted with its template. The default is the model's context "
-            "less `rollout.max_new_tokens`, or 512 for OpenRLHF and verl."
+            "less `rollout.max_new_tokens`, or 512 for OpenRLHF and verl. With an `[agent]` it is "
+            "`agent.max_tokens` less 1. For SFT there is no default, and only `max_tokens` limits a row."
         ),
     )
     overlong: Literal["skip", "error"] = Field(

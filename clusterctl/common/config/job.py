@@ -96,7 +96,8 @@ class Recovery(Section):
         default=None,
         description=(
             "The seconds without progress after which a run counts as stuck. 0 means never. The default is "
-            "1800, or twice `reward.timeout` if that is more."
+            "1800, or twice `reward.timeout` if that is more. A stuck command is ended only if this key is "
+            "set, and otherwise gets a warning."
         ),
     )
     shrink: bool = Field(default=False, description="Continues with fewer learners when a node stays away.")

@@ -109,8 +109,8 @@ class Placement(Section):
         default=None,
         description=(
             "The CPUs of each process. The default is 1 for each GPU, or with `train.offload` the GPU's "
-            "share of its node. On CPUs it is all those of the smallest node, up to 16. `OMP_NUM_THREADS` "
-            "overrides the number of threads."
+            "share of its node. On CPUs it is all those of the smallest node. Both are limited to 16. "
+            "`OMP_NUM_THREADS` overrides the number of threads."
         ),
     )
     timeout: Annotated[PositiveFloat, UsedByEval()] = Field(

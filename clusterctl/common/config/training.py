@@ -27,7 +27,8 @@ class Algorithm(Section):
             "The estimator of advantages. Only `gae` has a critic. `gae` and `reinforce++` are whitened "
             "over the step. `grpo`, `dr_grpo` and `rloo` compare the responses to one prompt. `dr_grpo` "
             "also divides the loss by `train.batch` x `rollout.max_new_tokens`, not by the number of "
-            "response tokens."
+            "response tokens. With an `[agent]`, the second factor is the most tokens that an episode can "
+            "sample."
         ),
     )
     kl_coef: NonNegativeFloat = Field(
@@ -171,7 +172,8 @@ class Rollout(Section):
         default=None,
         description=(
             "The longest response. The default is 512, or 8,192 if the chat template lets the model think, "
-            "and at most half of the model's context. For OpenRLHF and verl it is 512."
+            "and at most half of the model's context, or of `agent.max_tokens`. For OpenRLHF and verl it is "
+            "512."
         ),
     )
     temperature: PositiveFloat = Field(
@@ -224,7 +226,8 @@ class Rollout(Section):
         default=None,
         description=(
             "A vLLM engine's share of each GPU while it is awake, for its weights and its KV cache. The "
-            "default is what is free, less a tenth of that and at least 2 GiB."
+            "default is what is free, less a tenth of that and at least 2 GiB. For OpenRLHF and verl it is "
+            "0.5, or 0.85 in split mode."
         ),
     )
     enforce_eager: bool = Field(
@@ -303,7 +306,8 @@ class Train(Section):
         default=None,
         description=(
             "The tokens in one forward pass. On a GPU, the default is what fits with a quarter to spare, "
-            "from 1,024 to 32,768. On a CPU it is 2,048."
+            "from 1,024 to 32,768. On a CPU it is 2,048. For OpenRLHF and verl it is 8,192, or the longest "
+            "sequence if that is more."
         ),
     )
     lr: Annotated[PositiveFloat, KeptOnResume()] = Field(
@@ -342,9 +346,9 @@ class Train(Section):
     zero_stage: Annotated[int, Field(ge=0, le=3)] | None = Field(
         default=None,
         description=(
-            "DeepSpeed's ZeRO stage. The default is the stage that sends least and fits. Stage 3 splits "
-            "the reference too. One learner in fp32 skips stages 1 and 2, which would only copy. See "
-            "docs/guides/train-over-ethernet.md."
+            "DeepSpeed's ZeRO stage. The default is the stage that sends least and fits, or 2 for OpenRLHF "
+            "and 3 for verl. Stage 3 splits the reference too. One learner in fp32 skips stages 1 and 2, "
+            "which would only copy. See docs/guides/train-over-ethernet.md."
         ),
     )
     precision: Annotated[Literal["auto", "bf16", "fp32"], UsedByEval()] = Field(
@@ -363,7 +367,7 @@ class Train(Section):
         description=(
             "Keeps only each layer's input, and computes the activations again in the backward pass. On "
             "GPUs it is on by default, unless the longest sequence and one pass fit without it. That pass "
-            "is the job's own, or else 4,096 tokens."
+            "is the job's own, or else 4,096 tokens. For OpenRLHF and verl it is always on by default."
         ),
     )
     offload_activations: bool | None = Field(
