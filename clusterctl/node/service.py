@@ -101,6 +101,8 @@ def start(spec: NodeSpec, secret: str | None, at_boot: bool = False) -> ServiceS
                 time.sleep(0.01)
         elif found["phase"] != "unsupervised":
             return found
+        elif _outdated(found["spec"]):
+            _store(found["spec"], found["token"])  # another release's code may lack the module to start
 
         adopted: ServiceState = {"ray": found["ray"], "agent_port": found["agent_port"], "proven": True}
         _spawn(found["spec"], adopted, [])
