@@ -252,7 +252,7 @@ def refresh(target: Target, run: Run) -> Run:
     if run.has_folder:
         raise Gone(f"{run.id} has been deleted")
     if not job:
-        raise Gone(f"{run.id} is gone: {run_state.LOST} before it started; submit it again")
+        raise Gone(f"{run.id} is gone: the cluster went down before it started; submit it again")
     return _from_ray(job)
 
 

@@ -37,7 +37,7 @@ from clusterctl.control.runs.store import SshStore
 from clusterctl.control.runs.target import Target
 from clusterctl.control.ssh.uploads import Uploader
 from clusterctl.errors import BadInput, Error
-from clusterctl.node.runs import ray_packages, run_state
+from clusterctl.node.runs import ray_packages
 from clusterctl.runner import secrets as job_secrets
 from clusterctl.runner.launch.trial import SECONDS as TRIAL_SECONDS
 
@@ -189,7 +189,9 @@ def _resumed(target: Target, run: Run) -> Run:
         if now.submission == run.submission:
             return now
         if not job:
-            raise Error(f"{run_state.LOST}, so {run.id} may not have been resumed; see `clusterctl jobs`")
+            raise Error(
+                f"the cluster went down, so {run.id} may not have been resumed; see `clusterctl jobs`"
+            )
         if job["status"] not in protocol.LIVE:
             deletion.forget(api, run.submission)
             if protocol.REFUSED in job["message"]:
