@@ -85,7 +85,7 @@ def describe(inside: RuntimeSpec | None = None, with_gpus: bool = True) -> NodeP
         installed = runtime.probe(python, env, _INSTALLED, seconds=100)
         pythons = _python(python)
         if installed is None or not pythons:
-            raise Refusal(f"{python} is not CPython 3.8 or later; mend [runtime] python")
+            raise Refusal(f"{python} is not CPython 3.8 or later; correct [runtime] python")
         return {**found, "pythons": pythons, "installed": installed}
     return {**found, "pythons": _pythons_on_path()}
 

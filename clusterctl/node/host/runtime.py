@@ -86,7 +86,9 @@ def versions(
     try:
         return json.loads(output.splitlines()[-1])
     except (IndexError, ValueError):
-        raise RefusalWithFix(f"{interpreter} is not a Python interpreter", "mend [runtime] python") from None
+        raise RefusalWithFix(
+            f"{interpreter} is not a Python interpreter", "correct [runtime] python"
+        ) from None
 
 
 def probe(python: str, env: dict[str, str], code: str, seconds: float = 60) -> Any:

@@ -142,7 +142,7 @@ class Sampler(Protocol):
         """Ends a weight sync: wakes the engine fully, and drops caches computed with the old weights."""
 
     def checksums(self) -> list[dict[str, int]]:
-        """Returns, for each worker process of the engine, the checksum of each tensor of the last sync."""
+        """Returns, for each of the engine's workers, the checksum of each weight tensor that it last got."""
 
     def base_checksums(self) -> list[dict[str, int]]:
         """Returns the checksums of the NF4 base matrices, for each worker that quantized them itself."""

@@ -24,7 +24,7 @@ class Slot:
     node_id: str = ""  # Ray's
 
     def split(self) -> list[Self]:
-        """Returns a slot for each of this slot's GPUs, or just this slot if it has none."""
+        """Divides this reserved place on a node into one for each of its GPUs. Without GPUs it stays one."""
         if not self.gpus:
             return [self]
         return [replace(self, gpus=(gpu,)) for gpu in self.gpus]

@@ -93,7 +93,7 @@ def _check_options(script: Script, plan: Plan) -> None:
         plan.warnings.append(warning)
 
     if faults:
-        plan.doubt = "it mends only the layout and the batches"
+        plan.doubt = "it fixes only the layout and the batch sizes"
         plan.problems += faults
 
 

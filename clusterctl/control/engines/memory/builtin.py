@@ -93,7 +93,7 @@ class _Gpu:
         self.found.phases["sync"] = self.contexts + weights + buffers
 
     def _add_passes(self) -> None:
-        """Adds the phases of training and of scoring, with their activations and gradients."""
+        """Estimates the peak memory of a training pass, and of a pass of the reference or reward model."""
         held = self.contexts + self.at_rest
         gradients = max(model.gradients for model in self.models.values())  # one model trains at a time
         memory = models.pass_memory(self.shape, self.work, (self.total or 0) - held - gradients)
