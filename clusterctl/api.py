@@ -243,7 +243,7 @@ class Cluster:
 
     def fetch(self, run: Run | str, folder: str | Path, only: Sequence[str] = (), best: bool = False) -> int:
         """Copies a run's folder, `only` some entries, or its `best` model. Returns the bytes copied."""
-        from clusterctl.control.runs import fetch, worker_results
+        from clusterctl.control.runs import fetch, stale_model, worker_results
 
         if best and only:
             raise BadInput("give `best` or `only`, not both")
@@ -253,7 +253,8 @@ class Cluster:
         held = worker_results.find(target, found)
         if best:
             return fetch.best(target.store, found.id, destination, held)
-        return fetch.fetch(target.store, found.id, destination, only, held)
+        stale = stale_model.stale_parts(target.store, found, held)
+        return fetch.fetch(target.store, found.id, destination, only, held, stale)
 
     # Disk
 

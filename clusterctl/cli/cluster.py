@@ -40,7 +40,9 @@ def up(call: Call, timeout: float, force: bool) -> None:
 
     call.report(status)
     tables.status(status)
-    submit = call.hint("submit", str(call.inventory.path.with_name("ppo.toml")))
+    starter = call.inventory.path.parent / "grpo/job.toml"
+    job = starter if starter.is_file() else call.inventory.path.with_name("ppo.toml")
+    submit = call.hint("submit", str(job))
     seconds = time.monotonic() - began
     console.say(f"Cluster {status.cluster} is up ({seconds:.1f} s). Next: {submit}", "green")
 

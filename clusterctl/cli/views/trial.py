@@ -23,7 +23,8 @@ def show(result: dict[str, Any]) -> None:
         _quote(rendering)
 
     if any(row["reward"] is None and "marked" not in row for row in result["rows"]):
-        console.say("A row with no reward got None, or its reward is a model, which needs weights", "dim")
+        why = "the reward function returned None, or the reward is a model, which `try` does not load"
+        console.say(f"Where no reward is shown, {why}", "dim")
     for warning in result["warnings"]:
         console.warn(warning)
 

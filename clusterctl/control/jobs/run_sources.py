@@ -143,7 +143,7 @@ def choose(run: Run, models: list[SavedModel], which: str, order: str) -> SavedM
         )
     elif which:
         found = [model for model in ranked + final if model["step"] == int(which)]
-        lack = f"has no model of step {which}: only the last step and those of checkpoint.keep leave one"
+        lack = f"has no model of step {which}: only a finished run and checkpoint.keep leave one"
     else:
         found = final
         lack = (
@@ -154,7 +154,12 @@ def choose(run: Run, models: list[SavedModel], which: str, order: str) -> SavedM
     if found:
         return found[-1]
     others = [f"@{step}" for step in sorted({model["step"] for model in ranked + final if model["step"]})]
-    fix = f"it has {', '.join(others)}" if others else "name a run that has trained one"
+    if others:
+        fix = f"it has {', '.join(others)}"
+    elif run.status == protocol.SUCCEEDED:
+        fix = "name a run that has trained one"
+    else:
+        fix = "let it finish, with `submit --resume` if it has ended, or name another run"
     raise BadInput(f"{run.id} {lack}; {fix}")
 
 

@@ -79,7 +79,7 @@ def test_du_counts_each_kind_and_rm_frees_it_on_every_node(make_lab):
     print(shown)
     assert re.search("lost-1 +bob +LOST ", shown) and "counted once, on n1" in shown
 
-    assert "is bob's" in lab.run("rm", "job-b", "lost-1", code=2).stderr
+    assert "belongs to bob" in lab.run("rm", "job-b", "lost-1", code=2).stderr
     assert lab.json("rm", "job-a", "--checkpoints")["bytes"] // MB == 4
     assert lab.json("rm", "job-b", "lost-1", "--force")["bytes"] // MB == 6
     assert model.exists() and not (model.parents[1] / "checkpoints").exists()

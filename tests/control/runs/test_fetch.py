@@ -1,6 +1,7 @@
 """`fetch` of run folders that hold more than plain files. Ray is down."""
 
 import hashlib
+import json
 import stat
 from pathlib import Path
 
@@ -163,3 +164,39 @@ def test_without_ssh_a_name_that_is_not_utf8_is_left_out(tmp_path, capsys):
     assert contents(tmp_path / "copy").keys() == {"good", "job.json"}
     assert (tmp_path / "copy/good").read_bytes() == data
     assert "its name is not UTF-8" in capsys.readouterr().err
+
+
+def resumed(lab, name, status, job=None):
+    """A run whose model is older than its second attempt."""
+    place(lab, name, job)
+    state = json.loads((lab.run_dir(name) / "state.json").read_text()) | {"status": status, "attempt": 2}
+    (lab.run_dir(name) / "state.json").write_text(json.dumps(state))
+    change(lab, name, "mkdir model adapter; echo old > model/weights; echo old > adapter/weights")
+    change(lab, name, "touch -d '1 hour ago' model/weights adapter/weights")
+    return name
+
+
+@pytest.mark.parametrize("status", ["STOPPED", "FAILED"])
+def test_the_model_from_before_a_resume_is_not_given_as_the_runs_model(lab, status):
+    run = resumed(lab, status.lower(), status)
+    refused = lab.run("fetch", run, f"{run}-part", "--only", "model", code=2)
+    assert "--only earlier-model" in " ".join(refused.stderr.split())
+    assert not (lab.home / f"{run}-part").exists()
+
+    lab.run("fetch", run, f"{run}-part", "--only", "earlier-model")
+    assert sorted(path.name for path in (lab.home / f"{run}-part").iterdir()) == ["earlier-model", "job.json"]
+    assert (lab.home / f"{run}-part/earlier-model/weights").read_text() == "old\n"
+
+    lab.run("fetch", run, f"{run}-whole")
+    weights = {path.parent.name for path in (lab.home / f"{run}-whole").glob("*/weights")}
+    assert weights == {"earlier-model", "earlier-adapter"}
+
+
+def test_a_model_that_is_the_runs_own_result_keeps_its_name(lab):
+    rewritten = resumed(lab, "rewritten", "FAILED")
+    change(lab, rewritten, "touch model/weights")
+    finished = resumed(lab, "finished", "SUCCEEDED")
+    command = resumed(lab, "command", "STOPPED", {"engine": "command"})
+    for run in (rewritten, finished, command):
+        lab.run("fetch", run, f"own-{run}", "--only", "model")
+        assert (lab.home / f"own-{run}/model/weights").read_text() == "old\n"
