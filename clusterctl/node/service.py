@@ -146,8 +146,13 @@ def _with_ports(spec: NodeSpec, reservations: contextlib.ExitStack, held: list[i
 
 
 def _sources() -> dict[str, str]:
-    """Returns this package's sources by path, as the laptop sent them. It is empty when run from disk."""
-    return getattr(__spec__.loader, "files", {})
+    """Returns the files to store, by path, from those that the laptop sent. It is empty when run from disk.
+
+    The subpackages' `__init__.py` hold only a docstring, and are left out. A stored subpackage then never
+    hides a module of the same name, which `up` of another release may write to this folder.
+    """
+    sent = getattr(__spec__.loader, "files", {})
+    return {path: text for path, text in sent.items() if not path.endswith("/__init__.py")}
 
 
 def _outdated(spec: NodeSpec) -> bool:

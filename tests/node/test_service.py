@@ -1,4 +1,6 @@
+import ast
 import os
+from pathlib import Path
 
 from clusterctl.node import paths, service
 from clusterctl.node.files import file_io
@@ -26,3 +28,12 @@ def test_ray_without_a_supervisor_is_adopted_by_this_release_s_code(tmp_path, mo
     service.start(spec, None)
 
     assert code_at_start == ["cluster/supervisor.py"]
+
+
+def test_the_subpackages_init_files_hold_no_code():
+    """They are not stored with the supervisor."""
+    files = list(Path(service.__file__).parent.glob("*/__init__.py"))
+    assert files
+    for file in files:
+        module = ast.parse(file.read_text())
+        assert ast.get_docstring(module) and len(module.body) == 1, file
