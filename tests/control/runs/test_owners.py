@@ -77,7 +77,7 @@ def test_a_colleagues_run_is_changed_only_by_its_id_and_with_force(make_lab):
     assert re.search(rf"{waits} +ben +QUEUED +7 ", lab.run("jobs").stdout)
 
     assert [lab.json("stop", word, env=ANN)["id"] for word in ("last", "same")] == [anns, anns]
-    assert f"for ben's, give its ID: {waits}" in lab.run("stop", "only", "--force", env=ANN, code=2).stderr
+    assert f"ben's run, give its ID: {waits}" in lab.run("stop", "only", "--force", env=ANN, code=2).stderr
     model = "--set", "model.path=run:only"
     assert "matches only your own runs" in lab.run("plan", REPO / "ppo.toml", *model, env=ANN, code=2).stderr
     assert "belongs to ben, and you are ann" in lab.run("stop", waits, env=ANN, code=2).stderr
