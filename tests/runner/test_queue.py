@@ -44,5 +44,5 @@ def test_a_frozen_runner_that_holds_what_others_wait_for_is_ended(cluster):
     freeze(cluster, frozen)
     cluster.run("logs", queue(cluster, "next"), "-f")
     until(lambda: kit.listed(cluster)[frozen]["status"] == "FAILED")
-    assert "frozen" in kit.listed(cluster)[frozen]["message"]
+    assert "the runner freezes" in kit.listed(cluster)[frozen]["message"]
     assert not kit.pids(cluster["n1"], "sleep 9999")
