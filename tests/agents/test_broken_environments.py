@@ -36,6 +36,7 @@ def test_an_episode_whose_environment_breaks_begins_again(tmp_path, steps, capsy
 
 
 @pytest.mark.parametrize("lag", [0, slow(1)])
+@pytest.mark.long
 def test_an_environment_that_stays_broken_ends_the_run_and_is_never_scored(tmp_path, monkeypatch, steps, lag):
     job, run = (
         resolve(task(tmp_path, game="Flaky"), rollout={"lag": lag}, train={"steps": 4}),
@@ -70,6 +71,7 @@ def always_fetch(monkeypatch):
         ("sys.exit(2)", "SystemExit(2)"),
     ],
 )
+@pytest.mark.long
 def test_the_model_reads_any_error_of_a_tool(tmp_path, fault, observation):
     assert fetch(tmp_path, fault) == (str({"error": observation}), True)
 
@@ -117,6 +119,7 @@ if crashes < 3:
 
 
 @pytest.mark.parametrize("most_suspects", [16, 0])
+@pytest.mark.long
 def test_crashes_use_up_no_retries_of_other_episodes(tmp_path, monkeypatch, steps, most_suspects):
     """No healthy episode can end until the third crash is over."""
     monkeypatch.setattr(environments, "MOST_SUSPECTS", most_suspects)
@@ -133,6 +136,7 @@ def test_crashes_use_up_no_retries_of_other_episodes(tmp_path, monkeypatch, step
         slow("import ctypes; ctypes.PyDLL(None).sleep(99)", "did not return within 2 s"),  # it keeps the GIL
     ],
 )
+@pytest.mark.long
 def test_an_episode_that_always_fails_its_process_is_the_one_named(tmp_path, monkeypatch, fault, message):
     monkeypatch.setattr(environments, "ISOLATED", 2)
     (tmp_path / "fault").write_text(f"time.sleep(0.5); pathlib.Path('released').touch(); {fault}")
@@ -142,6 +146,7 @@ def test_an_episode_that_always_fails_its_process_is_the_one_named(tmp_path, mon
     assert max(map(int, (tmp_path / "alive").read_text().split())) <= 2 + 2  # shared: one old, one new
 
 
+@pytest.mark.long
 def test_an_evaluation_does_not_wait_for_the_places_of_paused_episodes(tmp_path, monkeypatch):
     monkeypatch.setattr(environments, "ISOLATED", 1)
     settings = task(tmp_path, game="Flaky")

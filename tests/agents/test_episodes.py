@@ -23,6 +23,7 @@ ENGINE = backend.ENGINE  # this module is the back end of a split job
 
 
 @pytest.mark.parametrize("name", [slow("qwen2_5"), "qwen3", "llama3", slow("llama3_1")])
+@pytest.mark.long
 def test_each_turn_extends_the_last_and_only_sampled_tokens_count(tmp_path, monkeypatch, steps, name):
     """Random weights write no call, so here a turn of even length counts as one."""
     has_tools, read = name != "llama3", Chat.read
@@ -63,6 +64,7 @@ def test_each_turn_extends_the_last_and_only_sampled_tokens_count(tmp_path, monk
 
 
 @pytest.mark.parametrize(("lag", "layout"), [slow(2, "embedded"), slow(1, "shared"), (1, "split")])
+@pytest.mark.long
 def test_a_lagged_run_stops_resumes_and_trains_on_every_prompt_once(
     tmp_path, monkeypatch, steps, lag, layout
 ):

@@ -172,6 +172,7 @@ def test_verls_longest_responses_are_cut_off_only_at_the_limit():
         ("step(8); stop(); step(9); exit()", 0, "step:9"),
     ],
 )
+@pytest.mark.long
 def test_a_stop_waits_for_a_save_that_may_come(tmp_path, capsys, monkeypatch, program, code, last_line):
     monkeypatch.setattr(process, "PATIENCE_SECONDS", 0)
     assert train(tmp_path, f"{program}; time.sleep(600)") == code

@@ -16,6 +16,7 @@ SOURCES = REPO / ".build/trainer-sources"
 
 
 @pytest.mark.skipif(not SOURCES.exists(), reason="run `make test-setup` first")
+@pytest.mark.long
 def test_the_limit_on_training_prompts_leaves_unconverted_evaluation_data_whole(tmp_path):
     for name, count in (("train", 30), ("eval", 20)):
         rows = [json.dumps({"input": f"{name} {number}"}) for number in range(count)]

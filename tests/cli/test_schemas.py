@@ -19,6 +19,7 @@ def faults(kind, document):
 
 
 @pytest.mark.parametrize("kind", ["inventory", "job", "playbook"])
+@pytest.mark.long
 def test_the_committed_schemas_follow_the_models(kind):
     printed = json.loads(run([CONTROL / "bin/clusterctl", "schema", kind]).stdout)
     Draft202012Validator.check_schema(printed)

@@ -76,6 +76,7 @@ seeded = settings(max_examples=60, derandomize=True, deadline=None)
 
 @seeded
 @given(new=trees, old=trees, batch=batch_sizes, cut=st.integers(0, 8), ahead=st.integers(0, 2))
+@pytest.mark.long
 def test_a_broken_copy_leaves_whole_files_and_no_byte_is_sent_twice(new, old, batch, cut, ahead):
     def cut_off(name):
         if len(wire.calls) == cut:
@@ -99,6 +100,7 @@ def test_a_broken_copy_leaves_whole_files_and_no_byte_is_sent_twice(new, old, ba
 
 @seeded
 @given(first=trees, second=trees, gone=st.sets(names), batch=batch_sizes, moment=st.integers(1, 6))
+@pytest.mark.long
 def test_a_source_that_changes_meanwhile_is_never_mixed_or_lost(first, second, gone, batch, moment):
     def change(name):
         if len(wire.calls) == moment:
@@ -232,6 +234,7 @@ def edit(file, offset, data, size=None):
 
 
 @pytest.mark.parametrize("how", [copy, lambda *sides: follow(*sides, ["log"])])
+@pytest.mark.long
 def test_an_appended_line_moves_little_and_leaves_a_hard_link_alone(log, how):
     (a, b), wire = log, Wire()
     os.link(b, b.with_name("before"))
@@ -259,6 +262,7 @@ def test_following_reads_little_and_the_next_copy_checks_everything(log):
 @pytest.mark.parametrize(
     "change", [(49_999_990, b"cut back, then grown", 49_999_990), (0, b"", 49_999_000), (9999, b"same size")]
 )
+@pytest.mark.long
 def test_following_does_not_take_a_rewrite_for_an_append(log, change):
     a, b = log
     edit(a, *change)

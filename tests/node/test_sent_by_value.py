@@ -46,6 +46,7 @@ def sent_by_name():
 
 
 @pytest.mark.parametrize("name", MODULES)
+@pytest.mark.long
 def test_nothing_is_sent_by_name(name, sent_by_name):
     members = vars(import_module(name)).values()
     assert not sent_by_name([member for member in members if getattr(member, "__module__", None) == name])

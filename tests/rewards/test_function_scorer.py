@@ -98,6 +98,7 @@ def test_booleans_and_numpy_numbers_are_rewards(scorer):
         ("return {'points': 1}", "returned {'points': 1};"),
     ],
 )
+@pytest.mark.long
 def test_a_failure_names_the_function_the_cause_and_the_sample(scorer, statement, expected):
     with pytest.raises(Error) as caught:
         totals(scorer(on_odd(statement), timeout=1 if "sleep" in statement else 60), *BATCH)

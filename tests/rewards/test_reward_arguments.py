@@ -215,6 +215,7 @@ def test_extra_info_may_be_json_text():
     assert called("solution_str, extra_info", ROW | {"extra_info": '{"k": 1}'})[1]["k"] == 1
 
 
+@pytest.mark.long
 def test_the_timeout_is_for_each_async_call(graded):
     source = "import time\nasync def score(response): return time.sleep(0.2) or 1"
     assert [one.total for one in graded(source, ["R"] * 20, timeout=3)] == [1] * 20

@@ -159,6 +159,7 @@ def test_a_url_without_a_host_is_refused(place):
         (503, "Mon Jan  1 00:00:01 2001"),
     ],
 )
+@pytest.mark.long
 def test_retry_after_is_honoured_with_signs_of_life(server, monkeypatch, status, value):
     signs = []
     monkeypatch.setattr(service, "TICK", 0.05)

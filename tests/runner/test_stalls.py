@@ -65,6 +65,7 @@ def sampled(tmp_path_factory):
     return {name: found[pid] for name, pid in pids.items()}
 
 
+@pytest.mark.long
 def test_each_python_gives_its_stack_and_none_is_harmed(sampled):
     for name, function in (("sleeps", "nap"), ("keeps the GIL", "native"), ("forked", "child")):
         [main] = sampled[name]["threads"]

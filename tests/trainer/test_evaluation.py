@@ -28,6 +28,7 @@ def evaluate(settings, folder, **changes):
 
 
 @pytest.mark.parametrize("keys", [{}, {"lora_rank": 2, "lr": 1e-2}], ids=["whole", "lora"])
+@pytest.mark.long
 def test_it_gives_the_score_that_training_logged_for_the_same_weights(settings, tmp_path, keys):
     changes = {"rollout": {"eval_samples": 8, "eval_temperature": 0.8, "lag": 1}, "train": keys}
     train(resolve(settings, **changes), tmp_path / "run")

@@ -90,6 +90,7 @@ def test_a_damaged_file_is_not_resumed(settings, tmp_path, damage):
 
 
 @pytest.mark.parametrize("fault", ["it cannot see the folder", "it reads stale bytes"])
+@pytest.mark.long
 def test_a_learner_that_cannot_read_its_part_is_sent_it(settings, tmp_path, monkeypatch, capsys, fault):
     def job(steps):
         return resolve(settings, train={"steps": steps}, algorithm={"advantage": "rloo"})

@@ -88,6 +88,7 @@ def test_the_loss_is_that_of_transformers_on_the_assistants_tokens(tmp_path, row
     ]
 
 
+@pytest.mark.long
 def test_it_resumes_bit_for_bit_and_keeps_the_lowest_loss(tmp_path):
     document = sft_job(tmp_path, PAIRS, batch=4, steps=4, lora_rank=2) | {
         "checkpoint": {"every": 2, "keep": 1}

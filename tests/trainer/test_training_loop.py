@@ -98,6 +98,7 @@ def test_the_first_mini_batch_has_ratio_one_against_a_pass_of_its_own(settings, 
         ),
     ],
 )
+@pytest.mark.long
 def test_only_the_passes_and_models_that_are_needed_run(settings, tmp_path, changes, passes):
     group = train(resolve(settings, **changes), tmp_path).groups["learner"]
     assert set(group.calls) & {"forward policy", "forward reference", "forward critic"} == passes

@@ -35,6 +35,7 @@ def calling(*arguments):
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
+@pytest.mark.long
 def test_a_templates_own_calls_are_read_back_and_answered(name):
     renderer = renderer_of(name)
     text = "a b, (c) {d}" if name in WITHOUT_ESCAPES else 'a "b", (c)\n{d}'

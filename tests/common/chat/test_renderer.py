@@ -69,6 +69,7 @@ def test_the_loss_of_each_family(name, loss):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.long
 def test_all_that_a_row_says_is_in_the_example_once_or_the_row_is_refused(name):
     renderer = renderer_of(name)
     rng = random.Random(name)

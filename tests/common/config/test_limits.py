@@ -88,6 +88,7 @@ def test_strings_and_comments_count_for_nothing(tmp_path_factory, strings):
         pytest.param('"a"', "-" * 100_000 + "1", "the reward function r.py:score is", id="signs"),
     ],
 )
+@pytest.mark.long
 def test_a_deeply_nested_prompt_or_reward(folder, prompt, reward, words):
     (folder / "p.jsonl").write_text(f'{{"prompt": {prompt}}}')
     (folder / "r.py").write_text(f"def score(prompt, response, answer): return {reward}")

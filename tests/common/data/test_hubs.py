@@ -112,6 +112,7 @@ def state(folder):
 
 
 @pytest.mark.parametrize("prefix", ["", "modelscope:"])
+@pytest.mark.long
 def test_a_model_is_downloaded_once_and_only_what_is_needed(hub, tmp_path, prefix):
     call = f"model_folder('{prefix}lab/model')"
     folder = tmp_path / hub.run(call)
@@ -141,12 +142,14 @@ def test_a_hub_out_of_reach_is_worth_another_try(hub):
 
 
 @pytest.mark.parametrize("prefix", ["", "modelscope:"])
+@pytest.mark.long
 def test_a_data_set_is_read_by_split(hub, prefix):
     rows = f"[*read_table(Data(train='x'), '{prefix}lab/data', 'x', 'test')]"
     assert hub.run(rows) == "[('test.jsonl, line 1', {'prompt': 'to test'})]"
     assert "has no split 'dev', only ['train', 'test']" in hub.run(rows.replace("'test'", "'dev'"))
 
 
+@pytest.mark.long
 def test_a_hubs_cells_are_read_as_written_with_or_without_the_hub(hub):
     rows = "[*read_table(Data(train='x'), 'lab/cells', 'x', 'train')]"
     expected = "[('train.csv, line 2', {'prompt': 'NA', 'answer': '007'})]"

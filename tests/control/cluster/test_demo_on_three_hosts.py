@@ -65,6 +65,7 @@ def test_up_submit_down_fetch_gives_a_model(lab):
 
 
 @pytest.mark.skipif(CONTROL == REPO / ".venv", reason="`make test` installs the control side alone")
+@pytest.mark.long
 def test_the_laptop_has_neither_ray_nor_torch():
     listing = subprocess.run([CONTROL / "bin/pip", "list", "--format=json"], capture_output=True, check=True)
     names = {package["name"] for package in json.loads(listing.stdout)}

@@ -57,6 +57,7 @@ def strict(schema):
     return schema
 
 
+@pytest.mark.long
 def test_the_manifests_validate_against_kuberays_own_schema(texts):
     if not (folder := os.environ.get("KUBERAY_CRDS")):
         pytest.skip("set KUBERAY_CRDS to ray-operator/config/crd/bases of a KubeRay checkout")
@@ -97,6 +98,7 @@ def test_nodes_become_groups_of_pods(texts, tmp_path):
     assert "rack: 'y'" in texts["mixed"] and "value: '1e3'" in texts["mixed"]
 
 
+@pytest.mark.long
 def test_what_kubernetes_cannot_take_is_refused(tmp_path):
     assert "pods need an image" in export(written(tmp_path), code=2)
     assert "add cpus to nodes.a" in export(written(tmp_path, {"nodes": {"a": {}}}), "--image", "i", code=2)

@@ -47,6 +47,7 @@ def test_only_options_that_do_nothing_are_renamed():
 
 
 @pytest.mark.parametrize("job", [JOB | {"engine": "verl"}, JOB | {"engine": "openrlhf"}, SFT])
+@pytest.mark.long
 def test_every_option_that_a_key_generates_is_known(job):
     for table, values in VALUES.items():
         for key, value in values.items():

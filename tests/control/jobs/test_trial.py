@@ -42,6 +42,7 @@ def clusterctl(tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_it_shows_what_the_model_sees_and_is_paid(write, clusterctl):
     reward = """
         from pathlib import Path
@@ -66,6 +67,7 @@ def test_it_shows_what_the_model_sees_and_is_paid(write, clusterctl):
     ("body", "advice"),
     [("0", "check the reward"), ("f'#### {answer}' in response", "written as '#### 7' it does")],
 )
+@pytest.mark.long
 def test_it_warns_when_the_right_answer_is_not_paid(write, clusterctl, body, advice):
     write({"grade.py": f"def score(response, answer): return {body}"})
     [warning] = clusterctl("try", "job.toml", "--json")["warnings"]
@@ -87,6 +89,7 @@ def test_several_sources_and_a_list_of_answers_under_the_rule(write, clusterctl)
         ("def score(response): return 1 / 0", 1, "at grade.py, line 1"),
     ],
 )
+@pytest.mark.long
 def test_a_fault_is_named(write, clusterctl, source, code, cause):
     write({"grade.py": source})
     assert cause in clusterctl("try", "job.toml", code=code)

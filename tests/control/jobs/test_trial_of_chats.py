@@ -81,6 +81,7 @@ def test_it_refuses_a_row_however_far_down(job, clusterctl):
         ({"agent": {"class": "env.py:Quiz", "max_tokens": 20}}, "agent.max_tokens is 20, so raise it"),
     ],
 )
+@pytest.mark.long
 def test_it_names_the_limit_that_leaves_a_prompt_no_room(job, write, clusterctl, tables, fix):
     job(PLAIN, [QUESTION | {"prompt": "3 + " * 20}], reward={"rule": "math"}, **tables)
     write({"model/config.json": json.dumps({"max_position_embeddings": 64})})
@@ -97,6 +98,7 @@ def test_it_refuses_to_hold_out_the_training_rows(job, clusterctl):
     [(r"Maybe \boxed{7}. No.</think>The answer is 9.", 0), (r"So \boxed{7}", 0), ("Add.</think>7", 1)],
 )
 @pytest.mark.parametrize("data", [{}, {"template": "{prompt} <think>"}])
+@pytest.mark.long
 def test_the_rule_reads_what_follows_the_thinking_that_the_prompt_opened(
     job, clusterctl, response, reward, data
 ):

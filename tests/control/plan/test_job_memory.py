@@ -185,6 +185,7 @@ def test_the_config_comes_from_the_hub_unless_offline(tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["", "modelscope:"])
+@pytest.mark.long
 def test_the_hubs_clients_find_their_token_and_their_cache(tmp_path, prefix):
     config, tokens = json.dumps(QWEN["1.5B"]), []
 

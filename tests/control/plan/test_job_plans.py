@@ -116,6 +116,7 @@ def test_verl_hides_nine_cpus_beside_three_for_each_gpu(cpus, fits):
     st.fixed_dictionaries({}, optional={key: st.integers(1, 12) for key in ("learners", "engines")}),
     st.fixed_dictionaries({}, optional={"batch": st.integers(1, 300), "micro_batch": st.integers(1, 4)}),
 )
+@pytest.mark.long
 def test_the_advice_fits(engine, nodes, placement, train):
     changes = {"engine": engine, "placement": placement, "train": train}
     plan = planned(inventory(*nodes), **changes)

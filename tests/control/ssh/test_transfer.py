@@ -44,6 +44,7 @@ trees = st.dictionaries(names, st.binary(max_size=40))
 
 @settings(max_examples=40)
 @given(before=trees, after=trees, piece=st.integers(1, 50))
+@pytest.mark.long
 def test_a_sync_makes_any_folder_equal_and_names_the_difference(hosts, before, after, piece):
     with tempfile.TemporaryDirectory() as root, pytest.MonkeyPatch.context() as patch:
         patch.setattr(copier, "BATCH_BYTES", piece)

@@ -62,6 +62,7 @@ def without_prefixes(q, k, v, q_bounds, k_bounds, *args, **options):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kernel", [varlen, wider_window, without_key_gradients, without_prefixes])
+@pytest.mark.long
 def test_flash_attention_is_used_only_if_it_equals_plain_attention(monkeypatch, capsys, kernel, dtype):
     def taking_all(*args, enable_gqa, **options):
         return kernel(*args, enable_gqa=enable_gqa, **options)

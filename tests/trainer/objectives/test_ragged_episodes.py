@@ -189,6 +189,7 @@ LAYOUTS = [
 @pytest.mark.parametrize(
     ("advantage", "loss"), [("grpo", "ppo"), ("dr_grpo", "ppo"), ("grpo", "gspo"), ("rloo", "cispo")]
 )
+@pytest.mark.long
 def test_every_way_of_averaging_gives_the_plain_gradient(settings, advantage, loss, ranks, train, packed):
     job = job_of(settings, train, advantage=advantage, loss=loss)
     episodes = ragged_episodes()

@@ -43,6 +43,7 @@ def test_learners_and_critics_settle_on_one_precision(settings, monkeypatch, cap
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.long
 def test_an_engine_in_fp32_follows_learners_in_bf16(settings, tmp_path, monkeypatch, lora_rank):
     monkeypatch.setattr(sampling, "lacks_bf16", lambda _: True)
     monkeypatch.setattr(transformers, "sender", inprocess.sender)

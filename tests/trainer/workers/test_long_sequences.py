@@ -35,6 +35,7 @@ def gradients(policy, savings, length):
 
 
 @pytest.mark.parametrize(("family", "lora_rank"), [("llama", 0), ("llama", 2), ("gpt2", 0), ("phi", 2)])
+@pytest.mark.long
 def test_savings_change_no_gradient(tmp_path, family, lora_rank):
     policy = policy_of(tiny.save_model(tmp_path, family), lora_rank)
     assert len(activations.dense_mlps(policy)) == 2

@@ -101,6 +101,7 @@ def watch_turns(monkeypatch, free):
 
 
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}], ids=["reference", "LoRA"])
+@pytest.mark.long
 def test_the_weights_leave_before_the_engine_wakes(settings, tmp_path, monkeypatch, capsys, changes):
     keys = {"train": {"steps": 2, "eval_every": 1} | changes, "checkpoint": {"every": 1}}
     job = resolve(settings, algorithm={"advantage": "grpo"}, **keys)

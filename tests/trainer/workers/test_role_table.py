@@ -107,6 +107,7 @@ class PpoWithRater(Ppo):
         return super().loss(role, model, pack)
 
 
+@pytest.mark.long
 def test_a_checkpoint_has_each_trained_role_and_restores_it(settings, other_model, tmp_path, monkeypatch):
     monkeypatch.setitem(tasks.OBJECTIVES, "ppo", PpoWithRater)
 
