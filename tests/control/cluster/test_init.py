@@ -127,7 +127,7 @@ def test_the_shipped_inventory_needs_no_ssh_and_no_network(make_lab):
     verbs = " && ".join(f"{lab.runtime}/bin/clusterctl {verb}" for verb in ("up", "submit job.toml", "down"))
     assert "from /home/ada\n" in lab.laptop.sh(verbs).stdout
     # One that has exited, and waits to be reaped, has only its name in brackets.
-    assert [command for command in lab.laptop.processes().values() if not command.startswith("[")] == []
+    assert [command for command in lab.laptop.leftovers().values() if not command.startswith("[")] == []
 
 
 def test_up_picks_ips_where_the_inventory_gives_none(make_lab):
