@@ -320,7 +320,7 @@ class LostHeads(World):
         except Error as error:
             assert OUT_OF_REACH in str(error) and len(self.on) < len(self.nodes)
             return None
-        return latest_in(folder), latest_in(folder, "model")
+        return latest_in(folder), latest_in(folder, "*model")  # or earlier-model, after a resume
 
     def check(self):
         for run_id, run in self.model.items():
